@@ -1,0 +1,1 @@
+"""Training, importing and exporting. Needs the `train` extra."""

@@ -1,0 +1,1 @@
+"""Published checkpoints, mapped onto our modules."""

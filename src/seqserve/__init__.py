@@ -1,0 +1,1 @@
+"""Fast Transformer classifiers and forecasters for sequences."""
