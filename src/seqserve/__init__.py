@@ -1,1 +1,17 @@
 """Fast Transformer classifiers and forecasters for sequences."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import InputError
+    from .model import Model, load
+
+__all__ = ["InputError", "Model", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `seqserve --help` does not wait for ONNX Runtime.
+    if name in __all__:
+        return getattr(import_module(".model", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

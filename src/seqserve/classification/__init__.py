@@ -1,0 +1,1 @@
+"""Preparing inputs for classifiers, finishing their answers, and scoring them."""

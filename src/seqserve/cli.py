@@ -1,0 +1,77 @@
+"""The `seqserve` command. Each package owns its commands, and only the one that runs is loaded."""
+
+import sys
+from importlib.metadata import version
+from pkgutil import resolve_name
+
+import typer
+
+# Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
+COMMANDS = {
+    "train": ("model_export.commands.train:app", "Train a classifier or a forecaster on a file."),
+    "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
+    "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
+    "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
+    "predict": ("commands.predict:predict", "Answer every item in a file."),
+    "serve": ("service.command:serve", "Serve a folder of models over HTTP."),
+    "demo": ("model_export.commands.demo:demo", "Make the starter models."),
+    "info": ("commands.info:info", "Show the CPU, kernels and providers, or a bundle."),
+}
+TRAIN_EXTRA = {
+    *("huggingface_hub", "matplotlib", "onnx", "openpyxl", "pyarrow"),
+    *("safetensors", "scipy", "sklearn", "torch"),
+}
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        print(version("seqserve"))
+        raise typer.Exit
+
+
+def build_app(chosen: str | None) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def root(
+        _: bool = typer.Option(False, "--version", callback=show_version, help="Show the version."),
+    ) -> None:
+        """Train, export and serve Transformer classifiers and forecasters."""
+
+    for name, (target, summary) in COMMANDS.items():
+        command = resolve_name(f"seqserve.{target}") if name == chosen else lambda: None
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=summary)
+        else:
+            app.command(name, short_help=summary)(command)
+    return app
+
+
+def explain(error: Exception) -> str | None:
+    """The message for a user's mistake; None for a fault of ours."""
+    from pydantic import ValidationError
+
+    from .errors import InputError, describe_invalid
+
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, ValidationError):
+        return describe_invalid(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, ModuleNotFoundError) and error.name in TRAIN_EXTRA:
+        return (
+            f"This needs {error.name}, which comes with the `train` extra. "
+            "In the checkout, run: pip install '.[train]'"
+        )
+    return None
+
+
+def main() -> None:
+    try:
+        build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="seqserve")
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,19 @@
+"""Errors that a user can fix. Each message names the cause and the fix."""
+
+from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """A mistake in a request, a file or a setting: HTTP 422, or exit status 2."""
+
+
+class BundleError(InputError):
+    """A bundle that is missing, damaged or from a newer release."""
+
+
+def describe_invalid(error: ValidationError) -> str:
+    """Pydantic's findings on one line."""
+    return "; ".join(
+        f"{'.'.join(map(str, found['loc']))}: {found['msg']}".removeprefix(": ")
+        for found in error.errors()
+    )

@@ -1,0 +1,1 @@
+"""Preparing histories for forecasters, finishing their answers, and backtesting them."""

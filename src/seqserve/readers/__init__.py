@@ -1,0 +1,1 @@
+"""Data files, as people really save them."""

@@ -1,0 +1,35 @@
+"""What a user may say about a data file."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, Union
+
+from pydantic import PositiveInt
+
+from ..record import Record
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Source: TypeAlias = Union[Path, bytes, "DataFrame"]
+
+
+class Reading(Record):
+    """Flags of `train`, `evaluate` and `predict`, or the query string of a `text/csv` request.
+
+    What is left out is inferred, or taken from the model.
+    """
+
+    # Columns
+    id: str | None = None
+    time: str | None = None
+    target: tuple[str, ...] = ()
+    future: tuple[str, ...] = ()
+    label: str | None = None
+    text: str | None = None
+    pair: str | None = None
+
+    # Cutting the file into items
+    horizon: PositiveInt | None = None
+    stride: PositiveInt | None = None
+    split: str | None = None
+    scaled: bool = False
