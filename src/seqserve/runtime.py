@@ -70,7 +70,9 @@ def kernel_library() -> Path | None:
 
 def available_cpus(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     """The cores that this process may use. ONNX Runtime's own count ignores container quotas."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     if quota_file.exists():
         quota, period = quota_file.read_text().split()
         if quota != "max":
