@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor
 
 from seqserve.arrays import Array
@@ -69,6 +69,3 @@ class Builder:
     def count(self, x: Value, axis: int) -> Value:
         """int64 [n]: 0, 1, ... along one axis."""
         return self.op("Range", 0, self.op("Squeeze", self.size(x, axis)), 1)
-
-    def initializers(self) -> list[onnx.TensorProto]:
-        return [numpy_helper.from_array(array, name) for name, array in self.constants.items()]

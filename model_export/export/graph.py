@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnx
 from numpy.typing import DTypeLike
-from onnx import helper
+from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
+from seqserve.arrays import Array
+
 from .builder import IR_VERSION, OPSET, Builder, Value, element_type
+from .stock import stock_pool
 
 if TYPE_CHECKING:
     from ..models.blocks import Attention, ChannelAttention, FeedForward, Norm
@@ -22,6 +25,32 @@ if TYPE_CHECKING:
     from ..models.positions import RelativeBias
 
 __all__ = ["Graph", "Value"]
+
+INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inference can read them
+ALIGNMENT = 64  # a cache line, so that no vector load of mapped weights straddles two
+
+
+def write_weights(constants: Mapping[Value, Array], path: Path) -> list[onnx.TensorProto]:
+    """The initializers for `constants`. The large ones point into a new file at `path`."""
+    tensors = []
+    with path.open("wb") as file:
+        for name, array in constants.items():
+            if array.nbytes < INLINE_BYTES:
+                tensors.append(numpy_helper.from_array(array, name))
+                continue
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            tensor = onnx.TensorProto(
+                name=name,
+                dims=array.shape,
+                data_type=element_type(array.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(array.tobytes())
+            tensors.append(tensor)
+    return tensors
 
 
 class Graph(Builder, ABC):
@@ -51,20 +80,42 @@ class Graph(Builder, ABC):
 
     def save(self, path: Path) -> None:
         """Writes the graph, and its weights beside it in a file that ONNX Runtime maps."""
-        domains = sorted({node.domain for node in self.nodes} - {""})
+        nodes = self._live_nodes()
+        read = {name for node in nodes for name in node.input}
+        constants = {name: array for name, array in self.constants.items() if name in read}
+        initializers = write_weights(constants, path.with_suffix(".weights"))
+        domains = sorted({node.domain for node in nodes} - {""})
         model = helper.make_model(
-            helper.make_graph(self.nodes, path.stem, self.inputs, self.outputs, self.initializers()),
+            helper.make_graph(nodes, path.stem, self.inputs, self.outputs, initializers),
             opset_imports=[helper.make_opsetid("", OPSET)]
             + [helper.make_opsetid(domain, 1) for domain in domains],
             functions=self.functions,
             ir_version=IR_VERSION,
             producer_name="seqserve",
         )
-        onnx.save(model, path, save_as_external_data=True, location=f"{path.stem}.weights")
+        path.write_bytes(model.SerializeToString())
+
+    def _live_nodes(self) -> list[onnx.NodeProto]:
+        """The nodes that an output depends on, in order."""
+        needed = {output.name for output in self.outputs}
+        live = []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                live.append(node)
+                needed.update(filter(None, node.input))
+        return live[::-1]
 
     def add_positions(self, table: Tensor, x: Value) -> Value:
         """x [batch, tokens, width] + table[:tokens]."""
         return self.op("Add", x, self.op("Slice", table, [0], self.size(x, 1), [0]))
+
+    def segments(self, x: Value, lengths: Value, size: int) -> Value:
+        """The mean, then the maximum, of each run of `size` real tokens.
+
+        [batch, tokens, width] -> [batch, ceil(tokens / size), 2 * width]. Size 0 takes the whole
+        row and gives [batch, 2 * width].
+        """
+        return stock_pool(self, x, lengths, "mean_max", size)
 
     @abstractmethod
     def embedding(self, table: Tensor, ids: Value) -> Value:
