@@ -1,0 +1,71 @@
+"""What training any classifier needs: a stratified split, class weights and a temperature."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from seqserve.arrays import Array, Floats
+from seqserve.classification.holdout import order_labels
+from seqserve.errors import InputError
+from seqserve.sequences import brief
+
+MAX_CLASSES = 5000
+
+
+def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
+    """The distinct labels, and each item's place among them (int64)."""
+    names = order_labels(labels)
+    if len(names) < 2:
+        raise InputError(
+            f"The only label is {brief(names)}. A classifier needs examples of at least two."
+        )
+    if len(names) > MAX_CLASSES or (len(labels) > 20 and len(names) > 0.8 * len(labels)):
+        raise InputError(
+            f"{len(labels):,} items have {len(names):,} different labels, such as "
+            f"{brief(names[:4])}. These look like measurements or ids, not classes. "
+            "Name the column of classes with --label."
+        )
+    places = {name: place for place, name in enumerate(names)}
+    return tuple(names), np.array([places[label] for label in labels], np.int64)
+
+
+def stratified_split(targets: Array, share: float, seed: int) -> tuple[Array, Array]:
+    """Sorted indices for training and validation. Every class keeps an item for training."""
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(targets))
+    order = shuffled[np.argsort(targets[shuffled], kind="stable")]
+    _, starts, counts = np.unique(targets[order], return_index=True, return_counts=True)
+    # Rounding the running total keeps the whole at `share`, even when every class is tiny.
+    quotas = np.diff(np.floor(counts.cumsum() * share + 0.5), prepend=0).clip(max=counts - 1)
+    held = np.arange(len(order)) - starts.repeat(counts) < quotas.repeat(counts)
+    return np.sort(order[~held]), np.sort(order[held])
+
+
+def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
+    """[classes], with a mean of 1 over the items. Power 1 gives every class the same total."""
+    weights = np.bincount(targets, minlength=classes).clip(1) ** -float(power)
+    return np.asarray(weights / weights[targets].mean())
+
+
+def cautious_loss(logits: Array, targets: Array) -> float:
+    """Cross-entropy, summed over items, with half an item's worth of doubt in the labels.
+
+    Without the doubt, a validation set with no mistakes would ask for certainty.
+    """
+    logs = log_softmax(logits.astype(np.float64), axis=1)
+    true = logs[np.arange(len(targets)), targets]
+    rival = np.where(np.arange(logs.shape[1]) == targets[:, None], -np.inf, logs).max(1)
+    doubt = 0.5 / (len(targets) + 1)
+    return float(-((1 - doubt) * true + doubt * rival).sum())
+
+
+def fit_temperature(logits: Array, targets: Array) -> float:
+    """The divisor of held-out logits [items, classes] that makes their probabilities honest."""
+    if len(targets) == 0:
+        return 1.0
+    found = minimize_scalar(
+        lambda log: cautious_loss(logits / np.exp(log), targets), bounds=(-5, 3), method="bounded"
+    )
+    return float(np.exp(found.x))
