@@ -28,6 +28,11 @@ class Reading(Record):
     text: str | None = None
     pair: str | None = None
 
+    # Time
+    frequency: str | None = None  # a pandas alias, such as "h", "B" or "ME"
+    date_format: str | None = None  # as for strptime
+    season: PositiveInt | None = None  # steps in one cycle
+
     # Cutting the file into items
     horizon: PositiveInt | None = None
     stride: PositiveInt | None = None

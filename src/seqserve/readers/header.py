@@ -1,0 +1,60 @@
+"""Finds where a table starts, and whether its first row names the columns."""
+
+import re
+from collections.abc import Iterable
+from statistics import median
+from unicodedata import normalize
+
+from .numbers import is_missing, is_number
+
+TITLE_ROWS = 12  # how far down a table may start
+USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})
+
+
+def simple(name: object) -> str:
+    """A column name without its case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "", normalize("NFKC", str(name)).casefold())
+
+
+def filled(cells: Iterable[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def has_number(cells: Iterable[str]) -> bool:
+    return any(map(is_number, cells))
+
+
+def first_row(rows: list[list[str]]) -> int:
+    """How many of these rows are titles, notes or blank, and stand above the table."""
+    start = 0
+    for index in range(1, min(TITLE_ROWS, len(rows) - 1)):
+        names, below = rows[index], rows[index + 1]
+        if any(names) and not any(rows[index - 1]) and not has_number(names):
+            wider = filled(names) > max(map(filled, rows[:index]))
+            if wider or has_number(below):
+                start = index
+                break
+    widths = [filled(row) for row in rows[start:] if any(row)]
+    usual = median(widths[len(widths) // 2 :] or [0])
+    for index, row in enumerate(rows[start : start + TITLE_ROWS], start):
+        unnamed_index = len(row) == 2 and not row[0]
+        narrow = 2 * filled(row) <= usual and not has_number(row) and not unnamed_index
+        if any(row) and not narrow:
+            return index
+    return start
+
+
+def is_header(first: list[str], below: list[list[str]]) -> bool:
+    counted = [cell for cell in first if is_number(cell)]
+    if not counted or simple(first[0]) in USUAL_NAMES or simple(first[-1]) in USUAL_NAMES:
+        return True
+    for start in (0, 1):  # the names 0, 1, 2, ... of a saved array
+        steps = [str(step) for step in range(start, start + len(counted))]
+        if len(counted) > 2 and counted == steps and below:
+            return not set(steps) <= set(below[0]) and any("." in cell for cell in below[0])
+    for index, name in enumerate(first):  # a word above numbers or dates
+        cells = [row[index] for row in below if index < len(row) and not is_missing(row[index])]
+        word = not is_missing(name) and not re.search(r"\d", name)
+        if word and len(cells) > 1 and all(re.match(r"[-+.]?\d", cell) for cell in cells):
+            return True
+    return False
