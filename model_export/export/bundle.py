@@ -1,27 +1,33 @@
 """Writes a network's graphs, verifies them, and publishes them as a new version."""
 
+import sys
 from datetime import UTC, datetime
 from importlib.metadata import version
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from seqserve.bundle import WEIGHTS, Bundle, checksum, publish, staging
+from seqserve.bundle import WEIGHTS, Bundle, checksum, open_bundle, publish, staging
 from seqserve.console import progress
-from seqserve.manifest import GraphEntry, Manifest, Precision
+from seqserve.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.model import Model
+from seqserve.readers.options import Reading
 from seqserve.runtime import Session
 from seqserve.task import Holdout, Task
 
 from ..models.network import Network, build_network
+from .calibration import plan_int8, record_ranges, too_wide_for_fp16
 from .cpu import CpuGraph
+from .cuda import CudaGraph
 from .graph import Graph
 from .verify import ExportError, Reference, first_rows
 
 CHECKED_ITEMS = 18
 # The largest error that rounding explains. Beyond it, the graph is wrong.
-TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}
+# INT8 only has to be finite here: `choose_precision` judges it.
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
 
@@ -33,6 +39,23 @@ def load_network(bundle: Bundle) -> Network:
     return network.eval()
 
 
+def export_model(
+    model: str | PathLike[str], *, data: str | PathLike[str] | None = None, cuda_int8: bool = False
+) -> Bundle:
+    """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
+    bundle = open_bundle(Path(model))
+    task, manifest = bundle.task(), bundle.manifest
+    return export_bundle(
+        load_network(bundle),
+        task,
+        bundle.folder.parent,
+        holdout=task.read_holdout(Path(data), Reading()) if data else None,
+        training=manifest.training,
+        source=manifest.source,
+        cuda_int8=cuda_int8,
+    )
+
+
 def export_bundle(
     network: Network,
     task: Task,
@@ -41,87 +64,98 @@ def export_bundle(
     holdout: Holdout | None = None,
     training: dict[str, Any] | None = None,
     source: dict[str, Any] | None = None,
+    cuda_int8: bool = False,
 ) -> Bundle:
     """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32."""
     network = network.cpu().eval()
     probes = task.probes()
     samples = list(holdout.sample(CHECKED_ITEMS)) if holdout else []
-    reference = Reference(network, first_rows(task, [*probes, *samples]))
+    with record_ranges(network) as ranges:
+        reference = Reference(network, first_rows(task, [*probes, *samples]))
+    manifest = Manifest(
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        producer=f"seqserve {version('seqserve')}",
+        task="classifier" if task.route == "classify" else "forecaster",
+        kind=task.kind,
+        contract=task.contract.model_dump(mode="json"),
+        architecture=network.architecture(),
+        graphs=(),
+        precision="fp32",
+        precision_reason="",
+        checked_on="data" if holdout else "probes",
+        example=probes[0],
+        training=training,
+        source=source,
+        checksums={},
+    )
     with staging(out) as folder:
         task.save(folder)
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
         save_file(weights, folder / WEIGHTS)
-        manifest = Manifest(
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            producer=f"seqserve {version('seqserve')}",
-            task="classifier" if task.route == "classify" else "forecaster",
-            kind=task.kind,
-            contract=task.contract.model_dump(mode="json"),
-            architecture=network.architecture(),
-            graphs=(),
-            precision="fp32",
-            precision_reason="",
-            checked_on="data" if holdout else "probes",
-            example=probes[0],
-            training=training,
-            source=source,
-            checksums={},
-        )
-        models: dict[Precision, Model] = {}
-        entries: dict[Precision, GraphEntry] = {}
-        for precision in ("fp32", "int8"):
-            progress.print(f"Exporting and verifying the {precision} graph")
-            entry = write_graph(network, CpuGraph(precision), folder, "cpu", precision)
-            models[precision] = Model(
-                Bundle(folder, manifest), Session(folder / entry.file, precision)
-            )
-            entries[precision] = check_cpu_graph(entry, models[precision], reference, holdout)
-        precision, reason = choose_precision(entries, models["int8"], reference, holdout)
-        bundle = publish(
-            folder,
-            manifest.model_copy(
-                update={
-                    "graphs": tuple(entries.values()),
-                    "precision": precision,
-                    "precision_reason": reason,
-                    "checksums": {path.name: checksum(path) for path in sorted(folder.iterdir())},
-                }
-            ),
-        )
+        draft = Draft(Bundle(folder, manifest), network, reference, holdout)
+        draft.add(CpuGraph("fp32"), "cpu", "fp32")
+        draft.add(CpuGraph("int8", plan_int8(network, ranges)), "cpu", "int8")
+        draft.add(CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
+        if cuda_int8:
+            draft.add(CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
+        precision, reason = draft.choose_precision()
+        found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
+        manifest = manifest.model_copy(update=found)
+        checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
+        bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
     progress.print(f"The default on a CPU is {precision}: {reason}.")
     return bundle
 
 
-def write_graph(
-    network: Network, graph: Graph, folder: Path, device: Any, precision: Precision
-) -> GraphEntry:
-    file = f"{device}-{precision}.onnx"
-    network.emit(graph)
-    graph.save(folder / file)
-    return GraphEntry(
-        device=device, precision=precision, file=file, operators=tuple(graph.operators())
-    )
+class Draft:
+    """The graphs of a bundle that is not yet published, each verified as it is added."""
 
+    def __init__(
+        self, staged: Bundle, network: Network, reference: Reference, holdout: Holdout | None
+    ) -> None:
+        self.staged, self.network, self.reference, self.holdout = (
+            staged,
+            network,
+            reference,
+            holdout,
+        )
+        self.graphs: list[GraphEntry] = []
+        self.models: dict[Precision, Model] = {}  # the CPU graphs
 
-def check_cpu_graph(
-    entry: GraphEntry, model: Model, reference: Reference, holdout: Holdout | None
-) -> GraphEntry:
-    error = reference.error(model.session.run)
-    if not error <= TOLERANCES.get(entry.precision, float("inf")):
-        raise ExportError(f"{entry.file} differs from torch by {error:.2g}.")
-    if model.session.uses_kernels:
-        reference.check_batch_independence(model.session.run, entry.file)
-    return entry.model_copy(update={"error": error, "scores": holdout and holdout.score(model)})
+    def add(self, graph: Graph, device: Device, precision: Precision) -> None:
+        progress.print(f"Exporting and verifying the {precision} graph for {device}")
+        path = self.staged.folder / f"{device}-{precision}.onnx"
+        self.network.emit(graph)
+        graph.save(path)
+        # A CUDA graph is checked on the CPU too, so that exporting needs no GPU.
+        session = Session(path, precision, use_kernels=device == "cpu")
+        error = self.reference.error(session.run)
+        if not error <= TOLERANCES[precision]:
+            raise ExportError(f"{path.name} differs from torch by {error:.2g}.")
+        if session.uses_kernels:
+            self.reference.check_batch_independence(session.run, path.name)
+        scores = None
+        if device == "cpu":
+            self.models[precision] = Model(self.staged, session)
+            scores = self.holdout and self.holdout.score(self.models[precision])
+        entry = GraphEntry(
+            device=device,
+            precision=precision,
+            file=path.name,
+            operators=tuple(graph.operators()),
+            error=error,
+            scores=scores,
+        )
+        self.graphs.append(entry)
 
-
-def choose_precision(
-    entries: dict[Precision, GraphEntry], int8: Model, reference: Reference, holdout: Holdout | None
-) -> tuple[Precision, str]:
-    if holdout:
-        harm = holdout.harm(entries["fp32"].scores or {}, entries["int8"].scores or {})
-        if harm:
-            return "fp32", f"with INT8, {harm} on the validation data"
-        return "int8", "it does as well as fp32 on the validation data"
-    error = reference.mean_error(int8.session.run)
-    reason = f"INT8 is within {error:.1%} of fp32 on built-in probes; `--data` checks real inputs"
-    return "int8" if error <= PROBE_TOLERANCE else "fp32", reason
+    def choose_precision(self) -> tuple[Precision, str]:
+        if self.holdout:
+            fp32, int8 = (graph.scores or {} for graph in self.graphs if graph.device == "cpu")
+            if harm := self.holdout.harm(fp32, int8):
+                return "fp32", f"with INT8, {harm} on the validation data"
+            return "int8", "it does as well as fp32 on the validation data"
+        error = self.reference.mean_error(self.models["int8"].session.run)
+        reason = (
+            f"INT8 differs from fp32 by {error:.1%} on built-in probes (--data checks real inputs)"
+        )
+        return "int8" if error <= PROBE_TOLERANCE else "fp32", reason

@@ -67,6 +67,10 @@ def versions(model: Path) -> list[str]:
     return sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
 
 
+def holds_bundle(path: Path) -> bool:
+    return (path / MANIFEST).exists() or bool(versions(path))
+
+
 def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
     """Opens `MODELS/NAME` at a version (the newest by default), or `MODELS/NAME/VERSION`."""
     folder = Path(path).absolute()
