@@ -1,0 +1,145 @@
+"""A checkpoint's files, from a folder or the Hugging Face hub. Safetensors only: no code runs."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from seqserve.errors import InputError
+
+from ..models.config import Activation
+
+HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?(@[\w./-]+)?")
+HUB_FILES = [
+    "config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.*",
+    "merges.txt",
+]
+ACTIVATION_NAMES: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+class UnreachableError(InputError):
+    """The hub gave no files, and none are cached."""
+
+
+@dataclass
+class Checkpoint:
+    name: str
+    folder: Path
+    revision: str | None  # the hub's commit
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.name} has no readable {file} ({error}).") from error
+        if not isinstance(content, dict):
+            raise InputError(f"{self.name}: {file} must hold a JSON object.")
+        return content
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or [self.config.get("model_type")])[0])
+
+    def source(self) -> dict[str, Any]:
+        return {"name": self.name, "revision": self.revision, "architecture": self.architecture}
+
+    def require(self, option: str, *supported: object) -> None:
+        """Refuses any other value. The first is the one that an absent option has."""
+        value = self.config.get(option, supported[0])
+        if value not in supported:
+            choices = " or ".join(map(repr, supported))
+            raise InputError(f"{self.name} has {option}={value!r}. Only {choices} is supported.")
+
+    def activation(self, option: str, default: str) -> Activation:
+        self.require(option, default, *sorted(ACTIVATION_NAMES.keys() - {default}))
+        return ACTIVATION_NAMES[self.config.get(option, default)]
+
+    def read_weights(self) -> dict[str, Tensor]:
+        files = sorted(self.folder.glob("model*.safetensors"))
+        if not files:
+            raise InputError(
+                f"{self.name} has no model.safetensors. Pickled weights can run code, so they are "
+                "never read: save the model again with `save_pretrained`."
+            )
+        try:
+            return {name: each for file in files for name, each in load_file(file).items()}
+        except SafetensorError as error:
+            raise InputError(f"The weights of {self.name} are damaged ({error}).") from error
+
+
+def open_checkpoint(source: str) -> Checkpoint:
+    """`source` is a folder, or a hub id with an optional `@revision`."""
+    if Path(source).is_dir():
+        return Checkpoint(Path(source).resolve().name, Path(source), None)
+    if not HUB_ID.fullmatch(source):
+        raise InputError(f"{source} is neither a folder nor a hub id such as owner/name.")
+    name, _, revision = source.partition("@")
+    try:
+        folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES))
+    except (
+        Exception
+    ) as error:  # the hub's client raises its HTTP library's errors as well as its own
+        cause = str(error).strip().partition("\n")[0]
+        raise UnreachableError(
+            f"{source} is not a folder, and the Hugging Face hub did not give it ({cause}). "
+            "Check the name and the network, or pass a folder."
+        ) from error
+    return Checkpoint(name, folder, folder.name)
+
+
+def rename(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> dict[str, Tensor]:
+    """Applies every pattern to every name, in order. A replacement of None drops the tensor."""
+    renamed = {}
+    for name, tensor in weights.items():
+        for pattern, replacement in rules.items():
+            if replacement is None and re.search(pattern, name):
+                break
+            name = re.sub(pattern, replacement or "", name)
+        else:
+            renamed[name] = tensor
+    return renamed
+
+
+def load_weights(
+    network: nn.Module, weights: Mapping[str, Tensor], name: str, fresh: Collection[str] = ()
+) -> None:
+    """Every tensor must find its place, and every place but the `fresh` modules' its tensor."""
+    wanted = {
+        key: each for key, each in network.state_dict().items() if key.split(".")[0] not in fresh
+    }
+    if odd := sorted(wanted.keys() ^ weights.keys()):
+        kind = "lacks" if odd[0] in wanted else "has unsupported"
+        raise InputError(f"{name} {kind} weights for {odd[0]}, so it cannot be imported exactly.")
+    for key, place in wanted.items():
+        if place.shape != weights[key].shape:
+            raise InputError(
+                f"{name}: {key} has shape {tuple(weights[key].shape)}, and its config.json implies "
+                f"{tuple(place.shape)}."
+            )
+        with torch.no_grad():
+            place.copy_(weights[key])

@@ -1,0 +1,184 @@
+"""Trains a text classifier: from scratch, from a pretrained encoder, or from one of our bundles."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from seqserve.arrays import Array
+from seqserve.bundle import Bundle
+from seqserve.classification.holdout import LabelledHoldout
+from seqserve.classification.text import TextTask
+from seqserve.console import progress
+from seqserve.errors import InputError
+from seqserve.plan import Rows, collate
+from seqserve.readers import texts
+from seqserve.readers.options import Reading
+from seqserve.readers.table import read_chunks
+from seqserve.task import Options
+
+from ..export.bundle import export_bundle
+from ..models.network import Network
+from ..models.text_classifier import TextClassifier
+from .classes import class_weights, encode_labels, fit_temperature, stratified_split
+from .loop import Batch, Objective, TrainingConfig, fit, to_device
+from .settings import Settings, override
+from .text_start import start_text_model
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".parquet")
+VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
+FEWEST_STEPS = 300  # a small file gets more epochs
+SORTED_BATCHES = 32  # batches are cut from runs of this many, sorted by length, to save padding
+LABEL_SMOOTHING = 0.05
+HEAD_ITEMS = 20_000  # the most that a new head is first fitted on
+
+FROM_SCRATCH = TrainingConfig(epochs=4, learning_rate=1e-3, weight_decay=0.1, patience=2)
+FINE_TUNING = TrainingConfig(epochs=2, learning_rate=1e-4, patience=2)
+
+
+def holds_text(file: Path, reading: Reading) -> bool:
+    if reading.text:
+        return True
+    is_table = file.is_file() and file.suffix.lower() in TABLE_SUFFIXES
+    return is_table and texts.holds_text(next(read_chunks(file)), reading)
+
+
+class TextObjective(Objective):
+    def __init__(
+        self,
+        rows: Sequence[Rows],
+        targets: Array,
+        training: Array,
+        validation: Array,
+        batch_size: int,
+    ) -> None:
+        self.rows, self.targets, self.batch_size = rows, targets, batch_size
+        self.widths = np.array([each.width for each in rows])
+        self.weights = torch.tensor(class_weights(targets, targets.max() + 1), dtype=torch.float32)
+        self.training, self.validation = training, validation
+        self.steps_per_epoch = math.ceil(len(training) / self.batch_size)
+
+    def by_length(self, places: Array) -> list[Array]:
+        ordered = places[np.argsort(self.widths[places], kind="stable")]
+        return np.split(ordered, range(self.batch_size, len(ordered), self.batch_size))
+
+    def batch(self, places: Array) -> Batch:
+        arrays = collate([self.rows[place] for place in places]) | {"targets": self.targets[places]}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        run = self.batch_size * SORTED_BATCHES
+        runs = np.split(rng.permutation(self.training), range(run, len(self.training), run))
+        groups = [group for each in runs for group in self.by_length(each)]
+        return (self.batch(groups[place]) for place in rng.permutation(len(groups)))
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        logits, targets = network(batch)["logits"], batch["targets"]
+        losses = nn.functional.cross_entropy(
+            logits, targets, reduction="none", label_smoothing=LABEL_SMOOTHING
+        )
+        return (losses * self.weights.to(targets.device)[targets]).mean()
+
+    @torch.no_grad()
+    def features(self, network: TextClassifier, places: Array) -> tuple[Tensor, Tensor]:
+        """What the head reads for these items, and their targets."""
+        batches = [to_device(self.batch(group), network) for group in self.by_length(places)]
+        found = torch.cat([network.eval().features(batch) for batch in batches])
+        return found, torch.cat([batch["targets"] for batch in batches])
+
+    def validate(self, network: Network) -> dict[str, float] | None:
+        if not len(self.validation):
+            return None
+        logits, targets, _ = self.calibrated(network)
+        loss = nn.functional.cross_entropy(logits, targets).item()
+        return {"loss": loss, "accuracy": (logits.argmax(1) == targets).float().mean().item()}
+
+    @torch.no_grad()
+    def calibrated(self, network: Network) -> tuple[Tensor, Tensor, float]:
+        """Validation logits at their best temperature, so overconfidence alone stops nothing."""
+        assert isinstance(network, TextClassifier)
+        features, targets = self.features(network, self.validation)
+        logits, targets = network.head(features).cpu(), targets.cpu()
+        temperature = fit_temperature(logits.numpy(), targets.numpy())
+        return logits / temperature, targets, temperature
+
+
+def fit_head(head: nn.Linear, features: Tensor, targets: Tensor) -> None:
+    """Logistic regression. A random head's first gradients would undo the pretraining."""
+    centre = features.mean(0)
+    spread = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
+    inputs = (features - centre) / spread
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        penalty = 0.05 * head.weight.square().sum() / len(inputs)
+        total = nn.functional.cross_entropy(head(inputs), targets) + penalty
+        torch.autograd.backward(total)
+        return total
+
+    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    with torch.no_grad():
+        head.weight /= spread
+        head.bias -= head.weight @ centre
+
+
+def train_text_classifier(
+    file: Path,
+    out: Path,
+    *,
+    reading: Reading,
+    settings: Settings,
+    training_overrides: Mapping[str, Any],
+    base: str | None,
+) -> Bundle:
+    data = texts.read_labelled_texts(file, reading)
+    progress.print("\n".join(data.notes))
+    if not data.items:
+        raise InputError(f"{file} has no row with both a text and a label.")
+    labels, targets = encode_labels(data.labels)
+    config = override(
+        override(FINE_TUNING if base else FROM_SCRATCH, settings["training"]), training_overrides
+    )
+    share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
+    training, validation = stratified_split(targets, share, config.seed)
+
+    torch.manual_seed(config.seed)
+    start = start_text_model(base, [data.items[place] for place in training], labels, settings)
+    network, task = start.network, start.task
+    targets = np.array([task.contract.labels.index(label) for label in labels])[targets]
+    rows = [cast(Rows, task.prepare(item, Options()).rows) for item in data.items]
+    objective = TextObjective(rows, targets, training, validation, config.batch_size)
+    if cut := int((objective.widths == task.contract.max_tokens).sum()):
+        progress.print(
+            f"{cut} text(s) fill the model's {task.contract.max_tokens} tokens; the rest is cut."
+        )
+    defaults = {"epochs": max(config.epochs, min(20, FEWEST_STEPS // objective.steps_per_epoch))}
+    if base:  # wider encoders need smaller steps
+        defaults["learning_rate"] = config.learning_rate * min(
+            1, (384 / network.config.encoder.width) ** 1.5
+        )
+    config = override(
+        override(override(config, defaults), settings["training"]), training_overrides
+    )
+
+    if base and start.new_head:
+        progress.print("Fitting a new head on the frozen encoder")
+        some = np.random.default_rng(config.seed).permutation(training)[:HEAD_ITEMS]
+        fit_head(network.head, *objective.features(network, some))
+    history = fit(network, objective, config, checkpoint=out)
+
+    holdout = None
+    if len(validation):
+        contract = override(task.contract, {"temperature": objective.calibrated(network)[2]})
+        task = TextTask(contract, tokenizer=task.tokenizer)
+        items = [data.items[place] for place in validation]
+        holdout = LabelledHoldout(items, [data.labels[place] for place in validation])
+    record = history.describe(config) | {"file": file.name, "items": len(training)}
+    return export_bundle(network, task, out, holdout=holdout, training=record, source=start.source)

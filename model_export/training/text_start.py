@@ -1,0 +1,118 @@
+"""The network and tokenizer that text training starts from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from seqserve.bundle import holds_bundle, open_bundle
+from seqserve.classification.text import TextContract, TextTask
+from seqserve.errors import InputError
+from seqserve.record import Record
+
+from ..export.bundle import load_network
+from ..models.config import EncoderConfig
+from ..models.text_classifier import TextClassifier, TextConfig, TextPooling
+from ..pretrained.bert import import_backbone
+from ..pretrained.checkpoint import open_checkpoint
+from .settings import Settings, override
+
+SMALL_ENCODER = EncoderConfig(
+    width=64, ff_width=128, positions="rotary", max_tokens=256, dropout=0.2
+)
+SPECIAL_TOKENS = ["[UNK]", "[CLS]", "[SEP]"]
+
+
+class TextSettings(Record):
+    """The `[model]` table."""
+
+    pooling: TextPooling = "mean"
+    vocabulary: int = Field(8000, ge=100)  # from scratch: the most tokens to learn
+    train_embeddings: bool = False  # with `--from` a checkpoint; slower, and rarely better
+
+
+@dataclass(frozen=True)
+class Start:
+    network: TextClassifier
+    task: TextTask
+    new_head: bool = True
+    source: dict[str, Any] | None = None
+
+
+def start_text_model(
+    base: str | None, items: Sequence[Mapping[str, str]], labels: Sequence[str], settings: Settings
+) -> Start:
+    chosen = override(TextSettings(), settings["model"])
+    if base is None:
+        return from_scratch(items, labels, chosen, override(SMALL_ENCODER, settings["encoder"]))
+    if settings["encoder"]:
+        raise InputError(
+            "With --from, the encoder is the one it names. Remove the [encoder] table."
+        )
+    if holds_bundle(Path(base)):
+        start = from_bundle(Path(base), labels)
+    else:
+        checkpoint = open_checkpoint(base)
+        start = Start(
+            *import_backbone(checkpoint, labels, chosen.pooling), True, checkpoint.source()
+        )
+    if start.source:  # tokens that the file lacks would fall out of step with the trained ones
+        start.network.words.requires_grad_(chosen.train_embeddings)
+    return start
+
+
+def learn_tokenizer(items: Sequence[Mapping[str, str]], size: int) -> Tokenizer:
+    """Byte pairs within words. Each Chinese character is a word, as the script has no spaces."""
+    tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, min_frequency=2, special_tokens=SPECIAL_TOKENS, show_progress=False
+    )
+    texts = (item[key] for item in items for key in ("text", "pair") if key in item)
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    return tokenizer
+
+
+def from_scratch(
+    items: Sequence[Mapping[str, str]],
+    labels: Sequence[str],
+    settings: TextSettings,
+    encoder: EncoderConfig,
+) -> Start:
+    tokenizer = learn_tokenizer(items, settings.vocabulary)
+    paired = "pair" in items[0]
+    config = TextConfig(
+        encoder=encoder,
+        vocabulary=tokenizer.get_vocab_size(),
+        classes=len(labels),
+        token_types=2 * paired,
+        pooling=settings.pooling,
+    )
+    contract = TextContract(labels=tuple(labels), max_tokens=encoder.max_tokens, types=paired)
+    return Start(TextClassifier(config), TextTask(contract, tokenizer=tokenizer))
+
+
+def from_bundle(path: Path, labels: Sequence[str]) -> Start:
+    """Keeps the head if it knows every label."""
+    bundle = open_bundle(path)
+    network, task = load_network(bundle), bundle.task()
+    if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
+        raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
+    if set(labels) <= set(task.contract.labels):
+        return Start(network, task, False, bundle.manifest.source)
+    relabelled = TextClassifier(override(network.config, {"classes": len(labels)}))
+    kept = {
+        name: each for name, each in network.state_dict().items() if not name.startswith("head.")
+    }
+    relabelled.load_state_dict(kept, strict=False)
+    contract = override(task.contract, {"labels": labels, "numbered": False})
+    return Start(
+        relabelled, TextTask(contract, tokenizer=task.tokenizer), True, bundle.manifest.source
+    )
