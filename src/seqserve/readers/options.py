@@ -35,6 +35,7 @@ class Reading(Record):
 
     # Cutting the file into items
     horizon: PositiveInt | None = None
+    window: PositiveInt | None = None  # steps in each piece of a recording, for a classifier
     stride: PositiveInt | None = None
     split: str | None = None
     scaled: bool = False
