@@ -17,7 +17,7 @@ class Rows:
     """One item's share of one run.
 
     Each input is [count, ...]. Items may differ on axis 1, which `collate` pads with zeros, and on
-    no other. An input named `groups` holds zeros; `collate` puts the item's number there.
+    no other. An input named `groups` numbers the item's series from 0; `collate` keeps items apart.
     """
 
     inputs: Tensors
@@ -52,8 +52,8 @@ def collate(batch: Sequence[Rows]) -> Tensors:
         return batch[0].inputs
     inputs = {name: stack([rows.inputs[name] for rows in batch]) for name in batch[0].inputs}
     if "groups" in inputs:
-        items = np.arange(len(batch), dtype=np.int32)
-        inputs["groups"] = items.repeat([rows.count for rows in batch])
+        counts = [rows.count for rows in batch]
+        inputs["groups"] += np.cumsum([0, *counts[:-1]], dtype=np.int32).repeat(counts)
     return inputs
 
 

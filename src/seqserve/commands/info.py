@@ -50,11 +50,11 @@ def describe_machine() -> dict[str, object]:
 
 def describe_bundle(bundle: Bundle) -> dict[str, object]:
     bundle.verify()
-    manifest = bundle.manifest
+    manifest, known = bundle.manifest, ", ".join(versions(bundle.folder.parent))
     facts: dict[str, object] = {
-        "model": f"{bundle.name}, version {bundle.version} of {', '.join(versions(bundle.folder.parent))}",
+        "model": f"{bundle.name}, version {bundle.version} of {known}",
         "task": f"{manifest.task} ({manifest.kind})",
-        "made": f"{manifest.created} by {manifest.producer}, bundle format {manifest.format_version}",
+        "made": f"{manifest.created} by {manifest.producer}, format {manifest.format_version}",
     }
     if source := manifest.source:
         facts["source"] = "@".join(filter(None, (source["name"], source.get("revision"))))

@@ -1,0 +1,136 @@
+"""What can be known about the CUDA graphs without a GPU."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
+from seqserve.model_export.export.cuda import CudaGraph
+from seqserve.model_export.export.verify import Reference, first_rows
+from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
+from seqserve.plan import Rows, collate
+from seqserve.runtime import Session, onnxruntime
+
+TYPE_NAMES = {"float32": "float", "float64": "double"}
+
+
+@pytest.fixture(scope="module")
+def cuda_kernels(gpu_runtime):
+    script = Path(__file__).with_name("list_kernels.py")
+    listed = subprocess.run([sys.executable, script, gpu_runtime], capture_output=True, check=True)
+    return json.loads(listed.stdout)
+
+
+@cache
+def schema(domain, name):
+    schemas = onnxruntime.capi._pybind_state.get_all_operator_schema()
+    fitting = (s for s in schemas if (s.domain, s.name) == (domain, name) and s.since_version <= 21)
+    return max(fitting, key=lambda each: each.since_version)
+
+
+def run_exposed(path, inputs):
+    """The graph's nodes, and every value in it."""
+    model = onnx.load(path)
+    names = [name for node in model.graph.node for name in node.output]
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    values = dict(zip(names, session.run(names, inputs), strict=True))
+    return model.graph.node, values | constants | inputs
+
+
+def has_kernel(node, values, kernels):
+    rules = schema(node.domain, node.op_type)
+    types = {
+        (formal.typeStr, f"tensor({TYPE_NAMES.get(values[name].dtype.name, values[name].dtype)})")
+        for formals, names in ((rules.inputs, node.input), (rules.outputs, node.output))
+        for formal, name in zip(formals, names, strict=False)
+        if name
+    }
+    return any(
+        (domain, name) == (node.domain, node.op_type)
+        and first <= rules.since_version <= last
+        and all(kind in allowed.get(symbol, [kind]) for symbol, kind in types)
+        for domain, name, (first, last), allowed in kernels
+    )
+
+
+def without_kernels(path, rows, kernels):
+    nodes, values = run_exposed(path, collate([each for each in rows if each.key == rows[0].key]))
+    assert all(np.isfinite(v).all() for v in values.values() if v.dtype == np.float16)
+    return {node.op_type for node in nodes if not has_kernel(node, values, kernels)}
+
+
+def test_every_node_of_every_family_has_a_cuda_kernel(any_bundle, cuda_kernels):
+    task = any_bundle.task()
+    rows = first_rows(task, task.probes())
+    assert not without_kernels(any_bundle.folder / "cuda-fp16.onnx", rows, cuda_kernels)
+
+
+def test_the_check_notices_a_graph_that_would_fall_back(cuda_kernels, tmp_path):
+    graph = CudaGraph("fp16")
+    x = graph.cast(graph.input("lengths", np.int32, ["batch"]), np.float32)
+    graph.output("y", graph.node("DynamicQuantizeLinear", [x], 3)[1], [])
+    graph.save(tmp_path / "graph.onnx")
+    rows = [Rows({"lengths": np.ones(1, np.int32)}, 1, 1)]
+    assert without_kernels(tmp_path / "graph.onnx", rows, cuda_kernels) == {"DynamicQuantizeLinear"}
+
+
+def test_every_family_matches_fp32(any_bundle):
+    (graph,) = (each for each in any_bundle.manifest.graphs if each.device == "cuda")
+    assert graph.error < 0.02
+
+
+def text_network(**encoder):
+    torch.manual_seed(0)
+    config = TextConfig(encoder=EncoderConfig(**encoder), vocabulary=20, classes=3, pooling="first")
+    ids = np.random.default_rng(0).integers(20, size=(1, 29), dtype=np.int32)
+    rows = [Rows({"ids": ids[:, :n], "lengths": np.int32([n])}, 1, n) for n in (7, 20, 29, 3)]
+    return TextClassifier(config).eval(), rows
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize(
+    "encoder",
+    [
+        {"norm_position": "post", "activation": "gelu_tanh"},
+        {"norm_position": "post", "norm": "rms", "activation": "silu", "bias": False},
+        {"positions": "rotary", "windows": (4, 6), "global_tokens": 1},
+        {"positions": "relative", "windows": (4,), "activation": "relu"},
+    ],
+)
+def test_every_encoder_option(encoder, precision, cuda_kernels, tmp_path):
+    network, rows = text_network(**encoder)
+    graph = CudaGraph(precision)
+    network.emit(graph)
+    graph.save(path := tmp_path / "graph.onnx")
+    assert Reference(network, rows).error(Session(path, precision).run) < 0.02
+    assert any(node.op_type == "MatMulNBits" for node in graph.nodes) == (precision == "int8")
+    assert not without_kernels(path, rows, cuda_kernels)
+
+
+def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
+    network, rows = text_network()
+    with torch.no_grad():
+        network.encoder.layers[0].feed_forward.down.weight *= 3e5
+    with record_ranges(network) as ranges:
+        Reference(network, rows)
+    finite = []
+    for wide in ((), too_wide_for_fp16(ranges)):
+        graph = CudaGraph("fp16", wide)
+        network.emit(graph)
+        graph.save(path := tmp_path / f"{len(finite)}.onnx")
+        _, values = run_exposed(path, collate(rows))
+        finite.append(all(np.isfinite(value).all() for value in values.values()))
+    assert finite == [False, True]
