@@ -1,0 +1,205 @@
+"""One model's queue. It knows nothing of HTTP, and only the event loop touches it.
+
+There is no timer: when the model is free it takes what is waiting, up to a budget of tokens.
+Requests that fit in one run and those that do not wait in separate lanes, which take turns.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+
+from seqserve.model import Model
+from seqserve.plan import Plan
+
+from . import metrics
+from .settings import Settings
+
+RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
+MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
+INLINE_SECONDS = 0.001  # a run this short costs less on the event loop than handed to a thread
+BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
+MAX_LANE_ITEMS = 100_000
+MEMORY = 0.9  # how much of the measured speed carries over from one run to the next
+
+
+class QueueFullError(Exception):
+    pass
+
+
+class Job:
+    """One request's plans, its reply channel and its timings."""
+
+    __slots__ = ("compute", "done", "error", "items", "lane", "pending", "queued", "tokens")
+
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self.pending = deque([plan for plan in plans if plan.rows])
+        self.items = len(plans)
+        self.tokens = sum([plan.cost for plan in plans])  # still to run
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.error: Exception | None = None
+        self.lane: Lane | None = None
+        self.queued = perf_counter()
+        self.compute = 0.0  # seconds of the runs that it was part of
+
+
+Batch = list[tuple[Job, list[Plan]]]
+
+
+class Lane:
+    """Jobs, first come first served."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[Job, None] = {}
+        self.items = 0
+        self.tokens = 0
+
+    def add(self, job: Job) -> None:
+        job.lane = self
+        self.jobs[job] = None
+        self.items += job.items
+        self.tokens += job.tokens
+
+    def remove(self, job: Job) -> None:
+        job.lane = None
+        del self.jobs[job]
+        self.items -= job.items
+        self.tokens -= job.tokens
+
+    def take(self, budget: int) -> tuple[Batch, int]:
+        """Plans of the first job's key within a budget of padded tokens, and their real tokens."""
+        batch: Batch = []
+        count = width = tokens = 0
+        key = None
+        for job in self.jobs:
+            plans: list[Plan] = []
+            before, full = tokens, False
+            while job.pending and (rows := job.pending[0].rows):
+                if count and rows.key != key:
+                    break
+                if full := count > 0 and (count + rows.count) * max(width, rows.width) > budget:
+                    break
+                key, count, width = rows.key, count + rows.count, max(width, rows.width)
+                tokens += rows.count * rows.width
+                plans.append(job.pending.popleft())
+            if plans:
+                batch.append((job, plans))
+                job.tokens -= tokens - before
+            if full:
+                break
+        self.tokens -= tokens
+        return batch, tokens
+
+
+class Scheduler:
+    def __init__(self, model: Model, settings: Settings, seconds: float, tokens: int) -> None:
+        """`seconds` for `tokens` is the speed that warm-up measured."""
+        self._model = model
+        self._settings = settings
+        self._metrics = metrics.of_model(model.bundle.name)
+        self._thread = ThreadPoolExecutor(1, f"run-{model.bundle.name}")
+        self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
+        self._small, self._large = Lane(), Lane()
+        self._last_lane = self._large
+        self._busy = False
+        self._reported_depth = 0
+        self._seconds, self._tokens = seconds, float(tokens)
+        self._learn(0, 0)
+
+    def is_full(self, preparing: int = 0) -> bool:
+        """Whether even the smallest request would be refused."""
+        return self._refuses(self._small, preparing)
+
+    async def run(self, plans: Sequence[Plan]) -> Job:
+        """Runs the plans to their end. Cancelling the caller drops what has not run."""
+        job = Job(plans)
+        if not job.pending:
+            return job
+        lane = self._small if job.tokens <= self._budget else self._large
+        if self._refuses(lane, 0):
+            raise QueueFullError
+        lane.add(job)
+        if self._busy:
+            self._report_depth()
+        else:
+            self._busy = True
+            # Requests that arrived together join first.
+            asyncio.get_running_loop().call_soon(self._start_run)
+        try:
+            await job.done
+        finally:
+            if job.lane:
+                job.lane.remove(job)
+                self._report_depth()
+        if job.error:
+            raise job.error
+        return job
+
+    def _refuses(self, lane: Lane, preparing: int) -> bool:
+        waiting, wait = len(lane.jobs) + preparing, lane.tokens * self._token_seconds
+        return (
+            waiting >= self._settings.max_queue
+            or (waiting >= BURST and wait > self._settings.queue_seconds)
+            or wait > self._settings.timeout / 2
+            or lane.items >= MAX_LANE_ITEMS
+        )
+
+    def _start_run(self) -> None:
+        larges_turn = self._large.jobs and (self._last_lane is self._small or not self._small.jobs)
+        lane = self._last_lane = self._large if larges_turn else self._small
+        batch, tokens = lane.take(self._budget)
+        if not batch:
+            self._busy = False
+        elif tokens * self._token_seconds <= self._inline_seconds:
+            self._end_run(batch, tokens, self._compute(batch))
+        else:
+            self._report_depth()
+            run = asyncio.get_running_loop().run_in_executor(self._thread, self._compute, batch)
+            run.add_done_callback(lambda _: self._end_run(batch, tokens, run.result()))
+
+    def _compute(self, batch: Batch) -> float:
+        start = perf_counter()
+        try:
+            self._model.step([plan for _, plans in batch for plan in plans if plan.rows])
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0][0].error = error
+            else:  # only the request at fault may fail
+                for job, plans in batch:
+                    if any(plan.rows for plan in plans):
+                        self._compute([(job, plans)])
+        return perf_counter() - start
+
+    def _end_run(self, batch: Batch, tokens: int, seconds: float) -> None:
+        items = 0
+        for job, plans in batch:
+            items += len(plans)
+            job.compute += seconds
+            job.pending.extendleft([plan for plan in reversed(plans) if plan.rows])
+            if job.lane and (job.error or not job.pending):
+                job.lane.remove(job)
+                if not job.done.cancelled():
+                    job.done.set_result(None)
+        # A process that was paused must not pass for a slow model.
+        self._learn(min(seconds, 4 * tokens * self._token_seconds + INLINE_SECONDS), tokens)
+        self._metrics.compute.observe(seconds)
+        self._metrics.batch.observe(items)
+        self._report_depth()
+        self._busy = bool(self._small.jobs or self._large.jobs)
+        if self._busy:
+            asyncio.get_running_loop().call_soon(self._start_run)
+
+    def _learn(self, seconds: float, tokens: int) -> None:
+        self._seconds = self._seconds * MEMORY + seconds
+        self._tokens = self._tokens * MEMORY + tokens
+        self._token_seconds = self._seconds / self._tokens
+        timely = max(MIN_BUDGET, int(RUN_SECONDS / self._token_seconds))
+        self._budget = min(timely, self._settings.batch_tokens)
+
+    def _report_depth(self) -> None:
+        # As a change, because two versions of one model share the gauge.
+        depth = len(self._small.jobs) + len(self._large.jobs)
+        if depth != self._reported_depth:
+            self._metrics.depth.inc(depth - self._reported_depth)
+            self._reported_depth = depth
