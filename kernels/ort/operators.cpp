@@ -1,0 +1,241 @@
+// Each operator checks its weights once, when the session loads, and its other inputs on each
+// run. model_export/export/cpu.py writes the nodes, and bodies.py says what they compute.
+#include "ort/operators.h"
+
+#include "blocks/attention.h"
+#include "blocks/layers.h"
+#include "blocks/positions.h"
+
+namespace seqserve::ort {
+namespace {
+
+constexpr size_t kDeepestInt8 = size_t{1} << 16;  // 255 * 127 times this fits in an int32
+
+Matrix read_matrix(const Node& node, const std::string& name, size_t inputs, size_t outputs) {
+  const size_t columns = round_up(outputs, kColumns);
+  const Tensor weights = node.constant(name);
+  size_t depth = inputs, burst = 0;
+  if (weights.type == kInt8) {
+    if (inputs > kDeepestInt8) fail(name + " has too many inputs for INT8");
+    depth = round_up(inputs, kBurst * kQuad) / kQuad;
+    burst = weights.sizes[2] == 1 ? 1 : kBurst;
+    weights.expect({columns / kPanel, depth / burst, burst, kPanel, kQuad});
+  } else if (weights.type == kFloat) {
+    weights.expect({columns / kPanel, inputs, kPanel});
+  } else {
+    fail(name + " must be int8 or float32");
+  }
+  const float* terms = node.constant(name + "_terms").expect({3, columns}).as<float>();
+  const float* smoothing = node.constant(name + "_smoothing").expect({inputs}).as<float>();
+  return {weights.data, terms, terms + columns, terms + 2 * columns, smoothing, inputs, outputs,
+          depth,        burst};
+}
+
+Norm read_norm(const Node& node) {
+  const Tensor terms = node.constant("norm").expect({2, kFree});
+  const size_t width = terms.sizes[1];
+  if (!width) fail("norm is empty");
+  const float* gain = terms.as<float>();
+  return {gain, gain + width, width, node.number("epsilon"), node.flag("rms")};
+}
+
+Activation read_activation(const Node& node) {
+  return Activation(node.choice("activation", {"none", "gelu", "gelu_tanh", "relu", "silu"}));
+}
+
+AttentionBlock read_attention(const Node& node) {
+  AttentionBlock block;
+  block.residual = {read_norm(node), node.flag("post_norm")};
+  block.scoring = {node.count("heads"), node.count("head_width"), node.number("scale")};
+  const size_t width = block.residual.norm.width;
+  const size_t inner = block.scoring.heads * block.scoring.head_width;
+  block.query = read_matrix(node, "query", width, inner);
+  block.key = read_matrix(node, "key", width, inner);
+  block.value = read_matrix(node, "value", width, inner);
+  block.out = read_matrix(node, "out", inner, width);
+  block.scoring.fast = block.out.quantized();
+  // Equal smoothing at one address lets the three layers share their rounded input.
+  const float* shared = block.value.smoothing;
+  for (const float** smoothing : {&block.query.smoothing, &block.key.smoothing}) {
+    if (shared && *smoothing && std::equal(shared, shared + width, *smoothing)) *smoothing = shared;
+  }
+  return block;
+}
+
+// x is [items, tokens, in] or [items, in], and y has the same rank.
+struct TokenWise {
+  Batch batch;
+  const float* x;
+  float* y;
+
+  TokenWise(const Call& call, size_t in, size_t out) {
+    const Tensor tensor = call.input("x");
+    const size_t items = tensor.sizes[0], tokens = tensor.rank == 2 ? 1 : tensor.sizes[1];
+    tensor.rank == 2 ? tensor.expect({kFree, in}) : tensor.expect({kFree, kFree, in});
+    batch = call.batch(items, tokens);
+    x = tensor.as<float>();
+    y = tensor.rank == 2 ? call.output({items, out}) : call.output({items, tokens, out});
+  }
+};
+
+Kernel linear(const Node& node) {
+  const size_t in = node.count("input_width"), out = node.count("output_width");
+  const size_t taps = node.count("taps");
+  if (taps % 2 == 0) fail("taps must be odd");
+  const Tensor positions = node.constant("positions").expect({kFree, out});
+  const Linear layer = {read_matrix(node, "layer", taps * in, out), taps, node.count("dilation"),
+                        read_activation(node), positions.as<float>()};
+  if (positions.present && layer.activation != Activation::kNone) {
+    fail("positions cannot follow an activation");
+  }
+  return [=](const Call& call) {
+    const TokenWise data(call, in, out);
+    if (positions.present && data.batch.tokens > positions.sizes[0]) {
+      fail("x has " + std::to_string(data.batch.tokens) + " tokens, but there are only " +
+           std::to_string(positions.sizes[0]) + " positions");
+    }
+    layer.run(call.machine, data.batch, data.x, data.y);
+  };
+}
+
+Kernel norm(const Node& node) {
+  return [layer = read_norm(node)](const Call& call) {
+    const TokenWise data(call, layer.width, layer.width);
+    run_norm(layer, call.machine, data.batch, data.x, data.y);
+  };
+}
+
+Kernel pool(const Node& node) {
+  const size_t mode = node.choice("mode", {"mean", "max", "mean_max"});
+  return [layer = Pool{mode != 1, mode != 0, node.count("span", 0)}](const Call& call) {
+    const Tensor x = call.input("x").expect({kFree, kFree, kFree});
+    const Batch batch = call.batch(x.sizes[0], x.sizes[1]);
+    const size_t out = layer.output_width(x.sizes[2]);
+    float* y = layer.span ? call.output({batch.items, layer.runs(batch.tokens), out})
+                          : call.output({batch.items, out});
+    if (out) layer.run(call.machine, batch, x.as<float>(), x.sizes[2], y);
+  };
+}
+
+Kernel feed_forward(const Node& node) {
+  const Residual residual = {read_norm(node), node.flag("post_norm")};
+  const size_t width = residual.norm.width, hidden = node.count("hidden_width");
+  const FeedForward block = {residual, read_matrix(node, "up", width, hidden),
+                             read_matrix(node, "down", hidden, width), read_activation(node)};
+  return [=](const Call& call) {
+    const TokenWise data(call, width, width);
+    block.run(call.machine, data.batch, data.x, data.y);
+  };
+}
+
+AttentionInputs read_attention_inputs(const Call& call, size_t width) {
+  const Tensor x = call.input("x").expect({kFree, kFree, width});
+  const size_t items = x.sizes[0], tokens = x.sizes[1];
+  const Tensor memory = call.input("memory").expect({items, kFree, width});
+  const Tensor queries = call.input("queries").expect({items, kFree});
+  for (size_t i = 0; i < items * queries.sizes[1]; ++i) {
+    const int32_t position = queries.as<int32_t>()[i];
+    if (position < 0 || size_t(position) >= tokens) {
+      fail("queries holds " + std::to_string(position) + ", but x has " + std::to_string(tokens) +
+           " tokens");
+    }
+  }
+  const Batch keys = call.batch(items, memory.present ? memory.sizes[1] : tokens);
+  return {x.as<float>(), tokens, keys, memory.as<float>(), queries.as<int32_t>(), queries.sizes[1]};
+}
+
+Kernel attention_block(const Node& node) {
+  AttentionBlock block = read_attention(node);
+  Scoring& scoring = block.scoring;
+  scoring.causal = node.flag("causal");
+  if (const size_t window = node.count("window", 0)) {
+    scoring.reach = int32_t(window / 2);
+    scoring.global_tokens = int32_t(node.count("global_tokens", 0));
+  }
+  block.rotary_base = node.number("rotary_base");
+  if (block.rotary_base && scoring.head_width % 2) fail("rotation needs an even head_width");
+
+  std::shared_ptr<const std::vector<float>> bias;
+  if (const Tensor table = node.constant("bias").expect({scoring.heads, kFree}); table.present) {
+    if (table.sizes[1] % 2 == 0) fail("bias must have an odd number of distances");
+    bias = std::make_shared<const std::vector<float>>(
+        mirror_bias(table.as<float>(), scoring.heads, table.sizes[1] / 2));
+    scoring.bias = bias->data(), scoring.bias_reach = int32_t(table.sizes[1] / 2);
+  }
+  return [block, bias](const Call& call) {
+    const size_t width = block.residual.norm.width;
+    const AttentionInputs inputs = read_attention_inputs(call, width);
+    float* y =
+        call.output({inputs.keys.items, inputs.queries ? inputs.picks : inputs.tokens, width});
+    block.run(call.machine, inputs, y);
+  };
+}
+
+Kernel channel_block(const Node& node) {
+  return [block = read_attention(node)](const Call& call) {
+    const size_t width = block.residual.norm.width;
+    const Tensor x = call.input("x").expect({kFree, kFree, width});
+    const Batch batch = call.batch(x.sizes[0], x.sizes[1]);
+    const int32_t* groups = call.input("groups").expect({batch.items}).as<int32_t>();
+    float* y = call.output({batch.items, batch.tokens, width});
+    block.run_across(call.machine, batch, groups, x.as<float>(), y);
+  };
+}
+
+Kernel attention(const Node& node) {
+  return [heads = node.count("heads"), scale = node.number("scale")](const Call& call) {
+    const Tensor q = call.input("q").expect({kFree, kFree, kFree});
+    const size_t items = q.sizes[0], queries = q.sizes[1], inner = q.sizes[2];
+    if (!inner || inner % heads) fail("the width of q must be a multiple of heads");
+    const Tensor k = call.input("k").expect({items, kFree, inner});
+    const Tensor v = call.input("v").expect({items, k.sizes[1], inner});
+    const Batch keys = call.batch(items, k.sizes[1]);
+    run_attention({heads, inner / heads, scale}, call.machine, keys, queries, q.as<float>(),
+                  k.as<float>(), v.as<float>(), call.output({items, queries, inner}));
+  };
+}
+
+Signature join(std::initializer_list<Signature> parts) {
+  Signature all;
+  for (const Signature& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
+}
+
+Signature required(const std::string& name, Type type = kFloat) {
+  return {{name, type, kRequired}};
+}
+Signature optional(const std::string& name, Type type = kFloat) {
+  return {{name, type, kOptional}};
+}
+
+Signature matrix(const std::string& name) {
+  return join({required(name, kAny), required(name + "_terms"), optional(name + "_smoothing")});
+}
+
+std::vector<Definition> define() {
+  const Signature lengths = optional("lengths", kInt32), key_mask = optional("key_mask", kBool);
+  const Signature padded = join({required("x"), lengths}), block = join({padded, required("norm")});
+  const Signature attending =
+      join({block, matrix("query"), matrix("key"), matrix("value"), matrix("out"), key_mask});
+  return {
+      {"LinearV1", join({padded, matrix("layer"), optional("positions")}), linear},
+      {"NormV1", block, norm},
+      {"PoolV1", padded, pool},
+      {"FeedForwardBlockV1", join({block, matrix("up"), matrix("down")}), feed_forward},
+      {"AttentionBlockV1",
+       join({attending, optional("bias"), optional("memory"), optional("queries", kInt32)}),
+       attention_block},
+      {"ChannelBlockV1", join({attending, required("groups", kInt32)}), channel_block},
+      {"AttentionV1", join({required("q"), required("k"), required("v"), lengths, key_mask}),
+       attention},
+  };
+}
+
+}  // namespace
+
+const std::vector<Definition>& definitions() {
+  static const std::vector<Definition> all = define();
+  return all;
+}
+
+}  // namespace seqserve::ort

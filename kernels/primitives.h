@@ -1,0 +1,141 @@
+// The arithmetic that is compiled once per instruction set, and the data it works on.
+//
+// Every primitive gives a row the same bits whichever rows come with it, so callers may cut
+// work into any pieces and run them on any thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace seqserve {
+
+using std::size_t;
+
+constexpr size_t kLine = 64;         // bytes in a cache line
+constexpr size_t kPanel = 16;        // output channels stored side by side: one line a quad
+constexpr size_t kColumns = 32;      // output channels are padded to a multiple of this
+constexpr size_t kQuad = 4;          // input channels that one 32-bit lane multiplies at once
+constexpr size_t kBurst = 4;         // INT8 input channels are padded to this many quads
+constexpr size_t kBiasMargin = 16;   // floats repeated at each end of a row of relative biases
+constexpr size_t kMostQueries = 64;  // the largest tile of queries on any instruction set
+constexpr float kLog2E = 1.44269504f;
+
+// Rows of floats: evenly spaced, or picked by an index, which is how padding is skipped.
+template <class Float>
+struct RowsOf {
+  Float* base = nullptr;
+  size_t stride = 0;
+  const size_t* index = nullptr;
+
+  Float* operator[](size_t row) const { return base + (index ? index[row] : row) * stride; }
+  RowsOf from(size_t row) const {
+    if (index) return {base, stride, index + row};
+    return {base ? base + row * stride : nullptr, stride};
+  }
+  operator RowsOf<const float>() const { return {base, stride, index}; }
+};
+using Rows = RowsOf<float>;
+using ConstRows = RowsOf<const float>;
+
+enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
+
+struct Norm {
+  const float* gain;
+  const float* shift;
+  size_t width;
+  float epsilon;
+  bool rms;
+};
+
+// A linear layer, packed by model_export/export/weights.py:
+//   fp32 [panels][inputs][16]    INT8 [panels][quads][16][4]
+// Without VNNI, bytes are multiplied in pairs into 16-bit lanes. The weights are scaled so that
+// `burst` quads in a row can be added there without overflow, whatever the activations.
+struct Matrix {
+  const void* weights;
+  const float* scale;      // [padded outputs]
+  const float* total;      // [padded outputs] the sum of a channel's INT8 weights
+  const float* bias;       // [padded outputs]
+  const float* smoothing;  // [inputs] or null; multiplies the input before it is rounded
+  size_t inputs, outputs;
+  size_t depth;  // lines a panel: inputs in fp32, quads in INT8
+  size_t burst;  // 1 or kBurst; 0 in fp32
+
+  bool quantized() const { return burst != 0; }
+  size_t bytes() const { return depth * outputs * kQuad; }
+};
+
+// The left side of a product: floats, or bytes that stand for (level - zero) * step.
+struct Operand {
+  const void* data;
+  size_t stride;  // bytes
+  const float* step;
+  const float* zero;
+};
+
+struct Levels {
+  uint8_t* data;
+  size_t stride;  // at least the width rounded up to a line
+  float* step;
+  float* zero;
+};
+
+// out[rows, first:last] = input x matrix + bias + residual. `first` is a multiple of kColumns.
+struct Product {
+  Operand input;
+  size_t rows;
+  const Matrix* matrix;
+  size_t first, last;
+  Rows out;
+  ConstRows residual;  // optional
+};
+
+// What is the same for all the attention of one layer.
+struct Scoring {
+  size_t heads = 0, head_width = 0;
+  float scale = 1;
+  bool fast = false;  // a cheaper exponential, for INT8
+  bool causal = false;
+  int32_t reach = -1;  // keys seen on each side; negative is dense
+  int32_t global_tokens = 0;
+  // [heads][2 * (bias_reach + kBiasMargin) + 1] times log2(e), by query - key. Optional.
+  const float* bias = nullptr;
+  int32_t bias_reach = 0;
+};
+
+// Up to `Primitives::query_tile` queries of one sequence, against its keys.
+struct AttentionTile {
+  const float* q;
+  float* out;  // may be q
+  const float* k;
+  const float* v;
+  size_t stride;             // of all four
+  const int32_t* positions;  // [queries]
+  size_t queries;
+  int32_t key_first, key_end;  // k and v start at position key_first
+  const uint8_t* key_mask;     // by position * mask_stride. Optional.
+  size_t mask_stride;
+};
+
+constexpr size_t attention_scratch(size_t head_width) {
+  return (2 * head_width + 80) * kMostQueries + head_width;  // floats
+}
+
+struct Primitives {
+  const char* name;
+  size_t query_tile, window_tile;  // the best numbers of queries for `attend`
+
+  void (*normalize)(const Norm&, ConstRows in, Rows out, size_t rows);
+  void (*activate)(Activation, bool fast, Rows, size_t rows, size_t width);
+  void (*quantize)(ConstRows in, const float* smoothing, Levels out, size_t rows, size_t width);
+  void (*multiply)(const Product&);
+  // `turns` is [positions][head_width]: the cosines, then the sines.
+  void (*rotate)(const Scoring&, const float* turns, const int32_t* positions, Rows, size_t rows);
+  void (*attend)(const Scoring&, const AttentionTile&, size_t head, size_t heads, float* scratch);
+  // `in` is [rows][width], with at least one row. Either output may be null.
+  void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
+  // Multiply-adds on registers alone, to measure the core's limit. Returns how many it did.
+  double (*peak)(bool quantized, size_t rounds);
+};
+
+}  // namespace seqserve
