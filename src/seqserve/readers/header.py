@@ -52,6 +52,9 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
         steps = [str(step) for step in range(start, start + len(counted))]
         if len(counted) > 2 and counted == steps and below:
             return not set(steps) <= set(below[0]) and any("." in cell for cell in below[0])
+    years = [int(cell) for cell in counted if re.fullmatch(r"(19|20)\d\d", cell)]
+    if len(years) == len(counted) > 3 and years == list(range(years[0], years[-1] + 1)):
+        return True
     for index, name in enumerate(first):  # a word above numbers or dates
         cells = [row[index] for row in below if index < len(row) and not is_missing(row[index])]
         word = not is_missing(name) and not re.search(r"\d", name)

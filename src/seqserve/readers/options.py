@@ -31,6 +31,7 @@ class Reading(Record):
     # Time
     frequency: str | None = None  # a pandas alias, such as "h", "B" or "ME"
     date_format: str | None = None  # as for strptime
+    time_zone: str | None = None  # of times that state no offset
     season: PositiveInt | None = None  # steps in one cycle
 
     # Cutting the file into items
