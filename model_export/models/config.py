@@ -1,10 +1,13 @@
 """The typed settings of the one encoder."""
 
-from typing import Literal, Self
+import math
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from seqserve.record import Record
+
+from .variants.settings import AnyAttention
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
@@ -35,19 +38,44 @@ class EncoderConfig(Record):
     global_tokens: NonNegativeInt = 0  # the first tokens see, and are seen by, every token
     channel_attention: bool = False  # each layer also attends across the rows of one series
 
+    attention: AnyAttention | None = None  # replaces dense attention in layers with no window
+    # One entry a layer, from the first: so many tokens become one before it. 1 leaves them be.
+    merges: tuple[Annotated[int, Field(ge=1, le=64)], ...] = ()
+    conformer_taps: int = Field(0, ge=0, le=127)  # above 0, every layer is a Conformer block
+
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         if self.head_width is None and self.width % self.heads:
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}")
         if self.positions == "rotary" and self.head_size % 2:
             raise ValueError(f"rotary positions need an even head width, not {self.head_size}")
-        if len(self.windows) > self.layers:
-            raise ValueError(f"{len(self.windows)} windows were given for {self.layers} layers")
+        for name, entries in {"windows": self.windows, "merges": self.merges}.items():
+            if len(entries) > self.layers:
+                raise ValueError(f"{len(entries)} {name} were given for {self.layers} layers")
+        return self
+
+    @model_validator(mode="after")
+    def _check_variants(self) -> Self:
+        in_scores = self.positions in ("rotary", "relative")
+        if self.attention and in_scores and not self.attention.scores_positions:
+            raise ValueError(
+                f'{self.attention.kind} attention needs positions = "sinusoidal", "learned" or '
+                f'"none", not "{self.positions}"'
+            )
+        if self.conformer_taps and self.conformer_taps % 2 == 0:
+            raise ValueError(f"conformer_taps must be odd, not {self.conformer_taps}")
+        if self.conformer_taps and self.channel_attention:
+            raise ValueError("a Conformer block has no channel attention")
         return self
 
     @property
     def head_size(self) -> int:
         return self.head_width or self.width // self.heads
+
+    @property
+    def merged(self) -> int:
+        """The input tokens that one token of the last layer stands for."""
+        return math.prod(self.merges)
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if layer < len(self.windows) else 0

@@ -1,0 +1,1 @@
+"""Other kinds of attention and layer, behind `EncoderConfig`. `settings.py` lists them."""
