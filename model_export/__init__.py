@@ -1,1 +1,24 @@
 """Training, importing and exporting. Needs the `train` extra."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .export.bundle import export_model
+    from .pretrained.importing import import_model
+    from .training.series import train_classifier
+
+__all__ = ["export_model", "import_model", "train_classifier"]
+
+_MODULES = {
+    "export_model": ".export.bundle",
+    "import_model": ".pretrained.importing",
+    "train_classifier": ".training.series",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that a command's `--help` does not wait for torch.
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

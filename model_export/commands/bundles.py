@@ -1,0 +1,39 @@
+"""`seqserve import` and `seqserve export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from seqserve.console import results
+
+Data = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Real, labelled inputs for calibrating and checking INT8."),
+]
+
+
+def import_(
+    source: Annotated[
+        str, Argument(metavar="HUB_ID|FOLDER", help="A hub id may end in @revision.")
+    ],
+    out: Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")],
+    data: Data = None,
+) -> None:
+    """Make a bundle from a BERT, DistilBERT, RoBERTa or XLM-R classifier, or from Chronos."""
+    from ..pretrained.importing import import_model
+
+    results.print(import_model(source, out, data=data).folder)
+
+
+def export(
+    model: Annotated[Path, Argument(metavar="MODELS/NAME")],
+    data: Data = None,
+    cuda_int8: Annotated[
+        bool, Option("--cuda-int8", help="Add a CUDA graph with INT8 weights, half the size.")
+    ] = False,
+) -> None:
+    """Export a new version from a model's stored weights."""
+    from ..export.bundle import export_model
+
+    results.print(export_model(model, data=data, cuda_int8=cuda_int8).folder)

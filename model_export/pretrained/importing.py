@@ -1,0 +1,53 @@
+"""From a checkpoint to a bundle."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from seqserve.bundle import Bundle
+from seqserve.errors import InputError
+from seqserve.readers.options import Reading
+from seqserve.task import Task
+
+from ..export.bundle import export_bundle
+from ..models.network import Network
+from . import bert, chronos
+from .checkpoint import Checkpoint, open_checkpoint
+
+Importer = Callable[[Checkpoint], tuple[Network, Task]]
+
+# By a config.json's architecture, or else by its `model_type`.
+IMPORTERS: dict[str, Importer] = {
+    **dict.fromkeys(bert.FAMILIES, bert.import_classifier),
+    **dict.fromkeys((chronos.BOLT, chronos.SECOND), chronos.import_chronos),
+}
+
+
+def read_pretrained(checkpoint: Checkpoint) -> tuple[Network, Task]:
+    model_type = str(checkpoint.config.get("model_type"))
+    importer = IMPORTERS.get(checkpoint.architecture) or IMPORTERS.get(model_type)
+    if importer is None:
+        raise InputError(
+            f"{checkpoint.name} is a {checkpoint.architecture} (model type {model_type}), which is "
+            f"not supported. These are: {', '.join(IMPORTERS)}."
+        )
+    try:
+        network, task = importer(checkpoint)
+    except (KeyError, ValidationError) as error:
+        raise InputError(f"{checkpoint.name} lacks a valid setting or tensor: {error}") from error
+    return network.eval(), task
+
+
+def import_model(
+    source: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    data: str | PathLike[str] | None = None,
+) -> Bundle:
+    """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8."""
+    checkpoint = open_checkpoint(str(source))
+    network, task = read_pretrained(checkpoint)
+    holdout = task.read_holdout(Path(data), Reading()) if data else None
+    return export_bundle(network, task, Path(out), holdout=holdout, source=checkpoint.source())

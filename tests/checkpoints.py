@@ -1,0 +1,90 @@
+"""Tiny random checkpoints, saved by the reference packages."""
+
+import torch
+import transformers
+from chronos.chronos2 import Chronos2CoreConfig, Chronos2Model
+from chronos.chronos_bolt import ChronosBoltModelForForecasting
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
+
+from seqserve.classification.text_probes import PROBES
+
+CORPUS = [text for text in PROBES if isinstance(text, str)]
+LABELS = ["bad", "so-so", "good"]
+LEVELS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+
+
+def scramble(model):
+    """Fresh weights have unit gains and zero biases, which would hide a mix-up."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for weights in model.parameters():
+            weights.add_(torch.randn_like(weights) * 0.15)
+    return model.eval()
+
+
+def save_tokenizer(family, folder):
+    """BERT's and RoBERTa's as vocabulary files, and XLM-R's as tokenizer.json."""
+    if family == "xlm-roberta":
+        pieces = SentencePieceUnigramTokenizer()
+        pieces.train_from_iterator(CORPUS, 200, False, ROBERTA_TOKENS, unk_token="<unk>")
+        vocabulary = [(token, -1.0) for token in sorted(pieces.get_vocab(), key=pieces.token_to_id)]
+        transformers.XLMRobertaTokenizer(vocab=vocabulary).save_pretrained(folder)
+    elif family == "roberta":
+        pairs = ByteLevelBPETokenizer()
+        pairs.train_from_iterator(CORPUS, 350, 1, False, ROBERTA_TOKENS)
+        pairs.save_model(str(folder))
+    else:
+        words = BertWordPieceTokenizer()
+        words.train_from_iterator(CORPUS, 350, 1, show_progress=False)
+        words.save_model(str(folder))
+
+
+def save_text_model(folder, family, head=transformers.AutoModelForSequenceClassification):
+    folder.mkdir(exist_ok=True)
+    save_tokenizer(family, folder)
+    sizes = {"hidden_dim": 48} if family == "distilbert" else {"intermediate_size": 48}
+    if "roberta" in family:
+        sizes["type_vocab_size"] = 1
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=400,
+        hidden_size=32,
+        num_attention_heads=4,
+        num_hidden_layers=2,
+        max_position_embeddings=66 if "roberta" in family else 64,
+        id2label=dict(enumerate(LABELS)),
+        **sizes,
+    )
+    scramble(head.from_config(config)).save_pretrained(folder)
+    return folder
+
+
+def save_chronos(folder, family):
+    sizes = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    shared = {"context_length": 96, "input_patch_size": 4, "input_patch_stride": 4}
+    shared |= {"use_reg_token": True, "quantiles": LEVELS}
+    if family == "bolt":
+        config = transformers.T5Config(
+            **sizes,
+            decoder_start_token_id=0,
+            relative_attention_num_buckets=8,
+            relative_attention_max_distance=16,
+            chronos_config=shared | {"prediction_length": 8},
+            chronos_pipeline_class="ChronosBoltPipeline",
+        )
+        model = ChronosBoltModelForForecasting(config)
+    else:
+        own = {"output_patch_size": 4, "max_output_patches": 2, "use_arcsinh": True}
+        config = Chronos2CoreConfig(
+            **sizes,
+            chronos_config=shared | own | {"quantiles": [0.05, *LEVELS, 0.95]},
+            chronos_pipeline_class="Chronos2Pipeline",
+        )
+        model = Chronos2Model(config)
+    scramble(model)
+    with torch.no_grad():  # outputs of about unit size, which sinh does not blow up
+        for weights in model.output_patch_embedding.parameters():
+            weights.mul_(0.4)
+    model.save_pretrained(folder)
+    return folder
