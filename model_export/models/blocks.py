@@ -103,8 +103,8 @@ class Attention(Block):
         keys = torch.arange(k.shape[2], device=q.device)
         queries = torch.arange(q.shape[2], device=q.device)[:, None]
         rules = []
-        if layout.lengths is not None and bool((layout.lengths < len(keys)).any()):
-            rules.append(real_tokens(layout.lengths, len(keys))[:, None, None])
+        if layout.lengths is not None and bool((layout.lengths < k.shape[2]).any()):
+            rules.append(real_tokens(layout.lengths, k.shape[2])[:, None, None])
         if layout.key_mask is not None:
             rules.append(layout.key_mask[:, None, None])
         if self.causal:

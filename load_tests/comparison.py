@@ -1,0 +1,118 @@
+"""Measures one workload: against the peers, against the core's limit, and as it scales."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqserve.arrays import Array
+from seqserve.runtime import Session, available_cpus
+
+from . import peers
+from .hardware import peak
+from .timing import Job, interleave, turn
+from .workloads import WORKLOADS, Classifier, Workload, long
+
+OURS = "seqserve"
+FINALISTS = 3  # recipes of one peer that go on from the first timing
+CLOSE = 1.3  # a recipe this much slower than the peer's best does not
+TOLERANCE = 0.25  # only catches a recipe that computes something else
+
+# In a process of its own: the growth of peak memory, in MB, over that with the model loaded.
+MEMORY_PROBE = """
+import re, sys, numpy as np
+from pathlib import Path
+from seqserve.runtime import Session
+size = lambda key: int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+session, idle = Session(Path(sys.argv[1]), "int8", threads=1), size("VmRSS")
+session.run(dict(np.load(sys.argv[2])))
+print((size("VmHWM") - idle) / 1024)
+"""
+
+
+def expected(workload: Workload) -> Array:
+    inputs = map(torch.from_numpy, workload.inputs().values())
+    return np.asarray(Classifier(workload)(*inputs).numpy())
+
+
+def check(name: str, logits: Array, wanted: Array) -> float:
+    error = float(np.abs(logits - wanted).max() / np.abs(wanted).max())
+    if not error < TOLERANCE:
+        raise RuntimeError(f"{name} differs from PyTorch by {error:.2g}")
+    return error
+
+
+def our_job(workload: Workload, path: Path, threads: int = 1) -> Job:
+    if not path.exists():
+        Classifier(workload).export(path)
+    return partial(Session(path, "int8", threads=threads).run, workload.inputs())
+
+
+def finalists(workload: Workload, folder: Path) -> list[peers.Recipe]:
+    """The fastest few recipes of each peer, by one short timing of them all."""
+    network, ways, wanted = (
+        Classifier(workload),
+        peers.splits(workload.inputs()),
+        expected(workload),
+    )
+    chosen = []
+    for peer in peers.installed():
+        best: list[tuple[float, peers.Recipe]] = []
+        for recipe in peer(network, ways, folder):
+            check(f"{recipe.peer} {recipe.name}", recipe.logits(), wanted)  # also warms it up
+            best = sorted([*best, (turn(recipe), recipe)], key=lambda each: each[0])[:FINALISTS]
+        chosen += [recipe for seconds, recipe in best if seconds < CLOSE * best[0][0]]
+    return chosen
+
+
+def compare(name: str, files: Path, seconds: float) -> dict[str, Any]:
+    workload, folder = WORKLOADS[name], files / name
+    folder.mkdir(parents=True, exist_ok=True)
+    ours = our_job(workload, folder / "seqserve.onnx")
+    error = check(OURS, ours()["logits"], expected(workload))  # type: ignore[index]
+    # No peer skips the work outside a window, and a mask only slows them: they run without it.
+    dense = replace(workload, config=workload.config.model_copy(update={"windows": ()}))
+    recipes = {
+        f"{each.peer}, {each.name}, {each.split.name}": each for each in finalists(dense, folder)
+    }
+    times = interleave({OURS: ours, **recipes}, seconds)
+    our_time = times.pop(OURS)
+    best: dict[str, Any] = {}
+    for key in sorted(times, key=times.__getitem__):
+        recipe = key.partition(", ")[2]
+        best.setdefault(recipes[key].peer, {"ms": 1e3 * times[key], "recipe": recipe})
+    linear, attention = workload.multiply_adds()
+    peaks = {"int8": peak(int8=True), "fp32": peak(int8=False)}
+    return {
+        "speedup": min(times.values()) / our_time,
+        "ms": 1e3 * our_time,
+        "error": error,
+        "peers": best,
+        "peak_gmacs": {key: rate / 1e9 for key, rate in peaks.items()},
+        "share_of_peak": (linear / peaks["int8"] + attention / peaks["fp32"]) / our_time,
+        **scaling(workload, folder, seconds / 2),
+    }
+
+
+def scaling(workload: Workload, folder: Path, seconds: float) -> dict[str, float]:
+    path, found = folder / "seqserve.onnx", {}
+    jobs = {"base": our_job(workload, path)}
+    if available_cpus() > 1:
+        jobs["two threads"] = our_job(workload, path, 2)
+    if window := workload.config.window(0):
+        jobs["longer"] = our_job(long(10 * workload.lengths[0], window), folder / "longer.onnx")
+    times = interleave(jobs, seconds)
+    if "two threads" in times:
+        found["two_thread_gain"] = times["base"] / times["two threads"]
+    if "longer" in times:
+        found["time_for_ten_times_the_steps"] = times["longer"] / times["base"]
+    if sys.platform == "linux":
+        np.savez(folder / "inputs.npz", allow_pickle=False, **workload.inputs())
+        command = [sys.executable, "-c", MEMORY_PROBE, str(path), str(folder / "inputs.npz")]
+        found["mb_above_idle"] = float(subprocess.check_output(command))
+    return found
