@@ -19,12 +19,18 @@ ALLOWED_FALL = {"accuracy": 0.005, "macro_f1": 0.02}
 
 
 class LabelledHoldout(Holdout):
-    """The model's contract must have `labels`."""
+    """The model's contract must have `labels`.
 
-    def __init__(self, items: Sequence[object], labels: Sequence[str]) -> None:
+    Where training went on to learn from these items too, `before_refit` holds the answers from
+    before it did.
+    """
+
+    def __init__(
+        self, items: Sequence[object], labels: Sequence[str], before_refit: Outcome | None = None
+    ) -> None:
         if len(items) == 0:
             raise InputError("There are no labelled items to score. Give a file that has some.")
-        self.items, self.labels = items, labels
+        self.items, self.labels, self.before_refit = items, labels, before_refit
         self._outcomes: WeakKeyDictionary[Model, Outcome] = WeakKeyDictionary()
 
     def sample(self, count: int) -> Sequence[object]:
@@ -56,6 +62,8 @@ class LabelledHoldout(Holdout):
         scores = outcome.scores()
         if unknown := outcome.labels[len(model.task.contract.labels) :]:
             scores["unknown_labels"] = list(unknown)  # their items count as mistakes
+        if self.before_refit:
+            scores["seen_in_training"] = True
         return scores
 
     def harm(self, fp32: Scores, int8: Scores) -> str | None:

@@ -1,0 +1,140 @@
+"""Stem, encoder, masked mean and a linear head, with an optional filter bank beside them."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from seqserve.record import Record
+
+from ..export.graph import Graph, Value
+from .config import EncoderConfig
+from .encoder import Encoder
+from .filter_bank import FilterBank
+from .layout import Layout
+from .network import Network
+from .pooling import pool
+from .stems import ConvolutionStem, Differences, PatchStem, Stem
+from .variants.spectrogram import SpectrogramStem
+
+StemKind = Literal["convolution", "patch", "step", "spectrogram"]
+
+
+class SeriesConfig(Record):
+    channels: PositiveInt
+    classes: PositiveInt
+    encoder: EncoderConfig = EncoderConfig()
+    stem: StemKind = "convolution"
+    patch: PositiveInt = 1  # steps in one token, after `stride`; the step stem ignores it
+    stride: PositiveInt = 1  # this and the next two shape the convolutional stem
+    stem_width: int = Field(64, ge=2, multiple_of=2)
+    dilations: tuple[PositiveInt, ...] = (1, 2, 4)
+    bins: PositiveInt = 16  # channels in one token of the spectrogram stem
+    position_rows: int = Field(16, ge=2)  # of learned positions
+    filters: NonNegativeInt = 0  # in the bank
+    filter_dilations: tuple[PositiveInt, ...] = Field((1,), min_length=1)
+
+    @property
+    def token_steps(self) -> int:
+        return {"convolution": self.stride * self.patch, "step": 1}.get(self.stem, self.patch)
+
+    @property
+    def bands(self) -> int:
+        """The tokens that each run of `token_steps` becomes."""
+        return -(-self.channels // self.bins) if self.stem == "spectrogram" else 1
+
+
+class StretchedPositions(nn.Module):
+    """A learned table, interpolated so that its ends meet each row's first and last token."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(0.2 * torch.randn(rows, width))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        last = len(self.table) - 1
+        tokens = torch.arange(x.shape[1], device=x.device)
+        place = (tokens * last / (lengths[:, None] - 1).clamp(min=1)).clamp(max=last)
+        low = place.floor().clamp(max=last - 1)
+        rises = self.table.diff(dim=0)[low.long()]
+        return x + (self.table[low.long()] + rises * (place - low)[..., None])
+
+    def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
+        op, last = graph.op, float(len(self.table) - 1)
+        ends = op("Max", op("Sub", graph.cast(lengths, np.float32), 1.0), 1.0)
+        tokens = op("Mul", graph.cast(graph.count(x, 1), np.float32), last)
+        place = op("Min", op("Div", tokens, op("Unsqueeze", ends, [1])), last)
+        low = op("Min", op("Floor", place), last - 1)
+        rows, share = graph.cast(low, np.int64), op("Unsqueeze", op("Sub", place, low), [2])
+        rises = op("Mul", op("Gather", self.table.diff(dim=0), rows), share)
+        return op("Add", x, op("Add", op("Gather", self.table, rows), rises))
+
+
+def make_stem(config: SeriesConfig) -> Stem:
+    inputs, width = 2 * config.channels, config.encoder.width
+    if config.stem == "spectrogram":
+        return SpectrogramStem(config.channels, width, config.patch, config.bins)
+    if config.stem != "convolution":
+        return PatchStem(inputs, width, config.token_steps)
+    return ConvolutionStem(
+        inputs, width, config.stem_width, config.dilations, config.stride, config.patch
+    )
+
+
+def make_bank(config: SeriesConfig) -> FilterBank:
+    return FilterBank(config.channels, config.filters, config.filter_dilations, config.classes)
+
+
+class SeriesClassifier(Network):
+    """`values` [batch, steps, channels] and `lengths` -> `logits` [batch, classes]."""
+
+    kind = "series_classifier"
+    Config = SeriesConfig
+    config: SeriesConfig
+
+    def __init__(self, config: SeriesConfig) -> None:
+        super().__init__()
+        self.config, encoder = config, config.encoder
+        self.differences = Differences(config.channels)
+        self.stem = make_stem(config)
+        self.positions = None
+        if encoder.positions == "learned":
+            self.positions = StretchedPositions(config.position_rows, encoder.width)
+            encoder = encoder.model_copy(update={"positions": "none"})
+        self.encoder = Encoder(encoder)
+        self.head = nn.Linear(encoder.width, config.classes)
+        self.bank = make_bank(config) if config.filters else None
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        logits = self.encoder_logits(inputs)
+        if self.bank:
+            logits = logits + self.bank(self.differences(inputs["values"]), inputs["lengths"])
+        return {"logits": logits}
+
+    def encoder_logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Without the bank: the part that gradients train."""
+        x, lengths = self.stem(self.differences(inputs["values"]), inputs["lengths"])
+        if self.positions:
+            x = self.positions(x, lengths)
+        logits: Tensor = self.head(pool(self.encoder(x, Layout(lengths)), lengths, "mean"))
+        return logits
+
+    def reset_bank(self, filters: int) -> None:
+        """A blank bank of this size; 0 leaves none."""
+        self.config = self.config.model_copy(update={"filters": filters})
+        self.bank = make_bank(self.config) if filters else None
+
+    def emit(self, graph: Graph) -> None:
+        values = graph.input("values", np.float32, ["batch", "steps", self.config.channels])
+        steps = graph.input("lengths", np.int32, ["batch"])
+        features = self.differences.emit(graph, values)
+        x, lengths = self.stem.emit(graph, features, steps)
+        if self.positions:
+            x = self.positions.emit(graph, x, lengths)
+        x = graph.pool(self.encoder.emit(graph, x, Layout(lengths)), lengths, "mean")
+        logits = graph.linear(self.head, x, exact=True)
+        if self.bank:
+            logits = graph.op("Add", logits, self.bank.emit(graph, features, steps))
+        graph.output("logits", logits, ["batch", self.config.classes])

@@ -1,0 +1,50 @@
+"""Random changes that leave a sequence's class as it is."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqserve.arrays import Floats
+
+from ..models.layout import real_tokens, take_tokens
+from .loop import Batch
+from .series_config import SeriesTraining
+
+CHANGED = 0.7  # share of the items; the rest show the network the data as it will come
+ROUGH = 0.7  # beyond this roughness, interpolating would smooth the signal away
+
+
+class Augmentation:
+    """`changes` and `roughness` are those of `Scaled.differences`."""
+
+    def __init__(self, config: SeriesTraining, changes: Floats, roughness: float) -> None:
+        self.config, self.smooth = config, roughness < ROUGH
+        self.noise = torch.tensor(config.noise * changes, dtype=torch.float32)
+
+    def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        x, lengths = batch["values"], batch["lengths"]
+        draws = rng.uniform(-1, 1, (4, len(x), 1)) * (rng.random((len(x), 1)) < CHANGED)
+        shift, crop, scaling, noise = torch.tensor(draws, dtype=torch.float32)
+        x, lengths = self.move(x, lengths, shift * self.config.shift, crop * self.config.crop)
+        real = real_tokens(lengths, x.shape[1])[..., None]
+        level = (x * real).sum(1, keepdim=True) / lengths[:, None, None]
+        x = level + (x - level) * (scaling * self.config.scaling).exp()[..., None]
+        x += (
+            torch.from_numpy(rng.standard_normal(x.shape, np.float32))
+            * self.noise
+            * noise[..., None]
+        )
+        return batch | {"values": x * real, "lengths": lengths}
+
+    def move(
+        self, x: Tensor, lengths: Tensor, shift: Tensor, crop: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Shifts and crops in time, by shares [batch, 1] of each row's length."""
+        steps, last = torch.arange(x.shape[1]), (lengths - 1)[:, None]
+        if self.smooth:  # the crop is stretched to the full length; a negative one zooms out
+            places = (steps * (1 - crop) + last * (crop / 2 + shift)).clamp(min=0).minimum(last)
+            low = take_tokens(x, places.floor())
+            return low.lerp(take_tokens(x, places.ceil()), places.frac()[..., None]), lengths
+        places = (steps + (shift * last).trunc()).abs()  # mirrored at both ends
+        places = (last - (last - places).abs()).clamp(min=0)
+        return take_tokens(x, places), lengths

@@ -1,0 +1,76 @@
+"""Weighs the encoder against the filter bank, and calibrates their sum."""
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from seqserve.arrays import Array
+
+from ..models.series_classifier import SeriesClassifier
+from .bank import Ridge, draw_bank, fit_ridge, measure_rates
+from .classes import cautious_loss, class_weights, fit_temperature, stratified_split
+from .series_config import SeriesTraining
+from .series_data import Scaled
+
+MOST_ITEMS = 2500  # in a ridge fit, whose time grows with their cube
+MOST_STEPS = 4_000_000
+# The usual weights of the two sets of logits, and how far (as a log) a set tends to differ.
+USUAL_WEIGHTS, USUAL_SPREAD = (0.6, 0.7), 0.4
+USUAL_ALONE = 1.1
+DECISIVE_ITEMS = 200  # this many validation items can show that the bank adds nothing
+
+
+def fit_weights(parts: list[Array], targets: Array) -> Array:
+    """One weight for each part's logits. A few validation items move them only a little."""
+    usual = np.log(USUAL_WEIGHTS if len(parts) == 2 else [USUAL_ALONE])
+    stacked = np.stack(parts, -1)
+
+    def loss(logs: Array) -> float:
+        doubt = np.square((logs - usual) / USUAL_SPREAD).sum() / 2
+        return cautious_loss(stacked @ np.exp(logs), targets) + float(doubt)
+
+    return np.asarray(np.exp(minimize(loss, usual, bounds=[(-8, 4)] * len(parts)).x))
+
+
+class BankFit:
+    """A drawn bank's rates, and the heads that can be fitted on them."""
+
+    def __init__(
+        self, network: SeriesClassifier, data: Scaled, training: Array, config: SeriesTraining
+    ) -> None:
+        assert network.bank
+        self.bank, self.differences = network.bank, network.differences
+        self.data, self.config = data, config
+        draw_bank(self.bank, self.differences, data, training, config.seed)
+        self.known = np.zeros(len(data.targets), bool)
+        self.table = torch.empty(len(data.targets), self.bank.head.in_features)
+
+    def rates(self, places: Array) -> Tensor:
+        if len(new := places[~self.known[places]]):
+            self.table[new] = measure_rates(self.bank, self.differences, self.data, new)
+            self.known[new] = True
+        return self.table[places]
+
+    def fit(self, places: Array) -> Ridge:
+        """Its scores are logits, calibrated on leave-one-out answers."""
+        data = self.data
+        share = min(1, MOST_ITEMS / len(places), MOST_STEPS / data.lengths[places].sum())
+        places = places[stratified_split(data.targets[places], 1 - share, self.config.seed)[0]]
+        targets = data.targets[places]
+        weights = class_weights(targets, self.bank.head.out_features, self.config.balance)
+        ridge = fit_ridge(self.rates(places), targets, weights)
+        # Leaving out a class's only item says nothing about the fit that has it.
+        shared = np.bincount(targets)[targets] > 1
+        return ridge.scaled(1 / fit_temperature(ridge.left_out[shared].numpy(), targets[shared]))
+
+    def install(self, places: Array, weight: float) -> None:
+        ridge = self.fit(places).scaled(weight)
+        self.bank.head.weight.copy_(ridge.weight)
+        self.bank.head.bias.copy_(ridge.bias)
+
+
+def bank_is_idle(alone: Array, blended: Array, targets: Array) -> bool:
+    """Whether there is enough evidence that the bank costs time and prevents no mistake."""
+    right = [np.count_nonzero(each.argmax(1) == targets) for each in (alone, blended)]
+    return len(targets) >= DECISIVE_ITEMS and bool(right[0] >= right[1])

@@ -1,0 +1,144 @@
+"""`--check`: finds what would spoil a training run, and says what to do about it."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+import torch
+
+from seqserve.console import results
+from seqserve.readers.table import listed
+
+from ..models.network import Network
+from .loop import Batch, Objective, TrainingConfig, check_device, to_device
+
+UPDATES, UPDATES_BETWEEN_LOOKS = 200, 10
+LEARNED_SHARE = 0.95  # of a classifier's batch
+LEARNED_LOSS = 0.5  # of the first loss, for any other model
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    found: str
+    advice: str = ""  # only a problem has any
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    content: Hashable
+    label: str | None = None
+
+
+def print_findings(findings: Sequence[Finding]) -> None:
+    for each in findings:
+        results.print(f"{'PROBLEM' if each.advice else 'ok':<8}{each.subject}: {each.found}")
+        if each.advice:
+            results.print(f"{'':<8}{each.advice}")
+    problems = sum(bool(each.advice) for each in findings)
+    results.print(f"{problems or 'No'} problem(s) found. Leave out --check to train.")
+
+
+def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
+    """Equal items in two splits, and equal items with different labels."""
+    shared = []
+    for (first, known), (second, items) in combinations(splits.items(), 2):
+        names = {item.content: item.name for item in known}
+        if pairs := [
+            f"{each.name} = {names[each.content]}" for each in items if each.content in names
+        ]:
+            shared.append(
+                f"{len(pairs):,} {second} item(s) are in {first} too ({listed(pairs, 3)})"
+            )
+    firsts: dict[Hashable, Item] = {}
+    clashes = [
+        f"{item.name} and {firsts[item.content].name}"
+        for items in splits.values()
+        for item in items
+        if firsts.setdefault(item.content, item).label != item.label
+    ]
+    return [
+        Finding(
+            "Duplicates across splits",
+            "; ".join(shared) or "none",
+            "Remove the copies: they make the scores look better than they are." if shared else "",
+        ),
+        Finding(
+            "Equal items with different labels",
+            f"{len(clashes):,} pair(s): {listed(clashes, 3)}" if clashes else "none",
+            "Correct the labels, or remove these items." if clashes else "",
+        ),
+    ]
+
+
+def check_constants(constant: Iterable[str], flag: str) -> Finding:
+    """`constant` names the channels that never change, and `flag` chooses channels."""
+    if names := listed(constant):
+        advice = f"They tell the model nothing. Check the sensor, or name the others with {flag}."
+        return Finding("Constant channels", names, advice)
+    return Finding("Constant channels", "none")
+
+
+def check_learning(network: Network, objective: Objective, config: TrainingConfig) -> list[Finding]:
+    """Overfits one batch, which any working model can. It spoils the network's weights.
+
+    A network that gives `logits` is judged by its accuracy on the batch's `targets`.
+    """
+    check_device(config)
+    torch.manual_seed(config.seed)
+    network.to(config.device)
+    batch = to_device(next(objective.batches(np.random.default_rng(config.seed))), network)
+    weights = {name: each for name, each in network.named_parameters() if each.requires_grad}
+    optimizer = torch.optim.AdamW(weights.values(), config.learning_rate)
+    losses: list[float] = []
+    for update in range(1, UPDATES + 1):
+        optimizer.zero_grad()
+        with torch.autocast(config.device, torch.bfloat16, enabled=config.mixed_precision):
+            loss = objective.loss(network.train(), batch)
+        torch.autograd.backward(loss)
+        losses.append(loss.item())
+        grads = {name: each.grad for name, each in weights.items() if each.grad is not None}
+        broken = [name for name, grad in grads.items() if not grad.isfinite().all()]
+        if broken or not math.isfinite(losses[-1]):
+            found = f"at update {update}, in {listed(broken, 3) or 'the loss'}"
+            advice = "Lower `learning_rate` under [training], and turn off `mixed_precision`."
+            return [Finding("Non-finite gradients", found, advice)]
+        torch.nn.utils.clip_grad_norm_(weights.values(), config.clip)
+        optimizer.step()
+        if update % UPDATES_BETWEEN_LOOKS == 0:
+            findings = judge(network, batch, losses)
+            if not any(each.advice for each in findings):
+                break
+    return [Finding("Non-finite gradients", "none"), *findings]
+
+
+@torch.no_grad()
+def judge(network: Network, batch: Batch, losses: Sequence[float]) -> list[Finding]:
+    outputs = network.eval()(batch)
+    found = f"the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} updates"
+    if "logits" in outputs:
+        predicted, targets = outputs["logits"].argmax(1), batch["targets"]
+        right = int((predicted == targets).sum())
+        found += f", with {right} of {len(targets)} right"
+        learned = right >= LEARNED_SHARE * len(targets)
+        constant = len(predicted.unique()) == 1 < len(targets.unique())
+    else:
+        learned = losses[-1] <= LEARNED_LOSS * losses[0]
+        constant = all(len(each) > 1 and each.allclose(each[:1]) for each in outputs.values())
+    return [
+        Finding(
+            "Overfitting a tiny subset",
+            found,
+            "" if learned else "Look for wrong labels, then try another `learning_rate`.",
+        ),
+        Finding(
+            "Constant predictions",
+            "every item gets the same answer" if constant else "none",
+            "Check that the items differ, and that the right columns were read."
+            if constant
+            else "",
+        ),
+    ]

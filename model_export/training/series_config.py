@@ -1,0 +1,91 @@
+"""A series classifier's default sizes and training length, from the shape of its data alone."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from seqserve.errors import InputError
+
+from ..models.config import EncoderConfig
+from ..models.filter_bank import TAPS
+from ..models.series_classifier import SeriesConfig
+from .config import TrainingConfig
+from .series_data import SeriesData
+from .settings import Settings, override
+
+STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for a usual item
+TOKENS = 24
+BANK_FILTERS, BANK_DILATIONS = 512, 8
+SMALL_SET = 2000  # items
+FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 600, 40, 300
+BUDGET = 1.6e7  # in `item_cost` units: about 30 s on one recent core
+
+
+class SeriesTraining(TrainingConfig):
+    validation: float = Field(0.2, ge=0, le=0.5)  # share of the items
+    refit: bool = True  # the later epochs train on the validation items too
+    balance: float = Field(0.5, ge=0, le=1)  # 1 gives every class the same total weight
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    # Augmentation; 0 turns one off.
+    noise: float = Field(0.1, ge=0)  # beside a channel's usual change in one step
+    scaling: float = Field(0.1, ge=0, le=1)
+    shift: float = Field(0.05, ge=0, le=0.5)  # this and `crop` are shares of the length
+    crop: float = Field(0.1, ge=0, le=0.5)
+
+
+def usual_steps(data: SeriesData) -> int:
+    return int(np.quantile(data.lengths, 0.6))
+
+
+def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
+    given, steps = settings["model"], usual_steps(data)
+    if fixed := given.keys() & {"channels", "classes", "encoder"}:
+        raise InputError(f"`{min(fixed)}` cannot be set under [model]. Remove it.")
+    spread = np.geomspace(1, max(1, (steps - 1) / (TAPS - 1)), BANK_DILATIONS)
+    config = SeriesConfig(
+        channels=len(data.channels),
+        classes=len(data.labels),
+        stride=math.ceil(steps / STEM_POSITIONS),
+        dilations=(1, 2, 4, 8) if steps > 40 else (1, 2),
+        filters=BANK_FILTERS,
+        filter_dilations=sorted(set(spread.astype(int).tolist())),
+    )
+    config = override(config, given)
+    positions = steps / config.stride if config.stem == "convolution" else steps
+    config = override(config, {"patch": max(1, round(positions / TOKENS))} | given)
+    longest = math.ceil(data.lengths.max() / config.token_steps) * config.bands
+    encoder = EncoderConfig(ff_width=128, dropout=0.0, max_tokens=max(256, 2 * longest))
+    return override(config, {"encoder": override(encoder, settings["encoder"])})
+
+
+def item_cost(data: SeriesData) -> float:
+    """The time that the default model takes to train on one item, in steps of its stem."""
+    steps, padding = usual_steps(data), 1.0 if np.ptp(data.lengths) == 0 else 1.8
+    first = steps * (0.15 + 0.015 * len(data.channels))
+    return padding * (first + 1.5 * min(steps, STEM_POSITIONS)) + 150
+
+
+def training_config(
+    data: SeriesData, settings: Settings, overrides: Mapping[str, Any]
+) -> SeriesTraining:
+    items = len(data.examples)
+    small = items < SMALL_SET
+    given = settings["training"] | {
+        key: each for key, each in overrides.items() if each is not None
+    }
+    config = SeriesTraining(
+        batch_size=16 if items < 400 else 32,
+        learning_rate=3e-3,
+        weight_decay=0.05,
+        validation=0.2 if small else min(0.1, SMALL_SET / items),
+        refit=small,
+        average=0.2 if small else 0.0,
+        patience=None if small else 8,
+    )
+    config = override(config, given)
+    wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / math.ceil(items / config.batch_size))
+    epochs = min(wanted, MOST_EPOCHS, max(3, BUDGET / (items * item_cost(data))))
+    return override(config, {"epochs": round(epochs)} | given)

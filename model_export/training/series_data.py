@@ -1,0 +1,158 @@
+"""A series classifier's training data: read, scaled, split, and stacked into batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from seqserve.arrays import Array, Floats
+from seqserve.classification.scaling import Scaler, Statistics, complete
+from seqserve.console import progress
+from seqserve.errors import InputError
+from seqserve.plan import stack
+from seqserve.readers.example import Example
+from seqserve.readers.labelled import read_for_training
+from seqserve.readers.options import Reading
+from seqserve.readers.table import listed
+
+from .classes import encode_labels, stratified_split
+from .loop import Batch
+
+FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
+
+
+@dataclass(frozen=True)
+class SeriesData:
+    """Labelled examples in the user's units."""
+
+    name: str
+    examples: Sequence[Example]
+    channels: tuple[str, ...]
+    window: int | None = None
+
+    @cached_property
+    def encoded(self) -> tuple[tuple[str, ...], Array]:
+        return encode_labels([str(example.label) for example in self.examples])
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.encoded[0]
+
+    @property
+    def targets(self) -> Array:
+        return self.encoded[1]
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.array([len(example.values) for example in self.examples])
+
+    def item_name(self, place: int) -> str:
+        return self.examples[place].id or str(place + 1)
+
+    def filled(self, place: int, fallback: Floats) -> Floats:
+        try:
+            return complete(self.examples[place].values, fallback)[0]
+        except InputError as error:
+            raise InputError(f"Sequence {self.item_name(place)} of {self.name}: {error}") from None
+
+    def statistics(self, places: Array) -> Statistics:
+        """Of these items alone."""
+        values = [self.examples[place].values for place in places]
+        counts = sum(np.count_nonzero(~np.isnan(each), axis=0) for each in values)
+        with np.errstate(over="ignore", invalid="ignore"):  # `filled` refuses such values
+            means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
+        return Statistics.measure([self.filled(place, means) for place in places])
+
+    def scaled(self, statistics: Statistics, step_limit: int) -> "Scaled":
+        """What `SeriesTask.prepare` gives the graph, for every item."""
+        scale = Scaler(statistics)
+        values = (self.filled(place, scale.mean) for place in range(len(self.examples)))
+        return Scaled([scale(each[:step_limit])[0] for each in values], self.targets)
+
+    def items(self, places: Array) -> list[object]:
+        return [self.examples[place].item() | {"id": self.item_name(place)} for place in places]
+
+    def split(self, share: float, seed: int) -> tuple[Array, Array]:
+        """Indices for training and for validation. No step of a recording is in both."""
+        if self.window is None:
+            return stratified_split(self.targets, share, seed)
+        recordings = np.array([example.recording for example in self.examples])
+        numbers, firsts = np.unique(recordings, return_index=True)
+        classes = self.targets[firsts]
+        if np.bincount(classes, minlength=len(self.labels)).min() >= FEWEST_RECORDINGS:
+            held = np.isin(recordings, numbers[stratified_split(classes, share, seed)[1]])
+            return np.flatnonzero(~held), np.flatnonzero(held)
+        starts = np.array([example.start for example in self.examples])
+        return split_by_time(recordings, starts, self.targets, self.window, share)
+
+
+def split_by_time(
+    recordings: Array, starts: Array, targets: Array, window: int, share: float
+) -> tuple[Array, Array]:
+    """Holds out the last windows of each class in each recording, and drops those they overlap."""
+    groups = recordings * (targets.max() + 1) + targets
+    order = np.argsort(groups, kind="stable")
+    _, firsts, counts = np.unique(groups[order], return_index=True, return_counts=True)
+    held = np.zeros(len(order), bool)
+    held[order] = (firsts + counts).repeat(counts) - np.arange(len(order)) <= (
+        counts * share
+    ).repeat(counts)
+    moments = recordings * (starts.max() + 2 * window) + starts  # rising, with recordings apart
+    low, high = (np.searchsorted(moments[held], moments + each) for each in (1 - window, window))
+    training = np.flatnonzero(low == high)
+    validation = held & np.isin(targets, targets[training])
+    if len(np.unique(targets[training])) <= targets.max():  # too short to spare any
+        return np.arange(len(targets)), np.flatnonzero(validation)[:0]
+    return training, np.flatnonzero(validation)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    values: Sequence[Array]  # each float32 [steps, channels]
+    targets: Array
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.array([len(each) for each in self.values], np.int32)
+
+    def batch(self, places: Array) -> Batch:
+        arrays = {
+            "values": stack([self.values[place][None] for place in places]),
+            "lengths": self.lengths[places],
+            "targets": self.targets[places],
+        }
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def by_length(self, places: Array, steps: int) -> list[Array]:
+        """Positions in `places`, in groups of similar length with about `steps` steps in all."""
+        order = np.argsort(self.lengths[places], kind="stable")
+        filled = self.lengths[places][order].cumsum(dtype=np.int64) // steps
+        return np.split(order, np.flatnonzero(np.diff(filled)) + 1)
+
+    def differences(self, places: Array) -> tuple[Floats, float]:
+        """Each channel's usual change in one step, and its size beside the values' own spread."""
+        changes = np.zeros(self.values[0].shape[1])
+        spread = 0.0
+        for place in places:
+            changes += np.square(np.diff(self.values[place], axis=0)).sum(0)
+            spread += float(self.values[place].var(0).sum()) * len(self.values[place])
+        sizes = np.sqrt(changes / self.lengths[places].sum())
+        return sizes, float(np.sqrt(changes.sum() / max(spread, 1e-12)))
+
+
+def read_series(file: Path, reading: Reading, channels: Sequence[str] = ()) -> SeriesData:
+    """Leaves out, and reports, the sequences that have no value."""
+    examples, names, window = read_for_training(file, reading, channels)
+    gaps = np.array([np.isnan(example.values).mean() for example in examples])
+    if len(empty := np.flatnonzero(gaps == 1)):
+        which = listed((examples[place].id or place + 1 for place in empty), 5)
+        progress.print(f"Leaving out {len(empty):,} sequence(s) with no values: {which}.")
+    if holed := np.count_nonzero((gaps > 0) & (gaps < 1)):
+        progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")
+    kept = [example for example, gap in zip(examples, gaps, strict=True) if gap < 1]
+    if not kept:
+        raise InputError(f"{file} has no sequence with both values and a label.")
+    return SeriesData(file.name, kept, names, window)

@@ -1,0 +1,86 @@
+"""What a series classifier's training starts from: random weights, or one of our bundles."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from seqserve.arrays import Array
+from seqserve.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.classification.scaling import Statistics
+from seqserve.classification.series import SeriesContract, SeriesTask, plain_values
+from seqserve.errors import InputError
+
+from ..export.bundle import load_network
+from ..models.series_classifier import SeriesClassifier, SeriesConfig
+from .series_config import model_config
+from .series_data import Scaled, SeriesData
+from .settings import Settings, override
+
+EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
+
+
+@dataclass(frozen=True)
+class Start:
+    network: SeriesClassifier  # with no bank yet
+    filters: int  # that its bank is to have
+    contract: SeriesContract
+    scaled: Scaled
+
+
+def open_base(base: str) -> Bundle:
+    if holds_bundle(Path(base)) and (bundle := open_bundle(base)).manifest.kind == SeriesTask.kind:
+        return bundle
+    raise InputError(
+        f"{base} is not a series classifier's bundle, and this file holds sequences of numbers. "
+        "Give --from a MODELS/NAME that was trained on such a file, or name a text column with "
+        "--text."
+    )
+
+
+def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig) -> SeriesContract:
+    example = data.filled(0, np.array(statistics.mean))
+    return SeriesContract(
+        **statistics.model_dump(),
+        labels=data.labels,
+        channels=data.channels,
+        min_steps=int(data.lengths.min()),
+        max_steps=int(data.lengths.max()),
+        step_limit=config.encoder.max_tokens // config.bands * config.token_steps,
+        token_steps=config.token_steps,
+        window=data.window,
+        sample_rate=data.examples[0].sample_rate,
+        example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
+    )
+
+
+def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:
+    config = model_config(data, settings)
+    contract = make_contract(data, data.statistics(training), config)
+    scaled = data.scaled(contract, contract.step_limit)
+    network = SeriesClassifier(override(config, {"filters": 0}))
+    changes = scaled.differences(training)[0]
+    network.differences.gain.copy_(torch.tensor(1 / np.where(changes > 1e-6, changes, 1)))
+    return Start(network, config.filters, contract, scaled)
+
+
+def start_from(base: Bundle, data: SeriesData, settings: Settings) -> Start:
+    """Keeps the base's sizes and scaling. Labels that it knows keep their rows of the head."""
+    if settings["encoder"] or settings["model"].keys() - {"filters"}:
+        raise InputError("With --from, sizes come from that model. Remove [model] and [encoder].")
+    old, known = load_network(base), SeriesContract.model_validate(base.manifest.contract)
+    assert isinstance(old, SeriesClassifier)
+    config = override(old.config, {"classes": len(data.labels)} | settings["model"])
+    network = SeriesClassifier(override(config, {"filters": 0}))
+    weights = old.state_dict()
+    body = {name: each for name, each in weights.items() if not name.startswith(("head.", "bank."))}
+    network.load_state_dict(body, strict=False)
+    with torch.no_grad():
+        for place, label in enumerate(data.labels):
+            if label in known.labels:
+                network.head.weight[place] = old.head.weight[known.labels.index(label)]
+                network.head.bias[place] = old.head.bias[known.labels.index(label)]
+    statistics = Statistics(mean=known.mean, std=known.std, amplitude=known.amplitude)
+    contract = make_contract(data, statistics, config)
+    return Start(network, config.filters, contract, data.scaled(contract, contract.step_limit))

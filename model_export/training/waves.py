@@ -1,0 +1,38 @@
+"""The starter classifier: sine or square wave, trained on generated data."""
+
+from pathlib import Path
+
+import numpy as np
+
+from seqserve.arrays import Floats
+from seqserve.bundle import Bundle
+from seqserve.classification.series import default_channels
+from seqserve.readers.example import Example
+
+from .series import SeriesRun
+from .series_data import SeriesData
+from .settings import Settings
+
+PERIOD, STEPS, NOISE = 16, 64, 0.2
+ITEMS = 1200
+SETTINGS: Settings = {
+    "model": {"filters": 0, "patch": 4, "stem_width": 32, "dilations": (1, 2)},
+    "encoder": {},
+    "training": {"epochs": 8, "refit": False},
+}
+
+
+def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
+    """[count, steps] and the labels."""
+    rng = np.random.default_rng(seed)
+    waves = np.sin(2 * np.pi * (np.arange(STEPS) / PERIOD + rng.random((count, 1))))
+    waves[1::2] = np.sign(waves[1::2])
+    labels = ["square" if place % 2 else "sine" for place in range(count)]
+    return (waves + rng.normal(0, NOISE, waves.shape)).round(2), labels
+
+
+def make_waves(out: Path) -> Bundle:
+    values, labels = generate_waves(ITEMS, seed=0)
+    examples = [Example(each[:, None], label) for each, label in zip(values, labels, strict=True)]
+    data = SeriesData("generated waves", examples, default_channels(1))
+    return SeriesRun(data, SETTINGS, {}).run(out)
