@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -26,7 +27,7 @@ class Service:
         self._registry.open()
         self._gateway = Gateway(settings, self._tracing.record if self._tracing else None)
         self._inference = Inference(settings, self._registry)
-        self._oip = oip.Infer(self._registry, self._inference)
+        self._oip = oip.Infer(self._registry)
         self._api = FastAPI(
             title="seqserve",
             summary="Classify and forecast sequences.",
@@ -47,12 +48,13 @@ class Service:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            if route := MODEL_ROUTES.get(scope["path"]):
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if route := MODEL_ROUTES.get(path):
                 call = Exchange(route, scope)
                 return await self._gateway.serve(self._inference.handle, call, receive, send)
-            if oip.INFER_PATH.fullmatch(scope["path"]):
-                call = Exchange("infer", scope)
-                return await self._gateway.serve(self._oip.handle, call, receive, send)
+            if infer := oip.INFER_PATH.fullmatch(path):
+                handler = partial(self._oip.handle, *infer.groups())
+                return await self._gateway.serve(handler, Exchange("infer", scope), receive, send)
         return await self._api(scope, receive, send)
 
     @asynccontextmanager

@@ -92,7 +92,8 @@ class Gateway:
             body, headers = await self._answer(handler, call, receive)
         except Exception as error:
             body, headers = await self._refuse(call, as_http_error(error, call))
-        self._record(call)
+        served, seconds = call.served, perf_counter() - call.started
+        metrics.requests(call.route, served.name if served else "", call.status).inc()
         if call.status != CLIENT_LEFT:
             headers = [*headers, (b"content-length", b"%d" % len(body)), (b"x-request-id", call.id)]
             if timing := call.timing:
@@ -100,6 +101,7 @@ class Gateway:
                 headers.append((b"server-timing", b"queue;dur=%.3f, compute;dur=%.3f" % spans))
             await send({"type": "http.response.start", "status": call.status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
+        self._record(call, seconds)  # while the client reads
 
     async def _answer(self, handler: Handler, call: Exchange, receive: Receive) -> Reply:
         if call.scope["method"] != "POST":
@@ -176,10 +178,8 @@ class Gateway:
         if self._next_refusal > now:
             await asyncio.sleep(self._next_refusal - now)
 
-    def _record(self, call: Exchange) -> None:
-        seconds = perf_counter() - call.started
+    def _record(self, call: Exchange, seconds: float) -> None:
         served = call.served
-        metrics.requests(call.route, served.name if served else "", call.status).inc()
         if served and call.timing:
             served.metrics.total.observe(seconds)
             served.metrics.queue.observe(call.timing.waiting)

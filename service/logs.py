@@ -5,7 +5,6 @@ import os
 import select
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -54,17 +53,17 @@ def flush() -> None:
 
 @contextmanager
 def flushing() -> Iterator[None]:
-    done = False
+    done = threading.Event()
 
     def keep_flushing() -> None:
-        while not done:
-            time.sleep(FLUSH_SECONDS)
+        while not done.wait(FLUSH_SECONDS):
             flush()
+        flush()
 
     writer = threading.Thread(target=keep_flushing, name="logs", daemon=True)
     writer.start()
     try:
         yield
     finally:
-        done = True
+        done.set()
         writer.join(timeout=1)

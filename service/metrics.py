@@ -6,7 +6,6 @@ from collections import Counter as Tally
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 
-import numpy as np
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
@@ -19,6 +18,8 @@ SECONDS = (
 )
 MAX_CLASSES = 100  # later ones count as OTHER_CLASSES
 OTHER_CLASSES = "(other)"
+# These start at 0, since `rate` cannot see the first count of a series that did not exist.
+EXPECTED_STATUSES = (200, 422, 429, 500, 504)
 SAMPLED_ITEMS = 4  # of one request, for confidence and drift
 
 REQUESTS = Counter("seqserve_requests", "Model requests by status.", ["route", "model", "status"])
@@ -39,9 +40,9 @@ DEPTH = Gauge(
 )
 SERVING = Gauge(
     "seqserve_model_info",
-    "Workers that answer with this version by default.",
+    "The version that answers by default, and how it runs.",
     ["model", "version", "device", "precision", "kernels"],
-    multiprocess_mode="livesum",
+    multiprocess_mode="livemax",
 )
 LOADS = Counter("seqserve_model_loads", "Loads of a version by a worker.", ["model", "result"])
 WORKERS = Gauge("seqserve_workers", "Workers that are serving.", multiprocess_mode="livesum")
@@ -88,7 +89,7 @@ class ModelMetrics:
         stride = -(-len(plans) // SAMPLED_ITEMS)
         for plan in plans[::stride]:
             if (means := getattr(plan, "drift", None)) is not None:
-                furthest = max(map(abs, np.ravel(means).tolist()), default=np.nan)
+                furthest = float(max(map(abs, means)))
                 if furthest >= 0:  # not NaN; and one wild item must not swamp the sum
                     self._drift.observe(min(furthest, 1000))
         if "label" not in answers[0]:

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request
 
 from seqserve.arrays import Array
 from seqserve.errors import InputError
+from seqserve.forecasting.base import ForecastTask
 from seqserve.plan import Answer
 from seqserve.sequences import brief
 from seqserve.task import Options
@@ -17,10 +18,10 @@ from seqserve.task import Options
 from . import routes
 from .bodies import validate
 from .exchange import SMALL_BODY_BYTES, Exchange, Reply
-from .inference import SCHEMAS, Inference, is_light
+from .inference import SCHEMAS, check_images
 from .registry import Registry
 from .routes import Models
-from .served import Served
+from .served import FEW_ITEMS, Served
 from .tensors import HEADER_LENGTH, InferRequest, read_request, write_reply
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
@@ -30,6 +31,7 @@ router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
 
 @router.get("")
+@router.get("/", include_in_schema=False)
 async def server_metadata(_: Models) -> dict[str, Any]:
     version = installed_version("seqserve")
     return {"name": "seqserve", "version": version, "extensions": ["binary_tensor_data"]}
@@ -68,45 +70,40 @@ async def version_ready(name: str, version: str, registry: Models) -> dict[str, 
 
 
 def metadata(served: Served, registry: Registry) -> dict[str, Any]:
-    contract = served.model.bundle.manifest.contract
-    channels = len(contract.get("channels") or ()) or -1
-    inputs = [("sequences", "FP32", [-1, -1, channels])]
+    task = served.model.task
+    named = task.outline.columns if isinstance(task, ForecastTask) else task.contract
+    inputs = [(served.field, "BYTES", [-1])]
+    if served.field == "sequences":
+        inputs = [("sequences", "FP32", [-1, -1, len(getattr(named, "channels", ())) or -1])]
     outputs = [("point", "FP64", [-1, -1, -1]), ("quantiles", "FP64", [-1, -1, -1, -1])]
-    if served.field == "texts":
-        inputs = [("texts", "BYTES", [-1])]
     if served.route == "classify":
         outputs = [
-            ("probabilities", "FP32", [-1, len(contract["labels"])]),
+            ("probabilities", "FP32", [-1, len(served.labels)]),
             ("label", "BYTES", [-1]),
         ]
     keys = ("name", "datatype", "shape")
     return {
         "name": served.name,
         "versions": registry.versions(served.name),
-        "platform": "onnxruntime_onnx",
+        "platform": "onnx_onnxv1",
         "inputs": [dict(zip(keys, tensor, strict=True)) for tensor in inputs],
         "outputs": [dict(zip(keys, tensor, strict=True)) for tensor in outputs],
     }
 
 
 class Infer:
-    def __init__(self, registry: Registry, inference: Inference) -> None:
+    def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._inference = inference
 
-    async def handle(self, call: Exchange) -> Reply:
-        path = INFER_PATH.fullmatch(call.scope["path"])
-        assert path
-        call.served = served = await self._registry.at_version(
-            self._registry.named(path[1]), path[2]
-        )
+    async def handle(self, name: str, version: str | None, call: Exchange) -> Reply:
+        call.served = served = await self._registry.at_version(self._registry.named(name), version)
         served.check_room()
         parts = (served, call.body, call.headers.get(HEADER_LENGTH))
         small = len(call.body) <= SMALL_BODY_BYTES
         request, items, options = read(*parts) if small else await served.off_loop(read, *parts)
-        light = is_light(call, served, len(items), options)
-        answers = await self._inference.answer(call, served, items, options, light=light)
-        if light:
+        call.items = len(items)
+        answers, call.timing = await served.answer(items, options, plain=small)
+        if len(answers) <= FEW_ITEMS and served.route == "classify":
             return write(served, request, answers)
         return await served.off_loop(write, served, request, answers)
 
@@ -128,21 +125,37 @@ def read(
         raise InputError(f"The inputs are {brief(list(inputs))}. The model takes `{served.field}`.")
     if served.field == "texts":
         return request, texts(inputs["texts"]), options
+    if served.field == "images":
+        return request, images(inputs["images"]), options
     return request, sequences(inputs["sequences"], inputs.get("lengths")), options
 
 
 def texts(tensor: Array) -> Sequence[object]:
     if tensor.dtype.kind != "O" or tensor.ndim == 0 or tensor.shape[1:] not in ((), (1,), (2,)):
         raise InputError("`texts` takes BYTES of shape [batch], or [batch, 2] for pairs.")
+    try:
+        cells = [cell if isinstance(cell, str) else cell.decode() for cell in tensor.flat]
+    except UnicodeDecodeError as error:
+        raise InputError(f"`texts` holds {brief(error.object)}, which is not UTF-8.") from None
     if tensor.shape[1:] == (2,):
-        return [{"text": text, "pair": pair} for text, pair in tensor]
-    return list(tensor.flat)
+        pairs = zip(cells[::2], cells[1::2], strict=True)
+        return [{"text": text, "pair": pair} for text, pair in pairs]
+    return cells
+
+
+def images(tensor: Array) -> Sequence[object]:
+    """Files as they are in binary data, and in base64 in JSON."""
+    if tensor.dtype.kind != "O" or tensor.ndim == 0 or tensor.shape[1:] not in ((), (1,)):
+        raise InputError("`images` takes BYTES of shape [batch].")
+    check_images(files := list(tensor.flat))
+    return files
 
 
 def sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | Array:
     if tensor.dtype.kind == "O" or tensor.ndim not in (2, 3):
         raise InputError(
-            f"`sequences` has shape {list(tensor.shape)}. It takes numbers, [batch, steps, channels]."
+            f"`sequences` has shape {list(tensor.shape)}. "
+            "It takes numbers, as [batch, steps, channels]."
         )
     if lengths is None:
         return tensor
@@ -157,8 +170,7 @@ def write(served: Served, request: InferRequest, answers: list[Answer]) -> Reply
     """The reply's `parameters` say what the tensors cannot: quantile levels and warnings."""
     parameters = {}
     if served.route == "classify":
-        labels = served.model.bundle.manifest.contract["labels"]
-        chances = [[answer["probabilities"][label] for label in labels] for answer in answers]
+        chances = [[each["probabilities"][label] for label in served.labels] for each in answers]
         outputs = {
             "probabilities": np.array(chances, np.float32),
             "label": np.array([answer["label"] for answer in answers], object),

@@ -7,16 +7,15 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from seqserve.readers.options import Reading
-
-from .inference import READING_PARAMETERS, SCHEMAS
+from .inference import ITEM_FIELDS, SCHEMAS
 from .problems import MEDIA_TYPE
 from .schemas import ClassifyReply, ForecastReply, Problem
+from .tables import TableQuery
 from .tensors import InferReply, InferRequest
 
 REFERENCE = "#/components/schemas/{model}"
 REPLIES = {"classify": ClassifyReply, "forecast": ForecastReply}
-SUMMARIES = {"classify": "Classify sequences or texts", "forecast": "Forecast sequences"}
+SUMMARIES = {"classify": "Classify sequences, texts or images", "forecast": "Forecast sequences"}
 PROBLEMS = {
     400: "The body is malformed.",
     401: "The API key is missing or wrong.",
@@ -77,12 +76,15 @@ def problems(*statuses: int) -> dict[str, Any]:
 
 def model_operation(route: str, schemas: dict[str, Any]) -> dict[str, Any]:
     options = schemas[SCHEMAS[route].__name__]["properties"]
-    columns = Reading.model_json_schema()["properties"]
+    columns = TableQuery.model_json_schema()["properties"]
     parameters = [
         query_parameter(name, schema, "As in a JSON body, which takes precedence.")
         for name, schema in options.items()
-        if name not in ("sequences", "texts")
-    ] + [query_parameter(name, columns[name], "For a CSV body.") for name in READING_PARAMETERS]
+        if name not in ITEM_FIELDS
+    ] + [
+        query_parameter(name, schema, f"For a CSV body. {schema['description']}")
+        for name, schema in columns.items()
+    ]
     csv = {"text/csv": {"schema": {"type": "string"}}}
     return {
         "tags": ["Inference"],

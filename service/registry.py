@@ -46,7 +46,7 @@ def fingerprint(folder: Path) -> Fingerprint:
 def candidates(model: Path) -> list[str]:
     """The versions to try, in order."""
     if (model / PIN).is_file():
-        return [(model / PIN).read_text("utf-8", errors="replace").strip()]
+        return [(model / PIN).read_text("utf-8-sig", errors="replace").strip()]
     return versions(model)[::-1]
 
 
@@ -126,6 +126,8 @@ class Registry:
         try:
             if version not in versions(model):
                 raise BundleError(f"{model / PIN} names {brief(version)}, which is not there.")
+            if not (model / version / MANIFEST).exists():
+                raise BundleError(f"{model / version} has no {MANIFEST}. Copy the whole bundle.")
             served = Served(model / version, self._settings)
         except Exception as error:  # whatever a damaged bundle does, the others keep serving
             entry.failures[version] = found, str(error)
@@ -139,7 +141,8 @@ class Registry:
             return None
         entry.failures.pop(version, None)
         served.metrics.loaded.inc()
-        log.info("Loaded %s.", model.name, extra={"fields": served.summary()})
+        summary = served.summary()
+        log.info("Loaded %s. %s", model.name, summary.pop("reason"), extra={"fields": summary})
         return served
 
     def versions(self, name: str) -> list[str]:
@@ -154,7 +157,7 @@ class Registry:
         raise HttpError(404, f"model: there is no {brief(name)}. The known models: {known}.")
 
     def fitting(self, route: str, field: str | None) -> Served:
-        """The model for a request that names none. A CSV body has no `field`."""
+        """The model for a request that names none. A CSV body may have no `field`."""
         current = self.current
         if not current:
             raise HttpError(503, "No model is loaded. The log says why.")
@@ -165,10 +168,9 @@ class Registry:
         }
         if len(fits) == 1:
             return fits.popitem()[1]
-        if len({served.field for served in fits.values()}) == 1:
-            for name in self._defaults:
-                if name in fits:
-                    return fits[name]
+        for name in self._defaults:
+            if name in fits and fits[name].field == (field or "sequences"):
+                return fits[name]
         if fits:
             raise HttpError(422, f"model: several fit this request. Name one: {', '.join(fits)}.")
         known = ", ".join(f"{name} (/{one.route}, {one.field})" for name, one in current.items())

@@ -17,7 +17,7 @@ from .registry import Registry
 from .schemas import Health, ModelDetails, ModelList
 
 PAGE = Path(__file__).with_name("page")
-PAGE_HEADERS = {"content-security-policy": "default-src 'self'; frame-ancestors 'none'"}
+PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 
 router = APIRouter()
 
@@ -91,7 +91,7 @@ async def docs() -> Response:
 
 @router.get("/", include_in_schema=False)
 async def page() -> Response:
-    return FileResponse(PAGE / "index.html", headers=PAGE_HEADERS)
+    return FileResponse(PAGE / "index.html", headers={"content-security-policy": PAGE_POLICY})
 
 
 async def send_problem(request: Request, error: Exception) -> Response:

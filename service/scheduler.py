@@ -1,10 +1,11 @@
 """One model's queue. It knows nothing of HTTP, and only the event loop touches it.
 
 There is no timer: when the model is free it takes what is waiting, up to a budget of tokens.
-Requests that fit in one run and those that do not wait in separate lanes, which take turns.
+Requests wait in lanes by their size, and the lanes take turns, so none waits for a far larger one.
 """
 
 import asyncio
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
 MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
 INLINE_SECONDS = 0.001  # a run this short costs less on the event loop than handed to a thread
 BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
-MAX_LANE_ITEMS = 100_000
+LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a last lane has the rest
 MEMORY = 0.9  # how much of the measured speed carries over from one run to the next
 
 
@@ -31,11 +32,10 @@ class QueueFullError(Exception):
 class Job:
     """One request's plans, its reply channel and its timings."""
 
-    __slots__ = ("compute", "done", "error", "items", "lane", "pending", "queued", "tokens")
+    __slots__ = ("compute", "done", "error", "lane", "pending", "queued", "tokens")
 
     def __init__(self, plans: Sequence[Plan]) -> None:
-        self.pending = deque([plan for plan in plans if plan.rows])
-        self.items = len(plans)
+        self.pending = deque(plans)
         self.tokens = sum([plan.cost for plan in plans])  # still to run
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.error: Exception | None = None
@@ -52,19 +52,16 @@ class Lane:
 
     def __init__(self) -> None:
         self.jobs: dict[Job, None] = {}
-        self.items = 0
         self.tokens = 0
 
     def add(self, job: Job) -> None:
         job.lane = self
         self.jobs[job] = None
-        self.items += job.items
         self.tokens += job.tokens
 
     def remove(self, job: Job) -> None:
         job.lane = None
         del self.jobs[job]
-        self.items -= job.items
         self.tokens -= job.tokens
 
     def take(self, budget: int) -> tuple[Batch, int]:
@@ -100,8 +97,9 @@ class Scheduler:
         self._metrics = metrics.of_model(model.bundle.name)
         self._thread = ThreadPoolExecutor(1, f"run-{model.bundle.name}")
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
-        self._small, self._large = Lane(), Lane()
-        self._last_lane = self._large
+        self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
+        self._turns = deque(self._lanes)
+        self._depth = 0
         self._busy = False
         self._reported_depth = 0
         self._seconds, self._tokens = seconds, float(tokens)
@@ -109,17 +107,18 @@ class Scheduler:
 
     def is_full(self, preparing: int = 0) -> bool:
         """Whether even the smallest request would be refused."""
-        return self._refuses(self._small, preparing)
+        return self._refuses(self._lanes[0], preparing)
 
     async def run(self, plans: Sequence[Plan]) -> Job:
         """Runs the plans to their end. Cancelling the caller drops what has not run."""
         job = Job(plans)
-        if not job.pending:
-            return job
-        lane = self._small if job.tokens <= self._budget else self._large
+        lane = self._lanes[bisect_left(LANE_RUNS, job.tokens / self._budget)]
         if self._refuses(lane, 0):
             raise QueueFullError
+        if job.tokens > self._budget:  # runs of similar widths waste less on padding
+            job.pending = deque(sorted(plans, key=lambda plan: plan.rows.width if plan.rows else 0))
         lane.add(job)
+        self._depth += 1
         if self._busy:
             self._report_depth()
         else:
@@ -130,28 +129,33 @@ class Scheduler:
             await job.done
         finally:
             if job.lane:
-                job.lane.remove(job)
+                self._remove(job, job.lane)
                 self._report_depth()
         if job.error:
             raise job.error
         return job
 
     def _refuses(self, lane: Lane, preparing: int) -> bool:
-        waiting, wait = len(lane.jobs) + preparing, lane.tokens * self._token_seconds
+        wait = lane.tokens * self._token_seconds
         return (
-            waiting >= self._settings.max_queue
-            or (waiting >= BURST and wait > self._settings.queue_seconds)
+            self._depth + preparing >= self._settings.max_queue
+            or (len(lane.jobs) + preparing >= BURST and wait > self._settings.queue_seconds)
             or wait > self._settings.timeout / 2
-            or lane.items >= MAX_LANE_ITEMS
         )
 
+    def _remove(self, job: Job, lane: Lane) -> None:
+        lane.remove(job)
+        self._depth -= 1
+
     def _start_run(self) -> None:
-        larges_turn = self._large.jobs and (self._last_lane is self._small or not self._small.jobs)
-        lane = self._last_lane = self._large if larges_turn else self._small
-        batch, tokens = lane.take(self._budget)
-        if not batch:
+        if not self._depth:  # their clients left
             self._busy = False
-        elif tokens * self._token_seconds <= self._inline_seconds:
+            return
+        while not self._turns[0].jobs:
+            self._turns.rotate(-1)
+        batch, tokens = self._turns[0].take(self._budget)
+        self._turns.rotate(-1)
+        if tokens * self._token_seconds <= self._inline_seconds:
             self._end_run(batch, tokens, self._compute(batch))
         else:
             self._report_depth()
@@ -178,7 +182,7 @@ class Scheduler:
             job.compute += seconds
             job.pending.extendleft([plan for plan in reversed(plans) if plan.rows])
             if job.lane and (job.error or not job.pending):
-                job.lane.remove(job)
+                self._remove(job, job.lane)
                 if not job.done.cancelled():
                     job.done.set_result(None)
         # A process that was paused must not pass for a slow model.
@@ -186,7 +190,7 @@ class Scheduler:
         self._metrics.compute.observe(seconds)
         self._metrics.batch.observe(items)
         self._report_depth()
-        self._busy = bool(self._small.jobs or self._large.jobs)
+        self._busy = self._depth > 0
         if self._busy:
             asyncio.get_running_loop().call_soon(self._start_run)
 
@@ -199,7 +203,6 @@ class Scheduler:
 
     def _report_depth(self) -> None:
         # As a change, because two versions of one model share the gauge.
-        depth = len(self._small.jobs) + len(self._large.jobs)
-        if depth != self._reported_depth:
-            self._metrics.depth.inc(depth - self._reported_depth)
-            self._reported_depth = depth
+        if self._depth != self._reported_depth:
+            self._metrics.depth.inc(self._depth - self._reported_depth)
+            self._reported_depth = self._depth

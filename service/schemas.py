@@ -23,7 +23,7 @@ class Body(BaseModel):
 class SequenceItem(Body):
     values: Values = Field(description="One channel, steps of channels, or named channels.")
     id: str | int | None = Field(None, description="Echoed in the answer.")
-    timestamps: list[str] | None = Field(None, description="One for each step.")
+    timestamps: list[str] | list[float] | None = Field(None, description="One for each step.")
     future: Columns | None = Field(None, description="Covariates known over the horizon.")
 
 
@@ -33,10 +33,16 @@ class TextItem(Body):
     id: str | int | None = None
 
 
+class ImageItem(Body):
+    image: str = Field(description="A file in base64.")
+    id: str | int | None = None
+
+
 Sequences = Annotated[
     list[SkipValidation[Channel | list[Channel] | SequenceItem]], Field(min_length=1)
 ]
 Texts = Annotated[list[SkipValidation[str | TextItem]], Field(min_length=1)]
+Images = Annotated[list[SkipValidation[str | ImageItem]], Field(min_length=1)]
 
 
 class ModelRequest(Body):
@@ -51,6 +57,7 @@ class ModelRequest(Body):
 
 class ClassifyRequest(ModelRequest):
     texts: Texts | None = None
+    images: Images | None = Field(None, description="Files in base64, never URLs.")
     top_k: int | None = Field(None, ge=1, description="Keep the likeliest classes only.")
     explain: bool = Field(False, description="Add the importance of steps or characters.")
 
@@ -97,18 +104,20 @@ Path = list[float] | list[list[float]] | dict[str, list[float]]
 class Forecast(Answer):
     point: Path = Field(description="The median, in the form that the values had.")
     quantiles: dict[str, Path] = {}
-    timestamps: list[str] | None = None
+    timestamps: list[str] | list[float] | None = None
 
 
-class ClassifyReply(Body):
+class ModelReply(Body):
     model: str
     version: str
+    inputs: list[Any] | None = Field(None, description="With `echo`: items as they were read.")
+
+
+class ClassifyReply(ModelReply):
     predictions: list[Prediction]
 
 
-class ForecastReply(Body):
-    model: str
-    version: str
+class ForecastReply(ModelReply):
     forecasts: list[Forecast]
 
 

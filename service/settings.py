@@ -9,8 +9,12 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
 MAX_HORIZON = 10_000
 MAX_QUANTILES = 32
-MAX_FORECAST_STEPS = 2_000_000  # items times horizon, in one request
+MAX_REPLY_NUMBERS = 10_000_000
 MAX_EXPLAINED_ITEMS = 256
+MAX_IMAGES = 128  # decoded, each is far larger than its file
+MAX_IMAGE_BYTES = 16 * 2**20
+MAX_ECHOED_ITEMS = 100
+MAX_HEAD_BYTES = 64 * 1024
 
 Seconds = Annotated[float, Field(ge=0)]
 
@@ -40,7 +44,9 @@ class Settings(BaseSettings):
         description="Names, separated by commas. When several models fit a request that names "
         "none, the first of these that fits answers.",
     )
-    api_key: SecretStr | None = Field(None, description="A key that requests must carry.")
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="A key that requests must carry."
+    )
 
     max_body_bytes: PositiveInt = Field(32 * 2**20, description="The largest request body.")
     max_items: PositiveInt = Field(20_000, description="The most items in one request.")

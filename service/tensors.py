@@ -107,17 +107,14 @@ def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
         if len(data) % dtype.itemsize:
             raise HttpError(400, f"{where} has {len(data)} bytes, not whole {tensor.datatype}s.")
         return np.frombuffer(data, dtype)
-    texts, start = [], 0
+    cells, start = [], 0
     while start < len(data):  # each is a four-byte length, then that many bytes
         stop = start + 4 + int.from_bytes(data[start : start + 4], "little")
         if stop > len(data):
-            raise HttpError(400, f"Element {len(texts)} of {where} runs past the tensor's end.")
-        try:
-            texts.append(str(data[start + 4 : stop], "utf-8"))
-        except UnicodeDecodeError:
-            raise InputError(f"Element {len(texts)} of {where} is not UTF-8.") from None
+            raise HttpError(400, f"Element {len(cells)} of {where} runs past the tensor's end.")
+        cells.append(bytes(data[start + 4 : stop]))
         start = stop
-    return np.array(texts, object)
+    return np.array(cells, object)
 
 
 def write_reply(request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]) -> Reply:

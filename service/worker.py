@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection as Pipe
 
 import uvicorn
 
@@ -18,6 +18,7 @@ from seqserve.errors import InputError
 
 from . import logs
 from .app import Service
+from .connection import Connection
 from .settings import Settings
 
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy closes first
@@ -30,7 +31,7 @@ def work(
     settings: Settings,
     listener: socket.socket,
     inherited: Sequence[socket.socket],
-    report: Connection,
+    report: Pipe,
     parent: int,
 ) -> None:
     """Sends `report` None once it is ready, or the message of a mistake that prevents it."""
@@ -44,6 +45,7 @@ def work(
     except InputError as error:
         report.send(str(error))
         return
+    logs.flush()
     # A thread that prepares a large request must hand the interpreter back soon.
     sys.setswitchinterval(0.001)
     gc.freeze()  # collections skip what start-up made
@@ -58,13 +60,13 @@ class Server(uvicorn.Server):
         service: Service,
         settings: Settings,
         listener: socket.socket,
-        report: Connection,
+        report: Pipe,
         parent: int,
     ) -> None:
         config = uvicorn.Config(
             service,
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="on",
             log_config=None,
@@ -116,9 +118,7 @@ class Server(uvicorn.Server):
             task.add_done_callback(self._connecting.discard)
 
     def _protocol(self) -> asyncio.Protocol:
-        return self.config.http_protocol_class(  # type: ignore[call-arg]
-            config=self.config, server_state=self.server_state, app_state=self.lifespan.state
-        )
+        return Connection(self.config, self.server_state, self.lifespan.state)
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or os.getppid() != self._parent
