@@ -14,6 +14,7 @@ from ..export.graph import Graph
 NETWORKS = {
     "series_classifier": "series_classifier:SeriesClassifier",
     "text_classifier": "text_classifier:TextClassifier",
+    "image_classifier": "image_classifier:ImageClassifier",
     "forecaster": "forecaster:Forecaster",
     "chronos_bolt": "chronos:ChronosBolt",
     "chronos_2": "chronos:Chronos2",

@@ -23,6 +23,7 @@ HUB_FILES = [
     "config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "vocab.*",

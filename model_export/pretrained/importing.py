@@ -13,7 +13,7 @@ from seqserve.task import Task
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
-from . import bert, chronos
+from . import bert, chronos, vit
 from .checkpoint import Checkpoint, open_checkpoint
 
 Importer = Callable[[Checkpoint], tuple[Network, Task]]
@@ -22,6 +22,7 @@ Importer = Callable[[Checkpoint], tuple[Network, Task]]
 IMPORTERS: dict[str, Importer] = {
     **dict.fromkeys(bert.FAMILIES, bert.import_classifier),
     **dict.fromkeys((chronos.BOLT, chronos.SECOND), chronos.import_chronos),
+    vit.ARCHITECTURE: vit.import_classifier,
 }
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 TASKS = {
     "series_classifier": "classification.series:SeriesTask",
     "text_classifier": "classification.text:TextTask",
+    "image_classifier": "classification.image:ImageTask",
     "forecaster": "forecasting.trained:TrainedTask",
     "chronos": "forecasting.chronos:ChronosTask",
 }

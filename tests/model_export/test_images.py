@@ -1,0 +1,180 @@
+import base64
+import io
+import json
+import shutil
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import ExifTags, Image
+
+import seqserve
+from seqserve import InputError
+from seqserve.classification.image_files import read_pixels
+from seqserve.classification.image_probes import draw
+from seqserve.model_export import import_model
+from seqserve.readers.options import Reading
+from tests.checkpoints import scramble
+from tests.servers import serve
+
+LABELS = ["tabby, tabby cat", "crane", "crane"]
+PICTURES = [draw(size, np.random.default_rng(5)) for size in ((60, 40), (24, 16), (9, 70))]
+PICTURE = PICTURES[0]
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def encoded(file):
+    return base64.b64encode(file).decode()
+
+
+def pixels(source):
+    return read_pixels(source, (24, 16), Image.Resampling.BILINEAR).astype(int)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Nothing is square, and no two colours are scaled alike, so a mix-up shows."""
+    folder = tmp_path_factory.mktemp("vit")
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 48}
+    config = transformers.ViTConfig(
+        **sizes,
+        num_hidden_layers=2,
+        image_size=(16, 24),
+        patch_size=(8, 4),
+        id2label=dict(enumerate(LABELS)),
+    )
+    scramble(transformers.ViTForImageClassification(config)).save_pretrained(folder)
+    transformers.ViTImageProcessorPil(
+        size={"height": 16, "width": 24},
+        resample=3,
+        image_mean=[0.4, 0.5, 0.6],
+        image_std=[0.2, 0.3, 0.4],
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, tmp_path_factory):
+    return import_model(checkpoint, tmp_path_factory.mktemp("models") / "pictures").folder.parent
+
+
+def test_fp32_agrees_with_transformers(checkpoint, model):
+    inputs = transformers.ViTImageProcessorPil.from_pretrained(checkpoint)(
+        PICTURES, return_tensors="pt"
+    )
+    with torch.no_grad():
+        logits = transformers.ViTForImageClassification.from_pretrained(checkpoint)(**inputs).logits
+    answers = seqserve.load(model, precision="fp32").classify(PICTURES)["predictions"]
+    names = "tabby, tabby cat", "crane (1)", "crane (2)"
+    found = [[answer["probabilities"][name] for name in names] for answer in answers]
+    np.testing.assert_allclose(found, logits.softmax(1), atol=1e-5)
+
+
+def test_the_service_answers_as_python_does(model):
+    files = [encoded(saved(each)) for each in PICTURES]
+    loaded = seqserve.load(model, precision="int8")
+    alone = [loaded.classify([each])["predictions"][0] for each in PICTURES]
+    with serve(model.parent, "--precision", "int8") as server:
+        items = [{"image": files[0], "id": "a"}, *files[1:]]
+        reply = server.client.post("/classify", json={"images": items}).json()
+        assert reply["predictions"] == [{"id": "a"} | alone[0], *alone[1:]]
+        refused = server.client.post("/classify", json={"images": [files[0], "bm90IGl0"]})
+        assert refused.status_code == 422
+        assert refused.json()["detail"].startswith("images[1]: the file is not an image")
+
+
+def test_a_folder_for_each_class_is_scored(model, tmp_path):
+    for name, picture in zip(["Tabby_cat/a.PNG", "crane (1)/b.png"], PICTURES, strict=False):
+        (tmp_path / name).parent.mkdir()
+        picture.save(tmp_path / name)
+    (tmp_path / "Tabby_cat" / "._a.png").write_bytes(b"a resource fork")
+    task = seqserve.load(model).task
+    assert task.read_holdout(tmp_path, Reading()).labels == ["tabby, tabby cat", "crane (1)"]
+    assert [item["id"] for item in task.read_items(tmp_path, Reading())] == [
+        "Tabby_cat/a.PNG",
+        "crane (1)/b.png",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("config.json", {"num_channels": 1}, "num_channels=1"),
+        ("config.json", {"qkv_bias": False}, "qkv_bias=False"),
+        ("preprocessor_config.json", {"do_center_crop": True}, "do_center_crop=True"),
+        ("preprocessor_config.json", {"size": {"shortest_edge": 16}}, "shortest_edge"),
+    ],
+)
+def test_an_unsupported_option_is_refused_by_name(checkpoint, tmp_path, file, change, message):
+    path = shutil.copytree(checkpoint, tmp_path / "vit") / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        import_model(path.parent, tmp_path / "out")
+
+
+def turned():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return saved(PICTURE.transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(np.asarray(PICTURE), id="array"),
+        pytest.param(saved(PICTURE, "BMP"), id="bmp"),
+        pytest.param(saved(PICTURE, "TIFF"), id="tiff"),
+        pytest.param(saved(PICTURE, "WEBP", lossless=True), id="webp"),
+        pytest.param(saved(PICTURE.convert("RGBA")), id="opaque"),
+        pytest.param(turned(), id="exif"),
+        pytest.param("data:image/png;base64," + encoded(saved(PICTURE)), id="data URL"),
+        pytest.param(base64.encodebytes(saved(PICTURE)).decode(), id="wrapped"),
+        pytest.param(base64.urlsafe_b64encode(saved(PICTURE)).decode().rstrip("="), id="URL-safe"),
+    ],
+)
+def test_every_form_gives_the_same_pixels(source):
+    np.testing.assert_array_equal(pixels(source), pixels(PICTURE))
+
+
+def test_deep_transparent_and_large_files_look_as_in_a_viewer():
+    grey = PICTURE.convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    np.testing.assert_array_equal(pixels(saved(deep)), pixels(grey))
+    assert (pixels(saved(Image.new("RGBA", (5, 5)))) == 255).all()
+    for mode in ("RGB", "CMYK"):
+        large = saved(PICTURE.resize((1200, 800)).convert(mode), "JPEG")
+        assert np.abs(pixels(large) - pixels(PICTURE)).mean() < 2
+
+
+def claiming(width, height):
+    """A small PNG file whose header states this size."""
+    file = saved(PICTURE)
+    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("https://example.com/cat.png", "no URL or path is opened"),
+        ("", "not an image"),
+        (7, "takes a file in base64"),
+        (np.zeros((3, 8, 8), np.float32), "takes uint8"),
+        (saved(PICTURE, "PPM"), "not an image"),
+        (saved(PICTURE)[:200], "cannot be read"),
+        (claiming(9000, 8000), "9,000 by 8,000 pixels"),
+        (claiming(60_000, 60_000), "over 64,000,000 pixels"),
+        (claiming(1, 70_000), "65,535 a side"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_gets_a_message(source, message):
+    with pytest.raises(InputError, match=message):
+        pixels(source)
