@@ -18,7 +18,7 @@ COMMANDS = {
     "info": ("commands.info:info", "Show the CPU, kernels and providers, or a bundle."),
 }
 TRAIN_EXTRA = {
-    *("huggingface_hub", "matplotlib", "onnx", "openpyxl", "pyarrow"),
+    *("huggingface_hub", "jinja2", "matplotlib", "onnx", "openpyxl", "pyarrow"),
     *("safetensors", "scipy", "sklearn", "torch"),
 }
 

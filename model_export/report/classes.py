@@ -1,0 +1,100 @@
+"""A classifier's section: which classes it confuses, how honest it is, and its worst mistakes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from seqserve.classification.holdout import LabelledHoldout
+from seqserve.classification.scores import Outcome, class_scores
+from seqserve.model import Model
+from seqserve.sequences import parse_series
+from seqserve.task import Task
+
+from .charts import Chart, Line, heat_map
+
+TABLE_CLASSES = 20  # with more, the confusion matrix is an image
+IMAGE_CLASSES = 400
+PAIRS, MISTAKES, CHANNELS, CHARACTERS = 10, 6, 4, 400
+STYLES = ("first", "second", "third", "plain")
+
+
+def class_section(holdout: LabelledHoldout, model: Model) -> dict[str, Any]:
+    outcome = holdout.before_refit or holdout.outcome(model)
+    labels, truth, predicted = outcome.labels, outcome.truth, outcome.predicted
+    support = np.bincount(truth, minlength=len(labels))
+    precision, recall, f1 = class_scores(truth, predicted, len(labels))
+    present = np.union1d(truth, predicted)
+    wrong = truth != predicted
+    pairs, counts = np.unique(np.stack([truth, predicted], 1)[wrong], axis=0, return_counts=True)
+    return {
+        "refit": holdout.before_refit is not None,
+        "scores": outcome.scores(),
+        "rows": [
+            (labels[each], precision[each], recall[each], f1[each], int(support[each]))
+            for each in sorted(present, key=lambda each: f1[each])
+        ],
+        "pairs": [
+            (*(labels[each] for each in pairs[place]), int(counts[place]))
+            for place in np.argsort(-counts, kind="stable")[:PAIRS]
+        ],
+        "confusion": confusion(outcome),
+        "reliability": reliability(outcome),
+        "mistakes": mistakes(outcome, model.task),
+        "wrong": int(wrong.sum()),
+    }
+
+
+def confusion(outcome: Outcome) -> dict[str, Any]:
+    """True classes down, answers across. Colour is the share of the row."""
+    present, places = np.unique([outcome.truth, outcome.predicted], return_inverse=True)
+    size = min(len(present), IMAGE_CLASSES)
+    counts = np.zeros((size, size), int)
+    np.add.at(counts, tuple(places.reshape(2, -1) * size // len(present)), 1)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    if size > TABLE_CLASSES:
+        return {"image": heat_map(shares**0.5)}
+    labels = [outcome.labels[each] for each in present]
+    return {"image": None, "labels": labels, "counts": counts.tolist(), "shares": shares.tolist()}
+
+
+def reliability(outcome: Outcome) -> Chart:
+    _, confidence, accuracy = outcome.reliability()
+    lines = [
+        Line([0, 1], [0, 1], "guide", "honest"),
+        Line(confidence, accuracy, "first dotted", "this model"),
+    ]
+    return Chart("Accuracy by confidence", "confidence", lines)
+
+
+def mistakes(outcome: Outcome, task: Task) -> list[dict[str, Any]]:
+    """The items whose true class got the least: the mistakes, or else the closest calls."""
+    truths, predicted = outcome.true_probabilities, outcome.predicted
+    order = np.argsort(truths, kind="stable")
+    wrong = order[(predicted != outcome.truth)[order]]
+    return [
+        {
+            "truth": outcome.labels[outcome.truth[place]],
+            "answer": outcome.labels[predicted[place]],
+            "confidence": outcome.probabilities[place].max(),
+            "item": show_item(outcome.items[place], task),
+        }
+        for place in (wrong[:MISTAKES] if len(wrong) else order[: MISTAKES // 2])
+    ]
+
+
+def show_item(item: object, task: Task) -> dict[str, Any]:
+    fields = item if isinstance(item, Mapping) else {"text": item}
+    shown = {"id": fields.get("id"), "text": None, "chart": None}
+    if task.field == "texts":
+        texts = (fields.get(key) or "" for key in ("text", "pair"))
+        cut = (text[:CHARACTERS] + "…" * (len(text) > CHARACTERS) for text in texts if text)
+        shown["text"] = " | ".join(cut)
+    elif task.field == "sequences":
+        values, names = parse_series(item).values, task.contract.channels
+        lines = [
+            Line(np.arange(len(values)), channel, style, name if len(names) > 1 else "")
+            for channel, style, name in zip(values.T[:CHANNELS], STYLES, names, strict=False)
+        ]
+        shown["chart"] = Chart("", "", lines, counted=True, height=150)
+    return shown

@@ -1,0 +1,93 @@
+"""Gathers the report's sections, and fills the template."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from seqserve.classification.holdout import LabelledHoldout
+from seqserve.forecasting.backtest import Backtest
+from seqserve.manifest import Manifest, Precision
+from seqserve.model import Model
+from seqserve.task import Holdout
+
+from ..export.verify import first_rows
+from ..models.network import Network
+from .attention import attention_maps
+from .charts import Chart, Line
+from .classes import class_section, show_item
+from .forecasts import forecast_section
+from .graphs import graph_rows
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1e4 else f"{value:.3g}"
+
+
+templates = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+templates.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.1%}".format}
+
+
+def write_report(
+    path: Path,
+    *,
+    manifest: Manifest,
+    network: Network,
+    models: Mapping[Precision, Model],
+    holdout: Holdout | None,
+) -> None:
+    """`models` are the bundle's CPU graphs, whose files lie beside `path`."""
+    model = models[manifest.precision]
+    items = [*(holdout.sample(1) if holdout else ()), manifest.example]
+    item = next(each for each in items if first_rows(model.task, [each]) or each is items[-1])
+    rows = first_rows(model.task, [item, *model.task.probes()])[0]
+    training = manifest.training or {}
+    settings = {"architecture": manifest.architecture, "training": training.get("config")}
+    page = templates.get_template("report.html").render(
+        name=model.bundle.name,
+        manifest=manifest,
+        parameters=sum(each.numel() for each in network.parameters()),
+        training=training,
+        curves=curves(training),
+        classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
+        forecasts=forecast_section(holdout, model) if isinstance(holdout, Backtest) else None,
+        layers=attention_maps(network, rows),
+        item=show_item(item, model.task) if manifest.task == "classifier" else None,
+        graphs=graph_rows(path.parent, manifest, models, rows),
+        tokens=rows.tokens,
+        settings=json.dumps(settings, indent=2, ensure_ascii=False),
+    )
+    path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def curves(training: Mapping[str, Any]) -> list[Chart]:
+    """The losses, then a chart for each other validation score."""
+    history = training.get("history", [])
+
+    def line(key: str, name: str, style: str) -> Line:
+        points = [(epoch, each[key]) for epoch, each in enumerate(history, 1) if key in each]
+        return Line([x for x, _ in points], [y for _, y in points], style, name)
+
+    if not history:
+        return []
+    validated = sum("loss" in each for each in history)
+    mark: tuple[float, str] | None = None
+    if 0 < validated < len(history):
+        mark = validated + 0.5, "all items from here"
+    elif training.get("best_epoch", len(history)) < len(history):
+        mark = training["best_epoch"], "weights kept"
+    losses = [line("train_loss", "training", "first"), line("loss", "validation", "second")]
+    charts = [Chart("Loss", "epoch", losses, mark=mark, counted=True)]
+    for key in sorted(history[0].keys() - {"train_loss", "loss"}):
+        charts.append(Chart(f"Validation {key}", "epoch", [line(key, "", "second")], counted=True))
+    return charts
