@@ -20,7 +20,7 @@ def import_(
     out: Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")],
     data: Data = None,
 ) -> None:
-    """Make a bundle from a BERT, DistilBERT, RoBERTa or XLM-R classifier, or from Chronos."""
+    """Make a bundle from a BERT, DistilBERT, RoBERTa, XLM-R or ViT classifier, or from Chronos."""
     from ..pretrained.importing import import_model
 
     results.print(import_model(source, out, data=data).folder)

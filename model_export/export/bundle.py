@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from seqserve.bundle import WEIGHTS, Bundle, checksum, open_bundle, publish, staging
+from seqserve.bundle import REPORT, WEIGHTS, Bundle, checksum, open_bundle, publish, staging
 from seqserve.console import progress
 from seqserve.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.model import Model
@@ -18,6 +18,7 @@ from seqserve.runtime import Session
 from seqserve.task import Holdout, Task
 
 from ..models.network import Network, build_network
+from ..report import write_report
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
 from .cpu import CpuGraph
 from .cuda import CudaGraph
@@ -94,13 +95,20 @@ def export_bundle(
         save_file(weights, folder / WEIGHTS)
         draft = Draft(Bundle(folder, manifest), network, reference, holdout)
         draft.add(CpuGraph("fp32"), "cpu", "fp32")
-        draft.add(CpuGraph("int8", plan_int8(network, ranges)), "cpu", "int8")
+        draft.add(CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
         draft.add(CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
         if cuda_int8:
             draft.add(CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)
+        write_report(
+            folder / REPORT,
+            manifest=manifest,
+            network=network,
+            models=draft.models,
+            holdout=holdout,
+        )
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
     progress.print(f"The default on a CPU is {precision}: {reason}.")
@@ -113,12 +121,8 @@ class Draft:
     def __init__(
         self, staged: Bundle, network: Network, reference: Reference, holdout: Holdout | None
     ) -> None:
-        self.staged, self.network, self.reference, self.holdout = (
-            staged,
-            network,
-            reference,
-            holdout,
-        )
+        self.staged, self.network = staged, network
+        self.reference, self.holdout = reference, holdout
         self.graphs: list[GraphEntry] = []
         self.models: dict[Precision, Model] = {}  # the CPU graphs
 

@@ -102,9 +102,7 @@ def open_checkpoint(source: str) -> Checkpoint:
     name, _, revision = source.partition("@")
     try:
         folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES))
-    except (
-        Exception
-    ) as error:  # the hub's client raises its HTTP library's errors as well as its own
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
         cause = str(error).strip().partition("\n")[0]
         raise UnreachableError(
             f"{source} is not a folder, and the Hugging Face hub did not give it ({cause}). "
