@@ -66,7 +66,7 @@ class ForecastTask(Task):
         to `history.warnings`.
         """
 
-    def cost(self, first: Rows, horizon: int) -> int:
+    def cost(self, history: History, first: Rows, horizon: int) -> int:
         """Tokens over all runs."""
         return first.tokens * math.ceil(horizon / self.outline.reach)
 
@@ -130,7 +130,7 @@ class Forecast(Plan):
         self._stamps = history.following(horizon)
         self._runs = task.runs(history, horizon)
         self.rows = first = next(self._runs)
-        self.cost = task.cost(first, horizon)
+        self.cost = task.cost(history, first, horizon)
 
     @property
     def drift(self) -> Floats | None:
@@ -201,6 +201,18 @@ def check_quantiles(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
             )
 
 
+def check_magnitudes(history: History) -> Floats:
+    """The largest size in each target; NaN for one with no value."""
+    largest = np.fmax.reduce(np.abs(history.targets))
+    huge = [history.channel(place) for place, size in enumerate(largest.tolist()) if size > LARGEST]
+    for name, column in (*history.past.items(), *history.future.items()):
+        if column.dtype != object and (np.abs(column) > LARGEST).any():
+            huge.append(f"channel {brief(name)}")
+    if huge:
+        raise InputError(f"{huge[0]} holds a value beyond ±{LARGEST:g}. Rescale it.")
+    return np.asarray(largest)
+
+
 def check_history(history: History, horizon: int) -> None:
     steps, channels = history.targets.shape
     if horizon * channels > MAX_FORECAST_VALUES:
@@ -208,20 +220,9 @@ def check_history(history: History, horizon: int) -> None:
             f"{channels} channels over {horizon} steps are more than {MAX_FORECAST_VALUES:,} "
             "values. Ask for a shorter horizon, or fewer channels at a time."
         )
-    largest = np.fmax.reduce(np.abs(history.targets))
-    if not largest.max() <= LARGEST:
-        channel = int(np.argmin(largest <= LARGEST))
-        name = f"channel {brief(history.names[channel] if history.names else channel)}"
-        if np.isnan(largest[channel]):
-            raise InputError(
-                f"{name} has no value in its newest {steps} step(s). Give at least one."
-            )
-        raise InputError(f"{name} holds a value beyond ±{LARGEST:g}. Rescale it.")
-    for name, column in (*history.past.items(), *history.future.items()):
-        if column.dtype != object and (np.abs(column) > LARGEST).any():
-            raise InputError(
-                f"channel {brief(name)} holds a value beyond ±{LARGEST:g}. Rescale it."
-            )
+    if (empty := np.isnan(check_magnitudes(history))).any():
+        name = history.channel(int(empty.argmax()))
+        raise InputError(f"{name} has no value in its newest {steps} step(s). Give at least one.")
     for name, column in history.future.items():
         if len(column) < steps + horizon:
             raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import Array, Floats
 from ..errors import InputError
 from ..record import Record
-from ..sequences import Form
+from ..sequences import Form, brief
 from .frequency import IRREGULAR, Frequency, infer_frequency
 from .times import Times
 
@@ -57,6 +57,10 @@ class History:
             given=None,
             warnings=list(self.warnings),
         )
+
+    def channel(self, place: int) -> str:
+        """A target, for a message."""
+        return f"channel {brief(self.names[place] if self.names else place)}"
 
     def following(self, horizon: int) -> Times | None:
         """The times of the next steps, where they can be told."""
@@ -145,8 +149,9 @@ def fill_holes(history: History, frequency: Frequency | None, keep: int | None =
     if keep is None and steps > max(FREE_STEPS, MAX_SPARSITY * len(times)):
         widest = int(np.diff(positions).argmax())
         raise InputError(
-            f"at steps of {frequency}, over 95% are missing, the most between {times.label(widest)} "
-            f"and {times.label(widest + 1)}. Correct those times, or choose the frequency `irregular`."
+            f"at steps of {frequency}, over 95% are missing, the most between "
+            f"{times.label(widest)} and {times.label(widest + 1)}. Correct those times, or choose "
+            "the frequency `irregular`."
         )
     history = rearranged(history, steps, slice(first, None), positions)
     history.times, history.given = times, positions

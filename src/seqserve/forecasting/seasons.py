@@ -1,64 +1,80 @@
-"""Finds the length of a series' cycle from its values."""
+"""Finds the length of a series' cycle from its values.
+
+A cycle shows as a dip in the variance of `x[t] - x[t - lag]`, relative to the mean of that
+variance over all shorter lags. This is how the YIN method finds a sound's pitch.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..arrays import Array, Floats
+from ..arrays import Floats
+from .framing import standardize
 from .history import History
 
-MIN_CORRELATION = 0.25
-MIN_RISE = 0.3  # of a peak above the lowest correlation at a shorter lag
-NEAR_BEST = 0.1  # a shorter cycle wins over its multiples unless they are this much stronger
-TAIL_STEPS, SAMPLED_SERIES = 2048, 200
+TAIL_STEPS, SAMPLED_ROWS = 2048, 200
+CHANCE = 3.5  # standard errors by which a dip must beat noise
+CLEAR, SHALLOWEST = 0.03, 0.9  # a dip that needs no such proof, and one that is too slight to use
+NEAR_BEST = 0.15  # a cycle wins over its multiples unless their dip is this much deeper
+FEW_CYCLES = 5
 
 
-def autocorrelation(rows: Floats) -> Floats:
-    """[rows, steps] with NaN -> [rows, lags], less each row's trend. A lag needs two cycles."""
-    seen = ~np.isnan(rows)
-    count = np.maximum(seen.sum(1, keepdims=True), 1)
-    steps = np.arange(rows.shape[1]) * seen
-    steps = (steps - steps.sum(1, keepdims=True) / count) * seen
-    values = np.where(seen, rows, 0.0)
-    values = (values - values.sum(1, keepdims=True) / count) * seen
-    slope = (values * steps).sum(1, keepdims=True) / ((steps**2).sum(1, keepdims=True) + 1e-9)
-    values -= slope * steps
-    spectrum = np.fft.rfft(values, 2 * rows.shape[1])
-    lags = np.arange(rows.shape[1] // 2 + 2)
-    sums = np.fft.irfft(spectrum.real**2 + spectrum.imag**2)[:, : len(lags)]
-    # Fewer pairs lie far apart. Making up for it keeps a peak at its true lag.
-    correlation = sums / np.maximum(sums[:, :1], 1e-300) * count / np.maximum(count - lags, 1)
-    return np.where(lags <= count // 2 + 1, correlation, np.nan)
+def lag_variances(rows: Floats) -> tuple[Floats, Floats]:
+    """For the lags 1, 2, ...: the variance pooled over the rows, and the pairs that it rests on."""
+    x, seen = (each.astype(np.float64) for each in standardize(rows)[:2])
+    steps = x.shape[1]
+    ones, values, squares = np.fft.rfft([seen, x, x * x], 2 * steps)
+    spectra = [
+        np.abs(ones) ** 2,
+        2j * (values * ones.conj()).imag,
+        2 * (squares * ones.conj()).real - 2 * np.abs(values) ** 2,
+    ]
+    pairs, total, squared = np.fft.irfft(spectra)[:, :, 1 : 2 * steps // 3 + 2]
+    pairs = pairs.round().clip(1)
+    variance = (squared - total**2 / pairs).sum(0) / (pairs - 1).sum(0).clip(1)
+    return variance.clip(0) + 1e-9, pairs.mean(0) * len(rows) ** 0.5
 
 
-def pick_seasons(correlation: Floats) -> Array:
-    """[rows, lags] -> the season of each row, or 1."""
-    inner = correlation[:, 1:-1]
-    if inner.shape[1] == 0:
-        return np.ones(len(correlation), np.intp)
-    peaks = (inner > correlation[:, :-2]) & (inner >= correlation[:, 2:])
-    peaks &= (inner > MIN_CORRELATION) & (inner - np.fmin.accumulate(inner, axis=1) > MIN_RISE)
-    best = np.where(peaks, inner, 0.0).max(1, keepdims=True)
-    return np.asarray((peaks & (inner >= best - NEAR_BEST)).argmax(1) + 1)
+def deepest_dip(rows: Floats) -> int:
+    variance, pairs = lag_variances(rows)
+    lags = np.arange(1, len(variance) + 1)
+    ratio = variance * lags / variance.cumsum()
+    error = 1 / np.sqrt(pairs)
+    dips = (ratio < (1 - CHANCE * error).clip(CLEAR, SHALLOWEST)) & (pairs > 3)
+    dips &= (variance < np.r_[0, variance[:-1]]) & (variance <= np.r_[variance[1:], 0])
+    # A random walk has dips at long lags too, but they never come down to its single steps.
+    dips &= (variance < 1.5 * variance[0]) | (2 * FEW_CYCLES * lags <= rows.shape[1])
+    if not dips.any():
+        return 1
+    best = int((dips & (ratio <= ratio[dips].min() * (1 + CHANCE * error) + 1e-4)).argmax())
+    return int(lags[dips & (lags[best] % lags == 0) & (ratio <= ratio[best] + NEAR_BEST)][0])
+
+
+def found_season(histories: Sequence[History]) -> int:
+    """The cycle that the values show, or 1."""
+    sample = histories[:: len(histories) // SAMPLED_ROWS + 1]
+    tails = [channel for each in sample for channel in each.targets[-TAIL_STEPS:].T[:SAMPLED_ROWS]]
+    rows = np.full((len(tails), max(3, *map(len, tails))), np.nan)
+    for row, tail in zip(rows, tails, strict=True):
+        row[: len(tail)] = tail
+    # Levels show a cycle under noise; differences show one under a wandering level.
+    return season if (season := deepest_dip(rows)) > 1 else deepest_dip(np.diff(rows))
+
+
+def calendar_season(history: History) -> int | None:
+    """What the frequency suggests, if the series is longer than that."""
+    season = history.frequency and history.frequency.season
+    return season if season and season < len(history) else None
 
 
 def usual_season(histories: Sequence[History]) -> int:
-    """The season of a data set: what its frequency suggests, or else what its values show."""
-    longest = max(map(len, histories))
-    frequency = histories[0].frequency
-    if frequency and frequency.season and 2 * frequency.season <= longest:
-        return frequency.season
-    sample = histories[:: len(histories) // SAMPLED_SERIES + 1]
-    tails = [
-        channel for each in sample for channel in each.targets[-TAIL_STEPS:].T[:SAMPLED_SERIES]
-    ]
-    rows = np.full((len(tails), max(2, *map(len, tails))), np.nan)
-    for row, tail in zip(rows, tails, strict=True):
-        row[: len(tail)] = tail
-    # Differences show a cycle under a wandering level; levels show one under noise.
-    for values in (np.diff(rows), rows):
-        correlation = autocorrelation(values)
-        counts = np.maximum((~np.isnan(correlation)).sum(0, keepdims=True), 1)
-        if (season := int(pick_seasons(np.nansum(correlation, 0, keepdims=True) / counts)[0])) > 1:
-            return season
-    return 1
+    """The season of a data set, for training and for MASE."""
+    longest = max(histories, key=len)
+    season = calendar_season(longest)
+    return season if season and 2 * season <= len(longest) else found_season(histories)
+
+
+def item_season(history: History) -> int:
+    """For a model with no season of its own. A few noisy cycles prove nothing either way."""
+    found, season = found_season([history]), calendar_season(history)
+    return season if found == 1 and season and len(history) < FEW_CYCLES * season else found

@@ -1,7 +1,7 @@
 """Reads a forecasting table: wide, long, or one series a row."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -33,6 +33,14 @@ class Dataset:
     def frequency(self) -> Frequency | None:
         return self.histories[0].frequency
 
+    def without_covariates(self) -> "Dataset":
+        columns = self.columns
+        kept = Columns(
+            id=columns.id, time=columns.time, targets=columns.targets, channels=columns.targets
+        )
+        histories = [replace(each, past={}, future={}) for each in self.histories]
+        return Dataset(histories, kept, (*self.ignored, *columns.past, *columns.future))
+
     def describe(self) -> str:
         """The choices that were made, for the user to check."""
         lengths = sorted({min(map(len, self.histories)), max(map(len, self.histories))})
@@ -41,7 +49,7 @@ class Dataset:
         roles = {
             "time": self.columns.time,
             "id": self.columns.id,
-            "targets": () if self.columns is ROW_COLUMNS else self.columns.targets,
+            "targets": () if self.columns == ROW_COLUMNS else self.columns.targets,
             "past covariates": self.columns.past,
             "known in advance": self.columns.future,
             "ignored": self.ignored,

@@ -1,0 +1,110 @@
+"""Heads that make all future patches at once, and the readout that every head ends in."""
+
+from abc import ABC, abstractmethod
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..export.graph import Graph, Value
+from .blocks import FeedForward
+from .config import EncoderConfig
+
+WEIGHT_GAIN = 10.0  # so that the few fixed weights learn faster than the many that overfit
+
+
+class Readout(nn.Module):
+    """One token for each future patch -> the median and the log distances of its steps.
+
+    The median is a learned offset plus a weighted sum of the step's future features. The weights
+    have a part that is fixed for each patch, and a part that the token chooses.
+    """
+
+    def __init__(self, config: EncoderConfig, patches: int, patch: int, features: int) -> None:
+        super().__init__()
+        self.patches, self.patch, self.features = patches, patch, features
+        self.feed_forward = FeedForward(config)
+        self.steps = nn.Linear(config.width, 3 * patch)
+        self.choice = nn.Linear(config.width, features, bias=False)
+        self.shared = nn.Parameter(torch.zeros(features))
+        self.fixed = nn.Parameter(torch.zeros(patches, patch, features))
+        for each in (self.steps.weight, self.steps.bias, self.choice.weight):
+            nn.init.zeros_(each)  # training starts from seasonal naive
+        with torch.no_grad():
+            self.steps.bias.view(patch, 3)[:, 1:] = 0.5
+
+    def fixed_weights(self, places: slice) -> Tensor:
+        return WEIGHT_GAIN * self.shared + self.fixed[places]
+
+    def forward(self, tokens: Tensor, future: Tensor) -> Tensor:
+        """[batch, n, width] and [batch, n, patch, features] -> [batch, n, patch, 3]."""
+        tokens = self.feed_forward(tokens)
+        weights = self.choice(tokens)[:, :, None] + self.fixed_weights(slice(tokens.shape[1]))
+        guided = nn.functional.pad((weights * future).sum(3, keepdim=True), (0, 2))
+        return cast(Tensor, self.steps(tokens).unflatten(2, (self.patch, 3)) + guided)
+
+    def emit(self, graph: Graph, tokens: Value, future: Value, places: slice) -> Value:
+        """As `forward` for the patches at `places`, but [batch, n * patch, 3]."""
+        steps = len(range(self.patches)[places]) * self.patch
+        tokens = graph.feed_forward(self.feed_forward, tokens, None)
+        chosen = graph.op("Unsqueeze", graph.linear(self.choice, tokens, exact=True), [2])
+        terms = graph.op("Mul", graph.op("Add", chosen, self.fixed_weights(places)), future)
+        # Summed by our kernel: ReduceSum rounds differently from one batch size to another.
+        total = nn.Linear(self.features, 3, bias=False)
+        total.weight = nn.Parameter(torch.eye(3, 1).repeat(1, self.features))
+        terms = graph.op("Reshape", terms, [0, steps, self.features])
+        offsets = graph.op("Reshape", graph.linear(self.steps, tokens, exact=True), [0, steps, 3])
+        return graph.op("Add", offsets, graph.linear(total, terms, exact=True))
+
+
+class Head(nn.Module, ABC):
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__()
+        self.width, self.tokens, self.readout = config.width, tokens, readout
+        self.dropout = nn.Dropout(config.dropout)
+
+    @abstractmethod
+    def forward(
+        self, memory: Tensor, known: Tensor, future: Tensor, teacher: Tensor | None
+    ) -> Tensor:
+        """`known` [batch, patches, width] embeds `future`. Gives what `Readout.forward` does."""
+
+    @abstractmethod
+    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value: ...
+
+    def emit_queries(self, graph: Graph, x: Value) -> Value | None:
+        """The encoder's tokens that `emit` reads; None for all."""
+        return None
+
+
+class LinearHead(Head):
+    """A linear projection over all tokens."""
+
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__(config, tokens, readout)
+        self.project = nn.Linear(tokens * config.width, readout.patches * config.width)
+
+    def forward(
+        self, memory: Tensor, known: Tensor, future: Tensor, teacher: Tensor | None
+    ) -> Tensor:
+        tokens = self.project(self.dropout(memory[:, -self.tokens :].flatten(1)))
+        return cast(Tensor, self.readout(tokens.view_as(known) + known, future))
+
+    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
+        flat = graph.op("Reshape", memory, [0, self.project.in_features])
+        shape = [0, self.readout.patches, self.width]
+        tokens = graph.op("Reshape", graph.linear(self.project, flat), shape)
+        return self.readout.emit(graph, graph.op("Add", tokens, known), future, slice(None))
+
+
+class LastHead(LinearHead):
+    """Directly from the last token, which is then all that the last layer computes."""
+
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__(config, 1, readout)
+        self.last = tokens - 1
+
+    def emit_queries(self, graph: Graph, x: Value) -> Value:
+        shape = graph.op("Concat", graph.size(x, 0), [1], axis=0)
+        return graph.op("Expand", np.int32(self.last), shape)

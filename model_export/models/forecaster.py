@@ -1,0 +1,125 @@
+"""The forecaster: patches of the history, the encoder, and a head that makes future patches."""
+
+from typing import Literal, cast
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seqserve.forecasting.framing import HISTORY_FEATURES
+from seqserve.record import Record
+
+from ..export.graph import Graph, Value
+from .config import EncoderConfig
+from .encoder import Encoder
+from .forecast_decoder import DecoderHead
+from .forecast_heads import Head, LastHead, LinearHead, Readout
+from .layout import Layout
+from .network import Network
+
+HeadName = Literal["linear", "last", "decoder"]
+HEADS: dict[HeadName, type[Head]] = {"linear": LinearHead, "last": LastHead, "decoder": DecoderHead}
+
+STEP_WIDTH = 4  # each step's side features shrink to this many before they join a patch
+
+
+class ForecasterConfig(Record):
+    encoder: EncoderConfig
+    context: PositiveInt
+    horizon: PositiveInt
+    patch: PositiveInt
+    head: HeadName = "linear"
+    channels: PositiveInt = 1  # with several, each has a learned vector
+    covariate_features: NonNegativeInt = 0
+    future_features: PositiveInt
+
+    @property
+    def tokens(self) -> int:
+        return -(-self.context // self.patch)
+
+    @property
+    def patches(self) -> int:
+        """Of the horizon."""
+        return -(-self.horizon // self.patch)
+
+
+class Forecaster(Network):
+    """Gives `forecast` [batch, horizon, 3]: the median, and the log distances below and above it.
+
+    `ForecasterContract.inputs` makes the inputs, each [batch, steps, features]. In training,
+    `teacher` [batch, horizon] holds the true values, which only the decoder reads.
+    """
+
+    kind = "forecaster"
+    Config = ForecasterConfig
+    config: ForecasterConfig
+
+    def __init__(self, config: ForecasterConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, side = config.encoder.width, config.covariate_features
+        self.covariates = nn.Linear(side, STEP_WIDTH) if side else None
+        self.stem = nn.Linear(config.patch * (HISTORY_FEATURES + STEP_WIDTH * bool(side)), width)
+        self.channels = nn.Embedding(config.channels, width) if config.channels > 1 else None
+        self.encoder = Encoder(config.encoder)
+        self.future = nn.Linear(config.future_features, STEP_WIDTH)
+        self.future_stem = nn.Linear(config.patch * STEP_WIDTH, width)
+        blocks = config.encoder.model_copy(update={"norm_position": "pre"})
+        readout = Readout(blocks, config.patches, config.patch, config.future_features)
+        self.head = HEADS[config.head](blocks, config.tokens, readout)
+        for quiet in filter(None, (self.covariates, self.channels)):  # until they prove useful
+            nn.init.zeros_(quiet.weight)
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        config, x = self.config, inputs["history"]
+        if self.covariates:
+            x = torch.cat([x, self.covariates(inputs["covariates"])], 2)
+        x = functional.pad(x, (0, 0, -config.context % config.patch, 0))
+        x = self.stem(x.reshape(len(x), config.tokens, -1))
+        if self.channels:
+            x = x + self.channels(inputs["channels"])
+        memory = self.encoder(x, Layout(groups=inputs.get("groups")))
+
+        extra, shape = -config.horizon % config.patch, (config.patches, config.patch)
+        future = functional.pad(inputs["future"], (0, 0, 0, extra)).unflatten(1, shape)
+        known = self.future_stem(self.future(future).flatten(2))
+        teacher = inputs.get("teacher")
+        if teacher is not None:
+            teacher = functional.pad(teacher, (0, extra)).unflatten(1, shape)
+        forecast = cast(Tensor, self.head(memory, known, future, teacher))
+        return {"forecast": forecast.flatten(1, 2)[:, : config.horizon]}
+
+    def emit(self, graph: Graph) -> None:
+        config = self.config
+        x = graph.input("history", np.float32, ["batch", config.context, HISTORY_FEATURES])
+        if self.covariates:
+            shape: list[int | str] = ["batch", config.context, config.covariate_features]
+            side = graph.input("covariates", np.float32, shape)
+            x = graph.op("Concat", x, graph.linear(self.covariates, side, exact=True), axis=2)
+        if extra := -config.context % config.patch:
+            x = graph.op("Pad", x, [0, extra, 0, 0, 0, 0])
+        x = graph.op("Reshape", x, [0, config.tokens, self.stem.in_features])
+        x = graph.linear(self.stem, x, exact=True)  # INT8 would blur the raw values
+        if self.channels:
+            ids = graph.input("channels", np.int32, ["batch", 1])
+            x = graph.op("Add", x, graph.op("Gather", self.channels.weight, ids))
+        mixed = config.encoder.channel_attention
+        groups = graph.input("groups", np.int32, ["batch"]) if mixed else None
+        queries = self.head.emit_queries(graph, x)
+        memory = self.encoder.emit(graph, x, Layout(groups=groups), queries)
+
+        future = graph.input(
+            "future", np.float32, ["batch", config.horizon, config.future_features]
+        )
+        if extra := -config.horizon % config.patch:
+            future = graph.op("Pad", future, [0, 0, 0, 0, extra, 0])
+        known = graph.linear(self.future, future, exact=True)
+        known = graph.op("Reshape", known, [0, config.patches, self.future_stem.in_features])
+        known = graph.linear(self.future_stem, known, exact=True)
+        patches = [0, config.patches, config.patch, config.future_features]
+        forecast: Value = self.head.emit(graph, memory, known, graph.op("Reshape", future, patches))
+        if extra:
+            forecast = graph.op("Slice", forecast, [0], [config.horizon], [1])
+        graph.output("forecast", forecast, ["batch", config.horizon, 3])

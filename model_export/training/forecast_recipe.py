@@ -1,0 +1,165 @@
+"""The forecaster's defaults, which follow from the shape of the training part alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from seqserve.arrays import Array
+from seqserve.errors import InputError
+from seqserve.forecasting.contract import ForecasterContract
+from seqserve.forecasting.covariates import CYCLE_DAYS, Covariate, Cycle, describe_covariate, gaps
+from seqserve.forecasting.frequency import IRREGULAR
+from seqserve.forecasting.history import Columns, History
+from seqserve.forecasting.seasons import usual_season
+from seqserve.record import Record
+
+from ..models.config import EncoderConfig
+from ..models.forecaster import ForecasterConfig, HeadName
+from .config import TrainingConfig
+from .settings import Settings, override
+
+MAX_CONTEXT = 16_384
+MAX_DECODED = 128  # patches, since the graph unrolls them
+TOKENS = 14
+LARGE_FILE = 150_000  # values, from which a wider model pays
+FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
+EXAMPLE_VALUES = 2000
+
+TRAINING = TrainingConfig(
+    epochs=12, batch_size=64, learning_rate=2e-3, weight_decay=0.05, patience=5
+)
+
+
+class ModelSettings(Record):
+    """The `[model]` table."""
+
+    head: HeadName = "linear"
+    patch: PositiveInt | None = None  # steps in one token
+    channels: Literal["independent", "mixed"] = "independent"
+    covariates: bool = True
+    calendar: bool = True
+
+
+def default_context(parts: Sequence[History], season: int, horizon: int) -> int:
+    """Two weeks of a daily cycle, and at most half of a usual series."""
+    wanted = min(max(TOKENS * season, 2 * horizon, 96), max(720, min(8 * season, 2048)))
+    lengths = sorted(map(len, parts))
+    usual = lengths[np.searchsorted(np.cumsum(lengths), sum(lengths) / 2)]
+    return max(min(wanted, usual // 2), 2 * season, 8)
+
+
+def default_patch(context: int, horizon: int, season: int) -> int:
+    """A season where that gives a fair number of tokens."""
+    if 4 <= season <= 48 and 3 <= context / season <= 32 and horizon <= 64 * season:
+        return season
+    return max(2, math.ceil(context / TOKENS), math.ceil(horizon / 64))
+
+
+def calendar_cycles(parts: Sequence[History]) -> tuple[Cycle, ...]:
+    """Those that the steps resolve, and that training goes through several times."""
+    times = max(parts, key=len).times
+    if times is None or not times.dated or len(times) < 2:
+        return ()
+    days = np.diff(times.wall) / np.timedelta64(1, "D")
+    step, span = np.median(days), days.sum()
+    return tuple(
+        name for name, length in CYCLE_DAYS.items() if 3 * step <= length <= span / FEWEST_CYCLES
+    )
+
+
+def describe_data(
+    parts: Sequence[History],
+    columns: Columns,
+    model: ModelSettings,
+    *,
+    horizon: int,
+    context: int | None,
+    season: int | None,
+) -> ForecasterContract:
+    """`parts` are the training parts of the series, so nothing later shapes the model."""
+    season = season or usual_season(parts)
+    context = context or default_context(parts, season, horizon)
+    if not 2 <= context <= MAX_CONTEXT:
+        raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
+    frequency = parts[0].frequency
+
+    def describe(name: str, pieces: list[Array]) -> Covariate:
+        return describe_covariate(name, np.concatenate(pieces))
+
+    targets = [
+        describe(name, [each.targets[:, place] for each in parts])
+        for place, name in enumerate(columns.targets)
+    ]
+    between = [gaps(each.times) for each in parts if each.times and frequency == IRREGULAR]
+    return ForecasterContract(
+        context=context,
+        horizon=horizon,
+        season=season if season < context else 1,
+        frequency=frequency and str(frequency),
+        columns=columns,
+        mean=tuple(each.mean for each in targets),
+        std=tuple(each.std for each in targets),
+        past=tuple(describe(n, [each.past[n] for each in parts]) for n in columns.past),
+        future=tuple(describe(n, [each.future[n] for each in parts]) for n in columns.future),
+        gap=describe("", between) if between else None,
+        calendar=calendar_cycles(parts) if model.calendar else (),
+        mixed=model.channels == "mixed" and len(targets) > 1,
+    )
+
+
+def network_config(
+    contract: ForecasterContract, values: int, model: ModelSettings, settings: Settings
+) -> ForecasterConfig:
+    """`values` counts those in the training part."""
+    context, horizon = contract.context, contract.horizon
+    patch = min(model.patch or default_patch(context, horizon, contract.season or 1), context)
+    width = 64 if values > LARGE_FILE else 32
+    encoder = EncoderConfig(
+        width=width, heads=2, ff_width=2 * width, dropout=0, positions="learned"
+    )
+    fixed = {"max_tokens": -(-context // patch), "channel_attention": contract.mixed}
+    for name in fixed.keys() & settings["encoder"].keys():
+        raise InputError(f"`{name}` follows from --context, and `patch` and `channels` in [model].")
+    config = ForecasterConfig(
+        encoder=override(encoder, settings["encoder"] | fixed),
+        context=context,
+        horizon=horizon,
+        patch=patch,
+        head=model.head,
+        channels=max(1, len(contract.mean)),
+        covariate_features=contract.covariate_features,
+        future_features=contract.future_features,
+    )
+    if config.head == "decoder" and config.patches > MAX_DECODED:
+        raise InputError(
+            f"The decoder makes up to {MAX_DECODED} patches, and this horizon has "
+            f"{config.patches}. Raise `patch` in [model], or choose another head."
+        )
+    return config
+
+
+def example_item(contract: ForecasterContract) -> Any:
+    """A made-up request item of the right shape and size. A bundle holds none of the user's rows."""
+    columns, season = contract.columns, contract.season or 1
+    assert columns
+    numbers = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))
+    covariates = (*contract.past, *contract.future)
+    numbers |= {each.name: (each.mean, each.std) for each in covariates}
+    steps = max(8, min(contract.context, 4 * max(season, 12), EXAMPLE_VALUES // len(numbers)))
+    total = steps + (contract.horizon if contract.future else 0)
+    rng, wave = np.random.default_rng(0), np.sin(math.tau * np.arange(total) / max(season, 4))
+    cells: dict[str, list[Any]] = {}
+    for name, (mean, std) in numbers.items():
+        column = mean + std * (wave + 0.2 * rng.normal(size=total)) / 2
+        cells[name] = column.round(3 - math.floor(math.log10(std))).tolist()
+    for each in covariates:
+        if each.categories is not None:
+            cells[each.name] = [each.categories[0] if each.categories else None] * total
+    if len(cells) == 1:
+        return cells[columns.targets[0]]
+    item = {"values": {name: column[:steps] for name, column in cells.items()}}
+    future = {name: cells[name][steps:] for name in columns.future}
+    return item | ({"future": future} if future else {})

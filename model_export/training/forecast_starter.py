@@ -1,0 +1,105 @@
+"""The `seasonal` starter model: a forecaster for any series, trained on generated ones."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from seqserve.arrays import Floats, Tensors
+from seqserve.bundle import Bundle
+from seqserve.forecasting.backtest import Backtest, Span
+from seqserve.forecasting.contract import ForecasterContract
+from seqserve.forecasting.history import History
+from seqserve.forecasting.trained import TrainedTask
+
+from ..export.bundle import export_bundle
+from ..models.config import EncoderConfig
+from ..models.forecaster import Forecaster, ForecasterConfig
+from .forecast_calibration import calibrate
+from .forecast_objective import ForecastObjective, as_batch, labelled
+from .loop import TrainingConfig, fit
+from .settings import override
+
+CONTRACT = ForecasterContract(context=384, horizon=24)
+NETWORK = ForecasterConfig(
+    encoder=EncoderConfig(
+        width=32, heads=2, ff_width=64, dropout=0, positions="learned", max_tokens=8
+    ),
+    context=CONTRACT.context,
+    horizon=CONTRACT.horizon,
+    patch=48,
+    future_features=CONTRACT.future_features,
+)
+TRAINING = TrainingConfig(epochs=6, batch_size=64, learning_rate=4e-3)
+GROUPS = 4  # in a batch, each with a season of its own
+COMMON_SEASONS = (1, 1, 1, 1, 4, 5, 7, 7, 12, 12, 24, 24, 52)
+STEPS = CONTRACT.context + CONTRACT.horizon
+
+
+def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
+    """[rows, STEPS]: sums of a cycle, a trend, a random walk and noise, in any proportion."""
+
+    def size(chance: float, low: float, high: float) -> Floats:
+        return (rng.random((rows, 1)) < chance) * low * (high / low) ** rng.random((rows, 1))
+
+    def normal(*shape: int) -> Floats:
+        return rng.standard_normal((rows, *shape))
+
+    steps = np.arange(STEPS)
+    harmonics = np.arange(1, season // 2 + 1)
+    strengths = (normal(len(harmonics)) + 1j * normal(len(harmonics))) / harmonics ** size(
+        1, 0.5, 4
+    )
+    profile = (
+        strengths @ np.exp(2j * np.pi * harmonics[:, None] * np.arange(season) / season)
+    ).real
+    cycle = profile[:, steps % season] * (rng.random((rows, 1)) < 0.85)
+    cycle *= np.exp(size(0.3, 0.001, 0.012) * (steps - STEPS) * rng.choice([1, 1, -0.3], (rows, 1)))
+    week = size(0.25 * (season > 1), 0.1, 1) * normal(7)[:, steps // season % 7]
+    trend = size(0.5, 0.0005, 0.5) * normal(1) * steps
+    shocks = normal(STEPS)
+    walk = size(0.6, 0.003, 0.3) * shocks.cumsum(1)
+    lag = int(rng.integers(2, 30))  # a moving sum: noise with a short memory
+    swell = size(0.4, 0.01, 0.3) * (shocks.cumsum(1) - np.roll(shocks, lag, 1).cumsum(1))
+    noise = size(0.85, 0.01, 1) * normal(STEPS) * (1 + 4 * (rng.random((rows, STEPS)) < 0.01))
+    calm = np.where(rng.random((rows, 1)) < 0.2, size(1, 1e-4, 0.1), 1)
+    return np.asarray(cycle + trend + calm * (week + walk + swell + noise))
+
+
+class GeneratedObjective(ForecastObjective):
+    steps_per_epoch = 150
+
+    def __init__(self) -> None:
+        rng = np.random.default_rng(0)
+        self.validation = [as_batch(self.draw(rng)) for _ in range(20)]
+
+    def draw(self, rng: np.random.Generator) -> Tensors:
+        groups = [self.group(rng, TRAINING.batch_size // GROUPS) for _ in range(GROUPS)]
+        return {name: np.concatenate([each[name] for each in groups]) for name in groups[0]}
+
+    def group(self, rng: np.random.Generator, rows: int) -> Tensors:
+        context = CONTRACT.context
+        season = int(rng.choice(COMMON_SEASONS) if rng.random() < 0.7 else 2 * 60 ** rng.random())
+        past, actual = np.split(generate(rng, rows, season), [context], axis=1)
+        shortest = season + 2 + season // 2
+        lengths = shortest * (2 * context / shortest) ** rng.random((rows, 1))
+        past[np.arange(context) < context - lengths] = np.nan
+        past[:, :-1][rng.random((rows, context - 1)) < rng.random((rows, 1)) - 0.75] = np.nan
+        inputs, base, unit = CONTRACT.inputs(past, np.zeros(rows), season, None)
+        # Each series weighs about the same, however hard it is.
+        scale = unit + np.abs(actual - base).mean(1, keepdims=True) / 2 + 1e-12
+        return labelled(inputs, actual, base, unit, scale)
+
+
+def make_seasonal(out: Path) -> Bundle:
+    torch.manual_seed(TRAINING.seed)
+    network, objective = Forecaster(NETWORK), GeneratedObjective()
+    history = fit(network, objective, TRAINING)
+    values = sum(batch["target"].numel() for batch in objective.validation)
+    task = TrainedTask(override(CONTRACT, {"calibration": calibrate(network, objective, values)}))
+    context, season = CONTRACT.context, 12
+    series = generate(np.random.default_rng(1), 100, season)
+    spans = [Span(History(each[:, None]), context, context, STEPS) for each in series]
+    holdout = Backtest(spans, context, CONTRACT.horizon, season, stride=1)
+    record = history.describe(TRAINING) | {"file": "generated series"}
+    return export_bundle(network, task, out, holdout=holdout, training=record)
