@@ -11,6 +11,8 @@ COMMANDS = {
     "train": ("model_export.commands.train:app", "Train a classifier or a forecaster on a file."),
     "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
     "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
+    "distill": ("model_export.commands.smaller:distill", "Teach a much smaller classifier."),
+    "prune": ("model_export.commands.smaller:prune", "Remove a classifier's least useful parts."),
     "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
     "serve": ("service.command:serve", "Serve a folder of models over HTTP."),
