@@ -1,0 +1,8 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: seqserve
+spec:
+  selector: { app.kubernetes.io/name: seqserve }
+  ports:
+    - { name: http, port: 80, targetPort: http }

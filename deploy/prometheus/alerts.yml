@@ -1,0 +1,113 @@
+groups:
+  - name: seqserve-service
+    rules:
+      - alert: SeqserveDown
+        expr: up{job="seqserve"} == 0 or absent(up{job="seqserve"})
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: '{{ or $labels.instance "The service" }} cannot be scraped.'
+
+      - alert: SeqserveNoModel
+        expr: up{job="seqserve"} == 1 unless on (instance) seqserve_model_info
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has no model loaded."
+
+      - alert: SeqserveErrors
+        expr: |
+          sum by (model) (rate(seqserve_requests_total{status=~"5.."}[5m]))
+            / sum by (model) (rate(seqserve_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the requests to {{ or $labels.model "the service" }} fail or time out.'
+
+      - alert: SeqserveOverloaded
+        expr: |
+          sum by (model) (rate(seqserve_requests_total{status="429"}[5m]))
+            / sum by (model) (rate(seqserve_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the requests to {{ or $labels.model "the service" }} are refused. Add replicas.'
+
+      - alert: SeqserveSlow
+        expr: histogram_quantile(0.99, sum by (model, le) (rate(seqserve_request_seconds_bucket[5m]))) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The p99 of {{ $labels.model }} is over 1 s."
+
+      - alert: SeqserveSaturated
+        expr: |
+          sum by (instance) (rate(seqserve_compute_seconds_sum[5m]))
+            / sum by (instance) (seqserve_workers) > 0.85
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The workers of {{ $labels.instance }} compute {{ $value | humanizePercentage }} of the time."
+
+      - alert: SeqserveWorkerCrashed
+        expr: increase(seqserve_worker_restarts_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A worker of {{ $labels.instance }} was replaced. Check the log and the memory limit."
+
+  - name: seqserve-models
+    rules:
+      # The second half catches a failure from before the first scrape, which shows no increase.
+      - alert: SeqserveLoadFailed
+        expr: |
+          sum by (model) (
+            increase(seqserve_model_loads_total{result="failed"}[15m]) > 0
+              or (seqserve_model_loads_total{result="failed"} > 0
+                unless seqserve_model_loads_total offset 15m)
+          )
+        labels: { severity: warning }
+        annotations:
+          summary: "A version of {{ $labels.model }} did not load. The log says why."
+
+      - alert: SeqserveMixedVersions
+        expr: count by (model) (count by (model, version) (seqserve_model_info)) > 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests are answered by {{ $value }} versions of {{ $labels.model }}."
+
+      - alert: SeqservePortableGraph
+        expr: count by (instance) (seqserve_model_info{device="cpu", kernels="stock"})
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The native kernels did not load on {{ $labels.instance }}, so models run slower."
+
+      - alert: SeqserveInputDrift
+        expr: |
+          histogram_quantile(0.5, sum by (model, le) (rate(seqserve_input_drift_bucket[30m]))) > 3
+            and sum by (model) (increase(seqserve_input_drift_count[30m])) >= 100
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Most inputs of {{ $labels.model }} lie over 3 standard deviations from its training data."
+
+      - record: model_label:seqserve_predictions:share1h
+        expr: |
+          sum by (model, label) (increase(seqserve_predictions_total[1h]))
+            / on (model) group_left () (sum by (model) (increase(seqserve_predictions_total[1h])) >= 200)
+
+      # The share of the answers that moved to other classes. A class may be new since yesterday.
+      - alert: SeqserveClassMixShifted
+        expr: |
+          (
+            sum by (model) (clamp_min(
+              (model_label:seqserve_predictions:share1h - model_label:seqserve_predictions:share1h offset 1d)
+                or model_label:seqserve_predictions:share1h,
+              0
+            )) > 0.25
+          ) and on (model) model_label:seqserve_predictions:share1h offset 1d
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.model }} moved to other classes since yesterday."
