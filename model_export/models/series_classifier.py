@@ -1,4 +1,4 @@
-"""Stem, encoder, masked mean and a linear head, with an optional filter bank beside them."""
+"""Stem, encoder, masked pooling and a linear head, with an optional filter bank beside them."""
 
 from typing import Literal
 
@@ -33,6 +33,7 @@ class SeriesConfig(Record):
     dilations: tuple[PositiveInt, ...] = (1, 2, 4)
     bins: PositiveInt = 16  # channels in one token of the spectrogram stem
     position_rows: int = Field(16, ge=2)  # of learned positions
+    pooling: Literal["mean", "mean_max"] = "mean_max"  # a mean alone dilutes a short event
     filters: NonNegativeInt = 0  # in the bank
     filter_dilations: tuple[PositiveInt, ...] = Field((1,), min_length=1)
 
@@ -104,7 +105,8 @@ class SeriesClassifier(Network):
             self.positions = StretchedPositions(config.position_rows, encoder.width)
             encoder = encoder.model_copy(update={"positions": "none"})
         self.encoder = Encoder(encoder)
-        self.head = nn.Linear(encoder.width, config.classes)
+        pooled = encoder.width * (1 if config.pooling == "mean" else 2)
+        self.head = nn.Linear(pooled, config.classes)
         self.bank = make_bank(config) if config.filters else None
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -118,7 +120,11 @@ class SeriesClassifier(Network):
         x, lengths = self.stem(self.differences(inputs["values"]), inputs["lengths"])
         if self.positions:
             x = self.positions(x, lengths)
-        logits: Tensor = self.head(pool(self.encoder(x, Layout(lengths)), lengths, "mean"))
+        x = self.encoder(x, Layout(lengths))
+        pooled = pool(x, lengths, "mean")
+        if self.config.pooling == "mean_max":
+            pooled = torch.cat([pooled, pool(x, lengths, "max")], 1)
+        logits: Tensor = self.head(pooled)
         return logits
 
     def reset_bank(self, filters: int) -> None:
@@ -133,7 +139,9 @@ class SeriesClassifier(Network):
         x, lengths = self.stem.emit(graph, features, steps)
         if self.positions:
             x = self.positions.emit(graph, x, lengths)
-        x = graph.pool(self.encoder.emit(graph, x, Layout(lengths)), lengths, "mean")
+        x = self.encoder.emit(graph, x, Layout(lengths))
+        alone = self.config.pooling == "mean"
+        x = graph.pool(x, lengths, "mean") if alone else graph.segments(x, lengths, 0)
         logits = graph.linear(self.head, x, exact=True)
         if self.bank:
             logits = graph.op("Add", logits, self.bank.emit(graph, features, steps))

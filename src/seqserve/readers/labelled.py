@@ -11,6 +11,7 @@ from ..errors import InputError
 from .archives import read_arff, read_ts
 from .binary import read_mat, read_npy, read_npz, read_wav
 from .example import Example, Expected, windows
+from .folders import list_files
 from .header import simple
 from .labelled_tables import read_recording, read_tabular
 from .options import Reading, Source
@@ -43,13 +44,7 @@ def read_examples(source: Source, reading: Reading, expected: Expected) -> Itera
 
 def read_folder(folder: Path, reading: Reading, expected: Expected) -> Iterator[Example]:
     """`FOLDER/LABEL/FILE`. Hidden files, READMEs and other kinds of file are passed over."""
-    files = [
-        path.relative_to(folder)
-        for top in sorted(folder.iterdir())
-        for path in (sorted(top.rglob("*")) if top.is_dir() else [top])
-        if path.suffix.lower() in RECORDINGS and path.stem.lower() != "readme"
-    ]
-    files = [file for file in files if not any(part.startswith(".") for part in file.parts)]
+    files = [file for file in list_files(folder, RECORDINGS) if file.stem.lower() != "readme"]
     if expected.labelled:
         files = [file for file in files if len(file.parts) > 1]
     if not files:
