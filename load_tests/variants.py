@@ -1,0 +1,138 @@
+"""Accuracy, latency and memory of each config in examples/series."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+
+import seqserve
+from seqserve.model_export.export.cpu import CpuGraph
+from seqserve.model_export.models.series_classifier import SeriesClassifier
+from seqserve.model_export.training.series import open_training
+from seqserve.model_export.training.series_config import model_config
+from seqserve.model_export.training.series_data import SeriesData
+from seqserve.model_export.training.settings import Settings, read_settings
+from seqserve.readers.example import Example
+from seqserve.readers.options import Reading
+from seqserve.runtime import Session
+
+from .accuracy.generated import two_events
+from .accuracy.sets import GENERATED, TEST_ITEMS, files
+from .comparison import MEMORY_PROBE
+from .hardware import cpu_name
+from .timing import interleave
+
+EXAMPLES = Path(__file__).parents[1] / "examples" / "series"
+DEEP = "dense_6_layers"  # local_global without its windows and merges
+NAMES = (
+    *("dense", "longformer", "bigbird", "linformer", "performer", "reformer", "graph", "conformer"),
+    *(DEEP, "local_global", "swin"),
+)
+STEPS = (512, 2048, 8192, 32_768)
+EPOCHS = {"PLAID": 16, "two-events": 8}
+
+Names = Annotated[list[str] | None, typer.Argument(help="By default, all.")]
+app = typer.Typer(help=__doc__, add_completion=False)
+
+
+def configs(names: list[str] | None) -> Iterator[tuple[str, Settings]]:
+    if unknown := set(names or ()) - set(NAMES):
+        raise typer.BadParameter(f"{min(unknown)} is not one of: {', '.join(NAMES)}")
+    for name in names or NAMES:
+        settings = read_settings(EXAMPLES / f"{'local_global' if name == DEEP else name}.toml")
+        if name == DEEP:
+            settings["encoder"] |= {"windows": (), "merges": ()}
+        yield name, settings
+
+
+def two_event_files(work: Path, steps: int) -> tuple[Path, Path]:
+    paths = work / "train.npz", work / "test.npz"
+    for path, count, seed in zip(
+        paths, (GENERATED["two-events"][1], TEST_ITEMS), (1, 2), strict=True
+    ):
+        values, labels = two_events(count, seed, steps)
+        np.savez(path, X=values, y=labels)
+    return paths
+
+
+def batch_difference(model: seqserve.Model, items: list[object]) -> float:
+    """The largest change in a probability between an item alone and in one batch with the rest."""
+    together = model.classify(items)["predictions"]
+    alone = [model.classify([item])["predictions"][0] for item in items]
+    return float(
+        max(
+            abs(one["probabilities"][label] - probability)
+            for one, other in zip(alone, together, strict=True)
+            for label, probability in other["probabilities"].items()
+        )
+    )
+
+
+@app.command()
+def accuracy(
+    names: Names = None,
+    data: Annotated[str, typer.Option(metavar="PLAID|two-events")] = "PLAID",
+    steps: Annotated[int, typer.Option(help="Of a two-events sequence.")] = 1000,
+    epochs: Annotated[int | None, typer.Option(help="A short run by default.")] = None,
+    seed: int = 0,
+) -> None:
+    """Trains each config, and scores its INT8 graph on the test file."""
+    if data not in EPOCHS:
+        raise typer.BadParameter(f"{data} is not one of: {', '.join(EPOCHS)}")
+    training = {"epochs": epochs or EPOCHS[data], "seed": seed, "batch_size": 16, "validation": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        train, test = files(data, work) if data == "PLAID" else two_event_files(work, steps)
+        print(f"| Config | {data} | Batch difference |\n|---|---|---|")
+        for name, settings in configs(names):
+            bundle = open_training(train, Reading(), settings, training, None).run(work / name)
+            model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
+            holdout = model.task.read_holdout(test, Reading())
+            difference = batch_difference(model, list(holdout.sample(64)))
+            print(
+                f"| {name} | {holdout.score(model)['accuracy']:.3f} | {difference:.1g} |",
+                flush=True,
+            )
+
+
+def export_untrained(settings: Settings, steps: int, path: Path) -> None:
+    """With the sizes that training on sequences of this length would give it."""
+    data = SeriesData("", [Example(np.zeros((steps, 1)), label) for label in "ab"], ("value",))
+    torch.manual_seed(0)
+    SeriesClassifier(model_config(data, settings)).eval().emit(graph := CpuGraph("int8"))
+    graph.save(path)
+
+
+@app.command()
+def speed(names: Names = None, seconds: float = 3) -> None:
+    """Times each config's INT8 graph on one sequence and one thread, taking turns."""
+    cells: dict[str, list[str]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in STEPS:
+            values = np.random.default_rng(0).standard_normal((1, steps, 1), np.float32)
+            inputs = {"values": values, "lengths": np.array([steps], np.int32)}
+            np.savez(saved := Path(folder, "inputs.npz"), allow_pickle=False, **inputs)
+            jobs, memory = {}, {}
+            for name, settings in configs(names):
+                export_untrained(settings, steps, path := Path(folder, f"{name}-{steps}.onnx"))
+                jobs[name] = partial(Session(path, "int8", threads=1).run, inputs)
+                probe = [sys.executable, "-c", MEMORY_PROBE, str(path), str(saved)]
+                memory[name] = float(subprocess.check_output(probe))
+            for name, time in interleave(jobs, seconds).items():
+                cells.setdefault(name, []).append(f"{1e3 * time:.3g} ms, {memory[name]:.0f} MB")
+    print(cpu_name(), file=sys.stderr)
+    print("| Config |", " | ".join(f"{steps:,} steps" for steps in STEPS), "|")
+    print("|---" * (1 + len(STEPS)) + "|")
+    for name, row in cells.items():
+        print(f"| {name} |", " | ".join(row), "|")
+
+
+if __name__ == "__main__":
+    app()
