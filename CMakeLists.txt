@@ -24,6 +24,7 @@ add_library(blocks OBJECT
   kernels/isa.cpp
   kernels/blocks/attention.cpp
   kernels/blocks/layers.cpp
+  kernels/blocks/mixer.cpp
   kernels/blocks/positions.cpp
   kernels/blocks/projector.cpp
   kernels/blocks/scratch.cpp)

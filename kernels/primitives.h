@@ -18,6 +18,8 @@ constexpr size_t kQuad = 4;          // input channels that one 32-bit lane mult
 constexpr size_t kBurst = 4;         // INT8 input channels are padded to this many quads
 constexpr size_t kBiasMargin = 16;   // floats repeated at each end of a row of relative biases
 constexpr size_t kMostQueries = 64;  // the largest tile of queries on any instruction set
+constexpr size_t kMostRows = 256;    // of one product
+constexpr int32_t kKeyBlock = 64;    // keys whose scores are held at once
 constexpr float kLog2E = 1.44269504f;
 
 // Rows of floats: evenly spaced, or picked by an index, which is how padding is skipped.
@@ -45,6 +47,7 @@ struct Norm {
   size_t width;
   float epsilon;
   bool rms;
+  bool bare;  // every gain is 1, and every shift 0
 };
 
 // A linear layer, packed by model_export/export/weights.py:
@@ -78,12 +81,14 @@ struct Levels {
   size_t stride;  // at least the width rounded up to a line
   float* step;
   float* zero;
+
+  Levels from(size_t row) const { return {data + row * stride, stride, step + row, zero + row}; }
 };
 
 // out[rows, first:last] = input x matrix + bias + residual. `first` is a multiple of kColumns.
 struct Product {
   Operand input;
-  size_t rows;
+  size_t rows;  // at most kMostRows
   const Matrix* matrix;
   size_t first, last;
   Rows out;
@@ -94,13 +99,23 @@ struct Product {
 struct Scoring {
   size_t heads = 0, head_width = 0;
   float scale = 1;
-  bool fast = false;  // a cheaper exponential, for INT8
+  bool fast = false;     // a cheaper exponential, for INT8
+  bool rounded = false;  // dense self-attention may multiply in bytes
   bool causal = false;
   int32_t reach = -1;  // keys seen on each side; negative is dense
   int32_t global_tokens = 0;
   // [heads][2 * (bias_reach + kBiasMargin) + 1] times log2(e), by query - key. Optional.
   const float* bias = nullptr;
   int32_t bias_reach = 0;
+};
+
+// The visible keys and values of one sequence, in bytes. The last repeats to fill its quad.
+struct RoundedKeys {
+  size_t count;                       // at least 1
+  size_t stride;                      // at least the width plus a quad, rounded up to a line
+  uint8_t* k;                         // [keys][stride]
+  uint8_t* v;                         // [key quads][stride][4]
+  float *k_step, *v_step, *v_centre;  // [stride]
 };
 
 // Up to `Primitives::query_tile` queries of one sequence, against its keys.
@@ -115,6 +130,7 @@ struct AttentionTile {
   int32_t key_first, key_end;  // k and v start at position key_first
   const uint8_t* key_mask;     // by position * mask_stride. Optional.
   size_t mask_stride;
+  const RoundedKeys* rounded = nullptr;  // for `attend_rounded`, in place of the other keys
 };
 
 constexpr size_t attention_scratch(size_t head_width) {
@@ -123,17 +139,25 @@ constexpr size_t attention_scratch(size_t head_width) {
 
 struct Primitives {
   const char* name;
-  size_t query_tile, window_tile;  // the best numbers of queries for `attend`
+  size_t query_tile, window_tile, rounded_tile;  // the best numbers of queries to attend at once
 
   void (*normalize)(const Norm&, ConstRows in, Rows out, size_t rows);
   void (*activate)(Activation, bool fast, Rows, size_t rows, size_t width);
   void (*quantize)(ConstRows in, const float* smoothing, Levels out, size_t rows, size_t width);
+  // The same after an activation, which may overwrite the rows, and after a bare norm.
+  void (*quantize_activated)(Activation, Rows, const float* smoothing, Levels out, size_t rows,
+                             size_t width);
+  void (*quantize_normalized)(const Norm&, ConstRows in, Levels out, size_t rows);
   void (*multiply)(const Product&);
   // `turns` is [positions][head_width]: the cosines, then the sines.
   void (*rotate)(const Scoring&, const float* turns, const int32_t* positions, Rows, size_t rows);
   void (*attend)(const Scoring&, const AttentionTile&, size_t head, size_t heads, float* scratch);
+  void (*round_keys)(ConstRows k, ConstRows v, size_t width, const RoundedKeys&);
+  decltype(attend) attend_rounded;
   // `in` is [rows][width], with at least one row. Either output may be null.
   void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
+  // sums += clamp(row - thresholds, 0, 1), over evenly spaced rows.
+  void (*count_firing)(ConstRows, size_t rows, size_t width, const float* thresholds, float* sums);
   // Multiply-adds on registers alone, to measure the core's limit. Returns how many it did.
   double (*peak)(bool quantized, size_t rounds);
 };

@@ -63,7 +63,7 @@ WORKLOADS = {
 
 
 class Classifier(nn.Module):
-    """A linear stem, the encoder, pooling and a linear head. The weights are seeded, not trained."""
+    """A linear stem, the encoder, pooling and a linear head, with seeded weights."""
 
     def __init__(self, workload: Workload) -> None:
         super().__init__()

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "blocks/mixer.h"
 #include "blocks/positions.h"
 
 namespace seqserve {
@@ -10,7 +11,6 @@ namespace {
 
 constexpr size_t kWindowPiece = 256;  // queries of a windowed sequence that are projected together
 constexpr size_t kLongKeys = 1024;    // beyond this, one sequence is work for every thread
-constexpr size_t kThreadedWork = size_t{1} << 19;  // scores times features
 
 // Queries and the keys that they may see. Position p of it is row `row + p * step` of a tensor.
 struct Sequence {
@@ -32,38 +32,6 @@ struct Group {
   const Sequence* begin() const { return first; }
   const Sequence* end() const { return last; }
 };
-
-// Cuts a sequence's queries into tiles, which start as copies of `whole`.
-void add_tiles(std::vector<AttentionTile>& tiles, const Primitives& isa, const Scoring& scoring,
-               const AttentionTile& whole) {
-  const bool narrow_window = scoring.reach >= 0 && size_t(scoring.reach) < isa.query_tile;
-  const size_t size = narrow_window ? isa.window_tile : isa.query_tile;
-  for (size_t first = 0; first < whole.queries; first += size) {
-    AttentionTile& tile = tiles.emplace_back(whole);
-    tile.q += first * tile.stride, tile.out += first * tile.stride, tile.positions += first;
-    tile.queries = std::min(size, whole.queries - first);
-  }
-}
-
-void run_tiles(const Machine& machine, const Scoring& scoring,
-               const std::vector<AttentionTile>& tiles) {
-  size_t scores = 0, most_keys = 0;
-  for (const AttentionTile& tile : tiles) {
-    size_t keys = size_t(tile.key_end - tile.key_first);
-    if (scoring.reach >= 0) keys = std::min(keys, 2 * size_t(scoring.reach) + tile.queries);
-    scores += round_up(tile.queries, 16) * keys, most_keys = std::max(most_keys, keys);
-  }
-  const Machine team =
-      machine.alone_unless(scores * scoring.heads * scoring.head_width >= kThreadedWork);
-  // Head by head, the keys of a long sequence stay in the cache, and few tiles make more tasks.
-  const bool by_head = most_keys > 256 || (team.parallel_for && tiles.size() < 32);
-  const size_t heads = by_head ? 1 : scoring.heads;
-  team.each(tiles.size() * (scoring.heads / heads), [&](size_t task) {
-    const ScratchArray<float> scratch(attention_scratch(scoring.head_width));
-    team.isa.attend(scoring, tiles[task % tiles.size()], task / tiles.size(), heads,
-                    scratch.data());
-  });
-}
 
 // One call of an attention block.
 class BlockRun {
@@ -198,18 +166,25 @@ class BlockRun {
   // Replaces each query with its mix of values.
   void mix(const Machine& machine, const Group& group, const Places& places, Rows q, Rows k,
            Rows v) const {
-    std::vector<AttentionTile> tiles;
+    const ScratchArray<AttentionTile> sequences(size_t(group.last - group.first));
     const uint8_t* mask = inputs_.keys.key_mask;
-    size_t key = 0, query = 0;
+    size_t key = 0, query = 0, count = 0;
     for (const Sequence& each : group) {
       float* queries = q[places.q_rows[query]];
-      add_tiles(tiles, machine.isa, block_.scoring,
-                {queries, queries, k[key], v[key], q.stride, places.query_positions + query,
-                 each.queries(), int32_t(each.key_first), int32_t(each.key_end),
-                 mask ? mask + each.key_row : nullptr, each.step});
+      sequences[count++] = {queries,
+                            queries,
+                            k[key],
+                            v[key],
+                            q.stride,
+                            places.query_positions + query,
+                            each.queries(),
+                            int32_t(each.key_first),
+                            int32_t(each.key_end),
+                            mask ? mask + each.key_row : nullptr,
+                            each.step};
       key += each.keys(), query += each.queries();
     }
-    run_tiles(machine, block_.scoring, tiles);
+    mix_values(machine, block_.scoring, sequences.data(), count);
   }
 
   const AttentionBlock& block_;
@@ -269,15 +244,14 @@ void run_attention(const Scoring& scoring, const Machine& machine, const Batch& 
   const size_t inner = scoring.heads * scoring.head_width;
   std::vector<int32_t> positions(queries);
   std::iota(positions.begin(), positions.end(), 0);
-  std::vector<AttentionTile> tiles;
+  std::vector<AttentionTile> sequences;
   for (size_t item = 0; item < keys.items; ++item) {
     const size_t query = item * queries * inner, key = item * keys.tokens;
-    add_tiles(
-        tiles, machine.isa, scoring,
-        {q + query, y + query, k + key * inner, v + key * inner, inner, positions.data(), queries,
-         0, int32_t(keys.length(item)), keys.key_mask ? keys.key_mask + key : nullptr, 1});
+    sequences.push_back({q + query, y + query, k + key * inner, v + key * inner, inner,
+                         positions.data(), queries, 0, int32_t(keys.length(item)),
+                         keys.key_mask ? keys.key_mask + key : nullptr, 1});
   }
-  run_tiles(machine, scoring, tiles);
+  mix_values(machine, scoring, sequences.data(), sequences.size());
 }
 
 }  // namespace seqserve

@@ -1,39 +1,42 @@
 #include "blocks/layers.h"
 
+#include <cstring>
+
 namespace seqserve {
 namespace {
 
 constexpr size_t kTaskFloats = size_t{1} << 14;  // a light pass over fewer is not worth a thread
 
-// Lays the taps of some rows side by side, which makes a convolution a product.
-void unfold(const Linear& layer, const Batch& batch, const RealRows& real, const float* x,
-            size_t first, size_t count, Rows out) {
-  const auto width = ptrdiff_t(layer.matrix.inputs / layer.taps), gap = ptrdiff_t(layer.dilation);
+// Lays the taps of `count` steps from `first` on side by side, which makes a convolution a product.
+// `Width` is a constant where steps are so narrow that a call to copy one would be most of the
+// time.
+template <class Width>
+void unfold_steps(const Linear& layer, const float* steps, ptrdiff_t length, ptrdiff_t first,
+                  ptrdiff_t count, Width width, Rows out) {
   const auto taps = ptrdiff_t(layer.taps);
-  for (size_t r = 0; r < count;) {
-    const size_t item = real[first + r] / batch.tokens;
-    const float* steps = x + item * batch.tokens * width;
-    const auto length = ptrdiff_t(batch.length(item));
-    auto step = ptrdiff_t(real[first + r] % batch.tokens);
-    for (; step < length && r < count; ++step, ++r) {
-      float* to = out[r];
-      ptrdiff_t at = step - taps / 2 * gap;
-      if (gap == 1 && at >= 0 && at + taps <= length) {
-        std::copy_n(steps + at * width, taps * width, to);
-        continue;
-      }
-      for (ptrdiff_t tap = 0; tap < taps; ++tap, at += gap, to += width) {
-        const bool inside = at >= 0 && at < length;
-        if (width == 1) {
-          *to = inside ? steps[at] : 0;
-        } else if (inside) {
-          std::copy_n(steps + at * width, width, to);
-        } else {
-          std::fill_n(to, width, 0.f);
-        }
-      }
-    }
+  for (ptrdiff_t tap = 0; tap < taps; ++tap) {
+    const ptrdiff_t start = first + (tap - taps / 2) * ptrdiff_t(layer.dilation);
+    const ptrdiff_t begin = std::clamp<ptrdiff_t>(-start, 0, count);
+    const ptrdiff_t end = std::clamp(length - start, begin, count);
+    float* const to = out.base + tap * width;
+    const size_t bytes = width * sizeof(float), stride = out.stride;
+    for (ptrdiff_t r = 0; r < begin; ++r) std::memset(to + r * stride, 0, bytes);
+    for (ptrdiff_t r = begin; r < end; ++r)
+      std::memcpy(to + r * stride, steps + (start + r) * width, bytes);
+    for (ptrdiff_t r = end; r < count; ++r) std::memset(to + r * stride, 0, bytes);
   }
+}
+
+void unfold(const Linear& layer, const Batch& batch, const float* x, size_t item, size_t first,
+            size_t count, Rows out) {
+  const size_t width = layer.matrix.inputs / layer.taps;
+  const auto run = [&](auto size) {
+    unfold_steps(layer, x + item * batch.tokens * width, batch.length(item), first, count, size,
+                 out);
+  };
+  if (width == 1) return run(std::integral_constant<size_t, 1>{});
+  if (width == 2) return run(std::integral_constant<size_t, 2>{});
+  run(width);
 }
 
 }  // namespace
@@ -45,7 +48,12 @@ void Linear::run(const Machine& machine, const Batch& batch, const float* x, flo
   if (matrix.bytes() <= 4096) blocking.rows *= 2;  // or a task would cost less than its dispatch
   blocking.each(machine, real.count, [&](const Machine& inner, size_t first, size_t count) {
     const ScratchRows unfolded(taps > 1 ? count : 0, matrix.inputs);
-    if (taps > 1) unfold(*this, batch, real, x, first, count, unfolded.rows());
+    for (size_t r = 0; taps > 1 && r < count;) {
+      const size_t item = real[first + r] / batch.tokens, step = real[first + r] % batch.tokens;
+      const size_t size = std::min(count - r, batch.length(item) - step);
+      unfold(*this, batch, x, item, step, size, unfolded.rows().from(r));
+      r += size;
+    }
     const ScratchArray<size_t> steps(positions ? count : 0);
     for (size_t r = 0, step = 0; positions && r < count; ++r) {
       const bool follows = r && real[first + r] == real[first + r - 1] + 1;
@@ -57,6 +65,30 @@ void Linear::run(const Machine& machine, const Batch& batch, const float* x, flo
     Projector(inner, in, count, matrix.inputs)
         .apply(matrix, out, {positions, matrix.outputs, steps.data()});
     inner.isa.activate(activation, false, out, count, matrix.outputs);
+  });
+}
+
+void FiringRates::run(const Machine& machine, const Batch& batch, const float* x, float* y) const {
+  constexpr size_t kSteps = 64;
+  const Matrix& matrix = filters.matrix;
+  const size_t width = matrix.outputs, each = kTaskFloats * 4 / (batch.tokens * width + 1) + 1;
+  machine.each_piece(batch.items, each, [&](size_t first, size_t items) {
+    const Machine inner = machine.alone();
+    const ScratchRows unfolded(kSteps, matrix.inputs), responses(kSteps, width);
+    for (size_t item = first; item < first + items; ++item) {
+      const size_t length = batch.length(item);
+      float* rates = y + item * levels * width;
+      std::fill_n(rates, levels * width, 0.f);
+      inner.each_piece(length, kSteps, [&](size_t step, size_t count) {
+        unfold(filters, batch, x, item, step, count, unfolded.rows());
+        Projector(inner, unfolded.rows(), count, matrix.inputs).apply(matrix, responses.rows());
+        for (size_t at = 0; at < levels * width; at += width) {
+          inner.isa.count_firing(responses.rows(), count, width, thresholds + at, rates + at);
+        }
+      });
+      const float share = 1 / float(std::max<size_t>(length, 1));
+      for (size_t i = 0; i < levels * width; ++i) rates[i] *= share;
+    }
   });
 }
 

@@ -17,6 +17,16 @@ struct Linear {
   void run(const Machine&, const Batch&, const float* x, float* y) const;
 };
 
+// For each threshold and filter, the mean over real steps of clamp(response - threshold, 0, 1).
+struct FiringRates {
+  Linear filters;
+  const float* thresholds;  // [levels][filters]
+  size_t levels;
+
+  // y is [items][levels][filters].
+  void run(const Machine&, const Batch&, const float* x, float* y) const;
+};
+
 struct FeedForward {
   Residual residual;
   Matrix up, down;

@@ -80,7 +80,7 @@ struct Blocking {
   size_t rows;
 
   explicit Blocking(size_t weight_bytes)
-      : wide(weight_bytes > (size_t{512} << 10)), rows(wide ? 128 : 64) {}
+      : wide(weight_bytes > (size_t{512} << 10)), rows(wide ? kMostRows : 96) {}
 
   // Calls visit(machine, first, count) on blocks of nearly equal height.
   template <class Visit>

@@ -20,36 +20,52 @@ Projector::Projector(const Machine& machine, Rows input, size_t rows, size_t wid
   activated_ = input;
 }
 
-Operand Projector::stage(const Matrix& matrix) {
-  uint8_t* levels = levels_.as<uint8_t>();
-  float *steps = reinterpret_cast<float*>(levels + rows_ * level_stride_), *zeros = steps + rows_;
-  const bool quantized = matrix.quantized();
-  const bool round = quantized && (!rounded_for_ || rounded_for_->smoothing != matrix.smoothing);
-  const bool gather = !quantized && !norm_ && input_.index;  // a product reads evenly spaced rows
-  const Rows own = floats_.rows();
-  const ConstRows ready = norm_ || gather ? ConstRows(own) : input_;
+void Projector::prepare_strip(size_t first, size_t count) const {
+  const Rows own = floats_.rows().from(first);
+  machine_.isa.activate(activation_, false, activated_.from(first), count, width_);
+  if (norm_) return machine_.isa.normalize(*norm_, input_.from(first), own, count);
+  for (size_t r = 0; input_.index && r < count; ++r) std::copy_n(input_[first + r], width_, own[r]);
+}
 
-  if (round || gather || norm_ || activation_ != Activation::kNone) {
-    const Primitives& isa = machine_.isa;
-    machine_.each_piece(rows_, kStrip, [&](size_t first, size_t count) {
-      isa.activate(activation_, quantized, activated_.from(first), count, width_);
-      if (norm_) isa.normalize(*norm_, input_.from(first), own.from(first), count);
-      for (size_t r = first; gather && r < first + count; ++r) {
-        std::copy_n(input_[r], width_, own[r]);
-      }
-      const Levels to = {levels + first * level_stride_, level_stride_, steps + first,
-                         zeros + first};
-      if (round) isa.quantize(ready.from(first), matrix.smoothing, to, count, width_);
-    });
+Operand Projector::floats() {
+  const bool moves = norm_ || input_.index;  // a product reads evenly spaced rows
+  if (moves || activation_ != Activation::kNone) {
+    machine_.each_piece(rows_, piece(),
+                        [&](size_t first, size_t count) { prepare_strip(first, count); });
   }
-  input_ = ready, norm_ = nullptr, activation_ = Activation::kNone;
-  if (round) rounded_for_ = &matrix;
-  if (quantized) return {levels, level_stride_, steps, zeros};
-  return {ready.base, ready.stride * sizeof(float), nullptr, nullptr};
+  if (moves) input_ = floats_.rows();
+  norm_ = nullptr, activation_ = Activation::kNone;
+  return {input_.base, input_.stride * sizeof(float), nullptr, nullptr};
+}
+
+Operand Projector::levels(const Matrix& matrix) {
+  uint8_t* data = levels_.as<uint8_t>();
+  float* steps = reinterpret_cast<float*>(data + rows_ * level_stride_);
+  const Levels all = {data, level_stride_, steps, steps + rows_};
+  const float* smoothing = matrix.smoothing;
+  if (!rounded_for_ || rounded_for_->smoothing != smoothing) {
+    const Primitives& isa = machine_.isa;
+    const bool normalize = norm_ && (smoothing || !norm_->bare);
+    const ConstRows ready = normalize ? floats_.rows() : input_;
+    machine_.each_piece(rows_, normalize ? kStrip : piece(), [&](size_t first, size_t count) {
+      const Levels out = all.from(first);
+      if (normalize) prepare_strip(first, count);
+      if (activation_ != Activation::kNone) {
+        isa.quantize_activated(activation_, activated_.from(first), smoothing, out, count, width_);
+      } else if (norm_ && !normalize) {
+        isa.quantize_normalized(*norm_, ready.from(first), out, count);
+      } else {
+        isa.quantize(ready.from(first), smoothing, out, count, width_);
+      }
+    });
+    if (normalize) input_ = ready, norm_ = nullptr;
+    rounded_for_ = &matrix;
+  }
+  return {all.data, all.stride, all.step, all.zero};
 }
 
 void Projector::apply(const Matrix& matrix, Rows out, ConstRows residual) {
-  const Operand input = stage(matrix);
+  const Operand input = matrix.quantized() ? levels(matrix) : floats();
   const size_t columns = machine_.parallel_for ? kColumns : matrix.outputs;
   machine_.each_piece(matrix.outputs, columns, [&](size_t first, size_t count) {
     machine_.isa.multiply({input, rows_, &matrix, first, first + count, out, residual});

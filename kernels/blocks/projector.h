@@ -11,14 +11,17 @@ class Projector {
  public:
   // The rows as they are, or after `norm` if it is not null.
   Projector(const Machine&, ConstRows input, size_t rows, size_t width, const Norm* norm = nullptr);
-  // The rows after an activation, which overwrites them.
+  // The rows after an activation, which overwrites them. They serve one layer only.
   Projector(const Machine&, Rows input, size_t rows, size_t width, Activation);
 
   // out = rows x matrix + bias + residual. Layers that round the rows alike share that work.
   void apply(const Matrix&, Rows out, ConstRows residual = {});
 
  private:
-  Operand stage(const Matrix&);
+  size_t piece() const { return machine_.parallel_for || width_ > 256 ? kStrip : rows_; }
+  void prepare_strip(size_t first, size_t count) const;
+  Operand floats();
+  Operand levels(const Matrix&);
 
   const Machine& machine_;
   ConstRows input_;

@@ -9,12 +9,11 @@
 
 namespace seqserve::ort {
 
-constexpr uint32_t kApiVersion = 17;
+constexpr uint32_t kApiVersion = 24;
 constexpr uint32_t kOperatorVersion = 16;  // the first whose callbacks can return an error
 
 struct Status;
 struct Value;
-struct Shape;
 struct Info;
 struct Context;
 struct Domain;
@@ -56,22 +55,19 @@ struct Operator {
   X(27, Status*, CustomOpDomain_Add, (Domain*, const Operator*))                                 \
   X(28, Status*, AddCustomOpDomain, (SessionOptions*, Domain*))                                  \
   X(51, Status*, GetTensorMutableData, (const Value*, void** data))                              \
-  X(60, Status*, GetTensorElementType, (const Shape*, Type*))                                    \
-  X(61, Status*, GetDimensionsCount, (const Shape*, size_t*))                                    \
-  X(62, Status*, GetDimensions, (const Shape*, int64_t* sizes, size_t count))                    \
-  X(65, Status*, GetTensorTypeAndShape, (const Value*, Shape**))                                 \
   X(85, Status*, KernelInfoGetAttribute_float, (const Info*, const char*, float*))               \
   X(86, Status*, KernelInfoGetAttribute_int64, (const Info*, const char*, int64_t*))             \
   X(87, Status*, KernelInfoGetAttribute_string, (const Info*, const char*, char*, size_t*))      \
   X(90, Status*, KernelContext_GetInput, (const Context*, size_t, const Value**))                \
   X(91, Status*, KernelContext_GetOutput, (Context*, size_t, const int64_t*, size_t, Value**))   \
   X(93, void, ReleaseStatus, (Status*))                                                          \
-  X(99, void, ReleaseTensorTypeAndShapeInfo, (Shape*))                                           \
   X(230, Status*, KernelInfo_GetInputCount, (const Info*, size_t*))                              \
   X(232, Status*, KernelInfo_GetInputName, (const Info*, size_t, char*, size_t*))                \
   X(249, Status*, KernelInfoGetConstantInput_tensor, (const Info*, size_t, int*, const Value**)) \
   X(274, Status*, KernelContext_ParallelFor,                                                     \
-    (const Context*, void (*)(void*, size_t), size_t total, size_t batches, void* data))
+    (const Context*, void (*)(void*, size_t), size_t total, size_t batches, void* data))         \
+  X(414, Status*, GetTensorElementTypeAndShapeDataReference,                                     \
+    (const Value*, Type*, const int64_t** sizes, size_t* rank))
 
 struct Api {
 #define SEQSERVE_MEMBER(position, result, name, parameters) result(*name) parameters;

@@ -73,8 +73,13 @@ Domain* make_domain() {
 }  // namespace
 
 SEQSERVE_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+  void* const* table = base->GetApi(kApiVersion);
+  if (!table) {
+    const auto create_status = reinterpret_cast<decltype(api.CreateStatus)>(base->GetApi(1)[0]);
+    return create_status(kInvalidArgument, "seqserve needs a newer ONNX Runtime");
+  }
   static std::once_flag bound;
-  std::call_once(bound, [&] { api.bind(base->GetApi(kApiVersion)); });
+  std::call_once(bound, [&] { api.bind(table); });
   return guarded("seqserve", [&] {
     active_isa();
     static Domain* const domain = make_domain();

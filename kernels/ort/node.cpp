@@ -8,9 +8,9 @@
 namespace seqserve::ort {
 namespace {
 
-size_t place(const Signature& inputs, const char* name) {
+size_t place(const Signature& inputs, std::string_view name) {
   size_t index = 0;
-  while (index < inputs.size() && std::strcmp(inputs[index].name.c_str(), name)) ++index;
+  while (index < inputs.size() && inputs[index].name != name) ++index;
   return index;
 }
 
@@ -28,15 +28,10 @@ Tensor read(const Value* value, const Input& input) {
   if (!value && input.presence == kRequired) fail(input.name + " is missing");
   if (!value) return tensor;
 
-  Shape* found = nullptr;
-  check(api.GetTensorTypeAndShape(value, &found));
-  const std::unique_ptr<Shape, void (*)(Shape*)> shape(found, api.ReleaseTensorTypeAndShapeInfo);
-  check(api.GetTensorElementType(found, &tensor.type));
+  const int64_t* sizes = nullptr;
+  check(api.GetTensorElementTypeAndShapeDataReference(value, &tensor.type, &sizes, &tensor.rank));
   if (input.type != kAny && input.type != tensor.type) fail(input.name + " has the wrong type");
-  check(api.GetDimensionsCount(found, &tensor.rank));
   if (tensor.rank > Tensor::kMostAxes) fail(input.name + " has too many axes");
-  int64_t sizes[Tensor::kMostAxes];
-  check(api.GetDimensions(found, sizes, tensor.rank));
   for (size_t axis = 0; axis < tensor.rank; ++axis) {
     tensor.sizes[axis] = size_t(sizes[axis]);
     if (tensor.sizes[axis] > kLargest) fail(input.name + " is too large");
@@ -72,6 +67,13 @@ const Tensor& Tensor::expect(std::initializer_list<size_t> shape) const {
   return *this;
 }
 
+bool Node::has(const char* attribute) const {
+  int64_t value = 0;
+  Status* status = api.KernelInfoGetAttribute_int64(info_, attribute, &value);
+  if (status) api.ReleaseStatus(status);
+  return !status;
+}
+
 size_t Node::count(const char* attribute, size_t least) const {
   int64_t value = 0;
   check(api.KernelInfoGetAttribute_int64(info_, attribute, &value));
@@ -102,7 +104,7 @@ size_t Node::choice(const char* attribute, std::initializer_list<const char*> ch
 }
 
 Tensor Node::constant(const std::string& input) const {
-  const size_t index = place(inputs_, input.c_str());
+  const size_t index = place(inputs_, input);
   size_t given = 0, name_size = 0;  // with its terminator; an omitted input has an empty name
   check(api.KernelInfo_GetInputCount(info_, &given));
   if (index < given) check(api.KernelInfo_GetInputName(info_, index, nullptr, &name_size));
@@ -118,7 +120,7 @@ Tensor Node::constant(const std::string& input) const {
 Call::Call(Context* context, const Signature& inputs, const Primitives& isa)
     : machine{isa, parallel_for, context}, context_(context), inputs_(inputs) {}
 
-Tensor Call::input(const char* name) const {
+Tensor Call::input(std::string_view name) const {
   const size_t index = place(inputs_, name);
   if (index == inputs_.size()) return {};
   const Value* value = nullptr;

@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "blocks/batch.h"
@@ -46,6 +47,7 @@ class Node {
  public:
   Node(const Info* info, const Signature& inputs) : info_(info), inputs_(inputs) {}
 
+  bool has(const char* attribute) const;  // of a whole number
   size_t count(const char* attribute, size_t least = 1) const;
   bool flag(const char* attribute) const { return count(attribute, 0) != 0; }
   float number(const char* attribute) const;
@@ -64,7 +66,7 @@ class Call {
  public:
   Call(Context* context, const Signature& inputs, const Primitives& isa);
 
-  Tensor input(const char* name) const;
+  Tensor input(std::string_view name) const;
   float* output(std::initializer_list<size_t> shape) const;
   // The `lengths` input, checked, with `key_mask` if the operator has one.
   Batch batch(size_t items, size_t tokens) const;

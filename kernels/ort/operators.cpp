@@ -36,7 +36,10 @@ Norm read_norm(const Node& node) {
   const size_t width = terms.sizes[1];
   if (!width) fail("norm is empty");
   const float* gain = terms.as<float>();
-  return {gain, gain + width, width, node.number("epsilon"), node.flag("rms")};
+  const float* shift = gain + width;
+  const bool bare = std::all_of(gain, shift, [](float x) { return x == 1; }) &&
+                    std::all_of(shift, shift + width, [](float x) { return x == 0; });
+  return {gain, shift, width, node.number("epsilon"), node.flag("rms"), bare};
 }
 
 Activation read_activation(const Node& node) {
@@ -78,13 +81,30 @@ struct TokenWise {
   }
 };
 
-Kernel linear(const Node& node) {
-  const size_t in = node.count("input_width"), out = node.count("output_width");
+Linear read_linear(const Node& node) {
   const size_t taps = node.count("taps");
   if (taps % 2 == 0) fail("taps must be odd");
+  return {read_matrix(node, "layer", taps * node.count("input_width"), node.count("output_width")),
+          taps, node.count("dilation")};
+}
+
+Kernel rates(const Node& node) {
+  const Linear filters = read_linear(node);
+  const Tensor thresholds = node.constant("thresholds").expect({kFree, filters.matrix.outputs});
+  const FiringRates layer = {filters, thresholds.as<float>(), thresholds.sizes[0]};
+  return [=](const Call& call) {
+    const Tensor x = call.input("x").expect({kFree, kFree, filters.matrix.inputs / filters.taps});
+    const Batch batch = call.batch(x.sizes[0], x.sizes[1]);
+    layer.run(call.machine, batch, x.as<float>(),
+              call.output({batch.items, layer.levels * filters.matrix.outputs}));
+  };
+}
+
+Kernel linear(const Node& node) {
+  Linear layer = read_linear(node);
+  const size_t in = layer.matrix.inputs / layer.taps, out = layer.matrix.outputs;
   const Tensor positions = node.constant("positions").expect({kFree, out});
-  const Linear layer = {read_matrix(node, "layer", taps * in, out), taps, node.count("dilation"),
-                        read_activation(node), positions.as<float>()};
+  layer.activation = read_activation(node), layer.positions = positions.as<float>();
   if (positions.present && layer.activation != Activation::kNone) {
     fail("positions cannot follow an activation");
   }
@@ -162,6 +182,11 @@ Kernel attention_block(const Node& node) {
         mirror_bias(table.as<float>(), scoring.heads, table.sizes[1] / 2));
     scoring.bias = bias->data(), scoring.bias_reach = int32_t(table.sizes[1] / 2);
   }
+  scoring.rounded = node.has("rounded") && node.flag("rounded");
+  if (scoring.rounded &&
+      (scoring.causal || scoring.reach >= 0 || scoring.bias || scoring.head_width > 256)) {
+    fail("only dense attention without a bias, in heads up to 256 wide, can be rounded");
+  }
   return [block, bias](const Call& call) {
     const size_t width = block.residual.norm.width;
     const AttentionInputs inputs = read_attention_inputs(call, width);
@@ -219,6 +244,7 @@ std::vector<Definition> define() {
       join({block, matrix("query"), matrix("key"), matrix("value"), matrix("out"), key_mask});
   return {
       {"LinearV1", join({padded, matrix("layer"), optional("positions")}), linear},
+      {"RatesV1", join({padded, matrix("layer"), required("thresholds")}), rates},
       {"NormV1", block, norm},
       {"PoolV1", padded, pool},
       {"FeedForwardBlockV1", join({block, matrix("up"), matrix("down")}), feed_forward},

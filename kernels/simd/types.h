@@ -7,7 +7,8 @@
 #include "primitives.h"
 
 #define SEQSERVE_INLINE inline __attribute__((always_inline))
-#define SEQSERVE_UNROLL _Pragma("GCC unroll 16")
+#define SEQSERVE_FLAT __attribute__((noinline, flatten))  // one function, with no calls in it
+#define SEQSERVE_UNROLL _Pragma("GCC unroll 32")
 
 // Everything here has internal linkage: code built for one instruction set must never be
 // linked in place of its namesake from another.
@@ -33,7 +34,22 @@ SEQSERVE_INLINE void store(float* to, Floats x) {
 }
 
 SEQSERVE_INLINE Floats splat(float x) { return x - Floats{}; }
+SEQSERVE_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 SEQSERVE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// Makes the compiler finish a value here. Left alone, it reorders a tile's integer sums until
+// they no longer fit in registers.
+template <class Vector>
+SEQSERVE_INLINE void settle([[maybe_unused]] Vector& value) {
+#if defined(SEQSERVE_EMULATED)
+#elif defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
+SEQSERVE_INLINE Words splat_quad(const uint8_t* from) { return load<uint32_t>(from) + Words{}; }
 
 // Into the second-level cache. The address need not be valid.
 SEQSERVE_INLINE void prefetch(uintptr_t address) {

@@ -6,12 +6,12 @@
 // and a hidden key adds exactly zero, so a query's bits do not depend on the other lanes.
 #pragma once
 
-#include "tiles/rows.h"
+#include "tiles/curves.h"
+#include "tiles/lanes.h"
 
 namespace seqserve {
 namespace {
 
-constexpr int32_t kKeyBlock = 64;
 static_assert(kQueryVectors * kLanes <= kMostQueries && kLanes <= kBiasMargin);
 
 template <size_t vectors>
@@ -23,13 +23,17 @@ class TileAttention {
         width_(scoring.head_width),
         q_(reinterpret_cast<Row*>(scratch)),
         mixed_(q_ + width_),
-        scores_(mixed_ + width_) {
-    place_queries(reinterpret_cast<float*>(scores_ + kKeyBlock + kMostAtOnce));
+        scores_(mixed_ + width_),
+        lanes_(tile, width_, reinterpret_cast<float*>(scores_ + kKeyBlock + kMostAtOnce)) {
+    place_queries();
   }
 
   void run(size_t head) {
     const size_t column = head * width_;
-    read_queries(column);
+    const float scale = scoring_.scale * kLog2E;  // so that the softmax is in base 2
+    for (size_t v = 0; v < vectors; ++v) {
+      lanes_.read(column, v, [=, q = q_](size_t d, Floats x) { q[d][v] = x * scale; });
+    }
     Row high, total;
     for (size_t v = 0; v < vectors; ++v) high[v] = splat(-1e30f), total[v] = Floats{};
     bool fresh = true;
@@ -44,7 +48,10 @@ class TileAttention {
       fresh = false;
     }
     if (fresh) std::memset(mixed_, 0, width_ * sizeof(Row));
-    write_result(column, total);
+    for (size_t v = 0; v < vectors; ++v) {
+      const Floats share = 1 / max(splat(1e-30f), total[v]);  // no visible key gives zeros
+      lanes_.write(column, v, [=, mixed = mixed_](size_t d) { return mixed[d][v] * share; });
+    }
   }
 
  private:
@@ -53,13 +60,10 @@ class TileAttention {
   static constexpr size_t kKeysAtOnce = lesser(kMostAtOnce, kAccumulators / vectors);
   static constexpr size_t kFeaturesAtOnce = kKeysAtOnce == 8 ? 8 : 4;
 
-  // Finds the rows of the queries and the keys that they can see. Spare lanes repeat the last
-  // query and write to `sink`.
-  void place_queries(float* sink) {
+  // Finds the keys that the queries can see.
+  void place_queries() {
     const size_t count = tile_.queries;
-    sink_ = sink;
     int32_t lowest = tile_.positions[0], highest = lowest;
-    for (size_t i = 0; i < kQueries; ++i) in_[i] = tile_.q + lesser(i, count - 1) * tile_.stride;
     limited_ = scoring_.causal || scoring_.reach >= 0;
     start_ = tile_.key_first, end_ = tile_.key_end;
     if (!limited_ && !scoring_.bias) return;
@@ -102,48 +106,6 @@ class TileAttention {
     for (size_t i = 0; count && i < kKeysAtOnce; ++i) offsets_[count + i] = offsets_[count - 1];
     keys_ = count;
     return listed_until_ = key;
-  }
-
-  // q_[d] = feature d of every query, in units where the softmax is in base 2.
-  void read_queries(size_t column) {
-    const float scale = scoring_.scale * kLog2E;
-    const size_t width = width_, whole = width / 4 * 4;
-    for (size_t v = 0; v < vectors; ++v) {
-      const float* const* rows = in_ + v * kLanes;
-      for (size_t d = 0; d < whole; d += 4) {
-        Floats block[4];
-        SEQSERVE_UNROLL
-        for (size_t i = 0; i < 4; ++i) block[i] = load_groups(rows + i, column + d) * scale;
-        transpose_groups(block);
-        SEQSERVE_UNROLL
-        for (size_t i = 0; i < 4; ++i) q_[d + i][v] = block[i];
-      }
-      for (size_t d = whole; d < width; ++d) {
-        for (size_t i = 0; i < kLanes; ++i) q_[d][v][i] = rows[i][column + d] * scale;
-      }
-    }
-  }
-
-  void write_result(size_t column, const Row& total) {
-    const size_t width = width_, whole = width / 4 * 4;
-    for (size_t v = 0; v < vectors; ++v) {
-      float* rows[kLanes];
-      for (size_t i = 0, query = v * kLanes; i < kLanes; ++i, ++query) {
-        rows[i] = query < tile_.queries ? tile_.out + query * tile_.stride + column : sink_;
-      }
-      const Floats share = 1 / max(splat(1e-30f), total[v]);  // no visible key gives zeros
-      for (size_t d = 0; d < whole; d += 4) {
-        Floats block[4];
-        SEQSERVE_UNROLL
-        for (size_t i = 0; i < 4; ++i) block[i] = mixed_[d + i][v] * share;
-        transpose_groups(block);
-        SEQSERVE_UNROLL
-        for (size_t i = 0; i < 4; ++i) store_groups(rows + i, d, block[i]);
-      }
-      for (size_t d = whole; d < width; ++d) {
-        for (size_t i = 0; i < kLanes; ++i) rows[i][d] = mixed_[d][v][i] * share[i];
-      }
-    }
   }
 
   // scores_[key] = k[key] . q_, and `top` is their maximum.
@@ -280,8 +242,7 @@ class TileAttention {
   const AttentionTile tile_;
   const size_t width_;
   Row *const q_, *const mixed_, *const scores_;  // [head width], the same, [keys of a block]
-  float* sink_;
-  const float* in_[kQueries];
+  const QueryLanes<vectors> lanes_;
   int32_t positions_[kQueries];
   bool limited_, consecutive_ = true;
   int32_t start_, end_;  // beyond the global tokens, the keys that some query sees
@@ -292,18 +253,6 @@ class TileAttention {
   int32_t listed_[kKeyBlock];
   size_t offsets_[kKeyBlock + kMostAtOnce];  // into k and v; the last repeats to fill a tile
 };
-
-template <size_t vectors = kQueryVectors>
-void attend(const Scoring& scoring, const AttentionTile& tile, size_t first, size_t heads,
-            float* scratch) {
-  if constexpr (vectors > 1) {
-    if (tile.queries <= (vectors - 1) * kLanes) {
-      return attend<vectors - 1>(scoring, tile, first, heads, scratch);
-    }
-  }
-  TileAttention<vectors> attention(scoring, tile, scratch);
-  for (size_t head = first; head < first + heads; ++head) attention.run(head);
-}
 
 }  // namespace
 }  // namespace seqserve

@@ -32,7 +32,7 @@ SEQSERVE_INLINE Floats gated(Floats x, Floats t) {
 
 // The normal tail by Abramowitz and Stegun 7.1.26, within 1e-7.
 SEQSERVE_INLINE Floats gelu(Floats x) {
-  const Floats size = max(x, -x);
+  const Floats size = abs(x);
   const Floats t = 1 / fma(size, splat(0.3275911f * 0.707106781f), splat(1));
   const Floats series =
       polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
@@ -44,12 +44,11 @@ SEQSERVE_INLINE Floats gelu_tanh(Floats x) {
   return gated<false>(x, x * polynomial(x * x, 1.595769122f, 1.595769122f * 0.044715f));
 }
 
-// Within 1.2e-3 of GELU, a fraction of one INT8 step. The fit reaches 0 and 1 at its ends.
+// Within 2.1e-3 of GELU, a fraction of one INT8 step: ReLU, less a bump that ends at 3.3.
 SEQSERVE_INLINE Floats fast_gelu(Floats x) {
-  const Floats inside = min(max(x, splat(-3.4f)), splat(3.4f));
-  const Floats slope = polynomial(inside * inside, 0.39526343f, -0.060494931f, 0.00687171129f,
-                                  -0.000430312425f, 1.10636402e-05f);
-  return x * fma(inside, slope, splat(0.5f));
+  const Floats size = min(splat(3.3f), abs(x));
+  const Floats slope = polynomial(size, -0.52987216f, 0.53106456f, -0.17933191f, 0.02032122f);
+  return fma(size, slope, max(splat(0), x));
 }
 
 }  // namespace

@@ -2,27 +2,13 @@
 // whole depth, so each output is one chain of operations whatever the tile's shape.
 #pragma once
 
-#include "tiles/rows.h"
+#include "tiles/parts.h"
 
 namespace seqserve {
 namespace {
 
 constexpr size_t kTileColumns = kTileVectors * kLanes;
 static_assert(kColumns % kTileColumns == 0);
-
-// Makes the compiler finish a value here. Left alone, it reorders a tile's integer sums until
-// they no longer fit in registers.
-template <class Vector>
-SEQSERVE_INLINE void settle([[maybe_unused]] Vector& value) {
-#if defined(SEQSERVE_EMULATED)
-#elif defined(__x86_64__)
-  asm volatile("" : "+v"(value));
-#elif defined(__aarch64__)
-  asm volatile("" : "+w"(value));
-#endif
-}
-
-SEQSERVE_INLINE Words splat_quad(const uint8_t* from) { return load<uint32_t>(from) + Words{}; }
 
 // sums[v] += levels[0 .. quads) . weights[.][v]
 template <size_t quads>
@@ -61,134 +47,120 @@ constexpr size_t kLongBurst = 1;  // the dot product adds in 32 bits
 constexpr size_t kLongBurst = kTileBurst;
 #endif
 
+// Where one row's results go, and what is added to them. Tiles read these in place of the indices.
+struct Target {
+  float* out;
+  const float* residual;
+};
+
 // One strip of kTileColumns columns, from its first row to its last.
 struct Strip {
-  const Product& product;
-  size_t column;
+  Operand input;
+  const Target* targets;
+  size_t rows, column, last;
+  bool residual;
+  const float *scale, *total, *bias;
   const uint8_t* weights;
   size_t panel_bytes;
   // The next strip's weights are fetched into the cache while this one's rows are computed.
   uintptr_t ahead;
   size_t ahead_step;  // bytes for each line of depth; 0 once they have all been asked for
 
-  SEQSERVE_INLINE const uint8_t* vector(size_t v) const {
-    return weights + v * kLanes / kPanel * panel_bytes + v * kLanes % kPanel * kQuad;
+  // Of the weights of the strip's vector v.
+  size_t offset(size_t v) const {
+    return v * kLanes / kPanel * panel_bytes + v * kLanes % kPanel * kQuad;
   }
 };
 
 // The matrix's last columns, where a tile overhangs the output.
-__attribute__((noinline)) void write_edge(const Strip& strip, size_t row, const Floats* values) {
-  const Product& product = strip.product;
-  for (size_t v = 0, at = strip.column; at < product.last; ++v, at += kLanes) {
-    const Rest part = {at, lesser(kLanes, product.last - at)};
-    const Floats y = values[v];
-    part.write(product.out[row], product.residual.base ? y + part.read(product.residual[row]) : y);
+__attribute__((noinline)) void write_edge(const Strip& strip, Target row, const Floats* values) {
+  for (size_t v = 0, at = strip.column; at < strip.last; ++v, at += kLanes) {
+    const Rest part = {at, lesser(kLanes, strip.last - at)};
+    part.write(row.out, strip.residual ? values[v] + part.read(row.residual) : values[v]);
   }
 }
 
-template <size_t rows, class Value>
-SEQSERVE_INLINE void write_tile(const Strip& strip, size_t row, Value value) {
+template <size_t rows>
+SEQSERVE_INLINE void write_tile(const Strip& strip, size_t row,
+                                const Floats (&y)[rows][kTileVectors]) {
   const size_t column = strip.column;
-  const Rows out = strip.product.out.from(row);
-  const ConstRows residual = strip.product.residual.from(row);
-  if (column + kTileColumns > strip.product.last) {
+  const Target* targets = strip.targets + row;
+  if (__builtin_expect(column + kTileColumns > strip.last, false)) {
     Floats edge[rows][kTileVectors];
-    SEQSERVE_UNROLL
-    for (size_t r = 0; r < rows; ++r) {
-      SEQSERVE_UNROLL
-      for (size_t v = 0; v < kTileVectors; ++v) edge[r][v] = value(r, v);
-    }
-    for (size_t r = 0; r < rows; ++r) write_edge(strip, row + r, edge[r]);
-    return;
-  }
-  SEQSERVE_UNROLL
-  for (size_t r = 0; r < rows; ++r) {
-    Floats y[kTileVectors];
-    SEQSERVE_UNROLL
-    for (size_t v = 0; v < kTileVectors; ++v) y[v] = value(r, v);
-    if (residual.base) {
-      const float* from = residual[r] + column;
-      SEQSERVE_UNROLL
-      for (size_t v = 0; v < kTileVectors; ++v) y[v] += load(from + v * kLanes);
-    }
-    float* to = out[r] + column;
-    SEQSERVE_UNROLL
-    for (size_t v = 0; v < kTileVectors; ++v) store(to + v * kLanes, y[v]);
+    each_cell<rows, kTileVectors>([&](size_t r, size_t v) { edge[r][v] = y[r][v]; });
+    for (size_t r = 0; r < rows; ++r) write_edge(strip, targets[r], edge[r]);
+  } else if (strip.residual) {
+    each_cell<rows, kTileVectors>([&](size_t r, size_t v) {
+      const size_t at = column + v * kLanes;
+      store(targets[r].out + at, y[r][v] + load(targets[r].residual + at));
+    });
+  } else {
+    each_cell<rows, kTileVectors>(
+        [&](size_t r, size_t v) { store(targets[r].out + column + v * kLanes, y[r][v]); });
   }
 }
 
 template <size_t rows, size_t burst>
-SEQSERVE_INLINE void int8_tile(const Strip& strip, size_t row) {
-  const Operand input = strip.product.input;
-  const Matrix& matrix = *strip.product.matrix;
-  const uint8_t* levels = static_cast<const uint8_t*>(input.data) + row * input.stride;
+SEQSERVE_FLAT void int8_tile(const Strip& strip, size_t row) {
+  const size_t stride = strip.input.stride, ahead_step = kBurst * strip.ahead_step;
+  const uint8_t* levels = static_cast<const uint8_t*>(strip.input.data) + row * stride;
+  const uint8_t *panel = strip.weights, *const end = panel + strip.panel_bytes;
   Words sums[rows][kTileVectors] = {};
   uintptr_t ahead = strip.ahead;
-  size_t line = 0;
   do {
     prefetch(ahead), prefetch(ahead + kLine);
-    ahead += kBurst * strip.ahead_step;
+    ahead += ahead_step;
     SEQSERVE_UNROLL
     for (size_t first = 0; first < kBurst; first += burst) {
       Words weights[burst][kTileVectors];
-      SEQSERVE_UNROLL
-      for (size_t i = 0; i < burst * kTileVectors; ++i) {
-        const size_t q = i / kTileVectors, v = i % kTileVectors;
-        weights[q][v] = load<Words>(strip.vector(v) + line + (first + q) * kLine);
+      each_cell<burst, kTileVectors>([&](size_t q, size_t v) {
+        weights[q][v] = load<Words>(panel + strip.offset(v) + (first + q) * kLine);
         settle(weights[q][v]);
-      }
+      });
       SEQSERVE_UNROLL
-      for (size_t r = 0; r < rows; ++r) {
-        accumulate(sums[r], levels + r * input.stride + first * kQuad, weights);
-      }
+      for (size_t r = 0; r < rows; ++r)
+        accumulate(sums[r], levels + r * stride + first * kQuad, weights);
     }
-    levels += kBurst * kQuad, line += kBurst * kLine;
-  } while (line < strip.panel_bytes);
+    levels += kBurst * kQuad, panel += kBurst * kLine;
+  } while (panel < end);
 
-  Floats scale[kTileVectors], total[kTileVectors], bias[kTileVectors];
-  SEQSERVE_UNROLL
-  for (size_t v = 0; v < kTileVectors; ++v) {
+  const float *zero = strip.input.zero + row, *step = strip.input.step + row;
+  Floats y[rows][kTileVectors];
+  each_cell<rows, kTileVectors>([&](size_t r, size_t v) {
     const size_t at = strip.column + v * kLanes;
-    scale[v] = load(matrix.scale + at), total[v] = load(matrix.total + at);
-    bias[v] = load(matrix.bias + at);
-  }
-  write_tile<rows>(strip, row, [&](size_t r, size_t v) __attribute__((always_inline)) {
-    const Floats centred = fma(splat(input.zero[row + r]), -total[v], to_floats(Ints(sums[r][v])));
-    return fma(centred * input.step[row + r], scale[v], bias[v]);
+    settle(sums[r][v]);
+    const Floats centred =
+        fma(splat(zero[r]), -load(strip.total + at), to_floats(Ints(sums[r][v])));
+    y[r][v] = fma(centred * step[r], load(strip.scale + at), load(strip.bias + at));
   });
+  write_tile(strip, row, y);
 }
 
 template <size_t rows>
-SEQSERVE_INLINE void fp32_tile(const Strip& strip, size_t row) {
-  const size_t stride = strip.product.input.stride / sizeof(float);
-  const float* x = static_cast<const float*>(strip.product.input.data) + row * stride;
-  const float* bias = strip.product.matrix->bias + strip.column;
+SEQSERVE_FLAT void fp32_tile(const Strip& strip, size_t row) {
+  const size_t stride = strip.input.stride / sizeof(float);
+  const float* x = static_cast<const float*>(strip.input.data) + row * stride;
+  const uint8_t *panel = strip.weights, *const end = panel + strip.panel_bytes;
   Floats sums[rows][kTileVectors] = {};
   uintptr_t ahead = strip.ahead;
-  size_t line = 0;
   do {
     prefetch(ahead);
     ahead += strip.ahead_step;
-    Floats weights[kTileVectors];
-    SEQSERVE_UNROLL
-    for (size_t v = 0; v < kTileVectors; ++v) weights[v] = load(strip.vector(v) + line);
-    SEQSERVE_UNROLL
-    for (size_t i = 0; i < rows * kTileVectors; ++i) {
-      const size_t r = i / kTileVectors, v = i % kTileVectors;
-      sums[r][v] = fma(splat(x[r * stride]), weights[v], sums[r][v]);
-    }
-    ++x, line += kLine;
-  } while (line < strip.panel_bytes);
-  write_tile<rows>(strip, row, [&](size_t r, size_t v) __attribute__((always_inline)) {
-    return sums[r][v] + load(bias + v * kLanes);
-  });
+    each_cell<rows, kTileVectors>([&](size_t r, size_t v) {
+      sums[r][v] = fma(splat(x[r * stride]), load(panel + strip.offset(v)), sums[r][v]);
+    });
+    ++x, panel += kLine;
+  } while (panel < end);
+  each_cell<rows, kTileVectors>(
+      [&](size_t r, size_t v) { sums[r][v] += load(strip.bias + strip.column + v * kLanes); });
+  write_tile(strip, row, sums);
 }
 
 // Runs tiles of `rows` rows from `row` on, then smaller ones. Burst 0 is fp32.
 template <size_t rows, size_t burst>
-__attribute__((noinline)) void run_strip(Strip& strip, size_t row) {
+void run_strip(Strip& strip, size_t row) {
   const uintptr_t enough = uintptr_t(strip.weights) + 2 * kColumns / kPanel * strip.panel_bytes;
-  for (; row + rows <= strip.product.rows; row += rows) {
+  for (; row + rows <= strip.rows; row += rows) {
     if constexpr (burst == 0) {
       fp32_tile<rows>(strip, row);
     } else {
@@ -198,7 +170,7 @@ __attribute__((noinline)) void run_strip(Strip& strip, size_t row) {
     if (strip.ahead >= enough) strip.ahead_step = 0;
   }
   if constexpr (rows > 1) {
-    if (row < strip.product.rows) run_strip<(rows > 4 ? 4 : rows / 2), burst>(strip, row);
+    if (row < strip.rows) run_strip<(rows > 4 ? 4 : rows / 2), burst>(strip, row);
   }
 }
 
@@ -208,11 +180,33 @@ void multiply(const Product& product) {
   const auto run = matrix.burst == 0   ? run_strip<kFloatRows, 0>
                    : matrix.burst == 1 ? run_strip<kTileRows, 1>
                                        : run_strip<kTileRows, kLongBurst>;
+  Target targets[kMostRows];
+  each_row(product.out, product.rows, [&](size_t r, float* row) { targets[r].out = row; });
+  if (product.residual.base) {
+    each_row(product.residual, product.rows,
+             [&](size_t r, const float* row) { targets[r].residual = row; });
+  }
+
   const size_t panel_bytes = matrix.depth * kLine;
-  for (size_t column = product.first; column < product.last; column += kTileColumns) {
-    const auto* panel = static_cast<const uint8_t*>(matrix.weights) + column / kPanel * panel_bytes;
-    const uintptr_t next = uintptr_t(panel) + greater(kTileColumns, kPanel) / kPanel * panel_bytes;
-    Strip strip = {product, column, panel + column % kPanel * kQuad, panel_bytes, next, kLine / 2};
+  Strip strip = {product.input,
+                 targets,
+                 product.rows,
+                 product.first,
+                 product.last,
+                 product.residual.base != nullptr,
+                 matrix.scale,
+                 matrix.total,
+                 matrix.bias,
+                 nullptr,
+                 panel_bytes,
+                 0,
+                 0};
+  for (; strip.column < product.last; strip.column += kTileColumns) {
+    const auto* panel =
+        static_cast<const uint8_t*>(matrix.weights) + strip.column / kPanel * panel_bytes;
+    strip.weights = panel + strip.column % kPanel * kQuad;
+    strip.ahead = uintptr_t(panel) + greater(kTileColumns, kPanel) / kPanel * panel_bytes;
+    strip.ahead_step = kLine / 2;
     run(strip, 0);
   }
 }
@@ -236,7 +230,8 @@ double peak(bool quantized, size_t rounds) {
   }
   Floats sums[kChains * kTileVectors] = {}, factor = {};
   for (size_t round = 0; round < rounds; ++round) {
-    _Pragma("GCC unroll 32") for (Floats& sum : sums) {
+    SEQSERVE_UNROLL
+    for (Floats& sum : sums) {
       settle(factor);
       sum = fma(factor, factor, sum);
       settle(sum);

@@ -3,7 +3,8 @@
 
 #include "tiles/attention.h"
 #include "tiles/gemm.h"
-#include "tiles/rows.h"
+#include "tiles/rounded_attention.h"
+#include "tiles/rounding.h"
 
 #define SEQSERVE_QUOTED(name) #name
 #define SEQSERVE_NAME(name) SEQSERVE_QUOTED(name)
@@ -14,13 +15,19 @@ extern const Primitives SEQSERVE_ISA = {
     SEQSERVE_NAME(SEQSERVE_ISA),
     kQueryVectors * kLanes,
     lesser<size_t>(16, kQueryVectors* kLanes),
+    kRoundedVectors * kLanes,
     normalize,
     activate,
     quantize,
+    quantize_activated,
+    quantize_normalized,
     multiply,
     rotate,
-    attend<>,
+    attend<TileAttention, kQueryVectors>,
+    round_keys,
+    attend<RoundedAttention, kRoundedVectors>,
     pool,
+    count_firing,
     peak,
 };
 

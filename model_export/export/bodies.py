@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from .builder import OPSET, Builder, Value
-from .stock import real_tokens, stock_pool
+from .stock import real_tokens, stock_pool, stock_rates
 from .weights import COLUMNS, Matrix
 
 DOMAIN = "seqserve"
@@ -39,20 +39,13 @@ class Body(Builder):
     # The operators.
 
     def linear(self) -> Value:
-        x = self.without_padding("x")
-        taps, dilation = self.attributes["taps"], self.attributes["dilation"]
-        if taps > 1:
-            reach = taps // 2 * dilation
-            padded, steps = self.op("Pad", x, [0, reach, 0, 0, reach, 0]), self.size(x, 1)
-            shifted = [
-                self.op("Slice", padded, [start], self.op("Add", steps, [start]), [1])
-                for start in range(0, taps * dilation, dilation)
-            ]
-            x = self.op("Concat", *shifted, axis=2)
-        y = self.activate(self.project("layer", x))
+        y = self.activate(self.convolve())
         if "positions" in self.given:
             y = self.op("Add", y, self.op("Slice", "positions", [0], self.size(y, 1), [0]))
         return y
+
+    def rates(self) -> Value:
+        return stock_rates(self, self.convolve(), "thresholds", "lengths")
 
     def norm(self) -> Value:
         return self.normalize(self.without_padding("x"))
@@ -108,6 +101,19 @@ class Body(Builder):
         if "lengths" not in self.given:
             return x
         return self.op("Where", self.op("Unsqueeze", real_tokens(self, x, "lengths"), [2]), x, 0.0)
+
+    def convolve(self) -> Value:
+        x = self.without_padding("x")
+        taps, dilation = self.attributes["taps"], self.attributes["dilation"]
+        if taps > 1:
+            reach = taps // 2 * dilation
+            padded, steps = self.op("Pad", x, [0, reach, 0, 0, reach, 0]), self.size(x, 1)
+            shifted = [
+                self.op("Slice", padded, [start], self.op("Add", steps, [start]), [1])
+                for start in range(0, taps * dilation, dilation)
+            ]
+            x = self.op("Concat", *shifted, axis=2)
+        return self.project("layer", x)
 
     def normalize(self, x: Value) -> Value:
         gain, shift = (self.op("Gather", "norm", row) for row in (0, 1))

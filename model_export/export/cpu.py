@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .attributes import entry_layers, head_attributes, layer_attributes, norm_attributes, norm_terms
 from .bodies import DOMAIN, Body
 from .builder import as_array
 from .graph import Graph, Value
@@ -25,12 +27,16 @@ if TYPE_CHECKING:
 __all__ = ["CpuGraph", "LinearPlan"]
 
 NARROWEST_INT8 = 16  # a layer with fewer inputs is no faster in INT8
+# Wider models grow outlier channels, which need the norm's gain and attention in fp32.
+WIDEST_SIMPLIFIED = 192
+GAIN_SPREAD = 4  # a norm whose gains differ more is there to tame some channel
 
-# An operator's body, and its inputs in the order that kernels/operators.cpp reads them.
+# An operator's body, and its inputs in the order that kernels/ort/operators.cpp reads them.
 # A name in brackets is a matrix, which takes three inputs: weights, terms and smoothing.
 PROJECTIONS = "[query] [key] [value] [out]"
 OPERATORS: dict[str, tuple[Callable[[Body], Value], str]] = {
     "LinearV1": (Body.linear, "x lengths [layer] positions"),
+    "RatesV1": (Body.rates, "x lengths [layer] thresholds"),
     "NormV1": (Body.norm, "x lengths norm"),
     "PoolV1": (Body.pool, "x lengths"),
     "FeedForwardBlockV1": (Body.feed_forward, "x lengths norm [up] [down]"),
@@ -60,9 +66,9 @@ class CpuGraph(Graph):
     ) -> None:
         super().__init__()
         self.precision, self.plan = precision, plan or {}
-        self._matrices: dict[tuple[nn.Module, bool], StoredMatrix] = {}
+        self._matrices: dict[tuple[nn.Module, bool, Norm | None], StoredMatrix] = {}
         self._overloads: dict[bytes, str] = {}
-        self._linears: dict[Value, dict[str, Any]] = {}  # by output, those with no activation
+        self._linears: dict[Value, Callable[..., Value]] = {}  # by output, those with no activation
 
     def embedding(self, table: Tensor, ids: Value) -> Value:
         if self.precision == "fp32":
@@ -75,7 +81,7 @@ class CpuGraph(Graph):
         if x not in self._linears:
             return super().add_positions(table, x)
         # The layer adds them as it writes. If nothing else reads x, `save` drops its node.
-        return self._linear(**self._linears[x], positions=self.constant(table))
+        return self._linears[x](positions=self.constant(table))
 
     def linear(
         self,
@@ -86,10 +92,10 @@ class CpuGraph(Graph):
         activation: Activation | None = None,
         exact: bool = False,
     ) -> Value:
-        arguments = {"x": x, "lengths": lengths, "layer": self._matrix(layer, exact)}
-        y = self._linear(activation=activation, taps=1, dilation=1, **arguments)
+        arguments = {"x": x, "lengths": lengths}
+        y = self._linear(layer, exact, activation, **arguments)
         if activation is None:
-            self._linears[y] = arguments | {"activation": None, "taps": 1, "dilation": 1}
+            self._linears[y] = partial(self._linear, layer, exact, None, **arguments)
         return y
 
     def convolution(
@@ -101,14 +107,15 @@ class CpuGraph(Graph):
         activation: Activation | None = None,
         exact: bool = False,
     ) -> Value:
-        (taps,), (dilation,) = layer.kernel_size, layer.dilation
-        if taps % 2 == 0 or layer.stride != (1,) or layer.groups != 1:
-            raise ValueError(f"{layer} needs an odd kernel size, stride 1 and one group")
-        matrix = self._matrix(layer, exact)
-        return self._linear(matrix, activation, taps, dilation, x=x, lengths=lengths)
+        return self._linear(layer, exact, activation, x=x, lengths=lengths)
+
+    def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
+        inputs = {"x": x, "lengths": lengths, "thresholds": self.constant(thresholds)}
+        matrix = self._matrix(layer, exact=True)
+        return self._fused("RatesV1", {"layer": matrix, **inputs}, **layer_attributes(layer))
 
     def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
-        inputs = {"x": x, "lengths": lengths, "norm": self._norm_terms(layer)}
+        inputs = {"x": x, "lengths": lengths, "norm": self.constant(norm_terms(layer))}
         return self._fused("NormV1", inputs, **norm_attributes(layer))
 
     def pool(self, x: Value, lengths: Value, mode: Pooling) -> Value:
@@ -138,11 +145,14 @@ class CpuGraph(Graph):
     ) -> Value:
         inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
         table = None if bias is None else self.constant(bias.by_distance())
+        dense = not (block.causal or block.window or bias or memory or queries)
+        rounded = dense and self._simplified(block) and block.config.head_size <= WIDEST_SIMPLIFIED
         return self._block(
             "AttentionBlockV1",
             block,
             inputs | {"bias": table, "memory": memory, "queries": queries},
             **head_attributes(block),
+            rounded=int(rounded),
             causal=int(block.causal),
             window=block.window,
             global_tokens=block.config.global_tokens,
@@ -160,57 +170,62 @@ class CpuGraph(Graph):
         inputs = {"q": q, "k": k, "v": v, "lengths": layout.lengths, "key_mask": layout.key_mask}
         return self._fused("AttentionV1", inputs, heads=heads, scale=float(scale))
 
-    def _matrix(self, layer: nn.Linear | nn.Conv1d, exact: bool = False) -> StoredMatrix:
-        """Packs a layer once, however many nodes use it."""
-        if (layer, exact) not in self._matrices:
+    def _matrix(
+        self, layer: nn.Linear | nn.Conv1d, exact: bool = False, norm: Norm | None = None
+    ) -> StoredMatrix:
+        """Packs a layer once, however many nodes use it, with the terms of `norm` in it."""
+        if (key := (layer, exact, norm)) not in self._matrices:
             weight = layer.weight.transpose(1, -1).flatten(1)  # a convolution: [out, taps * in]
+            bias: Tensor | None = layer.bias
+            if norm:
+                gain, shift = norm_terms(norm)
+                weight, bias = weight * gain, nn.functional.linear(shift, weight, bias)
             plan = self.plan.get(layer, LinearPlan())
             if exact or self.precision == "fp32" or weight.shape[1] < NARROWEST_INT8:
                 plan = replace(plan, exact=True)
-            matrix = pack(weight, layer.bias, plan)
+            matrix = pack(weight, bias, plan)
             smoothing = None if matrix.smoothing is None else self.constant(matrix.smoothing)
             values = self.constant(matrix.weights), self.constant(matrix.terms), smoothing
-            self._matrices[layer, exact] = StoredMatrix(matrix, values)
-        return self._matrices[layer, exact]
-
-    def _norm_terms(self, layer: Norm) -> Value:
-        """float32 [2, width]: the gain and the shift."""
-        shift = getattr(layer, "bias", None)
-        shift = torch.zeros_like(layer.weight) if shift is None else shift
-        return self.constant(torch.stack([layer.weight, shift]))
+            self._matrices[key] = StoredMatrix(matrix, values)
+        return self._matrices[key]
 
     def _linear(
         self,
-        layer: StoredMatrix,
+        layer: nn.Linear | nn.Conv1d,
+        exact: bool,
         activation: Activation | None,
-        taps: int,
-        dilation: int,
         **inputs: Value | None,
     ) -> Value:
-        return self._fused(
-            "LinearV1",
-            {"layer": layer, **inputs},
-            input_width=layer.matrix.inputs // taps,
-            output_width=layer.matrix.outputs,
-            taps=taps,
-            dilation=dilation,
-            activation=activation or "none",
-        )
+        arguments = {"layer": self._matrix(layer, exact), **inputs}
+        attributes = layer_attributes(layer)
+        return self._fused("LinearV1", arguments, activation=activation or "none", **attributes)
+
+    def _simplified(self, block: Block) -> bool:
+        """Whether a block takes INT8's shortcuts: a bare norm, and attention in bytes."""
+        narrow = NARROWEST_INT8 <= block.config.width <= WIDEST_SIMPLIFIED
+        planned = any(self.plan.get(layer) for layer in entry_layers(block, memory=False))
+        return self.precision == "int8" and narrow and not planned
 
     def _block(
         self, name: str, block: Block, inputs: Mapping[str, Argument], **attributes: Any
     ) -> Value:
+        post_norm, terms = block.config.norm_position == "post", norm_terms(block.norm)
+        gains, folded = terms[0].abs(), []
+        if not post_norm and self._simplified(block) and gains.max() <= GAIN_SPREAD * gains.min():
+            # The layers take over the gain and the shift, and the kernel rounds as it normalizes.
+            folded = entry_layers(block, memory=bool(inputs.get("memory")))
+            terms = torch.stack([torch.ones_like(gains), torch.zeros_like(gains)])
         layers = {
-            key: self._matrix(layer)
+            key: self._matrix(layer, norm=block.norm if layer in folded else None)
             for key, layer in block.named_children()
             if isinstance(layer, nn.Linear)
         }
         return self._fused(
             name,
-            {**inputs, **layers, "norm": self._norm_terms(block.norm)},
+            {**inputs, **layers, "norm": self.constant(terms)},
             **attributes,
             **norm_attributes(block.norm),
-            post_norm=int(block.config.norm_position == "post"),
+            post_norm=int(post_norm),
         )
 
     def _fused(self, name: str, inputs: Mapping[str, Argument], **attributes: Any) -> Value:
@@ -236,13 +251,3 @@ class CpuGraph(Graph):
         y = self.op(name, *values.values(), domain=DOMAIN, **attributes)
         self.nodes[-1].overload = self._overloads[text]
         return y
-
-
-def norm_attributes(layer: Norm) -> dict[str, Any]:
-    epsilon = torch.finfo(torch.float32).eps if layer.eps is None else layer.eps
-    return {"rms": int(isinstance(layer, nn.RMSNorm)), "epsilon": float(epsilon)}
-
-
-def head_attributes(block: Attention) -> dict[str, Any]:
-    config = block.config
-    return {"heads": config.heads, "head_width": config.head_size, "scale": float(block.scale)}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from seqserve.arrays import Array
 
 from .builder import IR_VERSION, OPSET, Builder, Value, element_type
-from .stock import stock_pool
+from .stock import stock_pool, stock_rates
 
 if TYPE_CHECKING:
     from ..models.blocks import Attention, ChannelAttention, FeedForward, Norm
@@ -116,6 +116,14 @@ class Graph(Builder, ABC):
         row and gives [batch, 2 * width].
         """
         return stock_pool(self, x, lengths, "mean_max", size)
+
+    def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
+        """The mean over real steps of clamp(convolution - threshold, 0, 1), never rounded to INT8.
+
+        `thresholds` is [levels, filters]; the result is [batch, levels * filters].
+        """
+        response = self.convolution(layer, x, lengths, exact=True)
+        return stock_rates(self, response, thresholds, lengths)
 
     @abstractmethod
     def embedding(self, table: Tensor, ids: Value) -> Value:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .builder import Builder, Value
+from .builder import Builder, Operand, Value
 
 
 def real_tokens(nodes: Builder, x: Value, lengths: Value) -> Value:
@@ -38,3 +38,10 @@ def stock_pool(nodes: Builder, x: Value, lengths: Value, mode: str, span: int) -
     ]
     pooled = nodes.op("Concat", *parts, axis=-1)
     return nodes.op("Where", nodes.op("Greater", counts, 0.0), pooled, 0.0)
+
+
+def stock_rates(nodes: Builder, response: Value, thresholds: Operand, lengths: Value) -> Value:
+    """[batch, steps, filters] and [levels, filters] -> [batch, levels * filters]."""
+    excess = nodes.op("Sub", nodes.op("Unsqueeze", response, [2]), thresholds)
+    fired = nodes.op("Reshape", nodes.op("Clip", excess, 0.0, 1.0), [0, 0, -1])
+    return stock_pool(nodes, fired, lengths, "mean", 0)

@@ -47,9 +47,7 @@ class Filters(nn.Module):
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
         if self.selection is not None:
             x = graph.op("Gather", x, self.selection, axis=2)
-        response = graph.op("Unsqueeze", graph.convolution(self.layer, x, lengths, exact=True), [2])
-        fired = graph.op("Clip", graph.op("Sub", response, self.thresholds), 0.0, 1.0)
-        return graph.pool(graph.op("Reshape", fired, [0, 0, -1]), lengths, "mean")
+        return graph.firing_rates(self.layer, x, lengths, self.thresholds)
 
 
 class FilterBank(nn.Module):

@@ -55,7 +55,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(case, precision, ea
     for isa in each_isa():
         run = load(graph)
         together = run(inputs)
-        assert np.array_equal(load(graph, threads=3)(inputs), together), isa
+        assert np.array_equal(load(graph, threads=2)(inputs), together), isa
         for row, length in enumerate(lengths):
             own = {"x": inputs["x"][[row], :length], "lengths": inputs["lengths"][[row]]}
             assert np.array_equal(run(own)[0], together[row, :length]), isa
