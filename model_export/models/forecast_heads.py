@@ -11,36 +11,44 @@ from ..export.graph import Graph, Value
 from .blocks import FeedForward
 from .config import EncoderConfig
 
-WEIGHT_GAIN = 10.0  # so that the few fixed weights learn faster than the many that overfit
-
 
 class Readout(nn.Module):
     """One token for each future patch -> the median and the log distances of its steps.
 
-    The median is a learned offset plus a weighted sum of the step's future features. The weights
-    have a part that is fixed for each patch, and a part that the token chooses.
+    The median is a linear model of the step's future features, with `fixed` weights, plus a
+    correction: the token chooses a change to those weights, and an offset.
     """
 
-    def __init__(self, config: EncoderConfig, patches: int, patch: int, features: int) -> None:
+    fixed: Tensor
+
+    def __init__(
+        self, config: EncoderConfig, patches: int, patch: int, features: int, dropout: float
+    ) -> None:
         super().__init__()
         self.patches, self.patch, self.features = patches, patch, features
         self.feed_forward = FeedForward(config)
+        self.dropout = nn.Dropout(dropout)
         self.steps = nn.Linear(config.width, 3 * patch)
         self.choice = nn.Linear(config.width, features, bias=False)
-        self.shared = nn.Parameter(torch.zeros(features))
-        self.fixed = nn.Parameter(torch.zeros(patches, patch, features))
+        self.register_buffer("fixed", torch.zeros(patches, patch, features))
         for each in (self.steps.weight, self.steps.bias, self.choice.weight):
-            nn.init.zeros_(each)  # training starts from seasonal naive
+            nn.init.zeros_(each)  # training starts from the linear model
         with torch.no_grad():
-            self.steps.bias.view(patch, 3)[:, 1:] = 0.5
+            self.steps.bias.view(patch, 3)[:, 1:] = 0.3
 
-    def fixed_weights(self, places: slice) -> Tensor:
-        return WEIGHT_GAIN * self.shared + self.fixed[places]
+    def linear(self, future: Tensor) -> Tensor:
+        """[batch, horizon, features] -> the median without the correction."""
+        return (self.fixed.flatten(0, 1)[: future.shape[1]] * future).sum(2)
+
+    @torch.no_grad()
+    def scale_correction(self, share: float) -> None:
+        for each in (self.steps.weight[::3], self.steps.bias[::3], self.choice.weight):
+            each *= share
 
     def forward(self, tokens: Tensor, future: Tensor) -> Tensor:
         """[batch, n, width] and [batch, n, patch, features] -> [batch, n, patch, 3]."""
-        tokens = self.feed_forward(tokens)
-        weights = self.choice(tokens)[:, :, None] + self.fixed_weights(slice(tokens.shape[1]))
+        tokens = self.dropout(self.feed_forward(tokens))
+        weights = self.choice(tokens)[:, :, None] + self.fixed[: tokens.shape[1]]
         guided = nn.functional.pad((weights * future).sum(3, keepdim=True), (0, 2))
         return cast(Tensor, self.steps(tokens).unflatten(2, (self.patch, 3)) + guided)
 
@@ -49,7 +57,7 @@ class Readout(nn.Module):
         steps = len(range(self.patches)[places]) * self.patch
         tokens = graph.feed_forward(self.feed_forward, tokens, None)
         chosen = graph.op("Unsqueeze", graph.linear(self.choice, tokens, exact=True), [2])
-        terms = graph.op("Mul", graph.op("Add", chosen, self.fixed_weights(places)), future)
+        terms = graph.op("Mul", graph.op("Add", chosen, self.fixed[places]), future)
         # Summed by our kernel: ReduceSum rounds differently from one batch size to another.
         total = nn.Linear(self.features, 3, bias=False)
         total.weight = nn.Parameter(torch.eye(3, 1).repeat(1, self.features))
@@ -62,7 +70,6 @@ class Head(nn.Module, ABC):
     def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
         super().__init__()
         self.width, self.tokens, self.readout = config.width, tokens, readout
-        self.dropout = nn.Dropout(config.dropout)
 
     @abstractmethod
     def forward(
@@ -88,7 +95,7 @@ class LinearHead(Head):
     def forward(
         self, memory: Tensor, known: Tensor, future: Tensor, teacher: Tensor | None
     ) -> Tensor:
-        tokens = self.project(self.dropout(memory[:, -self.tokens :].flatten(1)))
+        tokens = self.project(self.readout.dropout(memory[:, -self.tokens :].flatten(1)))
         return cast(Tensor, self.readout(tokens.view_as(known) + known, future))
 
     def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:

@@ -4,7 +4,7 @@ from typing import Literal, cast
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -34,6 +34,7 @@ class ForecasterConfig(Record):
     channels: PositiveInt = 1  # with several, each has a learned vector
     covariate_features: NonNegativeInt = 0
     future_features: PositiveInt
+    dropout: float = Field(0.0, ge=0, lt=1)  # of whole patches, and in the head
 
     @property
     def tokens(self) -> int:
@@ -67,7 +68,9 @@ class Forecaster(Network):
         self.future = nn.Linear(config.future_features, STEP_WIDTH)
         self.future_stem = nn.Linear(config.patch * STEP_WIDTH, width)
         blocks = config.encoder.model_copy(update={"norm_position": "pre"})
-        readout = Readout(blocks, config.patches, config.patch, config.future_features)
+        readout = Readout(
+            blocks, config.patches, config.patch, config.future_features, config.dropout
+        )
         self.head = HEADS[config.head](blocks, config.tokens, readout)
         for quiet in filter(None, (self.covariates, self.channels)):  # until they prove useful
             nn.init.zeros_(quiet.weight)
@@ -78,6 +81,7 @@ class Forecaster(Network):
             x = torch.cat([x, self.covariates(inputs["covariates"])], 2)
         x = functional.pad(x, (0, 0, -config.context % config.patch, 0))
         x = self.stem(x.reshape(len(x), config.tokens, -1))
+        x = functional.dropout1d(x, config.dropout * 2 / 3, self.training)
         if self.channels:
             x = x + self.channels(inputs["channels"])
         memory = self.encoder(x, Layout(groups=inputs.get("groups")))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,16 +23,23 @@ from seqserve.readers.options import Reading
 
 from ..export.bundle import export_bundle, load_network
 from ..models.forecaster import Forecaster
-from ..models.network import Network
-from .checks import check_learning, print_findings
+from .checks import Finding, check_learning, print_findings
 from .forecast_calibration import calibrate
 from .forecast_checks import check_data
+from .forecast_linear import fit_fixed_weights
 from .forecast_objective import FileObjective
-from .forecast_recipe import TRAINING, ModelSettings, describe_data, example_item, network_config
+from .forecast_recipe import (
+    ModelSettings,
+    describe_data,
+    example_item,
+    network_config,
+    training_config,
+)
 from .forecast_windows import validation_backtest
 from .loop import fit
 from .settings import Settings, override, read_settings
 
+SHARES = tuple(tenths / 10 for tenths in range(1, 11))
 CONTINUED_RATE = 0.25  # of the usual learning rate
 
 
@@ -81,60 +88,110 @@ def train_or_check(
     base: str | None,
     check: bool = False,
 ) -> Bundle | None:
-    horizon = check_horizon(reading.horizon)
     start = open_bundle(Path(base)) if base and holds_bundle(Path(base)) else None
     if base and (start is None or start.manifest.kind == "chronos"):
         from .fine_tune_forecaster import fine_tune_forecaster
 
         dataset = read_training_data(file, reading)
-        sizes: dict[str, Any] = {"horizon": horizon, "context": context, "split": reading.split}
         return fine_tune_forecaster(
             base,
             dataset,
             out,
-            **sizes,
+            reading=reading,
+            context=context,
             settings=settings,
             training_overrides=overrides,
             check=check,
         )
 
-    earlier = start and continued_task(start, horizon, context, settings)
-    model = override(ModelSettings(), settings["model"])
-    defaults = {"learning_rate": CONTINUED_RATE * TRAINING.learning_rate} if start else {}
-    training = override(override(TRAINING, defaults | settings["training"]), overrides)
-    dataset = read_training_data(file, reading, earlier, covariates=model.covariates)
-    histories = dataset.histories
-    cuts = [training_cut(each, reading.split, horizon) for each in histories]
-    parts = [each.window(0, cut.train, 0) for each, cut in zip(histories, cuts, strict=True)]
-    contract = describe_data(
-        parts, dataset.columns, model, horizon=horizon, context=context, season=reading.season
-    )
-    torch.manual_seed(training.seed)
-    network: Network
-    if start and earlier:
-        network, contract = load_network(start), continued_contract(earlier.contract, contract)
-    else:
-        values = count_values(parts)
-        network = Forecaster(network_config(contract, values, model, settings))
-    objective = FileObjective(contract, histories, cuts, training.batch_size)
-    progress.print(describe_run(contract, cuts))
+    run = ForecastRun(file, reading, settings, overrides, context, start)
     if check:
-        findings = check_data(dataset, cuts)
-        print_findings([*findings, *check_learning(network, objective, training)])
+        print_findings(run.check())
         return None
+    return run.train(out)
 
-    history = fit(network, objective, training, checkpoint=out)
-    held = [
-        each.window(cut.train, cut.validation, 0) for each, cut in zip(histories, cuts, strict=True)
-    ]
-    seen = Seen(fingerprint=fingerprint(parts[0]), steps=cuts[0].validation, split=reading.split)
-    found = {"calibration": calibrate(network, objective, count_values(held)), "seen": seen}
-    task = TrainedTask(override(contract, found | {"example": example_item(contract)}))
-    holdout = validation_backtest(histories, cuts, contract.context, horizon, objective.season)
-    holdout = holdout and replace(holdout, scaled=reading.scaled)
-    record = history.describe(training) | {"file": file.name, "series": len(histories)}
-    source = start and {"name": start.name, "revision": start.version}
-    return export_bundle(network, task, out, holdout=holdout, training=record, source=source)
+
+class ForecastRun:
+    """The data, the network and the settings of one training run."""
+
+    def __init__(
+        self,
+        file: Path,
+        reading: Reading,
+        settings: Settings,
+        overrides: Mapping[str, Any],
+        context: int | None,
+        start: Bundle | None,
+    ) -> None:
+        self.file, self.reading, self.start = file, reading, start
+        horizon = check_horizon(reading.horizon)
+        earlier = start and continued_task(start, horizon, context, settings)
+        model = override(ModelSettings(), settings["model"])
+        self.dataset = read_training_data(file, reading, earlier, covariates=model.covariates)
+        self.cuts = [training_cut(each, reading.split, horizon) for each in self.dataset.histories]
+        pairs = zip(self.dataset.histories, self.cuts, strict=True)
+        parts = [each.window(0, cut.train, 0) for each, cut in pairs]
+        values = count_values(parts)
+        config = training_config(values)
+        defaults = {"learning_rate": CONTINUED_RATE * config.learning_rate} if start else {}
+        self.config = override(override(config, defaults | settings["training"]), overrides)
+        self.contract = describe_data(
+            parts,
+            self.dataset.columns,
+            model,
+            horizon=horizon,
+            context=context,
+            season=reading.season,
+        )
+        torch.manual_seed(self.config.seed)
+        if start and earlier:
+            self.contract = continued_contract(earlier.contract, self.contract)
+            self.network = cast(Forecaster, load_network(start))
+        else:
+            self.network = Forecaster(network_config(self.contract, values, model, settings))
+        self.objective = FileObjective(
+            self.contract, self.dataset.histories, self.cuts, self.config.batch_size
+        )
+        progress.print(describe_run(self.contract, self.cuts))
+
+    def check(self) -> list[Finding]:
+        findings = check_data(self.dataset, self.cuts)
+        return findings + check_learning(self.network, self.objective, self.config)
+
+    def train(self, out: Path) -> Bundle:
+        network, objective, start = self.network, self.objective, self.start
+        if not start:
+            fit_fixed_weights(network, objective, self.config.seed)
+            objective.shares = SHARES
+        history = fit(network, objective, self.config, checkpoint=out)
+        share = history.epochs[history.best_epoch - 1].get("correction", 1.0)
+        network.head.readout.scale_correction(share)
+        if share < 1:
+            progress.print(f"Validation keeps {share:.0%} of the network's correction.")
+        histories, contract = self.dataset.histories, self.contract
+        sizes = contract.context, contract.horizon, objective.season
+        holdout = validation_backtest(histories, self.cuts, *sizes)
+        return export_bundle(
+            network,
+            self.calibrated_task(),
+            out,
+            holdout=holdout and replace(holdout, scaled=self.reading.scaled),
+            training=history.describe(self.config)
+            | {"file": self.file.name, "series": len(histories)},
+            source=start and {"name": start.name, "revision": start.version},
+        )
+
+    def calibrated_task(self) -> TrainedTask:
+        histories, cuts = self.dataset.histories, self.cuts
+        pairs = zip(histories, cuts, strict=True)
+        held = count_values([each.window(cut.train, cut.validation, 0) for each, cut in pairs])
+        start = fingerprint(histories[0])
+        found = {
+            "calibration": calibrate(self.network, self.objective, held),
+            "seen": Seen(fingerprint=start, steps=cuts[0].validation, split=self.reading.split),
+            "example": example_item(self.contract),
+        }
+        return TrainedTask(override(self.contract, found))
 
 
 def read_training_data(
@@ -185,7 +242,7 @@ def continued_task(
 
 def continued_contract(old: ForecasterContract, new: ForecasterContract) -> ForecasterContract:
     """The weights keep their meaning, so the inputs stay. What only describes the data is new."""
-    changes = {"season": old.season or new.season, "frequency": new.frequency}
+    changes: dict[str, object] = {"season": old.season or new.season, "frequency": new.frequency}
     if old.columns:
-        changes |= {"columns": new.columns, "mean": new.mean, "std": new.std}  # type: ignore[dict-item]
+        changes |= {"columns": new.columns, "mean": new.mean, "std": new.std}
     return override(old, changes)

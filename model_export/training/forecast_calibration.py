@@ -18,9 +18,7 @@ def calibrate(network: Network, objective: ForecastObjective, values: int) -> Ca
     if not objective.validation:
         return Calibration()
     median, below, above = split_output(torch.cat(objective.forecasts(network)))
-    target, weight = (
-        torch.cat([batch[name] for batch in objective.validation]) for name in ("target", "weight")
-    )
+    target, weight = objective.held_out().values()
     error = target - median
     scores = torch.where(weight > 0, error / torch.where(error < 0, below, above), torch.nan)
     return fit_calibration(scores.double().numpy(), values / (values + PRIOR_VALUES))

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from seqserve.forecasting.history import History
 from seqserve.forecasting.split import Cut
 from seqserve.forecasting.trained import LOG_DISTANCE
 
+from ..models.forecaster import Forecaster
 from ..models.network import Network
 from .forecast_windows import Part, Windows, join
 from .loop import Batch, Objective, to_device
@@ -59,6 +61,8 @@ def losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 
 class ForecastObjective(Objective):
     validation: list[Batch]
+    values: int  # distinct ones in the training part
+    shares: Sequence[float] = (1.0,)  # of the network's correction, for validation to choose from
 
     @abstractmethod
     def draw(self, rng: np.random.Generator) -> Tensors:
@@ -81,12 +85,25 @@ class ForecastObjective(Objective):
         return [network(to_device(each, network))["forecast"].cpu() for each in self.validation]
 
     def validate(self, network: Network) -> dict[str, float] | None:
+        """Scores the best share of the correction. On a small file, a part of it does best."""
+        assert isinstance(network, Forecaster)
         if not self.validation:
             return None
-        pairs = zip(self.forecasts(network), self.validation, strict=True)
-        found = [[each.item() for each in losses(*pair)] for pair in pairs]
-        error, band = np.average(found, 0, [len(each["target"]) for each in self.validation])
-        return {"loss": float(error + band), "mase": float(error)}
+        forecast, held = torch.cat(self.forecasts(network)), self.held_out()
+        futures = (to_device(each, network)["future"] for each in self.validation)
+        linear = torch.cat([network.head.readout.linear(each).cpu() for each in futures])
+        correction = forecast[..., 0] - linear
+
+        def scores(share: float) -> dict[str, float]:
+            forecast[..., 0] = linear + share * correction
+            error, band = (each.item() for each in losses(forecast, held))
+            return {"loss": error + band, "mase": error, "correction": share}
+
+        return min(map(scores, self.shares), key=itemgetter("mase"))
+
+    def held_out(self) -> Batch:
+        names = ("target", "weight")
+        return {name: torch.cat([each[name] for each in self.validation]) for name in names}
 
 
 class FileObjective(ForecastObjective):
@@ -117,6 +134,7 @@ class FileObjective(ForecastObjective):
             ),
         )
         self.channels = len(windows.values)
+        self.values = len(windows.training.origins) * self.channels
         self.together = self.channels if contract.mixed else 1
         self.size = math.ceil(batch_size / self.together)  # windows in a batch
         batches = math.ceil(self.count(windows.training) / self.size)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from seqserve.arrays import Array
 from seqserve.errors import InputError
@@ -28,10 +28,6 @@ LARGE_FILE = 150_000  # values, from which a wider model pays
 FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
 EXAMPLE_VALUES = 2000
 
-TRAINING = TrainingConfig(
-    epochs=12, batch_size=64, learning_rate=2e-3, weight_decay=0.05, patience=5
-)
-
 
 class ModelSettings(Record):
     """The `[model]` table."""
@@ -39,8 +35,17 @@ class ModelSettings(Record):
     head: HeadName = "linear"
     patch: PositiveInt | None = None  # steps in one token
     channels: Literal["independent", "mixed"] = "independent"
+    dropout: float | None = Field(None, ge=0, lt=1)
     covariates: bool = True
     calendar: bool = True
+
+
+def training_config(values: int) -> TrainingConfig:
+    """A small file is soon learned by heart."""
+    epochs, rate = (12, 2e-3) if values > LARGE_FILE else (6, 1e-3)
+    return TrainingConfig(
+        epochs=epochs, batch_size=64, learning_rate=rate, weight_decay=0.05, patience=5
+    )
 
 
 def default_context(parts: Sequence[History], season: int, horizon: int) -> int:
@@ -129,6 +134,7 @@ def network_config(
         horizon=horizon,
         patch=patch,
         head=model.head,
+        dropout=(0.1 if values > LARGE_FILE else 0.3) if model.dropout is None else model.dropout,
         channels=max(1, len(contract.mean)),
         covariate_features=contract.covariate_features,
         future_features=contract.future_features,
@@ -142,7 +148,7 @@ def network_config(
 
 
 def example_item(contract: ForecasterContract) -> Any:
-    """A made-up request item of the right shape and size. A bundle holds none of the user's rows."""
+    """A made-up request item of the right shape and size, so that no user's rows are served."""
     columns, season = contract.columns, contract.season or 1
     assert columns
     numbers = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))

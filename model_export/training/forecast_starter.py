@@ -16,6 +16,7 @@ from ..export.bundle import export_bundle
 from ..models.config import EncoderConfig
 from ..models.forecaster import Forecaster, ForecasterConfig
 from .forecast_calibration import calibrate
+from .forecast_linear import fit_fixed_weights
 from .forecast_objective import ForecastObjective, as_batch, labelled
 from .loop import TrainingConfig, fit
 from .settings import override
@@ -68,6 +69,7 @@ def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
 
 class GeneratedObjective(ForecastObjective):
     steps_per_epoch = 150
+    values = 10**6
 
     def __init__(self) -> None:
         rng = np.random.default_rng(0)
@@ -94,6 +96,7 @@ class GeneratedObjective(ForecastObjective):
 def make_seasonal(out: Path) -> Bundle:
     torch.manual_seed(TRAINING.seed)
     network, objective = Forecaster(NETWORK), GeneratedObjective()
+    fit_fixed_weights(network, objective, TRAINING.seed)
     history = fit(network, objective, TRAINING)
     values = sum(batch["target"].numel() for batch in objective.validation)
     task = TrainedTask(override(CONTRACT, {"calibration": calibrate(network, objective, values)}))

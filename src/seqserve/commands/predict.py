@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
@@ -11,11 +12,12 @@ from typer import Option
 from ..console import progress
 from ..errors import InputError
 from ..forecasting.base import ForecastTask
+from ..forecasting.history import History
 from ..model import load
 from ..plan import Answer
 from ..task import Options
 from . import flags
-from .output import choose_writer, open_output
+from .output import choose_writer, open_output, write_csv
 
 SHOWN_WARNINGS = 20
 
@@ -64,6 +66,7 @@ def predict(
     options = Options(horizon=horizon, quantiles=tuple(quantile) if quantile else None)
     if isinstance(loaded.task, ForecastTask):
         items = loaded.task.read_items(file, reading, future_file)
+        items = map(with_names, items) if write is write_csv else items
     elif horizon or quantile or future_file or plot:
         raise InputError(
             f"{model} is a classifier. Leave out --horizon, --quantile, --future-file and --plot."
@@ -81,6 +84,11 @@ def predict(
         write(stream, loaded, counted(loaded.answers(items, options), warnings))
     for warning, count in warnings.items():
         progress.print(f"warning, for {count:,} item(s): {warning}")
+
+
+def with_names(item: object) -> object:
+    """So that even a lone channel's forecast comes under its name."""
+    return replace(item, form="named") if isinstance(item, History) and item.names else item
 
 
 def counted(answers: Iterable[Answer], warnings: Counter[str]) -> Iterator[Answer]:

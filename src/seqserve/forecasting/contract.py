@@ -30,7 +30,7 @@ Factors = tuple[NonNegativeFloat, ...]
 
 
 class Calibration(Record):
-    """The network gives a median and a distance on each side. Quantiles lie at multiples of them."""
+    """The network gives a median and a distance on each side. Quantiles lie at multiples."""
 
     below: Factors = Field(USUAL_FACTORS, min_length=8, max_length=8)  # from the outermost level
     above: Factors = Field(USUAL_FACTORS, min_length=8, max_length=8)

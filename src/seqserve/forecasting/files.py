@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -16,18 +15,16 @@ from ..readers.histories import Dataset, TableReader, arrange, read_dataset
 from ..readers.options import Reading, Source
 from ..readers.table import JSON_LINES, json_lines, listed, match_column, read_table
 from .backtest import Backtest, Span, stride_within
+from .base import MAX_HORIZON, Outline
 from .history import Columns, History
 from .seasons import usual_season
 from .split import VALIDATION_SHARE, cut, fingerprint, parse_split
-
-if TYPE_CHECKING:
-    from .base import Outline
 
 SERIES_IN_FLIGHT = 1024
 
 
 def read_items(
-    source: Source, reading: Reading, outline: "Outline", future: Path | None
+    source: Source, reading: Reading, outline: Outline, future: Path | None
 ) -> Iterator[object]:
     if isinstance(source, Path) and source.suffix.lower() in JSON_LINES:
         items = (item for _, item in json_lines(source))
@@ -39,13 +36,14 @@ def read_items(
         reading = reading.model_copy(update={"future": future_names(future, reading)})
     reader = TableReader(source, reading, outline.columns)
     later = None if future is None else read_future(future, reading, reader.columns)
-    remaining, described = reader.histories(), False
-    while histories := list(islice(remaining, SERIES_IN_FLIGHT if reader.steps else None)):
+    keep = outline.context + 1 + (MAX_HORIZON if reader.columns.future else 0)
+    remaining, described = reader.histories(keep), False
+    while histories := list(islice(remaining, SERIES_IN_FLIGHT)):
         if later is not None:
             histories = [joined(history, later, future) for history in histories]
         histories = arrange(histories, reading, outline.frequency)
         if not described and isinstance(source, Path):
-            progress.print(Dataset(histories, reader.columns, reader.ignored).describe())
+            progress.print(Dataset(histories, reader.columns, reader.ignored).choices())
         described = True
         yield from map(up_to_origin, histories)
 
@@ -96,7 +94,7 @@ def joined(history: History, later: dict[object, History], path: Path | None) ->
     )
 
 
-def read_backtest(path: Path, reading: Reading, outline: "Outline", test: Path | None) -> Backtest:
+def read_backtest(path: Path, reading: Reading, outline: Outline, test: Path | None) -> Backtest:
     notes: list[str] = []
     if test is None:
         dataset = read_dataset(path, reading, outline.columns, outline.frequency)
@@ -122,7 +120,7 @@ def read_backtest(path: Path, reading: Reading, outline: "Outline", test: Path |
     return Backtest(whole, outline.context, horizon, season, stride, reading.scaled, notes)
 
 
-def continued_spans(path: Path, test: Path, reading: Reading, outline: "Outline") -> list[Span]:
+def continued_spans(path: Path, test: Path, reading: Reading, outline: Outline) -> list[Span]:
     if reading.split:
         raise InputError("--test is the test part, so it takes no --split. Leave one out.")
     reader = TableReader(path, reading, outline.columns)
@@ -140,7 +138,7 @@ def continued_spans(path: Path, test: Path, reading: Reading, outline: "Outline"
 
 
 def test_spans(
-    histories: list[History], split: str | None, horizon: int, outline: "Outline", notes: list[str]
+    histories: list[History], split: str | None, horizon: int, outline: Outline, notes: list[str]
 ) -> list[Span]:
     """The split's test part; else what training left of this file; else the end of each series."""
     histories = [up_to_origin(history) for history in histories] if not split else histories

@@ -14,9 +14,10 @@ from .history import History
 
 TAIL_STEPS, SAMPLED_ROWS = 2048, 200
 CHANCE = 3.5  # standard errors by which a dip must beat noise
-CLEAR, SHALLOWEST = 0.03, 0.9  # a dip that needs no such proof, and one that is too slight to use
+CLEAR, SHALLOWEST = 0.02, 0.9  # a dip that needs no such proof, and one that is too slight to use
 NEAR_BEST = 0.15  # a cycle wins over its multiples unless their dip is this much deeper
 FEW_CYCLES = 5
+ROUNDING = 1e-9
 
 
 def lag_variances(rows: Floats) -> tuple[Floats, Floats]:
@@ -32,21 +33,23 @@ def lag_variances(rows: Floats) -> tuple[Floats, Floats]:
     pairs, total, squared = np.fft.irfft(spectra)[:, :, 1 : 2 * steps // 3 + 2]
     pairs = pairs.round().clip(1)
     variance = (squared - total**2 / pairs).sum(0) / (pairs - 1).sum(0).clip(1)
-    return variance.clip(0) + 1e-9, pairs.mean(0) * len(rows) ** 0.5
+    return variance.clip(0) + ROUNDING, pairs.mean(0) * len(rows) ** 0.5
 
 
-def deepest_dip(rows: Floats) -> int:
-    variance, pairs = lag_variances(rows)
+def deepest_dip(variance: Floats, pairs: Floats, steps: int) -> int:
     lags = np.arange(1, len(variance) + 1)
-    ratio = variance * lags / variance.cumsum()
-    error = 1 / np.sqrt(pairs)
+    usual = variance.cumsum() / lags
+    ratio = variance / usual
+    error = np.sqrt(np.sqrt(usual / variance[0]).clip(1) / pairs)  # smooth values prove less
     dips = (ratio < (1 - CHANCE * error).clip(CLEAR, SHALLOWEST)) & (pairs > 3)
     dips &= (variance < np.r_[0, variance[:-1]]) & (variance <= np.r_[variance[1:], 0])
     # A random walk has dips at long lags too, but they never come down to its single steps.
-    dips &= (variance < 1.5 * variance[0]) | (2 * FEW_CYCLES * lags <= rows.shape[1])
+    near = (variance < 1.5 * variance[0]) | (ratio < CLEAR)
+    dips &= near | (2 * FEW_CYCLES * lags <= steps)
     if not dips.any():
         return 1
-    best = int((dips & (ratio <= ratio[dips].min() * (1 + CHANCE * error) + 1e-4)).argmax())
+    least = (ratio * (1 + CHANCE * error))[dips].min()
+    best = int((dips & (ratio <= least + 1e-4)).argmax())
     return int(lags[dips & (lags[best] % lags == 0) & (ratio <= ratio[best] + NEAR_BEST)][0])
 
 
@@ -58,7 +61,14 @@ def found_season(histories: Sequence[History]) -> int:
     for row, tail in zip(rows, tails, strict=True):
         row[: len(tail)] = tail
     # Levels show a cycle under noise; differences show one under a wandering level.
-    return season if (season := deepest_dip(rows)) > 1 else deepest_dip(np.diff(rows))
+    variance, pairs = lag_variances(rows)
+    if variance.max() < 10 * ROUNDING:  # a straight line
+        return 1
+    if (season := deepest_dip(variance, pairs, rows.shape[1])) > 1:
+        return season
+    variance, pairs = lag_variances(np.diff(rows))
+    variance[0] = min(variance[0], np.median(variance))  # differencing inflates it
+    return deepest_dip(variance, pairs / 1.5, rows.shape[1])
 
 
 def calendar_season(history: History) -> int | None:

@@ -54,7 +54,7 @@ def parse_split(text: str) -> tuple[float, float, float]:
 def cut(history: History, split: str) -> Cut:
     parts = parse_split(split)
     scale = history.rows if sum(parts) < 1 + 1e-9 else 1
-    ends = [round(end * scale) for end in np.cumsum(parts)]
+    ends = [max(1, round(end * scale)) for end in np.cumsum(parts)]
     if ends[-1] > history.rows:
         name = "the series" if history.id is None else f"series {history.id!r}"
         raise InputError(

@@ -13,14 +13,16 @@ from ..errors import InputError
 from ..forecasting.frequency import Frequency, parse_frequency
 from ..forecasting.history import Columns, History, choose_frequency, fill_holes, sort_steps
 from ..forecasting.times import Times
-from .dates import CellError, parse_times
 from .header import simple
-from .layouts import TIME_PARTS, infer_columns, steps_in_columns
-from .numbers import column_numbers, holds_numbers, is_missing, numbers
+from .layouts import infer_columns, steps_in_columns
+from .numbers import column_numbers, numbers
 from .options import Reading, Source
+from .pile import Pile
 from .table import listed, read_chunks
+from .time_columns import header_times, table_times
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
+PILE_CELLS = 1_000_000
 
 
 @dataclass
@@ -42,10 +44,12 @@ class Dataset:
         return Dataset(histories, kept, (*self.ignored, *columns.past, *columns.future))
 
     def describe(self) -> str:
-        """The choices that were made, for the user to check."""
         lengths = sorted({min(map(len, self.histories)), max(map(len, self.histories))})
         steps = " to ".join(f"{length:,}" for length in lengths)
-        every = f" ({self.frequency})" if self.frequency else ""
+        return f"Read {len(self.histories):,} series of {steps} steps. {self.choices()}"
+
+    def choices(self) -> str:
+        """What was inferred, for the user to check."""
         roles = {
             "time": self.columns.time,
             "id": self.columns.id,
@@ -56,7 +60,7 @@ class Dataset:
         }
         parts = [f"{role}: {listed(names)}" for role, names in roles.items() if names]
         layout = "; ".join(parts) or "one series a row"
-        return f"Read {len(self.histories):,} series of {steps} steps{every}; {layout}."
+        return f"Layout: {layout}" + (f"; frequency: {self.frequency}." if self.frequency else ".")
 
 
 class TableReader:
@@ -66,7 +70,9 @@ class TableReader:
         chunks = read_chunks(source)
         first = next(chunks)
         self.chunks: Iterator[pd.DataFrame] = chain([first], chunks)
-        self.reading = reading
+        self.source, self.reading = source, reading
+        self.ids: list[str | None] = []  # in the order met
+        self.numbers: dict[str | None, int] = {}  # places in `ids`
         self.steps = [] if reading.target or reading.time else steps_in_columns(first)
         self.own = self.columns = ROW_COLUMNS
         self.labels = [name for name in first.columns if name not in self.steps]
@@ -107,28 +113,59 @@ class TableReader:
             for name, mine in zip(names, own, strict=True)
         }
 
-    def histories(self) -> Iterator[History]:
-        """Each series with its rows as they came."""
+    def histories(self, keep: int | None = None) -> Iterator[History]:
+        """Each series with its rows as they came.
+
+        With `keep`, a large table is never held whole: each series comes as soon as its last row
+        is read, and may have only its newest `keep` rows.
+        """
         if self.steps:
             yield from chain.from_iterable(map(self.row_histories, self.chunks))
             return
-        parts, clocks, codes = [], [], []
-        ids: dict[str | None, int] = {}
-        for chunk in self.chunks:
-            parts.append(self.parse(chunk))
-            clocks.append(chunk.reindex(columns=list(self.own.time)))
-            names = keys(chunk, self.own.id) if self.own.id else [None] * len(chunk)
-            codes.append(np.array([ids.setdefault(name, len(ids)) for name in names]))
-        cells = {
-            name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])
-        }
-        times = table_times(pd.concat(clocks), self.reading) if self.own.time else None
-        code = np.concatenate(codes)
-        groups = np.split(np.argsort(code, kind="stable"), np.bincount(code).cumsum()[:-1])
+        piles: list[Pile] = []
+        held, limit, ends = 0, PILE_CELLS, None
+        for number, chunk in enumerate(self.chunks):
+            clock = chunk.reindex(columns=list(self.own.time))
+            piles.append(Pile(self.parse(chunk), clock, self.series_numbers(chunk)))
+            held += piles[-1].size
+            if keep and held > limit:
+                ends = self.last_chunks() if ends is None else ends
+                pile = Pile.join(piles)
+                pile = pile.newest(self.times(pile), keep)
+                over = ends[pile.series] <= number
+                yield from self.split(pile[over])
+                piles = [pile[~over]]
+                held = piles[0].size
+                limit = max(PILE_CELLS, 2 * held)
+        yield from self.split(Pile.join(piles))
+
+    def series_numbers(self, chunk: pd.DataFrame) -> Array:
+        names = keys(chunk, self.own.id) if self.own.id else [None] * len(chunk)
+        for name in dict.fromkeys(names):
+            if self.numbers.setdefault(name, len(self.ids)) == len(self.ids):
+                self.ids.append(name)
+        return np.array([self.numbers[name] for name in names])
+
+    def last_chunks(self) -> Array:
+        """For each series, the chunk with its last row. This reads the table once more."""
+        if not self.own.id:
+            return np.array([np.inf])
+        last: dict[int, int] = {}
+        for number, chunk in enumerate(read_chunks(self.source)):
+            last.update(dict.fromkeys(self.series_numbers(chunk).tolist(), number))
+        return np.array(list(last.values()))
+
+    def times(self, pile: Pile) -> Times | None:
+        return table_times(pile.clock, self.reading) if self.own.time else None
+
+    def split(self, pile: Pile) -> Iterator[History]:
+        if not pile.size:
+            return
+        times, cells, columns = self.times(pile), pile.cells, self.columns
+        groups = {self.ids[pile.series[rows[0]]]: rows for rows in pile.groups()}
         if times:
-            check_spellings(dict(zip(ids, groups, strict=True)), times)
-        columns = self.columns
-        for name, rows in zip(ids, groups, strict=True):
+            check_spellings(groups, times)
+        for name, rows in groups.items():
             yield History(
                 np.column_stack([cells[target][rows] for target in columns.targets]),
                 {covariate: cells[covariate][rows] for covariate in columns.past},
@@ -166,48 +203,6 @@ def check_spellings(groups: dict[str | None, Array], times: Times) -> None:
             raise InputError(
                 f"The ids {other!r} and {name!r} look like one series. Spell them alike."
             )
-
-
-def header_times(names: list[str], reading: Reading) -> Times | None:
-    try:
-        return parse_times(names, reading.date_format, reading.time_zone)
-    except CellError as error:
-        if not any(mark in names[-1] for mark in "-/. "):
-            return None  # V1, V2, ...
-        raise InputError(f"The name of column {names[error.position]!r} {error}") from None
-
-
-def table_times(table: pd.DataFrame, reading: Reading) -> Times:
-    """The times in one column, in a date and a clock column, or in columns of year, month, ..."""
-    cells: Any = table.iloc[:, 0]
-    if table.shape[1] > 1 and {simple(name) for name in table.columns} <= set(TIME_PARTS):
-        cells = times_from_parts(table)
-    elif table.shape[1] > 1:
-        cells = [" ".join(map(str, row)) for row in table.itertuples(index=False)]
-    try:
-        return parse_times(cells, reading.date_format, reading.time_zone)
-    except CellError as error:
-        where = f"Row {table.index[error.position]}, column {listed(table.columns)}"
-        raise InputError(f"{where} {error}") from None
-
-
-def times_from_parts(table: pd.DataFrame) -> "pd.Series[Any]":
-    parts: dict[str, Any] = {"month": 1, "day": 1}
-    for name, column in table.items():
-        part = simple(name)
-        if holds_numbers(column):
-            parts[part] = column_numbers(column)
-        elif part == "month":
-            short = column.map(lambda cell: None if is_missing(cell) else str(cell)[:3])
-            parts[part] = pd.to_datetime(short, format="%b", errors="coerce").dt.month.to_numpy()
-        else:  # as in Q1
-            parts[part] = column_numbers(column.map(lambda cell: str(cell).lstrip("Qq")))
-    if (quarter := parts.pop("quarter", None)) is not None and np.isscalar(parts["month"]):
-        parts["month"] = 3 * quarter - 2
-    if "year" not in parts:
-        raise InputError(f"The time columns {listed(table.columns)} need a year. Add it to --time.")
-    frame = pd.DataFrame(parts)
-    return pd.to_datetime(frame.where(frame.abs() < 10_000), errors="coerce")
 
 
 def about(history: History, error: InputError) -> InputError:

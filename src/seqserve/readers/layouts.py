@@ -125,7 +125,7 @@ def find_id(table: pd.DataFrame, time: Sequence[str], taken: Sequence[str]) -> t
 
 
 def is_counter(table: pd.DataFrame, name: str) -> bool:
-    if simple(name) not in COUNTER_NAMES or table.shape[1] == 1:
+    if simple(name) not in COUNTER_NAMES or len(table) < 2:
         return False
     steps = np.diff(column_numbers(table[name]))
     return bool((steps > 0).all() or (steps < 0).all()) and np.median(np.abs(steps)) == 1
@@ -151,9 +151,10 @@ def infer_columns(table: pd.DataFrame, reading: Reading, model: Columns | None =
     filled = [name for name in free if name in targets or not all(map(is_missing, table[name]))]
     numeric = [name for name in filled if name in targets or holds_numbers(table[name])]
     words = [name for name in filled if name not in numeric]
-    numeric = [
-        n for n in numeric if n in (*targets, *future) or len(table) < 2 or not is_counter(table, n)
-    ]
+    counters = {
+        name for name in numeric if name not in (*targets, *future) and is_counter(table, name)
+    }
+    numeric = [name for name in numeric if name not in counters] or numeric
     words = [
         n for n in words if n in future or 1 < table[n].astype(str).nunique() <= MAX_CATEGORIES
     ]
