@@ -53,14 +53,14 @@ class Service:
                 call = Exchange(route, scope)
                 return await self._gateway.serve(self._inference.handle, call, receive, send)
             if infer := oip.INFER_PATH.fullmatch(path):
-                handler = partial(self._oip.handle, *infer.groups())
+                handler = partial(self._oip.handle, infer[1], infer[2])
                 return await self._gateway.serve(handler, Exchange("infer", scope), receive, send)
         return await self._api(scope, receive, send)
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         reloading = asyncio.create_task(self._registry.keep_fresh())
-        metrics.WORKERS.set(1)
+        metrics.WORKERS.cells()[0] = 1
         yield
         reloading.cancel()
         if self._tracing:

@@ -1,7 +1,7 @@
 """`seqserve serve`. Its flags are the fields of `Settings`."""
 
-import os
 from inspect import Parameter, Signature
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
@@ -15,12 +15,10 @@ from .settings import Settings
 def serve(**flags: Any) -> None:
     """Serve a folder of models over HTTP."""
     settings = Settings(**flags)
-    with TemporaryDirectory(prefix="seqserve-metrics-", ignore_cleanup_errors=True) as folder:
-        # prometheus-client reads this when it is first imported.
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        from .supervisor import Supervisor
+    from .supervisor import Supervisor  # only now, so that --help and a wrong flag are quick
 
-        Supervisor(settings).run()
+    with TemporaryDirectory(prefix="seqserve-metrics-", ignore_cleanup_errors=True) as folder:
+        Supervisor(settings, Path(folder)).run()
 
 
 def flag(name: str, field: FieldInfo) -> Parameter:

@@ -8,6 +8,7 @@ import asyncio
 import hmac
 import itertools
 import logging
+import math
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
@@ -28,8 +29,9 @@ REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 WATCH_AFTER_SECONDS = 0.02  # most requests end sooner, and never pay for a watcher
 BODIES_IN_MEMORY = 4  # a worker holds this many times `max_body_bytes`, over all requests
 SMALL_BODY_BYTES = 64 * 1024
-REFUSALS_PER_SECOND = 400
+REFUSALS_PER_SECOND = 800
 REFUSAL_BURST = 200
+REFUSAL_TICK_SECONDS = 0.05
 
 Headers = list[tuple[bytes, bytes]]
 Reply = tuple[bytes, Headers]
@@ -81,6 +83,8 @@ class Gateway:
         self._id_numbers = itertools.count()
         self._held_bytes = 0
         self._next_refusal = 0.0
+        self._unwatched: dict[Exchange, tuple[Receive, float, asyncio.Task[None]]] = {}
+        self._sweep_is_due = False
 
     async def serve(self, handler: Handler, call: Exchange, receive: Receive, send: Send) -> None:
         given = call.headers.get(b"x-request-id")
@@ -93,7 +97,7 @@ class Gateway:
         except Exception as error:
             body, headers = await self._refuse(call, as_http_error(error, call))
         served, seconds = call.served, perf_counter() - call.started
-        metrics.requests(call.route, served.name if served else "", call.status).inc()
+        metrics.requests(call.route, served.name if served else "", call.status)[0] += 1
         if call.status != CLIENT_LEFT:
             headers = [*headers, (b"content-length", b"%d" % len(body)), (b"x-request-id", call.id)]
             if timing := call.timing:
@@ -110,11 +114,10 @@ class Gateway:
         timeout = self._timeout(call.headers.get(b"x-request-timeout"))
         task = asyncio.current_task()
         assert task
-
-        def start_watcher() -> None:
-            call.watcher = asyncio.create_task(watch(call, receive, timeout, task))
-
-        timer = task.get_loop().call_later(min(WATCH_AFTER_SECONDS, timeout), start_watcher)
+        if not self._sweep_is_due:
+            self._sweep_is_due = True
+            task.get_loop().call_later(WATCH_AFTER_SECONDS, self._sweep)
+        self._unwatched[call] = receive, timeout, task
         try:
             call.body = await self._read_body(call, receive)
             return await handler(call)
@@ -124,10 +127,19 @@ class Gateway:
             raise call.ending from None
         finally:
             self._held_bytes -= call.body_bytes
-            timer.cancel()
+            self._unwatched.pop(call, None)
             if call.watcher:
                 call.watcher.cancel()
                 call.watcher = call.ending = None
+
+    def _sweep(self) -> None:
+        """Gives a watcher to each request that has lasted. One timer serves them all."""
+        lasting = perf_counter() - WATCH_AFTER_SECONDS
+        for call in [call for call in self._unwatched if call.started <= lasting]:
+            call.watcher = asyncio.create_task(watch(call, *self._unwatched.pop(call)))
+        self._sweep_is_due = bool(self._unwatched)
+        if self._sweep_is_due:
+            asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, self._sweep)
 
     def _timeout(self, given: bytes | None) -> float:
         if given is None:
@@ -170,13 +182,15 @@ class Gateway:
 
     async def _pace_refusal(self) -> None:
         """Refusals leave at once, up to a rate. Past it they wait, for at most `Retry-After`:
-        clients that retry in a tight loop would otherwise take the CPU from the model."""
+        clients that retry in a tight loop would otherwise take the CPU from the model. Those that
+        wait leave in groups, which costs less than waking for each."""
         now = perf_counter()
         earliest = now - REFUSAL_BURST / REFUSALS_PER_SECOND
         turn = max(self._next_refusal, earliest) + 1 / REFUSALS_PER_SECOND
         self._next_refusal = min(turn, now + 1)
         if self._next_refusal > now:
-            await asyncio.sleep(self._next_refusal - now)
+            tick = math.ceil(self._next_refusal / REFUSAL_TICK_SECONDS) * REFUSAL_TICK_SECONDS
+            await asyncio.sleep(tick - now)
 
     def _record(self, call: Exchange, seconds: float) -> None:
         served = call.served

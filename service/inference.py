@@ -66,6 +66,7 @@ class Inference:
         served = await self._choose(call, request, "texts" if query.text else None)
         if served.field == "images":
             raise HttpError(415, f"{served.name} takes `images` in a JSON body.")
+        served.check_room()
         options, enough = request.options(), self._settings.max_items + 1
         task = served.model.task
         items = await served.off_loop(read_table, call.body, task, query, options, enough)
@@ -84,7 +85,6 @@ class Inference:
         call.served = served
         if served.route != call.route or field not in (None, served.field):
             raise HttpError(422, f"model: {served.name} takes `{served.field}` on /{served.route}.")
-        served.check_room()
         return served
 
 

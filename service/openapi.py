@@ -14,7 +14,7 @@ from .tables import TableQuery
 from .tensors import InferReply, InferRequest
 
 REFERENCE = "#/components/schemas/{model}"
-REPLIES = {"classify": ClassifyReply, "forecast": ForecastReply}
+REPLIES: dict[str, type[BaseModel]] = {"classify": ClassifyReply, "forecast": ForecastReply}
 SUMMARIES = {"classify": "Classify sequences, texts or images", "forecast": "Forecast sequences"}
 PROBLEMS = {
     400: "The body is malformed.",
@@ -33,7 +33,8 @@ OPEN_PATHS = ("/health/", "/v2/health/", "/metrics")
 def describe(api: FastAPI) -> dict[str, Any]:
     document = deepcopy(api.openapi())
     paths, components = document["paths"], document["components"]
-    bodies = [*SCHEMAS.values(), *REPLIES.values(), InferRequest, InferReply, Problem]
+    bodies: list[type[BaseModel]] = [*SCHEMAS.values(), *REPLIES.values()]
+    bodies += [InferRequest, InferReply, Problem]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=REFERENCE
     )
@@ -108,7 +109,7 @@ def query_parameter(name: str, schema: dict[str, Any], description: str) -> dict
 
 def infer_operation(path: str) -> dict[str, Any]:
     names = ("name", "version") if "{version}" in path else ("name",)
-    binary = {"application/octet-stream": {}}
+    binary: dict[str, Any] = {"application/octet-stream": {}}
     return {
         "tags": ["Open Inference Protocol"],
         "summary": "Infer",

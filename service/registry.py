@@ -131,7 +131,7 @@ class Registry:
             served = Served(model / version, self._settings)
         except Exception as error:  # whatever a damaged bundle does, the others keep serving
             entry.failures[version] = found, str(error)
-            metrics.of_model(model.name).failed.inc()
+            metrics.of_model(model.name).failed[0] += 1
             log.error(
                 "Version %s of %s did not load: %s",
                 *(version, model.name, error),
@@ -140,7 +140,7 @@ class Registry:
             )
             return None
         entry.failures.pop(version, None)
-        served.metrics.loaded.inc()
+        served.metrics.loaded[0] += 1
         summary = served.summary()
         log.info("Loaded %s. %s", model.name, summary.pop("reason"), extra={"fields": summary})
         return served

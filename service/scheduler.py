@@ -19,10 +19,10 @@ from .settings import Settings
 
 RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
 MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
-INLINE_SECONDS = 0.001  # a run this short costs less on the event loop than handed to a thread
+INLINE_SECONDS = 0.002  # a run this short costs less on the event loop than handed to a thread
 BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
 LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a last lane has the rest
-MEMORY = 0.9  # how much of the measured speed carries over from one run to the next
+MEMORY = 0.9  # how much of a running average carries over to the next
 
 
 class QueueFullError(Exception):
@@ -101,27 +101,29 @@ class Scheduler:
         self._turns = deque(self._lanes)
         self._depth = 0
         self._busy = False
-        self._reported_depth = 0
         self._seconds, self._tokens = seconds, float(tokens)
+        self._item_tokens = float(tokens)
         self._learn(0, 0)
 
-    def is_full(self, preparing: int = 0) -> bool:
-        """Whether even the smallest request would be refused."""
-        return self._refuses(self._lanes[0], preparing)
+    def is_full(self, items: int, preparing: int) -> bool:
+        """Whether this many items of the recent size would be refused once they were prepared."""
+        if self._depth + preparing == 0:
+            return False
+        return self._refuses(self._lane(items * min(self._item_tokens, self._budget)), preparing)
 
     async def run(self, plans: Sequence[Plan]) -> Job:
         """Runs the plans to their end. Cancelling the caller drops what has not run."""
         job = Job(plans)
-        lane = self._lanes[bisect_left(LANE_RUNS, job.tokens / self._budget)]
+        lane = self._lane(job.tokens)
+        self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * job.tokens / len(plans)
         if self._refuses(lane, 0):
             raise QueueFullError
         if job.tokens > self._budget:  # runs of similar widths waste less on padding
             job.pending = deque(sorted(plans, key=lambda plan: plan.rows.width if plan.rows else 0))
         lane.add(job)
         self._depth += 1
-        if self._busy:
-            self._report_depth()
-        else:
+        self._metrics.depth[0] += 1
+        if not self._busy:
             self._busy = True
             # Requests that arrived together join first.
             asyncio.get_running_loop().call_soon(self._start_run)
@@ -130,10 +132,12 @@ class Scheduler:
         finally:
             if job.lane:
                 self._remove(job, job.lane)
-                self._report_depth()
         if job.error:
             raise job.error
         return job
+
+    def _lane(self, tokens: float) -> Lane:
+        return self._lanes[bisect_left(LANE_RUNS, tokens / self._budget)]
 
     def _refuses(self, lane: Lane, preparing: int) -> bool:
         wait = lane.tokens * self._token_seconds
@@ -146,6 +150,7 @@ class Scheduler:
     def _remove(self, job: Job, lane: Lane) -> None:
         lane.remove(job)
         self._depth -= 1
+        self._metrics.depth[0] -= 1
 
     def _start_run(self) -> None:
         if not self._depth:  # their clients left
@@ -158,7 +163,6 @@ class Scheduler:
         if tokens * self._token_seconds <= self._inline_seconds:
             self._end_run(batch, tokens, self._compute(batch))
         else:
-            self._report_depth()
             run = asyncio.get_running_loop().run_in_executor(self._thread, self._compute, batch)
             run.add_done_callback(lambda _: self._end_run(batch, tokens, run.result()))
 
@@ -189,7 +193,6 @@ class Scheduler:
         self._learn(min(seconds, 4 * tokens * self._token_seconds + INLINE_SECONDS), tokens)
         self._metrics.compute.observe(seconds)
         self._metrics.batch.observe(items)
-        self._report_depth()
         self._busy = self._depth > 0
         if self._busy:
             asyncio.get_running_loop().call_soon(self._start_run)
@@ -200,9 +203,3 @@ class Scheduler:
         self._token_seconds = self._seconds / self._tokens
         timely = max(MIN_BUDGET, int(RUN_SECONDS / self._token_seconds))
         self._budget = min(timely, self._settings.batch_tokens)
-
-    def _report_depth(self) -> None:
-        # As a change, because two versions of one model share the gauge.
-        if self._depth != self._reported_depth:
-            self._metrics.depth.inc(self._depth - self._reported_depth)
-            self._reported_depth = self._depth

@@ -54,9 +54,10 @@ class Served:
         self._preparing = 0  # requests that are with the helpers
         self._held_items = 0
 
-    def check_room(self) -> None:
-        """Refuses before any work is spent on a request."""
-        if self._scheduler.is_full(self._preparing):
+    def check_room(self, items: int = 1) -> None:
+        """Refuses before work is spent on a request."""
+        too_many = items > FEW_ITEMS and self._held_items > MAX_HELD_ITEMS
+        if too_many or self._scheduler.is_full(items, self._preparing):
             raise QueueFullError
 
     async def off_loop(self, work: Callable[..., T], *arguments: object) -> T:
@@ -75,8 +76,7 @@ class Served:
         count, model = len(items), self.model
         few = count <= FEW_ITEMS
         self._check_count(count, options)
-        if not few and self._held_items > MAX_HELD_ITEMS:
-            raise QueueFullError
+        self.check_room(count)
         self._held_items += count
         try:
             if plain and few and self.field == "sequences":
@@ -125,17 +125,15 @@ class Served:
         else:
             numbers = len(plans) * len(self.labels)
         if numbers > MAX_REPLY_NUMBERS:
-            detail = (
-                f"The reply would hold {numbers:,} numbers. The limit is {MAX_REPLY_NUMBERS:,}."
-            )
-            raise HttpError(413, f"{detail} Split the request.")
+            limit = f"The limit is {MAX_REPLY_NUMBERS:,}. Split the request."
+            raise HttpError(413, f"The reply would hold {numbers:,} numbers. {limit}")
         return numbers
 
     def announce(self, serving: bool) -> None:
         session = self.model.session
         kernels = "native" if session.uses_kernels else "stock"
         labels = (self.name, self.version, session.device, session.precision, kernels)
-        metrics.SERVING.labels(*labels).set(serving)
+        metrics.SERVING.cells(*labels)[0] = serving
         for status in metrics.EXPECTED_STATUSES:
             metrics.requests(self.route, self.name, status)
 
@@ -164,13 +162,12 @@ class Served:
 
 
 def warm_up(model: Model) -> tuple[float, int]:
-    """Answers the task's probes, then times the cheapest again: its seconds and tokens."""
+    """Answers the task's probes, then times the first again: its seconds and tokens."""
     probes = model.task.probes()
     plans = model.prepare(probes, Options())
-    cheapest = min(range(len(plans)), key=lambda place: plans[place].cost)
     model.run(plans)
     model.finish(plans)
-    (plan,) = model.prepare([probes[cheapest]], Options())
+    (plan,) = model.prepare(probes[:1], Options())
     tokens, start = plan.cost, perf_counter()
     model.run([plan])
     return perf_counter() - start, tokens

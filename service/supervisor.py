@@ -12,11 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-
-from prometheus_client.multiprocess import mark_process_dead
+from pathlib import Path
 
 from seqserve.errors import InputError
-from seqserve.runtime import available_cpus, onnxruntime
+from seqserve.runtime import CUDA, available_cpus, providers
 
 from . import logs, metrics
 from .settings import Settings
@@ -75,8 +74,11 @@ class Slot:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
-        has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    def __init__(self, settings: Settings, metrics_folder: Path) -> None:
+        metrics.share(metrics_folder)
+        self._metrics_folder = metrics_folder
+        self._restarts = metrics.RESTARTS.cells()
+        has_cuda = CUDA in providers()
         self._settings = share_cores(settings, available_cpus(), has_cuda)
         # Forked workers share what this process imported. CUDA does not survive a fork.
         fork = LINUX and not has_cuda
@@ -128,7 +130,14 @@ class Supervisor:
         logs.flush()  # or the child would write these lines again
         slot.report, sender = self._context.Pipe(duplex=False)
         others = [other.listener for other in self._slots if other is not slot]
-        arguments = (self._settings, slot.listener, others, sender, os.getpid())
+        arguments = (
+            self._settings,
+            self._metrics_folder,
+            slot.listener,
+            others,
+            sender,
+            os.getpid(),
+        )
         slot.process = self._context.Process(target=work, args=arguments)
         slot.process.start()
         sender.close()
@@ -149,8 +158,8 @@ class Supervisor:
         if not self._serving and not slot.ready:
             raise RuntimeError(f"A worker ended with status {process.exitcode} while starting.")
         log.error("Worker %s ended with status %s. Replacing it.", process.pid, process.exitcode)
-        mark_process_dead(process.pid)  # type: ignore[no-untyped-call]
-        metrics.RESTARTS.inc()
+        metrics.forget_worker(process.pid or 0)
+        self._restarts[0] += 1
         slot.start_at = time.monotonic() + (0 if slot.ready else RETRY_SECONDS)
         slot.process, slot.ready = None, False
 

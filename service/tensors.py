@@ -24,6 +24,7 @@ DATATYPES = {
     "BYTES": np.dtype(object),
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+JSON_CELLS: dict[str, set[type]] = {"O": {str}, "f": {int, float, type(None)}}
 
 
 class Parameterised(Body):
@@ -90,7 +91,7 @@ def from_json(tensor: Tensor, where: str) -> Array:
     while cells and all(type(cell) is list for cell in cells):
         cells = [inner for cell in cells for inner in cell]
     dtype = DATATYPES[tensor.datatype]
-    allowed = {"O": {str}, "f": {int, float, type(None)}}.get(dtype.kind, {int})
+    allowed = JSON_CELLS.get(dtype.kind, {int})
     if not set(map(type, cells)) <= allowed:
         odd = next(cell for cell in cells if type(cell) not in allowed)
         raise InputError(f"{where} holds {brief(odd)}, which is not {tensor.datatype}.")
@@ -107,7 +108,8 @@ def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
         if len(data) % dtype.itemsize:
             raise HttpError(400, f"{where} has {len(data)} bytes, not whole {tensor.datatype}s.")
         return np.frombuffer(data, dtype)
-    cells, start = [], 0
+    cells: list[bytes] = []
+    start = 0
     while start < len(data):  # each is a four-byte length, then that many bytes
         stop = start + 4 + int.from_bytes(data[start : start + 4], "little")
         if stop > len(data):
@@ -120,7 +122,8 @@ def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
 def write_reply(request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]) -> Reply:
     """The outputs that were asked for, or all of them, each in the form that was asked for."""
     all_binary = request.parameters.get("binary_data_output") is True
-    tensors, blobs = [], []
+    tensors: list[dict[str, Any]] = []
+    blobs = []
     for asked in request.outputs or [RequestedOutput(name=name) for name in outputs]:
         if asked.name not in outputs:
             raise InputError(f"There is no output {brief(asked.name)}. Use {', '.join(outputs)}.")

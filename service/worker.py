@@ -11,12 +11,13 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection as Pipe
+from pathlib import Path
 
 import uvicorn
 
 from seqserve.errors import InputError
 
-from . import logs
+from . import logs, metrics
 from .app import Service
 from .connection import Connection
 from .settings import Settings
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 def work(
     settings: Settings,
+    metrics_folder: Path,
     listener: socket.socket,
     inherited: Sequence[socket.socket],
     report: Pipe,
@@ -40,6 +42,7 @@ def work(
     for other in inherited:
         other.close()
     logs.configure()
+    metrics.share(metrics_folder)
     try:
         service = Service(settings)
     except InputError as error:

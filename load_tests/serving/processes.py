@@ -1,0 +1,107 @@
+"""Starts a server on a free loopback port, and ends it with all of its children."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from .peers.stock import VARIABLE, Setup
+from .subjects import body
+
+START_SECONDS = 120
+
+
+@dataclass
+class Running:
+    process: psutil.Popen
+    port: int
+    start_seconds: float = 0.0  # from the command to the first answer
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def suspend(self) -> None:
+        """Some servers poll while idle, which would slow the one being timed."""
+        for process in self.family():
+            process.suspend()
+
+    @contextmanager
+    def resumed(self) -> Iterator[int]:
+        for process in self.family():
+            process.resume()
+        time.sleep(0.05)  # it clears what the last turn left
+        yield self.port
+        time.sleep(0.2)
+        self.suspend()
+
+    def ask(self, request: bytes) -> Any:
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=START_SECONDS)
+        try:
+            connection.request("POST", "/classify", request, {"content-type": "application/json"})
+            reply = connection.getresponse()
+            return json.load(reply) if reply.status == 200 else None
+        finally:
+            connection.close()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def launched(arguments: list[str], port: int, variables: dict[str, str]) -> Iterator[Running]:
+    start = time.perf_counter()
+    process = psutil.Popen(
+        [sys.executable, "-m", *arguments],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | variables,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    server = Running(process, port)
+    try:
+        while not server.start_seconds:
+            if process.poll() is not None or time.perf_counter() > start + START_SECONDS:
+                raise RuntimeError(f"`python -m {' '.join(arguments)}` did not start: {variables}")
+            with suppress(ConnectionError):
+                if server.ask(body(1)):
+                    server.start_seconds = time.perf_counter() - start
+            time.sleep(0.02)
+        yield server
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            family = server.family()
+            for member in family:
+                member.resume()
+            process.terminate()
+            for member in psutil.wait_procs(family, 1)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+@contextmanager
+def seqserve(models: Path, *flags: object) -> Iterator[Running]:
+    """With its defaults, the access log and the metrics included."""
+    port = free_port()
+    arguments = ["seqserve", "serve", str(models), "--port", str(port), *map(str, flags)]
+    with launched(arguments, port, {}) as server:
+        yield server
+
+
+@contextmanager
+def peer(name: str, setup: Setup) -> Iterator[Running]:
+    setup = msgspec.structs.replace(setup, port=free_port())
+    variables = {VARIABLE: msgspec.json.encode(setup).decode()}
+    with launched([f"{__package__}.peers.with_{name.lower()}"], setup.port, variables) as server:
+        yield server

@@ -1,0 +1,61 @@
+"""The models under load, and their requests. Weights are random: speed does not depend on them."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from seqserve.classification.series import SeriesContract, SeriesTask
+from seqserve.model_export.export.bundle import export_bundle
+from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
+
+from ..stock_export import Parts, write_stock
+from ..timing import Job, interleave
+from .peers.stock import LABELS, Setup, StockModel
+
+STEPS = 64
+SMALL = EncoderConfig(width=64, heads=4, ff_width=256, layers=2)
+COMPUTE_BOUND = EncoderConfig(width=512, heads=8, ff_width=2048, layers=8)
+
+
+def body(items: int) -> bytes:
+    """Noisy sines, with four decimals."""
+    rng = np.random.default_rng(items)
+    waves = np.sin(np.arange(STEPS) * np.pi / 8 + rng.uniform(0, 2 * np.pi, (items, 1)))
+    noisy = waves + rng.normal(0, 0.2, waves.shape)
+    return json.dumps({"sequences": noisy.round(4).tolist()}).encode()
+
+
+def export(models: Path, encoder: EncoderConfig = SMALL) -> SeriesClassifier:
+    """Writes `models/waves/1`."""
+    torch.manual_seed(0)
+    config = SeriesConfig(channels=1, classes=len(LABELS), stem="step", encoder=encoder)
+    contract = SeriesContract(
+        **dict.fromkeys(("std", "amplitude"), (1.0,)),
+        **dict.fromkeys(("min_steps", "max_steps", "step_limit"), STEPS),
+        mean=(0.0,),
+        labels=LABELS,
+        channels=("value",),
+        token_steps=1,
+    )
+    network = SeriesClassifier(config).eval()
+    export_bundle(network, SeriesTask(contract), models / "waves")
+    return network
+
+
+def fastest_stock(network: SeriesClassifier, folder: Path) -> Setup:
+    """The form of the stock INT8 graph, and the batch size, that are fastest on this machine."""
+    stem = network.stem.get_submodule("project")
+    assert isinstance(stem, torch.nn.Linear)
+    parts = Parts(stem, network.encoder, network.head, before_stem=network.differences.emit)
+    graphs = [path for name, path in write_stock(parts, folder).items() if "INT8" in name]
+    setups = [Setup(str(path), piece) for path in graphs for piece in (1, 4, 8, 32)]
+    request = [json.loads(body(32))["sequences"]]
+    jobs: dict[str, Job] = {
+        repr(setup): partial(StockModel(setup).answer, request) for setup in setups
+    }
+    seconds = interleave(jobs, 3)
+    return min(setups, key=lambda setup: seconds[repr(setup)])

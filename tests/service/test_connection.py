@@ -1,0 +1,76 @@
+import json
+from contextlib import suppress
+from http.client import HTTPResponse
+
+import pytest
+
+from tests.service.calls import SINE, connect, raw_post
+
+BODY = {"model": "waves", "sequences": [SINE]}
+H2C = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"
+
+
+def read_reply(line, method="POST"):
+    with HTTPResponse(line, method=method) as reply:
+        reply.begin()
+        return reply.status, reply.read()
+
+
+@pytest.mark.parametrize("cut", [0, 60, 200])
+def test_an_offer_of_http2_is_ignored_and_the_body_kept(server, cut):
+    request = raw_post(BODY, H2C)
+    with connect(server) as line:
+        for _ in range(2):
+            line.sendall(request[:cut])
+            server.client.get("/health/live")  # by then the first part was read
+            line.sendall(request[cut:])
+            status, body = read_reply(line)
+            assert (status, json.loads(body)["predictions"][0]["label"]) == (200, "sine")
+
+
+def test_pipelined_requests_are_answered_in_order(server):
+    with connect(server) as line:
+        last = raw_post(BODY, "x-request-id: last\r\nconnection: close\r\n")
+        line.sendall(raw_post(BODY, "x-request-id: first\r\n") + last)
+        replies = b"".join(iter(lambda: line.recv(65536), b""))
+    assert replies.count(b"HTTP/1.1 200") == 2
+    assert replies.index(b"first") < replies.index(b"last")
+
+
+def test_a_client_that_waits_for_100_continue(server):
+    head, _, body = raw_post(BODY, "expect: 100-continue\r\n").partition(b"\r\n\r\n")
+    with connect(server) as line:
+        line.sendall(head + b"\r\n\r\n")
+        assert line.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        line.sendall(body)
+        assert read_reply(line)[0] == 200
+
+
+def test_a_reply_with_no_body_is_not_held_back(server):
+    with connect(server) as line:
+        line.sendall(b"HEAD /page/index.html HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        assert read_reply(line, "HEAD") == (200, b"")
+
+
+@pytest.mark.parametrize("request_", [b"hello\r\n\r\n", b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"])
+def test_what_is_not_a_request_gets_a_400(server, request_):
+    with connect(server) as line:
+        line.sendall(request_)
+        status, body = read_reply(line)
+    assert status == json.loads(body)["status"] == 400
+
+
+def test_headers_without_end_are_cut_off(server):
+    with connect(server) as line:
+        line.sendall(b"GET /models HTTP/1.1\r\nx-long: ")
+        with suppress(ConnectionError):
+            for _ in range(20):
+                server.client.get("/health/live")
+                line.sendall(b"x" * 8192)
+        assert read_reply(line)[0] == 431
+
+
+def test_a_body_that_never_ends_meets_the_deadline(server):
+    with connect(server) as line:
+        line.sendall(raw_post(BODY, "x-request-timeout: 0.05\r\n")[:-10])
+        assert read_reply(line)[0] == 504

@@ -1,0 +1,89 @@
+import shutil
+
+import pytest
+
+from tests.servers import serve, wait_until
+from tests.service.calls import SINE, answer, keeps_answering, loaded, problem
+
+
+@pytest.fixture
+def service(one_model):
+    with serve(one_model, "--reload-seconds", 0.02) as server:
+        yield server
+
+
+def ask(server, **fields):
+    return server.client.post("/classify", json={"sequences": [SINE], **fields})
+
+
+def wait_for_version(server, version):
+    wait_until(lambda: answer(ask(server))["version"] == version, f"version {version}")
+
+
+def publish(model, version, damage=lambda folder: None):
+    damage(folder := shutil.copytree(model / "1", model / ".copying"))
+    return folder.rename(model / version)
+
+
+def failures(server):
+    return server.metric("seqserve_model_loads_total", model="waves", result="failed")
+
+
+def test_no_request_is_lost_across_reloads_and_damaged_bundles(service, one_model):
+    model = one_model / "waves"
+    damages = [
+        lambda folder: (folder / "cpu-int8.onnx").write_bytes(b"damaged"),
+        lambda folder: (folder / "weights.safetensors").write_bytes(b""),
+        lambda folder: (folder / "manifest.json").write_text('{"format_version": 1'),
+        lambda folder: (folder / "manifest.json").unlink(),
+    ]
+    with loaded(service, rate=300) as counts:
+        for version in map(str, range(2, 22)):
+            publish(model, version)
+            wait_for_version(service, version)
+        for count, damage in enumerate(damages, 1):
+            publish(model, str(21 + count), damage)
+            wait_until(lambda count=count: failures(service) == count)
+        keeps_answering(counts)
+        assert answer(ask(service))["version"] == "21"
+        assert "did not load" in problem(ask(service, version="22"), 503)
+        assert failures(service) == 4  # each is tried once, until its files change
+
+        shutil.copy(model / "1/manifest.json", model / "25")  # the copy ends after all
+        wait_for_version(service, "25")
+    assert counts.keys() == {200}
+    assert service.metric("seqserve_model_info", version="25") == 1
+    assert service.metric("seqserve_model_info") == 1
+    errors = [line["message"] for line in service.log() if line["level"] == "error"]
+    assert "Version 22 of waves did not load" in errors[0]
+    assert "checksum" in errors[0]
+
+
+def test_pinning_and_rolling_back(service, one_model):
+    model = one_model / "waves"
+    publish(model, "2")
+    wait_for_version(service, "2")
+    assert answer(ask(service, version="1"))["version"] == "1"
+    assert service.client.get("/models/waves").json()["versions"] == ["1", "2"]
+
+    (model / "PINNED").write_text("1\r\n", "utf-8-sig")
+    wait_for_version(service, "1")
+    before = failures(service)
+    (model / "PINNED").write_text("7")
+    wait_until(lambda: failures(service) > before)
+    assert answer(ask(service))["version"] == "1"
+    (model / "PINNED").unlink()
+    wait_for_version(service, "2")
+
+    shutil.rmtree(model / "2")
+    wait_for_version(service, "1")
+
+
+def test_models_come_and_go(service, one_model, tmp_path):
+    shutil.copytree(one_model / "waves", one_model / 'a "new" one')
+    wait_until(lambda: ask(service, model='a "new" one').status_code == 200)
+    assert service.metric("seqserve_model_info", model='a "new" one') == 1
+    for model in list(one_model.iterdir()):
+        model.rename(tmp_path / model.name)
+    wait_until(lambda: service.client.get("/health/ready").status_code == 503)
+    assert "No model is loaded" in problem(ask(service), 503)
