@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.20)
 project(seqserve LANGUAGES CXX)
 include(CheckCXXCompilerFlag)
 
-option(SEQSERVE_CHECKS "Also build the program that tests the blocks without ONNX Runtime" OFF)
 option(SEQSERVE_EMULATE "Build the AVX-512 and VNNI sets on SIMDe, to test them on any CPU" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -65,8 +64,7 @@ add_library(seqserve_kernels MODULE
 set_target_properties(seqserve_kernels PROPERTIES SUFFIX .so)
 install(TARGETS seqserve_kernels LIBRARY DESTINATION seqserve)
 
-if(SEQSERVE_CHECKS)
-  find_package(Threads REQUIRED)
-  add_executable(check_blocks tests/kernels/native/check_blocks.cpp ${objects})
-  target_link_libraries(check_blocks PRIVATE Threads::Threads)
+# Built only on request, by .ci/kernels.
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests)
+  add_executable(check_sets EXCLUDE_FROM_ALL tests/kernels/native/check_sets.cpp ${objects})
 endif()

@@ -1,6 +1,5 @@
 """Measures one workload: against the peers, against the core's limit, and as it scales."""
 
-import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from seqserve.runtime import Session, available_cpus
 
 from . import peers
 from .hardware import peak
+from .memory import memory_above_idle
 from .timing import Job, interleave, turn
 from .workloads import WORKLOADS, Classifier, Workload, long
 
@@ -22,17 +22,6 @@ OURS = "seqserve"
 FINALISTS = 3  # recipes of one peer that go on from the first timing
 CLOSE = 1.3  # a recipe this much slower than the peer's best does not
 TOLERANCE = 1e-3  # for fp32 recipes, which shows that a peer runs the same model
-
-# In a process of its own: the growth of peak memory, in MB, over that with the model loaded.
-MEMORY_PROBE = """
-import re, sys, numpy as np
-from pathlib import Path
-from seqserve.runtime import Session
-size = lambda key: int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-session, idle = Session(Path(sys.argv[1]), "int8", threads=1), size("VmRSS")
-session.run(dict(np.load(sys.argv[2])))
-print((size("VmHWM") - idle) / 1024)
-"""
 
 
 def expected(workload: Workload) -> Array:
@@ -111,7 +100,5 @@ def scaling(workload: Workload, folder: Path, seconds: float) -> dict[str, float
     if "longer" in times:
         found["time_for_ten_times_the_steps"] = times["longer"] / times["base"]
     if sys.platform == "linux":
-        np.savez(folder / "inputs.npz", allow_pickle=False, **workload.inputs())
-        command = [sys.executable, "-c", MEMORY_PROBE, str(path), str(folder / "inputs.npz")]
-        found["mb_above_idle"] = float(subprocess.check_output(command))
+        found["mb_above_idle"] = memory_above_idle(path, workload.inputs())
     return found

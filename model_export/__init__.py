@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .export.bundle import export_model
     from .pretrained.importing import import_model
+    from .training.classifier import train_classifier
     from .training.forecast import train_forecaster
-    from .training.series import train_classifier
 
 __all__ = ["export_model", "import_model", "train_classifier", "train_forecaster"]
 
 _MODULES = {
     "export_model": ".export.bundle",
     "import_model": ".pretrained.importing",
-    "train_classifier": ".training.series",
+    "train_classifier": ".training.classifier",
     "train_forecaster": ".training.forecast",
 }
 

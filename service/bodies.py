@@ -1,6 +1,7 @@
 """From bytes to a validated request, with a message that names what is wrong."""
 
 import codecs
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from seqserve.sequences import brief
 
 from .problems import HttpError
-from .settings import MAX_NESTING
+from .settings import MAX_CONTAINERS, MAX_NESTING
 
 MAX_FINDINGS = 5
 MAX_FIELDS = 64
@@ -29,16 +30,22 @@ def json_within(depth: int) -> Any:
 
 
 _decode = msgspec.json.Decoder(json_within(MAX_NESTING)).decode
+_decode_field = msgspec.json.Decoder(json_within(MAX_NESTING - 1)).decode
 
 
 def decode_object(body: bytes) -> dict[str, Any]:
+    body = body.removeprefix(codecs.BOM_UTF8)
+    if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        fix = "Split the request, or send named channels in place of a list for each step."
+        raise HttpError(413, f"The body has over {MAX_CONTAINERS:,} lists and objects. {fix}")
     try:
-        document = _decode(body.removeprefix(codecs.BOM_UTF8))
+        document = _decode(body)
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at ")
         if cause.startswith("Expected"):
             cause = f"The JSON is nested more than {MAX_NESTING} levels deep"
-        raise HttpError(422, f"{cause} at {place or '`$`'}.") from None
+        place = place.strip("`").replace("$[...]", failing_field(body), 1)
+        raise HttpError(422, f"{place or '$'}: {cause}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         hint = "Write a missing value as null, not as NaN or Infinity."
         if b"NaN" not in body and b"Infinity" not in body:
@@ -49,6 +56,15 @@ def decode_object(body: bytes) -> dict[str, Any]:
     if len(document) > MAX_FIELDS:
         raise HttpError(422, f"The body has {len(document):,} fields. See /docs for the few known.")
     return document
+
+
+def failing_field(body: bytes) -> str:
+    """msgspec's messages leave out the keys of an object."""
+    name = "$"
+    with suppress(ValueError, RecursionError):
+        for name, value in msgspec.json.decode(body, type=dict[str, msgspec.Raw]).items():  # noqa: B007
+            _decode_field(value)
+    return name[:60]
 
 
 def decode_query(query: bytes) -> dict[str, Any]:

@@ -98,11 +98,11 @@ class Scheduler:
         self._thread = ThreadPoolExecutor(1, f"run-{model.bundle.name}")
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
         self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
-        self._turns = deque(self._lanes)
-        self._depth = 0
+        self._turns = deque(self._lanes)  # the next to run is first
+        self._depth = 0  # jobs in all lanes
         self._busy = False
-        self._seconds, self._tokens = seconds, float(tokens)
-        self._item_tokens = float(tokens)
+        self._seconds, self._tokens = seconds, float(tokens)  # of recent runs
+        self._item_tokens = float(tokens)  # of a recent item
         self._learn(0, 0)
 
     def is_full(self, items: int, preparing: int) -> bool:
@@ -198,6 +198,7 @@ class Scheduler:
             asyncio.get_running_loop().call_soon(self._start_run)
 
     def _learn(self, seconds: float, tokens: int) -> None:
+        """Updates the model's speed, and the budget that follows from it."""
         self._seconds = self._seconds * MEMORY + seconds
         self._tokens = self._tokens * MEMORY + tokens
         self._token_seconds = self._seconds / self._tokens

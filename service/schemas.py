@@ -5,15 +5,25 @@ Items are described here and validated by the library, which also serves Python 
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
 
+from seqserve.forecasting.base import MAX_HORIZON
 from seqserve.task import Options
 
-from .settings import MAX_HORIZON, MAX_QUANTILES
+from .settings import MAX_QUANTILES
 
 Channel = list[float | None]
 Columns = dict[str, Channel | list[str | None]]
 Values = Channel | list[Channel] | Columns
+
+
+def as_whole(given: object) -> object:
+    """In JSON, 24.0 is a whole number."""
+    return int(given) if isinstance(given, float) and given.is_integer() else given
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(as_whole)]
+Horizon = Annotated[int, Field(ge=1, le=MAX_HORIZON), BeforeValidator(as_whole)]
 
 
 class Body(BaseModel):
@@ -58,7 +68,7 @@ class ModelRequest(Body):
 class ClassifyRequest(ModelRequest):
     texts: Texts | None = None
     images: Images | None = Field(None, description="Files in base64, never URLs.")
-    top_k: int | None = Field(None, ge=1, description="Keep the likeliest classes only.")
+    top_k: Count | None = Field(None, description="Keep the likeliest classes only.")
     explain: bool = Field(False, description="Add the importance of steps or characters.")
 
     def options(self) -> Options:
@@ -66,9 +76,7 @@ class ClassifyRequest(ModelRequest):
 
 
 class ForecastRequest(ModelRequest):
-    horizon: int | None = Field(
-        None, ge=1, le=MAX_HORIZON, description="Steps ahead. By default the model's own."
-    )
+    horizon: Horizon | None = Field(None, description="Steps ahead. By default the model's own.")
     quantiles: list[Annotated[float, Field(gt=0, lt=1)]] | None = Field(
         None, max_length=MAX_QUANTILES, description="Levels within the range of the model's own."
     )

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
-MAX_HORIZON = 10_000
+MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes
 MAX_QUANTILES = 32
 MAX_REPLY_NUMBERS = 10_000_000
 MAX_EXPLAINED_ITEMS = 256

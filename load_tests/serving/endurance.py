@@ -99,14 +99,14 @@ def faults(folder: Path) -> dict[str, Any]:
         }
 
 
-def soak(folder: Path, seconds: float = 300, rate: float = 300) -> dict[str, Any]:
+def soak(folder: Path, seconds: float = 300, rate: float = 1000) -> dict[str, Any]:
     """The memory of all processes after each tenth of the time. Shared pages count once."""
     subjects.export(folder)
-    total, megabytes = Outcomes(), []
+    total, megabytes, invalid = Outcomes(), [], b'{"sequences": [[1, "2"]]}'
     with processes.seqserve(folder) as server:
         for _ in range(10):
-            for items, share in ((1, 1), (32, 0.1)):
-                Load(server.port, subjects.body(items), 64, total).run(rate * share, seconds / 20)
+            for request, share in ((subjects.body(1), 1), (subjects.body(32), 0.1), (invalid, 0.2)):
+                Load(server.port, request, 64, total).run(rate * share, seconds / 30)
             used = sum(process.memory_full_info().pss for process in server.family())
             megabytes.append(round(used / 1e6, 1))
     return {"outcomes": counts(total), "megabytes": megabytes}

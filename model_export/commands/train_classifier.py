@@ -8,7 +8,6 @@ from typer import Option
 from seqserve.commands import flags
 from seqserve.console import results
 from seqserve.errors import InputError
-from seqserve.readers.options import Reading
 
 
 def classifier(
@@ -52,42 +51,17 @@ def classifier(
     from seqserve.commands.evaluate import describe
     from seqserve.model import load
 
-    from ..training.series import train_classifier
+    from ..training.checks import print_findings
+    from ..training.classifier import open_run
 
-    choices = {"epochs": epochs, "seed": seed, "device": device}
-    test_reading = reading.model_copy(update={"stride": None})  # its windows do not overlap
+    run = open_run(file, reading, config, {"epochs": epochs, "seed": seed, "device": device}, base)
+    reading = reading.model_copy(update={"stride": None})  # test windows do not overlap
     if check:
-        check_classifier(file, test, reading, config, choices, base)
+        print_findings(run.check(test, reading))
         return
-    bundle = train_classifier(
-        file,
-        out,
-        config=config,
-        base=base,
-        epochs=epochs,
-        seed=seed,
-        device=device,
-        **dict(reading),
-    )
+    bundle = run.run(out)
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
-        scores = model.task.read_holdout(test, test_reading).score(model)
+        scores = model.task.read_holdout(test, reading).score(model)
         results.print(describe(scores | {"precision": model.session.precision}))
-
-
-def check_classifier(
-    file: Path,
-    test: Path | None,
-    reading: Reading,
-    config: Path | None,
-    choices: dict[str, int | str | None],
-    base: str | None,
-) -> None:
-    from ..training.checks import print_findings
-    from ..training.series import open_training
-    from ..training.series_checks import check_series
-    from ..training.settings import read_settings
-
-    run = open_training(file, reading, read_settings(config), choices, base)
-    print_findings(check_series(run, test, reading))

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from seqserve.bundle import REPORT, WEIGHTS, Bundle, checksum, open_bundle, publish, staging
 from seqserve.console import progress
@@ -92,7 +92,7 @@ def export_bundle(
     with staging(out) as folder:
         task.save(folder)
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
-        save_file(weights, folder / WEIGHTS)
+        (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
         draft = Draft(Bundle(folder, manifest), network, reference, holdout)
         draft.add(CpuGraph("fp32"), "cpu", "fp32")
         draft.add(CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")

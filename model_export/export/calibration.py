@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,11 @@ from .weights import BURST, QUAD, LinearPlan, pad_to, quantize
 
 FP16_LIMIT = 16_000.0  # a quarter of the largest fp16, leaving room for unseen inputs
 NARROWEST_PLANNED = 256  # narrower layers grow no outlier channels
-KEPT_TOKENS = 48  # of each pass through a layer
-SMOOTHING_GAIN = 0.8  # smoothing takes time, so it must leave no more than this share of the error
+KEPT_TOKENS, KEPT_OUTPUTS = 48, 64  # of each pass through a layer, to estimate its error
+CAPS = (1.5, 3.0)  # multiples of the mean channel's size
+SMOOTHING_GAIN = 0.92  # smoothing takes time, so it must leave no more than this share of the error
 # A layer's rounding error, as a share of its output, that calls for each remedy.
-FINE_ABOVE, EXACT_ABOVE = 0.02, 0.08
+FINE_ABOVE, EXACT_ABOVE = 0.012, 0.08
 
 
 @dataclass
@@ -64,33 +66,43 @@ def plan_int8(ranges: Ranges) -> dict[nn.Module, LinearPlan]:
 
 def plan_layer(weight: Tensor, seen: Range) -> LinearPlan:
     tokens = torch.cat(seen.tokens)
-    smoothing: Tensor | None = balance(seen.inputs, weight.abs().amax(0))
-    error = rounding_error(weight * smoothing, tokens / smoothing, fine=False)
-    if error > SMOOTHING_GAIN * (plain := rounding_error(weight, tokens, fine=False)):
-        smoothing, error = None, plain
+    some = weight[:: -(-len(weight) // KEPT_OUTPUTS)]
+    plain, *smoothed = (
+        (rounding_error(some, tokens, each, fine=False), each)
+        for each in (None, *smoothings(seen.inputs, weight.abs().amax(0)))
+    )
+    best = min(smoothed, key=itemgetter(0))
+    error, smoothing = best if best[0] <= SMOOTHING_GAIN * plain[0] else plain
     if error <= FINE_ABOVE:
         return LinearPlan(smoothing)
-    factor = 1.0 if smoothing is None else smoothing
-    error = rounding_error(weight * factor, tokens / factor, fine=True)
+    error = rounding_error(some, tokens, smoothing, fine=True)
     return LinearPlan(smoothing, fine=True, exact=error > EXACT_ABOVE)
 
 
-def balance(inputs: Tensor, weights: Tensor) -> Tensor:
-    """Shares each channel's size evenly between inputs and weights (SmoothQuant, Xiao et al.).
+def smoothings(inputs: Tensor, weights: Tensor) -> list[Tensor]:
+    """Ways to move the size of outlier channels from the inputs into the weights.
 
+    The first shares it evenly (SmoothQuant, Xiao et al. 2023), and the others only cap the inputs.
     A channel that is quiet in the samples may be loud later, so none counts as below the mean.
     """
-    inputs, weights = (each.clamp(min=each.mean() + 1e-12) for each in (inputs, weights))
-    return (inputs / weights).sqrt()
+    inputs, weights = ((each / (each.mean() + 1e-12)).clamp(min=1) for each in (inputs, weights))
+    return [(inputs / weights).sqrt(), inputs**0.75, *((inputs / cap).clamp(min=1) for cap in CAPS)]
 
 
-def rounding_error(weight: Tensor, tokens: Tensor, *, fine: bool) -> float:
-    """The expected size of INT8's error in `tokens @ weight.T`, as a share of that product's."""
-    some = weight[:: -(-len(weight) // 128)]  # output channels enough for a mean
-    steps = quantize(pad_to(some.numpy(), 1, BURST * QUAD), 1 if fine else BURST)[1]
-    weight_steps = torch.from_numpy(steps).where(some.any(1), 0)
+def rounding_error(
+    weight: Tensor, tokens: Tensor, smoothing: Tensor | None, *, fine: bool
+) -> float:
+    """The expected size of INT8's error in a token's output, as a share of that output's size.
+
+    Every token weighs the same: the few with huge outputs would hide what the others lose.
+    """
+    sizes = (tokens @ weight.T).square().mean(1)
+    if smoothing is not None:
+        weight, tokens = weight * smoothing, tokens / smoothing
+    steps = quantize(pad_to(weight.numpy(), 1, BURST * QUAD), 1 if fine else BURST)[1]
+    weight_steps = torch.from_numpy(steps).where(weight.any(1), 0)
     token_steps = (tokens.amax(1) - tokens.amin(1)) / 255
     # Rounding to a step adds a variance of step² / 12.
-    variance = token_steps.square().mean() * some.square().sum(1).mean()
-    variance += weight_steps.square().mean() * tokens.square().sum(1).mean()
-    return float((variance / 12 / (tokens @ some.T).square().mean().clamp(min=1e-30)).sqrt())
+    variances = token_steps.square() * weight.square().sum(1).mean()
+    variances += weight_steps.square().mean() * tokens.square().sum(1)
+    return float((variances / 12 / sizes.clamp(min=sizes.median() + 1e-30)).mean().sqrt())

@@ -127,6 +127,7 @@ class Convolution(nn.Module):
         """The padding of x must be zeros, and so is the result's."""
         y = convolve(self.layer, x)
         flat = y.flatten(0, 1)
+        self.norm.train(self.training and len(flat) > 1)  # one step has no variance
         if padding is None:
             return cast(Tensor, self.norm(flat).relu_().view(y.shape))
         real = (~padding).flatten().nonzero()[:, 0]

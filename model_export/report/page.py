@@ -25,7 +25,9 @@ from .graphs import graph_rows
 def number(value: float | None) -> str:
     if value is None:
         return "n/a"
-    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1e4 else f"{value:.3g}"
+    if 100 <= abs(value) < 1e7:
+        return f"{value:,.1f}"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.3g}"
 
 
 templates = Environment(
@@ -48,9 +50,8 @@ def write_report(
 ) -> None:
     """`models` are the bundle's CPU graphs, whose files lie beside `path`."""
     model = models[manifest.precision]
-    items = [*(holdout.sample(1) if holdout else ()), manifest.example]
-    item = next(each for each in items if first_rows(model.task, [each]) or each is items[-1])
-    rows = first_rows(model.task, [item, *model.task.probes()])[0]
+    items = [*(holdout.sample(1) if holdout else ()), *model.task.probes()]
+    item, rows = next((each, rows) for each in items for rows in first_rows(model.task, [each]))
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
     page = templates.get_template("report.html").render(
@@ -64,7 +65,6 @@ def write_report(
         layers=attention_maps(network, rows),
         item=show_item(item, model.task) if manifest.task == "classifier" else None,
         graphs=graph_rows(path.parent, manifest, models, rows),
-        tokens=rows.tokens,
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
@@ -89,5 +89,6 @@ def curves(training: Mapping[str, Any]) -> list[Chart]:
     losses = [line("train_loss", "training", "first"), line("loss", "validation", "second")]
     charts = [Chart("Loss", "epoch", losses, mark=mark, counted=True)]
     for key in sorted(history[0].keys() - {"train_loss", "loss"}):
-        charts.append(Chart(f"Validation {key}", "epoch", [line(key, "", "second")], counted=True))
+        title = f"Validation {key if len(key) > 4 else key.upper()}"
+        charts.append(Chart(title, "epoch", [line(key, "", "second")], counted=True))
     return charts

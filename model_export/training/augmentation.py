@@ -10,7 +10,7 @@ from ..models.layout import real_tokens, take_tokens
 from .loop import Batch
 from .series_config import SeriesTraining
 
-CHANGED = 0.7  # share of the items; the rest show the network the data as it will come
+CHANGED = 0.5  # share of the items; the rest show the network the data as it will come
 ROUGH = 0.7  # beyond this roughness, interpolating would smooth the signal away
 
 
@@ -23,8 +23,8 @@ class Augmentation:
 
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         x, lengths = batch["values"], batch["lengths"]
-        draws = rng.uniform(-1, 1, (4, len(x), 1)) * (rng.random((len(x), 1)) < CHANGED)
-        shift, crop, scaling, noise = torch.tensor(draws, dtype=torch.float32)
+        draws = rng.uniform(-1, 1, (6, len(x), 1)) * (rng.random((len(x), 1)) < CHANGED)
+        shift, crop, scaling, noise, gap, place = torch.tensor(draws, dtype=torch.float32)
         x, lengths = self.move(x, lengths, shift * self.config.shift, crop * self.config.crop)
         real = real_tokens(lengths, x.shape[1])[..., None]
         level = (x * real).sum(1, keepdim=True) / lengths[:, None, None]
@@ -34,6 +34,7 @@ class Augmentation:
             * self.noise
             * noise[..., None]
         )
+        x = mask(x, lengths, gap.clamp(min=0) * self.config.masking, place.abs())
         return batch | {"values": x * real, "lengths": lengths}
 
     def move(
@@ -45,6 +46,17 @@ class Augmentation:
             places = (steps * (1 - crop) + last * (crop / 2 + shift)).clamp(min=0).minimum(last)
             low = take_tokens(x, places.floor())
             return low.lerp(take_tokens(x, places.ceil()), places.frac()[..., None]), lengths
+        kept = lengths - (crop.abs() * last)[:, 0].int()  # a rough signal's crop just ends sooner
         places = (steps + (shift * last).trunc()).abs()  # mirrored at both ends
         places = (last - (last - places).abs()).clamp(min=0)
-        return take_tokens(x, places), lengths
+        return take_tokens(x, places), kept
+
+
+def mask(x: Tensor, lengths: Tensor, share: Tensor, place: Tensor) -> Tensor:
+    """Draws a straight line over one span, as gaps and explanations do: it then means "unknown"."""
+    last = (lengths - 1)[:, None]
+    size = (share * last).floor()
+    start = (place * (last - size)).floor()
+    along = ((torch.arange(x.shape[1]) - start) / size.clamp(min=1))[..., None]
+    line = take_tokens(x, start).lerp(take_tokens(x, start + size), along)
+    return torch.where((along > 0) & (along < 1), line, x)

@@ -16,8 +16,9 @@ from .series_data import Scaled
 MOST_ITEMS = 2500  # in a ridge fit, whose time grows with their cube
 MOST_STEPS = 4_000_000
 # The usual weights of the two sets of logits, and how far (as a log) a set tends to differ.
-USUAL_WEIGHTS, USUAL_SPREAD = (0.6, 0.7), 0.4
-USUAL_ALONE = 1.1
+USUAL_WEIGHTS, USUAL_SPREAD = (0.8, 0.7), 0.4
+USUAL_ALONE = 1.4
+LONE_WEIGHT = 5.0  # of ridge scores, where no class has two items to calibrate them on
 DECISIVE_ITEMS = 200  # this many validation items can show that the bank adds nothing
 
 
@@ -34,7 +35,9 @@ def fit_weights(parts: list[Array], targets: Array) -> Array:
 
 
 class BankFit:
-    """A drawn bank's rates, and the heads that can be fitted on them."""
+    """A drawn bank's rates, and the head that was last fitted on them."""
+
+    ridge: Ridge
 
     def __init__(
         self, network: SeriesClassifier, data: Scaled, training: Array, config: SeriesTraining
@@ -43,17 +46,20 @@ class BankFit:
         self.bank, self.differences = network.bank, network.differences
         self.data, self.config = data, config
         draw_bank(self.bank, self.differences, data, training, config.seed)
-        self.known = np.zeros(len(data.targets), bool)
-        self.table = torch.empty(len(data.targets), self.bank.head.in_features)
+        self.known: dict[int, Tensor] = {}
+        self.fit(training)
 
     def rates(self, places: Array) -> Tensor:
-        if len(new := places[~self.known[places]]):
-            self.table[new] = measure_rates(self.bank, self.differences, self.data, new)
-            self.known[new] = True
-        return self.table[places]
+        new = np.setdiff1d(places, list(self.known))
+        rates = measure_rates(self.bank, self.differences, self.data, new)
+        self.known.update(zip(new.tolist(), rates, strict=True))
+        return torch.stack([self.known[place] for place in places]) if len(places) else rates
 
-    def fit(self, places: Array) -> Ridge:
-        """Its scores are logits, calibrated on leave-one-out answers."""
+    def logits(self, places: Array) -> Array:
+        return self.ridge(self.rates(places)).numpy()
+
+    def fit(self, places: Array) -> None:
+        """The scores are calibrated on leave-one-out answers."""
         data = self.data
         share = min(1, MOST_ITEMS / len(places), MOST_STEPS / data.lengths[places].sum())
         places = places[stratified_split(data.targets[places], 1 - share, self.config.seed)[0]]
@@ -62,10 +68,11 @@ class BankFit:
         ridge = fit_ridge(self.rates(places), targets, weights)
         # Leaving out a class's only item says nothing about the fit that has it.
         shared = np.bincount(targets)[targets] > 1
-        return ridge.scaled(1 / fit_temperature(ridge.left_out[shared].numpy(), targets[shared]))
+        temperature = fit_temperature(ridge.left_out[shared].numpy(), targets[shared])
+        self.ridge = ridge.scaled(1 / temperature if shared.any() else LONE_WEIGHT)
 
-    def install(self, places: Array, weight: float) -> None:
-        ridge = self.fit(places).scaled(weight)
+    def install(self, weight: float) -> None:
+        ridge = self.ridge.scaled(weight)
         self.bank.head.weight.copy_(ridge.weight)
         self.bank.head.bias.copy_(ridge.bias)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from seqserve.arrays import Floats
 from seqserve.forecasting.contract import LOWER_LEVELS, USUAL_FACTORS, Calibration
@@ -10,6 +11,7 @@ from ..models.network import Network
 from .forecast_objective import BAND_TAIL, ForecastObjective, split_output
 
 PARTS = 4  # of the horizon, each stretched on its own
+NARROWEST = 1e-3
 PRIOR_VALUES = 30  # what the network's own band weighs, in held-out values
 
 
@@ -25,24 +27,25 @@ def calibrate(network: Network, objective: ForecastObjective, values: int) -> Ca
 
 
 def fit_calibration(scores: Floats, trust: float) -> Calibration:
-    """scores: [windows, horizon] of errors, where -1 and 1 are the edges of the network's band."""
+    """scores: [windows, horizon] of errors, where -1 and 1 are the edges of the network's band.
+
+    The result lies `trust` of the way from that band to the one that fits these errors.
+    """
     horizon = scores.shape[1]
-    parts = min(PARTS, horizon)
-    part_of = np.arange(horizon) * parts // horizon
-    widths = np.ones(parts)
-    for part in range(parts):
+    widths = np.ones(min(PARTS, horizon))
+    part_of = np.arange(horizon) * len(widths) // horizon
+    for part in range(len(widths)):
         if len(sizes := seen(np.abs(scores[:, part_of == part]))):
-            widths[part] += trust * (np.quantile(sizes, 1 - 2 * BAND_TAIL) - 1)
+            widths[part] = max(np.quantile(sizes, 1 - 2 * BAND_TAIL), NARROWEST)
     if not len(pooled := seen(scores / widths[part_of])):
         return Calibration()
+
+    def blend(fitted: Floats, own: ArrayLike) -> tuple[float, ...]:
+        return tuple((trust * fitted + (1 - trust) * np.asarray(own)).tolist())
+
     tails = 1 - np.array(LOWER_LEVELS)
-    # Which side the errors fell on is much less certain than their size, so it needs more values.
-    below, above = (
-        np.array(USUAL_FACTORS) * (1 - trust**PARTS)
-        + np.quantile(side * pooled, tails).clip(0) * trust**PARTS
-        for side in (-1, 1)
-    )
-    return Calibration(below=below.tolist(), above=above.tolist(), widths=widths.tolist())
+    below, above = (blend(np.quantile(side * pooled, tails).clip(0), USUAL_FACTORS) for side in (-1, 1))
+    return Calibration(below=below, above=above, widths=blend(widths, 1.0))
 
 
 def seen(values: Floats) -> Floats:

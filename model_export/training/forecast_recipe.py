@@ -63,13 +63,15 @@ def default_patch(context: int, horizon: int, season: int) -> int:
     return max(2, math.ceil(context / TOKENS), math.ceil(horizon / 64))
 
 
-def calendar_cycles(parts: Sequence[History]) -> tuple[Cycle, ...]:
+def calendar_cycles(parts: Sequence[History], horizon: int) -> tuple[Cycle, ...]:
     """Those that the steps resolve, and that training goes through several times."""
     times = max(parts, key=len).times
     if times is None or not times.dated or len(times) < 2:
         return ()
     days = np.diff(times.wall) / np.timedelta64(1, "D")
     step, span = np.median(days), days.sum()
+    if parts[0].frequency == IRREGULAR:  # the coming times can only be guessed
+        step *= 3 * horizon
     return tuple(
         name for name, length in CYCLE_DAYS.items() if 3 * step <= length <= span / FEWEST_CYCLES
     )
@@ -110,7 +112,7 @@ def describe_data(
         past=tuple(describe(n, [each.past[n] for each in parts]) for n in columns.past),
         future=tuple(describe(n, [each.future[n] for each in parts]) for n in columns.future),
         gap=describe("", between) if between else None,
-        calendar=calendar_cycles(parts) if model.calendar else (),
+        calendar=calendar_cycles(parts, horizon) if model.calendar else (),
         mixed=model.channels == "mixed" and len(targets) > 1,
     )
 

@@ -1,7 +1,6 @@
-"""Trains a series classifier, and picks between it and a text classifier for a file."""
+"""Trains a series classifier: the encoder, then the filter bank, then their calibration."""
 
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -15,51 +14,22 @@ from seqserve.classification.holdout import LabelledHoldout
 from seqserve.classification.scores import Outcome
 from seqserve.classification.series import SeriesTask
 from seqserve.console import progress
+from seqserve.readers.labelled import read_for_model
 from seqserve.readers.options import Reading
 
 from ..export.bundle import export_bundle
 from .blend import BankFit, bank_is_idle, fit_weights
 from .checkpoint import clear_checkpoints
+from .checks import Finding, check_learning
 from .loop import fit
+from .series_checks import check_data
 from .series_config import SeriesTraining, training_config
 from .series_data import SeriesData, read_series
 from .series_objective import SeriesObjective, encoder_logits
 from .series_start import Start, open_base, start_fresh, start_from
-from .settings import Settings, override, read_settings
-from .text import holds_text, train_text_classifier
+from .settings import Settings, override
 
 HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
-
-
-def train_classifier(
-    file: str | PathLike[str],
-    out: str | PathLike[str],
-    *,
-    config: str | PathLike[str] | None = None,
-    base: str | PathLike[str] | None = None,
-    epochs: int | None = None,
-    seed: int | None = None,
-    device: str | None = None,
-    **reading: Any,
-) -> Bundle:
-    """Trains on sequences or texts, and adds a verified version to `out` (`MODELS/NAME`).
-
-    `base` is `--from`. Other keywords say how to read the file, as the command's flags do:
-    `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, and `target` for `--channel`.
-    """
-    path, options = Path(file), override(Reading(), reading)
-    settings = read_settings(Path(config) if config else None)
-    overrides = {"epochs": epochs, "seed": seed, "device": device}
-    if holds_text(path, options):
-        return train_text_classifier(
-            path,
-            Path(out),
-            reading=options,
-            settings=settings,
-            training_overrides=overrides,
-            base=str(base) if base else None,
-        )
-    return open_training(path, options, settings, overrides, base).run(Path(out))
 
 
 def open_training(
@@ -67,9 +37,9 @@ def open_training(
     reading: Reading,
     settings: Settings,
     overrides: Mapping[str, Any],
-    base: str | PathLike[str] | None,
+    base: str | None,
 ) -> "SeriesRun":
-    bundle = open_base(str(base)) if base else None
+    bundle = open_base(base) if base else None
     data = read_series(file, reading, bundle.manifest.contract["channels"] if bundle else ())
     return SeriesRun(data, settings, overrides, bundle)
 
@@ -127,8 +97,10 @@ class SeriesRun:
             later = fit(network, objective, stage, checkpoint=out, keep_checkpoint=True)
             history.best_epoch = len(history.epochs) + later.best_epoch
             history.epochs += later.epochs
+            if bank:
+                bank.fit(places)
         if bank:
-            bank.install(places, weights[1] / weights[0])
+            bank.install(weights[1] / weights[0])
         record = history.describe(config) | {"file": self.data.name, "items": len(places)}
         holdout = None
         if outcome:
@@ -142,6 +114,15 @@ class SeriesRun:
         clear_checkpoints(out)
         return bundle
 
+    def check(self, test: Path | None, reading: Reading) -> list[Finding]:
+        objective = self.objective(self.training, self.validation, self.config)
+        splits = {"training": self.training, "validation": self.validation}
+        tested = read_for_model(test, reading, self.start.contract, labelled=True) if test else ()
+        return [
+            *check_data(self.data, splits, list(tested)),
+            *check_learning(self.network, objective, self.config),
+        ]
+
     def validate(self) -> tuple[BankFit | None, Array, Outcome | None]:
         """Adds the bank. Gives it, the weights of the two sets of logits, and held-out answers."""
         network, places, scaled = self.network, self.validation, self.start.scaled
@@ -151,7 +132,7 @@ class SeriesRun:
             progress.print("Fitting the filter bank")
             network.reset_bank(self.start.filters)
             bank = BankFit(network, scaled, self.training, self.config)
-            parts.append(bank.fit(self.training)(bank.rates(places)).numpy())
+            parts.append(bank.logits(places))
             blended = np.stack(parts, -1) @ fit_weights(parts, targets)
             if not self.keep_bank and bank_is_idle(parts[0], blended, targets):
                 progress.print("The filter bank prevents no mistake, so it is left out.")

@@ -20,8 +20,8 @@ STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for
 TOKENS = 24
 BANK_FILTERS, BANK_DILATIONS = 512, 8
 SMALL_SET = 2000  # items
-FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 600, 40, 300
-BUDGET = 1.6e7  # in `item_cost` units: about 30 s on one recent core
+FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
+BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
 
 
 class SeriesTraining(TrainingConfig):
@@ -32,8 +32,9 @@ class SeriesTraining(TrainingConfig):
     # Augmentation; 0 turns one off.
     noise: float = Field(0.1, ge=0)  # beside a channel's usual change in one step
     scaling: float = Field(0.1, ge=0, le=1)
-    shift: float = Field(0.05, ge=0, le=0.5)  # this and `crop` are shares of the length
+    shift: float = Field(0.03, ge=0, le=0.5)  # this and the next two: shares of the length
     crop: float = Field(0.1, ge=0, le=0.5)
+    masking: float = Field(0.1, ge=0, le=0.5)
 
 
 def usual_steps(data: SeriesData) -> int:

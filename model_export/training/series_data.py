@@ -1,7 +1,7 @@
 """A series classifier's training data: read, scaled, split, and stacked into batches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -32,6 +32,7 @@ class SeriesData:
     examples: Sequence[Example]
     channels: tuple[str, ...]
     window: int | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)  # that flags named
 
     @cached_property
     def encoded(self) -> tuple[tuple[str, ...], Array]:
@@ -130,7 +131,7 @@ class Scaled:
         """Positions in `places`, in groups of similar length with about `steps` steps in all."""
         order = np.argsort(self.lengths[places], kind="stable")
         filled = self.lengths[places][order].cumsum(dtype=np.int64) // steps
-        return np.split(order, np.flatnonzero(np.diff(filled)) + 1)
+        return np.split(order, np.flatnonzero(np.diff(filled)) + 1) if len(order) else []
 
     def differences(self, places: Array) -> tuple[Floats, float]:
         """Each channel's usual change in one step, and its size beside the values' own spread."""
@@ -155,4 +156,5 @@ def read_series(file: Path, reading: Reading, channels: Sequence[str] = ()) -> S
     kept = [example for example, gap in zip(examples, gaps, strict=True) if gap < 1]
     if not kept:
         raise InputError(f"{file} has no sequence with both values and a label.")
-    return SeriesData(file.name, kept, names, window)
+    columns = reading.model_dump(include={"label", "id", "time"}, exclude_none=True)
+    return SeriesData(file.name, kept, names, window, columns)

@@ -50,6 +50,7 @@ def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig
         step_limit=config.encoder.max_tokens // config.bands * config.token_steps,
         token_steps=config.token_steps,
         window=data.window,
+        columns=dict(data.columns),
         sample_rate=data.examples[0].sample_rate,
         example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
     )

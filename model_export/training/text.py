@@ -19,11 +19,13 @@ from seqserve.plan import Rows, collate
 from seqserve.readers import texts
 from seqserve.readers.options import Reading
 from seqserve.readers.table import read_chunks
+from seqserve.sequences import brief
 from seqserve.task import Options
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
 from ..models.text_classifier import TextClassifier
+from .checks import Finding, Item, check_duplicates, check_learning
 from .classes import class_weights, encode_labels, fit_temperature, stratified_split
 from .loop import Batch, Objective, TrainingConfig, fit, to_device
 from .settings import Settings, override
@@ -31,13 +33,14 @@ from .text_start import start_text_model
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".parquet")
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
-FEWEST_STEPS = 300  # a small file gets more epochs
+FEWEST_STEPS, MOST_EPOCHS = 300, 20  # a small file gets more epochs
+TUNED_WIDTH = 384  # of the encoder that the fine-tuning rate was chosen on
 SORTED_BATCHES = 32  # batches are cut from runs of this many, sorted by length, to save padding
 LABEL_SMOOTHING = 0.05
 HEAD_ITEMS = 20_000  # the most that a new head is first fitted on
 
-FROM_SCRATCH = TrainingConfig(epochs=4, learning_rate=1e-3, weight_decay=0.1, patience=2)
-FINE_TUNING = TrainingConfig(epochs=2, learning_rate=1e-4, patience=2)
+FROM_SCRATCH = TrainingConfig(epochs=4, learning_rate=1e-3, weight_decay=0.1)
+FINE_TUNING = TrainingConfig(epochs=2, learning_rate=1e-4)
 
 
 def holds_text(file: Path, reading: Reading) -> bool:
@@ -129,56 +132,80 @@ def fit_head(head: nn.Linear, features: Tensor, targets: Tensor) -> None:
         head.bias -= head.weight @ centre
 
 
-def train_text_classifier(
-    file: Path,
-    out: Path,
-    *,
-    reading: Reading,
-    settings: Settings,
-    training_overrides: Mapping[str, Any],
-    base: str | None,
-) -> Bundle:
-    data = texts.read_labelled_texts(file, reading)
-    progress.print("\n".join(data.notes))
-    if not data.items:
-        raise InputError(f"{file} has no row with both a text and a label.")
-    labels, targets = encode_labels(data.labels)
-    config = override(
-        override(FINE_TUNING if base else FROM_SCRATCH, settings["training"]), training_overrides
-    )
-    share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
-    training, validation = stratified_split(targets, share, config.seed)
+class TextRun:
+    """One training run, set up and ready: the split, the tokens and the first weights."""
 
-    torch.manual_seed(config.seed)
-    start = start_text_model(base, [data.items[place] for place in training], labels, settings)
-    network, task = start.network, start.task
-    targets = np.array([task.contract.labels.index(label) for label in labels])[targets]
-    rows = [cast(Rows, task.prepare(item, Options()).rows) for item in data.items]
-    objective = TextObjective(rows, targets, training, validation, config.batch_size)
-    if cut := int((objective.widths == task.contract.max_tokens).sum()):
-        progress.print(
-            f"{cut} text(s) fill the model's {task.contract.max_tokens} tokens; the rest is cut."
-        )
-    defaults = {"epochs": max(config.epochs, min(20, FEWEST_STEPS // objective.steps_per_epoch))}
-    if base:  # wider encoders need smaller steps
-        defaults["learning_rate"] = config.learning_rate * min(
-            1, (384 / network.config.encoder.width) ** 1.5
-        )
-    config = override(
-        override(override(config, defaults), settings["training"]), training_overrides
-    )
+    def __init__(
+        self,
+        file: Path,
+        reading: Reading,
+        settings: Settings,
+        overrides: Mapping[str, Any],
+        base: str | None,
+    ) -> None:
+        self.file, self.data = file, texts.read_labelled_texts(file, reading)
+        items = self.data.items
+        progress.print("\n".join(self.data.notes))
+        if not items:
+            raise InputError(f"{file} has no row with both a text and a label.")
+        labels, targets = encode_labels(self.data.labels)
+        recipe = FINE_TUNING if base else FROM_SCRATCH
+        config = override(override(recipe, settings["training"]), overrides)
+        share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
+        training, validation = stratified_split(targets, share, config.seed)
 
-    if base and start.new_head:
-        progress.print("Fitting a new head on the frozen encoder")
-        some = np.random.default_rng(config.seed).permutation(training)[:HEAD_ITEMS]
-        fit_head(network.head, *objective.features(network, some))
-    history = fit(network, objective, config, checkpoint=out)
+        torch.manual_seed(config.seed)
+        self.start = start_text_model(base, [items[place] for place in training], labels, settings)
+        self.network, task = self.start.network, self.start.task
+        targets = np.array([task.contract.labels.index(label) for label in labels])[targets]
+        rows = [cast(Rows, task.prepare(item, Options()).rows) for item in items]
+        self.objective = TextObjective(rows, targets, training, validation, config.batch_size)
+        limit = task.contract.max_tokens
+        if cut := int((self.objective.widths == limit).sum()):
+            progress.print(f"{cut} text(s) fill the model's {limit} tokens; the rest is cut.")
 
-    holdout = None
-    if len(validation):
-        contract = override(task.contract, {"temperature": objective.calibrated(network)[2]})
-        task = TextTask(contract, tokenizer=task.tokenizer)
-        items = [data.items[place] for place in validation]
-        holdout = LabelledHoldout(items, [data.labels[place] for place in validation])
-    record = history.describe(config) | {"file": file.name, "items": len(training)}
-    return export_bundle(network, task, out, holdout=holdout, training=record, source=start.source)
+        enough = min(MOST_EPOCHS, FEWEST_STEPS // self.objective.steps_per_epoch)
+        epochs = max(recipe.epochs, enough)
+        defaults: dict[str, float] = {"epochs": epochs, "patience": max(2, epochs // 2)}
+        if base:  # wider encoders need smaller steps
+            narrowness = min(1, TUNED_WIDTH / self.network.config.encoder.width)
+            defaults["learning_rate"] = recipe.learning_rate * narrowness**1.5
+        self.config = override(override(recipe, defaults | settings["training"]), overrides)
+        self.fits_head = bool(base) and self.start.new_head
+
+    def run(self, out: Path) -> Bundle:
+        network, task, objective = self.network, self.start.task, self.objective
+        if self.fits_head:
+            progress.print("Fitting a new head on the frozen encoder")
+            some = np.random.default_rng(self.config.seed).permutation(objective.training)
+            fit_head(network.head, *objective.features(network, some[:HEAD_ITEMS]))
+        history = fit(network, objective, self.config, checkpoint=out)
+
+        holdout = None
+        if len(held := objective.validation):
+            contract = override(task.contract, {"temperature": objective.calibrated(network)[2]})
+            task = TextTask(contract, tokenizer=task.tokenizer)
+            items, labels = self.data.items, self.data.labels
+            holdout = LabelledHoldout([items[at] for at in held], [labels[at] for at in held])
+        record = history.describe(self.config)
+        record |= {"file": self.file.name, "items": len(objective.training)}
+        source = self.start.source
+        return export_bundle(network, task, out, holdout=holdout, training=record, source=source)
+
+    def check(self, test: Path | None, reading: Reading) -> list[Finding]:
+        items = named_items(self.data)
+        splits = {
+            "training": [items[place] for place in self.objective.training],
+            "validation": [items[place] for place in self.objective.validation],
+        }
+        if test:
+            splits["test"] = named_items(texts.read_labelled_texts(test, reading))
+        learning = check_learning(self.network, self.objective, self.config)
+        return [*check_duplicates(splits), *learning]
+
+
+def named_items(data: texts.LabelledTexts) -> list[Item]:
+    return [
+        Item(brief(item["text"]), (item["text"], item.get("pair")), label)
+        for item, label in zip(data.items, data.labels, strict=True)
+    ]

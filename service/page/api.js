@@ -8,7 +8,7 @@ export function useKey(given) {
   key = given.trim();
 }
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -18,8 +18,15 @@ export class Refusal extends Error {
 // Relative to the page, so that it also works behind a proxy's path prefix.
 function address(path, query = {}) {
   const url = new URL(`.${path}`, document.baseURI);
-  url.search = new URLSearchParams(query);
+  url.search = String(new URLSearchParams(query)).replaceAll("%2C", ",");
   return url;
+}
+
+/** Milliseconds. The browser's own record leaves out the time that the page was busy drawing. */
+function roundTrip(url, started) {
+  const record = performance.getEntriesByName(url.href).find((each) => each.startTime >= started);
+  performance.clearResourceTimings();
+  return record ? record.responseEnd - record.requestStart : performance.now() - started;
 }
 
 async function exchange(url, options = {}) {
@@ -34,7 +41,7 @@ async function exchange(url, options = {}) {
     options.signal?.throwIfAborted();
     throw new Error("The service did not answer. Check that it is running.", { cause: error });
   }
-  const total = performance.now() - started;
+  const total = roundTrip(url, started);
   if (!response.ok) {
     const ours = response.headers.get("Content-Type")?.includes("problem+json");
     const detail = ours ? JSON.parse(text).detail : `The server answered ${response.status}.`;

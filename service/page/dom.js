@@ -28,7 +28,11 @@ export const legend = (entries) =>
 export function chooser(title, options, show) {
   const shown = html("div", {}, show(0));
   if (options.length === 1) return shown;
-  const menu = html("select", {}, options.map((text) => new Option(text)));
+  const menu = html(
+    "select",
+    {},
+    options.map((text) => new Option(text)),
+  );
   menu.onchange = () => shown.replaceChildren(show(menu.selectedIndex));
   return html("div", { class: "stack" }, html("label", {}, title, menu), shown);
 }

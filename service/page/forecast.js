@@ -8,9 +8,7 @@ export const QUANTILES = [0.1, 0.25, 0.75, 0.9]; // every model's own span these
 const HISTORY_HORIZONS = 4;
 const LEAST_HISTORY = 72;
 
-const shortTime = (time) => String(time).replace(/T(\d\d:\d\d)(:00(?![.\d]))?/, (all, minute, zero) =>
-  zero ? ` ${minute}` : all.replace("T", " "),
-);
+const shortTime = (time) => String(time).replace(/T(\d\d:\d\d)(:00(?![.\d]))?/, " $1");
 
 /** The steps in the order of their times, as the service reads them. */
 function inOrder(steps, times) {
@@ -20,9 +18,19 @@ function inOrder(steps, times) {
 }
 
 function table(rows) {
-  const row = (tag, cells) => html("tr", {}, cells.map((text) => html(tag, {}, text)));
+  const row = (tag, cells) =>
+    html(
+      "tr",
+      {},
+      cells.map((text) => html(tag, {}, text)),
+    );
   const head = row("th", ["Step", "10%", "25%", "Median", "75%", "90%"]);
-  const body = html("table", {}, head, rows.map((cells) => row("td", cells)));
+  const body = html(
+    "table",
+    {},
+    head,
+    rows.map((cells) => row("td", cells)),
+  );
   const scroll = html("div", { class: "scroll", tabindex: 0 }, body);
   return html("details", {}, html("summary", {}, "As a table"), scroll);
 }
@@ -47,7 +55,10 @@ function channelView(name, history, times, paths, laterTimes) {
     return `${label(step)}: ${median} · 80% band ${low} to ${high}`;
   };
   // Each path starts from the last value, so that even one step ahead shows as a band.
-  const [lowest, low, median, high, highest] = paths.map((path) => [past[origin] ?? path[0], ...path]);
+  const [lowest, low, median, high, highest] = paths.map((path) => [
+    past[origin] ?? path[0],
+    ...path,
+  ]);
   const chart = {
     title: `The forecast of ${name}`,
     steps: past.length + horizon,
@@ -81,8 +92,7 @@ export function showForecast(model, item, forecast) {
   // Unnamed values hold the model's channels, or just the targets where a table was read.
   const values = valuesOf(item);
   const onlyTargets = (values[0]?.length ?? 1) === names.length;
-  const inOrderOfReply = Array.isArray(forecast.point) ? names : item.channels;
-  const history = channels(values, onlyTargets ? inOrderOfReply ?? names : given);
+  const history = channels(values, onlyTargets ? names : given);
   const view = (place) => {
     const name = names[place];
     const own = paths.map((path) => path.get(name));

@@ -71,12 +71,15 @@ export class Form {
       useFile(null);
       byId("choose").focus();
     };
-    document.ondragover = document.ondragleave = document.ondrop = (event) => {
-      if (!this.#model || !event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      document.body.classList.toggle("dropping", event.type === "dragover");
-      if (event.type === "drop") useFile(event.dataTransfer.files[0]);
-    };
+    document.ondragover =
+      document.ondragleave =
+      document.ondrop =
+        (event) => {
+          if (!this.#model || !event.dataTransfer.types.includes("Files")) return;
+          event.preventDefault();
+          document.body.classList.toggle("dropping", event.type === "dragover");
+          if (event.type === "drop") useFile(event.dataTransfer.files[0]);
+        };
   }
 
   /** The user's own input stays if this model takes the same kind, so two are easy to compare. */
@@ -110,13 +113,13 @@ export class Form {
   }
 
   #setFile(file) {
-    const { field, contract } = this.#model;
+    const { field } = this.#model;
     this.#file = file;
     byId("file-name").textContent = file?.name ?? "The model’s example";
     byId("remove").hidden = !file;
     byId("typed").hidden = Boolean(file) || field === "images";
     byId("file").hidden = !byId("typed").hidden;
-    byId("pair-field").hidden = Boolean(file) || !contract.types;
+    byId("pair-field").hidden = Boolean(file) || field !== "texts";
   }
 
   async #contents() {

@@ -56,7 +56,7 @@ export class Latency {
         ),
       ),
       svg("svg", { class: "bars", ...frame }, bars),
-      legend({ compute: "Model", queue: "Queue", rest: "Browser, network and HTTP" }),
+      legend({ compute: "Model", queue: "Queue", rest: "Parsing, HTTP and network" }),
     );
   }
 }

@@ -59,6 +59,7 @@ function showAnswers(reply, items, signal) {
 function showNoAnswer(problem) {
   latest = undefined;
   say(byId("problem"), problem);
+  if (problem && !byId("columns").hidden) byId("columns").open = true; // where the fix often is
   byId("answer").replaceChildren(problem ? "" : note("The answer appears here as you type."));
   byId("download").hidden = true;
 }
@@ -176,7 +177,8 @@ async function copy() {
 }
 
 byId("copy").onclick = copy;
-byId("repeat").onclick = ({ target }) => (target.ariaPressed === "true" ? stopRepeating() : repeat());
+byId("repeat").onclick = ({ target }) =>
+  target.ariaPressed === "true" ? stopRepeating() : repeat();
 byId("unlock").onsubmit = (event) => {
   event.preventDefault();
   useKey(byId("key").value);

@@ -3,6 +3,7 @@
 import { html, svg } from "./dom.js";
 
 const CHARACTER = 7; // pixels, about
+const HINT = "Point at the chart, or use the arrow keys, to read a value.";
 const TOP = 8;
 const BOTTOM = 22;
 
@@ -18,12 +19,13 @@ function extent(arrays) {
     if (value !== null) [low, high] = [Math.min(low, value), Math.max(high, value)];
   }
   if (low > high) return [0, 1];
-  const margin = Math.max((high - low) * 0.05, Math.abs(high) * 1e-12) || 1;
+  const flat = high - low <= Math.abs(high) * 1e-12;
+  const margin = 0.05 * (flat ? Math.abs(high) : high - low) || 1;
   return [low - margin, high + margin];
 }
 
 /** Writes numbers with enough digits to tell apart those that differ by `step`. */
-export function numberFormat(step) {
+function numberFormat(step) {
   return (value) => {
     if (value === null) return "missing";
     const size = Math.abs(value);
@@ -64,7 +66,8 @@ function bandPath({ start, low, high }, x, y) {
 
 function draw(chart, width, height) {
   const { steps, label, lines, bands = [], marks = [], origin } = chart;
-  const [low, high] = extent([...lines.map((l) => l.values), ...bands.flatMap((b) => [b.low, b.high])]);
+  const edges = bands.flatMap((band) => [band.low, band.high]);
+  const [low, high] = extent([...lines.map((line) => line.values), ...edges]);
   const rise = roundStep(high / 6 - low / 6);
   const levels = Array.from({ length: 7 }, (_, n) => (Math.ceil(low / rise) + n) * rise);
   const ticks = levels.filter((level) => level <= high);
@@ -76,10 +79,10 @@ function draw(chart, width, height) {
   const upright = (kind, at) => svg("line", { class: kind, x1: at, x2: at, y1: TOP, y2: floor });
 
   const room = CHARACTER * label(steps - 1).length;
-  const stride = Math.ceil(roundStep((steps * (room + 36)) / (width - left)));
+  const stride = Math.ceil(roundStep((steps * (room + 16)) / (width - left)));
   const labelled = [];
-  for (let step = 0; step < steps && x(step) + room / 2 < width; step += stride) {
-    if (x(step) > room / 2) labelled.push(step);
+  for (let step = (origin ?? 0) % stride; step < steps; step += stride) {
+    if (x(step) > room / 2 && x(step) < width - room / 2) labelled.push(step);
   }
 
   const cursor = upright("cursor", 0);
@@ -116,9 +119,8 @@ function draw(chart, width, height) {
  * Its `lines`, `bands` and `marks` each have a `kind` (a CSS class) and the step where they `start`.
  */
 export function plot(chart) {
-  const title = `${chart.title}. The arrow keys read its values.`;
-  const box = html("div", { class: "plot", role: "group", tabindex: 0, "aria-label": title });
-  const readout = html("p", { class: "readout quiet", "aria-live": "polite" });
+  const box = html("div", { class: "plot", role: "group", tabindex: 0, "aria-label": chart.title });
+  const readout = html("p", { class: "readout quiet", "aria-live": "polite" }, HINT);
   let drawn;
   let current = chart.origin ?? -1;
 
@@ -139,7 +141,9 @@ export function plot(chart) {
   box.onpointermove = box.onpointerdown = (event) =>
     moveTo(drawn.stepAt(event.clientX - box.getBoundingClientRect().left));
   box.onkeydown = (event) => {
-    const step = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: Infinity }[event.key];
+    const step = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: Infinity }[
+      event.key
+    ];
     if (step === undefined) return;
     event.preventDefault();
     moveTo(step);

@@ -53,16 +53,20 @@ function passage(item, marks) {
 
 function series(item, marks, names) {
   const all = [...channels(valuesOf(item), names)];
-  return chooser("Channel", all.map(([name]) => name), (place) => {
-    const [name, values] = all[place];
-    const format = formatFor([values]);
-    const describe = (step) => {
-      const mark = marks.find(({ start, end }) => start <= step && step < end);
-      return `Step ${step}: ${format(values[step])}${mark ? ` · ${effect(mark)}` : ""}`;
-    };
-    const lines = [{ kind: "history", start: 0, values }];
-    return plot({ title: name, steps: values.length, label: String, describe, lines, marks });
-  });
+  return chooser(
+    "Channel",
+    all.map(([name]) => name),
+    (place) => {
+      const [name, values] = all[place];
+      const format = formatFor([values]);
+      const describe = (step) => {
+        const mark = marks.find(({ start, end }) => start <= step && step < end);
+        return `Step ${step}: ${format(values[step])}${mark ? ` · ${effect(mark)}` : ""}`;
+      };
+      const lines = [{ kind: "history", start: 0, values }];
+      return plot({ title: name, steps: values.length, label: String, describe, lines, marks });
+    },
+  );
 }
 
 /** `explain(item)` asks the service for the item's importance, which takes a second request. */
@@ -80,7 +84,10 @@ function evidence(model, item, label, explain) {
   show([], note("Finding what the answer rests on…"));
   explain(item).then(
     (importance) =>
-      show(marksOf(importance), legend({ supports: `Supports ${label}`, opposes: "Counts against it" })),
+      show(
+        marksOf(importance),
+        legend({ supports: `Supports ${label}`, opposes: "Counts against it" }),
+      ),
     (error) => error.name === "AbortError" || show([], note(`No explanation: ${error.message}`)),
   );
   return box;

@@ -23,7 +23,10 @@ function number(cell, place) {
 function numbers(line) {
   const text = line.replace(/[,;]$/, "").replaceAll("−", "-");
   const separator = /[\s;]/.test(text) ? / ?[;\t] ?| ?,\s|\s/ : ",";
-  return text.replace(/[^\S\t]+/g, " ").split(separator).map(number);
+  return text
+    .replace(/[^\S\t]+/g, " ")
+    .split(separator)
+    .map(number);
 }
 
 /** Gives `{item}` for a line of numbers or for JSON, and `{table}` for several lines. */
@@ -62,7 +65,8 @@ export function channels(values, names = []) {
     return new Map(Object.entries(values).filter(numeric));
   }
   const steps = Array.isArray(values[0]) ? values : values.map((value) => [value]);
-  const name = (place) => (names.length === steps[0].length ? names[place] : `channel ${place + 1}`);
+  const name = (place) =>
+    names.length === steps[0].length ? names[place] : `channel ${place + 1}`;
   return new Map(steps[0].map((_, place) => [name(place), steps.map((step) => step[place])]));
 }
 

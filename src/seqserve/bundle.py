@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -26,11 +27,11 @@ class Bundle:
     folder: Path
     manifest: Manifest
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.folder.parent.name
 
-    @property
+    @cached_property
     def version(self) -> str:
         return self.folder.name
 

@@ -33,28 +33,28 @@ print(json.dumps(found | model.classify(model.task.probes())))
 @needs_no_gpu
 def test_cuda_is_refused_with_its_cause(text_bundle):
     with pytest.raises(InputError, match="CUDA cannot be used"):
-        seqserve.load(text_bundle.folder, device="cuda")
-    assert seqserve.load(text_bundle.folder).session.device == "cpu"
+        seqserve.load(text_bundle, device="cuda")
+    assert seqserve.load(text_bundle).session.device == "cpu"
 
 
 @needs_no_gpu
 def test_the_gpu_package_runs_on_the_cpu_and_says_why(text_bundle, gpu_runtime):
     environment = os.environ | {"PYTHONPATH": str(gpu_runtime)}
-    command = [sys.executable, "-c", ASK, text_bundle.folder]
+    command = [sys.executable, "-c", ASK, text_bundle]
     found = json.loads(subprocess.check_output(command, env=environment))
     assert runtime.CUDA in found["providers"]
     assert found["device"] == "cpu"
     assert "CUDA" in found["reason"]
     assert found["reason"] in found["error"]
     assert "overwrite" in found["clash"]  # both packages are visible to that process
-    model = seqserve.load(text_bundle.folder)
+    model = seqserve.load(text_bundle)
     assert found["predictions"] == model.classify(model.task.probes())["predictions"]
 
 
 @needs_gpu
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_gpu_gives_the_answers_of_the_cpu(any_bundle, precision, tmp_path):
-    shutil.copytree(any_bundle.folder, tmp_path / "model" / "1")
+    shutil.copytree(any_bundle, tmp_path / "model")
     export_model(tmp_path / "model", cuda_int8=True)
     gpu = seqserve.load(tmp_path / "model", device="cuda", precision=precision)
     cpu = seqserve.load(tmp_path / "model", device="cpu", precision="fp32")

@@ -11,6 +11,7 @@ import onnx
 import pytest
 import torch
 
+from seqserve.bundle import open_bundle
 from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
 from seqserve.model_export.export.cuda import CudaGraph
 from seqserve.model_export.export.verify import Reference, first_rows
@@ -73,9 +74,10 @@ def without_kernels(path, rows, kernels):
 
 
 def test_every_node_of_every_family_has_a_cuda_kernel(any_bundle, cuda_kernels):
-    task = any_bundle.task()
+    bundle = open_bundle(any_bundle)
+    task = bundle.task()
     rows = first_rows(task, task.probes())
-    assert not without_kernels(any_bundle.folder / "cuda-fp16.onnx", rows, cuda_kernels)
+    assert not without_kernels(bundle.folder / "cuda-fp16.onnx", rows, cuda_kernels)
 
 
 def test_the_check_notices_a_graph_that_would_fall_back(cuda_kernels, tmp_path):
@@ -88,7 +90,7 @@ def test_the_check_notices_a_graph_that_would_fall_back(cuda_kernels, tmp_path):
 
 
 def test_every_family_matches_fp32(any_bundle):
-    (graph,) = (each for each in any_bundle.manifest.graphs if each.device == "cuda")
+    (graph,) = (each for each in open_bundle(any_bundle).manifest.graphs if each.device == "cuda")
     assert graph.error < 0.02
 
 

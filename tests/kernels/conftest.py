@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
 from seqserve import kernels
+
+if library := os.environ.get("TESTED_KERNELS"):  # another build, such as one with sanitizers
+    kernels.LIBRARY = library
 
 
 @pytest.fixture(autouse=True)

@@ -105,7 +105,7 @@ def test_odd_values_give_a_finite_answer_or_a_refusal(client, route, model, valu
     elif reply.status_code == 400:
         assert "not valid JSON" in problem(reply, 400)
     else:
-        assert "sequences" in problem(reply, 422) or "$[...][1]" in problem(reply, 422)
+        assert problem(reply, 422).startswith("sequences[1]")
 
 
 def test_an_empty_text_beside_a_good_one(client):
@@ -153,6 +153,8 @@ def test_a_refusal_names_the_cause(client, route, body, status, said):
         (b'{"texts": ["\xff"]}', JSON, 400, "UTF-8"),
         (b'{"sequences": [[NaN]]}', JSON, 400, "null"),
         (b"[" * 100_000, JSON, 422, "nested"),
+        (b'{"texts": ' + b"[" * 100_000, JSON, 422, "nested"),
+        (b'{"sequences": [' + b"[]," * 2_000_000 + b"[]]}", JSON, 413, "2,000,000 lists"),
         (b"", JSON, 400, "empty"),
         (b"a=1", {"content-type": "application/x-www-form-urlencoded"}, 415, "application/json"),
         (b"{}", JSON | {"content-encoding": "gzip"}, 415, "compressed"),
@@ -173,8 +175,9 @@ def test_a_get_is_told_to_post(client):
 
 
 def test_json_as_windows_saves_it_and_in_chunks(client):
-    body = {"texts": ["a charming café"]}
-    saved = json.dumps(body, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig")
+    body = {"texts": ["a charming café"], "top_k": 1}
+    typed = json.dumps(body | {"top_k": 1.0}, indent=2, ensure_ascii=False)
+    saved = typed.replace("\n", "\r\n").encode("utf-8-sig")
     headers = {"content-type": "Application/JSON; charset=UTF-8"}
     reply = client.post("/classify", content=iter([saved[:9], saved[9:]]), headers=headers)
     assert answer(reply) == answer(client.post("/classify", json=body))

@@ -32,6 +32,7 @@ class SeriesContract(Statistics):
     token_steps: PositiveInt
     window: PositiveInt | None = None  # set when it was trained on windows of recordings
     sample_rate: PositiveInt | None = None  # of the WAV files that it was trained on
+    columns: dict[str, str] = Field({})  # as flags named them
     temperature: PositiveFloat = 1.0
     example: list[Any] | None = None
 

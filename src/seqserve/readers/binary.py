@@ -18,8 +18,8 @@ from .archives import without_padding
 from .example import Example, Expected, label_text
 
 MAX_UNPACKED_BYTES = 4 << 30
-VALUE_KEYS = ("x", "values", "data", "sequences", "x_train", "x_test", "arr_0")
-LABEL_KEYS = ("y", "labels", "label", "target", "y_train", "y_test", "arr_1")
+VALUE_KEYS = ("x", "values", "data", "sequences", "arr_0")
+LABEL_KEYS = ("y", "labels", "label", "target", "arr_1")
 RECORD_NUMBER = re.compile(r"^[A-Za-z]\d+_")  # X105_DE_time and X106_DE_time are one channel
 DAMAGE = (ValueError, TypeError, IndexError, EOFError, BadZipFile, struct.error, zlib.error)
 
@@ -68,13 +68,16 @@ def read_npz(path: Path, expected: Expected) -> Iterator[Example]:
                 raise InputError(f"{path} unpacks to over 4 GiB. Split it, or use a folder.")
         with np.load(path) as file:
             keys = {key.lower(): key for key in file}
-            found = [
-                next((np.asarray(file[keys[name]]) for name in names if name in keys), None)
-                for names in (VALUE_KEYS, LABEL_KEYS)
-            ]
+            # Of a file with both parts, training reads the one, and a trained model the other.
+            parts = ("test", "train") if expected.labels else ("train", "test")
+            part = next((each for each in parts if f"x_{each}" in keys), None)
+            wanted = ([f"x_{part}"], [f"y_{part}"]) if part else (VALUE_KEYS, LABEL_KEYS)
+            chosen = [next((keys[n] for n in names if n in keys), None) for names in wanted]
+            found = [None if key is None else np.asarray(file[key]) for key in chosen]
     array, labels = found
     if array is None or (labels is None and expected.labelled):
         raise InputError(f"{path} holds {brief(list(keys.values()))}. Name the arrays X and y.")
+    expected.tell(f"Reading {' and '.join(filter(None, chosen))} of {path.name}.")
     items = many_examples(array, path, expected)
     if labels is not None and labels.size != len(items):
         raise InputError(

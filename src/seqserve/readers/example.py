@@ -1,7 +1,7 @@
 """One sequence from a file, and the windows of a long one."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..arrays import Array, Floats
@@ -32,6 +32,8 @@ class Expected:
     channels: tuple[str, ...] = ()  # this and the rest come from a model
     labels: tuple[str, ...] = ()
     steps: int | None = None  # where all of its training items had one length
+    columns: Mapping[str, str] = field(default_factory=dict)  # --label, --id and --time in training
+    tell: Callable[[str], object] = lambda note: None  # hears how the file was understood
 
 
 def windows(example: Example, number: int, size: int, stride: int) -> Iterator[Example]:

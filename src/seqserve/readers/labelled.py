@@ -1,12 +1,13 @@
 """The one way in for a series classifier's data: any file or folder, as examples."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import median
 
 from ..classification.series import SeriesContract, default_channels
+from ..console import progress
 from ..errors import InputError
 from .archives import read_arff, read_ts
 from .binary import read_mat, read_npy, read_npz, read_wav
@@ -30,8 +31,6 @@ RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav
 DEFAULT_WINDOW = 1024
 LONGEST_WHOLE = 4096  # longer recordings in a folder are cut into windows unasked
 MAX_WINDOW_VALUES = 500_000_000
-
-log = logging.getLogger(__name__)
 
 
 def read_examples(source: Source, reading: Reading, expected: Expected) -> Iterator[Example]:
@@ -107,7 +106,9 @@ def read_for_model(
 ) -> Iterator[Example]:
     """Examples with the model's channels, cut into windows as its training data was."""
     steps = contract.max_steps if contract.min_steps == contract.max_steps else None
-    expected = Expected(labelled, contract.channels, contract.labels, steps)
+    expected = Expected(labelled, contract.channels, contract.labels, steps, contract.columns)
+    if isinstance(source, Path):  # and so no request
+        expected = replace(expected, tell=cache(progress.print))
 
     def checked() -> Iterator[Example]:
         for number, example in enumerate(read_examples(source, reading, expected)):
@@ -132,14 +133,15 @@ def read_for_training(
     path: Path, reading: Reading, channels: Sequence[str] = ()
 ) -> tuple[list[Example], tuple[str, ...], int | None]:
     """Labelled examples, their channels, and the window that they were cut with."""
-    examples = list(read_examples(path, reading, Expected(channels=tuple(channels))))
+    expected = Expected(channels=tuple(channels), tell=cache(progress.print))
+    examples = list(read_examples(path, reading, expected))
     if not examples:
         raise InputError(f"{path} has no sequences. Check that it was saved whole.")
     first = examples[0].channels or default_channels(examples[0].values.shape[1])
     names = [set(each.channels) for each in examples if each.channels]
     shared = tuple(name for name in first if all(name in each for each in names)) or first
     if shared != first:
-        log.info("Reading the channels that every recording has: %s.", listed(shared))
+        expected.tell(f"Reading the channels that every recording has: {listed(shared)}.")
     wanted = reading.target or tuple(channels) or shared
     for example in examples:
         check_rate(example, examples[0].sample_rate)
@@ -154,5 +156,5 @@ def read_for_training(
             raise InputError(
                 f"Windows of {window} every {stride} steps are too many. Raise --stride."
             )
-        log.info("Cutting windows of %d steps, one every %d.", window, stride)
+        expected.tell(f"Cutting windows of {window:,} steps, one every {stride:,}.")
     return list(cut(examples, window, stride, labelled=True)), wanted, window

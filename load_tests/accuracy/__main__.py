@@ -1,0 +1,108 @@
+"""`python -m load_tests.accuracy`: prints the tables of docs/accuracy.md."""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import pandas as pd
+import torch
+import typer
+
+from seqserve import InputError, kernels
+from seqserve.console import progress
+
+from ..hardware import cpu_name
+from .networks import NETWORKS
+from .rocket import Ask, rocket
+from .sets import SETS, SEVEN
+from .trial import TIMED_ITEMS, Trial
+
+
+def markdown(table: pd.DataFrame, formats: dict[str, str]) -> str:
+    """Columns without a format of their own have three decimals."""
+    rows = [["Set", *table.columns], ["---"] * (1 + table.shape[1])]
+    for name, row in table.iterrows():
+        cells = (formats.get(str(key), "{:.3f}").format(each) for key, each in row.items())
+        rows.append([str(name), *cells])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def accuracy_row(
+    trial: Trial, seeds: int, baseline_seeds: int, ask: Ask | None
+) -> dict[str, float]:
+    ours = pd.DataFrame([trial.ours(seed) for seed in range(seeds)])
+    row = {
+        "INT8": ours["int8"].mean(),
+        "Worst seed": ours["int8"].min(),
+        "fp32": ours["fp32"].mean(),
+    }
+    if baseline_seeds:
+        for kind in NETWORKS:
+            row[kind] = sum(trial.network(kind, n) for n in range(baseline_seeds)) / baseline_seeds
+        if ask:
+            scores = (trial.multirocket(ask, seed) for seed in range(baseline_seeds))
+            row["MultiRocket"] = sum(scores) / baseline_seeds
+    if "explained" in ours:
+        print(f"{trial.name}: {ours['explained'].mean():.1%} of explanations point at both events.")
+    if not ours["int8_is_default"].all():
+        print(f"{trial.name}: export chose fp32 for {(~ours['int8_is_default']).sum()} seed(s).")
+    return row | {
+        "Calibration error": ours["calibration_error"].mean(),
+        "Training, s": ours["seconds"].mean(),
+    }
+
+
+def timing_table(trials: Sequence[Trial], ask: Ask) -> str:
+    rows: dict[str, dict[str, float]] = {trial.name: {} for trial in trials}
+    for trial in trials:
+        for count in (1, TIMED_ITEMS):
+            seconds = trial.prediction_seconds(ask, count)
+            rows[trial.name] |= {
+                f"seqserve, {count} a call, µs": 1e6 * seconds["ours"],
+                f"MultiRocket, {count} a call, µs": 1e6 * seconds["theirs"],
+                f"Ratio at {count}": seconds["theirs"] / seconds["ours"],
+            }
+    table = pd.DataFrame(rows).T
+    return markdown(table, dict.fromkeys(table.columns, "{:,.0f}"))
+
+
+def main(
+    sets: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    baseline_seeds: Annotated[int, typer.Option(min=0, help="0 leaves the baselines out.")] = 1,
+    aeon: Annotated[Path | None, typer.Option(help="A Python that has aeon installed.")] = None,
+    timing: Annotated[bool, typer.Option(help="Time predictions beside MultiRocket's.")] = True,
+    files: Annotated[Path | None, typer.Option(help="Keep results here, and reuse them.")] = None,
+) -> None:
+    """Trains with the default settings on one thread, and scores the exported graphs."""
+    if unknown := set(sets or ()) - set(SETS):
+        raise typer.BadParameter(f"{min(unknown)} is not one of: {', '.join(SETS)}")
+    print(f"{cpu_name()}, kernels on {kernels.active_isa()}.", file=sys.stderr)
+    torch.set_num_threads(1)
+    progress.quiet = True
+    with ExitStack() as stack:
+        work = files or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        try:
+            trials = [Trial(name, work) for name in sets or SETS]
+        except InputError as error:
+            raise typer.BadParameter(str(error)) from None
+        ask = stack.enter_context(rocket(aeon)) if aeon else None
+        rows = {}
+        for trial in trials:
+            print(f"Training on {trial.name}", file=sys.stderr)
+            rows[trial.name] = accuracy_row(trial, seeds, baseline_seeds, ask)
+        table = pd.DataFrame(rows).T
+        cost = 100 * (table["fp32"] - table["INT8"]).mean()
+        if set(SEVEN) <= rows.keys():
+            table.loc["Mean of the first seven"] = table.loc[list(SEVEN)].mean()
+        print(markdown(table, {"Training, s": "{:.0f}"}))
+        print(f"INT8 costs {cost:.2f} points of accuracy on average.\n")
+        if ask and timing:
+            print(timing_table(trials, ask))
+
+
+if __name__ == "__main__":
+    typer.run(main)

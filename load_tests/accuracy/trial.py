@@ -1,0 +1,114 @@
+"""Every measurement on one data set. Finished ones are kept in its folder, and not made again."""
+
+import json
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqserve import load
+from seqserve.arrays import Array
+from seqserve.classification.holdout import LabelledHoldout, respell
+from seqserve.classification.scaling import Scaler
+from seqserve.model_export import train_classifier
+from seqserve.model_export.training.series import SeriesRun, open_training
+from seqserve.model_export.training.series_data import Scaled
+from seqserve.model_export.training.settings import read_settings
+from seqserve.readers.labelled import read_for_model
+from seqserve.readers.options import Reading
+
+from ..timing import interleave
+from .generated import EVENT_PLACES
+from .networks import network_accuracy
+from .rocket import Ask, save_arrays
+from .sets import READING, files
+
+EXPLAINED_ITEMS = 100
+EVENT_REACH = 50  # steps from an event's usual place to the middle of a span that points at it
+TIMED_ITEMS, TIMED_SECONDS = 16, 1.0
+
+
+class Trial:
+    def __init__(self, name: str, work: Path) -> None:
+        self.name, self.folder = name, work / name
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.train, self.test = files(name, self.folder)
+        self.reading: dict[str, Any] = READING.get(name, {})
+
+    def kept(self, key: str, measure: Callable[[], Any]) -> Any:
+        path = self.folder / f"{key}.json"
+        if not path.exists():
+            path.write_text(json.dumps(measure()))
+        return json.loads(path.read_text())
+
+    def run(self, seed: int) -> SeriesRun:
+        reading, settings = Reading(**self.reading), read_settings(None)
+        return open_training(self.train, reading, settings, {"seed": seed}, None)
+
+    @cached_property
+    def test_set(self) -> tuple[list[Array], Array]:
+        """Each item's values in the user's units, and the classes."""
+        contract = self.run(0).start.contract
+        examples = list(read_for_model(self.test, Reading(), contract, labelled=True))
+        labels = respell([str(each.label) for each in examples], contract.labels)
+        return [each.values for each in examples], np.array([*map(contract.labels.index, labels)])
+
+    def ours(self, seed: int) -> dict[str, float]:
+        def measure() -> dict[str, float]:
+            start, out = time.process_time(), self.folder / f"seed-{seed}"
+            bundle = train_classifier(self.train, out, seed=seed, **self.reading)
+            seconds = time.process_time() - start
+            int8, fp32 = (load(out, device="cpu", precision=each) for each in ("int8", "fp32"))
+            holdout = int8.task.read_holdout(self.test, Reading())
+            scores = holdout.score(int8)
+            found = {
+                "int8": scores["accuracy"],
+                "fp32": holdout.score(fp32)["accuracy"],
+                "calibration_error": scores["calibration_error"],
+                "seconds": seconds,
+                "int8_is_default": bundle.manifest.precision == "int8",
+            }
+            if self.name == "two-events":
+                assert isinstance(holdout, LabelledHoldout)
+                answers = int8.classify(holdout.sample(EXPLAINED_ITEMS), explain=True)
+                found["explained"] = np.mean([*map(points_at_events, answers["predictions"])])
+            return found
+
+        return dict(self.kept(f"seqserve-{seed}", measure))
+
+    def network(self, kind: str, seed: int) -> float:
+        def measure() -> float:
+            (values, targets), run = self.test_set, self.run(seed)
+            scale = Scaler(run.start.contract)
+            return network_accuracy(kind, run, Scaled([scale(each)[0] for each in values], targets))
+
+        return float(self.kept(f"{kind}-{seed}", measure))
+
+    def multirocket(self, ask: Ask, seed: int) -> float:
+        if not (path := self.folder / "arrays.npz").exists():
+            (values, targets), data = self.test_set, self.run(0).data
+            values = [*(each.values for each in data.examples), *values]
+            save_arrays(path, values, np.concatenate([data.targets, targets]), len(data.targets))
+        return ask("open", path, seed)
+
+    def prediction_seconds(self, ask: Ask, count: int) -> dict[str, float]:
+        """An item, from arrays to labels, on one thread; with `count` items in each call."""
+        self.multirocket(ask, 0)
+        model = load(self.folder / "seed-0", device="cpu", precision="int8", threads=1)
+        items = self.test_set[0][:count]
+        jobs = {"ours": lambda: model.classify(items), "theirs": lambda: ask("predict", count)}
+        for job in jobs.values():
+            job()
+        return {name: each / count for name, each in interleave(jobs, TIMED_SECONDS).items()}
+
+
+def points_at_events(answer: dict[str, Any]) -> bool:
+    """Whether each event has a span that outscores every span away from the events."""
+    spans = answer["importance"]
+    scores = np.array([span["score"] for span in spans])
+    middles = np.array([(span["start"] + span["end"]) / 2 for span in spans])
+    near = [np.abs(middles - place * spans[-1]["end"]) <= EVENT_REACH for place in EVENT_PLACES]
+    return all(scores[each].max() > scores[~np.any(near, 0)].max() for each in near)

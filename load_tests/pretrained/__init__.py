@@ -1,0 +1,1 @@
+"""Pretrained models on real data, beside the other ways to run them."""

@@ -1,0 +1,170 @@
+"""DistilBERT in stock ONNX Runtime, OpenVINO and CTranslate2, in each form that may be fastest."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.transformers.optimizer import optimize_model
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification
+
+from seqserve.arrays import Array, Tensors
+from seqserve.bundle import open_bundle
+from seqserve.classification.holdout import LabelledHoldout
+from seqserve.model_export.export.builder import IR_VERSION, OPSET
+from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.export.verify import first_rows
+from seqserve.model_export.models.text_classifier import TextClassifier
+from seqserve.plan import stack
+from seqserve.readers.options import Reading
+
+from ..peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
+from ..stock_export import CONTRIB, FLOAT, StockGraph
+
+Run = Callable[[Tensors], Array]
+
+USUAL_RECIPE = "exported, optimized and quantized"
+FUSED_FORMS = ("Attention", "MultiHeadAttention")
+CALIBRATION_SENTENCES = 64
+
+
+def read_sentences(bundle: Path, file: Path) -> tuple[list[Array], Array]:
+    """Each sentence's token ids, and its class."""
+    task = open_bundle(bundle).task()
+    holdout = cast(LabelledHoldout, task.read_holdout(file, Reading()))
+    classes = np.array([task.contract.labels.index(label) for label in holdout.labels])
+    return [rows.inputs["ids"][0] for rows in first_rows(task, holdout.items)], classes
+
+
+def padded(sentences: Sequence[Array]) -> Tensors:
+    lengths = np.array([len(each) for each in sentences], np.int32)
+    return {"ids": stack([each[None] for each in sentences]), "lengths": lengths}
+
+
+class Reference(nn.Module):
+    """The model of `transformers`, with our inputs."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self.model = AutoModelForSequenceClassification.from_pretrained(source)
+
+    def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        mask = torch.arange(ids.shape[1]) < lengths[:, None]
+        return cast(Tensor, self.model(ids, mask.long()).logits)
+
+
+def convert(source: str, bundle: Path, data: Path, folder: Path) -> None:
+    """Writes every peer's files, unless `folder` has them."""
+    import nncf
+    import openvino
+    from ctranslate2.converters import TransformersConverter
+
+    if (folder / "ctranslate2").exists():
+        return
+    folder.mkdir(exist_ok=True)
+    reference = Reference(source).eval()
+    sentences = read_sentences(bundle, data / "text/sst2/train.tsv")[0][:CALIBRATION_SENTENCES]
+    example = {name: torch.from_numpy(each) for name, each in padded(sentences[:3]).items()}
+    logging.disable(logging.WARNING)
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
+        exported = folder / "fp32.onnx"
+        axes = {"ids": {0: "batch", 1: "tokens"}, "lengths": {0: "batch"}}
+        torch.onnx.export(reference, (), exported, kwargs=example, dynamic_shapes=axes)
+        optimize_model(str(exported), "bert", opt_level=0).save_model_to_file(str(exported))
+        quantize(exported, folder / "usual.onnx")
+        for form in FUSED_FORMS:
+            network = cast(TextClassifier, load_network(open_bundle(bundle)))
+            onnx.save(fused_by_hand(network, form), exported)
+            quantize(exported, folder / f"{form}.onnx")
+
+        shapes = {"ids": [-1, -1], "lengths": [-1]}
+        model = openvino.convert_model(reference, example_input=example, input=shapes)
+        samples = nncf.Dataset([padded([each]) for each in sentences])
+        openvino.save_model(model, folder / "openvino-fp32.xml", compress_to_fp16=False)
+        model = nncf.quantize(model, samples, model_type=nncf.ModelType.TRANSFORMER)
+        openvino.save_model(model, folder / "openvino-INT8.xml", compress_to_fp16=False)
+        TransformersConverter(source).convert(str(folder / "ctranslate2"), quantization="int8")
+    logging.disable(logging.NOTSET)
+
+
+def quantize(fp32: Path, int8: Path) -> None:
+    options = {"DefaultTensorType": FLOAT}
+    quantize_dynamic(fp32, int8, weight_type=QuantType.QInt8, extra_options=options)
+
+
+def fused_by_hand(network: TextClassifier, form: Any) -> onnx.ModelProto:
+    """ONNX Runtime's optimizer finds no attention to fuse in this model."""
+    assert network.pooler
+    graph = StockGraph(form, masked=True)
+    x = graph.encode(network.encoder, graph.op("Gather", network.words, "ids"))
+    x = graph.linear(network.pooler, graph.op("Gather", x, 0, axis=1))
+    logits = graph.linear(network.head, graph.op("Relu", x))
+    inputs = [
+        helper.make_tensor_value_info(name, onnx.TensorProto.INT32, shape)
+        for name, shape in {"ids": ["batch", "tokens"], "lengths": ["batch"]}.items()
+    ]
+    output = helper.make_tensor_value_info(logits, FLOAT, ["batch", "classes"])
+    weights = [numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(CONTRIB, 1)]
+    whole = helper.make_graph(graph.nodes, "stock", inputs, [output], weights)
+    return helper.make_model(whole, opset_imports=opsets, ir_version=IR_VERSION)
+
+
+def stock_runtime(path: Path) -> Run:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda batch: session.run(None, batch)[0]
+
+
+def openvino_runs(folder: Path) -> Iterator[tuple[str, Run]]:
+    import openvino
+
+    core = openvino.Core()
+    forms = [("INT8", "f32")]
+    if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        forms += [("INT8", "bf16"), ("fp32", "bf16")]
+    for weights, floats in forms:
+        settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": floats}
+        model = core.compile_model(folder / f"openvino-{weights}.xml", "CPU", settings)
+
+        def run(batch: Tensors, request: Any = model.create_infer_request()) -> Array:  # noqa: B008
+            return cast(Array, request.infer(batch, share_inputs=True)[0])
+
+        yield f"{weights} with {floats}", run
+
+
+def ctranslate(bundle: Path, folder: Path) -> Run:
+    """It converts only the encoder, so the two small layers after it run in NumPy."""
+    import ctranslate2
+
+    encoder = ctranslate2.Encoder(str(folder), compute_type="int8", intra_threads=1)
+    weights = load_network(open_bundle(bundle)).state_dict()
+    pooler, head = (
+        [weights[f"{layer}.{part}"].numpy() for part in ("weight", "bias")]
+        for layer in ("pooler", "head")
+    )
+
+    def run(batch: Tensors) -> Array:
+        ids, lengths = map(ctranslate2.StorageView.from_array, batch.values())
+        first = np.array(encoder.forward_batch(ids, lengths).last_hidden_state)[:, 0]
+        return cast(Array, np.maximum(first @ pooler[0].T + pooler[1], 0) @ head[0].T + head[1])
+
+    return run
+
+
+def recipes(bundle: Path, folder: Path) -> Iterator[tuple[str, str, Run]]:
+    """Each recipe's peer, name and function."""
+    yield "ONNX Runtime", USUAL_RECIPE, stock_runtime(folder / "usual.onnx")
+    for form in FUSED_FORMS:
+        yield "ONNX Runtime", f"INT8 with {form}", stock_runtime(folder / f"{form}.onnx")
+    yield from (("OpenVINO", name, run) for name, run in openvino_runs(folder))
+    yield "CTranslate2", "INT8", ctranslate(bundle, folder / "ctranslate2")

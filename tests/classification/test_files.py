@@ -1,0 +1,159 @@
+"""Archive files, arrays and folders of recordings."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.io import savemat, wavfile
+
+from seqserve import InputError
+from seqserve.readers.example import Expected
+from seqserve.readers.labelled import read_examples, read_for_training
+from seqserve.readers.options import Reading
+
+TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
+ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"
+ARFF += "1,2,p\n?,4,'q r'\n"
+
+
+def read(path, **reading):
+    return read_for_training(path, Reading(**reading))[0]
+
+
+def same(first, second):
+    assert [each.label for each in first] == [each.label for each in second]
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_allclose(a.values, b.values, atol=1e-6)
+
+
+def test_ts_with_channels_gaps_and_unequal_lengths(tmp_path):
+    (path := tmp_path / "a.ts").write_text("\ufeff# a note\r\n" + TS.replace("\n", "\r\n"))
+    first, second = read(path)
+    np.testing.assert_array_equal(first.values.T, [[1, 2, np.nan, 4], [5, 6, 7, 8]])
+    assert (second.values.shape, first.label, second.label) == ((2, 2), "up", "Down")
+
+
+def test_arff_with_a_gap_and_a_quoted_label(tmp_path):
+    (path := tmp_path / "a.arff").write_text(ARFF)
+    examples = read(path)
+    assert [each.label for each in examples] == ["p", "q r"]
+    np.testing.assert_array_equal(examples[1].values[:, 0], [np.nan, 4])
+
+
+def test_colons_inside_timestamps(data):
+    examples = read(data / "formats/ts/UnitTestTimeStamps_TRAIN.ts")
+    assert [each.values.shape for each in examples] == [(4, 1)] * 4
+    assert [each.label for each in examples] == ["1", "1", "2", "2"]
+
+
+def test_a_regression_file_is_refused(data):
+    with pytest.raises(InputError, match="regression file"):
+        read(data / "formats/ts/Covid3Month_TRAIN.ts")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*(f"GunPoint_TRAIN.{each}" for each in ("arff", "tsv", "txt")), "BasicMotions_TRAIN.arff"],
+)
+def test_every_archive_format_gives_the_same_examples(data, name):
+    stem = name.partition(".")[0]
+    same(read(data / "formats/other" / name), read(next(data.glob(f"series/*/{stem}.ts"))))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TS.replace("7,8", "x,8"), "Line 4.*Write a number"),
+        (TS.replace("7,8", "inf,8"), "Line 4.*infinite"),
+        (TS.replace(":up", ""), "Line 4.*header's labels"),
+        (TS.replace("1,2:3,4", "1,2"), "Sequence 2 has 1 channel"),
+        (TS.replace("@data\n", ""), "before `@data`"),
+        (TS.split("1,2")[0], "no sequences"),
+    ],
+)
+def test_a_broken_ts_file_is_explained(tmp_path, text, message):
+    (path := tmp_path / "a.ts").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read(path)
+
+
+@pytest.mark.parametrize("shape", [(4, 20, 3), (4, 3, 20)])
+def test_npz_takes_either_order_of_steps_and_channels(tmp_path, shape):
+    np.savez(path := tmp_path / "a.npz", X=np.ones(shape), y=[1.0, 2.0, 1.0, 2.0])
+    assert [(each.values.shape, each.label) for each in read(path)] == [
+        ((20, 3), n) for n in "1212"
+    ]
+
+
+def test_a_model_reads_the_test_part_of_an_npz_that_has_both(tmp_path):
+    parts = {"X_train": np.ones((2, 5)), "y_train": [0, 1], "X_test": np.ones((1, 5))}
+    np.savez(path := tmp_path / "a.npz", **parts, y_test=[1])
+    assert len(read(path)) == 2
+    assert len(list(read_examples(path, Reading(), Expected(labels=("0", "1"))))) == 1
+
+
+def test_a_pickle_in_an_npz_is_not_loaded(tmp_path):
+    np.savez(path := tmp_path / "a.npz", X=np.array([[1], [1, 2]], object), y=[0, 1])
+    with pytest.raises(InputError, match="Save plain arrays"):
+        read(path)
+
+
+def save_recording(path, signal):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".wav":
+        wavfile.write(path, 8000, (signal * 32768).astype(np.int16))
+    elif path.suffix == ".mat":
+        savemat(path, {"X105_DE_time": signal[:, None], "X105RPM": 1797})
+    elif path.suffix == ".npy":
+        np.save(path, signal)
+    else:
+        rows = np.column_stack([np.arange(len(signal)) / 8000, signal])
+        np.savetxt(path, rows, delimiter=",", header="time,level", comments="")
+
+
+@pytest.mark.parametrize("suffix", [".wav", ".mat", ".npy", ".csv"])
+def test_a_folder_of_recordings_is_cut_into_windows(tmp_path, suffix):
+    signal = np.arange(-50, 50) / 64
+    for label in ("good", "worn"):
+        save_recording(tmp_path / label / f"a{suffix}", signal)
+    (tmp_path / "good" / f"._a{suffix}").write_text("left by a Mac")
+    (tmp_path / "good" / "README.txt").write_text("Recorded on the bench.")
+    examples = read(tmp_path, window=40, stride=30)
+    assert [(each.label, each.start) for each in examples] == [
+        (label, start) for label in ("good", "worn") for start in (0, 30, 60)
+    ]
+    assert examples[1].id == f"good/a{suffix}:30-70"
+    np.testing.assert_array_equal(examples[1].values[:, 0], signal[30:70])
+
+
+def test_recordings_at_two_sample_rates_are_refused(tmp_path):
+    save_recording(tmp_path / "a/1.wav", np.zeros(10))
+    wavfile.write(tmp_path / "a/2.wav", 16000, np.zeros(10, np.int16))
+    with pytest.raises(InputError, match=r"a/2.wav is sampled at 16000 Hz"):
+        read(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("samples")
+    for suffix in (".wav", ".mat", ".npy"):
+        save_recording(folder / f"a{suffix}", np.arange(8) / 8)
+    np.savez(folder / "a.npz", X=np.ones((2, 3)), y=[0, 1])
+    (folder / "a.ts").write_text(TS)
+    (folder / "a.arff").write_text(ARFF)
+    (folder / "a.csv").write_text("id,time,x,label\na,1,2,p\na,2,3,p\nb,1,4,q\nb,2,,q\n")
+    return folder
+
+
+@pytest.mark.parametrize("suffix", [".ts", ".arff", ".csv", ".npz", ".npy", ".wav"])
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(place=st.floats(0, 1), cut=st.integers(0, 9), patch=st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_refused(samples, suffix, place, cut, patch):
+    whole = (samples / f"a{suffix}").read_bytes()
+    start = int(place * len(whole))
+    (path := samples / f"damaged{suffix}").write_bytes(whole[:start] + patch + whole[start + cut :])
+    with suppress(InputError):
+        for example in read_examples(path, Reading(), Expected()):
+            assert example.values.ndim == 2 and not np.isinf(example.values).any()

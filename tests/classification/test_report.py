@@ -1,0 +1,86 @@
+"""`report.html`, in a browser."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from seqserve.bundle import REPORT, open_bundle
+from seqserve.model_export.models.blocks import Attention
+from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.layout import Layout
+from seqserve.model_export.report.attention import head_weights
+from seqserve.model_export.report.charts import Chart, Line
+from tests import tiny
+from tests.browsers import chromium
+
+MARKUP = '<img src=x onerror="document.title=1">'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+def visit(browser, model):
+    """The page, once it has loaded with no error, no other file and no sideways scrolling."""
+    page, noise = browser.new_page(viewport={"width": 390, "height": 800}), []
+    page.on("console", lambda message: noise.append(message.text))
+    page.on("request", lambda request: noise.append(request.url))
+    page.goto(address := (open_bundle(model).folder / REPORT).as_uri())
+    assert noise == [address]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    return page
+
+
+@pytest.mark.parametrize(
+    ("kind", "sections"),
+    [
+        ("series", ["training", "classes", "mistakes"]),
+        ("text", ["training", "classes", "mistakes"]),
+        ("forecaster", ["training", "backtest", "mistakes"]),
+        ("chronos", ["scores"]),
+        ("chronos2", ["scores"]),
+    ],
+)
+def test_every_kind_of_bundle_has_a_report(browser, request, kind, sections):
+    model = request.getfixturevalue(f"{kind}_bundle")
+    page = visit(browser, model)
+    found = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
+    assert found == [*sections, "graphs", "attention"]
+    encoder = open_bundle(model).manifest.architecture["config"]["encoder"]
+    assert page.locator(".heads img").count() == encoder["layers"] * encoder["heads"]
+    assert page.locator("#graphs td:first-child").all_inner_texts()[1:3] == [
+        "cpu int8",
+        "cuda fp16",
+    ]
+
+
+def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 16))).add_prefix("t")
+    table["label"], table["id"] = [MARKUP, "plain"] * 30, [f"<b>{n}" for n in range(60)]
+    model = tiny.train("classifier", table, tmp_path / "noise", "--epochs", 4)
+    page, manifest = visit(browser, model), open_bundle(model).manifest
+    cells = np.array(page.locator(".confusion td[class]").all_inner_texts(), int).reshape(2, 2)
+    assert cells.trace() / 12 == manifest.training["validation"]["accuracy"] < 0.9
+    assert manifest.graphs[0].scores["seen_in_training"]
+    assert MARKUP in page.inner_text("#mistakes") and "item <b>" in page.inner_text("#mistakes")
+    assert page.locator("img[src=x]").count() == 0
+
+
+def test_attention_maps_are_the_weights_that_the_block_uses():
+    torch.manual_seed(0)
+    block, x = Attention(EncoderConfig(), window=4, rotary=True).eval(), torch.randn(1, 9, 64)
+    mixed = torch.stack(head_weights(block, x, Layout())) @ block.project(x)[2][0]
+    torch.testing.assert_close(x + block.out(mixed.transpose(0, 1).flatten(1)), block(x, Layout()))
+
+
+def test_a_long_line_keeps_its_peak_and_its_gaps():
+    values = np.zeros(50_000)
+    values[1234], values[20_000:30_000] = 7, np.nan
+    chart = Chart("", "", [line := Line(np.arange(50_000), values, "first")])
+    path = chart.path(line)
+    assert len(path) < 10_000 and path.count("M") == 2
+    assert f" {chart.y(7):g}" in path

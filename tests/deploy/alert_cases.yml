@@ -1,0 +1,159 @@
+# For `promtool test rules`. Each case has a series that fires and a neighbour that must not.
+rule_files: [../../deploy/prometheus/alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: availability
+    interval: 1m
+    input_series:
+      - { series: 'up{job="seqserve", instance="well"}', values: 1x20 }
+      - { series: 'up{job="seqserve", instance="empty"}', values: 1x20 }
+      - { series: 'up{job="seqserve", instance="gone"}', values: 1x4 0x15 }
+      - { series: 'seqserve_model_info{instance="well", model="ecg"}', values: 2x20 }
+      - { series: 'seqserve_worker_restarts_total{instance="well"}', values: 3x20 }
+      - { series: 'seqserve_worker_restarts_total{instance="empty"}', values: 0x4 1x15 }
+    alert_rule_test:
+      - { alertname: SeqserveDown, eval_time: 5m, exp_alerts: [] }
+      - alertname: SeqserveDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: seqserve, instance: gone }
+            exp_annotations: { summary: gone cannot be scraped. }
+      - alertname: SeqserveDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: seqserve }
+            exp_annotations: { summary: The service cannot be scraped. }
+      - alertname: SeqserveNoModel
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: seqserve, instance: empty }
+            exp_annotations: { summary: empty has no model loaded. }
+      - alertname: SeqserveWorkerCrashed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: empty }
+            exp_annotations:
+              summary: A worker of empty was replaced. Check the log and the memory limit.
+
+  - name: statuses
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_requests_total{model="failing", status="200"}', values: 0+90x20 }
+      - { series: 'seqserve_requests_total{model="failing", status="504"}', values: 0+10x20 }
+      - { series: 'seqserve_requests_total{model="busy", status="200"}', values: 0+80x20 }
+      - { series: 'seqserve_requests_total{model="busy", status="429"}', values: 0+20x20 }
+      - { series: 'seqserve_requests_total{model="misused", status="422"}', values: 0+999x20 }
+      - { series: 'seqserve_requests_total{model="misused", status="500"}', values: 0+1x20 }
+    alert_rule_test:
+      - alertname: SeqserveErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, model: failing }
+            exp_annotations: { summary: 10% of the requests to failing fail or time out. }
+      - alertname: SeqserveOverloaded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: busy }
+            exp_annotations: { summary: 20% of the requests to busy are refused. Add replicas. }
+
+  - name: time
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_request_seconds_bucket{model="slow", le="1.0"}', values: 0+95x30 }
+      - { series: 'seqserve_request_seconds_bucket{model="slow", le="2.5"}', values: 0+100x30 }
+      - { series: 'seqserve_request_seconds_bucket{model="slow", le="+Inf"}', values: 0+100x30 }
+      - { series: 'seqserve_request_seconds_bucket{model="fast", le="1.0"}', values: 0+999x30 }
+      - { series: 'seqserve_request_seconds_bucket{model="fast", le="2.5"}', values: 0+1000x30 }
+      - { series: 'seqserve_request_seconds_bucket{model="fast", le="+Inf"}', values: 0+1000x30 }
+      - { series: 'seqserve_compute_seconds_sum{instance="small", model="slow"}', values: 0+108x30 }
+      - { series: 'seqserve_compute_seconds_sum{instance="large", model="slow"}', values: 0+108x30 }
+      - { series: 'seqserve_workers{instance="small"}', values: 2x30 }
+      - { series: 'seqserve_workers{instance="large"}', values: 4x30 }
+    alert_rule_test:
+      - alertname: SeqserveSlow
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: slow }
+            exp_annotations: { summary: The p99 of slow is over 1 s. }
+      - alertname: SeqserveSaturated
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: small }
+            exp_annotations: { summary: The workers of small compute 90% of the time. }
+
+  - name: loading
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_model_loads_total{model="early", result="failed"}', values: 1x40 }
+      - { series: 'seqserve_model_loads_total{model="late", result="failed"}', values: 0x19 1x20 }
+      - { series: 'seqserve_model_loads_total{model="late", result="ok"}', values: 1+1x40 }
+      - series: 'seqserve_model_info{instance="a", model="late", version="1", device="cpu", kernels="stock"}'
+        values: 1x40
+      - series: 'seqserve_model_info{instance="b", model="late", version="2", device="cuda", kernels="stock"}'
+        values: 1x40
+      - series: 'seqserve_model_info{instance="c", model="early", version="1", device="cpu", kernels="native"}'
+        values: 1x40
+      - series: 'seqserve_model_info{instance="d", model="early", version="1", device="cpu", kernels="native"}'
+        values: 1x40
+    alert_rule_test:
+      - alertname: SeqserveLoadFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: early }
+            exp_annotations: { summary: A version of early did not load. The log says why. }
+      - alertname: SeqserveLoadFailed
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: late }
+            exp_annotations: { summary: A version of late did not load. The log says why. }
+      - { alertname: SeqserveMixedVersions, eval_time: 10m, exp_alerts: [] }
+      - alertname: SeqserveMixedVersions
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: late }
+            exp_annotations: { summary: Requests are answered by 2 versions of late. }
+      - alertname: SeqservePortableGraph
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "The native kernels did not load on a, so models run slower." }
+
+  - name: drift
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_input_drift_bucket{model="ecg", le="3.0"}', values: 0+2x60 }
+      - { series: 'seqserve_input_drift_bucket{model="ecg", le="5.0"}', values: 0+10x60 }
+      - { series: 'seqserve_input_drift_bucket{model="ecg", le="+Inf"}', values: 0+10x60 }
+      - { series: 'seqserve_input_drift_count{model="ecg"}', values: 0+10x60 }
+      - { series: 'seqserve_input_drift_bucket{model="steady", le="3.0"}', values: 0+8x60 }
+      - { series: 'seqserve_input_drift_bucket{model="steady", le="5.0"}', values: 0+10x60 }
+      - { series: 'seqserve_input_drift_bucket{model="steady", le="+Inf"}', values: 0+10x60 }
+      - { series: 'seqserve_input_drift_count{model="steady"}', values: 0+10x60 }
+      - { series: 'seqserve_input_drift_bucket{model="rare", le="3.0"}', values: 0x60 }
+      - { series: 'seqserve_input_drift_bucket{model="rare", le="5.0"}', values: 0+1x60 }
+      - { series: 'seqserve_input_drift_bucket{model="rare", le="+Inf"}', values: 0+1x60 }
+      - { series: 'seqserve_input_drift_count{model="rare"}', values: 0+1x60 }
+    alert_rule_test:
+      - alertname: SeqserveInputDrift
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: ecg }
+            exp_annotations:
+              summary: Most inputs of ecg lie over 3 standard deviations from its training data.
+
+  - name: class mix
+    interval: 10m
+    input_series:
+      - { series: 'seqserve_predictions_total{model="ecg", label="normal"}', values: 0+100x170 }
+      - { series: 'seqserve_predictions_total{model="ecg", label="new"}', values: _x144 0+100x26 }
+      - { series: 'seqserve_predictions_total{model="steady", label="a"}', values: 0+100x170 }
+      - { series: 'seqserve_predictions_total{model="steady", label="b"}', values: 0+100x144 14550+150x25 }
+      - { series: 'seqserve_predictions_total{model="young", label="a"}', values: _x144 0+100x26 }
+    alert_rule_test:
+      - alertname: SeqserveClassMixShifted
+        eval_time: 27h
+        exp_alerts:
+          - exp_labels: { severity: warning, model: ecg }
+            exp_annotations:
+              summary: 50% of the answers of ecg moved to other classes since yesterday.

@@ -1,0 +1,1 @@
+collect_ignore = ["slow"]  # minutes each; name the folder to run them

@@ -1,0 +1,80 @@
+"""What can be checked with no container engine. slow/test_images.py builds and runs the images."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.deploy.programs import DEPLOY, ROOT, run
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+
+
+def compose(*files):
+    flags = [part for file in ("docker-compose.yml", *files) for part in ("-f", file)]
+    return json.loads(run("docker-compose", *flags, "config", "--format", "json"))["services"]
+
+
+def on_host(service, path):
+    """The file of the checkout that a container sees at `path`."""
+    (mount,) = (each for each in service["volumes"] if Path(path).is_relative_to(each["target"]))
+    return Path(mount["source"], Path(path).relative_to(mount["target"]))
+
+
+def test_hadolint_finds_nothing():
+    assert run("hadolint", "Dockerfile") == ""
+
+
+@pytest.mark.parametrize("files", [(), ("docker-compose.gpu.yml",)], ids=["cpu", "gpu"])
+def test_compose_builds_known_targets_and_publishes_on_loopback(files):
+    services = compose(*files)
+    targets = {name: each["build"]["target"] for name, each in services.items() if "build" in each}
+    assert targets == {"models": "train", "seqserve": "cuda" if files else "serve"}
+    assert set(targets.values()) <= set(re.findall(r"^FROM .* AS (\S+)", DOCKERFILE, re.M))
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
+    waits_for = services["seqserve"]["depends_on"]["models"]["condition"]
+    assert waits_for == "service_completed_successfully"
+
+
+def test_compose_joins_grafana_to_prometheus_to_the_service():
+    services = compose()
+    address = {n: f"{n}:{s['ports'][0]['target']}" for n, s in services.items() if "ports" in s}
+
+    def read(service, path):
+        return yaml.safe_load(on_host(services[service], path).read_text())
+
+    (job,) = read("prometheus", "/etc/prometheus/prometheus.yml")["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [address["seqserve"]]}]
+    provisioning = "/etc/grafana/provisioning"
+    (source,) = read("grafana", f"{provisioning}/datasources/prometheus.yml")["datasources"]
+    assert source["url"] == f"http://{address['prometheus']}"
+    (provider,) = read("grafana", f"{provisioning}/dashboards/seqserve.yml")["providers"]
+    home = services["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+    assert str(Path(home).parent) == provider["options"]["path"]
+    assert read("grafana", home)["panels"]
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "absent"),
+    [
+        ("serve", EXTRAS["traces"], {"torch", "onnxruntime-gpu"}),
+        ("cuda", EXTRAS["traces"] + PROJECT["dependency-groups"]["gpu"], {"torch", "onnxruntime"}),
+        ("train", EXTRAS["train"], {"torch"}),  # the Dockerfile pins it
+    ],
+)
+def test_the_pins_satisfy_the_project(name, more, absent):
+    text = (DEPLOY / f"requirements/{name}.txt").read_text()
+    pins = dict(re.findall(r"^(\S+)==(\S+)$", text, re.M))
+    assert not absent & pins.keys()
+    for needed in map(Requirement, PROJECT["project"]["dependencies"] + more):
+        if (package := canonicalize_name(needed.name)) not in absent:
+            assert package in pins, "run deploy/requirements/pin.sh"
+            assert pins[package] in needed.specifier, "run deploy/requirements/pin.sh"

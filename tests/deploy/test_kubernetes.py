@@ -1,0 +1,58 @@
+"""The manifests, as Kustomize builds them."""
+
+import re
+import tomllib
+
+import pytest
+import yaml
+
+from seqserve.service.settings import Settings
+from tests.deploy.programs import DEPLOY, ROOT, run
+
+KUBERNETES = "1.34"
+
+
+@pytest.fixture(scope="module", params=["base", "demo", "gpu"])
+def built(request):
+    return run("kustomize", "build", DEPLOY / "kubernetes" / request.param)
+
+
+@pytest.fixture
+def resources(built):
+    return {resource["kind"]: resource for resource in yaml.safe_load_all(built)}
+
+
+def test_they_match_the_schemas(built, tmp_path):
+    (tmp_path / "all.yaml").write_text(built)
+    report = run("kubernetes-validate", "--strict", "-k", KUBERNETES, tmp_path / "all.yaml")
+    assert report.count("passed for resource") == built.count("\nkind: ")
+
+
+def test_they_refer_to_each_other(resources):
+    deployment = resources["Deployment"]
+    pod = deployment["spec"]["template"]
+    for selector in (
+        deployment["spec"]["selector"]["matchLabels"],
+        resources["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"],
+        resources["Service"]["spec"]["selector"],
+    ):
+        assert selector.items() <= pod["metadata"]["labels"].items()
+    scaled = resources["HorizontalPodAutoscaler"]["spec"]["scaleTargetRef"]
+    assert scaled["name"] == deployment["metadata"]["name"]
+    claim = pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"]
+    assert claim == resources["PersistentVolumeClaim"]["metadata"]["name"]
+
+
+def test_a_pod_suits_the_service(resources):
+    pod = resources["Deployment"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    given = {v["name"].removeprefix("SEQSERVE_").lower(): v.get("value") for v in container["env"]}
+    settings = Settings(models="/models", **given)
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds + settings.timeout
+    assert container["ports"][0]["containerPort"] == settings.port
+    assert pod["enableServiceLinks"] is False
+
+
+def test_images_have_the_version_of_the_project(built):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert set(re.findall(r"image: .*:(.*)", built)) == {version}

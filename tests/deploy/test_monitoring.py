@@ -1,0 +1,112 @@
+"""The dashboard and the alerts, against a real Prometheus that scrapes the service under load."""
+
+import itertools
+import json
+import math
+import re
+import shutil
+
+import pytest
+import yaml
+
+from tests.deploy.programs import DEPLOY, ROOT, daemon, free_port, replaced, run
+from tests.servers import serve, wait_until
+
+DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/seqserve.json").read_text())
+ALERTS = DEPLOY / "prometheus/alerts.yml"
+RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
+CASES = ROOT / "tests/deploy/alert_cases.yml"
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+
+
+def query(prometheus, expression, model=".*"):
+    variables = {"$__rate_interval": "10m", "$__range": "30m", "$model": model}
+    for name, value in variables.items():
+        expression = expression.replace(name, value)
+    reply = prometheus.get("/api/v1/query", params={"query": expression})
+    assert reply.is_success, reply.text
+    return reply.json()["data"]["result"]
+
+
+@pytest.fixture(scope="module")
+def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
+    for bundle in (series_bundle, forecaster_bundle):
+        shutil.copytree(bundle, folder / "models" / bundle.name)
+    shutil.copy(ALERTS, folder)
+    with serve(folder / "models", "--workers", 2) as server:
+        changes = {"seqserve:8000": f"127.0.0.1:{server.port}", " 5s": " 500ms", " 30s": " 500ms"}
+        config = folder / "prometheus.yml"
+        config.write_text(replaced((DEPLOY / "prometheus/prometheus.yml").read_text(), changes))
+        flags = (f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}")
+        address = f"--web.listen-address=127.0.0.1:{port}"
+        with daemon("prometheus", *flags, address, port=port, ready="/-/ready") as client:
+
+            def load_was_scraped():
+                wave = [math.sin(step / 3) for step in range(48)]
+                for route in ("/classify", "/forecast"):
+                    server.client.post(route, json={"sequences": [wave] * 3}).raise_for_status()
+                server.client.post("/classify", json={"sequences": [["not a number"]]})
+                return query(client, 'changes(seqserve_requests_total{status="422"}[10m]) > 2')
+
+            wait_until(load_was_scraped, "Prometheus to scrape")
+            yield client
+
+
+@pytest.mark.parametrize("model", [".*", "waves"])
+@pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
+def test_every_query_of_a_panel_returns_data(prometheus, panel, model):
+    for target in panel["targets"]:
+        series = query(prometheus, target["expr"], model)
+        known = [each for each in series if math.isfinite(float(each["value"][1]))]
+        assert known, target["expr"]
+        for label in re.findall(r"{{(\w+)}}", target.get("legendFormat", "")):
+            assert any(label in each["metric"] for each in known)
+
+
+def test_panels_show_what_happened(prometheus):
+    def values(title):
+        (panel,) = (panel for panel in PANELS if panel["title"] == title)
+        return [float(each["value"][1]) for each in query(prometheus, panel["targets"][0]["expr"])]
+
+    assert values("Workers") == [2]
+    assert values("Versions") == [1, 1]
+    assert values("Failed (5xx)") == [0]
+    assert sum(values("Class mix")) == pytest.approx(1)
+    assert all(1 <= size <= 3.5 for size in values("Batch size"))
+
+
+def test_rules_and_panels_name_only_metrics_that_exist(prometheus):
+    text = json.dumps([DASHBOARD, [rule["expr"] for rule in RULES]])
+    scraped = prometheus.get("/api/v1/label/__name__/values").json()["data"]
+    assert set(re.findall(r"(?<!:)\bseqserve_\w+", text)) <= set(scraped)
+
+
+def test_a_healthy_service_raises_no_alert(prometheus):
+    def settled():
+        groups = prometheus.get("/api/v1/rules").json()["data"]["groups"]
+        states = [(rule["health"], rule.get("alerts", [])) for g in groups for rule in g["rules"]]
+        return states == [("ok", [])] * len(RULES)
+
+    assert wait_until(settled, "every rule to be evaluated, with no alert")
+
+
+def test_every_alert_fires_when_it_should():
+    run("promtool", "test", "rules", CASES)
+    checks = [
+        c for case in yaml.safe_load(CASES.read_text())["tests"] for c in case["alert_rule_test"]
+    ]
+    fired = {check["alertname"] for check in checks if check["exp_alerts"]}
+    assert fired == {rule["alert"] for rule in RULES if "alert" in rule}
+
+
+def test_panels_fill_the_grid_without_overlap():
+    cells = [
+        cell
+        for box in (panel["gridPos"] for panel in DASHBOARD["panels"])
+        for cell in itertools.product(
+            range(box["x"], box["x"] + box["w"]), range(box["y"], box["y"] + box["h"])
+        )
+    ]
+    assert sorted(cells) == list(itertools.product(range(24), range(len(cells) // 24)))
+    assert len({panel["id"] for panel in DASHBOARD["panels"]}) == len(DASHBOARD["panels"])

@@ -1,0 +1,130 @@
+"""Forecasting tables in each layout, and as people save them."""
+
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from seqserve import InputError
+from seqserve.readers import histories, table
+from seqserve.readers.histories import TableReader, read_dataset
+from seqserve.readers.options import Reading
+
+WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
+
+
+def read(text, **flags):
+    return read_dataset(text.encode(), Reading(**flags))
+
+
+def assert_wide(dataset):
+    (history,) = dataset.histories
+    np.testing.assert_array_equal(history.targets, [[1200.5, 3], [np.nan, 4], [1100, 5]])
+    assert history.times.labels(days=True) == ["2024-01-30", "2024-01-31", "2024-02-01"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        WIDE,
+        "\ufeff" + WIDE.replace("\n", "\r\n"),
+        "Plant report\n\n" + WIDE + "\n,,\n",
+        WIDE.replace(",", "\t"),
+        WIDE.replace(",,", ",NA,").replace("1200.5", '"1,200.5"'),
+        "date;load;temp\n30.01.2024;1.200,5;3\n31.01.2024;;4\n01.02.2024;1100;5\n",
+        "date,load,temp\n2/1/2024,1100,5\n1/31/2024,,4\n1/30/2024,1200.5,3\n",
+        "No,year,month,day,load,temp\n1,2024,1,30,1200.5,3\n2,2024,1,31,,4\n3,2024,2,1,1100,5\n",
+    ],
+)
+def test_a_wide_table_reads_alike_however_it_was_saved(text):
+    assert_wide(read(text))
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
+def test_excel_and_parquet(tmp_path, suffix):
+    days = pd.date_range("2024-01-30", periods=3)
+    frame = pd.DataFrame({"load": [1200.5, None, 1100], "temp": [3, 4, 5]}, days).rename_axis("date")
+    (frame.to_excel if suffix == ".xlsx" else frame.to_parquet)(path := tmp_path / f"wide{suffix}")
+    assert_wide(read_dataset(path, Reading()))
+
+
+def test_a_long_table_names_its_roles(shops):
+    dataset = read_dataset(shops.sample(frac=1, random_state=0), Reading(future=("promo",)))
+    assert {each.id: len(each) for each in dataset.histories} == {"north": 300, "south": 240, "=east": 200}
+    assert dataset.choices() == (
+        "Layout: time: 'ds'; id: 'unique_id'; targets: 'y'; past covariates: 'weather'; "
+        "known in advance: 'promo'; frequency: 1D."
+    )
+
+
+def test_an_id_is_inferred_from_repeated_times():
+    dataset = read("day,shop,sold\n2024-01-01,a,1\n2024-01-01,b,2\n2024-01-02,a,3\n2024-01-02,b,4")
+    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_one_series_a_row():
+    dataset = read("V1,V2,V3,V4,V5\nH1,1,2,3,4\nH2,5,6,,\n")
+    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {"H1": [1, 2, 3, 4], "H2": [5, 6]}
+
+
+@pytest.mark.parametrize("name", ["sales", "no"])
+def test_a_lone_column_that_counts_up_is_still_the_target(name):
+    assert read(f"date,{name}\n2024-01-01,1\n2024-02-01,2\n2024-03-01,3").columns.targets == (name,)
+
+
+def test_flags_settle_the_frequency_the_format_and_the_zone():
+    assert len(read("t,y\n2024-01-01,1\n2024-01-03,2\n", frequency="D").histories[0]) == 3
+    days = read("t,y\n01/02/2024,1\n01/03/2024,2\n", date_format="%d/%m/%Y").histories[0].times
+    assert days.labels(days=True) == ["2024-02-01", "2024-03-01"]
+    hours = "t,y\n" + "".join(f"2022-10-30 0{hour}:00,1\n" for hour in (1, 2, 2, 3))
+    assert str(read(hours, time_zone="Europe/Berlin").frequency) == "1h"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (WIDE + "2024-01-31,7,8\n", "2024-01-31 appears more than once"),
+        ("date,sales\n2020-01-01,5\n2020-02-01,7\n2020-02-01,6", "2020-02-01 appears more than once"),
+        (WIDE + "Total,2300.5,12\n", "Row 5, column 'date' is 'Total'"),
+        (WIDE.replace("1100", "11OO") + "2024-02-02,1,1\n", "Row 4, column 'load' holds '11OO'"),
+        (WIDE + "2204-02-02,1,1\n", "between 2024-02-01 and 2204-02-02"),
+        ("start,end,y\n2024-01-01,2024-01-02,1\n", "Choose one with --time"),
+        ("date,note\n2024-01-01,fine\n", "No column holds numbers"),
+        ("date,y\n", "no rows of data"),
+    ],
+)
+def test_a_fault_is_named(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize("order", [["id", "t"], ["t", "id"]])
+@pytest.mark.parametrize("rising", [True, False])
+def test_a_large_table_streams_the_newest_rows(monkeypatch, order, rising):
+    monkeypatch.setattr(table, "CHUNK_CELLS", 600)
+    monkeypatch.setattr(histories, "PILE_CELLS", 600)
+    grid = [(f"s{series}", step, 1000 * series + step) for series in range(5) for step in range(600)]
+    frame = pd.DataFrame(grid, columns=["id", "t", "y"]).sort_values(order, ascending=rising)
+    found = list(TableReader(frame.to_csv(index=False).encode(), Reading()).histories(keep=10))
+    assert sorted(each.id for each in found) == [f"s{series}" for series in range(5)]
+    for each in found:
+        assert len(each) < 400
+        newest = np.sort(each.targets.ravel())[-10:] - 1000 * int(each.id[1])
+        assert newest.tolist() == list(range(590, 600))
+
+
+def test_streaming_needs_no_more_memory_for_a_longer_table(monkeypatch, tmp_path):
+    monkeypatch.setattr(table, "CHUNK_CELLS", 1000)
+    monkeypatch.setattr(histories, "PILE_CELLS", 1000)
+
+    def peak(rows):
+        path = tmp_path / f"{rows}.csv"
+        path.write_text("t,y\n" + "".join(f"{step},{step % 7}\n" for step in range(rows)))
+        tracemalloc.start()
+        list(TableReader(path, Reading()).histories(keep=10))
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(20_000) < 2 * peak(2000)

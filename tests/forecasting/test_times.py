@@ -1,0 +1,104 @@
+"""The timestamps of a forecast, through a real model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seqserve import InputError
+from seqserve.forecasting.frequency import infer_frequency, parse_frequency
+from seqserve.readers.dates import parse_times
+
+
+def forecast(model, timestamps, horizon, values=None):
+    values = values or [float(step % 5) for step in range(len(timestamps))]
+    item = {"values": values, "timestamps": timestamps}
+    return model.forecast([item], horizon=horizon)["forecasts"][0]
+
+
+@pytest.mark.parametrize(
+    ("given_times", "following"),
+    [
+        (["2019-10-31", "2019-11-30", "2019-12-31"], ["2020-01-31", "2020-02-29", "2020-03-31"]),
+        (["2004-12-01", "2005-01-01", "2005-02-01"], ["2005-03-01", "2005-04-01"]),
+        (["1949-11", "1949-12"], ["1950-01-01"]),
+        (["2023-06-30", "2023-09-30", "2023-12-31"], ["2024-03-31", "2024-06-30"]),
+        (["2023Q3", "2023Q4"], ["2024-01-01"]),
+        (["2021-12-31", "2022-12-31", "2023-12-31"], ["2024-12-31"]),
+        (["2024-01-15", "2024-02-15", "2024-03-15"], ["2024-04-15"]),
+        (["2024-02-12", "2024-02-19", "2024-02-26"], ["2024-03-04"]),
+        (["2024-02-27", "2024-02-28"], ["2024-02-29", "2024-03-01"]),
+        (["2024-01-01 23:30", "2024-01-01 23:45"], ["2024-01-02T00:00:00"]),
+        (["2024-01-01T10:00+05:30", "2024-01-01T11:00+05:30"], ["2024-01-01T12:00:00+05:30"]),
+        (["30/01/2024", "31/01/2024"], ["2024-02-01"]),
+        ([2019, 2020, 2021], [2022, 2023]),
+    ],
+)
+def test_the_next_times_follow_the_calendar(sales_model, given_times, following):
+    assert forecast(sales_model, given_times, len(following))["timestamps"] == following
+
+
+def test_a_repeated_hour_at_a_clock_change_is_regular(sales_model):
+    hours = ["00:00+02:00", "01:00+02:00", "02:00+02:00", "02:00+01:00", "03:00+01:00"]
+    answer = forecast(sales_model, [f"2022-10-30T{hour}" for hour in hours], 1)
+    assert pd.Timestamp(answer["timestamps"][0]) == pd.Timestamp("2022-10-30T03:00Z")
+    assert not [each for each in answer["warnings"] if "irregular" in each or "no row" in each]
+
+
+def test_local_days_keep_their_hour_across_a_clock_change(sales_model):
+    days = pd.date_range("2024-03-25 08:00", periods=6, freq="D", tz="Europe/Berlin")
+    answer = sales_model.forecast([pd.Series(np.arange(6.0), days)], horizon=1)["forecasts"][0]
+    assert answer["timestamps"] == ["2024-03-31T08:00:00+02:00"]
+
+
+def test_trading_days_skip_weekends_and_tolerate_holidays(sales_model):
+    days = pd.bdate_range("2017-12-18", "2018-01-19").strftime("%Y-%m-%d")
+    days = [day for day in days if day not in ("2017-12-25", "2018-01-01", "2018-01-15")]
+    assert forecast(sales_model, days, 2)["timestamps"] == ["2018-01-22", "2018-01-23"]
+
+
+def test_newest_first_is_sorted(sales_model):
+    days, values = ["2024-01-01", "2024-02-01", "2024-03-01"], [1.0, 5.0, 2.0]
+    sorted_, reversed_ = (forecast(sales_model, days[::by], 2, values[::by]) for by in (1, -1))
+    assert reversed_["point"] == sorted_["point"]
+    assert reversed_["timestamps"] == ["2024-04-01", "2024-05-01"]
+    assert "The steps were sorted by time." in reversed_["warnings"]
+
+
+def test_a_hole_counts_as_a_missing_value(sales_model):
+    months = [f"2024-{month:02}-01" for month in range(1, 7)]
+    values = [1.0, 2.0, None, 4.0, 3.0, 5.0]
+    holed = forecast(sales_model, months[:2] + months[3:], 2, values[:2] + values[3:])
+    assert holed["point"] == forecast(sales_model, months, 2, values)["point"]
+    assert any("1 step(s) of 1M have no row" in each for each in holed["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (["2024-01-01", "2024-02-01", "2024-02-01"], "2024-02-01 appears more than once"),
+        (["2024-01-01", "soon", "2024-03-01"], r"timestamps\[1\] is 'soon'"),
+        (["2024-01-01", None], r"timestamps\[1\] has no time"),
+        (["2024-01-01T00:00Z", "2024-01-01T01:00"], "no offset"),
+        (["01/02/2024", "01/03/2024"], "whether the day or the month comes first"),
+        (["9999-10-01", "9999-11-01"], "past the year 9999"),
+    ],
+)
+def test_a_bad_time_is_named(sales_model, times, message):
+    with pytest.raises(InputError, match=message):
+        forecast(sales_model, times, 6)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(["s", "15min", "h", "6h", "D", "B", "W", "MS", "ME", "BME", "QS", "QE", "YE"]),
+    st.dates(pd.Timestamp("1950-01-01").date(), pd.Timestamp("2100-01-01").date()),
+    st.integers(15, 40),
+)
+def test_frequencies_agree_with_pandas(alias, start, steps):
+    index = pd.date_range(start, periods=steps + 5, freq=alias)
+    times = parse_times([str(each) for each in index[:steps]])
+    frequency = infer_frequency(times)
+    assert frequency == parse_frequency(alias) == parse_frequency(str(frequency))
+    assert list(frequency.following(times, 5).wall) == list(index[steps:].to_numpy())

@@ -1,0 +1,26 @@
+"""Weights are mapped, not copied, and memory grows no faster than the input."""
+
+import sys
+
+import pytest
+
+from load_tests.memory import memory_above_idle
+from load_tests.workloads import Classifier, Workload, long
+from seqserve.model_export.models.config import EncoderConfig
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def measure(workload, folder):
+    return memory_above_idle(Classifier(workload).export(folder / "model.onnx"), workload.inputs())
+
+
+def test_weights_are_in_memory_once(tmp_path):
+    config = EncoderConfig(width=768, heads=12, ff_width=3072, layers=4)
+    used = measure(Workload(config, (8,)), tmp_path)
+    stored = (tmp_path / "model.weights").stat().st_size / 2**20
+    assert 0.9 * stored < used < stored + 25
+
+
+def test_attention_keeps_no_matrix_of_scores(tmp_path):
+    assert measure(long(8192), tmp_path) < 50  # one head's scores would take 256 MB

@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+import transformers
+from playwright.sync_api import expect
+
+from tests import tiny
+from tests.browsers import chromium
+from tests.checkpoints import scramble
+from tests.servers import PATIENCE, serve
+
+expect.set_options(timeout=PATIENCE * 1000)
+
+
+@pytest.fixture(scope="module")
+def models(
+    series_bundle, channels_bundle, forecaster_bundle, text_bundle, chronos_bundle, tmp_path_factory
+):
+    folder = tmp_path_factory.mktemp("models")
+    for bundle in (series_bundle, channels_bundle, forecaster_bundle, text_bundle, chronos_bundle):
+        shutil.copytree(bundle, folder / bundle.name)
+    source = tmp_path_factory.mktemp("vit")
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.ViTConfig(**sizes, num_hidden_layers=1, image_size=16, patch_size=8)
+    scramble(transformers.ViTForImageClassification(config)).save_pretrained(source)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(source)
+    tiny.imported(source, folder / "pictures")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with serve(models) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, server):
+    """Opens the page at a model. A script error, or a request elsewhere, fails the test."""
+    contexts, faults = [], []
+
+    def note(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            faults.append(message.text)
+
+    def visit(model, url=server.url, **options):
+        contexts.append(browser.new_context(**options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(PATIENCE * 1000)
+        page.on("pageerror", faults.append)
+        page.on("console", note)
+        page.on(
+            "request",
+            lambda sent: sent.url.startswith((url, "data:", "blob:")) or faults.append(sent),
+        )
+        page.goto(f"{url}/#{model}")
+        if url == server.url:
+            expect(page.locator("#download")).to_be_visible()
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert not faults
