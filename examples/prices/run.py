@@ -43,7 +43,9 @@ def report_forecaster(returns: pd.DataFrame, first: int, out: Path, epochs: int 
         return pd.DataFrame(values, returns.index[first:]).map(lambda steps: steps[0])
 
     actual, point = returns.iloc[first:], table([each["point"] for each in forecasts])
-    low, high = (table([each["quantiles"][level] for each in forecasts]) for level in ("0.1", "0.9"))
+    low, high = (
+        table([each["quantiles"][level] for each in forecasts]) for level in ("0.1", "0.9")
+    )
     # Yesterday's value of each column, as a return on yesterday's close.
     repeated = returns[PRICES].sub(returns["Close"], axis=0).shift().assign(Volume=0.0).iloc[first:]
     scores = {

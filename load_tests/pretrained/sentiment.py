@@ -1,7 +1,5 @@
 """DistilBERT on SST-2's validation sentences, from token ids to class scores."""
 
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

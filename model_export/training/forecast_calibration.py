@@ -44,7 +44,9 @@ def fit_calibration(scores: Floats, trust: float) -> Calibration:
         return tuple((trust * fitted + (1 - trust) * np.asarray(own)).tolist())
 
     tails = 1 - np.array(LOWER_LEVELS)
-    below, above = (blend(np.quantile(side * pooled, tails).clip(0), USUAL_FACTORS) for side in (-1, 1))
+    below, above = (
+        blend(np.quantile(side * pooled, tails).clip(0), USUAL_FACTORS) for side in (-1, 1)
+    )
     return Calibration(below=below, above=above, widths=blend(widths, 1.0))
 
 

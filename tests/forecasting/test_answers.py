@@ -109,7 +109,8 @@ def shop_item(shops, promo, weather=None):
 def test_a_known_covariate_moves_its_own_step(shops, shops_bundle):
     model = seqserve.load(shops_bundle)
     plain, promoted = (
-        one(model, shop_item(shops, promo))["point"]["y"] for promo in ([0] * 7, [0, 0, 1] + [0] * 4)
+        one(model, shop_item(shops, promo))["point"]["y"]
+        for promo in ([0] * 7, [0, 0, 1] + [0] * 4)
     )
     np.testing.assert_allclose(np.subtract(promoted, plain), [0, 0, 30, 0, 0, 0, 0], atol=6)
 

@@ -37,7 +37,11 @@ def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkey
     found = []
     for rows in (1, 32):
         monkeypatch.setattr(backtest, "ROWS_IN_FLIGHT", rows)
-        found.append(evaluate(forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"))
+        found.append(
+            evaluate(
+                forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"
+            )
+        )
     assert found[0] == found[1]
     assert found[0]["windows"] == 50 - 12 + 1
     assert "flatter the model" in found[0]["notes"][-1]
@@ -111,7 +115,9 @@ def test_both_commands_serve_a_classifier(series_bundle):
     file = series_bundle.with_suffix(".csv")
     table = predict(series_bundle, file)
     assert list(table) == ["id", "label", "confidence", "probability_sine", "probability_square"]
-    assert (table.label == ["sine", "square"] * 20).mean() == evaluate(series_bundle, file)["accuracy"]
+    assert (table.label == ["sine", "square"] * 20).mean() == evaluate(series_bundle, file)[
+        "accuracy"
+    ]
     assert "majority" in command("evaluate", series_bundle, file)
     with pytest.raises(InputError, match="is a classifier"):
         predict(series_bundle, file, "--horizon", 3)

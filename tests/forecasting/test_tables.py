@@ -44,14 +44,20 @@ def test_a_wide_table_reads_alike_however_it_was_saved(text):
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
 def test_excel_and_parquet(tmp_path, suffix):
     days = pd.date_range("2024-01-30", periods=3)
-    frame = pd.DataFrame({"load": [1200.5, None, 1100], "temp": [3, 4, 5]}, days).rename_axis("date")
+    frame = pd.DataFrame({"load": [1200.5, None, 1100], "temp": [3, 4, 5]}, days).rename_axis(
+        "date"
+    )
     (frame.to_excel if suffix == ".xlsx" else frame.to_parquet)(path := tmp_path / f"wide{suffix}")
     assert_wide(read_dataset(path, Reading()))
 
 
 def test_a_long_table_names_its_roles(shops):
     dataset = read_dataset(shops.sample(frac=1, random_state=0), Reading(future=("promo",)))
-    assert {each.id: len(each) for each in dataset.histories} == {"north": 300, "south": 240, "=east": 200}
+    assert {each.id: len(each) for each in dataset.histories} == {
+        "north": 300,
+        "south": 240,
+        "=east": 200,
+    }
     assert dataset.choices() == (
         "Layout: time: 'ds'; id: 'unique_id'; targets: 'y'; past covariates: 'weather'; "
         "known in advance: 'promo'; frequency: 1D."
@@ -60,12 +66,18 @@ def test_a_long_table_names_its_roles(shops):
 
 def test_an_id_is_inferred_from_repeated_times():
     dataset = read("day,shop,sold\n2024-01-01,a,1\n2024-01-01,b,2\n2024-01-02,a,3\n2024-01-02,b,4")
-    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {"a": [1, 3], "b": [2, 4]}
+    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {
+        "a": [1, 3],
+        "b": [2, 4],
+    }
 
 
 def test_one_series_a_row():
     dataset = read("V1,V2,V3,V4,V5\nH1,1,2,3,4\nH2,5,6,,\n")
-    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {"H1": [1, 2, 3, 4], "H2": [5, 6]}
+    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {
+        "H1": [1, 2, 3, 4],
+        "H2": [5, 6],
+    }
 
 
 @pytest.mark.parametrize("name", ["sales", "no"])
@@ -85,7 +97,10 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
     ("text", "message"),
     [
         (WIDE + "2024-01-31,7,8\n", "2024-01-31 appears more than once"),
-        ("date,sales\n2020-01-01,5\n2020-02-01,7\n2020-02-01,6", "2020-02-01 appears more than once"),
+        (
+            "date,sales\n2020-01-01,5\n2020-02-01,7\n2020-02-01,6",
+            "2020-02-01 appears more than once",
+        ),
         (WIDE + "Total,2300.5,12\n", "Row 5, column 'date' is 'Total'"),
         (WIDE.replace("1100", "11OO") + "2024-02-02,1,1\n", "Row 4, column 'load' holds '11OO'"),
         (WIDE + "2204-02-02,1,1\n", "between 2024-02-01 and 2204-02-02"),
@@ -104,7 +119,9 @@ def test_a_fault_is_named(text, message):
 def test_a_large_table_streams_the_newest_rows(monkeypatch, order, rising):
     monkeypatch.setattr(table, "CHUNK_CELLS", 600)
     monkeypatch.setattr(histories, "PILE_CELLS", 600)
-    grid = [(f"s{series}", step, 1000 * series + step) for series in range(5) for step in range(600)]
+    grid = [
+        (f"s{series}", step, 1000 * series + step) for series in range(5) for step in range(600)
+    ]
     frame = pd.DataFrame(grid, columns=["id", "t", "y"]).sort_values(order, ascending=rising)
     found = list(TableReader(frame.to_csv(index=False).encode(), Reading()).histories(keep=10))
     assert sorted(each.id for each in found) == [f"s{series}" for series in range(5)]

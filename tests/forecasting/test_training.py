@@ -34,7 +34,13 @@ def random_network(head):
     """Its sizes fit no patch, and no weight is zero."""
     torch.manual_seed(0)
     encoder = EncoderConfig(width=16, heads=2, ff_width=32, channel_attention=True, dropout=0)
-    sizes = {"context": 22, "horizon": 13, "patch": 4, "covariate_features": 3, "future_features": 5}
+    sizes = {
+        "context": 22,
+        "horizon": 13,
+        "patch": 4,
+        "covariate_features": 3,
+        "future_features": 5,
+    }
     network = Forecaster(ForecasterConfig(encoder=encoder, head=head, channels=2, **sizes))
     for tensor in network.state_dict().values():
         tensor += 0.1 * torch.randn_like(tensor)
@@ -74,7 +80,9 @@ def test_the_decoder_reads_only_earlier_patches_of_its_teacher():
     assert np.abs(forced[:, 8:] - free[:, 8:]).max() > 0.01
 
 
-def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(shops, shops_bundle, tmp_path):
+def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
+    shops, shops_bundle, tmp_path
+):
     changed = shops.copy()
     late = changed.ds > "2024-06-10"  # within the last 15% of every shop
     changed.loc[late, ["y", "weather"]] = [1e6, "snow"]
@@ -88,7 +96,9 @@ def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(shops, 
     model = seqserve.load(shops_bundle)
     backtests = [model.task.read_holdout(each.with_suffix(".csv"), Reading()) for each in folders]
     windows = [each.forecast(model, list(each.origins())) for each in backtests]
-    assert any((each.actual == 1e6).any() and each.history.targets.max() < 1e6 for each in windows[1])
+    assert any(
+        (each.actual == 1e6).any() and each.history.targets.max() < 1e6 for each in windows[1]
+    )
     for original, altered in zip(*windows, strict=True):
         untouched = altered.history.targets.max() < 1e6
         assert np.array_equal(original.deciles, altered.deciles) == untouched
@@ -139,7 +149,9 @@ def test_calibration_reaches_each_level():
 
 
 def test_covariates_lower_the_backtest_error(shops_bundle):
-    scores = json.loads(tiny.command("evaluate", shops_bundle, shops_bundle.with_suffix(".csv"), "--json"))
+    scores = json.loads(
+        tiny.command("evaluate", shops_bundle, shops_bundle.with_suffix(".csv"), "--json")
+    )
     # Without them, no forecast can beat 0.63 of seasonal naive's error on these series.
     assert scores["mase"] < 0.5 * scores["baselines"]["seasonal_naive"]["mase"]
     assert 0.7 < scores["coverage"] < 0.9
@@ -165,7 +177,10 @@ def test_holes_constants_and_uneven_times_train_a_mixed_decoder(tmp_path):
 def test_training_continues_from_a_bundle(forecaster_bundle, tmp_path):
     file = forecaster_bundle.with_suffix(".csv")
     bundle = train_forecaster(file, tmp_path / "m", horizon=12, base=forecaster_bundle, epochs=1)
-    old, new = (load_file(each.folder / "weights.safetensors") for each in (open_bundle(forecaster_bundle), bundle))
+    old, new = (
+        load_file(each.folder / "weights.safetensors")
+        for each in (open_bundle(forecaster_bundle), bundle)
+    )
     assert 0 < (old["stem.weight"] - new["stem.weight"]).abs().max() < 0.01
     with pytest.raises(InputError, match="Give --horizon 12"):
         train_forecaster(file, tmp_path / "m", horizon=6, base=forecaster_bundle)
@@ -203,7 +218,14 @@ def test_a_mistake_stops_training_early(tmp_path, months, flags, message):
 def test_the_starter_continues_cycles_and_trends(tmp_path):
     model, steps = seqserve.load(make_seasonal(tmp_path / "seasonal").folder), np.arange(120)
     wave = 10 * np.sin(2 * np.pi * steps / 24)
-    for values, tolerance in [(wave, 0.1), (1e9 + wave, 0.1), (steps % 7, 0.1), (steps + wave, 3), (steps, 3), (0 * steps + 5, 1e-9)]:
+    for values, tolerance in [
+        (wave, 0.1),
+        (1e9 + wave, 0.1),
+        (steps % 7, 0.1),
+        (steps + wave, 3),
+        (steps, 3),
+        (0 * steps + 5, 1e-9),
+    ]:
         point = model.forecast([values[:96]], horizon=24)["forecasts"][0]["point"]
         assert np.abs(point - values[96:]).mean() < tolerance
 

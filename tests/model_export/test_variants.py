@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
+
 from seqserve.model_export.export.cpu import CpuGraph
 from seqserve.model_export.export.cuda import CudaGraph
 from seqserve.model_export.export.verify import Reference
@@ -14,7 +15,6 @@ from seqserve.model_export.models.layout import Layout
 from seqserve.model_export.models.pooling import pool
 from seqserve.model_export.models.variants.choice import make_attention
 from seqserve.model_export.models.variants.spectrogram import SpectrogramStem
-
 from seqserve.plan import Rows
 from seqserve.runtime import Session
 
