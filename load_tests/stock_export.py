@@ -87,7 +87,7 @@ class StockGraph(Builder):
                 x = self.op("Add", skipped, update)
                 normed = self.op("LayerNormalization", x, *norm.parameters(), epsilon=norm.eps)
             else:
-                operands = [update, skipped, *norm.parameters()]
+                operands: list[str | Tensor] = [update, skipped, *norm.parameters()]
                 normed, *_, x = self.node(
                     "SkipLayerNormalization", operands, 4, epsilon=norm.eps, domain=CONTRIB
                 )

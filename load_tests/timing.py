@@ -11,7 +11,8 @@ TURN_SECONDS = 0.02  # a short job repeats for this long, so that it runs from a
 
 def turn(job: Job) -> float:
     """Seconds a call: the median of one turn."""
-    times, begin = [], time.perf_counter()
+    times: list[float] = []
+    begin = time.perf_counter()
     while (start := time.perf_counter()) < begin + TURN_SECONDS or not times:
         job()
         times.append(time.perf_counter() - start)

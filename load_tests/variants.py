@@ -1,6 +1,5 @@
 """Accuracy, latency and memory of each config in examples/series."""
 
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -25,8 +24,8 @@ from seqserve.runtime import Session
 
 from .accuracy.generated import two_events
 from .accuracy.sets import GENERATED, TEST_ITEMS, files
-from .comparison import MEMORY_PROBE
 from .hardware import cpu_name
+from .memory import memory_above_idle
 from .timing import interleave
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "series"
@@ -118,13 +117,11 @@ def speed(names: Names = None, seconds: float = 3) -> None:
         for steps in STEPS:
             values = np.random.default_rng(0).standard_normal((1, steps, 1), np.float32)
             inputs = {"values": values, "lengths": np.array([steps], np.int32)}
-            np.savez(saved := Path(folder, "inputs.npz"), allow_pickle=False, **inputs)
             jobs, memory = {}, {}
             for name, settings in configs(names):
                 export_untrained(settings, steps, path := Path(folder, f"{name}-{steps}.onnx"))
                 jobs[name] = partial(Session(path, "int8", threads=1).run, inputs)
-                probe = [sys.executable, "-c", MEMORY_PROBE, str(path), str(saved)]
-                memory[name] = float(subprocess.check_output(probe))
+                memory[name] = memory_above_idle(path, inputs)
             for name, time in interleave(jobs, seconds).items():
                 cells.setdefault(name, []).append(f"{1e3 * time:.3g} ms, {memory[name]:.0f} MB")
     print(cpu_name(), file=sys.stderr)

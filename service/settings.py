@@ -1,10 +1,12 @@
 """What an operator may set. Each field is a flag of `serve` and a `SEQSERVE_*` variable."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from seqserve.manifest import DeviceChoice, PrecisionChoice
 
 MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
 MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes
@@ -27,8 +29,8 @@ class Settings(BaseSettings):
     models: Path = Field(description="The folder of models, as in MODELS/NAME/VERSION.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port; 0 takes a free one.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="Where models run.")
-    precision: Literal["auto", "int8", "fp32", "fp16"] = Field(
+    device: DeviceChoice = Field("auto", description="Where models run.")
+    precision: PrecisionChoice = Field(
         "auto", description="Which graph runs; auto takes the one that export chose."
     )
     workers: int | None = Field(

@@ -20,7 +20,7 @@ from seqserve.model_export.training.settings import read_settings
 from seqserve.readers.labelled import read_for_model
 from seqserve.readers.options import Reading
 
-from ..timing import interleave
+from ..timing import Job, interleave
 from .generated import EVENT_PLACES
 from .networks import network_accuracy
 from .rocket import Ask, save_arrays
@@ -99,7 +99,10 @@ class Trial:
         self.multirocket(ask, 0)
         model = load(self.folder / "seed-0", device="cpu", precision="int8", threads=1)
         items = self.test_set[0][:count]
-        jobs = {"ours": lambda: model.classify(items), "theirs": lambda: ask("predict", count)}
+        jobs: dict[str, Job] = {
+            "ours": lambda: model.classify(items),
+            "theirs": lambda: ask("predict", count),
+        }
         for job in jobs.values():
             job()
         return {name: each / count for name, each in interleave(jobs, TIMED_SECONDS).items()}

@@ -39,7 +39,7 @@ def main(
 
     from . import chronos, sentiment, sentiment_peers
 
-    results = {}
+    results: dict[Name, object] = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = files or Path(temporary)
         for name in names or Name:

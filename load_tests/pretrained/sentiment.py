@@ -1,5 +1,6 @@
 """DistilBERT on SST-2's validation sentences, from token ids to class scores."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ import numpy as np
 
 import seqserve
 from seqserve.arrays import Array, Tensors
+from seqserve.readers.options import Reading
+from seqserve.readers.texts import read_labelled_texts
 
+from ..serving import processes
 from ..timing import interleave, turn
 from .sentiment_peers import USUAL_RECIPE, Run, padded, read_sentences, recipes
 
@@ -37,6 +41,23 @@ class Job:
 def job(run: Run, sentences: Sequence[Array], order: Array, size: int) -> Job:
     groups = np.split(order, range(size, len(order), size))
     return Job(run, order, [padded([sentences[at] for at in group]) for group in groups])
+
+
+def serving_memory(bundle: Path, file: Path) -> dict[str, float]:
+    """The MB of a default `seqserve serve`, once it has answered the file in batches."""
+    texts = [item["text"] for item in read_labelled_texts(file, Reading()).items]
+    requests = [
+        json.dumps({"texts": texts[start : start + BATCH]}).encode()
+        for start in range(0, len(texts), BATCH)
+    ]
+    with processes.seqserve(bundle, first=requests[0]) as server:
+        if not all(map(server.ask, requests)):
+            raise RuntimeError("The service refused a request.")
+        used = [process.memory_full_info() for process in server.family()]
+    return {
+        "all_processes": sum(each.pss for each in used) / 1e6,  # shared pages count once
+        "largest_process": max(each.rss for each in used) / 1e6,
+    }
 
 
 def compare(bundle: Path, data: Path, peers: Path) -> dict[str, Any]:

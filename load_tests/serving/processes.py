@@ -61,7 +61,10 @@ def free_port() -> int:
 
 
 @contextmanager
-def launched(arguments: list[str], port: int, variables: dict[str, str]) -> Iterator[Running]:
+def launched(
+    arguments: list[str], port: int, variables: dict[str, str], first: bytes | None = None
+) -> Iterator[Running]:
+    """Yields once the server has answered `first`; by default, one sequence."""
     start = time.perf_counter()
     process = psutil.Popen(
         [sys.executable, "-m", *arguments],
@@ -75,7 +78,7 @@ def launched(arguments: list[str], port: int, variables: dict[str, str]) -> Iter
             if process.poll() is not None or time.perf_counter() > start + START_SECONDS:
                 raise RuntimeError(f"`python -m {' '.join(arguments)}` did not start: {variables}")
             with suppress(ConnectionError):
-                if server.ask(body(1)):
+                if server.ask(first or body(1)):
                     server.start_seconds = time.perf_counter() - start
             time.sleep(0.02)
         yield server
@@ -91,11 +94,11 @@ def launched(arguments: list[str], port: int, variables: dict[str, str]) -> Iter
 
 
 @contextmanager
-def seqserve(models: Path, *flags: object) -> Iterator[Running]:
+def seqserve(models: Path, *flags: object, first: bytes | None = None) -> Iterator[Running]:
     """With its defaults, the access log and the metrics included."""
     port = free_port()
     arguments = ["seqserve", "serve", str(models), "--port", str(port), *map(str, flags)]
-    with launched(arguments, port, {}) as server:
+    with launched(arguments, port, {}, first) as server:
         yield server
 
 

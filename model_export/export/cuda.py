@@ -161,7 +161,7 @@ class CudaGraph(Graph):
             y = self.op("MatMulNBits", x, *self._weights[key], domain=CONTRIB, **sizes)
         else:
             y = self.op("MatMul", x, *self._weights[key])
-        biases = [layer.bias for layer in layers if layer.bias is not None]
+        biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
         return self.op("Add", y, torch.cat(biases).to(dtype)) if biases else y
 
     def _project(self, x: Value, *layers: nn.Linear) -> list[Value]:
@@ -190,7 +190,11 @@ class CudaGraph(Graph):
         if last in self.wide:
             return self.norm(block.norm, self.op("Add", x, update))
         kind = "SkipSimplified" if block.config.norm == "rms" else "Skip"
-        operands = [self.half(update), self.half(x), *map(Tensor.half, block.norm.parameters())]
+        operands: list[Value | Tensor] = [
+            self.half(update),
+            self.half(x),
+            *map(Tensor.half, block.norm.parameters()),
+        ]
         fused = self.op(
             f"{kind}LayerNormalization", *operands, epsilon=block.norm.eps, domain=CONTRIB
         )

@@ -43,7 +43,7 @@ class Block(nn.Module):
 
     def leave(self, x: Tensor, update: Tensor) -> Tensor:
         x = x + self.dropout(update)
-        return x if self.config.norm_position == "pre" else self.norm(x)
+        return cast(Tensor, x if self.config.norm_position == "pre" else self.norm(x))
 
 
 class FeedForward(Block):

@@ -73,7 +73,7 @@ class Forecaster(Network):
         )
         self.head = HEADS[config.head](blocks, config.tokens, readout)
         for quiet in filter(None, (self.covariates, self.channels)):  # until they prove useful
-            nn.init.zeros_(quiet.weight)
+            nn.init.zeros_(quiet.get_parameter("weight"))
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         config, x = self.config, inputs["history"]

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tokenizers import Tokenizer, processors
-from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
 from seqserve.errors import InputError
 
@@ -48,9 +49,9 @@ def from_vocabulary(checkpoint: Checkpoint, settings: dict[str, Any]) -> str:
             str(folder / "merges.txt"),
             add_prefix_space=settings.get("add_prefix_space", False),
         )
-        pairs.add_special_tokens(ROBERTA_TOKENS)
-        ends = [(token, pairs.token_to_id(token)) for token in ("</s>", "<s>")]
-        pairs.post_processor = processors.RobertaProcessing(*ends)
+        pairs.add_special_tokens([*ROBERTA_TOKENS])
+        end, start = ((token, pairs.get_vocab()[token]) for token in ("</s>", "<s>"))
+        pairs.post_processor = processors.RobertaProcessing(end, start)
         return str(pairs.to_str())
     raise InputError(
         f"{checkpoint.name} has no tokenizer.json, and its {kind or 'tokenizer'} cannot be built "

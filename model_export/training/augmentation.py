@@ -53,7 +53,7 @@ class Augmentation:
 
 
 def mask(x: Tensor, lengths: Tensor, share: Tensor, place: Tensor) -> Tensor:
-    """Draws a straight line over one span, as gaps and explanations do: it then means "unknown"."""
+    """Draws a straight line over one span, as the filling of gaps does: it then means "unknown"."""
     last = (lengths - 1)[:, None]
     size = (share * last).floor()
     start = (place * (last - size)).floor()

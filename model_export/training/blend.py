@@ -68,7 +68,7 @@ class BankFit:
         ridge = fit_ridge(self.rates(places), targets, weights)
         # Leaving out a class's only item says nothing about the fit that has it.
         shared = np.bincount(targets)[targets] > 1
-        temperature = fit_temperature(ridge.left_out[shared].numpy(), targets[shared])
+        temperature = fit_temperature(ridge.left_out.numpy()[shared], targets[shared])
         self.ridge = ridge.scaled(1 / temperature if shared.any() else LONE_WEIGHT)
 
     def install(self, weight: float) -> None:

@@ -19,7 +19,7 @@ TURNS = 5
 def milliseconds(models: Sequence[Model], items: Sequence[object]) -> list[float]:
     """Each model's CPU time for one item, from raw item to answer. The models take turns."""
     tokens = np.cumsum([plan.cost for plan in models[0].prepare(items, Options())])
-    items = items[: np.searchsorted(tokens, TIMED_TOKENS) + 1]
+    items = items[: int(np.searchsorted(tokens, TIMED_TOKENS)) + 1]
 
     def turn(model: Model) -> float:
         start = time.thread_time()

@@ -73,7 +73,7 @@ def build_student(teacher: Network, recipe: Recipe, settings: Settings) -> Netwo
         model = {"filters": 0, "stem_width": max(2, config.stem_width // 4 * 2)} | model
         if model["filters"] not in (0, config.filters):
             raise InputError(f"`filters` takes 0, or the teacher's {config.filters}.")
-    student = type(teacher)(override(config, {**model, "encoder": encoder}))  # type: ignore[call-arg]
+    student = type(teacher)(override(config, {**model, "encoder": encoder}))
     copy_alike(teacher, student)
     return student
 

@@ -125,7 +125,7 @@ class ForecastRun:
     ) -> None:
         self.file, self.reading, self.start = file, reading, start
         horizon = check_horizon(reading.horizon)
-        earlier = start and continued_task(start, horizon, context, settings)
+        earlier = continued_task(start, horizon, context, settings) if start else None
         model = override(ModelSettings(), settings["model"])
         self.dataset = read_training_data(file, reading, earlier, covariates=model.covariates)
         self.cuts = [training_cut(each, reading.split, horizon) for each in self.dataset.histories]
@@ -178,13 +178,12 @@ class ForecastRun:
             holdout=holdout and replace(holdout, scaled=self.reading.scaled),
             training=history.describe(self.config)
             | {"file": self.file.name, "series": len(histories)},
-            source=start and {"name": start.name, "revision": start.version},
+            source={"name": start.name, "revision": start.version} if start else None,
         )
 
     def calibrated_task(self) -> TrainedTask:
         histories, cuts = self.dataset.histories, self.cuts
-        pairs = zip(histories, cuts, strict=True)
-        held = count_values([each.window(cut.train, cut.validation, 0) for each, cut in pairs])
+        held = sum(cut.validation - cut.train for cut in cuts) / self.contract.horizon
         start = fingerprint(histories[0])
         found = {
             "calibration": calibrate(self.network, self.objective, held),
@@ -197,9 +196,9 @@ class ForecastRun:
 def read_training_data(
     file: Path, reading: Reading, earlier: TrainedTask | None = None, *, covariates: bool = True
 ) -> Dataset:
-    outline = earlier and earlier.outline
+    outline = earlier.outline if earlier else None
     dataset = read_dataset(
-        file, reading, outline and outline.columns, outline and outline.frequency
+        file, reading, *((outline.columns, outline.frequency) if outline else ())
     )
     if not covariates or (outline and not outline.columns):
         dataset = dataset.without_covariates()

@@ -98,8 +98,8 @@ def make_seasonal(out: Path) -> Bundle:
     network, objective = Forecaster(NETWORK), GeneratedObjective()
     fit_fixed_weights(network, objective, TRAINING.seed)
     history = fit(network, objective, TRAINING)
-    values = sum(batch["target"].numel() for batch in objective.validation)
-    task = TrainedTask(override(CONTRACT, {"calibration": calibrate(network, objective, values)}))
+    windows = sum(len(batch["target"]) for batch in objective.validation)
+    task = TrainedTask(override(CONTRACT, {"calibration": calibrate(network, objective, windows)}))
     context, season = CONTRACT.context, 12
     series = generate(np.random.default_rng(1), 100, season)
     spans = [Span(History(each[:, None]), context, context, STEPS) for each in series]

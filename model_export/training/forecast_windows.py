@@ -82,7 +82,7 @@ def error_scale(targets: Floats, season: int) -> Floats:
 
     A floor stops an exact cycle from outweighing the rest. A constant weighs nothing.
     """
-    seen = np.ma.masked_invalid(targets)  # type: ignore[no-untyped-call]
+    seen = np.ma.masked_invalid(targets)
     spread = np.abs(seen - seen.mean(0)).mean(0).filled(0)
     scale = np.fmax(seasonal_error(targets, season), 0.01 * spread)
     return np.where(scale > 1e-14 * np.abs(seen).max(0).filled(0), scale, np.inf)

@@ -78,14 +78,11 @@ class Run:
     def __init__(self, network: Network, objective: Objective, config: TrainingConfig) -> None:
         self.network, self.objective, self.config = network, objective, config
         self.trainable = [each for each in network.parameters() if each.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [each for each in self.trainable if each.ndim > 1]},
-                {"params": [each for each in self.trainable if each.ndim <= 1], "weight_decay": 0},
-            ],
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        groups: list[dict[str, Any]] = [
+            {"params": [each for each in self.trainable if each.ndim > 1]},
+            {"params": [each for each in self.trainable if each.ndim <= 1], "weight_decay": 0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
         self.per_epoch = math.ceil(objective.steps_per_epoch / config.accumulation)
         self.updates = config.epochs * self.per_epoch
         self.history = History()

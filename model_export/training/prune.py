@@ -80,9 +80,9 @@ def refit(layer: nn.Linear, hidden: Tensor, errors: Tensor, stakes: Tensor) -> N
         products = hidden.T @ hidden
         products.diagonal().add_(RIDGE * products.diagonal().mean() + 1e-12)
         change = torch.linalg.solve(products, hidden.T @ errors)
-        layer.weight += change.T
+        layer.weight.add_(change.T)
         if layer.bias is not None:
-            layer.bias += offset - centre @ change
+            layer.bias.add_(offset - centre @ change)
     torch.clear_autocast_cache()  # it would go on using the weights from before
 
 

@@ -79,7 +79,7 @@ class Findings:
     def importance(self, parts: int) -> Tensor:
         """[parts]: how far the answers would move, to first order, if a part gave only its mean."""
         moves = torch.cat(self.effects) - torch.cat(self.means).mean(0) * torch.cat(self.slopes)
-        return moves.unflatten(1, (parts, -1)).sum(2).square().sum(0)
+        return torch.unflatten(moves, 1, (parts, -1)).sum(2).square().sum(0)
 
 
 @dataclass

@@ -62,7 +62,7 @@ class SeriesRun:
             start_from(base, data, settings) if base else start_fresh(data, self.training, settings)
         )
         self.network = self.start.network
-        self.source = {"model": base.name, "version": base.version} if base else None
+        self.source = {"name": base.name, "revision": base.version} if base else None
         progress.print(self.summary())
 
     def summary(self) -> str:

@@ -126,10 +126,10 @@ def fit_head(head: nn.Linear, features: Tensor, targets: Tensor) -> None:
         torch.autograd.backward(total)
         return total
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    optimizer.step(loss)
     with torch.no_grad():
-        head.weight /= spread
-        head.bias -= head.weight @ centre
+        head.weight.div_(spread)
+        head.bias.sub_(head.weight @ centre)
 
 
 class TextRun:

@@ -115,7 +115,7 @@ def publish(folder: Path, manifest: Manifest) -> Bundle:
     """Renames a staged folder to the next free version. No version is ever overwritten."""
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     while True:
-        version = folder.with_name(str(int([0, *versions(folder.parent)][-1]) + 1))
+        version = folder.with_name(str(max(map(int, versions(folder.parent)), default=0) + 1))
         try:
             return Bundle(folder.rename(version), manifest)
         except OSError as error:  # another export took this number first

@@ -8,6 +8,8 @@ FORMAT_VERSION = 1
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["int8", "fp32", "fp16"]
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+PrecisionChoice = Literal["auto", "int8", "fp32", "fp16"]
 
 
 class GraphEntry(Record):

@@ -8,9 +8,10 @@ from typing import Any, cast
 
 from .bundle import Bundle, open_bundle
 from .errors import InputError
+from .manifest import DeviceChoice, PrecisionChoice
 from .plan import Answer, Plan, Rows, collate
 from .readers.options import Reading, Source
-from .runtime import DeviceChoice, PrecisionChoice, Session, open_session
+from .runtime import Session, open_session
 from .task import Options, Route
 
 BATCH_TOKENS = 8192  # padded tokens in one run, outside the service

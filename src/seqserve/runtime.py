@@ -2,22 +2,21 @@
 
 import logging
 import os
+import sys
+from contextlib import redirect_stdout
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 from . import kernels
 from .arrays import Tensors
 from .bundle import Bundle
 from .errors import InputError
-from .manifest import Device, GraphEntry, Precision
+from .manifest import Device, DeviceChoice, GraphEntry, Precision, PrecisionChoice
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at the import
 import onnxruntime
-
-DeviceChoice = Literal["auto", "cpu", "cuda"]
-PrecisionChoice = Literal["auto", "int8", "fp32", "fp16"]
 
 CUDA = "CUDAExecutionProvider"
 RUNTIME_PACKAGES = ("onnxruntime", "onnxruntime-gpu")
@@ -74,7 +73,8 @@ class CudaSession(Session):
     def _open(
         self, path: Path, options: onnxruntime.SessionOptions
     ) -> onnxruntime.InferenceSession:
-        onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+        with redirect_stdout(sys.stderr):  # it prints its failures, which are not results
+            onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         try:
             session = onnxruntime.InferenceSession(path, options, [CUDA], enable_fallback=False)

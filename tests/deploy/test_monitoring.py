@@ -44,8 +44,9 @@ def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
 
             def load_was_scraped():
                 wave = [math.sin(step / 3) for step in range(48)]
-                for route in ("/classify", "/forecast"):
-                    server.client.post(route, json={"sequences": [wave] * 3}).raise_for_status()
+                sales = [120 + 20 * value for value in wave]
+                for route, values in {"/classify": wave, "/forecast": sales}.items():
+                    server.client.post(route, json={"sequences": [values] * 3}).raise_for_status()
                 server.client.post("/classify", json={"sequences": [["not a number"]]})
                 return query(client, 'changes(seqserve_requests_total{status="422"}[10m]) > 2')
 
@@ -86,9 +87,9 @@ def test_a_healthy_service_raises_no_alert(prometheus):
     def settled():
         groups = prometheus.get("/api/v1/rules").json()["data"]["groups"]
         states = [(rule["health"], rule.get("alerts", [])) for g in groups for rule in g["rules"]]
-        return states == [("ok", [])] * len(RULES)
+        return all(health == "ok" for health, _ in states) and states
 
-    assert wait_until(settled, "every rule to be evaluated, with no alert")
+    assert wait_until(settled, "every rule to be evaluated") == [("ok", [])] * len(RULES)
 
 
 def test_every_alert_fires_when_it_should():

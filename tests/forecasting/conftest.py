@@ -20,7 +20,7 @@ def shops():
         weather = rng.choice(["sun", "rain"], days)
         lift = 0.3 * promo + 0.1 * np.roll(weather == "sun", 1) + rng.normal(0, 0.02, days)
         dates = pd.date_range(end="2024-06-30", periods=days)
-        sales = level * (1 + 0.2 * np.sin(2 * np.pi * dates.dayofweek / 7) + lift)
+        sales = level * (1 + 0.2 * np.sin(2 * np.pi * dates.day_of_week / 7) + lift)
         cells = {"unique_id": shop, "ds": dates, "y": sales, "promo": promo, "weather": weather}
         tables.append(pd.DataFrame(cells))
     return pd.concat(tables, ignore_index=True)

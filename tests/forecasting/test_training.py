@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import seqserve
 from seqserve import InputError
 from seqserve.bundle import open_bundle
-from seqserve.forecasting.contract import ForecasterContract
+from seqserve.forecasting.contract import Calibration, ForecasterContract
 from seqserve.forecasting.history import History
 from seqserve.forecasting.split import Cut
 from seqserve.model_export import train_forecaster
@@ -141,7 +141,7 @@ def test_windows_are_never_all_held():
 def test_calibration_reaches_each_level():
     rng = np.random.default_rng(0)
     scores = 3 * rng.normal(size=(4000, 8)) * np.repeat([1, 2, 3, 4], 2)
-    calibration = fit_calibration(scores, trust=1.0)
+    calibration = fit_calibration(scores, 1.0, Calibration())
     edges = np.multiply.outer(calibration.above, calibration.stretch(8))
     exceeded = (scores > edges[:, None]).mean(1)
     np.testing.assert_allclose(exceeded[3], 0.1, atol=0.02)

@@ -43,7 +43,8 @@ class PerformerAttention(Mixer):
         scores = self.features @ k.mT + damping[:, :, None]  # [batch, heads, features, tokens]
         means, masses = scores.softmax(3) @ v, scores.logsumexp(3)
         weights = functional.softmax(q @ self.features.T + masses[:, :, None], 3)
-        return (weights @ means).transpose(1, 2).flatten(2)
+        mixed: Tensor = weights @ means
+        return mixed.transpose(1, 2).flatten(2)
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
         op, heads, head = graph.op, self.config.heads, self.config.head_size

@@ -42,7 +42,9 @@ class ReformerAttention(Mixer):
         q, v = take(q, order), take(v, order)
         keys = group_starts(q, size) + torch.arange(-size, size, device=q.device)
         mixed = self.softmax.sparse([q, self.key_norm(q.float()).to(q), v], lengths, size, keys)
-        return take(mixed, order.argsort()).unflatten(0, (-1, heads)).transpose(1, 2).flatten(2)
+        return (
+            torch.unflatten(take(mixed, order.argsort()), 0, (-1, heads)).transpose(1, 2).flatten(2)
+        )
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
         op, size = graph.op, self.settings.chunk

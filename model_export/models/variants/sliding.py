@@ -34,8 +34,8 @@ class SlidingAttention(Attention):
             .flatten(0, 1)
             for each in (k, v)
         )
-        parts = (each.transpose(1, 2) for each in (grouped, near_k, near_v))
-        mixed = functional.scaled_dot_product_attention(*parts, offsets, scale=self.scale)
+        q, k, v = (each.transpose(1, 2) for each in (grouped, near_k, near_v))
+        mixed = functional.scaled_dot_product_attention(q, k, v, offsets, scale=self.scale)
         mixed = join(mixed.transpose(1, 2).flatten(2), x)
         if first:
             q = q[:, :, :first]

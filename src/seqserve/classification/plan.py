@@ -29,7 +29,13 @@ class Occlusion:
     """The parts of one item, and how to hide each."""
 
     spans: Sequence[tuple[int, int]]  # [start, end) in steps or characters
-    hide: Callable[[int], Rows]  # one row: the item without that span, and no wider than with it
+    # Takes a span's place and a way. Gives one row: the item without that span, and no wider.
+    hide: Callable[[int, int], Rows]
+    ways: int = 1  # a span's score is the mean over these
+
+    @property
+    def trials(self) -> int:
+        return len(self.spans) * self.ways
 
 
 class ClassPlan(Plan):
@@ -89,16 +95,16 @@ class ExplainPlan(ClassPlan):
     ) -> None:
         super().__init__(classes, rows, options, id, warnings)
         self.occlusion = occlusion
-        self.cost *= 1 + len(occlusion.spans)
+        self.cost *= 1 + occlusion.trials
         self.per_run = max(1, EXPLAIN_TOKENS // rows.width)
-        self.outputs: list[Array] = []  # the whole item's logits, then one row for each span
+        self.outputs: list[Array] = []  # the whole item's logits, then one row for each trial
 
     def accept(self, outputs: Tensors) -> None:
         self.outputs.append(outputs["logits"])
         self.logits = self.outputs[0]
         done = sum(map(len, self.outputs)) - 1
-        places = range(done, min(done + self.per_run, len(self.occlusion.spans)))
-        hidden = [self.occlusion.hide(place) for place in places]
+        trials = range(done, min(done + self.per_run, self.occlusion.trials))
+        hidden = [self.occlusion.hide(*divmod(each, self.occlusion.ways)) for each in trials]
         self.rows = None
         if hidden:
             width = max(rows.width for rows in hidden)
@@ -110,9 +116,10 @@ class ExplainPlan(ClassPlan):
         if not np.isfinite(logits).all():
             raise InputError("the explanation is not finite. Check the item's values and units.")
         odds = log_odds(logits, int(logits[0].argmax()))
+        falls = odds[0] - odds[1:].reshape(-1, self.occlusion.ways).mean(1)
         answer["importance"] = [
-            {"start": int(start), "end": int(end), "score": float(odds[0] - without)}
-            for (start, end), without in zip(self.occlusion.spans, odds[1:], strict=True)
+            {"start": int(start), "end": int(end), "score": float(fall)}
+            for (start, end), fall in zip(self.occlusion.spans, falls, strict=True)
         ]
         return answer
 

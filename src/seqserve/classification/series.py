@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,10 +15,10 @@ from ..readers.options import Reading, Source
 from ..sequences import Series, parse_series
 from ..task import Options, Task
 from .holdout import LabelledHoldout
-from .plan import Classes, ClassPlan, ExplainPlan, Occlusion
+from .plan import Classes, ClassPlan, ExplainPlan
 from .scaling import Scaler, Statistics, complete
+from .series_occlusion import occlude
 
-EXPLAINED_SPANS = 32
 STEPS_PER_TOKEN = 4  # the stem's work on this many steps costs about as much as one token
 
 
@@ -86,7 +85,7 @@ class SeriesTask(Task):
         scaled, levels = self.scale(values)
         rows = self.rows(scaled)
         if options.explain:
-            occlusion = self.occlusion(scaled)
+            occlusion = occlude(scaled, self.rows)
             return ExplainPlan(self.classes, rows, options, occlusion, series.id, warnings)
         plan = SeriesPlan(self.classes, rows, options, series.id, warnings)
         plan.drift = levels
@@ -102,24 +101,6 @@ class SeriesTask(Task):
         steps = len(scaled)
         inputs = {"values": scaled[None], "lengths": length_input(steps)}
         return Rows(inputs, 1, -(-steps // self.token_steps))
-
-    def occlusion(self, scaled: Array) -> Occlusion:
-        """A hidden span becomes a straight line, as missing values do."""
-        steps = len(scaled)
-        edges = np.linspace(0, steps, min(steps, EXPLAINED_SPANS) + 1).round().astype(int).tolist()
-        spans = list(pairwise(edges))
-
-        def hide(place: int) -> Rows:
-            start, end = spans[place]
-            margin = (end - start) // 2  # so that an event on the border goes entirely
-            start, end = max(0, start - margin), min(steps, end + margin)
-            sides = [scaled[max(0, start - margin - 1) : start], scaled[end : end + margin + 1]]
-            anchors = [side.mean(0) for side in sides if len(side)] or [np.zeros_like(scaled[0])]
-            hidden = scaled.copy()
-            hidden[start:end] = np.linspace(anchors[0], anchors[-1], end - start + 2)[1:-1]
-            return self.rows(hidden)
-
-        return Occlusion(spans, hide)
 
     def probes(self) -> list[object]:
         contract, rng = self.contract, np.random.default_rng(0)

@@ -130,7 +130,7 @@ def occlusion(encoding: Encoding, rows: Rows) -> Occlusion:
     runs = [words[start : start + size] for start in range(0, len(words), size)]
     tokens = [slice(run[0][0], run[-1][-1] + 1) for run in runs]
 
-    def hide(span: int) -> Rows:
+    def hide(span: int, _: int) -> Rows:
         whole = {name: array for name, array in rows.inputs.items() if name != "lengths"}
         inputs = {name: np.delete(array, tokens[span], axis=1) for name, array in whole.items()}
         width = inputs["ids"].shape[1]

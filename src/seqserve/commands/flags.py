@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ..manifest import DeviceChoice, PrecisionChoice
 from ..readers.options import Reading
 
 
@@ -14,10 +15,8 @@ def table_flag(metavar: str, text: str, **settings: Any) -> Any:
 
 ModelPath = Annotated[Path, Argument(metavar="MODELS/NAME")]
 File = Annotated[Path, Argument(metavar="FILE")]
-Precision = Annotated[
-    str, Option(metavar="auto|int8|fp32|fp16", help="`auto` is the bundle's default.")
-]
-Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="`auto` takes a GPU if there is one.")]
+Precision = Annotated[PrecisionChoice, Option(help="`auto` is the bundle's default.")]
+Device = Annotated[DeviceChoice, Option(help="`auto` takes a GPU if there is one.")]
 Horizon = Annotated[
     int | None, Option(metavar="N", min=1, help="Steps to forecast. The model's own by default.")
 ]

@@ -141,7 +141,7 @@ class Backtest(Holdout):
         targets = span.history.targets
         unit = np.ones(targets.shape[1])
         if self.scaled:
-            unit = np.ma.masked_invalid(targets[: span.trained]).std(0).filled(0)  # type: ignore[no-untyped-call]
+            unit = np.ma.masked_invalid(targets[: span.trained]).std(0).filled(0)
         return np.where(unit > 0, unit, 1.0), seasonal_error(targets[: span.start], self.season)
 
     def harm(self, fp32: Scores, int8: Scores) -> str | None:
@@ -154,7 +154,7 @@ class Backtest(Holdout):
 def stride_within(spans: Sequence[Span], horizon: int, season: int, forecasts: int) -> int:
     """The smallest stride that keeps to a count of forecasts and meets every phase of a season."""
     origins = [max(1, span.stop - span.start - horizon + 1) for span in spans]
-    stride = math.ceil(sum(origins) * spans[0].history.targets.shape[1] / forecasts)
+    stride: int = math.ceil(sum(origins) * spans[0].history.targets.shape[1] / forecasts)
     while math.gcd(stride, season) > 1:
         stride += 1
     return stride

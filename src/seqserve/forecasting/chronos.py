@@ -68,7 +68,7 @@ class ChronosTask(ForecastTask):
                 f"{rows} channels of {len(history)} steps at horizon {horizon} are too much work "
                 "for one item. Send fewer channels or steps, or shorten the horizon."
             )
-        return total
+        return int(total)
 
     def runs(self, history: History, horizon: int) -> Runs:
         self.count_tokens(history, horizon)

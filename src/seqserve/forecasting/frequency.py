@@ -87,7 +87,8 @@ class Frequency:
             usual = Frequency("us", round(gap)) if times.dated else Frequency("number", float(gap))
             return usual.shift(times, origins, steps)
         if self.unit == "number":
-            return Times(*[start.instants + steps * self.count] * 2)
+            numbers = start.instants + steps * self.count
+            return Times(numbers, numbers)
         room = (LAST_MOMENT - start.wall.max()) / np.timedelta64(1, "D")
         if steps.max() * self.days > room:
             raise InputError("the forecast would run past the year 9999. Shorten the horizon.")

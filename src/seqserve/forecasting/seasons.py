@@ -64,11 +64,13 @@ def found_season(histories: Sequence[History]) -> int:
     variance, pairs = lag_variances(rows)
     if variance.max() < 10 * ROUNDING:  # a straight line
         return 1
-    if (season := deepest_dip(variance, pairs, rows.shape[1])) > 1:
-        return season
+    of_levels = deepest_dip(variance, pairs, rows.shape[1])
     variance, pairs = lag_variances(np.diff(rows))
     variance[0] = min(variance[0], np.median(variance))  # differencing inflates it
-    return deepest_dip(variance, pairs / 1.5, rows.shape[1])
+    of_changes = deepest_dip(variance, pairs / 1.5, rows.shape[1])
+    # A wandering level can make a multiple of the cycle look best.
+    multiple = of_changes > 1 and of_levels % of_changes == 0
+    return of_changes if multiple or of_levels == 1 else of_levels
 
 
 def calendar_season(history: History) -> int | None:

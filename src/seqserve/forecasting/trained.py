@@ -126,4 +126,5 @@ def rolled(distances: Floats, runs: int) -> Floats:
     growth = variance.mean(1, keepdims=True)
     if half:
         growth = (4 * (growth - variance[:, :half].mean(1, keepdims=True))).clip(0)
-    return np.sqrt(np.concatenate([variance + run * growth for run in range(runs)], axis=1))
+    grown: Floats = np.concatenate([variance + run * growth for run in range(runs)], axis=1)
+    return np.sqrt(grown)

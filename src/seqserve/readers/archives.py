@@ -32,7 +32,7 @@ def content_lines(path: Path) -> Lines:
 
 def read_tags(path: Path, lines: Lines) -> list[tuple[str, str]]:
     """The header's `@name value` lines. Leaves `lines` at the data."""
-    tags = []
+    tags: list[tuple[str, str]] = []
     for number, line in lines:
         if not line.startswith("@"):
             raise InputError(

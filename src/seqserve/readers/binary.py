@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -21,15 +22,19 @@ MAX_UNPACKED_BYTES = 4 << 30
 VALUE_KEYS = ("x", "values", "data", "sequences", "arr_0")
 LABEL_KEYS = ("y", "labels", "label", "target", "arr_1")
 RECORD_NUMBER = re.compile(r"^[A-Za-z]\d+_")  # X105_DE_time and X106_DE_time are one channel
-DAMAGE = (ValueError, TypeError, IndexError, EOFError, BadZipFile, struct.error, zlib.error)
+DAMAGE: tuple[type[Exception], ...] = (
+    *(ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, OverflowError),
+    *(SyntaxError, TokenError, RuntimeError, BadZipFile, struct.error, zlib.error),
+)
 
 
 @contextmanager
 def decoding(path: Path, fix: str, *others: type[Exception]) -> Iterator[None]:
+    faults = DAMAGE + others
     try:
         yield
-    except (*DAMAGE, *others) as error:
-        if isinstance(error, InputError):
+    except faults as error:
+        if isinstance(error, InputError | FileNotFoundError):
             raise
         raise InputError(f"{path} cannot be read ({str(error)[:120]}). {fix}") from None
 
@@ -107,8 +112,7 @@ def read_mat(path: Path, expected: Expected) -> Iterator[Example]:
     from scipy.io import loadmat, matlab
 
     fix = "Save it from MATLAB with the -v7 option."
-    faults = matlab.MatReadError, NotImplementedError, OSError
-    with path.open("rb") as file, decoding(path, fix, *faults):
+    with path.open("rb") as file, decoding(path, fix, matlab.MatReadError):
         variables = loadmat(file)
     arrays = {
         name: steps_first(each, Expected())

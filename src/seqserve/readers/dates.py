@@ -53,7 +53,7 @@ def parse_times(
     if isinstance(dtype, pd.PeriodDtype):
         times = from_index(pd.PeriodIndex(cells).to_timestamp())  # type: ignore[arg-type]
     elif getattr(dtype, "kind", "") == "M":
-        times = from_index(pd.DatetimeIndex(cells))
+        times = from_index(pd.DatetimeIndex(cells))  # type: ignore[arg-type]
     else:
         times = from_cells(list(cells), date_format)
     return localized(times, time_zone) if time_zone and times.dated else times

@@ -188,9 +188,8 @@ def keys(table: pd.DataFrame, names: Sequence[str]) -> list[Any]:
     columns = [words(table[name]) for name in names]
     for name, column in zip(names, columns, strict=True):
         if (empty := pd.isna(column)).any():
-            raise InputError(
-                f"Row {table.index[empty.argmax()]} has no {name!r}. Name its series, or delete it."
-            )
+            row = table.index[int(empty.argmax())]
+            raise InputError(f"Row {row} has no {name!r}. Name its series, or delete it.")
     return ["/".join(parts) for parts in zip(*columns, strict=True)]
 
 

@@ -160,6 +160,6 @@ def time_order(table: pd.DataFrame, reading: Reading) -> Array:
     if table.shape[1] == 1 and holds_numbers(column) and not reading.date_format:
         if not np.isnan(steps := column_numbers(column)).any():
             return steps
-        row = table.index[np.isnan(steps).argmax()]
+        row = table.index[int(np.isnan(steps).argmax())]
         raise InputError(f"Row {row} has no {column.name!r}. Fill it in.")
     return table_times(table, reading).instants

@@ -108,7 +108,7 @@ def find_id(table: pd.DataFrame, time: Sequence[str], taken: Sequence[str]) -> t
     most = 2 * cells.groupby(list(time)).size().max()  # series, going by the fullest time
     numeric = [name for name in free if name not in words]
     spare = numeric if len(numeric) > 1 or taken else []  # one must be left to forecast
-    few = [name for name in spare if cells[name].nunique() <= most]
+    few = [name for name in spare if cells[name].nunique() <= min(most, len(table) / 2)]
     for candidates in (words[:8], [*words, *few][:8]):
         for count in (1, 2):
             fitting = [

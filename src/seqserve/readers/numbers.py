@@ -32,7 +32,7 @@ def is_number(cell: str) -> bool:
 def is_missing(cell: object) -> bool:
     if isinstance(cell, str):
         return cell.lower() in MISSING
-    return pd.isna(cell) is True  # type: ignore[call-overload]
+    return pd.isna(cell) is True
 
 
 def decimal_mark(cells: Iterable[object]) -> str | None:

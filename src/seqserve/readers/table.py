@@ -220,6 +220,8 @@ def column_names(cells: list[str]) -> list[str]:
     if len(cells) > MAX_COLUMNS:
         raise InputError(f"The table has over {MAX_COLUMNS:,} columns. Write one step a row.")
     names = [cell or str(position) for position, cell in enumerate(cells, 1)]
+    if cells[:1] == [""] and "1" in cells:  # pandas' row numbers, beside numbered columns
+        names[0] = "Unnamed: 0"
     for name, count in Counter(names).most_common(1):
         if count > 1:
             raise InputError(f"{count} columns are named {name!r}. Give each its own name.")
