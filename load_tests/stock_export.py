@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
-from seqserve.model_export.export.builder import IR_VERSION, OPSET, Builder, Value
+from seqserve.model_export.export.builder import IR_VERSION, OPSET, Builder, Operand, Value
 from seqserve.model_export.export.stock import real_tokens, stock_pool
 from seqserve.model_export.models.blocks import Attention, Block, FeedForward
 from seqserve.model_export.models.encoder import Encoder, Layer
@@ -87,7 +87,7 @@ class StockGraph(Builder):
                 x = self.op("Add", skipped, update)
                 normed = self.op("LayerNormalization", x, *norm.parameters(), epsilon=norm.eps)
             else:
-                operands: list[str | Tensor] = [update, skipped, *norm.parameters()]
+                operands: list[Operand] = [update, skipped, *norm.parameters()]
                 normed, *_, x = self.node(
                     "SkipLayerNormalization", operands, 4, epsilon=norm.eps, domain=CONTRIB
                 )

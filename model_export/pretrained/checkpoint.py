@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from seqserve.console import progress
 from seqserve.errors import InputError
 
 from ..models.config import Activation
@@ -101,7 +104,10 @@ def open_checkpoint(source: str) -> Checkpoint:
         raise InputError(f"{source} is neither a folder nor a hub id such as owner/name.")
     name, _, revision = source.partition("@")
     try:
-        folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES))
+        with disable_progress_bars() if not progress.is_terminal else nullcontext():
+            folder = Path(
+                snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES)
+            )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         cause = str(error).strip().partition("\n")[0]
         raise UnreachableError(

@@ -84,7 +84,7 @@ def mistakes(outcome: Outcome, task: Task) -> list[dict[str, Any]]:
 
 
 def show_item(item: object, task: Task) -> dict[str, Any]:
-    fields = item if isinstance(item, Mapping) else {"text": item}
+    fields: Mapping[str, Any] = item if isinstance(item, Mapping) else {"text": item}
     shown: dict[str, Any] = {"id": fields.get("id"), "text": None, "chart": None}
     if task.field == "texts":
         texts = (fields.get(key) or "" for key in ("text", "pair"))

@@ -34,8 +34,10 @@ class SlidingAttention(Attention):
             .flatten(0, 1)
             for each in (k, v)
         )
-        q, k, v = (each.transpose(1, 2) for each in (grouped, near_k, near_v))
-        mixed = functional.scaled_dot_product_attention(q, k, v, offsets, scale=self.scale)
+        near_q, near_k, near_v = (each.transpose(1, 2) for each in (grouped, near_k, near_v))
+        mixed = functional.scaled_dot_product_attention(
+            near_q, near_k, near_v, offsets, scale=self.scale
+        )
         mixed = join(mixed.transpose(1, 2).flatten(2), x)
         if first:
             q = q[:, :, :first]
