@@ -74,7 +74,6 @@ def compare(name: str, files: Path, seconds: float) -> dict[str, Any]:
     for key in sorted(times, key=times.__getitem__):
         recipe = key.partition(", ")[2]
         best.setdefault(recipes[key].peer, {"ms": 1e3 * times[key], "recipe": recipe})
-    linear, attention = workload.multiply_adds()
     peaks = {"int8": peak(int8=True), "fp32": peak(int8=False)}
     return {
         "speedup": min(times.values()) / our_time,
@@ -82,7 +81,7 @@ def compare(name: str, files: Path, seconds: float) -> dict[str, Any]:
         "error": error,
         "peers": best,
         "peak_gmacs": {key: rate / 1e9 for key, rate in peaks.items()},
-        "share_of_peak": (linear / peaks["int8"] + attention / peaks["fp32"]) / our_time,
+        "share_of_peak": workload.multiply_adds() / peaks["int8"] / our_time,
         **scaling(workload, folder, seconds / 2),
     }
 

@@ -30,8 +30,8 @@ class Workload:
         values = np.random.default_rng(0).standard_normal(shape, np.float32)
         return {"values": values, "lengths": np.array(self.lengths, np.int32)}
 
-    def multiply_adds(self) -> tuple[int, int]:
-        """Those that the answer needs: in the encoder's linear layers, and in its attention."""
+    def multiply_adds(self) -> int:
+        """Those that the answer needs in the encoder's linear layers and attention."""
         config, linear, attention = self.config, 0, 0
         width = config.width
         for layer in range(config.layers):
@@ -41,7 +41,7 @@ class Workload:
                 linear += 2 * width * (keys * width + queries * (width + config.ff_width))
                 seen = min(keys, config.window(layer) + 1) if config.window(layer) else keys
                 attention += 2 * width * queries * seen
-        return linear, attention
+        return linear + attention
 
 
 def long(steps: int, window: int = 0) -> Workload:

@@ -60,8 +60,16 @@ def save_text_model(folder, family, head=transformers.AutoModelForSequenceClassi
     return folder
 
 
-def save_chronos(folder, family):
-    sizes = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+def save_vit(folder):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.ViTConfig(**sizes, num_hidden_layers=1, image_size=16, patch_size=8)
+    scramble(transformers.ViTForImageClassification(config)).save_pretrained(folder)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return folder
+
+
+def save_chronos(folder, family, layers=2):
+    sizes = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": layers, "num_heads": 4}
     shared = {"context_length": 96, "input_patch_size": 4, "input_patch_stride": 4}
     shared |= {"use_reg_token": True, "quantiles": LEVELS}
     if family == "bolt":

@@ -199,7 +199,7 @@ def fit(
     torch.manual_seed(config.seed)
     if file and (stored := file.load()):
         run.restore(*stored)
-    saved = time.monotonic()
+    saved = said = time.monotonic()
     with Progress(console=progress) as bar, deferred_interrupt() as interrupt:
         task = bar.add_task("training", total=run.updates, completed=run.done)
         while not run.over:
@@ -207,6 +207,9 @@ def fit(
             for batches in run.remaining_updates():
                 run.update(batches)
                 bar.advance(task)
+                if not progress.is_terminal and time.monotonic() - said > SAVE_SECONDS:
+                    progress.print(f"Update {run.done:,} of {run.updates:,}")  # a log has no bar
+                    said = time.monotonic()
                 stop = interrupt.is_set()
                 if file and (stop or time.monotonic() - saved > SAVE_SECONDS):
                     run.save(file)

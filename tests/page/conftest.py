@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from tests import tiny
 from tests.browsers import chromium
-from tests.checkpoints import scramble
+from tests.checkpoints import save_vit
 from tests.servers import PATIENCE, serve
 
 expect.set_options(timeout=PATIENCE * 1000)
@@ -19,12 +19,7 @@ def models(
     folder = tmp_path_factory.mktemp("models")
     for bundle in (series_bundle, channels_bundle, forecaster_bundle, text_bundle, chronos_bundle):
         shutil.copytree(bundle, folder / bundle.name)
-    source = tmp_path_factory.mktemp("vit")
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-    config = transformers.ViTConfig(**sizes, num_hidden_layers=1, image_size=16, patch_size=8)
-    scramble(transformers.ViTForImageClassification(config)).save_pretrained(source)
-    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(source)
-    tiny.imported(source, folder / "pictures")
+    tiny.imported(save_vit(tmp_path_factory.mktemp("vit")), folder / "pictures")
     return folder
 
 

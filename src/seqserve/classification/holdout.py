@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
+from unicodedata import normalize
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -81,7 +82,7 @@ def loose(label: str) -> tuple[float, str]:
         number = float(label)
     except ValueError:
         number = np.inf
-    return (number, "") if np.isfinite(number) else (np.inf, label.strip().casefold())
+    return (number, "") if np.isfinite(number) else (np.inf, normalize("NFKC", label).strip().casefold())
 
 
 def order_labels(labels: Iterable[str]) -> list[str]:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from statistics import median
+from statistics import median, mode
 from unicodedata import normalize
 
 from .numbers import is_missing, is_number
 
 TITLE_ROWS = 12  # how far down a table may start
 USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})
+NUMBERED = re.compile(r"(\D*)(\d{1,9})")
+BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
 
 
 def simple(name: object) -> str:
@@ -61,3 +63,15 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
         if word and len(cells) > 1 and all(re.match(r"[-+.]?\d", cell) for cell in cells):
             return True
     return False
+
+
+def in_step_order(names: list[str]) -> list[str]:
+    """Puts the columns t1, t2, ... in that order and last, where they are most of the table."""
+    found = {name: match for name in names if (match := NUMBERED.fullmatch(name))}
+    prefix = mode(each[1] for each in found.values()) if found else ""
+    steps = {name: int(each[2]) for name, each in found.items() if each[1] == prefix}
+    ordered = sorted(steps, key=steps.__getitem__)
+    counted = sorted(steps.values()) in ([*range(n, n + len(steps))] for n in (0, 1))
+    if not counted or len(steps) < 0.75 * len(names) or BACKWARDS.search(prefix):
+        return names
+    return [name for name in names if name not in steps] + ordered

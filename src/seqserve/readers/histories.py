@@ -18,6 +18,7 @@ from .layouts import infer_columns, steps_in_columns
 from .numbers import column_numbers, numbers
 from .options import Reading, Source
 from .pile import Pile
+from .spellings import unify
 from .table import listed, read_chunks
 from .time_columns import header_times, table_times
 
@@ -75,13 +76,14 @@ class TableReader:
         self.numbers: dict[str | None, int] = {}  # places in `ids`
         self.steps = [] if reading.target or reading.time else steps_in_columns(first)
         self.own = self.columns = ROW_COLUMNS
-        self.labels = [name for name in first.columns if name not in self.steps]
+        self.labels = list(first.columns.difference(self.steps, sort=False))
         if self.steps:
             if model and (len(model.channels) > 1 or model.categorical):
                 raise InputError(
                     f"The table has one series a row, and the model takes {listed(model.channels)}."
                     " Give it a column for each."
                 )
+            self.labels.sort(key=lambda name: not first[name].astype(str).is_unique)  # the id first
         else:
             self.own = infer_columns(first, reading, model)
             self.columns = model if model and len(model.channels) > 1 else self.own
@@ -89,7 +91,9 @@ class TableReader:
         self.ignored = () if self.steps else tuple(n for n in first.columns if n not in used)
 
     def row_histories(self, chunk: pd.DataFrame) -> Iterator[History]:
+        # Without a header, a later piece may have longer rows.
         steps = chunk.iloc[:, len(self.labels) :]
+        steps = chunk.reindex(columns=self.steps) if chunk.attrs["header"] else steps
         times = None
         if chunk.attrs["header"] and not self.steps[0].isdigit() and self.steps[0][0].isalnum():
             times = header_times(self.steps, self.reading)
@@ -165,6 +169,7 @@ class TableReader:
         groups = {self.ids[pile.series[rows[0]]]: rows for rows in pile.groups()}
         if times:
             check_spellings(groups, times)
+        cells |= {name: np.array(unify(cells[name]), object) for name in columns.categorical}
         for name, rows in groups.items():
             yield History(
                 np.column_stack([cells[target][rows] for target in columns.targets]),

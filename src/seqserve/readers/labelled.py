@@ -16,6 +16,7 @@ from .folders import list_files
 from .header import simple
 from .labelled_tables import read_recording, read_tabular
 from .options import Reading, Source
+from .spellings import unify
 from .table import listed
 
 READERS: dict[str, Callable[[Path, Expected], Iterator[Example]]] = {
@@ -145,7 +146,11 @@ def read_for_training(
     wanted = reading.target or tuple(channels) or shared
     for example in examples:
         check_rate(example, examples[0].sample_rate)
-    examples = [with_channels(each, wanted, number) for number, each in enumerate(examples)]
+    labels = unify((each.label for each in examples), expected.tell)
+    examples = [
+        with_channels(replace(each, label=labels[number]), wanted, number)
+        for number, each in enumerate(examples)
+    ]
 
     window, lengths = reading.window, [len(each.values) for each in examples]
     if not window and path.is_dir() and median(lengths) > LONGEST_WHOLE:

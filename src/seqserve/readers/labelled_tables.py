@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..sequences import has_columns, is_list, parse_values
 from .archives import without_padding
 from .example import Example, Expected, label_text
+from .header import in_step_order
 from .labelled_columns import (
     USUAL_NAMES,
     Columns,
@@ -26,6 +27,7 @@ from .labelled_columns import (
 )
 from .numbers import column_numbers, holds_numbers, numbers
 from .options import Reading, Source
+from .spellings import unify
 from .table import join_chunks, listed, read_chunks
 from .time_columns import table_times
 
@@ -52,7 +54,8 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         expected.tell(f"Reading one step a row; {columns.describe()}.")
         yield from read_steps(chunks, columns, reading)
         return
-    columns = replace(columns, values=step_columns(columns.values, expected))
+    steps = step_columns(columns.values, expected)
+    columns = replace(columns, values=in_step_order(steps))
     expected.tell(f"Reading one sequence a row; {columns.describe()}.")
     for chunk in chunks:
         yield from read_rows(chunk, columns)
@@ -134,7 +137,7 @@ def read_steps(
         parts.append((values, chunk.index.to_numpy(), *texts))
         stamps += [chunk.reindex(columns=columns.time)] if columns.time else []
     values, rows, labels, ids = (np.concatenate(each) for each in zip(*parts, strict=True))
-    codes = pd.factorize(ids)[0]
+    codes, labels = pd.factorize(ids)[0], np.array(unify(labels), object)
     if columns.id and codes.min() < 0:
         raise InputError(f"Row {rows[codes.argmin()]} has no {listed(columns.id)}. Fill it in.")
     times = time_order(pd.concat(stamps), reading) if stamps else rows

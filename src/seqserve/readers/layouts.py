@@ -10,7 +10,7 @@ import pandas as pd
 from ..errors import InputError
 from ..forecasting.history import Columns
 from .dates import CLOCK, looks_like_date
-from .header import simple
+from .header import NUMBERED, in_step_order, simple
 from .numbers import column_numbers, holds_numbers, is_missing
 from .options import Reading
 from .table import find_column, listed, match_column
@@ -39,9 +39,10 @@ def steps_in_columns(table: pd.DataFrame) -> list[str]:
     names = [str(name) for name in table.columns]
     if len(names) < 4:
         return []
-    if looks_like_date(names[-1]) and looks_like_date(names[-2]):
-        return names[next(place for place, name in enumerate(names) if looks_like_date(name)) :]
-    numbered = [re.fullmatch(r"(\D*)(\d{1,9})", name) for name in names]
+    if sum(map(looks_like_date, names[-5:])) > 1:
+        return list(filter(looks_like_date, names))
+    names = in_step_order(names)
+    numbered = [NUMBERED.fullmatch(name) for name in names]
     start = len(names) - 1
     while start and (one := numbered[start - 1]) and (other := numbered[start]):
         if one[1] != other[1] or int(one[2]) + 1 != int(other[2]):

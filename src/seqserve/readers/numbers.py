@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,9 @@ from ..errors import InputError
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-"})
 SPACES = " \u00a0\u202f'"
+UNITS = re.compile(" ?[$€£¥₹%] ?")
+NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+LONGEST = 64  # characters in a number with such marks
 
 
 def spelling(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -25,7 +29,17 @@ SPELLINGS = {".": spelling(".", ","), ",": spelling(",", ".")}
 TO_PLAIN = {".": str.maketrans("", "", "," + SPACES), ",": str.maketrans(",", ".", "." + SPACES)}
 
 
+def undressed(cell: str) -> str:
+    """Without a currency or percent sign, and with an accountant's minus as the plain one."""
+    if len(cell) > LONGEST or not cell.lstrip("-").strip("0123456789.,"):
+        return cell
+    bare = UNITS.sub("", normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
+    negative = NEGATIVE.fullmatch(bare)
+    return f"-{negative[1] or negative[2]}" if negative else bare
+
+
 def is_number(cell: str) -> bool:
+    cell = undressed(cell)
     return any(pattern.fullmatch(cell) for pattern in SPELLINGS.values())
 
 
@@ -39,7 +53,8 @@ def decimal_mark(cells: Iterable[object]) -> str | None:
     """The mark of the first cell that only one mark explains: `1,5` does, `1,500` does not."""
     for cell in cells:
         if isinstance(cell, str) and not cell.isdigit():
-            marks = [mark for mark, pattern in SPELLINGS.items() if pattern.fullmatch(cell)]
+            bare = undressed(cell)
+            marks = [mark for mark, pattern in SPELLINGS.items() if pattern.fullmatch(bare)]
             if len(marks) == 1:
                 return marks[0]
     return None
@@ -83,7 +98,7 @@ def spelled_numbers(column: "pd.Series[Any]") -> Floats:
     def read(cell: object) -> float:
         if is_missing(cell):
             return math.nan
-        text = str(int(cell) if isinstance(cell, bool) else cell)
+        text = undressed(str(int(cell) if isinstance(cell, bool) else cell))
         if mark is None and "," in text and is_number(text):
             raise InputError(
                 f"holds {text!r}, whose comma may mark decimals or thousands. "
@@ -92,7 +107,7 @@ def spelled_numbers(column: "pd.Series[Any]") -> Floats:
         if pattern.fullmatch(text) and math.isfinite(value := float(text.translate(to_plain))):
             return value
         raise InputError(
-            f"holds {text[:40]!r}, which is not a finite number. "
+            f"holds {str(cell)[:40]!r}, which is not a finite number. "
             "Correct it, leave it empty, or delete the row."
         )
 

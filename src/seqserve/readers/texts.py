@@ -10,6 +10,7 @@ from ..errors import InputError
 from .delimited import open_text
 from .numbers import holds_numbers
 from .options import Reading, Source
+from .spellings import unify
 from .table import find_column, listed, match_column, read_chunks, read_table
 
 TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "message", "utterance", "tweet")
@@ -148,10 +149,11 @@ def read_labelled_texts(path: Path, reading: Reading) -> LabelledTexts:
         table = read_table(path, text=True, header=False)  # that "header" is the first example
         columns = choose_columns(table, reading)
         label = choose_label(table, reading, columns)
-    items, labels = columns.items(table), spelled(table, label)
-    usable = [bool(item["text"].strip() and name) for item, name in zip(items, labels, strict=True)]
     paired = f", paired with {columns.pair!r}" if columns.pair else ""
     notes = [f"Texts are in {columns.text!r}{paired}, and labels in {label!r}."]
+    items = columns.items(table)
+    labels = unify(map(str.strip, spelled(table, label)), notes.append)
+    usable = [bool(item["text"].strip() and name) for item, name in zip(items, labels, strict=True)]
     if not all(usable):
         rows = [row for row, keep in zip(table.index, usable, strict=True) if not keep]
         notes.append(f"Left out {len(rows)} row(s) with no text or no label: {listed(rows)}.")

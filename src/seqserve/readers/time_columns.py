@@ -14,6 +14,9 @@ from .numbers import column_numbers, holds_numbers, is_missing
 from .options import Reading
 from .table import listed
 
+DATE_NAMES = ("date", "datetime", "ds")
+SERIAL_DAYS = (20_000, 80_000)  # 1954 to 2119
+
 
 def header_times(names: list[str], reading: Reading) -> Times | None:
     try:
@@ -31,11 +34,21 @@ def table_times(table: pd.DataFrame, reading: Reading) -> Times:
         cells = times_from_parts(table)
     elif table.shape[1] > 1:
         cells = [" ".join(map(str, row)) for row in table.itertuples(index=False)]
+    elif simple(cells.name) in DATE_NAMES and holds_numbers(cells) and not reading.date_format:
+        cells = from_serials(cells)
     try:
         return parse_times(cells, reading.date_format, reading.time_zone)
     except CellError as error:
         where = f"Row {table.index[error.position]}, column {listed(table.columns)}"
         raise InputError(f"{where} {error}") from None
+
+
+def from_serials(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """A spreadsheet counts days, and shows that count once a cell has lost its format."""
+    days = pd.to_numeric(column.astype(str).str.replace(",", "."), errors="coerce")
+    if not days.between(*SERIAL_DAYS).all():
+        return column
+    return pd.to_datetime(days, unit="D", origin="1899-12-30").dt.round("s")
 
 
 def times_from_parts(table: pd.DataFrame) -> "pd.Series[Any]":

@@ -1,0 +1,67 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import seqserve
+from seqserve import InputError
+from seqserve.bundle import MANIFEST, open_bundle, publish, staging, versions
+
+
+@pytest.fixture
+def model(text_bundle, tmp_path):
+    return shutil.copytree(text_bundle, tmp_path / "model")
+
+
+def test_the_newest_version_is_the_highest_number(model):
+    for name in ("9", "10", "notes"):
+        shutil.copytree(model / "1", model / name)
+    assert open_bundle(model).version == "10"
+    assert open_bundle(model, "9").version == open_bundle(model / "9").version == "9"
+    with pytest.raises(InputError, match=r"It has 1, 9, 10\."):
+        open_bundle(model, "2")
+
+
+@pytest.mark.parametrize("name", ["cpu-int8.onnx", "cpu-int8.weights", "tokenizer.json"])
+def test_a_changed_or_missing_file_is_named(model, name):
+    file = model / "1" / name
+    file.write_bytes(file.read_bytes() + b" ")
+    with pytest.raises(InputError, match=f"{name} does not match"):
+        seqserve.load(model, precision="int8")
+    file.unlink()
+    with pytest.raises(InputError, match=f"{name} is missing"):
+        seqserve.load(model, precision="int8")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "Upgrade seqserve"),
+        ({"kind": "video_classifier"}, "Upgrade seqserve"),
+        ({"contract": {}}, "cannot be read"),
+        ({"graphs": 3}, "cannot be read"),
+    ],
+)
+def test_a_manifest_that_this_release_cannot_read(model, change, message):
+    file = model / "1" / MANIFEST
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        seqserve.load(model)
+
+
+def test_writers_at_once_each_get_a_version(model):
+    manifest = open_bundle(model).manifest
+
+    def write(_):
+        with staging(model) as folder:
+            return publish(folder, manifest).version
+
+    with ThreadPoolExecutor(8) as threads:
+        assert sorted(map(int, threads.map(write, range(16)))) == list(range(2, 18))
+
+
+def test_a_failed_write_leaves_nothing(model):
+    with pytest.raises(ZeroDivisionError), staging(model) as folder:
+        (folder / "half").write_text(str(1 / 0))
+    assert [path.name for path in model.iterdir()] == versions(model) == ["1"]

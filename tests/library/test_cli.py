@@ -1,0 +1,57 @@
+"""The command as a process: its streams, its exit status, and what it imports."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from seqserve.cli import TRAIN_EXTRA
+from tests import tiny
+
+# As if only the base install were there.
+WITHOUT_TRAIN = f"import sys; sys.modules.update(dict.fromkeys({sorted(TRAIN_EXTRA)}));"
+
+
+def run(*arguments, prelude=""):
+    script = f"{prelude}from seqserve.cli import main; main()"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_mistake_is_one_line_and_status_2(series_bundle, tmp_path):
+    cases = {
+        "holds no model": ("info", tmp_path),
+        "No such file": ("predict", series_bundle, tmp_path / "absent.csv"),
+        "is a classifier": ("evaluate", series_bundle, tmp_path, "--horizon", 3),
+    }
+    for message, arguments in cases.items():
+        done = run(*arguments)
+        assert (done.returncode, done.stdout) == (2, "")
+        (line,) = done.stderr.splitlines()
+        assert message in line
+
+
+def test_evaluating_needs_no_train_extra_and_prints_only_its_result(forecaster_bundle):
+    file = forecaster_bundle.with_suffix(".csv")
+    done = run("evaluate", forecaster_bundle, file, "--json", prelude=WITHOUT_TRAIN)
+    assert {"mse", "mae", "mase", "smape", "baselines"} <= json.loads(done.stdout).keys()
+    assert "Read 1 series" in done.stderr
+
+
+def test_training_without_the_extra_says_how_to_get_it(tmp_path):
+    done = run("demo", "--out", tmp_path, prelude=WITHOUT_TRAIN)
+    assert done.returncode == 2
+    assert "pip install '.[train]'" in done.stderr
+
+
+@pytest.mark.parametrize("command", [(), ("train", "classifier"), ("import",)])
+def test_help_loads_no_torch(command):
+    done = run(*command, "--help", prelude=WITHOUT_TRAIN)
+    assert done.returncode == 0
+    assert "Usage" in done.stdout
+
+
+def test_info_describes_the_machine_and_any_bundle(any_bundle):
+    assert "this CPU runs portable" in tiny.command("info")
+    assert "each matches its checksum" in tiny.command("info", any_bundle)

@@ -1,0 +1,64 @@
+"""Stores a tiny bundle of each task, with its answers: `python -m tests.released.store`.
+
+Run it once for each new bundle format. What an earlier format stored is never changed.
+"""
+
+import json
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+
+import seqserve
+from seqserve.manifest import FORMAT_VERSION
+from seqserve.model_export import import_model, train_classifier, train_forecaster
+from tests import checkpoints, tiny
+
+ENCODER = "[encoder]\nwidth = 16\nheads = 2\nff_width = 32\nlayers = 1\nmax_tokens = 64\n"
+
+
+def ask(model, items):
+    if model.task.route == "classify":
+        return model.classify(items)["predictions"]
+    return model.forecast(items)["forecasts"]
+
+
+def make_bundles(work, out):
+    def train(trainer, name, table, settings, **flags):
+        table.to_csv(file := work / f"{name}.csv", index=False)
+        (config := work / f"{name}.toml").write_text(settings)
+        trainer(file, out / name, config=config, epochs=4, **flags)
+
+    rng = np.random.default_rng(0)
+    waves = pd.DataFrame(np.sin(np.outer([1, 2] * 20, range(48)) / 4) + rng.normal(0, 0.3, (40, 48)))
+    waves = waves.add_prefix("t").assign(label=["slow", "fast"] * 20)
+    small = "[model]\nstem_width = 8\nfilters = 16\n"
+    train(train_classifier, "series", waves, ENCODER + small)
+    train(train_classifier, "text", tiny.reviews(), ENCODER)
+    sales = tiny.sales().assign(promo=rng.integers(2, size=180))
+    settings = ENCODER.replace("max_tokens = 64\n", '[model]\nhead = "decoder"\npatch = 6\n')
+    flags = {"horizon": 12, "context": 36, "target": "sales", "future": "promo"}
+    train(train_forecaster, "forecaster", sales, settings, **flags)
+    import_model(checkpoints.save_vit(work / "vit"), out / "image")
+    for family in ("bolt", "2"):
+        name = f"chronos-{family}"
+        import_model(checkpoints.save_chronos(work / name, family, layers=1), out / name)
+
+
+def main():
+    out = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
+    if out.exists():
+        sys.exit(f"{out} is stored already.")
+    with TemporaryDirectory() as work:
+        make_bundles(Path(work), out)
+    for folder in out.iterdir():
+        models = {each: seqserve.load(folder, precision=each) for each in ("fp32", "int8")}
+        items = models["fp32"].task.probes()[:3]
+        answers = {precision: ask(model, items) for precision, model in models.items()}
+        (folder / "answers.json").write_text(json.dumps({"items": items, **answers}) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Every bundle that a release stored still opens, whole, and gives its answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import seqserve
+from seqserve import kernels
+from seqserve.bundle import open_bundle
+from seqserve.manifest import FORMAT_VERSION
+from seqserve.model_export import export_model
+from seqserve.runtime import Session
+from seqserve.task import TASKS
+from tests.released.store import ask
+
+HERE = Path(__file__).parent
+STORED = sorted(HERE.glob("format-*/*"))
+TOLERANCES = {"fp32": 1e-3, "int8": 0.03}  # instruction sets round INT8 attention differently
+
+each_stored = pytest.mark.parametrize("folder", STORED, ids=lambda path: str(path.parts[-2:]))
+
+
+def assert_close(actual, expected, tolerance):
+    """An answer may gain keys, but never lose one."""
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_close(actual[key], value, tolerance)
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair, tolerance)
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=tolerance, abs=tolerance)
+    else:
+        assert actual == expected
+
+
+def check(model, folder):
+    stored, precision = json.loads((folder / "answers.json").read_text()), model.session.precision
+    expected = [
+        {key: value for key, value in answer.items() if key != "warnings"}  # their words may change
+        for answer in stored[precision]
+    ]
+    assert_close(ask(model, stored["items"]), expected, TOLERANCES[precision])
+
+
+def test_each_task_is_stored_in_the_current_format():
+    folders = (HERE / f"format-{FORMAT_VERSION}").iterdir()
+    assert {open_bundle(folder).manifest.kind for folder in folders} == set(TASKS)
+
+
+@each_stored
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_it_answers_on_every_instruction_set(folder, precision, monkeypatch):
+    open_bundle(folder).verify()
+    for isa in kernels.supported_isas():
+        monkeypatch.setenv("SEQSERVE_ISA", isa)
+        check(seqserve.load(folder, device="cpu", precision=precision), folder)
+
+
+@each_stored
+def test_it_answers_without_the_kernels(folder):
+    bundle = open_bundle(folder)
+    for graph in bundle.manifest.graphs:
+        if graph.device == "cpu":
+            session = Session(bundle.folder / graph.file, graph.precision, use_kernels=False)
+            check(seqserve.Model(bundle, session), folder)
+
+
+@each_stored
+def test_its_weights_export_again(folder, tmp_path):
+    again = export_model(shutil.copytree(folder, tmp_path / "model"))
+    check(seqserve.load(again.folder, device="cpu", precision="fp32"), folder)
