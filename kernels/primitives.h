@@ -18,7 +18,7 @@ constexpr size_t kQuad = 4;          // input channels that one 32-bit lane mult
 constexpr size_t kBurst = 4;         // INT8 input channels are padded to this many quads
 constexpr size_t kBiasMargin = 16;   // floats repeated at each end of a row of relative biases
 constexpr size_t kMostQueries = 64;  // the largest tile of queries on any instruction set
-constexpr size_t kMostRows = 256;    // of one product
+constexpr size_t kMostRows = 192;    // of one product
 constexpr int32_t kKeyBlock = 64;    // keys whose scores are held at once
 constexpr float kLog2E = 1.44269504f;
 

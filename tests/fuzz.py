@@ -52,7 +52,11 @@ def sequences(file):
 
 # A file suffix, what reads it, and the inputs to start from.
 TARGETS = {
-    "ts": (".ts", sequences, ["@timeStamps true\n@classLabel true a b\n@data\n(0,1),(1,?):(0,2):a"]),
+    "ts": (
+        ".ts",
+        sequences,
+        ["@timeStamps true\n@classLabel true a b\n@data\n(0,1),(1,?):(0,2):a"],
+    ),
     "arff": (
         ".arff",
         sequences,
@@ -64,7 +68,11 @@ TARGETS = {
     "labelled": (
         ".csv",
         sequences,
-        ["id;time;x;label\na;1;2,5;p\na;2;3;p\nb;1;(4);q", "1\t.5\t2\n2\t3\tNaN", "x1,x2,class\n1,2,a"],
+        [
+            "id;time;x;label\na;1;2,5;p\na;2;3;p\nb;1;(4);q",
+            "1\t.5\t2\n2\t3\tNaN",
+            "x1,x2,class\n1,2,a",
+        ],
     ),
     "forecast": (
         ".csv",

@@ -74,13 +74,14 @@ struct Machine {
 // How the rows of a layer are cut into blocks, and what the threads share out.
 //
 // Narrow weights stay in the cache, so each thread takes whole blocks through the layer. Wide
-// weights stream from memory once a block, so blocks are taller and threads split their columns.
+// weights stream from memory once a block, so blocks are as tall as the L2 cache allows for their
+// hidden rows, and threads split their columns.
 struct Blocking {
   bool wide;
   size_t rows;
 
   explicit Blocking(size_t weight_bytes)
-      : wide(weight_bytes > (size_t{512} << 10)), rows(wide ? kMostRows : 96) {}
+      : wide(weight_bytes > (size_t{512} << 10)), rows(wide ? 128 : 96) {}
 
   // Calls visit(machine, first, count) on blocks of nearly equal height.
   template <class Visit>

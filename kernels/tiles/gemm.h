@@ -9,6 +9,7 @@ namespace {
 
 constexpr size_t kTileColumns = kTileVectors * kLanes;
 static_assert(kColumns % kTileColumns == 0);
+constexpr size_t kDeep = 96;  // quads in a product that lasts longer than a miss in the cache
 
 // sums[v] += levels[0 .. quads) . weights[.][v]
 template <size_t quads>
@@ -156,6 +157,18 @@ SEQSERVE_FLAT void fp32_tile(const Strip& strip, size_t row) {
   write_tile(strip, row, sums);
 }
 
+// A wide layer's outputs and residuals lie outside the cache, and arrive while its tile computes.
+// Inlined, this would take registers from the tile's loop.
+__attribute__((noinline)) void fetch_targets(const Strip& strip, size_t row, size_t rows) {
+  for (const Target *target = strip.targets + row, *end = target + rows; target < end; ++target) {
+    for (size_t at = strip.column; at < strip.column + kTileColumns; at += 16) {
+      prefetch(uintptr_t(target->out + at));
+      if (strip.residual) prefetch(uintptr_t(target->residual + at));
+    }
+  }
+  asm volatile("");  // or GCC drops the call, as one with no effect
+}
+
 // Runs tiles of `rows` rows from `row` on, then smaller ones. Burst 0 is fp32.
 template <size_t rows, size_t burst>
 void run_strip(Strip& strip, size_t row) {
@@ -164,6 +177,7 @@ void run_strip(Strip& strip, size_t row) {
     if constexpr (burst == 0) {
       fp32_tile<rows>(strip, row);
     } else {
+      if (strip.panel_bytes >= kDeep * kLine) fetch_targets(strip, row, rows);
       int8_tile<rows, burst>(strip, row);
     }
     strip.ahead += strip.panel_bytes / kLine * strip.ahead_step;

@@ -1,7 +1,6 @@
 import shutil
 
 import pytest
-import transformers
 from playwright.sync_api import expect
 
 from tests import tiny

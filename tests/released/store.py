@@ -32,7 +32,9 @@ def make_bundles(work, out):
         trainer(file, out / name, config=config, epochs=4, **flags)
 
     rng = np.random.default_rng(0)
-    waves = pd.DataFrame(np.sin(np.outer([1, 2] * 20, range(48)) / 4) + rng.normal(0, 0.3, (40, 48)))
+    waves = pd.DataFrame(
+        np.sin(np.outer([1, 2] * 20, range(48)) / 4) + rng.normal(0, 0.3, (40, 48))
+    )
     waves = waves.add_prefix("t").assign(label=["slow", "fast"] * 20)
     small = "[model]\nstem_width = 8\nfilters = 16\n"
     train(train_classifier, "series", waves, ENCODER + small)

@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import typer
 
@@ -24,7 +25,12 @@ def describe_command(name, command):
         return
     lines = []
     for each in command.params:
-        kind = "|".join(getattr(each.type, "choices", ())) or each.type.name
+        annotation = each.type_descriptor.annotation
+        kind = (
+            "|".join(map(str, get_args(annotation)))
+            if get_origin(annotation) is Literal
+            else "value"
+        )
         marks = ["required"] if each.required else [f"default {each.default}"]
         marks += ["repeats"] * each.multiple + [each.envvar] * bool(each.envvar)
         lines.append(f"{' '.join(each.opts + each.secondary_opts)}: {', '.join([kind, *marks])}")

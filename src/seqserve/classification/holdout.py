@@ -82,7 +82,11 @@ def loose(label: str) -> tuple[float, str]:
         number = float(label)
     except ValueError:
         number = np.inf
-    return (number, "") if np.isfinite(number) else (np.inf, normalize("NFKC", label).strip().casefold())
+    return (
+        (number, "")
+        if np.isfinite(number)
+        else (np.inf, normalize("NFKC", label).strip().casefold())
+    )
 
 
 def order_labels(labels: Iterable[str]) -> list[str]:
