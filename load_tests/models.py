@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
@@ -43,11 +44,25 @@ def show(results: Results) -> None:
             console.print(f"{name}: ten times the steps take {growth:.1f} times as long.")
 
 
+def draw(results: Results, path: Path) -> None:
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    for panel, (name, found) in zip(figure.subplots(3, 2).flat, results.items(), strict=False):
+        times = {"seqserve": found["ms"]} | {peer: x["ms"] for peer, x in found["peers"].items()}
+        colours = ["#0072b2", *["#999999"] * len(found["peers"])]
+        bars = panel.barh(list(times), list(times.values()), color=colours)
+        panel.bar_label(bars, fmt="{:.3g} ms", padding=3)
+        panel.set(title=f"{name}: {found['speedup']:.1f} times the best peer", xticks=[])
+        panel.margins(x=0.25)
+        panel.invert_yaxis()
+    figure.savefig(path, dpi=90)
+
+
 def main(
     workloads: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     seconds: Annotated[float, typer.Option(help="Of final timing, for each workload.")] = 4,
     files: Annotated[Path | None, typer.Option(help="Keep the exported models here.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Draw the times in this image.")] = None,
 ) -> None:
     """Times whole models on one thread, beside PyTorch, stock ONNX Runtime and OpenVINO."""
     if not kernels.library_path():
@@ -66,6 +81,8 @@ def main(
         for name in workloads or WORKLOADS:
             print(f"Timing {name}", file=sys.stderr)
             results[name] = compare(name, files or Path(folder), seconds)
+    if chart:
+        draw(results, chart)
     if as_json:
         print(json.dumps(results, indent=2))
     else:

@@ -29,7 +29,7 @@ REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 WATCH_AFTER_SECONDS = 0.02  # most requests end sooner, and never pay for a watcher
 BODIES_IN_MEMORY = 4  # a worker holds this many times `max_body_bytes`, over all requests
 SMALL_BODY_BYTES = 64 * 1024
-REFUSALS_PER_SECOND = 800
+REFUSALS_PER_SECOND = 500
 REFUSAL_BURST = 200
 REFUSAL_TICK_SECONDS = 0.05
 

@@ -62,7 +62,8 @@ TARGETS = {
         sequences,
         [
             "@attribute x numeric\n@attribute c {a,b}\n@data\n1,a\n?,b",
-            "@attribute r relational\n@attribute x real\n@end r\n@attribute c {a}\n@data\n'1\\n2',a",
+            "@attribute r relational\n@attribute x real\n@end r\n"
+            "@attribute c {a}\n@data\n'1\\n2',a",
         ],
     ),
     "labelled": (

@@ -32,7 +32,9 @@ def body(items: int) -> bytes:
 def export(models: Path, encoder: EncoderConfig = SMALL) -> SeriesClassifier:
     """Writes `models/waves/1`."""
     torch.manual_seed(0)
-    config = SeriesConfig(channels=1, classes=len(LABELS), stem="step", encoder=encoder)
+    config = SeriesConfig(
+        channels=1, classes=len(LABELS), stem="step", pooling="mean", encoder=encoder
+    )
     contract = SeriesContract(
         **dict.fromkeys(("std", "amplitude"), (1.0,)),
         **dict.fromkeys(("min_steps", "max_steps", "step_limit"), STEPS),

@@ -67,3 +67,11 @@ def test_rows_without_text_or_label_are_reported(tmp_path):
 def test_an_unclear_table_asks(body, fix):
     with pytest.raises(InputError, match=fix):
         list(read_texts(body, Reading()))
+
+
+def test_a_json_key_with_no_name_is_an_unnamed_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"": "a", "": "x"}\n')
+    with pytest.raises(InputError, match="--label"):
+        read_labelled_texts(tmp_path / "a.jsonl", Reading())
+    (tmp_path / "a.jsonl").write_text('{"": "fine work", "label": "pos"}\n')
+    assert read_labelled_texts(tmp_path / "a.jsonl", Reading()).items == [{"text": "fine work"}]

@@ -151,6 +151,7 @@ def json_chunks(path: Path) -> Iterator[pd.DataFrame]:
         check_padding(len(records), width, sum(map(len, records.values())))
         chunk = pd.DataFrame(list(records.values()), index=list(records), dtype=object)
         chunk = chunk.where(chunk.notna(), None)
+        chunk.columns = pd.Index(column_names(list(chunk.columns)))
         chunk.attrs = {"header": True, "decimal": None}
         yield chunk
 
