@@ -57,7 +57,7 @@ def peer_settings(cores: int) -> dict[str, list[dict[str, int]]]:
 
 
 def start_all(stack: ExitStack, folder: Path) -> Field:
-    """Every server at every setting, checked against seqserve's answers and suspended."""
+    """Every server at every setting, with its answers checked, and suspended."""
     stock = subjects.fastest_stock(subjects.export(folder / "models"), folder)
     progress.print(f"The peers run {Path(stock.graph).name} in batches of up to {stock.piece}")
     cores = available_cpus()
@@ -70,14 +70,14 @@ def start_all(stack: ExitStack, folder: Path) -> Field:
             label = ", ".join(f"{key}={value}" for key, value in choice.items())
             starts[name, label] = processes.peer(name, replace(stock, **choice))
     field: Field = {}
-    expected: list[float] = []
     for (name, label), start in starts.items():
         server = field.setdefault(name, {})[label] = stack.enter_context(start)
-        answers = server.ask(subjects.body(32))["predictions"]
-        chances = [answer["probabilities"]["sine"] for answer in answers]
-        expected = expected or chances
-        if max(abs(a - b) for a, b in zip(chances, expected, strict=True)) > 0.02:
-            raise RuntimeError(f"{name} does not give seqserve's answers.")
+        # Stock INT8 strays from fp32 on some CPUs, so each side has a stock graph to agree with.
+        twin = (
+            replace(stock, graph=stock.graph.replace("-int8", "-fp32")) if name == OURS else stock
+        )
+        if subjects.difference(server.ask(subjects.body(32)), twin) > 0.02:
+            raise RuntimeError(f"{name} does not give the answers of {Path(twin.graph).name}.")
         server.suspend()
     return field
 

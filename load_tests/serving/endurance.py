@@ -32,7 +32,7 @@ def overload(folder: Path) -> dict[str, Any]:
         return found | {"small, 1,000 connections": flood(server.port, math.inf)}
 
 
-def flood(port: int, times_capacity: float, trials: int = 3, seconds: float = 3) -> dict[str, Any]:
+def flood(port: int, times_capacity: float, trials: int = 3, seconds: float = 8) -> dict[str, Any]:
     """Capacity is measured before and after each trial, since a machine's speed wanders."""
     request, total, shares = subjects.body(1), Outcomes(), []
 

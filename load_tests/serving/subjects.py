@@ -14,7 +14,7 @@ from seqserve.model_export.models.series_classifier import SeriesClassifier, Ser
 
 from ..stock_export import Parts, write_stock
 from ..timing import Job, interleave
-from .peers.stock import LABELS, Setup, StockModel
+from .peers.stock import LABELS, Reply, Setup, StockModel
 
 STEPS = 64
 SMALL = EncoderConfig(width=64, heads=4, ff_width=256, layers=2)
@@ -61,3 +61,14 @@ def fastest_stock(network: SeriesClassifier, folder: Path) -> Setup:
     }
     seconds = interleave(jobs, 3)
     return min(setups, key=lambda setup: seconds[repr(setup)])
+
+
+def difference(reply: Reply, setup: Setup) -> float:
+    """The largest gap in a probability between a reply to `body` and the stock graph's."""
+    (expected,) = StockModel(setup).answer(
+        [json.loads(body(len(reply["predictions"])))["sequences"]]
+    )
+    pairs = zip(reply["predictions"], expected["predictions"], strict=True)
+    return float(
+        max(abs(a["probabilities"]["sine"] - b["probabilities"]["sine"]) for a, b in pairs)
+    )
