@@ -50,9 +50,11 @@ def draw(results: Results, path: Path) -> None:
         times = {"seqserve": found["ms"]} | {peer: x["ms"] for peer, x in found["peers"].items()}
         colours = ["#0072b2", *["#999999"] * len(found["peers"])]
         bars = panel.barh(list(times), list(times.values()), color=colours)
-        panel.bar_label(bars, fmt="{:.3g} ms", padding=3)
+        panel.bar_label(
+            bars, fmt=lambda ms: f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms", padding=3
+        )
         panel.set(title=f"{name}: {found['speedup']:.1f} times the best peer", xticks=[])
-        panel.margins(x=0.25)
+        panel.margins(x=0.35)
         panel.invert_yaxis()
     figure.savefig(path, dpi=90)
 
