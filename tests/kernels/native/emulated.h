@@ -11,6 +11,8 @@
 #ifndef _mm512_reduce_ps
 using __mmask16 = simde__mmask16;
 #define _mm256_dpbusd_avx_epi32 _mm256_dpbusd_epi32
+#undef _mm512_madd_epi16 // its alias has the arguments of the masked form
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 inline __m512 _mm512_reduce_ps(__m512 x,
                                int /* round down to a whole number */) {
