@@ -1,5 +1,6 @@
 """Training, importing and exporting. Needs the `train` extra."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,10 @@ _MODULES = {
     "train_classifier": ".training.classifier",
     "train_forecaster": ".training.forecast",
 }
+
+# torch reads this as it loads. Threads that spin while they wait make a small model train three
+# times as slowly when another process, such as the service, wants one of the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def __getattr__(name: str) -> Any:

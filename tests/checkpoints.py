@@ -1,16 +1,19 @@
 """Tiny random checkpoints, saved by the reference packages."""
 
+import re
+
 import torch
 import transformers
 from chronos.chronos2 import Chronos2CoreConfig, Chronos2Model
 from chronos.chronos_bolt import ChronosBoltModelForForecasting
-from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
+from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
 
 from seqserve.classification.text_probes import PROBES
 
 CORPUS = [text for text in PROBES if isinstance(text, str)]
 LABELS = ["bad", "so-so", "good"]
 LEVELS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 
 
@@ -23,26 +26,31 @@ def scramble(model):
     return model.eval()
 
 
-def save_tokenizer(family, folder):
+def save_tokenizer(family, folder, corpus):
     """BERT's and RoBERTa's as vocabulary files, and XLM-R's as tokenizer.json."""
     if family == "xlm-roberta":
         pieces = SentencePieceUnigramTokenizer()
-        pieces.train_from_iterator(CORPUS, 200, False, ROBERTA_TOKENS, unk_token="<unk>")
+        pieces.train_from_iterator(corpus, 200, False, ROBERTA_TOKENS, unk_token="<unk>")
         vocabulary = [(token, -1.0) for token in sorted(pieces.get_vocab(), key=pieces.token_to_id)]
         transformers.XLMRobertaTokenizer(vocab=vocabulary).save_pretrained(folder)
     elif family == "roberta":
         pairs = ByteLevelBPETokenizer()
-        pairs.train_from_iterator(CORPUS, 350, 1, False, ROBERTA_TOKENS)
+        pairs.train_from_iterator(corpus, 350, 1, False, ROBERTA_TOKENS)
         pairs.save_model(str(folder))
-    else:
-        words = BertWordPieceTokenizer()
-        words.train_from_iterator(CORPUS, 350, 1, show_progress=False)
-        words.save_model(str(folder))
+    else:  # by hand, since WordPiece's trainer breaks ties at random
+        text = " ".join(corpus).lower()
+        letters = sorted(set(text) - {" "})
+        words = sorted(set(re.findall("[a-z]{2,}", text)))
+        pieces = [*BERT_TOKENS, *letters, *(f"##{each}" for each in letters), *words]
+        (folder / "vocab.txt").write_text("\n".join(pieces) + "\n", "utf-8")
 
 
-def save_text_model(folder, family, head=transformers.AutoModelForSequenceClassification):
+def save_text_model(
+    folder, family, head=transformers.AutoModelForSequenceClassification, corpus=CORPUS
+):
+    torch.manual_seed(0)
     folder.mkdir(exist_ok=True)
-    save_tokenizer(family, folder)
+    save_tokenizer(family, folder, corpus)
     sizes = {"hidden_dim": 48} if family == "distilbert" else {"intermediate_size": 48}
     if "roberta" in family:
         sizes["type_vocab_size"] = 1

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import seqserve.model_export  # noqa: F401  before torch, whose threads it configures
 from tests import tiny
 
 

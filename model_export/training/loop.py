@@ -17,6 +17,7 @@ from torch import Tensor
 
 from seqserve.console import progress
 from seqserve.errors import InputError
+from seqserve.runtime import available_cpus
 
 from ..models.network import Network
 from .checkpoint import Checkpoint, Groups, clear_checkpoints, deferred_interrupt, fingerprint
@@ -194,6 +195,7 @@ def fit(
     ends as if it had never stopped. `keep_checkpoint` is for a run that another one follows.
     """
     check_device(config)
+    torch.set_num_threads(min(torch.get_num_threads(), available_cpus()))  # it ignores CPU quotas
     run = Run(network.to(config.device), objective, config)
     file = Checkpoint(checkpoint, run.identity()) if checkpoint else None
     torch.manual_seed(config.seed)

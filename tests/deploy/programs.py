@@ -1,9 +1,11 @@
 """Runs the outside programs that a deployment is made of."""
 
+import os
 import random
 import shutil
 import socket
 import subprocess
+import sysconfig
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +19,8 @@ DEPLOY = ROOT / "deploy"
 
 
 def find(program):
-    found = shutil.which(program) or shutil.which(program, path="/usr/sbin")
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path(), "/usr/sbin"]
+    found = shutil.which(program, path=os.pathsep.join(folders))
     return found or pytest.skip(f"{program} is not installed")
 
 

@@ -57,10 +57,11 @@ def test_a_pair_is_read_with_both_sentences_in_their_places(tmp_path):
 
 
 def test_fine_tuning_a_bare_encoder_then_its_bundle(tmp_path):
-    source = save_text_model(tmp_path / "source", "bert", transformers.AutoModel)
+    known = list(tiny.reviews()["text"])  # as a pretrained vocabulary has whole words
+    source = save_text_model(tmp_path / "source", "bert", transformers.AutoModel, known)
     file = write(tiny.reviews(), tmp_path / "reviews.csv")
-    (config := tmp_path / "c.toml").write_text("[training]\nlearning_rate = 3e-3\n")
-    bundle = train_classifier(file, tmp_path / "model", base=source, config=config)
+    (config := tmp_path / "c.toml").write_text("[training]\nlearning_rate = 3e-3\nbatch_size = 8\n")
+    bundle = train_classifier(file, tmp_path / "model", base=source, config=config, epochs=20)
     assert bundle.manifest.source["name"] == "source"
     assert bundle.manifest.graphs[0].scores["accuracy"] >= 0.9
 
