@@ -125,11 +125,11 @@ def batches(waiting: Sequence[tuple[Plan, Rows]], budget: int) -> Iterator[list[
 def load(
     path: str | os.PathLike[str],
     *,
-    version: str | None = None,
+    version: str | int | None = None,
     device: DeviceChoice = "auto",
     precision: PrecisionChoice = "auto",
     threads: int | None = None,
 ) -> Model:
     """Loads `MODELS/NAME`: the newest version unless one is given."""
-    bundle = open_bundle(Path(path), version)
+    bundle = open_bundle(Path(path), None if version is None else str(version))
     return Model(bundle, open_session(bundle, device, precision, threads))
