@@ -7,6 +7,7 @@ has only loopback. Its processes have a namespace too, and end with it.
 import json
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,16 @@ from tests.servers import serve, wait_until
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
 
 URL = "http://127.0.0.1:8000"
+UNTIL_RUNNING = """
+import time
+from ray import serve
+for _ in range(120):
+    if (app := serve.status().applications.get("seqserve")) and app.status == "RUNNING":
+        break
+    time.sleep(1)
+else:
+    raise SystemExit(str(app))
+"""
 RNG = np.random.default_rng(0)
 SERIES = [RNG.normal(size=steps).round(3).tolist() for steps in RNG.integers(20, 60, 3000)]
 
@@ -45,6 +56,7 @@ def inside(folder):
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("cannot make a network namespace")
     env = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ADDRESS": "127.0.0.1:6379"}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     with (
         TemporaryDirectory() as short,  # for sockets, whose paths are limited
@@ -101,6 +113,8 @@ def test_two_ray_serve_replicas_answer_as_one_process_does(inside, folder):
         expected = [one.client.post(route, json=body).json() for route, body in requests]
 
     inside("serve", "run", "--non-blocking", DEPLOY / "ray/serve.yaml")
+    inside("python", "-c", UNTIL_RUNNING)
+    inside("curl", "--fail", "--retry", "6", "--retry-all-errors", f"{URL}/health/ready")
     transfers = [
         ("--json", json.dumps(body), URL + route, "--output", f"reply-{place}", "--next")
         for place, (route, body) in enumerate(requests)
