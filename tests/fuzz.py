@@ -3,26 +3,27 @@
 python -m tests.fuzz TARGET -max_total_time=60 -rss_limit_mb=2048 -timeout=10
 """
 
+import gc
 import json
 import sys
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import FunctionType
 
 import atheris
 
-with atheris.instrument_imports(include=["seqserve"]):
-    import seqserve
-    from seqserve.console import progress
-    from seqserve.readers.histories import read_dataset
-    from seqserve.readers.labelled import read_for_training
-    from seqserve.readers.options import Reading
-    from seqserve.readers.texts import read_labelled_texts
-    from seqserve.service.bodies import decode_object
-    from seqserve.service.problems import HttpError
-    from seqserve.service.tensors import read_request
-    from seqserve.task import Options
+import seqserve
+from seqserve.console import progress
+from seqserve.readers.histories import read_dataset
+from seqserve.readers.labelled import read_for_training
+from seqserve.readers.options import Reading
+from seqserve.readers.texts import read_labelled_texts
+from seqserve.service.bodies import decode_object
+from seqserve.service.problems import HttpError
+from seqserve.service.tensors import read_request
+from seqserve.task import Options
 
 MODELS = [seqserve.load(each, threads=1) for each in Path(__file__).parent.glob("released/*-1/*")]
 ITEM = {
@@ -97,7 +98,15 @@ TARGETS = {
 }
 
 
+def instrument():
+    """`atheris.instrument_imports` misses an editable install, whose import hook comes first."""
+    for each in gc.get_objects():
+        if type(each) is FunctionType and (each.__module__ or "").startswith("seqserve"):
+            atheris.instrument_func(each)
+
+
 def main():
+    instrument()
     progress.quiet = True
     suffix, read, seeds = TARGETS[sys.argv[1]]
     with TemporaryDirectory() as corpus, TemporaryDirectory() as work:

@@ -39,7 +39,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
         if each.advice:
             results.print(f"{'':<8}{each.advice}")
     problems = sum(bool(each.advice) for each in findings)
-    results.print(f"{problems or 'No'} problem(s) found. Leave out --check to train.")
+    results.print(f"Problems found: {problems or 'none'}. Leave out --check to train.")
 
 
 def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
