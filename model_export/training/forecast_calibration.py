@@ -15,7 +15,6 @@ PARTS = 4  # of the horizon, each stretched on its own
 NARROWEST = 1e-3
 PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
 TRAINING_BATCHES = 30
-OPTIMISM = 2.0  # new errors exceed those on n training values by about this share over sqrt(n)
 
 
 def calibrate(network: Network, objective: ForecastObjective, windows: float) -> Calibration:
@@ -24,8 +23,7 @@ def calibrate(network: Network, objective: ForecastObjective, windows: float) ->
     """
     rng = np.random.default_rng(0)
     training = [as_batch(objective.draw(rng)) for _ in range(TRAINING_BATCHES)]
-    expected = band_scores(network, training) * (1 + OPTIMISM / objective.values**0.5)
-    prior = fit_calibration(expected, 1.0, Calibration())
+    prior = fit_calibration(band_scores(network, training), 1.0, Calibration())
     if not objective.validation:
         return prior
     trust = windows / (windows + PRIOR_WINDOWS)
