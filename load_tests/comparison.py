@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqserve.arrays import Array
-from seqserve.runtime import Session, available_cpus
+from seqserve.data.arrays import Array
+from seqserve.runtime.session import Session, available_cpus
 
 from . import peers
 from .hardware import peak

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import seqserve
-from seqserve.bundle import open_bundle
-from seqserve.runtime import DeviceError
-from seqserve.task import Options
+from seqserve.routes.task import Options
+from seqserve.runtime.bundle import open_bundle
+from seqserve.runtime.session import DeviceError
 
 from .timing import interleave
 

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from seqserve import load
-from seqserve.forecasting.base import ForecastTask
 from seqserve.model_export import train_forecaster
-from seqserve.readers.options import Reading
+from seqserve.routes.forecast.base import ForecastTask
+from seqserve.tables.options import Reading
 
 PRICES = "electricity_prices/electricity-short-with-ex-vars.csv"
 KNOWN = ["Exogenous1", "Exogenous2", *(f"day_{day}" for day in range(7))]

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from seqserve import kernels
+from seqserve.runtime import kernels
 
 PEAK_ROUNDS = 1_000_000
 

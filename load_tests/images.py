@@ -11,8 +11,8 @@ import typer
 from PIL import Image
 
 import seqserve
-from seqserve.classification.image import find_images
-from seqserve.task import Options
+from seqserve.routes.classify.image import find_images
+from seqserve.routes.task import Options
 
 from .hardware import cpu_name
 from .timing import Job, interleave

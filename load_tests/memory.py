@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from seqserve.arrays import Tensors
-from seqserve.runtime import Session
+from seqserve.data.arrays import Tensors
+from seqserve.runtime.session import Session
 
 
 def memory_above_idle(graph: Path, inputs: Tensors) -> float:

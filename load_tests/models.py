@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
-from seqserve import kernels
+from seqserve.runtime import kernels
 
 from .hardware import cpu_name, hold_peers
 

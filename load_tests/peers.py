@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqserve.arrays import Array, Tensors
-from seqserve.runtime import onnxruntime  # type: ignore[attr-defined]  # with its telemetry off
+from seqserve.data.arrays import Array, Tensors
+from seqserve.runtime.session import onnxruntime  # type: ignore[attr-defined]  # with its telemetry off
 
 from .stock_export import Parts, write_stock
 from .workloads import Classifier

@@ -15,8 +15,8 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
-from seqserve.model_export.export.builder import IR_VERSION, OPSET, Builder, Operand, Value
-from seqserve.model_export.export.stock import real_tokens, stock_pool
+from seqserve.model_export.graph.builder import IR_VERSION, OPSET, Builder, Operand, Value
+from seqserve.model_export.graph.stock import real_tokens, stock_pool
 from seqserve.model_export.models.blocks import Attention, Block, FeedForward
 from seqserve.model_export.models.encoder import Encoder, Layer
 

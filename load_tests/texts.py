@@ -11,7 +11,7 @@ from sklearn.model_selection import train_test_split
 
 import seqserve
 from seqserve.model_export import train_classifier
-from seqserve.readers.options import Reading
+from seqserve.tables.options import Reading
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 

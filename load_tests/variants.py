@@ -12,15 +12,15 @@ import torch
 import typer
 
 import seqserve
-from seqserve.model_export.export.cpu import CpuGraph
+from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series_classifier import SeriesClassifier
 from seqserve.model_export.training.series import open_training
 from seqserve.model_export.training.series_config import model_config
 from seqserve.model_export.training.series_data import SeriesData
 from seqserve.model_export.training.settings import Settings, read_settings
-from seqserve.readers.example import Example
-from seqserve.readers.options import Reading
-from seqserve.runtime import Session
+from seqserve.runtime.session import Session
+from seqserve.tables.example import Example
+from seqserve.tables.options import Reading
 
 from .accuracy.generated import two_events
 from .accuracy.sets import GENERATED, TEST_ITEMS, files

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.arrays import Tensors
-from seqserve.model_export.export.cpu import CpuGraph
+from seqserve.data.arrays import Tensors
+from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
 from seqserve.model_export.models.layout import Layout

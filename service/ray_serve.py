@@ -4,7 +4,7 @@ from typing import Any
 
 from ray import serve
 
-from .settings import Settings
+from .process.settings import Settings
 
 # Ray's default of 5 would keep requests out of the queue from which batches are made.
 ONGOING_REQUESTS = 256
@@ -15,7 +15,7 @@ class Replica:
         self._settings = settings
 
     def __serve_build_asgi_app__(self) -> Any:
-        from .app import Service  # its metrics hold locks, which Ray cannot send to a replica
+        from .http.app import Service  # its metrics hold locks, which Ray cannot send to a replica
 
         return Service(self._settings)
 

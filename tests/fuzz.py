@@ -15,15 +15,15 @@ from types import FunctionType
 import atheris
 
 import seqserve
-from seqserve.console import progress
-from seqserve.readers.histories import read_dataset
-from seqserve.readers.labelled import read_for_training
-from seqserve.readers.options import Reading
-from seqserve.readers.texts import read_labelled_texts
-from seqserve.service.bodies import decode_object
-from seqserve.service.problems import HttpError
-from seqserve.service.tensors import read_request
-from seqserve.task import Options
+from seqserve.data.console import progress
+from seqserve.routes.task import Options
+from seqserve.service.http.bodies import decode_object
+from seqserve.service.http.problems import HttpError
+from seqserve.service.protocols.tensors import read_request
+from seqserve.tables.histories import read_dataset
+from seqserve.tables.labelled import read_for_training
+from seqserve.tables.options import Reading
+from seqserve.tables.texts import read_labelled_texts
 
 MODELS = [seqserve.load(each, threads=1) for each in Path(__file__).parent.glob("released/*-1/*")]
 ITEM = {

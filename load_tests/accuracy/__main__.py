@@ -11,8 +11,9 @@ import pandas as pd
 import torch
 import typer
 
-from seqserve import InputError, kernels
-from seqserve.console import progress
+from seqserve import InputError
+from seqserve.data.console import progress
+from seqserve.runtime import kernels
 
 from ..hardware import cpu_name
 from .networks import NETWORKS

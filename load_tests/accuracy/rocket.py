@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from seqserve.arrays import Array, Floats
-from seqserve.plan import stack
+from seqserve.data.arrays import Array, Floats
+from seqserve.runtime.plan import stack
 
 Ask = Callable[..., float]
 

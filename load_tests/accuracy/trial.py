@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from seqserve import load
-from seqserve.arrays import Array
-from seqserve.classification.holdout import LabelledHoldout, respell
-from seqserve.classification.scaling import Scaler
+from seqserve.data.arrays import Array
 from seqserve.model_export import train_classifier
 from seqserve.model_export.training.series import SeriesRun, open_training
 from seqserve.model_export.training.series_data import Scaled
 from seqserve.model_export.training.settings import read_settings
-from seqserve.readers.labelled import read_for_model
-from seqserve.readers.options import Reading
+from seqserve.routes.classify.holdout import LabelledHoldout, respell
+from seqserve.routes.classify.scaling import Scaler
+from seqserve.tables.labelled import read_for_model
+from seqserve.tables.options import Reading
 
 from ..timing import Job, interleave
 from .generated import EVENT_PLACES

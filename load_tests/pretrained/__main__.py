@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from seqserve import kernels
-from seqserve.bundle import holds_bundle
+from seqserve.runtime import kernels
+from seqserve.runtime.bundle import holds_bundle
 
 from ..hardware import cpu_name, hold_peers
 

@@ -8,8 +8,8 @@ import torch
 from chronos import BaseChronosPipeline
 
 import seqserve
-from seqserve.forecasting.base import ForecastTask
-from seqserve.readers.options import Reading
+from seqserve.routes.forecast.base import ForecastTask
+from seqserve.tables.options import Reading
 
 from ..timing import interleave
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import seqserve
-from seqserve.arrays import Array, Tensors
-from seqserve.readers.options import Reading
-from seqserve.readers.texts import read_labelled_texts
+from seqserve.data.arrays import Array, Tensors
+from seqserve.tables.options import Reading
+from seqserve.tables.texts import read_labelled_texts
 
 from ..serving import processes
 from ..timing import interleave, turn

@@ -16,15 +16,15 @@ from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from seqserve.arrays import Array, Tensors
-from seqserve.bundle import open_bundle
-from seqserve.classification.holdout import LabelledHoldout
-from seqserve.model_export.export.builder import IR_VERSION, OPSET
+from seqserve.data.arrays import Array, Tensors
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import first_rows
+from seqserve.model_export.graph.builder import IR_VERSION, OPSET
 from seqserve.model_export.models.text_classifier import TextClassifier
-from seqserve.plan import stack
-from seqserve.readers.options import Reading
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.runtime.bundle import open_bundle
+from seqserve.runtime.plan import stack
+from seqserve.tables.options import Reading
 
 from ..peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
 from ..stock_export import CONTRIB, FLOAT, StockGraph

@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from seqserve import kernels
-from seqserve.runtime import available_cpus
+from seqserve.runtime import kernels
+from seqserve.runtime.session import available_cpus
 
 from ..hardware import cpu_name
 from . import endurance, report

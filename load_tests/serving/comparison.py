@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from seqserve.console import progress
-from seqserve.runtime import available_cpus
+from seqserve.data.console import progress
+from seqserve.runtime.session import available_cpus
 
 from . import processes, subjects
 from .closed_loop import Throughput, wrk

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.classification.series import SeriesContract, SeriesTask
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
+from seqserve.routes.classify.series import SeriesContract, SeriesTask
 
 from ..stock_export import Parts, write_stock
 from ..timing import Job, interleave

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from seqserve.console import results
+from seqserve.data.console import results
 
 Data = Annotated[
     Path | None,

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from seqserve.bundle import holds_bundle
-from seqserve.console import progress, results
+from seqserve.data.console import progress, results
+from seqserve.runtime.bundle import holds_bundle
 
 PRETRAINED = {
     "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from seqserve.commands import flags
-from seqserve.console import results
-from seqserve.errors import InputError
+from seqserve.data.console import results
+from seqserve.data.errors import InputError
 
 
 def classifier(

@@ -7,7 +7,7 @@ from typer import Option
 
 from seqserve.commands import flags
 from seqserve.commands.evaluate import describe
-from seqserve.console import progress, results
+from seqserve.data.console import progress, results
 
 
 def forecaster(

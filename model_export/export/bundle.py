@@ -9,20 +9,20 @@ from typing import Any
 
 from safetensors.torch import load_file, save
 
-from seqserve.bundle import REPORT, WEIGHTS, Bundle, checksum, open_bundle, publish, staging
-from seqserve.console import progress
-from seqserve.manifest import Device, GraphEntry, Manifest, Precision
+from seqserve.data.console import progress
 from seqserve.model import Model
-from seqserve.readers.options import Reading
-from seqserve.runtime import Session
-from seqserve.task import Holdout, Task
+from seqserve.routes.task import Holdout, Task
+from seqserve.runtime.bundle import REPORT, WEIGHTS, Bundle, checksum, open_bundle, publish, staging
+from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
+from seqserve.runtime.session import Session
+from seqserve.tables.options import Reading
 
+from ..graph.cpu import CpuGraph
+from ..graph.cuda import CudaGraph
+from ..graph.graph import Graph
 from ..models.network import Network, build_network
 from ..report import write_report
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
-from .cpu import CpuGraph
-from .cuda import CudaGraph
-from .graph import Graph
 from .verify import ExportError, Reference, first_rows
 
 CHECKED_ITEMS = 18

@@ -8,7 +8,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor, nn
 
-from .weights import BURST, QUAD, LinearPlan, pad_to, quantize
+from ..graph.weights import BURST, QUAD, LinearPlan, pad_to, quantize
 
 FP16_LIMIT = 16_000.0  # a quarter of the largest fp16, leaving room for unseen inputs
 NARROWEST_PLANNED = 256  # narrower layers grow no outlier channels

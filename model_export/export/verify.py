@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from seqserve.arrays import Tensors
-from seqserve.errors import InputError
-from seqserve.plan import Rows, collate
-from seqserve.task import Options, Task
+from seqserve.data.arrays import Tensors
+from seqserve.data.errors import InputError
+from seqserve.routes.task import Options, Task
+from seqserve.runtime.plan import Rows, collate
 
 from ..models.network import Network
 

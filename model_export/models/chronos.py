@@ -7,9 +7,9 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm
 from .config import Activation, EncoderConfig
 from .encoder import Encoder

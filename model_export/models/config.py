@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
 from .variants.settings import AnyAttention
 

@@ -4,7 +4,7 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .blocks import ChannelAttention, FeedForward, make_norm
 from .config import EncoderConfig
 from .layout import Layout, take_tokens

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .layout import real_tokens
 from .stems import convolve, fill_padding, padding_of
 

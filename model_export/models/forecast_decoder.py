@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .blocks import Attention
 from .config import EncoderConfig
 from .forecast_heads import Head, Readout

@@ -8,10 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqserve.forecasting.framing import HISTORY_FEATURES
-from seqserve.record import Record
+from seqserve.data.record import Record
+from seqserve.routes.forecast.framing import HISTORY_FEATURES
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
 from .forecast_decoder import DecoderHead

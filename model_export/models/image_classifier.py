@@ -5,9 +5,9 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
-from ..export.graph import Graph
+from ..graph.graph import Graph
 from .config import EncoderConfig
 from .encoder import Encoder
 from .layout import Layout

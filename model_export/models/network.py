@@ -6,9 +6,9 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
-from ..export.graph import Graph
+from ..graph.graph import Graph
 
 # Stored in manifests, so the names on the left never change.
 NETWORKS = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .layout import real_tokens
 
 

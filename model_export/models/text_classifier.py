@@ -7,9 +7,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
-from ..export.graph import Graph, Value
+from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
 from .layout import Layout

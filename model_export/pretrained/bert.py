@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from seqserve.classification.text import TextContract, TextTask
-from seqserve.errors import InputError
+from seqserve.data.errors import InputError
+from seqserve.routes.classify.text import TextContract, TextTask
 
 from ..models.config import EncoderConfig
 from ..models.text_classifier import TextClassifier, TextConfig, TextPooling

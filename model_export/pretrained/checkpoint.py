@@ -16,8 +16,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from seqserve.console import progress
-from seqserve.errors import InputError
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
 
 from ..models.config import Activation
 

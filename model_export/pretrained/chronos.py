@@ -1,8 +1,8 @@
 """Chronos-Bolt and Chronos-2."""
 
-from seqserve.errors import InputError
-from seqserve.forecasting.chronos import PATHS, ChronosTask
-from seqserve.forecasting.chronos_inputs import ChronosContract
+from seqserve.data.errors import InputError
+from seqserve.routes.forecast.chronos import PATHS, ChronosTask
+from seqserve.routes.forecast.chronos_inputs import ChronosContract
 
 from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from ..models.config import EncoderConfig

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from seqserve.bundle import Bundle
-from seqserve.errors import InputError
-from seqserve.readers.options import Reading
-from seqserve.task import Task
+from seqserve.data.errors import InputError
+from seqserve.routes.task import Task
+from seqserve.runtime.bundle import Bundle
+from seqserve.tables.options import Reading
 
 from ..export.bundle import export_bundle
 from ..models.network import Network

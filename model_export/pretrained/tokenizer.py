@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, processors
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
-from seqserve.errors import InputError
+from seqserve.data.errors import InputError
 
 from .checkpoint import Checkpoint
 

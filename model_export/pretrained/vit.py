@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.classification.image import ImageContract, ImageTask
-from seqserve.errors import InputError
+from seqserve.data.errors import InputError
+from seqserve.routes.classify.image import ImageContract, ImageTask
 
 from ..models.config import EncoderConfig
 from ..models.image_classifier import ImageClassifier, ImageConfig

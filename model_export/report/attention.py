@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqserve.plan import Rows
+from seqserve.runtime.plan import Rows
 
 from ..export.verify import run_torch
 from ..models.blocks import Attention

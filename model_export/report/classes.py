@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.classification.holdout import LabelledHoldout
-from seqserve.classification.scores import Outcome, class_scores
 from seqserve.model import Model
-from seqserve.sequences import parse_series
-from seqserve.task import Task
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.classify.scores import Outcome, class_scores
+from seqserve.routes.task import Task
+from seqserve.tables.sequences import parse_series
 
 from .charts import Chart, Line, heat_map
 

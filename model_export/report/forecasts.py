@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.forecasting.backtest import Backtest, Window
 from seqserve.model import Model
+from seqserve.routes.forecast.backtest import Backtest, Window
 
 from .charts import Chart, Line
 

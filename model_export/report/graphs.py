@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from seqserve.manifest import Manifest, Precision
 from seqserve.model import Model
-from seqserve.plan import Rows
+from seqserve.runtime.manifest import Manifest, Precision
+from seqserve.runtime.plan import Rows
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from seqserve.classification.holdout import LabelledHoldout
-from seqserve.forecasting.backtest import Backtest
-from seqserve.manifest import Manifest, Precision
 from seqserve.model import Model
-from seqserve.task import Holdout
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.forecast.backtest import Backtest
+from seqserve.routes.task import Holdout
+from seqserve.runtime.manifest import Manifest, Precision
 
 from ..export.verify import first_rows
 from ..models.network import Network

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.arrays import Array
+from seqserve.data.arrays import Array
 
 from ..models.filter_bank import TAPS, THRESHOLDS, FilterBank, Filters
 from ..models.layout import real_tokens

@@ -5,7 +5,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from seqserve.arrays import Array
+from seqserve.data.arrays import Array
 
 from ..models.series_classifier import SeriesClassifier
 from .bank import Ridge, draw_bank, fit_ridge, measure_rates

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from seqserve.console import progress
+from seqserve.data.console import progress
 
 PREFIX = ".checkpoint-"
 

@@ -8,8 +8,8 @@ from itertools import combinations
 import numpy as np
 import torch
 
-from seqserve.console import results
-from seqserve.readers.table import listed
+from seqserve.data.console import results
+from seqserve.tables.table import listed
 
 from ..models.network import Network
 from .loop import Batch, Objective, TrainingConfig, check_device, to_device

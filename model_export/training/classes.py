@@ -6,10 +6,10 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from seqserve.arrays import Array, Floats
-from seqserve.classification.holdout import order_labels
-from seqserve.errors import InputError
-from seqserve.sequences import brief
+from seqserve.data.arrays import Array, Floats
+from seqserve.data.errors import InputError
+from seqserve.routes.classify.holdout import order_labels
+from seqserve.tables.sequences import brief
 
 MAX_CLASSES = 5000
 

@@ -5,8 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.bundle import Bundle
-from seqserve.readers.options import Reading
+from seqserve.runtime.bundle import Bundle
+from seqserve.tables.options import Reading
 
 from .series import SeriesRun, open_training
 from .settings import override, read_settings

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
 
 class TrainingConfig(Record):

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqserve.bundle import Bundle
-from seqserve.classification.holdout import LabelledHoldout, order_labels, respell
-from seqserve.console import progress
-from seqserve.errors import InputError
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
 from seqserve.model import Model, load
-from seqserve.plan import Rows
-from seqserve.readers.options import Reading
-from seqserve.sequences import brief
-from seqserve.task import Options
+from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
+from seqserve.routes.task import Options
+from seqserve.runtime.bundle import Bundle
+from seqserve.runtime.plan import Rows
+from seqserve.tables.options import Reading
+from seqserve.tables.sequences import brief
 
 from ..export.bundle import export_bundle, load_network
 from .checkpoint import clear_checkpoints

@@ -11,9 +11,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
-from seqserve.arrays import Array
+from seqserve.data.arrays import Array
 from seqserve.model import Model
-from seqserve.plan import Rows, collate
+from seqserve.runtime.plan import Rows, collate
 
 from ..models.network import Network
 from .augmentation import Augmentation

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqserve.bundle import Bundle
-from seqserve.classification.holdout import LabelledHoldout
 from seqserve.model import Model, load
-from seqserve.runtime import find_graph
-from seqserve.task import Options
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.task import Options
+from seqserve.runtime.bundle import Bundle
+from seqserve.runtime.session import find_graph
 
 TIMED_TOKENS = 4000
 TURNS = 5

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.arrays import Array
-from seqserve.bundle import Bundle, holds_bundle, open_bundle
-from seqserve.console import progress
-from seqserve.errors import InputError
-from seqserve.forecasting.chronos import ChronosTask
-from seqserve.forecasting.chronos_inputs import ChronosContract, Tuning, fit_scaling, patch_rows
-from seqserve.forecasting.seasons import usual_season
-from seqserve.forecasting.split import Seen, fingerprint, training_cut
-from seqserve.readers.histories import Dataset
-from seqserve.readers.options import Reading
-from seqserve.task import Task
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.routes.forecast.chronos import ChronosTask
+from seqserve.routes.forecast.chronos_inputs import ChronosContract, Tuning, fit_scaling, patch_rows
+from seqserve.routes.forecast.seasons import usual_season
+from seqserve.routes.forecast.split import Seen, fingerprint, training_cut
+from seqserve.routes.task import Task
+from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.tables.histories import Dataset
+from seqserve.tables.options import Reading
 
 from ..export.bundle import export_bundle, load_network
 from ..models.chronos import ChronosBolt

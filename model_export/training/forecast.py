@@ -9,17 +9,17 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from seqserve.bundle import Bundle, holds_bundle, open_bundle
-from seqserve.console import progress
-from seqserve.errors import InputError
-from seqserve.forecasting.base import check_horizon, check_magnitudes
-from seqserve.forecasting.contract import ForecasterContract
-from seqserve.forecasting.files import up_to_origin
-from seqserve.forecasting.history import History
-from seqserve.forecasting.split import Cut, Seen, fingerprint, training_cut
-from seqserve.forecasting.trained import TrainedTask
-from seqserve.readers.histories import Dataset, read_dataset
-from seqserve.readers.options import Reading
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.routes.forecast.base import check_horizon, check_magnitudes
+from seqserve.routes.forecast.contract import ForecasterContract
+from seqserve.routes.forecast.files import up_to_origin
+from seqserve.routes.forecast.history import History
+from seqserve.routes.forecast.split import Cut, Seen, fingerprint, training_cut
+from seqserve.routes.forecast.trained import TrainedTask
+from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.tables.histories import Dataset, read_dataset
+from seqserve.tables.options import Reading
 
 from ..export.bundle import export_bundle, load_network
 from ..models.forecaster import Forecaster

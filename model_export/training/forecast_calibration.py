@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from seqserve.arrays import Floats
-from seqserve.forecasting.contract import LOWER_LEVELS, Calibration
+from seqserve.data.arrays import Floats
+from seqserve.routes.forecast.contract import LOWER_LEVELS, Calibration
 
 from ..models.network import Network
 from .forecast_objective import BAND_TAIL, ForecastObjective, as_batch, split_output

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from seqserve.forecasting.split import Cut
-from seqserve.readers.histories import Dataset
-from seqserve.readers.table import listed
+from seqserve.routes.forecast.split import Cut
+from seqserve.tables.histories import Dataset
+from seqserve.tables.table import listed
 
 from .checks import Finding, Item, check_constants, check_duplicates
 

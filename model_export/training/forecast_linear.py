@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from seqserve.arrays import Array
+from seqserve.data.arrays import Array
 
 from ..models.forecaster import Forecaster
 from .forecast_objective import ForecastObjective

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.arrays import Array, Floats, Tensors
-from seqserve.forecasting.contract import ForecasterContract, Tracks
-from seqserve.forecasting.covariates import encode
-from seqserve.forecasting.framing import LIMIT
-from seqserve.forecasting.history import History
-from seqserve.forecasting.split import Cut
-from seqserve.forecasting.trained import LOG_DISTANCE
+from seqserve.data.arrays import Array, Floats, Tensors
+from seqserve.routes.forecast.contract import ForecasterContract, Tracks
+from seqserve.routes.forecast.covariates import encode
+from seqserve.routes.forecast.framing import LIMIT
+from seqserve.routes.forecast.history import History
+from seqserve.routes.forecast.split import Cut
+from seqserve.routes.forecast.trained import LOG_DISTANCE
 
 from ..models.forecaster import Forecaster
 from ..models.network import Network

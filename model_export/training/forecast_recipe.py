@@ -7,14 +7,20 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from seqserve.arrays import Array
-from seqserve.errors import InputError
-from seqserve.forecasting.contract import ForecasterContract
-from seqserve.forecasting.covariates import CYCLE_DAYS, Covariate, Cycle, describe_covariate, gaps
-from seqserve.forecasting.frequency import IRREGULAR
-from seqserve.forecasting.history import Columns, History
-from seqserve.forecasting.seasons import usual_season
-from seqserve.record import Record
+from seqserve.data.arrays import Array
+from seqserve.data.errors import InputError
+from seqserve.data.frequency import IRREGULAR
+from seqserve.data.record import Record
+from seqserve.routes.forecast.contract import ForecasterContract
+from seqserve.routes.forecast.covariates import (
+    CYCLE_DAYS,
+    Covariate,
+    Cycle,
+    describe_covariate,
+    gaps,
+)
+from seqserve.routes.forecast.history import Columns, History
+from seqserve.routes.forecast.seasons import usual_season
 
 from ..models.config import EncoderConfig
 from ..models.forecaster import ForecasterConfig, HeadName

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.arrays import Floats, Tensors
-from seqserve.bundle import Bundle
-from seqserve.forecasting.backtest import Backtest, Span
-from seqserve.forecasting.contract import ForecasterContract
-from seqserve.forecasting.history import History
-from seqserve.forecasting.trained import TrainedTask
+from seqserve.data.arrays import Floats, Tensors
+from seqserve.routes.forecast.backtest import Backtest, Span
+from seqserve.routes.forecast.contract import ForecasterContract
+from seqserve.routes.forecast.history import History
+from seqserve.routes.forecast.trained import TrainedTask
+from seqserve.runtime.bundle import Bundle
 
 from ..export.bundle import export_bundle
 from ..models.config import EncoderConfig

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqserve.arrays import Array, Floats
-from seqserve.errors import InputError
-from seqserve.forecasting.backtest import Backtest, Span, stride_within
-from seqserve.forecasting.history import History
-from seqserve.forecasting.scores import seasonal_error
-from seqserve.forecasting.split import Cut
+from seqserve.data.arrays import Array, Floats
+from seqserve.data.errors import InputError
+from seqserve.routes.forecast.backtest import Backtest, Span, stride_within
+from seqserve.routes.forecast.history import History
+from seqserve.routes.forecast.scores import seasonal_error
+from seqserve.routes.forecast.split import Cut
 
 CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 

@@ -15,9 +15,9 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
-from seqserve.console import progress
-from seqserve.errors import InputError
-from seqserve.runtime import available_cpus
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
 from .checkpoint import Checkpoint, Groups, clear_checkpoints, deferred_interrupt, fingerprint

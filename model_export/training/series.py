@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from seqserve.arrays import Array
-from seqserve.bundle import Bundle
-from seqserve.classification.holdout import LabelledHoldout
-from seqserve.classification.scores import Outcome
-from seqserve.classification.series import SeriesTask
-from seqserve.console import progress
-from seqserve.readers.labelled import read_for_model
-from seqserve.readers.options import Reading
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.classify.scores import Outcome
+from seqserve.routes.classify.series import SeriesTask
+from seqserve.runtime.bundle import Bundle
+from seqserve.tables.labelled import read_for_model
+from seqserve.tables.options import Reading
 
 from ..export.bundle import export_bundle
 from .blend import BankFit, bank_is_idle, fit_weights

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seqserve.arrays import Array
-from seqserve.classification.holdout import respell
-from seqserve.readers.example import Example
-from seqserve.readers.table import listed
+from seqserve.data.arrays import Array
+from seqserve.routes.classify.holdout import respell
+from seqserve.tables.example import Example
+from seqserve.tables.table import listed
 
 from .checks import Finding, Item, check_constants, check_duplicates
 from .series_data import SeriesData

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from seqserve.errors import InputError
+from seqserve.data.errors import InputError
 
 from ..models.config import EncoderConfig
 from ..models.filter_bank import TAPS

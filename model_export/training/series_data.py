@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.arrays import Array, Floats
-from seqserve.classification.scaling import Scaler, Statistics, complete
-from seqserve.console import progress
-from seqserve.errors import InputError
-from seqserve.plan import stack
-from seqserve.readers.example import Example
-from seqserve.readers.labelled import read_for_training
-from seqserve.readers.options import Reading
-from seqserve.readers.table import listed
+from seqserve.data.arrays import Array, Floats
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.routes.classify.scaling import Scaler, Statistics, complete
+from seqserve.runtime.plan import stack
+from seqserve.tables.example import Example
+from seqserve.tables.labelled import read_for_training
+from seqserve.tables.options import Reading
+from seqserve.tables.table import listed
 
 from .classes import encode_labels, stratified_split
 from .loop import Batch

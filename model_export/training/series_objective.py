@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from seqserve.arrays import Array
+from seqserve.data.arrays import Array
 
 from ..models.network import Network
 from ..models.series_classifier import SeriesClassifier

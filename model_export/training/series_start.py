@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.arrays import Array
-from seqserve.bundle import Bundle, holds_bundle, open_bundle
-from seqserve.classification.scaling import Statistics
-from seqserve.classification.series import SeriesContract, SeriesTask, plain_values
-from seqserve.errors import InputError
+from seqserve.data.arrays import Array
+from seqserve.data.errors import InputError
+from seqserve.routes.classify.scaling import Statistics
+from seqserve.routes.classify.series import SeriesContract, SeriesTask, plain_values
+from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 
 from ..export.bundle import load_network
 from ..models.series_classifier import SeriesClassifier, SeriesConfig

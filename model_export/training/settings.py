@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from seqserve.errors import InputError, describe_invalid
-from seqserve.record import Record
+from seqserve.data.errors import InputError, describe_invalid
+from seqserve.data.record import Record
 
 TABLES = ("model", "encoder", "training")
 

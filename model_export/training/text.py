@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.arrays import Array
-from seqserve.bundle import Bundle
-from seqserve.classification.holdout import LabelledHoldout
-from seqserve.classification.text import TextTask
-from seqserve.console import progress
-from seqserve.errors import InputError
-from seqserve.plan import Rows, collate
-from seqserve.readers import texts
-from seqserve.readers.options import Reading
-from seqserve.readers.table import read_chunks
-from seqserve.sequences import brief
-from seqserve.task import Options
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.classify.text import TextTask
+from seqserve.routes.task import Options
+from seqserve.runtime.bundle import Bundle
+from seqserve.runtime.plan import Rows, collate
+from seqserve.tables import texts
+from seqserve.tables.options import Reading
+from seqserve.tables.sequences import brief
+from seqserve.tables.table import read_chunks
 
 from ..export.bundle import export_bundle
 from ..models.network import Network

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import Field
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from seqserve.bundle import holds_bundle, open_bundle
-from seqserve.classification.text import TextContract, TextTask
-from seqserve.errors import InputError
-from seqserve.record import Record
+from seqserve.data.errors import InputError
+from seqserve.data.record import Record
+from seqserve.routes.classify.text import TextContract, TextTask
+from seqserve.runtime.bundle import holds_bundle, open_bundle
 
 from ..export.bundle import load_network
 from ..models.config import EncoderConfig

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from seqserve.arrays import Floats
-from seqserve.bundle import Bundle
-from seqserve.classification.series import default_channels
-from seqserve.readers.example import Example
+from seqserve.data.arrays import Floats
+from seqserve.routes.classify.series import default_channels
+from seqserve.runtime.bundle import Bundle
+from seqserve.tables.example import Example
 
 from .series import SeriesRun
 from .series_data import SeriesData

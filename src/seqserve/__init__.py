@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import InputError
+    from .data.errors import InputError
     from .model import Model, load
 
 __all__ = ["InputError", "Model", "load"]

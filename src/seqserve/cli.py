@@ -11,11 +11,11 @@ COMMANDS = {
     "train": ("model_export.commands.train:app", "Train a classifier or a forecaster on a file."),
     "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
     "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
-    "distill": ("model_export.commands.smaller:distill", "Teach a much smaller classifier."),
-    "prune": ("model_export.commands.smaller:prune", "Remove a classifier's least useful parts."),
+    "distill": ("model_export.commands.compress:distill", "Teach a much smaller classifier."),
+    "prune": ("model_export.commands.compress:prune", "Remove a classifier's least useful parts."),
     "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
-    "serve": ("service.command:serve", "Serve a folder of models over HTTP."),
+    "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
     "demo": ("model_export.commands.demo:demo", "Make the starter models."),
     "info": ("commands.info:info", "Show the CPU, kernels and providers, or a bundle."),
 }
@@ -53,7 +53,7 @@ def explain(error: Exception) -> str | None:
     """The message for a user's mistake; None for a fault of ours."""
     from pydantic import ValidationError
 
-    from .errors import InputError, describe_invalid
+    from .data.errors import InputError, describe_invalid
 
     if isinstance(error, InputError):
         return str(error)

@@ -6,13 +6,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from .bundle import Bundle, open_bundle
-from .errors import InputError
-from .manifest import DeviceChoice, PrecisionChoice
-from .plan import Answer, Plan, Rows, collate
-from .readers.options import Reading, Source
-from .runtime import Session, open_session
-from .task import Options, Route
+from .data.errors import InputError
+from .routes.task import Options, Route
+from .runtime.bundle import Bundle, open_bundle
+from .runtime.manifest import DeviceChoice, PrecisionChoice
+from .runtime.plan import Answer, Plan, Rows, collate
+from .runtime.session import Session, open_session
+from .tables.options import Reading, Source
 
 BATCH_TOKENS = 8192  # padded tokens in one run, outside the service
 ITEMS_IN_FLIGHT = 1024  # items that `answers` holds at once

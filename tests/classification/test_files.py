@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy.io import savemat, wavfile
 
 from seqserve import InputError
-from seqserve.readers.example import Expected
-from seqserve.readers.labelled import read_examples, read_for_training
-from seqserve.readers.options import Reading
+from seqserve.tables.example import Expected
+from seqserve.tables.labelled import read_examples, read_for_training
+from seqserve.tables.options import Reading
 
 TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
 ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from seqserve import InputError
+from seqserve.data.record import Record
 from seqserve.model_export.models.network import Network
 from seqserve.model_export.training import loop
 from seqserve.model_export.training.checks import check_learning
 from seqserve.model_export.training.config import TrainingConfig, rate_factor
-from seqserve.record import Record
 
 POINTS = torch.linspace(-1, 1, 32)[:, None]
 

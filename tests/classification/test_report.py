@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 import torch
 
-from seqserve.bundle import REPORT, open_bundle
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.layout import Layout
 from seqserve.model_export.report.attention import head_weights
 from seqserve.model_export.report.charts import Chart, Line
+from seqserve.runtime.bundle import REPORT, open_bundle
 from tests import tiny
 from tests.browsers import chromium
 

@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
-from seqserve.classification.plan import EXPLAIN_TOKENS
-from seqserve.classification.scores import Outcome
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_torch
-from seqserve.plan import collate
-from seqserve.readers.options import Reading
-from seqserve.task import Options
+from seqserve.routes.classify.plan import EXPLAIN_TOKENS
+from seqserve.routes.classify.scores import Outcome
+from seqserve.routes.task import Options
+from seqserve.runtime.plan import collate
+from seqserve.tables.options import Reading
 from tests.tiny import command
 
 SINE = np.sin(2 * np.pi * np.arange(64) / 16 + 0.3)

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
-from seqserve.readers.example import Expected
-from seqserve.readers.labelled import cut, read_examples
-from seqserve.readers.options import Reading
+from seqserve.tables.example import Expected
+from seqserve.tables.labelled import cut, read_examples
+from seqserve.tables.options import Reading
 
 ONE_CHANNEL = [("a", [[1.5], [2], [3]]), ("b", [[4], [5.5]])]
 TWO_CHANNELS = [("a", [[1, 10], [2, 20]]), ("b", [[3, 30], [4, 40]])]

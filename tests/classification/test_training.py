@@ -22,7 +22,7 @@ from seqserve.model_export.training.series_config import SeriesTraining
 from seqserve.model_export.training.series_data import Scaled, SeriesData
 from seqserve.model_export.training.settings import read_settings
 from seqserve.model_export.training.waves import generate_waves, make_waves
-from seqserve.readers.example import Example, windows
+from seqserve.tables.example import Example, windows
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"

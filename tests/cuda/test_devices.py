@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import seqserve
-from seqserve import InputError, runtime
+from seqserve import InputError
 from seqserve.model_export import export_model
-from seqserve.task import Options
+from seqserve.routes.task import Options
+from seqserve.runtime import session as runtime
 
 HAS_GPU = Path("/dev/nvidiactl").exists()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU, and `make gpu`")

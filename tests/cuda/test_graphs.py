@@ -11,14 +11,14 @@ import onnx
 import pytest
 import torch
 
-from seqserve.bundle import open_bundle
 from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
-from seqserve.model_export.export.cuda import CudaGraph
 from seqserve.model_export.export.verify import Reference, first_rows
+from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
-from seqserve.plan import Rows, collate
-from seqserve.runtime import Session, onnxruntime
+from seqserve.runtime.bundle import open_bundle
+from seqserve.runtime.plan import Rows, collate
+from seqserve.runtime.session import Session, onnxruntime
 
 TYPE_NAMES = {"float32": "float", "float64": "double"}
 

@@ -7,11 +7,11 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecasting.contract import LEVELS
-from seqserve.forecasting.history import History
-from seqserve.forecasting.seasons import found_season
-from seqserve.forecasting.trained import rolled
-from seqserve.task import Options
+from seqserve.routes.forecast.contract import LEVELS
+from seqserve.routes.forecast.history import History
+from seqserve.routes.forecast.seasons import found_season
+from seqserve.routes.forecast.trained import rolled
+from seqserve.routes.task import Options
 
 STEPS = np.arange(96)
 WAVE = 10 * np.sin(2 * np.pi * STEPS / 24)

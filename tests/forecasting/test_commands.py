@@ -11,9 +11,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecasting import backtest
-from seqserve.forecasting.scores import Tally
-from seqserve.readers.options import Reading
+from seqserve.routes.forecast import backtest
+from seqserve.routes.forecast.scores import Tally
+from seqserve.tables.options import Reading
 from tests.tiny import command, sales
 
 

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
-from seqserve.readers import histories, table
-from seqserve.readers.histories import TableReader, read_dataset
-from seqserve.readers.options import Reading
+from seqserve.tables import histories, table
+from seqserve.tables.histories import TableReader, read_dataset
+from seqserve.tables.options import Reading
 
 WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqserve import InputError
-from seqserve.forecasting.frequency import infer_frequency, parse_frequency
-from seqserve.readers.dates import parse_times
+from seqserve.data.frequency import infer_frequency, parse_frequency
+from seqserve.tables.dates import parse_times
 
 
 def forecast(model, timestamps, horizon, values=None):

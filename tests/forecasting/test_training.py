@@ -12,21 +12,21 @@ from safetensors.torch import load_file
 
 import seqserve
 from seqserve import InputError
-from seqserve.bundle import open_bundle
-from seqserve.forecasting.contract import Calibration, ForecasterContract
-from seqserve.forecasting.history import History
-from seqserve.forecasting.split import Cut
 from seqserve.model_export import train_forecaster
-from seqserve.model_export.export.cpu import CpuGraph
 from seqserve.model_export.export.verify import run_torch
+from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
 from seqserve.model_export.training.forecast_calibration import fit_calibration
 from seqserve.model_export.training.forecast_objective import FileObjective
 from seqserve.model_export.training.forecast_starter import make_seasonal
-from seqserve.readers.options import Reading
-from seqserve.runtime import Session
-from seqserve.task import Options
+from seqserve.routes.forecast.contract import Calibration, ForecasterContract
+from seqserve.routes.forecast.history import History
+from seqserve.routes.forecast.split import Cut
+from seqserve.routes.task import Options
+from seqserve.runtime.bundle import open_bundle
+from seqserve.runtime.session import Session
+from seqserve.tables.options import Reading
 from tests import tiny
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from seqserve import kernels
+from seqserve.runtime import kernels
 
 if library := os.environ.get("TESTED_KERNELS"):  # another build, such as one with sanitizers
     kernels.LIBRARY = library

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from seqserve.model_export.export.cpu import CpuGraph
+from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.encoder import Encoder
 from seqserve.model_export.models.layout import Layout
-from seqserve.runtime import Session
+from seqserve.runtime.session import Session
 
 
 def randomize(module):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from seqserve import kernels
-from seqserve.errors import InputError
+from seqserve.data.errors import InputError
 from seqserve.model_export.models.config import EncoderConfig
+from seqserve.runtime import kernels
 from tests.kernels.running import WholeEncoder, batch, build, load
 
 REFUSALS = Fail, InvalidArgument, RuntimeException

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from seqserve.model_export.export.weights import LinearPlan
+from seqserve.model_export.graph.weights import LinearPlan
 from seqserve.model_export.models.blocks import ACTIVATIONS, Attention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.layout import Layout, real_tokens

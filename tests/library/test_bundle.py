@@ -6,7 +6,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.bundle import MANIFEST, open_bundle, publish, staging, versions
+from seqserve.runtime.bundle import MANIFEST, open_bundle, publish, staging, versions
 
 
 @pytest.fixture

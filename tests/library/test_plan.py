@@ -1,7 +1,7 @@
 import numpy as np
 
 from seqserve.model import batches
-from seqserve.plan import Rows, collate
+from seqserve.runtime.plan import Rows, collate
 
 
 def rows(count, width, groups=None, key=None):

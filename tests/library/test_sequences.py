@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqserve import InputError
-from seqserve.sequences import MAX_STEPS, parse_series
+from seqserve.tables.sequences import MAX_STEPS, parse_series
 
 TABLE = np.array([[1.0, 10.0], [np.nan, 20.0]])
 

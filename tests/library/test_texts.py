@@ -3,9 +3,9 @@ import json
 import pytest
 
 from seqserve import InputError
-from seqserve.readers.options import Reading
-from seqserve.readers.table import read_table
-from seqserve.readers.texts import holds_text, read_labelled_texts, read_texts
+from seqserve.tables.options import Reading
+from seqserve.tables.table import read_table
+from seqserve.tables.texts import holds_text, read_labelled_texts, read_texts
 
 TEXTS = ["a warm, funny film", "dull from start to end", "the cast is a joy", "I left early"]
 LABELS = ["pos", "neg", "pos", "neg"]

@@ -2,11 +2,11 @@
 
 import pytest
 
-from seqserve.readers.histories import read_dataset
-from seqserve.readers.labelled import read_for_training
-from seqserve.readers.options import Reading
-from seqserve.readers.spellings import unify
-from seqserve.readers.texts import read_labelled_texts
+from seqserve.tables.histories import read_dataset
+from seqserve.tables.labelled import read_for_training
+from seqserve.tables.options import Reading
+from seqserve.tables.spellings import unify
+from seqserve.tables.texts import read_labelled_texts
 
 
 def histories(text):

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from seqserve.bundle import open_bundle, versions
-from seqserve.classification.holdout import LabelledHoldout
 from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
 from seqserve.model_export.export.verify import ExportError
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.runtime.bundle import open_bundle, versions
 from tests import tiny
 
 

@@ -13,10 +13,10 @@ from PIL import ExifTags, Image
 
 import seqserve
 from seqserve import InputError
-from seqserve.classification.image_files import read_pixels
-from seqserve.classification.image_probes import draw
 from seqserve.model_export import import_model
-from seqserve.readers.options import Reading
+from seqserve.routes.classify.image_files import read_pixels
+from seqserve.routes.classify.image_probes import draw
+from seqserve.tables.options import Reading
 from tests.checkpoints import scramble
 from tests.servers import serve
 

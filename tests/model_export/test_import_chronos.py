@@ -8,8 +8,8 @@ from chronos import BaseChronosPipeline
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecasting import chronos
 from seqserve.model_export import import_model
+from seqserve.routes.forecast import chronos
 from tests.checkpoints import LEVELS
 
 pytestmark = pytest.mark.filterwarnings("ignore:We recommend keeping prediction length")

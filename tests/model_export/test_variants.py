@@ -5,9 +5,9 @@ import pytest
 import torch
 from pydantic import ValidationError
 
-from seqserve.model_export.export.cpu import CpuGraph
-from seqserve.model_export.export.cuda import CudaGraph
 from seqserve.model_export.export.verify import Reference
+from seqserve.model_export.graph.cpu import CpuGraph
+from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
@@ -15,8 +15,8 @@ from seqserve.model_export.models.layout import Layout
 from seqserve.model_export.models.pooling import pool
 from seqserve.model_export.models.variants.choice import make_attention
 from seqserve.model_export.models.variants.spectrogram import SpectrogramStem
-from seqserve.plan import Rows
-from seqserve.runtime import Session
+from seqserve.runtime.plan import Rows
+from seqserve.runtime.session import Session
 
 SIZES = {"width": 24, "heads": 3, "ff_width": 40, "layers": 2, "max_tokens": 140, "dropout": 0}
 LENGTHS = (131, 1, 64, 9, 17, 100, 2, 33, 8)

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import seqserve
-from seqserve import kernels
-from seqserve.bundle import open_bundle
-from seqserve.manifest import FORMAT_VERSION
 from seqserve.model_export import export_model
-from seqserve.runtime import Session
-from seqserve.task import TASKS
+from seqserve.routes.task import TASKS
+from seqserve.runtime import kernels
+from seqserve.runtime.bundle import open_bundle
+from seqserve.runtime.manifest import FORMAT_VERSION
+from seqserve.runtime.session import Session
 from tests.released.store import ask
 
 HERE = Path(__file__).parent

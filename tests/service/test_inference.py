@@ -5,8 +5,8 @@ import math
 import pytest
 
 import seqserve
-from seqserve.service.inference import check_images
-from seqserve.service.problems import HttpError
+from seqserve.service.http.inference import check_images
+from seqserve.service.http.problems import HttpError
 from tests import tiny
 from tests.service.calls import SALES, SINE, SQUARE, answer, at_once, problem, strict_json
 

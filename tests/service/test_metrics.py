@@ -5,8 +5,8 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from seqserve.service import metrics
-from seqserve.service.counts import Counts
+from seqserve.service.telemetry import metrics
+from seqserve.service.telemetry.counts import Counts
 from tests.service.calls import SALES, SINE, SQUARE, answer
 
 

@@ -61,7 +61,7 @@ def test_an_api_key_guards_all_but_health_and_metrics(one_model):
 
 
 def test_without_the_kernels_it_says_so_and_runs_the_portable_graph(one_model, tmp_path, client):
-    hide = "import seqserve.kernels\nseqserve.kernels.LIBRARY = 'absent.so'\n"
+    hide = "from seqserve.runtime import kernels\nkernels.LIBRARY = 'absent.so'\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
     with serve(one_model, "--device", "cpu", env={"PYTHONPATH": str(tmp_path)}) as server:
         (model,) = answer(server.client.get("/models"))["models"]

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import seqserve
-from seqserve.service.scheduler import QueueFullError, Scheduler
-from seqserve.service.settings import Settings
-from seqserve.task import Options
+from seqserve.routes.task import Options
+from seqserve.service.engine.scheduler import QueueFullError, Scheduler
+from seqserve.service.process.settings import Settings
 from tests.service.calls import SALES, SINE, SQUARE
 
 

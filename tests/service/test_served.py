@@ -3,11 +3,11 @@ from threading import Event
 
 import pytest
 
-from seqserve.service import served as module
-from seqserve.service.scheduler import QueueFullError
-from seqserve.service.served import Served
-from seqserve.service.settings import Settings
-from seqserve.task import Options
+from seqserve.routes.task import Options
+from seqserve.service.engine import served as module
+from seqserve.service.engine.scheduler import QueueFullError
+from seqserve.service.engine.served import Served
+from seqserve.service.process.settings import Settings
 from tests.servers import PATIENCE
 
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from load_tests.serving.fixed_rate import LOST, REFUSED
-from seqserve.service.settings import Settings
-from seqserve.service.supervisor import share_cores
+from seqserve.service.process.settings import Settings
+from seqserve.service.process.supervisor import share_cores
 from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, connect, keeps_answering, loaded, raw_post
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
 from .base import Mixer
 from .groups import Softmax, emit_group_starts, group_starts

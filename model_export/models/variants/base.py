@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.errors import InputError
+from seqserve.data.errors import InputError
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..blocks import Attention
 from ..config import EncoderConfig
 from ..layout import Layout

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
 from ..layout import Layout, real_tokens
 from .base import Mixer

@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import cast
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..blocks import Attention
 from ..config import EncoderConfig
 from ..layout import Layout

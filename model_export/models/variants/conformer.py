@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..blocks import FeedForward, make_norm
 from ..config import EncoderConfig
 from ..layout import Layout, real_tokens

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..blocks import HIDDEN_SCORE
 from ..layout import Layout
 from .base import emit_take

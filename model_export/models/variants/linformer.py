@@ -5,8 +5,8 @@ from typing import cast
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...export import stock
-from ...export.graph import Graph, Value
+from ...graph import stock
+from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
 from ..layout import Layout, real_tokens
 from ..positions import RelativeBias

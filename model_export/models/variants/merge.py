@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
 from ..layout import Layout
 from ..stems import emit_shorten, segments, shorten

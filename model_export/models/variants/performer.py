@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...export import stock
-from ...export.graph import Graph, Value
+from ...graph import stock
+from ...graph.graph import Graph, Value
 from ..blocks import HIDDEN_SCORE
 from ..config import EncoderConfig
 from ..layout import Layout, real_tokens

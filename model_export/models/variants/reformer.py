@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...export import stock
-from ...export.graph import Graph, Value
+from ...graph import stock
+from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
 from ..layout import real_tokens
 from .base import Mixer, emit_take

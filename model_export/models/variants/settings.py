@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
 MOST_NEIGHBOURS = 256
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...export import stock
-from ...export.graph import Graph, Value
+from ...graph import stock
+from ...graph.graph import Graph, Value
 from ..stems import Stem, emit_shorten, fill_padding, padding_of, shorten
 from .groups import cut, emit_cut
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...export.graph import Graph, Value
+from ...graph.graph import Graph, Value
 from ..layout import Layout
 from ..positions import RelativeBias
 from .base import Variant

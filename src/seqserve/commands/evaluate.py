@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..console import results
-from ..errors import InputError
-from ..forecasting.base import ForecastTask
+from ..data.console import results
+from ..data.errors import InputError
 from ..model import load
-from ..task import Holdout, Scores
+from ..routes.forecast.base import ForecastTask
+from ..routes.task import Holdout, Scores
 from . import flags
 
 

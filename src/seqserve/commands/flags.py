@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..manifest import DeviceChoice, PrecisionChoice
-from ..readers.options import Reading
+from ..runtime.manifest import DeviceChoice, PrecisionChoice
+from ..tables.options import Reading
 
 
 def table_flag(metavar: str, text: str, **settings: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import Annotated
 
 from typer import Argument
 
-from .. import kernels, runtime
-from ..bundle import Bundle, open_bundle, versions
-from ..console import results
-from ..manifest import GraphEntry
-from ..sequences import brief
+from ..data.console import results
+from ..runtime import kernels
+from ..runtime import session as runtime
+from ..runtime.bundle import Bundle, open_bundle, versions
+from ..runtime.manifest import GraphEntry
+from ..tables.sequences import brief
 
 
 def info(model: Annotated[Path | None, Argument(metavar="[MODELS/NAME]")] = None) -> None:

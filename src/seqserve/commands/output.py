@@ -10,9 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..errors import InputError
+from ..data.errors import InputError
 from ..model import Model
-from ..plan import Answer
+from ..runtime.plan import Answer
 
 Writer = Callable[[TextIO, Model, Iterable[Answer]], None]
 

@@ -9,13 +9,13 @@ from typing import Annotated
 
 from typer import Option
 
-from ..console import progress
-from ..errors import InputError
-from ..forecasting.base import ForecastTask
-from ..forecasting.history import History
+from ..data.console import progress
+from ..data.errors import InputError
 from ..model import load
-from ..plan import Answer
-from ..task import Options
+from ..routes.forecast.base import ForecastTask
+from ..routes.forecast.history import History
+from ..routes.task import Options
+from ..runtime.plan import Answer
 from . import flags
 from .output import choose_writer, open_output, write_csv
 
@@ -74,7 +74,7 @@ def predict(
     else:
         items = loaded.task.read_items(file, reading)
     if plot:
-        from ..forecasting.plot import MAX_PANELS, save_plot
+        from ..routes.forecast.plot import MAX_PANELS, save_plot
 
         first = list(islice(items, MAX_PANELS))
         save_plot(plot, loaded, first, options)

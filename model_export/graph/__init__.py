@@ -1,0 +1,1 @@
+"""The ONNX emitters for CPU and CUDA, and the standard bodies of our operators."""

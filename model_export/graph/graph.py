@@ -1,0 +1,190 @@
+"""What a model's `emit` writes to: standard nodes, plus the fused operators of one device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx
+from numpy.typing import DTypeLike
+from onnx import helper, numpy_helper
+from torch import Tensor, nn
+
+from seqserve.data.arrays import Array
+
+from .builder import IR_VERSION, OPSET, Builder, Value, element_type
+from .stock import stock_pool, stock_rates
+
+if TYPE_CHECKING:
+    from ..models.blocks import Attention, ChannelAttention, FeedForward, Norm
+    from ..models.config import Activation
+    from ..models.layout import Layout
+    from ..models.pooling import Pooling
+    from ..models.positions import RelativeBias
+
+__all__ = ["Graph", "Value"]
+
+INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inference can read them
+ALIGNMENT = 64  # a cache line, so that no vector load of mapped weights straddles two
+
+
+def write_weights(constants: Mapping[Value, Array], path: Path) -> list[onnx.TensorProto]:
+    """The initializers for `constants`. The large ones point into a new file at `path`."""
+    tensors = []
+    with path.open("wb") as file:
+        for name, array in constants.items():
+            if array.nbytes < INLINE_BYTES:
+                tensors.append(numpy_helper.from_array(array, name))
+                continue
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            tensor = onnx.TensorProto(
+                name=name,
+                dims=array.shape,
+                data_type=element_type(array.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(array.tobytes())
+            tensors.append(tensor)
+    return tensors
+
+
+class Graph(Builder, ABC):
+    """Values between operators are float32 on every device, and `lengths` are int32 [batch].
+
+    The padding of an input may hold anything finite; that of an output is finite and meaningless.
+    Where `lengths` is None, every token is real.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.outputs: list[onnx.ValueInfoProto] = []
+        self.functions: list[onnx.FunctionProto] = []
+
+    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Value:
+        self.inputs.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
+        return name
+
+    def output(self, name: str, value: Value, shape: Sequence[int | str]) -> None:
+        self.nodes.append(helper.make_node("Identity", [value], [name], name))
+        self.outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+
+    def operators(self) -> list[str]:
+        """The names of our own operators in this graph."""
+        return sorted({function.name for function in self.functions})
+
+    def save(self, path: Path) -> None:
+        """Writes the graph, and its weights beside it in a file that ONNX Runtime maps."""
+        nodes = self._live_nodes()
+        read = {name for node in nodes for name in node.input}
+        constants = {name: array for name, array in self.constants.items() if name in read}
+        initializers = write_weights(constants, path.with_suffix(".weights"))
+        domains = sorted({node.domain for node in nodes} - {""})
+        model = helper.make_model(
+            helper.make_graph(nodes, path.stem, self.inputs, self.outputs, initializers),
+            opset_imports=[helper.make_opsetid("", OPSET)]
+            + [helper.make_opsetid(domain, 1) for domain in domains],
+            functions=self.functions,
+            ir_version=IR_VERSION,
+            producer_name="seqserve",
+        )
+        path.write_bytes(model.SerializeToString())
+
+    def _live_nodes(self) -> list[onnx.NodeProto]:
+        """The nodes that an output depends on, in order."""
+        needed = {output.name for output in self.outputs}
+        live = []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output):
+                live.append(node)
+                needed.update(filter(None, node.input))
+        return live[::-1]
+
+    def add_positions(self, table: Tensor, x: Value) -> Value:
+        """x [batch, tokens, width] + table[:tokens]."""
+        return self.op("Add", x, self.op("Slice", table, [0], self.size(x, 1), [0]))
+
+    def segments(self, x: Value, lengths: Value, size: int) -> Value:
+        """The mean, then the maximum, of each run of `size` real tokens.
+
+        [batch, tokens, width] -> [batch, ceil(tokens / size), 2 * width]. Size 0 takes the whole
+        row and gives [batch, 2 * width].
+        """
+        return stock_pool(self, x, lengths, "mean_max", size)
+
+    def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
+        """The mean over real steps of clamp(convolution - threshold, 0, 1), never rounded to INT8.
+
+        `thresholds` is [levels, filters]; the result is [batch, levels * filters].
+        """
+        response = self.convolution(layer, x, lengths, exact=True)
+        return stock_rates(self, response, thresholds, lengths)
+
+    @abstractmethod
+    def embedding(self, table: Tensor, ids: Value) -> Value:
+        """int32 [batch, tokens] -> [batch, tokens, width]."""
+
+    @abstractmethod
+    def linear(
+        self,
+        layer: nn.Linear,
+        x: Value,
+        lengths: Value | None = None,
+        *,
+        activation: Activation | None = None,
+        exact: bool = False,
+    ) -> Value:
+        """[batch, tokens, in] or [batch, in] -> the same rank. `exact` never rounds to INT8."""
+
+    @abstractmethod
+    def convolution(
+        self,
+        layer: nn.Conv1d,
+        x: Value,
+        lengths: Value,
+        *,
+        activation: Activation | None = None,
+        exact: bool = False,
+    ) -> Value:
+        """[batch, steps, in] -> [batch, steps, out], with zeros beyond each row's own ends.
+
+        Odd kernel sizes, any dilation, stride 1, one group.
+        """
+
+    @abstractmethod
+    def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value: ...
+
+    @abstractmethod
+    def pool(self, x: Value, lengths: Value, mode: Pooling) -> Value:
+        """[batch, tokens, width] -> [batch, width]."""
+
+    @abstractmethod
+    def feed_forward(self, block: FeedForward, x: Value, lengths: Value | None) -> Value: ...
+
+    @abstractmethod
+    def attention_block(
+        self,
+        block: Attention,
+        x: Value,
+        layout: Layout[Value],
+        *,
+        bias: RelativeBias | None = None,
+        memory: Value | None = None,
+        queries: Value | None = None,
+    ) -> Value:
+        """As `Attention.forward`; with `queries` (int32 [batch, n]), only at those positions."""
+
+    @abstractmethod
+    def channel_block(self, block: ChannelAttention, x: Value, layout: Layout[Value]) -> Value:
+        """As `ChannelAttention.across`."""
+
+    @abstractmethod
+    def attention(
+        self, q: Value, k: Value, v: Value, layout: Layout[Value], *, heads: int, scale: float
+    ) -> Value:
+        """Bare attention of q [batch, n, inner] on k and v [batch, keys, inner]."""

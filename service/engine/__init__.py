@@ -1,0 +1,1 @@
+"""The scheduler and the registry of models. No HTTP."""

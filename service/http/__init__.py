@@ -1,0 +1,1 @@
+"""The ASGI application: routes, request bodies, problem documents and the page."""

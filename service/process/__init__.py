@@ -1,0 +1,1 @@
+"""The `serve` command, its settings, the supervisor, the workers and their logs."""

@@ -1,0 +1,1 @@
+"""Translations between other products' protocols and our routes."""

@@ -1,0 +1,64 @@
+"""OpenTelemetry spans for model requests, made afterwards from the timings already taken."""
+
+import time
+from time import perf_counter
+
+from opentelemetry import propagate, trace
+
+from seqserve.data.errors import InputError
+
+from ..http.exchange import Exchange
+
+
+class Tracing:
+    """The SDK reads the standard `OTEL_*` variables: the endpoint, the sampler and the rest."""
+
+    def __init__(self) -> None:
+        try:
+            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+            from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+            from opentelemetry.sdk.trace import TracerProvider
+            from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        except ImportError:
+            raise InputError("Traces need an extra. Run: pip install '.[traces]'") from None
+        named = Resource.create({"service.name": "seqserve"}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=named)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("seqserve")
+
+    def record(self, call: Exchange) -> None:
+        epoch = time.time() - perf_counter()
+
+        def nanoseconds(moment: float) -> int:
+            return int((epoch + moment) * 1e9)
+
+        method = "POST" if call.scope["method"] == "POST" else "_OTHER"
+        route = "/v2/models/{name}/infer" if call.route == "infer" else f"/{call.route}"
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in call.headers.items()}
+        span = self._tracer.start_span(
+            f"{method} {route}",
+            propagate.extract(headers),
+            trace.SpanKind.SERVER,
+            {
+                "http.request.method": method,
+                "http.route": route,
+                "http.response.status_code": call.status,
+                "seqserve.request_id": call.id.decode(),
+                "seqserve.items": call.items,
+            },
+            start_time=nanoseconds(call.started),
+        )
+        if call.served:
+            span.set_attribute("seqserve.model", call.served.name)
+            span.set_attribute("seqserve.version", call.served.version)
+        if call.status >= 500:
+            span.set_status(trace.StatusCode.ERROR)
+        if timing := call.timing:
+            inside, start = trace.set_span_in_context(span), timing.queued
+            for name, seconds in (("queue", timing.waiting), ("compute", timing.compute)):
+                part = self._tracer.start_span(name, inside, start_time=nanoseconds(start))
+                part.end(nanoseconds(start := start + seconds))
+        span.end()
+
+    def close(self) -> None:
+        self._provider.shutdown()

@@ -1,0 +1,1 @@
+"""Panels, times and frequencies, and errors. No files are read here."""

@@ -1,0 +1,103 @@
+"""Items with known labels."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+from unicodedata import normalize
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ...data.errors import InputError
+from ...tables.sequences import brief
+from ..task import Holdout, Options, Scores
+from .scores import Outcome
+
+if TYPE_CHECKING:
+    from ...model import Model
+
+# INT8 does harm when a score falls by more than this, and by more than one item's worth.
+ALLOWED_FALL = {"accuracy": 0.005, "macro_f1": 0.02}
+
+
+class LabelledHoldout(Holdout):
+    """The model's contract must have `labels`.
+
+    Where training went on to learn from these items too, `before_refit` holds the answers from
+    before it did.
+    """
+
+    def __init__(
+        self, items: Sequence[object], labels: Sequence[str], before_refit: Outcome | None = None
+    ) -> None:
+        if len(items) == 0:
+            raise InputError("There are no labelled items to score. Give a file that has some.")
+        self.items, self.labels, self.before_refit = items, labels, before_refit
+        self._outcomes: WeakKeyDictionary[Model, Outcome] = WeakKeyDictionary()
+
+    def sample(self, count: int) -> Sequence[object]:
+        places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
+        return [self.items[round(place)] for place in places]
+
+    def outcome(self, model: "Model") -> Outcome:
+        """Runs each model once, however often it is asked."""
+        if model not in self._outcomes:
+            known = list(model.task.contract.labels)
+            truth = respell(self.labels, known)
+            if set(truth).isdisjoint(known):
+                raise InputError(
+                    f"The file's labels are {brief(order_labels(truth))}, and the model's are "
+                    f"{brief(known)}. Spell them as the model does."
+                )
+            places = {label: place for place, label in enumerate(dict.fromkeys(known + truth))}
+            probabilities = np.zeros((len(truth), len(places)))
+            for row, answer in zip(
+                probabilities, model.answers(self.items, Options()), strict=True
+            ):
+                row[: len(known)] = [answer["probabilities"][label] for label in known]
+            classes = np.array([places[label] for label in truth])
+            self._outcomes[model] = Outcome(self.items, list(places), classes, probabilities)
+        return self._outcomes[model]
+
+    def score(self, model: "Model") -> Scores:
+        outcome = self.outcome(model)
+        scores = outcome.scores()
+        if unknown := outcome.labels[len(model.task.contract.labels) :]:
+            scores["unknown_labels"] = list(unknown)  # their items count as mistakes
+        if self.before_refit:
+            scores["seen_in_training"] = True
+        return scores
+
+    def harm(self, fp32: Scores, int8: Scores) -> str | None:
+        if (fp32["accuracy"] - int8["accuracy"]) * len(self.items) < 1.5:
+            return None
+        for name, allowed in ALLOWED_FALL.items():
+            if fp32[name] - int8[name] > allowed:
+                return f"{name} falls from {fp32[name]:.3f} to {int8[name]:.3f}"
+        return None
+
+
+def loose(label: str) -> tuple[float, str]:
+    """Equal for "1" and "1.0", and for "Yes" and "yes". Sorts numbers first, by value."""
+    try:
+        number = float(label)
+    except ValueError:
+        number = np.inf
+    return (
+        (number, "")
+        if np.isfinite(number)
+        else (np.inf, normalize("NFKC", label).strip().casefold())
+    )
+
+
+def order_labels(labels: Iterable[str]) -> list[str]:
+    """The distinct labels, with "2" before "10"."""
+    return sorted(set(labels), key=lambda label: (loose(label), label))
+
+
+def respell(labels: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Each label as the model spells it, where exactly one of the model's matches."""
+    matches: dict[tuple[float, str], list[str]] = {}
+    for label in known:
+        matches.setdefault(loose(label), []).append(label)
+    found = {label: matches.get(loose(label), []) for label in set(labels)}
+    return [found[label][0] if len(found[label]) == 1 else label for label in labels]

@@ -1,0 +1,1 @@
+"""Bundles, ONNX Runtime sessions, the native kernels, and plans of work."""

@@ -1,0 +1,123 @@
+"""Bundles on disk: `MODELS/NAME/VERSION/`."""
+
+import errno
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ..data.errors import BundleError, describe_invalid
+from ..routes.task import Task, open_task
+from .manifest import FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.safetensors"
+REPORT = "report.html"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+
+    @cached_property
+    def name(self) -> str:
+        return self.folder.parent.name
+
+    @cached_property
+    def version(self) -> str:
+        return self.folder.name
+
+    def verify(self, files: Iterable[str] | None = None) -> None:
+        """Checks the given files, or all of them, against the manifest's checksums."""
+        for name in self.manifest.checksums if files is None else files:
+            path = self.folder / name
+            if not path.is_file():
+                raise BundleError(f"{path} is missing. Copy the whole bundle again.")
+            if checksum(path) != self.manifest.checksums.get(name):
+                raise BundleError(f"{path} does not match its checksum. Copy the bundle again.")
+
+    def task(self) -> Task:
+        large = {WEIGHTS, REPORT, *(name for graph in self.manifest.graphs for name in graph.files)}
+        self.verify(self.manifest.checksums.keys() - large)
+        try:
+            return open_task(self.manifest.kind, self.manifest.contract, self.folder)
+        except ValidationError as error:
+            raise unreadable(self.folder, describe_invalid(error)) from error
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def unreadable(folder: Path, cause: object) -> BundleError:
+    return BundleError(f"{folder / MANIFEST} cannot be read ({cause}). Copy the bundle again.")
+
+
+def versions(model: Path) -> list[str]:
+    """The version folders of `MODELS/NAME`, oldest first."""
+    names = (path.name for path in model.iterdir() if path.is_dir()) if model.is_dir() else ()
+    return sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
+
+
+def holds_bundle(path: Path) -> bool:
+    return (path / MANIFEST).exists() or bool(versions(path))
+
+
+def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
+    """Opens `MODELS/NAME` at a version (the newest by default), or `MODELS/NAME/VERSION`."""
+    folder = Path(path).absolute()
+    if not (folder / MANIFEST).exists():
+        known = versions(folder)
+        if not known:
+            raise BundleError(
+                f"{path} holds no model. Make one with `seqserve train` or `seqserve import`."
+            )
+        if version is not None and version not in known:
+            raise BundleError(f"{path} has no version {version!r}. It has {', '.join(known)}.")
+        folder /= version or known[-1]
+    try:
+        stored = json.loads((folder / MANIFEST).read_bytes())
+        newer = stored["format_version"] > FORMAT_VERSION
+        manifest = None if newer else Manifest.model_validate(stored)
+    except ValidationError as error:
+        raise unreadable(folder, describe_invalid(error)) from error
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise unreadable(folder, error) from error
+    if manifest is None:
+        raise BundleError(
+            f"{folder} has bundle format {stored['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade seqserve."
+        )
+    return Bundle(folder, manifest)
+
+
+@contextmanager
+def staging(model: Path) -> Iterator[Path]:
+    """A hidden folder in `MODELS/NAME`, removed unless `publish` has renamed it."""
+    folder = model.absolute() / f".writing-{uuid.uuid4().hex}"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def publish(folder: Path, manifest: Manifest) -> Bundle:
+    """Renames a staged folder to the next free version. No version is ever overwritten."""
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    while True:
+        version = folder.with_name(str(max(map(int, versions(folder.parent)), default=0) + 1))
+        try:
+            return Bundle(folder.rename(version), manifest)
+        except OSError as error:  # another export took this number first
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise

@@ -1,0 +1,52 @@
+"""Finds the compiled operators, and says which instruction set they run on."""
+
+import ctypes
+import os
+from functools import cache
+from pathlib import Path
+
+import seqserve
+
+from ..data.errors import InputError
+
+LIBRARY = "libseqserve_kernels.so"
+
+
+@cache
+def _library() -> tuple[Path, ctypes.CDLL] | None:
+    for folder in seqserve.__path__:  # an editable install keeps built files in a second folder
+        path = Path(folder, LIBRARY)
+        try:
+            library = ctypes.CDLL(str(path))
+        except OSError:
+            continue
+        library.seqserve_supported_isas.restype = ctypes.c_char_p
+        return path, library
+    return None
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that both this CPU and this build have, the fastest last."""
+    found = _library()
+    return found[1].seqserve_supported_isas().decode().split() if found else []
+
+
+def active_isa() -> str:
+    """The set that a model loaded now would use; "none" without the kernels."""
+    supported = supported_isas()
+    if not supported:
+        return "none"
+    wanted = os.environ.get("SEQSERVE_ISA", "").strip().lower() or supported[-1]
+    if wanted not in supported:
+        raise InputError(
+            f"SEQSERVE_ISA={wanted!r} is not supported on this CPU. "
+            f"Unset it, or choose one of: {', '.join(supported)}."
+        )
+    return wanted
+
+
+def library_path() -> Path | None:
+    """The library to register with ONNX Runtime, or None where it is absent or cannot load."""
+    found = _library()
+    active_isa()
+    return found[0] if found else None

@@ -1,0 +1,43 @@
+"""The schema of a bundle's `manifest.json`."""
+
+from typing import Any, Literal
+
+from ..data.record import Record
+
+FORMAT_VERSION = 1
+
+Device = Literal["cpu", "cuda"]
+Precision = Literal["int8", "fp32", "fp16"]
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+PrecisionChoice = Literal["auto", "int8", "fp32", "fp16"]
+
+
+class GraphEntry(Record):
+    device: Device
+    precision: Precision
+    file: str
+    operators: tuple[str, ...] = ()  # ours; each also has a body of standard operators
+    error: float | None = None  # largest difference from torch, relative to the output's scale
+    scores: dict[str, Any] | None = None  # on the validation data
+
+    @property
+    def files(self) -> tuple[str, str]:
+        return self.file, self.file.removesuffix(".onnx") + ".weights"
+
+
+class Manifest(Record):
+    format_version: Literal[1] = 1
+    created: str
+    producer: str
+    task: Literal["classifier", "forecaster"]
+    kind: str  # a key of `task.TASKS`
+    contract: dict[str, Any]  # that task's inputs, labels or channels, and scaling
+    architecture: dict[str, Any]  # rebuilds the network for `weights.safetensors`
+    graphs: tuple[GraphEntry, ...]
+    precision: Precision  # the default on a CPU
+    precision_reason: str
+    checked_on: Literal["data", "probes"]
+    example: Any  # one item that the model accepts
+    training: dict[str, Any] | None = None
+    source: dict[str, Any] | None = None  # the checkpoint it came from, with its revision
+    checksums: dict[str, str]  # SHA-256 by file name

@@ -1,0 +1,193 @@
+"""ONNX Runtime sessions, on the device and at the precision that were asked for."""
+
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import get_args
+
+from ..data.arrays import Tensors
+from ..data.errors import InputError
+from . import kernels
+from .bundle import Bundle
+from .manifest import Device, DeviceChoice, GraphEntry, Precision, PrecisionChoice
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at the import
+import onnxruntime
+
+CUDA = "CUDAExecutionProvider"
+RUNTIME_PACKAGES = ("onnxruntime", "onnxruntime-gpu")
+# Arithmetic on shapes is meant to stay on the CPU. These never are.
+HEAVY_OPERATORS = {
+    *("Conv", "Gelu", "Gemm", "MatMul", "MatMulNBits", "MultiHeadAttention", "RotaryEmbedding"),
+    *(f"{kind}LayerNormalization" for kind in ("", "Simplified", "Skip", "SkipSimplified")),
+}
+
+log = logging.getLogger(__name__)
+
+
+class DeviceError(InputError):
+    """The device or the precision that was asked for cannot be had."""
+
+
+class Session:
+    """One graph, ready to run on the CPU."""
+
+    device: Device = "cpu"
+
+    def __init__(
+        self,
+        path: Path,
+        precision: Precision,
+        *,
+        threads: int | None = None,
+        use_kernels: bool = True,
+    ) -> None:
+        self.precision = precision
+        self.reason = ""  # why `auto` chose this device
+        options = session_options(threads)
+        library = kernel_library() if use_kernels and self.device == "cpu" else None
+        self.uses_kernels = library is not None
+        if library:
+            options.register_custom_ops_library(str(library))
+        self._session = self._open(path, options)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def _open(
+        self, path: Path, options: onnxruntime.SessionOptions
+    ) -> onnxruntime.InferenceSession:
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+
+class CudaSession(Session):
+    """Refuses to start unless the work really runs on the GPU. ONNX Runtime would only be slow."""
+
+    device = "cuda"
+
+    def _open(
+        self, path: Path, options: onnxruntime.SessionOptions
+    ) -> onnxruntime.InferenceSession:
+        with redirect_stdout(sys.stderr):  # it prints its failures, which are not results
+            onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        try:
+            session = onnxruntime.InferenceSession(path, options, [CUDA], enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise DeviceError(f"CUDA did not start ({error})") from error
+        if CUDA not in session.get_providers():
+            raise DeviceError(
+                "ONNX Runtime could not load its CUDA provider, which needs an NVIDIA driver, "
+                "CUDA 13 and cuDNN 9"
+            )
+        on_cpu = {
+            node.op_type
+            for part in session.get_provider_graph_assignment_info()
+            if part.ep_name != CUDA
+            for node in part.get_nodes()
+        }
+        if heavy := sorted(on_cpu & HEAVY_OPERATORS):
+            raise DeviceError(f"ONNX Runtime placed {', '.join(heavy)} on the CPU")
+        return session
+
+    def run(self, inputs: Tensors) -> Tensors:
+        binding = self._session.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._outputs:
+            binding.bind_output(name, "cuda")
+        self._session.run_with_iobinding(binding)
+        return dict(zip(self._outputs, binding.copy_outputs_to_cpu(), strict=True))
+
+
+def installed_runtimes() -> list[str]:
+    """ONNX Runtime's packages overwrite each other's files, so more than one is a clash."""
+    found = (each for name in RUNTIME_PACKAGES for each in distributions(name=name))
+    return sorted({f"{each.name} {each.version}" for each in found})
+
+
+def providers() -> list[str]:
+    return list(onnxruntime.get_available_providers())
+
+
+def session_options(threads: int | None) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or available_cpus()
+    options.log_severity_level = 3
+    options.enable_mem_pattern = False  # it keeps a plan for every input shape ever seen
+    # Threads spin between the operators of one run, but not between runs: an event loop needs them.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+@cache
+def kernel_library() -> Path | None:
+    path = kernels.library_path()
+    if path is None:
+        log.warning("The native kernels did not load, so models run on the slower portable graph.")
+    return path
+
+
+def available_cpus(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """The cores that this process may use. ONNX Runtime's own count ignores container quotas."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    if quota_file.exists():
+        quota, period = quota_file.read_text().split()
+        if quota != "max":
+            return max(1, min(cores, int(quota) // int(period)))
+    return cores
+
+
+def find_graph(bundle: Bundle, device: Device, precision: PrecisionChoice) -> GraphEntry:
+    if precision == "auto":
+        precision = bundle.manifest.precision if device == "cpu" else "fp16"
+    graphs = [graph for graph in bundle.manifest.graphs if graph.device == device]
+    for graph in graphs:
+        if graph.precision == precision:
+            bundle.verify(graph.files)
+            return graph
+    fix = " or ".join(graph.precision for graph in graphs)
+    if (device, precision) == ("cuda", "int8"):
+        fix += ", or add one with `seqserve export --cuda-int8`"
+    raise DeviceError(f"{bundle.name} has no {precision} graph for {device}: choose {fix}")
+
+
+def open_cuda(bundle: Bundle, precision: PrecisionChoice, threads: int | None) -> Session:
+    if CUDA not in providers():
+        installed = " and ".join(installed_runtimes())
+        raise DeviceError(f"{installed} is installed, without CUDA; `make gpu` replaces it")
+    graph = find_graph(bundle, "cuda", precision)
+    return CudaSession(bundle.folder / graph.file, graph.precision, threads=threads)
+
+
+def open_session(
+    bundle: Bundle, device: DeviceChoice, precision: PrecisionChoice, threads: int | None
+) -> Session:
+    for given, choices in (
+        (device, get_args(DeviceChoice)),
+        (precision, get_args(PrecisionChoice)),
+    ):
+        if given not in choices:
+            raise InputError(f"{given!r} is not one of: {', '.join(choices)}.")
+    reason = f"{device} was asked for"
+    if device != "cpu":
+        try:
+            session = open_cuda(bundle, precision, threads)
+        except DeviceError as error:
+            if device == "cuda" or precision == "fp16":
+                raise DeviceError(f"CUDA cannot be used: {error}.") from error
+            reason = str(error) if CUDA in providers() else "this ONNX Runtime has no CUDA"
+        else:
+            session.reason = reason if device == "cuda" else "a GPU is available"
+            return session
+    graph = find_graph(bundle, "cpu", precision)
+    session = Session(bundle.folder / graph.file, graph.precision, threads=threads)
+    session.reason = reason
+    return session

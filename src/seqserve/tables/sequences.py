@@ -1,0 +1,202 @@
+"""One item of `sequences`, in any of its forms, as float64 arrays."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from ..data.arrays import Array, Floats
+from ..data.errors import InputError
+
+MAX_STEPS = 1_000_000
+MAX_CHANNELS = 4096
+
+ITEM_KEYS = ("values", "id", "timestamps", "future")
+PLAIN_CELLS = frozenset({float, int, type(None)})
+
+Form = Literal["flat", "steps", "named"]
+
+
+@dataclass(slots=True)
+class Series:
+    values: Floats  # [steps, numeric channels]; NaN is missing, and nothing is infinite
+    form: Form
+    names: tuple[str, ...] | None = None  # of the numeric channels, in the "named" form
+    categories: dict[str, Array] = field(default_factory=dict)  # [steps] of str or None
+    id: str | int | None = None
+    timestamps: Sequence[Any] | None = None  # as given, one a step
+    future: dict[str, Array] = field(default_factory=dict)  # float64, or objects like `categories`
+
+    def select(self, names: Sequence[str]) -> Floats:
+        """[steps, len(names)]: the model's numeric channels, by name or else by position."""
+        if self.names is None:
+            if self.values.shape[1] != len(names):
+                raise InputError(
+                    f"each step has {self.values.shape[1]} channel(s), and the model takes "
+                    f"{len(names)}: {brief(list(names))}."
+                )
+            return self.values
+        for name in names:
+            if name in self.categories:
+                raise InputError(f"channel {brief(name)} holds text, and the model takes numbers.")
+            if name not in self.names:
+                raise InputError(
+                    f"channel {brief(name)} is missing. The item has {brief(list(self.names))}, "
+                    f"and the model takes {brief(list(names))}."
+                )
+        return self.values[:, [self.names.index(name) for name in names]]
+
+
+_brief = reprlib.Repr()
+_brief.maxlist, _brief.maxlevel, _brief.maxstring = 16, 2, 60
+
+
+def brief(value: object) -> str:
+    """A user's value for a message, cut short."""
+    return _brief.repr(value)
+
+
+def parse_series(item: object) -> Series:
+    """Takes JSON's lists and objects, arrays, and pandas' series and data frames."""
+    if type(item) is list or not isinstance(item, Mapping):
+        return parse_values(item)
+    if "values" not in item or not item.keys() <= set(ITEM_KEYS):
+        raise InputError(
+            f"the keys are {brief(list(item))}. An item takes `values`, and optionally `id`, "
+            '`timestamps` and `future`. Named channels go inside: {"values": {"load": [1, 2]}}.'
+        )
+    series = parse_values(item["values"])
+    series.id = parse_id(item.get("id"))
+    if (timestamps := item.get("timestamps")) is not None:
+        if not is_list(timestamps) or len(timestamps) != len(series.values):
+            raise InputError(
+                f"`timestamps` is {brief(timestamps)}. It takes a list with one entry for each of "
+                f"the {len(series.values)} steps."
+            )
+        series.timestamps = timestamps
+    if (future := item.get("future")) is not None:
+        if not has_columns(future):
+            raise InputError(f'`future` is {brief(future)}. It takes {{"column": [values]}}.')
+        series.future = parse_columns(future, "future")
+    return series
+
+
+def parse_id(given: object) -> str | int | None:
+    given = given.item() if isinstance(given, np.generic) else given
+    if given is None or type(given) is str or (type(given) is int and abs(given) < 2**63):
+        return given
+    raise InputError(f"`id` is {brief(given)}. It takes a string or a whole number.")
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def has_columns(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "columns")
+
+
+def parse_values(values: Any) -> Series:
+    if type(values) is not list and has_columns(values):
+        series = parse_named(values)
+    else:
+        check_steps(values, "values")
+        array = parse_numbers(values, "values")
+        series = Series(array[:, None], "flat") if array.ndim == 1 else Series(array, "steps")
+        if not 0 < series.values.shape[1] <= MAX_CHANNELS:
+            raise InputError(f"a step takes 1 to {MAX_CHANNELS} channels, not {array.shape[1]}.")
+    index = getattr(values, "index", None)
+    if getattr(getattr(index, "dtype", None), "kind", "") == "M":  # pandas, indexed by time
+        series.timestamps = index
+    return series
+
+
+def parse_named(values: Any) -> Series:
+    columns = parse_columns(values, "values")
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise InputError(f"`values` needs channels of one length. The lengths: {brief(lengths)}.")
+    times = [name for name, column in columns.items() if column.dtype.kind == "M"]
+    timestamps: Any = values[times[0]] if times else None
+    numeric = {name: column for name, column in columns.items() if column.dtype.kind == "f"}
+    array = np.empty((max(lengths.values()), len(numeric)))
+    for place, column in enumerate(numeric.values()):
+        array[:, place] = column
+    categories = {name: column for name, column in columns.items() if column.dtype.kind == "O"}
+    return Series(array, "named", tuple(numeric), categories, timestamps=timestamps)
+
+
+def parse_columns(table: Any, where: str) -> dict[str, Array]:
+    if len(table.keys()) > MAX_CHANNELS:
+        raise InputError(f"`{where}` has {len(table.keys())} channels. The limit: {MAX_CHANNELS}.")
+    return {
+        str(name): parse_column(cells, f"{where}[{brief(name)}]") for name, cells in table.items()
+    }
+
+
+def parse_column(cells: Any, where: str) -> Array:
+    """float64 for numbers, objects for categories, and datetime64 for a data frame's times."""
+    check_steps(cells, where)
+    kind = getattr(getattr(cells, "dtype", None), "kind", "O")
+    if kind == "M":
+        return np.asarray(getattr(cells, "values", cells))
+    if kind in "OUT" and any(isinstance(cell, str) for cell in cells):
+        for step, cell in enumerate(cells):
+            if isinstance(cell, list | Mapping) or (isinstance(cell, Real) and cell == cell):
+                raise InputError(
+                    f"{where} mixes text with {brief(cell)} at step {step}. A channel holds only "
+                    "numbers or only strings, with null for a missing value."
+                )
+        return np.array([cell if isinstance(cell, str) else None for cell in cells], object)
+    column = parse_numbers(cells, where)
+    if column.ndim != 1:
+        raise InputError(f"{where} holds lists. A named channel has one value a step.")
+    return column
+
+
+def check_steps(values: Any, where: str) -> None:
+    if not is_list(values):
+        raise InputError(f"{where} is {brief(values)}. It takes a list, such as [1.5, 2, null].")
+    if not 0 < len(values) <= MAX_STEPS:
+        raise InputError(f"{where} has {len(values)} steps. It takes 1 to {MAX_STEPS:,}.")
+
+
+def parse_numbers(values: Any, where: str) -> Floats:
+    """[steps] or [steps, channels]."""
+    if getattr(getattr(values, "dtype", None), "kind", "O") not in "fiub":
+        check_cells(values if type(values) is list else list(values), where)
+    try:
+        array = np.asarray(values, np.float64)
+    except OverflowError:
+        array = np.array([np.inf])
+    if array.ndim > 2:
+        raise InputError(f"{where} has shape {array.shape}. It takes [steps] or [steps, channels].")
+    if np.count_nonzero(np.isinf(array)):
+        raise InputError(f"{where} holds an infinite number. Use null for a missing value.")
+    return array
+
+
+def check_cells(steps: list[Any], where: str) -> None:
+    """NumPy would read "1.5" and true as numbers, and would not say which step is ragged."""
+    kinds = set(map(type, steps))
+    if kinds <= PLAIN_CELLS:
+        return
+    if kinds == {list} and len(set(map(len, steps))) == 1:  # noqa: SIM102
+        if set(map(type, chain.from_iterable(steps))) <= PLAIN_CELLS:
+            return
+    width = len(steps[0]) if is_list(steps[0]) else None
+    for place, step in enumerate(steps):
+        if width is not None and not (is_list(step) and len(step) == width):
+            raise InputError(
+                f"{where}[{place}] is {brief(step)}, and step 0 has {width} channel(s). "
+                "Every step takes the same number."
+            )
+        for cell in [step] if width is None else step:
+            if cell is not None and (isinstance(cell, bool) or not isinstance(cell, Real)):
+                raise InputError(
+                    f"{where}[{place}] holds {brief(cell)}. It takes a number or null."
+                )
