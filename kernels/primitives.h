@@ -59,7 +59,7 @@ struct Matrix {
   const float* scale;      // [padded outputs]
   const float* total;      // [padded outputs] the sum of a channel's INT8 weights
   const float* bias;       // [padded outputs]
-  const float* smoothing;  // [inputs] or null; multiplies the input before it is rounded
+  const float* smoothing;  // [inputs] or null; multiplies the input before it is quantized
   size_t inputs, outputs;
   size_t depth;  // lines a panel: inputs in fp32, quads in INT8
   size_t burst;  // 1 or kBurst; 0 in fp32
@@ -99,8 +99,8 @@ struct Product {
 struct Scoring {
   size_t heads = 0, head_width = 0;
   float scale = 1;
-  bool fast = false;     // a cheaper exponential, for INT8
-  bool rounded = false;  // dense self-attention may multiply in bytes
+  bool fast = false;  // a cheaper exponential, for INT8
+  bool int8 = false;  // dense self-attention may multiply in bytes
   bool causal = false;
   int32_t reach = -1;  // keys seen on each side; negative is dense
   int32_t global_tokens = 0;
@@ -110,7 +110,7 @@ struct Scoring {
 };
 
 // The visible keys and values of one sequence, in bytes. The last repeats to fill its quad.
-struct RoundedKeys {
+struct Int8Keys {
   size_t count;                       // at least 1
   size_t stride;                      // at least the width plus a quad, rounded up to a line
   uint8_t* k;                         // [keys][stride]
@@ -130,7 +130,7 @@ struct AttentionTile {
   int32_t key_first, key_end;  // k and v start at position key_first
   const uint8_t* key_mask;     // by position * mask_stride. Optional.
   size_t mask_stride;
-  const RoundedKeys* rounded = nullptr;  // for `attend_rounded`, in place of the other keys
+  const Int8Keys* int8_keys = nullptr;  // for `attend_int8`, in place of the other keys
 };
 
 constexpr size_t attention_scratch(size_t head_width) {
@@ -139,7 +139,7 @@ constexpr size_t attention_scratch(size_t head_width) {
 
 struct Primitives {
   const char* name;
-  size_t query_tile, window_tile, rounded_tile;  // the best numbers of queries to attend at once
+  size_t query_tile, window_tile, int8_tile;  // the best numbers of queries to attend at once
 
   void (*normalize)(const Norm&, ConstRows in, Rows out, size_t rows);
   void (*activate)(Activation, bool fast, Rows, size_t rows, size_t width);
@@ -152,8 +152,8 @@ struct Primitives {
   // `turns` is [positions][head_width]: the cosines, then the sines.
   void (*rotate)(const Scoring&, const float* turns, const int32_t* positions, Rows, size_t rows);
   void (*attend)(const Scoring&, const AttentionTile&, size_t head, size_t heads, float* scratch);
-  void (*round_keys)(ConstRows k, ConstRows v, size_t width, const RoundedKeys&);
-  decltype(attend) attend_rounded;
+  void (*quantize_keys)(ConstRows k, ConstRows v, size_t width, const Int8Keys&);
+  decltype(attend) attend_int8;
   // `in` is [rows][width], with at least one row. Either output may be null.
   void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
   // sums += clamp(row - thresholds, 0, 1), over evenly spaced rows.

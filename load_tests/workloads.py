@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from seqserve.data.arrays import Tensors
+from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.layout import Layout
 from seqserve.model_export.models.pooling import pool
 
 CLASSES = 4

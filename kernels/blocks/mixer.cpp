@@ -4,8 +4,8 @@ namespace seqserve {
 namespace {
 
 constexpr size_t kThreadedWork = size_t{1} << 19;  // scores times features
-constexpr size_t kFewestRounded =
-    12;  // with fewer keys or queries, rounding costs more than it saves
+constexpr size_t kFewestInt8 =
+    12;  // with fewer keys or queries, quantizing costs more than it saves
 constexpr size_t kCachedKeys = 256;  // with more, tiles go head by head to keep them in the cache
 
 size_t key_count(const AttentionTile& sequence) {
@@ -13,8 +13,8 @@ size_t key_count(const AttentionTile& sequence) {
 }
 
 // Whether it does depends on the sequence alone, never on its batch.
-bool rounds(const Scoring& scoring, const AttentionTile& sequence) {
-  return scoring.rounded && std::min(sequence.queries, key_count(sequence)) >= kFewestRounded;
+bool uses_int8(const Scoring& scoring, const AttentionTile& sequence) {
+  return scoring.int8 && std::min(sequence.queries, key_count(sequence)) >= kFewestInt8;
 }
 
 // The scores of a sequence, counting the spare lanes.
@@ -26,7 +26,7 @@ size_t score_count(const Scoring& scoring, const AttentionTile& sequence) {
 void run_tiles(const Machine& machine, const Scoring& scoring, const AttentionTile& whole) {
   const Primitives& isa = machine.isa;
   const bool narrow_window = scoring.reach >= 0 && size_t(scoring.reach) < isa.query_tile;
-  const size_t size = whole.rounded   ? isa.rounded_tile
+  const size_t size = whole.int8_keys ? isa.int8_tile
                       : narrow_window ? isa.window_tile
                                       : isa.query_tile;
   const size_t tiles = (whole.queries + size - 1) / size;
@@ -39,13 +39,13 @@ void run_tiles(const Machine& machine, const Scoring& scoring, const AttentionTi
     tile.q += first * tile.stride, tile.out += first * tile.stride, tile.positions += first;
     tile.queries = std::min(size, whole.queries - first);
     const ScratchArray<float> scratch(attention_scratch(scoring.head_width));
-    (whole.rounded ? isa.attend_rounded : isa.attend)(scoring, tile, task / tiles, heads,
-                                                      scratch.data());
+    (whole.int8_keys ? isa.attend_int8 : isa.attend)(scoring, tile, task / tiles, heads,
+                                                     scratch.data());
   });
 }
 
 void run_sequence(const Machine& machine, const Scoring& scoring, AttentionTile sequence) {
-  if (!rounds(scoring, sequence)) return run_tiles(machine, scoring, sequence);
+  if (!uses_int8(scoring, sequence)) return run_tiles(machine, scoring, sequence);
   size_t count = key_count(sequence);
   const ScratchArray<size_t> visible(sequence.key_mask ? count : 0);
   if (sequence.key_mask) {
@@ -59,11 +59,11 @@ void run_sequence(const Machine& machine, const Scoring& scoring, AttentionTile 
   const size_t stride = round_up(inner + kQuad, kLine), bytes = round_up(count, kQuad) * stride;
   const ScratchArray<uint8_t> levels(2 * bytes);
   const ScratchArray<float> terms(3 * stride);
-  const RoundedKeys keys = {count,     stride,         &levels[0],        &levels[bytes],
-                            &terms[0], &terms[stride], &terms[2 * stride]};
-  machine.isa.round_keys({sequence.k, sequence.stride, visible.data()},
-                         {sequence.v, sequence.stride, visible.data()}, inner, keys);
-  sequence.rounded = &keys;
+  const Int8Keys keys = {count,     stride,         &levels[0],        &levels[bytes],
+                         &terms[0], &terms[stride], &terms[2 * stride]};
+  machine.isa.quantize_keys({sequence.k, sequence.stride, visible.data()},
+                            {sequence.v, sequence.stride, visible.data()}, inner, keys);
+  sequence.int8_keys = &keys;
   run_tiles(machine, scoring, sequence);
 }
 

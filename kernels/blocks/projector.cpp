@@ -43,7 +43,7 @@ Operand Projector::levels(const Matrix& matrix) {
   float* steps = reinterpret_cast<float*>(data + rows_ * level_stride_);
   const Levels all = {data, level_stride_, steps, steps + rows_};
   const float* smoothing = matrix.smoothing;
-  if (!rounded_for_ || rounded_for_->smoothing != smoothing) {
+  if (!quantized_for_ || quantized_for_->smoothing != smoothing) {
     const Primitives& isa = machine_.isa;
     const bool normalize = norm_ && (smoothing || !norm_->bare);
     const ConstRows ready = normalize ? floats_.rows() : input_;
@@ -59,7 +59,7 @@ Operand Projector::levels(const Matrix& matrix) {
       }
     });
     if (normalize) input_ = ready, norm_ = nullptr;
-    rounded_for_ = &matrix;
+    quantized_for_ = &matrix;
   }
   return {all.data, all.stride, all.step, all.zero};
 }

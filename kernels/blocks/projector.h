@@ -5,7 +5,7 @@
 
 namespace seqserve {
 
-constexpr size_t kStrip = 16;  // rows that are normalised and rounded while they are in the cache
+constexpr size_t kStrip = 16;  // rows that are normalised and quantized while they are in the cache
 
 class Projector {
  public:
@@ -14,7 +14,7 @@ class Projector {
   // The rows after an activation, which overwrites them. They serve one layer only.
   Projector(const Machine&, Rows input, size_t rows, size_t width, Activation);
 
-  // out = rows x matrix + bias + residual. Layers that round the rows alike share that work.
+  // out = rows x matrix + bias + residual. Layers that quantize the rows alike share that work.
   void apply(const Matrix&, Rows out, ConstRows residual = {});
 
  private:
@@ -32,7 +32,7 @@ class Projector {
   const ScratchRows floats_;
   const size_t level_stride_;
   const Scratch levels_;
-  const Matrix* rounded_for_ = nullptr;
+  const Matrix* quantized_for_ = nullptr;
 };
 
 // The norm of a residual block, which comes before its layers or after its sum.

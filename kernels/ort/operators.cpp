@@ -57,7 +57,7 @@ AttentionBlock read_attention(const Node& node) {
   block.value = read_matrix(node, "value", width, inner);
   block.out = read_matrix(node, "out", inner, width);
   block.scoring.fast = block.out.quantized();
-  // Equal smoothing at one address lets the three layers share their rounded input.
+  // Equal smoothing at one address lets the three layers share their quantized input.
   const float* shared = block.value.smoothing;
   for (const float** smoothing : {&block.query.smoothing, &block.key.smoothing}) {
     if (shared && *smoothing && std::equal(shared, shared + width, *smoothing)) *smoothing = shared;
@@ -182,10 +182,11 @@ Kernel attention_block(const Node& node) {
         mirror_bias(table.as<float>(), scoring.heads, table.sizes[1] / 2));
     scoring.bias = bias->data(), scoring.bias_reach = int32_t(table.sizes[1] / 2);
   }
-  scoring.rounded = node.has("rounded") && node.flag("rounded");
-  if (scoring.rounded &&
+  // Stored graphs call this attribute "rounded".
+  scoring.int8 = node.has("rounded") && node.flag("rounded");
+  if (scoring.int8 &&
       (scoring.causal || scoring.reach >= 0 || scoring.bias || scoring.head_width > 256)) {
-    fail("only dense attention without a bias, in heads up to 256 wide, can be rounded");
+    fail("only dense attention without a bias, in heads up to 256 wide, can be quantized");
   }
   return [block, bias](const Call& call) {
     const size_t width = block.residual.norm.width;

@@ -1,4 +1,4 @@
-// Exponentials and activations. The `fast` forms are for values about to be rounded to INT8.
+// Exponentials and activations. The `fast` forms are for values about to be quantized.
 #pragma once
 
 namespace seqserve {

@@ -3,8 +3,8 @@
 
 #include "tiles/attention.h"
 #include "tiles/gemm.h"
-#include "tiles/rounded_attention.h"
-#include "tiles/rounding.h"
+#include "tiles/int8_attention.h"
+#include "tiles/quantize.h"
 
 #define SEQSERVE_QUOTED(name) #name
 #define SEQSERVE_NAME(name) SEQSERVE_QUOTED(name)
@@ -15,7 +15,7 @@ extern const Primitives SEQSERVE_ISA = {
     SEQSERVE_NAME(SEQSERVE_ISA),
     kQueryVectors * kLanes,
     lesser<size_t>(16, kQueryVectors* kLanes),
-    kRoundedVectors * kLanes,
+    kInt8Vectors * kLanes,
     normalize,
     activate,
     quantize,
@@ -24,8 +24,8 @@ extern const Primitives SEQSERVE_ISA = {
     multiply,
     rotate,
     attend<TileAttention, kQueryVectors>,
-    round_keys,
-    attend<RoundedAttention, kRoundedVectors>,
+    quantize_keys,
+    attend<Int8Attention, kInt8Vectors>,
     pool,
     count_firing,
     peak,

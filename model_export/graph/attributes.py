@@ -1,14 +1,11 @@
 """What the fused operators need to know of a torch module."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from ..models.blocks import Attention, Block, Norm
+from .blocks import Attention, Block, Norm
 
 
 def layer_attributes(layer: nn.Linear | nn.Conv1d) -> dict[str, int]:

@@ -1,28 +1,20 @@
 """The CPU graph: our fused operators, each with a body that stock ONNX Runtime can run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .attributes import entry_layers, head_attributes, layer_attributes, norm_attributes, norm_terms
+from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
 from .builder import as_array
 from .functions import DOMAIN, Body
 from .graph import Graph, Value
 from .weights import LinearPlan, Matrix, pack, quantize_table
-
-if TYPE_CHECKING:
-    from ..models.blocks import Attention, Block, ChannelAttention, FeedForward, Norm
-    from ..models.config import Activation
-    from ..models.layout import Layout
-    from ..models.pooling import Pooling
-    from ..models.positions import RelativeBias
 
 __all__ = ["CpuGraph", "LinearPlan"]
 
@@ -146,20 +138,20 @@ class CpuGraph(Graph):
         inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
         table = None if bias is None else self.constant(bias.by_distance())
         dense = not (block.causal or block.window or bias or memory or queries)
-        rounded = dense and self._simplified(block) and block.config.head_size <= WIDEST_SIMPLIFIED
+        int8 = dense and self._simplified(block) and block.config.head_size <= WIDEST_SIMPLIFIED
         return self._block(
             "AttentionBlockV1",
             block,
             inputs | {"bias": table, "memory": memory, "queries": queries},
             **head_attributes(block),
-            rounded=int(rounded),
+            rounded=int(int8),  # the stored name of "attention in INT8"
             causal=int(block.causal),
             window=block.window,
             global_tokens=block.config.global_tokens,
             rotary_base=float(block.config.rotary_base if block.rotary else 0),
         )
 
-    def channel_block(self, block: ChannelAttention, x: Value, layout: Layout[Value]) -> Value:
+    def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
         inputs["groups"] = layout.groups
         return self._block("ChannelBlockV1", block, inputs, **head_attributes(block))
@@ -212,7 +204,7 @@ class CpuGraph(Graph):
         post_norm, terms = block.config.norm_position == "post", norm_terms(block.norm)
         gains, folded = terms[0].abs(), []
         if not post_norm and self._simplified(block) and gains.max() <= GAIN_SPREAD * gains.min():
-            # The layers take over the gain and the shift, and the kernel rounds as it normalizes.
+            # The layers take over the gain and the shift; the kernel quantizes as it normalizes.
             folded = entry_layers(block, memory=bool(inputs.get("memory")))
             terms = torch.stack([torch.ones_like(gains), torch.zeros_like(gains)])
         layers = {

@@ -1,23 +1,15 @@
 """The CUDA graph: fp16 products, and ONNX Runtime's own fused attention and norm operators."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
 from .graph import Graph, Value
 from .stock import real_tokens, stock_pool
-
-if TYPE_CHECKING:
-    from ..models.blocks import Attention, Block, ChannelAttention, FeedForward, Norm
-    from ..models.config import Activation
-    from ..models.layout import Layout
-    from ..models.pooling import Pooling
-    from ..models.positions import RelativeBias
 
 CONTRIB = "com.microsoft"
 HIDDEN_SCORE = -30_000.0  # two of these added together still fit fp16
@@ -131,7 +123,7 @@ class CudaGraph(Graph):
         mixed = self._mix(q, k, v, mask, offsets, block.config.heads, block.scale)
         return self._leave(block, x, mixed, block.out)
 
-    def channel_block(self, block: ChannelAttention, x: Value, layout: Layout[Value]) -> Value:
+    def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         across = self.op(
             "Transpose", self._enter(block, x), perm=[1, 0, 2]
         )  # [tokens, batch, width]

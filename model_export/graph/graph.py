@@ -1,11 +1,8 @@
 """What a model's `emit` writes to: standard nodes, plus the fused operators of one device."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx
 from numpy.typing import DTypeLike
@@ -14,15 +11,9 @@ from torch import Tensor, nn
 
 from seqserve.data.arrays import Array
 
+from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
 from .builder import IR_VERSION, OPSET, Builder, Value, element_type
 from .stock import stock_pool, stock_rates
-
-if TYPE_CHECKING:
-    from ..models.blocks import Attention, ChannelAttention, FeedForward, Norm
-    from ..models.config import Activation
-    from ..models.layout import Layout
-    from ..models.pooling import Pooling
-    from ..models.positions import RelativeBias
 
 __all__ = ["Graph", "Value"]
 
@@ -118,7 +109,7 @@ class Graph(Builder, ABC):
         return stock_pool(self, x, lengths, "mean_max", size)
 
     def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
-        """The mean over real steps of clamp(convolution - threshold, 0, 1), never rounded to INT8.
+        """The mean over real steps of clamp(convolution - threshold, 0, 1), never quantized.
 
         `thresholds` is [levels, filters]; the result is [batch, levels * filters].
         """
@@ -139,7 +130,7 @@ class Graph(Builder, ABC):
         activation: Activation | None = None,
         exact: bool = False,
     ) -> Value:
-        """[batch, tokens, in] or [batch, in] -> the same rank. `exact` never rounds to INT8."""
+        """[batch, tokens, in] or [batch, in] -> the same rank. `exact` never quantizes."""
 
     @abstractmethod
     def convolution(
@@ -180,7 +171,7 @@ class Graph(Builder, ABC):
         """As `Attention.forward`; with `queries` (int32 [batch, n]), only at those positions."""
 
     @abstractmethod
-    def channel_block(self, block: ChannelAttention, x: Value, layout: Layout[Value]) -> Value:
+    def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         """As `ChannelAttention.across`."""
 
     @abstractmethod

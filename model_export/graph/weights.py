@@ -29,7 +29,7 @@ class LinearPlan:
 class Matrix:
     weights: Array  # float32 [panels, in, 16], or int8 [panels, bursts, quads a burst, 16, 4]
     terms: Array  # float32 [3, padded out]: each channel's scale, sum of weights and bias
-    smoothing: Array | None  # float32 [in]: multiplies the input before it is rounded
+    smoothing: Array | None  # float32 [in]: multiplies the input before it is quantized
     inputs: int
     outputs: int
 

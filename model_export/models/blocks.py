@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .config import Activation, EncoderConfig
-from .layout import Layout, real_tokens
+from ..graph.blocks import Activation, Layout, Norm
+from .config import EncoderConfig
+from .layout import real_tokens
 from .positions import RelativeBias, rotate
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -21,8 +22,6 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 # Finite, so that a query with no visible key gets a finite answer. No real token reads that answer.
 HIDDEN_SCORE = -1e30
-
-Norm = nn.LayerNorm | nn.RMSNorm
 
 
 def make_norm(config: EncoderConfig) -> Norm:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from seqserve.data.record import Record
 
+from ..graph.blocks import Activation, Layout
 from ..graph.graph import Graph, Value
 from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm
-from .config import Activation, EncoderConfig
+from .config import EncoderConfig
 from .encoder import Encoder
-from .layout import Layout
 from .network import Network
 
 

@@ -7,9 +7,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from seqserve.data.record import Record
 
+from ..graph.blocks import Activation
 from .variants.settings import AnyAttention
-
-Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 
 
 class EncoderConfig(Record):

@@ -4,10 +4,11 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value
 from .blocks import ChannelAttention, FeedForward, make_norm
 from .config import EncoderConfig
-from .layout import Layout, take_tokens
+from .layout import take_tokens
 from .positions import PositionTable, RelativeBias
 from .variants.choice import emit_attention, make_attention
 from .variants.conformer import ConformerLayer

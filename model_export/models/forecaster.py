@@ -11,12 +11,12 @@ from torch.nn import functional
 from seqserve.data.record import Record
 from seqserve.routes.forecast.framing import HISTORY_FEATURES
 
+from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
 from .forecast_decoder import DecoderHead
 from .forecast_heads import Head, LastHead, LinearHead, Readout
-from .layout import Layout
 from .network import Network
 
 HeadName = Literal["linear", "last", "decoder"]

@@ -1,13 +1,10 @@
 """Reductions over the real tokens of each row."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
+from ..graph.blocks import Pooling
 from .layout import real_tokens
-
-Pooling = Literal["mean", "max"]
 
 
 def pool(x: Tensor, lengths: Tensor, mode: Pooling) -> Tensor:

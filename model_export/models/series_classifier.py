@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from seqserve.data.record import Record
 
+from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
 from .filter_bank import FilterBank
-from .layout import Layout
 from .network import Network
 from .pooling import pool
 from .stems import ConvolutionStem, Differences, PatchStem, Stem

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from seqserve.data.record import Record
 
+from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
-from .layout import Layout
 from .network import Network
 from .pooling import pool
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
 
-from ..models.config import Activation
+from ..graph.blocks import Activation
 
 HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?(@[\w./-]+)?")
 HUB_FILES = [

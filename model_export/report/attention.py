@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from seqserve.runtime.plan import Rows
 
 from ..export.verify import run_torch
+from ..graph.blocks import Layout
 from ..models.blocks import Attention
-from ..models.layout import Layout
 from ..models.network import Network
 from ..models.positions import RelativeBias
 from .charts import heat_map

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 import torch
 
+from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.layout import Layout
 from seqserve.model_export.report.attention import head_weights
 from seqserve.model_export.report.charts import Chart, Line
 from seqserve.runtime.bundle import REPORT, open_bundle

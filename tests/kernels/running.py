@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.layout import Layout
 from seqserve.runtime.session import Session
 
 

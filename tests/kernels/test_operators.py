@@ -7,10 +7,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.weights import LinearPlan
 from seqserve.model_export.models.blocks import ACTIVATIONS, Attention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.layout import Layout, real_tokens
+from seqserve.model_export.models.layout import real_tokens
 from seqserve.model_export.models.pooling import pool
 from tests.kernels.running import batch, build, error, load, randomize, real, tensors
 

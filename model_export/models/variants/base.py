@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from seqserve.data.errors import InputError
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..blocks import Attention
 from ..config import EncoderConfig
-from ..layout import Layout
 from ..positions import RelativeBias
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ..layout import real_tokens
 from .base import Mixer
 from .groups import NO_KEY, Softmax, emit_group_starts, group_starts
 from .settings import BigBird

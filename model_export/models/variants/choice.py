@@ -3,10 +3,10 @@
 from pkgutil import resolve_name
 from typing import cast
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..blocks import Attention
 from ..config import EncoderConfig
-from ..layout import Layout
 from ..positions import RelativeBias
 from .base import Variant
 from .sliding import SlidingAttention

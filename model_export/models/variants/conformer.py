@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..blocks import FeedForward, make_norm
 from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ..layout import real_tokens
 from ..positions import RelativeBias
 from .base import emit_lengths, emit_take, lengths_of
 from .choice import emit_attention, make_attention

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..blocks import HIDDEN_SCORE
-from ..layout import Layout
 from .base import emit_take
 
 NO_KEY = -1

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...graph import stock
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ..layout import real_tokens
 from ..positions import RelativeBias
 from .base import Variant
 from .settings import Linformer

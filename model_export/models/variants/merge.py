@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..config import EncoderConfig
-from ..layout import Layout
 from ..stems import emit_shorten, segments, shorten
 from .base import emit_lengths, lengths_of
 

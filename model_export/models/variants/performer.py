@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...graph import stock
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..blocks import HIDDEN_SCORE
 from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ..layout import real_tokens
 from .base import Mixer
 from .settings import Performer
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...graph.blocks import Layout
 from ..blocks import HIDDEN_SCORE, Attention
-from ..layout import Layout
 from ..positions import RelativeBias
 from .base import lengths_of
 from .groups import cut, group_starts, join

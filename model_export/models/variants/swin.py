@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
-from ..layout import Layout
 from ..positions import RelativeBias
 from .base import Variant
 from .groups import cut, emit_cut, emit_group_starts, emit_join, group_starts, join

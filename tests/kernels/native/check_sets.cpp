@@ -146,7 +146,7 @@ void check_blocks(size_t width, size_t burst) {
             float *y) { attention.run(machine, {x, batch.tokens, batch}, y); });
   };
   check_attention("dense attention",
-                  [=](auto &, Scoring &scoring) { scoring.rounded = burst; });
+                  [=](auto &, Scoring &scoring) { scoring.int8 = burst; });
   check_attention("window", [](AttentionBlock &attention, Scoring &scoring) {
     attention.rotary_base = 100, scoring.reach = 3, scoring.global_tokens = 2;
   });

@@ -13,7 +13,7 @@ namespace {
 
 constexpr float kWholeBits =
     0x1p23f;  // adding it to 0 .. 255 leaves the nearest byte at the bottom
-constexpr size_t kRoundedVectors = kAccumulators >= 16 ? 4 : 2;
+constexpr size_t kInt8Vectors = kAccumulators >= 16 ? 4 : 2;
 
 #ifdef SEQSERVE_DOT
 constexpr float kSignedTop = 127;
@@ -49,8 +49,8 @@ SEQSERVE_INLINE void find_range(ConstRows in, size_t rows, float steps, Floats (
   for (size_t i = 0; i < 4; ++i) step[i] = max(splat(1e-30f), (high[i] - low[i]) * (1 / steps));
 }
 
-SEQSERVE_FLAT void round_keys(ConstRows k, ConstRows v, size_t width, const RoundedKeys& rounded) {
-  const RoundedKeys out = rounded;
+SEQSERVE_FLAT void quantize_keys(ConstRows k, ConstRows v, size_t width, const Int8Keys& keys) {
+  const Int8Keys out = keys;
   const size_t padded = (out.count + kQuad - 1) / kQuad * kQuad, last = out.count - 1;
   size_t at = 0;
   each_four(width, [&](auto... part) {
@@ -93,10 +93,10 @@ SEQSERVE_FLAT void round_keys(ConstRows k, ConstRows v, size_t width, const Roun
 }
 
 template <size_t vectors>
-class RoundedAttention {
+class Int8Attention {
  public:
-  RoundedAttention(const Scoring& scoring, const AttentionTile& tile, float* scratch)
-      : keys_(*tile.rounded),
+  Int8Attention(const Scoring& scoring, const AttentionTile& tile, float* scratch)
+      : keys_(*tile.int8_keys),
         width_(scoring.head_width),
         quads_((width_ + kQuad - 1) / kQuad),
         scale_(scoring.scale * kLog2E),
@@ -246,7 +246,7 @@ class RoundedAttention {
     }
   }
 
-  const RoundedKeys keys_;
+  const Int8Keys keys_;
   const size_t width_, quads_;
   const float scale_;
   Row *const q_, *const mixed_,

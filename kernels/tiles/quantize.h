@@ -1,4 +1,4 @@
-// Rounds rows to bytes. Each row gets 256 levels from its lowest value to its highest, with zero
+// Quantizes rows to bytes. Each row gets 256 levels from its lowest value to its highest, with zero
 // exactly on one. The common steps before it, a bare norm or an activation, share its two passes.
 #pragma once
 
@@ -45,8 +45,8 @@ SEQSERVE_INLINE void each_strip(In in, Levels out, size_t rows, Visit visit) {
 
 // A row's values are first(row, part) in the first pass, and again(row, part) in the second.
 template <class In, class First, class Again>
-SEQSERVE_FLAT void round_rows(In all, Levels levels, size_t total, size_t width, First first,
-                              Again again) {
+SEQSERVE_FLAT void quantize_each_row(In all, Levels levels, size_t total, size_t width, First first,
+                                     Again again) {
   each_strip(all, levels, total, [=](In in, Levels out, size_t rows) {
     Floats lows[kLanes], highs[kLanes];
     for (size_t r = rows; r < kLanes; ++r) lows[r] = highs[r] = Floats{};
@@ -70,18 +70,18 @@ SEQSERVE_FLAT void round_rows(In all, Levels levels, size_t total, size_t width,
 constexpr auto kRead = [](const float* row, auto part) { return part.read(row); };
 
 void quantize(ConstRows in, const float* smoothing, Levels out, size_t rows, size_t width) {
-  if (!smoothing) return round_rows(in, out, rows, width, kRead, kRead);
+  if (!smoothing) return quantize_each_row(in, out, rows, width, kRead, kRead);
   const auto smoothed = [=](const float* row, auto part) {
     return part.read(row) * part.read(smoothing);
   };
-  round_rows(in, out, rows, width, smoothed, smoothed);
+  quantize_each_row(in, out, rows, width, smoothed, smoothed);
 }
 
 void quantize_activated(Activation activation, Rows x, const float* smoothing, Levels out,
                         size_t rows, size_t width) {
   if (!smoothing && activation == Activation::kRelu) {
     const auto relu = [](const float* row, auto part) { return max(splat(0), part.read(row)); };
-    round_rows(x, out, rows, width, relu, relu);
+    quantize_each_row(x, out, rows, width, relu, relu);
   } else if (!smoothing &&
              (activation == Activation::kGelu || activation == Activation::kGeluTanh)) {
     const auto keep_gelu = [](float* row, auto part) {
@@ -89,7 +89,7 @@ void quantize_activated(Activation activation, Rows x, const float* smoothing, L
       part.write(row, y);
       return y;
     };
-    round_rows(x, out, rows, width, keep_gelu, kRead);
+    quantize_each_row(x, out, rows, width, keep_gelu, kRead);
   } else {
     activate(activation, true, x, rows, width);
     quantize(x, smoothing, out, rows, width);
