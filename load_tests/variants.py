@@ -14,9 +14,9 @@ import typer
 import seqserve
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series_classifier import SeriesClassifier
-from seqserve.model_export.training.series import open_training
-from seqserve.model_export.training.series_config import model_config
-from seqserve.model_export.training.series_data import SeriesData
+from seqserve.model_export.training.series.config import model_config
+from seqserve.model_export.training.series.data import SeriesData
+from seqserve.model_export.training.series.trainer import open_training
 from seqserve.model_export.training.settings import Settings, read_settings
 from seqserve.runtime.session import Session
 from seqserve.tables.example import Example

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .export.bundle import export_model
     from .pretrained.importing import import_model
     from .training.classifier import train_classifier
-    from .training.forecast import train_forecaster
+    from .training.forecast.trainer import train_forecaster
 
 __all__ = ["export_model", "import_model", "train_classifier", "train_forecaster"]
 
@@ -16,7 +16,7 @@ _MODULES = {
     "export_model": ".export.bundle",
     "import_model": ".pretrained.importing",
     "train_classifier": ".training.classifier",
-    "train_forecaster": ".training.forecast",
+    "train_forecaster": ".training.forecast.trainer",
 }
 
 # torch reads this as it loads. Threads that spin while they wait make a small model train three

@@ -16,8 +16,8 @@ from seqserve.model_export.models.stems import (
     shorten,
 )
 from seqserve.model_export.training.config import rate_factor
-from seqserve.model_export.training.series import SeriesRun
-from seqserve.model_export.training.series_data import Scaled
+from seqserve.model_export.training.series.data import Scaled
+from seqserve.model_export.training.series.trainer import SeriesRun
 
 WIDTH = 64
 LSTM_TOKENS = 32

@@ -12,8 +12,8 @@ import numpy as np
 from seqserve import load
 from seqserve.data.arrays import Array
 from seqserve.model_export import train_classifier
-from seqserve.model_export.training.series import SeriesRun, open_training
-from seqserve.model_export.training.series_data import Scaled
+from seqserve.model_export.training.series.data import Scaled
+from seqserve.model_export.training.series.trainer import SeriesRun, open_training
 from seqserve.model_export.training.settings import read_settings
 from seqserve.routes.classify.holdout import LabelledHoldout, respell
 from seqserve.routes.classify.scaling import Scaler

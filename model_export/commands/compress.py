@@ -9,7 +9,7 @@ from seqserve.commands import flags
 from seqserve.data.console import progress, results
 
 if TYPE_CHECKING:
-    from ..training.distill_student import Recipe
+    from ..training.compress.student import Recipe
 
 Labelled = Annotated[
     Path, Argument(metavar="FILE", help="Labelled items, such as the model's training file.")
@@ -50,7 +50,7 @@ def distill(
     stride: flags.Stride = None,
 ) -> None:
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
-    from ..training.distill_student import DISTILL
+    from ..training.compress.student import DISTILL
 
     make_smaller(DISTILL, locals())
 
@@ -78,15 +78,15 @@ def prune(
 
     Without --layers, --heads or --ff-width, about a third of the heads and units go.
     """
-    from ..training.distill_student import PRUNE
+    from ..training.compress.student import PRUNE
 
     make_smaller(PRUNE, locals())
 
 
 def make_smaller(recipe: "Recipe", arguments: dict[str, Any]) -> None:
     """`arguments` are the command's own, by name."""
-    from ..training.distill import open_teacher, read_labelled, train_student
-    from ..training.distill_report import compare
+    from ..training.compress.comparison import compare
+    from ..training.compress.trainer import open_teacher, read_labelled, train_student
     from ..training.settings import read_settings
 
     settings, reading = read_settings(arguments["config"]), flags.reading_of(arguments)

@@ -23,8 +23,8 @@ def demo(
     """Make the starter models that are not there yet."""
     from ..pretrained.checkpoint import UnreachableError
     from ..pretrained.importing import import_model
-    from ..training.forecast_starter import make_seasonal
-    from ..training.waves import make_waves
+    from ..training.starters.seasonal import make_seasonal
+    from ..training.starters.waves import make_waves
 
     for name, make in {"waves": make_waves, "seasonal": make_seasonal}.items():
         if not holds_bundle(out / name):

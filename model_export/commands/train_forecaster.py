@@ -45,7 +45,7 @@ def forecaster(
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
     reading = flags.reading_of(locals())
-    from ..training.forecast import train_or_check
+    from ..training.forecast.trainer import train_or_check
     from ..training.settings import read_settings
 
     overrides = {"epochs": epochs, "seed": seed, "device": device}

@@ -8,9 +8,9 @@ from typing import Any
 from seqserve.runtime.bundle import Bundle
 from seqserve.tables.options import Reading
 
-from .series import SeriesRun, open_training
+from .series.trainer import SeriesRun, open_training
 from .settings import override, read_settings
-from .text import TextRun, holds_text
+from .text.trainer import TextRun, holds_text
 
 
 def open_run(

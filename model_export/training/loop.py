@@ -20,8 +20,8 @@ from seqserve.data.errors import InputError
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
-from .checkpoint import Checkpoint, Groups, clear_checkpoints, deferred_interrupt, fingerprint
 from .config import TrainingConfig, rate_factor
+from .resume import Checkpoint, Groups, clear_checkpoints, deferred_interrupt, fingerprint
 
 __all__ = ["Batch", "History", "Objective", "TrainingConfig", "fit", "to_device"]
 

@@ -14,14 +14,14 @@ from seqserve import InputError, load
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
-from seqserve.model_export.training.augmentation import Augmentation
-from seqserve.model_export.training.bank import fit_ridge
 from seqserve.model_export.training.classes import class_weights, fit_temperature, stratified_split
-from seqserve.model_export.training.series import SeriesRun
-from seqserve.model_export.training.series_config import SeriesTraining
-from seqserve.model_export.training.series_data import Scaled, SeriesData
+from seqserve.model_export.training.series.augmentation import Augmentation
+from seqserve.model_export.training.series.bank import fit_ridge
+from seqserve.model_export.training.series.config import SeriesTraining
+from seqserve.model_export.training.series.data import Scaled, SeriesData
+from seqserve.model_export.training.series.trainer import SeriesRun
 from seqserve.model_export.training.settings import read_settings
-from seqserve.model_export.training.waves import generate_waves, make_waves
+from seqserve.model_export.training.starters.waves import generate_waves, make_waves
 from seqserve.tables.example import Example, windows
 from tests.tiny import SMALL, command
 

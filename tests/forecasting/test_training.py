@@ -17,9 +17,9 @@ from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.model_export.training.forecast_calibration import fit_calibration
-from seqserve.model_export.training.forecast_objective import FileObjective
-from seqserve.model_export.training.forecast_starter import make_seasonal
+from seqserve.model_export.training.forecast.calibration import fit_calibration
+from seqserve.model_export.training.forecast.objective import FileObjective
+from seqserve.model_export.training.starters.seasonal import make_seasonal
 from seqserve.routes.forecast.contract import Calibration, ForecasterContract
 from seqserve.routes.forecast.history import History
 from seqserve.routes.forecast.split import Cut

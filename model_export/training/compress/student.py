@@ -10,13 +10,13 @@ import torch
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
 
-from ..models.config import EncoderConfig
-from ..models.network import Network
-from ..models.series_classifier import SeriesClassifier
-from ..models.text_classifier import TextClassifier
-from .loop import Batch
+from ...models.config import EncoderConfig
+from ...models.network import Network
+from ...models.series_classifier import SeriesClassifier
+from ...models.text_classifier import TextClassifier
+from ..loop import Batch
+from ..settings import Settings, override
 from .prune import copy_alike, kept_layers, obstacle, prune_into
-from .settings import Settings, override
 
 UNIT_MULTIPLE = 32  # the kernels pad a layer's outputs to this
 SERIES_SETTINGS = ("stem_width", "dilations", "filters")  # others would change what it reads

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from seqserve.data.arrays import Array
 
-from ..models.filter_bank import TAPS, THRESHOLDS, FilterBank, Filters
-from ..models.layout import real_tokens
-from ..models.stems import Differences
-from .series_data import Scaled
+from ...models.filter_bank import TAPS, THRESHOLDS, FilterBank, Filters
+from ...models.layout import real_tokens
+from ...models.stems import Differences
+from .data import Scaled
 
 SAMPLED_ITEMS, SAMPLED_STEPS = 24, 512  # for the thresholds
 RAMP = 0.1  # of a response's interquartile range

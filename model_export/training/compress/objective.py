@@ -15,11 +15,11 @@ from seqserve.data.arrays import Array
 from seqserve.model import Model
 from seqserve.runtime.plan import Rows, collate
 
-from ..models.network import Network
-from .augmentation import Augmentation
-from .loop import Batch, Objective, TrainingConfig, to_device
-from .series_config import SeriesTraining
-from .series_data import Scaled
+from ...models.network import Network
+from ..loop import Batch, Objective, TrainingConfig, to_device
+from ..series.augmentation import Augmentation
+from ..series.config import SeriesTraining
+from ..series.data import Scaled
 
 UNLABELLED = -100
 SPLICED = 0.5  # share of the texts

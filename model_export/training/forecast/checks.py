@@ -8,7 +8,7 @@ from seqserve.routes.forecast.split import Cut
 from seqserve.tables.histories import Dataset
 from seqserve.tables.table import listed
 
-from .checks import Finding, Item, check_constants, check_duplicates
+from ..checks import Finding, Item, check_constants, check_duplicates
 
 BLOCK = 48  # steps; so many changing values do not repeat by chance
 COPY_CORRELATION = 0.999

@@ -18,8 +18,8 @@ from seqserve.tables.labelled import read_for_training
 from seqserve.tables.options import Reading
 from seqserve.tables.table import listed
 
-from .classes import encode_labels, stratified_split
-from .loop import Batch
+from ..classes import encode_labels, stratified_split
+from ..loop import Batch
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
 

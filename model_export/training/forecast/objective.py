@@ -17,10 +17,10 @@ from seqserve.routes.forecast.history import History
 from seqserve.routes.forecast.split import Cut
 from seqserve.routes.forecast.trained import LOG_DISTANCE
 
-from ..models.forecaster import Forecaster
-from ..models.network import Network
-from .forecast_windows import Part, Windows, join
-from .loop import Batch, Objective, to_device
+from ...models.forecaster import Forecaster
+from ...models.network import Network
+from ..loop import Batch, Objective, to_device
+from .windows import Part, Windows, join
 
 VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
 VALIDATION_ROWS = 4000

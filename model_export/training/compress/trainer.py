@@ -18,14 +18,14 @@ from seqserve.runtime.plan import Rows
 from seqserve.tables.options import Reading
 from seqserve.tables.sequences import brief
 
-from ..export.bundle import export_bundle, load_network
-from .checkpoint import clear_checkpoints
-from .classes import stratified_split
-from .distill_objective import UNLABELLED, Lessons, StudentObjective, StudentTraining
-from .distill_student import Recipe, build_student, inherit
-from .loop import fit
+from ...export.bundle import export_bundle, load_network
+from ..classes import stratified_split
+from ..loop import fit
+from ..resume import clear_checkpoints
+from ..settings import Settings, override
+from .objective import UNLABELLED, Lessons, StudentObjective, StudentTraining
 from .prune import encoder_of
-from .settings import Settings, override
+from .student import Recipe, build_student, inherit
 
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 500  # whichever is fewer
 SURVEYED_TOKENS = 12_000

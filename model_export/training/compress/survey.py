@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..graph.blocks import Layout
-from ..models.blocks import Attention, FeedForward
-from ..models.encoder import Encoder
-from ..models.network import Network
-from .loop import Batch
+from ...graph.blocks import Layout
+from ...models.blocks import Attention, FeedForward
+from ...models.encoder import Encoder
+from ...models.network import Network
+from ..loop import Batch
 
 Prunable = Attention | FeedForward
 

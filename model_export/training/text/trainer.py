@@ -22,14 +22,14 @@ from seqserve.tables.options import Reading
 from seqserve.tables.sequences import brief
 from seqserve.tables.table import read_chunks
 
-from ..export.bundle import export_bundle
-from ..models.network import Network
-from ..models.text_classifier import TextClassifier
-from .checks import Finding, Item, check_duplicates, check_learning
-from .classes import class_weights, encode_labels, fit_temperature, stratified_split
-from .loop import Batch, Objective, TrainingConfig, fit, to_device
-from .settings import Settings, override
-from .text_start import start_text_model
+from ...export.bundle import export_bundle
+from ...models.network import Network
+from ...models.text_classifier import TextClassifier
+from ..checks import Finding, Item, check_duplicates, check_learning
+from ..classes import class_weights, encode_labels, fit_temperature, stratified_split
+from ..loop import Batch, Objective, TrainingConfig, fit, to_device
+from ..settings import Settings, override
+from .start import start_text_model
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".parquet")
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer

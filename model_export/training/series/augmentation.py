@@ -6,9 +6,9 @@ from torch import Tensor
 
 from seqserve.data.arrays import Floats
 
-from ..models.layout import real_tokens, take_tokens
-from .loop import Batch
-from .series_config import SeriesTraining
+from ...models.layout import real_tokens, take_tokens
+from ..loop import Batch
+from .config import SeriesTraining
 
 CHANGED = 0.5  # share of the items; the rest show the network the data as it will come
 ROUGH = 0.7  # beyond this roughness, interpolating would smooth the signal away

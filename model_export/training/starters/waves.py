@@ -9,9 +9,9 @@ from seqserve.routes.classify.series import default_channels
 from seqserve.runtime.bundle import Bundle
 from seqserve.tables.example import Example
 
-from .series import SeriesRun
-from .series_data import SeriesData
-from .settings import Settings
+from ..series.data import SeriesData
+from ..series.trainer import SeriesRun
+from ..settings import Settings
 
 PERIOD, STEPS, NOISE = 16, 64, 0.2
 ITEMS = 1200

@@ -10,13 +10,13 @@ from torch.nn.functional import cross_entropy
 
 from seqserve.data.arrays import Array
 
-from ..models.network import Network
-from ..models.series_classifier import SeriesClassifier
+from ...models.network import Network
+from ...models.series_classifier import SeriesClassifier
+from ..classes import class_weights
+from ..loop import Batch, Objective, to_device
 from .augmentation import Augmentation
-from .classes import class_weights
-from .loop import Batch, Objective, to_device
-from .series_config import SeriesTraining
-from .series_data import Scaled
+from .config import SeriesTraining
+from .data import Scaled
 
 # Batches are cut from runs of this many, sorted by length. Longer runs would save more padding,
 # but where length tells the classes apart, batch norm would see one class at a time.

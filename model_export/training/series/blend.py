@@ -7,11 +7,11 @@ from torch import Tensor
 
 from seqserve.data.arrays import Array
 
-from ..models.series_classifier import SeriesClassifier
+from ...models.series_classifier import SeriesClassifier
+from ..classes import cautious_loss, class_weights, fit_temperature, stratified_split
 from .bank import Ridge, draw_bank, fit_ridge, measure_rates
-from .classes import cautious_loss, class_weights, fit_temperature, stratified_split
-from .series_config import SeriesTraining
-from .series_data import Scaled
+from .config import SeriesTraining
+from .data import Scaled
 
 MOST_ITEMS = 2500  # in a ridge fit, whose time grows with their cube
 MOST_STEPS = 4_000_000

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.blocks import Attention
-from ..models.config import EncoderConfig
-from ..models.encoder import Encoder
-from ..models.network import Network
-from .loop import Batch
-from .prune_survey import Findings, Prunable, blocks_of, last_linear, survey, tracing
+from ...models.blocks import Attention
+from ...models.config import EncoderConfig
+from ...models.encoder import Encoder
+from ...models.network import Network
+from ..loop import Batch
+from .survey import Findings, Prunable, blocks_of, last_linear, survey, tracing
 
 SIZES = ("layers", "heads", "ff_width")
 RIDGE = 0.03  # beside a feature's mean variance; it pulls towards the original weights

@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 from seqserve.data.arrays import Floats
 from seqserve.routes.forecast.contract import LOWER_LEVELS, Calibration
 
-from ..models.network import Network
-from .forecast_objective import BAND_TAIL, ForecastObjective, as_batch, split_output
-from .loop import Batch
+from ...models.network import Network
+from ..loop import Batch
+from .objective import BAND_TAIL, ForecastObjective, as_batch, split_output
 
 PARTS = 4  # of the horizon, each stretched on its own
 NARROWEST = 1e-3

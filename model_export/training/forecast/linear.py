@@ -5,8 +5,8 @@ import torch
 
 from seqserve.data.arrays import Array
 
-from ..models.forecaster import Forecaster
-from .forecast_objective import ForecastObjective
+from ...models.forecaster import Forecaster
+from .objective import ForecastObjective
 
 BATCHES = 100
 DESIGN_CELLS = 12_000_000  # bounds time and memory

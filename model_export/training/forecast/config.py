@@ -22,10 +22,10 @@ from seqserve.routes.forecast.covariates import (
 from seqserve.routes.forecast.history import Columns, History
 from seqserve.routes.forecast.seasons import usual_season
 
-from ..models.config import EncoderConfig
-from ..models.forecaster import ForecasterConfig, HeadName
-from .config import TrainingConfig
-from .settings import Settings, override
+from ...models.config import EncoderConfig
+from ...models.forecaster import ForecasterConfig, HeadName
+from ..config import TrainingConfig
+from ..settings import Settings, override
 
 MAX_CONTEXT = 16_384
 MAX_DECODED = 128  # patches, since the graph unrolls them

@@ -21,16 +21,16 @@ from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 from seqserve.tables.histories import Dataset
 from seqserve.tables.options import Reading
 
-from ..export.bundle import export_bundle, load_network
-from ..models.chronos import ChronosBolt
-from ..models.network import Network
-from ..pretrained.checkpoint import open_checkpoint
-from ..pretrained.importing import read_pretrained
-from .checks import check_learning, print_findings
-from .forecast_checks import check_data
-from .forecast_windows import Part, Windows, validation_backtest
-from .loop import Batch, Objective, TrainingConfig, fit, to_device
-from .settings import Settings, override
+from ...export.bundle import export_bundle, load_network
+from ...models.chronos import ChronosBolt
+from ...models.network import Network
+from ...pretrained.checkpoint import open_checkpoint
+from ...pretrained.importing import read_pretrained
+from ..checks import check_learning, print_findings
+from ..forecast.checks import check_data
+from ..forecast.windows import Part, Windows, validation_backtest
+from ..loop import Batch, Objective, TrainingConfig, fit, to_device
+from ..settings import Settings, override
 
 TRAINING = TrainingConfig(epochs=6, batch_size=16, learning_rate=3e-5, patience=2)
 CONTEXT = 512  # a quarter of the work of the 2,048 steps that the checkpoints can read

@@ -21,23 +21,17 @@ from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 from seqserve.tables.histories import Dataset, read_dataset
 from seqserve.tables.options import Reading
 
-from ..export.bundle import export_bundle, load_network
-from ..models.forecaster import Forecaster
-from .checks import Finding, check_learning, print_findings
-from .forecast_calibration import calibrate
-from .forecast_checks import check_data
-from .forecast_linear import fit_fixed_weights
-from .forecast_objective import FileObjective
-from .forecast_recipe import (
-    ModelSettings,
-    describe_data,
-    example_item,
-    network_config,
-    training_config,
-)
-from .forecast_windows import validation_backtest
-from .loop import fit
-from .settings import Settings, override, read_settings
+from ...export.bundle import export_bundle, load_network
+from ...models.forecaster import Forecaster
+from ..checks import Finding, check_learning, print_findings
+from ..loop import fit
+from ..settings import Settings, override, read_settings
+from .calibration import calibrate
+from .checks import check_data
+from .config import ModelSettings, describe_data, example_item, network_config, training_config
+from .linear import fit_fixed_weights
+from .objective import FileObjective
+from .windows import validation_backtest
 
 SHARES = tuple(tenths / 10 for tenths in range(1, 11))
 CONTINUED_RATE = 0.25  # of the usual learning rate
@@ -90,7 +84,7 @@ def train_or_check(
 ) -> Bundle | None:
     start = open_bundle(Path(base)) if base and holds_bundle(Path(base)) else None
     if base and (start is None or start.manifest.kind == "chronos"):
-        from .fine_tune_forecaster import fine_tune_forecaster
+        from ..chronos.trainer import fine_tune_forecaster
 
         dataset = read_training_data(file, reading)
         return fine_tune_forecaster(

@@ -9,8 +9,8 @@ from seqserve.routes.classify.holdout import respell
 from seqserve.tables.example import Example
 from seqserve.tables.table import listed
 
-from .checks import Finding, Item, check_constants, check_duplicates
-from .series_data import SeriesData
+from ..checks import Finding, Item, check_constants, check_duplicates
+from .data import SeriesData
 
 FEWEST_EXAMPLES = 3  # in a class
 

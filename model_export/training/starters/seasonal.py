@@ -12,14 +12,14 @@ from seqserve.routes.forecast.history import History
 from seqserve.routes.forecast.trained import TrainedTask
 from seqserve.runtime.bundle import Bundle
 
-from ..export.bundle import export_bundle
-from ..models.config import EncoderConfig
-from ..models.forecaster import Forecaster, ForecasterConfig
-from .forecast_calibration import calibrate
-from .forecast_linear import fit_fixed_weights
-from .forecast_objective import ForecastObjective, as_batch, labelled
-from .loop import TrainingConfig, fit
-from .settings import override
+from ...export.bundle import export_bundle
+from ...models.config import EncoderConfig
+from ...models.forecaster import Forecaster, ForecasterConfig
+from ..forecast.calibration import calibrate
+from ..forecast.linear import fit_fixed_weights
+from ..forecast.objective import ForecastObjective, as_batch, labelled
+from ..loop import TrainingConfig, fit
+from ..settings import override
 
 CONTRACT = ForecasterContract(context=384, horizon=24)
 NETWORK = ForecasterConfig(

@@ -9,12 +9,12 @@ from pydantic import Field
 
 from seqserve.data.errors import InputError
 
-from ..models.config import EncoderConfig
-from ..models.filter_bank import TAPS
-from ..models.series_classifier import SeriesConfig
-from .config import TrainingConfig
-from .series_data import SeriesData
-from .settings import Settings, override
+from ...models.config import EncoderConfig
+from ...models.filter_bank import TAPS
+from ...models.series_classifier import SeriesConfig
+from ..config import TrainingConfig
+from ..settings import Settings, override
+from .data import SeriesData
 
 STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for a usual item
 TOKENS = 24

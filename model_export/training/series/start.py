@@ -12,11 +12,11 @@ from seqserve.routes.classify.scaling import Statistics
 from seqserve.routes.classify.series import SeriesContract, SeriesTask, plain_values
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 
-from ..export.bundle import load_network
-from ..models.series_classifier import SeriesClassifier, SeriesConfig
-from .series_config import model_config
-from .series_data import Scaled, SeriesData
-from .settings import Settings, override
+from ...export.bundle import load_network
+from ...models.series_classifier import SeriesClassifier, SeriesConfig
+from ..settings import Settings, override
+from .config import model_config
+from .data import Scaled, SeriesData
 
 EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
 

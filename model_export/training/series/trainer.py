@@ -17,17 +17,17 @@ from seqserve.runtime.bundle import Bundle
 from seqserve.tables.labelled import read_for_model
 from seqserve.tables.options import Reading
 
-from ..export.bundle import export_bundle
+from ...export.bundle import export_bundle
+from ..checks import Finding, check_learning
+from ..loop import fit
+from ..resume import clear_checkpoints
+from ..settings import Settings, override
 from .blend import BankFit, bank_is_idle, fit_weights
-from .checkpoint import clear_checkpoints
-from .checks import Finding, check_learning
-from .loop import fit
-from .series_checks import check_data
-from .series_config import SeriesTraining, training_config
-from .series_data import SeriesData, read_series
-from .series_objective import SeriesObjective, encoder_logits
-from .series_start import Start, open_base, start_fresh, start_from
-from .settings import Settings, override
+from .checks import check_data
+from .config import SeriesTraining, training_config
+from .data import SeriesData, read_series
+from .objective import SeriesObjective, encoder_logits
+from .start import Start, open_base, start_fresh, start_from
 
 HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
 

@@ -13,12 +13,12 @@ from seqserve.data.record import Record
 from seqserve.routes.classify.text import TextContract, TextTask
 from seqserve.runtime.bundle import holds_bundle, open_bundle
 
-from ..export.bundle import load_network
-from ..models.config import EncoderConfig
-from ..models.text_classifier import TextClassifier, TextConfig, TextPooling
-from ..pretrained.bert import import_backbone
-from ..pretrained.checkpoint import open_checkpoint
-from .settings import Settings, override
+from ...export.bundle import load_network
+from ...models.config import EncoderConfig
+from ...models.text_classifier import TextClassifier, TextConfig, TextPooling
+from ...pretrained.bert import import_backbone
+from ...pretrained.checkpoint import open_checkpoint
+from ..settings import Settings, override
 
 SMALL_ENCODER = EncoderConfig(
     width=64, ff_width=128, positions="rotary", max_tokens=256, dropout=0.2

@@ -1,0 +1,1 @@
+"""The models that `seqserve demo` trains on generated data."""
