@@ -59,8 +59,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon neon -march=armv8.2-a+dotprod)
 endif()
 
-add_library(seqserve_kernels MODULE
-  kernels/ort/library.cpp kernels/ort/node.cpp kernels/ort/operators.cpp ${objects})
+file(GLOB operators CONFIGURE_DEPENDS kernels/ort/*.cpp kernels/framing/*.cpp)
+add_library(seqserve_kernels MODULE ${operators} ${objects})
 set_target_properties(seqserve_kernels PROPERTIES SUFFIX .so)
 install(TARGETS seqserve_kernels LIBRARY DESTINATION seqserve)
 

@@ -19,7 +19,15 @@ struct Context;
 struct Domain;
 struct SessionOptions;
 
-enum Type : int { kAny = 0, kFloat = 1, kInt8 = 3, kInt32 = 6, kBool = 9 };
+enum Type : int {
+  kAny = 0,
+  kFloat = 1,
+  kInt8 = 3,
+  kInt32 = 6,
+  kInt64 = 7,
+  kBool = 9,
+  kDouble = 11
+};
 enum Presence : int { kRequired = 0, kOptional = 1 };
 constexpr int kInvalidArgument = 2;
 

@@ -1,4 +1,6 @@
 // What the shared library exports. No exception crosses this boundary.
+#include <deque>
+
 #include "isa.h"
 #include "ort/operators.h"
 
@@ -40,8 +42,8 @@ struct Registration : Operator {
       return of(self).inputs[i].presence;
     };
     GetInputMemoryType = [](const Operator*, size_t) { return 0; };
-    GetOutputTypeCount = [](const Operator*) { return size_t{1}; };
-    GetOutputType = [](const Operator*, size_t) { return kFloat; };
+    GetOutputTypeCount = [](const Operator* self) { return of(self).outputs.size(); };
+    GetOutputType = [](const Operator* self, size_t i) { return of(self).outputs[i]; };
     GetOutputCharacteristic = [](const Operator*, size_t) { return kRequired; };
     CreateKernelV2 = [](const Operator* self, const void*, const Info* info, void** instance) {
       const Definition& kind = of(self);
@@ -60,6 +62,12 @@ struct Registration : Operator {
   }
 };
 
+// A deque, since ONNX Runtime keeps pointers to its elements.
+std::deque<Definition>& definitions() {
+  static std::deque<Definition> all;
+  return all;
+}
+
 // One domain serves every session, for the life of the process.
 Domain* make_domain() {
   Domain* domain = nullptr;
@@ -71,6 +79,10 @@ Domain* make_domain() {
 }
 
 }  // namespace
+
+Register::Register(const std::vector<Definition>& operators) {
+  definitions().insert(definitions().end(), operators.begin(), operators.end());
+}
 
 SEQSERVE_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
   void* const* table = base->GetApi(kApiVersion);

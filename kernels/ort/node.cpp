@@ -38,7 +38,7 @@ Tensor read(const Value* value, const Input& input) {
   }
   void* data = nullptr;
   check(api.GetTensorMutableData(value, &data));
-  static const float nothing = 0;
+  static const double nothing = 0;
   tensor.data = data ? data : &nothing;  // an empty tensor may have no address
   tensor.present = true;
   return tensor;
@@ -128,15 +128,15 @@ Tensor Call::input(std::string_view name) const {
   return read(value, inputs_[index]);
 }
 
-float* Call::output(std::initializer_list<size_t> shape) const {
+void* Call::allocate(size_t index, std::initializer_list<size_t> shape) const {
   int64_t sizes[Tensor::kMostAxes];
   std::copy(shape.begin(), shape.end(), sizes);
   Value* value = nullptr;
-  check(api.KernelContext_GetOutput(context_, 0, sizes, shape.size(), &value));
+  check(api.KernelContext_GetOutput(context_, index, sizes, shape.size(), &value));
   if (!value) fail("the output is missing");
   void* data = nullptr;
   check(api.GetTensorMutableData(value, &data));
-  return static_cast<float*>(data);
+  return data;
 }
 
 Batch Call::batch(size_t items, size_t tokens) const {

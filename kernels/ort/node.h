@@ -21,7 +21,7 @@ void check(Status*);
 struct Input {
   std::string name;
   Type type;
-  Presence presence;
+  Presence presence = kRequired;
 };
 using Signature = std::vector<Input>;
 
@@ -67,13 +67,20 @@ class Call {
   Call(Context* context, const Signature& inputs, const Primitives& isa);
 
   Tensor input(std::string_view name) const;
-  float* output(std::initializer_list<size_t> shape) const;
+  // The output at `index`, uninitialised. `Item` must be the type that the definition gives it.
+  template <class Item>
+  Item* output(size_t index, std::initializer_list<size_t> shape) const {
+    return static_cast<Item*>(allocate(index, shape));
+  }
+  float* output(std::initializer_list<size_t> shape) const { return output<float>(0, shape); }
   // The `lengths` input, checked, with `key_mask` if the operator has one.
   Batch batch(size_t items, size_t tokens) const;
 
   const Machine machine;
 
  private:
+  void* allocate(size_t index, std::initializer_list<size_t> shape) const;
+
   Context* context_;
   const Signature& inputs_;
 };

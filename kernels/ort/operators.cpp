@@ -1,5 +1,5 @@
 // Each operator checks its weights once, when the session loads, and its other inputs on each
-// run. model_export/export/cpu.py writes the nodes, and bodies.py says what they compute.
+// run. model_export/graph/cpu.py writes the nodes, and functions.py says what they compute.
 #include "ort/operators.h"
 
 #include "blocks/attention.h"
@@ -258,11 +258,7 @@ std::vector<Definition> define() {
   };
 }
 
+const Register registered(define());
+
 }  // namespace
-
-const std::vector<Definition>& definitions() {
-  static const std::vector<Definition> all = define();
-  return all;
-}
-
 }  // namespace seqserve::ort

@@ -13,8 +13,12 @@ struct Definition {
   const char* name;  // carries the version: a changed meaning needs a new name
   Signature inputs;
   Kernel (*create)(const Node&);
+  std::vector<Type> outputs = {kFloat};
 };
 
-const std::vector<Definition>& definitions();
+// A file adds its operators to the library by defining one of these at namespace scope.
+struct Register {
+  explicit Register(const std::vector<Definition>& operators);
+};
 
 }  // namespace seqserve::ort

@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
-from .builder import OPSET, Builder, Value
+from .builder import Builder, Value
 from .stock import real_tokens, stock_pool, stock_rates
 from .weights import COLUMNS, Matrix
 
-DOMAIN = "seqserve"
 HIDDEN_SCORE = -1e30
 
 
@@ -24,17 +21,6 @@ class Body(Builder):
     ) -> None:
         super().__init__()
         self.given, self.matrices, self.attributes = given, matrices, attributes
-
-    def function(self, name: str, inputs: list[str], result: Value) -> onnx.FunctionProto:
-        constants = [
-            helper.make_node("Constant", [], [key], value=numpy_helper.from_array(array))
-            for key, array in self.constants.items()
-        ]
-        opsets = [helper.make_opsetid("", OPSET)]
-        nodes = constants + self.nodes
-        return helper.make_function(
-            DOMAIN, name, inputs, [result], nodes, opsets, sorted(self.attributes)
-        )
 
     # The operators.
 

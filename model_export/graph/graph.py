@@ -1,9 +1,11 @@
 """What a model's `emit` writes to: standard nodes, plus the fused operators of one device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
@@ -12,7 +14,8 @@ from torch import Tensor, nn
 from seqserve.data.arrays import Array
 
 from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .builder import IR_VERSION, OPSET, Builder, Value, element_type
+from .builder import IR_VERSION, OPSET, Builder, Operand, Value, element_type
+from .operator import Operator
 from .stock import stock_pool, stock_rates
 
 __all__ = ["Graph", "Value"]
@@ -44,6 +47,12 @@ def write_weights(constants: Mapping[Value, Array], path: Path) -> list[onnx.Ten
     return tensors
 
 
+def names_read(node: onnx.NodeProto) -> set[Value]:
+    """The node's inputs, and those of the nodes in its subgraphs."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return set(filter(None, node.input)).union(*map(names_read, inner))
+
+
 class Graph(Builder, ABC):
     """Values between operators are float32 on every device, and `lengths` are int32 [batch].
 
@@ -56,14 +65,47 @@ class Graph(Builder, ABC):
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
         self.functions: list[onnx.FunctionProto] = []
+        self.metadata: dict[str, str] = {}
+        self._defaults: dict[Value, Array] = {}
+        # During `splice`: the inputs that the inner model reads, and the outputs that it gave.
+        self._spliced: tuple[Mapping[str, Value], dict[str, Value]] | None = None
 
-    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> Value:
+    def input(
+        self, name: str, dtype: DTypeLike, shape: Sequence[int | str], default: Array | None = None
+    ) -> Value:
+        """With a `default`, callers may leave the input out.
+
+        Its free axes then need names of their own: ONNX Runtime takes equal names for equal sizes.
+        """
+        if self._spliced:
+            return self._spliced[0][name]
         self.inputs.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
+        if default is not None:
+            self._defaults[name] = np.asarray(default, dtype)
         return name
 
-    def output(self, name: str, value: Value, shape: Sequence[int | str]) -> None:
+    def output(
+        self, name: str, value: Value, shape: Sequence[int | str], dtype: DTypeLike = np.float32
+    ) -> None:
+        if self._spliced:
+            self._spliced[1][name] = value
+            return
         self.nodes.append(helper.make_node("Identity", [value], [name], name))
-        self.outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        self.outputs.append(helper.make_tensor_value_info(name, element_type(dtype), shape))
+
+    def splice(
+        self, emit: Callable[["Graph"], None], inputs: Mapping[str, Value]
+    ) -> dict[str, Value]:
+        """Adds a model as a part of this graph: it reads `inputs`, and its outputs are returned."""
+        outputs: dict[str, Value] = {}
+        self._spliced = inputs, outputs
+        emit(self)
+        self._spliced = None
+        return outputs
+
+    def call(self, operator: Operator, *operands: Operand, **attributes: Any) -> list[Value]:
+        """The outputs of one of our operators. A device without our kernels gets its body."""
+        return list(operator.body(self, *map(self.value, operands), **attributes))
 
     def operators(self) -> list[str]:
         """The names of our own operators in this graph."""
@@ -72,9 +114,10 @@ class Graph(Builder, ABC):
     def save(self, path: Path) -> None:
         """Writes the graph, and its weights beside it in a file that ONNX Runtime maps."""
         nodes = self._live_nodes()
-        read = {name for node in nodes for name in node.input}
+        read = {name for node in nodes for name in names_read(node)}
         constants = {name: array for name, array in self.constants.items() if name in read}
         initializers = write_weights(constants, path.with_suffix(".weights"))
+        initializers += [numpy_helper.from_array(v, name) for name, v in self._defaults.items()]
         domains = sorted({node.domain for node in nodes} - {""})
         model = helper.make_model(
             helper.make_graph(nodes, path.stem, self.inputs, self.outputs, initializers),
@@ -84,6 +127,7 @@ class Graph(Builder, ABC):
             ir_version=IR_VERSION,
             producer_name="seqserve",
         )
+        helper.set_model_props(model, self.metadata)
         path.write_bytes(model.SerializeToString())
 
     def _live_nodes(self) -> list[onnx.NodeProto]:
@@ -93,7 +137,7 @@ class Graph(Builder, ABC):
         for node in reversed(self.nodes):
             if needed.intersection(node.output):
                 live.append(node)
-                needed.update(filter(None, node.input))
+                needed.update(names_read(node))
         return live[::-1]
 
     def add_positions(self, table: Tensor, x: Value) -> Value:

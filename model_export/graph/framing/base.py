@@ -1,0 +1,69 @@
+"""The wiring of a network between its framing operators, for a graph and for arrays alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from seqserve.data.arrays import Array, Tensors
+
+from ..graph import Graph
+from ..operator import Operator
+
+T = TypeVar("T")  # a value in a graph, or an array
+Call = Callable[..., list[T]]  # `Graph.call` or `Operator.run`
+Inner = Callable[[dict[str, T]], dict[str, T]]  # the network: framed inputs to its outputs
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a graph. An input with a default is optional."""
+
+    dtype: DTypeLike
+    shape: Sequence[int | str]
+    default: Array | None = None
+
+
+def series_inputs(channels: int | str) -> dict[str, Port]:
+    """Values in the user's units, with NaN for missing ones, padded on the right with anything."""
+    return {
+        "values": Port(np.float64, ["batch", "steps", channels]),
+        "lengths": Port(np.int32, ["batch"]),
+    }
+
+
+class Framing(ABC):
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+    metadata: Mapping[str, str]
+
+    @abstractmethod
+    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+        """The whole model's outputs. Constant operands of `call` are numpy arrays."""
+
+    @abstractmethod
+    def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """The outputs on the network's own scale, where a large level cannot hide an error."""
+
+    def emit(self, graph: Graph, network: Callable[[Graph], None]) -> None:
+        """Declares the whole graph, given the network's `emit`."""
+        inputs: dict[str, Any] = {
+            name: graph.input(name, port.dtype, port.shape, port.default)
+            for name, port in self.inputs.items()
+        }
+        outputs = self.around(graph.call, partial(graph.splice, network), inputs)
+        for name, port in self.outputs.items():
+            graph.output(name, outputs[name], port.shape, port.dtype)
+        graph.metadata.update(self.metadata)
+
+    def run(self, network: Inner[Array], inputs: Tensors) -> Tensors:
+        """What the graph computes, with any function of arrays as the network."""
+        return self.around(Operator.run, network, self.with_defaults(inputs))
+
+    def with_defaults(self, inputs: Tensors) -> Tensors:
+        ports = self.inputs.items()
+        return {name: port.default for name, port in ports if port.default is not None} | inputs
