@@ -7,9 +7,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from seqserve.data.arrays import Array, Floats
-from seqserve.data.errors import InputError
+from seqserve.data.errors import InputError, brief
 from seqserve.routes.classify.holdout import order_labels
-from seqserve.tables.sequences import brief
 
 MAX_CLASSES = 5000
 

@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from seqserve.data.errors import BundleError, InputError
+from seqserve.data.errors import BundleError, InputError, brief
 from seqserve.runtime.bundle import MANIFEST, versions
-from seqserve.tables.sequences import brief
 
 from ..http.problems import HttpError
 from ..process.settings import Settings

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 import msgspec
 from pydantic import BaseModel, ValidationError
 
-from seqserve.tables.sequences import brief
+from seqserve.data.errors import brief
 
 from ..process.settings import MAX_CONTAINERS, MAX_NESTING
 from .problems import HttpError

@@ -16,8 +16,7 @@ from time import perf_counter
 
 from starlette.types import Receive, Scope, Send
 
-from seqserve.data.errors import InputError
-from seqserve.tables.sequences import brief
+from seqserve.data.errors import InputError, brief
 
 from ..engine.scheduler import QueueFullError
 from ..engine.served import Served, Timing

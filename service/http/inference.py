@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from seqserve.tables.sequences import brief
+from seqserve.data.errors import brief
 
 from ..engine.registry import Registry
 from ..engine.served import Served

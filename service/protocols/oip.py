@@ -9,11 +9,10 @@ import numpy as np
 from fastapi import APIRouter, Request
 
 from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError
+from seqserve.data.errors import InputError, brief
 from seqserve.routes.forecast.base import ForecastTask
 from seqserve.routes.task import Options
 from seqserve.runtime.plan import Answer
-from seqserve.tables.sequences import brief
 
 from ..engine.registry import Registry
 from ..engine.served import FEW_ITEMS, Served

@@ -8,8 +8,7 @@ import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt
 
 from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError
-from seqserve.tables.sequences import brief
+from seqserve.data.errors import InputError, brief
 
 from ..http.bodies import decode_object, validate
 from ..http.exchange import JSON_HEADERS, Reply

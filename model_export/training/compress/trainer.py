@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from seqserve.data.console import progress
-from seqserve.data.errors import InputError
+from seqserve.data.errors import InputError, brief
 from seqserve.model import Model, load
 from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
 from seqserve.routes.task import Options
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.plan import Rows
 from seqserve.tables.options import Reading
-from seqserve.tables.sequences import brief
 
 from ...export.bundle import export_bundle, load_network
 from ..classes import stratified_split

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from seqserve.data.arrays import Array
 from seqserve.data.console import progress
-from seqserve.data.errors import InputError
+from seqserve.data.errors import InputError, brief
 from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.classify.text import TextTask
 from seqserve.routes.task import Options
@@ -19,7 +19,6 @@ from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.tables import texts
 from seqserve.tables.options import Reading
-from seqserve.tables.sequences import brief
 from seqserve.tables.table import read_chunks
 
 from ...export.bundle import export_bundle

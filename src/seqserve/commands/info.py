@@ -9,11 +9,11 @@ from typing import Annotated
 from typer import Argument
 
 from ..data.console import results
+from ..data.errors import brief
 from ..runtime import kernels
 from ..runtime import session as runtime
 from ..runtime.bundle import Bundle, open_bundle, versions
 from ..runtime.manifest import GraphEntry
-from ..tables.sequences import brief
 
 
 def info(model: Annotated[Path | None, Argument(metavar="[MODELS/NAME]")] = None) -> None:

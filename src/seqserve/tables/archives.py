@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ..data.arrays import Floats
-from ..data.errors import InputError
+from ..data.errors import InputError, brief
 from .delimited import open_text
 from .example import Example, Expected, regression_error
 from .numbers import is_missing
-from .sequences import brief
 
 Lines = Iterator[tuple[int, str]]
 

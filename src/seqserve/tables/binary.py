@@ -13,10 +13,9 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from ..data.arrays import Array, Floats
-from ..data.errors import InputError
+from ..data.errors import InputError, brief
 from .archives import without_padding
 from .example import Example, Expected, label_text
-from .sequences import brief
 
 MAX_UNPACKED_BYTES = 4 << 30
 VALUE_KEYS = ("x", "values", "data", "sequences", "arr_0")

@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 
 from ..data.arrays import Array
-from ..data.errors import InputError
+from ..data.errors import InputError, brief
 from ..data.times import MOMENT, Times
 from .numbers import is_missing, is_number
-from .sequences import brief
 
 DAY_FORMATS = (
     *(

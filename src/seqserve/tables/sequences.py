@@ -1,6 +1,5 @@
 """One item of `sequences`, in any of its forms, as float64 arrays."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..data.arrays import Array, Floats
-from ..data.errors import InputError
+from ..data.errors import InputError, brief
 
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
@@ -49,15 +48,6 @@ class Series:
                     f"and the model takes {brief(list(names))}."
                 )
         return self.values[:, [self.names.index(name) for name in names]]
-
-
-_brief = reprlib.Repr()
-_brief.maxlist, _brief.maxlevel, _brief.maxstring = 16, 2, 60
-
-
-def brief(value: object) -> str:
-    """A user's value for a message, cut short."""
-    return _brief.repr(value)
 
 
 def parse_series(item: object) -> Series:

@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...data.errors import InputError
-from ...tables.sequences import brief
+from ...data.errors import InputError, brief
 from ..task import Holdout, Options, Scores
 from .scores import Outcome
 

@@ -10,11 +10,11 @@ from pydantic import PositiveFloat, PositiveInt
 from tokenizers import Encoding, Tokenizer
 
 from ...data.console import progress
-from ...data.errors import InputError
+from ...data.errors import InputError, brief
 from ...data.record import Record
 from ...runtime.plan import Plan, Rows
 from ...tables.options import Reading, Source
-from ...tables.sequences import brief, parse_id
+from ...tables.sequences import parse_id
 from ..task import Holdout, Options, Task
 from .holdout import LabelledHoldout
 from .plan import Classes, ClassPlan, ExplainPlan, Occlusion

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...data.arrays import Floats, Tensors
-from ...data.errors import InputError
+from ...data.errors import InputError, brief
 from ...data.frequency import IRREGULAR, Frequency
 from ...runtime.plan import Answer, Plan, Rows
 from ...tables.options import Reading, Source
-from ...tables.sequences import brief
 from ..task import Options, Task
 from .history import Columns, History
 from .items import parse_history

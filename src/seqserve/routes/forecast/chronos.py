@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ...data.arrays import Floats, Tensors
-from ...data.errors import InputError
+from ...data.errors import InputError, brief
 from ...runtime.plan import Rows
-from ...tables.sequences import brief
 from .base import ForecastTask, Outline, Runs
 from .chronos_inputs import ChronosContract, fit_scaling, patch_rows, with_covariates
 from .chronos_probes import made_up_series

@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 
 from ...data.arrays import Array, Floats
-from ...data.errors import InputError
+from ...data.errors import InputError, brief
 from ...data.frequency import IRREGULAR, Frequency, infer_frequency
 from ...data.record import Record
 from ...data.times import Times
-from ...tables.sequences import Form, brief
+from ...tables.sequences import Form
 
 MAX_SPARSITY = 20  # steps for each row given, once a series has more than `FREE_STEPS`
 FREE_STEPS = 2000

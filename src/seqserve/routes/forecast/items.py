@@ -3,10 +3,10 @@
 import numpy as np
 
 from ...data.arrays import Array
-from ...data.errors import InputError
+from ...data.errors import InputError, brief
 from ...data.frequency import Frequency
 from ...data.times import Times
-from ...tables.sequences import Series, brief, parse_series
+from ...tables.sequences import Series, parse_series
 from .history import Columns, History, choose_frequency, fill_holes, sort_steps
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from ...data.arrays import Array, Floats
+from ...data.errors import brief
 from ...data.frequency import parse_frequency
 from ...runtime.plan import Rows
-from ...tables.sequences import brief
 from .base import ForecastTask, Outline, Runs
 from .contract import LEVELS, ForecasterContract, Tracks
 from .covariates import encode
