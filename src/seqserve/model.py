@@ -1,21 +1,27 @@
 """A loaded model: the Python API, and what the service runs."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, TypeVar, cast
 
 from .data.errors import InputError
-from .routes.task import Options, Route
+from .data.items import Inputs
+from .data.record import validated
+from .routes.answers import SKIP_ADVICE, Answer, Answers, WarningSummary
+from .routes.registry import ROUTES
+from .routes.route import Options, Route
+from .routes.task import open_task
 from .runtime.bundle import Bundle, open_bundle
+from .runtime.legacy import graph_runner
 from .runtime.manifest import DeviceChoice, PrecisionChoice
-from .runtime.plan import Answer, Plan, Rows, collate
+from .runtime.plan import Plan, Result, complete
 from .runtime.session import Session, open_session
-from .tables.options import Reading, Source
+from .tables.options import Reading, Source, is_table
 
-BATCH_TOKENS = 8192  # padded tokens in one run, outside the service
-ITEMS_IN_FLIGHT = 1024  # items that `answers` holds at once
+OnError = Literal["fail", "skip"]
+Table = TypeVar("Table")
 
 
 class Model:
@@ -24,7 +30,11 @@ class Model:
     def __init__(self, bundle: Bundle, session: Session) -> None:
         self.bundle = bundle
         self.session = session
-        self.task = bundle.task()
+        self.task = open_task(bundle)
+        self.routes = {
+            name: route for name, route in ROUTES.items() if route.serves == self.task.serves
+        }
+        self.run_graph = graph_runner(bundle.manifest, session.run)
 
     def classify(
         self,
@@ -33,10 +43,11 @@ class Model:
         top_k: int | None = None,
         explain: bool = False,
         truncate: bool = True,
+        on_error: OnError = "fail",
     ) -> dict[str, Any]:
         """The reply of `POST /classify` for these sequences or texts."""
-        options = Options(top_k=top_k, explain=explain, truncate=truncate)
-        return self._ask("classify", items, options)
+        options = {"top_k": top_k, "explain": explain, "truncate": truncate, "on_error": on_error}
+        return self.ask("classify", items, **options)
 
     def forecast(
         self,
@@ -44,82 +55,96 @@ class Model:
         *,
         horizon: int | None = None,
         quantiles: Sequence[float] | None = None,
+        on_error: OnError = "fail",
     ) -> dict[str, Any]:
         """The reply of `POST /forecast` for these sequences."""
-        levels = None if quantiles is None else tuple(quantiles)
-        return self._ask("forecast", items, Options(horizon=horizon, quantiles=levels))
+        return self.ask("forecast", items, horizon=horizon, quantiles=quantiles, on_error=on_error)
 
-    def _ask(self, route: Route, items: Iterable[Any], options: Options) -> dict[str, Any]:
-        if route != self.task.route:
-            kind = self.bundle.manifest.task
-            raise InputError(f"{self.bundle.name} is a {kind}. Call `{self.task.route}` instead.")
-        if hasattr(items, "columns"):  # one table is read like a file
-            items = self.task.read_items(cast(Source, items), Reading())
-        elif isinstance(items, str | bytes | Mapping):
+    def predict(
+        self,
+        table: Table,
+        *,
+        horizon: int | None = None,
+        quantiles: Sequence[float] | None = None,
+        top_k: int | None = None,
+        id: str | None = None,
+        time: str | None = None,
+        target: str | Sequence[str] | None = None,
+        **keywords: Any,
+    ) -> Table:
+        """Answers a pandas, polars or Arrow table with a table of the same kind.
+
+        Other keywords are the route's options, such as `on_error`, and the reading flags.
+        """
+        from .tables.frames import same_kind
+
+        if not is_table(table):
+            raise InputError("`predict` takes a pandas, polars or Arrow table.")
+        named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
+        keywords |= named | {"id": id, "time": time, "target": target}
+        given = {name: value for name, value in keywords.items() if value is not None}
+        flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
+        route = self.route(self.task.route)
+        options, reading = validated(route.options, given), validated(Reading, flags)
+        summary, tables = WarningSummary(), []
+        for answers in self.answer_table(route, cast(Source, table), reading, options):
+            summary.add(answers)
+            tables.append(answers.table())
+        for line in summary.lines():
+            warnings.warn(line, stacklevel=2)
+        return cast(Table, same_kind(tables, table))
+
+    def ask(self, name: str, items: Iterable[Any], **given: Any) -> dict[str, Any]:
+        """The reply of the route of this name, for a list of items or one table."""
+        route = self.route(name)
+        options = validated(route.options, given)
+        if is_table(items):
+            pieces = self.answer_table(route, cast(Source, items), Reading(), options)
+            return self.reply(route, [record for each in pieces for record in each.records()])
+        if isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {self.task.field}. Put this one in a list.")
-        return self.reply(list(self.answers(items, options)))
+        listed = items if hasattr(items, "ndim") or isinstance(items, list) else list(items)
+        inputs = self.task.parse(cast(Sequence[object], listed), options)
+        return self.reply(route, self.answer(route, inputs, options).records())
 
-    def reply(self, answers: list[Answer]) -> dict[str, Any]:
-        field = "predictions" if self.task.route == "classify" else "forecasts"
-        return {"model": self.bundle.name, "version": self.bundle.version, field: answers}
+    def route(self, name: str) -> Route:
+        if name not in self.routes:
+            kind = self.task.serves
+            raise InputError(f"{self.bundle.name} is a {kind}. Call `{self.task.route}` instead.")
+        return self.routes[name]
 
-    def prepare(self, items: Iterable[object], options: Options, first: int = 0) -> list[Plan]:
-        """A plan for each item. An error names its item, counting from `first`."""
-        plans: list[Plan] = []
-        for item in items:
-            try:
-                plans.append(self.task.prepare(item, options))
-            except InputError as error:
-                raise InputError(f"{self.task.field}[{first + len(plans)}]: {error}") from None
-        return plans
+    def reply(self, route: Route, records: list[Answer]) -> dict[str, Any]:
+        bundle = self.bundle
+        return {"model": bundle.name, "version": bundle.version, route.reply_field: records}
 
-    def finish(self, plans: Iterable[Plan], first: int = 0) -> list[Answer]:
-        answers: list[Answer] = []
-        for plan in plans:
-            try:
-                answers.append(plan.finish())
-            except InputError as error:
-                raise InputError(f"{self.task.field}[{first + len(answers)}]: {error}") from None
+    def plan(self, route: Route, inputs: Inputs[Any], options: Options) -> Plan[Answers]:
+        """Checks the items, and unless `on_error` skips them, raises for the first bad one."""
+        plan = route.plan(self.task, inputs, options)
+        if options.on_error == "fail":
+            inputs.roster.raise_first(SKIP_ADVICE)
+        return plan
+
+    def finish(self, plan: Plan[Answers], options: Options) -> Answers:
+        """The answers of a plan that has run. An item may still fail, if its answer overflows."""
+        answers = plan.result()
+        if options.on_error == "fail":
+            answers.roster.raise_first(SKIP_ADVICE)
         return answers
 
-    def step(self, plans: Sequence[Plan]) -> None:
-        """Runs the graph once on the next rows of these plans, whose keys must be equal."""
-        batch = [plan.rows for plan in plans if plan.rows]
-        outputs = self.session.run(collate(batch))
-        start = 0
-        for plan, rows in zip(plans, batch, strict=True):
-            stop = start + rows.count
-            plan.accept({name: output[start:stop] for name, output in outputs.items()})
-            start = stop
+    def run(self, plan: Plan[Result]) -> Result:
+        return complete(self.run_graph, plan)
 
-    def run(self, plans: Sequence[Plan], batch_tokens: int = BATCH_TOKENS) -> None:
-        """Steps these plans until all are done."""
-        while waiting := [(plan, plan.rows) for plan in plans if plan.rows]:
-            for batch in batches(waiting, batch_tokens):
-                self.step(batch)
+    def answer(self, route: Route, inputs: Inputs[Any], options: Options) -> Answers:
+        plan = self.plan(route, inputs, options)
+        self.run(plan)
+        return self.finish(plan, options)
 
-    def answers(self, items: Iterable[object], options: Options) -> Iterator[Answer]:
-        """Answers in order, for any number of items in bounded memory."""
-        remaining, done = iter(items), 0
-        while plans := self.prepare(islice(remaining, ITEMS_IN_FLIGHT), options, done):
-            self.run(plans)
-            yield from self.finish(plans, done)
-            done += len(plans)
-
-
-def batches(waiting: Sequence[tuple[Plan, Rows]], budget: int) -> Iterator[list[Plan]]:
-    """Groups plans of one key and similar width, within a budget of padded tokens."""
-    for key in dict.fromkeys(rows.key for _, rows in waiting):
-        batch: list[Plan] = []
-        count = 0
-        alike = (pair for pair in waiting if pair[1].key == key)
-        for plan, rows in sorted(alike, key=lambda pair: pair[1].width):
-            if batch and (count + rows.count) * rows.width > budget:
-                yield batch
-                batch, count = [], 0
-            batch.append(plan)
-            count += rows.count
-        yield batch
+    def answer_table(
+        self, route: Route, source: Source, reading: Reading, options: Options
+    ) -> Iterator[Answers]:
+        """Answers piece by piece, so a file may be larger than memory."""
+        for inputs in self.task.read(source, reading):
+            yield self.answer(route, inputs, options)
 
 
 def load(

@@ -1,19 +1,19 @@
-"""What stands between a user's items and a graph, for each kind of model."""
+"""Pre- and post-processing for each kind of model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal, Protocol, cast
 
-from ..data.errors import BundleError
+from pydantic import ValidationError
+
+from ..data.errors import BundleError, describe_invalid
+from ..data.items import Inputs
 from ..data.record import Record
-from ..runtime.plan import Plan
+from ..runtime.bundle import Bundle, unreadable
+from ..runtime.plan import Plan, Result, Rows
 from ..tables.options import Reading, Source
-
-if TYPE_CHECKING:
-    from ..model import Model
 
 # Stored in manifests, so the names on the left never change.
 TASKS = {
@@ -24,30 +24,27 @@ TASKS = {
     "chronos": "forecast.chronos:ChronosTask",
 }
 
-Route = Literal["classify", "forecast"]
 Scores = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    """A request's options. They travel with each item, never with a batch."""
+class Runner(Protocol):
+    """A loaded model, as scoring needs it."""
 
-    top_k: int | None = None
-    explain: bool = False
-    truncate: bool = True  # False refuses an item that is longer than the model reads
-    horizon: int | None = None
-    quantiles: tuple[float, ...] | None = None
+    @property
+    def task(self) -> "Task": ...
+
+    def run(self, plan: Plan[Result]) -> Result: ...
 
 
 class Holdout(ABC):
     """Items whose right answers are known."""
 
     @abstractmethod
-    def sample(self, count: int) -> Sequence[object]:
-        """At most `count` request items, spread over the whole."""
+    def sample(self, task: "Task", count: int) -> list[Rows]:
+        """The graph's inputs for at most `count` items, spread over the whole: a row each."""
 
     @abstractmethod
-    def score(self, model: "Model") -> Scores:
+    def score(self, model: Runner) -> Scores:
         """What `evaluate --json` prints: the scores, with the baselines beside them."""
 
     @abstractmethod
@@ -56,12 +53,14 @@ class Holdout(ABC):
 
 
 class Task(ABC):
-    """Prepares and finishes items. Training, the commands and the service all go through it."""
+    """Reads items for one kind of model. Training, the commands and the service all use it."""
 
     kind: ClassVar[str]
-    route: ClassVar[Route]
+    serves: ClassVar[str]  # a manifest's `task`, which decides the routes that it answers
+    route: ClassVar[str]  # the one of those that `predict` and `evaluate` take
     field: ClassVar[Literal["sequences", "texts", "images"]]
     Contract: ClassVar[type[Record]]
+    Evaluation: ClassVar[type[Record]] = Record  # the flags of `evaluate` that it takes
 
     def __init__(self, contract: Any, folder: Path | None = None) -> None:
         """`folder` holds the task's own files, such as a tokenizer."""
@@ -71,23 +70,35 @@ class Task(ABC):
         """Writes the files that `__init__` reads."""
 
     @abstractmethod
-    def prepare(self, item: object, options: Options) -> Plan:
-        """Validates one item. An `InputError` from here does not name the item: the caller does."""
+    def parse(self, items: Sequence[object], options: Any) -> Inputs[Any]:
+        """A request's list, or an array with an item a row. Bad items are noted in the roster."""
+
+    @abstractmethod
+    def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Any]]:
+        """The items of a file, a body or a data frame, in pieces of bounded size."""
+
+    @abstractmethod
+    def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Holdout:
+        """`evaluation` is an `Evaluation`, or None for the defaults."""
 
     @abstractmethod
     def probes(self) -> list[object]:
         """Made-up items of several lengths, as plain JSON, for warm-up and checks without data."""
 
     @abstractmethod
-    def read_items(self, source: Source, reading: Reading) -> Iterator[object]:
-        """The items in a file, a data frame, or the body of a `text/csv` request."""
-
-    @abstractmethod
-    def read_holdout(self, path: Path, reading: Reading) -> Holdout: ...
+    def first_rows(self, items: Sequence[object]) -> list[Rows]:
+        """The graph's inputs for each item's first run. Items that it refuses are left out."""
 
 
-def open_task(kind: str, contract: dict[str, Any], folder: Path) -> Task:
-    if kind not in TASKS:
-        raise BundleError(f"{folder} holds a {kind!r} model. Upgrade seqserve to open it.")
-    task = resolve_name(f"{__package__}.{TASKS[kind]}")
-    return cast(Task, task(task.Contract.model_validate(contract), folder))
+def open_task(bundle: Bundle) -> Task:
+    manifest = bundle.manifest
+    if manifest.kind not in TASKS:
+        raise BundleError(
+            f"{bundle.folder} holds a {manifest.kind!r} model. Upgrade seqserve to open it."
+        )
+    bundle.verify(bundle.task_files())
+    task = resolve_name(f"{__package__}.{TASKS[manifest.kind]}")
+    try:
+        return cast(Task, task(task.Contract.model_validate(manifest.contract), bundle.folder))
+    except ValidationError as error:
+        raise unreadable(bundle.folder, describe_invalid(error)) from error

@@ -1,23 +1,25 @@
-"""The work that one item needs, and how several items share one run of a graph."""
+"""The runs of a graph that one request needs, and how several requests share a run."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from ..data.arrays import Array, Tensors
 
-Answer = dict[str, Any]  # one entry of `predictions` or `forecasts`, ready for JSON
+BATCH_TOKENS = 8192  # padded tokens in one run, outside the service
+
+Result = TypeVar("Result", covariant=True)
+Run = Callable[[Tensors], Tensors]
 
 
 @dataclass(slots=True)
 class Rows:
-    """One item's share of one run.
+    """Rows for a graph that do not depend on each other, so any range of them may run alone.
 
-    Each input is [count, ...]. Items may differ on axis 1, which `collate` pads with zeros, and on
-    no other. An input named `groups` numbers the item's series from 0; `collate` keeps items apart.
+    Each input is [count, ...]. Rows with equal keys may differ on axis 1, which `collate` pads on
+    the right, and on no other. Their outputs have one shape.
     """
 
     inputs: Tensors
@@ -29,32 +31,99 @@ class Rows:
     def tokens(self) -> int:
         return self.count * self.width
 
+    def __getitem__(self, part: slice) -> "Rows":
+        inputs = {name: array[part] for name, array in self.inputs.items()}
+        return Rows(inputs, len(range(self.count)[part]), self.width, self.key)
 
-class Plan(ABC):
-    """One validated item on its way to an answer: run `rows`, `accept`, until `rows` is None."""
 
-    __slots__ = ("cost", "rows")
+# Yields a block of rows at a time, is sent that block's outputs, and returns its result.
+Runs = Generator[Rows, Tensors, Result]
 
-    rows: Rows | None
-    cost: int  # tokens over all of its runs
 
-    @abstractmethod
-    def accept(self, outputs: Tensors) -> None:
-        """Takes this item's rows of the graph's outputs, and sets `rows` for the next run."""
+class Plan(Generic[Result]):
+    """One validated request on its way to a result: `step` it until `rows` is None.
 
-    @abstractmethod
-    def finish(self) -> Answer:
-        """The answer in the user's terms. Raises `InputError` if it would not be finite."""
+    Only one block of rows exists at a time, so memory does not grow with the request.
+    """
+
+    __slots__ = ("_outputs", "_result", "_runs", "cost", "rows")
+
+    rows: Rows | None  # what is left of the current block
+
+    def __init__(self, runs: Runs[Result], cost: int) -> None:
+        self.cost = cost  # tokens over all of its runs
+        self._runs = runs
+        self._outputs: list[Tensors] = []
+        self._advance(None)
+
+    def accept(self, count: int, outputs: Tensors) -> None:
+        """Takes the outputs of the first `count` waiting rows."""
+        assert self.rows
+        if count < self.rows.count:
+            self._outputs.append(outputs)
+            self.rows = self.rows[count:]
+            return
+        if self._outputs:
+            parts, self._outputs = [*self._outputs, outputs], []
+            outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+        self._advance(outputs)
+
+    def _advance(self, outputs: Tensors | None) -> None:
+        self.rows = None
+        try:
+            self.rows = next(self._runs) if outputs is None else self._runs.send(outputs)
+        except StopIteration as done:
+            self._result: Result = done.value
+
+    def result(self) -> Result:
+        return self._result
+
+
+Share = tuple[Plan[object], int]  # a plan, and how many of its waiting rows join a run
+
+
+def step(run: Run, shares: Sequence[Share]) -> None:
+    """Runs the graph once on the next rows of these plans, whose keys must be equal."""
+    batch = [
+        plan.rows if count == plan.rows.count else plan.rows[:count]
+        for plan, count in shares
+        if plan.rows
+    ]
+    outputs = run(collate(batch))
+    if len(shares) == 1:
+        return shares[0][0].accept(shares[0][1], outputs)
+    start = 0
+    for plan, count in shares:
+        plan.accept(count, {name: each[start : start + count] for name, each in outputs.items()})
+        start += count
+    return None
+
+
+def complete(run: Run, plan: Plan[Result], budget: int = BATCH_TOKENS) -> Result:
+    """Steps one plan to its end, within a budget of padded tokens for each run."""
+    while rows := plan.rows:
+        step(run, [(plan, max(1, min(rows.count, budget // rows.width)))])
+    return plan.result()
+
+
+def blocks(widths: Array, budget: int = BATCH_TOKENS) -> Iterator[tuple[Array, int]]:
+    """Indices of rows of similar width, within a budget of padded tokens, and their width."""
+    if len(widths) == 1:
+        yield np.zeros(1, np.int64), int(widths[0])
+        return
+    order = np.argsort(widths, kind="stable")
+    stop = len(order)
+    while stop:  # from the widest, since that one sets how many fit
+        width = int(widths[order[stop - 1]])
+        start = max(0, stop - max(1, budget // width))
+        yield order[start:stop], width
+        stop = start
 
 
 def collate(batch: Sequence[Rows]) -> Tensors:
     if len(batch) == 1:
         return batch[0].inputs
-    inputs = {name: stack([rows.inputs[name] for rows in batch]) for name in batch[0].inputs}
-    if "groups" in inputs:
-        counts = [rows.count for rows in batch]
-        inputs["groups"] += np.cumsum([0, *counts[:-1]], dtype=np.int32).repeat(counts)
-    return inputs
+    return {name: stack([rows.inputs[name] for rows in batch]) for name in batch[0].inputs}
 
 
 def stack(parts: Sequence[Array]) -> Array:

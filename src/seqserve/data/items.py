@@ -1,0 +1,113 @@
+"""The items of one request, or of one piece of a file, held as columns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from .arrays import Array
+from .errors import InputError, brief
+
+Id = str | int | None
+Message = str | Callable[[int], str]  # the same for every item, or made from an item's index
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """One kind of warning, and the items that have it."""
+
+    kind: str
+    places: Array
+    texts: Sequence[str]  # one for each place
+
+
+@dataclass(slots=True)
+class Roster:
+    """Every item's id, warnings and error, by its place in the request."""
+
+    count: int
+    ids: Sequence[Id] | None = None
+    list_name: str | None = None  # the request's field; None for a table
+    first: int = 0  # items in earlier pieces of the same table
+    notices: list[Notice] = field(default_factory=list)
+    errors: dict[int, str] = field(default_factory=dict)  # each names its item
+
+    def name(self, place: int, noun: str = "Item") -> str:
+        """How a message refers to an item."""
+        id = None if self.ids is None else self.ids[place]
+        if self.list_name:
+            named = "" if id is None else f" ({brief(id)})"
+            return f"{self.list_name}[{self.first + place}]{named}"
+        return f"{noun} {self.first + place + 1 if id is None else brief(id)}"
+
+    def refuse(self, place: int, message: str, noun: str = "Item") -> None:
+        """An item keeps its first error."""
+        self.errors.setdefault(place, f"{self.name(place, noun)}: {message}")
+
+    def raise_first(self, advice: str = "") -> None:
+        if self.errors:
+            raise InputError(f"{self.errors[min(self.errors)]} {advice}".rstrip())
+
+
+@dataclass(slots=True, kw_only=True)
+class Items:
+    """Some of a roster's items, all of one shape. Checks are masks over them."""
+
+    noun: ClassVar[str] = "Item"
+
+    roster: Roster
+    places: Array  # int64 [items], rising: each one's place in the roster
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def id(self, index: int) -> Id:
+        return None if self.roster.ids is None else self.roster.ids[self.places[index]]
+
+    def take(self, indices: Array) -> Self:
+        """The items at these indices. A subclass adds its own columns."""
+        return replace(self, places=self.places[indices])
+
+    def warn(self, kind: str, mask: Array | bool, message: Message) -> None:
+        """Gives a warning to the items where `mask` is true."""
+        if indices := self._where(mask):
+            texts = [message] * len(indices) if isinstance(message, str) else map(message, indices)
+            self.roster.notices.append(Notice(kind, self.places[indices], list(texts)))
+
+    def refuse(self, mask: Array | bool, message: Message) -> Self:
+        """Gives an error to the items where `mask` is true, and returns the others."""
+        if not (indices := self._where(mask)):
+            return self
+        for index in indices:
+            text = message if isinstance(message, str) else message(index)
+            self.roster.refuse(int(self.places[index]), text, self.noun)
+        return self.take(np.delete(np.arange(len(self)), indices))
+
+    def _where(self, mask: Array | bool) -> list[int]:
+        if isinstance(mask, np.ndarray):
+            return list(mask.nonzero()[0].tolist())
+        return list(range(len(self))) if mask else []
+
+
+@dataclass(slots=True, kw_only=True)
+class Texts(Items):
+    noun: ClassVar[str] = "Text"
+
+    texts: Array  # [items] of str
+    pairs: Array | None = None  # [items] of str; empty where an item has no second text
+
+    def take(self, indices: Array) -> Self:
+        pairs = None if self.pairs is None else self.pairs[indices]
+        return replace(self, places=self.places[indices], texts=self.texts[indices], pairs=pairs)
+
+
+Group = TypeVar("Group", bound=Items, covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs(Generic[Group]):
+    """A roster's usable items. Nearly always they have one shape, and so make one group."""
+
+    roster: Roster
+    groups: Sequence[Group]

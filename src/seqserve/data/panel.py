@@ -1,0 +1,109 @@
+"""Many series in a few arrays: their steps end to end, and the offset at which each starts."""
+
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
+
+import numpy as np
+
+from .arrays import Array, Floats
+from .errors import brief
+from .frequency import Frequency
+from .items import Items
+from .record import Record
+from .times import Times
+
+Form = Literal["flat", "steps", "named"]  # how a request spelled the values, and so its answer
+
+
+class Columns(Record):
+    """What each column of a table of series is for."""
+
+    id: tuple[str, ...] = ()
+    time: tuple[str, ...] = ()
+    targets: tuple[str, ...]
+    past: tuple[str, ...] = ()  # covariates that are known up to the origin
+    future: tuple[str, ...] = ()  # covariates that are known in advance
+    categorical: tuple[str, ...] = ()  # the covariates that hold text
+    channels: tuple[str, ...]  # the numeric columns, in the order of an item's unnamed channels
+
+
+@dataclass(slots=True, kw_only=True)
+class Panel(Items):
+    """Series with the same channels and frequency. Each has one step or more.
+
+    Covariates are float64 with NaN, or objects that are strings or None. In a table, rows after a
+    series' last target value carry the coming values of `future`. A request gives them as `ahead`.
+    """
+
+    noun: ClassVar[str] = "Series"
+
+    values: Floats  # [rows, channels]; NaN is missing. For a forecaster, the targets
+    offsets: Array  # int64 [items + 1], from 0 to the number of rows
+    names: tuple[str, ...] | None = None  # of the channels
+    form: Form = "flat"
+    past: dict[str, Array] = field(default_factory=dict)  # [rows]
+    future: dict[str, Array] = field(default_factory=dict)  # [rows]
+    ahead: dict[str, Array] = field(default_factory=dict)  # [items, horizon]
+    times: Times | None = None  # [rows]
+    frequency: Frequency | None = None  # once the steps are on a grid
+    given: Array | None = None  # bool [rows]: False where a step had no row. None if all had one
+
+    @property
+    def starts(self) -> Array:
+        return self.offsets[:-1]
+
+    @property
+    def stops(self) -> Array:
+        return self.offsets[1:]
+
+    @property
+    def lengths(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def channel(self, place: int) -> str:
+        """A channel's name, for a message."""
+        return f"channel {brief(self.names[place] if self.names else place)}"
+
+    def with_rows(self, rows: Array | slice, offsets: Array) -> Self:
+        """The same series, made of these rows."""
+        return replace(
+            self,
+            values=self.values[rows],
+            offsets=offsets,
+            past={name: column[rows] for name, column in self.past.items()},
+            future={name: column[rows] for name, column in self.future.items()},
+            times=None if self.times is None else self.times[rows],
+            given=None if self.given is None else self.given[rows],
+        )
+
+    def between(self, starts: Array, stops: Array) -> Self:
+        """Each series cut to the rows [start, stop)."""
+        return self.with_rows(ranges(starts, stops), offsets_of(stops - starts))
+
+    def take(self, indices: Array) -> Self:
+        taken = self.between(self.starts[indices], self.stops[indices])
+        taken.places = self.places[indices]
+        taken.ahead = {name: coming[indices] for name, coming in self.ahead.items()}
+        return taken
+
+
+def offsets_of(lengths: Array | list[int]) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Array, stops: Array) -> Array:
+    """The numbers of every [start, stop), end to end."""
+    offsets = offsets_of(stops - starts)
+    return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
+
+
+def padded(column: Array, starts: Array, width: int) -> Array:
+    """[len(starts), width, ...]: the rows from each start on.
+
+    What lies past the end of a series is another's, so whoever reads it needs the lengths too.
+    """
+    if len(starts) == 1 and (start := int(starts[0])) + width <= len(column):
+        return column[None, start : start + width]
+    return column.take(starts[:, None] + np.arange(width), axis=0, mode="clip")
