@@ -1,42 +1,91 @@
-"""What a user may say about a data file."""
+"""Where a table comes from, and what a user may say about how to read it."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
-from pydantic import PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from ..data.record import Record
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
+CSV, TSV = "text/csv", "text/tab-separated-values"
+PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
+EXCEL = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+TABLE_TYPES = (CSV, TSV, PARQUET, ARROW, EXCEL)
 
-Source: TypeAlias = Union[Path, bytes, "DataFrame"]
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A table in a request."""
+
+    data: bytes
+    media_type: str = CSV  # one of TABLE_TYPES
+    charset: str | None = None
+    limit: int = 256 << 20  # bytes that Parquet, Arrow or Excel may unpack to
+
+
+class Frame(Protocol):
+    """A pandas, polars or Arrow table, or a pandas or polars Series."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Source: TypeAlias = Path | Body | Frame
+
+
+def is_table(value: object) -> bool:
+    """Whether this is a `Frame`. A Series counts if it holds numbers: it is then one series."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
+    dtype: Any = getattr(value, "dtype", None)
+    if ("pandas", "Series") in kinds:
+        return dtype.kind in "iuf"
+    if ("polars", "Series") in kinds:
+        return bool(dtype.is_numeric())
+    return not kinds.isdisjoint(TABLE_CLASSES)
+
+
+TABLE_CLASSES = {
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+    ("polars", "LazyFrame"),
+    ("pyarrow", "Table"),
+    ("pyarrow", "RecordBatch"),
+}
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+]
+
+
+def option(description: str, metavar: str, default: Any = None) -> Any:
+    return Field(default, description=description, json_schema_extra={"metavar": metavar})
 
 
 class Reading(Record):
-    """Flags of `train`, `evaluate` and `predict`, or the query string of a `text/csv` request.
+    """Flags of `train`, `evaluate` and `predict`, or the query string of a request with a table.
 
     What is left out is inferred, or taken from the model.
     """
 
-    # Columns
-    id: str | None = None
-    time: str | None = None
-    target: tuple[str, ...] = ()
-    future: tuple[str, ...] = ()
-    label: str | None = None
-    text: str | None = None
-    pair: str | None = None
+    id: str | None = option("The column that names the series or item. Takes `a,b` too.", "COLUMN")
+    time: str | None = option("The column of times. Takes `date,hour` too.", "COLUMN")
+    target: Names = option("A column to forecast. Repeat it for several.", "COLUMN", ())
+    future: Names = option("A covariate known in advance. Repeat it for several.", "COLUMN", ())
+    future_file: Path | None = option("A table with the coming values of those.", "FILE")
+    label: str | None = option("The column of classes.", "COLUMN")
+    text: str | None = option("The column of texts.", "COLUMN")
+    pair: str | None = option("The column with the second text of each pair.", "COLUMN")
 
-    # Time
-    frequency: str | None = None  # a pandas alias, such as "h", "B" or "ME"
-    date_format: str | None = None  # as for strptime
-    time_zone: str | None = None  # of times that state no offset
-    season: PositiveInt | None = None  # steps in one cycle
+    frequency: str | None = option(
+        "The step, such as 15min, h, D, B (weekdays), W, M, Q, Y or irregular.", "STEP"
+    )
+    date_format: str | None = option("As for strptime, such as %d/%m/%Y.", "FORMAT")
+    time_zone: str | None = option("The zone of the times, such as Europe/Berlin.", "ZONE")
+    encoding: str | None = option("The encoding of a text file, such as windows-1252.", "NAME")
+    decimal: Literal[".", ","] | None = option("The decimal mark: a point or a comma.", "MARK")
 
-    # Cutting the file into items
-    horizon: PositiveInt | None = None
-    window: PositiveInt | None = None  # steps in each piece of a recording, for a classifier
-    stride: PositiveInt | None = None
-    split: str | None = None
-    scaled: bool = False
+    window: PositiveInt | None = option("Cuts recordings into windows of N steps.", "N")
+    stride: PositiveInt | None = option(
+        "Steps from one window or forecast origin to the next.", "N"
+    )
