@@ -1,9 +1,39 @@
 """The base of every typed setting and stored description."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .errors import InputError, brief
 
 
 class Record(BaseModel):
     """Immutable, and a misspelt key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """In a field's annotation: how a command's help shows its value, and any other name."""
+
+    metavar: str | None = None
+    name: str | None = None
+
+
+SomeRecord = TypeVar("SomeRecord", bound=Record)
+
+
+def validated(record: type[SomeRecord], keywords: Mapping[str, Any]) -> SomeRecord:
+    """A record from a caller's keywords. A mistake is an `InputError`."""
+    try:
+        return record.model_validate(keywords)
+    except ValidationError as error:
+        finding = error.errors()[0]
+    name = finding["loc"][0] if finding["loc"] else record.__name__
+    if finding["type"] == "extra_forbidden":
+        known = ", ".join(record.model_fields)
+        raise InputError(f"`{name}` does not apply here. The options: {known}.")
+    raise InputError(f"`{name}` is {brief(finding['input'])}. {finding['msg']}.")

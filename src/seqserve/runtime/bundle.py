@@ -1,12 +1,14 @@
 """Bundles on disk: `MODELS/NAME/VERSION/`."""
 
 import errno
+import fcntl
 import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +16,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ..data.errors import BundleError, describe_invalid
-from ..routes.task import Task, open_task
 from .manifest import FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 REPORT = "report.html"
+STAGED = ".writing-"
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,10 @@ class Bundle:
             if checksum(path) != self.manifest.checksums.get(name):
                 raise BundleError(f"{path} does not match its checksum. Copy the bundle again.")
 
-    def task(self) -> Task:
+    def task_files(self) -> set[str]:
+        """The small files that the task reads, such as a tokenizer."""
         large = {WEIGHTS, REPORT, *(name for graph in self.manifest.graphs for name in graph.files)}
-        self.verify(self.manifest.checksums.keys() - large)
-        try:
-            return open_task(self.manifest.kind, self.manifest.contract, self.folder)
-        except ValidationError as error:
-            raise unreadable(self.folder, describe_invalid(error)) from error
+        return self.manifest.checksums.keys() - large
 
 
 def checksum(path: Path) -> str:
@@ -103,12 +102,23 @@ def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
 @contextmanager
 def staging(model: Path) -> Iterator[Path]:
     """A hidden folder in `MODELS/NAME`, removed unless `publish` has renamed it."""
-    folder = model.absolute() / f".writing-{uuid.uuid4().hex}"
-    folder.mkdir(parents=True)
-    try:
+    model = model.absolute()
+    model.mkdir(parents=True, exist_ok=True)
+    folder = model / f"{STAGED}{uuid.uuid4().hex}"
+    with ExitStack() as cleanup:
+        lock = os.open(model, os.O_RDONLY)
+        cleanup.callback(os.close, lock)
+        # Every running export shares the lock. With none running, what is staged was left by a
+        # killed one. Some network file systems have no such locks.
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for abandoned in model.glob(f"{STAGED}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        folder.mkdir()
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(folder: Path, manifest: Manifest) -> Bundle:

@@ -1,15 +1,19 @@
-"""One item of `sequences`, in any of its forms, as float64 arrays."""
+"""The items of `sequences`, in any of their forms, as panels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain
 from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ..data.arrays import Array, Floats
 from ..data.errors import InputError, brief
+from ..data.items import Inputs, Roster
+from ..data.panel import Form, Panel
+from .dates import with_timestamps
+from .request_items import parse_items
 
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
@@ -17,37 +21,98 @@ MAX_CHANNELS = 4096
 ITEM_KEYS = ("values", "id", "timestamps", "future")
 PLAIN_CELLS = frozenset({float, int, type(None)})
 
-Form = Literal["flat", "steps", "named"]
-
 
 @dataclass(slots=True)
 class Series:
+    """One item, as it was given."""
+
     values: Floats  # [steps, numeric channels]; NaN is missing, and nothing is infinite
     form: Form
     names: tuple[str, ...] | None = None  # of the numeric channels, in the "named" form
     categories: dict[str, Array] = field(default_factory=dict)  # [steps] of str or None
-    id: str | int | None = None
     timestamps: Sequence[Any] | None = None  # as given, one a step
     future: dict[str, Array] = field(default_factory=dict)  # float64, or objects like `categories`
 
-    def select(self, names: Sequence[str]) -> Floats:
-        """[steps, len(names)]: the model's numeric channels, by name or else by position."""
-        if self.names is None:
-            if self.values.shape[1] != len(names):
-                raise InputError(
-                    f"each step has {self.values.shape[1]} channel(s), and the model takes "
-                    f"{len(names)}: {brief(list(names))}."
-                )
-            return self.values
-        for name in names:
-            if name in self.categories:
-                raise InputError(f"channel {brief(name)} holds text, and the model takes numbers.")
-            if name not in self.names:
-                raise InputError(
-                    f"channel {brief(name)} is missing. The item has {brief(list(self.names))}, "
-                    f"and the model takes {brief(list(names))}."
-                )
-        return self.values[:, [self.names.index(name) for name in names]]
+    def shape(self) -> Hashable:
+        """Series with equal shapes fit one panel."""
+        coming = tuple((name, each.dtype, len(each)) for name, each in self.future.items())
+        channels = self.names or self.values.shape[1], tuple(self.categories)
+        return self.form, channels, coming, self.timestamps is None
+
+
+def parse_sequences(items: Sequence[object], first: int = 0, *, dated: bool) -> Inputs[Panel]:
+    """A panel for each shape of item. Text channels are in `past`; all numeric ones in `values`.
+
+    Without `dated`, timestamps are passed over.
+    """
+    roster = Roster(len(items), list_name="sequences", first=first)
+    if isinstance(items, np.ndarray) and (panel := array_panel(items, roster)):
+        return Inputs(roster, [panel])
+    alike: dict[Hashable, dict[int, Series]] = {}
+    for place, series in parse_items(items, roster, parse_series):
+        alike.setdefault(series.shape(), {})[place] = series
+    panels: list[Panel] = []
+    for group in alike.values():
+        panel = joined(group, roster)
+        stamps = [each.timestamps for each in group.values() if each.timestamps is not None]
+        panels += with_timestamps(panel, stamps) if dated and stamps else [panel]
+    return Inputs(roster, panels)
+
+
+def array_panel(array: Array, roster: Roster) -> Panel | None:
+    """[items, steps] or [items, steps, channels] as it is; None if an item may be at fault."""
+    if array.dtype.kind not in "fiub" or array.ndim not in (2, 3) or not array.size:
+        return None
+    count, steps = array.shape[:2]
+    values = np.asarray(array, np.float64).reshape(count * steps, -1)
+    if steps > MAX_STEPS or values.shape[1] > MAX_CHANNELS or np.isinf(values).any():
+        return None
+    return Panel(
+        roster=roster,
+        places=np.arange(count),
+        values=values,
+        offsets=np.arange(count + 1) * steps,
+        form="flat" if array.ndim == 2 else "steps",
+    )
+
+
+def joined(group: dict[int, Series], roster: Roster) -> Panel:
+    series = list(group.values())
+    first = series[0]
+    return Panel(
+        roster=roster,
+        places=np.array(list(group)),
+        values=np.concatenate([each.values for each in series]) if series[1:] else first.values,
+        offsets=np.array([0, *accumulate(len(each.values) for each in series)]),
+        names=first.names,
+        form=first.form,
+        past={
+            name: np.concatenate([each.categories[name] for each in series])
+            for name in first.categories
+        },
+        ahead={name: np.stack([each.future[name] for each in series]) for name in first.future},
+    )
+
+
+def select_channels(panel: Panel, names: Sequence[str]) -> Floats:
+    """[rows, len(names)]: a model's numeric channels, by name or else by position."""
+    if panel.names is None:
+        if panel.values.shape[1] != len(names):
+            raise InputError(
+                f"each step has {panel.values.shape[1]} channel(s), and the model takes "
+                f"{len(names)}: {brief(list(names))}."
+            )
+        return panel.values
+    places = {name: place for place, name in enumerate(panel.names)}
+    for name in names:
+        if name in panel.past:
+            raise InputError(f"channel {brief(name)} holds text, and the model takes numbers.")
+        if name not in places:
+            raise InputError(
+                f"channel {brief(name)} is missing. The item has {brief(list(panel.names))}, "
+                f"and the model takes {brief(list(names))}."
+            )
+    return panel.values.take([places[name] for name in names], axis=1)
 
 
 def parse_series(item: object) -> Series:
@@ -60,7 +125,6 @@ def parse_series(item: object) -> Series:
             '`timestamps` and `future`. Named channels go inside: {"values": {"load": [1, 2]}}.'
         )
     series = parse_values(item["values"])
-    series.id = parse_id(item.get("id"))
     if (timestamps := item.get("timestamps")) is not None:
         if not is_list(timestamps) or len(timestamps) != len(series.values):
             raise InputError(
@@ -73,13 +137,6 @@ def parse_series(item: object) -> Series:
             raise InputError(f'`future` is {brief(future)}. It takes {{"column": [values]}}.')
         series.future = parse_columns(future, "future")
     return series
-
-
-def parse_id(given: object) -> str | int | None:
-    given = given.item() if isinstance(given, np.generic) else given
-    if given is None or type(given) is str or (type(given) is int and abs(given) < 2**63):
-        return given
-    raise InputError(f"`id` is {brief(given)}. It takes a string or a whole number.")
 
 
 def is_list(value: object) -> bool:

@@ -4,13 +4,10 @@ A cycle shows as a dip in the variance of `x[t] - x[t - lag]`, relative to the m
 variance over all shorter lags. This is how the YIN method finds a sound's pitch.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from ...data.arrays import Floats
-from .framing import standardize
-from .history import History
+from .arrays import Array, Floats
+from .panel import Panel
 
 TAIL_STEPS, SAMPLED_ROWS = 2048, 200
 CHANCE = 3.5  # standard errors by which a dip must beat noise
@@ -18,6 +15,17 @@ CLEAR, SHALLOWEST = 0.02, 0.9  # a dip that needs no such proof, and one that is
 NEAR_BEST = 0.15  # a cycle wins over its multiples unless their dip is this much deeper
 FEW_CYCLES = 5
 ROUNDING = 1e-9
+
+
+def standardize(values: Floats) -> tuple[Array, Array, Floats, Floats]:
+    """Scaled values with 0 in the holes, 1 where seen, the means, and the mean deviations."""
+    seen = ~np.isnan(values)
+    count = np.maximum(seen.sum(-1, keepdims=True), 1)
+    centre = np.where(seen, values, 0).sum(-1, keepdims=True) / count
+    centred = np.where(seen, values - centre, 0)
+    spread = np.abs(centred).sum(-1, keepdims=True) / count
+    centred /= np.where(spread > 0, spread, 1)
+    return centred.astype(np.float32), seen.astype(np.float32), centre, spread
 
 
 def lag_variances(rows: Floats) -> tuple[Floats, Floats]:
@@ -53,10 +61,9 @@ def deepest_dip(variance: Floats, pairs: Floats, steps: int) -> int:
     return int(lags[dips & (lags[best] % lags == 0) & (ratio <= ratio[best] + NEAR_BEST)][0])
 
 
-def found_season(histories: Sequence[History]) -> int:
-    """The cycle that the values show, or 1."""
-    sample = histories[:: len(histories) // SAMPLED_ROWS + 1]
-    tails = [channel for each in sample for channel in each.targets[-TAIL_STEPS:].T[:SAMPLED_ROWS]]
+def found_season(series: list[Floats]) -> int:
+    """The cycle that these [steps, channels] show, or 1."""
+    tails = [channel for each in series for channel in each[-TAIL_STEPS:].T[:SAMPLED_ROWS]]
     rows = np.full((len(tails), max(3, *map(len, tails))), np.nan)
     for row, tail in zip(rows, tails, strict=True):
         row[: len(tail)] = tail
@@ -73,20 +80,16 @@ def found_season(histories: Sequence[History]) -> int:
     return of_changes if multiple or of_levels == 1 else of_levels
 
 
-def calendar_season(history: History) -> int | None:
-    """What the frequency suggests, if the series is longer than that."""
-    season = history.frequency and history.frequency.season
-    return season if season and season < len(history) else None
+def calendar_season(panel: Panel) -> int:
+    """The steps in the cycle that the frequency suggests; 0 if it suggests none."""
+    return (panel.frequency and panel.frequency.season) or 0
 
 
-def usual_season(histories: Sequence[History]) -> int:
-    """The season of a data set, for training and for MASE."""
-    longest = max(histories, key=len)
-    season = calendar_season(longest)
-    return season if season and 2 * season <= len(longest) else found_season(histories)
-
-
-def item_season(history: History) -> int:
-    """For a model with no season of its own. A few noisy cycles prove nothing either way."""
-    found, season = found_season([history]), calendar_season(history)
-    return season if found == 1 and season and len(history) < FEW_CYCLES * season else found
+def usual_season(panel: Panel, stops: Array) -> int:
+    """The season of a data set, for training and for MASE, from each series' rows up to `stops`."""
+    season = calendar_season(panel)
+    if season and 2 * season <= (stops - panel.starts).max():
+        return season
+    filled = np.flatnonzero(stops > panel.starts)
+    sample = filled[:: len(filled) // SAMPLED_ROWS + 1]
+    return found_season([panel.values[panel.starts[each] : stops[each]] for each in sample])

@@ -1,0 +1,110 @@
+"""Views of a panel's rows: what a forecaster reads before each origin."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from .arrays import Array
+from .grid import Following, following
+from .items import Items
+from .panel import Panel, padded
+from .segments import reduce_ranges
+
+
+@dataclass(slots=True, kw_only=True)
+class Windows(Items):
+    """A request has one window for each series. A backtest has many, and they may overlap."""
+
+    noun: ClassVar[str] = "Series"
+
+    panel: Panel
+    series: Array  # [windows]: indices into the panel
+    starts: Array  # rows of the panel
+    origins: Array  # the row after the last one read
+    _following: tuple[int, Following] | None = None  # the last result of `following`, by horizon
+
+    @classmethod
+    def before(cls, panel: Panel, series: Array, origins: Array, context: int) -> Self:
+        """At most `context` steps before each origin."""
+        starts = np.maximum(origins - context, panel.offsets[series])
+        return cls(
+            roster=panel.roster,
+            places=panel.places[series],
+            panel=panel,
+            series=series,
+            starts=starts,
+            origins=origins,
+        )
+
+    @property
+    def lengths(self) -> Array:
+        return np.asarray(self.origins - self.starts)
+
+    def take(self, indices: Array) -> Self:
+        known = self._following
+        if known:
+            which, too_late = known[1].which[indices], known[1].too_late[indices]
+            known = known[0], replace(known[1], which=which, too_late=too_late)
+        return replace(
+            self,
+            places=self.places[indices],
+            series=self.series[indices],
+            starts=self.starts[indices],
+            origins=self.origins[indices],
+            _following=known,
+        )
+
+    def past(self, column: Array, steps: int) -> Array:
+        """[windows, steps, ...] of a column of the panel, padded on the right with anything."""
+        return padded(column, self.starts, steps)
+
+    def coming(self, column: Array, steps: int, stops: Array | None = None) -> Array:
+        """[windows, steps, ...] from each origin on: missing past the series' end, or `stops`."""
+        stops = self.panel.stops[self.series] if stops is None else stops
+        rows = self.origins[:, None] + np.arange(steps)
+        found = column.take(rows, axis=0, mode="clip")
+        found[rows >= stops[:, None]] = None if column.dtype == object else np.nan
+        return found
+
+    def ahead(self, name: str, horizon: int) -> Array:
+        """[windows, horizon] of a covariate that is known in advance."""
+        if name in self.panel.ahead:
+            return self.panel.ahead[name][self.series, :horizon]
+        return self.coming(self.panel.future[name], horizon)
+
+    def known_ahead(self, name: str) -> Array:
+        """[windows]: for how many steps after the origin a covariate is given."""
+        if name in self.panel.ahead:
+            return np.full(len(self), self.panel.ahead[name].shape[1])
+        return np.asarray(self.panel.stops[self.series] - self.origins)
+
+    def following(self, horizon: int) -> Following | None:
+        """The times of the steps after each origin, where they can be told."""
+        if self._following is None or self._following[0] != horizon:
+            found = following(self.panel, self.series, self.origins, horizon)
+            self._following = None if found is None else (horizon, found)
+        return self._following[1] if self._following else None
+
+
+def last_origins(panel: Panel) -> Array:
+    """Where each series' history ends. Later rows only carry covariates known in advance."""
+    if not panel.future or panel.ahead:
+        return panel.stops
+    after = np.where(np.isnan(panel.values).all(1), 0, np.arange(1, len(panel.values) + 1))
+    last = reduce_ranges(np.maximum, after, panel.starts, panel.stops, 0)
+    return np.where(last > 0, last, panel.stops)
+
+
+def extended(values: Array, lengths: Array, more: Array, context: int) -> tuple[Array, Array]:
+    """Puts `more` after each row's own last step, and keeps the newest `context` steps.
+
+    [rows, steps, ...] and [rows, more steps, ...] -> the values and their lengths.
+    """
+    rows = np.arange(len(values))[:, None]
+    longer = np.concatenate([values, more], axis=1)
+    longer[rows, lengths[:, None] + np.arange(more.shape[1])] = more
+    total = lengths + more.shape[1]
+    kept = np.minimum(total, context)
+    steps = (total - kept)[:, None] + np.arange(kept.max())
+    return longer[rows, steps.clip(max=longer.shape[1] - 1)], kept
