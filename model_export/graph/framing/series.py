@@ -1,0 +1,146 @@
+"""Gap filling and scaling before a series classifier, and its softmax after it."""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+
+from seqserve.data.arrays import Array, Floats, Tensors
+from seqserve.routes.classify.scaling import Statistics
+from seqserve.routes.classify.series import SeriesContract
+
+from ..builder import Builder, Value
+from ..operator import Operator
+from ..stock import real_tokens
+from .base import Call, Framing, Inner, Port, T, series_inputs
+
+# Items between these multiples of the usual amplitude keep theirs. Others are drawn in on a log
+# scale, so that a signal 1,000 times as loud or as faint still shows its shape and its size.
+QUIET, LOUD, SLOPE = np.float64(0.5), np.float64(2), np.float64(0.25)
+SILENT, LOUDEST = np.float64(1e-7), np.float64(1e300)  # below the first is only rounding noise
+FARTHEST_LEVEL = np.float64(20)  # in training standard deviations
+ZERO, ONE = np.float64(0), np.float64(1)
+
+
+def fill_gaps(g: Builder, values: Value, real: Value, fallback: Value) -> Value:
+    """Straight lines over the gaps of [batch, steps, channels], and flat ones at its ends.
+
+    A channel with no known value takes its `fallback`.
+    """
+    op = g.op
+    known = op("And", real, op("Not", op("IsNaN", values)))
+    steps = op("Expand", op("Unsqueeze", g.count(values, 1), [1]), op("Shape", values))
+    seen = op("CumSum", g.cast(known, np.int64), 1)  # known steps so far
+    total = op("Slice", seen, [-1], g.size(values, 1), [1])
+    # A stable sort that brings the known steps to the front.
+    rank = op("Where", known, op("Sub", seen, 1), op("Add", total, op("Sub", steps, seen)))
+    known_steps = op("ScatterElements", steps, rank, steps, axis=1)
+    last = op("Sub", total, 1)
+    before, after = (
+        op("GatherElements", known_steps, op("Max", op("Min", place, last), 0), axis=1)
+        for place in (op("Sub", seen, 1), seen)
+    )
+    low, high = (op("GatherElements", values, each, axis=1) for each in (before, after))
+    span = g.cast(op("Max", op("Sub", after, before), 1), np.float64)
+    slope = op("Div", op("Sub", high, low), span)
+    line = op("Add", op("Mul", slope, g.cast(op("Sub", steps, before), np.float64)), low)
+    return op("Where", op("Greater", total, 0), op("Where", known, values, line), fallback)
+
+
+def gain_for(g: Builder, sizes: Value) -> Value:
+    """The factor for items whose channels have `sizes` times the usual amplitude."""
+    op = g.op
+    largest = op("Max", op("ReduceMax", sizes, [2]), SILENT)
+    shares = op("Div", sizes, largest)  # so that no square overflows
+    size = op("Mul", largest, op("Sqrt", op("ReduceMean", op("Mul", shares, shares), [2])))
+    size = op("Clip", size, SILENT, LOUDEST)
+    above, below = (op("Mul", SLOPE, op("Log", op("Div", size, each))) for each in (LOUD, QUIET))
+    loud = op("Mul", LOUD, op("Add", ONE, above))
+    quiet = op("Div", QUIET, op("Sub", ONE, below))
+    wanted = op("Where", op("Less", size, QUIET), quiet, size)
+    return op("Div", op("Where", op("Greater", size, LOUD), loud, wanted), size)
+
+
+def scale_series(
+    g: Builder, values: Value, lengths: Value, reference: Value | None, statistics: Value
+) -> list[Value]:
+    """float32 [batch, steps, channels] with zeros as padding, and `levels` [batch, channels].
+
+    An item's level is its mean in training z-scores, and its shape is scaled by the usual
+    amplitude. Both are measured on `reference`, unless that is absent or has no rows.
+    `statistics` is [3, channels]: the mean, the standard deviation and the amplitude.
+    """
+    op = g.op
+    mean, std, amplitude = g.node("Split", [statistics], 3, num_outputs=3)
+    real = op("Unsqueeze", real_tokens(g, values, lengths), [2])
+    counts = op("Unsqueeze", g.cast(op("Max", lengths, np.int32(1)), np.float64), [1, 2])
+
+    def average(x: Value) -> Value:
+        return op("Div", op("ReduceSum", op("Where", real, x, ZERO), [1]), counts)
+
+    measured = filled = fill_gaps(g, values, real, mean)
+    if reference:
+        given, absent = g.nested(), g.nested()
+        (measured,) = g.node(
+            "If",
+            [op("Greater", g.size(reference, 0), [0])],
+            then_branch=given.as_subgraph([], [fill_gaps(given, reference, real, mean)]),
+            else_branch=absent.as_subgraph([], [filled]),
+        )
+    first = op("Slice", measured, [0], [1], [1])  # makes a flat channel's mean exact
+    centres = op("Add", first, average(op("Sub", measured, first)))
+    distances = op("Sub", measured, centres)
+    deviations = op("Sqrt", average(op("Mul", distances, distances)))
+    factors = op("Div", gain_for(g, op("Div", deviations, amplitude)), amplitude)
+    levels = op("Clip", op("Div", op("Sub", centres, mean), std), -FARTHEST_LEVEL, FARTHEST_LEVEL)
+    scaled = op("Add", op("Mul", op("Sub", filled, centres), factors), levels)
+    return [g.cast(op("Where", real, scaled, ZERO), np.float32), op("Squeeze", levels, [1])]
+
+
+def probabilities(g: Builder, logits: Value, temperature: Value) -> list[Value]:
+    """The softmax of logits / temperature, in float64."""
+    return [g.op("Softmax", g.op("Div", g.cast(logits, np.float64), temperature))]
+
+
+SCALE_SERIES = Operator("ScaleSeriesV1", scale_series)
+PROBABILITIES = Operator("ProbabilitiesV1", probabilities)
+
+
+def statistics_operand(statistics: Statistics) -> Floats:
+    return np.array([statistics.mean, statistics.std, statistics.amplitude])
+
+
+def scale_item(values: Floats, statistics: Statistics) -> Array:
+    """One item [steps, channels] as a served network reads it."""
+    batch, lengths = np.asarray(values[None], np.float64), np.array([len(values)], np.int32)
+    scaled, _ = SCALE_SERIES.run(batch, lengths, None, statistics_operand(statistics))
+    return np.asarray(scaled[0])
+
+
+class SeriesFraming(Framing):
+    def __init__(self, contract: SeriesContract) -> None:
+        self.contract = contract
+        channels, classes = len(contract.channels), len(contract.labels)
+        shape: list[int | str] = ["reference_batch", "reference_steps", channels]
+        reference = Port(np.float64, shape, default=np.zeros((0, 0, channels)))
+        self.inputs = series_inputs(channels) | {"reference": reference}
+        self.outputs = {
+            "probabilities": Port(np.float64, ["batch", classes]),
+            "logits": Port(np.float32, ["batch", classes]),
+            "levels": Port(np.float64, ["batch", channels]),
+        }
+        self.metadata = {
+            "labels": json.dumps(contract.labels),
+            "channels": json.dumps(contract.channels),
+        }
+
+    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+        values, lengths, reference = inputs["values"], inputs["lengths"], inputs["reference"]
+        statistics = statistics_operand(self.contract)
+        scaled, levels = call(SCALE_SERIES, values, lengths, reference, statistics)
+        logits = network({"values": scaled, "lengths": lengths})["logits"]
+        (shares,) = call(PROBABILITIES, logits, np.array(self.contract.temperature, np.float64))
+        return {"probabilities": shares, "logits": logits, "levels": levels}
+
+    def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return {"logits": outputs["logits"], "probabilities": outputs["probabilities"]}
