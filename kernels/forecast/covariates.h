@@ -1,0 +1,42 @@
+// Covariates as features of each step, and regressions of the target on those known in advance.
+#pragma once
+
+#include "forecast/window.h"
+
+namespace seqserve::forecast {
+
+constexpr size_t kTrackFeatures = 3;  // the z-score, the value scaled by its own past, a hole
+constexpr size_t kRegressions = 2;
+
+// One track: a numeric column as z-scores, or 1 where a column holds one category.
+struct Track {
+  double column, mean, deviation;
+  double category;  // negative for a number
+
+  // Replaces raw values. NaN stays.
+  void encode(double* values, size_t steps) const;
+};
+
+// Writes the features of `width` tracks, each [stride] long, whose first `context` steps are past.
+// past is [context][past_stride]; ahead is [horizon][ahead_stride], and horizon may be 0.
+void write_features(const double* tracks, size_t width, size_t stride, size_t context,
+                    size_t horizon, float* past, size_t past_stride, float* ahead,
+                    size_t ahead_stride);
+
+// The target's coming surprises, fitted to those of the known tracks on the window's own past.
+// A surprise is first the change over a season, then the distance from the mean profile.
+class Regressions {
+ public:
+  Regressions(size_t width, size_t context, size_t horizon);
+
+  void read(const double* tracks, size_t season);  // [width][context + horizon], with NaN
+  // target is [context], with NaN. out is [horizon][stride], of which each step's first two.
+  void write(const double* target, float* out, size_t stride) const;
+
+ private:
+  const size_t width_, context_, horizon_;
+  const ScratchArray<double> causes_;  // [kRegressions][width][context + horizon]
+  size_t season_ = 1;
+};
+
+}  // namespace seqserve::forecast

@@ -1,0 +1,69 @@
+// The seasonal naive forecast of one window, and the guides: simple alternatives to it.
+#pragma once
+
+#include "forecast/window.h"
+
+namespace seqserve::forecast {
+
+constexpr size_t kDecays = 3;  // profiles, each of which forgets old cycles at its own rate
+
+// The order is that of stored weights. model_export/graph/framing/forecast/guides.py describes
+// each.
+enum Guide : size_t {
+  // Forecasts, as distances from the seasonal naive one.
+  kLevel = 0,
+  kShape = kLevel + kDecays,
+  kLastValue = kShape + kDecays,
+  kLastChange,
+  kTrend,
+  kRecentTrend,
+  kWeeklyProfile,
+  kWeeklyChange,
+  // Constants that say how well the cycle, the last value and a trend explain the window.
+  kCycleError,
+  kStepError,
+  kTrendShare,
+  kCoverage,
+  kGuides
+};
+
+// Working memory for one row after another.
+class SeasonalWindow {
+ public:
+  SeasonalWindow(size_t context, size_t horizon);
+
+  void read(const double* values, size_t season);  // [context], with NaN
+
+  // The seasonal naive forecast [horizon], and its mean error, in the user's units.
+  void write_base(double* base) const;
+  double unit() const { return spread_ * error_; }
+  // [context][3]: the value, its change over a season, and 1 if it is missing.
+  void write_history(float* history) const;
+  // The values in units of `unit`, less a constant: [context], with NaN.
+  void write_target(double* target) const;
+  // [horizon][stride], of which each step's first kGuides.
+  void write_guides(float* out, size_t stride);
+
+ private:
+  // A season may be longer than the context. Its phases that lie before the window share slot 0.
+  size_t phases() const { return std::min(season_, context_); }
+  float* guide(size_t which) const { return guides_ + which * horizon_; }
+  void find_cycle();
+  void profile_guides();
+  void trend_guides();
+  void weekly_guides();
+  void constant_guides();
+
+  const size_t context_, horizon_;
+  const ScratchArray<float> memory_;
+  const ScratchArray<uint32_t> slots_;  // [horizon]: each step's place in `cycle_`
+  // [context]: `both_` is 1 where `change_` has two values. `deviation_` is from `cycle_`.
+  float *x_, *seen_, *change_, *both_, *deviation_;
+  float* cycle_;   // [1 + phases]: the newest value at each phase
+  float* guides_;  // [kGuides][horizon]
+  size_t season_ = 1;
+  double centre_ = 0, spread_ = 0;
+  float last_ = 0, seen_steps_ = 0, pairs_ = 0, total_change_ = 0, total_error_ = 0, error_ = 1;
+};
+
+}  // namespace seqserve::forecast

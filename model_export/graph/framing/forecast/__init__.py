@@ -1,0 +1,1 @@
+"""The operators around a trained forecaster: seasons, guides, covariates and bands."""
