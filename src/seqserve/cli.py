@@ -1,5 +1,6 @@
 """The `seqserve` command. Each package owns its commands, and only the one that runs is loaded."""
 
+import errno
 import sys
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -20,7 +21,7 @@ COMMANDS = {
     "info": ("commands.info:info", "Show the CPU, kernels and providers, or a bundle."),
 }
 TRAIN_EXTRA = {
-    *("huggingface_hub", "jinja2", "matplotlib", "onnx", "openpyxl", "pyarrow"),
+    *("huggingface_hub", "jinja2", "matplotlib", "onnx"),
     *("safetensors", "scipy", "sklearn", "torch"),
 }
 
@@ -59,6 +60,9 @@ def explain(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, ValidationError):
         return describe_invalid(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = error.filename or "The output"
+        return f"{where} cannot be written: {error.strerror}. Free some space, or write elsewhere."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, ModuleNotFoundError) and error.name in TRAIN_EXTRA:

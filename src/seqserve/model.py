@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
+import numpy as np
+
 from .data.errors import InputError
 from .data.items import Inputs
 from .data.record import validated
@@ -76,7 +78,7 @@ class Model:
 
         Other keywords are the route's options, such as `on_error`, and the reading flags.
         """
-        from .tables.frames import same_kind
+        from .tables.writing.frames import same_kind
 
         if not is_table(table):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
@@ -99,13 +101,15 @@ class Model:
         route = self.route(name)
         options = validated(route.options, given)
         if is_table(items):
-            pieces = self.answer_table(route, cast(Source, items), Reading(), options)
-            return self.reply(route, [record for each in pieces for record in each.records()])
-        if isinstance(items, str | bytes | Mapping):
+            pieces = self.task.read(cast(Source, items), Reading())
+        elif isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {self.task.field}. Put this one in a list.")
-        listed = items if hasattr(items, "ndim") or isinstance(items, list) else list(items)
-        inputs = self.task.parse(cast(Sequence[object], listed), options)
-        return self.reply(route, self.answer(route, inputs, options).records())
+        elif isinstance(items, np.ndarray) and self.task.field == "sequences":
+            pieces = iter([self.task.parse(cast(Sequence[object], items))])
+        else:
+            pieces = self.task.parse_in_pieces(items)
+        answered = (self.answer(route, inputs, options) for inputs in pieces)
+        return self.reply(route, [record for each in answered for record in each.records()])
 
     def route(self, name: str) -> Route:
         if name not in self.routes:

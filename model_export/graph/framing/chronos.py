@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.data.arrays import Tensors
-from seqserve.routes.forecast.chronos import DEFAULT_HORIZON
-from seqserve.routes.forecast.chronos_inputs import ChronosContract
+from seqserve.routes.forecast.chronos.contract import DEFAULT_HORIZON
+from seqserve.routes.forecast.chronos.contract import ChronosContract
 
 from ..builder import Builder, Value
 from ..operator import Operator

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from seqserve.data.arrays import Array, Floats, Tensors
-from seqserve.routes.forecast.contract import LEVELS, ForecasterContract
-from seqserve.routes.forecast.covariates import CYCLE_DAYS, Covariate
+from seqserve.routes.forecast.trained.contract import LEVELS, ForecasterContract
+from seqserve.routes.forecast.trained.covariates import CYCLE_DAYS, Covariate
 
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
-from .forecast.covariates import REGRESSIONS, TRACK_FEATURES
+from .forecast.trained.covariates import REGRESSIONS, TRACK_FEATURES
 from .forecast.guides import GUIDES
 from .forecast.operators import BANDS, CHANNELS, FRAME, SEASON
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.data.arrays import Array, Floats, Tensors
-from seqserve.routes.classify.scaling import Statistics
-from seqserve.routes.classify.series import SeriesContract
+from seqserve.routes.classify.series.scaling import Statistics
+from seqserve.routes.classify.series.task import SeriesContract
 
 from ..builder import Builder, Value
 from ..operator import Operator

@@ -1,60 +1,37 @@
 """`seqserve evaluate`."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from ..data.console import results
-from ..data.errors import InputError
 from ..model import load
-from ..routes.forecast.base import ForecastTask
-from ..routes.task import Holdout, Scores
+from ..routes.registry import ROUTES
+from ..routes.task import Scores
+from ..tables.options import Reading
 from . import flags
+from .flags import READING_PANEL, Flags, Given, with_flags
+
+EVALUATION = Flags(*(route.evaluation for route in ROUTES.values()))
 
 
+@with_flags
 def evaluate(
     model: flags.ModelPath,
     file: flags.File,
-    horizon: flags.Horizon = None,
-    split: flags.Split = None,
-    test: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Continues each series, and is the part to forecast."),
-    ] = None,
-    scaled: Annotated[
-        bool, Option("--scaled", help="Score forecasts in z-scores of the training part.")
-    ] = False,
+    given: Annotated[Given, EVALUATION],
+    reading: Annotated[Reading, Flags(Reading, without=("future_file",), panel=READING_PANEL)],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     precision: flags.Precision = "auto",
     device: flags.Device = "auto",
-    id: flags.Id = None,
-    time: flags.Time = None,
-    target: flags.Target = None,
-    future: flags.Future = None,
-    label: flags.Label = None,
-    text: flags.Text = None,
-    pair: flags.Pair = None,
-    frequency: flags.Frequency = None,
-    date_format: flags.DateFormat = None,
-    time_zone: flags.TimeZone = None,
-    season: flags.Season = None,
-    window: flags.Window = None,
-    stride: flags.Stride = None,
 ) -> None:
     """Score a model on a file, beside baselines. A forecaster is run from rolling origins."""
-    reading = flags.reading_of(locals())
     loaded = load(model, device=device, precision=precision)
-    holdout: Holdout
-    if isinstance(loaded.task, ForecastTask):
-        holdout = loaded.task.read_holdout(file, reading, test)
-    elif horizon or split or test or scaled:
-        raise InputError(
-            f"{model} is a classifier. Leave out --horizon, --split, --test and --scaled."
-        )
-    else:
-        holdout = loaded.task.read_holdout(file, reading)
+    route, why = loaded.route(loaded.task.route), f"{model} is a {loaded.task.serves}."
+    holdout = loaded.task.read_holdout(
+        file, reading, EVALUATION.applied(route.evaluation, given, why)
+    )
     scores = holdout.score(loaded) | {"precision": loaded.session.precision}
     if as_json:
         print(json.dumps(scores, allow_nan=False))

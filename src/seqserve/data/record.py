@@ -1,10 +1,9 @@
 """The base of every typed setting and stored description."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .errors import InputError, brief
 
@@ -15,12 +14,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-@dataclass(frozen=True)
-class Flag:
-    """In a field's annotation: how a command's help shows its value, and any other name."""
-
-    metavar: str | None = None
-    name: str | None = None
+def option(description: str, metavar: str, default: Any = None, *, flag: str | None = None) -> Any:
+    """A field that is also a flag. `metavar` stands for its value in `--help`."""
+    extra: dict[str, Any] = {"metavar": metavar} | ({"flag": flag} if flag else {})
+    return Field(default, description=description, json_schema_extra=extra)
 
 
 SomeRecord = TypeVar("SomeRecord", bound=Record)

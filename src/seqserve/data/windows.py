@@ -37,6 +37,18 @@ class Windows(Items):
             origins=origins,
         )
 
+    @classmethod
+    def newest(cls, panel: Panel, origins: Array, context: int) -> Self:
+        """One window for each series."""
+        return cls(
+            roster=panel.roster,
+            places=panel.places,
+            panel=panel,
+            series=np.arange(len(origins)),
+            starts=np.maximum(origins - context, panel.starts),
+            origins=origins,
+        )
+
     @property
     def lengths(self) -> Array:
         return np.asarray(self.origins - self.starts)

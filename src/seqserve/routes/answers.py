@@ -33,7 +33,10 @@ class AnswerGroup(ABC):
 
     __slots__ = ()
 
-    places: Array  # int64 [items], rising: each one's place in the roster
+    @property
+    @abstractmethod
+    def places(self) -> Array:
+        """int64 [items], rising: each one's place in the roster."""
 
     @abstractmethod
     def records(self, part: slice) -> list[Answer]:
@@ -162,5 +165,7 @@ class WarningSummary:
         if self._skipped:
             more = self._skipped_count - len(self._skipped)
             rest = f" And {more:,} more, which a JSON reply lists." if more else ""
-            lines.append(f"Skipped {self._skipped_count:,} item(s). {' '.join(self._skipped)}{rest}")
+            lines.append(
+                f"Skipped {self._skipped_count:,} item(s). {' '.join(self._skipped)}{rest}"
+            )
         return lines

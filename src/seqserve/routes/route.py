@@ -13,7 +13,9 @@ from .answers import Answers
 
 
 def as_whole(given: object) -> object:
-    """In JSON, 24.0 is a whole number."""
+    """In JSON, 24.0 is a whole number. True is not one."""
+    if isinstance(given, bool):
+        raise ValueError("it takes a whole number")
     return int(given) if isinstance(given, float) and given.is_integer() else given
 
 
@@ -56,3 +58,5 @@ class Route:
     # Both take a task that it serves, that task's inputs, and this route's options.
     reply_numbers: Callable[[Any, Inputs[Any], Any], int]  # from shapes alone, before any work
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
+    evaluation: type[Record] = Record  # the flags of `evaluate` that apply
+    plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path

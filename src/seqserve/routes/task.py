@@ -1,7 +1,8 @@
 """Pre- and post-processing for each kind of model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, Protocol, cast
@@ -17,11 +18,11 @@ from ..tables.options import Reading, Source
 
 # Stored in manifests, so the names on the left never change.
 TASKS = {
-    "series_classifier": "classify.series:SeriesTask",
-    "text_classifier": "classify.text:TextTask",
-    "image_classifier": "classify.image:ImageTask",
-    "forecaster": "forecast.trained:TrainedTask",
-    "chronos": "forecast.chronos:ChronosTask",
+    "series_classifier": "classify.series.task:SeriesTask",
+    "text_classifier": "classify.text.task:TextTask",
+    "image_classifier": "classify.image.task:ImageTask",
+    "forecaster": "forecast.trained.task:TrainedTask",
+    "chronos": "forecast.chronos.task:ChronosTask",
 }
 
 Scores = dict[str, Any]
@@ -60,7 +61,7 @@ class Task(ABC):
     route: ClassVar[str]  # the one of those that `predict` and `evaluate` take
     field: ClassVar[Literal["sequences", "texts", "images"]]
     Contract: ClassVar[type[Record]]
-    Evaluation: ClassVar[type[Record]] = Record  # the flags of `evaluate` that it takes
+    piece_items: ClassVar[int] = 8192  # of a long list, that are prepared at once
 
     def __init__(self, contract: Any, folder: Path | None = None) -> None:
         """`folder` holds the task's own files, such as a tokenizer."""
@@ -70,8 +71,18 @@ class Task(ABC):
         """Writes the files that `__init__` reads."""
 
     @abstractmethod
-    def parse(self, items: Sequence[object], options: Any) -> Inputs[Any]:
-        """A request's list, or an array with an item a row. Bad items are noted in the roster."""
+    def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Any]:
+        """A request's list, or an array with an item a row. Bad items are noted in the roster.
+
+        `first` counts the items that came before these.
+        """
+
+    def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Any]]:
+        """Any number of items, in bounded memory."""
+        remaining, done = iter(items), 0
+        while piece := list(islice(remaining, self.piece_items)):
+            yield self.parse(piece, done)
+            done += len(piece)
 
     @abstractmethod
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Any]]:
@@ -79,7 +90,7 @@ class Task(ABC):
 
     @abstractmethod
     def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Holdout:
-        """`evaluation` is an `Evaluation`, or None for the defaults."""
+        """`evaluation` is of its route's `evaluation`, or None for the defaults."""
 
     @abstractmethod
     def probes(self) -> list[object]:

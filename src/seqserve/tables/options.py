@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, PositiveInt
 
-from ..data.record import Record
+from ..data.record import Record, option
 
 CSV, TSV = "text/csv", "text/tab-separated-values"
 PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
@@ -56,10 +56,6 @@ TABLE_CLASSES = {
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
 ]
-
-
-def option(description: str, metavar: str, default: Any = None) -> Any:
-    return Field(default, description=description, json_schema_extra={"metavar": metavar})
 
 
 class Reading(Record):

@@ -12,8 +12,8 @@ from ..data.arrays import Array, Floats
 from ..data.errors import InputError, brief
 from ..data.items import Inputs, Roster
 from ..data.panel import Form, Panel
-from .dates import with_timestamps
 from .request_items import parse_items
+from .times.stamps import with_timestamps
 
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
@@ -35,9 +35,17 @@ class Series:
 
     def shape(self) -> Hashable:
         """Series with equal shapes fit one panel."""
-        coming = tuple((name, each.dtype, len(each)) for name, each in self.future.items())
-        channels = self.names or self.values.shape[1], tuple(self.categories)
-        return self.form, channels, coming, self.timestamps is None
+        undated = self.timestamps is None
+        if self.names is None and not self.future:
+            return self.form, self.values.shape[1], undated
+        # A channel of nulls alone may stand for text, so it sets its item apart.
+        empty = np.isnan(self.values).all(0).tobytes()
+        coming = tuple((name, len(each), cell_kind(each)) for name, each in self.future.items())
+        return self.form, self.names, tuple(self.categories), empty, coming, undated
+
+
+def cell_kind(column: Array) -> str:
+    return "null" if column.dtype.kind == "f" and np.isnan(column).all() else column.dtype.kind
 
 
 def parse_sequences(items: Sequence[object], first: int = 0, *, dated: bool) -> Inputs[Panel]:

@@ -1,1 +1,1 @@
-"""Preparing inputs for classifiers, finishing their answers, and scoring them."""
+"""`/classify`: the classifiers' tasks, their answers and explanations, and their scores."""

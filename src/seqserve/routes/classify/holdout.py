@@ -1,18 +1,21 @@
 """Items with known labels."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
-from unicodedata import normalize
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ...data.arrays import Floats
 from ...data.errors import InputError, brief
-from ..task import Holdout, Options, Scores
+from ...runtime.plan import Rows
+from ...tables.spellings import loose
+from ..task import Holdout, Runner, Scores, Task
+from .answers import Predictions
+from .options import ClassifyOptions
+from .route import plan
 from .scores import Outcome
-
-if TYPE_CHECKING:
-    from ...model import Model
+from .task import ClassifierTask
 
 # INT8 does harm when a score falls by more than this, and by more than one item's worth.
 ALLOWED_FALL = {"accuracy": 0.005, "macro_f1": 0.02}
@@ -31,13 +34,13 @@ class LabelledHoldout(Holdout):
         if len(items) == 0:
             raise InputError("There are no labelled items to score. Give a file that has some.")
         self.items, self.labels, self.before_refit = items, labels, before_refit
-        self._outcomes: WeakKeyDictionary[Model, Outcome] = WeakKeyDictionary()
+        self._outcomes: WeakKeyDictionary[Runner, Outcome] = WeakKeyDictionary()
 
-    def sample(self, count: int) -> Sequence[object]:
+    def sample(self, task: Task, count: int) -> list[Rows]:
         places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
-        return [self.items[round(place)] for place in places]
+        return task.first_rows([self.items[round(place)] for place in places])
 
-    def outcome(self, model: "Model") -> Outcome:
+    def outcome(self, model: Runner) -> Outcome:
         """Runs each model once, however often it is asked."""
         if model not in self._outcomes:
             known = list(model.task.contract.labels)
@@ -49,15 +52,12 @@ class LabelledHoldout(Holdout):
                 )
             places = {label: place for place, label in enumerate(dict.fromkeys(known + truth))}
             probabilities = np.zeros((len(truth), len(places)))
-            for row, answer in zip(
-                probabilities, model.answers(self.items, Options()), strict=True
-            ):
-                row[: len(known)] = [answer["probabilities"][label] for label in known]
+            probabilities[:, : len(known)] = class_probabilities(model, self.items)
             classes = np.array([places[label] for label in truth])
             self._outcomes[model] = Outcome(self.items, list(places), classes, probabilities)
         return self._outcomes[model]
 
-    def score(self, model: "Model") -> Scores:
+    def score(self, model: Runner) -> Scores:
         outcome = self.outcome(model)
         scores = outcome.scores()
         if unknown := outcome.labels[len(model.task.contract.labels) :]:
@@ -75,17 +75,16 @@ class LabelledHoldout(Holdout):
         return None
 
 
-def loose(label: str) -> tuple[float, str]:
-    """Equal for "1" and "1.0", and for "Yes" and "yes". Sorts numbers first, by value."""
-    try:
-        number = float(label)
-    except ValueError:
-        number = np.inf
-    return (
-        (number, "")
-        if np.isfinite(number)
-        else (np.inf, normalize("NFKC", label).strip().casefold())
-    )
+def class_probabilities(model: Runner, items: Sequence[object]) -> Floats:
+    """[items, classes]."""
+    task = cast(ClassifierTask, model.task)
+    found = np.empty((len(items), len(task.contract.labels)))
+    for inputs in task.parse_in_pieces(items):
+        answers = model.run(plan(task, inputs, ClassifyOptions()))
+        inputs.roster.raise_first()
+        for group in cast(list[Predictions], answers.groups):
+            found[inputs.roster.first + group.places] = group.probabilities
+    return found
 
 
 def order_labels(labels: Iterable[str]) -> list[str]:

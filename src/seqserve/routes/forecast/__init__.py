@@ -1,1 +1,1 @@
-"""Preparing histories for forecasters, finishing their answers, and backtesting them."""
+"""`/forecast`: the forecasters' tasks, their answers, and backtests."""

@@ -1,7 +1,7 @@
 """Draws histories, forecasts and their bands."""
 
 import warnings
-from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
@@ -10,62 +10,63 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from ...data.arrays import Array, Floats
+from ...data.arrays import Array
 from ...data.errors import InputError
-from ...model import Model
-from ..task import Options
-from .base import DEFAULT_QUANTILES, Forecast
-from .history import History
+from ...tables.writing.files import replacing
+from ..answers import Answers
+from .answers import Forecasts
 
 MAX_PANELS = 8
 SUFFIXES = (".png", ".svg", ".pdf")
-INK, ACCENT, TRUTH = "#374151", "#2563eb", "#d97706"
+INK, ACCENT = "#374151", "#2563eb"
 
 
-def draw(
-    axes: Axes, history: History, channel: int, band: Floats, actual: Floats | None = None
-) -> None:
-    """`band` is [low, median, high] by [horizon, channels], and `actual` is [horizon, channels]."""
-    low, median, high = band[:, :, channel]
-    past = history.targets[-max(4 * len(median), 100) :, channel]
+def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
+    """The band joins the outermost quantiles."""
+    windows, panel = forecasts.windows, forecasts.windows.panel
+    lines = forecasts.values[index, :, :, channel]
+    median, horizon = lines[0], lines.shape[1]
+    origin = windows.origins[index]
+    shown = slice(max(windows.starts[index], origin - max(4 * horizon, 100)), origin)
+    past = panel.values[shown, channel]
     before: Array = np.arange(1 - len(past), 1)
-    after: Array = np.arange(1, len(median) + 1)
-    if history.times and (following := history.following(len(median))):
-        before, after = history.times.wall[-len(past) :], following.wall
-        if history.times.dated:
+    after: Array = np.arange(1, horizon + 1)
+    if panel.times is not None and (following := windows.following(horizon)):
+        before = panel.times.wall[shown]
+        after = following.times.wall.reshape(-1, horizon)[following.which[index]]
+        if panel.times.dated:
             locator = AutoDateLocator()  # type: ignore[no-untyped-call]
             axes.xaxis.set_major_locator(locator)
             axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
-    marker = "." if len(median) < 4 else ""
+    marker = "." if horizon < 4 else ""
     axes.plot(before, past, color=INK, linewidth=1, label="history")
-    axes.fill_between(after, low, high, color=ACCENT, alpha=0.2, label="band")
+    axes.fill_between(after, lines.min(0), lines.max(0), color=ACCENT, alpha=0.2, label="band")
     axes.plot(after, median, color=ACCENT, linewidth=1.4, marker=marker, label="forecast")
-    if actual is not None:
-        axes.plot(
-            after, actual[:, channel], color=TRUTH, linewidth=1, marker=marker, label="actual"
-        )
-    names = history.id, history.names[channel] if history.names else None
+    names = windows.id(index), panel.names[channel] if panel.names else None
     title = ": ".join(str(name)[:60] for name in names if name is not None)
     axes.set_title(title, loc="left", fontsize=10, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def save_plot(path: Path, model: Model, items: Sequence[object], options: Options) -> None:
-    """One panel for each of the first channels. The band joins the outermost quantiles."""
+def save_plot(path: Path, answers: Answers) -> None:
+    """One panel for each of the first channels."""
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"--plot cannot write {path.name}. Use {', '.join(SUFFIXES)}.")
-    plans = cast(list[Forecast], model.prepare(items, options))
-    model.run(plans)
-    levels = (0.5, *(options.quantiles or DEFAULT_QUANTILES))
-    panels = [(plan, at) for plan in plans for at in range(plan.history.targets.shape[1])]
-    panels = panels[:MAX_PANELS]
+    groups = cast(list[Forecasts], answers.groups)
+    channels = (
+        (group, index, channel)
+        for group in groups
+        for index in range(len(group.windows))
+        for channel in range(group.values.shape[3])
+    )
+    panels = list(islice(channels, MAX_PANELS))
     figure = Figure(figsize=(10, 0.8 + 2.2 * len(panels)), layout="constrained")
-    for place, (plan, channel) in enumerate(panels, 1):
-        band = plan.quantiles((min(levels), 0.5, max(levels)))
-        draw(figure.add_subplot(len(panels), 1, place), plan.history, channel, band)
+    for place, panel in enumerate(panels, 1):
+        draw(figure.add_subplot(len(panels), 1, place), *panel)
+    levels = (0.5, *groups[0].levels)
     names = ["history", f"quantiles {min(levels):g} to {max(levels):g}", "forecast"]
     handles, _ = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, names, loc="outside upper right", ncols=3, frameon=False)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), replacing(path) as file:
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure.savefig(path, dpi=110)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

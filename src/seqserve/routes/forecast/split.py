@@ -6,24 +6,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...data.arrays import Array
 from ...data.errors import InputError
+from ...data.panel import Panel
 from ...data.record import Record
-from .history import History
 
 VALIDATION_SHARE = 0.15
 FINGERPRINT_STEPS = 16
 
 
 @dataclass(frozen=True)
-class Cut:
-    """The step at which each part of one series ends."""
+class Cuts:
+    """[series]: the row of the panel at which each part ends."""
 
-    train: int
-    validation: int
-    test: int
+    train: Array
+    validation: Array
+    test: Array
 
 
-class Seen(Record):
+class TrainedRows(Record):
     """Lets `evaluate` recognise the training file, and keep to the steps that training left."""
 
     fingerprint: str  # of the start of the first series
@@ -31,8 +32,8 @@ class Seen(Record):
     split: str | None = None
 
 
-def fingerprint(history: History) -> str:
-    start = np.nan_to_num(history.targets[:FINGERPRINT_STEPS])
+def fingerprint(panel: Panel) -> str:
+    start = np.nan_to_num(panel.values[: min(FINGERPRINT_STEPS, panel.stops[0])])
     return hashlib.sha256(" ".join(f"{each:.6g}" for each in start.flat).encode()).hexdigest()[:16]
 
 
@@ -51,23 +52,30 @@ def parse_split(text: str) -> tuple[float, float, float]:
     return parts
 
 
-def cut(history: History, split: str) -> Cut:
+def cut(panel: Panel, split: str) -> Cuts:
+    """A split counts the rows that the table had, and not the steps that fill its holes."""
     parts = parse_split(split)
-    scale = history.rows if sum(parts) < 1 + 1e-9 else 1
-    ends = [max(1, round(end * scale)) for end in np.cumsum(parts)]
-    if ends[-1] > history.rows:
-        name = "the series" if history.id is None else f"series {history.id!r}"
-        raise InputError(
-            f"The split {split} needs {ends[-1]:,} rows, and {name} has {history.rows:,}. "
+    given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
+    firsts = given.searchsorted(panel.offsets)
+    counts = np.diff(firsts)
+    scale = counts if sum(parts) < 1 + 1e-9 else np.ones_like(counts)
+    ends = np.outer(np.cumsum(parts), scale).round().clip(1, 1e15).astype(np.int64)  # [3, series]
+    panel.refuse(
+        ends[-1] > counts,
+        lambda each: (
+            f"the split {split} needs {ends[-1, each]:,} rows, and it has {counts[each]:,}. "
             "Use fewer rows, or fractions such as 0.7,0.1,0.2."
-        )
-    return Cut(*map(history.step_after, ends))
+        ),
+    )
+    panel.roster.raise_first()
+    following = given.take(firsts[:-1] + ends, mode="clip")
+    return Cuts(*np.where(ends < counts, following, panel.stops))
 
 
-def training_cut(history: History, split: str | None, horizon: int) -> Cut:
+def training_cuts(panel: Panel, split: str | None, horizon: int) -> Cuts:
     """Where the split names no validation part, the end of the training part becomes one."""
-    given = cut(history, split) if split else Cut(len(history), len(history), len(history))
-    if given.validation > given.train:
-        return given
-    held = min(max(horizon, round(VALIDATION_SHARE * given.train)), given.train // 3)
-    return Cut(given.train - held, given.validation, given.test)
+    given = cut(panel, split) if split else Cuts(panel.stops, panel.stops, panel.stops)
+    steps = given.train - panel.starts
+    held = np.minimum((VALIDATION_SHARE * steps).round().astype(np.int64).clip(horizon), steps // 3)
+    train = np.where(given.validation > given.train, given.train, given.train - held)
+    return Cuts(train, given.validation, given.test)

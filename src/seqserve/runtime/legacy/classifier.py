@@ -44,5 +44,7 @@ def filled(values: Floats, lengths: Array, fallback: Floats) -> Floats:
     for row, channel in np.argwhere(gaps.any(1)):
         line = values[row, : lengths[row], channel]
         known = np.flatnonzero(~np.isnan(line))
-        line[:] = np.interp(steps[: len(line)], known, line[known]) if len(known) else fallback[channel]
+        line[:] = (
+            np.interp(steps[: len(line)], known, line[known]) if len(known) else fallback[channel]
+        )
     return values

@@ -1,0 +1,1 @@
+"""Scoring a forecaster on steps whose values are known."""

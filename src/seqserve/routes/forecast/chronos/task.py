@@ -1,0 +1,161 @@
+"""The task of Chronos-Bolt and Chronos-2: channels, covariates, and horizons past one run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ....data.arrays import Array, Floats, Tensors
+from ....data.errors import brief
+from ....data.windows import Windows, extended
+from ....runtime.plan import Rows, Runs
+from ..spec import ForecasterSpec
+from ..task import ForecastTask
+from .contract import DEFAULT_HORIZON, ChronosContract
+from .covariates import with_covariates
+from .probes import made_up_series
+
+BACKTEST_FORECASTS = 1000
+PATHS = np.arange(1, 10) / 10  # a long horizon continues from each of these quantiles
+MAX_SERIES_TOKENS = 131_072  # Chronos-2 reads all channels of a series in one run
+MAX_TOKENS = 2_000_000  # of one item, over all its runs
+
+
+class ChronosTask(ForecastTask):
+    kind = "chronos"
+    Contract = ChronosContract
+    contract: ChronosContract
+
+    def __init__(self, contract: ChronosContract, folder: Path | None = None) -> None:
+        super().__init__(contract)
+        self.bolt = contract.family == "bolt"
+        tuning = dict(contract.tuning or {"horizon": min(contract.horizon, DEFAULT_HORIZON)})
+        self.spec = ForecasterSpec(
+            levels=contract.quantiles,
+            context=contract.context,
+            reach=contract.horizon,
+            backtest_forecasts=BACKTEST_FORECASTS,
+            **tuning,
+        )
+
+    def probes(self) -> list[object]:
+        if self.spec.columns:
+            names = self.spec.columns.targets
+            return [{"values": dict.fromkeys(names, each)} for each in made_up_series()[:4]]
+        series = made_up_series()
+        together = {"values": {"a": series[1][:40], "b": series[2][:40], "c": series[3][:40]}}
+        return [*series, together]
+
+    def channels(self, windows: Windows) -> int:
+        """Those that the model reads."""
+        panel = windows.panel
+        return panel.values.shape[1] + (0 if self.bolt else len(panel.past) + len(panel.future))
+
+    def run_tokens(self, windows: Windows, horizon: int) -> Array:
+        """[windows]: of one path, in the longest of its runs."""
+        contract = self.contract
+        rolled = (horizon - 1) // contract.horizon * contract.horizon
+        steps = np.minimum(windows.lengths + rolled, contract.context)
+        ahead = 0 if self.bolt else min(horizon, contract.horizon)
+        return np.asarray(self.channels(windows) * (-(-(steps + ahead) // contract.patch) + 1))
+
+    def tokens(self, windows: Windows, horizon: int) -> Array:
+        later_runs = (horizon - 1) // self.contract.horizon
+        return self.run_tokens(windows, horizon) * (1 + later_runs * len(PATHS))
+
+    def check(self, windows: Windows, horizon: int) -> Windows:
+        too_much = self.tokens(windows, horizon) > MAX_TOKENS
+        if not self.bolt:
+            too_much |= self.run_tokens(windows, horizon) > MAX_SERIES_TOKENS
+        elif unused := [*windows.panel.past, *windows.panel.future]:
+            windows.warn(
+                "unused",
+                True,
+                f"Chronos-Bolt reads no covariates, so {brief(unused)} went unused. "
+                "Chronos-2 reads them.",
+            )
+        return windows.refuse(
+            too_much,
+            lambda each: (
+                f"{self.channels(windows)} channels of {windows.lengths[each]} steps at horizon "
+                f"{horizon} are too much work for one item. Send fewer channels or steps, or "
+                "shorten the horizon."
+            ),
+        )
+
+    def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
+        count, targets = len(windows), windows.panel.values.shape[1]
+        lengths = windows.lengths.astype(np.int32)
+        values = windows.past(windows.panel.values, max(lengths.tolist()))
+        if not self.bolt:
+            values, known = with_covariates(windows, values, horizon)
+            return (yield from self.rollout(values, lengths, known, horizon))[..., :targets]
+        # Each channel is a row of its own, so that a wide item can be split between runs.
+        values = values.swapaxes(1, 2).reshape(count * targets, -1, 1)
+        found = yield from self.rollout(values, lengths.repeat(targets), None, horizon)
+        return found.reshape(count, targets, -1, horizon).transpose(0, 2, 3, 1)
+
+    def rollout(
+        self, values: Floats, lengths: Array, known: Floats | None, horizon: int
+    ) -> Runs[Floats]:
+        """[rows, steps, channels] -> [rows, levels, horizon, channels].
+
+        `known` is [rows, horizon, channels]: what Chronos-2 is told of the future, else NaN.
+        """
+        contract, reach = self.contract, self.contract.horizon
+        outputs = yield self.rows(values, lengths, None if known is None else known[:, :reach])
+        parts = [outputs["quantiles"]]
+        if horizon > reach:
+            latest = outputs["paths"]
+            chosen = [contract.quantiles.index(level) for level in PATHS]
+            values, lengths = values.repeat(len(PATHS), 0), lengths.repeat(len(PATHS))
+            known = None if known is None else known.repeat(len(PATHS), 0)
+        for done in range(reach, horizon, reach):
+            more = latest[:, chosen].reshape(len(values), reach, -1)
+            more[np.isinf(more)] = np.nan  # the route refuses what has overflowed
+            coming = None
+            if known is not None:
+                given, coming = known[:, done - reach : done], known[:, done : done + reach]
+                more = np.where(np.isnan(given), more, given)
+            values, lengths = extended(values, lengths, more, contract.context)
+            branches = (yield self.rows(values, lengths, coming))["paths"]
+            latest = self.merge(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
+            parts.append(latest)
+        return (np.concatenate(parts, axis=2) if parts[1:] else parts[0])[:, :, :horizon]
+
+    def rows(self, values: Floats, lengths: Array, future: Floats | None) -> Rows:
+        count, steps, channels = values.shape
+        inputs: Tensors = {"values": values, "lengths": lengths}
+        ahead = 0
+        if future is not None:
+            inputs["future"], ahead = np.ascontiguousarray(future), future.shape[1]
+        tokens = -(-steps // self.contract.patch) + 1 + -(-ahead // self.contract.patch)
+        return Rows(inputs, count, channels * tokens, (channels, ahead))
+
+    def merge(self, branches: Floats) -> Floats:
+        """The quantiles of all paths' quantiles: [rows, paths, levels, ...] -> no paths."""
+        levels = np.array(self.contract.quantiles)
+        samples = branches.reshape(len(branches), -1, *branches.shape[3:])
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.bolt:
+                return np.asarray(np.quantile(samples, levels, axis=1)).swapaxes(0, 1)
+            weights = np.outer(level_mass(PATHS), level_mass(levels)).ravel()
+            return weighted_quantiles(samples, weights, levels)
+
+
+def level_mass(levels: Floats) -> Floats:
+    """The share of probability that each level stands for."""
+    edges = np.concatenate([[0], levels, [1]])
+    widths = edges[2:] - edges[:-2]
+    return np.asarray(widths / widths.sum())
+
+
+def weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floats:
+    """[rows, samples, ...] -> [rows, levels, ...], on straight lines between the samples."""
+    order = samples.argsort(1)
+    ordered, mass = np.take_along_axis(samples, order, 1), weights[order].cumsum(1)
+    reached = np.stack([(mass <= level).sum(1) for level in levels], axis=1)
+    above = reached.clip(1, len(weights) - 1)
+    low, high = (np.take_along_axis(ordered, at, 1) for at in (above - 1, above))
+    start, end = (np.take_along_axis(mass, at, 1) for at in (above - 1, above))
+    share = ((levels[:, None, None] - start) / (end - start)).clip(0, 1)
+    return np.asarray(low + share * (high - low))

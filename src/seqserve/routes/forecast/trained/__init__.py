@@ -1,0 +1,1 @@
+"""The forecasters that `seqserve train forecaster` makes."""

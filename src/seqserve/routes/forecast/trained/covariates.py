@@ -1,0 +1,62 @@
+"""A trained forecaster's covariates and calendar, and the numbers that its graph takes for them."""
+
+from collections import Counter
+from itertools import repeat
+from typing import Literal, get_args
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from ....data.arrays import Array, Floats
+from ....data.frequency import DAY
+from ....data.record import Record
+from ....data.times import Times
+
+Cycle = Literal["hour", "day", "week", "month", "year"]
+CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
+MAX_CATEGORIES = 64  # the commonest; the others count as missing
+
+
+class Covariate(Record):
+    """A number, with its training statistics, or one of `categories`."""
+
+    name: str
+    mean: float = 0.0
+    std: PositiveFloat = 1.0
+    categories: tuple[str, ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return 1 if self.categories is None else len(self.categories)
+
+    def numbers(self, cells: Array) -> Floats:
+        """Numbers as they are. A category is its place, and a missing or unknown one is -1."""
+        if self.categories is None:
+            return cells
+        places = {name: place for place, name in enumerate(self.categories)}
+        codes = map(places.get, cells.ravel().tolist(), repeat(-1))
+        return np.fromiter(codes, np.float64, cells.size).reshape(cells.shape)
+
+
+def describe_covariate(name: str, column: Array) -> Covariate:
+    if column.dtype == object:
+        counts = Counter(cell for cell in column if cell is not None)
+        return Covariate(name=name, categories=tuple(dict(counts.most_common(MAX_CATEGORIES))))
+    seen = column[~np.isnan(column)]
+    if not len(seen):
+        return Covariate(name=name)
+    return Covariate(name=name, mean=seen.mean(), std=seen.std() if np.ptp(seen) else 1.0)
+
+
+def log_gaps(instants: Array) -> Floats:
+    """[..., steps]: the time since the step before, on a log scale. The first is missing."""
+    moments = instants.astype(np.int64) if instants.dtype.kind == "M" else instants
+    gaps = np.full(moments.shape, np.nan)
+    between = np.diff(moments)
+    np.log(between, out=gaps[..., 1:], where=between > 0)  # padding may go back in time
+    return gaps
+
+
+def wall_days(times: Times) -> Floats:
+    """Days since 1970 on the wall clock; NaN for times that are no dates."""
+    return times.wall.view(np.int64) / DAY if times.dated else np.full(len(times), np.nan)

@@ -1,0 +1,1 @@
+"""Answers as files, as the bodies of replies, and as data frames."""

@@ -1,0 +1,56 @@
+"""Writes CSV a column at a time. Arrow's own writer quotes every string, and is slow on floats."""
+
+import re
+from collections.abc import Iterable
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+NEEDS_QUOTES = re.compile(r'[",\r\n]')
+BATCH_ROWS = 16_384
+COMMA, NEWLINE = b",\n"
+
+
+def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
+    for number, table in enumerate(tables):
+        if number == 0:
+            stream.write(",".join(map(text_cell, table.column_names)).encode() + b"\n")
+        for batch in table.to_batches(BATCH_ROWS):
+            if len(batch):
+                stream.write(lines(batch))
+
+
+def lines(batch: pa.RecordBatch) -> memoryview:
+    rows = compute.binary_join_element_wise(*map(cells, batch.columns), "")
+    _, offsets, data = rows.buffers()
+    ends = np.frombuffer(offsets, np.int32)[1 : len(rows) + 1]
+    text = np.frombuffer(data, np.uint8)[: ends[-1]].copy()
+    text[ends - 1] = NEWLINE  # in place of each row's last comma
+    return text.data
+
+
+def cells(column: pa.Array) -> pa.Array:
+    """Each cell's text, with a comma after it."""
+    if pa.types.is_floating(column.type) and not column.null_count:
+        listed = msgspec.json.encode(column.to_numpy().tolist())
+        text = listed[1:-1] + b","
+        ends = np.flatnonzero(np.frombuffer(text, np.uint8) == COMMA) + 1
+        offsets = np.concatenate([[0], ends], dtype=np.int32)
+        return pa.StringArray.from_buffers(len(column), pa.py_buffer(offsets), pa.py_buffer(text))
+    distinct = compute.dictionary_encode(column, null_encoding="encode")
+    spelled = [text_cell(cell) + "," for cell in distinct.dictionary.to_pylist()]
+    return pa.array(spelled, pa.string()).take(distinct.indices)
+
+
+def text_cell(cell: object) -> str:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe keeps it text."""
+    if not isinstance(cell, str):
+        return "" if cell is None else str(cell)
+    if FORMULA.match(cell) and not NUMBER.fullmatch(cell):
+        cell = f"'{cell}"
+    return '"' + cell.replace('"', '""') + '"' if NEEDS_QUOTES.search(cell) else cell

@@ -1,0 +1,19 @@
+"""Times as a column of a table."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...data.times import Times
+
+
+def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
+    """Real dates or numbers; or, given their JSON `labels`, those as strings."""
+    if labels is not None:
+        return pa.array(map(str, labels), pa.string())
+    if times.dated:
+        return pa.array(times.instants, pa.timestamp("us", times.zone))
+    numbers = times.instants
+    whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**63
+    return pa.array(numbers.astype(np.int64) if whole else numbers)
