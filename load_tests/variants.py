@@ -16,7 +16,7 @@ from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series_classifier import SeriesClassifier
 from seqserve.model_export.training.series.config import model_config
 from seqserve.model_export.training.series.data import SeriesData
-from seqserve.model_export.training.series.trainer import open_training
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import Settings, read_settings
 from seqserve.runtime.session import Session
 from seqserve.tables.example import Example
@@ -91,7 +91,8 @@ def accuracy(
         train, test = files(data, work) if data == "PLAID" else two_event_files(work, steps)
         print(f"| Config | {data} | Batch difference |\n|---|---|---|")
         for name, settings in configs(names):
-            bundle = open_training(train, Reading(), settings, training, None).run(work / name)
+            settings["training"] |= training
+            bundle = SeriesTrainer.from_file(train, Reading(), settings, None).run(work / name)
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
             holdout = model.task.read_holdout(test, Reading())
             difference = batch_difference(model, list(holdout.sample(64)))

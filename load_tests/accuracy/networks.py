@@ -1,6 +1,7 @@
 """A small CNN and a small LSTM, trained on the batches that the series classifier gets."""
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from seqserve.model_export.models.stems import (
     segments,
     shorten,
 )
-from seqserve.model_export.training.config import rate_factor
-from seqserve.model_export.training.series.data import Scaled
-from seqserve.model_export.training.series.trainer import SeriesRun
+from seqserve.model_export.training.batching import Batch
+from seqserve.model_export.training.loop import rate_factor
+from seqserve.model_export.training.series.data import ScaledSeries
+from seqserve.model_export.training.series.objective import SeriesObjective
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 
 WIDTH = 64
 LSTM_TOKENS = 32
@@ -65,11 +68,11 @@ def mean_and_max(x: Tensor, lengths: Tensor) -> Tensor:
     return torch.cat([pool(x, lengths, "mean"), pool(x, lengths, "max")], 1)
 
 
-def network_accuracy(kind: str, run: SeriesRun, test: Scaled) -> float:
+def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float:
     """Trains on every item, with the run's scaling, augmentation, loss, epochs and schedule."""
     data, config = run.data, run.config
     everything = np.arange(len(data.targets))
-    objective = run.objective(everything, everything[:0], config)
+    objective = SeriesObjective(run.start.scaled, everything, everything[:0], config)
     network = NETWORKS[kind](len(data.channels), len(data.labels), int(np.median(data.lengths)))
     optimizer = torch.optim.AdamW(
         network.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
@@ -85,9 +88,10 @@ def network_accuracy(kind: str, run: SeriesRun, test: Scaled) -> float:
             optimizer.step()
             rates.step()
     network.eval()
-    right = 0
+
+    def answer(batch: Batch) -> Tensor:
+        return cast(Tensor, network(batch["values"], batch["lengths"]))
+
     with torch.no_grad():
-        for batch in map(test.batch, test.by_length(np.arange(len(test.targets)), 16_384)):
-            answers = network(batch["values"], batch["lengths"]).argmax(1)
-            right += int((answers == batch["targets"]).sum())
-    return right / len(test.targets)
+        logits = test.apply(answer, np.arange(len(test.targets)), len(data.labels), 16_384)
+    return float(np.mean(logits.argmax(1).numpy() == test.targets))

@@ -12,8 +12,8 @@ import numpy as np
 from seqserve import load
 from seqserve.data.arrays import Array
 from seqserve.model_export import train_classifier
-from seqserve.model_export.training.series.data import Scaled
-from seqserve.model_export.training.series.trainer import SeriesRun, open_training
+from seqserve.model_export.training.series.data import ScaledSeries
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.routes.classify.holdout import LabelledHoldout, respell
 from seqserve.routes.classify.scaling import Scaler
@@ -44,9 +44,9 @@ class Trial:
             path.write_text(json.dumps(measure()))
         return json.loads(path.read_text())
 
-    def run(self, seed: int) -> SeriesRun:
-        reading, settings = Reading(**self.reading), read_settings(None)
-        return open_training(self.train, reading, settings, {"seed": seed}, None)
+    def run(self, seed: int) -> SeriesTrainer:
+        reading, settings = Reading(**self.reading), read_settings(seed=seed)
+        return SeriesTrainer.from_file(self.train, reading, settings, None)
 
     @cached_property
     def test_set(self) -> tuple[list[Array], Array]:
@@ -83,7 +83,9 @@ class Trial:
         def measure() -> float:
             (values, targets), run = self.test_set, self.run(seed)
             scale = Scaler(run.start.contract)
-            return network_accuracy(kind, run, Scaled([scale(each)[0] for each in values], targets))
+            return network_accuracy(
+                kind, run, ScaledSeries([scale(each)[0] for each in values], targets)
+            )
 
         return float(self.kept(f"{kind}-{seed}", measure))
 

@@ -7,6 +7,8 @@ from typer import Argument, Option
 
 from seqserve.data.console import results
 
+from .flags import Out
+
 Data = Annotated[
     Path | None,
     Option(metavar="FILE", help="Real, labelled inputs for calibrating and checking INT8."),
@@ -17,11 +19,11 @@ def import_(
     source: Annotated[
         str, Argument(metavar="HUB_ID|FOLDER", help="A hub id may end in @revision.")
     ],
-    out: Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")],
+    out: Out,
     data: Data = None,
 ) -> None:
     """Make a bundle from a BERT, DistilBERT, RoBERTa, XLM-R or ViT classifier, or from Chronos."""
-    from ..pretrained.importing import import_model
+    from ..api import import_model
 
     results.print(import_model(source, out, data=data).folder)
 
@@ -34,6 +36,6 @@ def export(
     ] = False,
 ) -> None:
     """Export a new version from a model's stored weights."""
-    from ..export.bundle import export_model
+    from ..api import export_model
 
     results.print(export_model(model, data=data, cuda_int8=cuda_int8).folder)

@@ -8,26 +8,19 @@ from typer import Argument, Option
 from seqserve.commands import flags
 from seqserve.data.console import progress, results
 
+from .flags import Config, Epochs, Out, Seed, Test
+
 if TYPE_CHECKING:
     from ..training.compress.student import Recipe
 
 Labelled = Annotated[
     Path, Argument(metavar="FILE", help="Labelled items, such as the model's training file.")
 ]
-Out = Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")]
-Test = Annotated[
-    Path | None, Option(metavar="FILE", help="Both models are scored on it. It changes nothing.")
-]
-Config = Annotated[
-    Path | None, Option(metavar="FILE.toml", help="Changes to the default settings.")
-]
 Layers = Annotated[int | None, Option(metavar="N", min=1, help="Layers to keep.")]
 Heads = Annotated[int | None, Option(metavar="N", min=1, help="Heads to keep in each layer.")]
 Units = Annotated[
     int | None, Option(metavar="N", min=1, help="Feed-forward units to keep in each layer.")
 ]
-Epochs = Annotated[int | None, Option(metavar="N", min=1, help="Passes over the data.")]
-Seed = Annotated[int | None, Option(metavar="N", min=0, help="0 by default.")]
 
 
 def distill(
@@ -52,7 +45,7 @@ def distill(
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
     from ..training.compress.student import DISTILL
 
-    make_smaller(DISTILL, locals())
+    compress(DISTILL, locals())
 
 
 def prune(
@@ -80,13 +73,13 @@ def prune(
     """
     from ..training.compress.student import PRUNE
 
-    make_smaller(PRUNE, locals())
+    compress(PRUNE, locals())
 
 
-def make_smaller(recipe: "Recipe", arguments: dict[str, Any]) -> None:
+def compress(recipe: "Recipe", arguments: dict[str, Any]) -> None:
     """`arguments` are the command's own, by name."""
     from ..training.compress.comparison import compare
-    from ..training.compress.trainer import open_teacher, read_labelled, train_student
+    from ..training.compress.trainer import StudentTrainer, open_teacher, read_labelled
     from ..training.settings import read_settings
 
     settings, reading = read_settings(arguments["config"]), flags.reading_of(arguments)
@@ -97,15 +90,11 @@ def make_smaller(recipe: "Recipe", arguments: dict[str, Any]) -> None:
     teacher = open_teacher(arguments["model"])
     labelled = read_labelled(teacher, arguments["file"], reading)
     more, file = arguments.get("unlabelled"), arguments["test"]
-    unlabelled = (
-        list(teacher.task.read_items(more, reading.model_copy(update={"label": None})))
-        if more
-        else []
-    )
+    without_label = reading.model_copy(update={"label": None})
+    unlabelled = list(teacher.task.read_items(more, without_label)) if more else []
     test = file and read_labelled(teacher, file, reading.model_copy(update={"stride": None}))
-    bundle, held_out = train_student(
-        teacher, labelled, unlabelled, arguments["out"], recipe=recipe, settings=settings
-    )
+    trainer = StudentTrainer(teacher, labelled, unlabelled, recipe, settings)
+    bundle, held_out = trainer.run(arguments["out"]), trainer.holdout
     results.print(bundle.folder)
     results.print(compare(teacher.bundle, bundle, test or held_out))
     if held_out and not test:

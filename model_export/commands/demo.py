@@ -21,8 +21,8 @@ def demo(
     ] = True,
 ) -> None:
     """Make the starter models that are not there yet."""
+    from ..api import import_model
     from ..pretrained.checkpoint import UnreachableError
-    from ..pretrained.importing import import_model
     from ..training.starters.seasonal import make_seasonal
     from ..training.starters.waves import make_waves
 

@@ -1,9 +1,9 @@
 """Writes a network's graphs, verifies them, and publishes them as a new version."""
 
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,14 @@ from safetensors.torch import load_file, save
 from seqserve.data.console import progress
 from seqserve.model import Model
 from seqserve.routes.task import Holdout, Task
-from seqserve.runtime.bundle import REPORT, WEIGHTS, Bundle, checksum, open_bundle, publish, staging
+from seqserve.runtime.bundle import REPORT, WEIGHTS, Bundle, checksum, publish, staging
 from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.runtime.session import Session
-from seqserve.tables.options import Reading
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
 from ..graph.graph import Graph
 from ..models.network import Network, build_network
-from ..report import write_report
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
 from .verify import ExportError, Reference, first_rows
 
@@ -40,23 +38,6 @@ def load_network(bundle: Bundle) -> Network:
     return network.eval()
 
 
-def export_model(
-    model: str | PathLike[str], *, data: str | PathLike[str] | None = None, cuda_int8: bool = False
-) -> Bundle:
-    """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
-    bundle = open_bundle(Path(model))
-    task, manifest = bundle.task(), bundle.manifest
-    return export_bundle(
-        load_network(bundle),
-        task,
-        bundle.folder.parent,
-        holdout=task.read_holdout(Path(data), Reading()) if data else None,
-        training=manifest.training,
-        source=manifest.source,
-        cuda_int8=cuda_int8,
-    )
-
-
 def export_bundle(
     network: Network,
     task: Task,
@@ -66,6 +47,7 @@ def export_bundle(
     training: dict[str, Any] | None = None,
     source: dict[str, Any] | None = None,
     cuda_int8: bool = False,
+    report: Callable[[Path, Manifest, "Draft"], None] | None = None,
 ) -> Bundle:
     """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32."""
     network = network.cpu().eval()
@@ -102,13 +84,8 @@ def export_bundle(
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)
-        write_report(
-            folder / REPORT,
-            manifest=manifest,
-            network=network,
-            models=draft.models,
-            holdout=holdout,
-        )
+        if report:
+            report(folder / REPORT, manifest, draft)
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
     progress.print(f"The default on a CPU is {precision}: {reason}.")

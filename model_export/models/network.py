@@ -43,3 +43,11 @@ def build_network(architecture: dict[str, Any]) -> Network:
     """The untrained network that `Network.architecture` described."""
     network = resolve_name(f"{__package__}.{NETWORKS[architecture['kind']]}")
     return cast(Network, network(network.Config.model_validate(architecture["config"])))
+
+
+def copy_weights(source: nn.Module, target: nn.Module, skip: str | tuple[str, ...] = ()) -> None:
+    """Copies each tensor that has one name and shape in both, unless it starts with `skip`."""
+    own = target.state_dict()
+    for name, tensor in source.state_dict().items():
+        if name in own and own[name].shape == tensor.shape and not name.startswith(skip):
+            own[name].copy_(tensor)

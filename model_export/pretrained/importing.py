@@ -1,20 +1,15 @@
-"""From a checkpoint to a bundle."""
+"""Picks the importer for a checkpoint."""
 
 from collections.abc import Callable
-from os import PathLike
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from seqserve.data.errors import InputError
 from seqserve.routes.task import Task
-from seqserve.runtime.bundle import Bundle
-from seqserve.tables.options import Reading
 
-from ..export.bundle import export_bundle
 from ..models.network import Network
 from . import bert, chronos, vit
-from .checkpoint import Checkpoint, open_checkpoint
+from .checkpoint import Checkpoint
 
 Importer = Callable[[Checkpoint], tuple[Network, Task]]
 
@@ -39,16 +34,3 @@ def read_pretrained(checkpoint: Checkpoint) -> tuple[Network, Task]:
     except (KeyError, ValidationError) as error:
         raise InputError(f"{checkpoint.name} lacks a valid setting or tensor: {error}") from error
     return network.eval(), task
-
-
-def import_model(
-    source: str | PathLike[str],
-    out: str | PathLike[str],
-    *,
-    data: str | PathLike[str] | None = None,
-) -> Bundle:
-    """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8."""
-    checkpoint = open_checkpoint(str(source))
-    network, task = read_pretrained(checkpoint)
-    holdout = task.read_holdout(Path(data), Reading()) if data else None
-    return export_bundle(network, task, Path(out), holdout=holdout, source=checkpoint.source())

@@ -7,14 +7,12 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from seqserve.model import Model
 from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.forecast.backtest import Backtest
-from seqserve.routes.task import Holdout
-from seqserve.runtime.manifest import Manifest, Precision
+from seqserve.runtime.manifest import Manifest
 
+from ..export.bundle import Draft
 from ..export.verify import first_rows
-from ..models.network import Network
 from .attention import attention_maps
 from .charts import Chart, Line
 from .classes import class_section, show_item
@@ -40,15 +38,8 @@ templates = Environment(
 templates.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.1%}".format}
 
 
-def write_report(
-    path: Path,
-    *,
-    manifest: Manifest,
-    network: Network,
-    models: Mapping[Precision, Model],
-    holdout: Holdout | None,
-) -> None:
-    """`models` are the bundle's CPU graphs, whose files lie beside `path`."""
+def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
+    network, models, holdout = draft.network, draft.models, draft.holdout
     model = models[manifest.precision]
     items = [*(holdout.sample(1) if holdout else ()), *model.task.probes()]
     item, rows = next((each, rows) for each in items for rows in first_rows(model.task, [each]))

@@ -1,6 +1,5 @@
 """`--check`: finds what would spoil a training run, and says what to do about it."""
 
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -12,7 +11,9 @@ from seqserve.data.console import results
 from seqserve.tables.table import listed
 
 from ..models.network import Network
-from .loop import Batch, Objective, TrainingConfig, check_device, to_device
+from .batching import Batch, to_device
+from .loop import DivergedError, Objective, TrainingState
+from .settings import TrainingConfig, override
 
 UPDATES, UPDATES_BETWEEN_LOOKS = 200, 10
 LEARNED_SHARE = 0.95  # of a classifier's batch
@@ -24,6 +25,11 @@ class Finding:
     subject: str
     found: str
     advice: str = ""  # only a problem has any
+
+
+def problem_if(subject: str, found: str, advice: str) -> Finding:
+    """A problem if anything was found."""
+    return Finding(subject, found, advice) if found else Finding(subject, "none")
 
 
 @dataclass(frozen=True)
@@ -47,12 +53,10 @@ def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
     shared = []
     for (first, known), (second, items) in combinations(splits.items(), 2):
         names = {item.content: item.name for item in known}
-        if pairs := [
-            f"{each.name} = {names[each.content]}" for each in items if each.content in names
-        ]:
-            shared.append(
-                f"{len(pairs):,} {second} item(s) are in {first} too ({listed(pairs, 3)})"
-            )
+        pairs = [f"{each.name} = {names[each.content]}" for each in items if each.content in names]
+        if pairs:
+            examples = listed(pairs, 3)
+            shared.append(f"{len(pairs):,} {second} item(s) are in {first} too ({examples})")
     firsts: dict[Hashable, Item] = {}
     clashes = [
         f"{item.name} and {firsts[item.content].name}"
@@ -61,25 +65,23 @@ def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
         if firsts.setdefault(item.content, item).label != item.label
     ]
     return [
-        Finding(
+        problem_if(
             "Duplicates across splits",
-            "; ".join(shared) or "none",
-            "Remove the copies: they make the scores look better than they are." if shared else "",
+            "; ".join(shared),
+            "Remove the copies: they make the scores look better than they are.",
         ),
-        Finding(
+        problem_if(
             "Equal items with different labels",
-            f"{len(clashes):,} pair(s): {listed(clashes, 3)}" if clashes else "none",
-            "Correct the labels, or remove these items." if clashes else "",
+            f"{len(clashes):,} pair(s): {listed(clashes, 3)}" if clashes else "",
+            "Correct the labels, or remove these items.",
         ),
     ]
 
 
 def check_constants(constant: Iterable[str], flag: str) -> Finding:
     """`constant` names the channels that never change, and `flag` chooses channels."""
-    if names := listed(constant):
-        advice = f"They tell the model nothing. Check the sensor, or name the others with {flag}."
-        return Finding("Constant channels", names, advice)
-    return Finding("Constant channels", "none")
+    advice = f"They tell the model nothing. Check the sensor, or name the others with {flag}."
+    return problem_if("Constant channels", listed(constant), advice)
 
 
 def check_learning(network: Network, objective: Objective, config: TrainingConfig) -> list[Finding]:
@@ -87,29 +89,22 @@ def check_learning(network: Network, objective: Objective, config: TrainingConfi
 
     A network that gives `logits` is judged by its accuracy on the batch's `targets`.
     """
-    check_device(config)
+    steady = {"epochs": 2 * UPDATES, "schedule": "step", "warmup": 0, "average": 0}  # one rate
+    state = TrainingState(network, objective, override(config, steady))
     torch.manual_seed(config.seed)
-    network.to(config.device)
     batch = to_device(next(objective.batches(np.random.default_rng(config.seed))), network)
-    weights = {name: each for name, each in network.named_parameters() if each.requires_grad}
-    optimizer = torch.optim.AdamW(weights.values(), config.learning_rate)
-    losses: list[float] = []
     for update in range(1, UPDATES + 1):
-        optimizer.zero_grad()
-        with torch.autocast(config.device, torch.bfloat16, enabled=config.mixed_precision):
-            loss = objective.loss(network.train(), batch)
-        torch.autograd.backward(loss)
-        losses.append(loss.item())
-        grads = {name: each.grad for name, each in weights.items() if each.grad is not None}
-        broken = [name for name, grad in grads.items() if not grad.isfinite().all()]
-        if broken or not math.isfinite(losses[-1]):
+        network.train()
+        try:
+            state.update([batch])
+        except DivergedError:
+            gradients = ((name, each.grad) for name, each in network.named_parameters())
+            broken = [n for n, each in gradients if each is not None and not each.isfinite().all()]
             found = f"at update {update}, in {listed(broken, 3) or 'the loss'}"
             advice = "Lower `learning_rate` under [training], and turn off `mixed_precision`."
             return [Finding("Non-finite gradients", found, advice)]
-        torch.nn.utils.clip_grad_norm_(weights.values(), config.clip)
-        optimizer.step()
         if update % UPDATES_BETWEEN_LOOKS == 0:
-            findings = judge(network, batch, losses)
+            findings = judge(network, batch, state.losses)
             if not any(each.advice for each in findings):
                 break
     return [Finding("Non-finite gradients", "none"), *findings]
@@ -134,11 +129,9 @@ def judge(network: Network, batch: Batch, losses: Sequence[float]) -> list[Findi
             found,
             "" if learned else "Look for wrong labels, then try another `learning_rate`.",
         ),
-        Finding(
+        problem_if(
             "Constant predictions",
-            "every item gets the same answer" if constant else "none",
-            "Check that the items differ, and that the right columns were read."
-            if constant
-            else "",
+            "every item gets the same answer" if constant else "",
+            "Check that the items differ, and that the right columns were read.",
         ),
     ]

@@ -1,10 +1,13 @@
-"""What training any classifier needs: a stratified split, class weights and a temperature."""
+"""What training any classifier needs: a stratified split, the loss and a temperature."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from seqserve.data.arrays import Array, Floats
 from seqserve.data.errors import InputError, brief
@@ -14,7 +17,7 @@ MAX_CLASSES = 5000
 
 
 def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
-    """The distinct labels, and each item's place among them (int64)."""
+    """The distinct labels, and each item's index among them (int64)."""
     names = order_labels(labels)
     if len(names) < 2:
         raise InputError(
@@ -26,8 +29,8 @@ def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
             f"{brief(names[:4])}. These look like measurements or ids, not classes. "
             "Name the column of classes with --label."
         )
-    places = {name: place for place, name in enumerate(names)}
-    return tuple(names), np.array([places[label] for label in labels], np.int64)
+    indices = {name: index for index, name in enumerate(names)}
+    return tuple(names), np.array([indices[label] for label in labels], np.int64)
 
 
 def stratified_split(targets: Array, share: float, seed: int) -> tuple[Array, Array]:
@@ -37,8 +40,10 @@ def stratified_split(targets: Array, share: float, seed: int) -> tuple[Array, Ar
     order = shuffled[np.argsort(targets[shuffled], kind="stable")]
     _, starts, counts = np.unique(targets[order], return_index=True, return_counts=True)
     # Rounding the running total keeps the whole at `share`, even when every class is tiny.
-    quotas = np.diff(np.floor(counts.cumsum() * share + 0.5), prepend=0).clip(max=counts - 1)
-    held = np.arange(len(order)) - starts.repeat(counts) < quotas.repeat(counts)
+    totals = np.floor(counts.cumsum() * share + 0.5)
+    quotas = np.diff(totals, prepend=0).clip(max=counts - 1)
+    rank_in_class = np.arange(len(order)) - starts.repeat(counts)
+    held = rank_in_class < quotas.repeat(counts)
     return np.sort(order[~held]), np.sort(order[held])
 
 
@@ -48,7 +53,23 @@ def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
     return np.asarray(weights / weights[targets].mean())
 
 
-def cautious_loss(logits: Array, targets: Array) -> float:
+class ClassLoss:
+    """Cross-entropy with label smoothing, in which the rare classes among `targets` weigh more."""
+
+    def __init__(self, targets: Array, classes: int, smoothing: float, power: float = 0.5) -> None:
+        self.weights = torch.tensor(class_weights(targets, classes, power), dtype=torch.float32)
+        self.smoothing = smoothing
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
+        return (losses * self.weights.to(targets.device)[targets]).mean()
+
+
+def accuracy(logits: Tensor, targets: Tensor) -> float:
+    return (logits.argmax(1) == targets).float().mean().item()
+
+
+def smoothed_log_loss(logits: Array, targets: Array) -> float:
     """Cross-entropy, summed over items, with half an item's worth of doubt in the labels.
 
     Without the doubt, a validation set with no mistakes would ask for certainty.
@@ -61,10 +82,12 @@ def cautious_loss(logits: Array, targets: Array) -> float:
 
 
 def fit_temperature(logits: Array, targets: Array) -> float:
-    """The divisor of held-out logits [items, classes] that makes their probabilities honest."""
+    """The divisor of held-out logits [items, classes] that calibrates their probabilities."""
     if len(targets) == 0:
         return 1.0
-    found = minimize_scalar(
-        lambda log: cautious_loss(logits / np.exp(log), targets), bounds=(-5, 3), method="bounded"
-    )
+
+    def loss(log: float) -> float:
+        return smoothed_log_loss(logits / np.exp(log), targets)
+
+    found = minimize_scalar(loss, bounds=(-5, 3), method="bounded")
     return float(np.exp(found.x))

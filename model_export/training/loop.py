@@ -20,14 +20,15 @@ from seqserve.data.errors import InputError
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
-from .config import TrainingConfig, rate_factor
-from .resume import Checkpoint, Groups, clear_checkpoints, deferred_interrupt, fingerprint
-
-__all__ = ["Batch", "History", "Objective", "TrainingConfig", "fit", "to_device"]
-
-Batch = dict[str, Tensor]
+from .batching import Batch, to_device
+from .resume import Groups, ResumeFile, clear_resume_files, deferred_interrupt, fingerprint
+from .settings import TrainingConfig
 
 SAVE_SECONDS = 30.0  # the most that a crash loses
+
+
+class DivergedError(InputError):
+    """A loss or a gradient is not finite."""
 
 
 class Objective(ABC):
@@ -49,9 +50,17 @@ class Objective(ABC):
 
 
 @dataclass
-class History:
+class TrainingLog:
     epochs: list[dict[str, float]] = field(default_factory=list)  # `train_loss`, and the scores
     best_epoch: int = 0  # counted from 1; its weights are the ones kept
+
+    @property
+    def best(self) -> dict[str, float]:
+        return self.epochs[self.best_epoch - 1]
+
+    def extend(self, later: "TrainingLog") -> None:
+        self.best_epoch = len(self.epochs) + later.best_epoch
+        self.epochs += later.epochs
 
     def describe(self, config: TrainingConfig) -> dict[str, Any]:
         """For the manifest's `training`."""
@@ -59,9 +68,16 @@ class History:
         return {"config": settings, "history": self.epochs, "best_epoch": self.best_epoch}
 
 
-def to_device(batch: Batch, network: Network) -> Batch:
-    device = next(network.parameters()).device
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+def rate_factor(step: int, steps: int, config: TrainingConfig) -> float:
+    warmup = math.ceil(config.warmup * steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    done = (step - warmup) / max(1, steps - warmup)
+    if config.schedule == "linear":
+        return 1 - done
+    if config.schedule == "step":
+        return 1.0 if done < 0.6 else 0.1 if done < 0.85 else 0.01
+    return (1 + math.cos(math.pi * done)) / 2
 
 
 def check_device(config: TrainingConfig) -> None:
@@ -73,11 +89,12 @@ def check_device(config: TrainingConfig) -> None:
         )
 
 
-class Run:
-    """Everything that changes during training, and so everything that a checkpoint holds."""
+class TrainingState:
+    """Everything that changes during training, and so everything that a resume file holds."""
 
     def __init__(self, network: Network, objective: Objective, config: TrainingConfig) -> None:
-        self.network, self.objective, self.config = network, objective, config
+        check_device(config)
+        self.network, self.objective, self.config = network.to(config.device), objective, config
         self.trainable = [each for each in network.parameters() if each.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [each for each in self.trainable if each.ndim > 1]},
@@ -86,7 +103,7 @@ class Run:
         self.optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
         self.per_epoch = math.ceil(objective.steps_per_epoch / config.accumulation)
         self.updates = config.epochs * self.per_epoch
-        self.history = History()
+        self.log = TrainingLog()
         self.done = 0  # updates
         self.losses: list[float] = []  # of this epoch
         self.best: dict[str, Tensor] = {}
@@ -98,7 +115,7 @@ class Run:
 
     def remaining_updates(self) -> Iterator[list[Batch]]:
         """The batches of each update that is left in this epoch."""
-        finished, size = len(self.history.epochs), self.config.accumulation
+        finished, size = len(self.log.epochs), self.config.accumulation
         skipped = (self.done - finished * self.per_epoch) * size
         batches = islice(self.batches(finished + 1), skipped, None)
         while group := list(islice(batches, size)):
@@ -112,18 +129,21 @@ class Run:
                 loss = self.objective.loss(self.network, to_device(batch, self.network))
             torch.autograd.backward(loss / len(batches))
             self.losses.append(loss.item())
-        norm = torch.nn.utils.clip_grad_norm_(self.trainable, config.clip, foreach=True)
+        gradients = [each.grad for each in self.trainable if each.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         if not math.isfinite(self.losses[-1] + norm.item()):
-            raise InputError(
+            raise DivergedError(
                 f"The loss or its gradient is not finite at update {self.done + 1}. "
                 "Lower `learning_rate` under [training]."
             )
+        torch.nn.utils.clip_grads_with_norm_(self.trainable, config.clip, norm, foreach=True)
         for group in self.optimizer.param_groups:
             group["lr"] = config.learning_rate * rate_factor(self.done, self.updates, config)
         self.optimizer.step()
         self.done += 1
-        if (count := self.done - round(self.updates * (1 - config.average))) > 0:
-            self.add_to_mean(count)
+        unaveraged = round(self.updates * (1 - config.average))
+        if self.done > unaveraged:
+            self.add_to_mean(self.done - unaveraged)
 
     def add_to_mean(self, count: int) -> None:
         weights = self.network.state_dict()
@@ -133,24 +153,24 @@ class Run:
                 self.mean[name].lerp_(tensor, 1 / count)
 
     def end_epoch(self) -> None:
-        history = self.history
-        epoch = len(history.epochs) + 1
+        log = self.log
+        epoch = len(log.epochs) + 1
         self.done = epoch * self.per_epoch
         if epoch == self.config.epochs and self.mean:
             self.network.load_state_dict(self.mean)
         with torch.no_grad():
             scores = self.objective.validate(self.network.eval())
-        history.epochs.append({"train_loss": float(np.mean(self.losses)), **(scores or {})})
+        log.epochs.append({"train_loss": float(np.mean(self.losses)), **(scores or {})})
         self.losses = []
         if scores is None or not self.objective.restore_best:
-            history.best_epoch = epoch
-        elif not self.best or scores["loss"] < history.epochs[history.best_epoch - 1]["loss"]:
-            history.best_epoch, self.best = epoch, deepcopy(self.network.state_dict())
+            log.best_epoch = epoch
+        elif not self.best or scores["loss"] < log.best["loss"]:
+            log.best_epoch, self.best = epoch, deepcopy(self.network.state_dict())
 
     @property
     def over(self) -> bool:
-        epochs, patience = len(self.history.epochs), self.config.patience or math.inf
-        return epochs == self.config.epochs or epochs - self.history.best_epoch >= patience
+        epochs, patience = len(self.log.epochs), self.config.patience or math.inf
+        return epochs == self.config.epochs or epochs - self.log.best_epoch >= patience
 
     def identity(self) -> str:
         """Equal for runs with the same settings, starting weights and first batches."""
@@ -158,18 +178,18 @@ class Run:
         settings = self.config, self.network.architecture(), self.objective.steps_per_epoch
         return fingerprint(settings, [*self.network.state_dict().values(), *data])
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def save(self, file: ResumeFile) -> None:
         random = {"cpu": torch.get_rng_state()}
         if self.config.device == "cuda":
             random["cuda"] = torch.cuda.get_rng_state()
         groups = {"weights": self.network.state_dict(), "best": self.best, "mean": self.mean}
         moments = {str(key): each for key, each in self.optimizer.state_dict()["state"].items()}
-        state = {"done": self.done, "losses": self.losses, "history": asdict(self.history)}
-        checkpoint.save({**groups, **moments, "random": random}, state)
+        state = {"done": self.done, "losses": self.losses, "history": asdict(self.log)}
+        file.save({**groups, **moments, "random": random}, state)
 
     def restore(self, groups: Groups, state: dict[str, Any]) -> None:
         self.done, self.losses = state["done"], state["losses"]
-        self.history = History(**state["history"])
+        self.log = TrainingLog(**state["history"])
         self.network.load_state_dict(groups["weights"])
         self.best = groups.get("best", {})
         self.mean = to_device(groups.get("mean", {}), self.network)
@@ -186,18 +206,17 @@ def fit(
     objective: Objective,
     config: TrainingConfig,
     *,
-    checkpoint: Path | None = None,
-    keep_checkpoint: bool = False,
-) -> History:
+    resume_in: Path | None = None,
+    keep_resume_file: bool = False,
+) -> TrainingLog:
     """Trains in place, and leaves the network on the CPU, in eval mode, with its best weights.
 
-    With a `checkpoint` folder, a run that was stopped resumes when it is called the same way, and
-    ends as if it had never stopped. `keep_checkpoint` is for a run that another one follows.
+    With a folder to `resume_in`, a run that was stopped and is called the same way ends as if it
+    had never stopped. `keep_resume_file` is for a run that more work follows.
     """
-    check_device(config)
     torch.set_num_threads(min(torch.get_num_threads(), available_cpus()))  # it ignores CPU quotas
-    run = Run(network.to(config.device), objective, config)
-    file = Checkpoint(checkpoint, run.identity()) if checkpoint else None
+    run = TrainingState(network, objective, config)
+    file = ResumeFile(resume_in, run.identity()) if resume_in else None
     torch.manual_seed(config.seed)
     if file and (stored := file.load()):
         run.restore(*stored)
@@ -217,18 +236,20 @@ def fit(
                     run.save(file)
                     saved = time.monotonic()
                 if stop:
-                    progress.print("Stopped. Run the same command to resume." if file else "")
+                    progress.print(
+                        "Stopped. TrainingState the same command to resume." if file else ""
+                    )
                     raise KeyboardInterrupt
             run.end_epoch()
-            loss = run.history.epochs[-1]["train_loss"]
-            bar.update(task, description=f"epoch {len(run.history.epochs)}, loss {loss:.4f}")
-    if file and (keep_checkpoint or interrupt.is_set()):
+            loss = run.log.epochs[-1]["train_loss"]
+            bar.update(task, description=f"epoch {len(run.log.epochs)}, loss {loss:.4f}")
+    if file and (keep_resume_file or interrupt.is_set()):
         run.save(file)
-    elif checkpoint:
-        clear_checkpoints(checkpoint)
+    elif resume_in:
+        clear_resume_files(resume_in)
     if interrupt.is_set():
         raise KeyboardInterrupt
     if run.best:
         network.load_state_dict(run.best)
     network.cpu().eval()
-    return run.history
+    return run.log

@@ -28,7 +28,7 @@ def fingerprint(description: object, tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-class Checkpoint:
+class ResumeFile:
     """One hidden file in `MODELS/NAME`. Another run has another fingerprint, and never finds it."""
 
     def __init__(self, folder: Path, run: str) -> None:
@@ -60,7 +60,7 @@ class Checkpoint:
             return None
 
 
-def clear_checkpoints(folder: Path) -> None:
+def clear_resume_files(folder: Path) -> None:
     for path in folder.glob(f"{PREFIX}*"):
         path.unlink(missing_ok=True)
 

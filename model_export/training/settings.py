@@ -1,11 +1,12 @@
-"""`--config FILE.toml`: a user's changes to the defaults."""
+"""The `[training]` settings, and `--config FILE.toml`: a user's changes to any default."""
 
 import tomllib
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from seqserve.data.errors import InputError, describe_invalid
 from seqserve.data.record import Record
@@ -16,16 +17,43 @@ Settings = dict[str, dict[str, Any]]
 R = TypeVar("R", bound=Record)
 
 
-def read_settings(path: Path | None) -> Settings:
-    """Every name in `TABLES` is a key of the result."""
+class TrainingConfig(Record):
+    epochs: PositiveInt = 20
+    batch_size: PositiveInt = 32
+    accumulation: PositiveInt = 1  # batches in one update
+    learning_rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.01
+    schedule: Literal["cosine", "linear", "step"] = "cosine"
+    warmup: float = Field(0.1, ge=0, lt=1)  # share of all updates
+    average: float = Field(0.0, ge=0, le=1)  # share of the last updates whose weights are averaged
+    clip: PositiveFloat = 1.0
+    patience: PositiveInt | None = None  # epochs without a better validation loss before stopping
+    device: Literal["cpu", "cuda"] = "cpu"
+    mixed_precision: bool = False  # bfloat16 arithmetic on float32 weights
+    seed: int = Field(0, ge=0, lt=2**63)
+
+
+def read_settings(path: str | PathLike[str] | None = None, **training: object) -> Settings:
+    """Every name in `TABLES` is a key of the result. Flags in `training` win over the file."""
     try:
-        given = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        given = tomllib.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from error
     for name, table in given.items():
         if name not in TABLES or not isinstance(table, dict):
             raise InputError(f"{path}: put `{name}` under [model], [encoder] or [training].")
-    return {name: given.get(name, {}) for name in TABLES}
+    settings = {name: given.get(name, {}) for name in TABLES}
+    settings["training"] |= without_none(training)
+    return settings
+
+
+def without_none(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if value is not None}
+
+
+def refuse_design_changes(settings: Settings) -> None:
+    if settings["model"] or settings["encoder"]:
+        raise InputError("--from keeps the model's design. Remove [model] and [encoder].")
 
 
 def override(record: R, table: Mapping[str, Any]) -> R:
@@ -33,8 +61,7 @@ def override(record: R, table: Mapping[str, Any]) -> R:
     fields = type(record).model_fields
     if unknown := sorted(table.keys() - fields.keys()):
         raise InputError(f"There is no setting `{unknown[0]}`. Choose from: {', '.join(fields)}.")
-    changes = {name: value for name, value in table.items() if value is not None}
     try:
-        return record.model_validate({**dict(record), **changes})
+        return record.model_validate({**dict(record), **without_none(table)})
     except ValidationError as error:
         raise InputError(f"A setting does not fit. {describe_invalid(error)}.") from error

@@ -11,7 +11,8 @@ from seqserve.data.record import Record
 from seqserve.model_export.models.network import Network
 from seqserve.model_export.training import loop
 from seqserve.model_export.training.checks import check_learning
-from seqserve.model_export.training.config import TrainingConfig, rate_factor
+from seqserve.model_export.training.loop import rate_factor
+from seqserve.model_export.training.settings import TrainingConfig
 
 POINTS = torch.linspace(-1, 1, 32)[:, None]
 
@@ -62,7 +63,7 @@ def trained(objective, checkpoint=None, dropout=0.0, **settings):
         Line(dropout),
         TrainingConfig(**{"epochs": 5, "learning_rate": 0.1} | settings),
     )
-    history = loop.fit(network, objective, config, checkpoint=checkpoint)
+    history = loop.fit(network, objective, config, resume_in=checkpoint)
     return weights(network), history
 
 

@@ -18,8 +18,8 @@ from seqserve.model_export.training.classes import class_weights, fit_temperatur
 from seqserve.model_export.training.series.augmentation import Augmentation
 from seqserve.model_export.training.series.bank import fit_ridge
 from seqserve.model_export.training.series.config import SeriesTraining
-from seqserve.model_export.training.series.data import Scaled, SeriesData
-from seqserve.model_export.training.series.trainer import SeriesRun
+from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.model_export.training.starters.waves import generate_waves, make_waves
 from seqserve.tables.example import Example, windows
@@ -65,7 +65,7 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
 
 def test_statistics_come_from_the_training_part_alone():
     examples = [Example(np.arange(8.0)[:, None] + n**2, "ab"[n % 2]) for n in range(10)]
-    run = SeriesRun(SeriesData("ramps", examples, ("value",)), read_settings(None), {})
+    run = SeriesTrainer(SeriesData("ramps", examples, ("value",)), read_settings())
     means = np.array([each.values.mean() for each in examples])
     assert run.start.contract.mean[0] == pytest.approx(means[run.training].mean())
     assert run.start.contract.mean[0] != pytest.approx(means.mean())
@@ -101,7 +101,7 @@ def test_left_out_scores_are_not_those_of_the_fit():
 @pytest.mark.parametrize("change", [None, "noise", "scaling", "shift", "crop", "masking"])
 def test_each_augmentation_has_its_switch_and_spares_the_padding(change, roughness):
     values = [np.sin(np.arange(n, dtype=np.float32) / 3)[:, None] + 5 for n in (60, 80) * 8]
-    batch = Scaled(values, np.zeros(16, int)).batch(np.arange(16))
+    batch = ScaledSeries(values, np.zeros(16, int)).batch(np.arange(16))
     off = dict.fromkeys(("noise", "scaling", "shift", "crop", "masking"), 0)
     config = SeriesTraining(**off | ({change: 0.2} if change else {}))
     changed = Augmentation(config, np.ones(1), roughness)(batch, np.random.default_rng(0))
@@ -182,14 +182,14 @@ def test_empty_sequences_and_a_constant_channel_leave_the_loss_finite(tmp_path, 
 
 def test_an_interrupted_refit_resumes_to_the_same_weights(tmp_path, monkeypatch):
     arguments = tmp_path, *generate_waves(20, seed=0), SMALL + "[model]\nfilters = 16"
-    whole, update, updates = train(*arguments, "whole", epochs=4), loop.Run.update, []
+    whole, update, updates = train(*arguments, "whole", epochs=4), loop.TrainingState.update, []
 
     def counted(run, batches):
         updates.append(update(run, batches))
         if len(updates) == 4:  # 2 are before the refit
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(loop.Run, "update", counted)
+    monkeypatch.setattr(loop.TrainingState, "update", counted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         train(*arguments, epochs=4)

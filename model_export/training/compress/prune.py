@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from ...models.blocks import Attention
 from ...models.config import EncoderConfig
 from ...models.encoder import Encoder
-from ...models.network import Network
-from ..loop import Batch
-from .survey import Findings, Prunable, blocks_of, last_linear, survey, tracing
+from ...models.network import Network, copy_weights
+from ..batching import Batch
+from .survey import BlockStatistics, Prunable, blocks_of, last_linear, survey, tracing
 
 SIZES = ("layers", "heads", "ff_width")
 RIDGE = 0.03  # beside a feature's mean variance; it pulls towards the original weights
@@ -41,26 +41,18 @@ def obstacle(old: EncoderConfig, new: EncoderConfig) -> str | None:
     if new.heads < old.heads and old.positions == "relative":
         return "a model with relative positions must keep all its heads"
     free = {*SIZES, "head_width", "windows", "global_tokens", "dropout"}
-    if new.head_size != old.head_size or new.model_dump(exclude=free) != old.model_dump(
-        exclude=free
-    ):
+    others_differ = new.model_dump(exclude=free) != old.model_dump(exclude=free)
+    if others_differ or new.head_size != old.head_size:
         return "the encoder differs in more than its layers, heads and feed-forward units"
     return None
 
 
-def copy_alike(source: nn.Module, target: nn.Module) -> None:
-    """Every tensor that has the same name and shape in both."""
-    places = target.state_dict()
-    for name, tensor in source.state_dict().items():
-        if name in places and places[name].shape == tensor.shape:
-            places[name].copy_(tensor)
-
-
 @torch.no_grad()
-def cut_block(old: Prunable, new: Prunable, findings: Findings) -> None:
+def cut_block(old: Prunable, new: Prunable, statistics: BlockStatistics) -> None:
     whole, wanted = last_linear(old).in_features, last_linear(new).in_features
     size = old.config.head_size if isinstance(old, Attention) else 1
-    parts = findings.importance(whole // size).topk(wanted // size).indices.sort().values
+    importance = statistics.importance(whole // size)  # of each head or unit
+    parts = importance.topk(wanted // size).indices.sort().values
     kept = (parts[:, None] * size + torch.arange(size)).flatten()
     for name, layer in new.named_children():
         source = old.get_submodule(name)
@@ -71,10 +63,10 @@ def cut_block(old: Prunable, new: Prunable, findings: Findings) -> None:
                 weights.copy_(source.get_parameter(key)[kept])
 
 
-def refit(layer: nn.Linear, hidden: Tensor, errors: Tensor, stakes: Tensor) -> None:
+def refit(layer: nn.Linear, hidden: Tensor, errors: Tensor, token_weights: Tensor) -> None:
     """Adds the weighted least-squares map from `hidden` [tokens, in] to `errors` [tokens, out]."""
     with torch.autocast("cpu", enabled=False):
-        shares = (stakes + 1e-12) / (stakes + 1e-12).sum()
+        shares = (token_weights + 1e-12) / (token_weights + 1e-12).sum()
         centre, offset = (shares @ each * (layer.bias is not None) for each in (hidden, errors))
         hidden, errors = (hidden - centre) * shares[:, None].sqrt(), errors * shares[:, None].sqrt()
         products = hidden.T @ hidden
@@ -94,18 +86,19 @@ def prune_into(teacher: Network, student: Network, batches: Sequence[Batch]) -> 
     inputs = found.inputs
     with torch.no_grad():
         for index, (source, layer) in enumerate(zip(sources, new.layers, strict=True)):
-            copy_alike(source, layer)
+            copy_weights(source, layer)
             pairs = list(zip(blocks_of(source), blocks_of(layer), strict=True))
             for whole, block in pairs:
-                cut_block(whole, block, found.findings[whole])
+                cut_block(whole, block, found.statistics[whole])
             inputs = [new.merges(index, *each) for each in inputs]
             for whole, block in pairs:
-                hidden, totals, wanted = [], [], found.findings.pop(whole)
+                hidden, totals, wanted = [], [], found.statistics.pop(whole)
                 with tracing([block]) as (trace,):
                     for x, layout in inputs:
                         layer(x, layout, new.bias)
                         hidden.append(trace.hidden.flatten(0, 1).float())
                         totals.append(trace.total().flatten(0, 1))
                 errors = torch.cat(wanted.totals).float() - torch.cat(totals)
-                refit(last_linear(block), torch.cat(hidden), errors, torch.cat(wanted.stakes))
+                weights = torch.cat(wanted.token_weights)
+                refit(last_linear(block), torch.cat(hidden), errors, weights)
             inputs = [(layer(x, layout, new.bias), layout) for x, layout in inputs]

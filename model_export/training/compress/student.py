@@ -11,12 +11,12 @@ from seqserve.data.console import progress
 from seqserve.data.errors import InputError
 
 from ...models.config import EncoderConfig
-from ...models.network import Network
+from ...models.network import Network, copy_weights
 from ...models.series_classifier import SeriesClassifier
 from ...models.text_classifier import TextClassifier
-from ..loop import Batch
+from ..batching import Batch
 from ..settings import Settings, override
-from .prune import copy_alike, kept_layers, obstacle, prune_into
+from .prune import kept_layers, obstacle, prune_into
 
 UNIT_MULTIPLE = 32  # the kernels pad a layer's outputs to this
 SERIES_SETTINGS = ("stem_width", "dilations", "filters")  # others would change what it reads
@@ -40,7 +40,6 @@ PRUNE = Recipe("prune", 2 / 3, 5 / 8, 4e-4, 120, 4000, only_cuts=True)
 
 def student_encoder(old: EncoderConfig, recipe: Recipe, given: Mapping[str, Any]) -> EncoderConfig:
     """The recipe's shares apply only when no size is given."""
-    given = {name: each for name, each in given.items() if each is not None}
     if given.keys() & {"max_tokens", "channel_attention"}:
         raise InputError("`max_tokens` and `channel_attention` stay the teacher's. Remove them.")
     defaults: dict[str, Any] = {"dropout": 0.0, "head_width": old.head_size}
@@ -74,7 +73,7 @@ def build_student(teacher: Network, recipe: Recipe, settings: Settings) -> Netwo
         if model["filters"] not in (0, config.filters):
             raise InputError(f"`filters` takes 0, or the teacher's {config.filters}.")
     student = type(teacher)(override(config, {**model, "encoder": encoder}))
-    copy_alike(teacher, student)
+    copy_weights(teacher, student)
     return student
 
 

@@ -11,7 +11,7 @@ from ...graph.blocks import Layout
 from ...models.blocks import Attention, FeedForward
 from ...models.encoder import Encoder
 from ...models.network import Network
-from ..loop import Batch
+from ..batching import Batch
 
 Prunable = Attention | FeedForward
 
@@ -59,40 +59,40 @@ def tracing(blocks: Sequence[Prunable]) -> Iterator[list[Trace]]:
 
 
 @dataclass
-class Findings:
+class BlockStatistics:
     """Of one block, with an entry for each batch."""
 
     totals: list[Tensor] = field(default_factory=list)  # [tokens, width], as `Trace.total`
-    stakes: list[Tensor] = field(default_factory=list)  # [tokens]: the size of the gradient there
+    token_weights: list[Tensor] = field(default_factory=list)  # [tokens]: the gradient's size
     means: list[Tensor] = field(default_factory=list)  # [batch, features], as are the next two
-    slopes: list[Tensor] = field(default_factory=list)
+    gradients: list[Tensor] = field(default_factory=list)
     effects: list[Tensor] = field(default_factory=list)
 
-    def add(self, trace: Trace, slope: Tensor, stake: Tensor) -> None:
-        hidden, slope = trace.hidden.detach().float(), slope.float()
+    def add(self, trace: Trace, gradient: Tensor, update_gradient: Tensor) -> None:
+        hidden, gradient = trace.hidden.detach().float(), gradient.float()
         self.totals.append(trace.total().flatten(0, 1))
-        self.stakes.append(stake.float().norm(dim=2).flatten())
+        self.token_weights.append(update_gradient.float().norm(dim=2).flatten())
         self.means.append(hidden.mean(1))
-        self.slopes.append(slope.sum(1))
-        self.effects.append((hidden * slope).sum(1))
+        self.gradients.append(gradient.sum(1))
+        self.effects.append((hidden * gradient).sum(1))
 
     def importance(self, parts: int) -> Tensor:
         """[parts]: how far the answers would move, to first order, if a part gave only its mean."""
-        moves = torch.cat(self.effects) - torch.cat(self.means).mean(0) * torch.cat(self.slopes)
+        moves = torch.cat(self.effects) - torch.cat(self.means).mean(0) * torch.cat(self.gradients)
         return torch.unflatten(moves, 1, (parts, -1)).sum(2).square().sum(0)
 
 
 @dataclass
 class Survey:
     inputs: list[tuple[Tensor, Layout[Tensor]]]  # of the first layer, for each batch
-    findings: dict[Prunable, Findings]
+    statistics: dict[Prunable, BlockStatistics]
 
 
 def survey(
     network: Network, encoder: Encoder, blocks: Sequence[Prunable], batches: Sequence[Batch]
 ) -> Survey:
     """The batches have no padding. Needs no labels: it follows the network's own answers."""
-    found = Survey([], {block: Findings() for block in blocks})
+    found = Survey([], {block: BlockStatistics() for block in blocks})
 
     def on_layer(_: nn.Module, arguments: tuple[int, Tensor, Layout[Tensor]]) -> None:
         index, x, layout = arguments
@@ -106,7 +106,7 @@ def survey(
             top, label = logits.max(1, keepdim=True)
             odds = top.sum() - logits.scatter(1, label, -torch.inf).logsumexp(1).sum()
             watched = [each for trace in traces for each in (trace.hidden, trace.update)]
-            slopes = iter(torch.autograd.grad(odds, watched))
+            gradients = iter(torch.autograd.grad(odds, watched))
             for trace in traces:
-                found.findings[trace.block].add(trace, next(slopes), next(slopes))
+                found.statistics[trace.block].add(trace, next(gradients), next(gradients))
     return found

@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqserve.data.arrays import Array
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError, brief
 from seqserve.model import Model, load
 from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
 from seqserve.routes.task import Options
-from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.plan import Rows
 from seqserve.tables.options import Reading
 
-from ...export.bundle import export_bundle, load_network
+from ...export.bundle import load_network
+from ..batching import Batch, PreparedItems
 from ..classes import stratified_split
 from ..loop import fit
-from ..resume import clear_checkpoints
 from ..settings import Settings, override
-from .objective import UNLABELLED, Lessons, StudentObjective, StudentTraining
+from ..trainer import Trained, Trainer
+from .objective import UNLABELLED, StudentObjective, StudentTraining
 from .prune import encoder_of
 from .student import Recipe, build_student, inherit
 
@@ -55,18 +56,18 @@ def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldo
 
 
 def prepare(teacher: Model, items: Sequence[object]) -> dict[int, Rows]:
-    """By each item's place. Those that the teacher refuses are reported and left out."""
+    """By each item's index. Those that the teacher refuses are reported and left out."""
     rows, refusals = {}, []
-    for place, item in enumerate(items):
+    for index, item in enumerate(items):
         try:
-            rows[place] = teacher.task.prepare(item, Options()).rows
+            rows[index] = teacher.task.prepare(item, Options()).rows
         except InputError as error:
-            refusals.append(f"item {place + 1}: {error}")
+            refusals.append(f"item {index + 1}: {error}")
     if refusals and not rows:
         raise InputError(f"The model accepts no item of the file, such as {refusals[0]}")
     if refusals:
         progress.print(f"Leaving out {len(refusals):,} item(s), such as {refusals[0]}")
-    return {place: each for place, each in rows.items() if each}
+    return {index: each for index, each in rows.items() if each}
 
 
 def training_config(
@@ -86,56 +87,57 @@ def training_config(
     return override(override(config, {"epochs": math.ceil(recipe.fewest_updates / batches)}), given)
 
 
-def train_student(
-    teacher: Model,
-    labelled: LabelledHoldout,
-    unlabelled: Sequence[object],
-    out: Path,
-    *,
-    recipe: Recipe,
-    settings: Settings,
-) -> tuple[Bundle, LabelledHoldout | None]:
-    """The new bundle, and the labelled items that the student was not trained on."""
-    original, given = load_network(teacher.bundle), settings["training"]
-    seed = override(StudentTraining(), given).seed
-    torch.manual_seed(seed)
-    student = build_student(original, recipe, settings)
+def unpadded_batches(items: PreparedItems, indices: Array) -> list[Batch]:
+    """The first of these items, up to about `SURVEYED_TOKENS`, in batches of one length each."""
+    tokens = np.cumsum([items.rows[index].width for index in indices])
+    ordered = items.by_length(indices[: np.searchsorted(tokens, SURVEYED_TOKENS) + 1])
+    changes = np.flatnonzero(np.diff(items.lengths[ordered])) + 1
+    return [items.batch(group) for group in np.split(ordered, changes)]
 
-    known, unknown = prepare(teacher, labelled.items), prepare(teacher, unlabelled)
-    places = {label: place for place, label in enumerate(teacher.task.contract.labels)}
-    targets = np.array([places[labelled.labels[place]] for place in known], np.int64)
-    share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
-    training, validation = stratified_split(targets, share, seed)
-    training = np.concatenate([training, len(known) + np.arange(len(unknown))])
-    lessons = Lessons(
-        [*known.values(), *unknown.values()], np.append(targets, np.full(len(unknown), UNLABELLED))
-    )
-    progress.print(
-        f"{len(known):,} labelled and {len(unknown):,} unlabelled items; "
-        f"{len(validation):,} are held out for validation."
-    )
 
-    config = training_config(recipe, encoder_of(student).config.width, len(training), given)
-    samples = lessons.unpadded(np.random.default_rng(seed).permutation(training), SURVEYED_TOKENS)
-    mixed = config.mixed_precision and config.device == "cpu"
-    with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-        inherit(original, student, samples)
-    del original
-    objective = StudentObjective(teacher, lessons, training, validation, config)
-    history = fit(student, objective, config, checkpoint=out, keep_checkpoint=True)
+class StudentTrainer(Trainer):
+    def __init__(
+        self,
+        teacher: Model,
+        labelled: LabelledHoldout,
+        unlabelled: Sequence[object],
+        recipe: Recipe,
+        settings: Settings,
+    ) -> None:
+        original, given = load_network(teacher.bundle), settings["training"]
+        seed = override(StudentTraining(), given).seed
+        torch.manual_seed(seed)
+        self.network = build_student(original, recipe, settings)
+        self.task, self.source = teacher.task, teacher.bundle.manifest.source
 
-    held, holdout = np.array(list(known))[validation], None
-    if len(held):
-        items, labels = (
-            [each[place] for place in held] for each in (labelled.items, labelled.labels)
+        known, unknown = prepare(teacher, labelled.items), prepare(teacher, unlabelled)
+        classes = {label: index for index, label in enumerate(teacher.task.contract.labels)}
+        targets = np.array([classes[labelled.labels[index]] for index in known], np.int64)
+        share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
+        training, validation = stratified_split(targets, share, seed)
+        training = np.concatenate([training, len(known) + np.arange(len(unknown))])
+        targets = np.append(targets, np.full(len(unknown), UNLABELLED))
+        items = PreparedItems([*known.values(), *unknown.values()], targets)
+        progress.print(
+            f"{len(known):,} labelled and {len(unknown):,} unlabelled items; "
+            f"{len(validation):,} are held out for validation."
         )
-        holdout = LabelledHoldout(items, labels)  # type: ignore[arg-type]
-    bundle = teacher.bundle
-    origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
-    record = history.describe(config) | {"items": len(training), "teacher": origin}
-    source = bundle.manifest.source
-    made = export_bundle(
-        student, teacher.task, out, holdout=holdout, training=record, source=source
-    )
-    clear_checkpoints(out)
-    return made, holdout
+        self.holdout = None  # the labelled items that the student is not trained on
+        if len(held := np.array(list(known))[validation]):
+            labels = [labelled.labels[index] for index in held]
+            self.holdout = LabelledHoldout([labelled.items[index] for index in held], labels)
+
+        width = encoder_of(self.network).config.width
+        self.config = config = training_config(recipe, width, len(training), given)
+        samples = unpadded_batches(items, np.random.default_rng(seed).permutation(training))
+        mixed = config.mixed_precision and config.device == "cpu"
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            inherit(original, self.network, samples)
+        self.objective = StudentObjective(teacher, items, training, validation, config)
+        bundle = teacher.bundle
+        origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
+        self.facts = {"items": len(training), "teacher": origin}
+
+    def train(self, out: Path) -> Trained:
+        log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
+        return Trained(self.task, self.holdout, log, self.facts)

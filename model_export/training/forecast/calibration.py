@@ -8,8 +8,8 @@ from seqserve.data.arrays import Floats
 from seqserve.routes.forecast.contract import LOWER_LEVELS, Calibration
 
 from ...models.network import Network
-from ..loop import Batch
-from .objective import BAND_TAIL, ForecastObjective, as_batch, split_output
+from ..batching import Batch, as_batch
+from .objective import BAND_TAIL, ForecastObjective, split_output
 
 PARTS = 4  # of the horizon, each stretched on its own
 NARROWEST = 1e-3
@@ -46,9 +46,9 @@ def fit_calibration(scores: Floats, trust: float, prior: Calibration) -> Calibra
     widths = np.ones(min(PARTS, horizon))
     part_of = np.arange(horizon) * len(widths) // horizon
     for part in range(len(widths)):
-        if len(sizes := seen(np.abs(scores[:, part_of == part]))):
+        if len(sizes := not_nan(np.abs(scores[:, part_of == part]))):
             widths[part] = max(np.quantile(sizes, 1 - 2 * BAND_TAIL), NARROWEST)
-    if not len(pooled := seen(scores / widths[part_of])):
+    if not len(pooled := not_nan(scores / widths[part_of])):
         return prior
 
     def blend(fitted: Floats, own: ArrayLike) -> tuple[float, ...]:
@@ -63,5 +63,5 @@ def fit_calibration(scores: Floats, trust: float, prior: Calibration) -> Calibra
     )
 
 
-def seen(values: Floats) -> Floats:
+def not_nan(values: Floats) -> Floats:
     return values[~np.isnan(values)]

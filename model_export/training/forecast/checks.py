@@ -1,24 +1,18 @@
 """What `--check` looks for in a forecasting table."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from seqserve.routes.forecast.split import Cut
-from seqserve.tables.histories import Dataset
 from seqserve.tables.table import listed
 
-from ..checks import Finding, Item, check_constants, check_duplicates
+from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
+from .data import ForecastData
 
 BLOCK = 48  # steps; so many changing values do not repeat by chance
 COPY_CORRELATION = 0.999
 
 
-def check_data(dataset: Dataset, cuts: Sequence[Cut]) -> list[Finding]:
-    parts = [
-        each.window(0, cut.train, 0) for each, cut in zip(dataset.histories, cuts, strict=True)
-    ]
-    columns = dataset.columns
+def check_data(data: ForecastData) -> list[Finding]:
+    parts, columns = data.training, data.columns
     targets = dict(
         zip(columns.targets, np.concatenate([each.targets for each in parts]).T, strict=True)
     )
@@ -37,12 +31,12 @@ def check_data(dataset: Dataset, cuts: Sequence[Cut]) -> list[Finding]:
         for target in targets.values()
         if column.dtype != object and correlation(column, target) > COPY_CORRELATION
     ]
-    leaks = Finding(
+    leaks = problem_if(
         "Covariates that copy a target",
-        listed(copies) or "none",
-        "Their coming values cannot be known. Leave out their --future." if copies else "",
+        listed(copies),
+        "Their coming values cannot be known. Leave out their --future.",
     )
-    return [find_repeats(dataset, cuts), check_constants(constant, "--target"), leaks]
+    return [find_repeats(data), check_constants(constant, "--target"), leaks]
 
 
 def correlation(one: np.ndarray, other: np.ndarray) -> float:
@@ -51,10 +45,10 @@ def correlation(one: np.ndarray, other: np.ndarray) -> float:
     return abs(float(np.corrcoef(pairs)[0, 1])) if varied else 0.0
 
 
-def find_repeats(dataset: Dataset, cuts: Sequence[Cut]) -> Finding:
+def find_repeats(data: ForecastData) -> Finding:
     """Runs of validation steps that the training part holds too, as when rows are pasted twice."""
     splits: dict[str, list[Item]] = {"training": [], "validation": []}
-    for history, cut in zip(dataset.histories, cuts, strict=True):
+    for history, cut in data.pairs:
         starts = {
             "training": range(cut.train - BLOCK + 1),
             "validation": range(cut.train, cut.validation - BLOCK + 1, BLOCK),

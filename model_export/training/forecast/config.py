@@ -19,13 +19,13 @@ from seqserve.routes.forecast.covariates import (
     describe_covariate,
     gaps,
 )
-from seqserve.routes.forecast.history import Columns, History
+from seqserve.routes.forecast.history import History
 from seqserve.routes.forecast.seasons import usual_season
 
 from ...models.config import EncoderConfig
 from ...models.forecaster import ForecasterConfig, HeadName
-from ..config import TrainingConfig
-from ..settings import Settings, override
+from ..settings import Settings, TrainingConfig, override
+from .data import ForecastData
 
 MAX_CONTEXT = 16_384
 MAX_DECODED = 128  # patches, since the graph unrolls them
@@ -47,7 +47,7 @@ class ModelSettings(Record):
 
 
 def training_config(values: int) -> TrainingConfig:
-    """A small file is soon learned by heart."""
+    """A small file gets fewer, smaller steps, since it is soon overfitted."""
     epochs, rate = (12, 2e-3) if values > LARGE_FILE else (6, 1e-3)
     return TrainingConfig(
         epochs=epochs, batch_size=64, learning_rate=rate, weight_decay=0.05, patience=5
@@ -56,7 +56,8 @@ def training_config(values: int) -> TrainingConfig:
 
 def default_context(parts: Sequence[History], season: int, horizon: int) -> int:
     """Two weeks of a daily cycle, and at most half of a usual series."""
-    wanted = min(max(TOKENS * season, 2 * horizon, 96), max(720, min(8 * season, 2048)))
+    longest = max(720, min(8 * season, 2048))
+    wanted = min(max(TOKENS * season, 2 * horizon, 96), longest)
     lengths = sorted(map(len, parts))
     usual = lengths[np.searchsorted(np.cumsum(lengths), sum(lengths) / 2)]
     return max(min(wanted, usual // 2), 2 * season, 8)
@@ -84,16 +85,11 @@ def calendar_cycles(parts: Sequence[History], horizon: int) -> tuple[Cycle, ...]
 
 
 def describe_data(
-    parts: Sequence[History],
-    columns: Columns,
-    model: ModelSettings,
-    *,
-    horizon: int,
-    context: int | None,
-    season: int | None,
+    data: ForecastData, model: ModelSettings, context: int | None
 ) -> ForecasterContract:
-    """`parts` are the training parts of the series, so nothing later shapes the model."""
-    season = season or usual_season(parts)
+    """Reads only the training part of each series, so that nothing later shapes the model."""
+    parts, columns, horizon = data.training, data.columns, data.horizon
+    season = data.reading.season or usual_season(parts)
     context = context or default_context(parts, season, horizon)
     if not 2 <= context <= MAX_CONTEXT:
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
@@ -103,8 +99,8 @@ def describe_data(
         return describe_covariate(name, np.concatenate(pieces))
 
     targets = [
-        describe(name, [each.targets[:, place] for each in parts])
-        for place, name in enumerate(columns.targets)
+        describe(name, [each.targets[:, index] for each in parts])
+        for index, name in enumerate(columns.targets)
     ]
     between = [gaps(each.times) for each in parts if each.times and frequency == IRREGULAR]
     return ForecasterContract(

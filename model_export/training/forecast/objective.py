@@ -19,7 +19,8 @@ from seqserve.routes.forecast.trained import LOG_DISTANCE
 
 from ...models.forecaster import Forecaster
 from ...models.network import Network
-from ..loop import Batch, Objective, to_device
+from ..batching import Batch, as_batch, in_groups, to_device
+from ..loop import Objective
 from .windows import Part, Windows, join
 
 VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
@@ -37,10 +38,6 @@ def labelled(inputs: Tensors, actual: Floats, base: Floats, unit: Floats, scale:
     target = np.where(counted, actual - base, 0) / np.where(unit > 0, unit, 1)
     weight = np.where(counted, unit / scale, 0)
     return inputs | {"target": target.clip(-1e6, 1e6).astype("f4"), "weight": weight.astype("f4")}
-
-
-def as_batch(arrays: Tensors) -> Batch:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def split_output(forecast: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -142,13 +139,10 @@ class FileObjective(ForecastObjective):
 
         rows = min(VALIDATION_ROWS, VALIDATION_VALUES // (context + horizon) + 1)
         count = self.count(windows.validation)
-        chosen = np.random.default_rng(0).choice(
-            count, min(count, rows // self.together + 1), False
-        )
-        self.validation = [
-            as_batch(self.arrays(windows.validation, chosen[start : start + 2 * self.size]))
-            for start in range(0, len(chosen), 2 * self.size)
-        ]
+        wanted = min(count, rows // self.together + 1)
+        chosen = np.random.default_rng(0).choice(count, wanted, replace=False)
+        groups = in_groups(chosen, 2 * self.size)
+        self.validation = [as_batch(self.arrays(windows.validation, group)) for group in groups]
 
     def count(self, part: Part) -> int:
         return len(part.origins) * self.channels // self.together
@@ -163,22 +157,22 @@ class FileObjective(ForecastObjective):
         windows, context = self.windows, self.contract.context
         rows = (chosen[:, None] * self.together + np.arange(self.together)).ravel()
         origins, channels = part.origins[rows // self.channels], rows % self.channels
-        places = windows.places(part, origins)
+        indices = windows.indices(part, origins)
         dated = np.ones((len(rows), 1), bool)
         if rng:
             start, end, calendar = (
                 rng.random((3, len(chosen), 1)).repeat(self.together, 1) / SHORTENED
             )
             steps = np.arange(-context, windows.horizon)
-            places[steps < -(context ** start.clip(max=1)) - 1] = -1
+            indices[steps < -(context ** start.clip(max=1)) - 1] = -1
             if self.contract.future:
-                places[steps > end * windows.horizon] = -1
+                indices[steps > end * windows.horizon] = -1
             dated = calendar > 1
-        values = windows.values[channels[:, None], places]
+        values = windows.values[channels[:, None], indices]
         tracks = Tracks(
-            self.tracks.past[:, places[:, :context]].swapaxes(0, 1),
-            self.tracks.future[:, places].swapaxes(0, 1),
-            np.nan_to_num(self.tracks.calendar[:, places[:, context:]] * dated).swapaxes(0, 1),
+            self.tracks.past[:, indices[:, :context]].swapaxes(0, 1),
+            self.tracks.future[:, indices].swapaxes(0, 1),
+            np.nan_to_num(self.tracks.calendar[:, indices[:, context:]] * dated).swapaxes(0, 1),
         )
         inputs, base, unit = self.contract.inputs(
             values[:, :context], channels, self.season, tracks

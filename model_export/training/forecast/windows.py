@@ -7,12 +7,9 @@ import numpy as np
 
 from seqserve.data.arrays import Array, Floats
 from seqserve.data.errors import InputError
-from seqserve.routes.forecast.backtest import Backtest, Span, stride_within
 from seqserve.routes.forecast.history import History
 from seqserve.routes.forecast.scores import seasonal_error
 from seqserve.routes.forecast.split import Cut
-
-CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 
 
 def join(tracks: Sequence[Array]) -> Array:
@@ -23,7 +20,7 @@ def join(tracks: Sequence[Array]) -> Array:
 
 @dataclass(frozen=True)
 class Part:
-    """The origins of the training or the validation part, as places in the joined series."""
+    """The origins of the training or the validation part, as indices in the joined series."""
 
     origins: Array
     stops: Array  # for each series, where the part ends
@@ -69,12 +66,12 @@ class Windows:
     def series_of(self, origins: Array) -> Array:
         return np.searchsorted(self.starts, origins, "right") - 1
 
-    def places(self, part: Part, origins: Array) -> Array:
+    def indices(self, part: Part, origins: Array) -> Array:
         """[origins, context + horizon]: indices for joined tracks; -1 outside a series' part."""
         series = self.series_of(origins)
-        places = origins[:, None] + np.arange(-self.context, self.horizon)
-        inside = (places >= self.starts[series, None]) & (places < part.stops[series, None])
-        return np.where(inside, places, -1)
+        indices = origins[:, None] + np.arange(-self.context, self.horizon)
+        inside = (indices >= self.starts[series, None]) & (indices < part.stops[series, None])
+        return np.where(inside, indices, -1)
 
 
 def error_scale(targets: Floats, season: int) -> Floats:
@@ -86,19 +83,3 @@ def error_scale(targets: Floats, season: int) -> Floats:
     spread = np.abs(seen - seen.mean(0)).mean(0).filled(0)
     scale = np.fmax(seasonal_error(targets, season), 0.01 * spread)
     return np.where(scale > 1e-14 * np.abs(seen).max(0).filled(0), scale, np.inf)
-
-
-def validation_backtest(
-    histories: Sequence[History], cuts: Sequence[Cut], context: int, horizon: int, season: int
-) -> Backtest | None:
-    spans = [
-        Span(history, cut.train, cut.train, cut.validation)
-        for history, cut in zip(histories, cuts, strict=True)
-        if cut.validation > cut.train > 0
-    ]
-    if not spans:
-        return None
-    spans = spans[:: len(spans) // CHECKED_FORECASTS + 1]
-    stride = stride_within(spans, horizon, season, CHECKED_FORECASTS)
-    backtest = Backtest(spans, context, horizon, season, stride)
-    return backtest if next(backtest.origins(), None) else None

@@ -7,7 +7,7 @@ from torch import Tensor
 from seqserve.data.arrays import Floats
 
 from ...models.layout import real_tokens, take_tokens
-from ..loop import Batch
+from ..batching import Batch
 from .config import SeriesTraining
 
 CHANGED = 0.5  # share of the items; the rest show the network the data as it will come
@@ -15,7 +15,7 @@ ROUGH = 0.7  # beyond this roughness, interpolating would smooth the signal away
 
 
 class Augmentation:
-    """`changes` and `roughness` are those of `Scaled.differences`."""
+    """`changes` and `roughness` are those of `ScaledSeries.differences`."""
 
     def __init__(self, config: SeriesTraining, changes: Floats, roughness: float) -> None:
         self.config, self.smooth = config, roughness < ROUGH
@@ -24,17 +24,14 @@ class Augmentation:
     def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
         x, lengths = batch["values"], batch["lengths"]
         draws = rng.uniform(-1, 1, (6, len(x), 1)) * (rng.random((len(x), 1)) < CHANGED)
-        shift, crop, scaling, noise, gap, place = torch.tensor(draws, dtype=torch.float32)
+        shift, crop, scaling, noise, gap, position = torch.tensor(draws, dtype=torch.float32)
         x, lengths = self.move(x, lengths, shift * self.config.shift, crop * self.config.crop)
         real = real_tokens(lengths, x.shape[1])[..., None]
         level = (x * real).sum(1, keepdim=True) / lengths[:, None, None]
         x = level + (x - level) * (scaling * self.config.scaling).exp()[..., None]
-        x += (
-            torch.from_numpy(rng.standard_normal(x.shape, np.float32))
-            * self.noise
-            * noise[..., None]
-        )
-        x = mask(x, lengths, gap.clamp(min=0) * self.config.masking, place.abs())
+        gaussian = torch.from_numpy(rng.standard_normal(x.shape, np.float32))
+        x += gaussian * self.noise * noise[..., None]
+        x = mask(x, lengths, gap.clamp(min=0) * self.config.masking, position.abs())
         return batch | {"values": x * real, "lengths": lengths}
 
     def move(
@@ -43,20 +40,21 @@ class Augmentation:
         """Shifts and crops in time, by shares [batch, 1] of each row's length."""
         steps, last = torch.arange(x.shape[1]), (lengths - 1)[:, None]
         if self.smooth:  # the crop is stretched to the full length; a negative one zooms out
-            places = (steps * (1 - crop) + last * (crop / 2 + shift)).clamp(min=0).minimum(last)
-            low = take_tokens(x, places.floor())
-            return low.lerp(take_tokens(x, places.ceil()), places.frac()[..., None]), lengths
+            positions = steps * (1 - crop) + last * (crop / 2 + shift)
+            positions = positions.clamp(min=0).minimum(last)
+            low, high = take_tokens(x, positions.floor()), take_tokens(x, positions.ceil())
+            return low.lerp(high, positions.frac()[..., None]), lengths
         kept = lengths - (crop.abs() * last)[:, 0].int()  # a rough signal's crop just ends sooner
-        places = (steps + (shift * last).trunc()).abs()  # mirrored at both ends
-        places = (last - (last - places).abs()).clamp(min=0)
-        return take_tokens(x, places), kept
+        positions = (steps + (shift * last).trunc()).abs()  # mirrored at both ends
+        positions = (last - (last - positions).abs()).clamp(min=0)
+        return take_tokens(x, positions), kept
 
 
-def mask(x: Tensor, lengths: Tensor, share: Tensor, place: Tensor) -> Tensor:
+def mask(x: Tensor, lengths: Tensor, share: Tensor, position: Tensor) -> Tensor:
     """Draws a straight line over one span, as the filling of gaps does: it then means "unknown"."""
     last = (lengths - 1)[:, None]
     size = (share * last).floor()
-    start = (place * (last - size)).floor()
+    start = (position * (last - size)).floor()
     along = ((torch.arange(x.shape[1]) - start) / size.clamp(min=1))[..., None]
     line = take_tokens(x, start).lerp(take_tokens(x, start + size), along)
     return torch.where((along > 0) & (along < 1), line, x)

@@ -12,7 +12,8 @@ from seqserve.data.arrays import Array
 from ...models.filter_bank import TAPS, THRESHOLDS, FilterBank, Filters
 from ...models.layout import real_tokens
 from ...models.stems import Differences
-from .data import Scaled
+from ..batching import Batch
+from .data import ScaledSeries
 
 SAMPLED_ITEMS, SAMPLED_STEPS = 24, 512  # for the thresholds
 RAMP = 0.1  # of a response's interquartile range
@@ -53,23 +54,23 @@ def draw_filters(group: Filters, x: Tensor, lengths: Tensor, rng: np.random.Gene
 
 
 def draw_bank(
-    bank: FilterBank, differences: Differences, data: Scaled, places: Array, seed: int
+    bank: FilterBank, differences: Differences, data: ScaledSeries, indices: Array, seed: int
 ) -> None:
     rng = np.random.default_rng(seed)
     for group in cast(list[Filters], bank.groups):
-        batch = data.batch(rng.choice(places, SAMPLED_ITEMS))
+        batch = data.batch(rng.choice(indices, SAMPLED_ITEMS))
         draw_filters(group, differences(batch["values"]), batch["lengths"], rng)
 
 
 def measure_rates(
-    bank: FilterBank, differences: Differences, data: Scaled, places: Array
+    bank: FilterBank, differences: Differences, data: ScaledSeries, indices: Array
 ) -> Tensor:
-    """[places, rates]."""
-    rates = torch.empty(len(places), bank.head.in_features)
-    for group in data.by_length(places, CHUNK_STEPS):
-        batch = data.batch(places[group])
-        rates[group] = bank.rates(differences(batch["values"]), batch["lengths"])
-    return rates
+    """[indices, rates]."""
+
+    def rates(batch: Batch) -> Tensor:
+        return bank.rates(differences(batch["values"]), batch["lengths"])
+
+    return data.apply(rates, indices, bank.head.in_features, CHUNK_STEPS)
 
 
 @dataclass(frozen=True)

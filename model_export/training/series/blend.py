@@ -8,10 +8,10 @@ from torch import Tensor
 from seqserve.data.arrays import Array
 
 from ...models.series_classifier import SeriesClassifier
-from ..classes import cautious_loss, class_weights, fit_temperature, stratified_split
+from ..classes import class_weights, fit_temperature, smoothed_log_loss, stratified_split
 from .bank import Ridge, draw_bank, fit_ridge, measure_rates
 from .config import SeriesTraining
-from .data import Scaled
+from .data import ScaledSeries
 
 MOST_ITEMS = 2500  # in a ridge fit, whose time grows with their cube
 MOST_STEPS = 4_000_000
@@ -29,7 +29,7 @@ def fit_weights(parts: list[Array], targets: Array) -> Array:
 
     def loss(logs: Array) -> float:
         doubt = np.square((logs - usual) / USUAL_SPREAD).sum() / 2
-        return cautious_loss(stacked @ np.exp(logs), targets) + float(doubt)
+        return smoothed_log_loss(stacked @ np.exp(logs), targets) + float(doubt)
 
     return np.asarray(np.exp(minimize(loss, usual, bounds=[(-8, 4)] * len(parts)).x))
 
@@ -40,7 +40,7 @@ class BankFit:
     ridge: Ridge
 
     def __init__(
-        self, network: SeriesClassifier, data: Scaled, training: Array, config: SeriesTraining
+        self, network: SeriesClassifier, data: ScaledSeries, training: Array, config: SeriesTraining
     ) -> None:
         assert network.bank
         self.bank, self.differences = network.bank, network.differences
@@ -49,23 +49,23 @@ class BankFit:
         self.known: dict[int, Tensor] = {}
         self.fit(training)
 
-    def rates(self, places: Array) -> Tensor:
-        new = np.setdiff1d(places, list(self.known))
+    def rates(self, indices: Array) -> Tensor:
+        new = np.setdiff1d(indices, list(self.known))
         rates = measure_rates(self.bank, self.differences, self.data, new)
         self.known.update(zip(new.tolist(), rates, strict=True))
-        return torch.stack([self.known[place] for place in places]) if len(places) else rates
+        return torch.stack([self.known[index] for index in indices]) if len(indices) else rates
 
-    def logits(self, places: Array) -> Array:
-        return self.ridge(self.rates(places)).numpy()
+    def logits(self, indices: Array) -> Array:
+        return self.ridge(self.rates(indices)).numpy()
 
-    def fit(self, places: Array) -> None:
+    def fit(self, indices: Array) -> None:
         """The scores are calibrated on leave-one-out answers."""
         data = self.data
-        share = min(1, MOST_ITEMS / len(places), MOST_STEPS / data.lengths[places].sum())
-        places = places[stratified_split(data.targets[places], 1 - share, self.config.seed)[0]]
-        targets = data.targets[places]
+        share = min(1, MOST_ITEMS / len(indices), MOST_STEPS / data.lengths[indices].sum())
+        indices = indices[stratified_split(data.targets[indices], 1 - share, self.config.seed)[0]]
+        targets = data.targets[indices]
         weights = class_weights(targets, self.bank.head.out_features, self.config.balance)
-        ridge = fit_ridge(self.rates(places), targets, weights)
+        ridge = fit_ridge(self.rates(indices), targets, weights)
         # Leaving out a class's only item says nothing about the fit that has it.
         shared = np.bincount(targets)[targets] > 1
         temperature = fit_temperature(ridge.left_out.numpy()[shared], targets[shared])
@@ -77,7 +77,7 @@ class BankFit:
         self.bank.head.bias.copy_(ridge.bias)
 
 
-def bank_is_idle(alone: Array, blended: Array, targets: Array) -> bool:
+def bank_adds_nothing(alone: Array, blended: Array, targets: Array) -> bool:
     """Whether there is enough evidence that the bank costs time and prevents no mistake."""
     right = [np.count_nonzero(each.argmax(1) == targets) for each in (alone, blended)]
     return len(targets) >= DECISIVE_ITEMS and bool(right[0] >= right[1])

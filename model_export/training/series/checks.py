@@ -9,7 +9,7 @@ from seqserve.routes.classify.holdout import respell
 from seqserve.tables.example import Example
 from seqserve.tables.table import listed
 
-from ..checks import Finding, Item, check_constants, check_duplicates
+from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
 from .data import SeriesData
 
 FEWEST_EXAMPLES = 3  # in a class
@@ -22,23 +22,23 @@ def check_data(
         return Item(name, hash(example.values.tobytes()), label)
 
     items = [item(data.item_name(n), each, each.label) for n, each in enumerate(data.examples)]
-    parts = {name: [items[place] for place in places] for name, places in splits.items()}
+    parts = {name: [items[index] for index in indices] for name, indices in splits.items()}
     labels = respell([str(each.label) for each in test], data.labels)
     parts["test"] = [
         item(f"test {each.id or n + 1}", each, labels[n]) for n, each in enumerate(test)
     ]
     low = np.fmin.reduce([np.fmin.reduce(example.values) for example in data.examples])
     high = np.fmax.reduce([np.fmax.reduce(example.values) for example in data.examples])
-    constant = (data.channels[place] for place in np.flatnonzero(~(low < high)))
+    constant = (data.channels[index] for index in np.flatnonzero(~(low < high)))
     rare = listed(
         data.labels[n] for n in np.flatnonzero(np.bincount(data.targets) < FEWEST_EXAMPLES)
     )
     return [
         *check_duplicates(parts),
         check_constants(constant, "--channel"),
-        Finding(
+        problem_if(
             f"Classes with under {FEWEST_EXAMPLES} items",
-            rare or "none",
-            "Check their spelling, then add examples or merge them." if rare else "",
+            rare,
+            "Check their spelling, then add examples or merge them.",
         ),
     ]

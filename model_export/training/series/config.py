@@ -1,8 +1,6 @@
 """A series classifier's default sizes and training length, from the shape of its data alone."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -12,8 +10,7 @@ from seqserve.data.errors import InputError
 from ...models.config import EncoderConfig
 from ...models.filter_bank import TAPS
 from ...models.series_classifier import SeriesConfig
-from ..config import TrainingConfig
-from ..settings import Settings, override
+from ..settings import Settings, TrainingConfig, override
 from .data import SeriesData
 
 STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for a usual item
@@ -69,14 +66,10 @@ def item_cost(data: SeriesData) -> float:
     return padding * (first + 1.5 * min(steps, STEM_POSITIONS)) + 150
 
 
-def training_config(
-    data: SeriesData, settings: Settings, overrides: Mapping[str, Any]
-) -> SeriesTraining:
+def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
     items = len(data.examples)
     small = items < SMALL_SET
-    given = settings["training"] | {
-        key: each for key, each in overrides.items() if each is not None
-    }
+    given = settings["training"]
     config = SeriesTraining(
         batch_size=16 if items < 400 else 32,
         learning_rate=3e-3,
@@ -88,5 +81,6 @@ def training_config(
     )
     config = override(config, given)
     wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / math.ceil(items / config.batch_size))
-    epochs = min(wanted, MOST_EPOCHS, max(3, BUDGET / (items * item_cost(data))))
+    affordable = max(3, BUDGET / (items * item_cost(data)))
+    epochs = min(wanted, affordable, MOST_EPOCHS)
     return override(config, {"epochs": round(epochs)} | given)

@@ -1,14 +1,15 @@
 """A series classifier's training data: read, scaled, split, and stacked into batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from seqserve.data.arrays import Array, Floats
+from seqserve.data.arrays import Array, Floats, Tensors
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
 from seqserve.routes.classify.scaling import Scaler, Statistics, complete
@@ -18,8 +19,8 @@ from seqserve.tables.labelled import read_for_training
 from seqserve.tables.options import Reading
 from seqserve.tables.table import listed
 
+from ..batching import Batch, Items
 from ..classes import encode_labels, stratified_split
-from ..loop import Batch
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
 
@@ -50,31 +51,31 @@ class SeriesData:
     def lengths(self) -> Array:
         return np.array([len(example.values) for example in self.examples])
 
-    def item_name(self, place: int) -> str:
-        return self.examples[place].id or str(place + 1)
+    def item_name(self, index: int) -> str:
+        return self.examples[index].id or str(index + 1)
 
-    def filled(self, place: int, fallback: Floats) -> Floats:
+    def filled(self, index: int, fallback: Floats) -> Floats:
         try:
-            return complete(self.examples[place].values, fallback)[0]
+            return complete(self.examples[index].values, fallback)[0]
         except InputError as error:
-            raise InputError(f"Sequence {self.item_name(place)} of {self.name}: {error}") from None
+            raise InputError(f"Sequence {self.item_name(index)} of {self.name}: {error}") from None
 
-    def statistics(self, places: Array) -> Statistics:
+    def statistics(self, indices: Array) -> Statistics:
         """Of these items alone."""
-        values = [self.examples[place].values for place in places]
+        values = [self.examples[index].values for index in indices]
         counts = sum(np.count_nonzero(~np.isnan(each), axis=0) for each in values)
         with np.errstate(over="ignore", invalid="ignore"):  # `filled` refuses such values
             means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
-        return Statistics.measure([self.filled(place, means) for place in places])
+        return Statistics.measure([self.filled(index, means) for index in indices])
 
-    def scaled(self, statistics: Statistics, step_limit: int) -> "Scaled":
+    def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
         """What `SeriesTask.prepare` gives the graph, for every item."""
         scale = Scaler(statistics)
-        values = (self.filled(place, scale.mean) for place in range(len(self.examples)))
-        return Scaled([scale(each[:step_limit])[0] for each in values], self.targets)
+        values = (self.filled(index, scale.mean) for index in range(len(self.examples)))
+        return ScaledSeries([scale(each[:step_limit])[0] for each in values], self.targets)
 
-    def items(self, places: Array) -> list[object]:
-        return [self.examples[place].item() | {"id": self.item_name(place)} for place in places]
+    def items(self, indices: Array) -> list[object]:
+        return [self.examples[index].item() | {"id": self.item_name(index)} for index in indices]
 
     def split(self, share: float, seed: int) -> tuple[Array, Array]:
         """Indices for training and for validation. No step of a recording is in both."""
@@ -98,9 +99,8 @@ def split_by_time(
     order = np.argsort(groups, kind="stable")
     _, firsts, counts = np.unique(groups[order], return_index=True, return_counts=True)
     held = np.zeros(len(order), bool)
-    held[order] = (firsts + counts).repeat(counts) - np.arange(len(order)) <= (
-        counts * share
-    ).repeat(counts)
+    rank_from_end = (firsts + counts).repeat(counts) - np.arange(len(order))
+    held[order] = rank_from_end <= (counts * share).repeat(counts)
     moments = recordings * (starts.max() + 2 * window) + starts  # rising, with recordings apart
     low, high = (np.searchsorted(moments[held], moments + each) for each in (1 - window, window))
     training = np.flatnonzero(low == high)
@@ -110,37 +110,36 @@ def split_by_time(
     return training, np.flatnonzero(validation)
 
 
-@dataclass(frozen=True)
-class Scaled:
-    values: Sequence[Array]  # each float32 [steps, channels]
-    targets: Array
+class ScaledSeries(Items):
+    def __init__(self, values: Sequence[Array], targets: Array) -> None:
+        """Each of `values` is float32 [steps, channels]."""
+        self.values, self.targets = values, targets
+        self.lengths = np.array([len(each) for each in values], np.int32)
 
-    @cached_property
-    def lengths(self) -> Array:
-        return np.array([len(each) for each in self.values], np.int32)
+    def inputs(self, indices: Array) -> Tensors:
+        values = stack([self.values[index][None] for index in indices])
+        return {"values": values, "lengths": self.lengths[indices]}
 
-    def batch(self, places: Array) -> Batch:
-        arrays = {
-            "values": stack([self.values[place][None] for place in places]),
-            "lengths": self.lengths[places],
-            "targets": self.targets[places],
-        }
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def apply(
+        self, function: Callable[[Batch], Tensor], indices: Array, width: int, steps: int
+    ) -> Tensor:
+        """[indices, width], from batches of similar lengths with about `steps` steps in all."""
+        results = torch.empty(len(indices), width)
+        order = np.argsort(self.lengths[indices], kind="stable")
+        batch_of = self.lengths[indices[order]].cumsum(dtype=np.int64) // steps
+        for group in np.split(order, np.flatnonzero(np.diff(batch_of)) + 1):
+            if len(group):
+                results[group] = function(self.batch(indices[group]))
+        return results
 
-    def by_length(self, places: Array, steps: int) -> list[Array]:
-        """Positions in `places`, in groups of similar length with about `steps` steps in all."""
-        order = np.argsort(self.lengths[places], kind="stable")
-        filled = self.lengths[places][order].cumsum(dtype=np.int64) // steps
-        return np.split(order, np.flatnonzero(np.diff(filled)) + 1) if len(order) else []
-
-    def differences(self, places: Array) -> tuple[Floats, float]:
+    def differences(self, indices: Array) -> tuple[Floats, float]:
         """Each channel's usual change in one step, and its size beside the values' own spread."""
         changes = np.zeros(self.values[0].shape[1])
         spread = 0.0
-        for place in places:
-            changes += np.square(np.diff(self.values[place], axis=0)).sum(0)
-            spread += float(self.values[place].var(0).sum()) * len(self.values[place])
-        sizes = np.sqrt(changes / self.lengths[places].sum())
+        for index in indices:
+            changes += np.square(np.diff(self.values[index], axis=0)).sum(0)
+            spread += float(self.values[index].var(0).sum()) * len(self.values[index])
+        sizes = np.sqrt(changes / self.lengths[indices].sum())
         return sizes, float(np.sqrt(changes.sum() / max(spread, 1e-12)))
 
 
@@ -149,7 +148,7 @@ def read_series(file: Path, reading: Reading, channels: Sequence[str] = ()) -> S
     examples, names, window = read_for_training(file, reading, channels)
     gaps = np.array([np.isnan(example.values).mean() for example in examples])
     if len(empty := np.flatnonzero(gaps == 1)):
-        which = listed((examples[place].id or place + 1 for place in empty), 5)
+        which = listed((examples[index].id or index + 1 for index in empty), 5)
         progress.print(f"Leaving out {len(empty):,} sequence(s) with no values: {which}.")
     if holed := np.count_nonzero((gaps > 0) & (gaps < 1)):
         progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")

@@ -13,10 +13,11 @@ from seqserve.routes.classify.series import SeriesContract, SeriesTask, plain_va
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 
 from ...export.bundle import load_network
+from ...models.network import copy_weights
 from ...models.series_classifier import SeriesClassifier, SeriesConfig
 from ..settings import Settings, override
 from .config import model_config
-from .data import Scaled, SeriesData
+from .data import ScaledSeries, SeriesData
 
 EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
 
@@ -26,7 +27,7 @@ class Start:
     network: SeriesClassifier  # with no bank yet
     filters: int  # that its bank is to have
     contract: SeriesContract
-    scaled: Scaled
+    scaled: ScaledSeries
 
 
 def open_base(base: str) -> Bundle:
@@ -74,14 +75,12 @@ def start_from(base: Bundle, data: SeriesData, settings: Settings) -> Start:
     assert isinstance(old, SeriesClassifier)
     config = override(old.config, {"classes": len(data.labels)} | settings["model"])
     network = SeriesClassifier(override(config, {"filters": 0}))
-    weights = old.state_dict()
-    body = {name: each for name, each in weights.items() if not name.startswith(("head.", "bank."))}
-    network.load_state_dict(body, strict=False)
+    copy_weights(old, network, skip="head.")
     with torch.no_grad():
-        for place, label in enumerate(data.labels):
+        for index, label in enumerate(data.labels):
             if label in known.labels:
-                network.head.weight[place] = old.head.weight[known.labels.index(label)]
-                network.head.bias[place] = old.head.bias[known.labels.index(label)]
+                network.head.weight[index] = old.head.weight[known.labels.index(label)]
+                network.head.bias[index] = old.head.bias[known.labels.index(label)]
     statistics = Statistics(mean=known.mean, std=known.std, amplitude=known.amplitude)
     contract = make_contract(data, statistics, config)
     return Start(network, config.filters, contract, data.scaled(contract, contract.step_limit))

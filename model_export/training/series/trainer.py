@@ -1,8 +1,7 @@
 """Trains a series classifier: the encoder, then the filter bank, then their calibration."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,53 +16,46 @@ from seqserve.runtime.bundle import Bundle
 from seqserve.tables.labelled import read_for_model
 from seqserve.tables.options import Reading
 
-from ...export.bundle import export_bundle
-from ..checks import Finding, check_learning
-from ..loop import fit
-from ..resume import clear_checkpoints
+from ...models.series_classifier import SeriesClassifier
+from ..checks import Finding
+from ..loop import TrainingLog, fit
 from ..settings import Settings, override
-from .blend import BankFit, bank_is_idle, fit_weights
+from ..trainer import TestFile, Trained, Trainer
+from .blend import BankFit, bank_adds_nothing, fit_weights
 from .checks import check_data
 from .config import SeriesTraining, training_config
 from .data import SeriesData, read_series
 from .objective import SeriesObjective, encoder_logits
-from .start import Start, open_base, start_fresh, start_from
+from .start import open_base, start_fresh, start_from
 
 HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
 
 
-def open_training(
-    file: Path,
-    reading: Reading,
-    settings: Settings,
-    overrides: Mapping[str, Any],
-    base: str | None,
-) -> "SeriesRun":
-    bundle = open_base(base) if base else None
-    data = read_series(file, reading, bundle.manifest.contract["channels"] if bundle else ())
-    return SeriesRun(data, settings, overrides, bundle)
+class SeriesTrainer(Trainer):
+    network: SeriesClassifier
+    config: SeriesTraining
 
-
-class SeriesRun:
-    """One training run, set up and ready: the split, the scaled data and the first weights."""
-
-    def __init__(
-        self,
-        data: SeriesData,
-        settings: Settings,
-        overrides: Mapping[str, Any],
-        base: Bundle | None = None,
-    ) -> None:
-        self.data, self.config = data, training_config(data, settings, overrides)
+    def __init__(self, data: SeriesData, settings: Settings, base: Bundle | None = None) -> None:
+        self.data, self.config = data, training_config(data, settings)
         self.training, self.validation = data.split(self.config.validation, self.config.seed)
         self.keep_bank = "filters" in settings["model"]
         torch.manual_seed(self.config.seed)
-        self.start: Start = (
-            start_from(base, data, settings) if base else start_fresh(data, self.training, settings)
-        )
+        if base:
+            self.start = start_from(base, data, settings)
+            self.source = {"name": base.name, "revision": base.version}
+        else:
+            self.start = start_fresh(data, self.training, settings)
         self.network = self.start.network
-        self.source = {"name": base.name, "revision": base.version} if base else None
+        self.objective = SeriesObjective(
+            self.start.scaled, self.training, self.validation, self.config
+        )
         progress.print(self.summary())
+
+    @classmethod
+    def from_file(cls, file: Path, reading: Reading, settings: Settings, base: str | None) -> Self:
+        bundle = open_base(base) if base else None
+        channels = bundle.manifest.contract["channels"] if bundle else ()
+        return cls(read_series(file, reading, channels), settings, bundle)
 
     def summary(self) -> str:
         data, limit = self.data, self.start.contract.step_limit
@@ -75,76 +67,64 @@ class SeriesRun:
             f"{len(self.validation):,} are held out for validation."
         ) + (f" {cut:,} are cut to {limit:,} steps: raise `max_tokens`." if cut else "")
 
-    def objective(
-        self, training: Array, validation: Array, config: SeriesTraining
-    ) -> SeriesObjective:
-        return SeriesObjective(self.start.scaled, training, validation, config)
-
-    def run(self, out: Path) -> Bundle:
-        config, network, validation = self.config, self.network, self.validation
-        refit = config.refit and len(validation) > 0 and config.epochs > 1
-        first = max(1, round(HELD_OUT_EPOCHS * config.epochs)) if refit else config.epochs
-        stage = override(config, {"epochs": first, "refit": refit})
-        objective = self.objective(self.training, validation, stage)
-        history = fit(network, objective, stage, checkpoint=out, keep_checkpoint=True)
-        bank, weights, outcome = self.validate()
-        places = self.training
+    def train(self, out: Path) -> Trained:
+        config, indices = self.config, self.training
+        refit = config.refit and len(self.validation) > 0 and config.epochs > 1
+        epochs = max(1, round(HELD_OUT_EPOCHS * config.epochs)) if refit else config.epochs
+        log = self.fit_encoder(indices, self.validation, out, epochs=epochs, refit=refit)
+        bank, weights, outcome = self.calibrate()
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
-            places = np.arange(len(self.data.examples))
-            stage = override(config, {"epochs": config.epochs - first})
-            objective = self.objective(places, validation[:0], stage)
-            later = fit(network, objective, stage, checkpoint=out, keep_checkpoint=True)
-            history.best_epoch = len(history.epochs) + later.best_epoch
-            history.epochs += later.epochs
+            indices = np.arange(len(self.data.examples))
+            log.extend(self.fit_encoder(indices, indices[:0], out, epochs=config.epochs - epochs))
             if bank:
-                bank.fit(places)
+                bank.fit(indices)
         if bank:
             bank.install(weights[1] / weights[0])
-        record = history.describe(config) | {"file": self.data.name, "items": len(places)}
+
+        facts: dict[str, object] = {"file": self.data.name, "items": len(indices)}
         holdout = None
         if outcome:
             labels = [self.data.labels[target] for target in outcome.truth]
             holdout = LabelledHoldout(outcome.items, labels, outcome if refit else None)
-            record["validation"] = outcome.scores()
-        task = SeriesTask(override(self.start.contract, {"temperature": float(1 / weights[0])}))
-        bundle = export_bundle(
-            network, task, out, holdout=holdout, training=record, source=self.source
-        )
-        clear_checkpoints(out)
-        return bundle
+            facts["validation"] = outcome.scores()
+        contract = override(self.start.contract, {"temperature": float(1 / weights[0])})
+        return Trained(SeriesTask(contract), holdout, log, facts)
 
-    def check(self, test: Path | None, reading: Reading) -> list[Finding]:
-        objective = self.objective(self.training, self.validation, self.config)
-        splits = {"training": self.training, "validation": self.validation}
-        tested = read_for_model(test, reading, self.start.contract, labelled=True) if test else ()
-        return [
-            *check_data(self.data, splits, list(tested)),
-            *check_learning(self.network, objective, self.config),
-        ]
+    def fit_encoder(
+        self, training: Array, validation: Array, out: Path, **changes: int
+    ) -> TrainingLog:
+        config = override(self.config, changes)
+        objective = SeriesObjective(self.start.scaled, training, validation, config)
+        return fit(self.network, objective, config, resume_in=out, keep_resume_file=True)
 
-    def validate(self) -> tuple[BankFit | None, Array, Outcome | None]:
+    def calibrate(self) -> tuple[BankFit | None, Array, Outcome | None]:
         """Adds the bank. Gives it, the weights of the two sets of logits, and held-out answers."""
-        network, places, scaled = self.network, self.validation, self.start.scaled
-        targets, bank = scaled.targets[places], None
-        parts = [encoder_logits(network, scaled, places).numpy()]
+        network, indices, scaled = self.network, self.validation, self.start.scaled
+        targets, bank = scaled.targets[indices], None
+        parts = [encoder_logits(network, scaled, indices).numpy()]
         if self.start.filters:
             progress.print("Fitting the filter bank")
             network.reset_bank(self.start.filters)
             bank = BankFit(network, scaled, self.training, self.config)
-            parts.append(bank.logits(places))
+            parts.append(bank.logits(indices))
             blended = np.stack(parts, -1) @ fit_weights(parts, targets)
-            if not self.keep_bank and bank_is_idle(parts[0], blended, targets):
+            if not self.keep_bank and bank_adds_nothing(parts[0], blended, targets):
                 progress.print("The filter bank prevents no mistake, so it is left out.")
                 network.reset_bank(0)
                 bank, parts = None, parts[:1]
         weights = fit_weights(parts, targets)
-        if not len(places):
+        if not len(indices):
             return bank, weights, None
         probabilities = softmax(np.stack(parts, -1) @ weights, axis=1)
-        outcome = Outcome(self.data.items(places), self.data.labels, targets, probabilities)
+        outcome = Outcome(self.data.items(indices), self.data.labels, targets, probabilities)
         accuracy = outcome.scores()["accuracy"]
-        progress.print(f"Validation accuracy: {accuracy:.3f} on {len(places):,} held-out items.")
+        progress.print(f"Validation accuracy: {accuracy:.3f} on {len(indices):,} held-out items.")
         if len(set(outcome.predicted)) == 1 < len(set(targets)):
             progress.print("Every validation item got the same label. --check looks for the cause.")
         return bank, weights, outcome
+
+    def check_data(self, test: TestFile | None) -> list[Finding]:
+        splits = {"training": self.training, "validation": self.validation}
+        examples = read_for_model(*test, self.start.contract, labelled=True) if test else ()
+        return check_data(self.data, splits, list(examples))

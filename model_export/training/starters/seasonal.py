@@ -12,14 +12,15 @@ from seqserve.routes.forecast.history import History
 from seqserve.routes.forecast.trained import TrainedTask
 from seqserve.runtime.bundle import Bundle
 
-from ...export.bundle import export_bundle
 from ...models.config import EncoderConfig
 from ...models.forecaster import Forecaster, ForecasterConfig
+from ..batching import as_batch
 from ..forecast.calibration import calibrate
 from ..forecast.linear import fit_fixed_weights
-from ..forecast.objective import ForecastObjective, as_batch, labelled
-from ..loop import TrainingConfig, fit
-from ..settings import override
+from ..forecast.objective import ForecastObjective, labelled
+from ..loop import fit
+from ..settings import TrainingConfig, override
+from ..trainer import Trained, Trainer
 
 CONTRACT = ForecasterContract(context=384, horizon=24)
 NETWORK = ForecasterConfig(
@@ -48,12 +49,10 @@ def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
 
     steps = np.arange(STEPS)
     harmonics = np.arange(1, season // 2 + 1)
-    strengths = (normal(len(harmonics)) + 1j * normal(len(harmonics))) / harmonics ** size(
-        1, 0.5, 4
-    )
-    profile = (
-        strengths @ np.exp(2j * np.pi * harmonics[:, None] * np.arange(season) / season)
-    ).real
+    strengths = normal(len(harmonics)) + 1j * normal(len(harmonics))
+    strengths /= harmonics ** size(1, 0.5, 4)
+    waves = np.exp(2j * np.pi * harmonics[:, None] * np.arange(season) / season)
+    profile = (strengths @ waves).real  # [rows, season]
     cycle = profile[:, steps % season] * (rng.random((rows, 1)) < 0.85)
     cycle *= np.exp(size(0.3, 0.001, 0.012) * (steps - STEPS) * rng.choice([1, 1, -0.3], (rows, 1)))
     week = size(0.25 * (season > 1), 0.1, 1) * normal(7)[:, steps // season % 7]
@@ -86,23 +85,35 @@ class GeneratedObjective(ForecastObjective):
         shortest = season + 2 + season // 2
         lengths = shortest * (2 * context / shortest) ** rng.random((rows, 1))
         past[np.arange(context) < context - lengths] = np.nan
-        past[:, :-1][rng.random((rows, context - 1)) < rng.random((rows, 1)) - 0.75] = np.nan
+        holes = rng.random((rows, context - 1)) < rng.random((rows, 1)) - 0.75  # in 1 row of 4
+        past[:, :-1][holes] = np.nan
         inputs, base, unit = CONTRACT.inputs(past, np.zeros(rows), season, None)
         # Each series weighs about the same, however hard it is.
         scale = unit + np.abs(actual - base).mean(1, keepdims=True) / 2 + 1e-12
         return labelled(inputs, actual, base, unit, scale)
 
 
+class SeasonalTrainer(Trainer):
+    network: Forecaster
+    objective: GeneratedObjective
+
+    def __init__(self) -> None:
+        torch.manual_seed(TRAINING.seed)
+        self.network, self.objective = Forecaster(NETWORK), GeneratedObjective()
+        self.config = TRAINING
+
+    def train(self, out: Path) -> Trained:
+        network, objective = self.network, self.objective
+        fit_fixed_weights(network, objective, TRAINING.seed)
+        log = fit(network, objective, TRAINING)
+        windows = sum(len(batch["target"]) for batch in objective.validation)
+        contract = override(CONTRACT, {"calibration": calibrate(network, objective, windows)})
+        context, season = CONTRACT.context, 12
+        series = generate(np.random.default_rng(1), 100, season)
+        spans = [Span(History(each[:, None]), context, context, STEPS) for each in series]
+        holdout = Backtest(spans, context, CONTRACT.horizon, season, stride=1)
+        return Trained(TrainedTask(contract), holdout, log, {"file": "generated series"})
+
+
 def make_seasonal(out: Path) -> Bundle:
-    torch.manual_seed(TRAINING.seed)
-    network, objective = Forecaster(NETWORK), GeneratedObjective()
-    fit_fixed_weights(network, objective, TRAINING.seed)
-    history = fit(network, objective, TRAINING)
-    windows = sum(len(batch["target"]) for batch in objective.validation)
-    task = TrainedTask(override(CONTRACT, {"calibration": calibrate(network, objective, windows)}))
-    context, season = CONTRACT.context, 12
-    series = generate(np.random.default_rng(1), 100, season)
-    spans = [Span(History(each[:, None]), context, context, STEPS) for each in series]
-    holdout = Backtest(spans, context, CONTRACT.horizon, season, stride=1)
-    record = history.describe(TRAINING) | {"file": "generated series"}
-    return export_bundle(network, task, out, holdout=holdout, training=record)
+    return SeasonalTrainer().run(out)

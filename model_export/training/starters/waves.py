@@ -10,7 +10,7 @@ from seqserve.runtime.bundle import Bundle
 from seqserve.tables.example import Example
 
 from ..series.data import SeriesData
-from ..series.trainer import SeriesRun
+from ..series.trainer import SeriesTrainer
 from ..settings import Settings
 
 PERIOD, STEPS, NOISE = 16, 64, 0.2
@@ -27,7 +27,7 @@ def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
     rng = np.random.default_rng(seed)
     waves = np.sin(2 * np.pi * (np.arange(STEPS) / PERIOD + rng.random((count, 1))))
     waves[1::2] = np.sign(waves[1::2])
-    labels = ["square" if place % 2 else "sine" for place in range(count)]
+    labels = ["square" if index % 2 else "sine" for index in range(count)]
     return (waves + rng.normal(0, NOISE, waves.shape)).round(2), labels
 
 
@@ -35,4 +35,4 @@ def make_waves(out: Path) -> Bundle:
     values, labels = generate_waves(ITEMS, seed=0)
     examples = [Example(each[:, None], label) for each, label in zip(values, labels, strict=True)]
     data = SeriesData("generated waves", examples, default_channels(1))
-    return SeriesRun(data, SETTINGS, {}).run(out)
+    return SeriesTrainer(data, SETTINGS).run(out)

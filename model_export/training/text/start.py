@@ -15,6 +15,7 @@ from seqserve.runtime.bundle import holds_bundle, open_bundle
 
 from ...export.bundle import load_network
 from ...models.config import EncoderConfig
+from ...models.network import copy_weights
 from ...models.text_classifier import TextClassifier, TextConfig, TextPooling
 from ...pretrained.bert import import_backbone
 from ...pretrained.checkpoint import open_checkpoint
@@ -56,9 +57,8 @@ def start_text_model(
         start = from_bundle(Path(base), labels)
     else:
         checkpoint = open_checkpoint(base)
-        start = Start(
-            *import_backbone(checkpoint, labels, chosen.pooling), True, checkpoint.source()
-        )
+        network, task = import_backbone(checkpoint, labels, chosen.pooling)
+        start = Start(network, task, source=checkpoint.source())
     if start.source:  # tokens that the file lacks would fall out of step with the trained ones
         start.network.words.requires_grad_(chosen.train_embeddings)
     return start
@@ -108,11 +108,7 @@ def from_bundle(path: Path, labels: Sequence[str]) -> Start:
     if set(labels) <= set(task.contract.labels):
         return Start(network, task, False, bundle.manifest.source)
     relabelled = TextClassifier(override(network.config, {"classes": len(labels)}))
-    kept = {
-        name: each for name, each in network.state_dict().items() if not name.startswith("head.")
-    }
-    relabelled.load_state_dict(kept, strict=False)
+    copy_weights(network, relabelled, skip="head.")
     contract = override(task.contract, {"labels": labels, "numbered": False})
-    return Start(
-        relabelled, TextTask(contract, tokenizer=task.tokenizer), True, bundle.manifest.source
-    )
+    task = TextTask(contract, tokenizer=task.tokenizer)
+    return Start(relabelled, task, source=bundle.manifest.source)

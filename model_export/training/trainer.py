@@ -1,0 +1,68 @@
+"""The interface of every trainer, and the steps that they share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from seqserve.routes.task import Holdout, Task
+from seqserve.runtime.bundle import Bundle
+from seqserve.tables.options import Reading
+
+from ..export.bundle import export_bundle
+from ..models.network import Network
+from ..report.page import write_report
+from .checks import Finding, check_learning
+from .loop import Objective, TrainingLog
+from .resume import clear_resume_files
+from .settings import TrainingConfig
+
+TestFile = tuple[Path, Reading]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a bundle needs besides the network."""
+
+    task: Task  # calibrated
+    holdout: Holdout | None  # validation data, on which export chooses the precision
+    log: TrainingLog
+    facts: dict[str, Any]  # about the data, for the manifest's `training`
+
+
+class Trainer(ABC):
+    """One training run. Its constructor splits the data and sets the attributes below.
+
+    A new kind of model needs a subclass, and an `Objective` that gives its batches and its loss.
+    """
+
+    network: Network
+    objective: Objective
+    config: TrainingConfig
+    source: dict[str, Any] | None = None  # where the first weights came from
+
+    @abstractmethod
+    def train(self, out: Path) -> Trained:
+        """Fits and calibrates `network`. An interrupted run keeps its progress in `out`."""
+
+    def check_data(self, test: TestFile | None) -> list[Finding]:
+        return []
+
+    def check(self, test: TestFile | None = None) -> list[Finding]:
+        """`--check`. It spoils the weights, so the trainer cannot be run afterwards."""
+        return self.check_data(test) + check_learning(self.network, self.objective, self.config)
+
+    def run(self, out: Path) -> Bundle:
+        """Trains, and adds a verified version to `out` (`MODELS/NAME`)."""
+        trained = self.train(out)
+        bundle = export_bundle(
+            self.network,
+            trained.task,
+            out,
+            holdout=trained.holdout,
+            training=trained.log.describe(self.config) | trained.facts,
+            source=self.source,
+            report=write_report,
+        )
+        clear_resume_files(out)
+        return bundle
