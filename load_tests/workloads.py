@@ -13,7 +13,7 @@ from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.pooling import pool
+from seqserve.model_export.models.layout import pool
 
 CLASSES = 4
 

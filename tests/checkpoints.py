@@ -77,6 +77,7 @@ def save_vit(folder):
 
 
 def save_chronos(folder, family, layers=2):
+    torch.manual_seed(0)
     sizes = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": layers, "num_heads": 4}
     shared = {"context_length": 96, "input_patch_size": 4, "input_patch_stride": 4}
     shared |= {"use_reg_token": True, "quantiles": LEVELS}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.model_export.models.pooling import pool
+from seqserve.model_export.models.layout import pool
 from seqserve.model_export.models.stems import (
     Convolution,
     PatchStem,

@@ -1,14 +1,87 @@
-"""The typed settings of the one encoder."""
+"""The settings of the encoder, and of its attention variants."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from seqserve.data.record import Record
 
 from ..graph.blocks import Activation
-from .variants.settings import AnyAttention
+
+MOST_NEIGHBOURS = 256
+
+Size = Annotated[int, Field(ge=2, le=4096)]
+
+
+class VariantSettings(Record):
+    """The `[encoder.attention]` table. `AnyAttention` lists each kind."""
+
+    module: ClassVar[str]  # the class in `variants` that these settings build
+    scores_positions: ClassVar[bool] = False  # it works with rotary and relative positions
+
+
+class BigBird(VariantSettings):
+    module = "bigbird:BigBirdAttention"
+    kind: Literal["bigbird"]
+    block: Size = 16
+    random_blocks: int = Field(2, ge=0, le=32)
+
+
+class Swin(VariantSettings):
+    module = "swin:SwinAttention"
+    scores_positions = True
+    kind: Literal["swin"]
+    window: Size = 32
+
+
+class Linformer(VariantSettings):
+    module = "linformer:LinformerAttention"
+    kind: Literal["linformer"]
+    rank: Size = 32
+
+
+class Performer(VariantSettings):
+    module = "performer:PerformerAttention"
+    kind: Literal["performer"]
+    features: Size = 32
+
+
+class Reformer(VariantSettings):
+    module = "reformer:ReformerAttention"
+    kind: Literal["reformer"]
+    buckets: int = Field(16, ge=2, le=4096, multiple_of=2)
+    chunk: Size = 32
+
+
+class Adjacency(VariantSettings):
+    module = "adjacency:AdjacencyAttention"
+    kind: Literal["graph"]
+    neighbours: tuple[tuple[NonNegativeInt, ...], ...] = Field(min_length=1)
+
+    @field_validator("neighbours")
+    @classmethod
+    def _check_nodes(cls, lists: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+        for node, others in enumerate(lists):
+            if max(others, default=0) >= len(lists):
+                raise ValueError(
+                    f"node {node} lists {max(others)}, and the nodes are 0 to {len(lists) - 1}"
+                )
+            if len(others) > MOST_NEIGHBOURS:
+                raise ValueError(f"node {node} has more than {MOST_NEIGHBOURS} neighbours")
+        return lists
+
+
+AnyAttention = Annotated[
+    BigBird | Swin | Linformer | Performer | Reformer | Adjacency, Field(discriminator="kind")
+]
 
 
 class EncoderConfig(Record):

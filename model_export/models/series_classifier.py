@@ -14,8 +14,8 @@ from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
 from .filter_bank import FilterBank
+from .layout import pool
 from .network import Network
-from .pooling import pool
 from .stems import ConvolutionStem, Differences, PatchStem, Stem
 from .variants.spectrogram import SpectrogramStem
 

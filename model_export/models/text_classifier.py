@@ -13,8 +13,8 @@ from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value
 from .config import EncoderConfig
 from .encoder import Encoder
+from .layout import pool
 from .network import Network
-from .pooling import pool
 
 TextPooling = Literal["first", "mean", "max"]
 

@@ -11,8 +11,7 @@ from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.weights import LinearPlan
 from seqserve.model_export.models.blocks import ACTIVATIONS, Attention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.layout import real_tokens
-from seqserve.model_export.models.pooling import pool
+from seqserve.model_export.models.layout import pool, real_tokens
 from tests.kernels.running import batch, build, error, load, randomize, real, tensors
 
 quick = settings(

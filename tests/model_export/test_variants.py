@@ -12,7 +12,7 @@ from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.pooling import pool
+from seqserve.model_export.models.layout import pool
 from seqserve.model_export.models.variants.choice import make_attention
 from seqserve.model_export.models.variants.spectrogram import SpectrogramStem
 from seqserve.runtime.plan import Rows

@@ -1,1 +1,1 @@
-"""Other kinds of attention and layer, behind `EncoderConfig`. `settings.py` lists them."""
+"""Other kinds of attention and layer, chosen by `EncoderConfig`."""

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from ...graph.graph import Graph, Value
-from ..config import EncoderConfig
+from ..config import Adjacency, EncoderConfig
 from .base import Mixer
 from .groups import Softmax, emit_group_starts, group_starts
-from .settings import Adjacency
 
 NOWHERE = -(2**40)  # an offset that leads out of any row
 

@@ -6,11 +6,10 @@ from torch import Tensor
 
 from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
-from ..config import EncoderConfig
+from ..config import BigBird, EncoderConfig
 from ..layout import real_tokens
 from .base import Mixer
 from .groups import NO_KEY, Softmax, emit_group_starts, group_starts
-from .settings import BigBird
 
 DRAWS = 256  # rows of random numbers; later blocks use them again
 

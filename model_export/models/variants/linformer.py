@@ -8,11 +8,10 @@ from torch.nn import functional
 from ...graph import stock
 from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
-from ..config import EncoderConfig
+from ..config import EncoderConfig, Linformer
 from ..layout import real_tokens
 from ..positions import RelativeBias
 from .base import Variant
-from .settings import Linformer
 
 
 class LinformerAttention(Variant):

@@ -15,10 +15,9 @@ from ...graph import stock
 from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
 from ..blocks import HIDDEN_SCORE
-from ..config import EncoderConfig
+from ..config import EncoderConfig, Performer
 from ..layout import real_tokens
 from .base import Mixer
-from .settings import Performer
 
 
 def orthogonal_features(count: int, width: int) -> Tensor:

@@ -6,11 +6,10 @@ from torch import Tensor, nn
 
 from ...graph import stock
 from ...graph.graph import Graph, Value
-from ..config import EncoderConfig
+from ..config import EncoderConfig, Reformer
 from ..layout import real_tokens
 from .base import Mixer, emit_take
 from .groups import Softmax, emit_group_starts, group_starts, take
-from .settings import Reformer
 
 
 class ReformerAttention(Mixer):

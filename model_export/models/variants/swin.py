@@ -7,10 +7,10 @@ from torch.nn import functional
 
 from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value
+from ..config import Swin
 from ..positions import RelativeBias
 from .base import Variant
 from .groups import cut, emit_cut, emit_group_starts, emit_join, group_starts, join
-from .settings import Swin
 
 
 class SwinAttention(Variant):

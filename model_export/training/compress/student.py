@@ -1,7 +1,7 @@
 """A student's sizes and first weights. `distill` and `prune` differ only in their `Recipe`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ DISTILL = Recipe("distill", 1 / 4, 1 / 8, 2e-3, 1000, None, only_cuts=False)
 PRUNE = Recipe("prune", 2 / 3, 5 / 8, 4e-4, 120, 4000, only_cuts=True)
 
 
-def student_encoder(old: EncoderConfig, recipe: Recipe, given: Mapping[str, Any]) -> EncoderConfig:
+def student_encoder(old: EncoderConfig, recipe: Recipe, given: dict[str, Any]) -> EncoderConfig:
     """The recipe's shares apply only when no size is given."""
     if given.keys() & {"max_tokens", "channel_attention"}:
         raise InputError("`max_tokens` and `channel_attention` stay the teacher's. Remove them.")

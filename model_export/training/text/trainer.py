@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 from seqserve.data.console import progress
-from seqserve.data.errors import InputError
+from seqserve.data.errors import InputError, brief
 from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.classify.text import TextTask
 from seqserve.routes.task import Options
 from seqserve.runtime.plan import Rows
 from seqserve.tables import texts
 from seqserve.tables.options import Reading
-from seqserve.tables.sequences import brief
 from seqserve.tables.table import read_chunks
 
 from ...models.text_classifier import TextClassifier
