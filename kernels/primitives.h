@@ -19,6 +19,7 @@ constexpr size_t kBurst = 4;         // INT8 input channels are padded to this m
 constexpr size_t kBiasMargin = 16;   // floats repeated at each end of a row of relative biases
 constexpr size_t kMostQueries = 64;  // the largest tile of queries on any instruction set
 constexpr size_t kMostRows = 192;    // of one product
+constexpr size_t kLagBlock = 32;     // lags that a correlation may compute at once
 constexpr int32_t kKeyBlock = 64;    // keys whose scores are held at once
 constexpr float kLog2E = 1.44269504f;
 
@@ -158,6 +159,9 @@ struct Primitives {
   void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
   // sums += clamp(row - thresholds, 0, 1), over evenly spaced rows.
   void (*count_firing)(ConstRows, size_t rows, size_t width, const float* thresholds, float* sums);
+  // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out
+  // has room for `lags` rounded up to kLagBlock.
+  void (*correlate)(const double* a, const double* b, size_t steps, size_t lags, double* out);
   // Multiply-adds on registers alone, to measure the core's limit. Returns how many it did.
   double (*peak)(bool quantized, size_t rounds);
 };

@@ -45,7 +45,9 @@ Kernel season(const Node& node) {
     call.machine.each_piece(values.items, 4, [&](size_t first, size_t count) {
       for (size_t item = first; item < first + count; ++item) {
         seasons[item] =
-            given(item) ? given(item) : int32_t(item_season(values, item, context, calendar(item)));
+            given(item)
+                ? given(item)
+                : int32_t(item_season(call.machine.isa, values, item, context, calendar(item)));
       }
     });
   };

@@ -10,45 +10,37 @@ constexpr double kRounding = 1e-9;
 // For the lags 1, 2, ...: the variance of x[t] - x[t - lag], pooled over channels.
 class LagVariances {
  public:
-  explicit LagVariances(size_t steps)
-      : lags(2 * steps / 3 + 1), steps_(steps), memory_(3 * lags + 2 * steps) {
-    variance = memory_.data(), pairs = variance + lags, freedom_ = pairs + lags;
-    x_ = freedom_ + lags, seen_ = x_ + steps;
-    std::fill_n(variance, 3 * lags, 0.0);
+  LagVariances(const Primitives& isa, size_t steps)
+      : lags(2 * steps / 3 + 1),
+        isa_(isa),
+        steps_(steps),
+        stride_(steps + kLagBlock + 1),
+        memory_(kArrays * stride_) {
+    std::fill_n(memory_.data(), kArrays * stride_, 0.0);
+    variance = array(kVariance), pairs = array(kPairs);
   }
 
   void add(const double* values) {
-    const bool whole = standardize(values, steps_, x_, seen_).seen == steps_;
-    double total = 0;  // without holes, the changes sum to the newest values less the oldest
-    for (size_t lag = 1; lag <= lags; ++lag) {
-      const size_t span = steps_ - lag;
-      const auto step = [&](size_t t) { return x_[t + lag] - x_[t]; };
-      const auto both = [&](size_t t) { return seen_[t + lag] * seen_[t]; };
-      double count = double(span), squared = 0;
-      if (whole) {
-        total += x_[span] - x_[lag - 1];
-        squared = sum(span, [&](size_t t) { return step(t) * step(t); });
-      } else {
-        count = sum(span, both);
-        total = sum(span, [&](size_t t) { return step(t) * both(t); });
-        squared = sum(span, [&](size_t t) { return step(t) * step(t) * both(t); });
-      }
-      count = std::max(count, 1.0);
-      variance[lag - 1] += squared - total * total / count;
-      freedom_[lag - 1] += count - 1, pairs[lag - 1] += count;
+    const bool whole = standardize(values, steps_, array(kValues), array(kSeen)).seen == steps_;
+    whole ? sum_whole() : sum_with_holes();
+    const double* products = correlation(kValues, kValues);
+    for (size_t i = 0; i < lags; ++i) {
+      const double count = std::max(array(kCount)[i], 1.0), total = array(kTotal)[i];
+      variance[i] += array(kPower)[i] - 2 * products[i] - total * total / count;
+      array(kFreedom)[i] += count - 1, pairs[i] += count;
     }
   }
 
   // `weight` is what one pair counts for.
   void finish(size_t channels, double weight) {
     for (size_t i = 0; i < lags; ++i) {
-      variance[i] = std::max(kRounding, variance[i] / std::max(freedom_[i], 1.0));
+      variance[i] = std::max(kRounding, variance[i] / std::max(array(kFreedom)[i], 1.0));
       pairs[i] = pairs[i] / double(channels) * std::sqrt(double(channels)) * weight;
     }
   }
 
   double median() const {
-    double *sorted = x_, *upper = sorted + lags / 2;
+    double *sorted = array(kSpare), *upper = sorted + lags / 2;
     std::nth_element(sorted, upper, std::copy_n(variance, lags, sorted));
     return lags % 2 ? *upper : (*std::max_element(sorted, upper) + *upper) / 2;
   }
@@ -57,9 +49,55 @@ class LagVariances {
   double *variance, *pairs;
 
  private:
-  const size_t steps_;
+  enum Array {
+    kValues,  // by step
+    kSeen,
+    kSquares,
+    kCount,  // by lag, for one channel: its pairs, their changes' sum, and their values' squares
+    kTotal,
+    kPower,
+    kVariance,  // by lag, for all channels
+    kPairs,
+    kFreedom,
+    kSpare,
+    kArrays
+  };
+
+  double* array(Array which) const { return memory_.data() + which * stride_; }
+
+  // From lag 1 on. It lasts until the next call.
+  const double* correlation(Array earlier, Array later) const {
+    isa_.correlate(array(earlier), array(later) + 1, steps_ - 1, lags, array(kSpare));
+    return array(kSpare);
+  }
+
+  // Without holes, each further lag only drops a step at either end.
+  void sum_whole() const {
+    const double* x = array(kValues);
+    double total = 0, power = 2 * sum(steps_, [&](size_t t) { return x[t] * x[t]; });
+    for (size_t i = 0; i < lags; ++i) {
+      const double oldest = x[i], newest = x[steps_ - 1 - i];
+      array(kCount)[i] = double(steps_ - 1 - i);
+      array(kTotal)[i] = total += newest - oldest;
+      array(kPower)[i] = power -= newest * newest + oldest * oldest;
+    }
+  }
+
+  void sum_with_holes() const {
+    const double* x = array(kValues);
+    std::transform(x, x + steps_, array(kSquares), [](double value) { return value * value; });
+    std::copy_n(correlation(kSeen, kSeen), lags, array(kCount));
+    std::copy_n(correlation(kSeen, kValues), lags, array(kTotal));
+    std::copy_n(correlation(kSeen, kSquares), lags, array(kPower));
+    const double* earlier = correlation(kValues, kSeen);
+    for (size_t i = 0; i < lags; ++i) array(kTotal)[i] -= earlier[i];
+    earlier = correlation(kSquares, kSeen);
+    for (size_t i = 0; i < lags; ++i) array(kPower)[i] += earlier[i];
+  }
+
+  const Primitives& isa_;
+  const size_t steps_, stride_;
   const ScratchArray<double> memory_;
-  double *freedom_, *x_, *seen_;
 };
 
 size_t deepest_dip(const LagVariances& found, size_t steps) {
@@ -93,12 +131,12 @@ size_t deepest_dip(const LagVariances& found, size_t steps) {
   return std::find_if(dips.data(), end, divides)->lag;
 }
 
-size_t found_season(const Padded& values, size_t item, size_t length) {
+size_t found_season(const Primitives& isa, const Padded& values, size_t item, size_t length) {
   const size_t steps = std::min(length, kTailSteps);
   const size_t channels = std::min(values.columns, kSampledChannels);
   if (steps < 4 || !channels) return 1;
   const ScratchArray<double> tail(steps);
-  LagVariances levels(steps), changes(steps - 1);
+  LagVariances levels(isa, steps), changes(isa, steps - 1);
   for (size_t channel = 0; channel < channels; ++channel) {
     values.newest(item, channel, steps, tail.data());
     levels.add(tail.data());
@@ -117,9 +155,10 @@ size_t found_season(const Padded& values, size_t item, size_t length) {
 
 }  // namespace
 
-size_t item_season(const Padded& values, size_t item, size_t context, size_t calendar_season) {
+size_t item_season(const Primitives& isa, const Padded& values, size_t item, size_t context,
+                   size_t calendar_season) {
   const size_t length = std::min(size_t(values.lengths[item]), context);
-  const size_t found = found_season(values, item, length);
+  const size_t found = found_season(isa, values, item, length);
   const bool few_cycles = calendar_season < length && length < kFewCycles * calendar_season;
   return found == 1 && few_cycles ? calendar_season : found;
 }

@@ -7,6 +7,7 @@ namespace seqserve::forecast {
 
 // The cycle that the newest `context` steps of an item show, or 1. Where they are too few to show
 // one, it is `calendar_season`, unless that is 0.
-size_t item_season(const Padded& values, size_t item, size_t context, size_t calendar_season);
+size_t item_season(const Primitives&, const Padded& values, size_t item, size_t context,
+                   size_t calendar_season);
 
 }  // namespace seqserve::forecast

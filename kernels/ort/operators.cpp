@@ -7,7 +7,6 @@
 #include "blocks/positions.h"
 
 namespace seqserve::ort {
-namespace {
 
 constexpr size_t kDeepestInt8 = size_t{1} << 16;  // 255 * 127 times this fits in an int32
 
@@ -30,6 +29,8 @@ Matrix read_matrix(const Node& node, const std::string& name, size_t inputs, siz
   return {weights.data, terms, terms + columns, terms + 2 * columns, smoothing, inputs, outputs,
           depth,        burst};
 }
+
+namespace {
 
 Norm read_norm(const Node& node) {
   const Tensor terms = node.constant("norm").expect({2, kFree});

@@ -16,6 +16,9 @@ struct Definition {
   std::vector<Type> outputs = {kFloat};
 };
 
+// The weights in the inputs `name`, `name`_terms and `name`_smoothing.
+Matrix read_matrix(const Node&, const std::string& name, size_t inputs, size_t outputs);
+
 // A file adds its operators to the library by defining one of these at namespace scope.
 struct Register {
   explicit Register(const std::vector<Definition>& operators);

@@ -2,6 +2,7 @@
 #include SEQSERVE_LAYER
 
 #include "tiles/attention.h"
+#include "tiles/correlate.h"
 #include "tiles/gemm.h"
 #include "tiles/int8_attention.h"
 #include "tiles/quantize.h"
@@ -28,6 +29,7 @@ extern const Primitives SEQSERVE_ISA = {
     attend<Int8Attention, kInt8Vectors>,
     pool,
     count_firing,
+    correlate,
     peak,
 };
 

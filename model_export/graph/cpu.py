@@ -30,6 +30,8 @@ GAIN_SPREAD = 4  # a norm whose gains differ more is there to tame some channel
 PROJECTIONS = "[query] [key] [value] [out]"
 OPERATORS: dict[str, tuple[Callable[[Body], Value], str]] = {
     "LinearV1": (Body.linear, "x lengths [layer] positions"),
+    "PatchLinearV1": (Body.patch_linear, "x [layer] positions residual"),
+    "ReadoutV1": (Body.readout, "x [layer] fixed future"),
     "RatesV1": (Body.rates, "x lengths [layer] thresholds"),
     "NormV1": (Body.norm, "x lengths norm"),
     "PoolV1": (Body.pool, "x lengths"),
@@ -95,6 +97,40 @@ class CpuGraph(Graph):
         if activation is None:
             self._linears[y] = partial(self._linear, layer, exact, None, **arguments)
         return y
+
+    def patch_linear(
+        self,
+        layer: nn.Linear,
+        x: Value,
+        size: int,
+        *,
+        before: int = 0,
+        width: int | None = None,
+        residual: Value | None = None,
+        exact: bool = False,
+    ) -> Value:
+        def apply(**added: Value | None) -> Value:
+            return self._fused(
+                "PatchLinearV1",
+                {"x": x, "layer": self._matrix(layer, exact), **added},
+                input_width=layer.in_features,
+                output_width=layer.out_features,
+                size=size,
+                before=before,
+                width=width or layer.out_features,
+            )
+
+        y = apply(residual=residual)
+        if residual is None:
+            self._linears[y] = apply
+        return y
+
+    def readout(
+        self, layer: nn.Linear, x: Value, fixed: Tensor, future: Value, patch: int
+    ) -> Value:
+        inputs = {"x": x, "fixed": self.constant(fixed), "future": future}
+        sizes = {"input_width": layer.in_features, "steps": len(fixed), "patch": patch}
+        return self._fused("ReadoutV1", {"layer": self._matrix(layer, True), **inputs}, **sizes)
 
     def convolution(
         self,

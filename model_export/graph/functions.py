@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .builder import Builder, Value
-from .stock import real_tokens, stock_pool, stock_rates
+from .stock import real_tokens, stock_patches, stock_pool, stock_rates, stock_readout
 from .weights import COLUMNS, Matrix
 
 HIDDEN_SCORE = -1e30
@@ -25,10 +25,19 @@ class Body(Builder):
     # The operators.
 
     def linear(self) -> Value:
-        y = self.activate(self.convolve())
-        if "positions" in self.given:
-            y = self.op("Add", y, self.op("Slice", "positions", [0], self.size(y, 1), [0]))
-        return y
+        return self.with_positions(self.activate(self.convolve()))
+
+    def patch_linear(self) -> Value:
+        size, before, inputs = (self.attributes[n] for n in ("size", "before", "input_width"))
+        y = self.project("layer", stock_patches(self, "x", size, before, inputs))
+        y = self.op("Reshape", y, [0, -1, self.attributes["width"]])
+        if "residual" in self.given:
+            return self.op("Add", y, "residual")
+        return self.with_positions(y)
+
+    def readout(self) -> Value:
+        steps, patch = self.attributes["steps"], self.attributes["patch"]
+        return stock_readout(self, self.project("layer", "x"), "fixed", "future", steps, patch)
 
     def rates(self) -> Value:
         return stock_rates(self, self.convolve(), "thresholds", "lengths")
@@ -87,6 +96,11 @@ class Body(Builder):
         if "lengths" not in self.given:
             return x
         return self.op("Where", self.op("Unsqueeze", real_tokens(self, x, "lengths"), [2]), x, 0.0)
+
+    def with_positions(self, y: Value) -> Value:
+        if "positions" not in self.given:
+            return y
+        return self.op("Add", y, self.op("Slice", "positions", [0], self.size(y, 1), [0]))
 
     def convolve(self) -> Value:
         x = self.without_padding("x")

@@ -16,7 +16,7 @@ from seqserve.data.arrays import Array
 from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
 from .builder import IR_VERSION, OPSET, Builder, Operand, Value, element_type
 from .operator import Operator
-from .stock import stock_pool, stock_rates
+from .stock import stock_patches, stock_pool, stock_rates, stock_readout
 
 __all__ = ["Graph", "Value"]
 
@@ -159,6 +159,38 @@ class Graph(Builder, ABC):
         """
         response = self.convolution(layer, x, lengths, exact=True)
         return stock_rates(self, response, thresholds, lengths)
+
+    def patch_linear(
+        self,
+        layer: nn.Linear,
+        x: Value,
+        size: int,
+        *,
+        before: int = 0,
+        width: int | None = None,
+        residual: Value | None = None,
+        exact: bool = False,
+    ) -> Value:
+        """A layer on patches of x [batch, steps, features], which has `size` values in each item.
+
+        Those get `before` zeros in front, and enough behind to fill the last patch. The outputs
+        are cut into tokens of `width`, and added to `residual` [batch, tokens, width].
+        """
+        patches = stock_patches(self, x, size, before, layer.in_features)
+        y = self.linear(layer, patches, exact=exact)
+        y = self.op("Reshape", y, [0, -1, width]) if width else y
+        return self.op("Add", y, residual) if residual else y
+
+    def readout(
+        self, layer: nn.Linear, x: Value, fixed: Tensor, future: Value, patch: int
+    ) -> Value:
+        """x [batch, patches, width] and `future` [batch, steps, features] -> [batch, steps, 3].
+
+        The layer gives three offsets for each step of a patch, then a change to the weights `fixed`
+        [steps, features]. With those, a step's features add to its first offset.
+        """
+        projected = self.linear(layer, x, exact=True)
+        return stock_readout(self, projected, fixed, future, len(fixed), patch)
 
     @abstractmethod
     def embedding(self, table: Tensor, ids: Value) -> Value:

@@ -45,3 +45,23 @@ def stock_rates(nodes: Builder, response: Value, thresholds: Operand, lengths: V
     excess = nodes.op("Sub", nodes.op("Unsqueeze", response, [2]), thresholds)
     fired = nodes.op("Reshape", nodes.op("Clip", excess, 0.0, 1.0), [0, 0, -1])
     return stock_pool(nodes, fired, lengths, "mean", 0)
+
+
+def stock_patches(nodes: Builder, x: Value, size: int, before: int, inputs: int) -> Value:
+    """[batch, ...], with `size` values in each item -> [batch, patches, inputs], zero-padded."""
+    after = -(before + size) % inputs
+    if before or after:
+        x = nodes.op("Pad", nodes.op("Reshape", x, [0, size]), [0, before, 0, after])
+    return nodes.op("Reshape", x, [0, (before + size + after) // inputs, inputs])
+
+
+def stock_readout(
+    nodes: Builder, projected: Value, fixed: Operand, future: Value, steps: int, patch: int
+) -> Value:
+    """[batch, patches, 3 * patch + features] -> [batch, steps, 3], as `Graph.readout` says."""
+    offsets = nodes.op("Reshape", nodes.op("Slice", projected, [0], [3 * patch], [2]), [0, -1, 3])
+    changes = nodes.op("Slice", projected, [3 * patch], nodes.size(projected, 2), [2])
+    changes = nodes.op("Gather", changes, np.arange(steps) // patch, axis=1)
+    guided = nodes.op("ReduceSum", nodes.op("Mul", nodes.op("Add", changes, fixed), future), [2])
+    guided = nodes.op("Pad", guided, [0, 0, 0, 0, 0, 2])
+    return nodes.op("Add", nodes.op("Slice", offsets, [0], [steps], [1]), guided)

@@ -49,10 +49,11 @@ class DecoderHead(Head):
         known = graph.op("Add", known, self.positions)
         cache: list[Value] = []
         patches: list[Value] = []
-        for place in range(self.readout.patches):
-            x, ahead = (
-                graph.op("Slice", each, [place], [place + 1], [1]) for each in (known, future)
-            )
+        readout, joined = self.readout, self.readout.joined()
+        for place in range(readout.patches):
+            steps = range(readout.horizon)[place * readout.patch : (place + 1) * readout.patch]
+            x = graph.op("Slice", known, [place], [place + 1], [1])
+            ahead = graph.op("Slice", future, [steps.start], [steps.stop], [1])
             if patches:
                 median = graph.op("Gather", patches[-1], [0], axis=2)
                 median = graph.op("Reshape", median, [0, 1, self.readout.patch])
@@ -64,7 +65,7 @@ class DecoderHead(Head):
             ] or new
             x = attend(graph, own, x, normed, *cache)
             x = attend(graph, cross, x, graph.norm(cross.norm, x), *history)
-            patches.append(self.readout.emit(graph, x, ahead, slice(place, place + 1)))
+            patches.append(readout.emit(graph, joined, x, ahead, steps))
         return graph.op("Concat", *patches, axis=1)
 
 

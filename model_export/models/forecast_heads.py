@@ -12,6 +12,12 @@ from .blocks import FeedForward
 from .config import EncoderConfig
 
 
+def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight.detach()), nn.Parameter(bias.detach())
+    return layer
+
+
 class Readout(nn.Module):
     """One token for each future patch -> the median and the log distances of its steps.
 
@@ -22,15 +28,16 @@ class Readout(nn.Module):
     fixed: Tensor
 
     def __init__(
-        self, config: EncoderConfig, patches: int, patch: int, features: int, dropout: float
+        self, config: EncoderConfig, horizon: int, patch: int, features: int, dropout: float
     ) -> None:
         super().__init__()
-        self.patches, self.patch, self.features = patches, patch, features
+        self.horizon, self.patch, self.features = horizon, patch, features
+        self.patches = -(-horizon // patch)
         self.feed_forward = FeedForward(config)
         self.dropout = nn.Dropout(dropout)
         self.steps = nn.Linear(config.width, 3 * patch)
         self.choice = nn.Linear(config.width, features, bias=False)
-        self.register_buffer("fixed", torch.zeros(patches, patch, features))
+        self.register_buffer("fixed", torch.zeros(self.patches, patch, features))
         for each in (self.steps.weight, self.steps.bias, self.choice.weight):
             nn.init.zeros_(each)  # training starts from the linear model
         with torch.no_grad():
@@ -52,18 +59,18 @@ class Readout(nn.Module):
         guided = nn.functional.pad((weights * future).sum(3, keepdim=True), (0, 2))
         return cast(Tensor, self.steps(tokens).unflatten(2, (self.patch, 3)) + guided)
 
-    def emit(self, graph: Graph, tokens: Value, future: Value, places: slice) -> Value:
-        """As `forward` for the patches at `places`, but [batch, n * patch, 3]."""
-        steps = len(range(self.patches)[places]) * self.patch
+    def joined(self) -> nn.Linear:
+        """`steps` and `choice` as one layer."""
+        weight = torch.cat([self.steps.weight, self.choice.weight])
+        return linear_layer(weight, nn.functional.pad(self.steps.bias, (0, self.features)))
+
+    def emit(
+        self, graph: Graph, joined: nn.Linear, tokens: Value, future: Value, steps: range
+    ) -> Value:
+        """As `forward` for the patches that hold `steps`, but by step: [batch, steps, 3]."""
         tokens = graph.feed_forward(self.feed_forward, tokens, None)
-        chosen = graph.op("Unsqueeze", graph.linear(self.choice, tokens, exact=True), [2])
-        terms = graph.op("Mul", graph.op("Add", chosen, self.fixed[places]), future)
-        # Summed by our kernel: ReduceSum rounds differently from one batch size to another.
-        total = nn.Linear(self.features, 3, bias=False)
-        total.weight = nn.Parameter(torch.eye(3, 1).repeat(1, self.features))
-        terms = graph.op("Reshape", terms, [0, steps, self.features])
-        offsets = graph.op("Reshape", graph.linear(self.steps, tokens, exact=True), [0, steps, 3])
-        return graph.op("Add", offsets, graph.linear(total, terms, exact=True))
+        fixed = self.fixed.flatten(0, 1)[steps.start : steps.stop]
+        return graph.readout(joined, tokens, fixed, future, self.patch)
 
 
 class Head(nn.Module, ABC):
@@ -78,7 +85,8 @@ class Head(nn.Module, ABC):
         """`known` [batch, patches, width] embeds `future`. Gives what `Readout.forward` does."""
 
     @abstractmethod
-    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value: ...
+    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
+        """By step: `future` is [batch, horizon, features], and the result [batch, horizon, 3]."""
 
     def emit_queries(self, graph: Graph, x: Value) -> Value | None:
         """The encoder's tokens that `emit` reads; None for all."""
@@ -99,10 +107,9 @@ class LinearHead(Head):
         return cast(Tensor, self.readout(tokens.view_as(known) + known, future))
 
     def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
-        flat = graph.op("Reshape", memory, [0, self.project.in_features])
-        shape = [0, self.readout.patches, self.width]
-        tokens = graph.op("Reshape", graph.linear(self.project, flat), shape)
-        return self.readout.emit(graph, graph.op("Add", tokens, known), future, slice(None))
+        size, readout = self.project.in_features, self.readout
+        tokens = graph.patch_linear(self.project, memory, size, width=self.width, residual=known)
+        return readout.emit(graph, readout.joined(), tokens, future, range(readout.horizon))
 
 
 class LastHead(LinearHead):

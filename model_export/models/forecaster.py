@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqserve.data.record import Record
-from seqserve.routes.forecast.framing import HISTORY_FEATURES
 
 from ..graph.blocks import Layout
-from ..graph.graph import Graph, Value
+from ..graph.framing.forecast.operators import HISTORY_FEATURES
+from ..graph.graph import Graph
 from .config import EncoderConfig
 from .encoder import Encoder
 from .forecast_decoder import DecoderHead
-from .forecast_heads import Head, LastHead, LinearHead, Readout
+from .forecast_heads import Head, LastHead, LinearHead, Readout, linear_layer
 from .network import Network
 
 HeadName = Literal["linear", "last", "decoder"]
@@ -49,7 +49,7 @@ class ForecasterConfig(Record):
 class Forecaster(Network):
     """Gives `forecast` [batch, horizon, 3]: the median, and the log distances below and above it.
 
-    `ForecasterContract.inputs` makes the inputs, each [batch, steps, features]. In training,
+    `ForecasterFraming` makes the inputs, each [batch, steps, features]. In training,
     `teacher` [batch, horizon] holds the true values, which only the decoder reads.
     """
 
@@ -69,7 +69,7 @@ class Forecaster(Network):
         self.future_stem = nn.Linear(config.patch * STEP_WIDTH, width)
         blocks = config.encoder.model_copy(update={"norm_position": "pre"})
         readout = Readout(
-            blocks, config.patches, config.patch, config.future_features, config.dropout
+            blocks, config.horizon, config.patch, config.future_features, config.dropout
         )
         self.head = HEADS[config.head](blocks, config.tokens, readout)
         for quiet in filter(None, (self.covariates, self.channels)):  # until they prove useful
@@ -102,10 +102,10 @@ class Forecaster(Network):
             shape: list[int | str] = ["batch", config.context, config.covariate_features]
             side = graph.input("covariates", np.float32, shape)
             x = graph.op("Concat", x, graph.linear(self.covariates, side, exact=True), axis=2)
-        if extra := -config.context % config.patch:
-            x = graph.op("Pad", x, [0, extra, 0, 0, 0, 0])
-        x = graph.op("Reshape", x, [0, config.tokens, self.stem.in_features])
-        x = graph.linear(self.stem, x, exact=True)  # INT8 would blur the raw values
+        features = self.stem.in_features // config.patch
+        size, before = config.context * features, -config.context % config.patch * features
+        # INT8 would blur the raw values.
+        x = graph.patch_linear(self.stem, x, size, before=before, exact=True)
         if self.channels:
             ids = graph.input("channels", np.int32, ["batch", 1])
             x = graph.op("Add", x, graph.op("Gather", self.channels.weight, ids))
@@ -117,13 +117,13 @@ class Forecaster(Network):
         future = graph.input(
             "future", np.float32, ["batch", config.horizon, config.future_features]
         )
-        if extra := -config.horizon % config.patch:
-            future = graph.op("Pad", future, [0, 0, 0, 0, extra, 0])
-        known = graph.linear(self.future, future, exact=True)
-        known = graph.op("Reshape", known, [0, config.patches, self.future_stem.in_features])
-        known = graph.linear(self.future_stem, known, exact=True)
-        patches = [0, config.patches, config.patch, config.future_features]
-        forecast: Value = self.head.emit(graph, memory, known, graph.op("Reshape", future, patches))
-        if extra:
-            forecast = graph.op("Slice", forecast, [0], [config.horizon], [1])
+        size = config.horizon * config.future_features
+        known = graph.patch_linear(self.future_embedding(), future, size, exact=True)
+        forecast = self.head.emit(graph, memory, known, future)
         graph.output("forecast", forecast, ["batch", config.horizon, 3])
+
+    def future_embedding(self) -> nn.Linear:
+        """`future`, then `future_stem`, as one layer on a patch's features."""
+        by_step = self.future_stem.weight.unflatten(1, (self.config.patch, STEP_WIDTH))
+        bias = self.future_stem.bias + (by_step @ self.future.bias).sum(1)
+        return linear_layer((by_step @ self.future.weight).flatten(1), bias)

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from model_export.export.verify import run_torch
-from model_export.graph.cpu import CpuGraph
-from model_export.graph.cuda import CudaGraph
-from model_export.graph.framing.forecast.guides import GUIDES
-from model_export.graph.framing.forecast.operators import FRAME, SEASON
-from model_export.graph.framing.forecaster import ForecasterFraming
-from model_export.graph.operator import Operator
-from model_export.models.config import EncoderConfig
-from model_export.models.forecaster import Forecaster, ForecasterConfig
+from seqserve.model_export.export.verify import run_torch
+from seqserve.model_export.graph.cpu import CpuGraph
+from seqserve.model_export.graph.cuda import CudaGraph
+from seqserve.model_export.graph.framing.forecast.guides import GUIDES
+from seqserve.model_export.graph.framing.forecast.operators import FRAME, SEASON
+from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
+from seqserve.model_export.graph.operator import Operator
+from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
 from seqserve.routes.forecast.contract import Calibration, ForecasterContract, Tracks
 from seqserve.routes.forecast.covariates import Covariate, calendar
 from seqserve.routes.forecast.history import Columns, History
