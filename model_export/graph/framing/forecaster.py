@@ -11,7 +11,7 @@ from seqserve.routes.forecast.trained.covariates import CYCLE_DAYS, Covariate
 
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
-from .forecast.trained.covariates import REGRESSIONS, TRACK_FEATURES
+from .forecast.covariates import REGRESSIONS, TRACK_FEATURES
 from .forecast.guides import GUIDES
 from .forecast.operators import BANDS, CHANNELS, FRAME, SEASON
 
