@@ -1,21 +1,19 @@
 """The CPU graph: our fused operators, each with a body that stock ONNX Runtime can run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
 from .attributes import entry_layers, head_attributes, layer_attributes, norm_attributes, norm_terms
 from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .builder import DOMAIN, Operand, as_array
+from .builder import as_array
 from .functions import Body
 from .graph import Graph, Value
-from .operator import Operator
 from .weights import LinearPlan, Matrix, pack, quantize_table
 
 __all__ = ["CpuGraph", "LinearPlan"]
@@ -63,12 +61,7 @@ class CpuGraph(Graph):
         super().__init__()
         self.precision, self.plan = precision, plan or {}
         self._matrices: dict[tuple[nn.Module, bool, Norm | None], StoredMatrix] = {}
-        self._overloads: dict[bytes, str] = {}
         self._linears: dict[Value, Callable[..., Value]] = {}  # by output, those with no activation
-
-    def call(self, operator: Operator, *operands: Operand, **attributes: Any) -> list[Value]:
-        function = operator.function([each is not None for each in operands], attributes)
-        return self._add_call(function, operands, attributes)
 
     def embedding(self, table: Tensor, ids: Value) -> Value:
         if self.precision == "fp32":
@@ -199,7 +192,15 @@ class CpuGraph(Graph):
         return self._block("ChannelBlockV1", block, inputs, **head_attributes(block))
 
     def attention(
-        self, q: Value, k: Value, v: Value, layout: Layout[Value], *, heads: int, scale: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        layout: Layout[Value],
+        *,
+        heads: int,
+        head_size: int,
+        scale: float,
     ) -> Value:
         inputs = {"q": q, "k": k, "v": v, "lengths": layout.lengths, "key_mask": layout.key_mask}
         return self._fused("AttentionV1", inputs, heads=heads, scale=float(scale))
@@ -278,19 +279,3 @@ class CpuGraph(Graph):
         body = Body({key for key, value in values.items() if value}, matrices, attributes)
         function = body.as_function(name, list(values), [define(body)], sorted(attributes))
         return self._add_call(function, list(values.values()), attributes)[0]
-
-    def _add_call(
-        self,
-        function: onnx.FunctionProto,
-        operands: Sequence[Operand],
-        attributes: Mapping[str, Any],
-    ) -> list[Value]:
-        """Adds the node, and the body for its configuration unless the graph has it already."""
-        text = function.SerializeToString()
-        if text not in self._overloads:
-            function.overload = self._overloads[text] = f"form{len(self._overloads)}"
-            self.functions.append(function)
-        count = len(function.output)
-        outputs = self.node(function.name, operands, count, domain=DOMAIN, **attributes)
-        self.nodes[-1].overload = self._overloads[text]
-        return outputs

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from seqserve.data.arrays import Array
 
 from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .builder import IR_VERSION, OPSET, Builder, Operand, Value, element_type
+from .builder import DOMAIN, IR_VERSION, OPSET, Builder, Operand, Value, element_type
 from .operator import Operator
 from .stock import stock_patches, stock_pool, stock_rates, stock_readout
 
@@ -66,6 +66,7 @@ class Graph(Builder, ABC):
         self.outputs: list[onnx.ValueInfoProto] = []
         self.functions: list[onnx.FunctionProto] = []
         self.metadata: dict[str, str] = {}
+        self._overloads: dict[bytes, str] = {}
         self._defaults: dict[Value, Array] = {}
         # During `splice`: the inputs that the inner model reads, and the outputs that it gave.
         self._spliced: tuple[Mapping[str, Value], dict[str, Value]] | None = None
@@ -104,8 +105,25 @@ class Graph(Builder, ABC):
         return outputs
 
     def call(self, operator: Operator, *operands: Operand, **attributes: Any) -> list[Value]:
-        """The outputs of one of our operators. A device without our kernels gets its body."""
-        return list(operator.body(self, *map(self.value, operands), **attributes))
+        """The outputs of one of our operators. It runs on the host, beside a GPU too."""
+        function = operator.function([each is not None for each in operands], attributes)
+        return self._add_call(function, operands, attributes)
+
+    def _add_call(
+        self,
+        function: onnx.FunctionProto,
+        operands: Sequence[Operand],
+        attributes: Mapping[str, Any],
+    ) -> list[Value]:
+        """Adds the node, and the body for its configuration unless the graph has it already."""
+        text = function.SerializeToString()
+        if text not in self._overloads:
+            function.overload = self._overloads[text] = f"form{len(self._overloads)}"
+            self.functions.append(function)
+        count = len(function.output)
+        outputs = self.node(function.name, operands, count, domain=DOMAIN, **attributes)
+        self.nodes[-1].overload = self._overloads[text]
+        return outputs
 
     def operators(self) -> list[str]:
         """The names of our own operators in this graph."""
@@ -252,6 +270,14 @@ class Graph(Builder, ABC):
 
     @abstractmethod
     def attention(
-        self, q: Value, k: Value, v: Value, layout: Layout[Value], *, heads: int, scale: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        layout: Layout[Value],
+        *,
+        heads: int,
+        head_size: int,
+        scale: float,
     ) -> Value:
         """Bare attention of q [batch, n, inner] on k and v [batch, keys, inner]."""

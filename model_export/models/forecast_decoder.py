@@ -71,5 +71,6 @@ class DecoderHead(Head):
 
 def attend(graph: Graph, block: Attention, x: Value, normed: Value, k: Value, v: Value) -> Value:
     q = graph.linear(block.query, normed)
-    mixed = graph.attention(q, k, v, Layout(), heads=block.config.heads, scale=block.scale)
+    heads, head_size = block.config.heads, block.config.head_size
+    mixed = graph.attention(q, k, v, Layout(), heads=heads, head_size=head_size, scale=block.scale)
     return graph.op("Add", x, graph.linear(block.out, mixed))

@@ -7,18 +7,20 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
 from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
 from seqserve.model_export.export.verify import Reference, first_rows
+from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime
+from tests.cuda.dispatch import attention_kernels
+from tests.cuda.exposed import run_exposed
 
 TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -35,20 +37,6 @@ def schema(domain, name):
     schemas = onnxruntime.capi._pybind_state.get_all_operator_schema()
     fitting = (s for s in schemas if (s.domain, s.name) == (domain, name) and s.since_version <= 21)
     return max(fitting, key=lambda each: each.since_version)
-
-
-def run_exposed(path, inputs):
-    """The graph's nodes, and every value in it."""
-    model = onnx.load(path)
-    names = [name for node in model.graph.node for name in node.output]
-    del model.graph.output[:]
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
-    values = dict(zip(names, session.run(names, inputs), strict=True))
-    return model.graph.node, values | constants | inputs
 
 
 def has_kernel(node, values, kernels):
@@ -70,10 +58,13 @@ def has_kernel(node, values, kernels):
 def without_kernels(path, rows, kernels):
     nodes, values = run_exposed(path, collate([each for each in rows if each.key == rows[0].key]))
     assert all(np.isfinite(v).all() for v in values.values() if v.dtype == np.float16)
+    assert "unfused" not in attention_kernels(nodes, values)
+    assert "Conv" not in {node.op_type for node in nodes}  # cuDNN plans again for each shape
+    nodes = [node for node in nodes if node.domain != DOMAIN]  # framing runs on the host
     return {node.op_type for node in nodes if not has_kernel(node, values, kernels)}
 
 
-def test_every_node_of_every_family_has_a_cuda_kernel(any_bundle, cuda_kernels):
+def test_every_family_has_fused_attention_and_only_cuda_kernels(any_bundle, cuda_kernels):
     bundle = open_bundle(any_bundle)
     task = bundle.task()
     rows = first_rows(task, task.probes())

@@ -198,9 +198,8 @@ def test_bare_attention(each_isa, heads, head_width, queries, keys):
     split = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
     expected = nn.functional.scaled_dot_product_attention(*split, scale=0.5).transpose(1, 2)
     inputs = {"q": q.numpy(), "k": k.numpy(), "v": v.numpy()}
-    graph = build(
-        lambda graph, q, k, v: graph.attention(q, k, v, Layout(), heads=heads, scale=0.5), inputs
-    )
+    settings = {"heads": heads, "head_size": head_width, "scale": 0.5}
+    graph = build(lambda graph, q, k, v: graph.attention(q, k, v, Layout(), **settings), inputs)
     for y in answers(graph, inputs, each_isa):
         assert error(y, expected.flatten(2).numpy()) < 1e-5
 

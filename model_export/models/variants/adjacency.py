@@ -19,7 +19,7 @@ class AdjacencyAttention(Mixer):
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
-        self.softmax = Softmax(config.heads, self.block.scale)
+        self.softmax = Softmax(config.heads, config.head_size, self.block.scale)
         lists = enumerate(self.settings.neighbours)
         seen = [torch.tensor(sorted({node, *others})) - node for node, others in lists]
         offsets = torch.nn.utils.rnn.pad_sequence(seen, batch_first=True, padding_value=NOWHERE)

@@ -22,7 +22,7 @@ class BigBirdAttention(Mixer):
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
-        self.softmax = Softmax(config.heads, self.block.scale)
+        self.softmax = Softmax(config.heads, config.head_size, self.block.scale)
         draws = torch.randint(2**30, (DRAWS, 1 + self.settings.random_blocks))
         draws[:, 0] = 0
         self.register_buffer("draws", draws)

@@ -59,6 +59,7 @@ def take(x: Tensor, positions: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Softmax:
     heads: int
+    head_size: int
     scale: float
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -71,7 +72,9 @@ class Softmax:
     def emit_dense(
         self, graph: Graph, q: Value, k: Value, v: Value, layout: Layout[Value]
     ) -> Value:
-        return graph.attention(q, k, v, layout, heads=self.heads, scale=self.scale)
+        return graph.attention(
+            q, k, v, layout, heads=self.heads, head_size=self.head_size, scale=self.scale
+        )
 
     def sparse(self, parts: list[Tensor], lengths: Tensor, size: int, keys: Tensor) -> Tensor:
         """Each group of `size` queries sees its `keys`, int64 [(batch,) groups, listed].

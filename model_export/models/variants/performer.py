@@ -60,7 +60,7 @@ class PerformerAttention(Mixer):
                 append(graph, means, 0.0),
             )
         )
-        mixed = graph.attention(q, k, v, Layout(), heads=heads, scale=1.0)
+        mixed = graph.attention(q, k, v, Layout(), heads=heads, head_size=head + 1, scale=1.0)
         mixed = op("Slice", op("Reshape", mixed, [0, 0, heads, -1]), [0], [head], [3])
         return op("Reshape", mixed, [0, 0, -1])
 

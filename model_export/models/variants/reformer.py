@@ -24,7 +24,7 @@ class ReformerAttention(Mixer):
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
         del self.block.key
-        self.softmax = Softmax(1, self.block.scale)
+        self.softmax = Softmax(1, config.head_size, self.block.scale)
         self.key_norm = nn.RMSNorm(config.head_size, config.norm_eps)
         self.hash = nn.Linear(config.head_size, self.settings.buckets, bias=False)
         directions = torch.randn(self.settings.buckets // 2, config.head_size)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .graph import Graph, Value
-from .stock import real_tokens, stock_pool
+from ..blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
+from ..graph import Graph, Value
+from ..stock import real_tokens, stock_pool
+from .attention import CONTRIB, Heads, Mask, attend
+from .windows import attend_in_windows, positions, score_offsets
 
-CONTRIB = "com.microsoft"
-HIDDEN_SCORE = -30_000.0  # two of these added together still fit fp16
 INT8_BLOCK = 64  # input channels that share a weight scale
 
 
@@ -68,13 +68,20 @@ class CudaGraph(Graph):
         activation: Activation | None = None,
         exact: bool = False,
     ) -> Value:
+        """A product with each step's taps. cuDNN's Conv would plan again for each new shape."""
         x = self.op("Where", self.op("Unsqueeze", real_tokens(self, x, lengths), [2]), x, 0.0)
         halved = not exact and layer not in self.wide
-        x = self.op("Transpose", self.half(x) if halved else x, perm=[0, 2, 1])
-        terms = [each.half() if halved else each for each in layer.parameters()]
-        reach = layer.kernel_size[0] // 2 * layer.dilation[0]
-        y = self.op("Conv", x, *terms, dilations=layer.dilation, pads=[reach, reach])
-        y = self._activate(self.op("Transpose", y, perm=[0, 2, 1]), activation)
+        dtype = torch.float16 if halved else torch.float32
+        taps = np.arange(layer.kernel_size[0]) * layer.dilation[0]
+        reach = int(taps[-1]) // 2
+        padded = self.op("Pad", self.half(x) if halved else x, [0, reach, 0, 0, reach, 0])
+        places = self.op("Add", self.op("Unsqueeze", self.count(x, 1), [1]), taps)
+        spread = self.op("Reshape", self.op("Gather", padded, places, axis=1), [0, 0, -1])
+        weight = layer.weight.permute(2, 1, 0).flatten(0, 1)  # [taps * in, out]
+        y = self.op("MatMul", spread, weight.to(dtype))
+        if layer.bias is not None:
+            y = self.op("Add", y, layer.bias.to(dtype))
+        y = self._activate(y, activation)
         return self.full(y) if halved else y
 
     def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
@@ -103,42 +110,55 @@ class CudaGraph(Graph):
         queries: Value | None = None,
     ) -> Value:
         source = self._enter(block, x) if memory is None else memory
-        keys = self.op("Unsqueeze", self.count(source, 1), [0])  # [1, keys]
+        keys = positions(self, source)
         if queries is None:
-            positions = self.op("Unsqueeze", self.count(x, 1), [0])
+            asking = positions(self, x)
         else:
-            positions = self.cast(queries, np.int64)
+            asking = self.cast(queries, np.int64)
             shape = self.op("Concat", [1, 1], self.size(x, 2), axis=0)
-            indices = self.op("Expand", self.op("Unsqueeze", positions, [2]), shape)
+            indices = self.op("Expand", self.op("Unsqueeze", asking, [2]), shape)
             x = self.op("GatherElements", x, indices, axis=1)
-        if memory is None and queries is None:
+        whole = memory is None and queries is None
+        if whole:
             q, k, v = self._project(source, block.query, block.key, block.value)
         else:
             (q,) = self._project(self._enter(block, x), block.query)
             k, v = self._project(source, block.key, block.value)
         if block.rotary:
-            q, k = self._rotate(block, source, (q, positions), (k, keys))
-        offsets = self._score_offsets(block, positions, keys, bias)
-        mask = self._key_mask(source, layout)
-        mixed = self._mix(q, k, v, mask, offsets, block.config.heads, block.scale)
-        return self._leave(block, x, mixed, block.out)
+            q, k = self._rotate(block, source, (q, asking), (k, keys))
+        heads = Heads(block.config.heads, block.config.head_size, float(block.scale))
+        if whole and block.window:
+            mixed = attend_in_windows(self, block, (q, k, v), heads, self._visible(k, layout), bias)
+        else:
+            offsets = score_offsets(self, block, asking, keys, bias)
+            mixed = attend(
+                self, q, k, v, heads, Mask(layout.lengths, layout.key_mask, bias=offsets)
+            )
+        return self._leave(block, x, self.full(mixed), block.out)
 
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
-        across = self.op(
-            "Transpose", self._enter(block, x), perm=[1, 0, 2]
-        )  # [tokens, batch, width]
-        q, k, v = self._project(across, block.query, block.key, block.value)
-        together = self.op("Equal", self.op("Unsqueeze", layout.groups, [0, 1, 3]), layout.groups)
-        mask = layout.key_mask and self.op("Transpose", self.cast(layout.key_mask, np.int32))
-        mixed = self._mix(q, k, v, mask, self._hide(together), block.config.heads, block.scale)
-        mixed = self.full(self.op("Transpose", self.half(mixed), perm=[1, 0, 2]))
-        return self._leave(block, x, mixed, block.out)
+        swap = [1, 0, 2]  # to [tokens, batch, width], and back
+        across = self.op("Transpose", self.half(self._enter(block, x)), perm=swap)
+        q, k, v = self._project(self.full(across), block.query, block.key, block.value)
+        heads = Heads(block.config.heads, block.config.head_size, float(block.scale))
+        visible = layout.key_mask and self.op("Transpose", layout.key_mask)
+        mixed = attend(self, q, k, v, heads, Mask(visible=visible, groups=layout.groups))
+        return self._leave(block, x, self.full(self.op("Transpose", mixed, perm=swap)), block.out)
 
     def attention(
-        self, q: Value, k: Value, v: Value, layout: Layout[Value], *, heads: int, scale: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        layout: Layout[Value],
+        *,
+        heads: int,
+        head_size: int,
+        scale: float,
     ) -> Value:
-        mask = self._key_mask(k, layout)
-        return self._mix(self.half(q), self.half(k), self.half(v), mask, None, heads, scale)
+        q, k, v = self.half(q), self.half(k), self.half(v)
+        mask = Mask(layout.lengths, layout.key_mask)
+        return self.full(attend(self, q, k, v, Heads(heads, head_size, float(scale)), mask))
 
     def _product(self, layers: Sequence[nn.Linear], x: Value, dtype: torch.dtype) -> Value:
         """The layers' outputs side by side, from one matrix product."""
@@ -208,52 +228,12 @@ class CudaGraph(Graph):
             for x, at in parts
         ]
 
-    def _key_mask(self, source: Value, layout: Layout[Value]) -> Value | None:
-        """Plain lengths where there are no holes: the fastest kernels take only those."""
-        if layout.key_mask is None:
-            return layout.lengths
-        visible = layout.key_mask
-        if layout.lengths is not None:
-            visible = self.op("And", visible, real_tokens(self, source, layout.lengths))
-        return self.cast(visible, np.int32)
-
-    def _hide(self, visible: Value, offsets: Value | None = None) -> Value:
-        return self.op("Where", visible, offsets or np.float16(0), np.float16(HIDDEN_SCORE))
-
-    def _score_offsets(
-        self, block: Attention, positions: Value, keys: Value, bias: RelativeBias | None
-    ) -> Value | None:
-        """fp16 [batch or 1, heads or 1, queries, keys]."""
-        queries = self.op("Unsqueeze", positions, [1, 3])
-        distance = self.op("Sub", keys, queries)
-        offsets = None
-        if bias:
-            near = self.op("Clip", self.op("Squeeze", distance, [1]), -bias.reach, bias.reach)
-            by_head = self.op(
-                "Gather", bias.by_distance().half(), self.op("Add", near, bias.reach), axis=1
-            )
-            offsets = self.op("Transpose", by_head, perm=[1, 0, 2, 3])
-        if block.causal:
-            offsets = self._hide(self.op("Less", distance, 1), offsets)
-        if block.window:
-            near = self.op("Less", self.op("Abs", distance), block.window // 2 + 1)
-            first = self.op("Less", self.op("Min", keys, queries), block.config.global_tokens)
-            offsets = self._hide(self.op("Or", near, first), offsets)
-        return offsets
-
-    def _mix(
-        self,
-        q: Value,
-        k: Value,
-        v: Value,
-        mask: Value | None,
-        offsets: Value | None,
-        heads: int,
-        scale: float,
-    ) -> Value:
-        settings = {"num_heads": heads, "scale": float(scale), "mask_filter_value": HIDDEN_SCORE}
-        operands = q, k, v, None, mask, offsets
-        return self.full(self.op("MultiHeadAttention", *operands, domain=CONTRIB, **settings))
+    def _visible(self, x: Value, layout: Layout[Value]) -> Value:
+        """bool [batch, tokens]."""
+        visible = layout.key_mask or self.op("Expand", np.True_, self.op("Shape", x, end=2))
+        if layout.lengths:
+            return self.op("And", visible, real_tokens(self, x, layout.lengths))
+        return visible
 
 
 def pack_blocks(weight: Tensor) -> list[Tensor]:
