@@ -4,27 +4,23 @@ import logging
 import os
 import sys
 from contextlib import redirect_stdout
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import get_args
 
 from ..data.arrays import Tensors
 from ..data.errors import InputError
-from . import kernels
+from . import cuda, kernels
 from .bundle import Bundle
 from .manifest import Device, DeviceChoice, GraphEntry, Precision, PrecisionChoice
+from .quota import cpu_quota
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at the import
 import onnxruntime
 
-CUDA = "CUDAExecutionProvider"
+CUDA = cuda.CUDA
 RUNTIME_PACKAGES = ("onnxruntime", "onnxruntime-gpu")
-# Arithmetic on shapes is meant to stay on the CPU. These never are.
-HEAVY_OPERATORS = {
-    *("Conv", "Gelu", "Gemm", "MatMul", "MatMulNBits", "MultiHeadAttention", "RotaryEmbedding"),
-    *(f"{kind}LayerNormalization" for kind in ("", "Simplified", "Skip", "SkipSimplified")),
-}
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +33,7 @@ class Session:
     """One graph, ready to run on the CPU."""
 
     device: Device = "cpu"
+    batch_tokens: int | None = None  # padded tokens in a full run, where the device sets them
 
     def __init__(
         self,
@@ -49,7 +46,7 @@ class Session:
         self.precision = precision
         self.reason = ""  # why `auto` chose this device
         options = session_options(threads)
-        library = kernel_library() if use_kernels and self.device == "cpu" else None
+        library = kernel_library() if use_kernels else None
         self.uses_kernels = library is not None
         if library:
             options.register_custom_ops_library(str(library))
@@ -66,7 +63,10 @@ class Session:
 
 
 class CudaSession(Session):
-    """Refuses to start unless the work really runs on the GPU. ONNX Runtime would only be slow."""
+    """Refuses to start unless the work really runs on the GPU. ONNX Runtime would only be slow.
+
+    Our framing operators run on the host, so the inputs start there and the outputs end there.
+    """
 
     device = "cuda"
 
@@ -76,8 +76,9 @@ class CudaSession(Session):
         with redirect_stdout(sys.stderr):  # it prints its failures, which are not results
             onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        wanted = [(CUDA, cuda.PROVIDER_OPTIONS)]
         try:
-            session = onnxruntime.InferenceSession(path, options, [CUDA], enable_fallback=False)
+            session = onnxruntime.InferenceSession(path, options, wanted, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise DeviceError(f"CUDA did not start ({error})") from error
         if CUDA not in session.get_providers():
@@ -85,14 +86,9 @@ class CudaSession(Session):
                 "ONNX Runtime could not load its CUDA provider, which needs an NVIDIA driver, "
                 "CUDA 13 and cuDNN 9"
             )
-        on_cpu = {
-            node.op_type
-            for part in session.get_provider_graph_assignment_info()
-            if part.ep_name != CUDA
-            for node in part.get_nodes()
-        }
-        if heavy := sorted(on_cpu & HEAVY_OPERATORS):
-            raise DeviceError(f"ONNX Runtime placed {', '.join(heavy)} on the CPU")
+        if nodes := cuda.misplaced(session.get_provider_graph_assignment_info()):
+            kinds = sorted({node.op_type for node in nodes})
+            raise DeviceError(f"ONNX Runtime placed {', '.join(kinds)} on the CPU")
         return session
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -100,9 +96,13 @@ class CudaSession(Session):
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
         for name in self._outputs:
-            binding.bind_output(name, "cuda")
+            binding.bind_output(name, "cpu")
         self._session.run_with_iobinding(binding)
         return dict(zip(self._outputs, binding.copy_outputs_to_cpu(), strict=True))
+
+    def measure_budget(self, sample: Tensors, tokens: int) -> None:
+        """Sets `batch_tokens` by timing ever more copies of one run's inputs, of `tokens`."""
+        self.batch_tokens = cuda.choose_budget(partial(cuda.time_copies, self.run, sample), tokens)
 
 
 def installed_runtimes() -> list[str]:
@@ -133,16 +133,13 @@ def kernel_library() -> Path | None:
     return path
 
 
-def available_cpus(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+def available_cpus(root: Path = Path("/")) -> int:
     """The cores that this process may use. ONNX Runtime's own count ignores container quotas."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    if quota_file.exists():
-        quota, period = quota_file.read_text().split()
-        if quota != "max":
-            return max(1, min(cores, int(quota) // int(period)))
-    return cores
+    quota = cpu_quota(root)
+    return cores if quota is None else max(1, min(cores, int(quota)))
 
 
 def find_graph(bundle: Bundle, device: Device, precision: PrecisionChoice) -> GraphEntry:
