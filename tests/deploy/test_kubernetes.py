@@ -53,6 +53,30 @@ def test_a_pod_suits_the_service(resources):
     assert pod["enableServiceLinks"] is False
 
 
+def test_a_pod_with_no_model_is_unready_and_is_not_restarted(resources):
+    (container,) = resources["Deployment"]["spec"]["template"]["spec"]["containers"]
+    paths = {name: each["httpGet"]["path"] for name, each in container.items() if "Probe" in name}
+    assert paths == {
+        "startupProbe": "/health/live",
+        "livenessProbe": "/health/live",
+        "readinessProbe": "/health/ready",
+    }
+
+
+def test_the_demo_fits_one_small_node_with_local_storage():
+    built = run("kustomize", "build", DEPLOY / "kubernetes/demo")
+    specs = {resource["kind"]: resource["spec"] for resource in yaml.safe_load_all(built)}
+    assert specs["PersistentVolumeClaim"]["accessModes"] == ["ReadWriteOnce"]
+
+    def millicores(kind):
+        (container,) = specs[kind]["template"]["spec"]["containers"]
+        cpu = container["resources"]["requests"]["cpu"]
+        return int(cpu[:-1]) if cpu.endswith("m") else 1000 * int(cpu)
+
+    replicas = specs["HorizontalPodAutoscaler"]["maxReplicas"]
+    assert replicas * millicores("Deployment") + millicores("Job") <= 1000
+
+
 def test_images_have_the_version_of_the_project(built):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert set(re.findall(r"image: .*:(.*)", built)) == {version}

@@ -43,8 +43,9 @@ spec:
           resources:
             requests: { cpu: "2", memory: 2Gi }
             limits: { cpu: "2", memory: 2Gi }
+          # Not readiness: a pod that waits for its first model must not be restarted.
           startupProbe:
-            httpGet: { path: /health/ready, port: http }
+            httpGet: { path: /health/live, port: http }
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 150

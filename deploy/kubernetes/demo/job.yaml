@@ -16,7 +16,7 @@ spec:
         - name: demo
           image: seqserve-train:0.1.0
           resources:
-            requests: { cpu: "2", memory: 4Gi }
+            requests: { cpu: 500m, memory: 2Gi }
             limits: { memory: 4Gi }
           securityContext:
             allowPrivilegeEscalation: false
