@@ -1,15 +1,19 @@
 groups:
   - name: seqserve-service
     rules:
+      # Our targets are known by their metrics: a job may have any name, and hold other programs.
+      - record: instance:seqserve_up
+        expr: up and on (job, instance) last_over_time(seqserve_workers[1d])
+
       - alert: SeqserveDown
-        expr: up{job="seqserve"} == 0 or absent(up{job="seqserve"})
+        expr: instance:seqserve_up == 0 or absent(instance:seqserve_up)
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: '{{ or $labels.instance "The service" }} cannot be scraped.'
 
       - alert: SeqserveNoModel
-        expr: up{job="seqserve"} == 1 unless on (instance) seqserve_model_info
+        expr: instance:seqserve_up == 1 unless on (job, instance) seqserve_model_info
         for: 1m
         labels: { severity: critical }
         annotations:

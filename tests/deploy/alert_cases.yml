@@ -6,10 +6,15 @@ tests:
   - name: availability
     interval: 1m
     input_series:
-      - { series: 'up{job="seqserve", instance="well"}', values: 1x20 }
-      - { series: 'up{job="seqserve", instance="empty"}', values: 1x20 }
-      - { series: 'up{job="seqserve", instance="gone"}', values: 1x4 0x15 }
-      - { series: 'seqserve_model_info{instance="well", model="ecg"}', values: 2x20 }
+      - { series: 'up{job="pods", instance="well"}', values: 1x20 }
+      - { series: 'up{job="pods", instance="empty"}', values: 1x20 }
+      - { series: 'up{job="pods", instance="gone"}', values: 1x4 0x15 }
+      - { series: 'up{job="pods", instance="another-program"}', values: 1x40 }
+      - { series: 'up{job="pods", instance="another-that-is-down"}', values: 0x40 }
+      - { series: 'seqserve_workers{job="pods", instance="well"}', values: 2x20 }
+      - { series: 'seqserve_workers{job="pods", instance="empty"}', values: 2x20 }
+      - { series: 'seqserve_workers{job="pods", instance="gone"}', values: 2x4 stale }
+      - { series: 'seqserve_model_info{job="pods", instance="well", model="ecg"}', values: 2x20 }
       - { series: 'seqserve_worker_restarts_total{instance="well"}', values: 3x20 }
       - { series: 'seqserve_worker_restarts_total{instance="empty"}', values: 0x4 1x15 }
     alert_rule_test:
@@ -17,17 +22,17 @@ tests:
       - alertname: SeqserveDown
         eval_time: 7m
         exp_alerts:
-          - exp_labels: { severity: critical, job: seqserve, instance: gone }
+          - exp_labels: { severity: critical, job: pods, instance: gone }
             exp_annotations: { summary: gone cannot be scraped. }
       - alertname: SeqserveDown
         eval_time: 30m
         exp_alerts:
-          - exp_labels: { severity: critical, job: seqserve }
+          - exp_labels: { severity: critical }
             exp_annotations: { summary: The service cannot be scraped. }
       - alertname: SeqserveNoModel
         eval_time: 10m
         exp_alerts:
-          - exp_labels: { severity: critical, job: seqserve, instance: empty }
+          - exp_labels: { severity: critical, job: pods, instance: empty }
             exp_annotations: { summary: empty has no model loaded. }
       - alertname: SeqserveWorkerCrashed
         eval_time: 10m

@@ -36,6 +36,7 @@ def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
     shutil.copy(ALERTS, folder)
     with serve(folder / "models", "--workers", 2) as server:
         changes = {"seqserve:8000": f"127.0.0.1:{server.port}", " 5s": " 500ms", " 30s": " 500ms"}
+        changes["job_name: seqserve"] = "job_name: any-other-name"
         config = folder / "prometheus.yml"
         config.write_text(replaced((DEPLOY / "prometheus/prometheus.yml").read_text(), changes))
         flags = (f"--config.file={config}", f"--storage.tsdb.path={folder / 'data'}")
