@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODELS ?= models
-# The release that the project is tested with. For a small CPU-only build, add
-# PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu to the environment.
-TORCH ?= torch==2.13.0
+# The release that the project is tested with.
+TORCH_VERSION ?= 2.13.0
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+# On Linux, PyPI's torch brings about 3 GB of CUDA. Only `make gpu` takes that build.
+TORCH_BUILD ?= $(if $(filter Linux,$(shell uname -s)),cpu,pypi)
 
 BIN := $(VENV)/bin
 TREE := build/tree
@@ -11,7 +13,9 @@ KERNELS := $(shell find kernels -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve test lint setup dev gpu
 
-serve: setup $(MODELS)/seasonal
+# `demo` makes only the starter models that are missing, so a failed download is tried again.
+serve: setup
+	$(BIN)/seqserve demo --out $(MODELS)
 	$(BIN)/seqserve serve $(MODELS)
 
 test: dev
@@ -32,20 +36,32 @@ setup: $(VENV)/.installed
 dev: $(VENV)/.dev
 
 # The two ONNX Runtime packages overwrite each other's files, so both go before one comes.
+# `===` does not match a build such as +cpu, and so replaces it.
+gpu: TORCH_BUILD = pypi
 gpu: setup
 	$(BIN)/pip uninstall --yes onnxruntime onnxruntime-gpu
-	$(BIN)/pip install --group gpu
+	$(BIN)/pip install 'torch===$(TORCH_VERSION)' --group gpu
 	$(BIN)/seqserve info
 
-$(VENV)/.installed: pyproject.toml CMakeLists.txt $(KERNELS)
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# A torch that is there stays. Otherwise pip's own sources are asked first: a mirror may have it.
+$(VENV)/.torch: | $(BIN)/pip
+	@echo "Installing torch $(TORCH_VERSION) ($(TORCH_BUILD) build)"
+	@test $(TORCH_BUILD) = pypi \
+		|| $(BIN)/pip show --quiet torch 2>/dev/null \
+		|| $(BIN)/pip install --no-deps 'torch==$(TORCH_VERSION)+cpu' 2>/dev/null \
+		|| $(BIN)/pip install --no-deps 'torch==$(TORCH_VERSION)+cpu' --index-url $(TORCH_INDEX) \
+		|| { echo "The CPU build of torch did not install. Set TORCH_INDEX to a mirror of" \
+			"$(TORCH_INDEX), or TORCH_BUILD=pypi to take the 3 GB CUDA build." >&2; exit 1; }
+	touch $@
+
+$(VENV)/.installed: pyproject.toml CMakeLists.txt $(KERNELS) | $(VENV)/.torch
 	$(BIN)/pip install --quiet --upgrade 'pip>=25.1'
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[train]'
+	$(BIN)/pip install 'torch==$(TORCH_VERSION)' --editable '.[train]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet --group test --group lint
+	$(BIN)/pip install --group test --group lint
 	touch $@
-
-$(MODELS)/seasonal: | setup
-	$(BIN)/seqserve demo --out $(MODELS)

@@ -6,8 +6,10 @@ from typing import Annotated
 from typer import Option
 
 from seqserve.data.console import progress, results
+from seqserve.data.errors import InputError
 from seqserve.runtime.bundle import holds_bundle
 
+TRAINED = ("waves", "seasonal")
 PRETRAINED = {
     "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "zero-shot": "amazon/chronos-bolt-small",
@@ -21,23 +23,33 @@ def demo(
     ] = True,
 ) -> None:
     """Make the starter models that are not there yet."""
-    from ..api import import_model
-    from ..pretrained.checkpoint import UnreachableError
+    wanted = [*TRAINED, *PRETRAINED] if pretrained else TRAINED
+    for name in wanted:
+        if holds_bundle(out / name):
+            continue
+        if name in TRAINED:
+            train_starter(name, out)
+        else:
+            import_starter(name, out)
+
+
+# These import torch only once a model is missing, since `make serve` runs `demo` at every start.
+def train_starter(name: str, out: Path) -> None:
     from ..training.starters.seasonal import make_seasonal
     from ..training.starters.waves import make_waves
 
-    for name, make in {"waves": make_waves, "seasonal": make_seasonal}.items():
-        if not holds_bundle(out / name):
-            progress.print(f"Training {name} on generated data")
-            results.print(make(out / name).folder)
-    for name, source in PRETRAINED.items():
-        if pretrained and not holds_bundle(out / name):
-            progress.print(f"Importing {source} as {name}")
-            try:
-                results.print(import_model(source, out / name).folder)
-            except UnreachableError as error:
-                progress.print(
-                    f"{error}\nGoing on without the pretrained models. `waves` and `seasonal` are "
-                    "ready; run `seqserve demo` again when the hub is in reach."
-                )
-                return
+    progress.print(f"Training {name} on generated data")
+    make = {"waves": make_waves, "seasonal": make_seasonal}[name]
+    results.print(make(out / name).folder)
+
+
+def import_starter(name: str, out: Path) -> None:
+    from ..api import import_model
+
+    progress.print(f"Importing {PRETRAINED[name]} as {name}")
+    try:
+        results.print(import_model(PRETRAINED[name], out / name).folder)
+    except InputError as error:  # the hub is out of reach, or a download stopped half way
+        progress.print(
+            f"{error}\nGoing on without `{name}`. `make serve` and `seqserve demo` try it again."
+        )

@@ -1,0 +1,101 @@
+"""`make serve`: which torch it takes, through real make and pip, and its starter models."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from seqserve.model_export.commands import demo
+from seqserve.runtime.bundle import holds_bundle
+from tests.deploy.programs import ROOT, find, run
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere PyPI has the CPU build")
+
+
+def index(folder, *versions):
+    """A package index of empty torch wheels."""
+    (folder / "torch").mkdir(parents=True)
+    names = [f"torch-{version}-py3-none-any.whl" for version in versions]
+    for version, name in zip(versions, names, strict=True):
+        with zipfile.ZipFile(folder / "torch" / name, "w") as wheel:
+            info = f"torch-{version}.dist-info"
+            metadata = f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+            wheel.writestr(f"{info}/METADATA", metadata)
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{info}/RECORD", "")
+    (folder / "torch/index.html").write_text("".join(f'<a href="{n}">{n}</a>' for n in names))
+    return folder.as_uri()
+
+
+def make_torch(folder, own, pytorch):
+    """Runs the step that installs torch, given the versions on pip's own index and on PyTorch's."""
+    venv = folder / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = venv / "bin/pip"  # this environment's pip, which is quicker than installing one
+    source = Path(find_spec("pip").origin).with_name("__pip-runner__.py")
+    pip.write_text(f'#!/bin/sh\nexec "{venv}/bin/python" "{source}" "$@"\n')
+    pip.chmod(0o755)
+    environment = {
+        "PATH": os.environ["PATH"],
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "PIP_INDEX_URL": index(folder / "own", *own),
+        "TORCH_INDEX": index(folder / "pytorch", *pytorch),
+    }
+    command = [find("make"), f"VENV={venv}", "TORCH_VERSION=2.0", f"{venv}/.torch"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    return done, [each.stem for each in venv.glob("lib/*/site-packages/torch-*")]
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("own", "pytorch"), [(["2.0"], ["2.0+cpu"]), (["2.0", "2.0+cpu"], [])], ids=["pypi", "mirror"]
+)
+def test_the_cpu_build_of_torch_is_taken_and_pip_is_heard(own, pytorch, tmp_path):
+    done, installed = make_torch(tmp_path, own, pytorch)
+    assert installed == ["torch-2.0+cpu"]
+    assert "Successfully installed" in done.stdout
+
+
+@on_linux
+def test_the_cuda_build_is_never_taken_unasked(tmp_path):
+    done, installed = make_torch(tmp_path, ["2.0"], [])
+    assert (done.returncode, installed) == (2, [])
+    assert "TORCH_BUILD=pypi" in done.stderr
+    assert not (tmp_path / "venv/.torch").exists()
+
+
+def test_make_gpu_takes_the_cuda_build(tmp_path):
+    steps = run("make", "--dry-run", f"VENV={tmp_path}", "gpu")
+    assert "test pypi = pypi" in steps
+    assert "pip install 'torch===" in steps
+
+
+def test_make_serve_asks_for_the_starter_models_at_every_start(tmp_path):
+    for name in demo.TRAINED:
+        (tmp_path / name).mkdir()
+    steps = run("make", "--dry-run", "--no-print-directory", f"MODELS={tmp_path}", "serve")
+    assert [step.split()[1] for step in steps.splitlines()[-2:]] == ["demo", "serve"]
+
+
+def test_a_failed_download_stops_nothing_and_is_tried_again(
+    series_bundle, chronos_checkpoints, tmp_path, monkeypatch
+):
+    models, download = tmp_path / "models", tmp_path / "download"
+    for name in demo.TRAINED:
+        shutil.copytree(series_bundle, models / name)
+    monkeypatch.setattr(demo, "PRETRAINED", {"zero-shot": str(download)})
+    half = shutil.ignore_patterns("*.safetensors")
+    shutil.copytree(chronos_checkpoints["bolt"], download, ignore=half)
+    demo.demo(models)
+    assert not holds_bundle(models / "zero-shot")
+
+    shutil.copytree(chronos_checkpoints["bolt"], download, dirs_exist_ok=True)
+    demo.demo(models)
+    assert holds_bundle(models / "zero-shot")
+    assert [each.name for each in (models / "waves").iterdir()] == ["1"]
