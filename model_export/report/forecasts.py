@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from seqserve.model import Model
-from seqserve.routes.forecast.backtest import Backtest, Window
+from seqserve.routes.forecast.backtest.rolling import Backtest, Hindcasts
 
 from .charts import Chart, Line
 
@@ -14,34 +14,35 @@ HISTORY_STEPS = 60  # at least; or else three horizons
 
 
 def forecast_section(backtest: Backtest, model: Model) -> dict[str, Any]:
-    examples = backtest.examples(model, EXAMPLES)
+    examples, worst = backtest.examples(model, EXAMPLES), backtest.worst(model, WORST)
+    channels = examples.actual.shape[2]
     return {
-        "examples": [
-            draw(each, place % each.actual.shape[1]) for place, each in enumerate(examples)
-        ],
-        "worst": [draw(each, worst_channel(each)) for each in backtest.worst(model, WORST)],
+        "examples": [draw(examples, each, each % channels) for each in range(len(examples.actual))],
+        "worst": [draw(worst, *each) for each in enumerate(worst_channels(worst))],
     }
 
 
-def worst_channel(window: Window) -> int:
-    """The one whose error is largest beside the width of its own band."""
-    low, median, high = window.band
-    errors = np.nansum(np.abs(window.actual - median), 0)
-    return int((errors / (high - low).sum(0).clip(1e-12)).argmax())
+def worst_channels(found: Hindcasts) -> list[int]:
+    """For each window, the one whose error is largest beside the width of its own band."""
+    low, median, high = found.band.swapaxes(0, 1)
+    errors = np.nansum(np.abs(found.actual - median), 1)
+    return list((errors / (high - low).sum(1).clip(1e-12)).argmax(1).tolist())
 
 
-def draw(window: Window, channel: int) -> Chart:
-    history = window.history
-    low, median, high = window.band[:, :, channel]
-    past = history.targets[-max(3 * len(median), HISTORY_STEPS) :, channel]
+def draw(found: Hindcasts, index: int, channel: int) -> Chart:
+    windows, panel = found.windows, found.windows.panel
+    low, median, high = found.band[index, :, :, channel]
+    origin = windows.origins[index]
+    history = panel.values[windows.starts[index] : origin, channel]
+    past = history[-max(3 * len(median), HISTORY_STEPS) :]
     ahead = np.arange(1, len(median) + 1)
     lines = [
         Line(np.hstack([ahead, ahead[::-1]]), np.hstack([low, high[::-1]]), "band", "10% to 90%"),
         Line(np.arange(1 - len(past), 1), past, "plain", "history"),
-        Line(ahead, window.actual[:, channel], "second", "actual"),
+        Line(ahead, found.actual[index, :, channel], "second", "actual"),
         Line(ahead, median, "first", "forecast"),
     ]
-    names = history.id, history.names[channel] if history.names else None
+    names = windows.id(index), panel.names[channel] if panel.names else None
     title = ": ".join(str(name) for name in names if name is not None)
-    origin = history.times[-1:].labels(days=True)[0] if history.times else "the last one known"
-    return Chart(title, f"steps after {origin}", lines, counted=True)
+    last = panel.times.label(origin - 1) if panel.times else "the last one known"
+    return Chart(title, f"steps after {last}", lines, counted=True)

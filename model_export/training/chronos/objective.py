@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from seqserve.data.arrays import Array
-from seqserve.routes.forecast.chronos_inputs import ChronosContract, fit_scaling, patch_rows
+from seqserve.routes.forecast.chronos.contract import ChronosContract
 
+from ...graph.framing.chronos import ChronosFraming
+from ...graph.operator import Operator
 from ...models.network import Network
 from ..batching import Batch, as_batch, in_groups, to_device
-from ..forecast.windows import Part, Windows
+from ..forecast.windows import Part, TrainingWindows
 from ..loop import Objective
 
 EPOCH_BATCHES = 50  # a larger file is sampled
@@ -21,8 +23,9 @@ LARGEST_TARGET = 20.0  # in the history's standard deviations; after a flat one,
 
 
 class BoltObjective(Objective):
-    def __init__(self, contract: ChronosContract, windows: Windows, batch_size: int) -> None:
+    def __init__(self, contract: ChronosContract, windows: TrainingWindows, batch_size: int) -> None:
         self.contract, self.windows, self.batch_size = contract, windows, batch_size
+        self.framing = ChronosFraming(contract)
         self.steps_per_epoch = min(
             EPOCH_BATCHES, math.ceil(self.count(windows.training) / batch_size)
         )
@@ -32,18 +35,20 @@ class BoltObjective(Objective):
         self.validation = [self.batch(windows.validation, group) for group in groups]
 
     def count(self, part: Part) -> int:
-        return len(part.origins) * len(self.windows.values)
+        return len(part.origins) * self.windows.channels
 
     def batch(self, part: Part, chosen: Array) -> Batch:
-        origins, channels = np.divmod(chosen, len(self.windows.values))
-        indices = self.windows.indices(part, part.origins[origins])
-        history, actual = np.hsplit(
-            self.windows.values[channels[:, None], indices], [self.windows.context]
-        )
+        origins, channels = np.divmod(chosen, self.windows.channels)
+        rows = self.windows.rows(part, part.origins[origins])
+        values = self.windows.values[rows, channels[:, None]]
+        history, actual = np.hsplit(values, [self.windows.context])
         history = history[:, np.isnan(history).all(0).argmin() :]  # short series cost less
-        scaling = fit_scaling(history, self.contract.arcsinh)
-        target = scaling.apply(actual).clip(-LARGEST_TARGET, LARGEST_TARGET)
-        arrays = patch_rows(self.contract, scaling.apply(history)).inputs
+        lengths = np.full(len(history), history.shape[1], np.int32)
+        raw = {"values": history[..., None], "lengths": lengths}
+        arrays, scaling = self.framing.frame(Operator.run, raw)
+        target = (actual - scaling[..., 0]) / scaling[..., 1]
+        target = np.arcsinh(target) if self.contract.arcsinh else target
+        target = target.clip(-LARGEST_TARGET, LARGEST_TARGET)
         arrays["target"] = np.nan_to_num(target).astype(np.float32)
         arrays["counted"] = ~np.isnan(target)
         return as_batch(arrays)

@@ -5,12 +5,12 @@ from typing import Any
 
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
-from seqserve.routes.forecast.chronos import ChronosTask
-from seqserve.routes.forecast.chronos_inputs import ChronosContract, Tuning
-from seqserve.routes.forecast.seasons import usual_season
-from seqserve.routes.task import Task
+from seqserve.routes.forecast.chronos.contract import ChronosContract, Tuning
+from seqserve.routes.forecast.chronos.task import ChronosTask
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.routes.task import Task, open_task
 from seqserve.runtime.bundle import holds_bundle, open_bundle
-from seqserve.tables.options import Reading
+from seqserve.tables.options import Reading, Source
 
 from ...export.bundle import load_network
 from ...models.chronos import ChronosBolt
@@ -18,8 +18,8 @@ from ...pretrained.checkpoint import open_checkpoint
 from ...pretrained.importing import read_pretrained
 from ..checks import Finding
 from ..forecast.checks import check_data
-from ..forecast.data import ForecastData, read_training_data
-from ..forecast.windows import Windows
+from ..forecast.data import ForecastData
+from ..forecast.windows import TrainingWindows
 from ..loop import fit
 from ..settings import Settings, TrainingConfig, override, refuse_design_changes
 from ..trainer import TestFile, Trained, Trainer
@@ -34,7 +34,7 @@ def open_bolt(base: str) -> tuple[ChronosBolt, ChronosContract, dict[str, Any] |
     task: Task
     if holds_bundle(Path(base)):
         bundle = open_bundle(base)
-        network, task, source = load_network(bundle), bundle.task(), bundle.manifest.source
+        network, task, source = load_network(bundle), open_task(bundle), bundle.manifest.source
     else:
         checkpoint = open_checkpoint(base)
         (network, task), source = read_pretrained(checkpoint), checkpoint.source()
@@ -48,29 +48,26 @@ def open_bolt(base: str) -> tuple[ChronosBolt, ChronosContract, dict[str, Any] |
 
 class BoltTrainer(Trainer):
     def __init__(
-        self, file: Path, reading: Reading, settings: Settings, base: str, context: int | None
+        self, table: Source, reading: Reading, asked: Training, settings: Settings, base: str
     ) -> None:
-        dataset = read_training_data(file, reading)
+        self.data = data = ForecastData(table, reading, asked, covariates=False)
+        self.season, context = data.season, asked.context
         refuse_design_changes(settings)
         self.base, self.config = base, override(TRAINING, settings["training"])
         self.network, contract, self.source = open_bolt(base)
         if context and context > contract.context:
             raise InputError(f"{base} reads {contract.context:,} steps at most. Lower --context.")
-        if dataset.columns.past or dataset.columns.future:
-            progress.print("Chronos-Bolt reads no covariates, so they are left out.")
-        self.data = data = ForecastData(file.name, dataset.without_covariates(), reading)
-        self.season = reading.season or usual_season(data.training)
         tuning = Tuning(
             horizon=data.horizon,
             columns=data.columns,
-            frequency=dataset.frequency,
+            frequency=data.panel.frequency,
             season=self.season,
             seen=data.seen(),
         )
         context = context or min(CONTEXT, contract.context)
         self.contract = override(contract, {"context": context, "tuning": tuning})
         horizon = min(data.horizon, contract.horizon)
-        windows = Windows(data.histories, data.cuts, context, horizon, self.season)
+        windows = TrainingWindows(data.panel, data.cuts, context, horizon, self.season)
         self.objective = BoltObjective(self.contract, windows, self.config.batch_size)
 
     def train(self, out: Path) -> Trained:

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from seqserve.data.arrays import Floats
-from seqserve.routes.forecast.contract import LOWER_LEVELS, Calibration
+from seqserve.routes.forecast.trained.contract import LOWER_LEVELS, Calibration
 
 from ...models.network import Network
 from ..batching import Batch, as_batch

@@ -12,14 +12,8 @@ COPY_CORRELATION = 0.999
 
 
 def check_data(data: ForecastData) -> list[Finding]:
-    parts, columns = data.training, data.columns
-    targets = dict(
-        zip(columns.targets, np.concatenate([each.targets for each in parts]).T, strict=True)
-    )
-    past = {name: np.concatenate([each.past[name] for each in parts]) for name in columns.past}
-    future = {
-        name: np.concatenate([each.future[name] for each in parts]) for name in columns.future
-    }
+    past, future = data.training.past, data.training.future
+    targets = dict(zip(data.columns.targets, data.training.values.T, strict=True))
     constant = [
         name
         for name, column in (targets | past | future).items()
@@ -48,15 +42,17 @@ def correlation(one: np.ndarray, other: np.ndarray) -> float:
 def find_repeats(data: ForecastData) -> Finding:
     """Runs of validation steps that the training part holds too, as when rows are pasted twice."""
     splits: dict[str, list[Item]] = {"training": [], "validation": []}
-    for history, cut in data.pairs:
+    panel, cuts = data.panel, data.cuts
+    for series, first in enumerate(panel.starts):
+        train, validation = cuts.train[series], cuts.validation[series]
         starts = {
-            "training": range(cut.train - BLOCK + 1),
-            "validation": range(cut.train, cut.validation - BLOCK + 1, BLOCK),
+            "training": range(first, train - BLOCK + 1),
+            "validation": range(train, validation - BLOCK + 1, BLOCK),
         }
         for split, items in splits.items():
             for start in starts[split]:
-                block = history.targets[start : start + BLOCK]
+                block = panel.values[start : start + BLOCK]
                 if len(np.unique(block)) > BLOCK // 2:
-                    name = f"{history.id or ''} step {start + 1}".strip()
+                    name = f"{panel.id(series) or ''} step {start - first + 1}".strip()
                     items.append(Item(name, hash(block.tobytes())))
     return check_duplicates(splits)[0]

@@ -1,27 +1,24 @@
 """The forecaster's defaults, which follow from the shape of the training part alone."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from seqserve.data.arrays import Array
 from seqserve.data.errors import InputError
 from seqserve.data.frequency import IRREGULAR
+from seqserve.data.panel import Panel
 from seqserve.data.record import Record
-from seqserve.routes.forecast.contract import ForecasterContract
-from seqserve.routes.forecast.covariates import (
+from seqserve.routes.forecast.trained.contract import ForecasterContract
+from seqserve.routes.forecast.trained.covariates import (
     CYCLE_DAYS,
-    Covariate,
     Cycle,
     describe_covariate,
-    gaps,
+    step_gaps,
 )
-from seqserve.routes.forecast.history import History
-from seqserve.routes.forecast.seasons import usual_season
 
+from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
 from ...models.forecaster import ForecasterConfig, HeadName
 from ..settings import Settings, TrainingConfig, override
@@ -54,12 +51,12 @@ def training_config(values: int) -> TrainingConfig:
     )
 
 
-def default_context(parts: Sequence[History], season: int, horizon: int) -> int:
+def default_context(panel: Panel, season: int, horizon: int) -> int:
     """Two weeks of a daily cycle, and at most half of a usual series."""
     longest = max(720, min(8 * season, 2048))
     wanted = min(max(TOKENS * season, 2 * horizon, 96), longest)
-    lengths = sorted(map(len, parts))
-    usual = lengths[np.searchsorted(np.cumsum(lengths), sum(lengths) / 2)]
+    lengths = np.sort(panel.lengths)
+    usual = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
     return max(min(wanted, usual // 2), 2 * season, 8)
 
 
@@ -70,39 +67,28 @@ def default_patch(context: int, horizon: int, season: int) -> int:
     return max(2, math.ceil(context / TOKENS), math.ceil(horizon / 64))
 
 
-def calendar_cycles(parts: Sequence[History], horizon: int) -> tuple[Cycle, ...]:
+def calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
     """Those that the steps resolve, and that training goes through several times."""
-    times = max(parts, key=len).times
+    times = panel.take(panel.lengths.argmax(keepdims=True)).times
     if times is None or not times.dated or len(times) < 2:
         return ()
     days = np.diff(times.wall) / np.timedelta64(1, "D")
     step, span = np.median(days), days.sum()
-    if parts[0].frequency == IRREGULAR:  # the coming times can only be guessed
+    if panel.frequency == IRREGULAR:  # the coming times can only be guessed
         step *= 3 * horizon
     return tuple(
         name for name, length in CYCLE_DAYS.items() if 3 * step <= length <= span / FEWEST_CYCLES
     )
 
 
-def describe_data(
-    data: ForecastData, model: ModelSettings, context: int | None
-) -> ForecasterContract:
+def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContract:
     """Reads only the training part of each series, so that nothing later shapes the model."""
-    parts, columns, horizon = data.training, data.columns, data.horizon
-    season = data.reading.season or usual_season(parts)
-    context = context or default_context(parts, season, horizon)
+    panel, columns, horizon, season = data.training, data.columns, data.horizon, data.season
+    context = data.asked.context or default_context(panel, season, horizon)
     if not 2 <= context <= MAX_CONTEXT:
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
-    frequency = parts[0].frequency
-
-    def describe(name: str, pieces: list[Array]) -> Covariate:
-        return describe_covariate(name, np.concatenate(pieces))
-
-    targets = [
-        describe(name, [each.targets[:, index] for each in parts])
-        for index, name in enumerate(columns.targets)
-    ]
-    between = [gaps(each.times) for each in parts if each.times and frequency == IRREGULAR]
+    frequency = panel.frequency
+    targets = list(map(describe_covariate, columns.targets, panel.values.T))
     return ForecasterContract(
         context=context,
         horizon=horizon,
@@ -111,10 +97,10 @@ def describe_data(
         columns=columns,
         mean=tuple(each.mean for each in targets),
         std=tuple(each.std for each in targets),
-        past=tuple(describe(n, [each.past[n] for each in parts]) for n in columns.past),
-        future=tuple(describe(n, [each.future[n] for each in parts]) for n in columns.future),
-        gap=describe("", between) if between else None,
-        calendar=calendar_cycles(parts, horizon) if model.calendar else (),
+        past=tuple(describe_covariate(name, panel.past[name]) for name in columns.past),
+        future=tuple(describe_covariate(name, panel.future[name]) for name in columns.future),
+        gap=describe_covariate("", step_gaps(panel)) if frequency == IRREGULAR else None,
+        calendar=calendar_cycles(panel, horizon) if model.calendar else (),
         mixed=model.channels == "mixed" and len(targets) > 1,
     )
 
@@ -132,6 +118,7 @@ def network_config(
     fixed = {"max_tokens": -(-context // patch), "channel_attention": contract.mixed}
     for name in fixed.keys() & settings["encoder"].keys():
         raise InputError(f"`{name}` follows from --context, and `patch` and `channels` in [model].")
+    framing = ForecasterFraming(contract)
     config = ForecasterConfig(
         encoder=override(encoder, settings["encoder"] | fixed),
         context=context,
@@ -140,8 +127,8 @@ def network_config(
         head=model.head,
         dropout=(0.1 if values > LARGE_FILE else 0.3) if model.dropout is None else model.dropout,
         channels=max(1, len(contract.mean)),
-        covariate_features=contract.covariate_features,
-        future_features=contract.future_features,
+        covariate_features=framing.covariate_features,
+        future_features=framing.future_features,
     )
     if config.head == "decoder" and config.patches > MAX_DECODED:
         raise InputError(

@@ -1,69 +1,77 @@
-"""A forecaster's training table: read, and cut by time into training and validation parts."""
+"""A forecaster's training table: read, and cut by time into training, validation and test parts."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from seqserve.data.console import progress
-from seqserve.routes.forecast.backtest import Backtest, Span, stride_within
-from seqserve.routes.forecast.base import check_horizon, check_magnitudes
-from seqserve.routes.forecast.files import up_to_origin
-from seqserve.routes.forecast.split import Seen, fingerprint, training_cut
-from seqserve.routes.forecast.trained import TrainedTask
-from seqserve.tables.histories import Dataset, read_dataset
-from seqserve.tables.options import Reading
+from seqserve.data.panel import Columns, Panel
+from seqserve.data.seasons import usual_season
+from seqserve.data.windows import last_origins
+from seqserve.routes.forecast.backtest.rolling import Backtest, Spans, stride_within
+from seqserve.routes.forecast.checks import check_magnitudes
+from seqserve.routes.forecast.spec import ForecasterSpec
+from seqserve.routes.forecast.split import TrainedRows, fingerprint, training_cuts
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.tables.options import Reading, Source
+from seqserve.tables.series import read_dataset
 
 CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 
 
-def read_training_data(
-    file: Path, reading: Reading, earlier: TrainedTask | None = None, *, covariates: bool = True
-) -> Dataset:
-    """With an `earlier` model, the columns are those that it was trained on."""
-    outline = earlier.outline if earlier else None
-    known = (outline.columns, outline.frequency) if outline else ()
-    dataset = read_dataset(file, reading, *known)
-    if not covariates or (outline and not outline.columns):
-        dataset = dataset.without_covariates()
-    histories = dataset.histories if reading.split else list(map(up_to_origin, dataset.histories))
-    for history in histories:
-        check_magnitudes(history)
-    progress.print(dataset.describe())
-    return replace(dataset, histories=histories)
-
-
 class ForecastData:
-    def __init__(self, name: str, dataset: Dataset, reading: Reading) -> None:
-        self.name, self.reading = name, reading
-        self.histories, self.columns = dataset.histories, dataset.columns
-        self.horizon = check_horizon(reading.horizon)
-        self.cuts = [training_cut(each, reading.split, self.horizon) for each in self.histories]
-        self.pairs = list(zip(self.histories, self.cuts, strict=True))
-        self.training = [each.window(0, cut.train, 0) for each, cut in self.pairs]
-        self.training_steps = sum(cut.train for cut in self.cuts)
-        self.validation_steps = sum(cut.validation - cut.train for cut in self.cuts)
+    def __init__(
+        self,
+        table: Source,
+        reading: Reading,
+        asked: Training,
+        earlier: ForecasterSpec | None = None,
+        *,
+        covariates: bool = True,
+    ) -> None:
+        """With an `earlier` model, the columns are those that it was trained on."""
+        known = (earlier.columns, earlier.frequency) if earlier else ()
+        dataset = read_dataset(table, reading, *known)
+        progress.print(dataset.describe())
+        panel, columns = dataset.panel, dataset.columns
+        if not asked.split:
+            panel = panel.between(panel.starts, last_origins(panel))
+        if not covariates and (columns.past or columns.future):
+            progress.print("This model reads no covariates, so they are left out.")
+            panel, columns = replace(panel, past={}, future={}), without_covariates(columns)
+        check_magnitudes(panel)
+        self.name = table.name if isinstance(table, Path) else "a data frame"
+        self.panel, self.columns, self.asked, self.horizon = panel, columns, asked, asked.horizon
+        self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
+        self.training: Panel = panel.between(panel.starts, cuts.train)
+        self.validation_steps = int((cuts.validation - cuts.train).sum())
+
+    @cached_property
+    def season(self) -> int:
+        return self.asked.season or usual_season(self.panel, self.cuts.train)
 
     def training_values(self) -> int:
-        return sum(int(np.count_nonzero(~np.isnan(each.targets))) for each in self.training)
+        return int(np.count_nonzero(~np.isnan(self.training.values)))
 
     def facts(self) -> dict[str, object]:
-        return {"file": self.name, "series": len(self.histories)}
+        return {"file": self.name, "series": len(self.panel)}
 
-    def seen(self) -> Seen:
-        start = fingerprint(self.histories[0])
-        return Seen(fingerprint=start, steps=self.cuts[0].validation, split=self.reading.split)
+    def seen(self) -> TrainedRows:
+        steps = int(self.cuts.validation[0])
+        return TrainedRows(fingerprint=fingerprint(self.panel), steps=steps, split=self.asked.split)
 
     def backtest(self, context: int, season: int) -> Backtest | None:
         """Forecasts spread over the validation part."""
-        spans = [
-            Span(history, cut.train, cut.train, cut.validation)
-            for history, cut in self.pairs
-            if cut.validation > cut.train > 0
-        ]
-        if not spans:
-            return None
-        spans = spans[:: len(spans) // CHECKED_FORECASTS + 1]
-        stride = stride_within(spans, self.horizon, season, CHECKED_FORECASTS)
-        backtest = Backtest(spans, context, self.horizon, season, stride, self.reading.scaled)
-        return backtest if next(backtest.origins(), None) else None
+        panel, cuts, horizon = self.panel, self.cuts, self.horizon
+        chosen = np.arange(len(panel)) % (len(panel) // CHECKED_FORECASTS + 1) == 0
+        spans = Spans(cuts.train, cuts.train, np.where(chosen, cuts.validation, cuts.train))
+        stride = stride_within(panel, spans, horizon, season, CHECKED_FORECASTS)
+        backtest = Backtest(panel, spans, context, horizon, season, stride, self.asked.scaled)
+        return backtest if len(backtest.windows) else None
+
+
+def without_covariates(columns: Columns) -> Columns:
+    targets = columns.targets
+    return Columns(id=columns.id, time=columns.time, targets=targets, channels=targets)

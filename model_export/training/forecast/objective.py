@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from seqserve.data.arrays import Array, Floats, Tensors
-from seqserve.routes.forecast.contract import ForecasterContract, Tracks
-from seqserve.routes.forecast.covariates import encode
-from seqserve.routes.forecast.framing import LIMIT
-from seqserve.routes.forecast.history import History
-from seqserve.routes.forecast.split import Cut
-from seqserve.routes.forecast.trained import LOG_DISTANCE
+from seqserve.data.panel import Panel
+from seqserve.routes.forecast.split import Cuts
+from seqserve.routes.forecast.trained.contract import ForecasterContract
+from seqserve.routes.forecast.trained.covariates import step_gaps, wall_days
 
+from ...graph.framing.forecast.operators import LOG_DISTANCE
+from ...graph.framing.forecast.window import LIMIT
+from ...graph.framing.forecaster import ForecasterFraming
 from ...models.forecaster import Forecaster
 from ...models.network import Network
 from ..batching import Batch, as_batch, in_groups, to_device
 from ..loop import Objective
-from .windows import Part, Windows, join
+from .windows import Part, TrainingWindows, with_blank
 
 VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
 VALIDATION_ROWS = 4000
@@ -107,30 +108,17 @@ class FileObjective(ForecastObjective):
     """Windows of a user's series. A row is one channel; mixed channels stay together."""
 
     def __init__(
-        self,
-        contract: ForecasterContract,
-        histories: Sequence[History],
-        cuts: Sequence[Cut],
-        batch_size: int,
+        self, contract: ForecasterContract, panel: Panel, cuts: Cuts, batch_size: int
     ) -> None:
         assert contract.season
         self.contract, self.season = contract, contract.season
+        self.framing = ForecasterFraming(contract)
         context, horizon = contract.context, contract.horizon
-        self.windows = windows = Windows(histories, cuts, context, horizon, self.season)
-        parts = [
-            each.window(0, cut.validation, 0) for each, cut in zip(histories, cuts, strict=True)
-        ]
-        self.tracks = Tracks(
-            join([contract.past_track(each, len(each)) for each in parts]),
-            join([encode(contract.future, each.future, len(each)) for each in parts]),
-            join(
-                [
-                    contract.calendar_track(each.times.wall if each.times else None, len(each))
-                    for each in parts
-                ]
-            ),
-        )
-        self.channels = len(windows.values)
+        self.windows = windows = TrainingWindows(panel, cuts, context, horizon, self.season)
+        self.covariates = with_blank(covariate_columns(contract, panel))
+        days = wall_days(panel.times) if panel.times else np.full(len(panel.values), np.nan)
+        self.days = with_blank(days)
+        self.channels = windows.channels
         self.values = len(windows.training.origins) * self.channels
         self.together = self.channels if contract.mixed else 1
         self.size = math.ceil(batch_size / self.together)  # windows in a batch
@@ -154,28 +142,41 @@ class FileObjective(ForecastObjective):
 
     def arrays(self, part: Part, chosen: Array, rng: np.random.Generator | None = None) -> Tensors:
         """With `rng`, some windows are cut down to what a sparing request would hold."""
-        windows, context = self.windows, self.contract.context
-        rows = (chosen[:, None] * self.together + np.arange(self.together)).ravel()
-        origins, channels = part.origins[rows // self.channels], rows % self.channels
-        indices = windows.indices(part, origins)
+        contract, windows, context = self.contract, self.windows, self.contract.context
+        places = chosen[:, None] * self.together + np.arange(self.together)
+        origins, channels = part.origins[places[:, 0] // self.channels], places % self.channels
+        rows = windows.rows(part, origins)
         dated = np.ones((len(rows), 1), bool)
         if rng:
-            start, end, calendar = (
-                rng.random((3, len(chosen), 1)).repeat(self.together, 1) / SHORTENED
-            )
+            start, end, calendar = rng.random((3, len(rows), 1)) / SHORTENED
             steps = np.arange(-context, windows.horizon)
-            indices[steps < -(context ** start.clip(max=1)) - 1] = -1
-            if self.contract.future:
-                indices[steps > end * windows.horizon] = -1
+            rows[steps < -(context ** start.clip(max=1)) - 1] = -1
+            if contract.future:
+                rows[steps > end * windows.horizon] = -1
             dated = calendar > 1
-        values = windows.values[channels[:, None], indices]
-        tracks = Tracks(
-            self.tracks.past[:, indices[:, :context]].swapaxes(0, 1),
-            self.tracks.future[:, indices].swapaxes(0, 1),
-            np.nan_to_num(self.tracks.calendar[:, indices[:, context:]] * dated).swapaxes(0, 1),
-        )
-        inputs, base, unit = self.contract.inputs(
-            values[:, :context], channels, self.season, tracks
-        )
-        scale = windows.scales[windows.series_of(origins), channels, None]
-        return labelled(inputs, values[:, context:], base, unit, scale)
+        past, ahead = rows[:, :context], rows[:, context:]
+        values = windows.values[rows[:, :, None], channels[:, None]]
+        raw = {"values": values[:, :context], "lengths": np.full(len(rows), context, np.int32)}
+        if self.covariates.shape[1]:
+            raw["covariates"] = self.covariates[past]
+        if contract.future:
+            raw["future"] = self.covariates[ahead, -len(contract.future) :]
+        if contract.calendar:
+            raw["days"] = self.days[np.where(dated, ahead, -1)]
+        inputs, base, unit = self.framing.frame(raw)
+        if len(contract.mean) > 1:
+            inputs["channels"] = channels.reshape(-1, 1).astype(np.int32)
+        if contract.mixed:
+            inputs["groups"] = np.arange(len(rows), dtype=np.int32).repeat(self.together)
+        actual = values[:, context:].mT.reshape(-1, windows.horizon)
+        scale = windows.scales[windows.series_of(origins)[:, None], channels].reshape(-1, 1)
+        return labelled(inputs, actual, base, unit, scale)
+
+
+def covariate_columns(contract: ForecasterContract, panel: Panel) -> Floats:
+    """[rows, columns] of the graph's input `covariates`."""
+    columns = [each.numbers(panel.past[each.name]) for each in contract.past]
+    if contract.gap:
+        columns.append(step_gaps(panel))
+    columns += [each.numbers(panel.future[each.name]) for each in contract.future]
+    return np.column_stack([np.empty((len(panel.values), 0)), *columns])

@@ -7,11 +7,12 @@ import torch
 
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
-from seqserve.routes.forecast.base import check_horizon
-from seqserve.routes.forecast.contract import ForecasterContract
-from seqserve.routes.forecast.trained import TrainedTask
+from seqserve.routes.forecast.trained.contract import ForecasterContract
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.routes.forecast.trained.task import TrainedTask
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.options import Reading
+from seqserve.tables.options import Reading, Source
 
 from ...export.bundle import load_network
 from ...models.forecaster import Forecaster
@@ -22,7 +23,7 @@ from ..trainer import TestFile, Trained, Trainer
 from .calibration import calibrate
 from .checks import check_data
 from .config import ModelSettings, describe_data, example_item, network_config, training_config
-from .data import ForecastData, read_training_data
+from .data import ForecastData
 from .linear import fit_fixed_weights
 from .objective import FileObjective
 
@@ -36,22 +37,22 @@ class ForecastTrainer(Trainer):
 
     def __init__(
         self,
-        file: Path,
+        table: Source,
         reading: Reading,
+        asked: Training,
         settings: Settings,
         base: Bundle | None = None,
-        context: int | None = None,
     ) -> None:
-        horizon = check_horizon(reading.horizon)
-        earlier = continued_task(base, horizon, context, settings) if base else None
+        earlier = continued_task(base, asked, settings) if base else None
         model = override(ModelSettings(), settings["model"])
-        dataset = read_training_data(file, reading, earlier, covariates=model.covariates)
-        self.data = data = ForecastData(file.name, dataset, reading)
+        spec = earlier.spec if earlier else None
+        covariates = bool(spec.columns) if spec else model.covariates
+        self.data = data = ForecastData(table, reading, asked, spec, covariates=covariates)
         values = data.training_values()
         config = training_config(values)
         defaults = {"learning_rate": CONTINUED_RATE * config.learning_rate} if base else {}
         self.config = override(config, defaults | settings["training"])
-        contract = describe_data(data, model, context)
+        contract = describe_data(data, model)
         torch.manual_seed(self.config.seed)
         if base and earlier:
             contract = continued_contract(earlier.contract, contract)
@@ -59,9 +60,9 @@ class ForecastTrainer(Trainer):
             self.source = {"name": base.name, "revision": base.version}
         else:
             self.network = Forecaster(network_config(contract, values, model, settings))
-        self.objective = FileObjective(contract, data.histories, data.cuts, self.config.batch_size)
+        self.objective = FileObjective(contract, data.panel, data.cuts, self.config.batch_size)
         progress.print(
-            f"Training on {data.training_steps:,} steps, and validating on the "
+            f"Training on {len(data.training.values):,} steps, and validating on the "
             f"{data.validation_steps:,} after them. The model reads {contract.context:,} steps, "
             f"with a season of {contract.season}."
         )
@@ -89,14 +90,12 @@ class ForecastTrainer(Trainer):
         return check_data(self.data)
 
 
-def continued_task(
-    base: Bundle, horizon: int, context: int | None, settings: Settings
-) -> TrainedTask:
-    task = base.task()
+def continued_task(base: Bundle, asked: Training, settings: Settings) -> TrainedTask:
+    task = open_task(base)
     if not isinstance(task, TrainedTask):
         raise InputError(f"{base.name} is a classifier. Give --from a forecaster.")
     own = task.contract
-    if (horizon, context or own.context) != (own.horizon, own.context):
+    if (asked.horizon, asked.context or own.context) != (own.horizon, own.context):
         raise InputError(
             f"{base.name} forecasts {own.horizon} steps from {own.context}, and training on keeps "
             f"that. Give --horizon {own.horizon}, and leave out --context."

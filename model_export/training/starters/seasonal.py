@@ -6,12 +6,14 @@ import numpy as np
 import torch
 
 from seqserve.data.arrays import Floats, Tensors
-from seqserve.routes.forecast.backtest import Backtest, Span
-from seqserve.routes.forecast.contract import ForecasterContract
-from seqserve.routes.forecast.history import History
-from seqserve.routes.forecast.trained import TrainedTask
+from seqserve.data.items import Roster
+from seqserve.data.panel import Panel
+from seqserve.routes.forecast.backtest.rolling import Backtest, Spans
+from seqserve.routes.forecast.trained.contract import ForecasterContract
+from seqserve.routes.forecast.trained.task import TrainedTask
 from seqserve.runtime.bundle import Bundle
 
+from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
 from ...models.forecaster import Forecaster, ForecasterConfig
 from ..batching import as_batch
@@ -23,6 +25,7 @@ from ..settings import TrainingConfig, override
 from ..trainer import Trained, Trainer
 
 CONTRACT = ForecasterContract(context=384, horizon=24)
+FRAMING = ForecasterFraming(CONTRACT)
 NETWORK = ForecasterConfig(
     encoder=EncoderConfig(
         width=32, heads=2, ff_width=64, dropout=0, positions="learned", max_tokens=8
@@ -30,7 +33,7 @@ NETWORK = ForecasterConfig(
     context=CONTRACT.context,
     horizon=CONTRACT.horizon,
     patch=48,
-    future_features=CONTRACT.future_features,
+    future_features=FRAMING.future_features,
 )
 TRAINING = TrainingConfig(epochs=6, batch_size=64, learning_rate=4e-3)
 GROUPS = 4  # in a batch, each with a season of its own
@@ -87,10 +90,24 @@ class GeneratedObjective(ForecastObjective):
         past[np.arange(context) < context - lengths] = np.nan
         holes = rng.random((rows, context - 1)) < rng.random((rows, 1)) - 0.75  # in 1 row of 4
         past[:, :-1][holes] = np.nan
-        inputs, base, unit = CONTRACT.inputs(past, np.zeros(rows), season, None)
+        lengths, seasons = (np.full(rows, each, np.int32) for each in (context, season))
+        raw = {"values": past[..., None], "lengths": lengths, "season": seasons}
+        inputs, base, unit = FRAMING.frame(raw)
         # Each series weighs about the same, however hard it is.
         scale = unit + np.abs(actual - base).mean(1, keepdims=True) / 2 + 1e-12
         return labelled(inputs, actual, base, unit, scale)
+
+
+def generated_backtest(count: int, season: int) -> Backtest:
+    panel = Panel(
+        roster=Roster(count),
+        places=np.arange(count),
+        values=generate(np.random.default_rng(1), count, season).reshape(-1, 1),
+        offsets=STEPS * np.arange(count + 1),
+    )
+    origins = panel.starts + CONTRACT.context
+    spans = Spans(origins, origins, panel.stops)
+    return Backtest(panel, spans, CONTRACT.context, CONTRACT.horizon, season, stride=1)
 
 
 class SeasonalTrainer(Trainer):
@@ -108,10 +125,7 @@ class SeasonalTrainer(Trainer):
         log = fit(network, objective, TRAINING)
         windows = sum(len(batch["target"]) for batch in objective.validation)
         contract = override(CONTRACT, {"calibration": calibrate(network, objective, windows)})
-        context, season = CONTRACT.context, 12
-        series = generate(np.random.default_rng(1), 100, season)
-        spans = [Span(History(each[:, None]), context, context, STEPS) for each in series]
-        holdout = Backtest(spans, context, CONTRACT.horizon, season, stride=1)
+        holdout = generated_backtest(count=100, season=12)
         return Trained(TrainedTask(contract), holdout, log, {"file": "generated series"})
 
 

@@ -9,6 +9,7 @@ from pydantic import PositiveFloat
 
 from ....data.arrays import Array, Floats
 from ....data.frequency import DAY
+from ....data.panel import Panel
 from ....data.record import Record
 from ....data.times import Times
 
@@ -54,6 +55,13 @@ def log_gaps(instants: Array) -> Floats:
     gaps = np.full(moments.shape, np.nan)
     between = np.diff(moments)
     np.log(between, out=gaps[..., 1:], where=between > 0)  # padding may go back in time
+    return gaps
+
+
+def step_gaps(panel: Panel) -> Floats:
+    """[rows]: `log_gaps` within each series."""
+    gaps = log_gaps(np.zeros(len(panel.values)) if panel.times is None else panel.times.instants)
+    gaps[panel.starts] = np.nan
     return gaps
 
 

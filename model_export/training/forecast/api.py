@@ -1,0 +1,53 @@
+"""`train_forecaster`, and the choice of a trainer for its starting point."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from seqserve.data.record import validated
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.tables.options import Frame, Reading, Source
+
+from ..chronos.trainer import BoltTrainer
+from ..settings import Settings, override, read_settings
+from ..trainer import Trainer
+from .trainer import ForecastTrainer
+
+AnyPath = str | PathLike[str]
+
+
+def forecaster_trainer(
+    table: Source, reading: Reading, asked: Training, settings: Settings, base: str | None
+) -> Trainer:
+    bundle = open_bundle(base) if base and holds_bundle(Path(base)) else None
+    if base and (bundle is None or bundle.manifest.kind == "chronos"):
+        return BoltTrainer(table, reading, asked, settings, base)
+    return ForecastTrainer(table, reading, asked, settings, bundle)
+
+
+def train_forecaster(
+    file: AnyPath | Frame,
+    out: AnyPath,
+    *,
+    horizon: int,
+    context: int | None = None,
+    config: AnyPath | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> Bundle:
+    """Trains on a file or a data frame of series, and adds a verified version to `out`.
+
+    `out` is `MODELS/NAME`, and `base` is `--from`. Other keywords are the command's flags, such as
+    `id`, `time`, `target`, `future`, `frequency`, `season` and `split`.
+    """
+    own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
+    asked = validated(Training, own | {"horizon": horizon, "context": context})
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    table = Path(file) if isinstance(file, str | PathLike) else file
+    start = str(base) if base else None
+    trainer = forecaster_trainer(table, override(Reading(), reading), asked, settings, start)
+    return trainer.run(Path(out))

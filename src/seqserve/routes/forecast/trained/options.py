@@ -1,0 +1,11 @@
+"""What a caller may ask of `train forecaster`, besides how to read the table."""
+
+from pydantic import Field
+
+from ....data.record import option
+from ..options import Backtesting, Horizon
+
+
+class Training(Backtesting):
+    horizon: Horizon = Field(description="Steps to forecast.", json_schema_extra={"metavar": "N"})
+    context: int | None = option("Steps to read. By default it follows the season.", "N")
