@@ -1,0 +1,1 @@
+"""Times whole calls, from the caller's table to the caller's table."""
