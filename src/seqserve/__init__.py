@@ -14,4 +14,6 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `seqserve --help` does not wait for ONNX Runtime.
     if name in __all__:
         return getattr(import_module(".model", __name__), name)
+    if name == "kernels":  # install scripts check `seqserve.kernels.library_path()`
+        return import_module(".runtime.kernels", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

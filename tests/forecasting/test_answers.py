@@ -7,11 +7,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.routes.forecast.contract import LEVELS
-from seqserve.routes.forecast.history import History
-from seqserve.routes.forecast.seasons import found_season
-from seqserve.routes.forecast.trained import rolled
-from seqserve.routes.task import Options
+from seqserve.routes.forecast.route import FORECAST
+from seqserve.routes.forecast.trained.contract import LEVELS
+from seqserve.runtime.plan import step
 
 STEPS = np.arange(96)
 WAVE = 10 * np.sin(2 * np.pi * STEPS / 24)
@@ -76,21 +74,30 @@ def test_a_long_horizon_rolls_forward_with_a_warning(sales_model):
     np.testing.assert_allclose(long["point"][12:24], again["point"])
 
 
-def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all():
-    walk, noise = np.sqrt(np.arange(1.0, 25)), np.ones(24)
+def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all(sales_model):
+    walk, noise = np.sqrt(np.arange(1.0, 37)), np.ones(36)
     band = np.stack([walk, noise])[..., None]
-    np.testing.assert_allclose(rolled(band[:, :8], 3), band)
+    distances = np.stack([band[:, :12]] * 2, axis=1)
+    highest = sales_model.task.rolled_quantiles(np.zeros_like(band), distances)[:, -1]
+    np.testing.assert_allclose(highest / highest[:, :1], band)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
 def test_an_answer_is_the_same_in_any_batch(forecaster_bundle, precision):
     model = seqserve.load(forecaster_bundle, precision=precision)
     items = [WAVE[:7], 1000 * WAVE, WAVE[:29]]
-    options = [Options(horizon=30), Options(horizon=2, quantiles=(0.3,)), Options()]
-    plans = [model.task.prepare(*pair) for pair in zip(items, options, strict=True)]
-    model.run(plans)
-    alone = [next(model.answers([item], each)) for item, each in zip(items, options, strict=True)]
-    assert model.finish(plans) == alone
+    asked = [{"horizon": 30}, {"horizon": 2, "quantiles": [0.3]}, {}]
+    pairs = list(zip(items, asked, strict=True))
+    plans = [
+        model.plan(FORECAST, model.task.parse([item]), FORECAST.options(**options))
+        for item, options in pairs
+    ]
+    while waiting := [plan for plan in plans if plan.rows]:
+        key = waiting[-1].rows.key
+        step(model.run_graph, [(plan, 1) for plan in waiting if plan.rows.key == key])
+    alone = [one(model, item, **options) for item, options in pairs]
+    assert [plan.result().records()[0] for plan in plans] == alone
+    assert model.forecast(items)["forecasts"] == [one(model, item) for item in items]
 
 
 def test_the_answer_takes_the_form_of_the_values(sales_model):

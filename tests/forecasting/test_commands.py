@@ -11,8 +11,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.routes.forecast import backtest
-from seqserve.routes.forecast.scores import Tally
+from seqserve.routes.forecast.backtest import rolling
+from seqserve.routes.forecast.backtest.scores import Tally
+from seqserve.routes.forecast.options import Backtesting
 from seqserve.tables.options import Reading
 from tests.tiny import command, sales
 
@@ -28,7 +29,7 @@ def predict(*arguments):
 def test_scores_match_a_worked_example():
     tally, actual = Tally(), np.array([[10.0], [np.nan], [20.0]])
     deciles = np.arange(8.0, 17)[:, None, None] * np.ones((3, 1))
-    tally.add(actual, deciles[4], np.ones(1), np.array([4.0]), deciles)
+    tally.add(actual[None], deciles[None, 4], np.ones((1, 1, 1)), np.array([4.0]), deciles[None])
     expected = {"mse": 34, "mae": 5, "mase": 1.25, "smape": (400 / 22 + 50) / 2, "coverage": 0.5}
     assert tally.means() == pytest.approx(expected | {"pinball": (6 + 30) / 18})
 
@@ -36,13 +37,14 @@ def test_scores_match_a_worked_example():
 def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkeypatch):
     found = []
     for rows in (1, 32):
-        monkeypatch.setattr(backtest, "ROWS_IN_FLIGHT", rows)
+        monkeypatch.setattr(rolling, "VALUES_IN_FLIGHT", 12 * rows)
         found.append(
             evaluate(
                 forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"
             )
         )
-    assert found[0] == found[1]
+    assert found[0].pop("baselines")["naive"] == pytest.approx(found[1].pop("baselines")["naive"])
+    assert found[0] == pytest.approx(found[1], rel=1e-12)  # sums are taken in another order
     assert found[0]["windows"] == 50 - 12 + 1
     assert "flatter the model" in found[0]["notes"][-1]
 
@@ -127,8 +129,8 @@ def test_the_worst_windows_come_first(sales_model, tmp_path):
     table = sales()
     table.loc[150, "sales"] = 1000
     table.to_csv(file := tmp_path / "spike.csv", index=False)
-    holdout = sales_model.task.read_holdout(file, Reading(split="100,0,60"))
-    assert [each.actual.max() == 1000 for each in holdout.worst(sales_model, 2)] == [True, False]
+    holdout = sales_model.task.read_holdout(file, Reading(), Backtesting(split="100,0,60"))
+    assert [each.max() == 1000 for each in holdout.worst(sales_model, 2).actual] == [True, False]
 
 
 def test_the_prices_example_reports_beside_its_baselines(tmp_path, request):

@@ -1,23 +1,51 @@
 import numpy as np
 
-from seqserve.model import batches
-from seqserve.runtime.plan import Rows, collate
+from seqserve.runtime.plan import Plan, Rows, blocks, collate, complete, step
 
 
-def rows(count, width, groups=None, key=None):
-    groups = np.array(groups or [0] * count, np.int32)
-    return Rows({"x": np.ones((count, width, 2), np.float32), "groups": groups}, count, width, key)
+def rows(count, width, first=0):
+    values = np.arange(first, first + count, dtype=float)[:, None] * np.ones(width)
+    return Rows({"x": values, "lengths": np.full(count, width)}, count, width)
 
 
-def test_collate_pads_on_the_right_and_keeps_series_apart():
-    first = rows(4, 1, [0, 0, 1, 1])
-    inputs = collate([first, rows(1, 3), rows(2, 2)])
-    assert inputs["x"].sum((1, 2)).tolist() == [2, 2, 2, 2, 6, 4, 4]
-    assert inputs["x"][0, :, 0].tolist() == [1, 0, 0]
-    assert np.unique(inputs["groups"], return_inverse=True)[1].tolist() == [0, 0, 1, 1, 2, 3, 3]
-    assert first.inputs["groups"].tolist() == [0, 0, 1, 1]
+def plan_of(*each):
+    def runs():
+        outputs = []
+        for block in each:
+            outputs += (yield block)["first"].tolist()
+        return outputs
+
+    return Plan(runs(), sum(block.tokens for block in each))
 
 
-def test_batches_count_padding_and_never_mix_keys():
-    waiting = enumerate([rows(1, 50), rows(1, 2), rows(1, 3, key="other"), rows(2, 3), rows(1, 9)])
-    assert list(batches(list(waiting), 36)) == [[1, 3, 4], [0], [2]]
+def first_values(inputs):
+    return {"first": inputs["x"][:, 0]}
+
+
+def test_collate_pads_on_the_right():
+    inputs = collate([rows(2, 1, first=1), rows(1, 3, first=5)])
+    assert inputs["x"].tolist() == [[1, 0, 0], [2, 0, 0], [5, 5, 5]]
+    assert inputs["lengths"].tolist() == [1, 1, 3]
+
+
+def test_plans_that_share_a_run_each_get_their_own_rows():
+    long, short = plan_of(rows(5, 2)), plan_of(rows(1, 4, first=9))
+    step(first_values, [(long, 2), (short, 1)])
+    assert (long.rows.count, short.rows, short.result()) == (3, None, [9])
+    assert complete(first_values, long) == [0, 1, 2, 3, 4]
+
+
+def test_a_run_keeps_to_its_budget_and_drops_no_row():
+    sizes = []
+
+    def run(inputs):
+        sizes.append(len(inputs["x"]))
+        return first_values(inputs)
+
+    assert complete(run, plan_of(rows(7, 4), rows(1, 50, first=7)), 12) == list(range(8))
+    assert sizes == [3, 3, 1, 1]
+
+
+def test_blocks_count_padding():
+    found = [(each.tolist(), width) for each, width in blocks(np.array([50, 2, 3, 3, 9]), 36)]
+    assert found == [([0], 50), ([1, 2, 3, 4], 9)]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqserve import InputError
-from seqserve.tables.sequences import MAX_STEPS, parse_series
+from seqserve.tables.sequences import MAX_STEPS, parse_sequences, parse_series, select_channels
 
 TABLE = np.array([[1.0, 10.0], [np.nan, 20.0]])
 
@@ -21,9 +21,9 @@ TABLE = np.array([[1.0, 10.0], [np.nan, 20.0]])
     ],
 )
 def test_every_form_gives_the_same_table(item, form):
-    series = parse_series(item)
-    assert series.form == form
-    np.testing.assert_array_equal(series.select(["a", "b"]), TABLE)
+    (panel,) = parse_sequences([item, item], dated=False).groups
+    assert (panel.form, panel.offsets.tolist()) == (form, [0, 2, 4])
+    np.testing.assert_array_equal(select_channels(panel, ["a", "b"]), [*TABLE, *TABLE])
 
 
 def test_pandas_brings_its_timestamps_and_categories():
@@ -57,8 +57,9 @@ def test_pandas_brings_its_timestamps_and_categories():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_item_names_its_cause(item, cause):
-    with pytest.raises(InputError, match=cause):
-        parse_series(item)
+    roster = parse_sequences([[1, 2], item], dated=False).roster
+    with pytest.raises(InputError, match=rf"sequences\[1\]: .*{cause}"):
+        roster.raise_first()
 
 
 KEYS = st.sampled_from(["values", "id", "timestamps", "future", "a"])

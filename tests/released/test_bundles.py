@@ -19,14 +19,20 @@ HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("format-*/*"))
 TOLERANCES = {"fp32": 1e-3, "int8": 0.03}  # instruction sets round INT8 attention differently
 
-each_stored = pytest.mark.parametrize("folder", STORED, ids=lambda path: str(path.parts[-2:]))
+
+def describe(path):
+    return str(path.relative_to(HERE))
+
+
+each_stored = pytest.mark.parametrize("folder", STORED, ids=describe)
 
 
 def assert_close(actual, expected, tolerance):
     """An answer may gain keys, but never lose one."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            assert_close(actual[key], value, tolerance)
+            if key != "warnings":  # their words may change
+                assert_close(actual[key], value, tolerance)
     elif isinstance(expected, list):
         for pair in zip(actual, expected, strict=True):
             assert_close(*pair, tolerance)
@@ -38,11 +44,7 @@ def assert_close(actual, expected, tolerance):
 
 def check(model, folder):
     stored, precision = json.loads((folder / "answers.json").read_text()), model.session.precision
-    expected = [
-        {key: value for key, value in answer.items() if key != "warnings"}  # their words may change
-        for answer in stored[precision]
-    ]
-    assert_close(ask(model, stored["items"]), expected, TOLERANCES[precision])
+    assert_close(ask(model, stored["items"]), stored[precision], TOLERANCES[precision])
 
 
 def test_each_task_is_stored_in_the_current_format():
@@ -57,6 +59,14 @@ def test_it_answers_on_every_instruction_set(folder, precision, monkeypatch):
     for isa in kernels.supported_isas():
         monkeypatch.setenv("SEQSERVE_ISA", isa)
         check(seqserve.load(folder, device="cpu", precision=precision), folder)
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("format-*/*/requests.json")), ids=describe)
+def test_it_answers_dates_options_and_covariates_as_it_did(file):
+    model = seqserve.load(file.parent, device="cpu", precision="fp32")
+    for request in json.loads(file.read_text()):
+        reply = getattr(model, model.task.route)(request["items"], **request["options"])
+        assert_close(reply, request["reply"], TOLERANCES["fp32"])
 
 
 @each_stored
