@@ -1,6 +1,8 @@
 """Training: the heads, leakage, memory, calibration, and continuing."""
 
 import json
+import subprocess
+import sys
 import tracemalloc
 from itertools import islice
 
@@ -12,6 +14,9 @@ from safetensors.torch import load_file
 
 import seqserve
 from seqserve import InputError
+from seqserve.data.items import Roster
+from seqserve.data.panel import Panel, offsets_of
+from seqserve.data.windows import Windows
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -20,14 +25,23 @@ from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
 from seqserve.model_export.training.forecast.calibration import fit_calibration
 from seqserve.model_export.training.forecast.objective import FileObjective
 from seqserve.model_export.training.starters.seasonal import make_seasonal
-from seqserve.routes.forecast.contract import Calibration, ForecasterContract
-from seqserve.routes.forecast.history import History
-from seqserve.routes.forecast.split import Cut
-from seqserve.routes.task import Options
+from seqserve.routes.forecast.split import training_cuts
+from seqserve.routes.forecast.trained.contract import Calibration, ForecasterContract
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.session import Session
 from seqserve.tables.options import Reading
+from seqserve.tables.series import read_dataset
 from tests import tiny
+
+
+def panel_of(*series):
+    count, offsets = len(series), offsets_of([len(each) for each in series])
+    values = np.concatenate(series).reshape(offsets[-1], -1)
+    return Panel(roster=Roster(count), places=np.arange(count), values=values, offsets=offsets)
+
+
+def objective_of(contract, panel, split):
+    return FileObjective(contract, panel, training_cuts(panel, split, contract.horizon), 64)
 
 
 def random_network(head):
@@ -95,19 +109,17 @@ def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
 
     model = seqserve.load(shops_bundle)
     backtests = [model.task.read_holdout(each.with_suffix(".csv"), Reading()) for each in folders]
-    windows = [each.forecast(model, list(each.origins())) for each in backtests]
-    assert any(
-        (each.actual == 1e6).any() and each.history.targets.max() < 1e6 for each in windows[1]
-    )
-    for original, altered in zip(*windows, strict=True):
-        untouched = altered.history.targets.max() < 1e6
-        assert np.array_equal(original.deciles, altered.deciles) == untouched
+    original, altered = (each.forecast(model, each.windows) for each in backtests)
+    windows = altered.windows
+    untouched = windows.panel.values[windows.origins - 1, 0] < 1e6
+    assert (altered.actual[untouched] == 1e6).any()
+    np.testing.assert_array_equal((original.deciles == altered.deciles).all((1, 2, 3)), untouched)
 
 
 def test_the_validation_part_is_in_no_training_batch():
     values = np.r_[np.sin(np.arange(200)), np.full(50, 1e6)][:, None]
     contract = ForecasterContract(context=24, horizon=12, season=6)
-    objective = FileObjective(contract, [History(values)] * 2, [Cut(200, 250, 250)] * 2, 64)
+    objective = objective_of(contract, panel_of(values, values), "200,50,0")
     for batch in objective.batches(np.random.default_rng(0)):
         assert (batch["target"] * batch["weight"]).abs().max() < 100
     assert objective.held_out()["target"].max() > 1e5
@@ -115,21 +127,44 @@ def test_the_validation_part_is_in_no_training_batch():
 
 def test_training_and_serving_give_the_graph_the_same_inputs(shops, shops_bundle):
     task = seqserve.load(shops_bundle).task
-    history = next(task.read_items(shops, Reading()))
-    objective = FileObjective(task.contract, [history], [Cut(250, 300, 300)], 8)
+    panel = read_dataset(shops, Reading(future="promo")).panel
+    objective = objective_of(task.contract, panel, "150,50,0")
     trained = objective.arrays(objective.windows.validation, np.array([3]))
-    served = task.prepare(history.window(0, 253, 7), Options()).rows.inputs
+    window = Windows.before(panel, np.array([0]), np.array([153]), task.contract.context)
+    served, _, _ = objective.framing.frame(next(task.runs(window, 7)).inputs)
     assert served.keys() == {"history", "covariates", "future"}
     for name, array in served.items():
         np.testing.assert_allclose(trained[name], array, atol=1e-5)
 
 
+STOCK = """
+import json, sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession(sys.argv[1])
+values = numpy.array(json.loads(sys.argv[2]), numpy.float64)[None, :, None]
+(quantiles,) = session.run(["quantiles"], {"values": values, "lengths": [values.shape[1]]})
+levels = json.loads(session.get_modelmeta().custom_metadata_map["levels"])
+assert "seqserve" not in sys.modules
+print(json.dumps(dict(zip(levels, quantiles[0, :, :, 0].tolist()))))
+"""
+
+
+def test_stock_onnx_runtime_gives_the_answer_from_raw_values(forecaster_bundle):
+    values = tiny.sales(70).sales.tolist()
+    values[-5] = None
+    model = seqserve.load(forecaster_bundle, precision="fp32")
+    command = [sys.executable, "-c", STOCK, model.bundle.folder / "cpu-fp32.onnx"]
+    stock = json.loads(subprocess.check_output([*command, json.dumps(values)]))
+    (served,) = model.forecast([values])["forecasts"]
+    for level, wanted in served["quantiles"].items():
+        np.testing.assert_allclose(stock[level], wanted, rtol=1e-5)
+
+
 def test_windows_are_never_all_held():
     def peak(steps):
-        history = History(np.random.default_rng(0).normal(size=(steps, 7)))
+        panel = panel_of(np.random.default_rng(0).normal(size=(steps, 7)))
         contract = ForecasterContract(context=336, horizon=96, season=24)
         tracemalloc.start()
-        objective = FileObjective(contract, [history], [Cut(steps - 100, steps, steps)], 64)
+        objective = objective_of(contract, panel, f"{steps - 100},100,0")
         assert len(list(islice(objective.batches(np.random.default_rng(0)), 2))) == 2
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from seqserve.data.panel import Columns
+from seqserve.data.seasons import found_season
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
@@ -15,10 +17,9 @@ from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
 from seqserve.model_export.graph.operator import Operator
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.routes.forecast.contract import Calibration, ForecasterContract, Tracks
-from seqserve.routes.forecast.covariates import Covariate, calendar
-from seqserve.routes.forecast.history import Columns, History
-from seqserve.routes.forecast.seasons import found_season
+from seqserve.routes.forecast.trained.contract import Calibration, ForecasterContract
+from seqserve.routes.forecast.trained.covariates import Covariate
+from seqserve.runtime.legacy.forecaster import network_inputs
 from seqserve.runtime.session import Session
 
 PRICE, HEAT = Covariate(name="price", mean=3, std=2), Covariate(name="heat", mean=-1, std=0.5)
@@ -106,45 +107,17 @@ def run(contract, inputs, native=True):
     return framed | framing.around(call, network, framing.with_defaults(inputs))
 
 
-def window_of(array, length, context):
-    """[steps, columns] -> [columns, context]."""
-    blank = np.full((context, array.shape[1]), np.nan)
-    return np.concatenate([blank, array[:length]])[-context:].T
-
-
-def numpy_frame(contract, inputs, item, season):
-    context, length = contract.context, inputs["lengths"][item]
-
-    def tracks(covariates, columns):
-        rows = [np.empty((0, columns.shape[1]))]
-        for each, column in zip(covariates, columns, strict=True):
-            flags = np.where(np.isnan(column), np.nan, column == np.arange(each.width)[:, None])
-            rows.append(flags if each.categories else (column[None] - each.mean) / each.std)
-        return np.concatenate(rows).astype(np.float32)[None]
-
-    every = covariates_of(contract)
-    split = len(every) - len(contract.future)
-    columns = window_of(inputs["covariates"][item], length, context) if every else np.empty((0, 0))
-    known = columns[split:]
-    if contract.future:
-        known = np.concatenate([known, inputs["future"][item].T], 1)
-    dates = np.zeros((2 * len(contract.calendar), contract.horizon), np.float32)
-    if contract.calendar and not np.isnan(days := inputs["days"][item]).any():
-        dates = calendar(days * 86_400e6, contract.calendar)
-    side = Tracks(tracks(every[:split], columns[:split]), tracks(every[split:], known), dates[None])
-    values = window_of(inputs["values"][item], length, context)
-    return contract.inputs(values, np.arange(len(values)), season, side)
-
-
 @each_contract
-def test_the_kernels_frame_as_numpy_does(contract):
+def test_the_kernels_frame_as_format_1_did(contract):
+    """Weights that were trained then can be exported again."""
     inputs = make_inputs(contract)
     found = run(contract, inputs)
     _, base, unit = ForecasterFraming(contract).frame(inputs)
     targets = inputs["values"].shape[2]
     for item in range(len(inputs["values"])):
         season = contract.season or int(found["seasons"][item])
-        framed, wanted_base, wanted_unit = numpy_frame(contract, inputs, item, season)
+        own = {name: array[item : item + 1] for name, array in inputs.items()}
+        framed, wanted_base, wanted_unit = network_inputs(contract.model_dump(), own, season)
         rows = np.s_[item * targets : (item + 1) * targets]
         framed.pop("groups", None)
         for name, wanted in framed.items():
@@ -248,7 +221,7 @@ def test_seasons_are_found_as_numpy_finds_them(channels):
     inputs = make_inputs(ForecasterContract(context=200, horizon=1), items=100)
     values, lengths = inputs["values"][..., :channels], inputs["lengths"]
     lengths[5:50] //= 4
-    histories = [History(each[:n][-200:]) for each, n in zip(values, lengths, strict=True)]
+    histories = [each[:n][-200:] for each, n in zip(values, lengths, strict=True)]
     wanted = [found_season([each]) for each in histories]
     assert len(set(wanted)) > 10
     assert seasons(values, lengths) == seasons(values, lengths, native=False) == wanted

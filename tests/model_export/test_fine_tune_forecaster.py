@@ -3,6 +3,7 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import train_forecaster
+from seqserve.routes.forecast.options import Backtesting
 from seqserve.tables.options import Reading
 from tests import tiny
 
@@ -20,7 +21,7 @@ def tune(sales, base, rate):
 
 def mae(folder, sales):
     model = seqserve.load(folder, precision="fp32")
-    return model.task.read_holdout(sales, Reading(horizon=6)).score(model)["mae"]
+    return model.task.read_holdout(sales, Reading(), Backtesting(horizon=6)).score(model)["mae"]
 
 
 def test_fine_tuning_lowers_the_error(chronos_checkpoints, chronos_bundle, sales):
