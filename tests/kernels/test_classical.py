@@ -1,0 +1,171 @@
+"""The classical operators: kernel = body, the same bits in any batch, and sensible answers."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from seqserve.model_export.graph.classical.blend import blended, level_table
+from seqserve.model_export.graph.classical.forecasts import CLASSICAL_FORECASTS
+from seqserve.model_export.graph.classical.season import CHOOSE_SEASON
+from seqserve.model_export.graph.operator import Operator
+
+LEVELS = tuple(level / 10 for level in range(1, 10))
+HORIZON = 20
+
+
+def padded(*series):
+    values = np.full((len(series), max(map(len, series)), 1), -1e300)
+    for row, each in zip(values, series, strict=True):
+        row[: len(each), 0] = each
+    return values, np.array([len(each) for each in series], np.int32)
+
+
+def assorted(seed, channels):
+    """Cycles, walks, counts and constants of any length, with gaps and rubbish as padding."""
+    rng = np.random.default_rng(seed)
+    lengths = np.array([0, 1, 2, 3, 5, 9, 18, 24, 37, 60, 100, 150] * 2, np.int32)
+    values = np.full((len(lengths), 150, channels), -7.0)
+    for item, channel in np.ndindex(len(lengths), channels):
+        cycle = np.resize(rng.normal(size=rng.choice([2, 4, 7, 12, 17])), 150)
+        walk = rng.normal(0.05, 0.2, 150).cumsum()
+        kinds = [
+            cycle + walk,
+            np.exp((cycle + walk) / 3),
+            rng.poisson(0.4, 150),
+            walk,
+            walk * 0 + 3,
+        ]
+        x = kinds[rng.integers(len(kinds))] * 10.0 ** rng.integers(-6, 7)
+        x[rng.random(150) < rng.choice([0, 0, 0.2])] = np.nan
+        values[item, : lengths[item], channel] = x[: lengths[item]]
+    return values, lengths, rng.choice([0, 1, 7, 12], len(lengths)).astype(np.int32)
+
+
+def stand_in(values, lengths):
+    """A network's quantiles: the last value, in a band that grows."""
+    last = np.nan_to_num(values[np.arange(len(values)), (lengths - 1).clip(0)])[:, None, None]
+    width = np.abs(last - np.nan_to_num(values[:, :1, None])) / 5
+    return (
+        last + width * np.outer(level_table(LEVELS)[1], np.arange(1, HORIZON + 1) ** 0.5)[..., None]
+    )
+
+
+def blend(values, lengths, calendar=(0,), allow_negative=False, native=True, network=None):
+    inputs = {
+        "values": values,
+        "lengths": lengths,
+        "calendar_season": np.array(calendar, np.int32),
+        "allow_negative": np.array([allow_negative]),
+    }
+    network = stand_in(values, lengths) if network is None else network
+    return blended(partial(Operator.run, native=native), inputs, network, LEVELS, HORIZON)
+
+
+def classical(series, season):
+    seasons = np.array([[season]], np.int32)
+    options = {"window": 256, "horizon": HORIZON, "backtest": 48}
+    return [x[0, :, :, 0] for x in CLASSICAL_FORECASTS.run(*padded(series), seasons, **options)]
+
+
+def season_of(series, calendar=0):
+    return CHOOSE_SEASON.run(*padded(series), np.array([calendar], np.int32), window=1024)[0].item()
+
+
+def assert_close(actual, expected):
+    size = np.abs(expected).max((1, 2), keepdims=True) + 1e-9
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(actual / size, expected / size, atol=1e-6)
+
+
+@pytest.mark.parametrize(("seed", "channels", "window"), [(0, 1, 1024), (1, 3, 64), (2, 2, 128)])
+def test_kernels_equal_their_bodies(seed, channels, window):
+    values, lengths, calendar = assorted(seed, channels)
+    choose = partial(CHOOSE_SEASON.run, values, lengths, calendar, window=window)
+    (seasons,) = choose()
+    np.testing.assert_array_equal(seasons, choose(native=False)[0])
+    assert len(np.unique(seasons)) > 2
+    options = {"window": window, "horizon": HORIZON, "backtest": 16}
+    forecast = partial(CLASSICAL_FORECASTS.run, values, lengths, seasons, **options)
+    (points, errors), (body_points, body_errors) = forecast(), forecast(native=False)
+    assert_close(np.hstack([points, errors]), np.hstack([body_points, body_errors]))
+    assert_close(blend(values, lengths, calendar), blend(values, lengths, calendar, native=False))
+
+
+def test_an_item_has_the_same_bits_alone():
+    values, lengths, calendar = assorted(3, 2)
+    network = stand_in(values, lengths)
+    together = blend(values, lengths, calendar, network=network)
+    assert (np.diff(together, axis=1) >= 0).all()
+    for item, length in enumerate(lengths):
+        one = slice(item, item + 1)
+        alone = blend(
+            values[one, : max(length, 1)], lengths[one], calendar[one], network=network[one]
+        )
+        np.testing.assert_array_equal(alone, together[one])
+
+
+def test_the_calendar_wins_unless_the_values_clearly_show_another_season():
+    rng = np.random.default_rng(0)
+    assert {season_of(rng.normal(size=120), 52) for _ in range(20)} == {52}
+    cycle = np.resize(rng.normal(size=17), 200) + rng.normal(0, 0.3, 200)
+    assert season_of(cycle, 12) == season_of(cycle) == 17
+    assert season_of(np.sin(np.arange(500) * np.pi / 12)) == 24
+    assert season_of(np.arange(100.0)) == season_of([1, 2, 3], 12) == 1
+
+
+def test_a_trend_with_a_season_is_continued():
+    steps = np.arange(96 + HORIZON)
+    series = (100 + 2 * steps) * (1 + np.sin(steps * np.pi / 6) / 5)
+    (theta, damped, naive), errors = classical(series[:96], 12)
+    np.testing.assert_allclose([theta, damped], [series[96:]] * 2, rtol=0.03)
+    np.testing.assert_allclose(naive, np.resize(series[84:96], HORIZON))
+    assert errors[:2].max() < errors[2].min()
+
+
+def test_errors_follow_a_change_in_behaviour():
+    noise = np.random.default_rng(0).normal(size=200)
+    rough = np.arange(200) >= 170
+    lately, long_ago = (classical(noise * np.where(r, 5, 1), 1)[1] for r in (rough, rough[::-1]))
+    assert (lately > 2.5 * long_ago).all()
+
+
+def test_constants_stay_and_a_large_offset_changes_nothing():
+    for constant in (0, 5, 5000):
+        np.testing.assert_allclose(blend(*padded([constant] * 96)), constant, atol=1e-6)
+    sine = 10 * np.sin(np.arange(96) * np.pi / 12)
+    np.testing.assert_allclose(blend(*padded(sine + 1e9)) - 1e9, blend(*padded(sine)), atol=1e-3)
+
+
+@pytest.mark.parametrize("value", [0, 7, -3])
+def test_one_point_gives_a_band(value):
+    quantiles = blend(*padded([value]))[0, :, :, 0]
+    np.testing.assert_allclose(quantiles[4], value)
+    assert (quantiles[8] - quantiles[0] > 0.5).all()
+
+
+def test_only_a_series_that_was_negative_goes_below_zero_unasked():
+    falling = np.linspace(50, 1, 30)
+    assert blend(*padded(falling)).min() == 0
+    assert blend(*padded(falling), allow_negative=True).min() < -10
+    assert blend(*padded(falling - 2)).min() < -10
+
+
+def test_a_mostly_zero_series_has_a_median_of_zero_and_room_above():
+    rng = np.random.default_rng(0)
+    quantiles = blend(*padded(4.0 * (rng.random(60) < 0.3)))[0, :, :, 0]
+    assert (quantiles[:5] == 0).all()
+    assert (quantiles[8] > 3).all()
+
+
+def test_a_long_night_does_not_hide_the_next_day():
+    steps = np.arange(3 * 288 + 282 + HORIZON)
+    sun = np.sin(steps * np.pi / 144).clip(0)
+    network = (sun[-HORIZON:] + level_table(LEVELS)[1][:, None] / 10)[None, :, :, None]
+    median = blend(*padded(sun[:-HORIZON]), calendar=[288], network=network)[0, 4, :, 0]
+    assert median[-1] > sun[-1] / 2
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    with pytest.raises(Exception, match="calendar_season has 2 entries"):
+        blend(*padded([1], [2], [3]), calendar=[1, 2])
