@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from seqserve.routes.forecast.base import check_horizon
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 from seqserve.tables.options import Reading
 
@@ -100,7 +101,7 @@ def import_model(source: AnyPath, out: AnyPath, *, data: AnyPath | None = None) 
 def export_model(model: AnyPath, *, data: AnyPath | None = None, cuda_int8: bool = False) -> Bundle:
     """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
     bundle = open_bundle(Path(model))
-    task = bundle.task()
+    task = open_task(bundle)
     return export_bundle(
         load_network(bundle),
         task,

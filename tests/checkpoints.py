@@ -8,7 +8,7 @@ from chronos.chronos2 import Chronos2CoreConfig, Chronos2Model
 from chronos.chronos_bolt import ChronosBoltModelForForecasting
 from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
 
-from seqserve.routes.classify.text_probes import PROBES
+from seqserve.routes.classify.text.probes import PROBES
 
 CORPUS = [text for text in PROBES if isinstance(text, str)]
 LABELS = ["bad", "so-so", "good"]

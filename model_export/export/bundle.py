@@ -18,10 +18,12 @@ from seqserve.runtime.session import Session
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
+from ..graph.framing.base import Framing
+from ..graph.framing.registry import framing_for
 from ..graph.graph import Graph
 from ..models.network import Network, build_network
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
-from .verify import ExportError, Reference, first_rows
+from .verify import ExportError, Reference
 
 CHECKED_ITEMS = 18
 # The largest error that rounding explains. Beyond it, the graph is wrong.
@@ -51,14 +53,14 @@ def export_bundle(
 ) -> Bundle:
     """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32."""
     network = network.cpu().eval()
-    probes = task.probes()
-    samples = list(holdout.sample(CHECKED_ITEMS)) if holdout else []
+    probes, framing = task.probes(), framing_for(task)
+    samples = holdout.sample(task, CHECKED_ITEMS) if holdout else []
     with record_ranges(network) as ranges:
-        reference = Reference(network, first_rows(task, [*probes, *samples]))
+        reference = Reference(network, [*task.first_rows(probes), *samples], framing)
     manifest = Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         producer=f"seqserve {version('seqserve')}",
-        task="classifier" if task.route == "classify" else "forecaster",
+        task=task.serves,
         kind=task.kind,
         contract=task.contract.model_dump(mode="json"),
         architecture=network.architecture(),
@@ -75,7 +77,7 @@ def export_bundle(
         task.save(folder)
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
-        draft = Draft(Bundle(folder, manifest), network, reference, holdout)
+        draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
         draft.add(CpuGraph("fp32"), "cpu", "fp32")
         draft.add(CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
         draft.add(CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
@@ -96,9 +98,14 @@ class Draft:
     """The graphs of a bundle that is not yet published, each verified as it is added."""
 
     def __init__(
-        self, staged: Bundle, network: Network, reference: Reference, holdout: Holdout | None
+        self,
+        staged: Bundle,
+        network: Network,
+        framing: Framing,
+        reference: Reference,
+        holdout: Holdout | None,
     ) -> None:
-        self.staged, self.network = staged, network
+        self.staged, self.network, self.framing = staged, network, framing
         self.reference, self.holdout = reference, holdout
         self.graphs: list[GraphEntry] = []
         self.models: dict[Precision, Model] = {}  # the CPU graphs
@@ -106,7 +113,7 @@ class Draft:
     def add(self, graph: Graph, device: Device, precision: Precision) -> None:
         progress.print(f"Exporting and verifying the {precision} graph for {device}")
         path = self.staged.folder / f"{device}-{precision}.onnx"
-        self.network.emit(graph)
+        self.framing.emit(graph, self.network.emit)
         graph.save(path)
         # A CUDA graph is checked on the CPU too, so that exporting needs no GPU.
         session = Session(path, precision, use_kernels=device == "cpu")

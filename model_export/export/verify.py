@@ -1,18 +1,16 @@
 """Checks a graph against torch, on the inputs that real items produce."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from seqserve.data.arrays import Tensors
-from seqserve.data.errors import InputError
-from seqserve.routes.task import Options, Task
-from seqserve.runtime.plan import Rows, collate
+from seqserve.runtime.plan import Rows, Run, collate
 
+from ..graph.framing.base import Framing
 from ..models.network import Network
-
-Run = Callable[[Tensors], Tensors]
 
 BATCH_SIZES = (1, 3, 5)
 BATCH_TOLERANCE = 1e-6
@@ -28,17 +26,9 @@ def run_torch(network: Network, inputs: Tensors) -> Tensors:
     return {name: output.numpy() for name, output in outputs.items()}
 
 
-def first_rows(task: Task, items: Sequence[object]) -> list[Rows]:
-    """Each item's first run. Items that need none, or that the task refuses, are left out."""
-    found = []
-    for item in items:
-        try:
-            rows = task.prepare(item, Options()).rows
-        except InputError:
-            continue
-        if rows:
-            found.append(rows)
-    return found
+def run_framed(network: Network, framing: Framing, inputs: Tensors) -> Tensors:
+    """What the whole graph should give for raw inputs, with torch as its network."""
+    return framing.run(partial(run_torch, network), inputs)
 
 
 def deal(rows: Sequence[Rows], sizes: Sequence[int]) -> list[list[Rows]]:
@@ -54,18 +44,29 @@ def deal(rows: Sequence[Rows], sizes: Sequence[int]) -> list[list[Rows]]:
 
 
 class Reference:
-    """What torch gives for each item alone."""
+    """What torch gives for each item alone. Without a framing, the graph is the bare network."""
 
-    def __init__(self, network: Network, rows: Sequence[Rows]) -> None:
+    def __init__(
+        self, network: Network, rows: Sequence[Rows], framing: Framing | None = None
+    ) -> None:
+        self.framing = framing
         self.batches = deal(rows, BATCH_SIZES)
         self.rows = [each for batch in self.batches for each in batch]
-        self.outputs = [run_torch(network, each.inputs) for each in self.rows]
+        run = partial(run_framed, network, framing) if framing else partial(run_torch, network)
+        self.outputs = self.alone(run)
+
+    def compared(self, run: Run, inputs: Tensors) -> Tensors:
+        outputs = run(inputs)
+        return self.framing.in_network_units(inputs, outputs) if self.framing else outputs
+
+    def alone(self, run: Run) -> list[Tensors]:
+        return [self.compared(run, each.inputs) for each in self.rows]
 
     def batched(self, run: Run) -> list[Tensors]:
         """Each item's outputs from a shared, padded run, cut to the shape they have alone."""
         results: list[Tensors] = []
         for batch in self.batches:
-            outputs, start = run(collate(batch)), 0
+            outputs, start = self.compared(run, collate(batch)), 0
             for rows in batch:
                 alone = self.outputs[len(results)]
                 own = {name: output[start : start + rows.count] for name, output in outputs.items()}
@@ -77,12 +78,16 @@ class Reference:
         return relative_error(self.batched(run), self.outputs)
 
     def mean_error(self, run: Run) -> float:
-        """The mean difference, relative to the outputs' mean size."""
-        actual, expected = flatten(self.batched(run)), flatten(self.outputs)
+        """The mean difference in the first output, relative to its mean size."""
+        name = next(iter(self.outputs[0]))
+        actual, expected = (
+            np.concatenate([each[name].ravel() for each in outputs])
+            for outputs in (self.batched(run), self.outputs)
+        )
         return float(np.abs(actual - expected).mean() / max(np.abs(expected).mean(), 1e-6))
 
     def check_batch_independence(self, run: Run, name: str) -> None:
-        error = relative_error(self.batched(run), [run(each.inputs) for each in self.rows])
+        error = relative_error(self.batched(run), self.alone(run))
         if not error <= BATCH_TOLERANCE:
             raise ExportError(f"{name} answers differently alone and in a batch, by {error:.2g}.")
 

@@ -1,4 +1,4 @@
-"""Chronos-Bolt and Chronos-2 on our encoder. Scaling and patching happen in the library."""
+"""Chronos-Bolt and Chronos-2 on our encoder. `ChronosFraming` scales and patches."""
 
 from typing import cast
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from seqserve.data.errors import InputError
-from seqserve.routes.classify.text import TextContract, TextTask
+from seqserve.routes.classify.text.task import TextContract, TextTask
 
 from ..models.config import EncoderConfig
 from ..models.text_classifier import TextClassifier, TextConfig, TextPooling

@@ -1,8 +1,8 @@
 """Chronos-Bolt and Chronos-2."""
 
 from seqserve.data.errors import InputError
-from seqserve.routes.forecast.chronos import PATHS, ChronosTask
-from seqserve.routes.forecast.chronos_inputs import ChronosContract
+from seqserve.routes.forecast.chronos.contract import ChronosContract
+from seqserve.routes.forecast.chronos.task import PATHS, ChronosTask
 
 from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from ..models.config import EncoderConfig

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seqserve.data.errors import InputError
-from seqserve.routes.classify.image import ImageContract, ImageTask
+from seqserve.routes.classify.image.task import ImageContract, ImageTask
 
 from ..models.config import EncoderConfig
 from ..models.image_classifier import ImageClassifier, ImageConfig

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from seqserve.runtime.plan import Rows
 
-from ..export.verify import run_torch
+from ..export.verify import run_framed
 from ..graph.blocks import Layout
+from ..graph.framing.base import Framing
 from ..models.blocks import Attention
 from ..models.network import Network
 from ..models.positions import RelativeBias
@@ -38,7 +39,7 @@ def head_weights(
     return heads
 
 
-def attention_maps(network: Network, rows: Rows) -> list[dict[str, Any]]:
+def attention_maps(network: Network, framing: Framing, rows: Rows) -> list[dict[str, Any]]:
     """For each layer that has attention weights: its name, and an image for each head."""
     layers: dict[nn.Module, dict[str, Any]] = {}
     names = {block: name for name, block in network.named_modules() if isinstance(block, Attention)}
@@ -56,5 +57,5 @@ def attention_maps(network: Network, rows: Rows) -> list[dict[str, Any]]:
     with ExitStack() as hooks:
         for block in names:
             hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
-        run_torch(network, rows.inputs)
+        run_framed(network, framing, rows.inputs)
     return list(layers.values())

@@ -9,7 +9,6 @@ from seqserve.model import Model
 from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.classify.scores import Outcome, class_scores
 from seqserve.routes.task import Task
-from seqserve.tables.sequences import parse_series
 
 from .charts import Chart, Line, heat_map
 
@@ -91,7 +90,7 @@ def show_item(item: object, task: Task) -> dict[str, Any]:
         cut = (text[:CHARACTERS] + "…" * (len(text) > CHARACTERS) for text in texts if text)
         shown["text"] = " | ".join(cut)
     elif task.field == "sequences":
-        values, names = parse_series(item).values, task.contract.channels
+        values, names = task.parse([item]).groups[0].values, task.contract.channels
         lines = [
             Line(np.arange(len(values)), channel, style, name if len(names) > 1 else "")
             for channel, style, name in zip(values.T[:CHANNELS], STYLES, names, strict=False)

@@ -8,11 +8,13 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from seqserve.routes.classify.holdout import LabelledHoldout
-from seqserve.routes.forecast.backtest import Backtest
+from seqserve.routes.classify.task import ClassifierTask
+from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.manifest import Manifest
+from seqserve.runtime.plan import Rows
 
 from ..export.bundle import Draft
-from ..export.verify import first_rows
 from .attention import attention_maps
 from .charts import Chart, Line
 from .classes import class_section, show_item
@@ -41,8 +43,7 @@ templates.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.
 def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
     network, models, holdout = draft.network, draft.models, draft.holdout
     model = models[manifest.precision]
-    items = [*(holdout.sample(1) if holdout else ()), *model.task.probes()]
-    item, rows = next((each, rows) for each in items for rows in first_rows(model.task, [each]))
+    item, rows = shown_item(model.task, holdout)
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
     page = templates.get_template("report.html").render(
@@ -53,12 +54,22 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         curves=curves(training),
         classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
         forecasts=forecast_section(holdout, model) if isinstance(holdout, Backtest) else None,
-        layers=attention_maps(network, rows),
-        item=show_item(item, model.task) if manifest.task == "classifier" else None,
+        layers=attention_maps(network, draft.framing, rows),
+        item=show_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
         graphs=graph_rows(path.parent, manifest, models, rows),
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
+    """The item whose attention is drawn, and its rows. A backtest's window has only rows."""
+    if isinstance(holdout, Backtest) and (sampled := holdout.sample(task, 1)):
+        return None, sampled[0]
+    real = holdout.items[:1] if isinstance(holdout, LabelledHoldout) else []
+    return next(
+        (item, rows) for item in [*real, *task.probes()] for rows in task.first_rows([item])
+    )
 
 
 def curves(training: Mapping[str, Any]) -> list[Chart]:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from seqserve.model_export.graph.framing.chronos import CHRONOS_PATCHES, CHRONOS_QUANTILES
-from seqserve.model_export.graph.framing.series import PROBABILITIES, SCALE_SERIES
+from seqserve.model_export.graph.framing.classifier import PROBABILITIES
+from seqserve.model_export.graph.framing.series import SCALE_SERIES
 
 both = pytest.mark.parametrize("native", [True, False], ids=["kernel", "body"])
 close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-6)

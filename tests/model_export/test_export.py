@@ -8,6 +8,7 @@ from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
 from seqserve.model_export.export.verify import ExportError
 from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle, versions
 from tests import tiny
 
@@ -27,7 +28,7 @@ def test_a_graph_that_differs_from_its_network_is_never_published(text_bundle, t
     network = load_network(bundle)
     network.head.register_forward_hook(lambda layer, inputs, logits: logits + 1)
     with pytest.raises(ExportError, match="differs from torch"):
-        export_bundle(network, bundle.task(), tmp_path / "model")
+        export_bundle(network, open_task(bundle), tmp_path / "model")
     assert not versions(tmp_path / "model")
 
 

@@ -37,9 +37,11 @@ def series_inputs(channels: int | str) -> dict[str, Port]:
 
 
 class Framing(ABC):
-    inputs: Mapping[str, Port]
-    outputs: Mapping[str, Port]
-    metadata: Mapping[str, str]
+    """What a graph does before and after its network."""
+
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    metadata: dict[str, str]
 
     @abstractmethod
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
@@ -47,7 +49,10 @@ class Framing(ABC):
 
     @abstractmethod
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        """The outputs on the network's own scale, where a large level cannot hide an error."""
+        """The outputs on the network's own scale, where a large level cannot hide an error.
+
+        The first one is what INT8 is judged by when there are no answers to score.
+        """
 
     def emit(self, graph: Graph, network: Callable[[Graph], None]) -> None:
         """Declares the whole graph, given the network's `emit`."""

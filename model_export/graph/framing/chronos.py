@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.data.arrays import Tensors
-from seqserve.routes.forecast.chronos.contract import DEFAULT_HORIZON
-from seqserve.routes.forecast.chronos.contract import ChronosContract
+from seqserve.routes.forecast.chronos.contract import DEFAULT_HORIZON, ChronosContract
 
 from ..builder import Builder, Value
 from ..operator import Operator
@@ -199,6 +198,7 @@ class ChronosFraming(Framing):
         return {"quantiles": quantiles, "paths": paths}
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        scaling = self.frame(Operator.run, inputs)[1][:, None, None]
-        scaled = {name: (y - scaling[..., 0]) / scaling[..., 1] for name, y in outputs.items()}
+        centre, scale = np.moveaxis(self.frame(Operator.run, inputs)[1][:, None, None], -1, 0)
+        scale = np.maximum(scale, 1e-9 * np.abs(centre))  # float64 holds no finer detail
+        scaled = {name: (outputs[name] - centre) / scale for name in ("paths", "quantiles")}
         return {name: np.arcsinh(y) if self.contract.arcsinh else y for name, y in scaled.items()}

@@ -1,18 +1,19 @@
-"""Gap filling and scaling before a series classifier, and its softmax after it."""
+"""Gap filling and scaling before a series classifier."""
 
 import json
 from collections.abc import Mapping
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats, Tensors
+from seqserve.data.arrays import Array, Floats
 from seqserve.routes.classify.series.scaling import Statistics
 from seqserve.routes.classify.series.task import SeriesContract
 
 from ..builder import Builder, Value
 from ..operator import Operator
 from ..stock import real_tokens
-from .base import Call, Framing, Inner, Port, T, series_inputs
+from .base import Call, Inner, Port, T, series_inputs
+from .classifier import ClassifierFraming
 
 # Items between these multiples of the usual amplitude keep theirs. Others are drawn in on a log
 # scale, so that a signal 1,000 times as loud or as faint still shows its shape and its size.
@@ -97,13 +98,7 @@ def scale_series(
     return [g.cast(op("Where", real, scaled, ZERO), np.float32), op("Squeeze", levels, [1])]
 
 
-def probabilities(g: Builder, logits: Value, temperature: Value) -> list[Value]:
-    """The softmax of logits / temperature, in float64."""
-    return [g.op("Softmax", g.op("Div", g.cast(logits, np.float64), temperature))]
-
-
 SCALE_SERIES = Operator("ScaleSeriesV1", scale_series)
-PROBABILITIES = Operator("ProbabilitiesV1", probabilities)
 
 
 def statistics_operand(statistics: Statistics) -> Floats:
@@ -117,30 +112,19 @@ def scale_item(values: Floats, statistics: Statistics) -> Array:
     return np.asarray(scaled[0])
 
 
-class SeriesFraming(Framing):
+class SeriesFraming(ClassifierFraming):
     def __init__(self, contract: SeriesContract) -> None:
-        self.contract = contract
-        channels, classes = len(contract.channels), len(contract.labels)
+        channels = len(contract.channels)
         shape: list[int | str] = ["reference_batch", "reference_steps", channels]
         reference = Port(np.float64, shape, default=np.zeros((0, 0, channels)))
-        self.inputs = series_inputs(channels) | {"reference": reference}
-        self.outputs = {
-            "probabilities": Port(np.float64, ["batch", classes]),
-            "logits": Port(np.float32, ["batch", classes]),
-            "levels": Port(np.float64, ["batch", channels]),
-        }
-        self.metadata = {
-            "labels": json.dumps(contract.labels),
-            "channels": json.dumps(contract.channels),
-        }
+        inputs = series_inputs(channels) | {"reference": reference}
+        super().__init__(inputs, contract.labels, contract.temperature)
+        self.statistics = statistics_operand(contract)
+        self.outputs["levels"] = Port(np.float64, ["batch", channels])
+        self.metadata["channels"] = json.dumps(contract.channels)
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
         values, lengths, reference = inputs["values"], inputs["lengths"], inputs["reference"]
-        statistics = statistics_operand(self.contract)
-        scaled, levels = call(SCALE_SERIES, values, lengths, reference, statistics)
-        logits = network({"values": scaled, "lengths": lengths})["logits"]
-        (shares,) = call(PROBABILITIES, logits, np.array(self.contract.temperature, np.float64))
-        return {"probabilities": shares, "logits": logits, "levels": levels}
-
-    def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return {"logits": outputs["logits"], "probabilities": outputs["probabilities"]}
+        scaled, levels = call(SCALE_SERIES, values, lengths, reference, self.statistics)
+        outputs = super().around(call, network, {"values": scaled, "lengths": lengths})
+        return outputs | {"levels": levels}

@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from ..data.record import Record
 
-FORMAT_VERSION = 1
+# In format 2 a graph takes raw values and gives the answer in the user's units. A format 1 graph
+# holds the network alone, and `legacy` frames it.
+FORMAT_VERSION = 2
 
 Device = Literal["cpu", "cuda"]
 Precision = Literal["int8", "fp32", "fp16"]
@@ -26,10 +28,10 @@ class GraphEntry(Record):
 
 
 class Manifest(Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     created: str
     producer: str
-    task: Literal["classifier", "forecaster"]
+    task: str  # such as "classifier" or "forecaster": decides the routes that it answers
     kind: str  # a key of `task.TASKS`
     contract: dict[str, Any]  # that task's inputs, labels or channels, and scaling
     architecture: dict[str, Any]  # rebuilds the network for `weights.safetensors`
