@@ -13,7 +13,7 @@ groups:
           summary: '{{ or $labels.instance "The service" }} cannot be scraped.'
 
       - alert: SeqserveNoModel
-        expr: instance:seqserve_up == 1 unless on (job, instance) seqserve_model_info
+        expr: seqserve_workers unless on (job, instance) seqserve_model_info
         for: 1m
         labels: { severity: critical }
         annotations:
