@@ -32,7 +32,10 @@ def export(
     model: Annotated[Path, Argument(metavar="MODELS/NAME")],
     data: Data = None,
     cuda_int8: Annotated[
-        bool, Option("--cuda-int8", help="Add a CUDA graph with INT8 weights, half the size.")
+        bool,
+        Option(
+            "--cuda-int8", help="Add a CUDA graph with INT8 weights: half the size, but slower."
+        ),
     ] = False,
 ) -> None:
     """Export a new version from a model's stored weights."""

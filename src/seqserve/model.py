@@ -16,6 +16,7 @@ from .routes.registry import ROUTES
 from .routes.route import Options, Route
 from .routes.task import open_task
 from .runtime.bundle import Bundle, open_bundle
+from .runtime.cuda import measure_budget
 from .runtime.legacy import graph_runner
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.plan import Plan, Result, complete
@@ -37,6 +38,10 @@ class Model:
             name: route for name, route in ROUTES.items() if route.serves == self.task.serves
         }
         self.run_graph = graph_runner(bundle.manifest, session.run)
+        if session.device == "cuda":
+            samples = self.task.first_rows(self.task.probes())
+            session.batch_tokens = measure_budget(self.run_graph, samples)
+            self.task.block_tokens = session.batch_tokens
 
     def classify(
         self,
@@ -136,7 +141,7 @@ class Model:
         return answers
 
     def run(self, plan: Plan[Result]) -> Result:
-        return complete(self.run_graph, plan)
+        return complete(self.run_graph, plan, self.task.block_tokens)
 
     def answer(self, route: Route, inputs: Inputs[Any], options: Options) -> Answers:
         plan = self.plan(route, inputs, options)

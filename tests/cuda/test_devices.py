@@ -11,7 +11,6 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import export_model
-from seqserve.routes.task import Options
 from seqserve.runtime import session as runtime
 
 HAS_GPU = Path("/dev/nvidiactl").exists()
@@ -60,8 +59,8 @@ def test_a_gpu_gives_the_answers_of_the_cpu(any_bundle, precision, tmp_path):
     gpu = seqserve.load(tmp_path / "model", device="cuda", precision=precision)
     cpu = seqserve.load(tmp_path / "model", device="cpu", precision="fp32")
     assert gpu.session.device == "cuda"
-    for plan in cpu.prepare(cpu.task.probes(), Options()):
-        actual = gpu.session.run(plan.rows.inputs)
-        for name, expected in cpu.session.run(plan.rows.inputs).items():
+    for rows in cpu.task.first_rows(cpu.task.probes()):
+        actual = gpu.session.run(rows.inputs)
+        for name, expected in cpu.session.run(rows.inputs).items():
             scale = max(1, np.abs(expected).max())
             np.testing.assert_allclose(actual[name], expected, atol=0.05 * scale)

@@ -7,15 +7,17 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
-from seqserve.model_export.export.verify import Reference, first_rows
+from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime
@@ -55,20 +57,48 @@ def has_kernel(node, values, kernels):
     )
 
 
-def without_kernels(path, rows, kernels):
+def run_checked(path, rows):
+    """The network's nodes and all values, once it is known that no kernel is a slow one."""
     nodes, values = run_exposed(path, collate([each for each in rows if each.key == rows[0].key]))
     assert all(np.isfinite(v).all() for v in values.values() if v.dtype == np.float16)
     assert "unfused" not in attention_kernels(nodes, values)
     assert "Conv" not in {node.op_type for node in nodes}  # cuDNN plans again for each shape
-    nodes = [node for node in nodes if node.domain != DOMAIN]  # framing runs on the host
+    return [node for node in nodes if node.domain != DOMAIN], values  # framing runs on the host
+
+
+def without_kernels(path, rows, kernels):
+    nodes, values = run_checked(path, rows)
     return {node.op_type for node in nodes if not has_kernel(node, values, kernels)}
 
 
-def test_every_family_has_fused_attention_and_only_cuda_kernels(any_bundle, cuda_kernels):
-    bundle = open_bundle(any_bundle)
-    task = bundle.task()
-    rows = first_rows(task, task.probes())
-    assert not without_kernels(bundle.folder / "cuda-fp16.onnx", rows, cuda_kernels)
+@cache
+def run_family(model):
+    bundle = open_bundle(model)
+    task = open_task(bundle)
+    return run_checked(bundle.folder / "cuda-fp16.onnx", task.first_rows(task.probes()))
+
+
+def test_every_family_has_fused_attention(any_bundle):
+    assert set(attention_kernels(*run_family(any_bundle))) & {"flash", "memory-efficient"}
+
+
+def test_every_node_of_every_family_has_a_cuda_kernel(any_bundle, cuda_kernels):
+    nodes, values = run_family(any_bundle)
+    assert not {node.op_type for node in nodes if not has_kernel(node, values, cuda_kernels)}
+
+
+def test_a_run_crosses_to_the_device_once_and_comes_back_once(any_bundle):
+    graph = onnx.load(open_bundle(any_bundle).folder / "cuda-fp16.onnx").graph
+    _, values = run_family(any_bundle)
+    on_device, returned = set(), set()
+    for node in graph.node:
+        if node.domain != DOMAIN and node.op_type != "Identity":  # that one only names an output
+            assert returned.isdisjoint(node.input), f"{node.name} takes a value back to the device"
+            assert all(values[name].dtype != np.float64 for name in node.input if name)
+            on_device.update(node.output)
+        elif (on_device | returned).intersection(node.input):
+            returned.update(node.output)
+    assert returned
 
 
 def test_the_check_notices_a_graph_that_would_fall_back(cuda_kernels, tmp_path):

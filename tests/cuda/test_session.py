@@ -1,20 +1,17 @@
 """The CUDA session's settings, its check of placement and its budget, with the CPU standing in."""
 
 import numpy as np
-import onnx
 import pytest
 
+import seqserve
+from seqserve.model import Model
 from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
 from seqserve.model_export.graph.operator import Operator
-from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.routes.forecast.contract import ForecasterContract
 from seqserve.runtime import cuda
+from seqserve.runtime.bundle import open_bundle
+from seqserve.runtime.plan import BATCH_TOKENS
 from seqserve.runtime.session import CudaSession, Session, onnxruntime
-
-INPUTS = {"values": np.random.default_rng(0).normal(size=(2, 30, 1)), "lengths": np.int32([30, 21])}
 
 
 class StandIn(CudaSession):
@@ -25,17 +22,15 @@ class StandIn(CudaSession):
         return Session._open(self, path, options)
 
 
-@pytest.fixture(scope="module")
-def forecaster(tmp_path_factory):
-    framing = ForecasterFraming(ForecasterContract(context=24, horizon=4))
-    sizes = {"context": 24, "horizon": 4, "patch": 6, "future_features": framing.future_features}
-    network = Forecaster(ForecasterConfig(encoder=EncoderConfig(layers=1), **sizes)).eval()
-    framing.emit(graph := CudaGraph("fp16"), network.emit)
-    graph.save(path := tmp_path_factory.mktemp("cuda") / "graph.onnx")
-    return path
+def graph_file(model):
+    return open_bundle(model).folder / "cuda-fp16.onnx"
 
 
-def test_the_provider_gets_no_tf32_and_no_cudnn_attention(forecaster, monkeypatch):
+def stand_in(model):
+    return Model(open_bundle(model), StandIn(graph_file(model), "fp16", threads=1))
+
+
+def test_the_provider_gets_no_tf32_and_no_cudnn_attention(series_bundle, monkeypatch):
     asked = []
 
     def refuse(path, options, providers, **more):
@@ -45,7 +40,7 @@ def test_the_provider_gets_no_tf32_and_no_cudnn_attention(forecaster, monkeypatc
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(ValueError, match="CUDA did not start"):
-        CudaSession(forecaster, "fp16")
+        CudaSession(graph_file(series_bundle), "fp16")
     ((name, options),) = asked
     assert (name, options["use_tf32"]) == (cuda.CUDA, "0")
     flash, efficient, cudnn = 1, 2, 8  # `AttentionBackend` in ONNX Runtime's attention_common.h
@@ -58,27 +53,13 @@ def test_the_gpu_package_knows_those_options(gpu_runtime):
         assert f"{name}\0".encode() in provider
 
 
-def test_a_run_crosses_to_the_device_once_and_comes_back_once(forecaster):
-    model = onnx.load(forecaster)
-    stage = dict.fromkeys((each.name for each in model.graph.input), "before")
-    for node in model.graph.node:
-        read = {stage.get(name) for name in node.input}
-        if node.domain == DOMAIN or node.output[0] in {each.name for each in model.graph.output}:
-            own = "after" if read & {"network", "after"} else "before"
-        else:
-            assert "after" not in read, f"{node.name} takes a value back to the device"
-            own = "network"
-        stage |= dict.fromkeys(node.output, own)
-    assert set(stage.values()) == {"before", "network", "after"}
-    assert all("values" not in node.input for node in model.graph.node if node.domain != DOMAIN)
-
-
-def test_framing_runs_on_the_native_kernels_and_outputs_arrive(forecaster):
-    session = StandIn(forecaster, "fp16", threads=1)
+def test_framing_runs_on_the_native_kernels_and_outputs_arrive(forecaster_bundle):
+    path, task = graph_file(forecaster_bundle), seqserve.load(forecaster_bundle).task
+    session = StandIn(path, "fp16", threads=1)
     assignment = session._session.get_provider_graph_assignment_info()
     assert any(node.domain == DOMAIN for part in assignment for node in part.get_nodes())
-    expected = Session(forecaster, "fp16", threads=1).run(INPUTS)
-    np.testing.assert_equal(session.run(INPUTS), expected)
+    inputs = task.first_rows(task.probes())[0].inputs
+    np.testing.assert_equal(session.run(inputs), Session(path, "fp16", threads=1).run(inputs))
 
 
 def test_only_the_networks_products_are_refused_on_the_host(tmp_path):
@@ -106,8 +87,25 @@ def test_the_budget_follows_the_devices_cost(launch, per_token, budget):
     assert cuda.choose_budget(lambda copies: launch + per_token * 64 * copies, 64) == budget
 
 
-def test_a_session_measures_its_budget_on_real_runs(forecaster):
-    session = StandIn(forecaster, "fp16", threads=1)
-    assert session.batch_tokens is None
-    session.measure_budget(INPUTS, tokens=8192)
-    assert session.batch_tokens in (8192, 16_384, 32_768)
+def test_every_family_measures_its_budget_on_real_runs(any_bundle, monkeypatch):
+    monkeypatch.setattr(cuda, "MAX_BATCH_TOKENS", 1024)
+    monkeypatch.setattr(cuda, "RUN_SECONDS", 60)  # so that a busy machine gives the same budget
+    assert 512 < stand_in(any_bundle).session.batch_tokens <= 1024
+
+
+@pytest.mark.parametrize("bundle", ["series_bundle", "forecaster_bundle"])
+@pytest.mark.parametrize(("budget", "runs"), [(1, 3), (10**6, 1)])
+def test_runs_fill_the_measured_budget(bundle, budget, runs, request, monkeypatch):
+    monkeypatch.setattr("seqserve.model.measure_budget", lambda run, samples: budget)
+    model, sizes = stand_in(request.getfixturevalue(bundle)), []
+    run = model.run_graph
+    model.run_graph = lambda inputs: sizes.append(len(inputs["lengths"])) or run(inputs)
+    probe = model.task.probes()[0]
+    (rows,) = model.task.first_rows([probe])
+    count = 3 if budget == 1 else BATCH_TOKENS // rows.tokens + 1  # more than a CPU's run takes
+    model.ask(model.task.route, [probe] * count)
+    assert sizes == [count // runs] * runs
+
+
+def test_a_cpu_session_leaves_the_budget_to_its_caller(series_bundle):
+    assert seqserve.load(series_bundle, device="cpu").session.batch_tokens is None

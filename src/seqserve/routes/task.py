@@ -13,7 +13,7 @@ from ..data.errors import BundleError, describe_invalid
 from ..data.items import Inputs
 from ..data.record import Record
 from ..runtime.bundle import Bundle, unreadable
-from ..runtime.plan import Plan, Result, Rows
+from ..runtime.plan import BATCH_TOKENS, Plan, Result, Rows
 from ..tables.options import Reading, Source
 
 # Stored in manifests, so the names on the left never change.
@@ -62,6 +62,7 @@ class Task(ABC):
     field: ClassVar[Literal["sequences", "texts", "images"]]
     Contract: ClassVar[type[Record]]
     piece_items: ClassVar[int] = 8192  # of a long list, that are prepared at once
+    block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own
 
     def __init__(self, contract: Any, folder: Path | None = None) -> None:
         """`folder` holds the task's own files, such as a tokenizer."""

@@ -1,10 +1,10 @@
 """How ONNX Runtime's CUDA provider is set up, checked and measured."""
 
-from collections.abc import Callable, Iterable
-from time import perf_counter
+from collections.abc import Callable, Iterable, Sequence
+from timeit import repeat
 from typing import Any
 
-from ..data.arrays import Tensors
+from .plan import Rows, Run, collate
 
 CUDA = "CUDAExecutionProvider"
 
@@ -41,8 +41,20 @@ def misplaced(assignment: Iterable[Any]) -> list[Any]:
     ]
 
 
+def measure_budget(run: Run, samples: Sequence[Rows]) -> int:
+    """The padded tokens of a full run, from timing ever more copies of the middle sample."""
+    sample = sorted(samples, key=lambda rows: rows.tokens)[len(samples) // 2]
+
+    def seconds(copies: int) -> float:
+        batch = collate([sample] * copies)
+        # The first run at a size also loads kernels and grows the memory arena.
+        return min(repeat(lambda: run(batch), number=1, repeat=3))
+
+    return choose_budget(seconds, sample.tokens)
+
+
 def choose_budget(seconds: Callable[[int], float], tokens: int) -> int:
-    """The padded tokens of a full run, given the time for so many copies of a sample of `tokens`.
+    """A budget in tokens, given the time for so many copies of a sample that has `tokens`.
 
     A small run costs a GPU the same whatever its size, since launching kernels is all of it. The
     batch doubles until that cost is a small share, and further while the run stays short.
@@ -52,14 +64,3 @@ def choose_budget(seconds: Callable[[int], float], tokens: int) -> int:
     while 2 * copies * tokens <= MAX_BATCH_TOKENS and seconds(2 * copies) <= allowed:
         copies *= 2
     return copies * tokens
-
-
-def time_copies(run: Callable[[Tensors], Tensors], sample: Tensors, copies: int) -> float:
-    """The least of three runs. The first also loads kernels and grows the memory arena."""
-    batch = {name: array.repeat(copies, axis=0) for name, array in sample.items()}
-    times = []
-    for _ in range(3):
-        start = perf_counter()
-        run(batch)
-        times.append(perf_counter() - start)
-    return min(times)

@@ -4,22 +4,23 @@ import logging
 import os
 import sys
 from contextlib import redirect_stdout
-from functools import cache, partial
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import get_args
 
 from ..data.arrays import Tensors
 from ..data.errors import InputError
-from . import cuda, kernels
+from . import kernels
 from .bundle import Bundle
+from .cuda import CUDA as CUDA
+from .cuda import PROVIDER_OPTIONS, misplaced
 from .manifest import Device, DeviceChoice, GraphEntry, Precision, PrecisionChoice
 from .quota import cpu_quota
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at the import
 import onnxruntime
 
-CUDA = cuda.CUDA
 RUNTIME_PACKAGES = ("onnxruntime", "onnxruntime-gpu")
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Session:
     """One graph, ready to run on the CPU."""
 
     device: Device = "cpu"
-    batch_tokens: int | None = None  # padded tokens in a full run, where the device sets them
+    batch_tokens: int | None = None  # padded tokens in a full run on a GPU, which `Model` measures
 
     def __init__(
         self,
@@ -76,7 +77,7 @@ class CudaSession(Session):
         with redirect_stdout(sys.stderr):  # it prints its failures, which are not results
             onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        wanted = [(CUDA, cuda.PROVIDER_OPTIONS)]
+        wanted = [(CUDA, PROVIDER_OPTIONS)]
         try:
             session = onnxruntime.InferenceSession(path, options, wanted, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -86,7 +87,7 @@ class CudaSession(Session):
                 "ONNX Runtime could not load its CUDA provider, which needs an NVIDIA driver, "
                 "CUDA 13 and cuDNN 9"
             )
-        if nodes := cuda.misplaced(session.get_provider_graph_assignment_info()):
+        if nodes := misplaced(session.get_provider_graph_assignment_info()):
             kinds = sorted({node.op_type for node in nodes})
             raise DeviceError(f"ONNX Runtime placed {', '.join(kinds)} on the CPU")
         return session
@@ -99,10 +100,6 @@ class CudaSession(Session):
             binding.bind_output(name, "cpu")
         self._session.run_with_iobinding(binding)
         return dict(zip(self._outputs, binding.copy_outputs_to_cpu(), strict=True))
-
-    def measure_budget(self, sample: Tensors, tokens: int) -> None:
-        """Sets `batch_tokens` by timing ever more copies of one run's inputs, of `tokens`."""
-        self.batch_tokens = cuda.choose_budget(partial(cuda.time_copies, self.run, sample), tokens)
 
 
 def installed_runtimes() -> list[str]:

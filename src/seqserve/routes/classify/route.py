@@ -41,10 +41,10 @@ def occlusions(encoded: Encoded) -> list[Occlusion]:
     return [encoded.occlusion(index) for index in range(len(encoded.items))]
 
 
-def graph_outputs(encoded: Encoded) -> Runs[Tensors]:
+def graph_outputs(encoded: Encoded, budget: int) -> Runs[Tensors]:
     """Runs the items in blocks of similar width. The outputs are in the items' order."""
     count, found = len(encoded.items), {}
-    for block, width in blocks(encoded.widths):
+    for block, width in blocks(encoded.widths, budget):
         outputs = yield encoded.rows(block, width)
         if count == 1:
             return outputs
@@ -58,7 +58,7 @@ def graph_outputs(encoded: Encoded) -> Runs[Tensors]:
 def classify(
     task: ClassifierTask, encoded: Encoded, hiding: list[Occlusion], top_k: int | None
 ) -> Runs[Predictions]:
-    outputs = yield from graph_outputs(encoded)
+    outputs = yield from graph_outputs(encoded, task.block_tokens)
     logits = outputs["logits"]
     faulty = ~np.isfinite(logits).all(1)
     importance = []

@@ -14,7 +14,7 @@ from ...data.arrays import Array, Floats
 from ...data.items import Inputs
 from ...data.panel import Panel
 from ...data.windows import Windows
-from ...runtime.plan import BATCH_TOKENS, Rows, Runs, blocks
+from ...runtime.plan import Rows, Runs, blocks
 from ...tables.options import Reading, Source
 from ..task import Task
 from .checks import checked_windows
@@ -56,7 +56,7 @@ class ForecastTask(Task):
         if len(windows) == 1:
             return interpolated((yield from self.runs(windows, horizon)), self.spec.levels, levels)
         found = np.empty((len(windows), len(levels), horizon, windows.panel.values.shape[1]))
-        for block, _ in blocks(tokens, BATCH_TOKENS):
+        for block, _ in blocks(tokens, self.block_tokens):
             own = yield from self.runs(windows.take(block), horizon)
             found[block] = interpolated(own, self.spec.levels, levels)
         return found
