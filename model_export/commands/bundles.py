@@ -33,9 +33,7 @@ def export(
     data: Data = None,
     cuda_int8: Annotated[
         bool,
-        Option(
-            "--cuda-int8", help="Add a CUDA graph with INT8 weights: half the size, but slower."
-        ),
+        Option("--cuda-int8", help="Add a CUDA graph with INT8 weights: smaller, but slower."),
     ] = False,
 ) -> None:
     """Export a new version from a model's stored weights."""

@@ -64,3 +64,10 @@ def test_a_gpu_gives_the_answers_of_the_cpu(any_bundle, precision, tmp_path):
         for name, expected in cpu.session.run(rows.inputs).items():
             scale = max(1, np.abs(expected).max())
             np.testing.assert_allclose(actual[name], expected, atol=0.05 * scale)
+
+
+def test_the_slower_int8_graph_is_taken_only_when_asked_for(text_bundle, tmp_path):
+    shutil.copytree(text_bundle, tmp_path / "model")
+    bundle = export_model(tmp_path / "model", cuda_int8=True)
+    assert runtime.find_graph(bundle, "cuda", "auto").precision == "fp16"
+    assert runtime.find_graph(bundle, "cuda", "int8").precision == "int8"
