@@ -18,8 +18,9 @@ from seqserve.model_export.training.series.config import model_config
 from seqserve.model_export.training.series.data import SeriesData
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import Settings, read_settings
+from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.runtime.session import Session
-from seqserve.tables.example import Example
+from seqserve.tables.labelled import Example
 from seqserve.tables.options import Reading
 
 from .accuracy.generated import two_events
@@ -92,10 +93,11 @@ def accuracy(
         print(f"| Config | {data} | Batch difference |\n|---|---|---|")
         for name, settings in configs(names):
             settings["training"] |= training
-            bundle = SeriesTrainer.from_file(train, Reading(), settings, None).run(work / name)
+            bundle = SeriesTrainer.from_table(train, Reading(), settings, None).run(work / name)
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
             holdout = model.task.read_holdout(test, Reading())
-            difference = batch_difference(model, list(holdout.sample(64)))
+            assert isinstance(holdout, LabelledHoldout)
+            difference = batch_difference(model, holdout.spread(64))
             print(
                 f"| {name} | {holdout.score(model)['accuracy']:.3f} | {difference:.1g} |",
                 flush=True,

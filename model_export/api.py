@@ -4,46 +4,42 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.routes.forecast.base import check_horizon
 from seqserve.routes.task import open_task
-from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
-from seqserve.tables.options import Reading
+from seqserve.runtime.bundle import Bundle, open_bundle
+from seqserve.tables.options import Frame, Reading, Source
+from seqserve.tables.texts import holds_text
 
 from .export.bundle import export_bundle, load_network
 from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
 from .report.page import write_report
-from .training.chronos.trainer import BoltTrainer
-from .training.forecast.trainer import ForecastTrainer
+from .training.forecast.api import train_forecaster
 from .training.series.trainer import SeriesTrainer
-from .training.settings import Settings, override, read_settings
-from .training.text.trainer import TextTrainer, holds_text
+from .training.settings import Config, Settings, override, read_settings
+from .training.text.trainer import TextTrainer
 from .training.trainer import Trainer
+
+__all__ = ["export_model", "import_model", "train_classifier", "train_forecaster"]
 
 AnyPath = str | PathLike[str]
 
 
+def as_source(file: AnyPath | Frame) -> Source:
+    return Path(file) if isinstance(file, str | PathLike) else file
+
+
 def classifier_trainer(
-    file: Path, reading: Reading, settings: Settings, base: str | None
+    table: Source, reading: Reading, settings: Settings, base: str | None
 ) -> Trainer:
-    trainer = TextTrainer if holds_text(file, reading) else SeriesTrainer
-    return trainer.from_file(file, reading, settings, base)
-
-
-def forecaster_trainer(
-    file: Path, reading: Reading, settings: Settings, base: str | None, context: int | None
-) -> Trainer:
-    bundle = open_bundle(base) if base and holds_bundle(Path(base)) else None
-    if base and (bundle is None or bundle.manifest.kind == "chronos"):
-        return BoltTrainer(file, reading, settings, base, context)
-    return ForecastTrainer(file, reading, settings, bundle, context)
+    trainer = TextTrainer if holds_text(table, reading) else SeriesTrainer
+    return trainer.from_table(table, reading, settings, base)
 
 
 def train_classifier(
-    file: AnyPath,
+    file: AnyPath | Frame,
     out: AnyPath,
     *,
-    config: AnyPath | None = None,
+    config: Config | None = None,
     base: AnyPath | None = None,
     epochs: int | None = None,
     seed: int | None = None,
@@ -52,40 +48,14 @@ def train_classifier(
 ) -> Bundle:
     """Trains on sequences or texts, and adds a verified version to `out` (`MODELS/NAME`).
 
-    `base` is `--from`. Other keywords say how to read the file, as the command's flags do:
+    `file` is a path or a data frame, `config` a TOML file or a dict of its tables, and `base` is
+    `--from`. Other keywords say how to read the file, as the command's flags do:
     `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, and `target` for `--channel`.
     """
     options = override(Reading(), reading)
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    trainer = classifier_trainer(Path(file), options, settings, str(base) if base else None)
+    trainer = classifier_trainer(as_source(file), options, settings, str(base) if base else None)
     return trainer.run(Path(out))
-
-
-def train_forecaster(
-    file: AnyPath,
-    out: AnyPath,
-    *,
-    horizon: int,
-    context: int | None = None,
-    config: AnyPath | None = None,
-    base: AnyPath | None = None,
-    epochs: int | None = None,
-    seed: int | None = None,
-    device: str | None = None,
-    **reading: Any,
-) -> Bundle:
-    """Trains on a table of series, and adds a verified version to `out` (`MODELS/NAME`).
-
-    `base` is `--from`. Other keywords say how to read the file, as the command's flags do: `id`,
-    `time`, `target`, `future`, `frequency`, `date_format`, `time_zone`, `season` and `split`.
-    """
-    for name in ("target", "future"):
-        if isinstance(reading.get(name), str):
-            reading[name] = [reading[name]]
-    options = override(Reading(), reading | {"horizon": check_horizon(horizon)})
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    start = str(base) if base else None
-    return forecaster_trainer(Path(file), options, settings, start, context).run(Path(out))
 
 
 def import_model(source: AnyPath, out: AnyPath, *, data: AnyPath | None = None) -> Bundle:

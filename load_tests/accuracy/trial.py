@@ -12,12 +12,13 @@ import numpy as np
 from seqserve import load
 from seqserve.data.arrays import Array
 from seqserve.model_export import train_classifier
+from seqserve.model_export.graph.framing.series import scale_item
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.routes.classify.holdout import LabelledHoldout, respell
-from seqserve.routes.classify.scaling import Scaler
-from seqserve.tables.labelled import read_for_model
+from seqserve.routes.classify.series.task import SeriesTask
+from seqserve.tables.labelled import read_examples
 from seqserve.tables.options import Reading
 
 from ..timing import Job, interleave
@@ -46,13 +47,13 @@ class Trial:
 
     def run(self, seed: int) -> SeriesTrainer:
         reading, settings = Reading(**self.reading), read_settings(seed=seed)
-        return SeriesTrainer.from_file(self.train, reading, settings, None)
+        return SeriesTrainer.from_table(self.train, reading, settings, None)
 
     @cached_property
     def test_set(self) -> tuple[list[Array], Array]:
         """Each item's values in the user's units, and the classes."""
         contract = self.run(0).start.contract
-        examples = list(read_for_model(self.test, Reading(), contract, labelled=True))
+        examples = read_examples(self.test, Reading(), SeriesTask(contract).expected())
         labels = respell([str(each.label) for each in examples], contract.labels)
         return [each.values for each in examples], np.array([*map(contract.labels.index, labels)])
 
@@ -73,7 +74,7 @@ class Trial:
             }
             if self.name == "two-events":
                 assert isinstance(holdout, LabelledHoldout)
-                answers = int8.classify(holdout.sample(EXPLAINED_ITEMS), explain=True)
+                answers = int8.classify(holdout.spread(EXPLAINED_ITEMS), explain=True)
                 found["explained"] = np.mean([*map(points_at_events, answers["predictions"])])
             return found
 
@@ -82,10 +83,8 @@ class Trial:
     def network(self, kind: str, seed: int) -> float:
         def measure() -> float:
             (values, targets), run = self.test_set, self.run(seed)
-            scale = Scaler(run.start.contract)
-            return network_accuracy(
-                kind, run, ScaledSeries([scale(each)[0] for each in values], targets)
-            )
+            scaled = [scale_item(each, run.start.contract) for each in values]
+            return network_accuracy(kind, run, ScaledSeries(scaled, targets))
 
         return float(self.kept(f"{kind}-{seed}", measure))
 

@@ -1,14 +1,18 @@
 """`seqserve distill` and `seqserve prune`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
+from pydantic import PositiveInt
 from typer import Argument, Option
 
-from seqserve.commands import flags
+from seqserve.commands.flags import Flags, ModelPath, with_flags
 from seqserve.data.console import progress, results
+from seqserve.data.record import Record, option
+from seqserve.tables.options import Reading
 
-from .flags import Config, Epochs, Out, Seed, Test
+from ..training.settings import Settings, read_settings
+from .flags import Config, Epochs, LabelledReading, Out, Seed, Test
 
 if TYPE_CHECKING:
     from ..training.compress.student import Recipe
@@ -16,17 +20,20 @@ if TYPE_CHECKING:
 Labelled = Annotated[
     Path, Argument(metavar="FILE", help="Labelled items, such as the model's training file.")
 ]
-Layers = Annotated[int | None, Option(metavar="N", min=1, help="Layers to keep.")]
-Heads = Annotated[int | None, Option(metavar="N", min=1, help="Heads to keep in each layer.")]
-Units = Annotated[
-    int | None, Option(metavar="N", min=1, help="Feed-forward units to keep in each layer.")
-]
 
 
+class Sizes(Record):
+    layers: PositiveInt | None = option("Layers to keep.", "N")
+    heads: PositiveInt | None = option("Heads to keep in each layer.", "N")
+    ff_width: PositiveInt | None = option("Feed-forward units to keep in each layer.", "N")
+
+
+@with_flags
 def distill(
-    model: flags.ModelPath,
+    model: ModelPath,
     file: Labelled,
     out: Out,
+    reading: LabelledReading,
     unlabelled: Annotated[
         Path | None, Option(metavar="FILE", help="More items, which the teacher answers.")
     ] = None,
@@ -34,38 +41,25 @@ def distill(
     config: Config = None,
     epochs: Epochs = None,
     seed: Seed = None,
-    label: flags.Label = None,
-    id: flags.Id = None,
-    time: flags.Time = None,
-    text: flags.Text = None,
-    pair: flags.Pair = None,
-    date_format: flags.DateFormat = None,
-    stride: flags.Stride = None,
 ) -> None:
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
     from ..training.compress.student import DISTILL
 
-    compress(DISTILL, locals())
+    settings = read_settings(config, epochs=epochs, seed=seed)
+    compress(DISTILL, model, file, out, reading, settings, test, unlabelled)
 
 
+@with_flags
 def prune(
-    model: flags.ModelPath,
+    model: ModelPath,
     file: Labelled,
     out: Out,
-    layers: Layers = None,
-    heads: Heads = None,
-    ff_width: Units = None,
+    sizes: Annotated[Sizes, Flags(Sizes)],
+    reading: LabelledReading,
     test: Test = None,
     config: Config = None,
     epochs: Epochs = None,
     seed: Seed = None,
-    label: flags.Label = None,
-    id: flags.Id = None,
-    time: flags.Time = None,
-    text: flags.Text = None,
-    pair: flags.Pair = None,
-    date_format: flags.DateFormat = None,
-    stride: flags.Stride = None,
 ) -> None:
     """Remove a classifier's least useful parts, fine-tune it, and compare the two.
 
@@ -73,31 +67,35 @@ def prune(
     """
     from ..training.compress.student import PRUNE
 
-    compress(PRUNE, locals())
+    settings = read_settings(config, epochs=epochs, seed=seed)
+    settings["encoder"] |= sizes.model_dump(exclude_none=True)
+    compress(PRUNE, model, file, out, reading, settings, test)
 
 
-def compress(recipe: "Recipe", arguments: dict[str, Any]) -> None:
-    """`arguments` are the command's own, by name."""
+def compress(
+    recipe: "Recipe",
+    model: Path,
+    file: Path,
+    out: Path,
+    reading: Reading,
+    settings: Settings,
+    test: Path | None,
+    unlabelled: Path | None = None,
+) -> None:
     from ..training.compress.comparison import compare
     from ..training.compress.trainer import StudentTrainer, open_teacher, read_labelled
-    from ..training.settings import read_settings
 
-    settings, reading = read_settings(arguments["config"]), flags.reading_of(arguments)
-    flagged = {"encoder": ("layers", "heads", "ff_width"), "training": ("epochs", "seed")}
-    for table, names in flagged.items():
-        settings[table] |= {key: arguments[key] for key in names if arguments.get(key) is not None}
-
-    teacher = open_teacher(arguments["model"])
-    labelled = read_labelled(teacher, arguments["file"], reading)
-    more, file = arguments.get("unlabelled"), arguments["test"]
+    teacher = open_teacher(model)
+    labelled = read_labelled(teacher, file, reading)
     without_label = reading.model_copy(update={"label": None})
-    unlabelled = list(teacher.task.read_items(more, without_label)) if more else []
-    test = file and read_labelled(teacher, file, reading.model_copy(update={"stride": None}))
-    trainer = StudentTrainer(teacher, labelled, unlabelled, recipe, settings)
-    bundle, held_out = trainer.run(arguments["out"]), trainer.holdout
+    more = teacher.task.read(unlabelled, without_label) if unlabelled else ()
+    without_overlap = reading.model_copy(update={"stride": None})
+    scored = read_labelled(teacher, test, without_overlap) if test else None
+    trainer = StudentTrainer(teacher, labelled, more, recipe, settings)
+    bundle = trainer.run(out)
     results.print(bundle.folder)
-    results.print(compare(teacher.bundle, bundle, test or held_out))
-    if held_out and not test:
+    results.print(compare(teacher.bundle, bundle, scored or trainer.holdout))
+    if trainer.holdout and not scored:
         progress.print(
             "These scores are from held-out items of FILE. If the first model was trained on them, "
             "they flatter it: --test gives a fair comparison."

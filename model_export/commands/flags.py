@@ -5,6 +5,24 @@ from typing import Annotated
 
 from typer import Option
 
+from seqserve.commands.flags import READING_PANEL, Flags
+from seqserve.tables.options import Reading
+
+# The reading flags that apply to a file of labelled items.
+LABELLED = ("label", "id", "time", "text", "pair", "date_format", "encoding", "decimal", "stride")
+LabelledReading = Annotated[Reading, Flags(Reading, only=LABELLED, panel=READING_PANEL)]
+WindowedReading = Annotated[
+    Reading, Flags(Reading, only=(*LABELLED, "window"), panel=READING_PANEL)
+]
+Channels = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A channel to read. Repeat it for several; all by default.",
+        rich_help_panel=READING_PANEL,
+    ),
+]
+
 Out = Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")]
 Test = Annotated[Path | None, Option(metavar="FILE", help="Scored at the end. It changes nothing.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Changes the default settings.")]

@@ -25,6 +25,8 @@ from .graphs import graph_rows
 def number(value: float | None) -> str:
     if value is None:
         return "n/a"
+    if 1e7 <= abs(value) < 1e21:
+        return f"{value:,.0f}"
     if 100 <= abs(value) < 1e7:
         return f"{value:,.1f}"
     return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.3g}"

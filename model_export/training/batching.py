@@ -31,7 +31,7 @@ def in_groups(indices: Array, size: int) -> list[Array]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-class Items(ABC):
+class TrainingSet(ABC):
     """Items with their targets, in the form that a network reads."""
 
     lengths: Array  # [items]
@@ -61,8 +61,8 @@ class Items(ABC):
             yield augment(batch, rng) if augment else batch
 
 
-class PreparedItems(Items):
-    """Items as a task prepares them for its graph."""
+class EncodedSet(TrainingSet):
+    """Items as a task encodes them for its graph."""
 
     def __init__(self, rows: Sequence[Rows], targets: Array) -> None:
         self.rows, self.targets = rows, targets

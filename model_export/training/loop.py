@@ -236,9 +236,7 @@ def fit(
                     run.save(file)
                     saved = time.monotonic()
                 if stop:
-                    progress.print(
-                        "Stopped. TrainingState the same command to resume." if file else ""
-                    )
+                    progress.print("Stopped. Run the same command to resume." if file else "")
                     raise KeyboardInterrupt
             run.end_epoch()
             loss = run.log.epochs[-1]["train_loss"]

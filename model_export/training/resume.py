@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from seqserve.data.console import progress
+from seqserve.tables.writing.files import replacing
 
 PREFIX = ".checkpoint-"
 
@@ -41,9 +42,8 @@ class ResumeFile:
             for name, tensor in named.items()
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_suffix(".partial")
-        save_file(tensors, partial, {"state": json.dumps(state)})
-        partial.replace(self.path)
+        with replacing(self.path) as stream:
+            stream.write(save(tensors, {"state": json.dumps(state)}))
 
     def load(self) -> tuple[Groups, dict[str, Any]] | None:
         if not self.path.exists():

@@ -14,6 +14,7 @@ from seqserve.data.record import Record
 TABLES = ("model", "encoder", "training")
 
 Settings = dict[str, dict[str, Any]]
+Config = str | PathLike[str] | Mapping[str, Mapping[str, Any]]  # a TOML file, or its tables
 R = TypeVar("R", bound=Record)
 
 
@@ -33,18 +34,25 @@ class TrainingConfig(Record):
     seed: int = Field(0, ge=0, lt=2**63)
 
 
-def read_settings(path: str | PathLike[str] | None = None, **training: object) -> Settings:
+def read_settings(config: Config | None = None, **training: object) -> Settings:
     """Every name in `TABLES` is a key of the result. Flags in `training` win over the file."""
-    try:
-        given = tomllib.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    if config and not isinstance(config, Mapping):
+        where, given = str(config), read_toml(Path(config))
+    else:
+        where, given = "`config`", dict(config or {})
     for name, table in given.items():
-        if name not in TABLES or not isinstance(table, dict):
-            raise InputError(f"{path}: put `{name}` under [model], [encoder] or [training].")
-    settings = {name: given.get(name, {}) for name in TABLES}
+        if name not in TABLES or not isinstance(table, Mapping):
+            raise InputError(f"{where}: put `{name}` under [model], [encoder] or [training].")
+    settings = {name: dict(given.get(name, {})) for name in TABLES}
     settings["training"] |= without_none(training)
     return settings
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from error
 
 
 def without_none(table: Mapping[str, Any]) -> dict[str, Any]:

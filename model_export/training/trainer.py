@@ -7,7 +7,7 @@ from typing import Any
 
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.options import Reading
+from seqserve.tables.options import Reading, Source
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
@@ -18,6 +18,11 @@ from .resume import clear_resume_files
 from .settings import TrainingConfig
 
 TestFile = tuple[Path, Reading]
+
+
+def source_name(table: Source) -> str:
+    """What messages and the manifest call the training data."""
+    return table.name if isinstance(table, Path) else "a data frame"
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import pytest
 
 from seqserve import InputError, load
 from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.export.verify import run_torch
-from seqserve.routes.classify.plan import EXPLAIN_TOKENS
+from seqserve.model_export.export.verify import run_framed
+from seqserve.model_export.graph.framing.registry import framing_for
+from seqserve.routes.classify.options import ClassifyOptions
+from seqserve.routes.classify.route import CLASSIFY
 from seqserve.routes.classify.scores import Outcome
-from seqserve.routes.task import Options
-from seqserve.runtime.plan import collate
+from seqserve.runtime.plan import BATCH_TOKENS, collate, step
 from seqserve.tables.options import Reading
 from tests.tiny import command
 
@@ -31,9 +32,8 @@ def answers(model, items, **options):
 @pytest.mark.parametrize(("batch", "steps"), [(1, 7), (3, 20), (5, 29)])
 def test_fp32_agrees_with_torch_at_other_shapes(series_bundle, batch, steps):
     model, rng = load(series_bundle, precision="fp32"), np.random.default_rng(0)
-    plans = model.prepare([rng.normal(size=steps - n) for n in range(batch)], Options())
-    inputs = collate([plan.rows for plan in plans])
-    expected = run_torch(load_network(model.bundle), inputs)["logits"]
+    inputs = collate(model.task.first_rows([rng.normal(size=steps - n) for n in range(batch)]))
+    expected = run_framed(load_network(model.bundle), framing_for(model.task), inputs)["logits"]
     np.testing.assert_allclose(model.session.run(inputs)["logits"], expected, atol=1e-4)
 
 
@@ -88,20 +88,22 @@ def test_gaps_and_cuts_are_reported(model):
 
 def test_drift_is_the_mean_in_training_z_scores(model):
     contract = model.task.contract
-    plan = model.task.prepare([contract.mean[0] + 3 * contract.std[0]] * 64, Options())
-    assert plan.drift == pytest.approx([3])
+    inputs = model.task.parse([[contract.mean[0] + 3 * contract.std[0]] * 64])
+    seen = model.answer(CLASSIFY, inputs, ClassifyOptions()).observations()
+    assert seen.drift == pytest.approx([3])
 
 
 def test_an_explanation_covers_the_item_in_small_runs(model):
-    plan, sizes = model.task.prepare(np.tile(SINE, 2), Options(explain=True)), []
+    item, sizes = np.tile(SINE, 10), []
+    plan = model.plan(CLASSIFY, model.task.parse([item]), ClassifyOptions(explain=True))
     while plan.rows:
         sizes.append(plan.rows.tokens)
-        model.step([plan])
-    answer = plan.finish()
+        step(model.run_graph, [(plan, plan.rows.count)])
+    (answer,) = plan.result().records()
     spans = answer.pop("importance")
-    assert sum(sizes) == plan.cost > EXPLAIN_TOKENS >= max(sizes)
-    assert [span["start"] for span in spans] + [128] == [0] + [span["end"] for span in spans]
-    assert [answer] == answers(model, [np.tile(SINE, 2)])
+    assert sum(sizes) == plan.cost > BATCH_TOKENS >= max(sizes)
+    assert [span["start"] for span in spans] + [640] == [0] + [span["end"] for span in spans]
+    assert [answer] == answers(model, [item])
 
 
 def test_scores_do_not_depend_on_the_batch_size(model, series_bundle):

@@ -1,9 +1,11 @@
 """Training a series classifier: its parts, then whole runs."""
 
 import json
+import resource
 import signal
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import softmax
@@ -11,6 +13,7 @@ from scipy.special import softmax
 from load_tests.accuracy.generated import two_events
 from load_tests.accuracy.trial import points_at_events
 from seqserve import InputError, load
+from seqserve.cli import explain
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
@@ -22,7 +25,7 @@ from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.model_export.training.starters.waves import generate_waves, make_waves
-from seqserve.tables.example import Example, windows
+from seqserve.tables.labelled import Example
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"
@@ -49,8 +52,11 @@ def test_a_file_sorted_by_label_gets_a_stratified_split():
 
 @pytest.mark.parametrize("recordings", [1, 5])
 def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
-    wholes = [Example(np.zeros((400, 1)), label) for label in "ab" * recordings]
-    examples = [each for n, whole in enumerate(wholes) for each in windows(whole, n, 40, 10)]
+    examples = [
+        Example(np.zeros((40, 1)), label, recording=number, start=start)
+        for number, label in enumerate("ab" * recordings)
+        for start in range(0, 361, 10)
+    ]
     data = SeriesData("recordings", examples, ("value",), window=40)
     training, validation = data.split(0.2, seed=0)
     first, second = (
@@ -225,6 +231,27 @@ def test_mistakes_are_named_before_training(tmp_path, labels, options, message):
     with pytest.raises(InputError, match=message):
         train(tmp_path, np.ones((30, 8)), labels, **options)
     assert not (tmp_path / "model").exists()
+
+
+def test_a_data_frame_and_a_dict_stand_for_the_two_files(tmp_path):
+    values, labels = generate_waves(12, seed=0)
+    table = pd.DataFrame(values).add_prefix("t").assign(label=labels)
+    config = {"model": {"filters": 0}, "encoder": {"layers": 1}}
+    manifest = train_classifier(table, tmp_path / "m", config=config, epochs=1).manifest
+    assert manifest.architecture["config"]["encoder"]["layers"] == 1
+    assert (manifest.training["file"], manifest.training["items"]) == ("a data frame", 12)
+
+
+def test_a_full_disk_gives_a_message_and_leaves_nothing(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            train(tmp_path, *generate_waves(8, seed=0), SMALL + NO_BANK, epochs=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Free some space" in explain(raised.value)
+    assert not list((tmp_path / "model").iterdir())
 
 
 def problems(tmp_path, values, labels, *flags):

@@ -75,7 +75,8 @@ def test_an_empty_text_is_reported_and_the_loss_stays_finite(tmp_path, capsys):
     table = tiny.reviews()
     table.loc[4, "text"] = ""
     bundle = train_classifier(write(table, tmp_path / "r.csv"), tmp_path / "model", epochs=1)
-    assert "1 row" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "1 row" in said and "Validation accuracy: " in said
     assert np.isfinite(bundle.manifest.training["history"][0]["train_loss"])
 
 
@@ -92,7 +93,7 @@ def test_a_long_text_is_truncated_with_a_warning_or_refused(text_bundle):
     model, texts = seqserve.load(text_bundle), ["", "a superb film " * 500]
     empty, long = model.classify(texts)["predictions"]
     json.dumps(empty, allow_nan=False)
-    assert "warnings" not in empty
+    assert "empty" in empty["warnings"][0]
     assert "truncated" in long["warnings"][0]
     with pytest.raises(InputError, match=r"texts\[1\]: the text is longer than the 256 tokens"):
         model.classify(texts, truncate=False)

@@ -105,11 +105,14 @@ def statistics_operand(statistics: Statistics) -> Floats:
     return np.array([statistics.mean, statistics.std, statistics.amplitude])
 
 
+def scale_batch(values: Floats, lengths: Array, statistics: Statistics) -> Array:
+    """[batch, steps, channels] as a served network reads it."""
+    operands = np.asarray(values, np.float64), np.asarray(lengths, np.int32)
+    return SCALE_SERIES.run(*operands, None, statistics_operand(statistics))[0]
+
+
 def scale_item(values: Floats, statistics: Statistics) -> Array:
-    """One item [steps, channels] as a served network reads it."""
-    batch, lengths = np.asarray(values[None], np.float64), np.array([len(values)], np.int32)
-    scaled, _ = SCALE_SERIES.run(batch, lengths, None, statistics_operand(statistics))
-    return np.asarray(scaled[0])
+    return np.asarray(scale_batch(values[None], np.array([len(values)]), statistics)[0])
 
 
 class SeriesFraming(ClassifierFraming):

@@ -8,7 +8,6 @@ import numpy as np
 
 from seqserve.model import Model, load
 from seqserve.routes.classify.holdout import LabelledHoldout
-from seqserve.routes.task import Options
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.session import find_graph
 
@@ -18,12 +17,12 @@ TURNS = 5
 
 def milliseconds(models: Sequence[Model], items: Sequence[object]) -> list[float]:
     """Each model's CPU time for one item, from raw item to answer. The models take turns."""
-    tokens = np.cumsum([plan.cost for plan in models[0].prepare(items, Options())])
+    tokens = np.cumsum([rows.width for rows in models[0].task.first_rows(items)])
     items = items[: int(np.searchsorted(tokens, TIMED_TOKENS)) + 1]
 
     def turn(model: Model) -> float:
         start = time.thread_time()
-        list(model.answers(items, Options()))
+        model.ask(model.task.route, items)
         return 1e3 * (time.thread_time() - start) / len(items)
 
     turns = [[turn(model) for model in models] for _ in range(TURNS)]
@@ -46,7 +45,7 @@ def compare(before: Bundle, after: Bundle, holdout: LabelledHoldout | None) -> s
     rows.append(["precision", *(model.session.precision for model in models), ""])
     old, new = map(megabytes, bundles)
     rows.append(["MB", f"{old:.3g}", f"{new:.3g}", f"{new / old:.0%} of the size"])
-    old, new = milliseconds(models, holdout.sample(256) if holdout else models[0].task.probes())
+    old, new = milliseconds(models, holdout.spread(256) if holdout else models[0].task.probes())
     rows.append(["ms an item", f"{old:.3g}", f"{new:.3g}", f"{old / new:.2f} times as fast"])
     if holdout:
         for name in ("accuracy", "macro_f1"):

@@ -11,9 +11,13 @@ from torch.nn import functional
 
 from seqserve.data.arrays import Array
 from seqserve.model import Model
+from seqserve.routes.classify.series.scaling import fill_gaps
+from seqserve.routes.classify.series.task import SeriesTask
+from seqserve.routes.task import Task
 
+from ...graph.framing.series import scale_batch
 from ...models.network import Network
-from ..batching import SERIES_POOL, TEXT_POOL, Augment, Batch, PreparedItems, in_groups, to_device
+from ..batching import SERIES_POOL, TEXT_POOL, Augment, Batch, EncodedSet, in_groups, to_device
 from ..loop import Objective
 from ..series.augmentation import Augmentation
 from ..series.config import SeriesTraining
@@ -43,11 +47,21 @@ def splice(batch: Batch, rng: np.random.Generator) -> Batch:
     return batch | {"ids": ids, "targets": batch["targets"].masked_fill(changed, UNLABELLED)}
 
 
-def augmentation_for(field: str, items: PreparedItems, indices: Array) -> Augment | None:
-    if field != "sequences":
-        return splice if field == "texts" else None
-    scaled = ScaledSeries([rows.inputs["values"][0] for rows in items.rows], items.targets)
-    return Augmentation(SeriesTraining(), *scaled.differences(indices))
+def series_augmentation(task: SeriesTask, items: EncodedSet, indices: Array) -> Augment:
+    """It changes the raw values, which is what the teacher's graph reads."""
+    for rows in items.rows:
+        rows.inputs["values"] = fill_gaps(rows.inputs["values"][0], task.contract.mean)[None]
+    series = ScaledSeries([rows.inputs["values"][0] for rows in items.rows], items.targets)
+    return Augmentation(SeriesTraining(), *series.differences(indices))
+
+
+def network_inputs(task: Task, batch: Batch) -> Batch:
+    """A batch of the graph's inputs, as the network inside the graph gets it."""
+    if not isinstance(task, SeriesTask):
+        return batch
+    values, lengths = (batch[name].cpu().numpy() for name in ("values", "lengths"))
+    scaled = torch.from_numpy(scale_batch(values, lengths, task.contract))
+    return batch | {"values": scaled.to(batch["values"].device)}
 
 
 class StudentObjective(Objective):
@@ -58,7 +72,7 @@ class StudentObjective(Objective):
     def __init__(
         self,
         teacher: Model,
-        items: PreparedItems,
+        items: EncodedSet,
         training: Array,
         validation: Array,
         config: StudentTraining,
@@ -67,7 +81,9 @@ class StudentObjective(Objective):
         self.training, self.validation = training, validation
         self.epoch_items = min(len(training), config.epoch_items or len(training))
         self.steps_per_epoch = math.ceil(self.epoch_items / config.batch_size)
-        self.augment = augmentation_for(teacher.task.field, items, training)
+        self.augment: Augment | None = splice if teacher.task.field == "texts" else None
+        if isinstance(teacher.task, SeriesTask):
+            self.augment = series_augmentation(teacher.task, items, training)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         indices = rng.permutation(self.training)[: self.epoch_items]
@@ -75,11 +91,13 @@ class StudentObjective(Objective):
         return self.items.epoch(in_groups(indices, self.config.batch_size), pool, rng, self.augment)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        return self.error(network(batch)["logits"].float(), batch)
+        return self.error(
+            network(network_inputs(self.teacher.task, batch))["logits"].float(), batch
+        )
 
     def error(self, logits: Tensor, batch: Batch) -> Tensor:
         inputs = {name: batch[name].cpu().numpy() for name in self.items.rows[0].inputs}
-        wanted = torch.from_numpy(self.teacher.session.run(inputs)["logits"]).to(logits.device)
+        wanted = torch.from_numpy(self.teacher.run_graph(inputs)["logits"]).to(logits.device)
         temperature, share = self.config.temperature, self.config.label_weight
         own, teachers = ((each / temperature).log_softmax(1) for each in (logits, wanted))
         soft = functional.kl_div(own, teachers, reduction="batchmean", log_target=True)
@@ -93,7 +111,7 @@ class StudentObjective(Objective):
         loss = right = 0.0
         for group in in_groups(self.items.by_length(self.validation), self.config.batch_size):
             batch = to_device(self.items.batch(group), network)
-            logits = network(batch)["logits"]
+            logits = network(network_inputs(self.teacher.task, batch))["logits"]
             loss += self.error(logits, batch).item() * len(group)
             right += (logits.argmax(1) == batch["targets"]).sum().item()
         return {"loss": loss / count, "accuracy": right / count}

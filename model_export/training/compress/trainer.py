@@ -1,9 +1,9 @@
 """Trains a smaller classifier from a bundle's answers, for `seqserve distill` and `prune`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,19 +11,20 @@ import torch
 from seqserve.data.arrays import Array
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError, brief
+from seqserve.data.items import Inputs
 from seqserve.model import Model, load
 from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
-from seqserve.routes.task import Options
+from seqserve.routes.classify.task import ClassifierTask
 from seqserve.runtime.plan import Rows
 from seqserve.tables.options import Reading
 
 from ...export.bundle import load_network
-from ..batching import Batch, PreparedItems
+from ..batching import Batch, EncodedSet
 from ..classes import stratified_split
 from ..loop import fit
 from ..settings import Settings, override
 from ..trainer import Trained, Trainer
-from .objective import UNLABELLED, StudentObjective, StudentTraining
+from .objective import UNLABELLED, StudentObjective, StudentTraining, network_inputs
 from .prune import encoder_of
 from .student import Recipe, build_student, inherit
 
@@ -36,7 +37,7 @@ def open_teacher(path: Path) -> Model:
     teacher = load(path, device="cpu", threads=torch.get_num_threads())
     if teacher.task.route != "classify":
         raise InputError(
-            f"{path} is a forecaster, and only classifiers can be made smaller. "
+            f"{path} is a {teacher.task.serves}, and only classifiers can be made smaller. "
             "Train one with smaller sizes under [encoder] instead."
         )
     return teacher
@@ -55,19 +56,19 @@ def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldo
     return LabelledHoldout(found.items, labels)
 
 
-def prepare(teacher: Model, items: Sequence[object]) -> dict[int, Rows]:
+def accepted_rows(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, Rows]:
     """By each item's index. Those that the teacher refuses are reported and left out."""
-    rows, refusals = {}, []
-    for index, item in enumerate(items):
-        try:
-            rows[index] = teacher.task.prepare(item, Options()).rows
-        except InputError as error:
-            refusals.append(f"item {index + 1}: {error}")
+    rows: dict[int, Rows] = {}
+    refusals: list[str] = []
+    for inputs in pieces:
+        found = cast(ClassifierTask, teacher.task).item_rows(inputs)
+        rows |= {inputs.roster.first + place: each for place, each in found.items()}
+        refusals += inputs.roster.errors.values()
     if refusals and not rows:
         raise InputError(f"The model accepts no item of the file, such as {refusals[0]}")
     if refusals:
         progress.print(f"Leaving out {len(refusals):,} item(s), such as {refusals[0]}")
-    return {index: each for index, each in rows.items() if each}
+    return rows
 
 
 def training_config(
@@ -87,7 +88,7 @@ def training_config(
     return override(override(config, {"epochs": math.ceil(recipe.fewest_updates / batches)}), given)
 
 
-def unpadded_batches(items: PreparedItems, indices: Array) -> list[Batch]:
+def unpadded_batches(items: EncodedSet, indices: Array) -> list[Batch]:
     """The first of these items, up to about `SURVEYED_TOKENS`, in batches of one length each."""
     tokens = np.cumsum([items.rows[index].width for index in indices])
     ordered = items.by_length(indices[: np.searchsorted(tokens, SURVEYED_TOKENS) + 1])
@@ -100,7 +101,7 @@ class StudentTrainer(Trainer):
         self,
         teacher: Model,
         labelled: LabelledHoldout,
-        unlabelled: Sequence[object],
+        unlabelled: Iterable[Inputs[Any]],
         recipe: Recipe,
         settings: Settings,
     ) -> None:
@@ -110,14 +111,15 @@ class StudentTrainer(Trainer):
         self.network = build_student(original, recipe, settings)
         self.task, self.source = teacher.task, teacher.bundle.manifest.source
 
-        known, unknown = prepare(teacher, labelled.items), prepare(teacher, unlabelled)
+        known = accepted_rows(teacher, self.task.parse_in_pieces(labelled.items))
+        unknown = accepted_rows(teacher, unlabelled)
         classes = {label: index for index, label in enumerate(teacher.task.contract.labels)}
         targets = np.array([classes[labelled.labels[index]] for index in known], np.int64)
         share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
         training, validation = stratified_split(targets, share, seed)
         training = np.concatenate([training, len(known) + np.arange(len(unknown))])
         targets = np.append(targets, np.full(len(unknown), UNLABELLED))
-        items = PreparedItems([*known.values(), *unknown.values()], targets)
+        items = EncodedSet([*known.values(), *unknown.values()], targets)
         progress.print(
             f"{len(known):,} labelled and {len(unknown):,} unlabelled items; "
             f"{len(validation):,} are held out for validation."
@@ -132,7 +134,7 @@ class StudentTrainer(Trainer):
         samples = unpadded_batches(items, np.random.default_rng(seed).permutation(training))
         mixed = config.mixed_precision and config.device == "cpu"
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-            inherit(original, self.network, samples)
+            inherit(original, self.network, [network_inputs(self.task, each) for each in samples])
         self.objective = StudentObjective(teacher, items, training, validation, config)
         bundle = teacher.bundle
         origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}

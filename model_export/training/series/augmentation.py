@@ -43,7 +43,7 @@ class Augmentation:
             positions = steps * (1 - crop) + last * (crop / 2 + shift)
             positions = positions.clamp(min=0).minimum(last)
             low, high = take_tokens(x, positions.floor()), take_tokens(x, positions.ceil())
-            return low.lerp(high, positions.frac()[..., None]), lengths
+            return low.lerp(high, positions.frac()[..., None].to(x.dtype)), lengths
         kept = lengths - (crop.abs() * last)[:, 0].int()  # a rough signal's crop just ends sooner
         positions = (steps + (shift * last).trunc()).abs()  # mirrored at both ends
         positions = (last - (last - positions).abs()).clamp(min=0)
@@ -56,5 +56,5 @@ def mask(x: Tensor, lengths: Tensor, share: Tensor, position: Tensor) -> Tensor:
     size = (share * last).floor()
     start = (position * (last - size)).floor()
     along = ((torch.arange(x.shape[1]) - start) / size.clamp(min=1))[..., None]
-    line = take_tokens(x, start).lerp(take_tokens(x, start + size), along)
+    line = take_tokens(x, start).lerp(take_tokens(x, start + size), along.to(x.dtype))
     return torch.where((along > 0) & (along < 1), line, x)

@@ -6,7 +6,7 @@ import numpy as np
 
 from seqserve.data.arrays import Array
 from seqserve.routes.classify.holdout import respell
-from seqserve.tables.example import Example
+from seqserve.tables.labelled import Example
 from seqserve.tables.table import listed
 
 from ..checks import Finding, Item, check_constants, check_duplicates, problem_if

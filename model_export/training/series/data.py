@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,15 +11,17 @@ from torch import Tensor
 from seqserve.data.arrays import Array, Floats, Tensors
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
-from seqserve.routes.classify.scaling import Scaler, Statistics, complete
+from seqserve.data.segments import LARGEST
+from seqserve.routes.classify.series.scaling import Statistics, fill_gaps
 from seqserve.runtime.plan import stack
-from seqserve.tables.example import Example
-from seqserve.tables.labelled import read_for_training
-from seqserve.tables.options import Reading
+from seqserve.tables.labelled import Example, read_for_training
+from seqserve.tables.options import Reading, Source
 from seqserve.tables.table import listed
 
-from ..batching import Batch, Items
+from ...graph.framing.series import scale_item
+from ..batching import Batch, TrainingSet
 from ..classes import encode_labels, stratified_split
+from ..trainer import source_name
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
 
@@ -54,28 +55,20 @@ class SeriesData:
     def item_name(self, index: int) -> str:
         return self.examples[index].id or str(index + 1)
 
-    def filled(self, index: int, fallback: Floats) -> Floats:
-        try:
-            return complete(self.examples[index].values, fallback)[0]
-        except InputError as error:
-            raise InputError(f"Sequence {self.item_name(index)} of {self.name}: {error}") from None
-
     def statistics(self, indices: Array) -> Statistics:
         """Of these items alone."""
         values = [self.examples[index].values for index in indices]
         counts = sum(np.count_nonzero(~np.isnan(each), axis=0) for each in values)
-        with np.errstate(over="ignore", invalid="ignore"):  # `filled` refuses such values
-            means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
-        return Statistics.measure([self.filled(index, means) for index in indices])
+        means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
+        return Statistics.measure([fill_gaps(each, means) for each in values])
 
     def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
-        """What `SeriesTask.prepare` gives the graph, for every item."""
-        scale = Scaler(statistics)
-        values = (self.filled(index, scale.mean) for index in range(len(self.examples)))
-        return ScaledSeries([scale(each[:step_limit])[0] for each in values], self.targets)
+        """Every item as the graph's own operator gives it to the network."""
+        values = [scale_item(each.values[:step_limit], statistics) for each in self.examples]
+        return ScaledSeries(values, self.targets)
 
     def items(self, indices: Array) -> list[object]:
-        return [self.examples[index].item() | {"id": self.item_name(index)} for index in indices]
+        return [{"values": self.examples[n].values, "id": self.item_name(n)} for n in indices]
 
     def split(self, share: float, seed: int) -> tuple[Array, Array]:
         """Indices for training and for validation. No step of a recording is in both."""
@@ -110,7 +103,7 @@ def split_by_time(
     return training, np.flatnonzero(validation)
 
 
-class ScaledSeries(Items):
+class ScaledSeries(TrainingSet):
     def __init__(self, values: Sequence[Array], targets: Array) -> None:
         """Each of `values` is float32 [steps, channels]."""
         self.values, self.targets = values, targets
@@ -143,9 +136,10 @@ class ScaledSeries(Items):
         return sizes, float(np.sqrt(changes.sum() / max(spread, 1e-12)))
 
 
-def read_series(file: Path, reading: Reading, channels: Sequence[str] = ()) -> SeriesData:
+def read_series(table: Source, reading: Reading, channels: Sequence[str] = ()) -> SeriesData:
     """Leaves out, and reports, the sequences that have no value."""
-    examples, names, window = read_for_training(file, reading, channels)
+    examples, names, window = read_for_training(table, reading, channels)
+    name = source_name(table)
     gaps = np.array([np.isnan(example.values).mean() for example in examples])
     if len(empty := np.flatnonzero(gaps == 1)):
         which = listed((examples[index].id or index + 1 for index in empty), 5)
@@ -154,6 +148,12 @@ def read_series(file: Path, reading: Reading, channels: Sequence[str] = ()) -> S
         progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")
     kept = [example for example, gap in zip(examples, gaps, strict=True) if gap < 1]
     if not kept:
-        raise InputError(f"{file} has no sequence with both values and a label.")
+        raise InputError(f"No sequence of {name} has both values and a label.")
+    for number, example in enumerate(examples, 1):
+        if (size := np.fmax.reduce(np.abs(example.values), axis=None)) > LARGEST:
+            raise InputError(
+                f"Sequence {example.id or number} of {name}: a value has size {size:g}. "
+                f"The limit is {LARGEST:g}."
+            )
     columns = reading.model_dump(include={"label", "id", "time"}, exclude_none=True)
-    return SeriesData(file.name, kept, names, window, columns)
+    return SeriesData(name, kept, names, window, columns)

@@ -8,8 +8,8 @@ import torch
 
 from seqserve.data.arrays import Array
 from seqserve.data.errors import InputError
-from seqserve.routes.classify.scaling import Statistics
-from seqserve.routes.classify.series import SeriesContract, SeriesTask, plain_values
+from seqserve.routes.classify.series.scaling import Statistics, fill_gaps
+from seqserve.routes.classify.series.task import SeriesContract, SeriesTask, plain_values
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 
 from ...export.bundle import load_network
@@ -41,7 +41,7 @@ def open_base(base: str) -> Bundle:
 
 
 def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig) -> SeriesContract:
-    example = data.filled(0, np.array(statistics.mean))
+    example = fill_gaps(data.examples[0].values, statistics.mean)
     return SeriesContract(
         **statistics.model_dump(),
         labels=data.labels,

@@ -11,10 +11,10 @@ from seqserve.data.arrays import Array
 from seqserve.data.console import progress
 from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.classify.scores import Outcome
-from seqserve.routes.classify.series import SeriesTask
+from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.labelled import read_for_model
-from seqserve.tables.options import Reading
+from seqserve.tables.labelled import read_examples
+from seqserve.tables.options import Reading, Source
 
 from ...models.series_classifier import SeriesClassifier
 from ..checks import Finding
@@ -52,10 +52,12 @@ class SeriesTrainer(Trainer):
         progress.print(self.summary())
 
     @classmethod
-    def from_file(cls, file: Path, reading: Reading, settings: Settings, base: str | None) -> Self:
+    def from_table(
+        cls, table: Source, reading: Reading, settings: Settings, base: str | None
+    ) -> Self:
         bundle = open_base(base) if base else None
         channels = bundle.manifest.contract["channels"] if bundle else ()
-        return cls(read_series(file, reading, channels), settings, bundle)
+        return cls(read_series(table, reading, channels), settings, bundle)
 
     def summary(self) -> str:
         data, limit = self.data, self.start.contract.step_limit
@@ -126,5 +128,5 @@ class SeriesTrainer(Trainer):
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         splits = {"training": self.training, "validation": self.validation}
-        examples = read_for_model(*test, self.start.contract, labelled=True) if test else ()
-        return check_data(self.data, splits, list(examples))
+        examples = read_examples(*test, SeriesTask(self.start.contract).expected()) if test else []
+        return check_data(self.data, splits, examples)

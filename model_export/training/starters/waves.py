@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from seqserve.data.arrays import Floats
-from seqserve.routes.classify.series import default_channels
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.example import Example
+from seqserve.tables.labelled import Example
 
 from ..series.data import SeriesData
 from ..series.trainer import SeriesTrainer
@@ -34,5 +33,5 @@ def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
 def make_waves(out: Path) -> Bundle:
     values, labels = generate_waves(ITEMS, seed=0)
     examples = [Example(each[:, None], label) for each, label in zip(values, labels, strict=True)]
-    data = SeriesData("generated waves", examples, default_channels(1))
+    data = SeriesData("generated waves", examples, ("value",))
     return SeriesTrainer(data, SETTINGS).run(out)

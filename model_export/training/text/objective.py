@@ -11,7 +11,7 @@ from seqserve.data.arrays import Array
 
 from ...models.network import Network
 from ...models.text_classifier import TextClassifier
-from ..batching import TEXT_POOL, Batch, Items, in_groups, to_device
+from ..batching import TEXT_POOL, Batch, TrainingSet, in_groups, to_device
 from ..classes import ClassLoss, accuracy, fit_temperature
 from ..loop import Objective
 
@@ -19,7 +19,9 @@ LABEL_SMOOTHING = 0.05
 
 
 class TextObjective(Objective):
-    def __init__(self, items: Items, training: Array, validation: Array, batch_size: int) -> None:
+    def __init__(
+        self, items: TrainingSet, training: Array, validation: Array, batch_size: int
+    ) -> None:
         self.items, self.batch_size = items, batch_size
         self.training, self.validation = training, validation
         self.steps_per_epoch = math.ceil(len(training) / batch_size)

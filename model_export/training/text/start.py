@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from seqserve.data.errors import InputError
 from seqserve.data.record import Record
-from seqserve.routes.classify.text import TextContract, TextTask
+from seqserve.routes.classify.text.task import TextContract, TextTask
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import holds_bundle, open_bundle
 
 from ...export.bundle import load_network
@@ -102,7 +103,7 @@ def from_scratch(
 def from_bundle(path: Path, labels: Sequence[str]) -> Start:
     """Keeps the head if it knows every label."""
     bundle = open_bundle(path)
-    network, task = load_network(bundle), bundle.task()
+    network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
     if set(labels) <= set(task.contract.labels):

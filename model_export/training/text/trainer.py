@@ -1,7 +1,7 @@
 """Trains a text classifier: from scratch, from a pretrained encoder, or from one of our bundles."""
 
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,24 +9,20 @@ import torch
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError, brief
 from seqserve.routes.classify.holdout import LabelledHoldout
-from seqserve.routes.classify.text import TextTask
-from seqserve.routes.task import Options
-from seqserve.runtime.plan import Rows
+from seqserve.routes.classify.text.task import TextTask
 from seqserve.tables import texts
-from seqserve.tables.options import Reading
-from seqserve.tables.table import read_chunks
+from seqserve.tables.options import Reading, Source
 
 from ...models.text_classifier import TextClassifier
-from ..batching import PreparedItems
+from ..batching import EncodedSet
 from ..checks import Finding, Item, check_duplicates
-from ..classes import encode_labels, stratified_split
+from ..classes import accuracy, encode_labels, stratified_split
 from ..loop import fit
 from ..settings import Settings, TrainingConfig, override
-from ..trainer import TestFile, Trained, Trainer
+from ..trainer import TestFile, Trained, Trainer, source_name
 from .objective import TextObjective, fit_head
 from .start import start_text_model
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".parquet")
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
 FEWEST_STEPS, MOST_EPOCHS = 300, 20  # a small file gets more epochs
 TUNED_WIDTH = 384  # of the encoder that the fine-tuning rate was chosen on
@@ -34,13 +30,6 @@ HEAD_ITEMS = 20_000  # the most that a new head is first fitted on
 
 FROM_SCRATCH = TrainingConfig(epochs=4, learning_rate=1e-3, weight_decay=0.1)
 FINE_TUNING = TrainingConfig(epochs=2, learning_rate=1e-4)
-
-
-def holds_text(file: Path, reading: Reading) -> bool:
-    if reading.text:
-        return True
-    is_table = file.is_file() and file.suffix.lower() in TABLE_SUFFIXES
-    return is_table and texts.holds_text(next(read_chunks(file)), reading)
 
 
 class TextTrainer(Trainer):
@@ -63,8 +52,10 @@ class TextTrainer(Trainer):
         self.fits_head = bool(base) and start.new_head
         contract = self.task.contract
         targets = np.array([contract.labels.index(label) for label in labels])[targets]
-        rows = [cast(Rows, self.task.prepare(item, Options()).rows) for item in data.items]
-        items = PreparedItems(rows, targets)
+        inputs = self.task.parse(data.items)
+        rows = self.task.item_rows(inputs)
+        inputs.roster.raise_first()
+        items = EncodedSet(list(rows.values()), targets)
         self.objective = TextObjective(items, training, validation, config.batch_size)
         if cut := np.count_nonzero(items.lengths == (limit := contract.max_tokens)):
             progress.print(f"{cut} text(s) fill the model's {limit} tokens; the rest is cut.")
@@ -78,12 +69,14 @@ class TextTrainer(Trainer):
         self.config = override(recipe, defaults | settings["training"])
 
     @classmethod
-    def from_file(cls, file: Path, reading: Reading, settings: Settings, base: str | None) -> Self:
-        data = texts.read_labelled_texts(file, reading)
+    def from_table(
+        cls, table: Source, reading: Reading, settings: Settings, base: str | None
+    ) -> Self:
+        data, name = texts.read_labelled_texts(table, reading), source_name(table)
         progress.print("\n".join(data.notes))
         if not data.items:
-            raise InputError(f"{file} has no row with both a text and a label.")
-        return cls(file.name, data, settings, base)
+            raise InputError(f"No row of {name} has both a text and a label.")
+        return cls(name, data, settings, base)
 
     def train(self, out: Path) -> Trained:
         network, task, objective = self.network, self.task, self.objective
@@ -95,7 +88,9 @@ class TextTrainer(Trainer):
 
         holdout = None
         if len(held := objective.validation):
-            *_, temperature = objective.calibrated(network)
+            logits, targets, temperature = objective.calibrated(network)
+            score = accuracy(logits, targets)
+            progress.print(f"Validation accuracy: {score:.3f} on {len(held):,} held-out items.")
             contract = override(task.contract, {"temperature": temperature})
             task = TextTask(contract, tokenizer=task.tokenizer)
             items, labels = self.data.items, self.data.labels

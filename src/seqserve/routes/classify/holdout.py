@@ -36,9 +36,13 @@ class LabelledHoldout(Holdout):
         self.items, self.labels, self.before_refit = items, labels, before_refit
         self._outcomes: WeakKeyDictionary[Runner, Outcome] = WeakKeyDictionary()
 
-    def sample(self, task: Task, count: int) -> list[Rows]:
+    def spread(self, count: int) -> list[object]:
+        """At most `count` items, from the first to the last."""
         places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
-        return task.first_rows([self.items[round(place)] for place in places])
+        return [self.items[round(place)] for place in places]
+
+    def sample(self, task: Task, count: int) -> list[Rows]:
+        return task.first_rows(self.spread(count))
 
     def outcome(self, model: Runner) -> Outcome:
         """Runs each model once, however often it is asked."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...data.arrays import Array, Tensors
-from ...data.items import Items
+from ...data.items import Inputs, Items
 from ...runtime.plan import Rows
 from ..task import Task
 from .explain import Occlusion
@@ -43,11 +43,15 @@ class ClassifierTask(Task):
     def encode(self, items: Any, options: ClassifyOptions) -> Encoded:
         """Checks one group of the items that `parse` or `read` gave."""
 
-    def first_rows(self, items: Sequence[object]) -> list[Rows]:
-        groups = (self.encode(group, ClassifyOptions()) for group in self.parse(items).groups)
+    def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
+        """The row of each item that passes its checks, by rising place in the roster."""
+        groups = (self.encode(group, ClassifyOptions()) for group in inputs.groups)
         by_place = {
             place: encoded.rows(np.array([index]), int(encoded.widths[index]))
             for encoded in groups
             for index, place in enumerate(encoded.items.places.tolist())
         }
-        return [by_place[place] for place in sorted(by_place)]
+        return {place: by_place[place] for place in sorted(by_place)}
+
+    def first_rows(self, items: Sequence[object]) -> list[Rows]:
+        return list(self.item_rows(self.parse(items)).values())
