@@ -61,7 +61,7 @@ class ResumeFile:
 
 
 def clear_resume_files(folder: Path) -> None:
-    for path in folder.glob(f"{PREFIX}*"):
+    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(".*.partial")]:
         path.unlink(missing_ok=True)
 
 

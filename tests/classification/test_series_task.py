@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
+from seqserve.commands.evaluate import describe
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
 from seqserve.model_export.graph.framing.registry import framing_for
@@ -119,6 +120,12 @@ def test_predict_labels_a_recording_window_by_window(series_bundle, tmp_path):
     table = pd.read_csv(tmp_path / "out.csv")
     assert table["id"].tolist() == ["0-64", "64-128", "128-192"]
     assert table["label"].tolist() == ["sine", "square", "sine"]
+
+
+def test_large_scores_are_printed_in_full_and_in_line():
+    header, row, _ = describe({"mse": 1.755e14, "baselines": {"naive": {"mse": 0.5}}}).split("\n")
+    assert row.split() == ["mse", "175,500,000,000,000", "0.5000"]
+    assert len(header) == len(row)
 
 
 def test_scores_agree_with_scikit_learn():

@@ -43,10 +43,16 @@ def describe(scores: Scores) -> str:
     """A row for each score and a column for each baseline, then the other facts."""
     columns = {"model": scores, **scores["baselines"]}
     names = [name for name, value in scores.items() if value is None or type(value) is float]
-    lines = [" " * 18 + "".join(f"{name:>16}" for name in columns)]
-    for name in names:
-        cells = (cell(column[name]) if name in column else "" for column in columns.values())
-        lines.append(f"{name:<18}{''.join(f'{each:>16}' for each in cells)}".rstrip())
+    cells = {
+        name: [cell(column[name]) if name in column else "" for column in columns.values()]
+        for name in names
+    }
+    rows = {"": list(columns), **cells}
+    width = max(16, *(len(each) + 2 for row in rows.values() for each in row))
+    lines = [
+        f"{name:<18}{''.join(each.rjust(width) for each in row)}".rstrip()
+        for name, row in rows.items()
+    ]
     shown = {*names, "baselines", "notes"}
     facts = (f"{name}: {value}" for name, value in scores.items() if name not in shown)
     return "\n".join([*lines, ", ".join(facts), *scores.get("notes", ())])
@@ -55,4 +61,6 @@ def describe(scores: Scores) -> str:
 def cell(value: Any) -> str:
     if value is None:
         return "undefined"
-    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e9 else f"{value:.4g}"
+    if 1e6 <= abs(value) < 1e24:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 else f"{value:.4g}"
