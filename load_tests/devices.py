@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 import seqserve
-from seqserve.routes.task import Options
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.session import DeviceError
 
@@ -19,7 +18,7 @@ BATCH_SIZES = (1, 32, 256)
 
 
 def main(model: Annotated[Path, typer.Argument(metavar="MODELS/NAME")]) -> None:
-    """Prints the items a second for copies of the bundle's example, transfers included."""
+    """Prints the items a second for copies of the bundle's example, over the whole call."""
     manifest, loaded = open_bundle(model).manifest, {}
     for graph in manifest.graphs:
         name = f"{graph.device} {graph.precision}"
@@ -29,7 +28,7 @@ def main(model: Annotated[Path, typer.Argument(metavar="MODELS/NAME")]) -> None:
             print(f"{name} is left out. {error}", file=sys.stderr)
 
     def answer(each: seqserve.Model, size: int) -> None:
-        each.step(each.prepare([manifest.example] * size, Options()))
+        each.ask(each.task.route, [manifest.example] * size)
 
     results = {}
     for size in BATCH_SIZES:
