@@ -1,56 +1,134 @@
 """The moments of a series' steps."""
 
 from dataclasses import dataclass
-from datetime import UTC, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
 from .arrays import Array
 
-MOMENT = "datetime64[us]"
+MOMENT = np.dtype("datetime64[us]")
+DURATION = np.dtype("timedelta64[us]")
+SECOND = 1_000_000  # in microseconds, as are all lengths of time here
+HOUR = 3600 * SECOND
+DAY = 24 * HOUR
+FEW = 16  # times whose offsets are quicker to look up one by one
 
 
 @dataclass(frozen=True, slots=True)
 class Times:
-    """Dates, or plain numbers such as years or step counts. Without a zone the arrays are equal."""
+    """Dates, or plain numbers such as years or step counts. Without a zone the arrays are one."""
 
     instants: Array  # datetime64[us], in UTC where there is a zone; or float64
     wall: Array  # what a local clock shows
     zone: tzinfo | None = None  # in which later times are written
+    epoch: int = 0  # for dates given as Unix time, and so written back: its units in a second
+
+    @classmethod
+    def plain(cls, moments: Array) -> Self:
+        """Times with no zone."""
+        return cls(moments, moments)
+
+    @classmethod
+    def join(cls, parts: "list[Times]") -> "Times":
+        if len(parts) == 1:
+            return parts[0]
+        instants = wall = np.concatenate([each.instants for each in parts])
+        if any(each.zone is not None for each in parts):
+            wall = np.concatenate([each.wall for each in parts])
+        return cls(instants, wall, parts[-1].zone, parts[-1].epoch)
 
     def __len__(self) -> int:
         return len(self.instants)
 
     def __getitem__(self, steps: slice | Array) -> Self:
-        return type(self)(self.instants[steps], self.wall[steps], self.zone)
+        instants = self.instants[steps]
+        wall = instants if self.zone is None else self.wall[steps]
+        return type(self)(instants, wall, self.zone, self.epoch)
 
     @property
     def dated(self) -> bool:
         return self.instants.dtype.kind == "M"
 
-    def then(self, later: "Times") -> "Times":
-        instants = np.concatenate([self.instants, later.instants])
-        return Times(instants, np.concatenate([self.wall, later.wall]), later.zone)
+    @property
+    def ticks(self) -> Array:
+        """The instants as int64 microseconds, or the numbers."""
+        return self.instants.view(np.int64) if self.dated else self.instants
 
-    def labels(self, *, days: bool = False) -> list[Any]:
-        """ISO 8601 strings, or numbers. With `days`, local midnights are written as dates."""
+    def as_given(self) -> "Times":
+        """Unix times as their numbers again, and any others as they are."""
+        if not self.epoch:
+            return self
+        seconds, rest = np.divmod(self.ticks, SECOND)
+        return Times.plain(seconds * float(self.epoch) + rest * self.epoch / SECOND)
+
+    def then(self, later: "Times") -> "Times":
+        return Times.join([self, later])
+
+    def labels(self, *, days: bool = False, local: bool = False) -> list[Any]:
+        """ISO 8601 strings, or numbers.
+
+        With `days`, midnights with no zone are written as dates. With `local`, each time has the
+        offset of its own wall clock, and not that of the zone.
+        """
+        if self.epoch:
+            return self.as_given().labels()
         if not self.dated:
-            rounded = [float(f"{each:.15g}") for each in self.instants]
+            rounded = [float(f"{each:.15g}") for each in self.instants.tolist()]
             return [
                 int(each) if each.is_integer() and abs(each) < 2**63 else each for each in rounded
             ]
         if self.zone is None:
-            units = ("D", "s") if days else ("s",)
-            exact = (u for u in units if (self.wall == self.wall.astype(f"M8[{u}]")).all())
-            return list(self.wall.astype(f"M8[{next(exact, 'us')}]").astype(str).tolist())
-        local = [each.replace(tzinfo=UTC).astimezone(self.zone) for each in self.instants.tolist()]
-        return [each.isoformat() for each in local]
+            return spelled(self.wall, int(np.gcd.reduce(self.ticks)), days)
+        offsets = self.wall - self.instants if local else zone_offsets(self.zone, self.instants)
+        clocks = (self.instants + offsets).astype(str).tolist()
+        return [
+            clock.removesuffix(".000000") + offset_label(offset)
+            for clock, offset in zip(clocks, offsets.view(np.int64).tolist(), strict=True)
+        ]
 
     def label(self, step: int) -> str:
         """One time for a message, as the user's clock showed it."""
-        one = self[np.array([step])]
-        if self.zone is not None:
-            offset: timedelta = (one.wall - one.instants).item()
-            one = Times(one.instants, one.wall, timezone(offset))
-        return str(one.labels(days=True)[0])
+        return str(self[np.array([step])].labels(days=True, local=True)[0])
+
+
+def spelled(wall: Array, divisor: int, days: bool) -> list[Any]:
+    """ISO strings, in the coarsest unit that is exact for multiples of `divisor`."""
+    unit = "D" if days and divisor % DAY == 0 else "s" if divisor % SECOND == 0 else "us"
+    return list(np.datetime_as_string(wall, unit).tolist())  # type: ignore[call-overload]
+
+
+@lru_cache(256)
+def offset_label(offset: int) -> str:
+    return datetime(2000, 1, 1, tzinfo=timezone(timedelta(microseconds=offset))).isoformat()[19:]
+
+
+def has_rules(zone: tzinfo | None) -> bool:
+    """Whether the zone knows when its clocks change, unlike a fixed offset."""
+    return zone is not None and not isinstance(zone, timezone)
+
+
+def zone_offsets(zone: tzinfo, instants: Array) -> Array:
+    """The zone's wall clock minus UTC at these instants."""
+    if not has_rules(zone):
+        return np.full(instants.shape, zone.utcoffset(None), DURATION)
+    if instants.size <= FEW:
+        return looked_up(zone, instants)
+    # Only on a day whose two ends differ is each time looked up.
+    days = instants.view(np.int64) // DAY
+    first, count = int(days.min()), int(np.ptp(days)) + 1
+    if count > instants.size:
+        return looked_up(zone, instants)
+    ends = looked_up(zone, (np.arange(first, first + count + 1) * DAY).view(MOMENT))
+    offsets, changing = ends[days - first], (ends[1:] != ends[:-1])[days - first]
+    offsets[changing] = looked_up(zone, instants[changing])
+    return np.asarray(offsets)
+
+
+def looked_up(zone: tzinfo, instants: Array) -> Array:
+    distinct, which = np.unique(instants, return_inverse=True)
+    within = distinct.clip(np.datetime64("0001-01-03"), np.datetime64("9999-12-29"))
+    local = (each.replace(tzinfo=UTC).astimezone(zone) for each in within.tolist())
+    return np.array([each.utcoffset() for each in local], DURATION)[which]

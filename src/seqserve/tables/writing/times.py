@@ -12,6 +12,7 @@ def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
     """Real dates or numbers; or, given their JSON `labels`, those as strings."""
     if labels is not None:
         return pa.array(map(str, labels), pa.string())
+    times = times.as_given()
     if times.dated:
         return pa.array(times.instants, pa.timestamp("us", times.zone))
     numbers = times.instants

@@ -1,0 +1,87 @@
+"""The times of forecasts, made once for each distinct case."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from ..frequency import Frequency
+from ..panel import Panel
+from ..times import DAY, SECOND, Times, has_rules, spelled
+from .steps import habits, is_elapsed, shift
+
+LAST_MOMENT = np.datetime64("9999-12-30", "us").astype(np.int64).item()
+
+
+@dataclass(frozen=True, slots=True)
+class Following:
+    times: Times  # [cases * horizon]
+    which: Array  # int [forecasts]: each one's case
+    too_late: Array  # bool [forecasts]: it would pass the year 9999, and its times mean nothing
+    horizon: int
+    frequency: Frequency
+
+    def labels(self) -> list[list[Any]]:
+        """For each case, its times as ISO 8601 strings or as numbers."""
+        times, horizon, days = self.times, self.horizon, self.frequency.unit != "us"
+        if len(times) > horizon and times.dated and times.zone is None and not times.epoch:
+            return plain_labels(times.wall.reshape(-1, horizon), days)
+        # Offsets name no zone. Elapsed steps are then in UTC, but a midnight must keep its date.
+        local = not is_elapsed(self.frequency) and not has_rules(times.zone)
+        labels = times.labels(days=days, local=local)
+        return [labels[start : start + horizon] for start in range(0, len(labels), horizon)]
+
+
+def plain_labels(wall: Array, days: bool) -> list[list[Any]]:
+    """Each row in the coarsest unit that is exact for that row."""
+    divisors = np.gcd(np.gcd.reduce(wall.view(np.int64), axis=1), DAY)
+    units = np.where(divisors == DAY, DAY, np.where(divisors % SECOND, 1, SECOND))
+    labels: dict[int, list[Any]] = {}
+    for unit in set(units.tolist()):
+        rows = np.flatnonzero(units == unit)
+        labels.update(zip(rows.tolist(), spelled(wall[rows], unit, days), strict=True))
+    return [labels[row] for row in range(len(wall))]
+
+
+def following(panel: Panel, series: Array, origins: Array, horizon: int) -> Following | None:
+    """The times of the `horizon` steps after the panel's row `origins[i] - 1`, in `series[i]`."""
+    times, frequency = panel.times, panel.frequency
+    if times is None or frequency is None:
+        return None
+    if frequency.unit == "irregular" and len(times) == len(panel):
+        return None
+    last = times[origins - 1]
+    habit = habits(frequency, times, panel.offsets)
+    habit = None if habit is None else habit[series]
+    if len(origins) == 1:
+        which = np.zeros(1, np.intp)
+    else:
+        cases, which = distinct([last.ticks, None if last.zone is None else last.wall, habit])
+        last, habit = last[cases], None if habit is None else habit[cases]
+    steps = np.arange(1, horizon + 1)
+    late = np.zeros(len(last), bool)
+    if times.dated:
+        step = frequency.days * DAY if habit is None or frequency.unit == "month" else habit
+        late = last.wall.view(np.int64) > LAST_MOMENT - float(horizon) * step
+        if np.count_nonzero(late):
+            steps = np.where(late[:, None], 0, steps)
+    if len(last) == 1:
+        later = shift(frequency, last, steps.ravel(), habit)
+    else:
+        column = np.arange(len(last))[:, None]
+        grid = shift(frequency, last[column], steps, None if habit is None else habit[column])
+        later = Times(grid.instants.ravel(), grid.wall.ravel(), grid.zone, grid.epoch)
+    return Following(later, which, late[which], horizon, frequency)
+
+
+def distinct(columns: list[Array | None]) -> tuple[Array, Array]:
+    """A row for each distinct combination of the columns, and which of those each row equals."""
+    keys = [column for column in columns if column is not None]
+    order = np.lexsort(keys)
+    new = np.arange(len(order)) == 0
+    for key in keys:
+        new[1:] |= key[order[1:]] != key[order[:-1]]
+    which = np.empty(len(order), np.intp)
+    which[order] = new.cumsum() - 1
+    return order[new], which
