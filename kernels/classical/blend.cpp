@@ -1,7 +1,7 @@
 // BlendV1. Its twin, with the shapes and reasons, is graph/classical/blend.py.
 #include <array>
 
-#include "classical/methods.h"
+#include "classical/backtest.h"
 #include "ort/operators.h"
 
 namespace seqserve::ort {
@@ -11,13 +11,20 @@ using namespace classical;
 
 constexpr size_t kNetwork = 3, kRecent = 4, kMembers = 5;
 constexpr size_t kRecentSteps = 96;
-constexpr double kLeastError = 1e-5, kBandToError = 3.2, kNetworkShare = 0.15, kZeroWeight = 0.3;
-constexpr double kOwnBand = 0.85, kLentBand = 0.45, kErrorBand = 0.45, kTinyBand = 0.2;
+constexpr double kDampedSteps = 100, kNaivePrior = 0.75, kNetworkSteps = 125;
+constexpr double kSeasonalNetwork = 0.3, kRecentPrior = 0.45, kRecentFades = 100;
+constexpr double kLeastError = 1e-5, kBandToError = 3.2, kNetworkShare = 0.1, kZeroWeight = 0.3;
+constexpr double kOwnBand = 0.9, kLentBand = 0.3, kErrorBand = 1.15, kSeasonalErrorBand = 0.8;
+constexpr double kDisagreementBand = 0.75, kLean = 4, kMostLean = 0.8, kTinyBand = 0.2;
+using Members = std::array<double, kMembers>;
+
+double fourth_power(double x) { return (x * x) * (x * x); }
 
 // The newest values as a distribution, in which older ones count for less.
 struct Recent {
   Doubles quantiles;
-  double zeros = 0, error = 0;  // the share of zeros; the mean distance from the median
+  double mean = 0, prior = 0, least_error = 0;
+  double error = 0;  // the mean distance from the median
 
   Recent(const Window& window, const double* levels, size_t count, size_t middle)
       : quantiles(count) {
@@ -39,15 +46,20 @@ struct Recent {
       }
       quantiles[level] = sample[taken].first;
     }
-    double lately = 0, overall = 0;
+    double lately = 0, overall = 0, zeros = 0;
     for (const auto& [value, share] : sample) {
-      lately += share * std::abs(value - quantiles[middle]);
+      lately += share / total * std::abs(value - quantiles[middle]);
+      mean += share / total * value;
       if (value == 0 && window.low >= 0) zeros += share / total;
     }
     for (size_t t = 0; t < window.size(); ++t) {
       overall += window.known[t] * std::abs(window.x[t] - quantiles[middle]);
     }
-    error = (lately / total + overall / window.count) / 2 + kLeastError;
+    error = (lately + overall / window.count) / 2 + kLeastError;
+    least_error = fourth_power(zeros) * error;
+    const double skew = (mean - quantiles[middle]) / (lately + kLeastError);
+    prior = kRecentPrior * std::min(1.0, kRecentFades / window.count) *
+            fourth_power((1 + zeros) * (1 + zeros) * std::exp(skew));
   }
 };
 
@@ -60,77 +72,111 @@ struct Rows {
 };
 
 struct Levels {
-  const double *levels, *scores;
+  const double *levels, *scores, *masses;
   size_t count, low, middle, high;
 };
 
-double cube(double x) { return x * x * x; }
+// The members' weights at one step of the horizon after another.
+class Weigher {
+ public:
+  Weigher(const Window& window, const Recent& recent, bool seasonal)
+      : recent_(recent),
+        damped_prior_(kDampedSteps / std::max(window.count, 16.0)),
+        network_prior_(window.count / kNetworkSteps * (seasonal ? kSeasonalNetwork : 1)) {}
 
-void blend(const Window& window, const Levels& levels, Rows<const double> network,
-           Rows<const double> forecasts, Rows<const double> errors, Rows<double> out) {
+  Members next(const Triple& errors, double network_error) {
+    for (size_t m = 0; m < kMethods; ++m) sums_[m] += errors[m] + kLeastError;
+    sums_[kNetwork] += std::max(network_error, recent_.least_error) + kLeastError;
+    const double usual = (sums_[0] + sums_[1]) / 2;
+    if (++steps_ == 1) recent_weight_ = recent_.prior * fourth_power(usual / recent_.error);
+    Members weights = {1, damped_prior_ / std::sqrt(steps_), kNaivePrior, network_prior_,
+                       recent_weight_};
+    double total = recent_weight_;
+    for (size_t m = 0; m < kRecent; ++m) total += weights[m] *= fourth_power(usual / sums_[m]);
+    for (double& weight : weights) weight *= (1 - kNetworkShare) / total;
+    weights[kNetwork] += kNetworkShare;
+    return weights;
+  }
+
+ private:
+  const Recent& recent_;
+  const double damped_prior_, network_prior_;
+  double steps_ = 0, recent_weight_ = 0;
+  Members sums_{};  // of the errors over the steps so far
+};
+
+void blend(const Window& window, size_t season, size_t backtest, const Levels& levels,
+           Rows<const double> network, Rows<double> out, Rows<double> means) {
   const Recent recent(window, levels.levels, levels.count, levels.middle);
-  const double n = window.count, unit = window.unit, scale = 1 / unit;
-  const double first_error = (errors(0, 0) + errors(1, 0)) * scale / 2 + kLeastError;
-  const double recent_weight = 0.15 * std::min(1.0, 100 / n) * cube(cube(1 + recent.zeros)) *
-                               cube(first_error / recent.error);
-  const std::array<double, 4> priors = {1, 1, 1.0 / 3, n / 200};
-  const double error_band = kErrorBand * (1 + 15 / std::max(n, 8.0));
+  Weigher weigher(window, recent, season > 1);
+  const double n = window.count, unit = window.unit;
+  const double optimism = 1 + 4 / std::max(n, 8.0);
+  const double error_band = season > 1 ? kSeasonalErrorBand : kErrorBand;
   const double size = std::max(std::abs(window.low), std::abs(window.high));
   const double tiny_band = n < 5 ? (size > 0 ? kTinyBand * size : 1) / (n * n) : 0;
 
-  std::array<double, 4> error_sums{};  // over the steps so far
-  for (size_t h = 0; h < out.horizon; ++h) {
-    std::array<double, kMembers> points, weights;
-    for (size_t m = 0; m < kMethods; ++m) {
-      points[m] = forecasts(m, h) * scale;
-      error_sums[m] += errors(m, h) * scale + kLeastError;
-    }
-    points[kNetwork] = network(levels.middle, h) * scale;
-    points[kRecent] = recent.quantiles[levels.middle];
-    const double band = (network(levels.high, h) - network(levels.low, h)) * scale;
-    error_sums[kNetwork] += std::abs(band) / kBandToError + kLeastError;
-
-    const double usual = (error_sums[0] + error_sums[1]) / 2;
-    double total = weights[kRecent] = recent_weight;
-    for (size_t m = 0; m < 4; ++m) total += weights[m] = priors[m] * cube(usual / error_sums[m]);
-    for (double& weight : weights) weight *= (1 - kNetworkShare) / total;
-    weights[kNetwork] += kNetworkShare;
-
+  const auto step = [&](size_t h, const Triple& forecasts, const Triple& errors) {
+    const double median = network(levels.middle, h) / unit;
+    const double band = network(levels.high, h) / unit - network(levels.low, h) / unit;
+    const Members weights = weigher.next(errors, std::abs(band) / kBandToError);
+    const Members points = {forecasts[0], forecasts[1], forecasts[2], median,
+                            recent.quantiles[levels.middle]};
     double point = 0, disagreement = 0, error = 0;
     for (size_t m = 0; m < kMembers; ++m) point += weights[m] * points[m];
     for (size_t m = 0; m < kMembers; ++m) disagreement += weights[m] * std::abs(points[m] - point);
-    for (size_t m = 0; m < kMethods; ++m) error += weights[m] * errors(m, h) * scale;
-    const double spread = error_band * error + (1 - weights[kRecent]) * disagreement;
+    for (size_t m = 0; m < kMethods; ++m) error += weights[m] * errors[m];
+
+    const bool positive = window.low > 0 && point > 0;
+    const double growth = positive ? std::clamp(point / recent.mean, 0.5, 3.0) : 1;
+    const double spread = error_band * error * growth * optimism +
+                          kDisagreementBand * (1 - weights[kRecent]) * disagreement;
+    const double lean = positive ? std::min(kLean * spread / point, kMostLean) : 0;
     const double shape =
         kOwnBand * weights[kNetwork] + kLentBand * (weights[0] + weights[1] + weights[2]);
     const bool sparse = window.low >= 0 && weights[kRecent] > kZeroWeight;
     const double guess = tiny_band * std::sqrt(h + 1.0);
+    double mean = 0;
     for (size_t level = 0; level < levels.count; ++level) {
-      double value = point + shape * (network(level, h) * scale - points[kNetwork]) +
+      const double score = levels.scores[level], leaning = score * lean;
+      double value = point + shape * (network(level, h) / unit - median) +
                      weights[kRecent] * (recent.quantiles[level] - points[kRecent]) +
-                     levels.scores[level] * spread;
+                     spread * score * (1 + leaning / 2 * (1 + leaning / 3));
+      mean += levels.masses[level] *
+              (value + weights[kRecent] * (recent.mean - recent.quantiles[level]));
       if (sparse) value = recent.quantiles[level] == 0 ? 0 : std::max(value, 0.0);
-      out(level, h) = (value + levels.scores[level] * guess) * unit;
+      out(level, h) = (value + score * guess) * unit;
+    }
+    means(0, h) = mean * unit;
+  };
+  forecast_and_backtest(window, season, out.horizon, backtest, step);
+}
+
+void pass_through(const Levels& levels, Rows<const double> network, Rows<double> out,
+                  Rows<double> means) {
+  for (size_t h = 0; h < out.horizon; ++h) {
+    means(0, h) = 0;
+    for (size_t level = 0; level < levels.count; ++level) {
+      out(level, h) = network(level, h);
+      means(0, h) += levels.masses[level] * network(level, h);
     }
   }
 }
 
 Kernel blend_quantiles(const Node& node) {
-  const size_t steps = node.count("window"), low = node.count("low", 0);
-  return [=, middle = node.count("middle", 0), high = node.count("high", 0)](const Call& call) {
+  const size_t steps = node.count("window"), backtest = node.count("backtest");
+  const size_t low = node.count("low", 0), middle = node.count("middle", 0);
+  return [=, high = node.count("high", 0)](const Call& call) {
     const Channels in(call, steps);
     const Tensor network = call.input("quantiles").expect({in.items, kFree, kFree, in.channels});
     const size_t count = network.sizes[1], horizon = network.sizes[2];
     if (std::max({low, middle, high}) >= count) fail("low, middle and high must index the levels");
-    const auto classical = [&](const char* name) {
-      return call.input(name).expect({in.items, kMethods, horizon, in.channels}).as<double>();
-    };
-    const double *forecasts = classical("forecasts"), *errors = classical("errors");
-    const double* table = call.input("levels").expect({2, count}).as<double>();
-    const Levels levels{table, table + count, count, low, middle, high};
-    const Tensor allowed = call.input("allow_negative").expect({kFree});
-    const size_t stride = broadcast_stride(allowed, 0, in.items);
+    const Seasons seasons(call, in);
+    const double* table = call.input("levels").expect({3, count}).as<double>();
+    const Levels levels{table, table + count, table + 2 * count, count, low, middle, high};
+    const Tensor alone = call.input("alone").expect({kFree});
+    const size_t stride = broadcast_stride(alone, 0, in.items);
     double* blended = call.output<double>(0, {in.items, count, horizon, in.channels});
+    double* averaged = call.output<double>(1, {in.items, horizon, in.channels});
     if (!horizon) return;
 
     in.each([&](size_t item, size_t channel, const Window& window) {
@@ -139,17 +185,11 @@ Kernel blend_quantiles(const Node& node) {
         return Rows<std::remove_pointer_t<decltype(data)>>{data, horizon, in.channels};
       };
       const auto own = rows(network.as<double>(), count);
-      const auto out = rows(blended, count);
-      const bool blends = window.size() && std::isfinite(window.unit);
-      if (blends)
-        blend(window, levels, own, rows(forecasts, kMethods), rows(errors, kMethods), out);
-      const bool floored =
-          !allowed.as<uint8_t>()[item * stride] && !in.ever_negative(item, channel);
-      for (size_t level = 0; level < count; ++level) {
-        for (size_t h = 0; h < horizon; ++h) {
-          if (!blends) out(level, h) = own(level, h);
-          if (floored && out(level, h) < 0) out(level, h) = 0;
-        }
+      const auto out = rows(blended, count), means = rows(averaged, 1);
+      if (window.size() && std::isfinite(window.unit) && !alone.as<uint8_t>()[item * stride]) {
+        blend(window, seasons.of(item, channel, window), backtest, levels, own, out, means);
+      } else {
+        pass_through(levels, own, out, means);
       }
     });
   };
@@ -159,12 +199,11 @@ const Register registered({{"BlendV1",
                             {{"values", kDouble},
                              {"lengths", kInt32},
                              {"quantiles", kDouble},
-                             {"forecasts", kDouble},
-                             {"errors", kDouble},
+                             {"seasons", kInt32},
                              {"levels", kDouble},
-                             {"allow_negative", kBool}},
+                             {"alone", kBool}},
                             blend_quantiles,
-                            {kDouble}}});
+                            {kDouble, kDouble}}});
 
 }  // namespace
 }  // namespace seqserve::ort

@@ -62,9 +62,10 @@ class Channels {
     });
   }
 
-  // Over the whole history, not just the window.
-  bool ever_negative(size_t item, size_t channel) const {
-    for (size_t t = 0; t < batch_.length(item); ++t) {
+  // Whether any step in the window is below zero.
+  bool any_negative(size_t item, size_t channel) const {
+    const size_t length = batch_.length(item);
+    for (size_t t = length - std::min(length, window_); t < length; ++t) {
       if (*at(item, t, channel) < 0) return true;
     }
     return false;

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from seqserve.model_export.graph.classical.blend import blended, level_table
+from seqserve.model_export.graph.classical.floor import FLOOR
 from seqserve.model_export.graph.classical.forecasts import CLASSICAL_FORECASTS
 from seqserve.model_export.graph.classical.season import CHOOSE_SEASON
 from seqserve.model_export.graph.operator import Operator
@@ -51,15 +52,17 @@ def stand_in(values, lengths):
     )
 
 
-def blend(values, lengths, calendar=(0,), allow_negative=False, native=True, network=None):
+def blend(values, lengths, calendar=(0,), alone=False, native=True, network=None):
+    """The quantiles, and the mean as a tenth line."""
     inputs = {
         "values": values,
         "lengths": lengths,
         "calendar_season": np.array(calendar, np.int32),
-        "allow_negative": np.array([allow_negative]),
+        "alone": np.array([alone]),
     }
     network = stand_in(values, lengths) if network is None else network
-    return blended(partial(Operator.run, native=native), inputs, network, LEVELS, HORIZON)
+    quantiles, mean = blended(partial(Operator.run, native=native), inputs, network, LEVELS)
+    return np.hstack([quantiles, mean[:, None]])
 
 
 def classical(series, season):
@@ -92,11 +95,20 @@ def test_kernels_equal_their_bodies(seed, channels, window):
     assert_close(blend(values, lengths, calendar), blend(values, lengths, calendar, native=False))
 
 
+@pytest.mark.parametrize("native", [True, False])
+def test_the_backtest_can_be_skipped(native):
+    operands = *padded([3, 1, 4, 1, 5]), np.ones((1, 1), np.int32)
+    forecast = partial(CLASSICAL_FORECASTS.run, *operands, window=8, horizon=3)
+    points, errors = forecast(backtest=0, native=native)
+    np.testing.assert_allclose(points, forecast(backtest=4)[0])
+    assert not errors.any()
+
+
 def test_an_item_has_the_same_bits_alone():
     values, lengths, calendar = assorted(3, 2)
     network = stand_in(values, lengths)
     together = blend(values, lengths, calendar, network=network)
-    assert (np.diff(together, axis=1) >= 0).all()
+    assert (np.diff(together[:, :9], axis=1) >= 0).all()
     for item, length in enumerate(lengths):
         one = slice(item, item + 1)
         alone = blend(
@@ -144,11 +156,30 @@ def test_one_point_gives_a_band(value):
     assert (quantiles[8] - quantiles[0] > 0.5).all()
 
 
-def test_only_a_series_that_was_negative_goes_below_zero_unasked():
-    falling = np.linspace(50, 1, 30)
-    assert blend(*padded(falling)).min() == 0
-    assert blend(*padded(falling), allow_negative=True).min() < -10
-    assert blend(*padded(falling - 2)).min() < -10
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("shape", [(4, 9, 5, 1), (4, 5, 1)])
+def test_only_a_series_that_was_negative_goes_below_zero_unasked(native, shape):
+    history = padded([2, np.nan], [-1, 2, 1], [2, 1], [-1, 3, 2, 1])
+    forecasts = np.random.default_rng(0).normal(size=shape)
+    allowed = np.array([False, False, True, False])
+    (found,) = FLOOR.run(*history, forecasts, allowed, context=3, native=native)
+    np.testing.assert_array_equal(found[[1, 2]], forecasts[[1, 2]])
+    np.testing.assert_array_equal(found[[0, 3]], forecasts[[0, 3]].clip(0))
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_the_network_can_answer_alone(native):
+    history = padded([1, 5, 2, 8])
+    found, network = blend(*history, alone=True, native=native), stand_in(*history)
+    np.testing.assert_array_equal(found[:, :9], network)
+    np.testing.assert_allclose(found[:, 9], network.mean(1))
+
+
+def test_rare_sales_count_in_the_mean_though_no_decile_shows_them():
+    sales = 6.0 * np.isin(np.arange(60), [3, 22, 45, 53])
+    lines = blend(*padded(sales))[0, :, :, 0]
+    assert (lines[:8] == 0).all()
+    assert 0.3 < lines[9].mean() < 0.7
 
 
 def test_a_mostly_zero_series_has_a_median_of_zero_and_room_above():

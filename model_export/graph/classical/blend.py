@@ -1,8 +1,8 @@
 """Blends a network's quantiles with the classical forecasts and the recent values' own quantiles.
 
-Each member weighs by a prior, over the cube of its error up to that step of the horizon. The
-classical errors come from their backtest. The network runs only once, so its band stands in for
-its error. The constants were fitted on origins before the test horizons of public panels.
+Each member weighs by a prior, over the fourth power of its error up to that step of the horizon.
+The classical errors come from their backtest. The network runs only once, so its band stands in
+for its error. The constants were fitted on origins before the test horizons of public panels.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,43 +11,50 @@ from statistics import NormalDist
 import numpy as np
 
 from seqserve.data.arrays import Floats
+from seqserve.routes.forecast.quantiles import level_mass
 
 from ..builder import Builder, Value
 from ..framing.base import Call, Port, T
 from ..framing.forecast.expression import Expr, concat
 from ..operator import Operator
-from .forecasts import BACKTEST, CLASSICAL_FORECASTS
+from .forecasts import BACKTEST, Methods
 from .season import CHOOSE_SEASON
 from .window import HUGE, WINDOW, Window, positions, ratio, running_sum
 
-CLASSICAL_PRIORS = np.array([[1], [1], [1 / 3]])
-EVEN_STEPS = 200  # of history, at which the network's prior is Theta's
-NETWORK_SHARE = 0.15  # that it always keeps
+# Priors, where Theta's is 1.
+DAMPED_STEPS = 100  # of history, at which damped smoothing's is 1 for the first step ahead
+NAIVE_PRIOR = 0.75
+NETWORK_STEPS = 125  # of history, at which the network's is 1
+SEASONAL_NETWORK = 0.3  # what is left of it where the classical methods have a season to use
+RECENT_PRIOR, RECENT_FADES = 0.45, 100  # past that many steps, the network knows more
+
+NETWORK_SHARE = 0.1  # that it always keeps
 BAND_TO_ERROR = 3.2  # a normal 80% band, in mean absolute errors
 LEAST_ERROR = 1e-5  # of the range
-
 RECENT_STEPS = 96
-RECENT_PRIOR, RECENT_FADES = 0.15, 100  # past that many steps, the network knows more
 ZERO_WEIGHT = 0.3  # of the recent values, past which a quantile of theirs that is 0 stays 0
 
-# The band's parts: the network's own, what it lends to the classical members, and their errors.
-OWN_BAND, LENT_BAND, ERROR_BAND = 0.85, 0.45, 0.45
+# The band's parts: the network's own, what it lends to the classical members, their errors, and
+# how far the members disagree.
+OWN_BAND, LENT_BAND, ERROR_BAND, SEASONAL_ERROR_BAND, DISAGREEMENT_BAND = 0.9, 0.3, 1.15, 0.8, 0.75
+LEAN, MOST_LEAN = 4, 0.8  # a positive series' band leans upward as it widens, like a log-normal
 TINY_BAND = 0.2  # of a lone value. Under five values say too little of their own spread
 
 BLEND_INPUTS = {
     "calendar_season": Port(np.int32, ["calendar_batch"], default=np.zeros(1, np.int32)),
-    "allow_negative": Port(np.bool_, ["negative_batch"], default=np.zeros(1, np.bool_)),
+    "alone": Port(np.bool_, ["alone_batch"], default=np.zeros(1, np.bool_)),
 }
 
 
-def cube(x: Expr) -> Expr:
-    return x * x * x
+def fourth_power(x: Expr) -> Expr:
+    square = x * x
+    return square * square
 
 
 class Recent:
     """The newest values as a distribution, in which older ones count for less.
 
-    It is the member for mostly-zero series. `quantiles` is [batch, channels, levels, 1].
+    It is the member for sparse and spiky series. Each array is [batch, channels, levels or 1, 1].
     """
 
     def __init__(self, window: Window, levels: Expr, middle: int) -> None:
@@ -63,22 +70,33 @@ class Recent:
         self.quantiles = reached.where(Expr(graph, ordered).unsqueeze(2), HUGE).min()
         self.median = self.quantiles.slice(middle, middle + 1, axis=2)
 
-        # The whole window counts too: a long night of zeros says nothing of the next day.
         distances = abs(window.x - self.median.op("Squeeze", [2]))
+        lately, mean = (weights * distances).sum(), (weights * window.x).sum()
+        # The whole window counts too: a long night of zeros says nothing of the next day.
         overall = ratio((window.known * distances).sum(), window.count)
-        error = ((weights * distances).sum() + overall) / 2 + LEAST_ERROR
+        error = (lately + overall) / 2 + LEAST_ERROR
         zeros = (weights * (window.x.equals(0) & (window.low >= 0)).cast()).sum()
-        prior = RECENT_PRIOR * (RECENT_FADES / window.count).at_most(1) * cube(cube(1 + zeros))
-        self.prior, self.error = prior.unsqueeze(2), error.unsqueeze(2)
+        skew = (mean - self.median.op("Squeeze", [2])) / (lately + LEAST_ERROR)  # from -1 to 1
+        prior = RECENT_PRIOR * (RECENT_FADES / window.count).at_most(1)
+        prior = prior * fourth_power((1 + zeros) * (1 + zeros) * skew.op("Exp"))
+        self.mean, self.prior, self.error = (each.unsqueeze(2) for each in (mean, prior, error))
+        # Rare sales cost every forecast about this much, though they lie outside an 80% band.
+        self.least_error = (fourth_power(zeros) * error).unsqueeze(2)
 
 
-def member_weights(errors: Expr, band: Expr, recent: Recent, count: Expr) -> Expr:
-    """[batch, channels, 5, horizon]: the three classical members, the network, recent values."""
-    sums = running_sum(concat([errors, abs(band) / BAND_TO_ERROR], axis=2) + LEAST_ERROR)
+def member_weights(errors: Expr, recent: Recent, count: Expr, seasonal: Expr, steps: Expr) -> Expr:
+    """[batch, channels, 5, horizon]: the three classical members, the network, recent values.
+
+    `errors` has the first four.
+    """
+    sums = running_sum(errors + LEAST_ERROR)
     usual = sums.slice(0, 2, axis=2).sum(2) / 2
-    priors = concat([CLASSICAL_PRIORS + 0 * count, count / EVEN_STEPS], axis=2)
-    flat = recent.prior * cube(usual.slice(0, 1) / recent.error) + 0 * usual
-    weights = concat([priors * cube(usual / sums), flat], axis=2)
+    ones = 1 + 0 * usual
+    damped = DAMPED_STEPS / count.at_least(16) / steps.sqrt()
+    network = count / NETWORK_STEPS * seasonal.where(SEASONAL_NETWORK, 1)
+    priors = concat([ones, damped, NAIVE_PRIOR * ones, network * ones], axis=2)
+    flat = recent.prior * fourth_power(usual.slice(0, 1) / recent.error) * ones
+    weights = concat([priors * fourth_power(usual / sums), flat], axis=2)
     kept = NETWORK_SHARE * (np.arange(5) == 3)[:, None]
     return weights * (1 - NETWORK_SHARE) / weights.sum(2) + kept
 
@@ -88,20 +106,20 @@ def blend(
     values: Value,
     lengths: Value,
     quantiles: Value,
-    forecasts: Value,
-    errors: Value,
+    seasons: Value,
     levels: Value,
-    allow_negative: Value,
+    alone: Value,
     *,
     window: int,
+    backtest: int,
     low: int,
     middle: int,
     high: int,
 ) -> list[Value]:
-    """[batch, levels, horizon, channels], as `quantiles` is. `levels` is a `level_table`.
+    """Quantiles [batch, levels, horizon, channels], as given, and means with no axis of levels.
 
-    `low`, `middle` and `high` are the places of the levels 0.1, 0.5 and 0.9. A channel that was
-    never negative gets nothing below 0, unless `allow_negative` [batch or 1] is set.
+    `levels` is a `level_table`. `low`, `middle` and `high` are the places of 0.1, 0.5 and 0.9.
+    Where `alone` [batch or 1] is set, the network's quantiles pass through.
     """
     history = Window(graph, values, lengths, window)
     count, unit, least, most = (
@@ -109,54 +127,70 @@ def blend(
     )
     given = Expr(graph, quantiles).transpose(0, 3, 1, 2)
     network = given / unit
-    classical, misses = (Expr(graph, x).transpose(0, 3, 1, 2) / unit for x in (forecasts, errors))
-    table = Expr(graph, levels).transpose(1, 0)
-    recent, scores = Recent(history, table.slice(0, 1), middle), table.slice(1, 2)
     lower, median, upper = (network.slice(i, i + 1, axis=2) for i in (low, middle, high))
+    steps = positions(median.op("Squeeze", [2])) + 1
+    methods = Methods(history, Expr(graph, seasons).cast().unsqueeze(2))
+    seasonal, misses = methods.season.unsqueeze(2) > 1, methods.errors(steps, backtest)
+    table = Expr(graph, levels).transpose(1, 0)
+    recent, scores, masses = (
+        Recent(history, table.slice(0, 1), middle),
+        table.slice(1, 2),
+        table.slice(2, 3),
+    )
 
-    weights = member_weights(misses, upper - lower, recent, count)
+    network_error = (abs(upper - lower) / BAND_TO_ERROR).at_least(recent.least_error)
+    errors = concat([misses, network_error], axis=2)
+    weights = member_weights(errors, recent, count, seasonal, steps)
     of_classical, of_network, of_recent = (
         weights.slice(first, end, axis=2) for first, end in ((0, 3), (3, 4), (4, 5))
     )
+    classical = methods.forecast(history.size - 1, steps)
     points = concat([classical, median, recent.median + 0 * median], axis=2)
     point = (weights * points).sum(2)
-    disagreement = (weights * abs(points - point)).sum(2)
-    optimism = 1 + 15 / count.at_least(8)  # a short history's backtest has seen its own targets
-    spread = ERROR_BAND * optimism * (of_classical * misses).sum(2) + (1 - of_recent) * disagreement
+
+    positive = (least > 0) & (point > 0)
+    growth = positive.where((point / recent.mean).at_least(0.5).at_most(3), 1)
+    optimism = 1 + 4 / count.at_least(8)  # a short history's backtest has seen its own targets
+    error = (of_classical * misses).sum(2) * growth * optimism
+    disagreement = (1 - of_recent) * (weights * abs(points - point)).sum(2)
+    spread = seasonal.where(SEASONAL_ERROR_BAND, ERROR_BAND) * error
+    spread = spread + DISAGREEMENT_BAND * disagreement
+    lean = positive.where((LEAN * spread / point).at_most(MOST_LEAN), 0)
+    leaning = scores * lean
     shape = OWN_BAND * of_network + LENT_BAND * of_classical.sum(2)
     result = point + shape * (network - median) + of_recent * (recent.quantiles - recent.median)
-    result = result + scores * spread
+    result = result + spread * scores * (1 + leaning / 2 * (1 + leaning / 3))
+    # The recent values' quantiles miss their rare large values, which their mean has.
+    mean = (masses * (result + of_recent * (recent.mean - recent.quantiles))).sum(2)
+
     sparse = (least >= 0) & (of_recent > ZERO_WEIGHT)
     result = sparse.where(recent.quantiles.equals(0).where(0, result.at_least(0)), result)
-
     size = abs(least).at_least(abs(most))
     tiny = (count < 5).where((size > 0).where(TINY_BAND * size, 1) / (count * count), 0)
-    steps = positions(median.op("Squeeze", [2])) + 1
-    result = (result + scores * tiny * steps.sqrt()) * unit
-    result = ((count > 0) & (unit < np.inf)).where(result, given)
-    free = Expr(graph, allow_negative).unsqueeze(1, 2, 3) | history.ever_negative.unsqueeze(2)
-    result = (free.op("Not") & (result < 0)).where(0, result)
-    return [result.transpose(0, 2, 3, 1).value]
+    result = result + scores * tiny * steps.sqrt()
+    blends = (count > 0) & (unit < np.inf) & Expr(graph, alone).op("Not").unsqueeze(1, 2, 3)
+    result = blends.where(result * unit, given)
+    mean = blends.where(mean * unit, (masses * given).sum(2))
+    return [result.transpose(0, 2, 3, 1).value, mean.op("Squeeze", [2]).transpose(0, 2, 1).value]
 
 
 BLEND = Operator("BlendV1", blend)
 
 
 def level_table(levels: Sequence[float]) -> Floats:
-    """[2, levels]: each level, and its normal score over that of 0.9."""
+    """[3, levels]: each level, its normal score over that of 0.9, and its share of the mean."""
     score = NormalDist().inv_cdf
-    return np.array([levels, [score(level) / score(0.9) for level in levels]])
+    scores = [score(level) / score(0.9) for level in levels]
+    return np.array([levels, scores, level_mass(np.array(levels))])
 
 
 def blended(
-    call: Call[T], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float], horizon: int
-) -> T:
-    """Wires the three operators after a network. `inputs` includes `BLEND_INPUTS`."""
+    call: Call[T], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
+) -> list[T]:
+    """The quantiles and the means, after a network. `inputs` includes `BLEND_INPUTS`."""
     history = inputs["values"], inputs["lengths"]
     (seasons,) = call(CHOOSE_SEASON, *history, inputs["calendar_season"], window=WINDOW)
-    classical = call(
-        CLASSICAL_FORECASTS, *history, seasons, window=WINDOW, horizon=horizon, backtest=BACKTEST
-    )
     low, middle, high = map(levels.index, (0.1, 0.5, 0.9))
-    operands = *history, quantiles, *classical, level_table(levels), inputs["allow_negative"]
-    return call(BLEND, *operands, window=WINDOW, low=low, middle=middle, high=high)[0]
+    operands = *history, quantiles, seasons, level_table(levels), inputs["alone"]
+    places = {"low": low, "middle": middle, "high": high}
+    return call(BLEND, *operands, window=WINDOW, backtest=BACKTEST, **places)

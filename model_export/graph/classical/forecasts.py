@@ -16,9 +16,10 @@ LEAST_FREEDOM = 0.3
 
 
 class Methods:
-    """The three methods, fitted to a window."""
+    """The three methods, fitted to a window. A season that is longer than it counts as 1."""
 
     def __init__(self, window: Window, season: Expr) -> None:
+        season = ((season >= 1) & (season <= window.size)).where(season, 1)
         self.window, self.season = window, season
         self.seasonal = Decomposition(window, season)
         factor, shift = self.seasonal.at(window.time)
@@ -40,10 +41,14 @@ class Methods:
         naive = window.at(self.filled, (sources >= 0).where(sources, origins))
         return concat([each.unsqueeze(2) for each in (theta, damped, naive)], axis=2)
 
-    def errors(self, horizon: int, count: int) -> Expr:
-        """[batch, channels, methods, horizon]: mean absolute errors over rolling origins."""
+    def errors(self, steps: Expr, count: int) -> Expr:
+        """[batch, channels, methods, horizon]: mean absolute errors over rolling origins.
+
+        `steps` is 1, 2, ... horizon, and each is tried on `count` recent targets.
+        """
         window = self.window
-        leads, ages = np.indices((horizon, count)).reshape(2, -1) + np.array([[1], [0]])
+        leads = (steps.unsqueeze(1) + np.zeros(count)).op("Reshape", [-1])
+        ages = (0 * steps.unsqueeze(1) + np.arange(count)).op("Reshape", [-1])
         targets = window.size - 1 - ages * (2 * self.season // count).at_least(1)
         origins = targets - leads
         weights = window.at(window.known, targets) * (origins >= 0).cast() * TARGET_DECAY**ages
@@ -51,15 +56,15 @@ class Methods:
         freedom = (1 - window.at(self.seasonal.leverage, targets)).at_least(LEAST_FREEDOM)
         inflated = weights / freedom
         scaled = concat([each.unsqueeze(2) for each in (inflated, inflated, weights)], axis=2)
-        made = self.forecast(origins, origins.like(leads))
+        made = self.forecast(origins, leads)
         misses = scaled * abs(made - window.at(window.x, targets).unsqueeze(2))
         sums, totals = (
-            each.op("Reshape", [0, 0, 0, horizon, count]).sum().op("Squeeze", [-1])
+            each.op("Reshape", [0, 0, 0, -1, count]).sum().op("Squeeze", [-1])
             for each in (misses, weights.unsqueeze(2))
         )
         # One imagined origin, whose error grows like a random walk's, covers leads with few others.
         first = ratio(sums, totals).slice(0, 1)
-        return (sums + first * np.sqrt(np.arange(1, horizon + 1))) / (totals + 1)
+        return (sums + first * steps.sqrt()) / (totals + 1)
 
 
 def classical_forecasts(
@@ -74,14 +79,14 @@ def classical_forecasts(
 ) -> list[Value]:
     """Forecasts and errors, both [batch, methods, horizon, channels] in the user's units.
 
-    `seasons` is int32 [batch or 1, channels or 1]. One that is longer than the history counts as 1.
-    A channel with no known value gets zeros.
+    `seasons` is int32 [batch or 1, channels or 1]. A channel with no known value gets zeros, and
+    so do all errors when `backtest` is 0.
     """
     recent = Window(graph, values, lengths, window)
-    season = Expr(graph, seasons).cast().unsqueeze(2)
-    methods = Methods(recent, ((season >= 1) & (season <= recent.size)).where(season, 1))
-    forecasts = methods.forecast(recent.size - 1, season.like(np.arange(1, horizon + 1)))
-    results = forecasts, methods.errors(horizon, backtest)
+    methods = Methods(recent, Expr(graph, seasons).cast().unsqueeze(2))
+    steps = recent.x.like(np.arange(1, horizon + 1))
+    forecasts = methods.forecast(recent.size - 1, steps)
+    results = forecasts, methods.errors(steps, backtest) if backtest else 0 * forecasts
     return [(each * recent.unit.unsqueeze(2)).transpose(0, 2, 3, 1).value for each in results]
 
 

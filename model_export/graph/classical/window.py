@@ -58,8 +58,6 @@ class Window:
     def __init__(self, graph: Builder, values: Value, lengths: Value, window: int) -> None:
         history = Expr(graph, values).transpose(0, 2, 1)
         ends = Expr(graph, lengths).cast().unsqueeze(1, 2)
-        negative = (history < 0) & (positions(history) < ends)
-        self.ever_negative = negative.cast().sum() > 0
         steps = Expr(graph, graph.size(values, 1)).cast().at_most(window).at_least(2)
         places = Expr(graph, graph.op("Range", 0, steps.cast(np.int64).op("Squeeze").value, 1))
         self.age = steps - 1 - places.cast()
