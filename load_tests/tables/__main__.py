@@ -37,7 +37,7 @@ def main(
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
     peers: Annotated[Path | None, typer.Option(help="A Python that has the two peers.")] = None,
     release: Annotated[
-        Path | None, typer.Option(help="A Python that has an earlier seqserve.")
+        Path | None, typer.Option(help="A Python with a release.")
     ] = None,
     starters: Annotated[Path | None, typer.Option(help="What `seqserve demo` made.")] = None,
     series: int = 10_000,

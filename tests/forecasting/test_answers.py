@@ -7,6 +7,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
+from seqserve.data.seasons import found_season
 from seqserve.routes.forecast.route import FORECAST
 from seqserve.routes.forecast.trained.contract import LEVELS
 from seqserve.runtime.plan import step
@@ -143,4 +144,4 @@ def test_covariate_mistakes_are_explained(shops, shops_bundle):
 )
 def test_a_season_is_found_only_where_there_is_one(season, make):
     values = make(np.random.default_rng(1).normal(size=96)).astype(float)
-    assert found_season([History(values[:, None])]) == season
+    assert found_season([values[:, None]]) == season
