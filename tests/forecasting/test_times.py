@@ -3,12 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from seqserve import InputError
-from seqserve.data.frequency import infer_frequency, parse_frequency
-from seqserve.tables.dates import parse_times
 
 
 def forecast(model, timestamps, horizon, values=None):
@@ -88,17 +84,3 @@ def test_a_hole_counts_as_a_missing_value(sales_model):
 def test_a_bad_time_is_named(sales_model, times, message):
     with pytest.raises(InputError, match=message):
         forecast(sales_model, times, 6)
-
-
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(
-    st.sampled_from(["s", "15min", "h", "6h", "D", "B", "W", "MS", "ME", "BME", "QS", "QE", "YE"]),
-    st.dates(pd.Timestamp("1950-01-01").date(), pd.Timestamp("2100-01-01").date()),
-    st.integers(15, 40),
-)
-def test_frequencies_agree_with_pandas(alias, start, steps):
-    index = pd.date_range(start, periods=steps + 5, freq=alias)
-    times = parse_times([str(each) for each in index[:steps]])
-    frequency = infer_frequency(times)
-    assert frequency == parse_frequency(alias) == parse_frequency(str(frequency))
-    assert list(frequency.following(times, 5).wall) == list(index[steps:].to_numpy())

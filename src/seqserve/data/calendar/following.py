@@ -1,6 +1,7 @@
 """The times of forecasts, made once for each distinct case."""
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from ..arrays import Array
 from ..frequency import Frequency
 from ..panel import Panel
-from ..times import DAY, SECOND, Times, has_rules, spelled
+from ..times import DAY, MOMENT, SECOND, Times, has_rules, spelled
 from .steps import habits, is_elapsed, shift
 
 LAST_MOMENT = np.datetime64("9999-12-30", "us").astype(np.int64).item()
+KEPT_HORIZON = 256  # the longest whose times are kept from one call to the next
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Following:
     times: Times  # [cases * horizon]
     which: Array  # int [forecasts]: each one's case
@@ -23,7 +25,11 @@ class Following:
     frequency: Frequency
 
     def labels(self) -> list[list[Any]]:
-        """For each case, its times as ISO 8601 strings or as numbers."""
+        """For each case, its times as ISO 8601 strings or as numbers. Copy before changing."""
+        return self._labels
+
+    @cached_property
+    def _labels(self) -> list[list[Any]]:
         times, horizon, days = self.times, self.horizon, self.frequency.unit != "us"
         if len(times) > horizon and times.dated and times.zone is None and not times.epoch:
             return plain_labels(times.wall.reshape(-1, horizon), days)
@@ -51,27 +57,39 @@ def following(panel: Panel, series: Array, origins: Array, horizon: int) -> Foll
         return None
     if frequency.unit == "irregular" and len(times) == len(panel):
         return None
-    last = times[origins - 1]
     habit = habits(frequency, times, panel.offsets)
+    if len(origins) == 1 and times.zone is None and horizon <= KEPT_HORIZON:
+        own = None if habit is None else habit.item(series.item())
+        tick = times.ticks.item(origins.item() - 1)
+        return after_one(frequency, tick, times.dated, times.epoch, own, horizon)
+    last = times[origins - 1]
     habit = None if habit is None else habit[series]
-    if len(origins) == 1:
-        which = np.zeros(1, np.intp)
-    else:
-        cases, which = distinct([last.ticks, None if last.zone is None else last.wall, habit])
-        last, habit = last[cases], None if habit is None else habit[cases]
-    steps = np.arange(1, horizon + 1)
+    cases, which = distinct([last.ticks, None if last.zone is None else last.wall, habit])
+    return after(frequency, last[cases], None if habit is None else habit[cases], which, horizon)
+
+
+@lru_cache(256, typed=True)
+def after_one(
+    frequency: Frequency, tick: float, dated: bool, epoch: int, habit: float | None, horizon: int
+) -> Following:
+    """Requests for one series mostly end at the same few times, so they share this work too."""
+    last = np.array([tick], MOMENT if dated else np.float64)
+    habits = None if habit is None else np.array([habit])
+    return after(frequency, Times(last, last, epoch=epoch), habits, np.zeros(1, np.intp), horizon)
+
+
+def after(
+    frequency: Frequency, last: Times, habit: Array | None, which: Array, horizon: int
+) -> Following:
+    """`last` and `habit` have a row for each case."""
     late = np.zeros(len(last), bool)
-    if times.dated:
+    if last.dated:
         step = frequency.days * DAY if habit is None or frequency.unit == "month" else habit
         late = last.wall.view(np.int64) > LAST_MOMENT - float(horizon) * step
-        if np.count_nonzero(late):
-            steps = np.where(late[:, None], 0, steps)
-    if len(last) == 1:
-        later = shift(frequency, last, steps.ravel(), habit)
-    else:
-        column = np.arange(len(last))[:, None]
-        grid = shift(frequency, last[column], steps, None if habit is None else habit[column])
-        later = Times(grid.instants.ravel(), grid.wall.ravel(), grid.zone, grid.epoch)
+    steps = np.where(late[:, None], 0, np.arange(1, horizon + 1))
+    column = np.arange(len(last))[:, None]
+    grid = shift(frequency, last[column], steps, None if habit is None else habit[column])
+    later = Times(grid.instants.ravel(), grid.wall.ravel(), grid.zone, grid.epoch)
     return Following(later, which, late[which], horizon, frequency)
 
 

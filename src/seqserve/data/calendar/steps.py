@@ -24,23 +24,39 @@ class Fit:
 
 
 def fit(frequency: Frequency, times: Times, offsets: Array) -> Fit:
-    starts, lengths = offsets[:-1], offsets[1:] - offsets[:-1]
-    steps = np.ones(len(times))
+    lengths, steps = offsets[1:] - offsets[:-1], np.ones(len(times), np.int64)
     if frequency.unit == "irregular" or times.dated == (frequency.unit == "number"):
-        fits = np.full(len(starts), frequency.unit == "irregular")
-        return Fit(steps.astype(np.int64), fits, lengths - 1)
-    units, strays = coordinates(frequency, times)
-    np.divide(units[1:] - units[:-1], 1 if frequency.hours else frequency.count, out=steps[1:])
-    steps[starts] = 1
-    whole = np.rint(steps)
-    wrong = (whole < 1) | (whole >= 1e12) | (np.abs(steps - whole) > JITTER)
-    fits = ~np.logical_or.reduceat(wrong, starts)
-    if strays is not None:
-        allowed = 1 - months.MOSTLY if frequency.unit == "half month" else 0
-        fits &= np.add.reduceat(strays, starts, dtype=np.int64) <= allowed * lengths
+        return Fit(steps, np.full(len(lengths), frequency.unit == "irregular"), lengths - 1)
+    rows, gaps, strays = exceptions(frequency, times)
+    series = offsets.searchsorted(rows, "right") - 1
+    within = rows != offsets[series]
+    rows, gaps, series = rows[within], gaps[within], series[within]
+    whole = np.rint(gaps)
+    wrong = (whole < 1) | (whole >= 1e12) | (np.abs(gaps - whole) > JITTER)
     whole[wrong] = 1
-    singles = np.add.reduceat(whole == 1, starts, dtype=np.int64) - 1
-    return Fit(whole.astype(np.int64), fits, singles)
+    steps[rows] = whole
+    allowed = 1 - months.MOSTLY if frequency.unit == "half month" else 0
+    fits = np.diff(strays.searchsorted(offsets)) <= allowed * lengths
+    fits[series[wrong]] = False
+    return Fit(steps, fits, lengths - 1 - np.bincount(series[whole > 1], minlength=len(lengths)))
+
+
+def exceptions(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]:
+    """The rows that are not exactly one step after the row before, and how many steps they are.
+
+    Last, the rows that fall where the calendar has no step.
+    """
+    count = 1 if frequency.hours else frequency.count
+    rows, gaps, strays = [], [], [np.empty(0, np.intp)]
+    for start in range(0, len(times), BLOCK):
+        units, off = coordinates(frequency, times[start : start + BLOCK + 1])
+        between = units[1:] - units[:-1]
+        odd = (between != (int(count) if times.dated else count)).nonzero()[0]
+        rows.append(start + 1 + odd)
+        gaps.append(between[odd] / count)
+        if off is not None:
+            strays.append(start + off[:BLOCK].nonzero()[0])
+    return np.concatenate(rows), np.concatenate(gaps), np.concatenate(strays)
 
 
 def local_days(times: Times) -> Array:
@@ -59,13 +75,14 @@ def coordinates(frequency: Frequency, times: Times) -> tuple[Array, Array | None
     if frequency.unit == "half month":
         return half_months(frequency, days)
     is_open = np.array([day == "1" for day in frequency.week])
-    weeks, weekdays = np.divmod(days + 3, 7)
-    workdays = weeks * is_open.sum() + is_open.cumsum()[weekdays]
+    weeks = (days + 3) // 7
+    weekdays = days + 3 - 7 * weeks  # much quicker than a remainder
+    workdays, closed = weeks * is_open.sum() + is_open.cumsum()[weekdays], ~is_open[weekdays]
     if not frequency.hours:
-        return workdays, ~is_open[weekdays]
+        return workdays, closed
     slots, clocks = frequency.slots, times.wall.view(np.int64) - days * DAY
     slot = slots.searchsorted(clocks).clip(max=len(slots) - 1)
-    return workdays * len(slots) + slot, ~is_open[weekdays] | (slots[slot] != clocks)
+    return workdays * len(slots) + slot, closed | (slots[slot] != clocks)
 
 
 def half_month_day(frequency: Frequency, halves: Array) -> Array:
@@ -98,7 +115,9 @@ def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
     """[series]: what a frequency leaves to each series: its anchor, or its median gap."""
     if frequency.unit == "month":
         shared = shared_anchors(times, offsets)
-        anchors = months.lowest_bit(shared)
+        if len(shared) == 1 and (bits := shared.item()):
+            return np.array([(bits & -bits).bit_length() - 1])
+        anchors = months.lowest_bit(shared).astype(np.int64)
         for series in (shared == 0).nonzero()[0].tolist():
             days = local_days(times[offsets[series] : offsets[series + 1]])
             anchors[series] = months.usual_anchor(days)

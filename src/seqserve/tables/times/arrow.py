@@ -27,7 +27,7 @@ ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(Z|[+-
 FIRST_MOMENT, LAST_MOMENT = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND  # years 1 to 9999
 PERIOD = re.compile(r"\d*([A-Za-z]+)(?:-([A-Z]{3}))?")
 MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
-WEEKDAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
+WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 
 
 def is_numeric(kind: pa.DataType) -> bool:
@@ -68,7 +68,7 @@ def period_starts(ordinals: Column, frequency: str) -> pa.Array:
         early = 11 - MONTHS.index(end) if end in MONTHS else 0  # a fiscal year ends before December
         starts = (counts * length - early).astype("M8[M]")
     elif name == "W":
-        starts = (7 * counts - 9 + (WEEKDAYS.index(end) if end in WEEKDAYS else 6)).astype("M8[D]")
+        starts = (7 * counts - 10 + (WEEKDAYS.index(end) if end in WEEKDAYS else 0)).astype("M8[D]")
     elif name == "B":
         starts = np.busday_offset("1970-01-01", counts)
     elif length := {"d": DAY, "t": 60 * SECOND, **DURATIONS}.get(name.lower()):
@@ -78,9 +78,14 @@ def period_starts(ordinals: Column, frequency: str) -> pa.Array:
     return pa.array(starts.astype(MOMENT), mask=np.asarray(ordinals.is_null()))
 
 
-def check_filled(column: Column) -> None:
+def filled(column: Column) -> Column:
+    """The unwrapped column, if each of its rows has one value."""
+    column = unwrapped(column)
     if column.null_count:
         raise no_time(np.asarray(column.is_null()).argmax())
+    if pa.types.is_nested(column.type):
+        raise unreadable(0, column[0].as_py())
+    return column
 
 
 def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
@@ -94,11 +99,15 @@ def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
         raise CellError((which == error.position).argmax(), str(error)) from None
 
 
-def texts_of(column: Column) -> list[str]:
+def as_texts(column: Column) -> Column:
     try:
-        return list(column.cast(pa.large_string()).to_pylist())
+        return column.cast(pa.large_string())
     except pa.ArrowException:
         raise unreadable(0, column[0].as_py()) from None
+
+
+def texts_of(column: Column) -> list[str]:
+    return list(as_texts(column).to_pylist())
 
 
 def floats_of(column: Column) -> Array:
@@ -107,12 +116,9 @@ def floats_of(column: Column) -> Array:
 
 def column_times(column: Column, unit: str = "", date_format: str | None = None) -> Times:
     """`unit` is what the column's name says that the times are, such as `week`."""
-    column = unwrapped(column)
-    check_filled(column)
+    column = filled(column)
     if is_moment(column.type):
         return moments(column)
-    if pa.types.is_nested(column.type):
-        raise unreadable(0, column[0].as_py())
     if pa.types.is_duration(column.type):  # since the start of a recording
         return Times.plain(microseconds(column) / SECOND)
     if is_numeric(column.type) and not date_format:
@@ -137,6 +143,8 @@ def iso_column(column: Column) -> Times | None:
     if (found := ISO.fullmatch(column[0].as_py())) is None:
         return None
     with suppress(pa.ArrowInvalid):
+        if len(found[0]) == len("2024-01-31"):
+            return moments(column.cast(pa.date32()))
         if not (width := len(found[1] or "")):
             return moments(column.cast(pa.timestamp("us")))
         column.cast(pa.timestamp("us", "UTC"))  # all have an offset
@@ -157,14 +165,11 @@ def microseconds(column: Column) -> Array:
 
 def column_clocks(column: Column) -> Array:
     """int64: the microseconds since midnight that a column of clocks or hours holds."""
-    column = unwrapped(column)
-    check_filled(column)
+    column = filled(column)
     if is_clock(column.type):
         return microseconds(column)
     if is_moment(column.type):  # a spreadsheet's clock lies on a day that means nothing
         return np.asarray(moments(column).wall.view(np.int64) % DAY)
-    if pa.types.is_nested(column.type):
-        raise unreadable(0, column[0].as_py())
     return by_distinct(column, spelled_clocks)
 
 

@@ -11,7 +11,7 @@ from ...data.times import DAY, MOMENT, Times
 from ..options import Reading
 from .arrow import (
     Column,
-    check_filled,
+    as_texts,
     column_clocks,
     column_times,
     is_moment,
@@ -24,7 +24,7 @@ from .fields import as_times
 from .finding import holds_dates
 from .names import named_unit, time_part
 from .parts import from_parts
-from .texts import parse_texts
+from .texts import parse_texts, split
 from .zones import localized
 
 __all__ = ["header_times", "period_starts", "table_times"]
@@ -68,25 +68,21 @@ def combined(columns: Mapping[str, Column], date_format: str | None) -> Times:
         return from_parts(columns)
     if len(others) == 1 and not holds_dates(name, first) and holds_dates(*others[0]):
         (name, first), others = others[0], [(name, first)]
+    clocks = dict(others)
     has_clock = date_format and any(code in date_format for code in ("%H", "%I"))
-    if not has_clock or is_moment(first.type):
+    if (len(clocks) == 1 or are_parts(clocks)) and (is_moment(first.type) or not has_clock):
         days = column_times(first, "date", date_format)
-        if days.dated and days.zone is None and (len(others) == 1 or are_parts(dict(others))):
-            return as_times(days.ticks // DAY, clocks_of(dict(others)))
-    texts = [unwrapped(column).cast(pa.string()) for column in columns.values()]
-    for column in texts:
-        check_filled(column)
-    return column_times(pc.binary_join_element_wise(*texts, " "), date_format=date_format)
+        if days.dated and days.zone is None and not split(str(others[0][1][0]))[2]:
+            clock = others[0][1] if len(clocks) == 1 else joined(clocks, ":", width=2)
+            return as_times(days.ticks // DAY, column_clocks(clock))
+    return column_times(joined(columns, " "), date_format=date_format)
 
 
 def are_parts(columns: Mapping[str, Column]) -> bool:
     return list(map(time_part, columns)) in (["hour", "minute"], ["hour", "minute", "second"])
 
 
-def clocks_of(columns: Mapping[str, Column]) -> np.ndarray:
-    """One column of clocks or hours, or columns of hours, minutes and perhaps seconds."""
-    if len(columns) == 1:
-        return column_clocks(*columns.values())
-    texts = [unwrapped(column).cast(pa.string()) for column in columns.values()]
-    padded = [pc.utf8_lpad(column, 2, "0") for column in texts]
-    return column_clocks(pc.binary_join_element_wise(*padded, ":"))
+def joined(columns: Mapping[str, Column], mark: str, width: int = 0) -> Column:
+    """Each row's cells as one text, with zeros before those that are not `width` long."""
+    texts = [pc.utf8_lpad(as_texts(unwrapped(each)), width, "0") for each in columns.values()]
+    return pc.binary_join_element_wise(*texts, pa.scalar(mark, pa.large_string()))

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import NoReturn
 
 import numpy as np
 
@@ -34,13 +35,14 @@ TEMPLATES = (
     *("Y_M_D", "Y~B~D", "D_M_Y", "M[-/ ]D[-/ ]Y", "D_M_y", "M[-/]D[-/]y", "y_M_D"),
     *("D~B~Y", "B~D_Y", "D~B~y", "B~D_y", "Y年M月D日", "Y年M月", "Y-J"),
     *("B~Y", "Y~B", "B~y", "M_Y", "Y_M", "Y~[mp]M", "F?y~[mp]M", "FY~[mp]M"),
-    *("Y~WK", "Y~WK-?U", "WK_Y", "F?y~WK", "FY~WK", "WK_y", "Qq~Y", "Qq~y"),
+    *("Y~WK", "Y~WK-U", r"YW(?=\d{3})KU", "WK_Y", "F?y~WK", "FY~WK", "WK_y", "Qq~Y", "Qq~y"),
     *(f"{year}~{part}" for year in YEARS for part in ("qQ", "hH")),
     *(f"{part}~{year}" for year in YEARS for part in ("qQ", "hH")),
     *("FY", "Fy", "F?Y[-/]N", "Fy[-/]N"),
 )
 # These could be anything, so they count only in a column that is known to hold times.
-VAGUE = ("Y_K", "K_Y", "M[-/]y", "y[-/]M", "y[-/]N")
+VAGUE_WEEKS = ("Y_K", "K_Y")
+VAGUE = ("M[-/]y", "y[-/]M", "y[-/]N")
 WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 PACKED = re.compile(r"^(\d{4})(\d\d)(\d\d)$")
 
@@ -113,29 +115,30 @@ def parse_days(cells: list[str], unit: str) -> Candidate:
     """Reads distinct cells. `unit` is what their column's name says that they are."""
     texts = [plain(cell) for cell in cells]
     failed = 0
-    for templates in (*([VAGUE[:2]] if unit == "week" else []), TEMPLATES, VAGUE):
+    for templates in (VAGUE_WEEKS if unit == "week" else (), TEMPLATES, VAGUE_WEEKS + VAGUE):
         tried = [found for each in templates if (found := read_as(each, texts))]
         if whole := [each for each in tried if each.exists.all()]:
-            if (chosen := choose(whole, unit)) is None:
-                raise CellError(
-                    0,
-                    f"is {cells[0]!r}, and no date shows whether the day or the month comes first. "
-                    "Write dates as 2024-01-31, or state the format, as in --date-format '%d/%m/%Y'.",
-                )
-            return chosen
+            return choose(whole, unit) or refuse_order(cells[0])
         failed = max([failed, *(int(each.exists.argmin()) for each in tried)])
-        if tried and all(not each.fiscal and "K" in each.template for each in tried):
-            check_week(failed, cells[failed])
-        if templates is TEMPLATES and any(each.template == "Y_M" for each in tried):
-            months_read = [each.exists for each in tried if each.template == "Y_M"][0]
-            if np.count_nonzero(~months_read) == 1 and len(cells) > 13:  # a slip, and not weeks
-                break
+        weeks = bool(tried) and all("K" in each.template for each in tried)
+        if weeks and re.search(r"(?<!\d)(53|00?)(?!\d)", cells[failed]):
+            raise no_such_week(failed, cells[failed])
+        if any(has_one_slip(each) for each in tried if each.template in ("Y_M", "M_Y")):
+            break
     raise unreadable(failed, cells[failed])
 
 
-def check_week(position: int, cell: str) -> None:
-    if re.search(r"(?<!\d)(53|00?)(?!\d)", cell):
-        raise no_such_week(position, cell)
+def has_one_slip(candidate: Candidate) -> bool:
+    """Years of months with one 2023-13 among them are not weeks."""
+    return len(candidate.exists) > 13 and np.count_nonzero(~candidate.exists) == 1
+
+
+def refuse_order(cell: str) -> NoReturn:
+    raise CellError(
+        0,
+        f"is {cell!r}, and no date shows whether the day or the month comes first. Write dates "
+        "as 2024-01-31, or state the format, as in --date-format '%d/%m/%Y'.",
+    )
 
 
 def no_such_week(position: int, cell: str) -> CellError:

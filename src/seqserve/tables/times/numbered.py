@@ -25,7 +25,7 @@ def from_numbers(numbers: Array, unit: str = "") -> Times:
     if not -1e19 < low <= high < 1e19:
         at = (np.abs(numbers) < 1e19).argmin()
         raise no_time(at) if np.isnan(numbers[at]) else unreadable(at, numbers[at].item())
-    if unit in ("date", "week", "month", "quarter") and is_serial(low, high, numbers, unit):
+    if unit in ("date", "week", "month") and is_serial(low, high, numbers, unit):
         seconds = np.rint((numbers - SERIAL_EPOCH) * 86_400).astype(np.int64)
         return Times.plain((seconds * SECOND).view(MOMENT))
     found = packed(numbers, low, high, unit) or unix_times(numbers, low, high)

@@ -8,7 +8,7 @@ import numpy as np
 from ...data.arrays import Array
 from ...data.errors import InputError, brief
 from ...data.times import DAY, SECOND, Times
-from .arrow import Column, by_distinct, check_filled, column_clocks, texts_of, unwrapped
+from .arrow import Column, by_distinct, column_clocks, filled, texts_of
 from .days import no_such_week
 from .errors import CellError, unreadable
 from .fields import MONTH_NUMBERS, as_times, calendar_days, ordinal_days, week_days, whole_years
@@ -18,11 +18,9 @@ COUNT = re.compile(r"[a-z .]{0,9}(\d{1,4})(?:\.0+)?([-/]\d{2,4})?")  # Q1, Week 
 
 
 def from_parts(columns: Mapping[str, Column]) -> Times:
-    named = {time_part(name): (name, unwrapped(column)) for name, column in columns.items()}
+    named = {time_part(name): (name, filled(column)) for name, column in columns.items()}
     if "year" not in named:
         raise InputError(f"The time columns {brief(list(columns))} need a year. Add it to --time.")
-    for _, column in named.values():
-        check_filled(column)
     if "month" in named:
         check_calendar_year(*named["year"], named["month"][1])
     clocks = column_clocks(named.pop("hour")[1]) if "hour" in named else 0

@@ -33,7 +33,8 @@ def with_timestamps(panel: Panel, stamps: Sequence[Any]) -> list[Panel]:
             message = f"timestamps[{error.position}] {error}"
             panel.roster.refuse(int(panel.places[index]), message, panel.noun)
         else:
-            alike.setdefault((times.dated, times.zone, times.epoch), {})[index] = times
+            zone = repr(times.zone)  # some kinds of zone have no hash
+            alike.setdefault((times.dated, zone, times.epoch), {})[index] = times
     panels = []
     for group in alike.values():
         part = panel if len(group) == len(stamps) else panel.take(np.array(list(group)))

@@ -29,7 +29,7 @@ ONE_DAY = np.timedelta64(1, "D")
 def offset_minutes(suffix: str, others: set[str]) -> int | None:
     if found := OFFSET.fullmatch(suffix):
         return int(f"{found[1]}1") * (60 * int(found[2]) + int(found[3] or 0))
-    partner, paired = PAIRED.get(suffix, ("", 0))
+    partner, paired = PAIRED.get(suffix, (None, 0))
     hours = paired if partner in others else HOURS.get(suffix)
     return None if hours is None else int(60 * hours)
 

@@ -1,0 +1,265 @@
+"""Times as people and programs write them, in the columns of a table."""
+
+from datetime import date, datetime, time, timedelta
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from seqserve import InputError
+from seqserve.tables.options import Reading
+from seqserve.tables.times.columns import header_times, period_starts, table_times
+from seqserve.tables.times.finding import find_time
+from seqserve.tables.times.stamps import iso_times, parse_stamps
+
+
+def arrow(columns):
+    return {name: pa.chunked_array([pa.array(cells)]) for name, cells in columns.items()}
+
+
+def read(columns, **flags):
+    return table_times(arrow(columns), Reading(**flags))
+
+
+def moments(texts):
+    return np.array(texts.split(), "M8[us]").tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "meant"),
+    [
+        ("t", ["2020-W53", "2021-W01"], "2020-12-28 2021-01-04"),
+        ("t", ["2020W53", "2021W1"], "2020-12-28 2021-01-04"),
+        ("t", ["2021-W01-7", "2021-W02-1"], "2021-01-10 2021-01-11"),
+        ("t", ["Week 9, 2021", "Week 10, 2021"], "2021-03-01 2021-03-08"),
+        ("t", ["KW 09/2021", "KW 10/2021"], "2021-03-01 2021-03-08"),
+        ("t", ["2021-12", "2021-13"], "2021-03-22 2021-03-29"),
+        ("week", ["2021-01", "2021-02"], "2021-01-04 2021-01-11"),
+        ("YearWeek", [202101, 202102], "2021-01-04 2021-01-11"),
+        ("week", [2021.09, 2021.1], "2021-03-01 2021-03-08"),
+        ("period", [202152, 202201], "2021-12-27 2022-01-03"),
+        ("period", [202112, 202201], "2021-12 2022-01"),
+        ("period", [2021.09, 2021.1], "2021-09 2021-10"),
+        ("period", ["2021,12", "2022,01"], "2021-12 2022-01"),
+        ("month", ["2021.9", "2021.10"], "2021-09 2021-10"),
+        ("month", [12.2019, 1.202], "2019-12 2020-01"),
+        ("month", ["12.2019", "01.2020"], "2019-12 2020-01"),
+        ("month", ["11/23", "12/23", "01/24"], "2023-11 2023-12 2024-01"),
+        ("month", ["2021M12", "2022M01"], "2021-12 2022-01"),
+        ("month", ["Sept. 2021", "Okt 2021"], "2021-09 2021-10"),
+        ("month", ["2011-12", "2012-01"], "2011-12 2012-01"),
+        ("quarter", [20214, 20221], "2021-10 2022-01"),
+        ("t", [2021.4, 2022.1], "2021-10 2022-01"),
+        ("t", ["4Q99", "1Q00"], "1999-10 2000-01"),
+        ("t", ["Q4 FY23", "Q1 FY24"], "2023-10 2024-01"),
+        ("t", ["2022-23 Q4", "2023-24 Q1"], "2022-10 2023-01"),
+        ("t", ["2021 H2", "2022 H1"], "2021-07 2022-01"),
+        ("t", [20210228, 20210301], "2021-02-28 2021-03-01"),
+        ("t", [2021022823, 2021022824], "2021-02-28T23 2021-03-01"),
+        ("t", ["20210228233000", "20210301000000"], "2021-02-28T23:30 2021-03-01"),
+        ("t", ["20210228T2330", "20210301T0000"], "2021-02-28T23:30 2021-03-01"),
+        ("date", [2020366, 2021001], "2020-12-31 2021-01-01"),
+        ("Order Date", [44197, 44197.0416666], "2021-01-01 2021-01-01T01"),
+        ("t", [1609459200, 1612137600], "2021-01-01 2021-02-01"),
+        ("t", [1609459200 * 10**9, 1612137600 * 10**9], "2021-01-01 2021-02-01"),
+        ("t", ["Dec-68", "Jan-69"], "1968-12 1969-01"),
+        ("t", ["Jan-49", "Dec-60"], "1949-01 1960-12"),
+        ("t", ["31/12/99", "01/01/00"], "1999-12-31 2000-01-01"),
+        ("t", ["21-03-05", "21-03-06", "21-03-07"], "2021-03-05 2021-03-06 2021-03-07"),
+        ("t", ["13-03-21", "14-03-21", "15-03-21"], "2021-03-13 2021-03-14 2021-03-15"),
+        ("t", ["Monday, March 1st, 2021", "Tue, Mar 2, 2021"], "2021-03-01 2021-03-02"),
+        ("t", ["2021-12-31 23:00", "2021-12-31 24:00"], "2021-12-31T23 2022-01-01"),
+        ("t", ["3/31/2021 11 PM", "4/1/2021 12 AM"], "2021-03-31T23 2021-04-01"),
+        ("t", ["31.03.2021 23:00 - 01.04.2021 00:00"], "2021-03-31T23"),
+        ("t", ["2021-10-31 02:00 CEST", "2021-10-31 02:00 CET"], "2021-10-31T00 2021-10-31T01"),
+        ("t", ["2021-11-07 1:00 AM CDT", "2021-11-07 1:00 AM CST"], "2021-11-07T06 2021-11-07T07"),
+        ("t", ["2021-01-01 08:00 IST", "2021-01-01 09:00 IST"], "2021-01-01T08 2021-01-01T09"),
+        ("t", ["2021-01-01 08:00 GMT+2"], "2021-01-01T06"),
+        ("t", ["2021-01-01T08:00Z", "2021-01-01T10:00+01:00"], "2021-01-01T08 2021-01-01T09"),
+        ("t", ["2021-01-01 23:00:00.001", "2021-01-01 23:59:59.998"], "2021-01-01T23 2021-01-02"),
+        ("t", ["2021-01-01 00:00:00.001", "2021-01-01 00:00:00.002"], None),
+    ],
+)
+def test_a_column_is_read_as_it_was_meant(name, cells, meant):
+    meant = meant or " ".join(cell.replace(" ", "T") for cell in cells)
+    assert read({name: cells}).instants.tolist() == moments(meant)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["2006-07", "2007-08"], [2006, 2007]),
+        (["1999/00", "2000/01"], [1999, 2000]),
+        (["2019-2020", "2020-2021"], [2019, 2020]),
+        (["FY99", "FY00"], [1999, 2000]),
+        (["FY 2022-23", "FY 2023-24"], [2022, 2023]),
+        ([2019, 2020], [2019, 2020]),
+        ([2019.25, 2019.5], [2019.25, 2019.5]),
+        ([2019.1, 2019.2, 2019.3], [2019.1, 2019.2, 2019.3]),
+        ([0, 500_000_000], [0, 500_000_000]),
+        ([44197, 44198], [44197, 44198]),
+    ],
+)
+def test_years_and_counts_are_numbers(cells, numbers):
+    assert read({"t": cells}).instants.tolist() == numbers
+
+
+DAYS = [datetime(2021, 5, 3), datetime(2021, 5, 3)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "meant"),
+    [
+        ({"Year": [2020, 2021], "Week No": [53, 1]}, "2020-12-28 2021-01-04"),
+        ({"year": [2021, 2021], "month": [1, 1], "week": ["W1", "W2"]}, "2021-01-04 2021-01-11"),
+        ({"FY": ["FY23", "FY24"], "Qtr": ["Q4", "Q1"]}, "2023-10 2024-01"),
+        ({"year": [99, 0], "month": ["December", "Jan"]}, "1999-12 2000-01"),
+        ({"year": [2021], "month": [2], "day": [28], "hour": [24]}, "2021-03-01"),
+        ({"Date": DAYS, "Time": [time(23), time(23, 59, 59, 998000)]}, "2021-05-03T23 2021-05-04"),
+        ({"Date": DAYS, "Time": [timedelta(0.5), timedelta(1)]}, "2021-05-03T12 2021-05-04"),
+        ({"Date": DAYS, "Time": [0.25, 0.5]}, "2021-05-03T06 2021-05-03T12"),
+        ({"Date": DAYS, "Time": [930, 1000]}, "2021-05-03T09:30 2021-05-03T10"),
+        ({"Date": DAYS, "Time": ["23:00:00", "1900-01-01 00:00:00"]}, "2021-05-03T23 2021-05-04"),
+        (
+            {"Date": DAYS, "Time": [datetime(1899, 12, 30, 8), datetime(1899, 12, 30, 9)]},
+            "2021-05-03T08 2021-05-03T09",
+        ),
+        (
+            {"Date": ["2021-05-03 00:00:00"] * 2, "Time": ["8:00 AM", "9:00 AM"]},
+            "2021-05-03T08 2021-05-03T09",
+        ),
+        ({"date": ["13/05/2021"] * 2, "hour": [23, 24]}, "2021-05-13T23 2021-05-14"),
+        ({"date": DAYS, "hour": [8, 9], "minute": [30, 0]}, "2021-05-03T08:30 2021-05-03T09"),
+        ({"date": ["2021-05-03"], "time": ["08:00:00+02:00"]}, "2021-05-03T06"),
+        ({"DateKey": [20210503, 20210504, 20210505]}, "2021-05-03 2021-05-04 2021-05-05"),
+        ({"k": [20210503, 20210504, 20210505]}, "2021-05-03 2021-05-04 2021-05-05"),
+        ({"fiscal_week": [202101, 202102, 202103]}, "2021-01-04 2021-01-11 2021-01-18"),
+    ],
+)
+def test_time_columns_are_found_and_combined(columns, meant):
+    rows = len(next(iter(columns.values())))
+    assert find_time(arrow({**columns, "sales": [3.5] * rows})) == tuple(columns)
+    assert read(columns).instants.tolist() == moments(meant)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"revenue": [1609459200, 1609459300, 1609459400]},
+        {"sales_to_date": [44197, 45730, 52001, 52950, 61000]},
+        {"weekly_sales": [202101, 202102, 202103]},
+        {"age": ["10-11", "12-13", "14-15"]},
+    ],
+)
+def test_amounts_are_not_taken_for_dates(columns):
+    assert find_time(arrow(columns)) == ()
+
+
+def test_the_finest_of_several_date_columns_is_the_time():
+    days = [date(2021, 5, day) for day in range(3, 9)]
+    assert find_time(arrow({"wk": ["2021-W18"] * 6, "sold": days})) == ("sold",)
+    with pytest.raises(InputError, match="all hold times"):
+        find_time(arrow({"ordered": days, "shipped": days}))
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"t": ["2021-01-01", "2021-01-01", "2021-02-30"]}, "Row 3, column 't' is '2021-02-30'"),
+        ({"t": ["2021-01-01", None]}, "Row 2, column 't' has no time"),
+        ({"t": [1.0, float("nan")]}, "Row 2, column 't' has no time"),
+        ({"t": ["2021-01-01 23:00", "2021-01-01 24:30"]}, "Row 2"),
+        ({"t": ["2021-W52", "2021-W53"]}, "Row 2.*does not have in ISO 8601"),
+        ({"week": [202152, 202153]}, "Row 2.*does not have in ISO 8601"),
+        ({"year": [2021, 2021], "week": [0, 1]}, "Row 1.*does not have in ISO 8601"),
+        ({"t": ["2021-01-01 08:00 CET", "2021-01-01 09:00 XYZ"]}, "offset of XYZ is not known"),
+        ({"t": ["01/02/21", "01/03/21"]}, "--date-format"),
+        ({"fiscal year": [2021, 2021], "month": ["Dec", "Jan"]}, "first month is not known"),
+        ({"month": [1], "day": [2]}, "need a year"),
+    ],
+)
+def test_a_time_that_cannot_be_read_is_named(columns, message):
+    with pytest.raises(InputError, match=message):
+        read(columns)
+
+
+@pytest.mark.parametrize(
+    ("cells", "date_format", "meant"),
+    [
+        (["2020-W53", "2021-W01"], "%G-W%V", "2020-12-28 2021-01-04"),
+        ([202101, 202102], "%Y%U", "2021-01-03 2021-01-10"),
+        (["68/12/01", "69/01/01"], "%y/%m/%d", "1968-12 1969-01"),
+        (["01/02/2021 24:00"], "%d/%m/%Y %H:%M", "2021-02-02"),
+        (["01/07/2021 08:00 CEST"], "%d/%m/%Y %H:%M %Z", "2021-07-01T06"),
+        (["01/07/2021 08:00 +0100"], "%d/%m/%Y %H:%M %z", "2021-07-01T07"),
+    ],
+)
+def test_a_stated_format_wins(cells, date_format, meant):
+    assert read({"t": cells}, date_format=date_format).instants.tolist() == moments(meant)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_stated_zone_tells_the_repeated_hour_apart(order):
+    index = pd.date_range("2021-10-29", periods=200, freq="30min", tz="Europe/Berlin")[::order]
+    times = read({"t": index.strftime("%Y-%m-%d %H:%M").tolist()}, time_zone="Europe/Berlin")
+    assert (times.instants == index.tz_convert(None)).all()
+    assert (read({"t": index}).wall == index.tz_localize(None)).all()
+    with pytest.raises(InputError, match=r"Row 1.*which the clocks of Europe/Berlin skip"):
+        read({"t": ["2021-03-28 02:30"]}, time_zone="Europe/Berlin")
+
+
+@pytest.mark.parametrize(
+    "alias", ["M", "Q", "Q-MAR", "Y", "Y-JUN", "W", "W-WED", "D", "h", "15min"]
+)
+def test_periods_are_their_starts(alias):
+    periods = pd.period_range("1969-11-05", periods=20, freq=alias)
+    starts = periods.to_timestamp().tolist()
+    assert read({"t": periods.array}).instants.tolist() == starts
+    assert period_starts(pa.array(periods.asi8), periods.freqstr).to_pylist() == starts
+    assert parse_stamps(periods).instants.tolist() == starts
+
+
+def test_a_header_holds_times_or_only_counts_steps():
+    assert header_times(["Nov-99", "Dec-99"], Reading()).labels(days=True)[1] == "1999-12-01"
+    assert header_times(["V1", "V2"], Reading()) is None
+
+
+FORMATS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%m/%d/%y", "%d/%m/%y"),
+    *("%y-%m-%d", "%y/%m/%d", "%d-%b-%y", "%B %d, %Y", "%a %d %b %Y", "%Y%m%d", "%G-W%V-%u"),
+)
+CLOCKS = ("", " %H:%M", " %I:%M:%S %p", "T%H:%M:%S")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_run_of_days_is_read_back_from_any_spelling(seed):
+    rng = np.random.default_rng(seed)
+    for layout in FORMATS:
+        start = datetime(1950, 1, 1) + timedelta(hours=int(rng.integers(88 * 8760)))
+        clock, step = rng.choice(CLOCKS), rng.choice(["D", "B", "W"])
+        index = pd.date_range(start, periods=rng.integers(35, 400), freq=step, normalize=not clock)
+        index = index[:: rng.choice([1, -1])]
+        cells = index.strftime(layout + clock).tolist()
+        assert read({"t": cells}).instants.tolist() == index.tolist(), cells[:3]
+        assert (iso_times(cells, {}) or parse_stamps(cells)).instants.tolist() == index.tolist()
+
+
+def test_damaged_cells_give_an_error_or_the_same_times_on_every_road():
+    rng = np.random.default_rng(0)
+    samples = ["2021-03-04", "2021-03-04T05:06:07+01:00", "2021-03", "2021-W05", "4 Mar 21 5:06 PM"]
+    for _ in range(500):
+        cell = list(rng.choice(samples))
+        for place in rng.integers(len(cell), size=2):
+            cell[place] = rng.choice(list("0001239-:. TZ\n²٣"))
+        cells, results = ["".join(cell)] * 2, set()
+        for road in (
+            lambda cells: read({"t": cells}),
+            lambda cells: iso_times(cells, {}) or parse_stamps(cells),
+            parse_stamps,
+        ):
+            try:
+                results.add(road(cells).ticks[0])
+            except InputError:
+                results.add(None)
+        assert len(results) == 1, cells
