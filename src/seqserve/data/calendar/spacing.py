@@ -83,7 +83,8 @@ def candidates(times: Times) -> Iterator[Frequency]:
         yield from working_hours(times, days)
         yield from multiples(Frequency("us"), times)
         return
-    if least >= 25 and (len(gaps) <= 2 or (gaps % 7).any()):
+    fixed = len(gaps) > 3 and least == gaps.max() < 100  # 30 days each time is no month
+    if least >= 25 and not fixed and (len(gaps) <= 2 or (gaps % 7).any()):
         yield from multiples(Frequency("month"), times)
     elif 10 <= least < 20 and (gaps % least).any() and (gaps % 7).any():
         yield from twice_a_month(days)

@@ -69,7 +69,8 @@ def from_words(texts: list[str], unit: str) -> Times:
     try:
         found = parse_days(list(places), unit)
     except CellError as error:
-        raise CellError(days.index(list(places)[error.position]), str(error)) from None
+        at = days.index(list(places)[error.position])
+        raise CellError(at, str(error).replace(repr(days[at]), repr(texts[at]), 1)) from None
     since_midnight = {clock: parse_clock(clock or "0") for clock in dict.fromkeys(clocks)}
     for clock, time in since_midnight.items():
         if time is None:
