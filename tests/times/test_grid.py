@@ -14,6 +14,7 @@ from seqserve.tables.times.stamps import parse_stamps
 
 OFFICE = pd.offsets.BusinessHour(start=["08:00", "13:00"], end=["12:00", "17:00"])
 SIX_DAYS = pd.offsets.CustomBusinessDay(weekmask="Sat Sun Mon Tue Wed Thu")
+THREE_DAYS = pd.offsets.CustomBusinessDay(weekmask="Mon Wed Fri")
 STEPS = ("s", "15min", "h", "6h", "D", "B", "W", "2W", "SMS", "SME", "MS", "ME", "BME", "QS", "QE")
 
 
@@ -39,7 +40,7 @@ def continued(panel, horizon=3, **options):
     return found
 
 
-@pytest.mark.parametrize("step", [*STEPS, "YE", "bh", OFFICE, SIX_DAYS], ids=str)
+@pytest.mark.parametrize("step", [*STEPS, "YE", "bh", "30D", OFFICE, SIX_DAYS, THREE_DAYS], ids=str)
 def test_shuffled_series_with_holes_continue_as_pandas_does(step):
     rng = np.random.default_rng(len(str(step)))
     starts = pd.Timestamp("1950-01-01") + pd.to_timedelta(rng.integers(40_000, size=6), "D")
@@ -88,6 +89,11 @@ def test_paydays_that_move_off_weekends_are_twice_a_month():
     due = pd.date_range("2022-01-01", "2022-12-31", freq="SME")
     paid = pd.DatetimeIndex([pd.offsets.BDay().rollback(day) for day in due])
     assert continued(panel_of(paid), 2)[0][::2] == ("SME", ["2023-01-15", "2023-01-31"])
+
+
+def test_months_of_four_and_five_weeks_are_not_taken_for_four_weeks():
+    ends = pd.Timestamp("2022-01-29") + pd.to_timedelta(np.cumsum([28, 35, 28] * 4), "D")
+    assert continued(panel_of(ends))[0][0] == "irregular"
 
 
 def test_unix_times_follow_the_calendar_and_are_written_back_as_numbers():

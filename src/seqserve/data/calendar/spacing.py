@@ -83,12 +83,14 @@ def candidates(times: Times) -> Iterator[Frequency]:
         yield from working_hours(times, days)
         yield from multiples(Frequency("us"), times)
         return
+    if (least, gaps.max()) == (28, 35) and not (gaps % 7).any() and (gaps == 35).mean() >= 0.2:
+        return  # months of four and five weeks, which steps of 28 days would fall behind
     fixed = len(gaps) > 3 and least == gaps.max() < 100  # 30 days each time is no month
     if least >= 25 and not fixed and (len(gaps) <= 2 or (gaps % 7).any()):
         yield from multiples(Frequency("month"), times)
     elif 10 <= least < 20 and (gaps % least).any() and (gaps % 7).any():
         yield from twice_a_month(days)
-    elif least == 1 and (week := working_days(days)) != EVERY_DAY:
+    elif least <= 3 and (week := working_days(days, least)) != EVERY_DAY:
         yield from multiples(Frequency("weekday", week=week), times)
         return
     yield from multiples(Frequency("day"), times)
@@ -135,14 +137,18 @@ def week_without(closed: Array) -> str:
     return "".join("0" if each else "1" for each in closed.tolist())
 
 
-def working_days(days: Array) -> str:
-    """The week of daily dates. One other than Monday to Friday must show four times over."""
+def working_days(days: Array, least: int) -> str:
+    """The week of dates that are `least` days apart or more.
+
+    One other than Monday to Friday must show four times over.
+    """
     skipped = skipped_weekdays(days)
-    if skipped[5:].all():
-        return WEEKDAYS
     closed = skipped >= 4
     open_days = days[-1] - days[0] + 1 - skipped[closed].sum()
-    return week_without(closed) if closed.sum() <= 3 and len(days) >= 0.9 * open_days else EVERY_DAY
+    weekends = least == 1 and skipped[5:].all()
+    if (closed[:5].any() or not weekends) and len(days) >= 0.9 * open_days:
+        return week_without(closed)
+    return WEEKDAYS if weekends else EVERY_DAY
 
 
 def working_hours(times: Times, days: Array) -> Iterator[Frequency]:
@@ -160,9 +166,10 @@ def working_hours(times: Times, days: Array) -> Iterator[Frequency]:
         return
     skipped = skipped_weekdays(days)
     closed = skipped >= 2
-    if idle > 0:  # an office: one weekend is enough, and so is one whole week without it
+    if idle > 0:  # an office: one weekend is enough
         closed[5:] = skipped[5:] > 0
-        closed[5:] |= months.weekday_of(days).tolist() == [0, 1, 2, 3, 4]
+    weeks = 1 if idle > 0 else 2  # and so are whole weeks that only stop for weekends
+    closed[5:] |= months.weekday_of(days).tolist() == [0, 1, 2, 3, 4] * weeks
     open_days = days[-1] - days[0] + 1 - skipped[closed].sum()
     whole_days = max(open_days - 1, 1)  # the first and the last may be parts
     if (idle > 0 or closed.any()) and len(times) >= 0.75 * whole_days * len(slots):

@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass
 from functools import cache
-from typing import NoReturn
 
 import numpy as np
 
 from ...data.arrays import Array
 from ...data.calendar import months
-from .errors import CellError, unreadable
+from .errors import OrderError, no_such_week, unreadable
 from .fields import MONTH_NUMBERS, Days, calendar_days, ordinal_days, week_days, whole_years
 
 # In a template, a capital or `y` is a field, `_` is a separator, and `~` is one that may be absent.
@@ -27,13 +26,13 @@ TOKENS = {
     "H": r"(?P<half>[12])",
     "W": r"(?:w|wk|week|kw|cw)\.? ?",
     "F": r"fy ?",
-    "_": r"[-/., ]{1,3}",
-    "~": r"[-/.,: ]{0,3}",
+    "_": r"[-/._, ]{1,3}",
+    "~": r"[-/._,: ]{0,3}",
 }
 YEARS = ("Y", "y", "FY", "Fy", "Y[-/]N", "FY[-/]N", "Fy[-/]N")
 TEMPLATES = (
     *("Y_M_D", "Y~B~D", "D_M_Y", "M[-/ ]D[-/ ]Y", "D_M_y", "M[-/]D[-/]y", "y_M_D"),
-    *("D~B~Y", "B~D_Y", "D~B~y", "B~D_y", "Y年M月D日", "Y年M月", "Y-J"),
+    *("D~B~Y", "B~D_Y", "D~B~y", "B~D_y", "y-B-D", "Y年M月D日", "Y年M月", "Y-J"),
     *("B~Y", "Y~B", "B~y", "M_Y", "Y_M", "Y~[mp]M", "F?y~[mp]M", "FY~[mp]M"),
     *("Y~WK", "Y~WK-U", r"YW(?=\d{3})KU", "WK_Y", "F?y~WK", "FY~WK", "WK_y", "Qq~Y", "Qq~y"),
     *(f"{year}~{part}" for year in YEARS for part in ("qQ", "hH")),
@@ -41,8 +40,9 @@ TEMPLATES = (
     *("FY", "Fy", "F?Y[-/]N", "Fy[-/]N"),
 )
 # These could be anything, so they count only in a column that is known to hold times.
-VAGUE_WEEKS = ("Y_K", "K_Y")
-VAGUE = ("M[-/]y", "y[-/]M", "y[-/]N")
+VAGUE = ("Y_K", "K_Y", "M[-/]y", "y[-/]M", "y[-/]N")
+NAMED = {"week": ("Y_K", "K_Y", "y-K"), "month": ("y~B",)}  # by the name of the column
+YEAR_FIRST = ("y_M_D", "y-B-D")
 WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 PACKED = re.compile(r"^(\d{4})(\d\d)(\d\d)$")
 
@@ -115,10 +115,12 @@ def parse_days(cells: list[str], unit: str) -> Candidate:
     """Reads distinct cells. `unit` is what their column's name says that they are."""
     texts = [plain(cell) for cell in cells]
     failed = 0
-    for templates in (VAGUE_WEEKS if unit == "week" else (), TEMPLATES, VAGUE_WEEKS + VAGUE):
+    for templates in (NAMED.get(unit, ()), TEMPLATES, VAGUE):
         tried = [found for each in templates if (found := read_as(each, texts))]
         if whole := [each for each in tried if each.exists.all()]:
-            return choose(whole, unit) or refuse_order(cells[0])
+            if (chosen := choose(whole, unit)) is None:
+                raise OrderError(cells[0])
+            return chosen
         failed = max([failed, *(int(each.exists.argmin()) for each in tried)])
         weeks = bool(tried) and all("K" in each.template for each in tried)
         if weeks and re.search(r"(?<!\d)(53|00?)(?!\d)", cells[failed]):
@@ -133,31 +135,15 @@ def has_one_slip(candidate: Candidate) -> bool:
     return len(candidate.exists) > 13 and np.count_nonzero(~candidate.exists) == 1
 
 
-def refuse_order(cell: str) -> NoReturn:
-    raise CellError(
-        0,
-        f"is {cell!r}, and no date shows whether the day or the month comes first. Write dates "
-        "as 2024-01-31, or state the format, as in --date-format '%d/%m/%Y'.",
-    )
-
-
-def no_such_week(position: int, cell: str) -> CellError:
-    return CellError(
-        position,
-        f"is {cell!r}, a week that its year does not have in ISO 8601. If your weeks are numbered "
-        "another way, give the date on which each starts.",
-    )
-
-
 def choose(candidates: list[Candidate], unit: str) -> Candidate | None:
     """The reading that was meant, of those that fit every cell."""
     fiscal = [each for each in candidates if each.fiscal]
     if fiscal and (len(fiscal[0].days) > 1 or unit == "year"):  # 2004-05, 2005-06 are no months
         return fiscal[0]
     candidates = [each for each in candidates if not each.fiscal] or fiscal
-    year_last = [each for each in candidates if each.template != "y_M_D"]
+    year_last = [each for each in candidates if each.template not in YEAR_FIRST]
     for each in candidates:
-        if each.template == "y_M_D" and all(likelier(each.days, o.days) for o in year_last):
+        if each.template in YEAR_FIRST and all(likelier(each.days, o.days) for o in year_last):
             return each
     if all((each.days == year_last[0].days).all() for each in year_last):
         return year_last[0]

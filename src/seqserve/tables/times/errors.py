@@ -11,6 +11,25 @@ class CellError(InputError):
         self.position = int(position)
 
 
+class OrderError(CellError):
+    """The first of some dates whose day and month could be either way round."""
+
+    def __init__(self, cell: str) -> None:
+        super().__init__(
+            0,
+            f"is {cell!r}, and no date shows whether the day or the month comes first. Write dates "
+            "as 2024-01-31, or state the format, as in --date-format '%d/%m/%Y'.",
+        )
+
+
+def no_such_week(position: int, cell: str) -> CellError:
+    return CellError(
+        position,
+        f"is {cell!r}, a week that its year does not have in ISO 8601. If your weeks are numbered "
+        "another way, give the date on which each starts.",
+    )
+
+
 def no_time(position: int) -> CellError:
     return CellError(position, "has no time. Give it one, or remove it.")
 

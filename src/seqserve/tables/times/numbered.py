@@ -1,5 +1,6 @@
 """Dates written as numbers: 20240131, 202405, 2024.05, Excel's day counts and Unix time."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,13 +8,22 @@ import numpy as np
 from ...data.arrays import Array
 from ...data.times import DAY, MOMENT, SECOND, Times
 from .clocks import merges
-from .days import no_such_week
-from .errors import no_time, unreadable
+from .days import parse_days
+from .errors import CellError, OrderError, no_such_week, no_time, unreadable
 from .fields import Days, as_times, calendar_days, ordinal_days, week_days
 
 FIRST_YEAR, LAST_YEAR = 1800, 2099
 SERIAL_DAYS, SERIAL_EPOCH = (20_000, 80_000), 25_569  # 1954 to 2119, and Excel's 1970-01-01
 EPOCH_SECONDS = (1e8, 4.2e9)  # 1973 to 2103
+MAX_DATES = 100_000  # distinct ones; more numbers than that are a count
+FIELD_WIDTHS = {  # by a column's name and the digits of its numbers
+    ("date", 8): (2, 2, 4),
+    ("date", 6): (2, 2, 2),
+    ("month", 6): (2, 4),
+    ("week", 6): (2, 4),
+    ("month", 4): (2, 2),
+    ("week", 4): (2, 2),
+}
 
 
 def from_numbers(numbers: Array, unit: str = "") -> Times:
@@ -28,8 +38,8 @@ def from_numbers(numbers: Array, unit: str = "") -> Times:
     if unit in ("date", "week", "month") and is_serial(low, high, numbers, unit):
         seconds = np.rint((numbers - SERIAL_EPOCH) * 86_400).astype(np.int64)
         return Times.plain((seconds * SECOND).view(MOMENT))
-    found = packed(numbers, low, high, unit) or unix_times(numbers, low, high)
-    return found or Times.plain(numbers)
+    found = packed(numbers, low, high, unit) or run_together(numbers, unit)
+    return found or unix_times(numbers, low, high) or Times.plain(numbers)
 
 
 def is_serial(low: float, high: float, numbers: Array, unit: str) -> bool:
@@ -52,12 +62,35 @@ def packed(numbers: Array, low: float, high: float, unit: str) -> Times | None:
         return None
     year, rest = np.divmod(numbers.astype(np.int64), 10**digits)
     if digits in (4, 6, 8, 10):
-        return with_clock(year, rest * 10 ** (10 - digits))
+        times, exists = with_clock(year, rest * 10 ** (10 - digits))
+        if unit == "date" and 0.9 <= exists.mean() < 1:  # a slip among dates
+            raise unreadable(exists.argmin(), int(numbers[exists.argmin()]))
+        return times if exists.all() else None
+    if unit == "date" and rest.max() > 12 and (days := run_together(numbers, unit)):  # 200131
+        return days
     if digits == 2 and unit == "week" and rest.max() <= 53:
         weeks = week_days(year, rest)
         if not weeks[1].all():
             raise no_such_week(weeks[1].argmin(), str(int(numbers[weeks[1].argmin()])))
     return next(filter(None, map(dated, periods(year, rest, digits, unit))), None)
+
+
+def run_together(numbers: Array, unit: str) -> Times | None:
+    """Dates that do not start with a whole year, such as 240131 and 31012024, by their name."""
+    low, digits = numbers.min(), len(str(int(numbers.max())))
+    widths = FIELD_WIDTHS.get((unit, digits + digits % 2))
+    if widths is None or low < 1000 or len(numbers) > MAX_DATES or (numbers % 1).any():
+        return None
+    fields = re.compile("".join(rf"(\d{{{width}}})" for width in widths))
+    texts = [f"{int(each):0{sum(widths)}}" for each in numbers.tolist()]
+    try:
+        found = parse_days(["-".join(fields.split(text)[1:-1]) for text in texts], unit)
+    except OrderError:
+        raise OrderError(texts[0]) from None
+    except CellError:
+        return None
+    as_named = not found.fiscal and ("K" in found.template) == (unit == "week")
+    return dated((found.days, found.exists), FIRST_YEAR) if as_named else None
 
 
 def periods(year: Array, rest: Array, digits: int, unit: str) -> Iterator[Days]:
@@ -90,13 +123,13 @@ def fraction(numbers: Array, digits: int) -> tuple[Array, Array]:
     return whole, np.where(np.abs(numbers * 10**digits - scaled) < 0.02, rest, 0)
 
 
-def with_clock(year: Array, rest: Array) -> Times | None:
+def with_clock(year: Array, rest: Array) -> tuple[Times, Array]:
     """`rest` has two digits each for the month, day, hour, minute and second."""
     month, day, hour, minute, second = (rest // 100**place % 100 for place in range(4, -1, -1))
     days, exists = calendar_days(year, month, day)
     clocks = (3600 * hour + 60 * minute + second) * SECOND
     exists &= (minute < 60) & (second < 60) & (clocks <= DAY)
-    return as_times(days, clocks) if exists.all() else None
+    return as_times(days, clocks), exists
 
 
 def dated(found: Days, earliest: int = 1) -> Times | None:

@@ -9,8 +9,7 @@ from ...data.arrays import Array
 from ...data.errors import InputError, brief
 from ...data.times import DAY, SECOND, Times
 from .arrow import Column, by_distinct, column_clocks, filled, texts_of
-from .days import no_such_week
-from .errors import CellError, unreadable
+from .errors import CellError, no_such_week, unreadable
 from .fields import MONTH_NUMBERS, as_times, calendar_days, ordinal_days, week_days, whole_years
 from .names import time_part
 

@@ -8,10 +8,9 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from ....data.arrays import Array, Floats
-from ....data.frequency import DAY
 from ....data.panel import Panel
 from ....data.record import Record
-from ....data.times import Times
+from ....data.times import DAY, Times
 
 Cycle = Literal["hour", "day", "week", "month", "year"]
 CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
