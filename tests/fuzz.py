@@ -20,9 +20,9 @@ from seqserve.routes.task import Options
 from seqserve.service.http.bodies import decode_object
 from seqserve.service.http.problems import HttpError
 from seqserve.service.protocols.tensors import read_request
-from seqserve.tables.histories import read_dataset
 from seqserve.tables.labelled import read_for_training
 from seqserve.tables.options import Reading
+from seqserve.tables.series import read_dataset
 from seqserve.tables.texts import read_labelled_texts
 
 MODELS = [seqserve.load(each, threads=1) for each in Path(__file__).parent.glob("released/*-1/*")]

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from scipy.io import savemat, wavfile
 
 from seqserve import InputError
-from seqserve.tables.example import Expected
-from seqserve.tables.labelled import read_examples, read_for_training
+from seqserve.tables.labelled import Expected, read_for_training, read_recordings
 from seqserve.tables.options import Reading
 
 TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
@@ -91,7 +90,7 @@ def test_a_model_reads_the_test_part_of_an_npz_that_has_both(tmp_path):
     parts = {"X_train": np.ones((2, 5)), "y_train": [0, 1], "X_test": np.ones((1, 5))}
     np.savez(path := tmp_path / "a.npz", **parts, y_test=[1])
     assert len(read(path)) == 2
-    assert len(list(read_examples(path, Reading(), Expected(labels=("0", "1"))))) == 1
+    assert len(next(read_recordings(path, Reading(), Expected(labels=("0", "1"))))) == 1
 
 
 def test_a_pickle_in_an_npz_is_not_loaded(tmp_path):
@@ -155,5 +154,5 @@ def test_a_damaged_file_is_read_or_refused(samples, suffix, place, cut, patch):
     start = int(place * len(whole))
     (path := samples / f"damaged{suffix}").write_bytes(whole[:start] + patch + whole[start + cut :])
     with suppress(InputError):
-        for example in read_examples(path, Reading(), Expected()):
-            assert example.values.ndim == 2 and not np.isinf(example.values).any()
+        for piece in read_recordings(path, Reading(), Expected()):
+            assert piece.values.ndim == 2 and not np.isinf(piece.values).any()

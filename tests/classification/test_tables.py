@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.example import Expected
-from seqserve.tables.labelled import cut, read_examples
-from seqserve.tables.options import Reading
+from seqserve.tables.labelled import Expected, read_for_training, read_recordings
+from seqserve.tables.options import Body, Reading
 
 ONE_CHANNEL = [("a", [[1.5], [2], [3]]), ("b", [[4], [5.5]])]
 TWO_CHANNELS = [("a", [[1, 10], [2, 20]]), ("b", [[3, 30], [4, 40]])]
@@ -15,10 +14,13 @@ LONG = "id,time,x,y,label\nq,2,2,20,a\nr,1,3,30,b\nq,1,1,10,a\nr,2,4,40,b\n"
 
 
 def read(source, expected=None, **reading):
-    source = source.encode() if isinstance(source, str) else source
-    examples = read_examples(source, Reading(**reading), expected or Expected())
-    pieces = cut(examples, reading.get("window"), None, labelled=expected is None)
-    return [(each.label, each.values.tolist()) for each in pieces]
+    source = Body(source.encode()) if isinstance(source, str) else source
+    if expected is None:
+        examples = read_for_training(source, Reading(**reading, stride=reading.get("window")))[0]
+        return [(each.label, each.values.tolist()) for each in examples]
+    (found,) = read_recordings(source, Reading(**reading), expected)
+    spans = zip(found.labels, found.starts, found.stops, strict=True)
+    return [(label, found.values[start:stop].tolist()) for label, start, stop in spans]
 
 
 @pytest.mark.parametrize(
@@ -67,13 +69,13 @@ def test_cells_that_hold_lists(tmp_path):
 
 
 def test_a_model_remembers_the_columns_that_training_was_given():
-    expected = Expected(False, ("x", "y"), ("a", "b"), columns={"id": "trial", "time": "ms"})
+    expected = Expected(labelled=False, channels=("x", "y"), columns={"id": "trial", "time": "ms"})
     assert read(LONG.replace("id,time", "trial,ms"), expected) == TWO_CHANNELS
 
 
 @pytest.mark.parametrize("text", ["1,2,1\n2,1,2\n", "1,1,2,1\n2,2,1,2\n"])
 def test_a_models_length_tells_a_label_from_a_first_step(text):
-    found = read(text, Expected(False, ("value",), ("1", "2"), steps=3))
+    found = read(text, Expected(labelled=False, channels=("value",), labels=("1", "2"), steps=3))
     assert [np.ravel(values).tolist() for _, values in found] == [[1, 2, 1], [2, 1, 2]]
 
 

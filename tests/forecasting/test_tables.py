@@ -4,24 +4,29 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from seqserve import InputError
-from seqserve.tables import histories, table
-from seqserve.tables.histories import TableReader, read_dataset
-from seqserve.tables.options import Reading
+from seqserve.tables.formats import delimited
+from seqserve.tables.options import Body, Reading
+from seqserve.tables.series import panels, read_dataset, read_series
 
 WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
 
 
 def read(text, **flags):
-    return read_dataset(text.encode(), Reading(**flags))
+    return read_dataset(Body(text.encode()), Reading(**flags))
+
+
+def by_id(panel):
+    series = np.split(panel.values[:, 0], panel.stops[:-1])
+    return {panel.id(index): values.tolist() for index, values in enumerate(series)}
 
 
 def assert_wide(dataset):
-    (history,) = dataset.histories
-    np.testing.assert_array_equal(history.targets, [[1200.5, 3], [np.nan, 4], [1100, 5]])
-    assert history.times.labels(days=True) == ["2024-01-30", "2024-01-31", "2024-02-01"]
+    np.testing.assert_array_equal(dataset.panel.values, [[1200.5, 3], [np.nan, 4], [1100, 5]])
+    assert dataset.panel.times.labels(days=True) == ["2024-01-30", "2024-01-31", "2024-02-01"]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +58,13 @@ def test_excel_and_parquet(tmp_path, suffix):
 
 def test_a_long_table_names_its_roles(shops):
     dataset = read_dataset(shops.sample(frac=1, random_state=0), Reading(future=("promo",)))
-    assert {each.id: len(each) for each in dataset.histories} == {
+    assert {id: len(values) for id, values in by_id(dataset.panel).items()} == {
         "north": 300,
         "south": 240,
         "=east": 200,
     }
-    assert dataset.choices() == (
+    assert dataset.describe() == (
+        "Read 3 series of 200 to 300 steps. "
         "Layout: time: 'ds'; id: 'unique_id'; targets: 'y'; past covariates: 'weather'; "
         "known in advance: 'promo'; frequency: 1D."
     )
@@ -66,7 +72,7 @@ def test_a_long_table_names_its_roles(shops):
 
 def test_an_id_is_inferred_from_repeated_times():
     dataset = read("day,shop,sold\n2024-01-01,a,1\n2024-01-01,b,2\n2024-01-02,a,3\n2024-01-02,b,4")
-    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {
+    assert by_id(dataset.panel) == {
         "a": [1, 3],
         "b": [2, 4],
     }
@@ -74,7 +80,7 @@ def test_an_id_is_inferred_from_repeated_times():
 
 def test_one_series_a_row():
     dataset = read("V1,V2,V3,V4,V5\nH1,1,2,3,4\nH2,5,6,,\n")
-    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {
+    assert by_id(dataset.panel) == {
         "H1": [1, 2, 3, 4],
         "H2": [5, 6],
     }
@@ -86,11 +92,11 @@ def test_a_lone_column_that_counts_up_is_still_the_target(name):
 
 
 def test_flags_settle_the_frequency_the_format_and_the_zone():
-    assert len(read("t,y\n2024-01-01,1\n2024-01-03,2\n", frequency="D").histories[0]) == 3
-    days = read("t,y\n01/02/2024,1\n01/03/2024,2\n", date_format="%d/%m/%Y").histories[0].times
+    assert len(read("t,y\n2024-01-01,1\n2024-01-03,2\n", frequency="D").panel.values) == 3
+    days = read("t,y\n01/02/2024,1\n01/03/2024,2\n", date_format="%d/%m/%Y").panel.times
     assert days.labels(days=True) == ["2024-02-01", "2024-03-01"]
     hours = "t,y\n" + "".join(f"2022-10-30 0{hour}:00,1\n" for hour in (1, 2, 2, 3))
-    assert str(read(hours, time_zone="Europe/Berlin").frequency) == "1h"
+    assert str(read(hours, time_zone="Europe/Berlin").panel.frequency) == "1h"
 
 
 @pytest.mark.parametrize(
@@ -114,34 +120,43 @@ def test_a_fault_is_named(text, message):
         read(text)
 
 
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 2000)
+    monkeypatch.setattr(panels, "PANEL_CELLS", 600)
+    monkeypatch.setattr(panels, "HELD_CELLS", 1200)
+
+
 @pytest.mark.parametrize("order", [["id", "t"], ["t", "id"]])
 @pytest.mark.parametrize("rising", [True, False])
-def test_a_large_table_streams_the_newest_rows(monkeypatch, order, rising):
-    monkeypatch.setattr(table, "CHUNK_CELLS", 600)
-    monkeypatch.setattr(histories, "PILE_CELLS", 600)
+def test_a_large_table_streams_the_newest_rows(small_pieces, tmp_path, order, rising):
     grid = [
         (f"s{series}", step, 1000 * series + step) for series in range(5) for step in range(600)
     ]
     frame = pd.DataFrame(grid, columns=["id", "t", "y"]).sort_values(order, ascending=rising)
-    found = list(TableReader(frame.to_csv(index=False).encode(), Reading()).histories(keep=10))
-    assert sorted(each.id for each in found) == [f"s{series}" for series in range(5)]
-    for each in found:
-        assert len(each) < 400
-        newest = np.sort(each.targets.ravel())[-10:] - 1000 * int(each.id[1])
-        assert newest.tolist() == list(range(590, 600))
+    frame.to_csv(path := tmp_path / "long.csv", index=False)
+    pieces = read_series(path, Reading(), keep=10)
+    found = [each for piece in pieces for panel in piece.groups for each in by_id(panel).items()]
+    assert [id for id, _ in found] == list(frame["id"].unique())
+    for id, values in found:
+        assert len(values) < 600
+        assert [value - 1000 * int(id[1]) for value in values[-10:]] == list(range(590, 600))
 
 
-def test_streaming_needs_no_more_memory_for_a_longer_table(monkeypatch, tmp_path):
-    monkeypatch.setattr(table, "CHUNK_CELLS", 1000)
-    monkeypatch.setattr(histories, "PILE_CELLS", 1000)
-
+@pytest.mark.parametrize("steps", [200, 10**6], ids=["many series", "one series"])
+def test_streaming_needs_no_more_memory_for_a_longer_table(small_pieces, tmp_path, steps):
     def peak(rows):
         path = tmp_path / f"{rows}.csv"
-        path.write_text("t,y\n" + "".join(f"{step},{step % 7}\n" for step in range(rows)))
+        lines = (f"s{row // steps},{row % steps},{row % 7}\n" for row in range(rows))
+        path.write_text("id,t,y\n" + "".join(lines))
         tracemalloc.start()
-        list(TableReader(path, Reading()).histories(keep=10))
-        found = tracemalloc.get_traced_memory()[1]
+        arrow = max(
+            pa.total_allocated_bytes()
+            for _ in read_series(path, Reading(encoding="utf-8"), keep=10)
+        )
+        found = tracemalloc.get_traced_memory()[1] + arrow - pa.total_allocated_bytes()
         tracemalloc.stop()
         return found
 
+    peak(2000)  # imports and caches
     assert peak(20_000) < 2 * peak(2000)

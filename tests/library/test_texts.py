@@ -3,8 +3,7 @@ import json
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.options import Reading
-from seqserve.tables.table import read_table
+from seqserve.tables.options import Body, Reading
 from seqserve.tables.texts import holds_text, read_labelled_texts, read_texts
 
 TEXTS = ["a warm, funny film", "dull from start to end", "the cast is a joy", "I left early"]
@@ -30,24 +29,23 @@ def test_each_layout_gives_the_same_examples(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     found = read_labelled_texts(tmp_path / name, Reading())
     assert ([item["text"] for item in found.items], found.labels) == (TEXTS, LABELS)
-    assert holds_text(read_table(tmp_path / name, text=True), Reading())
+    assert holds_text(tmp_path / name, Reading())
 
 
 def test_series_are_not_taken_for_text():
     table = b"when,label,x\n2024-01-01 10:00,walking up,1\n2024-01-01 11:00,walking up,2\n"
-    assert not holds_text(read_table(table, text=True), Reading())
+    assert not holds_text(Body(table), Reading())
 
 
 def test_pairs_and_ids_are_found():
     body = b"id,premise,hypothesis\n7,it rains,the street is wet\n"
-    assert list(read_texts(body, Reading())) == [
-        {"text": "it rains", "pair": "the street is wet", "id": "7"}
-    ]
+    (found,) = read_texts(Body(body), Reading())
+    assert (*found.texts, *found.pairs, found.id(0)) == ("it rains", "the street is wet", "7")
 
 
 def test_a_text_file_has_one_text_a_line(tmp_path):
     (tmp_path / "notes.txt").write_text("\n\n".join(TEXTS))
-    assert [item["text"] for item in read_texts(tmp_path / "notes.txt", Reading())] == TEXTS
+    assert next(read_texts(tmp_path / "notes.txt", Reading())).texts.tolist() == TEXTS
 
 
 def test_rows_without_text_or_label_are_reported(tmp_path):
@@ -66,7 +64,7 @@ def test_rows_without_text_or_label_are_reported(tmp_path):
 )
 def test_an_unclear_table_asks(body, fix):
     with pytest.raises(InputError, match=fix):
-        list(read_texts(body, Reading()))
+        list(read_texts(Body(body), Reading()))
 
 
 def test_a_json_key_with_no_name_is_an_unnamed_column(tmp_path):

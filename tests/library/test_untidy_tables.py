@@ -2,15 +2,15 @@
 
 import pytest
 
-from seqserve.tables.histories import read_dataset
 from seqserve.tables.labelled import read_for_training
-from seqserve.tables.options import Reading
+from seqserve.tables.options import Body, Reading
+from seqserve.tables.series import read_dataset
 from seqserve.tables.spellings import unify
 from seqserve.tables.texts import read_labelled_texts
 
 
-def histories(text):
-    return read_dataset(text.encode(), Reading()).histories
+def panel_of(text, **flags):
+    return read_dataset(Body(text.encode()), Reading(**flags)).panel
 
 
 @pytest.mark.parametrize(
@@ -18,15 +18,15 @@ def histories(text):
     ["\N{MINUS SIGN}1200.5", "(1200.5)", "1200.5-", '"-$1,200.50"', '"($1,200.50)"', "-1200.5 %"],
 )
 def test_a_negative_number_in_any_dress(cell):
-    (history,) = histories(f"date,cash\n2024-01-13,{cell}\n2024-01-14,{cell}\n")
-    assert history.targets.tolist() == [[-1200.5]] * 2
+    panel = panel_of(f"date,cash\n2024-01-13,{cell}\n2024-01-14,{cell}\n")
+    assert panel.values.tolist() == [[-1200.5]] * 2
 
 
 def test_a_spreadsheets_day_numbers_are_dates_in_a_date_column_only():
     rows = "\n45304.5,1\n45304.5416666667,2\n"
-    labels = histories("date,y" + rows)[0].times.labels()
+    labels = panel_of("date,y" + rows).times.labels()
     assert labels == ["2024-01-13T12:00:00", "2024-01-13T13:00:00"]
-    assert not histories("step,y" + rows)[0].times.dated
+    assert not panel_of("step,y" + rows).times.dated
 
 
 @pytest.mark.parametrize(
@@ -38,8 +38,9 @@ def test_a_spreadsheets_day_numbers_are_dates_in_a_date_column_only():
     ],
 )
 def test_one_series_a_row_with_its_columns_in_any_order(text):
-    found = {each.id: each.targets[:, 0].tolist() for each in histories(text)}
-    assert found == {"a": [1, 2, 3, 4], "b": [5, 6, 7, 8]}
+    panel = panel_of(text)
+    assert panel.roster.ids == ["a", "b"]
+    assert panel.values.reshape(2, 4).tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from itertools import accumulate, zip_longest
 from statistics import median, mode
 from unicodedata import normalize
 
-from .numbers import is_missing, is_number
+from .numbers import MISSING, is_missing, is_number
 
 TITLE_ROWS = 12  # how far down a table may start
 USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})
 NUMBERED = re.compile(r"(\D*)(\d{1,9})")
+STARTS_AS_NUMBER = re.compile(r"[-+.($€£]*\d")
 BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
 
 
@@ -60,9 +62,37 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
     for index, name in enumerate(first):  # a word above numbers or dates
         cells = [row[index] for row in below if index < len(row) and not is_missing(row[index])]
         word = not is_missing(name) and not re.search(r"\d", name)
-        if word and len(cells) > 1 and all(re.match(r"[-+.]?\d", cell) for cell in cells):
+        if word and len(cells) > 1 and all(map(STARTS_AS_NUMBER.match, cells)):
             return True
     return False
+
+
+def is_second_header(first: list[str], second: list[str], below: list[list[str]]) -> bool:
+    """Whether the row under the first holds names or units, and no data."""
+    words = [cell for cell in second if not is_missing(cell)]
+    if not below or not words or any(STARTS_AS_NUMBER.match(cell) for cell in words):
+        return False
+    columns = [set(cells) - {""} for cells in zip_longest(*below, fillvalue="")]
+    if any(cell in cells for cell, cells in zip(second, columns, strict=False)):
+        return False  # an id or a label, which comes again
+    if {simple(cell) for cell in words} & {"label", "text"} and filled(second) > filled(first):
+        return True
+    numeric = (
+        bool(cells) and all(map(STARTS_AS_NUMBER.match, cells - MISSING)) for cells in columns
+    )
+    above = [cell for cell, is_numeric in zip(second, numeric, strict=False) if is_numeric]
+    return any(cell in words or cell == "-" for cell in above)
+
+
+def joined_header(upper: list[str], lower: list[str]) -> list[str]:
+    """One name for each column, from names above units, or from groups above names."""
+    pairs = list(zip_longest(upper, lower, fillvalue=""))
+    for names in ([top or low for top, low in pairs], [low or top for top, low in pairs]):
+        spans = filled(upper) < filled(lower) and names != [low or top for top, low in pairs]
+        if not spans and len(set(filter(None, names))) == filled(names):
+            return names
+    groups = accumulate((top for top, _ in pairs), lambda left, top: top or left)  # merged cells
+    return [f"{group} {low}".strip() for group, (_, low) in zip(groups, pairs, strict=True)]
 
 
 def in_step_order(names: list[str]) -> list[str]:

@@ -2,43 +2,41 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress, islice
 from pathlib import Path
 
-import pandas as pd
+import numpy as np
 
 from ..data.errors import InputError
-from .delimited import open_text
-from .numbers import holds_numbers
-from .options import Reading, Source
-from .spellings import unify
-from .table import find_column, listed, match_column, read_chunks, read_table
-
-TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "message", "utterance", "tweet")
-PAIR_NAMES = (
-    ("text", "pair"),
-    ("text", "text_pair"),
-    ("text_a", "text_b"),
-    ("text1", "text2"),
-    ("sentence1", "sentence2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
+from ..data.items import Roster, Texts
+from .arrow import as_numpy, is_text
+from .cells import holds_numbers, is_empty, labels, row_ids, strings
+from .formats.reading import TABLE_SUFFIXES, read_pieces, read_table
+from .formats.streams import format_suffix, open_text
+from .header import simple
+from .options import Body, Reading, Source
+from .roles import (
+    TEXT_IDS,
+    TEXT_LABELS,
+    TEXT_PAIRS,
+    TEXTS,
+    Names,
+    known_columns,
+    other_columns,
+    role_columns,
 )
-LABEL_NAMES = ("label", "labels", "class", "category", "target", "sentiment", "intent", "y")
-ID_NAMES = ("id", "idx", "index")
+from .spellings import unify
+from .table import Table, listed
+
 PROSE_LENGTH = 12  # mean characters, for a column with no telling name
+PIECE_TEXTS = 4096
 
 
 @dataclass(frozen=True)
 class TextColumns:
     text: str
     pair: str | None
-    id: str | None
-
-    def items(self, table: pd.DataFrame) -> list[dict[str, str]]:
-        columns = {"text": self.text, "pair": self.pair, "id": self.id}
-        cells = {key: spelled(table, name) for key, name in columns.items() if name}
-        return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+    id: Names
 
 
 @dataclass(frozen=True)
@@ -48,117 +46,147 @@ class LabelledTexts:
     notes: list[str]  # the columns chosen, and the rows left out
 
 
-def spelled(table: pd.DataFrame, name: str) -> list[str]:
-    """A column's cells as strings; an empty one is ""."""
-    if name not in table.columns:  # a later piece of a JSON Lines file
-        return [""] * len(table)
-    column = table[name].astype(object)
-    return ["" if cell is None else str(cell) for cell in column.where(column.notna(), None)]
-
-
-def prose_columns(table: pd.DataFrame) -> list[str]:
+def prose_columns(table: Table) -> list[str]:
     """Columns of varied words, unlike numbers, dates, ids and labels."""
     found = []
-    sample = table.iloc[:: max(1, len(table) // 200)]
-    for name in sample.columns[:50]:
-        cells = [cell for cell in sample[name] if isinstance(cell, str)]
-        letters = sum(character.isalpha() for cell in cells for character in cell[:200])
-        size = sum(len(cell[:200]) for cell in cells)
+    sample = table.select(name for name in table.names[:50] if is_text(table[name]))
+    sample = sample.take(np.arange(0, len(table), max(1, len(table) // 200)))
+    for name, column in sample.columns.items():
+        cells = [cell[:200] for cell in strings(column) if cell]
+        letters, size = sum(map(str.isalpha, "".join(cells))), sum(map(len, cells))
         worded = sum(" " in cell or not cell.isascii() for cell in cells) > len(cells) / 2
         varied = len(set(cells)) > len(cells) / 2 or size > PROSE_LENGTH * 2 * len(cells)
         if worded and varied and letters > size / 2:
-            found.append(str(name))
+            found.append(name)
     return found
 
 
-def holds_text(table: pd.DataFrame, reading: Reading) -> bool:
-    named = match_column(table, *TEXT_NAMES, *(first for first, _ in PAIR_NAMES))
-    if reading.text or (named and not holds_numbers(table[named])):
+def holds_text(source: Source, reading: Reading) -> bool:
+    """Whether a classifier's data is texts, and not sequences."""
+    if reading.text:
+        return True
+    if isinstance(source, Path) and not (
+        source.is_file() and format_suffix(source) in TABLE_SUFFIXES
+    ):
+        return False
+    table = next(read_pieces(source, reading))
+    named = table.match(*TEXTS, *(first for first, _ in TEXT_PAIRS))
+    if named and not holds_numbers(table[named]):
         return True
     # Recordings may carry a description, beside many more columns of numbers.
-    numeric = sum(holds_numbers(table[name]) for name in table.columns[:50])
+    numeric = sum(holds_numbers(table[name]) for name in table.names[:50])
     return bool(prose_columns(table)) and numeric <= 3
 
 
-def choose_columns(table: pd.DataFrame, reading: Reading) -> TextColumns:
-    id = find_column(table, reading.id) if reading.id else match_column(table, *ID_NAMES)
-    pair = reading.pair and find_column(table, reading.pair)
+def choose_columns(table: Table, reading: Reading) -> TextColumns:
+    id = role_columns(table, reading.id, usual=TEXT_IDS)
+    pair = reading.pair and table.find(reading.pair)
     if reading.text:
-        return TextColumns(find_column(table, reading.text), pair, id)
-    for names in PAIR_NAMES:
-        first, second = (match_column(table, name) for name in names)
-        if first and second:
-            return TextColumns(first, pair or second, id)
-    if named := match_column(table, *TEXT_NAMES):
+        return TextColumns(table.find(reading.text), pair, id)
+    for names in TEXT_PAIRS:
+        if found := known_columns(table, names):
+            return TextColumns(found[0], pair or found[1], id)
+    if named := table.match(*TEXTS):
         return TextColumns(named, pair, id)
-    taken = (pair, id, reading.label and find_column(table, reading.label))
-    others = [str(name) for name in table.columns if name not in taken]
-    prose = (
-        others if len(others) == 1 else [name for name in prose_columns(table) if name in others]
-    )
+    others = other_columns(table, (pair, *id, *role_columns(table, reading.label)))
+    prose = [name for name in prose_columns(table) if name in others]
+    if not prose and len(others) == 1:
+        column = table[others[0]]
+        if simple(others[0]) in TEXT_LABELS or (holds_numbers(column) and not is_empty(column)):
+            raise InputError(
+                f"None of {listed(table.names)} seems to hold texts. Add the column of texts, "
+                "or name it with --text."
+            )
+        prose = others
     if len(prose) != 1:
         raise InputError(
-            f"It is unclear which of {listed(prose or table.columns)} holds the texts. "
+            f"It is unclear which of {listed(prose or table.names)} holds the texts. "
             "Name it with --text, and the second sentence of a pair with --pair."
         )
     return TextColumns(prose[0], pair, id)
 
 
-def choose_label(table: pd.DataFrame, reading: Reading, columns: TextColumns) -> str:
+def choose_label(table: Table, reading: Reading, columns: TextColumns) -> Names:
     if reading.label:
-        return find_column(table, reading.label)
-    others = table.drop(columns=[name for name in vars(columns).values() if name])
-    if others.shape[1] == 1:
-        return str(others.columns[0])
-    if named := match_column(others, *LABEL_NAMES):
-        return named
-    raise InputError(
-        f"It is unclear which of {listed(table.columns)} holds the labels. Name it with --label."
+        return role_columns(table, reading.label)
+    others = table.select(other_columns(table, (columns.text, columns.pair, *columns.id)))
+    found = (
+        tuple(others.names)
+        if len(others.names) == 1
+        else role_columns(others, None, usual=TEXT_LABELS)
     )
+    if not found:
+        raise InputError(
+            f"It is unclear which of {listed(table.names)} holds the labels. Name it with --label."
+        )
+    return found
 
 
-def read_texts(source: Source, reading: Reading) -> Iterator[dict[str, str]]:
-    if isinstance(source, Path) and source.suffix.lower() == ".txt" and not reading.text:
-        try:
-            with open_text(source) as lines:
-                yield from ({"text": line.strip()} for line in lines if line.strip())
-        except UnicodeDecodeError:
-            raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
+    """In pieces of bounded size."""
+    done = 0
+    for texts, pairs, ids in text_columns(source, reading):
+        yield Texts(
+            roster=Roster(len(texts), ids, first=done),
+            places=np.arange(len(texts)),
+            texts=np.array(texts, object),
+            pairs=None if pairs is None else np.array(pairs, object),
+        )
+        done += len(texts)
+
+
+def text_columns(
+    source: Source, reading: Reading
+) -> Iterator[tuple[list[str], list[str] | None, list[str | int | None] | None]]:
+    """The texts, pairs and ids of each piece."""
+    if isinstance(source, Path) and format_suffix(source) == ".txt" and not reading.text:
+        with open_text(source, reading.encoding) as file:
+            lines = filter(None, map(str.strip, file))
+            while texts := list(islice(lines, PIECE_TEXTS)):
+                yield texts, None, None
         return
     columns = None
-    for chunk in read_chunks(source):
-        columns = columns or choose_columns(chunk, reading)
-        if chunk.attrs["header"] and " " in columns.text and len(columns.text) > 2 * PROSE_LENGTH:
-            check_header(columns.text, reading)
-        yield from columns.items(chunk)
+    for table in read_pieces(source, reading):
+        columns = columns or choose_columns(table, reading)
+        check_header(table, columns.text, reading)
+        if len(table.columns) == 1 and isinstance(source, Path | Body):  # blank lines hold no text
+            table = table.take(np.flatnonzero(as_numpy(table[columns.text].is_valid())))
+        for start in range(0, len(table), PIECE_TEXTS):
+            piece = table.take(slice(start, start + PIECE_TEXTS))
+            pairs = strings(piece[columns.pair]) if columns.pair else None
+            ids = row_ids(piece, columns.id).tolist() if columns.id else None
+            yield strings(piece[columns.text]), pairs, ids
 
 
-def check_header(name: str, reading: Reading) -> None:
-    if not reading.text:
+def check_header(table: Table, name: str, reading: Reading) -> None:
+    if table.header and not reading.text and " " in name and len(name) > 2 * PROSE_LENGTH:
         raise InputError(
             f"The first row, {listed([name])}, could be a text or a column's name. "
             "Put a header such as `text` above it, or name the column with --text."
         )
 
 
-def read_labelled_texts(path: Path, reading: Reading) -> LabelledTexts:
-    table = read_table(path, text=True)
-    columns = choose_columns(table, reading)
-    label = choose_label(table, reading, columns)
-    if table.attrs["header"] and not reading.label and label in spelled(table, label):
-        table = read_table(path, text=True, header=False)  # that "header" is the first example
+def read_labelled_texts(source: Source, reading: Reading) -> LabelledTexts:
+    for header in (None, False):
+        table = read_table(source, reading, header=header)
         columns = choose_columns(table, reading)
         label = choose_label(table, reading, columns)
+        given = labels(table, label).tolist()
+        if not table.header or reading.label or label[0] not in given:
+            break  # otherwise that "header" is the first example
     paired = f", paired with {columns.pair!r}" if columns.pair else ""
-    notes = [f"Texts are in {columns.text!r}{paired}, and labels in {label!r}."]
-    items = columns.items(table)
-    labels = unify(map(str.strip, spelled(table, label)), notes.append)
-    usable = [bool(item["text"].strip() and name) for item, name in zip(items, labels, strict=True)]
-    if not all(usable):
-        rows = [row for row, keep in zip(table.index, usable, strict=True) if not keep]
-        notes.append(f"Left out {len(rows)} row(s) with no text or no label: {listed(rows)}.")
-    return LabelledTexts(
-        [item for item, keep in zip(items, usable, strict=True) if keep],
-        [name for name, keep in zip(labels, usable, strict=True) if keep],
-        notes,
+    notes = [f"Texts are in {columns.text!r}{paired}, and labels in {listed(label)}."]
+    cells = {"text": strings(table[columns.text])}
+    if columns.pair:
+        cells["pair"] = strings(table[columns.pair])
+    if columns.id:
+        cells["id"] = row_ids(table, columns.id).tolist()
+    items = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+    names = unify((name and name.strip() for name in given), notes.append)
+    usable = np.array(
+        [bool(text.strip() and name) for text, name in zip(cells["text"], names, strict=True)]
     )
+    if not usable.all():
+        rows = table.rows[~usable]
+        notes.append(f"Left out {len(rows)} row(s) with no text or no label: {listed(rows)}.")
+    return LabelledTexts(list(compress(items, usable)), list(compress(names, usable)), notes)

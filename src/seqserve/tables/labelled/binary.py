@@ -12,10 +12,11 @@ from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
-from ..data.arrays import Array, Floats
-from ..data.errors import InputError, brief
+from ...data.arrays import Array, Floats
+from ...data.errors import InputError, brief
+from ..spellings import label_text
 from .archives import without_padding
-from .example import Example, Expected, label_text
+from .example import Example, Expected
 
 MAX_UNPACKED_BYTES = 4 << 30
 VALUE_KEYS = ("x", "values", "data", "sequences", "arr_0")

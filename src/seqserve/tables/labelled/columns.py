@@ -1,35 +1,33 @@
 """Which columns of a classifier's table hold the labels, ids, times and values."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import pandas as pd
+from ...data.errors import InputError
+from ..arrow import is_nested
+from ..cells import count_distinct, holds_numbers, is_unique, keys, strings
+from ..numbers import is_missing
+from ..options import Reading
+from ..roles import (
+    SEQUENCE_IDS,
+    SEQUENCE_LABELS,
+    SEQUENCE_TIMES,
+    Names,
+    other_columns,
+    role_columns,
+)
+from ..spellings import label_text, loose
+from ..table import Table, listed
+from .example import Expected
 
-from ..data.errors import InputError
-from ..routes.classify.holdout import loose
-from .example import Expected, label_text
-from .layouts import known_columns, named_columns
-from .numbers import holds_numbers, is_missing
-from .options import Reading
-from .table import listed, match_column
-
-USUAL_NAMES = {
-    "label": ("label", "class", "target", "activity", "category", "class_label", "labels"),
-    "id": (
-        *("id", "unique_id", "series_id", "sequence_id", "sample_id", "item_id", "case_id"),
-        *("series", "sequence", "recording", "recording_id", "case"),
-    ),
-    "time": ("time", "timestamp", "t", "step", "time_step", "ds", "date", "datetime"),
-}
+USUAL_NAMES = {"label": SEQUENCE_LABELS, "id": SEQUENCE_IDS, "time": SEQUENCE_TIMES}
 DIGIT = re.compile(r"\d")
-
-Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Columns:
-    label: Names  # several columns together may make one label, id or time
+class SequenceColumns:
+    label: Names
     id: Names
     time: Names
     values: list[str]
@@ -40,37 +38,31 @@ class Columns:
         return f"values: {listed(self.values, 6)}{others}"
 
 
-def pick(table: pd.DataFrame, role: str, reading: Reading, expected: Expected) -> Names:
+def pick(table: Table, role: str, reading: Reading, expected: Expected) -> Names:
     """The columns that a flag names; else those named in training; else one with a usual name."""
-    if given := getattr(reading, role):
-        return named_columns(table, given)
     trained = expected.columns.get(role, "")
-    if trained and (
-        found := known_columns(table, [trained]) or known_columns(table, trained.split(","))
-    ):
-        return found
-    usual = match_column(
-        table, *(name for name in USUAL_NAMES[role] if name not in expected.channels)
-    )
-    return (usual,) if usual and usual not in expected.channels else ()
+    parts = [trained] if table.match(trained) else trained.split(",")
+    channels = {table.match(name) for name in expected.channels}
+    usual = (name for name in USUAL_NAMES[role] if table.match(name) not in channels)
+    return role_columns(table, getattr(reading, role), parts, usual)
 
 
-def row_numbers(table: pd.DataFrame) -> Names:
+def row_numbers(table: Table) -> Names:
     """The unnamed first column that pandas and R write."""
-    name = str(table.columns[0])
-    if table.attrs["header"] and name in ("1", "Unnamed: 0", "index") and table.shape[1] > 1:
-        cells = [str(cell) for cell in table[name].head(100)]
+    name, *others = table.names
+    if table.header and name in ("1", "Unnamed: 0", "index") and others:
+        cells = strings(table[name][:100])
         if all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells):
-            return (name,) if name != "1" or table.columns[1] != "2" else ()
+            return (name,) if name != "1" or others[0] != "2" else ()
     return ()
 
 
-def value_columns(table: pd.DataFrame, skipped: Collection[str], expected: Expected) -> list[str]:
-    others = [str(name) for name in table.columns if name not in skipped]
+def value_columns(table: Table, skipped: Iterable[str], expected: Expected) -> list[str]:
+    others = other_columns(table, skipped)
     values = [name for name in others if holds_numbers(table[name])]
     if not values:
         raise InputError(
-            f"No column of {listed(table.columns)} holds a sequence's numbers. "
+            f"No column of {listed(table.names)} holds a sequence's numbers. "
             "Give one sequence a row, or one step a row with an id column."
         )
     if len(values) < len(others):
@@ -87,7 +79,7 @@ def step_columns(names: list[str], expected: Expected) -> list[str]:
     return steps
 
 
-def choose_columns(table: pd.DataFrame, reading: Reading, expected: Expected) -> Columns:
+def choose_columns(table: Table, reading: Reading, expected: Expected) -> SequenceColumns:
     found = {role: pick(table, role, reading, expected) for role in USUAL_NAMES}
     taken: set[str] = set()
     for role in sorted(found, key=lambda role: not getattr(reading, role)):  # flags come first
@@ -95,19 +87,20 @@ def choose_columns(table: pd.DataFrame, reading: Reading, expected: Expected) ->
         taken.update(found[role])
     taken.update(row_numbers(table))
     if not found["label"]:
-        skipped = {*taken, *expected.channels, *reading.target}
-        guess = guess_label(table, [str(n) for n in table.columns if n not in skipped], expected)
+        free = other_columns(table, {*taken, *expected.channels, *reading.target})
+        guess = guess_label(table, free, expected)
         if guess is None and expected.labelled:
             raise InputError(
-                f"No column of {listed(table.columns)} is clearly the label. Name it with --label."
+                f"No column of {listed(table.names)} is clearly the label. Name it with --label."
             )
         found["label"] = (guess,) if guess else ()
-    return Columns(**found, values=value_columns(table, {*taken, *found["label"]}, expected))
+    values = value_columns(table, {*taken, *found["label"]}, expected)
+    return SequenceColumns(**found, values=values)
 
 
-def guess_label(table: pd.DataFrame, free: list[str], expected: Expected) -> str | None:
+def guess_label(table: Table, free: list[str], expected: Expected) -> str | None:
     """The first or the last column, where just one of them looks like classes."""
-    if not free or table.shape[1] == 1:
+    if not free or len(table.columns) == 1:
         return None
     none_spare = not expected.labelled and len(free) in (expected.steps, len(expected.channels))
     if none_spare and holds_numbers(table[free[0]]) and holds_numbers(table[free[-1]]):
@@ -115,10 +108,11 @@ def guess_label(table: pd.DataFrame, free: list[str], expected: Expected) -> str
     known = set(map(loose, expected.labels))
 
     def fits(name: str) -> bool:
-        column = table[name]
-        seen = {loose(label_text(cell)) for cell in column.unique() if not is_missing(cell)}
+        cells = [] if is_nested(table[name]) else keys(table, [name])[1]
+        texts = (label_text(cell) for cell in cells if cell is not None)
+        seen = {loose(text) for text in texts if not is_missing(text)}
         if known and not expected.labelled:
-            return bool(seen) and seen <= known and not column.isna().any()
+            return bool(seen) and seen <= known and None not in cells
         if known:
             return 2 * len(seen & known) > len(seen)
         whole = all(text or number.is_integer() for number, text in seen)
@@ -126,23 +120,23 @@ def guess_label(table: pd.DataFrame, free: list[str], expected: Expected) -> str
 
     found = [name for name in dict.fromkeys([free[0], free[-1]]) if fits(name)]
     words = [name for name in found if not holds_numbers(table[name])]
-    if len(found) == 2 and not words and not table.attrs["header"]:
+    if len(found) == 2 and not words and not table.header:
         # Whole numbers throughout. Classes are far fewer than values; the archive puts them first.
-        first, last = (table[name].nunique() for name in found)
+        first, last = (count_distinct(table, name) for name in found)
         return found[0] if first <= last else found[1] if 2 * last <= first else None
     found = words or found
     return found[0] if len(found) == 1 else None
 
 
 def is_stepwise(
-    table: pd.DataFrame, columns: Columns, reading: Reading, expected: Expected
+    table: Table, columns: SequenceColumns, reading: Reading, expected: Expected
 ) -> bool:
     names, count = columns.values, len(expected.channels)
-    named = bool(count) and all(match_column(table, name) for name in expected.channels)
+    named = bool(count) and all(map(table.match, expected.channels))
     if named or len(names) == 1:
         return True
     numbered = sum(bool(DIGIT.search(name)) for name in names) >= 0.75 * len(names)
-    if columns.id and table.duplicated(columns.id).any():
+    if columns.id and not is_unique(table, *columns.id):
         # A long run of numbered columns is a sequence, and then the id names a group of them.
         return bool(reading.id or columns.time) or not numbered or len(names) <= max(count, 16)
     if count:
@@ -150,12 +144,8 @@ def is_stepwise(
     if reading.window:
         return len(names) < reading.window or not numbered
     if not numbered and not columns.id and (columns.time or len(names) <= 6):
-        raise no_sequences(names)
+        raise InputError(
+            f"Each row seems to be one step of {listed(names)}. Name the column that tells the "
+            "sequences apart with --id, or cut the rows into sequences with --window STEPS."
+        )
     return False
-
-
-def no_sequences(names: list[str]) -> InputError:
-    return InputError(
-        f"Each row seems to be one step of {listed(names)}. Name the column that tells the "
-        "sequences apart with --id, or cut the rows into sequences with --window STEPS."
-    )

@@ -1,0 +1,1 @@
+"""Files, request bodies and data frames, each read as pieces of a `Table`."""

@@ -1,0 +1,66 @@
+"""Which column is for what: a flag's choice, else the model's, else one with a usual name."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from .cells import holds_numbers
+from .header import simple
+from .number_columns import numbers
+from .table import Table
+
+Names = tuple[str, ...]  # several columns together may make one id, time or label
+
+# Usual names, the likeliest first.
+SERIES_IDS = ("unique_id", "item_id", "series_id", "series", "id", "ticker", "symbol")
+SEQUENCE_IDS = (
+    *("id", "unique_id", "series_id", "sequence_id", "sample_id", "item_id", "case_id"),
+    *("series", "sequence", "recording", "recording_id", "case"),
+)
+SEQUENCE_LABELS = ("label", "class", "target", "activity", "category", "class_label", "labels")
+SEQUENCE_TIMES = ("time", "timestamp", "t", "step", "time_step", "ds", "date", "datetime")
+TEXT_IDS = ("id", "idx", "index")
+TEXT_LABELS = ("label", "labels", "class", "category", "target", "sentiment", "intent", "y")
+TEXTS = ("text", "sentence", "review", "content", "comment", "message", "utterance", "tweet")
+TEXT_PAIRS = (
+    ("text", "pair"),
+    ("text", "text_pair"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+)
+COUNTERS = ("no", "nr", "index", "id", "row", "#", "1", "unnamed:0")
+
+
+def role_columns(
+    table: Table, flag: str | None, trained: Sequence[str] = (), usual: Iterable[str] = ()
+) -> Names:
+    """A flag holds one name, or several with commas between them."""
+    if flag:
+        return tuple(map(table.find, [flag] if table.match(flag) else flag.split(",")))
+    if found := known_columns(table, trained):
+        return found
+    name = table.match(*usual)
+    return (name,) if name else ()
+
+
+def known_columns(table: Table, names: Iterable[str]) -> Names:
+    """All of these columns if the table has them, else none."""
+    found = [table.match(name) for name in names]
+    return tuple(filter(None, found)) if all(found) else ()
+
+
+def other_columns(table: Table, taken: Iterable[str | None]) -> list[str]:
+    skipped = set(taken)
+    return [name for name in table.names if name not in skipped]
+
+
+def is_counter(table: Table, name: str) -> bool:
+    """Whether a column only numbers the rows, up or down."""
+    if simple(name) not in COUNTERS or len(table) < 2 or not holds_numbers(table[name]):
+        return False
+    steps = np.diff(numbers(table, [name])[:, 0])
+    return bool(((steps > 0).all() or (steps < 0).all()) and np.median(np.abs(steps)) == 1)

@@ -1,0 +1,97 @@
+"""The parsed rows of a long or wide table, and the series that they belong to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count, filterfalse
+
+import numpy as np
+
+from ...data.arrays import Array, Floats
+from ...data.errors import InputError
+from ...data.items import Id
+from ...data.panel import Columns, ranges
+from ...data.times import Times
+from ..cells import keys
+from ..number_columns import noting, numbers, raise_first
+from ..options import Reading
+from ..table import Table, join_tables, listed
+from ..times.columns import table_times
+
+
+@dataclass(frozen=True, slots=True)
+class SeriesRows:
+    series: Array  # int32 [rows]: each row's series, numbered in the order met
+    values: Floats  # [rows, channels]
+    table: Table  # the other columns as written: only many dates together show their format
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    @property
+    def cells(self) -> int:
+        return self.values.size + len(self) * (1 + len(self.table.columns))
+
+    def take(self, rows: Array | slice) -> "SeriesRows":
+        return SeriesRows(self.series[rows], self.values[rows], self.table.take(rows))
+
+    def by_series(self) -> "SeriesRows":
+        """Each series' rows together, in the order that they came."""
+        if (self.series[1:] >= self.series[:-1]).all():
+            return self
+        return self.take(np.argsort(self.series, kind="stable"))
+
+    def times(self, columns: Columns, reading: Reading) -> Times | None:
+        if not columns.time:
+            return None
+        return table_times(self.table.select(columns.time).columns, reading, self.table.rows.item)
+
+    def newest(self, times: Times | None, keep: int) -> "SeriesRows":
+        """At most `keep` rows of each series. Without times, the last rows are the newest."""
+        order = np.lexsort((self.series,) if times is None else (times.instants, self.series))
+        counts = np.bincount(self.series)
+        stops = counts.cumsum()
+        return self.take(np.sort(order[ranges(stops - counts.clip(max=keep), stops)]))
+
+
+def join_rows(parts: Sequence[SeriesRows]) -> SeriesRows:
+    if len(parts) == 1:
+        return parts[0]
+    return SeriesRows(
+        np.concatenate([part.series for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        join_tables([part.table for part in parts]),
+    )
+
+
+@dataclass(slots=True)
+class SeriesIndex:
+    """The series met so far in a table. Each is known by its number."""
+
+    columns: Columns
+    numbers: dict[Id, int] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)  # the first bad cell of each
+    last_piece: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    repeated: Array = field(default_factory=lambda: np.zeros(0, bool))  # has several rows
+    pieces: int = 0
+
+    def parse(self, table: Table) -> SeriesRows:
+        """Takes the table's pieces in order."""
+        columns, known = self.columns, self.numbers
+        codes, ids = keys(table, columns.id)
+        if columns.id and None in ids:
+            row = table.rows[(codes == ids.index(None)).argmax()]
+            raise InputError(
+                f"Row {row} has no {listed(columns.id)}. Name its series, or delete it."
+            )
+        before = len(known)
+        known.update(zip(list(filterfalse(known.__contains__, ids)), count(before)))
+        own = np.fromiter(map(known.__getitem__, ids), np.int32, len(ids))
+        self.last_piece = np.pad(self.last_piece, (0, len(known) - before))
+        self.repeated = np.pad(self.repeated, (0, len(known) - before))
+        self.last_piece[own] = self.pieces
+        self.repeated[own] |= (own < before) | (np.bincount(codes, minlength=len(ids)) > 1)
+        self.pieces += 1
+        series = own.take(codes)
+        on_fault = noting(self.faults, series) if columns.id else raise_first
+        values = numbers(table, columns.channels, on_fault)
+        return SeriesRows(series, values, table.select((*columns.time, *columns.categorical)))
