@@ -22,7 +22,7 @@ class Replica:
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """Takes the flags of `seqserve serve`. Ray has the port, the processes and the access log."""
-    settings = Settings(**{"threads": 1, **arguments, "access_log": False})
+    settings = Settings(**{"threads": 1, **arguments})
     deployment = serve.deployment(
         name="seqserve",
         max_ongoing_requests=ONGOING_REQUESTS,

@@ -17,8 +17,7 @@ import atheris
 import seqserve
 from seqserve.data.console import progress
 from seqserve.routes.task import Options
-from seqserve.service.http.bodies import decode_object
-from seqserve.service.http.problems import HttpError
+from seqserve.service.protocols.decoding import decode_object
 from seqserve.service.protocols.tensors import read_request
 from seqserve.tables.labelled import read_for_training
 from seqserve.tables.options import Reading

@@ -30,13 +30,14 @@ class Server:
 
     def __init__(self, process, log):
         self.process, self._log = process, log
-        self.url = wait_until(self._ready_url, "the service to start")
+        started = wait_until(self._started, "the service to start")
+        self.url, self.grpc_port = started["url"], started.get("grpc_port")
         self.port = httpx.URL(self.url).port
         self.client = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
 
-    def _ready_url(self):
+    def _started(self):
         assert self.process.poll() is None, self._log.read_text()
-        return next((line["url"] for line in self.log() if "url" in line), None)
+        return next((line for line in self.log() if "url" in line), None)
 
     def log(self):
         """The complete JSON lines so far."""
@@ -63,9 +64,11 @@ class Server:
 
 
 @contextmanager
-def serve(models, *flags, env=None):
-    """One worker on a free port, unless `flags` say otherwise. Yields once it is ready."""
+def serve(models, *flags, env=None, ulimit=None):
+    """One worker on a free port, unless `flags` say otherwise. Yields once it listens."""
     command = [sys.executable, "-m", "seqserve", "serve", str(models), *map(str, flags)]
+    if ulimit:
+        command = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh", *command]
     defaults = {"SEQSERVE_PORT": "0", "SEQSERVE_WORKERS": "1", "SEQSERVE_THREADS": "1"}
     with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("ab") as stderr:
         process = subprocess.Popen(command, stderr=stderr, env=os.environ | defaults | (env or {}))

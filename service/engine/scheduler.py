@@ -1,21 +1,23 @@
-"""One model's queue. It knows nothing of HTTP, and only the event loop touches it.
+"""One model's queue. Only the event loop touches it.
 
-There is no timer: when the model is free it takes what is waiting, up to a budget of tokens.
+There is no timer: when the model is free it takes the waiting rows, up to a budget of tokens.
 Requests wait in lanes by their size, and the lanes take turns, so none waits for a far larger one.
 """
 
 import asyncio
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from time import perf_counter
 
 from seqserve.model import Model
-from seqserve.runtime.plan import Plan
+from seqserve.runtime.plan import BATCH_TOKENS, Plan, Run, step
 
-from ..process.settings import Settings
-from ..telemetry import metrics
+from .cores import Cores
+from .errors import OverloadedError
+from .monitor import Monitor
+from .settings import EngineSettings
 
 RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
 MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
@@ -25,26 +27,22 @@ LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a las
 MEMORY = 0.9  # how much of a running average carries over to the next
 
 
-class QueueFullError(Exception):
-    pass
-
-
 class Job:
-    """One request's plans, its reply channel and its timings."""
+    """A plan in the queue."""
 
-    __slots__ = ("compute", "done", "error", "lane", "pending", "queued", "tokens")
+    __slots__ = ("compute", "done", "error", "lane", "light", "plan", "tokens")
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self.pending = deque(plans)
-        self.tokens = sum([plan.cost for plan in plans])  # still to run
-        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    def __init__(self, plan: Plan[object], done: asyncio.Future[None], light: bool) -> None:
+        self.plan = plan
+        self.done = done
+        self.light = light  # its own work between runs may be done on the event loop
+        self.tokens = plan.cost  # still to run
         self.error: Exception | None = None
         self.lane: Lane | None = None
-        self.queued = perf_counter()
         self.compute = 0.0  # seconds of the runs that it was part of
 
 
-Batch = list[tuple[Job, list[Plan]]]
+Batch = list[tuple[Job, int]]  # each job, and how many of its waiting rows join the run
 
 
 class Lane:
@@ -65,44 +63,56 @@ class Lane:
         self.tokens -= job.tokens
 
     def take(self, budget: int) -> tuple[Batch, int]:
-        """Plans of the first job's key within a budget of padded tokens, and their real tokens."""
+        """Rows of the first job's key within a budget of padded tokens, and their real tokens."""
         batch: Batch = []
         count = width = tokens = 0
         key = None
         for job in self.jobs:
-            plans: list[Plan] = []
-            before, full = tokens, False
-            while job.pending and (rows := job.pending[0].rows):
-                if count and rows.key != key:
-                    break
-                if full := count > 0 and (count + rows.count) * max(width, rows.width) > budget:
-                    break
-                key, count, width = rows.key, count + rows.count, max(width, rows.width)
-                tokens += rows.count * rows.width
-                plans.append(job.pending.popleft())
-            if plans:
-                batch.append((job, plans))
-                job.tokens -= tokens - before
-            if full:
+            rows = job.plan.rows
+            assert rows
+            if count and rows.key != key:
+                continue
+            key, width = rows.key, max(width, rows.width)
+            room = budget // width - count
+            if count and room <= 0:
                 break
-        self.tokens -= tokens
+            taken = min(rows.count, max(room, 1))  # a row wider than the budget runs alone
+            batch.append((job, taken))
+            count += taken
+            tokens += taken * rows.width
+            spent = min(job.tokens, taken * rows.width)
+            job.tokens -= spent
+            self.tokens -= spent
         return batch, tokens
 
 
+@dataclass(frozen=True)
+class Runner:
+    """How a model runs, as warm-up found it."""
+
+    seconds: float  # that it took for
+    tokens: int
+    wide: Run | None = None  # the same graph on every core, for a model that gains by it
+
+
 class Scheduler:
-    def __init__(self, model: Model, settings: Settings, seconds: float, tokens: int) -> None:
-        """`seconds` for `tokens` is the speed that warm-up measured."""
-        self._model = model
+    def __init__(
+        self, model: Model, runner: Runner, settings: EngineSettings, monitor: Monitor, cores: Cores
+    ) -> None:
+        self._run_graph, self._run_wide = model.run_graph, runner.wide
+        self._cores = cores
+        self._device_budget = model.session.batch_tokens  # a GPU's, which needs no learning
+        self._most_tokens = settings.batch_tokens or self._device_budget or BATCH_TOKENS
         self._settings = settings
-        self._metrics = metrics.of_model(model.bundle.name)
+        self._monitor = monitor
         self._thread = ThreadPoolExecutor(1, f"run-{model.bundle.name}")
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
         self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
         self._turns = deque(self._lanes)  # the next to run is first
         self._depth = 0  # jobs in all lanes
         self._busy = False
-        self._seconds, self._tokens = seconds, float(tokens)  # of recent runs
-        self._item_tokens = float(tokens)  # of a recent item
+        self._seconds, self._tokens = runner.seconds, float(runner.tokens)  # of recent runs
+        self._item_tokens = float(runner.tokens)  # of a recent item
         self._learn(0, 0)
 
     def is_full(self, items: int, preparing: int) -> bool:
@@ -111,22 +121,24 @@ class Scheduler:
             return False
         return self._refuses(self._lane(items * min(self._item_tokens, self._budget)), preparing)
 
-    async def run(self, plans: Sequence[Plan]) -> Job:
-        """Runs the plans to their end. Cancelling the caller drops what has not run."""
-        job = Job(plans)
-        lane = self._lane(job.tokens)
-        self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * job.tokens / len(plans)
-        if self._refuses(lane, 0):
-            raise QueueFullError
-        if job.tokens > self._budget:  # runs of similar widths waste less on padding
-            job.pending = deque(sorted(plans, key=lambda plan: plan.rows.width if plan.rows else 0))
-        lane.add(job)
+    async def run(self, plan: Plan[object], items: int, *, light: bool) -> float:
+        """Runs a plan to its end, and gives the seconds of its runs.
+
+        Cancelling the caller drops what has not run.
+        """
+        if plan.rows is None:  # every item was skipped
+            return 0.0
+        lane = self._lane(plan.cost)
+        self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * plan.cost / items
+        if self._depth and self._refuses(lane, 0):
+            raise OverloadedError
+        loop = asyncio.get_running_loop()
+        lane.add(job := Job(plan, loop.create_future(), light))
         self._depth += 1
-        self._metrics.depth[0] += 1
+        self._monitor.add_depth(1)
         if not self._busy:
             self._busy = True
-            # Requests that arrived together join first.
-            asyncio.get_running_loop().call_soon(self._start_run)
+            loop.call_soon(self._start_run, loop)  # requests that arrived together join first
         try:
             await job.done
         finally:
@@ -134,7 +146,7 @@ class Scheduler:
                 self._remove(job, job.lane)
         if job.error:
             raise job.error
-        return job
+        return job.compute
 
     def _lane(self, tokens: float) -> Lane:
         return self._lanes[bisect_left(LANE_RUNS, tokens / self._budget)]
@@ -150,9 +162,9 @@ class Scheduler:
     def _remove(self, job: Job, lane: Lane) -> None:
         lane.remove(job)
         self._depth -= 1
-        self._metrics.depth[0] -= 1
+        self._monitor.add_depth(-1)
 
-    def _start_run(self) -> None:
+    def _start_run(self, loop: asyncio.AbstractEventLoop) -> None:
         if not self._depth:  # their clients left
             self._busy = False
             return
@@ -160,42 +172,56 @@ class Scheduler:
             self._turns.rotate(-1)
         batch, tokens = self._turns[0].take(self._budget)
         self._turns.rotate(-1)
-        if tokens * self._token_seconds <= self._inline_seconds:
-            self._end_run(batch, tokens, self._compute(batch))
-        else:
-            run = asyncio.get_running_loop().run_in_executor(self._thread, self._compute, batch)
-            run.add_done_callback(lambda _: self._end_run(batch, tokens, run.result()))
+        expected = tokens * self._token_seconds
+        short = expected <= self._inline_seconds
+        wide = self._run_wide if self._run_wide and not short and self._cores.are_idle() else None
+        self._cores.occupy(expected)
+        if short and all(job.light for job, _ in batch):
+            self._end_run(loop, batch, tokens, self._compute(self._run_graph, batch))
+            return
 
-    def _compute(self, batch: Batch) -> float:
+        def end(run: asyncio.Future[float]) -> None:
+            self._cores.release()
+            self._end_run(loop, batch, 0 if wide else tokens, run.result())
+
+        graph = wide or self._run_graph
+        loop.run_in_executor(self._thread, self._compute, graph, batch).add_done_callback(end)
+
+    def _compute(self, graph: Run, batch: Batch) -> float:
+        """Only the request at fault may fail, so after an error the others run alone."""
         start = perf_counter()
+        waiting = [job.plan.rows for job, _ in batch]
         try:
-            self._model.step([plan for _, plans in batch for plan in plans if plan.rows])
+            step(graph, [(job.plan, count) for job, count in batch])
         except Exception as error:
+            # Plans take their outputs in order, so if any did, the last of those raised.
+            moved = sum(job.plan.rows is not waiting[n] for n, (job, _) in enumerate(batch))
             if len(batch) == 1:
-                batch[0][0].error = error
-            else:  # only the request at fault may fail
-                for job, plans in batch:
-                    if any(plan.rows for plan in plans):
-                        self._compute([(job, plans)])
+                moved = 1
+            if moved:
+                batch[moved - 1][0].error = error
+            for share in batch[moved:]:
+                self._compute(graph, [share])
         return perf_counter() - start
 
-    def _end_run(self, batch: Batch, tokens: int, seconds: float) -> None:
-        items = 0
-        for job, plans in batch:
-            items += len(plans)
+    def _end_run(
+        self, loop: asyncio.AbstractEventLoop, batch: Batch, tokens: int, seconds: float
+    ) -> None:
+        """`tokens` is 0 for a run that says nothing of the model's usual speed."""
+        rows = 0
+        for job, count in batch:
+            rows += count
             job.compute += seconds
-            job.pending.extendleft([plan for plan in reversed(plans) if plan.rows])
-            if job.lane and (job.error or not job.pending):
+            if job.lane and (job.error or job.plan.rows is None):
                 self._remove(job, job.lane)
                 if not job.done.cancelled():
                     job.done.set_result(None)
-        # A process that was paused must not pass for a slow model.
-        self._learn(min(seconds, 4 * tokens * self._token_seconds + INLINE_SECONDS), tokens)
-        self._metrics.compute.observe(seconds)
-        self._metrics.batch.observe(items)
+        if tokens:  # a process that was paused must not pass for a slow model
+            self._learn(min(seconds, 4 * tokens * self._token_seconds + INLINE_SECONDS), tokens)
+        self._monitor.record_run(seconds, rows)
         self._busy = self._depth > 0
         if self._busy:
-            asyncio.get_running_loop().call_soon(self._start_run)
+            loop.call_soon(self._start_run, loop)
 
     def _learn(self, seconds: float, tokens: int) -> None:
         """Updates the model's speed, and the budget that follows from it."""
@@ -203,4 +229,4 @@ class Scheduler:
         self._tokens = self._tokens * MEMORY + tokens
         self._token_seconds = self._seconds / self._tokens
         timely = max(MIN_BUDGET, int(RUN_SECONDS / self._token_seconds))
-        self._budget = min(timely, self._settings.batch_tokens)
+        self._budget = min(self._device_budget or timely, self._most_tokens)

@@ -7,63 +7,96 @@ from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from seqserve.routes.registry import ROUTES
+
+from ..engine.cores import Cores
 from ..engine.registry import Registry
-from ..process.settings import Settings
-from ..protocols import oip
 from ..telemetry import metrics
+from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
-from . import routes
-from .exchange import Exchange, Gateway
+from . import pages, v2
+from .gateway import Exchange, Gateway, Handler
 from .inference import Inference
+from .keys import Keys
+from .settings import HttpSettings
 
-MODEL_ROUTES = {"/classify": "classify", "/forecast": "forecast"}
+EXPOSED_HEADERS = (  # that a page from another origin may read
+    *("retry-after", "server-timing", "x-request-id", v2.HEADER_LENGTH.decode()),
+    *("seqserve-model", "seqserve-version", "seqserve-warnings"),
+)
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        """Loads and warms the models, so that it is ready when it exists. This blocks."""
+    def __init__(
+        self, settings: HttpSettings, access_log: Log | None = None, cores: Cores | None = None
+    ) -> None:
+        """Loads and warms the first models, so that it is ready when it exists. This blocks."""
         self._tracing = Tracing() if settings.traces else None
-        self._registry = Registry(settings)
-        self._registry.open()
-        self._gateway = Gateway(settings, self._tracing.record if self._tracing else None)
-        self._inference = Inference(settings, self._registry)
-        self._oip = oip.Infer(self._registry)
+        self.keys = Keys(settings)
+        self.registry = Registry(settings, metrics.of_model, cores or Cores())
+        self.recorder = Recorder(access_log, self._tracing.record if self._tracing else None)
+        self._gateway = Gateway(settings, self.keys, self.recorder)
+        # By path. The path without its first slash is the `route` of the metrics.
+        self._handlers: dict[str, Handler] = {
+            f"/{name}": Inference(route, self.registry, settings) for name, route in ROUTES.items()
+        }
         self._api = FastAPI(
             title="seqserve",
             summary="Classify and forecast sequences.",
             version=version("seqserve"),
-            openapi_url=None,  # `routes` adds one with the loaded models' examples
+            openapi_url=None,  # `pages` adds one with the models' examples
+            redirect_slashes=False,  # its redirects name the host and the scheme behind a proxy
             lifespan=self._lifespan,
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
-        self._api.state.settings = settings
-        self._api.state.registry = self._registry
-        self._api.state.draining = False
-        routes.install(self._api)
-        self._api.include_router(oip.router)
-
-    def start_draining(self) -> None:
-        """Readiness fails from now on. Requests are still answered."""
-        self._api.state.draining = True
+        self._api.state.keys = self.keys
+        self._api.state.registry = self.registry
+        pages.install(self._api)
+        self._api.include_router(v2.router)
+        self._root_path = settings.root_path.rstrip("/")
+        self._app = with_cors(self._dispatch, settings.cors_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
-            if route := MODEL_ROUTES.get(path):
-                call = Exchange(route, scope)
-                return await self._gateway.serve(self._inference.handle, call, receive, send)
-            if infer := oip.INFER_PATH.fullmatch(path):
-                handler = partial(self._oip.handle, infer[1], infer[2])
-                return await self._gateway.serve(handler, Exchange("infer", scope), receive, send)
-        return await self._api(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._api(scope, receive, send)
+        path, root = scope["path"], self._root_path or scope.get("root_path", "")
+        if root and f"{path}/".startswith(f"{root}/"):  # a proxy may or may not have removed it
+            path = path.removeprefix(root)
+        if handler := self._handlers.get(path):
+            call = Exchange(path[1:], path, scope)
+        elif infer := v2.INFER_PATH.fullmatch(path):
+            handler = partial(v2.infer, self.registry, infer[1], infer[2])
+            call = Exchange("infer", path, scope)
+        else:
+            # The server's own scope still says HEAD, so it leaves the body out.
+            method = "GET" if scope["method"] == "HEAD" else scope["method"]
+            changes = {"method": method, "root_path": root, "path": root + path}
+            return await self._api({**scope, **changes}, receive, send)
+        return await self._gateway.serve(handler, call, receive, send)
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        reloading = asyncio.create_task(self._registry.keep_fresh())
+        reloading = asyncio.create_task(self.registry.keep_fresh())
         metrics.WORKERS.cells()[0] = 1
         yield
         reloading.cancel()
         if self._tracing:
             self._tracing.close()
+
+
+def with_cors(app: ASGIApp, origins: str) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=[origin.strip().rstrip("/") for origin in origins.split(",")],
+        allow_methods=("GET", "HEAD", "POST"),
+        allow_headers=("*",),
+        expose_headers=EXPOSED_HEADERS,
+    )

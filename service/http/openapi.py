@@ -7,15 +7,19 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from seqserve.routes.registry import ROUTES
+from seqserve.routes.route import Route
+from seqserve.tables.options import CSV, TABLE_TYPES, TSV
+
 from ..protocols.tensors import InferReply, InferRequest
-from .inference import ITEM_FIELDS, SCHEMAS
 from .problems import MEDIA_TYPE
-from .schemas import ClassifyReply, ForecastReply, Problem
-from .tables import TableQuery
+from .schemas import Problem, TableQuery, reply_schema, request_schema
 
 REFERENCE = "#/components/schemas/{model}"
-REPLIES: dict[str, type[BaseModel]] = {"classify": ClassifyReply, "forecast": ForecastReply}
-SUMMARIES = {"classify": "Classify sequences, texts or images", "forecast": "Forecast sequences"}
+TABLES = {
+    media_type: {"schema": {"type": "string"}} if media_type in (CSV, TSV) else {}
+    for media_type in TABLE_TYPES
+}
 PROBLEMS = {
     400: "The body is malformed.",
     401: "The API key is missing or wrong.",
@@ -30,15 +34,22 @@ PROBLEMS = {
 OPEN_PATHS = ("/health/", "/v2/health/", "/metrics")
 
 
-def describe(api: FastAPI) -> dict[str, Any]:
+def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
     document = deepcopy(api.openapi())
     paths, components = document["paths"], document["components"]
-    bodies: list[type[BaseModel]] = [*SCHEMAS.values(), *REPLIES.values()]
+    if root_path:
+        document["servers"] = [{"url": root_path}]
+    bodies = [
+        schema(route) for route in ROUTES.values() for schema in (request_schema, reply_schema)
+    ]
     bodies += [InferRequest, InferReply, Problem]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=REFERENCE
     )
     components["schemas"] |= schemas["$defs"]
+    for schema in components["schemas"].values():
+        for field in schema.get("properties", {}).values():
+            drop_flag_settings(field)
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)
 
@@ -49,19 +60,28 @@ def describe(api: FastAPI) -> dict[str, Any]:
     for path in ("/v2/models/{name}/infer", "/v2/models/{name}/versions/{version}/infer"):
         paths[path] = {"post": infer_operation(path)}
     document["paths"] = paths = {
-        f"/{route}": {"post": model_operation(route, schemas["$defs"])} for route in SCHEMAS
+        f"/{name}": {"post": model_operation(route, schemas["$defs"])}
+        for name, route in ROUTES.items()
     } | paths
 
-    if api.state.settings.api_key:  # examples come from training data, and this document is open
+    if api.state.keys.required:  # examples come from training data, and this document is open
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for path, operations in paths.items():
             for operation in operations.values():
                 operation["security"] = [] if path.startswith(OPEN_PATHS) else [{"key": []}]
     else:
-        for name, served in api.state.registry.current.items():
-            body = paths[f"/{served.route}"]["post"]["requestBody"]["content"]["application/json"]
-            body.setdefault("examples", {})[name] = {"value": served.example()}
+        for name, listing in api.state.registry.current.items():
+            for route in listing.routes:
+                body = paths[f"/{route}"]["post"]["requestBody"]["content"]["application/json"]
+                body.setdefault("examples", {})[name] = {"value": listing.example()}
     return document
+
+
+def drop_flag_settings(field: dict[str, Any]) -> dict[str, Any]:
+    """Options also say how the command line spells them, which is no part of JSON Schema."""
+    field.pop("metavar", None)
+    field.pop("flag", None)
+    return field
 
 
 def content(schema: type[BaseModel], media: str = "application/json") -> dict[str, Any]:
@@ -75,35 +95,34 @@ def problems(*statuses: int) -> dict[str, Any]:
     }
 
 
-def model_operation(route: str, schemas: dict[str, Any]) -> dict[str, Any]:
-    options = schemas[SCHEMAS[route].__name__]["properties"]
+def model_operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
+    options = schemas[request_schema(route).__name__]["properties"]
     columns = TableQuery.model_json_schema()["properties"]
     parameters = [
         query_parameter(name, schema, "As in a JSON body, which takes precedence.")
         for name, schema in options.items()
-        if name not in ITEM_FIELDS
+        if name not in (*route.item_fields, *columns)
     ] + [
-        query_parameter(name, schema, f"For a CSV body. {schema['description']}")
+        query_parameter(name, schema, f"For a table. {schema['description']}")
         for name, schema in columns.items()
     ]
-    csv = {"text/csv": {"schema": {"type": "string"}}}
+    replies = content(reply_schema(route)) | {kind: TABLES[kind] for kind in TABLES if kind != TSV}
     return {
         "tags": ["Inference"],
-        "summary": SUMMARIES[route],
-        "operationId": route,
+        "summary": route.summary,
+        "operationId": route.name,
         "parameters": parameters,
-        "requestBody": {"required": True, "content": content(SCHEMAS[route]) | csv},
+        "requestBody": {"required": True, "content": content(request_schema(route)) | TABLES},
         "responses": {
-            "200": {"description": "An answer for each item.", "content": content(REPLIES[route])},
+            "200": {"description": "An answer for each item.", "content": replies},
             **problems(*PROBLEMS),
         },
     }
 
 
 def query_parameter(name: str, schema: dict[str, Any], description: str) -> dict[str, Any]:
-    plain = {
-        key: value for key, value in schema.get("anyOf", [schema])[0].items() if key != "default"
-    }
+    form = drop_flag_settings(schema.get("anyOf", [schema])[0])
+    plain = {key: value for key, value in form.items() if key != "default"}
     return {"name": name, "in": "query", "description": description, "schema": plain}
 
 

@@ -3,47 +3,38 @@
 Items are described here and validated by the library, which also serves Python and the commands.
 """
 
-from typing import Annotated, Any, Literal
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
+from pydantic import BaseModel, Field, SkipValidation, create_model
 
-from seqserve.routes.forecast.base import MAX_HORIZON
-from seqserve.routes.task import Options
+from seqserve.routes.route import Route
+from seqserve.tables.options import Reading
 
-from ..process.settings import MAX_QUANTILES
+from ..protocols.decoding import Message
+
+MAX_ECHOED_ITEMS = 100
 
 Channel = list[float | None]
 Columns = dict[str, Channel | list[str | None]]
 Values = Channel | list[Channel] | Columns
 
 
-def as_whole(given: object) -> object:
-    """In JSON, 24.0 is a whole number."""
-    return int(given) if isinstance(given, float) and given.is_integer() else given
-
-
-Count = Annotated[int, Field(ge=1), BeforeValidator(as_whole)]
-Horizon = Annotated[int, Field(ge=1, le=MAX_HORIZON), BeforeValidator(as_whole)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
-
-
-class SequenceItem(Body):
+class SequenceItem(Message):
     values: Values = Field(description="One channel, steps of channels, or named channels.")
     id: str | int | None = Field(None, description="Echoed in the answer.")
     timestamps: list[str] | list[float] | None = Field(None, description="One for each step.")
     future: Columns | None = Field(None, description="Covariates known over the horizon.")
 
 
-class TextItem(Body):
+class TextItem(Message):
     text: str
     pair: str | None = None
     id: str | int | None = None
 
 
-class ImageItem(Body):
+class ImageItem(Message):
     image: str = Field(description="A file in base64.")
     id: str | int | None = None
 
@@ -53,88 +44,73 @@ Sequences = Annotated[
 ]
 Texts = Annotated[list[SkipValidation[str | TextItem]], Field(min_length=1)]
 Images = Annotated[list[SkipValidation[str | ImageItem]], Field(min_length=1)]
+ITEM_FIELDS = {
+    "sequences": (Sequences | None, None),
+    "texts": (Texts | None, None),
+    "images": (Images | None, Field(None, description="Files in base64, never URLs.")),
+}
 
 
-class ModelRequest(Body):
+class ModelRequest(BaseModel, defer_build=True):
     model: str | None = Field(None, description="Optional when one model fits or is the default.")
     version: str | int | None = Field(None, description="By default the one being served.")
-    truncate: bool = Field(True, description="False refuses an item longer than the model reads.")
-    sequences: Sequences | None = None
-
-    def options(self) -> Options:
-        return Options(truncate=self.truncate)
 
 
-class ClassifyRequest(ModelRequest):
-    texts: Texts | None = None
-    images: Images | None = Field(None, description="Files in base64, never URLs.")
-    top_k: Count | None = Field(None, description="Keep the likeliest classes only.")
-    explain: bool = Field(False, description="Add the importance of steps or characters.")
-
-    def options(self) -> Options:
-        return Options(top_k=self.top_k, explain=self.explain, truncate=self.truncate)
-
-
-class ForecastRequest(ModelRequest):
-    horizon: Horizon | None = Field(None, description="Steps ahead. By default the model's own.")
-    quantiles: list[Annotated[float, Field(gt=0, lt=1)]] | None = Field(
-        None, max_length=MAX_QUANTILES, description="Levels within the range of the model's own."
-    )
-
-    def options(self) -> Options:
-        levels = None if self.quantiles is None else tuple(self.quantiles)
-        return Options(horizon=self.horizon, quantiles=levels, truncate=self.truncate)
-
-
-class Importance(Body):
-    start: int
-    end: int
-    score: float
-
-
-class Answer(Body):
-    model_config = ConfigDict(extra="allow")
-
-    id: str | int | None = None
-    warnings: list[str] = Field([], description="What was done to the input, such as truncation.")
-
-
-class Prediction(Answer):
-    label: str
-    confidence: float
-    probabilities: dict[str, float]
-    importance: list[Importance] | None = None
-
-
-Path = list[float] | list[list[float]] | dict[str, list[float]]
-
-
-class Forecast(Answer):
-    point: Path = Field(description="The median, in the form that the values had.")
-    quantiles: dict[str, Path] = {}
-    timestamps: list[str] | list[float] | None = None
-
-
-class ModelReply(Body):
+class ModelReply(Message):
     model: str
     version: str
     inputs: list[Any] | None = Field(None, description="With `echo`: items as they were read.")
 
 
-class ClassifyReply(ModelReply):
-    predictions: list[Prediction]
+class Skipped(Message):
+    """With `on_error` set to skip, it takes the place of an answer."""
+
+    id: str | int | None = None
+    error: str
 
 
-class ForecastReply(ModelReply):
-    forecasts: list[Forecast]
+@cache
+def request_schema(route: Route) -> type[Any]:
+    """A subclass of the route's options, with the model's name and the items."""
+    items: dict[str, Any] = {field: ITEM_FIELDS[field] for field in route.item_fields}
+    name = f"{route.name.title()}Request"
+    return create_model(name, __base__=(route.options, ModelRequest), **items)
 
 
-class ModelSummary(Body):
+@cache
+def reply_schema(route: Route) -> type[ModelReply]:
+    entry: Any = route.answer_schema | Skipped
+    answers: dict[str, Any] = {route.reply_field: list[entry]}
+    return create_model(f"{route.name.title()}Reply", __base__=ModelReply, **answers)
+
+
+# A request may never name a file of the server's.
+READING_FIELDS: dict[str, Any] = {
+    name: Annotated[field.annotation, field]
+    for name, field in Reading.model_fields.items()
+    if Path not in (field.annotation, *get_args(field.annotation))
+}
+TableQuery: type[Any] = create_model(
+    "TableQuery",
+    __base__=Message,
+    **READING_FIELDS,
+    echo=(
+        int,
+        Field(
+            0, ge=0, le=MAX_ECHOED_ITEMS, description="Return this many items as they were read."
+        ),
+    ),
+)
+
+
+class ModelSummary(Message):
     name: str
     version: str
-    task: Literal["classifier", "forecaster"]
-    route: Literal["/classify", "/forecast"]
+    task: str = Field(description="The kind of model, such as classifier or forecaster.")
+    route: str = Field(description="Its main route.")
+    routes: list[str] = Field(description="Every route that it answers.")
     field: str = Field(description="The request field that holds its items.")
+    loaded: bool = Field(description="Whether it is in this worker's memory now.")
     device: str
     precision: str
     reason: str = Field(description="Why it runs on this device at this precision.")
@@ -142,7 +118,7 @@ class ModelSummary(Body):
     created: str
 
 
-class ModelList(Body):
+class ModelList(Message):
     models: list[ModelSummary]
 
 
@@ -153,11 +129,11 @@ class ModelDetails(ModelSummary):
     example: dict[str, Any] = Field(description="A request body that it answers.")
 
 
-class Health(Body):
+class Health(Message):
     status: Literal["live", "ready"]
 
 
-class Problem(Body):
+class Problem(Message):
     """RFC 9457."""
 
     type: str

@@ -17,7 +17,7 @@ def serve(**flags: Any) -> None:
     settings = Settings(**flags)
     from .supervisor import Supervisor  # only now, so that --help and a wrong flag are quick
 
-    with TemporaryDirectory(prefix="seqserve-metrics-", ignore_cleanup_errors=True) as folder:
+    with TemporaryDirectory(prefix="seqserve-", ignore_cleanup_errors=True) as folder:
         Supervisor(settings, Path(folder)).run()
 
 

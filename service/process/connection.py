@@ -1,14 +1,36 @@
-"""uvicorn's HTTP/1.1 connection, with three changes: a reply is one write, a request's head has a
-limit, and an offer to upgrade the protocol is ignored."""
+"""uvicorn's HTTP/1.1 connection, extended.
+
+uvicorn has no hook for any of these, so this class and `worker.Server` reach into its own classes,
+and `check_uvicorn` refuses a release that they were not written against:
+
+- a reply is one write, which GAIN;
+- a client that stalls is hung up on, and a request's head has a limit;
+- an offer to upgrade the protocol is ignored, where uvicorn would drop the request's body.
+"""
 
 import asyncio
+from collections.abc import Hashable
+from time import monotonic
 from typing import cast
 
 import httptools
+import uvicorn
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from seqserve.data.errors import InputError
+
 from ..http.problems import HttpError
-from .settings import MAX_HEAD_BYTES
+
+UVICORN = "0.58"  # as pinned in pyproject.toml
+MAX_HEAD_BYTES = 64 * 1024
+
+
+def check_uvicorn() -> None:
+    if not uvicorn.__version__.startswith(f"{UVICORN}."):
+        raise InputError(
+            f"The service extends uvicorn {UVICORN}, and {uvicorn.__version__} is installed. "
+            f"Run: pip install 'uvicorn=={UVICORN}.*'"
+        )
 
 
 class JoinedWrites:
@@ -41,11 +63,50 @@ class JoinedWrites:
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._socket = transport
         self._writes = JoinedWrites(transport)
         self.transport = cast(asyncio.Transport, self._writes)
         self._head_bytes = 0
+        self._replies = 0
+        self.heard = monotonic()  # when the client last sent or read anything
+        self._awaited: Hashable = None
+        self._awaited_since = self.heard
+
+    @property
+    def working(self) -> bool:
+        """Whether the next move is the service's."""
+        return self.timeout_keep_alive_task is None and self._awaits() is None
+
+    def _awaits(self) -> tuple[object, ...] | None:
+        """What the client owes, in a form that changes when it makes progress."""
+        cycle = self.cycle
+        if unsent := self._socket.get_write_buffer_size():
+            return "reading", self._replies, unsent
+        if cycle and not cycle.response_complete:
+            unfinished = cycle.more_body and not self.flow.read_paused
+            return ("body", self.heard) if unfinished else None
+        # More bytes of a head are no progress. Between requests, uvicorn's own timer runs.
+        return None if self.timeout_keep_alive_task else ("head", self._replies)
+
+    def end_if_stalled(self, patience: float) -> None:
+        """Called now and then, which costs a request nothing."""
+        awaited, now = self._awaits(), monotonic()
+        if awaited is None or awaited != self._awaited:
+            self._awaited, self._awaited_since = awaited, now
+            if awaited and awaited[0] == "reading":
+                self.heard = now
+        elif now - self._awaited_since > patience:
+            if awaited[0] == "reading" or not self.scope:
+                self.abort()
+            else:
+                self._hang_up(HttpError(408, f"The request stalled for {patience:g} s."))
+
+    def abort(self) -> None:
+        """Closes at once, and drops what is unsent."""
+        self._socket.abort()
 
     def data_received(self, data: bytes) -> None:
+        self.heard = monotonic()
         self._unset_keepalive_if_required()
         scope = self.scope
         try:
@@ -82,5 +143,6 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
     def on_response_complete(self) -> None:
+        self._replies += 1
         self._writes.flush()  # the reply to HEAD has no body
         super().on_response_complete()

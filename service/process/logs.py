@@ -1,4 +1,7 @@
-"""JSON lines on standard error, written by a thread so that a blocked reader stalls no request."""
+"""The log on standard error: JSON lines, or plain ones at a terminal.
+
+A thread writes them, so that a blocked reader stalls no request.
+"""
 
 import logging
 import os
@@ -9,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -19,13 +23,29 @@ _lines: deque[bytes] = deque(maxlen=20_000)  # the oldest go when nobody reads
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
+@cache
+def at_terminal() -> bool:
+    return sys.stderr.isatty()
+
+
+def readable(level: str, message: str, fields: dict[str, Any]) -> str:
+    if "status" in fields:  # a request's line
+        model = f" {fields['model']}, {fields['items']:,} item(s)," if fields["model"] else ""
+        return f"{fields['status']} /{fields['route']}{model} {fields['ms']:,.1f} ms"
+    line = message if level == "info" else f"{level}: {message}"
+    return f"{line}\n{fields['traceback']}" if "traceback" in fields else line
+
+
 def emit(level: str, message: str, fields: dict[str, Any]) -> None:
     """Costs a tenth of a call to `logging`, which matters for one line a request."""
-    entry = {"time": datetime.now(UTC), "level": level, "message": message, **fields}
-    _lines.append(_encode(entry))
+    if at_terminal():
+        _lines.append(readable(level, message, fields).encode(errors="replace"))
+    else:
+        entry = {"time": datetime.now(UTC), "level": level, "message": message, **fields}
+        _lines.append(_encode(entry))
 
 
-class JsonHandler(logging.Handler):
+class Handler(logging.Handler):
     """Takes further keys from `extra={"fields": ...}`."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -35,8 +55,18 @@ class JsonHandler(logging.Handler):
         emit(record.levelname.lower(), record.getMessage(), fields)
 
 
-def configure() -> None:
-    logging.basicConfig(handlers=[JsonHandler()], level=logging.WARNING, force=True)
+def configure(*, repeats: bool = False) -> None:
+    """With `repeats`, another worker says the same of the models, which a person reads once."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if getattr(record, "in_banner", False):
+            return False
+        return not repeats or "request_id" in getattr(record, "fields", {})
+
+    handler = Handler()
+    if at_terminal():
+        handler.addFilter(is_news)
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("seqserve").setLevel(logging.INFO)
     logging.captureWarnings(True)
 

@@ -6,26 +6,27 @@ import os
 import resource
 import signal
 import socket
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from seqserve.data.errors import InputError
 from seqserve.runtime.session import CUDA, available_cpus, providers
 
 from ..telemetry import metrics
 from . import logs
+from .connection import check_uvicorn
+from .ports import LINUX, authority, bind, listen
 from .settings import Settings
-from .worker import work
+from .worker import Assignment, work
 
 MAX_DEFAULT_WORKERS = 8  # past this, cores go to threads: each worker holds every model
-BACKLOG = 4096
 RETRY_SECONDS = 1.0  # before replacing a worker that died without ever being ready
-LINUX = sys.platform == "linux"
 
 log = logging.getLogger(__name__)
 
@@ -36,31 +37,14 @@ def share_cores(settings: Settings, cores: int, has_cuda: bool) -> Settings:
     fitting = min(max(1, cores // (settings.threads or 1)), MAX_DEFAULT_WORKERS)
     workers = settings.workers or (1 if on_gpu else fitting)
     threads = settings.threads or max(1, cores // workers)
-    return settings.model_copy(update={"workers": workers, "threads": threads})
+    lone_threads = settings.lone_threads or settings.threads or cores
+    shares = {"workers": workers, "threads": threads, "lone_threads": lone_threads}
+    return settings.model_copy(update=shares)
 
 
-def listen(host: str, port: int, count: int) -> list[socket.socket]:
-    """A socket for each worker. Linux spreads connections evenly over them, where one shared
-    socket would give most to whichever worker woke first."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        # Bound without SO_REUSEPORT first, which fails if another server has the port.
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-            address = probe.getsockname()
-        listeners = [
-            socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=LINUX)
-            for _ in range(count if LINUX else 1)
-        ]
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --host or --port."
-        ) from None
-    listeners += [listeners[0].dup() for _ in range(count - len(listeners))]
-    for listener in listeners:
-        listener.setblocking(False)
-    return listeners
+def check_grpc() -> None:
+    if not (find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")):
+        raise InputError("--grpc-port needs an extra. Run: pip install '.[grpc]'")
 
 
 @dataclass
@@ -75,9 +59,10 @@ class Slot:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, metrics_folder: Path) -> None:
-        metrics.share(metrics_folder)
-        self._metrics_folder = metrics_folder
+    def __init__(self, settings: Settings, shared_folder: Path) -> None:
+        check_uvicorn()
+        metrics.share(shared_folder)
+        self._shared_folder = shared_folder
         self._restarts = metrics.RESTARTS.cells()
         has_cuda = CUDA in providers()
         self._settings = share_cores(settings, available_cpus(), has_cuda)
@@ -88,6 +73,13 @@ class Supervisor:
         )
         listeners = listen(settings.host, settings.port, self._settings.workers or 1)
         self._slots = [Slot(listener) for listener in listeners]
+        if settings.grpc_port is not None:
+            check_grpc()
+            # This socket only holds the port. Each worker's gRPC server binds its own.
+            (self._grpc_socket,) = bind(settings.host, settings.grpc_port, 1, "--grpc-port")
+            port = self._grpc_socket.getsockname()[1]
+            self._settings = self._settings.model_copy(update={"grpc_port": port})
+        self._models: list[dict[str, Any]] = []  # as a worker reported them
         self._serving = False
         self._stop_requests = 0
 
@@ -121,25 +113,32 @@ class Supervisor:
                 self._bury(slot, slot.process)
         if not self._serving and all(slot.ready for slot in self._slots):
             self._serving = True
-            host, port = self._slots[0].listener.getsockname()[:2]
-            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            fields = {"url": url, "workers": len(self._slots), "threads": self._settings.threads}
-            log.info("Ready at %s", url, extra={"fields": fields})
+            self._announce()
         logs.flush()
+
+    def _announce(self) -> None:
+        settings = self._settings
+        url = f"http://{authority(*self._slots[0].listener.getsockname()[:2])}"
+        fields = {"url": url, "workers": len(self._slots), "threads": settings.threads}
+        if settings.grpc_port is not None:
+            fields["grpc_port"] = settings.grpc_port
+        if logs.at_terminal():
+            from .terminal import show_banner
+
+            show_banner(fields, self._models)
+        else:
+            state = "Ready" if self._models else "Waiting for a model"
+            log.info("%s at %s", state, url, extra={"fields": fields})
 
     def _start(self, slot: Slot) -> None:
         logs.flush()  # or the child would write these lines again
         slot.report, sender = self._context.Pipe(duplex=False)
         others = [other.listener for other in self._slots if other is not slot]
-        arguments = (
-            self._settings,
-            self._metrics_folder,
-            slot.listener,
-            others,
-            sender,
-            os.getpid(),
+        number = self._slots.index(slot)
+        job = Assignment(
+            self._settings, number, self._shared_folder, slot.listener, sender, os.getpid()
         )
-        slot.process = self._context.Process(target=work, args=arguments)
+        slot.process = self._context.Process(target=work, args=(job, others))
         slot.process.start()
         sender.close()
 
@@ -148,12 +147,13 @@ class Supervisor:
             return
         report, slot.report = slot.report, None
         with report, suppress(EOFError):
-            mistake = report.recv()
-            slot.ready = mistake is None
-            if mistake and not self._serving:
-                raise InputError(mistake)
-            if mistake:
-                log.error("A new worker cannot start: %s", mistake)
+            sent = report.recv()
+            if isinstance(sent, list):
+                slot.ready, self._models = True, sent
+            elif self._serving:
+                log.error("A new worker cannot start: %s", sent)
+            else:
+                raise InputError(sent)
 
     def _bury(self, slot: Slot, process: BaseProcess) -> None:
         if not self._serving and not slot.ready:

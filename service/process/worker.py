@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import socket
@@ -10,63 +9,67 @@ import sys
 import time
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection as Pipe
 from pathlib import Path
+from typing import Any, cast
 
 import uvicorn
 
 from seqserve.data.errors import InputError
 
+from ..engine.cores import Cores
 from ..http.app import Service
 from ..telemetry import metrics
 from . import logs
 from .connection import Connection
+from .listener import Listener, connection_limit
+from .ports import authority
 from .settings import Settings
 
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy closes first
 LAST_CALL_SECONDS = 0.5  # for a request that is already on its way over an open connection
+TICKS_A_SWEEP = 5  # uvicorn ticks ten times a second
 
-log = logging.getLogger(__name__)
+
+@dataclass
+class Assignment:
+    """What the supervisor gives a worker."""
+
+    settings: Settings
+    number: int  # from 0
+    shared_folder: Path  # for the metrics, and for which workers are busy
+    listener: socket.socket
+    report: Pipe  # gets the models' summaries once it serves, or the message of a mistake
+    parent: int
 
 
-def work(
-    settings: Settings,
-    metrics_folder: Path,
-    listener: socket.socket,
-    inherited: Sequence[socket.socket],
-    report: Pipe,
-    parent: int,
-) -> None:
-    """Sends `report` None once it is ready, or the message of a mistake that prevents it."""
+def work(job: Assignment, inherited: Sequence[socket.socket]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for other in inherited:
         other.close()
-    logs.configure()
-    metrics.share(metrics_folder)
+    settings = job.settings
+    logs.configure(repeats=job.number > 0)
+    metrics.share(job.shared_folder)
+    cores = Cores(job.shared_folder / "busy", job.number, settings.workers or 1)
     try:
-        service = Service(settings)
+        service = Service(settings, logs.emit if settings.access_log else None, cores)
+        logs.flush()
+        # A thread that prepares a large request must hand the interpreter back soon.
+        sys.setswitchinterval(0.001)
+        gc.freeze()  # collections skip what start-up made
+        gc.set_threshold(10_000)
+        with logs.flushing():
+            Server(service, job).run(sockets=[])
     except InputError as error:
-        report.send(str(error))
-        return
-    logs.flush()
-    # A thread that prepares a large request must hand the interpreter back soon.
-    sys.setswitchinterval(0.001)
-    gc.freeze()  # collections skip what start-up made
-    gc.set_threshold(10_000)
-    with logs.flushing():
-        Server(service, settings, listener, report, parent).run(sockets=[])
+        job.report.send(str(error))
 
 
 class Server(uvicorn.Server):
-    def __init__(
-        self,
-        service: Service,
-        settings: Settings,
-        listener: socket.socket,
-        report: Pipe,
-        parent: int,
-    ) -> None:
+    """`connection` says why this extends uvicorn's own class."""
+
+    def __init__(self, service: Service, job: Assignment) -> None:
         config = uvicorn.Config(
             service,
             loop="uvloop",
@@ -78,15 +81,17 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(settings.timeout) + 1,
+            timeout_graceful_shutdown=int(job.settings.timeout) + 1,
         )
         super().__init__(config)
         self._service = service
-        self._settings = settings
-        self._listener = listener
-        self._report = report
-        self._parent = parent
-        self._connecting: set[asyncio.Task[object]] = set()
+        self._job = job
+        self._connections = cast(set[Connection], self.server_state.connections)
+        self._listener = Listener(job.listener, job.settings, self._protocol, self._connections)
+        self._grpc: Any = None
+
+    def _protocol(self) -> Connection:
+        return Connection(self.config, self.server_state, self.lifespan.state)
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
@@ -94,50 +99,37 @@ class Server(uvicorn.Server):
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        settings = self._job.settings
+        if settings.grpc_port is not None:
+            from ..grpc.server import start  # only after the fork, which gRPC does not survive
+
+            address = authority(self._job.listener.getsockname()[0], settings.grpc_port)
+            limits = (connection_limit(settings), settings.client_seconds)
+            self._grpc = await start(self._service, settings, address, *limits)
         await super().startup(sockets)
-        self._listen()
+        self._listener.listen()
+        models = [each.summary() for each in self._service.registry.current.values()]
         with suppress(BrokenPipeError):  # the supervisor is gone, as the first tick will see
-            self._report.send(None)
-
-    def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
-            asyncio.get_running_loop().add_reader(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        """Takes every waiting connection. libuv takes one for each turn of the loop, and under
-        load the last of a thousand would wait for many seconds."""
-        loop = asyncio.get_running_loop()
-        while True:
-            try:
-                connection, _ = self._listener.accept()
-            except (BlockingIOError, ConnectionAbortedError):
-                return
-            except OSError as error:  # out of file descriptors
-                log.error("Connections cannot be accepted for now: %s", error)
-                loop.remove_reader(self._listener)
-                loop.call_later(0.5, self._listen)
-                return
-            task = loop.create_task(loop.connect_accepted_socket(self._protocol, connection))
-            self._connecting.add(task)
-            task.add_done_callback(self._connecting.discard)
-
-    def _protocol(self) -> asyncio.Protocol:
-        return Connection(self.config, self.server_state, self.lifespan.state)
+            self._job.report.send(models)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or os.getppid() != self._parent
+        if counter % TICKS_A_SWEEP == 0:
+            self._listener.end_stalled()
+        return await super().on_tick(counter) or os.getppid() != self._job.parent
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Answers every connection that was ever accepted, by the kernel included."""
-        self._service.start_draining()
-        await asyncio.sleep(self._settings.drain_seconds if self.should_exit else 0)
-        asyncio.get_running_loop().remove_reader(self._listener)
-        self._accept()
+        settings = self._job.settings
+        self._service.registry.draining = True
+        await asyncio.sleep(settings.drain_seconds if self.should_exit else 0)
         self._listener.close()
+        stopping = self._grpc and asyncio.create_task(self._grpc.stop(settings.timeout))
         self.server_state.lame_duck = True  # from now on, each reply closes its connection
-        for connection in list(self.server_state.connections):
+        for connection in list(self._connections):
             connection.retire(within=LAST_CALL_SECONDS)
         last_call = time.monotonic() + LAST_CALL_SECONDS
-        while (self.server_state.connections or self._connecting) and time.monotonic() < last_call:
+        while self._listener.count and time.monotonic() < last_call:
             await asyncio.sleep(0.02)
         await super().shutdown(sockets)
+        if stopping:
+            await stopping

@@ -1,132 +1,121 @@
-"""The Open Inference Protocol, version 2, over REST."""
+"""The Open Inference Protocol, version 2: tensors to items, and answers to tensors."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version as installed_version
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
-from fastapi import APIRouter, Request
 
 from seqserve.data.arrays import Array
 from seqserve.data.errors import InputError, brief
-from seqserve.routes.forecast.base import ForecastTask
-from seqserve.routes.task import Options
-from seqserve.runtime.plan import Answer
+from seqserve.routes.answers import SKIP_ADVICE, AnswerGroup
+from seqserve.routes.classify.answers import Predictions
+from seqserve.routes.forecast.answers import Forecasts
+from seqserve.routes.route import Options, Route
 
-from ..engine.registry import Registry
-from ..engine.served import FEW_ITEMS, Served
-from ..http import routes
-from ..http.bodies import validate
-from ..http.exchange import SMALL_BODY_BYTES, Exchange, Reply
-from ..http.inference import SCHEMAS, check_images
-from ..http.routes import Models
-from .tensors import HEADER_LENGTH, InferRequest, read_request, write_reply
+from ..engine.loaded import LIGHT_BYTES, LoadedModel, Outcome
+from ..telemetry.calls import Call
+from .decoding import validate_parameters
+from .tensors import InferRequest
 
-INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
-OPTIONS = {"classify": ("truncate",), "forecast": ("truncate", "horizon", "quantiles")}
-
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+Encoded = TypeVar("Encoded")
+Contract = dict[str, Any]
+Spec = tuple[str, str, list[int]]  # a tensor's name, datatype and shape; -1 is any length
 
 
-@router.get("")
-@router.get("/", include_in_schema=False)
-async def server_metadata(_: Models) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Translation:
+    """How a route's answers become tensors. The last two take a group of that route's answers."""
+
+    options: tuple[str, ...] | None  # the parameters that it reads; None for all of its options
+    specs: Callable[[Contract], list[Spec]]
+    tensors: Callable[[Any], dict[str, Array]]
+    parameters: Callable[[Any], dict[str, str]] = lambda group: {}  # of the reply
+
+
+def class_tensors(group: Predictions) -> dict[str, Array]:
+    return {
+        "probabilities": group.probabilities.astype(np.float32),
+        "label": np.array(group.labels, object)[group.probabilities.argmax(1)],
+    }
+
+
+def forecast_tensors(group: Forecasts) -> dict[str, Array]:
+    return {"point": group.values[:, 0], "quantiles": group.values[:, 1 : 1 + len(group.levels)]}
+
+
+def json_tensors(group: AnswerGroup) -> dict[str, Array]:
+    texts = [msgspec.json.encode(each).decode() for each in group.records(slice(None))]
+    return {"answer": np.array(texts, object)}
+
+
+TRANSLATIONS = {
+    "classify": Translation(
+        ("truncate",),
+        lambda contract: [
+            ("probabilities", "FP32", [-1, len(contract["labels"])]),
+            ("label", "BYTES", [-1]),
+        ],
+        class_tensors,
+    ),
+    "forecast": Translation(
+        ("truncate", "horizon", "quantiles"),
+        lambda _: [("point", "FP64", [-1, -1, -1]), ("quantiles", "FP64", [-1, -1, -1, -1])],
+        forecast_tensors,
+        lambda group: {"quantiles": ",".join(map(str, group.levels))},
+    ),
+}
+# Any other route gives each item's JSON.
+AS_JSON = Translation(None, lambda _: [("answer", "BYTES", [-1])], json_tensors)
+
+
+def main_route(loaded: LoadedModel) -> Route:
+    return loaded.model.routes[loaded.model.task.route]
+
+
+def translation(loaded: LoadedModel) -> Translation:
+    return TRANSLATIONS.get(loaded.model.task.route, AS_JSON)
+
+
+def server_metadata() -> dict[str, Any]:
     version = installed_version("seqserve")
     return {"name": "seqserve", "version": version, "extensions": ["binary_tensor_data"]}
 
 
-@router.get("/health/live")
-async def server_live() -> dict[str, bool]:
-    return {"live": True}
-
-
-@router.get("/health/ready")
-async def server_ready(request: Request) -> dict[str, bool]:
-    await routes.ready(request)
-    return {"ready": True}
-
-
-@router.get("/models/{name}")
-async def model_metadata(name: str, registry: Models) -> dict[str, Any]:
-    return metadata(registry.named(name), registry)
-
-
-@router.get("/models/{name}/versions/{version}")
-async def version_metadata(name: str, version: str, registry: Models) -> dict[str, Any]:
-    return metadata(await registry.at_version(registry.named(name), version), registry)
-
-
-@router.get("/models/{name}/ready")
-async def model_ready(name: str, registry: Models) -> dict[str, Any]:
-    return {"name": registry.named(name).name, "ready": True}
-
-
-@router.get("/models/{name}/versions/{version}/ready")
-async def version_ready(name: str, version: str, registry: Models) -> dict[str, Any]:
-    await registry.at_version(registry.named(name), version)
-    return {"name": name, "ready": True}
-
-
-def metadata(served: Served, registry: Registry) -> dict[str, Any]:
-    task = served.model.task
-    named = task.outline.columns if isinstance(task, ForecastTask) else task.contract
-    inputs = [(served.field, "BYTES", [-1])]
-    if served.field == "sequences":
-        inputs = [("sequences", "FP32", [-1, -1, len(getattr(named, "channels", ())) or -1])]
-    outputs = [("point", "FP64", [-1, -1, -1]), ("quantiles", "FP64", [-1, -1, -1, -1])]
-    if served.route == "classify":
-        outputs = [
-            ("probabilities", "FP32", [-1, len(served.labels)]),
-            ("label", "BYTES", [-1]),
-        ]
+def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
+    contract = loaded.model.bundle.manifest.contract
+    inputs: list[Spec] = [(loaded.field, "BYTES", [-1])]
+    if loaded.field == "sequences":
+        named = contract if "channels" in contract else contract.get("columns") or {}
+        inputs = [("sequences", "FP32", [-1, -1, len(named.get("channels", ())) or -1])]
     keys = ("name", "datatype", "shape")
+    outputs = translation(loaded).specs(contract)
     return {
-        "name": served.name,
-        "versions": registry.versions(served.name),
+        "name": loaded.name,
+        "versions": versions,
         "platform": "onnx_onnxv1",
         "inputs": [dict(zip(keys, tensor, strict=True)) for tensor in inputs],
         "outputs": [dict(zip(keys, tensor, strict=True)) for tensor in outputs],
     }
 
 
-class Infer:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-
-    async def handle(self, name: str, version: str | None, call: Exchange) -> Reply:
-        call.served = served = await self._registry.at_version(self._registry.named(name), version)
-        served.check_room()
-        parts = (served, call.body, call.headers.get(HEADER_LENGTH))
-        small = len(call.body) <= SMALL_BODY_BYTES
-        request, items, options = read(*parts) if small else await served.off_loop(read, *parts)
-        call.items = len(items)
-        answers, call.timing = await served.answer(items, options, plain=small)
-        if len(answers) <= FEW_ITEMS and served.route == "classify":
-            return write(served, request, answers)
-        return await served.off_loop(write, served, request, answers)
-
-
-def read(
-    served: Served, body: bytes, header_length: bytes | None
-) -> tuple[InferRequest, Any, Options]:
-    request, inputs = read_request(body, header_length)
-    given = {
-        name: request.parameters[name]
-        for name in OPTIONS[served.route]
-        if name in request.parameters
-    }
-    if isinstance(given.get("quantiles"), str | float):  # the protocol's parameters are scalars
-        given["quantiles"] = str(given["quantiles"]).split(",")
-    options = validate(SCHEMAS[served.route], given, strict=False).options()
-    known = {served.field, "lengths"} if served.field == "sequences" else {served.field}
-    if served.field not in inputs or not inputs.keys() <= known:
-        raise InputError(f"The inputs are {brief(list(inputs))}. The model takes `{served.field}`.")
-    if served.field == "texts":
-        return request, texts(inputs["texts"]), options
-    if served.field == "images":
-        return request, images(inputs["images"]), options
-    return request, sequences(inputs["sequences"], inputs.get("lengths")), options
+def read_items(
+    loaded: LoadedModel, request: InferRequest, inputs: dict[str, Array]
+) -> tuple[Any, Options]:
+    schema, field = main_route(loaded).options, loaded.field
+    names = translation(loaded).options or schema.model_fields.keys() - {"on_error"}
+    given = {name: request.parameters[name] for name in names if name in request.parameters}
+    options = validate_parameters(schema, given)
+    known = {field, "lengths"} if field == "sequences" else {field}
+    if field not in inputs or not inputs.keys() <= known:
+        raise InputError(f"The inputs are {brief(list(inputs))}. The model takes `{field}`.")
+    if field == "texts":
+        return texts(inputs["texts"]), options
+    if field == "images":
+        return images(inputs["images"]), options
+    return sequences(inputs["sequences"], inputs.get("lengths")), options
 
 
 def texts(tensor: Array) -> Sequence[object]:
@@ -146,8 +135,7 @@ def images(tensor: Array) -> Sequence[object]:
     """Files as they are in binary data, and in base64 in JSON."""
     if tensor.dtype.kind != "O" or tensor.ndim == 0 or tensor.shape[1:] not in ((), (1,)):
         raise InputError("`images` takes BYTES of shape [batch].")
-    check_images(files := list(tensor.flat))
-    return files
+    return list(tensor.flat)
 
 
 def sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | Array:
@@ -165,27 +153,51 @@ def sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | Array:
     return [item[:length] for item, length in zip(tensor, lengths.flat, strict=True)]
 
 
-def write(served: Served, request: InferRequest, answers: list[Answer]) -> Reply:
-    """The reply's `parameters` say what the tensors cannot: quantile levels and warnings."""
-    parameters = {}
-    if served.route == "classify":
-        chances = [[each["probabilities"][label] for label in served.labels] for each in answers]
-        outputs = {
-            "probabilities": np.array(chances, np.float32),
-            "label": np.array([answer["label"] for answer in answers], object),
-        }
-    else:
-        point = np.atleast_3d(np.array([answer["point"] for answer in answers], np.float64))
-        bands = [answer.get("quantiles", {}) for answer in answers]
-        shape = (len(point), len(bands[0]), *point.shape[1:])  # [batch, levels, horizon, targets]
-        quantiles = np.array([list(band.values()) for band in bands], np.float64).reshape(shape)
-        outputs = {"point": point, "quantiles": quantiles}
-        parameters["quantiles"] = ",".join(bands[0])
-    if warnings := [
-        f"{served.field}[{place}]: {warning}"
-        for place, answer in enumerate(answers)
-        for warning in answer.get("warnings", ())
-    ]:
-        parameters["warnings"] = "\n".join(warnings)
-    head = {"model_name": served.name, "model_version": served.version, "parameters": parameters}
-    return write_reply(request, head, outputs)
+def write_tensors(
+    outcome: Outcome, loaded: LoadedModel, request: InferRequest
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The reply's fields and its outputs. Its `parameters` say what the tensors cannot."""
+    translate, (answers,) = translation(loaded), outcome.answers
+    parts = [translate.tensors(group) for group in answers.groups]
+    outputs = parts[0]
+    if len(parts) > 1:
+        order = np.argsort(np.concatenate([group.places for group in answers.groups]))
+        outputs = {name: np.concatenate([part[name] for part in parts])[order] for name in outputs}
+    parameters = translate.parameters(answers.groups[0])
+    warnings = [
+        (place, f"{loaded.field}[{place}]: {text}")
+        for notice in answers.roster.notices
+        for place, text in zip(notice.places.tolist(), notice.texts, strict=True)
+    ]
+    if warnings:
+        parameters["warnings"] = "\n".join(text for _, text in sorted(warnings))
+    head = {"model_name": loaded.name, "model_version": loaded.version, "parameters": parameters}
+    return head | ({} if request.id is None else {"id": request.id}), outputs
+
+
+async def infer(
+    loaded: LoadedModel,
+    call: Call,
+    size: int,
+    read: Callable[[], tuple[InferRequest, dict[str, Array]]],
+    write: Callable[[InferRequest, dict[str, Any], dict[str, Array]], Encoded],
+) -> Encoded:
+    """Answers a request of `size` bytes. REST and gRPC differ only in `read` and `write`."""
+
+    def parse() -> tuple[InferRequest, Any, Options]:
+        request, inputs = read()
+        return request, *read_items(loaded, request, inputs)
+
+    def encode(outcome: Outcome) -> Encoded:
+        return write(request, *write_tensors(outcome, loaded, request))
+
+    call.goes_to(loaded)
+    loaded.check_room()
+    request, items, options = parse() if size <= LIGHT_BYTES else await loaded.off_loop(parse)
+    call.items = len(items)
+    try:
+        outcome = await loaded.answer_items(main_route(loaded), items, options, size)
+    except InputError as error:  # a tensor has no place for an item that was skipped
+        raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
+    call.answered(outcome)
+    return await loaded.written(outcome, encode)

@@ -2,17 +2,17 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from seqserve.runtime.plan import Answer, Plan
+from seqserve.routes.answers import Observations
 
 from .counts import Cells, Counts
 
@@ -24,7 +24,6 @@ MAX_CLASSES = 100  # later ones count as OTHER_CLASSES
 OTHER_CLASSES = "(other)"
 # These start at 0, since `rate` cannot see the first count of a series that did not exist.
 EXPECTED_STATUSES = (200, 422, 429, 500, 504)
-SAMPLED_ITEMS = 4  # of one request, for confidence and drift
 LARGEST_DRIFT = 1000  # one wild item must not swamp the sum
 
 _counts = Counts()
@@ -75,6 +74,7 @@ SERVING = Family(
     "The version that answers by default, and how it runs.",
     ("model", "version", "device", "precision", "kernels"),
 )
+IN_MEMORY = Family("gauge", "model_loaded", "Workers that hold the model in memory.")
 LOADS = Family("counter", "model_loads", "Loads of a version by a worker.", ("model", "result"))
 WORKERS = Family("gauge", "workers", "Workers that are serving.", ())
 RESTARTS = Family("counter", "worker_restarts", "Workers replaced after a crash.", ())
@@ -111,34 +111,54 @@ def requests(route: str, model: str, status: int) -> Cells:
 
 
 class ModelMetrics:
-    """One model's series, looked up once."""
+    """One model's series, looked up once. It is the engine's `Monitor`."""
 
     def __init__(self, model: str) -> None:
         self.model = model
         self.total = Histogram(TOTAL, model)
         self.queue = Histogram(QUEUE, model)
-        self.compute = Histogram(COMPUTE, model)
-        self.batch = Histogram(BATCH, model)
-        self.depth = DEPTH.cells(model)
-        self.loaded = LOADS.cells(model, "ok")
-        self.failed = LOADS.cells(model, "failed")
+        self._compute = Histogram(COMPUTE, model)
+        self._batch = Histogram(BATCH, model)
+        self._depth = DEPTH.cells(model)
+        self._serving: Cells | None = None
+        self._in_memory = IN_MEMORY.cells(model)
+        self._loaded = LOADS.cells(model, "ok")
+        self._failed = LOADS.cells(model, "failed")
         self._confidence = Histogram(CONFIDENCE, model)
         self._drift = Histogram(DRIFT, model)
         self._classes: dict[str, Cells] = {}
 
-    def watch(self, plans: Sequence[Plan], answers: Sequence[Answer]) -> None:
-        """Records what a request's inputs and answers say about the model's health."""
-        stride = -(-len(plans) // SAMPLED_ITEMS)
-        for plan in plans[::stride]:
-            if (means := getattr(plan, "drift", None)) is not None:
-                furthest = max(map(abs, means))
-                if furthest >= 0:  # not NaN
-                    self._drift.observe(min(furthest, LARGEST_DRIFT))
-        if "label" in answers[0]:
-            for answer in answers[::stride]:
-                self._confidence.observe(answer["confidence"])
-            for answer in answers:
-                (self._classes.get(answer["label"]) or self._new_class(answer["label"]))[0] += 1
+    def count_load(self, *, succeeded: bool) -> None:
+        (self._loaded if succeeded else self._failed)[0] += 1
+
+    def set_serving(self, summary: dict[str, Any] | None) -> None:
+        if self._serving is not None:
+            self._serving[0] = 0
+        self._in_memory[0] = bool(summary and summary["loaded"])
+        if summary is None:
+            return
+        how = (summary["device"], summary["precision"], "native" if summary["kernels"] else "stock")
+        self._serving = SERVING.cells(self.model, summary["version"], *how)
+        self._serving[0] = 1
+        for route in summary["routes"]:
+            for status in EXPECTED_STATUSES:
+                requests(route.removeprefix("/"), self.model, status)
+
+    def add_depth(self, change: int) -> None:
+        self._depth[0] += change
+
+    def record_run(self, seconds: float, rows: int) -> None:
+        self._compute.observe(seconds)
+        self._batch.observe(rows)
+
+    def record_answers(self, seen: Observations) -> None:
+        for drift in seen.drift:
+            if drift >= 0:  # not NaN
+                self._drift.observe(min(drift, LARGEST_DRIFT))
+        for confidence in seen.confidence:
+            self._confidence.observe(confidence)
+        for label, count in seen.classes.items():
+            (self._classes.get(label) or self._new_class(label))[0] += count
 
     def _new_class(self, label: str) -> Cells:
         label = label if len(self._classes) < MAX_CLASSES else OTHER_CLASSES

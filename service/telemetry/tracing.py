@@ -7,7 +7,9 @@ from opentelemetry import propagate, trace
 
 from seqserve.data.errors import InputError
 
-from ..http.exchange import Exchange
+from .calls import Call
+
+PATHS = {"infer": "/v2/models/{name}/infer", "grpc": "/inference.GRPCInferenceService/ModelInfer"}
 
 
 class Tracing:
@@ -26,14 +28,14 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("seqserve")
 
-    def record(self, call: Exchange) -> None:
+    def record(self, call: Call) -> None:
         epoch = time.time() - perf_counter()
 
         def nanoseconds(moment: float) -> int:
             return int((epoch + moment) * 1e9)
 
-        method = "POST" if call.scope["method"] == "POST" else "_OTHER"
-        route = "/v2/models/{name}/infer" if call.route == "infer" else f"/{call.route}"
+        method = "POST" if call.method == "POST" else "_OTHER"
+        route = PATHS.get(call.route, f"/{call.route}")
         headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in call.headers.items()}
         span = self._tracer.start_span(
             f"{method} {route}",
@@ -48,9 +50,9 @@ class Tracing:
             },
             start_time=nanoseconds(call.started),
         )
-        if call.served:
-            span.set_attribute("seqserve.model", call.served.name)
-            span.set_attribute("seqserve.version", call.served.version)
+        if call.model and call.version:
+            span.set_attribute("seqserve.model", call.model)
+            span.set_attribute("seqserve.version", call.version)
         if call.status >= 500:
             span.set_status(trace.StatusCode.ERROR)
         if timing := call.timing:

@@ -12,7 +12,7 @@ from .data.errors import InputError
 from .data.items import Inputs
 from .data.record import validated
 from .routes.answers import SKIP_ADVICE, Answer, Answers, WarningSummary
-from .routes.registry import ROUTES
+from .routes.registry import routes_for
 from .routes.route import Options, Route
 from .routes.task import open_task
 from .runtime.bundle import Bundle, open_bundle
@@ -34,9 +34,7 @@ class Model:
         self.bundle = bundle
         self.session = session
         self.task = open_task(bundle)
-        self.routes = {
-            name: route for name, route in ROUTES.items() if route.serves == self.task.serves
-        }
+        self.routes = routes_for(type(self.task))
         self.run_graph = graph_runner(bundle.manifest, session.run)
         if session.device == "cuda":
             samples = self.task.first_rows(self.task.probes())

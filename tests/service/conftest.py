@@ -24,7 +24,7 @@ def models(
 
 @pytest.fixture(scope="session")
 def server(models):
-    with serve(models, "--max-body-bytes", 8_000_000) as running:
+    with serve(models, "--max-body-bytes", 8_000_000, "--grpc-port", 0) as running:
         yield running
 
 

@@ -5,8 +5,8 @@ import math
 import pytest
 
 import seqserve
-from seqserve.service.http.inference import check_images
-from seqserve.service.http.problems import HttpError
+from seqserve.data.errors import TooLargeError
+from seqserve.service.engine.limits import check_images
 from tests import tiny
 from tests.service.calls import SALES, SINE, SQUARE, answer, at_once, problem, strict_json
 
@@ -74,7 +74,7 @@ def test_requests_at_once_keep_their_own_options(client, model):
     assert together == [answer(client.post("/forecast", json=body)) for body in bodies]
 
 
-def test_a_request_larger_than_a_slice_keeps_its_order_and_names_its_item(client):
+def test_a_large_request_keeps_its_order_and_names_its_item(client):
     items = [{"id": n, "values": (SINE, SQUARE)[n % 2][: 64 - n % 9]} for n in range(600)]
     reply = client.post("/classify", json={"model": "waves", "sequences": items})
     found = [(each["id"], each["label"]) for each in answer(reply)["predictions"]]
@@ -82,6 +82,11 @@ def test_a_request_larger_than_a_slice_keeps_its_order_and_names_its_item(client
     items[555] = [None, None]
     reply = client.post("/classify", json={"model": "waves", "sequences": items})
     assert problem(reply, 422).startswith("sequences[555]")
+    assert "`on_error`" in reply.json()["detail"]
+    reply = client.post("/classify?on_error=skip", json={"model": "waves", "sequences": items})
+    skipped = answer(reply)["predictions"]
+    assert skipped.pop(555)["error"].startswith("sequences[555]")
+    assert [(each["id"], each["label"]) for each in skipped] == found[:555] + found[556:]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +162,8 @@ def test_a_refusal_names_the_cause(client, route, body, status, said):
         (b'{"sequences": [' + b"[]," * 2_000_000 + b"[]]}", JSON, 413, "2,000,000 lists"),
         (b"", JSON, 400, "empty"),
         (b"a=1", {"content-type": "application/x-www-form-urlencoded"}, 415, "application/json"),
-        (b"{}", JSON | {"content-encoding": "gzip"}, 415, "compressed"),
+        (b"{}", JSON | {"content-encoding": "br"}, 415, "gzip or zstd"),
+        (b"{}", JSON | {"content-encoding": "gzip"}, 400, "not valid gzip"),
         (b"{}", JSON | {"x-request-timeout": "soon"}, 400, "X-Request-Timeout"),
         (b" " * 8_000_001, JSON, 413, "8,000,000 bytes"),
         ((b" " * 100_000 for _ in range(81)), JSON, 413, "8,000,000 bytes"),
@@ -211,6 +217,7 @@ def test_csv_bodies_to_classify(client):
     [
         ("horizn=3", "sales\n1\n2\n", "horizn: unknown field"),
         ("horizon=x", "sales\n1\n2\n", "horizon: got 'x'"),
+        ("future_file=a.csv", "sales\n1\n2\n", "future_file: unknown field"),
         ("echo=101", "sales\n1\n2\n", "echo: got '101'"),
         ("target=profit", "sales\n1\n2\n", "profit"),
         ("target=sales", "date,sales\n2020-01-01,5\n2020-02-01,7\n2020-02-01,6\n", "2020-02-01"),
@@ -224,6 +231,5 @@ def test_an_image_has_a_limit_on_its_bytes():
     largest = bytes(16 * 2**20)
     check_images([largest, base64.b64encode(largest[:-2]).decode(), 7])
     for item in (largest + b"x", {"image": base64.b64encode(largest + b"xyz").decode()}):
-        with pytest.raises(HttpError, match=r"images\[1\]: the file has 16,777,2") as refusal:
+        with pytest.raises(TooLargeError, match=r"images\[1\]: the file has 16,777,2"):
             check_images(["", item])
-        assert refusal.value.status == 413

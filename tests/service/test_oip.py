@@ -10,7 +10,6 @@ from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from seqserve import InputError
-from seqserve.service.http.problems import HttpError
 from seqserve.service.protocols.tensors import DATATYPES, read_request
 from tests.service.calls import SALES, SINE, SQUARE, answer, problem
 
@@ -123,6 +122,6 @@ def test_any_binary_tensor_is_read_or_refused(datatype, shape, data, error):
     )
     try:
         _, inputs = read_request(head.encode() + data, b"%d" % len(head))
-    except (HttpError, InputError):
+    except InputError:
         return
     assert (list(inputs["x"].shape), error) == (shape, 0)

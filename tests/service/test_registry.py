@@ -1,7 +1,10 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
+from seqserve.service.engine.listing import Listing
+from seqserve.service.engine.settings import EngineSettings
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, keeps_answering, loaded, problem
 
@@ -87,3 +90,39 @@ def test_models_come_and_go(service, one_model, tmp_path):
         model.rename(tmp_path / model.name)
     wait_until(lambda: service.client.get("/health/ready").status_code == 503)
     assert "No model is loaded" in problem(ask(service), 503)
+
+
+def test_an_empty_folder_is_alive_and_unready_until_a_model_comes(tmp_path, series_bundle):
+    with serve(tmp_path, "--reload-seconds", 0.02) as server:
+        answer(server.client.get("/health/live"))
+        assert "No model" in problem(server.client.get("/health/ready"), 503)
+        assert "Waiting for one" in server.log()[0]["message"]
+        shutil.copytree(series_bundle, tmp_path / "waves")
+        wait_until(lambda: server.client.get("/health/ready").status_code == 200)
+        answer(ask(server))
+
+
+def test_models_load_on_first_use_within_a_budget_and_idle_ones_go(tmp_path, series_bundle):
+    def in_memory():
+        models = answer(server.client.get("/models"))["models"]
+        return "".join(each["name"] for each in models if each["loaded"])
+
+    def mapped():
+        paths = {Path(each.path) for each in server.workers()[0].memory_maps()}
+        return "".join(sorted({each.parts[-3] for each in paths if tmp_path in each.parents}))
+
+    for name in "abcd":
+        shutil.copytree(series_bundle, tmp_path / name)
+    size = Listing(tmp_path / "a/1", EngineSettings(models=tmp_path)).size
+    flags = ["--warm-models", 1, "--max-model-bytes", 2 * size + 1, "--reload-seconds", 0.02]
+    with serve(tmp_path, *flags) as server:
+        assert in_memory() == "a"
+        assert server.metric("seqserve_model_info") == 4
+        for name, after in (("b", "ab"), ("a", "ab"), ("c", "ac"), ("d", "cd"), ("b", "bd")):
+            assert answer(ask(server, model=name))["model"] == name
+            assert in_memory() == after
+        assert server.metric("seqserve_model_loaded") == 2
+        wait_until(lambda: mapped() == "bd", "the weights of the others to be let go")
+    with serve(tmp_path, *flags, "--idle-seconds", 0.05) as server:
+        answer(ask(server, model="c"))
+        wait_until(lambda: in_memory() == "c", "the idle model to go")

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import httpx
@@ -8,8 +10,9 @@ import psutil
 import pytest
 
 from load_tests.serving.fixed_rate import LOST, REFUSED
+from seqserve import InputError
 from seqserve.service.process.settings import Settings
-from seqserve.service.process.supervisor import share_cores
+from seqserve.service.process.supervisor import Supervisor, share_cores
 from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, connect, keeps_answering, loaded, raw_post
 
@@ -82,6 +85,8 @@ def test_no_worker_outlives_its_parent(one_model):
         (["{models}/waves/1"], "holds no model"),
         (["{models}", "--port", "{port}"], "Cannot listen on 127.0.0.1:"),
         (["{models}", "--precision", "fp16", "--device", "cpu"], "no fp16 graph for cpu"),
+        (["{models}", "--grpc-port", "{port}"], "another --host or --grpc-port"),
+        (["{models}", "--api-key-file", "{models}/keys"], "cannot be read: No such file"),
         (["{models}", "--workers", "0"], "workers"),
         (["{models}", "--api-key", ""], "api_key"),
     ],
@@ -99,15 +104,46 @@ def test_a_mistake_gives_one_message(one_model, server, flags, said):
 @pytest.mark.parametrize(
     ("given", "cores", "has_cuda", "shares"),
     [
-        ({}, 1, False, (1, 1)),
-        ({}, 4, False, (4, 1)),
-        ({}, 32, False, (8, 4)),
-        ({"workers": 1}, 4, False, (1, 4)),
-        ({"threads": 2}, 4, False, (2, 2)),
-        ({}, 4, True, (1, 4)),
-        ({"device": "cpu"}, 4, True, (4, 1)),
+        ({}, 1, False, (1, 1, 1)),
+        ({}, 4, False, (4, 1, 4)),
+        ({}, 32, False, (8, 4, 32)),
+        ({"workers": 1}, 4, False, (1, 4, 4)),
+        ({"threads": 2}, 4, False, (2, 2, 2)),
+        ({}, 4, True, (1, 4, 4)),
+        ({"device": "cpu"}, 4, True, (4, 1, 4)),
     ],
 )
 def test_workers_and_threads_follow_the_cores(given, cores, has_cuda, shares):
     settings = share_cores(Settings(models=Path(), **given), cores, has_cuda)
-    assert (settings.workers, settings.threads) == shares
+    assert (settings.workers, settings.threads, settings.lone_threads) == shares
+
+
+def test_a_terminal_shows_the_address_and_each_model_once(one_model):
+    (one_model / "broken/1").mkdir(parents=True)
+    screen, terminal = os.openpty()
+    command = [sys.executable, "-m", "seqserve", "serve", one_model, "--port=0", "--workers=2"]
+    shown = ""
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "dumb"}) as process:
+        os.close(terminal)
+        try:
+            while "Ctrl-C" not in shown:
+                shown += os.read(screen, 4096).decode()
+            url = re.search(r"Serving at (http://127\.0\.0\.1:\d+)", shown)[1]
+            httpx.post(f"{url}/classify", json={"sequences": [SINE]}, trust_env=False)
+            while " ms" not in shown:
+                shown += os.read(screen, 4096).decode()
+        finally:
+            process.terminate()
+    os.close(screen)
+    banner, _, requests = shown.partition("Ctrl-C")
+    assert re.search(r"waves +1 +/classify +sequences", banner)
+    assert (banner.count("waves"), banner.count("did not load"), shown.count("{")) == (1, 1, 0)
+    assert "200 /classify waves, 1 item" in requests
+
+
+def test_another_uvicorn_is_refused_with_the_fix(monkeypatch, tmp_path):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert "uvicorn>=0.58,<0.59" in project["dependencies"]
+    monkeypatch.setattr("uvicorn.__version__", "0.59.0")
+    with pytest.raises(InputError, match=r"0\.59\.0 is installed.*pip install 'uvicorn==0\.58"):
+        Supervisor(Settings(models=tmp_path), tmp_path)

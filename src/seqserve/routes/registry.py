@@ -2,5 +2,12 @@
 
 from .classify.route import CLASSIFY
 from .forecast.route import FORECAST
+from .route import Route
+from .task import Task
 
 ROUTES = {route.name: route for route in (CLASSIFY, FORECAST)}
+
+
+def routes_for(task: type[Task]) -> dict[str, Route]:
+    """The routes that a kind of model answers."""
+    return {name: route for name, route in ROUTES.items() if route.serves == task.serves}

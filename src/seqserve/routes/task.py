@@ -102,15 +102,17 @@ class Task(ABC):
         """The graph's inputs for each item's first run. Items that it refuses are left out."""
 
 
+def task_class(bundle: Bundle) -> type[Task]:
+    kind = bundle.manifest.kind
+    if kind not in TASKS:
+        raise BundleError(f"{bundle.folder} holds a {kind!r} model. Upgrade seqserve to open it.")
+    return cast(type[Task], resolve_name(f"{__package__}.{TASKS[kind]}"))
+
+
 def open_task(bundle: Bundle) -> Task:
-    manifest = bundle.manifest
-    if manifest.kind not in TASKS:
-        raise BundleError(
-            f"{bundle.folder} holds a {manifest.kind!r} model. Upgrade seqserve to open it."
-        )
+    task = task_class(bundle)
     bundle.verify(bundle.task_files())
-    task = resolve_name(f"{__package__}.{TASKS[manifest.kind]}")
     try:
-        return cast(Task, task(task.Contract.model_validate(manifest.contract), bundle.folder))
+        return task(task.Contract.model_validate(bundle.manifest.contract), bundle.folder)
     except ValidationError as error:
         raise unreadable(bundle.folder, describe_invalid(error)) from error

@@ -2,28 +2,29 @@
 
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
 from ..engine.registry import Registry
 from ..telemetry import metrics
-from .exchange import check_key
-from .problems import HttpError
+from .problems import STATUSES, HttpError, as_http_error
 from .schemas import Health, ModelDetails, ModelList
 
 PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
+SWAGGER_UI = ("fastapi_swagger", "resources")  # a package, and its folder of files
 
 router = APIRouter()
 
 
 async def open_registry(request: Request) -> Registry:
-    check_key(request.app.state.settings, dict(request.headers.raw))
+    request.app.state.keys.check(dict(request.headers.raw))
     registry: Registry = request.app.state.registry
     return registry
 
@@ -34,20 +35,20 @@ Models = Annotated[Registry, Depends(open_registry)]
 @router.get("/models", tags=["Models"], response_model=ModelList)
 async def list_models(registry: Models) -> dict[str, Any]:
     """The version of each model that answers by default."""
-    return {"models": [served.summary() for served in registry.current.values()]}
+    return {"models": [listing.summary() for listing in registry.current.values()]}
 
 
 @router.get("/models/{name}", tags=["Models"], response_model=ModelDetails)
 async def describe_model(name: str, registry: Models) -> dict[str, Any]:
     """What a model takes, how well it scored, and a request that it answers."""
-    served = registry.named(name)
-    manifest, session = served.model.bundle.manifest, served.model.session
+    listing = registry.named(name)
+    manifest, summary = listing.manifest, listing.summary()
     scores = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
-    return served.summary() | {
+    return summary | {
         "versions": registry.versions(name),
         "contract": manifest.contract,
-        "scores": scores[session.device, session.precision],
-        "example": served.example(),
+        "scores": scores.get((summary["device"], summary["precision"])),
+        "example": listing.example(),
     }
 
 
@@ -60,10 +61,7 @@ async def live() -> Health:
 @router.get("/health/ready", tags=["Operations"])
 async def ready(request: Request) -> Health:
     """Models are warm, and the service is not shutting down."""
-    if request.app.state.draining:
-        raise HttpError(503, "The service is shutting down.")
-    if not request.app.state.registry.current:
-        raise HttpError(503, "No model is loaded. The log says why.")
+    request.app.state.registry.check_ready()
     return Health(status="ready")
 
 
@@ -81,12 +79,19 @@ def scrape() -> Response:
 def openapi(request: Request) -> dict[str, Any]:
     from .openapi import describe
 
-    return describe(request.app)
+    return describe(request.app, request.scope.get("root_path", ""))
 
 
 @router.get("/docs", include_in_schema=False)
 async def docs() -> Response:
-    return get_swagger_ui_html(openapi_url="openapi.json", title="seqserve")
+    return get_swagger_ui_html(
+        openapi_url="openapi.json",
+        title="seqserve",
+        swagger_js_url="swagger/swagger-ui-bundle.js",
+        swagger_css_url="swagger/swagger-ui.css",
+        swagger_favicon_url="page/icon.svg",
+        swagger_ui_parameters={"validatorUrl": None},  # its default is an outside service
+    )
 
 
 @router.get("/", include_in_schema=False)
@@ -94,17 +99,30 @@ async def page() -> Response:
     return FileResponse(PAGE / "index.html", headers={"content-security-policy": PAGE_POLICY})
 
 
+def other_spelling(root: str, path: str) -> str | None:
+    """Where a path with a slash too many or too few belongs, without a host or a scheme."""
+    if root and not path:
+        return f"{root}/"
+    if not path.endswith("/") or path.endswith("//"):
+        return None
+    return quote(root + path[:-1] if root else "../" + path[:-1].rpartition("/")[2])
+
+
 async def send_problem(request: Request, error: Exception) -> Response:
+    root = request.scope.get("app_root_path", request.scope.get("root_path", ""))
+    path = request.scope["path"].removeprefix(root)
     if isinstance(error, HTTPException):  # the router's own 404 and 405
+        if error.status_code == 404 and (location := other_spelling(root, path)):
+            return RedirectResponse(f"{location}?{request.url.query}".removesuffix("?"))
         detail = f"{error.detail}. See /docs for the routes and their methods."
         error = HttpError(error.status_code, detail, dict(error.headers or {}))
-    elif not isinstance(error, HttpError):
-        error = HttpError(500, "A fault in the service. The log has it.")
-    return Response(error.document(request.scope["path"]), error.status, error.headers)
+    refusal = as_http_error(error, quote(path))
+    return Response(refusal.document(path), refusal.status, refusal.headers)
 
 
 def install(api: FastAPI) -> None:
     api.include_router(router)
     api.mount("/page", StaticFiles(directory=PAGE))
-    for kind in (HttpError, HTTPException, Exception):
+    api.mount("/swagger", StaticFiles(packages=[SWAGGER_UI]))
+    for kind in (HttpError, HTTPException, *STATUSES, Exception):
         api.add_exception_handler(kind, send_problem)

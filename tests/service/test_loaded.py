@@ -3,31 +3,34 @@ from threading import Event
 
 import pytest
 
-from seqserve.routes.task import Options
-from seqserve.service.engine import served as module
-from seqserve.service.engine.scheduler import QueueFullError
-from seqserve.service.engine.served import Served
-from seqserve.service.process.settings import Settings
+from seqserve.routes.registry import ROUTES
+from seqserve.service.engine import loaded as module
+from seqserve.service.engine.cores import Cores
+from seqserve.service.engine.errors import OverloadedError
+from seqserve.service.engine.settings import EngineSettings
+from seqserve.service.telemetry.metrics import of_model
 from tests.servers import PATIENCE
 
 
 @pytest.fixture
 def stuck(text_bundle):
     """A text model whose tokenizer waits at the text "wait", and the event that frees it."""
-    served, free = Served(text_bundle / "1", Settings(models=text_bundle, threads=1)), Event()
-    prepare = served.model.task.prepare
+    settings, free = EngineSettings(models=text_bundle, threads=1), Event()
+    served = module.LoadedModel(text_bundle / "1", settings, of_model("stuck"), Cores())
+    encode = served.model.task.encode
 
-    def waiting(item, options):
-        assert item != "wait" or free.wait(PATIENCE)
-        return prepare(item, options)
+    def waiting(items, options):
+        assert "wait" not in items.texts or free.wait(PATIENCE)
+        return encode(items, options)
 
-    served.model.task.prepare = waiting
+    served.model.task.encode = waiting
     return served, free
 
 
 async def ask(served, texts):
-    answers, _ = await served.answer(texts, Options(), plain=True)
-    return answers
+    route = ROUTES["classify"]
+    outcome = await served.answer_items(route, texts, route.options(), body_bytes=10)
+    return outcome.answers[0].records()
 
 
 def test_tokenizing_blocks_neither_the_event_loop_nor_the_next_request(stuck):
@@ -51,7 +54,7 @@ def test_with_many_items_held_only_small_requests_are_taken(stuck, monkeypatch):
     async def run():
         first = asyncio.create_task(ask(served, ["wait"] * 101))
         await asyncio.sleep(0)
-        with pytest.raises(QueueFullError):
+        with pytest.raises(OverloadedError):
             await ask(served, ["warm"] * 65)
         assert await ask(served, ["warm"])
         free.set()

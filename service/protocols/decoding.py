@@ -1,23 +1,33 @@
-"""From bytes to a validated request, with a message that names what is wrong."""
+"""Decodes and validates JSON bodies and query strings, with messages that name what is wrong."""
 
 import codecs
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
 import msgspec
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from seqserve.data.errors import brief
+from seqserve.data.errors import InputError, TooLargeError, brief
 
-from ..process.settings import MAX_CONTAINERS, MAX_NESTING
-from .problems import HttpError
-
+MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
+MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes
 MAX_FINDINGS = 5
 MAX_FIELDS = 64
-LIST_PARAMETERS = ("quantiles", "target", "future")
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Message(BaseModel):
+    """The base of each request's and reply's schema."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class MalformedError(InputError):
+    """A request whose bytes cannot be decoded: HTTP 400."""
 
 
 def json_within(depth: int) -> Any:
@@ -37,7 +47,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
     body = body.removeprefix(codecs.BOM_UTF8)
     if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
         fix = "Split the request, or send named channels in place of a list for each step."
-        raise HttpError(413, f"The body has over {MAX_CONTAINERS:,} lists and objects. {fix}")
+        raise TooLargeError(f"The body has over {MAX_CONTAINERS:,} lists and objects. {fix}")
     try:
         document = _decode(body)
     except msgspec.ValidationError as error:
@@ -45,16 +55,16 @@ def decode_object(body: bytes) -> dict[str, Any]:
         if cause.startswith("Expected"):
             cause = f"The JSON is nested more than {MAX_NESTING} levels deep"
         place = place.strip("`").replace("$[...]", failing_field(body), 1)
-        raise HttpError(422, f"{place or '$'}: {cause}.") from None
+        raise InputError(f"{place or '$'}: {cause}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         hint = "Write a missing value as null, not as NaN or Infinity."
         if b"NaN" not in body and b"Infinity" not in body:
             hint = "Send JSON in UTF-8, or CSV with `Content-Type: text/csv`."
-        raise HttpError(400, f"The body is not valid JSON ({error}). {hint}") from None
+        raise MalformedError(f"The body is not valid JSON ({error}). {hint}") from None
     if not isinstance(document, dict):
-        raise HttpError(422, f"The body is {brief(document)}. It takes an object: see /docs.")
+        raise InputError(f"The body is {brief(document)}. It takes an object: see /docs.")
     if len(document) > MAX_FIELDS:
-        raise HttpError(422, f"The body has {len(document):,} fields. See /docs for the few known.")
+        raise InputError(f"The body has {len(document):,} fields. See /docs for the few known.")
     return document
 
 
@@ -67,15 +77,39 @@ def failing_field(body: bytes) -> str:
     return name[:60]
 
 
-def decode_query(query: bytes) -> dict[str, Any]:
-    """A list is a repeated parameter; `quantiles` may also be separated by commas."""
+def decode_query(query: bytes) -> dict[str, list[str]]:
     try:
-        given = parse_qs(query.decode(errors="replace"), max_num_fields=1000)
+        return parse_qs(query.decode(errors="replace"), max_num_fields=1000)
     except ValueError:
-        raise HttpError(400, "The query string has over 1,000 parameters.") from None
-    if "quantiles" in given:
-        given["quantiles"] = ",".join(given["quantiles"]).split(",")
-    return {name: each if name in LIST_PARAMETERS else each[-1] for name, each in given.items()}
+        raise MalformedError("The query string has over 1,000 parameters.") from None
+
+
+@cache
+def list_fields(schema: type[BaseModel]) -> dict[str, str | None]:
+    """The fields that hold lists, each with the JSON type of its elements."""
+    return {
+        name: form.get("items", {}).get("type")
+        for name, field in schema.model_json_schema()["properties"].items()
+        for form in field.get("anyOf", [field])
+        if form.get("type") == "array"
+    }
+
+
+def validate_parameters(schema: type[Schema], given: Mapping[str, Any]) -> Schema:
+    """Validates values that may come as text, such as a query string's.
+
+    A list is a repeated parameter, and one of numbers may also be separated by commas.
+    """
+    lists, fields = list_fields(schema), {}
+    for name, value in given.items():
+        values = value if isinstance(value, list) else [value]
+        if name not in lists or value is None:
+            fields[name] = values[-1] if values else value
+        elif values and lists[name] in ("number", "integer"):
+            fields[name] = ",".join(map(str, values)).split(",")
+        else:
+            fields[name] = values
+    return validate(schema, fields, strict=False)
 
 
 def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = True) -> Schema:
@@ -85,7 +119,7 @@ def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = Tru
         findings = error.errors(include_url=False)[:MAX_FINDINGS]
     messages = []
     for finding in findings:
-        first, *inner = finding["loc"]
+        first, *inner = finding["loc"] or ("$",)
         place = str(first)[:60] + "".join(
             f"[{part}]" if isinstance(part, int) else f".{part[:60]}"
             for part in inner
@@ -98,4 +132,4 @@ def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = Tru
             messages.append(f"{place}: this field is required.")
         else:
             messages.append(f"{place}: got {brief(finding['input'])}. {finding['msg']}.")
-    raise HttpError(422, " ".join(messages))
+    raise InputError(" ".join(messages))

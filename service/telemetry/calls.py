@@ -1,0 +1,80 @@
+"""One request to a model, as the metrics, the access log and the traces record it."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from ..engine.loaded import LoadedModel, Outcome, Timing
+from . import metrics
+
+REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+
+Log = Callable[[str, str, dict[str, Any]], None]  # takes a level, a message and further fields
+
+
+class Call:
+    __slots__ = (
+        *("headers", "id", "items", "method", "model", "route", "started", "status", "timing"),
+        "version",
+    )
+
+    def __init__(self, route: str, method: str, headers: dict[bytes, bytes]) -> None:
+        self.started = perf_counter()
+        self.route = route
+        self.method = method
+        self.headers = headers
+        self.id = b""
+        self.model: str | None = None
+        self.version: str | None = None
+        self.items = 0
+        self.timing: Timing | None = None  # of an answered request
+        self.status = 200
+
+    def goes_to(self, loaded: LoadedModel) -> None:
+        self.model, self.version = loaded.name, loaded.version
+
+    def answered(self, outcome: Outcome) -> None:
+        self.items, self.timing = outcome.items, outcome.timing
+
+
+class Recorder:
+    def __init__(self, access_log: Log | None, trace: Callable[[Call], None] | None) -> None:
+        self._access_log = access_log
+        self._trace = trace
+        self._id_prefix = secrets.token_hex(6).encode()
+        self._id_numbers = itertools.count()
+
+    def begin(self, call: Call) -> None:
+        given = call.headers.get(b"x-request-id")
+        if given and REQUEST_ID.fullmatch(given):
+            call.id = given
+        else:
+            call.id = b"%s-%x" % (self._id_prefix, next(self._id_numbers))
+
+    def count(self, call: Call) -> float:
+        """Counts a request before its reply leaves, and gives its seconds."""
+        metrics.requests(call.route, call.model or "", call.status)[0] += 1
+        return perf_counter() - call.started
+
+    def end(self, call: Call, seconds: float) -> None:
+        """The rest of the record, which can be made while the client reads."""
+        if call.timing:
+            series = metrics.of_model(call.model)
+            series.total.observe(seconds)
+            series.queue.observe(call.timing.waiting)
+        if self._access_log:
+            fields = {
+                "request_id": call.id.decode(),
+                "route": call.route,
+                "status": call.status,
+                "model": call.model,
+                "version": call.version,
+                "items": call.items,
+                "ms": round(seconds * 1000, 3),
+            }
+            self._access_log("info", "request", fields)
+        if self._trace:
+            self._trace(call)

@@ -1,0 +1,116 @@
+"""Tables as bodies and as replies."""
+
+import gzip
+import io
+import json
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import seqserve
+from seqserve.service.http.media import accepted_table
+from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
+from tests import tiny
+from tests.service.calls import SINE, answer, problem
+
+ROUTE = "/forecast?model=sales&horizon=3"
+SHOPS = pd.concat([tiny.sales(36).assign(shop=name) for name in ("Zürich", "=Köln")])
+SHOPS = SHOPS.assign(date=pd.to_datetime(SHOPS["date"])).reset_index(drop=True)
+PACKERS = {"gzip": gzip.compress, "zstd": lambda data: pa.compress(data, "zstd", asbytes=True)}
+
+
+def encoded(frame, media_type):
+    stream = io.BytesIO()
+    if media_type == ARROW:
+        table = pa.Table.from_pandas(frame)
+        with pa.ipc.new_stream(stream, table.schema) as writer:
+            writer.write(table)
+    else:
+        write = {CSV: frame.to_csv, PARQUET: frame.to_parquet, EXCEL: frame.to_excel}[media_type]
+        write(stream, index=False)
+    return stream.getvalue()
+
+
+def post(client, content, media_type=CSV, route=ROUTE, **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return client.post(route, content=content, headers={"content-type": media_type, **headers})
+
+
+@pytest.fixture(scope="module")
+def expected(client):
+    reply = answer(post(client, encoded(SHOPS, CSV)))
+    assert [each["id"] for each in reply["forecasts"]] == ["Zürich", "=Köln"]
+    return reply
+
+
+@pytest.mark.parametrize("media_type", [PARQUET, ARROW, EXCEL])
+def test_each_kind_of_table_gives_the_answers_of_csv(client, expected, media_type):
+    assert answer(post(client, encoded(SHOPS, media_type), media_type)) == expected
+    problem(post(client, encoded(SHOPS, media_type)[:200], media_type), 422)
+
+
+@pytest.mark.parametrize("charset", ["windows-1252", "UTF-16"])
+def test_a_stated_charset(client, expected, charset):
+    content = SHOPS.to_csv(index=False).encode(charset)
+    assert answer(post(client, content, f'text/csv; charset="{charset}"')) == expected
+    assert "klingon" in problem(post(client, content, "text/csv; charset=klingon"), 422)
+
+
+@pytest.mark.parametrize("codec", PACKERS)
+def test_a_packed_body_has_the_limit_of_an_unpacked_one(client, expected, codec):
+    pack = PACKERS[codec]
+    assert answer(post(client, pack(encoded(SHOPS, CSV)), content_encoding=codec)) == expected
+    body = pack(json.dumps({"model": "waves", "sequences": [SINE]}).encode())
+    answer(post(client, body, "application/json", "/classify", content_encoding=codec))
+    too_large = post(client, pack(b" " * 8_000_001), content_encoding=codec)
+    assert "Unpacked, the body is over the limit of 8,000,000" in problem(too_large, 413)
+    assert codec in problem(post(client, body[:-9], content_encoding=codec), 400)
+
+
+def test_accept_gives_the_table_that_predict_gives(client, forecaster_bundle):
+    expected = seqserve.load(forecaster_bundle).predict(SHOPS, horizon=3)
+    replies = {
+        kind: post(client, encoded(SHOPS, CSV), accept=kind) for kind in (PARQUET, ARROW, CSV)
+    }
+    for kind, reply in replies.items():
+        assert reply.headers["content-type"].startswith(kind)
+        assert (reply.headers["seqserve-model"], reply.headers["seqserve-version"]) == (
+            "sales",
+            "1",
+        )
+    for found in (
+        pd.read_parquet(io.BytesIO(replies[PARQUET].content)),
+        pa.ipc.open_stream(replies[ARROW].content).read_pandas(),
+    ):
+        pd.testing.assert_frame_equal(found, expected, check_dtype=False)
+    text = pd.read_csv(io.BytesIO(replies[CSV].content), float_precision="round_trip")
+    assert text["point"].tolist() == expected["point"].tolist()
+    assert text["id"].unique().tolist() == ["Zürich", "'=Köln"]  # never a formula
+
+
+def test_a_table_leaves_out_a_skipped_item_and_a_header_names_it(client):
+    items = [{"id": "good", "values": SINE}, {"id": "nö\r\nx: y", "values": [None]}]
+    body = {"model": "waves", "sequences": items, "on_error": "skip"}
+    reply = client.post("/classify", json=body, headers={"accept": CSV})
+    assert pd.read_csv(io.BytesIO(reply.content))["id"].tolist() == ["good"]
+    (warning,) = json.loads(reply.headers["seqserve-warnings"])
+    assert "Skipped 1" in warning
+    assert "nö" in warning
+
+
+@pytest.mark.parametrize(
+    ("header", "chosen"),
+    [
+        ("*/*", None),
+        ("text/html,application/xml;q=0.9,*/*;q=0.8", None),
+        ("application/json, text/csv", None),
+        ("text/csv;q=0.5, */*", None),
+        ("text/csv;q=0", None),
+        ("text/csv;q=²", None),
+        ("Text/CSV, */*", CSV),
+        (f"application/json;q=0.1, text/csv;q=0.5, {PARQUET}", PARQUET),
+    ],
+)
+def test_accept_is_weighed(header, chosen):
+    assert accepted_table(header.encode("latin-1")) == chosen
