@@ -114,7 +114,7 @@ def main():
 
         def one_input(data):
             (file := Path(work, f"input{suffix}")).write_bytes(data)
-            with suppress(seqserve.InputError, HttpError):
+            with suppress(seqserve.InputError):
                 read(file)
 
         atheris.Setup([sys.argv[0], corpus, *sys.argv[2:]], one_input)

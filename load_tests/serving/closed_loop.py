@@ -25,12 +25,12 @@ class Throughput:
     p99: float
 
 
-def wrk(port: int, body: bytes, connections: int, seconds: int = 1) -> Throughput:
+def wrk(port: int, route: str, body: bytes, connections: int, seconds: int = 1) -> Throughput:
     with NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(SCRIPT.replace("BODY", body.decode()))
         script.flush()
         flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "-s", script.name]
-        output = subprocess.check_output(["wrk", *flags, f"http://127.0.0.1:{port}/classify"])
+        output = subprocess.check_output(["wrk", *flags, f"http://127.0.0.1:{port}{route}"])
     rate, p50, p99, errors = json.loads(output.splitlines()[-1])
     if errors:
         raise RuntimeError(f"{errors} requests failed:\n{output.decode()}")

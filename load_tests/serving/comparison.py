@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,14 +12,16 @@ from msgspec.structs import replace
 from seqserve.data.console import progress
 from seqserve.runtime.session import available_cpus
 
-from . import processes, subjects
+from . import processes
 from .closed_loop import Throughput, wrk
+from .defaults import FORECASTER, Subject, fastest_setup, same_answers
 from .fixed_rate import Load
+from .peers.stock import Setup
 from .processes import Running
 
 OURS = "seqserve"
 CONNECTIONS = 64
-RATE_SHARES = (0.25, 0.5, 0.75, 1.0, 1.25)  # of the best peer's closed-loop rate
+RATE_SHARES = (0.5, 1.0, 1.5)  # of the best peer's closed-loop rate
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,9 @@ class Scenario:
     items: int
     connections: int
 
-    def run(self, server: Running) -> Throughput:
+    def run(self, server: Running, subject: Subject) -> Throughput:
         with server.resumed() as port:
-            return wrk(port, subjects.body(self.items), self.connections)
+            return wrk(port, subject.route, subject.body(self.items), self.connections)
 
     def merit(self, result: Throughput) -> float:
         """Requests a second; for a lone request, at its median latency."""
@@ -56,73 +59,71 @@ def peer_settings(cores: int) -> dict[str, list[dict[str, int]]]:
     }
 
 
-def start_all(stack: ExitStack, folder: Path) -> Field:
+def start_all(stack: ExitStack, subject: Subject, model: Path, stock: Setup) -> Field:
     """Every server at every setting, with its answers checked, and suspended."""
-    stock = subjects.fastest_stock(subjects.export(folder / "models"), folder)
-    progress.print(f"The peers run {Path(stock.graph).name} in batches of up to {stock.piece}")
-    cores = available_cpus()
-    starts = {
-        (OURS, f"workers={workers}"): processes.seqserve(folder / "models", "--workers", workers)
-        for workers in (1, cores)
-    }
+    cores, first = available_cpus(), subject.body(1)
+    ours = partial(processes.seqserve, model, "--workers", first=first, route=subject.route)
+    starts = {(OURS, f"workers={workers}"): ours(workers) for workers in (1, cores)}
     for name, choices in peer_settings(cores).items():
         for choice in choices:
             label = ", ".join(f"{key}={value}" for key, value in choice.items())
-            starts[name, label] = processes.peer(name, replace(stock, **choice))
+            starts[name, label] = processes.peer(name, replace(stock, **choice), first)
     field: Field = {}
+    expected = None
     for (name, label), start in starts.items():
         server = field.setdefault(name, {})[label] = stack.enter_context(start)
-        # Stock INT8 strays from fp32 on some CPUs, so each side has a stock graph to agree with.
-        twin = (
-            replace(stock, graph=stock.graph.replace("-int8", "-fp32")) if name == OURS else stock
-        )
-        if subjects.difference(server.ask(subjects.body(32)), twin) > 0.02:
-            raise RuntimeError(f"{name} does not give the answers of {Path(twin.graph).name}.")
+        reply = server.ask(subject.body(32))
+        if not same_answers(expected := expected or reply, reply):
+            raise RuntimeError(f"{name} does not give the answers of {OURS}.")
         server.suspend()
     return field
 
 
-def best_settings(field: Field, scenario: Scenario, tries: int) -> dict[str, str]:
-    merits = {name: dict.fromkeys(servers, 0.0) for name, servers in field.items()}
-    for _ in range(tries):
-        for name, servers in field.items():
-            for label, server in servers.items():
-                merits[name][label] += scenario.merit(scenario.run(server)) / tries
+def best_settings(field: Field, subject: Subject, scenario: Scenario) -> dict[str, str]:
+    merits = {
+        name: {
+            label: scenario.merit(scenario.run(each, subject)) for label, each in servers.items()
+        }
+        for name, servers in field.items()
+    }
     for name, found in merits.items():
         tried = "; ".join(f"{label}: {merit:,.0f}/s" for label, merit in found.items())
         progress.print(f"{scenario.name}, {name}. {tried}")
     return {name: max(found, key=found.__getitem__) for name, found in merits.items()}
 
 
-def race(field: Field, scenario: Scenario, chosen: dict[str, str], rounds: int) -> dict[str, Any]:
+def race(
+    servers: dict[str, Running], subject: Subject, scenario: Scenario, rounds: int
+) -> dict[str, Any]:
+    """`ratio` is of the medians over the rounds: our speed over that of the best other."""
     turns = [
-        {name: scenario.run(field[name][chosen[name]]) for name in field} for _ in range(rounds)
+        {name: scenario.run(server, subject) for name, server in servers.items()}
+        for _ in range(rounds)
     ]
     typical = {
         name: Throughput(*map(median, zip(*(astuple(turn[name]) for turn in turns), strict=True)))
-        for name in field
+        for name in servers
     }
-    rival = max(field.keys() - {OURS}, key=lambda name: scenario.merit(typical[name]))
+    rival = max(servers.keys() - {OURS}, key=lambda name: scenario.merit(typical[name]))
     ratios = [scenario.merit(turn[OURS]) / scenario.merit(turn[rival]) for turn in turns]
-    ratios = sorted(1 / ratio if scenario is LONE else ratio for ratio in ratios)
     return {
-        "servers": {name: {"settings": chosen[name], **asdict(typical[name])} for name in field},
+        "servers": {name: asdict(typical[name]) for name in servers},
         "best_peer": rival,
-        "ratio": median(ratios),
-        "ratio_range": [ratios[0], ratios[-1]],
+        "ratio": scenario.merit(typical[OURS]) / scenario.merit(typical[rival]),
+        "ratio_range": [min(ratios), max(ratios)],
     }
 
 
-def at_fixed_rates(field: Field, chosen: dict[str, str], top_rate: float) -> dict[str, Any]:
+def at_fixed_rates(servers: dict[str, Running], subject: Subject, top: float) -> dict[str, Any]:
     """Latencies in ms. A server stops at the first rate that it cannot keep up with."""
-    curves: dict[str, list[dict[str, float]]] = {name: [] for name in field}
-    able = list(field)
+    curves: dict[str, list[dict[str, float]]] = {name: [] for name in servers}
+    able = list(servers)
     for share in RATE_SHARES:
-        rate = round(share * top_rate, -2)
+        rate = round(share * top, -1)
         for name in able.copy():
-            with field[name][chosen[name]].resumed() as port:
-                outcomes = Load(port, subjects.body(1), 256).run(rate, 1.5)
-            if outcomes.answered_in_time < 0.95 * rate * 1.5:
+            with servers[name].resumed() as port:
+                outcomes = Load(port, subject.body(1), 256, route=subject.route).run(rate, 1)
+            if outcomes.answered_in_time < 0.95 * rate:
                 able.remove(name)
             else:
                 curves[name].append(
@@ -131,18 +132,33 @@ def at_fixed_rates(field: Field, chosen: dict[str, str], top_rate: float) -> dic
     return curves
 
 
-def compare(folder: Path, rounds: int) -> dict[str, Any]:
+def compare(
+    subject: Subject, model: Path, folder: Path, rounds: int, lend_kernels: bool
+) -> dict[str, Any]:
+    stock = fastest_setup(subject, model, folder, lend_kernels)
+    progress.print(f"The peers run {Path(stock.graph).name} in batches of up to {stock.piece}")
     with ExitStack() as stack:
-        field = start_all(stack, folder)
-        chosen = {each: best_settings(field, each, 1 + rounds // 5) for each in (ONE, MANY)}
-        # A peer may change its settings for a lone request. seqserve keeps those of the load.
-        unbatched = {
-            name: {label: server for label, server in servers.items() if "batch" not in label}
-            for name, servers in field.items()
-            if name != OURS
+        field = start_all(stack, subject, model, stock)
+        chosen = {each: best_settings(field, subject, each) for each in (ONE, MANY)}
+        # Alone, a request is quickest with one worker and no batching. seqserve keeps its default.
+        chosen[LONE] = dict.fromkeys(field, "workers=1") | {OURS: [*field[OURS]][-1]}
+        picks = {each: {n: field[n][label] for n, label in chosen[each].items()} for each in chosen}
+        races = {
+            each.name: race(picks[each], subject, each, rounds) | {"settings": chosen[each]}
+            for each in chosen
         }
-        chosen[LONE] = best_settings(unbatched, LONE, 1) | {OURS: chosen[ONE][OURS]}
-        races = {each.name: race(field, each, chosen[each], rounds) for each in chosen}
         first = races[ONE.name]
-        top_rate = first["servers"][first["best_peer"]]["rate"]
-        return {"closed_loop": races, "fixed_rate": at_fixed_rates(field, chosen[ONE], top_rate)}
+        top = first["servers"][first["best_peer"]]["rate"]
+        return {
+            "peer_graph": Path(stock.graph).name,
+            "closed_loop": races,
+            "fixed_rate": at_fixed_rates(picks[ONE], subject, top),
+        }
+
+
+def beside_release(ours: Path, theirs: Path, python: Path, rounds: int) -> dict[str, Any]:
+    """One dated series at a time, each release on a model that it trained."""
+    flags, first = ("--workers", 1, "--threads", 1), FORECASTER.body(1)
+    start = partial(processes.seqserve, first=first, route=FORECASTER.route)
+    with start(ours, *flags) as new, start(theirs, *flags, python=python) as old:
+        return race({OURS: new, "release": old}, FORECASTER, LONE, rounds)

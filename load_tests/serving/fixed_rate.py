@@ -50,9 +50,14 @@ class Line:
 
 class Load:
     def __init__(
-        self, port: int, body: bytes, connections: int, outcomes: Outcomes | None = None
+        self,
+        port: int,
+        body: bytes,
+        connections: int,
+        outcomes: Outcomes | None = None,
+        route: str = "/classify",
     ) -> None:
-        head = "POST /classify HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+        head = f"POST {route} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
         self._request = f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
         self._port, self._connections = port, connections
         self._idle: list[Line] = []

@@ -26,6 +26,7 @@ START_SECONDS = 120
 class Running:
     process: psutil.Popen
     port: int
+    route: str
     start_seconds: float = 0.0  # from the command to the first answer
 
     def family(self) -> list[psutil.Process]:
@@ -48,7 +49,7 @@ class Running:
     def ask(self, request: bytes) -> Any:
         connection = HTTPConnection("127.0.0.1", self.port, timeout=START_SECONDS)
         try:
-            connection.request("POST", "/classify", request, {"content-type": "application/json"})
+            connection.request("POST", self.route, request, {"content-type": "application/json"})
             reply = connection.getresponse()
             return json.load(reply) if reply.status == 200 else None
         finally:
@@ -62,21 +63,21 @@ def free_port() -> int:
 
 @contextmanager
 def launched(
-    arguments: list[str], port: int, variables: dict[str, str], first: bytes | None = None
+    arguments: list[str], port: int, variables: dict[str, str], first: bytes | None, route: str
 ) -> Iterator[Running]:
     """Yields once the server has answered `first`; by default, one sequence."""
     start = time.perf_counter()
     process = psutil.Popen(
-        [sys.executable, "-m", *arguments],
+        arguments,
         env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | variables,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
-    server = Running(process, port)
+    server = Running(process, port, route)
     try:
         while not server.start_seconds:
             if process.poll() is not None or time.perf_counter() > start + START_SECONDS:
-                raise RuntimeError(f"`python -m {' '.join(arguments)}` did not start: {variables}")
+                raise RuntimeError(f"`{' '.join(arguments)}` did not start: {variables}")
             with suppress(ConnectionError):
                 if server.ask(first or body(1)):
                     server.start_seconds = time.perf_counter() - start
@@ -94,17 +95,24 @@ def launched(
 
 
 @contextmanager
-def seqserve(models: Path, *flags: object, first: bytes | None = None) -> Iterator[Running]:
+def seqserve(
+    models: Path,
+    *flags: object,
+    first: bytes | None = None,
+    route: str = "/classify",
+    python: Path | None = None,
+) -> Iterator[Running]:
     """With its defaults, the access log and the metrics included."""
     port = free_port()
-    arguments = ["seqserve", "serve", str(models), "--port", str(port), *map(str, flags)]
-    with launched(arguments, port, {}, first) as server:
+    command = [python or sys.executable, "-P", "-m", "seqserve", "serve", models, "--port", port]
+    with launched([*map(str, (*command, *flags))], port, {}, first, route) as server:
         yield server
 
 
 @contextmanager
-def peer(name: str, setup: Setup) -> Iterator[Running]:
+def peer(name: str, setup: Setup, first: bytes) -> Iterator[Running]:
     setup = msgspec.structs.replace(setup, port=free_port())
     variables = {VARIABLE: msgspec.json.encode(setup).decode()}
-    with launched([f"{__package__}.peers.with_{name.lower()}"], setup.port, variables) as server:
+    command = [sys.executable, "-m", f"{__package__}.peers.with_{name.lower()}"]
+    with launched(command, setup.port, variables, first, setup.route) as server:
         yield server

@@ -10,27 +10,27 @@ from .comparison import LONE, OURS
 COLOURS = {OURS: "#0072b2", "FastAPI": "#e69f00", "mosec": "#009e73", "LitServe": "#cc79a7"}
 
 
-def tables(found: dict[str, Any]) -> str:
-    lines = []
-    for scenario, race in found["closed_loop"].items():
-        low, high = race["ratio_range"]
-        measure = "median latency" if scenario == LONE.name else "rate"
-        lines += [
-            f"{scenario}: {race['ratio']:.2f} times the {measure} of {race['best_peer']} "
-            f"({low:.2f} to {high:.2f} over the rounds)\n",
-            "| Server | Settings | Requests/s | p50 ms | p99 ms |\n|---|---|--:|--:|--:|",
-            *(
-                f"| {name} | {row['settings']} | {row['rate']:,.0f} "
-                f"| {row['p50']:.2f} | {row['p99']:.2f} |"
-                for name, row in race["servers"].items()
-            ),
-            "",
-        ]
+def race_table(title: str, race: dict[str, Any]) -> str:
+    (low, high), settings = race["ratio_range"], race.get("settings", {})
+    rows = (
+        f"| {name} | {settings.get(name, '')} | {row['rate']:,.0f} "
+        f"| {row['p50']:.2f} | {row['p99']:.2f} |\n"
+        for name, row in race["servers"].items()
+    )
+    return (
+        f"{title}: {race['ratio']:.2f} times as fast as {race['best_peer']} "
+        f"(single rounds: {low:.2f} to {high:.2f})\n\n"
+        f"| Server | Settings | Requests/s | p50 ms | p99 ms |\n|---|---|--:|--:|--:|\n"
+    ) + "".join(rows)
+
+
+def tables(subject: str, found: dict[str, Any]) -> str:
+    lines = [race_table(f"{subject}, {name}", race) for name, race in found["closed_loop"].items()]
     lines += ["| Server | Fixed rate | p50 ms | p95 ms | p99 ms |\n|---|--:|--:|--:|--:|"]
     for name, curve in found["fixed_rate"].items():
         row = "| {} | {rate:,.0f} | {p50:.2f} | {p95:.2f} | {p99:.2f} |"
         lines += [row.format(name, **point) for point in curve]
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"
 
 
 def draw(found: dict[str, Any], path: Path) -> None:

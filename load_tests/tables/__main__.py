@@ -36,9 +36,7 @@ def shares_in_graph(starters: Path, data: Path, history: pd.DataFrame) -> dict[s
 def main(
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
     peers: Annotated[Path | None, typer.Option(help="A Python that has the two peers.")] = None,
-    release: Annotated[
-        Path | None, typer.Option(help="A Python with a release.")
-    ] = None,
+    release: Annotated[Path | None, typer.Option(help="A Python with a release.")] = None,
     starters: Annotated[Path | None, typer.Option(help="What `seqserve demo` made.")] = None,
     series: int = 10_000,
     rounds: int = 3,
@@ -59,7 +57,9 @@ def main(
         print(f"{name:<12}{each['seconds']:>10.3f}{ratio:>12.1f}{each['mase']:>8.3f}{batch:>8}")
 
     first = json.dumps({"model": OURS, "sequences": [[1, 2, 3]]}).encode()
-    with processes.seqserve(ours, "--workers", 1, "--threads", 1, first=first) as server:
+    with processes.seqserve(
+        ours, "--workers", 1, "--threads", 1, first=first, route="/forecast"
+    ) as server:
         show("Seconds for the same series", paths.files(ours, history, server.port, work))
     large, _ = split(repeated(m3, 10 * series))
     show("Ten times the series", paths.growth(ours, history, large, work))

@@ -1,1 +1,1 @@
-"""Other servers, each on the stock INT8 export. They give seqserve's reply, and check no input."""
+"""Other servers, on the same exported graph. They give seqserve's reply, and check no input."""

@@ -28,8 +28,8 @@ def work(setup: Setup) -> None:
             for (_, future), reply in zip(batch, replies, strict=True):
                 future.set_result(reply)
 
-    @app.post("/classify")
-    async def classify(request: Request) -> Response:
+    @app.post(setup.route)
+    async def answer(request: Request) -> Response:
         if setup.batch == 1:
             (reply,) = model.answer([request.sequences])
         else:

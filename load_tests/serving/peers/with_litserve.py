@@ -7,7 +7,7 @@ import litserve
 from .stock import Setup, StockModel
 
 
-class Classify(litserve.LitAPI):
+class Api(litserve.LitAPI):
     def setup(self, device: str) -> None:
         self.model = StockModel(Setup.from_environment())
 
@@ -21,7 +21,7 @@ class Classify(litserve.LitAPI):
 if __name__ == "__main__":
     setup = Setup.from_environment()
     wait = 0.001 if setup.batch > 1 else 0
-    api = Classify(max_batch_size=setup.batch, batch_timeout=wait, api_path="/classify")
+    api = Api(max_batch_size=setup.batch, batch_timeout=wait, api_path=setup.route)
     server = litserve.LitServer(
         api, accelerator="cpu", workers_per_device=setup.workers, fast_queue=True
     )

@@ -9,7 +9,7 @@ from mosec import Server, Worker
 from .stock import Setup, StockModel
 
 
-class Classify(Worker):
+class Model(Worker):
     def __init__(self) -> None:
         super().__init__()
         self.model = StockModel(Setup.from_environment())
@@ -29,6 +29,6 @@ if __name__ == "__main__":
     sys.argv[1:] = ["--address", "127.0.0.1", "--port", str(setup.port), "--log-level", "error"]
     server = Server()
     server.append_worker(
-        Classify, setup.workers, max_batch_size=setup.batch, max_wait_time=1, route="/classify"
+        Model, setup.workers, max_batch_size=setup.batch, max_wait_time=1, route=setup.route
     )
     server.run()
