@@ -18,14 +18,33 @@ LONG_JOB = {"model": "slow", "sequences": [[1, 0] * 32] * 10_000}
 
 
 @pytest.fixture(scope="module")
-def busy(tmp_path_factory, series_bundle):
+def folder(tmp_path_factory, series_bundle):
     folder = tmp_path_factory.mktemp("busy")
     subjects.export(folder, EncoderConfig(width=256, heads=4, ff_width=1024, layers=4))
     (folder / "waves").rename(folder / "slow")
     shutil.copytree(series_bundle, folder / "fast")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def busy(folder):
     flags = ["--max-queue", 8, "--timeout", 3600, "--max-body-bytes", 3_000_000]
     with serve(folder, *flags) as server:
         yield server
+
+
+def test_a_lone_request_to_a_large_model_takes_the_idle_cores(busy, folder):
+    def seconds_by_thread():
+        return {each.id: each.user_time for worker in workers for each in worker.threads()}
+
+    body = SMALL | {"sequences": [SINE] * 100}
+    with serve(folder / "slow", "--workers", 2, "--lone-threads", 2) as server:
+        workers = server.workers()
+        before = seconds_by_thread()
+        reply = answer(server.client.post("/classify", json=body))
+        spent = sorted(time - before.get(id, 0) for id, time in seconds_by_thread().items())
+    assert spent[-2] > spent[-1] / 4
+    assert reply == answer(busy.client.post("/classify", json=body))
 
 
 def depth(server):

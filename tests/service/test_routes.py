@@ -1,6 +1,7 @@
 import pytest
 
-from tests.servers import serve, wait_until
+from tests.browsers import chromium
+from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, problem
 
 BODY = {"model": "waves", "sequences": [SINE]}
@@ -74,3 +75,12 @@ def test_without_the_kernels_it_says_so_and_runs_the_portable_graph(one_model, t
             for each in (server.client, client)
         )
         assert portable == pytest.approx(native, abs=0.01)
+
+
+def test_the_docs_work_in_a_browser_with_no_other_site(server):
+    with chromium() as browser:
+        page, asked = browser.new_page(), []
+        page.on("request", lambda sent: asked.append(sent.url))
+        page.goto(f"{server.url}/docs", timeout=PATIENCE * 1000)
+        page.get_by_text("Forecast sequences", exact=True).wait_for(timeout=PATIENCE * 1000)
+    assert all(url.startswith((server.url, "data:")) for url in asked)
