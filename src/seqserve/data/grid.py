@@ -51,7 +51,7 @@ def arrange(
         part = panel if len(series) == len(panel) else panel.take(np.array(sorted(series)))
         filled = fill_holes(replace(part, frequency=frequency), keep, together, room)
         if filled.given is not None:
-            room -= np.count_nonzero(~filled.given) * row_cells(panel)
+            room -= int(np.count_nonzero(~filled.given)) * row_cells(panel)
         panels.append(filled)
     return [each for each in panels if len(each)]
 
@@ -93,7 +93,8 @@ def sort_rows(panel: Panel) -> Panel:
     repeated = np.logical_or.reduceat(repeats, starts)
 
     def name_repeat(series: int) -> str:
-        time = times_of(ordered, series).label(repeats[starts[series] : stops[series]].argmax())
+        step = int(repeats[starts[series] : stops[series]].argmax())
+        time = times_of(ordered, series).label(step)
         return (
             f"the time {time} appears more than once. Keep one row for each time, or give times "
             "their offsets where a clock change repeats an hour."

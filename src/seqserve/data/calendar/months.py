@@ -19,7 +19,7 @@ MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
 
 def weekday_of(days: Array) -> Array:
     """Monday is 0."""
-    return (days + 3) % 7
+    return np.asarray((days + 3) % 7)
 
 
 @cache

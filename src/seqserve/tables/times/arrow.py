@@ -70,7 +70,7 @@ def period_starts(ordinals: Column, frequency: str) -> pa.Array:
     elif name == "W":
         starts = (7 * counts - 10 + (WEEKDAYS.index(end) if end in WEEKDAYS else 0)).astype("M8[D]")
     elif name == "B":
-        starts = np.busday_offset("1970-01-01", counts)
+        starts = np.busday_offset(np.datetime64("1970-01-01"), counts)
     elif length := {"d": DAY, "t": 60 * SECOND, **DURATIONS}.get(name.lower()):
         starts = (counts * length).view(MOMENT)
     else:
@@ -92,7 +92,7 @@ def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
     """Parses a column's distinct values, and gives each row its result."""
     whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     encoded = whole.dictionary_encode()
-    which = encoded.indices.to_numpy()
+    which: Array = encoded.indices.to_numpy()
     try:
         return parse(encoded.dictionary)[which]
     except CellError as error:

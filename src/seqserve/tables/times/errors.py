@@ -1,12 +1,14 @@
 """The errors of a single time."""
 
+from typing import SupportsInt
+
 from ...data.errors import InputError, brief
 
 
 class CellError(InputError):
     """One time cannot be read. The caller knows what to call its position."""
 
-    def __init__(self, position: int, message: str) -> None:
+    def __init__(self, position: SupportsInt, message: str) -> None:
         super().__init__(message)
         self.position = int(position)
 
@@ -22,7 +24,7 @@ class OrderError(CellError):
         )
 
 
-def no_such_week(position: int, cell: str) -> CellError:
+def no_such_week(position: SupportsInt, cell: str) -> CellError:
     return CellError(
         position,
         f"is {cell!r}, a week that its year does not have in ISO 8601. If your weeks are numbered "
@@ -30,11 +32,11 @@ def no_such_week(position: int, cell: str) -> CellError:
     )
 
 
-def no_time(position: int) -> CellError:
+def no_time(position: SupportsInt) -> CellError:
     return CellError(position, "has no time. Give it one, or remove it.")
 
 
-def unreadable(position: int, cell: object) -> CellError:
+def unreadable(position: SupportsInt, cell: object) -> CellError:
     return CellError(
         position,
         f"is {brief(cell)}, which is not a time like the others. Write it as 2024-01-31 or "
