@@ -15,6 +15,7 @@ from seqserve.routes.forecast.backtest import rolling
 from seqserve.routes.forecast.backtest.scores import Tally
 from seqserve.routes.forecast.options import Backtesting
 from seqserve.tables.options import Reading
+from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales
 
 
@@ -43,8 +44,7 @@ def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkey
                 forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"
             )
         )
-    assert found[0].pop("baselines")["naive"] == pytest.approx(found[1].pop("baselines")["naive"])
-    assert found[0] == pytest.approx(found[1], rel=1e-12)  # sums are taken in another order
+    assert_close(found[0], found[1], 1e-12)  # the sums are taken in another order
     assert found[0]["windows"] == 50 - 12 + 1
     assert "flatter the model" in found[0]["notes"][-1]
 

@@ -1,5 +1,6 @@
 """`Model.predict`, `on_error`, and the formats in which a table of answers leaves."""
 
+import csv
 import io
 import warnings
 
@@ -101,5 +102,5 @@ ROWS = st.tuples(st.text('ab,"\n é', min_size=1), st.floats(allow_nan=False, al
 def test_csv_reads_back_exactly(rows):
     table = pd.DataFrame(rows, columns=["name", "value"])
     write_csv(stream := io.BytesIO(), [pa.Table.from_pandas(table)])
-    found = pd.read_csv(io.BytesIO(stream.getvalue()), float_precision="round_trip")
-    assert found.to_numpy().tolist() == table.to_numpy().tolist()
+    header, *lines = csv.reader(io.StringIO(stream.getvalue().decode(), newline=""))
+    assert (header, [(name, float(value)) for name, value in lines]) == (list(table), rows)

@@ -44,7 +44,7 @@ class AnswerGroup(ABC):
 
     @abstractmethod
     def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
-        """The rows that each item has in a table, and the columns that follow `id`.
+        """The rows that each item has in a table, and the NumPy or Arrow columns after `id`.
 
         With `spelled`, times are the strings that a JSON reply has.
         """
@@ -102,6 +102,12 @@ class Answers:
         """
         import pyarrow as pa
 
+        from ..tables.arrow import as_arrow
+
+        def table_of(places: Array, columns: dict[str, Any]) -> pa.Table:
+            arrays = (as_arrow(c) if isinstance(c, np.ndarray) else c for c in columns.values())
+            return pa.Table.from_arrays([ids.take(as_arrow(places)), *arrays], ["id", *columns])
+
         ids = self._id_column()
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if len({columns["time"].type for _, columns in parts if "time" in columns}) > 1:
@@ -109,25 +115,23 @@ class Answers:
         places = [
             group.places.repeat(rows) for group, (rows, _) in zip(self.groups, parts, strict=True)
         ]
-        tables = [
-            pa.table({"id": ids.take(each), **columns})
-            for each, (_, columns) in zip(places, parts, strict=True)
-        ]
+        tables = [table_of(each, columns) for each, (_, columns) in zip(places, parts, strict=True)]
         if len(tables) < 2:
-            return tables[0] if tables else pa.table({"id": ids[:0]})
-        return pa.concat_tables(tables).take(np.argsort(np.concatenate(places), kind="stable"))
+            return tables[0] if tables else table_of(np.zeros(0, np.int64), {})
+        order = np.argsort(np.concatenate(places), kind="stable")
+        return pa.concat_tables(tables).take(as_arrow(order))
 
     def _id_column(self) -> "pa.Array":
-        import pyarrow as pa
+        from ..tables.arrow import as_arrow, text_array
 
         roster = self.roster
         numbers = np.arange(roster.first + 1, roster.first + roster.count + 1)
         if roster.ids is None:
-            return pa.array(numbers)
-        if set(map(type, roster.ids)) in ({str}, {int}):
-            return pa.array(roster.ids)
+            return as_arrow(numbers)
+        if set(map(type, roster.ids)) == {int}:
+            return as_arrow(np.array(roster.ids))
         named = zip(roster.ids, numbers, strict=True)
-        return pa.array([str(number if id is None else id) for id, number in named])
+        return text_array([str(number if id is None else id) for id, number in named])
 
     def observations(self) -> Observations:
         seen = Observations()

@@ -39,6 +39,10 @@ def text_array(texts: Sequence[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers)
 
 
+def texts_at(texts: Sequence[str], indices: Array) -> pa.Array:
+    return text_array(texts).take(as_arrow(indices))
+
+
 def is_text(column: pa.Array) -> bool:
     return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
 

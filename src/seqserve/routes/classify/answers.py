@@ -58,16 +58,16 @@ class Predictions(AnswerGroup):
 
     def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
         """A probability for each class; or with `top_k`, a label and a probability for each rank."""
-        import pyarrow as pa
+        from ...tables.arrow import texts_at
 
-        labels, shares = pa.array(self.labels), self.probabilities
-        columns = {"label": labels.take(shares.argmax(1)), "confidence": shares.max(1)}
+        labels, shares = self.labels, self.probabilities
+        columns = {"label": texts_at(labels, shares.argmax(1)), "confidence": shares.max(1)}
         if self.top_k is None:
             names = (f"probability_{label}" for label in self.labels)
             return 1, columns | dict(zip(names, shares.T, strict=True))
         ranked = np.argsort(-shares, axis=1, kind="stable")[:, : self.top_k]
         for rank, classes in enumerate(ranked.T, 1):
-            columns[f"label_{rank}"] = labels.take(classes)
+            columns[f"label_{rank}"] = texts_at(labels, classes)
             columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
         return 1, columns
 

@@ -49,19 +49,20 @@ class Forecasts(AnswerGroup):
         """One row for each channel and step. Where there are no times, `time` counts steps."""
         import pyarrow as pa
 
+        from ...tables.arrow import as_arrow, texts_at
         from ...tables.writing.times import time_column
 
         count, _, horizon, channels = self.values.shape
         names = self.windows.panel.names or [str(number) for number in range(1, channels + 1)]
         steps = np.tile(np.arange(horizon), count * channels)
-        times = pa.array(steps + 1)
+        times = as_arrow(steps + 1)
         if following := self.windows.following(horizon):
             labels = [each for case in following.labels() for each in case] if spelled else None
             firsts = (following.which * horizon).repeat(channels * horizon)
-            times = time_column(following.times, labels).take(firsts + steps)
+            times = time_column(following.times, labels).take(as_arrow(firsts + steps))
         columns = {
-            "channel": pa.array(names).take(np.tile(np.arange(channels).repeat(horizon), count)),
-            "time": times.cast(pa.string()) if spelled else times,
+            "channel": texts_at(names, np.tile(np.arange(channels).repeat(horizon), count)),
+            "time": times.cast(pa.large_string()) if spelled else times,
         }
         headers = ["point", *(f"q{level}" for level in self.levels)]
         numbers = (level.swapaxes(1, 2).ravel() for level in self.values.swapaxes(0, 1))

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
+from ..arrow import as_numpy, text_array
+
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 NEEDS_QUOTES = re.compile(r'[",\r\n]')
@@ -26,9 +28,9 @@ def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
 
 
 def lines(batch: pa.RecordBatch) -> memoryview:
-    rows = compute.binary_join_element_wise(*map(cells, batch.columns), "")
+    rows = compute.binary_join_element_wise(*map(cells, batch.columns), text_array([""])[0])
     _, offsets, data = rows.buffers()
-    ends = np.frombuffer(offsets, np.int32)[1 : len(rows) + 1]
+    ends = np.frombuffer(offsets, np.int64)[1 : len(rows) + 1]
     text = np.frombuffer(data, np.uint8)[: ends[-1]].copy()
     text[ends - 1] = NEWLINE  # in place of each row's last comma
     return text.data
@@ -37,14 +39,15 @@ def lines(batch: pa.RecordBatch) -> memoryview:
 def cells(column: pa.Array) -> pa.Array:
     """Each cell's text, with a comma after it."""
     if pa.types.is_floating(column.type) and not column.null_count:
-        listed = msgspec.json.encode(column.to_numpy().tolist())
+        listed = msgspec.json.encode(as_numpy(column).tolist())
         text = listed[1:-1] + b","
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == COMMA) + 1
-        offsets = np.concatenate([[0], ends], dtype=np.int32)
-        return pa.StringArray.from_buffers(len(column), pa.py_buffer(offsets), pa.py_buffer(text))
+        offsets = np.concatenate([[0], ends], dtype=np.int64)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+        return pa.Array.from_buffers(pa.large_string(), len(column), buffers)
     distinct = compute.dictionary_encode(column, null_encoding="encode")
     spelled = [text_cell(cell) + "," for cell in distinct.dictionary.to_pylist()]
-    return pa.array(spelled, pa.string()).take(distinct.indices)
+    return text_array(spelled).take(distinct.indices)
 
 
 def text_cell(cell: object) -> str:

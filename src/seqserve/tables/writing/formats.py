@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from ...data.errors import InputError
+from ..arrow import text_array
 from ..options import ARROW, CSV, EXCEL, PARQUET
 from .delimited import write_csv
 
@@ -92,12 +93,12 @@ BY_MEDIA_TYPE = {each.media_type: each for each in FORMATS}
 
 def with_rows(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Leaves out the pieces whose items were all skipped, unless every piece is one."""
-    empty, found = pa.table({"id": pa.array([], pa.string())}), False
+    found = False
     for table in filter(len, tables):
         found = True
         yield table
     if not found:
-        yield empty
+        yield pa.Table.from_arrays([text_array([])], ["id"])
 
 
 def encode_tables(tables: Iterable[pa.Table], media_type: str) -> bytes:

@@ -6,15 +6,16 @@ import numpy as np
 import pyarrow as pa
 
 from ...data.times import Times
+from ..arrow import as_arrow, text_array
 
 
 def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
     """Real dates or numbers; or, given their JSON `labels`, those as strings."""
     if labels is not None:
-        return pa.array(map(str, labels), pa.string())
+        return text_array([str(label) for label in labels])
     times = times.as_given()
     if times.dated:
-        return pa.array(times.instants, pa.timestamp("us", times.zone))
+        return as_arrow(times.instants).view(pa.timestamp("us", times.zone))
     numbers = times.instants
     whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**63
-    return pa.array(numbers.astype(np.int64) if whole else numbers)
+    return as_arrow(numbers.astype(np.int64) if whole else numbers)
