@@ -41,6 +41,23 @@ def test_arff_with_a_gap_and_a_quoted_label(tmp_path):
     np.testing.assert_array_equal(examples[1].values[:, 0], [np.nan, 4])
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        "0,2,'5%' % the first\n3,0,q % it's the last",
+        "{1 2}\n{0 3, 2 q}",
+        "{1 2, 2 '5%'}, {4}\n3, 0, \"q\", {0.5}",
+    ],
+)
+def test_arff_with_comments_ranges_weights_and_sparse_lines(tmp_path, data):
+    (path := tmp_path / "a.arff").write_text(
+        "@relation x % a note\n@attribute a numeric % volts\n@attribute 'b %' REAL [0,9]\n"
+        f"@attribute c {{'5%', q}} % the class\n@data % follows\n{data}\n"
+    )
+    found = [(each.label, each.values[:, 0].tolist()) for each in read(path)]
+    assert found == [("5%", [0, 2]), ("q", [3, 0])]
+
+
 def test_colons_inside_timestamps(data):
     examples = read(data / "formats/ts/UnitTestTimeStamps_TRAIN.ts")
     assert [each.values.shape for each in examples] == [(4, 1)] * 4

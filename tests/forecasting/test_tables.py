@@ -113,11 +113,50 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
         ("start,end,y\n2024-01-01,2024-01-02,1\n", "Choose one with --time"),
         ("date,note\n2024-01-01,fine\n", "No column holds numbers"),
         ("date,y\n", "no rows of data"),
+        (
+            "day,receipt,paid\n2024-03-01,r1,5\n2024-03-01,r2,6\n2024-03-02,r3,7\n2024-03-02,r4,8",
+            "times in 'day' repeat, and every 'receipt' has one row",
+        ),
+        ("id,t,y\nOslo,1,5\nOslo,2,6\noslo,3,7\noslo,4,7", "look like one series"),
     ],
 )
 def test_a_fault_is_named(text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("b,2024-01-02,lots", "Series 'b': Row 5, column 'y' holds 'lots'"),
+        ("b,2024-02-31,4", "Series 'b': Row 5, column 'ds' is '2024-02-31'"),
+        ("b,,4", "Series 'b': Row 5, column 'ds' has no time"),
+        ("b,2024-01-01,4", "Series 'b': the time 2024-01-01 appears more than once"),
+    ],
+)
+def test_a_bad_series_leaves_the_others(row, message):
+    text = f"id,ds,y\na,2024-01-01,1\nb,2024-01-01,2\na,2024-01-02,3\n{row}\n"
+    (piece,) = read_series(Body(text.encode()), Reading())
+    assert [by_id(panel) for panel in piece.groups] == [{"a": [1, 3]}]
+    assert list(piece.roster.errors) == [1]
+    assert piece.roster.errors[1].startswith(message)
+
+
+def test_an_id_of_two_columns_is_found_in_a_large_table():
+    index = pd.MultiIndex.from_product([["x", "y"], range(60), range(200)])
+    frame = index.to_frame(False, ["store", "item", "step"]).assign(y=np.arange(24_000.0))
+    assert read_dataset(frame, Reading()).panel.roster.ids[59:61] == ["x/59", "y/0"]
+
+
+def test_a_second_file_continues_each_series(tmp_path):
+    history = Body(b"id,t,y,promo\na,1,5,0\na,3,6,1\nb,1,7,0\nb,2,8,0\n")
+    (path := tmp_path / "next.csv").write_text("id,t,y,promo\nb,3,9,1\na,4,4,0\n")
+    dataset = read_dataset(history, Reading(), test=path)
+    assert dataset.panel.values[dataset.test_starts, 0].tolist() == [4, 9]
+    path.write_text("id,t,promo\nb,3,1\n")
+    (piece,) = read_series(history, Reading(future=("promo",), future_file=path))
+    assert piece.groups[0].future["promo"].tolist() == [0, 0, 1]
+    assert "has no such series" in piece.roster.errors[0]
 
 
 @pytest.fixture

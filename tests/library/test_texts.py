@@ -21,6 +21,7 @@ def lines(pattern):
         ("plain.csv", "text,label\n" + lines('"{text}",{label}')),
         ("titled.csv", "Reviews 2024\n\nLabel;Review\n" + lines("{label};{text}")),
         ("unnamed.csv", "verdict,what they said\n" + lines('{label},"{text}"')),
+        ("grouped.csv", "Details,Values\ntext,label\n" + lines('"{text}",{label}')),
         ("headless.tsv", lines("{text}\t{label}")),
         ("rows.jsonl", "".join(json.dumps({"text": t, "label": k}) + "\n" for t, k in ROWS)),
     ],
@@ -60,6 +61,8 @@ def test_rows_without_text_or_label_are_reported(tmp_path):
     [
         (b"subject,body\nlate parcel,it never came\nwrong size,far too small\n", "--text"),
         (b"the parcel never came at all\nit was far too small\n", "Put a header"),
+        (b"id,label\n1,pos\n2,neg\n", "seems to hold texts"),
+        (b"id,stars\n1,4\n2,5\n", "seems to hold texts"),
     ],
 )
 def test_an_unclear_table_asks(body, fix):

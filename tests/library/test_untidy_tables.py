@@ -1,7 +1,9 @@
 """A table as a spreadsheet or a person wrote it gives what the clean one does."""
 
+import numpy as np
 import pytest
 
+from seqserve import InputError
 from seqserve.tables.labelled import read_for_training
 from seqserve.tables.options import Body, Reading
 from seqserve.tables.series import read_dataset
@@ -64,3 +66,75 @@ def test_a_rare_spelling_joins_its_class_and_is_reported(tmp_path):
 @pytest.mark.parametrize("labels", [["a"] * 9 + ["A"], ["us"] * 5 + ["US"] * 4 + [None]])
 def test_classes_that_differ_in_case_alone_stay_apart(labels):
     assert unify(labels) == labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [(["0", "1", "0.0", "1.0"], "0101"), (["true", "False", "true", "TRUE"], ["true", "False"])],
+)
+def test_one_label_spelled_two_ways_is_one_class(labels, classes):
+    rows = "".join(f"{label},0.5,1.5,2.5\n" for label in labels)
+    examples = read_for_training(Body(f"label,t1,t2,t3\n{rows}".encode()), Reading())[0]
+    assert {each.label for each in examples} == set(classes)
+
+
+@pytest.mark.parametrize("header", ["", "sales\n", "Net sales this year\n"])
+@pytest.mark.parametrize(
+    ("cells", "values", "doubted"),
+    [
+        (["2,480", "2,515", "2,390"], [2480, 2515, 2390], True),
+        (["$2,480", "$2,515", "$2,390"], [2480, 2515, 2390], True),
+        (["940", "1.020", "975"], [940, 1020, 975], True),
+        (["2 480", "2 515", "2 390"], [2480, 2515, 2390], False),
+        (["21,5", "22,25", "23"], [21.5, 22.25, 23], False),
+        (["2.480,50 €", "12,00 €", "7 €"], [2480.5, 12, 7], False),
+        (["2", "1.125", "3"], [2, 1.125, 3], False),
+        (["4", "", "6", "7", "", ""], [4, np.nan, 6, 7], False),
+        (["4,5", "", "6,5", "7,5"], [4.5, np.nan, 6.5, 7.5], False),
+    ],
+)
+def test_a_pasted_column(header, cells, values, doubted):
+    panel = panel_of(header + "\n".join(cells) + "\n")
+    np.testing.assert_array_equal(panel.values, np.array(values)[:, None])
+    warnings = " ".join(notice.texts[0] for notice in panel.roster.notices)
+    assert ("marks decimals, say so with --decimal" in warnings) == doubted
+
+
+def test_a_stated_decimal_mark_settles_it():
+    assert panel_of("2,480\n2,515\n", decimal=",").values.tolist() == [[2.48], [2.515]]
+    assert panel_of("940\n1.020\n", decimal=".").values.tolist() == [[940], [1.02]]
+    table = "t;y\n1;2,480\n2;2,515\n"
+    with pytest.raises(InputError, match="--decimal"):
+        panel_of(table)
+    panel = panel_of(table, decimal=".")
+    assert (panel.values.tolist(), panel.roster.notices) == ([[2480], [2515]], [])
+
+
+def test_two_columns_stay_two_where_the_first_counts_the_steps():
+    assert panel_of("1,480\n2,515\n3,390\n").values.tolist() == [[480], [515], [390]]
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("date,load,heat\n,MW,°C", ("load", "heat")),
+        ("date,load,heat\n,-,-", ("load", "heat")),
+        ("When,Readings,\ndate,load,heat", ("load", "heat")),
+        (",plant,plant\ndate,load,heat", ("load", "heat")),
+        ("Price,load,heat\nTicker,ABC,ABC\nDate,,", ("load", "heat")),
+        ("date,load,heat\nUTC,MW,MW", ("load", "heat")),
+    ],
+)
+def test_a_header_of_several_rows(header, names):
+    panel = panel_of(f"{header}\n2024-01-13,1,2\n2024-01-14,3,4\n")
+    assert (panel.names, panel.values.tolist()) == (names, [[1, 2], [3, 4]])
+
+
+def test_groups_tell_repeated_names_apart():
+    panel = panel_of("When,north,,south,\ndate,min,max,min,max\n2024-01-13,1,2,3,4\n")
+    assert panel.names == ("north min", "north max", "south min", "south max")
+
+
+def test_a_bad_first_row_is_no_header():
+    with pytest.raises(InputError, match="Row 2, column 'y' holds 'closed'"):
+        panel_of("id,y\na,closed\na,2\na,3\n")

@@ -12,10 +12,14 @@ import pyarrow as pa
 from ..data.arrays import Array
 
 
-def as_numpy(array: pa.Array, null: float = np.nan) -> Array:
-    """Numbers or booleans, with `null` where one is missing. It may be a read-only view."""
+def as_numpy(array: pa.Array | pa.ChunkedArray, null: float = np.nan) -> Array:
+    """Numbers, booleans or timestamps; `null` stands for a missing number. May be read-only."""
+    array = one_array(array)
     if pa.types.is_boolean(array.type):
         return as_numpy(array.cast(pa.uint8()), 0).view(bool)
+    if pa.types.is_timestamp(array.type):
+        ticks = as_numpy(array.view(pa.int64()), np.iinfo(np.int64).min)
+        return ticks.view(f"M8[{array.type.unit}]")
     kind = "f" if pa.types.is_floating(array.type) else "i"
     kind = "u" if pa.types.is_unsigned_integer(array.type) else kind
     dtype = np.dtype(f"{kind}{array.type.byte_width}")
@@ -26,7 +30,7 @@ def as_numpy(array: pa.Array, null: float = np.nan) -> Array:
 
 
 def as_arrow(array: Array) -> pa.Array:
-    """A flat array of numbers, booleans or datetime64[us]."""
+    """A flat array of numbers, booleans or datetime64."""
     data = np.packbits(array, bitorder="little") if array.dtype == bool else array
     buffer = pa.py_buffer(np.ascontiguousarray(data).view(np.uint8))
     return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, buffer])

@@ -73,7 +73,7 @@ def flat_column(table: Table, name: str) -> pa.Array:
 
 def row_codes(table: Table, names: Sequence[str]) -> Array:
     """Numbers from 0, in the order met, that are equal where rows are equal in these columns."""
-    codes = np.zeros(len(table), np.int64)
+    codes = np.zeros(len(table), np.int32)
     for name in names:
         own, distinct = coded(flat_column(table, name))
         codes = coded(as_arrow(codes * np.int64(len(distinct) + 1) + own))[0]

@@ -10,6 +10,7 @@ from .numbers import MISSING, is_missing, is_number
 
 TITLE_ROWS = 12  # how far down a table may start
 USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})
+NAMES_ONLY = frozenset({"label", "text", "sentence", "review", "id"})  # hardly ever a cell of data
 NUMBERED = re.compile(r"(\D*)(\d{1,9})")
 STARTS_AS_NUMBER = re.compile(r"[-+.($€£]*\d")
 BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
@@ -69,13 +70,19 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
 
 def is_second_header(first: list[str], second: list[str], below: list[list[str]]) -> bool:
     """Whether the row under the first holds names or units, and no data."""
+    if (
+        not second[0]
+        and set(second[1:]) <= {"-", ""}
+        and STARTS_AS_NUMBER.match(below[0][0] if below else "")
+    ):
+        return True  # units, where no column has one
     words = [cell for cell in second if not is_missing(cell)]
     if not below or not words or any(STARTS_AS_NUMBER.match(cell) for cell in words):
         return False
     columns = [set(cells) - {""} for cells in zip_longest(*below, fillvalue="")]
     if any(cell in cells for cell, cells in zip(second, columns, strict=False)):
         return False  # an id or a label, which comes again
-    if {simple(cell) for cell in words} & {"label", "text"} and filled(second) > filled(first):
+    if NAMES_ONLY & set(map(simple, words)) and not NAMES_ONLY & set(map(simple, first)):
         return True
     numeric = (
         bool(cells) and all(map(STARTS_AS_NUMBER.match, cells - MISSING)) for cells in columns

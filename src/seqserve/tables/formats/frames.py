@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from ...data.errors import InputError
-from ..arrow import is_text, one_array
+from ..arrow import as_arrow, is_text, one_array
 from ..table import Table, column_names
 from ..times.arrow import period_starts, unwrapped
 from ..times.finding import holds_dates
 
 UNNAMED_INDEX = "__index_level_"  # how Arrow and Parquet name one of pandas'
+NOT_A_TIME = np.iinfo(np.int64).min
 LONE_NAME = "y"  # of a Series that has none
 
 
@@ -46,18 +47,17 @@ def from_pandas(frame: Any, blank: Table) -> Table:
 
 
 def pandas_column(column: Any) -> pa.Array:
-    if column.dtype == object:
-        column = column.where(column.notna(), None)
-        with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            if not pa.types.is_struct((array := pa.array(column)).type):
-                return plain(array)
-        return from_cells(column.tolist())
-    try:
-        if column.dtype == np.float64:  # looking for NaN would take a pass, and it stays missing
-            return pa.array(column.to_numpy())
-        return plain(pa.array(column.array if hasattr(column.dtype, "freq") else column))
-    except (pa.ArrowException, TypeError):
-        return pandas_column(column.astype(object))
+    if column.dtype == np.float64:  # looking for NaN would take a pass, and it stays missing
+        return as_arrow(column.to_numpy())
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "M" and len(column):
+        moments = column.to_numpy()
+        if moments.view(np.int64).min() > NOT_A_TIME:
+            return as_arrow(moments)
+    with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        array = pa.array(column, from_pandas=True)
+        if not pa.types.is_struct(array.type):  # which would give each record every key
+            return plain(array)
+    return from_cells(column.astype(object).where(column.notna(), None).tolist())
 
 
 def from_cells(cells: Sequence[Any]) -> pa.Array:
@@ -99,7 +99,8 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, of a type that Arrow's functions take."""
     kind = column.type
     if isinstance(kind, pa.ExtensionType):  # such as pandas' periods
-        return one_array(unwrapped(column))
+        column = one_array(unwrapped(column))
+        return getattr(column, "storage", column)
     if pa.types.is_dictionary(kind):
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
         parts = [plain(chunk.dictionary).take(chunk.indices) for chunk in chunks]
@@ -129,5 +130,5 @@ def assembled(
             name = "id"
         if name is not None and str(name) not in names:
             names, columns = [str(name), *names], [level, *columns]
-    rows = np.arange(first, first + (len(columns[0]) if columns else 0))
+    rows = np.arange(first, first + (len(columns[0]) if columns else 0), dtype=np.uint32)
     return replace(blank, columns=dict(zip(column_names(names), columns, strict=True)), rows=rows)

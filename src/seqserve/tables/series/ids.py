@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
+import pyarrow.compute as pc
 
 from ...data.errors import InputError
 from ...data.panel import Panel
+from ..arrow import as_arrow, as_numpy
 from ..cells import count_distinct, holds_numbers, is_unique, row_codes
 from ..header import simple
 from ..roles import SERIES_IDS, Names, other_columns
 from ..table import Table, listed
 
-SAMPLED_TIMES = 32  # all the rows of a few times show what tells the series apart
+SAMPLED_TIMES = 12  # all the rows of a few times show what tells the series apart
 SAMPLED_ROWS = 20_000  # a smaller table is looked at whole
 
 
@@ -27,13 +29,13 @@ def find_id(table: Table, time: Names, taken: Sequence[str]) -> Names:
     spare = numeric if len(numeric) > 1 or taken else []  # one must be left to forecast
     if not time or not (words or spare):
         return ()
-    moments = row_codes(table, time)
-    counts = np.bincount(moments)
+    if len(table) > SAMPLED_ROWS:
+        some = np.random.default_rng(0).integers(len(table), size=SAMPLED_TIMES)
+        column = table[time[0]]
+        table = table.take(np.flatnonzero(as_numpy(pc.is_in(column, column.take(as_arrow(some))))))
+    counts = np.bincount(row_codes(table, time))
     if len(counts) > 0.8 * len(table):
         return ()
-    if len(table) > SAMPLED_ROWS:
-        sampled = np.arange(len(counts)) % -(-len(counts) // SAMPLED_TIMES) == 0
-        table = table.take(np.flatnonzero(sampled[moments]))
     most = min(2 * counts.max(), len(table) / 2)  # series, going by the fullest time
     few = [name for name in spare if count_distinct(table, name) <= most]
     for candidates in (words[:8], [*words, *few][:8]):
@@ -65,9 +67,10 @@ def transactions_error(id: Names, time: Names, all_single: bool) -> InputError:
 
 def refuse_respelled(panel: Panel) -> Panel:
     """Refuses two ids that look like one series spelled in two ways: they share no time."""
-    ids, times = panel.roster.ids, panel.times
-    if not ids or times is None or not isinstance(ids[0], str):
+    named, times = panel.roster.ids, panel.times
+    if not named or times is None or not isinstance(named[0], str):
         return panel
+    ids = named if len(named) == len(panel) else [named[place] for place in panel.places]
     keys = simple("\0".join(map(str, ids)) + "\0").replace(".\0", "\0").split("\0")[:-1]
     if len(set(keys)) == len(keys) or len(keys) != len(ids):
         return panel

@@ -2,12 +2,14 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
 
+from ...data.errors import InputError
 from ...data.items import Id, Roster
 from ...data.panel import Columns, Panel, offsets_of, ranges
 from ...data.times import Times
@@ -38,7 +40,7 @@ class PanelReader:
         )
         first = next(pieces)
         self.layout = find_layout(first, reading, model)
-        self.pieces = chain.from_iterable(map(Table.pieces, chain([first], pieces)))
+        self.pieces = chain([first], pieces)
         self.reading, self.doubts = reading, first.doubts
         self.on_disk = isinstance(source, Path)
         self.id_guessed = not reading.id and not (model and known_columns(first, model.id))
@@ -77,16 +79,22 @@ class PanelReader:
                 yield from self.split(rows.take(slice(end)), ids, index.faults)
                 rows = rows.take(slice(end, None))
                 if keep and len(rows) and np.bincount(rows.series).max() > keep:
-                    rows = rows.newest(rows.times(self.layout.own, self.reading), keep)
+                    rows = self.newest(rows, keep)
                 held, limit = [rows], max(PANEL_CELLS, 2 * rows.cells)
             held.append(part)
         yield from self.split(join_rows(held).by_series(), ids, index.faults)
 
+    def newest(self, rows: SeriesRows, keep: int) -> SeriesRows:
+        with suppress(InputError):  # later rows may settle the format; else `panel` reports it
+            timed, times = rows.timed(self.layout.own, self.reading, {})
+            return rows.newest(times, keep) if timed is rows else rows
+        return rows
+
     def parsed(self, index: SeriesIndex) -> Iterator[SeriesRows]:
         yield from map(index.parse, self.pieces)
         own = self.layout.own
-        if self.id_guessed and own.id and own.time and index.repeated.mean() < 0.25:
-            raise transactions_error(own.id, own.time, not index.repeated.any())
+        if self.id_guessed and own.id and own.time and index.rows < 1.5 * len(index.numbers):
+            raise transactions_error(own.id, own.time, index.rows == len(index.numbers))
 
     def split(self, rows: SeriesRows, ids: list[Id], faults: dict[int, str]) -> Iterator[Panel]:
         """Panels of about equal size, from rows that are grouped by series."""
@@ -99,6 +107,8 @@ class PanelReader:
     def panel(self, rows: SeriesRows, ids: list[Id], faults: dict[int, str]) -> Panel:
         own, columns = self.layout.own, self.layout.columns
         first, stop = int(rows.series[0]), int(rows.series[-1]) + 1
+        rows, times = rows.timed(own, self.reading, faults)
+        offsets = rows.series.searchsorted(np.arange(first, stop + 1, dtype=np.int32))
         named = dict(zip(columns.channels, rows.values.T, strict=True))
         for name, mine in zip(columns.categorical, own.categorical, strict=False):
             named[name] = labels(rows.table, [mine], unified=True)
@@ -109,23 +119,21 @@ class PanelReader:
             roster=Roster(stop - first, ids[first:stop] if own.id else None, first=first),
             places=np.arange(stop - first),
             values=np.require(values, requirements="CW"),
-            offsets=rows.series.searchsorted(np.arange(first, stop + 1, dtype=np.int32)),
+            offsets=offsets,
             names=columns.targets,
             form="named" if len(columns.targets) > 1 else "flat",
             past={name: named[name].copy() for name in columns.past},
             future={name: named[name].copy() for name in columns.future},
-            times=rows.times(own, self.reading),
+            times=times,
         )
-        panel = refuse_respelled(panel)
-        return self.checked(
-            panel, {n - first: each for n, each in faults.items() if first <= n < stop}
-        )
+        own_faults = {n - first: fault for n, fault in faults.items() if first <= n < stop}
+        return refuse_respelled(self.checked(panel, own_faults))
 
     def row_panels(self) -> Iterator[Panel]:
         """For a table with one series a row. Empty cells at either end of a row are no steps."""
         layout, done = self.layout, 0
         times = None
-        for table in self.pieces:
+        for table in chain.from_iterable(map(Table.pieces, self.pieces)):
             name = layout.steps[0]
             if not done and table.header and not name.isdigit() and name[0].isalnum():
                 times = header_times(list(layout.steps), self.reading)

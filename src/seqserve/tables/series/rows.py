@@ -11,11 +11,13 @@ from ...data.errors import InputError
 from ...data.items import Id
 from ...data.panel import Columns, ranges
 from ...data.times import Times
-from ..cells import keys
+from ..cells import keys, row_codes
 from ..number_columns import noting, numbers, raise_first
 from ..options import Reading
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
+
+MAX_BAD_TIMES = 16  # distinct ones in a piece; each costs another parse
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +42,34 @@ class SeriesRows:
             return self
         return self.take(np.argsort(self.series, kind="stable"))
 
-    def times(self, columns: Columns, reading: Reading) -> Times | None:
-        if not columns.time:
-            return None
-        return table_times(self.table.select(columns.time).columns, reading, self.table.rows.item)
+    def timed(
+        self, columns: Columns, reading: Reading, faults: dict[int, str]
+    ) -> tuple["SeriesRows", Times | None]:
+        """The rows and their times, without the series that have a bad time. Those get a fault.
+
+        If most have one, the fault is the whole table's, as with an unknown format.
+        """
+        rows, errors, blamed = self, list[InputError](), list[int]()
+
+        def blame(row: int) -> int:
+            blamed.append(row)
+            return int(rows.table.rows[row])
+
+        while True:
+            try:
+                clock = rows.table.select(columns.time).columns
+                return rows, table_times(clock, reading, blame) if clock else None
+            except InputError as error:
+                errors.append(error)
+            if len(blamed) < len(errors) or len(errors) > MAX_BAD_TIMES:
+                raise errors[0]
+            spellings = row_codes(rows.table, columns.time)
+            alike = np.flatnonzero(spellings == spellings[blamed[-1]])
+            fault = str(errors[-1]).partition(",")[2]
+            noting(faults, rows.series)(alike, lambda n: f"Row {rows.table.rows[n]},{fault}")  # noqa: B023
+            rows = rows.take(np.flatnonzero(~np.isin(rows.series, rows.series[alike])))
+            if 4 * len(rows) < len(self):
+                raise errors[0]
 
     def newest(self, times: Times | None, keep: int) -> "SeriesRows":
         """At most `keep` rows of each series. Without times, the last rows are the newest."""
@@ -71,7 +97,7 @@ class SeriesIndex:
     numbers: dict[Id, int] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)  # the first bad cell of each
     last_piece: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    repeated: Array = field(default_factory=lambda: np.zeros(0, bool))  # has several rows
+    rows: int = 0
     pieces: int = 0
 
     def parse(self, table: Table) -> SeriesRows:
@@ -85,13 +111,12 @@ class SeriesIndex:
             )
         before = len(known)
         known.update(zip(list(filterfalse(known.__contains__, ids)), count(before)))
-        own = np.fromiter(map(known.__getitem__, ids), np.int32, len(ids))
+        own = np.fromiter(map(known.__getitem__, ids), np.int32, len(ids)) if before else None
         self.last_piece = np.pad(self.last_piece, (0, len(known) - before))
-        self.repeated = np.pad(self.repeated, (0, len(known) - before))
-        self.last_piece[own] = self.pieces
-        self.repeated[own] |= (own < before) | (np.bincount(codes, minlength=len(ids)) > 1)
-        self.pieces += 1
-        series = own.take(codes)
+        if own is not None:
+            self.last_piece[own] = self.pieces
+        self.pieces, self.rows = self.pieces + 1, self.rows + len(table)
+        series = codes if own is None else own.take(codes)
         on_fault = noting(self.faults, series) if columns.id else raise_first
         values = numbers(table, columns.channels, on_fault)
         return SeriesRows(series, values, table.select((*columns.time, *columns.categorical)))

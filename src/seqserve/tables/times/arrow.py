@@ -14,6 +14,7 @@ from ...data.arrays import Array
 from ...data.errors import InputError, brief
 from ...data.frequency import DURATIONS
 from ...data.times import DAY, MOMENT, SECOND, Times
+from ..arrow import as_numpy
 from .clocks import numbered_clocks, parse_clocks
 from .errors import CellError, no_time, unreadable
 from .numbered import from_numbers
@@ -92,7 +93,7 @@ def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
     """Parses a column's distinct values, and gives each row its result."""
     whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     encoded = whole.dictionary_encode()
-    which: Array = encoded.indices.to_numpy()
+    which: Array = as_numpy(encoded.indices)
     try:
         return parse(encoded.dictionary)[which]
     except CellError as error:
@@ -111,7 +112,7 @@ def texts_of(column: Column) -> list[str]:
 
 
 def floats_of(column: Column) -> Array:
-    return np.asarray(column.cast(pa.float64(), safe=False))
+    return as_numpy(column.cast(pa.float64(), safe=False))
 
 
 def column_times(column: Column, unit: str = "", date_format: str | None = None) -> Times:
@@ -130,7 +131,7 @@ def column_times(column: Column, unit: str = "", date_format: str | None = None)
 
 def moments(column: Column) -> Times:
     zone = getattr(column.type, "tz", None)
-    instants = np.asarray(column.cast(pa.timestamp("us", zone), safe=False))
+    instants = as_numpy(column.cast(pa.timestamp("us", zone), safe=False))
     ticks = instants.view(np.int64)
     if ticks.min() < FIRST_MOMENT or ticks.max() >= LAST_MOMENT:
         at = ((ticks < FIRST_MOMENT) | (ticks >= LAST_MOMENT)).argmax()
@@ -160,7 +161,7 @@ def offsets_of(suffixes: Column) -> Array:
 
 def microseconds(column: Column) -> Array:
     kind = pa.time64("us") if pa.types.is_time(column.type) else pa.duration("us")
-    return np.asarray(column.cast(kind, safe=False).cast(pa.int64()))
+    return as_numpy(column.cast(kind, safe=False).cast(pa.int64()))
 
 
 def column_clocks(column: Column) -> Array:
