@@ -43,6 +43,8 @@ class JoinedWrites:
         self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
+        if self.is_closing():  # uvicorn tells only the last of several pipelined requests
+            return
         if self._head:
             self._transport.writelines((self._head, data))
             self._head = b""

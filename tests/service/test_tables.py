@@ -15,7 +15,7 @@ from tests import tiny
 from tests.service.calls import SINE, answer, problem
 
 ROUTE = "/forecast?model=sales&horizon=3"
-SHOPS = pd.concat([tiny.sales(36).assign(shop=name) for name in ("Zürich", "=Köln")])
+SHOPS = pd.concat([tiny.sales(36).assign(shop=name) for name in ("Zürich", "@Köln")])
 SHOPS = SHOPS.assign(date=pd.to_datetime(SHOPS["date"])).reset_index(drop=True)
 PACKERS = {"gzip": gzip.compress, "zstd": lambda data: pa.compress(data, "zstd", asbytes=True)}
 
@@ -40,7 +40,7 @@ def post(client, content, media_type=CSV, route=ROUTE, **headers):
 @pytest.fixture(scope="module")
 def expected(client):
     reply = answer(post(client, encoded(SHOPS, CSV)))
-    assert [each["id"] for each in reply["forecasts"]] == ["Zürich", "=Köln"]
+    assert [each["id"] for each in reply["forecasts"]] == ["Zürich", "@Köln"]
     return reply
 
 
@@ -84,9 +84,9 @@ def test_accept_gives_the_table_that_predict_gives(client, forecaster_bundle):
         pa.ipc.open_stream(replies[ARROW].content).read_pandas(),
     ):
         pd.testing.assert_frame_equal(found, expected, check_dtype=False)
-    text = pd.read_csv(io.BytesIO(replies[CSV].content), float_precision="round_trip")
+    text = pd.read_csv(io.BytesIO(replies[CSV].content))
     assert text["point"].tolist() == expected["point"].tolist()
-    assert text["id"].unique().tolist() == ["Zürich", "'=Köln"]  # never a formula
+    assert text["id"].unique().tolist() == ["Zürich", "'@Köln"]  # never a formula
 
 
 def test_a_table_leaves_out_a_skipped_item_and_a_header_names_it(client):

@@ -154,9 +154,11 @@ class WarningSummary:
     def add(self, answers: Answers) -> None:
         roster = answers.roster
         for notice in roster.notices:
-            example = f"{roster.name(int(notice.places[0]), 'item')}: {notice.texts[0]}"
-            self._first.setdefault(notice.kind, example)
-            self._counts[notice.kind] = self._counts.get(notice.kind, 0) + len(notice.places)
+            answered = np.flatnonzero(~np.isin(notice.places, list(roster.errors)))
+            if len(answered):
+                name = roster.name(int(notice.places[answered[0]]), "item")
+                self._first.setdefault(notice.kind, f"{name}: {notice.texts[answered[0]]}")
+                self._counts[notice.kind] = self._counts.get(notice.kind, 0) + len(answered)
         self._skipped_count += len(roster.errors)
         room = self.NAMED - len(self._skipped)
         self._skipped += [roster.errors[place] for place in sorted(roster.errors)[:room]]
