@@ -1,10 +1,12 @@
 """The timestamps of a forecast, through a real model."""
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
 from seqserve import InputError
+from tests import tiny
 
 
 def forecast(model, timestamps, horizon, values=None):
@@ -84,3 +86,61 @@ def test_a_hole_counts_as_a_missing_value(sales_model):
 def test_a_bad_time_is_named(sales_model, times, message):
     with pytest.raises(InputError, match=message):
         forecast(sales_model, times, 6)
+
+
+def predicted(model, path):
+    """The times that `seqserve predict` writes for a file, by series."""
+    output = path.with_name("forecast.csv")
+    tiny.command("predict", model, path, "--horizon", 2, "--output", output)
+    return pd.read_csv(output, dtype=str)["time"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("header", "step", "spelling", "following"),
+    [
+        ("date", "SMS", "%Y-%m-%d", ["2022-09-01", "2022-09-15"]),
+        ("date", "D", "%y-%m-%d", ["2021-11-21", "2021-11-22"]),
+        ("week", "7D", "%G%V", ["2022-03-21", "2022-03-28"]),
+        ("week", "7D", "%G-W%V", ["2022-03-21", "2022-03-28"]),
+        ("year,week", "7D", "%G,%V", ["2022-03-21", "2022-03-28"]),
+        ("month", "MS", "%Y.%m", ["2023-07-01", "2023-08-01"]),
+        ("OrderDateKey", "D", "%Y%m%d", ["2021-11-21", "2021-11-22"]),
+        ("year", "YS", "FY%y", ["2042", "2043"]),
+        ("time", "bh", "%Y-%m-%d %H:%M", ["2021-11-03T13:00:00", "2021-11-03T14:00:00"]),
+        ("time", "h", "%F %R CET", ["2021-11-01T20:00:00+01:00", "2021-11-01T21:00:00+01:00"]),
+        ("date,hour", "h", "%Y-%m-%d,%H", ["2021-11-01T20:00:00", "2021-11-01T21:00:00"]),
+    ],
+)
+def test_a_file_is_continued_on_its_own_calendar(
+    forecaster_bundle, tmp_path, header, step, spelling, following
+):
+    times = pd.date_range("2021-11-01", periods=20, freq=step).strftime(spelling)
+    rows = [f"{time},{50 + row % 7}" for row, time in enumerate(times)]
+    (path := tmp_path / "sales.csv").write_text("\n".join([f"{header},sales", *rows]))
+    assert predicted(forecaster_bundle, path) == following
+
+
+def test_a_sheet_with_a_date_and_a_time_column_is_one_series(forecaster_bundle, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Date", "Time", "Sales"])
+    for row, hour in enumerate(pd.date_range("2021-11-01 01:00", periods=72, freq="h")):
+        early = hour - pd.Timedelta(milliseconds=2)  # as Excel's sums of 1/24 come out
+        book.active.append([early.date(), early.time(), 50 + row % 24])
+    book.save(path := tmp_path / "sales.xlsx")
+    assert predicted(forecaster_bundle, path) == ["2021-11-04T01:00:00", "2021-11-04T02:00:00"]
+
+
+def test_a_saved_period_index_gives_the_times(forecaster_bundle, tmp_path):
+    quarters = pd.period_range("2020Q1", periods=9, freq="Q")
+    pd.DataFrame({"sales": np.arange(9.0)}, quarters).to_parquet(path := tmp_path / "sales.parquet")
+    assert predicted(forecaster_bundle, path) == ["2022-04-01", "2022-07-01"]
+
+
+def test_each_series_of_a_file_keeps_its_own_frequency(forecaster_bundle, tmp_path):
+    frames = [
+        pd.DataFrame({"id": step, "date": pd.date_range("2021-11-01", periods=rows, freq=step)})
+        for step, rows in (("D", 30), ("MS", 5))
+    ]
+    pd.concat(frames).assign(sales=np.arange(35)).to_csv(path := tmp_path / "two.csv", index=False)
+    following = ["2021-12-01", "2021-12-02", "2022-04-01", "2022-05-01"]
+    assert predicted(forecaster_bundle, path) == following
