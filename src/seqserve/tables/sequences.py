@@ -198,7 +198,7 @@ def parse_column(cells: Any, where: str) -> Array:
     check_steps(cells, where)
     kind = getattr(getattr(cells, "dtype", None), "kind", "O")
     if kind == "M":
-        return np.asarray(getattr(cells, "values", cells))
+        return np.asarray(cells, "datetime64[us]")
     if kind in "OUT" and any(isinstance(cell, str) for cell in cells):
         for step, cell in enumerate(cells):
             if isinstance(cell, list | Mapping) or (isinstance(cell, Real) and cell == cell):

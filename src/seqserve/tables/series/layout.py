@@ -12,7 +12,14 @@ from ..header import NUMBERED, in_step_order, simple
 from ..options import Reading
 from ..roles import SERIES_IDS, Names, is_counter, other_columns, role_columns
 from ..table import Table, listed
-from ..times.finding import STEP_NAMES, TIME_NAMES, find_time, holds_dates, looks_like_date
+from ..times.finding import (
+    STEP_NAMES,
+    TIME_NAMES,
+    find_time,
+    holds_dates,
+    looks_like_date,
+    with_clock,
+)
 from .ids import find_id
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
@@ -90,6 +97,9 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     flat = table.select(name for name in table.names if not is_nested(table[name]))
     taken = (*targets, *future, *role_columns(table, reading.id))
     time = role_columns(table, reading.time, model.time if model else ())
+    if model and len(time) == 1 and not reading.time:  # the model's dates, with this table's clocks
+        used = filter(None, map(table.match, (*model.id, *model.channels, *model.categorical)))
+        time = with_clock(time[0], flat.select(other_columns(flat, (*taken, *used))).columns)
     time = time or find_time(flat.select(other_columns(flat, taken)).columns)
     ids = role_columns(table, reading.id, model.id if model else ())
     ids = ids or find_id(flat, time, (*targets, *future))

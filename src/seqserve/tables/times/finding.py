@@ -17,7 +17,15 @@ from .clocks import CLOCK_START, ON_DAY
 from .names import STEP_NAMES, TIME_NAMES, TIME_PARTS, named_unit, time_part
 from .texts import NUMBER, looks_like_date, split
 
-__all__ = ["STEP_NAMES", "TIME_NAMES", "TIME_PARTS", "find_time", "holds_dates", "looks_like_date"]
+__all__ = [
+    "STEP_NAMES",
+    "TIME_NAMES",
+    "TIME_PARTS",
+    "find_time",
+    "holds_dates",
+    "looks_like_date",
+    "with_clock",
+]
 
 SAMPLE = 200  # rows
 FISCAL_YEAR = re.compile(r"(FY ?)?\d+([-/]\d+)?", re.IGNORECASE)
@@ -82,7 +90,7 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     if dated == [parts.get("year")] and parts.keys() & {"quarter", "month", "week"}:
         dated = [name for name in dated if holds_dates(name, free[name], years=False)]
     if dated:
-        return with_clock(main_date(dated, free), columns, clocks)
+        return with_clock(main_date(dated, free), columns)
     if "year" in parts and parts.keys() & {"quarter", "month", "week"}:
         finest = parts.get("week") or parts.get("month") or parts["quarter"]
         if not numbers_dates(finest, free[finest]):
@@ -90,7 +98,7 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     named = [name for name in columns if simple(name) in TIME_NAMES]
     numbered = [name for name, column in free.items() if numbers_dates(name, column)]
     for name in [*(name for name in named if name in free), *numbered][:1]:
-        return with_clock(name, columns, clocks) if name in numbered else (name,)
+        return with_clock(name, columns)
     steps = [name for name in free if simple(name) in STEP_NAMES]
     steps = steps or [name for name in free if named_unit(name) == time_part(name) == "year"]
     return tuple(named[:1] or (steps if len(steps) == 1 else ()))
@@ -125,13 +133,14 @@ def numbers_dates(name: str, column: Column) -> bool:
     return infer_frequency(Times.plain(distinct)) != IRREGULAR
 
 
-def with_clock(date: str, columns: Mapping[str, Column], clocks: list[str]) -> tuple[str, ...]:
+def with_clock(date: str, columns: Mapping[str, Column]) -> tuple[str, ...]:
     """A date column, and the column that gives its rows their time of day if there is one."""
+    clocks = [name for name in columns if name != date and holds_clocks(columns[name])]
     if not (hours := clocks or [name for name in columns if name != date and names_clock(name)]):
         return (date,)
     if len(hours) > 1:
         hours = [name for name in hours if names_clock(name)]
-    if len(hours) != 1 or has_own_clock(columns[date]):
+    if len(hours) != 1 or not is_date(date, columns) or has_own_clock(columns[date]):
         return (date,)
     if clocks:
         return date, hours[0]
@@ -144,6 +153,11 @@ def with_clock(date: str, columns: Mapping[str, Column], clocks: list[str]) -> t
         return (date,)
     minutes = [name for name in columns if time_part(name) == "minute"]
     return date, hours[0], *minutes[:1]
+
+
+def is_date(name: str, columns: Mapping[str, Column]) -> bool:
+    column = columns.get(name)
+    return column is not None and (holds_dates(name, column) or numbers_dates(name, column))
 
 
 def names_clock(name: str) -> bool:

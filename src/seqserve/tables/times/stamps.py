@@ -92,7 +92,7 @@ def parse_stamps(cells: Any) -> Times:
     if str(dtype).startswith("period"):
         return parse_stamps(getattr(cells, "dt", cells).to_timestamp())
     if getattr(dtype, "kind", "") == "M":
-        moments = np.asarray(getattr(cells, "values", cells)).astype(MOMENT)  # in UTC
+        moments = np.asarray(cells, MOMENT)  # in UTC
         if (missing := np.isnat(moments)).any():
             raise no_time(missing.argmax())
         zone = getattr(dtype, "tz", None)
