@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from ..arrow import as_numpy, text_array
+from ..arrow import as_numpy, is_text, text_array
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -46,8 +46,18 @@ def cells(column: pa.Array) -> pa.Array:
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
         return pa.Array.from_buffers(pa.large_string(), len(column), buffers)
     distinct = compute.dictionary_encode(column, null_encoding="encode")
-    spelled = [text_cell(cell) + "," for cell in distinct.dictionary.to_pylist()]
-    return text_array(spelled).take(distinct.indices)
+    values = distinct.dictionary
+    if is_text(values) and not values.null_count and not needs_care(values):
+        comma, nothing = text_array([",", ""])
+        spelled = compute.binary_join_element_wise(values.cast(comma.type), comma, nothing)
+    else:
+        spelled = text_array([text_cell(cell) + "," for cell in values.to_pylist()])
+    return spelled.take(distinct.indices)
+
+
+def needs_care(texts: pa.Array) -> bool:
+    """Whether `text_cell` might change any of these."""
+    return bool(compute.any(compute.match_substring_regex(texts, r'^[^\pL\pN]|[",\r\n]')).as_py())
 
 
 def text_cell(cell: object) -> str:
