@@ -117,6 +117,7 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
             "day,receipt,paid\n2024-03-01,r1,5\n2024-03-01,r2,6\n2024-03-02,r3,7\n2024-03-02,r4,8",
             "times in 'day' repeat, and every 'receipt' has one row",
         ),
+        ("day,paid\n" + "2024-03-01,5\n2024-03-02,6\n" * 2, "2 rows repeat a time.*add them up"),
         ("id,t,y\nOslo,1,5\nOslo,2,6\noslo,3,7\noslo,4,7", "look like one series"),
     ],
 )

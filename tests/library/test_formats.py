@@ -8,8 +8,10 @@ import lzma
 import subprocess
 import sys
 import zipfile
+from datetime import datetime, time
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -19,6 +21,7 @@ from pyarrow import parquet
 from seqserve import InputError
 from seqserve.data.errors import TooLargeError
 from seqserve.tables.formats import delimited
+from seqserve.tables.formats.json import request_items
 from seqserve.tables.formats.reading import read_table
 from seqserve.tables.options import ARROW, EXCEL, PARQUET, Body, Reading
 from seqserve.tables.series import read_dataset
@@ -91,6 +94,23 @@ def test_a_stated_encoding_wins():
 def test_each_way_that_json_holds_a_table(tmp_path, text):
     (path := tmp_path / "a.json").write_text(text)
     assert_months(path)
+
+
+def test_a_json_file_may_hold_a_requests_items(tmp_path):
+    (path := tmp_path / "a.json").write_text('{"sequences": [[1, 2], {"values": [3], "id": 7}]}')
+    assert list(request_items(path, None)) == [{"values": [1, 2]}, {"values": [3], "id": 7}]
+    path.write_text('["so good", "so dull"]')
+    assert next(read_texts(path, Reading())).texts.tolist() == ["so good", "so dull"]
+
+
+def test_a_sheet_with_a_date_and_a_time_column(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Date", "Time", "load"])
+    for hour in range(48):
+        book.active.append([datetime(2024, 5, 13 + hour // 24), time(hour % 24), hour / 2])
+    book.save(path := tmp_path / "a.xlsx")
+    panel = read_dataset(path, Reading(decimal=",")).panel
+    assert (str(panel.frequency), panel.values[:, 0].tolist()) == ("1h", list(np.arange(48) / 2))
 
 
 INDEXES = {

@@ -6,7 +6,7 @@ from itertools import accumulate, zip_longest
 from statistics import median, mode
 from unicodedata import normalize
 
-from .numbers import MISSING, is_missing, is_number
+from .numbers import is_missing, is_number
 
 TITLE_ROWS = 12  # how far down a table may start
 USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})
@@ -70,33 +70,33 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
 
 def is_second_header(first: list[str], second: list[str], below: list[list[str]]) -> bool:
     """Whether the row under the first holds names or units, and no data."""
-    if (
-        not second[0]
-        and set(second[1:]) <= {"-", ""}
-        and STARTS_AS_NUMBER.match(below[0][0] if below else "")
-    ):
-        return True  # units, where no column has one
     words = [cell for cell in second if not is_missing(cell)]
-    if not below or not words or any(STARTS_AS_NUMBER.match(cell) for cell in words):
+    if not below or any(map(STARTS_AS_NUMBER.match, words)):
         return False
-    columns = [set(cells) - {""} for cells in zip_longest(*below, fillvalue="")]
-    if any(cell in cells for cell, cells in zip(second, columns, strict=False)):
+    if not words:  # a dash for each unit, and nothing above the dates
+        return not second[0] and "-" in second and bool(STARTS_AS_NUMBER.match(below[0][0]))
+    columns = [
+        {cell for cell in cells if not is_missing(cell)}
+        for cells in zip_longest(*below, fillvalue="")
+    ]
+    pairs = list(zip(second, columns, strict=False))
+    if any(cell in cells for cell, cells in pairs):
         return False  # an id or a label, which comes again
     if NAMES_ONLY & set(map(simple, words)) and not NAMES_ONLY & set(map(simple, first)):
         return True
-    numeric = (
-        bool(cells) and all(map(STARTS_AS_NUMBER.match, cells - MISSING)) for cells in columns
+    return any(
+        cells and not is_missing(cell) and all(map(is_number, cells)) for cell, cells in pairs
     )
-    above = [cell for cell, is_numeric in zip(second, numeric, strict=False) if is_numeric]
-    return any(cell in words or cell == "-" for cell in above)
 
 
 def joined_header(upper: list[str], lower: list[str]) -> list[str]:
     """One name for each column, from names above units, or from groups above names."""
     pairs = list(zip_longest(upper, lower, fillvalue=""))
-    for names in ([top or low for top, low in pairs], [low or top for top, low in pairs]):
-        spans = filled(upper) < filled(lower) and names != [low or top for top, low in pairs]
-        if not spans and len(set(filter(None, names))) == filled(names):
+    choices = [[top or low for top, low in pairs], [low or top for top, low in pairs]]
+    if filled(upper) < filled(lower) or NAMES_ONLY & set(map(simple, lower)):
+        del choices[0]  # the upper row holds groups
+    for names in choices:
+        if len(set(filter(None, names))) == filled(names):
             return names
     groups = accumulate((top for top, _ in pairs), lambda left, top: top or left)  # merged cells
     return [f"{group} {low}".strip() for group, (_, low) in zip(groups, pairs, strict=True)]

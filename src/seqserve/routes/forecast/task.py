@@ -4,8 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, islice
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -83,14 +81,11 @@ class ForecastTask(Task):
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Panel]]:
         # Arrow loads only when a table is read.
-        from ...tables.formats.json import JSON_LINES, json_lines
+        from ...tables.formats.json import request_items
         from ...tables.series import read_series
 
-        if isinstance(source, Path) and source.suffix.lower() in JSON_LINES:
-            items = (item for _, item in json_lines(source))
-            head = list(islice(items, 1))
-            if head and (not isinstance(head[0], dict) or "values" in head[0]):
-                return self.parse_in_pieces(chain(head, items))
+        if items := request_items(source, reading.encoding):
+            return self.parse_in_pieces(items)
         spec = self.spec
         has_future = reading.future or reading.future_file or (spec.columns and spec.columns.future)
         keep = spec.context + 1 + (MAX_HORIZON if has_future else 0)

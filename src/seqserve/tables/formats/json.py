@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,12 @@ import numpy as np
 from ...data.errors import InputError
 from ..table import Table, check_padding, column_names
 from .frames import from_cells
-from .streams import open_text
+from .streams import format_suffix, open_text
 
 JSON_LINES = (".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", *JSON_LINES)
+REQUEST_LISTS = ("sequences", "texts")
+BARE_NAMES = {list: "values", str: "text"}  # of the column, for a list of bare values
 PIECE_RECORDS = 10_000
 
 
@@ -50,6 +53,9 @@ def records_of(document: Any) -> list[Any]:
         return [each if isinstance(each, dict) else as_record(each) for each in document]
     if not isinstance(document, dict) or not document:
         return []
+    for name in REQUEST_LISTS:
+        if isinstance(document.get(name), list):
+            return records_of(document[name])
     lists = [each for each in document.values() if isinstance(each, list)]
     if len(lists) == 1 and all(isinstance(each, dict) for each in lists[0]):
         return list(lists[0])
@@ -64,9 +70,7 @@ def records_of(document: Any) -> list[Any]:
 
 
 def as_record(value: Any) -> dict[str, Any]:
-    return {
-        "values" if isinstance(value, list) else "text" if isinstance(value, str) else "y": value
-    }
+    return {BARE_NAMES.get(type(value), "y"): value}
 
 
 def records_by_index(columns: dict[str, dict[str, Any]]) -> list[Any]:
@@ -80,8 +84,22 @@ def records_by_index(columns: dict[str, dict[str, Any]]) -> list[Any]:
     return [{"time": index} | record for index, record in records.items()]
 
 
-def json_pieces(path: Path, suffix: str, encoding: str | None, blank: Table) -> Iterator[Table]:
-    lines = (json_lines if suffix in JSON_LINES else json_document)(path, encoding)
+def json_values(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    return (json_lines if format_suffix(path) in JSON_LINES else json_document)(path, encoding)
+
+
+def request_items(source: object, encoding: str | None) -> Iterator[Any] | None:
+    """The sequences of a JSON file that spells them as a request does; None for a table."""
+    if not isinstance(source, Path) or format_suffix(source) not in JSON_SUFFIXES:
+        return None
+    items = (item for _, item in json_values(source, encoding))
+    head = list(islice(items, 1))
+    is_table = not head or (isinstance(head[0], dict) and "values" not in head[0])
+    return None if is_table else chain(head, items)
+
+
+def json_pieces(path: Path, encoding: str | None, blank: Table) -> Iterator[Table]:
+    lines = json_values(path, encoding)
     while records := dict(islice(lines, PIECE_RECORDS)):
         for line, record in records.items():
             if not isinstance(record, dict):

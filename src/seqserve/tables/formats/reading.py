@@ -12,13 +12,13 @@ from .columnar import columnar_pieces
 from .delimited import delimited_pieces
 from .excel import excel_pieces
 from .frames import from_frame
-from .json import JSON_LINES, json_pieces
+from .json import JSON_SUFFIXES, json_pieces
 from .streams import format_suffix
 
 COLUMNAR = dict.fromkeys((".parquet", ".pq"), "Parquet")
 COLUMNAR |= dict.fromkeys((".arrow", ".arrows", ".feather"), "Arrow")
 EXCEL = (".xlsx", ".xlsm")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", *JSON_LINES, *EXCEL, *COLUMNAR)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, *EXCEL, *COLUMNAR)
 
 
 def read_table(
@@ -53,8 +53,8 @@ def pieces_of(source: Source, reading: Reading, header: bool | None, lone: bool)
         return columnar_pieces(source, COLUMNAR[suffix], blank)
     if suffix in EXCEL:
         return excel_pieces(source, header, blank)
-    if suffix in (".json", *JSON_LINES) and isinstance(source, Path):
-        return json_pieces(source, suffix, reading.encoding, blank)
+    if suffix in JSON_SUFFIXES and isinstance(source, Path):
+        return json_pieces(source, reading.encoding, blank)
     if suffix in (".xls", ".ods"):
         raise InputError(f"{source} is in a format that is not read. Save it as .xlsx or CSV.")
     return delimited_pieces(source, reading.encoding, header, lone, blank)

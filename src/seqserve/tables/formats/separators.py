@@ -9,7 +9,7 @@ from ..numbers import SPELLINGS, is_missing, is_number, undressed
 
 SEPARATORS = "\t;|,"  # a comma comes last, since it also marks decimals
 NO_SEPARATOR = "\x1f"
-STATED = re.compile(r'"?sep=(.)"?\s*')  # the first line of a file that is meant for Excel
+STATED = re.compile(r'"?sep=([,;|\t])"?\s*')  # the first line of a file that is meant for Excel
 
 
 def find_separator(lines: list[str]) -> str:

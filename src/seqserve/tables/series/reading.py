@@ -49,7 +49,15 @@ def on_grids(
 ) -> list[Panel]:
     """One panel for each frequency."""
     stated = parse_frequency(reading.frequency) if reading.frequency else None
-    return arrange(panel, expected=expected, stated=stated, keep=keep, together=True)
+    groups = arrange(panel, expected=expected, stated=stated, keep=keep, together=True)
+    if not groups and panel.roster.ids is None and panel.times and len(panel) == 1:
+        repeats = len(panel.times) - len(np.unique(panel.times.instants))
+        if repeats > 1:
+            panel.roster.errors[int(panel.places[0])] += (
+                f" {repeats:,} rows repeat a time. If they are transactions, add them up; "
+                "if they are of several series, name the column of those with --id."
+            )
+    return groups
 
 
 def read_series(
