@@ -137,13 +137,12 @@ class CudaGraph(Graph):
         return self._leave(block, x, self.full(mixed), block.out)
 
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
-        swap = [1, 0, 2]  # to [tokens, batch, width], and back
-        across = self.op("Transpose", self.half(self._enter(block, x)), perm=swap)
+        across = self._swap(self.half(self._enter(block, x)))
         q, k, v = self._project(self.full(across), block.query, block.key, block.value)
         heads = Heads(block.config.heads, block.config.head_size, float(block.scale))
         visible = layout.key_mask and self.op("Transpose", layout.key_mask)
         mixed = attend(self, q, k, v, heads, Mask(visible=visible, groups=layout.groups))
-        return self._leave(block, x, self.full(self.op("Transpose", mixed, perm=swap)), block.out)
+        return self._leave(block, x, self.full(self._swap(mixed)), block.out)
 
     def attention(
         self,
@@ -227,6 +226,12 @@ class CudaGraph(Graph):
             )
             for x, at in parts
         ]
+
+    def _swap(self, x: Value) -> Value:
+        """[batch, tokens, width] to [tokens, batch, width], or back."""
+        # The Reshape moves no data. It keeps ONNX Runtime 1.32 from fusing the Transpose into the
+        # next product, after which opening the graph on a CPU crashes.
+        return self.op("Reshape", self.op("Transpose", x, perm=[1, 0, 2]), [0, 0, -1])
 
     def _visible(self, x: Value, layout: Layout[Value]) -> Value:
         """bool [batch, tokens]."""
