@@ -13,6 +13,7 @@ USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "nam
 NAMES_ONLY = frozenset({"label", "text", "sentence", "review", "id"})  # hardly ever a cell of data
 NUMBERED = re.compile(r"(\D*)(\d{1,9})")
 STARTS_AS_NUMBER = re.compile(r"[-+.($€£]*\d")
+DATE = re.compile(r"\d+[-/.]\w+[-/.]\d+")
 BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
 
 
@@ -84,9 +85,8 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
         return False  # an id or a label, which comes again
     if NAMES_ONLY & set(map(simple, words)) and not NAMES_ONLY & set(map(simple, first)):
         return True
-    return any(
-        cells and not is_missing(cell) and all(map(is_number, cells)) for cell, cells in pairs
-    )
+    named = (cells for cell, cells in pairs if cells and not is_missing(cell))
+    return any(all(is_number(cell) or DATE.match(cell) for cell in cells) for cells in named)
 
 
 def joined_header(upper: list[str], lower: list[str]) -> list[str]:
