@@ -67,6 +67,7 @@ class CudaSession(Session):
     """Refuses to start unless the work really runs on the GPU. ONNX Runtime would only be slow.
 
     Our framing operators run on the host, so the inputs start there and the outputs end there.
+    I/O binding would therefore save no copy, and it refuses inputs that have a default.
     """
 
     device = "cuda"
@@ -91,15 +92,6 @@ class CudaSession(Session):
             kinds = sorted({node.op_type for node in nodes})
             raise DeviceError(f"ONNX Runtime placed {', '.join(kinds)} on the CPU")
         return session
-
-    def run(self, inputs: Tensors) -> Tensors:
-        binding = self._session.io_binding()
-        for name, array in inputs.items():
-            binding.bind_cpu_input(name, array)
-        for name in self._outputs:
-            binding.bind_output(name, "cpu")
-        self._session.run_with_iobinding(binding)
-        return dict(zip(self._outputs, binding.copy_outputs_to_cpu(), strict=True))
 
 
 def installed_runtimes() -> list[str]:
