@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from seqserve.routes.forecast.chronos.task import ChronosTask
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle, open_bundle
 from seqserve.tables.options import Frame, Reading, Source
@@ -58,10 +59,17 @@ def train_classifier(
     return trainer.run(Path(out))
 
 
-def import_model(source: AnyPath, out: AnyPath, *, data: AnyPath | None = None) -> Bundle:
-    """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8."""
+def import_model(
+    source: AnyPath, out: AnyPath, *, data: AnyPath | None = None, blend: bool = True
+) -> Bundle:
+    """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8.
+
+    Without `blend`, Chronos answers alone, with no classical forecasts.
+    """
     checkpoint = open_checkpoint(str(source))
     network, task = read_pretrained(checkpoint)
+    if isinstance(task, ChronosTask) and not blend:
+        task = ChronosTask(override(task.contract, {"blend": False}))
     holdout = task.read_holdout(Path(data), Reading()) if data else None
     return export_bundle(
         network, task, Path(out), holdout=holdout, source=checkpoint.source(), report=write_report

@@ -21,11 +21,14 @@ def import_(
     ],
     out: Out,
     data: Data = None,
+    blend: Annotated[
+        bool, Option(help="Blend Chronos with classical forecasts, or let it answer alone.")
+    ] = True,
 ) -> None:
     """Make a bundle from a BERT, DistilBERT, RoBERTa, XLM-R or ViT classifier, or from Chronos."""
     from ..api import import_model
 
-    results.print(import_model(source, out, data=data).folder)
+    results.print(import_model(source, out, data=data, blend=blend).folder)
 
 
 def export(

@@ -110,4 +110,6 @@ def read_contract(checkpoint: Checkpoint, bolt: bool) -> ChronosContract:
         quantiles=settings["quantiles"],
         arcsinh=settings.get("use_arcsinh", False),
         time_scale=settings.get("time_encoding_scale") or context,
+        blend=True,
+        floored=True,
     )

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -60,10 +61,19 @@ class Model:
         *,
         horizon: int | None = None,
         quantiles: Sequence[float] | None = None,
+        mean: bool = False,
+        total: bool = False,
+        totals: bool = False,
+        allow_negative: bool = False,
         on_error: OnError = "fail",
     ) -> dict[str, Any]:
-        """The reply of `POST /forecast` for these sequences."""
-        return self.ask("forecast", items, horizon=horizon, quantiles=quantiles, on_error=on_error)
+        """The reply of `POST /forecast` for these sequences.
+
+        `total` adds each one's sum over the horizon, and `totals` the sums over the ids' levels.
+        """
+        options = {"horizon": horizon, "quantiles": quantiles, "mean": mean, "total": total}
+        options |= {"allow_negative": allow_negative, "on_error": on_error}
+        return self.ask("forecast", items, totals=totals, **options)
 
     def predict(
         self,
@@ -75,6 +85,7 @@ class Model:
         id: str | None = None,
         time: str | None = None,
         target: str | Sequence[str] | None = None,
+        totals: bool = False,
         **keywords: Any,
     ) -> Table:
         """Answers a pandas, polars or Arrow table with a table of the same kind.
@@ -92,14 +103,16 @@ class Model:
         route = self.route(self.task.route)
         options, reading = validated(route.options, given), validated(Reading, flags)
         summary, tables = WarningSummary(), []
-        for answers in self.answer_table(route, cast(Source, table), reading, options):
+        for answers in self.answer_table(route, cast(Source, table), reading, options, totals):
             summary.add(answers)
             tables.append(answers.table())
         for line in summary.lines():
             warnings.warn(line, stacklevel=2)
         return cast(Table, same_kind(tables, table))
 
-    def ask(self, name: str, items: Iterable[Any], **given: Any) -> dict[str, Any]:
+    def ask(
+        self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
+    ) -> dict[str, Any]:
         """The reply of the route of this name, for a list of items or one table."""
         route = self.route(name)
         options = validated(route.options, given)
@@ -111,7 +124,7 @@ class Model:
             pieces = iter([self.task.parse(cast(Sequence[object], items))])
         else:
             pieces = self.task.parse_in_pieces(items)
-        answered = (self.answer(route, inputs, options) for inputs in pieces)
+        answered = self.answer_pieces(route, pieces, options, totals)
         return self.reply(route, [record for each in answered for record in each.records()])
 
     def route(self, name: str) -> Route:
@@ -146,12 +159,25 @@ class Model:
         self.run(plan)
         return self.finish(plan, options)
 
+    def answer_pieces(
+        self, route: Route, pieces: Iterable[Inputs[Any]], options: Options, totals: bool = False
+    ) -> Iterator[Answers]:
+        """With `totals`, a last piece adds them up."""
+
+        def answer_each(options: Options) -> Iterator[Answers]:
+            return (self.answer(route, inputs, options) for inputs in pieces)
+
+        if not totals:
+            return answer_each(options)
+        if not route.totaller:
+            raise InputError(f"Only forecasts add up. Leave out --totals for `{route.name}`.")
+        return iter(resolve_name(f"seqserve.routes.{route.totaller}")(answer_each, options))
+
     def answer_table(
-        self, route: Route, source: Source, reading: Reading, options: Options
+        self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
-        for inputs in self.task.read(source, reading):
-            yield self.answer(route, inputs, options)
+        return self.answer_pieces(route, self.task.read(source, reading), options, totals)
 
 
 def load(

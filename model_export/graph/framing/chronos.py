@@ -9,6 +9,8 @@ from seqserve.data.arrays import Tensors
 from seqserve.routes.forecast.chronos.contract import DEFAULT_HORIZON, ChronosContract
 
 from ..builder import Builder, Value
+from ..classical.blend import BLEND_INPUTS, blended
+from ..classical.floor import FLOOR, NEGATIVE_INPUT
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
 
@@ -166,6 +168,11 @@ class ChronosFraming(Framing):
         steps = contract.horizon if self.bolt else "horizon"
         forecast = Port(np.float64, ["batch", len(contract.quantiles), steps, "channels"])
         self.outputs = {"quantiles": forecast, "paths": forecast}
+        if contract.floored:
+            self.inputs |= NEGATIVE_INPUT
+        if contract.blend:
+            self.inputs |= BLEND_INPUTS
+            self.outputs["mean"] = Port(np.float64, ["batch", steps, "channels"])
         self.metadata = {"levels": json.dumps(contract.quantiles)}
 
     def frame(self, call: Call[T], inputs: Mapping[str, T]) -> tuple[dict[str, T], T]:
@@ -195,7 +202,15 @@ class ChronosFraming(Framing):
             horizon=self.horizon,
             arcsinh=int(self.contract.arcsinh),
         )
-        return {"quantiles": quantiles, "paths": paths}
+        contract, outputs = self.contract, {"quantiles": quantiles}
+        if contract.blend:
+            both = blended(call, inputs, quantiles, contract.quantiles)
+            outputs["quantiles"], outputs["mean"] = both
+        if contract.floored:
+            history, allowed = (inputs["values"], inputs["lengths"]), inputs["allow_negative"]
+            for name, each in outputs.items():
+                (outputs[name],) = call(FLOOR, *history, each, allowed, context=contract.context)
+        return outputs | {"paths": paths}
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         centre, scale = np.moveaxis(self.frame(Operator.run, inputs)[1][:, None, None], -1, 0)

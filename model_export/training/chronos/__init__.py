@@ -1,1 +1,1 @@
-"""Fine-tuning Chronos-Bolt."""
+"""Fine-tuning Chronos-Bolt and Chronos-2."""

@@ -1,4 +1,4 @@
-"""The batches and the loss that fine-tune Chronos-Bolt."""
+"""The batches and the loss that fine-tune Chronos."""
 
 import math
 from collections.abc import Iterator
@@ -8,61 +8,72 @@ import torch
 from torch import Tensor
 
 from seqserve.data.arrays import Array
-from seqserve.routes.forecast.chronos.contract import ChronosContract
+from seqserve.data.errors import InputError
+from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.forecast.chronos.task import ChronosTask
 
 from ...graph.framing.chronos import ChronosFraming
 from ...graph.operator import Operator
 from ...models.network import Network
 from ..batching import Batch, as_batch, in_groups, to_device
-from ..forecast.windows import Part, TrainingWindows
 from ..loop import Objective
 
 EPOCH_BATCHES = 50  # a larger file is sampled
-VALIDATION_WINDOWS = 256
+VALIDATION_ROWS = 256
 LARGEST_TARGET = 20.0  # in the history's standard deviations; after a flat one, any jump is huge
 
 
-class BoltObjective(Objective):
-    def __init__(self, contract: ChronosContract, windows: TrainingWindows, batch_size: int) -> None:
-        self.contract, self.windows, self.batch_size = contract, windows, batch_size
-        self.framing = ChronosFraming(contract)
-        self.steps_per_epoch = min(
-            EPOCH_BATCHES, math.ceil(self.count(windows.training) / batch_size)
-        )
-        count = self.count(windows.validation)
-        chosen = np.random.default_rng(0).choice(count, min(count, VALIDATION_WINDOWS), False)
-        groups = in_groups(chosen, batch_size)
-        self.validation = [self.batch(windows.validation, group) for group in groups]
+class ChronosObjective(Objective):
+    """A batch has about `batch_size` rows, one for each channel of its windows."""
 
-    def count(self, part: Part) -> int:
-        return len(part.origins) * self.windows.channels
+    def __init__(
+        self, task: ChronosTask, training: Backtest, validation: Backtest, batch_size: int
+    ) -> None:
+        if not len(training.windows):
+            raise InputError(
+                "The training part has too few values to learn from. Give a longer series, or "
+                "use the pretrained model as it is."
+            )
+        self.task, self.training, self.batch_size = task, training, batch_size
+        self.framing = ChronosFraming(task.contract)
+        channels = task.channels(training.windows)
+        self.batch_windows = max(1, batch_size // channels)
+        batches = math.ceil(len(training.windows) / self.batch_windows)
+        self.steps_per_epoch = min(EPOCH_BATCHES, batches)
+        rng, count = np.random.default_rng(0), len(validation.windows)
+        chosen = rng.choice(count, min(count, max(8, VALIDATION_ROWS // channels)), False)
+        groups = in_groups(chosen, self.batch_windows)
+        self.validation = [self.batch(validation, group, rng) for group in groups]
 
-    def batch(self, part: Part, chosen: Array) -> Batch:
-        origins, channels = np.divmod(chosen, self.windows.channels)
-        rows = self.windows.rows(part, part.origins[origins])
-        values = self.windows.values[rows, channels[:, None]]
-        history, actual = np.hsplit(values, [self.windows.context])
-        history = history[:, np.isnan(history).all(0).argmin() :]  # short series cost less
-        lengths = np.full(len(history), history.shape[1], np.int32)
-        raw = {"values": history[..., None], "lengths": lengths}
+    def batch(self, part: Backtest, chosen: Array, rng: np.random.Generator) -> Batch:
+        """The inputs are those that the service would give the graph."""
+        windows = part.windows.take(chosen)
+        raw, actual = next(self.task.runs(windows, part.horizon)).inputs, part.actual(windows)
+        covariates = self.task.channels(windows) - actual.shape[2]
+        actual = np.pad(actual, ((0, 0), (0, 0), (0, covariates)), constant_values=np.nan)
+        actual = actual.swapaxes(1, 2).reshape(-1, part.horizon)
+        if self.task.bolt and len(actual) > self.batch_size:  # its channels stand alone
+            rows = rng.choice(len(actual), self.batch_size, False)
+            raw, actual = {name: each[rows] for name, each in raw.items()}, actual[rows]
         arrays, scaling = self.framing.frame(Operator.run, raw)
-        target = (actual - scaling[..., 0]) / scaling[..., 1]
-        target = np.arcsinh(target) if self.contract.arcsinh else target
-        target = target.clip(-LARGEST_TARGET, LARGEST_TARGET)
+        centre, scale = np.hsplit(scaling.reshape(-1, 2), 2)
+        target = ((actual - centre) / scale).clip(-LARGEST_TARGET, LARGEST_TARGET)
+        target = np.arcsinh(target) if self.task.contract.arcsinh else target
         arrays["target"] = np.nan_to_num(target).astype(np.float32)
         arrays["counted"] = ~np.isnan(target)
         return as_batch(arrays)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        part = self.windows.training
         for _ in range(self.steps_per_epoch):
-            yield self.batch(part, rng.integers(self.count(part), size=self.batch_size))
+            chosen = rng.integers(len(self.training.windows), size=self.batch_windows)
+            yield self.batch(self.training, chosen, rng)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         """The pinball loss, as in pretraining."""
         target, counted = batch["target"][:, None], batch["counted"][:, None]
-        levels = target.new_tensor(self.contract.quantiles)[:, None]
-        quantiles = network(batch)["quantiles"].float().reshape(len(target), len(levels), -1)
+        levels = target.new_tensor(self.task.contract.quantiles)[:, None]
+        patches = network(batch)["quantiles"].float()  # [rows, tokens, levels * steps]
+        quantiles = patches.reshape(*patches.shape[:2], len(levels), -1).transpose(1, 2).flatten(2)
         errors = target - quantiles[..., : target.shape[2]]
         losses: Tensor = torch.maximum(levels * errors, (levels - 1) * errors) * counted
         return losses.mean(1).sum() / counted.sum().clamp(min=1)

@@ -1,35 +1,44 @@
-"""Fine-tunes Chronos-Bolt on a table of series."""
+"""Fine-tunes Chronos-Bolt or Chronos-2 on a table of series."""
 
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
+from seqserve.routes.forecast.backtest.rolling import Backtest, Spans
 from seqserve.routes.forecast.chronos.contract import ChronosContract, Tuning
 from seqserve.routes.forecast.chronos.task import ChronosTask
 from seqserve.routes.forecast.trained.options import Training
 from seqserve.routes.task import Task, open_task
 from seqserve.runtime.bundle import holds_bundle, open_bundle
+from seqserve.runtime.plan import Plan, Result, complete
 from seqserve.tables.options import Reading, Source
 
 from ...export.bundle import load_network
-from ...models.chronos import ChronosBolt
+from ...export.verify import run_framed
+from ...graph.framing.chronos import ChronosFraming
+from ...models.chronos import Chronos
+from ...models.network import Network
 from ...pretrained.checkpoint import open_checkpoint
 from ...pretrained.importing import read_pretrained
 from ..checks import Finding
 from ..forecast.checks import check_data
 from ..forecast.data import ForecastData
-from ..forecast.windows import TrainingWindows
 from ..loop import fit
 from ..settings import Settings, TrainingConfig, override, refuse_design_changes
 from ..trainer import TestFile, Trained, Trainer
-from .objective import BoltObjective
+from .objective import ChronosObjective
 
 TRAINING = TrainingConfig(epochs=6, batch_size=16, learning_rate=3e-5, patience=2)
 CONTEXT = 512  # a quarter of the work of the 2,048 steps that the checkpoints can read
+COMPARED_ROWS = 128
 
 
-def open_bolt(base: str) -> tuple[ChronosBolt, ChronosContract, dict[str, Any] | None]:
+def open_chronos(base: str) -> tuple[Chronos, ChronosContract, dict[str, Any] | None]:
     """The network, its contract, and the checkpoint that it comes from."""
     task: Task
     if holds_bundle(Path(base)):
@@ -38,23 +47,34 @@ def open_bolt(base: str) -> tuple[ChronosBolt, ChronosContract, dict[str, Any] |
     else:
         checkpoint = open_checkpoint(base)
         (network, task), source = read_pretrained(checkpoint), checkpoint.source()
-    if not isinstance(network, ChronosBolt):
+    if not isinstance(network, Chronos):
         raise InputError(
-            f"{base} is a {network.kind}. --from takes Chronos-Bolt, or a forecaster that "
+            f"{base} is a {network.kind}. --from takes Chronos, or a forecaster that "
             "`seqserve train` made."
         )
     return network, task.contract, source
 
 
-class BoltTrainer(Trainer):
+@dataclass(frozen=True)
+class TorchRunner:
+    """Answers as the exported graph will."""
+
+    task: ChronosTask
+    network: Network
+
+    def run(self, plan: Plan[Result]) -> Result:
+        return complete(partial(run_framed, self.network, ChronosFraming(self.task.contract)), plan)
+
+
+class ChronosTrainer(Trainer):
     def __init__(
         self, table: Source, reading: Reading, asked: Training, settings: Settings, base: str
     ) -> None:
-        self.data = data = ForecastData(table, reading, asked, covariates=False)
-        self.season, context = data.season, asked.context
         refuse_design_changes(settings)
         self.base, self.config = base, override(TRAINING, settings["training"])
-        self.network, contract, self.source = open_bolt(base)
+        self.network, contract, self.source = open_chronos(base)
+        self.data = data = ForecastData(table, reading, asked, covariates=contract.family != "bolt")
+        self.season, context = data.season, asked.context
         if context and context > contract.context:
             raise InputError(f"{base} reads {contract.context:,} steps at most. Lower --context.")
         tuning = Tuning(
@@ -65,10 +85,16 @@ class BoltTrainer(Trainer):
             seen=data.seen(),
         )
         context = context or min(CONTEXT, contract.context)
-        self.contract = override(contract, {"context": context, "tuning": tuning})
+        changes = {"context": context, "tuning": tuning, "floored": not asked.allow_negative}
+        self.contract = override(contract, changes)
         horizon = min(data.horizon, contract.horizon)
-        windows = TrainingWindows(data.panel, data.cuts, context, horizon, self.season)
-        self.objective = BoltObjective(self.contract, windows, self.config.batch_size)
+        panel, cuts = data.panel, data.cuts
+        training, self.validation = (
+            Backtest(panel, Spans(cuts.train, starts, stops), context, horizon, self.season, 1)
+            for starts, stops in ((panel.starts + 1, cuts.train), (cuts.train, cuts.validation))
+        )
+        task = ChronosTask(self.contract)
+        self.objective = ChronosObjective(task, training, self.validation, self.config.batch_size)
 
     def train(self, out: Path) -> Trained:
         before = self.objective.validate(self.network)
@@ -78,9 +104,26 @@ class BoltTrainer(Trainer):
             progress.print(f"The validation loss went from {before['loss']:.4f} to {after:.4f}.")
             if after >= before["loss"]:
                 progress.print("Fine-tuning did not help, so the starting weights are kept.")
-                self.network = open_bolt(self.base)[0]
+                self.network = open_chronos(self.base)[0]
+        if before:
+            self.contract = override(self.contract, {"blend": self.blending_helps()})
         holdout = self.data.backtest(self.contract.context, self.season)
         return Trained(ChronosTask(self.contract), holdout, log, self.data.facts())
+
+    def blending_helps(self) -> bool:
+        """Whether the classical forecasts still lower the validation error of the tuned network."""
+        errors = []
+        for blend in (True, False):
+            task = ChronosTask(override(self.contract, {"blend": blend}))
+            model = TorchRunner(task, self.network.cpu().eval())
+            count = max(8, COMPARED_ROWS // task.channels(self.validation.windows))
+            found = self.validation.examples(model, count)
+            scale = self.validation.mase_scales[found.windows.series, None]
+            errors.append(np.nansum(np.abs(found.actual - found.deciles[:, 4]) / scale))
+        helps = bool(errors[0] < errors[1])
+        how = "blended with classical forecasts" if helps else "alone"
+        progress.print(f"On validation the network does best {how}, and will answer so.")
+        return helps
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         return check_data(self.data)

@@ -9,7 +9,7 @@ from seqserve.routes.forecast.trained.options import Training
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 from seqserve.tables.options import Frame, Reading, Source
 
-from ..chronos.trainer import BoltTrainer
+from ..chronos.trainer import ChronosTrainer
 from ..settings import Settings, override, read_settings
 from ..trainer import Trainer
 from .trainer import ForecastTrainer
@@ -22,7 +22,7 @@ def forecaster_trainer(
 ) -> Trainer:
     bundle = open_bundle(base) if base and holds_bundle(Path(base)) else None
     if base and (bundle is None or bundle.manifest.kind == "chronos"):
-        return BoltTrainer(table, reading, asked, settings, base)
+        return ChronosTrainer(table, reading, asked, settings, base)
     return ForecastTrainer(table, reading, asked, settings, bundle)
 
 

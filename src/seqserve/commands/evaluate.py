@@ -48,9 +48,10 @@ def describe(scores: Scores) -> str:
         for name in names
     }
     rows = {"": list(columns), **cells}
-    width = max(16, *(len(each) + 2 for row in rows.values() for each in row))
+    widths = [max(map(len, column)) + 2 for column in zip(*rows.values(), strict=True)]
+    first = max(map(len, rows))
     lines = [
-        f"{name:<18}{''.join(each.rjust(width) for each in row)}".rstrip()
+        (name.ljust(first) + "".join(map(str.rjust, row, widths))).rstrip()
         for name, row in rows.items()
     ]
     shown = {*names, "baselines", "notes"}

@@ -25,6 +25,9 @@ Output = Annotated[
 Plot = Annotated[
     Path | None, Option(metavar="FILE", help="Draw the first series in a .png, .svg or .pdf file.")
 ]
+Totals = Annotated[
+    bool, Option("--totals", help="Add forecasts for each level of --id, and for all series.")
+]
 OPTIONS = Flags(*(route.options for route in ROUTES.values()))
 
 
@@ -36,6 +39,7 @@ def predict(
     reading: ReadingFlags,
     output: Output = None,
     plot: Plot = None,
+    totals: Totals = False,
     precision: flags.Precision = "auto",
     device: flags.Device = "auto",
 ) -> None:
@@ -45,7 +49,7 @@ def predict(
     options = OPTIONS.applied(route.options, given, why)
     if reading.future_file and route.serves != "forecaster":
         raise InputError(f"{why} Leave out --future-file.")
-    answer_file(loaded, route, file, reading, options, output, plot)
+    answer_file(loaded, route, file, reading, options, output, plot, totals)
 
 
 def answer_file(
@@ -56,6 +60,7 @@ def answer_file(
     options: Options,
     output: Path | None,
     plot: Path | None,
+    totals: bool = False,
 ) -> None:
     write, summary = choose_writer(output), WarningSummary()
     if output and output.resolve() in (file.resolve(), (reading.future_file or file).resolve()):
@@ -64,7 +69,7 @@ def answer_file(
         raise InputError(f"{model.bundle.name} is a {route.serves}. Leave out --plot.")
 
     def pieces(undrawn: Path | None) -> Iterator[Answers]:
-        for answers in model.answer_table(route, file, reading, options):
+        for answers in model.answer_table(route, file, reading, options, totals):
             if undrawn and answers.groups:
                 resolve_name(f"seqserve.routes.{route.plotter}")(undrawn, answers)
                 undrawn = None

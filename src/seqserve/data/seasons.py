@@ -14,6 +14,7 @@ CHANCE = 3.5  # standard errors by which a dip must beat noise
 CLEAR, SHALLOWEST = 0.02, 0.9  # a dip that needs no such proof, and one that is too slight to use
 NEAR_BEST = 0.15  # a cycle wins over its multiples unless their dip is this much deeper
 FEW_CYCLES = 5
+CLEARLY_LESS = 0.4  # of the variance over the calendar's season, for another to overrule it
 ROUNDING = 1e-9
 
 
@@ -61,12 +62,18 @@ def deepest_dip(variance: Floats, pairs: Floats, steps: int) -> int:
     return int(lags[dips & (lags[best] % lags == 0) & (ratio <= ratio[best] + NEAR_BEST)][0])
 
 
-def found_season(series: list[Floats]) -> int:
-    """The cycle that these [steps, channels] show, or 1."""
+def newest_rows(series: list[Floats]) -> Floats:
+    """[steps, channels] each -> a row for each channel's newest steps, padded with NaN."""
     tails = [channel for each in series for channel in each[-TAIL_STEPS:].T[:SAMPLED_ROWS]]
     rows = np.full((len(tails), max(3, *map(len, tails))), np.nan)
     for row, tail in zip(rows, tails, strict=True):
         row[: len(tail)] = tail
+    return rows
+
+
+def found_season(series: list[Floats]) -> int:
+    """The cycle that these [steps, channels] show, or 1."""
+    rows = newest_rows(series)
     # Levels show a cycle under noise; differences show one under a wandering level.
     variance, pairs = lag_variances(rows)
     if variance.max() < 10 * ROUNDING:  # a straight line
@@ -86,10 +93,18 @@ def calendar_season(panel: Panel) -> int:
 
 
 def usual_season(panel: Panel, stops: Array) -> int:
-    """The season of a data set, for training and for MASE, from each series' rows up to `stops`."""
-    season = calendar_season(panel)
-    if season and 2 * season <= (stops - panel.starts).max():
-        return season
+    """The season of a data set, for training and for MASE, from each series' rows up to `stops`.
+
+    The calendar's own wins, unless the values clearly show another that is no multiple of it.
+    """
     filled = np.flatnonzero(stops > panel.starts)
     sample = filled[:: len(filled) // SAMPLED_ROWS + 1]
-    return found_season([panel.values[panel.starts[each] : stops[each]] for each in sample])
+    series = [panel.values[panel.starts[each] : stops[each]] for each in sample]
+    found, calendar = found_season(series), calendar_season(panel)
+    if not calendar:
+        return found
+    if found == 1 or (calendar > 1 and found % calendar == 0):
+        return calendar
+    variance, _ = lag_variances(newest_rows(series))
+    rival = variance[calendar - 1] if calendar <= len(variance) else variance[0]
+    return found if variance[found - 1] < CLEARLY_LESS * rival else calendar

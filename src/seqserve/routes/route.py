@@ -60,3 +60,4 @@ class Route:
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
     plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path
+    totaller: str | None = None  # likewise: it answers pieces, then adds a piece of their sums

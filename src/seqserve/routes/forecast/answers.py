@@ -1,24 +1,36 @@
 """Forecasts as arrays, as JSON and as the columns of a table."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from ...data.arrays import Array, Floats
 from ...data.panel import Panel
 from ...data.windows import Windows
 from ..answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
 from ..route import AnswerSchema
+from .options import ForecastOptions
 from .spec import TrainingScale
 
 Path = list[float] | list[list[float]] | dict[str, list[float]]
+Step = float | list[float] | dict[str, float]
+
+
+class Total(BaseModel):
+    """The sum over the horizon, for each channel."""
+
+    point: Step
+    mean: Step
+    quantiles: dict[str, Step]
 
 
 class Forecast(AnswerSchema):
     point: Path = Field(description="The median, in the form that the values had.")
     quantiles: dict[str, Path] = Field({})
+    mean: Path | None = None
+    total: Total | None = None
     timestamps: list[str] | list[float] | None = None
 
 
@@ -28,17 +40,39 @@ class Forecasts(AnswerGroup):
     levels: tuple[float, ...]
     values: Floats  # [windows, 1 + levels, horizon, channels]: the median, then each level
     training_scale: TrainingScale | None
+    moments: Floats | None = None  # [windows, 2, horizon, channels]: the mean and the deviation
+    total: Floats | None = None  # [windows, 2 + levels, 1, channels]: as `values`, then the mean
+
+    @classmethod
+    def of(
+        cls, windows: Windows, lines: Floats, options: ForecastOptions, scale: TrainingScale | None
+    ) -> Self:
+        """From what a task's `quantiles` gives for these options."""
+        count, total = 1 + len(options.levels), None
+        if options.total:
+            lines, total = lines[:, :, :-1], lines[:, : count + 1, -1:]
+        moments = lines[:, count:] if options.mean else None
+        return cls(windows, options.levels, lines[:, :count], scale, moments, total)
 
     @property
     def places(self) -> Array:
         return self.windows.places
 
     def records(self, part: slice) -> list[Answer]:
-        names = [str(level) for level in self.levels]
+        names, panel = [str(level) for level in self.levels], self.windows.panel
         records = [
             {"point": point, "quantiles": dict(zip(names, quantiles, strict=True))}
-            for point, *quantiles in in_form(self.values[part], self.windows.panel)
+            for point, *quantiles in in_form(self.values[part], panel)
         ]
+        if self.moments is not None:
+            means = in_form(self.moments[part, :1], panel)
+            for record, (mean,) in zip(records, means, strict=True):
+                record["mean"] = mean
+        if self.total is not None:
+            totals = in_form(self.total[part, :, 0], panel)
+            for record, (point, *quantiles, mean) in zip(records, totals, strict=True):
+                by_level = dict(zip(names, quantiles, strict=True))
+                record["total"] = {"point": point, "mean": mean, "quantiles": by_level}
         if following := self.windows.following(self.values.shape[2]):
             labels = following.labels()
             for record, case in zip(records, following.which[part].tolist(), strict=True):
@@ -65,8 +99,14 @@ class Forecasts(AnswerGroup):
             "time": times.cast(pa.large_string()) if spelled else times,
         }
         headers = ["point", *(f"q{level}" for level in self.levels)]
-        numbers = (level.swapaxes(1, 2).ravel() for level in self.values.swapaxes(0, 1))
-        return channels * horizon, columns | dict(zip(headers, numbers, strict=True))
+        lines = dict(zip(headers, self.values.swapaxes(0, 1), strict=True))
+        if self.moments is not None:
+            lines["mean"] = self.moments[:, 0]
+        if self.total is not None:  # repeated on each row, so that the other columns still add up
+            for header, line in zip([*headers, "mean"], self.total.swapaxes(0, 1), strict=True):
+                lines[f"total_{header}"] = line.repeat(horizon, axis=1)
+        numbers = {header: line.swapaxes(1, 2).ravel() for header, line in lines.items()}
+        return channels * horizon, columns | numbers
 
     def observe(self, seen: Observations) -> None:
         if self.training_scale is None:
@@ -83,12 +123,12 @@ class Forecasts(AnswerGroup):
 
 
 def in_form(values: Floats, panel: Panel) -> list[list[Any]]:
-    """[items, lines, steps, channels] as lists, with each line in the form that the request had."""
+    """[items, lines, any steps, channels] as lists, with each line in the request's form."""
     if panel.form == "flat":
         return list(values[..., 0].tolist())
     if panel.form == "steps":
         return list(values.tolist())
     return [
         [dict(zip(panel.names or (), line, strict=True)) for line in item]
-        for item in values.swapaxes(2, 3).tolist()
+        for item in values.swapaxes(2, -1).tolist()
     ]

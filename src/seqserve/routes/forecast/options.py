@@ -11,6 +11,7 @@ from ..route import Options, Whole
 MAX_HORIZON = 10_000
 MAX_QUANTILES = 999
 DEFAULT_QUANTILES = (0.1, 0.5, 0.9)
+ALLOW_NEGATIVE = "Let a series that has never been negative go below zero."
 
 Horizon = Annotated[int, Field(ge=1, le=MAX_HORIZON), Whole]
 Level = Annotated[float, Field(gt=0, lt=1)]
@@ -24,6 +25,11 @@ class ForecastOptions(Options):
         "LEVEL",
         flag="--quantile",
     )
+    mean: bool = Field(False, description="Add the mean, which adds up where the median does not.")
+    total: bool = Field(
+        False, description="Add the mean and the quantiles of the sum over the horizon."
+    )
+    allow_negative: bool = Field(False, description=ALLOW_NEGATIVE)
 
     @property
     def levels(self) -> tuple[float, ...]:
@@ -40,3 +46,4 @@ class Backtesting(Record):
     test: Path | None = option("Continues each series, and is the part to forecast.", "FILE")
     scaled: bool = Field(False, description="Score forecasts in z-scores of the training part.")
     season: PositiveInt | None = option("Steps in one cycle, such as 24 hours.", "N")
+    allow_negative: bool = Field(False, description=ALLOW_NEGATIVE)

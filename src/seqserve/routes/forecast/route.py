@@ -1,7 +1,5 @@
 """From a request's panels to their forecasts."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ...data.arrays import Array
@@ -14,12 +12,13 @@ from ..route import Route
 from .answers import Forecast, Forecasts
 from .checks import check_levels, checked_windows
 from .options import Backtesting, ForecastOptions
-from .task import ForecastTask
+from .task import Extras, ForecastTask
 
 
 def reply_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> int:
     channels = sum(len(panel) * panel.values.shape[1] for panel in inputs.groups)
-    return channels * (options.horizon or task.spec.horizon) * (1 + len(options.levels))
+    steps = (options.horizon or task.spec.horizon) + options.total
+    return channels * steps * (1 + len(options.levels) + (options.mean or options.total))
 
 
 def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
@@ -32,21 +31,22 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) ->
     def runs() -> Runs[Answers]:
         found = []
         for windows, tokens in zip(groups, costs, strict=True):
-            found.append((yield from forecast(task, windows, tokens, horizon, options.levels)))
+            found.append((yield from forecast(task, windows, tokens, horizon, options)))
         return Answers(inputs.roster, [each for each in found if len(each.places)])
 
     return Plan(runs(), sum(sum(tokens.tolist()) for tokens in costs))
 
 
 def forecast(
-    task: ForecastTask, windows: Windows, tokens: Array, horizon: int, levels: Sequence[float]
+    task: ForecastTask, windows: Windows, tokens: Array, horizon: int, options: ForecastOptions
 ) -> Runs[Forecasts]:
-    values = yield from task.quantiles(windows, tokens, horizon, (0.5, *levels))
+    extras = Extras(options.mean or options.total, options.total, options.allow_negative)
+    values = yield from task.quantiles(windows, tokens, horizon, (0.5, *options.levels), extras)
     if not np.isfinite(values).all():
         finite = np.isfinite(values).all((1, 2, 3))
         message = "its forecast overflows. Shorten the horizon, or rescale the values."
         windows, values = windows.refuse(~finite, message), values[finite]
-    return Forecasts(windows, tuple(levels), values, task.spec.training_scale)
+    return Forecasts.of(windows, values, options, task.spec.training_scale)
 
 
 FORECAST = Route(
@@ -61,4 +61,5 @@ FORECAST = Route(
     plan=plan,
     evaluation=Backtesting,
     plotter="forecast.plot:save_plot",
+    totaller="forecast.totals:with_totals",
 )

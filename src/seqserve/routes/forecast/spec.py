@@ -16,6 +16,8 @@ class ForecasterSpec:
     horizon: int  # when a request names none
     reach: int  # the steps of one run; a longer horizon rolls forward
     backtest_forecasts: int = 25_000  # origins times channels, when no stride is given
+    gives_mean: bool = False  # or else its quantiles are averaged
+    floored: bool = False  # a channel that was never negative gets no forecast below zero
     # A zero-shot model has none of these.
     columns: Columns | None = None
     frequency: Frequency | None = None

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,10 +18,23 @@ from ..task import Task
 from .checks import checked_windows
 from .items import parse_histories
 from .options import MAX_HORIZON, Backtesting
+from .quantiles import interpolated, moments, over_horizon
 from .spec import ForecasterSpec
 
 if TYPE_CHECKING:
     from .backtest.rolling import Backtest
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """What is asked of a forecast besides its quantiles."""
+
+    moments: bool = False  # the mean and the standard deviation
+    total: bool = False  # the sum over the horizon; it needs `moments`
+    allow_negative: bool = False
+
+
+NO_EXTRAS = Extras()
 
 
 class ForecastTask(Task):
@@ -40,7 +53,8 @@ class ForecastTask(Task):
     def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
         """One block's quantiles: [windows, own levels, horizon, channels], rising over the levels.
 
-        Each window has 1 to `context` steps, and a value of each target.
+        With `gives_mean`, one more line has the mean. Each window has 1 to `context` steps, and a
+        value of each target.
         """
 
     def check(self, windows: Windows, horizon: int) -> Windows:
@@ -48,16 +62,43 @@ class ForecastTask(Task):
         return windows
 
     def quantiles(
-        self, windows: Windows, tokens: Array, horizon: int, levels: tuple[float, ...]
+        self,
+        windows: Windows,
+        tokens: Array,
+        horizon: int,
+        levels: tuple[float, ...],
+        extras: Extras = NO_EXTRAS,
     ) -> Runs[Floats]:
-        """[windows, levels, horizon, channels], run in blocks of similar `tokens`."""
+        """[windows, levels, horizon, channels], run in blocks of similar `tokens`.
+
+        `extras` may add two lines after the levels, and a step after the horizon.
+        """
         if len(windows) == 1:
-            return interpolated((yield from self.runs(windows, horizon)), self.spec.levels, levels)
-        found = np.empty((len(windows), len(levels), horizon, windows.panel.values.shape[1]))
+            return self.finished(windows, (yield from self.runs(windows, horizon)), levels, extras)
+        lines, steps = len(levels) + 2 * extras.moments, horizon + extras.total
+        found = np.empty((len(windows), lines, steps, windows.panel.values.shape[1]))
         for block, _ in blocks(tokens, self.block_tokens):
-            own = yield from self.runs(windows.take(block), horizon)
-            found[block] = interpolated(own, self.spec.levels, levels)
+            part = windows.take(block)
+            own = yield from self.runs(part, horizon)
+            found[block] = self.finished(part, own, levels, extras)
         return found
+
+    def finished(
+        self, windows: Windows, own: Floats, levels: tuple[float, ...], extras: Extras
+    ) -> Floats:
+        """What `runs` gave, as `quantiles` gives it."""
+        spec, count = self.spec, len(self.spec.levels)
+        if spec.floored and not extras.allow_negative and (below := own < 0).any():
+            own = np.where(below & never_negative(windows), 0, own)
+        if not extras.moments:
+            return interpolated(own, spec.levels, levels)
+        with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
+            mean = own[:, count:] if spec.gives_mean else None
+            own = np.hstack([own[:, :count], moments(own[:, :count], spec.levels, mean)])
+            if extras.total:
+                positive = never_negative(windows) & (own >= 0).all((1, 2), keepdims=True)
+                own = np.concatenate([own, over_horizon(own, spec.levels, positive)], axis=2)
+        return np.hstack([interpolated(own, spec.levels, levels), own[:, count:]])
 
     def probes(self) -> list[object]:
         lengths = (48, 7, 20, 29, self.spec.context)
@@ -99,23 +140,9 @@ class ForecastTask(Task):
         return read_backtest(source, reading, evaluation or Backtesting(), self.spec)
 
 
-def interpolated(values: Floats, own: tuple[float, ...], asked: tuple[float, ...]) -> Floats:
-    """[windows, own levels, ...] -> [windows, asked levels, ...]."""
-    below, above, share = neighbours(asked, own)
-    low = values.take(below, axis=1)
-    if share is None:
-        return low
-    high = values.take(above, axis=1)
-    with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
-        return np.asarray(np.minimum(low + share * (high - low), high))
-
-
-@lru_cache(maxsize=256)
-def neighbours(
-    asked: tuple[float, ...], own: tuple[float, ...]
-) -> tuple[Array, Array, Floats | None]:
-    """The model's levels on each side of those asked for, and how far between them each lies."""
-    places = np.interp(asked, own, np.arange(len(own)))
-    below = places.astype(np.intp)
-    share = (places - below)[:, None, None]
-    return below, np.ceil(places).astype(np.intp), share if share.any() else None
+def never_negative(windows: Windows) -> Array:
+    """bool [windows, 1, 1, channels]."""
+    steps = int(windows.lengths.max())
+    own = np.arange(steps) < windows.lengths[:, None]
+    negative = (windows.past(windows.panel.values, steps) < 0) & own[..., None]
+    return np.asarray(~negative.any(1)[:, None, None])

@@ -43,7 +43,17 @@ def read_backtest(
     same_steps = panel.frequency == spec.frequency
     season = asked.season or (same_steps and spec.season) or usual_season(panel, spans.starts)
     stride = reading.stride or stride_within(panel, spans, horizon, season, spec.backtest_forecasts)
-    return Backtest(panel, spans, spec.context, horizon, season, stride, asked.scaled, notes)
+    return Backtest(
+        panel,
+        spans,
+        spec.context,
+        horizon,
+        season,
+        stride,
+        asked.scaled,
+        notes,
+        asked.allow_negative,
+    )
 
 
 def test_spans(

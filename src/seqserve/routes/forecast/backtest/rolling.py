@@ -1,4 +1,4 @@
-"""Rolling-origin backtests, beside the naive and seasonal naive forecasts."""
+"""Rolling-origin backtests, beside simple baselines."""
 
 import math
 from collections.abc import Iterator
@@ -15,13 +15,14 @@ from ....data.windows import Windows
 from ....runtime.plan import Plan, Rows
 from ...task import Holdout, Runner, Scores, Task
 from ..checks import check_magnitudes
-from ..task import ForecastTask
-from .scores import DECILES, NaiveForecaster, Tally, deviations, seasonal_errors
+from ..task import Extras, ForecastTask
+from .baselines import baselines_for
+from .scores import DECILES, Tally, deviations, seasonal_errors
+from .verdicts import verdicts
 
 VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channels
 CANDIDATES = 500  # for the worst forecasts
 INT8_ALLOWANCE = 0.01  # of each error
-BASELINES = {"naive": "repeating the last value", "seasonal_naive": "repeating the last season"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Hindcasts:
     windows: Windows
     actual: Floats  # [windows, horizon, channels]; NaN past the end of a span
     deciles: Floats  # [windows, 9, horizon, channels]
+    mean: Floats  # as `actual`
 
     @property
     def band(self) -> Floats:
@@ -50,7 +52,8 @@ class Hindcasts:
         return self.deciles[:, ::4]
 
     def take(self, indices: Array) -> "Hindcasts":
-        return Hindcasts(self.windows.take(indices), self.actual[indices], self.deciles[indices])
+        arrays = self.actual, self.deciles, self.mean
+        return Hindcasts(self.windows.take(indices), *(each[indices] for each in arrays))
 
 
 @dataclass
@@ -63,6 +66,7 @@ class Backtest(Holdout):
     stride: int
     scaled: bool = False
     notes: list[str] = field(default_factory=list)
+    allow_negative: bool = False
 
     @cached_property
     def windows(self) -> Windows:
@@ -115,38 +119,49 @@ class Backtest(Holdout):
     def forecast(self, model: Runner, windows: Windows) -> Hindcasts:
         task = cast(ForecastTask, model.task)
         tokens = task.tokens(windows, self.horizon)
-        runs = task.quantiles(windows, tokens, self.horizon, DECILES)
-        deciles = model.run(Plan(runs, int(tokens.sum())))
-        if not np.isfinite(deciles).all():
+        extras = Extras(moments=True, allow_negative=self.allow_negative)
+        runs = task.quantiles(windows, tokens, self.horizon, DECILES, extras)
+        lines = model.run(Plan(runs, int(tokens.sum())))
+        if not np.isfinite(lines).all():
             raise InputError("A forecast overflows. Shorten the horizon, or rescale the values.")
-        actual = windows.coming(self.panel.values, self.horizon, self.spans.stops[windows.series])
-        return Hindcasts(windows, actual, deciles)
+        return Hindcasts(windows, self.actual(windows), lines[:, :-2], lines[:, -2])
 
-    def hindcasts(self, model: Runner) -> Iterator[Hindcasts]:
-        """Every window's forecast, in pieces of bounded size."""
+    def pieces(self) -> Iterator[Windows]:
+        """All windows, in pieces of bounded size."""
         total = len(self.windows)
         if not total:
             raise InputError("No origin has values both before and after it. Give a longer series.")
         size = math.ceil(VALUES_IN_FLIGHT / (self.horizon * self.panel.values.shape[1]))
         for start in range(0, total, size):
-            piece = self.windows.take(np.arange(start, min(start + size, total)))
+            yield self.windows.take(np.arange(start, min(start + size, total)))
+
+    def hindcasts(self, model: Runner) -> Iterator[Hindcasts]:
+        for piece in self.pieces():
             cast(ForecastTask, model.task).check(piece, self.horizon).roster.raise_first()
             yield self.forecast(model, piece)
 
+    def actual(self, windows: Windows) -> Floats:
+        return windows.coming(self.panel.values, self.horizon, self.spans.stops[windows.series])
+
+    def scales(self, windows: Windows) -> tuple[Floats, Floats]:
+        return self.units[windows.series, None], self.mase_scales[windows.series, None]
+
+    @cached_property
+    def baseline_scores(self) -> dict[str, Scores]:
+        baselines = baselines_for(self.panel, self.season)
+        tallies = {name: Tally() for name in baselines}
+        for piece in self.pieces():
+            actual, scales = self.actual(piece), self.scales(piece)
+            for name, baseline in baselines.items():
+                tallies[name].add(actual, baseline(piece, self.horizon), *scales)
+        return {name: tally.means() for name, tally in tallies.items()}
+
     def score(self, model: Runner) -> Scores:
-        simple = {
-            "naive": NaiveForecaster(self.panel.values, 1),
-            "seasonal_naive": NaiveForecaster(self.panel.values, self.season),
-        }
-        tallies = {name: Tally() for name in ("model", *simple)}
+        tally = Tally()
         for found in self.hindcasts(model):
-            series = found.windows.series
-            scales = self.units[series, None], self.mase_scales[series, None]
-            tallies["model"].add(found.actual, found.deciles[:, 4], *scales, found.deciles)
-            for name, baseline in simple.items():
-                tallies[name].add(found.actual, baseline(found.windows, self.horizon), *scales)
-        scores = tallies.pop("model").means()
-        baselines = {name: tally.means() for name, tally in tallies.items()}
+            scales = self.scales(found.windows)
+            tally.add(found.actual, found.deciles[:, 4], *scales, found.deciles, found.mean)
+        scores, baselines = tally.means(), self.baseline_scores
         return {
             **scores,
             "baselines": baselines,
@@ -173,16 +188,3 @@ def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecas
     while math.gcd(stride, season) > 1:
         stride += 1
     return stride
-
-
-def verdicts(scores: Scores, baselines: dict[str, Scores]) -> list[str]:
-    found = []
-    for name, theirs in baselines.items():
-        lost = [
-            f"{key.upper()} {scores[key]:.4g} against {theirs[key]:.4g}"
-            for key in ("mse", "mae", "mase")
-            if scores[key] is not None and scores[key] > theirs[key]
-        ]
-        if lost:
-            found.append(f"The model loses to {BASELINES[name]}: {', '.join(lost)}.")
-    return found or ["The model is no worse than either baseline in MSE, MAE and MASE."]

@@ -1,4 +1,4 @@
-"""Forecast errors and baselines. Missing values count nowhere."""
+"""Forecast errors. Missing values count nowhere."""
 
 from collections import defaultdict
 
@@ -7,30 +7,9 @@ import numpy as np
 from ....data.arrays import Array, Floats
 from ....data.panel import Panel
 from ....data.segments import mean_ranges
-from ....data.windows import Windows
 
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 LEVELS = np.array(DECILES)[:, None, None]
-
-
-class NaiveForecaster:
-    """Repeats the newest value at each phase of a season, or else the newest of all."""
-
-    def __init__(self, values: Floats, season: int) -> None:
-        self.values, self.season = values, season
-        seen = np.where(np.isnan(values), -1, np.arange(len(values))[:, None])
-        # [rows, channels]: the last row with a value, up to this one; and in the same phase.
-        self.newest = np.maximum.accumulate(seen)
-        cycles = np.pad(seen, ((0, -len(seen) % season), (0, 0))).reshape(-1, season, seen.shape[1])
-        self.newest_in_phase = np.maximum.accumulate(cycles).reshape(-1, seen.shape[1])
-
-    def __call__(self, windows: Windows, horizon: int) -> Floats:
-        """[windows, horizon, channels]."""
-        last_cycle = windows.origins[:, None] - self.season + np.arange(horizon) % self.season
-        rows = self.newest_in_phase[last_cycle.clip(0)]
-        inside = (last_cycle >= 0)[..., None] & (rows >= windows.starts[:, None, None])
-        rows = np.where(inside, rows, self.newest[windows.origins - 1, None])
-        return np.asarray(self.values[rows, np.arange(self.values.shape[1])])
 
 
 def seasonal_errors(panel: Panel, stops: Array, season: int) -> Floats:
@@ -56,11 +35,11 @@ def deviations(panel: Panel, stops: Array) -> Floats:
 
 
 class Tally:
-    """Running means over every value forecast."""
+    """Running ratios over every value forecast: to their count, or to the sum of their sizes."""
 
     def __init__(self) -> None:
         self.sums: dict[str, float] = defaultdict(float)
-        self.counts: dict[str, int] = defaultdict(int)
+        self.divisors: dict[str, float] = defaultdict(float)
 
     def add(
         self,
@@ -69,27 +48,36 @@ class Tally:
         unit: Floats,
         scale: Floats,
         deciles: Floats | None = None,
+        mean: Floats | None = None,
     ) -> None:
         """Each is [windows, horizon or 1, channels], and `deciles` [windows, 9, ...]."""
-        error = np.abs(actual - point)
+        excess, sizes = point - actual, np.abs(actual)
+        error, volume = np.abs(excess), float(np.nansum(sizes))
         self.count("mse", (error / unit) ** 2)
         self.count("mae", error / unit)
         self.count("mase", error / scale)
-        self.count("smape", 200 * error / np.maximum(np.abs(actual) + np.abs(point), 1e-300))
+        self.count("smape", 200 * error / np.maximum(sizes + np.abs(point), 1e-300))
+        self.count("wape", error, volume)
+        self.count("bias", excess, volume)
+        if mean is not None:
+            self.count("mean_mse", ((mean - actual) / unit) ** 2)
+            self.count("mean_bias", mean - actual, volume)
         if deciles is not None:
-            under = (actual[:, None] - deciles) / unit[:, None]
-            self.count("pinball", np.maximum(LEVELS * under, (LEVELS - 1) * under))
+            under = actual[:, None] - deciles
+            pinball = np.maximum(LEVELS * under, (LEVELS - 1) * under).mean(1)
+            self.count("pinball", pinball / unit)
+            self.count("wql", 2 * pinball, volume)
             inside = (deciles[:, 0] <= actual) & (actual <= deciles[:, -1])
-            self.count("coverage", np.where(np.isnan(actual), np.nan, inside))
+            self.count("coverage", inside, int(np.count_nonzero(~np.isnan(actual))))
 
-    def count(self, name: str, values: Floats) -> None:
+    def count(self, name: str, values: Array, divisor: float | None = None) -> None:
         total = float(values.sum())
         if total != total:
             values = values[~np.isnan(values)]
             total = float(values.sum())
         self.sums[name] += total
-        self.counts[name] += values.size
+        self.divisors[name] += values.size if divisor is None else divisor
 
     def means(self) -> dict[str, float | None]:
         """None for a score that no value defines, such as the MASE of a constant."""
-        return {name: self.sums[name] / n if n else None for name, n in self.counts.items()}
+        return {name: self.sums[name] / n if n else None for name, n in self.divisors.items()}

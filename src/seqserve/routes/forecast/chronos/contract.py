@@ -30,4 +30,6 @@ class ChronosContract(Record):
     quantiles: tuple[float, ...]
     arcsinh: bool = False  # squashes the scaled values
     time_scale: PositiveInt  # Chronos-2 is told each step's place, divided by this
+    blend: bool = False  # the graph blends the network with classical forecasts
+    floored: bool = False  # as in `ForecasterSpec`
     tuning: Tuning | None = None

@@ -6,8 +6,10 @@ import numpy as np
 
 from ....data.arrays import Array, Floats, Tensors
 from ....data.errors import brief
+from ....data.seasons import calendar_season
 from ....data.windows import Windows, extended
 from ....runtime.plan import Rows, Runs
+from ..quantiles import level_mass, moments
 from ..spec import ForecasterSpec
 from ..task import ForecastTask
 from .contract import DEFAULT_HORIZON, ChronosContract
@@ -34,6 +36,8 @@ class ChronosTask(ForecastTask):
             context=contract.context,
             reach=contract.horizon,
             backtest_forecasts=BACKTEST_FORECASTS,
+            gives_mean=contract.blend,
+            floored=contract.floored,
             **tuning,
         )
 
@@ -86,45 +90,77 @@ class ChronosTask(ForecastTask):
         count, targets = len(windows), windows.panel.values.shape[1]
         lengths = windows.lengths.astype(np.int32)
         values = windows.past(windows.panel.values, max(lengths.tolist()))
+        switches = self.switches(windows)
         if not self.bolt:
             values, known = with_covariates(windows, values, horizon)
-            return (yield from self.rollout(values, lengths, known, horizon))[..., :targets]
+            found = yield from self.rollout(values, lengths, known, horizon, switches)
+            return found[..., :targets]
         # Each channel is a row of its own, so that a wide item can be split between runs.
         values = values.swapaxes(1, 2).reshape(count * targets, -1, 1)
-        found = yield from self.rollout(values, lengths.repeat(targets), None, horizon)
+        found = yield from self.rollout(values, lengths.repeat(targets), None, horizon, switches)
         return found.reshape(count, targets, -1, horizon).transpose(0, 2, 3, 1)
 
+    def switches(self, windows: Windows) -> Tensors:
+        """The graph's optional inputs, each of one value for all rows."""
+        contract, panel, found = self.contract, windows.panel, {}
+        if contract.floored:  # `finished` applies the floor instead, after any rollout
+            found["allow_negative"] = np.array(True)
+        if contract.blend:
+            season = contract.tuning.season if contract.tuning else 0
+            if not season or panel.frequency not in (None, self.spec.frequency):
+                season = calendar_season(panel)
+            found["calendar_season"] = np.array(season, np.int32)
+            # The classical forecasts know nothing of a coming promotion, and would water it down.
+            found["alone"] = np.array(bool(panel.future) and not self.bolt)
+        return found
+
     def rollout(
-        self, values: Floats, lengths: Array, known: Floats | None, horizon: int
+        self, values: Floats, lengths: Array, known: Floats | None, horizon: int, switches: Tensors
     ) -> Runs[Floats]:
-        """[rows, steps, channels] -> [rows, levels, horizon, channels].
+        """[rows, steps, channels] -> [rows, levels and any mean, horizon, channels].
 
         `known` is [rows, horizon, channels]: what Chronos-2 is told of the future, else NaN.
         """
         contract, reach = self.contract, self.contract.horizon
-        outputs = yield self.rows(values, lengths, None if known is None else known[:, :reach])
+        coming = None if known is None else known[:, :reach]
+        outputs = yield self.rows(values, lengths, coming, switches)
         parts = [outputs["quantiles"]]
         if horizon > reach:
-            latest = outputs["paths"]
+            paths = "quantiles" if contract.blend and not switches["alone"] else "paths"
+            latest = outputs[paths]
             chosen = [contract.quantiles.index(level) for level in PATHS]
             values, lengths = values.repeat(len(PATHS), 0), lengths.repeat(len(PATHS))
             known = None if known is None else known.repeat(len(PATHS), 0)
         for done in range(reach, horizon, reach):
             more = latest[:, chosen].reshape(len(values), reach, -1)
             more[np.isinf(more)] = np.nan  # the route refuses what has overflowed
-            coming = None
             if known is not None:
                 given, coming = known[:, done - reach : done], known[:, done : done + reach]
                 more = np.where(np.isnan(given), more, given)
             values, lengths = extended(values, lengths, more, contract.context)
-            branches = (yield self.rows(values, lengths, coming))["paths"]
+            branches = (yield self.rows(values, lengths, coming, switches))[paths]
             latest = self.merge(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
             parts.append(latest)
-        return (np.concatenate(parts, axis=2) if parts[1:] else parts[0])[:, :, :horizon]
+        found = (np.concatenate(parts, axis=2) if parts[1:] else parts[0])[:, :, :horizon]
+        return (
+            self.with_mean(found, outputs["mean"][:, None, :horizon]) if contract.blend else found
+        )
 
-    def rows(self, values: Floats, lengths: Array, future: Floats | None) -> Rows:
+    def with_mean(self, quantiles: Floats, mean: Floats) -> Floats:
+        """`mean` is the first run's. Later steps stay as far from their quantiles' average."""
+        if (first := mean.shape[2]) < quantiles.shape[2]:
+            with np.errstate(invalid="ignore", over="ignore"):
+                average = moments(quantiles[:, :, first - 1 :], self.spec.levels, None)[:, :1]
+                later = average[:, :, 1:] + (mean[:, :, -1:] - average[:, :, :1])
+            mean = np.concatenate([mean, later], axis=2)
+        return np.hstack([quantiles, mean])
+
+    def rows(
+        self, values: Floats, lengths: Array, future: Floats | None, switches: Tensors
+    ) -> Rows:
         count, steps, channels = values.shape
         inputs: Tensors = {"values": values, "lengths": lengths}
+        inputs |= {name: value.repeat(count) for name, value in switches.items()}
         ahead = 0
         if future is not None:
             inputs["future"], ahead = np.ascontiguousarray(future), future.shape[1]
@@ -140,13 +176,6 @@ class ChronosTask(ForecastTask):
                 return np.asarray(np.quantile(samples, levels, axis=1)).swapaxes(0, 1)
             weights = np.outer(level_mass(PATHS), level_mass(levels)).ravel()
             return weighted_quantiles(samples, weights, levels)
-
-
-def level_mass(levels: Floats) -> Floats:
-    """The share of probability that each level stands for."""
-    edges = np.concatenate([[0], levels, [1]])
-    widths = edges[2:] - edges[:-2]
-    return np.asarray(widths / widths.sum())
 
 
 def weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floats:
