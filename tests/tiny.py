@@ -64,6 +64,6 @@ def text_classifier(out):
     return train("classifier", reviews(), out, "--epochs", 12)
 
 
-def imported(source, out):
-    command("import", source, "--out", out)
+def imported(source, out, *flags):
+    command("import", source, "--out", out, *flags)
     return out

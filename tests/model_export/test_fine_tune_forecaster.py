@@ -1,7 +1,8 @@
+import numpy as np
+import pandas as pd
 import pytest
 
 import seqserve
-from seqserve import InputError
 from seqserve.model_export import train_forecaster
 from seqserve.routes.forecast.options import Backtesting
 from seqserve.tables.options import Reading
@@ -37,6 +38,15 @@ def test_weights_that_got_worse_are_not_kept(chronos_bundle, sales):
     assert mae(bundle.folder, sales) == mae(chronos_bundle, sales)
 
 
-def test_chronos_2_is_refused_by_name(chronos2_bundle, sales):
-    with pytest.raises(InputError, match="is a chronos_2"):
-        tune(sales, chronos2_bundle, 1e-3)
+def test_chronos_2_learns_a_covariate_that_is_known_in_advance(chronos2_bundle, tmp_path):
+    rng = np.random.default_rng(0)
+    promo = rng.integers(2, size=400)
+    table = pd.DataFrame({"y": 10 + 5 * promo + rng.normal(0, 0.1, 400), "promo": promo})
+    options = {"horizon": 4, "context": 16, "future": "promo", "target": "y", "epochs": 4}
+    config = {"training": {"learning_rate": 1e-2}}
+    bundle = train_forecaster(
+        table, tmp_path / "model", base=chronos2_bundle, config=config, **options
+    )
+    item = {"values": table[-16:].to_dict("list"), "future": {"promo": [0, 1, 1, 0]}}
+    (answer,) = seqserve.load(bundle.folder).forecast([item])["forecasts"]
+    assert answer["point"]["y"] == pytest.approx([10, 15, 15, 10], abs=1.5)

@@ -10,6 +10,7 @@ import seqserve
 from seqserve import InputError
 from seqserve.model_export import import_model
 from seqserve.routes.forecast import chronos
+from tests import tiny
 from tests.checkpoints import LEVELS
 
 pytestmark = pytest.mark.filterwarnings("ignore:We recommend keeping prediction length")
@@ -30,7 +31,9 @@ SERIES = [wave(3), wave(30), wave(50, holes=range(9, 23)), wave(140, holes=[139]
 
 def ours(model, item, horizon):
     """[channels, levels, horizon]."""
-    (answer,) = model.forecast([item], horizon=horizon, quantiles=LEVELS)["forecasts"]
+    (answer,) = model.forecast([item], horizon=horizon, quantiles=LEVELS, allow_negative=True)[
+        "forecasts"
+    ]
     levels = [
         list(each.values()) if isinstance(each, dict) else np.reshape(each, (horizon, -1)).T
         for each in answer["quantiles"].values()
@@ -49,8 +52,12 @@ def assert_close(actual, expected):
 
 
 @pytest.fixture(scope="module")
-def pairs(chronos_checkpoints, chronos_bundle, chronos2_bundle):
-    bundles = {"bolt": chronos_bundle, "2": chronos2_bundle}
+def pairs(chronos_checkpoints, tiny_folder):
+    """Each checkpoint alone, and its reference."""
+    bundles = {
+        family: tiny.imported(source, tiny_folder / f"alone-{family}", "--no-blend")
+        for family, source in chronos_checkpoints.items()
+    }
     return {
         family: (
             seqserve.load(bundles[family], precision="fp32"),
@@ -94,6 +101,17 @@ def test_an_answer_is_the_same_in_any_batch_and_any_split_into_runs(
     assert model.forecast(items, horizon=13)["forecasts"] == alone
 
 
+def test_the_blend_steps_aside_for_covariates_that_are_known_in_advance(pairs, chronos2_bundle):
+    blended, alone = seqserve.load(chronos2_bundle, precision="fp32"), pairs["2"][0]
+    item = {"values": {"y": wave(30), "price": wave(30)}, "future": {"price": wave(19)}}
+    np.testing.assert_array_equal(ours(blended, item, 19), ours(alone, item, 19))
+    line = np.arange(40.0)
+    errors = [
+        np.abs(ours(each, line, 4)[0, 4] - [40, 41, 42, 43]).max() for each in (blended, alone)
+    ]
+    assert errors[0] < errors[1] / 4
+
+
 def test_bolt_says_that_it_ignores_covariates(pairs):
     item = {"values": {"y": [1, 2, 3], "price": [4, 5, 6]}, "future": {"price": [7]}}
     (answer,) = pairs["bolt"][0].forecast([item], horizon=1)["forecasts"]
@@ -118,7 +136,7 @@ def test_an_unsupported_setting_is_refused_by_name(chronos_checkpoints, tmp_path
 
 @pytest.mark.hub
 def test_bolt_from_the_hub(tmp_path):
-    bundle = import_model(BOLT_TINY, tmp_path / "bolt")
+    bundle = import_model(BOLT_TINY, tmp_path / "bolt", blend=False)
     assert len(bundle.manifest.source["revision"]) == 40
     model = seqserve.load(tmp_path / "bolt", precision="fp32")
     pipeline = BaseChronosPipeline.from_pretrained(BOLT_TINY)

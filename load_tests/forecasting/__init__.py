@@ -1,0 +1,1 @@
+"""Forecast accuracy on public sets, with no training and trained."""

@@ -1,0 +1,121 @@
+"""Scores the served graph on public sets, with no training and trained with default settings.
+
+SEQSERVE_DATA=... python -m load_tests.forecasting [CASE...] [--only zero-shot|trained] [--earlier]
+"""
+
+import argparse
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from tempfile import TemporaryDirectory
+from typing import cast
+
+import pandas as pd
+
+from seqserve import Model, load
+from seqserve.model_export import import_model, train_forecaster
+from seqserve.model_export.commands.demo import PRETRAINED
+from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.forecast.options import Backtesting
+from seqserve.routes.task import Scores
+from seqserve.runtime.bundle import holds_bundle
+from seqserve.tables.options import Reading
+
+from .cases import CASES, HEADLINE, USUAL, Case
+from .peers import CHECKED, PEERS, score_peer
+
+ANCHORS = ("auto_theta", "auto_ets", "tirex", "chronos_bolt_small")
+SCORES = ("mase", "wql", "coverage", "mean_bias", "mse", "mae")
+HEADER = ("case", "model", "MASE / seasonal naive's", *SCORES, "notes")
+
+
+def backtest_of(
+    model: Model, case: Case, history: Path, test: Path | None, stride: int
+) -> Backtest:
+    flags = dict(case.flags)
+    own = {name: flags.pop(name) for name in flags.keys() & Backtesting.model_fields.keys()}
+    asked = Backtesting(horizon=case.horizon, test=test, season=case.season, **own)
+    return cast(Backtest, model.task.read_holdout(history, Reading(stride=stride, **flags), asked))
+
+
+def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, Scores]]:
+    case, folder = CASES[name], arguments.out / (f"{name}-earlier" if arguments.earlier else name)
+    folder.mkdir(parents=True, exist_ok=True)
+    history, test = case.files(data, folder, arguments.earlier)
+    for kind in [arguments.only] if arguments.only else ["zero-shot", "trained"]:
+        if kind == "zero-shot":
+            path, stride, note = arguments.zero_shot, case.stride, ""
+            if not holds_bundle(path):
+                import_model(PRETRAINED["zero-shot"], path)
+        else:
+            path, stride, start = folder / "model", 1, time.process_time()
+            options = {"config": {"model": case.model}, "seed": arguments.seed, **case.flags}
+            train_forecaster(history, path, horizon=case.horizon, **options)
+            note = f", trained in {time.process_time() - start:.0f} s"
+        model = load(path, device="cpu", precision=arguments.precision, threads=1)
+        backtest = backtest_of(model, case, history, test, stride)
+        note = f"{model.session.precision}, {len(backtest.windows):,} windows{note}"
+        yield kind, backtest.score(model) | {"notes": note}
+    if arguments.statsforecast and name in CHECKED:
+        for peer in PEERS:
+            scores = score_peer(arguments.statsforecast, peer, history, backtest)
+            yield f"{peer} (run)", scores | {"notes": "StatsForecast, scored here"}
+
+
+def published(name: str, data: Path) -> Iterator[tuple[str, Scores]]:
+    table = pd.read_csv(data / "published.csv").rename(columns=str.lower)
+    rows = {row["model"]: row for row in table[table["set"] == name].to_dict("records")}
+    for model in filter(rows.__contains__, ANCHORS):
+        baselines = {"seasonal_naive": rows["seasonal_naive"]}
+        yield model, {**cast(Scores, rows[model]), "baselines": baselines, "notes": "published"}
+
+
+def cell(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}" if value < 100 else f"{value:,.0f}"
+
+
+def report(data: Path, arguments: argparse.Namespace) -> None:
+    print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+    headline: dict[str, list[float]] = defaultdict(list)
+    for name in arguments.cases or USUAL:
+        anchors = () if arguments.earlier else published(name, data)
+        for model, scores in (*measure(name, data, arguments), *anchors):
+            ratio = scores["mase"] / scores["baselines"]["seasonal_naive"]["mase"]
+            cells = map(cell, [ratio, *map(scores.get, SCORES)])
+            print(f"| {name} | {model} | {' | '.join(cells)} | {scores['notes']} |", flush=True)
+            if name in HEADLINE:
+                headline[model].append(ratio)
+    print()
+    for model, ratios in headline.items():
+        if len(ratios) == len(HEADLINE):
+            print(f"{model}: {geometric_mean(ratios):.4f} over {', '.join(HEADLINE)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--only", choices=["zero-shot", "trained"])
+    parser.add_argument("--earlier", action="store_true", help="scores panels a horizon earlier")
+    parser.add_argument("--zero-shot", type=Path, help="a bundle to use, instead of importing one")
+    parser.add_argument("--statsforecast", type=Path, metavar="PYTHON", help="one that has it")
+    parser.add_argument("--precision", choices=["int8", "fp32", "auto"], default="int8")
+    parser.add_argument("--out", type=Path, help="keeps the models and StatsForecast's forecasts")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()}")
+    if arguments.earlier and not all(CASES[name].season for name in arguments.cases or USUAL):
+        parser.error("--earlier takes only panels: name them, as in m3_monthly hospital")
+    if not (data := os.environ.get("SEQSERVE_DATA")):
+        parser.error("set SEQSERVE_DATA to the folder of public data sets")
+    with TemporaryDirectory() as scratch:
+        arguments.out = arguments.out or Path(scratch)
+        arguments.zero_shot = arguments.zero_shot or arguments.out / "zero-shot"
+        report(Path(data) / "forecasting", arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""StatsForecast's forecasts through our own scoring, which should then give published figures."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.forecast.backtest.scores import Tally
+from seqserve.routes.task import Scores
+
+PEERS = {"auto_theta": "AutoTheta", "auto_ets": "AutoETS"}  # by their names in published.csv
+CHECKED = ("m3_yearly", "m3_quarterly")  # the larger sets take them minutes
+WIDTHS = (20, 40, 60, 80)
+DECILES = [*(f"point-lo-{w}" for w in WIDTHS[::-1]), "point", *(f"point-hi-{w}" for w in WIDTHS)]
+
+
+def score_peer(python: Path, peer: str, history: Path, backtest: Backtest) -> Scores:
+    """The peer's forecasts are kept beside `history`, and made only once."""
+    out = history.with_name(f"{peer}.csv")
+    if not out.exists():
+        worker = Path(__file__).with_name("statsforecast_worker.py")
+        arguments = [history, PEERS[peer], str(backtest.horizon), str(backtest.season), out]
+        subprocess.run([python, "-P", worker, *arguments], check=True)
+    windows = backtest.windows
+    ids = [windows.id(index) for index in range(len(windows))]
+    rows = pd.read_csv(out, index_col="unique_id").loc[ids, DECILES].to_numpy()
+    deciles = np.reshape(rows, (len(ids), -1, len(DECILES), 1)).swapaxes(1, 2)
+    tally, point = Tally(), deciles[:, 4]
+    tally.add(backtest.actual(windows), point, *backtest.scales(windows), deciles, point)
+    return tally.means() | {"baselines": backtest.baseline_scores}

@@ -1,0 +1,177 @@
+"""Means, totals, the floor at zero, and the scores that planners use."""
+
+import io
+import json
+from dataclasses import replace
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import seqserve
+from seqserve import InputError
+from seqserve.data.seasons import usual_season
+from seqserve.routes.forecast.backtest.baselines import croston
+from seqserve.routes.forecast.backtest.scores import DECILES
+from seqserve.routes.forecast.quantiles import moments, over_horizon
+from seqserve.tables.options import Reading
+from seqserve.tables.series import read_dataset
+from tests.tiny import command
+
+SCORES = np.array([NormalDist().inv_cdf(level) for level in DECILES])
+
+
+@pytest.fixture(scope="module", params=["chronos_bundle", "chronos2_bundle", "forecaster_bundle"])
+def model(request):
+    return seqserve.load(request.getfixturevalue(request.param))
+
+
+@pytest.fixture(scope="module")
+def blended(chronos_bundle):
+    return seqserve.load(chronos_bundle)
+
+
+def stores(rate=20.0, months=36):
+    rng, dates = np.random.default_rng(0), pd.date_range("2020-01-01", periods=months, freq="MS")
+    index = pd.MultiIndex.from_product([["n", "s"], ["tea", "jam", "oil"], dates])
+    sales = pd.Series(rng.poisson(rate, len(index)), index, name="y")
+    return sales.rename_axis(["store", "product", "ds"]).reset_index()
+
+
+def total_of(quantiles, mean=None, positive=False):
+    """[9, steps] -> the sum's quantiles, mean and deviation."""
+    lines = quantiles[None, :, :, None]
+    lines = np.hstack([lines, moments(lines, DECILES, mean)])
+    return over_horizon(lines, DECILES, np.array(positive)).ravel()
+
+
+def test_the_total_of_one_step_is_that_step():
+    quantiles = np.exp(SCORES)
+    np.testing.assert_allclose(total_of(quantiles[:, None], positive=True)[:9], quantiles)
+
+
+def test_errors_cancel_in_a_total_unless_the_band_grows():
+    steady, walk = (np.outer(SCORES, np.arange(1, 13) ** power) + 5 for power in (0, 0.5))
+    assert total_of(steady)[[4, 9]] == pytest.approx(60)
+    assert 12**0.5 < total_of(steady)[10] < 7
+    exact = np.sqrt(np.square(np.arange(1, 13)).sum())  # of a random walk's sum
+    assert total_of(walk)[10] == pytest.approx(exact, rel=0.1)
+
+
+def test_a_total_of_rare_sales_may_be_zero_and_leaves_room_above():
+    found = total_of(np.zeros((9, 12)), np.full((1, 1, 12, 1), 0.1), positive=True)
+    assert found[0] == 0
+    assert found[8] > found[9] == pytest.approx(1.2)
+
+
+@pytest.mark.parametrize("horizon", [5, 30])
+def test_every_forecaster_gives_a_mean_and_a_total_that_no_batch_changes(model, horizon):
+    rng = np.random.default_rng(0)
+    items = [rng.poisson(rate, steps) for rate, steps in ((30, 40), (0.3, 25), (5, 9))]
+    options = {"horizon": horizon, "mean": True, "total": True}
+    together = model.forecast(items, **options)["forecasts"]
+    assert together == [model.forecast([item], **options)["forecasts"][0] for item in items]
+    for answer, plain in zip(
+        together, model.forecast(items, horizon=horizon)["forecasts"], strict=True
+    ):
+        assert {name: answer[name] for name in plain} == plain
+        assert answer["total"]["mean"] == pytest.approx(sum(answer["mean"]))
+        low, middle, high = answer["total"]["quantiles"].values()
+        assert low <= middle == answer["total"]["point"] <= high
+
+
+def test_a_total_has_the_form_of_the_values_and_columns_in_a_table(blended):
+    item = {"values": {"a": [1, 2, 3], "b": [50, 60, 50]}}
+    (answer,) = blended.forecast([item], horizon=2, total=True)["forecasts"]
+    assert "mean" not in answer
+    assert answer["total"]["mean"]["a"] < answer["total"]["quantiles"]["0.9"]["b"]
+    table = blended.predict(stores(), id="store,product", horizon=3, mean=True, total=True)
+    np.testing.assert_allclose(table.groupby("id")["mean"].transform("sum"), table["total_mean"])
+
+
+@pytest.mark.parametrize("horizon", [8, 20])
+def test_a_series_that_was_never_negative_stays_at_zero_or_above_unless_asked(blended, horizon):
+    def lowest(values, **options):
+        (answer,) = blended.forecast([values], horizon=horizon, mean=True, **options)["forecasts"]
+        return min(answer["quantiles"]["0.1"] + answer["mean"])
+
+    falling = np.linspace(50, 1, 30)
+    assert lowest(falling) == 0
+    assert lowest(falling, allow_negative=True) < -5
+    assert lowest(falling - 2) < -5
+
+
+def test_totals_add_up_over_the_levels_of_the_ids(chronos_bundle, tmp_path):
+    stores().to_csv(file := tmp_path / "stores.csv", index=False)
+    flags = ["--id", "store,product", "--horizon", 3, "--totals", "--total"]
+    table = pd.read_csv(io.StringIO(command("predict", chronos_bundle, file, *flags)))
+    rows = table.set_index(["id", "time"])[["point", "mean", "q0.1", "q0.9"]]
+    assert list(table["id"].unique()[-3:]) == ["n/total", "s/total", "total"]
+    parts = rows.loc[["n/tea", "n/jam", "n/oil"]].groupby("time").sum()
+    np.testing.assert_allclose(rows.loc["n/total"].iloc[:, :2], parts.iloc[:, :2])
+    both = rows.loc["n/total"] + rows.loc["s/total"]
+    np.testing.assert_allclose(rows.loc["total"].iloc[:, :2], both.iloc[:, :2])
+    width, summed = (each["q0.9"] - each["q0.1"] for each in (rows.loc["n/total"], parts))
+    assert (width / summed).between(0.4, 0.8).all()  # three independent series: 0.58
+
+
+def test_totals_follow_the_dates_when_a_series_ends_early(blended):
+    table = stores().drop(index=[34, 35])
+    with pytest.warns(UserWarning, match="end earlier"):
+        found = blended.predict(table, id="store,product", horizon=3, totals=True)
+    total = found[found["id"] == "total"].set_index("time")["point"]
+    sums = found[~found["id"].str.endswith("total")].groupby("time")["point"].sum()
+    np.testing.assert_allclose(total, sums[-3:])
+
+
+def test_what_cannot_be_added_up_is_refused(blended):
+    with pytest.raises(InputError, match="other channels"):
+        blended.forecast([[1, 2], [[1, 2], [3, 4]]], totals=True)
+    with pytest.raises(InputError, match="name of a total"):
+        blended.forecast([{"id": "total", "values": [1, 2]}], totals=True)
+
+
+def test_croston_equals_a_plain_loop():
+    rng, expected = np.random.default_rng(0), []
+    series = [rng.poisson(rate, n) * 1.0 for rate, n in ((0.3, 40), (0, 5), (3, 900), (0.2, 30))]
+    for values in series:
+        values[rng.random(len(values)) < 0.1] = np.nan
+        state, waited = None, 0
+        for value in values:
+            waited += value == value
+            if value > 0:
+                seen, waited = np.array([value, waited]), 0
+                state = seen if state is None else 0.9 * state + 0.1 * seen
+            expected.append(0 if state is None else state[0] / state[1])
+    lengths = [len(each) for each in series]
+    firsts = (np.cumsum(lengths) - lengths).repeat(lengths)
+    np.testing.assert_allclose(croston(np.concatenate(series), firsts), expected)
+
+
+def test_the_verdict_on_rare_sales_does_not_flatter(chronos_bundle, tmp_path):
+    table = stores(rate=0.35, months=80)
+    table.to_csv(file := tmp_path / "parts.csv", index=False)
+    flags = ["--id", "store,product", "--horizon", 6, "--split", "74,0,6", "--json"]
+    scores = json.loads(command("evaluate", chronos_bundle, file, *flags))
+    values = table["y"].to_numpy().reshape(6, 80)
+    for name, first in (("mean", 0), ("recent_mean", 62)):
+        excess = values[:, first:74].mean(1, keepdims=True) - values[:, 74:]
+        assert scores["baselines"][name]["mse"] == pytest.approx(np.square(excess).mean())
+        assert scores["baselines"][name]["bias"] == pytest.approx(
+            excess.sum() / values[:, 74:].sum()
+        )
+    assert scores["baselines"]["zero"]["wape"] == pytest.approx(1)
+    notes = " ".join(scores["notes"])
+    assert "loses to the mean of the history: MSE" in notes
+    assert "too low" in notes
+    assert "no worse" not in notes
+
+
+@pytest.mark.parametrize("weeks", [60, 90, 120])
+def test_weekly_data_has_a_season_of_52_unless_it_clearly_shows_another(weeks):
+    rng, dates = np.random.default_rng(0), pd.date_range("2020-01-05", periods=weeks, freq="W")
+    panel = read_dataset(pd.DataFrame({"ds": dates, "y": 0.0}), Reading()).panel
+    for strength, season in ((0, 52), (0.7, 52), (5, 5)):
+        values = rng.normal(size=weeks) + strength * np.sin(np.arange(weeks) * 2 * np.pi / 5)
+        assert usual_season(replace(panel, values=values[:, None]), panel.stops) == season
