@@ -32,7 +32,8 @@ def test_scores_match_a_worked_example():
     deciles = np.arange(8.0, 17)[:, None, None] * np.ones((3, 1))
     tally.add(actual[None], deciles[None, 4], np.ones((1, 1, 1)), np.array([4.0]), deciles[None])
     expected = {"mse": 34, "mae": 5, "mase": 1.25, "smape": (400 / 22 + 50) / 2, "coverage": 0.5}
-    assert tally.means() == pytest.approx(expected | {"pinball": (6 + 30) / 18})
+    expected |= {"wape": 10 / 30, "bias": -6 / 30, "pinball": 36 / 18, "wql": 2 * 36 / 9 / 30}
+    assert tally.means() == pytest.approx(expected)
 
 
 def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkeypatch):

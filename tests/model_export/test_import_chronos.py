@@ -9,7 +9,6 @@ from chronos import BaseChronosPipeline
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import import_model
-from seqserve.routes.forecast import chronos
 from tests import tiny
 from tests.checkpoints import LEVELS
 
@@ -91,13 +90,13 @@ def test_chronos_2_reads_channels_and_covariates(pairs, targets, horizon):
 
 @pytest.mark.parametrize("family", ["bolt", "2"])
 def test_an_answer_is_the_same_in_any_batch_and_any_split_into_runs(
-    chronos_bundle, chronos2_bundle, family, monkeypatch
+    chronos_bundle, chronos2_bundle, family
 ):
     model = seqserve.load(chronos_bundle if family == "bolt" else chronos2_bundle, precision="int8")
     items = [*SERIES, SERIES[1] * 1000, np.stack([wave(33), wave(33), wave(33)], 1)]
     alone = [model.forecast([item], horizon=13)["forecasts"][0] for item in items]
     assert model.forecast(items, horizon=13)["forecasts"] == alone
-    monkeypatch.setattr(chronos, "RUN_TOKENS", 20)
+    model.task.block_tokens = 20
     assert model.forecast(items, horizon=13)["forecasts"] == alone
 
 
