@@ -1,11 +1,15 @@
 """Limits on one request, checked from counts and shapes before any work."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from seqserve.data.errors import InputError, TooLargeError
+from seqserve.data.items import Inputs
+from seqserve.data.panel import Panel
 from seqserve.routes.route import Options
 
 MAX_REPLY_NUMBERS = 10_000_000
+MAX_CHANNELS = 1_000_000  # over all items. Each costs a forecaster a run, however short it is
 MAX_IMAGES = 128  # decoded, each is far larger than its file
 MAX_IMAGE_BYTES = 16 * 2**20
 
@@ -20,6 +24,14 @@ def check_count(count: int, field: str, options: Options, limit: int) -> None:
         got = f"over {limit:,}" if count else "no"
         refusal = TooLargeError if count else InputError
         raise refusal(f"{field}: got {got} items. A request{why} takes 1 to {limit:,}.")
+
+
+def check_channels(pieces: Sequence[Inputs[Any]]) -> None:
+    panels = (group for inputs in pieces for group in inputs.groups if isinstance(group, Panel))
+    channels = sum(len(panel) * panel.values.shape[1] for panel in panels)
+    if channels > MAX_CHANNELS:
+        limit = f"The limit is {MAX_CHANNELS:,}. Split the request."
+        raise TooLargeError(f"The items have {channels:,} channels in all. {limit}")
 
 
 def check_reply(numbers: int) -> None:

@@ -21,7 +21,7 @@ from seqserve.tables.options import Body, Reading
 
 from .cores import Cores
 from .errors import OverloadedError
-from .limits import MAX_REPLY_NUMBERS, check_count, check_images, check_reply
+from .limits import MAX_REPLY_NUMBERS, check_channels, check_count, check_images, check_reply
 from .monitor import Monitor
 from .scheduler import Scheduler
 from .settings import EngineSettings
@@ -173,6 +173,8 @@ class LoadedModel:
         self, route: Route, pieces: list[Inputs[Any]], options: Options, light: bool
     ) -> Outcome:
         model, numbers = self.model, 0
+        if not light:
+            check_channels(pieces)
         for inputs in pieces:
             numbers += route.reply_numbers(model.task, inputs, options)
         if numbers > LIGHT_NUMBERS:

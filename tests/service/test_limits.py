@@ -57,20 +57,21 @@ def post_while_asking_for_health(server, body):
                 return posting.result()
 
 
-def test_a_reply_that_would_be_too_long_is_refused_before_any_run(capped):
+@pytest.mark.parametrize(
+    ("item", "items", "horizon", "said"),
+    [([1, 2, 3], 20_000, 10_000, "800,000,000 numbers"), ([[1] * 4096], 600, 1, "2,457,600 chan")],
+    ids=["160 KB", "5 MB"],
+)
+def test_too_much_work_is_refused_before_any_run(capped, item, items, horizon, said):
     runs = capped.metric("seqserve_batch_size_count")
-    body = {"sequences": [[1, 2, 3]] * 20_000, "horizon": 10_000}
-    assert "800,000,000 numbers" in problem(post_while_asking_for_health(capped, body), 413)
+    body = {"sequences": [item] * items, "horizon": horizon}
+    assert said in problem(post_while_asking_for_health(capped, body), 413)
     assert capped.metric("seqserve_batch_size_count") == runs
 
 
-@pytest.mark.parametrize(
-    ("items", "channels", "horizon"),
-    [(7, 4096, 24), (2000, 50, 24), (600, 4096, 1)],
-    ids=["57 KB", "208 KB", "5 MB"],
-)
-def test_many_channels_are_answered(capped, items, channels, horizon):
-    body = {"sequences": [[[1] * channels]] * items, "horizon": horizon}
+@pytest.mark.parametrize(("items", "channels"), [(7, 4096), (2000, 50)], ids=["57 KB", "208 KB"])
+def test_many_channels_are_answered(capped, items, channels):
+    body = {"sequences": [[[1] * channels]] * items}
     reply = post_while_asking_for_health(capped, body)
     assert reply.status_code == 200, reply.text
     assert len(msgspec.json.decode(reply.content, type=Counted).forecasts) == items
