@@ -29,11 +29,13 @@ std::vector<const Primitives*> detect() {
   unsigned a, b, c, d;
   if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI)) sets.push_back(&isa::avxvnni);
 #endif
+#ifdef SEQSERVE_HAS_avx512
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back(&isa::avx512);
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back(&isa::avx512vnni);
   }
+#endif
 #elif defined(SEQSERVE_HAS_neon) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back(&isa::neon);
 #elif defined(SEQSERVE_HAS_neon) && defined(__APPLE__)
