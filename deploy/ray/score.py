@@ -20,18 +20,14 @@ class Scorer:
 
     def __init__(self, model: Path, column: str, horizon: int | None) -> None:
         self.model = seqserve.load(model, device="cpu", threads=1)
-        self.column, self.horizon = column, horizon
+        self.column = column
+        self.route = self.model.route(self.model.task.route)
+        self.options = {"horizon": horizon} if "horizon" in self.route.options.model_fields else {}
 
     def answers(self, items: list[Any]) -> list[Any]:
-        try:
-            if self.model.task.route == "classify":
-                return self.model.classify(items)["predictions"]
-            return self.model.forecast(items, horizon=self.horizon)["forecasts"]
-        except seqserve.InputError as error:  # one bad row must not end a long job
-            if len(items) == 1:
-                return [{"error": str(error)}]
-            half = len(items) // 2
-            return self.answers(items[:half]) + self.answers(items[half:])
+        """One bad row gets an `error`, and does not end a long job."""
+        reply = self.model.ask(self.route.name, items, on_error="skip", **self.options)
+        return list(reply[self.route.reply_field])
 
     def __call__(self, rows: pa.Table) -> pa.Table:
         answers = map(json.dumps, self.answers(rows[self.column].to_pylist()))
