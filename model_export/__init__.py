@@ -5,9 +5,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import export_model, import_model, train_classifier, train_forecaster
+    from .api import export_model, import_model, train_classifier, train_forecaster, train_regressor
 
-__all__ = ["export_model", "import_model", "train_classifier", "train_forecaster"]
+__all__ = [
+    "export_model",
+    "import_model",
+    "train_classifier",
+    "train_forecaster",
+    "train_regressor",
+]
 
 # torch reads this as it loads. Threads that spin while they wait make a small model train three
 # times as slowly when another process, such as the service, wants one of the cores.

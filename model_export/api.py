@@ -1,5 +1,6 @@
 """The functions that the package exports, and the choice of a trainer for a file."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,17 @@ from .report.page import write_report
 from .training.forecast.api import train_forecaster
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
+from .training.targets import Classes, Numbers, Targets
 from .training.text.trainer import TextTrainer
 from .training.trainer import Trainer
 
-__all__ = ["export_model", "import_model", "train_classifier", "train_forecaster"]
+__all__ = [
+    "export_model",
+    "import_model",
+    "train_classifier",
+    "train_forecaster",
+    "train_regressor",
+]
 
 AnyPath = str | PathLike[str]
 
@@ -29,11 +37,11 @@ def as_source(file: AnyPath | Frame) -> Source:
     return Path(file) if isinstance(file, str | PathLike) else file
 
 
-def classifier_trainer(
-    table: Source, reading: Reading, settings: Settings, base: str | None
+def choose_trainer(
+    table: Source, reading: Reading, settings: Settings, base: str | None, kind: type[Targets]
 ) -> Trainer:
     trainer = TextTrainer if holds_text(table, reading) else SeriesTrainer
-    return trainer.from_table(table, reading, settings, base)
+    return trainer.from_table(table, reading, settings, base, kind)
 
 
 def train_classifier(
@@ -51,12 +59,32 @@ def train_classifier(
 
     `file` is a path or a data frame, `config` a TOML file or a dict of its tables, and `base` is
     `--from`. Other keywords say how to read the file, as the command's flags do:
-    `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, and `target` for `--channel`.
+    `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, `sample_rate`,
+    and `target` for `--channel`.
     """
-    options = override(Reading(), reading)
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    trainer = classifier_trainer(as_source(file), options, settings, str(base) if base else None)
-    return trainer.run(Path(out))
+    options, start = override(Reading(), reading), str(base) if base else None
+    return choose_trainer(as_source(file), options, settings, start, Classes).run(Path(out))
+
+
+def train_regressor(
+    file: AnyPath | Frame,
+    out: AnyPath,
+    *,
+    target: str | None = None,
+    channel: str | Sequence[str] = (),
+    config: Config | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> Bundle:
+    """As `train_classifier`, for a model that predicts the number in the column `target`."""
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    columns = {"label": target or reading.get("label"), "target": channel}
+    options, start = override(Reading(), reading | columns), str(base) if base else None
+    return choose_trainer(as_source(file), options, settings, start, Numbers).run(Path(out))
 
 
 def import_model(

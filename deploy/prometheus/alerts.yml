@@ -96,6 +96,15 @@ groups:
         annotations:
           summary: "Most inputs of {{ $labels.model }} lie over 3 standard deviations from its training data."
 
+      - alert: SeqserveNovelInputs
+        expr: |
+          sum by (model) (increase(seqserve_novel_items_total[30m]))
+            / (sum by (model) (increase(seqserve_novelty_checks_total[30m])) >= 100) > 0.1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over a tenth of the inputs of {{ $labels.model }} are unlike its training data."
+
       - record: model_label:seqserve_predictions:share1h
         expr: |
           sum by (model, label) (increase(seqserve_predictions_total[1h]))

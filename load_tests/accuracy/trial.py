@@ -92,7 +92,8 @@ class Trial:
         if not (path := self.folder / "arrays.npz").exists():
             (values, targets), data = self.test_set, self.run(0).data
             values = [*(each.values for each in data.examples), *values]
-            save_arrays(path, values, np.concatenate([data.targets, targets]), len(data.targets))
+            known = data.targets.values
+            save_arrays(path, values, np.concatenate([known, targets]), len(known))
         return ask("open", path, seed)
 
     def prediction_seconds(self, ask: Ask, count: int) -> dict[str, float]:

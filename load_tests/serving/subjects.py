@@ -9,7 +9,8 @@ import torch
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
-from seqserve.routes.classify.series.task import SeriesContract, SeriesTask
+from seqserve.routes.classify.series.contract import SeriesContract
+from seqserve.routes.classify.series.task import SeriesTask
 
 LABELS = ("sine", "square")
 STEPS = 64

@@ -12,7 +12,7 @@ from seqserve.tables.options import Reading
 LABELLED = ("label", "id", "time", "text", "pair", "date_format", "encoding", "decimal", "stride")
 LabelledReading = Annotated[Reading, Flags(Reading, only=LABELLED, panel=READING_PANEL)]
 WindowedReading = Annotated[
-    Reading, Flags(Reading, only=(*LABELLED, "window"), panel=READING_PANEL)
+    Reading, Flags(Reading, only=(*LABELLED, "window", "sample_rate"), panel=READING_PANEL)
 ]
 Channels = Annotated[
     list[str] | None,

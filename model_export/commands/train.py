@@ -1,15 +1,34 @@
 """`seqserve train`."""
 
-from typer import Typer
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option, Typer
 
 from seqserve.commands.evaluate import describe
 from seqserve.commands.flags import File, with_flags
 from seqserve.data.console import results
 from seqserve.data.errors import InputError
 from seqserve.model import load
+from seqserve.tables.options import Reading
 
-from .flags import Base, Channels, Check, Config, Device, Epochs, Out, Seed, Test, WindowedReading
+from ..training.settings import Settings, read_settings
+from .flags import (
+    Base,
+    Channels,
+    Check,
+    Config,
+    Device,
+    Epochs,
+    Out,
+    Seed,
+    Test,
+    WindowedReading,
+)
 from .train_forecaster import forecaster
+
+if TYPE_CHECKING:
+    from ..training.targets import Targets
 
 app = Typer(no_args_is_help=True)
 
@@ -30,17 +49,58 @@ def classifier(
     check: Check = False,
 ) -> None:
     """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
+    from ..training.targets import Classes
+
     reading = reading.model_copy(update={"target": tuple(channel or ())})
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    train(Classes, file, out, reading, settings, base, test, check=check)
+
+
+@app.command()
+@with_flags
+def regressor(
+    file: File,
+    out: Out,
+    reading: WindowedReading,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column of numbers to predict.")
+    ] = None,
+    channel: Channels = None,
+    test: Test = None,
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
+) -> None:
+    """Train a model that gives a number and its interval for each sequence or text."""
+    from ..training.targets import Numbers
+
+    columns = {"label": target or reading.label, "target": tuple(channel or ())}
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    train(Numbers, file, out, reading.model_copy(update=columns), settings, base, test, check=check)
+
+
+def train(
+    kind: type["Targets"],
+    file: Path,
+    out: Path,
+    reading: Reading,
+    settings: Settings,
+    base: str | None,
+    test: Path | None,
+    *,
+    check: bool,
+) -> None:
     for path in filter(None, (file, test)):
         if not path.exists():  # said now, and not after training
             raise InputError(f"{path} does not exist. Check the path.")
 
-    from ..api import classifier_trainer
+    from ..api import choose_trainer
     from ..training.checks import print_findings
-    from ..training.settings import read_settings
 
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    trainer = classifier_trainer(file, reading, settings, base)
+    trainer = choose_trainer(file, reading, settings, base, kind)
     reading = reading.model_copy(update={"stride": None})  # test windows do not overlap
     if check:
         print_findings(trainer.check((test, reading) if test else None))

@@ -10,7 +10,16 @@ from seqserve.tables.options import Reading
 
 from .flags import Base, Check, Config, Device, Epochs, Out, Seed
 
-NOT_FOR_TRAINING = ("future_file", "label", "text", "pair", "window", "stride")
+NOT_FOR_TRAINING = (
+    "future_file",
+    "label",
+    "text",
+    "pair",
+    "window",
+    "stride",
+    "segments",
+    "sample_rate",
+)
 
 
 @with_flags

@@ -1,7 +1,7 @@
 """Fixed random filters, and how often each one passes a threshold: the idea behind MiniRocket.
 
 With few examples a linear model on these rates often beats a trained network, and makes other
-mistakes. Training fits it in closed form (`training/bank.py`), and adds it to the logits.
+mistakes. Training fits it in closed form (`training/series/bank.py`), and adds it to the logits.
 """
 
 from collections.abc import Sequence

@@ -16,6 +16,7 @@ from .encoder import Encoder
 from .filter_bank import FilterBank
 from .layout import pool
 from .network import Network
+from .novelty import NoveltyDetector, Signature
 from .stems import ConvolutionStem, Differences, PatchStem, Stem
 from .variants.spectrogram import SpectrogramStem
 
@@ -36,6 +37,8 @@ class SeriesConfig(Record):
     pooling: Literal["mean", "mean_max"] = "mean_max"  # a mean alone dilutes a short event
     filters: NonNegativeInt = 0  # in the bank
     filter_dilations: tuple[PositiveInt, ...] = Field((1,), min_length=1)
+    prototypes: NonNegativeInt = 0  # of the novelty detector; 0 for none
+    signature_dilations: tuple[PositiveInt, ...] = ()
 
     @property
     def token_steps(self) -> int:
@@ -89,7 +92,7 @@ def make_bank(config: SeriesConfig) -> FilterBank:
 
 
 class SeriesClassifier(Network):
-    """`values` [batch, steps, channels] and `lengths` -> `logits` [batch, classes]."""
+    """`values` [batch, steps, channels] and `lengths` -> `logits`, `embedding` and `distance`."""
 
     kind = "series_classifier"
     Config = SeriesConfig
@@ -108,24 +111,42 @@ class SeriesClassifier(Network):
         pooled = encoder.width * (1 if config.pooling == "mean" else 2)
         self.head = nn.Linear(pooled, config.classes)
         self.bank = make_bank(config) if config.filters else None
+        self.signature: Signature | None = None
+        self.detector: NoveltyDetector | None = None
+        if config.prototypes:
+            self.signature = Signature(config.channels, config.signature_dilations)
+            self.detector = NoveltyDetector(self.signature.width, config.prototypes)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        logits = self.encoder_logits(inputs)
+        features, lengths = self.differences(inputs["values"]), inputs["lengths"]
+        embedding = self.embed(features, lengths)
+        outputs = {"logits": self.head(embedding), "embedding": embedding}
         if self.bank:
-            logits = logits + self.bank(self.differences(inputs["values"]), inputs["lengths"])
-        return {"logits": logits}
+            outputs["logits"] = outputs["logits"] + self.bank(features, lengths)
+        if self.signature and self.detector and not self.training:
+            outputs["distance"] = self.detector(self.signature(features, lengths))
+        return outputs
 
-    def encoder_logits(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Without the bank: the part that gradients train."""
-        x, lengths = self.stem(self.differences(inputs["values"]), inputs["lengths"])
+    def embed(self, features: Tensor, lengths: Tensor) -> Tensor:
+        x, lengths = self.stem(features, lengths)
         if self.positions:
             x = self.positions(x, lengths)
         x = self.encoder(x, Layout(lengths))
-        pooled = pool(x, lengths, "mean")
-        if self.config.pooling == "mean_max":
-            pooled = torch.cat([pooled, pool(x, lengths, "max")], 1)
-        logits: Tensor = self.head(pooled)
+        if self.config.pooling == "mean":
+            return pool(x, lengths, "mean")
+        return torch.cat([pool(x, lengths, "mean"), pool(x, lengths, "max")], 1)
+
+    def encoder_logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Without the bank: the part that gradients train."""
+        logits: Tensor = self.head(
+            self.embed(self.differences(inputs["values"]), inputs["lengths"])
+        )
         return logits
+
+    def set_detector(self, signature: Signature, detector: NoveltyDetector) -> None:
+        self.signature, self.detector = signature, detector
+        sizes = {"prototypes": detector.size, "signature_dilations": signature.dilations}
+        self.config = self.config.model_copy(update=sizes)
 
     def reset_bank(self, filters: int) -> None:
         """A blank bank of this size; 0 leaves none."""
@@ -146,3 +167,6 @@ class SeriesClassifier(Network):
         if self.bank:
             logits = graph.op("Add", logits, self.bank.emit(graph, features, steps))
         graph.output("logits", logits, ["batch", self.config.classes])
+        graph.output("embedding", x, ["batch", self.head.in_features])
+        if self.signature and self.detector:
+            self.detector.emit(graph, self.signature.emit(graph, features, steps))

@@ -4,7 +4,7 @@ from typing import Literal, cast
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from seqserve.data.record import Record
@@ -15,6 +15,7 @@ from .config import EncoderConfig
 from .encoder import Encoder
 from .layout import pool
 from .network import Network
+from .novelty import NoveltyDetector
 
 TextPooling = Literal["first", "mean", "max"]
 
@@ -26,6 +27,7 @@ class TextConfig(Record):
     token_types: int = 0  # rows of the table that tells the two sentences of a pair apart
     pooling: TextPooling = "mean"
     pooler: Literal["tanh", "relu"] | None = None  # a square layer before the class scores
+    prototypes: NonNegativeInt = 0  # of the novelty detector; 0 for none
 
 
 class TextClassifier(Network):
@@ -45,6 +47,13 @@ class TextClassifier(Network):
         self.pooler = nn.Linear(width, width) if config.pooler else None
         self.dropout = nn.Dropout(config.encoder.dropout)
         self.head = nn.Linear(width, config.classes)
+        self.detector = NoveltyDetector(width, config.prototypes) if config.prototypes else None
+
+    def set_detector(self, detector: NoveltyDetector | None) -> None:
+        self.detector = detector
+        self.config = self.config.model_copy(
+            update={"prototypes": detector.size if detector else 0}
+        )
 
     def features(self, inputs: dict[str, Tensor]) -> Tensor:
         """[batch, width]: what the head reads."""
@@ -60,7 +69,11 @@ class TextClassifier(Network):
         return x
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"logits": self.head(self.dropout(self.features(inputs)))}
+        embedding = self.features(inputs)
+        outputs = {"logits": self.head(self.dropout(embedding)), "embedding": embedding}
+        if self.detector and not self.training:
+            outputs["distance"] = self.detector(embedding)
+        return outputs
 
     def emit(self, graph: Graph) -> None:
         ids = graph.input("ids", np.int32, ["batch", "tokens"])
@@ -75,6 +88,9 @@ class TextClassifier(Network):
             x = graph.op("Tanh" if self.config.pooler == "tanh" else "Relu", x)
         logits = graph.linear(self.head, x, exact=True)
         graph.output("logits", logits, ["batch", self.config.classes])
+        graph.output("embedding", x, ["batch", self.head.in_features])
+        if self.detector:
+            self.detector.emit(graph, x)
 
     def emit_pooled(self, graph: Graph, x: Value, lengths: Value) -> Value:
         mode = self.config.pooling

@@ -39,6 +39,7 @@ def class_section(holdout: LabelledHoldout, model: Model) -> dict[str, Any]:
         ],
         "confusion": confusion(outcome),
         "reliability": reliability(outcome),
+        "coverage": outcome.coverage(),
         "mistakes": mistakes(outcome, model.task),
         "wrong": int(wrong.sum()),
     }

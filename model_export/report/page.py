@@ -7,9 +7,10 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.classify.holdout import ItemHoldout, LabelledHoldout
 from seqserve.routes.classify.task import ClassifierTask
 from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.regress.holdout import NumericHoldout
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.manifest import Manifest
 from seqserve.runtime.plan import Rows
@@ -18,6 +19,7 @@ from ..export.bundle import Draft
 from .attention import attention_maps
 from .charts import Chart, Line
 from .classes import class_section, show_item
+from .estimates import estimate_section
 from .forecasts import forecast_section
 from .graphs import graph_rows
 
@@ -55,6 +57,7 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         training=training,
         curves=curves(training),
         classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
+        estimates=estimate_section(holdout, model) if isinstance(holdout, NumericHoldout) else None,
         forecasts=forecast_section(holdout, model) if isinstance(holdout, Backtest) else None,
         layers=attention_maps(network, draft.framing, rows),
         item=show_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
@@ -68,7 +71,7 @@ def shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
     """The item whose attention is drawn, and its rows. A backtest's window has only rows."""
     if isinstance(holdout, Backtest) and (sampled := holdout.sample(task, 1)):
         return None, sampled[0]
-    real = holdout.items[:1] if isinstance(holdout, LabelledHoldout) else []
+    real = holdout.items[:1] if isinstance(holdout, ItemHoldout) else []
     return next(
         (item, rows) for item in [*real, *task.probes()] for rows in task.first_rows([item])
     )

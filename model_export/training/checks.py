@@ -87,7 +87,7 @@ def check_constants(constant: Iterable[str], flag: str) -> Finding:
 def check_learning(network: Network, objective: Objective, config: TrainingConfig) -> list[Finding]:
     """Overfits one batch, which any working model can. It spoils the network's weights.
 
-    A network that gives `logits` is judged by its accuracy on the batch's `targets`.
+    A classifier is judged by its accuracy on the batch's `targets`.
     """
     steady = {"epochs": 2 * UPDATES, "schedule": "step", "warmup": 0, "average": 0}  # one rate
     state = TrainingState(network, objective, override(config, steady))
@@ -114,7 +114,7 @@ def check_learning(network: Network, objective: Objective, config: TrainingConfi
 def judge(network: Network, batch: Batch, losses: Sequence[float]) -> list[Finding]:
     outputs = network.eval()(batch)
     found = f"the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} updates"
-    if "logits" in outputs:
+    if "logits" in outputs and not batch["targets"].is_floating_point():
         predicted, targets = outputs["logits"].argmax(1), batch["targets"]
         right = int((predicted == targets).sum())
         found += f", with {right} of {len(targets)} right"

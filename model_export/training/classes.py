@@ -1,10 +1,9 @@
-"""What training any classifier needs: a stratified split, the loss and a temperature."""
+"""What training any classifier needs: its labels, a stratified split and the loss."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -65,10 +64,6 @@ class ClassLoss:
         return (losses * self.weights.to(targets.device)[targets]).mean()
 
 
-def accuracy(logits: Tensor, targets: Tensor) -> float:
-    return (logits.argmax(1) == targets).float().mean().item()
-
-
 def smoothed_log_loss(logits: Array, targets: Array) -> float:
     """Cross-entropy, summed over items, with half an item's worth of doubt in the labels.
 
@@ -79,15 +74,3 @@ def smoothed_log_loss(logits: Array, targets: Array) -> float:
     rival = np.where(np.arange(logs.shape[1]) == targets[:, None], -np.inf, logs).max(1)
     doubt = 0.5 / (len(targets) + 1)
     return float(-((1 - doubt) * true + doubt * rival).sum())
-
-
-def fit_temperature(logits: Array, targets: Array) -> float:
-    """The divisor of held-out logits [items, classes] that calibrates their probabilities."""
-    if len(targets) == 0:
-        return 1.0
-
-    def loss(log: float) -> float:
-        return smoothed_log_loss(logits / np.exp(log), targets)
-
-    found = minimize_scalar(loss, bounds=(-5, 3), method="bounded")
-    return float(np.exp(found.x))

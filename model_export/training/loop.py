@@ -20,6 +20,7 @@ from seqserve.data.errors import InputError
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
+from .adamw import AdamW
 from .batching import Batch, to_device
 from .resume import Groups, ResumeFile, clear_resume_files, deferred_interrupt, fingerprint
 from .settings import TrainingConfig
@@ -96,11 +97,7 @@ class TrainingState:
         check_device(config)
         self.network, self.objective, self.config = network.to(config.device), objective, config
         self.trainable = [each for each in network.parameters() if each.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [each for each in self.trainable if each.ndim > 1]},
-            {"params": [each for each in self.trainable if each.ndim <= 1], "weight_decay": 0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
+        self.optimizer = AdamW(self.trainable, config.weight_decay)
         self.per_epoch = math.ceil(objective.steps_per_epoch / config.accumulation)
         self.updates = config.epochs * self.per_epoch
         self.log = TrainingLog()
@@ -137,9 +134,7 @@ class TrainingState:
                 "Lower `learning_rate` under [training]."
             )
         torch.nn.utils.clip_grads_with_norm_(self.trainable, config.clip, norm, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = config.learning_rate * rate_factor(self.done, self.updates, config)
-        self.optimizer.step()
+        self.optimizer.step(config.learning_rate * rate_factor(self.done, self.updates, config))
         self.done += 1
         unaveraged = round(self.updates * (1 - config.average))
         if self.done > unaveraged:
@@ -183,9 +178,8 @@ class TrainingState:
         if self.config.device == "cuda":
             random["cuda"] = torch.cuda.get_rng_state()
         groups = {"weights": self.network.state_dict(), "best": self.best, "mean": self.mean}
-        moments = {str(key): each for key, each in self.optimizer.state_dict()["state"].items()}
         state = {"done": self.done, "losses": self.losses, "history": asdict(self.log)}
-        file.save({**groups, **moments, "random": random}, state)
+        file.save({**groups, **self.optimizer.state, "random": random}, state)
 
     def restore(self, groups: Groups, state: dict[str, Any]) -> None:
         self.done, self.losses = state["done"], state["losses"]
@@ -193,8 +187,9 @@ class TrainingState:
         self.network.load_state_dict(groups["weights"])
         self.best = groups.get("best", {})
         self.mean = to_device(groups.get("mean", {}), self.network)
-        moments = {int(key): each for key, each in groups.items() if key.isdigit()}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        self.optimizer.state = {
+            key: to_device(each, self.network) for key, each in groups.items() if key.isdigit()
+        }
         torch.set_rng_state(groups["random"]["cpu"])
         if self.config.device == "cuda":
             torch.cuda.set_rng_state(groups["random"]["cuda"])

@@ -79,6 +79,8 @@ LOADS = Family("counter", "model_loads", "Loads of a version by a worker.", ("mo
 WORKERS = Family("gauge", "workers", "Workers that are serving.", ())
 RESTARTS = Family("counter", "worker_restarts", "Workers replaced after a crash.", ())
 PREDICTIONS = Family("counter", "predictions", "Items by predicted class.", ("model", "label"))
+NOVEL = Family("counter", "novel_items", "Items that are unlike the training data.")
+JUDGED = Family("counter", "novelty_checks", "Items that were given a novelty score.")
 CONFIDENCE = Family(
     "histogram",
     "confidence",
@@ -126,6 +128,7 @@ class ModelMetrics:
         self._failed = LOADS.cells(model, "failed")
         self._confidence = Histogram(CONFIDENCE, model)
         self._drift = Histogram(DRIFT, model)
+        self._novel, self._judged = NOVEL.cells(model), JUDGED.cells(model)
         self._classes: dict[str, Cells] = {}
 
     def count_load(self, *, succeeded: bool) -> None:
@@ -152,6 +155,8 @@ class ModelMetrics:
         self._batch.observe(rows)
 
     def record_answers(self, seen: Observations) -> None:
+        self._novel[0] += seen.novel
+        self._judged[0] += seen.judged
         for drift in seen.drift:
             if drift >= 0:  # not NaN
                 self._drift.observe(min(drift, LARGEST_DRIFT))

@@ -9,7 +9,7 @@ import typer
 
 # Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
 COMMANDS = {
-    "train": ("model_export.commands.train:app", "Train a classifier or a forecaster on a file."),
+    "train": ("model_export.commands.train:app", "Train a classifier, regressor or forecaster."),
     "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
     "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
     "distill": ("model_export.commands.compress:distill", "Teach a much smaller classifier."),

@@ -50,10 +50,18 @@ class Model:
         explain: bool = False,
         truncate: bool = True,
         on_error: OnError = "fail",
+        **options: Any,
     ) -> dict[str, Any]:
-        """The reply of `POST /classify` for these sequences or texts."""
-        options = {"top_k": top_k, "explain": explain, "truncate": truncate, "on_error": on_error}
+        """The reply of `POST /classify` for these sequences or texts.
+
+        Its other options are `min_confidence`, `window` and `sample_rate`.
+        """
+        options |= {"top_k": top_k, "explain": explain, "truncate": truncate, "on_error": on_error}
         return self.ask("classify", items, **options)
+
+    def regress(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
+        """The reply of `POST /regress`. Its options: `sample_rate`, `truncate` and `on_error`."""
+        return self.ask("regress", items, **options)
 
     def forecast(
         self,
@@ -117,7 +125,7 @@ class Model:
         route = self.route(name)
         options = validated(route.options, given)
         if is_table(items):
-            pieces = self.task.read(cast(Source, items), Reading())
+            pieces = self.task.read_items(cast(Source, items))
         elif isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {self.task.field}. Put this one in a list.")
         elif isinstance(items, np.ndarray) and self.task.field == "sequences":

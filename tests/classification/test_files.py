@@ -144,11 +144,11 @@ def test_a_folder_of_recordings_is_cut_into_windows(tmp_path, suffix):
     np.testing.assert_array_equal(examples[1].values[:, 0], signal[30:70])
 
 
-def test_recordings_at_two_sample_rates_are_refused(tmp_path):
+def test_recordings_at_two_sample_rates_take_the_first(tmp_path):
     save_recording(tmp_path / "a/1.wav", np.zeros(10))
     wavfile.write(tmp_path / "a/2.wav", 16000, np.zeros(10, np.int16))
-    with pytest.raises(InputError, match=r"a/2.wav is sampled at 16000 Hz"):
-        read(tmp_path)
+    examples, _, _ = read_for_training(tmp_path, Reading())
+    assert [(len(each.values), each.sample_rate) for each in examples] == [(10, 8000), (5, 8000)]
 
 
 @pytest.fixture(scope="module")

@@ -67,6 +67,9 @@ def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_pa
     assert cells.trace() / 12 == manifest.training["validation"]["accuracy"] < 0.9
     assert manifest.graphs[0].scores["seen_in_training"]
     assert MARKUP in page.inner_text("#mistakes") and "item <b>" in page.inner_text("#mistakes")
+    any_confidence, *_, surest = page.locator("#coverage tr:has(td)").all_inner_texts()
+    assert any_confidence.split() == ["any", "100.0%", f"{cells.trace() / 12:.1%}"]
+    assert float(surest.split()[0]) >= 0.5
     assert page.locator("img[src=x]").count() == 0
 
 

@@ -79,7 +79,7 @@ def test_gaps_and_cuts_are_reported(model):
     limit = model.task.contract.step_limit
     long = np.resize(SINE, limit + 1)
     gap, line, cut, fits = answers(model, [[1, None, 3] * 20, [1, 2, 3] * 20, long, long[:-1]])
-    assert gap.pop("warnings") == ["20 missing value(s) were filled in."]
+    assert gap["warnings"].pop(0) == "20 missing value(s) were filled in."
     assert gap == line
     assert "Truncated" in cut["warnings"][0]
     assert cut["probabilities"] == fits["probabilities"]

@@ -17,7 +17,7 @@ from seqserve.cli import explain
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
-from seqserve.model_export.training.classes import class_weights, fit_temperature, stratified_split
+from seqserve.model_export.training.classes import stratified_split
 from seqserve.model_export.training.series.augmentation import Augmentation
 from seqserve.model_export.training.series.bank import fit_ridge
 from seqserve.model_export.training.series.config import SeriesTraining
@@ -25,6 +25,7 @@ from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.model_export.training.starters.waves import generate_waves, make_waves
+from seqserve.model_export.training.targets import Classes
 from seqserve.tables.labelled import Example
 from tests.tiny import SMALL, command
 
@@ -64,7 +65,7 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
         for part in (training, validation)
     )
     assert first.isdisjoint(second)
-    assert set(data.targets[validation]) == {0, 1}
+    assert set(data.targets.values[validation]) == {0, 1}
     shared = {n for n, _ in first} & {n for n, _ in second}
     assert len(shared) == (2 if recordings == 1 else 0)
 
@@ -81,24 +82,24 @@ def test_the_temperature_undoes_overconfidence():
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, (4000, 3))
     targets = rng.multinomial(1, softmax(logits, axis=1)).argmax(1)
-    assert fit_temperature(3 * logits, targets) == pytest.approx(3, rel=0.06)
+    scale = Classes(targets.astype(str)).best_scale(3 * logits, np.arange(4000))
+    assert scale == pytest.approx(1 / 3, rel=0.06)
 
 
 def test_class_weights_move_answers_towards_a_rare_class():
     targets = np.repeat([0, 1], [190, 10])
     torch.manual_seed(0)
     rates = torch.randn(200, 3) + torch.tensor(targets)[:, None]
-    found = [
-        fit_ridge(rates, targets, class_weights(targets, 2, power))(rates[190:]).argmax(1).sum()
-        for power in (0, 0.5, 1)
-    ]
+    classes, indices = Classes(targets.astype(str)), np.arange(200)
+    fits = (fit_ridge(rates, *classes.least_squares(indices, power)) for power in (0, 0.5, 1))
+    found = [ridge(rates[190:]).argmax(1).sum() for ridge in fits]
     assert found[0] < found[1] <= found[2]
 
 
 def test_left_out_scores_are_not_those_of_the_fit():
     torch.manual_seed(0)
     rates, targets = torch.randn(60, 400), np.arange(60) % 2  # nothing to learn, much to memorise
-    ridge = fit_ridge(rates, targets, np.ones(2))
+    ridge = fit_ridge(rates, np.eye(2)[targets], np.ones(60))
     assert (ridge(rates).argmax(1).numpy() == targets).mean() > 0.95
     assert (ridge.left_out.argmax(1).numpy() == targets).mean() < 0.65
 
@@ -239,7 +240,7 @@ def test_a_data_frame_and_a_dict_stand_for_the_two_files(tmp_path):
     config = {"model": {"filters": 0}, "encoder": {"layers": 1}}
     manifest = train_classifier(table, tmp_path / "m", config=config, epochs=1).manifest
     assert manifest.architecture["config"]["encoder"]["layers"] == 1
-    assert (manifest.training["file"], manifest.training["items"]) == ("a data frame", 12)
+    assert (manifest.training["file"], manifest.training["items"]) == ("a data frame", 10)
 
 
 def test_a_full_disk_gives_a_message_and_leaves_nothing(tmp_path):

@@ -147,6 +147,23 @@ tests:
             exp_annotations:
               summary: Most inputs of ecg lie over 3 standard deviations from its training data.
 
+  - name: novelty
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_novel_items_total{model="ecg"}', values: 0+2x60 }
+      - { series: 'seqserve_novelty_checks_total{model="ecg"}', values: 0+10x60 }
+      - { series: 'seqserve_novel_items_total{model="steady"}', values: 0+1x60 }
+      - { series: 'seqserve_novelty_checks_total{model="steady"}', values: 0+50x60 }
+      - { series: 'seqserve_novel_items_total{model="rare"}', values: 0+1x60 }
+      - { series: 'seqserve_novelty_checks_total{model="rare"}', values: 0+1x60 }
+    alert_rule_test:
+      - alertname: SeqserveNovelInputs
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: ecg }
+            exp_annotations:
+              summary: Over a tenth of the inputs of ecg are unlike its training data.
+
   - name: class mix
     interval: 10m
     input_series:

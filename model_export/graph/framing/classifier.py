@@ -1,13 +1,15 @@
-"""The softmax after every classifier, and the inputs of those for texts and images."""
+"""What follows the logits of a classifier or a regressor, and the inputs for texts and images."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from seqserve.data.arrays import Tensors
+from seqserve.routes.classify.head import HeadContract
 from seqserve.routes.classify.image.task import ImageContract
 from seqserve.routes.classify.text.task import TextContract
+from seqserve.routes.regress.task import RegressorContract
 
 from ..builder import Builder, Value
 from ..operator import Operator
@@ -19,29 +21,51 @@ def probabilities(g: Builder, logits: Value, temperature: Value) -> list[Value]:
     return [g.op("Softmax", g.op("Div", g.cast(logits, np.float64), temperature))]
 
 
+def target_value(g: Builder, logits: Value, terms: Value) -> list[Value]:
+    """A regressor's value, in float64. `terms` are its target's mean, std, low and high."""
+    mean, std, low, high = g.node("Split", [terms], 4, num_outputs=4)
+    value = g.op("Add", g.op("Mul", g.cast(logits, np.float64), std), mean)
+    return [g.op("Min", g.op("Max", value, low), high)]
+
+
 PROBABILITIES = Operator("ProbabilitiesV1", probabilities)
+TARGET_VALUE = Operator("TargetValueV1", target_value)  # too little work for a native kernel
 
 
 class ClassifierFraming(Framing):
-    """Passes the inputs to the network as they are, and adds `probabilities` to its `logits`."""
+    """Passes the inputs to the network as they are, and adds `probabilities` to its outputs.
 
-    def __init__(
-        self, inputs: dict[str, Port], labels: Sequence[str], temperature: float = 1.0
-    ) -> None:
-        self.inputs, self.temperature = inputs, np.array(temperature, np.float64)
-        self.outputs = {
-            "probabilities": Port(np.float64, ["batch", len(labels)]),
-            "logits": Port(np.float32, ["batch", len(labels)]),
-        }
-        self.metadata = {"labels": json.dumps(labels)}
+    A regressor gets `value` in their place.
+    """
+
+    def __init__(self, inputs: dict[str, Port], contract: HeadContract, *, embeds: bool = True):
+        self.inputs, self.metadata = inputs, {"labels": json.dumps(contract.labels)}
+        self.answer, self.operator = "probabilities", PROBABILITIES
+        self.operand = np.array(contract.temperature, np.float64)
+        if isinstance(contract, RegressorContract):
+            self.answer, self.operator = "value", TARGET_VALUE
+            target = contract.target
+            self.operand = np.array([target.mean, target.std, *target.bounds])
+        shape: list[int | str] = ["batch", len(contract.labels)]
+        self.outputs = {self.answer: Port(np.float64, shape), "logits": Port(np.float32, shape)}
+        if embeds:
+            self.outputs["embedding"] = Port(np.float32, ["batch", "width"])
+        if contract.novelty:
+            self.outputs["distance"] = Port(np.float32, ["batch", 1])
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
-        logits = network(dict(inputs))["logits"]
-        (shares,) = call(PROBABILITIES, logits, self.temperature)
-        return {"probabilities": shares, "logits": logits}
+        outputs = network(dict(inputs))
+        (answer,) = call(self.operator, outputs["logits"], self.operand)
+        return {self.answer: answer, **outputs}
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return {"logits": outputs["logits"], "probabilities": outputs["probabilities"]}
+        names = ("logits", "probabilities", "embedding")
+        found = {name: outputs[name] for name in names if name in outputs}
+        if "distance" in outputs:  # it has no upper limit
+            found["distance"] = np.log1p(outputs["distance"].astype(np.float64))
+        if "value" in outputs:
+            found["value"] = (outputs["value"] - self.operand[0]) / self.operand[1]
+        return found
 
 
 class TextFraming(ClassifierFraming):
@@ -50,10 +74,10 @@ class TextFraming(ClassifierFraming):
         inputs = {"ids": tokens, "lengths": Port(np.int32, ["batch"])}
         if contract.types:
             inputs["types"] = tokens
-        super().__init__(inputs, contract.labels, contract.temperature)
+        super().__init__(inputs, contract)
 
 
 class ImageFraming(ClassifierFraming):
     def __init__(self, contract: ImageContract) -> None:
         pixels = Port(np.uint8, ["batch", contract.height, contract.width, 3])
-        super().__init__({"pixels": pixels}, contract.labels)
+        super().__init__({"pixels": pixels}, HeadContract(labels=contract.labels), embeds=False)

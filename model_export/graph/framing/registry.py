@@ -15,6 +15,8 @@ from .series import SeriesFraming
 FRAMINGS: dict[str, Callable[[Any], Framing]] = {
     "series_classifier": SeriesFraming,
     "text_classifier": TextFraming,
+    "series_regressor": SeriesFraming,
+    "text_regressor": TextFraming,
     "image_classifier": ImageFraming,
     "forecaster": ForecasterFraming,
     "chronos": ChronosFraming,

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.data.arrays import Array, Floats
+from seqserve.routes.classify.series.contract import SeriesContract
 from seqserve.routes.classify.series.scaling import Statistics
-from seqserve.routes.classify.series.task import SeriesContract
 
 from ..builder import Builder, Value
 from ..operator import Operator
@@ -121,7 +121,7 @@ class SeriesFraming(ClassifierFraming):
         shape: list[int | str] = ["reference_batch", "reference_steps", channels]
         reference = Port(np.float64, shape, default=np.zeros((0, 0, channels)))
         inputs = series_inputs(channels) | {"reference": reference}
-        super().__init__(inputs, contract.labels, contract.temperature)
+        super().__init__(inputs, contract)
         self.statistics = statistics_operand(contract)
         self.outputs["levels"] = Port(np.float64, ["batch", channels])
         self.metadata["channels"] = json.dumps(contract.channels)

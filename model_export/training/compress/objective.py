@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqserve.data.arrays import Array
+from seqserve.data.resampling import fill_gaps
 from seqserve.model import Model
-from seqserve.routes.classify.series.scaling import fill_gaps
 from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.routes.task import Task
 

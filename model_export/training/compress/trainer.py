@@ -15,14 +15,17 @@ from seqserve.data.items import Inputs
 from seqserve.model import Model, load
 from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
 from seqserve.routes.classify.task import ClassifierTask
+from seqserve.routes.classify.text.task import TextTask
 from seqserve.runtime.plan import Rows
 from seqserve.tables.options import Reading
 
 from ...export.bundle import load_network
+from ...models.text_classifier import TextClassifier
 from ..batching import Batch, EncodedSet
 from ..classes import stratified_split
 from ..loop import fit
 from ..settings import Settings, override
+from ..text.novelty import add_detector
 from ..trainer import Trained, Trainer
 from .objective import UNLABELLED, StudentObjective, StudentTraining, network_inputs
 from .prune import encoder_of
@@ -97,6 +100,8 @@ def unpadded_batches(items: EncodedSet, indices: Array) -> list[Batch]:
 
 
 class StudentTrainer(Trainer):
+    objective: StudentObjective
+
     def __init__(
         self,
         teacher: Model,
@@ -142,4 +147,10 @@ class StudentTrainer(Trainer):
 
     def train(self, out: Path) -> Trained:
         log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
-        return Trained(self.task, self.holdout, log, self.facts)
+        task, network, objective = self.task, self.network, self.objective
+        if isinstance(task, TextTask) and isinstance(network, TextClassifier) and network.detector:
+            # A series model's detector reads the signal, and so is kept. This reads the embedding.
+            items, parts = objective.items, (objective.training, objective.validation)
+            novelty = add_detector(network, items, items.targets, *parts)
+            task = TextTask(override(task.contract, {"novelty": novelty}), tokenizer=task.tokenizer)
+        return Trained(task, self.holdout, log, self.facts)

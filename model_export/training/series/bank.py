@@ -1,15 +1,16 @@
 """Draws a filter bank, and fits its linear head by ridge regression."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from seqserve.data.arrays import Array
+from seqserve.data.arrays import Array, Floats
 
-from ...models.filter_bank import TAPS, THRESHOLDS, FilterBank, Filters
+from ...models.filter_bank import TAPS, THRESHOLDS, Filters
 from ...models.layout import real_tokens
 from ...models.stems import Differences
 from ..batching import Batch
@@ -53,24 +54,28 @@ def draw_filters(group: Filters, x: Tensor, lengths: Tensor, rng: np.random.Gene
     group.thresholds.copy_(quantiles / width - 0.5)
 
 
-def draw_bank(
-    bank: FilterBank, differences: Differences, data: ScaledSeries, indices: Array, seed: int
+def draw_groups(
+    groups: nn.ModuleList, differences: Differences, data: ScaledSeries, indices: Array, seed: int
 ) -> None:
     rng = np.random.default_rng(seed)
-    for group in cast(list[Filters], bank.groups):
+    for group in cast(list[Filters], groups):
         batch = data.batch(rng.choice(indices, SAMPLED_ITEMS))
         draw_filters(group, differences(batch["values"]), batch["lengths"], rng)
 
 
-def measure_rates(
-    bank: FilterBank, differences: Differences, data: ScaledSeries, indices: Array
+def measure(
+    features: Callable[[Tensor, Tensor], Tensor],
+    width: int,
+    differences: Differences,
+    data: ScaledSeries,
+    indices: Array,
 ) -> Tensor:
-    """[indices, rates]."""
+    """[indices, width]: a bank's rates or a signature, for each of these items."""
 
-    def rates(batch: Batch) -> Tensor:
-        return bank.rates(differences(batch["values"]), batch["lengths"])
+    def of_batch(batch: Batch) -> Tensor:
+        return features(differences(batch["values"]), batch["lengths"])
 
-    return data.apply(rates, indices, bank.head.in_features, CHUNK_STEPS)
+    return data.apply(of_batch, indices, width, CHUNK_STEPS)
 
 
 @dataclass(frozen=True)
@@ -86,16 +91,16 @@ class Ridge:
         return Ridge(self.weight * factor, self.bias * factor, self.left_out * factor)
 
 
-def fit_ridge(rates: Tensor, targets: Array, weights: Array) -> Ridge:
-    """Onto one-hot targets, with the penalty whose leave-one-out error is least.
+def fit_ridge(rates: Tensor, targets: Floats, weights: Floats) -> Ridge:
+    """Onto `targets` [items, outputs], with the penalty whose leave-one-out error is least.
 
-    `weights` are [classes]. One eigendecomposition of [items, items] serves every penalty.
+    `weights` are [items]. One eigendecomposition of [items, items] serves every penalty.
     """
     centre, spread = rates.mean(0), rates.std(0, correction=0)
     scale = 1 / ((spread + 0.1 * spread.mean() + 1e-3) * rates.shape[1] ** 0.5)
-    roots = torch.tensor(weights[targets]).sqrt()[:, None]  # float64 from here
+    roots = torch.tensor(weights).sqrt()[:, None]  # float64 from here
     x = (rates - centre) * scale * roots
-    wanted = torch.eye(len(weights))[targets] * roots
+    wanted = torch.tensor(targets) * roots
     eigenvalues, vectors = torch.linalg.eigh(x @ x.T + INTERCEPT * roots * roots.T)
     turned, squares = vectors.T @ wanted, vectors.square()
 

@@ -10,6 +10,7 @@ from seqserve.tables.labelled import Example
 from seqserve.tables.table import listed
 
 from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
+from ..targets import Classes
 from .data import SeriesData
 
 FEWEST_EXAMPLES = 3  # in a class
@@ -23,22 +24,16 @@ def check_data(
 
     items = [item(data.item_name(n), each, each.label) for n, each in enumerate(data.examples)]
     parts = {name: [items[index] for index in indices] for name, indices in splits.items()}
-    labels = respell([str(each.label) for each in test], data.labels)
+    labels = respell([str(each.label) for each in test], data.targets.names)
     parts["test"] = [
         item(f"test {each.id or n + 1}", each, labels[n]) for n, each in enumerate(test)
     ]
     low = np.fmin.reduce([np.fmin.reduce(example.values) for example in data.examples])
     high = np.fmax.reduce([np.fmax.reduce(example.values) for example in data.examples])
     constant = (data.channels[index] for index in np.flatnonzero(~(low < high)))
-    rare = listed(
-        data.labels[n] for n in np.flatnonzero(np.bincount(data.targets) < FEWEST_EXAMPLES)
-    )
-    return [
-        *check_duplicates(parts),
-        check_constants(constant, "--channel"),
-        problem_if(
-            f"Classes with under {FEWEST_EXAMPLES} items",
-            rare,
-            "Check their spelling, then add examples or merge them.",
-        ),
-    ]
+    findings = [*check_duplicates(parts), check_constants(constant, "--channel")]
+    if not isinstance(targets := data.targets, Classes):
+        return findings
+    rare = listed(np.array(targets.names)[np.bincount(targets.values) < FEWEST_EXAMPLES].tolist())
+    advice = "Check their spelling, then add examples or merge them."
+    return [*findings, problem_if(f"Classes with under {FEWEST_EXAMPLES} items", rare, advice)]

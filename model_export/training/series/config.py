@@ -16,6 +16,7 @@ from .data import SeriesData
 STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for a usual item
 TOKENS = 24
 BANK_FILTERS, BANK_DILATIONS = 512, 8
+FITTED = {"channels", "classes", "encoder", "prototypes", "signature_dilations"}
 SMALL_SET = 2000  # items
 FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
 BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
@@ -40,12 +41,12 @@ def usual_steps(data: SeriesData) -> int:
 
 def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
     given, steps = settings["model"], usual_steps(data)
-    if fixed := given.keys() & {"channels", "classes", "encoder"}:
+    if fixed := given.keys() & FITTED:
         raise InputError(f"`{min(fixed)}` cannot be set under [model]. Remove it.")
     spread = np.geomspace(1, max(1, (steps - 1) / (TAPS - 1)), BANK_DILATIONS)
     config = SeriesConfig(
         channels=len(data.channels),
-        classes=len(data.labels),
+        classes=len(data.targets.names),
         stride=math.ceil(steps / STEM_POSITIONS),
         dilations=(1, 2, 4, 8) if steps > 40 else (1, 2),
         filters=BANK_FILTERS,

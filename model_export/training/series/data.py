@@ -11,8 +11,9 @@ from torch import Tensor
 from seqserve.data.arrays import Array, Floats, Tensors
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
+from seqserve.data.resampling import fill_gaps
 from seqserve.data.segments import LARGEST
-from seqserve.routes.classify.series.scaling import Statistics, fill_gaps
+from seqserve.routes.classify.series.scaling import Statistics
 from seqserve.runtime.plan import stack
 from seqserve.tables.labelled import Example, read_for_training
 from seqserve.tables.options import Reading, Source
@@ -20,7 +21,8 @@ from seqserve.tables.table import listed
 
 from ...graph.framing.series import scale_item
 from ..batching import Batch, TrainingSet
-from ..classes import encode_labels, stratified_split
+from ..classes import stratified_split
+from ..targets import Classes, Numbers, Targets
 from ..trainer import source_name
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
@@ -35,22 +37,23 @@ class SeriesData:
     channels: tuple[str, ...]
     window: int | None = None
     columns: Mapping[str, str] = field(default_factory=dict)  # that flags named
+    kind: type[Targets] = Classes
 
     @cached_property
-    def encoded(self) -> tuple[tuple[str, ...], Array]:
-        return encode_labels([str(example.label) for example in self.examples])
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return self.encoded[0]
-
-    @property
-    def targets(self) -> Array:
-        return self.encoded[1]
+    def targets(self) -> Targets:
+        labels = [str(example.label) for example in self.examples]
+        return self.kind(labels, self.columns.get("label", "value"))
 
     @cached_property
     def lengths(self) -> Array:
         return np.array([len(example.values) for example in self.examples])
+
+    @property
+    def per_step(self) -> bool:
+        """Whether the number to predict changes within a recording."""
+        pairs = {(each.recording, each.label) for each in self.examples}
+        changes = len(pairs) > len({recording for recording, _ in pairs})
+        return self.kind is Numbers and self.window is not None and changes
 
     def item_name(self, index: int) -> str:
         return self.examples[index].id or str(index + 1)
@@ -65,23 +68,26 @@ class SeriesData:
     def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
         """Every item as the graph's own operator gives it to the network."""
         values = [scale_item(each.values[:step_limit], statistics) for each in self.examples]
-        return ScaledSeries(values, self.targets)
+        return ScaledSeries(values, self.targets.values)
 
     def items(self, indices: Array) -> list[object]:
         return [{"values": self.examples[n].values, "id": self.item_name(n)} for n in indices]
 
     def split(self, share: float, seed: int) -> tuple[Array, Array]:
         """Indices for training and for validation. No step of a recording is in both."""
+        strata = self.targets.strata
         if self.window is None:
-            return stratified_split(self.targets, share, seed)
+            return stratified_split(strata, share, seed)
         recordings = np.array([example.recording for example in self.examples])
         numbers, firsts = np.unique(recordings, return_index=True)
-        classes = self.targets[firsts]
-        if np.bincount(classes, minlength=len(self.labels)).min() >= FEWEST_RECORDINGS:
+        classes = strata[firsts]
+        if self.kind is Numbers:  # one recording may run through the whole range of them
+            strata, classes = np.zeros_like(strata), np.zeros_like(classes)
+        if np.bincount(classes, minlength=strata.max() + 1).min() >= FEWEST_RECORDINGS:
             held = np.isin(recordings, numbers[stratified_split(classes, share, seed)[1]])
             return np.flatnonzero(~held), np.flatnonzero(held)
         starts = np.array([example.start for example in self.examples])
-        return split_by_time(recordings, starts, self.targets, self.window, share)
+        return split_by_time(recordings, starts, strata, self.window, share)
 
 
 def split_by_time(
@@ -136,9 +142,11 @@ class ScaledSeries(TrainingSet):
         return sizes, float(np.sqrt(changes.sum() / max(spread, 1e-12)))
 
 
-def read_series(table: Source, reading: Reading, channels: Sequence[str] = ()) -> SeriesData:
+def read_series(
+    table: Source, reading: Reading, channels: Sequence[str] = (), kind: type[Targets] = Classes
+) -> SeriesData:
     """Leaves out, and reports, the sequences that have no value."""
-    examples, names, window = read_for_training(table, reading, channels)
+    examples, names, window = read_for_training(table, reading, channels, numeric=kind is Numbers)
     name = source_name(table)
     gaps = np.array([np.isnan(example.values).mean() for example in examples])
     if len(empty := np.flatnonzero(gaps == 1)):
@@ -156,4 +164,4 @@ def read_series(table: Source, reading: Reading, channels: Sequence[str] = ()) -
                 f"The limit is {LARGEST:g}."
             )
     columns = reading.model_dump(include={"label", "id", "time"}, exclude_none=True)
-    return SeriesData(name, kept, names, window, columns)
+    return SeriesData(name, kept, names, window, columns, kind)

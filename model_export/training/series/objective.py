@@ -12,8 +12,8 @@ from seqserve.data.arrays import Array
 from ...models.network import Network
 from ...models.series_classifier import SeriesClassifier
 from ..batching import SERIES_POOL, Batch, to_device
-from ..classes import ClassLoss, accuracy
 from ..loop import Objective
+from ..targets import Targets
 from .augmentation import Augmentation
 from .config import SeriesTraining
 from .data import ScaledSeries
@@ -33,16 +33,19 @@ def encoder_logits(network: SeriesClassifier, data: ScaledSeries, indices: Array
 
 class SeriesObjective(Objective):
     def __init__(
-        self, data: ScaledSeries, training: Array, validation: Array, config: SeriesTraining
+        self,
+        data: ScaledSeries,
+        targets: Targets,
+        training: Array,
+        validation: Array,
+        config: SeriesTraining,
     ) -> None:
         self.data, self.training, self.validation = data, training, validation
         self.steps_per_epoch = math.ceil(len(training) / config.batch_size)
         self.restore_best = not config.refit
         self.augment = Augmentation(config, *data.differences(training))
-        classes = data.targets.max() + 1
-        self.error = ClassLoss(
-            data.targets[training], classes, config.label_smoothing, config.balance
-        )
+        self.targets = targets
+        self.error = targets.loss(training, config.label_smoothing, config.balance)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         # Of even sizes, since batch norm cannot learn from a last batch of one item.
@@ -59,4 +62,5 @@ class SeriesObjective(Objective):
             return None
         logits = encoder_logits(network, self.data, self.validation)
         targets = torch.from_numpy(self.data.targets[self.validation])
-        return {"loss": self.error(logits, targets).item(), "accuracy": accuracy(logits, targets)}
+        scores = self.targets.epoch_scores(logits.numpy(), self.validation)
+        return {"loss": self.error(logits, targets).item(), **scores}

@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 
 from seqserve.data.arrays import Array
 from seqserve.data.errors import InputError
-from seqserve.routes.classify.series.scaling import Statistics, fill_gaps
-from seqserve.routes.classify.series.task import SeriesContract, SeriesTask, plain_values
+from seqserve.data.resampling import fill_gaps
+from seqserve.routes.classify.series.contract import SeriesContract
+from seqserve.routes.classify.series.scaling import Statistics
+from seqserve.routes.classify.series.task import SeriesTask, plain_values
+from seqserve.routes.regress.series import SeriesRegressorTask
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 
 from ...export.bundle import load_network
@@ -19,6 +24,7 @@ from ..settings import Settings, override
 from .config import model_config
 from .data import ScaledSeries, SeriesData
 
+TASKS: dict[str, type[SeriesTask]] = {"classifier": SeriesTask, "regressor": SeriesRegressorTask}
 EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
 
 
@@ -31,7 +37,8 @@ class Start:
 
 
 def open_base(base: str) -> Bundle:
-    if holds_bundle(Path(base)) and (bundle := open_bundle(base)).manifest.kind == SeriesTask.kind:
+    kinds = [task.kind for task in TASKS.values()]
+    if holds_bundle(Path(base)) and (bundle := open_bundle(base)).manifest.kind in kinds:
         return bundle
     raise InputError(
         f"{base} is not a series classifier's bundle, and this file holds sequences of numbers. "
@@ -42,19 +49,21 @@ def open_base(base: str) -> Bundle:
 
 def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig) -> SeriesContract:
     example = fill_gaps(data.examples[0].values, statistics.mean)
-    return SeriesContract(
+    fields = dict(
         **statistics.model_dump(),
-        labels=data.labels,
+        labels=data.targets.names,
         channels=data.channels,
         min_steps=int(data.lengths.min()),
         max_steps=int(data.lengths.max()),
         step_limit=config.encoder.max_tokens // config.bands * config.token_steps,
         token_steps=config.token_steps,
         window=data.window,
+        per_step=data.per_step,
         columns=dict(data.columns),
         sample_rate=data.examples[0].sample_rate,
         example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
     )
+    return cast(SeriesContract, TASKS[data.kind.serves].Contract.model_validate(fields))
 
 
 def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:
@@ -71,13 +80,15 @@ def start_from(base: Bundle, data: SeriesData, settings: Settings) -> Start:
     """Keeps the base's sizes and scaling. Labels that it knows keep their rows of the head."""
     if settings["encoder"] or settings["model"].keys() - {"filters"}:
         raise InputError("With --from, sizes come from that model. Remove [model] and [encoder].")
-    old, known = load_network(base), SeriesContract.model_validate(base.manifest.contract)
+    old, known = load_network(base), open_task(base).contract
     assert isinstance(old, SeriesClassifier)
-    config = override(old.config, {"classes": len(data.labels)} | settings["model"])
+    config = override(
+        old.config, {"classes": len(data.targets.names), "prototypes": 0} | settings["model"]
+    )
     network = SeriesClassifier(override(config, {"filters": 0}))
     copy_weights(old, network, skip="head.")
     with torch.no_grad():
-        for index, label in enumerate(data.labels):
+        for index, label in enumerate(data.targets.names):
             if label in known.labels:
                 network.head.weight[index] = old.head.weight[known.labels.index(label)]
                 network.head.bias[index] = old.head.bias[known.labels.index(label)]

@@ -1,34 +1,35 @@
-"""Trains a series classifier: the encoder, then the filter bank, then their calibration."""
+"""Trains a series model: the encoder, then the filter bank, their calibration and its detector."""
 
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
-from scipy.special import softmax
 
 from seqserve.data.arrays import Array
 from seqserve.data.console import progress
-from seqserve.routes.classify.holdout import LabelledHoldout
-from seqserve.routes.classify.scores import Outcome
 from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.runtime.bundle import Bundle
 from seqserve.tables.labelled import read_examples
 from seqserve.tables.options import Reading, Source
+from seqserve.tables.table import listed
 
 from ...models.series_classifier import SeriesClassifier
 from ..checks import Finding
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override
+from ..targets import Classes, Targets
 from ..trainer import TestFile, Trained, Trainer
 from .blend import BankFit, bank_adds_nothing, fit_weights
 from .checks import check_data
 from .config import SeriesTraining, training_config
 from .data import SeriesData, read_series
+from .novelty import add_detector
 from .objective import SeriesObjective, encoder_logits
-from .start import open_base, start_fresh, start_from
+from .start import TASKS, open_base, start_fresh, start_from
 
 HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
+NAMED_CHANNELS = 40
 
 
 class SeriesTrainer(Trainer):
@@ -47,34 +48,49 @@ class SeriesTrainer(Trainer):
             self.start = start_fresh(data, self.training, settings)
         self.network = self.start.network
         self.objective = SeriesObjective(
-            self.start.scaled, self.training, self.validation, self.config
+            self.start.scaled, data.targets, self.training, self.validation, self.config
         )
         progress.print(self.summary())
 
     @classmethod
     def from_table(
-        cls, table: Source, reading: Reading, settings: Settings, base: str | None
+        cls,
+        table: Source,
+        reading: Reading,
+        settings: Settings,
+        base: str | None,
+        kind: type[Targets] = Classes,
     ) -> Self:
         bundle = open_base(base) if base else None
         channels = bundle.manifest.contract["channels"] if bundle else ()
-        return cls(read_series(table, reading, channels), settings, bundle)
+        return cls(read_series(table, reading, channels, kind), settings, bundle)
 
     def summary(self) -> str:
         data, limit = self.data, self.start.contract.step_limit
         steps = " to ".join(f"{each:,}" for each in sorted({*np.sort(data.lengths)[[0, -1]]}))
         cut = np.count_nonzero(data.lengths > limit)
-        return (
+        classes = f" and {len(data.targets.names)} classes" if data.kind is Classes else ""
+        lines = [
             f"{len(data.examples):,} {'windows' if data.window else 'sequences'} of {steps} steps, "
-            f"{len(data.channels)} channel(s) and {len(data.labels)} classes; "
+            f"{len(data.channels)} channel(s){classes}; "
             f"{len(self.validation):,} are held out for validation."
-        ) + (f" {cut:,} are cut to {limit:,} steps: raise `max_tokens`." if cut else "")
+        ]
+        if len(data.channels) > 1:
+            names = listed(data.channels, NAMED_CHANNELS)
+            lines.append(f"Unnamed channels must come in this order: {names}.")
+        if cut:
+            lines.append(f"{cut:,} are cut to {limit:,} steps: raise `max_tokens`.")
+        return "\n".join(lines)
 
     def train(self, out: Path) -> Trained:
-        config, indices = self.config, self.training
+        config, indices, targets = self.config, self.training, self.data.targets
         refit = config.refit and len(self.validation) > 0 and config.epochs > 1
         epochs = max(1, round(HELD_OUT_EPOCHS * config.epochs)) if refit else config.epochs
         log = self.fit_encoder(indices, self.validation, out, epochs=epochs, refit=refit)
-        bank, weights, outcome = self.calibrate()
+        bank, weights, logits = self.blend()
+        held, scale = self.validation, float(weights[0])
+        calibration = targets.calibrate(logits, held, self.data.items(held), scale, refit=refit)
+        calibration.tell(targets)
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
             indices = np.arange(len(self.data.examples))
@@ -85,46 +101,39 @@ class SeriesTrainer(Trainer):
             bank.install(weights[1] / weights[0])
 
         facts: dict[str, object] = {"file": self.data.name, "items": len(indices)}
-        holdout = None
-        if outcome:
-            labels = [self.data.labels[target] for target in outcome.truth]
-            holdout = LabelledHoldout(outcome.items, labels, outcome if refit else None)
-            facts["validation"] = outcome.scores()
-        contract = override(self.start.contract, {"temperature": float(1 / weights[0])})
-        return Trained(SeriesTask(contract), holdout, log, facts)
+        if calibration.scores:
+            facts["validation"] = calibration.scores
+        novelty = add_detector(self.network, self.data, self.start.scaled, held, config.seed)
+        fields = calibration.fields | {"novelty": novelty}
+        contract = override(self.start.contract, fields)
+        return Trained(TASKS[targets.serves](contract), calibration.holdout, log, facts)
 
     def fit_encoder(
         self, training: Array, validation: Array, out: Path, **changes: int
     ) -> TrainingLog:
         config = override(self.config, changes)
-        objective = SeriesObjective(self.start.scaled, training, validation, config)
+        objective = SeriesObjective(
+            self.start.scaled, self.data.targets, training, validation, config
+        )
         return fit(self.network, objective, config, resume_in=out, keep_resume_file=True)
 
-    def calibrate(self) -> tuple[BankFit | None, Array, Outcome | None]:
-        """Adds the bank. Gives it, the weights of the two sets of logits, and held-out answers."""
+    def blend(self) -> tuple[BankFit | None, Array, Array]:
+        """Adds the bank. Gives it, the weight of each part, and the network's held-out logits."""
         network, indices, scaled = self.network, self.validation, self.start.scaled
-        targets, bank = scaled.targets[indices], None
+        targets, bank = self.data.targets, None
         parts = [encoder_logits(network, scaled, indices).numpy()]
         if self.start.filters:
             progress.print("Fitting the filter bank")
             network.reset_bank(self.start.filters)
-            bank = BankFit(network, scaled, self.training, self.config)
+            bank = BankFit(network, scaled, targets, self.training, self.config)
             parts.append(bank.logits(indices))
-            blended = np.stack(parts, -1) @ fit_weights(parts, targets)
-            if not self.keep_bank and bank_adds_nothing(parts[0], blended, targets):
+            blended = np.stack(parts, -1) @ fit_weights(parts, targets, indices)
+            if not self.keep_bank and bank_adds_nothing(parts[0], blended, targets, indices):
                 progress.print("The filter bank prevents no mistake, so it is left out.")
                 network.reset_bank(0)
                 bank, parts = None, parts[:1]
-        weights = fit_weights(parts, targets)
-        if not len(indices):
-            return bank, weights, None
-        probabilities = softmax(np.stack(parts, -1) @ weights, axis=1)
-        outcome = Outcome(self.data.items(indices), self.data.labels, targets, probabilities)
-        accuracy = outcome.scores()["accuracy"]
-        progress.print(f"Validation accuracy: {accuracy:.3f} on {len(indices):,} held-out items.")
-        if len(set(outcome.predicted)) == 1 < len(set(targets)):
-            progress.print("Every validation item got the same label. --check looks for the cause.")
-        return bank, weights, outcome
+        weights = fit_weights(parts, targets, indices)
+        return bank, weights, np.stack(parts, -1) @ weights / weights[0]
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         splits = {"training": self.training, "validation": self.validation}

@@ -1,4 +1,4 @@
-"""The batches and the loss that train a text classifier."""
+"""The batches and the loss that train a text model."""
 
 import math
 from collections.abc import Iterator
@@ -12,20 +12,36 @@ from seqserve.data.arrays import Array
 from ...models.network import Network
 from ...models.text_classifier import TextClassifier
 from ..batching import TEXT_POOL, Batch, TrainingSet, in_groups, to_device
-from ..classes import ClassLoss, accuracy, fit_temperature
 from ..loop import Objective
+from ..targets import Loss, Targets
 
 LABEL_SMOOTHING = 0.05
+SCORED_ITEMS = 64  # in one batch, outside training
+
+
+@torch.no_grad()
+def embeddings(network: TextClassifier, items: TrainingSet, indices: Array) -> Tensor:
+    """[indices, width]: what the head reads."""
+    weight = network.head.weight
+    found = weight.new_empty(len(indices), weight.shape[1])
+    for group in in_groups(np.argsort(items.lengths[indices], kind="stable"), SCORED_ITEMS):
+        found[group] = network.eval().features(to_device(items.batch(indices[group]), network))
+    return found
 
 
 class TextObjective(Objective):
     def __init__(
-        self, items: TrainingSet, training: Array, validation: Array, batch_size: int
+        self,
+        items: TrainingSet,
+        targets: Targets,
+        training: Array,
+        validation: Array,
+        batch_size: int,
     ) -> None:
-        self.items, self.batch_size = items, batch_size
+        self.items, self.targets, self.batch_size = items, targets, batch_size
         self.training, self.validation = training, validation
         self.steps_per_epoch = math.ceil(len(training) / batch_size)
-        self.error = ClassLoss(items.targets, items.targets.max() + 1, LABEL_SMOOTHING)
+        self.error = targets.loss(training, LABEL_SMOOTHING)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         groups = in_groups(rng.permutation(self.training), self.batch_size)
@@ -34,33 +50,25 @@ class TextObjective(Objective):
     def loss(self, network: Network, batch: Batch) -> Tensor:
         return self.error(network(batch)["logits"], batch["targets"])
 
-    @torch.no_grad()
-    def features(self, network: TextClassifier, indices: Array) -> tuple[Tensor, Tensor]:
-        """What the head reads for these items, and their targets."""
-        groups = in_groups(self.items.by_length(indices), self.batch_size)
-        batches = [to_device(self.items.batch(group), network) for group in groups]
-        found = torch.cat([network.eval().features(batch) for batch in batches])
-        return found, torch.cat([batch["targets"] for batch in batches])
-
     def validate(self, network: Network) -> dict[str, float] | None:
-        if not len(self.validation):
+        """At the logits' best scale, so that overconfidence alone stops nothing."""
+        assert isinstance(network, TextClassifier)
+        if not len(held := self.validation):
             return None
-        logits, targets, _ = self.calibrated(network)
-        loss = nn.functional.cross_entropy(logits, targets).item()
-        return {"loss": loss, "accuracy": accuracy(logits, targets)}
+        logits = self.validation_logits(network)
+        logits *= self.targets.best_scale(logits, held)
+        loss = self.targets.loss(held, smoothing=0, balance=0)
+        error = loss(torch.from_numpy(logits), torch.from_numpy(self.items.targets[held]))
+        return {"loss": error.item(), **self.targets.epoch_scores(logits, held)}
 
     @torch.no_grad()
-    def calibrated(self, network: Network) -> tuple[Tensor, Tensor, float]:
-        """Validation logits at their best temperature, so overconfidence alone stops nothing."""
-        assert isinstance(network, TextClassifier)
-        features, targets = self.features(network, self.validation)
-        logits, targets = network.head(features).cpu(), targets.cpu()
-        temperature = fit_temperature(logits.numpy(), targets.numpy())
-        return logits / temperature, targets, temperature
+    def validation_logits(self, network: TextClassifier) -> Array:
+        logits: Tensor = network.head(embeddings(network, self.items, self.validation))
+        return logits.cpu().numpy()
 
 
-def fit_head(head: nn.Linear, features: Tensor, targets: Tensor) -> None:
-    """Logistic regression. A random head's first gradients would undo the pretraining."""
+def fit_head(head: nn.Linear, features: Tensor, targets: Tensor, error: Loss) -> None:
+    """On the frozen features. A random head's first gradients would undo the pretraining."""
     centre = features.mean(0)
     spread = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
     inputs = (features - centre) / spread
@@ -71,7 +79,7 @@ def fit_head(head: nn.Linear, features: Tensor, targets: Tensor) -> None:
     def loss() -> Tensor:
         optimizer.zero_grad()
         penalty = 0.05 * head.weight.square().sum() / len(inputs)
-        total = nn.functional.cross_entropy(head(inputs), targets) + penalty
+        total = error(head(inputs), targets) + penalty
         torch.autograd.backward(total)
         return total
 

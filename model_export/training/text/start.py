@@ -106,6 +106,7 @@ def from_bundle(path: Path, labels: Sequence[str]) -> Start:
     network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
+    network.set_detector(None)  # training fits a new one
     if set(labels) <= set(task.contract.labels):
         return Start(network, task, False, bundle.manifest.source)
     relabelled = TextClassifier(override(network.config, {"classes": len(labels)}))

@@ -1,28 +1,31 @@
 """Trains a text classifier: from scratch, from a pretrained encoder, or from one of our bundles."""
 
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
 
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError, brief
-from seqserve.routes.classify.holdout import LabelledHoldout
-from seqserve.routes.classify.text.task import TextTask
+from seqserve.routes.classify.text.task import TextContract, TextTask
+from seqserve.routes.regress.text import TextRegressorTask
 from seqserve.tables import texts
 from seqserve.tables.options import Reading, Source
 
 from ...models.text_classifier import TextClassifier
 from ..batching import EncodedSet
 from ..checks import Finding, Item, check_duplicates
-from ..classes import accuracy, encode_labels, stratified_split
+from ..classes import stratified_split
 from ..loop import fit
 from ..settings import Settings, TrainingConfig, override
+from ..targets import Classes, Targets
 from ..trainer import TestFile, Trained, Trainer, source_name
-from .objective import TextObjective, fit_head
+from .novelty import add_detector
+from .objective import TextObjective, embeddings, fit_head
 from .start import start_text_model
 
+TASKS: dict[str, type[TextTask]] = {"classifier": TextTask, "regressor": TextRegressorTask}
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
 FEWEST_STEPS, MOST_EPOCHS = 300, 20  # a small file gets more epochs
 TUNED_WIDTH = 384  # of the encoder that the fine-tuning rate was chosen on
@@ -37,26 +40,33 @@ class TextTrainer(Trainer):
     objective: TextObjective
 
     def __init__(
-        self, name: str, data: texts.LabelledTexts, settings: Settings, base: str | None = None
+        self,
+        name: str,
+        data: texts.LabelledTexts,
+        settings: Settings,
+        base: str | None = None,
+        kind: type[Targets] = Classes,
     ) -> None:
         self.name, self.data = name, data
-        labels, targets = encode_labels(data.labels)
+        self.targets = targets = kind(data.labels)
         recipe = FINE_TUNING if base else FROM_SCRATCH
         config = override(recipe, settings["training"])
-        share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
-        training, validation = stratified_split(targets, share, config.seed)
+        share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(data.labels))
+        training, validation = stratified_split(targets.strata, share, config.seed)
 
         torch.manual_seed(config.seed)
-        start = start_text_model(base, [data.items[index] for index in training], labels, settings)
+        seen = [data.items[index] for index in training]
+        start = start_text_model(base, seen, targets.names, settings)
         self.network, self.task, self.source = start.network, start.task, start.source
         self.fits_head = bool(base) and start.new_head
         contract = self.task.contract
-        targets = np.array([contract.labels.index(label) for label in labels])[targets]
+        if isinstance(targets, Classes):
+            targets.renumber(contract.labels)
         inputs = self.task.parse(data.items)
         rows = self.task.item_rows(inputs)
         inputs.roster.raise_first()
-        items = EncodedSet(list(rows.values()), targets)
-        self.objective = TextObjective(items, training, validation, config.batch_size)
+        items = EncodedSet(list(rows.values()), targets.values)
+        self.objective = TextObjective(items, targets, training, validation, config.batch_size)
         if cut := np.count_nonzero(items.lengths == (limit := contract.max_tokens)):
             progress.print(f"{cut} text(s) fill the model's {limit} tokens; the rest is cut.")
 
@@ -70,32 +80,42 @@ class TextTrainer(Trainer):
 
     @classmethod
     def from_table(
-        cls, table: Source, reading: Reading, settings: Settings, base: str | None
+        cls,
+        table: Source,
+        reading: Reading,
+        settings: Settings,
+        base: str | None,
+        kind: type[Targets] = Classes,
     ) -> Self:
         data, name = texts.read_labelled_texts(table, reading), source_name(table)
         progress.print("\n".join(data.notes))
         if not data.items:
             raise InputError(f"No row of {name} has both a text and a label.")
-        return cls(name, data, settings, base)
+        return cls(name, data, settings, base, kind)
 
     def train(self, out: Path) -> Trained:
-        network, task, objective = self.network, self.task, self.objective
+        network, objective, targets = self.network, self.objective, self.targets
+        items, training, held = objective.items, objective.training, objective.validation
         if self.fits_head:
             progress.print("Fitting a new head on the frozen encoder")
-            some = np.random.default_rng(self.config.seed).permutation(objective.training)
-            fit_head(network.head, *objective.features(network, some[:HEAD_ITEMS]))
+            some = np.random.default_rng(self.config.seed).permutation(training)[:HEAD_ITEMS]
+            features, wanted = embeddings(network, items, some), torch.tensor(items.targets[some])
+            fit_head(network.head, features, wanted, targets.loss(some, smoothing=0, balance=0))
         log = fit(network, objective, self.config, resume_in=out)
 
-        holdout = None
-        if len(held := objective.validation):
-            logits, targets, temperature = objective.calibrated(network)
-            score = accuracy(logits, targets)
-            progress.print(f"Validation accuracy: {score:.3f} on {len(held):,} held-out items.")
-            contract = override(task.contract, {"temperature": temperature})
-            task = TextTask(contract, tokenizer=task.tokenizer)
-            items, labels = self.data.items, self.data.labels
-            holdout = LabelledHoldout([items[at] for at in held], [labels[at] for at in held])
-        return Trained(task, holdout, log, {"file": self.name, "items": len(objective.training)})
+        logits, held_items = (
+            objective.validation_logits(network),
+            [self.data.items[n] for n in held],
+        )
+        scale = targets.best_scale(logits, held)
+        calibration = targets.calibrate(logits, held, held_items, scale, refit=False)
+        calibration.tell(targets)
+        novelty = add_detector(network, items, targets.strata, training, held)
+        kind = TASKS[targets.serves]
+        fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
+        contract = kind.Contract.model_validate(fields | {"novelty": novelty})
+        task = kind(cast(TextContract, contract), tokenizer=self.task.tokenizer)
+        return Trained(task, calibration.holdout, log, {"file": self.name, "items": len(training)})
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         items = named_items(self.data)

@@ -21,7 +21,9 @@ def evaluate(
     model: flags.ModelPath,
     file: flags.File,
     given: Annotated[Given, EVALUATION],
-    reading: Annotated[Reading, Flags(Reading, without=("future_file",), panel=READING_PANEL)],
+    reading: Annotated[
+        Reading, Flags(Reading, without=("future_file", "segments"), panel=READING_PANEL)
+    ],
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     precision: flags.Precision = "auto",
     device: flags.Device = "auto",

@@ -24,6 +24,8 @@ class Observations:
     """What a request's inputs and answers say about the model's health."""
 
     classes: dict[str, int] = field(default_factory=dict)  # items by predicted label
+    judged: int = 0  # items with a novelty score
+    novel: int = 0  # those of them that are unlike the training data
     confidence: Sequence[float] = ()  # this and the next: of a few items
     drift: Sequence[float] = ()  # the furthest channel's mean, in training standard deviations
 
@@ -43,7 +45,7 @@ class AnswerGroup(ABC):
         """JSON for a range of this group's items, without their ids and warnings."""
 
     @abstractmethod
-    def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
+    def columns(self, *, spelled: bool) -> tuple[int | Array, dict[str, Any]]:
         """The rows that each item has in a table, and the NumPy or Arrow columns after `id`.
 
         With `spelled`, times are the strings that a JSON reply has.
@@ -119,7 +121,7 @@ class Answers:
         if len(tables) < 2:
             return tables[0] if tables else table_of(np.zeros(0, np.int64), {})
         order = np.argsort(np.concatenate(places), kind="stable")
-        return pa.concat_tables(tables).take(as_arrow(order))
+        return pa.concat_tables(tables, promote_options="default").take(as_arrow(order))
 
     def _id_column(self) -> "pa.Array":
         from ..tables.arrow import as_arrow, text_array

@@ -2,10 +2,11 @@
 
 from .classify.route import CLASSIFY
 from .forecast.route import FORECAST
+from .regress.route import REGRESS
 from .route import Route
 from .task import Task
 
-ROUTES = {route.name: route for route in (CLASSIFY, FORECAST)}
+ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, REGRESS)}
 
 
 def routes_for(task: type[Task]) -> dict[str, Route]:

@@ -21,6 +21,8 @@ TASKS = {
     "series_classifier": "classify.series.task:SeriesTask",
     "text_classifier": "classify.text.task:TextTask",
     "image_classifier": "classify.image.task:ImageTask",
+    "series_regressor": "regress.series:SeriesRegressorTask",
+    "text_regressor": "regress.text:TextRegressorTask",
     "forecaster": "forecast.trained.task:TrainedTask",
     "chronos": "forecast.chronos.task:ChronosTask",
 }
@@ -88,6 +90,10 @@ class Task(ABC):
     @abstractmethod
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Any]]:
         """The items of a file, a body or a data frame, in pieces of bounded size."""
+
+    def read_items(self, table: Source) -> Iterator[Inputs[Any]]:
+        """A table that stands for a request's list, so that its items come as the list's would."""
+        return self.read(table, Reading())
 
     @abstractmethod
     def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Holdout:

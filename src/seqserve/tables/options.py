@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from ..data.record import Record, option
 
@@ -84,4 +84,10 @@ class Reading(Record):
     window: PositiveInt | None = option("Cuts recordings into windows of N steps.", "N")
     stride: PositiveInt | None = option(
         "Steps from one window or forecast origin to the next.", "N"
+    )
+    segments: bool = Field(
+        False, description="Answer each recording as a whole, with its runs of equal labels."
+    )
+    sample_rate: PositiveFloat | None = option(
+        "Steps a second. Recordings are resampled to the rate of the training data.", "HZ"
     )

@@ -48,10 +48,16 @@ def cell_kind(column: Array) -> str:
     return "null" if column.dtype.kind == "f" and np.isnan(column).all() else column.dtype.kind
 
 
-def parse_sequences(items: Sequence[object], first: int = 0, *, dated: bool) -> Inputs[Panel]:
+def parse_sequences(
+    items: Sequence[object],
+    first: int = 0,
+    *,
+    dated: bool,
+    stamps: dict[int, Sequence[Any]] | None = None,
+) -> Inputs[Panel]:
     """A panel for each shape of item. Text channels are in `past`; all numeric ones in `values`.
 
-    Without `dated`, timestamps are passed over.
+    Without `dated`, timestamps are not read. `stamps` gets them as they are, by place.
     """
     roster = Roster(len(items), list_name="sequences", first=first)
     if isinstance(items, np.ndarray) and (panel := array_panel(items, roster)):
@@ -59,11 +65,13 @@ def parse_sequences(items: Sequence[object], first: int = 0, *, dated: bool) -> 
     alike: dict[Hashable, dict[int, Series]] = {}
     for place, series in parse_items(items, roster, parse_series):
         alike.setdefault(series.shape(), {})[place] = series
+        if stamps is not None and series.timestamps is not None:
+            stamps[place] = series.timestamps
     panels: list[Panel] = []
     for group in alike.values():
         panel = joined(group, roster)
-        stamps = [each.timestamps for each in group.values() if each.timestamps is not None]
-        panels += with_timestamps(panel, stamps) if dated and stamps else [panel]
+        given = [each.timestamps for each in group.values() if each.timestamps is not None]
+        panels += with_timestamps(panel, given) if dated and given else [panel]
     return Inputs(roster, panels)
 
 

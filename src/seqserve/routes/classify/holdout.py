@@ -21,7 +21,24 @@ from .task import ClassifierTask
 ALLOWED_FALL = {"accuracy": 0.005, "macro_f1": 0.02}
 
 
-class LabelledHoldout(Holdout):
+class ItemHoldout(Holdout):
+    """Its items are as a request would give them."""
+
+    def __init__(self, items: Sequence[object]) -> None:
+        if len(items) == 0:
+            raise InputError("There are no labelled items to score. Give a file that has some.")
+        self.items = items
+
+    def spread(self, count: int) -> list[object]:
+        """At most `count` items, from the first to the last."""
+        places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
+        return [self.items[round(place)] for place in places]
+
+    def sample(self, task: Task, count: int) -> list[Rows]:
+        return task.first_rows(self.spread(count))
+
+
+class LabelledHoldout(ItemHoldout):
     """The model's contract must have `labels`.
 
     Where training went on to learn from these items too, `before_refit` holds the answers from
@@ -31,18 +48,9 @@ class LabelledHoldout(Holdout):
     def __init__(
         self, items: Sequence[object], labels: Sequence[str], before_refit: Outcome | None = None
     ) -> None:
-        if len(items) == 0:
-            raise InputError("There are no labelled items to score. Give a file that has some.")
-        self.items, self.labels, self.before_refit = items, labels, before_refit
+        super().__init__(items)
+        self.labels, self.before_refit = labels, before_refit
         self._outcomes: WeakKeyDictionary[Runner, Outcome] = WeakKeyDictionary()
-
-    def spread(self, count: int) -> list[object]:
-        """At most `count` items, from the first to the last."""
-        places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
-        return [self.items[round(place)] for place in places]
-
-    def sample(self, task: Task, count: int) -> list[Rows]:
-        return task.first_rows(self.spread(count))
 
     def outcome(self, model: Runner) -> Outcome:
         """Runs each model once, however often it is asked."""

@@ -1,18 +1,25 @@
 """From a request's items to their labels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...data.arrays import Array, Floats, Tensors
-from ...data.items import Inputs
-from ...runtime.plan import Plan, Runs, blocks
+from ...data.errors import brief
+from ...data.items import Inputs, Items
+from ...runtime.plan import Plan, Runs
 from ..answers import Answers
 from ..route import Route
-from .answers import Prediction, Predictions
-from .explain import Occlusion, span_scores
+from .answers import Prediction, Predictions, SpanScores
+from .explain import span_scores
+from .novelty import judge_novelty
 from .options import ClassifyOptions
+from .running import row_outputs, without_faulty
+from .segments import Segment
 from .task import ClassifierTask, Encoded
+
+OUTPUTS = ("probabilities", "logits", "distance", "levels")
 
 
 def reply_numbers(task: ClassifierTask, inputs: Inputs[Any], _: ClassifyOptions) -> int:
@@ -20,63 +27,84 @@ def reply_numbers(task: ClassifierTask, inputs: Inputs[Any], _: ClassifyOptions)
 
 
 def plan(task: ClassifierTask, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
-    groups = [task.encode(items, options) for items in inputs.groups]
-    groups = [encoded for encoded in groups if len(encoded.items)]
-    cost = sum(sum(encoded.widths.tolist()) for encoded in groups)
-    hiding = [occlusions(encoded) if options.explain else [] for encoded in groups]
-    for encoded, found in zip(groups, hiding, strict=True):
-        cost += sum(each.trials * int(encoded.widths[index]) for index, each in enumerate(found))
+    groups = task.encode_all(inputs, options)
+    cost = sum(encoded.cost for encoded in groups)
+    if options.explain:
+        cost += sum(map(explaining_cost, groups))
 
     def runs() -> Runs[Answers]:
         answered = []
-        for encoded, found in zip(groups, hiding, strict=True):
-            answered.append((yield from classify(task, encoded, found, options.top_k)))
+        for encoded in groups:
+            answered.append((yield from classify(task, encoded, options)))
         return Answers(inputs.roster, [each for each in answered if len(each.places)])
 
     return Plan(runs(), cost)
 
 
-def occlusions(encoded: Encoded) -> list[Occlusion]:
+def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -> Runs[Predictions]:
+    labels, cuts = task.contract.labels, encoded.cuts
+    rows = yield from row_outputs(encoded, OUTPUTS, task.block_tokens)
+    if "probabilities" not in rows:  # a graph of format 1
+        rows["probabilities"] = softmax(rows["logits"], task.temperature)
+    outputs = cuts.merged(rows) if cuts else rows
+    faulty = ~np.isfinite(outputs["logits"]).all(1)
+    importance: list[SpanScores] = []
+    if options.explain:
+        importance = yield from explain(encoded, rows, outputs["probabilities"], task.temperature)
+        faulty |= [not np.isfinite([score for _, score in spans]).all() for spans in importance]
+        importance = [spans for spans, bad in zip(importance, faulty, strict=True) if not bad]
+    items, outputs = without_faulty(encoded.items, outputs, faulty)
+    shares, least, segments = outputs["probabilities"], options.min_confidence or 0, []
+    if cuts:
+        answered = np.flatnonzero(~faulty).tolist()
+        segments = [cuts.segments(each, rows["probabilities"], labels, least) for each in answered]
+        warn_of_other_labels(items, segments, [labels[each] for each in shares.argmax(1)])
+    novelty = judge_novelty(items, outputs, getattr(task.contract, "novelty", ()))
+    levels = outputs.get("levels")
+    return Predictions(
+        items.places, labels, shares, options.top_k, least, importance, segments, novelty, levels
+    )
+
+
+def warn_of_other_labels(
+    items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[str]
+) -> None:
+    """A recording's label is that of most of it, which must not hide a fault in its last part."""
+    others = [
+        [each for each in found or () if each["label"] not in (verdict, None)]
+        for found, verdict in zip(segments, verdicts, strict=True)
+    ]
+
+    def message(index: int) -> str:
+        longest = max(others[index], key=lambda each: each["end"] - each["start"])
+        return (
+            f"Parts of it have another label, such as {brief(longest['label'])} from step "
+            f"{longest['start']:,} to {longest['end']:,}. See `segments`."
+        )
+
+    items.warn("mixed", np.array([bool(each) for each in others]), message)
+
+
+def explaining_cost(encoded: Encoded) -> int:
     assert encoded.occlusion
-    return [encoded.occlusion(index) for index in range(len(encoded.items))]
+    rows = map(encoded.first_row, range(len(encoded.items)))
+    return sum(encoded.occlusion(row).trials * int(encoded.widths[row]) for row in rows)
 
 
-def graph_outputs(encoded: Encoded, budget: int) -> Runs[Tensors]:
-    """Runs the items in blocks of similar width. The outputs are in the items' order."""
-    count, found = len(encoded.items), {}
-    for block, width in blocks(encoded.widths, budget):
-        outputs = yield encoded.rows(block, width)
-        if count == 1:
-            return outputs
-        for name, output in outputs.items():
-            if name not in found:
-                found[name] = np.empty((count, *output.shape[1:]), output.dtype)
-            found[name][block] = output
-    return found
-
-
-def classify(
-    task: ClassifierTask, encoded: Encoded, hiding: list[Occlusion], top_k: int | None
-) -> Runs[Predictions]:
-    outputs = yield from graph_outputs(encoded, task.block_tokens)
-    logits = outputs["logits"]
-    faulty = ~np.isfinite(logits).all(1)
+def explain(
+    encoded: Encoded, rows: Tensors, shares: Floats, temperature: float
+) -> Runs[list[SpanScores]]:
+    """For each item. Of several windows, the one that is surest of its label is explained."""
+    assert encoded.occlusion
     importance = []
-    for index, occlusion in enumerate(hiding):
-        width = int(encoded.widths[index])
-        scores = yield from span_scores(occlusion, width, logits[index], task.temperature)
-        faulty[index] |= not np.isfinite(scores).all()
+    for index, label in enumerate(shares.argmax(1)):
+        row = encoded.first_row(index)
+        if encoded.cuts:
+            row += int(rows["probabilities"][encoded.cuts.rows_of(index), label].argmax())
+        occlusion, width = encoded.occlusion(row), int(encoded.widths[row])
+        scores = yield from span_scores(occlusion, width, rows["logits"][row], temperature)
         importance.append(list(zip(occlusion.spans, scores.tolist(), strict=True)))
-    message = "the model's output is not finite. Check the item's values and units."
-    items = encoded.items.refuse(faulty, message)
-    if items is not encoded.items:
-        outputs = {name: output[~faulty] for name, output in outputs.items()}
-        importance = [each for index, each in enumerate(importance) if not faulty[index]]
-    shares = outputs.get("probabilities")
-    if shares is None:
-        shares = softmax(outputs["logits"], task.temperature)
-    labels = task.contract.labels
-    return Predictions(items.places, labels, shares, top_k, importance, outputs.get("levels"))
+    return importance
 
 
 def softmax(logits: Array, temperature: float) -> Floats:

@@ -9,6 +9,7 @@ from ...data.arrays import Array, Floats
 from ..task import Scores
 
 CONFIDENCE_BINS = 10
+THRESHOLDS = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Outcome:
         _, bands, counts = np.unique(bands, return_inverse=True, return_counts=True)
         right = self.predicted == self.truth
         return counts, np.bincount(bands, confidence) / counts, np.bincount(bands, right) / counts
+
+    def coverage(self) -> list[tuple[float, float, float]]:
+        """For each `min_confidence`: the share of items that keep a label, and their accuracy."""
+        confidence, right = self.probabilities.max(1), self.predicted == self.truth
+        kept = ((least, confidence >= least) for least in THRESHOLDS)
+        return [(least, mask.mean(), right[mask].mean()) for least, mask in kept if mask.any()]
 
     def scores(self) -> Scores:
         counts, confidence, accuracy = self.reliability()

@@ -8,21 +8,31 @@ from typing import Any
 import numpy as np
 
 from ...data.arrays import Array, Tensors
+from ...data.errors import InputError
 from ...data.items import Inputs, Items
 from ...runtime.plan import Rows
-from ..task import Task
+from ..task import Holdout, Task
 from .explain import Occlusion
 from .options import ClassifyOptions
+from .segments import Cuts
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """A group's items that passed their checks."""
+    """A group's items that passed their checks. Without `cuts`, each is one row."""
 
     items: Items
-    widths: Array  # [items]: tokens
-    inputs: Callable[[Array], Tensors]  # the graph's, for the items at these indices
-    occlusion: Callable[[int], Occlusion] | None = None  # for the item at this index
+    widths: Array  # [rows]: tokens
+    inputs: Callable[[Array], Tensors]  # the graph's, for the rows at these indices
+    occlusion: Callable[[int], Occlusion] | None = None  # for the row at this index
+    cuts: Cuts | None = None
+
+    @property
+    def cost(self) -> int:
+        return int(sum(self.widths.tolist()))
+
+    def first_row(self, index: int) -> int:
+        return int(self.cuts.offsets[index]) if self.cuts else index
 
     def rows(self, indices: Array, width: int) -> Rows:
         return Rows(self.inputs(indices), len(indices), width)
@@ -43,14 +53,26 @@ class ClassifierTask(Task):
     def encode(self, items: Any, options: ClassifyOptions) -> Encoded:
         """Checks one group of the items that `parse` or `read` gave."""
 
+    def encode_all(self, inputs: Inputs[Any], options: ClassifyOptions) -> list[Encoded]:
+        """The groups that still have items after their checks."""
+        if self.field != "sequences" and (options.window or options.sample_rate):
+            raise InputError(f"`window` and `sample_rate` are for sequences, not {self.field}.")
+        groups = (self.encode(items, options) for items in inputs.groups)
+        return [encoded for encoded in groups if len(encoded.items)]
+
+    def holdout(self, items: Sequence[object], labels: Sequence[str]) -> Holdout:
+        """For items and the cells of their label column."""
+        from .holdout import LabelledHoldout
+
+        return LabelledHoldout(items, labels)
+
     def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
-        """The row of each item that passes its checks, by rising place in the roster."""
-        groups = (self.encode(group, ClassifyOptions()) for group in inputs.groups)
-        by_place = {
-            place: encoded.rows(np.array([index]), int(encoded.widths[index]))
-            for encoded in groups
-            for index, place in enumerate(encoded.items.places.tolist())
-        }
+        """The first row of each item that passes its checks, by rising place in the roster."""
+        by_place = {}
+        for encoded in self.encode_all(inputs, ClassifyOptions()):
+            for index, place in enumerate(encoded.items.places.tolist()):
+                row = encoded.first_row(index)
+                by_place[place] = encoded.rows(np.array([row]), int(encoded.widths[row]))
         return {place: by_place[place] for place in sorted(by_place)}
 
     def first_rows(self, items: Sequence[object]) -> list[Rows]:

@@ -1,7 +1,7 @@
 """A series classifier's data: tables, archive files, arrays and folders of recordings."""
 
 from .example import Example, Expected
-from .reading import read_examples, read_for_model, read_for_training, read_recordings
+from .reading import read_examples, read_for_model, read_for_training, read_recordings, read_whole
 from .recordings import Recordings
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "read_for_model",
     "read_for_training",
     "read_recordings",
+    "read_whole",
 ]

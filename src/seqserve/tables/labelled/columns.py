@@ -88,7 +88,12 @@ def choose_columns(table: Table, reading: Reading, expected: Expected) -> Sequen
     taken.update(row_numbers(table))
     if not found["label"]:
         free = other_columns(table, {*taken, *expected.channels, *reading.target})
-        guess = guess_label(table, free, expected)
+        guess = None if expected.numeric else guess_label(table, free, expected)
+        if expected.numeric and expected.labelled:
+            raise InputError(
+                f"No column of {listed(table.names)} is clearly the number to predict. "
+                "Name it with --target."
+            )
         if guess is None and expected.labelled:
             raise InputError(
                 f"No column of {listed(table.names)} is clearly the label. Name it with --label."

@@ -16,7 +16,7 @@ class Example:
     label: str | None = None
     id: Id = None
     channels: tuple[str, ...] | None = None  # where the file names them
-    sample_rate: int | None = None
+    sample_rate: float | None = None
     recording: int | None = None  # for a window: which sequence it was cut from, and where
     start: int = 0
 
@@ -31,12 +31,13 @@ class Expected:
 
     labelled: bool = True
     numeric: bool = False  # the labels are numbers to predict, and not classes
-    channels: tuple[str, ...] = ()  # this and the next five come from a model
+    channels: tuple[str, ...] = ()  # this and the next six come from a model
     labels: tuple[str, ...] = ()
     steps: int | None = None  # where all of its training items had one length
     columns: Mapping[str, str] = field(default_factory=dict)  # --label, --id and --time in training
     window: int | None = None
-    sample_rate: int | None = None
+    sample_rate: float | None = None
+    per_step: bool = False  # a number to predict changes at each step
     encoding: str | None = None
     tell: Tell = lambda note: None  # hears how the file was understood
 

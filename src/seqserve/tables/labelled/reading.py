@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ...data.arrays import Array
 from ...data.console import progress
 from ...data.errors import InputError
 from ...data.panel import Panel
+from ...data.times import Times
 from ..folders import list_files
 from ..formats.streams import format_suffix
 from ..options import Body, Reading, Source
-from ..spellings import unify
+from ..spellings import Tell, unify
 from ..table import listed
 from .archives import read_ts
 from .arff import read_arff
@@ -21,7 +23,7 @@ from .binary import read_mat, read_npy, read_npz, read_wav
 from .example import Example, Expected
 from .recordings import Recordings, packed
 from .tabular import read_recording, read_tabular
-from .windows import cut
+from .windows import cut, training_windows
 
 READERS: dict[str, Callable[[Path, Expected], Iterator[Example]]] = {
     ".ts": read_ts,
@@ -33,8 +35,6 @@ READERS: dict[str, Callable[[Path, Expected], Iterator[Example]]] = {
 }
 RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav")
 
-DEFAULT_WINDOW = 1024
-LONGEST_WHOLE = 4096  # longer recordings in a folder are cut into windows unasked
 MAX_WINDOW_VALUES = 500_000_000
 
 
@@ -47,16 +47,10 @@ def read_recordings(source: Source, reading: Reading, expected: Expected) -> Ite
         pieces = packed(reader(source, expected))
     else:
         pieces = read_tabular(source, reading, expected)
-    done, rate = 0, expected.sample_rate
+    done = 0
     for piece in pieces:
-        if rate and piece.sample_rate not in (None, rate):
-            raise InputError(
-                f"{piece.ids[0] or 'The recording'} is sampled at {piece.sample_rate} Hz, and the "
-                f"training data at {rate} Hz. Resample it."
-            )
-        yield replace(piece, first=done)
+        yield replace(piece, first=done, sample_rate=reading.sample_rate or piece.sample_rate)
         done += len(piece)
-        rate = rate if expected.channels else rate or piece.sample_rate
 
 
 def read_folder(folder: Path, reading: Reading, expected: Expected) -> Iterator[Example]:
@@ -75,7 +69,8 @@ def read_folder(folder: Path, reading: Reading, expected: Expected) -> Iterator[
             found = list(reader(path, expected))
         else:
             try:
-                found = examples([read_recording(path, reading, expected)], None, None, False)
+                whole = read_recording(path, reading, expected)
+                found = examples(whole, whole, np.arange(len(whole)))
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None
         yield from (replace(each, label=label, id=file.as_posix()) for each in found)
@@ -84,61 +79,92 @@ def read_folder(folder: Path, reading: Reading, expected: Expected) -> Iterator[
 def with_model_channels(
     source: Source, reading: Reading, expected: Expected
 ) -> Iterator[Recordings]:
-    if isinstance(source, Path):  # and so no request
-        expected = replace(expected, tell=cache(progress.print))
     pieces = read_recordings(source, reading, expected)
     return (piece.with_channels(expected.channels) for piece in pieces)
+
+
+def at_rate(pieces: Iterable[Recordings], rate: float | None, tell: Tell) -> Iterator[Recordings]:
+    for piece in pieces:
+        if rate and piece.sample_rate not in (None, rate):
+            tell(f"Resampling from {piece.sample_rate:g} to {rate:g} Hz.")
+        yield piece.at_rate(rate)
+
+
+def model_windows(
+    source: Source, reading: Reading, expected: Expected
+) -> Iterator[tuple[Recordings, Recordings, Array]]:
+    """Pieces with the model's channels and rate, their windows, and the recording of each."""
+    if isinstance(source, Path):  # and so no request
+        expected = replace(expected, tell=cache(progress.print))
+    pieces = with_model_channels(source, reading, expected)
+    for whole in at_rate(pieces, expected.sample_rate, expected.tell):
+        window, stride = (
+            steps and max(1, round(steps / whole.pace))
+            for steps in (reading.window, reading.stride)
+        )
+        window = window or expected.window
+        if window and stride and isinstance(source, Body) and 16 * stride < window:
+            raise InputError(f"`stride` is {stride}. It takes at least a 16th of {window}.")
+        labelled, per_step = expected.labelled, expected.per_step
+        yield whole, *cut(whole, window, stride, labelled=labelled, per_step=per_step)
 
 
 def read_for_model(
     source: Source, reading: Reading, expected: Expected, *, labelled: bool
 ) -> Iterator[tuple[Panel, list[str] | None]]:
     """Panels with the model's channels, cut into windows as its training data was."""
-    window = reading.window or expected.window
-    if window and reading.stride and isinstance(source, Body) and 16 * reading.stride < window:
-        raise InputError(f"`stride` is {reading.stride}. It takes at least a 16th of {window}.")
     done = 0
-    for whole in with_model_channels(source, reading, replace(expected, labelled=labelled)):
-        items, _ = cut(whole, window, reading.stride, labelled=labelled)
+    for _, items, _ in model_windows(source, reading, replace(expected, labelled=labelled)):
         for panel, labels in replace(items, first=done).panels() if len(items) else ():
             yield panel, labels.tolist() if labelled else None
         done += len(items)
 
 
+def read_whole(
+    source: Source, reading: Reading, expected: Expected
+) -> Iterator[tuple[Panel, float | None, dict[int, Times]]]:
+    """Whole recordings with the model's channels, their rate, and their times by place."""
+    if isinstance(source, Path):
+        expected = replace(expected, tell=cache(progress.print))
+    for whole in with_model_channels(source, reading, replace(expected, labelled=False)):
+        for panel, _ in whole.panels():
+            times, first = {}, panel.roster.first - whole.first
+            if whole.times is not None:
+                for place in panel.places.tolist():
+                    rows = slice(whole.starts[first + place], whole.stops[first + place])
+                    times[place] = whole.times[rows]
+            yield panel, whole.sample_rate, times
+
+
 def read_examples(source: Source, reading: Reading, expected: Expected) -> list[Example]:
     """The labelled items that `read_for_model` gives, one by one."""
-    pieces = with_model_channels(source, reading, expected)
-    return examples(pieces, reading.window or expected.window, reading.stride, True)
+    return [each for found in model_windows(source, reading, expected) for each in examples(*found)]
 
 
-def examples(
-    pieces: Iterable[Recordings], window: int | None, stride: int | None, labelled: bool
-) -> list[Example]:
-    """Each sequence or window, as a view of its recording."""
+def examples(whole: Recordings, items: Recordings, sources: Array) -> list[Example]:
+    """Each sequence or window that `cut` gave, as a view of its recording."""
+    whole.raise_first()
     found = []
-    for whole in pieces:
-        whole.raise_first()
-        items, sources = cut(whole, window, stride, labelled=labelled)
-        for index, source in enumerate(sources.tolist()):
-            start, stop = int(items.starts[index]), int(items.stops[index])
-            example = Example(
-                items.values[start:stop],
-                items.labels[index],
-                items.ids[index],
-                items.names,
-                items.sample_rate,
-                whole.first + source if window else None,
-                start - int(whole.starts[source]),
-            )
-            found.append(example)
+    for index, source in enumerate(sources.tolist()):
+        start, stop = int(items.starts[index]), int(items.stops[index])
+        example = Example(
+            items.values[start:stop],
+            items.labels[index],
+            items.ids[index],
+            items.names,
+            items.sample_rate,
+            None if items is whole else whole.first + source,
+            start - int(whole.starts[source]),
+        )
+        found.append(example)
     return found
 
 
 def read_for_training(
-    source: Source, reading: Reading, channels: Sequence[str] = ()
+    source: Source, reading: Reading, channels: Sequence[str] = (), *, numeric: bool = False
 ) -> tuple[list[Example], tuple[str, ...], int | None]:
-    """Labelled examples, their channels, and the window that they were cut with."""
-    expected = Expected(channels=tuple(channels), tell=cache(progress.print))
+    """Labelled examples at the first one's rate, their channels, and the window that cut them."""
+    expected = Expected(numeric=numeric, channels=tuple(channels), tell=cache(progress.print))
     pieces = list(read_recordings(source, reading, expected))
     if not pieces:
         raise InputError(f"{source} has no sequences. Check that it was saved whole.")
@@ -148,21 +174,28 @@ def read_for_training(
     if shared != first:
         expected.tell(f"Reading the channels that every recording has: {listed(shared)}.")
     wanted = reading.target or tuple(channels) or shared
-    pieces = [piece.with_channels(wanted) for piece in pieces]
+    chosen = (piece.with_channels(wanted) for piece in pieces)
+    pieces = list(at_rate(chosen, pieces[0].sample_rate, expected.tell))
 
-    window = reading.window
+    per_step = numeric and any(piece.step_labels is not None for piece in pieces)
     lengths = np.concatenate([piece.stops - piece.starts for piece in pieces])
     in_folder = isinstance(source, Path) and source.is_dir()
-    if not window and in_folder and np.median(lengths) > LONGEST_WHOLE:
-        window = DEFAULT_WINDOW
-    stride = reading.stride or (window and max(1, window // 4))
+    window, stride = training_windows(reading, lengths, per_step=per_step, in_folder=in_folder)
     if window and stride:
         if int(lengths.sum()) * len(wanted) * window / stride > MAX_WINDOW_VALUES:
             raise InputError(
                 f"Windows of {window} every {stride} steps are too many. Raise --stride."
             )
         expected.tell(f"Cutting windows of {window:,} steps, one every {stride:,}.")
-    found = examples(pieces, window, stride, True)
+    found = [
+        example
+        for whole in pieces
+        for example in examples(
+            whole, *cut(whole, window, stride, labelled=True, per_step=per_step)
+        )
+    ]
+    if numeric:
+        return found, wanted, window
     labels = unify((each.label for each in found), expected.tell)
     respelled = zip(found, labels, strict=True)
     return [replace(each, label=label) for each, label in respelled], wanted, window

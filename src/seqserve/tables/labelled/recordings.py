@@ -11,6 +11,7 @@ from ...data.arrays import Array, Floats
 from ...data.errors import InputError
 from ...data.items import Id, Roster
 from ...data.panel import Panel, offsets_of, ranges
+from ...data.resampling import resample_ranges
 from ...data.times import Times
 from ..header import simple
 from ..table import PIECE_CELLS, listed
@@ -29,7 +30,8 @@ class Recordings:
     step_labels: Array | None = None  # [rows] of str or None, where a label changes over time
     names: tuple[str, ...] | None = None  # of the channels, where the file has them
     times: Times | None = None  # [rows], where a column holds dates
-    sample_rate: int | None = None
+    sample_rate: float | None = None
+    pace: float = 1.0  # after resampling, the source's steps in one of these
     faults: dict[int, str] = field(default_factory=dict)  # of the items with a bad cell
     first: int = 0  # items in earlier pieces
 
@@ -62,6 +64,30 @@ class Recordings:
         raise InputError(
             f"{self.name(0)} has {count} channel(s), {listed(names)}. "
             f"It needs {len(wanted)}: {listed(wanted)}."
+        )
+
+    def at_rate(self, rate: float | None) -> Self:
+        """Resampled, if both rates are known and differ."""
+        if not rate or not self.sample_rate or rate == self.sample_rate:
+            return self
+        pace = self.sample_rate / rate
+        values, offsets = resample_ranges(
+            self.values, self.starts, self.stops, self.sample_rate, rate
+        )
+        counts, step_labels = np.diff(offsets), self.step_labels
+        if step_labels is not None:
+            steps = (pace * ranges(np.zeros_like(counts), counts)).astype(np.int64)
+            rows = np.minimum(self.starts.repeat(counts) + steps, self.stops.repeat(counts) - 1)
+            step_labels = step_labels[rows]
+        return replace(
+            self,
+            values=values,
+            starts=offsets[:-1],
+            stops=offsets[1:],
+            step_labels=step_labels,
+            times=None,
+            sample_rate=rate,
+            pace=pace,
         )
 
     def panels(self) -> Iterator[tuple[Panel, Array]]:

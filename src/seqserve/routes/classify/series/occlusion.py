@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from ....data.arrays import Array, Tensors
+from ....data.resampling import fill_gaps
 from ..explain import Occlusion
-from .scaling import fill_gaps
 
 EXPLAINED_SPANS = 32
 

@@ -29,20 +29,3 @@ class Statistics(Record):
         amplitude = np.sqrt(np.median(variances, 0))
         amplitude = np.where(amplitude > 1e-6 * std, amplitude, std)
         return cls(mean=mean.tolist(), std=std.tolist(), amplitude=amplitude.tolist())
-
-
-def fill_gaps(values: Floats, fallback: Sequence[float]) -> Floats:
-    """[steps, channels] with straight lines over the gaps, as the graph fills them.
-
-    A channel with no value at all takes its `fallback`.
-    """
-    missing = np.isnan(values)
-    values, steps = values.copy(), np.arange(len(values))
-    for channel in np.flatnonzero(missing.any(0)):
-        known = ~missing[:, channel]
-        values[:, channel] = (
-            np.interp(steps, steps[known], values[known, channel])
-            if known.any()
-            else fallback[channel]
-        )
-    return values

@@ -1,50 +1,24 @@
 """Classifies sequences of numbers."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from ....data.arrays import Array, Floats, Tensors
+from ....data.arrays import Floats
 from ....data.errors import InputError
 from ....data.items import Inputs
-from ....data.panel import Panel, padded
-from ....data.segments import LARGEST, is_plain, largest_sizes, sum_ranges
 from ....tables.options import Reading, Source
 from ....tables.sequences import parse_sequences, select_channels
-from ..explain import Occlusion
-from ..holdout import LabelledHoldout
+from ...task import Holdout
 from ..options import ClassifyOptions
 from ..task import ClassifierTask, Encoded
-from .occlusion import occlude
-from .scaling import Statistics
+from .contract import SeriesContract
+from .encoding import encode_signals
+from .signals import Signals
 
 if TYPE_CHECKING:
     from ....tables.labelled import Expected
-
-STEPS_PER_TOKEN = 4  # the stem's work on this many steps costs about as much as one token
-
-
-class SeriesContract(Statistics):
-    labels: tuple[str, ...] = Field(min_length=2)
-    channels: tuple[str, ...] = Field(min_length=1)
-    min_steps: PositiveInt  # the lengths seen in training
-    max_steps: PositiveInt
-    step_limit: PositiveInt  # longer items are cut
-    token_steps: PositiveInt
-    window: PositiveInt | None = None  # set when it was trained on windows of recordings
-    sample_rate: PositiveInt | None = None  # of the WAV files that it was trained on
-    columns: dict[str, str] = Field({})  # as flags named them
-    temperature: PositiveFloat = 1.0
-    example: list[Any] | None = None
-
-    @model_validator(mode="after")
-    def _check_channels(self) -> Self:
-        if {len(self.mean), len(self.std), len(self.amplitude)} != {len(self.channels)}:
-            raise ValueError("mean, std and amplitude need one number for each channel")
-        return self
 
 
 class SeriesTask(ClassifierTask):
@@ -53,12 +27,9 @@ class SeriesTask(ClassifierTask):
     Contract = SeriesContract
     contract: SeriesContract
 
-    def __init__(self, contract: SeriesContract, folder: Path | None = None) -> None:
-        super().__init__(contract, folder)
-        self.token_steps = min(contract.token_steps, STEPS_PER_TOKEN)
-
-    def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
-        given, panels = parse_sequences(items, first, dated=False), []
+    def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Signals]:
+        stamps: dict[int, Sequence[Any]] = {}
+        given, panels = parse_sequences(items, first, dated=False, stamps=stamps), []
         unnamed = self.contract.channels == ("value",)  # such a lone channel takes any name
         for panel in given.groups:
             try:
@@ -67,49 +38,11 @@ class SeriesTask(ClassifierTask):
             except InputError as error:
                 panel.refuse(True, str(error))
             else:
-                panels.append(panel)
+                panels.append(Signals.of(panel, stamps=stamps))
         return Inputs(given.roster, panels)
 
-    def encode(self, panel: Panel, options: ClassifyOptions) -> Encoded:
-        panel = self.check_lengths(panel, options.truncate)
-        if not is_plain(panel.values):
-            panel = check_values(panel)
-        lengths = panel.lengths.astype(np.int32)
-
-        def inputs(indices: Array) -> Tensors:
-            own = lengths[indices]
-            values = padded(panel.values, panel.offsets[indices], max(own.tolist()))
-            return {"values": values, "lengths": own}
-
-        def occlusion(index: int) -> Occlusion:
-            rows = slice(*panel.offsets[index : index + 2])
-            return occlude(panel.values[rows], self.contract.mean)
-
-        return Encoded(
-            panel, (lengths + self.token_steps - 1) // self.token_steps, inputs, occlusion
-        )
-
-    def check_lengths(self, panel: Panel, truncate: bool) -> Panel:
-        """Warns of unusual lengths, and cuts or refuses what is past the limit."""
-        contract, lengths, limit = self.contract, panel.lengths, self.contract.step_limit
-        shortest, longest = contract.min_steps / 2, min(2 * contract.max_steps, limit)
-        listed = lengths.tolist()
-        if shortest <= min(listed) and max(listed) <= longest:
-            return panel
-        seen = " to ".join(map(str, sorted({contract.min_steps, contract.max_steps})))
-        panel.warn(
-            "length",
-            (lengths <= limit) & ((lengths < shortest) | (lengths > longest)),
-            lambda each: f"It has {lengths[each]:,} steps, and the model was trained on {seen}.",
-        )
-
-        def said(index: int) -> str:
-            return f"it has {lengths[index]:,} steps, and the model reads {limit:,}"
-
-        if not truncate:
-            return panel.refuse(lengths > limit, lambda n: f"{said(n)}. Cut it into shorter items.")
-        panel.warn("truncated", lengths > limit, lambda n: f"Truncated: {said(n)}, from the start.")
-        return panel.between(panel.starts, panel.starts + np.minimum(lengths, limit))
+    def encode(self, panel: Signals, options: ClassifyOptions) -> Encoded:
+        return encode_signals(self.contract, panel, options)
 
     def probes(self) -> list[object]:
         contract, rng = self.contract, np.random.default_rng(0)
@@ -127,22 +60,37 @@ class SeriesTask(ClassifierTask):
         contract = self.contract
         return Expected(
             channels=contract.channels,
-            labels=contract.labels,
+            labels=contract.labels if self.serves == "classifier" else (),
+            numeric=self.serves != "classifier",
+            per_step=contract.per_step,
             steps=contract.max_steps if contract.min_steps == contract.max_steps else None,
             columns=contract.columns,
             window=contract.window,
             sample_rate=contract.sample_rate,
         )
 
-    def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Panel]]:
+    def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
+        """Where there are windows, each is an item; or with `segments`, each whole recording is."""
         from ....tables.labelled import read_for_model
 
+        if reading.segments or (self.contract.per_step and not (reading.window or reading.stride)):
+            yield from self.read_whole(source, reading)
+            return
         for panel, _ in read_for_model(source, reading, self.expected(), labelled=False):
-            yield Inputs(panel.roster, [panel])
+            yield Inputs(panel.roster, [Signals.of(panel, window=False)])
 
-    def read_holdout(
-        self, source: Source, reading: Reading, evaluation: object = None
-    ) -> LabelledHoldout:
+    def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:
+        return self.read_whole(table, Reading())
+
+    def read_whole(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
+        from ....tables.labelled import read_whole
+
+        extras = {"window": reading.window or reading.segments or None, "stride": reading.stride}
+        for panel, rate, stamps in read_whole(source, reading, self.expected()):
+            signals = Signals.of(panel, sample_rate=rate, stamps=stamps, **extras)
+            yield Inputs(panel.roster, [signals])
+
+    def read_holdout(self, source: Source, reading: Reading, evaluation: object = None) -> Holdout:
         from ....tables.labelled import read_for_model
 
         items: list[object] = []
@@ -151,21 +99,7 @@ class SeriesTask(ClassifierTask):
             each_series = enumerate(np.split(panel.values, panel.stops[:-1]))
             items += ({"values": values, "id": panel.id(index)} for index, values in each_series)
             labels += given or ()
-        return LabelledHoldout(items, labels)
-
-
-def check_values(panel: Panel) -> Panel:
-    """Warns of gaps, and refuses a series with no value or with one that is too large."""
-    missing = sum_ranges(np.isnan(panel.values).sum(1), panel.starts, panel.stops).astype(int)
-    panel.warn("filled", missing > 0, lambda n: f"{missing[n]:,} missing value(s) were filled in.")
-    sizes = np.fmax.reduce(largest_sizes(panel.values, panel.starts, panel.stops), axis=1)
-
-    def fault(index: int) -> str:
-        if np.isnan(sizes[index]):
-            return "every value is missing. Give at least one number."
-        return f"a value has size {sizes[index]:g}. The limit is {LARGEST:g}."
-
-    return panel.refuse(~(sizes <= LARGEST), fault)
+        return self.holdout(items, labels)
 
 
 def plain_values(values: Floats) -> list[Any]:

@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from tokenizers import Encoding, Tokenizer
 
 from ....data.arrays import Array, Tensors
@@ -14,12 +14,11 @@ from ....data.console import progress
 from ....data.errors import InputError, brief
 from ....data.items import Inputs, Roster, Texts
 from ....data.panel import offsets_of, padded
-from ....data.record import Record
 from ....tables.options import Reading, Source
 from ....tables.request_items import parse_items
 from ...task import Holdout
 from ..explain import Occlusion
-from ..holdout import LabelledHoldout
+from ..head import HeadContract
 from ..options import ClassifyOptions
 from ..task import ClassifierTask, Encoded
 from .probes import PROBES
@@ -33,12 +32,10 @@ MAX_SPANS = 64  # an explanation of a longer text hides several words at a time
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the models
 
 
-class TextContract(Record):
-    labels: tuple[str, ...]
+class TextContract(HeadContract):
     max_tokens: PositiveInt
     types: bool = False  # the graph takes `types`: the sentence that each token is from
     numbered: bool = False  # a data file may give a label as its place in `labels`
-    temperature: PositiveFloat = 1.0
 
 
 class TextTask(ClassifierTask):
@@ -129,7 +126,7 @@ class TextTask(ClassifierTask):
         if self.contract.numbered and set(labels) <= by_number.keys() - set(known):
             progress.print(f"The labels count from 0 through {brief(list(known))}.")
             labels = [by_number[label] for label in labels]
-        return LabelledHoldout(texts.items, labels)
+        return self.holdout(texts.items, labels)
 
 
 def end_to_end(lists: Iterable[list[int]]) -> Array:

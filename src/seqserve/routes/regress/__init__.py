@@ -1,0 +1,1 @@
+"""`/regress`: a number and its interval for each series or text."""

@@ -1,0 +1,161 @@
+"""Novelty, abstaining, and long recordings: windows, segments and sample rates."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.io import wavfile
+
+from seqserve import InputError, load
+from seqserve.data.resampling import resample
+from seqserve.model_export import train_classifier
+from seqserve.routes.classify.options import ClassifyOptions
+from seqserve.routes.classify.route import CLASSIFY
+from tests.tiny import command
+
+RATE = 1600
+TINY = {
+    "model": {"filters": 64, "stem_width": 16},
+    "encoder": {"width": 16, "heads": 2, "ff_width": 32, "layers": 1},
+}
+
+
+def hum(steps, kind="sine", rate=RATE, seed=0):
+    """[steps, 2]: a wave of about 15 steps a cycle, beside faint noise."""
+    rng = np.random.default_rng(seed)
+    wave = np.sin(2 * np.pi * 107.3 * np.arange(steps) / rate + 0.3)
+    wave = {"sine": wave, "square": np.sign(wave), "rattle": rng.normal(0, 0.7, steps)}[kind]
+    return np.column_stack([wave, np.zeros(steps)]) + rng.normal(0, 0.05, (steps, 2))
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hums")
+    for seed, kind in enumerate(("sine", "square"), 10):
+        (folder / "data" / kind).mkdir(parents=True)
+        wavfile.write(folder / "data" / kind / "a.wav", RATE, hum(1600, kind, seed=seed))
+    return train_classifier(folder / "data", folder / "m", config=TINY, epochs=3, window=64).folder
+
+
+@pytest.fixture(scope="module")
+def model(bundle):
+    return load(bundle)
+
+
+def answers(model, items, **options):
+    return model.classify(items, **options)["predictions"]
+
+
+def flagged(answer):
+    return any("unlike the training data" in each for each in answer.get("warnings", ()))
+
+
+def runs(answer):
+    return [(each["start"], each["end"], each["label"]) for each in answer["segments"]]
+
+
+def test_familiar_items_spread_over_the_range_of_novelty(model):
+    found = answers(model, hum(6400, seed=5).reshape(100, 64, 2))
+    assert not any(map(flagged, found))
+    assert 0.25 < np.median([each["novelty"] for each in found]) < 0.8
+
+
+@pytest.mark.parametrize(
+    "item",
+    [hum(64, "rattle"), hum(64) * [1, 0], hum(64) * 9.81, hum(64)[:, ::-1]],
+    ids=["new fault", "dead sensor", "wrong unit", "wrong order"],
+)
+def test_an_unknown_input_is_flagged_and_counted(model, item):
+    found = model.answer(CLASSIFY, model.task.parse([hum(64), item]), ClassifyOptions())
+    known, unknown = found.records()
+    assert (flagged(known), flagged(unknown), unknown["novelty"]) == (False, True, 1)
+    assert (found.observations().judged, found.observations().novel) == (2, 1)
+
+
+def test_below_min_confidence_there_is_no_label(model):
+    items = [hum(64), (hum(64) + hum(64, "square")) / 2]
+    sure, unsure = (each["confidence"] for each in answers(model, items))
+    least = (sure + unsure) / 2
+    assert [each["label"] for each in answers(model, items, min_confidence=least)] == ["sine", None]
+    steps = pd.DataFrame(np.concatenate(items), columns=["channel_1", "channel_2"])
+    assert model.predict(steps, min_confidence=least)["label"].isna().tolist() == [False, True]
+
+
+def test_a_late_fault_is_found_whatever_the_batch(model):
+    steps = 64 * (model.task.contract.step_limit // 64 + 2)
+    item = np.concatenate([hum(steps), hum(200, "square")])
+    (answer,) = answers(model, [item])
+    assert runs(answer) == [(0, steps, "sine"), (steps, steps + 200, "square")]
+    assert answer["label"] == "sine" and f"'square' from step {steps:,}" in answer["warnings"][0]
+    short, beside = answers(model, [hum(70), item])
+    assert beside == answer and [short] == answers(model, [hum(70)])
+    assert "Truncated" in answers(model, [item], window=False)[0]["warnings"][0]
+
+
+def test_a_late_stretch_of_something_new_is_flagged(model):
+    assert flagged(answers(model, [np.concatenate([hum(640), hum(128, "rattle")])])[0])
+    assert not flagged(answers(model, [hum(768)])[0])
+
+
+def test_segments_are_in_the_recordings_own_steps_and_times(model):
+    item = np.concatenate([hum(384, rate=3 * RATE), np.repeat(hum(192, "square"), 3, axis=0)])
+    (answer,) = answers(model, [item], sample_rate=3 * RATE, explain=True)
+    assert runs(answer) == [(0, 384, "sine"), (384, 960, "square")]
+    assert [each["end_time"] for each in answer["segments"]] == [0.08, 0.2]
+    spans = answer["importance"]
+    assert spans[0]["start"] >= 384 and spans[-1]["end"] - spans[0]["start"] == 192
+    stamps = [f"2024-01-01T00:00:00.{step:03}" for step in range(128)]
+    (answer,) = answers(model, [{"values": hum(128), "timestamps": stamps}])
+    assert [answer["segments"][0][key] for key in ("start_time", "end_time")] == stamps[::127]
+
+
+def test_a_file_at_another_rate_gives_windows_or_segments(bundle, tmp_path):
+    signal = np.concatenate([hum(256, rate=2 * RATE), np.repeat(hum(64, "square"), 2, axis=0)])
+    wavfile.write(file := tmp_path / "fast.wav", 2 * RATE, signal)
+    command("predict", bundle, file, "--output", out := tmp_path / "out.csv")
+    assert pd.read_csv(out)[["id", "label"]].values.tolist() == [
+        ["0-128", "sine"],
+        ["128-256", "sine"],
+        ["256-384", "square"],
+    ]
+    command("predict", bundle, file, "--segments", "--output", out)
+    assert pd.read_csv(out)[["label", "segment_label", "segment_end_time"]].values.tolist() == [
+        ["sine", "sine", 0.08],
+        ["sine", "square", 0.12],
+    ]
+
+
+def test_a_table_gives_its_own_times_to_its_segments(model):
+    table = pd.DataFrame(np.concatenate([hum(128), hum(64, "square")]), columns=["a", "b"])
+    table.columns = model.task.contract.channels
+    table["time"] = pd.date_range("2024-03-01", periods=192, freq="min")
+    (answer,) = answers(model, table)
+    assert answer["segments"][1]["start_time"] == "2024-03-01T02:08:00"
+
+
+def test_any_series_model_can_be_asked_for_windows(series_bundle):
+    item = np.concatenate([hum(128), hum(64, "square")])[:, 0]
+    for window in (True, 64):
+        (answer,) = answers(load(series_bundle), [item], window=window)
+        assert runs(answer) == [(0, 128, "sine"), (128, 192, "square")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"window": 10**6}, "the model reads up to"),
+        ({"window": 1}, "Make `window` larger"),
+        ({"sample_rate": 0.01}, "Check `sample_rate`"),
+    ],
+)
+def test_absurd_options_are_refused_before_any_work(model, options, message):
+    with pytest.raises(InputError, match=message):
+        model.classify([hum(300_000)], **options)
+
+
+def test_resampling_keeps_low_tones_and_drops_those_that_would_alias():
+    def tone(hertz, rate):
+        return np.sin(2 * np.pi * hertz * np.arange(rate)[:, None] / rate)
+
+    found = resample(1e9 + tone(5, 4000) + tone(900, 4000), 1000) - 1e9
+    np.testing.assert_allclose(found[20:-20], tone(5, 1000)[20:-20], atol=0.02)
+    np.testing.assert_allclose(resample(tone(5, 500), 1500)[9:-9], tone(5, 1500)[9:-9], atol=0.01)
