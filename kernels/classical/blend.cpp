@@ -14,8 +14,8 @@ constexpr size_t kRecentSteps = 96;
 constexpr double kDampedSteps = 100, kNaivePrior = 0.75, kNetworkSteps = 125;
 constexpr double kSeasonalNetwork = 0.3, kRecentPrior = 0.45, kRecentFades = 100;
 constexpr double kLeastError = 1e-5, kBandToError = 3.2, kNetworkShare = 0.1, kZeroWeight = 0.3;
-constexpr double kOwnBand = 0.9, kLentBand = 0.3, kErrorBand = 1.15, kSeasonalErrorBand = 0.8;
-constexpr double kDisagreementBand = 0.75, kLean = 4, kMostLean = 0.8, kTinyBand = 0.2;
+constexpr double kOwnBand = 0.75, kLentBand = 0.3, kErrorBand = 1.05, kSeasonalErrorBand = 0.85;
+constexpr double kDisagreementBand = 0.7, kLean = 4, kMostLean = 0.8, kTinyBand = 0.2;
 using Members = std::array<double, kMembers>;
 
 double fourth_power(double x) { return (x * x) * (x * x); }
@@ -98,6 +98,12 @@ class Weigher {
     return weights;
   }
 
+  // Of the network's band, halfway to the best classical method's errors so far.
+  double stretch() const {
+    const double best = *std::min_element(&sums_[0], &sums_[kMethods]);
+    return std::sqrt(std::clamp(best / sums_[kNetwork], 1.0 / 3, 3.0));
+  }
+
  private:
   const Recent& recent_;
   const double damped_prior_, network_prior_;
@@ -131,8 +137,8 @@ void blend(const Window& window, size_t season, size_t backtest, const Levels& l
     const double spread = error_band * error * growth * optimism +
                           kDisagreementBand * (1 - weights[kRecent]) * disagreement;
     const double lean = positive ? std::min(kLean * spread / point, kMostLean) : 0;
-    const double shape =
-        kOwnBand * weights[kNetwork] + kLentBand * (weights[0] + weights[1] + weights[2]);
+    const double shape = kOwnBand * weigher.stretch() * weights[kNetwork] +
+                         kLentBand * (weights[0] + weights[1] + weights[2]);
     const bool sparse = window.low >= 0 && weights[kRecent] > kZeroWeight;
     const double guess = tiny_band * std::sqrt(h + 1.0);
     double mean = 0;

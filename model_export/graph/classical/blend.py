@@ -36,7 +36,8 @@ ZERO_WEIGHT = 0.3  # of the recent values, past which a quantile of theirs that 
 
 # The band's parts: the network's own, what it lends to the classical members, their errors, and
 # how far the members disagree.
-OWN_BAND, LENT_BAND, ERROR_BAND, SEASONAL_ERROR_BAND, DISAGREEMENT_BAND = 0.9, 0.3, 1.15, 0.8, 0.75
+OWN_BAND, LENT_BAND = 0.75, 0.3
+ERROR_BAND, SEASONAL_ERROR_BAND, DISAGREEMENT_BAND = 1.05, 0.85, 0.7
 LEAN, MOST_LEAN = 4, 0.8  # a positive series' band leans upward as it widens, like a log-normal
 TINY_BAND = 0.2  # of a lone value. Under five values say too little of their own spread
 
@@ -84,12 +85,11 @@ class Recent:
         self.least_error = (fourth_power(zeros) * error).unsqueeze(2)
 
 
-def member_weights(errors: Expr, recent: Recent, count: Expr, seasonal: Expr, steps: Expr) -> Expr:
+def member_weights(sums: Expr, recent: Recent, count: Expr, seasonal: Expr, steps: Expr) -> Expr:
     """[batch, channels, 5, horizon]: the three classical members, the network, recent values.
 
-    `errors` has the first four.
+    `sums` has the errors of the first four, added up over the steps so far.
     """
-    sums = running_sum(errors + LEAST_ERROR)
     usual = sums.slice(0, 2, axis=2).sum(2) / 2
     ones = 1 + 0 * usual
     damped = DAMPED_STEPS / count.at_least(16) / steps.sqrt()
@@ -139,8 +139,8 @@ def blend(
     )
 
     network_error = (abs(upper - lower) / BAND_TO_ERROR).at_least(recent.least_error)
-    errors = concat([misses, network_error], axis=2)
-    weights = member_weights(errors, recent, count, seasonal, steps)
+    sums = running_sum(concat([misses, network_error], axis=2) + LEAST_ERROR)
+    weights = member_weights(sums, recent, count, seasonal, steps)
     of_classical, of_network, of_recent = (
         weights.slice(first, end, axis=2) for first, end in ((0, 3), (3, 4), (4, 5))
     )
@@ -157,7 +157,10 @@ def blend(
     spread = spread + DISAGREEMENT_BAND * disagreement
     lean = positive.where((LEAN * spread / point).at_most(MOST_LEAN), 0)
     leaning = scores * lean
-    shape = OWN_BAND * of_network + LENT_BAND * of_classical.sum(2)
+    # The network's band moves halfway to the best classical method's recent errors.
+    best = sums.slice(0, 3, axis=2).op("ReduceMin", [2])
+    stretch = (best / sums.slice(3, 4, axis=2)).at_least(1 / 3).at_most(3).sqrt()
+    shape = OWN_BAND * stretch * of_network + LENT_BAND * of_classical.sum(2)
     result = point + shape * (network - median) + of_recent * (recent.quantiles - recent.median)
     result = result + spread * scores * (1 + leaning / 2 * (1 + leaning / 3))
     # The recent values' quantiles miss their rare large values, which their mean has.
