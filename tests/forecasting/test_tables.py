@@ -162,7 +162,7 @@ def test_a_second_file_continues_each_series(tmp_path):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 2000)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1000)
     monkeypatch.setattr(panels, "PANEL_CELLS", 600)
     monkeypatch.setattr(panels, "HELD_CELLS", 1200)
 

@@ -198,7 +198,7 @@ def test_a_line_of_any_length():
 
 @pytest.mark.parametrize("odd", ["7", '7,"two\nlines"', "", '7, "a, b"', " , "])
 def test_an_untidy_row_far_down_keeps_the_cells_and_their_line_numbers(monkeypatch, odd):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 100)
     rows = [f'{number},"w {number}"' for number in range(400)]
     text = "\n".join(["n,word", *rows[:300], odd, *rows[300:]])
     table = read_table(Body(text.encode()), Reading())

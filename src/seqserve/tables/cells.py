@@ -1,6 +1,7 @@
 """Whole columns as strings, categories and ids. Python sees only their distinct values."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,9 @@ def first_cells(column: pa.Array, count: int) -> list[str]:
 def holds_numbers(column: pa.Array) -> bool:
     """Whether a column is meant as numbers: most of its first filled cells are."""
     if is_text(column):
+        with suppress(pa.ArrowInvalid):
+            if not column[:20].cast(pa.float64()).null_count:
+                return True
         cells = first_cells(column, 20)
         return 2 * sum(map(is_number, cells)) >= len(cells)
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
@@ -37,7 +41,7 @@ def holds_numbers(column: pa.Array) -> bool:
 
 def is_empty(column: pa.Array) -> bool:
     if is_text(column):
-        return not first_cells(column, 1) and not first_cells(column, 20)
+        return not first_cells(column[:1], 1) and not first_cells(column, 20)
     if pa.types.is_floating(column.type):
         return all(np.isnan(as_numpy(part)).all() for part in (column[:1], column))
     return bool(column.null_count == len(column))

@@ -98,7 +98,8 @@ def joined_header(upper: list[str], lower: list[str]) -> list[str]:
     for names in choices:
         if len(set(filter(None, names))) == filled(names):
             return names
-    groups = accumulate((top for top, _ in pairs), lambda left, top: top or left)  # merged cells
+    tops: list[str] = [top for top, _ in pairs]
+    groups: Iterable[str] = accumulate(tops, lambda left, top: top or left)  # merged cells
     return [f"{group} {low}".strip() for group, (_, low) in zip(groups, pairs, strict=True)]
 
 

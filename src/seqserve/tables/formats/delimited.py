@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Final
 from unicodedata import normalize
 
 import numpy as np
@@ -21,7 +21,9 @@ from .grid import SAMPLE_ROWS, Heading, Row, find_heading, from_columns, row_pie
 from .separators import NO_SEPARATOR, STATED, find_separator, is_column_of_numbers
 from .streams import open_text
 
-BLOCK_CHARACTERS = 1 << 22
+BLOCK_CHARACTERS = 1 << 20  # fits the cache
+FIRST_BLOCKS = 4  # read as one, since the first piece shows the layout
+NARROW_COLUMNS = 500  # a wider table has larger blocks, as each costs a call for each column
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # its default refuses a long text
 
@@ -44,14 +46,14 @@ def delimited_pieces(
         if (heading := find_heading(sample, header, blank)) is None:
             return
         line = heading.first_line
-        blocks = text_blocks("".join(head[line - 1 :]), file)
+        blocks = text_blocks("".join(head[line - 1 :]), file, heading.width)
         for block in blocks:
             if (columns := plain_columns(block, heading, separator, quoted)) is None:
                 lines = chain.from_iterable(map(io.StringIO, chain([block], blocks)))
                 yield from row_pieces(split_rows(lines, line, separator, quoted), heading)
                 return
             count = len(columns[0])
-            yield from_columns(columns, np.arange(line, line + count), heading)
+            yield from_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
             line += count
 
 
@@ -67,9 +69,10 @@ def choose_separator(lines: list[str], lone: bool, blank: Table) -> str:
     return NO_SEPARATOR
 
 
-def text_blocks(start: str, file: IO[str]) -> Iterator[str]:
+def text_blocks(start: str, file: IO[str], width: int = 1) -> Iterator[str]:
     """Whole lines. Only the file's last block may end in a blank one."""
-    while block := start + file.read(BLOCK_CHARACTERS):
+    size = BLOCK_CHARACTERS * min(1 + width // NARROW_COLUMNS, 16)
+    while block := start + file.read(size * (FIRST_BLOCKS if start else 1)):
         rest = [file.readline()]
         while last := file.readline():
             rest.append(last)
@@ -132,7 +135,7 @@ def plain_columns(
 def split_rows(
     lines: Iterable[str], first: int, separator: str, quoted: bool, strict: bool = True
 ) -> Iterator[Row]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     line = first
     try:
         rows = csv.reader(

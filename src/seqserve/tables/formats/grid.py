@@ -35,6 +35,7 @@ class Heading:
 
 def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Heading | None:
     """None if there is no row of data. `blank.decimal` is the mark where no cell shows one."""
+    check_width(max((len(cells) for _, cells in sample), default=0))
     sample = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
     sample = [row for row in sample[first_row([cells for _, cells in sample]) :] if any(row[1])]
     rows = [trimmed(list(cells)) for _, cells in sample]

@@ -17,7 +17,7 @@ from .streams import format_suffix, open_text
 JSON_LINES = (".jsonl", ".ndjson")
 JSON_SUFFIXES = (".json", *JSON_LINES)
 REQUEST_LISTS = ("sequences", "texts")
-BARE_NAMES = {list: "values", str: "text"}  # of the column, for a list of bare values
+BARE_NAMES: dict[type, str] = {list: "values", str: "text"}  # of the column of bare values
 PIECE_RECORDS = 10_000
 
 

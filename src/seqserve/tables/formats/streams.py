@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
-from typing import IO, cast
+from typing import IO
 from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
@@ -86,7 +86,7 @@ def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
             stream = pa.CompressedInputStream(file, "zstd")
         else:
             stream = {".gz": gzip, ".bz2": bz2, ".xz": lzma}[packed].open(file)
-        yield cast(IO[bytes], stack.enter_context(stream))
+        yield stack.enter_context(stream)
 
 
 @contextmanager

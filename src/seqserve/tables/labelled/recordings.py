@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Self
 
 import numpy as np
@@ -94,10 +94,11 @@ class Recordings:
         """Panels of bounded size, and their labels. An item with a fault is only in the roster."""
         sizes = (self.stops - self.starts).cumsum() * self.values.shape[1]
         edges = np.flatnonzero(np.diff(sizes // PIECE_CELLS)) + 1
-        for items in np.split(np.arange(len(self)), edges):
+        for start, stop in pairwise([0, *edges.tolist(), len(self)]):
+            items = np.arange(start, stop)
             ids = self.ids[items].tolist()
             unnamed = ids.count(None) == len(ids)
-            roster = Roster(len(items), None if unnamed else ids, first=self.first + int(items[0]))
+            roster = Roster(len(items), None if unnamed else ids, first=self.first + start)
             starts, stops = self.starts[items], self.stops[items]
             panel = Panel(
                 roster=roster,
@@ -106,7 +107,7 @@ class Recordings:
                 offsets=offsets_of(stops - starts),
                 names=self.names,
             )
-            faulty = np.isin(items, list(self.faults))
+            faulty: Array = np.isin(items, list(self.faults))
             messages = [self.faults.get(item, "") for item in items.tolist()] if self.faults else []
             yield panel.refuse(faulty, messages.__getitem__), self.labels[items[~faulty]]
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from ...data.errors import InputError
 from ...data.frequency import Frequency
 from ...data.panel import Columns
@@ -24,6 +26,7 @@ from .ids import find_id
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
 MAX_CATEGORIES = 64
+EDGE_COLUMNS = 50
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     if model and len(time) == 1 and not reading.time:  # the model's dates, with this table's clocks
         used = filter(None, map(table.match, (*model.id, *model.channels, *model.categorical)))
         time = with_clock(time[0], flat.select(other_columns(flat, (*taken, *used))).columns)
-    time = time or find_time(flat.select(other_columns(flat, taken)).columns)
+    time = time or find_time(time_candidates(flat.select(other_columns(flat, taken))))
     ids = role_columns(table, reading.id, model.id if model else ())
     ids = ids or find_id(flat, time, (*targets, *future))
     for name in {*targets} & {*future, *time, *ids} | {*future} & {*time, *ids}:
@@ -134,6 +137,16 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
         categorical=tuple(words),
         channels=tuple(numeric),
     )
+
+
+def time_candidates(table: Table) -> dict[str, pa.Array]:
+    """In the middle of a very wide table, a column of numbers is taken to hold values."""
+    middle = set(table.names[EDGE_COLUMNS:-EDGE_COLUMNS])
+    return {
+        name: column
+        for name, column in table.columns.items()
+        if name not in middle or simple(name) in TIME_NAMES or not holds_numbers(column)
+    }
 
 
 def value_columns(

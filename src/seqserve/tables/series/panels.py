@@ -50,7 +50,7 @@ class PanelReader:
         if self.layout.steps:
             panel = join_panels(list(self.row_panels()))
         else:
-            index = SeriesIndex(self.layout.own)
+            index = SeriesIndex(self.layout.own, self.reading.date_format)
             rows = join_rows(list(self.parsed(index))).by_series()
             panel = self.panel(rows, list(index.numbers), index.faults)
         panel.roster.raise_first()
@@ -65,7 +65,7 @@ class PanelReader:
         if self.layout.steps:
             yield from self.row_panels()
             return
-        index = SeriesIndex(self.layout.own)
+        index = SeriesIndex(self.layout.own, self.reading.date_format)
         parts = set_aside(self.parsed(index)) if self.on_disk else iter(list(self.parsed(index)))
         held = [next(parts)]
         ids, complete_after = list(index.numbers), np.maximum.accumulate(index.last_piece)
@@ -118,7 +118,7 @@ class PanelReader:
         panel = Panel(
             roster=Roster(stop - first, ids[first:stop] if own.id else None, first=first),
             places=np.arange(stop - first),
-            values=np.require(values, requirements="CW"),
+            values=np.require(values, requirements=["C", "W"]),
             offsets=offsets,
             names=columns.targets,
             form="named" if len(columns.targets) > 1 else "flat",

@@ -1,16 +1,19 @@
 """The parsed rows of a long or wide table, and the series that they belong to."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, filterfalse
 
 import numpy as np
+import pyarrow as pa
 
 from ...data.arrays import Array, Floats
 from ...data.errors import InputError
 from ...data.items import Id
 from ...data.panel import Columns, ranges
 from ...data.times import Times
+from ..arrow import is_text
 from ..cells import keys, row_codes
 from ..number_columns import noting, numbers, raise_first
 from ..options import Reading
@@ -94,6 +97,7 @@ class SeriesIndex:
     """The series met so far in a table. Each is known by its number."""
 
     columns: Columns
+    date_format: str | None
     numbers: dict[Id, int] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)  # the first bad cell of each
     last_piece: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -119,4 +123,16 @@ class SeriesIndex:
         series = codes if own is None else own.take(codes)
         on_fault = noting(self.faults, series) if columns.id else raise_first
         values = numbers(table, columns.channels, on_fault)
-        return SeriesRows(series, values, table.select((*columns.time, *columns.categorical)))
+        others = table.select((*columns.time, *columns.categorical))
+        if len(columns.time) == 1 and not self.date_format:
+            others.columns[columns.time[0]] = compact_dates(others[columns.time[0]])
+        return SeriesRows(series, values, others)
+
+
+def compact_dates(column: pa.Array) -> pa.Array:
+    """ISO dates mean one thing, so they need not wait as text, which is three times as large."""
+    if is_text(column):
+        with suppress(pa.ArrowInvalid):
+            column[:1].cast(pa.date32())  # fails much sooner than the whole would
+            return column.cast(pa.date32())
+    return column
