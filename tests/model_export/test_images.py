@@ -14,8 +14,8 @@ from PIL import ExifTags, Image
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import import_model
-from seqserve.routes.classify.image_files import read_pixels
-from seqserve.routes.classify.image_probes import draw
+from seqserve.routes.classify.image.files import read_pixels
+from seqserve.routes.classify.image.probes import draw
 from seqserve.tables.options import Reading
 from tests.checkpoints import scramble
 from tests.servers import serve
@@ -97,10 +97,8 @@ def test_a_folder_for_each_class_is_scored(model, tmp_path):
     (tmp_path / "Tabby_cat" / "._a.png").write_bytes(b"a resource fork")
     task = seqserve.load(model).task
     assert task.read_holdout(tmp_path, Reading()).labels == ["tabby, tabby cat", "crane (1)"]
-    assert [item["id"] for item in task.read_items(tmp_path, Reading())] == [
-        "Tabby_cat/a.PNG",
-        "crane (1)/b.png",
-    ]
+    (images,) = next(task.read(tmp_path, Reading())).groups
+    assert [images.id(index) for index in range(2)] == ["Tabby_cat/a.PNG", "crane (1)/b.png"]
 
 
 @pytest.mark.parametrize(

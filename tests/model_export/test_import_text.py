@@ -9,6 +9,7 @@ import transformers
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import import_model
+from seqserve.tables.options import Reading
 from tests.checkpoints import CORPUS, save_text_model
 
 PAIR = {"text": "Would you buy it again?", "pair": "The box was crushed."}
@@ -53,7 +54,7 @@ def test_distilbert_from_the_hub(tmp_path, data):
     assert_agrees(DISTILBERT, tmp_path / "sentiment", CORPUS)
 
     model = seqserve.load(tmp_path / "sentiment")
-    holdout = model.task.read_holdout(data / "text/sst2/dev.tsv", seqserve.task.Reading())
+    holdout = model.task.read_holdout(data / "text/sst2/dev.tsv", Reading())
     assert holdout.score(model)["accuracy"] >= 0.907
     together = model.classify(holdout.items[:32])["predictions"]
     assert together == [model.classify([item])["predictions"][0] for item in holdout.items[:32]]
