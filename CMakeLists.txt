@@ -26,6 +26,7 @@ add_library(blocks OBJECT
   kernels/blocks/mixer.cpp
   kernels/blocks/positions.cpp
   kernels/blocks/projector.cpp
+  kernels/blocks/rates.cpp
   kernels/blocks/scratch.cpp)
 
 # The linker keeps the first copy of a shared inline function, so the sets come last, in rising order.
@@ -62,7 +63,8 @@ endif()
 file(GLOB operators CONFIGURE_DEPENDS kernels/ort/*.cpp kernels/framing/*.cpp)
 file(GLOB forecast CONFIGURE_DEPENDS kernels/forecast/*.cpp kernels/classical/*.cpp)
 # Plain loops that the compiler vectorizes. Neither flag changes a result.
-set_source_files_properties(${forecast} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(${forecast} kernels/ort/series.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 add_library(seqserve_kernels MODULE ${operators} ${forecast} ${objects})
 set_target_properties(seqserve_kernels PROPERTIES SUFFIX .so)
 install(TARGETS seqserve_kernels LIBRARY DESTINATION seqserve)

@@ -51,7 +51,7 @@ struct Norm {
   bool bare;  // every gain is 1, and every shift 0
 };
 
-// A linear layer, packed by model_export/export/weights.py:
+// A linear layer, packed by model_export/graph/weights.py:
 //   fp32 [panels][inputs][16]    INT8 [panels][quads][16][4]
 // Without VNNI, bytes are multiplied in pairs into 16-bit lanes. The weights are scaled so that
 // `burst` quads in a row can be added there without overflow, whatever the activations.
@@ -69,12 +69,21 @@ struct Matrix {
   size_t bytes() const { return depth * outputs * kQuad; }
 };
 
+// Four neighbouring levels of a row, not all zero.
+struct UsedQuad {
+  uint32_t offset;  // of their weights in a panel, in bytes
+  uint32_t levels;
+};
+
 // The left side of a product: floats, or bytes that stand for (level - zero) * step.
 struct Operand {
   const void* data;
   size_t stride;  // bytes
   const float* step;
   const float* zero;
+  // Optional, for sparse rows: the quads in use, row after row, and where each row's end.
+  const UsedQuad* quads = nullptr;
+  const size_t* quad_ends = nullptr;
 };
 
 struct Levels {
@@ -134,6 +143,27 @@ struct AttentionTile {
   const Int8Keys* int8_keys = nullptr;  // for `attend_int8`, in place of the other keys
 };
 
+constexpr size_t kFiringOverhang = 7;  // steps past the end that `count_firing` reads and ignores
+
+// One input of a panel of filters: at step t it is series[offset + t].
+struct FilterTap {
+  size_t offset;
+  const float* weights;  // [kPanel]
+};
+
+// Up to kPanel filters of a bank, on one series.
+struct FilterPanel {
+  const float* series;
+  const FilterTap* taps;
+  size_t tap_count;
+  const float* bias;        // [kPanel]. Optional
+  const float* thresholds;  // [levels][kPanel]
+  size_t levels;
+  float* scratch;  // [2][levels][kPanel]
+  float* rates;    // [levels][stride], of which the first `filters` are written
+  size_t stride, filters;
+};
+
 constexpr size_t attention_scratch(size_t head_width) {
   return (2 * head_width + 80) * kMostQueries + head_width;  // floats
 }
@@ -141,9 +171,11 @@ constexpr size_t attention_scratch(size_t head_width) {
 struct Primitives {
   const char* name;
   size_t query_tile, window_tile, int8_tile;  // the best numbers of queries to attend at once
+  float sparse_share;  // of the quads in use, below which `multiply` should be given their list
 
   void (*normalize)(const Norm&, ConstRows in, Rows out, size_t rows);
-  void (*activate)(Activation, bool fast, Rows, size_t rows, size_t width);
+  // In place. `added` is optional, and comes after the activation.
+  void (*activate)(Activation, bool fast, Rows, ConstRows added, size_t rows, size_t width);
   void (*quantize)(ConstRows in, const float* smoothing, Levels out, size_t rows, size_t width);
   // The same after an activation, which may overwrite the rows, and after a bare norm.
   void (*quantize_activated)(Activation, Rows, const float* smoothing, Levels out, size_t rows,
@@ -157,8 +189,8 @@ struct Primitives {
   decltype(attend) attend_int8;
   // `in` is [rows][width], with at least one row. Either output may be null.
   void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
-  // sums += clamp(row - thresholds, 0, 1), over evenly spaced rows.
-  void (*count_firing)(ConstRows, size_t rows, size_t width, const float* thresholds, float* sums);
+  // The mean of clamp(response - threshold, 0, 1) over `length` steps.
+  void (*count_firing)(const FilterPanel&, size_t length);
   // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out
   // has room for `lags` rounded up to kLagBlock.
   void (*correlate)(const double* a, const double* b, size_t steps, size_t lags, double* out);

@@ -64,31 +64,24 @@ void Linear::run(const Machine& machine, const Batch& batch, const float* x, flo
     const Rows out = real.of(y, matrix.outputs).from(first);
     Projector(inner, in, count, matrix.inputs)
         .apply(matrix, out, {positions, matrix.outputs, steps.data()});
-    inner.isa.activate(activation, false, out, count, matrix.outputs);
+    const ConstRows added = residual ? real.of(residual, matrix.outputs).from(first) : ConstRows{};
+    inner.isa.activate(activation, false, out, added, count, matrix.outputs);
   });
 }
 
-void FiringRates::run(const Machine& machine, const Batch& batch, const float* x, float* y) const {
-  constexpr size_t kSteps = 64;
-  const Matrix& matrix = filters.matrix;
-  const size_t width = matrix.outputs, each = kTaskFloats * 4 / (batch.tokens * width + 1) + 1;
-  machine.each_piece(batch.items, each, [&](size_t first, size_t items) {
+void HeadLinear::run(const Machine& machine, size_t items, const float* x, float* y) const {
+  const size_t inputs = matrix.inputs;
+  machine.alone_unless(Blocking(matrix.bytes() * items).wide).each(heads, [&](size_t head) {
+    const size_t column = head * round_up(outputs, kColumns);
+    Matrix own = matrix;
+    own.weights = static_cast<const uint8_t*>(matrix.weights) + column * matrix.depth * kQuad;
+    own.scale += column, own.total += column, own.bias += column, own.outputs = outputs;
     const Machine inner = machine.alone();
-    const ScratchRows unfolded(kSteps, matrix.inputs), responses(kSteps, width);
-    for (size_t item = first; item < first + items; ++item) {
-      const size_t length = batch.length(item);
-      float* rates = y + item * levels * width;
-      std::fill_n(rates, levels * width, 0.f);
-      inner.each_piece(length, kSteps, [&](size_t step, size_t count) {
-        unfold(filters, batch, x, item, step, count, unfolded.rows());
-        Projector(inner, unfolded.rows(), count, matrix.inputs).apply(matrix, responses.rows());
-        for (size_t at = 0; at < levels * width; at += width) {
-          inner.isa.count_firing(responses.rows(), count, width, thresholds + at, rates + at);
-        }
-      });
-      const float share = 1 / float(std::max<size_t>(length, 1));
-      for (size_t i = 0; i < levels * width; ++i) rates[i] *= share;
-    }
+    inner.each_piece(items, kMostRows, [&](size_t first, size_t count) {
+      const size_t row = first * heads + head;
+      Projector(inner, {x + row * inputs, heads * inputs}, count, inputs)
+          .apply(own, {y + row * outputs, heads * outputs});
+    });
   });
 }
 

@@ -13,18 +13,17 @@ struct Linear {
   size_t taps = 1, dilation = 1;
   Activation activation = Activation::kNone;
   const float* positions = nullptr;  // [tokens][outputs], added where there is no activation
+  const float* residual = nullptr;   // shaped like y, and added after the activation
 
   void run(const Machine&, const Batch&, const float* x, float* y) const;
 };
 
-// For each threshold and filter, the mean over real steps of clamp(response - threshold, 0, 1).
-struct FiringRates {
-  Linear filters;
-  const float* thresholds;  // [levels][filters]
-  size_t levels;
+// A linear layer for each head: x is [items][heads][inputs], and y [items][heads][outputs].
+struct HeadLinear {
+  Matrix matrix;  // the heads side by side, each padded to a multiple of kColumns
+  size_t heads, outputs;
 
-  // y is [items][levels][filters].
-  void run(const Machine&, const Batch&, const float* x, float* y) const;
+  void run(const Machine&, size_t items, const float* x, float* y) const;
 };
 
 struct FeedForward {

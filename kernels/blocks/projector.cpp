@@ -1,6 +1,32 @@
 #include "blocks/projector.h"
 
+#include <cstring>
+
 namespace seqserve {
+namespace {
+
+constexpr size_t kNarrowestSparse = 512;  // only large models leave most of their units silent
+
+// Lists the quads in use of `rows` rows of levels, and adds the list to `input` unless there are
+// more than `most`. `quads` has room for one more row than that.
+void list_quads(Operand& input, size_t rows, size_t width, size_t most, UsedQuad* quads,
+                size_t* ends) {
+  size_t count = 0;
+  for (size_t r = 0; r < rows; ++r) {
+    const uint8_t* row = static_cast<const uint8_t*>(input.data) + r * input.stride;
+    for (size_t at = 0; at < width; at += kQuad) {
+      uint32_t levels;
+      std::memcpy(&levels, row + at, kQuad);
+      quads[count] = {uint32_t(at / kQuad * kLine), levels};
+      count += levels != 0;
+    }
+    if (count > most) return;
+    ends[r] = count;
+  }
+  input.quads = quads, input.quad_ends = ends;
+}
+
+}  // namespace
 
 Projector::Projector(const Machine& machine, ConstRows input, size_t rows, size_t width,
                      const Norm* norm)
@@ -22,7 +48,7 @@ Projector::Projector(const Machine& machine, Rows input, size_t rows, size_t wid
 
 void Projector::prepare_strip(size_t first, size_t count) const {
   const Rows own = floats_.rows().from(first);
-  machine_.isa.activate(activation_, false, activated_.from(first), count, width_);
+  machine_.isa.activate(activation_, false, activated_.from(first), {}, count, width_);
   if (norm_) return machine_.isa.normalize(*norm_, input_.from(first), own, count);
   for (size_t r = 0; input_.index && r < count; ++r) std::copy_n(input_[first + r], width_, own[r]);
 }
@@ -65,7 +91,13 @@ Operand Projector::levels(const Matrix& matrix) {
 }
 
 void Projector::apply(const Matrix& matrix, Rows out, ConstRows residual) {
-  const Operand input = matrix.quantized() ? levels(matrix) : floats();
+  Operand input = matrix.quantized() ? levels(matrix) : floats();
+  const bool rectified =
+      matrix.quantized() && activation_ == Activation::kRelu && width_ >= kNarrowestSparse;
+  const size_t most = rectified ? size_t(machine_.isa.sparse_share * rows_ * matrix.depth) : 0;
+  const ScratchArray<UsedQuad> quads(most ? most + matrix.depth : 0);
+  const ScratchArray<size_t> ends(most ? rows_ : 0);
+  if (most) list_quads(input, rows_, width_, most, quads.data(), ends.data());
   const size_t columns = machine_.parallel_for ? kColumns : matrix.outputs;
   machine_.each_piece(matrix.outputs, columns, [&](size_t first, size_t count) {
     machine_.isa.multiply({input, rows_, &matrix, first, first + count, out, residual});

@@ -1,34 +1,13 @@
-// Each operator checks its weights once, when the session loads, and its other inputs on each
-// run. model_export/graph/cpu.py writes the nodes, and functions.py says what they compute.
-#include "ort/operators.h"
+// The operators of a Transformer. Each checks its weights once, when the session loads, and its
+// other inputs on each run. model_export/graph/cpu.py writes the nodes, and functions.py says what
+// they compute.
+#include "ort/layers.h"
 
 #include "blocks/attention.h"
 #include "blocks/layers.h"
 #include "blocks/positions.h"
 
 namespace seqserve::ort {
-
-constexpr size_t kDeepestInt8 = size_t{1} << 16;  // 255 * 127 times this fits in an int32
-
-Matrix read_matrix(const Node& node, const std::string& name, size_t inputs, size_t outputs) {
-  const size_t columns = round_up(outputs, kColumns);
-  const Tensor weights = node.constant(name);
-  size_t depth = inputs, burst = 0;
-  if (weights.type == kInt8) {
-    if (inputs > kDeepestInt8) fail(name + " has too many inputs for INT8");
-    depth = round_up(inputs, kBurst * kQuad) / kQuad;
-    burst = weights.sizes[2] == 1 ? 1 : kBurst;
-    weights.expect({columns / kPanel, depth / burst, burst, kPanel, kQuad});
-  } else if (weights.type == kFloat) {
-    weights.expect({columns / kPanel, inputs, kPanel});
-  } else {
-    fail(name + " must be int8 or float32");
-  }
-  const float* terms = node.constant(name + "_terms").expect({3, columns}).as<float>();
-  const float* smoothing = node.constant(name + "_smoothing").expect({inputs}).as<float>();
-  return {weights.data, terms, terms + columns, terms + 2 * columns, smoothing, inputs, outputs,
-          depth,        burst};
-}
 
 namespace {
 
@@ -41,10 +20,6 @@ Norm read_norm(const Node& node) {
   const bool bare = std::all_of(gain, shift, [](float x) { return x == 1; }) &&
                     std::all_of(shift, shift + width, [](float x) { return x == 0; });
   return {gain, shift, width, node.number("epsilon"), node.flag("rms"), bare};
-}
-
-Activation read_activation(const Node& node) {
-  return Activation(node.choice("activation", {"none", "gelu", "gelu_tanh", "relu", "silu"}));
 }
 
 AttentionBlock read_attention(const Node& node) {
@@ -64,59 +39,6 @@ AttentionBlock read_attention(const Node& node) {
     if (shared && *smoothing && std::equal(shared, shared + width, *smoothing)) *smoothing = shared;
   }
   return block;
-}
-
-// x is [items, tokens, in] or [items, in], and y has the same rank.
-struct TokenWise {
-  Batch batch;
-  const float* x;
-  float* y;
-
-  TokenWise(const Call& call, size_t in, size_t out) {
-    const Tensor tensor = call.input("x");
-    const size_t items = tensor.sizes[0], tokens = tensor.rank == 2 ? 1 : tensor.sizes[1];
-    tensor.rank == 2 ? tensor.expect({kFree, in}) : tensor.expect({kFree, kFree, in});
-    batch = call.batch(items, tokens);
-    x = tensor.as<float>();
-    y = tensor.rank == 2 ? call.output({items, out}) : call.output({items, tokens, out});
-  }
-};
-
-Linear read_linear(const Node& node) {
-  const size_t taps = node.count("taps");
-  if (taps % 2 == 0) fail("taps must be odd");
-  return {read_matrix(node, "layer", taps * node.count("input_width"), node.count("output_width")),
-          taps, node.count("dilation")};
-}
-
-Kernel rates(const Node& node) {
-  const Linear filters = read_linear(node);
-  const Tensor thresholds = node.constant("thresholds").expect({kFree, filters.matrix.outputs});
-  const FiringRates layer = {filters, thresholds.as<float>(), thresholds.sizes[0]};
-  return [=](const Call& call) {
-    const Tensor x = call.input("x").expect({kFree, kFree, filters.matrix.inputs / filters.taps});
-    const Batch batch = call.batch(x.sizes[0], x.sizes[1]);
-    layer.run(call.machine, batch, x.as<float>(),
-              call.output({batch.items, layer.levels * filters.matrix.outputs}));
-  };
-}
-
-Kernel linear(const Node& node) {
-  Linear layer = read_linear(node);
-  const size_t in = layer.matrix.inputs / layer.taps, out = layer.matrix.outputs;
-  const Tensor positions = node.constant("positions").expect({kFree, out});
-  layer.activation = read_activation(node), layer.positions = positions.as<float>();
-  if (positions.present && layer.activation != Activation::kNone) {
-    fail("positions cannot follow an activation");
-  }
-  return [=](const Call& call) {
-    const TokenWise data(call, in, out);
-    if (positions.present && data.batch.tokens > positions.sizes[0]) {
-      fail("x has " + std::to_string(data.batch.tokens) + " tokens, but there are only " +
-           std::to_string(positions.sizes[0]) + " positions");
-    }
-    layer.run(call.machine, data.batch, data.x, data.y);
-  };
 }
 
 Kernel norm(const Node& node) {
@@ -222,31 +144,12 @@ Kernel attention(const Node& node) {
   };
 }
 
-Signature join(std::initializer_list<Signature> parts) {
-  Signature all;
-  for (const Signature& part : parts) all.insert(all.end(), part.begin(), part.end());
-  return all;
-}
-
-Signature required(const std::string& name, Type type = kFloat) {
-  return {{name, type, kRequired}};
-}
-Signature optional(const std::string& name, Type type = kFloat) {
-  return {{name, type, kOptional}};
-}
-
-Signature matrix(const std::string& name) {
-  return join({required(name, kAny), required(name + "_terms"), optional(name + "_smoothing")});
-}
-
 std::vector<Definition> define() {
   const Signature lengths = optional("lengths", kInt32), key_mask = optional("key_mask", kBool);
   const Signature padded = join({required("x"), lengths}), block = join({padded, required("norm")});
   const Signature attending =
       join({block, matrix("query"), matrix("key"), matrix("value"), matrix("out"), key_mask});
   return {
-      {"LinearV1", join({padded, matrix("layer"), optional("positions")}), linear},
-      {"RatesV1", join({padded, matrix("layer"), required("thresholds")}), rates},
       {"NormV1", block, norm},
       {"PoolV1", padded, pool},
       {"FeedForwardBlockV1", join({block, matrix("up"), matrix("down")}), feed_forward},

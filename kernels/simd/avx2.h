@@ -17,7 +17,7 @@ constexpr size_t kTileRows = 6;
 #else
 constexpr size_t kTileRows = 4;
 #endif
-constexpr size_t kTileVectors = 2, kTileBurst = 2;
+constexpr size_t kTileVectors = 2;
 constexpr size_t kQueryVectors = 3, kAccumulators = 12;
 constexpr float kLowestLevel = 0;
 

@@ -18,7 +18,7 @@ namespace seqserve {
 namespace {
 
 // Tile shapes, chosen to fill 32 registers.
-constexpr size_t kTileRows = 8, kTileVectors = 2, kTileBurst = 4;
+constexpr size_t kTileRows = 8, kTileVectors = 2;
 constexpr size_t kQueryVectors = 4, kAccumulators = 18;
 constexpr float kLowestLevel = 0;
 

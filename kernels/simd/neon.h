@@ -10,7 +10,7 @@ namespace seqserve {
 namespace {
 
 // Tile shapes, chosen to fill 32 registers.
-constexpr size_t kTileRows = 5, kTileVectors = 4, kTileBurst = 4;
+constexpr size_t kTileRows = 5, kTileVectors = 4;
 constexpr size_t kQueryVectors = 4, kAccumulators = 18;
 constexpr float kLowestLevel = -128;  // the dot product wants both sides signed
 

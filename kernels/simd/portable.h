@@ -7,7 +7,7 @@
 namespace seqserve {
 namespace {
 
-constexpr size_t kTileRows = 4, kTileVectors = 2, kTileBurst = 4;
+constexpr size_t kTileRows = 4, kTileVectors = 2;
 constexpr size_t kQueryVectors = 2, kAccumulators = 8;
 constexpr float kLowestLevel = 0;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits

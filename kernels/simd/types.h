@@ -40,14 +40,20 @@ SEQSERVE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Flo
 // Makes the compiler finish a value here. Left alone, it reorders a tile's integer sums until
 // they no longer fit in registers.
 template <class Vector>
-SEQSERVE_INLINE void settle([[maybe_unused]] Vector& value) {
+SEQSERVE_INLINE void settle(Vector& value) {
+  Vector copy = value;  // naming an array's element itself would keep that array in memory
 #if defined(SEQSERVE_EMULATED)
 #elif defined(__x86_64__)
-  asm volatile("" : "+v"(value));
+  asm volatile("" : "+v"(copy));
 #elif defined(__aarch64__)
-  asm volatile("" : "+w"(value));
+  asm volatile("" : "+w"(copy));
 #endif
+  value = copy;
 }
+
+// An exposed array is really written before each `keep_in_memory`, and read again after it.
+SEQSERVE_INLINE void expose(void* array) { asm volatile("" : : "r"(array) : "memory"); }
+SEQSERVE_INLINE void keep_in_memory() { asm volatile("" : : : "memory"); }
 
 SEQSERVE_INLINE Words splat_quad(const uint8_t* from) { return load<uint32_t>(from) + Words{}; }
 

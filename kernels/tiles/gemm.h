@@ -2,17 +2,22 @@
 // whole depth, so each output is one chain of operations whatever the tile's shape.
 #pragma once
 
-#include "tiles/parts.h"
+#include "tiles/sparse.h"
 
 namespace seqserve {
 namespace {
 
-constexpr size_t kTileColumns = kTileVectors * kLanes;
-static_assert(kColumns % kTileColumns == 0);
+// Bytes fetched ahead for each line of depth. With few rows, a strip has only one tile to do it in.
+constexpr size_t kAheadStep = kLanes == 16 ? kLine / 2 : kLine;
 constexpr size_t kDeep = 96;  // quads in a product that lasts longer than a miss in the cache
 
+// A whole burst's weights fill half of 16 registers, so there the sums stay in the first-level
+// cache. That costs a load and a store, and saves a multiplication, which is what limits the tile.
+template <size_t rows, size_t burst>
+constexpr bool kSumsInMemory = kAccumulators < 16 && burst == kBurst && rows > 1;
+
 // sums[v] += levels[0 .. quads) . weights[.][v]
-template <size_t quads>
+template <bool in_memory, size_t quads>
 SEQSERVE_INLINE void accumulate(Words (&sums)[kTileVectors], const uint8_t* levels,
                                 const Words (&weights)[quads][kTileVectors]) {
 #ifdef SEQSERVE_DOT
@@ -24,92 +29,41 @@ SEQSERVE_INLINE void accumulate(Words (&sums)[kTileVectors], const uint8_t* leve
     settle(sums[v]);
   }
 #else
-  Halves pairs[kTileVectors] = {};
-  SEQSERVE_UNROLL
-  for (size_t q = 0; q < quads; ++q) {
-    const Words quad = splat_quad(levels + q * kQuad);
-    SEQSERVE_UNROLL
-    for (size_t v = 0; v < kTileVectors; ++v) {
-      pairs[v] += pair_products(quad, weights[q][v]);
-      settle(pairs[v]);
-    }
-  }
-  SEQSERVE_UNROLL
-  for (size_t v = 0; v < kTileVectors; ++v) {
+  Halves pairs[kTileVectors];
+  Words quad;
+  each_cell<quads, kTileVectors>([&](size_t q, size_t v) {
+    if (v == 0) quad = splat_quad(levels + q * kQuad);
+    pairs[v] = (q ? pairs[v] : Halves{}) + pair_products(quad, weights[q][v]);
+    settle(pairs[v]);
+  });
+  each_cell<1, kTileVectors>([&](size_t, size_t v) {
     sums[v] += widen(pairs[v]);
-    settle(sums[v]);
-  }
+    if constexpr (!in_memory) settle(sums[v]);
+  });
+  if constexpr (in_memory) keep_in_memory();
 #endif
 }
 
 #ifdef SEQSERVE_DOT
-constexpr size_t kLongBurst = 1;  // the dot product adds in 32 bits
+constexpr size_t kLongBurst = 1, kBurstRows = kTileRows;  // the dot product adds in 32 bits
 #else
-constexpr size_t kLongBurst = kTileBurst;
+constexpr size_t kLongBurst = kBurst, kBurstRows = 8;
 #endif
-
-// Where one row's results go, and what is added to them. Tiles read these in place of the indices.
-struct Target {
-  float* out;
-  const float* residual;
-};
-
-// One strip of kTileColumns columns, from its first row to its last.
-struct Strip {
-  Operand input;
-  const Target* targets;
-  size_t rows, column, last;
-  bool residual;
-  const float *scale, *total, *bias;
-  const uint8_t* weights;
-  size_t panel_bytes;
-  // The next strip's weights are fetched into the cache while this one's rows are computed.
-  uintptr_t ahead;
-  size_t ahead_step;  // bytes for each line of depth; 0 once they have all been asked for
-
-  // Of the weights of the strip's vector v.
-  size_t offset(size_t v) const {
-    return v * kLanes / kPanel * panel_bytes + v * kLanes % kPanel * kQuad;
-  }
-};
-
-// The matrix's last columns, where a tile overhangs the output.
-__attribute__((noinline)) void write_edge(const Strip& strip, Target row, const Floats* values) {
-  for (size_t v = 0, at = strip.column; at < strip.last; ++v, at += kLanes) {
-    const Rest part = {at, lesser(kLanes, strip.last - at)};
-    part.write(row.out, strip.residual ? values[v] + part.read(row.residual) : values[v]);
-  }
-}
-
-template <size_t rows>
-SEQSERVE_INLINE void write_tile(const Strip& strip, size_t row,
-                                const Floats (&y)[rows][kTileVectors]) {
-  const size_t column = strip.column;
-  const Target* targets = strip.targets + row;
-  if (__builtin_expect(column + kTileColumns > strip.last, false)) {
-    Floats edge[rows][kTileVectors];
-    each_cell<rows, kTileVectors>([&](size_t r, size_t v) { edge[r][v] = y[r][v]; });
-    for (size_t r = 0; r < rows; ++r) write_edge(strip, targets[r], edge[r]);
-  } else if (strip.residual) {
-    each_cell<rows, kTileVectors>([&](size_t r, size_t v) {
-      const size_t at = column + v * kLanes;
-      store(targets[r].out + at, y[r][v] + load(targets[r].residual + at));
-    });
-  } else {
-    each_cell<rows, kTileVectors>(
-        [&](size_t r, size_t v) { store(targets[r].out + column + v * kLanes, y[r][v]); });
-  }
-}
 
 template <size_t rows, size_t burst>
 SEQSERVE_FLAT void int8_tile(const Strip& strip, size_t row) {
   const size_t stride = strip.input.stride, ahead_step = kBurst * strip.ahead_step;
   const uint8_t* levels = static_cast<const uint8_t*>(strip.input.data) + row * stride;
   const uint8_t *panel = strip.weights, *const end = panel + strip.panel_bytes;
-  Words sums[rows][kTileVectors] = {};
+  constexpr bool in_memory = kSumsInMemory<rows, burst>;
+  Words sums[rows][kTileVectors];
+  each_cell<rows, kTileVectors>([&](size_t r, size_t v) { sums[r][v] = Words{}; });
+  if constexpr (in_memory) expose(sums);
   uintptr_t ahead = strip.ahead;
   do {
-    prefetch(ahead), prefetch(ahead + kLine);
+    SEQSERVE_UNROLL
+    for (size_t line = 0; line < kBurst * kAheadStep / kLine; ++line)
+      prefetch(ahead + line * kLine);
     ahead += ahead_step;
     SEQSERVE_UNROLL
     for (size_t first = 0; first < kBurst; first += burst) {
@@ -118,23 +72,17 @@ SEQSERVE_FLAT void int8_tile(const Strip& strip, size_t row) {
         weights[q][v] = load<Words>(panel + strip.offset(v) + (first + q) * kLine);
         settle(weights[q][v]);
       });
-      SEQSERVE_UNROLL
-      for (size_t r = 0; r < rows; ++r)
-        accumulate(sums[r], levels + r * stride + first * kQuad, weights);
+      each_cell<rows, 1>([&](size_t r, size_t) {
+        accumulate<in_memory>(sums[r], levels + r * stride + first * kQuad, weights);
+      });
     }
     levels += kBurst * kQuad, panel += kBurst * kLine;
   } while (panel < end);
 
-  const float *zero = strip.input.zero + row, *step = strip.input.step + row;
-  Floats y[rows][kTileVectors];
-  each_cell<rows, kTileVectors>([&](size_t r, size_t v) {
-    const size_t at = strip.column + v * kLanes;
-    settle(sums[r][v]);
-    const Floats centred =
-        fma(splat(zero[r]), -load(strip.total + at), to_floats(Ints(sums[r][v])));
-    y[r][v] = fma(centred * step[r], load(strip.scale + at), load(strip.bias + at));
+  write_sums<rows>(strip, row, [&](size_t r, size_t v) {
+    if constexpr (!in_memory) settle(sums[r][v]);
+    return sums[r][v];
   });
-  write_tile(strip, row, y);
 }
 
 template <size_t rows>
@@ -152,9 +100,9 @@ SEQSERVE_FLAT void fp32_tile(const Strip& strip, size_t row) {
     });
     ++x, panel += kLine;
   } while (panel < end);
-  each_cell<rows, kTileVectors>(
-      [&](size_t r, size_t v) { sums[r][v] += load(strip.bias + strip.column + v * kLanes); });
-  write_tile(strip, row, sums);
+  const float* bias = strip.bias + strip.column;
+  write_tile<rows>(strip, row,
+                   [&](size_t r, size_t v) { return sums[r][v] + load(bias + v * kLanes); });
 }
 
 // A wide layer's outputs and residuals lie outside the cache, and arrive while its tile computes.
@@ -193,7 +141,7 @@ void multiply(const Product& product) {
   constexpr size_t kFloatRows = greater(kTileRows, kAccumulators / kTileVectors / 2 * 2);
   const auto run = matrix.burst == 0   ? run_strip<kFloatRows, 0>
                    : matrix.burst == 1 ? run_strip<kTileRows, 1>
-                                       : run_strip<kTileRows, kLongBurst>;
+                                       : run_strip<kBurstRows, kLongBurst>;
   Target targets[kMostRows];
   each_row(product.out, product.rows, [&](size_t r, float* row) { targets[r].out = row; });
   if (product.residual.base) {
@@ -215,32 +163,32 @@ void multiply(const Product& product) {
                  panel_bytes,
                  0,
                  0};
-  for (; strip.column < product.last; strip.column += kTileColumns) {
+  const bool sparse = product.input.quads;
+  for (; strip.column < product.last; strip.column += sparse ? kColumns : kTileColumns) {
     const auto* panel =
         static_cast<const uint8_t*>(matrix.weights) + strip.column / kPanel * panel_bytes;
     strip.weights = panel + strip.column % kPanel * kQuad;
     strip.ahead = uintptr_t(panel) + greater(kTileColumns, kPanel) / kPanel * panel_bytes;
-    strip.ahead_step = kLine / 2;
-    run(strip, 0);
+    strip.ahead_step = kAheadStep;
+    sparse ? sparse_columns(strip) : run(strip, 0);
   }
 }
 
 // The tiles' arithmetic with nothing to load.
-double peak(bool quantized, size_t rounds) {
+SEQSERVE_FLAT double peak(bool quantized, size_t rounds) {
   constexpr size_t kChains = kAccumulators / kTileVectors;
   if (quantized) {
-    Words sums[kTileRows][kTileVectors] = {}, weights[kLongBurst][kTileVectors] = {};
-    uint8_t levels[kTileRows][kBurst * kQuad] = {};
+    Words sums[kBurstRows][kTileVectors] = {}, weights[kLongBurst][kTileVectors] = {};
+    uint8_t levels[kBurstRows][kBurst * kQuad] = {};
+    if constexpr (kSumsInMemory<kBurstRows, kLongBurst>) expose(sums);
     for (size_t round = 0; round < rounds; ++round) {
-      asm volatile("" : : "r"(levels) : "memory");
-      SEQSERVE_UNROLL
-      for (size_t i = 0; i < kLongBurst * kTileVectors; ++i) {
-        settle(weights[i / kTileVectors][i % kTileVectors]);
-      }
-      SEQSERVE_UNROLL
-      for (size_t r = 0; r < kTileRows; ++r) accumulate(sums[r], levels[r], weights);
+      expose(levels);
+      each_cell<kLongBurst, kTileVectors>([&](size_t q, size_t v) { settle(weights[q][v]); });
+      each_cell<kBurstRows, 1>([&](size_t r, size_t) {
+        accumulate<kSumsInMemory<kBurstRows, kLongBurst>>(sums[r], levels[r], weights);
+      });
     }
-    return double(rounds) * kTileRows * kTileColumns * kLongBurst * kQuad;
+    return double(rounds) * kBurstRows * kTileColumns * kLongBurst * kQuad;
   }
   Floats sums[kChains * kTileVectors] = {}, factor = {};
   for (size_t round = 0; round < rounds; ++round) {

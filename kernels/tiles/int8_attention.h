@@ -19,10 +19,6 @@ constexpr size_t kInt8Vectors = kAccumulators >= 16 ? 4 : 2;
 constexpr float kSignedTop = 127;
 #else
 constexpr float kSignedTop = 63;  // so that two products with 255 fit in 16 bits
-
-SEQSERVE_INLINE Words dot(Words sum, Words levels, Words weights) {
-  return sum + widen(pair_products(levels, weights));
-}
 #endif
 
 // Byte i of each lane is the bottom byte of x[i], which has had kWholeBits added.

@@ -19,11 +19,22 @@ constexpr Number greater(Number a, Number b) {
   return a < b ? b : a;
 }
 
-// Calls visit(row, column) on each register of a tile, unrolled.
+#ifndef SEQSERVE_DOT
+SEQSERVE_INLINE Words dot(Words sum, Words levels, Words weights) {
+  return sum + widen(pair_products(levels, weights));
+}
+#endif
+
+template <size_t columns, class Visit, size_t... cell>
+SEQSERVE_INLINE void each_cell(Visit visit, std::index_sequence<cell...>) {
+  (visit(cell / columns, cell % columns), ...);
+}
+
+// Calls visit(row, column) on each register of a tile. A loop would be unrolled too late for the
+// compiler to turn a large tile's arrays into registers.
 template <size_t rows, size_t columns, class Visit>
 SEQSERVE_INLINE void each_cell(Visit visit) {
-  SEQSERVE_UNROLL
-  for (size_t i = 0; i < rows * columns; ++i) visit(i / columns, i % columns);
+  each_cell<columns>(visit, std::make_index_sequence<rows * columns>{});
 }
 
 // Calls visit(r, rows[r]).

@@ -3,6 +3,7 @@
 
 #include "tiles/attention.h"
 #include "tiles/correlate.h"
+#include "tiles/firing.h"
 #include "tiles/gemm.h"
 #include "tiles/int8_attention.h"
 #include "tiles/quantize.h"
@@ -17,6 +18,7 @@ extern const Primitives SEQSERVE_ISA = {
     kQueryVectors * kLanes,
     lesser<size_t>(16, kQueryVectors* kLanes),
     kInt8Vectors * kLanes,
+    kSparseShare,
     normalize,
     activate,
     quantize,

@@ -82,6 +82,11 @@ void quantize_activated(Activation activation, Rows x, const float* smoothing, L
   if (!smoothing && activation == Activation::kRelu) {
     const auto relu = [](const float* row, auto part) { return max(splat(0), part.read(row)); };
     quantize_each_row(x, out, rows, width, relu, relu);
+  } else if (activation == Activation::kRelu) {
+    const auto relu = [=](const float* row, auto part) {
+      return max(splat(0), part.read(row)) * part.read(smoothing);
+    };
+    quantize_each_row(x, out, rows, width, relu, relu);
   } else if (!smoothing &&
              (activation == Activation::kGelu || activation == Activation::kGeluTanh)) {
     const auto keep_gelu = [](float* row, auto part) {
@@ -91,7 +96,7 @@ void quantize_activated(Activation activation, Rows x, const float* smoothing, L
     };
     quantize_each_row(x, out, rows, width, keep_gelu, kRead);
   } else {
-    activate(activation, true, x, rows, width);
+    activate(activation, true, x, {}, rows, width);
     quantize(x, smoothing, out, rows, width);
   }
 }

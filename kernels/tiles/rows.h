@@ -48,14 +48,20 @@ SEQSERVE_FLAT void normalize(const Norm& layer, ConstRows in, Rows out, size_t r
   }
 }
 
-void activate(Activation activation, bool fast, Rows x, size_t rows, size_t width) {
+void activate(Activation activation, bool fast, Rows x, ConstRows added, size_t rows,
+              size_t width) {
   const auto apply = [=](auto curve) {
     for (size_t r = 0; r < rows; ++r) {
       float* row = x[r];
-      each_vector(width, [&](auto part) { part.write(row, curve(part.read(row))); });
+      const float* more = added.base ? added[r] : nullptr;
+      each_vector(width, [&](auto part) {
+        const Floats y = curve(part.read(row));
+        part.write(row, more ? y + part.read(more) : y);
+      });
     }
   };
-  if (activation == Activation::kNone) return;
+  if (activation == Activation::kNone)
+    return added.base ? apply([](Floats v) { return v; }) : void();
   if (activation == Activation::kRelu) return apply([](Floats v) { return max(splat(0), v); });
   if (activation == Activation::kSilu) return apply([](Floats v) { return gated<false>(v, v); });
   if (fast) return apply([](Floats v) { return fast_gelu(v); });
@@ -94,20 +100,6 @@ void pool(const float* in, size_t rows, size_t width, float* mean, float* highes
     for (; left; --left, row += width) sum += part.read(row), high = max(high, part.read(row));
     if (mean) part.write(mean, sum / float(rows));
     if (highest) part.write(highest, high);
-  });
-}
-
-void count_firing(ConstRows in, size_t rows, size_t width, const float* thresholds, float* sums) {
-  each_vector(width, [=](auto part) {
-    const Floats threshold = part.read(thresholds);
-    const auto fired = [=](size_t r) {
-      return min(splat(1), max(splat(0), part.read(in.base + r * in.stride) - threshold));
-    };
-    Floats sum = {};
-    size_t r = 0;
-    for (; r + 4 <= rows; r += 4) sum += (fired(r) + fired(r + 1)) + (fired(r + 2) + fired(r + 3));
-    for (; r < rows; ++r) sum += fired(r);
-    part.write(sums, part.read(sums) + sum);
   });
 }
 

@@ -14,6 +14,7 @@
 #include "blocks/attention.h"
 #include "blocks/layers.h"
 #include "blocks/positions.h"
+#include "blocks/rates.h"
 #include "isa.h"
 
 using namespace seqserve;
@@ -124,6 +125,15 @@ void check_blocks(size_t width, size_t burst) {
   const Linear filters = {random_matrix(3 * width, width, 0), 3};
   check("rates", 0, width,
         whole(FiringRates{filters, random_numbers(2 * width, 1), 2}));
+
+  if (burst) { // nearly all of its hidden units are silent
+    FeedForward sparse = {{norm, false},
+                          matrix(width, 530),
+                          matrix(530, width),
+                          Activation::kRelu};
+    sparse.up.bias = random_numbers(544, 0.1f, -1.4f);
+    check("sparse block", burst, width, whole(sparse));
+  }
 
   FeedForward block = {
       {bare, false}, matrix(width, 83), matrix(83, width), Activation::kGelu};

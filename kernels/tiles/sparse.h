@@ -1,0 +1,48 @@
+// Products whose rows are mostly zeros, as they are after a ReLU in a large model. Only the quads
+// that hold something are read. Integer sums are exact, so the bits are the dense product's.
+#pragma once
+
+#include "tiles/strips.h"
+
+namespace seqserve {
+namespace {
+
+// The share of quads in use up to which this is the faster way. It loads a weight for each
+// product, while a dense tile reuses them. Where zero is not level 0, nothing can be skipped.
+#ifdef SEQSERVE_DOT
+constexpr float kSparseShare = kLowestLevel == 0 ? 0.25f : 0;
+#else
+constexpr float kSparseShare = 0.55f;
+#endif
+
+// kColumns columns from `strip.column` on, which are several strips on narrow sets.
+SEQSERVE_FLAT void sparse_columns(const Strip& first) {
+  constexpr size_t kStrips = kColumns / kTileColumns;
+  Strip strips[kStrips];
+  for (size_t s = 0; s < kStrips; ++s) strips[s] = first, strips[s].column += s * kTileColumns;
+  const UsedQuad *const quads = first.input.quads, *quad = quads;
+  const size_t panel_bytes = first.panel_bytes;
+  const uint8_t* panels[] = {first.weights, first.weights + panel_bytes};
+  for (size_t row = 0; row < first.rows; ++row) {
+    Words sums[kStrips][kTileVectors] = {};
+    for (const UsedQuad* end = quads + first.input.quad_ends[row]; quad < end; ++quad) {
+      const Words levels = quad->levels + Words{};
+      const size_t offset = quad->offset;
+      prefetch(uintptr_t(panels[0] + offset) + 2 * panel_bytes);
+      prefetch(uintptr_t(panels[1] + offset) + 2 * panel_bytes);
+      each_cell<kStrips, kTileVectors>([&](size_t s, size_t v) {
+        const size_t at = s * kTileColumns + v * kLanes;
+        const Words weights = load<Words>(panels[at / kPanel] + offset + at % kPanel * kQuad);
+        sums[s][v] = dot(sums[s][v], levels, weights);
+        settle(sums[s][v]);
+      });
+    }
+    SEQSERVE_UNROLL
+    for (size_t s = 0; s < kStrips; ++s) {
+      write_sums<1>(strips[s], row, [&](size_t, size_t v) { return sums[s][v]; });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace seqserve
