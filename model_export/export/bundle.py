@@ -23,6 +23,7 @@ from ..graph.framing.registry import framing_for
 from ..graph.graph import Graph
 from ..models.network import Network, build_network
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
+from .rewrite import rewritten
 from .verify import ExportError, Reference
 
 CHECKED_ITEMS = 18
@@ -31,6 +32,8 @@ CHECKED_ITEMS = 18
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
+# The share of a layer's strength that its dead units may take with them: less than rounding does.
+NEGLIGIBLE, NEGLIGIBLE_IN_FP32 = 2e-3, 1e-6
 
 
 def load_network(bundle: Bundle) -> Network:
@@ -78,11 +81,14 @@ def export_bundle(
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
-        draft.add(CpuGraph("fp32"), "cpu", "fp32")
-        draft.add(CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
-        draft.add(CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
+        draft.add(
+            rewritten(network, ranges, NEGLIGIBLE_IN_FP32)[0], CpuGraph("fp32"), "cpu", "fp32"
+        )
+        lean, ranges = rewritten(network, ranges, NEGLIGIBLE)
+        draft.add(lean, CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
+        draft.add(lean, CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
         if cuda_int8:
-            draft.add(CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
+            draft.add(lean, CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)
@@ -110,10 +116,10 @@ class Draft:
         self.graphs: list[GraphEntry] = []
         self.models: dict[Precision, Model] = {}  # the CPU graphs
 
-    def add(self, graph: Graph, device: Device, precision: Precision) -> None:
+    def add(self, network: Network, graph: Graph, device: Device, precision: Precision) -> None:
         progress.print(f"Exporting and verifying the {precision} graph for {device}")
         path = self.staged.folder / f"{device}-{precision}.onnx"
-        self.framing.emit(graph, self.network.emit)
+        self.framing.emit(graph, network.emit)
         graph.save(path)
         # A CUDA graph is checked on the CPU too, so that exporting needs no GPU.
         session = Session(path, precision, use_kernels=device == "cpu")

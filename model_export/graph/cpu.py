@@ -1,7 +1,6 @@
 """The CPU graph: our fused operators, each with a body that stock ONNX Runtime can run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,57 +10,38 @@ from torch import Tensor, nn
 
 from .attributes import entry_layers, head_attributes, layer_attributes, norm_attributes, norm_terms
 from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .builder import as_array
-from .functions import Body
-from .graph import Graph, Value
-from .weights import LinearPlan, Matrix, pack, quantize_table
+from .builder import Operand, as_array
+from .fused import NARROWEST_INT8, Argument, FusedGraph
+from .graph import Value
+from .operator import Operator
+from .weights import COLUMNS, LinearPlan, quantize_table
 
 __all__ = ["CpuGraph", "LinearPlan"]
 
-NARROWEST_INT8 = 16  # a layer with fewer inputs is no faster in INT8
 # Wider models grow outlier channels, which need the norm's gain and attention in fp32.
 WIDEST_SIMPLIFIED = 192
 GAIN_SPREAD = 4  # a norm whose gains differ more is there to tame some channel
 
-# An operator's body, and its inputs in the order that kernels/ort/operators.cpp reads them.
-# A name in brackets is a matrix, which takes three inputs: weights, terms and smoothing.
-PROJECTIONS = "[query] [key] [value] [out]"
-OPERATORS: dict[str, tuple[Callable[[Body], Value], str]] = {
-    "LinearV1": (Body.linear, "x lengths [layer] positions"),
-    "PatchLinearV1": (Body.patch_linear, "x [layer] positions residual"),
-    "ReadoutV1": (Body.readout, "x [layer] fixed future"),
-    "RatesV1": (Body.rates, "x lengths [layer] thresholds"),
-    "NormV1": (Body.norm, "x lengths norm"),
-    "PoolV1": (Body.pool, "x lengths"),
-    "FeedForwardBlockV1": (Body.feed_forward, "x lengths norm [up] [down]"),
-    "AttentionBlockV1": (
-        Body.attention_block,
-        f"x lengths norm {PROJECTIONS} key_mask bias memory queries",
-    ),
-    "ChannelBlockV1": (Body.channel_block, f"x lengths norm {PROJECTIONS} key_mask groups"),
-    "AttentionV1": (Body.attention, "q k v lengths key_mask"),
-}
 
-
-@dataclass(frozen=True)
-class StoredMatrix:
-    matrix: Matrix
-    values: tuple[Value, Value, Value | None]
-
-
-Argument = Value | StoredMatrix | None
-
-
-class CpuGraph(Graph):
+class CpuGraph(FusedGraph):
     def __init__(
         self,
         precision: Literal["fp32", "int8"],
         plan: Mapping[nn.Module, LinearPlan] | None = None,
     ) -> None:
-        super().__init__()
-        self.precision, self.plan = precision, plan or {}
-        self._matrices: dict[tuple[nn.Module, bool, Norm | None], StoredMatrix] = {}
-        self._linears: dict[Value, Callable[..., Value]] = {}  # by output, those with no activation
+        super().__init__(precision, plan)
+        # By its output: a layer again, adding positions or a residual as it writes. If nothing
+        # else reads that output, `save` drops the first node.
+        self._linears: dict[Value, Callable[..., Value]] = {}
+        self._updates: dict[Value, Callable[..., Value]] = {}
+
+    def fuse(self, operator: Operator, *operands: Operand) -> Value:
+        return self.call(operator, *operands)[0]
+
+    def add_residual(self, x: Value, update: Value) -> Value:
+        if update not in self._updates:
+            return super().add_residual(x, update)
+        return self._updates[update](residual=x)
 
     def embedding(self, table: Tensor, ids: Value) -> Value:
         if self.precision == "fp32":
@@ -73,7 +53,6 @@ class CpuGraph(Graph):
     def add_positions(self, table: Tensor, x: Value) -> Value:
         if x not in self._linears:
             return super().add_positions(table, x)
-        # The layer adds them as it writes. If nothing else reads x, `save` drops its node.
         return self._linears[x](positions=self.constant(table))
 
     def linear(
@@ -186,6 +165,26 @@ class CpuGraph(Graph):
             rotary_base=float(block.config.rotary_base if block.rotary else 0),
         )
 
+    def lone_cross_block(
+        self, block: Attention, x: Value, memory: Value, layout: Layout[Value]
+    ) -> Value:
+        """Projects no token of the memory: q · (K m) = (Kᵀ q) · m, and Σ p (V m) = V (Σ p m).
+
+        So each head is one query as wide as the memory. The keys' bias leaves the softmax as it is.
+        """
+        heads, width = block.config.heads, block.config.width
+        key, value = (each.weight.view(heads, -1, width) for each in (block.key, block.value))
+        q = self.op("Reshape", self.linear(block.query, self.norm(block.norm, x)), [0, heads, -1])
+        q = self._head_linear(q, key.mT, None, LinearPlan(fine=True))
+        mixed = self.attention(
+            q, memory, memory, layout, heads=1, head_size=width, scale=block.scale
+        )
+        plan = self.plan.get(block.value, LinearPlan())
+        mixed = self.op(
+            "Reshape", self._head_linear(mixed, value, block.value.bias, plan), [0, 1, -1]
+        )
+        return self.add_residual(x, self.linear(block.out, mixed))
+
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
         inputs["groups"] = layout.groups
@@ -205,25 +204,6 @@ class CpuGraph(Graph):
         inputs = {"q": q, "k": k, "v": v, "lengths": layout.lengths, "key_mask": layout.key_mask}
         return self._fused("AttentionV1", inputs, heads=heads, scale=float(scale))
 
-    def _matrix(
-        self, layer: nn.Linear | nn.Conv1d, exact: bool = False, norm: Norm | None = None
-    ) -> StoredMatrix:
-        """Packs a layer once, however many nodes use it, with the terms of `norm` in it."""
-        if (key := (layer, exact, norm)) not in self._matrices:
-            weight = layer.weight.transpose(1, -1).flatten(1)  # a convolution: [out, taps * in]
-            bias: Tensor | None = layer.bias
-            if norm:
-                gain, shift = norm_terms(norm)
-                weight, bias = weight * gain, nn.functional.linear(shift, weight, bias)
-            plan = self.plan.get(layer, LinearPlan())
-            if exact or self.precision == "fp32" or weight.shape[1] < NARROWEST_INT8:
-                plan = replace(plan, exact=True)
-            matrix = pack(weight, bias, plan)
-            smoothing = None if matrix.smoothing is None else self.constant(matrix.smoothing)
-            values = self.constant(matrix.weights), self.constant(matrix.terms), smoothing
-            self._matrices[key] = StoredMatrix(matrix, values)
-        return self._matrices[key]
-
     def _linear(
         self,
         layer: nn.Linear | nn.Conv1d,
@@ -233,7 +213,24 @@ class CpuGraph(Graph):
     ) -> Value:
         arguments = {"layer": self._matrix(layer, exact), **inputs}
         attributes = layer_attributes(layer)
-        return self._fused("LinearV1", arguments, activation=activation or "none", **attributes)
+        name = "ResidualLinearV1" if "residual" in inputs else "LinearV1"
+        y = self._fused(name, arguments, activation=activation or "none", **attributes)
+        if inputs.keys() <= {"x", "lengths"}:
+            self._updates[y] = partial(self._linear, layer, exact, activation, **inputs)
+        return y
+
+    def _head_linear(
+        self, x: Value, weight: Tensor, bias: Tensor | None, plan: LinearPlan
+    ) -> Value:
+        """[batch, heads, in] -> [batch, heads, out], with `weight` [heads, out, in]."""
+        heads, outputs, inputs = weight.shape
+        extra = -outputs % COLUMNS
+        weight = nn.functional.pad(weight, (0, 0, 0, extra)).flatten(0, 1)
+        if bias is not None:
+            bias = nn.functional.pad(bias.view(heads, outputs), (0, extra)).flatten()
+        arguments: dict[str, Argument] = {"x": x, "layer": self._store(weight, bias, plan)}
+        sizes = {"heads": heads, "input_width": inputs, "output_width": outputs}
+        return self._fused("HeadLinearV1", arguments, **sizes)
 
     def _simplified(self, block: Block) -> bool:
         """Whether a block takes INT8's shortcuts: a bare norm, and attention in bytes."""
@@ -262,20 +259,3 @@ class CpuGraph(Graph):
             **norm_attributes(block.norm),
             post_norm=int(post_norm),
         )
-
-    def _fused(self, name: str, inputs: Mapping[str, Argument], **attributes: Any) -> Value:
-        define, signature = OPERATORS[name]
-        values: dict[str, Value | None] = {}
-        matrices = {}
-        for key in (word.strip("[]") for word in signature.split()):
-            argument = inputs.get(key)
-            if isinstance(argument, StoredMatrix):
-                keys = key, f"{key}_terms", f"{key}_smoothing"
-                values.update(zip(keys, argument.values, strict=True))
-                matrices[key] = argument.matrix
-            else:
-                values[key] = argument
-
-        body = Body({key for key, value in values.items() if value}, matrices, attributes)
-        function = body.as_function(name, list(values), [define(body)], sorted(attributes))
-        return self._add_call(function, list(values.values()), attributes)[0]

@@ -27,6 +27,16 @@ class Body(Builder):
     def linear(self) -> Value:
         return self.with_positions(self.activate(self.convolve()))
 
+    def residual_linear(self) -> Value:
+        return self.op("Add", self.linear(), "residual")
+
+    def head_linear(self) -> Value:
+        heads, outputs = self.attributes["heads"], self.attributes["output_width"]
+        # Every head goes through every matrix, and keeps the result of its own.
+        pairs = self.op("Reshape", self.project("layer", "x"), [0, heads * heads, -1])
+        own = self.op("Gather", pairs, np.arange(heads) * (heads + 1), axis=1)
+        return self.op("Slice", own, [0], [outputs], [2])
+
     def patch_linear(self) -> Value:
         size, before, inputs = (self.attributes[n] for n in ("size", "before", "input_width"))
         y = self.project("layer", stock_patches(self, "x", size, before, inputs))

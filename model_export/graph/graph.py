@@ -16,41 +16,10 @@ from seqserve.data.arrays import Array
 from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
 from .builder import DOMAIN, IR_VERSION, OPSET, Builder, Operand, Value, element_type
 from .operator import Operator
+from .saving import live_nodes, names_read, write_weights
 from .stock import stock_patches, stock_pool, stock_rates, stock_readout
 
 __all__ = ["Graph", "Value"]
-
-INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inference can read them
-ALIGNMENT = 64  # a cache line, so that no vector load of mapped weights straddles two
-
-
-def write_weights(constants: Mapping[Value, Array], path: Path) -> list[onnx.TensorProto]:
-    """The initializers for `constants`. The large ones point into a new file at `path`."""
-    tensors = []
-    with path.open("wb") as file:
-        for name, array in constants.items():
-            if array.nbytes < INLINE_BYTES:
-                tensors.append(numpy_helper.from_array(array, name))
-                continue
-            file.write(bytes(-file.tell() % ALIGNMENT))
-            tensor = onnx.TensorProto(
-                name=name,
-                dims=array.shape,
-                data_type=element_type(array.dtype),
-                data_location=onnx.TensorProto.EXTERNAL,
-            )
-            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
-            file.write(array.tobytes())
-            tensors.append(tensor)
-    return tensors
-
-
-def names_read(node: onnx.NodeProto) -> set[Value]:
-    """The node's inputs, and those of the nodes in its subgraphs."""
-    inner = (each for attribute in node.attribute for each in attribute.g.node)
-    return set(filter(None, node.input)).union(*map(names_read, inner))
 
 
 class Graph(Builder, ABC):
@@ -131,7 +100,7 @@ class Graph(Builder, ABC):
 
     def save(self, path: Path) -> None:
         """Writes the graph, and its weights beside it in a file that ONNX Runtime maps."""
-        nodes = self._live_nodes()
+        nodes = live_nodes(self.nodes, [output.name for output in self.outputs])
         read = {name for node in nodes for name in names_read(node)}
         constants = {name: array for name, array in self.constants.items() if name in read}
         initializers = write_weights(constants, path.with_suffix(".weights"))
@@ -148,15 +117,20 @@ class Graph(Builder, ABC):
         helper.set_model_props(model, self.metadata)
         path.write_bytes(model.SerializeToString())
 
-    def _live_nodes(self) -> list[onnx.NodeProto]:
-        """The nodes that an output depends on, in order."""
-        needed = {output.name for output in self.outputs}
-        live = []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output):
-                live.append(node)
-                needed.update(names_read(node))
-        return live[::-1]
+    def fuse(self, operator: Operator, *operands: Operand) -> Value:
+        """An operator inside the network: one node on a CPU, and its body on a GPU."""
+        (y,) = operator.body(self, *map(self.value, operands))
+        return y
+
+    def add_residual(self, x: Value, update: Value) -> Value:
+        """x + update, both [batch, tokens, width]."""
+        return self.op("Add", x, update)
+
+    def lone_cross_block(
+        self, block: Attention, x: Value, memory: Value, layout: Layout[Value]
+    ) -> Value:
+        """Pre-norm cross attention of a single token, x [batch, 1, width]."""
+        return self.attention_block(block, x, layout, memory=memory)
 
     def add_positions(self, table: Tensor, x: Value) -> Value:
         """x [batch, tokens, width] + table[:tokens]."""

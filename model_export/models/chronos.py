@@ -42,7 +42,7 @@ class ResidualMlp(nn.Module):
         # `up` and `skip` meet raw values, whose rounding would be noise on the series itself.
         hidden = graph.linear(self.up, x, lengths, activation=self.activation, exact=True)
         skipped = graph.linear(self.skip, x, lengths, exact=True)
-        return graph.op("Add", graph.linear(self.down, hidden, lengths, exact=exact), skipped)
+        return graph.add_residual(skipped, graph.linear(self.down, hidden, lengths, exact=exact))
 
 
 class Chronos(Network):
@@ -98,7 +98,7 @@ class LoneAttention(Block):
 
     def emit(self, graph: Graph, x: Value) -> Value:
         value = graph.linear(self.value, graph.norm(self.norm, x))
-        return graph.op("Add", x, graph.linear(self.out, value))
+        return graph.add_residual(x, graph.linear(self.out, value))
 
 
 class BoltDecoderLayer(nn.Module):
@@ -111,8 +111,9 @@ class BoltDecoderLayer(nn.Module):
     def forward(self, x: Tensor, memory: Tensor, layout: Layout[Tensor]) -> Tensor:
         return cast(Tensor, self.feed_forward(self.cross(self.attention(x), layout, None, memory)))
 
-    def emit(self, graph: Graph, x: Value, memory: Value, layout: Layout[Value]) -> Value:
-        x = graph.attention_block(self.cross, self.attention.emit(graph, x), layout, memory=memory)
+    def emit_reading(self, graph: Graph, x: Value, memory: Value, layout: Layout[Value]) -> Value:
+        """What follows the self-attention."""
+        x = graph.lone_cross_block(self.cross, x, memory, layout)
         return graph.feed_forward(self.feed_forward, x, None)
 
 
@@ -140,9 +141,11 @@ class ChronosBolt(Chronos):
         tokens, layout = self.emit_embed(graph)
         memory = self.encoder.emit(graph, tokens, layout)
         shape = graph.op("Concat", graph.size(memory, 0), [1, 1], axis=0)
-        x = graph.op("Expand", self.start, shape)
-        for layer in cast(list[BoltDecoderLayer], self.decoder):
-            x = layer.emit(graph, x, memory, layout)
+        first, *others = cast(list[BoltDecoderLayer], self.decoder)
+        x = graph.op("Expand", first.attention(self.start), shape)  # the same for every series
+        x = first.emit_reading(graph, x, memory, layout)
+        for layer in others:
+            x = layer.emit_reading(graph, layer.attention.emit(graph, x), memory, layout)
         x = self.head.emit(graph, graph.norm(self.norm, x), None, exact=True)
         graph.output("quantiles", x, ["batch", 1, self.head.down.out_features])
 

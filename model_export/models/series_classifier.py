@@ -11,6 +11,7 @@ from seqserve.data.record import Record
 
 from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value
+from ..graph.series import STRETCHED_POSITIONS
 from .config import EncoderConfig
 from .encoder import Encoder
 from .filter_bank import FilterBank
@@ -66,14 +67,7 @@ class StretchedPositions(nn.Module):
         return x + (self.table[low.long()] + rises * (place - low)[..., None])
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
-        op, last = graph.op, float(len(self.table) - 1)
-        ends = op("Max", op("Sub", graph.cast(lengths, np.float32), 1.0), 1.0)
-        tokens = op("Mul", graph.cast(graph.count(x, 1), np.float32), last)
-        place = op("Min", op("Div", tokens, op("Unsqueeze", ends, [1])), last)
-        low = op("Min", op("Floor", place), last - 1)
-        rows, share = graph.cast(low, np.int64), op("Unsqueeze", op("Sub", place, low), [2])
-        rises = op("Mul", op("Gather", self.table.diff(dim=0), rows), share)
-        return op("Add", x, op("Add", op("Gather", self.table, rows), rises))
+        return graph.fuse(STRETCHED_POSITIONS, x, lengths, self.table)
 
 
 def make_stem(config: SeriesConfig) -> Stem:

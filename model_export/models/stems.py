@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..graph.graph import Graph, Value
+from ..graph.series import DIFFERENCES
 from .layout import real_tokens
 
 
@@ -74,10 +75,7 @@ class Differences(nn.Module):
         return torch.cat([x, x.diff(dim=1, prepend=x[:, :1]) * self.gain], -1)
 
     def emit(self, graph: Graph, x: Value) -> Value:
-        first, earlier = (graph.op("Slice", x, [0], [end], [1]) for end in (1, -1))
-        before = graph.op("Concat", first, earlier, axis=1)
-        change = graph.op("Mul", graph.op("Sub", x, before), self.gain)
-        return graph.op("Concat", x, change, axis=2)
+        return graph.fuse(DIFFERENCES, x, self.gain)
 
 
 class Stem(nn.Module, ABC):
@@ -186,7 +184,7 @@ class ConvolutionStem(Stem):
             x = graph.segments(x, lengths, self.stride)
             lengths = emit_shorten(graph, lengths, self.stride)
         for layer in cast(list[Convolution], self.layers):
-            x = graph.op("Add", x, layer.emit(graph, x, lengths))
+            x = graph.add_residual(x, layer.emit(graph, x, lengths))
         if self.size > 1:
             x, lengths = (
                 graph.segments(x, lengths, self.size),

@@ -15,6 +15,12 @@ def seeded():
 
 
 @pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def each_isa(monkeypatch):
     """A loop over the sets that this CPU has. A session keeps the one it was loaded with."""
 

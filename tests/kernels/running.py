@@ -43,6 +43,13 @@ def load(graph, *, threads=1, kernels=True):
     return lambda inputs: session.run(inputs)["y"]
 
 
+def answers(graph, inputs, each_isa):
+    """From the portable body, then from each instruction set."""
+    yield load(graph, kernels=False)(inputs)
+    for _ in each_isa():
+        yield load(graph)(inputs)
+
+
 def tensors(inputs):
     return {name: torch.tensor(array) for name, array in inputs.items()}
 

@@ -12,7 +12,7 @@ from seqserve.model_export.graph.weights import LinearPlan
 from seqserve.model_export.models.blocks import ACTIVATIONS, Attention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.layout import pool, real_tokens
-from tests.kernels.running import batch, build, error, load, randomize, real, tensors
+from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 
 quick = settings(
     max_examples=12,
@@ -24,19 +24,7 @@ quick = settings(
 sizes = st.integers(1, 150)
 ragged = st.lists(st.integers(1, 90), min_size=1, max_size=4)
 precisions = st.sampled_from([("fp32", 1e-5), ("int8", 0.05)])
-
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-def answers(graph, inputs, each_isa):
-    """From the portable body, then from each instruction set."""
-    yield load(graph, kernels=False)(inputs)
-    for _ in each_isa():
-        yield load(graph)(inputs)
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def convolve(layer, inputs):

@@ -6,7 +6,11 @@ from torch import nn
 
 from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
+from seqserve.model_export.export.rewrite import rewritten
 from seqserve.model_export.export.verify import ExportError
+from seqserve.model_export.models.blocks import FeedForward
+from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.filter_bank import FilterBank
 from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle, versions
@@ -50,3 +54,35 @@ def test_only_a_layer_with_an_outlier_channel_is_smoothed():
     plans = plan_int8(ranges)
     assert plans[calm].smoothing is None
     assert plans[wild].smoothing.argmax() == 7
+
+
+@torch.no_grad()
+def test_dead_units_are_dropped_and_busy_ones_come_first():
+    torch.manual_seed(0)
+    block = FeedForward(EncoderConfig(ff_width=640, activation="relu")).eval()
+    block.up.bias -= torch.rand(640)
+    for weights in (block.up.weight, block.up.bias, block.down.weight.T):
+        weights[::5] *= 1e-4
+    x = torch.randn(40, 64)
+    with record_ranges(block) as ranges:
+        expected = block(x)
+    lean, ranges = rewritten(block, ranges, 1e-6)
+    assert (len(lean.up.weight), len(block.up.weight)) == (512, 640)
+    torch.testing.assert_close(lean(x), expected)
+    hidden = lean.up(lean.norm(x)).relu()
+    assert ((hidden > 0).sum(0).diff() <= 0).all()
+    torch.testing.assert_close(ranges[lean.down].inputs, hidden.amax(0))
+
+
+@torch.no_grad()
+def test_filters_that_read_the_same_inputs_share_a_panel():
+    torch.manual_seed(0)
+    bank = FilterBank(channels=1, filters=64, dilations=(1, 3), classes=3)
+    for group in bank.groups:
+        group.layer.weight[0::2, 0] = group.layer.weight[1::2, 1] = 0
+        group.thresholds.normal_()
+    grouped, _ = rewritten(bank, {}, 0)
+    inputs = torch.randn(2, 30, 2), torch.tensor([30, 11])
+    torch.testing.assert_close(grouped(*inputs), bank(*inputs))
+    read_by_panel = grouped.groups[1].layer.weight.view(2, 16, 2, -1).ne(0).any(3).any(1)
+    assert read_by_panel.sum(1).tolist() == [1, 1]

@@ -48,7 +48,9 @@ def test_the_series_classifier(channels_bundle):
 @pytest.mark.parametrize("name", ["chronos", "chronos2"])
 def test_chronos(name, request):
     series = raw_series(2, level=1e9)
-    for tolerance, model, found in in_stock_runtime(request.getfixturevalue(f"{name}_bundle"), series):
+    for tolerance, model, found in in_stock_runtime(
+        request.getfixturevalue(f"{name}_bundle"), series
+    ):
         quantiles = np.array(found["quantiles"])  # [batch, levels, horizon, targets]
         answers = model.forecast(series, horizon=quantiles.shape[2], quantiles=found["levels"])
         served = np.array([list(each["quantiles"].values()) for each in answers["forecasts"]])

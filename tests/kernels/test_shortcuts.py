@@ -1,0 +1,91 @@
+"""The ways of doing less work give the answers of the plain ways."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from seqserve.model_export.graph.blocks import Layout
+from seqserve.model_export.graph.weights import LinearPlan
+from seqserve.model_export.models.blocks import Attention, FeedForward
+from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.series_classifier import StretchedPositions
+from seqserve.model_export.models.stems import Differences, convolve
+from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+each_precision = pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 1e-5), ("int8", 0.03)]
+)
+
+
+@pytest.mark.parametrize("plan", [LinearPlan(), LinearPlan(torch.full((530,), 2.0), fine=True)])
+def test_silent_units_are_skipped_with_the_same_bits(plan, each_isa):
+    """Alone, the quiet rows take the sparse product. Among busy ones, they take the dense one."""
+    config = EncoderConfig(width=44, ff_width=530, activation="relu", norm_position="post")
+    block = FeedForward(config).eval()
+    block.up.bias -= 1.2
+    quiet = torch.randn(1, 9, 44)
+    quiet[0, 4] = 0
+    assert 0 < (block.up(quiet) > 0).float().mean() < 0.04
+    alone = {"x": quiet.numpy()}
+    mixed = {"x": torch.cat([quiet, 50 * torch.randn(1, 60, 44)], 1).numpy()}
+    graph = build(
+        lambda graph, x: graph.feed_forward(block, x, None), alone, "int8", {block.down: plan}
+    )
+    for _ in each_isa():
+        run = load(graph)
+        assert np.array_equal(run(alone), run(mixed)[:, :9])
+        assert error(run(alone), block(quiet).numpy()) < 0.01
+
+
+@each_precision
+def test_a_lone_token_attends_without_projecting_the_memory(precision, tolerance, each_isa):
+    block = randomize(Attention(EncoderConfig(width=40, heads=3, head_width=23)))
+    keys = batch([70, 1, 9], 40)
+    inputs = {"x": torch.randn(3, 1, 40).numpy(), "memory": keys["x"]}
+    inputs |= {"lengths": keys["lengths"], "mask": np.arange(210).reshape(3, 70) % 7 != 3}
+    given = tensors(inputs)
+    expected = block(given["x"], Layout(given["lengths"], given["mask"]), None, given["memory"])
+    graph = build(
+        lambda graph, x, memory, lengths, mask: graph.lone_cross_block(
+            block, x, memory, Layout(lengths, mask)
+        ),
+        inputs,
+        precision,
+    )
+    for y in answers(graph, inputs, each_isa):
+        assert error(y - inputs["x"], (expected - given["x"]).numpy()) < tolerance
+
+
+@each_precision
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_layer_adds_its_residual(activation, precision, tolerance, each_isa):
+    layer, lengths = nn.Conv1d(21, 21, 3, dilation=2), [110, 1, 30]
+    inputs = batch(lengths, 21)
+    inputs["x"][np.arange(110) >= inputs["lengths"][:, None]] = 0
+    x = torch.tensor(inputs["x"])
+    expected = x + (convolve(layer, x).relu() if activation else convolve(layer, x))
+    graph = build(
+        lambda graph, x, lengths: graph.add_residual(
+            x, graph.convolution(layer, x, lengths, activation=activation)
+        ),
+        inputs,
+        precision,
+    )
+    assert "ResidualLinearV1" in graph.operators()
+    for y in answers(graph, inputs, each_isa):
+        assert error(real(y, lengths), real(expected.numpy(), lengths)) < tolerance
+
+
+def test_differences_and_stretched_positions(each_isa):
+    differences, positions, lengths = Differences(3), StretchedPositions(5, 6), [40, 1, 2, 7]
+    differences.gain.uniform_(1, 9)
+    inputs = batch(lengths, 3)
+    x, given = tensors(inputs).values()
+    expected = positions(differences(x), given).numpy()
+    graph = build(
+        lambda graph, x, lengths: positions.emit(graph, differences.emit(graph, x), lengths), inputs
+    )
+    for y in answers(graph, inputs, each_isa):
+        assert error(real(y, lengths), real(expected, lengths)) < 1e-6
