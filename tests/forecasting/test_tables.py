@@ -183,6 +183,15 @@ def test_a_large_table_streams_the_newest_rows(small_pieces, tmp_path, order, ri
         assert [value - 1000 * int(id[1]) for value in values[-10:]] == list(range(590, 600))
 
 
+@pytest.mark.parametrize(("cell", "value"), [("NA", np.nan), ('"$1,200"', 1200), (" 7 ", 7)])
+def test_an_odd_cell_far_down_a_plain_file(small_pieces, cell, value):
+    days = np.datetime64("2020-01-01") + np.arange(900)
+    rows = [f"{day},{cell if step == 700 else step}\n" for step, day in enumerate(days)]
+    panel = read("ds,y\n" + "".join(rows)).panel
+    np.testing.assert_array_equal(panel.values[699:702, 0], [699, value, 701])
+    np.testing.assert_array_equal(panel.times.instants, days)
+
+
 @pytest.mark.parametrize("steps", [200, 10**6], ids=["many series", "one series"])
 def test_streaming_needs_no_more_memory_for_a_longer_table(small_pieces, tmp_path, steps):
     def peak(rows):

@@ -31,6 +31,8 @@ class Table:
     decimal: str | None = None  # the mark that the first rows or the separator suggest
     decimal_stated: bool = False  # by the user, so that no cell overrules it
     doubts: list[str] = field(default_factory=list)  # warnings, shared by a file's pieces
+    # Set by whoever reads the first piece: types that later pieces of text may be parsed into.
+    wanted_types: dict[str, pa.DataType] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)

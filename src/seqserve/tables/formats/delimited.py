@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from ...data.errors import InputError
-from ..arrow import one_array
+from ..arrow import is_text, one_array
 from ..options import Body
 from ..table import Table, check_width
 from .grid import SAMPLE_ROWS, Heading, Row, find_heading, from_columns, row_pieces, stripped
@@ -109,6 +109,10 @@ def plain_columns(
             return None
     check_width(heading.width)
     data, names = block.encode(), list(map(str, range(heading.width)))
+    wanted = heading.blank.wanted_types
+    types = dict.fromkeys(names, pa.string())
+    for place, name in zip(names, heading.names or (), strict=False):
+        types[place] = wanted.get(name, types[place])
     try:
         table = arrow_csv.read_csv(
             pa.BufferReader(data),
@@ -118,18 +122,21 @@ def plain_columns(
             ),
             arrow_csv.ConvertOptions(
                 check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
+                column_types=types,
                 null_values=[""],
                 strings_can_be_null=True,
             ),
         )
     except pa.ArrowInvalid:
-        return None
+        if not wanted:
+            return None
+        wanted.clear()  # a cell is spelled in some other way, so the rest stay text
+        return plain_columns(block, heading, separator, quoted)
     if has_quotes and len(table) != block.count("\n", 0, -1) + 1:
         return None
     columns = list(map(one_array, table.columns))
     spaced = " " in block or not block.isascii() or (separator != "\t" and "\t" in block)
-    return list(map(stripped, columns)) if spaced else columns
+    return [stripped(each) if spaced and is_text(each) else each for each in columns]
 
 
 def split_rows(

@@ -126,6 +126,10 @@ class SeriesIndex:
         others = table.select((*columns.time, *columns.categorical))
         if len(columns.time) == 1 and not self.date_format:
             others.columns[columns.time[0]] = compact_dates(others[columns.time[0]])
+        if self.pieces == 1 and table.decimal == ".":
+            table.wanted_types.update(dict.fromkeys(columns.channels, pa.float64()))
+            dates = [name for name in columns.time if others[name].type == pa.date32()]
+            table.wanted_types.update(dict.fromkeys(dates, pa.date32()))
         return SeriesRows(series, values, others)
 
 
