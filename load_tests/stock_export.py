@@ -4,10 +4,9 @@ The fused forms are written directly, because ONNX Runtime's optimizer often mis
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast, get_args
+from typing import Literal, cast, get_args
 
 import onnx
 import torch
@@ -36,7 +35,6 @@ class Parts:
     encoder: Encoder
     head: nn.Linear
     pooling: str = "mean"  # or "first"
-    before_stem: Callable[[Any, Value], Value] | None = None  # adds standard nodes
 
 
 class StockGraph(Builder):
@@ -45,8 +43,7 @@ class StockGraph(Builder):
         self.form, self.lengths = form, "lengths" if masked else None
 
     def model(self, parts: Parts) -> onnx.ModelProto:
-        x = parts.before_stem(self, "values") if parts.before_stem else "values"
-        x = self.encode(parts.encoder, self.linear(parts.stem, x))
+        x = self.encode(parts.encoder, self.linear(parts.stem, "values"))
         if parts.pooling == "first":
             x = self.op("Gather", x, 0, axis=1)
         elif self.lengths:

@@ -40,7 +40,7 @@ class Scenario:
 
 
 ONE = Scenario("1 sequence a request", 1, CONNECTIONS)
-MANY = Scenario("32 sequences a request", 32, CONNECTIONS)
+MANY = Scenario("32 sequences a request", 32, 8)  # more would queue past the end of a turn
 LONE = Scenario("a lone request", 1, 1)
 
 Field = dict[str, dict[str, Running]]  # by server, then by settings

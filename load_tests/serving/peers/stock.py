@@ -63,7 +63,8 @@ class StockModel:
         ]
 
     def _run(self, output: str, series: list[list[float]]) -> Any:
-        values, pieces = np.array(series)[:, :, None], []
+        _, steps = self._setup.constants["lengths"]  # a forecaster reads only the newest
+        values, pieces = np.array([each[-steps:] for each in series])[:, :, None], []
         for start in range(0, len(values), self._setup.piece):
             piece = values[start : start + self._setup.piece]
             others = {name: rows[: len(piece)] for name, rows in self._constants.items()}
@@ -83,7 +84,7 @@ class StockModel:
 
     def _forecasts(self, items: Sequences) -> list[Reply]:
         levels = [self._setup.names.index(level) for level in QUANTILES]
-        bands = self._run("quantiles", [item["values"] for item in items])[:, levels, :, 0]
+        bands = self._run("quantiles", [item["values"] for item in items])[..., 0][:, levels]
         months = np.array([item["timestamps"] for item in items], "M8[D]").astype("M8[M]")
         coming = months[:, -1:] + np.diff(months)[:, -1:] * np.arange(1, bands.shape[2] + 1)
         dates = coming.astype("M8[D]").astype(str).tolist()
