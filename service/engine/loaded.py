@@ -27,7 +27,7 @@ from .scheduler import Scheduler
 from .settings import EngineSettings
 from .warm_up import warm_up
 
-LIGHT_BYTES = 32 * 1024  # of a light request's body
+LIGHT_BYTES = 128 * 1024  # of a light request's body
 LIGHT_ITEMS = 64
 LIGHT_NUMBERS = 8192  # in its reply
 SLICE_NUMBERS = 32_768  # of a large reply that are Python objects at one time

@@ -100,7 +100,7 @@ def test_values_are_read_as_people_type_them(visit):
         "[1.5, -2, None, 400]",
     ):
         assert enter(page, typed).request.post_data_json["sequences"] == [[1.5, -2, None, 400]]
-        expect(page.locator(".warning").last).to_contain_text("1 missing value")
+        expect(page.locator(".warning", has_text="1 missing value")).to_be_visible()
     assert enter(page, "1.5\n-2\nNA\n400\n").json()["inputs"] == [
         {"values": [[1.5], [-2], [None], [400]]}
     ]
