@@ -1,7 +1,6 @@
 """Measures one workload: against the peers, against the core's limit, and as it scales."""
 
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,11 +62,9 @@ def compare(name: str, files: Path, seconds: float) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     ours = our_job(workload, folder / "seqserve.onnx")
     error = relative_error(ours()["logits"], expected(workload))  # type: ignore[index]
-    # No peer skips the work outside a window, and a mask only slows them: they run without it.
-    dense = replace(workload, config=workload.config.model_copy(update={"windows": ()}))
-    recipes = {
-        f"{each.peer}, {each.name}, {each.split.name}": each for each in finalists(dense, folder)
-    }
+    # No peer has an operator that skips the work outside a window, so none runs the same model.
+    rivals = [] if workload.config.window(0) else finalists(workload, folder)
+    recipes = {f"{each.peer}, {each.name}, {each.split.name}": each for each in rivals}
     times = interleave({OURS: ours, **recipes}, seconds)
     our_time = times.pop(OURS)
     best: dict[str, Any] = {}
@@ -76,7 +73,7 @@ def compare(name: str, files: Path, seconds: float) -> dict[str, Any]:
         best.setdefault(recipes[key].peer, {"ms": 1e3 * times[key], "recipe": recipe})
     peaks = {"int8": peak(int8=True), "fp32": peak(int8=False)}
     return {
-        "speedup": min(times.values()) / our_time,
+        "speedup": min(times.values()) / our_time if times else None,
         "ms": 1e3 * our_time,
         "error": error,
         "peers": best,

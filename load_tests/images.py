@@ -11,8 +11,7 @@ import typer
 from PIL import Image
 
 import seqserve
-from seqserve.routes.classify.image import find_images
-from seqserve.routes.task import Options
+from seqserve.routes.classify.image.task import find_images
 
 from .hardware import cpu_name
 from .timing import Job, interleave
@@ -41,7 +40,7 @@ def main(
         jobs["PyTorch bf16"] = partial(halved, values[:1].bfloat16())
     for precision in ("fp32", "int8"):
         ours = seqserve.load(model, device="cpu", precision=precision, threads=1)
-        inputs = [plan.rows.inputs for plan in ours.prepare(pictures, Options()) if plan.rows]
+        inputs = [rows.inputs for rows in ours.task.first_rows(pictures)]
         logits = np.concatenate([ours.session.run(each)["logits"] for each in inputs])
         error = np.abs(logits - expected).max() / np.abs(expected).max()
         same = (logits.argmax(1) == expected.argmax(1)).sum()

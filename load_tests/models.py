@@ -27,7 +27,7 @@ def show(results: Results) -> None:
         table.add_row(
             name,
             f"{found['ms']:.3g}",
-            f"{found['speedup']:.2f}",
+            f"{found['speedup']:.2f}" if found["peers"] else "",
             f"{found['share_of_peak']:.0%}",
             *(
                 f"{found[key]:.2f}" if key in found else ""
@@ -45,8 +45,11 @@ def show(results: Results) -> None:
 
 
 def draw(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(9, 5), layout="constrained")
-    for panel, (name, found) in zip(figure.subplots(3, 2).flat, results.items(), strict=False):
+    compared = {name: found for name, found in results.items() if found["peers"]}
+    rows = -(-len(compared) // 2)
+    figure = Figure(figsize=(9, 1.7 * rows), layout="constrained")
+    for place, (name, found) in enumerate(compared.items(), 1):
+        panel = figure.add_subplot(rows, 2, place)
         times = {"seqserve": found["ms"]} | {peer: x["ms"] for peer, x in found["peers"].items()}
         colours = ["#0072b2", *["#999999"] * len(found["peers"])]
         bars = panel.barh(list(times), list(times.values()), color=colours)

@@ -16,8 +16,9 @@ from seqserve.data.console import progress
 from seqserve.runtime import kernels
 
 from ..hardware import cpu_name
+from ..workers import Ask
 from .networks import NETWORKS
-from .rocket import Ask, rocket
+from .rocket import rocket
 from .sets import SETS, SEVEN
 from .trial import TIMED_ITEMS, Trial
 

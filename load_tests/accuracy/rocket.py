@@ -1,10 +1,7 @@
 """aeon's MultiRocket with its default settings, on one thread of another process."""
 
-import json
-import os
-import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -12,25 +9,12 @@ import numpy as np
 from seqserve.data.arrays import Array, Floats
 from seqserve.runtime.plan import stack
 
-Ask = Callable[..., float]
+from ..workers import Ask, worker
 
 
-@contextmanager
-def rocket(python: Path) -> Iterator[Ask]:
+def rocket(python: Path) -> AbstractContextManager[Ask]:
     """Calls the methods of `rocket_worker.Worker`."""
-    command = [python, Path(__file__).with_name("rocket_worker.py")]
-    threads = {f"{library}_NUM_THREADS": "1" for library in ("NUMBA", "OMP", "OPENBLAS")}
-    pipe, environment = subprocess.PIPE, os.environ | threads
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as worker:
-
-        def ask(*request: object) -> float:
-            assert worker.stdin and worker.stdout
-            print(json.dumps(request, default=str), file=worker.stdin, flush=True)
-            if not (reply := worker.stdout.readline()):
-                raise SystemExit(f"MultiRocket stopped. Is aeon installed for {python}?")
-            return float(reply)
-
-        yield ask
+    return worker("MultiRocket", python, Path(__file__).with_name("rocket_worker.py"))
 
 
 def save_arrays(path: Path, values: Sequence[Floats], targets: Array, training: int) -> None:

@@ -22,9 +22,10 @@ from seqserve.tables.labelled import read_examples
 from seqserve.tables.options import Reading
 
 from ..timing import Job, interleave
+from ..workers import Ask
 from .generated import EVENT_PLACES
 from .networks import network_accuracy
-from .rocket import Ask, save_arrays
+from .rocket import save_arrays
 from .sets import READING, files
 
 EXPLAINED_ITEMS = 100
@@ -94,7 +95,7 @@ class Trial:
             values = [*(each.values for each in data.examples), *values]
             known = data.targets.values
             save_arrays(path, values, np.concatenate([known, targets]), len(known))
-        return ask("open", path, seed)
+        return float(ask("open", path, seed))
 
     def prediction_seconds(self, ask: Ask, count: int) -> dict[str, float]:
         """An item, from arrays to labels, on one thread; with `count` items in each call."""

@@ -1,12 +1,12 @@
-"""Times DistilBERT on SST-2 and Chronos on M4 Hourly, on one thread, beside their peers."""
+"""Times DistilBERT, MiniLM and both Chronos models on one thread, beside their peers."""
 
 import json
 import sys
-import tempfile
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
+import pandas as pd
 import typer
 
 from seqserve.runtime import kernels
@@ -14,47 +14,75 @@ from seqserve.runtime.bundle import holds_bundle
 
 from ..hardware import cpu_name, hold_peers
 
-SOURCES = {
-    "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "bolt": "amazon/chronos-bolt-small",
-    "chronos-2": "amazon/chronos-2",
-}
-
 
 class Name(StrEnum):
     SENTIMENT = "sentiment"
+    MINILM = "minilm"
     BOLT = "bolt"
     CHRONOS_2 = "chronos-2"
+
+
+SOURCES = {
+    Name.SENTIMENT: "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    Name.MINILM: "sentence-transformers/all-MiniLM-L6-v2",
+    Name.BOLT: "amazon/chronos-bolt-small",
+    Name.CHRONOS_2: "amazon/chronos-2",
+}
+LONG_SERIES = {Name.BOLT: 16, Name.CHRONOS_2: 4}
+TUNING_SENTENCES = 300  # MiniLM has no head of its own, and gets one from a short fine-tuning
+SENTENCES = "text/sst2/dev.tsv"
+
+
+def prepare_files(name: Name, data: Path, bundle: Path, peers: Path) -> None:
+    """Makes the bundle and the peers' files, unless they are there."""
+    from seqserve.model_export import import_model, train_classifier
+
+    from . import text_peers
+
+    if name is Name.MINILM and not holds_bundle(bundle):
+        table = pd.read_csv(data / "text/sst2/train.tsv", sep="\t", quoting=3)
+        some = table.sample(TUNING_SENTENCES, random_state=0)
+        train_classifier(some, bundle, base=SOURCES[name], epochs=1)
+    elif not holds_bundle(bundle):
+        import_model(SOURCES[name], bundle)
+    if name in LONG_SERIES or (peers / "openvino-INT8.xml").exists():
+        return
+    peers.mkdir(exist_ok=True)
+    sentences = text_peers.samples(bundle, data / SENTENCES)
+    if name is Name.MINILM:
+        text_peers.convert_openvino(text_peers.Trained(bundle).eval(), sentences, peers)
+    else:
+        text_peers.convert(SOURCES[name], bundle, sentences, peers)
 
 
 def main(
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
     names: Annotated[list[Name] | None, typer.Argument(help="By default, all.")] = None,
-    files: Annotated[Path | None, typer.Option(help="Keep the converted models here.")] = None,
+    files: Annotated[Path, typer.Option(help="Keeps the models.")] = Path("build/pretrained"),
     prepare: Annotated[bool, typer.Option("--prepare", help="Only fill --files.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="Add texts' accuracy and memory.")] = False,
+    seconds: Annotated[float, typer.Option(help="Of timing, for each Chronos figure.")] = 1,
 ) -> None:
-    """Prints one JSON object. Each `speedup` is our ratio to the fastest peer."""
+    """Prints a line of JSON for each model. Each `speedup` is our ratio to the fastest peer."""
     print(f"{cpu_name()}, kernels on {kernels.active_isa()}; {hold_peers()}.", file=sys.stderr)
-    from seqserve.model_export import import_model  # a peer reads the CPU's features at its import
+    from . import chronos, text_peers, texts  # a peer reads the CPU's features at its import
 
-    from . import chronos, sentiment, sentiment_peers
-
-    results: dict[Name, object] = {}
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = files or Path(temporary)
-        for name in names or Name:
-            source, bundle = SOURCES[name], folder / name
-            if not holds_bundle(bundle):
-                import_model(source, bundle)
-            if name is Name.SENTIMENT:
-                sentiment_peers.convert(source, bundle, data, folder / "peers")
-            if prepare:
-                continue
-            if name is Name.SENTIMENT:
-                results[name] = sentiment.compare(bundle, data, folder / "peers")
-            else:
-                results[name] = chronos.compare(source, bundle, data)
-    print(json.dumps(results, indent=2))
+    for name in names or Name:
+        bundle, peers = files / name, files / f"{name}-peers"
+        prepare_files(name, data, bundle, peers)
+        if prepare:
+            continue
+        if name in LONG_SERIES:
+            found = chronos.compare(SOURCES[name], bundle, data, LONG_SERIES[name], seconds)
+        else:
+            everyone = name is Name.SENTIMENT
+            recipes = (
+                text_peers.recipes(bundle, peers)
+                if everyone
+                else text_peers.openvino_recipes(peers)
+            )
+            found = texts.compare(bundle, data / SENTENCES, recipes, full=full)
+        print(json.dumps({name: found}), flush=True)
 
 
 if __name__ == "__main__":

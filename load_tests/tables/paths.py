@@ -17,7 +17,7 @@ from seqserve.cli import build_app
 from seqserve.data.arrays import Tensors
 
 from ..timing import interleave
-from .peers import ONE_THREAD
+from ..workers import ONE_THREAD
 from .series import HORIZON
 
 

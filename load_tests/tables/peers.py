@@ -1,25 +1,19 @@
 """A data frame to its forecasts: seqserve, NHITS, MLForecast and a release, in turns."""
 
-import json
-import os
 import statistics
-import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..workers import Ask, worker
 from .series import mase
 
-ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMBA")}
 OURS = "seqserve"
-
-Ask = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -41,17 +35,7 @@ def subjects(peers: Path | None, release: Path | None) -> Iterator[Subject]:
 
 @contextmanager
 def started(subject: Subject, work: Path) -> Iterator[Ask]:
-    command = [subject.python, "-P", Path(__file__).with_name("worker.py")]
-    pipe, environment = subprocess.PIPE, os.environ | ONE_THREAD
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as worker:
-
-        def ask(*request: object) -> Any:
-            assert worker.stdin and worker.stdout
-            print(json.dumps(request, default=str), file=worker.stdin, flush=True)
-            if not (reply := worker.stdout.readline()):
-                raise SystemExit(f"{subject.name} stopped. Is it installed for {subject.python}?")
-            return json.loads(reply)
-
+    with worker(subject.name, subject.python, Path(__file__).with_name("worker.py")) as ask:
         ask("open", subject.library, work / "training.csv", work / "models" / subject.name)
         yield ask
 

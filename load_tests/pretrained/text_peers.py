@@ -1,9 +1,9 @@
-"""DistilBERT in stock ONNX Runtime, OpenVINO and CTranslate2, in each form that may be fastest."""
+"""Text classifiers in stock ONNX Runtime, OpenVINO and CTranslate2, in their fastest forms."""
 
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,12 +18,12 @@ from transformers import AutoModelForSequenceClassification
 
 from seqserve.data.arrays import Array, Tensors
 from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.export.verify import first_rows
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET
 from seqserve.model_export.models.text_classifier import TextClassifier
 from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle
-from seqserve.runtime.plan import stack
+from seqserve.runtime.plan import Rows, stack
 from seqserve.tables.options import Reading
 
 from ..peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
@@ -31,17 +31,16 @@ from ..stock_export import CONTRIB, FLOAT, StockGraph
 
 Run = Callable[[Tensors], Array]
 
-USUAL_RECIPE = "exported, optimized and quantized"
 FUSED_FORMS = ("Attention", "MultiHeadAttention")
-CALIBRATION_SENTENCES = 64
+CALIBRATION_SENTENCES = 32
 
 
-def read_sentences(bundle: Path, file: Path) -> tuple[list[Array], Array]:
-    """Each sentence's token ids, and its class."""
-    task = open_bundle(bundle).task()
+def read_sentences(bundle: Path, file: Path) -> tuple[list[Rows], Array]:
+    """Each sentence's inputs, and its class."""
+    task = open_task(open_bundle(bundle))
     holdout = cast(LabelledHoldout, task.read_holdout(file, Reading()))
     classes = np.array([task.contract.labels.index(label) for label in holdout.labels])
-    return [rows.inputs["ids"][0] for rows in first_rows(task, holdout.items)], classes
+    return task.first_rows(holdout.items), classes
 
 
 def padded(sentences: Sequence[Array]) -> Tensors:
@@ -61,38 +60,68 @@ class Reference(nn.Module):
         return cast(Tensor, self.model(ids, mask.long()).logits)
 
 
-def convert(source: str, bundle: Path, data: Path, folder: Path) -> None:
-    """Writes every peer's files, unless `folder` has them."""
-    import nncf
-    import openvino
-    from ctranslate2.converters import TransformersConverter
+class Trained(nn.Module):
+    """One of our own classifiers, whose weights `transformers` does not have. It has no pairs."""
 
-    if (folder / "ctranslate2").exists():
-        return
-    folder.mkdir(exist_ok=True)
-    reference = Reference(source).eval()
-    sentences = read_sentences(bundle, data / "text/sst2/train.tsv")[0][:CALIBRATION_SENTENCES]
-    example = {name: torch.from_numpy(each) for name, each in padded(sentences[:3]).items()}
+    def __init__(self, bundle: Path) -> None:
+        super().__init__()
+        self.network = cast(TextClassifier, load_network(open_bundle(bundle)))
+
+    def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        features = self.network.features({"ids": ids, "lengths": lengths, "types": 0 * ids})
+        return cast(Tensor, self.network.head(features))
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
+        yield
+    logging.disable(logging.NOTSET)
+
+
+def samples(bundle: Path, file: Path) -> list[Array]:
+    return [
+        rows.inputs["ids"][0] for rows in read_sentences(bundle, file)[0][:CALIBRATION_SENTENCES]
+    ]
+
+
+def example(sentences: Sequence[Array]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(each) for name, each in padded(sentences[:3]).items()}
+
+
+def convert_openvino(reference: nn.Module, sentences: Sequence[Array], folder: Path) -> None:
+    import nncf
+    import openvino
+
+    with quietly():
+        shapes = {"ids": [-1, -1], "lengths": [-1]}
+        model = openvino.convert_model(reference, example_input=example(sentences), input=shapes)
+        openvino.save_model(model, folder / "openvino-fp32.xml", compress_to_fp16=False)
+        data = nncf.Dataset([padded([each]) for each in sentences])
+        model = nncf.quantize(model, data, model_type=nncf.ModelType.TRANSFORMER)
+        openvino.save_model(model, folder / "openvino-INT8.xml", compress_to_fp16=False)
+
+
+def convert(source: str, bundle: Path, sentences: Sequence[Array], folder: Path) -> None:
+    """Writes every peer's files for DistilBERT."""
+    from ctranslate2.converters import TransformersConverter
+
+    reference = Reference(source).eval()
+    with quietly():
         exported = folder / "fp32.onnx"
         axes = {"ids": {0: "batch", 1: "tokens"}, "lengths": {0: "batch"}}
-        torch.onnx.export(reference, (), exported, kwargs=example, dynamic_shapes=axes)
+        torch.onnx.export(reference, (), exported, kwargs=example(sentences), dynamic_shapes=axes)
         optimize_model(str(exported), "bert", opt_level=0).save_model_to_file(str(exported))
         quantize(exported, folder / "usual.onnx")
         for form in FUSED_FORMS:
             network = cast(TextClassifier, load_network(open_bundle(bundle)))
             onnx.save(fused_by_hand(network, form), exported)
             quantize(exported, folder / f"{form}.onnx")
-
-        shapes = {"ids": [-1, -1], "lengths": [-1]}
-        model = openvino.convert_model(reference, example_input=example, input=shapes)
-        samples = nncf.Dataset([padded([each]) for each in sentences])
-        openvino.save_model(model, folder / "openvino-fp32.xml", compress_to_fp16=False)
-        model = nncf.quantize(model, samples, model_type=nncf.ModelType.TRANSFORMER)
-        openvino.save_model(model, folder / "openvino-INT8.xml", compress_to_fp16=False)
-        TransformersConverter(source).convert(str(folder / "ctranslate2"), quantization="int8")
-    logging.disable(logging.NOTSET)
+        TransformersConverter(source).convert(
+            str(folder / "ctranslate2"), quantization="int8", force=True
+        )
+    convert_openvino(reference, sentences, folder)
 
 
 def quantize(fp32: Path, int8: Path) -> None:
@@ -125,7 +154,7 @@ def stock_runtime(path: Path) -> Run:
     return lambda batch: session.run(None, batch)[0]
 
 
-def openvino_runs(folder: Path) -> Iterator[tuple[str, Run]]:
+def openvino_recipes(folder: Path) -> Iterator[tuple[str, str, Run]]:
     import openvino
 
     core = openvino.Core()
@@ -139,7 +168,7 @@ def openvino_runs(folder: Path) -> Iterator[tuple[str, Run]]:
         def run(batch: Tensors, request: Any = model.create_infer_request()) -> Array:  # noqa: B008
             return cast(Array, request.infer(batch, share_inputs=True)[0])
 
-        yield f"{weights} with {floats}", run
+        yield "OpenVINO", f"{weights} with {floats}", run
 
 
 def ctranslate(bundle: Path, folder: Path) -> Run:
@@ -163,8 +192,8 @@ def ctranslate(bundle: Path, folder: Path) -> Run:
 
 def recipes(bundle: Path, folder: Path) -> Iterator[tuple[str, str, Run]]:
     """Each recipe's peer, name and function."""
-    yield "ONNX Runtime", USUAL_RECIPE, stock_runtime(folder / "usual.onnx")
+    yield "ONNX Runtime", "exported, optimized and quantized", stock_runtime(folder / "usual.onnx")
     for form in FUSED_FORMS:
         yield "ONNX Runtime", f"INT8 with {form}", stock_runtime(folder / f"{form}.onnx")
-    yield from (("OpenVINO", name, run) for name, run in openvino_runs(folder))
+    yield from openvino_recipes(folder)
     yield "CTranslate2", "INT8", ctranslate(bundle, folder / "ctranslate2")

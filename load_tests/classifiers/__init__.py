@@ -1,0 +1,1 @@
+"""The default series classifier on real data, beside a release and MultiRocket."""

@@ -1,0 +1,108 @@
+"""A text classifier on SST-2's validation sentences, from token ids to class scores."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqserve.data.arrays import Array, Tensors
+from seqserve.tables.options import Reading
+from seqserve.tables.texts import read_labelled_texts
+
+from ..operators import open_model, profile
+from ..serving import processes
+from ..timing import interleave, turn
+from .text_peers import Run, padded, read_sentences
+
+OURS = "seqserve"
+BATCH, TIMED_BATCHES = 32, 3
+PEER_BATCHES = (1, 8, 32)
+
+
+@dataclass(frozen=True)
+class Job:
+    """The sentences at `order`, in batches. Padding them is not timed."""
+
+    run: Run
+    order: Array
+    batches: list[Tensors]
+
+    def __call__(self) -> list[Array]:
+        return [self.run(batch) for batch in self.batches]
+
+    def labels(self) -> Array:
+        found = np.concatenate([logits.argmax(1) for logits in self()])
+        return np.asarray(found[np.argsort(self.order)])
+
+
+def job(run: Run, sentences: Sequence[Array], order: Array, size: int) -> Job:
+    groups = np.split(order, range(size, len(order), size))
+    return Job(run, order, [padded([sentences[at] for at in group]) for group in groups])
+
+
+def serving_memory(bundle: Path, file: Path) -> dict[str, float]:
+    """The MB of a default `seqserve serve`, once it has answered the file in batches."""
+    texts = [item["text"] for item in read_labelled_texts(file, Reading()).items]
+    requests = [
+        json.dumps({"texts": texts[start : start + BATCH]}).encode()
+        for start in range(0, len(texts), BATCH)
+    ]
+    with processes.seqserve(bundle, first=requests[0]) as server:
+        if not all(map(server.ask, requests)):
+            raise RuntimeError("The service refused a request.")
+        used = [process.memory_full_info() for process in server.family()]
+    return {
+        "all_processes": sum(each.pss for each in used) / 1e6,  # shared pages count once
+        "largest_process": max(each.rss for each in used) / 1e6,
+    }
+
+
+def best_recipes(
+    recipes: Iterable[tuple[str, str, Run]], sentences: Sequence[Array], middle: Array
+) -> dict[str, tuple[Run, int]]:
+    """Each peer's fastest form and batch size, by one short timing on sentences of usual length."""
+    best: dict[str, tuple[float, str, Run, int]] = {}
+    for peer, name, run in recipes:
+        for size in PEER_BATCHES:
+            sample = job(run, sentences, middle, size)
+            run(sample.batches[0])
+            seconds = turn(sample)
+            if peer not in best or seconds < best[peer][0]:
+                best[peer] = seconds, f"{peer}: {name}, batches of {size}", run, size
+    return {name: (run, size) for _, name, run, size in best.values()}
+
+
+def compare(
+    bundle: Path, file: Path, recipes: Iterable[tuple[str, str, Run]], *, full: bool
+) -> dict[str, Any]:
+    """Times a few batches, spread over the file after sorting it by length."""
+    model = open_model(bundle)
+    items, truth = read_sentences(bundle, file)
+    sentences = [rows.inputs["ids"][0] for rows in items]
+    by_length = np.argsort([len(each) for each in sentences], kind="stable")
+    middles = (np.arange(TIMED_BATCHES) + 0.5) * len(sentences) // TIMED_BATCHES
+    timed = by_length[middles.astype(int)[:, None] + np.arange(BATCH) - BATCH // 2]
+
+    def our_inputs(batch: Tensors) -> Tensors:
+        return batch | ({"types": 0 * batch["ids"]} if model.task.contract.types else {})
+
+    forms = best_recipes(recipes, sentences, timed[TIMED_BATCHES // 2])
+    forms[OURS] = lambda batch: model.session.run(our_inputs(batch))["logits"], BATCH
+    jobs = {name: job(run, sentences, timed.ravel(), size) for name, (run, size) in forms.items()}
+    for each in jobs.values():  # a peer prepares for each new shape
+        each()
+    rates = {name: timed.size / seconds for name, seconds in interleave(jobs, 0).items()}
+    found: dict[str, Any] = {
+        "speedup": round(rates[OURS] / max(rates[name] for name in rates.keys() - {OURS}), 2),
+        "sentences_a_second": {name: round(rate, 1) for name, rate in rates.items()},
+    }
+    runs = [our_inputs(batch) for batch in jobs[OURS].batches]
+    found |= profile(model, runs, [items[at] for at in timed.ravel()])
+    if full:
+        whole = {name: job(run, sentences, by_length, size) for name, (run, size) in forms.items()}
+        found["accuracy"] = {name: (each.labels() == truth).mean() for name, each in whole.items()}
+        found["serving_mb"] = serving_memory(bundle, file)
+    return found
