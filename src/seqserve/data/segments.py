@@ -24,7 +24,7 @@ def mean_ranges(rows: Floats, starts: Array, stops: Array) -> Floats:
     """The mean of the values that are not missing; 0 where all are."""
     seen = ~np.isnan(rows)
     sums = sum_ranges(np.where(seen, rows, 0), starts, stops)
-    return sums / sum_ranges(seen, starts, stops).clip(1)
+    return np.asarray(sums / sum_ranges(seen, starts, stops).clip(1))
 
 
 def largest_sizes(rows: Floats, starts: Array, stops: Array) -> Floats:

@@ -24,7 +24,7 @@ def run_chronos(contract: dict[str, Any], run: Run, inputs: Tensors) -> Tensors:
 
     def scaled(values: Floats) -> Floats:
         found = ((values - centre) / scale).clip(-LARGEST_SCALED, LARGEST_SCALED)
-        return np.arcsinh(found) if contract["arcsinh"] else found
+        return np.asarray(np.arcsinh(found) if contract["arcsinh"] else found)
 
     with np.errstate(over="ignore", invalid="ignore"):  # the task refuses what overflows
         future = scaled(inputs["future"]) if "future" in inputs else None

@@ -29,7 +29,7 @@ def calendar(days: Floats, chosen: Sequence[str]) -> Array:
     """float32 [rows, steps, 2 * cycles]: the sine and cosine of the place in each cycle."""
     turns = days[..., None] / np.array([CYCLE_DAYS[name] for name in chosen]) % 1
     angles = (2 * np.pi * turns).astype(np.float32)
-    return np.nan_to_num(np.concatenate([np.sin(angles), np.cos(angles)], axis=2))
+    return np.asarray(np.nan_to_num(np.concatenate([np.sin(angles), np.cos(angles)], axis=2)))
 
 
 def features(encoded: Array, context: int) -> Array:

@@ -10,7 +10,7 @@ def steps_from(values: Floats, lengths: Array, firsts: Array, count: int) -> Flo
     steps = firsts[:, None] + np.arange(count)
     found = values[np.arange(len(values))[:, None], steps.clip(0, values.shape[1] - 1)]
     found[(steps < 0) | (steps >= lengths[:, None])] = np.nan
-    return found
+    return np.asarray(found)
 
 
 def sum_steps(values: Floats) -> Floats:
