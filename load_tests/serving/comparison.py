@@ -143,7 +143,7 @@ def compare(
         # Alone, a request is quickest with one worker and no batching. seqserve keeps its default.
         chosen[LONE] = dict.fromkeys(field, "workers=1") | {OURS: [*field[OURS]][-1]}
         picks = {each: {n: field[n][label] for n, label in chosen[each].items()} for each in chosen}
-        races = {
+        races: dict[str, dict[str, Any]] = {
             each.name: race(picks[each], subject, each, rounds) | {"settings": chosen[each]}
             for each in chosen
         }

@@ -118,7 +118,7 @@ class ModelFolder:
     def _set_current(self, name: str, new: Listing | None) -> None:
         others = {key: each for key, each in self.current.items() if key != name}
         self.current = dict(sorted((others | {name: new}).items())) if new else others
-        self._monitor_of(name).set_serving(new and new.summary())
+        self._monitor_of(name).set_serving(new.summary() if new else None)
 
     def _list(self, model: Path, version: str) -> Listing | None:
         found = fingerprint(model / version)

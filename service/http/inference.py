@@ -61,7 +61,7 @@ class Inference:
     async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, int]:
         given = decode_query(call.query)
         flags = {name: given.pop(name) for name in TableQuery.model_fields if name in given}
-        query = validate_parameters(TableQuery, flags)
+        query: Any = validate_parameters(TableQuery, flags)
         request = validate_parameters(self._schema, given)
         reading = validate(Reading, query.model_dump(exclude={"echo"}), strict=False)
         loaded = await self._load(call, request, "texts" if reading.text else None)

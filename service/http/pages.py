@@ -124,5 +124,6 @@ def install(api: FastAPI) -> None:
     api.include_router(router)
     api.mount("/page", StaticFiles(directory=PAGE))
     api.mount("/swagger", StaticFiles(packages=[SWAGGER_UI]))
-    for kind in (HttpError, HTTPException, *STATUSES, Exception):
+    kinds: list[type[Exception]] = [HttpError, HTTPException, *STATUSES, Exception]
+    for kind in kinds:
         api.add_exception_handler(kind, send_problem)
