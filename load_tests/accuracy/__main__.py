@@ -19,17 +19,9 @@ from ..hardware import cpu_name
 from ..workers import Ask
 from .networks import NETWORKS
 from .rocket import rocket
-from .sets import SETS, SEVEN
+from .sets import NINETEEN, SETS, SEVEN
+from .tables import markdown
 from .trial import TIMED_ITEMS, Trial
-
-
-def markdown(table: pd.DataFrame, formats: dict[str, str]) -> str:
-    """Columns without a format of their own have three decimals."""
-    rows = [["Set", *table.columns], ["---"] * (1 + table.shape[1])]
-    for name, row in table.iterrows():
-        cells = (formats.get(str(key), "{:.3f}").format(each) for key, each in row.items())
-        rows.append([str(name), *cells])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def accuracy_row(
@@ -40,6 +32,8 @@ def accuracy_row(
         "INT8": ours["int8"].mean(),
         "Worst seed": ours["int8"].min(),
         "fp32": ours["fp32"].mean(),
+        "Encoder alone": ours["encoder"].mean(),
+        "Bank alone": ours["bank"].mean(),
     }
     if baseline_seeds:
         for kind in NETWORKS:
@@ -53,6 +47,8 @@ def accuracy_row(
         print(f"{trial.name}: export chose fp32 for {(~ours['int8_is_default']).sum()} seed(s).")
     return row | {
         "Calibration error": ours["calibration_error"].mean(),
+        "Flagged as novel": ours["flagged"].mean(),
+        "Novelty over 0.95": ours["unusual"].mean(),
         "Training, s": ours["seconds"].mean(),
     }
 
@@ -72,7 +68,9 @@ def timing_table(trials: Sequence[Trial], ask: Ask) -> str:
 
 
 def main(
-    sets: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    sets: Annotated[
+        list[str] | None, typer.Argument(help="Names, `seven` or `nineteen`; or else all.")
+    ] = None,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     baseline_seeds: Annotated[int, typer.Option(min=0, help="0 leaves the baselines out.")] = 1,
     aeon: Annotated[Path | None, typer.Option(help="A Python that has aeon installed.")] = None,
@@ -80,7 +78,9 @@ def main(
     files: Annotated[Path | None, typer.Option(help="Keep results here, and reuse them.")] = None,
 ) -> None:
     """Trains with the default settings on one thread, and scores the exported graphs."""
-    if unknown := set(sets or ()) - set(SETS):
+    groups = {"seven": SEVEN, "nineteen": NINETEEN}
+    sets = [each for name in sets or SETS for each in groups.get(name, [name])]
+    if unknown := set(sets) - set(SETS):
         raise typer.BadParameter(f"{min(unknown)} is not one of: {', '.join(SETS)}")
     print(f"{cpu_name()}, kernels on {kernels.active_isa()}.", file=sys.stderr)
     torch.set_num_threads(1)
@@ -88,7 +88,7 @@ def main(
     with ExitStack() as stack:
         work = files or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         try:
-            trials = [Trial(name, work) for name in sets or SETS]
+            trials = [Trial(name, work) for name in sets]
         except InputError as error:
             raise typer.BadParameter(str(error)) from None
         ask = stack.enter_context(rocket(aeon)) if aeon else None
@@ -98,8 +98,9 @@ def main(
             rows[trial.name] = accuracy_row(trial, seeds, baseline_seeds, ask)
         table = pd.DataFrame(rows).T
         cost = 100 * (table["fp32"] - table["INT8"]).mean()
-        if set(SEVEN) <= rows.keys():
-            table.loc["Mean of the first seven"] = table.loc[list(SEVEN)].mean()
+        for name, group in groups.items():
+            if set(group) <= rows.keys():
+                table.loc[f"Mean of the {name}"] = table.loc[list(group)].mean()
         print(markdown(table, {"Training, s": "{:.0f}"}))
         print(f"INT8 costs {cost:.2f} points of accuracy on average.\n")
         if ask and timing:

@@ -71,9 +71,11 @@ def mean_and_max(x: Tensor, lengths: Tensor) -> Tensor:
 def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float:
     """Trains on every item, with the run's scaling, augmentation, loss, epochs and schedule."""
     data, config = run.data, run.config
-    everything = np.arange(len(data.targets))
-    objective = SeriesObjective(run.start.scaled, everything, everything[:0], config)
-    network = NETWORKS[kind](len(data.channels), len(data.labels), int(np.median(data.lengths)))
+    everything = np.arange(len(data.examples))
+    objective = SeriesObjective(run.start.scaled, data.targets, everything, everything[:0], config)
+    network = NETWORKS[kind](
+        len(data.channels), len(data.targets.names), int(np.median(data.lengths))
+    )
     optimizer = torch.optim.AdamW(
         network.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
     )
@@ -93,5 +95,5 @@ def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float
         return cast(Tensor, network(batch["values"], batch["lengths"]))
 
     with torch.no_grad():
-        logits = test.apply(answer, np.arange(len(test.targets)), len(data.labels), 16_384)
+        logits = test.apply(answer, np.arange(len(test.targets)), len(data.targets.names), 16_384)
     return float(np.mean(logits.argmax(1).numpy() == test.targets))

@@ -16,6 +16,12 @@ SEVEN = (
     *("GunPoint", "ItalyPowerDemand", "OSULeaf", "ECG200", "Coffee"),
     *("BasicMotions", "RacketSports"),
 )
+NINETEEN = (
+    *("BME", "BeetleFly", "CBF", "Chinatown", "DiatomSizeReduction", "DistalPhalanxOutlineCorrect"),
+    *("MiddlePhalanxTW", "Earthquakes", "FiftyWords", "WordSynonyms", "OliveOil", "Plane"),
+    *("ShapeletSim", "SmoothSubspace", "Strawberry", "SyntheticControl", "TwoLeadECG", "UMD"),
+    "Worms",
+)
 TEST_ITEMS = 1000
 # A generator, and how many items it gives for training.
 GENERATED: dict[str, tuple[Callable[[int, int], tuple[object, object]], int]] = {
@@ -27,8 +33,15 @@ GENERATED: dict[str, tuple[Callable[[int, int], tuple[object, object]], int]] = 
     "long": (partial(shapes, classes=5, steps=3000), 60),
     "unequal-lengths": (partial(shapes, classes=5, steps=400, shortest=40), 100),
 }
-SETS = (*SEVEN, "JapaneseVowels", "PLAID", "CWRU", *GENERATED)
+SETS = (*SEVEN, "JapaneseVowels", "PLAID", "CWRU", *NINETEEN, *GENERATED)
 READING = {"CWRU": {"target": ("DE_time",)}}  # the drive-end sensor alone
+
+
+def public_folder(kind: str, name: str) -> Path:
+    folder = Path(os.environ.get("SEQSERVE_DATA", ""), kind, name).absolute()
+    if not folder.is_dir():
+        raise InputError(f"{folder} is missing. Set SEQSERVE_DATA to the folder of public data.")
+    return folder
 
 
 def files(name: str, work: Path) -> tuple[Path, Path]:
@@ -39,9 +52,7 @@ def files(name: str, work: Path) -> tuple[Path, Path]:
             values, labels = generate(size, seed)
             np.savez(path, X=np.asarray(values), y=np.asarray(labels))
         return train, test
-    folder = Path(os.environ.get("SEQSERVE_DATA", ""), "series", name).absolute()
-    if not folder.is_dir():
-        raise InputError(f"{folder} is missing. Set SEQSERVE_DATA to the folder of public data.")
+    folder = public_folder("series", name)
     if name != "CWRU":
         return next(folder.glob("*_TRAIN.*")), next(folder.glob("*_TEST.*"))
     for recording in folder.glob("*.mat"):  # FAULT_LOAD.mat

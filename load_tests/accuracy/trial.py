@@ -2,21 +2,23 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqserve import load
+from seqserve import Model, load
 from seqserve.data.arrays import Array
 from seqserve.model_export import train_classifier
+from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.framing.series import scale_item
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.routes.classify.holdout import LabelledHoldout, respell
+from seqserve.routes.classify.novelty import THRESHOLD
 from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.tables.labelled import read_examples
 from seqserve.tables.options import Reading
@@ -65,16 +67,16 @@ class Trial:
             seconds = time.process_time() - start
             int8, fp32 = (load(out, device="cpu", precision=each) for each in ("int8", "fp32"))
             holdout = int8.task.read_holdout(self.test, Reading())
+            assert isinstance(holdout, LabelledHoldout)
             scores = holdout.score(int8)
             found = {
                 "int8": scores["accuracy"],
-                "fp32": holdout.score(fp32)["accuracy"],
+                **parts_alone(fp32, holdout.items, holdout.outcome(int8).truth),
                 "calibration_error": scores["calibration_error"],
                 "seconds": seconds,
                 "int8_is_default": bundle.manifest.precision == "int8",
             }
             if self.name == "two-events":
-                assert isinstance(holdout, LabelledHoldout)
                 answers = int8.classify(holdout.spread(EXPLAINED_ITEMS), explain=True)
                 found["explained"] = np.mean([*map(points_at_events, answers["predictions"])])
             return found
@@ -109,6 +111,24 @@ class Trial:
         for job in jobs.values():
             job()
         return {name: each / count for name, each in interleave(jobs, TIMED_SECONDS).items()}
+
+
+def parts_alone(model: Model, items: Sequence[object], truth: Array) -> dict[str, float]:
+    """The accuracy of a model and of its two parts, and how many of these items look novel.
+
+    The encoder's logits are the head's on the embedding, and the rest are the filter bank's.
+    """
+    runs = [model.run_graph(rows.inputs) for rows in model.task.first_rows(items)]
+    outputs = {name: np.concatenate([each[name] for each in runs]) for name in runs[0]}
+    weights = load_network(model.bundle).state_dict()
+    encoder = outputs["embedding"] @ weights["head.weight"].numpy().T + weights["head.bias"].numpy()
+    logits = {"fp32": outputs["logits"], "encoder": encoder, "bank": outputs["logits"] - encoder}
+    found = {name: float(np.mean(each.argmax(1) == truth)) for name, each in logits.items()}
+    if "bank.head.weight" not in weights:
+        found["bank"] = np.nan
+    found["flagged"] = float(np.mean(outputs["distance"] > THRESHOLD))
+    found["unusual"] = float(np.mean(outputs["distance"] > model.task.contract.novelty[95]))
+    return found
 
 
 def points_at_events(answer: dict[str, Any]) -> bool:

@@ -15,7 +15,8 @@ from .data import SeriesData
 
 STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for a usual item
 TOKENS = 24
-BANK_FILTERS, BANK_DILATIONS = 512, 8
+BANK_DILATIONS = 8
+FEWEST_FILTERS, MOST_FILTERS, CLASS_FILTERS = 512, 2048, 128  # only many classes gain from more
 FITTED = {"channels", "classes", "encoder", "prototypes", "signature_dilations"}
 SMALL_SET = 2000  # items
 FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
@@ -44,12 +45,13 @@ def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
     if fixed := given.keys() & FITTED:
         raise InputError(f"`{min(fixed)}` cannot be set under [model]. Remove it.")
     spread = np.geomspace(1, max(1, (steps - 1) / (TAPS - 1)), BANK_DILATIONS)
+    outputs = len(data.targets.names)
     config = SeriesConfig(
         channels=len(data.channels),
-        classes=len(data.targets.names),
+        classes=outputs,
         stride=math.ceil(steps / STEM_POSITIONS),
         dilations=(1, 2, 4, 8) if steps > 40 else (1, 2),
-        filters=BANK_FILTERS,
+        filters=min(max(FEWEST_FILTERS, CLASS_FILTERS * outputs), MOST_FILTERS),
         filter_dilations=sorted(set(spread.astype(int).tolist())),
     )
     config = override(config, given)

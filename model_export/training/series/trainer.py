@@ -11,6 +11,7 @@ from seqserve.data.console import progress
 from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.runtime.bundle import Bundle
 from seqserve.tables.labelled import read_examples
+from seqserve.tables.labelled.recordings import default_channels
 from seqserve.tables.options import Reading, Source
 from seqserve.tables.table import listed
 
@@ -75,9 +76,9 @@ class SeriesTrainer(Trainer):
             f"{len(data.channels)} channel(s){classes}; "
             f"{len(self.validation):,} are held out for validation."
         ]
-        if len(data.channels) > 1:
+        if data.channels != default_channels(len(data.channels)):
             names = listed(data.channels, NAMED_CHANNELS)
-            lines.append(f"Unnamed channels must come in this order: {names}.")
+            lines.append(f"The channels, in the order that a request gives them: {names}.")
         if cut:
             lines.append(f"{cut:,} are cut to {limit:,} steps: raise `max_tokens`.")
         return "\n".join(lines)
