@@ -26,7 +26,8 @@ def find_separator(lines: list[str]) -> str:
     if 2 * fits[best][0] >= records > 0:
         return NO_SEPARATOR if best == "," and is_under_one_name(lines) else best
     last = lines[-1].split() if lines else []
-    return " " if len(last) > 1 and all(map(is_number, last)) else NO_SEPARATOR
+    numeric = any(map(is_number, last)) and all(is_number(c) or is_missing(c) for c in last)
+    return " " if len(last) > 1 and numeric else NO_SEPARATOR
 
 
 def is_under_one_name(lines: list[str]) -> bool:
