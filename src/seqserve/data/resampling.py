@@ -23,7 +23,7 @@ def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
         values[:, channel] = (
             np.interp(steps, steps[known], values[known, channel])
             if known.any()
-            else fallback[channel]
+            else fallback[int(channel)]
         )
     return values
 

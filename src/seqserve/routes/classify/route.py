@@ -47,11 +47,12 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
     if "probabilities" not in rows:  # a graph of format 1
         rows["probabilities"] = softmax(rows["logits"], task.temperature)
     outputs = cuts.merged(rows) if cuts else rows
-    faulty = ~np.isfinite(outputs["logits"]).all(1)
+    faulty = ~np.isfinite(outputs["logits"]).all(axis=1)
     importance: list[SpanScores] = []
     if options.explain:
         importance = yield from explain(encoded, rows, outputs["probabilities"], task.temperature)
-        faulty |= [not np.isfinite([score for _, score in spans]).all() for spans in importance]
+        finite = [np.isfinite([score for _, score in spans]).all() for spans in importance]
+        faulty |= ~np.array(finite, bool)
         importance = [spans for spans, bad in zip(importance, faulty, strict=True) if not bad]
     items, outputs = without_faulty(encoded.items, outputs, faulty)
     shares, least, segments = outputs["probabilities"], options.min_confidence or 0, []

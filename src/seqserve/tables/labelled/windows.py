@@ -61,7 +61,7 @@ def cut(
     ends = first_ends[sources] + stride * ranges(np.zeros_like(counts), counts)
     begins, labels = (ends - window).clip(min=0), whole.labels[sources]
     if per_step:  # a recording's only number is that of its last step
-        labels = np.where(ends == lengths[sources], labels, None)
+        labels = np.where(ends == lengths[sources], labels, np.array(None))
     if whole.step_labels is not None:
         last = whole.step_labels[whole.starts[sources] + ends - 1]
         labels = np.where(labels.astype(bool), labels, last)

@@ -52,7 +52,8 @@ class ChronosTask(ForecastTask):
     def channels(self, windows: Windows) -> int:
         """Those that the model reads."""
         panel = windows.panel
-        return panel.values.shape[1] + (0 if self.bolt else len(panel.past) + len(panel.future))
+        covariates = 0 if self.bolt else len(panel.past) + len(panel.future)
+        return int(panel.values.shape[1]) + covariates
 
     def run_tokens(self, windows: Windows, horizon: int) -> Array:
         """[windows]: of one path, in the longest of its runs."""
