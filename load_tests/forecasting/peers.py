@@ -21,8 +21,8 @@ def score_peer(python: Path, peer: str, history: Path, backtest: Backtest) -> Sc
     out = history.with_name(f"{peer}.csv")
     if not out.exists():
         worker = Path(__file__).with_name("statsforecast_worker.py")
-        arguments = [history, PEERS[peer], str(backtest.horizon), str(backtest.season), out]
-        subprocess.run([python, "-P", worker, *arguments], check=True)
+        arguments = [history, PEERS[peer], backtest.horizon, backtest.season, out]
+        subprocess.run([python, "-P", worker, *map(str, arguments)], check=True)
     windows = backtest.windows
     ids = [windows.id(index) for index in range(len(windows))]
     rows = pd.read_csv(out, index_col="unique_id").loc[ids, DECILES].to_numpy()

@@ -117,12 +117,13 @@ def test_totals_add_up_over_the_levels_of_the_ids(chronos_bundle, tmp_path):
 
 
 def test_totals_follow_the_dates_when_a_series_ends_early(blended):
-    table = stores().drop(index=[34, 35])
+    table = stores().drop(index=[34, 35]).query("store == 'n' or ds < '2022'")
     with pytest.warns(UserWarning, match="end earlier"):
         found = blended.predict(table, id="store,product", horizon=3, totals=True)
     total = found[found["id"] == "total"].set_index("time")["point"]
     sums = found[~found["id"].str.endswith("total")].groupby("time")["point"].sum()
     np.testing.assert_allclose(total, sums[-3:])
+    assert "s/total" not in set(found["id"])
 
 
 def test_what_cannot_be_added_up_is_refused(blended):

@@ -81,7 +81,8 @@ class Totals:
         self.check_alike(windows)
         assert group.moments is not None
         lines, changes = np.hstack([group.values, group.moments]), newest_changes(windows)
-        parts = lines, changes, np.sqrt(np.square(changes).mean(1)), 1.0 * (lines < 0).any((1, 2))
+        negatives = np.asarray((lines < 0).any(axis=(1, 2)), np.float64)
+        parts = lines, changes, np.sqrt(np.square(changes).mean(1)), negatives
         times, cases = np.arange(horizon)[None], np.zeros(len(windows), np.int64)
         if following := windows.following(horizon):
             times, cases = following.times.ticks.reshape(-1, horizon), following.which
@@ -112,7 +113,7 @@ class Totals:
             _, own, shared = np.intersect1d(steps, self.latest_times, return_indices=True)
             if len(shared) < len(steps):
                 partial.update(sums)
-            for name, each in sums.items():
+            for name, each in sums.items() if len(shared) else ():
                 lines = np.zeros_like(each.lines)
                 lines[:, shared] = each.lines[:, own]
                 merge(totals, name, replace(each, lines=lines))
