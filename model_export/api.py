@@ -16,6 +16,7 @@ from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
 from .report.page import write_report
 from .training.forecast.api import train_forecaster
+from .training.label_sets import LabelSets
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
 from .training.targets import Classes, Numbers, Targets
@@ -48,6 +49,7 @@ def train_classifier(
     file: AnyPath | Frame,
     out: AnyPath,
     *,
+    multi_label: bool = False,
     config: Config | None = None,
     base: AnyPath | None = None,
     epochs: int | None = None,
@@ -64,7 +66,8 @@ def train_classifier(
     """
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     options, start = override(Reading(), reading), str(base) if base else None
-    return choose_trainer(as_source(file), options, settings, start, Classes).run(Path(out))
+    kind = LabelSets if multi_label else Classes
+    return choose_trainer(as_source(file), options, settings, start, kind).run(Path(out))
 
 
 def train_regressor(

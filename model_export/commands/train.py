@@ -39,6 +39,13 @@ def classifier(
     file: File,
     out: Out,
     reading: WindowedReading,
+    multi_label: Annotated[
+        bool,
+        Option(
+            "--multi-label",
+            help="An item has any number of labels: joined by , ; or |, or a 0/1 column for each.",
+        ),
+    ] = False,
     channel: Channels = None,
     test: Test = None,
     config: Config = None,
@@ -49,11 +56,13 @@ def classifier(
     check: Check = False,
 ) -> None:
     """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
+    from ..training.label_sets import LabelSets
     from ..training.targets import Classes
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    train(Classes, file, out, reading, settings, base, test, check=check)
+    kind = LabelSets if multi_label else Classes
+    train(kind, file, out, reading, settings, base, test, check=check)
 
 
 @app.command()

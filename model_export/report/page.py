@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from seqserve.routes.classify.holdout import ItemHoldout, LabelledHoldout
+from seqserve.routes.classify.set_scores import LabelSetHoldout
 from seqserve.routes.classify.task import ClassifierTask
 from seqserve.routes.forecast.backtest.rolling import Backtest
 from seqserve.routes.regress.holdout import NumericHoldout
@@ -22,6 +23,7 @@ from .classes import class_section, show_item
 from .estimates import estimate_section
 from .forecasts import forecast_section
 from .graphs import graph_rows
+from .label_sets import set_section
 
 
 def number(value: float | None) -> str:
@@ -57,6 +59,7 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         training=training,
         curves=curves(training),
         classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
+        label_sets=set_section(holdout, model) if isinstance(holdout, LabelSetHoldout) else None,
         estimates=estimate_section(holdout, model) if isinstance(holdout, NumericHoldout) else None,
         forecasts=forecast_section(holdout, model) if isinstance(holdout, Backtest) else None,
         layers=attention_maps(network, draft.framing, rows),

@@ -53,6 +53,7 @@ class Targets(ABC):
 
     serves: ClassVar[str]  # the kind of model that they train, as a task names it
     headline: ClassVar[str]  # the score to tell the user
+    multi_label: ClassVar[bool] = False
     # The usual weight of each part's logits: an encoder's alone, or its and a filter bank's.
     usual_weights: ClassVar[dict[int, tuple[float, ...]]]
 
@@ -92,6 +93,9 @@ class Targets(ABC):
         With `refit`, it goes on to train on these items too.
         """
 
+    def renumber(self, names: Sequence[str]) -> None:  # noqa: B027
+        """For a model that has these labels already, and perhaps others."""
+
     def best_scale(self, logits: Array, indices: Array) -> float:
         """The factor that calibrates held-out logits. For classes, one over the temperature."""
         if not len(indices):
@@ -112,7 +116,6 @@ class Classes(Targets):
         self.strata = self.values
 
     def renumber(self, names: Sequence[str]) -> None:
-        """For a model that has these labels already, and perhaps others."""
         self.values = np.array([names.index(name) for name in self.names])[self.values]
         self.names = tuple(names)
 

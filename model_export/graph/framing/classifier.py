@@ -28,6 +28,18 @@ def target_value(g: Builder, logits: Value, terms: Value) -> list[Value]:
     return [g.op("Min", g.op("Max", value, low), high)]
 
 
+def against_zero(g: Builder, logits: Value) -> list[Value]:
+    """[batch, labels] -> [batch * labels, 2]. The softmax of a logit and a zero is its sigmoid."""
+    return [g.op("Pad", g.op("Reshape", logits, [-1, 1]), [0, 0, 0, 1])]
+
+
+def first_shares(g: Builder, pairs: Value, logits: Value) -> list[Value]:
+    return [g.op("Reshape", g.op("Slice", pairs, [0], [1], [1]), g.op("Shape", logits))]
+
+
+# These two only move numbers, so the sigmoid has the bits of the softmax kernel in any batch.
+AGAINST_ZERO = Operator("AgainstZeroV1", against_zero)
+FIRST_SHARES = Operator("FirstSharesV1", first_shares)
 PROBABILITIES = Operator("ProbabilitiesV1", probabilities)
 TARGET_VALUE = Operator("TargetValueV1", target_value)  # too little work for a native kernel
 
@@ -42,6 +54,9 @@ class ClassifierFraming(Framing):
         self.inputs, self.metadata = inputs, {"labels": json.dumps(contract.labels)}
         self.answer, self.operator = "probabilities", PROBABILITIES
         self.operand = np.array(contract.temperature, np.float64)
+        self.multi_label = bool(contract.thresholds)
+        if self.multi_label:
+            self.metadata["thresholds"] = json.dumps(contract.thresholds)
         if isinstance(contract, RegressorContract):
             self.answer, self.operator = "value", TARGET_VALUE
             target = contract.target
@@ -55,7 +70,12 @@ class ClassifierFraming(Framing):
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
         outputs = network(dict(inputs))
-        (answer,) = call(self.operator, outputs["logits"], self.operand)
+        logits = outputs["logits"]
+        if self.multi_label:
+            (pairs,) = call(PROBABILITIES, *call(AGAINST_ZERO, logits), self.operand)
+            (answer,) = call(FIRST_SHARES, pairs, logits)
+        else:
+            (answer,) = call(self.operator, logits, self.operand)
         return {self.answer: answer, **outputs}
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -80,4 +100,5 @@ class TextFraming(ClassifierFraming):
 class ImageFraming(ClassifierFraming):
     def __init__(self, contract: ImageContract) -> None:
         pixels = Port(np.uint8, ["batch", contract.height, contract.width, 3])
-        super().__init__({"pixels": pixels}, HeadContract(labels=contract.labels), embeds=False)
+        head = HeadContract(labels=contract.labels, thresholds=contract.thresholds)
+        super().__init__({"pixels": pixels}, head, embeds=False)

@@ -146,7 +146,9 @@ def read_series(
     table: Source, reading: Reading, channels: Sequence[str] = (), kind: type[Targets] = Classes
 ) -> SeriesData:
     """Leaves out, and reports, the sequences that have no value."""
-    examples, names, window = read_for_training(table, reading, channels, numeric=kind is Numbers)
+    examples, names, window = read_for_training(
+        table, reading, channels, numeric=kind is Numbers, multi_label=kind.multi_label
+    )
     name = source_name(table)
     gaps = np.array([np.isnan(example.values).mean() for example in examples])
     if len(empty := np.flatnonzero(gaps == 1)):

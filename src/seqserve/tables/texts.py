@@ -1,6 +1,6 @@
 """Texts and their labels, from a table or from a file with one text a line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from .cells import holds_numbers, is_empty, labels, row_ids, strings
 from .formats.reading import TABLE_SUFFIXES, read_pieces, read_table
 from .formats.streams import format_suffix, open_text
 from .header import simple
+from .label_sets import join_labels, split_labels, with_label_sets
 from .options import Body, Reading, Source
 from .roles import (
     TEXT_IDS,
@@ -44,6 +45,7 @@ class LabelledTexts:
     items: list[dict[str, str]]
     labels: list[str]
     notes: list[str]  # the columns chosen, and the rows left out
+    rows: Sequence[int] = ()  # each item's number in the file
 
 
 def prose_columns(table: Table) -> list[str]:
@@ -166,13 +168,21 @@ def check_header(table: Table, name: str, reading: Reading) -> None:
         )
 
 
-def read_labelled_texts(source: Source, reading: Reading) -> LabelledTexts:
+def read_labelled_texts(
+    source: Source, reading: Reading, *, multi_label: bool = False, known: Sequence[str] = ()
+) -> LabelledTexts:
+    """With `multi_label`, each label is a joined set. `known` are a model's labels."""
     for header in (None, False):
         table = read_table(source, reading, header=header)
         columns = choose_columns(table, reading)
-        label = choose_label(table, reading, columns)
-        given = labels(table, label).tolist()
-        if not table.header or reading.label or label[0] not in given:
+        if multi_label:
+            taken = (columns.text, columns.pair, *columns.id)
+            table, label = with_label_sets(table, reading.label, taken, known)
+        else:
+            label = choose_label(table, reading, columns)
+        given = labels(table, label[:1] if multi_label else label).tolist()
+        first = join_labels(split_labels(label[0])) if multi_label else label[0]
+        if not table.header or reading.label or len(label) > 1 or first not in given:
             break  # otherwise that "header" is the first example
     paired = f", paired with {columns.pair!r}" if columns.pair else ""
     notes = [f"Texts are in {columns.text!r}{paired}, and labels in {listed(label)}."]
@@ -182,11 +192,12 @@ def read_labelled_texts(source: Source, reading: Reading) -> LabelledTexts:
     if columns.id:
         cells["id"] = row_ids(table, columns.id).tolist()
     items = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
-    names = unify((name and name.strip() for name in given), notes.append)
+    names = given if multi_label else unify((name and name.strip() for name in given), notes.append)
     usable = np.array(
         [bool(text.strip() and name) for text, name in zip(cells["text"], names, strict=True)]
     )
     if not usable.all():
         rows = table.rows[~usable]
         notes.append(f"Left out {len(rows)} row(s) with no text or no label: {listed(rows)}.")
-    return LabelledTexts(list(compress(items, usable)), list(compress(names, usable)), notes)
+    kept = list(compress(items, usable)), list(compress(names, usable))
+    return LabelledTexts(*kept, notes, table.rows[usable].tolist())

@@ -38,6 +38,9 @@ class LabelledSegment(BaseModel, extra="forbid", defer_build=True):
 
 class Prediction(AnswerSchema):
     label: str | None = Field(description="Null below `min_confidence`.")
+    labels: list[str] | None = Field(
+        None, description="Of a multi-label model: those that reach their thresholds."
+    )
     confidence: float
     probabilities: dict[str, float]
     novelty: float | None = NOVELTY
@@ -117,8 +120,12 @@ class Predictions(AnswerGroup):
             columns["novelty"] = self.novelty.scores[items]
         return columns
 
+    def counted(self) -> Array:
+        """The classes that were answered, one entry for each time."""
+        return np.asarray(self.probabilities.argmax(1))
+
     def observe(self, seen: Observations) -> None:
-        for place in self.probabilities.argmax(1).tolist():
+        for place in self.counted().tolist():
             seen.classes[self.labels[place]] = seen.classes.get(self.labels[place], 0) + 1
         seen.confidence = [max(shares) for shares in a_few(self.probabilities)]
         observe_drift(seen, self.levels)

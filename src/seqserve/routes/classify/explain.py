@@ -23,7 +23,7 @@ class Occlusion:
         return len(self.spans) * self.ways
 
 
-def span_scores(occlusion: Occlusion, width: int, whole: Array, temperature: float) -> Runs[Floats]:
+def span_scores(occlusion: Occlusion, width: int, whole: Array, temperature: float, multi_label: bool = False) -> Runs[Floats]:
     """[spans], given the logits of the whole item."""
     logits, size = [whole[None]], max(1, BATCH_TOKENS // width)
     for start in range(0, occlusion.trials, size):
@@ -32,7 +32,8 @@ def span_scores(occlusion: Occlusion, width: int, whole: Array, temperature: flo
         outputs = yield Rows(collate(hidden), len(hidden), width, key="occlusion")
         logits.append(outputs["logits"])
     with np.errstate(invalid="ignore"):  # the route refuses what is not finite
-        odds = log_odds(np.concatenate(logits, dtype=np.float64) / temperature, int(whole.argmax()))
+        scaled, label = np.concatenate(logits, dtype=np.float64) / temperature, int(whole.argmax())
+        odds = scaled[:, label] if multi_label else log_odds(scaled, label)
         return np.asarray(odds[0] - odds[1:].reshape(-1, occlusion.ways).mean(1))
 
 

@@ -1,6 +1,7 @@
 """From a request's items to their labels."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..answers import Answers
 from ..route import Route
 from .answers import Prediction, Predictions, SpanScores
 from .explain import span_scores
+from .label_sets import LabelSetPredictions, label_segments
 from .novelty import judge_novelty
 from .options import ClassifyOptions
 from .running import row_outputs, without_faulty
@@ -50,29 +52,34 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
     faulty = ~np.isfinite(outputs["logits"]).all(axis=1)
     importance: list[SpanScores] = []
     if options.explain:
-        importance = yield from explain(encoded, rows, outputs["probabilities"], task.temperature)
+        importance = yield from explain(encoded, rows, outputs["probabilities"], task)
         finite = [np.isfinite([score for _, score in spans]).all() for spans in importance]
         faulty |= ~np.array(finite, bool)
         importance = [spans for spans, bad in zip(importance, faulty, strict=True) if not bad]
     items, outputs = without_faulty(encoded.items, outputs, faulty)
     shares, least, segments = outputs["probabilities"], options.min_confidence or 0, []
+    thresholds = np.maximum(task.contract.thresholds, least) if task.contract.thresholds else None
     if cuts:
-        answered = np.flatnonzero(~faulty).tolist()
-        segments = [cuts.segments(each, rows["probabilities"], labels, least) for each in answered]
-        warn_of_other_labels(items, segments, [labels[each] for each in shares.argmax(1)])
+        answered, windows = np.flatnonzero(~faulty).tolist(), rows["probabilities"]
+        if thresholds is None:
+            segments = [cuts.segments(each, windows, labels, least) for each in answered]
+            verdicts = [[labels[each]] for each in shares.argmax(1)]
+        else:
+            segments = [label_segments(cuts, n, windows, labels, thresholds) for n in answered]
+            verdicts = [list(compress(labels, each)) for each in shares >= thresholds]
+        warn_of_other_labels(items, segments, verdicts)
     novelty = judge_novelty(items, outputs, getattr(task.contract, "novelty", ()))
     levels = outputs.get("levels")
-    return Predictions(
-        items.places, labels, shares, options.top_k, least, importance, segments, novelty, levels
-    )
+    found = items.places, labels, shares, options.top_k, least, importance, segments, novelty, levels
+    return Predictions(*found) if thresholds is None else LabelSetPredictions(*found, thresholds)
 
 
 def warn_of_other_labels(
-    items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[str]
+    items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[list[str]]
 ) -> None:
     """A recording's label is that of most of it, which must not hide a fault in its last part."""
     others = [
-        [each for each in found or () if each["label"] not in (verdict, None)]
+        [each for each in found or () if each["label"] not in (*verdict, None)]
         for found, verdict in zip(segments, verdicts, strict=True)
     ]
 
@@ -93,7 +100,7 @@ def explaining_cost(encoded: Encoded) -> int:
 
 
 def explain(
-    encoded: Encoded, rows: Tensors, shares: Floats, temperature: float
+    encoded: Encoded, rows: Tensors, shares: Floats, task: ClassifierTask
 ) -> Runs[list[SpanScores]]:
     """For each item. Of several windows, the one that is surest of its label is explained."""
     assert encoded.occlusion
@@ -103,7 +110,9 @@ def explain(
         if encoded.cuts:
             row += int(rows["probabilities"][encoded.cuts.rows_of(index), label].argmax())
         occlusion, width = encoded.occlusion(row), int(encoded.widths[row])
-        scores = yield from span_scores(occlusion, width, rows["logits"][row], temperature)
+        scores = yield from span_scores(
+            occlusion, width, rows["logits"][row], task.temperature, bool(task.contract.thresholds)
+        )
         importance.append(list(zip(occlusion.spans, scores.tolist(), strict=True)))
     return importance
 

@@ -63,7 +63,10 @@ class ClassifierTask(Task):
     def holdout(self, items: Sequence[object], labels: Sequence[str]) -> Holdout:
         """For items and the cells of their label column."""
         from .holdout import LabelledHoldout
+        from .set_scores import LabelSetHoldout
 
+        if self.contract.thresholds:
+            return LabelSetHoldout(items, labels)
         return LabelledHoldout(items, labels)
 
     def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:

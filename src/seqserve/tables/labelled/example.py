@@ -31,6 +31,7 @@ class Expected:
 
     labelled: bool = True
     numeric: bool = False  # the labels are numbers to predict, and not classes
+    multi_label: bool = False  # an item has any number of labels
     channels: tuple[str, ...] = ()  # this and the next six come from a model
     labels: tuple[str, ...] = ()
     steps: int | None = None  # where all of its training items had one length

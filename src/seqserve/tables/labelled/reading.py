@@ -161,10 +161,16 @@ def examples(whole: Recordings, items: Recordings, sources: Array) -> list[Examp
 
 
 def read_for_training(
-    source: Source, reading: Reading, channels: Sequence[str] = (), *, numeric: bool = False
+    source: Source,
+    reading: Reading,
+    channels: Sequence[str] = (),
+    *,
+    numeric: bool = False,
+    multi_label: bool = False,
 ) -> tuple[list[Example], tuple[str, ...], int | None]:
     """Labelled examples at the first one's rate, their channels, and the window that cut them."""
     expected = Expected(numeric=numeric, channels=tuple(channels), tell=cache(progress.print))
+    expected = replace(expected, multi_label=multi_label)
     pieces = list(read_recordings(source, reading, expected))
     if not pieces:
         raise InputError(f"{source} has no sequences. Check that it was saved whole.")
@@ -194,7 +200,7 @@ def read_for_training(
             whole, *cut(whole, window, stride, labelled=True, per_step=per_step)
         )
     ]
-    if numeric:
+    if numeric or multi_label:
         return found, wanted, window
     labels = unify((each.label for each in found), expected.tell)
     respelled = zip(found, labels, strict=True)

@@ -17,8 +17,10 @@ from ..arrow import as_numpy, is_nested
 from ..cells import holds_numbers, keys, labels, row_ids
 from ..formats.reading import read_pieces, read_table
 from ..header import in_step_order
+from ..label_sets import with_label_sets
 from ..number_columns import noting, numbers
 from ..options import Reading, Source
+from ..roles import other_columns
 from ..sequences import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
@@ -42,6 +44,8 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
     pieces = read_pieces(
         source, reading, lone=len(expected.channels) == 1 and not expected.labelled
     )
+    if expected.multi_label:
+        pieces, reading = read_label_sets(pieces, reading, expected)
     first = next(pieces)
     if nested := [name for name in first.names if is_nested(first[name])]:
         label, id = (pick(first, role, reading, expected) for role in ("label", "id"))
@@ -63,6 +67,23 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         for doubt in first.doubts:
             expected.tell(doubt)
         yield recordings
+
+
+def read_label_sets(
+    pieces: Iterator[Table], reading: Reading, expected: Expected
+) -> tuple[Iterator[Table], Reading]:
+    """The pieces with their labels in one column, and a reading that names it."""
+    if not expected.labelled:  # a 0/1 column for each label is no channel
+        return (each.select(other_columns(each, expected.labels)) for each in pieces), reading
+    table = join_tables(list(pieces))
+    taken = [*expected.channels, *reading.target]
+    taken += chain(*(pick(table, role, reading, expected) for role in ("id", "time")))
+    trained = expected.columns.get("label", "")
+    flag = reading.label or table.match(trained)
+    table, names = with_label_sets(table, flag, taken, expected.labels)
+    if len(names) > 1:
+        expected.tell(f"Reading a label from each of {listed(names)}.")
+    return iter([table]), reading.model_copy(update={"label": names[0]})
 
 
 def read_recording(source: Source, reading: Reading, expected: Expected) -> Recordings:

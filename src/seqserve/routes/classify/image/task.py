@@ -26,6 +26,7 @@ from .probes import image_probes
 
 class ImageContract(Record):
     labels: tuple[str, ...]
+    thresholds: tuple[float, ...] = ()  # a multi-label model has one for each label
     height: PositiveInt  # every image is resized to this
     width: PositiveInt
     resample: Image.Resampling = Image.Resampling.BILINEAR

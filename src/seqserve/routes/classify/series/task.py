@@ -62,6 +62,7 @@ class SeriesTask(ClassifierTask):
             channels=contract.channels,
             labels=contract.labels if self.serves == "classifier" else (),
             numeric=self.serves != "classifier",
+            multi_label=bool(contract.thresholds),
             per_step=contract.per_step,
             steps=contract.max_steps if contract.min_steps == contract.max_steps else None,
             columns=contract.columns,

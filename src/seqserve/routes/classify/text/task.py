@@ -117,16 +117,19 @@ class TextTask(ClassifierTask):
         return (Inputs(texts.roster, [texts]) for texts in read_texts(source, reading))
 
     def read_holdout(self, source: Source, reading: Reading, evaluation: object = None) -> Holdout:
+        from ....tables.label_sets import join_labels, split_labels
         from ....tables.texts import read_labelled_texts
 
-        texts = read_labelled_texts(source, reading)
+        known, multi_label = self.contract.labels, bool(self.contract.thresholds)
+        texts = read_labelled_texts(source, reading, multi_label=multi_label, known=known)
         progress.print("\n".join(texts.notes))
-        labels, known = texts.labels, self.contract.labels
+        sets = [split_labels(cell) if multi_label else [cell] for cell in texts.labels]
         by_number = {str(place): label for place, label in enumerate(known)}
-        if self.contract.numbered and set(labels) <= by_number.keys() - set(known):
+        numbered = self.contract.numbered and set(chain(*sets)) <= by_number.keys() - set(known)
+        if numbered:
             progress.print(f"The labels count from 0 through {brief(list(known))}.")
-            labels = [by_number[label] for label in labels]
-        return self.holdout(texts.items, labels)
+            sets = [[by_number[label] for label in each] for each in sets]
+        return self.holdout(texts.items, list(map(join_labels if multi_label else "".join, sets)))
 
 
 def end_to_end(lists: Iterable[list[int]]) -> Array:
