@@ -1,12 +1,15 @@
-"""Trains text classifiers with default settings, and scores the served graph."""
+"""Trains text models with default settings, and scores the served graph on the test split."""
 
+import csv
 import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 import pandas as pd
 import typer
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import seqserve
@@ -14,33 +17,63 @@ from seqserve.model_export import train_classifier
 from seqserve.tables.options import Reading
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+Name = Literal["banking77", "clinc150", "goemotions", "waimai"]
 
 
-def waimai_files(data: Path, work: Path) -> list[Path]:
-    """It has no official split, so a stratified fifth is the test part."""
-    table = pd.read_csv(data / "text/waimai_10k/waimai_10k.csv")
-    parts = train_test_split(table, test_size=0.2, stratify=table["label"], random_state=0)
-    files = [work / "train.csv", work / "test.csv"]
-    for part, file in zip(parts, files, strict=True):
-        part.to_csv(file, index=False)
-    return files
+def read_split(name: Name, data: Path, split: str) -> pd.DataFrame:
+    """With the columns `text` and `label`. `split` is train, validation or test."""
+    folder = data / "text" / name
+    plain = {"sep": "\t", "quoting": csv.QUOTE_NONE, "dtype": str, "keep_default_na": False}
+    if name == "clinc150":
+        return pd.read_csv(folder / f"{split.replace('validation', 'val')}.tsv.gz", **plain)
+    if name == "goemotions":
+        file = folder / f"{split.replace('validation', 'dev')}.tsv.gz"
+        return pd.read_csv(file, names=["text", "label"], usecols=[0, 1], **plain)
+    if name == "waimai":  # it has no official split, so a stratified fifth is held out
+        table = pd.read_csv(data / "text/waimai_10k/waimai_10k.csv")
+        parts = train_test_split(table, test_size=0.2, stratify=table["label"], random_state=0)
+        return parts[split != "train"].rename(columns={"review": "text"})
+    file = folder / ("train.csv" if split == "train" else "test.csv")
+    return pd.read_csv(file).rename(columns={"category": "label"})
+
+
+def novelty_scores(model: seqserve.Model, table: pd.DataFrame) -> str:
+    answers = model.classify(table["text"], top_k=1)["predictions"]
+    strange = (table["label"] == "oos").to_numpy()
+    right = np.array([each["label"] for each in answers]) == table["label"].to_numpy()
+    auroc = roc_auc_score(strange, [each["novelty"] for each in answers])
+    warned = np.array(["unlike" in str(each.get("warnings")) for each in answers])
+    return (
+        f"accuracy {right[~strange].mean():.4f}, novelty AUROC {auroc:.4f}, warnings for "
+        f"{warned[strange].mean():.1%} of out-of-scope and {warned[~strange].mean():.1%} of other rows"
+    )
 
 
 def main(
-    name: Annotated[Literal["banking77", "waimai"], typer.Argument()],
+    name: Annotated[Name, typer.Argument()],
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
+    base: Annotated[str | None, typer.Option("--from", help=f"Such as {MINI_LM}.")] = None,
+    examples: Annotated[int | None, typer.Option(help="Train on so many a class.")] = None,
+    split: Literal["test", "validation"] = "test",
+    out: Annotated[Path | None, typer.Option(help="Keeps the model here.")] = None,
 ) -> None:
-    """Fine-tunes MiniLM on Banking77, or trains from scratch on waimai_10k."""
+    """CLINC150 is trained without its out-of-scope rows, and GoEmotions with --multi-label."""
+    train = read_split(name, data, "train").query("label != 'oos'")
+    if examples:
+        train = train.groupby("label").sample(examples, random_state=0)
     with tempfile.TemporaryDirectory() as folder:
-        work, start = Path(folder), time.perf_counter()
-        if name == "waimai":
-            train, test = waimai_files(data, work)
+        start, cpu = time.perf_counter(), time.process_time()
+        several = name == "goemotions"
+        bundle = train_classifier(train, out or Path(folder, name), base=base, multi_label=several)
+        spent = f"{time.perf_counter() - start:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
+        model = seqserve.load(bundle.folder, device="cpu", precision="int8")
+        table = read_split(name, data, split)
+        if name == "clinc150":
+            found = novelty_scores(model, table)
         else:
-            train, test = (data / f"text/banking77/{part}.csv" for part in ("train", "test"))
-        bundle = train_classifier(train, work / name, base=None if name == "waimai" else MINI_LM)
-        seconds, model = time.perf_counter() - start, seqserve.load(bundle.folder, device="cpu")
-        accuracy = model.task.read_holdout(test, Reading()).score(model)["accuracy"]
-        print(f"{name}: {accuracy:.4f} in {model.session.precision}, after {seconds:.0f} s")
+            scores = model.task.read_holdout(table, Reading()).score(model)
+            found = f"accuracy {scores['accuracy']:.4f}, macro F1 {scores['macro_f1']:.4f}"
+        print(f"{name} in INT8 (the default is {bundle.manifest.precision}): {found}, after {spent}")
 
 
 if __name__ == "__main__":

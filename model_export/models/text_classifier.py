@@ -4,16 +4,18 @@ from typing import Literal, cast
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from seqserve.data.record import Record
 
-from ..graph.blocks import Layout
+from ..graph.blocks import Activation, Layout
 from ..graph.graph import Graph, Value
+from .blocks import ACTIVATIONS
 from .config import EncoderConfig
 from .encoder import Encoder
 from .layout import pool
+from .modernbert import ModernEncoder
 from .network import Network
 from .novelty import NoveltyDetector
 
@@ -23,11 +25,22 @@ TextPooling = Literal["first", "mean", "max"]
 class TextConfig(Record):
     encoder: EncoderConfig
     vocabulary: PositiveInt
-    classes: PositiveInt
+    classes: NonNegativeInt  # 0 for a model that only embeds
     token_types: int = 0  # rows of the table that tells the two sentences of a pair apart
     pooling: TextPooling = "mean"
-    pooler: Literal["tanh", "relu"] | None = None  # a square layer before the class scores
+    pooler: Literal["tanh", "linear"] | Activation | None = None  # a layer after the pooling
+    pooler_width: PositiveInt | None = None  # the encoder's unless set
+    pooler_norm: bool = False  # a layer norm follows that layer
+    normalize: bool = False  # the embedding has length 1
+    local_rotary_base: PositiveFloat | None = None  # when set, the encoder is ModernBERT's
     prototypes: NonNegativeInt = 0  # of the novelty detector; 0 for none
+
+
+def unit_length(width: int) -> nn.RMSNorm:
+    """Divides a vector by its length, as a norm that the kernels have."""
+    norm = nn.RMSNorm(width, eps=1e-24)
+    nn.init.constant_(norm.weight, width**-0.5)
+    return norm.requires_grad_(False)
 
 
 class TextClassifier(Network):
@@ -43,10 +56,15 @@ class TextClassifier(Network):
         self.types = (
             nn.Parameter(torch.zeros(config.token_types, width)) if config.token_types else None
         )
-        self.encoder = Encoder(config.encoder)
-        self.pooler = nn.Linear(width, width) if config.pooler else None
+        base = config.local_rotary_base
+        self.encoder = ModernEncoder(config.encoder, base) if base else Encoder(config.encoder)
+        self.width = width = config.pooler_width or width  # of the embedding
+        self.pooler = nn.Linear(config.encoder.width, width) if config.pooler else None
+        self.norm = nn.LayerNorm(width, config.encoder.norm_eps) if config.pooler_norm else None
+        self.unit = unit_length(width) if config.normalize else None
         self.dropout = nn.Dropout(config.encoder.dropout)
-        self.head = nn.Linear(width, config.classes)
+        if config.classes:
+            self.head = nn.Linear(width, config.classes)
         self.detector = NoveltyDetector(width, config.prototypes) if config.prototypes else None
 
     def set_detector(self, detector: NoveltyDetector | None) -> None:
@@ -63,13 +81,20 @@ class TextClassifier(Network):
         x = self.encoder(x, Layout(inputs["lengths"]))
         mode = self.config.pooling
         x = x[:, 0] if mode == "first" else pool(x, inputs["lengths"], mode)
-        if self.pooler:
-            x = cast(Tensor, self.pooler(x))
-            x = x.tanh() if self.config.pooler == "tanh" else x.relu()
-        return x
+        for layer in filter(None, (self.pooler, self.activate, self.norm, self.unit)):
+            x = layer(x)
+        return cast(Tensor, x)
+
+    def activate(self, x: Tensor) -> Tensor:
+        kind = self.config.pooler
+        if kind is None or kind == "linear":
+            return x
+        return x.tanh() if kind == "tanh" else ACTIVATIONS[kind](x)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         embedding = self.features(inputs)
+        if not self.config.classes:
+            return {"embedding": embedding}
         outputs = {"logits": self.head(self.dropout(embedding)), "embedding": embedding}
         if self.detector and not self.training:
             outputs["distance"] = self.detector(embedding)
@@ -84,11 +109,16 @@ class TextClassifier(Network):
             x = graph.op("Add", x, graph.op("Gather", self.types, types))
         x = self.emit_pooled(graph, x, lengths)
         if self.pooler:
-            x = graph.linear(self.pooler, x, exact=True)
-            x = graph.op("Tanh" if self.config.pooler == "tanh" else "Relu", x)
-        logits = graph.linear(self.head, x, exact=True)
-        graph.output("logits", logits, ["batch", self.config.classes])
-        graph.output("embedding", x, ["batch", self.head.in_features])
+            kind = self.config.pooler
+            fused = None if kind == "tanh" or kind == "linear" else kind
+            x = graph.linear(self.pooler, x, activation=fused, exact=True)
+            x = graph.op("Tanh", x) if kind == "tanh" else x
+        for norm in filter(None, (self.norm, self.unit)):
+            x = graph.op("Squeeze", graph.norm(norm, graph.op("Unsqueeze", x, [1])), [1])
+        if self.config.classes:
+            logits = graph.linear(self.head, x, exact=True)
+            graph.output("logits", logits, ["batch", self.config.classes])
+        graph.output("embedding", x, ["batch", self.width])
         if self.detector:
             self.detector.emit(graph, x)
 

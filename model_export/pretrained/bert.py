@@ -75,7 +75,7 @@ def import_backbone(
             f"of: {', '.join(FAMILIES)}."
         )
     weights = rename(read_body(checkpoint), {ANY_HEAD: None})
-    return assemble(checkpoint, weights, labels, pooling=pooling)
+    return assemble(checkpoint, weights, labels, pooling=pooling or "mean", normalize=True)
 
 
 def read_body(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ FALSE_ALARMS = 0.01  # the most, as a share of the validation items
 
 
 @torch.no_grad()
-def fit_detector(features: Tensor, groups: Array) -> NoveltyDetector:
+def fit_detector(features: Tensor, groups: Array, shrinkage: float = SHRINKAGE) -> NoveltyDetector:
     """One Gaussian for each group of `features` [items, width], all with the same covariance."""
     x = features.double()
     centre, spread = x.mean(0), x.std(0, correction=0)
@@ -29,7 +29,7 @@ def fit_detector(features: Tensor, groups: Array) -> NoveltyDetector:
     means = x.new_zeros(len(counts), x.shape[1]).index_add_(0, places, x) / counts[:, None]
     residuals = x - means[places]
     variances, directions = torch.linalg.eigh(residuals.T @ residuals / len(x))
-    variances = variances.clamp(min=0) + SHRINKAGE * variances.mean() + LEAST_VARIANCE
+    variances = variances.clamp(min=0) + shrinkage * variances.mean() + LEAST_VARIANCE
     whitening = directions / variances.sqrt()
     prototypes = means @ whitening
 
@@ -43,7 +43,7 @@ def fit_detector(features: Tensor, groups: Array) -> NoveltyDetector:
 
 @torch.no_grad()
 def fit_novelty(
-    features: Tensor, groups: Array, folds: Sequence[Array], margin: float
+    features: Tensor, groups: Array, folds: Sequence[Array], margin: float, shrinkage: float = SHRINKAGE
 ) -> tuple[NoveltyDetector, tuple[float, ...]]:
     """A detector, and the quantiles for its contract's `novelty`.
 
@@ -54,14 +54,14 @@ def fit_novelty(
     held = []
     for fold in folds:
         others = np.delete(np.arange(len(groups)), fold)
-        detector = fit_detector(features[others], groups[others])
+        detector = fit_detector(features[others], groups[others], shrinkage)
         held.append(detector(features[fold])[:, 0])
     squares = torch.cat(held).double().numpy()
     nearly_all = np.quantile(squares, 1 - FALSE_ALARMS, method="higher")
     threshold = float(max(nearly_all, margin**2 * np.median(squares), 1.0))
 
     if len(folds) > 1:  # one large fold stays out, since a fit on more items sees all as nearer
-        detector = fit_detector(features, groups)
+        detector = fit_detector(features, groups, shrinkage)
     for weights in (detector.total.weight, *detector.prototypes.parameters()):
         weights /= threshold
     quantiles = np.quantile(squares / threshold, np.linspace(0, 1, QUANTILES))

@@ -43,6 +43,15 @@ def open_teacher(path: Path) -> Model:
             f"{path} is a {teacher.task.serves}, and only classifiers can be made smaller. "
             "Train one with smaller sizes under [encoder] instead."
         )
+    if teacher.task.contract.thresholds:
+        raise InputError(
+            f"{path} is a multi-label model, which cannot be made smaller. "
+            "Train one with smaller sizes under [encoder] instead."
+        )
+    if teacher.bundle.manifest.architecture["kind"] == "swin_classifier" or (
+        teacher.bundle.manifest.architecture["config"].get("local_rotary_base")
+    ):
+        raise InputError(f"{path} is a Swin or ModernBERT model, which cannot be made smaller.")
     return teacher
 
 

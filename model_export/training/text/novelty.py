@@ -10,8 +10,9 @@ from ..classes import stratified_split
 from ..novelty import fit_novelty
 from .objective import embeddings
 
-MOST_ITEMS = 6000  # of the training items
-MARGIN = 1.5  # see `fit_novelty`
+MOST_ITEMS, ITEMS_A_GROUP = 2000, 20  # of the training items; whichever is more
+MARGIN = 1.2  # see `fit_novelty`
+SHRINKAGE = 5.0  # a strange text differs in the directions that known ones vary in too
 
 
 def add_detector(
@@ -21,10 +22,11 @@ def add_detector(
     if not len(validation):
         network.set_detector(None)
         return ()
-    surplus = max(0, 1 - MOST_ITEMS / len(training))
+    most = max(MOST_ITEMS, ITEMS_A_GROUP * len(np.unique(strata)))
+    surplus = max(0, 1 - most / len(training))
     some = training[stratified_split(strata[training], surplus, seed=0)[0]]
     indices, held = np.concatenate([some, validation]), len(some) + np.arange(len(validation))
     features = embeddings(network, items, indices).cpu()
-    detector, quantiles = fit_novelty(features, strata[indices], [held], MARGIN)
+    detector, quantiles = fit_novelty(features, strata[indices], [held], MARGIN, SHRINKAGE)
     network.set_detector(detector)
     return quantiles

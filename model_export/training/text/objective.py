@@ -1,19 +1,20 @@
 """The batches and the loss that train a text model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from seqserve.data.arrays import Array
+from seqserve.routes.classify.text.task import TextTask
 
 from ...models.network import Network
 from ...models.text_classifier import TextClassifier
-from ..batching import TEXT_POOL, Batch, TrainingSet, in_groups, to_device
+from ..batching import TEXT_POOL, Batch, EncodedSet, TrainingSet, in_groups, to_device
 from ..loop import Objective
-from ..targets import Loss, Targets
+from ..targets import Targets
 
 LABEL_SMOOTHING = 0.05
 SCORED_ITEMS = 64  # in one batch, outside training
@@ -22,11 +23,22 @@ SCORED_ITEMS = 64  # in one batch, outside training
 @torch.no_grad()
 def embeddings(network: TextClassifier, items: TrainingSet, indices: Array) -> Tensor:
     """[indices, width]: what the head reads."""
-    weight = network.head.weight
-    found = weight.new_empty(len(indices), weight.shape[1])
+    found = network.words.new_empty(len(indices), network.width)
     for group in in_groups(np.argsort(items.lengths[indices], kind="stable"), SCORED_ITEMS):
         found[group] = network.eval().features(to_device(items.batch(indices[group]), network))
     return found
+
+
+def encode_texts(task: TextTask, items: Sequence[object], targets: Array) -> EncodedSet:
+    inputs = task.parse(items)
+    rows = task.item_rows(inputs)
+    inputs.roster.raise_first()
+    return EncodedSet(list(rows.values()), targets)
+
+
+def embed_texts(network: TextClassifier, task: TextTask, items: Sequence[object]) -> Tensor:
+    indices = np.arange(len(items))
+    return embeddings(network, encode_texts(task, items, indices), indices)
 
 
 class TextObjective(Objective):
@@ -65,25 +77,3 @@ class TextObjective(Objective):
     def validation_logits(self, network: TextClassifier) -> Array:
         logits: Tensor = network.head(embeddings(network, self.items, self.validation))
         return logits.cpu().numpy()
-
-
-def fit_head(head: nn.Linear, features: Tensor, targets: Tensor, error: Loss) -> None:
-    """On the frozen features. A random head's first gradients would undo the pretraining."""
-    centre = features.mean(0)
-    spread = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
-    inputs = (features - centre) / spread
-    nn.init.zeros_(head.weight)
-    nn.init.zeros_(head.bias)
-    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=60, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        penalty = 0.05 * head.weight.square().sum() / len(inputs)
-        total = error(head(inputs), targets) + penalty
-        torch.autograd.backward(total)
-        return total
-
-    optimizer.step(loss)
-    with torch.no_grad():
-        head.weight.div_(spread)
-        head.bias.sub_(head.weight @ centre)

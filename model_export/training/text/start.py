@@ -21,6 +21,7 @@ from ...models.text_classifier import TextClassifier, TextConfig, TextPooling
 from ...pretrained.bert import import_backbone
 from ...pretrained.checkpoint import open_checkpoint
 from ..settings import Settings, override
+from ..targets import Targets
 
 SMALL_ENCODER = EncoderConfig(
     width=64, ff_width=128, positions="rotary", max_tokens=256, dropout=0.2
@@ -31,7 +32,7 @@ SPECIAL_TOKENS = ["[UNK]", "[CLS]", "[SEP]"]
 class TextSettings(Record):
     """The `[model]` table."""
 
-    pooling: TextPooling = "mean"
+    pooling: TextPooling | None = None  # a sentence-transformers checkpoint's own, or the mean
     vocabulary: int = Field(8000, ge=100)  # from scratch: the most tokens to learn
     train_embeddings: bool = False  # with `--from` a checkpoint; slower, and rarely better
 
@@ -45,8 +46,9 @@ class Start:
 
 
 def start_text_model(
-    base: str | None, items: Sequence[Mapping[str, str]], labels: Sequence[str], settings: Settings
+    base: str | None, items: Sequence[Mapping[str, str]], targets: Targets, settings: Settings
 ) -> Start:
+    labels = targets.names
     chosen = override(TextSettings(), settings["model"])
     if base is None:
         return from_scratch(items, labels, chosen, override(SMALL_ENCODER, settings["encoder"]))
@@ -55,7 +57,7 @@ def start_text_model(
             "With --from, the encoder is the one it names. Remove the [encoder] table."
         )
     if holds_bundle(Path(base)):
-        start = from_bundle(Path(base), labels)
+        start = from_bundle(Path(base), targets)
     else:
         checkpoint = open_checkpoint(base)
         network, task = import_backbone(checkpoint, labels, chosen.pooling)
@@ -94,23 +96,27 @@ def from_scratch(
         vocabulary=tokenizer.get_vocab_size(),
         classes=len(labels),
         token_types=2 * paired,
-        pooling=settings.pooling,
+        pooling=settings.pooling or "mean",
     )
     contract = TextContract(labels=tuple(labels), max_tokens=encoder.max_tokens, types=paired)
     return Start(TextClassifier(config), TextTask(contract, tokenizer=tokenizer))
 
 
-def from_bundle(path: Path, labels: Sequence[str]) -> Start:
-    """Keeps the head if it knows every label."""
+def from_bundle(path: Path, targets: Targets) -> Start:
+    """Keeps the head if it gives this kind of answer, and knows every label."""
     bundle = open_bundle(path)
     network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
     network.set_detector(None)  # training fits a new one
-    if set(labels) <= set(task.contract.labels):
+    old, labels = task.contract, targets.names
+    alike = task.serves == targets.serves and bool(old.thresholds) == targets.multi_label
+    if alike and set(labels) <= set(old.labels):
         return Start(network, task, False, bundle.manifest.source)
-    relabelled = TextClassifier(override(network.config, {"classes": len(labels)}))
+    changes = {"classes": len(labels), "prototypes": 0, "normalize": True}
+    relabelled = TextClassifier(override(network.config, changes))
     copy_weights(network, relabelled, skip="head.")
-    contract = override(task.contract, {"labels": labels, "numbered": False})
+    fields = old.model_dump(include={"max_tokens", "types", "prefix"})
+    contract = TextContract(labels=labels, **fields)
     task = TextTask(contract, tokenizer=task.tokenizer)
     return Start(relabelled, task, source=bundle.manifest.source)
