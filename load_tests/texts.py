@@ -73,7 +73,9 @@ def main(
         else:
             scores = model.task.read_holdout(table, Reading()).score(model)
             found = f"accuracy {scores['accuracy']:.4f}, macro F1 {scores['macro_f1']:.4f}"
-        print(f"{name} in INT8 (the default is {bundle.manifest.precision}): {found}, after {spent}")
+        print(
+            f"{name} in INT8 (the default is {bundle.manifest.precision}): {found}, after {spent}"
+        )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def import_(
         bool, Option(help="Blend Chronos with classical forecasts, or let it answer alone.")
     ] = True,
 ) -> None:
-    """Make a bundle from a BERT, DistilBERT, RoBERTa, XLM-R or ViT classifier, or from Chronos."""
+    """Make a bundle from a text or image classifier, a cross-encoder, a sentence-transformers
+    model, or Chronos."""
     from ..api import import_model
 
     results.print(import_model(source, out, data=data, blend=blend).folder)

@@ -60,12 +60,15 @@ def export_bundle(
     samples = holdout.sample(task, CHECKED_ITEMS) if holdout else []
     with record_ranges(network) as ranges:
         reference = Reference(network, [*task.first_rows(probes), *samples], framing)
+    contract = task.contract.model_dump(mode="json")
+    if "embedding" in reference.outputs[0]:
+        contract["embedding_width"] = reference.outputs[0]["embedding"].shape[1]
     manifest = Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         producer=f"seqserve {version('seqserve')}",
         task=task.serves,
         kind=task.kind,
-        contract=task.contract.model_dump(mode="json"),
+        contract=contract,
         architecture=network.architecture(),
         graphs=(),
         precision="fp32",

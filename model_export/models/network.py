@@ -15,6 +15,7 @@ NETWORKS = {
     "series_classifier": "series_classifier:SeriesClassifier",
     "text_classifier": "text_classifier:TextClassifier",
     "image_classifier": "image_classifier:ImageClassifier",
+    "swin_classifier": "swin_classifier:SwinClassifier",
     "forecaster": "forecaster:Forecaster",
     "chronos_bolt": "chronos:ChronosBolt",
     "chronos_2": "chronos:Chronos2",

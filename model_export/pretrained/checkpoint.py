@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -22,16 +24,15 @@ from seqserve.data.errors import InputError
 from ..graph.blocks import Activation
 
 HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?(@[\w./-]+)?")
+WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 HUB_FILES = [
-    "config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.*",
-    "merges.txt",
+    *("config.json", WEIGHTS, INDEX, "model*-of-*.safetensors", ADAPTER),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "preprocessor_config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("*_Pooling/config.json", "*_Dense/config.json", f"*_Dense/{WEIGHTS}"),
 ]
+JSON_NAMES: dict[type, str] = {dict: "object", list: "list"}
 ACTIVATION_NAMES: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -40,6 +41,8 @@ ACTIVATION_NAMES: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+
+T = TypeVar("T")
 
 
 class UnreachableError(InputError):
@@ -52,13 +55,16 @@ class Checkpoint:
     folder: Path
     revision: str | None  # the hub's commit
 
-    def read_json(self, file: str) -> dict[str, Any]:
+    def read_json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
+        return {} if optional and not (self.folder / file).exists() else self.read_as(dict, file)
+
+    def read_as(self, kind: type[T], file: str) -> T:
         try:
             content = json.loads((self.folder / file).read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{self.name} has no readable {file} ({error}).") from error
-        if not isinstance(content, dict):
-            raise InputError(f"{self.name}: {file} must hold a JSON object.")
+        if not isinstance(content, kind):
+            raise InputError(f"{self.name}: {file} must hold a JSON {JSON_NAMES[kind]}.")
         return content
 
     @cached_property
@@ -83,13 +89,38 @@ class Checkpoint:
         self.require(option, default, *sorted(ACTIVATION_NAMES.keys() - {default}))
         return ACTIVATION_NAMES[self.config.get(option, default)]
 
-    def read_weights(self) -> dict[str, Tensor]:
-        files = sorted(self.folder.glob("model*.safetensors"))
-        if not files:
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Inside, a setting or a tensor that is missing or malformed is the checkpoint's fault."""
+        try:
+            yield
+        except (KeyError, TypeError, ValidationError) as error:
+            raise InputError(f"{self.name} lacks a valid setting or tensor: {error}") from error
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        """As `transformers` chooses them: the one file, or else those that the index names."""
+        self.require("transformers_weights", None, WEIGHTS, INDEX)
+        if (folder / ADAPTER).exists():
             raise InputError(
-                f"{self.name} has no model.safetensors. Pickled weights can run code, so they are "
+                f"{self.name} has an {ADAPTER}. Merge the adapter with `merge_and_unload`, and "
+                "save the model again."
+            )
+        if (folder / WEIGHTS).exists() and self.config.get("transformers_weights") != INDEX:
+            return [folder / WEIGHTS]
+        if not (folder / INDEX).exists():
+            raise InputError(
+                f"{self.name} has no {WEIGHTS}. Pickled weights can run code, so they are "
                 "never read: save the model again with `save_pretrained`."
             )
+        names = sorted(set(self.read_json(INDEX)["weight_map"].values()))
+        for name in names:
+            if Path(name).name != name or not (folder / name).is_file():
+                raise InputError(f"{self.name} lacks the file {name!r} that its {INDEX} names.")
+        return [folder / name for name in names]
+
+    def read_weights(self, module: str = "") -> dict[str, Tensor]:
+        """`module` is a folder inside the checkpoint's."""
+        files = self.weight_files(self.folder / module)
         try:
             return {name: each for file in files for name, each in load_file(file).items()}
         except SafetensorError as error:
@@ -109,12 +140,23 @@ def open_checkpoint(source: str) -> Checkpoint:
                 snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES)
             )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        cause = str(error).strip().partition("\n")[0]
-        raise UnreachableError(
-            f"{source} is not a folder, and the Hugging Face hub did not give it ({cause}). "
-            "Check the name and the network, or pass a folder."
-        ) from error
+        raise UnreachableError(hub_refusal(source, error)) from error
     return Checkpoint(name, folder, folder.name)
+
+
+def hub_refusal(source: str, error: Exception) -> str:
+    """The client may wrap the hub's own answer in an error about its cache."""
+    errors = [error, error.__cause__]
+    if any(isinstance(each, GatedRepoError) for each in errors):
+        return (
+            f"{source} is gated. Accept its terms on its Hugging Face page, and set HF_TOKEN to "
+            "an access token of that account."
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return (
+        f"{source} is not a folder, and the Hugging Face hub did not give it ({cause}). Check the "
+        "name and the network, or pass a folder. A private or gated model needs HF_TOKEN."
+    )
 
 
 def rename(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> dict[str, Tensor]:

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable
 
-from pydantic import ValidationError
-
 from seqserve.data.errors import InputError
 from seqserve.routes.task import Task
 
 from ..models.network import Network
-from . import bert, chronos, vit
+from . import chronos, swin, text, vit
 from .checkpoint import Checkpoint
 
 Importer = Callable[[Checkpoint], tuple[Network, Task]]
 
 # By a config.json's architecture, or else by its `model_type`.
 IMPORTERS: dict[str, Importer] = {
-    **dict.fromkeys(bert.FAMILIES, bert.import_classifier),
+    **dict.fromkeys(text.FAMILIES, text.import_text_model),
     **dict.fromkeys((chronos.BOLT, chronos.SECOND), chronos.import_chronos),
     vit.ARCHITECTURE: vit.import_classifier,
+    swin.ARCHITECTURE: swin.import_classifier,
 }
 
 
@@ -29,8 +28,6 @@ def read_pretrained(checkpoint: Checkpoint) -> tuple[Network, Task]:
             f"{checkpoint.name} is a {checkpoint.architecture} (model type {model_type}), which is "
             f"not supported. These are: {', '.join(IMPORTERS)}."
         )
-    try:
+    with checkpoint.checking():
         network, task = importer(checkpoint)
-    except (KeyError, ValidationError) as error:
-        raise InputError(f"{checkpoint.name} lacks a valid setting or tensor: {error}") from error
     return network.eval(), task

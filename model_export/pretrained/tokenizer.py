@@ -1,59 +1,161 @@
-"""A checkpoint's tokenizer, from `tokenizer.json` or the older vocabulary files."""
+"""A checkpoint's tokenizer, as `transformers` builds it from the same files."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer, processors
-from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
-from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from seqserve.data.errors import InputError
 
 from .checkpoint import Checkpoint
 
-WORDPIECE = ("BertTokenizer", "DistilBertTokenizer")
-BYTE_PAIRS = ("RobertaTokenizer",)
-ROBERTA_TOKENS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+Options = dict[str, Any]  # of `tokenizer_config.json`
+
+# The family of each `tokenizer_class`, without its "Fast". A "whole" one is just `tokenizer.json`.
+CLASSES = {
+    "BertTokenizer": "bert",
+    "DistilBertTokenizer": "bert",
+    "ElectraTokenizer": "bert",
+    "RobertaTokenizer": "roberta",
+    "XLMRobertaTokenizer": "xlm-roberta",
+    "PreTrainedTokenizer": "whole",
+    "TokenizersBackend": "whole",
+}
+BY_MODEL_TYPE = {"distilbert": "bert", "modernbert": "whole"}  # the others have their own name
+ROLES = ("cls_token", "sep_token", "unk_token", "pad_token", "mask_token", "bos_token", "eos_token")
+ROBERTA_TOKENS = ("<s>", "</s>", "<unk>", "<pad>", "<mask>", "<s>", "</s>")
+SPECIAL_TOKENS = {  # in the order of `ROLES`
+    "bert": ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]"),
+    "roberta": ROBERTA_TOKENS,
+    "xlm-roberta": ROBERTA_TOKENS,
+    "whole": (),
+}
+REQUIRED = {"truncation_side": "right", "split_special_tokens": False, "auto_map": None}
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    has_settings = (checkpoint.folder / "tokenizer_config.json").exists()
-    settings = checkpoint.read_json("tokenizer_config.json") if has_settings else {}
-    if settings.get("truncation_side", "right") != "right":
-        raise InputError(
-            f"{checkpoint.name} has truncation_side='left'. Only 'right' is supported."
-        )
+@dataclass(frozen=True)
+class Tokenizing:
+    tokenizer: Tokenizer
+    max_tokens: float  # `model_max_length`; infinite if there is none
+    types: bool  # the model is told which sentence of a pair each token is from
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizing:
+    options = checkpoint.read_json("tokenizer_config.json", optional=True)
+    for option, usual in REQUIRED.items():
+        if options.get(option, usual) != usual:
+            raise InputError(
+                f"{checkpoint.name} has {option}={options[option]!r} in tokenizer_config.json. "
+                f"Only {usual!r} is supported."
+            )
+    family = family_of(checkpoint, options)
+    defaults = dict(zip(ROLES, SPECIAL_TOKENS[family], strict=False))
+    if "added_tokens_decoder" not in options:  # the older layout
+        options |= checkpoint.read_json("special_tokens_map.json", optional=True)
+    options = defaults | options
     try:
-        if (whole := checkpoint.folder / "tokenizer.json").exists():
-            return Tokenizer.from_file(str(whole))
-        return Tokenizer.from_str(from_vocabulary(checkpoint, settings))
+        tokenizer = read_vocabulary(checkpoint, family, options)
+        set_pipeline(tokenizer, family, options)
+        add_tokens(checkpoint, tokenizer, options)
+        limit = float(options.get("model_max_length") or options.get("max_len") or "inf")
     except InputError:
         raise
     except Exception as error:  # the library raises no narrower type
         raise InputError(f"The tokenizer of {checkpoint.name} cannot be read ({error}).") from error
+    inputs = options.get("model_input_names")
+    return Tokenizing(tokenizer, limit, "token_type_ids" in inputs if inputs else family == "bert")
 
 
-def from_vocabulary(checkpoint: Checkpoint, settings: dict[str, Any]) -> str:
+def family_of(checkpoint: Checkpoint, options: Options) -> str:
+    name = options.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
+    if not name:
+        model_type: str = checkpoint.config["model_type"]
+        return BY_MODEL_TYPE.get(model_type, model_type)
+    if (family := CLASSES.get(str(name).removesuffix("Fast"))) is None:
+        raise InputError(
+            f"{checkpoint.name} has tokenizer_class={name!r}, which is not supported. "
+            f"These are: {', '.join(CLASSES)}."
+        )
+    return family
+
+
+def spelled(token: str | Options) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def read_vocabulary(checkpoint: Checkpoint, family: str, options: Options) -> Tokenizer:
+    """`tokenizer.json`, or else the older files."""
     folder = checkpoint.folder
-    kind = str(settings.get("tokenizer_class", "")).removesuffix("Fast")
-    if (folder / "vocab.txt").exists() and kind in ("", *WORDPIECE):
-        words = BertWordPieceTokenizer(
-            str(folder / "vocab.txt"),
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        )
-        return str(words.to_str())
-    if (folder / "merges.txt").exists() and kind in ("", *BYTE_PAIRS):
-        pairs = ByteLevelBPETokenizer(
-            str(folder / "vocab.json"),
-            str(folder / "merges.txt"),
-            add_prefix_space=settings.get("add_prefix_space", False),
-        )
-        pairs.add_special_tokens([*ROBERTA_TOKENS])
-        end, start = ((token, pairs.get_vocab()[token]) for token in ("</s>", "<s>"))
-        pairs.post_processor = processors.RobertaProcessing(end, start)
-        return str(pairs.to_str())
+    if (whole := folder / "tokenizer.json").exists():
+        tokenizer = Tokenizer.from_file(str(whole))
+        wanted = {"bert": "WordPiece", "roberta": "BPE", "xlm-roberta": "Unigram"}.get(family)
+        if wanted not in (None, found := type(tokenizer.model).__name__):
+            raise InputError(
+                f"{checkpoint.name}: its tokenizer_class takes a {wanted} vocabulary, and its "
+                f"tokenizer.json holds a {found} one. Save the tokenizer again."
+            )
+        return tokenizer
+    if family == "bert" and (words := folder / "vocab.txt").exists():
+        unknown = spelled(options["unk_token"])
+        return Tokenizer(models.WordPiece.from_file(str(words), unk_token=unknown))
+    if family == "roberta" and (merges := folder / "merges.txt").exists():
+        return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(merges)))
     raise InputError(
-        f"{checkpoint.name} has no tokenizer.json, and its {kind or 'tokenizer'} cannot be built "
-        "without one. Save the tokenizer beside the model with `save_pretrained`."
+        f"{checkpoint.name} has no tokenizer.json, and its tokenizer cannot be built without one. "
+        "Save the tokenizer beside the model with `save_pretrained`."
     )
+
+
+def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
+    """A class takes only the vocabulary from `tokenizer.json`. Its options decide the rest."""
+    if family == "whole":
+        return
+    ends = [spelled(options[role]) for role in ("sep_token", "cls_token")]
+    end, start = ((token, tokenizer.token_to_id(token)) for token in ends)
+    if family == "bert":
+        tokenizer.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+            strip_accents=options.get("strip_accents"),
+            lowercase=options.get("do_lower_case", True),
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.post_processor = processors.BertProcessing(end, start)
+        return
+    space = options.get("add_prefix_space", family == "xlm-roberta")
+    if family == "roberta":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=space)
+    else:
+        marks = pre_tokenizers.Metaspace(prepend_scheme="always" if space else "never")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks])
+    tokenizer.post_processor = processors.RobertaProcessing(end, start, family == "roberta", space)
+
+
+def added_token(fields: str | Options, **changes: bool) -> AddedToken:
+    given = {"content": fields} if isinstance(fields, str) else fields
+    kept = {key: value for key, value in given.items() if key != "__type"} | changes
+    return AddedToken(**{"normalized": not kept.get("special"), **kept})
+
+
+def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> None:
+    """The words that are never split. Each must get the id that its row of the weights has."""
+    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
+    named = [options[role] for role in ROLES if options.get(role)]
+    named += extra.values() if isinstance(extra, dict) else extra
+    special = {spelled(token): token for token in named}
+    if "added_tokens_decoder" in options:
+        by_id = {int(id): added_token(each) for id, each in options["added_tokens_decoder"].items()}
+    else:
+        listed = checkpoint.read_json("added_tokens.json", optional=True)
+        by_id = {id: added_token(word, special=word in special) for word, id in listed.items()}
+        by_id |= tokenizer.get_added_tokens_decoder()
+    for id, token in sorted(by_id.items()):
+        tokenizer.add_tokens([token])
+        if (found := tokenizer.token_to_id(token.content)) != id:
+            raise InputError(
+                f"{checkpoint.name}: the added token {token.content!r} has the id {id}, and its "
+                f"place after the vocabulary is {found}. Check added_tokens.json, or save the "
+                "tokenizer again."
+            )
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    others = (token for word, token in special.items() if word not in added)
+    tokenizer.add_special_tokens([added_token(token, special=True) for token in others])

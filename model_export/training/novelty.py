@@ -43,7 +43,11 @@ def fit_detector(features: Tensor, groups: Array, shrinkage: float = SHRINKAGE) 
 
 @torch.no_grad()
 def fit_novelty(
-    features: Tensor, groups: Array, folds: Sequence[Array], margin: float, shrinkage: float = SHRINKAGE
+    features: Tensor,
+    groups: Array,
+    folds: Sequence[Array],
+    margin: float,
+    shrinkage: float = SHRINKAGE,
 ) -> tuple[NoveltyDetector, tuple[float, ...]]:
     """A detector, and the quantiles for its contract's `novelty`.
 

@@ -63,6 +63,10 @@ class Model:
         """The reply of `POST /regress`. Its options: `sample_rate`, `truncate` and `on_error`."""
         return self.ask("regress", items, **options)
 
+    def embed(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
+        """The reply of `POST /embed`. Its options: `sample_rate`, `truncate` and `on_error`."""
+        return self.ask("embed", items, **options)
+
     def forecast(
         self,
         items: Iterable[Any],

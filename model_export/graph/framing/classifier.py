@@ -63,6 +63,8 @@ class ClassifierFraming(Framing):
             self.operand = np.array([target.mean, target.std, *target.bounds])
         shape: list[int | str] = ["batch", len(contract.labels)]
         self.outputs = {self.answer: Port(np.float64, shape), "logits": Port(np.float32, shape)}
+        if not contract.labels:  # an embedder
+            self.outputs, self.metadata = {}, {}
         if embeds:
             self.outputs["embedding"] = Port(np.float32, ["batch", "width"])
         if contract.novelty:
@@ -70,7 +72,8 @@ class ClassifierFraming(Framing):
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
         outputs = network(dict(inputs))
-        logits = outputs["logits"]
+        if (logits := outputs.get("logits")) is None:
+            return outputs
         if self.multi_label:
             (pairs,) = call(PROBABILITIES, *call(AGAINST_ZERO, logits), self.operand)
             (answer,) = call(FIRST_SHARES, pairs, logits)

@@ -17,6 +17,7 @@ FRAMINGS: dict[str, Callable[[Any], Framing]] = {
     "text_classifier": TextFraming,
     "series_regressor": SeriesFraming,
     "text_regressor": TextFraming,
+    "text_embedder": TextFraming,
     "image_classifier": ImageFraming,
     "forecaster": ForecasterFraming,
     "chronos": ChronosFraming,

@@ -15,7 +15,27 @@ FEW = 20  # texts for each class, on average
 # Texts for each class, and the points of accuracy that `ENGLISH` gains over a model from scratch.
 # docs/texts.md has the measurements.
 GAINS = {5: 40, 20: 20, 100: 6, 3000: 4}
-COMMON_WORDS = frozenset("the and you is of to my for it this that what with not have was i".split())
+COMMON_WORDS = frozenset(
+    [
+        "the",
+        "and",
+        "you",
+        "is",
+        "of",
+        "to",
+        "my",
+        "for",
+        "it",
+        "this",
+        "that",
+        "what",
+        "with",
+        "not",
+        "have",
+        "was",
+        "i",
+    ]
+)
 ENGLISH_SHARE = 0.06  # of the words; English has about 0.2 to 0.3
 
 

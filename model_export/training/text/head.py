@@ -44,9 +44,7 @@ def fit_head(head: nn.Linear, features: Tensor, targets: Tensor, error: Loss) ->
         head.bias.mul_(bias_scale).sub_(head.weight @ centre)
 
 
-def out_of_fold(
-    features: Tensor, values: Array, targets: Targets, folds: Sequence[Array]
-) -> Array:
+def out_of_fold(features: Tensor, values: Array, targets: Targets, folds: Sequence[Array]) -> Array:
     """Logits [items, outputs]. Each fold's come from a head fitted on all other rows.
 
     `features` and `values` may have further rows after the items', which every fit uses.

@@ -18,8 +18,8 @@ from ...export.bundle import load_network
 from ...models.config import EncoderConfig
 from ...models.network import copy_weights
 from ...models.text_classifier import TextClassifier, TextConfig, TextPooling
-from ...pretrained.bert import import_backbone
 from ...pretrained.checkpoint import open_checkpoint
+from ...pretrained.text import import_backbone
 from ..settings import Settings, override
 from ..targets import Targets
 
@@ -116,7 +116,7 @@ def from_bundle(path: Path, targets: Targets) -> Start:
     changes = {"classes": len(labels), "prototypes": 0, "normalize": True}
     relabelled = TextClassifier(override(network.config, changes))
     copy_weights(network, relabelled, skip="head.")
-    fields = old.model_dump(include={"max_tokens", "types", "prefix"})
+    fields = old.model_dump(include={"max_tokens", "types"})
     contract = TextContract(labels=labels, **fields)
     task = TextTask(contract, tokenizer=task.tokenizer)
     return Start(relabelled, task, source=bundle.manifest.source)

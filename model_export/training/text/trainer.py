@@ -132,7 +132,9 @@ class TextTrainer(Trainer):
             surplus = max(0, 1 - HEAD_ITEMS / len(training))
             some = training[stratified_split(targets.strata[training], surplus, seed=0)[0]]
             features = embeddings(network, objective.items, some)
-            fit_head(network.head, features, torch.tensor(targets.values[some]), plain_loss(targets))
+            fit_head(
+                network.head, features, torch.tensor(targets.values[some]), plain_loss(targets)
+            )
         return fit(network, objective, self.config, resume_in=out)
 
     def calibrate(self) -> tuple[Calibration, tuple[float, ...]]:

@@ -58,6 +58,7 @@ class Route:
     # Both take a task that it serves, that task's inputs, and this route's options.
     reply_numbers: Callable[[Any, Inputs[Any], Any], int]  # from shapes alone, before any work
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
+    also_serves: tuple[str, ...] = ()  # other kinds, whose main route is another
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
     plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path
     totaller: str | None = None  # likewise: it answers pieces, then adds a piece of their sums

@@ -23,6 +23,7 @@ TASKS = {
     "image_classifier": "classify.image.task:ImageTask",
     "series_regressor": "regress.series:SeriesRegressorTask",
     "text_regressor": "regress.text:TextRegressorTask",
+    "text_embedder": "embed.text:TextEmbedderTask",
     "forecaster": "forecast.trained.task:TrainedTask",
     "chronos": "forecast.chronos.task:ChronosTask",
 }

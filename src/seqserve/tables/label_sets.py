@@ -96,4 +96,6 @@ def with_label_sets(
         codes, cells = keys(table, names)
         sets = [split_labels("" if cell is None else label_text(cell)) for cell in cells]
     kept = {name: column for name, column in table.columns.items() if name not in names[1:]}
-    return replace(table, columns=kept | {names[0]: texts_at(list(map(join_labels, sets)), codes)}), names
+    return replace(
+        table, columns=kept | {names[0]: texts_at(list(map(join_labels, sets)), codes)}
+    ), names

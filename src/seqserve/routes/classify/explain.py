@@ -23,7 +23,9 @@ class Occlusion:
         return len(self.spans) * self.ways
 
 
-def span_scores(occlusion: Occlusion, width: int, whole: Array, temperature: float, multi_label: bool = False) -> Runs[Floats]:
+def span_scores(
+    occlusion: Occlusion, width: int, whole: Array, temperature: float, multi_label: bool = False
+) -> Runs[Floats]:
     """[spans], given the logits of the whole item."""
     logits, size = [whole[None]], max(1, BATCH_TOKENS // width)
     for start in range(0, occlusion.trials, size):

@@ -45,7 +45,9 @@ class LabelSetPredictions(Predictions):
 
     def records(self, part: slice) -> list[Answer]:
         confidence = self.confidences(part).tolist()
-        found = zip(Predictions.records(self, part), self.label_lists(part), confidence, strict=True)
+        found = zip(
+            Predictions.records(self, part), self.label_lists(part), confidence, strict=True
+        )
         return [
             {"labels": names, **record, "label": names[0] if names else None, "confidence": share}
             for record, names, share in found

@@ -70,7 +70,17 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
         warn_of_other_labels(items, segments, verdicts)
     novelty = judge_novelty(items, outputs, getattr(task.contract, "novelty", ()))
     levels = outputs.get("levels")
-    found = items.places, labels, shares, options.top_k, least, importance, segments, novelty, levels
+    found = (
+        items.places,
+        labels,
+        shares,
+        options.top_k,
+        least,
+        importance,
+        segments,
+        novelty,
+        levels,
+    )
     return Predictions(*found) if thresholds is None else LabelSetPredictions(*found, thresholds)
 
 

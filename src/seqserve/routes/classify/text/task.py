@@ -68,7 +68,7 @@ class TextTask(ClassifierTask):
         encodings, too_long = self.tokenize(texts, with_offsets=options.explain)
         lengths = np.array([len(each) for each in encodings], np.int32)
         blank = np.array([not text.strip() for text in texts.texts])
-        texts.warn("empty", blank, "The text is empty, so its label says nothing about it.")
+        texts.warn("empty", blank, "The text is empty, so its answer says nothing about it.")
         texts.refuse(lengths == 0, "the text has no tokens. It takes at least one.")
         if options.truncate:
             message = f"The text was truncated: the model reads {limit} tokens."
