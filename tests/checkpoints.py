@@ -1,12 +1,14 @@
 """Tiny random checkpoints, saved by the reference packages."""
 
+import json
 import re
 
 import torch
 import transformers
 from chronos.chronos2 import Chronos2CoreConfig, Chronos2Model
 from chronos.chronos_bolt import ChronosBoltModelForForecasting
-from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
+from safetensors.torch import save_file
+from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer, processors
 
 from seqserve.routes.classify.text.probes import PROBES
 
@@ -37,6 +39,11 @@ def save_tokenizer(family, folder, corpus):
         pairs = ByteLevelBPETokenizer()
         pairs.train_from_iterator(corpus, 350, 1, False, ROBERTA_TOKENS)
         pairs.save_model(str(folder))
+    elif family == "modernbert":
+        pairs = ByteLevelBPETokenizer()
+        pairs.train_from_iterator(corpus, 350, 1, False, BERT_TOKENS)
+        pairs.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+        pairs.save(str(folder / "tokenizer.json"))
     else:  # by hand, since WordPiece's trainer breaks ties at random
         text = " ".join(corpus).lower()
         letters = sorted(set(text) - {" "})
@@ -46,7 +53,7 @@ def save_tokenizer(family, folder, corpus):
 
 
 def save_text_model(
-    folder, family, head=transformers.AutoModelForSequenceClassification, corpus=CORPUS
+    folder, family, head=transformers.AutoModelForSequenceClassification, corpus=CORPUS, **changes
 ):
     torch.manual_seed(0)
     folder.mkdir(exist_ok=True)
@@ -54,8 +61,10 @@ def save_text_model(
     sizes = {"hidden_dim": 48} if family == "distilbert" else {"intermediate_size": 48}
     if "roberta" in family:
         sizes["type_vocab_size"] = 1
-    config = transformers.AutoConfig.for_model(
-        family,
+    if family == "modernbert":
+        sizes |= {"local_attention": 8, "pad_token_id": 0, "cls_token_id": 2, "sep_token_id": 3}
+        sizes |= {"bos_token_id": 2, "eos_token_id": 3}
+    settings = dict(
         vocab_size=400,
         hidden_size=32,
         num_attention_heads=4,
@@ -64,6 +73,7 @@ def save_text_model(
         id2label=dict(enumerate(LABELS)),
         **sizes,
     )
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
     scramble(head.from_config(config)).save_pretrained(folder)
     return folder
 
@@ -73,6 +83,28 @@ def save_vit(folder):
     config = transformers.ViTConfig(**sizes, num_hidden_layers=1, image_size=16, patch_size=8)
     scramble(transformers.ViTForImageClassification(config)).save_pretrained(folder)
     transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return folder
+
+
+def save_sentence_model(folder, family="bert", corpus=CORPUS, pooling="mean_tokens", after=()):
+    """In the layout of sentence-transformers. `after` names the modules that follow the pooling."""
+    save_text_model(folder, family, transformers.AutoModel, corpus)
+    kinds = ["Transformer", "Pooling", *after]
+    paths = ["", *(f"{number}_{kind}" for number, kind in enumerate(kinds[1:], 1))]
+    files = {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"}
+            for kind, path in zip(kinds, paths, strict=True)
+        ],
+        "sentence_bert_config.json": {"max_seq_length": 24},
+        "1_Pooling/config.json": {f"pooling_mode_{pooling}": True},
+        "2_Dense/config.json": {"out_features": 20, "activation_function": "torch.nn.Tanh"},
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    dense = {"linear.weight": torch.randn(20, 32) / 6, "linear.bias": torch.randn(20)}
+    save_file(dense, folder / "2_Dense/model.safetensors")
     return folder
 
 

@@ -30,6 +30,13 @@ Base = Annotated[
     str | None,
     Option("--from", metavar="HUB_ID|FOLDER", help="A checkpoint or bundle to start from."),
 ]
+MultiLabel = Annotated[
+    bool,
+    Option(
+        "--multi-label",
+        help="An item has any number of labels: joined by , ; or |, or a 0/1 column for each.",
+    ),
+]
 Epochs = Annotated[int | None, Option(metavar="N", min=1, help="Passes over the data.")]
 Seed = Annotated[int | None, Option(metavar="N", min=0, help="0 by default.")]
 Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where to train.")]

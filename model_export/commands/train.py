@@ -20,6 +20,7 @@ from .flags import (
     Config,
     Device,
     Epochs,
+    MultiLabel,
     Out,
     Seed,
     Test,
@@ -39,13 +40,7 @@ def classifier(
     file: File,
     out: Out,
     reading: WindowedReading,
-    multi_label: Annotated[
-        bool,
-        Option(
-            "--multi-label",
-            help="An item has any number of labels: joined by , ; or |, or a 0/1 column for each.",
-        ),
-    ] = False,
+    multi_label: MultiLabel = False,
     channel: Channels = None,
     test: Test = None,
     config: Config = None,

@@ -83,6 +83,9 @@ class Registry:
         for name in self._folder.defaults:
             if name in fits and fits[name].field == (field or "sequences"):
                 return fits[name]
+        made_for_it = [each for each in fits.values() if each.main_route == route]
+        if len(made_for_it) == 1:  # such as an embedder among classifiers, which embed too
+            return made_for_it[0]
         if fits:
             raise InputError(f"model: several fit this request. Name one: {', '.join(fits)}.")
         known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())

@@ -14,11 +14,12 @@ from seqserve.routes.registry import ROUTES
 
 from ..engine.cores import Cores
 from ..engine.registry import Registry
+from ..protocols import openai
 from ..telemetry import metrics
 from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
 from . import pages, v2
-from .gateway import Exchange, Gateway, Handler
+from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Reply
 from .inference import Inference
 from .keys import Keys
 from .settings import HttpSettings
@@ -43,6 +44,7 @@ class Service:
         self._handlers: dict[str, Handler] = {
             f"/{name}": Inference(route, self.registry, settings) for name, route in ROUTES.items()
         }
+        self._handlers[openai.PATH] = self._openai_embeddings
         self._api = FastAPI(
             title="seqserve",
             summary="Classify and forecast sequences.",
@@ -79,6 +81,9 @@ class Service:
             changes = {"method": method, "root_path": root, "path": root + path}
             return await self._api({**scope, **changes}, receive, send)
         return await self._gateway.serve(handler, call, receive, send)
+
+    async def _openai_embeddings(self, call: Exchange) -> Reply:
+        return [await openai.embeddings(self.registry, call, call.body)], JSON_HEADERS
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:

@@ -11,6 +11,7 @@ from seqserve.routes.registry import ROUTES
 from seqserve.routes.route import Route
 from seqserve.tables.options import CSV, TABLE_TYPES, TSV
 
+from ..protocols import openai
 from ..protocols.tensors import InferReply, InferRequest
 from .problems import MEDIA_TYPE
 from .schemas import Problem, TableQuery, reply_schema, request_schema
@@ -42,7 +43,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
     bodies = [
         schema(route) for route in ROUTES.values() for schema in (request_schema, reply_schema)
     ]
-    bodies += [InferRequest, InferReply, Problem]
+    bodies += [InferRequest, InferReply, openai.EmbeddingsRequest, openai.EmbeddingsReply, Problem]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=REFERENCE
     )
@@ -59,6 +60,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
         responses |= problems(503) if path.startswith(OPEN_PATHS) else problems(401, 404, 503)
     for path in ("/v2/models/{name}/infer", "/v2/models/{name}/versions/{version}/infer"):
         paths[path] = {"post": infer_operation(path)}
+    paths[openai.PATH] = {"post": embeddings_operation()}
     document["paths"] = paths = {
         f"/{name}": {"post": model_operation(route, schemas["$defs"])}
         for name, route in ROUTES.items()
@@ -124,6 +126,17 @@ def query_parameter(name: str, schema: dict[str, Any], description: str) -> dict
     form = drop_flag_settings(schema.get("anyOf", [schema])[0])
     plain = {key: value for key, value in form.items() if key != "default"}
     return {"name": name, "in": "query", "description": description, "schema": plain}
+
+
+def embeddings_operation() -> dict[str, Any]:
+    reply = {"description": "A vector for each text.", "content": content(openai.EmbeddingsReply)}
+    return {
+        "tags": ["OpenAI"],
+        "summary": "Give the vector of each text, for OpenAI's clients",
+        "operationId": "openai_embeddings",
+        "requestBody": {"required": True, "content": content(openai.EmbeddingsRequest)},
+        "responses": {"200": reply, **problems(*PROBLEMS)},
+    }
 
 
 def infer_operation(path: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ COMMANDS = {
     "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
     "distill": ("model_export.commands.compress:distill", "Teach a much smaller classifier."),
     "prune": ("model_export.commands.compress:prune", "Remove a classifier's least useful parts."),
+    "audit": ("model_export.commands.audit:audit", "List the rows whose labels look wrong."),
     "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
     "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),

@@ -176,3 +176,22 @@ def claiming(width, height):
 def test_a_bad_image_gets_a_message(source, message):
     with pytest.raises(InputError, match=message):
         pixels(source)
+
+
+@pytest.mark.parametrize("size", [(12, 24), (12, 12)], ids=["oblong", "one window at the end"])
+def test_swin_agrees_with_transformers(tmp_path, size):
+    sizes = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 3}
+    config = transformers.SwinConfig(
+        **sizes, image_size=size, patch_size=2, use_absolute_embeddings=size == (12, 12)
+    )
+    (reference := scramble(transformers.SwinForImageClassification(config))).save_pretrained(
+        tmp_path
+    )
+    processor = transformers.ViTImageProcessorPil(size={"height": size[0], "width": size[1]})
+    processor.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = reference(**processor(PICTURES, return_tensors="pt")).logits.softmax(1)[:, 0]
+    import_model(tmp_path, tmp_path / "model")
+    answers = seqserve.load(tmp_path / "model", precision="fp32").classify(PICTURES)["predictions"]
+    found = [each["probabilities"]["LABEL_0"] for each in answers]
+    assert found == pytest.approx(expected.tolist(), abs=1e-5)

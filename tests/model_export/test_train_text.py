@@ -8,8 +8,9 @@ import transformers
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import train_classifier
+from seqserve.model_export.training.text import advice
 from tests import tiny
-from tests.checkpoints import save_text_model
+from tests.checkpoints import save_sentence_model, save_text_model
 
 UNSEEN = {"That meal was superb": "praise", "What a clumsy app": "complaint"}
 
@@ -76,6 +77,7 @@ def test_an_empty_text_is_reported_and_the_loss_stays_finite(tmp_path, capsys):
     table.loc[4, "text"] = ""
     bundle = train_classifier(write(table, tmp_path / "r.csv"), tmp_path / "model", epochs=1)
     said = capsys.readouterr().err
+    assert "points of accuracy" in said and f"add --from {advice.ENGLISH}" in said
     assert "1 row" in said and "Validation accuracy: " in said
     assert np.isfinite(bundle.manifest.training["history"][0]["train_loss"])
 
@@ -104,3 +106,27 @@ def test_an_explanation_points_at_the_word_that_decides(text_bundle):
     (answer,) = seqserve.load(text_bundle).classify([text], explain=True)["predictions"]
     top = max(answer["importance"], key=lambda span: span["score"])
     assert text[top["start"] : top["end"]] == "broken"
+
+
+def few_reviews():
+    return tiny.reviews().groupby("label").sample(15, random_state=0)
+
+
+def test_few_texts_fit_only_a_head_on_a_pretrained_encoder(tmp_path, monkeypatch, capsys):
+    source = save_sentence_model(tmp_path / "source", corpus=list(tiny.reviews()["text"]))
+    monkeypatch.setattr(advice, "ENGLISH", str(source))
+    table = few_reviews()
+    bundle = train_classifier(table, tmp_path / "model")
+    assert "so this starts from" in capsys.readouterr().err
+    training = bundle.manifest.training
+    assert (training["history"], training["items"], training["validation"]["items"]) == ([], 30, 30)
+    answers = seqserve.load(bundle.folder).classify(table["text"])["predictions"]
+    assert np.mean([each["label"] for each in answers] == table["label"]) > 0.7
+    assert all(0 <= each["novelty"] <= 1 for each in answers)
+
+
+def test_few_texts_train_from_scratch_when_nothing_can_be_downloaded(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(advice, "ENGLISH", "owner/not-cached")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert train_classifier(few_reviews(), tmp_path / "model", epochs=1).manifest.source is None
+    assert "could not be downloaded" in capsys.readouterr().err

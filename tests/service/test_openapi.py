@@ -17,7 +17,7 @@ def test_the_document_matches_the_stored_copy(client):
     """After a change that breaks no client, run this with UPDATE_STORED=1."""
     document = answer(client.get("/openapi.json"))
     del document["info"]["version"]
-    for route in ("/classify", "/forecast"):
+    for route in ("/classify", "/forecast", "/embed"):
         del examples(document, route)["examples"]  # they come from the loaded models
     if os.environ.get("UPDATE_STORED"):
         STORED.write_text(json.dumps(document, indent=1) + "\n")

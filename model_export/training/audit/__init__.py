@@ -1,0 +1,1 @@
+"""`seqserve audit`: finds the labels that look wrong."""

@@ -1,0 +1,107 @@
+"""A labelled file as fixed features, on which heads can be cross-validated in seconds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+from torch import Tensor
+
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.tables.options import Reading, Source
+from seqserve.tables.texts import read_labelled_texts
+
+from ..series.bank import draw_groups, measure
+from ..series.data import FEWEST_RECORDINGS, SeriesData, read_series
+from ..series.start import start_fresh
+from ..settings import read_settings
+from ..targets import Targets
+from ..text.advice import ENGLISH, MULTILINGUAL, SCRATCH, is_english, reachable
+from ..text.objective import embed_texts
+from ..text.start import start_text_model
+
+HASHED_FEATURES = 4096
+STRETCH = 8  # neighbouring windows that stay in one fold
+
+
+@dataclass(frozen=True)
+class Featured:
+    features: Tensor  # [items, width]
+    targets: Targets
+    groups: Array  # int [items]; those of one group would vouch for each other
+    before: dict[str, list[Any]]  # the columns that name each item
+    after: dict[str, list[Any]]  # and those that show it
+
+
+def text_features(
+    table: Source, reading: Reading, kind: type[Targets], base: str | None
+) -> Featured:
+    data = read_labelled_texts(table, reading, multi_label=kind.multi_label)
+    progress.print("\n".join(data.notes))
+    if not data.items:
+        raise InputError("No row has both a text and a label.")
+    targets, items = kind(data.labels), data.items
+    shown = {key: [item[key] for item in items] for key in ("text", "pair") if key in items[0]}
+    whole = [" ".join(parts) for parts in zip(*shown.values(), strict=True)]
+    english = is_english(items)
+    if base is None and english and reachable(ENGLISH):
+        base = ENGLISH
+    if base in (None, SCRATCH):
+        better = ENGLISH if english else MULTILINGUAL
+        progress.print(f"Comparing the texts by their letters. --from {better} finds more.")
+        features = letter_features(whole)
+    else:
+        progress.print(f"Comparing the texts by their embeddings from {base}.")
+        start = start_text_model(base, items, targets, read_settings())
+        features = embed_texts(start.network, start.task, items)
+    names: dict[str, list[Any]] = {"row": list(data.rows)}
+    if "id" in items[0]:
+        names["id"] = [item["id"] for item in items]
+    copies = np.unique(np.array(whole, object), return_inverse=True)[1]
+    return Featured(features, targets, copies, names, shown)
+
+
+def letter_features(texts: list[str]) -> Tensor:
+    """TF-IDF of short runs of characters, which suits any script."""
+    counter = HashingVectorizer(
+        analyzer="char_wb", ngram_range=(1, 4), n_features=1 << 20, alternate_sign=False, norm=None
+    )
+    weighted = TfidfTransformer(sublinear_tf=True).fit_transform(counter.transform(texts)).tocoo()
+    signs = 1 - 2 * (weighted.col // HASHED_FEATURES % 2)  # so that collisions cancel on average
+    folded = np.zeros((len(texts), HASHED_FEATURES), np.float32)
+    np.add.at(folded, (weighted.row, weighted.col % HASHED_FEATURES), signs * weighted.data)
+    return torch.from_numpy(folded)
+
+
+@torch.no_grad()
+def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Featured:
+    """The rates of a filter bank, each on one scale."""
+    data = read_series(table, reading, kind=kind)
+    everything = np.arange(len(data.examples))
+    start = start_fresh(data, everything, read_settings())
+    network = start.network
+    network.reset_bank(start.filters)
+    bank = network.bank
+    assert bank
+    draw_groups(bank.groups, network.differences, start.scaled, everything, seed=0)
+    width = bank.head.in_features
+    rates = measure(bank.rates, width, network.differences, start.scaled, everything)
+    spread = rates.std(0)
+    names: dict[str, list[Any]] = {"id": [data.item_name(index) for index in everything]}
+    if data.window:
+        names["start"] = [example.start for example in data.examples]
+    scaled = rates / (spread + 0.1 * spread.mean() + 1e-3)
+    return Featured(scaled, data.targets, window_groups(data), names, {})
+
+
+def window_groups(data: SeriesData) -> Array:
+    """Whole recordings if every class has several, and otherwise stretches of them."""
+    everything = np.arange(len(data.examples))
+    if not data.window:
+        return everything
+    recordings = np.array([example.recording for example in data.examples])
+    classes = np.unique(np.column_stack([data.targets.strata, recordings]), axis=0)[:, 0]
+    return recordings if np.bincount(classes).min() >= FEWEST_RECORDINGS else everything // STRETCH

@@ -1,0 +1,95 @@
+"""OpenAI's `POST /v1/embeddings`, as a translation of `/embed`."""
+
+from base64 import b64encode
+from typing import Any, Literal, cast
+
+import msgspec
+from pydantic import Field, PositiveInt, SkipValidation
+
+from seqserve.data.errors import InputError
+from seqserve.routes.embed.answers import Embeddings
+from seqserve.routes.embed.route import EMBED
+
+from ..engine.loaded import LoadedModel, Outcome
+from ..engine.registry import Registry
+from ..telemetry.calls import Call
+from .decoding import Message, decode_object, validate
+
+PATH = "/v1/embeddings"
+
+
+class EmbeddingsRequest(Message):
+    input: SkipValidation[str | list[str]]
+    model: str | None = Field(None, description="Optional when one model fits or is the default.")
+    encoding_format: Literal["float", "base64"] | None = "float"
+    dimensions: PositiveInt | None = Field(None, description="Only the model's own width.")
+    user: str | None = Field(None, description="Ignored.")
+
+
+class EmbeddingsEntry(Message):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="In base64: little-endian float32.")
+    warnings: list[str] = Field([], description="What was done to the text, such as truncation.")
+
+
+class EmbeddingsUsage(Message):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingsReply(Message):
+    object: Literal["list"]
+    model: str
+    data: list[EmbeddingsEntry]
+    usage: EmbeddingsUsage
+
+
+async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
+    request = validate(EmbeddingsRequest, decode_object(body))
+    texts = read_input(request.input)
+    call.goes_to(loaded := await registry.load(registry.choose(EMBED.name, "texts", request.model)))
+    width = loaded.model.task.contract.embedding_width
+    if width and request.dimensions not in (None, width):
+        raise InputError(
+            f"dimensions: got {request.dimensions}. The vectors of {loaded.name} have {width} "
+            "numbers, and cannot be shortened. Leave it out."
+        )
+    call.items = len(texts)
+    outcome = await loaded.answer_items(EMBED, texts, EMBED.options(), len(body))
+    call.answered(outcome)
+    return await loaded.written(outcome, write_reply, loaded, request.encoding_format == "base64")
+
+
+def read_input(given: object) -> list[str]:
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, list) or not texts or set(map(type, texts)) != {str}:
+        raise InputError(
+            "input: it takes a string, or a list of one or more. Token ids are not supported, "
+            "since each model has its own tokenizer."
+        )
+    return texts
+
+
+def write_reply(outcome: Outcome, loaded: LoadedModel, packed: bool) -> bytes:
+    (answers,) = outcome.answers
+    (group,) = cast(list[Embeddings], answers.groups)  # any refused text has failed the request
+    warnings: dict[int, list[str]] = {}
+    for notice in answers.roster.notices:
+        for place, text in zip(notice.places.tolist(), notice.texts, strict=True):
+            warnings.setdefault(place, []).append(text)
+
+    def entry(index: int) -> msgspec.Raw:
+        """Encoded at once, so that only one vector is Python objects at a time."""
+        vector = group.vectors[index].astype("<f4")
+        numbers = b64encode(vector.tobytes()).decode() if packed else vector.tolist()
+        fields: dict[str, Any] = {"object": "embedding", "index": index, "embedding": numbers}
+        if index in warnings:
+            fields["warnings"] = warnings[index]
+        return msgspec.Raw(msgspec.json.encode(fields))
+
+    usage = {"prompt_tokens": group.tokens, "total_tokens": group.tokens}
+    data = list(map(entry, range(len(group.vectors))))
+    return msgspec.json.encode(
+        {"object": "list", "model": loaded.name, "data": data, "usage": usage}
+    )
