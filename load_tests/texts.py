@@ -45,7 +45,8 @@ def novelty_scores(model: seqserve.Model, table: pd.DataFrame) -> str:
     warned = np.array(["unlike" in str(each.get("warnings")) for each in answers])
     return (
         f"accuracy {right[~strange].mean():.4f}, novelty AUROC {auroc:.4f}, warnings for "
-        f"{warned[strange].mean():.1%} of out-of-scope and {warned[~strange].mean():.1%} of other rows"
+        f"{warned[strange].mean():.1%} of out-of-scope rows and {warned[~strange].mean():.1%} "
+        "of the others"
     )
 
 

@@ -48,6 +48,7 @@ def fit_novelty(
     folds: Sequence[Array],
     margin: float,
     shrinkage: float = SHRINKAGE,
+    false_alarms: float = FALSE_ALARMS,
 ) -> tuple[NoveltyDetector, tuple[float, ...]]:
     """A detector, and the quantiles for its contract's `novelty`.
 
@@ -61,7 +62,7 @@ def fit_novelty(
         detector = fit_detector(features[others], groups[others], shrinkage)
         held.append(detector(features[fold])[:, 0])
     squares = torch.cat(held).double().numpy()
-    nearly_all = np.quantile(squares, 1 - FALSE_ALARMS, method="higher")
+    nearly_all = np.quantile(squares, 1 - false_alarms, method="higher")
     threshold = float(max(nearly_all, margin**2 * np.median(squares), 1.0))
 
     if len(folds) > 1:  # one large fold stays out, since a fit on more items sees all as nearer

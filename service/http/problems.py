@@ -21,6 +21,8 @@ STATUSES: dict[type[Exception], int] = {  # the first that fits
     OverloadedError: 429,
     NotReadyError: 503,
 }
+# Where each protocol's clients look for the cause, by the start of its paths.
+CAUSES = {"/v2": "error", "/v1/": "message"}
 EXTRA_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -40,8 +42,7 @@ class HttpError(Exception):
     def document(self, path: str) -> bytes:
         title = HTTPStatus(self.status).phrase
         fields = {"type": "about:blank", "title": title, "status": self.status}
-        # The Open Inference Protocol's clients read `error`.
-        causes = ("detail", "error") if path.startswith("/v2") else ("detail",)
+        causes = ["detail", *(name for start, name in CAUSES.items() if path.startswith(start))]
         return msgspec.json.encode(fields | dict.fromkeys(causes, self.detail))
 
 

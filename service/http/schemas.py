@@ -141,3 +141,4 @@ class Problem(Message):
     status: int
     detail: str
     error: str | None = Field(None, description="Repeats `detail` under /v2.")
+    message: str | None = Field(None, description="Repeats `detail` under /v1.")

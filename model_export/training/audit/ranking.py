@@ -36,9 +36,10 @@ def audit_labels(
     logits = logits.astype(np.float64) * targets.best_scale(logits, everything)
     given, suggested, odds = (doubt_sets if targets.multi_label else doubt_classes)(logits, targets)
     doubt = expit(odds)
+    count = np.count_nonzero(doubt > LIKELY_WRONG)
     progress.print(
         f"Models that had not seen them agree with {np.mean(odds <= 0):.1%} of the {len(odds):,} "
-        f"items' labels. {np.count_nonzero(doubt > LIKELY_WRONG):,} have a doubt above {LIKELY_WRONG}."
+        f"items' labels. {count:,} have a doubt above {LIKELY_WRONG}."
     )
     verdicts = {"label": given, "suggested": suggested, "doubt": doubt.round(4).tolist()}
     order = np.argsort(-odds, kind="stable").tolist()

@@ -12,10 +12,10 @@ from seqserve.data.console import progress
 from seqserve.routes.classify.text.task import TextTask
 
 from ...models.text_classifier import TextClassifier
-from ..novelty import fit_novelty, stratified_folds
+from ..novelty import stratified_folds
 from ..targets import Calibration, Targets
 from .head import FOLDS, fit_head, out_of_fold, plain_loss
-from .novelty import MARGIN, SHRINKAGE
+from .novelty import fit_text_novelty
 from .objective import embed_texts
 
 WORD_BREAK = re.compile(r"[_\-./]+|(?<=[a-z])(?=[A-Z])")
@@ -60,6 +60,6 @@ def fit_on_few(
     calibration = targets.calibrate(tried[best], held, held_items, scales[best], refit=True)
     detector, novelty = None, ()
     if folds:
-        detector, novelty = fit_novelty(features, strata, folds, MARGIN, SHRINKAGE)
+        detector, novelty = fit_text_novelty(features, strata, folds)
     network.set_detector(detector)
     return calibration, novelty

@@ -1,5 +1,7 @@
 """Gives a text model its novelty detector, which reads the embedding."""
 
+from functools import partial
+
 import numpy as np
 
 from seqserve.data.arrays import Array
@@ -13,6 +15,11 @@ from .objective import embeddings
 MOST_ITEMS, ITEMS_A_GROUP = 2000, 20  # of the training items; whichever is more
 MARGIN = 1.2  # see `fit_novelty`
 SHRINKAGE = 5.0  # a strange text differs in the directions that known ones vary in too
+FALSE_ALARMS = 0.03  # strange texts lie just beyond the known ones, so 1% would let most pass
+
+fit_text_novelty = partial(
+    fit_novelty, margin=MARGIN, shrinkage=SHRINKAGE, false_alarms=FALSE_ALARMS
+)
 
 
 def add_detector(
@@ -27,6 +34,6 @@ def add_detector(
     some = training[stratified_split(strata[training], surplus, seed=0)[0]]
     indices, held = np.concatenate([some, validation]), len(some) + np.arange(len(validation))
     features = embeddings(network, items, indices).cpu()
-    detector, quantiles = fit_novelty(features, strata[indices], [held], MARGIN, SHRINKAGE)
+    detector, quantiles = fit_text_novelty(features, strata[indices], [held])
     network.set_detector(detector)
     return quantiles

@@ -15,6 +15,10 @@ class SignalOptions(Options):
         "Steps a second in the sequences. They are resampled to the model's rate.", "HZ"
     )
 
+    def for_encoding(self) -> "ClassifyOptions":
+        """Only the options: the service passes its whole request, which is a subclass."""
+        return ClassifyOptions(**{name: getattr(self, name) for name in SignalOptions.model_fields})
+
 
 class ClassifyOptions(SignalOptions):
     top_k: Count | None = option("Keep the likeliest classes only.", "N")

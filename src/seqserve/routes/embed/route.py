@@ -10,7 +10,7 @@ from ...data.errors import InputError
 from ...data.items import Inputs
 from ...runtime.plan import Plan, Runs
 from ..answers import Answers
-from ..classify.options import ClassifyOptions, SignalOptions
+from ..classify.options import SignalOptions
 from ..classify.running import item_outputs, without_faulty
 from ..classify.task import ClassifierTask, Encoded
 from ..route import Route
@@ -27,7 +27,7 @@ def plan(task: ClassifierTask, inputs: Inputs[Any], options: SignalOptions) -> P
         raise InputError(
             "This version of the model gives no embeddings. `seqserve export` makes one that does."
         )
-    groups = task.encode_all(inputs, ClassifyOptions(**dict(options)))
+    groups = task.encode_all(inputs, options.for_encoding())
 
     def runs() -> Runs[Answers]:
         answered = []

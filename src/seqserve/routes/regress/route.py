@@ -8,7 +8,7 @@ from ...data.items import Inputs
 from ...runtime.plan import Plan, Runs
 from ..answers import Answers
 from ..classify.novelty import judge_novelty
-from ..classify.options import ClassifyOptions, SignalOptions
+from ..classify.options import SignalOptions
 from ..classify.running import item_outputs, without_faulty
 from ..classify.task import Encoded
 from ..route import Route
@@ -23,7 +23,7 @@ def reply_numbers(task: RegressorTask, inputs: Inputs[Any], _: SignalOptions) ->
 
 
 def plan(task: RegressorTask, inputs: Inputs[Any], options: SignalOptions) -> Plan[Answers]:
-    groups = task.encode_all(inputs, ClassifyOptions(**dict(options)))
+    groups = task.encode_all(inputs, options.for_encoding())
 
     def runs() -> Runs[Answers]:
         answered = []
