@@ -79,7 +79,7 @@ def operator_shares(model: seqserve.Model, runs: Sequence[Tensors]) -> dict[str,
 
 def multiply_adds(model: seqserve.Model, items: Sequence[Rows]) -> float:
     """Of the network as torch computes it, for an average item. The graph skips some of them."""
-    network, framing = load_network(model.bundle), framing_for(model.task)
+    network, framing = load_network(model.bundle).requires_grad_(False), framing_for(model.task)
     counts = []
     for rows in items[:: -(-len(items) // COUNTED_ITEMS)]:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
