@@ -143,7 +143,8 @@ struct AttentionTile {
   const Int8Keys* int8_keys = nullptr;  // for `attend_int8`, in place of the other keys
 };
 
-constexpr size_t kFiringOverhang = 7;  // steps past the end that `count_firing` reads and ignores
+constexpr size_t kFiringOverhang = 17;  // steps past the end that a filter bank reads and ignores
+constexpr size_t kFinestRamp = 64;      // the most levels that a threshold's ramp has in INT16
 
 // One input of a panel of filters: at step t it is series[offset + t].
 struct FilterTap {
@@ -156,10 +157,12 @@ struct FilterPanel {
   const float* series;
   const FilterTap* taps;
   size_t tap_count;
-  const float* bias;        // [kPanel]. Optional
+  const float* bias;        // [kPanel]
+  bool biased;              // some of it is not zero
   const float* thresholds;  // [levels][kPanel]
   size_t levels;
-  float* scratch;  // [2][levels][kPanel]
+  float ramp;      // in INT16: how far above its threshold a response fires fully
+  float* scratch;  // [4][levels][kPanel], aligned to a line
   float* rates;    // [levels][stride], of which the first `filters` are written
   size_t stride, filters;
 };
@@ -191,6 +194,8 @@ struct Primitives {
   void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
   // The mean of clamp(response - threshold, 0, 1) over `length` steps.
   void (*count_firing)(const FilterPanel&, size_t length);
+  // The mean of clamp(round(response) - threshold, 0, ramp) / ramp.
+  decltype(count_firing) count_firing_int16;
   // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out
   // has room for `lags` rounded up to kLagBlock.
   void (*correlate)(const double* a, const double* b, size_t steps, size_t lags, double* out);

@@ -11,8 +11,11 @@ bool any_nonzero(const float* line) {
 
 }  // namespace
 
-FiringRates::FiringRates(const Linear& filters, const float* thresholds, size_t levels)
-    : filters_(filters), levels_(levels), channels_(filters.matrix.inputs / filters.taps) {
+FiringRates::FiringRates(const Linear& filters, const float* thresholds, size_t levels, size_t ramp)
+    : filters_(filters),
+      levels_(levels),
+      ramp_(ramp),
+      channels_(filters.matrix.inputs / filters.taps) {
   const Matrix& matrix = filters.matrix;
   const auto* weights = static_cast<const float*>(matrix.weights);
   for (size_t first = 0; first < matrix.outputs; first += kPanel) {
@@ -22,7 +25,7 @@ FiringRates::FiringRates(const Linear& filters, const float* thresholds, size_t 
       if (any_nonzero(weights)) lines_.push_back({input / channels_, input % channels_, weights});
     }
     panel.lines = lines_.size() - panel.first_line;
-    panel.bias = any_nonzero(matrix.bias + first) ? matrix.bias + first : nullptr;
+    panel.biased = any_nonzero(matrix.bias + first);
     panel.thresholds.resize(levels * kPanel);
     for (size_t level = 0; level < levels; ++level) {
       std::copy_n(thresholds + level * matrix.outputs + first,
@@ -42,9 +45,10 @@ void FiringRates::run(const Machine& machine, const Batch& batch, const float* x
     return FilterTap{line.channel * stride + line.tap * dilation, line.weights};
   });
 
+  const auto count = ramp_ ? machine.isa.count_firing_int16 : machine.isa.count_firing;
   const size_t task = kTaskResponses / (batch.tokens * width + 1) + 1;
   machine.each_piece(batch.items, task, [&](size_t first_item, size_t items) {
-    const ScratchArray<float> series(channels * stride), scratch(2 * levels_ * kPanel);
+    const ScratchArray<float> series(channels * stride), scratch(4 * levels_ * kPanel);
     for (size_t item = first_item; item < first_item + items; ++item) {
       const size_t length = batch.length(item);
       std::fill_n(series.data(), channels * stride, 0.f);
@@ -56,10 +60,10 @@ void FiringRates::run(const Machine& machine, const Batch& batch, const float* x
       float* rates = y + item * levels_ * width;
       for (size_t first = 0; first < width; first += kPanel) {
         const Panel& panel = panels_[first / kPanel];
-        machine.isa.count_firing({series.data(), taps.data() + panel.first_line, panel.lines,
-                                  panel.bias, panel.thresholds.data(), levels_, scratch.data(),
-                                  rates + first, width, std::min(kPanel, width - first)},
-                                 length);
+        count({series.data(), taps.data() + panel.first_line, panel.lines,
+               filters_.matrix.bias + first, panel.biased, panel.thresholds.data(), levels_,
+               float(ramp_), scratch.data(), rates + first, width, std::min(kPanel, width - first)},
+              length);
       }
     }
   });

@@ -13,8 +13,9 @@ namespace seqserve {
 // that read the same channels should be neighbours.
 class FiringRates {
  public:
-  // `filters` are in fp32, and `thresholds` is [levels][filters].
-  FiringRates(const Linear& filters, const float* thresholds, size_t levels);
+  // `filters` are in fp32, and `thresholds` is [levels][filters]. With a `ramp`, responses are
+  // rounded to whole numbers, and fire fully at that many above a threshold, which fits 16 bits.
+  FiringRates(const Linear& filters, const float* thresholds, size_t levels, size_t ramp = 0);
 
   // y is [items][levels][filters].
   void run(const Machine&, const Batch&, const float* x, float* y) const;
@@ -28,12 +29,12 @@ class FiringRates {
 
   struct Panel {
     size_t first_line, lines;
-    const float* bias;              // null where all are zero
+    bool biased;
     std::vector<float> thresholds;  // [levels][kPanel]
   };
 
   Linear filters_;
-  size_t levels_, channels_;
+  size_t levels_, ramp_, channels_;
   std::vector<Line> lines_;
   std::vector<Panel> panels_;
 };

@@ -1,4 +1,6 @@
 // The operators that are one matrix each: linear layers, convolutions and the filter bank.
+#include <cmath>
+
 #include "blocks/rates.h"
 #include "ort/layers.h"
 
@@ -35,18 +37,32 @@ Linear read_linear(const Node& node) {
           taps, node.count("dilation")};
 }
 
-Kernel rates(const Node& node) {
+Kernel firing_rates(const Node& node, size_t ramp) {
   const Linear filters = read_linear(node);
   const Tensor thresholds = node.constant("thresholds").expect({kFree, filters.matrix.outputs});
   if (filters.matrix.quantized()) fail("layer must be float32");
   const size_t levels = thresholds.sizes[0];
-  const FiringRates layer(filters, thresholds.as<float>(), levels);
+  const FiringRates layer(filters, thresholds.as<float>(), levels, ramp);
   return [=](const Call& call) {
     const Tensor x = call.input("x").expect({kFree, kFree, filters.matrix.inputs / filters.taps});
     const Batch batch = call.batch(x.sizes[0], x.sizes[1]);
     layer.run(call.machine, batch, x.as<float>(),
               call.output({batch.items, levels * filters.matrix.outputs}));
   };
+}
+
+Kernel rates(const Node& node) { return firing_rates(node, 0); }
+
+Kernel int16_rates(const Node& node) {
+  const size_t ramp = node.count("ramp");
+  if (ramp > kFinestRamp) fail("ramp must be at most " + std::to_string(kFinestRamp));
+  const Tensor thresholds = node.constant("thresholds").expect({kFree, kFree});
+  const float* first = thresholds.as<float>();
+  const auto fits = [=](float x) { return x == std::floor(x) && std::abs(x) + ramp <= INT16_MAX; };
+  if (!std::all_of(first, first + thresholds.sizes[0] * thresholds.sizes[1], fits)) {
+    fail("thresholds must be whole numbers that fit 16 bits");
+  }
+  return firing_rates(node, ramp);
 }
 
 Kernel linear(const Node& node) {
@@ -98,6 +114,7 @@ std::vector<Definition> define() {
       {"ResidualLinearV1", join({layer, required("residual")}), residual_linear},
       {"HeadLinearV1", join({required("x"), matrix("layer")}), head_linear},
       {"RatesV1", join({layer, required("thresholds")}), rates},
+      {"Int16RatesV1", join({layer, required("thresholds")}), int16_rates},
   };
 }
 

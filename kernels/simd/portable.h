@@ -12,8 +12,6 @@ constexpr size_t kQueryVectors = 2, kAccumulators = 8;
 constexpr float kLowestLevel = 0;
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-
 SEQSERVE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 SEQSERVE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 SEQSERVE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
@@ -36,6 +34,16 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   Words bytes = {};
   for (size_t i = 0; i < 4; ++i) bytes |= (Words(levels[i]) & 255) << (8 * i);
   std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
+  const auto whole = [](Floats x) { return Words(max(x, splat(INT16_MIN)) + kRounder); };
+  return Shorts((whole(a) & 0xffff) | whole(b) << 16);
+}
+
+SEQSERVE_INLINE Ints add_pair(Halves pair) {
+  return Ints((Words(pair) & 0xffff) + (Words(pair) >> 16));
 }
 
 SEQSERVE_INLINE Halves pair_products(Words levels, Words weights) {

@@ -19,6 +19,7 @@ constexpr size_t kLanes = SEQSERVE_LANES;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
 
 template <class Vector = Floats>

@@ -18,16 +18,33 @@ SEQSERVE_INLINE Floats clamp_to_unit(Floats x) {
   return Floats(positive < one ? positive : one);
 }
 
-// Adds `count` steps from `first` on to sums[level]: in fours, then one by one.
-SEQSERVE_INLINE void fire_tile(const FilterPanel& panel, size_t first, size_t count, float* sums) {
-  Floats responses[kFiringSteps][kPanelVectors] = {};
+// Adds the convolution at the steps from `first` on.
+template <size_t steps>
+SEQSERVE_INLINE void respond(const FilterPanel& panel, size_t first,
+                             Floats (&responses)[steps][kPanelVectors]) {
+  const float* series = panel.series + first;
   for (const FilterTap *tap = panel.taps, *end = tap + panel.tap_count; tap < end; ++tap) {
-    const float* x = panel.series + tap->offset + first;
-    each_cell<kFiringSteps, kPanelVectors>([&](size_t t, size_t v) {
+    const float* x = series + tap->offset;
+    each_cell<steps, kPanelVectors>([&](size_t t, size_t v) {
       responses[t][v] = fma(splat(x[t]), load(tap->weights + v * kLanes), responses[t][v]);
     });
   }
-  if (panel.bias) {
+}
+
+// `totals` is [levels][kPanel].
+SEQSERVE_INLINE void write_rates(const FilterPanel& panel, const float* totals, float share) {
+  for (size_t level = 0; level < panel.levels; ++level) {
+    each_vector(panel.filters, [&](auto part) {
+      part.write(panel.rates + level * panel.stride, part.read(totals + level * kPanel) * share);
+    });
+  }
+}
+
+// Adds `count` steps from `first` on to sums[level]: in fours, then one by one.
+SEQSERVE_INLINE void fire_tile(const FilterPanel& panel, size_t first, size_t count, float* sums) {
+  Floats responses[kFiringSteps][kPanelVectors] = {};
+  respond(panel, first, responses);
+  if (panel.biased) {
     each_cell<kFiringSteps, kPanelVectors>(
         [&](size_t t, size_t v) { responses[t][v] += load(panel.bias + v * kLanes); });
   }
@@ -66,12 +83,7 @@ SEQSERVE_FLAT void count_firing(const FilterPanel& given, size_t length) {
       store(sums + at, Floats{});
     }
   }
-  const float share = 1 / float(greater<size_t>(length, 1));
-  for (size_t level = 0; level < panel.levels; ++level) {
-    each_vector(panel.filters, [&](auto part) {
-      part.write(panel.rates + level * panel.stride, part.read(totals + level * kPanel) * share);
-    });
-  }
+  write_rates(panel, totals, 1 / float(greater<size_t>(length, 1)));
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 
 #include "tiles/attention.h"
 #include "tiles/correlate.h"
-#include "tiles/firing.h"
 #include "tiles/gemm.h"
+#include "tiles/int16_firing.h"
 #include "tiles/int8_attention.h"
 #include "tiles/quantize.h"
 
@@ -31,6 +31,7 @@ extern const Primitives SEQSERVE_ISA = {
     attend<Int8Attention, kInt8Vectors>,
     pool,
     count_firing,
+    count_firing_int16,
     correlate,
     peak,
 };

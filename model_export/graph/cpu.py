@@ -20,6 +20,7 @@ __all__ = ["CpuGraph", "LinearPlan"]
 
 # Wider models grow outlier channels, which need the norm's gain and attention in fp32.
 WIDEST_SIMPLIFIED = 192
+COARSEST_RAMP, FINEST_RAMP = 16, 64  # levels between silent and firing, in an INT16 filter bank
 GAIN_SPREAD = 4  # a norm whose gains differ more is there to tame some channel
 
 
@@ -116,9 +117,22 @@ class CpuGraph(FusedGraph):
         return self._linear(layer, exact, activation, x=x, lengths=lengths)
 
     def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
-        inputs = {"x": x, "lengths": lengths, "thresholds": self.constant(thresholds)}
-        matrix = self._matrix(layer, exact=True)
-        return self._fused("RatesV1", {"layer": matrix, **inputs}, **layer_attributes(layer))
+        inputs: dict[str, Argument] = {"x": x, "lengths": lengths}
+        sizes = layer_attributes(layer)
+        # In INT16 each filter's zero lies amid its thresholds, and a ramp is as fine as fits.
+        centres = (thresholds.amin(0) + thresholds.amax(0)) / 2
+        reach = float((thresholds - centres).abs().max()) + 2
+        ramp = min(FINEST_RAMP, int(np.iinfo(np.int16).max / reach))
+        if self.precision == "fp32" or ramp < COARSEST_RAMP:
+            inputs |= {"layer": self._matrix(layer, True), "thresholds": self.constant(thresholds)}
+            return self._fused("RatesV1", inputs, **sizes)
+        weight, bias = (
+            layer.weight.mT.flatten(1),
+            (0 if layer.bias is None else layer.bias) - centres,
+        )
+        inputs["layer"] = self._store(ramp * weight, ramp * bias, LinearPlan(exact=True))
+        inputs["thresholds"] = self.constant((ramp * (thresholds - centres)).round())
+        return self._fused("Int16RatesV1", inputs, ramp=ramp, **sizes)
 
     def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
         inputs = {"x": x, "lengths": lengths, "norm": self.constant(norm_terms(layer))}

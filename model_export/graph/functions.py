@@ -52,6 +52,11 @@ class Body(Builder):
     def rates(self) -> Value:
         return stock_rates(self, self.convolve(), "thresholds", "lengths")
 
+    def int16_rates(self) -> Value:
+        ramp = float(self.attributes["ramp"])
+        response = self.op("Div", self.op("Round", self.convolve()), ramp)
+        return stock_rates(self, response, self.op("Div", "thresholds", ramp), "lengths")
+
     def norm(self) -> Value:
         return self.normalize(self.without_padding("x"))
 

@@ -24,6 +24,7 @@ OPERATORS: dict[str, tuple[Callable[[Body], Value], str]] = {
     "PatchLinearV1": (Body.patch_linear, "x [layer] positions residual"),
     "ReadoutV1": (Body.readout, "x [layer] fixed future"),
     "RatesV1": (Body.rates, "x lengths [layer] thresholds"),
+    "Int16RatesV1": (Body.int16_rates, "x lengths [layer] thresholds"),
     "NormV1": (Body.norm, "x lengths norm"),
     "PoolV1": (Body.pool, "x lengths"),
     "FeedForwardBlockV1": (Body.feed_forward, "x lengths norm [up] [down]"),

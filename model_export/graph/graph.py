@@ -145,7 +145,7 @@ class Graph(Builder, ABC):
         return stock_pool(self, x, lengths, "mean_max", size)
 
     def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
-        """The mean over real steps of clamp(convolution - threshold, 0, 1), never quantized.
+        """The mean over real steps of clamp(convolution - threshold, 0, 1).
 
         `thresholds` is [levels, filters]; the result is [batch, levels * filters].
         """

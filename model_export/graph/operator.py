@@ -11,7 +11,11 @@ import onnx
 from onnx import helper
 
 from seqserve.data.arrays import Array
-from seqserve.runtime.session import kernel_library, onnxruntime, session_options
+from seqserve.runtime.session import (  # type: ignore[attr-defined]
+    kernel_library,
+    onnxruntime,
+    session_options,
+)
 
 from .builder import DOMAIN, IR_VERSION, OPSET, Builder, element_type
 

@@ -61,17 +61,19 @@ def test_convolution(each_isa, width, taps, dilation, lengths, precision):
 
 
 @quick
-@given(st.integers(1, 5), sizes, st.integers(1, 40), ragged)
-def test_firing_rates(each_isa, width, filters, dilation, lengths):
+@given(st.integers(1, 5), sizes, st.integers(1, 40), ragged, st.sampled_from(["fp32", "int8"]))
+def test_firing_rates(each_isa, width, filters, dilation, lengths, precision):
     layer = nn.Conv1d(width, filters, 9, dilation=dilation, padding="same", bias=False)
     inputs, thresholds = batch(lengths, width), torch.randn(3, filters) - 0.5
     fired = (convolve(layer, inputs)[:, :, None] - thresholds).clamp(0, 1).flatten(2)
     expected = pool(fired, torch.tensor(lengths), "mean").numpy()
     graph = build(
-        lambda graph, x, lengths: graph.firing_rates(layer, x, lengths, thresholds), inputs
+        lambda graph, x, lengths: graph.firing_rates(layer, x, lengths, thresholds),
+        inputs,
+        precision,
     )
     for y in answers(graph, inputs, each_isa):
-        assert np.abs(y - expected).max() < 1e-5
+        assert np.abs(y - expected).max() < {"fp32": 1e-5, "int8": 1 / 64}[precision]
     run = load(graph)
     last = {"x": inputs["x"][-1:, : lengths[-1]], "lengths": inputs["lengths"][-1:]}
     assert np.array_equal(run(last), run(inputs)[-1:])

@@ -89,3 +89,18 @@ def test_differences_and_stretched_positions(each_isa):
     )
     for y in answers(graph, inputs, each_isa):
         assert error(real(y, lengths), real(expected, lengths)) < 1e-6
+
+
+@pytest.mark.parametrize(("spread", "operator"), [(900, "Int16RatesV1"), (9000, "RatesV1")])
+def test_rates_in_16_bits_survive_long_series_and_extreme_values(spread, operator, each_isa):
+    layer = nn.Conv1d(1, 1, 1, bias=False)
+    layer.weight.fill_(1)
+    thresholds = 5000 + torch.tensor([[-spread], [0.0], [spread]])
+    x = torch.tensor([1e30] * 4501 + [5000.5] * 300 + [-1e30] * 200)[None, :, None]
+    inputs = {"x": x.numpy(), "lengths": np.array([5001], np.int32)}
+    graph = build(
+        lambda graph, x, lengths: graph.firing_rates(layer, x, lengths, thresholds), inputs, "int8"
+    )
+    assert graph.operators() == [operator]
+    for y in answers(graph, inputs, each_isa):
+        np.testing.assert_allclose(y * 5001, [[4801, 4651, 4501]], rtol=1e-5)

@@ -125,6 +125,11 @@ void check_blocks(size_t width, size_t burst) {
   const Linear filters = {random_matrix(3 * width, width, 0), 3};
   check("rates", 0, width,
         whole(FiringRates{filters, random_numbers(2 * width, 1), 2}));
+  Numbers &feet = kept.emplace_back(2 * width);
+  for (float &foot : feet)
+    foot = float(int(engine() % 7) - 4);
+  check("INT16 rates", 1, width,
+        whole(FiringRates{filters, feet.data(), 2, 2}));
 
   if (burst) { // nearly all of its hidden units are silent
     FeedForward sparse = {{norm, false},
