@@ -5,10 +5,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from seqserve.routes.classify.judging.learned import read_learned
 from seqserve.routes.forecast.chronos.task import ChronosTask
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle, open_bundle
-from seqserve.tables.options import Frame, Reading, Source
+from seqserve.tables.options import Data, Reading, Source, as_source
 from seqserve.tables.texts import holds_text
 
 from .export.bundle import export_bundle, load_network
@@ -34,10 +35,6 @@ __all__ = [
 AnyPath = str | PathLike[str]
 
 
-def as_source(file: AnyPath | Frame) -> Source:
-    return Path(file) if isinstance(file, str | PathLike) else file
-
-
 def choose_trainer(
     table: Source, reading: Reading, settings: Settings, base: str | None, kind: type[Targets]
 ) -> Trainer:
@@ -46,7 +43,7 @@ def choose_trainer(
 
 
 def train_classifier(
-    file: AnyPath | Frame,
+    file: Data,
     out: AnyPath,
     *,
     multi_label: bool = False,
@@ -59,8 +56,8 @@ def train_classifier(
 ) -> Bundle:
     """Trains on sequences or texts, and adds a verified version to `out` (`MODELS/NAME`).
 
-    `file` is a path or a data frame, `config` a TOML file or a dict of its tables, and `base` is
-    `--from`. Other keywords say how to read the file, as the command's flags do:
+    `file` is a path, a table or `(X, y)`, `config` a TOML file or a dict of its tables, and `base`
+    is `--from`. Other keywords say how to read the file, as the command's flags do:
     `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, `sample_rate`,
     and `target` for `--channel`.
     """
@@ -71,7 +68,7 @@ def train_classifier(
 
 
 def train_regressor(
-    file: AnyPath | Frame,
+    file: Data,
     out: AnyPath,
     *,
     target: str | None = None,
@@ -91,7 +88,7 @@ def train_regressor(
 
 
 def import_model(
-    source: AnyPath, out: AnyPath, *, data: AnyPath | None = None, blend: bool = True
+    source: AnyPath, out: AnyPath, *, data: Data | None = None, blend: bool = True
 ) -> Bundle:
     """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8.
 
@@ -101,13 +98,13 @@ def import_model(
     network, task = read_pretrained(checkpoint)
     if isinstance(task, ChronosTask) and not blend:
         task = ChronosTask(override(task.contract, {"blend": False}))
-    holdout = task.read_holdout(Path(data), Reading()) if data else None
+    holdout = task.read_holdout(as_source(data), Reading()) if data is not None else None
     return export_bundle(
         network, task, Path(out), holdout=holdout, source=checkpoint.source(), report=write_report
     )
 
 
-def export_model(model: AnyPath, *, data: AnyPath | None = None, cuda_int8: bool = False) -> Bundle:
+def export_model(model: AnyPath, *, data: Data | None = None, cuda_int8: bool = False) -> Bundle:
     """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
     bundle = open_bundle(Path(model))
     task = open_task(bundle)
@@ -115,9 +112,10 @@ def export_model(model: AnyPath, *, data: AnyPath | None = None, cuda_int8: bool
         load_network(bundle),
         task,
         bundle.folder.parent,
-        holdout=task.read_holdout(Path(data), Reading()) if data else None,
+        holdout=None if data is None else task.read_holdout(as_source(data), Reading()),
         training=bundle.manifest.training,
         source=bundle.manifest.source,
+        learned=read_learned(bundle),
         cuda_int8=cuda_int8,
         report=write_report,
     )

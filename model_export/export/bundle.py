@@ -9,10 +9,11 @@ from typing import Any
 
 from safetensors.torch import load_file, save
 
+from seqserve.data.arrays import Array
 from seqserve.data.console import progress
 from seqserve.model import Model
 from seqserve.routes.task import Holdout, Task
-from seqserve.runtime.bundle import REPORT, WEIGHTS, Bundle, checksum, publish, staging
+from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
 from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.runtime.session import Session
 
@@ -51,10 +52,14 @@ def export_bundle(
     holdout: Holdout | None = None,
     training: dict[str, Any] | None = None,
     source: dict[str, Any] | None = None,
+    learned: Array | None = None,
     cuda_int8: bool = False,
     report: Callable[[Path, Manifest, "Draft"], None] | None = None,
 ) -> Bundle:
-    """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32."""
+    """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32.
+
+    `learned` has the digests of the training items.
+    """
     network = network.cpu().eval()
     probes, framing = task.probes(), framing_for(task)
     samples = holdout.sample(task, CHECKED_ITEMS) if holdout else []
@@ -81,6 +86,8 @@ def export_bundle(
     )
     with staging(out) as folder:
         task.save(folder)
+        if learned is not None:
+            learned.tofile(folder / LEARNED)
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)

@@ -11,9 +11,8 @@ from scipy.special import softmax
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from seqserve.commands.evaluate import cell
 from seqserve.data.arrays import Array, Floats
-from seqserve.data.console import progress
+from seqserve.data.console import cell, progress
 from seqserve.data.errors import InputError
 from seqserve.routes.classify.holdout import ItemHoldout, LabelledHoldout
 from seqserve.routes.classify.scores import Outcome

@@ -1,10 +1,15 @@
 """The interface of every trainer, and the steps that they share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from seqserve.routes.classify.judging.learned import item_digests
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.bundle import Bundle
 from seqserve.tables.options import Reading, Source
@@ -57,17 +62,26 @@ class Trainer(ABC):
         """`--check`. It spoils the weights, so the trainer cannot be run afterwards."""
         return self.check_data(test) + check_learning(self.network, self.objective, self.config)
 
-    def run(self, out: Path) -> Bundle:
-        """Trains, and adds a verified version to `out` (`MODELS/NAME`)."""
-        trained = self.train(out)
-        bundle = export_bundle(
+    def learned_items(self) -> Iterable[object] | None:
+        """All that it trains or calibrates on, as a holdout would have them; None if unknown."""
+        return None
+
+    def exporter(self, trained: Trained) -> Callable[[Path], Bundle]:
+        """A function that adds a verified version to `MODELS/NAME`, and can be pickled."""
+        items = self.learned_items()
+        return partial(
+            export_bundle,
             self.network,
             trained.task,
-            out,
             holdout=trained.holdout,
             training=trained.log.describe(self.config) | trained.facts,
             source=self.source,
+            learned=None if items is None else np.unique(item_digests(items)),
             report=write_report,
         )
+
+    def run(self, out: Path) -> Bundle:
+        """Trains, and adds a verified version to `out` (`MODELS/NAME`)."""
+        bundle = self.exporter(self.train(out))(out)
         clear_resume_files(out)
         return bundle

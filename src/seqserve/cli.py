@@ -16,6 +16,7 @@ COMMANDS = {
     "prune": ("model_export.commands.compress:prune", "Remove a classifier's least useful parts."),
     "audit": ("model_export.commands.audit:audit", "List the rows whose labels look wrong."),
     "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
+    "compare": ("commands.compare:compare", "Score several models on the same rows."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
     "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
     "demo": ("model_export.commands.demo:demo", "Make the starter models."),

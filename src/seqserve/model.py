@@ -13,16 +13,17 @@ from .data.errors import InputError
 from .data.items import Inputs
 from .data.record import validated
 from .routes.answers import SKIP_ADVICE, Answer, Answers, WarningSummary
+from .routes.assessment import Assessment, judge_of
 from .routes.registry import routes_for
 from .routes.route import Options, Route
-from .routes.task import open_task
+from .routes.task import Scores, open_task
 from .runtime.bundle import Bundle, open_bundle
 from .runtime.cuda import measure_budget
 from .runtime.legacy import graph_runner
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.plan import Plan, Result, complete
 from .runtime.session import Session, open_session
-from .tables.options import Reading, Source, is_table
+from .tables.options import Data, Reading, Source, as_source, is_table, split_keywords
 
 OnError = Literal["fail", "skip"]
 Table = TypeVar("Table")
@@ -110,10 +111,8 @@ class Model:
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
         named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
         keywords |= named | {"id": id, "time": time, "target": target}
-        given = {name: value for name, value in keywords.items() if value is not None}
-        flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
-        route = self.route(self.task.route)
-        options, reading = validated(route.options, given), validated(Reading, flags)
+        route = self.main_route
+        options, reading = split_keywords(keywords, route.options)
         summary, tables = WarningSummary(), []
         for answers in self.answer_table(route, cast(Source, table), reading, options, totals):
             summary.add(answers)
@@ -121,6 +120,28 @@ class Model:
         for line in summary.lines():
             warnings.warn(line, stacklevel=2)
         return cast(Table, same_kind(tables, table))
+
+    def evaluate(self, data: Data, **keywords: Any) -> Scores:
+        """What `seqserve evaluate --json` prints, for a path, a table or `(X, y)`.
+
+        The keywords are that command's flags, such as `horizon`, `split` and `label`.
+        """
+        evaluation, reading = split_keywords(keywords, self.main_route.evaluation)
+        assessment = self.assess(as_source(data), reading, evaluation)
+        return assessment.scores | {"precision": self.session.precision} | assessment.details()
+
+    def backtest(self, data: Data, **keywords: Any) -> Any:
+        """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
+        from .tables.writing.frames import same_kind
+
+        evaluation, reading = split_keywords(keywords, self.main_route.evaluation)
+        return same_kind(
+            self.assess(as_source(data), reading, evaluation).rows(spelled=False), data
+        )
+
+    def assess(self, source: Source, reading: Reading, evaluation: object) -> Assessment:
+        judge = judge_of(self.main_route)
+        return judge.assess(self.task.read_holdout(source, reading, evaluation), self)
 
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
@@ -138,6 +159,11 @@ class Model:
             pieces = self.task.parse_in_pieces(items)
         answered = self.answer_pieces(route, pieces, options, totals)
         return self.reply(route, [record for each in answered for record in each.records()])
+
+    @property
+    def main_route(self) -> Route:
+        """The one that `predict` and `evaluate` take."""
+        return self.routes[self.task.route]
 
     def route(self, name: str) -> Route:
         if name not in self.routes:

@@ -136,6 +136,9 @@ class SeriesTrainer(Trainer):
         weights = fit_weights(parts, targets, indices)
         return bank, weights, np.stack(parts, -1) @ weights / weights[0]
 
+    def learned_items(self) -> list[object]:
+        return [example.item() for example in self.data.examples]
+
     def check_data(self, test: TestFile | None) -> list[Finding]:
         splits = {"training": self.training, "validation": self.validation}
         examples = read_examples(*test, SeriesTask(self.start.contract).expected()) if test else []

@@ -147,6 +147,9 @@ class TextTrainer(Trainer):
         )
         return targets.calibrate(logits, held, items, scale, refit=False), novelty
 
+    def learned_items(self) -> list[object]:
+        return list(self.data.items)
+
     def check_data(self, test: TestFile | None) -> list[Finding]:
         items = named_items(self.data)
         splits = {

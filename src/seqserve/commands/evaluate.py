@@ -1,19 +1,27 @@
 """`seqserve evaluate`."""
 
 import json
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 from typer import Option
 
-from ..data.console import results
+from ..data.console import aligned, cell, results
 from ..model import load
 from ..routes.registry import ROUTES
 from ..routes.task import Scores
 from ..tables.options import Reading
+from ..tables.writing.files import replacing
 from . import flags
+from .details import describe_details
 from .flags import READING_PANEL, Flags, Given, with_flags
+from .output import check_apart, choose_format
 
 EVALUATION = Flags(*(route.evaluation for route in ROUTES.values()))
+ScoredReading = Annotated[
+    Reading, Flags(Reading, without=("future_file", "segments"), panel=READING_PANEL)
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 @with_flags
@@ -21,24 +29,29 @@ def evaluate(
     model: flags.ModelPath,
     file: flags.File,
     given: Annotated[Given, EVALUATION],
-    reading: Annotated[
-        Reading, Flags(Reading, without=("future_file", "segments"), panel=READING_PANEL)
-    ],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    reading: ScoredReading,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write each answer beside the right one.")
+    ] = None,
+    as_json: AsJson = False,
     precision: flags.Precision = "auto",
     device: flags.Device = "auto",
 ) -> None:
     """Score a model on a file, beside baselines. A forecaster is run from rolling origins."""
     loaded = load(model, device=device, precision=precision)
-    route, why = loaded.route(loaded.task.route), f"{model} is a {loaded.task.serves}."
-    holdout = loaded.task.read_holdout(
-        file, reading, EVALUATION.applied(route.evaluation, given, why)
-    )
-    scores = holdout.score(loaded) | {"precision": loaded.session.precision}
+    route, why = loaded.main_route, f"{model} is a {loaded.task.serves}."
+    evaluation = EVALUATION.applied(route.evaluation, given, why)
+    format = output and choose_format(output)
+    check_apart(output, file, given.get("test"))
+    assessment = loaded.assess(file, reading, evaluation)
+    if output and format:
+        with replacing(output) as stream:
+            format.write(stream, assessment.rows(spelled=format.spelled))
+    scores = assessment.scores | {"precision": loaded.session.precision}
     if as_json:
-        print(json.dumps(scores, allow_nan=False))
+        print(json.dumps(scores | assessment.details(), allow_nan=False))
     else:
-        results.print(describe(scores))
+        results.print("\n\n".join([*describe_details(assessment.details()), describe(scores)]))
 
 
 def describe(scores: Scores) -> str:
@@ -49,21 +62,7 @@ def describe(scores: Scores) -> str:
         name: [cell(column[name]) if name in column else "" for column in columns.values()]
         for name in names
     }
-    rows = {"": list(columns), **cells}
-    widths = [max(map(len, column)) + 2 for column in zip(*rows.values(), strict=True)]
-    first = max(map(len, rows))
-    lines = [
-        (name.ljust(first) + "".join(map(str.rjust, row, widths))).rstrip()
-        for name, row in rows.items()
-    ]
+    lines = aligned([["", *columns], *([name, *row] for name, row in cells.items())])
     shown = {*names, "baselines", "notes"}
     facts = (f"{name}: {value}" for name, value in scores.items() if name not in shown)
     return "\n".join([*lines, ", ".join(facts), *scores.get("notes", ())])
-
-
-def cell(value: Any) -> str:
-    if value is None:
-        return "undefined"
-    if 1e6 <= abs(value) < 1e24:
-        return f"{value:,.0f}"
-    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 else f"{value:.4g}"

@@ -1,11 +1,11 @@
 """Writes answers as they come: as a table, as JSON Lines, or as the service's reply."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from ..tables.writing.formats import FORMATS, TableFormat
 
 # Takes a stream, a reply whose list is empty, and the answers.
 Writer = Callable[[BinaryIO, dict[str, Any], Iterable[Answers]], None]
+Choice = TypeVar("Choice")
 
 RECORDS_AT_ONCE = 1024
 
@@ -54,8 +55,21 @@ WRITERS: dict[str, Writer] = {
 }
 
 
-def choose_writer(path: Path | None) -> Writer:
+def by_suffix(path: Path | None, choices: Mapping[str, Choice]) -> Choice:
     suffix = (path and path.suffix.lower()) or ".csv"
-    if suffix not in WRITERS:
-        raise InputError(f"--output cannot write {suffix} files. Use {', '.join(WRITERS)}.")
-    return WRITERS[suffix]
+    if suffix not in choices:
+        raise InputError(f"--output cannot write {suffix} files. Use {', '.join(choices)}.")
+    return choices[suffix]
+
+
+def choose_writer(path: Path | None) -> Writer:
+    return by_suffix(path, WRITERS)
+
+
+def choose_format(path: Path) -> TableFormat:
+    return by_suffix(path, {format.suffix: format for format in FORMATS})
+
+
+def check_apart(output: Path | None, *inputs: Path | None) -> None:
+    if output and output.resolve() in (each.resolve() for each in inputs if each):
+        raise InputError(f"--output would replace the input {output}. Choose another name.")

@@ -16,7 +16,7 @@ from ..routes.route import Options, Route
 from ..tables.options import Reading
 from . import flags
 from .flags import READING_PANEL, Flags, Given, with_flags
-from .output import WRITERS, choose_writer, open_output
+from .output import WRITERS, check_apart, choose_writer, open_output
 
 ReadingFlags = Annotated[Reading, Flags(Reading, panel=READING_PANEL)]
 Output = Annotated[
@@ -63,8 +63,7 @@ def answer_file(
     totals: bool = False,
 ) -> None:
     write, summary = choose_writer(output), WarningSummary()
-    if output and output.resolve() in (file.resolve(), (reading.future_file or file).resolve()):
-        raise InputError(f"--output would replace the input {output}. Choose another name.")
+    check_apart(output, file, reading.future_file)
     if plot and not route.plotter:
         raise InputError(f"{model.bundle.name} is a {route.serves}. Leave out --plot.")
 

@@ -1,6 +1,26 @@
 """Results go to standard output, and progress to standard error. Users' text is never markup."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 
 results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 progress = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def cell(value: float | None) -> str:
+    """A score, as a table shows it."""
+    if value is None:
+        return "undefined"
+    if 1e6 <= abs(value) < 1e24:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 else f"{value:.4g}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table: its first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in rows
+    ]

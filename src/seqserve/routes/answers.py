@@ -104,42 +104,42 @@ class Answers:
         """
         import pyarrow as pa
 
-        from ..tables.arrow import as_arrow
+        from ..tables.arrow import as_arrow, table_of
 
-        def table_of(places: Array, columns: dict[str, Any]) -> pa.Table:
-            arrays = (as_arrow(c) if isinstance(c, np.ndarray) else c for c in columns.values())
-            return pa.Table.from_arrays([ids.take(as_arrow(places)), *arrays], ["id", *columns])
+        def rows_of(places: Array, columns: dict[str, Any]) -> pa.Table:
+            return table_of({"id": ids.take(as_arrow(places)), **columns})
 
-        ids = self._id_column()
+        ids = id_column(self.roster)
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if len({columns["time"].type for _, columns in parts if "time" in columns}) > 1:
             parts = [group.columns(spelled=True) for group in self.groups]  # times of mixed kinds
         places = [
             group.places.repeat(rows) for group, (rows, _) in zip(self.groups, parts, strict=True)
         ]
-        tables = [table_of(each, columns) for each, (_, columns) in zip(places, parts, strict=True)]
+        tables = [rows_of(each, columns) for each, (_, columns) in zip(places, parts, strict=True)]
         if len(tables) < 2:
-            return tables[0] if tables else table_of(np.zeros(0, np.int64), {})
+            return tables[0] if tables else rows_of(np.zeros(0, np.int64), {})
         order = np.argsort(np.concatenate(places), kind="stable")
         return pa.concat_tables(tables, promote_options="default").take(as_arrow(order))
-
-    def _id_column(self) -> "pa.Array":
-        from ..tables.arrow import as_arrow, text_array
-
-        roster = self.roster
-        numbers = np.arange(roster.first + 1, roster.first + roster.count + 1)
-        if roster.ids is None:
-            return as_arrow(numbers)
-        if set(map(type, roster.ids)) == {int}:
-            return as_arrow(np.array(roster.ids))
-        named = zip(roster.ids, numbers, strict=True)
-        return text_array([str(number if id is None else id) for id, number in named])
 
     def observations(self) -> Observations:
         seen = Observations()
         for group in self.groups:
             group.observe(seen)
         return seen
+
+
+def id_column(roster: Roster) -> "pa.Array":
+    """An item with no id has its number, from 1."""
+    from ..tables.arrow import as_arrow, text_array
+
+    numbers = np.arange(roster.first + 1, roster.first + roster.count + 1)
+    if roster.ids is None:
+        return as_arrow(numbers)
+    if set(map(type, roster.ids)) == {int}:
+        return as_arrow(np.array(roster.ids))
+    named = zip(roster.ids, numbers, strict=True)
+    return text_array([str(number if id is None else id) for id, number in named])
 
 
 class WarningSummary:

@@ -60,5 +60,6 @@ class Route:
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
     also_serves: tuple[str, ...] = ()  # other kinds, whose main route is another
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
+    judge: str | None = None  # a module under `routes` that is an `assessment.Judge`
     plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path
     totaller: str | None = None  # likewise: it answers pieces, then adds a piece of their sums

@@ -21,6 +21,7 @@ from .manifest import FORMAT_VERSION, Manifest
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 REPORT = "report.html"
+LEARNED = "learned.bin"  # digests of the training items
 STAGED = ".writing-"
 
 
@@ -48,8 +49,8 @@ class Bundle:
 
     def task_files(self) -> set[str]:
         """The small files that the task reads, such as a tokenizer."""
-        large = {WEIGHTS, REPORT, *(name for graph in self.manifest.graphs for name in graph.files)}
-        return self.manifest.checksums.keys() - large
+        large = {name for graph in self.manifest.graphs for name in graph.files}
+        return self.manifest.checksums.keys() - large - {WEIGHTS, REPORT, LEARNED}
 
 
 def checksum(path: Path) -> str:

@@ -4,7 +4,7 @@ pyarrow's own conversions (`pa.array`, `to_numpy`, a Python scalar as an argumen
 which takes longer than reading most files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,11 @@ def text_array(texts: Sequence[str]) -> pa.Array:
 
 def texts_at(texts: Sequence[str], indices: Array) -> pa.Array:
     return text_array(texts).take(as_arrow(indices))
+
+
+def table_of(columns: Mapping[str, Array | pa.Array]) -> pa.Table:
+    arrays = [as_arrow(each) if isinstance(each, np.ndarray) else each for each in columns.values()]
+    return pa.Table.from_arrays(arrays, list(columns))
 
 
 def is_text(column: pa.Array) -> bool:

@@ -1,12 +1,15 @@
 """Where a table comes from, and what a user may say about how to read it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, TypeAlias, cast
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from ..data.record import Record, option
+from ..data.errors import InputError, brief
+from ..data.record import Record, SomeRecord, option, validated
 
 CSV, TSV = "text/csv", "text/tab-separated-values"
 PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
@@ -32,6 +35,20 @@ class Frame(Protocol):
 
 
 Source: TypeAlias = Path | Body | Frame
+Data: TypeAlias = str | PathLike[str] | Frame | tuple[Any, Any]  # what Python's functions take
+
+
+def as_source(data: Data, answers: str = "label") -> Source:
+    """From a path, a table or `(X, y)`, whose y becomes the column `answers`."""
+    if isinstance(data, str | PathLike):
+        return Path(data)
+    if isinstance(data, tuple) and len(data) == 2:
+        from .formats.arrays import labelled_table
+
+        return cast(Frame, labelled_table(*data, answers))
+    if not is_table(data):
+        raise InputError(f"The data is {brief(data)}. It takes a path, a data frame, or (X, y).")
+    return cast(Frame, data)
 
 
 def is_table(value: object) -> bool:
@@ -91,3 +108,12 @@ class Reading(Record):
     sample_rate: PositiveFloat | None = option(
         "Steps a second. Recordings are resampled to the rate of the training data.", "HZ"
     )
+
+
+def split_keywords(
+    keywords: Mapping[str, Any], record: type[SomeRecord]
+) -> tuple[SomeRecord, Reading]:
+    """A caller's keywords as this record and the reading flags. None leaves one out."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
+    return validated(record, given), validated(Reading, flags)

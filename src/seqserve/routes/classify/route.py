@@ -143,4 +143,5 @@ CLASSIFY = Route(
     answer_schema=Prediction,
     reply_numbers=reply_numbers,
     plan=plan,
+    judge="classify.judging.judge",
 )

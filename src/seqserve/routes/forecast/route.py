@@ -60,6 +60,7 @@ FORECAST = Route(
     reply_numbers=reply_numbers,
     plan=plan,
     evaluation=Backtesting,
+    judge="forecast.backtest.judge",
     plotter="forecast.plot:save_plot",
     totaller="forecast.totals:with_totals",
 )

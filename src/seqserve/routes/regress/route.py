@@ -53,4 +53,5 @@ REGRESS = Route(
     answer_schema=Estimate,
     reply_numbers=reply_numbers,
     plan=plan,
+    judge="regress.judge",
 )

@@ -8,7 +8,7 @@ from ....data.panel import Panel
 from ....data.seasons import usual_season
 from ....data.windows import last_origins
 from ....tables.options import Reading, Source
-from ....tables.series import read_dataset
+from ....tables.series.reading import Dataset, read_dataset
 from ..options import Backtesting
 from ..spec import ForecasterSpec
 from ..split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
@@ -18,14 +18,31 @@ from .rolling import Backtest, Spans, stride_within
 def read_backtest(
     source: Source, reading: Reading, asked: Backtesting, spec: ForecasterSpec
 ) -> Backtest:
-    if asked.test and asked.split:
-        raise InputError("--test is the test part, so it takes no --split. Leave one out.")
-    dataset = read_dataset(source, reading, spec.columns, spec.frequency, asked.test)
+    dataset = read_test_data(source, reading, asked, spec)
     progress.print(dataset.describe())
+    return backtest_of(dataset, reading, asked, spec)
+
+
+def read_test_data(
+    source: Source, reading: Reading, asked: Backtesting, spec: ForecasterSpec
+) -> Dataset:
+    if asked.test is not None and asked.split:
+        raise InputError("--test is the test part, so it takes no --split. Leave one out.")
+    return read_dataset(source, reading, spec.columns, spec.frequency, asked.test)
+
+
+def backtest_of(
+    dataset: Dataset,
+    reading: Reading,
+    asked: Backtesting,
+    spec: ForecasterSpec,
+    spans: Spans | None = None,
+) -> Backtest:
+    """`spans` stand in for those that the split or the model's training would choose."""
     panel, notes = dataset.panel, list[str]()
     if dataset.test_starts is None:
         horizon = asked.horizon or spec.horizon
-        spans = test_spans(panel, asked.split, horizon, spec.seen, notes)
+        spans = spans or test_spans(panel, asked.split, horizon, spec.seen, notes)
     else:
         spans = Spans(dataset.test_starts, dataset.test_starts, panel.stops)
         longest = int((spans.stops - spans.starts).max())

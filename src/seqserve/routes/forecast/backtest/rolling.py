@@ -17,7 +17,7 @@ from ...task import Holdout, Runner, Scores, Task
 from ..checks import check_magnitudes
 from ..task import Extras, ForecastTask
 from .baselines import baselines_for
-from .scores import DECILES, Tally, deviations, seasonal_errors
+from .scores import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors
 from .verdicts import verdicts
 
 VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channels
@@ -156,12 +156,18 @@ class Backtest(Holdout):
                 tallies[name].add(actual, baseline(piece, self.horizon), *scales)
         return {name: tally.means() for name, tally in tallies.items()}
 
+    def terms(self, found: Hindcasts) -> Terms:
+        scales = self.scales(found.windows)
+        return score_terms(found.actual, found.deciles[:, 4], *scales, found.deciles, found.mean)
+
     def score(self, model: Runner) -> Scores:
         tally = Tally()
         for found in self.hindcasts(model):
-            scales = self.scales(found.windows)
-            tally.add(found.actual, found.deciles[:, 4], *scales, found.deciles, found.mean)
-        scores, baselines = tally.means(), self.baseline_scores
+            tally.count(self.terms(found))
+        return self.with_facts(tally.means())
+
+    def with_facts(self, scores: Scores) -> Scores:
+        baselines = self.baseline_scores
         return {
             **scores,
             "baselines": baselines,

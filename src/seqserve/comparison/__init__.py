@@ -1,0 +1,1 @@
+"""Several models scored on the same rows, and whether one beats another."""

@@ -1,0 +1,97 @@
+"""One model's results on rows whose right answers are known, for `evaluate` and `compare`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from ..data.arrays import Array, Floats
+from ..data.errors import InputError
+from ..runtime.bundle import Bundle
+from ..tables.options import Reading, Source
+from .route import Route
+from .task import Holdout, Runner, Scores, Task
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+class Assessment(ABC):
+    """Its rows fall into clusters that are about independent, and a bootstrap draws whole ones."""
+
+    higher_is_better = False  # of every score that `weighted` gives
+    counted = "items"  # the key of `scores` that says how much was scored
+    member = "items"  # what `losses` has one value for
+    cluster = "items"
+
+    @property
+    @abstractmethod
+    def scores(self) -> Scores:
+        """Over all rows, with the baselines beside them."""
+
+    @abstractmethod
+    def details(self) -> Scores:
+        """The scores of each series, step or class: lists of records, under `by_...`."""
+
+    @abstractmethod
+    def rows(self, *, spelled: bool) -> Iterator["pa.Table"]:
+        """Each answer beside the right one. With `spelled`, times are strings."""
+
+    @property
+    @abstractmethod
+    def losses(self) -> Floats:
+        """One for each series or item; NaN where nothing was scored."""
+
+    @property
+    @abstractmethod
+    def clusters(self) -> int: ...
+
+    @abstractmethod
+    def weighted(self, weights: Floats) -> dict[str, float]:
+        """The scores if each cluster counted this often, the deciding one first. May be NaN."""
+
+    def caveats(self) -> list[str]:
+        """What a reader of the bootstrap's intervals should know."""
+        return []
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One of the models in a comparison."""
+
+    name: str
+    bundle: Bundle
+    task: Task
+
+
+class Judge(Protocol):
+    """The module that a route names as its `judge`."""
+
+    def assess(self, holdout: Holdout, model: Runner) -> Assessment: ...
+
+    def read_shared(
+        self, entrants: Sequence[Entrant], source: Source, reading: Reading, evaluation: Any
+    ) -> tuple[Sequence[Holdout], list[str]]:
+        """The same rows for each model, and notes on which of them may have trained on those."""
+
+
+def judge_of(route: Route) -> Judge:
+    if not route.judge:
+        raise InputError(f"The answers of `{route.name}` have no right values to be scored by.")
+    return cast(Judge, resolve_name(f"{__package__}.{route.judge}"))
+
+
+def as_records(columns: Mapping[str, Array | Sequence[Any]]) -> list[Scores]:
+    """Columns as the rows of a JSON list, with None for NaN."""
+    lists = (each if isinstance(each, Sequence) else each.tolist() for each in columns.values())
+    cells = ([cell if cell == cell else None for cell in each] for each in lists)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
+
+
+def flattered(names: Sequence[str]) -> str:
+    return f"{', '.join(names)} trained on these rows, which flatters the scores."
+
+
+def unknown_training(names: Sequence[str]) -> str:
+    return f"It cannot be told whether {', '.join(names)} trained on these rows."

@@ -1,0 +1,1 @@
+"""Scores in detail, and the shared items of a comparison."""
