@@ -13,7 +13,7 @@ from .data.errors import InputError
 from .data.items import Inputs
 from .data.record import validated
 from .routes.answers import SKIP_ADVICE, Answer, Answers, WarningSummary
-from .routes.assessment import Assessment, judge_of
+from .routes.assessment import Assessment, assess
 from .routes.registry import routes_for
 from .routes.route import Options, Route
 from .routes.task import Scores, open_task
@@ -126,22 +126,28 @@ class Model:
 
         The keywords are that command's flags, such as `horizon`, `split` and `label`.
         """
-        evaluation, reading = split_keywords(keywords, self.main_route.evaluation)
-        assessment = self.assess(as_source(data), reading, evaluation)
+        assessment = self.assess_data(data, keywords)
         return assessment.scores | {"precision": self.session.precision} | assessment.details()
 
     def backtest(self, data: Data, **keywords: Any) -> Any:
         """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
         from .tables.writing.frames import same_kind
 
-        evaluation, reading = split_keywords(keywords, self.main_route.evaluation)
-        return same_kind(
-            self.assess(as_source(data), reading, evaluation).rows(spelled=False), data
-        )
+        return same_kind(self.assess_data(data, keywords).rows(spelled=False), data)
 
-    def assess(self, source: Source, reading: Reading, evaluation: object) -> Assessment:
-        judge = judge_of(self.main_route)
-        return judge.assess(self.task.read_holdout(source, reading, evaluation), self)
+    def assess_data(self, data: Data, keywords: Mapping[str, Any]) -> Assessment:
+        route = self.scored_route(keywords)
+        evaluation, reading = split_keywords(keywords, route.evaluation)
+        return self.assess(route, as_source(data), reading, evaluation)
+
+    def scored_route(self, flags: Iterable[str]) -> Route:
+        """The main route, unless one of these flags belongs to another of its routes alone."""
+        others = set(flags) - self.main_route.evaluation.model_fields.keys()
+        owners = (r for r in self.routes.values() if others & r.evaluation.model_fields.keys())
+        return next(owners, self.main_route)
+
+    def assess(self, route: Route, source: Source, reading: Reading, asked: object) -> Assessment:
+        return assess(route, self.task.read_holdout(source, reading, asked), self)
 
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any

@@ -39,11 +39,11 @@ def evaluate(
 ) -> None:
     """Score a model on a file, beside baselines. A forecaster is run from rolling origins."""
     loaded = load(model, device=device, precision=precision)
-    route, why = loaded.main_route, f"{model} is a {loaded.task.serves}."
+    route, why = loaded.scored_route(given), f"{model} is a {loaded.task.serves}."
     evaluation = EVALUATION.applied(route.evaluation, given, why)
     format = output and choose_format(output)
     check_apart(output, file, given.get("test"))
-    assessment = loaded.assess(file, reading, evaluation)
+    assessment = loaded.assess(route, file, reading, evaluation)
     if output and format:
         with replacing(output) as stream:
             format.write(stream, assessment.rows(spelled=format.spelled))

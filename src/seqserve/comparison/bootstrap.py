@@ -6,14 +6,14 @@ from statistics import NormalDist
 import numpy as np
 
 from ..data.arrays import Floats
-from ..routes.assessment import Assessment
+from ..routes.assessment import Comparable
 
 DRAWS = 1000
 LEVEL = 0.95
 FEWEST_CLUSTERS = 5  # below this, the same model wins in all of them too often by chance
 
 
-def resampled(assessments: Sequence[Assessment], names: Sequence[str]) -> Floats:
+def resampled(assessments: Sequence[Comparable], names: Sequence[str]) -> Floats:
     """[models, scores, draws]. The seed is fixed, so a comparison always ends the same way."""
     rng, clusters = np.random.default_rng(0), assessments[0].clusters
     found = np.empty((len(assessments), len(names), DRAWS))

@@ -12,7 +12,7 @@ import numpy as np
 from ..data.arrays import Floats
 from ..data.errors import InputError
 from ..model import Model, load
-from ..routes.assessment import Assessment, Entrant, judge_of
+from ..routes.assessment import Comparable, Entrant, judge_of
 from ..runtime.manifest import DeviceChoice, PrecisionChoice
 from ..runtime.plan import Plan, Result
 from ..tables.options import Data, Reading, Source, as_source, split_keywords
@@ -67,6 +67,7 @@ class TimedModel:
 
     def __init__(self, model: Model) -> None:
         self.model, self.task, self.seconds = model, model.task, 0.0
+        self.main_route = model.main_route
         model.ask(model.task.route, model.task.probes()[:1])
 
     def run(self, plan: Plan[Result]) -> Result:
@@ -119,7 +120,7 @@ def compare_loaded(
     return Comparison(entries, differences, compared[0], first.counted, first.member, drawn, notes)
 
 
-def verdict(ends: list[float] | None, assessment: Assessment) -> Verdict:
+def verdict(ends: list[float] | None, assessment: Comparable) -> Verdict:
     if ends is None or ends[0] <= 0 <= ends[1]:
         return "unclear"
     return "better" if (ends[0] > 0) == assessment.higher_is_better else "worse"

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -17,26 +18,33 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class Assessment(ABC):
+class Assessment:
+    """As it is, it has a holdout's scores alone. A route's judge gives one with more."""
+
+    def __init__(self, holdout: Holdout, model: Runner) -> None:
+        self.holdout, self.model = holdout, model
+
+    @cached_property
+    def scores(self) -> Scores:
+        """Over all rows, with the baselines beside them."""
+        return self.holdout.score(self.model)
+
+    def details(self) -> Scores:
+        """The scores of each series, step or class: lists of records, under `by_...`."""
+        return {}
+
+    def rows(self, *, spelled: bool) -> Iterator["pa.Table"]:
+        """Each answer beside the right one. With `spelled`, times are strings."""
+        raise InputError("These scores have no rows of answers to write. Leave out --output.")
+
+
+class Comparable(Assessment, ABC):
     """Its rows fall into clusters that are about independent, and a bootstrap draws whole ones."""
 
     higher_is_better = False  # of every score that `weighted` gives
     counted = "items"  # the key of `scores` that says how much was scored
     member = "items"  # what `losses` has one value for
     cluster = "items"
-
-    @property
-    @abstractmethod
-    def scores(self) -> Scores:
-        """Over all rows, with the baselines beside them."""
-
-    @abstractmethod
-    def details(self) -> Scores:
-        """The scores of each series, step or class: lists of records, under `by_...`."""
-
-    @abstractmethod
-    def rows(self, *, spelled: bool) -> Iterator["pa.Table"]:
-        """Each answer beside the right one. With `spelled`, times are strings."""
 
     @property
     @abstractmethod
@@ -68,7 +76,7 @@ class Entrant:
 class Judge(Protocol):
     """The module that a route names as its `judge`."""
 
-    def assess(self, holdout: Holdout, model: Runner) -> Assessment: ...
+    def assess(self, holdout: Holdout, model: Runner) -> Comparable: ...
 
     def read_shared(
         self, entrants: Sequence[Entrant], source: Source, reading: Reading, evaluation: Any
@@ -78,8 +86,12 @@ class Judge(Protocol):
 
 def judge_of(route: Route) -> Judge:
     if not route.judge:
-        raise InputError(f"The answers of `{route.name}` have no right values to be scored by.")
+        raise InputError(f"The answers of `{route.name}` cannot be compared. Use `evaluate`.")
     return cast(Judge, resolve_name(f"{__package__}.{route.judge}"))
+
+
+def assess(route: Route, holdout: Holdout, model: Runner) -> Assessment:
+    return judge_of(route).assess(holdout, model) if route.judge else Assessment(holdout, model)
 
 
 def as_records(columns: Mapping[str, Array | Sequence[Any]]) -> list[Scores]:

@@ -1,21 +1,18 @@
 """Items with known labels."""
 
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...data.arrays import Floats
+from ...data.arrays import Array, Floats
 from ...data.errors import InputError, brief
 from ...runtime.plan import Rows
 from ...tables.spellings import loose
+from ..route import Route
 from ..task import Holdout, Runner, Scores, Task
-from .answers import Predictions
-from .options import ClassifyOptions
-from .route import plan
 from .scores import Outcome
-from .task import ClassifierTask
 
 # INT8 does harm when a score falls by more than this, and by more than one item's worth.
 ALLOWED_FALL = {"accuracy": 0.005, "macro_f1": 0.02}
@@ -87,15 +84,27 @@ class LabelledHoldout(ItemHoldout):
         return None
 
 
+class Answerer(Runner, Protocol):
+    """A runner that knows the route of its task."""
+
+    @property
+    def main_route(self) -> Route: ...
+
+
+def answered(model: Runner, items: Sequence[object]) -> Iterator[tuple[Array, Any]]:
+    """The groups of answers, each with its places among the items. A bad item is an error."""
+    route = cast(Answerer, model).main_route
+    for inputs in model.task.parse_in_pieces(items):
+        answers = model.run(route.plan(model.task, inputs, route.options()))
+        inputs.roster.raise_first()
+        yield from ((inputs.roster.first + group.places, group) for group in answers.groups)
+
+
 def class_probabilities(model: Runner, items: Sequence[object]) -> Floats:
     """[items, classes]."""
-    task = cast(ClassifierTask, model.task)
-    found = np.empty((len(items), len(task.contract.labels)))
-    for inputs in task.parse_in_pieces(items):
-        answers = model.run(plan(task, inputs, ClassifyOptions()))
-        inputs.roster.raise_first()
-        for group in cast(list[Predictions], answers.groups):
-            found[inputs.roster.first + group.places] = group.probabilities
+    found = np.empty((len(items), len(model.task.contract.labels)))
+    for places, group in answered(model, items):
+        found[places] = group.probabilities
     return found
 
 

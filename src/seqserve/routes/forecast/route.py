@@ -12,7 +12,8 @@ from ..route import Route
 from .answers import Forecast, Forecasts
 from .checks import check_levels, checked_windows
 from .options import Backtesting, ForecastOptions
-from .task import Extras, ForecastTask
+from .spec import Extras
+from .task import ForecastTask
 
 
 def reply_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> int:

@@ -1,9 +1,13 @@
 """What the code that all forecasters share needs to know about one."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
+from ...data.arrays import Array, Floats
 from ...data.frequency import Frequency
 from ...data.panel import Columns
+from ...data.windows import Windows
+from ...runtime.plan import Rows, Runs
 from .split import TrainedRows
 
 TrainingScale = tuple[tuple[float, ...], tuple[float, ...]]  # each target's mean and deviation
@@ -24,3 +28,33 @@ class ForecasterSpec:
     season: int | None = None
     seen: TrainedRows | None = None
     training_scale: TrainingScale | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """What is asked of a forecast besides its quantiles."""
+
+    moments: bool = False  # the mean and the standard deviation
+    total: bool = False  # the sum over the horizon; it needs `moments`
+    allow_negative: bool = False
+
+
+class Forecaster(Protocol):
+    """A `ForecastTask`, as a backtest needs it."""
+
+    spec: ForecasterSpec
+
+    def tokens(self, windows: Windows, horizon: int) -> Array: ...
+
+    def check(self, windows: Windows, horizon: int) -> Windows: ...
+
+    def rows_of_each(self, windows: Windows, horizon: int) -> list[Rows]: ...
+
+    def quantiles(
+        self,
+        windows: Windows,
+        tokens: Array,
+        horizon: int,
+        levels: tuple[float, ...],
+        extras: Extras,
+    ) -> Runs[Floats]: ...

@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,19 +18,10 @@ from .checks import checked_windows
 from .items import parse_histories
 from .options import MAX_HORIZON, Backtesting
 from .quantiles import interpolated, moments, over_horizon
-from .spec import ForecasterSpec
+from .spec import Extras, ForecasterSpec
 
 if TYPE_CHECKING:
     from .backtest.rolling import Backtest
-
-
-@dataclass(frozen=True, slots=True)
-class Extras:
-    """What is asked of a forecast besides its quantiles."""
-
-    moments: bool = False  # the mean and the standard deviation
-    total: bool = False  # the sum over the horizon; it needs `moments`
-    allow_negative: bool = False
 
 
 NO_EXTRAS = Extras()

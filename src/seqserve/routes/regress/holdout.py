@@ -2,19 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
 from ...data.arrays import Floats
 from ...data.errors import InputError, brief
 from ...data.segments import LARGEST
-from ..classify.holdout import ItemHoldout
-from ..classify.options import SignalOptions
+from ..classify.holdout import ItemHoldout, answered
 from ..task import Runner, Scores
-from .answers import Estimates
-from .route import plan
-from .task import RegressorTask
 
 ALLOWED_RISE = 0.02  # INT8 does harm when it raises the RMSE by more than this share
 
@@ -52,13 +47,8 @@ class NumericHoldout(ItemHoldout):
         self.truth, self.before_refit = truth, before_refit
 
     def estimated(self, model: Runner) -> Estimated:
-        task, values = cast(RegressorTask, model.task), np.empty(len(self.items))
-        for inputs in task.parse_in_pieces(self.items):
-            answers = model.run(plan(task, inputs, SignalOptions()))
-            inputs.roster.raise_first()
-            for group in cast(list[Estimates], answers.groups):
-                values[inputs.roster.first + group.places] = group.values
-        return Estimated(self.truth, values, task.contract.target.intervals(values))
+        values = estimates(model, self.items)
+        return Estimated(self.truth, values, model.task.contract.target.intervals(values))
 
     def score(self, model: Runner) -> Scores:
         scores = self.estimated(model).scores(model.task.contract.target.mean)
@@ -68,6 +58,13 @@ class NumericHoldout(ItemHoldout):
         if int8["rmse"] <= (1 + ALLOWED_RISE) * fp32["rmse"]:
             return None
         return f"the RMSE rises from {fp32['rmse']:.4g} to {int8['rmse']:.4g}"
+
+
+def estimates(model: Runner, items: Sequence[object]) -> Floats:
+    values = np.empty(len(items))
+    for places, group in answered(model, items):
+        values[places] = group.values
+    return values
 
 
 def parse_targets(labels: Sequence[str]) -> Floats:

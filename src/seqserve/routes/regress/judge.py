@@ -24,9 +24,6 @@ class NumberAssessment(ItemAssessment):
     def scores(self) -> Scores:
         return self.estimated.scores(self.usual)
 
-    def details(self) -> Scores:
-        return {}
-
     def columns(self) -> dict[str, Any]:
         found = self.estimated
         columns = {"actual": found.truth, "value": found.values, "error": self.errors}

@@ -12,7 +12,7 @@ from ....data.errors import InputError
 from ....data.items import Id, Roster
 from ....tables.options import Reading, Source
 from ...answers import id_column
-from ...assessment import Assessment, Entrant, flattered, unknown_training
+from ...assessment import Comparable, Entrant, flattered, unknown_training
 from ...task import Holdout, Runner
 from ..holdout import ItemHoldout
 from ..task import ClassifierTask
@@ -29,10 +29,11 @@ def item_ids(items: Sequence[object]) -> list[Id]:
     return [item.get("id") if isinstance(item, Mapping) else None for item in items]
 
 
-class ItemAssessment(Assessment):
+class ItemAssessment(Comparable):
     """Each item is a cluster. Windows of recordings resemble their neighbours, and go in runs."""
 
     def __init__(self, holdout: ItemHoldout, model: Runner) -> None:
+        super().__init__(holdout, model)
         self.items = holdout.items
         if getattr(model.task.contract, "window", None):
             self.cluster = "runs of windows"

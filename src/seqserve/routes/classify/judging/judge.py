@@ -1,21 +1,26 @@
 """A classifier's scores for each class, its confusion matrix and its rows."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from ....data.arrays import Array, Floats
+from ....tables.label_sets import join_labels
 from ....tables.options import Reading, Source
 from ...assessment import Entrant, as_records
 from ...task import Holdout, Runner, Scores
 from ..holdout import LabelledHoldout
+from ..label_sets import JOINER
 from ..scores import class_scores
+from ..set_scores import LabelSetHoldout
 from .items import ItemAssessment, shared_items
 
 
-def assess(holdout: LabelledHoldout, model: Runner) -> ItemAssessment:
+def assess(holdout: LabelledHoldout | LabelSetHoldout, model: Runner) -> ItemAssessment:
+    if isinstance(holdout, LabelSetHoldout):
+        return LabelSetAssessment(holdout, model)
     return ClassAssessment(holdout, model)
 
 
@@ -25,7 +30,9 @@ def read_shared(
     return shared_items(entrants, source, reading, label_cells)
 
 
-def label_cells(holdout: LabelledHoldout) -> Sequence[str]:
+def label_cells(holdout: LabelledHoldout | LabelSetHoldout) -> Sequence[str]:
+    if isinstance(holdout, LabelSetHoldout):
+        return list(map(join_labels, holdout.sets))
     return holdout.labels
 
 
@@ -45,13 +52,9 @@ class ClassAssessment(ItemAssessment):
 
     def __init__(self, holdout: LabelledHoldout, model: Runner) -> None:
         super().__init__(holdout, model)
-        self.holdout, self.model, self.outcome = holdout, model, holdout.outcome(model)
+        self.outcome = holdout.outcome(model)
         self.truth, self.predicted = self.outcome.truth, self.outcome.predicted
         self.right = self.truth == self.predicted
-
-    @cached_property
-    def scores(self) -> Scores:
-        return self.holdout.score(self.model)
 
     def details(self) -> Scores:
         """Of the classes that occur or are predicted. A row of the matrix is a true class."""
@@ -87,3 +90,46 @@ class ClassAssessment(ItemAssessment):
         hits = per_class(self.truth, weights * self.right)
         mentions = per_class(self.truth, weights) + per_class(self.predicted, weights)
         return {"accuracy": hits.sum() / weights.sum(), "macro_f1": macro_f1(hits, mentions)}
+
+
+class LabelSetAssessment(ItemAssessment):
+    """An item's loss is the number of labels that are missed or wrongly given."""
+
+    higher_is_better = True
+
+    def __init__(self, holdout: LabelSetHoldout, model: Runner) -> None:
+        super().__init__(holdout, model)
+        self.outcome = outcome = holdout.outcome(model)
+        self.mistakes = (outcome.truth != outcome.chosen).sum(1)
+        # The item and the label of each true label, each chosen one, and each that is both.
+        masks = outcome.truth, outcome.chosen, outcome.truth & outcome.chosen
+        self.pairs = [np.nonzero(mask) for mask in masks]
+
+    def details(self) -> Scores:
+        outcome = self.outcome
+        return {"by_class": by_class(outcome.labels, outcome.truth.sum(0), outcome.by_label())}
+
+    def columns(self) -> dict[str, Any]:
+        from ....tables.arrow import text_array
+
+        outcome = self.outcome
+        actual, labels = (
+            text_array([JOINER.join(compress(outcome.labels, row)) for row in mask.tolist()])
+            for mask in (outcome.truth, outcome.chosen)
+        )
+        return {"actual": actual, "labels": labels, "correct": self.mistakes == 0}
+
+    @property
+    def losses(self) -> Floats:
+        return np.asarray(self.mistakes, np.float64)
+
+    def weighted_items(self, weights: Floats) -> dict[str, float]:
+        actual, claimed, hits = (
+            np.bincount(labels, weights[items], len(self.outcome.labels)).astype(np.float64)
+            for items, labels in self.pairs
+        )
+        return {
+            "macro_f1": macro_f1(hits, actual + claimed),
+            "micro_f1": 2 * hits.sum() / max(1, actual.sum() + claimed.sum()),
+            "accuracy": weights[self.mistakes == 0].sum() / weights.sum(),
+        }

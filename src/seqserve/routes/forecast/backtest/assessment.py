@@ -10,7 +10,7 @@ import numpy as np
 from ....data.arrays import Array, Floats
 from ....data.panel import offsets_of
 from ...answers import id_column
-from ...assessment import Assessment, as_records
+from ...assessment import Comparable, as_records
 from ...task import Runner, Scores
 from .rolling import Backtest, Hindcasts
 from .scores import DECILES, GroupedTally, Tally
@@ -24,13 +24,14 @@ WANTED_CLUSTERS = 20  # with fewer series, each is cut into blocks of time
 FEWEST_BLOCKS = 6  # even if they must be shorter than the horizon
 
 
-class BacktestAssessment(Assessment):
+class BacktestAssessment(Comparable):
     """Runs the model once: while `rows` is read, or else when a score is first asked for."""
 
     counted, member = "windows", "series"
 
     def __init__(self, backtest: Backtest, model: Runner) -> None:
-        self.backtest, self.model = backtest, model
+        super().__init__(backtest, model)
+        self.backtest = backtest
         self.channels = backtest.panel.values.shape[1]
         self._tallies: tuple[Tally, dict[str, GroupedTally]] | None = None
         spans, series, origins = backtest.spans, backtest.windows.series, backtest.windows.origins

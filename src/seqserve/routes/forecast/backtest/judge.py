@@ -14,9 +14,8 @@ from ....tables.options import Reading, Source
 from ....tables.series.reading import Dataset
 from ...assessment import Entrant, flattered, unknown_training
 from ..options import Backtesting
-from ..spec import ForecasterSpec
+from ..spec import Forecaster, ForecasterSpec
 from ..split import TrainedRows, fingerprint
-from ..task import ForecastTask
 from .assessment import BacktestAssessment
 from .parts import backtest_of, read_test_data, test_spans
 from .rolling import Backtest, Spans
@@ -28,7 +27,7 @@ def read_shared(
     entrants: Sequence[Entrant], source: Source, reading: Reading, asked: Backtesting
 ) -> tuple[list[Backtest], list[str]]:
     """The first trained model says what the columns are for. Each reads its own covariates."""
-    specs = {each.name: cast(ForecastTask, each.task).spec for each in entrants}
+    specs = {each.name: cast(Forecaster, each.task).spec for each in entrants}
     trained = [spec for spec in specs.values() if spec.columns] or list(specs.values())
     dataset = read_test_data(source, reading, asked, trained[0])
     progress.print(dataset.describe())

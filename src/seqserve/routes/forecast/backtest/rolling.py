@@ -15,7 +15,7 @@ from ....data.windows import Windows
 from ....runtime.plan import Plan, Rows
 from ...task import Holdout, Runner, Scores, Task
 from ..checks import check_magnitudes
-from ..task import Extras, ForecastTask
+from ..spec import Extras, Forecaster
 from .baselines import baselines_for
 from .scores import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors
 from .verdicts import verdicts
@@ -102,7 +102,7 @@ class Backtest(Holdout):
         return self.windows.take(np.linspace(0, total - 1, min(count, total)).round().astype(int))
 
     def sample(self, task: Task, count: int) -> list[Rows]:
-        return cast(ForecastTask, task).rows_of_each(self.spread(count), self.horizon)
+        return cast(Forecaster, task).rows_of_each(self.spread(count), self.horizon)
 
     def examples(self, model: Runner, count: int) -> Hindcasts:
         """A few forecasts, spread over the whole, for plots."""
@@ -117,7 +117,7 @@ class Backtest(Holdout):
         return found.take(np.argsort(errors)[::-1][:count])
 
     def forecast(self, model: Runner, windows: Windows) -> Hindcasts:
-        task = cast(ForecastTask, model.task)
+        task = cast(Forecaster, model.task)
         tokens = task.tokens(windows, self.horizon)
         extras = Extras(moments=True, allow_negative=self.allow_negative)
         runs = task.quantiles(windows, tokens, self.horizon, DECILES, extras)
@@ -137,7 +137,7 @@ class Backtest(Holdout):
 
     def hindcasts(self, model: Runner) -> Iterator[Hindcasts]:
         for piece in self.pieces():
-            cast(ForecastTask, model.task).check(piece, self.horizon).roster.raise_first()
+            cast(Forecaster, model.task).check(piece, self.horizon).roster.raise_first()
             yield self.forecast(model, piece)
 
     def actual(self, windows: Windows) -> Floats:
