@@ -30,7 +30,7 @@ class Inference:
         self._table_limit = UNPACKED_TABLE * settings.body_limit(table=True)
 
     async def __call__(self, call: Exchange) -> Reply:
-        echo = 0
+        echo = range(0)
         if call.media_type == JSON:
             loaded, outcome = await self._answer_json(call)
         elif call.media_type in TABLE_TYPES:
@@ -58,17 +58,18 @@ class Inference:
         call.items = len(items)
         return loaded, await loaded.answer_items(route, items, request, len(call.body))
 
-    async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, int]:
+    async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, range]:
         given = decode_query(call.query)
         flags = {name: given.pop(name) for name in TableQuery.model_fields if name in given}
         query: Any = validate_parameters(TableQuery, flags)
         request = validate_parameters(self._schema, given)
-        reading = validate(Reading, query.model_dump(exclude={"echo"}), strict=False)
+        reading = validate(Reading, query.model_dump(exclude={"echo", "echo_from"}), strict=False)
         loaded = await self._load(call, request, "texts" if reading.text else None)
         if loaded.field == "images":
             raise HttpError(415, f"{loaded.name} takes `images` in a JSON body.")
         table = Body(call.body, call.media_type, call.charset, self._table_limit)
-        return loaded, await loaded.answer_table(self._route, table, reading, request), query.echo
+        outcome = await loaded.answer_table(self._route, table, reading, request)
+        return loaded, outcome, range(query.echo_from, query.echo_from + query.echo)
 
     async def _load(self, call: Exchange, request: Any, field: str | None) -> LoadedModel:
         listing = self._registry.choose(self._route.name, field, request.model)

@@ -6,10 +6,12 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse, RedirectResponse
+from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+
+from seqserve.runtime.bundle import REPORT
 
 from ..engine.registry import Registry
 from ..telemetry import metrics
@@ -18,6 +20,8 @@ from .schemas import Health, ModelDetails, ModelList
 
 PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
+# A bundle may come from elsewhere, so its report runs no script and has no access to the service.
+REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 SWAGGER_UI = ("fastapi_swagger", "resources")  # a package, and its folder of files
 
 router = APIRouter()
@@ -50,6 +54,14 @@ async def describe_model(name: str, registry: Models) -> dict[str, Any]:
         "scores": scores.get((summary["device"], summary["precision"])),
         "example": listing.example(),
     }
+
+
+@router.get("/models/{name}/report", tags=["Models"], response_class=HTMLResponse)
+async def report(name: str, registry: Models) -> Response:
+    """The report that training or the import wrote for the version being served."""
+    if not (file := registry.named(name).folder / REPORT).is_file():
+        raise HttpError(404, f"The bundle has no {REPORT}. `seqserve export` writes a new one.")
+    return FileResponse(file, headers={"content-security-policy": REPORT_POLICY})
 
 
 @router.get("/health/live", tags=["Operations"])

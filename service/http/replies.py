@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 from urllib.parse import quote
 
@@ -24,15 +23,15 @@ MAX_WARNING_BYTES = 3000  # proxies refuse a head of over 4 KiB
 encode = msgspec.json.Encoder().encode
 
 
-def json_reply(outcome: Outcome, model: Model, route: Route, echo: int = 0) -> Reply:
+def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
     if outcome.light:
         return [encode(model.reply(route, outcome.answers[0].records()))], JSON_HEADERS
     opening = encode(model.reply(route, [])).removesuffix(b"]}")
     chunks = [encode(records)[1:-1] + b"," for records in outcome.record_slices()]
     closing = b"]}"
     if echo:
-        items = (item for inputs in outcome.inputs for item in as_read(inputs))
-        closing = b'],"inputs":%s}' % encode(list(islice(items, echo)))
+        items = [item for inputs in outcome.inputs for item in as_read(inputs, echo)]
+        closing = b"]," + encode({"inputs": items, "layout": outcome.inputs[0].roster.layout})[1:]
     chunks[0] = opening + chunks[0]
     chunks[-1] = chunks[-1][:-1] + closing
     return chunks, JSON_HEADERS
@@ -65,14 +64,15 @@ def header_list(lines: list[str]) -> str:
     return text
 
 
-def as_read(inputs: Inputs[Any]) -> Iterator[object]:
-    """The items in the form of a JSON request, with None for one that could not be read."""
+def as_read(inputs: Inputs[Any], wanted: range) -> Iterator[object]:
+    """The wanted items of a table as a JSON request has them; None for one that was not read."""
     found = {
         place: (group, index)
         for group in inputs.groups
         for index, place in enumerate(group.places.tolist())
     }
-    for place in range(inputs.roster.count):
+    first, count = inputs.roster.first, inputs.roster.count
+    for place in range(max(0, wanted.start - first), min(count, wanted.stop - first)):
         yield json_item(*found[place]) if place in found else None
 
 

@@ -60,6 +60,7 @@ class ModelReply(Message):
     model: str
     version: str
     inputs: list[Any] | None = Field(None, description="With `echo`: items as they were read.")
+    layout: str | None = Field(None, description="With `echo`: which column was taken for what.")
 
 
 class Skipped(Message):
@@ -100,6 +101,7 @@ TableQuery: type[Any] = create_model(
             0, ge=0, le=MAX_ECHOED_ITEMS, description="Return this many items as they were read."
         ),
     ),
+    echo_from=(int, Field(0, ge=0, le=10**9, description="The first item to echo, from 0.")),
 )
 
 

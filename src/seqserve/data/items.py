@@ -32,6 +32,7 @@ class Roster:
     first: int = 0  # items in earlier pieces of the same table
     notices: list[Notice] = field(default_factory=list)
     errors: dict[int, str] = field(default_factory=dict)  # each names its item
+    layout: str = ""  # which column of a table was taken for what, for a person to check
 
     def name(self, place: int, noun: str = "Item") -> str:
         """How a message refers to an item."""

@@ -39,6 +39,11 @@ class TextColumns:
     pair: str | None
     id: Names
 
+    def describe(self) -> str:
+        roles = {"text": [self.text], "pair": [self.pair] if self.pair else [], "id": self.id}
+        parts = (f"{role}: {listed(names)}" for role, names in roles.items() if names)
+        return f"Layout: {'; '.join(parts)}."
+
 
 @dataclass(frozen=True)
 class LabelledTexts:
@@ -127,9 +132,9 @@ def choose_label(table: Table, reading: Reading, columns: TextColumns) -> Names:
 def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
     """In pieces of bounded size."""
     done = 0
-    for texts, pairs, ids in text_columns(source, reading):
+    for texts, pairs, ids, layout in text_columns(source, reading):
         yield Texts(
-            roster=Roster(len(texts), ids, first=done),
+            roster=Roster(len(texts), ids, first=done, layout=layout),
             places=np.arange(len(texts)),
             texts=np.array(texts, object),
             pairs=None if pairs is None else np.array(pairs, object),
@@ -139,13 +144,13 @@ def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
 
 def text_columns(
     source: Source, reading: Reading
-) -> Iterator[tuple[list[str], list[str] | None, list[str | int | None] | None]]:
-    """The texts, pairs and ids of each piece."""
+) -> Iterator[tuple[list[str], list[str] | None, list[str | int | None] | None, str]]:
+    """The texts, pairs and ids of each piece, and the layout."""
     if isinstance(source, Path) and format_suffix(source) == ".txt" and not reading.text:
         with open_text(source, reading.encoding) as file:
             lines = filter(None, map(str.strip, file))
             while texts := list(islice(lines, PIECE_TEXTS)):
-                yield texts, None, None
+                yield texts, None, None, ""
         return
     columns = None
     for table in read_pieces(source, reading):
@@ -157,7 +162,7 @@ def text_columns(
             piece = table.take(slice(start, start + PIECE_TEXTS))
             pairs = strings(piece[columns.pair]) if columns.pair else None
             ids = row_ids(piece, columns.id).tolist() if columns.id else None
-            yield strings(piece[columns.text]), pairs, ids
+            yield strings(piece[columns.text]), pairs, ids, columns.describe()
 
 
 def check_header(table: Table, name: str, reading: Reading) -> None:

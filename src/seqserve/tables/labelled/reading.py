@@ -113,9 +113,11 @@ def read_for_model(
     source: Source, reading: Reading, expected: Expected, *, labelled: bool
 ) -> Iterator[tuple[Panel, list[str] | None]]:
     """Panels with the model's channels, cut into windows as its training data was."""
-    done = 0
-    for _, items, _ in model_windows(source, reading, replace(expected, labelled=labelled)):
+    done, notes = 0, list[str]()
+    expected = replace(expected, labelled=labelled, tell=cache(notes.append))
+    for _, items, _ in model_windows(source, reading, expected):
         for panel, labels in replace(items, first=done).panels() if len(items) else ():
+            panel.roster.layout = " ".join(notes)
             yield panel, labels.tolist() if labelled else None
         done += len(items)
 

@@ -81,8 +81,9 @@ def read_series(
         if future and later and len(panel):
             panel = continued(panel, later, future)
         groups = on_grids(panel, reading, frequency, keep)
+        panel.roster.layout = reader.layout.describe(groups[0].frequency if groups else None)
         if untold and groups:
-            progress.print(reader.layout.describe(groups[0].frequency))
+            progress.print(panel.roster.layout)
             untold = False
         yield Inputs(panel.roster, groups)
 
