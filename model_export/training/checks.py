@@ -114,7 +114,7 @@ def check_learning(network: Network, objective: Objective, config: TrainingConfi
 def judge(network: Network, batch: Batch, losses: Sequence[float]) -> list[Finding]:
     outputs = network.eval()(batch)
     found = f"the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} updates"
-    if "logits" in outputs and not batch["targets"].is_floating_point():
+    if "logits" in outputs and batch["targets"].ndim == 1:  # one class for each item
         predicted, targets = outputs["logits"].argmax(1), batch["targets"]
         right = int((predicted == targets).sum())
         found += f", with {right} of {len(targets)} right"

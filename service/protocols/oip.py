@@ -12,6 +12,7 @@ from seqserve.data.arrays import Array
 from seqserve.data.errors import InputError, brief
 from seqserve.routes.answers import SKIP_ADVICE, AnswerGroup
 from seqserve.routes.classify.answers import Predictions
+from seqserve.routes.classify.label_sets import JOINER, LabelSetPredictions
 from seqserve.routes.forecast.answers import Forecasts
 from seqserve.routes.route import Options, Route
 
@@ -36,10 +37,11 @@ class Translation:
 
 
 def class_tensors(group: Predictions) -> dict[str, Array]:
-    return {
-        "probabilities": group.probabilities.astype(np.float32),
-        "label": np.array(group.labels, object)[group.probabilities.argmax(1)],
-    }
+    if isinstance(group, LabelSetPredictions):
+        labels = np.array(list(map(JOINER.join, group.label_lists(slice(None)))), object)
+    else:
+        labels = np.array(group.labels, object)[group.probabilities.argmax(1)]
+    return {"probabilities": group.probabilities.astype(np.float32), "label": labels}
 
 
 def forecast_tensors(group: Forecasts) -> dict[str, Array]:

@@ -72,6 +72,8 @@ def build_student(teacher: Network, recipe: Recipe, settings: Settings) -> Netwo
         model = {"filters": 0, "stem_width": max(2, config.stem_width // 4 * 2)} | model
         if model["filters"] not in (0, config.filters):
             raise InputError(f"`filters` takes 0, or the teacher's {config.filters}.")
+    if isinstance(teacher, TextClassifier) and encoder.width != config.encoder.width:
+        model = {"normalize": False}  # a new head on vectors of length 1 would learn too slowly
     student = type(teacher)(override(config, {**model, "encoder": encoder}))
     copy_weights(teacher, student)
     return student
