@@ -26,9 +26,13 @@ def main(
         rng = np.random.default_rng(seed)
         names = rng.choice(whole["label"].unique(), CLASSES, replace=False)
         chosen = whole[whole["label"].isin(names)]
-        table = chosen.groupby("label").sample(ROWS_A_CLASS, random_state=seed).reset_index(drop=True)
+        table = (
+            chosen.groupby("label").sample(ROWS_A_CLASS, random_state=seed).reset_index(drop=True)
+        )
         wrong = rng.choice(len(table), PLANTED, replace=False)
-        table.loc[wrong, "label"] = [rng.choice(names[names != each]) for each in table["label"][wrong]]
+        table.loc[wrong, "label"] = [
+            rng.choice(names[names != each]) for each in table["label"][wrong]
+        ]
         listed = audit_labels(table.reset_index(names="id"), Reading(), Classes, base)["id"]
         counts.append(len(set(listed[:LISTED]) & set(wrong)))
     print(f"Of {PLANTED} planted labels, the first {LISTED} rows have: {counts}")

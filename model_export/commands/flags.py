@@ -28,7 +28,11 @@ Test = Annotated[Path | None, Option(metavar="FILE", help="Scored at the end. It
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Changes the default settings.")]
 Base = Annotated[
     str | None,
-    Option("--from", metavar="HUB_ID|FOLDER", help="A checkpoint or bundle to start from."),
+    Option(
+        "--from",
+        metavar="HUB_ID|FOLDER",
+        help="A checkpoint or bundle to start from. For texts, `scratch` takes none.",
+    ),
 ]
 MultiLabel = Annotated[
     bool,

@@ -33,6 +33,7 @@ CHECKED_ITEMS = 18
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
+VECTOR_TOLERANCE = 0.12  # for an embedder, whose vectors then keep a cosine above 0.99
 # The share of a layer's strength that its dead units may take with them: less than rounding does.
 NEGLIGIBLE, NEGLIGIBLE_IN_FP32 = 2e-3, 1e-6
 
@@ -162,4 +163,5 @@ class Draft:
         reason = (
             f"INT8 differs from fp32 by {error:.1%} on built-in probes (--data checks real inputs)"
         )
-        return "int8" if error <= PROBE_TOLERANCE else "fp32", reason
+        embeds = self.staged.manifest.task == "embedder"
+        return "int8" if error <= (VECTOR_TOLERANCE if embeds else PROBE_TOLERANCE) else "fp32", reason
