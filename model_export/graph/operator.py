@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper
 
 from seqserve.data.arrays import Array
@@ -20,6 +21,15 @@ from seqserve.runtime.session import (  # type: ignore[attr-defined]
 from .builder import DOMAIN, IR_VERSION, OPSET, Builder, element_type
 
 ArrayType = tuple[int, int] | None  # the element type and the rank; None for an omitted input
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output of a graph. An input with a default is optional."""
+
+    dtype: DTypeLike
+    shape: Sequence[int | str]
+    default: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ The classical errors come from their backtest. The network runs only once, so it
 for its error. The constants were fitted on origins before the test horizons of public panels.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import NormalDist
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from seqserve.data.arrays import Floats
 from seqserve.routes.forecast.quantiles import level_mass
 
 from ..builder import Builder, Value
-from ..framing.base import Call, Port, T
-from ..framing.forecast.expression import Expr, concat
-from ..operator import Operator
+from ..expression import Expr, concat
+from ..operator import Operator, Port
 from .forecasts import BACKTEST, Methods
 from .season import CHOOSE_SEASON
 from .window import HUGE, WINDOW, Window, positions, ratio, running_sum
+
+T = TypeVar("T")  # a value in a graph, or an array
 
 # Priors, where Theta's is 1.
 DAMPED_STEPS = 100  # of history, at which damped smoothing's is 1 for the first step ahead
@@ -188,7 +190,7 @@ def level_table(levels: Sequence[float]) -> Floats:
 
 
 def blended(
-    call: Call[T], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
+    call: Callable[..., list[T]], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
 ) -> list[T]:
     """The quantiles and the means, after a network. `inputs` includes `BLEND_INPUTS`."""
     history = inputs["values"], inputs["lengths"]

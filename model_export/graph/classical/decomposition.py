@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..framing.forecast.expression import Expr
+from ..expression import Expr
 from .window import Window, ratio, running_sum
 
 CYCLE_DECAY = 0.75  # a cycle's weight beside the next one's, so that the pattern can change

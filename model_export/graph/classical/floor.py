@@ -3,9 +3,8 @@
 import numpy as np
 
 from ..builder import Builder, Value
-from ..framing.base import Port
-from ..framing.forecast.expression import Expr
-from ..operator import Operator
+from ..expression import Expr
+from ..operator import Operator, Port
 from .window import positions
 
 NEGATIVE_INPUT = {

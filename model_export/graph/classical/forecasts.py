@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..builder import Builder, Value
-from ..framing.forecast.expression import Expr, concat
+from ..expression import Expr, concat
 from ..operator import Operator
 from .decomposition import Decomposition
 from .smoothing import DAMPING, Smoothers

@@ -8,7 +8,7 @@ multiples unless they explain more.
 import numpy as np
 
 from ..builder import Builder, Value
-from ..framing.forecast.expression import Expr, concat
+from ..expression import Expr, concat
 from ..operator import Operator
 from .window import Window, ratio, scan
 

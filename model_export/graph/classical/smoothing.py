@@ -6,7 +6,7 @@ to that drift. Nothing is optimised: a grid of gains runs once, and is averaged 
 
 import numpy as np
 
-from ..framing.forecast.expression import Expr
+from ..expression import Expr
 from .window import Window, previous, ratio, running_sum, scan
 
 THETAS = 5  # the first smoothers, which have no local trend

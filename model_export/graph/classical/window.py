@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..builder import Builder, Value
-from ..framing.forecast.expression import Expr, Term, concat
+from ..expression import Expr, Term, concat
 
 WINDOW = 1024  # steps: two cycles of the longest season, with room to spare
 HUGE = np.finfo(np.float64).max

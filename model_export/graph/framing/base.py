@@ -1,31 +1,21 @@
 """The wiring of a network between its framing operators, for a graph and for arrays alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from seqserve.data.arrays import Array, Tensors
 
 from ..graph import Graph
 from ..operator import Operator
+from ..operator import Port as Port
 
 T = TypeVar("T")  # a value in a graph, or an array
 Call = Callable[..., list[T]]  # `Graph.call` or `Operator.run`
 Inner = Callable[[dict[str, T]], dict[str, T]]  # the network: framed inputs to its outputs
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output of a graph. An input with a default is optional."""
-
-    dtype: DTypeLike
-    shape: Sequence[int | str]
-    default: Array | None = None
 
 
 def series_inputs(channels: int | str) -> dict[str, Port]:

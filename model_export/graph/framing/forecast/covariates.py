@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from .expression import Expr, concat
+from ...expression import Expr, concat
 from .window import LIMIT, Phases, moments
 
 TRACK_FEATURES = 3

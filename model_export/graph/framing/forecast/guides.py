@@ -10,7 +10,7 @@ kernels/forecast/guides.h, and makes a new version of the operator.
 
 import numpy as np
 
-from .expression import Expr, concat
+from ...expression import Expr, concat
 from .window import LIMIT, Phases, newest_value, standardize
 
 DECAYS = {"recent": 0.5, "middle": 0.85, "overall": 1.0}  # of a cycle's weight, for each of age

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...builder import Builder, Value
+from ...expression import Expr, concat
 from ...operator import Operator
 from .covariates import calendar, encode, features, regressions
-from .expression import Expr, concat
 from .guides import SeasonalWindow
 from .seasons import item_seasons
 from .window import newest_steps, per_item

@@ -7,7 +7,7 @@ variance over all shorter lags. This is how the YIN method finds a sound's pitch
 import numpy as np
 
 from ...builder import Builder, Value
-from .expression import Expr, concat
+from ...expression import Expr, concat
 from .window import newest_steps, per_item, standardize
 
 TAIL_STEPS, SAMPLED_CHANNELS = 2048, 200

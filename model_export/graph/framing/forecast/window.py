@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...builder import Builder, Value
-from .expression import Expr
+from ...expression import Expr
 
 LIMIT = 12.0  # of any scaled input
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from seqserve.data.arrays import Array
 
-from ...builder import Builder, Value
+from .builder import Builder, Value
 
 Term: TypeAlias = "Expr | Array | float"  # a number or an array becomes a float64 constant
 
