@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save
 from seqserve.data.arrays import Array
 from seqserve.data.console import progress
 from seqserve.model import Model
+from seqserve.releasing.choice import why_held
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
 from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
@@ -108,6 +109,8 @@ def export_bundle(
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
     progress.print(f"The default on a CPU is {precision}: {reason}.")
+    if waits := why_held(bundle):
+        progress.print(f"Version {bundle.version} is held back: {waits}. See `seqserve promote`.")
     return bundle
 
 

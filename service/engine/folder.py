@@ -9,20 +9,19 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import perf_counter
 
 from seqserve.data.errors import BundleError, InputError, brief
+from seqserve.releasing.choice import Choice, choose_versions
 from seqserve.runtime.bundle import MANIFEST, versions
 from seqserve.runtime.session import DeviceError
 
 from .cores import Cores
-from .errors import NotReadyError
 from .listing import Fingerprint, Listing, fingerprint
 from .loaded import LoadedModel
+from .memory import in_the_way, is_kept_warm, long_idle
 from .monitor import Monitor
 from .settings import EngineSettings
 
-PIN = "PINNED"  # a file in MODELS/NAME that holds the version to serve
 MAX_OTHER_VERSIONS = 2  # kept for requests that name a version
 
 log = logging.getLogger(__name__)
@@ -34,13 +33,8 @@ class Entry:
 
     others: dict[str, Listing] = field(default_factory=dict)  # in the order of first use
     failures: dict[str, Fingerprint] = field(default_factory=dict)  # the files that did not load
-
-
-def candidates(model: Path) -> list[str]:
-    """The versions to try, in order."""
-    if (model / PIN).is_file():
-        return [(model / PIN).read_text("utf-8-sig", errors="replace").strip()]
-    return versions(model)[::-1]
+    held: dict[str, str] = field(default_factory=dict)  # as last logged
+    fault: str | None = None  # likewise: why no version can be chosen
 
 
 class ModelFolder:
@@ -100,25 +94,73 @@ class ModelFolder:
             return False
 
     def _refresh_model(self, model: Path) -> None:
+        if (choice := self._choose(model)) is None:
+            return
         old = self.current.get(model.name)
-        for version in candidates(model):
-            same = old is not None and old.version == version
-            if old and same and fingerprint(model / version) == old.fingerprint:
-                return
-            # What replaces a loaded version is warm before it gets a request.
-            if (new := self._list(model, version)) and (
-                not ((old and old.loaded) or self._is_kept_warm(new)) or self._load(new)
-            ):
-                self.entries[model.name].others = {}
-                self._set_current(model.name, new)
-                return
-            if same:
-                return  # its files changed for the worse, but what is loaded still works
+        if (live := self._first_that_loads(model, choice.candidates, old)) is None:
+            return
+        canary = None
+        if choice.canary and live.version == choice.candidates[0]:
+            canary = self._prepare(model, choice.canary.version, old)
+        if (live, canary, choice) == (old, live.canary, live.choice):
+            return
+        if choice != self._choose(model):
+            return  # a copy ended meanwhile, and may have changed the inputs
+        if live is not old:
+            self.entries[model.name].others = {}
+        moved = old and (live, canary) != (old, old.canary)
+        live.choice, live.canary = choice, canary
+        self._set_current(model.name, live)
+        if moved:
+            beside = f", beside the canary {canary.version}" if canary else ""
+            log.info("Serving version %s of %s%s.", live.version, model.name, beside)
+
+    def _choose(self, model: Path) -> Choice | None:
+        """Logs each version that is held back, and each fault, once."""
+        entry, name = self.entries[model.name], model.name
+        try:
+            choice = choose_versions(model)
+        except (BundleError, OSError) as error:
+            if entry.fault != str(error):
+                self._monitor_of(name).count_load(succeeded=False)
+                log.error("No version of %s can be chosen, so nothing changes: %s", name, error)
+            entry.fault = str(error)
+            return None
+        for version, why in choice.held.items():
+            if entry.held.get(version) != why:
+                log.log(
+                    logging.WARNING if choice.rule == "newest" else logging.INFO,
+                    "Version %s of %s is held back: %s. `seqserve promote` serves it.",
+                    *(version, name, why),
+                    extra={"fields": {"model": name, "version": version}},
+                )
+        entry.held, entry.fault = choice.held, None
+        return choice
+
+    def _first_that_loads(
+        self, model: Path, candidates: list[str], old: Listing | None
+    ) -> Listing | None:
+        for version in candidates:
+            if found := self._prepare(model, version, old):
+                return found
+            if old and old.version == version:
+                break  # its files changed for the worse, but what is loaded still works
+        return old
+
+    def _prepare(self, model: Path, version: str, old: Listing | None) -> Listing | None:
+        """A version that can take requests. Beside a loaded one, it is warm before it gets any."""
+        for known in (old, old and old.canary):
+            if known and known.version == version and known.is_unchanged():
+                return known
+        if (new := self._list(model, version)) is None:
+            return None
+        warm = (old and old.loaded) or is_kept_warm(new, self._in_memory(), self._settings)
+        return new if not warm or self._load(new) else None
 
     def _set_current(self, name: str, new: Listing | None) -> None:
         others = {key: each for key, each in self.current.items() if key != name}
         self.current = dict(sorted((others | {name: new}).items())) if new else others
-        self._monitor_of(name).set_serving(new.summary() if new else None)
+        self._monitor_of(name).set_serving(None if new is None else new.summary() | new.release())
 
     def _list(self, model: Path, version: str) -> Listing | None:
         found = fingerprint(model / version)
@@ -126,7 +168,7 @@ class ModelFolder:
             return None
         try:
             if version not in versions(model):
-                raise BundleError(f"{model / PIN} names {brief(version)}, which is not there.")
+                raise BundleError(f"{model} has no version {brief(version)}.")
             return Listing(model / version, self._settings)
         except Exception as error:  # whatever a damaged bundle does, the others keep serving
             self._note_failure(model.name, version, found, error)
@@ -162,10 +204,14 @@ class ModelFolder:
         while listing := self._find(name, version):
             if loaded := listing.loaded:
                 return loaded
-            self._make_room(listing)
-            loaded, is_current = self._load(listing), listing is self.current.get(name)
-            if is_current:
+            for each in in_the_way(listing, self._in_memory(), self._settings):
+                self._unload(each, f"to make room for {name}")
+            loaded, current = self._load(listing), self.current.get(name)
+            if is_current := listing is current:
                 self._set_current(name, listing if loaded else None)
+            elif current and listing is current.canary:
+                current.canary = listing if loaded else None
+                self._set_current(name, current)
             elif loaded:
                 entry = self.entries[name]
                 kept = [*(entry.others | {listing.version: listing}).items()]
@@ -179,6 +225,8 @@ class ModelFolder:
         current = self.current.get(name)
         if version is None or (current and current.version == version):
             return current
+        if current and current.canary and current.canary.version == version:
+            return current.canary
         if name not in self.paths:
             return None
         other = self.entries[name].others.get(version)
@@ -187,37 +235,13 @@ class ModelFolder:
     def _in_memory(self) -> list[Listing]:
         """The least recently used is first."""
         others = [each for entry in self.entries.values() for each in entry.others.values()]
+        others += [each.canary for each in self.current.values() if each.canary]
         loaded = [each for each in (*self.current.values(), *others) if each.loaded]
         return sorted(loaded, key=lambda each: each.loaded.last_used if each.loaded else 0)
 
-    def _is_kept_warm(self, listing: Listing) -> bool:
-        held = self._in_memory()
-        size = listing.size + sum(each.size for each in held)
-        fits = not held or size <= self._settings.max_model_bytes
-        return fits and len(held) < self._settings.warm_models
-
-    def _make_room(self, listing: Listing) -> None:
-        """A model larger than the whole budget is loaded alone."""
-        held = self._in_memory()
-        room = max(0, self._settings.max_model_bytes - listing.size)
-        idle = [each for each in held if each.loaded and each.loaded.idle]
-        if sum(each.size for each in held if each not in idle) > room:
-            raise NotReadyError(
-                f"{listing.name} cannot load while busy models fill --max-model-bytes. "
-                "Try again shortly."
-            )
-        size = sum(each.size for each in held)
-        for each in idle:
-            if size > room:
-                size -= each.size
-                self._unload(each, f"to make room for {listing.name}")
-
     def unload_idle(self) -> None:
-        held = self._in_memory()
-        long_ago = perf_counter() - self._settings.idle_seconds
-        for each in held[: max(0, len(held) - self._settings.warm_models)]:
-            if each.loaded and each.loaded.idle and each.loaded.last_used < long_ago:
-                self._unload(each, "which was idle")
+        for each in long_idle(self._in_memory(), self._settings):
+            self._unload(each, "which was idle")
 
     def _unload(self, listing: Listing, why: str) -> None:
         listing.loaded = None

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from seqserve.data.errors import BundleError
+from seqserve.releasing.choice import Choice
 from seqserve.routes.registry import routes_for
-from seqserve.routes.task import task_class
+from seqserve.routes.task import open_contract, task_class
 from seqserve.runtime.bundle import MANIFEST, open_bundle
 from seqserve.runtime.session import CUDA, kernel_library, providers
 
@@ -32,11 +33,15 @@ class Listing:
             raise BundleError(f"{folder} has no {MANIFEST}. Copy the whole bundle.")
         bundle = open_bundle(folder)
         task = task_class(bundle)
+        open_contract(bundle)  # without it, its inputs were never compared with another version's
         self.folder, self.manifest = folder, bundle.manifest
         self.name, self.version = bundle.name, bundle.version
         self.field, self.main_route = task.field, task.route
         self.routes = list(routes_for(task))
         self.loaded: LoadedModel | None = None
+        # Once it is the version that answers by default:
+        self.choice = Choice("newest", [])
+        self.canary: Listing | None = None
 
         # The graph that a load is expected to choose, and the bytes of its files.
         self._device, self._precision = settings.device, settings.precision
@@ -51,6 +56,13 @@ class Listing:
             if (graph.device, graph.precision) == (self._device, self._precision)
             for name in graph.files
         )
+
+    def is_unchanged(self) -> bool:
+        return fingerprint(self.folder) == self.fingerprint
+
+    def release(self) -> dict[str, Any]:
+        """Why this version answers, and what stands beside it."""
+        return self.choice.summary() | ({} if self.canary else {"canary": None})
 
     def example(self) -> dict[str, Any]:
         return {"model": self.name, self.field: [self.manifest.example]}

@@ -201,11 +201,12 @@ class LoadedModel:
                 if light:  # after the reply has left
                     asyncio.get_running_loop().call_soon(self._observe, answers)
                 else:
-                    self._monitor.record_answers(await self.off_loop(answers.observations))
+                    seen = await self.off_loop(answers.observations)
+                    self._monitor.record_answers(self.version, seen)
                 outcome.answers.append(answers)
         finally:
             self._held_numbers -= numbers
         return outcome
 
     def _observe(self, answers: Answers) -> None:
-        self._monitor.record_answers(answers.observations())
+        self._monitor.record_answers(self.version, answers.observations())

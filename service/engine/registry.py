@@ -4,8 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from seqserve.data.errors import InputError, brief
+from seqserve.releasing.choice import goes_to_canary
 from seqserve.runtime.bundle import versions
 
 from .cores import Cores
@@ -101,14 +103,35 @@ class Registry:
             raise InputError(f"model: {name} takes `{listing.field}` on /{listing.main_route}.")
         return listing
 
-    async def load(self, listing: Listing, version: str | None = None) -> LoadedModel:
-        """The version that answers a request, in memory: the current one unless it names another.
+    async def load_named(
+        self, route: str, field: str | None, name: str | None, version: str
+    ) -> LoadedModel:
+        """For a request that names a version, whose route may differ from the current one's."""
+        listing = self.fitting(route, field) if name is None else self.named(name)
+        loaded = await self.load(listing, version)
+        if route not in loaded.model.routes or field not in (None, loaded.field):
+            takes = f"`{loaded.field}` on /{loaded.model.task.route}"
+            raise InputError(f"version: version {version} of {loaded.name} takes {takes}.")
+        return loaded
 
-        Every protocol comes through here. `folder.candidates` decides which version is current.
+    async def load(
+        self, listing: Listing, version: str | None = None, key: bytes | None = None
+    ) -> LoadedModel:
+        """The version that answers a request, in memory. Every protocol comes through here.
+
+        It is the one that the request names, or else the current one, or for a share of the
+        requests' keys, the canary.
         """
+        if (canary := listing.canary) and version is None and key is not None:
+            share = listing.choice.canary
+            if share and goes_to_canary(share, key):
+                with suppress(NotReadyError, UnknownModelError):  # the current one answers then
+                    return canary.loaded or await self.load(listing, canary.version)
         name = listing.name
         if version is None or version == listing.version:
             loaded = listing.loaded
+        elif canary and version == canary.version:
+            loaded = canary.loaded
         elif version in (known := self.versions(name)):
             entry = self._folder.entries.get(name)
             other = entry.others.get(version) if entry else None

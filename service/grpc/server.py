@@ -93,8 +93,8 @@ class Methods:
             if method == self._infer:
                 recorder.end(call, recorder.count(call))
 
-    async def _load(self, name: str, version: str) -> LoadedModel:
-        return await self._registry.load(self._registry.named(name), version or None)
+    async def _load(self, name: str, version: str, key: bytes | None = None) -> LoadedModel:
+        return await self._registry.load(self._registry.named(name), version or None, key)
 
     async def _live(self, call: Call, data: bytes) -> bytes:
         return encode("ServerLiveResponse", live=True)
@@ -125,7 +125,7 @@ class Methods:
 
     async def _infer(self, call: Call, data: bytes) -> bytes:
         request = decode("ModelInferRequest", data)
-        loaded = await self._load(request.model_name, request.model_version)
+        loaded = await self._load(request.model_name, request.model_version, call.routing_key())
         return await oip.infer(loaded, call, len(data), partial(read_request, request), write_reply)
 
 

@@ -54,7 +54,8 @@ class Inference:
         if len(lists) != 1:
             known = " or ".join(f"`{field}`" for field in route.item_fields)
             raise InputError(f"The body takes one list of items, as {known}.")
-        loaded, items = await self._load(call, request, lists[0]), fields[lists[0]]
+        items = fields[lists[0]]
+        loaded = await self._load(call, request, lists[0], items[0])
         call.items = len(items)
         return loaded, await loaded.answer_items(route, items, request, len(call.body))
 
@@ -71,8 +72,14 @@ class Inference:
         outcome = await loaded.answer_table(self._route, table, reading, request)
         return loaded, outcome, range(query.echo_from, query.echo_from + query.echo)
 
-    async def _load(self, call: Exchange, request: Any, field: str | None) -> LoadedModel:
-        listing = self._registry.choose(self._route.name, field, request.model)
-        version = None if request.version is None else str(request.version)
-        call.goes_to(loaded := await self._registry.load(listing, version))
+    async def _load(
+        self, call: Exchange, request: Any, field: str | None, first_item: object = None
+    ) -> LoadedModel:
+        registry, route = self._registry, self._route.name
+        if request.version is None:
+            listing = registry.choose(route, field, request.model)
+            loaded = await registry.load(listing, key=call.routing_key(first_item))
+        else:
+            loaded = await registry.load_named(route, field, request.model, str(request.version))
+        call.goes_to(loaded)
         return loaded

@@ -39,14 +39,14 @@ Models = Annotated[Registry, Depends(open_registry)]
 @router.get("/models", tags=["Models"], response_model=ModelList)
 async def list_models(registry: Models) -> dict[str, Any]:
     """The version of each model that answers by default."""
-    return {"models": [listing.summary() for listing in registry.current.values()]}
+    return {"models": [each.summary() | each.release() for each in registry.current.values()]}
 
 
 @router.get("/models/{name}", tags=["Models"], response_model=ModelDetails)
 async def describe_model(name: str, registry: Models) -> dict[str, Any]:
     """What a model takes, how well it scored, and a request that it answers."""
     listing = registry.named(name)
-    manifest, summary = listing.manifest, listing.summary()
+    manifest, summary = listing.manifest, listing.summary() | listing.release()
     scores = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
     return summary | {
         "versions": registry.versions(name),

@@ -105,6 +105,16 @@ TableQuery: type[Any] = create_model(
 )
 
 
+class CanarySummary(Message):
+    version: str
+    share: float = Field(description="Of the requests that name no version.")
+
+
+class HeldVersion(Message):
+    version: str
+    reason: str
+
+
 class ModelSummary(Message):
     name: str
     version: str
@@ -118,6 +128,9 @@ class ModelSummary(Message):
     reason: str = Field(description="Why it runs on this device at this precision.")
     kernels: bool = Field(description="Whether the native kernels are in use.")
     created: str
+    chosen: Literal["newest", "promoted", "pinned"] = Field(description="Why this version answers.")
+    canary: CanarySummary | None
+    held: list[HeldVersion] = Field(description="Newer versions that wait for `seqserve promote`.")
 
 
 class ModelList(Message):

@@ -59,7 +59,7 @@ async def version_ready(name: str, version: str, registry: Models) -> dict[str, 
 
 
 async def infer(registry: Registry, name: str, version: str | None, call: Exchange) -> Reply:
-    loaded = await registry.load(registry.named(name), version)
+    loaded = await registry.load(registry.named(name), version, call.routing_key())
     read = partial(read_request, call.body, call.headers.get(HEADER_LENGTH))
     head, *blobs = await oip.infer(loaded, call, len(call.body), read, write_reply)
     if not blobs:

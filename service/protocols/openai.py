@@ -48,7 +48,8 @@ class EmbeddingsReply(Message):
 async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
     request = validate(EmbeddingsRequest, decode_object(body))
     texts = read_input(request.input)
-    call.goes_to(loaded := await registry.load(registry.choose(EMBED.name, "texts", request.model)))
+    listing = registry.choose(EMBED.name, "texts", request.model)
+    call.goes_to(loaded := await registry.load(listing, key=call.routing_key()))
     width = loaded.model.task.contract.embedding_width
     if width and request.dimensions not in (None, width):
         raise InputError(

@@ -33,6 +33,13 @@ class Call:
         self.timing: Timing | None = None  # of an answered request
         self.status = 200
 
+    def routing_key(self, first_item: object = None) -> bytes:
+        """Requests with the same key are on the same side of a canary."""
+        if key := self.headers.get(b"x-request-key"):
+            return key
+        item_id = first_item.get("id") if isinstance(first_item, dict) else None
+        return str(item_id).encode() if isinstance(item_id, str | int) else self.id
+
     def goes_to(self, loaded: LoadedModel) -> None:
         self.model, self.version = loaded.name, loaded.version
 
@@ -56,15 +63,14 @@ class Recorder:
 
     def count(self, call: Call) -> float:
         """Counts a request before its reply leaves, and gives its seconds."""
-        metrics.requests(call.route, call.model or "", call.status)[0] += 1
+        metrics.requests(call.route, call.model or "", call.version or "", call.status)[0] += 1
         return perf_counter() - call.started
 
     def end(self, call: Call, seconds: float) -> None:
         """The rest of the record, which can be made while the client reads."""
         if call.timing:
-            series = metrics.of_model(call.model)
-            series.total.observe(seconds)
-            series.queue.observe(call.timing.waiting)
+            metrics.of_version(call.model, call.version).total.observe(seconds)
+            metrics.of_model(call.model).queue.observe(call.timing.waiting)
         if self._access_log:
             fields = {
                 "request_id": call.id.decode(),

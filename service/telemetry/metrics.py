@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -51,8 +52,8 @@ class Family:
 class Histogram:
     __slots__ = ("_buckets", "_cells")
 
-    def __init__(self, family: Family, model: str) -> None:
-        self._buckets, self._cells = family.buckets, family.cells(model)
+    def __init__(self, family: Family, *labels: str) -> None:
+        self._buckets, self._cells = family.buckets, family.cells(*labels)
 
     def observe(self, value: float) -> None:
         cells = self._cells
@@ -60,8 +61,11 @@ class Histogram:
         cells[-1] += value
 
 
-REQUESTS = Family("counter", "requests", "Model requests by status.", ("route", "model", "status"))
-TOTAL = Family("histogram", "request_seconds", "Time of an answered request.", buckets=SECONDS)
+BY_VERSION = ("model", "version")
+REQUESTS = Family(
+    "counter", "requests", "Model requests by status.", ("route", *BY_VERSION, "status")
+)
+TOTAL = Family("histogram", "request_seconds", "Time of an answered request.", BY_VERSION, SECONDS)
 QUEUE = Family("histogram", "queue_seconds", "Time an answered request waited.", buckets=SECONDS)
 COMPUTE = Family("histogram", "compute_seconds", "Time of one run of a model.", buckets=SECONDS)
 BATCH = Family(
@@ -74,6 +78,7 @@ SERVING = Family(
     "The version that answers by default, and how it runs.",
     ("model", "version", "device", "precision", "kernels"),
 )
+CANARY = Family("gauge", "canary_info", "The version that answers a share.", (*BY_VERSION, "share"))
 IN_MEMORY = Family("gauge", "model_loaded", "Workers that hold the model in memory.")
 LOADS = Family("counter", "model_loads", "Loads of a version by a worker.", ("model", "result"))
 WORKERS = Family("gauge", "workers", "Workers that are serving.", ())
@@ -85,6 +90,7 @@ CONFIDENCE = Family(
     "histogram",
     "confidence",
     "Probability of the predicted class, for a sample of items.",
+    BY_VERSION,
     buckets=(0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1),
 )
 DRIFT = Family(
@@ -108,8 +114,19 @@ def forget_worker(pid: int) -> None:
 
 
 @cache
-def requests(route: str, model: str, status: int) -> Cells:
-    return REQUESTS.cells(route, model, str(status))
+def requests(route: str, model: str, version: str, status: int) -> Cells:
+    return REQUESTS.cells(route, model, version, str(status))
+
+
+class VersionMetrics:
+    """The series that tell a model's versions apart."""
+
+    def __init__(self, model: str, version: str) -> None:
+        self.total = Histogram(TOTAL, model, version)
+        self.confidence = Histogram(CONFIDENCE, model, version)
+
+
+of_version = cache(VersionMetrics)
 
 
 class ModelMetrics:
@@ -117,16 +134,14 @@ class ModelMetrics:
 
     def __init__(self, model: str) -> None:
         self.model = model
-        self.total = Histogram(TOTAL, model)
         self.queue = Histogram(QUEUE, model)
         self._compute = Histogram(COMPUTE, model)
         self._batch = Histogram(BATCH, model)
         self._depth = DEPTH.cells(model)
-        self._serving: Cells | None = None
+        self._serving: list[Cells] = []
         self._in_memory = IN_MEMORY.cells(model)
         self._loaded = LOADS.cells(model, "ok")
         self._failed = LOADS.cells(model, "failed")
-        self._confidence = Histogram(CONFIDENCE, model)
         self._drift = Histogram(DRIFT, model)
         self._novel, self._judged = NOVEL.cells(model), JUDGED.cells(model)
         self._classes: dict[str, Cells] = {}
@@ -135,17 +150,23 @@ class ModelMetrics:
         (self._loaded if succeeded else self._failed)[0] += 1
 
     def set_serving(self, summary: dict[str, Any] | None) -> None:
-        if self._serving is not None:
-            self._serving[0] = 0
+        for cells in self._serving:
+            cells[0] = 0
         self._in_memory[0] = bool(summary and summary["loaded"])
         if summary is None:
             return
         how = (summary["device"], summary["precision"], "native" if summary["kernels"] else "stock")
-        self._serving = SERVING.cells(self.model, summary["version"], *how)
-        self._serving[0] = 1
-        for route in summary["routes"]:
-            for status in EXPECTED_STATUSES:
-                requests(route.removeprefix("/"), self.model, status)
+        versions = [summary["version"]]
+        self._serving = [SERVING.cells(self.model, summary["version"], *how)]
+        if canary := summary["canary"]:
+            versions.append(canary["version"])
+            self._serving.append(CANARY.cells(self.model, canary["version"], str(canary["share"])))
+        for cells in self._serving:
+            cells[0] = 1
+        for version in versions:
+            of_version(self.model, version)
+            for route, status in product(summary["routes"], EXPECTED_STATUSES):
+                requests(route.removeprefix("/"), self.model, version, status)
 
     def add_depth(self, change: int) -> None:
         self._depth[0] += change
@@ -154,14 +175,14 @@ class ModelMetrics:
         self._compute.observe(seconds)
         self._batch.observe(rows)
 
-    def record_answers(self, seen: Observations) -> None:
+    def record_answers(self, version: str, seen: Observations) -> None:
         self._novel[0] += seen.novel
         self._judged[0] += seen.judged
         for drift in seen.drift:
             if drift >= 0:  # not NaN
                 self._drift.observe(min(drift, LARGEST_DRIFT))
         for confidence in seen.confidence:
-            self._confidence.observe(confidence)
+            of_version(self.model, version).confidence.observe(confidence)
         for label, count in seen.classes.items():
             (self._classes.get(label) or self._new_class(label))[0] += count
 
@@ -187,7 +208,7 @@ class Scrape(Collector):
                     add(f"{name}_bucket", labels | {"le": bound}, count)
                 add(f"{name}_count", labels, below[-1])
                 add(f"{name}_sum", labels, cells[-1])
-            elif family is not SERVING:
+            elif family not in (SERVING, CANARY):
                 add(f"{name}_total" if family.kind == "counter" else name, labels, cells[0])
             elif cells[0]:  # a version that no worker serves any more is left out
                 add(name, labels, 1)

@@ -7,15 +7,20 @@ if TYPE_CHECKING:
     from .comparison.compare import compare
     from .data.errors import InputError
     from .model import Model, load
+    from .releasing.moves import promote, rollback
 
-__all__ = ["InputError", "Model", "compare", "load"]
+__all__ = ["InputError", "Model", "compare", "load", "promote", "rollback"]
+_MODULES = {
+    "compare": ".comparison.compare",
+    "promote": ".releasing.moves",
+    "rollback": ".releasing.moves",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `seqserve --help` does not wait for ONNX Runtime.
     if name in __all__:
-        module = ".comparison.compare" if name == "compare" else ".model"
-        return getattr(import_module(module, __name__), name)
+        return getattr(import_module(_MODULES.get(name, ".model"), __name__), name)
     if name == "kernels":  # install scripts check `seqserve.kernels.library_path()`
         return import_module(".runtime.kernels", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,8 +4,10 @@ import errno
 import sys
 from importlib.metadata import version
 from pkgutil import resolve_name
+from typing import Any
 
 import typer
+from typer.core import TyperOption
 
 # Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
 COMMANDS = {
@@ -19,6 +21,8 @@ COMMANDS = {
     "compare": ("commands.compare:compare", "Score several models on the same rows."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
     "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
+    "promote": ("commands.promote:promote", "Serve a version, or try it as a canary."),
+    "rollback": ("commands.promote:rollback", "Go back to the version that was served before."),
     "demo": ("model_export.commands.demo:demo", "Make the starter models."),
     "info": ("commands.info:info", "Show the CPU, kernels and providers, or a bundle."),
 }
@@ -52,6 +56,15 @@ def build_app(chosen: str | None) -> typer.Typer:
     return app
 
 
+def hide_switch_types(command: Any) -> None:
+    """Typer's help puts `<bool>` after a switch, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+    for member in getattr(command, "commands", {}).values():
+        hide_switch_types(member)
+
+
 def explain(error: Exception) -> str | None:
     """The message for a user's mistake; None for a fault of ours."""
     from pydantic import ValidationError
@@ -77,7 +90,9 @@ def explain(error: Exception) -> str | None:
 
 def main() -> None:
     try:
-        build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="seqserve")
+        command = typer.main.get_command(build_app(sys.argv[1] if len(sys.argv) > 1 else None))
+        hide_switch_types(command)
+        command(prog_name="seqserve")
     except Exception as error:
         if (message := explain(error)) is None:
             raise

@@ -232,6 +232,6 @@ def load(
     precision: PrecisionChoice = "auto",
     threads: int | None = None,
 ) -> Model:
-    """Loads `MODELS/NAME`: the newest version unless one is given."""
+    """Loads `MODELS/NAME`: the given version, or else the promoted one, or else the newest."""
     bundle = open_bundle(Path(path), None if version is None else str(version))
     return Model(bundle, open_session(bundle, device, precision, threads))

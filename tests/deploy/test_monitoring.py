@@ -9,6 +9,7 @@ import shutil
 import pytest
 import yaml
 
+import seqserve
 from tests.deploy.programs import DEPLOY, ROOT, daemon, free_port, replaced, run
 from tests.servers import serve, wait_until
 
@@ -19,8 +20,8 @@ CASES = ROOT / "tests/deploy/alert_cases.yml"
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 
 
-def query(prometheus, expression, model=".*"):
-    variables = {"$__rate_interval": "10m", "$__range": "30m", "$model": model}
+def query(prometheus, expression, model=".*", version=".*"):
+    variables = {"$__rate_interval": "10m", "$__range": "30m", "$model": model, "$version": version}
     for name, value in variables.items():
         expression = expression.replace(name, value)
     reply = prometheus.get("/api/v1/query", params={"query": expression})
@@ -33,6 +34,8 @@ def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("prometheus"), free_port()
     for bundle in (series_bundle, forecaster_bundle):
         shutil.copytree(bundle, folder / "models" / bundle.name)
+    shutil.copytree(series_bundle / "1", folder / "models/waves/2")
+    seqserve.promote(folder / "models/waves", 2, canary=0.5)
     shutil.copy(ALERTS, folder)
     with serve(folder / "models", "--workers", 2) as server:
         changes = {"seqserve:8000": f"127.0.0.1:{server.port}", " 5s": " 500ms", " 30s": " 500ms"}
@@ -48,6 +51,9 @@ def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
                 sales = [120 + 20 * value for value in wave]
                 for route, values in {"/classify": wave, "/forecast": sales}.items():
                     server.client.post(route, json={"sequences": [values] * 3}).raise_for_status()
+                for version in "12":
+                    body = {"sequences": [wave] * 3, "version": version}
+                    server.client.post("/classify", json=body).raise_for_status()
                 server.client.post("/classify", json={"sequences": [["not a number"]]})
                 return query(client, 'changes(seqserve_requests_total{status="422"}[10m]) > 2')
 
@@ -76,6 +82,19 @@ def test_panels_show_what_happened(prometheus):
     assert values("Failed (5xx)") == [0]
     assert sum(values("Class mix")) == pytest.approx(1)
     assert all(1 <= size <= 3.5 for size in values("Batch size"))
+
+
+def test_the_row_of_versions_sets_two_side_by_side(prometheus):
+    def by_version(panel, version):
+        series = query(prometheus, panel["targets"][0]["expr"], "waves", version)
+        return {each["metric"]["version"]: float(each["value"][1]) for each in series}
+
+    row = [panel for panel in PANELS if "$version" in panel["targets"][0]["expr"]]
+    assert len(row) == 4
+    for panel in row:
+        assert by_version(panel, "(1|2)").keys() == {"1", "2"}
+        assert by_version(panel, "2").keys() == {"2"}
+    assert sum(by_version(row[0], ".*").values()) == pytest.approx(1)
 
 
 def test_rules_and_panels_name_only_metrics_that_exist(prometheus):

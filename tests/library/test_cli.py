@@ -56,8 +56,16 @@ def test_help_loads_no_torch(command):
     done = run(*command, "--help", prelude=WITHOUT_TRAIN)
     assert done.returncode == 0
     assert "Usage" in done.stdout
+    assert "<bool>" not in done.stdout
 
 
 def test_info_describes_the_machine_and_any_bundle(any_bundle):
     assert "this CPU runs portable" in tiny.command("info")
-    assert "each matches its checksum" in tiny.command("info", any_bundle)
+    assert "portable" in json.loads(tiny.command("info", "--json"))["supported_kernels"]
+    shown = tiny.command("info", any_bundle)
+    assert "each matches its checksum" in shown
+    assert not set("{}[]") & set(shown)
+    found = json.loads(tiny.command("info", any_bundle, "--json"))
+    assert (found["name"], found["served"], found["held"]) == (any_bundle.name, "1", [])
+    assert f"takes         {found['field']} on {found['route']}" in shown
+    assert all(label in shown for label in found["contract"].get("labels", ()))

@@ -119,7 +119,11 @@ def task_class(bundle: Bundle) -> type[Task]:
 def open_task(bundle: Bundle) -> Task:
     task = task_class(bundle)
     bundle.verify(bundle.task_files())
+    return task(open_contract(bundle), bundle.folder)
+
+
+def open_contract(bundle: Bundle) -> Record:
     try:
-        return task(task.Contract.model_validate(bundle.manifest.contract), bundle.folder)
+        return task_class(bundle).Contract.model_validate(bundle.manifest.contract)
     except ValidationError as error:
         raise unreadable(bundle.folder, describe_invalid(error)) from error

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from ..data.errors import BundleError, describe_invalid
 from .manifest import FORMAT_VERSION, Manifest
+from .releases import read_releases
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -73,7 +74,10 @@ def holds_bundle(path: Path) -> bool:
 
 
 def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
-    """Opens `MODELS/NAME` at a version (the newest by default), or `MODELS/NAME/VERSION`."""
+    """Opens `MODELS/NAME` at a version, or `MODELS/NAME/VERSION`.
+
+    The default is the version that was promoted last, or if none ever was, the newest.
+    """
     folder = Path(path).absolute()
     if not (folder / MANIFEST).exists():
         known = versions(folder)
@@ -83,7 +87,7 @@ def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
             )
         if version is not None and version not in known:
             raise BundleError(f"{path} has no version {version!r}. It has {', '.join(known)}.")
-        folder /= version or known[-1]
+        folder /= version or next(iter(read_releases(folder).present(folder)), known[-1])
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
         newer = stored["format_version"] > FORMAT_VERSION
@@ -125,8 +129,12 @@ def staging(model: Path) -> Iterator[Path]:
 def publish(folder: Path, manifest: Manifest) -> Bundle:
     """Renames a staged folder to the next free version. No version is ever overwritten."""
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    promoted: list[str] = []  # a new version must not go live under a deleted one's number
+    with suppress(BundleError):
+        promoted = read_releases(folder.parent).named()
     while True:
-        version = folder.with_name(str(max(map(int, versions(folder.parent)), default=0) + 1))
+        highest = max(map(int, versions(folder.parent) + promoted), default=0)
+        version = folder.with_name(str(highest + 1))
         try:
             return Bundle(folder.rename(version), manifest)
         except OSError as error:  # another export took this number first

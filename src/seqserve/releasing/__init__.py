@@ -1,0 +1,1 @@
+"""Which version of a model is served, and the moves that change it."""

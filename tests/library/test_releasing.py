@@ -1,0 +1,197 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import seqserve
+from seqserve import InputError
+from seqserve.releasing.choice import choose_versions, goes_to_canary, why_held
+from seqserve.routes.signature import KINDS, Signature, describe_signature
+from seqserve.routes.task import TASKS
+from seqserve.runtime.bundle import open_bundle, publish, staging
+from seqserve.runtime.releases import RELEASES, Canary, read_releases
+from tests import tiny
+from tests.versions import MEDIOCRE, WORSE, add_version
+
+
+@pytest.fixture
+def model(series_bundle, tmp_path):
+    """Three versions that take the same requests."""
+    for version in (1, 2, 3):
+        add_version(tmp_path / "waves", version, series_bundle)
+    return tmp_path / "waves"
+
+
+def served(model):
+    return choose_versions(model).candidates[0]
+
+
+SALES = Signature("forecast", "sequences", ("sales", "price"), past=frozenset({"price"}), step="1D")
+LONE = Signature("forecast", "sequences", ("sales",))
+ANY = replace(LONE, channels=None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (SALES, SALES, None),
+        (SALES, replace(SALES, step=None), None),
+        (LONE, replace(LONE, channels=("units",)), None),
+        (LONE, ANY, None),
+        (ANY, LONE, "not any channels"),
+        (LONE, replace(LONE, route="classify"), "on /classify, not sequences on /forecast"),
+        (LONE, replace(LONE, field="texts"), "takes texts"),
+        (SALES, replace(SALES, channels=("price", "sales")), "price, sales, not sales, price"),
+        (SALES, ANY, "past covariates are none, not price"),
+        (SALES, replace(SALES, future=frozenset({"offer"})), "known in advance are offer"),
+        (SALES, replace(SALES, step="1h"), "steps are 1h, not 1D"),
+    ],
+)
+def test_what_counts_as_a_change_of_the_inputs(old, new, said):
+    found = new.change_from(old)
+    assert found is None if said is None else said in found
+
+
+def test_every_kind_says_what_it_takes_and_gives():
+    assert KINDS.keys() == TASKS.keys()
+    for folder in (Path(__file__).parents[1] / "released").glob("format-*/*"):
+        assert {"takes", "gives"} <= describe_signature(open_bundle(folder)).keys()
+
+
+def test_only_versions_that_take_the_same_requests_go_live_by_themselves(
+    model, series_bundle, channels_bundle
+):
+    add_version(model, 4, channels_bundle)
+    add_version(model, 5, channels_bundle)
+    assert served(model) == "3"
+    assert "the channels x, y, z, not value" in why_held(open_bundle(model / "5"))
+    assert "held back: it takes the channels" in tiny.command("info", model)
+    assert seqserve.load(model).bundle.version == "5"  # a program gets what it just trained
+    add_version(model, 6, series_bundle)
+    assert served(model) == "6"
+
+    with pytest.raises(InputError, match="cannot share the requests"):
+        seqserve.promote(model, 5, canary=0.1)
+    assert "Its clients must change" in seqserve.promote(model, 5)
+    assert served(model) == "5"
+
+
+def test_python_the_commands_and_info_follow_a_promotion(model, series_bundle):
+    assert tiny.command("promote", model, 2) == "Version 2 of waves is served.\n"
+    add_version(model, 4, series_bundle)
+    assert served(model) == seqserve.load(model).bundle.version == "2"
+    assert seqserve.load(model, version=4).bundle.version == "4"
+    tiny.command("promote", model, 4, "--canary", "25%")
+    assert "version 4, for 25% of requests" in tiny.command("info", model)
+    found = json.loads(tiny.command("info", model, "--json"))
+    assert (found["version"], found["served"], found["chosen"]) == ("2", "2", "promoted")
+    assert found["held"] == [{"version": "3", "reason": "it is not promoted"}]
+
+
+def test_rollback_ends_a_canary_and_then_retraces_what_was_served(model):
+    seqserve.promote(model, 1)
+    seqserve.promote(model, 2, canary=0.5)
+    assert "canary of version 2 has ended" in tiny.command("rollback", model)
+    assert (served(model), choose_versions(model).canary) == ("1", None)
+    (model / "2/cpu-fp32.onnx").write_bytes(b"damaged")
+    for expected in "31":
+        seqserve.rollback(model)
+        assert served(model) == expected
+    with pytest.raises(InputError, match="No earlier version"):
+        seqserve.rollback(model)
+
+
+def test_a_version_that_went_live_by_itself_is_set_against_the_one_before(model):
+    assert "version 2 the rest" in seqserve.promote(model, 3, canary=0.1)
+    assert (served(model), choose_versions(model).canary.version) == ("2", "3")
+
+
+def test_only_a_win_promotes(series_bundle, tmp_path):
+    model, file = tmp_path / "waves", series_bundle.with_suffix(".csv")
+    for version, change in enumerate([MEDIOCRE, MEDIOCRE, WORSE], 1):
+        add_version(model, version, series_bundle, **change)
+    with pytest.raises(InputError, match=r"loses to waves/2.*went live by itself"):
+        seqserve.promote(model, 3, if_better=file)
+    assert not (model / RELEASES).exists()
+    seqserve.rollback(model)
+    with pytest.raises(InputError, match="cannot be told from"):
+        seqserve.promote(model, 1, if_better=file)
+
+    add_version(model, 4, series_bundle)
+    with pytest.raises(InputError, match="changed meanwhile"):
+        seqserve.promote(model, 4, if_better=file, show=lambda _: seqserve.rollback(model))
+    assert "waves/4 beats waves/1" in tiny.command(
+        "promote", model, 4, "--if-better", file, "--label", "label"
+    )
+    assert served(model) == "4"
+
+
+def test_a_pin_overrules_a_promotion_until_the_next_move(model):
+    seqserve.promote(model, 3)
+    (model / "PINNED").write_text("1\n")
+    assert served(model) == "1"
+    seqserve.promote(model, 2)
+    assert served(model) == "2"
+    seqserve.rollback(model)
+    assert served(model) == "1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ((7,), "It has 1, 2, 3"),
+        (("../2",), "has no version"),
+        ((1,), "does not match its checksum"),
+        ((2, "--canary", "10"), "between 0 and 1"),
+        ((2, "--canary", "nan"), "between 0 and 1"),
+        ((2, "--canary", "some"), "Give a share"),
+        ((2, "--horizon", 3), "only apply with --if-better"),
+    ],
+)
+def test_a_mistake_changes_nothing(model, arguments, said):
+    (model / "1/cpu-fp32.onnx").write_bytes(b"damaged")
+    with pytest.raises(InputError, match=said):
+        tiny.command("promote", model, *arguments)
+    assert not (model / RELEASES).exists()
+
+
+def test_a_lost_state_is_an_error_and_never_means_the_newest(model):
+    (model / RELEASES).write_text('{"promoted": ["9"]}')
+    with pytest.raises(InputError, match="was promoted, and is not there"):
+        seqserve.load(model)
+    seqserve.promote(model, 1)
+    assert served(model) == "1"
+    (model / RELEASES).write_text('{"promoted": ["../other/1"]}')
+    with pytest.raises(InputError, match="Delete it"):
+        choose_versions(model)
+
+
+def test_a_deleted_version_falls_back_and_its_number_is_not_reused(model):
+    seqserve.promote(model, 3)
+    shutil.rmtree(model / "3")
+    with staging(model) as folder:
+        assert publish(folder, open_bundle(model).manifest).version == "4"
+    assert served(model) == "2"
+
+
+def test_writers_at_once_lose_no_move(model):
+    (model / RELEASES).write_text(json.dumps({"promoted": ["1", "2", "3"] * 11}))
+    with ThreadPoolExecutor(8) as threads:
+        moves = [threads.submit(seqserve.rollback, model) for _ in range(32)]
+        while not moves[-1].done():
+            assert read_releases(model).promoted  # never half written
+    assert all(each.result() for each in moves)
+    assert read_releases(model).promoted == ("1",)
+
+
+def test_a_canary_gets_its_share_of_keys_and_keeps_them_as_it_grows():
+    def chosen(version, share):
+        canary = Canary(version=version, share=share)
+        return {key for key in range(10_000) if goes_to_canary(canary, b"shop-%d" % key)}
+
+    assert 900 < len(chosen("2", 0.1)) < 1100
+    assert chosen("2", 0.1) < chosen("2", 0.5)
+    assert len(chosen("2", 0.1) & chosen("3", 0.1)) < 200
