@@ -4,17 +4,21 @@ namespace seqserve::forecast {
 namespace {
 
 constexpr double kLargestScore = 1e6, kLeastSpread = 1e-6, kRidge = 0.05, kLeastVariance = 1e-7;
+constexpr double kLeftoverDecay = 0.85;
+constexpr size_t kLevelKind = 2;
 
 double known(double x) { return x == x ? x : 0.0; }
 
-// Both kinds of surprise of one track [steps], with 0 in the holes. A step of the horizon is
-// compared with the newest past cycle.
-void surprises(const double* x, size_t context, size_t steps, size_t season, double* change,
-               double* distance) {
+// Of one track [steps], with 0 in the holes. A step of the horizon is compared with the newest past
+// cycle.
+void changes(const double* x, size_t context, size_t steps, size_t season, double* change) {
   for (size_t t = 0; t < steps; ++t) {
     const size_t lag = t < context ? season : ((t - context) / season + 1) * season;
     change[t] = t < lag ? 0 : known(x[t] - x[t - lag]);
   }
+}
+
+void distances(const double* x, size_t context, size_t steps, size_t season, double* distance) {
   for (size_t first = 0; first < std::min(season, steps); ++first) {
     double total = 0, count = 0;
     for (size_t t = first; t < context; t += season) total += known(x[t]), count += x[t] == x[t];
@@ -67,27 +71,49 @@ void write_features(const double* tracks, size_t width, size_t stride, size_t co
   }
 }
 
-Regressions::Regressions(size_t width, size_t context, size_t horizon)
+Regressions::Regressions(size_t width, size_t context, size_t horizon, bool with_level)
     : width_(width),
       context_(context),
       horizon_(horizon),
-      causes_(kRegressions * width * (context + horizon)) {}
+      kinds_(kSeasonalRegressions + with_level),
+      causes_(kinds_ * width * (context + horizon)) {}
+
+// Writes [kinds][stride].
+void Regressions::surprises(const double* x, size_t steps, double* out, size_t stride) const {
+  changes(x, context_, steps, season_, out);
+  distances(x, context_, steps, season_, out + stride);
+  if (kinds_ > kLevelKind) distances(x, context_, steps, 1, out + kLevelKind * stride);
+}
+
+double Regressions::leftover(const double* target, const double* effect,
+                             const double* slopes) const {
+  const size_t steps = context_ + horizon_;
+  const double* causes = &causes_[kLevelKind * width_ * steps];
+  double total = 0, weights = 0;
+  for (size_t t = 0; t < context_; ++t) {
+    total *= kLeftoverDecay, weights *= kLeftoverDecay;
+    if (std::isnan(target[t])) continue;
+    total += effect[t] - sum(width_, [&](size_t i) { return slopes[i] * causes[i * steps + t]; });
+    weights += 1;
+  }
+  return total / (weights + 1);
+}
 
 void Regressions::read(const double* tracks, size_t season) {
   const size_t steps = context_ + horizon_;
   season_ = season;
   for (size_t at = 0; at < width_ * steps; at += steps) {
-    surprises(tracks + at, context_, steps, season, &causes_[at], &causes_[width_ * steps + at]);
+    surprises(tracks + at, steps, &causes_[at], width_ * steps);
   }
 }
 
 void Regressions::write(const double* target, float* out, size_t stride) const {
   const size_t steps = context_ + horizon_;
-  const ScratchArray<double> memory((kRegressions + 1) * context_ + (width_ + 1) * width_);
-  double *effects = memory.data(), *used = effects + kRegressions * context_;
+  const ScratchArray<double> memory((kinds_ + 1) * context_ + (width_ + 1) * width_);
+  double *effects = memory.data(), *used = effects + kinds_ * context_;
   double *slopes = used + context_, *gram = slopes + width_;
-  surprises(target, context_, context_, season_, effects, effects + context_);
-  for (size_t kind = 0; kind < kRegressions; ++kind) {
+  surprises(target, context_, effects, context_);
+  for (size_t kind = 0; kind < kinds_; ++kind) {
     const double* causes = &causes_[kind * width_ * steps];
     const auto dot = [&](const double* other) {
       return sum(context_, [&](size_t t) { return used[t] * other[t]; });
@@ -106,6 +132,9 @@ void Regressions::write(const double* target, float* out, size_t stride) const {
       out[h * stride + kind] = limited(float(fitted), kLimit);
     }
   }
+  if (kinds_ <= kLevelKind) return;
+  const auto level = float(leftover(target, effects + kLevelKind * context_, slopes));
+  for (size_t h = 0; h < horizon_; ++h) out[h * stride + kinds_] = limited(level, kLimit);
 }
 
 }  // namespace seqserve::forecast

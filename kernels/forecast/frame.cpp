@@ -4,7 +4,13 @@ namespace seqserve::forecast {
 namespace {
 
 constexpr size_t kTaskFloats = size_t{1} << 14;
-constexpr double kTurn = 6.283185307179586;
+constexpr double kTurn = 6.283185307179586, kLargestRatio = 1e150;
+
+// Several times as quick as std::asinh, and as exact as matters: its error is absolute.
+double inverse_sinh(double x) {
+  const double size = std::min(std::abs(x), kLargestRatio);
+  return std::copysign(std::log(size + std::sqrt(size * size + 1)), x);
+}
 
 // The sines, then the cosines, of each step's place in each cycle. An undated step keeps its zeros.
 void write_calendar(const Frame& frame, const double* days, float* out) {
@@ -42,8 +48,8 @@ class Framer {
         steps_(frame.context + frame.horizon),
         values_(frame.context),
         tracks_((frame.past_tracks + frame.known_tracks) * steps_),
-        window_(frame.context, frame.horizon),
-        regressions_(frame.known_tracks, frame.context, frame.horizon) {}
+        window_(frame.context, frame.horizon, frame.classical),
+        regressions_(frame.known_tracks, frame.context, frame.horizon, frame.classical) {}
 
   void write(size_t item) {
     const size_t season = in_.seasons ? size_t(in_.seasons[item]) : frame_.season;
@@ -55,6 +61,9 @@ class Framer {
     }
     for (size_t channel = 0; channel < in_.values.columns; ++channel) {
       in_.values.newest(item, channel, frame_.context, values_.data());
+      for (size_t t = 0; in_.log_units && t < frame_.context; ++t) {
+        values_[t] = inverse_sinh(values_[t] / in_.log_units[channel]);
+      }
       window_.read(values_.data(), season);
       write_row(first + channel);
     }
@@ -72,7 +81,7 @@ class Framer {
   void write_shared(size_t item, size_t row, size_t season) {
     const Frame& f = frame_;
     std::fill(ahead(row), ahead(row + 1), 0.f);
-    if (f.cycles) write_calendar(f, in_.days + item * in_.days_stride, ahead(row) + kGuides);
+    if (f.cycles) write_calendar(f, in_.days + item * in_.days_stride, ahead(row) + f.guides());
     if (!f.side_features()) return;
     encode_tracks(f, in_, item, tracks_.data());
     const double* known = tracks_.data() + f.past_tracks * steps_;
@@ -80,7 +89,7 @@ class Framer {
                    f.side_features(), nullptr, 0);
     write_features(known, f.known_tracks, steps_, f.context, f.horizon,
                    side(row) + kTrackFeatures * f.past_tracks, f.side_features(),
-                   ahead(row) + kGuides + 2 * f.cycles, f.ahead_features());
+                   ahead(row) + f.guides() + 2 * f.cycles, f.ahead_features());
     regressions_.read(known, season);
   }
 
@@ -89,10 +98,10 @@ class Framer {
     window_.write_history(out_.history + row * frame_.context * kHistoryFeatures);
     window_.write_guides(ahead(row), features);
     window_.write_base(out_.base + row * frame_.horizon);
-    out_.unit[row] = window_.unit();
+    out_.unit[row] = window_.unit(), out_.widening[row] = window_.widening();
     if (!frame_.known_tracks) return;
     window_.write_target(values_.data());
-    regressions_.write(values_.data(), ahead(row) + features - kRegressions, features);
+    regressions_.write(values_.data(), ahead(row) + features - frame_.regressions(), features);
   }
 
   const Frame& frame_;

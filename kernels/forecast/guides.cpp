@@ -1,5 +1,7 @@
 #include "forecast/guides.h"
 
+#include "classical/methods.h"
+
 namespace seqserve::forecast {
 namespace {
 
@@ -7,8 +9,10 @@ using Decays = float __attribute__((vector_size(16)));  // one lane for each, an
 
 constexpr Decays kDecay = {0.5f, 0.85f, 1.f, 1.f};  // of a cycle's weight, for each cycle of age
 constexpr float kLeastWeight = 1e-4f;
-constexpr size_t kWeek = 7;      // cycles
-constexpr float kGuideSize = 2;  // the root mean square that no guide exceeds, except the trends
+constexpr size_t kWeek = 7;         // cycles
+constexpr float kGuideSize = 2;     // the root mean square that no guide exceeds, except the trends
+constexpr size_t kLeastMemory = 8;  // steps, over which recent errors fade
+constexpr float kUsualErrors = 2;   // imagined ones, that join the recent errors
 
 // The weighted means of the steps newest, newest - period, ... for each rate of decay.
 Decays phase_mean(const float* x, const float* seen, size_t newest, size_t period) {
@@ -24,9 +28,10 @@ Decays phase_mean(const float* x, const float* seen, size_t newest, size_t perio
 
 }  // namespace
 
-SeasonalWindow::SeasonalWindow(size_t context, size_t horizon)
+SeasonalWindow::SeasonalWindow(size_t context, size_t horizon, bool classical)
     : context_(context),
       horizon_(horizon),
+      classical_(classical),
       memory_(6 * context + 1 + kGuides * horizon),
       slots_(horizon),
       x_(memory_.data()),
@@ -53,6 +58,7 @@ void SeasonalWindow::read(const double* values, size_t season) {
   // The spread counts as one more error, which keeps the unit of an exact cycle above 0.
   error_ = (total_error_ + 1) / (pairs_ + 1);
   find_cycle();
+  if (classical_) classical_guides(values);
 }
 
 void SeasonalWindow::find_cycle() {
@@ -152,6 +158,36 @@ void SeasonalWindow::constant_guides() {
   fill(kCoverage, std::log(seen_steps_ / float(context_) + 1e-3f) / 4);
 }
 
+void SeasonalWindow::classical_guides(const double* values) {
+  const float decay = 1 - 1.f / float(std::max(season_, kLeastMemory));
+  float errors = kUsualErrors * error_, weights = kUsualErrors, weight = 1;
+  for (size_t t = context_; t-- && weight > kLeastWeight; weight *= decay) {
+    errors += weight * std::abs(change_[t]), weights += weight * both_[t];
+  }
+  recent_error_ = errors / weights / error_;
+  std::fill_n(guide(kRecentError), horizon_, std::log(recent_error_));
+  for (size_t h = 0; h < horizon_; ++h) guide(kMean)[h] = -cycle_[slots_[h]];
+
+  const classical::Window window(values, context_, 1);
+  const float zeros = sum(context_, [&](size_t t) { return values[t] == 0 ? 1.f : 0.f; });
+  std::fill_n(guide(kZeroShare), horizon_, window.low < 0 ? 0 : zeros / (seen_steps_ + kTiny));
+  if (!(spread_ > 0)) {
+    std::fill_n(guide(kTheta), horizon_, 0.f);
+    std::fill_n(guide(kDamped), horizon_, 0.f);
+    return;
+  }
+  const size_t season = season_ <= window.size() ? season_ : 1;
+  const classical::Methods methods(window, season, horizon_);
+  const double scale = 1 / spread_;
+  classical::Lead lead;
+  for (size_t h = 0; h < horizon_; ++h) {
+    lead.advance(season);
+    const classical::Triple made = methods.forecast(window.size() - 1, lead);
+    guide(kTheta)[h] = float((made[0] * window.unit - centre_) * scale) - cycle_[slots_[h]];
+    guide(kDamped)[h] = float((made[1] * window.unit - centre_) * scale) - cycle_[slots_[h]];
+  }
+}
+
 void SeasonalWindow::write_guides(float* __restrict out, size_t stride) {
   profile_guides();
   trend_guides();
@@ -159,14 +195,18 @@ void SeasonalWindow::write_guides(float* __restrict out, size_t stride) {
   constant_guides();
   float scales[kGuides];
   std::fill_n(scales, kGuides, 1.f);
-  for (size_t which = 0; which < kCycleError; ++which) {
+  const auto bound = [&](size_t which, float largest) {
     const float* steps = guide(which);
     const float power = sum(horizon_, [&](size_t h) { return steps[h] * steps[h]; }) / horizon_;
-    const float largest = which == kTrend || which == kRecentTrend ? kLimit : kGuideSize;
     scales[which] = 1 / std::max(error_, std::sqrt(power) / largest);
+  };
+  for (size_t which = 0; which < kCycleError; ++which) {
+    bound(which, which == kTrend || which == kRecentTrend ? kLimit : kGuideSize);
   }
+  const size_t count = classical_ ? kGuides : kBasicGuides;
+  if (classical_) bound(kTheta, kLimit), bound(kDamped, kLimit), bound(kMean, kGuideSize);
   for (size_t h = 0; h < horizon_; ++h) {
-    for (size_t which = 0; which < kGuides; ++which) {
+    for (size_t which = 0; which < count; ++which) {
       out[h * stride + which] = guide(which)[h] * scales[which];
     }
   }

@@ -24,24 +24,33 @@ enum Guide : size_t {
   kStepError,
   kTrendShare,
   kCoverage,
+  kBasicGuides,
+  // Read only by a model with classical guides: three forecasts, then two constants.
+  kTheta = kBasicGuides,
+  kDamped,
+  kMean,
+  kRecentError,
+  kZeroShare,
   kGuides
 };
 
 // Working memory for one row after another.
 class SeasonalWindow {
  public:
-  SeasonalWindow(size_t context, size_t horizon);
+  SeasonalWindow(size_t context, size_t horizon, bool classical);
 
   void read(const double* values, size_t season);  // [context], with NaN
 
   // The seasonal naive forecast [horizon], and its mean error, in the user's units.
   void write_base(double* base) const;
   double unit() const { return spread_ * error_; }
+  // The factor on the band, which follows the newest errors. It is 1 without classical guides.
+  double widening() const { return std::sqrt(recent_error_); }
   // [context][3]: the value, its change over a season, and 1 if it is missing.
   void write_history(float* history) const;
   // The values in units of `unit`, less a constant: [context], with NaN.
   void write_target(double* target) const;
-  // [horizon][stride], of which each step's first kGuides.
+  // [horizon][stride], of which each step's first kGuides or kBasicGuides.
   void write_guides(float* out, size_t stride);
 
  private:
@@ -53,8 +62,10 @@ class SeasonalWindow {
   void trend_guides();
   void weekly_guides();
   void constant_guides();
+  void classical_guides(const double* values);
 
   const size_t context_, horizon_;
+  const bool classical_;
   const ScratchArray<float> memory_;
   const ScratchArray<uint32_t> slots_;  // [horizon]: each step's place in `cycle_`
   // [context]: `both_` is 1 where `change_` has two values. `deviation_` is from `cycle_`.
@@ -64,6 +75,7 @@ class SeasonalWindow {
   size_t season_ = 1;
   double centre_ = 0, spread_ = 0;
   float last_ = 0, seen_steps_ = 0, pairs_ = 0, total_change_ = 0, total_error_ = 0, error_ = 1;
+  float recent_error_ = 1;  // as a multiple of `error_`
 };
 
 }  // namespace seqserve::forecast

@@ -92,19 +92,21 @@ Kernel frame(const Node& node) {
   settings.known_columns = node.count("known_columns", 0);
   settings.past_tracks = node.count("past_tracks", 0);
   settings.known_tracks = node.count("known_tracks", 0);
+  settings.classical = node.count("classical", 0);
   return [settings](const Call& call) {
     Frame frame = settings;
     FrameInputs in = {};
     in.values = read_values(call);
     const size_t items = in.values.items, targets = in.values.columns, rows = items * targets;
     in.seasons = read_seasons(call.input("seasons"), items, 1);
+    in.log_units = call.input("log_units").expect({targets}).as<double>();
     read_covariates(call, frame, in);
     frame.run(call.machine, in,
               {call.output<float>(0, {rows, frame.context, kHistoryFeatures}),
                call.output<float>(1, {rows, frame.context, frame.side_features()}),
                call.output<float>(2, {rows, frame.horizon, frame.ahead_features()}),
                call.output<double>(3, {items, targets, frame.horizon}),
-               call.output<double>(4, {items, targets})});
+               call.output<double>(4, {items, targets}), call.output<double>(5, {items, targets})});
   };
 }
 
@@ -126,13 +128,16 @@ Kernel bands(const Node&) {
     const size_t items = base.sizes[0], targets = base.sizes[1], horizon = base.sizes[2];
     const Tensor forecast = call.input("forecast").expect({items * targets, horizon, 3});
     const Tensor unit = call.input("unit").expect({items, targets});
+    const Tensor widening = call.input("widening").expect({items, targets});
+    const Tensor log_units = call.input("log_units").expect({targets});
     const Tensor factors = call.input("factors").expect({kFree});
     const Tensor stretch = call.input("stretch").expect({horizon});
-    const Bands bands = {factors.as<double>(), stretch.as<double>(), factors.sizes[0], horizon};
+    const Bands bands = {factors.as<double>(), stretch.as<double>(), log_units.as<double>(),
+                         factors.sizes[0], horizon};
     bands.run(call.machine,
-              {forecast.as<float>(), base.as<double>(), unit.as<double>(), items, targets},
-              call.output<double>(0, {items, bands.levels, horizon, targets}),
-              call.output<double>(1, {items, 2, horizon, targets}));
+              {forecast.as<float>(), base.as<double>(), unit.as<double>(), widening.as<double>(),
+               items, targets},
+              call.output<double>(0, {items, bands.levels, horizon, targets}));
   };
 }
 
@@ -149,18 +154,21 @@ const Register registered({
       {"future", kDouble, kOptional},
       {"tracks", kDouble, kOptional},
       {"days", kDouble, kOptional},
-      {"cycle_days", kDouble, kOptional}},
+      {"cycle_days", kDouble, kOptional},
+      {"log_units", kDouble, kOptional}},
      frame,
-     {kFloat, kFloat, kFloat, kDouble, kDouble}},
+     {kFloat, kFloat, kFloat, kDouble, kDouble, kDouble}},
     {"ForecastChannelsV1", {{"unit", kDouble}}, channels, {kInt32, kInt32}},
     {"ForecastBandsV1",
      {{"forecast", kFloat},
       {"base", kDouble},
       {"unit", kDouble},
+      {"widening", kDouble},
       {"factors", kDouble},
-      {"stretch", kDouble}},
+      {"stretch", kDouble},
+      {"log_units", kDouble, kOptional}},
      bands,
-     {kDouble, kDouble}},
+     {kDouble}},
 });
 
 }  // namespace

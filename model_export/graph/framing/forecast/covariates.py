@@ -11,7 +11,8 @@ from ...expression import Expr, concat
 from .window import LIMIT, Phases, moments
 
 TRACK_FEATURES = 3
-REGRESSIONS = 2
+SEASONAL_REGRESSIONS, REGRESSIONS = 2, 4  # features of each step
+LEFTOVER_DECAY = 0.85
 RIDGE = 0.05
 LEAST_VARIANCE = 1e-7
 
@@ -46,12 +47,15 @@ def calendar(days: Expr, cycle_days: Expr) -> Expr:
     return concat([angles.op("Sin"), angles.op("Cos")]).cast().filled()
 
 
-def regressions(target: Expr, known: Expr, season: Expr, context: int, horizon: int) -> Expr:
-    """[batch, targets, horizon, 2]: the target's coming surprises, regressed on those of `known`.
+def regressions(
+    target: Expr, known: Expr, season: Expr, context: int, horizon: int, *, with_level: bool
+) -> Expr:
+    """[batch, targets, horizon, n]: the target's coming surprises, regressed on those of `known`.
 
     `target` is [batch, targets, context], and `known` [batch, tracks, context + horizon]. The fit
     is made on each window's own past, so it follows each series. A surprise is first the change
-    over a season, then the distance from the mean profile.
+    over a season, then the distance from the mean profile. `with_level` adds the distance from the
+    mean, and the recent mean of what that fit leaves over.
     """
     phases = Phases(season, context, horizon)
     past, ahead = known.slice(0, context), known.slice(context, context + horizon)
@@ -72,7 +76,16 @@ def regressions(target: Expr, known: Expr, season: Expr, context: int, horizon: 
         past - profile.at(phases.past),
         ahead - profile.at(phases.ahead),
     )
-    return concat([of_changes, of_distances]).limited(LIMIT)
+    found = [of_changes, of_distances]
+    if with_level:
+        effect, causes = target - target.mean_seen(), known - past.mean_seen()
+        fitted = fit(effect, causes.slice(0, context), causes)  # over the past and the horizon
+        leftover = effect - fitted.slice(0, context, axis=2).op("Squeeze", [3])
+        weights = target.seen() * LEFTOVER_DECAY ** np.arange(context)[::-1]
+        level = (weights * leftover.filled()).sum() / (weights.sum() + 1)
+        found.append(fitted.slice(context, context + horizon, axis=2))
+        found.append((level + np.zeros(horizon)).unsqueeze(3))
+    return concat(found).limited(LIMIT)
 
 
 def ridge_solve(gram: Expr, right: Expr) -> Expr:

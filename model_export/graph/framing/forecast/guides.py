@@ -10,6 +10,8 @@ kernels/forecast/guides.h, and makes a new version of the operator.
 
 import numpy as np
 
+from ...classical.forecasts import Methods
+from ...classical.window import Window
 from ...expression import Expr, concat
 from .window import LIMIT, Phases, newest_value, standardize
 
@@ -17,6 +19,8 @@ DECAYS = {"recent": 0.5, "middle": 0.85, "overall": 1.0}  # of a cycle's weight,
 LEAST_WEIGHT = 1e-4
 WEEK = 7  # cycles
 GUIDE_SIZE = 2.0  # the root mean square that no guide exceeds, except the trends
+LEAST_MEMORY = 8  # steps, over which recent errors fade
+USUAL_ERRORS = 2  # imagined ones, that join the recent errors
 
 GUIDES = (
     # Forecasts, as distances from the seasonal naive one.
@@ -34,13 +38,21 @@ GUIDES = (
     "trend_share",
     "coverage",
 )
+# A model with classical guides reads these next.
+CLASSICAL_GUIDES = (
+    "theta",
+    "damped",  # exponential smoothing with a damped trend
+    "mean",  # of the window
+    "recent_error",  # a constant: the log of seasonal naive's recent error over its usual one
+    "zero_share",  # a constant; 0 in a window with a negative value
+)
 
 
 class SeasonalWindow:
     """`values` is [batch, targets, context], and `season` [batch or 1, 1, 1]."""
 
     def __init__(self, values: Expr, season: Expr, context: int, horizon: int) -> None:
-        self.season, self.context, self.horizon = season, context, horizon
+        self.values, self.season, self.context, self.horizon = values, season, context, horizon
         self.x, self.centre, self.spread = standardize(values, context)
         self.phases = Phases(season, context, horizon)
         self.change = self.changes(season)
@@ -67,13 +79,41 @@ class SeasonalWindow:
         features = self.x.filled(), (self.change / self.error).filled(), 1 - self.x.seen()
         return concat([each.unsqueeze(3) for each in features]).limited(LIMIT)
 
-    def guides(self) -> Expr:
-        """[batch, targets, horizon, len(GUIDES)]."""
+    def recent_error(self) -> Expr:
+        """[batch, targets, 1]: the newest errors, as a multiple of the unit."""
+        decay = 1 - 1 / self.season.at_least(LEAST_MEMORY)
+        weights = decay.op("Pow", np.arange(self.context)[::-1])
+        weights = (weights > LEAST_WEIGHT).where(weights, 0) * self.change.seen()
+        errors = (weights * abs(self.change).filled()).sum() / self.error
+        return (errors + USUAL_ERRORS) / (weights.sum() + USUAL_ERRORS)
+
+    def guides(self, classical: Window | None) -> Expr:
+        """[batch, targets, horizon, guides]. `classical` holds the same values."""
         bounded = self.profiles() | self.last_values() | self.weekly()
         guides = {name: self.in_units(each, GUIDE_SIZE) for name, each in bounded.items()}
         guides |= {name: self.in_units(each, LIMIT) for name, each in self.trends().items()}
         guides |= self.constants()
-        return concat([(guides[name] + np.zeros(self.horizon)).unsqueeze(3) for name in GUIDES])
+        guides |= self.classical(classical) if classical else {}
+        names = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
+        return concat([(guides[name] + np.zeros(self.horizon)).unsqueeze(3) for name in names])
+
+    def classical(self, window: Window) -> dict[str, Expr]:
+        methods = Methods(window, (self.season <= window.size).where(self.season, 1))
+        made = methods.forecast(window.size - 1, self.season.like(np.arange(1, self.horizon + 1)))
+
+        def guide(method: int) -> Expr:
+            forecast = made.slice(method, method + 1, axis=2).op("Squeeze", [2]) * window.unit
+            distance = (forecast - self.centre) / self.spread - self.naive
+            return self.in_units((self.spread > 0).where(distance, 0), LIMIT)
+
+        zeros = self.values.equals(0).cast().sum() / window.count.at_least(1)
+        return {
+            "theta": guide(0),
+            "damped": guide(1),
+            "mean": self.in_units(0 - self.naive, GUIDE_SIZE),
+            "recent_error": self.recent_error().log(),
+            "zero_share": (window.low < 0).where(0, zeros),
+        }
 
     def in_units(self, guide: Expr, largest: float) -> Expr:
         size = (guide * guide).mean_seen().sqrt()

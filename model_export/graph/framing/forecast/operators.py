@@ -3,12 +3,13 @@
 import numpy as np
 
 from ...builder import Builder, Value
+from ...classical.window import Window
 from ...expression import Expr, concat
 from ...operator import Operator
 from .covariates import calendar, encode, features, regressions
 from .guides import SeasonalWindow
 from .seasons import item_seasons
-from .window import newest_steps, per_item
+from .window import inverse_sinh, newest_steps, per_item
 
 HISTORY_FEATURES = 3
 LOG_DISTANCE = 12.0  # bounds the network's logarithms
@@ -24,6 +25,7 @@ def frame(
     tracks: Value | None,
     days: Value | None,
     cycle_days: Value | None,
+    log_units: Value | None,
     *,
     context: int,
     horizon: int,
@@ -32,14 +34,19 @@ def frame(
     known_columns: int,
     past_tracks: int,
     known_tracks: int,
+    classical: int,
 ) -> list[Value]:
     """What the network reads, and the base and the unit of its output.
 
     `seasons` overrides `season`. `covariates` and `tracks` hold the past ones, then those known in
-    advance. The outputs are the history [rows, context, 3], the covariates' features [rows,
-    context, 3 * tracks] and the features of the horizon [rows, horizon, n], all float32, then the
-    base [batch, targets, horizon] and the unit [batch, targets].
+    advance. With `log_units` [targets], each value becomes asinh(value / its unit) first.
+
+    The outputs are the history [rows, context, 3], the covariates' features [rows, context,
+    3 * tracks] and the features of the horizon [rows, horizon, n], all float32, then the base
+    [batch, targets, horizon], the unit [batch, targets], and the band's widening [batch, targets].
     """
+    if log_units:
+        values = inverse_sinh(Expr(graph, values) / Expr(graph, log_units)).value
     raw = newest_steps(graph, values, lengths, context)
     period = per_item(graph, seasons) if seasons else raw.like(np.full((1, 1, 1), season))
     window = SeasonalWindow(raw, period, context, horizon)
@@ -48,7 +55,10 @@ def frame(
     def for_targets(shared: Expr) -> Expr:
         return shared.unsqueeze(1).broadcast(history, 2)
 
-    side, ahead = [], [window.guides()]
+    side, ahead = (
+        [],
+        [window.guides(Window(graph, values, lengths, context) if classical else None)],
+    )
     if days and cycle_days:
         ahead.append(for_targets(calendar(Expr(graph, days), Expr(graph, cycle_days))))
     if covariates and tracks:
@@ -64,11 +74,14 @@ def frame(
             found = for_targets(features(known, context))
             side.append(found.slice(0, context, axis=2))
             ahead.append(found.slice(context, context + horizon, axis=2))
-            ahead.append(regressions(window.x / window.error, known, period, context, horizon))
+            target, level = window.x / window.error, bool(classical)
+            ahead.append(regressions(target, known, period, context, horizon, with_level=level))
 
     framed = [as_rows(history), as_rows(concat(side or [history.slice(0, 0)]))]
     framed.append(as_rows(concat(ahead)))
-    return [*framed, window.base().value, window.unit().op("Squeeze", [2]).value]
+    widening = window.recent_error().sqrt() if classical else 0 * window.error + 1
+    factors = (each.op("Squeeze", [2]).value for each in (window.unit(), widening))
+    return [*framed, window.base().value, *factors]
 
 
 def as_rows(x: Expr) -> Value:
@@ -90,9 +103,16 @@ def channels(graph: Builder, unit: Value) -> list[Value]:
 
 
 def bands(
-    graph: Builder, forecast: Value, base: Value, unit: Value, factors: Value, stretch: Value
+    graph: Builder,
+    forecast: Value,
+    base: Value,
+    unit: Value,
+    widening: Value,
+    factors: Value,
+    stretch: Value,
+    log_units: Value | None,
 ) -> list[Value]:
-    """The quantiles [batch, levels, horizon, targets], and the distances below and above.
+    """The quantiles [batch, levels, horizon, targets].
 
     `forecast` [rows, horizon, 3] holds the median and the log distances. A quantile lies at its
     factor times the distance below where that is negative, and else times the distance above.
@@ -105,10 +125,14 @@ def bands(
     median = naive + scale * outputs.slice(0, 1, axis=1)
     logarithms = outputs.slice(1, 3, axis=1).limited(LOG_DISTANCE)
     distances = logarithms.op("Exp") * Expr(graph, stretch).unsqueeze(1) * scale
+    distances *= Expr(graph, widening).unsqueeze(1, 2)
     multiples = Expr(graph, factors).unsqueeze(1, 2)
     sides = (Expr(graph, factors) >= 0).cast(np.int64)
     quantiles = median + multiples * distances.op("Gather", sides, axis=1)
-    return [quantiles.value, distances.value]
+    if log_units:
+        power = quantiles.op("Exp")
+        quantiles = Expr(graph, log_units) * (power - 1 / power) / 2
+    return [quantiles.value]
 
 
 SEASON = Operator("ForecastSeasonV1", item_seasons)

@@ -6,6 +6,7 @@ from ...builder import Builder, Value
 from ...expression import Expr
 
 LIMIT = 12.0  # of any scaled input
+LARGEST_RATIO = 1e150  # its square is finite
 
 
 def per_item(graph: Builder, numbers: Value) -> Expr:
@@ -17,6 +18,12 @@ def newest_steps(graph: Builder, values: Value, lengths: Value, count: int) -> E
     """The window at the end of padded `values` [batch, steps, columns]. A short one starts late."""
     places = per_item(graph, lengths) + np.arange(-count, 0)
     return Expr(graph, values).transpose(0, 2, 1).at(places)
+
+
+def inverse_sinh(x: Expr) -> Expr:
+    """A logarithm that takes 0 and negative values too."""
+    size = abs(x).at_most(LARGEST_RATIO)
+    return x.missing().where(x, x.op("Sign") * (size + (size * size + 1).sqrt()).log())
 
 
 def newest_value(x: Expr, steps: int) -> Expr:
