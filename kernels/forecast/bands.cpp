@@ -28,11 +28,9 @@ void Bands::run(const Machine& machine, const Scaled& in, double* quantiles) con
         const double factor = factors[level], *distance = factor < 0 ? below : above;
         double* __restrict out = quantiles + (item * levels + level) * plane;
         for (size_t at = 0; at < plane; ++at) out[at] = medians[at] + factor * distance[at];
-        for (size_t at = 0; log_units && at < plane; at += in.targets) {
-          for (size_t target = 0; target < in.targets; ++target) {
-            const double power = std::exp(out[at + target]);
-            out[at + target] = log_units[target] * (power - 1 / power) / 2;
-          }
+        for (size_t at = 0; log_unit && at < plane; ++at) {
+          const double power = std::exp(out[at]);
+          out[at] = *log_unit * (power - 1 / power) / 2;
         }
       }
     }

@@ -15,9 +15,9 @@ struct Scaled {
 };
 
 struct Bands {
-  const double* factors;    // [levels]: of the distance below where negative, else of that above
-  const double* stretch;    // [horizon]
-  const double* log_units;  // [targets]: a quantile is this times the sinh of the result. Or null
+  const double* factors;   // [levels]: of the distance below where negative, else of that above
+  const double* stretch;   // [horizon]
+  const double* log_unit;  // a quantile is this times the sinh of the result. Or null
   size_t levels, horizon;
 
   // quantiles is [items][levels][horizon][targets].

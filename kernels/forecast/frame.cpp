@@ -61,8 +61,8 @@ class Framer {
     }
     for (size_t channel = 0; channel < in_.values.columns; ++channel) {
       in_.values.newest(item, channel, frame_.context, values_.data());
-      for (size_t t = 0; in_.log_units && t < frame_.context; ++t) {
-        values_[t] = inverse_sinh(values_[t] / in_.log_units[channel]);
+      for (size_t t = 0; in_.log_unit && t < frame_.context; ++t) {
+        values_[t] = inverse_sinh(values_[t] / *in_.log_unit);
       }
       window_.read(values_.data(), season);
       write_row(first + channel);

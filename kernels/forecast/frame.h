@@ -11,11 +11,11 @@ constexpr size_t kHistoryFeatures = 3;
 
 struct FrameInputs {
   Padded values, covariates;
-  const double* future;     // [items][horizon][known columns]
-  const double* days;       // [items][horizon], or one row for all
-  size_t days_stride;       // 0 where one row serves all
-  const int32_t* seasons;   // [items], or null for the model's own
-  const double* log_units;  // [targets]: the model reads asinh(value / unit). Or null
+  const double* future;    // [items][horizon][known columns]
+  const double* days;      // [items][horizon], or one row for all
+  size_t days_stride;      // 0 where one row serves all
+  const int32_t* seasons;  // [items], or null for the model's own
+  const double* log_unit;  // the model reads asinh(value / *log_unit). Or null
 };
 
 struct FrameOutputs {

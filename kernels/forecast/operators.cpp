@@ -99,7 +99,7 @@ Kernel frame(const Node& node) {
     in.values = read_values(call);
     const size_t items = in.values.items, targets = in.values.columns, rows = items * targets;
     in.seasons = read_seasons(call.input("seasons"), items, 1);
-    in.log_units = call.input("log_units").expect({targets}).as<double>();
+    in.log_unit = call.input("log_unit").expect({1}).as<double>();
     read_covariates(call, frame, in);
     frame.run(call.machine, in,
               {call.output<float>(0, {rows, frame.context, kHistoryFeatures}),
@@ -122,6 +122,26 @@ Kernel channels(const Node&) {
   };
 }
 
+Kernel static_features(const Node&) {
+  return [](const Call& call) {
+    const Tensor unit = call.input("unit").expect({kFree, kFree});
+    const Tensor columns = call.input("columns").expect({unit.sizes[0], kFree});
+    const Tensor tracks = call.input("tracks").expect({kFree, sizeof(Track) / sizeof(double)});
+    const size_t targets = unit.sizes[1], rows = unit.sizes[0] * targets;
+    const size_t width = columns.sizes[1], count = tracks.sizes[0];
+    float* out = call.output<float>(0, {rows, 1, count});
+    for (size_t place = 0; place < count; ++place) {
+      const Track& track = tracks.as<Track>()[place];
+      if (!(track.column >= 0 && track.column < double(width))) fail("tracks names a wrong column");
+      for (size_t row = 0; row < rows; ++row) {
+        double value = columns.as<double>()[row / targets * width + size_t(track.column)];
+        track.encode(&value, 1);
+        out[row * count + place] = std::isnan(value) ? 0 : limited(float(value), kLimit / 2);
+      }
+    }
+  };
+}
+
 Kernel bands(const Node&) {
   return [](const Call& call) {
     const Tensor base = call.input("base").expect({kFree, kFree, kFree});
@@ -129,10 +149,10 @@ Kernel bands(const Node&) {
     const Tensor forecast = call.input("forecast").expect({items * targets, horizon, 3});
     const Tensor unit = call.input("unit").expect({items, targets});
     const Tensor widening = call.input("widening").expect({items, targets});
-    const Tensor log_units = call.input("log_units").expect({targets});
+    const Tensor log_unit = call.input("log_unit").expect({1});
     const Tensor factors = call.input("factors").expect({kFree});
     const Tensor stretch = call.input("stretch").expect({horizon});
-    const Bands bands = {factors.as<double>(), stretch.as<double>(), log_units.as<double>(),
+    const Bands bands = {factors.as<double>(), stretch.as<double>(), log_unit.as<double>(),
                          factors.sizes[0], horizon};
     bands.run(call.machine,
               {forecast.as<float>(), base.as<double>(), unit.as<double>(), widening.as<double>(),
@@ -155,10 +175,13 @@ const Register registered({
       {"tracks", kDouble, kOptional},
       {"days", kDouble, kOptional},
       {"cycle_days", kDouble, kOptional},
-      {"log_units", kDouble, kOptional}},
+      {"log_unit", kDouble, kOptional}},
      frame,
      {kFloat, kFloat, kFloat, kDouble, kDouble, kDouble}},
     {"ForecastChannelsV1", {{"unit", kDouble}}, channels, {kInt32, kInt32}},
+    {"ForecastStaticV1",
+     {{"columns", kDouble}, {"tracks", kDouble}, {"unit", kDouble}},
+     static_features},
     {"ForecastBandsV1",
      {{"forecast", kFloat},
       {"base", kDouble},
@@ -166,7 +189,7 @@ const Register registered({
       {"widening", kDouble},
       {"factors", kDouble},
       {"stretch", kDouble},
-      {"log_units", kDouble, kOptional}},
+      {"log_unit", kDouble, kOptional}},
      bands,
      {kDouble}},
 });

@@ -33,6 +33,7 @@ class ForecasterConfig(Record):
     head: HeadName = "linear"
     channels: PositiveInt = 1  # with several, each has a learned vector
     covariate_features: NonNegativeInt = 0
+    static_features: NonNegativeInt = 0
     future_features: PositiveInt
     dropout: float = Field(0.0, ge=0, lt=1)  # of whole patches, and in the head
 
@@ -64,6 +65,8 @@ class Forecaster(Network):
         self.covariates = nn.Linear(side, STEP_WIDTH) if side else None
         self.stem = nn.Linear(config.patch * (HISTORY_FEATURES + STEP_WIDTH * bool(side)), width)
         self.channels = nn.Embedding(config.channels, width) if config.channels > 1 else None
+        fixed = config.static_features
+        self.static = nn.Linear(fixed, width, bias=False) if fixed else None
         self.encoder = Encoder(config.encoder)
         self.future = nn.Linear(config.future_features, STEP_WIDTH)
         self.future_stem = nn.Linear(config.patch * STEP_WIDTH, width)
@@ -72,7 +75,9 @@ class Forecaster(Network):
             blocks, config.horizon, config.patch, config.future_features, config.dropout
         )
         self.head = HEADS[config.head](blocks, config.tokens, readout)
-        for quiet in filter(None, (self.covariates, self.channels)):  # until they prove useful
+        for quiet in filter(
+            None, (self.covariates, self.channels, self.static)
+        ):  # until they prove useful
             nn.init.zeros_(quiet.get_parameter("weight"))
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -84,6 +89,8 @@ class Forecaster(Network):
         x = functional.dropout1d(x, config.dropout * 2 / 3, self.training)
         if self.channels:
             x = x + self.channels(inputs["channels"])
+        if self.static:
+            x = x + self.static(inputs["static"])
         memory = self.encoder(x, Layout(groups=inputs.get("groups")))
 
         extra, shape = -config.horizon % config.patch, (config.patches, config.patch)
@@ -109,6 +116,9 @@ class Forecaster(Network):
         if self.channels:
             ids = graph.input("channels", np.int32, ["batch", 1])
             x = graph.op("Add", x, graph.op("Gather", self.channels.weight, ids))
+        if self.static:
+            fixed = graph.input("static", np.float32, ["batch", 1, config.static_features])
+            x = graph.op("Add", x, graph.linear(self.static, fixed, exact=True))
         mixed = config.encoder.channel_attention
         groups = graph.input("groups", np.int32, ["batch"]) if mixed else None
         queries = self.head.emit_queries(graph, x)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,20 @@ from seqserve.data.arrays import Array, Floats, Tensors
 from seqserve.routes.forecast.trained.contract import LEVELS, ForecasterContract
 from seqserve.routes.forecast.trained.covariates import CYCLE_DAYS, Covariate
 
+from ..classical.floor import FLOOR, NEGATIVE_INPUT
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
-from .forecast.covariates import REGRESSIONS, TRACK_FEATURES
-from .forecast.guides import GUIDES
-from .forecast.operators import BANDS, CHANNELS, FRAME, SEASON
+from .forecast.covariates import REGRESSIONS, SEASONAL_REGRESSIONS, TRACK_FEATURES
+from .forecast.guides import CLASSICAL_GUIDES, GUIDES
+from .forecast.operators import BANDS, CHANNELS, FRAME, SEASON, STATIC
+
+
+class Scaling(NamedTuple, Generic[T]):
+    """The median is `base` plus `unit` times the network's. The band also grows by `widening`."""
+
+    base: T
+    unit: T
+    widening: T
 
 
 def track_table(covariates: Sequence[Covariate]) -> Floats:
@@ -21,7 +31,9 @@ def track_table(covariates: Sequence[Covariate]) -> Floats:
     rows = [
         (column, each.mean, each.std, category)
         for column, each in enumerate(covariates)
-        for category in ([-1] if each.categories is None else range(len(each.categories)))
+        for category in (
+            [-1, *each.codes] if each.categories is None else range(len(each.categories))
+        )
     ]
     return np.array(rows, np.float64).reshape(-1, 4)
 
@@ -30,16 +42,19 @@ class ForecasterFraming(Framing):
     def __init__(self, contract: ForecasterContract) -> None:
         self.contract = contract
         past = (*contract.past, *filter(None, [contract.gap]))
-        self.tracks = track_table((*past, *contract.future))
+        self.tracks = track_table((*past, *contract.known))
+        self.static_tracks = track_table(contract.static)
+        self.log_unit = np.array([contract.log_unit]) if contract.log_unit else None
         self.cycle_days = np.array([CYCLE_DAYS[name] for name in contract.calendar], np.float64)
         self.sizes = {
             "context": contract.context,
             "horizon": contract.horizon,
             "season": contract.season or 1,
             "past_columns": len(past),
-            "known_columns": len(contract.future),
+            "known_columns": len(contract.known),
             "past_tracks": len(track_table(past)),
-            "known_tracks": len(track_table(contract.future)),
+            "known_tracks": len(track_table(contract.known)),
+            "classical": int(contract.classical),
         }
         calibration = contract.calibration
         # The distances are never negative, so sorted factors give sorted quantiles.
@@ -56,22 +71,25 @@ class ForecasterFraming(Framing):
     @property
     def future_features(self) -> int:
         """Of each step in the network's input `future`."""
-        known = self.sizes["known_tracks"]
-        of_covariates = TRACK_FEATURES * known + REGRESSIONS if known else 0
-        return len(GUIDES) + 2 * len(self.cycle_days) + of_covariates
+        known, classical = self.sizes["known_tracks"], self.contract.classical
+        guides = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
+        regressions = REGRESSIONS if classical else SEASONAL_REGRESSIONS
+        of_covariates = TRACK_FEATURES * known + regressions if known else 0
+        return len(guides) + 2 * len(self.cycle_days) + of_covariates
 
     def _ports(self) -> tuple[dict[str, Port], dict[str, Port]]:
         contract, horizon = self.contract, self.contract.horizon
         targets = len(contract.columns.targets) if contract.columns else "targets"
         inputs = series_inputs(targets)
-        outputs = {
-            "quantiles": Port(np.float64, ["batch", len(LEVELS), horizon, targets]),
-            "distances": Port(np.float64, ["batch", 2, horizon, targets]),
-        }
+        outputs = {"quantiles": Port(np.float64, ["batch", len(LEVELS), horizon, targets])}
         if columns := self.sizes["past_columns"] + self.sizes["known_columns"]:
             inputs["covariates"] = Port(np.float64, ["batch", "steps", columns])
-        if contract.future:
-            inputs["future"] = Port(np.float64, ["batch", horizon, len(contract.future)])
+        if contract.static:
+            inputs["static"] = Port(np.float64, ["batch", len(contract.static)])
+        if contract.floored:
+            inputs |= NEGATIVE_INPUT
+        if contract.known:
+            inputs["future"] = Port(np.float64, ["batch", horizon, len(contract.known)])
         if contract.calendar:
             undated = np.full((1, horizon), np.nan)
             inputs["days"] = Port(np.float64, ["days_rows", horizon], undated)
@@ -82,39 +100,39 @@ class ForecasterFraming(Framing):
         return inputs, outputs
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
-        seasons = self._seasons(call, inputs)
-        framed, base, unit = self._frame(call, inputs, seasons)
-        if len(self.contract.mean) > 1:
-            framed["channels"], groups = call(CHANNELS, unit)
-            if self.contract.mixed:
+        contract, seasons = self.contract, self._seasons(call, inputs)
+        framed, scaling = self._frame(call, inputs, seasons)
+        if len(contract.mean) > 1:
+            framed["channels"], groups = call(CHANNELS, scaling.unit)
+            if contract.mixed:
                 framed["groups"] = groups
         forecast = network(framed)["forecast"]
-        quantiles, distances = call(BANDS, forecast, base, unit, self.factors, self.stretch)
-        outputs = {"quantiles": quantiles, "distances": distances}
-        return outputs if seasons is None else outputs | {"seasons": seasons}
+        (quantiles,) = call(BANDS, forecast, *scaling, self.factors, self.stretch, self.log_unit)
+        if contract.floored:
+            allowed = np.zeros(1, np.bool_) if contract.sparse else inputs["allow_negative"]
+            history = inputs["values"], inputs["lengths"]
+            (quantiles,) = call(FLOOR, *history, quantiles, allowed, context=contract.context)
+        return {"quantiles": quantiles} | ({} if seasons is None else {"seasons": seasons})
 
-    def frame(self, inputs: Tensors) -> tuple[Tensors, Floats, Floats]:
-        """For training: the network's inputs, the base [rows, horizon] and the unit [rows, 1].
+    def frame(self, inputs: Tensors) -> tuple[Tensors, Scaling[Floats]]:
+        """For training: the network's inputs, and their scaling as [rows, horizon or 1].
 
         A row is one channel. The caller adds `channels` and `groups`.
         """
         inputs = self.with_defaults(inputs)
         seasons = self._seasons(Operator.run, inputs)
-        framed, base, unit = self._frame(Operator.run, inputs, seasons)
-        return framed, base.reshape(-1, self.contract.horizon), unit.reshape(-1, 1)
+        framed, scaling = self._frame(Operator.run, inputs, seasons)
+        return framed, Scaling(*(each.reshape(scaling.unit.size, -1) for each in scaling))
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        _, base, unit = self.frame(inputs)
+        _, (base, unit, _) = self.frame(inputs)
         items, _, _, targets = outputs["quantiles"].shape
 
         def by_step(rows: Array) -> Array:
             return rows.reshape(items, 1, targets, -1).mT
 
-        scale = by_step(np.where(unit > 0, unit, 1))
-        return {
-            "quantiles": (outputs["quantiles"] - by_step(base)) / scale,
-            "distances": outputs["distances"] / scale,
-        }
+        scale = by_step(np.where(unit > 0, unit, np.abs(base[:, :1]) + 1))
+        return {"quantiles": (self.contract.scaled(outputs["quantiles"]) - by_step(base)) / scale}
 
     def _seasons(self, call: Call[T], inputs: Mapping[str, T]) -> T | None:
         if self.contract.season:
@@ -124,8 +142,8 @@ class ForecasterFraming(Framing):
 
     def _frame(
         self, call: Call[T], inputs: Mapping[str, T], seasons: T | None
-    ) -> tuple[dict[str, T], T, T]:
-        history, covariates, future, base, unit = call(
+    ) -> tuple[dict[str, T], Scaling[T]]:
+        history, covariates, future, *scaling = call(
             FRAME,
             inputs["values"],
             inputs["lengths"],
@@ -135,9 +153,12 @@ class ForecasterFraming(Framing):
             self.tracks if len(self.tracks) else None,
             inputs.get("days"),
             self.cycle_days if len(self.cycle_days) else None,
+            self.log_unit,
             **self.sizes,
         )
         framed = {"history": history, "future": future}
         if len(self.tracks):
             framed["covariates"] = covariates
-        return framed, base, unit
+        if self.contract.static:
+            (framed["static"],) = call(STATIC, inputs["static"], self.static_tracks, scaling[1])
+        return framed, Scaling(*scaling)

@@ -1,4 +1,7 @@
-"""Sets the quantiles from the errors on held-out windows."""
+"""Sets the quantiles, step by step, from the errors at held-out origins."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,12 +12,44 @@ from seqserve.routes.forecast.trained.contract import LOWER_LEVELS, Calibration
 
 from ...models.network import Network
 from ..batching import Batch, as_batch
-from .objective import BAND_TAIL, ForecastObjective, split_output
+from .objective import BAND_TAIL, ForecastObjective, labels_of, split_output
 
-PARTS = 4  # of the horizon, each stretched on its own
 NARROWEST = 1e-3
 PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
 TRAINING_BATCHES = 30
+STEP_ERRORS = 1000  # a step with fewer independent ones borrows those of its neighbours
+MOST_NEIGHBOURS = 1 / 8  # of the horizon, on each side
+CENSORED_ROUNDS, FEWEST_UNCENSORED = 4, 20
+
+
+@dataclass(frozen=True)
+class BandScores:
+    """[windows, horizon], on a scale where -1 and 1 are the edges of the network's band."""
+
+    errors: Floats  # NaN where there is no value
+    floors: Floats | None = None  # where 0 lies, for a model of mostly-zero series
+
+    def steps(self, steps: slice) -> Self:
+        floors = None if self.floors is None else self.floors[:, steps]
+        return type(self)(self.errors[:, steps], floors)
+
+    def over(self, widths: Floats) -> Self:
+        floors = None if self.floors is None else self.floors / widths
+        return type(self)(self.errors / widths, floors)
+
+    def quantile(self, level: float, usual: float) -> float:
+        """`usual` is the answer where the errors say nothing.
+
+        A forecast that stops at its floor shows nothing of how far below it the quantile lies, so
+        only the others count. Which those are depends on the answer, hence the rounds.
+        """
+        seen = ~np.isnan(self.errors)
+        if self.floors is None:
+            return float(np.quantile(self.errors[seen], level)) if seen.any() else usual
+        for _ in range(CENSORED_ROUNDS):
+            if len(free := self.errors[seen & (self.floors < usual)]) >= FEWEST_UNCENSORED:
+                usual = float(np.quantile(free, level))
+        return usual
 
 
 def calibrate(network: Network, objective: ForecastObjective, windows: float) -> Calibration:
@@ -23,45 +58,52 @@ def calibrate(network: Network, objective: ForecastObjective, windows: float) ->
     """
     rng = np.random.default_rng(0)
     training = [as_batch(objective.draw(rng)) for _ in range(TRAINING_BATCHES)]
-    prior = fit_calibration(band_scores(network, training), 1.0, Calibration())
+    prior = fit_calibration(band_scores(network, training), 0, Calibration(), trust=1)
     if not objective.validation:
         return prior
     trust = windows / (windows + PRIOR_WINDOWS)
-    return fit_calibration(band_scores(network, objective.validation), trust, prior)
+    return fit_calibration(band_scores(network, objective.validation), windows, prior, trust=trust)
 
 
 @torch.no_grad()
-def band_scores(network: Network, batches: list[Batch]) -> Floats:
-    """[windows, horizon] of errors, where -1 and 1 are the edges of the network's band."""
-    median, below, above = split_output(torch.cat([network(each)["forecast"] for each in batches]))
-    target, weight = (torch.cat([each[name] for each in batches]) for name in ("target", "weight"))
-    error = target - median
-    scores = torch.where(weight > 0, error / torch.where(error < 0, below, above), torch.nan)
-    return scores.double().numpy()
+def band_scores(network: Network, batches: list[Batch]) -> BandScores:
+    labels = labels_of(batches)
+    forecast = torch.cat([network(each)["forecast"] for each in batches])
+    median, below, above = split_output(forecast, labels)
+
+    def scores(name: str) -> Floats:
+        error = labels[name] - median
+        found = error / torch.where(error < 0, below, above)
+        return torch.where(labels["weight"] > 0, found, torch.nan).double().numpy()
+
+    return BandScores(scores("target"), scores("floor") if "floor" in labels else None)
 
 
-def fit_calibration(scores: Floats, trust: float, prior: Calibration) -> Calibration:
+def fit_calibration(
+    scores: BandScores, windows: float, prior: Calibration, *, trust: float
+) -> Calibration:
     """The result lies `trust` of the way from `prior` to the band that fits these errors."""
-    horizon = scores.shape[1]
-    widths = np.ones(min(PARTS, horizon))
-    part_of = np.arange(horizon) * len(widths) // horizon
-    for part in range(len(widths)):
-        if len(sizes := not_nan(np.abs(scores[:, part_of == part]))):
-            widths[part] = max(np.quantile(sizes, 1 - 2 * BAND_TAIL), NARROWEST)
-    if not len(pooled := not_nan(scores / widths[part_of])):
-        return prior
+    horizon = scores.errors.shape[1]
+    reach = int(min(STEP_ERRORS / (2 * windows + 1), MOST_NEIGHBOURS * horizon))
+    # Neighbouring steps share most of their errors, so a few of them stand for the rest.
+    knots = np.unique([*range(0, horizon, reach // 2 + 1), horizon - 1])
+    near = (scores.steps(slice(max(0, step - reach), step + reach + 1)) for step in knots)
+    sizes = [each.quantile(1 - BAND_TAIL, 1) - each.quantile(BAND_TAIL, -1) for each in near]
+    widths = np.interp(np.arange(horizon), knots, sizes).clip(NARROWEST) / 2
+    pooled = scores.over(widths)
+    below = [
+        -pooled.quantile(*each) for each in zip(LOWER_LEVELS, np.negative(prior.below), strict=True)
+    ]
+    above = [
+        pooled.quantile(1 - level, usual)
+        for level, usual in zip(LOWER_LEVELS, prior.above, strict=True)
+    ]
 
-    def blend(fitted: Floats, own: ArrayLike) -> tuple[float, ...]:
-        return tuple((trust * fitted + (1 - trust) * np.asarray(own)).tolist())
+    def blend(fitted: ArrayLike, own: ArrayLike) -> tuple[float, ...]:
+        return tuple((trust * np.clip(fitted, 0, None) + (1 - trust) * np.asarray(own)).tolist())
 
-    tails = 1 - np.array(LOWER_LEVELS)
-    below, above = (np.quantile(side * pooled, tails).clip(0) for side in (-1, 1))
     return Calibration(
         below=blend(below, prior.below),
         above=blend(above, prior.above),
         widths=blend(widths, prior.widths),
     )
-
-
-def not_nan(values: Floats) -> Floats:
-    return values[~np.isnan(values)]

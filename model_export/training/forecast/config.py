@@ -15,8 +15,12 @@ from seqserve.routes.forecast.trained.covariates import (
     CYCLE_DAYS,
     Cycle,
     describe_covariate,
+    describe_static,
+    panel_days,
+    static_values,
     step_gaps,
 )
+from seqserve.routes.forecast.trained.holidays import describe_holidays
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
@@ -29,6 +33,7 @@ MAX_DECODED = 128  # patches, since the graph unrolls them
 TOKENS = 14
 LARGE_FILE = 150_000  # values, from which a wider model pays
 FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
+SPARSE_SHARE = 0.1  # of the values that are 0
 EXAMPLE_VALUES = 2000
 
 
@@ -41,6 +46,8 @@ class ModelSettings(Record):
     dropout: float | None = Field(None, ge=0, lt=1)
     covariates: bool = True
     calendar: bool = True
+    scale: Literal["auto", "linear", "log"] = "auto"
+    refit: bool = True  # on the validation part too, at the end
 
 
 def training_config(values: int) -> TrainingConfig:
@@ -89,6 +96,9 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
     frequency = panel.frequency
     targets = list(map(describe_covariate, columns.targets, panel.values.T))
+    past = [name for name in columns.past if name not in data.static]
+    static = {n: static_values(panel.past[n], panel.starts, panel.stops) for n in data.static}
+    country, step_days = data.asked.holidays, frequency.days if frequency else 0
     return ForecasterContract(
         context=context,
         horizon=horizon,
@@ -97,11 +107,16 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         columns=columns,
         mean=tuple(each.mean for each in targets),
         std=tuple(each.std for each in targets),
-        past=tuple(describe_covariate(name, panel.past[name]) for name in columns.past),
+        past=tuple(describe_covariate(name, panel.past[name]) for name in past),
+        static=tuple(describe_static(*each) for each in static.items()),
+        holidays=describe_holidays(country, panel_days(panel), step_days) if country else None,
         future=tuple(describe_covariate(name, panel.future[name]) for name in columns.future),
         gap=describe_covariate("", step_gaps(panel)) if frequency == IRREGULAR else None,
         calendar=calendar_cycles(panel, horizon) if model.calendar else (),
         mixed=model.channels == "mixed" and len(targets) > 1,
+        classical=True,
+        floored=True,
+        sparse=np.count_nonzero(panel.values == 0) > SPARSE_SHARE * data.training_values(),
     )
 
 
@@ -128,6 +143,7 @@ def network_config(
         dropout=(0.1 if values > LARGE_FILE else 0.3) if model.dropout is None else model.dropout,
         channels=max(1, len(contract.mean)),
         covariate_features=framing.covariate_features,
+        static_features=len(framing.static_tracks),
         future_features=framing.future_features,
     )
     if config.head == "decoder" and config.patches > MAX_DECODED:
@@ -143,7 +159,7 @@ def example_item(contract: ForecasterContract) -> Any:
     columns, season = contract.columns, contract.season or 1
     assert columns
     numbers = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))
-    covariates = (*contract.past, *contract.future)
+    covariates = (*contract.past, *contract.static, *contract.future)
     numbers |= {each.name: (each.mean, each.std) for each in covariates}
     steps = max(8, min(contract.context, 4 * max(season, 12), EXAMPLE_VALUES // len(numbers)))
     total = steps + (contract.horizon if contract.future else 0)

@@ -44,6 +44,7 @@ class ForecastData:
         check_magnitudes(panel)
         self.name = table.name if isinstance(table, Path) else "a data frame"
         self.panel, self.columns, self.asked, self.horizon = panel, columns, asked, asked.horizon
+        self.static = ()
         self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
         self.training: Panel = panel.between(panel.starts, cuts.train)
         self.validation_steps = int((cuts.validation - cuts.train).sum())
@@ -62,12 +63,14 @@ class ForecastData:
         steps = int(self.cuts.validation[0])
         return TrainedRows(fingerprint=fingerprint(self.panel), steps=steps, split=self.asked.split)
 
-    def backtest(self, context: int, season: int) -> Backtest | None:
+    def backtest(
+        self, context: int, season: int, forecasts: int = CHECKED_FORECASTS
+    ) -> Backtest | None:
         """Forecasts spread over the validation part."""
         panel, cuts, horizon = self.panel, self.cuts, self.horizon
-        chosen = np.arange(len(panel)) % (len(panel) // CHECKED_FORECASTS + 1) == 0
+        chosen = np.arange(len(panel)) % (len(panel) // forecasts + 1) == 0
         spans = Spans(cuts.train, cuts.train, np.where(chosen, cuts.validation, cuts.train))
-        stride = stride_within(panel, spans, horizon, season, CHECKED_FORECASTS)
+        stride = stride_within(panel, spans, horizon, season, forecasts)
         backtest = Backtest(panel, spans, context, horizon, season, stride, self.asked.scaled)
         return backtest if len(backtest.windows) else None
 

@@ -5,6 +5,7 @@ import torch
 
 from seqserve.data.arrays import Array
 
+from ...graph.framing.forecast.guides import CLASSICAL_GUIDES, GUIDES
 from ...models.forecaster import Forecaster
 from .objective import ForecastObjective
 
@@ -22,8 +23,13 @@ def curves(horizon: int) -> Array:
     return np.stack(shapes, axis=1, dtype=np.float32)
 
 
-def fit_fixed_weights(network: Forecaster, objective: ForecastObjective, seed: int) -> None:
-    """Least absolute error, by reweighted least squares, on a sample of the training steps."""
+def fit_fixed_weights(
+    network: Forecaster, objective: ForecastObjective, seed: int, *, classical: bool = False
+) -> None:
+    """Least absolute error, by reweighted least squares, on a sample of the training steps.
+
+    With `classical` guides, a small file stays near their mean, and else near seasonal naive.
+    """
     rng, shapes = np.random.default_rng(seed), curves(network.config.horizon)
     size = shapes.shape[1] * network.config.future_features
     samples = []
@@ -37,9 +43,12 @@ def fit_fixed_weights(network: Forecaster, objective: ForecastObjective, seed: i
         )
     design, target, weight = map(np.concatenate, zip(*samples, strict=True))
     ridge = np.eye(size) * (RIDGE * len(target) / objective.values + 1e-3)
-    found = np.zeros(size, np.float32)
+    prior, found = np.zeros((2, size), np.float32)
+    if classical:
+        prior[[len(GUIDES) + CLASSICAL_GUIDES.index(name) for name in ("theta", "damped")]] = 0.5
+    target = target - design @ prior
     for _ in range(ROUNDS):
         weighted = design.T * (weight / np.abs(target - design @ found).clip(SMALLEST_ERROR))
         found = np.linalg.solve(weighted @ design + ridge, weighted @ target).astype(np.float32)
-    weights = shapes @ found.reshape(shapes.shape[1], -1)
+    weights = shapes @ (prior + found).reshape(shapes.shape[1], -1)
     network.head.readout.fixed.flatten(0, 1)[: len(weights)] = torch.from_numpy(weights)

@@ -26,11 +26,10 @@ class Part:
 
 
 class TrainingWindows:
-    def __init__(self, panel: Panel, cuts: Cuts, context: int, horizon: int, season: int) -> None:
+    def __init__(self, panel: Panel, cuts: Cuts, context: int, horizon: int) -> None:
         self.context, self.horizon, self.starts = context, horizon, panel.starts
         self.values = with_blank(panel.values)
         self.channels = panel.values.shape[1]
-        self.scales = error_scales(panel, cuts.train, season)
         self.training = self.part(self.starts + 1, cuts.train, cuts.train)
         last = np.maximum(cuts.validation - horizon, cuts.train)
         self.validation = self.part(cuts.train, last + 1, cuts.validation)

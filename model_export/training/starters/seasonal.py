@@ -24,7 +24,7 @@ from ..loop import fit
 from ..settings import TrainingConfig, override
 from ..trainer import Trained, Trainer
 
-CONTRACT = ForecasterContract(context=384, horizon=24)
+CONTRACT = ForecasterContract(context=384, horizon=24, floored=True)
 FRAMING = ForecasterFraming(CONTRACT)
 NETWORK = ForecasterConfig(
     encoder=EncoderConfig(
@@ -92,10 +92,10 @@ class GeneratedObjective(ForecastObjective):
         past[:, :-1][holes] = np.nan
         lengths, seasons = (np.full(rows, each, np.int32) for each in (context, season))
         raw = {"values": past[..., None], "lengths": lengths, "season": seasons}
-        inputs, base, unit = FRAMING.frame(raw)
+        inputs, scaling = FRAMING.frame(raw)
         # Each series weighs about the same, however hard it is.
-        scale = unit + np.abs(actual - base).mean(1, keepdims=True) / 2 + 1e-12
-        return labelled(inputs, actual, base, unit, scale)
+        scale = scaling.unit + np.abs(actual - scaling.base).mean(1, keepdims=True) / 2 + 1e-12
+        return labelled(inputs, actual, scaling, scale)
 
 
 def generated_backtest(count: int, season: int) -> Backtest:

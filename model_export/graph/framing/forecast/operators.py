@@ -9,7 +9,7 @@ from ...operator import Operator
 from .covariates import calendar, encode, features, regressions
 from .guides import SeasonalWindow
 from .seasons import item_seasons
-from .window import inverse_sinh, newest_steps, per_item
+from .window import LIMIT, inverse_sinh, newest_steps, per_item
 
 HISTORY_FEATURES = 3
 LOG_DISTANCE = 12.0  # bounds the network's logarithms
@@ -25,7 +25,7 @@ def frame(
     tracks: Value | None,
     days: Value | None,
     cycle_days: Value | None,
-    log_units: Value | None,
+    log_unit: Value | None,
     *,
     context: int,
     horizon: int,
@@ -39,14 +39,14 @@ def frame(
     """What the network reads, and the base and the unit of its output.
 
     `seasons` overrides `season`. `covariates` and `tracks` hold the past ones, then those known in
-    advance. With `log_units` [targets], each value becomes asinh(value / its unit) first.
+    advance. With `log_unit` [1], each value becomes asinh(value / log_unit) first.
 
     The outputs are the history [rows, context, 3], the covariates' features [rows, context,
     3 * tracks] and the features of the horizon [rows, horizon, n], all float32, then the base
     [batch, targets, horizon], the unit [batch, targets], and the band's widening [batch, targets].
     """
-    if log_units:
-        values = inverse_sinh(Expr(graph, values) / Expr(graph, log_units)).value
+    if log_unit:
+        values = inverse_sinh(Expr(graph, values) / Expr(graph, log_unit)).value
     raw = newest_steps(graph, values, lengths, context)
     period = per_item(graph, seasons) if seasons else raw.like(np.full((1, 1, 1), season))
     window = SeasonalWindow(raw, period, context, horizon)
@@ -102,6 +102,13 @@ def channels(graph: Builder, unit: Value) -> list[Value]:
     ]
 
 
+def static(graph: Builder, columns: Value, tracks: Value, unit: Value) -> list[Value]:
+    """Each item's `columns` [batch, columns] as float32 [rows, 1, tracks]; 0 where missing."""
+    encoded = encode(Expr(graph, columns).unsqueeze(2), Expr(graph, tracks))
+    shared = encoded.filled().limited(LIMIT / 2).transpose(0, 2, 1).unsqueeze(1)
+    return [as_rows(shared.broadcast(Expr(graph, unit).unsqueeze(2, 3), 2))]
+
+
 def bands(
     graph: Builder,
     forecast: Value,
@@ -110,7 +117,7 @@ def bands(
     widening: Value,
     factors: Value,
     stretch: Value,
-    log_units: Value | None,
+    log_unit: Value | None,
 ) -> list[Value]:
     """The quantiles [batch, levels, horizon, targets].
 
@@ -129,13 +136,14 @@ def bands(
     multiples = Expr(graph, factors).unsqueeze(1, 2)
     sides = (Expr(graph, factors) >= 0).cast(np.int64)
     quantiles = median + multiples * distances.op("Gather", sides, axis=1)
-    if log_units:
+    if log_unit:
         power = quantiles.op("Exp")
-        quantiles = Expr(graph, log_units) * (power - 1 / power) / 2
+        quantiles = Expr(graph, log_unit) * (power - 1 / power) / 2
     return [quantiles.value]
 
 
 SEASON = Operator("ForecastSeasonV1", item_seasons)
 FRAME = Operator("ForecastFrameV1", frame)
 CHANNELS = Operator("ForecastChannelsV1", channels)
+STATIC = Operator("ForecastStaticV1", static)
 BANDS = Operator("ForecastBandsV1", bands)

@@ -33,7 +33,7 @@ def run_forecaster(contract: dict[str, Any], run: Run, inputs: Tensors) -> Tenso
     below = median - np.array(calibration["below"])[:, None, None] * distances[:, :1]
     above = median + np.array(calibration["above"])[::-1, None, None] * distances[:, 1:]
     quantiles = np.sort(np.concatenate([below, median, above], axis=1), axis=1)
-    return {"quantiles": quantiles, "distances": distances, "seasons": seasons}
+    return {"quantiles": quantiles, "seasons": seasons}
 
 
 def item_seasons(contract: dict[str, Any], inputs: Tensors) -> Array:

@@ -10,6 +10,7 @@ from ....data.panel import Columns
 from ....data.record import Record
 from ..split import TrainedRows
 from .covariates import Covariate, Cycle
+from .holidays import Holidays
 
 LOWER_LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.25, 0.3, 0.4)
 LEVELS = (*LOWER_LEVELS, 0.5, *(round(1 - level, 3) for level in reversed(LOWER_LEVELS)))
@@ -39,9 +40,27 @@ class ForecasterContract(Record):
     std: tuple[PositiveFloat, ...] = ()
     past: tuple[Covariate, ...] = ()
     future: tuple[Covariate, ...] = ()
+    static: tuple[Covariate, ...] = ()
+    holidays: Holidays | None = None
     gap: Covariate | None = None  # the time between irregular steps, as a past covariate
     calendar: tuple[Cycle, ...] = ()
     mixed: bool = False  # the channels attend to each other
+    classical: bool = False  # it reads classical forecasts, and its band follows recent errors
+    floored: bool = False  # a series that was never negative gets no negative forecast
+    sparse: bool = False  # trained on many zeros: whatever it forecasts below 0 stands for 0
+    log_unit: PositiveFloat | None = None  # if set, it reads asinh(value / log_unit)
     calibration: Calibration = Calibration()
     seen: TrainedRows | None = None
     example: Any = None
+
+    @property
+    def known(self) -> tuple[Covariate, ...]:
+        """The columns of the graph's input `future`."""
+        return self.future + (self.holidays.covariates if self.holidays else ())
+
+    def scaled(self, values: Floats) -> Floats:
+        """From the user's units to the scale that the model works on."""
+        return np.arcsinh(values / self.log_unit) if self.log_unit else values
+
+    def unscaled(self, values: Floats) -> Floats:
+        return np.sinh(values) * self.log_unit if self.log_unit else values

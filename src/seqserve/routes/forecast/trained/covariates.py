@@ -15,6 +15,7 @@ from ....data.times import DAY, Times
 Cycle = Literal["hour", "day", "week", "month", "year"]
 CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
 MAX_CATEGORIES = 64  # the commonest; the others count as missing
+MAX_CODES = 256
 
 
 class Covariate(Record):
@@ -24,10 +25,8 @@ class Covariate(Record):
     mean: float = 0.0
     std: PositiveFloat = 1.0
     categories: tuple[str, ...] | None = None
-
-    @property
-    def width(self) -> int:
-        return 1 if self.categories is None else len(self.categories)
+    range: tuple[float, float] | None = None  # of a number, in training
+    codes: tuple[float, ...] = ()  # values of a number that are also read as categories
 
     def numbers(self, cells: Array) -> Floats:
         """Numbers as they are. A category is its place, and a missing or unknown one is -1."""
@@ -38,14 +37,39 @@ class Covariate(Record):
         return np.fromiter(codes, np.float64, cells.size).reshape(cells.shape)
 
 
-def describe_covariate(name: str, column: Array) -> Covariate:
+def describe_covariate(name: str, column: Array, most: int = MAX_CATEGORIES) -> Covariate:
     if column.dtype == object:
         counts = Counter(cell for cell in column if cell is not None)
-        return Covariate(name=name, categories=tuple(dict(counts.most_common(MAX_CATEGORIES))))
+        return Covariate(name=name, categories=tuple(dict(counts.most_common(most))))
     seen = column[~np.isnan(column)]
     if not len(seen):
         return Covariate(name=name)
-    return Covariate(name=name, mean=seen.mean(), std=seen.std() if np.ptp(seen) else 1.0)
+    std = seen.std() if np.ptp(seen) else 1.0
+    return Covariate(name=name, mean=seen.mean(), std=std, range=(seen.min(), seen.max()))
+
+
+def describe_static(name: str, column: Array) -> Covariate:
+    """`column` is [series]. A few whole numbers that series share may be codes, as a store's is."""
+    covariate = describe_covariate(name, column, MAX_CODES)
+    if column.dtype == object:
+        return covariate
+    codes = np.unique(column[~np.isnan(column)])
+    if len(codes) <= min(MAX_CODES, len(column) / 2) and (codes == np.abs(codes.round())).all():
+        return covariate.model_copy(update={"codes": tuple(codes.tolist())})
+    return covariate
+
+
+def static_values(column: Array, starts: Array, stops: Array) -> Array:
+    """The newest value in each range of rows, of a column that is fixed for a series."""
+    rows = stops - 1
+    if not is_given(column[rows]).all():
+        newest = np.maximum.accumulate(np.where(is_given(column), np.arange(len(column)), 0))
+        rows = np.maximum(newest[rows], starts)
+    return np.asarray(column[rows])
+
+
+def is_given(cells: Array) -> Array:
+    return np.asarray(np.not_equal(cells, None) if cells.dtype == object else ~np.isnan(cells))
 
 
 def log_gaps(instants: Array) -> Floats:
@@ -62,6 +86,11 @@ def step_gaps(panel: Panel) -> Floats:
     gaps = log_gaps(np.zeros(len(panel.values)) if panel.times is None else panel.times.instants)
     gaps[panel.starts] = np.nan
     return gaps
+
+
+def panel_days(panel: Panel) -> Floats:
+    """[rows]: `wall_days`, or NaN where the panel has no times."""
+    return np.full(len(panel.values), np.nan) if panel.times is None else wall_days(panel.times)
 
 
 def wall_days(times: Times) -> Floats:

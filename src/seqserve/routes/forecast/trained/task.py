@@ -5,18 +5,20 @@ from pathlib import Path
 import numpy as np
 
 from ....data.arrays import Array, Floats, Tensors
-from ....data.errors import brief
 from ....data.frequency import parse_frequency
+from ....data.panel import Panel
 from ....data.seasons import calendar_season
 from ....data.windows import Windows, extended
 from ....runtime.plan import Rows, Runs
 from ..spec import ForecasterSpec
 from ..task import ForecastTask
 from .contract import LEVELS, ForecasterContract
-from .covariates import Covariate, log_gaps, wall_days
+from .covariates import Covariate, log_gaps, panel_days, static_values, wall_days
+from .warnings import warn_of_new_categories, warn_of_range
 
 TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
 MEDIAN = LEVELS.index(0.5)
+SIDES = np.sign(np.array(LEVELS) - 0.5)[:, None, None]
 
 
 class TrainedTask(ForecastTask):
@@ -36,6 +38,7 @@ class TrainedTask(ForecastTask):
             frequency=parse_frequency(contract.frequency) if contract.frequency else None,
             season=contract.season,
             seen=contract.seen,
+            floored=contract.floored,
             training_scale=(contract.mean, contract.std) if contract.mean else None,
         )
         self.channel_tokens = -(-(contract.context + contract.horizon) // TOKEN_STEPS)
@@ -55,9 +58,14 @@ class TrainedTask(ForecastTask):
             lengths < max(3, contract.season or 0),
             lambda each: f"{lengths[each]} step(s) show little, so the band may be too narrow.",
         )
-        for covariate in (*contract.past, *contract.future):
+        for covariate in (*contract.past, *contract.static, *contract.future):
             if covariate.categories is not None:
                 warn_of_new_categories(windows, covariate, horizon)
+            elif covariate.name in windows.panel.future:
+                warn_of_range(windows, covariate, windows.ahead(covariate.name, horizon))
+            else:
+                newest = windows.panel.past[covariate.name][windows.origins - 1, None]
+                warn_of_range(windows, covariate, newest)
         return windows
 
     def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
@@ -75,11 +83,11 @@ class TrainedTask(ForecastTask):
             outputs = yield Rows(inputs | coming, count, width, key)
             medians.append(outputs["quantiles"][:, MEDIAN])
             if start == 0:
-                distances = outputs["distances"]
+                first = outputs["quantiles"]
                 if self.contract.season is None:  # its own forecasts must not change the season
                     inputs["season"], key = outputs["seasons"], (channels, "later")
             inputs = self.continued(inputs, medians[-1], coming.get("future"))
-        return self.rolled_quantiles(np.concatenate(medians, axis=1), distances)[:, :, :horizon]
+        return self.rolled_quantiles(np.concatenate(medians, axis=1), first)[:, :, :horizon]
 
     def past_inputs(self, windows: Windows) -> Tensors:
         contract, panel, lengths = self.contract, windows.panel, windows.lengths.astype(np.int32)
@@ -87,6 +95,10 @@ class TrainedTask(ForecastTask):
         inputs = {"values": windows.past(panel.values, steps), "lengths": lengths}
         if contract.season is None:
             inputs["calendar_season"] = np.full(len(windows), calendar_season(panel), np.int32)
+        if contract.floored:  # `quantiles` sees the request's options, and floors them
+            inputs["allow_negative"] = np.ones(len(windows), np.bool_)
+        if contract.static:
+            inputs["static"] = static_inputs(contract, panel, windows.starts, windows.origins)
         columns = [
             each.numbers(windows.past(panel.past[each.name], steps)) for each in contract.past
         ]
@@ -95,22 +107,29 @@ class TrainedTask(ForecastTask):
             columns.append(log_gaps(windows.past(times, steps)))
         for each in contract.future:
             columns.append(each.numbers(windows.past(panel.future[each.name], steps)))
+        if contract.holidays:
+            days = windows.past(panel_days(panel), steps)
+            columns += list(np.moveaxis(contract.holidays.columns(days), 2, 0))
         return inputs | ({"covariates": np.stack(columns, axis=2)} if columns else {})
 
     def future_inputs(self, windows: Windows, horizon: int, steps: int) -> Tensors:
         """What is known in advance, over `steps` that cover the horizon with whole runs."""
         contract, inputs = self.contract, {}
-        if contract.future:
-            inputs["future"] = np.full((len(windows), steps, len(contract.future)), np.nan)
+        if contract.known:
+            inputs["future"] = np.full((len(windows), steps, len(contract.known)), np.nan)
             for place, each in enumerate(contract.future):
                 inputs["future"][:, :horizon, place] = each.numbers(
                     windows.ahead(each.name, horizon)
                 )
-        if contract.calendar:
+        if contract.calendar or contract.holidays:
             if following := windows.following(steps):
-                inputs["days"] = wall_days(following.times).reshape(-1, steps)[following.which]
+                days = wall_days(following.times).reshape(-1, steps)[following.which]
             else:
-                inputs["days"] = np.full((len(windows), steps), np.nan)
+                days = np.full((len(windows), steps), np.nan)
+            if contract.calendar:
+                inputs["days"] = days
+            if contract.holidays:
+                inputs["future"][..., len(contract.future) :] = contract.holidays.columns(days)
         return inputs
 
     def continued(self, inputs: Tensors, median: Floats, future: Floats | None) -> Tensors:
@@ -125,40 +144,30 @@ class TrainedTask(ForecastTask):
             later["covariates"], _ = extended(inputs["covariates"], lengths, more, context)
         return later
 
-    def rolled_quantiles(self, medians: Floats, distances: Floats) -> Floats:
-        """[windows, steps, channels] and the first run's [windows, 2, reach, channels].
+    def rolled_quantiles(self, medians: Floats, first: Floats) -> Floats:
+        """[windows, steps, channels] and the first run's [windows, levels, reach, channels].
 
         Later runs read smooth forecasts and would be too sure. So the variance goes on growing as
         it did over the first run, which is right both for a random walk and for noise around a
         cycle.
         """
-        calibration, reach = self.contract.calibration, self.contract.horizon
+        contract, reach = self.contract, self.contract.horizon
         with np.errstate(over="ignore", invalid="ignore"):  # the route refuses what overflows
-            variance = np.square(distances)
+            own = contract.scaled(first)
+            variance = np.square(own - own[:, MEDIAN, None])
             growth = variance.mean(2, keepdims=True)
             if half := reach // 2:
                 growth = (4 * (growth - variance[:, :, :half].mean(2, keepdims=True))).clip(0)
             grown = [variance + run * growth for run in range(medians.shape[1] // reach)]
-            spread, median = np.sqrt(np.concatenate(grown, axis=2)), medians[:, None]
-            below = median - np.array(calibration.below)[:, None, None] * spread[:, :1]
-            above = median + np.array(calibration.above)[::-1, None, None] * spread[:, 1:]
-        return np.sort(np.concatenate([below, median, above], axis=1), axis=1)
+            offsets = SIDES * np.sqrt(np.concatenate(grown, axis=2))
+            rolled = contract.unscaled(contract.scaled(medians)[:, None] + offsets)
+        rolled[:, :, :reach] = first
+        return np.sort(rolled, axis=1)
 
 
-def warn_of_new_categories(windows: Windows, covariate: Covariate, horizon: int) -> None:
-    panel, name = windows.panel, covariate.name
-    known = {*(covariate.categories or ()), None}
-    column = panel.past[name] if name in panel.past else panel.future[name]
-    coming = windows.ahead(name, horizon) if name in panel.future else np.empty((len(windows), 0))
-    if known.issuperset(column.tolist()) and known.issuperset(coming.ravel().tolist()):
-        return
-    parts = zip(windows.starts, windows.origins, coming, strict=True)
-    new = [{*column[start:origin], *ahead} - known for start, origin, ahead in parts]
-    windows.warn(
-        "new category",
-        np.array([bool(each) for each in new]),
-        lambda each: (
-            f"The model does not know {brief(sorted(new[each]))} in {brief(name)}, "
-            "and counts that as missing."
-        ),
-    )
+def static_inputs(
+    contract: ForecasterContract, panel: Panel, starts: Array, stops: Array
+) -> Floats:
+    """[ranges of rows, columns]: the graph's input `static`."""
+    cells = (static_values(panel.past[each.name], starts, stops) for each in contract.static)
+    return np.column_stack(list(map(Covariate.numbers, contract.static, cells)))
