@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from seqserve.data.arrays import Array
 from seqserve.data.errors import InputError
 from seqserve.data.frequency import IRREGULAR
 from seqserve.data.panel import Panel
@@ -13,6 +14,7 @@ from seqserve.data.record import Record
 from seqserve.routes.forecast.trained.contract import ForecasterContract
 from seqserve.routes.forecast.trained.covariates import (
     CYCLE_DAYS,
+    Covariate,
     Cycle,
     describe_covariate,
     describe_static,
@@ -117,6 +119,21 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         classical=True,
         floored=True,
         sparse=np.count_nonzero(panel.values == 0) > SPARSE_SHARE * data.training_values(),
+    )
+
+
+def with_ranges(contract: ForecasterContract, panel: Panel, stops: Array) -> ForecasterContract:
+    """With the range that each covariate has in the rows up to `stops`."""
+    seen = panel.between(panel.starts, stops)
+    columns = seen.past | seen.future
+
+    def updated(covariate: Covariate) -> Covariate:
+        found = describe_covariate(covariate.name, columns[covariate.name])
+        return override(covariate, {"range": found.range})
+
+    kinds = ("past", "static", "future")
+    return override(
+        contract, {kind: tuple(map(updated, getattr(contract, kind))) for kind in kinds}
     )
 
 

@@ -1,5 +1,8 @@
 """Trains a forecaster on a table, from scratch or from one of our bundles."""
 
+import math
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -7,6 +10,8 @@ import torch
 
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError
+from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.forecast.split import Cuts
 from seqserve.routes.forecast.trained.contract import ForecasterContract
 from seqserve.routes.forecast.trained.options import Training
 from seqserve.routes.forecast.trained.task import TrainedTask
@@ -17,18 +22,28 @@ from seqserve.tables.options import Reading, Source
 from ...export.bundle import load_network
 from ...models.forecaster import Forecaster
 from ..checks import Finding
-from ..loop import fit
+from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
 from ..trainer import TestFile, Trained, Trainer
+from .batches import FileObjective
 from .calibration import calibrate
 from .checks import check_data
-from .config import ModelSettings, describe_data, example_item, network_config, training_config
+from .config import (
+    ModelSettings,
+    describe_data,
+    example_item,
+    network_config,
+    training_config,
+    with_ranges,
+)
 from .data import ForecastData
 from .linear import fit_fixed_weights
-from .objective import FileObjective
+from .validation import TorchModel
 
 SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of the network's correction
 CONTINUED_RATE = 0.25  # of the usual learning rate
+REFIT_EPOCHS, REFIT_RATE = 1 / 3, 0.5  # of those before it
+LOG_GAIN = 0.98  # of the error that the log scale must stay under, since it takes longer to serve
 
 
 class ForecastTrainer(Trainer):
@@ -44,7 +59,7 @@ class ForecastTrainer(Trainer):
         base: Bundle | None = None,
     ) -> None:
         earlier = continued_task(base, asked, settings) if base else None
-        model = override(ModelSettings(), settings["model"])
+        self.model = model = override(ModelSettings(), settings["model"])
         spec = earlier.spec if earlier else None
         covariates = bool(spec.columns) if spec else model.covariates
         self.data = data = ForecastData(table, reading, asked, spec, covariates=covariates)
@@ -60,31 +75,80 @@ class ForecastTrainer(Trainer):
             self.source = {"name": base.name, "revision": base.version}
         else:
             self.network = Forecaster(network_config(contract, values, model, settings))
-        self.objective = FileObjective(contract, data.panel, data.cuts, self.config.batch_size)
+        self.objective = self.objective_for(contract, data.cuts)
         progress.print(
             f"Training on {len(data.training.values):,} steps, and validating on the "
             f"{data.validation_steps:,} after them. The model reads {contract.context:,} steps, "
             f"with a season of {contract.season}."
         )
 
+    def objective_for(self, contract: ForecasterContract, cuts: Cuts) -> FileObjective:
+        return FileObjective(contract, self.data.panel, cuts, self.config.batch_size)
+
     def train(self, out: Path) -> Trained:
-        network, objective, data = self.network, self.objective, self.data
+        network, data = self.network, self.data
+        holdout = data.backtest(self.objective.contract.context, self.objective.season)
         if not self.source:
-            fit_fixed_weights(network, objective, self.config.seed)
-            objective.shares = SHARES
-        log = fit(network, objective, self.config, resume_in=out)
+            self.choose_scale(holdout)
+            self.fit_linear(self.objective)
+            self.objective.shares = SHARES
+        objective = self.objective
+        log = fit(network, objective, self.config, resume_in=out, keep_resume_file=True)
         share = log.best.get("correction", 1.0)
-        network.head.readout.scale_correction(share)
         if share < 1:
             progress.print(f"Validation keeps {share:.0%} of the network's correction.")
-        contract = objective.contract
+        validated = deepcopy(network)
+        validated.head.readout.scale_correction(share)
         found = {
-            "calibration": calibrate(network, objective, data.validation_steps / data.horizon),
+            "calibration": calibrate(validated, objective, data.validation_steps / data.horizon),
             "seen": data.seen(),
-            "example": example_item(contract),
+            "example": example_item(objective.contract),
         }
-        holdout = data.backtest(contract.context, objective.season)
-        return Trained(TrainedTask(override(contract, found)), holdout, log, data.facts())
+        contract = override(objective.contract, found)
+        self.validated = TorchModel(validated, contract)
+        if self.model.refit and data.validation_steps:
+            log.extend(self.refit(out))
+            contract = with_ranges(contract, data.panel, data.cuts.validation)
+        network.head.readout.scale_correction(share)
+        return Trained(TrainedTask(contract), holdout, log, data.facts())
+
+    def fit_linear(self, objective: FileObjective) -> None:
+        classical = objective.contract.classical
+        fit_fixed_weights(self.network, objective, self.config.seed, classical=classical)
+
+    def choose_scale(self, holdout: Backtest | None) -> None:
+        """Takes the log scale where the linear model validates better on it."""
+        linear, values = self.objective, self.data.training.values
+        wanted, positive = self.model.scale, values[values > 0]
+        suits = holdout and not linear.contract.sparse and not (values < 0).any()
+        if not len(positive) or wanted == "linear" or (wanted == "auto" and not suits):
+            return
+        contract = override(linear.contract, {"log_unit": float(positive.min())})
+        log = self.objective_for(contract, self.data.cuts)
+
+        def error(objective: FileObjective) -> float:
+            assert holdout
+            self.fit_linear(objective)
+            return holdout.score(TorchModel(self.network, objective.contract))["mase"] or 0.0
+
+        if wanted == "log" or error(log) < LOG_GAIN * error(linear):
+            progress.print("The model works on a log scale, so its effects are factors.")
+            self.objective = log
+
+    def refit(self, out: Path) -> TrainingLog:
+        """Goes on with the validation part too, since the newest rows matter most."""
+        progress.print("Refitting on the validation part too")
+        cuts, config = self.data.cuts, self.config
+        objective = self.objective_for(
+            self.objective.contract, replace(cuts, train=cuts.validation)
+        )
+        if not self.source:
+            self.fit_linear(objective)
+        changes = {
+            "epochs": math.ceil(REFIT_EPOCHS * config.epochs),
+            "learning_rate": REFIT_RATE * config.learning_rate,
+        }
+        return fit(self.network, objective, override(config, changes), resume_in=out)
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         return check_data(self.data)
