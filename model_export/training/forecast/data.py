@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from seqserve.data.console import progress
+from seqserve.data.errors import InputError, brief
 from seqserve.data.panel import Columns, Panel
 from seqserve.data.seasons import usual_season
 from seqserve.data.windows import last_origins
@@ -15,8 +15,12 @@ from seqserve.routes.forecast.checks import check_magnitudes
 from seqserve.routes.forecast.spec import ForecasterSpec
 from seqserve.routes.forecast.split import TrainedRows, fingerprint, training_cuts
 from seqserve.routes.forecast.trained.options import Training
+from seqserve.routes.forecast.trained.covariates import is_given, static_values
+from seqserve.tables.header import simple
 from seqserve.tables.options import Reading, Source
 from seqserve.tables.series import read_dataset
+
+from ..trainer import source_name
 
 CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 
@@ -42,11 +46,11 @@ class ForecastData:
             progress.print("This model reads no covariates, so they are left out.")
             panel, columns = replace(panel, past={}, future={}), without_covariates(columns)
         check_magnitudes(panel)
-        self.name = table.name if isinstance(table, Path) else "a data frame"
+        self.name = source_name(table)
         self.panel, self.columns, self.asked, self.horizon = panel, columns, asked, asked.horizon
-        self.static = ()
         self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
         self.training: Panel = panel.between(panel.starts, cuts.train)
+        self.static = static_columns(self.training, reading)
         self.validation_steps = int((cuts.validation - cuts.train).sum())
 
     @cached_property
@@ -73,6 +77,23 @@ class ForecastData:
         stride = stride_within(panel, spans, horizon, season, forecasts)
         backtest = Backtest(panel, spans, context, horizon, season, stride, self.asked.scaled)
         return backtest if len(backtest.windows) else None
+
+
+def static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
+    """The past covariates that keep one value in each series, whether `--static` names them or not."""
+    named, found = {simple(name) for name in reading.static}, []
+    for name, column in panel.past.items():
+        own = static_values(column, panel.starts, panel.stops).repeat(panel.lengths)
+        changed = np.flatnonzero(is_given(column) & (column != own))
+        if len(changed) and simple(name) in named:
+            series = panel.places[panel.offsets.searchsorted(changed[0], "right") - 1]
+            raise InputError(
+                f"{panel.roster.name(series, panel.noun)}: {brief(name)} changes, so it is not "
+                "static. Leave out its --static."
+            )
+        if not len(changed) and len(panel) > 1:
+            found.append(name)
+    return tuple(found)
 
 
 def without_covariates(columns: Columns) -> Columns:

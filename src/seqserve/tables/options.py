@@ -85,6 +85,7 @@ class Reading(Record):
     time: str | None = option("The column of times. Takes `date,hour` too.", "COLUMN")
     target: Names = option("A column to forecast. Repeat it for several.", "COLUMN", ())
     future: Names = option("A covariate known in advance. Repeat it for several.", "COLUMN", ())
+    static: Names = option("A column that is fixed for a series, such as its store.", "COLUMN", ())
     future_file: Path | None = option("A table with the coming values of those.", "FILE")
     label: str | None = option("The column of classes.", "COLUMN")
     text: str | None = option("The column of texts.", "COLUMN")

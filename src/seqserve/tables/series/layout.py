@@ -97,8 +97,9 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     """The table's own names for its columns. Flags come first, then what the model had."""
     targets = tuple(dict.fromkeys(map(table.find, reading.target)))
     future = tuple(dict.fromkeys(map(table.find, reading.future)))
+    static = tuple(dict.fromkeys(map(table.find, reading.static)))
     flat = table.select(name for name in table.names if not is_nested(table[name]))
-    taken = (*targets, *future, *role_columns(table, reading.id))
+    taken = (*targets, *future, *static, *role_columns(table, reading.id))
     time = role_columns(table, reading.time, model.time if model else ())
     if model and len(time) == 1 and not reading.time:  # the model's dates, with this table's clocks
         used = filter(None, map(table.match, (*model.id, *model.channels, *model.categorical)))
@@ -106,13 +107,13 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     time = time or find_time(time_candidates(flat.select(other_columns(flat, taken))))
     ids = role_columns(table, reading.id, model.id if model else ())
     ids = ids or find_id(flat, time, (*targets, *future))
-    for name in {*targets} & {*future, *time, *ids} | {*future} & {*time, *ids}:
+    for name in {*targets} & {*future, *time, *ids} | {*future} & {*time, *ids} | {*static} & {*targets, *future, *time}:
         raise InputError(f"The column {name!r} was given two roles. Give it one.")
-    free = other_columns(flat, (*time, *ids))
+    free = other_columns(flat, (*time, *(name for name in ids if name not in static)))
     if model and (len(model.channels) > 1 or model.categorical):
         return model_columns(table, model, time, ids, free)
-    numeric, words = value_columns(table, free, targets, future)
-    candidates = [name for name in numeric if name not in future]
+    numeric, words = value_columns(table, free, targets, (*future, *static))
+    candidates = [name for name in numeric if name not in (*future, *static)]
     usual = table.match(*(model.targets if model else ()), "y", "target")
     targets = targets or ((usual,) if usual and usual in candidates else tuple(candidates))
     if not targets or not set(targets) <= set(numeric):
@@ -150,9 +151,12 @@ def time_candidates(table: Table) -> dict[str, pa.Array]:
 
 
 def value_columns(
-    table: Table, free: Sequence[str], targets: Names, future: Names
+    table: Table, free: Sequence[str], targets: Names, named: Names
 ) -> tuple[list[str], list[str]]:
-    """The columns of numbers, without row counters, and those of categories."""
+    """The columns of numbers, without row counters, and those of categories.
+
+    `named` are the covariates that a flag names.
+    """
     numeric, words = [], []
     for name in free:
         if name in targets:
@@ -161,10 +165,10 @@ def value_columns(
             continue
         elif holds_numbers(table[name]):
             numeric.append(name)
-        elif name in future or 1 < count_distinct(table, name) <= MAX_CATEGORIES:
+        elif name in named or 1 < count_distinct(table, name) <= MAX_CATEGORIES:
             words.append(name)
     measured = [
-        name for name in numeric if name in (*targets, *future) or not is_counter(table, name)
+        name for name in numeric if name in (*targets, *named) or not is_counter(table, name)
     ]
     return measured or numeric, words
 
