@@ -5,7 +5,12 @@ from typing import Annotated
 from seqserve.commands.evaluate import describe
 from seqserve.commands.flags import READING_PANEL, File, Flags, with_flags
 from seqserve.data.console import progress, results
+from seqserve.data.errors import InputError
+from seqserve.model import load
+from seqserve.routes.forecast.split import parse_split
 from seqserve.routes.forecast.trained.options import Training
+from seqserve.routes.task import Scores
+from seqserve.runtime.manifest import Manifest
 from seqserve.tables.options import Reading
 
 from .flags import Base, Check, Config, Device, Epochs, Out, Seed
@@ -46,8 +51,20 @@ def forecaster(
         print_findings(trainer.check())
         return
     bundle = trainer.run(out)
-    manifest = bundle.manifest
-    for graph in manifest.graphs:
-        if graph.scores and (graph.device, graph.precision) == ("cpu", manifest.precision):
-            progress.print(f"On the validation part:\n{describe(graph.scores)}")
+    if scores := validation_scores(bundle.manifest):
+        progress.print(f"On the validation part:\n{describe(scores)}")
     results.print(bundle.folder)
+    if asked.split and parse_split(asked.split)[2] > 0:
+        model = load(bundle.folder, device="cpu")
+        try:
+            scores = model.task.read_holdout(file, reading, asked).score(model)
+        except InputError as error:  # the model is made, so this is no failure
+            progress.print(f"The test part cannot be scored. {error}")
+        else:
+            progress.print(f"On the test part:\n{describe(scores)}")
+
+
+def validation_scores(manifest: Manifest) -> Scores | None:
+    """From before any refit, where the trainer kept them."""
+    served = next(each for each in manifest.graphs if each.precision == manifest.precision)
+    return (manifest.training or {}).get("validation") or served.scores

@@ -1,22 +1,39 @@
 """A forecaster's section: backtest scores beside the baselines, and some of its forecasts."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from seqserve.model import Model
 from seqserve.routes.forecast.backtest.rolling import Backtest, Hindcasts
+from seqserve.routes.task import Runner, Scores
 
 from .charts import Chart, Line
+from .effects import covariate_effects
 
 EXAMPLES, WORST = 4, 2
 HISTORY_STEPS = 60  # at least; or else three horizons
 
 
-def forecast_section(backtest: Backtest, model: Model) -> dict[str, Any]:
+@dataclass(kw_only=True)
+class Validation(Backtest):
+    """A trainer's backtest, with the model as it was before it had seen these steps."""
+
+    model: Runner
+    scores: Scores  # of that model
+    refit: bool  # the final model has seen them
+
+
+def forecast_section(backtest: Backtest, model: Runner, scores: Scores | None) -> dict[str, Any]:
+    """`scores` are those of `model`, the served one."""
+    if isinstance(backtest, Validation):
+        model, scores = backtest.model, backtest.scores
     examples, worst = backtest.examples(model, EXAMPLES), backtest.worst(model, WORST)
     channels = examples.actual.shape[2]
     return {
+        "scores": scores,
+        "refit": isinstance(backtest, Validation) and backtest.refit,
+        "effects": covariate_effects(backtest, model),
         "examples": [draw(examples, each, each % channels) for each in range(len(examples.actual))],
         "worst": [draw(worst, *each) for each in enumerate(worst_channels(worst))],
     }

@@ -52,6 +52,7 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
     item, rows = shown_item(model.task, holdout)
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
+    scores = next(each.scores for each in manifest.graphs if each.precision == manifest.precision)
     page = templates.get_template("report.html").render(
         name=model.bundle.name,
         manifest=manifest,
@@ -61,7 +62,9 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
         label_sets=set_section(holdout, model) if isinstance(holdout, LabelSetHoldout) else None,
         estimates=estimate_section(holdout, model) if isinstance(holdout, NumericHoldout) else None,
-        forecasts=forecast_section(holdout, model) if isinstance(holdout, Backtest) else None,
+        forecasts=forecast_section(holdout, model, scores)
+        if isinstance(holdout, Backtest)
+        else None,
         layers=attention_maps(network, draft.framing, rows),
         item=show_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
         graphs=graph_rows(path.parent, manifest, models, rows),

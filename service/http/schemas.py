@@ -26,6 +26,9 @@ class SequenceItem(Message):
     id: str | int | None = Field(None, description="Echoed in the answer.")
     timestamps: list[str] | list[float] | None = Field(None, description="One for each step.")
     future: Columns | None = Field(None, description="Covariates known over the horizon.")
+    static: dict[str, float | str | None] | None = Field(
+        None, description="Columns that are fixed for the series, such as its store."
+    )
 
 
 class TextItem(Message):

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqserve.data.arrays import Array, Floats, Tensors
 from seqserve.data.panel import Panel
+from seqserve.data.windows import Windows
 from seqserve.routes.forecast.split import Cuts
 from seqserve.routes.forecast.trained.contract import ForecasterContract
 from seqserve.routes.forecast.trained.covariates import panel_days, step_gaps
@@ -41,7 +42,9 @@ class FileObjective(ForecastObjective):
         self.covariates = with_blank(covariate_columns(contract, panel))
         self.days = with_blank(panel_days(panel))
         if contract.static:
-            self.static = static_inputs(contract, panel, panel.starts, cuts.validation)
+            self.static = static_inputs(
+                contract, Windows.newest(panel, cuts.validation, len(panel.values))
+            )
         self.chances = origin_chances(windows).cumsum()
         self.channels = windows.channels
         self.values = len(windows.training.origins) * self.channels

@@ -98,8 +98,8 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
     frequency = panel.frequency
     targets = list(map(describe_covariate, columns.targets, panel.values.T))
-    past = [name for name in columns.past if name not in data.static]
-    static = {n: static_values(panel.past[n], panel.starts, panel.stops) for n in data.static}
+    past = [name for name in columns.past if name not in columns.static]
+    static = {n: static_values(panel.past[n], panel.starts, panel.stops) for n in columns.static}
     country, step_days = data.asked.holidays, frequency.days if frequency else 0
     return ForecasterContract(
         context=context,
@@ -117,8 +117,9 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         calendar=calendar_cycles(panel, horizon) if model.calendar else (),
         mixed=model.channels == "mixed" and len(targets) > 1,
         classical=True,
-        floored=True,
-        sparse=np.count_nonzero(panel.values == 0) > SPARSE_SHARE * data.training_values(),
+        floored=not data.asked.allow_negative,
+        sparse=not data.asked.allow_negative
+        and np.count_nonzero(panel.values == 0) > SPARSE_SHARE * data.training_values(),
     )
 
 
@@ -176,20 +177,31 @@ def example_item(contract: ForecasterContract) -> Any:
     columns, season = contract.columns, contract.season or 1
     assert columns
     numbers = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))
-    covariates = (*contract.past, *contract.static, *contract.future)
+    covariates = (*contract.past, *contract.future)
     numbers |= {each.name: (each.mean, each.std) for each in covariates}
+    ranges = {each.name: each.range for each in covariates if each.range}
     steps = max(8, min(contract.context, 4 * max(season, 12), EXAMPLE_VALUES // len(numbers)))
     total = steps + (contract.horizon if contract.future else 0)
     rng, wave = np.random.default_rng(0), np.sin(math.tau * np.arange(total) / max(season, 4))
     cells: dict[str, list[Any]] = {}
     for name, (mean, std) in numbers.items():
         column = mean + std * (wave + 0.2 * rng.normal(size=total)) / 2
-        cells[name] = column.round(3 - math.floor(math.log10(std))).tolist()
+        column = column.round(3 - math.floor(math.log10(std)))
+        cells[name] = column.clip(*ranges.get(name, (None, None))).tolist()
     for each in covariates:
         if each.categories is not None:
             cells[each.name] = [each.categories[0] if each.categories else None] * total
-    if len(cells) == 1:
+    if len(cells) == 1 and not contract.static:
         return cells[columns.targets[0]]
     item = {"values": {name: column[:steps] for name, column in cells.items()}}
-    future = {name: cells[name][steps:] for name in columns.future}
-    return item | ({"future": future} if future else {})
+    extras = {
+        "future": {name: cells[name][steps:] for name in columns.future},
+        "static": {each.name: static_example(each) for each in contract.static},
+    }
+    return item | {key: given for key, given in extras.items() if given}
+
+
+def static_example(covariate: Covariate) -> float | str | None:
+    return next(
+        iter(covariate.categories or covariate.codes), covariate.mean if covariate.range else None
+    )

@@ -14,11 +14,12 @@ from seqserve.routes.forecast.backtest.rolling import Backtest, Spans, stride_wi
 from seqserve.routes.forecast.checks import check_magnitudes
 from seqserve.routes.forecast.spec import ForecasterSpec
 from seqserve.routes.forecast.split import TrainedRows, fingerprint, training_cuts
-from seqserve.routes.forecast.trained.options import Training
 from seqserve.routes.forecast.trained.covariates import is_given, static_values
+from seqserve.routes.forecast.trained.options import Training
 from seqserve.tables.header import simple
 from seqserve.tables.options import Reading, Source
 from seqserve.tables.series import read_dataset
+from seqserve.tables.table import listed
 
 from ..trainer import source_name
 
@@ -47,10 +48,12 @@ class ForecastData:
             panel, columns = replace(panel, past={}, future={}), without_covariates(columns)
         check_magnitudes(panel)
         self.name = source_name(table)
-        self.panel, self.columns, self.asked, self.horizon = panel, columns, asked, asked.horizon
+        self.panel, self.asked, self.horizon = panel, asked, asked.horizon
         self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
         self.training: Panel = panel.between(panel.starts, cuts.train)
-        self.static = static_columns(self.training, reading)
+        self.columns = columns.model_copy(update={"static": static_columns(self.training, reading)})
+        if self.columns.static:
+            progress.print(f"Fixed for each series: {listed(self.columns.static)}.")
         self.validation_steps = int((cuts.validation - cuts.train).sum())
 
     @cached_property
@@ -75,12 +78,13 @@ class ForecastData:
         chosen = np.arange(len(panel)) % (len(panel) // forecasts + 1) == 0
         spans = Spans(cuts.train, cuts.train, np.where(chosen, cuts.validation, cuts.train))
         stride = stride_within(panel, spans, horizon, season, forecasts)
-        backtest = Backtest(panel, spans, context, horizon, season, stride, self.asked.scaled)
+        options = {"scaled": self.asked.scaled, "allow_negative": self.asked.allow_negative}
+        backtest = Backtest(panel, spans, context, horizon, season, stride, notes=[], **options)
         return backtest if len(backtest.windows) else None
 
 
 def static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
-    """The past covariates that keep one value in each series, whether `--static` names them or not."""
+    """The past covariates that keep one value in each series, with `--static` or without."""
     named, found = {simple(name) for name in reading.static}, []
     for name, column in panel.past.items():
         own = static_values(column, panel.starts, panel.stops).repeat(panel.lengths)

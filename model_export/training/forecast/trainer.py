@@ -38,7 +38,7 @@ from .config import (
 )
 from .data import ForecastData
 from .linear import fit_fixed_weights
-from .validation import TorchModel
+from .validation import TorchModel, validate
 
 SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of the network's correction
 CONTINUED_RATE = 0.25  # of the usual learning rate
@@ -105,12 +105,16 @@ class ForecastTrainer(Trainer):
             "example": example_item(objective.contract),
         }
         contract = override(objective.contract, found)
-        self.validated = TorchModel(validated, contract)
-        if self.model.refit and data.validation_steps:
+        facts, refit = data.facts(), self.model.refit and data.validation_steps > 0
+        if holdout:
+            model = TorchModel(validated, contract)
+            holdout = validate(data, holdout, model, out.parent, refit=refit)
+            facts["validation"] = holdout.scores
+        if refit:
             log.extend(self.refit(out))
             contract = with_ranges(contract, data.panel, data.cuts.validation)
         network.head.readout.scale_correction(share)
-        return Trained(TrainedTask(contract), holdout, log, data.facts())
+        return Trained(TrainedTask(contract), holdout, log, facts)
 
     def fit_linear(self, objective: FileObjective) -> None:
         classical = objective.contract.classical
@@ -172,5 +176,6 @@ def continued_contract(old: ForecasterContract, new: ForecasterContract) -> Fore
     """The weights keep their meaning, so the inputs stay. What only describes the data is new."""
     changes: dict[str, object] = {"season": old.season or new.season, "frequency": new.frequency}
     if old.columns:
-        changes |= {"columns": new.columns, "mean": new.mean, "std": new.std}
+        columns = new.columns and override(new.columns, {"static": old.columns.static})
+        changes |= {"columns": columns, "mean": new.mean, "std": new.std}
     return override(old, changes)

@@ -1,11 +1,13 @@
 """Scores a network on the validation part, beside the baselines and the `zero-shot` model."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
 from seqserve.data.errors import BundleError, InputError
 from seqserve.model import load
+from seqserve.routes.forecast.backtest.baselines import DESCRIPTIONS
+from seqserve.routes.forecast.backtest.rolling import Backtest
 from seqserve.routes.forecast.task import ForecastTask
 from seqserve.routes.forecast.trained.contract import ForecasterContract
 from seqserve.routes.forecast.trained.task import TrainedTask
@@ -16,6 +18,7 @@ from seqserve.runtime.plan import Plan, Result, complete
 from ...export.verify import run_framed
 from ...graph.framing.forecaster import ForecasterFraming
 from ...models.network import Network
+from ...report.forecasts import Validation
 from .data import ForecastData
 
 ZERO_SHOT = "zero-shot"
@@ -33,17 +36,60 @@ class TorchModel:
         return complete(self._run, plan)
 
 
-def zero_shot_scores(data: ForecastData, model: TorchModel, folder: Path) -> Scores | None:
-    """Both models' scores on the same forecasts, if `folder` holds a forecaster that opens."""
+def validate(
+    data: ForecastData, backtest: Backtest, model: TorchModel, models: Path, *, refit: bool
+) -> Validation:
+    """`models` is the folder that may hold `zero-shot`."""
+    scores = backtest.score(model)
+    rivals = zero_shot_scores(data, model, models / ZERO_SHOT)
+    scores["notes"] += verdicts(scores, rivals, sparse=model.task.contract.sparse)
+    own = {each.name: getattr(backtest, each.name) for each in fields(backtest)}
+    return Validation(**own, model=model, scores=scores, refit=refit)
+
+
+def zero_shot_scores(
+    data: ForecastData, model: TorchModel, folder: Path
+) -> tuple[Scores, Scores] | None:
+    """Ours and its on the same forecasts, if `folder` holds a forecaster that can make them."""
     contract = model.task.contract
     ours = data.backtest(contract.context, contract.season or 1, ZERO_SHOT_FORECASTS)
     if not ours or not holds_bundle(folder):
         return None
     try:
         rival = load(folder, device="cpu")
-        if not isinstance(rival.task, ForecastTask):
+        if not isinstance(rival.task, ForecastTask) or rival.task.spec.columns:
             return None
-        theirs = replace(ours, context=rival.task.spec.context).score(rival)
+        return ours.score(model), replace(ours, context=rival.task.spec.context).score(rival)
     except (BundleError, InputError):
         return None
-    return {"model": ours.score(model), "zero_shot": theirs}
+
+
+def verdicts(scores: Scores, rivals: tuple[Scores, Scores] | None, *, sparse: bool) -> list[str]:
+    """Whether the model is worth serving.
+
+    The median of mostly-zero series is 0, so there the mean and the quantiles are judged.
+    """
+    own, key = (scores["mean_mse"], "mse") if sparse else (scores["mase"], "mase")
+    if own is None:
+        return []
+    name, best = min(scores["baselines"].items(), key=lambda each: each[1][key])
+    figures = f"{key.upper()} {own:.4g} against {best[key]:.4g}"
+    if own >= best[key]:
+        return [
+            f"This model is not worth serving: it is no better than {DESCRIPTIONS[name]} "
+            f"({figures}). Give it more history, more series or covariates, or use {ZERO_SHOT}."
+        ]
+    found = f"It beats the best baseline, {DESCRIPTIONS[name]}: {figures}."
+    key = "wql" if sparse else "mase"
+    if not rivals or rivals[0][key] is None:
+        return [found, f"To compare it with {ZERO_SHOT} too, keep that in the same models folder."]
+    ours, theirs = rivals
+    figures = f"{key.upper()} {ours[key]:.4g} against {theirs[key]:.4g}"
+    figures += f" on {ours['windows']:,} forecast(s)"
+    if ours[key] < theirs[key]:
+        return [found, f"It beats {ZERO_SHOT}: {figures}."]
+    return [
+        found,
+        f"It is no better than {ZERO_SHOT} ({figures}), so it is not worth serving, except for "
+        "its speed.",
+    ]

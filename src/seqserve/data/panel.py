@@ -23,6 +23,7 @@ class Columns(Record):
     targets: tuple[str, ...]
     past: tuple[str, ...] = ()  # covariates that are known up to the origin
     future: tuple[str, ...] = ()  # covariates that are known in advance
+    static: tuple[str, ...] = ()  # those of `past` that are fixed for a series
     categorical: tuple[str, ...] = ()  # the covariates that hold text
     channels: tuple[str, ...]  # the numeric columns, in the order of an item's unnamed channels
 
@@ -44,6 +45,7 @@ class Panel(Items):
     past: dict[str, Array] = field(default_factory=dict)  # [rows]
     future: dict[str, Array] = field(default_factory=dict)  # [rows]
     ahead: dict[str, Array] = field(default_factory=dict)  # [items, horizon]
+    static: dict[str, Array] = field(default_factory=dict)  # [items], from a request
     times: Times | None = None  # [rows]
     frequency: Frequency | None = None  # once the steps are on a grid
     given: Array | None = None  # bool [rows]: False where a step had no row. None if all had one
@@ -84,6 +86,7 @@ class Panel(Items):
         taken = self.between(self.starts[indices], self.stops[indices])
         taken.places = self.places[indices]
         taken.ahead = {name: coming[indices] for name, coming in self.ahead.items()}
+        taken.static = {name: cells[indices] for name, cells in self.static.items()}
         return taken
 
 

@@ -18,7 +18,7 @@ from .times.stamps import with_timestamps
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
 
-ITEM_KEYS = ("values", "id", "timestamps", "future")
+ITEM_KEYS = ("values", "id", "timestamps", "future", "static")
 PLAIN_CELLS = frozenset({float, int, type(None)})
 
 
@@ -32,16 +32,18 @@ class Series:
     categories: dict[str, Array] = field(default_factory=dict)  # [steps] of str or None
     timestamps: Sequence[Any] | None = None  # as given, one a step
     future: dict[str, Array] = field(default_factory=dict)  # float64, or objects like `categories`
+    static: dict[str, Array] = field(default_factory=dict)  # the same, with one cell each
 
     def shape(self) -> Hashable:
         """Series with equal shapes fit one panel."""
         undated = self.timestamps is None
-        if self.names is None and not self.future:
+        if self.names is None and not self.future and not self.static:
             return self.form, self.values.shape[1], undated
         # A channel of nulls alone may stand for text, so it sets its item apart.
         empty = np.isnan(self.values).all(0).tobytes()
         coming = tuple((name, len(each), cell_kind(each)) for name, each in self.future.items())
-        return self.form, self.names, tuple(self.categories), empty, coming, undated
+        fixed = tuple((name, cell_kind(each)) for name, each in self.static.items())
+        return self.form, self.names, tuple(self.categories), empty, coming, fixed, undated
 
 
 def cell_kind(column: Array) -> str:
@@ -107,6 +109,7 @@ def joined(group: dict[int, Series], roster: Roster) -> Panel:
             for name in first.categories
         },
         ahead={name: np.stack([each.future[name] for each in series]) for name in first.future},
+        static={n: np.concatenate([each.static[n] for each in series]) for n in first.static},
     )
 
 
@@ -138,7 +141,8 @@ def parse_series(item: object) -> Series:
     if "values" not in item or not item.keys() <= set(ITEM_KEYS):
         raise InputError(
             f"the keys are {brief(list(item))}. An item takes `values`, and optionally `id`, "
-            '`timestamps` and `future`. Named channels go inside: {"values": {"load": [1, 2]}}.'
+            "`timestamps`, `future` and `static`. Named channels go inside: "
+            '{"values": {"load": [1, 2]}}.'
         )
     series = parse_values(item["values"])
     if (timestamps := item.get("timestamps")) is not None:
@@ -152,6 +156,10 @@ def parse_series(item: object) -> Series:
         if not has_columns(future):
             raise InputError(f'`future` is {brief(future)}. It takes {{"column": [values]}}.')
         series.future = parse_columns(future, "future")
+    if (static := item.get("static")) is not None:
+        if not isinstance(static, Mapping) or any(map(is_list, static.values())):
+            raise InputError(f'`static` is {brief(static)}. It takes {{"column": value}}.')
+        series.static = parse_columns({name: [cell] for name, cell in static.items()}, "static")
     return series
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...data.arrays import Array
 from ...data.errors import InputError, brief
@@ -32,6 +33,8 @@ def parse_histories(items: Sequence[object], spec: ForecasterSpec, first: int) -
 
 def free_roles(panel: Panel) -> Panel:
     """For a model with no columns of its own: each numeric channel with no `future` is a target."""
+    if panel.static:
+        panel.warn("unused", True, f"The model does not use {brief(sorted(panel.static))}.")
     if panel.names is None and not panel.ahead:
         return panel
     columns = dict(zip(panel.names or (), panel.values.T, strict=False)) | panel.past
@@ -55,6 +58,8 @@ def free_roles(panel: Panel) -> Panel:
 
 
 def fixed_roles(panel: Panel, columns: Columns) -> Panel:
+    if panel.static or columns.static:
+        columns = with_static(panel, columns)
     lone = len(columns.channels) == 1 == panel.values.shape[1]  # its name does not matter
     values = panel.values if lone else select_channels(panel, columns.channels)
     names = (lone and panel.names) or columns.targets
@@ -75,6 +80,30 @@ def fixed_roles(panel: Panel, columns: Columns) -> Panel:
     return panel
 
 
+def with_static(panel: Panel, columns: Columns) -> Columns:
+    """Checks an item's `static`. Returns the columns that its `values` still have to hold."""
+    if unused := panel.static.keys() - set(columns.static):
+        panel.warn("unused", True, f"The model does not use {brief(sorted(unused))} in `static`.")
+    given = {name: panel.static[name] for name in columns.static if name in panel.static}
+    for name in columns.static:
+        kind = object if name in columns.categorical else np.float64
+        if name in given:
+            given[name] = of_kind(given[name], kind, f"static[{brief(name)}]")
+        elif name not in (*(panel.names or ()), *panel.past) and not unnamed_fit(panel, columns):
+            raise InputError(
+                f'the model takes {brief(name)}. Add "static": {{{brief(name)}: ...}}, with null '
+                "if it is not known."
+            )
+    panel.static = given
+    roles = ("past", "categorical", "channels")
+    rest = {role: tuple(n for n in getattr(columns, role) if n not in given) for role in roles}
+    return columns.model_copy(update=rest)
+
+
+def unnamed_fit(panel: Panel, columns: Columns) -> bool:
+    return panel.names is None and panel.values.shape[1] == len(columns.channels)
+
+
 def categories(panel: Panel, name: str) -> Array:
     if name in panel.past:
         return panel.past[name]
@@ -87,11 +116,15 @@ def categories(panel: Panel, name: str) -> Array:
 
 
 def coming(panel: Panel, name: str, past: Array) -> Array:
-    """[items, steps]: a covariate's future, of the same kind as its past. Nulls suit either."""
+    """[items, steps]: a covariate's future, of the same kind as its past."""
     ahead = panel.ahead.get(name, np.empty((len(panel), 0), past.dtype))
-    if past.dtype == ahead.dtype:
-        return ahead
-    if ahead.dtype.kind != "f" or not np.isnan(ahead).all():
-        kind = "strings" if past.dtype == object else "numbers"
-        raise InputError(f"future[{brief(name)}] must hold {kind}, as its past does.")
-    return np.full(ahead.shape, None)
+    return of_kind(ahead, past.dtype, f"future[{brief(name)}]")
+
+
+def of_kind(cells: Array, kind: DTypeLike, where: str) -> Array:
+    """`kind` is float64 for numbers, or object for strings. Nulls suit either."""
+    if cells.dtype == kind:
+        return cells
+    if cells.dtype.kind != "f" or not np.isnan(cells).all():
+        raise InputError(f"{where} must hold {'numbers' if cells.dtype == object else 'strings'}.")
+    return np.full(cells.shape, None)

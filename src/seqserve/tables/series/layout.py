@@ -107,7 +107,11 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     time = time or find_time(time_candidates(flat.select(other_columns(flat, taken))))
     ids = role_columns(table, reading.id, model.id if model else ())
     ids = ids or find_id(flat, time, (*targets, *future))
-    for name in {*targets} & {*future, *time, *ids} | {*future} & {*time, *ids} | {*static} & {*targets, *future, *time}:
+    for name in (
+        {*targets} & {*future, *time, *ids}
+        | {*future} & {*time, *ids}
+        | {*static} & {*targets, *future, *time}
+    ):
         raise InputError(f"The column {name!r} was given two roles. Give it one.")
     free = other_columns(flat, (*time, *(name for name in ids if name not in static)))
     if model and (len(model.channels) > 1 or model.categorical):

@@ -81,8 +81,11 @@ def test_spans(
     if seen and seen.fingerprint != fingerprint(panel):
         seen = None
     unseen = int(stops[0]) - seen.steps if seen else 0  # steps of the first series
-    if not split and seen and seen.split and parse_split(seen.split)[2] > 0 and unseen >= horizon:
+    if not split and seen and seen.split and parse_split(seen.split)[2] > 0 and unseen > 0:
         split = seen.split
+        notes.append(
+            f"This is the test part of the split {split}, which the model was trained with."
+        )
     if split:
         cuts = cut(panel, split)
         spans = Spans(cuts.train, cuts.validation, cuts.test)

@@ -11,6 +11,7 @@ from ....data.arrays import Array, Floats
 from ....data.panel import Panel
 from ....data.record import Record
 from ....data.times import DAY, Times
+from ....data.windows import Windows
 
 Cycle = Literal["hour", "day", "week", "month", "year"]
 CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
@@ -66,6 +67,14 @@ def static_values(column: Array, starts: Array, stops: Array) -> Array:
         newest = np.maximum.accumulate(np.where(is_given(column), np.arange(len(column)), 0))
         rows = np.maximum(newest[rows], starts)
     return np.asarray(column[rows])
+
+
+def static_cells(windows: Windows, name: str) -> Array:
+    """[windows]: from a request's `static`, or else from a column."""
+    panel = windows.panel
+    if name in panel.static:
+        return np.asarray(panel.static[name][windows.series])
+    return static_values(panel.past[name], windows.starts, windows.origins)
 
 
 def is_given(cells: Array) -> Array:

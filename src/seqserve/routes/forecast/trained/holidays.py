@@ -11,6 +11,7 @@ from .covariates import Covariate
 
 YEARS = (1900, 2100)  # outside them, no day is a holiday
 MAX_NAMES = 24
+HOLIDAY_NAME = "holiday's name"
 FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 
 
@@ -21,7 +22,7 @@ class Holidays(Record):
 
     @property
     def covariates(self) -> tuple[Covariate, ...]:
-        named = Covariate(name="holiday's name", categories=self.names)
+        named = Covariate(name=HOLIDAY_NAME, categories=self.names)
         return *(Covariate(name=name) for name in FLAGS), named
 
     def columns(self, days: Floats) -> Floats:

@@ -6,15 +6,14 @@ import numpy as np
 
 from ....data.arrays import Array, Floats, Tensors
 from ....data.frequency import parse_frequency
-from ....data.panel import Panel
 from ....data.seasons import calendar_season
 from ....data.windows import Windows, extended
 from ....runtime.plan import Rows, Runs
 from ..spec import ForecasterSpec
 from ..task import ForecastTask
 from .contract import LEVELS, ForecasterContract
-from .covariates import Covariate, log_gaps, panel_days, static_values, wall_days
-from .warnings import warn_of_new_categories, warn_of_range
+from .covariates import log_gaps, panel_days, static_cells, wall_days
+from .warnings import warn_of_covariates
 
 TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
 MEDIAN = LEVELS.index(0.5)
@@ -58,14 +57,7 @@ class TrainedTask(ForecastTask):
             lengths < max(3, contract.season or 0),
             lambda each: f"{lengths[each]} step(s) show little, so the band may be too narrow.",
         )
-        for covariate in (*contract.past, *contract.static, *contract.future):
-            if covariate.categories is not None:
-                warn_of_new_categories(windows, covariate, horizon)
-            elif covariate.name in windows.panel.future:
-                warn_of_range(windows, covariate, windows.ahead(covariate.name, horizon))
-            else:
-                newest = windows.panel.past[covariate.name][windows.origins - 1, None]
-                warn_of_range(windows, covariate, newest)
+        warn_of_covariates(windows, contract, horizon)
         return windows
 
     def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
@@ -98,7 +90,7 @@ class TrainedTask(ForecastTask):
         if contract.floored:  # `quantiles` sees the request's options, and floors them
             inputs["allow_negative"] = np.ones(len(windows), np.bool_)
         if contract.static:
-            inputs["static"] = static_inputs(contract, panel, windows.starts, windows.origins)
+            inputs["static"] = static_inputs(contract, windows)
         columns = [
             each.numbers(windows.past(panel.past[each.name], steps)) for each in contract.past
         ]
@@ -165,9 +157,8 @@ class TrainedTask(ForecastTask):
         return np.sort(rolled, axis=1)
 
 
-def static_inputs(
-    contract: ForecasterContract, panel: Panel, starts: Array, stops: Array
-) -> Floats:
-    """[ranges of rows, columns]: the graph's input `static`."""
-    cells = (static_values(panel.past[each.name], starts, stops) for each in contract.static)
-    return np.column_stack(list(map(Covariate.numbers, contract.static, cells)))
+def static_inputs(contract: ForecasterContract, windows: Windows) -> Floats:
+    """[windows, columns]: the graph's input `static`."""
+    return np.column_stack(
+        [each.numbers(static_cells(windows, each.name)) for each in contract.static]
+    )

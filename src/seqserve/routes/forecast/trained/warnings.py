@@ -5,13 +5,33 @@ import numpy as np
 from ....data.arrays import Array
 from ....data.errors import brief
 from ....data.windows import Windows
-from .covariates import Covariate
+from .contract import ForecasterContract
+from .covariates import Covariate, static_cells
 
 RANGE_MARGIN = 0.05  # of a covariate's training range, by which a value may pass it
 
 
+def warn_of_covariates(windows: Windows, contract: ForecasterContract, horizon: int) -> None:
+    """A number is checked where it matters most: over the horizon, or else at the newest step."""
+    panel = windows.panel
+    for each in contract.past:
+        column = panel.past[each.name]
+        warn_of_cells(windows, each, column[windows.origins - 1, None], column)
+    for each in contract.static:
+        warn_of_cells(windows, each, static_cells(windows, each.name)[:, None], np.empty(0, object))
+    for each in contract.future:
+        warn_of_cells(windows, each, windows.ahead(each.name, horizon), panel.future[each.name])
+
+
+def warn_of_cells(windows: Windows, covariate: Covariate, cells: Array, column: Array) -> None:
+    """`cells` is [windows, steps], and `column` the covariate's history in the panel."""
+    if covariate.categories is None:
+        warn_of_range(windows, covariate, cells)
+    else:
+        warn_of_new_categories(windows, covariate, cells, column)
+
+
 def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None:
-    """`values` is [windows, steps]."""
     if covariate.range is None:
         return
     low, high = covariate.range
@@ -26,11 +46,10 @@ def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None
     )
 
 
-def warn_of_new_categories(windows: Windows, covariate: Covariate, horizon: int) -> None:
-    panel, name = windows.panel, covariate.name
-    known = {*(covariate.categories or ()), None}
-    column = panel.past[name] if name in panel.past else panel.future[name]
-    coming = windows.ahead(name, horizon) if name in panel.future else np.empty((len(windows), 0))
+def warn_of_new_categories(
+    windows: Windows, covariate: Covariate, coming: Array, column: Array
+) -> None:
+    name, known = covariate.name, {*(covariate.categories or ()), None}
     if known.issuperset(column.tolist()) and known.issuperset(coming.ravel().tolist()):
         return
     parts = zip(windows.starts, windows.origins, coming, strict=True)
