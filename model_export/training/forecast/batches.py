@@ -20,10 +20,9 @@ from .windows import Part, TrainingWindows, error_scales, with_blank
 
 VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
 VALIDATION_ROWS = 4000
-EPOCH_BATCHES = (10, 250)  # a larger file is sampled
+FEWEST_BATCHES, MOST_WINDOWS = 10, 16_000  # in an epoch; a larger file is sampled
 SHORTENED = 0.1  # the share of windows that lose their start, their end, or their calendar
 MAX_WEIGHT = 2.0  # a short window has a large unit, and would drown the others
-RECENCY, EVENNESS = 1.0, 1.0
 
 
 class FileObjective(ForecastObjective):
@@ -50,8 +49,9 @@ class FileObjective(ForecastObjective):
         self.values = len(windows.training.origins) * self.channels
         self.together = self.channels if contract.mixed else 1
         self.size = math.ceil(batch_size / self.together)  # windows in a batch
-        batches = math.ceil(self.count(windows.training) / self.size)
-        self.steps_per_epoch = int(np.clip(batches, *EPOCH_BATCHES))
+        self.batch_rows = self.size * self.together
+        drawn = min(self.count(windows.training), MOST_WINDOWS / self.together)
+        self.steps_per_epoch = max(FEWEST_BATCHES, math.ceil(drawn / self.size))
 
         rows = min(VALIDATION_ROWS, VALIDATION_VALUES // (context + horizon) + 1)
         count = self.count(windows.validation)
@@ -116,7 +116,7 @@ def origin_chances(windows: TrainingWindows) -> Floats:
     part = windows.training
     series = windows.series_of(part.origins)
     starts, lengths = windows.starts[series], (part.stops - windows.starts)[series]
-    return np.asarray(((part.origins - starts) / lengths) ** RECENCY / lengths**EVENNESS)
+    return np.asarray((part.origins - starts) / lengths**2)
 
 
 def covariate_columns(contract: ForecasterContract, panel: Panel) -> Floats:

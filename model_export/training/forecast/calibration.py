@@ -16,7 +16,7 @@ from .objective import BAND_TAIL, ForecastObjective, labels_of, split_output
 
 NARROWEST = 1e-3
 PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
-TRAINING_BATCHES = 30
+TRAINING_WINDOWS = 2000
 STEP_ERRORS = 1000  # a step with fewer independent ones borrows those of its neighbours
 MOST_NEIGHBOURS = 1 / 8  # of the horizon, on each side
 CENSORED_ROUNDS, FEWEST_UNCENSORED = 4, 20
@@ -57,7 +57,9 @@ def calibrate(network: Network, objective: ForecastObjective, windows: float) ->
     and fall together. Few of them move the band only part way from the one that fits training.
     """
     rng = np.random.default_rng(0)
-    training = [as_batch(objective.draw(rng)) for _ in range(TRAINING_BATCHES)]
+    training = [
+        as_batch(objective.draw(rng)) for _ in range(TRAINING_WINDOWS // objective.batch_rows + 1)
+    ]
     prior = fit_calibration(band_scores(network, training), 0, Calibration(), trust=1)
     if not objective.validation:
         return prior

@@ -33,6 +33,9 @@ from .data import ForecastData
 MAX_CONTEXT = 16_384
 MAX_DECODED = 128  # patches, since the graph unrolls them
 TOKENS = 14
+SHORT_CONTEXT, SHORT_TOKENS = 168, 5  # up to so many steps, a smaller network does as well
+WHOLE_STEPS = 120  # a series up to this long is read whole
+SMALL_FILE = 5000  # values
 LARGE_FILE = 150_000  # values, from which a wider model pays
 FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
 SPARSE_SHARE = 0.1  # of the values that are 0
@@ -52,25 +55,43 @@ class ModelSettings(Record):
     refit: bool = True  # on the validation part too, at the end
 
 
-def training_config(values: int) -> TrainingConfig:
-    """A small file gets fewer, smaller steps, since it is soon overfitted."""
-    epochs, rate = (12, 2e-3) if values > LARGE_FILE else (6, 1e-3)
+def is_large(values: int, context: int) -> bool:
+    return values > LARGE_FILE and context > SHORT_CONTEXT
+
+
+def training_config(values: int, context: int) -> TrainingConfig:
+    """A small file gets fewer steps, since it is soon overfitted.
+
+    Much of a step's time does not depend on its batch, so short windows come in large ones.
+    """
+    if is_large(values, context):
+        epochs, size, rate = 12, 128, 3e-3
+    elif values <= SMALL_FILE:
+        epochs, size, rate = 6, 64, 1e-3
+    else:
+        epochs, size, rate = 6, 256 if context <= SHORT_CONTEXT else 128, 2e-3
     return TrainingConfig(
-        epochs=epochs, batch_size=64, learning_rate=rate, weight_decay=0.05, patience=5
+        epochs=epochs, batch_size=size, learning_rate=rate, weight_decay=0.05, patience=4
     )
 
 
-def default_context(panel: Panel, season: int, horizon: int) -> int:
-    """Two weeks of a daily cycle, and at most half of a usual series."""
+def default_context(lengths: Array, season: int, horizon: int) -> int:
+    """Two weeks of a daily cycle, and at most half of a usual series, unless that is short.
+
+    The classical forecasts of a short series need all of it.
+    """
     longest = max(720, min(8 * season, 2048))
     wanted = min(max(TOKENS * season, 2 * horizon, 96), longest)
-    lengths = np.sort(panel.lengths)
+    lengths = np.sort(lengths)
     usual = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
-    return max(min(wanted, usual // 2), 2 * season, 8)
+    return max(min(wanted, max(usual // 2, min(usual, WHOLE_STEPS))), 2 * season, 8)
 
 
 def default_patch(context: int, horizon: int, season: int) -> int:
-    """A season where that gives a fair number of tokens."""
+    """Whole seasons where that gives a fair number of tokens."""
+    if context <= SHORT_CONTEXT:
+        steps = max(2, math.ceil(context / SHORT_TOKENS), math.ceil(horizon / 64))
+        return season * math.ceil(steps / season) if 3 * season <= context else steps
     if 4 <= season <= 48 and 3 <= context / season <= 32 and horizon <= 64 * season:
         return season
     return max(2, math.ceil(context / TOKENS), math.ceil(horizon / 64))
@@ -93,7 +114,8 @@ def calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
 def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContract:
     """Reads only the training part of each series, so that nothing later shapes the model."""
     panel, columns, horizon, season = data.training, data.columns, data.horizon, data.season
-    context = data.asked.context or default_context(panel, season, horizon)
+    lengths = data.cuts.validation - data.panel.starts
+    context = data.asked.context or default_context(lengths, season, horizon)
     if not 2 <= context <= MAX_CONTEXT:
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
     frequency = panel.frequency
@@ -144,9 +166,10 @@ def network_config(
     """`values` counts those in the training part."""
     context, horizon = contract.context, contract.horizon
     patch = min(model.patch or default_patch(context, horizon, contract.season or 1), context)
-    width = 64 if values > LARGE_FILE else 32
+    large = is_large(values, context)
+    width, layers = 64 if large else 32, 2 if context > SHORT_CONTEXT else 1
     encoder = EncoderConfig(
-        width=width, heads=2, ff_width=2 * width, dropout=0, positions="learned"
+        width=width, heads=2, ff_width=2 * width, layers=layers, dropout=0, positions="learned"
     )
     fixed = {"max_tokens": -(-context // patch), "channel_attention": contract.mixed}
     for name in fixed.keys() & settings["encoder"].keys():

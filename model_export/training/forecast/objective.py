@@ -80,6 +80,7 @@ def errors_of(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
 
 class ForecastObjective(Objective):
     validation: list[Batch]
+    batch_rows: int
     values: int  # distinct ones in the training part
     shares: Sequence[float] = (1.0,)  # of the network's correction, for validation to choose from
 

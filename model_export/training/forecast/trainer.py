@@ -37,7 +37,7 @@ from .config import (
     with_ranges,
 )
 from .data import ForecastData
-from .linear import fit_fixed_weights
+from .linear import fit_fixed_weights, lean_to_classical, trust_in
 from .validation import TorchModel, validate
 
 SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of the network's correction
@@ -64,10 +64,10 @@ class ForecastTrainer(Trainer):
         covariates = bool(spec.columns) if spec else model.covariates
         self.data = data = ForecastData(table, reading, asked, spec, covariates=covariates)
         values = data.training_values()
-        config = training_config(values)
+        contract = describe_data(data, model)
+        config = training_config(values, (earlier.contract if earlier else contract).context)
         defaults = {"learning_rate": CONTINUED_RATE * config.learning_rate} if base else {}
         self.config = override(config, defaults | settings["training"])
-        contract = describe_data(data, model)
         torch.manual_seed(self.config.seed)
         if base and earlier:
             contract = continued_contract(earlier.contract, contract)
@@ -95,10 +95,12 @@ class ForecastTrainer(Trainer):
         objective = self.objective
         log = fit(network, objective, self.config, resume_in=out, keep_resume_file=True)
         share = log.best.get("correction", 1.0)
-        if share < 1:
-            progress.print(f"Validation keeps {share:.0%} of the network's correction.")
         validated = deepcopy(network)
         validated.head.readout.scale_correction(share)
+        trust = 1.0 if self.source or objective.contract.sparse else trust_in(validated, objective)
+        lean_to_classical(validated, trust)
+        if share * trust < 1:
+            progress.print(f"Validation keeps {share * trust:.0%} of the network's correction.")
         found = {
             "calibration": calibrate(validated, objective, data.validation_steps / data.horizon),
             "seen": data.seen(),
@@ -114,6 +116,7 @@ class ForecastTrainer(Trainer):
             log.extend(self.refit(out))
             contract = with_ranges(contract, data.panel, data.cuts.validation)
         network.head.readout.scale_correction(share)
+        lean_to_classical(network, trust)
         return Trained(TrainedTask(contract), holdout, log, facts)
 
     def fit_linear(self, objective: FileObjective) -> None:

@@ -71,6 +71,7 @@ def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
 
 class GeneratedObjective(ForecastObjective):
     steps_per_epoch = 150
+    batch_rows = TRAINING.batch_size
     values = 10**6
 
     def __init__(self) -> None:
