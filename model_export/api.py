@@ -13,10 +13,10 @@ from seqserve.tables.options import Data, Reading, Source, as_source
 from seqserve.tables.texts import holds_text
 
 from .export.bundle import export_bundle, load_network
+from .forecaster_api import train_forecaster
 from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
 from .report.page import write_report
-from .training.forecast.api import train_forecaster
 from .training.label_sets import LabelSets
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings

@@ -4,7 +4,7 @@ namespace seqserve::forecast {
 namespace {
 
 constexpr double kLargestScore = 1e6, kLeastSpread = 1e-6, kRidge = 0.05, kLeastVariance = 1e-7;
-constexpr double kLeftoverDecay = 0.85;
+constexpr double kLeftoverDecay = 0.85, kLogNumber = -2, kLeastRatio = 1e-6;
 constexpr size_t kLevelKind = 2;
 
 double known(double x) { return x == x ? x : 0.0; }
@@ -49,7 +49,9 @@ void solve(double* a, double* b, size_t n) {
 void Track::encode(double* values, size_t steps) const {
   for (size_t t = 0; t < steps; ++t) {
     const double x = values[t];
-    const double score = category < 0 ? (x - mean) / deviation : double(x == category);
+    const double distance =
+        category == kLogNumber ? mean * std::log(std::max(x / mean, kLeastRatio)) : x - mean;
+    const double score = category < 0 ? distance / deviation : double(x == category);
     values[t] = x == x ? double(float(limited(score, kLargestScore))) : x;
   }
 }

@@ -11,7 +11,7 @@ constexpr size_t kSeasonalRegressions = 2, kRegressions = 4;  // features of eac
 // One track: a numeric column as z-scores, or 1 where a column holds one category.
 struct Track {
   double column, mean, deviation;
-  double category;  // negative for a number
+  double category;  // -1 for a number, and -2 for one on a log scale
 
   // Replaces raw values. NaN stays.
   void encode(double* values, size_t steps) const;

@@ -41,8 +41,8 @@ def forecaster(
     check: Check = False,
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
+    from ..forecaster_api import forecaster_trainer
     from ..training.checks import print_findings
-    from ..training.forecast.api import forecaster_trainer
     from ..training.settings import read_settings
 
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)

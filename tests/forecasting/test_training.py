@@ -22,8 +22,8 @@ from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.model_export.training.forecast.calibration import fit_calibration
-from seqserve.model_export.training.forecast.objective import FileObjective
+from seqserve.model_export.training.forecast.batches import FileObjective
+from seqserve.model_export.training.forecast.calibration import BandScores, fit_calibration
 from seqserve.model_export.training.starters.seasonal import make_seasonal
 from seqserve.routes.forecast.split import training_cuts
 from seqserve.routes.forecast.trained.contract import Calibration, ForecasterContract
@@ -131,7 +131,7 @@ def test_training_and_serving_give_the_graph_the_same_inputs(shops, shops_bundle
     objective = objective_of(task.contract, panel, "150,50,0")
     trained = objective.arrays(objective.windows.validation, np.array([3]))
     window = Windows.before(panel, np.array([0]), np.array([153]), task.contract.context)
-    served, _, _ = objective.framing.frame(next(task.runs(window, 7)).inputs)
+    served, _ = objective.framing.frame(next(task.runs(window, 7)).inputs)
     assert served.keys() == {"history", "covariates", "future"}
     for name, array in served.items():
         np.testing.assert_allclose(trained[name], array, atol=1e-5)
@@ -173,10 +173,10 @@ def test_windows_are_never_all_held():
     assert peak(174_200) - peak(17_420) < 6 * 174_200 * 7 * 8  # all windows: 432 times the data
 
 
-def test_calibration_reaches_each_level():
+def test_calibration_reaches_each_level_at_each_step():
     rng = np.random.default_rng(0)
-    scores = 3 * rng.normal(size=(4000, 8)) * np.repeat([1, 2, 3, 4], 2)
-    calibration = fit_calibration(scores, 1.0, Calibration())
+    scores = 3 * rng.normal(size=(4000, 8)) * np.arange(1, 9)
+    calibration = fit_calibration(BandScores(scores), 4000, Calibration(), trust=1)
     edges = np.multiply.outer(calibration.above, calibration.stretch(8))
     exceeded = (scores > edges[:, None]).mean(1)
     np.testing.assert_allclose(exceeded[3], 0.1, atol=0.02)

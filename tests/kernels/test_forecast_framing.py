@@ -46,6 +46,22 @@ CONTRACTS = {
         **PAIR,
     ),
 }
+FORMAT_1 = dict(CONTRACTS)
+CONTRACTS |= {
+    "classical": ForecasterContract(
+        context=60, horizon=18, season=12, classical=True, floored=True
+    ),
+    "sales": ForecasterContract(
+        context=30,
+        horizon=5,
+        season=4,
+        future=(PRICE.model_copy(update={"log": True}), PROMOTION),
+        static=(HEAT.model_copy(update={"codes": (1, 2)}), PROMOTION),
+        classical=True,
+        log_unit=0.5,
+        **PAIR,
+    ),
+}
 each_contract = pytest.mark.parametrize("contract", CONTRACTS.values(), ids=list(CONTRACTS))
 
 
@@ -85,6 +101,13 @@ def make_inputs(contract, items=24):
         inputs["covariates"] = columns(covariates, steps)
     if contract.future:
         inputs["future"] = columns(contract.future, contract.horizon)
+    if contract.static:
+        inputs["static"] = columns(contract.static, 1)[:, 0].round()
+    if contract.floored:
+        inputs["values"][6:10] = inputs["values"][6:10].clip(
+            np.nanmedian(values[6]), None
+        ) - np.nanmedian(values[6])
+        inputs["allow_negative"] = np.arange(items) % 3 == 0
     if contract.calendar:
         inputs["days"] = rng.integers(-9999, 30000, (items, 1)) + np.arange(contract.horizon) / 8
         inputs["days"][3] = np.nan
@@ -107,12 +130,12 @@ def run(contract, inputs, native=True):
     return framed | framing.around(call, network, framing.with_defaults(inputs))
 
 
-@each_contract
+@pytest.mark.parametrize("contract", FORMAT_1.values(), ids=list(FORMAT_1))
 def test_the_kernels_frame_as_format_1_did(contract):
     """Weights that were trained then can be exported again."""
     inputs = make_inputs(contract)
     found = run(contract, inputs)
-    _, base, unit = ForecasterFraming(contract).frame(inputs)
+    _, (base, unit, _) = ForecasterFraming(contract).frame(inputs)
     targets = inputs["values"].shape[2]
     for item in range(len(inputs["values"])):
         season = contract.season or int(found["seasons"][item])
@@ -154,7 +177,8 @@ def test_an_item_has_the_same_bits_alone_and_without_padding(contract):
 
 
 @pytest.mark.parametrize(
-    ("name", "head"), [("found", "linear"), ("weeks", "last"), ("known", "decoder")]
+    ("name", "head"),
+    [("found", "linear"), ("weeks", "last"), ("known", "decoder"), ("sales", "linear")],
 )
 def test_every_whole_graph_gives_what_torch_does(name, head, tmp_path):
     contract = CONTRACTS[name]
@@ -170,6 +194,7 @@ def test_every_whole_graph_gives_what_torch_does(name, head, tmp_path):
         head=head,
         channels=len(contract.mean) or 1,
         covariate_features=framing.covariate_features,
+        static_features=len(framing.static_tracks),
         future_features=framing.future_features,
     )
     network = Forecaster(config).eval()
@@ -206,7 +231,7 @@ def test_a_constant_is_forecast_exactly_and_a_line_by_its_trend(native):
     inputs = {"values": values, "lengths": np.array([30], np.int32)}
     found = run(CONTRACTS["no season"], inputs, native)
     assert (found["quantiles"][..., 0] == 0.1).all()
-    _, base, unit = ForecasterFraming(CONTRACTS["no season"]).frame(inputs)
+    _, (base, unit, _) = ForecasterFraming(CONTRACTS["no season"]).frame(inputs)
     trend = base[1] + unit[1] * found["future"][1, :, GUIDES.index("trend")]
     np.testing.assert_allclose(trend - 1e9, np.arange(30, 41), rtol=1e-5)
 

@@ -13,7 +13,13 @@ from seqserve.routes.forecast.trained.covariates import CYCLE_DAYS, Covariate
 from ..classical.floor import FLOOR, NEGATIVE_INPUT
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
-from .forecast.covariates import REGRESSIONS, SEASONAL_REGRESSIONS, TRACK_FEATURES
+from .forecast.covariates import (
+    LOG_NUMBER,
+    NUMBER,
+    REGRESSIONS,
+    SEASONAL_REGRESSIONS,
+    TRACK_FEATURES,
+)
 from .forecast.guides import CLASSICAL_GUIDES, GUIDES
 from .forecast.operators import BANDS, CHANNELS, FRAME, SEASON, STATIC
 
@@ -27,12 +33,14 @@ class Scaling(NamedTuple, Generic[T]):
 
 
 def track_table(covariates: Sequence[Covariate]) -> Floats:
-    """[tracks, 4]: each one's column, mean and deviation, and its category or -1 for a number."""
+    """[tracks, 4]: each one's column, mean and deviation, and its category or kind of number."""
     rows = [
         (column, each.mean, each.std, category)
         for column, each in enumerate(covariates)
         for category in (
-            [-1, *each.codes] if each.categories is None else range(len(each.categories))
+            [LOG_NUMBER if each.log else NUMBER, *each.codes]
+            if each.categories is None
+            else range(len(each.categories))
         )
     ]
     return np.array(rows, np.float64).reshape(-1, 4)
@@ -49,7 +57,7 @@ class ForecasterFraming(Framing):
         self.sizes = {
             "context": contract.context,
             "horizon": contract.horizon,
-            "season": contract.season or 1,
+            "season": (contract.seasonal and contract.season) or 1,
             "past_columns": len(past),
             "known_columns": len(contract.known),
             "past_tracks": len(track_table(past)),

@@ -67,6 +67,21 @@ def calibrate(network: Network, objective: ForecastObjective, windows: float) ->
     return fit_calibration(band_scores(network, objective.validation), windows, prior, trust=trust)
 
 
+def carried_over(
+    calibration: Calibration, before: Network, after: Network, objective: ForecastObjective
+) -> Calibration:
+    """For the network `after` a refit: keeps the mean width that the band had at each step.
+
+    No held-out errors are left to measure it by, and its own errors would make it too narrow.
+    """
+    if not objective.validation:
+        return calibration
+    old, new = (torch.cat(objective.forecasts(each))[..., 1:] for each in (before, after))
+    change = old.logsumexp(2) - new.logsumexp(2)
+    widths = np.array(calibration.widths) * change.mean(0).exp().numpy()
+    return calibration.model_copy(update={"widths": tuple(widths.tolist())})
+
+
 @torch.no_grad()
 def band_scores(network: Network, batches: list[Batch]) -> BandScores:
     labels = labels_of(batches)

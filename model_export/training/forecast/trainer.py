@@ -3,6 +3,7 @@
 import math
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
@@ -26,7 +27,7 @@ from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
 from ..trainer import TestFile, Trained, Trainer
 from .batches import FileObjective
-from .calibration import calibrate
+from .calibration import calibrate, carried_over
 from .checks import check_data
 from .config import (
     ModelSettings,
@@ -37,13 +38,14 @@ from .config import (
     with_ranges,
 )
 from .data import ForecastData
+from .forms import on_log_scale, without_season
 from .linear import fit_fixed_weights, lean_to_classical, trust_in
 from .validation import TorchModel, validate
 
 SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of the network's correction
 CONTINUED_RATE = 0.25  # of the usual learning rate
 REFIT_EPOCHS, REFIT_RATE = 1 / 3, 0.5  # of those before it
-LOG_GAIN = 0.98  # of the error that the log scale must stay under, since it takes longer to serve
+CLEARLY_LOWER = 0.98  # of the plain form's validation error, for another form to be taken
 
 
 class ForecastTrainer(Trainer):
@@ -89,7 +91,7 @@ class ForecastTrainer(Trainer):
         network, data = self.network, self.data
         holdout = data.backtest(self.objective.contract.context, self.objective.season)
         if not self.source:
-            self.choose_scale(holdout)
+            self.choose_form(holdout)
             self.fit_linear(self.objective)
             self.objective.shares = SHARES
         objective = self.objective
@@ -114,6 +116,8 @@ class ForecastTrainer(Trainer):
             facts["validation"] = holdout.scores
         if refit:
             log.extend(self.refit(out))
+            calibration = carried_over(contract.calibration, validated, network, objective)
+            contract = override(contract, {"calibration": calibration})
             contract = with_ranges(contract, data.panel, data.cuts.validation)
         network.head.readout.scale_correction(share)
         lean_to_classical(network, trust)
@@ -123,24 +127,34 @@ class ForecastTrainer(Trainer):
         classical = objective.contract.classical
         fit_fixed_weights(self.network, objective, self.config.seed, classical=classical)
 
-    def choose_scale(self, holdout: Backtest | None) -> None:
-        """Takes the log scale where the linear model validates better on it."""
-        linear, values = self.objective, self.data.training.values
-        wanted, positive = self.model.scale, values[values > 0]
-        suits = holdout and not linear.contract.sparse and not (values < 0).any()
-        if not len(positive) or wanted == "linear" or (wanted == "auto" and not suits):
-            return
-        contract = override(linear.contract, {"log_unit": float(positive.min())})
-        log = self.objective_for(contract, self.data.cuts)
+    def choose_form(self, holdout: Backtest | None) -> None:
+        """Takes the log scale, or drops the season, where the linear model then does better."""
+        contract, values = self.objective.contract, self.data.training.values
+        logged = on_log_scale(contract, values)
+        if logged and self.model.scale == "log":
+            contract = logged
+        if holdout:
+            error = cache(partial(self.linear_error, holdout))
 
-        def error(objective: FileObjective) -> float:
-            assert holdout
-            self.fit_linear(objective)
-            return holdout.score(TorchModel(self.network, objective.contract))["mase"] or 0.0
+            def better(
+                plain: ForecasterContract, other: ForecasterContract | None
+            ) -> ForecasterContract:
+                return other if other and error(other) < CLEARLY_LOWER * error(plain) else plain
 
-        if wanted == "log" or error(log) < LOG_GAIN * error(linear):
+            if self.model.scale == "auto" and not contract.sparse and not (values < 0).any():
+                contract = better(contract, logged)
+            if not self.data.asked.season:
+                contract = better(contract, without_season(contract))
+        if contract.log_unit:
             progress.print("The model works on a log scale, so its effects are factors.")
-            self.objective = log
+        if not contract.seasonal:
+            progress.print("The covariates explain more without the season, so it is not used.")
+        if contract != self.objective.contract:
+            self.objective = self.objective_for(contract, self.data.cuts)
+
+    def linear_error(self, holdout: Backtest, contract: ForecasterContract) -> float:
+        self.fit_linear(self.objective_for(contract, self.data.cuts))
+        return holdout.score(TorchModel(self.network, contract))["mase"] or 0.0
 
     def refit(self, out: Path) -> TrainingLog:
         """Goes on with the validation part too, since the newest rows matter most."""

@@ -13,6 +13,8 @@ from .window import LIMIT, Phases, moments
 TRACK_FEATURES = 3
 SEASONAL_REGRESSIONS, REGRESSIONS = 2, 4  # features of each step
 LEFTOVER_DECAY = 0.85
+NUMBER, LOG_NUMBER = -1, -2  # in place of a category
+LEAST_RATIO = 1e-6
 RIDGE = 0.05
 LEAST_VARIANCE = 1e-7
 
@@ -20,12 +22,15 @@ LEAST_VARIANCE = 1e-7
 def encode(columns: Expr, tracks: Expr, first_column: int = 0) -> Expr:
     """[batch, columns, steps] -> [batch, tracks, steps]. NaN stays.
 
-    Each row of `tracks` holds a column, a mean, a deviation, and a category or -1 for a number.
+    Each row of `tracks` holds a column, a mean, a deviation, and a category or a kind of number.
+    Near the mean, a number on a log scale has the same score as a plain one.
     """
     column, mean, deviation, category = (tracks.slice(field, field + 1) for field in range(4))
     places = (column - first_column).op("Squeeze", [1]).cast(np.int64)
     raw = columns.op("Gather", places, axis=1)
-    scores = (category < 0).where((raw - mean) / deviation, raw.equals(category).cast())
+    logged = mean * (raw / mean).at_least(LEAST_RATIO).log()
+    distance = category.equals(LOG_NUMBER).where(logged, raw - mean)
+    scores = (category < 0).where(distance / deviation, raw.equals(category).cast())
     return raw.missing().where(np.nan, scores.limited(1e6).rounded())
 
 

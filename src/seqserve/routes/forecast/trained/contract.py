@@ -45,6 +45,7 @@ class ForecasterContract(Record):
     gap: Covariate | None = None  # the time between irregular steps, as a past covariate
     calendar: tuple[Cycle, ...] = ()
     mixed: bool = False  # the channels attend to each other
+    seasonal: bool = True  # if not, the season serves only the baselines and MASE
     classical: bool = False  # it reads classical forecasts, and its band follows recent errors
     floored: bool = False  # a series that was never negative gets no negative forecast
     sparse: bool = False  # trained on many zeros: whatever it forecasts below 0 stands for 0

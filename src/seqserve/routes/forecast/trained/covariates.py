@@ -27,6 +27,7 @@ class Covariate(Record):
     std: PositiveFloat = 1.0
     categories: tuple[str, ...] | None = None
     range: tuple[float, float] | None = None  # of a number, in training
+    log: bool = False  # a positive number that is read on a log scale
     codes: tuple[float, ...] = ()  # values of a number that are also read as categories
 
     def numbers(self, cells: Array) -> Floats:

@@ -9,10 +9,10 @@ from seqserve.routes.forecast.trained.options import Training
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 from seqserve.tables.options import Frame, Reading, Source
 
-from ..chronos.trainer import ChronosTrainer
-from ..settings import Settings, override, read_settings
-from ..trainer import Trainer
-from .trainer import ForecastTrainer
+from .training.chronos.trainer import ChronosTrainer
+from .training.forecast.trainer import ForecastTrainer
+from .training.settings import Settings, override, read_settings
+from .training.trainer import Trainer
 
 AnyPath = str | PathLike[str]
 
