@@ -79,7 +79,8 @@ def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all(sales_model):
     walk, noise = np.sqrt(np.arange(1.0, 37)), np.ones(36)
     band = np.stack([walk, noise])[..., None]
     distances = np.stack([band[:, :12]] * 2, axis=1)
-    highest = sales_model.task.rolled_quantiles(np.zeros_like(band), distances)[:, -1]
+    first = np.linspace(-1, 1, 17)[:, None, None] * distances[:, :1]
+    highest = sales_model.task.rolled_quantiles(np.zeros_like(band), first)[:, -1]
     np.testing.assert_allclose(highest / highest[:, :1], band)
 
 
