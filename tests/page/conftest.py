@@ -11,7 +11,7 @@ from tests.servers import PATIENCE, serve
 expect.set_options(timeout=PATIENCE * 1000)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def models(
     series_bundle, channels_bundle, forecaster_bundle, text_bundle, chronos_bundle, tmp_path_factory
 ):
@@ -55,7 +55,7 @@ def visit(browser, server):
         )
         page.goto(f"{url}/#{model}")
         if url == server.url:
-            expect(page.locator("#download")).to_be_visible()
+            expect(page.locator("#save")).to_be_visible()
         return page
 
     yield visit

@@ -1,9 +1,7 @@
 """The page at `/`, in Chromium, against the real service."""
 
 import json
-import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,53 +10,12 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests import tiny
+from tests.page.actions import enter, open_file, readout, run_curl, saved, sent_by
 from tests.servers import serve
 
 SINE = np.sin(np.arange(64) * np.pi / 8).round(3).tolist()
 SQUARE = [1 if step % 16 < 8 else -1 for step in range(64)]
 MARKUP = '<img src=x onerror=alert(1)> it\'s $HOME `id` \\ "superb"'
-
-
-def sent_by(page, action):
-    """The response to the first model request after `action`, apart from explanations."""
-
-    def is_answer(response):
-        request = response.request
-        return request.method == "POST" and b'"explain"' not in (request.post_data_buffer or b"")
-
-    with page.expect_response(is_answer) as caught:
-        action()
-    expect(page.locator("#result")).to_have_attribute("aria-busy", "false")
-    return caught.value
-
-
-def enter(page, text):
-    return sent_by(page, lambda: page.locator("#typed").fill(text))
-
-
-def open_file(page, path):
-    return sent_by(page, lambda: page.locator("#picker").set_input_files(path))
-
-
-def run_curl(page, folder=None, **variables):
-    command, env = page.locator("#curl").text_content(), os.environ | variables
-    done = subprocess.run(
-        ["sh"], input=command, cwd=folder, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-def saved_reply(page):
-    with page.expect_download() as caught:
-        page.get_by_role("link", name="Save as JSON").click()
-    return json.loads(caught.value.path().read_text())
-
-
-def readout(page, *keys):
-    for key in keys:
-        page.locator(".plot:has(svg)").press(key)
-    return page.locator(".readout").text_content()
 
 
 def test_every_model_answers_its_example_and_curl_gets_the_same(visit, models):
@@ -67,7 +24,7 @@ def test_every_model_answers_its_example_and_curl_gets_the_same(visit, models):
         sent_by(page, page.get_by_role("radio", name=name).check)
         assert page.url.endswith(f"#{name}")
         expect(page.locator("#answer").locator(".plot svg, .passage, img")).to_be_visible()
-        reply = saved_reply(page)
+        reply = json.loads(saved(page, "JSON").read_text())
         assert reply["model"] == name
         assert run_curl(page) == reply
 
@@ -113,7 +70,7 @@ def test_a_mistake_is_named_and_the_old_answer_goes(visit):
         "1, two": "Value 2, “two”, is not a number",
         "1, 1e999": "too large",
         '{"values": [1, 2': "not valid JSON",
-        "[[1, 2], [3, 4]]": "each step has 2 channel(s)",
+        "[[1, 2], [3, 4]]": "Each step has 2 channel(s)",
     }.items():
         page.locator("#typed").fill(typed)
         expect(page.get_by_role("alert")).to_contain_text(message)
@@ -192,7 +149,7 @@ def test_it_works_from_the_keyboard(visit):
     keyboard = page.keyboard
 
     def tab_to(selector):
-        for _ in range(12):
+        for _ in range(16):
             keyboard.press("Tab")
             if page.locator(f"{selector}:focus-visible").count():
                 return
@@ -243,6 +200,11 @@ def test_it_asks_for_the_key_and_says_when_the_service_is_gone(visit, series_bun
         key.fill("sesame")
         reply = sent_by(page, lambda: key.press("Enter")).json()
         assert "sesame" not in page.locator("#curl").text_content()
+        expect(page.locator("#curl-needs")).to_have_text("Set SEQSERVE_API_KEY to the key first.")
+        with page.expect_download() as caught:
+            page.get_by_role("link", name="Report").click()
+        assert caught.value.path().read_bytes() == (series_bundle / "1/report.html").read_bytes()
+        assert locked.client.get("/models/waves/report").status_code == 401
         assert run_curl(page, SEQSERVE_API_KEY="sesame") == reply
     page.get_by_role("button", name="Classify").click()
     expect(page.get_by_role("alert")).to_contain_text("did not answer")

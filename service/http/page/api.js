@@ -2,11 +2,19 @@
 
 const LONGEST_ARGUMENT = 30_000; // characters; Linux refuses an argument over 128 KiB
 
+const TABLE_TYPES = new Map([
+  ["xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"],
+  ["parquet", "application/vnd.apache.parquet"],
+  ["arrows", "application/vnd.apache.arrow.stream"],
+]);
+
 let key = ""; // kept in memory only
 
 export function useKey(given) {
   key = given.trim();
 }
+
+export const hasKey = () => Boolean(key);
 
 class Refusal extends Error {
   constructor(message, status) {
@@ -29,49 +37,67 @@ function roundTrip(url, started) {
   return record ? record.responseEnd - record.requestStart : performance.now() - started;
 }
 
-async function exchange(url, options = {}) {
+/** The response, and its body as `text` or a `blob`. A refusal is thrown, with its reason. */
+async function fetched(url, form, options = {}) {
   const headers = new Headers(options.headers);
   if (key) headers.set("Authorization", `Bearer ${key}`);
-  const started = performance.now();
-  let response, text;
+  let response, body;
   try {
     response = await fetch(url, { ...options, headers });
-    text = await response.text();
+    body = await response[response.ok ? form : "text"]();
   } catch (error) {
     options.signal?.throwIfAborted();
     throw new Error("The service did not answer. Check that it is running.", { cause: error });
   }
-  const total = roundTrip(url, started);
-  if (!response.ok) {
-    const ours = response.headers.get("Content-Type")?.includes("problem+json");
-    const detail = ours ? JSON.parse(text).detail : `The server answered ${response.status}.`;
-    throw new Refusal(detail, response.status);
-  }
+  if (response.ok) return { response, body };
+  const ours = response.headers.get("Content-Type")?.includes("problem+json");
+  const detail = ours && JSON.parse(body).detail;
+  throw new Refusal(detail || `The server answered ${response.status}.`, response.status);
+}
+
+export const getFile = async (path) => (await fetched(address(path), "blob")).body;
+
+export const get = async (path) => JSON.parse((await fetched(address(path), "text")).body);
+
+export function itemRequest(model, route, item, options) {
+  const body = JSON.stringify({ model: model.name, ...options, [model.field]: [item] });
+  return { route, query: {}, type: "application/json", body };
+}
+
+/** `table` is pasted text or a File. One bad item of a table does not stop the others. */
+export function tableRequest(model, route, table, options) {
+  const query = { model: model.name, ...options, on_error: "skip" };
+  const suffix = table.name?.split(".").at(-1).toLowerCase();
+  return { route, query, type: TABLE_TYPES.get(suffix) ?? "text/csv", body: table };
+}
+
+export async function send({ route, query, type, body }, signal, moreQuery = {}) {
+  const [url, started] = [address(route, { ...query, ...moreQuery }), performance.now()];
+  const options = { method: "POST", headers: { "Content-Type": type }, body, signal };
+  const { response, body: text } = await fetched(url, "text", options);
   const spans = response.headers.get("Server-Timing") ?? "";
   const span = (name) => Number(spans.match(`${name};dur=([\\d.]+)`)?.[1] ?? 0);
-  const timing = { total, queue: span("queue"), compute: span("compute") };
+  const timing = { total: roundTrip(url, started), queue: span("queue"), compute: span("compute") };
   return { reply: JSON.parse(text), timing };
 }
 
-export const get = async (path) => (await exchange(address(path))).reply;
-
-export function itemRequest(model, item, options) {
-  const body = JSON.stringify({ model: model.name, ...options, [model.field]: [item] });
-  return { route: model.route, query: {}, type: "application/json", body };
-}
-
-/** `table` is pasted text or a File. */
-export function tableRequest(model, table, options) {
-  const query = { model: model.name, ...options };
-  return { route: model.route, query, type: "text/csv", body: table };
-}
-
-export function send({ route, query, type, body }, signal, moreQuery = {}) {
-  const options = { method: "POST", headers: { "Content-Type": type }, body, signal };
-  return exchange(address(route, { ...query, ...moreQuery }), options);
+/** The same answers as a table of this media type. */
+export async function download({ route, query, type, body }, wanted) {
+  const headers = { "Content-Type": type, Accept: wanted };
+  return (await fetched(address(route, query), "blob", { method: "POST", headers, body })).body;
 }
 
 const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
+
+/** What a person must do before the command works. */
+export function curlNeeds({ body }, picture) {
+  const file = picture ?? (body instanceof File && body);
+  const steps = [
+    key && "Set SEQSERVE_API_KEY to the key first.",
+    file && `Run it in the folder that holds ${file.name}.`,
+  ];
+  return steps.filter(Boolean).join(" ");
+}
 
 /** With `picture`, the command reads that File instead of spelling out its base64. */
 export function curl({ route, query, type, body }, picture) {

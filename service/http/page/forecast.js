@@ -1,39 +1,14 @@
 // A forecaster's answer: the recent history, the median and its bands, and the same as a table.
 
-import { chooser, html, legend } from "./dom.js";
+import { chooser, html, legend, table } from "./dom.js";
+import { historyOf, inOrder, shortTime } from "./history.js";
 import { formatFor, plot } from "./plot.js";
-import { channels, valuesOf } from "./values.js";
+import { channels } from "./values.js";
 
 export const QUANTILES = [0.1, 0.25, 0.75, 0.9]; // every model's own span these
+const HEAD = ["Step", "10%", "25%", "Median", "75%", "90%"];
 const HISTORY_HORIZONS = 4;
 const LEAST_HISTORY = 72;
-
-const shortTime = (time) => String(time).replace(/T(\d\d:\d\d)(:00(?![.\d]))?/, " $1");
-
-/** The steps in the order of their times, as the service reads them. */
-function inOrder(steps, times) {
-  const places = Array.from({ length: steps }, (_, place) => place);
-  const moments = times?.map((time) => (typeof time === "number" ? time : Date.parse(time)));
-  return moments?.every(Number.isFinite) ? places.sort((a, b) => moments[a] - moments[b]) : places;
-}
-
-function table(rows) {
-  const row = (tag, cells) =>
-    html(
-      "tr",
-      {},
-      cells.map((text) => html(tag, {}, text)),
-    );
-  const head = row("th", ["Step", "10%", "25%", "Median", "75%", "90%"]);
-  const body = html(
-    "table",
-    {},
-    head,
-    rows.map((cells) => row("td", cells)),
-  );
-  const scroll = html("div", { class: "scroll", tabindex: 0 }, body);
-  return html("details", {}, html("summary", {}, "As a table"), scroll);
-}
 
 /** `paths` is [10%, 25%, median, 75%, 90%], each over the horizon. */
 function channelView(name, history, times, paths, laterTimes) {
@@ -74,25 +49,23 @@ function channelView(name, history, times, paths, laterTimes) {
       { kind: "inner", start: origin, low, high },
     ],
   };
+  const rows = paths[0].map((_, ahead) => [label(past.length + ahead), ...cells(ahead)]);
   return html(
     "div",
     { class: "stack" },
     legend({ history: "History", median: "Median", inner: "50% band", outer: "80% band" }),
     plot(chart),
-    table(paths[0].map((_, ahead) => [label(past.length + ahead), ...cells(ahead)])),
+    html("details", {}, html("summary", {}, "As a table"), table(HEAD, rows)),
   );
 }
 
 export function showForecast(model, item, forecast) {
-  const { targets, channels: given } = model.contract.columns ?? {};
+  const targets = model.contract.columns?.targets;
   const levels = QUANTILES.map((level) => forecast.quantiles[level]);
   levels.splice(2, 0, forecast.point);
   const paths = levels.map((level) => channels(level, targets));
   const names = [...paths[0].keys()];
-  // Unnamed values hold the model's channels, or just the targets where a table was read.
-  const values = valuesOf(item);
-  const onlyTargets = (values[0]?.length ?? 1) === names.length;
-  const history = channels(values, onlyTargets ? names : given);
+  const history = historyOf(model, item, names);
   const view = (place) => {
     const name = names[place];
     const own = paths.map((path) => path.get(name));

@@ -1,22 +1,24 @@
 // The input card: what it shows for a model, and the request that its contents make.
 
 import { itemRequest, tableRequest } from "./api.js";
+import { ROUTES } from "./answers.js";
 import { byId } from "./dom.js";
 import { QUANTILES } from "./forecast.js";
 import { formatItem, parseTyped } from "./values.js";
 
+const TABLE_FILES = ".csv,.tsv,.txt,.xlsx,.parquet,.arrows";
 const TYPING_PAUSE = 250; // milliseconds
 
 function hint({ field, task, contract }) {
   if (field === "images") return "Drop or open a picture.";
-  if (field === "texts") return "Type a text, or drop a CSV file with a column of texts.";
+  if (field === "texts") return "Type a text, or drop a CSV or Excel file with a column of texts.";
   const names = contract.channels ?? contract.columns?.channels ?? [];
   if (names.length > 1) {
     const listed = names.slice(0, 8).join(", ") + (names.length > 8 ? " and more" : "");
-    return `Paste a table or JSON, or drop a CSV file. The channels: ${listed}.`;
+    return `Paste a table or JSON, or drop a CSV or Excel file. The channels: ${listed}.`;
   }
   const what = task === "forecaster" ? "a history, oldest value first" : "the values of a sequence";
-  return `Paste ${what}, or drop a CSV file.`;
+  return `Paste ${what}, or drop a CSV or Excel file.`;
 }
 
 function base64(file) {
@@ -32,6 +34,7 @@ export class Form {
   #model;
   #file = null;
   #edited = false;
+  #source; // the file, or the first line of the text, that the reading controls were set for
   #timer;
 
   /** `onChange` is called whenever the contents make a new request. */
@@ -54,6 +57,7 @@ export class Form {
     };
     form.oninput = ({ target }) => {
       if (target === byId("picker")) return;
+      if (target === byId("route")) this.#showRoute();
       this.#edited ||= target === byId("typed");
       clearTimeout(this.#timer);
       this.#timer = setTimeout(onChange, TYPING_PAUSE);
@@ -88,21 +92,43 @@ export class Form {
     this.#model = model;
     if (keep) this.#setFile(this.#file);
     else this.#loadExample();
-    const forecaster = model.task === "forecaster";
+    const [menu, last] = [byId("route"), byId("route").value];
+    const routes = model.routes.filter((route) => route in ROUTES);
+    menu.replaceChildren(...routes.map((route) => new Option(ROUTES[route].action, route)));
+    menu.value = keep && routes.includes(last) ? last : model.route;
+    menu.parentElement.hidden = routes.length < 2;
+    this.#showRoute();
     byId("hint").textContent = hint(model);
-    byId("run").textContent = forecaster ? "Forecast" : "Classify";
-    byId("horizon-field").hidden = !forecaster;
     byId("typed").classList.toggle("numbers", model.field === "sequences");
-    byId("picker").accept = model.field === "images" ? "image/*" : ".csv,.tsv,.txt";
+    byId("picker").accept = model.field === "images" ? "image/*" : TABLE_FILES;
+    const kind = model.task === "forecaster" ? model.task : model.field;
     for (const label of byId("columns").querySelectorAll("[data-for]")) {
-      label.hidden = ![model.task, model.field].includes(label.dataset.for);
+      label.hidden = !label.dataset.for.split(" ").includes(kind);
     }
+  }
+
+  #showRoute() {
+    const route = byId("route").value;
+    byId("run").textContent = ROUTES[route].action;
+    byId("horizon-field").hidden = route !== "/forecast";
+  }
+
+  /** The reading controls' values. Those that were set for another table are cleared. */
+  #reading(table) {
+    const controls = [...byId("columns").querySelectorAll("label:not([hidden]) > [name]")];
+    const source = table instanceof File ? table : table.trimStart().split("\n", 1)[0];
+    if (source !== this.#source) for (const control of controls) control.value = "";
+    this.#source = source;
+    // A message shows a name or a format in quotes, and people copy those too.
+    const typed = (control) => control.value.trim().replace(/^(['"“])(.*)['"”]\.?$/, "$2");
+    return Object.fromEntries(controls.filter(typed).map((each) => [each.name, typed(each)]));
   }
 
   #loadExample() {
     const { field, example } = this.#model;
-    const [item] = example[field];
+    const [[item], route] = [example[field], byId("route").value];
     byId("ask").reset();
+    byId("route").value = route;
     if (field === "sequences") byId("typed").value = formatItem(item);
     if (field === "texts") {
       byId("typed").value = item.text ?? item;
@@ -135,18 +161,16 @@ export class Form {
 
   /** `{request, item, picture}`. A table has no `item`, and an empty form no `request`. */
   async read() {
-    const model = this.#model;
+    const [model, route] = [this.#model, byId("route").value];
     const { item, table, picture } = await this.#contents();
     const options = {};
-    if (model.task === "forecaster") {
+    if (route === "/forecast") {
       if (byId("horizon").value) options.horizon = byId("horizon").valueAsNumber;
       options.quantiles = QUANTILES;
     }
     byId("columns").hidden = !table;
-    if (!table) return item ? { request: itemRequest(model, item, options), item, picture } : {};
-    for (const input of byId("columns").querySelectorAll("label:not([hidden]) input")) {
-      if (input.value.trim()) options[input.name] = input.value.trim();
-    }
-    return { request: tableRequest(model, table, options) };
+    if (item) return { request: itemRequest(model, route, item, options), item, picture };
+    if (!table) return {};
+    return { request: tableRequest(model, route, table, { ...options, ...this.#reading(table) }) };
   }
 }

@@ -1,13 +1,12 @@
 // Lists the models, sends what the form holds, and shows the reply.
 
-import { curl, get, itemRequest, send, useKey } from "./api.js";
-import { byId, chooser, html, note, say } from "./dom.js";
-import { showForecast } from "./forecast.js";
+import { ECHOED, showAnswers } from "./answers.js";
+import { curl, curlNeeds, get, getFile, hasKey, send, useKey } from "./api.js";
+import { byId, html, note, saveAs, say } from "./dom.js";
 import { Form } from "./form.js";
 import { Latency } from "./latency.js";
-import { percent, showPrediction } from "./prediction.js";
+import { forPage } from "./messages.js";
 
-const BROWSED_ITEMS = 100; // of a table
 const REPEAT_PAUSE = 100; // milliseconds
 const MOST_REPEATS = 600; // a forgotten tab must not load the service for ever
 const KINDS = { sequences: "Series", texts: "Text", images: "Image" };
@@ -26,42 +25,13 @@ function restart() {
   return running.signal;
 }
 
-function showAnswers(reply, items, signal) {
-  const answers = reply.predictions ?? reply.forecasts;
-  const explain = async (item) => {
-    const request = itemRequest(model, item, { explain: true, top_k: 1 });
-    return (await send(request, signal)).reply.predictions[0].importance;
-  };
-  const show = (place) => {
-    const [item, answer] = [items[place], answers[place]];
-    return html(
-      "div",
-      { class: "stack" },
-      (reply.forecasts ? showForecast : showPrediction)(model, item, answer, explain),
-      (answer.warnings ?? []).map((text) => html("p", { class: "warning" }, text)),
-    );
-  };
-  const names = items.map((_, place) => {
-    const { id = place + 1, label, confidence } = answers[place];
-    return label === undefined ? String(id) : `${id}: ${label}, ${percent(confidence)}`;
-  });
-  const part = items.length < answers.length ? `The first ${items.length} of ` : "";
-  const title = `${part}${answers.length.toLocaleString("en")} answers`;
-  byId("answer").replaceChildren(chooser(title, names, show));
-  byId("spoken").textContent = answers.length > 1 ? title : (answers[0].label ?? "Forecast ready");
-
-  const link = byId("download");
-  URL.revokeObjectURL(link.href);
-  link.href = URL.createObjectURL(new Blob([JSON.stringify(reply)], { type: "application/json" }));
-  link.hidden = false;
-}
-
 function showNoAnswer(problem) {
   latest = undefined;
-  say(byId("problem"), problem);
-  if (problem && !byId("columns").hidden) byId("columns").open = true; // where the fix often is
+  say(byId("problem"), problem && forPage(problem));
+  say(byId("layout"));
+  if (problem) byId("columns").open = true; // where the fix often is
   byId("answer").replaceChildren(problem ? "" : note("The answer appears here as you type."));
-  byId("download").hidden = true;
+  byId("save").hidden = true;
 }
 
 /** Runs `work`, and shows its error unless something newer has replaced it. */
@@ -83,14 +53,17 @@ function run() {
     signal.throwIfAborted();
     if (!request) return showNoAnswer();
     byId("curl").textContent = curl(request, picture);
+    say(byId("curl-needs"), curlNeeds(request, picture));
     byId("copy").textContent = "Copy";
     // The service says what it read from a table, so the chart shows what the model saw.
-    const { reply, timing } = await send(request, signal, item ? {} : { echo: BROWSED_ITEMS });
-    const { inputs = [item], ...answers } = reply;
-    latest = request;
+    const { reply, timing } = await send(request, signal, item ? {} : { echo: ECHOED });
     latency.add(timing);
     say(byId("problem"));
-    showAnswers(answers, inputs, signal);
+    latest = request;
+    const [only, ...others] = Object.values(reply).find(Array.isArray);
+    if (only.error && !others.length) throw new Error(only.error);
+    if (only.warnings?.some((text) => text.includes("--"))) byId("columns").open = true;
+    showAnswers(model, request, reply, item, signal);
   });
 }
 
@@ -102,9 +75,23 @@ function choose(name) {
     signal.throwIfAborted();
     model = details;
     form.show(model);
+    linkReport(`/models/${encodeURIComponent(name)}/report`);
     latency.clear();
     run();
   });
+}
+
+/** A link cannot carry the key, so behind one the report is saved in place of opened. */
+function linkReport(path) {
+  byId("report").href = `.${path}`;
+  byId("report").onclick = (event) => {
+    if (!hasKey()) return;
+    event.preventDefault();
+    getFile(path).then(
+      (file) => saveAs(file, `${model.name}-report.html`),
+      (error) => say(byId("problem"), error.message),
+    );
+  };
 }
 
 function modelCard({ name, version, task, field, device, precision, kernels }) {
@@ -116,7 +103,7 @@ function modelCard({ name, version, task, field, device, precision, kernels }) {
     { class: "card" },
     input,
     html("strong", {}, name),
-    html("span", {}, task === "forecaster" ? "Forecaster" : `${KINDS[field]} classifier`),
+    html("span", {}, task === "forecaster" ? "Forecaster" : `${KINDS[field]} ${task}`),
     html("span", {}, `v${version} · ${precision} on ${device.toUpperCase()}${portable}`),
   );
 }

@@ -4,6 +4,7 @@ import { html, svg } from "./dom.js";
 
 const CHARACTER = 7; // pixels, about
 const HINT = "Point at the chart, or use the arrow keys, to read a value.";
+const READOUT_DIGITS = 4; // however small a value is beside the largest
 const TOP = 8;
 const BOTTOM = 22;
 
@@ -24,16 +25,16 @@ function extent(arrays) {
   return [low - margin, high + margin];
 }
 
-/** Writes numbers with enough digits to tell apart those that differ by `step`. */
-function numberFormat(step) {
+/** Writes numbers with `least` digits, or enough to tell apart those that differ by `step`. */
+function numberFormat(step, least = 0) {
   return (value) => {
     if (value === null) return "missing";
     const size = Math.abs(value);
     const digits = Math.floor(Math.log10(size)) - Math.floor(Math.log10(step)) + 1;
-    if (digits < 1) return "0";
+    if (!size || (digits < 1 && !least)) return "0";
     const plain = size < 1e12 && size > 1e-6;
     return value.toLocaleString("en", {
-      maximumSignificantDigits: Math.min(digits, 16),
+      maximumSignificantDigits: Math.min(Math.max(digits, least), 16),
       notation: plain ? "standard" : "scientific",
     });
   };
@@ -41,7 +42,7 @@ function numberFormat(step) {
 
 export function formatFor(arrays) {
   const [low, high] = extent(arrays);
-  return numberFormat((high - low) / 1000);
+  return numberFormat((high - low) / 1000, READOUT_DIGITS);
 }
 
 /** Keeps only the extremes of steps that share a pixel. A missing value breaks the line. */
@@ -90,7 +91,8 @@ function draw(chart, width, height) {
     "svg",
     { "aria-hidden": true },
     marks.map(({ start, end, kind, strength }) => {
-      const box = { x: x(start - 0.5), width: x(end) - x(start), y: TOP, height: floor - TOP };
+      const wide = Math.max(2, x(end) - x(start)); // one step of a long series still shows
+      const box = { x: x(start - 0.5), width: wide, y: TOP, height: floor - TOP };
       return svg("rect", { ...box, class: kind, opacity: 0.55 * strength });
     }),
     ticks.map((tick, place) => [

@@ -1,15 +1,38 @@
-// A classifier's answer: the probabilities, and the item with its important parts marked.
+// The answers of classifiers, regressors and embedders, and the item that each is for.
 
-import { chooser, html, legend, note } from "./dom.js";
+import { chooser, html, legend, note, table } from "./dom.js";
+import { forPage } from "./messages.js";
 import { formatFor, plot } from "./plot.js";
 import { channels, valuesOf } from "./values.js";
 
 const SHOWN_CLASSES = 6;
 const FAINT_SCORE = 0.5; // log-odds; spans are shaded in full only if one of them reaches this
 
-export function percent(share) {
+function percent(share) {
   if (share > 0.999) return ">99.9%";
   return share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+}
+
+const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
+
+function labelOf({ label, labels }) {
+  return labels ? labels.join(", ") || "No label" : (label ?? "Not sure");
+}
+
+/** A few words on an answer, for a menu. */
+export function headline(answer) {
+  if (answer.error) return "failed";
+  if (answer.probabilities) return `${labelOf(answer)}, ${percent(answer.confidence)}`;
+  if (answer.events) return `${answer.events.length} event(s)`;
+  return answer.value === undefined ? "" : number(answer.value);
+}
+
+const verdict = (main, rest) =>
+  html("p", { class: "verdict" }, html("strong", {}, main), " ", rest);
+
+function novelty({ novelty: share }) {
+  const usual = `More unusual than ${Math.round(100 * share)}% of the validation items.`;
+  return share !== undefined && share !== null && note(usual);
 }
 
 function probabilities(prediction) {
@@ -81,6 +104,10 @@ function evidence(model, item, label, explain) {
       model.field === "texts" ? passage(item, marks) : series(item, marks, model.contract.channels),
       caption,
     );
+  if (!explain) {
+    show([], "");
+    return box;
+  }
   show([], note("Finding what the answer rests on…"));
   explain(item).then(
     (importance) =>
@@ -88,16 +115,40 @@ function evidence(model, item, label, explain) {
         marksOf(importance),
         legend({ supports: `Supports ${label}`, opposes: "Counts against it" }),
       ),
-    (error) => error.name === "AbortError" || show([], note(`No explanation: ${error.message}`)),
+    ({ name, message }) =>
+      name === "AbortError" || show([], note(`No explanation: ${forPage(message)}`)),
   );
   return box;
 }
 
 export function showPrediction(model, item, prediction, explain) {
-  const { label, confidence } = prediction;
+  const { confidence, segments } = prediction;
+  const row = (each) => [
+    String(each.start_time ?? each.start),
+    String(each.end_time ?? each.end),
+    labelOf(each),
+    percent(each.confidence),
+  ];
   return [
-    html("p", { class: "verdict" }, html("strong", {}, label), " ", percent(confidence)),
+    verdict(labelOf(prediction), percent(confidence)),
     ...probabilities(prediction),
-    evidence(model, item, label, explain),
+    novelty(prediction),
+    segments && table(["From", "To", "Label", "Confidence"], segments.map(row)),
+    evidence(model, item, prediction.label, !segments && explain),
+  ];
+}
+
+export function showEstimate(model, item, estimate) {
+  const { value, interval } = estimate;
+  const range = interval ? `90% interval ${interval.map(number).join(" to ")}` : "";
+  return [verdict(number(value), range), novelty(estimate), evidence(model, item)];
+}
+
+export function showEmbedding(_model, _item, { vector: values }) {
+  const describe = (step) => `Dimension ${step}: ${number(values[step])}`;
+  const lines = [{ kind: "history", start: 0, values }];
+  return [
+    verdict(`${values.length} dimensions`),
+    plot({ title: "The embedding", steps: values.length, label: String, describe, lines }),
   ];
 }

@@ -29,12 +29,19 @@ function numbers(line) {
     .map(number);
 }
 
+/** A spreadsheet's row of cells such as `$1,234` goes to the service, as a column. */
+function parseLine(text) {
+  const cells = text.split(/[\t;]/).map((cell) => cell.trim());
+  const spelled = cells.some((cell) => /\d[,\s]\d|[\p{Sc}%]/u.test(cell));
+  return cells.length > 1 && spelled ? { table: cells.join("\n") } : { item: numbers(text) };
+}
+
 /** Gives `{item}` for a line of numbers or for JSON, and `{table}` for several lines. */
 export function parseTyped(typed) {
   const text = typed.trim();
   const list = text.match(/^\[([^[\]{}]*)\]$/); // also as Python and NumPy print one
   if (list) return { item: numbers(list[1].trim()) };
-  if (!/^[[{]/.test(text)) return text.includes("\n") ? { table: typed } : { item: numbers(text) };
+  if (!/^[[{]/.test(text)) return text.includes("\n") ? { table: typed } : parseLine(text);
   try {
     return { item: JSON.parse(text, (_, value) => finite(value)) };
   } catch (error) {
