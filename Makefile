@@ -18,8 +18,9 @@ serve: setup
 	$(BIN)/seqserve demo --out $(MODELS)
 	$(BIN)/seqserve serve $(MODELS)
 
+# A worker for each core, on one thread.
 test: dev
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 # mypy and the import rules read the packages where the wheel puts them.
 # `python -S` leaves out the editable install's import hook, which would hide that tree.

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from filelock import FileLock
 from typer.testing import CliRunner
 
 from seqserve.cli import build_app
@@ -18,6 +19,16 @@ def command(*arguments):
     result = CliRunner().invoke(build_app(arguments[0]), arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def once(folder, make, *arguments, **keywords):
+    """`make(folder, ...)`, unless another of pytest's workers has made it."""
+    made = folder.with_suffix(".made")
+    with FileLock(folder.with_suffix(".lock")):
+        if not made.exists():
+            make(folder, *arguments, **keywords)
+            made.touch()
+    return folder
 
 
 def train(task, table, out, *flags):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -29,4 +31,4 @@ def shops():
 @pytest.fixture(scope="session")
 def shops_bundle(shops, tiny_folder):
     flags = ["--horizon", 7, "--future", "promo", "--split", "0.7,0.15,0.15", "--epochs", 3]
-    return tiny.train("forecaster", shops, tiny_folder / "shops", *flags)
+    return tiny.once(tiny_folder / "shops", partial(tiny.train, "forecaster", shops), *flags)
