@@ -36,10 +36,10 @@ class TrainingConfig(Record):
 
 def read_settings(config: Config | None = None, **training: object) -> Settings:
     """Every name in `TABLES` is a key of the result. Flags in `training` win over the file."""
-    if config and not isinstance(config, Mapping):
-        where, given = str(config), read_toml(Path(config))
+    if isinstance(config, Mapping):
+        where, given = "`config`", dict(config)
     else:
-        where, given = "`config`", dict(config or {})
+        where, given = str(config), read_toml(Path(config)) if config else {}
     for name, table in given.items():
         if name not in TABLES or not isinstance(table, Mapping):
             raise InputError(f"{where}: put `{name}` under [model], [encoder] or [training].")

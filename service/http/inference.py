@@ -62,6 +62,8 @@ class Inference:
     async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, range]:
         given = decode_query(call.query)
         flags = {name: given.pop(name) for name in TableQuery.model_fields if name in given}
+        if flags.get("window") in ("true", ["true"]):  # as in JSON: one answer for each recording
+            flags["segments"] = flags.pop("window")
         query: Any = validate_parameters(TableQuery, flags)
         request = validate_parameters(self._schema, given)
         reading = validate(Reading, query.model_dump(exclude={"echo", "echo_from"}), strict=False)

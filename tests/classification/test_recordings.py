@@ -1,5 +1,7 @@
 """Novelty, abstaining, and long recordings: windows, segments and sample rates."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from seqserve.data.resampling import resample
 from seqserve.model_export import train_classifier
 from seqserve.routes.classify.options import ClassifyOptions
 from seqserve.routes.classify.route import CLASSIFY
+from tests.servers import serve
 from tests.tiny import command
 
 RATE = 1600
@@ -130,6 +133,18 @@ def test_a_table_gives_its_own_times_to_its_segments(model):
     table["time"] = pd.date_range("2024-03-01", periods=192, freq="min")
     (answer,) = answers(model, table)
     assert answer["segments"][1]["start_time"] == "2024-03-01T02:08:00"
+
+
+def test_a_table_body_takes_window_as_a_json_one_does(bundle, tmp_path):
+    shutil.copytree(bundle.parent, tmp_path / "models/hums")
+    item = np.concatenate([hum(128), hum(64, "square")])
+    body = pd.DataFrame(item, columns=["channel_1", "channel_2"]).to_csv(index=False)
+    with serve(tmp_path / "models") as server:
+        post, headers = server.client.post, {"content-type": "text/csv"}
+        table = post("/classify?window=true", content=body, headers=headers).json()
+        listed = post("/classify", json={"sequences": [item.tolist()], "window": True}).json()
+    assert table == listed
+    assert runs(table["predictions"][0]) == [(0, 128, "sine"), (128, 192, "square")]
 
 
 def test_any_series_model_can_be_asked_for_windows(series_bundle):

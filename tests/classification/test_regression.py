@@ -1,6 +1,7 @@
 """Regressors for series and texts."""
 
 import json
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -12,6 +13,7 @@ from seqserve.model_export import train_regressor
 from seqserve.model_export.training.targets import interval_errors
 from seqserve.routes.regress.task import Target
 from tests import tiny
+from tests.servers import serve, wait_until
 
 CAP, OFFSET = 40, 1e9
 
@@ -42,6 +44,7 @@ def test_a_whole_history_gets_the_value_at_its_last_step(bundle):
         assert low <= each["value"] <= high <= OFFSET + CAP
         assert 0 <= each["novelty"] <= 1
     assert found[2:] == model.regress([wear[-model.task.contract.window :]])["predictions"]
+    assert "Worst errors" in (model.bundle.folder / "report.html").read_text()
     with pytest.raises(InputError, match="Call `regress`"):
         model.classify([wear])
 
@@ -54,6 +57,26 @@ def test_evaluate_and_predict_read_a_file(bundle, tmp_path):
     table = load(bundle).predict(machines(8, 2))
     assert list(table.columns) == ["id", "value", "low", "high", "novelty"]
     assert len(table) == 8 and (table["value"] < OFFSET + 4).all()
+
+
+def test_a_test_file_may_give_only_each_last_target_and_use_decimal_commas(bundle, tmp_path):
+    table = machines(3, 3).groupby("id").head(30).reset_index(drop=True)
+    table["life"] = (table["life"] + 0.5).where(table.index % 30 == 29)
+    table.to_csv(file := tmp_path / "last.csv", index=False, sep=";", decimal=",", na_rep="NaN")
+    scores = json.loads(tiny.command("evaluate", bundle, file, "--json"))
+    assert scores["items"] == 3 and scores["mae"] < 6
+
+
+def test_the_service_answers_and_counts_novel_inputs(bundle, tmp_path):
+    shutil.copytree(bundle, tmp_path / "models/life")
+    wear = machines(1, 1)["wear"].to_numpy()
+    items = [wear.tolist(), (1000 * wear).tolist()]
+    with serve(tmp_path / "models") as server:
+        reply = server.client.post("/regress", json={"sequences": items}).json()
+        assert reply == load(bundle).regress(items)
+        assert "unlike the training data" in reply["predictions"][1]["warnings"][0]
+        assert wait_until(lambda: server.metric("seqserve_novelty_checks_total")) == 2
+        assert server.metric("seqserve_novel_items_total", model="life") == 1
 
 
 def test_stock_onnx_runtime_gives_the_value(bundle):
@@ -86,7 +109,8 @@ def test_a_rating_is_learned_from_texts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("targets", "message"), [(["high", "low"] * 4, "not a number"), ([3] * 8, "Every target is 3")]
+    ("targets", "message"),
+    [(["high", "low"] * 4, "not a finite number"), ([3] * 8, "Every target is 3")],
 )
 def test_unusable_targets_are_named(tmp_path, targets, message):
     table = pd.DataFrame(np.eye(8)).add_prefix("t").assign(y=targets)

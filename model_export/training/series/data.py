@@ -56,7 +56,8 @@ class SeriesData:
         return self.kind is Numbers and self.window is not None and changes
 
     def item_name(self, index: int) -> str:
-        return self.examples[index].id or str(index + 1)
+        id = self.examples[index].id
+        return str(index + 1 if id is None else id)
 
     def statistics(self, indices: Array) -> Statistics:
         """Of these items alone."""

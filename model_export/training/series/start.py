@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
@@ -63,7 +62,7 @@ def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig
         sample_rate=data.examples[0].sample_rate,
         example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
     )
-    return cast(SeriesContract, TASKS[data.kind.serves].Contract.model_validate(fields))
+    return TASKS[data.kind.serves].Contract.model_validate(fields)
 
 
 def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:

@@ -4,9 +4,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
+from ...data.arrays import Array
 from ...data.errors import InputError
 from ..arrow import is_nested
-from ..cells import count_distinct, holds_numbers, is_unique, keys, strings
+from ..cells import count_distinct, holds_numbers, is_unique, keys, labels, strings
+from ..number_columns import numbers
 from ..numbers import is_missing
 from ..options import Reading
 from ..roles import (
@@ -31,6 +35,14 @@ class SequenceColumns:
     id: Names
     time: Names
     values: list[str]
+    numeric: bool = False  # the label column holds numbers to predict
+
+    def labels(self, table: Table, *, unified: bool = False) -> Array:
+        """[rows] of str or None. A number is read as values are, and then spelled plainly."""
+        if not (self.numeric and self.label):
+            return labels(table, self.label, unified=unified)
+        targets = numbers(table, self.label)[:, 0]
+        return np.where(np.isnan(targets), np.array(None), targets.astype(str).astype(object))
 
     def describe(self) -> str:
         roles = ((role, getattr(self, role)) for role in USUAL_NAMES)
@@ -100,7 +112,7 @@ def choose_columns(table: Table, reading: Reading, expected: Expected) -> Sequen
             )
         found["label"] = (guess,) if guess else ()
     values = value_columns(table, {*taken, *found["label"]}, expected)
-    return SequenceColumns(**found, values=values)
+    return SequenceColumns(**found, values=values, numeric=expected.numeric and expected.labelled)
 
 
 def guess_label(table: Table, free: list[str], expected: Expected) -> str | None:

@@ -14,7 +14,7 @@ from ...data.errors import InputError
 from ...data.panel import offsets_of
 from ...data.times import Times
 from ..arrow import as_numpy, is_nested
-from ..cells import holds_numbers, keys, labels, row_ids
+from ..cells import holds_numbers, keys, row_ids
 from ..formats.reading import read_pieces, read_table
 from ..header import in_step_order
 from ..label_sets import with_label_sets
@@ -100,7 +100,7 @@ def read_recording(source: Source, reading: Reading, expected: Expected) -> Reco
 def read_lists(table: Table, columns: SequenceColumns) -> Iterator[Recordings]:
     """From JSON Lines, Parquet or a data frame. A cell holds what a request's `values` would."""
     column = table[columns.values[0]]
-    classes, ids = labels(table, columns.label), row_ids(table, columns.id)
+    classes, ids = columns.labels(table), row_ids(table, columns.id)
     if (found := plain_lists(column, ids, classes)) is not None:
         return iter([found])
     cells = column.to_pylist()
@@ -159,7 +159,7 @@ def read_rows(table: Table, columns: SequenceColumns) -> Recordings:
     grid = numbers(table, names, noting(faults, np.arange(len(table))))
     groups = channel_groups(names)
     items = grid[:, np.array(list(groups.values())).T] if groups else grid[..., None]
-    found = from_grid(items, row_ids(table, columns.id), labels(table, columns.label))
+    found = from_grid(items, row_ids(table, columns.id), columns.labels(table))
     return replace(found, names=tuple(groups) or None, faults=faults)
 
 
@@ -188,7 +188,7 @@ def read_steps(
     repeats = np.flatnonzero((codes[1:] == codes[:-1]) & (moments[1:] == moments[:-1]))
     noting(faults, codes)(repeats, repeat)
     offsets = offsets_of(np.bincount(codes))
-    step_labels = labels(table, columns.label, unified=not expected.numeric)[order]
+    step_labels = columns.labels(table, unified=True)[order]
     own, changing = sequence_labels(step_labels, codes, len(ids))
     return Recordings(
         values=values[order],
