@@ -7,9 +7,10 @@ from typing import Any
 
 from seqserve.routes.classify.judging.learned import read_learned
 from seqserve.routes.forecast.chronos.task import ChronosTask
-from seqserve.routes.task import open_task
+from seqserve.routes.task import Holdout, Task, open_task
 from seqserve.runtime.bundle import Bundle, open_bundle
-from seqserve.tables.options import Data, Reading, Source, as_source
+from seqserve.tables.arguments import Data, as_source
+from seqserve.tables.options import Reading, Source
 from seqserve.tables.texts import holds_text
 
 from .export.bundle import export_bundle, load_network
@@ -87,6 +88,12 @@ def train_regressor(
     return choose_trainer(as_source(file), options, settings, start, Numbers).run(Path(out))
 
 
+def read_check_data(task: Task, data: Data | None) -> Holdout | None:
+    if data is None:
+        return None
+    return task.read_holdout(as_source(data, task.answer_column), Reading())
+
+
 def import_model(
     source: AnyPath, out: AnyPath, *, data: Data | None = None, blend: bool = True
 ) -> Bundle:
@@ -98,7 +105,7 @@ def import_model(
     network, task = read_pretrained(checkpoint)
     if isinstance(task, ChronosTask) and not blend:
         task = ChronosTask(override(task.contract, {"blend": False}))
-    holdout = task.read_holdout(as_source(data), Reading()) if data is not None else None
+    holdout = read_check_data(task, data)
     return export_bundle(
         network, task, Path(out), holdout=holdout, source=checkpoint.source(), report=write_report
     )
@@ -112,7 +119,7 @@ def export_model(model: AnyPath, *, data: Data | None = None, cuda_int8: bool = 
         load_network(bundle),
         task,
         bundle.folder.parent,
-        holdout=None if data is None else task.read_holdout(as_source(data), Reading()),
+        holdout=read_check_data(task, data),
         training=bundle.manifest.training,
         source=bundle.manifest.source,
         learned=read_learned(bundle),

@@ -7,11 +7,12 @@ from typing import Any
 from seqserve.data.record import validated
 from seqserve.routes.forecast.trained.options import Training
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
-from seqserve.tables.options import Frame, Reading, Source
+from seqserve.tables.arguments import Data, as_source
+from seqserve.tables.options import Reading, Source
 
 from .training.chronos.trainer import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer
-from .training.settings import Settings, override, read_settings
+from .training.settings import Config, Settings, override, read_settings
 from .training.trainer import Trainer
 
 AnyPath = str | PathLike[str]
@@ -27,12 +28,12 @@ def forecaster_trainer(
 
 
 def train_forecaster(
-    file: AnyPath | Frame,
+    file: Data,
     out: AnyPath,
     *,
     horizon: int,
     context: int | None = None,
-    config: AnyPath | None = None,
+    config: Config | None = None,
     base: AnyPath | None = None,
     epochs: int | None = None,
     seed: int | None = None,
@@ -42,12 +43,13 @@ def train_forecaster(
     """Trains on a file or a data frame of series, and adds a verified version to `out`.
 
     `out` is `MODELS/NAME`, and `base` is `--from`. Other keywords are the command's flags, such as
-    `id`, `time`, `target`, `future`, `frequency`, `season` and `split`.
+    `id`, `time`, `target`, `future`, `frequency`, `season` and `split`. In `(X, y)`, X is a table
+    of the times, ids and covariates, and y has the target for each of its rows.
     """
     own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
     asked = validated(Training, own | {"horizon": horizon, "context": context})
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    table = Path(file) if isinstance(file, str | PathLike) else file
+    table = as_source(file, "y")
     start = str(base) if base else None
     trainer = forecaster_trainer(table, override(Reading(), reading), asked, settings, start)
     return trainer.run(Path(out))

@@ -17,6 +17,7 @@ from .flags import Base, Check, Config, Device, Epochs, Out, Seed
 
 NOT_FOR_TRAINING = (
     "future_file",
+    "keep",
     "label",
     "text",
     "pair",

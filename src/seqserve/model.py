@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -21,9 +21,14 @@ from .runtime.bundle import Bundle, open_bundle
 from .runtime.cuda import measure_budget
 from .runtime.legacy import graph_runner
 from .runtime.manifest import DeviceChoice, PrecisionChoice
+from .runtime.packing import PackedBundle
 from .runtime.plan import Plan, Result, complete
-from .runtime.session import Session, open_session
-from .tables.options import Data, Reading, Source, as_source, is_table, split_keywords
+from .runtime.session import Session, find_graph, open_session
+from .tables.arguments import Data, as_source, split_keywords
+from .tables.options import Reading, Source, is_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 OnError = Literal["fail", "skip"]
 Table = TypeVar("Table")
@@ -42,6 +47,12 @@ class Model:
             samples = self.task.first_rows(self.task.probes())
             session.batch_tokens = measure_budget(self.run_graph, samples)
             self.task.block_tokens = session.batch_tokens
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
+        device, precision = self.session.device, self.session.precision
+        packed = PackedBundle.of(self.bundle, find_graph(self.bundle, device, precision))
+        return unpacked, (packed, device, precision, self.session.threads)
 
     def classify(
         self,
@@ -98,11 +109,13 @@ class Model:
         id: str | None = None,
         time: str | None = None,
         target: str | Sequence[str] | None = None,
+        keep: str | Sequence[str] | None = None,
         totals: bool = False,
         **keywords: Any,
     ) -> Table:
         """Answers a pandas, polars or Arrow table with a table of the same kind.
 
+        `keep` names columns to copy to it.
         Other keywords are the route's options, such as `on_error`, and the reading flags.
         """
         from .tables.writing.frames import same_kind
@@ -110,7 +123,7 @@ class Model:
         if not is_table(table):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
         named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
-        keywords |= named | {"id": id, "time": time, "target": target}
+        keywords |= named | {"id": id, "time": time, "target": target, "keep": keep}
         route = self.main_route
         options, reading = split_keywords(keywords, route.options)
         summary, tables = WarningSummary(), []
@@ -120,6 +133,20 @@ class Model:
         for line in summary.lines():
             warnings.warn(line, stacklevel=2)
         return cast(Table, same_kind(tables, table))
+
+    def plot(self, data: Data, *, series: object = None, **keywords: Any) -> "Figure":
+        """Draws the first series of a table with their forecasts, or those whose ids are `series`.
+
+        Other keywords are those of `predict`. The result is a matplotlib figure.
+        """
+        route = self.main_route
+        if not route.figure:
+            raise InputError(f"{self.bundle.name} is a {route.serves}, and has nothing to plot.")
+        options, reading = split_keywords(keywords, route.options)
+        pieces = self.answer_table(
+            route, as_source(data, self.task.answer_column), reading, options
+        )
+        return cast("Figure", resolve_name(f"seqserve.routes.{route.figure}")(pieces, series))
 
     def evaluate(self, data: Data, **keywords: Any) -> Scores:
         """What `seqserve evaluate --json` prints, for a path, a table or `(X, y)`.
@@ -138,7 +165,7 @@ class Model:
     def assess_data(self, data: Data, keywords: Mapping[str, Any]) -> Assessment:
         route = self.scored_route(keywords)
         evaluation, reading = split_keywords(keywords, route.evaluation)
-        return self.assess(route, as_source(data), reading, evaluation)
+        return self.assess(route, as_source(data, self.task.answer_column), reading, evaluation)
 
     def scored_route(self, flags: Iterable[str]) -> Route:
         """The main route, unless one of these flags belongs to another of its routes alone."""
@@ -221,7 +248,23 @@ class Model:
         self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
-        return self.answer_pieces(route, self.task.read(source, reading), options, totals)
+        pieces = self.task.read(source, reading)
+        return self.answer_pieces(
+            route, map(with_kept, pieces) if reading.keep else pieces, options, totals
+        )
+
+
+def with_kept(inputs: Inputs[Any]) -> Inputs[Any]:
+    if inputs.roster.carried is None:
+        raise InputError("--keep copies a table's columns, and this has none. Leave it out.")
+    return inputs
+
+
+def unpacked(
+    packed: PackedBundle, device: DeviceChoice, precision: PrecisionChoice, threads: int | None
+) -> Model:
+    bundle = packed.unpack()
+    return Model(bundle, open_session(bundle, device, precision, threads))
 
 
 def load(

@@ -19,7 +19,7 @@ from .output import check_apart, choose_format
 
 EVALUATION = Flags(*(route.evaluation for route in ROUTES.values()))
 ScoredReading = Annotated[
-    Reading, Flags(Reading, without=("future_file", "segments"), panel=READING_PANEL)
+    Reading, Flags(Reading, without=("future_file", "segments", "keep"), panel=READING_PANEL)
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

@@ -15,7 +15,8 @@ from ..model import Model, load
 from ..routes.assessment import Comparable, Entrant, judge_of
 from ..runtime.manifest import DeviceChoice, PrecisionChoice
 from ..runtime.plan import Plan, Result
-from ..tables.options import Data, Reading, Source, as_source, split_keywords
+from ..tables.arguments import Data, as_source, split_keywords
+from ..tables.options import Reading, Source
 from .bootstrap import FEWEST_CLUSTERS, interval, resampled
 from .result import Comparison, Difference, Verdict
 
@@ -40,7 +41,9 @@ def compare(
     ]
     check_comparable(loaded)
     evaluation, reading = split_keywords(keywords, loaded[0].main_route.evaluation)
-    return compare_loaded(loaded, as_source(data), reading, evaluation)
+    return compare_loaded(
+        loaded, as_source(data, loaded[0].task.answer_column), reading, evaluation
+    )
 
 
 def check_comparable(models: Sequence[Model]) -> None:

@@ -1,11 +1,16 @@
 """Results go to standard output, and progress to standard error. Users' text is never markup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console
 
-results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-progress = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# A notebook gets plain text too: rich's widgets there need a further package.
+plain = partial(
+    Console, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+)
+results, progress = plain(), plain(stderr=True)
 
 
 def cell(value: float | None) -> str:
@@ -24,3 +29,13 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
         for name, *cells in rows
     ]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Shows no progress."""
+    before, progress.quiet = progress.quiet, True
+    try:
+        yield
+    finally:
+        progress.quiet = before

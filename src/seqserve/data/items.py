@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,14 @@ class Notice:
     texts: Sequence[str]  # one for each place
 
 
+@dataclass(frozen=True, slots=True)
+class Carried:
+    """Columns of the caller's table that go back with the answers: Arrow arrays, a cell an item."""
+
+    kept: dict[str, Any]
+    id_parts: dict[str, Any]  # where several columns make the id
+
+
 @dataclass(slots=True)
 class Roster:
     """Every item's id, warnings and error, by its place in the request."""
@@ -33,6 +41,7 @@ class Roster:
     notices: list[Notice] = field(default_factory=list)
     errors: dict[int, str] = field(default_factory=dict)  # each names its item
     layout: str = ""  # which column of a table was taken for what, for a person to check
+    carried: Carried | None = None
 
     def name(self, place: int, noun: str = "Item") -> str:
         """How a message refers to an item."""

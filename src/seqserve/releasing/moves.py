@@ -13,7 +13,7 @@ from ..data.errors import BundleError, InputError, brief
 from ..model import load
 from ..runtime.bundle import MANIFEST, open_bundle, versions
 from ..runtime.releases import RELEASES, Canary, Releases, read_releases
-from ..tables.options import Data
+from ..tables.arguments import Data
 from ..tables.writing.files import replacing
 from .choice import PIN, change, choose_versions, newest_compatible, read_pin
 

@@ -82,6 +82,11 @@ class Answers:
                 records[place - start].setdefault("warnings", []).append(warning)
         for place in roster.errors.keys() & range(start, stop) if roster.errors else ():
             records[place - start] = {"error": roster.errors[place]}
+        if roster.carried and roster.carried.kept:
+            from ..tables.carried import kept_records
+
+            kept = zip(kept_records(roster.carried, start, stop), records, strict=True)
+            records = [{"kept": cells, **record} for cells, record in kept]
         if roster.ids is None:
             return records
         named = zip(roster.ids[start:stop], records, strict=True)
@@ -105,6 +110,7 @@ class Answers:
         import pyarrow as pa
 
         from ..tables.arrow import as_arrow, table_of
+        from ..tables.carried import with_carried
 
         def rows_of(places: Array, columns: dict[str, Any]) -> pa.Table:
             return table_of({"id": ids.take(as_arrow(places)), **columns})
@@ -117,10 +123,14 @@ class Answers:
             group.places.repeat(rows) for group, (rows, _) in zip(self.groups, parts, strict=True)
         ]
         tables = [rows_of(each, columns) for each, (_, columns) in zip(places, parts, strict=True)]
-        if len(tables) < 2:
-            return tables[0] if tables else rows_of(np.zeros(0, np.int64), {})
-        order = np.argsort(np.concatenate(places), kind="stable")
-        return pa.concat_tables(tables, promote_options="default").take(as_arrow(order))
+        if not tables:
+            return rows_of(np.zeros(0, np.int64), {})
+        table, items = tables[0], places[0]
+        if len(tables) > 1:
+            order = np.argsort(items := np.concatenate(places), kind="stable")
+            table = pa.concat_tables(tables, promote_options="default").take(as_arrow(order))
+            items = items[order]
+        return with_carried(table, self.roster.carried, items) if self.roster.carried else table
 
     def observations(self) -> Observations:
         seen = Observations()

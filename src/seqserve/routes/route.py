@@ -62,4 +62,5 @@ class Route:
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
     judge: str | None = None  # a module under `routes` that is an `assessment.Judge`
     plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path
+    figure: str | None = None  # likewise: from pieces of answers and some ids to a figure
     totaller: str | None = None  # likewise: it answers pieces, then adds a piece of their sums

@@ -63,6 +63,7 @@ class Task(ABC):
     serves: ClassVar[str]  # a manifest's `task`, which decides the routes that it answers
     route: ClassVar[str]  # the one of those that `predict` and `evaluate` take
     field: ClassVar[Literal["sequences", "texts", "images"]]
+    answer_column: ClassVar[str] = "label"  # the name that the y of `(X, y)` takes in a table
     Contract: ClassVar[type[Record]]
     piece_items: ClassVar[int] = 8192  # of a long list, that are prepared at once
     block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own

@@ -44,7 +44,7 @@ class Session:
         threads: int | None = None,
         use_kernels: bool = True,
     ) -> None:
-        self.precision = precision
+        self.precision, self.threads = precision, threads
         self.reason = ""  # why `auto` chose this device
         options = session_options(threads)
         library = kernel_library() if use_kernels else None

@@ -1,15 +1,12 @@
 """Where a table comes from, and what a user may say about how to read it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, TypeAlias, cast
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from ..data.errors import InputError, brief
-from ..data.record import Record, SomeRecord, option, validated
+from ..data.record import Record, option
 
 CSV, TSV = "text/csv", "text/tab-separated-values"
 PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
@@ -25,6 +22,10 @@ class Body:
     media_type: str = CSV  # one of TABLE_TYPES
     charset: str | None = None
     limit: int = 256 << 20  # bytes that Parquet, Arrow or Excel may unpack to
+    name: str = "the table"
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Frame(Protocol):
@@ -35,20 +36,6 @@ class Frame(Protocol):
 
 
 Source: TypeAlias = Path | Body | Frame
-Data: TypeAlias = str | PathLike[str] | Frame | tuple[Any, Any]  # what Python's functions take
-
-
-def as_source(data: Data, answers: str = "label") -> Source:
-    """From a path, a table or `(X, y)`, whose y becomes the column `answers`."""
-    if isinstance(data, str | PathLike):
-        return Path(data)
-    if isinstance(data, tuple) and len(data) == 2:
-        from .formats.arrays import labelled_table
-
-        return cast(Frame, labelled_table(*data, answers))
-    if not is_table(data):
-        raise InputError(f"The data is {brief(data)}. It takes a path, a data frame, or (X, y).")
-    return cast(Frame, data)
 
 
 def is_table(value: object) -> bool:
@@ -90,6 +77,7 @@ class Reading(Record):
     label: str | None = option("The column of classes.", "COLUMN")
     text: str | None = option("The column of texts.", "COLUMN")
     pair: str | None = option("The column with the second text of each pair.", "COLUMN")
+    keep: Names = option("Columns to copy to the output, as in `a,b`.", "COLUMNS", ())
 
     frequency: str | None = option(
         "The step, such as 15min, h, D, B (weekdays), W, M, Q, Y or irregular.", "STEP"
@@ -109,12 +97,3 @@ class Reading(Record):
     sample_rate: PositiveFloat | None = option(
         "Steps a second. Recordings are resampled to the rate of the training data.", "HZ"
     )
-
-
-def split_keywords(
-    keywords: Mapping[str, Any], record: type[SomeRecord]
-) -> tuple[SomeRecord, Reading]:
-    """A caller's keywords as this record and the reading flags. None leaves one out."""
-    given = {name: value for name, value in keywords.items() if value is not None}
-    flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
-    return validated(record, given), validated(Reading, flags)

@@ -1,10 +1,12 @@
 """Which column is for what: a flag's choice, else the model's, else one with a usual name."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .cells import holds_numbers
+from .arrow import is_nested
+from .cells import holds_numbers, is_unique
 from .header import simple
 from .number_columns import numbers
 from .table import Table
@@ -33,6 +35,7 @@ TEXT_PAIRS = (
     ("question", "sentence"),
 )
 COUNTERS = ("no", "nr", "index", "id", "row", "#", "1", "unnamed:0")
+OWN_ID = re.compile(r"(?i:(^|[ _.-])(id|uuid|key))$|[a-z](Id|ID)$")  # ticket_id, Order ID, caseId
 
 
 def role_columns(
@@ -45,6 +48,16 @@ def role_columns(
         return found
     name = table.match(*usual)
     return (name,) if name else ()
+
+
+def own_id(table: Table, taken: Iterable[str | None] = ()) -> Names:
+    """The first column that is named as an id, and has another value in each row."""
+    if not table.header or len(table.columns) < 2:
+        return ()
+    for name in filter(OWN_ID.search, other_columns(table, taken)):
+        if not is_nested(table[name]) and is_unique(table, name):
+            return (name,)
+    return ()
 
 
 def known_columns(table: Table, names: Iterable[str]) -> Names:

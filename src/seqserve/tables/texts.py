@@ -10,6 +10,7 @@ import numpy as np
 from ..data.errors import InputError
 from ..data.items import Roster, Texts
 from .arrow import as_numpy, is_text
+from .carried import carried_names, carry
 from .cells import holds_numbers, is_empty, labels, row_ids, strings
 from .formats.reading import TABLE_SUFFIXES, read_pieces, read_table
 from .formats.streams import format_suffix, open_text
@@ -24,6 +25,7 @@ from .roles import (
     Names,
     known_columns,
     other_columns,
+    own_id,
     role_columns,
 )
 from .spellings import unify
@@ -87,6 +89,8 @@ def holds_text(source: Source, reading: Reading) -> bool:
 
 def choose_columns(table: Table, reading: Reading) -> TextColumns:
     id = role_columns(table, reading.id, usual=TEXT_IDS)
+    named_columns = filter(None, (reading.text, reading.pair, reading.label))
+    id = id or own_id(table, map(table.match, named_columns))
     pair = reading.pair and table.find(reading.pair)
     if reading.text:
         return TextColumns(table.find(reading.text), pair, id)
@@ -132,9 +136,10 @@ def choose_label(table: Table, reading: Reading, columns: TextColumns) -> Names:
 def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
     """In pieces of bounded size."""
     done = 0
-    for texts, pairs, ids, layout in text_columns(source, reading):
+    for texts, pairs, roster in text_columns(source, reading):
+        roster.first = done
         yield Texts(
-            roster=Roster(len(texts), ids, first=done, layout=layout),
+            roster=roster,
             places=np.arange(len(texts)),
             texts=np.array(texts, object),
             pairs=None if pairs is None else np.array(pairs, object),
@@ -144,17 +149,18 @@ def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
 
 def text_columns(
     source: Source, reading: Reading
-) -> Iterator[tuple[list[str], list[str] | None, list[str | int | None] | None, str]]:
-    """The texts, pairs and ids of each piece, and the layout."""
+) -> Iterator[tuple[list[str], list[str] | None, Roster]]:
+    """The texts, pairs and roster of each piece."""
     if isinstance(source, Path) and format_suffix(source) == ".txt" and not reading.text:
         with open_text(source, reading.encoding) as file:
             lines = filter(None, map(str.strip, file))
             while texts := list(islice(lines, PIECE_TEXTS)):
-                yield texts, None, None, ""
+                yield texts, None, Roster(len(texts))
         return
-    columns = None
+    columns = names = None
     for table in read_pieces(source, reading):
         columns = columns or choose_columns(table, reading)
+        names = names or carried_names(table, reading, columns.id)
         check_header(table, columns.text, reading)
         if len(table.columns) == 1 and isinstance(source, Path | Body):  # blank lines hold no text
             table = table.take(np.flatnonzero(as_numpy(table[columns.text].is_valid())))
@@ -162,7 +168,8 @@ def text_columns(
             piece = table.take(slice(start, start + PIECE_TEXTS))
             pairs = strings(piece[columns.pair]) if columns.pair else None
             ids = row_ids(piece, columns.id).tolist() if columns.id else None
-            yield strings(piece[columns.text]), pairs, ids, columns.describe()
+            roster = Roster(len(piece), ids, layout=columns.describe(), carried=carry(piece, names))
+            yield strings(piece[columns.text]), pairs, roster
 
 
 def check_header(table: Table, name: str, reading: Reading) -> None:

@@ -1,6 +1,7 @@
 """Items with known labels."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary
 
@@ -26,6 +27,14 @@ class ItemHoldout(Holdout):
             raise InputError("There are no labelled items to score. Give a file that has some.")
         self.items = items
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "_outcomes"}
+
+    @cached_property
+    def _outcomes(self) -> WeakKeyDictionary[Runner, Any]:
+        """What each model answered."""
+        return WeakKeyDictionary()
+
     def spread(self, count: int) -> list[object]:
         """At most `count` items, from the first to the last."""
         places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
@@ -47,7 +56,6 @@ class LabelledHoldout(ItemHoldout):
     ) -> None:
         super().__init__(items)
         self.labels, self.before_refit = labels, before_refit
-        self._outcomes: WeakKeyDictionary[Runner, Outcome] = WeakKeyDictionary()
 
     def outcome(self, model: Runner) -> Outcome:
         """Runs each model once, however often it is asked."""
@@ -64,7 +72,7 @@ class LabelledHoldout(ItemHoldout):
             probabilities[:, : len(known)] = class_probabilities(model, self.items)
             classes = np.array([places[label] for label in truth])
             self._outcomes[model] = Outcome(self.items, list(places), classes, probabilities)
-        return self._outcomes[model]
+        return cast(Outcome, self._outcomes[model])
 
     def score(self, model: Runner) -> Scores:
         outcome = self.outcome(model)

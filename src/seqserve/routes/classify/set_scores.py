@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from typing import cast
 
 import numpy as np
 
@@ -61,7 +61,6 @@ class LabelSetHoldout(ItemHoldout):
     ) -> None:
         super().__init__(items)
         self.sets, self.before_refit = list(map(split_labels, cells)), before_refit
-        self._outcomes: WeakKeyDictionary[Runner, SetOutcome] = WeakKeyDictionary()
 
     def outcome(self, model: Runner) -> SetOutcome:
         """Runs each model once. Labels that it does not know come last, and count as missed."""
@@ -80,7 +79,7 @@ class LabelSetHoldout(ItemHoldout):
             shares = class_probabilities(model, self.items)
             chosen[:, : len(known)] = shares >= model.task.contract.thresholds
             self._outcomes[model] = SetOutcome(labels, truth, chosen)
-        return self._outcomes[model]
+        return cast(SetOutcome, self._outcomes[model])
 
     def score(self, model: Runner) -> Scores:
         outcome = self.outcome(model)

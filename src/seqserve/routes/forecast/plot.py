@@ -1,6 +1,8 @@
 """Draws histories, forecasts and their bands."""
 
 import warnings
+from collections.abc import Iterable
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import cast
@@ -11,7 +13,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from ...data.arrays import Array
-from ...data.errors import InputError
+from ...data.errors import InputError, brief
 from ...tables.writing.files import replacing
 from ..answers import Answers
 from .answers import Forecasts
@@ -48,25 +50,41 @@ def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def save_plot(path: Path, answers: Answers) -> None:
-    """One panel for each of the first channels."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--plot cannot write {path.name}. Use {', '.join(SUFFIXES)}.")
-    groups = cast(list[Forecasts], answers.groups)
+class ShownFigure(Figure):
+    """A notebook shows it without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := BytesIO(), format="png", dpi=90)
+        return image.getvalue()
+
+
+def figure_of(pieces: Iterable[Answers], series: object = None) -> Figure:
+    """One panel for each of the first channels: of all series, or of those with these ids."""
+    wanted = None if series is None else set(np.ravel(np.asarray(series)).astype(str).tolist())
     channels = (
         (group, index, channel)
-        for group in groups
+        for answers in pieces
+        for group in cast(list[Forecasts], answers.groups)
         for index in range(len(group.windows))
+        if wanted is None or str(group.windows.id(index)) in wanted
         for channel in range(group.values.shape[3])
     )
-    panels = list(islice(channels, MAX_PANELS))
-    figure = Figure(figsize=(10, 0.8 + 2.2 * len(panels)), layout="constrained")
+    if not (panels := list(islice(channels, MAX_PANELS))):
+        raise InputError(f"There is no forecast of {brief(series or 'any series')} to draw.")
+    figure = ShownFigure(figsize=(10, 0.8 + 2.2 * len(panels)), layout="constrained")
     for place, panel in enumerate(panels, 1):
         draw(figure.add_subplot(len(panels), 1, place), *panel)
-    levels = (0.5, *groups[0].levels)
+    levels = (0.5, *panels[0][0].levels)
     names = ["history", f"quantiles {min(levels):g} to {max(levels):g}", "forecast"]
     handles, _ = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, names, loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def save_plot(path: Path, answers: Answers) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--plot cannot write {path.name}. Use {', '.join(SUFFIXES)}.")
+    figure = figure_of([answers])
     with warnings.catch_warnings(), replacing(path) as file:
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

@@ -63,5 +63,6 @@ FORECAST = Route(
     evaluation=Backtesting,
     judge="forecast.backtest.judge",
     plotter="forecast.plot:save_plot",
+    figure="forecast.plot:figure_of",
     totaller="forecast.totals:with_totals",
 )

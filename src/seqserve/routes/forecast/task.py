@@ -33,6 +33,7 @@ class ForecastTask(Task):
     serves = "forecaster"
     route = "forecast"
     field = "sequences"
+    answer_column = "y"
     spec: ForecasterSpec
 
     @abstractmethod

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...data.arrays import Array, Floats
 from ...data.errors import InputError, brief
-from ...data.items import Id, Roster
+from ...data.items import Carried, Id, Roster
 from ...data.seasons import calendar_season
 from ...data.windows import Windows
 from ..answers import Answers
@@ -75,6 +75,7 @@ class Totals:
         self.sums: dict[tuple[float, ...], dict[str, Sum]] = {}
         self.latest: Windows | None = None  # a window whose forecast starts last
         self.latest_times: tuple[float, ...] = ()
+        self.id_parts: dict[str, list[object]] = {}  # of one of each total's series
 
     def add(self, group: Forecasts) -> None:
         windows, horizon = group.windows, group.values.shape[2]
@@ -90,7 +91,11 @@ class Totals:
         for index, case in enumerate(cases.tolist()):
             for name in totals_of(windows.id(index)):
                 members.setdefault((case, name), []).append(index)
+        carried = windows.roster.carried
         for (case, name), indices in members.items():
+            if carried and name not in self.id_parts:
+                place = windows.places[indices[0]]
+                self.id_parts[name] = [part[place].as_py() for part in carried.id_parts.values()]
             steps = tuple(times[case].tolist())
             merge(self.sums.setdefault(steps, {}), name, Sum(*(p[indices].sum(0) for p in parts)))
             if steps > self.latest_times:
@@ -118,12 +123,28 @@ class Totals:
                 lines[:, shared] = each.lines[:, own]
                 merge(totals, name, replace(each, lines=lines))
         names = sorted(totals, key=lambda name: (-name.count("/"), name))
-        roster, places = Roster(len(names), names), np.arange(len(names))
+        roster, places = (
+            Roster(len(names), names, carried=self.carried(names)),
+            np.arange(len(names)),
+        )
         windows = replace(self.latest.take(0 * places), roster=roster, places=places)
         message = "Some of its series end earlier, and count only as far as their forecasts reach."
         windows.warn("partial total", np.array([name in partial for name in names]), message)
         lines = combined([totals[name] for name in names], options)
         return Answers(roster, [Forecasts.of(windows, lines, options, None)])
+
+    def carried(self, names: list[str]) -> Carried | None:
+        """A total has the parts of the id that its series share. Its other cells are empty."""
+        import pyarrow as pa
+
+        if not (own := self.latest and self.latest.roster.carried):
+            return None
+        parts = {}
+        for level, (column, cells) in enumerate(own.id_parts.items()):
+            shared = [self.id_parts[n][level] if level < n.count("/") else None for n in names]
+            parts[column] = pa.array(shared, cells.type)
+        kept = {column: pa.nulls(len(names), cells.type) for column, cells in own.kept.items()}
+        return Carried(kept, parts)
 
 
 def merge(sums: dict[str, Sum], name: str, more: Sum) -> None:

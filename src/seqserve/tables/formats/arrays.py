@@ -1,5 +1,6 @@
-"""`(X, y)`, as scikit-learn has them, as one table."""
+"""`(X, y)`, as scikit-learn has them, as one table; and a table as a second file."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from ...data.errors import InputError, brief
 from ...data.panel import offsets_of
-from ..options import is_table
+from ..options import ARROW, Body, is_table
 from ..table import Table
 from .frames import from_cells, from_frame, plain
 
@@ -53,3 +54,11 @@ def item_columns(items: Any) -> dict[str, pa.Array]:
     if steps.ndim == 2 and steps.shape[1] > 1:
         values = pa.FixedSizeListArray.from_arrays(values, steps.shape[1])
     return {"values": pa.LargeListArray.from_arrays(offsets_of(list(map(len, arrays))), values)}
+
+
+def as_body(frame: Any, name: str) -> Body:
+    """For a table that stands where a second file would. Messages call it by `name`."""
+    table = pa.table(from_frame(frame, Table({}, np.arange(0))).columns)
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return Body(sink.getvalue().to_pybytes(), ARROW, limit=sys.maxsize, name=f"`{name}`")

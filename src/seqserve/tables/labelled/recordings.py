@@ -9,10 +9,11 @@ import numpy as np
 
 from ...data.arrays import Array, Floats
 from ...data.errors import InputError
-from ...data.items import Id, Roster
+from ...data.items import Carried, Id, Roster
 from ...data.panel import Panel, offsets_of, ranges
 from ...data.resampling import resample_ranges
 from ...data.times import Times
+from ..carried import take_carried
 from ..header import simple
 from ..table import PIECE_CELLS, listed
 from .example import Example
@@ -34,6 +35,8 @@ class Recordings:
     pace: float = 1.0  # after resampling, the source's steps in one of these
     faults: dict[int, str] = field(default_factory=dict)  # of the items with a bad cell
     first: int = 0  # items in earlier pieces
+    carried: Carried | None = None
+    carried_rows: Array | None = None  # [items, 2]: the rows of that for the first and last step
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -45,6 +48,13 @@ class Recordings:
     def name(self, index: int) -> str:
         id: Id = self.ids[index]
         return f"Sequence {self.first + index + 1 if id is None else id}"
+
+    def carrying(self, carried: Carried | None, rows: Array | None = None) -> Self:
+        """`rows` are `carried_rows`. Without them, `carried` has a row for each item."""
+        if carried is None:
+            return self
+        rows = np.arange(len(self))[:, None].repeat(2, 1) if rows is None else rows
+        return replace(self, carried=carried, carried_rows=rows)
 
     def raise_first(self) -> None:
         if self.faults:
@@ -99,6 +109,8 @@ class Recordings:
             ids = self.ids[items].tolist()
             unnamed = ids.count(None) == len(ids)
             roster = Roster(len(items), None if unnamed else ids, first=self.first + start)
+            if self.carried and self.carried_rows is not None:
+                roster.carried = take_carried(self.carried, self.carried_rows[items, 1])
             starts, stops = self.starts[items], self.stops[items]
             panel = Panel(
                 roster=roster,

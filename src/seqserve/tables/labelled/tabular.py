@@ -14,13 +14,14 @@ from ...data.errors import InputError
 from ...data.panel import offsets_of
 from ...data.times import Times
 from ..arrow import as_numpy, is_nested
+from ..carried import carried_names, carry
 from ..cells import holds_numbers, keys, row_ids
 from ..formats.reading import read_pieces, read_table
 from ..header import in_step_order
 from ..label_sets import with_label_sets
 from ..number_columns import noting, numbers
 from ..options import Reading, Source
-from ..roles import other_columns
+from ..roles import other_columns, own_id
 from ..sequences import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
@@ -49,9 +50,14 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
     first = next(pieces)
     if nested := [name for name in first.names if is_nested(first[name])]:
         label, id = (pick(first, role, reading, expected) for role in ("label", "id"))
+        id = id or own_id(first, label)
         columns = SequenceColumns(label, id, (), ["values" if "values" in nested else nested[0]])
+        names = carried_names(first, reading, id)
         for piece in chain([first], pieces):
-            yield from read_lists(piece, columns)
+            done = 0
+            for part in read_lists(piece, columns):
+                yield part.carrying(carry(piece, names, np.arange(done, done + len(part))))
+                done += len(part)
         return
     if expected.labelled:  # a file may be sorted by label, so its start says too little
         first = join_tables([first, *pieces])
@@ -60,9 +66,15 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         expected.tell(f"Reading one step a row; {columns.describe()}.")
         found = iter([read_steps(join_tables([first, *pieces]), columns, reading, expected)])
     else:
-        columns = replace(columns, values=in_step_order(step_columns(columns.values, expected)))
+        id = columns.id or own_id(first, columns.label)
+        steps = step_columns([name for name in columns.values if name not in id], expected)
+        columns = replace(columns, id=id, values=in_step_order(steps))
+        names = carried_names(first, reading, id)
         expected.tell(f"Reading one sequence a row; {columns.describe()}.")
-        found = (read_rows(piece, columns) for piece in chain([first], pieces))
+        found = (
+            read_rows(piece, columns).carrying(carry(piece, names))
+            for piece in chain([first], pieces)
+        )
     for recordings in found:
         for doubt in first.doubts:
             expected.tell(doubt)
@@ -190,6 +202,7 @@ def read_steps(
     offsets = offsets_of(np.bincount(codes))
     step_labels = columns.labels(table, unified=True)[order]
     own, changing = sequence_labels(step_labels, codes, len(ids))
+    carried = carry(table, carried_names(table, reading, columns.id), order)
     return Recordings(
         values=values[order],
         starts=offsets[:-1],
@@ -200,6 +213,8 @@ def read_steps(
         names=tuple(columns.values) if table.header else None,
         times=times[order] if times is not None and times.dated else None,
         faults=faults,
+        carried=carried,
+        carried_rows=np.column_stack([offsets[:-1], offsets[1:] - 1]) if carried else None,
     )
 
 

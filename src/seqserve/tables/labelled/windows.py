@@ -82,6 +82,10 @@ def cut(
         step_labels=None,
         faults={index: whole.faults[sources[index]] for index in faulty},
     )
+    if whole.carried_rows is not None:
+        firsts, lasts = whole.carried_rows[sources].T
+        lasts = (firsts + np.rint(ends * whole.pace).astype(np.int64) - 1).clip(firsts, lasts)
+        windows = replace(windows, carried_rows=np.column_stack([firsts, lasts]))
     return windows, sources
 
 

@@ -15,7 +15,9 @@ from .panels import PanelReader
 
 
 def future_names(path: Path, reading: Reading) -> tuple[str, ...]:
-    columns = PanelReader(path, reading.model_copy(update={"target": ()})).layout.columns
+    columns = PanelReader(
+        path, reading.model_copy(update={"target": (), "keep": ()})
+    ).layout.columns
     return (*columns.channels, *columns.categorical)
 
 
@@ -29,6 +31,7 @@ def read_future(path: Path, reading: Reading, columns: Columns) -> Panel:
     table = read_table(path, reading)
     unknown = [table.match(name) or name for name in (*columns.targets, *columns.past)]
     table = table.select(name for name in table.names if name not in unknown)
+    reading = reading.model_copy(update={"keep": ()})
     reader = PanelReader(table.select([*table.names, *unknown]), reading, columns)
     reader.id_guessed = False  # one coming row for each series is fine
     return reader.whole()

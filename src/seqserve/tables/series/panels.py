@@ -13,11 +13,12 @@ from ...data.errors import InputError
 from ...data.items import Id, Roster
 from ...data.panel import Columns, Panel, offsets_of, ranges
 from ...data.times import Times
+from ..carried import CarriedNames, carried_names, carry, newest_rows
 from ..cells import labels, row_ids
 from ..formats.reading import read_pieces
 from ..number_columns import noting, numbers
 from ..options import Reading, Source
-from ..roles import known_columns
+from ..roles import known_columns, role_columns
 from ..table import Table
 from ..times.columns import header_times
 from .ids import refuse_respelled, transactions_error
@@ -42,6 +43,9 @@ class PanelReader:
         self.layout = find_layout(first, reading, model)
         self.pieces = chain([first], pieces)
         self.reading, self.doubts = reading, first.doubts
+        # With one series a row:
+        self.row_id = role_columns(first, reading.id) or self.layout.labels[:1]
+        self.carried = carried_names(first, reading, self.layout.own.id or self.row_id)
         self.on_disk = isinstance(source, Path)
         self.id_guessed = not reading.id and not (model and known_columns(first, model.id))
 
@@ -65,7 +69,8 @@ class PanelReader:
         if self.layout.steps:
             yield from self.row_panels()
             return
-        index = SeriesIndex(self.layout.own, self.reading.date_format)
+        carried = list(chain(*self.carried or ()))
+        index = SeriesIndex(self.layout.own, self.reading.date_format, carried)
         parts = set_aside(self.parsed(index)) if self.on_disk else iter(list(self.parsed(index)))
         held = [next(parts)]
         ids, complete_after = list(index.numbers), np.maximum.accumulate(index.last_piece)
@@ -102,9 +107,11 @@ class PanelReader:
             cuts = np.linspace(0, len(rows), max(1, rows.cells // PANEL_CELLS), False, dtype=int)
             starts = np.unique(rows.series.searchsorted(rows.series[cuts])).tolist()
             for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-                yield self.panel(rows.take(slice(start, stop)), ids, faults)
+                yield self.panel(rows.take(slice(start, stop)), ids, faults, self.carried)
 
-    def panel(self, rows: SeriesRows, ids: list[Id], faults: dict[int, str]) -> Panel:
+    def panel(
+        self, rows: SeriesRows, ids: list[Id], faults: dict[int, str], carried: CarriedNames = None
+    ) -> Panel:
         own, columns = self.layout.own, self.layout.columns
         first, stop = int(rows.series[0]), int(rows.series[-1]) + 1
         rows, times = rows.timed(own, self.reading, faults)
@@ -126,6 +133,9 @@ class PanelReader:
             future={name: named[name].copy() for name in columns.future},
             times=times,
         )
+        if carried:
+            moments = times.ticks if times is not None and self.reading.keep else None
+            panel.roster.carried = carry(rows.table, carried, newest_rows(offsets, moments))
         own_faults = {n - first: fault for n, fault in faults.items() if first <= n < stop}
         return refuse_respelled(self.checked(panel, own_faults))
 
@@ -148,9 +158,9 @@ class PanelReader:
                 )
             starts, stops = seen.argmax(1), len(steps) - seen[:, ::-1].argmax(1)
             cells = ranges(starts + places * len(steps), stops + places * len(steps))
-            ids = row_ids(table, layout.labels[:1]).tolist() if layout.labels else None
+            ids = row_ids(table, self.row_id).tolist() if self.row_id else None
             panel = Panel(
-                roster=Roster(len(table), ids, first=done),
+                roster=Roster(len(table), ids, first=done, carried=carry(table, self.carried)),
                 places=places,
                 values=grid.ravel()[cells, None],
                 offsets=offsets_of(stops - starts),

@@ -98,6 +98,7 @@ class SeriesIndex:
 
     columns: Columns
     date_format: str | None
+    carried: Sequence[str] = ()  # columns that only go back with the answers
     numbers: dict[Id, int] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)  # the first bad cell of each
     last_piece: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -123,7 +124,7 @@ class SeriesIndex:
         series = codes if own is None else own.take(codes)
         on_fault = noting(self.faults, series) if columns.id else raise_first
         values = numbers(table, columns.channels, on_fault)
-        others = table.select((*columns.time, *columns.categorical))
+        others = table.select((*columns.time, *columns.categorical, *self.carried))
         if len(columns.time) == 1 and not self.date_format:
             others.columns[columns.time[0]] = compact_dates(others[columns.time[0]])
         if self.pieces == 1 and table.decimal == ".":

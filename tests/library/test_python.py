@@ -1,0 +1,89 @@
+"""What a notebook needs: pickles, plots, arrays, and tables in place of files."""
+
+import gc
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import seqserve
+from seqserve import InputError
+from seqserve.tables.arguments import as_source
+from seqserve.tables.labelled import read_for_training
+from seqserve.tables.options import Reading
+from tests.tiny import reviews, sales
+
+
+def test_a_pickled_model_needs_no_folder(any_bundle, tmp_path):
+    model = seqserve.load(shutil.copytree(any_bundle, tmp_path / "copy"), precision="fp32")
+    pickled, route, items = pickle.dumps(model), model.task.route, model.task.probes()[:1]
+    expected = model.ask(route, items)
+    shutil.rmtree(tmp_path / "copy")
+    again = pickle.loads(pickle.dumps(pickle.loads(pickled)))
+    assert (again.ask(route, items), again.session.precision) == (expected, "fp32")
+    folder = again.bundle.folder
+    del again
+    gc.collect()
+    assert not folder.exists()
+
+
+def test_a_plot_shows_the_series_asked_for(forecaster_bundle, text_bundle):
+    model = seqserve.load(forecaster_bundle)
+    table = pd.concat([sales(40).assign(shop=name) for name in ("north", "south")])
+    figure = model.plot(table, series="south", horizon=5)
+    (axes,) = figure.axes
+    assert axes.get_title("left") == "south: sales"
+    assert list(axes.lines[1].get_ydata()) == model.predict(table, horizon=5).point[5:].tolist()
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(InputError, match="no forecast of 'east'"):
+        model.plot(table, series="east")
+    with pytest.raises(InputError, match="nothing to plot"):
+        seqserve.load(text_bundle).plot(reviews())
+
+
+def test_a_table_stands_for_the_test_file(forecaster_bundle):
+    model, table = seqserve.load(forecaster_bundle), sales(200)
+    found = model.evaluate(table[:188], test=table[188:])
+    assert found["mae"] == model.evaluate(table, split="188,0,12")["mae"]
+    with pytest.raises(InputError, match="`test` starts before the history ends"):
+        model.evaluate(table, test=table[188:])
+    assert model.evaluate((table[["date"]], table.sales))["mae"] == model.evaluate(table)["mae"]
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(5,)] * 3, [(5, 2)] * 3, [(4, 2), (1, 2), (7, 2)], [(3, 1)] * 3]
+)
+def test_arrays_are_read_as_they_are(shapes):
+    items = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
+    items[0][1] = np.nan
+    labels = pd.Series([2.0, 1.0, 2.0], index=[7, 8, 9])
+    examples, _, _ = read_for_training(as_source((items, labels)), Reading())
+    assert [each.label for each in examples] == ["2", "1", "2"]
+    for example, item in zip(examples, items, strict=True):
+        np.testing.assert_array_equal(example.values, item.reshape(len(item), -1))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (np.ones((3, 4)), r"a path, a data frame, or \(X, y\)"),
+        ((np.ones((3, 4)), [1, 2]), "X has 3 items"),
+        ((np.ones(3), [1, 2, 3]), r"\[items, steps\]"),
+        ((reviews(), reviews().label), "X has a column 'label'"),
+    ],
+)
+def test_mistaken_data_is_named(data, message):
+    with pytest.raises(InputError, match=message):
+        as_source(data)
+
+
+def test_the_library_loads_neither_torch_nor_scikit_learn():
+    code = "import seqserve, sys; seqserve.compare, seqserve.load; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    assert {"torch", "sklearn", "matplotlib"}.isdisjoint(loaded.stdout.split())
