@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class Operator:
     name: str
     body: Callable[..., Sequence[str]]
 
-    @property
+    @cached_property
     def inputs(self) -> list[str]:
         return inspect.getfullargspec(self.body).args[1:]
 

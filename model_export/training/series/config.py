@@ -26,6 +26,7 @@ BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
 class SeriesTraining(TrainingConfig):
     validation: float = Field(0.2, ge=0, le=0.5)  # share of the items
     refit: bool = True  # the later epochs train on the validation items too
+    novelty: bool = True  # False leaves out the detector, which is most of a tiny fit's time
     balance: float = Field(0.5, ge=0, le=1)  # 1 gives every class the same total weight
     label_smoothing: float = Field(0.1, ge=0, lt=1)
     # Augmentation; 0 turns one off.

@@ -104,8 +104,10 @@ class SeriesTrainer(Trainer):
         facts: dict[str, object] = {"file": self.data.name, "items": len(indices)}
         if calibration.scores:
             facts["validation"] = calibration.scores
-        novelty = add_detector(self.network, self.data, self.start.scaled, held, config.seed)
-        fields = calibration.fields | {"novelty": novelty}
+        fields = dict(calibration.fields)
+        if config.novelty:
+            scaled = self.start.scaled
+            fields["novelty"] = add_detector(self.network, self.data, scaled, held, config.seed)
         contract = override(self.start.contract, fields)
         return Trained(TASKS[targets.serves](contract), calibration.holdout, log, facts)
 

@@ -1,0 +1,172 @@
+"""scikit-learn estimators for sequences and texts. They need the `train` extra."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from .data.arrays import Array, Floats
+from .data.console import quietly
+from .model_export.api import choose_trainer
+from .model_export.export.preview import Preview
+from .model_export.training.settings import Config, read_settings
+from .model_export.training.targets import Classes, Numbers, Targets
+from .routes.classify.holdout import class_probabilities
+from .routes.regress.holdout import estimates
+from .runtime.bundle import Bundle
+from .tables.arguments import as_source
+from .tables.options import Reading
+from .tables.spellings import label_text
+
+__all__ = ["SequenceClassifier", "SequenceRegressor"]
+
+
+class SequenceEstimator(BaseEstimator):
+    """`X` is [items, steps], [items, steps, channels], a list of sequences, or a list of texts.
+
+    `epochs`, `config` and `base` are those of `train_classifier`, and None chooses as it does.
+    `fit` writes nothing, and `predict` runs the fp32 graph. `save` makes a bundle to serve.
+    """
+
+    _targets: ClassVar[type[Targets]]
+
+    def __init__(
+        self,
+        *,
+        epochs: int | None = None,
+        config: Config | None = None,
+        base: str | PathLike[str] | None = None,
+        device: str | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.epochs = epochs
+        self.config = config
+        self.base = base
+        self.device = device
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def save(self, out: str | PathLike[str]) -> Bundle:
+        """Adds a verified version to `out` (`MODELS/NAME`), as `seqserve train` does."""
+        check_is_fitted(self)
+        with nullcontext() if self.verbose else quietly():
+            return self._export(Path(out))
+
+    def _train(self, items: Sequence[Any], y: Array) -> Self:
+        if len(items) < 2:
+            raise ValueError(f"X has {len(items)} sample. Training takes at least two.")
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        settings = read_settings(
+            self.config, epochs=self.epochs, seed=int(seed), device=self.device
+        )
+        table, base = as_source((items, y)), self.base and str(self.base)
+        with nullcontext() if self.verbose else quietly(), TemporaryDirectory() as folder:
+            trainer = choose_trainer(table, Reading(), settings, base or None, self._targets)
+            trained = trainer.train(Path(folder))
+        self.model_ = Preview(trainer.network, trained.task)
+        self._export = trainer.exporter(trained)
+        return self
+
+    def _items(self, X: Any, *, reset: bool = False) -> Sequence[Any]:
+        """An array must have the steps that it had in `fit`. Listed sequences may have any."""
+        if not reset:
+            check_is_fitted(self)
+        if (listed := texts_in(X) or uneven_sequences(X)) is not None:
+            if reset:
+                vars(self).pop("n_features_in_", None)
+                vars(self).pop("feature_names_in_", None)
+            return listed
+        rules = {"allow_nd": True, "dtype": np.float64, "ensure_all_finite": "allow-nan"}
+        return list(validate_data(self, X, reset=reset, **rules))
+
+    def _column(self, y: Any, dtype: type | None) -> Array:
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        y = check_array(y, ensure_2d=False, dtype=dtype, input_name="y")
+        return np.asarray(column_or_1d(y, warn=True))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
+        return tags
+
+
+class SequenceClassifier(ClassifierMixin, SequenceEstimator):
+    __doc__ = f"Trains as `seqserve train classifier` does.\n\n{SequenceEstimator.__doc__}"
+    _targets = Classes
+
+    def fit(self, X: Any, y: Any) -> Self:
+        items, y = self._items(X, reset=True), self._column(y, None)
+        check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        if len(self.classes_) < 2:
+            raise ValueError("y has one class. A classifier needs examples of at least two.")
+        return self._train(items, y)
+
+    def predict_proba(self, X: Any) -> Floats:
+        """[items, classes], in the order of `classes_`."""
+        items = self._items(X)
+        shares, labels = class_probabilities(self.model_, items), self.model_.task.contract.labels
+        # Training merges a rare misspelling into its class, and a `base` may know more classes.
+        by_label = dict(zip(labels, shares.T, strict=True))
+        names = (label_text(each).strip() for each in self.classes_.tolist())
+        found = np.column_stack([by_label.get(name, np.zeros(len(items))) for name in names])
+        return np.asarray(found / found.sum(1, keepdims=True))
+
+    def predict(self, X: Any) -> Array:
+        likeliest = self.predict_proba(X).argmax(1)
+        return np.asarray(self.classes_[likeliest])
+
+
+class SequenceRegressor(RegressorMixin, SequenceEstimator):
+    __doc__ = f"Trains as `seqserve train regressor` does.\n\n{SequenceEstimator.__doc__}"
+    _targets = Numbers
+
+    def fit(self, X: Any, y: Any) -> Self:
+        return self._train(self._items(X, reset=True), self._column(y, np.float64))
+
+    def predict(self, X: Any) -> Floats:
+        items = self._items(X)
+        return estimates(self.model_, items)
+
+    def predict_interval(self, X: Any) -> Floats:
+        """[items, 2]: low and high, which held 90% of the validation targets."""
+        values = self.predict(X)
+        if (intervals := self.model_.task.contract.target.intervals(values)) is None:
+            raise ValueError("There were no validation items to set an interval on.")
+        return np.asarray(intervals)
+
+
+def texts_in(X: Any) -> list[str] | None:
+    """The texts of a list, a Series or a table of one column; None for anything else."""
+    if hasattr(X, "shape"):
+        X = np.asarray(X)
+        X = X.ravel().tolist() if X.ndim and X.shape[1:] in ((), (1,)) else None
+    if not isinstance(X, list | tuple) or not any(isinstance(each, str) for each in X):
+        return None
+    return [each if isinstance(each, str) else "" for each in X]
+
+
+def uneven_sequences(X: Any) -> list[Floats] | None:
+    """The arrays of a list or a Series whose sequences no one array holds; else None."""
+    nested = getattr(X, "ndim", None) == 1 and X.dtype == object
+    if not (nested or isinstance(X, list | tuple)) or not all(map(np.ndim, X)):
+        return None
+    if not nested and len(set(map(len, X))) < 2:
+        return None
+    return [np.asarray(each, np.float64) for each in X]
