@@ -18,6 +18,9 @@ import pandas as pd
 from seqserve import Model, load
 from seqserve.model_export import import_model, train_forecaster
 from seqserve.model_export.commands.demo import PRETRAINED
+from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.models.forecaster import Forecaster
+from seqserve.model_export.training.forecast.validation import TorchModel
 from seqserve.routes.forecast.backtest.rolling import Backtest
 from seqserve.routes.forecast.options import Backtesting
 from seqserve.routes.task import Scores
@@ -41,6 +44,13 @@ def backtest_of(
     return cast(Backtest, model.task.read_holdout(history, Reading(stride=stride, **flags), asked))
 
 
+def linear_part(model: Model) -> TorchModel:
+    """The same model with none of the Transformer's correction to the median."""
+    network = cast(Forecaster, load_network(model.bundle))
+    network.head.readout.scale_correction(0)
+    return TorchModel(network, model.task.contract)
+
+
 def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, Scores]]:
     case, folder = CASES[name], arguments.out / (f"{name}-earlier" if arguments.earlier else name)
     folder.mkdir(parents=True, exist_ok=True)
@@ -59,6 +69,8 @@ def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tu
         backtest = backtest_of(model, case, history, test, stride)
         note = f"{model.session.precision}, {len(backtest.windows):,} windows{note}"
         yield kind, backtest.score(model) | {"notes": note}
+        if kind == "trained" and arguments.ablation:
+            yield "its linear model", backtest.score(linear_part(model)) | {"notes": "fp32"}
     if arguments.statsforecast and name in CHECKED:
         for peer in PEERS:
             scores = score_peer(arguments.statsforecast, peer, history, backtest)
@@ -99,6 +111,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--only", choices=["zero-shot", "trained"])
     parser.add_argument("--earlier", action="store_true", help="scores panels a horizon earlier")
+    parser.add_argument("--ablation", action="store_true", help="scores the linear part alone too")
     parser.add_argument("--zero-shot", type=Path, help="a bundle to use, instead of importing one")
     parser.add_argument("--statsforecast", type=Path, metavar="PYTHON", help="one that has it")
     parser.add_argument("--precision", choices=["int8", "fp32", "auto"], default="int8")

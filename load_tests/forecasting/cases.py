@@ -36,7 +36,7 @@ def panel(name: str, horizon: int, season: int) -> dict[str, Case]:
     return {name: Case(f"{name}/{name}.csv.gz", horizon, season=season)}
 
 
-def etth1(horizon: int, **model: str) -> Case:
+def etth1(horizon: int, **model: object) -> Case:
     flags = {"split": "8640,2880,2880", "scaled": True}
     return Case("ETTh1/ETTh1.csv", horizon, flags, model, stride=127)
 
@@ -61,6 +61,7 @@ USUAL = {
 CASES = {
     **USUAL,
     **{f"etth1-{horizon}": etth1(horizon) for horizon in (192, 336, 720)},
+    "etth1-96-no-refit": etth1(96, refit=False),  # as in papers
     "etth1-96-last": etth1(96, head="last"),
     "etth1-96-decoder": etth1(96, head="decoder"),
     "etth1-96-mixed": etth1(96, channels="mixed"),
