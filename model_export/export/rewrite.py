@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.weights import PANEL
+from ..graph.weights import BURST, PANEL, QUAD
 from ..models.blocks import FeedForward
 from ..models.chronos import ResidualMlp
 from ..models.filter_bank import THRESHOLDS, FilterBank, Filters
@@ -38,7 +38,7 @@ def rewritten(network: Network, ranges: Ranges, negligible: float) -> tuple[Netw
 
 
 def trim_units(up: nn.Linear, down: nn.Linear, seen: Range, negligible: float) -> Range:
-    """Drops dead hidden units, and orders the others by how often they fire.
+    """Drops dead hidden units, and groups the others by how often they fire.
 
     Weight decay leaves a unit that never fires with almost no weights. After a ReLU the kernels
     skip each four neighbours that are silent, so the few busy units should lie together.
@@ -52,8 +52,10 @@ def trim_units(up: nn.Linear, down: nn.Linear, seen: Range, negligible: float) -
     needed = max(1, len(powers) - dead)
     kept = strongest[: needed + -needed % UNIT_MULTIPLE].sort().values
     firing = torch.cat(seen.tokens).ne(0).float().mean(0)[kept]
-    if firing.mean() < 0.5:
-        kept = kept[firing.argsort(descending=True, stable=True)]
+    if firing.mean() < 0.5 and len(kept) % UNIT_MULTIPLE == 0:
+        quads = kept[firing.argsort(descending=True, stable=True)].view(BURST, -1, QUAD)
+        # Busy units have large weights, and a burst of them would need coarser levels.
+        kept = quads.transpose(0, 1).flatten()
     elif len(kept) == len(powers):
         return seen
     up.weight, down.weight = nn.Parameter(up.weight[kept]), nn.Parameter(down.weight[:, kept])

@@ -57,7 +57,7 @@ def test_only_a_layer_with_an_outlier_channel_is_smoothed():
 
 
 @torch.no_grad()
-def test_dead_units_are_dropped_and_busy_ones_come_first():
+def test_dead_units_are_dropped_and_busy_ones_share_quads():
     torch.manual_seed(0)
     block = FeedForward(EncoderConfig(ff_width=640, activation="relu")).eval()
     block.up.bias -= torch.rand(640)
@@ -70,7 +70,9 @@ def test_dead_units_are_dropped_and_busy_ones_come_first():
     assert (len(lean.up.weight), len(block.up.weight)) == (512, 640)
     torch.testing.assert_close(lean(x), expected)
     hidden = lean.up(lean.norm(x)).relu()
-    assert ((hidden > 0).sum(0).diff() <= 0).all()
+    plain = block.up(block.norm(x))[:, torch.arange(640) % 5 > 0]
+    used, before = ((each > 0).view(40, -1, 4).any(2).sum() for each in (hidden, plain))
+    assert used < 0.9 * before
     torch.testing.assert_close(ranges[lean.down].inputs, hidden.amax(0))
 
 
