@@ -61,7 +61,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 file(GLOB operators CONFIGURE_DEPENDS kernels/ort/*.cpp kernels/framing/*.cpp)
-file(GLOB forecast CONFIGURE_DEPENDS kernels/forecast/*.cpp kernels/classical/*.cpp)
+file(GLOB forecast CONFIGURE_DEPENDS kernels/forecast/*.cpp kernels/classical/*.cpp
+  kernels/anomalies/*.cpp)
 # Plain loops that the compiler vectorizes. Neither flag changes a result.
 set_source_files_properties(${forecast} kernels/ort/series.cpp
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -1,11 +1,10 @@
 // ChooseSeasonV1. Its twin, with the reasons for the constants, is graph/classical/season.py.
-#include "classical/window.h"
+#include "classical/season.h"
+
 #include "ort/operators.h"
 
-namespace seqserve::ort {
+namespace seqserve::classical {
 namespace {
-
-using namespace classical;
 
 constexpr size_t kLongest = 366;
 constexpr double kOutlier = 4, kLeastUnexplained = 1e-3, kPhaseCost = 2;
@@ -49,7 +48,9 @@ double explained(const Doubles& z, size_t season, Doubles& sums) {
   return longer / (cycles + 1) + shorter / cycles;
 }
 
-int32_t choose(const Window& window, int32_t calendar) {
+}  // namespace
+
+int32_t season_of(const Window& window, int32_t calendar) {
   if (!window.size()) return 1;
   const Doubles z = surprises(window);
   double total = 1e-12;
@@ -70,6 +71,13 @@ int32_t choose(const Window& window, int32_t calendar) {
   return size_t(calendar) <= window.size() ? calendar : 1;
 }
 
+}  // namespace seqserve::classical
+
+namespace seqserve::ort {
+namespace {
+
+using namespace classical;
+
 Kernel choose_season(const Node& node) {
   return [steps = node.count("window")](const Call& call) {
     const Channels in(call, steps);
@@ -77,7 +85,8 @@ Kernel choose_season(const Node& node) {
     const size_t stride = broadcast_stride(calendar, 0, in.items);
     int32_t* seasons = call.output<int32_t>(0, {in.items, in.channels});
     in.each([&](size_t item, size_t channel, const Window& window) {
-      seasons[item * in.channels + channel] = choose(window, calendar.as<int32_t>()[item * stride]);
+      seasons[item * in.channels + channel] =
+          season_of(window, calendar.as<int32_t>()[item * stride]);
     });
   };
 }

@@ -112,7 +112,7 @@ class LoadedModel:
         self, route: Route, items: Sequence[object], options: Options, body_bytes: int
     ) -> Outcome:
         """Answers items in the forms that a JSON request has, or an array with one a row."""
-        count, parse = len(items), self.model.task.parse
+        count, parse = len(items), route.reader(self.model.task).parse
         check_count(count, self.field, options, self._max_items)
         if self.field == "images":
             check_images(items)
@@ -134,7 +134,7 @@ class LoadedModel:
         self, route: Route, table: Body, reading: Reading, options: Options
     ) -> Outcome:
         self.check_room()
-        pieces = await self.off_loop(self._read, table, reading)
+        pieces = await self.off_loop(self._read, route, table, reading)
         return await self.answer_inputs(route, pieces, options)
 
     async def answer_inputs(
@@ -160,10 +160,10 @@ class LoadedModel:
         finally:
             self._held_numbers -= outcome.numbers
 
-    def _read(self, table: Body, reading: Reading) -> list[Inputs[Any]]:
+    def _read(self, route: Route, table: Body, reading: Reading) -> list[Inputs[Any]]:
         """The table's pieces. It stops reading once they pass the limit on items."""
         pieces, count = [], 0
-        for inputs in self.model.task.read(table, reading):
+        for inputs in route.reader(self.model.task).read(table, reading):
             pieces.append(inputs)
             if (count := count + inputs.roster.count) > self._max_items:
                 break

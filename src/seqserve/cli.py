@@ -20,6 +20,7 @@ COMMANDS = {
     "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
     "compare": ("commands.compare:compare", "Score several models on the same rows."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
+    "anomalies": ("commands.anomalies:anomalies", "Score each step of the series in a file."),
     "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
     "promote": ("commands.promote:promote", "Serve a version, or try it as a canary."),
     "rollback": ("commands.promote:rollback", "Go back to the version that was served before."),

@@ -99,6 +99,17 @@ class Model:
         options |= {"allow_negative": allow_negative, "on_error": on_error}
         return self.ask("forecast", items, totals=totals, **options)
 
+    def anomalies(
+        self,
+        items: Iterable[Any],
+        *,
+        level: float = 0.999,
+        last: int | None = None,
+        on_error: OnError = "fail",
+    ) -> dict[str, Any]:
+        """The reply of `POST /anomalies` for these sequences."""
+        return self.ask("anomalies", items, level=level, last=last, on_error=on_error)
+
     def predict(
         self,
         table: Table,
@@ -117,6 +128,7 @@ class Model:
 
         `keep` names columns to copy to it.
         Other keywords are the route's options, such as `on_error`, and the reading flags.
+        `route` names another of the model's routes, such as "anomalies".
         """
         from .tables.writing.frames import same_kind
 
@@ -124,7 +136,7 @@ class Model:
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
         named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
         keywords |= named | {"id": id, "time": time, "target": target, "keep": keep}
-        route = self.main_route
+        route = self.route(keywords.pop("route", self.task.route))
         options, reading = split_keywords(keywords, route.options)
         summary, tables = WarningSummary(), []
         for answers in self.answer_table(route, cast(Source, table), reading, options, totals):
@@ -174,22 +186,22 @@ class Model:
         return next(owners, self.main_route)
 
     def assess(self, route: Route, source: Source, reading: Reading, asked: object) -> Assessment:
-        return assess(route, self.task.read_holdout(source, reading, asked), self)
+        return assess(route, route.reader(self.task).read_holdout(source, reading, asked), self)
 
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
         """The reply of the route of this name, for a list of items or one table."""
         route = self.route(name)
-        options = validated(route.options, given)
+        options, reader = validated(route.options, given), route.reader(self.task)
         if is_table(items):
-            pieces = self.task.read_items(cast(Source, items))
+            pieces = reader.read_items(cast(Source, items))
         elif isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {self.task.field}. Put this one in a list.")
         elif isinstance(items, np.ndarray) and self.task.field == "sequences":
-            pieces = iter([self.task.parse(cast(Sequence[object], items))])
+            pieces = iter([reader.parse(cast(Sequence[object], items))])
         else:
-            pieces = self.task.parse_in_pieces(items)
+            pieces = reader.parse_in_pieces(items)
         answered = self.answer_pieces(route, pieces, options, totals)
         return self.reply(route, [record for each in answered for record in each.records()])
 
@@ -248,7 +260,7 @@ class Model:
         self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
-        pieces = self.task.read(source, reading)
+        pieces = route.reader(self.task).read(source, reading)
         return self.answer_pieces(
             route, map(with_kept, pieces) if reading.keep else pieces, options, totals
         )

@@ -10,9 +10,12 @@ from typer import Argument
 from ..comparison.compare import check_comparable, compare_loaded
 from ..data.console import results
 from ..model import load
+from ..routes.registry import ROUTES
 from . import flags
-from .evaluate import EVALUATION, AsJson, ScoredReading
-from .flags import Given, with_flags
+from .evaluate import AsJson, ScoredReading
+from .flags import Flags, Given, with_flags
+
+EVALUATION = Flags(*(route.evaluation for route in ROUTES.values() if route.command == "predict"))
 
 
 @with_flags

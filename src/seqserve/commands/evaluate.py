@@ -40,6 +40,8 @@ def evaluate(
     """Score a model on a file, beside baselines. A forecaster is run from rolling origins."""
     loaded = load(model, device=device, precision=precision)
     route, why = loaded.scored_route(given), f"{model} is a {loaded.task.serves}."
+    if route is not loaded.main_route:
+        why = f"This scores `{route.name}`."
     evaluation = EVALUATION.applied(route.evaluation, given, why)
     format = output and choose_format(output)
     check_apart(output, file, given.get("test"))

@@ -28,7 +28,10 @@ Plot = Annotated[
 Totals = Annotated[
     bool, Option("--totals", help="Add forecasts for each level of --id, and for all series.")
 ]
-OPTIONS = Flags(*(route.options for route in ROUTES.values()), without=tuple(Reading.model_fields))
+OPTIONS = Flags(
+    *(route.options for route in ROUTES.values() if route.command == "predict"),
+    without=tuple(Reading.model_fields),
+)
 
 
 @with_flags

@@ -15,6 +15,8 @@ from .times import Times
 
 __all__ = ["Following", "arrange", "following"]
 
+REPEATED_SHARE = 0.1  # of a series' rows. More suggest several series, or transactions
+
 Choices = dict[Frequency | None, list[int]]  # the series that have each frequency
 
 
@@ -25,12 +27,14 @@ def arrange(
     stated: Frequency | None = None,
     keep: int | None = None,
     together: bool = False,
+    repeats: bool = False,
 ) -> list[Panel]:
     """One panel for each frequency found, without the series that were refused.
 
     `expected` is a model's frequency, which series keep where they fit it, and `stated` is the
     user's. With `keep`, a series with holes has only that many of its newest steps. A series'
     result depends on it alone, unless they are `together` in a table and share its frequency.
+    With `repeats`, a series that repeats a few times is taken row by row, and not refused.
     """
     if panel.times is None or not len(panel):
         return [panel] if len(panel) else []
@@ -38,8 +42,10 @@ def arrange(
     if panel.times.epoch and wanted and wanted.unit == "number":  # steps counted in its units
         panel = replace(panel, times=panel.times.as_given())
     even = even_frequency(times_of(panel), panel.offsets)
-    if even is None and (ordered := sort_rows(panel)) is not panel:
-        return arrange(ordered, expected=expected, stated=stated, keep=keep, together=together)
+    if even is None and (in_order := sort_rows(panel, repeats)):
+        ordered, *by_row = in_order
+        on_grids = arrange(ordered, expected=expected, stated=stated, keep=keep, together=together)
+        return on_grids + by_row
     if even and (even == wanted if wanted else together or len(panel) == 1 or no_lone_rows(panel)):
         return [replace(panel, frequency=even)]
     if stated:
@@ -75,11 +81,14 @@ def after_no_earlier(ticks: Array, starts: Array) -> Array:
     return early
 
 
-def sort_rows(panel: Panel) -> Panel:
-    """Refuses series that repeat a time. Returns `panel` itself if it was in order."""
+def sort_rows(panel: Panel, few_repeats: bool) -> list[Panel]:
+    """The sorted series, then any that may keep their `few_repeats`. Nothing if all were in order.
+
+    Other series that repeat a time are refused.
+    """
     ticks, starts, stops = times_of(panel).ticks, panel.starts, panel.stops
     if not (early := after_no_earlier(ticks, starts)).any():
-        return panel
+        return []
     descents = np.add.reduceat(early, starts, dtype=np.int64)
     order = np.arange(len(ticks))
     backwards = descents == panel.lengths - 1  # newest first, which needs no sort
@@ -101,7 +110,15 @@ def sort_rows(panel: Panel) -> Panel:
         )
 
     ordered.warn("sorted", (descents > 0) & ~repeated, "The steps were sorted by time.")
-    return ordered.refuse(repeated, name_repeat)
+    counts = np.add.reduceat(repeats, starts, dtype=np.int64)
+    kept = repeated & (counts <= REPEATED_SHARE * panel.lengths) & few_repeats
+    if not kept.any():
+        return [ordered.refuse(repeated, name_repeat)]
+    message = "{} row(s) repeat a time, so each row counts as one step, in order of time."
+    ordered.warn("repeats", kept, lambda series: message.format(counts[series]))
+    ordered.refuse(repeated & ~kept, name_repeat)
+    by_row = replace(ordered.take(np.flatnonzero(kept)), frequency=IRREGULAR)
+    return [ordered.take(np.flatnonzero(~repeated)), by_row]
 
 
 def as_meant(stated: Frequency, panel: Panel) -> Frequency:

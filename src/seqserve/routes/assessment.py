@@ -74,7 +74,10 @@ class Entrant:
 
 
 class Judge(Protocol):
-    """The module that a route names as its `judge`."""
+    """The module that a route names as its `judge`.
+
+    Only main routes are compared. For another it is enough that `assess` gives an `Assessment`.
+    """
 
     def assess(self, holdout: Holdout, model: Runner) -> Comparable: ...
 

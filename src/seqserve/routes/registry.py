@@ -1,5 +1,6 @@
 """Every route, by name."""
 
+from .anomalies.route import ANOMALIES
 from .classify.route import CLASSIFY
 from .embed.route import EMBED
 from .forecast.route import FORECAST
@@ -7,7 +8,7 @@ from .regress.route import REGRESS
 from .route import Route
 from .task import Task
 
-ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, REGRESS, EMBED)}
+ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, ANOMALIES, REGRESS, EMBED)}
 
 
 def routes_for(task: type[Task]) -> dict[str, Route]:

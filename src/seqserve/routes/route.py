@@ -10,6 +10,7 @@ from ..data.items import Inputs
 from ..data.record import Record
 from ..runtime.plan import Plan
 from .answers import Answers
+from .task import Reader
 
 
 def as_whole(given: object) -> object:
@@ -59,6 +60,8 @@ class Route:
     reply_numbers: Callable[[Any, Inputs[Any], Any], int]  # from shapes alone, before any work
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
     also_serves: tuple[str, ...] = ()  # other kinds, whose main route is another
+    reader: Callable[[Any], Reader] = lambda task: task  # what reads its items, given the task
+    command: str = "predict"  # the one that has its options as flags
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
     judge: str | None = None  # a module under `routes` that is an `assessment.Judge`
     plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path

@@ -56,24 +56,10 @@ class Holdout(ABC):
         """How INT8 is measurably worse, as in "accuracy falls from 0.95 to 0.91", or None."""
 
 
-class Task(ABC):
-    """Reads items for one kind of model. Training, the commands and the service all use it."""
+class Reader(ABC):
+    """Turns lists and tables into a route's inputs."""
 
-    kind: ClassVar[str]
-    serves: ClassVar[str]  # a manifest's `task`, which decides the routes that it answers
-    route: ClassVar[str]  # the one of those that `predict` and `evaluate` take
-    field: ClassVar[Literal["sequences", "texts", "images"]]
-    answer_column: ClassVar[str] = "label"  # the name that the y of `(X, y)` takes in a table
-    Contract: ClassVar[type[Record]]
     piece_items: ClassVar[int] = 8192  # of a long list, that are prepared at once
-    block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own
-
-    def __init__(self, contract: Any, folder: Path | None = None) -> None:
-        """`folder` holds the task's own files, such as a tokenizer."""
-        self.contract = contract
-
-    def save(self, folder: Path) -> None:  # noqa: B027
-        """Writes the files that `__init__` reads."""
 
     @abstractmethod
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Any]:
@@ -98,8 +84,31 @@ class Task(ABC):
         return self.read(table, Reading())
 
     @abstractmethod
+    def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Any:
+        """What the route's judge scores. `evaluation` is the route's, or None for the defaults."""
+
+
+class Task(Reader):
+    """Reads items for one kind of model. Training, the commands and the service all use it."""
+
+    kind: ClassVar[str]
+    serves: ClassVar[str]  # a manifest's `task`, which decides the routes that it answers
+    route: ClassVar[str]  # the one of those that `predict` and `evaluate` take
+    field: ClassVar[Literal["sequences", "texts", "images"]]
+    answer_column: ClassVar[str] = "label"  # the name that the y of `(X, y)` takes in a table
+    Contract: ClassVar[type[Record]]
+    block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own
+
+    def __init__(self, contract: Any, folder: Path | None = None) -> None:
+        """`folder` holds the task's own files, such as a tokenizer."""
+        self.contract = contract
+
+    def save(self, folder: Path) -> None:
+        """Writes the files that `__init__` reads."""
+
+    @abstractmethod
     def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Holdout:
-        """`evaluation` is of its route's `evaluation`, or None for the defaults."""
+        """A task's own also calibrates and checks its export."""
 
     @abstractmethod
     def probes(self) -> list[object]:

@@ -25,6 +25,12 @@ def _library() -> tuple[Path, ctypes.CDLL] | None:
     return None
 
 
+def native_functions() -> ctypes.CDLL | None:
+    """The library itself, for the routines that run outside a graph."""
+    found = _library()
+    return found[1] if found else None
+
+
 def supported_isas() -> list[str]:
     """The instruction sets that both this CPU and this build have, the fastest last."""
     found = _library()

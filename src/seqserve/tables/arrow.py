@@ -36,6 +36,13 @@ def as_arrow(array: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, buffer])
 
 
+def with_nulls(numbers: Array) -> pa.Array:
+    """A flat array of floats, with a null for each NaN."""
+    valid = as_arrow(~np.isnan(numbers)).buffers()[1]
+    whole = as_arrow(numbers)
+    return pa.Array.from_buffers(whole.type, len(whole), [valid, whole.buffers()[1]])
+
+
 def text_array(texts: Sequence[str]) -> pa.Array:
     encoded = list(map(str.encode, texts))
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)

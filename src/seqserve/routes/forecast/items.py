@@ -15,7 +15,11 @@ from ...tables.sequences import parse_sequences, select_channels
 from .spec import ForecasterSpec
 
 
-def parse_histories(items: Sequence[object], spec: ForecasterSpec, first: int) -> Inputs[Panel]:
+def parse_histories(
+    items: Sequence[object], spec: ForecasterSpec, first: int, *, whole: bool = False
+) -> Inputs[Panel]:
+    """With `whole`, every row is kept, even one that repeats a time."""
+    keep = None if whole else spec.context
     given = parse_sequences(items, first, dated=True)
     panels: list[Panel] = []
     for panel in given.groups:
@@ -27,7 +31,7 @@ def parse_histories(items: Sequence[object], spec: ForecasterSpec, first: int) -
         if panel.times is None:
             panels.append(panel)
         else:
-            panels += arrange(panel, expected=spec.frequency, keep=spec.context)
+            panels += arrange(panel, expected=spec.frequency, keep=keep, repeats=whole)
     return Inputs(given.roster, panels)
 
 

@@ -45,16 +45,22 @@ class Dataset:
 
 
 def on_grids(
-    panel: Panel, reading: Reading, expected: Frequency | None, keep: int | None
+    panel: Panel,
+    reading: Reading,
+    expected: Frequency | None,
+    keep: int | None,
+    repeats: bool = False,
 ) -> list[Panel]:
     """One panel for each frequency."""
     stated = parse_frequency(reading.frequency) if reading.frequency else None
-    groups = arrange(panel, expected=expected, stated=stated, keep=keep, together=True)
+    groups = arrange(
+        panel, expected=expected, stated=stated, keep=keep, together=True, repeats=repeats
+    )
     if not groups and panel.roster.ids is None and panel.times and len(panel) == 1:
-        repeats = len(panel.times) - len(np.unique(panel.times.instants))
-        if repeats > 1:
+        repeated = len(panel.times) - len(np.unique(panel.times.instants))
+        if repeated > 1:
             panel.roster.errors[int(panel.places[0])] += (
-                f" {repeats:,} rows repeat a time. If they are transactions, add them up; "
+                f" {repeated:,} rows repeat a time. If they are transactions, add them up; "
                 "if they are of several series, name the column of those with --id."
             )
     return groups
@@ -66,10 +72,11 @@ def read_series(
     columns: Columns | None = None,
     frequency: Frequency | None = None,
     keep: int | None = None,
+    repeats: bool = False,
 ) -> Iterator[Inputs[Panel]]:
     """The series in pieces of bounded size, each with at least its newest `keep` steps.
 
-    `columns` and `frequency` are those that a trained model had.
+    `columns` and `frequency` are those that a trained model had. `repeats` is `arrange`'s.
     """
     future = reading.future_file
     if future and not columns and not reading.future:
@@ -80,7 +87,7 @@ def read_series(
     for panel in reader.panels(keep):
         if future and later and len(panel):
             panel = continued(panel, later, future)
-        groups = on_grids(panel, reading, frequency, keep)
+        groups = on_grids(panel, reading, frequency, keep, repeats)
         panel.roster.layout = reader.layout.describe(groups[0].frequency if groups else None)
         if untold and groups:
             progress.print(panel.roster.layout)

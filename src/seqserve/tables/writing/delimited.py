@@ -38,8 +38,10 @@ def lines(batch: pa.RecordBatch) -> memoryview:
 
 def cells(column: pa.Array) -> pa.Array:
     """Each cell's text, with a comma after it."""
-    if pa.types.is_floating(column.type) and not column.null_count:
+    if pa.types.is_floating(column.type):
         listed = msgspec.json.encode(as_numpy(column).tolist())
+        if column.null_count:
+            listed = listed.replace(b"null", b"")
         text = listed[1:-1] + b","
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == COMMA) + 1
         offsets = np.concatenate([[0], ends], dtype=np.int64)

@@ -1,0 +1,1 @@
+"""Anomaly scores: NAB, false flags on clean noise, and cost."""

@@ -1,0 +1,1 @@
+"""`/anomalies`: how surprising each step of a series is, given the steps before it."""
