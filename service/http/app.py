@@ -18,7 +18,7 @@ from ..protocols import openai
 from ..telemetry import metrics
 from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
-from . import pages, v2
+from . import pages, timegpt, v2
 from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Reply
 from .inference import Inference
 from .keys import Keys
@@ -45,6 +45,7 @@ class Service:
             f"/{name}": Inference(route, self.registry, settings) for name, route in ROUTES.items()
         }
         self._handlers[openai.PATH] = self._openai_embeddings
+        self._handlers |= timegpt.handlers(self.registry)
         self._api = FastAPI(
             title="seqserve",
             summary="Classify and forecast sequences.",
@@ -58,6 +59,7 @@ class Service:
         self._api.state.registry = self.registry
         pages.install(self._api)
         self._api.include_router(v2.router)
+        self._api.include_router(timegpt.router)
         self._root_path = settings.root_path.rstrip("/")
         self._app = with_cors(self._dispatch, settings.cors_origins)
 

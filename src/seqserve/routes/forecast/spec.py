@@ -22,6 +22,7 @@ class ForecasterSpec:
     backtest_forecasts: int = 25_000  # origins times channels, when no stride is given
     gives_mean: bool = False  # or else its quantiles are averaged
     floored: bool = False  # a channel that was never negative gets no forecast below zero
+    reads_covariates: bool = True
     # A zero-shot model has none of these.
     columns: Columns | None = None
     frequency: Frequency | None = None

@@ -38,6 +38,7 @@ class ChronosTask(ForecastTask):
             backtest_forecasts=BACKTEST_FORECASTS,
             gives_mean=contract.blend,
             floored=contract.floored,
+            reads_covariates=not self.bolt,
             **tuning,
         )
 
