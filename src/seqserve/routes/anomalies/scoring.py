@@ -86,7 +86,8 @@ def prefixes(panel: Panel, series: Array, lengths: Array) -> Panel:
     starts = panel.starts[series]
     copied = panel.between(starts, starts + lengths)
     values = np.ascontiguousarray(copied.values, np.float64)
-    return replace(copied, places=panel.places[series], values=values, ahead={})
+    static = {name: cells[series] for name, cells in panel.static.items()}
+    return replace(copied, places=panel.places[series], values=values, ahead={}, static=static)
 
 
 def can_forecast(windows: Windows) -> Array:
