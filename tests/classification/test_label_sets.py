@@ -55,6 +55,18 @@ def test_evaluate_takes_a_column_for_each_label(tags, tmp_path):
     assert scores["baselines"]["every_label"]["micro_f1"] == pytest.approx(2 / 3)
 
 
+def test_sets_of_labels_are_scored_by_label_and_compared(tags):
+    model, table = seqserve.load(tags), complaints()
+    table.iloc[:30, 1] = table.iloc[-30:, 1].to_numpy()  # so that some answers are wrong
+    scores, rows = model.evaluate(table), model.backtest(table)
+    assert rows.correct.mean() == pytest.approx(scores["accuracy"]) != 1
+    assert np.mean([each["f1"] for each in scores["by_class"]]) == pytest.approx(scores["macro_f1"])
+    judged = model.assess_data(table, {}).weighted(np.ones(len(table)))
+    assert judged == pytest.approx({name: scores[name] for name in judged})
+    found = seqserve.compare(table, [model, model])
+    assert (found.decided_by, found.models[1]["macro_f1"]) == ("macro_f1", scores["macro_f1"])
+
+
 def test_series_with_a_column_for_each_label(tmp_path):
     rng, steps, rows = np.random.default_rng(0), np.arange(48), []
     for hum, spike in [*product((0, 1), (0, 1))] * 20:

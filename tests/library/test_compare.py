@@ -1,6 +1,7 @@
 """`compare`: the same rows for every model, and intervals that mean what they say."""
 
 import json
+import shutil
 from dataclasses import asdict
 
 import numpy as np
@@ -26,12 +27,13 @@ def shops(count=24, months=72):
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    """The first has seen 54 months and a covariate, and the second 60 months."""
-    out, table = tmp_path_factory.mktemp("compare") / "shops", shops()
-    flags = {"target": "sales", "config": SMALL, "epochs": 1}
-    train_forecaster(table, out, horizon=6, context=24, split="42,12,18", **flags)
-    earlier = table[table.date < "2015"].drop(columns="price")
-    train_forecaster(earlier, out, horizon=8, context=36, **flags)
+    """The first has seen 54 months. The second is a copy that claims to have seen 60."""
+    out = tmp_path_factory.mktemp("compare") / "shops"
+    flags = {"target": "sales", "config": SMALL | {"model": {"refit": False}}, "epochs": 1}
+    first = train_forecaster(shops(), out, horizon=6, context=24, split="42,12,18", **flags)
+    manifest = first.manifest.model_dump(mode="json")
+    manifest["contract"]["seen"] |= {"steps": 60, "split": None}
+    (shutil.copytree(first.folder, out / "2") / "manifest.json").write_text(json.dumps(manifest))
     return out / "1", out / "2"
 
 
@@ -39,7 +41,7 @@ def test_forecasters_share_the_rows_that_none_trained_on(versions, chronos_bundl
     shops().to_parquet(file := tmp_path / "shops.parquet")
     found = json.loads(tiny.command("compare", file, chronos_bundle, *versions, "--json"))
     assert [each["name"] for each in found["models"]] == ["bolt/1", "shops/1", "shops/2"]
-    # Months 61 to 72 hold 7 origins for the shorter horizon.
+    # Months 61 to 72 hold 7 origins for the trained horizon.
     assert {(each["count"], each["horizon"]) for each in found["models"]} == {(24 * 7, 6)}
     for path, entry in zip([chronos_bundle, *versions], found["models"], strict=True):
         alone = seqserve.load(path).evaluate(file, split="60,0,12", horizon=6, target="sales")
@@ -57,8 +59,10 @@ def test_forecasters_share_the_rows_that_none_trained_on(versions, chronos_bundl
     ]
 
 
-def test_rows_that_a_model_trained_on_are_named(versions):
-    found = seqserve.compare(shops(), versions, split="54,0,18")
+def test_rows_that_a_model_trained_on_are_named(versions, forecaster_bundle):
+    found = seqserve.compare(shops(), [forecaster_bundle, *versions], split="54,0,18")
+    # One forecasts 12 steps from the sales alone, and the others 6 with the price.
+    assert {(each["count"], each["horizon"]) for each in found.models} == {(24 * 13, 6)}
     assert "shops/2 trained on these rows, which flatters" in str(found)
 
 
@@ -90,8 +94,9 @@ def noisy_levels(count, seed):
 def test_items_that_a_model_trained_on_are_left_out(train, answers, score, tmp_path):
     items, levels = noisy_levels(160, 0)
     right, out = answers(levels), tmp_path / "level"
-    train((items[:40], right[:40][::-1]), out, config=SMALL, epochs=2)
-    train((items[20:60], right[20:60]), out, config=SMALL, epochs=8)
+    config = SMALL | {"model": {"filters": 32, "dilations": [1]}, "training": {"novelty": False}}
+    train((items[:40], right[:40][::-1]), out, config=config, epochs=1)
+    train((items[20:60], right[20:60]), out, config=config, epochs=4)
     found = seqserve.compare((items, right), [out / "1", out / "2"])
     assert found.notes == ["Left out 60 item(s) that level/1 or level/2 trained on."]
     alone = seqserve.load(out).evaluate((items[60:], right[60:]))

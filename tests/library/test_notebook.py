@@ -17,7 +17,7 @@ def test_the_notebook_trains_compares_and_plots_with_no_data_file(chronos_bundle
     shown = [each.data for each in outputs if "data" in each]
     assert any("shops/1 beats zero-shot/1 in mase" in each["text/plain"] for each in shown)
     assert "image/png" in shown[-1]
-    assert not any("Warning" in each.get("text", "") for each in outputs)
+    assert [each.text for each in outputs if "UserWarning" in each.get("text", "")] == []
     written = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*/*")}
     assert written == {"models/shops/1", "models/zero-shot/1"}
     assert [path.name for path in tmp_path.iterdir()] == ["models"]

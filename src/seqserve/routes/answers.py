@@ -83,7 +83,7 @@ class Answers:
         for place in roster.errors.keys() & range(start, stop) if roster.errors else ():
             records[place - start] = {"error": roster.errors[place]}
         if roster.carried and roster.carried.kept:
-            from ..tables.carried import kept_records
+            from ..tables.writing.carried import kept_records
 
             kept = zip(kept_records(roster.carried, start, stop), records, strict=True)
             records = [{"kept": cells, **record} for cells, record in kept]
@@ -110,7 +110,7 @@ class Answers:
         import pyarrow as pa
 
         from ..tables.arrow import as_arrow, table_of
-        from ..tables.carried import with_carried
+        from ..tables.writing.carried import with_carried
 
         def rows_of(places: Array, columns: dict[str, Any]) -> pa.Table:
             return table_of({"id": ids.take(as_arrow(places)), **columns})

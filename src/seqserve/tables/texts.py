@@ -10,7 +10,6 @@ import numpy as np
 from ..data.errors import InputError
 from ..data.items import Roster, Texts
 from .arrow import as_numpy, is_text
-from .carried import carried_names, carry
 from .cells import holds_numbers, is_empty, labels, row_ids, strings
 from .formats.reading import TABLE_SUFFIXES, read_pieces, read_table
 from .formats.streams import format_suffix, open_text
@@ -30,6 +29,7 @@ from .roles import (
 )
 from .spellings import unify
 from .table import Table, listed
+from .writing.carried import carried_names, carry
 
 PROSE_LENGTH = 12  # mean characters, for a column with no telling name
 PIECE_TEXTS = 4096

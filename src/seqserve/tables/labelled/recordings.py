@@ -13,9 +13,9 @@ from ...data.items import Carried, Id, Roster
 from ...data.panel import Panel, offsets_of, ranges
 from ...data.resampling import resample_ranges
 from ...data.times import Times
-from ..carried import take_carried
 from ..header import simple
 from ..table import PIECE_CELLS, listed
+from ..writing.carried import take_carried
 from .example import Example
 
 

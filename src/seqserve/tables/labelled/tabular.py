@@ -14,7 +14,6 @@ from ...data.errors import InputError
 from ...data.panel import offsets_of
 from ...data.times import Times
 from ..arrow import as_numpy, is_nested
-from ..carried import carried_names, carry
 from ..cells import holds_numbers, keys, row_ids
 from ..formats.reading import read_pieces, read_table
 from ..header import in_step_order
@@ -25,6 +24,7 @@ from ..roles import other_columns, own_id
 from ..sequences import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
+from ..writing.carried import carried_names, carry
 from .columns import (
     USUAL_NAMES,
     SequenceColumns,

@@ -13,7 +13,6 @@ from ...data.errors import InputError
 from ...data.items import Id, Roster
 from ...data.panel import Columns, Panel, offsets_of, ranges
 from ...data.times import Times
-from ..carried import CarriedNames, carried_names, carry, newest_rows
 from ..cells import labels, row_ids
 from ..formats.reading import read_pieces
 from ..number_columns import noting, numbers
@@ -21,6 +20,7 @@ from ..options import Reading, Source
 from ..roles import known_columns, role_columns
 from ..table import Table
 from ..times.columns import header_times
+from ..writing.carried import CarriedNames, carried_names, carry, newest_rows
 from .ids import refuse_respelled, transactions_error
 from .layout import find_layout
 from .rows import SeriesIndex, SeriesRows, join_rows

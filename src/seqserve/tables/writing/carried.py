@@ -4,13 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.arrays import Array
-from ..data.items import Carried
-from .arrow import as_arrow
-from .cells import flat_column
-from .options import Reading
-from .roles import Names, role_columns
-from .table import Table
+from ...data.arrays import Array
+from ...data.items import Carried
+from ..arrow import as_arrow
+from ..cells import flat_column
+from ..options import Reading
+from ..roles import Names, role_columns
+from ..table import Table
 
 CarriedNames = tuple[Names, Names] | None  # the kept columns, and the parts of the id
 
