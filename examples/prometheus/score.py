@@ -18,7 +18,7 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-SERIES_AT_ONCE = 50
+SERIES_AT_ONCE = 20  # so that whole weeks end within the service's deadline
 
 
 def post(url: str, body: str, headers: dict[str, str]) -> Any:

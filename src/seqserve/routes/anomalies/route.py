@@ -14,7 +14,7 @@ from ..route import Route
 from .answers import Anomalies, Findings
 from .options import AnomalyOptions, Labelling
 from .reader import HistoryReader
-from .scoring import Scoring, block_horizon
+from .scoring import Scoring, block_context, block_horizon
 
 
 def reply_numbers(_: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> int:
@@ -49,7 +49,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> 
 def checked(task: ForecastTask, panel: Panel) -> Panel:
     """The series that the model can read."""
     whole = check_values(Windows.newest(panel, last_origins(panel), len(panel.values)))
-    windows = Windows.before(panel, whole.series, whole.origins, task.spec.context)
+    windows = Windows.before(panel, whole.series, whole.origins, block_context(task))
     if len(windows):
         windows = task.check(windows, block_horizon(task))
     return panel if len(windows) == len(panel) else panel.take(windows.series)

@@ -19,6 +19,8 @@ from .blocks import MAX_HORIZON, Blocks
 # what is new to a series gets a smaller chance. Normal noise looks new about this often.
 NEW_CHANCE = 3e-4
 LEAST_CHANCE = 1e-15
+# Of a run. The tracker has read the rest, and longer runs cost more and predict no better.
+CONTEXT_STEPS, CONTEXT_SEASONS = 512, 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,10 @@ class ScoredSteps:
 
 def block_horizon(task: ForecastTask) -> int:
     return min(task.spec.reach, MAX_HORIZON)
+
+
+def block_context(task: ForecastTask) -> int:
+    return min(task.spec.context, max(CONTEXT_STEPS, CONTEXT_SEASONS * (task.spec.season or 0)))
 
 
 class Scoring:
@@ -62,7 +68,7 @@ class Scoring:
         self.step_starts = kept_offsets[stretch] + blocks.origins - first_kept[stretch]
 
         origins = histories.starts[stretch] + blocks.origins
-        windows = Windows.before(histories, stretch, origins, task.spec.context)
+        windows = Windows.before(histories, stretch, origins, block_context(task))
         self.forecast_blocks = np.flatnonzero(can_forecast(windows))
         self.windows = windows.take(self.forecast_blocks)
         self.tokens = task.tokens(self.windows, self.horizon)
