@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
@@ -10,22 +10,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import numpy as np
 
 from .data.errors import InputError
-from .data.items import Inputs
 from .data.record import validated
-from .routes.answers import SKIP_ADVICE, Answer, Answers, WarningSummary
-from .routes.assessment import Assessment, assess
-from .routes.registry import routes_for
-from .routes.route import Options, Route
-from .routes.task import Scores, open_task
-from .runtime.bundle import Bundle, open_bundle
-from .runtime.cuda import measure_budget
-from .runtime.legacy import graph_runner
+from .routes.answers import WarningSummary
+from .routes.assessment import Assessment
+from .routes.pipeline import Pipeline
+from .routes.task import Scores
+from .runtime.bundle import open_bundle
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.packing import PackedBundle
-from .runtime.plan import Plan, Result, complete
-from .runtime.session import Session, find_graph, open_session
+from .runtime.session import find_graph, open_session
 from .tables.arguments import Data, as_source, split_keywords
-from .tables.options import Reading, Source, is_table
+from .tables.options import Source, is_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,19 +29,8 @@ OnError = Literal["fail", "skip"]
 Table = TypeVar("Table")
 
 
-class Model:
+class Model(Pipeline):
     """One graph of one bundle. Safe to call from several threads."""
-
-    def __init__(self, bundle: Bundle, session: Session) -> None:
-        self.bundle = bundle
-        self.session = session
-        self.task = open_task(bundle)
-        self.routes = routes_for(type(self.task))
-        self.run_graph = graph_runner(bundle.manifest, session.run)
-        if session.device == "cuda":
-            samples = self.task.first_rows(self.task.probes())
-            session.batch_tokens = measure_budget(self.run_graph, samples)
-            self.task.block_tokens = session.batch_tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
@@ -126,9 +110,8 @@ class Model:
     ) -> Table:
         """Answers a pandas, polars or Arrow table with a table of the same kind.
 
-        `keep` names columns to copy to it.
-        Other keywords are the route's options, such as `on_error`, and the reading flags.
-        `route` names another of the model's routes, such as "anomalies".
+        `keep` names columns to copy to it, and `route` another of the model's routes, such as
+        "anomalies". Other keywords are the route's options, such as `on_error`, and reading flags.
         """
         from .tables.writing.frames import same_kind
 
@@ -155,9 +138,8 @@ class Model:
         if not route.figure:
             raise InputError(f"{self.bundle.name} is a {route.serves}, and has nothing to plot.")
         options, reading = split_keywords(keywords, route.options)
-        pieces = self.answer_table(
-            route, as_source(data, self.task.answer_column), reading, options
-        )
+        source = as_source(data, self.task.answer_column)
+        pieces = self.answer_table(route, source, reading, options)
         return cast("Figure", resolve_name(f"seqserve.routes.{route.figure}")(pieces, series))
 
     def evaluate(self, data: Data, **keywords: Any) -> Scores:
@@ -179,15 +161,6 @@ class Model:
         evaluation, reading = split_keywords(keywords, route.evaluation)
         return self.assess(route, as_source(data, self.task.answer_column), reading, evaluation)
 
-    def scored_route(self, flags: Iterable[str]) -> Route:
-        """The main route, unless one of these flags belongs to another of its routes alone."""
-        others = set(flags) - self.main_route.evaluation.model_fields.keys()
-        owners = (r for r in self.routes.values() if others & r.evaluation.model_fields.keys())
-        return next(owners, self.main_route)
-
-    def assess(self, route: Route, source: Source, reading: Reading, asked: object) -> Assessment:
-        return assess(route, route.reader(self.task).read_holdout(source, reading, asked), self)
-
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
@@ -204,72 +177,6 @@ class Model:
             pieces = reader.parse_in_pieces(items)
         answered = self.answer_pieces(route, pieces, options, totals)
         return self.reply(route, [record for each in answered for record in each.records()])
-
-    @property
-    def main_route(self) -> Route:
-        """The one that `predict` and `evaluate` take."""
-        return self.routes[self.task.route]
-
-    def route(self, name: str) -> Route:
-        if name not in self.routes:
-            kind = self.task.serves
-            raise InputError(f"{self.bundle.name} is a {kind}. Call `{self.task.route}` instead.")
-        return self.routes[name]
-
-    def reply(self, route: Route, records: list[Answer]) -> dict[str, Any]:
-        bundle = self.bundle
-        return {"model": bundle.name, "version": bundle.version, route.reply_field: records}
-
-    def plan(self, route: Route, inputs: Inputs[Any], options: Options) -> Plan[Answers]:
-        """Checks the items, and unless `on_error` skips them, raises for the first bad one."""
-        plan = route.plan(self.task, inputs, options)
-        if options.on_error == "fail":
-            inputs.roster.raise_first(SKIP_ADVICE)
-        return plan
-
-    def finish(self, plan: Plan[Answers], options: Options) -> Answers:
-        """The answers of a plan that has run. An item may still fail, if its answer overflows."""
-        answers = plan.result()
-        if options.on_error == "fail":
-            answers.roster.raise_first(SKIP_ADVICE)
-        return answers
-
-    def run(self, plan: Plan[Result]) -> Result:
-        return complete(self.run_graph, plan, self.task.block_tokens)
-
-    def answer(self, route: Route, inputs: Inputs[Any], options: Options) -> Answers:
-        plan = self.plan(route, inputs, options)
-        self.run(plan)
-        return self.finish(plan, options)
-
-    def answer_pieces(
-        self, route: Route, pieces: Iterable[Inputs[Any]], options: Options, totals: bool = False
-    ) -> Iterator[Answers]:
-        """With `totals`, a last piece adds them up."""
-
-        def answer_each(options: Options) -> Iterator[Answers]:
-            return (self.answer(route, inputs, options) for inputs in pieces)
-
-        if not totals:
-            return answer_each(options)
-        if not route.totaller:
-            raise InputError(f"Only forecasts add up. Leave out --totals for `{route.name}`.")
-        return iter(resolve_name(f"seqserve.routes.{route.totaller}")(answer_each, options))
-
-    def answer_table(
-        self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
-    ) -> Iterator[Answers]:
-        """Answers piece by piece, so a file may be larger than memory."""
-        pieces = route.reader(self.task).read(source, reading)
-        return self.answer_pieces(
-            route, map(with_kept, pieces) if reading.keep else pieces, options, totals
-        )
-
-
-def with_kept(inputs: Inputs[Any]) -> Inputs[Any]:
-    if inputs.roster.carried is None:
-        raise InputError("--keep copies a table's columns, and this has none. Leave it out.")
-    return inputs
 
 
 def unpacked(

@@ -32,5 +32,6 @@ def validated(record: type[SomeRecord], keywords: Mapping[str, Any]) -> SomeReco
     name = finding["loc"][0] if finding["loc"] else record.__name__
     if finding["type"] == "extra_forbidden":
         known = ", ".join(record.model_fields)
-        raise InputError(f"`{name}` does not apply here. The options: {known}.")
+        advice = f"The options: {known}." if known else "Leave it out."
+        raise InputError(f"`{name}` does not apply here. {advice}")
     raise InputError(f"`{name}` is {brief(finding['input'])}. {finding['msg']}.")
