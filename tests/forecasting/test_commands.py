@@ -117,7 +117,14 @@ def test_a_failed_run_leaves_the_old_output(forecaster_bundle, tmp_path):
 def test_both_commands_serve_a_classifier(series_bundle):
     file = series_bundle.with_suffix(".csv")
     table = predict(series_bundle, file)
-    assert list(table) == ["id", "label", "confidence", "probability_sine", "probability_square"]
+    assert list(table) == [
+        "id",
+        "label",
+        "confidence",
+        "probability_sine",
+        "probability_square",
+        "novelty",
+    ]
     assert (table.label == ["sine", "square"] * 20).mean() == evaluate(series_bundle, file)[
         "accuracy"
     ]
