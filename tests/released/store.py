@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 import seqserve
-from seqserve.model_export import import_model, train_classifier, train_forecaster
+from seqserve.model_export import import_model, train_classifier, train_forecaster, train_regressor
 from seqserve.runtime.manifest import FORMAT_VERSION
 from tests import checkpoints, tiny
 
@@ -20,9 +20,7 @@ ENCODER = "[encoder]\nwidth = 16\nheads = 2\nff_width = 32\nlayers = 1\nmax_toke
 
 
 def ask(model, items):
-    if model.task.route == "classify":
-        return model.classify(items)["predictions"]
-    return model.forecast(items)["forecasts"]
+    return getattr(model, model.task.route)(items)[model.main_route.reply_field]
 
 
 def make_bundles(work, out):
@@ -39,10 +37,16 @@ def make_bundles(work, out):
     small = "[model]\nstem_width = 8\nfilters = 16\n"
     train(train_classifier, "series", waves, ENCODER + small)
     train(train_classifier, "text", tiny.reviews(), ENCODER)
+    speeds = waves.assign(label=[1.0, 2.0] * 20 + rng.normal(0, 0.1, 40))
+    train(train_regressor, "series-regressor", speeds, ENCODER + small, target="label")
+    ratings = tiny.reviews().replace({"praise": "4.5", "complaint": "1.5"})
+    train(train_regressor, "text-regressor", ratings, ENCODER, target="label")
     sales = tiny.sales().assign(promo=rng.integers(2, size=180))
     settings = ENCODER.replace("max_tokens = 64\n", '[model]\nhead = "decoder"\npatch = 6\n')
     flags = {"horizon": 12, "context": 36, "target": "sales", "future": "promo"}
     train(train_forecaster, "forecaster", sales, settings, **flags)
+    sentences = checkpoints.save_sentence_model(work / "sentences", "modernbert", after=["Dense"])
+    import_model(sentences, out / "embedder")
     import_model(checkpoints.save_vit(work / "vit"), out / "image")
     for family in ("bolt", "2"):
         name = f"chronos-{family}"
