@@ -19,7 +19,7 @@ from seqserve import Model, load
 from seqserve.model_export import import_model, train_forecaster
 from seqserve.model_export.commands.demo import PRETRAINED
 from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.models.forecaster import Forecaster
+from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training.forecast.validation import TorchModel
 from seqserve.routes.forecast.backtest.rolling import Backtest
 from seqserve.routes.forecast.options import Backtesting

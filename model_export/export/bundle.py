@@ -167,4 +167,6 @@ class Draft:
             f"INT8 differs from fp32 by {error:.1%} on built-in probes (--data checks real inputs)"
         )
         embeds = self.staged.manifest.task == "embedder"
-        return "int8" if error <= (VECTOR_TOLERANCE if embeds else PROBE_TOLERANCE) else "fp32", reason
+        return "int8" if error <= (
+            VECTOR_TOLERANCE if embeds else PROBE_TOLERANCE
+        ) else "fp32", reason

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ..graph.weights import BURST, PANEL, QUAD
 from ..models.blocks import FeedForward
-from ..models.chronos import ResidualMlp
 from ..models.filter_bank import THRESHOLDS, FilterBank, Filters
+from ..models.forecast.chronos import ResidualMlp
 from ..models.network import Network
 from .calibration import Range, Ranges
 

@@ -16,9 +16,9 @@ NETWORKS = {
     "text_classifier": "text_classifier:TextClassifier",
     "image_classifier": "image_classifier:ImageClassifier",
     "swin_classifier": "swin_classifier:SwinClassifier",
-    "forecaster": "forecaster:Forecaster",
-    "chronos_bolt": "chronos:ChronosBolt",
-    "chronos_2": "chronos:Chronos2",
+    "forecaster": "forecast.forecaster:Forecaster",
+    "chronos_bolt": "forecast.chronos:ChronosBolt",
+    "chronos_2": "forecast.chronos:Chronos2",
 }
 
 

@@ -4,8 +4,8 @@ from seqserve.data.errors import InputError
 from seqserve.routes.forecast.chronos.contract import ChronosContract
 from seqserve.routes.forecast.chronos.task import PATHS, ChronosTask
 
-from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from ..models.config import EncoderConfig
+from ..models.forecast.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from .checkpoint import Checkpoint, load_weights, rename
 
 BOLT, SECOND = "ChronosBoltModelForForecasting", "Chronos2Model"

@@ -21,7 +21,7 @@ from seqserve.model_export import train_forecaster
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
+from seqserve.model_export.models.forecast.forecaster import Forecaster, ForecasterConfig
 from seqserve.model_export.training.forecast.batches import FileObjective
 from seqserve.model_export.training.forecast.calibration import BandScores, fit_calibration
 from seqserve.model_export.training.starters.seasonal import make_seasonal

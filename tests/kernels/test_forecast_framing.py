@@ -16,7 +16,7 @@ from seqserve.model_export.graph.framing.forecast.operators import FRAME, SEASON
 from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
 from seqserve.model_export.graph.operator import Operator
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
+from seqserve.model_export.models.forecast.forecaster import Forecaster, ForecasterConfig
 from seqserve.routes.forecast.trained.contract import Calibration, ForecasterContract
 from seqserve.routes.forecast.trained.covariates import Covariate
 from seqserve.runtime.legacy.forecaster import network_inputs

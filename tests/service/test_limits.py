@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from seqserve.model_export.export.bundle import export_bundle
-from seqserve.model_export.models.forecaster import Forecaster
+from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training.starters import seasonal
 from seqserve.routes.forecast.trained.task import TrainedTask
 from tests.servers import serve

@@ -21,7 +21,7 @@ from seqserve.tables.options import Reading, Source
 from ...export.bundle import load_network
 from ...export.verify import run_framed
 from ...graph.framing.chronos import ChronosFraming
-from ...models.chronos import Chronos
+from ...models.forecast.chronos import Chronos
 from ...models.network import Network
 from ...pretrained.checkpoint import open_checkpoint
 from ...pretrained.importing import read_pretrained

@@ -26,7 +26,7 @@ from seqserve.routes.forecast.trained.holidays import describe_holidays
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
-from ...models.forecaster import ForecasterConfig, HeadName
+from ...models.forecast.forecaster import ForecasterConfig, HeadName
 from ..settings import Settings, TrainingConfig, override
 from .data import ForecastData
 

@@ -6,7 +6,7 @@ import torch
 from seqserve.data.arrays import Array
 
 from ...graph.framing.forecast.guides import CLASSICAL_GUIDES, GUIDES
-from ...models.forecaster import Forecaster
+from ...models.forecast.forecaster import Forecaster
 from .objective import ForecastObjective, errors_of
 
 WINDOWS = 10_000

@@ -13,7 +13,7 @@ from seqserve.routes.forecast.trained.contract import LEVELS, USUAL_FACTORS
 from ...graph.framing.forecast.operators import LOG_DISTANCE
 from ...graph.framing.forecast.window import LIMIT
 from ...graph.framing.forecaster import Scaling
-from ...models.forecaster import Forecaster
+from ...models.forecast.forecaster import Forecaster
 from ...models.network import Network
 from ..batching import Batch, as_batch, to_device
 from ..loop import Objective

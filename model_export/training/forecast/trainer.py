@@ -21,7 +21,7 @@ from seqserve.runtime.bundle import Bundle
 from seqserve.tables.options import Reading, Source
 
 from ...export.bundle import load_network
-from ...models.forecaster import Forecaster
+from ...models.forecast.forecaster import Forecaster
 from ..checks import Finding
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes

@@ -15,7 +15,7 @@ from seqserve.runtime.bundle import Bundle
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
-from ...models.forecaster import Forecaster, ForecasterConfig
+from ...models.forecast.forecaster import Forecaster, ForecasterConfig
 from ..batching import as_batch
 from ..forecast.calibration import calibrate
 from ..forecast.linear import fit_fixed_weights

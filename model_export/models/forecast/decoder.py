@@ -5,11 +5,11 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ..graph.blocks import Layout
-from ..graph.graph import Graph, Value
-from .blocks import Attention
-from .config import EncoderConfig
-from .forecast_heads import Head, Readout
+from ...graph.blocks import Layout
+from ...graph.graph import Graph, Value
+from ..blocks import Attention
+from ..config import EncoderConfig
+from .heads import Head, Readout
 
 
 class DecoderHead(Head):

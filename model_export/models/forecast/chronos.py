@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from seqserve.data.record import Record
 
-from ..graph.blocks import Activation, Layout
-from ..graph.graph import Graph, Value
-from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm
-from .config import EncoderConfig
-from .encoder import Encoder
-from .network import Network
+from ...graph.blocks import Activation, Layout
+from ...graph.graph import Graph, Value
+from ..blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm
+from ..config import EncoderConfig
+from ..encoder import Encoder
+from ..network import Network
 
 
 class ChronosConfig(Record):

@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from seqserve.data.record import Record
 
-from ..graph.blocks import Layout
-from ..graph.framing.forecast.operators import HISTORY_FEATURES
-from ..graph.graph import Graph
-from .config import EncoderConfig
-from .encoder import Encoder
-from .forecast_decoder import DecoderHead
-from .forecast_heads import Head, LastHead, LinearHead, Readout, linear_layer
-from .network import Network
+from ...graph.blocks import Layout
+from ...graph.framing.forecast.operators import HISTORY_FEATURES
+from ...graph.graph import Graph
+from ..config import EncoderConfig
+from ..encoder import Encoder
+from ..network import Network
+from .decoder import DecoderHead
+from .heads import Head, LastHead, LinearHead, Readout, linear_layer
 
 HeadName = Literal["linear", "last", "decoder"]
 HEADS: dict[HeadName, type[Head]] = {"linear": LinearHead, "last": LastHead, "decoder": DecoderHead}

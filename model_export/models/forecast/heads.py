@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.graph import Graph, Value
-from .blocks import FeedForward
-from .config import EncoderConfig
+from ...graph.graph import Graph, Value
+from ..blocks import FeedForward
+from ..config import EncoderConfig
 
 
 def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:

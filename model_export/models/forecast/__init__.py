@@ -1,0 +1,1 @@
+"""The trained forecaster with its heads, and Chronos."""
