@@ -22,12 +22,13 @@ struct Lead {
 };
 
 // The three methods, fitted to a window that has a value. `season` is 1 to the window's size.
+// Seasonal naive fills its holes from Theta's past levels, so it needs `Origins::kAll`.
 class Methods {
  public:
-  Methods(const Window& window, size_t season, size_t horizon)
+  Methods(const Window& window, size_t season, size_t horizon, Origins origins = Origins::kAll)
       : seasonal(window, season, horizon),
         high_(window.high),
-        smooth_(adjusted(window), window),
+        smooth_(adjusted(window), window, origins),
         filled_(window.x) {
     for (size_t t = 1; t < window.size(); ++t) {
       if (!window.known[t]) filled_[t] = restore(smooth_.theta_level[t], t);

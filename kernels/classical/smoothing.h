@@ -28,23 +28,27 @@ inline double long_run_slope(const Doubles& y, const Window& window) {
   return slope * (1 + evidence / (evidence + 0.7 * ratio(squares, pairs) + 1e-18)) / 2;
 }
 
+// The origins that forecasts may start from.
+enum class Origins { kAll, kNewest };
+
 // A grid of smoothers, averaged by their likelihood: the first five are Theta's.
 class Smoothers {
  public:
   double slope;
-  Doubles theta_level, damped_level, damped_trend;  // after each step
+  Doubles theta_level, damped_level, damped_trend;  // after each step that is an origin
 
-  Smoothers(const Doubles& y, const Window& window)
+  Smoothers(const Doubles& y, const Window& window, Origins origins)
       : slope(long_run_slope(y, window)),
         theta_level(y.size()),
         damped_level(y.size()),
         damped_trend(y.size()) {
-    std::vector<Lanes> levels(y.size()), trends(y.size());
+    const size_t earlier = origins == Origins::kAll ? y.size() - 1 : 0;
+    std::vector<Lanes> levels(earlier), trends(earlier);
     Lanes level, trend{}, squares{};
     level.fill(y[0]);
-    levels[0] = level;
     double count = 1;
     for (size_t t = 1; t < y.size(); ++t) {
+      if (earlier) levels[t - 1] = level, trends[t - 1] = trend;
       const double known = window.known[t], value = y[t], drift = slope;
       count += known;
       const double least_gain = 1 / count;  // a slow smoother starts as the mean so far
@@ -55,16 +59,17 @@ class Smoothers {
         trend[i] = damped + gain * kTrendGains[i] * error;
         squares[i] += error * error;
       }
-      levels[t] = level, trends[t] = trend;
     }
     Lanes weights;
     weigh(squares, count, 0, kThetas, weights);
     weigh(squares, count, kThetas, kSmoothers, weights);
-    for (size_t t = 0; t < y.size(); ++t) {
-      theta_level[t] = dot(weights, levels[t], 0, kThetas);
-      damped_level[t] = dot(weights, levels[t], kThetas, kSmoothers);
-      damped_trend[t] = dot(weights, trends[t], kThetas, kSmoothers);
-    }
+    const auto combine = [&](size_t t, const Lanes& own_level, const Lanes& own_trend) {
+      theta_level[t] = dot(weights, own_level, 0, kThetas);
+      damped_level[t] = dot(weights, own_level, kThetas, kSmoothers);
+      damped_trend[t] = dot(weights, own_trend, kThetas, kSmoothers);
+    };
+    for (size_t t = 0; t < earlier; ++t) combine(t, levels[t], trends[t]);
+    combine(y.size() - 1, level, trend);
   }
 
  private:

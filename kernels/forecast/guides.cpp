@@ -42,7 +42,7 @@ SeasonalWindow::SeasonalWindow(size_t context, size_t horizon, bool classical)
       cycle_(deviation_ + context),
       guides_(cycle_ + context + 1) {}
 
-void SeasonalWindow::read(const double* values, size_t season) {
+SEQSERVE_WIDE void SeasonalWindow::read(const double* values, size_t season) {
   const Moments moments = standardize(values, context_, x_, seen_);
   season_ = season, centre_ = moments.centre, spread_ = moments.spread;
   seen_steps_ = float(moments.seen);
@@ -85,7 +85,7 @@ void SeasonalWindow::write_base(double* base) const {
   for (size_t h = 0; h < horizon_; ++h) base[h] = centre_ + spread_ * cycle_[slots_[h]];
 }
 
-void SeasonalWindow::write_history(float* __restrict history) const {
+SEQSERVE_WIDE void SeasonalWindow::write_history(float* __restrict history) const {
   const float scale = 1 / error_;
   for (size_t t = 0; t < context_; ++t) {
     history[3 * t] = limited(x_[t], kLimit);
@@ -177,7 +177,7 @@ void SeasonalWindow::classical_guides(const double* values) {
     return;
   }
   const size_t season = season_ <= window.size() ? season_ : 1;
-  const classical::Methods methods(window, season, horizon_);
+  const classical::Methods methods(window, season, horizon_, classical::Origins::kNewest);
   const double scale = 1 / spread_;
   classical::Lead lead;
   for (size_t h = 0; h < horizon_; ++h) {
@@ -188,7 +188,7 @@ void SeasonalWindow::classical_guides(const double* values) {
   }
 }
 
-void SeasonalWindow::write_guides(float* __restrict out, size_t stride) {
+SEQSERVE_WIDE void SeasonalWindow::write_guides(float* __restrict out, size_t stride) {
   profile_guides();
   trend_guides();
   weekly_guides();

@@ -79,8 +79,8 @@ class ForecastTask(Task):
     ) -> Floats:
         """What `runs` gave, as `quantiles` gives it."""
         spec, count = self.spec, len(self.spec.levels)
-        if spec.floored and not extras.allow_negative and (below := own < 0).any():
-            own = np.where(below & never_negative(windows), 0, own)
+        if spec.floored and not extras.allow_negative:
+            own = floored(windows, own, count)
         if not extras.moments:
             return interpolated(own, spec.levels, levels)
         with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
@@ -129,6 +129,17 @@ class ForecastTask(Task):
         from .backtest.parts import read_backtest
 
         return read_backtest(source, reading, evaluation or Backtesting(), self.spec)
+
+
+def floored(windows: Windows, own: Floats, levels: int) -> Floats:
+    """Only the lowest quantile and any mean have to be searched, and few windows go below 0."""
+    lowest = own[:, ::levels]
+    if not (lowest < 0).any():
+        return own
+    low = np.flatnonzero((lowest < 0).any(axis=(1, 2, 3)))
+    own = np.require(own, requirements="W")
+    own[low] = np.where((own[low] < 0) & never_negative(windows.take(low)), 0, own[low])
+    return own
 
 
 def never_negative(windows: Windows) -> Array:
