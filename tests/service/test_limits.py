@@ -51,7 +51,7 @@ def post_while_asking_for_health(server, body):
         while True:
             before = loop_seconds()
             answer(server.client.get("/health/live"))
-            done, _ = wait([posting], 0.05)
+            done, _ = wait([posting], 0.2)
             assert loop_seconds() - before < MAX_STALL_SECONDS
             if done:
                 return posting.result()
@@ -69,9 +69,12 @@ def test_too_much_work_is_refused_before_any_run(capped, item, items, horizon, s
     assert capped.metric("seqserve_batch_size_count") == runs
 
 
-@pytest.mark.parametrize(("items", "channels"), [(7, 4096), (2000, 50)], ids=["57 KB", "208 KB"])
-def test_many_channels_are_answered(capped, items, channels):
-    body = {"sequences": [[[1] * channels]] * items}
+@pytest.mark.parametrize(
+    ("items", "channels", "horizon"), [(7, 4096, 1), (2000, 50, 24)], ids=["57 KB", "208 KB"]
+)
+def test_many_channels_are_answered(capped, items, channels, horizon):
+    """The first body is small enough to pass for light. The second's reply is near the limit."""
+    body = {"sequences": [[[1] * channels]] * items, "horizon": horizon}
     reply = post_while_asking_for_health(capped, body)
     assert reply.status_code == 200, reply.text
     assert len(msgspec.json.decode(reply.content, type=Counted).forecasts) == items

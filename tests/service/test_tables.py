@@ -114,3 +114,15 @@ def test_a_table_leaves_out_a_skipped_item_and_a_header_names_it(client):
 )
 def test_accept_is_weighed(header, chosen):
     assert accepted_table(header.encode("latin-1")) == chosen
+
+
+@pytest.mark.parametrize("media_type", [CSV, ARROW])
+def test_a_table_of_too_many_columns_is_refused_before_its_cells_are_read(client, media_type):
+    names = [f"c{number}" for number in range(50_001)]
+    body = ",".join(names).encode() + b"\n" + b"1," * 50_000 + b"1\n"
+    if media_type == ARROW:
+        sink = io.BytesIO()
+        pa.ipc.new_stream(sink, pa.schema([(name, pa.int8()) for name in names])).close()
+        body = sink.getvalue()
+    reply = client.post(ROUTE, content=body, headers={"content-type": media_type})
+    assert "over 50,000 columns" in problem(reply, 413)

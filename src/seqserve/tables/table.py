@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from ..data.arrays import Array
-from ..data.errors import InputError
+from ..data.errors import InputError, TooLargeError
 from .arrow import as_arrow, is_nested
 from .header import simple
 
 PIECE_CELLS = 1_000_000
 MAX_COLUMNS = 100_000
+MAX_BODY_COLUMNS = 50_000  # each costs a few calls, however short it is
 MAX_PADDING = 50  # a table may be this many times larger than the cells it was given
 FREE_CELLS = 10_000_000  # up to here, it may be as empty as it likes
 
@@ -30,6 +31,7 @@ class Table:
     header: bool = True  # without one, the columns are named "1", "2", ...
     decimal: str | None = None  # the mark that the first rows or the separator suggest
     decimal_stated: bool = False  # by the user, so that no cell overrules it
+    most_columns: int = MAX_COLUMNS
     doubts: list[str] = field(default_factory=list)  # warnings, shared by a file's pieces
     # Set by whoever reads the first piece: types that later pieces of text may be parsed into.
     wanted_types: dict[str, pa.DataType] = field(default_factory=dict)
@@ -116,9 +118,9 @@ def check_padding(rows: int, width: int, cells: int) -> None:
         )
 
 
-def check_width(width: int) -> None:
-    if width > MAX_COLUMNS:
-        raise InputError(f"The table has over {MAX_COLUMNS:,} columns. Write one step a row.")
+def check_width(width: int, most: int = MAX_COLUMNS) -> None:
+    if width > most:
+        raise TooLargeError(f"The table has over {most:,} columns. Write one step a row.")
 
 
 def column_names(cells: list[str]) -> list[str]:

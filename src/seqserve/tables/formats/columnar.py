@@ -21,7 +21,8 @@ def columnar_pieces(source: Path | Body, kind: str, blank: Table) -> Iterator[Ta
     first, cells, size = 1, 0, 0
     with open_seekable(source) as file:
         try:
-            for batch in (parquet_batches if kind == "Parquet" else arrow_batches)(source, file):
+            batches = parquet_batches if kind == "Parquet" else arrow_batches
+            for batch in batches(source, file, blank.most_columns):
                 if isinstance(source, Body):
                     batch.validate(full=True)
                     size += sum(map(decoded_size, batch.columns))
@@ -40,11 +41,13 @@ def columnar_pieces(source: Path | Body, kind: str, blank: Table) -> Iterator[Ta
             ) from None
 
 
-def parquet_batches(source: Path | Body, file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+def parquet_batches(
+    source: Path | Body, file: IO[bytes], most_columns: int
+) -> Iterator[pa.RecordBatch]:
     from pyarrow import parquet
 
     reader = parquet.ParquetFile(file)
-    check_width(len(reader.schema))
+    check_width(len(reader.schema), most_columns)
     if isinstance(source, Body):
         check_size(source, parquet_size(reader.metadata))
         # As dictionaries, repeated strings can be counted before they take up room.
@@ -54,13 +57,17 @@ def parquet_batches(source: Path | Body, file: IO[bytes]) -> Iterator[pa.RecordB
     yield from reader.iter_batches(rows, use_threads=False)
 
 
-def arrow_batches(source: Path | Body, file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+def arrow_batches(
+    source: Path | Body, file: IO[bytes], most_columns: int
+) -> Iterator[pa.RecordBatch]:
     indexed = file.read(6) == b"ARROW1"  # the file format, which Feather is too
     file.seek(0)
     if isinstance(source, Body):
         stream = source.data[8:] if indexed else source.data  # a file holds a stream
         check_size(source, stream_size(stream))
-        yield from pa.ipc.open_stream(stream)
+        batches = pa.ipc.open_stream(stream)
+        check_width(len(batches.schema), most_columns)
+        yield from batches
     elif indexed:
         reader = pa.ipc.open_file(file)
         yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -35,7 +35,7 @@ class Heading:
 
 def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Heading | None:
     """None if there is no row of data. `blank.decimal` is the mark where no cell shows one."""
-    check_width(max((len(cells) for _, cells in sample), default=0))
+    check_width(max((len(cells) for _, cells in sample), default=0), blank.most_columns)
     sample = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
     sample = [row for row in sample[first_row([cells for _, cells in sample]) :] if any(row[1])]
     rows = [trimmed(list(cells)) for _, cells in sample]
@@ -103,7 +103,7 @@ def from_rows(batch: list[Row], heading: Heading) -> Table:
     lines, rows = zip(*batch, strict=True)
     lengths = np.array(list(map(len, rows)))
     width = max(int(lengths.max()), len(heading.names or ()), 1)
-    check_width(width)
+    check_width(width, heading.blank.most_columns)
     check_padding(len(rows), width, int(lengths.sum()))
     cells = stripped(text_array([*chain.from_iterable(rows), ""])).cast(pa.string())
     places = np.arange(width)[:, None]

@@ -1,13 +1,14 @@
 """The one way in for a table of any format."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ...data.errors import InputError
 from ..options import Body, Reading, Source
-from ..table import Table, join_tables
+from ..table import MAX_BODY_COLUMNS, Table, join_tables
 from .columnar import columnar_pieces
 from .delimited import delimited_pieces
 from .excel import excel_pieces
@@ -48,6 +49,8 @@ def pieces_of(source: Source, reading: Reading, header: bool | None, lone: bool)
     blank = Table({}, np.arange(0), decimal=reading.decimal, decimal_stated=bool(reading.decimal))
     if not isinstance(source, Path | Body):
         return [from_frame(source, blank)]
+    if isinstance(source, Body):
+        blank = replace(blank, most_columns=MAX_BODY_COLUMNS)
     suffix = format_suffix(source)
     if suffix in COLUMNAR:
         return columnar_pieces(source, COLUMNAR[suffix], blank)
