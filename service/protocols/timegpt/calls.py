@@ -46,7 +46,7 @@ class Job:
     fields: Callable[[Any], Fields]  # from the route's one group of answers
 
 
-async def load(registry: Registry, name: str | None) -> LoadedModel:
+async def load(registry: Registry, name: str | None, key: bytes | None = None) -> LoadedModel:
     """A served model by name. TimeGPT's own names stand for the default forecaster."""
     if name and name.startswith("timegpt") and name not in registry.current:
         name = None
@@ -56,7 +56,7 @@ async def load(registry: Registry, name: str | None) -> LoadedModel:
         if name or ZERO_SHOT not in registry.current:
             raise
         listing = registry.choose(FORECAST.name, "sequences", ZERO_SHOT)
-    return await registry.load(listing)
+    return await registry.load(listing, key=key)
 
 
 def spec_of(loaded: LoadedModel) -> ForecasterSpec:
@@ -67,7 +67,7 @@ async def answer(registry: Registry, path: str, call: Call, body: bytes) -> byte
     schema, translate = CALLS[path]
     request = validate(schema, decode_object(body))
     request.check_supported()
-    call.goes_to(loaded := await load(registry, request.model))
+    call.goes_to(loaded := await load(registry, request.model, call.routing_key()))
     loaded.check_room()
     job = await loaded.off_loop(
         lambda: translate(request, validate(Series, request.series), spec_of(loaded))

@@ -19,6 +19,7 @@ from ..runtime import session as runtime
 from ..runtime.bundle import Bundle, open_bundle, versions
 from ..runtime.manifest import GraphEntry
 
+MOST_SCORES = 4  # of a graph, for a person
 RULES = {
     "newest": "until a newer one that takes the same requests arrives",
     "promoted": "which was promoted",
@@ -132,4 +133,6 @@ def describe_graph(bundle: Bundle, graph: GraphEntry) -> str:
     size = sum((bundle.folder / name).stat().st_size for name in graph.files)
     scores = {name: value for name, value in (graph.scores or {}).items() if type(value) is float}
     parts = [f"{size / 1e6:.2f} MB", f"within {graph.error:.1e} of torch"]
-    return ", ".join(parts + [f"{name} {value:.4g}" for name, value in scores.items()])
+    return ", ".join(
+        parts + [f"{name} {value:.4g}" for name, value in scores.items()][:MOST_SCORES]
+    )

@@ -30,6 +30,7 @@ class Signature:
     channels: tuple[str, ...] | None = None  # in the order of unnamed ones; None takes any
     past: frozenset[str] = frozenset()  # covariates
     future: frozenset[str] = frozenset()
+    static: frozenset[str] = frozenset()
     categorical: frozenset[str] = frozenset()
     step: str | None = None  # a frequency or a sample rate, where training knew it
 
@@ -45,6 +46,7 @@ class Signature:
         roles = {
             "past covariates": (self.past, old.past),
             "covariates known in advance": (self.future, old.future),
+            "static covariates": (self.static, old.static),
             "covariates that hold text": (self.categorical, old.categorical),
         }
         for role, (new, known) in roles.items():
@@ -92,12 +94,14 @@ def history_inputs(columns: Columns | None, step: object, context: int) -> tuple
             channels=columns.channels,
             past=frozenset(columns.past),
             future=frozenset(columns.future),
+            static=frozenset(columns.static),
             categorical=frozenset(columns.categorical),
         )
         roles = {
             "targets": columns.targets,
             "covariates": columns.past,
             "known ahead": columns.future,
+            "static": columns.static,
             "as text": columns.categorical,
             "id columns": columns.id,
             "time columns": columns.time,
