@@ -136,10 +136,9 @@ class Scheduler:
         lane.add(job := Job(plan, loop.create_future(), light))
         self._depth += 1
         self._monitor.add_depth(1)
-        if not self._busy:
-            self._busy = True
-            loop.call_soon(self._start_run, loop)  # requests that arrived together join first
         try:
+            if not self._busy:
+                await self._lead(loop)
             await job.done
         finally:
             if job.lane:
@@ -147,6 +146,16 @@ class Scheduler:
         if job.error:
             raise job.error
         return job.compute
+
+    async def _lead(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Starts an idle model from the request's own task, which a short run then never leaves."""
+        self._busy = True
+        try:
+            await asyncio.sleep(0)  # requests that arrived together join first
+        except asyncio.CancelledError:
+            loop.call_soon(self._start_run, loop)
+            raise
+        self._start_run(loop)
 
     def _lane(self, tokens: float) -> Lane:
         return self._lanes[bisect_left(LANE_RUNS, tokens / self._budget)]

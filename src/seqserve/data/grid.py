@@ -47,7 +47,8 @@ def arrange(
         on_grids = arrange(ordered, expected=expected, stated=stated, keep=keep, together=together)
         return on_grids + by_row
     if even and (even == wanted if wanted else together or len(panel) == 1 or no_lone_rows(panel)):
-        return [replace(panel, frequency=even)]
+        panel.frequency = even
+        return [panel]
     if stated:
         choices: Choices = {as_meant(stated, panel): list(range(len(panel)))}
     else:

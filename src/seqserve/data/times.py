@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, Floats
 
 MOMENT = np.dtype("datetime64[us]")
 DURATION = np.dtype("timedelta64[us]")
@@ -56,6 +56,10 @@ class Times:
     def ticks(self) -> Array:
         """The instants as int64 microseconds, or the numbers."""
         return self.instants.view(np.int64) if self.dated else self.instants
+
+    def wall_days(self) -> Floats:
+        """Days since 1970 on the wall clock; NaN for times that are no dates."""
+        return self.wall.view(np.int64) / DAY if self.dated else np.full(len(self), np.nan)
 
     def as_given(self) -> "Times":
         """Unix times as their numbers again, and any others as they are."""

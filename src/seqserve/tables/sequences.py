@@ -12,6 +12,7 @@ from ..data.arrays import Array, Floats
 from ..data.errors import InputError, brief
 from ..data.items import Inputs, Roster
 from ..data.panel import Form, Panel
+from ..data.segments import is_plain
 from .request_items import parse_items
 from .times.stamps import with_timestamps
 
@@ -136,7 +137,7 @@ def select_channels(panel: Panel, names: Sequence[str]) -> Floats:
 
 def parse_series(item: object) -> Series:
     """Takes JSON's lists and objects, arrays, and pandas' series and data frames."""
-    if type(item) is list or not isinstance(item, Mapping):
+    if type(item) is list or not (type(item) is dict or isinstance(item, Mapping)):
         return parse_values(item)
     if "values" not in item or not item.keys() <= set(ITEM_KEYS):
         raise InputError(
@@ -246,7 +247,7 @@ def parse_numbers(values: Any, where: str) -> Floats:
         array = np.array([np.inf])
     if array.ndim > 2:
         raise InputError(f"{where} has shape {array.shape}. It takes [steps] or [steps, channels].")
-    if np.count_nonzero(np.isinf(array)):
+    if not is_plain(array) and np.isinf(array).any():
         raise InputError(f"{where} holds an infinite number. Use null for a missing value.")
     return array
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array
+from ..arrays import Array, Floats
 from ..frequency import Frequency
 from ..panel import Panel
 from ..times import DAY, MOMENT, SECOND, Times, has_rules, spelled
@@ -27,6 +27,11 @@ class Following:
     def labels(self) -> list[list[Any]]:
         """For each case, its times as ISO 8601 strings or as numbers. Copy before changing."""
         return self._labels
+
+    @cached_property
+    def days(self) -> Floats:
+        """[forecasts, horizon]: days since 1970 on the wall clock. Copy before changing."""
+        return np.asarray(self.times.wall_days().reshape(-1, self.horizon)[self.which])
 
     @cached_property
     def _labels(self) -> list[list[Any]]:

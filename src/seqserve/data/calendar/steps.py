@@ -1,6 +1,7 @@
 """Calendar arithmetic for many series at once: counting steps between times, and taking them."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from . import months
 
 JITTER = 0.3  # of a step: how far a late reading, or a week cut short by a holiday, may be off
 BLOCK = 32_768  # rows whose temporary arrays stay in the cache
+KEPT_MONTHS = 2048  # the longest series whose anchors are kept from one call to the next
 EPOCH = np.datetime64("1970-01-01")
 
 
@@ -100,6 +102,8 @@ def half_months(frequency: Frequency, days: Array) -> tuple[Array, Array]:
 
 def shared_anchors(times: Times, offsets: Array) -> Array:
     """[series]: a bit for each anchor on which all of a series' dates fall."""
+    if len(offsets) == 2 and len(times) <= KEPT_MONTHS:
+        return lone_anchors(times.wall.tobytes())
     wall = times.wall.view(np.int64)
     if len(wall) <= BLOCK:
         return np.asarray(np.bitwise_and.reduceat(months.anchor_bits(wall // DAY), offsets[:-1]))
@@ -109,6 +113,13 @@ def shared_anchors(times: Times, offsets: Array) -> Array:
         bits = months.anchor_bits(wall[offsets[first] : offsets[stop]] // DAY)
         parts.append(np.bitwise_and.reduceat(bits, offsets[first:stop] - offsets[first]))
     return np.concatenate(parts)
+
+
+@lru_cache(64)
+def lone_anchors(wall: bytes) -> Array:
+    """For one series, whose frequency and whose coming times both ask. Do not change the result."""
+    days = np.frombuffer(wall, np.int64) // DAY
+    return np.asarray(np.bitwise_and.reduce(months.anchor_bits(days), keepdims=True))
 
 
 def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:

@@ -36,7 +36,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> 
         starts = first_scored(panel, stops, newest(panel, options))
         work.append((panel, Scoring(task, panel, starts, stops, options.level)))
 
-    def runs() -> Runs[Answers]:
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         found = []
         for panel, scoring in work:
             found.append(Findings.of(panel, (yield from scoring.runs()), options.level))

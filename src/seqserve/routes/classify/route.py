@@ -34,7 +34,7 @@ def plan(task: ClassifierTask, inputs: Inputs[Any], options: ClassifyOptions) ->
     if options.explain:
         cost += sum(map(explaining_cost, groups))
 
-    def runs() -> Runs[Answers]:
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         answered = []
         for encoded in groups:
             answered.append((yield from classify(task, encoded, options)))

@@ -29,7 +29,7 @@ def plan(task: ClassifierTask, inputs: Inputs[Any], options: SignalOptions) -> P
         )
     groups = task.encode_all(inputs, options.for_encoding())
 
-    def runs() -> Runs[Answers]:
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         answered = []
         for encoded in groups:
             answered.append((yield from embed(task, encoded)))

@@ -1,6 +1,7 @@
 """Forecasts as arrays, as JSON and as the columns of a table."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -59,7 +60,7 @@ class Forecasts(AnswerGroup):
         return self.windows.places
 
     def records(self, part: slice) -> list[Answer]:
-        names, panel = [str(level) for level in self.levels], self.windows.panel
+        names, panel = level_names(self.levels), self.windows.panel
         records = [
             {"point": point, "quantiles": dict(zip(names, quantiles, strict=True))}
             for point, *quantiles in in_form(self.values[part], panel)
@@ -120,6 +121,11 @@ class Forecasts(AnswerGroup):
             scores = zip(means, *self.training_scale, strict=True)
             drift.append(max(abs(mean - usual) / spread for mean, usual, spread in scores))
         seen.drift = drift
+
+
+@lru_cache(64)
+def level_names(levels: tuple[float, ...]) -> tuple[str, ...]:
+    return tuple(map(str, levels))
 
 
 def in_form(values: Floats, panel: Panel) -> list[list[Any]]:

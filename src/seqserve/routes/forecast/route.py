@@ -5,6 +5,7 @@ import numpy as np
 from ...data.arrays import Array
 from ...data.items import Inputs
 from ...data.panel import Panel
+from ...data.segments import is_plain
 from ...data.windows import Windows
 from ...runtime.plan import Plan, Runs
 from ..answers import Answers
@@ -29,7 +30,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) ->
     groups = [windows for windows in groups if len(windows)]
     costs = [task.tokens(windows, horizon) for windows in groups]
 
-    def runs() -> Runs[Answers]:
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         found = []
         for windows, tokens in zip(groups, costs, strict=True):
             found.append((yield from forecast(task, windows, tokens, horizon, options)))
@@ -43,7 +44,7 @@ def forecast(
 ) -> Runs[Forecasts]:
     extras = Extras(options.mean or options.total, options.total, options.allow_negative)
     values = yield from task.quantiles(windows, tokens, horizon, (0.5, *options.levels), extras)
-    if not np.isfinite(values).all():
+    if not is_plain(values):
         finite = np.isfinite(values).all(axis=(1, 2, 3))
         message = "its forecast overflows. Shorten the horizon, or rescale the values."
         windows, values = windows.refuse(~finite, message), values[finite]

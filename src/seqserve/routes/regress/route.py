@@ -25,7 +25,7 @@ def reply_numbers(task: RegressorTask, inputs: Inputs[Any], _: SignalOptions) ->
 def plan(task: RegressorTask, inputs: Inputs[Any], options: SignalOptions) -> Plan[Answers]:
     groups = task.encode_all(inputs, options.for_encoding())
 
-    def runs() -> Runs[Answers]:
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         answered = []
         for encoded in groups:
             answered.append((yield from regress(task, encoded)))

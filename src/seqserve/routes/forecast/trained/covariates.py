@@ -10,7 +10,6 @@ from pydantic import PositiveFloat
 from ....data.arrays import Array, Floats
 from ....data.panel import Panel
 from ....data.record import Record
-from ....data.times import DAY, Times
 from ....data.windows import Windows
 
 Cycle = Literal["hour", "day", "week", "month", "year"]
@@ -99,10 +98,5 @@ def step_gaps(panel: Panel) -> Floats:
 
 
 def panel_days(panel: Panel) -> Floats:
-    """[rows]: `wall_days`, or NaN where the panel has no times."""
-    return np.full(len(panel.values), np.nan) if panel.times is None else wall_days(panel.times)
-
-
-def wall_days(times: Times) -> Floats:
-    """Days since 1970 on the wall clock; NaN for times that are no dates."""
-    return times.wall.view(np.int64) / DAY if times.dated else np.full(len(times), np.nan)
+    """[rows]: days since 1970 on the wall clock, or NaN where the panel has no times."""
+    return np.full(len(panel.values), np.nan) if panel.times is None else panel.times.wall_days()

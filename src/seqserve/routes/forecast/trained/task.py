@@ -12,7 +12,7 @@ from ....runtime.plan import Rows, Runs
 from ..spec import ForecasterSpec
 from ..task import ForecastTask
 from .contract import LEVELS, ForecasterContract
-from .covariates import log_gaps, panel_days, static_cells, wall_days
+from .covariates import log_gaps, panel_days, static_cells
 from .warnings import warn_of_covariates
 
 TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
@@ -115,7 +115,7 @@ class TrainedTask(ForecastTask):
                 )
         if contract.calendar or contract.holidays:
             if following := windows.following(steps):
-                days = wall_days(following.times).reshape(-1, steps)[following.which]
+                days = following.days
             else:
                 days = np.full((len(windows), steps), np.nan)
             if contract.calendar:
