@@ -1,4 +1,4 @@
-"""STS-B with all-MiniLM-L6-v2: our INT8 graph beside sentence-transformers, from texts to vectors."""
+"""STS-B with all-MiniLM-L6-v2, in INT8 and beside sentence-transformers."""
 
 import os
 import tempfile

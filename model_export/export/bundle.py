@@ -166,7 +166,5 @@ class Draft:
         reason = (
             f"INT8 differs from fp32 by {error:.1%} on built-in probes (--data checks real inputs)"
         )
-        embeds = self.staged.manifest.task == "embedder"
-        return "int8" if error <= (
-            VECTOR_TOLERANCE if embeds else PROBE_TOLERANCE
-        ) else "fp32", reason
+        allowed = VECTOR_TOLERANCE if self.staged.manifest.task == "embedder" else PROBE_TOLERANCE
+        return "int8" if error <= allowed else "fp32", reason

@@ -1,14 +1,14 @@
 """Trains a text classifier: from scratch, from a pretrained encoder, or from one of our bundles."""
 
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 import torch
 
 from seqserve.data.console import progress
 from seqserve.data.errors import InputError, brief
-from seqserve.routes.classify.text.task import TextContract, TextTask
+from seqserve.routes.classify.text.task import TextTask
 from seqserve.routes.regress.text import TextRegressorTask
 from seqserve.tables import texts
 from seqserve.tables.options import Reading, Source
@@ -118,7 +118,7 @@ class TextTrainer(Trainer):
         kind = TASKS[targets.serves]
         fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
         contract = kind.Contract.model_validate(fields | {"novelty": novelty})
-        task = kind(cast(TextContract, contract), tokenizer=self.task.tokenizer)
+        task = kind(contract, tokenizer=self.task.tokenizer)
         facts: dict[str, object] = {"file": self.name, "items": count}
         if calibration.scores:
             facts["validation"] = calibration.scores
