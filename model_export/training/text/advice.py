@@ -13,8 +13,8 @@ ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 FEW = 20  # texts for each class, on average
 # Texts for each class, and the points of accuracy that `ENGLISH` gains over a model from scratch.
-# docs/texts.md has the measurements.
-GAINS = {5: 40, 20: 20, 100: 6, 3000: 4}
+# They are measured on CLINC150: see docs/texts.md.
+GAINS = {5: 43, 20: 24, 100: 7}
 COMMON_WORDS = frozenset(
     [
         "the",
@@ -62,9 +62,10 @@ def choose_base(items: Sequence[Mapping[str, str]], outputs: int, *, may_start: 
     """Says what a pretrained encoder would gain, and gives one for a few single English texts."""
     count, english = texts_a_class(len(items), outputs), is_english(items)
     gain = np.interp(np.log(count), np.log(list(GAINS)), list(GAINS.values()))
+    points = "a few" if count > 2 * max(GAINS) else f"around {gain:.0f}"
     said = (
         f"With about {count:,.0f} text(s) for each class, a pretrained start is likely to gain "
-        f"around {gain:.0f} points of accuracy over training from scratch"
+        f"{points} points of accuracy over training from scratch"
     )
     if outputs == 1:
         said = f"With {len(items):,} texts, a pretrained start is likely to lower the error"
