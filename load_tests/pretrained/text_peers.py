@@ -26,8 +26,8 @@ from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, stack
 from seqserve.tables.options import Reading
 
-from ..peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
-from ..stock_export import CONTRIB, FLOAT, StockGraph
+from ..models.peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
+from ..models.stock_export import CONTRIB, FLOAT, StockGraph
 
 Run = Callable[[Tensors], Array]
 

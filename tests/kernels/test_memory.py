@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from load_tests.memory import memory_above_idle
-from load_tests.workloads import Classifier, Workload, long
+from load_tests.models.workloads import Classifier, Workload, long
 from seqserve.model_export.models.config import EncoderConfig
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -11,10 +11,10 @@ import torch
 from seqserve.data.arrays import Array
 from seqserve.runtime.session import Session, available_cpus
 
+from ..hardware import peak
+from ..memory import memory_above_idle
+from ..timing import Job, interleave, turn
 from . import peers
-from .hardware import peak
-from .memory import memory_above_idle
-from .timing import Job, interleave, turn
 from .workloads import WORKLOADS, Classifier, Workload, long
 
 OURS = "seqserve"

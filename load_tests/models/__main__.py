@@ -13,7 +13,7 @@ from rich.table import Table
 
 from seqserve.runtime import kernels
 
-from .hardware import cpu_name, hold_peers
+from ..hardware import cpu_name, hold_peers
 
 Results = dict[str, dict[str, Any]]
 

@@ -1,0 +1,1 @@
+"""Encoders of fixed shapes, beside PyTorch, stock ONNX Runtime and OpenVINO."""
