@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +20,7 @@ from .networks import NETWORKS
 from .rocket import rocket
 from .sets import NINETEEN, SETS, SEVEN
 from .tables import markdown
-from .trial import TIMED_ITEMS, Trial
+from .trial import Trial
 
 
 def accuracy_row(
@@ -53,20 +52,6 @@ def accuracy_row(
     }
 
 
-def timing_table(trials: Sequence[Trial], ask: Ask) -> str:
-    rows: dict[str, dict[str, float]] = {trial.name: {} for trial in trials}
-    for trial in trials:
-        for count in (1, TIMED_ITEMS):
-            seconds = trial.prediction_seconds(ask, count)
-            rows[trial.name] |= {
-                f"seqserve, {count} a call, µs": 1e6 * seconds["ours"],
-                f"MultiRocket, {count} a call, µs": 1e6 * seconds["theirs"],
-                f"Ratio at {count}": seconds["theirs"] / seconds["ours"],
-            }
-    table = pd.DataFrame(rows).T
-    return markdown(table, dict.fromkeys(table.columns, "{:,.0f}"))
-
-
 def main(
     sets: Annotated[
         list[str] | None, typer.Argument(help="Names, `seven` or `nineteen`; or else all.")
@@ -74,7 +59,6 @@ def main(
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     baseline_seeds: Annotated[int, typer.Option(min=0, help="0 leaves the baselines out.")] = 1,
     aeon: Annotated[Path | None, typer.Option(help="A Python that has aeon installed.")] = None,
-    timing: Annotated[bool, typer.Option(help="Time predictions beside MultiRocket's.")] = True,
     files: Annotated[Path | None, typer.Option(help="Keep results here, and reuse them.")] = None,
 ) -> None:
     """Trains with the default settings on one thread, and scores the exported graphs."""
@@ -103,8 +87,6 @@ def main(
                 table.loc[f"Mean of the {name}"] = table.loc[list(group)].mean()
         print(markdown(table, {"Training, s": "{:.0f}"}))
         print(f"INT8 costs {cost:.2f} points of accuracy on average.\n")
-        if ask and timing:
-            print(timing_table(trials, ask))
 
 
 if __name__ == "__main__":

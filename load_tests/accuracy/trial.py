@@ -23,7 +23,6 @@ from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.tables.labelled import read_examples
 from seqserve.tables.options import Reading
 
-from ..timing import Job, interleave
 from ..workers import Ask
 from .generated import EVENT_PLACES
 from .networks import network_accuracy
@@ -32,7 +31,6 @@ from .sets import READING, files
 
 EXPLAINED_ITEMS = 100
 EVENT_REACH = 50  # steps from an event's usual place to the middle of a span that points at it
-TIMED_ITEMS, TIMED_SECONDS = 16, 1.0
 
 
 class Trial:
@@ -98,19 +96,6 @@ class Trial:
             known = data.targets.values
             save_arrays(path, values, np.concatenate([known, targets]), len(known))
         return float(ask("open", path, seed))
-
-    def prediction_seconds(self, ask: Ask, count: int) -> dict[str, float]:
-        """An item, from arrays to labels, on one thread; with `count` items in each call."""
-        self.multirocket(ask, 0)
-        model = load(self.folder / "seed-0", device="cpu", precision="int8", threads=1)
-        items = self.test_set[0][:count]
-        jobs: dict[str, Job] = {
-            "ours": lambda: model.classify(items),
-            "theirs": lambda: ask("predict", count),
-        }
-        for job in jobs.values():
-            job()
-        return {name: each / count for name, each in interleave(jobs, TIMED_SECONDS).items()}
 
 
 def parts_alone(model: Model, items: Sequence[object], truth: Array) -> dict[str, float]:
