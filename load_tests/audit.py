@@ -30,7 +30,7 @@ def main(
             chosen.groupby("label").sample(ROWS_A_CLASS, random_state=seed).reset_index(drop=True)
         )
         wrong = rng.choice(len(table), PLANTED, replace=False)
-        table.loc[wrong, "label"] = [
+        table.loc[wrong.tolist(), "label"] = [
             rng.choice(names[names != each]) for each in table["label"][wrong]
         ]
         listed = audit_labels(table.reset_index(names="id"), Reading(), Classes, base)["id"]

@@ -20,19 +20,24 @@ MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 Name = Literal["banking77", "clinc150", "goemotions", "waimai"]
 
 
+def read_tsv(file: Path, names: list[str] | None = None) -> pd.DataFrame:
+    return pd.read_csv(
+        file, sep="\t", names=names, quoting=csv.QUOTE_NONE, dtype=str, keep_default_na=False
+    )
+
+
 def read_split(name: Name, data: Path, split: str) -> pd.DataFrame:
     """With the columns `text` and `label`. `split` is train, validation or test."""
     folder = data / "text" / name
-    plain = {"sep": "\t", "quoting": csv.QUOTE_NONE, "dtype": str, "keep_default_na": False}
     if name == "clinc150":
-        return pd.read_csv(folder / f"{split.replace('validation', 'val')}.tsv.gz", **plain)
+        return read_tsv(folder / f"{split.replace('validation', 'val')}.tsv.gz")
     if name == "goemotions":
         file = folder / f"{split.replace('validation', 'dev')}.tsv.gz"
-        return pd.read_csv(file, names=["text", "label"], usecols=[0, 1], **plain)
+        return read_tsv(file, ["text", "label", "id"])[["text", "label"]]
     if name == "waimai":  # it has no official split, so a stratified fifth is held out
         table = pd.read_csv(data / "text/waimai_10k/waimai_10k.csv")
         parts = train_test_split(table, test_size=0.2, stratify=table["label"], random_state=0)
-        return parts[split != "train"].rename(columns={"review": "text"})
+        return pd.DataFrame(parts[split != "train"]).rename(columns={"review": "text"})
     file = folder / ("train.csv" if split == "train" else "test.csv")
     return pd.read_csv(file).rename(columns={"category": "label"})
 

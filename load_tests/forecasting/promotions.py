@@ -70,8 +70,8 @@ def measure(table: pd.DataFrame, out: Path, peer: Path | None) -> None:
         table.to_parquet(file := out / "weeks.parquet")
         worker, made = Path(__file__).with_name("mlforecast_worker.py"), out / "peer.parquet"
         subprocess.run([peer, "-P", worker, file, made, *map(str, ORIGINS)], check=True)
-        for name, own in pd.read_parquet(made).groupby("model"):
-            report(f"MLForecast, LightGBM, {name}", own, table)
+        for recipe, own in pd.read_parquet(made).groupby("model"):
+            report(f"MLForecast, LightGBM, {recipe!s}", own, table)
     usual, dearer = (forecasts(model, table, ORIGINS[0], factor) for factor in (1, DEARER))
     priced = usual.merge(table)["price"].notna().to_numpy()
     change = (dearer["point"] - usual["point"])[priced].groupby(usual["unique_id"]).sum()

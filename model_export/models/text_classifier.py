@@ -1,6 +1,7 @@
 """Token ids -> encoder -> pooling -> class scores. BERT and its relatives map onto this."""
 
-from typing import Literal, cast
+from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import torch
@@ -81,9 +82,11 @@ class TextClassifier(Network):
         x = self.encoder(x, Layout(inputs["lengths"]))
         mode = self.config.pooling
         x = x[:, 0] if mode == "first" else pool(x, inputs["lengths"], mode)
-        for layer in filter(None, (self.pooler, self.activate, self.norm, self.unit)):
+        layers: list[Callable[[Tensor], Tensor] | None]
+        layers = [self.pooler, self.activate, self.norm, self.unit]
+        for layer in filter(None, layers):
             x = layer(x)
-        return cast(Tensor, x)
+        return x
 
     def activate(self, x: Tensor) -> Tensor:
         kind = self.config.pooler
@@ -113,7 +116,8 @@ class TextClassifier(Network):
             fused = None if kind == "tanh" or kind == "linear" else kind
             x = graph.linear(self.pooler, x, activation=fused, exact=True)
             x = graph.op("Tanh", x) if kind == "tanh" else x
-        for norm in filter(None, (self.norm, self.unit)):
+        norms: list[nn.LayerNorm | nn.RMSNorm | None] = [self.norm, self.unit]
+        for norm in filter(None, norms):
             x = graph.op("Squeeze", graph.norm(norm, graph.op("Unsqueeze", x, [1])), [1])
         if self.config.classes:
             logits = graph.linear(self.head, x, exact=True)

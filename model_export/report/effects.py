@@ -43,7 +43,8 @@ class Trials:
 
     def error_rise(self, columns: dict[str, int]) -> float | None:
         """Of MASE, when each window gets another's values in these columns of these inputs."""
-        order, changed = np.random.default_rng(0).permutation(self.rows.count), {}
+        order = np.random.default_rng(0).permutation(self.rows.count)
+        changed: Tensors = {}
         for name, column in columns.items():
             changed |= self.with_column(name, column, self.rows.inputs[name][order, ..., column])
         before, after = (

@@ -79,8 +79,8 @@ class Model(Pipeline):
 
         `total` adds each one's sum over the horizon, and `totals` the sums over the ids' levels.
         """
-        options = {"horizon": horizon, "quantiles": quantiles, "mean": mean, "total": total}
-        options |= {"allow_negative": allow_negative, "on_error": on_error}
+        options: dict[str, Any] = {"horizon": horizon, "quantiles": quantiles, "mean": mean}
+        options |= {"total": total, "allow_negative": allow_negative, "on_error": on_error}
         return self.ask("forecast", items, totals=totals, **options)
 
     def anomalies(

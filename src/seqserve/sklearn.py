@@ -84,8 +84,8 @@ class SequenceEstimator(BaseEstimator):
             check_is_fitted(self)
         if (listed := texts_in(X) or uneven_sequences(X)) is not None:
             if reset:
-                vars(self).pop("n_features_in_", None)
-                vars(self).pop("feature_names_in_", None)
+                for name in vars(self).keys() & {"n_features_in_", "feature_names_in_"}:
+                    delattr(self, name)
             return listed
         rules = {"allow_nd": True, "dtype": np.float64, "ensure_all_finite": "allow-nan"}
         return list(validate_data(self, X, reset=reset, **rules))

@@ -44,7 +44,9 @@ def text_features(
     if not data.items:
         raise InputError("No row has both a text and a label.")
     targets, items = kind(data.labels), data.items
-    shown = {key: [item[key] for item in items] for key in ("text", "pair") if key in items[0]}
+    shown: dict[str, list[Any]] = {
+        key: [item[key] for item in items] for key in ("text", "pair") if key in items[0]
+    }
     whole = [" ".join(parts) for parts in zip(*shown.values(), strict=True)]
     english = is_english(items)
     if base is None and english and reachable(ENGLISH):
@@ -90,7 +92,7 @@ def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Fea
     width = bank.head.in_features
     rates = measure(bank.rates, width, network.differences, start.scaled, everything)
     spread = rates.std(0)
-    names: dict[str, list[Any]] = {"id": [data.item_name(index) for index in everything]}
+    names: dict[str, list[Any]] = {"id": [data.item_name(index) for index in everything.tolist()]}
     if data.window:
         names["start"] = [example.start for example in data.examples]
     scaled = rates / (spread + 0.1 * spread.mean() + 1e-3)

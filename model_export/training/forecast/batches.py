@@ -61,7 +61,7 @@ class FileObjective(ForecastObjective):
         self.validation = [as_batch(self.arrays(windows.validation, group)) for group in groups]
 
     def count(self, part: Part) -> int:
-        return len(part.origins) * self.channels // self.together
+        return int(len(part.origins) * self.channels // self.together)
 
     def draw(self, rng: np.random.Generator) -> Tensors:
         part = self.windows.training

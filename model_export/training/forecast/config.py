@@ -99,7 +99,7 @@ def default_patch(context: int, horizon: int, season: int) -> int:
 
 def calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
     """Those that the steps resolve, and that training goes through several times."""
-    times = panel.take(panel.lengths.argmax(keepdims=True)).times
+    times = panel.take(np.array([panel.lengths.argmax()])).times
     if times is None or not times.dated or len(times) < 2:
         return ()
     days = np.diff(times.wall) / np.timedelta64(1, "D")
@@ -225,6 +225,6 @@ def example_item(contract: ForecasterContract) -> Any:
 
 
 def static_example(covariate: Covariate) -> float | str | None:
-    return next(
-        iter(covariate.categories or covariate.codes), covariate.mean if covariate.range else None
-    )
+    if known := [*(covariate.categories or covariate.codes)]:
+        return known[0]
+    return covariate.mean if covariate.range else None

@@ -91,8 +91,11 @@ class GeneratedObjective(ForecastObjective):
         past[np.arange(context) < context - lengths] = np.nan
         holes = rng.random((rows, context - 1)) < rng.random((rows, 1)) - 0.75  # in 1 row of 4
         past[:, :-1][holes] = np.nan
-        lengths, seasons = (np.full(rows, each, np.int32) for each in (context, season))
-        raw = {"values": past[..., None], "lengths": lengths, "season": seasons}
+        raw: Tensors = {
+            "values": past[..., None],
+            "lengths": np.full(rows, context, np.int32),
+            "season": np.full(rows, season, np.int32),
+        }
         inputs, scaling = FRAMING.frame(raw)
         # Each series weighs about the same, however hard it is.
         scale = scaling.unit + np.abs(actual - scaling.base).mean(1, keepdims=True) / 2 + 1e-12

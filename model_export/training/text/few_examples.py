@@ -56,9 +56,10 @@ def fit_on_few(
     inputs, values = choices[best]
     fit_head(network.head, inputs, torch.tensor(values), plain_loss(targets))
 
-    held_items = [items[index] for index in held]
+    held_items = [items[index] for index in held.tolist()]
     calibration = targets.calibrate(tried[best], held, held_items, scales[best], refit=True)
-    detector, novelty = None, ()
+    detector = None
+    novelty: tuple[float, ...] = ()
     if folds:
         detector, novelty = fit_text_novelty(features, strata, folds)
     network.set_detector(detector)

@@ -114,7 +114,7 @@ def as_column(cells: list[Any], categorical: bool, name: str, size: int) -> Arra
             raise InputError(f"series.{name}: a number is too large.") from None
     column = np.array(cells, object)
     if kinds - {str}:
-        column = np.where(np.equal(column, None), None, np.frompyfunc(str, 1, 1)(column))  # type: ignore[call-overload]
+        column = np.array([cell if cell is None else str(cell) for cell in cells], object)
     return column
 
 

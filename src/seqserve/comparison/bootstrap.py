@@ -18,7 +18,8 @@ def resampled(assessments: Sequence[Comparable], names: Sequence[str]) -> Floats
     rng, clusters = np.random.default_rng(0), assessments[0].clusters
     found = np.empty((len(assessments), len(names), DRAWS))
     for draw in range(DRAWS):
-        weights = np.bincount(rng.integers(clusters, size=clusters), minlength=clusters) * 1.0
+        drawn = rng.integers(clusters, size=clusters)
+        weights = np.bincount(drawn, minlength=clusters).astype(np.float64)
         for model, assessment in enumerate(assessments):
             scores = assessment.weighted(weights)
             found[model, :, draw] = [scores[name] for name in names]

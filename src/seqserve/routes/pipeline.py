@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 from ..data.errors import InputError
 from ..data.items import Inputs
@@ -91,7 +91,8 @@ class Pipeline:
             return answer_each(options)
         if not route.totaller:
             raise InputError(f"Only forecasts add up. Leave out --totals for `{route.name}`.")
-        return iter(resolve_name(f"seqserve.routes.{route.totaller}")(answer_each, options))
+        with_totals = resolve_name(f"seqserve.routes.{route.totaller}")
+        return cast(Iterator[Answers], iter(with_totals(answer_each, options)))
 
     def answer_table(
         self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False

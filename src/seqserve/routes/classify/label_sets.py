@@ -41,7 +41,7 @@ class LabelSetPredictions(Predictions):
         """The probability of each item's first label, or the highest if it has none."""
         shares, chosen = self.probabilities[part], self.chosen(part)
         best = (shares + chosen).argmax(1)
-        return shares[np.arange(len(best)), best]
+        return np.asarray(shares[np.arange(len(best)), best])
 
     def records(self, part: slice) -> list[Answer]:
         confidence = self.confidences(part).tolist()
@@ -75,7 +75,7 @@ def label_segments(
     """For each label, the runs of an item's windows that have it. They may overlap."""
     found = (
         segment
-        for n in np.flatnonzero((shares[cuts.rows_of(index)] >= thresholds).any(0))
+        for n in np.flatnonzero((shares[cuts.rows_of(index)] >= thresholds).any(0)).tolist()
         for segment in cuts.segments(index, shares[:, n : n + 1], [labels[n]], thresholds[n]) or ()
         if segment["label"] is not None
     )

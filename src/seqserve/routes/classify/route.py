@@ -49,7 +49,7 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
     if "probabilities" not in rows:  # a graph of format 1
         rows["probabilities"] = softmax(rows["logits"], task.temperature)
     outputs = cuts.merged(rows) if cuts else rows
-    faulty = ~np.isfinite(outputs["logits"]).all(axis=1)
+    faulty = np.asarray(~np.isfinite(outputs["logits"]).all(axis=1))
     importance: list[SpanScores] = []
     if options.explain:
         importance = yield from explain(encoded, rows, outputs["probabilities"], task)

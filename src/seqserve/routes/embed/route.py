@@ -40,7 +40,7 @@ def plan(task: ClassifierTask, inputs: Inputs[Any], options: SignalOptions) -> P
 
 def embed(task: ClassifierTask, encoded: Encoded) -> Runs[Embeddings]:
     outputs = yield from item_outputs(encoded, ["embedding"], task.block_tokens)
-    faulty = ~np.isfinite(outputs["embedding"]).all(1)
+    faulty = np.asarray(~np.isfinite(outputs["embedding"]).all(axis=1))
     items, outputs = without_faulty(encoded.items, outputs, faulty)
     return Embeddings(items.places, outputs["embedding"].astype(np.float32), encoded.cost)
 

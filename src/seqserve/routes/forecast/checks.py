@@ -75,7 +75,7 @@ def check_values(windows: Windows) -> Windows:
             windows = windows.refuse(huge, too_large(f"channel {brief(name)}"))
     for name, coming in panel.ahead.items():
         if coming.dtype != object:
-            huge = (np.abs(coming[windows.series]) > LARGEST).any(axis=1)
+            huge = np.asarray((np.abs(coming[windows.series]) > LARGEST).any(axis=1))
             windows = windows.refuse(huge, too_large(f"channel {brief(name)}"))
     if is_plain(panel.values):
         return windows
@@ -87,7 +87,7 @@ def check_values(windows: Windows) -> Windows:
         name = panel.channel(int(np.isnan(sizes[index]).argmax()))
         return f"{name} has no value in its newest {lengths[index]} step(s). Give at least one."
 
-    return windows.refuse(~(sizes <= LARGEST).all(axis=1), fault)
+    return windows.refuse(np.asarray(~(sizes <= LARGEST).all(axis=1)), fault)
 
 
 def check_magnitudes(panel: Panel) -> None:

@@ -45,7 +45,7 @@ def forecast(
     extras = Extras(options.mean or options.total, options.total, options.allow_negative)
     values = yield from task.quantiles(windows, tokens, horizon, (0.5, *options.levels), extras)
     if not is_plain(values):
-        finite = np.isfinite(values).all(axis=(1, 2, 3))
+        finite = np.asarray(np.isfinite(values).all(axis=(1, 2, 3)))
         message = "its forecast overflows. Shorten the horizon, or rescale the values."
         windows, values = windows.refuse(~finite, message), values[finite]
     return Forecasts.of(windows, values, options, task.spec.training_scale)

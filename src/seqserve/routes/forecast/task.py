@@ -147,4 +147,4 @@ def never_negative(windows: Windows) -> Array:
     steps = int(windows.lengths.max())
     own = np.arange(steps) < windows.lengths[:, None]
     negative = (windows.past(windows.panel.values, steps) < 0) & own[..., None]
-    return np.asarray(~negative.any(axis=1)[:, None, None])
+    return np.asarray(~negative.any(axis=1))[:, None, None]

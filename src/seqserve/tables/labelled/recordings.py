@@ -132,7 +132,7 @@ def from_grid(grid: Floats, ids: Array, labels: Array) -> Recordings:
     """From [items, steps, channels]. Missing values at an item's end are padding."""
     count, steps, channels = grid.shape
     starts = np.arange(count) * steps
-    padding = (~np.isnan(grid).all(axis=2))[:, ::-1].argmax(1)
+    padding = np.asarray(~np.isnan(grid).all(axis=2))[:, ::-1].argmax(1)
     values = grid.reshape(count * steps, channels)
     return Recordings(
         values=values, starts=starts, stops=starts + steps - padding, ids=ids, labels=labels

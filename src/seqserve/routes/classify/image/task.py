@@ -87,8 +87,8 @@ class ImageTask(ClassifierTask):
         items = {file: item for file, item in found.items() if len(file.parts) > 1}
         if not items:
             raise InputError(
-                f"{source} has no images in class folders. Put each class's files in a folder named "
-                "after the class."
+                f"{source} has no images in class folders. Put each class's files in a folder "
+                "named after the class."
             )
         labels = [self.full_label(file.parts[0]) for file in items]
         return LabelledHoldout(list(items.values()), labels)

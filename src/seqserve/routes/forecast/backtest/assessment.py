@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -84,7 +84,7 @@ class BacktestAssessment(Comparable):
         panel, parts = self.backtest.panel, self.tallies[1]
         windows = np.bincount(self.backtest.windows.series, minlength=len(panel))
         ids = id_column(panel.roster).to_pylist()
-        by_series = {
+        by_series: dict[str, Any] = {
             "id": [ids[place] for place in panel.places.repeat(self.channels).tolist()],
             "channel": self.channel_names() * len(panel),
             "windows": windows.repeat(self.channels),
@@ -156,7 +156,7 @@ def block_counts(steps: Array, horizon: int) -> Array:
 
     Errors less than a horizon apart share their causes, so a block is at least that long if it can.
     """
-    series = max(1, np.count_nonzero(steps))
+    series = max(1, int(np.count_nonzero(steps)))
     counts = (steps // horizon).clip(1, -(-WANTED_CLUSTERS // series))
     if counts[steps > 0].sum() < FEWEST_BLOCKS:
         counts = counts.clip(-(-FEWEST_BLOCKS // series))

@@ -90,7 +90,8 @@ def unseen_spans(
     """From where the last of the models' training ended, of those that left a horizon of rows."""
     steps = int(last_origins(panel)[0])
     leaving = [each for each in seen if steps - each.steps >= horizon and not asked.split]
-    parts = [test_spans(panel, asked.split, horizon, each, []) for each in leaving or [None]]
+    parts = [test_spans(panel, asked.split, horizon, each, []) for each in leaving]
+    parts = parts or [test_spans(panel, asked.split, horizon, None, [])]
     return Spans(
         np.min([each.trained for each in parts], 0),
         np.max([each.starts for each in parts], 0),

@@ -47,4 +47,4 @@ def encode_category(cells: Array, targets: Floats, lengths: Array) -> Floats:
     values, rows, own = targets[..., 0][known], known.nonzero()[0], slots[:, :steps][known]
     means = (np.bincount(rows, values, count) / known.sum(1).clip(1))[:, None]
     sums, counts = np.bincount(own, values, len(present)), np.bincount(own, None, len(present))
-    return np.where(unseen, means, (sums[slots] + means) / (counts[slots] + 1))
+    return np.asarray(np.where(unseen, means, (sums[slots] + means) / (counts[slots] + 1)))

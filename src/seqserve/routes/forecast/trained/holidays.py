@@ -33,7 +33,7 @@ class Holidays(Record):
         # The holidays before each of four edges: of the step before, this step and the next.
         counts = dates.searchsorted(first[..., None] + self.span * np.arange(-1, 3))
         after, during, before = np.moveaxis(np.diff(counts) > 0, -1, 0)
-        places = self.covariates[-1].numbers(np.append(names, None))
+        places = self.covariates[-1].numbers(np.append(names, np.array(None)))
         which = np.where(during, places[counts[..., 1]], -1)
         return np.where(dated[..., None], np.stack([during, before, after, which], -1), np.nan)
 

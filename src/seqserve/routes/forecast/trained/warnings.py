@@ -38,7 +38,7 @@ def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None
     beyond = np.maximum(low - values, values - high)
     windows.warn(
         "out of range",
-        (beyond > RANGE_MARGIN * (high - low)).any(1),
+        np.asarray((beyond > RANGE_MARGIN * (high - low)).any(axis=1)),
         lambda each: (
             f"{brief(covariate.name)} is {values[each, np.nanargmax(beyond[each])]:g}, and "
             f"training saw {low:g} to {high:g}. The model cannot tell what that does."
