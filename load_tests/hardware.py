@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seqserve.runtime import kernels
 
-PEAK_ROUNDS = 1_000_000
+PEAK_ROUNDS = 50_000  # a millisecond or less, so that some try is not interrupted
 
 
 def cpu_name() -> str:
@@ -28,7 +28,7 @@ def peak(*, int8: bool) -> float:
     run.restype, run.argtypes = ctypes.c_double, [ctypes.c_size_t, ctypes.c_bool, ctypes.c_size_t]
     isa = kernels.supported_isas().index(kernels.active_isa())
     rates = []
-    for _ in range(20):
+    for _ in range(200):
         start = time.perf_counter()
         rates.append(run(isa, int8, PEAK_ROUNDS) / (time.perf_counter() - start))
     return float(max(rates))
