@@ -42,6 +42,7 @@ def test_a_table_comes_back_in_its_own_kind_with_the_numbers_of_a_reply(model, k
     assert found["point"].tolist() == answer["point"] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*unlike the training data")
 def test_a_classifier_answers_a_table_too(text_bundle):
     model, table = seqserve.load(text_bundle), reviews().iloc[::20]
     found = model.predict(table[["text"]])

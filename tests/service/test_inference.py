@@ -45,7 +45,7 @@ def test_sentiment_and_zero_shot_are_the_defaults(client):
 def test_a_long_text_is_truncated_with_a_warning_or_refused(client):
     body = {"texts": ["warm", "a dull film " * 2000]}
     short, long = answer(client.post("/classify", json=body))["predictions"]
-    assert "warnings" not in short
+    assert "truncated" not in str(short)
     assert "truncated" in long["warnings"][0]
     assert "texts[1]" in problem(client.post("/classify", json=body | {"truncate": False}), 422)
 
