@@ -63,14 +63,14 @@ def nhits(training: Path, folder: Path) -> Forecaster:
 
 
 def mlforecast(training: Path, folder: Path) -> Forecaster:
-    library = import_module("mlforecast")
+    library, transforms = map(import_module, ("mlforecast", "mlforecast.target_transforms"))
     if not folder.exists():
         fitted = library.MLForecast(
             {"LightGBM": import_module("lightgbm").LGBMRegressor(n_jobs=1, verbosity=-1)},
             freq="MS",
-            lags=[*range(1, 13), 24],
+            lags=range(1, 13),
             date_features=["month"],
-            target_transforms=[import_module("mlforecast.target_transforms").LocalStandardScaler()],
+            target_transforms=[transforms.Differences([12]), transforms.LocalStandardScaler()],
         )
         fitted.fit(pd.read_csv(training, parse_dates=["ds"])).save(folder)
     model = library.MLForecast.load(folder)
