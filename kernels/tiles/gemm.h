@@ -178,15 +178,20 @@ void multiply(const Product& product) {
 SEQSERVE_FLAT double peak(bool quantized, size_t rounds) {
   constexpr size_t kChains = kAccumulators / kTileVectors;
   if (quantized) {
-    Words sums[kBurstRows][kTileVectors] = {}, weights[kLongBurst][kTileVectors] = {};
+    Words sums[kBurstRows][kTileVectors] = {};
     uint8_t levels[kBurstRows][kBurst * kQuad] = {};
     if constexpr (kSumsInMemory<kBurstRows, kLongBurst>) expose(sums);
     for (size_t round = 0; round < rounds; ++round) {
       expose(levels);
-      each_cell<kLongBurst, kTileVectors>([&](size_t q, size_t v) { settle(weights[q][v]); });
-      each_cell<kBurstRows, 1>([&](size_t r, size_t) {
+      Words weights[kLongBurst][kTileVectors];
+      SEQSERVE_UNROLL
+      for (size_t i = 0; i < kLongBurst * kTileVectors; ++i) {
+        settle(weights[i / kTileVectors][i % kTileVectors] = Words{});
+      }
+      SEQSERVE_UNROLL
+      for (size_t r = 0; r < kBurstRows; ++r) {
         accumulate<kSumsInMemory<kBurstRows, kLongBurst>>(sums[r], levels[r], weights);
-      });
+      }
     }
     return double(rounds) * kBurstRows * kTileColumns * kLongBurst * kQuad;
   }
