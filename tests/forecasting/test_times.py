@@ -64,6 +64,29 @@ def test_newest_first_is_sorted(sales_model):
     assert "The steps were sorted by time." in reversed_["warnings"]
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda days: days.strftime("%Y-%m-%d"),
+        lambda days: days.strftime("%b %Y"),
+        lambda days: days.to_period("M"),
+        lambda days: days.date,
+    ],
+)
+def test_an_item_is_ordered_by_an_index_of_dates_in_any_form(sales_model, spell):
+    dated = pd.Series([2.0, 5.0, 1.0], pd.date_range("2024-01-01", periods=3, freq="MS")[::-1])
+    found = sales_model.forecast([dated.set_axis(spell(dated.index))], horizon=2)
+    assert found == sales_model.forecast([dated], horizon=2)
+    assert found["forecasts"][0]["timestamps"] == ["2024-04-01", "2024-05-01"]
+
+
+@pytest.mark.parametrize("index", [["c", "b", "a"], [("a", 2), ("a", 1), ("b", 1)], [9, 8, 7]])
+def test_any_other_index_is_not_read(sales_model, index):
+    values = [2.0, 5.0, 1.0]
+    item = pd.Series(values, pd.Index(index))
+    assert sales_model.forecast([item]) == sales_model.forecast([values])
+
+
 def test_a_hole_counts_as_a_missing_value(sales_model):
     months = [f"2024-{month:02}-01" for month in range(1, 7)]
     values = [1.0, 2.0, None, 4.0, 3.0, 5.0]

@@ -182,9 +182,21 @@ def parse_values(values: Any) -> Series:
         if not 0 < series.values.shape[1] <= MAX_CHANNELS:
             raise InputError(f"a step takes 1 to {MAX_CHANNELS} channels, not {array.shape[1]}.")
     index = getattr(values, "index", None)
-    if getattr(getattr(index, "dtype", None), "kind", "") == "M":  # pandas, indexed by time
+    if hasattr(index, "dtype") and holds_times(index):  # a list's `index` is a method
         series.timestamps = index
     return series
+
+
+def holds_times(index: Any) -> bool:
+    """Whether a pandas index has dates, periods, or strings that spell dates."""
+    if index.dtype.kind == "M" or str(index.dtype).startswith("period"):
+        return True
+    if index.dtype.kind != "O" or index.nlevels > 1:
+        return False
+    from .formats.frames import pandas_column  # these load Arrow, which JSON does without
+    from .times.finding import holds_dates
+
+    return holds_dates("time", pandas_column(index))
 
 
 def parse_named(values: Any) -> Series:
