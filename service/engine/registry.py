@@ -80,14 +80,13 @@ class Registry:
             for name, each in current.items()
             if route in each.routes and field in (None, each.field)
         }
+        # Classifiers embed too, but a model that was made for the route comes before them.
+        fits = {name: each for name, each in fits.items() if each.main_route == route} or fits
         if len(fits) == 1:
             return fits.popitem()[1]
         for name in self._folder.defaults:
             if name in fits and fits[name].field == (field or "sequences"):
                 return fits[name]
-        made_for_it = [each for each in fits.values() if each.main_route == route]
-        if len(made_for_it) == 1:  # such as an embedder among classifiers, which embed too
-            return made_for_it[0]
         if fits:
             raise InputError(f"model: several fit this request. Name one: {', '.join(fits)}.")
         known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())

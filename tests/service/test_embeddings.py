@@ -86,7 +86,7 @@ def test_an_imported_embedder(tmp_path, text_bundle):
     with pytest.raises(InputError, match="Call `embed`"):
         seqserve.load(out).classify(TEXTS)
 
-    shutil.copytree(text_bundle, tmp_path / "models/reviews")
+    shutil.copytree(text_bundle, tmp_path / "models/sentiment")  # the default for texts
     with serve(tmp_path / "models") as server:  # it goes before a classifier, which embeds too
         assert answer(server.client.post("/embed", json={"texts": TEXTS}))["model"] == "vectors"
 
