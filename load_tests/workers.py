@@ -16,7 +16,8 @@ Ask = Callable[..., Any]
 @contextmanager
 def worker(name: str, python: Path, script: Path) -> Iterator[Ask]:
     """Sends each call's arguments to the script as a line of JSON, and reads one line back."""
-    command, pipe, environment = [python, "-P", script], subprocess.PIPE, os.environ | ONE_THREAD
+    command = [str(python), "-P", str(script)]
+    pipe, environment = subprocess.PIPE, os.environ | ONE_THREAD
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
 
         def ask(*request: object) -> Any:

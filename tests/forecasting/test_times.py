@@ -80,6 +80,12 @@ def test_an_item_is_ordered_by_an_index_of_dates_in_any_form(sales_model, spell)
     assert found["forecasts"][0]["timestamps"] == ["2024-04-01", "2024-05-01"]
 
 
+def test_an_item_is_ordered_by_a_column_of_date_strings(sales_model):
+    table = pd.DataFrame({"date": ["2024-03-01", "2024-02-01", "2024-01-01"], "sales": [2, 5, 1]})
+    dated = table.assign(date=pd.to_datetime(table["date"]))
+    assert sales_model.forecast([table]) == sales_model.forecast([dated])
+
+
 @pytest.mark.parametrize("index", [["c", "b", "a"], [("a", 2), ("a", 1), ("b", 1)], [9, 8, 7]])
 def test_any_other_index_is_not_read(sales_model, index):
     values = [2.0, 5.0, 1.0]

@@ -47,12 +47,13 @@ def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
         raise InputError(f"`{min(fixed)}` cannot be set under [model]. Remove it.")
     spread = np.geomspace(1, max(1, (steps - 1) / (TAPS - 1)), BANK_DILATIONS)
     outputs = len(data.targets.names)
+    wanted_filters = CLASS_FILTERS * (outputs // len(data.channels))  # each reads every channel
     config = SeriesConfig(
         channels=len(data.channels),
         classes=outputs,
         stride=math.ceil(steps / STEM_POSITIONS),
         dilations=(1, 2, 4, 8) if steps > 40 else (1, 2),
-        filters=min(max(FEWEST_FILTERS, CLASS_FILTERS * outputs), MOST_FILTERS),
+        filters=min(max(FEWEST_FILTERS, wanted_filters), MOST_FILTERS),
         filter_dilations=sorted(set(spread.astype(int).tolist())),
     )
     config = override(config, given)

@@ -21,7 +21,7 @@ from ..label_sets import with_label_sets
 from ..number_columns import noting, numbers
 from ..options import Reading, Source
 from ..roles import other_columns, own_id
-from ..sequences import parse_values
+from ..sequence_item import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
 from ..writing.carried import carried_names, carry
