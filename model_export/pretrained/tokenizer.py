@@ -111,7 +111,7 @@ def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
     if family == "whole":
         return
     ends = [spelled(options[role]) for role in ("sep_token", "cls_token")]
-    end, start = ((token, tokenizer.token_to_id(token)) for token in ends)
+    end, start = ((token, token_id(tokenizer, token)) for token in ends)
     if family == "bert":
         tokenizer.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=options.get("tokenize_chinese_chars", True),
@@ -130,10 +130,17 @@ def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
     tokenizer.post_processor = processors.RobertaProcessing(end, start, family == "roberta", space)
 
 
+def token_id(tokenizer: Tokenizer, token: str) -> int:
+    if (found := tokenizer.token_to_id(token)) is None:
+        raise InputError(f"The tokenizer's vocabulary lacks its special token {token!r}.")
+    return int(found)
+
+
 def added_token(fields: str | Options, **changes: bool) -> AddedToken:
     given = {"content": fields} if isinstance(fields, str) else fields
-    kept = {key: value for key, value in given.items() if key != "__type"} | changes
-    return AddedToken(**{"normalized": not kept.get("special"), **kept})
+    kept: Options = {key: value for key, value in given.items() if key != "__type"} | changes
+    kept.setdefault("normalized", not kept.get("special"))
+    return AddedToken(**kept)
 
 
 def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> None:

@@ -225,6 +225,7 @@ def example_item(contract: ForecasterContract) -> Any:
 
 
 def static_example(covariate: Covariate) -> float | str | None:
-    if known := [*(covariate.categories or covariate.codes)]:
+    known: list[float | str] = [*(covariate.categories or covariate.codes)]
+    if known:
         return known[0]
     return covariate.mean if covariate.range else None

@@ -23,7 +23,7 @@ def as_source(data: Data, answers: str = "label") -> Source:
         return cast(Frame, labelled_table(*data, answers))
     if not is_table(data):
         raise InputError(f"The data is {brief(data)}. It takes a path, a data frame, or (X, y).")
-    return cast(Frame, data)
+    return data
 
 
 def split_keywords(

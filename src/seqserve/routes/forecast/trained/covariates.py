@@ -78,7 +78,9 @@ def static_cells(windows: Windows, name: str) -> Array:
 
 
 def is_given(cells: Array) -> Array:
-    return np.asarray(np.not_equal(cells, None) if cells.dtype == object else ~np.isnan(cells))
+    if cells.dtype == object:
+        return np.asarray(np.not_equal(cells, np.array(None)))
+    return np.asarray(~np.isnan(cells))
 
 
 def log_gaps(instants: Array) -> Floats:
