@@ -66,7 +66,8 @@ def files(folder: Path, history: pd.DataFrame, port: int, work: Path) -> dict[st
 
 def growth(folder: Path, small: pd.DataFrame, large: pd.DataFrame, work: Path) -> dict[str, float]:
     model, tables = seqserve.load(folder, threads=1), {"small": small, "large": large}
-    times = interleave({name: partial(model.predict, each) for name, each in tables.items()}, 0)
+    jobs = {name: partial(model.predict, each) for name, each in tables.items()}
+    times = interleave(jobs, 0, least_turns=9)
     found = {"times as long": times["large"] / times["small"]}
     for name, table in tables.items():
         table.to_csv(file := work / f"{name}.csv", index=False)

@@ -2,10 +2,9 @@
 
 import ctypes
 import os
+import sys
 from functools import cache
 from pathlib import Path
-
-import seqserve
 
 from ..data.errors import InputError
 
@@ -14,7 +13,8 @@ LIBRARY = "libseqserve_kernels.so"
 
 @cache
 def _library() -> tuple[Path, ctypes.CDLL] | None:
-    for folder in seqserve.__path__:  # an editable install keeps built files in a second folder
+    # An editable install keeps built files in a second folder.
+    for folder in sys.modules["seqserve"].__path__:
         path = Path(folder, LIBRARY)
         try:
             library = ctypes.CDLL(str(path))
