@@ -26,6 +26,7 @@ add_library(blocks OBJECT
   kernels/blocks/mixer.cpp
   kernels/blocks/positions.cpp
   kernels/blocks/projector.cpp
+  kernels/blocks/rates.cpp
   kernels/blocks/scratch.cpp)
 
 # The linker keeps the first copy of a shared inline function, so the sets come last, in rising order.
@@ -59,8 +60,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon neon -march=armv8.2-a+dotprod)
 endif()
 
-add_library(seqserve_kernels MODULE
-  kernels/ort/library.cpp kernels/ort/node.cpp kernels/ort/operators.cpp ${objects})
+file(GLOB operators CONFIGURE_DEPENDS kernels/ort/*.cpp kernels/framing/*.cpp)
+file(GLOB forecast CONFIGURE_DEPENDS kernels/forecast/*.cpp kernels/classical/*.cpp
+  kernels/anomalies/*.cpp)
+# Plain loops that the compiler vectorizes. Neither flag changes a result.
+set_source_files_properties(${forecast} kernels/ort/series.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+add_library(seqserve_kernels MODULE ${operators} ${forecast} ${objects})
 set_target_properties(seqserve_kernels PROPERTIES SUFFIX .so)
 install(TARGETS seqserve_kernels LIBRARY DESTINATION seqserve)
 

@@ -19,6 +19,7 @@ constexpr size_t kBurst = 4;         // INT8 input channels are padded to this m
 constexpr size_t kBiasMargin = 16;   // floats repeated at each end of a row of relative biases
 constexpr size_t kMostQueries = 64;  // the largest tile of queries on any instruction set
 constexpr size_t kMostRows = 192;    // of one product
+constexpr size_t kLagBlock = 32;     // lags that a correlation may compute at once
 constexpr int32_t kKeyBlock = 64;    // keys whose scores are held at once
 constexpr float kLog2E = 1.44269504f;
 
@@ -50,7 +51,7 @@ struct Norm {
   bool bare;  // every gain is 1, and every shift 0
 };
 
-// A linear layer, packed by model_export/export/weights.py:
+// A linear layer, packed by model_export/graph/weights.py:
 //   fp32 [panels][inputs][16]    INT8 [panels][quads][16][4]
 // Without VNNI, bytes are multiplied in pairs into 16-bit lanes. The weights are scaled so that
 // `burst` quads in a row can be added there without overflow, whatever the activations.
@@ -59,7 +60,7 @@ struct Matrix {
   const float* scale;      // [padded outputs]
   const float* total;      // [padded outputs] the sum of a channel's INT8 weights
   const float* bias;       // [padded outputs]
-  const float* smoothing;  // [inputs] or null; multiplies the input before it is rounded
+  const float* smoothing;  // [inputs] or null; multiplies the input before it is quantized
   size_t inputs, outputs;
   size_t depth;  // lines a panel: inputs in fp32, quads in INT8
   size_t burst;  // 1 or kBurst; 0 in fp32
@@ -68,12 +69,21 @@ struct Matrix {
   size_t bytes() const { return depth * outputs * kQuad; }
 };
 
+// Four neighbouring levels of a row, not all zero.
+struct UsedQuad {
+  uint32_t offset;  // of their weights in a panel, in bytes
+  uint32_t levels;
+};
+
 // The left side of a product: floats, or bytes that stand for (level - zero) * step.
 struct Operand {
   const void* data;
   size_t stride;  // bytes
   const float* step;
   const float* zero;
+  // Optional, for sparse rows: the quads in use, row after row, and where each row's end.
+  const UsedQuad* quads = nullptr;
+  const size_t* quad_ends = nullptr;
 };
 
 struct Levels {
@@ -99,8 +109,8 @@ struct Product {
 struct Scoring {
   size_t heads = 0, head_width = 0;
   float scale = 1;
-  bool fast = false;     // a cheaper exponential, for INT8
-  bool rounded = false;  // dense self-attention may multiply in bytes
+  bool fast = false;  // a cheaper exponential, for INT8
+  bool int8 = false;  // dense self-attention may multiply in bytes
   bool causal = false;
   int32_t reach = -1;  // keys seen on each side; negative is dense
   int32_t global_tokens = 0;
@@ -110,7 +120,7 @@ struct Scoring {
 };
 
 // The visible keys and values of one sequence, in bytes. The last repeats to fill its quad.
-struct RoundedKeys {
+struct Int8Keys {
   size_t count;                       // at least 1
   size_t stride;                      // at least the width plus a quad, rounded up to a line
   uint8_t* k;                         // [keys][stride]
@@ -130,7 +140,31 @@ struct AttentionTile {
   int32_t key_first, key_end;  // k and v start at position key_first
   const uint8_t* key_mask;     // by position * mask_stride. Optional.
   size_t mask_stride;
-  const RoundedKeys* rounded = nullptr;  // for `attend_rounded`, in place of the other keys
+  const Int8Keys* int8_keys = nullptr;  // for `attend_int8`, in place of the other keys
+};
+
+constexpr size_t kFiringOverhang = 17;  // steps past the end that a filter bank reads and ignores
+constexpr size_t kFinestRamp = 64;      // the most levels that a threshold's ramp has in INT16
+
+// One input of a panel of filters: at step t it is series[offset + t].
+struct FilterTap {
+  size_t offset;
+  const float* weights;  // [kPanel]
+};
+
+// Up to kPanel filters of a bank, on one series.
+struct FilterPanel {
+  const float* series;
+  const FilterTap* taps;
+  size_t tap_count;
+  const float* bias;        // [kPanel]
+  bool biased;              // some of it is not zero
+  const float* thresholds;  // [levels][kPanel]
+  size_t levels;
+  float ramp;      // in INT16: how far above its threshold a response fires fully
+  float* scratch;  // [4][levels][kPanel], aligned to a line
+  float* rates;    // [levels][stride], of which the first `filters` are written
+  size_t stride, filters;
 };
 
 constexpr size_t attention_scratch(size_t head_width) {
@@ -139,10 +173,12 @@ constexpr size_t attention_scratch(size_t head_width) {
 
 struct Primitives {
   const char* name;
-  size_t query_tile, window_tile, rounded_tile;  // the best numbers of queries to attend at once
+  size_t query_tile, window_tile, int8_tile;  // the best numbers of queries to attend at once
+  float sparse_share;  // of the quads in use, below which `multiply` should be given their list
 
   void (*normalize)(const Norm&, ConstRows in, Rows out, size_t rows);
-  void (*activate)(Activation, bool fast, Rows, size_t rows, size_t width);
+  // In place. `added` is optional, and comes after the activation.
+  void (*activate)(Activation, bool fast, Rows, ConstRows added, size_t rows, size_t width);
   void (*quantize)(ConstRows in, const float* smoothing, Levels out, size_t rows, size_t width);
   // The same after an activation, which may overwrite the rows, and after a bare norm.
   void (*quantize_activated)(Activation, Rows, const float* smoothing, Levels out, size_t rows,
@@ -152,12 +188,17 @@ struct Primitives {
   // `turns` is [positions][head_width]: the cosines, then the sines.
   void (*rotate)(const Scoring&, const float* turns, const int32_t* positions, Rows, size_t rows);
   void (*attend)(const Scoring&, const AttentionTile&, size_t head, size_t heads, float* scratch);
-  void (*round_keys)(ConstRows k, ConstRows v, size_t width, const RoundedKeys&);
-  decltype(attend) attend_rounded;
+  void (*quantize_keys)(ConstRows k, ConstRows v, size_t width, const Int8Keys&);
+  decltype(attend) attend_int8;
   // `in` is [rows][width], with at least one row. Either output may be null.
   void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
-  // sums += clamp(row - thresholds, 0, 1), over evenly spaced rows.
-  void (*count_firing)(ConstRows, size_t rows, size_t width, const float* thresholds, float* sums);
+  // The mean of clamp(response - threshold, 0, 1) over `length` steps.
+  void (*count_firing)(const FilterPanel&, size_t length);
+  // The mean of clamp(round(response) - threshold, 0, ramp) / ramp.
+  decltype(count_firing) count_firing_int16;
+  // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out
+  // has room for `lags` rounded up to kLagBlock.
+  void (*correlate)(const double* a, const double* b, size_t steps, size_t lags, double* out);
   // Multiply-adds on registers alone, to measure the core's limit. Returns how many it did.
   double (*peak)(bool quantized, size_t rounds);
 };

@@ -12,15 +12,16 @@ import torch
 import typer
 
 import seqserve
-from seqserve.model_export.export.cpu import CpuGraph
+from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series_classifier import SeriesClassifier
-from seqserve.model_export.training.series import open_training
-from seqserve.model_export.training.series_config import model_config
-from seqserve.model_export.training.series_data import SeriesData
+from seqserve.model_export.training.series.config import model_config
+from seqserve.model_export.training.series.data import SeriesData
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import Settings, read_settings
-from seqserve.readers.example import Example
-from seqserve.readers.options import Reading
-from seqserve.runtime import Session
+from seqserve.routes.classify.holdout import LabelledHoldout
+from seqserve.runtime.session import Session
+from seqserve.tables.labelled import Example
+from seqserve.tables.options import Reading
 
 from .accuracy.generated import two_events
 from .accuracy.sets import GENERATED, TEST_ITEMS, files
@@ -91,10 +92,12 @@ def accuracy(
         train, test = files(data, work) if data == "PLAID" else two_event_files(work, steps)
         print(f"| Config | {data} | Batch difference |\n|---|---|---|")
         for name, settings in configs(names):
-            bundle = open_training(train, Reading(), settings, training, None).run(work / name)
+            settings["training"] |= training
+            bundle = SeriesTrainer.from_table(train, Reading(), settings, None).run(work / name)
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
             holdout = model.task.read_holdout(test, Reading())
-            difference = batch_difference(model, list(holdout.sample(64)))
+            assert isinstance(holdout, LabelledHoldout)
+            difference = batch_difference(model, holdout.spread(64))
             print(
                 f"| {name} | {holdout.score(model)['accuracy']:.3f} | {difference:.1g} |",
                 flush=True,

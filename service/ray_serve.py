@@ -4,7 +4,7 @@ from typing import Any
 
 from ray import serve
 
-from .settings import Settings
+from .process.settings import Settings
 
 # Ray's default of 5 would keep requests out of the queue from which batches are made.
 ONGOING_REQUESTS = 256
@@ -15,14 +15,14 @@ class Replica:
         self._settings = settings
 
     def __serve_build_asgi_app__(self) -> Any:
-        from .app import Service  # its metrics hold locks, which Ray cannot send to a replica
+        from .http.app import Service  # its metrics hold locks, which Ray cannot send to a replica
 
         return Service(self._settings)
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """Takes the flags of `seqserve serve`. Ray has the port, the processes and the access log."""
-    settings = Settings(**{"threads": 1, **arguments, "access_log": False})
+    settings = Settings(**{"threads": 1, **arguments})
     deployment = serve.deployment(
         name="seqserve",
         max_ongoing_requests=ONGOING_REQUESTS,

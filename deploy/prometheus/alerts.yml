@@ -1,15 +1,19 @@
 groups:
   - name: seqserve-service
     rules:
+      # Our targets are known by their metrics: a job may have any name, and hold other programs.
+      - record: instance:seqserve_up
+        expr: up and on (job, instance) last_over_time(seqserve_workers[1d])
+
       - alert: SeqserveDown
-        expr: up{job="seqserve"} == 0 or absent(up{job="seqserve"})
+        expr: instance:seqserve_up == 0 or absent(instance:seqserve_up)
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: '{{ or $labels.instance "The service" }} cannot be scraped.'
 
       - alert: SeqserveNoModel
-        expr: up{job="seqserve"} == 1 unless on (instance) seqserve_model_info
+        expr: seqserve_workers unless on (job, instance) seqserve_model_info
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -91,6 +95,15 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Most inputs of {{ $labels.model }} lie over 3 standard deviations from its training data."
+
+      - alert: SeqserveNovelInputs
+        expr: |
+          sum by (model) (increase(seqserve_novel_items_total[30m]))
+            / (sum by (model) (increase(seqserve_novelty_checks_total[30m])) >= 100) > 0.1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over a tenth of the inputs of {{ $labels.model }} are unlike its training data."
 
       - record: model_label:seqserve_predictions:share1h
         expr: |

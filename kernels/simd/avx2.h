@@ -17,7 +17,7 @@ constexpr size_t kTileRows = 6;
 #else
 constexpr size_t kTileRows = 4;
 #endif
-constexpr size_t kTileVectors = 2, kTileBurst = 2;
+constexpr size_t kTileVectors = 2;
 constexpr size_t kQueryVectors = 3, kAccumulators = 12;
 constexpr float kLowestLevel = 0;
 
@@ -46,6 +46,16 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   const __m256i levels =
       _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), __m256i(order));
   std::memcpy(to, &levels, sizeof levels);
+}
+
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
+  return Shorts(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)));
+}
+
+SEQSERVE_INLINE Ints add_pair(Halves pair) {
+  const __m256i x = __m256i(pair), zero = {};
+  return Ints(_mm256_unpacklo_epi16(x, zero)) + Ints(_mm256_unpackhi_epi16(x, zero));
 }
 
 #ifdef SEQSERVE_VNNI

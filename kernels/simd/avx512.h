@@ -18,7 +18,7 @@ namespace seqserve {
 namespace {
 
 // Tile shapes, chosen to fill 32 registers.
-constexpr size_t kTileRows = 8, kTileVectors = 2, kTileBurst = 4;
+constexpr size_t kTileRows = 8, kTileVectors = 2;
 constexpr size_t kQueryVectors = 4, kAccumulators = 18;
 constexpr float kLowestLevel = 0;
 
@@ -63,6 +63,16 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   const __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(x[2]), _mm512_cvtps_epi32(x[3]));
   const Ints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   _mm512_storeu_si512(to, _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(low, high)));
+}
+
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
+  return Shorts(_mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b)));
+}
+
+SEQSERVE_INLINE Ints add_pair(Halves pair) {
+  const __m512i x = __m512i(pair), zero = {};
+  return Ints(_mm512_unpacklo_epi16(x, zero)) + Ints(_mm512_unpackhi_epi16(x, zero));
 }
 
 #ifdef SEQSERVE_VNNI

@@ -2,33 +2,35 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqserve import load
-from seqserve.arrays import Array
-from seqserve.classification.holdout import LabelledHoldout, respell
-from seqserve.classification.scaling import Scaler
+from seqserve import Model, load
+from seqserve.data.arrays import Array
 from seqserve.model_export import train_classifier
-from seqserve.model_export.training.series import SeriesRun, open_training
-from seqserve.model_export.training.series_data import Scaled
+from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.graph.framing.series import scale_item
+from seqserve.model_export.training.series.data import ScaledSeries
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
-from seqserve.readers.labelled import read_for_model
-from seqserve.readers.options import Reading
+from seqserve.routes.classify.holdout import LabelledHoldout, respell
+from seqserve.routes.classify.novelty import THRESHOLD
+from seqserve.routes.classify.series.task import SeriesTask
+from seqserve.tables.labelled import read_examples
+from seqserve.tables.options import Reading
 
-from ..timing import Job, interleave
+from ..workers import Ask
 from .generated import EVENT_PLACES
 from .networks import network_accuracy
-from .rocket import Ask, save_arrays
+from .rocket import save_arrays
 from .sets import READING, files
 
 EXPLAINED_ITEMS = 100
 EVENT_REACH = 50  # steps from an event's usual place to the middle of a span that points at it
-TIMED_ITEMS, TIMED_SECONDS = 16, 1.0
 
 
 class Trial:
@@ -44,15 +46,15 @@ class Trial:
             path.write_text(json.dumps(measure()))
         return json.loads(path.read_text())
 
-    def run(self, seed: int) -> SeriesRun:
-        reading, settings = Reading(**self.reading), read_settings(None)
-        return open_training(self.train, reading, settings, {"seed": seed}, None)
+    def run(self, seed: int) -> SeriesTrainer:
+        reading, settings = Reading(**self.reading), read_settings(seed=seed)
+        return SeriesTrainer.from_table(self.train, reading, settings, None)
 
     @cached_property
     def test_set(self) -> tuple[list[Array], Array]:
         """Each item's values in the user's units, and the classes."""
         contract = self.run(0).start.contract
-        examples = list(read_for_model(self.test, Reading(), contract, labelled=True))
+        examples = read_examples(self.test, Reading(), SeriesTask(contract).expected())
         labels = respell([str(each.label) for each in examples], contract.labels)
         return [each.values for each in examples], np.array([*map(contract.labels.index, labels)])
 
@@ -63,17 +65,17 @@ class Trial:
             seconds = time.process_time() - start
             int8, fp32 = (load(out, device="cpu", precision=each) for each in ("int8", "fp32"))
             holdout = int8.task.read_holdout(self.test, Reading())
+            assert isinstance(holdout, LabelledHoldout)
             scores = holdout.score(int8)
             found = {
                 "int8": scores["accuracy"],
-                "fp32": holdout.score(fp32)["accuracy"],
+                **parts_alone(fp32, holdout.items, holdout.outcome(int8).truth),
                 "calibration_error": scores["calibration_error"],
                 "seconds": seconds,
                 "int8_is_default": bundle.manifest.precision == "int8",
             }
             if self.name == "two-events":
-                assert isinstance(holdout, LabelledHoldout)
-                answers = int8.classify(holdout.sample(EXPLAINED_ITEMS), explain=True)
+                answers = int8.classify(holdout.spread(EXPLAINED_ITEMS), explain=True)
                 found["explained"] = np.mean([*map(points_at_events, answers["predictions"])])
             return found
 
@@ -82,8 +84,8 @@ class Trial:
     def network(self, kind: str, seed: int) -> float:
         def measure() -> float:
             (values, targets), run = self.test_set, self.run(seed)
-            scale = Scaler(run.start.contract)
-            return network_accuracy(kind, run, Scaled([scale(each)[0] for each in values], targets))
+            scaled = [scale_item(each, run.start.contract) for each in values]
+            return network_accuracy(kind, run, ScaledSeries(scaled, targets))
 
         return float(self.kept(f"{kind}-{seed}", measure))
 
@@ -91,21 +93,27 @@ class Trial:
         if not (path := self.folder / "arrays.npz").exists():
             (values, targets), data = self.test_set, self.run(0).data
             values = [*(each.values for each in data.examples), *values]
-            save_arrays(path, values, np.concatenate([data.targets, targets]), len(data.targets))
-        return ask("open", path, seed)
+            known = data.targets.values
+            save_arrays(path, values, np.concatenate([known, targets]), len(known))
+        return float(ask("open", path, seed))
 
-    def prediction_seconds(self, ask: Ask, count: int) -> dict[str, float]:
-        """An item, from arrays to labels, on one thread; with `count` items in each call."""
-        self.multirocket(ask, 0)
-        model = load(self.folder / "seed-0", device="cpu", precision="int8", threads=1)
-        items = self.test_set[0][:count]
-        jobs: dict[str, Job] = {
-            "ours": lambda: model.classify(items),
-            "theirs": lambda: ask("predict", count),
-        }
-        for job in jobs.values():
-            job()
-        return {name: each / count for name, each in interleave(jobs, TIMED_SECONDS).items()}
+
+def parts_alone(model: Model, items: Sequence[object], truth: Array) -> dict[str, float]:
+    """The accuracy of a model and of its two parts, and how many of these items look novel.
+
+    The encoder's logits are the head's on the embedding, and the rest are the filter bank's.
+    """
+    runs = [model.run_graph(rows.inputs) for rows in model.task.first_rows(items)]
+    outputs = {name: np.concatenate([each[name] for each in runs]) for name in runs[0]}
+    weights = load_network(model.bundle).state_dict()
+    encoder = outputs["embedding"] @ weights["head.weight"].numpy().T + weights["head.bias"].numpy()
+    logits = {"fp32": outputs["logits"], "encoder": encoder, "bank": outputs["logits"] - encoder}
+    found = {name: float(np.mean(each.argmax(1) == truth)) for name, each in logits.items()}
+    if "bank.head.weight" not in weights:
+        found["bank"] = np.nan
+    found["flagged"] = float(np.mean(outputs["distance"] > THRESHOLD))
+    found["unusual"] = float(np.mean(outputs["distance"] > model.task.contract.novelty[95]))
+    return found
 
 
 def points_at_events(answer: dict[str, Any]) -> bool:

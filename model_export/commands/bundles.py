@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from seqserve.console import results
+from seqserve.data.console import results
+
+from .flags import Out
 
 Data = Annotated[
     Path | None,
@@ -17,23 +19,28 @@ def import_(
     source: Annotated[
         str, Argument(metavar="HUB_ID|FOLDER", help="A hub id may end in @revision.")
     ],
-    out: Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")],
+    out: Out,
     data: Data = None,
+    blend: Annotated[
+        bool, Option(help="Blend Chronos with classical forecasts, or let it answer alone.")
+    ] = True,
 ) -> None:
-    """Make a bundle from a BERT, DistilBERT, RoBERTa, XLM-R or ViT classifier, or from Chronos."""
-    from ..pretrained.importing import import_model
+    """Make a bundle from a text or image classifier, a cross-encoder, a sentence-transformers
+    model, or Chronos."""
+    from ..api import import_model
 
-    results.print(import_model(source, out, data=data).folder)
+    results.print(import_model(source, out, data=data, blend=blend).folder)
 
 
 def export(
     model: Annotated[Path, Argument(metavar="MODELS/NAME")],
     data: Data = None,
     cuda_int8: Annotated[
-        bool, Option("--cuda-int8", help="Add a CUDA graph with INT8 weights, half the size.")
+        bool,
+        Option("--cuda-int8", help="Add a CUDA graph with INT8 weights: smaller, but slower."),
     ] = False,
 ) -> None:
     """Export a new version from a model's stored weights."""
-    from ..export.bundle import export_model
+    from ..api import export_model
 
     results.print(export_model(model, data=data, cuda_int8=cuda_int8).folder)

@@ -1,10 +1,120 @@
 """`seqserve train`."""
 
-import typer
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from .train_classifier import classifier
+from typer import Option, Typer
+
+from seqserve.commands.evaluate import describe
+from seqserve.commands.flags import File, with_flags
+from seqserve.data.console import results
+from seqserve.data.errors import InputError
+from seqserve.model import load
+from seqserve.tables.options import Reading
+
+from ..training.settings import Settings, read_settings
+from .flags import (
+    Base,
+    Channels,
+    Check,
+    Config,
+    Device,
+    Epochs,
+    MultiLabel,
+    Out,
+    Seed,
+    Test,
+    WindowedReading,
+)
 from .train_forecaster import forecaster
 
-app = typer.Typer(no_args_is_help=True)
-app.command()(classifier)
+if TYPE_CHECKING:
+    from ..training.targets import Targets
+
+app = Typer(no_args_is_help=True)
+
+
+@app.command()
+@with_flags
+def classifier(
+    file: File,
+    out: Out,
+    reading: WindowedReading,
+    multi_label: MultiLabel = False,
+    channel: Channels = None,
+    test: Test = None,
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
+) -> None:
+    """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
+    from ..training.label_sets import LabelSets
+    from ..training.targets import Classes
+
+    reading = reading.model_copy(update={"target": tuple(channel or ())})
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    kind = LabelSets if multi_label else Classes
+    train(kind, file, out, reading, settings, base, test, check=check)
+
+
+@app.command()
+@with_flags
+def regressor(
+    file: File,
+    out: Out,
+    reading: WindowedReading,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column of numbers to predict.")
+    ] = None,
+    channel: Channels = None,
+    test: Test = None,
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
+) -> None:
+    """Train a model that gives a number and its interval for each sequence or text."""
+    from ..training.targets import Numbers
+
+    columns = {"label": target or reading.label, "target": tuple(channel or ())}
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    train(Numbers, file, out, reading.model_copy(update=columns), settings, base, test, check=check)
+
+
+def train(
+    kind: type["Targets"],
+    file: Path,
+    out: Path,
+    reading: Reading,
+    settings: Settings,
+    base: str | None,
+    test: Path | None,
+    *,
+    check: bool,
+) -> None:
+    for path in filter(None, (file, test)):
+        if not path.exists():  # said now, and not after training
+            raise InputError(f"{path} does not exist. Check the path.")
+
+    from ..api import choose_trainer
+    from ..training.checks import print_findings
+
+    trainer = choose_trainer(file, reading, settings, base, kind)
+    reading = reading.model_copy(update={"stride": None})  # test windows do not overlap
+    if check:
+        print_findings(trainer.check((test, reading) if test else None))
+        return
+    bundle = trainer.run(out)
+    results.print(bundle.folder)
+    if test:
+        model = load(bundle.folder)
+        scores = model.task.read_holdout(test, reading).score(model)
+        results.print(describe(scores | {"precision": model.session.precision}))
+
+
 app.command()(forecaster)

@@ -1,68 +1,71 @@
 """`seqserve train forecaster`."""
 
-from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
-from seqserve.commands import flags
 from seqserve.commands.evaluate import describe
-from seqserve.console import progress, results
+from seqserve.commands.flags import READING_PANEL, File, Flags, with_flags
+from seqserve.data.console import progress, results
+from seqserve.data.errors import InputError
+from seqserve.model import load
+from seqserve.routes.forecast.split import parse_split
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.routes.task import Scores
+from seqserve.runtime.manifest import Manifest
+from seqserve.tables.options import Reading
+
+from .flags import Base, Check, Config, Device, Epochs, Out, Seed
+
+NOT_FOR_TRAINING = (
+    "future_file",
+    "keep",
+    "label",
+    "text",
+    "pair",
+    "window",
+    "stride",
+    "segments",
+    "sample_rate",
+)
 
 
+@with_flags
 def forecaster(
-    file: flags.File,
-    out: Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")],
-    horizon: Annotated[int, Option(metavar="N", min=1, help="Steps to forecast.")],
-    context: Annotated[
-        int | None, Option(metavar="N", help="Steps to read. By default it follows the season.")
-    ] = None,
-    split: flags.Split = None,
-    config: Annotated[
-        Path | None, Option(metavar="FILE.toml", help="Changes the defaults.")
-    ] = None,
-    base: Annotated[
-        str | None,
-        Option("--from", metavar="HUB_ID|FOLDER", help="Chronos-Bolt or a bundle to start from."),
-    ] = None,
-    epochs: Annotated[int | None, Option(metavar="N")] = None,
-    seed: Annotated[int | None, Option(metavar="N")] = None,
-    device: Annotated[str | None, Option(metavar="cpu|cuda", help="Where to train.")] = None,
-    check: Annotated[
-        bool, Option("--check", help="Look for faults in the data and the set-up; train nothing.")
-    ] = False,
-    scaled: Annotated[
-        bool, Option("--scaled", help="Print the scores in z-scores of the training part.")
-    ] = False,
-    id: flags.Id = None,
-    time: flags.Time = None,
-    target: flags.Target = None,
-    future: flags.Future = None,
-    frequency: flags.Frequency = None,
-    date_format: flags.DateFormat = None,
-    time_zone: flags.TimeZone = None,
-    season: flags.Season = None,
+    file: File,
+    out: Out,
+    asked: Annotated[Training, Flags(Training, without=("test",))],
+    reading: Annotated[Reading, Flags(Reading, without=NOT_FOR_TRAINING, panel=READING_PANEL)],
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
-    reading = flags.reading_of(locals())
-    from ..training.forecast import train_or_check
+    from ..forecaster_api import forecaster_trainer
+    from ..training.checks import print_findings
     from ..training.settings import read_settings
 
-    overrides = {"epochs": epochs, "seed": seed, "device": device}
-    bundle = train_or_check(
-        file,
-        out,
-        reading,
-        read_settings(config),
-        overrides,
-        context=context,
-        base=base,
-        check=check,
-    )
-    if bundle is None:
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    trainer = forecaster_trainer(file, reading, asked, settings, base)
+    if check:
+        print_findings(trainer.check())
         return
-    manifest = bundle.manifest
-    for graph in manifest.graphs:
-        if graph.scores and (graph.device, graph.precision) == ("cpu", manifest.precision):
-            progress.print(f"On the validation part:\n{describe(graph.scores)}")
+    bundle = trainer.run(out)
+    if scores := validation_scores(bundle.manifest):
+        progress.print(f"On the validation part:\n{describe(scores)}")
     results.print(bundle.folder)
+    if asked.split and parse_split(asked.split)[2] > 0:
+        model = load(bundle.folder, device="cpu")
+        try:
+            scores = model.task.read_holdout(file, reading, asked).score(model)
+        except InputError as error:  # the model is made, so this is no failure
+            progress.print(f"The test part cannot be scored. {error}")
+        else:
+            progress.print(f"On the test part:\n{describe(scores)}")
+
+
+def validation_scores(manifest: Manifest) -> Scores | None:
+    """From before any refit, where the trainer kept them."""
+    served = next(each for each in manifest.graphs if each.precision == manifest.precision)
+    return (manifest.training or {}).get("validation") or served.scores

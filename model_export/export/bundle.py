@@ -1,29 +1,32 @@
 """Writes a network's graphs, verifies them, and publishes them as a new version."""
 
 import sys
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save
 
-from seqserve.bundle import REPORT, WEIGHTS, Bundle, checksum, open_bundle, publish, staging
-from seqserve.console import progress
-from seqserve.manifest import Device, GraphEntry, Manifest, Precision
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
 from seqserve.model import Model
-from seqserve.readers.options import Reading
-from seqserve.runtime import Session
-from seqserve.task import Holdout, Task
+from seqserve.releasing.choice import why_held
+from seqserve.routes.task import Holdout, Task
+from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
+from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
+from seqserve.runtime.session import Session
 
+from ..graph.cpu import CpuGraph
+from ..graph.cuda import CudaGraph
+from ..graph.framing.base import Framing
+from ..graph.framing.registry import framing_for
+from ..graph.graph import Graph
 from ..models.network import Network, build_network
-from ..report import write_report
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
-from .cpu import CpuGraph
-from .cuda import CudaGraph
-from .graph import Graph
-from .verify import ExportError, Reference, first_rows
+from .rewrite import rewritten
+from .verify import ExportError, Reference
 
 CHECKED_ITEMS = 18
 # The largest error that rounding explains. Beyond it, the graph is wrong.
@@ -31,6 +34,9 @@ CHECKED_ITEMS = 18
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
+VECTOR_TOLERANCE = 0.12  # for an embedder, whose vectors then keep a cosine above 0.99
+# The share of a layer's strength that its dead units may take with them: less than rounding does.
+NEGLIGIBLE, NEGLIGIBLE_IN_FP32 = 2e-3, 1e-6
 
 
 def load_network(bundle: Bundle) -> Network:
@@ -38,23 +44,6 @@ def load_network(bundle: Bundle) -> Network:
     network = build_network(bundle.manifest.architecture)
     network.load_state_dict(load_file(bundle.folder / WEIGHTS))
     return network.eval()
-
-
-def export_model(
-    model: str | PathLike[str], *, data: str | PathLike[str] | None = None, cuda_int8: bool = False
-) -> Bundle:
-    """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
-    bundle = open_bundle(Path(model))
-    task, manifest = bundle.task(), bundle.manifest
-    return export_bundle(
-        load_network(bundle),
-        task,
-        bundle.folder.parent,
-        holdout=task.read_holdout(Path(data), Reading()) if data else None,
-        training=manifest.training,
-        source=manifest.source,
-        cuda_int8=cuda_int8,
-    )
 
 
 def export_bundle(
@@ -65,20 +54,28 @@ def export_bundle(
     holdout: Holdout | None = None,
     training: dict[str, Any] | None = None,
     source: dict[str, Any] | None = None,
+    learned: Array | None = None,
     cuda_int8: bool = False,
+    report: Callable[[Path, Manifest, "Draft"], None] | None = None,
 ) -> Bundle:
-    """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32."""
+    """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32.
+
+    `learned` has the digests of the training items.
+    """
     network = network.cpu().eval()
-    probes = task.probes()
-    samples = list(holdout.sample(CHECKED_ITEMS)) if holdout else []
+    probes, framing = task.probes(), framing_for(task)
+    samples = holdout.sample(task, CHECKED_ITEMS) if holdout else []
     with record_ranges(network) as ranges:
-        reference = Reference(network, first_rows(task, [*probes, *samples]))
+        reference = Reference(network, [*task.first_rows(probes), *samples], framing)
+    contract = task.contract.model_dump(mode="json")
+    if "embedding" in reference.outputs[0]:
+        contract["embedding_width"] = reference.outputs[0]["embedding"].shape[1]
     manifest = Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         producer=f"seqserve {version('seqserve')}",
-        task="classifier" if task.route == "classify" else "forecaster",
+        task=task.serves,
         kind=task.kind,
-        contract=task.contract.model_dump(mode="json"),
+        contract=contract,
         architecture=network.architecture(),
         graphs=(),
         precision="fp32",
@@ -91,27 +88,29 @@ def export_bundle(
     )
     with staging(out) as folder:
         task.save(folder)
+        if learned is not None:
+            learned.tofile(folder / LEARNED)
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
-        draft = Draft(Bundle(folder, manifest), network, reference, holdout)
-        draft.add(CpuGraph("fp32"), "cpu", "fp32")
-        draft.add(CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
-        draft.add(CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
+        draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
+        draft.add(
+            rewritten(network, ranges, NEGLIGIBLE_IN_FP32)[0], CpuGraph("fp32"), "cpu", "fp32"
+        )
+        lean, ranges = rewritten(network, ranges, NEGLIGIBLE)
+        draft.add(lean, CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
+        draft.add(lean, CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
         if cuda_int8:
-            draft.add(CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
+            draft.add(lean, CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)
-        write_report(
-            folder / REPORT,
-            manifest=manifest,
-            network=network,
-            models=draft.models,
-            holdout=holdout,
-        )
+        if report:
+            report(folder / REPORT, manifest, draft)
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
     progress.print(f"The default on a CPU is {precision}: {reason}.")
+    if waits := why_held(bundle):
+        progress.print(f"Version {bundle.version} is held back: {waits}. See `seqserve promote`.")
     return bundle
 
 
@@ -119,17 +118,22 @@ class Draft:
     """The graphs of a bundle that is not yet published, each verified as it is added."""
 
     def __init__(
-        self, staged: Bundle, network: Network, reference: Reference, holdout: Holdout | None
+        self,
+        staged: Bundle,
+        network: Network,
+        framing: Framing,
+        reference: Reference,
+        holdout: Holdout | None,
     ) -> None:
-        self.staged, self.network = staged, network
+        self.staged, self.network, self.framing = staged, network, framing
         self.reference, self.holdout = reference, holdout
         self.graphs: list[GraphEntry] = []
         self.models: dict[Precision, Model] = {}  # the CPU graphs
 
-    def add(self, graph: Graph, device: Device, precision: Precision) -> None:
+    def add(self, network: Network, graph: Graph, device: Device, precision: Precision) -> None:
         progress.print(f"Exporting and verifying the {precision} graph for {device}")
         path = self.staged.folder / f"{device}-{precision}.onnx"
-        self.network.emit(graph)
+        self.framing.emit(graph, network.emit)
         graph.save(path)
         # A CUDA graph is checked on the CPU too, so that exporting needs no GPU.
         session = Session(path, precision, use_kernels=device == "cpu")
@@ -162,4 +166,5 @@ class Draft:
         reason = (
             f"INT8 differs from fp32 by {error:.1%} on built-in probes (--data checks real inputs)"
         )
-        return "int8" if error <= PROBE_TOLERANCE else "fp32", reason
+        allowed = VECTOR_TOLERANCE if self.staged.manifest.task == "embedder" else PROBE_TOLERANCE
+        return "int8" if error <= allowed else "fp32", reason

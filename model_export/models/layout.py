@@ -1,21 +1,9 @@
-"""Which tokens of a padded batch are real, and which rows belong together."""
-
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+"""Masks, lookups and pooling over the tokens of a padded batch."""
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Layout(Generic[T]):
-    """Holds tensors in `forward`, and the names of graph values in `emit`."""
-
-    lengths: T | None = None  # int32 [batch]; padding is on the right. None: there is none
-    key_mask: T | None = None  # bool [batch, tokens]; False hides a token from attention
-    groups: T | None = None  # int32 [batch]; neighbouring rows with one id are one series
+from ..graph.blocks import Pooling
 
 
 def real_tokens(lengths: Tensor, tokens: int) -> Tensor:
@@ -26,3 +14,11 @@ def real_tokens(lengths: Tensor, tokens: int) -> Tensor:
 def take_tokens(x: Tensor, positions: Tensor) -> Tensor:
     """[batch, tokens, ...] at `positions` [batch, n] -> [batch, n, ...]."""
     return x[torch.arange(len(x), device=x.device)[:, None], positions.long()]
+
+
+def pool(x: Tensor, lengths: Tensor, mode: Pooling) -> Tensor:
+    """[batch, tokens, width] -> [batch, width]."""
+    padding = ~real_tokens(lengths, x.shape[1])[..., None]
+    if mode == "max":
+        return x.masked_fill(padding, -torch.inf).amax(1)
+    return x.masked_fill(padding, 0.0).sum(1) / lengths[:, None]

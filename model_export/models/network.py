@@ -6,18 +6,19 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
-from seqserve.record import Record
+from seqserve.data.record import Record
 
-from ..export.graph import Graph
+from ..graph.graph import Graph
 
 # Stored in manifests, so the names on the left never change.
 NETWORKS = {
     "series_classifier": "series_classifier:SeriesClassifier",
     "text_classifier": "text_classifier:TextClassifier",
     "image_classifier": "image_classifier:ImageClassifier",
-    "forecaster": "forecaster:Forecaster",
-    "chronos_bolt": "chronos:ChronosBolt",
-    "chronos_2": "chronos:Chronos2",
+    "swin_classifier": "swin_classifier:SwinClassifier",
+    "forecaster": "forecast.forecaster:Forecaster",
+    "chronos_bolt": "forecast.chronos:ChronosBolt",
+    "chronos_2": "forecast.chronos:Chronos2",
 }
 
 
@@ -43,3 +44,11 @@ def build_network(architecture: dict[str, Any]) -> Network:
     """The untrained network that `Network.architecture` described."""
     network = resolve_name(f"{__package__}.{NETWORKS[architecture['kind']]}")
     return cast(Network, network(network.Config.model_validate(architecture["config"])))
+
+
+def copy_weights(source: nn.Module, target: nn.Module, skip: str | tuple[str, ...] = ()) -> None:
+    """Copies each tensor that has one name and shape in both, unless it starts with `skip`."""
+    own = target.state_dict()
+    for name, tensor in source.state_dict().items():
+        if name in own and own[name].shape == tensor.shape and not name.startswith(skip):
+            own[name].copy_(tensor)

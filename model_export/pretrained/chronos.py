@@ -1,11 +1,11 @@
 """Chronos-Bolt and Chronos-2."""
 
-from seqserve.errors import InputError
-from seqserve.forecasting.chronos import PATHS, ChronosTask
-from seqserve.forecasting.chronos_inputs import ChronosContract
+from seqserve.data.errors import InputError
+from seqserve.routes.forecast.chronos.contract import ChronosContract
+from seqserve.routes.forecast.chronos.task import PATHS, ChronosTask
 
-from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from ..models.config import EncoderConfig
+from ..models.forecast.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from .checkpoint import Checkpoint, load_weights, rename
 
 BOLT, SECOND = "ChronosBoltModelForForecasting", "Chronos2Model"
@@ -110,4 +110,6 @@ def read_contract(checkpoint: Checkpoint, bolt: bool) -> ChronosContract:
         quantiles=settings["quantiles"],
         arcsinh=settings.get("use_arcsinh", False),
         time_scale=settings.get("time_encoding_scale") or context,
+        blend=True,
+        floored=True,
     )

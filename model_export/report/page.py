@@ -7,24 +7,30 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from seqserve.classification.holdout import LabelledHoldout
-from seqserve.forecasting.backtest import Backtest
-from seqserve.manifest import Manifest, Precision
-from seqserve.model import Model
-from seqserve.task import Holdout
+from seqserve.routes.classify.holdout import ItemHoldout, LabelledHoldout
+from seqserve.routes.classify.set_scores import LabelSetHoldout
+from seqserve.routes.classify.task import ClassifierTask
+from seqserve.routes.forecast.backtest.rolling import Backtest
+from seqserve.routes.regress.holdout import NumericHoldout
+from seqserve.routes.task import Holdout, Task
+from seqserve.runtime.manifest import Manifest
+from seqserve.runtime.plan import Rows
 
-from ..export.verify import first_rows
-from ..models.network import Network
+from ..export.bundle import Draft
 from .attention import attention_maps
 from .charts import Chart, Line
 from .classes import class_section, show_item
+from .estimates import estimate_section
 from .forecasts import forecast_section
 from .graphs import graph_rows
+from .label_sets import set_section
 
 
 def number(value: float | None) -> str:
     if value is None:
         return "n/a"
+    if 1e7 <= abs(value) < 1e21:
+        return f"{value:,.0f}"
     if 100 <= abs(value) < 1e7:
         return f"{value:,.1f}"
     return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.3g}"
@@ -40,20 +46,13 @@ templates = Environment(
 templates.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.1%}".format}
 
 
-def write_report(
-    path: Path,
-    *,
-    manifest: Manifest,
-    network: Network,
-    models: Mapping[Precision, Model],
-    holdout: Holdout | None,
-) -> None:
-    """`models` are the bundle's CPU graphs, whose files lie beside `path`."""
+def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
+    network, models, holdout = draft.network, draft.models, draft.holdout
     model = models[manifest.precision]
-    items = [*(holdout.sample(1) if holdout else ()), *model.task.probes()]
-    item, rows = next((each, rows) for each in items for rows in first_rows(model.task, [each]))
+    item, rows = shown_item(model.task, holdout)
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
+    scores = next(each.scores for each in manifest.graphs if each.precision == manifest.precision)
     page = templates.get_template("report.html").render(
         name=model.bundle.name,
         manifest=manifest,
@@ -61,13 +60,27 @@ def write_report(
         training=training,
         curves=curves(training),
         classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
-        forecasts=forecast_section(holdout, model) if isinstance(holdout, Backtest) else None,
-        layers=attention_maps(network, rows),
-        item=show_item(item, model.task) if manifest.task == "classifier" else None,
+        label_sets=set_section(holdout, model) if isinstance(holdout, LabelSetHoldout) else None,
+        estimates=estimate_section(holdout, model) if isinstance(holdout, NumericHoldout) else None,
+        forecasts=forecast_section(holdout, model, scores)
+        if isinstance(holdout, Backtest)
+        else None,
+        layers=attention_maps(network, draft.framing, rows),
+        item=show_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
         graphs=graph_rows(path.parent, manifest, models, rows),
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
+    """The item whose attention is drawn, and its rows. A backtest's window has only rows."""
+    if isinstance(holdout, Backtest) and (sampled := holdout.sample(task, 1)):
+        return None, sampled[0]
+    real = holdout.items[:1] if isinstance(holdout, ItemHoldout) else []
+    return next(
+        (item, rows) for item in [*real, *task.probes()] for rows in task.first_rows([item])
+    )
 
 
 def curves(training: Mapping[str, Any]) -> list[Chart]:

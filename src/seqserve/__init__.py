@@ -4,14 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import InputError
+    from .comparison.compare import compare
+    from .data.errors import InputError
     from .model import Model, load
+    from .releasing.moves import promote, rollback
 
-__all__ = ["InputError", "Model", "load"]
+__all__ = ["InputError", "Model", "compare", "load", "promote", "rollback"]
+_MODULES = {
+    "compare": ".comparison.compare",
+    "promote": ".releasing.moves",
+    "rollback": ".releasing.moves",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `seqserve --help` does not wait for ONNX Runtime.
     if name in __all__:
-        return getattr(import_module(".model", __name__), name)
+        return getattr(import_module(_MODULES.get(name, ".model"), __name__), name)
+    if name == "kernels":  # install scripts check `seqserve.kernels.library_path()`
+        return import_module(".runtime.kernels", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

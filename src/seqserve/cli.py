@@ -1,26 +1,34 @@
 """The `seqserve` command. Each package owns its commands, and only the one that runs is loaded."""
 
+import errno
 import sys
 from importlib.metadata import version
 from pkgutil import resolve_name
+from typing import Any
 
 import typer
+from typer.core import TyperOption
 
 # Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
 COMMANDS = {
-    "train": ("model_export.commands.train:app", "Train a classifier or a forecaster on a file."),
+    "train": ("model_export.commands.train:app", "Train a classifier, regressor or forecaster."),
     "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
     "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
-    "distill": ("model_export.commands.smaller:distill", "Teach a much smaller classifier."),
-    "prune": ("model_export.commands.smaller:prune", "Remove a classifier's least useful parts."),
+    "distill": ("model_export.commands.compress:distill", "Teach a much smaller classifier."),
+    "prune": ("model_export.commands.compress:prune", "Remove a classifier's least useful parts."),
+    "audit": ("model_export.commands.audit:audit", "List the rows whose labels look wrong."),
     "evaluate": ("commands.evaluate:evaluate", "Score a model on a file, beside baselines."),
+    "compare": ("commands.compare:compare", "Score several models on the same rows."),
     "predict": ("commands.predict:predict", "Answer every item in a file."),
-    "serve": ("service.command:serve", "Serve a folder of models over HTTP."),
+    "anomalies": ("commands.anomalies:anomalies", "Score each step of the series in a file."),
+    "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
+    "promote": ("commands.promote:promote", "Serve a version, or try it as a canary."),
+    "rollback": ("commands.promote:rollback", "Go back to the version that was served before."),
     "demo": ("model_export.commands.demo:demo", "Make the starter models."),
     "info": ("commands.info:info", "Show the CPU, kernels and providers, or a bundle."),
 }
 TRAIN_EXTRA = {
-    *("huggingface_hub", "jinja2", "matplotlib", "onnx", "openpyxl", "pyarrow"),
+    *("huggingface_hub", "jinja2", "matplotlib", "onnx"),
     *("safetensors", "scipy", "sklearn", "torch"),
 }
 
@@ -49,16 +57,28 @@ def build_app(chosen: str | None) -> typer.Typer:
     return app
 
 
+def hide_switch_types(command: Any) -> None:
+    """Typer's help puts `<bool>` after a switch, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+    for member in getattr(command, "commands", {}).values():
+        hide_switch_types(member)
+
+
 def explain(error: Exception) -> str | None:
     """The message for a user's mistake; None for a fault of ours."""
     from pydantic import ValidationError
 
-    from .errors import InputError, describe_invalid
+    from .data.errors import InputError, describe_invalid
 
     if isinstance(error, InputError):
         return str(error)
     if isinstance(error, ValidationError):
         return describe_invalid(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = error.filename or "The output"
+        return f"{where} cannot be written: {error.strerror}. Free some space, or write elsewhere."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, ModuleNotFoundError) and error.name in TRAIN_EXTRA:
@@ -71,7 +91,9 @@ def explain(error: Exception) -> str | None:
 
 def main() -> None:
     try:
-        build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="seqserve")
+        command = typer.main.get_command(build_app(sys.argv[1] if len(sys.argv) > 1 else None))
+        hide_switch_types(command)
+        command(prog_name="seqserve")
     except Exception as error:
         if (message := explain(error)) is None:
             raise

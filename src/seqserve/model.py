@@ -1,30 +1,42 @@
 """A loaded model: the Python API, and what the service runs."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from .bundle import Bundle, open_bundle
-from .errors import InputError
-from .manifest import DeviceChoice, PrecisionChoice
-from .plan import Answer, Plan, Rows, collate
-from .readers.options import Reading, Source
-from .runtime import Session, open_session
-from .task import Options, Route
+import numpy as np
 
-BATCH_TOKENS = 8192  # padded tokens in one run, outside the service
-ITEMS_IN_FLIGHT = 1024  # items that `answers` holds at once
+from .data.errors import InputError
+from .data.record import validated
+from .routes.answers import WarningSummary
+from .routes.assessment import Assessment
+from .routes.pipeline import Pipeline
+from .routes.task import Scores
+from .runtime.bundle import open_bundle
+from .runtime.manifest import DeviceChoice, PrecisionChoice
+from .runtime.packing import PackedBundle
+from .runtime.session import find_graph, open_session
+from .tables.arguments import Data, as_source, split_keywords
+from .tables.options import Source, is_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+OnError = Literal["fail", "skip"]
+Table = TypeVar("Table")
 
 
-class Model:
+class Model(Pipeline):
     """One graph of one bundle. Safe to call from several threads."""
 
-    def __init__(self, bundle: Bundle, session: Session) -> None:
-        self.bundle = bundle
-        self.session = session
-        self.task = bundle.task()
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
+        device, precision = self.session.device, self.session.precision
+        packed = PackedBundle.of(self.bundle, find_graph(self.bundle, device, precision))
+        return unpacked, (packed, device, precision, self.session.threads)
 
     def classify(
         self,
@@ -33,10 +45,23 @@ class Model:
         top_k: int | None = None,
         explain: bool = False,
         truncate: bool = True,
+        on_error: OnError = "fail",
+        **options: Any,
     ) -> dict[str, Any]:
-        """The reply of `POST /classify` for these sequences or texts."""
-        options = Options(top_k=top_k, explain=explain, truncate=truncate)
-        return self._ask("classify", items, options)
+        """The reply of `POST /classify` for these sequences or texts.
+
+        Its other options are `min_confidence`, `window` and `sample_rate`.
+        """
+        options |= {"top_k": top_k, "explain": explain, "truncate": truncate, "on_error": on_error}
+        return self.ask("classify", items, **options)
+
+    def regress(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
+        """The reply of `POST /regress`. Its options: `sample_rate`, `truncate` and `on_error`."""
+        return self.ask("regress", items, **options)
+
+    def embed(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
+        """The reply of `POST /embed`. Its options: `sample_rate`, `truncate` and `on_error`."""
+        return self.ask("embed", items, **options)
 
     def forecast(
         self,
@@ -44,82 +69,121 @@ class Model:
         *,
         horizon: int | None = None,
         quantiles: Sequence[float] | None = None,
+        mean: bool = False,
+        total: bool = False,
+        totals: bool = False,
+        allow_negative: bool = False,
+        on_error: OnError = "fail",
     ) -> dict[str, Any]:
-        """The reply of `POST /forecast` for these sequences."""
-        levels = None if quantiles is None else tuple(quantiles)
-        return self._ask("forecast", items, Options(horizon=horizon, quantiles=levels))
+        """The reply of `POST /forecast` for these sequences.
 
-    def _ask(self, route: Route, items: Iterable[Any], options: Options) -> dict[str, Any]:
-        if route != self.task.route:
-            kind = self.bundle.manifest.task
-            raise InputError(f"{self.bundle.name} is a {kind}. Call `{self.task.route}` instead.")
-        if hasattr(items, "columns"):  # one table is read like a file
-            items = self.task.read_items(cast(Source, items), Reading())
+        `total` adds each one's sum over the horizon, and `totals` the sums over the ids' levels.
+        """
+        options: dict[str, Any] = {"horizon": horizon, "quantiles": quantiles, "mean": mean}
+        options |= {"total": total, "allow_negative": allow_negative, "on_error": on_error}
+        return self.ask("forecast", items, totals=totals, **options)
+
+    def anomalies(
+        self,
+        items: Iterable[Any],
+        *,
+        level: float = 0.999,
+        last: int | None = None,
+        on_error: OnError = "fail",
+    ) -> dict[str, Any]:
+        """The reply of `POST /anomalies` for these sequences."""
+        return self.ask("anomalies", items, level=level, last=last, on_error=on_error)
+
+    def predict(
+        self,
+        table: Table,
+        *,
+        horizon: int | None = None,
+        quantiles: Sequence[float] | None = None,
+        top_k: int | None = None,
+        id: str | None = None,
+        time: str | None = None,
+        target: str | Sequence[str] | None = None,
+        keep: str | Sequence[str] | None = None,
+        totals: bool = False,
+        **keywords: Any,
+    ) -> Table:
+        """Answers a pandas, polars or Arrow table with a table of the same kind.
+
+        `keep` names columns to copy to it, and `route` another of the model's routes, such as
+        "anomalies". Other keywords are the route's options, such as `on_error`, and reading flags.
+        """
+        from .tables.writing.frames import same_kind
+
+        if not is_table(table):
+            raise InputError("`predict` takes a pandas, polars or Arrow table.")
+        named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
+        keywords |= named | {"id": id, "time": time, "target": target, "keep": keep}
+        route = self.route(keywords.pop("route", self.task.route))
+        options, reading = split_keywords(keywords, route.options)
+        summary, tables = WarningSummary(), []
+        for answers in self.answer_table(route, cast(Source, table), reading, options, totals):
+            summary.add(answers)
+            tables.append(answers.table())
+        for line in summary.lines():
+            warnings.warn(line, stacklevel=2)
+        return cast(Table, same_kind(tables, table))
+
+    def plot(self, data: Data, *, series: object = None, **keywords: Any) -> "Figure":
+        """Draws the first series of a table with their forecasts, or those whose ids are `series`.
+
+        Other keywords are those of `predict`. The result is a matplotlib figure.
+        """
+        route = self.main_route
+        if not route.figure:
+            raise InputError(f"{self.bundle.name} is a {route.serves}, and has nothing to plot.")
+        options, reading = split_keywords(keywords, route.options)
+        source = as_source(data, self.task.answer_column)
+        pieces = self.answer_table(route, source, reading, options)
+        return cast("Figure", resolve_name(f"seqserve.routes.{route.figure}")(pieces, series))
+
+    def evaluate(self, data: Data, **keywords: Any) -> Scores:
+        """What `seqserve evaluate --json` prints, for a path, a table or `(X, y)`.
+
+        The keywords are that command's flags, such as `horizon`, `split` and `label`.
+        """
+        assessment = self.assess_data(data, keywords)
+        return assessment.scores | {"precision": self.session.precision} | assessment.details()
+
+    def backtest(self, data: Data, **keywords: Any) -> Any:
+        """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
+        from .tables.writing.frames import same_kind
+
+        return same_kind(self.assess_data(data, keywords).rows(spelled=False), data)
+
+    def assess_data(self, data: Data, keywords: Mapping[str, Any]) -> Assessment:
+        route = self.scored_route(keywords)
+        evaluation, reading = split_keywords(keywords, route.evaluation)
+        return self.assess(route, as_source(data, self.task.answer_column), reading, evaluation)
+
+    def ask(
+        self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
+    ) -> dict[str, Any]:
+        """The reply of the route of this name, for a list of items or one table."""
+        route = self.route(name)
+        options, reader = validated(route.options, given), route.reader(self.task)
+        if is_table(items):
+            pieces = reader.read_items(cast(Source, items))
         elif isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {self.task.field}. Put this one in a list.")
-        return self.reply(list(self.answers(items, options)))
-
-    def reply(self, answers: list[Answer]) -> dict[str, Any]:
-        field = "predictions" if self.task.route == "classify" else "forecasts"
-        return {"model": self.bundle.name, "version": self.bundle.version, field: answers}
-
-    def prepare(self, items: Iterable[object], options: Options, first: int = 0) -> list[Plan]:
-        """A plan for each item. An error names its item, counting from `first`."""
-        plans: list[Plan] = []
-        for item in items:
-            try:
-                plans.append(self.task.prepare(item, options))
-            except InputError as error:
-                raise InputError(f"{self.task.field}[{first + len(plans)}]: {error}") from None
-        return plans
-
-    def finish(self, plans: Iterable[Plan], first: int = 0) -> list[Answer]:
-        answers: list[Answer] = []
-        for plan in plans:
-            try:
-                answers.append(plan.finish())
-            except InputError as error:
-                raise InputError(f"{self.task.field}[{first + len(answers)}]: {error}") from None
-        return answers
-
-    def step(self, plans: Sequence[Plan]) -> None:
-        """Runs the graph once on the next rows of these plans, whose keys must be equal."""
-        batch = [plan.rows for plan in plans if plan.rows]
-        outputs = self.session.run(collate(batch))
-        start = 0
-        for plan, rows in zip(plans, batch, strict=True):
-            stop = start + rows.count
-            plan.accept({name: output[start:stop] for name, output in outputs.items()})
-            start = stop
-
-    def run(self, plans: Sequence[Plan], batch_tokens: int = BATCH_TOKENS) -> None:
-        """Steps these plans until all are done."""
-        while waiting := [(plan, plan.rows) for plan in plans if plan.rows]:
-            for batch in batches(waiting, batch_tokens):
-                self.step(batch)
-
-    def answers(self, items: Iterable[object], options: Options) -> Iterator[Answer]:
-        """Answers in order, for any number of items in bounded memory."""
-        remaining, done = iter(items), 0
-        while plans := self.prepare(islice(remaining, ITEMS_IN_FLIGHT), options, done):
-            self.run(plans)
-            yield from self.finish(plans, done)
-            done += len(plans)
+        elif isinstance(items, np.ndarray) and self.task.field == "sequences":
+            pieces = iter([reader.parse(cast(Sequence[object], items))])
+        else:
+            pieces = reader.parse_in_pieces(items)
+        answered = self.answer_pieces(route, pieces, options, totals)
+        return self.reply(route, [record for each in answered for record in each.records()])
 
 
-def batches(waiting: Sequence[tuple[Plan, Rows]], budget: int) -> Iterator[list[Plan]]:
-    """Groups plans of one key and similar width, within a budget of padded tokens."""
-    for key in dict.fromkeys(rows.key for _, rows in waiting):
-        batch: list[Plan] = []
-        count = 0
-        alike = (pair for pair in waiting if pair[1].key == key)
-        for plan, rows in sorted(alike, key=lambda pair: pair[1].width):
-            if batch and (count + rows.count) * rows.width > budget:
-                yield batch
-                batch, count = [], 0
-            batch.append(plan)
-            count += rows.count
-        yield batch
+def unpacked(
+    packed: PackedBundle, device: DeviceChoice, precision: PrecisionChoice, threads: int | None
+) -> Model:
+    bundle = packed.unpack()
+    return Model(bundle, open_session(bundle, device, precision, threads))
 
 
 def load(
@@ -130,6 +194,6 @@ def load(
     precision: PrecisionChoice = "auto",
     threads: int | None = None,
 ) -> Model:
-    """Loads `MODELS/NAME`: the newest version unless one is given."""
+    """Loads `MODELS/NAME`: the given version, or else the promoted one, or else the newest."""
     bundle = open_bundle(Path(path), None if version is None else str(version))
     return Model(bundle, open_session(bundle, device, precision, threads))

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from scipy.io import savemat, wavfile
 
 from seqserve import InputError
-from seqserve.readers.example import Expected
-from seqserve.readers.labelled import read_examples, read_for_training
-from seqserve.readers.options import Reading
+from seqserve.tables.labelled import Expected, read_for_training, read_recordings
+from seqserve.tables.options import Reading
 
 TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
 ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"
@@ -40,6 +39,23 @@ def test_arff_with_a_gap_and_a_quoted_label(tmp_path):
     examples = read(path)
     assert [each.label for each in examples] == ["p", "q r"]
     np.testing.assert_array_equal(examples[1].values[:, 0], [np.nan, 4])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "0,2,'5%' % the first\n3,0,q % it's the last",
+        "{1 2}\n{0 3, 2 q}",
+        "{1 2, 2 '5%'}, {4}\n3, 0, \"q\", {0.5}",
+    ],
+)
+def test_arff_with_comments_ranges_weights_and_sparse_lines(tmp_path, data):
+    (path := tmp_path / "a.arff").write_text(
+        "@relation x % a note\n@attribute a numeric % volts\n@attribute 'b %' REAL [0,9]\n"
+        f"@attribute c {{'5%', q}} % the class\n@data % follows\n{data}\n"
+    )
+    found = [(each.label, each.values[:, 0].tolist()) for each in read(path)]
+    assert found == [("5%", [0, 2]), ("q", [3, 0])]
 
 
 def test_colons_inside_timestamps(data):
@@ -91,7 +107,7 @@ def test_a_model_reads_the_test_part_of_an_npz_that_has_both(tmp_path):
     parts = {"X_train": np.ones((2, 5)), "y_train": [0, 1], "X_test": np.ones((1, 5))}
     np.savez(path := tmp_path / "a.npz", **parts, y_test=[1])
     assert len(read(path)) == 2
-    assert len(list(read_examples(path, Reading(), Expected(labels=("0", "1"))))) == 1
+    assert len(next(read_recordings(path, Reading(), Expected(labels=("0", "1"))))) == 1
 
 
 def test_a_pickle_in_an_npz_is_not_loaded(tmp_path):
@@ -128,11 +144,11 @@ def test_a_folder_of_recordings_is_cut_into_windows(tmp_path, suffix):
     np.testing.assert_array_equal(examples[1].values[:, 0], signal[30:70])
 
 
-def test_recordings_at_two_sample_rates_are_refused(tmp_path):
+def test_recordings_at_two_sample_rates_take_the_first(tmp_path):
     save_recording(tmp_path / "a/1.wav", np.zeros(10))
     wavfile.write(tmp_path / "a/2.wav", 16000, np.zeros(10, np.int16))
-    with pytest.raises(InputError, match=r"a/2.wav is sampled at 16000 Hz"):
-        read(tmp_path)
+    examples, _, _ = read_for_training(tmp_path, Reading())
+    assert [(len(each.values), each.sample_rate) for each in examples] == [(10, 8000), (5, 8000)]
 
 
 @pytest.fixture(scope="module")
@@ -155,5 +171,5 @@ def test_a_damaged_file_is_read_or_refused(samples, suffix, place, cut, patch):
     start = int(place * len(whole))
     (path := samples / f"damaged{suffix}").write_bytes(whole[:start] + patch + whole[start + cut :])
     with suppress(InputError):
-        for example in read_examples(path, Reading(), Expected()):
-            assert example.values.ndim == 2 and not np.isinf(example.values).any()
+        for piece in read_recordings(path, Reading(), Expected()):
+            assert piece.values.ndim == 2 and not np.isinf(piece.values).any()

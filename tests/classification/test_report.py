@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 import torch
 
-from seqserve.bundle import REPORT, open_bundle
+from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.layout import Layout
 from seqserve.model_export.report.attention import head_weights
 from seqserve.model_export.report.charts import Chart, Line
+from seqserve.runtime.bundle import REPORT, open_bundle
 from tests import tiny
 from tests.browsers import chromium
 
@@ -67,6 +67,9 @@ def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_pa
     assert cells.trace() / 12 == manifest.training["validation"]["accuracy"] < 0.9
     assert manifest.graphs[0].scores["seen_in_training"]
     assert MARKUP in page.inner_text("#mistakes") and "item <b>" in page.inner_text("#mistakes")
+    any_confidence, *_, surest = page.locator("#coverage tr:has(td)").all_inner_texts()
+    assert any_confidence.split() == ["any", "100.0%", f"{cells.trace() / 12:.1%}"]
+    assert float(surest.split()[0]) >= 0.5
     assert page.locator("img[src=x]").count() == 0
 
 

@@ -1,9 +1,11 @@
 """Training a series classifier: its parts, then whole runs."""
 
 import json
+import resource
 import signal
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.special import softmax
@@ -11,18 +13,20 @@ from scipy.special import softmax
 from load_tests.accuracy.generated import two_events
 from load_tests.accuracy.trial import points_at_events
 from seqserve import InputError, load
+from seqserve.cli import explain
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
-from seqserve.model_export.training.augmentation import Augmentation
-from seqserve.model_export.training.bank import fit_ridge
-from seqserve.model_export.training.classes import class_weights, fit_temperature, stratified_split
-from seqserve.model_export.training.series import SeriesRun
-from seqserve.model_export.training.series_config import SeriesTraining
-from seqserve.model_export.training.series_data import Scaled, SeriesData
+from seqserve.model_export.training.classes import stratified_split
+from seqserve.model_export.training.series.augmentation import Augmentation
+from seqserve.model_export.training.series.bank import fit_ridge
+from seqserve.model_export.training.series.config import SeriesTraining
+from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
+from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
-from seqserve.model_export.training.waves import generate_waves, make_waves
-from seqserve.readers.example import Example, windows
+from seqserve.model_export.training.starters.waves import generate_waves, make_waves
+from seqserve.model_export.training.targets import Classes
+from seqserve.tables.labelled import Example
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"
@@ -49,8 +53,11 @@ def test_a_file_sorted_by_label_gets_a_stratified_split():
 
 @pytest.mark.parametrize("recordings", [1, 5])
 def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
-    wholes = [Example(np.zeros((400, 1)), label) for label in "ab" * recordings]
-    examples = [each for n, whole in enumerate(wholes) for each in windows(whole, n, 40, 10)]
+    examples = [
+        Example(np.zeros((40, 1)), label, recording=number, start=start)
+        for number, label in enumerate("ab" * recordings)
+        for start in range(0, 361, 10)
+    ]
     data = SeriesData("recordings", examples, ("value",), window=40)
     training, validation = data.split(0.2, seed=0)
     first, second = (
@@ -58,14 +65,14 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
         for part in (training, validation)
     )
     assert first.isdisjoint(second)
-    assert set(data.targets[validation]) == {0, 1}
+    assert set(data.targets.values[validation]) == {0, 1}
     shared = {n for n, _ in first} & {n for n, _ in second}
     assert len(shared) == (2 if recordings == 1 else 0)
 
 
 def test_statistics_come_from_the_training_part_alone():
     examples = [Example(np.arange(8.0)[:, None] + n**2, "ab"[n % 2]) for n in range(10)]
-    run = SeriesRun(SeriesData("ramps", examples, ("value",)), read_settings(None), {})
+    run = SeriesTrainer(SeriesData("ramps", examples, ("value",)), read_settings())
     means = np.array([each.values.mean() for each in examples])
     assert run.start.contract.mean[0] == pytest.approx(means[run.training].mean())
     assert run.start.contract.mean[0] != pytest.approx(means.mean())
@@ -75,24 +82,24 @@ def test_the_temperature_undoes_overconfidence():
     rng = np.random.default_rng(0)
     logits = rng.normal(0, 2, (4000, 3))
     targets = rng.multinomial(1, softmax(logits, axis=1)).argmax(1)
-    assert fit_temperature(3 * logits, targets) == pytest.approx(3, rel=0.06)
+    scale = Classes(targets.astype(str)).best_scale(3 * logits, np.arange(4000))
+    assert scale == pytest.approx(1 / 3, rel=0.06)
 
 
 def test_class_weights_move_answers_towards_a_rare_class():
     targets = np.repeat([0, 1], [190, 10])
     torch.manual_seed(0)
     rates = torch.randn(200, 3) + torch.tensor(targets)[:, None]
-    found = [
-        fit_ridge(rates, targets, class_weights(targets, 2, power))(rates[190:]).argmax(1).sum()
-        for power in (0, 0.5, 1)
-    ]
+    classes, indices = Classes(targets.astype(str)), np.arange(200)
+    fits = (fit_ridge(rates, *classes.least_squares(indices, power)) for power in (0, 0.5, 1))
+    found = [ridge(rates[190:]).argmax(1).sum() for ridge in fits]
     assert found[0] < found[1] <= found[2]
 
 
 def test_left_out_scores_are_not_those_of_the_fit():
     torch.manual_seed(0)
     rates, targets = torch.randn(60, 400), np.arange(60) % 2  # nothing to learn, much to memorise
-    ridge = fit_ridge(rates, targets, np.ones(2))
+    ridge = fit_ridge(rates, np.eye(2)[targets], np.ones(60))
     assert (ridge(rates).argmax(1).numpy() == targets).mean() > 0.95
     assert (ridge.left_out.argmax(1).numpy() == targets).mean() < 0.65
 
@@ -101,7 +108,7 @@ def test_left_out_scores_are_not_those_of_the_fit():
 @pytest.mark.parametrize("change", [None, "noise", "scaling", "shift", "crop", "masking"])
 def test_each_augmentation_has_its_switch_and_spares_the_padding(change, roughness):
     values = [np.sin(np.arange(n, dtype=np.float32) / 3)[:, None] + 5 for n in (60, 80) * 8]
-    batch = Scaled(values, np.zeros(16, int)).batch(np.arange(16))
+    batch = ScaledSeries(values, np.zeros(16, int)).batch(np.arange(16))
     off = dict.fromkeys(("noise", "scaling", "shift", "crop", "masking"), 0)
     config = SeriesTraining(**off | ({change: 0.2} if change else {}))
     changed = Augmentation(config, np.ones(1), roughness)(batch, np.random.default_rng(0))
@@ -182,14 +189,14 @@ def test_empty_sequences_and_a_constant_channel_leave_the_loss_finite(tmp_path, 
 
 def test_an_interrupted_refit_resumes_to_the_same_weights(tmp_path, monkeypatch):
     arguments = tmp_path, *generate_waves(20, seed=0), SMALL + "[model]\nfilters = 16"
-    whole, update, updates = train(*arguments, "whole", epochs=4), loop.Run.update, []
+    whole, update, updates = train(*arguments, "whole", epochs=4), loop.TrainingState.update, []
 
     def counted(run, batches):
         updates.append(update(run, batches))
         if len(updates) == 4:  # 2 are before the refit
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(loop.Run, "update", counted)
+    monkeypatch.setattr(loop.TrainingState, "update", counted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         train(*arguments, epochs=4)
@@ -225,6 +232,27 @@ def test_mistakes_are_named_before_training(tmp_path, labels, options, message):
     with pytest.raises(InputError, match=message):
         train(tmp_path, np.ones((30, 8)), labels, **options)
     assert not (tmp_path / "model").exists()
+
+
+def test_a_data_frame_and_a_dict_stand_for_the_two_files(tmp_path):
+    values, labels = generate_waves(12, seed=0)
+    table = pd.DataFrame(values).add_prefix("t").assign(label=labels)
+    config = {"model": {"filters": 0}, "encoder": {"layers": 1}}
+    manifest = train_classifier(table, tmp_path / "m", config=config, epochs=1).manifest
+    assert manifest.architecture["config"]["encoder"]["layers"] == 1
+    assert (manifest.training["file"], manifest.training["items"]) == ("a data frame", 10)
+
+
+def test_a_full_disk_gives_a_message_and_leaves_nothing(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError) as raised:
+            train(tmp_path, *generate_waves(8, seed=0), SMALL + NO_BANK, epochs=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Free some space" in explain(raised.value)
+    assert not list((tmp_path / "model").iterdir())
 
 
 def problems(tmp_path, values, labels, *flags):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import seqserve
-from seqserve import InputError, runtime
+from seqserve import InputError
 from seqserve.model_export import export_model
-from seqserve.task import Options
+from seqserve.runtime import session as runtime
 
 HAS_GPU = Path("/dev/nvidiactl").exists()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU, and `make gpu`")
@@ -59,8 +59,15 @@ def test_a_gpu_gives_the_answers_of_the_cpu(any_bundle, precision, tmp_path):
     gpu = seqserve.load(tmp_path / "model", device="cuda", precision=precision)
     cpu = seqserve.load(tmp_path / "model", device="cpu", precision="fp32")
     assert gpu.session.device == "cuda"
-    for plan in cpu.prepare(cpu.task.probes(), Options()):
-        actual = gpu.session.run(plan.rows.inputs)
-        for name, expected in cpu.session.run(plan.rows.inputs).items():
+    for rows in cpu.task.first_rows(cpu.task.probes()):
+        actual = gpu.session.run(rows.inputs)
+        for name, expected in cpu.session.run(rows.inputs).items():
             scale = max(1, np.abs(expected).max())
             np.testing.assert_allclose(actual[name], expected, atol=0.05 * scale)
+
+
+def test_the_slower_int8_graph_is_taken_only_when_asked_for(text_bundle, tmp_path):
+    shutil.copytree(text_bundle, tmp_path / "model")
+    bundle = export_model(tmp_path / "model", cuda_int8=True)
+    assert runtime.find_graph(bundle, "cuda", "auto").precision == "fp16"
+    assert runtime.find_graph(bundle, "cuda", "int8").precision == "int8"

@@ -11,9 +11,11 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecasting import backtest
-from seqserve.forecasting.scores import Tally
-from seqserve.readers.options import Reading
+from seqserve.routes.forecast.backtest import rolling
+from seqserve.routes.forecast.backtest.scores import Tally
+from seqserve.routes.forecast.options import Backtesting
+from seqserve.tables.options import Reading
+from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales
 
 
@@ -28,21 +30,22 @@ def predict(*arguments):
 def test_scores_match_a_worked_example():
     tally, actual = Tally(), np.array([[10.0], [np.nan], [20.0]])
     deciles = np.arange(8.0, 17)[:, None, None] * np.ones((3, 1))
-    tally.add(actual, deciles[4], np.ones(1), np.array([4.0]), deciles)
+    tally.add(actual[None], deciles[None, 4], np.ones((1, 1, 1)), np.array([4.0]), deciles[None])
     expected = {"mse": 34, "mae": 5, "mase": 1.25, "smape": (400 / 22 + 50) / 2, "coverage": 0.5}
-    assert tally.means() == pytest.approx(expected | {"pinball": (6 + 30) / 18})
+    expected |= {"wape": 10 / 30, "bias": -6 / 30, "pinball": 36 / 18, "wql": 2 * 36 / 9 / 30}
+    assert tally.means() == pytest.approx(expected)
 
 
 def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkeypatch):
     found = []
     for rows in (1, 32):
-        monkeypatch.setattr(backtest, "ROWS_IN_FLIGHT", rows)
+        monkeypatch.setattr(rolling, "VALUES_IN_FLIGHT", 12 * rows)
         found.append(
             evaluate(
                 forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"
             )
         )
-    assert found[0] == found[1]
+    assert_close(found[0], found[1], 1e-12)  # the sums are taken in another order
     assert found[0]["windows"] == 50 - 12 + 1
     assert "flatter the model" in found[0]["notes"][-1]
 
@@ -114,7 +117,14 @@ def test_a_failed_run_leaves_the_old_output(forecaster_bundle, tmp_path):
 def test_both_commands_serve_a_classifier(series_bundle):
     file = series_bundle.with_suffix(".csv")
     table = predict(series_bundle, file)
-    assert list(table) == ["id", "label", "confidence", "probability_sine", "probability_square"]
+    assert list(table) == [
+        "id",
+        "label",
+        "confidence",
+        "probability_sine",
+        "probability_square",
+        "novelty",
+    ]
     assert (table.label == ["sine", "square"] * 20).mean() == evaluate(series_bundle, file)[
         "accuracy"
     ]
@@ -127,8 +137,8 @@ def test_the_worst_windows_come_first(sales_model, tmp_path):
     table = sales()
     table.loc[150, "sales"] = 1000
     table.to_csv(file := tmp_path / "spike.csv", index=False)
-    holdout = sales_model.task.read_holdout(file, Reading(split="100,0,60"))
-    assert [each.actual.max() == 1000 for each in holdout.worst(sales_model, 2)] == [True, False]
+    holdout = sales_model.task.read_holdout(file, Reading(), Backtesting(split="100,0,60"))
+    assert [each.max() == 1000 for each in holdout.worst(sales_model, 2).actual] == [True, False]
 
 
 def test_the_prices_example_reports_beside_its_baselines(tmp_path, request):

@@ -4,24 +4,29 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from seqserve import InputError
-from seqserve.readers import histories, table
-from seqserve.readers.histories import TableReader, read_dataset
-from seqserve.readers.options import Reading
+from seqserve.tables.formats import delimited
+from seqserve.tables.options import Body, Reading
+from seqserve.tables.series import panels, read_dataset, read_series
 
 WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
 
 
 def read(text, **flags):
-    return read_dataset(text.encode(), Reading(**flags))
+    return read_dataset(Body(text.encode()), Reading(**flags))
+
+
+def by_id(panel):
+    series = np.split(panel.values[:, 0], panel.stops[:-1])
+    return {panel.id(index): values.tolist() for index, values in enumerate(series)}
 
 
 def assert_wide(dataset):
-    (history,) = dataset.histories
-    np.testing.assert_array_equal(history.targets, [[1200.5, 3], [np.nan, 4], [1100, 5]])
-    assert history.times.labels(days=True) == ["2024-01-30", "2024-01-31", "2024-02-01"]
+    np.testing.assert_array_equal(dataset.panel.values, [[1200.5, 3], [np.nan, 4], [1100, 5]])
+    assert dataset.panel.times.labels(days=True) == ["2024-01-30", "2024-01-31", "2024-02-01"]
 
 
 @pytest.mark.parametrize(
@@ -53,12 +58,13 @@ def test_excel_and_parquet(tmp_path, suffix):
 
 def test_a_long_table_names_its_roles(shops):
     dataset = read_dataset(shops.sample(frac=1, random_state=0), Reading(future=("promo",)))
-    assert {each.id: len(each) for each in dataset.histories} == {
+    assert {id: len(values) for id, values in by_id(dataset.panel).items()} == {
         "north": 300,
         "south": 240,
         "=east": 200,
     }
-    assert dataset.choices() == (
+    assert dataset.describe() == (
+        "Read 3 series of 200 to 300 steps. "
         "Layout: time: 'ds'; id: 'unique_id'; targets: 'y'; past covariates: 'weather'; "
         "known in advance: 'promo'; frequency: 1D."
     )
@@ -66,7 +72,7 @@ def test_a_long_table_names_its_roles(shops):
 
 def test_an_id_is_inferred_from_repeated_times():
     dataset = read("day,shop,sold\n2024-01-01,a,1\n2024-01-01,b,2\n2024-01-02,a,3\n2024-01-02,b,4")
-    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {
+    assert by_id(dataset.panel) == {
         "a": [1, 3],
         "b": [2, 4],
     }
@@ -74,7 +80,7 @@ def test_an_id_is_inferred_from_repeated_times():
 
 def test_one_series_a_row():
     dataset = read("V1,V2,V3,V4,V5\nH1,1,2,3,4\nH2,5,6,,\n")
-    assert {each.id: each.targets.ravel().tolist() for each in dataset.histories} == {
+    assert by_id(dataset.panel) == {
         "H1": [1, 2, 3, 4],
         "H2": [5, 6],
     }
@@ -86,11 +92,11 @@ def test_a_lone_column_that_counts_up_is_still_the_target(name):
 
 
 def test_flags_settle_the_frequency_the_format_and_the_zone():
-    assert len(read("t,y\n2024-01-01,1\n2024-01-03,2\n", frequency="D").histories[0]) == 3
-    days = read("t,y\n01/02/2024,1\n01/03/2024,2\n", date_format="%d/%m/%Y").histories[0].times
+    assert len(read("t,y\n2024-01-01,1\n2024-01-03,2\n", frequency="D").panel.values) == 3
+    days = read("t,y\n01/02/2024,1\n01/03/2024,2\n", date_format="%d/%m/%Y").panel.times
     assert days.labels(days=True) == ["2024-02-01", "2024-03-01"]
     hours = "t,y\n" + "".join(f"2022-10-30 0{hour}:00,1\n" for hour in (1, 2, 2, 3))
-    assert str(read(hours, time_zone="Europe/Berlin").frequency) == "1h"
+    assert str(read(hours, time_zone="Europe/Berlin").panel.frequency) == "1h"
 
 
 @pytest.mark.parametrize(
@@ -107,6 +113,12 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
         ("start,end,y\n2024-01-01,2024-01-02,1\n", "Choose one with --time"),
         ("date,note\n2024-01-01,fine\n", "No column holds numbers"),
         ("date,y\n", "no rows of data"),
+        (
+            "day,receipt,paid\n2024-03-01,r1,5\n2024-03-01,r2,6\n2024-03-02,r3,7\n2024-03-02,r4,8",
+            "times in 'day' repeat, and every 'receipt' has one row",
+        ),
+        ("day,paid\n" + "2024-03-01,5\n2024-03-02,6\n" * 2, "2 rows repeat a time.*add them up"),
+        ("id,t,y\nOslo,1,5\nOslo,2,6\noslo,3,7\noslo,4,7", "look like one series"),
     ],
 )
 def test_a_fault_is_named(text, message):
@@ -114,34 +126,86 @@ def test_a_fault_is_named(text, message):
         read(text)
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("b,2024-01-02,lots", "Series 'b': Row 5, column 'y' holds 'lots'"),
+        ("b,2024-02-31,4", "Series 'b': Row 5, column 'ds' is '2024-02-31'"),
+        ("b,,4", "Series 'b': Row 5, column 'ds' has no time"),
+        ("b,2024-01-01,4", "Series 'b': the time 2024-01-01 appears more than once"),
+    ],
+)
+def test_a_bad_series_leaves_the_others(row, message):
+    text = f"id,ds,y\na,2024-01-01,1\nb,2024-01-01,2\na,2024-01-02,3\n{row}\n"
+    (piece,) = read_series(Body(text.encode()), Reading())
+    assert [by_id(panel) for panel in piece.groups] == [{"a": [1, 3]}]
+    assert list(piece.roster.errors) == [1]
+    assert piece.roster.errors[1].startswith(message)
+
+
+def test_an_id_of_two_columns_is_found_in_a_large_table():
+    index = pd.MultiIndex.from_product([["x", "y"], range(60), range(200)])
+    frame = index.to_frame(False, ["store", "item", "step"]).assign(y=np.arange(24_000.0))
+    assert read_dataset(frame, Reading()).panel.roster.ids[59:61] == ["x/59", "y/0"]
+
+
+def test_a_second_file_continues_each_series(tmp_path):
+    history = Body(b"id,t,y,promo\na,1,5,0\na,3,6,1\nb,1,7,0\nb,2,8,0\n")
+    (path := tmp_path / "next.csv").write_text("id,t,y,promo\nb,3,9,1\na,4,4,0\n")
+    dataset = read_dataset(history, Reading(), test=path)
+    assert dataset.panel.values[dataset.test_starts, 0].tolist() == [4, 9]
+    path.write_text("id,t,promo\nb,3,1\n")
+    (piece,) = read_series(history, Reading(future=("promo",), future_file=path))
+    assert piece.groups[0].future["promo"].tolist() == [0, 0, 1]
+    assert "has no such series" in piece.roster.errors[0]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(panels, "PANEL_CELLS", 600)
+    monkeypatch.setattr(panels, "HELD_CELLS", 1200)
+
+
 @pytest.mark.parametrize("order", [["id", "t"], ["t", "id"]])
 @pytest.mark.parametrize("rising", [True, False])
-def test_a_large_table_streams_the_newest_rows(monkeypatch, order, rising):
-    monkeypatch.setattr(table, "CHUNK_CELLS", 600)
-    monkeypatch.setattr(histories, "PILE_CELLS", 600)
+def test_a_large_table_streams_the_newest_rows(small_pieces, tmp_path, order, rising):
     grid = [
         (f"s{series}", step, 1000 * series + step) for series in range(5) for step in range(600)
     ]
     frame = pd.DataFrame(grid, columns=["id", "t", "y"]).sort_values(order, ascending=rising)
-    found = list(TableReader(frame.to_csv(index=False).encode(), Reading()).histories(keep=10))
-    assert sorted(each.id for each in found) == [f"s{series}" for series in range(5)]
-    for each in found:
-        assert len(each) < 400
-        newest = np.sort(each.targets.ravel())[-10:] - 1000 * int(each.id[1])
-        assert newest.tolist() == list(range(590, 600))
+    frame.to_csv(path := tmp_path / "long.csv", index=False)
+    pieces = read_series(path, Reading(), keep=10)
+    found = [each for piece in pieces for panel in piece.groups for each in by_id(panel).items()]
+    assert [id for id, _ in found] == list(frame["id"].unique())
+    for id, values in found:
+        assert len(values) < 600
+        assert [value - 1000 * int(id[1]) for value in values[-10:]] == list(range(590, 600))
 
 
-def test_streaming_needs_no_more_memory_for_a_longer_table(monkeypatch, tmp_path):
-    monkeypatch.setattr(table, "CHUNK_CELLS", 1000)
-    monkeypatch.setattr(histories, "PILE_CELLS", 1000)
+@pytest.mark.parametrize(("cell", "value"), [("NA", np.nan), ('"$1,200"', 1200), (" 7 ", 7)])
+def test_an_odd_cell_far_down_a_plain_file(small_pieces, cell, value):
+    days = np.datetime64("2020-01-01") + np.arange(900)
+    rows = [f"{day},{cell if step == 700 else step}\n" for step, day in enumerate(days)]
+    panel = read("ds,y\n" + "".join(rows)).panel
+    np.testing.assert_array_equal(panel.values[699:702, 0], [699, value, 701])
+    np.testing.assert_array_equal(panel.times.instants, days)
 
+
+@pytest.mark.parametrize("steps", [200, 10**6], ids=["many series", "one series"])
+def test_streaming_needs_no_more_memory_for_a_longer_table(small_pieces, tmp_path, steps):
     def peak(rows):
         path = tmp_path / f"{rows}.csv"
-        path.write_text("t,y\n" + "".join(f"{step},{step % 7}\n" for step in range(rows)))
+        lines = (f"s{row // steps},{row % steps},{row % 7}\n" for row in range(rows))
+        path.write_text("id,t,y\n" + "".join(lines))
         tracemalloc.start()
-        list(TableReader(path, Reading()).histories(keep=10))
-        found = tracemalloc.get_traced_memory()[1]
+        arrow = max(
+            pa.total_allocated_bytes()
+            for _ in read_series(path, Reading(encoding="utf-8"), keep=10)
+        )
+        found = tracemalloc.get_traced_memory()[1] + arrow - pa.total_allocated_bytes()
         tracemalloc.stop()
         return found
 
+    peak(2000)  # imports and caches
     assert peak(20_000) < 2 * peak(2000)

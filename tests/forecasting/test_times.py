@@ -1,14 +1,12 @@
 """The timestamps of a forecast, through a real model."""
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from seqserve import InputError
-from seqserve.forecasting.frequency import infer_frequency, parse_frequency
-from seqserve.readers.dates import parse_times
+from tests import tiny
 
 
 def forecast(model, timestamps, horizon, values=None):
@@ -66,6 +64,35 @@ def test_newest_first_is_sorted(sales_model):
     assert "The steps were sorted by time." in reversed_["warnings"]
 
 
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda days: days.strftime("%Y-%m-%d"),
+        lambda days: days.strftime("%b %Y"),
+        lambda days: days.to_period("M"),
+        lambda days: days.date,
+    ],
+)
+def test_an_item_is_ordered_by_an_index_of_dates_in_any_form(sales_model, spell):
+    dated = pd.Series([2.0, 5.0, 1.0], pd.date_range("2024-01-01", periods=3, freq="MS")[::-1])
+    found = sales_model.forecast([dated.set_axis(spell(dated.index))], horizon=2)
+    assert found == sales_model.forecast([dated], horizon=2)
+    assert found["forecasts"][0]["timestamps"] == ["2024-04-01", "2024-05-01"]
+
+
+def test_an_item_is_ordered_by_a_column_of_date_strings(sales_model):
+    table = pd.DataFrame({"date": ["2024-03-01", "2024-02-01", "2024-01-01"], "sales": [2, 5, 1]})
+    dated = table.assign(date=pd.to_datetime(table["date"]))
+    assert sales_model.forecast([table]) == sales_model.forecast([dated])
+
+
+@pytest.mark.parametrize("index", [["c", "b", "a"], [("a", 2), ("a", 1), ("b", 1)], [9, 8, 7]])
+def test_any_other_index_is_not_read(sales_model, index):
+    values = [2.0, 5.0, 1.0]
+    item = pd.Series(values, pd.Index(index))
+    assert sales_model.forecast([item]) == sales_model.forecast([values])
+
+
 def test_a_hole_counts_as_a_missing_value(sales_model):
     months = [f"2024-{month:02}-01" for month in range(1, 7)]
     values = [1.0, 2.0, None, 4.0, 3.0, 5.0]
@@ -90,15 +117,59 @@ def test_a_bad_time_is_named(sales_model, times, message):
         forecast(sales_model, times, 6)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(
-    st.sampled_from(["s", "15min", "h", "6h", "D", "B", "W", "MS", "ME", "BME", "QS", "QE", "YE"]),
-    st.dates(pd.Timestamp("1950-01-01").date(), pd.Timestamp("2100-01-01").date()),
-    st.integers(15, 40),
+def predicted(model, path):
+    """The times that `seqserve predict` writes for a file, by series."""
+    output = path.with_name("forecast.csv")
+    tiny.command("predict", model, path, "--horizon", 2, "--output", output)
+    return pd.read_csv(output, dtype=str)["time"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("header", "step", "spelling", "following"),
+    [
+        ("date", "SMS", "%Y-%m-%d", ["2022-09-01", "2022-09-15"]),
+        ("date", "D", "%y-%m-%d", ["2021-11-21", "2021-11-22"]),
+        ("week", "7D", "%G%V", ["2022-03-21", "2022-03-28"]),
+        ("week", "7D", "%G-W%V", ["2022-03-21", "2022-03-28"]),
+        ("year,week", "7D", "%G,%V", ["2022-03-21", "2022-03-28"]),
+        ("month", "MS", "%Y.%m", ["2023-07-01", "2023-08-01"]),
+        ("OrderDateKey", "D", "%Y%m%d", ["2021-11-21", "2021-11-22"]),
+        ("year", "YS", "FY%y", ["2042", "2043"]),
+        ("time", "bh", "%Y-%m-%d %H:%M", ["2021-11-03T13:00:00", "2021-11-03T14:00:00"]),
+        ("time", "h", "%F %R CET", ["2021-11-01T20:00:00+01:00", "2021-11-01T21:00:00+01:00"]),
+        ("date,hour", "h", "%Y-%m-%d,%H", ["2021-11-01T20:00:00", "2021-11-01T21:00:00"]),
+    ],
 )
-def test_frequencies_agree_with_pandas(alias, start, steps):
-    index = pd.date_range(start, periods=steps + 5, freq=alias)
-    times = parse_times([str(each) for each in index[:steps]])
-    frequency = infer_frequency(times)
-    assert frequency == parse_frequency(alias) == parse_frequency(str(frequency))
-    assert list(frequency.following(times, 5).wall) == list(index[steps:].to_numpy())
+def test_a_file_is_continued_on_its_own_calendar(
+    forecaster_bundle, tmp_path, header, step, spelling, following
+):
+    times = pd.date_range("2021-11-01", periods=20, freq=step).strftime(spelling)
+    rows = [f"{time},{50 + row % 7}" for row, time in enumerate(times)]
+    (path := tmp_path / "sales.csv").write_text("\n".join([f"{header},sales", *rows]))
+    assert predicted(forecaster_bundle, path) == following
+
+
+def test_a_sheet_with_a_date_and_a_time_column_is_one_series(forecaster_bundle, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Date", "Time", "Sales"])
+    for row, hour in enumerate(pd.date_range("2021-11-01 01:00", periods=72, freq="h")):
+        early = hour - pd.Timedelta(milliseconds=2)  # as Excel's sums of 1/24 come out
+        book.active.append([early.date(), early.time(), 50 + row % 24])
+    book.save(path := tmp_path / "sales.xlsx")
+    assert predicted(forecaster_bundle, path) == ["2021-11-04T01:00:00", "2021-11-04T02:00:00"]
+
+
+def test_a_saved_period_index_gives_the_times(forecaster_bundle, tmp_path):
+    quarters = pd.period_range("2020Q1", periods=9, freq="Q")
+    pd.DataFrame({"sales": np.arange(9.0)}, quarters).to_parquet(path := tmp_path / "sales.parquet")
+    assert predicted(forecaster_bundle, path) == ["2022-04-01", "2022-07-01"]
+
+
+def test_each_series_of_a_file_keeps_its_own_frequency(forecaster_bundle, tmp_path):
+    frames = [
+        pd.DataFrame({"id": step, "date": pd.date_range("2021-11-01", periods=rows, freq=step)})
+        for step, rows in (("D", 30), ("MS", 5))
+    ]
+    pd.concat(frames).assign(sales=np.arange(35)).to_csv(path := tmp_path / "two.csv", index=False)
+    following = ["2021-12-01", "2021-12-02", "2022-04-01", "2022-05-01"]
+    assert predicted(forecaster_bundle, path) == following

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from seqserve import kernels
+from seqserve.runtime import kernels
 
 if library := os.environ.get("TESTED_KERNELS"):  # another build, such as one with sanitizers
     kernels.LIBRARY = library
@@ -12,6 +12,12 @@ if library := os.environ.get("TESTED_KERNELS"):  # another build, such as one wi
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from seqserve.model_export.export.cpu import CpuGraph
+from seqserve.model_export.graph.blocks import Layout
+from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.layout import Layout
-from seqserve.runtime import Session
+from seqserve.runtime.session import Session
 
 
 def randomize(module):
@@ -41,6 +41,13 @@ def load(graph, *, threads=1, kernels=True):
         session = Session(path, graph.precision, threads=threads, use_kernels=kernels)
     assert session.uses_kernels == kernels
     return lambda inputs: session.run(inputs)["y"]
+
+
+def answers(graph, inputs, each_isa):
+    """From the portable body, then from each instruction set."""
+    yield load(graph, kernels=False)(inputs)
+    for _ in each_isa():
+        yield load(graph)(inputs)
 
 
 def tensors(inputs):

@@ -7,12 +7,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from seqserve.model_export.export.weights import LinearPlan
+from seqserve.model_export.graph.blocks import Layout
+from seqserve.model_export.graph.weights import LinearPlan
 from seqserve.model_export.models.blocks import ACTIVATIONS, Attention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.layout import Layout, real_tokens
-from seqserve.model_export.models.pooling import pool
-from tests.kernels.running import batch, build, error, load, randomize, real, tensors
+from seqserve.model_export.models.layout import pool, real_tokens
+from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 
 quick = settings(
     max_examples=12,
@@ -24,19 +24,7 @@ quick = settings(
 sizes = st.integers(1, 150)
 ragged = st.lists(st.integers(1, 90), min_size=1, max_size=4)
 precisions = st.sampled_from([("fp32", 1e-5), ("int8", 0.05)])
-
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-def answers(graph, inputs, each_isa):
-    """From the portable body, then from each instruction set."""
-    yield load(graph, kernels=False)(inputs)
-    for _ in each_isa():
-        yield load(graph)(inputs)
+pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def convolve(layer, inputs):
@@ -73,17 +61,19 @@ def test_convolution(each_isa, width, taps, dilation, lengths, precision):
 
 
 @quick
-@given(st.integers(1, 5), sizes, st.integers(1, 40), ragged)
-def test_firing_rates(each_isa, width, filters, dilation, lengths):
+@given(st.integers(1, 5), sizes, st.integers(1, 40), ragged, st.sampled_from(["fp32", "int8"]))
+def test_firing_rates(each_isa, width, filters, dilation, lengths, precision):
     layer = nn.Conv1d(width, filters, 9, dilation=dilation, padding="same", bias=False)
     inputs, thresholds = batch(lengths, width), torch.randn(3, filters) - 0.5
     fired = (convolve(layer, inputs)[:, :, None] - thresholds).clamp(0, 1).flatten(2)
     expected = pool(fired, torch.tensor(lengths), "mean").numpy()
     graph = build(
-        lambda graph, x, lengths: graph.firing_rates(layer, x, lengths, thresholds), inputs
+        lambda graph, x, lengths: graph.firing_rates(layer, x, lengths, thresholds),
+        inputs,
+        precision,
     )
     for y in answers(graph, inputs, each_isa):
-        assert np.abs(y - expected).max() < 1e-5
+        assert np.abs(y - expected).max() < {"fp32": 1e-5, "int8": 1 / 64}[precision]
     run = load(graph)
     last = {"x": inputs["x"][-1:, : lengths[-1]], "lengths": inputs["lengths"][-1:]}
     assert np.array_equal(run(last), run(inputs)[-1:])
@@ -198,9 +188,8 @@ def test_bare_attention(each_isa, heads, head_width, queries, keys):
     split = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
     expected = nn.functional.scaled_dot_product_attention(*split, scale=0.5).transpose(1, 2)
     inputs = {"q": q.numpy(), "k": k.numpy(), "v": v.numpy()}
-    graph = build(
-        lambda graph, q, k, v: graph.attention(q, k, v, Layout(), heads=heads, scale=0.5), inputs
-    )
+    settings = {"heads": heads, "head_size": head_width, "scale": 0.5}
+    graph = build(lambda graph, q, k, v: graph.attention(q, k, v, Layout(), **settings), inputs)
     for y in answers(graph, inputs, each_isa):
         assert error(y, expected.flatten(2).numpy()) < 1e-5
 

@@ -39,6 +39,12 @@ def test_evaluating_needs_no_train_extra_and_prints_only_its_result(forecaster_b
     assert "Read 1 series" in done.stderr
 
 
+def test_predicting_a_csv_file_does_not_wait_for_pandas(forecaster_bundle):
+    report = "import atexit, sys; atexit.register(lambda: print('pandas' in sys.modules));"
+    done = run("predict", forecaster_bundle, forecaster_bundle.with_suffix(".csv"), prelude=report)
+    assert done.stdout.splitlines()[::13] == ["id,channel,time,point,q0.1,q0.5,q0.9", "False"]
+
+
 def test_training_without_the_extra_says_how_to_get_it(tmp_path):
     done = run("demo", "--out", tmp_path, prelude=WITHOUT_TRAIN)
     assert done.returncode == 2
@@ -50,8 +56,16 @@ def test_help_loads_no_torch(command):
     done = run(*command, "--help", prelude=WITHOUT_TRAIN)
     assert done.returncode == 0
     assert "Usage" in done.stdout
+    assert "<bool>" not in done.stdout
 
 
 def test_info_describes_the_machine_and_any_bundle(any_bundle):
     assert "this CPU runs portable" in tiny.command("info")
-    assert "each matches its checksum" in tiny.command("info", any_bundle)
+    assert "portable" in json.loads(tiny.command("info", "--json"))["supported_kernels"]
+    shown = tiny.command("info", any_bundle)
+    assert "each matches its checksum" in shown
+    assert not set("{}[]") & set(shown)
+    found = json.loads(tiny.command("info", any_bundle, "--json"))
+    assert (found["name"], found["served"], found["held"]) == (any_bundle.name, "1", [])
+    assert f"takes         {found['field']} on {found['route']}" in shown
+    assert all(label in shown for label in found["contract"].get("labels", ()))

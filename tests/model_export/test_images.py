@@ -13,10 +13,10 @@ from PIL import ExifTags, Image
 
 import seqserve
 from seqserve import InputError
-from seqserve.classification.image_files import read_pixels
-from seqserve.classification.image_probes import draw
 from seqserve.model_export import import_model
-from seqserve.readers.options import Reading
+from seqserve.routes.classify.image.files import read_pixels
+from seqserve.routes.classify.image.probes import draw
+from seqserve.tables.options import Reading
 from tests.checkpoints import scramble
 from tests.servers import serve
 
@@ -97,10 +97,8 @@ def test_a_folder_for_each_class_is_scored(model, tmp_path):
     (tmp_path / "Tabby_cat" / "._a.png").write_bytes(b"a resource fork")
     task = seqserve.load(model).task
     assert task.read_holdout(tmp_path, Reading()).labels == ["tabby, tabby cat", "crane (1)"]
-    assert [item["id"] for item in task.read_items(tmp_path, Reading())] == [
-        "Tabby_cat/a.PNG",
-        "crane (1)/b.png",
-    ]
+    (images,) = next(task.read(tmp_path, Reading())).groups
+    assert [images.id(index) for index in range(2)] == ["Tabby_cat/a.PNG", "crane (1)/b.png"]
 
 
 @pytest.mark.parametrize(
@@ -178,3 +176,22 @@ def claiming(width, height):
 def test_a_bad_image_gets_a_message(source, message):
     with pytest.raises(InputError, match=message):
         pixels(source)
+
+
+@pytest.mark.parametrize("size", [(12, 24), (12, 12)], ids=["oblong", "one window at the end"])
+def test_swin_agrees_with_transformers(tmp_path, size):
+    sizes = {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 3}
+    config = transformers.SwinConfig(
+        **sizes, image_size=size, patch_size=2, use_absolute_embeddings=size == (12, 12)
+    )
+    (reference := scramble(transformers.SwinForImageClassification(config))).save_pretrained(
+        tmp_path
+    )
+    processor = transformers.ViTImageProcessorPil(size={"height": size[0], "width": size[1]})
+    processor.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = reference(**processor(PICTURES, return_tensors="pt")).logits.softmax(1)[:, 0]
+    import_model(tmp_path, tmp_path / "model")
+    answers = seqserve.load(tmp_path / "model", precision="fp32").classify(PICTURES)["predictions"]
+    found = [each["probabilities"]["LABEL_0"] for each in answers]
+    assert found == pytest.approx(expected.tolist(), abs=1e-5)

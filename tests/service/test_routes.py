@@ -1,6 +1,7 @@
 import pytest
 
-from tests.servers import serve, wait_until
+from tests.browsers import chromium
+from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, problem
 
 BODY = {"model": "waves", "sequences": [SINE]}
@@ -61,7 +62,7 @@ def test_an_api_key_guards_all_but_health_and_metrics(one_model):
 
 
 def test_without_the_kernels_it_says_so_and_runs_the_portable_graph(one_model, tmp_path, client):
-    hide = "import seqserve.kernels\nseqserve.kernels.LIBRARY = 'absent.so'\n"
+    hide = "from seqserve.runtime import kernels\nkernels.LIBRARY = 'absent.so'\n"
     (tmp_path / "sitecustomize.py").write_text(hide)
     with serve(one_model, "--device", "cpu", env={"PYTHONPATH": str(tmp_path)}) as server:
         (model,) = answer(server.client.get("/models"))["models"]
@@ -74,3 +75,12 @@ def test_without_the_kernels_it_says_so_and_runs_the_portable_graph(one_model, t
             for each in (server.client, client)
         )
         assert portable == pytest.approx(native, abs=0.01)
+
+
+def test_the_docs_work_in_a_browser_with_no_other_site(server):
+    with chromium() as browser:
+        page, asked = browser.new_page(), []
+        page.on("request", lambda sent: asked.append(sent.url))
+        page.goto(f"{server.url}/docs", timeout=PATIENCE * 1000)
+        page.get_by_text("Forecast sequences", exact=True).wait_for(timeout=PATIENCE * 1000)
+    assert all(url.startswith((server.url, "data:")) for url in asked)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...export.graph import Graph, Value
-from ..config import EncoderConfig
+from ...graph.graph import Graph, Value
+from ..config import Adjacency, EncoderConfig
 from .base import Mixer
 from .groups import Softmax, emit_group_starts, group_starts
-from .settings import Adjacency
 
 NOWHERE = -(2**40)  # an offset that leads out of any row
 
@@ -20,7 +19,7 @@ class AdjacencyAttention(Mixer):
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
-        self.softmax = Softmax(config.heads, self.block.scale)
+        self.softmax = Softmax(config.heads, config.head_size, self.block.scale)
         lists = enumerate(self.settings.neighbours)
         seen = [torch.tensor(sorted({node, *others})) - node for node, others in lists]
         offsets = torch.nn.utils.rnn.pad_sequence(seen, batch_first=True, padding_value=NOWHERE)

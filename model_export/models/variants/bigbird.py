@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...export.graph import Graph, Value
-from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ...graph.blocks import Layout
+from ...graph.graph import Graph, Value
+from ..config import BigBird, EncoderConfig
+from ..layout import real_tokens
 from .base import Mixer
 from .groups import NO_KEY, Softmax, emit_group_starts, group_starts
-from .settings import BigBird
 
 DRAWS = 256  # rows of random numbers; later blocks use them again
 
@@ -22,7 +22,7 @@ class BigBirdAttention(Mixer):
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
-        self.softmax = Softmax(config.heads, self.block.scale)
+        self.softmax = Softmax(config.heads, config.head_size, self.block.scale)
         draws = torch.randint(2**30, (DRAWS, 1 + self.settings.random_blocks))
         draws[:, 0] = 0
         self.register_buffer("draws", draws)

@@ -5,13 +5,13 @@ from typing import cast
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...export import stock
-from ...export.graph import Graph, Value
-from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ...graph import stock
+from ...graph.blocks import Layout
+from ...graph.graph import Graph, Value
+from ..config import EncoderConfig, Linformer
+from ..layout import real_tokens
 from ..positions import RelativeBias
 from .base import Variant
-from .settings import Linformer
 
 
 class LinformerAttention(Variant):

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...export import stock
-from ...export.graph import Graph, Value
+from ...graph import stock
+from ...graph.blocks import Layout
+from ...graph.graph import Graph, Value
 from ..blocks import HIDDEN_SCORE
-from ..config import EncoderConfig
-from ..layout import Layout, real_tokens
+from ..config import EncoderConfig, Performer
+from ..layout import real_tokens
 from .base import Mixer
-from .settings import Performer
 
 
 def orthogonal_features(count: int, width: int) -> Tensor:
@@ -60,7 +60,7 @@ class PerformerAttention(Mixer):
                 append(graph, means, 0.0),
             )
         )
-        mixed = graph.attention(q, k, v, Layout(), heads=heads, scale=1.0)
+        mixed = graph.attention(q, k, v, Layout(), heads=heads, head_size=head + 1, scale=1.0)
         mixed = op("Slice", op("Reshape", mixed, [0, 0, heads, -1]), [0], [head], [3])
         return op("Reshape", mixed, [0, 0, -1])
 

@@ -14,6 +14,7 @@
 #include "blocks/attention.h"
 #include "blocks/layers.h"
 #include "blocks/positions.h"
+#include "blocks/rates.h"
 #include "isa.h"
 
 using namespace seqserve;
@@ -124,6 +125,20 @@ void check_blocks(size_t width, size_t burst) {
   const Linear filters = {random_matrix(3 * width, width, 0), 3};
   check("rates", 0, width,
         whole(FiringRates{filters, random_numbers(2 * width, 1), 2}));
+  Numbers &feet = kept.emplace_back(2 * width);
+  for (float &foot : feet)
+    foot = float(int(engine() % 7) - 4);
+  check("INT16 rates", 1, width,
+        whole(FiringRates{filters, feet.data(), 2, 2}));
+
+  if (burst) { // nearly all of its hidden units are silent
+    FeedForward sparse = {{norm, false},
+                          matrix(width, 530),
+                          matrix(530, width),
+                          Activation::kRelu};
+    sparse.up.bias = random_numbers(544, 0.1f, -1.4f);
+    check("sparse block", burst, width, whole(sparse));
+  }
 
   FeedForward block = {
       {bare, false}, matrix(width, 83), matrix(83, width), Activation::kGelu};
@@ -146,7 +161,7 @@ void check_blocks(size_t width, size_t burst) {
             float *y) { attention.run(machine, {x, batch.tokens, batch}, y); });
   };
   check_attention("dense attention",
-                  [=](auto &, Scoring &scoring) { scoring.rounded = burst; });
+                  [=](auto &, Scoring &scoring) { scoring.int8 = burst; });
   check_attention("window", [](AttentionBlock &attention, Scoring &scoring) {
     attention.rotary_base = 100, scoring.reach = 3, scoring.global_tokens = 2;
   });

@@ -1,0 +1,128 @@
+"""The functions that the package exports, and the choice of a trainer for a file."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from seqserve.routes.classify.judging.learned import read_learned
+from seqserve.routes.forecast.chronos.task import ChronosTask
+from seqserve.routes.task import Holdout, Task, open_task
+from seqserve.runtime.bundle import Bundle, open_bundle
+from seqserve.tables.arguments import Data, as_source
+from seqserve.tables.options import Reading, Source
+from seqserve.tables.texts import holds_text
+
+from .export.bundle import export_bundle, load_network
+from .forecaster_api import train_forecaster
+from .pretrained.checkpoint import open_checkpoint
+from .pretrained.importing import read_pretrained
+from .report.page import write_report
+from .training.label_sets import LabelSets
+from .training.series.trainer import SeriesTrainer
+from .training.settings import Config, Settings, override, read_settings
+from .training.targets import Classes, Numbers, Targets
+from .training.text.trainer import TextTrainer
+from .training.trainer import Trainer
+
+__all__ = [
+    "export_model",
+    "import_model",
+    "train_classifier",
+    "train_forecaster",
+    "train_regressor",
+]
+
+AnyPath = str | PathLike[str]
+
+
+def choose_trainer(
+    table: Source, reading: Reading, settings: Settings, base: str | None, kind: type[Targets]
+) -> Trainer:
+    trainer = TextTrainer if holds_text(table, reading) else SeriesTrainer
+    return trainer.from_table(table, reading, settings, base, kind)
+
+
+def train_classifier(
+    file: Data,
+    out: AnyPath,
+    *,
+    multi_label: bool = False,
+    config: Config | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> Bundle:
+    """Trains on sequences or texts, and adds a verified version to `out` (`MODELS/NAME`).
+
+    `file` is a path, a table or `(X, y)`, `config` a TOML file or a dict of its tables, and `base`
+    is `--from`. Other keywords say how to read the file, as the command's flags do:
+    `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, `sample_rate`,
+    and `target` for `--channel`.
+    """
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    options, start = override(Reading(), reading), str(base) if base else None
+    kind = LabelSets if multi_label else Classes
+    return choose_trainer(as_source(file), options, settings, start, kind).run(Path(out))
+
+
+def train_regressor(
+    file: Data,
+    out: AnyPath,
+    *,
+    target: str | None = None,
+    channel: str | Sequence[str] = (),
+    config: Config | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> Bundle:
+    """As `train_classifier`, for a model that predicts the number in the column `target`."""
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    columns = {"label": target or reading.get("label"), "target": channel}
+    options, start = override(Reading(), reading | columns), str(base) if base else None
+    return choose_trainer(as_source(file), options, settings, start, Numbers).run(Path(out))
+
+
+def read_check_data(task: Task, data: Data | None) -> Holdout | None:
+    if data is None:
+        return None
+    return task.read_holdout(as_source(data, task.answer_column), Reading())
+
+
+def import_model(
+    source: AnyPath, out: AnyPath, *, data: Data | None = None, blend: bool = True
+) -> Bundle:
+    """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8.
+
+    Without `blend`, Chronos answers alone, with no classical forecasts.
+    """
+    checkpoint = open_checkpoint(str(source))
+    network, task = read_pretrained(checkpoint)
+    if isinstance(task, ChronosTask) and not blend:
+        task = ChronosTask(override(task.contract, {"blend": False}))
+    holdout = read_check_data(task, data)
+    return export_bundle(
+        network, task, Path(out), holdout=holdout, source=checkpoint.source(), report=write_report
+    )
+
+
+def export_model(model: AnyPath, *, data: Data | None = None, cuda_int8: bool = False) -> Bundle:
+    """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
+    bundle = open_bundle(Path(model))
+    task = open_task(bundle)
+    return export_bundle(
+        load_network(bundle),
+        task,
+        bundle.folder.parent,
+        holdout=read_check_data(task, data),
+        training=bundle.manifest.training,
+        source=bundle.manifest.source,
+        learned=read_learned(bundle),
+        cuda_int8=cuda_int8,
+        report=write_report,
+    )

@@ -1,0 +1,55 @@
+"""`train_forecaster`, and the choice of a trainer for its starting point."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from seqserve.data.record import validated
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.tables.arguments import Data, as_source
+from seqserve.tables.options import Reading, Source
+
+from .training.chronos.trainer import ChronosTrainer
+from .training.forecast.trainer import ForecastTrainer
+from .training.settings import Config, Settings, override, read_settings
+from .training.trainer import Trainer
+
+AnyPath = str | PathLike[str]
+
+
+def forecaster_trainer(
+    table: Source, reading: Reading, asked: Training, settings: Settings, base: str | None
+) -> Trainer:
+    bundle = open_bundle(base) if base and holds_bundle(Path(base)) else None
+    if base and (bundle is None or bundle.manifest.kind == "chronos"):
+        return ChronosTrainer(table, reading, asked, settings, base)
+    return ForecastTrainer(table, reading, asked, settings, bundle)
+
+
+def train_forecaster(
+    file: Data,
+    out: AnyPath,
+    *,
+    horizon: int,
+    context: int | None = None,
+    config: Config | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    **reading: Any,
+) -> Bundle:
+    """Trains on a file or a data frame of series, and adds a verified version to `out`.
+
+    `out` is `MODELS/NAME`, and `base` is `--from`. Other keywords are the command's flags, such as
+    `id`, `time`, `target`, `future`, `frequency`, `season` and `split`. In `(X, y)`, X is a table
+    of the times, ids and covariates, and y has the target for each of its rows.
+    """
+    own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
+    asked = validated(Training, own | {"horizon": horizon, "context": context})
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    table = as_source(file, "y")
+    start = str(base) if base else None
+    trainer = forecaster_trainer(table, override(Reading(), reading), asked, settings, start)
+    return trainer.run(Path(out))

@@ -1,0 +1,275 @@
+"""The CPU graph: our fused operators, each with a body that stock ONNX Runtime can run."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .attributes import entry_layers, head_attributes, layer_attributes, norm_attributes, norm_terms
+from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
+from .builder import Operand, as_array
+from .fused import NARROWEST_INT8, Argument, FusedGraph
+from .graph import Value
+from .operator import Operator
+from .weights import COLUMNS, LinearPlan, quantize_table
+
+__all__ = ["CpuGraph", "LinearPlan"]
+
+# Wider models grow outlier channels, which need the norm's gain and attention in fp32.
+WIDEST_SIMPLIFIED = 192
+COARSEST_RAMP, FINEST_RAMP = 16, 64  # levels between silent and firing, in an INT16 filter bank
+GAIN_SPREAD = 4  # a norm whose gains differ more is there to tame some channel
+
+
+class CpuGraph(FusedGraph):
+    def __init__(
+        self,
+        precision: Literal["fp32", "int8"],
+        plan: Mapping[nn.Module, LinearPlan] | None = None,
+    ) -> None:
+        super().__init__(precision, plan)
+        # By its output: a layer again, adding positions or a residual as it writes. If nothing
+        # else reads that output, `save` drops the first node.
+        self._linears: dict[Value, Callable[..., Value]] = {}
+        self._updates: dict[Value, Callable[..., Value]] = {}
+
+    def fuse(self, operator: Operator, *operands: Operand) -> Value:
+        return self.call(operator, *operands)[0]
+
+    def add_residual(self, x: Value, update: Value) -> Value:
+        if update not in self._updates:
+            return super().add_residual(x, update)
+        return self._updates[update](residual=x)
+
+    def embedding(self, table: Tensor, ids: Value) -> Value:
+        if self.precision == "fp32":
+            return self.op("Gather", table, ids)
+        levels, scales = quantize_table(as_array(table.float()))
+        rows = self.cast(self.op("Gather", levels, ids), np.float32)
+        return self.op("Mul", rows, self.op("Gather", scales, ids))
+
+    def add_positions(self, table: Tensor, x: Value) -> Value:
+        if x not in self._linears:
+            return super().add_positions(table, x)
+        return self._linears[x](positions=self.constant(table))
+
+    def linear(
+        self,
+        layer: nn.Linear,
+        x: Value,
+        lengths: Value | None = None,
+        *,
+        activation: Activation | None = None,
+        exact: bool = False,
+    ) -> Value:
+        arguments = {"x": x, "lengths": lengths}
+        y = self._linear(layer, exact, activation, **arguments)
+        if activation is None:
+            self._linears[y] = partial(self._linear, layer, exact, None, **arguments)
+        return y
+
+    def patch_linear(
+        self,
+        layer: nn.Linear,
+        x: Value,
+        size: int,
+        *,
+        before: int = 0,
+        width: int | None = None,
+        residual: Value | None = None,
+        exact: bool = False,
+    ) -> Value:
+        def apply(**added: Value | None) -> Value:
+            return self._fused(
+                "PatchLinearV1",
+                {"x": x, "layer": self._matrix(layer, exact), **added},
+                input_width=layer.in_features,
+                output_width=layer.out_features,
+                size=size,
+                before=before,
+                width=width or layer.out_features,
+            )
+
+        y = apply(residual=residual)
+        if residual is None:
+            self._linears[y] = apply
+        return y
+
+    def readout(
+        self, layer: nn.Linear, x: Value, fixed: Tensor, future: Value, patch: int
+    ) -> Value:
+        inputs = {"x": x, "fixed": self.constant(fixed), "future": future}
+        sizes = {"input_width": layer.in_features, "steps": len(fixed), "patch": patch}
+        return self._fused("ReadoutV1", {"layer": self._matrix(layer, True), **inputs}, **sizes)
+
+    def convolution(
+        self,
+        layer: nn.Conv1d,
+        x: Value,
+        lengths: Value,
+        *,
+        activation: Activation | None = None,
+        exact: bool = False,
+    ) -> Value:
+        return self._linear(layer, exact, activation, x=x, lengths=lengths)
+
+    def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
+        inputs: dict[str, Argument] = {"x": x, "lengths": lengths}
+        sizes = layer_attributes(layer)
+        # In INT16 each filter's zero lies amid its thresholds, and a ramp is as fine as fits.
+        centres = (thresholds.amin(0) + thresholds.amax(0)) / 2
+        reach = float((thresholds - centres).abs().max()) + 2
+        ramp = min(FINEST_RAMP, int(np.iinfo(np.int16).max / reach))
+        if self.precision == "fp32" or ramp < COARSEST_RAMP:
+            inputs |= {"layer": self._matrix(layer, True), "thresholds": self.constant(thresholds)}
+            return self._fused("RatesV1", inputs, **sizes)
+        weight, bias = (
+            layer.weight.mT.flatten(1),
+            (0 if layer.bias is None else layer.bias) - centres,
+        )
+        inputs["layer"] = self._store(ramp * weight, ramp * bias, LinearPlan(exact=True))
+        inputs["thresholds"] = self.constant((ramp * (thresholds - centres)).round())
+        return self._fused("Int16RatesV1", inputs, ramp=ramp, **sizes)
+
+    def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
+        inputs = {"x": x, "lengths": lengths, "norm": self.constant(norm_terms(layer))}
+        return self._fused("NormV1", inputs, **norm_attributes(layer))
+
+    def pool(self, x: Value, lengths: Value, mode: Pooling) -> Value:
+        return self._fused("PoolV1", {"x": x, "lengths": lengths}, mode=mode, span=0)
+
+    def segments(self, x: Value, lengths: Value, size: int) -> Value:
+        return self._fused("PoolV1", {"x": x, "lengths": lengths}, mode="mean_max", span=size)
+
+    def feed_forward(self, block: FeedForward, x: Value, lengths: Value | None) -> Value:
+        return self._block(
+            "FeedForwardBlockV1",
+            block,
+            {"x": x, "lengths": lengths},
+            hidden_width=block.up.out_features,
+            activation=block.config.activation,
+        )
+
+    def attention_block(
+        self,
+        block: Attention,
+        x: Value,
+        layout: Layout[Value],
+        *,
+        bias: RelativeBias | None = None,
+        memory: Value | None = None,
+        queries: Value | None = None,
+    ) -> Value:
+        inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
+        table = None if bias is None else self.constant(bias.by_distance())
+        dense = not (block.causal or block.window or bias or memory or queries)
+        int8 = dense and self._simplified(block) and block.config.head_size <= WIDEST_SIMPLIFIED
+        return self._block(
+            "AttentionBlockV1",
+            block,
+            inputs | {"bias": table, "memory": memory, "queries": queries},
+            **head_attributes(block),
+            rounded=int(int8),  # the stored name of "attention in INT8"
+            causal=int(block.causal),
+            window=block.window,
+            global_tokens=block.config.global_tokens,
+            rotary_base=float(block.config.rotary_base if block.rotary else 0),
+        )
+
+    def lone_cross_block(
+        self, block: Attention, x: Value, memory: Value, layout: Layout[Value]
+    ) -> Value:
+        """Projects no token of the memory: q · (K m) = (Kᵀ q) · m, and Σ p (V m) = V (Σ p m).
+
+        So each head is one query as wide as the memory. The keys' bias leaves the softmax as it is.
+        """
+        heads, width = block.config.heads, block.config.width
+        key, value = (each.weight.view(heads, -1, width) for each in (block.key, block.value))
+        q = self.op("Reshape", self.linear(block.query, self.norm(block.norm, x)), [0, heads, -1])
+        q = self._head_linear(q, key.mT, None, LinearPlan(fine=True))
+        mixed = self.attention(
+            q, memory, memory, layout, heads=1, head_size=width, scale=block.scale
+        )
+        plan = self.plan.get(block.value, LinearPlan())
+        mixed = self.op(
+            "Reshape", self._head_linear(mixed, value, block.value.bias, plan), [0, 1, -1]
+        )
+        return self.add_residual(x, self.linear(block.out, mixed))
+
+    def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
+        inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
+        inputs["groups"] = layout.groups
+        return self._block("ChannelBlockV1", block, inputs, **head_attributes(block))
+
+    def attention(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        layout: Layout[Value],
+        *,
+        heads: int,
+        head_size: int,
+        scale: float,
+    ) -> Value:
+        inputs = {"q": q, "k": k, "v": v, "lengths": layout.lengths, "key_mask": layout.key_mask}
+        return self._fused("AttentionV1", inputs, heads=heads, scale=float(scale))
+
+    def _linear(
+        self,
+        layer: nn.Linear | nn.Conv1d,
+        exact: bool,
+        activation: Activation | None,
+        **inputs: Value | None,
+    ) -> Value:
+        arguments = {"layer": self._matrix(layer, exact), **inputs}
+        attributes = layer_attributes(layer)
+        name = "ResidualLinearV1" if "residual" in inputs else "LinearV1"
+        y = self._fused(name, arguments, activation=activation or "none", **attributes)
+        if inputs.keys() <= {"x", "lengths"}:
+            self._updates[y] = partial(self._linear, layer, exact, activation, **inputs)
+        return y
+
+    def _head_linear(
+        self, x: Value, weight: Tensor, bias: Tensor | None, plan: LinearPlan
+    ) -> Value:
+        """[batch, heads, in] -> [batch, heads, out], with `weight` [heads, out, in]."""
+        heads, outputs, inputs = weight.shape
+        extra = -outputs % COLUMNS
+        weight = nn.functional.pad(weight, (0, 0, 0, extra)).flatten(0, 1)
+        if bias is not None:
+            bias = nn.functional.pad(bias.view(heads, outputs), (0, extra)).flatten()
+        arguments: dict[str, Argument] = {"x": x, "layer": self._store(weight, bias, plan)}
+        sizes = {"heads": heads, "input_width": inputs, "output_width": outputs}
+        return self._fused("HeadLinearV1", arguments, **sizes)
+
+    def _simplified(self, block: Block) -> bool:
+        """Whether a block takes INT8's shortcuts: a bare norm, and attention in bytes."""
+        narrow = NARROWEST_INT8 <= block.config.width <= WIDEST_SIMPLIFIED
+        planned = any(self.plan.get(layer) for layer in entry_layers(block, memory=False))
+        return self.precision == "int8" and narrow and not planned
+
+    def _block(
+        self, name: str, block: Block, inputs: Mapping[str, Argument], **attributes: Any
+    ) -> Value:
+        post_norm, terms = block.config.norm_position == "post", norm_terms(block.norm)
+        gains, folded = terms[0].abs(), []
+        if not post_norm and self._simplified(block) and gains.max() <= GAIN_SPREAD * gains.min():
+            # The layers take over the gain and the shift; the kernel quantizes as it normalizes.
+            folded = entry_layers(block, memory=bool(inputs.get("memory")))
+            terms = torch.stack([torch.ones_like(gains), torch.zeros_like(gains)])
+        layers = {
+            key: self._matrix(layer, norm=block.norm if layer in folded else None)
+            for key, layer in block.named_children()
+            if isinstance(layer, nn.Linear)
+        }
+        return self._fused(
+            name,
+            {**inputs, **layers, "norm": self.constant(terms)},
+            **attributes,
+            **norm_attributes(block.norm),
+            post_norm=int(post_norm),
+        )

@@ -1,0 +1,165 @@
+"""Trains a smaller classifier from a bundle's answers, for `seqserve distill` and `prune`."""
+
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError, brief
+from seqserve.data.items import Inputs
+from seqserve.model import Model, load
+from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
+from seqserve.routes.classify.task import ClassifierTask
+from seqserve.routes.classify.text.task import TextTask
+from seqserve.runtime.plan import Rows
+from seqserve.tables.options import Reading
+
+from ...export.bundle import load_network
+from ...models.text_classifier import TextClassifier
+from ..batching import Batch, EncodedSet
+from ..classes import stratified_split
+from ..loop import fit
+from ..settings import Settings, override
+from ..text.novelty import add_detector
+from ..trainer import Trained, Trainer
+from .objective import UNLABELLED, StudentObjective, StudentTraining, network_inputs
+from .prune import encoder_of
+from .student import Recipe, build_student, inherit
+
+VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 500  # whichever is fewer
+SURVEYED_TOKENS = 12_000
+NARROWEST_MIXED = 256  # bfloat16 only slows narrower encoders
+
+
+def open_teacher(path: Path) -> Model:
+    teacher = load(path, device="cpu", threads=torch.get_num_threads())
+    if teacher.task.route != "classify":
+        raise InputError(
+            f"{path} is a {teacher.task.serves}, and only classifiers can be made smaller. "
+            "Train one with smaller sizes under [encoder] instead."
+        )
+    if teacher.task.contract.thresholds:
+        raise InputError(
+            f"{path} is a multi-label model, which cannot be made smaller. "
+            "Train one with smaller sizes under [encoder] instead."
+        )
+    if teacher.bundle.manifest.architecture["kind"] == "swin_classifier" or (
+        teacher.bundle.manifest.architecture["config"].get("local_rotary_base")
+    ):
+        raise InputError(f"{path} is a Swin or ModernBERT model, which cannot be made smaller.")
+    return teacher
+
+
+def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldout:
+    """With the labels spelled as the teacher spells them."""
+    found, known = teacher.task.read_holdout(file, reading), teacher.task.contract.labels
+    assert isinstance(found, LabelledHoldout)
+    labels = respell(found.labels, known)
+    if unknown := order_labels(set(labels) - set(known)):
+        raise InputError(
+            f"{file} has the labels {brief(unknown)}, and the model's are {brief(list(known))}. "
+            "Spell them as the model does, or remove those items."
+        )
+    return LabelledHoldout(found.items, labels)
+
+
+def accepted_rows(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, Rows]:
+    """By each item's index. Those that the teacher refuses are reported and left out."""
+    rows: dict[int, Rows] = {}
+    refusals: list[str] = []
+    for inputs in pieces:
+        found = cast(ClassifierTask, teacher.task).item_rows(inputs)
+        rows |= {inputs.roster.first + place: each for place, each in found.items()}
+        refusals += inputs.roster.errors.values()
+    if refusals and not rows:
+        raise InputError(f"The model accepts no item of the file, such as {refusals[0]}")
+    if refusals:
+        progress.print(f"Leaving out {len(refusals):,} item(s), such as {refusals[0]}")
+    return rows
+
+
+def training_config(
+    recipe: Recipe, width: int, items: int, given: Mapping[str, Any]
+) -> StudentTraining:
+    has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    defaults = StudentTraining(
+        batch_size=16 if items < 400 else 32,
+        learning_rate=recipe.learning_rate * min(1, 64 / width),
+        schedule="linear",
+        warmup=0.05,
+        mixed_precision=has_bfloat16 and width >= NARROWEST_MIXED,
+        epoch_items=recipe.epoch_items,
+    )
+    config = override(defaults, given)
+    batches = math.ceil(min(items, config.epoch_items or items) / config.batch_size)
+    return override(override(config, {"epochs": math.ceil(recipe.fewest_updates / batches)}), given)
+
+
+def unpadded_batches(items: EncodedSet, indices: Array) -> list[Batch]:
+    """The first of these items, up to about `SURVEYED_TOKENS`, in batches of one length each."""
+    tokens = np.cumsum([items.rows[index].width for index in indices])
+    ordered = items.by_length(indices[: np.searchsorted(tokens, SURVEYED_TOKENS) + 1])
+    changes = np.flatnonzero(np.diff(items.lengths[ordered])) + 1
+    return [items.batch(group) for group in np.split(ordered, changes)]
+
+
+class StudentTrainer(Trainer):
+    objective: StudentObjective
+
+    def __init__(
+        self,
+        teacher: Model,
+        labelled: LabelledHoldout,
+        unlabelled: Iterable[Inputs[Any]],
+        recipe: Recipe,
+        settings: Settings,
+    ) -> None:
+        original, given = load_network(teacher.bundle), settings["training"]
+        seed = override(StudentTraining(), given).seed
+        torch.manual_seed(seed)
+        self.network = build_student(original, recipe, settings)
+        self.task, self.source = teacher.task, teacher.bundle.manifest.source
+
+        known = accepted_rows(teacher, self.task.parse_in_pieces(labelled.items))
+        unknown = accepted_rows(teacher, unlabelled)
+        classes = {label: index for index, label in enumerate(teacher.task.contract.labels)}
+        targets = np.array([classes[labelled.labels[index]] for index in known], np.int64)
+        share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
+        training, validation = stratified_split(targets, share, seed)
+        training = np.concatenate([training, len(known) + np.arange(len(unknown))])
+        targets = np.append(targets, np.full(len(unknown), UNLABELLED))
+        items = EncodedSet([*known.values(), *unknown.values()], targets)
+        progress.print(
+            f"{len(known):,} labelled and {len(unknown):,} unlabelled items; "
+            f"{len(validation):,} are held out for validation."
+        )
+        self.holdout = None  # the labelled items that the student is not trained on
+        if len(held := np.array(list(known))[validation]):
+            labels = [labelled.labels[index] for index in held]
+            self.holdout = LabelledHoldout([labelled.items[index] for index in held], labels)
+
+        width = encoder_of(self.network).config.width
+        self.config = config = training_config(recipe, width, len(training), given)
+        samples = unpadded_batches(items, np.random.default_rng(seed).permutation(training))
+        mixed = config.mixed_precision and config.device == "cpu"
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            inherit(original, self.network, [network_inputs(self.task, each) for each in samples])
+        self.objective = StudentObjective(teacher, items, training, validation, config)
+        bundle = teacher.bundle
+        origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
+        self.facts = {"items": len(training), "teacher": origin}
+
+    def train(self, out: Path) -> Trained:
+        log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
+        task, network, objective = self.task, self.network, self.objective
+        if isinstance(task, TextTask) and isinstance(network, TextClassifier) and network.detector:
+            # A series model's detector reads the signal, and so is kept. This reads the embedding.
+            items, parts = objective.items, (objective.training, objective.validation)
+            novelty = add_detector(network, items, items.targets, *parts)
+            task = TextTask(override(task.contract, {"novelty": novelty}), tokenizer=task.tokenizer)
+        return Trained(task, self.holdout, log, self.facts)

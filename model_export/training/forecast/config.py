@@ -1,0 +1,231 @@
+"""The forecaster's defaults, which follow from the shape of the training part alone."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from seqserve.data.arrays import Array
+from seqserve.data.errors import InputError
+from seqserve.data.frequency import IRREGULAR
+from seqserve.data.panel import Panel
+from seqserve.data.record import Record
+from seqserve.routes.forecast.trained.contract import ForecasterContract
+from seqserve.routes.forecast.trained.covariates import (
+    CYCLE_DAYS,
+    Covariate,
+    Cycle,
+    describe_covariate,
+    describe_static,
+    panel_days,
+    static_values,
+    step_gaps,
+)
+from seqserve.routes.forecast.trained.holidays import describe_holidays
+
+from ...graph.framing.forecaster import ForecasterFraming
+from ...models.config import EncoderConfig
+from ...models.forecast.forecaster import ForecasterConfig, HeadName
+from ..settings import Settings, TrainingConfig, override
+from .data import ForecastData
+
+MAX_CONTEXT = 16_384
+MAX_DECODED = 128  # patches, since the graph unrolls them
+TOKENS = 14
+SHORT_CONTEXT, SHORT_TOKENS = 168, 5  # up to so many steps, a smaller network does as well
+WHOLE_STEPS = 120  # a series up to this long is read whole
+SMALL_FILE = 5000  # values
+LARGE_FILE = 150_000  # values, from which a wider model pays
+FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
+SPARSE_SHARE = 0.1  # of the values that are 0
+EXAMPLE_VALUES = 2000
+
+
+class ModelSettings(Record):
+    """The `[model]` table."""
+
+    head: HeadName = "linear"
+    patch: PositiveInt | None = None  # steps in one token
+    channels: Literal["independent", "mixed"] = "independent"
+    dropout: float | None = Field(None, ge=0, lt=1)
+    covariates: bool = True
+    calendar: bool = True
+    scale: Literal["auto", "linear", "log"] = "auto"
+    refit: bool = True  # on the validation part too, at the end
+
+
+def is_large(values: int, context: int) -> bool:
+    return values > LARGE_FILE and context > SHORT_CONTEXT
+
+
+def training_config(values: int, context: int) -> TrainingConfig:
+    """A small file gets fewer steps, since it is soon overfitted.
+
+    Much of a step's time does not depend on its batch, so short windows come in large ones.
+    """
+    if is_large(values, context):
+        epochs, size, rate = 12, 128, 3e-3
+    elif values <= SMALL_FILE:
+        epochs, size, rate = 6, 64, 1e-3
+    else:
+        epochs, size, rate = 6, 256 if context <= SHORT_CONTEXT else 128, 2e-3
+    return TrainingConfig(
+        epochs=epochs, batch_size=size, learning_rate=rate, weight_decay=0.05, patience=4
+    )
+
+
+def default_context(lengths: Array, season: int, horizon: int) -> int:
+    """Two weeks of a daily cycle, and at most half of a usual series, unless that is short.
+
+    The classical forecasts of a short series need all of it.
+    """
+    longest = max(720, min(8 * season, 2048))
+    wanted = min(max(TOKENS * season, 2 * horizon, 96), longest)
+    lengths = np.sort(lengths)
+    usual = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
+    return max(min(wanted, max(usual // 2, min(usual, WHOLE_STEPS))), 2 * season, 8)
+
+
+def default_patch(context: int, horizon: int, season: int) -> int:
+    """Whole seasons where that gives a fair number of tokens."""
+    if context <= SHORT_CONTEXT:
+        steps = max(2, math.ceil(context / SHORT_TOKENS), math.ceil(horizon / 64))
+        return season * math.ceil(steps / season) if 3 * season <= context else steps
+    if 4 <= season <= 48 and 3 <= context / season <= 32 and horizon <= 64 * season:
+        return season
+    return max(2, math.ceil(context / TOKENS), math.ceil(horizon / 64))
+
+
+def calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
+    """Those that the steps resolve, and that training goes through several times."""
+    times = panel.take(np.array([panel.lengths.argmax()])).times
+    if times is None or not times.dated or len(times) < 2:
+        return ()
+    days = np.diff(times.wall) / np.timedelta64(1, "D")
+    step, span = np.median(days), days.sum()
+    if panel.frequency == IRREGULAR:  # the coming times can only be guessed
+        step *= 3 * horizon
+    return tuple(
+        name for name, length in CYCLE_DAYS.items() if 3 * step <= length <= span / FEWEST_CYCLES
+    )
+
+
+def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContract:
+    """Reads only the training part of each series, so that nothing later shapes the model."""
+    panel, columns, horizon, season = data.training, data.columns, data.horizon, data.season
+    lengths = data.cuts.validation - data.panel.starts
+    context = data.asked.context or default_context(lengths, season, horizon)
+    if not 2 <= context <= MAX_CONTEXT:
+        raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
+    frequency = panel.frequency
+    targets = list(map(describe_covariate, columns.targets, panel.values.T))
+    past = [name for name in columns.past if name not in columns.static]
+    static = {n: static_values(panel.past[n], panel.starts, panel.stops) for n in columns.static}
+    country, step_days = data.asked.holidays, frequency.days if frequency else 0
+    return ForecasterContract(
+        context=context,
+        horizon=horizon,
+        season=season if season < context else 1,
+        frequency=frequency and str(frequency),
+        columns=columns,
+        mean=tuple(each.mean for each in targets),
+        std=tuple(each.std for each in targets),
+        past=tuple(describe_covariate(name, panel.past[name]) for name in past),
+        static=tuple(describe_static(*each) for each in static.items()),
+        holidays=describe_holidays(country, panel_days(panel), step_days) if country else None,
+        future=tuple(describe_covariate(name, panel.future[name]) for name in columns.future),
+        gap=describe_covariate("", step_gaps(panel)) if frequency == IRREGULAR else None,
+        calendar=calendar_cycles(panel, horizon) if model.calendar else (),
+        mixed=model.channels == "mixed" and len(targets) > 1,
+        classical=True,
+        floored=not data.asked.allow_negative,
+        sparse=not data.asked.allow_negative
+        and np.count_nonzero(panel.values == 0) > SPARSE_SHARE * data.training_values(),
+    )
+
+
+def with_ranges(contract: ForecasterContract, panel: Panel, stops: Array) -> ForecasterContract:
+    """With the range that each covariate has in the rows up to `stops`."""
+    seen = panel.between(panel.starts, stops)
+    columns = seen.past | seen.future
+
+    def updated(covariate: Covariate) -> Covariate:
+        found = describe_covariate(covariate.name, columns[covariate.name])
+        return override(covariate, {"range": found.range})
+
+    kinds = ("past", "static", "future")
+    return override(
+        contract, {kind: tuple(map(updated, getattr(contract, kind))) for kind in kinds}
+    )
+
+
+def network_config(
+    contract: ForecasterContract, values: int, model: ModelSettings, settings: Settings
+) -> ForecasterConfig:
+    """`values` counts those in the training part."""
+    context, horizon = contract.context, contract.horizon
+    patch = min(model.patch or default_patch(context, horizon, contract.season or 1), context)
+    large = is_large(values, context)
+    width, layers = 64 if large else 32, 2 if context > SHORT_CONTEXT else 1
+    encoder = EncoderConfig(
+        width=width, heads=2, ff_width=2 * width, layers=layers, dropout=0, positions="learned"
+    )
+    fixed = {"max_tokens": -(-context // patch), "channel_attention": contract.mixed}
+    for name in fixed.keys() & settings["encoder"].keys():
+        raise InputError(f"`{name}` follows from --context, and `patch` and `channels` in [model].")
+    framing = ForecasterFraming(contract)
+    config = ForecasterConfig(
+        encoder=override(encoder, settings["encoder"] | fixed),
+        context=context,
+        horizon=horizon,
+        patch=patch,
+        head=model.head,
+        dropout=(0.1 if values > LARGE_FILE else 0.3) if model.dropout is None else model.dropout,
+        channels=max(1, len(contract.mean)),
+        covariate_features=framing.covariate_features,
+        static_features=len(framing.static_tracks),
+        future_features=framing.future_features,
+    )
+    if config.head == "decoder" and config.patches > MAX_DECODED:
+        raise InputError(
+            f"The decoder makes up to {MAX_DECODED} patches, and this horizon has "
+            f"{config.patches}. Raise `patch` in [model], or choose another head."
+        )
+    return config
+
+
+def example_item(contract: ForecasterContract) -> Any:
+    """A made-up request item of the right shape and size, so that no user's rows are served."""
+    columns, season = contract.columns, contract.season or 1
+    assert columns
+    numbers = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))
+    covariates = (*contract.past, *contract.future)
+    numbers |= {each.name: (each.mean, each.std) for each in covariates}
+    ranges = {each.name: each.range for each in covariates if each.range}
+    steps = max(8, min(contract.context, 4 * max(season, 12), EXAMPLE_VALUES // len(numbers)))
+    total = steps + (contract.horizon if contract.future else 0)
+    rng, wave = np.random.default_rng(0), np.sin(math.tau * np.arange(total) / max(season, 4))
+    cells: dict[str, list[Any]] = {}
+    for name, (mean, std) in numbers.items():
+        column = mean + std * (wave + 0.2 * rng.normal(size=total)) / 2
+        column = column.round(3 - math.floor(math.log10(std)))
+        cells[name] = column.clip(*ranges.get(name, (None, None))).tolist()
+    for each in covariates:
+        if each.categories is not None:
+            cells[each.name] = [each.categories[0] if each.categories else None] * total
+    if len(cells) == 1 and not contract.static:
+        return cells[columns.targets[0]]
+    item = {"values": {name: column[:steps] for name, column in cells.items()}}
+    extras = {
+        "future": {name: cells[name][steps:] for name in columns.future},
+        "static": {each.name: static_example(each) for each in contract.static},
+    }
+    return item | {key: given for key, given in extras.items() if given}
+
+
+def static_example(covariate: Covariate) -> float | str | None:
+    known: list[float | str] = [*(covariate.categories or covariate.codes)]
+    if known:
+        return known[0]
+    return covariate.mean if covariate.range else None

@@ -1,0 +1,105 @@
+"""A forecaster's training table: read, and cut by time into training, validation and test parts."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError, brief
+from seqserve.data.panel import Columns, Panel
+from seqserve.data.seasons import usual_season
+from seqserve.data.windows import last_origins
+from seqserve.routes.forecast.backtest.rolling import Backtest, Spans, stride_within
+from seqserve.routes.forecast.checks import check_magnitudes
+from seqserve.routes.forecast.spec import ForecasterSpec
+from seqserve.routes.forecast.split import TrainedRows, fingerprint, training_cuts
+from seqserve.routes.forecast.trained.covariates import is_given, static_values
+from seqserve.routes.forecast.trained.options import Training
+from seqserve.tables.header import simple
+from seqserve.tables.options import Reading, Source
+from seqserve.tables.series import read_dataset
+from seqserve.tables.table import listed
+
+from ..trainer import source_name
+
+CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
+
+
+class ForecastData:
+    def __init__(
+        self,
+        table: Source,
+        reading: Reading,
+        asked: Training,
+        earlier: ForecasterSpec | None = None,
+        *,
+        covariates: bool = True,
+    ) -> None:
+        """With an `earlier` model, the columns are those that it was trained on."""
+        known = (earlier.columns, earlier.frequency) if earlier else ()
+        dataset = read_dataset(table, reading, *known)
+        progress.print(dataset.describe())
+        panel, columns = dataset.panel, dataset.columns
+        if not asked.split:
+            panel = panel.between(panel.starts, last_origins(panel))
+        if not covariates and (columns.past or columns.future):
+            progress.print("This model reads no covariates, so they are left out.")
+            panel, columns = replace(panel, past={}, future={}), without_covariates(columns)
+        check_magnitudes(panel)
+        self.name = source_name(table)
+        self.panel, self.asked, self.horizon = panel, asked, asked.horizon
+        self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
+        self.training: Panel = panel.between(panel.starts, cuts.train)
+        self.columns = columns.model_copy(update={"static": static_columns(self.training, reading)})
+        if self.columns.static:
+            progress.print(f"Fixed for each series: {listed(self.columns.static)}.")
+        self.validation_steps = int((cuts.validation - cuts.train).sum())
+
+    @cached_property
+    def season(self) -> int:
+        return self.asked.season or usual_season(self.panel, self.cuts.train)
+
+    def training_values(self) -> int:
+        return int(np.count_nonzero(~np.isnan(self.training.values)))
+
+    def facts(self) -> dict[str, object]:
+        return {"file": self.name, "series": len(self.panel)}
+
+    def seen(self) -> TrainedRows:
+        steps = int(self.cuts.validation[0])
+        return TrainedRows(fingerprint=fingerprint(self.panel), steps=steps, split=self.asked.split)
+
+    def backtest(
+        self, context: int, season: int, forecasts: int = CHECKED_FORECASTS
+    ) -> Backtest | None:
+        """Forecasts spread over the validation part."""
+        panel, cuts, horizon = self.panel, self.cuts, self.horizon
+        chosen = np.arange(len(panel)) % (len(panel) // forecasts + 1) == 0
+        spans = Spans(cuts.train, cuts.train, np.where(chosen, cuts.validation, cuts.train))
+        stride = stride_within(panel, spans, horizon, season, forecasts)
+        options = {"scaled": self.asked.scaled, "allow_negative": self.asked.allow_negative}
+        backtest = Backtest(panel, spans, context, horizon, season, stride, notes=[], **options)
+        return backtest if len(backtest.windows) else None
+
+
+def static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
+    """The past covariates that keep one value in each series, with `--static` or without."""
+    named, found = {simple(name) for name in reading.static}, []
+    for name, column in panel.past.items():
+        own = static_values(column, panel.starts, panel.stops).repeat(panel.lengths)
+        changed = np.flatnonzero(is_given(column) & (column != own))
+        if len(changed) and simple(name) in named:
+            series = panel.places[panel.offsets.searchsorted(changed[0], "right") - 1]
+            raise InputError(
+                f"{panel.roster.name(series, panel.noun)}: {brief(name)} changes, so it is not "
+                "static. Leave out its --static."
+            )
+        if not len(changed) and len(panel) > 1:
+            found.append(name)
+    return tuple(found)
+
+
+def without_covariates(columns: Columns) -> Columns:
+    targets = columns.targets
+    return Columns(id=columns.id, time=columns.time, targets=targets, channels=targets)

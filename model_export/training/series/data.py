@@ -1,0 +1,170 @@
+"""A series classifier's training data: read, scaled, split, and stacked into batches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqserve.data.arrays import Array, Floats, Tensors
+from seqserve.data.console import progress
+from seqserve.data.errors import InputError
+from seqserve.data.resampling import fill_gaps
+from seqserve.data.segments import LARGEST
+from seqserve.routes.classify.series.scaling import Statistics
+from seqserve.runtime.plan import stack
+from seqserve.tables.labelled import Example, read_for_training
+from seqserve.tables.options import Reading, Source
+from seqserve.tables.table import listed
+
+from ...graph.framing.series import scale_item
+from ..batching import Batch, TrainingSet
+from ..classes import stratified_split
+from ..targets import Classes, Numbers, Targets
+from ..trainer import source_name
+
+FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
+
+
+@dataclass(frozen=True)
+class SeriesData:
+    """Labelled examples in the user's units."""
+
+    name: str
+    examples: Sequence[Example]
+    channels: tuple[str, ...]
+    window: int | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)  # that flags named
+    kind: type[Targets] = Classes
+
+    @cached_property
+    def targets(self) -> Targets:
+        labels = [str(example.label) for example in self.examples]
+        return self.kind(labels, self.columns.get("label", "value"))
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.array([len(example.values) for example in self.examples])
+
+    @property
+    def per_step(self) -> bool:
+        """Whether the number to predict changes within a recording."""
+        pairs = {(each.recording, each.label) for each in self.examples}
+        changes = len(pairs) > len({recording for recording, _ in pairs})
+        return self.kind is Numbers and self.window is not None and changes
+
+    def item_name(self, index: int) -> str:
+        id = self.examples[index].id
+        return str(index + 1 if id is None else id)
+
+    def statistics(self, indices: Array) -> Statistics:
+        """Of these items alone."""
+        values = [self.examples[index].values for index in indices]
+        counts = sum(np.count_nonzero(~np.isnan(each), axis=0) for each in values)
+        means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
+        return Statistics.measure([fill_gaps(each, means) for each in values])
+
+    def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
+        """Every item as the graph's own operator gives it to the network."""
+        values = [scale_item(each.values[:step_limit], statistics) for each in self.examples]
+        return ScaledSeries(values, self.targets.values)
+
+    def items(self, indices: Array) -> list[object]:
+        return [{"values": self.examples[n].values, "id": self.item_name(n)} for n in indices]
+
+    def split(self, share: float, seed: int) -> tuple[Array, Array]:
+        """Indices for training and for validation. No step of a recording is in both."""
+        strata = self.targets.strata
+        if self.window is None:
+            return stratified_split(strata, share, seed)
+        recordings = np.array([example.recording for example in self.examples])
+        numbers, firsts = np.unique(recordings, return_index=True)
+        classes = strata[firsts]
+        if self.kind is Numbers:  # one recording may run through the whole range of them
+            strata, classes = np.zeros_like(strata), np.zeros_like(classes)
+        if np.bincount(classes, minlength=strata.max() + 1).min() >= FEWEST_RECORDINGS:
+            held = np.isin(recordings, numbers[stratified_split(classes, share, seed)[1]])
+            return np.flatnonzero(~held), np.flatnonzero(held)
+        starts = np.array([example.start for example in self.examples])
+        return split_by_time(recordings, starts, strata, self.window, share)
+
+
+def split_by_time(
+    recordings: Array, starts: Array, targets: Array, window: int, share: float
+) -> tuple[Array, Array]:
+    """Holds out the last windows of each class in each recording, and drops those they overlap."""
+    groups = recordings * (targets.max() + 1) + targets
+    order = np.argsort(groups, kind="stable")
+    _, firsts, counts = np.unique(groups[order], return_index=True, return_counts=True)
+    held = np.zeros(len(order), bool)
+    rank_from_end = (firsts + counts).repeat(counts) - np.arange(len(order))
+    held[order] = rank_from_end <= (counts * share).repeat(counts)
+    moments = recordings * (starts.max() + 2 * window) + starts  # rising, with recordings apart
+    low, high = (np.searchsorted(moments[held], moments + each) for each in (1 - window, window))
+    training = np.flatnonzero(low == high)
+    validation = held & np.isin(targets, targets[training])
+    if len(np.unique(targets[training])) <= targets.max():  # too short to spare any
+        return np.arange(len(targets)), np.flatnonzero(validation)[:0]
+    return training, np.flatnonzero(validation)
+
+
+class ScaledSeries(TrainingSet):
+    def __init__(self, values: Sequence[Array], targets: Array) -> None:
+        """Each of `values` is float32 [steps, channels]."""
+        self.values, self.targets = values, targets
+        self.lengths = np.array([len(each) for each in values], np.int32)
+
+    def inputs(self, indices: Array) -> Tensors:
+        values = stack([self.values[index][None] for index in indices])
+        return {"values": values, "lengths": self.lengths[indices]}
+
+    def apply(
+        self, function: Callable[[Batch], Tensor], indices: Array, width: int, steps: int
+    ) -> Tensor:
+        """[indices, width], from batches of similar lengths with about `steps` steps in all."""
+        results = torch.empty(len(indices), width)
+        order = np.argsort(self.lengths[indices], kind="stable")
+        batch_of = self.lengths[indices[order]].cumsum(dtype=np.int64) // steps
+        for group in np.split(order, np.flatnonzero(np.diff(batch_of)) + 1):
+            if len(group):
+                results[group] = function(self.batch(indices[group]))
+        return results
+
+    def differences(self, indices: Array) -> tuple[Floats, float]:
+        """Each channel's usual change in one step, and its size beside the values' own spread."""
+        changes = np.zeros(self.values[0].shape[1])
+        spread = 0.0
+        for index in indices:
+            changes += np.square(np.diff(self.values[index], axis=0)).sum(0)
+            spread += float(self.values[index].var(0).sum()) * len(self.values[index])
+        sizes = np.sqrt(changes / self.lengths[indices].sum())
+        return sizes, float(np.sqrt(changes.sum() / max(spread, 1e-12)))
+
+
+def read_series(
+    table: Source, reading: Reading, channels: Sequence[str] = (), kind: type[Targets] = Classes
+) -> SeriesData:
+    """Leaves out, and reports, the sequences that have no value."""
+    examples, names, window = read_for_training(
+        table, reading, channels, numeric=kind is Numbers, multi_label=kind.multi_label
+    )
+    name = source_name(table)
+    gaps = np.array([np.isnan(example.values).mean() for example in examples])
+    if len(empty := np.flatnonzero(gaps == 1)):
+        which = listed((examples[index].id or index + 1 for index in empty), 5)
+        progress.print(f"Leaving out {len(empty):,} sequence(s) with no values: {which}.")
+    if holed := np.count_nonzero((gaps > 0) & (gaps < 1)):
+        progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")
+    kept = [example for example, gap in zip(examples, gaps, strict=True) if gap < 1]
+    if not kept:
+        raise InputError(f"No sequence of {name} has both values and a label.")
+    for number, example in enumerate(examples, 1):
+        if (size := np.fmax.reduce(np.abs(example.values), axis=None)) > LARGEST:
+            raise InputError(
+                f"Sequence {example.id or number} of {name}: a value has size {size:g}. "
+                f"The limit is {LARGEST:g}."
+            )
+    columns = reading.model_dump(include={"label", "id", "time"}, exclude_none=True)
+    return SeriesData(name, kept, names, window, columns, kind)

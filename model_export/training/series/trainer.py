@@ -1,0 +1,147 @@
+"""Trains a series model: the encoder, then the filter bank, their calibration and its detector."""
+
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from seqserve.data.arrays import Array
+from seqserve.data.console import progress
+from seqserve.routes.classify.series.task import SeriesTask
+from seqserve.runtime.bundle import Bundle
+from seqserve.tables.labelled import read_examples
+from seqserve.tables.labelled.recordings import default_channels
+from seqserve.tables.options import Reading, Source
+from seqserve.tables.table import listed
+
+from ...models.series_classifier import SeriesClassifier
+from ..checks import Finding
+from ..loop import TrainingLog, fit
+from ..settings import Settings, override
+from ..targets import Classes, Targets
+from ..trainer import TestFile, Trained, Trainer
+from .blend import BankFit, bank_adds_nothing, fit_weights
+from .checks import check_data
+from .config import SeriesTraining, training_config
+from .data import SeriesData, read_series
+from .novelty import add_detector
+from .objective import SeriesObjective, encoder_logits
+from .start import TASKS, open_base, start_fresh, start_from
+
+HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
+NAMED_CHANNELS = 40
+
+
+class SeriesTrainer(Trainer):
+    network: SeriesClassifier
+    config: SeriesTraining
+
+    def __init__(self, data: SeriesData, settings: Settings, base: Bundle | None = None) -> None:
+        self.data, self.config = data, training_config(data, settings)
+        self.training, self.validation = data.split(self.config.validation, self.config.seed)
+        self.keep_bank = "filters" in settings["model"]
+        torch.manual_seed(self.config.seed)
+        if base:
+            self.start = start_from(base, data, settings)
+            self.source = {"name": base.name, "revision": base.version}
+        else:
+            self.start = start_fresh(data, self.training, settings)
+        self.network = self.start.network
+        self.objective = SeriesObjective(
+            self.start.scaled, data.targets, self.training, self.validation, self.config
+        )
+        progress.print(self.summary())
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Source,
+        reading: Reading,
+        settings: Settings,
+        base: str | None,
+        kind: type[Targets] = Classes,
+    ) -> Self:
+        bundle = open_base(base) if base else None
+        channels = bundle.manifest.contract["channels"] if bundle else ()
+        return cls(read_series(table, reading, channels, kind), settings, bundle)
+
+    def summary(self) -> str:
+        data, limit = self.data, self.start.contract.step_limit
+        steps = " to ".join(f"{each:,}" for each in sorted({*np.sort(data.lengths)[[0, -1]]}))
+        cut = np.count_nonzero(data.lengths > limit)
+        classes = f" and {len(data.targets.names)} classes" if data.kind is Classes else ""
+        lines = [
+            f"{len(data.examples):,} {'windows' if data.window else 'sequences'} of {steps} steps, "
+            f"{len(data.channels)} channel(s){classes}; "
+            f"{len(self.validation):,} are held out for validation."
+        ]
+        if data.channels != default_channels(len(data.channels)):
+            names = listed(data.channels, NAMED_CHANNELS)
+            lines.append(f"The channels, in the order that a request gives them: {names}.")
+        if cut:
+            lines.append(f"{cut:,} are cut to {limit:,} steps: raise `max_tokens`.")
+        return "\n".join(lines)
+
+    def train(self, out: Path) -> Trained:
+        config, indices, targets = self.config, self.training, self.data.targets
+        refit = config.refit and len(self.validation) > 0 and config.epochs > 1
+        epochs = max(1, round(HELD_OUT_EPOCHS * config.epochs)) if refit else config.epochs
+        log = self.fit_encoder(indices, self.validation, out, epochs=epochs, refit=refit)
+        bank, weights, logits = self.blend()
+        held, scale = self.validation, float(weights[0])
+        calibration = targets.calibrate(logits, held, self.data.items(held), scale, refit=refit)
+        calibration.tell(targets)
+        if refit:
+            progress.print("Training on all items, now that validation has set the calibration")
+            indices = np.arange(len(self.data.examples))
+            log.extend(self.fit_encoder(indices, indices[:0], out, epochs=config.epochs - epochs))
+            if bank:
+                bank.fit(indices)
+        if bank:
+            bank.install(weights[1] / weights[0])
+
+        facts: dict[str, object] = {"file": self.data.name, "items": len(indices)}
+        if calibration.scores:
+            facts["validation"] = calibration.scores
+        fields = dict(calibration.fields)
+        if config.novelty:
+            scaled = self.start.scaled
+            fields["novelty"] = add_detector(self.network, self.data, scaled, held, config.seed)
+        contract = override(self.start.contract, fields)
+        return Trained(TASKS[targets.serves](contract), calibration.holdout, log, facts)
+
+    def fit_encoder(
+        self, training: Array, validation: Array, out: Path, **changes: int
+    ) -> TrainingLog:
+        config = override(self.config, changes)
+        objective = SeriesObjective(
+            self.start.scaled, self.data.targets, training, validation, config
+        )
+        return fit(self.network, objective, config, resume_in=out, keep_resume_file=True)
+
+    def blend(self) -> tuple[BankFit | None, Array, Array]:
+        """Adds the bank. Gives it, the weight of each part, and the network's held-out logits."""
+        network, indices, scaled = self.network, self.validation, self.start.scaled
+        targets, bank = self.data.targets, None
+        parts = [encoder_logits(network, scaled, indices).numpy()]
+        if self.start.filters:
+            progress.print("Fitting the filter bank")
+            network.reset_bank(self.start.filters)
+            bank = BankFit(network, scaled, targets, self.training, self.config)
+            parts.append(bank.logits(indices))
+            blended = np.stack(parts, -1) @ fit_weights(parts, targets, indices)
+            if not self.keep_bank and bank_adds_nothing(parts[0], blended, targets, indices):
+                progress.print("The filter bank prevents no mistake, so it is left out.")
+                network.reset_bank(0)
+                bank, parts = None, parts[:1]
+        weights = fit_weights(parts, targets, indices)
+        return bank, weights, np.stack(parts, -1) @ weights / weights[0]
+
+    def learned_items(self) -> list[object]:
+        return [example.item() for example in self.data.examples]
+
+    def check_data(self, test: TestFile | None) -> list[Finding]:
+        splits = {"training": self.training, "validation": self.validation}
+        examples = read_examples(*test, SeriesTask(self.start.contract).expected()) if test else []
+        return check_data(self.data, splits, examples)

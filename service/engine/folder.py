@@ -1,0 +1,250 @@
+"""The models folder: which version of each model is served, and which of those are in memory.
+
+Its methods block, and one thread calls them all. Each change is one assignment, which requests
+see at once.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from seqserve.data.errors import BundleError, InputError, brief
+from seqserve.releasing.choice import Choice, choose_versions
+from seqserve.runtime.bundle import MANIFEST, versions
+from seqserve.runtime.session import DeviceError
+
+from .cores import Cores
+from .listing import Fingerprint, Listing, fingerprint
+from .loaded import LoadedModel
+from .memory import in_the_way, is_kept_warm, long_idle
+from .monitor import Monitor
+from .settings import EngineSettings
+
+MAX_OTHER_VERSIONS = 2  # kept for requests that name a version
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Entry:
+    """The versions of one model besides the current one."""
+
+    others: dict[str, Listing] = field(default_factory=dict)  # in the order of first use
+    failures: dict[str, Fingerprint] = field(default_factory=dict)  # the files that did not load
+    held: dict[str, str] = field(default_factory=dict)  # as last logged
+    fault: str | None = None  # likewise: why no version can be chosen
+
+
+class ModelFolder:
+    def __init__(
+        self, settings: EngineSettings, monitor_of: Callable[[str], Monitor], cores: Cores
+    ) -> None:
+        self._settings = settings
+        self._monitor_of = monitor_of
+        self._cores = cores
+        self._root = settings.models.absolute()
+        self._starting = True
+        self._mistake: DeviceError | None = None
+        self.defaults = [name.strip() for name in settings.default_models.split(",")]
+        self.paths: dict[str, Path] = {}  # of each `MODELS/NAME`
+        self.current: dict[str, Listing] = {}
+        self.entries: dict[str, Entry] = defaultdict(Entry)
+
+    def open(self) -> None:
+        """The first look. Raises for a mistake that no model's arrival would mend."""
+        root = self._root
+        if not root.is_dir():
+            raise InputError(f"{root} is not a folder. Make models with `seqserve demo`.")
+        if (root / MANIFEST).exists():
+            raise InputError(f"{root} holds no model: it is a version of one. Serve {root.parent}.")
+        self.refresh()
+        self._starting = False
+        if self.current:
+            return
+        if self._mistake:
+            raise self._mistake
+        empty = f"{root} holds no model{' that loads' if self.paths else ''}."
+        advice = "Check the path, or make models with `seqserve demo` or `train`."
+        if not self._settings.reload_seconds:
+            raise InputError(f"{empty} {advice}")
+        log.warning("%s Waiting for one, unready. %s", empty, advice)
+
+    def refresh(self) -> None:
+        is_one_model = any((self._root / name / MANIFEST).exists() for name in versions(self._root))
+        folders = [self._root] if is_one_model else sorted(self._root.iterdir())
+        self.paths = {
+            folder.name: folder
+            for folder in folders
+            if not folder.name.startswith(".") and self._holds_a_model(folder)
+        }
+        for name in self.entries.keys() - self.paths.keys():
+            del self.entries[name]
+            if name in self.current:
+                self._set_current(name, None)
+                log.info("Removed %s, whose folder is gone.", name)
+        for name in sorted(self.paths, key=lambda name: name not in self.defaults):
+            self._refresh_model(self.paths[name])
+
+    def _holds_a_model(self, folder: Path) -> bool:
+        try:
+            return bool(versions(folder)) or (folder.name in self.current and folder.is_dir())
+        except PermissionError:  # such as a volume's lost+found
+            return False
+
+    def _refresh_model(self, model: Path) -> None:
+        if (choice := self._choose(model)) is None:
+            return
+        old = self.current.get(model.name)
+        if (live := self._first_that_loads(model, choice.candidates, old)) is None:
+            return
+        canary = None
+        if choice.canary and live.version == choice.candidates[0]:
+            canary = self._prepare(model, choice.canary.version, old)
+        if (live, canary, choice) == (old, live.canary, live.choice):
+            return
+        if choice != self._choose(model):
+            return  # a copy ended meanwhile, and may have changed the inputs
+        if live is not old:
+            self.entries[model.name].others = {}
+        moved = old and (live, canary) != (old, old.canary)
+        live.choice, live.canary = choice, canary
+        self._set_current(model.name, live)
+        if moved:
+            beside = f", beside the canary {canary.version}" if canary else ""
+            log.info("Serving version %s of %s%s.", live.version, model.name, beside)
+
+    def _choose(self, model: Path) -> Choice | None:
+        """Logs each version that is held back, and each fault, once."""
+        entry, name = self.entries[model.name], model.name
+        try:
+            choice = choose_versions(model)
+        except (BundleError, OSError) as error:
+            if entry.fault != str(error):
+                self._monitor_of(name).count_load(succeeded=False)
+                log.error("No version of %s can be chosen, so nothing changes: %s", name, error)
+            entry.fault = str(error)
+            return None
+        for version, why in choice.held.items():
+            if entry.held.get(version) != why:
+                log.log(
+                    logging.WARNING if choice.rule == "newest" else logging.INFO,
+                    "Version %s of %s is held back: %s. `seqserve promote` serves it.",
+                    *(version, name, why),
+                    extra={"fields": {"model": name, "version": version}},
+                )
+        entry.held, entry.fault = choice.held, None
+        return choice
+
+    def _first_that_loads(
+        self, model: Path, candidates: list[str], old: Listing | None
+    ) -> Listing | None:
+        for version in candidates:
+            if found := self._prepare(model, version, old):
+                return found
+            if old and old.version == version:
+                break  # its files changed for the worse, but what is loaded still works
+        return old
+
+    def _prepare(self, model: Path, version: str, old: Listing | None) -> Listing | None:
+        """A version that can take requests. Beside a loaded one, it is warm before it gets any."""
+        for known in (old, old and old.canary):
+            if known and known.version == version and known.is_unchanged():
+                return known
+        if (new := self._list(model, version)) is None:
+            return None
+        warm = (old and old.loaded) or is_kept_warm(new, self._in_memory(), self._settings)
+        return new if not warm or self._load(new) else None
+
+    def _set_current(self, name: str, new: Listing | None) -> None:
+        others = {key: each for key, each in self.current.items() if key != name}
+        self.current = dict(sorted((others | {name: new}).items())) if new else others
+        self._monitor_of(name).set_serving(None if new is None else new.summary() | new.release())
+
+    def _list(self, model: Path, version: str) -> Listing | None:
+        found = fingerprint(model / version)
+        if self.entries[model.name].failures.get(version) == found:
+            return None
+        try:
+            if version not in versions(model):
+                raise BundleError(f"{model} has no version {brief(version)}.")
+            return Listing(model / version, self._settings)
+        except Exception as error:  # whatever a damaged bundle does, the others keep serving
+            self._note_failure(model.name, version, found, error)
+            return None
+
+    def _load(self, listing: Listing) -> LoadedModel | None:
+        name, monitor = listing.name, self._monitor_of(listing.name)
+        try:
+            listing.loaded = LoadedModel(listing.folder, self._settings, monitor, self._cores)
+        except Exception as error:
+            self._note_failure(name, listing.version, listing.fingerprint, error)
+            return None
+        monitor.count_load(succeeded=True)
+        summary = listing.summary()
+        extra = {"fields": summary, "in_banner": self._starting}
+        log.info("Loaded %s. %s", name, summary.pop("reason"), extra=extra)
+        return listing.loaded
+
+    def _note_failure(self, name: str, version: str, files: Fingerprint, error: Exception) -> None:
+        self.entries[name].failures[version] = files
+        self._monitor_of(name).count_load(succeeded=False)
+        if isinstance(error, DeviceError):
+            self._mistake = self._mistake or DeviceError(str(error))
+        log.error(
+            "Version %s of %s did not load: %s",
+            *(version, name, error),
+            exc_info=not isinstance(error, InputError),
+            extra={"fields": {"model": name, "version": version}},
+        )
+
+    def load(self, name: str, version: str | None) -> LoadedModel | None:
+        """Loads on first use. If the current version proves damaged, an older one takes over."""
+        while listing := self._find(name, version):
+            if loaded := listing.loaded:
+                return loaded
+            for each in in_the_way(listing, self._in_memory(), self._settings):
+                self._unload(each, f"to make room for {name}")
+            loaded, current = self._load(listing), self.current.get(name)
+            if is_current := listing is current:
+                self._set_current(name, listing if loaded else None)
+            elif current and listing is current.canary:
+                current.canary = listing if loaded else None
+                self._set_current(name, current)
+            elif loaded:
+                entry = self.entries[name]
+                kept = [*(entry.others | {listing.version: listing}).items()]
+                entry.others = dict(kept[-MAX_OTHER_VERSIONS:])
+            if loaded or not is_current:
+                return loaded
+            self._refresh_model(self.paths[name])
+        return None
+
+    def _find(self, name: str, version: str | None) -> Listing | None:
+        current = self.current.get(name)
+        if version is None or (current and current.version == version):
+            return current
+        if current and current.canary and current.canary.version == version:
+            return current.canary
+        if name not in self.paths:
+            return None
+        other = self.entries[name].others.get(version)
+        return other if other and other.loaded else self._list(self.paths[name], version)
+
+    def _in_memory(self) -> list[Listing]:
+        """The least recently used is first."""
+        others = [each for entry in self.entries.values() for each in entry.others.values()]
+        others += [each.canary for each in self.current.values() if each.canary]
+        loaded = [each for each in (*self.current.values(), *others) if each.loaded]
+        return sorted(loaded, key=lambda each: each.loaded.last_used if each.loaded else 0)
+
+    def unload_idle(self) -> None:
+        for each in long_idle(self._in_memory(), self._settings):
+            self._unload(each, "which was idle")
+
+    def _unload(self, listing: Listing, why: str) -> None:
+        listing.loaded = None
+        if listing is self.current.get(listing.name):
+            self._set_current(listing.name, listing)
+        log.info("Unloaded %s, %s.", listing.name, why)

@@ -1,0 +1,148 @@
+"""Which model a request means. The event loop calls it, and one thread does the loading."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from seqserve.data.errors import InputError, brief
+from seqserve.releasing.choice import goes_to_canary
+from seqserve.runtime.bundle import versions
+
+from .cores import Cores
+from .errors import NotReadyError, UnknownModelError
+from .folder import ModelFolder
+from .listing import Listing
+from .loaded import LoadedModel
+from .monitor import Monitor
+from .settings import EngineSettings
+
+NO_MODEL = "No model is loaded. The log says why."
+
+log = logging.getLogger(__name__)
+
+
+class Registry:
+    def __init__(
+        self, settings: EngineSettings, monitor_of: Callable[[str], Monitor], cores: Cores
+    ) -> None:
+        """Loads the models that are kept warm. This blocks."""
+        self._settings = settings
+        self._loader = ThreadPoolExecutor(1, "loader")
+        self._folder = ModelFolder(settings, monitor_of, cores)
+        self._folder.open()
+        self.draining = False
+
+    @property
+    def current(self) -> dict[str, Listing]:
+        """The version of each model that answers by default."""
+        return self._folder.current
+
+    def check_ready(self) -> None:
+        if self.draining:
+            raise NotReadyError("The service is shutting down.")
+        if not self.current:
+            raise NotReadyError(NO_MODEL)
+
+    async def keep_fresh(self) -> None:
+        """Follows the folder, and unloads idle models, until it is cancelled."""
+        settings, loop = self._settings, asyncio.get_running_loop()
+        while True:
+            await asyncio.sleep(settings.reload_seconds or 1)
+            await loop.run_in_executor(self._loader, self._folder.unload_idle)
+            try:
+                if settings.reload_seconds:
+                    await loop.run_in_executor(self._loader, self._folder.refresh)
+            except OSError as error:
+                log.error("The models folder cannot be read, so nothing changes: %s", error)
+
+    def versions(self, name: str) -> list[str]:
+        path = self._folder.paths.get(name)
+        return versions(path) if path else []
+
+    def named(self, name: str) -> Listing:
+        current = self._folder.current
+        if listing := current.get(name):
+            return listing
+        if name in self._folder.paths:
+            raise NotReadyError(f"No version of {name} has loaded yet. The log says why.")
+        known = ", ".join(current) or "none"
+        raise UnknownModelError(f"model: there is no {brief(name)}. The known models: {known}.")
+
+    def fitting(self, route: str, field: str | None) -> Listing:
+        """The model for a request that names none. A table may have no `field`."""
+        current = self._folder.current
+        if not current:
+            raise NotReadyError(NO_MODEL)
+        fits = {
+            name: each
+            for name, each in current.items()
+            if route in each.routes and field in (None, each.field)
+        }
+        # Classifiers embed too, but a model that was made for the route comes before them.
+        fits = {name: each for name, each in fits.items() if each.main_route == route} or fits
+        if len(fits) == 1:
+            return fits.popitem()[1]
+        for name in self._folder.defaults:
+            if name in fits and fits[name].field == (field or "sequences"):
+                return fits[name]
+        if fits:
+            raise InputError(f"model: several fit this request. Name one: {', '.join(fits)}.")
+        known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())
+        wanted = field or "items"
+        raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")
+
+    def choose(self, route: str, field: str | None, name: str | None) -> Listing:
+        """The model for a request to a route, with its items in `field`."""
+        if name is None:
+            return self.fitting(route, field)
+        listing = self.named(name)
+        if route not in listing.routes or field not in (None, listing.field):
+            raise InputError(f"model: {name} takes `{listing.field}` on /{listing.main_route}.")
+        return listing
+
+    async def load_named(
+        self, route: str, field: str | None, name: str | None, version: str
+    ) -> LoadedModel:
+        """For a request that names a version, whose route may differ from the current one's."""
+        listing = self.fitting(route, field) if name is None else self.named(name)
+        loaded = await self.load(listing, version)
+        if route not in loaded.model.routes or field not in (None, loaded.field):
+            takes = f"`{loaded.field}` on /{loaded.model.task.route}"
+            raise InputError(f"version: version {version} of {loaded.name} takes {takes}.")
+        return loaded
+
+    async def load(
+        self, listing: Listing, version: str | None = None, key: bytes | None = None
+    ) -> LoadedModel:
+        """The version that answers a request, in memory. Every protocol comes through here.
+
+        It is the one that the request names, or else the current one, or for a share of the
+        requests' keys, the canary.
+        """
+        if (canary := listing.canary) and version is None and key is not None:
+            share = listing.choice.canary
+            if share and goes_to_canary(share, key):
+                with suppress(NotReadyError, UnknownModelError):  # the current one answers then
+                    return canary.loaded or await self.load(listing, canary.version)
+        name = listing.name
+        if version is None or version == listing.version:
+            loaded = listing.loaded
+        elif canary and version == canary.version:
+            loaded = canary.loaded
+        elif version in (known := self.versions(name)):
+            entry = self._folder.entries.get(name)
+            other = entry.others.get(version) if entry else None
+            loaded = other.loaded if other else None
+        else:
+            raise UnknownModelError(
+                f"version: {name} has no {brief(version)}. It has {', '.join(known)}."
+            )
+        if loaded is None:
+            loop = asyncio.get_running_loop()
+            loaded = await loop.run_in_executor(self._loader, self._folder.load, name, version)
+        if loaded is None:
+            tried = version or listing.version
+            raise NotReadyError(f"Version {tried} of {name} did not load. The log says why.")
+        return loaded

@@ -1,0 +1,124 @@
+// Requests to the service, and the curl commands that match them.
+
+const LONGEST_ARGUMENT = 30_000; // characters; Linux refuses an argument over 128 KiB
+
+const TABLE_TYPES = new Map([
+  ["xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"],
+  ["parquet", "application/vnd.apache.parquet"],
+  ["arrows", "application/vnd.apache.arrow.stream"],
+]);
+
+let key = ""; // kept in memory only
+
+export function useKey(given) {
+  key = given.trim();
+}
+
+export const hasKey = () => Boolean(key);
+
+class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+// Relative to the page, so that it also works behind a proxy's path prefix.
+function address(path, query = {}) {
+  const url = new URL(`.${path}`, document.baseURI);
+  url.search = String(new URLSearchParams(query)).replaceAll("%2C", ",");
+  return url;
+}
+
+/** Milliseconds. The browser's own record leaves out the time that the page was busy drawing. */
+function roundTrip(url, started) {
+  const record = performance.getEntriesByName(url.href).find((each) => each.startTime >= started);
+  performance.clearResourceTimings();
+  return record ? record.responseEnd - record.requestStart : performance.now() - started;
+}
+
+/** The response, and its body as `text` or a `blob`. A refusal is thrown, with its reason. */
+async function fetched(url, form, options = {}) {
+  const headers = new Headers(options.headers);
+  if (key) headers.set("Authorization", `Bearer ${key}`);
+  let response, body;
+  try {
+    response = await fetch(url, { ...options, headers });
+    body = await response[response.ok ? form : "text"]();
+  } catch (error) {
+    options.signal?.throwIfAborted();
+    throw new Error("The service did not answer. Check that it is running.", { cause: error });
+  }
+  if (response.ok) return { response, body };
+  const ours = response.headers.get("Content-Type")?.includes("problem+json");
+  const detail = ours && JSON.parse(body).detail;
+  throw new Refusal(detail || `The server answered ${response.status}.`, response.status);
+}
+
+export const getFile = async (path) => (await fetched(address(path), "blob")).body;
+
+export const get = async (path) => JSON.parse((await fetched(address(path), "text")).body);
+
+export function itemRequest(model, route, item, options) {
+  const body = JSON.stringify({ model: model.name, ...options, [model.field]: [item] });
+  return { route, query: {}, type: "application/json", body };
+}
+
+/** `table` is pasted text or a File. One bad item of a table does not stop the others. */
+export function tableRequest(model, route, table, options) {
+  const query = { model: model.name, ...options, on_error: "skip" };
+  const suffix = table.name?.split(".").at(-1).toLowerCase();
+  return { route, query, type: TABLE_TYPES.get(suffix) ?? "text/csv", body: table };
+}
+
+export async function send({ route, query, type, body }, signal, moreQuery = {}) {
+  const [url, started] = [address(route, { ...query, ...moreQuery }), performance.now()];
+  const options = { method: "POST", headers: { "Content-Type": type }, body, signal };
+  const { response, body: text } = await fetched(url, "text", options);
+  const spans = response.headers.get("Server-Timing") ?? "";
+  const span = (name) => Number(spans.match(`${name};dur=([\\d.]+)`)?.[1] ?? 0);
+  const timing = { total: roundTrip(url, started), queue: span("queue"), compute: span("compute") };
+  return { reply: JSON.parse(text), timing };
+}
+
+/** The same answers as a table of this media type. */
+export async function download({ route, query, type, body }, wanted) {
+  const headers = { "Content-Type": type, Accept: wanted };
+  return (await fetched(address(route, query), "blob", { method: "POST", headers, body })).body;
+}
+
+const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
+
+/** What a person must do before the command works. */
+export function curlNeeds({ body }, picture) {
+  const file = picture ?? (body instanceof File && body);
+  const steps = [
+    key && "Set SEQSERVE_API_KEY to the key first.",
+    file && `Run it in the folder that holds ${file.name}.`,
+  ];
+  return steps.filter(Boolean).join(" ");
+}
+
+/** With `picture`, the command reads that File instead of spelling out its base64. */
+export function curl({ route, query, type, body }, picture) {
+  const command = (data) =>
+    [
+      `curl ${quoted(address(route, query).href)}`,
+      ...(key ? ['-H "Authorization: Bearer $SEQSERVE_API_KEY"'] : []),
+      `-H 'Content-Type: ${type}'`,
+      data,
+    ].join(" \\\n  ");
+  if (picture) {
+    const opening = quoted(body.slice(0, body.lastIndexOf('["') + 2));
+    const encode = `base64 < ${quoted(picture.name)} | tr -d '\\n'`;
+    return `{ printf %s ${opening}; ${encode}; echo '"]}'; } |\n${command("-d @-")}`;
+  }
+  if (body instanceof File) return command(`--data-binary ${quoted(`@./${body.name}`)}`);
+  if (type === "application/json" && body.length <= LONGEST_ARGUMENT) {
+    return command(`-d ${quoted(body)}`);
+  }
+  const lines = new Set(body.split("\n"));
+  let end = "END";
+  while (lines.has(end)) end += "_";
+  return `${command(`--data-binary @- <<'${end}'`)}\n${body}\n${end}`;
+}

@@ -1,0 +1,219 @@
+"""Prometheus metrics, summed over the workers. No label holds text from a request."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from seqserve.routes.answers import Observations
+
+from .counts import Cells, Counts
+
+SECONDS = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
+    *(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
+)
+MAX_CLASSES = 100  # later ones count as OTHER_CLASSES
+OTHER_CLASSES = "(other)"
+# These start at 0, since `rate` cannot see the first count of a series that did not exist.
+EXPECTED_STATUSES = (200, 422, 429, 500, 504)
+LARGEST_DRIFT = 1000  # one wild item must not swamp the sum
+
+_counts = Counts()
+_families: dict[str, "Family"] = {}
+
+
+@dataclass
+class Family:
+    """A counter or a gauge has one cell. A histogram has one for each bucket, then its sum."""
+
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    help: str
+    labels: tuple[str, ...] = ("model",)
+    buckets: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.name = f"seqserve_{self.name}"
+        _families[self.name] = self
+
+    def cells(self, *labels: str) -> Cells:
+        return _counts.cells((self.name, *labels), len(self.buckets) + 2 if self.buckets else 1)
+
+
+class Histogram:
+    __slots__ = ("_buckets", "_cells")
+
+    def __init__(self, family: Family, *labels: str) -> None:
+        self._buckets, self._cells = family.buckets, family.cells(*labels)
+
+    def observe(self, value: float) -> None:
+        cells = self._cells
+        cells[bisect_left(self._buckets, value)] += 1
+        cells[-1] += value
+
+
+BY_VERSION = ("model", "version")
+REQUESTS = Family(
+    "counter", "requests", "Model requests by status.", ("route", *BY_VERSION, "status")
+)
+TOTAL = Family("histogram", "request_seconds", "Time of an answered request.", BY_VERSION, SECONDS)
+QUEUE = Family("histogram", "queue_seconds", "Time an answered request waited.", buckets=SECONDS)
+COMPUTE = Family("histogram", "compute_seconds", "Time of one run of a model.", buckets=SECONDS)
+BATCH = Family(
+    "histogram", "batch_size", "Items in one run.", buckets=tuple(2**n for n in range(11))
+)
+DEPTH = Family("gauge", "queue_depth", "Requests queued or running.")
+SERVING = Family(
+    "gauge",
+    "model_info",
+    "The version that answers by default, and how it runs.",
+    ("model", "version", "device", "precision", "kernels"),
+)
+CANARY = Family("gauge", "canary_info", "The version that answers a share.", (*BY_VERSION, "share"))
+IN_MEMORY = Family("gauge", "model_loaded", "Workers that hold the model in memory.")
+LOADS = Family("counter", "model_loads", "Loads of a version by a worker.", ("model", "result"))
+WORKERS = Family("gauge", "workers", "Workers that are serving.", ())
+RESTARTS = Family("counter", "worker_restarts", "Workers replaced after a crash.", ())
+PREDICTIONS = Family("counter", "predictions", "Items by predicted class.", ("model", "label"))
+NOVEL = Family("counter", "novel_items", "Items that are unlike the training data.")
+JUDGED = Family("counter", "novelty_checks", "Items that were given a novelty score.")
+CONFIDENCE = Family(
+    "histogram",
+    "confidence",
+    "Probability of the predicted class, for a sample of items.",
+    BY_VERSION,
+    buckets=(0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1),
+)
+DRIFT = Family(
+    "histogram",
+    "input_drift",
+    "Distance of an item's furthest channel mean from the training mean, in training standard "
+    "deviations, for a sample of items.",
+    buckets=(0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 100),
+)
+
+
+def share(folder: Path) -> None:
+    """Sums this process's metrics with the others in `folder`. Call it before counting."""
+    global _counts
+    _counts = Counts(folder)
+
+
+def forget_worker(pid: int) -> None:
+    """Its counters stay in the sums, and its gauges go."""
+    _counts.clear(pid, [name for name, family in _families.items() if family.kind == "gauge"])
+
+
+@cache
+def requests(route: str, model: str, version: str, status: int) -> Cells:
+    return REQUESTS.cells(route, model, version, str(status))
+
+
+class VersionMetrics:
+    """The series that tell a model's versions apart."""
+
+    def __init__(self, model: str, version: str) -> None:
+        self.total = Histogram(TOTAL, model, version)
+        self.confidence = Histogram(CONFIDENCE, model, version)
+
+
+of_version = cache(VersionMetrics)
+
+
+class ModelMetrics:
+    """One model's series, looked up once. It is the engine's `Monitor`."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.queue = Histogram(QUEUE, model)
+        self._compute = Histogram(COMPUTE, model)
+        self._batch = Histogram(BATCH, model)
+        self._depth = DEPTH.cells(model)
+        self._serving: list[Cells] = []
+        self._in_memory = IN_MEMORY.cells(model)
+        self._loaded = LOADS.cells(model, "ok")
+        self._failed = LOADS.cells(model, "failed")
+        self._drift = Histogram(DRIFT, model)
+        self._novel, self._judged = NOVEL.cells(model), JUDGED.cells(model)
+        self._classes: dict[str, Cells] = {}
+
+    def count_load(self, *, succeeded: bool) -> None:
+        (self._loaded if succeeded else self._failed)[0] += 1
+
+    def set_serving(self, summary: dict[str, Any] | None) -> None:
+        for cells in self._serving:
+            cells[0] = 0
+        self._in_memory[0] = bool(summary and summary["loaded"])
+        if summary is None:
+            return
+        how = (summary["device"], summary["precision"], "native" if summary["kernels"] else "stock")
+        versions = [summary["version"]]
+        self._serving = [SERVING.cells(self.model, summary["version"], *how)]
+        if canary := summary["canary"]:
+            versions.append(canary["version"])
+            self._serving.append(CANARY.cells(self.model, canary["version"], str(canary["share"])))
+        for cells in self._serving:
+            cells[0] = 1
+        for version in versions:
+            of_version(self.model, version)
+            for route, status in product(summary["routes"], EXPECTED_STATUSES):
+                requests(route.removeprefix("/"), self.model, version, status)
+
+    def add_depth(self, change: int) -> None:
+        self._depth[0] += change
+
+    def record_run(self, seconds: float, rows: int) -> None:
+        self._compute.observe(seconds)
+        self._batch.observe(rows)
+
+    def record_answers(self, version: str, seen: Observations) -> None:
+        self._novel[0] += seen.novel
+        self._judged[0] += seen.judged
+        for drift in seen.drift:
+            if drift >= 0:  # not NaN
+                self._drift.observe(min(drift, LARGEST_DRIFT))
+        for confidence in seen.confidence:
+            of_version(self.model, version).confidence.observe(confidence)
+        for label, count in seen.classes.items():
+            (self._classes.get(label) or self._new_class(label))[0] += count
+
+    def _new_class(self, label: str) -> Cells:
+        label = label if len(self._classes) < MAX_CLASSES else OTHER_CLASSES
+        self._classes[label] = PREDICTIONS.cells(self.model, label)
+        return self._classes[label]
+
+
+of_model = cache(ModelMetrics)
+
+
+class Scrape(Collector):
+    def collect(self) -> Iterator[Metric]:
+        metrics = {name: Metric(name, each.help, each.kind) for name, each in _families.items()}
+        for (name, *values), cells in sorted(_counts.totals().items()):
+            family, add = _families[name], metrics[name].add_sample
+            labels = dict(zip(family.labels, values, strict=True))
+            if family.kind == "histogram":
+                below = cells[:-1].cumsum()
+                bounds = map(floatToGoString, (*family.buckets, math.inf))
+                for bound, count in zip(bounds, below, strict=True):
+                    add(f"{name}_bucket", labels | {"le": bound}, count)
+                add(f"{name}_count", labels, below[-1])
+                add(f"{name}_sum", labels, cells[-1])
+            elif family not in (SERVING, CANARY):
+                add(f"{name}_total" if family.kind == "counter" else name, labels, cells[0])
+            elif cells[0]:  # a version that no worker serves any more is left out
+                add(name, labels, 1)
+        yield from metrics.values()
+
+
+def render() -> bytes:
+    return generate_latest(Scrape())

@@ -1,1 +1,0 @@
-"""Preparing inputs for classifiers, finishing their answers, and scoring them."""

@@ -1,1 +1,0 @@
-"""Preparing histories for forecasters, finishing their answers, and backtesting them."""

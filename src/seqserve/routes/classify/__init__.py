@@ -1,0 +1,1 @@
+"""`/classify`: the classifiers' tasks, their answers and explanations, and their scores."""

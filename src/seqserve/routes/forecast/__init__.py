@@ -1,0 +1,1 @@
+"""`/forecast`: the forecasters' tasks, their answers, and backtests."""
