@@ -1,6 +1,7 @@
 """The `seqserve` command. Each package owns its commands, and only the one that runs is loaded."""
 
 import errno
+import gc
 import sys
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -89,11 +90,21 @@ def explain(error: Exception) -> str | None:
     return None
 
 
+def load_command(chosen: str | None) -> Any:
+    """Modules leave no garbage, and searching them for it takes a tenth of a short command."""
+    gc.disable()
+    try:
+        command = typer.main.get_command(build_app(chosen))
+        gc.freeze()
+    finally:
+        gc.enable()
+    hide_switch_types(command)
+    return command
+
+
 def main() -> None:
     try:
-        command = typer.main.get_command(build_app(sys.argv[1] if len(sys.argv) > 1 else None))
-        hide_switch_types(command)
-        command(prog_name="seqserve")
+        load_command(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="seqserve")
     except Exception as error:
         if (message := explain(error)) is None:
             raise

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 from typing import BinaryIO
 
-import msgspec
 import numpy as np
+import orjson
 import pyarrow as pa
 from pyarrow import compute
 
+from ...data.arrays import Array
 from ..arrow import as_numpy, is_text, text_array
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -16,6 +18,7 @@ NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 NEEDS_QUOTES = re.compile(r'[",\r\n]')
 BATCH_ROWS = 16_384
 COMMA, NEWLINE = b",\n"
+SEPARATOR, NOTHING = text_array([",", ""])
 
 
 def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
@@ -28,38 +31,53 @@ def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
 
 
 def lines(batch: pa.RecordBatch) -> memoryview:
-    rows = compute.binary_join_element_wise(*map(cells, batch.columns), text_array([""])[0])
-    _, offsets, data = rows.buffers()
-    ends = np.frombuffer(offsets, np.int64)[1 : len(rows) + 1]
-    text = np.frombuffer(data, np.uint8)[: ends[-1]].copy()
-    text[ends - 1] = NEWLINE  # in place of each row's last comma
+    parts: list[pa.Array | pa.Scalar] = []
+    for are_floats, columns in groupby(batch.columns, lambda each: pa.types.is_floating(each.type)):
+        if are_floats:
+            parts.append(number_cells(list(columns)))
+        else:
+            parts += (part for each in columns for part in (text_cells(each), SEPARATOR))
+    ends, text = bytes_of(compute.binary_join_element_wise(*parts, NOTHING))
+    text = text.copy()
+    text[ends[1:] - 1] = NEWLINE  # in place of each row's last comma
     return text.data
 
 
-def cells(column: pa.Array) -> pa.Array:
-    """Each cell's text, with a comma after it."""
-    if pa.types.is_floating(column.type):
-        listed = msgspec.json.encode(as_numpy(column).tolist())
-        if column.null_count:
-            listed = listed.replace(b"null", b"")
-        text = listed[1:-1] + b","
-        ends = np.flatnonzero(np.frombuffer(text, np.uint8) == COMMA) + 1
-        offsets = np.concatenate([[0], ends], dtype=np.int64)
-        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
-        return pa.Array.from_buffers(pa.large_string(), len(column), buffers)
+def bytes_of(texts: pa.Array) -> tuple[Array, Array]:
+    """A `large_string` array's offsets [cells + 1], from 0, and its bytes."""
+    _, offsets, data = texts.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return edges - edges[0], np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
+
+
+def number_cells(columns: list[pa.Array]) -> pa.Array:
+    """Each row's numbers in these neighbouring columns, with a comma after each."""
+    numbers = np.stack([as_numpy(each) for each in columns], axis=1, dtype=np.float64)
+    listed = orjson.dumps(numbers.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
+    if not np.isfinite(numbers).all():
+        listed = listed.replace(b"null", b"")
+    text = np.frombuffer(listed, np.uint8)[1:].copy()
+    text[-1] = COMMA  # in place of the list's bracket
+    ends = np.flatnonzero(text == COMMA)[len(columns) - 1 :: len(columns)] + 1
+    offsets = np.concatenate([[0], ends], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.large_string(), len(numbers), buffers)
+
+
+def text_cells(column: pa.Array) -> pa.Array:
+    if is_text(column) and not column.null_count:
+        column = column.cast(pa.large_string())
+        if not needs_care(column):
+            return column
     distinct = compute.dictionary_encode(column, null_encoding="encode")
-    values = distinct.dictionary
-    if is_text(values) and not values.null_count and not needs_care(values):
-        comma, nothing = text_array([",", ""])
-        spelled = compute.binary_join_element_wise(values.cast(comma.type), comma, nothing)
-    else:
-        spelled = text_array([text_cell(cell) + "," for cell in values.to_pylist()])
-    return spelled.take(distinct.indices)
+    return text_array(list(map(text_cell, distinct.dictionary.to_pylist()))).take(distinct.indices)
 
 
 def needs_care(texts: pa.Array) -> bool:
     """Whether `text_cell` might change any of these."""
-    return bool(compute.any(compute.match_substring_regex(texts, r'^[^\pL\pN]|[",\r\n]')).as_py())
+    offsets, data = bytes_of(texts)
+    firsts, whole = data[offsets[offsets < len(data)]].tobytes(), data.tobytes()
+    return not firsts.isalnum() or any(mark in whole for mark in b'",\r\n')
 
 
 def text_cell(cell: object) -> str:
