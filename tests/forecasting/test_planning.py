@@ -124,6 +124,16 @@ def test_a_week_has_the_holiday_of_any_of_its_days():
     assert weeks.names[int(found[1, 3])] == "Independence Day"
 
 
+def test_the_means_of_lumpy_sales_still_add_up_after_the_refit(tmp_path):
+    rng = np.random.default_rng(1)
+    chances = rng.uniform(0.1, 0.4, (600, 1))
+    sold = (rng.random((600, 60)) < chances) * rng.integers(1, 6, (600, 60))
+    table = pd.DataFrame({"id": np.arange(600).repeat(60), "step": np.tile(range(60), 600)})
+    train_forecaster(table := table.assign(y=sold.ravel()), tmp_path / "m", horizon=6)
+    means = seqserve.load(tmp_path / "m").predict(table, mean=True)["mean"]
+    assert means.mean() == pytest.approx(3 * chances.mean(), rel=0.1)
+
+
 def test_mostly_zero_series_get_zero_quantiles_and_a_mean_that_adds_up(tmp_path):
     rng = np.random.default_rng(0)
     sold = rng.poisson(rng.uniform(0.1, 0.6, (100, 1)), (100, 40))

@@ -183,6 +183,13 @@ def test_calibration_reaches_each_level_at_each_step():
     np.testing.assert_allclose(exceeded[0], 0.01, atol=0.006)
 
 
+def test_steps_past_a_short_validation_part_keep_the_last_width():
+    scores = 3 * np.random.default_rng(0).normal(size=(4000, 6))
+    scores[:, 4:] = np.nan
+    widths = fit_calibration(BandScores(scores), 4000, Calibration(), trust=1).widths
+    assert widths == pytest.approx([3 * 1.2816] * 6, rel=0.05)
+
+
 def test_covariates_lower_the_backtest_error(shops_bundle):
     scores = json.loads(
         tiny.command("evaluate", shops_bundle, shops_bundle.with_suffix(".csv"), "--json")

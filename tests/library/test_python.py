@@ -73,6 +73,7 @@ def test_arrays_are_read_as_they_are(shapes):
         (np.ones((3, 4)), r"a path, a data frame, or \(X, y\)"),
         ((np.ones((3, 4)), [1, 2]), "X has 3 items"),
         ((np.ones(3), [1, 2, 3]), r"\[items, steps\]"),
+        ((np.ones((3, 4, 0)), [1, 2, 3]), "X holds no values"),
         ((reviews(), reviews().label), "X has a column 'label'"),
     ],
 )

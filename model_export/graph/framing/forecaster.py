@@ -65,8 +65,7 @@ class ForecasterFraming(Framing):
             "classical": int(contract.classical),
         }
         calibration = contract.calibration
-        # The distances are never negative, so sorted factors give sorted quantiles.
-        self.factors = np.sort([*np.negative(calibration.below), 0.0, *calibration.above])
+        self.factors = calibration.factors
         self.stretch = np.asarray(calibration.stretch(contract.horizon), np.float64)
         self.inputs, self.outputs = self._ports()
         self.metadata = {"levels": json.dumps(LEVELS)}

@@ -104,6 +104,7 @@ class FileObjective(ForecastObjective):
         if contract.sparse:
             negative = (values[:, :context] < 0).any(1).reshape(-1, 1)
             inputs["floor"] = in_graph_units(np.where(negative, -np.inf, 0), scaling)
+            inputs["unit"] = scaling.unit.astype(np.float32)
         scale = self.scales[series[:, None], channels].reshape(-1, 1)
         return labelled(inputs, actual, scaling, scale)
 

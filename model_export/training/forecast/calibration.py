@@ -8,7 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from seqserve.data.arrays import Floats
-from seqserve.routes.forecast.trained.contract import LOWER_LEVELS, Calibration
+from seqserve.routes.forecast.quantiles import level_mass
+from seqserve.routes.forecast.trained.contract import LEVELS, LOWER_LEVELS, Calibration
 
 from ...models.network import Network
 from ..batching import Batch, as_batch
@@ -19,7 +20,9 @@ PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
 TRAINING_WINDOWS = 2000
 STEP_ERRORS = 1000  # a step with fewer independent ones borrows those of its neighbours
 MOST_NEIGHBOURS = 1 / 8  # of the horizon, on each side
+THINNEST_STEP = 0.1  # of the fullest step's errors, for a step to be measured
 CENSORED_ROUNDS, FEWEST_UNCENSORED = 4, 20
+STRETCHES = np.geomspace(0.5, 2, 15)  # that may be needed for the means to add up
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class BandScores:
 
     errors: Floats  # NaN where there is no value
     floors: Floats | None = None  # where 0 lies, for a model of mostly-zero series
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(~np.isnan(self.errors)))
 
     def steps(self, steps: slice) -> Self:
         floors = None if self.floors is None else self.floors[:, steps]
@@ -63,8 +70,8 @@ def calibrate(network: Network, objective: ForecastObjective, windows: float) ->
     prior = fit_calibration(band_scores(network, training), 0, Calibration(), trust=1)
     if not objective.validation:
         return prior
-    trust = windows / (windows + PRIOR_WINDOWS)
-    return fit_calibration(band_scores(network, objective.validation), windows, prior, trust=trust)
+    scores = band_scores(network, objective.validation)
+    return fit_calibration(scores, windows, prior, trust=trust_for(windows))
 
 
 def carried_over(
@@ -78,7 +85,43 @@ def carried_over(
         return calibration
     old, new = (torch.cat(objective.forecasts(each))[..., 1:] for each in (before, after))
     change = old.logsumexp(2) - new.logsumexp(2)
-    widths = np.array(calibration.widths) * change.mean(0).exp().numpy()
+    return stretched(calibration, change.mean(0).exp().numpy())
+
+
+def adding_up(
+    calibration: Calibration, network: Network, objective: ForecastObjective, windows: float
+) -> Calibration:
+    """For mostly-zero series: stretches the band until the means add up to the held-out values.
+
+    Their median lies below 0, so a band of the usual width can still hold too little above it.
+    """
+    if not objective.validation:
+        return calibration
+    held = objective.held_out()
+    counted = (held["weight"] > 0) & held["floor"].isfinite()
+    outputs = split_output(torch.cat(objective.forecasts(network)), held)
+    median, below, above, actual, floor, unit, width = (
+        each.expand_as(counted)[counted][:, None].double().numpy()
+        for each in (
+            *outputs,
+            *(held[name] for name in ("target", "floor", "unit")),
+            torch.tensor(calibration.widths),
+        )
+    )
+    factors = calibration.factors
+    offsets = width * factors * np.where(factors < 0, below, above)  # [values, levels]
+    mass, sold = unit * level_mass(np.array(LEVELS)), (unit * (actual - floor)).sum()
+    totals = [(mass * (median + each * offsets - floor).clip(0)).sum() for each in STRETCHES]
+    found = np.interp(sold, totals, STRETCHES) if sold > 0 else 1
+    return stretched(calibration, found ** trust_for(windows))
+
+
+def trust_for(windows: float) -> float:
+    return windows / (windows + PRIOR_WINDOWS)
+
+
+def stretched(calibration: Calibration, factors: ArrayLike) -> Calibration:
+    widths = np.multiply(calibration.widths, factors)
     return calibration.model_copy(update={"widths": tuple(widths.tolist())})
 
 
@@ -104,9 +147,15 @@ def fit_calibration(
     reach = int(min(STEP_ERRORS / (2 * windows + 1), MOST_NEIGHBOURS * horizon))
     # Neighbouring steps share most of their errors, so a few of them stand for the rest.
     knots = np.unique([*range(0, horizon, reach // 2 + 1), horizon - 1])
-    near = (scores.steps(slice(max(0, step - reach), step + reach + 1)) for step in knots)
-    sizes = [each.quantile(1 - BAND_TAIL, 1) - each.quantile(BAND_TAIL, -1) for each in near]
-    widths = np.interp(np.arange(horizon), knots, sizes).clip(NARROWEST) / 2
+    near = {step: scores.steps(slice(max(0, step - reach), step + reach + 1)) for step in knots}
+    # Short series hold out less than a horizon. The steps past that keep the last width measured.
+    enough = max(each.count for each in near.values()) * THINNEST_STEP
+    sizes = {
+        step: each.quantile(1 - BAND_TAIL, 1) - each.quantile(BAND_TAIL, -1)
+        for step, each in near.items()
+        if each.count >= enough
+    }
+    widths = np.interp(np.arange(horizon), list(sizes), list(sizes.values())).clip(NARROWEST) / 2
     pooled = scores.over(widths)
     below = [
         -pooled.quantile(*each) for each in zip(LOWER_LEVELS, np.negative(prior.below), strict=True)

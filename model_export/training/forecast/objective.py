@@ -126,5 +126,5 @@ class ForecastObjective(Objective):
 
 
 def labels_of(batches: Sequence[Batch]) -> Batch:
-    names = batches[0].keys() & {"target", "weight", "widening", "floor"}
+    names = batches[0].keys() & {"target", "weight", "widening", "floor", "unit"}
     return {name: torch.cat([each[name] for each in batches]) for name in names}

@@ -27,7 +27,7 @@ from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
 from ..trainer import TestFile, Trained, Trainer
 from .batches import FileObjective
-from .calibration import calibrate, carried_over
+from .calibration import adding_up, calibrate, carried_over
 from .checks import check_data
 from .config import (
     ModelSettings,
@@ -103,8 +103,12 @@ class ForecastTrainer(Trainer):
         lean_to_classical(validated, trust)
         if share * trust < 1:
             progress.print(f"Validation keeps {share * trust:.0%} of the network's correction.")
+        windows, sparse = data.validation_steps / data.horizon, objective.contract.sparse
+        calibration = calibrate(validated, objective, windows)
+        if sparse:
+            calibration = adding_up(calibration, validated, objective, windows)
         found = {
-            "calibration": calibrate(validated, objective, data.validation_steps / data.horizon),
+            "calibration": calibration,
             "seen": data.seen(),
             "example": example_item(objective.contract),
         }
@@ -116,11 +120,14 @@ class ForecastTrainer(Trainer):
             facts["validation"] = holdout.scores
         if refit:
             log.extend(self.refit(out))
-            calibration = carried_over(contract.calibration, validated, network, objective)
-            contract = override(contract, {"calibration": calibration})
             contract = with_ranges(contract, data.panel, data.cuts.validation)
         network.head.readout.scale_correction(share)
         lean_to_classical(network, trust)
+        if refit and sparse:
+            calibration = adding_up(calibration, network, objective, windows)
+        elif refit:
+            calibration = carried_over(calibration, validated, network, objective)
+        contract = override(contract, {"calibration": calibration})
         return Trained(TrainedTask(contract), holdout, log, facts)
 
     def fit_linear(self, objective: FileObjective) -> None:

@@ -50,6 +50,8 @@ def item_columns(items: Any) -> dict[str, pa.Array]:
             "X takes [items, steps], or [items, steps, channels] with the same channels in each."
         )
     steps = np.concatenate(arrays)
+    if not steps.size:
+        raise InputError("X holds no values. Give each item at least one step and one channel.")
     values = pa.array(steps.ravel(), from_pandas=True)  # NaN is missing
     if steps.ndim == 2 and steps.shape[1] > 1:
         values = pa.FixedSizeListArray.from_arrays(values, steps.shape[1])

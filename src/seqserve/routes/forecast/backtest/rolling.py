@@ -176,7 +176,7 @@ class Backtest(Holdout):
             "stride": self.stride,
             "season": self.season,
             "scaled": self.scaled,
-            "notes": [*verdicts(scores, baselines), *self.notes],
+            "notes": [*verdicts(scores, baselines, len(self.windows) * self.horizon), *self.notes],
         }
 
     def harm(self, fp32: Scores, int8: Scores) -> str | None:

@@ -6,13 +6,15 @@ from .baselines import DESCRIPTIONS
 ERRORS = ("mse", "mae", "mase")
 LARGE_BIAS = 0.1  # of the actual values' sum
 LEAST_COVERAGE, MOST_COVERAGE = 0.7, 0.9
+FEWEST_STEPS = 50  # with fewer, an exact band often falls outside those
 
 
-def verdicts(scores: Scores, baselines: dict[str, Scores]) -> list[str]:
+def verdicts(scores: Scores, baselines: dict[str, Scores], steps: int) -> list[str]:
+    """`steps` counts those of all the forecasts."""
     losses = [loss(scores, theirs, DESCRIPTIONS[name]) for name, theirs in baselines.items()]
     won = "The model is no worse than any baseline in MSE, MAE and MASE."
     found = list(filter(None, losses)) or [won]
-    return found + list(filter(None, [bias(scores), band(scores)]))
+    return found + list(filter(None, [bias(scores), band(scores) if steps >= FEWEST_STEPS else None]))
 
 
 def loss(scores: Scores, theirs: Scores, baseline: str) -> str | None:

@@ -26,6 +26,11 @@ class Calibration(Record):
     above: Factors = Field(USUAL_FACTORS, min_length=8, max_length=8)
     widths: Factors = Field((1.0,), min_length=1)  # stretch equal parts of the horizon
 
+    @property
+    def factors(self) -> Floats:
+        """One for each level. The distances are never negative, so the quantiles never cross."""
+        return np.sort([*np.negative(self.below), 0.0, *self.above])
+
     def stretch(self, horizon: int) -> Floats:
         return np.array(self.widths)[np.arange(horizon) * len(self.widths) // horizon]
 
