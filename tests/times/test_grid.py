@@ -96,6 +96,11 @@ def test_months_of_four_and_five_weeks_are_not_taken_for_four_weeks():
     assert continued(panel_of(ends))[0][0] == "irregular"
 
 
+def test_thirds_of_months_are_not_taken_for_ten_days():
+    dates = [f"2023-{month}-{day}" for month in range(1, 13) for day in (1, 11, 21)]
+    assert continued(panel_of(pd.to_datetime(dates)))[0][0] == "irregular"
+
+
 def test_unix_times_follow_the_calendar_and_are_written_back_as_numbers():
     months = pd.date_range("2021-01-01", periods=9, freq="MS").as_unit("ms").asi8.tolist()
     assert continued(panel_of(months[:6]))[0][::2] == ("1M", months[6:])

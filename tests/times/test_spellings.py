@@ -113,6 +113,17 @@ def test_years_and_counts_are_numbers(cells, numbers):
     assert read({"t": cells}).instants.tolist() == numbers
 
 
+def test_thirteen_periods_are_fractions_of_a_year():
+    times = read({"year": [2021, 2021, 2022], "period": [1, 13, 1]})
+    assert times.instants.tolist() == [2021, 2021 + 12 / 13, 2022]
+
+
+@pytest.mark.parametrize("periods", [[1, 2, 3, 4], ["am", "pm"] * 2, [3.52, 1.2] * 2])
+def test_a_period_that_does_not_divide_the_year_is_no_time(periods):
+    columns = {"year": pa.array([2021, 2021, 2022, 2022]), "period": pa.array(periods)}
+    assert "period" not in find_time(columns)
+
+
 DAYS = [datetime(2021, 5, 3), datetime(2021, 5, 3)]
 
 
@@ -122,6 +133,9 @@ DAYS = [datetime(2021, 5, 3), datetime(2021, 5, 3)]
         ({"Year": [2020, 2021], "Week No": [53, 1]}, "2020-12-28 2021-01-04"),
         ({"year": [2021, 2021], "month": [1, 1], "week": ["W1", "W2"]}, "2021-01-04 2021-01-11"),
         ({"FY": ["FY23", "FY24"], "Qtr": ["Q4", "Q1"]}, "2023-10 2024-01"),
+        ({"FY": [2022, 2022, 2023], "Period": ["P1", "P12", "P1"]}, "2022-01 2022-12 2023-01"),
+        ({"year": [2022, 2022, 2023], "period": [1, 4, 1]}, "2022-01 2022-10 2023-01"),
+        ({"year": [2020, 2021], "Day of year": [366, 1]}, "2020-12-31 2021-01-01"),
         ({"year": [99, 0], "month": ["December", "Jan"]}, "1999-12 2000-01"),
         ({"year": [2021], "month": [2], "day": [28], "hour": [24]}, "2021-03-01"),
         ({"Date": DAYS, "Time": [time(23), time(23, 59, 59, 998000)]}, "2021-05-03T23 2021-05-04"),
@@ -175,6 +189,8 @@ def test_the_finest_of_several_date_columns_is_the_time():
     ("columns", "message"),
     [
         ({"t": ["2021-01-01", "2021-01-01", "2021-02-30"]}, "Row 3, column 't' is '2021-02-30'"),
+        ({"t": ["01/Jan/2024:00", "02/Jan/2024:00"]}, "Row 1.*known spelling.*--date-format"),
+        ({"year": [2021, 2021], "period": ["M12", "M13"]}, "Row 2"),
         ({"t": ["2021-01-01", None]}, "Row 2, column 't' has no time"),
         ({"t": [1.0, float("nan")]}, "Row 2, column 't' has no time"),
         ({"t": ["2021-01-01 23:00", "2021-01-01 24:30"]}, "Row 2"),

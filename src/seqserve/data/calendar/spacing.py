@@ -85,6 +85,8 @@ def candidates(times: Times) -> Iterator[Frequency]:
         return
     if (least, gaps.max()) == (28, 35) and not (gaps % 7).any() and (gaps == 35).mean() >= 0.2:
         return  # months of four and five weeks, which steps of 28 days would fall behind
+    if 8 <= least <= 10 < gaps.max() == 11 and (gaps == 11).mean() >= 0.1:
+        return  # thirds of months, which steps of 10 days would fall behind
     fixed = len(gaps) > 3 and least == gaps.max() < 100  # 30 days each time is no month
     if least >= 25 and not fixed and (len(gaps) <= 2 or (gaps % 7).any()):
         yield from multiples(Frequency("month"), times)

@@ -22,7 +22,7 @@ from .clocks import rounded
 from .errors import CellError
 from .fields import as_times
 from .finding import holds_dates
-from .names import named_unit, time_part
+from .names import named_unit, part_beside_year, time_part
 from .parts import from_parts
 from .texts import parse_texts, split
 from .zones import localized
@@ -64,7 +64,7 @@ def combined(columns: Mapping[str, Column], date_format: str | None) -> Times:
     (name, first), *others = columns.items()
     if not others:
         return column_times(first, named_unit(name), date_format)
-    if all(map(time_part, columns)) and not holds_dates(name, first, years=False):
+    if all(map(part_beside_year, columns)) and not holds_dates(name, first, years=False):
         return from_parts(columns)
     if len(others) == 1 and not holds_dates(name, first) and holds_dates(*others[0]):
         (name, first), others = others[0], [(name, first)]

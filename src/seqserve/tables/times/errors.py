@@ -37,6 +37,12 @@ def no_time(position: SupportsInt) -> CellError:
 
 
 def unreadable(position: SupportsInt, cell: object) -> CellError:
+    if int(position) == 0:  # the others may well be spelled the same way
+        return CellError(
+            0,
+            f"is {brief(cell)}, which is not a time in a known spelling. Write it as 2024-01-31 or "
+            "2024-01-31T08:00, or state the format, as in --date-format '%d/%b/%Y'.",
+        )
     return CellError(
         position,
         f"is {brief(cell)}, which is not a time like the others. Write it as 2024-01-31 or "

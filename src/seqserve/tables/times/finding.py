@@ -14,7 +14,8 @@ from ..header import simple
 from ..numbers import MISSING
 from .arrow import Column, column_clocks, column_times, is_clock, is_moment, is_text, unwrapped
 from .clocks import CLOCK_START, ON_DAY
-from .names import STEP_NAMES, TIME_NAMES, TIME_PARTS, named_unit, time_part
+from .names import STEP_NAMES, TIME_NAMES, TIME_PARTS, named_unit, part_beside_year, time_part
+from .parts import restarts_yearly
 from .texts import NUMBER, looks_like_date, split
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 SAMPLE = 200  # rows
+YEAR_DIVISIONS = ("week", "month", "quarter", "ordinal", "period")  # in order of preference
 FISCAL_YEAR = re.compile(r"(FY ?)?\d+([-/]\d+)?", re.IGNORECASE)
 EXCEL_DAYS = ("1899-12-3", "1900-01-01")  # the dates of a cell that holds only a clock
 
@@ -86,15 +88,19 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     clocks = [name for name, column in columns.items() if holds_clocks(column)]
     free = {name: column for name, column in columns.items() if name not in clocks}
     dated = [name for name, column in free.items() if holds_dates(name, column)]
-    parts = {time_part(name): name for name in reversed(free)}
-    if dated == [parts.get("year")] and parts.keys() & {"quarter", "month", "week"}:
+    parts = {part_beside_year(name): name for name in reversed(free)}
+    if parts.keys() >= {"year", "period"} and not restarts_yearly(
+        head(free[parts["year"]]), head(free[parts["period"]])
+    ):
+        del parts["period"]
+    finest = next((part for part in YEAR_DIVISIONS if part in parts), None)
+    if dated == [parts.get("year")] and finest:
         dated = [name for name in dated if holds_dates(name, free[name], years=False)]
     if dated:
         return with_clock(main_date(dated, free), columns)
-    if "year" in parts and parts.keys() & {"quarter", "month", "week"}:
-        finest = parts.get("week") or parts.get("month") or parts["quarter"]
-        if not numbers_dates(finest, free[finest]):
-            return tuple(parts[part] for part in TIME_PARTS if part in parts)
+    if "year" in parts and finest and not numbers_dates(parts[finest], free[parts[finest]]):
+        used = dict.fromkeys(("year", *(() if finest in TIME_PARTS else [finest]), *TIME_PARTS))
+        return tuple(parts[part] for part in used if part in parts)
     named = [name for name in columns if simple(name) in TIME_NAMES]
     numbered = [name for name, column in free.items() if numbers_dates(name, column)]
     for name in [*(name for name in named if name in free), *numbered][:1]:

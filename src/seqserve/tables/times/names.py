@@ -16,6 +16,7 @@ SHORT = {
     **dict.fromkeys(("ds", "dt", "datetime", "datum", "yyyymmdd"), "date"),
     **dict.fromkeys(("timestamp", "ts", "epoch", "unix"), "time"),
 }
+WITHIN_YEAR = {"period": "period", **dict.fromkeys(("doy", "dayofyear", "julianday"), "ordinal")}
 PART = re.compile(r"(?:iso|fiscal|financial|calendar)?(.+?)(?:number|num|no\.?|nr\.?)?")
 WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -25,6 +26,12 @@ def time_part(name: str) -> str | None:
     found = PART.fullmatch(simple(name))
     part = found and SHORT.get(found[1], found[1])
     return part if part in TIME_PARTS else None
+
+
+def part_beside_year(name: str) -> str | None:
+    """Also `period` and the day of the year, which mean nothing alone."""
+    found = PART.fullmatch(simple(name))
+    return time_part(name) or (WITHIN_YEAR.get(found[1]) if found else None)
 
 
 def named_unit(name: str) -> str:

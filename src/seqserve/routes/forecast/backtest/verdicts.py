@@ -14,7 +14,9 @@ def verdicts(scores: Scores, baselines: dict[str, Scores], steps: int) -> list[s
     losses = [loss(scores, theirs, DESCRIPTIONS[name]) for name, theirs in baselines.items()]
     won = "The model is no worse than any baseline in MSE, MAE and MASE."
     found = list(filter(None, losses)) or [won]
-    return found + list(filter(None, [bias(scores), band(scores) if steps >= FEWEST_STEPS else None]))
+    return found + list(
+        filter(None, [bias(scores), band(scores) if steps >= FEWEST_STEPS else None])
+    )
 
 
 def loss(scores: Scores, theirs: Scores, baseline: str) -> str | None:
