@@ -16,7 +16,6 @@ import atheris
 
 import seqserve
 from seqserve.data.console import progress
-from seqserve.routes.task import Options
 from seqserve.service.protocols.decoding import decode_object
 from seqserve.service.protocols.tensors import read_request
 from seqserve.tables.labelled import read_for_training
@@ -24,7 +23,9 @@ from seqserve.tables.options import Reading
 from seqserve.tables.series import read_dataset
 from seqserve.tables.texts import read_labelled_texts
 
-MODELS = [seqserve.load(each, threads=1) for each in Path(__file__).parent.glob("released/*-1/*")]
+BUNDLES = Path(__file__).parent.glob("released/format-*/*")
+MODELS = [seqserve.load(each, threads=1) for each in BUNDLES]
+ROUTES = [(model, route) for model in MODELS for route in model.routes]
 ITEM = {
     "values": {"sales": [1.5, None, 3], "promo": [0, 1, 0]},
     "timestamps": ["2024-01-31", "2024-02-29", "2024-03-31T00:00"],
@@ -36,9 +37,9 @@ TENSOR = {"name": "a", "shape": [1, 2], "datatype": "BYTES", "parameters": {"bin
 
 def answer(file):
     for item in islice(decode_object(file.read_bytes()).values(), 3):
-        for model in MODELS:
+        for model, route in ROUTES:
             with suppress(seqserve.InputError):
-                json.dumps(list(model.answers([item], Options(horizon=2))), allow_nan=False)
+                json.dumps(model.ask(route, [item]), allow_nan=False)
 
 
 def tensors(file):
