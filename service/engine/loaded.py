@@ -1,73 +1,36 @@
-"""One version of a model in memory, and the steps of a request to it.
-
-A request is light when its shapes make each step cheaper than a hand-over to a thread. Its steps
-then run on the event loop. Those of any other run on the model's own threads.
-"""
+"""One version of a model in memory, and the steps of a request to it."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
 from seqserve.data.items import Inputs
 from seqserve.model import load
-from seqserve.routes.answers import Answer, Answers
+from seqserve.routes.answers import Answers
 from seqserve.routes.route import Options, Route
 from seqserve.runtime.bundle import open_bundle
 from seqserve.tables.options import Body, Reading
 
+from .coalescing import Coalescer
 from .cores import Cores
 from .errors import OverloadedError
 from .limits import MAX_REPLY_NUMBERS, check_channels, check_count, check_images, check_reply
 from .monitor import Monitor
+from .outcome import LIGHT_BYTES, LIGHT_ITEMS, LIGHT_NUMBERS, SLICE_NUMBERS, Outcome, Timing
 from .scheduler import Scheduler
 from .settings import EngineSettings
 from .warm_up import warm_up
 
-LIGHT_BYTES = 128 * 1024  # of a light request's body
-LIGHT_ITEMS = 64
-LIGHT_NUMBERS = 8192  # in its reply
-SLICE_NUMBERS = 32_768  # of a large reply that are Python objects at one time
 HELPER_THREADS = 2  # one is free while the other reads a large table
 # Past these, only requests with few items and short replies are taken.
 MAX_HELD_ITEMS = 100_000
 MAX_HELD_NUMBERS = MAX_REPLY_NUMBERS
 
 T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class Timing:
-    """Of one request's time with the scheduler, in seconds."""
-
-    queued: float  # on `perf_counter`'s clock
-    waiting: float = 0.0
-    compute: float = 0.0
-
-
-@dataclass(slots=True)
-class Outcome:
-    """A request's answers. A table may be read in several pieces, and a list is one."""
-
-    inputs: list[Inputs[Any]]
-    answers: list[Answers]
-    numbers: int  # in the reply
-    light: bool
-    timing: Timing
-
-    @property
-    def items(self) -> int:
-        return sum(map(len, self.answers))
-
-    def record_slices(self) -> Iterator[list[Answer]]:
-        """The entries of a JSON reply, a few at a time."""
-        size = max(1, SLICE_NUMBERS * self.items // max(1, self.numbers))
-        for piece in self.answers:
-            for start in range(0, len(piece), size):
-                yield piece.records(start, start + size)
 
 
 class LoadedModel:
@@ -86,6 +49,7 @@ class LoadedModel:
         self._max_items = settings.max_items
         self._scheduler = Scheduler(model, warm_up(model, settings), settings, monitor, cores)
         self._helpers = ThreadPoolExecutor(HELPER_THREADS, f"prepare-{self.name}")
+        self._coalescer = Coalescer()
         self._preparing = 0  # requests that are with the helpers
         self._held_items = 0
         self._held_numbers = 0
@@ -109,9 +73,17 @@ class LoadedModel:
             self._preparing -= 1
 
     async def answer_items(
-        self, route: Route, items: Sequence[object], options: Options, body_bytes: int
+        self,
+        route: Route,
+        items: Sequence[object],
+        options: Options,
+        body_bytes: int,
+        key: Callable[[], Hashable] | None = None,
     ) -> Outcome:
-        """Answers items in the forms that a JSON request has, or an array with one a row."""
+        """Answers items in the forms that a JSON request has, or an array with one a row.
+
+        A request that needs only JSON records may give a `key` that stands for all its options.
+        """
         count, parse = len(items), route.reader(self.model.task).parse
         check_count(count, self.field, options, self._max_items)
         if self.field == "images":
@@ -125,6 +97,10 @@ class LoadedModel:
         )
         self._held_items += count
         try:
+            if light and key and options.on_error == "fail" and self._worth_coalescing():
+                together = partial(self._answer_together, route, options)
+                if share := await self._coalescer.answer(key(), items, body_bytes, together):
+                    return share
             inputs = parse(items) if light else await self.off_loop(parse, items)
             return await self._answer(route, [inputs], options, light)
         finally:
@@ -160,6 +136,22 @@ class LoadedModel:
         finally:
             self._held_numbers -= outcome.numbers
 
+    def _worth_coalescing(self) -> bool:
+        """A lone request must not wait, and in a queue each must be able to leave by itself."""
+        scheduler = self._scheduler
+        return scheduler.is_free_and_quick and (scheduler.shared or self._coalescer.found_company)
+
+    async def _answer_together(
+        self, route: Route, options: Options, items: list[object]
+    ) -> Outcome | None:
+        inputs = route.reader(self.model.task).parse(items)
+        numbers = route.reply_numbers(self.model.task, inputs, options)
+        if numbers > SLICE_NUMBERS:
+            return None
+        outcome = await self._run(route, [inputs], options, numbers, light=True)
+        outcome.records = outcome.answers[0].records()
+        return outcome
+
     def _read(self, route: Route, table: Body, reading: Reading) -> list[Inputs[Any]]:
         """The table's pieces. It stops reading once they pass the limit on items."""
         pieces, count = [], 0
@@ -172,16 +164,28 @@ class LoadedModel:
     async def _answer(
         self, route: Route, pieces: list[Inputs[Any]], options: Options, light: bool
     ) -> Outcome:
-        model, numbers = self.model, 0
+        numbers = 0
         if not light:
             check_channels(pieces)
         for inputs in pieces:
-            numbers += route.reply_numbers(model.task, inputs, options)
+            numbers += route.reply_numbers(self.model.task, inputs, options)
         if numbers > LIGHT_NUMBERS:
             check_reply(numbers)
             if self._held_numbers > MAX_HELD_NUMBERS:
                 raise OverloadedError
             light = False
+        return await self._run(route, pieces, options, numbers, light=light)
+
+    async def _run(
+        self,
+        route: Route,
+        pieces: list[Inputs[Any]],
+        options: Options,
+        numbers: int,
+        *,
+        light: bool,
+    ) -> Outcome:
+        model = self.model
         self.last_used = now = perf_counter()
         outcome = Outcome(pieces, [], numbers, light, timing := Timing(now))
         self._held_numbers += numbers

@@ -22,6 +22,7 @@ from .settings import EngineSettings
 RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
 MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
 INLINE_SECONDS = 0.002  # a run this short costs less on the event loop than handed to a thread
+QUICK_SECONDS = 0.0005  # for one item: about what checking a request costs
 BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
 LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a last lane has the rest
 MEMORY = 0.9  # how much of a running average carries over to the next
@@ -111,9 +112,14 @@ class Scheduler:
         self._turns = deque(self._lanes)  # the next to run is first
         self._depth = 0  # jobs in all lanes
         self._busy = False
+        self.shared = False  # whether the last run served several jobs
         self._seconds, self._tokens = runner.seconds, float(runner.tokens)  # of recent runs
         self._item_tokens = float(runner.tokens)  # of a recent item
         self._learn(0, 0)
+
+    @property
+    def is_free_and_quick(self) -> bool:
+        return not self._depth and self._item_tokens * self._token_seconds < QUICK_SECONDS
 
     def is_full(self, items: int, preparing: int) -> bool:
         """Whether this many items of the recent size would be refused once they were prepared."""
@@ -181,6 +187,7 @@ class Scheduler:
             self._turns.rotate(-1)
         batch, tokens = self._turns[0].take(self._budget)
         self._turns.rotate(-1)
+        self.shared = len(batch) > 1
         expected = tokens * self._token_seconds
         short = expected <= self._inline_seconds
         wide = self._run_wide if self._run_wide and not short and self._cores.are_idle() else None

@@ -6,13 +6,14 @@ from seqserve.data.errors import InputError, brief
 from seqserve.routes.route import Route
 from seqserve.tables.options import TABLE_TYPES, Body, Reading
 
-from ..engine.loaded import LoadedModel, Outcome
+from ..engine.loaded import LoadedModel
+from ..engine.outcome import Outcome
 from ..engine.registry import Registry
 from ..protocols.decoding import decode_object, decode_query, validate, validate_parameters
 from .gateway import Exchange, Reply
 from .media import JSON, accepted_table
 from .problems import HttpError
-from .replies import json_reply, table_reply
+from .replies import encode, json_reply, table_reply
 from .schemas import TableQuery, request_schema
 from .settings import HttpSettings
 
@@ -30,21 +31,21 @@ class Inference:
         self._table_limit = UNPACKED_TABLE * settings.body_limit(table=True)
 
     async def __call__(self, call: Exchange) -> Reply:
-        echo = range(0)
+        echo, table_type = range(0), accepted_table(call.headers.get(b"accept", b""))
         if call.media_type == JSON:
-            loaded, outcome = await self._answer_json(call)
+            loaded, outcome = await self._answer_json(call, as_json=not table_type)
         elif call.media_type in TABLE_TYPES:
             loaded, outcome, echo = await self._answer_table(call)
         else:
             known = ", ".join((JSON, *TABLE_TYPES))
             raise HttpError(415, f"Content-Type is {brief(call.media_type)}. Send one of: {known}.")
         call.answered(outcome)
-        if media_type := accepted_table(call.headers.get(b"accept", b"")):
+        if table_type:
             outcome.light = False
-            return await loaded.written(outcome, table_reply, loaded.model, media_type)
+            return await loaded.written(outcome, table_reply, loaded.model, table_type)
         return await loaded.written(outcome, json_reply, loaded.model, self._route, echo)
 
-    async def _answer_json(self, call: Exchange) -> tuple[LoadedModel, Outcome]:
+    async def _answer_json(self, call: Exchange, *, as_json: bool) -> tuple[LoadedModel, Outcome]:
         route, fields = self._route, decode_object(call.body)
         if call.query:
             given = validate_parameters(self._schema, decode_query(call.query))
@@ -57,7 +58,14 @@ class Inference:
         items = fields[lists[0]]
         loaded = await self._load(call, request, lists[0], items[0])
         call.items = len(items)
-        return loaded, await loaded.answer_items(route, items, request, len(call.body))
+
+        def key() -> bytes:
+            return encode(fields | {lists[0]: route.name})
+
+        size = len(call.body)
+        return loaded, await loaded.answer_items(
+            route, items, request, size, key if as_json else None
+        )
 
     async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, range]:
         given = decode_query(call.query)

@@ -15,7 +15,7 @@ from seqserve.routes.answers import WarningSummary
 from seqserve.routes.route import Route
 from seqserve.tables.options import CSV
 
-from ..engine.loaded import Outcome
+from ..engine.outcome import Outcome
 from .gateway import JSON_HEADERS, Reply
 
 MAX_WARNING_BYTES = 3000  # proxies refuse a head of over 4 KiB
@@ -25,7 +25,8 @@ encode = msgspec.json.Encoder().encode
 
 def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
     if outcome.light:
-        return [encode(model.reply(route, outcome.answers[0].records()))], JSON_HEADERS
+        records = outcome.records or outcome.answers[0].records()
+        return [encode(model.reply(route, records))], JSON_HEADERS
     opening = encode(model.reply(route, [])).removesuffix(b"]}")
     chunks = [encode(records)[1:-1] + b"," for records in outcome.record_slices()]
     closing = b"]}"

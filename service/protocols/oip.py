@@ -16,7 +16,8 @@ from seqserve.routes.classify.label_sets import JOINER, LabelSetPredictions
 from seqserve.routes.forecast.answers import Forecasts
 from seqserve.routes.route import Options, Route
 
-from ..engine.loaded import LIGHT_BYTES, LoadedModel, Outcome
+from ..engine.loaded import LoadedModel
+from ..engine.outcome import LIGHT_BYTES, Outcome
 from ..telemetry.calls import Call
 from .decoding import validate_parameters
 from .tensors import InferRequest

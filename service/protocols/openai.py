@@ -10,7 +10,8 @@ from seqserve.data.errors import InputError
 from seqserve.routes.embed.answers import Embeddings
 from seqserve.routes.embed.route import EMBED
 
-from ..engine.loaded import LoadedModel, Outcome
+from ..engine.loaded import LoadedModel
+from ..engine.outcome import Outcome
 from ..engine.registry import Registry
 from ..telemetry.calls import Call
 from .decoding import Message, decode_object, validate

@@ -98,7 +98,7 @@ def test_a_version_with_another_route_waits_even_in_a_later_worker(
         assert "takes `sequences` on /classify" in problem(forecast(version=2), 422)
         named = {"model": "sales", "version": 2, "sequences": [SINE]}
         assert answer(server.client.post("/classify", json=named))["version"] == "2"
-        assert times_logged() == 1
+        assert wait_until(times_logged) == 1  # the log is written a moment later
 
         server.client.get("/health/live", headers=FRESH)
         server.workers()[0].kill()

@@ -23,7 +23,8 @@ from seqserve.routes.forecast.spec import ForecasterSpec
 from seqserve.routes.forecast.task import ForecastTask
 from seqserve.routes.route import Options, Route
 
-from ...engine.loaded import LoadedModel, Outcome
+from ...engine.loaded import LoadedModel
+from ...engine.outcome import Outcome
 from ...engine.registry import Registry
 from ...telemetry.calls import Call
 from ..decoding import decode_object, validate
