@@ -62,6 +62,15 @@ def test_a_step_depends_on_neither_later_steps_nor_the_batch_nor_last(model):
             assert all(newest[name] == whole[name][newest["first"] :] for name in PER_STEP)
 
 
+def test_a_series_times_are_spelled_as_when_it_is_alone(model):
+    items = [
+        {"values": [1, 2, 3], "timestamps": [f"2024-01-0{day}{clock}" for day in (1, 2, 3)]}
+        for clock in ("", "T08:00:00", "T08:00:00.500000")
+    ]
+    found = model.anomalies(items)["anomalies"]
+    assert [each["timestamps"] for each in found] == [item["timestamps"] for item in items]
+
+
 def test_the_newest_step_takes_one_run_a_series(zero_shot, monkeypatch):
     rows, run = [], zero_shot.run_graph
     monkeypatch.setattr(zero_shot, "run_graph", lambda x: rows.append(len(x["values"])) or run(x))

@@ -71,11 +71,14 @@ class Times:
     def then(self, later: "Times") -> "Times":
         return Times.join([self, later])
 
-    def labels(self, *, days: bool = False, local: bool = False) -> list[Any]:
+    def labels(
+        self, *, days: bool = False, local: bool = False, starts: Array | None = None
+    ) -> list[Any]:
         """ISO 8601 strings, or numbers.
 
         With `days`, midnights with no zone are written as dates. With `local`, each time has the
-        offset of its own wall clock, and not that of the zone.
+        offset of its own wall clock, and not that of the zone. `starts` are the first rows of
+        several series.
         """
         if self.epoch:
             return self.as_given().labels()
@@ -85,7 +88,7 @@ class Times:
                 int(each) if each.is_integer() and abs(each) < 2**63 else each for each in rounded
             ]
         if self.zone is None:
-            return spelled(self.wall, int(np.gcd.reduce(self.ticks)), days)
+            return spelled(self.wall, days, np.zeros(1, np.intp) if starts is None else starts)
         offsets = self.wall - self.instants if local else zone_offsets(self.zone, self.instants)
         clocks = (self.instants + offsets).astype(str).tolist()
         return [
@@ -98,10 +101,16 @@ class Times:
         return str(self[np.array([step])].labels(days=True, local=True)[0])
 
 
-def spelled(wall: Array, divisor: int, days: bool) -> list[Any]:
-    """ISO strings, in the coarsest unit that is exact for multiples of `divisor`."""
-    unit = "D" if days and divisor % DAY == 0 else "s" if divisor % SECOND == 0 else "us"
-    return list(np.datetime_as_string(wall, unit).tolist())  # type: ignore[call-overload]
+def spelled(wall: Array, days: bool, starts: Array) -> list[Any]:
+    """ISO strings. Each series has the coarsest unit that is exact for it, whatever the others."""
+    if not len(wall):
+        return []
+    divisors = np.gcd.reduceat(wall.view(np.int64), starts)
+    units = np.where(days & (divisors % DAY == 0), "D", np.where(divisors % SECOND, "us", "s"))
+    labels, own = np.empty(len(wall), object), units.repeat(np.diff(starts, append=len(wall)))
+    for unit in set(units.tolist()):
+        labels[own == unit] = np.datetime_as_string(wall[own == unit], unit)
+    return list(labels.tolist())
 
 
 @lru_cache(256)

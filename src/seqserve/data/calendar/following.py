@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Array, Floats
 from ..frequency import Frequency
 from ..panel import Panel
-from ..times import DAY, MOMENT, SECOND, Times, has_rules, spelled
+from ..times import DAY, MOMENT, Times, has_rules
 from .steps import habits, is_elapsed, shift
 
 LAST_MOMENT = np.datetime64("9999-12-30", "us").astype(np.int64).item()
@@ -36,23 +36,10 @@ class Following:
     @cached_property
     def _labels(self) -> list[list[Any]]:
         times, horizon, days = self.times, self.horizon, self.frequency.unit != "us"
-        if len(times) > horizon and times.dated and times.zone is None and not times.epoch:
-            return plain_labels(times.wall.reshape(-1, horizon), days)
         # Offsets name no zone. Elapsed steps are then in UTC, but a midnight must keep its date.
         local = not is_elapsed(self.frequency) and not has_rules(times.zone)
-        labels = times.labels(days=days, local=local)
+        labels = times.labels(days=days, local=local, starts=np.arange(0, len(times), horizon))
         return [labels[start : start + horizon] for start in range(0, len(labels), horizon)]
-
-
-def plain_labels(wall: Array, days: bool) -> list[list[Any]]:
-    """Each row in the coarsest unit that is exact for that row."""
-    divisors = np.gcd(np.gcd.reduce(wall.view(np.int64), axis=1), DAY)
-    units = np.where(divisors == DAY, DAY, np.where(divisors % SECOND, 1, SECOND))
-    labels: dict[int, list[Any]] = {}
-    for unit in set(units.tolist()):
-        rows = np.flatnonzero(units == unit)
-        labels.update(zip(rows.tolist(), spelled(wall[rows], unit, days), strict=True))
-    return [labels[row] for row in range(len(wall))]
 
 
 def following(panel: Panel, series: Array, origins: Array, horizon: int) -> Following | None:

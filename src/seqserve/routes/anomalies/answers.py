@@ -69,12 +69,14 @@ class Findings(AnswerGroup):
         expected, reach = self.steps.expected[steps], self.steps.reach[steps]
         return {"expected": expected, "low": expected - reach, "high": expected + reach}
 
-    def time_labels(self, steps: slice) -> list[Any] | None:
+    def time_labels(self, edges: Array) -> list[Any] | None:
+        """For the series whose steps lie between these offsets."""
         times, frequency = self.panel.times, self.panel.frequency
         if times is None:
             return None
         days = frequency is not None and frequency.days >= 1
-        return times[self.steps.rows[steps]].labels(days=days, local=True)
+        rows = self.steps.rows[edges[0] : edges[-1]]
+        return times[rows].labels(days=days, local=True, starts=edges[:-1] - edges[0])
 
     def records(self, part: slice) -> list[Answer]:
         start, stop, _ = part.indices(len(self.panel))
@@ -82,7 +84,7 @@ class Findings(AnswerGroup):
         lists = {"scores": listed(self.steps.scores[steps]), "flags": self.flags[steps].tolist()}
         cutters = {name: each.__getitem__ for name, each in lists.items()}
         cutters |= {name: in_form(line, self.panel) for name, line in self.lines(steps).items()}
-        if labels := self.time_labels(steps):
+        if labels := self.time_labels(self.offsets[start : stop + 1]):
             cutters["timestamps"] = labels.__getitem__
         edges = (self.offsets[start : stop + 1] - steps.start).tolist()
         parts = list(map(slice, edges[:-1], edges[1:]))
@@ -128,7 +130,7 @@ class Findings(AnswerGroup):
         if panel.times is None:
             times = as_arrow(ranges(self.firsts, self.firsts + counts) + 1)
         else:
-            labels = self.time_labels(everything) if spelled else None
+            labels = self.time_labels(self.offsets) if spelled else None
             times = time_column(panel.times[steps.rows], labels)
         names = panel.names or [str(number) for number in range(1, channels + 1)]
         numbers = {"value": panel.values[steps.rows], **self.lines(everything)}
