@@ -13,7 +13,8 @@ from ...models.series_classifier import SeriesConfig
 from ..settings import Settings, TrainingConfig, override
 from .data import SeriesData
 
-STEM_POSITIONS = 128  # the most that the stem's residual convolutions read, for a usual item
+# What the stem's residual convolutions read of a usual item. Long ones lose by a coarser stride.
+STEM_POSITIONS, MOST_POSITIONS, HARMLESS_STRIDE = 64, 128, 4
 TOKENS = 24
 BANK_DILATIONS = 8
 FEWEST_FILTERS, MOST_FILTERS, CLASS_FILTERS = 512, 2048, 128  # only many classes gain from more
@@ -41,6 +42,11 @@ def usual_steps(data: SeriesData) -> int:
     return int(np.quantile(data.lengths, 0.6))
 
 
+def stem_stride(steps: int) -> int:
+    wanted = min(math.ceil(steps / STEM_POSITIONS), HARMLESS_STRIDE)
+    return max(wanted, math.ceil(steps / MOST_POSITIONS))
+
+
 def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
     given, steps = settings["model"], usual_steps(data)
     if fixed := given.keys() & FITTED:
@@ -51,7 +57,7 @@ def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
     config = SeriesConfig(
         channels=len(data.channels),
         classes=outputs,
-        stride=math.ceil(steps / STEM_POSITIONS),
+        stride=stem_stride(steps),
         dilations=(1, 2, 4, 8) if steps > 40 else (1, 2),
         filters=min(max(FEWEST_FILTERS, wanted_filters), MOST_FILTERS),
         filter_dilations=sorted(set(spread.astype(int).tolist())),
@@ -68,7 +74,7 @@ def item_cost(data: SeriesData) -> float:
     """The time that the default model takes to train on one item, in steps of its stem."""
     steps, padding = usual_steps(data), 1.0 if np.ptp(data.lengths) == 0 else 1.8
     first = steps * (0.15 + 0.015 * len(data.channels))
-    return padding * (first + 1.5 * min(steps, STEM_POSITIONS)) + 150
+    return padding * (first + 1.5 * min(steps, MOST_POSITIONS)) + 150
 
 
 def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
