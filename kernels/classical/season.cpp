@@ -34,6 +34,19 @@ Doubles surprises(const Window& window) {
   return z;
 }
 
+// In several chains, since one would wait for each addition.
+double sum_of_squares(const double* x, size_t count) {
+  constexpr size_t kChains = 8;
+  double chains[kChains] = {}, sum = 0;
+  size_t at = 0;
+  for (; at + kChains <= count; at += kChains) {
+    for (size_t i = 0; i < kChains; ++i) chains[i] += x[at + i] * x[at + i];
+  }
+  for (; at < count; ++at) sum += x[at] * x[at];
+  for (const double each : chains) sum += each;
+  return sum;
+}
+
 // The sum of squares that a mean for each phase explains. `sums` is scratch.
 double explained(const Doubles& z, size_t season, Doubles& sums) {
   sums.assign(z.begin(), z.begin() + season);
@@ -42,9 +55,8 @@ double explained(const Doubles& z, size_t season, Doubles& sums) {
     for (size_t phase = 0; phase < count; ++phase) sums[phase] += z[start + phase];
   }
   const size_t cycles = z.size() / season, longer_phases = z.size() % season;
-  double longer = 0, shorter = 0;
-  for (size_t phase = 0; phase < longer_phases; ++phase) longer += sums[phase] * sums[phase];
-  for (size_t phase = longer_phases; phase < season; ++phase) shorter += sums[phase] * sums[phase];
+  const double longer = sum_of_squares(sums.data(), longer_phases);
+  const double shorter = sum_of_squares(sums.data() + longer_phases, season - longer_phases);
   return longer / (cycles + 1) + shorter / cycles;
 }
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from .outcome import LIGHT_BYTES, LIGHT_ITEMS, Outcome
 
-AnswerAll = Callable[[list[object]], Awaitable[Outcome | None]]
+AnswerAll = Callable[[list[object], int], Awaitable[Outcome | None]]
 
 
 @dataclass(slots=True)
@@ -61,7 +61,7 @@ class Coalescer:
                     del self._open[key]
             self.found_company = bool(group.followers)
             if group.followers:
-                whole = await answer_all(group.items)
+                whole = await answer_all(group.items, 1 + len(group.followers))
         except Exception:
             return None
         finally:

@@ -137,18 +137,18 @@ class LoadedModel:
             self._held_numbers -= outcome.numbers
 
     def _worth_coalescing(self) -> bool:
-        """A lone request must not wait, and in a queue each must be able to leave by itself."""
+        """A lone request must not wait, and a slow one's work must go when its client does."""
         scheduler = self._scheduler
-        return scheduler.is_free_and_quick and (scheduler.shared or self._coalescer.found_company)
+        return scheduler.is_quick and (scheduler.shared or self._coalescer.found_company)
 
     async def _answer_together(
-        self, route: Route, options: Options, items: list[object]
+        self, route: Route, options: Options, items: list[object], requests: int
     ) -> Outcome | None:
         inputs = route.reader(self.model.task).parse(items)
         numbers = route.reply_numbers(self.model.task, inputs, options)
         if numbers > SLICE_NUMBERS:
             return None
-        outcome = await self._run(route, [inputs], options, numbers, light=True)
+        outcome = await self._run(route, [inputs], options, numbers, light=True, requests=requests)
         outcome.records = outcome.answers[0].records()
         return outcome
 
@@ -184,6 +184,7 @@ class LoadedModel:
         numbers: int,
         *,
         light: bool,
+        requests: int = 1,
     ) -> Outcome:
         model = self.model
         self.last_used = now = perf_counter()
@@ -196,7 +197,8 @@ class LoadedModel:
                 else:
                     plan = await self.off_loop(model.plan, route, inputs, options)
                 queued = perf_counter()
-                compute = await self._scheduler.run(plan, inputs.roster.count, light=light)
+                count = inputs.roster.count
+                compute = await self._scheduler.run(plan, count, light=light, requests=requests)
                 self.last_used = now = perf_counter()
                 timing.compute += compute
                 timing.waiting += now - queued - compute

@@ -31,12 +31,15 @@ MEMORY = 0.9  # how much of a running average carries over to the next
 class Job:
     """A plan in the queue."""
 
-    __slots__ = ("compute", "done", "error", "lane", "light", "plan", "tokens")
+    __slots__ = ("compute", "done", "error", "lane", "light", "plan", "requests", "tokens")
 
-    def __init__(self, plan: Plan[object], done: asyncio.Future[None], light: bool) -> None:
+    def __init__(
+        self, plan: Plan[object], done: asyncio.Future[None], light: bool, requests: int
+    ) -> None:
         self.plan = plan
         self.done = done
         self.light = light  # its own work between runs may be done on the event loop
+        self.requests = requests  # that were coalesced into it
         self.tokens = plan.cost  # still to run
         self.error: Exception | None = None
         self.lane: Lane | None = None
@@ -110,7 +113,7 @@ class Scheduler:
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
         self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
         self._turns = deque(self._lanes)  # the next to run is first
-        self._depth = 0  # jobs in all lanes
+        self._depth = 0  # requests in all lanes
         self._busy = False
         self.shared = False  # whether the last run served several jobs
         self._seconds, self._tokens = runner.seconds, float(runner.tokens)  # of recent runs
@@ -118,8 +121,8 @@ class Scheduler:
         self._learn(0, 0)
 
     @property
-    def is_free_and_quick(self) -> bool:
-        return not self._depth and self._item_tokens * self._token_seconds < QUICK_SECONDS
+    def is_quick(self) -> bool:
+        return self._item_tokens * self._token_seconds < QUICK_SECONDS
 
     def is_full(self, items: int, preparing: int) -> bool:
         """Whether this many items of the recent size would be refused once they were prepared."""
@@ -127,7 +130,7 @@ class Scheduler:
             return False
         return self._refuses(self._lane(items * min(self._item_tokens, self._budget)), preparing)
 
-    async def run(self, plan: Plan[object], items: int, *, light: bool) -> float:
+    async def run(self, plan: Plan[object], items: int, *, light: bool, requests: int = 1) -> float:
         """Runs a plan to its end, and gives the seconds of its runs.
 
         Cancelling the caller drops what has not run.
@@ -136,12 +139,12 @@ class Scheduler:
             return 0.0
         lane = self._lane(plan.cost)
         self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * plan.cost / items
-        if self._depth and self._refuses(lane, 0):
+        if (self._depth or requests > 1) and self._refuses(lane, requests - 1):
             raise OverloadedError
         loop = asyncio.get_running_loop()
-        lane.add(job := Job(plan, loop.create_future(), light))
-        self._depth += 1
-        self._monitor.add_depth(1)
+        lane.add(job := Job(plan, loop.create_future(), light, requests))
+        self._depth += requests
+        self._monitor.add_depth(requests)
         try:
             if not self._busy:
                 await self._lead(loop)
@@ -176,8 +179,8 @@ class Scheduler:
 
     def _remove(self, job: Job, lane: Lane) -> None:
         lane.remove(job)
-        self._depth -= 1
-        self._monitor.add_depth(-1)
+        self._depth -= job.requests
+        self._monitor.add_depth(-job.requests)
 
     def _start_run(self, loop: asyncio.AbstractEventLoop) -> None:
         if not self._depth:  # their clients left

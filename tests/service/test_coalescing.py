@@ -89,7 +89,7 @@ def test_the_others_go_on_alone_when_the_first_is_cancelled():
     async def run():
         coalescer, started = Coalescer(), asyncio.Event()
 
-        async def never(items):
+        async def never(items, requests):
             started.set()
             await asyncio.Event().wait()
 

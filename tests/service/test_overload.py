@@ -102,9 +102,17 @@ def test_many_connections_get_only_200_and_429(busy):
 def test_large_bodies_in_memory_are_bounded(busy):
     unfinished = raw_post({"texts": ["a" * 2_900_000]})[:-10]
     large = {"model": "fast", "sequences": [SINE] * 1500}
-    with ExitStack() as lines:
-        for _ in range(4):
-            lines.enter_context(connect(busy)).sendall(unfinished)
-        wait_until(lambda: busy.client.post("/classify", json=large).status_code == 429)
-        answer(busy.client.post("/classify", json=SMALL))
+
+    def is_refused():
+        """It may overtake an unfinished body, which is then refused in its place."""
+        with ExitStack() as lines:
+            for _ in range(4):
+                lines.enter_context(connect(busy)).sendall(unfinished)
+            for _ in range(20):  # turns of the event loop, in which those are read
+                busy.client.get("/health/live")
+            status = busy.client.post("/classify", json=large).status_code
+            answer(busy.client.post("/classify", json=SMALL))
+            return status == 429
+
+    assert any(is_refused() for _ in range(30))
     wait_until(lambda: busy.client.post("/classify", json=large).status_code == 200)
