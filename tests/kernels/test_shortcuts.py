@@ -104,3 +104,18 @@ def test_rates_in_16_bits_survive_long_series_and_extreme_values(spread, operato
     assert graph.operators() == [operator]
     for y in answers(graph, inputs, each_isa):
         np.testing.assert_allclose(y * 5001, [[4801, 4651, 4501]], rtol=1e-5)
+
+
+def test_rates_in_16_bits_count_each_step_once_at_any_length(each_isa):
+    layer = nn.Conv1d(1, 1, 1, bias=False)
+    layer.weight.fill_(1)
+    thresholds, lengths = torch.tensor([[-2.0], [3.0]]), np.arange(1, 41, dtype=np.int32)
+    x = np.zeros((40, 40, 1), np.float32)
+    x[lengths - 1, lengths - 1] = 9  # only an item's last step passes the higher threshold
+    inputs = {"x": x, "lengths": lengths}
+    graph = build(
+        lambda graph, x, lengths: graph.firing_rates(layer, x, lengths, thresholds), inputs, "int8"
+    )
+    assert graph.operators() == ["Int16RatesV1"]
+    for y in answers(graph, inputs, each_isa):
+        np.testing.assert_allclose(y, np.stack([np.ones(40), 1 / lengths], 1), rtol=1e-5)
