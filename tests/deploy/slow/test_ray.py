@@ -127,7 +127,8 @@ def test_two_ray_serve_replicas_answer_as_one_process_does(inside, folder):
 
     # Each replica counts its own requests, so none has them all.
     scrapes = inside("curl", *[f"{URL}/metrics"] * 20)
-    counts = re.findall(r'seqserve_requests_total{model="sales".*status="200".*} (\d+)', scrapes)
+    answered = r'seqserve_requests_total{model="sales",route="forecast".*status="200".*} (\d+)'
+    counts = re.findall(answered, scrapes)
     assert len(counts) == 20
     assert all(0 < int(count) < 40 for count in counts)
     assert "<title>seqserve</title>" in inside("curl", "--fail", f"{URL}/")
