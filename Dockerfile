@@ -12,24 +12,26 @@ RUN python -m venv --without-pip /opt/seqserve
 ENV PIP_PYTHON=/opt/seqserve/bin/python
 COPY deploy/requirements /requirements
 
-FROM installer AS wheel
+FROM installer AS compiler
 # Debian drops superseded versions from its archive, so a pinned g++ would stop installing.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*
+
+FROM compiler AS wheel
 RUN pip install --no-deps --requirement /requirements/build.txt
 ENV PATH=/opt/seqserve/bin:$PATH
 WORKDIR /source
 COPY . .
 RUN pip wheel --no-deps --no-build-isolation --wheel-dir /wheel .
 
-FROM installer AS serve-packages
-RUN pip install --no-deps --requirement /requirements/serve.txt \
-    && find /opt/seqserve/lib/*/*/numpy /opt/seqserve/lib/*/*/pandas \
-        -name tests -prune -exec rm -r {} +
+# The compiler brings `strip`.
+FROM compiler AS serve-packages
+RUN pip install --no-deps --requirement /requirements/serve.txt
 COPY --from=wheel /wheel /wheel
-RUN pip install --no-deps /wheel/*.whl && pip check
+COPY deploy/slim.sh /slim.sh
+RUN pip install --no-deps /wheel/*.whl && pip check && sh /slim.sh
 
 # onnxruntime-gpu stands in for onnxruntime, and brings CUDA and cuDNN as Python packages.
 FROM installer AS cuda-packages

@@ -11,10 +11,15 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from importlib.metadata import version
+from io import BytesIO
+from itertools import product
 
+import pandas as pd
 import psutil
+import pyarrow as pa
 import pytest
 
+from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
 from tests.deploy.programs import find, free_port, run
 from tests.servers import PATIENCE, Server
 
@@ -137,6 +142,36 @@ def test_the_serving_image_starts_answers_and_stops(build, models, tmp_path):
                 "/forecast", content=table, headers={"content-type": "text/csv"}
             )
             assert reply.json()["forecasts"][0]["timestamps"][0] == "2024-04-01"
+
+
+def test_the_serving_image_reads_and_writes_every_kind_of_table(build, models, tmp_path):
+    sales = pd.DataFrame({"month": pd.date_range("2020", periods=30, freq="MS"), "y": range(30)})
+    sales.to_excel(workbook := BytesIO(), index=False)
+    table = pa.Table.from_pandas(sales)
+    with pa.ipc.new_stream(stream := BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    text = sales.to_csv(index=False).encode()
+    bodies = [
+        ({"content-type": PARQUET}, sales.to_parquet()),
+        ({"content-type": ARROW}, stream.getvalue()),
+        ({"content-type": EXCEL}, workbook.getvalue()),
+        ({"content-type": CSV, "content-encoding": "zstd"}, pa.compress(text, "zstd", True)),
+    ]
+    readers = {PARQUET: pd.read_parquet, ARROW: lambda file: pa.ipc.open_stream(file).read_pandas()}
+
+    with container(build("serve"), models) as box, box.serving(tmp_path / "log") as server:
+
+        def forecast(headers, body, accept):
+            headers = headers | {"accept": accept}
+            reply = server.client.post("/forecast", content=body, headers=headers)
+            assert reply.status_code == 200, reply.text
+            return BytesIO(reply.content)
+
+        expected = pd.read_csv(forecast({"content-type": CSV}, text, CSV))["point"].tolist()
+        for (headers, body), (accept, read) in product(bodies, readers.items()):
+            assert read(forecast(headers, body, accept))["point"].tolist() == pytest.approx(
+                expected
+            )
 
 
 def test_the_training_image_makes_the_starter_models_once(build, tmp_path):
