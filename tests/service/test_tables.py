@@ -1,6 +1,5 @@
 """Tables as bodies and as replies."""
 
-import gzip
 import io
 import json
 
@@ -13,23 +12,11 @@ from seqserve.service.http.media import accepted_table
 from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
 from tests import tiny
 from tests.service.calls import SINE, answer, problem
+from tests.table_bodies import PACKERS, encoded
 
 ROUTE = "/forecast?model=sales&horizon=3"
 SHOPS = pd.concat([tiny.sales(36).assign(shop=name) for name in ("Zürich", "@Köln")])
 SHOPS = SHOPS.assign(date=pd.to_datetime(SHOPS["date"])).reset_index(drop=True)
-PACKERS = {"gzip": gzip.compress, "zstd": lambda data: pa.compress(data, "zstd", asbytes=True)}
-
-
-def encoded(frame, media_type):
-    stream = io.BytesIO()
-    if media_type == ARROW:
-        table = pa.Table.from_pandas(frame)
-        with pa.ipc.new_stream(stream, table.schema) as writer:
-            writer.write(table)
-    else:
-        write = {CSV: frame.to_csv, PARQUET: frame.to_parquet, EXCEL: frame.to_excel}[media_type]
-        write(stream, index=False)
-    return stream.getvalue()
 
 
 def post(client, content, media_type=CSV, route=ROUTE, **headers):

@@ -22,6 +22,7 @@ import pytest
 from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
 from tests.deploy.programs import find, free_port, run
 from tests.servers import PATIENCE, Server
+from tests.table_bodies import PACKERS, encoded
 
 BASE = "localhost/seqserve-test-base"
 USER = 10001
@@ -146,17 +147,9 @@ def test_the_serving_image_starts_answers_and_stops(build, models, tmp_path):
 
 def test_the_serving_image_reads_and_writes_every_kind_of_table(build, models, tmp_path):
     sales = pd.DataFrame({"month": pd.date_range("2020", periods=30, freq="MS"), "y": range(30)})
-    sales.to_excel(workbook := BytesIO(), index=False)
-    table = pa.Table.from_pandas(sales)
-    with pa.ipc.new_stream(stream := BytesIO(), table.schema) as writer:
-        writer.write_table(table)
-    text = sales.to_csv(index=False).encode()
-    bodies = [
-        ({"content-type": PARQUET}, sales.to_parquet()),
-        ({"content-type": ARROW}, stream.getvalue()),
-        ({"content-type": EXCEL}, workbook.getvalue()),
-        ({"content-type": CSV, "content-encoding": "zstd"}, pa.compress(text, "zstd", True)),
-    ]
+    text = encoded(sales, CSV)
+    bodies = [({"content-type": kind}, encoded(sales, kind)) for kind in (PARQUET, ARROW, EXCEL)]
+    bodies.append(({"content-type": CSV, "content-encoding": "zstd"}, PACKERS["zstd"](text)))
     readers = {PARQUET: pd.read_parquet, ARROW: lambda file: pa.ipc.open_stream(file).read_pandas()}
 
     with container(build("serve"), models) as box, box.serving(tmp_path / "log") as server:
