@@ -6,9 +6,9 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from seqserve.io.options import Reading
 from seqserve.model_export.training.audit.ranking import audit_labels
 from seqserve.model_export.training.targets import Classes
-from seqserve.tables.options import Reading
 
 from .texts import read_split
 

@@ -12,7 +12,7 @@ import typer
 from scipy.stats import spearmanr
 
 import seqserve
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from .hardware import cpu_name, hold_peers
 from .timing import Job, interleave

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqserve.data.arrays import Tensors
+from seqserve.core.arrays import Tensors
 from seqserve.runtime.session import Session
 
 

@@ -16,7 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import seqserve
-from seqserve.data.arrays import Tensors
+from seqserve.core.arrays import Tensors
+from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
 from seqserve.model_export.graph.framing.registry import framing_for
@@ -27,7 +28,6 @@ from seqserve.runtime.session import (  # type: ignore[attr-defined]
     onnxruntime,
     session_options,
 )
-from seqserve.tables.options import Reading
 
 from .hardware import peak
 

@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import seqserve
+from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
-from seqserve.tables.options import Reading
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 Name = Literal["banking77", "clinc150", "goemotions", "waimai"]

@@ -12,16 +12,16 @@ import torch
 import typer
 
 import seqserve
+from seqserve.encoder.classify.holdout import LabelledHoldout
+from seqserve.io.labelled import Example
+from seqserve.io.options import Reading
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series_classifier import SeriesClassifier
 from seqserve.model_export.training.series.config import model_config
 from seqserve.model_export.training.series.data import SeriesData
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import Settings, read_settings
-from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.runtime.session import Session
-from seqserve.tables.labelled import Example
-from seqserve.tables.options import Reading
 
 from .accuracy.generated import two_events
 from .accuracy.sets import GENERATED, TEST_ITEMS, files

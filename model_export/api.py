@@ -5,13 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.routes.classify.judging.learned import read_learned
-from seqserve.routes.forecast.chronos.task import ChronosTask
+from seqserve.encoder.classify.judging.learned import read_learned
+from seqserve.forecaster.chronos.task import ChronosTask
+from seqserve.io.arguments import Data, as_source
+from seqserve.io.options import Reading, Source
+from seqserve.io.texts import holds_text
 from seqserve.routes.task import Holdout, Task, open_task
 from seqserve.runtime.bundle import Bundle, open_bundle
-from seqserve.tables.arguments import Data, as_source
-from seqserve.tables.options import Reading, Source
-from seqserve.tables.texts import holds_text
 
 from .export.bundle import export_bundle, load_network
 from .forecaster_api import train_forecaster

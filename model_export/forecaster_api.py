@@ -4,11 +4,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.data.record import validated
-from seqserve.routes.forecast.trained.options import Training
+from seqserve.core.record import validated
+from seqserve.forecaster.trained.options import Training
+from seqserve.io.arguments import Data, as_source
+from seqserve.io.options import Reading, Source
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
-from seqserve.tables.arguments import Data, as_source
-from seqserve.tables.options import Reading, Source
 
 from .training.chronos.trainer import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer

@@ -15,13 +15,13 @@ from types import FunctionType
 import atheris
 
 import seqserve
-from seqserve.data.console import progress
+from seqserve.core.console import progress
+from seqserve.io.labelled import read_for_training
+from seqserve.io.options import Reading
+from seqserve.io.series import read_dataset
+from seqserve.io.texts import read_labelled_texts
 from seqserve.service.protocols.decoding import decode_object
 from seqserve.service.protocols.tensors import read_request
-from seqserve.tables.labelled import read_for_training
-from seqserve.tables.options import Reading
-from seqserve.tables.series import read_dataset
-from seqserve.tables.texts import read_labelled_texts
 
 BUNDLES = Path(__file__).parent.glob("released/format-*/*")
 MODELS = [seqserve.load(each, threads=1) for each in BUNDLES]

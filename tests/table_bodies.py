@@ -5,7 +5,7 @@ import io
 
 import pyarrow as pa
 
-from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
+from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
 
 PACKERS = {"gzip": gzip.compress, "zstd": lambda data: pa.compress(data, "zstd", asbytes=True)}
 

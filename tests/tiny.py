@@ -5,7 +5,7 @@ import pandas as pd
 from filelock import FileLock
 from typer.testing import CliRunner
 
-from seqserve.cli import build_app
+from seqserve.cli.main import build_app
 
 SMALL = "[encoder]\nwidth = 32\nheads = 2\nff_width = 64\nlayers = 1\n"
 PRAISE = ["charming", "superb", "warm", "clever", "a delight"]

@@ -11,7 +11,7 @@ import torch
 import typer
 
 from seqserve import InputError
-from seqserve.data.console import progress
+from seqserve.core.console import progress
 from seqserve.runtime import kernels
 
 from ..hardware import cpu_name

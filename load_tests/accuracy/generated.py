@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats
+from seqserve.core.arrays import Array, Floats
 
 Task = tuple[Floats, Array]
 EVENT_PLACES = (0.3, 0.8)  # shares of the length

@@ -10,12 +10,12 @@ import torch
 import typer
 
 from seqserve import Model, load
-from seqserve.data.arrays import Floats
-from seqserve.data.console import progress
+from seqserve.core.arrays import Floats
+from seqserve.core.console import progress
+from seqserve.encoder.classify.novelty import WARNING
+from seqserve.io.labelled import read_examples
+from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
-from seqserve.routes.classify.novelty import WARNING
-from seqserve.tables.labelled import read_examples
-from seqserve.tables.options import Reading
 
 from .sets import files
 from .tables import markdown

@@ -10,9 +10,9 @@ import torch
 import typer
 
 from seqserve import load
-from seqserve.data.console import progress
+from seqserve.core.console import progress
+from seqserve.io.options import Reading
 from seqserve.model_export import train_regressor
-from seqserve.tables.options import Reading
 
 from .sets import public_folder
 from .tables import markdown

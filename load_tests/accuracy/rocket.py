@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats
+from seqserve.core.arrays import Array, Floats
 from seqserve.runtime.plan import stack
 
 from ..workers import Ask, worker

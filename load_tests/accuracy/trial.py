@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from seqserve import Model, load
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
+from seqserve.encoder.classify.holdout import LabelledHoldout, respell
+from seqserve.encoder.classify.novelty import THRESHOLD
+from seqserve.encoder.classify.series.task import SeriesTask
+from seqserve.io.labelled import read_examples
+from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.framing.series import scale_item
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
-from seqserve.routes.classify.holdout import LabelledHoldout, respell
-from seqserve.routes.classify.novelty import THRESHOLD
-from seqserve.routes.classify.series.task import SeriesTask
-from seqserve.tables.labelled import read_examples
-from seqserve.tables.options import Reading
 
 from ..workers import Ask
 from .generated import EVENT_PLACES

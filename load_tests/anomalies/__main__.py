@@ -9,13 +9,13 @@ import numpy as np
 
 import seqserve
 from load_tests.timing import interleave
-from seqserve.commands.evaluate import describe
-from seqserve.data.arrays import Floats
-from seqserve.routes.anomalies.evaluation import assess
-from seqserve.routes.anomalies.nab import score_at
-from seqserve.routes.anomalies.options import Labelling
-from seqserve.routes.anomalies.route import ANOMALIES
-from seqserve.tables.options import Reading
+from seqserve.anomalies.evaluation import assess
+from seqserve.anomalies.nab import score_at
+from seqserve.anomalies.options import Labelling
+from seqserve.anomalies.route import ANOMALIES
+from seqserve.cli.evaluate import describe
+from seqserve.core.arrays import Floats
+from seqserve.io.options import Reading
 
 LEVELS = (0.95, 0.99, 0.999)
 

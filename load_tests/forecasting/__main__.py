@@ -16,16 +16,16 @@ from typing import cast
 import pandas as pd
 
 from seqserve import Model, load
+from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.forecaster.options import Backtesting
+from seqserve.io.options import Reading
 from seqserve.model_export import import_model, train_forecaster
 from seqserve.model_export.commands.demo import PRETRAINED
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training.forecast.validation import TorchModel
-from seqserve.routes.forecast.backtest.rolling import Backtest
-from seqserve.routes.forecast.options import Backtesting
 from seqserve.routes.task import Scores
 from seqserve.runtime.bundle import holds_bundle
-from seqserve.tables.options import Reading
 
 from .cases import CASES, HEADLINE, USUAL, Case
 from .peers import CHECKED, PEERS, score_peer

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 from seqserve.runtime.session import Session, available_cpus
 
 from ..hardware import peak

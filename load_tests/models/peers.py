@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Array, Tensors
+from seqserve.core.arrays import Array, Tensors
 from seqserve.runtime.session import onnxruntime  # type: ignore[attr-defined]  # with its telemetry off
 
 from .stock_export import Parts, write_stock

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from chronos import BaseChronosPipeline
 
-from seqserve.data.arrays import Floats
+from seqserve.core.arrays import Floats
 
 from ..operators import graph_inputs, open_model, profile
 from ..tables.series import read_m3

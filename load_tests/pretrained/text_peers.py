@@ -16,15 +16,15 @@ from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from seqserve.data.arrays import Array, Tensors
+from seqserve.core.arrays import Array, Tensors
+from seqserve.encoder.classify.holdout import LabelledHoldout
+from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET
 from seqserve.model_export.models.text_classifier import TextClassifier
-from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, stack
-from seqserve.tables.options import Reading
 
 from ..models.peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
 from ..models.stock_export import CONTRIB, FLOAT, StockGraph

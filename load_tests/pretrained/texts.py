@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Tensors
-from seqserve.tables.options import Reading
-from seqserve.tables.texts import read_labelled_texts
+from seqserve.core.arrays import Array, Tensors
+from seqserve.io.options import Reading
+from seqserve.io.texts import read_labelled_texts
 
 from ..operators import open_model, profile
 from ..serving import processes

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from seqserve.data.console import progress
+from seqserve.core.console import progress
 from seqserve.runtime.session import available_cpus
 
 from . import processes

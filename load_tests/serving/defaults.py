@@ -15,8 +15,8 @@ from onnx import inliner
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import seqserve
-from seqserve.data.arrays import Floats
-from seqserve.routes.forecast.task import ForecastTask
+from seqserve.core.arrays import Floats
+from seqserve.forecaster.task import ForecastTask
 from seqserve.runtime.session import kernel_library
 
 from ..timing import Job, interleave

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from seqserve.encoder.classify.series.contract import SeriesContract
+from seqserve.encoder.classify.series.task import SeriesTask
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
-from seqserve.routes.classify.series.contract import SeriesContract
-from seqserve.routes.classify.series.task import SeriesTask
 
 LABELS = ("sine", "square")
 STEPS = 64

@@ -13,8 +13,8 @@ import pandas as pd
 from pyarrow import csv
 
 import seqserve
-from seqserve.cli import build_app
-from seqserve.data.arrays import Tensors
+from seqserve.cli.main import build_app
+from seqserve.core.arrays import Tensors
 
 from ..timing import interleave
 from ..workers import ONE_THREAD
@@ -30,7 +30,7 @@ def as_process(*arguments: object) -> float:
     """Runs a command from its start-up on, and gives its peak memory in MB."""
     # A child's `ru_maxrss` would count this process's memory too, from before its exec.
     report = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
-    script = f"{report}; from seqserve.cli import main; main()"
+    script = f"{report}; from seqserve.cli.main import main; main()"
     command = [sys.executable, "-c", script, *map(str, arguments)]
     printed = subprocess.check_output(command, text=True, env=os.environ | ONE_THREAD)
     return int(printed.partition("VmHWM:")[2].split()[0]) / 1024

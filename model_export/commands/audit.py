@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 from typer import Option
 
-from seqserve.commands.flags import File, with_flags
-from seqserve.commands.output import WRITERS, choose_writer, open_output
-from seqserve.data.errors import InputError
-from seqserve.tables.writing.formats import FORMATS
+from seqserve.cli.flags import File, with_flags
+from seqserve.cli.output import WRITERS, choose_writer, open_output
+from seqserve.core.errors import InputError
+from seqserve.io.writing.formats import FORMATS
 
 from .flags import Channels, MultiLabel, WindowedReading
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from seqserve.data.console import results
+from seqserve.core.console import results
 
 from .flags import Out
 

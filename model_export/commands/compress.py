@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import PositiveInt
 from typer import Argument, Option
 
-from seqserve.commands.flags import Flags, ModelPath, with_flags
-from seqserve.data.console import progress, results
-from seqserve.data.record import Record, option
-from seqserve.tables.options import Reading
+from seqserve.cli.flags import Flags, ModelPath, with_flags
+from seqserve.core.console import progress, results
+from seqserve.core.record import Record, option
+from seqserve.io.options import Reading
 
 from ..training.settings import Settings, read_settings
 from .flags import Config, Epochs, LabelledReading, Out, Seed, Test

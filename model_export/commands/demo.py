@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from seqserve.data.console import progress, results
-from seqserve.data.errors import InputError
+from seqserve.core.console import progress, results
+from seqserve.core.errors import InputError
 from seqserve.runtime.bundle import holds_bundle
 
 TRAINED = ("waves", "seasonal")

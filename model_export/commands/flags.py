@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from seqserve.commands.flags import READING_PANEL, Flags
-from seqserve.tables.options import Reading
+from seqserve.cli.flags import READING_PANEL, Flags
+from seqserve.io.options import Reading
 
 # The reading flags that apply to a file of labelled items.
 LABELLED = ("label", "id", "time", "text", "pair", "date_format", "encoding", "decimal", "stride")

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer
 
-from seqserve.commands.evaluate import describe
-from seqserve.commands.flags import File, with_flags
-from seqserve.data.console import results
-from seqserve.data.errors import InputError
+from seqserve.cli.evaluate import describe
+from seqserve.cli.flags import File, with_flags
+from seqserve.core.console import results
+from seqserve.core.errors import InputError
+from seqserve.io.options import Reading
 from seqserve.model import load
-from seqserve.tables.options import Reading
 
 from ..training.settings import Settings, read_settings
 from .flags import (

@@ -2,16 +2,16 @@
 
 from typing import Annotated
 
-from seqserve.commands.evaluate import describe
-from seqserve.commands.flags import READING_PANEL, File, Flags, with_flags
-from seqserve.data.console import progress, results
-from seqserve.data.errors import InputError
+from seqserve.cli.evaluate import describe
+from seqserve.cli.flags import READING_PANEL, File, Flags, with_flags
+from seqserve.core.console import progress, results
+from seqserve.core.errors import InputError
+from seqserve.forecaster.split import parse_split
+from seqserve.forecaster.trained.options import Training
+from seqserve.io.options import Reading
 from seqserve.model import load
-from seqserve.routes.forecast.split import parse_split
-from seqserve.routes.forecast.trained.options import Training
 from seqserve.routes.task import Scores
 from seqserve.runtime.manifest import Manifest
-from seqserve.tables.options import Reading
 
 from .flags import Base, Check, Config, Device, Epochs, Out, Seed
 

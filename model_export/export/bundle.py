@@ -9,8 +9,8 @@ from typing import Any
 
 from safetensors.torch import load_file, save
 
-from seqserve.data.arrays import Array
-from seqserve.data.console import progress
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
 from seqserve.model import Model
 from seqserve.releasing.choice import why_held
 from seqserve.routes.task import Holdout, Task

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seqserve.routes.registry import ROUTES
+from seqserve.registry import ROUTES
 from seqserve.routes.route import Route
 from seqserve.routes.task import Task
 from seqserve.runtime.plan import Plan, Result, complete

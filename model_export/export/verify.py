@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Tensors
+from seqserve.core.arrays import Tensors
 from seqserve.runtime.plan import Rows, Run, collate
 
 from ..graph.framing.base import Framing

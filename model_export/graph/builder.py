@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 OPSET = 21
 IR_VERSION = 10

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from .builder import Builder, Value
 

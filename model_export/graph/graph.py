@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
 from .builder import DOMAIN, IR_VERSION, OPSET, Builder, Operand, Value, element_type

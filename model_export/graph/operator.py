@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 from seqserve.runtime.session import (  # type: ignore[attr-defined]
     kernel_library,
     onnxruntime,

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from .builder import Value, element_type
 

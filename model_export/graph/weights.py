@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from .builder import as_array
 

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from seqserve.data.record import Record
+from seqserve.core.record import Record
 
 from ..graph.blocks import Activation
 

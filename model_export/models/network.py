@@ -6,7 +6,7 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
-from seqserve.data.record import Record
+from seqserve.core.record import Record
 
 from ..graph.graph import Graph
 

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from seqserve.data.record import Record
+from seqserve.core.record import Record
 
 from ..graph.blocks import Layout
 from ..graph.graph import Graph, Value

@@ -8,7 +8,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from seqserve.data.record import Record
+from seqserve.core.record import Record
 
 from ..graph.blocks import Activation, Layout
 from ..graph.graph import Graph, Value

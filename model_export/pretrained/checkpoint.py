@@ -18,8 +18,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
 
 from ..graph.blocks import Activation
 

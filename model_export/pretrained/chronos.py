@@ -1,8 +1,8 @@
 """Chronos-Bolt and Chronos-2."""
 
-from seqserve.data.errors import InputError
-from seqserve.routes.forecast.chronos.contract import ChronosContract
-from seqserve.routes.forecast.chronos.task import PATHS, ChronosTask
+from seqserve.core.errors import InputError
+from seqserve.forecaster.chronos.contract import ChronosContract
+from seqserve.forecaster.chronos.task import PATHS, ChronosTask
 
 from ..models.config import EncoderConfig
 from ..models.forecast.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig

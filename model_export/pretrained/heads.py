@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from .checkpoint import Checkpoint
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from seqserve.data.errors import InputError
-from seqserve.routes.classify.image.task import ImageContract, ImageTask
+from seqserve.core.errors import InputError
+from seqserve.encoder.classify.image.task import ImageContract, ImageTask
 
 from ..models.image_classifier import PatchConfig
 from .checkpoint import Checkpoint

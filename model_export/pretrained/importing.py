@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 from seqserve.routes.task import Task
 
 from ..models.network import Network

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from ..models.config import EncoderConfig
 from ..models.modernbert import IDENTITY_GAIN

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from .checkpoint import Checkpoint, rename
 

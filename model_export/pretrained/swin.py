@@ -1,7 +1,7 @@
 """Swin image classifiers."""
 
-from seqserve.data.errors import InputError
-from seqserve.routes.classify.image.task import ImageTask
+from seqserve.core.errors import InputError
+from seqserve.encoder.classify.image.task import ImageTask
 
 from ..models.config import EncoderConfig
 from ..models.swin_classifier import SwinClassifier, SwinConfig

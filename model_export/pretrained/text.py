@@ -5,10 +5,10 @@ from typing import Any
 
 from tokenizers import normalizers
 
-from seqserve.data.errors import InputError
-from seqserve.routes.classify.text.task import TextTask
-from seqserve.routes.embed.text import TextEmbedderTask
-from seqserve.routes.regress.text import TextRegressorTask
+from seqserve.core.errors import InputError
+from seqserve.encoder.classify.text.task import TextTask
+from seqserve.encoder.embed.text import TextEmbedderTask
+from seqserve.encoder.regress.text import TextRegressorTask
 
 from ..models.text_classifier import TextClassifier, TextConfig, TextPooling
 from . import bert, modernbert

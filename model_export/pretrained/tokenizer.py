@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from .checkpoint import Checkpoint
 

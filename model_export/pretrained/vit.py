@@ -1,6 +1,6 @@
 """ViT image classifiers."""
 
-from seqserve.routes.classify.image.task import ImageTask
+from seqserve.encoder.classify.image.task import ImageTask
 
 from ..models.config import EncoderConfig
 from ..models.image_classifier import ImageClassifier, ImageConfig

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from seqserve.data.arrays import Array, Floats
+from seqserve.core.arrays import Array, Floats
 
 MOST_POINTS = 600  # a longer line keeps each stretch's lowest and highest point
 HEAT = np.array([(245, 248, 255), (147, 184, 250), (37, 99, 235), (15, 23, 72)])

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from seqserve.encoder.classify.holdout import LabelledHoldout
+from seqserve.encoder.classify.scores import Outcome, class_scores
 from seqserve.model import Model
-from seqserve.routes.classify.holdout import LabelledHoldout
-from seqserve.routes.classify.scores import Outcome, class_scores
 from seqserve.routes.task import Task
 
 from .charts import Chart, Line, heat_map

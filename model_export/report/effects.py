@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.data.arrays import Floats, Tensors
-from seqserve.routes.forecast.backtest.rolling import Backtest
-from seqserve.routes.forecast.trained.covariates import Covariate
-from seqserve.routes.forecast.trained.holidays import HOLIDAY_NAME
-from seqserve.routes.forecast.trained.task import MEDIAN, TrainedTask
+from seqserve.core.arrays import Floats, Tensors
+from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.forecaster.trained.covariates import Covariate
+from seqserve.forecaster.trained.holidays import HOLIDAY_NAME
+from seqserve.forecaster.trained.task import MEDIAN, TrainedTask
 from seqserve.routes.task import Runner
 from seqserve.runtime.plan import Plan, Rows, Runs
 

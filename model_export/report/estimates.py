@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from seqserve.encoder.regress.holdout import NumericHoldout
 from seqserve.model import Model
-from seqserve.routes.regress.holdout import NumericHoldout
 
 from .charts import MOST_POINTS, Chart, Line
 from .classes import MISTAKES, show_item

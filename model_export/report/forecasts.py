@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.routes.forecast.backtest.rolling import Backtest, Hindcasts
+from seqserve.forecaster.backtest.rolling import Backtest, Hindcasts
 from seqserve.routes.task import Runner, Scores
 
 from .charts import Chart, Line

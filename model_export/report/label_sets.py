@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from seqserve.encoder.classify.set_scores import LabelSetHoldout
 from seqserve.model import Model
-from seqserve.routes.classify.set_scores import LabelSetHoldout
 
 
 def set_section(holdout: LabelSetHoldout, model: Model) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from seqserve.routes.classify.holdout import ItemHoldout, LabelledHoldout
-from seqserve.routes.classify.set_scores import LabelSetHoldout
-from seqserve.routes.classify.task import ClassifierTask
-from seqserve.routes.forecast.backtest.rolling import Backtest
-from seqserve.routes.regress.holdout import NumericHoldout
+from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout
+from seqserve.encoder.classify.set_scores import LabelSetHoldout
+from seqserve.encoder.classify.task import ClassifierTask
+from seqserve.encoder.regress.holdout import NumericHoldout
+from seqserve.forecaster.backtest.rolling import Backtest
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.manifest import Manifest
 from seqserve.runtime.plan import Rows

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.data.arrays import Array, Tensors
+from seqserve.core.arrays import Array, Tensors
 from seqserve.runtime.plan import Rows, collate
 
 Batch = dict[str, Tensor]

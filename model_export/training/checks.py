@@ -7,8 +7,8 @@ from itertools import combinations
 import numpy as np
 import torch
 
-from seqserve.data.console import results
-from seqserve.tables.table import listed
+from seqserve.core.console import results
+from seqserve.io.table import listed
 
 from ..models.network import Network
 from .batching import Batch, to_device

@@ -8,9 +8,9 @@ from scipy.special import log_softmax
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from seqserve.data.arrays import Array, Floats
-from seqserve.data.errors import InputError, brief
-from seqserve.routes.classify.holdout import order_labels
+from seqserve.core.arrays import Array, Floats
+from seqserve.core.errors import InputError, brief
+from seqserve.encoder.classify.holdout import order_labels
 
 MAX_CLASSES = 5000
 

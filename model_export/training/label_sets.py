@@ -9,13 +9,13 @@ from scipy.special import expit, log_expit
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from seqserve.data.arrays import Array, Floats
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError, brief
-from seqserve.routes.classify.holdout import order_labels
-from seqserve.routes.classify.set_scores import LabelSetHoldout, SetOutcome, membership
-from seqserve.tables.label_sets import join_labels, split_labels
-from seqserve.tables.spellings import unify
+from seqserve.core.arrays import Array, Floats
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError, brief
+from seqserve.encoder.classify.holdout import order_labels
+from seqserve.encoder.classify.set_scores import LabelSetHoldout, SetOutcome, membership
+from seqserve.io.label_sets import join_labels, split_labels
+from seqserve.io.spellings import unify
 
 from .classes import MAX_CLASSES
 from .targets import Calibration, Loss, Targets

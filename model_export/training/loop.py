@@ -15,8 +15,8 @@ import torch
 from rich.progress import Progress
 from torch import Tensor
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network

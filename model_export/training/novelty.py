@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ..models.novelty import NoveltyDetector
 

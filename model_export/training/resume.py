@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from seqserve.data.console import progress
-from seqserve.tables.writing.files import replacing
+from seqserve.core.console import progress
+from seqserve.io.writing.files import replacing
 
 PREFIX = ".checkpoint-"
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
-from seqserve.data.errors import InputError, describe_invalid
-from seqserve.data.record import Record
+from seqserve.core.errors import InputError, describe_invalid
+from seqserve.core.record import Record
 
 TABLES = ("model", "encoder", "training")
 

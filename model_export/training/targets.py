@@ -11,13 +11,13 @@ from scipy.special import softmax
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from seqserve.data.arrays import Array, Floats
-from seqserve.data.console import cell, progress
-from seqserve.data.errors import InputError
-from seqserve.routes.classify.holdout import ItemHoldout, LabelledHoldout
-from seqserve.routes.classify.scores import Outcome
-from seqserve.routes.regress.holdout import Estimated, NumericHoldout, parse_targets
-from seqserve.routes.regress.task import INTERVAL_LEVEL, Target
+from seqserve.core.arrays import Array, Floats
+from seqserve.core.console import cell, progress
+from seqserve.core.errors import InputError
+from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout
+from seqserve.encoder.classify.scores import Outcome
+from seqserve.encoder.regress.holdout import Estimated, NumericHoldout, parse_targets
+from seqserve.encoder.regress.task import INTERVAL_LEVEL, Target
 from seqserve.routes.task import Scores
 
 from .classes import ClassLoss, class_weights, encode_labels, smoothed_log_loss

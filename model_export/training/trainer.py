@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.routes.classify.judging.learned import item_digests
+from seqserve.encoder.classify.judging.learned import item_digests
+from seqserve.io.options import Reading, Source
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.options import Reading, Source
 
 from ..export.bundle import export_bundle
 from ..models.network import Network

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from seqserve.data.errors import BundleError, InputError, brief
+from seqserve.core.errors import BundleError, InputError, brief
 from seqserve.releasing.choice import Choice, choose_versions
 from seqserve.runtime.bundle import MANIFEST, versions
 from seqserve.runtime.session import DeviceError

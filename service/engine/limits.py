@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from seqserve.data.errors import InputError, TooLargeError
-from seqserve.data.items import Inputs
-from seqserve.data.panel import Panel
+from seqserve.core.errors import InputError, TooLargeError
+from seqserve.core.items import Inputs
+from seqserve.core.panel import Panel
 from seqserve.routes.route import Options
 
 MAX_REPLY_NUMBERS = 10_000_000

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from seqserve.data.errors import BundleError
+from seqserve.core.errors import BundleError
+from seqserve.registry import routes_for
 from seqserve.releasing.choice import Choice
-from seqserve.routes.registry import routes_for
 from seqserve.routes.task import open_contract, task_class
 from seqserve.runtime.bundle import MANIFEST, open_bundle
 from seqserve.runtime.session import CUDA, kernel_library, providers

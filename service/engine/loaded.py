@@ -8,12 +8,12 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
-from seqserve.data.items import Inputs
+from seqserve.core.items import Inputs
+from seqserve.io.options import Body, Reading
 from seqserve.model import load
 from seqserve.routes.answers import Answers
 from seqserve.routes.route import Options, Route
 from seqserve.runtime.bundle import open_bundle
-from seqserve.tables.options import Body, Reading
 
 from .coalescing import Coalescer
 from .cores import Cores

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from seqserve.data.items import Inputs
+from seqserve.core.items import Inputs
 from seqserve.routes.answers import Answer, Answers
 
 LIGHT_BYTES = 128 * 1024  # of a light request's body

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from seqserve.data.errors import InputError, brief
+from seqserve.core.errors import InputError, brief
 from seqserve.releasing.choice import goes_to_canary
 from seqserve.runtime.bundle import versions
 

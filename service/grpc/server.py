@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from ..engine.errors import NotReadyError, UnknownModelError
 from ..engine.loaded import LoadedModel

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ..protocols.decoding import MalformedError, validate
 from ..protocols.tensors import NAMES, InferRequest, chosen_outputs, to_array, to_binary

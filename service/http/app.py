@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from seqserve.routes.registry import ROUTES
+from seqserve.registry import ROUTES
 
 from ..engine.cores import Cores
 from ..engine.registry import Registry

@@ -13,8 +13,8 @@ from time import perf_counter
 
 from starlette.types import Receive, Scope, Send
 
-from seqserve.data.errors import brief
-from seqserve.tables.options import TABLE_TYPES
+from seqserve.core.errors import brief
+from seqserve.io.options import TABLE_TYPES
 
 from ..engine.errors import OverloadedError
 from ..telemetry.calls import Call, Recorder

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from seqserve.data.errors import InputError, brief
+from seqserve.core.errors import InputError, brief
+from seqserve.io.options import TABLE_TYPES, Body, Reading
 from seqserve.routes.route import Route
-from seqserve.tables.options import TABLE_TYPES, Body, Reading
 
 from ..engine.loaded import LoadedModel
 from ..engine.outcome import Outcome

@@ -6,7 +6,7 @@ from hashlib import sha256
 from pathlib import Path
 from time import perf_counter
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from .problems import HttpError
 from .settings import HttpSettings

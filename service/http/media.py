@@ -3,8 +3,8 @@
 from email.message import Message
 from functools import lru_cache
 
-from seqserve.data.errors import brief
-from seqserve.tables.options import TABLE_TYPES
+from seqserve.core.errors import brief
+from seqserve.io.options import TABLE_TYPES
 
 from .problems import HttpError
 
@@ -38,7 +38,7 @@ def accepted_table(header: bytes) -> str | None:
     weights.setdefault(JSON, weights.get("application/*", weights.get("*/*", 0)))
     if weights.keys().isdisjoint(TABLE_TYPES):
         return None
-    from seqserve.tables.writing.formats import BY_MEDIA_TYPE
+    from seqserve.io.writing.formats import BY_MEDIA_TYPE
 
     offered = (each for each in weights if each == JSON or each in BY_MEDIA_TYPE)
     best = max(offered, key=weights.__getitem__)

@@ -7,9 +7,9 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from seqserve.routes.registry import ROUTES
+from seqserve.io.options import CSV, TABLE_TYPES, TSV
+from seqserve.registry import ROUTES
 from seqserve.routes.route import Route
-from seqserve.tables.options import CSV, TABLE_TYPES, TSV
 
 from ..protocols import openai
 from ..protocols.tensors import InferReply, InferRequest

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from seqserve.data.errors import InputError, TooLargeError
+from seqserve.core.errors import InputError, TooLargeError
 
 from ..engine.errors import NotReadyError, OverloadedError, UnknownModelError
 from ..protocols.decoding import MalformedError

@@ -7,13 +7,13 @@ from urllib.parse import quote
 
 import msgspec
 
-from seqserve.data.items import Inputs, Items, Texts
-from seqserve.data.panel import Panel
-from seqserve.data.windows import last_origins
+from seqserve.core.items import Inputs, Items, Texts
+from seqserve.core.panel import Panel
+from seqserve.core.windows import last_origins
+from seqserve.io.options import CSV
 from seqserve.model import Model
 from seqserve.routes.answers import WarningSummary
 from seqserve.routes.route import Route
-from seqserve.tables.options import CSV
 
 from ..engine.outcome import Outcome
 from .gateway import JSON_HEADERS, Reply
@@ -40,7 +40,7 @@ def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range
 
 def table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     """A table has no place for the model's name or for warnings, so headers carry them."""
-    from seqserve.tables.writing.formats import BY_MEDIA_TYPE, encode_tables
+    from seqserve.io.writing.formats import BY_MEDIA_TYPE, encode_tables
 
     spelled = BY_MEDIA_TYPE[media_type].spelled
     body = encode_tables((each.table(spelled=spelled) for each in outcome.answers), media_type)

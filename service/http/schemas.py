@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, Field, SkipValidation, create_model
 
+from seqserve.io.options import Reading
 from seqserve.routes.route import Route
-from seqserve.tables.options import Reading
 
 from ..protocols.decoding import Message
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from seqserve.routes.forecast.route import FORECAST
+from seqserve.forecaster.route import FORECAST
 
 from ..engine.registry import Registry
 from ..protocols.timegpt import calls

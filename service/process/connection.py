@@ -18,7 +18,7 @@ import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from ..http.problems import HttpError
 

@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 BACKLOG = 4096
 LINUX = sys.platform == "linux"

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 from seqserve.runtime.session import CUDA, available_cpus, providers
 
 from ..telemetry import metrics

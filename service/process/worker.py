@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import uvicorn
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from ..engine.cores import Cores
 from ..http.app import Service

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs
 import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from seqserve.data.errors import InputError, TooLargeError, brief
+from seqserve.core.errors import InputError, TooLargeError, brief
 
 MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
 MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes

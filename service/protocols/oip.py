@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError, brief
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError, brief
+from seqserve.encoder.classify.answers import Predictions
+from seqserve.encoder.classify.label_sets import JOINER, LabelSetPredictions
+from seqserve.forecaster.answers import Forecasts
 from seqserve.routes.answers import SKIP_ADVICE, AnswerGroup
-from seqserve.routes.classify.answers import Predictions
-from seqserve.routes.classify.label_sets import JOINER, LabelSetPredictions
-from seqserve.routes.forecast.answers import Forecasts
 from seqserve.routes.route import Options, Route
 
 from ..engine.loaded import LoadedModel

@@ -6,9 +6,9 @@ from typing import Any, Literal, cast
 import msgspec
 from pydantic import Field, PositiveInt, SkipValidation
 
-from seqserve.data.errors import InputError
-from seqserve.routes.embed.answers import Embeddings
-from seqserve.routes.embed.route import EMBED
+from seqserve.core.errors import InputError
+from seqserve.encoder.embed.answers import Embeddings
+from seqserve.encoder.embed.route import EMBED
 
 from ..engine.loaded import LoadedModel
 from ..engine.outcome import Outcome

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError, brief
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError, brief
 
 from .decoding import MalformedError, Message, decode_object, validate
 

@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from seqserve.data.arrays import Floats
+from seqserve.core.arrays import Floats
 
 CELL_BYTES = 8
 BLOCK_BYTES = 64 * 1024  # a multiple of every page size

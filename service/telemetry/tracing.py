@@ -5,7 +5,7 @@ from time import perf_counter
 
 from opentelemetry import propagate, trace
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from .calls import Call
 

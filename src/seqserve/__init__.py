@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .comparison.compare import compare
-    from .data.errors import InputError
+    from .core.errors import InputError
     from .model import Model, load
     from .releasing.moves import promote, rollback
 
@@ -21,6 +21,4 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `seqserve --help` does not wait for ONNX Runtime.
     if name in __all__:
         return getattr(import_module(_MODULES.get(name, ".model"), __name__), name)
-    if name == "kernels":  # install scripts check `seqserve.kernels.library_path()`
-        return import_module(".runtime.kernels", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

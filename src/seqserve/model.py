@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 
-from .data.errors import InputError
-from .data.record import validated
+from .core.errors import InputError
+from .core.record import validated
+from .io.arguments import Data, as_source, split_keywords
+from .io.options import Source, is_table
+from .pipeline import Pipeline
 from .routes.answers import WarningSummary
 from .routes.assessment import Assessment
-from .routes.pipeline import Pipeline
 from .routes.task import Scores
 from .runtime.bundle import open_bundle
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.packing import PackedBundle
 from .runtime.session import find_graph, open_session
-from .tables.arguments import Data, as_source, split_keywords
-from .tables.options import Source, is_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -113,7 +113,7 @@ class Model(Pipeline):
         `keep` names columns to copy to it, and `route` another of the model's routes, such as
         "anomalies". Other keywords are the route's options, such as `on_error`, and reading flags.
         """
-        from .tables.writing.frames import same_kind
+        from .io.writing.frames import same_kind
 
         if not is_table(table):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
@@ -140,7 +140,7 @@ class Model(Pipeline):
         options, reading = split_keywords(keywords, route.options)
         source = as_source(data, self.task.answer_column)
         pieces = self.answer_table(route, source, reading, options)
-        return cast("Figure", resolve_name(f"seqserve.routes.{route.figure}")(pieces, series))
+        return cast("Figure", resolve_name(f"seqserve.{route.figure}")(pieces, series))
 
     def evaluate(self, data: Data, **keywords: Any) -> Scores:
         """What `seqserve evaluate --json` prints, for a path, a table or `(X, y)`.
@@ -152,7 +152,7 @@ class Model(Pipeline):
 
     def backtest(self, data: Data, **keywords: Any) -> Any:
         """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
-        from .tables.writing.frames import same_kind
+        from .io.writing.frames import same_kind
 
         return same_kind(self.assess_data(data, keywords).rows(spelled=False), data)
 

@@ -13,18 +13,18 @@ from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from .data.arrays import Array, Floats
-from .data.console import quietly
+from .core.arrays import Array, Floats
+from .core.console import quietly
+from .encoder.classify.holdout import class_probabilities
+from .encoder.regress.holdout import estimates
+from .io.arguments import as_source
+from .io.options import Reading
+from .io.spellings import label_text
 from .model_export.api import choose_trainer
 from .model_export.export.preview import Preview
 from .model_export.training.settings import Config, read_settings
 from .model_export.training.targets import Classes, Numbers, Targets
-from .routes.classify.holdout import class_probabilities
-from .routes.regress.holdout import estimates
 from .runtime.bundle import Bundle
-from .tables.arguments import as_source
-from .tables.options import Reading
-from .tables.spellings import label_text
 
 __all__ = ["SequenceClassifier", "SequenceRegressor"]
 

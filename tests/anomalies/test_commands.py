@@ -11,7 +11,7 @@ import pytest
 import seqserve
 from load_tests.anomalies.__main__ import seasonal_noise
 from seqserve import InputError
-from seqserve.routes.anomalies.nab import Labelled, best_threshold, score_at
+from seqserve.anomalies.nab import Labelled, best_threshold, score_at
 from tests.tiny import command
 
 

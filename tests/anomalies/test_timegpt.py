@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from seqserve import InputError
-from seqserve.data.panel import Columns
+from seqserve.core.panel import Columns
 from seqserve.service.protocols.timegpt.series import trained_names
 from tests.deploy.programs import run
 

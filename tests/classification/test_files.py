@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.io import savemat, wavfile
 
 from seqserve import InputError
-from seqserve.tables.labelled import Expected, read_for_training, read_recordings
-from seqserve.tables.options import Reading
+from seqserve.io.labelled import Expected, read_for_training, read_recordings
+from seqserve.io.options import Reading
 
 TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
 ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"

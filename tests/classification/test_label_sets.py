@@ -9,10 +9,10 @@ import pytest
 
 import seqserve
 from seqserve import InputError
+from seqserve.io.label_sets import split_labels
+from seqserve.io.options import Reading
+from seqserve.io.texts import read_labelled_texts
 from seqserve.model_export.training.label_sets import best_threshold
-from seqserve.tables.label_sets import split_labels
-from seqserve.tables.options import Reading
-from seqserve.tables.texts import read_labelled_texts
 from tests import tiny
 
 CLAUSES = {"late": "it came late", "broken": "the lid was broken", "rude": "staff were rude"}

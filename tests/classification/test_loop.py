@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from seqserve import InputError
-from seqserve.data.record import Record
+from seqserve.core.record import Record
 from seqserve.model_export.models.network import Network
 from seqserve.model_export.training import loop
 from seqserve.model_export.training.checks import check_learning

@@ -8,10 +8,10 @@ import pytest
 from scipy.io import wavfile
 
 from seqserve import InputError, load
-from seqserve.data.resampling import resample
+from seqserve.core.resampling import resample
+from seqserve.encoder.classify.options import ClassifyOptions
+from seqserve.encoder.classify.route import CLASSIFY
 from seqserve.model_export import train_classifier
-from seqserve.routes.classify.options import ClassifyOptions
-from seqserve.routes.classify.route import CLASSIFY
 from tests.servers import serve
 from tests.tiny import command
 

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
+from seqserve.encoder.regress.task import Target
 from seqserve.model_export import train_regressor
 from seqserve.model_export.training.targets import interval_errors
-from seqserve.routes.regress.task import Target
 from tests import tiny
 from tests.servers import serve, wait_until
 

@@ -7,15 +7,15 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
-from seqserve.commands.evaluate import describe
+from seqserve.cli.evaluate import describe
+from seqserve.encoder.classify.options import ClassifyOptions
+from seqserve.encoder.classify.route import CLASSIFY
+from seqserve.encoder.classify.scores import Outcome
+from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
 from seqserve.model_export.graph.framing.registry import framing_for
-from seqserve.routes.classify.options import ClassifyOptions
-from seqserve.routes.classify.route import CLASSIFY
-from seqserve.routes.classify.scores import Outcome
 from seqserve.runtime.plan import BATCH_TOKENS, collate, step
-from seqserve.tables.options import Reading
 from tests.tiny import command
 
 SINE = np.sin(2 * np.pi * np.arange(64) / 16 + 0.3)

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.labelled import Expected, read_for_training, read_recordings
-from seqserve.tables.options import Body, Reading
+from seqserve.io.labelled import Expected, read_for_training, read_recordings
+from seqserve.io.options import Body, Reading
 
 ONE_CHANNEL = [("a", [[1.5], [2], [3]]), ("b", [[4], [5.5]])]
 TWO_CHANNELS = [("a", [[1, 10], [2, 20]]), ("b", [[3, 30], [4, 40]])]

@@ -13,7 +13,8 @@ from scipy.special import softmax
 from load_tests.accuracy.generated import two_events
 from load_tests.accuracy.trial import points_at_events
 from seqserve import InputError, load
-from seqserve.cli import explain
+from seqserve.cli.main import explain
+from seqserve.io.labelled import Example
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
@@ -26,7 +27,6 @@ from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
 from seqserve.model_export.training.starters.waves import generate_waves, make_waves
 from seqserve.model_export.training.targets import Classes
-from seqserve.tables.labelled import Example
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"

@@ -96,7 +96,7 @@ def test_every_family_measures_its_budget_on_real_runs(any_bundle, monkeypatch):
 @pytest.mark.parametrize("bundle", ["series_bundle", "forecaster_bundle"])
 @pytest.mark.parametrize(("budget", "runs"), [(1, 3), (10**6, 1)])
 def test_runs_fill_the_measured_budget(bundle, budget, runs, request, monkeypatch):
-    monkeypatch.setattr("seqserve.routes.pipeline.measure_budget", lambda run, samples: budget)
+    monkeypatch.setattr("seqserve.pipeline.measure_budget", lambda run, samples: budget)
     model, sizes = stand_in(request.getfixturevalue(bundle)), []
     run = model.run_graph
     model.run_graph = lambda inputs: sizes.append(len(inputs["lengths"])) or run(inputs)

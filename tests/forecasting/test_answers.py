@@ -7,9 +7,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.data.seasons import found_season
-from seqserve.routes.forecast.route import FORECAST
-from seqserve.routes.forecast.trained.contract import LEVELS
+from seqserve.core.seasons import found_season
+from seqserve.forecaster.route import FORECAST
+from seqserve.forecaster.trained.contract import LEVELS
 from seqserve.runtime.plan import step
 
 STEPS = np.arange(96)

@@ -11,10 +11,10 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.routes.forecast.backtest import rolling
-from seqserve.routes.forecast.backtest.scores import Tally
-from seqserve.routes.forecast.options import Backtesting
-from seqserve.tables.options import Reading
+from seqserve.forecaster.backtest import rolling
+from seqserve.forecaster.backtest.scores import Tally
+from seqserve.forecaster.options import Backtesting
+from seqserve.io.options import Reading
 from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales
 

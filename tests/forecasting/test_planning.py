@@ -8,9 +8,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
+from seqserve.forecaster.trained.holidays import Holidays, describe_holidays
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.training.forecast.validation import verdicts
-from seqserve.routes.forecast.trained.holidays import Holidays, describe_holidays
 from tests import tiny
 
 DAYS = pd.date_range("2021-11-01", "2024-01-10")

@@ -11,12 +11,12 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.data.seasons import usual_season
-from seqserve.routes.forecast.backtest.baselines import croston
-from seqserve.routes.forecast.backtest.scores import DECILES
-from seqserve.routes.forecast.quantiles import moments, over_horizon
-from seqserve.tables.options import Reading
-from seqserve.tables.series import read_dataset
+from seqserve.core.seasons import usual_season
+from seqserve.forecaster.backtest.baselines import croston
+from seqserve.forecaster.backtest.scores import DECILES
+from seqserve.forecaster.quantiles import moments, over_horizon
+from seqserve.io.options import Reading
+from seqserve.io.series import read_dataset
 from tests.tiny import command
 
 SCORES = np.array([NormalDist().inv_cdf(level) for level in DECILES])

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.formats import delimited
-from seqserve.tables.options import Body, Reading
-from seqserve.tables.series import panels, read_dataset, read_series
+from seqserve.io.formats import delimited
+from seqserve.io.options import Body, Reading
+from seqserve.io.series import panels, read_dataset, read_series
 
 WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
 

@@ -14,9 +14,13 @@ from safetensors.torch import load_file
 
 import seqserve
 from seqserve import InputError
-from seqserve.data.items import Roster
-from seqserve.data.panel import Panel, offsets_of
-from seqserve.data.windows import Windows
+from seqserve.core.items import Roster
+from seqserve.core.panel import Panel, offsets_of
+from seqserve.core.windows import Windows
+from seqserve.forecaster.split import training_cuts
+from seqserve.forecaster.trained.contract import Calibration, ForecasterContract
+from seqserve.io.options import Reading
+from seqserve.io.series import read_dataset
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -25,12 +29,8 @@ from seqserve.model_export.models.forecast.forecaster import Forecaster, Forecas
 from seqserve.model_export.training.forecast.batches import FileObjective
 from seqserve.model_export.training.forecast.calibration import BandScores, fit_calibration
 from seqserve.model_export.training.starters.seasonal import make_seasonal
-from seqserve.routes.forecast.split import training_cuts
-from seqserve.routes.forecast.trained.contract import Calibration, ForecasterContract
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.session import Session
-from seqserve.tables.options import Reading
-from seqserve.tables.series import read_dataset
 from tests import tiny
 
 

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from seqserve.data.panel import Columns
-from seqserve.data.seasons import found_season
+from seqserve.core.panel import Columns
+from seqserve.core.seasons import found_season
+from seqserve.forecaster.trained.contract import Calibration, ForecasterContract
+from seqserve.forecaster.trained.covariates import Covariate
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
@@ -17,8 +19,6 @@ from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
 from seqserve.model_export.graph.operator import Operator
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecast.forecaster import Forecaster, ForecasterConfig
-from seqserve.routes.forecast.trained.contract import Calibration, ForecasterContract
-from seqserve.routes.forecast.trained.covariates import Covariate
 from seqserve.runtime.legacy.forecaster import network_inputs
 from seqserve.runtime.session import Session
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from seqserve.cli import TRAIN_EXTRA
+from seqserve.cli.main import TRAIN_EXTRA
 from tests import tiny
 
 # As if only the base install were there.
@@ -14,7 +14,7 @@ WITHOUT_TRAIN = f"import sys; sys.modules.update(dict.fromkeys({sorted(TRAIN_EXT
 
 
 def run(*arguments, prelude=""):
-    script = f"{prelude}from seqserve.cli import main; main()"
+    script = f"{prelude}from seqserve.cli.main import main; main()"
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True)
 

@@ -19,13 +19,13 @@ import pytest
 from pyarrow import parquet
 
 from seqserve import InputError
-from seqserve.data.errors import TooLargeError
-from seqserve.tables.formats import delimited
-from seqserve.tables.formats.json import request_items
-from seqserve.tables.formats.reading import read_table
-from seqserve.tables.options import ARROW, EXCEL, PARQUET, Body, Reading
-from seqserve.tables.series import read_dataset
-from seqserve.tables.texts import read_texts
+from seqserve.core.errors import TooLargeError
+from seqserve.io.formats import delimited
+from seqserve.io.formats.json import request_items
+from seqserve.io.formats.reading import read_table
+from seqserve.io.options import ARROW, EXCEL, PARQUET, Body, Reading
+from seqserve.io.series import read_dataset
+from seqserve.io.texts import read_texts
 
 MONTHS = ["2023-10-01", "2023-11-01", "2023-12-01"]
 FRAME = pd.DataFrame({"month": MONTHS, "größe €": [4.5, 6.0, 5.0]})
@@ -217,7 +217,7 @@ def test_reading_a_plain_file_does_not_import_pandas(tmp_path):
         "shop,ds,y\na,2024-01-01,1\nb,2024-01-01,NA\n" + "a,2024-01-02,2\nb,2024-01-02,3\n"
     )
     script = (
-        "import sys, pathlib; from seqserve.tables import options, series; "
+        "import sys, pathlib; from seqserve.io import options, series; "
         "list(series.read_series(pathlib.Path(sys.argv[1]), options.Reading())); "
         "sys.exit('pandas' in sys.modules)"
     )

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from seqserve.io.writing.files import replacing
 from seqserve.runtime.bundle import staging
-from seqserve.tables.writing.files import replacing
 
 
 def test_two_writers_at_once_never_mix(tmp_path):

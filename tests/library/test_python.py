@@ -12,9 +12,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.tables.arguments import as_source
-from seqserve.tables.labelled import read_for_training
-from seqserve.tables.options import Reading
+from seqserve.io.arguments import as_source
+from seqserve.io.labelled import read_for_training
+from seqserve.io.options import Reading
 from tests.tiny import reviews, sales
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.options import Body, Reading
-from seqserve.tables.texts import holds_text, read_labelled_texts, read_texts
+from seqserve.io.options import Body, Reading
+from seqserve.io.texts import holds_text, read_labelled_texts, read_texts
 
 TEXTS = ["a warm, funny film", "dull from start to end", "the cast is a joy", "I left early"]
 LABELS = ["pos", "neg", "pos", "neg"]

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.labelled import read_for_training
-from seqserve.tables.options import Body, Reading
-from seqserve.tables.series import read_dataset
-from seqserve.tables.spellings import unify
-from seqserve.tables.texts import read_labelled_texts
+from seqserve.io.labelled import read_for_training
+from seqserve.io.options import Body, Reading
+from seqserve.io.series import read_dataset
+from seqserve.io.spellings import unify
+from seqserve.io.texts import read_labelled_texts
 
 
 def panel_of(text, **flags):

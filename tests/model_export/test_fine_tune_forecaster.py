@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import seqserve
+from seqserve.forecaster.options import Backtesting
+from seqserve.io.options import Reading
 from seqserve.model_export import train_forecaster
-from seqserve.routes.forecast.options import Backtesting
-from seqserve.tables.options import Reading
 from tests import tiny
 
 

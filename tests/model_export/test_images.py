@@ -13,10 +13,10 @@ from PIL import ExifTags, Image
 
 import seqserve
 from seqserve import InputError
+from seqserve.encoder.classify.image.files import read_pixels
+from seqserve.encoder.classify.image.probes import draw
+from seqserve.io.options import Reading
 from seqserve.model_export import import_model
-from seqserve.routes.classify.image.files import read_pixels
-from seqserve.routes.classify.image.probes import draw
-from seqserve.tables.options import Reading
 from tests.checkpoints import scramble
 from tests.servers import serve
 

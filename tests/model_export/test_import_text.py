@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import seqserve
 from seqserve import InputError
+from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.pretrained import checkpoint
 from seqserve.model_export.pretrained.checkpoint import open_checkpoint
 from seqserve.model_export.pretrained.importing import read_pretrained
-from seqserve.tables.options import Reading
 from tests.checkpoints import CORPUS, LABELS, save_sentence_model, save_text_model
 
 PAIR = {"text": "Would you buy it again?", "pair": "The box was crushed."}

@@ -13,7 +13,7 @@ import typer
 
 import seqserve
 from seqserve import model_export
-from seqserve.cli import COMMANDS, build_app
+from seqserve.cli.main import COMMANDS, build_app
 
 STORED = Path(__file__).with_name("interface.json")
 

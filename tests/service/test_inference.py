@@ -5,7 +5,7 @@ import math
 import pytest
 
 import seqserve
-from seqserve.data.errors import TooLargeError
+from seqserve.core.errors import TooLargeError
 from seqserve.service.engine.limits import check_images
 from tests import tiny
 from tests.service.calls import SALES, SINE, SQUARE, answer, at_once, problem, strict_json

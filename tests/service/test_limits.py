@@ -8,10 +8,10 @@ import msgspec
 import pytest
 import torch
 
+from seqserve.forecaster.trained.task import TrainedTask
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training.starters import seasonal
-from seqserve.routes.forecast.trained.task import TrainedTask
 from tests.servers import serve
 from tests.service.calls import answer, problem
 

@@ -3,7 +3,7 @@ from threading import Event
 
 import pytest
 
-from seqserve.routes.registry import ROUTES
+from seqserve.registry import ROUTES
 from seqserve.service.engine import loaded as module
 from seqserve.service.engine.cores import Cores
 from seqserve.service.engine.errors import OverloadedError

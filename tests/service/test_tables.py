@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 import seqserve
+from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
 from seqserve.service.http.media import accepted_table
-from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
 from tests import tiny
 from tests.service.calls import SINE, answer, problem
 from tests.table_bodies import PACKERS, encoded

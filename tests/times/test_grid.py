@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqserve.data.errors import InputError, TooLargeError
-from seqserve.data.frequency import parse_frequency
-from seqserve.data.grid import arrange, following
-from seqserve.data.items import Roster
-from seqserve.data.panel import Panel, offsets_of
-from seqserve.data.times import Times
-from seqserve.tables.times.stamps import parse_stamps
+from seqserve.core.errors import InputError, TooLargeError
+from seqserve.core.frequency import parse_frequency
+from seqserve.core.grid import arrange, following
+from seqserve.core.items import Roster
+from seqserve.core.panel import Panel, offsets_of
+from seqserve.core.times import Times
+from seqserve.io.times.stamps import parse_stamps
 
 OFFICE = pd.offsets.BusinessHour(start=["08:00", "13:00"], end=["12:00", "17:00"])
 SIX_DAYS = pd.offsets.CustomBusinessDay(weekmask="Sat Sun Mon Tue Wed Thu")

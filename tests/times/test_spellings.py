@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 from seqserve import InputError
-from seqserve.tables.options import Reading
-from seqserve.tables.times.columns import header_times, period_starts, table_times
-from seqserve.tables.times.finding import find_time
-from seqserve.tables.times.stamps import iso_times, parse_stamps
+from seqserve.io.options import Reading
+from seqserve.io.times.columns import header_times, period_starts, table_times
+from seqserve.io.times.finding import find_time
+from seqserve.io.times.stamps import iso_times, parse_stamps
 
 
 def arrow(columns):

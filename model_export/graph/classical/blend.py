@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from seqserve.data.arrays import Floats
-from seqserve.routes.forecast.quantiles import level_mass
+from seqserve.core.arrays import Floats
+from seqserve.forecaster.quantiles import level_mass
 
 from ..builder import Builder, Value
 from ..expression import Expr, concat

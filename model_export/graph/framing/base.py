@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Tensors
+from seqserve.core.arrays import Array, Tensors
 
 from ..graph import Graph
 from ..operator import Operator

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqserve.data.arrays import Tensors
-from seqserve.routes.forecast.chronos.contract import DEFAULT_HORIZON, ChronosContract
+from seqserve.core.arrays import Tensors
+from seqserve.forecaster.chronos.contract import DEFAULT_HORIZON, ChronosContract
 
 from ..builder import Builder, Value
 from ..classical.blend import BLEND_INPUTS, blended

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqserve.data.arrays import Tensors
-from seqserve.routes.classify.head import HeadContract
-from seqserve.routes.classify.image.task import ImageContract
-from seqserve.routes.classify.text.task import TextContract
-from seqserve.routes.regress.task import RegressorContract
+from seqserve.core.arrays import Tensors
+from seqserve.encoder.classify.head import HeadContract
+from seqserve.encoder.classify.image.task import ImageContract
+from seqserve.encoder.classify.text.task import TextContract
+from seqserve.encoder.regress.task import RegressorContract
 
 from ..builder import Builder, Value
 from ..operator import Operator

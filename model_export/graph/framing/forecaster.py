@@ -6,9 +6,9 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats, Tensors
-from seqserve.routes.forecast.trained.contract import LEVELS, ForecasterContract
-from seqserve.routes.forecast.trained.covariates import CYCLE_DAYS, Covariate
+from seqserve.core.arrays import Array, Floats, Tensors
+from seqserve.forecaster.trained.contract import LEVELS, ForecasterContract
+from seqserve.forecaster.trained.covariates import CYCLE_DAYS, Covariate
 
 from ..classical.floor import FLOOR, NEGATIVE_INPUT
 from ..operator import Operator

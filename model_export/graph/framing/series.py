@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats
-from seqserve.routes.classify.series.contract import SeriesContract
-from seqserve.routes.classify.series.scaling import Statistics
+from seqserve.core.arrays import Array, Floats
+from seqserve.encoder.classify.series.contract import SeriesContract
+from seqserve.encoder.classify.series.scaling import Statistics
 
 from ..builder import Builder, Value
 from ..operator import Operator

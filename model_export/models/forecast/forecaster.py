@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seqserve.data.record import Record
+from seqserve.core.record import Record
 
 from ...graph.blocks import Layout
 from ...graph.framing.forecast.operators import HISTORY_FEATURES

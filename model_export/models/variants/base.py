@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from ...graph.blocks import Layout
 from ...graph.graph import Graph, Value

@@ -8,11 +8,11 @@ import torch
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from torch import Tensor
 
-from seqserve.data.arrays import Array
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
-from seqserve.tables.options import Reading, Source
-from seqserve.tables.texts import read_labelled_texts
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.io.options import Reading, Source
+from seqserve.io.texts import read_labelled_texts
 
 from ..series.bank import draw_groups, measure
 from ..series.data import FEWEST_RECORDINGS, SeriesData, read_series

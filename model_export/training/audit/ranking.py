@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from seqserve.data.arrays import Array
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
-from seqserve.routes.classify.label_sets import JOINER
-from seqserve.tables.options import Reading, Source
-from seqserve.tables.texts import holds_text
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.encoder.classify.label_sets import JOINER
+from seqserve.io.options import Reading, Source
+from seqserve.io.texts import holds_text
 
 from ..novelty import stratified_folds
 from ..targets import Targets

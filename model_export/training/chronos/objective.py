@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError
-from seqserve.routes.forecast.backtest.rolling import Backtest
-from seqserve.routes.forecast.chronos.task import ChronosTask
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError
+from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.forecaster.chronos.task import ChronosTask
 
 from ...graph.framing.chronos import ChronosFraming
 from ...graph.operator import Operator

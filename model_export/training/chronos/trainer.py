@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
-from seqserve.routes.forecast.backtest.rolling import Backtest, Spans
-from seqserve.routes.forecast.chronos.contract import ChronosContract, Tuning
-from seqserve.routes.forecast.chronos.task import ChronosTask
-from seqserve.routes.forecast.trained.options import Training
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.forecaster.backtest.rolling import Backtest, Spans
+from seqserve.forecaster.chronos.contract import ChronosContract, Tuning
+from seqserve.forecaster.chronos.task import ChronosTask
+from seqserve.forecaster.trained.options import Training
+from seqserve.io.options import Reading, Source
 from seqserve.routes.task import Task, open_task
 from seqserve.runtime.bundle import holds_bundle, open_bundle
 from seqserve.runtime.plan import Plan, Result, complete
-from seqserve.tables.options import Reading, Source
 
 from ...export.bundle import load_network
 from ...export.verify import run_framed

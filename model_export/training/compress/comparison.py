@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from seqserve.encoder.classify.holdout import LabelledHoldout
 from seqserve.model import Model, load
-from seqserve.routes.classify.holdout import LabelledHoldout
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.session import find_graph
 

@@ -9,10 +9,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
-from seqserve.data.arrays import Array
-from seqserve.data.resampling import fill_gaps
+from seqserve.core.arrays import Array
+from seqserve.core.resampling import fill_gaps
+from seqserve.encoder.classify.series.task import SeriesTask
 from seqserve.model import Model
-from seqserve.routes.classify.series.task import SeriesTask
 from seqserve.routes.task import Task
 
 from ...graph.framing.series import scale_batch

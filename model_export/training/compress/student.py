@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
 
 from ...models.config import EncoderConfig
 from ...models.network import Network, copy_weights

@@ -8,16 +8,16 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Array
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError, brief
-from seqserve.data.items import Inputs
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError, brief
+from seqserve.core.items import Inputs
+from seqserve.encoder.classify.holdout import LabelledHoldout, order_labels, respell
+from seqserve.encoder.classify.task import ClassifierTask
+from seqserve.encoder.classify.text.task import TextTask
+from seqserve.io.options import Reading
 from seqserve.model import Model, load
-from seqserve.routes.classify.holdout import LabelledHoldout, order_labels, respell
-from seqserve.routes.classify.task import ClassifierTask
-from seqserve.routes.classify.text.task import TextTask
 from seqserve.runtime.plan import Rows
-from seqserve.tables.options import Reading
 
 from ...export.bundle import load_network
 from ...models.text_classifier import TextClassifier

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats, Tensors
-from seqserve.data.panel import Panel
-from seqserve.data.windows import Windows
-from seqserve.routes.forecast.split import Cuts
-from seqserve.routes.forecast.trained.contract import ForecasterContract
-from seqserve.routes.forecast.trained.covariates import panel_days, step_gaps
-from seqserve.routes.forecast.trained.task import static_inputs
+from seqserve.core.arrays import Array, Floats, Tensors
+from seqserve.core.panel import Panel
+from seqserve.core.windows import Windows
+from seqserve.forecaster.split import Cuts
+from seqserve.forecaster.trained.contract import ForecasterContract
+from seqserve.forecaster.trained.covariates import panel_days, step_gaps
+from seqserve.forecaster.trained.task import static_inputs
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ..batching import as_batch, in_groups

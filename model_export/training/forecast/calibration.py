@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from seqserve.data.arrays import Floats
-from seqserve.routes.forecast.quantiles import level_mass
-from seqserve.routes.forecast.trained.contract import LEVELS, LOWER_LEVELS, Calibration
+from seqserve.core.arrays import Floats
+from seqserve.forecaster.quantiles import level_mass
+from seqserve.forecaster.trained.contract import LEVELS, LOWER_LEVELS, Calibration
 
 from ...models.network import Network
 from ..batching import Batch, as_batch

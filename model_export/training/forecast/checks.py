@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqserve.tables.table import listed
+from seqserve.io.table import listed
 
 from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
 from .data import ForecastData

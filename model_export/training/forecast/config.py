@@ -6,13 +6,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError
-from seqserve.data.frequency import IRREGULAR
-from seqserve.data.panel import Panel
-from seqserve.data.record import Record
-from seqserve.routes.forecast.trained.contract import ForecasterContract
-from seqserve.routes.forecast.trained.covariates import (
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError
+from seqserve.core.frequency import IRREGULAR
+from seqserve.core.panel import Panel
+from seqserve.core.record import Record
+from seqserve.forecaster.trained.contract import ForecasterContract
+from seqserve.forecaster.trained.covariates import (
     CYCLE_DAYS,
     Covariate,
     Cycle,
@@ -22,7 +22,7 @@ from seqserve.routes.forecast.trained.covariates import (
     static_values,
     step_gaps,
 )
-from seqserve.routes.forecast.trained.holidays import describe_holidays
+from seqserve.forecaster.trained.holidays import describe_holidays
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig

@@ -5,21 +5,21 @@ from functools import cached_property
 
 import numpy as np
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError, brief
-from seqserve.data.panel import Columns, Panel
-from seqserve.data.seasons import usual_season
-from seqserve.data.windows import last_origins
-from seqserve.routes.forecast.backtest.rolling import Backtest, Spans, stride_within
-from seqserve.routes.forecast.checks import check_magnitudes
-from seqserve.routes.forecast.spec import ForecasterSpec
-from seqserve.routes.forecast.split import TrainedRows, fingerprint, training_cuts
-from seqserve.routes.forecast.trained.covariates import is_given, static_values
-from seqserve.routes.forecast.trained.options import Training
-from seqserve.tables.header import simple
-from seqserve.tables.options import Reading, Source
-from seqserve.tables.series import read_dataset
-from seqserve.tables.table import listed
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError, brief
+from seqserve.core.panel import Columns, Panel
+from seqserve.core.seasons import usual_season
+from seqserve.core.windows import last_origins
+from seqserve.forecaster.backtest.rolling import Backtest, Spans, stride_within
+from seqserve.forecaster.checks import check_magnitudes
+from seqserve.forecaster.spec import ForecasterSpec
+from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
+from seqserve.forecaster.trained.covariates import is_given, static_values
+from seqserve.forecaster.trained.options import Training
+from seqserve.io.header import simple
+from seqserve.io.options import Reading, Source
+from seqserve.io.series import read_dataset
+from seqserve.io.table import listed
 
 from ..trainer import source_name
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ...graph.framing.forecast.guides import CLASSICAL_GUIDES, GUIDES
 from ...models.forecast.forecaster import Forecaster

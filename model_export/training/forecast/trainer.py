@@ -9,16 +9,16 @@ from typing import cast
 
 import torch
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
-from seqserve.routes.forecast.backtest.rolling import Backtest
-from seqserve.routes.forecast.split import Cuts
-from seqserve.routes.forecast.trained.contract import ForecasterContract
-from seqserve.routes.forecast.trained.options import Training
-from seqserve.routes.forecast.trained.task import TrainedTask
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.forecaster.split import Cuts
+from seqserve.forecaster.trained.contract import ForecasterContract
+from seqserve.forecaster.trained.options import Training
+from seqserve.forecaster.trained.task import TrainedTask
+from seqserve.io.options import Reading, Source
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.options import Reading, Source
 
 from ...export.bundle import load_network
 from ...models.forecast.forecaster import Forecaster

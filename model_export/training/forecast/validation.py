@@ -4,13 +4,13 @@ from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
-from seqserve.data.errors import BundleError, InputError
+from seqserve.core.errors import BundleError, InputError
+from seqserve.forecaster.backtest.baselines import DESCRIPTIONS
+from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.forecaster.task import ForecastTask
+from seqserve.forecaster.trained.contract import ForecasterContract
+from seqserve.forecaster.trained.task import TrainedTask
 from seqserve.model import load
-from seqserve.routes.forecast.backtest.baselines import DESCRIPTIONS
-from seqserve.routes.forecast.backtest.rolling import Backtest
-from seqserve.routes.forecast.task import ForecastTask
-from seqserve.routes.forecast.trained.contract import ForecasterContract
-from seqserve.routes.forecast.trained.task import TrainedTask
 from seqserve.routes.task import Scores
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.runtime.plan import Plan, Result, complete

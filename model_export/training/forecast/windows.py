@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqserve.data.arrays import Array, Floats
-from seqserve.data.errors import InputError
-from seqserve.data.panel import Panel, ranges
-from seqserve.data.segments import largest_sizes, mean_ranges
-from seqserve.routes.forecast.backtest.scores import seasonal_errors
-from seqserve.routes.forecast.split import Cuts
+from seqserve.core.arrays import Array, Floats
+from seqserve.core.errors import InputError
+from seqserve.core.panel import Panel, ranges
+from seqserve.core.segments import largest_sizes, mean_ranges
+from seqserve.forecaster.backtest.scores import seasonal_errors
+from seqserve.forecaster.split import Cuts
 
 
 def with_blank(rows: Floats) -> Floats:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Floats
+from seqserve.core.arrays import Floats
 
 from ...models.layout import real_tokens, take_tokens
 from ..batching import Batch

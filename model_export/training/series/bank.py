@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.data.arrays import Array, Floats
+from seqserve.core.arrays import Array, Floats
 
 from ...models.filter_bank import TAPS, THRESHOLDS, Filters
 from ...models.layout import real_tokens

@@ -5,7 +5,7 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ...models.series_classifier import SeriesClassifier
 from ..classes import stratified_split

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seqserve.data.arrays import Array
-from seqserve.routes.classify.holdout import respell
-from seqserve.tables.labelled import Example
-from seqserve.tables.table import listed
+from seqserve.core.arrays import Array
+from seqserve.encoder.classify.holdout import respell
+from seqserve.io.labelled import Example
+from seqserve.io.table import listed
 
 from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
 from ..targets import Classes

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from pydantic import Field
 
-from seqserve.data.errors import InputError
+from seqserve.core.errors import InputError
 
 from ...models.config import EncoderConfig
 from ...models.filter_bank import TAPS

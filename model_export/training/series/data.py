@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Array, Floats, Tensors
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError
-from seqserve.data.resampling import fill_gaps
-from seqserve.data.segments import LARGEST
-from seqserve.routes.classify.series.scaling import Statistics
+from seqserve.core.arrays import Array, Floats, Tensors
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.core.resampling import fill_gaps
+from seqserve.core.segments import LARGEST
+from seqserve.encoder.classify.series.scaling import Statistics
+from seqserve.io.labelled import Example, read_for_training
+from seqserve.io.options import Reading, Source
+from seqserve.io.table import listed
 from seqserve.runtime.plan import stack
-from seqserve.tables.labelled import Example, read_for_training
-from seqserve.tables.options import Reading, Source
-from seqserve.tables.table import listed
 
 from ...graph.framing.series import scale_item
 from ..batching import Batch, TrainingSet

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ...models.filter_bank import TAPS
 from ...models.novelty import Signature

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ...models.network import Network
 from ...models.series_classifier import SeriesClassifier

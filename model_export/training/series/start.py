@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError
-from seqserve.data.resampling import fill_gaps
-from seqserve.routes.classify.series.contract import SeriesContract
-from seqserve.routes.classify.series.scaling import Statistics
-from seqserve.routes.classify.series.task import SeriesTask, plain_values
-from seqserve.routes.regress.series import SeriesRegressorTask
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError
+from seqserve.core.resampling import fill_gaps
+from seqserve.encoder.classify.series.contract import SeriesContract
+from seqserve.encoder.classify.series.scaling import Statistics
+from seqserve.encoder.classify.series.task import SeriesTask, plain_values
+from seqserve.encoder.regress.series import SeriesRegressorTask
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
 

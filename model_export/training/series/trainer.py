@@ -6,14 +6,14 @@ from typing import Self
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Array
-from seqserve.data.console import progress
-from seqserve.routes.classify.series.task import SeriesTask
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.encoder.classify.series.task import SeriesTask
+from seqserve.io.labelled import read_examples
+from seqserve.io.labelled.recordings import default_channels
+from seqserve.io.options import Reading, Source
+from seqserve.io.table import listed
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.labelled import read_examples
-from seqserve.tables.labelled.recordings import default_channels
-from seqserve.tables.options import Reading, Source
-from seqserve.tables.table import listed
 
 from ...models.series_classifier import SeriesClassifier
 from ..checks import Finding

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.data.arrays import Floats, Tensors
-from seqserve.data.items import Roster
-from seqserve.data.panel import Panel
-from seqserve.routes.forecast.backtest.rolling import Backtest, Spans
-from seqserve.routes.forecast.trained.contract import ForecasterContract
-from seqserve.routes.forecast.trained.task import TrainedTask
+from seqserve.core.arrays import Floats, Tensors
+from seqserve.core.items import Roster
+from seqserve.core.panel import Panel
+from seqserve.forecaster.backtest.rolling import Backtest, Spans
+from seqserve.forecaster.trained.contract import ForecasterContract
+from seqserve.forecaster.trained.task import TrainedTask
 from seqserve.runtime.bundle import Bundle
 
 from ...graph.framing.forecaster import ForecasterFraming

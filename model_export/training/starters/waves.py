@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from seqserve.data.arrays import Floats
+from seqserve.core.arrays import Floats
+from seqserve.io.labelled import Example
 from seqserve.runtime.bundle import Bundle
-from seqserve.tables.labelled import Example
 
 from ..series.data import SeriesData
 from ..series.trainer import SeriesTrainer

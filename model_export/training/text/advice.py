@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from seqserve.data.console import progress
+from seqserve.core.console import progress
 
 from ...pretrained.checkpoint import UnreachableError, open_checkpoint
 

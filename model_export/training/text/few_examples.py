@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Array
-from seqserve.data.console import progress
-from seqserve.routes.classify.text.task import TextTask
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.encoder.classify.text.task import TextTask
 
 from ...models.text_classifier import TextClassifier
 from ..novelty import stratified_folds

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ..targets import Loss, Targets
 

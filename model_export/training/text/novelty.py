@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from seqserve.data.arrays import Array
+from seqserve.core.arrays import Array
 
 from ...models.text_classifier import TextClassifier
 from ..batching import TrainingSet

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.data.arrays import Array
-from seqserve.routes.classify.text.task import TextTask
+from seqserve.core.arrays import Array
+from seqserve.encoder.classify.text.task import TextTask
 
 from ...models.network import Network
 from ...models.text_classifier import TextClassifier

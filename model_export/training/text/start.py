@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import Field
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from seqserve.data.errors import InputError
-from seqserve.data.record import Record
-from seqserve.routes.classify.text.task import TextContract, TextTask
+from seqserve.core.errors import InputError
+from seqserve.core.record import Record
+from seqserve.encoder.classify.text.task import TextContract, TextTask
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import holds_bundle, open_bundle
 

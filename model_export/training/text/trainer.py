@@ -6,12 +6,12 @@ from typing import Self
 import numpy as np
 import torch
 
-from seqserve.data.console import progress
-from seqserve.data.errors import InputError, brief
-from seqserve.routes.classify.text.task import TextTask
-from seqserve.routes.regress.text import TextRegressorTask
-from seqserve.tables import texts
-from seqserve.tables.options import Reading, Source
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError, brief
+from seqserve.encoder.classify.text.task import TextTask
+from seqserve.encoder.regress.text import TextRegressorTask
+from seqserve.io import texts
+from seqserve.io.options import Reading, Source
 
 from ...models.text_classifier import TextClassifier
 from ..checks import Finding, Item, check_duplicates

@@ -8,19 +8,19 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import InputError, brief
-from seqserve.data.items import Inputs
-from seqserve.data.panel import Panel, ranges
-from seqserve.data.segments import reduce_ranges
-from seqserve.routes.anomalies.answers import Findings
-from seqserve.routes.anomalies.options import AnomalyOptions
-from seqserve.routes.anomalies.route import ANOMALIES
-from seqserve.routes.forecast.answers import Forecasts
-from seqserve.routes.forecast.options import ForecastOptions
-from seqserve.routes.forecast.route import FORECAST
-from seqserve.routes.forecast.spec import ForecasterSpec
-from seqserve.routes.forecast.task import ForecastTask
+from seqserve.anomalies.answers import Findings
+from seqserve.anomalies.options import AnomalyOptions
+from seqserve.anomalies.route import ANOMALIES
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError, brief
+from seqserve.core.items import Inputs
+from seqserve.core.panel import Panel, ranges
+from seqserve.core.segments import reduce_ranges
+from seqserve.forecaster.answers import Forecasts
+from seqserve.forecaster.options import ForecastOptions
+from seqserve.forecaster.route import FORECAST
+from seqserve.forecaster.spec import ForecasterSpec
+from seqserve.forecaster.task import ForecastTask
 from seqserve.routes.route import Options, Route
 
 from ...engine.loaded import LoadedModel

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from seqserve.data.errors import InputError, brief
-from seqserve.routes.forecast.options import MAX_QUANTILES, Horizon
+from seqserve.core.errors import InputError, brief
+from seqserve.forecaster.options import MAX_QUANTILES, Horizon
 
 from ..decoding import Message
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.data.arrays import Array
-from seqserve.data.calendar import months
-from seqserve.data.calendar.steps import habits, shift
-from seqserve.data.errors import InputError, brief
-from seqserve.data.frequency import IRREGULAR, Frequency, parse_frequency
-from seqserve.data.items import Roster
-from seqserve.data.panel import Columns, Panel, offsets_of, ranges
-from seqserve.data.times import MOMENT, Times
-from seqserve.routes.forecast.spec import ForecasterSpec
+from seqserve.core.arrays import Array
+from seqserve.core.calendar import months
+from seqserve.core.calendar.steps import habits, shift
+from seqserve.core.errors import InputError, brief
+from seqserve.core.frequency import IRREGULAR, Frequency, parse_frequency
+from seqserve.core.items import Roster
+from seqserve.core.panel import Columns, Panel, offsets_of, ranges
+from seqserve.core.times import MOMENT, Times
+from seqserve.forecaster.spec import ForecasterSpec
 
 from .messages import Series
 

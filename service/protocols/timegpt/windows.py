@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqserve.data.arrays import Array
-from seqserve.data.errors import TooLargeError
-from seqserve.data.items import Roster
-from seqserve.data.panel import Panel, ranges
-from seqserve.data.windows import Windows
+from seqserve.core.arrays import Array
+from seqserve.core.errors import TooLargeError
+from seqserve.core.items import Roster
+from seqserve.core.panel import Panel, ranges
+from seqserve.core.windows import Windows
 
 from .messages import CrossValidation
 

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ..data.arrays import Floats
+from ..core.arrays import Floats
 from ..routes.assessment import Comparable
 
 DRAWS = 1000

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..data.arrays import Floats
-from ..data.errors import InputError
+from ..core.arrays import Floats
+from ..core.errors import InputError
+from ..io.arguments import Data, as_source, split_keywords
+from ..io.options import Reading, Source
 from ..model import Model, load
 from ..routes.assessment import Comparable, Entrant, judge_of
 from ..runtime.manifest import DeviceChoice, PrecisionChoice
 from ..runtime.plan import Plan, Result
-from ..tables.arguments import Data, as_source, split_keywords
-from ..tables.options import Reading, Source
 from .bootstrap import FEWEST_CLUSTERS, interval, resampled
 from .result import Comparison, Difference, Verdict
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..data.console import aligned, cell
+from ..core.console import aligned, cell
 from ..routes.task import Scores
 from .bootstrap import LEVEL
 

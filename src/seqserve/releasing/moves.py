@@ -9,12 +9,12 @@ from typing import Any
 
 from ..comparison.compare import compare
 from ..comparison.result import Comparison
-from ..data.errors import BundleError, InputError, brief
+from ..core.errors import BundleError, InputError, brief
+from ..io.arguments import Data
+from ..io.writing.files import replacing
 from ..model import load
 from ..runtime.bundle import MANIFEST, open_bundle, versions
 from ..runtime.releases import RELEASES, Canary, Releases, read_releases
-from ..tables.arguments import Data
-from ..tables.writing.files import replacing
 from .choice import PIN, change, choose_versions, newest_compatible, read_pin
 
 LOCK = ".release.lock"

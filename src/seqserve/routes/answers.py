@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..data.arrays import Array
-from ..data.items import Roster
+from ..core.arrays import Array
+from ..core.items import Roster
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -83,7 +83,7 @@ class Answers:
         for place in roster.errors.keys() & range(start, stop) if roster.errors else ():
             records[place - start] = {"error": roster.errors[place]}
         if roster.carried and roster.carried.kept:
-            from ..tables.writing.carried import kept_records
+            from ..io.writing.carried import kept_records
 
             kept = zip(kept_records(roster.carried, start, stop), records, strict=True)
             records = [{"kept": cells, **record} for cells, record in kept]
@@ -109,8 +109,8 @@ class Answers:
         """
         import pyarrow as pa
 
-        from ..tables.arrow import as_arrow, table_of
-        from ..tables.writing.carried import with_carried
+        from ..io.arrow import as_arrow, table_of
+        from ..io.writing.carried import with_carried
 
         def rows_of(places: Array, columns: dict[str, Any]) -> pa.Table:
             return table_of({"id": ids.take(as_arrow(places)), **columns})
@@ -141,7 +141,7 @@ class Answers:
 
 def id_column(roster: Roster) -> "pa.Array":
     """An item with no id has its number, from 1."""
-    from ..tables.arrow import as_arrow, text_array
+    from ..io.arrow import as_arrow, text_array
 
     numbers = np.arange(roster.first + 1, roster.first + roster.count + 1)
     if roster.ids is None:

@@ -7,10 +7,10 @@ from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from ..data.arrays import Array, Floats
-from ..data.errors import InputError
+from ..core.arrays import Array, Floats
+from ..core.errors import InputError
+from ..io.options import Reading, Source
 from ..runtime.bundle import Bundle
-from ..tables.options import Reading, Source
 from .route import Route
 from .task import Holdout, Runner, Scores, Task
 
@@ -90,7 +90,7 @@ class Judge(Protocol):
 def judge_of(route: Route) -> Judge:
     if not route.judge:
         raise InputError(f"The answers of `{route.name}` cannot be compared. Use `evaluate`.")
-    return cast(Judge, resolve_name(f"{__package__}.{route.judge}"))
+    return cast(Judge, resolve_name(f"seqserve.{route.judge}"))
 
 
 def assess(route: Route, holdout: Holdout, model: Runner) -> Assessment:

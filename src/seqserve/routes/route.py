@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ..data.items import Inputs
-from ..data.record import Record
+from ..core.items import Inputs
+from ..core.record import Record
 from ..runtime.plan import Plan
 from .answers import Answers
 from .task import Reader

@@ -9,23 +9,23 @@ from typing import Any, ClassVar, Literal, Protocol, cast
 
 from pydantic import ValidationError
 
-from ..data.errors import BundleError, describe_invalid
-from ..data.items import Inputs
-from ..data.record import Record
+from ..core.errors import BundleError, describe_invalid
+from ..core.items import Inputs
+from ..core.record import Record
+from ..io.options import Reading, Source
 from ..runtime.bundle import Bundle, unreadable
 from ..runtime.plan import BATCH_TOKENS, Plan, Result, Rows
-from ..tables.options import Reading, Source
 
 # Stored in manifests, so the names on the left never change.
 TASKS = {
-    "series_classifier": "classify.series.task:SeriesTask",
-    "text_classifier": "classify.text.task:TextTask",
-    "image_classifier": "classify.image.task:ImageTask",
-    "series_regressor": "regress.series:SeriesRegressorTask",
-    "text_regressor": "regress.text:TextRegressorTask",
-    "text_embedder": "embed.text:TextEmbedderTask",
-    "forecaster": "forecast.trained.task:TrainedTask",
-    "chronos": "forecast.chronos.task:ChronosTask",
+    "series_classifier": "encoder.classify.series.task:SeriesTask",
+    "text_classifier": "encoder.classify.text.task:TextTask",
+    "image_classifier": "encoder.classify.image.task:ImageTask",
+    "series_regressor": "encoder.regress.series:SeriesRegressorTask",
+    "text_regressor": "encoder.regress.text:TextRegressorTask",
+    "text_embedder": "encoder.embed.text:TextEmbedderTask",
+    "forecaster": "forecaster.trained.task:TrainedTask",
+    "chronos": "forecaster.chronos.task:ChronosTask",
 }
 
 Scores = dict[str, Any]
@@ -123,7 +123,7 @@ def task_class(bundle: Bundle) -> type[Task]:
     kind = bundle.manifest.kind
     if kind not in TASKS:
         raise BundleError(f"{bundle.folder} holds a {kind!r} model. Upgrade seqserve to open it.")
-    return cast(type[Task], resolve_name(f"{__package__}.{TASKS[kind]}"))
+    return cast(type[Task], resolve_name(f"seqserve.{TASKS[kind]}"))
 
 
 def open_task(bundle: Bundle) -> Task:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..data.errors import BundleError, describe_invalid
+from ..core.errors import BundleError, describe_invalid
 from .manifest import FORMAT_VERSION, Manifest
 from .releases import read_releases
 

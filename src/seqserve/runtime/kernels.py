@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from ..data.errors import InputError
+from ..core.errors import InputError
 
 LIBRARY = "libseqserve_kernels.so"
 

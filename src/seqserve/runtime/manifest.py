@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ..data.record import Record
+from ..core.record import Record
 
 # In format 2 a graph takes raw values and gives the answer in the user's units. A format 1 graph
 # holds the network alone, and `legacy` frames it.

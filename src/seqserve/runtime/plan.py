@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from ..data.arrays import Array, Tensors
+from ..core.arrays import Array, Tensors
 
 BATCH_TOKENS = 8192  # padded tokens in one run, outside the service
 

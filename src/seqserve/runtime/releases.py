@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, ValidationError
 
-from ..data.errors import BundleError, describe_invalid
-from ..data.record import Record
+from ..core.errors import BundleError, describe_invalid
+from ..core.record import Record
 
 RELEASES = "release.json"
 

@@ -9,8 +9,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import get_args
 
-from ..data.arrays import Tensors
-from ..data.errors import InputError
+from ..core.arrays import Tensors
+from ..core.errors import InputError
 from . import kernels
 from .bundle import Bundle
 from .cuda import CUDA as CUDA

@@ -19,7 +19,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from seqserve.tables.options import ARROW, CSV, EXCEL, PARQUET
+from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
 from tests.deploy.programs import find, free_port, run
 from tests.servers import PATIENCE, Server
 from tests.table_bodies import PACKERS, encoded

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ...data.arrays import Tensors
+from ...core.arrays import Tensors
 from ..manifest import Manifest
 from ..plan import Run
 from .chronos import run_chronos

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...data.arrays import Array, Floats, Tensors
+from ...core.arrays import Array, Floats, Tensors
 from ..plan import Run
 from .rows import by_channel, steps_from, sum_steps
 

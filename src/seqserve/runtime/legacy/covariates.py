@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...data.arrays import Array, Floats
-from ...data.seasons import standardize
+from ...core.arrays import Array, Floats
+from ...core.seasons import standardize
 from .guides import LIMIT, TINY, changes, cycles
 
 CYCLE_DAYS = {"hour": 1 / 24, "day": 1, "week": 7, "month": 30.436875, "year": 365.2425}

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ...data.arrays import Array, Floats, Tensors
-from ...data.seasons import FEW_CYCLES, found_season
+from ...core.arrays import Array, Floats, Tensors
+from ...core.seasons import FEW_CYCLES, found_season
 from ..plan import Run
 from .covariates import calendar, encode, features, regressions
 from .guides import frame

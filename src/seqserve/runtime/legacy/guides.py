@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...data.arrays import Array, Floats
-from ...data.seasons import standardize
+from ...core.arrays import Array, Floats
+from ...core.seasons import standardize
 
 HISTORY_FEATURES = 3
 TRENDS = slice(8, 10)  # their places among the guides

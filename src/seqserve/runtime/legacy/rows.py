@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...data.arrays import Array, Floats
+from ...core.arrays import Array, Floats
 
 
 def steps_from(values: Floats, lengths: Array, firsts: Array, count: int) -> Floats:

@@ -1,0 +1,121 @@
+"""Arguments that several commands share, and flags made from the fields of records."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import wraps
+from inspect import Parameter, signature
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from typer import Argument, Option
+
+from ..core.errors import InputError
+from ..core.record import SomeRecord, validated
+from ..runtime.manifest import DeviceChoice, PrecisionChoice
+
+READING_PANEL = "Reading the file"
+
+ModelPath = Annotated[Path, Argument(metavar="MODELS/NAME")]
+File = Annotated[Path, Argument(metavar="FILE")]
+Precision = Annotated[PrecisionChoice, Option(help="`auto` is the bundle's default.")]
+Device = Annotated[DeviceChoice, Option(help="`auto` takes a GPU if there is one.")]
+
+Given = dict[str, Any]  # the flags that were used, by the names of their fields
+
+
+class Flags:
+    """In a parameter's annotation: a flag for each field of these records.
+
+    The parameter gets the record, or if its type is `Given`, the values that are not defaults.
+    """
+
+    def __init__(
+        self,
+        *records: type[BaseModel],
+        only: tuple[str, ...] | None = None,
+        without: tuple[str, ...] = (),
+        panel: str | None = None,
+    ) -> None:
+        self.panel = panel
+        self.fields = {
+            name: field
+            for record in records
+            for name, field in record.model_fields.items()
+            if name not in without and (only is None or name in only)
+        }
+
+    def parameters(self) -> Iterator[Parameter]:
+        for name, field in self.fields.items():
+            kind, names = flag_type(field.annotation), flag_name(name, field)
+            if kind is bool and field.default:
+                names += f"/--no-{names[2:]}"
+            metavar = flag_settings(field).get("metavar")
+            flag = Option(
+                names, metavar=metavar, help=field.description, rich_help_panel=self.panel
+            )
+            default = Parameter.empty if field.is_required() else flag_default(field)
+            yield Parameter(
+                name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag]
+            )
+
+    def collect(self, arguments: dict[str, Any]) -> Given:
+        """Takes this group's values out of a command's arguments."""
+        values = {name: arguments.pop(name) for name in self.fields}
+        return {n: value for n, value in values.items() if value != flag_default(self.fields[n])}
+
+    def applied(self, record: type[SomeRecord], given: Mapping[str, Any], why: str) -> SomeRecord:
+        """`given` as one of this group's records. `why` begins the message for another's flag."""
+        if others := [n for n in given if n not in record.model_fields]:
+            names = ", ".join(flag_name(name, self.fields[name]) for name in others)
+            raise InputError(f"{why} Leave out {names}.")
+        return validated(record, given)
+
+
+def flag_settings(field: FieldInfo) -> dict[str, Any]:
+    return dict(field.json_schema_extra) if isinstance(field.json_schema_extra, dict) else {}
+
+
+def flag_name(name: str, field: FieldInfo) -> str:
+    return str(flag_settings(field).get("flag", f"--{name.replace('_', '-')}"))
+
+
+def flag_default(field: FieldInfo) -> Any:
+    return None if field.default == () else field.default
+
+
+def flag_type(annotation: Any) -> Any:
+    """A field's type without its constraints, which the record checks. A sequence repeats."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return flag_type(arguments[0])
+    if origin in (Union, UnionType):
+        return flag_type(next(each for each in arguments if each is not NoneType))
+    if origin in (list, tuple):
+        return list[flag_type(arguments[0])]  # type: ignore[misc]
+    return annotation
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Spreads each parameter that is annotated with `Flags` into its flags."""
+    groups: dict[str, tuple[Any, Flags]] = {}
+    parameters: list[Parameter] = []
+    for name, parameter in signature(command).parameters.items():
+        kind, *marks = get_args(parameter.annotation) or [None]
+        if marks and isinstance(marks[0], Flags):
+            groups[name] = kind, marks[0]
+            parameters += marks[0].parameters()
+        else:
+            parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+
+    @wraps(command)
+    def spread(**arguments: Any) -> None:
+        given = {name: flags.collect(arguments) for name, (_, flags) in groups.items()}
+        for name, (kind, _) in groups.items():
+            arguments[name] = given[name] if kind == Given else validated(kind, given[name])
+        command(**arguments)
+
+    spread.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return spread

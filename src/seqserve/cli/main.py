@@ -1,0 +1,112 @@
+"""The `seqserve` command. Each package owns its commands, and only the one that runs is loaded."""
+
+import errno
+import gc
+import sys
+from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Any
+
+import typer
+from typer.core import TyperOption
+
+# Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
+COMMANDS = {
+    "train": ("model_export.commands.train:app", "Train a classifier, regressor or forecaster."),
+    "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
+    "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
+    "distill": ("model_export.commands.compress:distill", "Teach a much smaller classifier."),
+    "prune": ("model_export.commands.compress:prune", "Remove a classifier's least useful parts."),
+    "audit": ("model_export.commands.audit:audit", "List the rows whose labels look wrong."),
+    "evaluate": ("cli.evaluate:evaluate", "Score a model on a file, beside baselines."),
+    "compare": ("cli.compare:compare", "Score several models on the same rows."),
+    "predict": ("cli.predict:predict", "Answer every item in a file."),
+    "anomalies": ("cli.anomalies:anomalies", "Score each step of the series in a file."),
+    "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
+    "promote": ("cli.promote:promote", "Serve a version, or try it as a canary."),
+    "rollback": ("cli.promote:rollback", "Go back to the version that was served before."),
+    "demo": ("model_export.commands.demo:demo", "Make the starter models."),
+    "info": ("cli.info:info", "Show the CPU, kernels and providers, or a bundle."),
+}
+TRAIN_EXTRA = {
+    *("huggingface_hub", "jinja2", "matplotlib", "onnx"),
+    *("safetensors", "scipy", "sklearn", "torch"),
+}
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        print(version("seqserve"))
+        raise typer.Exit
+
+
+def build_app(chosen: str | None) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def root(
+        _: bool = typer.Option(False, "--version", callback=show_version, help="Show the version."),
+    ) -> None:
+        """Train, export and serve Transformer classifiers and forecasters."""
+
+    for name, (target, summary) in COMMANDS.items():
+        command = resolve_name(f"seqserve.{target}") if name == chosen else lambda: None
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=summary)
+        else:
+            app.command(name, short_help=summary)(command)
+    return app
+
+
+def hide_switch_types(command: Any) -> None:
+    """Typer's help puts `<bool>` after a switch, as if it took a value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if isinstance(parameter, TyperOption) and parameter.is_flag:
+            parameter.metavar = ""
+    for member in getattr(command, "commands", {}).values():
+        hide_switch_types(member)
+
+
+def explain(error: Exception) -> str | None:
+    """The message for a user's mistake; None for a fault of ours."""
+    from pydantic import ValidationError
+
+    from ..core.errors import InputError, describe_invalid
+
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, ValidationError):
+        return describe_invalid(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        where = error.filename or "The output"
+        return f"{where} cannot be written: {error.strerror}. Free some space, or write elsewhere."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, ModuleNotFoundError) and error.name in TRAIN_EXTRA:
+        return (
+            f"This needs {error.name}, which comes with the `train` extra. "
+            "In the checkout, run: pip install '.[train]'"
+        )
+    return None
+
+
+def load_command(chosen: str | None) -> Any:
+    """Modules leave no garbage, and searching them for it takes a tenth of a short command."""
+    gc.disable()
+    try:
+        command = typer.main.get_command(build_app(chosen))
+        gc.freeze()
+    finally:
+        gc.enable()
+    hide_switch_types(command)
+    return command
+
+
+def main() -> None:
+    try:
+        load_command(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="seqserve")
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,85 @@
+"""`seqserve predict`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Annotated
+
+from typer import Option
+
+from ..core.console import progress
+from ..core.errors import InputError
+from ..io.options import Reading
+from ..model import Model, load
+from ..registry import ROUTES
+from ..routes.answers import Answers, WarningSummary
+from ..routes.route import Options, Route
+from . import flags
+from .flags import READING_PANEL, Flags, Given, with_flags
+from .output import WRITERS, check_apart, choose_writer, open_output
+
+ReadingFlags = Annotated[Reading, Flags(Reading, panel=READING_PANEL)]
+Output = Annotated[
+    Path | None, Option(metavar="FILE", help=f"Takes {', '.join(WRITERS)}. By default, prints CSV.")
+]
+Plot = Annotated[
+    Path | None, Option(metavar="FILE", help="Draw the first series in a .png, .svg or .pdf file.")
+]
+Totals = Annotated[
+    bool, Option("--totals", help="Add forecasts for each level of --id, and for all series.")
+]
+OPTIONS = Flags(
+    *(route.options for route in ROUTES.values() if route.command == "predict"),
+    without=tuple(Reading.model_fields),
+)
+
+
+@with_flags
+def predict(
+    model: flags.ModelPath,
+    file: flags.File,
+    given: Annotated[Given, OPTIONS],
+    reading: ReadingFlags,
+    output: Output = None,
+    plot: Plot = None,
+    totals: Totals = False,
+    precision: flags.Precision = "auto",
+    device: flags.Device = "auto",
+) -> None:
+    """Answer every item in a file, which may be larger than memory."""
+    loaded = load(model, device=device, precision=precision)
+    route, why = loaded.route(loaded.task.route), f"{model} is a {loaded.task.serves}."
+    options = OPTIONS.applied(route.options, given, why)
+    if reading.future_file and route.serves != "forecaster":
+        raise InputError(f"{why} Leave out --future-file.")
+    answer_file(loaded, route, file, reading, options, output, plot, totals)
+
+
+def answer_file(
+    model: Model,
+    route: Route,
+    file: Path,
+    reading: Reading,
+    options: Options,
+    output: Path | None,
+    plot: Path | None,
+    totals: bool = False,
+) -> None:
+    write, summary = choose_writer(output), WarningSummary()
+    check_apart(output, file, reading.future_file)
+    if plot and not route.plotter:
+        raise InputError(f"{model.bundle.name} is a {route.serves}. Leave out --plot.")
+
+    def pieces(undrawn: Path | None) -> Iterator[Answers]:
+        for answers in model.answer_table(route, file, reading, options, totals):
+            if undrawn and answers.groups:
+                resolve_name(f"seqserve.{route.plotter}")(undrawn, answers)
+                undrawn = None
+            summary.add(answers)
+            yield answers
+
+    with open_output(output) as stream:
+        write(stream, model.reply(route, []), pieces(plot))
+        stream.flush()
+    for line in summary.lines():
+        progress.print(f"warning: {line}")

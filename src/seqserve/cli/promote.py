@@ -1,0 +1,58 @@
+"""`seqserve promote` and `seqserve rollback`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..core.console import results
+from ..core.errors import InputError, brief
+from ..releasing import moves
+from . import flags
+from .evaluate import EVALUATION, ScoredReading
+from .flags import Given, with_flags
+
+IfBetter = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Only if it beats the served version in `compare` on this file."),
+]
+Share = Annotated[
+    str | None,
+    Option(metavar="SHARE", help="Give it only this share of the requests, such as 0.1 or 10%."),
+]
+
+
+@with_flags
+def promote(
+    model: flags.ModelPath,
+    version: Annotated[str, Argument(metavar="VERSION")],
+    *,
+    if_better: IfBetter = None,
+    canary: Share = None,
+    given: Annotated[Given, EVALUATION],
+    reading: ScoredReading,
+) -> None:
+    """Serve a version of a model. From then on, no newer one goes live by itself."""
+    share = None if canary is None else parse_share(canary)
+    keywords = given | reading.model_dump(exclude_unset=True)
+    served = moves.promote(
+        model,
+        version,
+        if_better=if_better,
+        canary=share,
+        show=lambda comparison: results.print(f"{comparison}\n"),
+        **keywords,
+    )
+    results.print(served)
+
+
+def rollback(model: flags.ModelPath) -> None:
+    """End a canary, or else serve the version that was served before this one."""
+    results.print(moves.rollback(model))
+
+
+def parse_share(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise InputError(f"--canary is {brief(text)}. Give a share, such as 0.1 or 10%.") from None

@@ -1,0 +1,1 @@
+"""Encoder models: an input (series, text or image) and a head (classify, regress or embed)."""

@@ -1,0 +1,82 @@
+"""What all classifiers share: items that are ready for the graph, a row each."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.arrays import Array, Tensors
+from ...core.errors import InputError
+from ...core.items import Inputs, Items
+from ...routes.task import Holdout, Task
+from ...runtime.plan import Rows
+from .explain import Occlusion
+from .options import ClassifyOptions
+from .segments import Cuts
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A group's items that passed their checks. Without `cuts`, each is one row."""
+
+    items: Items
+    widths: Array  # [rows]: tokens
+    inputs: Callable[[Array], Tensors]  # the graph's, for the rows at these indices
+    occlusion: Callable[[int], Occlusion] | None = None  # for the row at this index
+    cuts: Cuts | None = None
+
+    @property
+    def cost(self) -> int:
+        return int(sum(self.widths.tolist()))
+
+    def first_row(self, index: int) -> int:
+        return int(self.cuts.offsets[index]) if self.cuts else index
+
+    def rows(self, indices: Array, width: int) -> Rows:
+        return Rows(self.inputs(indices), len(indices), width)
+
+
+class ClassifierTask(Task):
+    """Its contract has `labels`, in the order of the graph's logits."""
+
+    serves = "classifier"
+    route = "classify"
+
+    @property
+    def temperature(self) -> float:
+        """Divides the logits."""
+        return float(getattr(self.contract, "temperature", 1))
+
+    @abstractmethod
+    def encode(self, items: Any, options: ClassifyOptions) -> Encoded:
+        """Checks one group of the items that `parse` or `read` gave."""
+
+    def encode_all(self, inputs: Inputs[Any], options: ClassifyOptions) -> list[Encoded]:
+        """The groups that still have items after their checks."""
+        if self.field != "sequences" and (options.window or options.sample_rate):
+            raise InputError(f"`window` and `sample_rate` are for sequences, not {self.field}.")
+        groups = (self.encode(items, options) for items in inputs.groups)
+        return [encoded for encoded in groups if len(encoded.items)]
+
+    def holdout(self, items: Sequence[object], labels: Sequence[str]) -> Holdout:
+        """For items and the cells of their label column."""
+        from .holdout import LabelledHoldout
+        from .set_scores import LabelSetHoldout
+
+        if self.contract.thresholds:
+            return LabelSetHoldout(items, labels)
+        return LabelledHoldout(items, labels)
+
+    def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
+        """The first row of each item that passes its checks, by rising place in the roster."""
+        by_place = {}
+        for encoded in self.encode_all(inputs, ClassifyOptions()):
+            for index, place in enumerate(encoded.items.places.tolist()):
+                row = encoded.first_row(index)
+                by_place[place] = encoded.rows(np.array([row]), int(encoded.widths[row]))
+        return {place: by_place[place] for place in sorted(by_place)}
+
+    def first_rows(self, items: Sequence[object]) -> list[Rows]:
+        return list(self.item_rows(self.parse(items)).values())

@@ -1,0 +1,192 @@
+"""The task of Chronos-Bolt and Chronos-2: channels, covariates, and horizons past one run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ...core.arrays import Array, Floats, Tensors
+from ...core.errors import brief
+from ...core.seasons import calendar_season
+from ...core.windows import Windows, extended
+from ...runtime.plan import Rows, Runs
+from ..quantiles import level_mass, moments
+from ..spec import ForecasterSpec
+from ..task import ForecastTask
+from .contract import DEFAULT_HORIZON, ChronosContract
+from .covariates import with_covariates
+from .probes import made_up_series
+
+BACKTEST_FORECASTS = 1000
+PATHS = np.arange(1, 10) / 10  # a long horizon continues from each of these quantiles
+MAX_SERIES_TOKENS = 131_072  # Chronos-2 reads all channels of a series in one run
+MAX_TOKENS = 2_000_000  # of one item, over all its runs
+
+
+class ChronosTask(ForecastTask):
+    kind = "chronos"
+    Contract = ChronosContract
+    contract: ChronosContract
+
+    def __init__(self, contract: ChronosContract, folder: Path | None = None) -> None:
+        super().__init__(contract)
+        self.bolt = contract.family == "bolt"
+        tuning = dict(contract.tuning or {"horizon": min(contract.horizon, DEFAULT_HORIZON)})
+        self.spec = ForecasterSpec(
+            levels=contract.quantiles,
+            context=contract.context,
+            reach=contract.horizon,
+            backtest_forecasts=BACKTEST_FORECASTS,
+            gives_mean=contract.blend,
+            floored=contract.floored,
+            reads_covariates=not self.bolt,
+            **tuning,
+        )
+
+    def probes(self) -> list[object]:
+        if self.spec.columns:
+            names = self.spec.columns.targets
+            return [{"values": dict.fromkeys(names, each)} for each in made_up_series()[:4]]
+        series = made_up_series()
+        together = {"values": {"a": series[1][:40], "b": series[2][:40], "c": series[3][:40]}}
+        return [*series, together]
+
+    def channels(self, windows: Windows) -> int:
+        """Those that the model reads."""
+        panel = windows.panel
+        covariates = 0 if self.bolt else len(panel.past) + len(panel.future)
+        return int(panel.values.shape[1]) + covariates
+
+    def run_tokens(self, windows: Windows, horizon: int) -> Array:
+        """[windows]: of one path, in the longest of its runs."""
+        contract = self.contract
+        rolled = (horizon - 1) // contract.horizon * contract.horizon
+        steps = np.minimum(windows.lengths + rolled, contract.context)
+        ahead = 0 if self.bolt else min(horizon, contract.horizon)
+        return np.asarray(self.channels(windows) * (-(-(steps + ahead) // contract.patch) + 1))
+
+    def tokens(self, windows: Windows, horizon: int) -> Array:
+        later_runs = (horizon - 1) // self.contract.horizon
+        return self.run_tokens(windows, horizon) * (1 + later_runs * len(PATHS))
+
+    def check(self, windows: Windows, horizon: int) -> Windows:
+        too_much = self.tokens(windows, horizon) > MAX_TOKENS
+        if not self.bolt:
+            too_much |= self.run_tokens(windows, horizon) > MAX_SERIES_TOKENS
+        elif unused := [*windows.panel.past, *windows.panel.future]:
+            windows.warn(
+                "unused",
+                True,
+                f"Chronos-Bolt reads no covariates, so {brief(unused)} went unused. "
+                "Chronos-2 reads them.",
+            )
+        return windows.refuse(
+            too_much,
+            lambda each: (
+                f"{self.channels(windows)} channels of {windows.lengths[each]} steps at horizon "
+                f"{horizon} are too much work for one item. Send fewer channels or steps, or "
+                "shorten the horizon."
+            ),
+        )
+
+    def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
+        count, targets = len(windows), windows.panel.values.shape[1]
+        lengths = windows.lengths.astype(np.int32)
+        values = windows.past(windows.panel.values, max(lengths.tolist()))
+        switches = self.switches(windows)
+        if not self.bolt:
+            values, known = with_covariates(windows, values, horizon)
+            found = yield from self.rollout(values, lengths, known, horizon, switches)
+            return found[..., :targets]
+        # Each channel is a row of its own, so that a wide item can be split between runs.
+        values = values.swapaxes(1, 2).reshape(count * targets, -1, 1)
+        found = yield from self.rollout(values, lengths.repeat(targets), None, horizon, switches)
+        return found.reshape(count, targets, -1, horizon).transpose(0, 2, 3, 1)
+
+    def switches(self, windows: Windows) -> Tensors:
+        """The graph's optional inputs, each of one value for all rows."""
+        contract, panel, found = self.contract, windows.panel, {}
+        if contract.floored:  # `finished` applies the floor instead, after any rollout
+            found["allow_negative"] = np.array(True)
+        if contract.blend:
+            season = contract.tuning.season if contract.tuning else 0
+            if not season or panel.frequency not in (None, self.spec.frequency):
+                season = calendar_season(panel)
+            found["calendar_season"] = np.array(season, np.int32)
+            # The classical forecasts know nothing of a coming promotion, and would water it down.
+            found["alone"] = np.array(bool(panel.future) and not self.bolt)
+        return found
+
+    def rollout(
+        self, values: Floats, lengths: Array, known: Floats | None, horizon: int, switches: Tensors
+    ) -> Runs[Floats]:
+        """[rows, steps, channels] -> [rows, levels and any mean, horizon, channels].
+
+        `known` is [rows, horizon, channels]: what Chronos-2 is told of the future, else NaN.
+        """
+        contract, reach = self.contract, self.contract.horizon
+        coming = None if known is None else known[:, :reach]
+        outputs = yield self.rows(values, lengths, coming, switches)
+        parts = [outputs["quantiles"]]
+        if horizon > reach:
+            paths = "quantiles" if contract.blend and not switches["alone"] else "paths"
+            latest = outputs[paths]
+            chosen = [contract.quantiles.index(level) for level in PATHS]
+            values, lengths = values.repeat(len(PATHS), 0), lengths.repeat(len(PATHS))
+            known = None if known is None else known.repeat(len(PATHS), 0)
+        for done in range(reach, horizon, reach):
+            more = latest[:, chosen].reshape(len(values), reach, -1)
+            more[np.isinf(more)] = np.nan  # the route refuses what has overflowed
+            if known is not None:
+                given, coming = known[:, done - reach : done], known[:, done : done + reach]
+                more = np.where(np.isnan(given), more, given)
+            values, lengths = extended(values, lengths, more, contract.context)
+            branches = (yield self.rows(values, lengths, coming, switches))[paths]
+            latest = self.merge(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
+            parts.append(latest)
+        found = (np.concatenate(parts, axis=2) if parts[1:] else parts[0])[:, :, :horizon]
+        return (
+            self.with_mean(found, outputs["mean"][:, None, :horizon]) if contract.blend else found
+        )
+
+    def with_mean(self, quantiles: Floats, mean: Floats) -> Floats:
+        """`mean` is the first run's. Later steps stay as far from their quantiles' average."""
+        if (first := mean.shape[2]) < quantiles.shape[2]:
+            with np.errstate(invalid="ignore", over="ignore"):
+                average = moments(quantiles[:, :, first - 1 :], self.spec.levels, None)[:, :1]
+                later = average[:, :, 1:] + (mean[:, :, -1:] - average[:, :, :1])
+            mean = np.concatenate([mean, later], axis=2)
+        return np.hstack([quantiles, mean])
+
+    def rows(
+        self, values: Floats, lengths: Array, future: Floats | None, switches: Tensors
+    ) -> Rows:
+        count, steps, channels = values.shape
+        inputs: Tensors = {"values": values, "lengths": lengths}
+        inputs |= {name: value.repeat(count) for name, value in switches.items()}
+        ahead = 0
+        if future is not None:
+            inputs["future"], ahead = np.ascontiguousarray(future), future.shape[1]
+        tokens = -(-steps // self.contract.patch) + 1 + -(-ahead // self.contract.patch)
+        return Rows(inputs, count, channels * tokens, (channels, ahead))
+
+    def merge(self, branches: Floats) -> Floats:
+        """The quantiles of all paths' quantiles: [rows, paths, levels, ...] -> no paths."""
+        levels = np.array(self.contract.quantiles)
+        samples = branches.reshape(len(branches), -1, *branches.shape[3:])
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.bolt:
+                return np.asarray(np.quantile(samples, levels, axis=1)).swapaxes(0, 1)
+            weights = np.outer(level_mass(PATHS), level_mass(levels)).ravel()
+            return weighted_quantiles(samples, weights, levels)
+
+
+def weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floats:
+    """[rows, samples, ...] -> [rows, levels, ...], on straight lines between the samples."""
+    order = samples.argsort(1)
+    ordered, mass = np.take_along_axis(samples, order, 1), weights[order].cumsum(1)
+    reached = np.stack([(mass <= level).sum(1) for level in levels], axis=1)
+    above = reached.clip(1, len(weights) - 1)
+    low, high = (np.take_along_axis(ordered, at, 1) for at in (above - 1, above))
+    start, end = (np.take_along_axis(mass, at, 1) for at in (above - 1, above))
+    share = ((levels[:, None, None] - start) / (end - start)).clip(0, 1)
+    return np.asarray(low + share * (high - low))

@@ -1,0 +1,102 @@
+"""Draws histories, forecasts and their bands."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from io import BytesIO
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.figure import Figure
+
+from ..core.arrays import Array
+from ..core.errors import InputError, brief
+from ..core.panel import Panel
+from ..io.writing.files import replacing
+from ..routes.answers import Answers
+from .answers import Forecasts
+
+MAX_PANELS = 8
+SUFFIXES = (".png", ".svg", ".pdf")
+INK, ACCENT = "#374151", "#2563eb"
+
+
+def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
+    """The band joins the outermost quantiles."""
+    windows, panel = forecasts.windows, forecasts.windows.panel
+    lines = forecasts.values[index, :, :, channel]
+    median, horizon = lines[0], lines.shape[1]
+    origin = windows.origins[index]
+    shown = slice(max(windows.starts[index], origin - max(4 * horizon, 100)), origin)
+    past = panel.values[shown, channel]
+    before: Array = np.arange(1 - len(past), 1)
+    after: Array = np.arange(1, horizon + 1)
+    if panel.times is not None and (following := windows.following(horizon)):
+        before = panel.times.wall[shown]
+        after = following.times.wall.reshape(-1, horizon)[following.which[index]]
+    marker = "." if horizon < 4 else ""
+    axes.plot(before, past, color=INK, linewidth=1, label="history")
+    axes.fill_between(after, lines.min(0), lines.max(0), color=ACCENT, alpha=0.2, label="band")
+    axes.plot(after, median, color=ACCENT, linewidth=1.4, marker=marker, label="forecast")
+    dress(axes, panel, windows.series[index], channel)
+
+
+def dress(axes: Axes, panel: Panel, series: int, channel: int) -> None:
+    """The title, and the labels of dates."""
+    if isinstance(axes.xaxis.get_major_locator(), AutoDateLocator):
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
+    names = panel.id(series), panel.names[channel] if panel.names else None
+    title = ": ".join(str(name)[:60] for name in names if name is not None)
+    axes.set_title(title, loc="left", fontsize=10, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+class ShownFigure(Figure):
+    """A notebook shows it without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := BytesIO(), format="png", dpi=90)
+        return image.getvalue()
+
+
+def figure_of(pieces: Iterable[Answers], series: object = None) -> Figure:
+    """One panel for each of the first channels: of all series, or of those with these ids."""
+    wanted = None if series is None else set(np.ravel(np.asarray(series)).astype(str).tolist())
+    channels = (
+        (group, index, channel)
+        for answers in pieces
+        for group in cast(list[Forecasts], answers.groups)
+        for index in range(len(group.windows))
+        if wanted is None or str(group.windows.id(index)) in wanted
+        for channel in range(group.values.shape[3])
+    )
+    if not (panels := list(islice(channels, MAX_PANELS))):
+        raise InputError(f"There is no forecast of {brief(series or 'any series')} to draw.")
+    levels = (0.5, *panels[0][0].levels)
+    names = ["history", f"quantiles {min(levels):g} to {max(levels):g}", "forecast"]
+    return stacked(draw, panels, names)
+
+
+def stacked(draw: Callable[..., None], panels: list[Any], names: list[str]) -> Figure:
+    """Calls `draw(axes, *panel)` for each, one above the other. `names` are the legend."""
+    figure = ShownFigure(figsize=(10, 0.8 + 2.2 * len(panels)), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        draw(figure.add_subplot(len(panels), 1, place), *panel)
+    handles, _ = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside upper right", ncols=3, frameon=False)
+    return figure
+
+
+def save_plot(path: Path, answers: Answers) -> None:
+    save_figure(path, figure_of([answers]))
+
+
+def save_figure(path: Path, figure: Figure) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"--plot cannot write {path.name}. Use {', '.join(SUFFIXES)}.")
+    with warnings.catch_warnings(), replacing(path) as file:
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

@@ -1,0 +1,105 @@
+"""What follows from a model's quantiles: other levels, moments, and the quantiles of a sum.
+
+Each array is [windows, lines, steps, channels].
+"""
+
+from functools import lru_cache
+from statistics import NormalDist
+
+import numpy as np
+
+from ..core.arrays import Array, Floats
+
+LEAST_CORRELATION = 0.25  # between the errors of two steps, where the band does not grow
+
+Levels = tuple[float, ...]
+
+
+def interpolated(values: Floats, own: Levels, asked: Levels) -> Floats:
+    """A line for each of the model's own levels -> a line for each asked level."""
+    below, above, share = neighbours(asked, own)
+    low = values.take(below, axis=1)
+    if share is None:
+        return low
+    high = values.take(above, axis=1)
+    with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
+        return np.asarray(np.minimum(low + share * (high - low), high))
+
+
+@lru_cache(maxsize=256)
+def neighbours(asked: Levels, own: Levels) -> tuple[Array, Array, Floats | None]:
+    """The model's levels on each side of those asked for, and how far between them each lies."""
+    places = np.interp(asked, own, np.arange(len(own)))
+    below = places.astype(np.intp)
+    share = (places - below)[:, None, None]
+    return below, np.ceil(places).astype(np.intp), share if share.any() else None
+
+
+def level_mass(levels: Floats) -> Floats:
+    """The share of probability that each level stands for."""
+    edges = np.concatenate([[0], levels, [1]])
+    widths = edges[2:] - edges[:-2]
+    return np.asarray(widths / widths.sum())
+
+
+def normal_scores(levels: Levels) -> Floats:
+    return np.array([NormalDist().inv_cdf(level) for level in levels])[:, None, None]
+
+
+def sum_in_order(values: Floats, axis: int) -> Floats:
+    """Keeps the axis. The order of `np.sum`, and so its last bit, depends on the batch's shape."""
+    return values.cumsum(axis).take([-1], axis)
+
+
+def moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
+    """Two lines: the mean, which is the quantiles' average unless given, and the deviation."""
+    mass = level_mass(np.array(levels))[:, None, None]
+    median = interpolated(quantiles, levels, (0.5,))
+    distances = quantiles - median
+    shift = sum_in_order(mass * distances, 1)
+    if mean is None:
+        mean = median + shift
+    else:  # what it has beyond the quantiles comes from rare values above the highest
+        distances[:, -1:] += (mean - median - shift).clip(0) / mass[-1]
+    variance = sum_in_order(mass * np.square(distances - (mean - median)), 1)
+    # The levels leave out the tails: this is the share of a normal variance that they show.
+    shown = float((mass * np.square(normal_scores(levels))).sum())
+    return np.concatenate([mean, np.sqrt(variance / shown)], axis=1)
+
+
+def pooled(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> Floats:
+    """The quantiles, mean and deviation of a sum, from the sums of those of its parts.
+
+    Quantiles add up only where the parts move together. Otherwise errors cancel, leaving the share
+    `kept` of the deviation, and the shape tends to a normal one, or a gamma where `positive`.
+    """
+    quantiles, mean, deviation = sums[:, :-2], sums[:, -2:-1], kept * sums[:, -1:]
+    # Wilson and Hilferty's cube, which is normal at a skew of 0.
+    skew = np.where(positive & (mean > 0), deviation / np.maximum(3 * mean, 1e-300), 0).clip(0, 1)
+    root = normal_scores(levels) - skew
+    smooth = deviation * root * (1 + skew * root * (1 + skew * root / 3))
+    together = kept * (quantiles - mean)
+    found = mean + kept**2 * together + (1 - kept**2) * smooth
+    found = np.where(kept < 1, np.where(positive, found.clip(0), found), quantiles)
+    return np.concatenate([found, mean, deviation], axis=1)
+
+
+def over_horizon(lines: Floats, levels: Levels, positive: Array) -> Floats:
+    """Quantiles, mean and deviation at each step -> those of the sum over the steps, as one step.
+
+    A band that grows shows errors that persist, and so cancel less.
+    """
+    steps = lines.shape[2]
+    half, variance = max(steps // 2, 1), np.square(lines[:, -1:])
+    early, late = sum_in_order(variance[:, :, :half], 2), sum_in_order(variance[:, :, -half:], 2)
+    growth = (late - early).clip(0) / np.maximum(late, 1e-300)
+    correlation = np.minimum(LEAST_CORRELATION + growth, 1)
+    effective_steps = steps / (1 + (steps - 1) * correlation)
+    found = pooled(sum_in_order(lines, 2), levels, effective_steps**-0.5, positive)
+
+    # Where each step is likely to be 0, all of them may be.
+    rising = np.array(levels)[:, None, None]
+    always_zero = positive & (lines[:, :-2] == 0).all(2, keepdims=True)
+    zero_chance = (always_zero * rising).max(1, keepdims=True) ** effective_steps
+    found[:, :-2] = np.where(rising <= zero_chance, 0, found[:, :-2])
+    return found

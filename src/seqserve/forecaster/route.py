@@ -1,0 +1,69 @@
+"""From a request's panels to their forecasts."""
+
+import numpy as np
+
+from ..core.arrays import Array
+from ..core.items import Inputs
+from ..core.panel import Panel
+from ..core.segments import is_plain
+from ..core.windows import Windows
+from ..routes.answers import Answers
+from ..routes.route import Route
+from ..runtime.plan import Plan, Runs
+from .answers import Forecast, Forecasts
+from .checks import check_levels, checked_windows
+from .options import Backtesting, ForecastOptions
+from .spec import Extras
+from .task import ForecastTask
+
+
+def reply_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> int:
+    channels = sum(len(panel) * panel.values.shape[1] for panel in inputs.groups)
+    steps = (options.horizon or task.spec.horizon) + options.total
+    return channels * steps * (1 + len(options.levels) + (options.mean or options.total))
+
+
+def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
+    horizon = options.horizon or task.spec.horizon
+    check_levels(options.levels, task.spec.levels)
+    groups = [checked_windows(task, panel, horizon, options.truncate) for panel in inputs.groups]
+    groups = [windows for windows in groups if len(windows)]
+    costs = [task.tokens(windows, horizon) for windows in groups]
+
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
+        found = []
+        for windows, tokens in zip(groups, costs, strict=True):
+            found.append((yield from forecast(task, windows, tokens, horizon, options)))
+        return Answers(inputs.roster, [each for each in found if len(each.places)])
+
+    return Plan(runs(), sum(sum(tokens.tolist()) for tokens in costs))
+
+
+def forecast(
+    task: ForecastTask, windows: Windows, tokens: Array, horizon: int, options: ForecastOptions
+) -> Runs[Forecasts]:
+    extras = Extras(options.mean or options.total, options.total, options.allow_negative)
+    values = yield from task.quantiles(windows, tokens, horizon, (0.5, *options.levels), extras)
+    if not is_plain(values):
+        finite = np.asarray(np.isfinite(values).all(axis=(1, 2, 3)))
+        message = "its forecast overflows. Shorten the horizon, or rescale the values."
+        windows, values = windows.refuse(~finite, message), values[finite]
+    return Forecasts.of(windows, values, options, task.spec.training_scale)
+
+
+FORECAST = Route(
+    name="forecast",
+    summary="Forecast sequences",
+    serves="forecaster",
+    item_fields=("sequences",),
+    reply_field="forecasts",
+    options=ForecastOptions,
+    answer_schema=Forecast,
+    reply_numbers=reply_numbers,
+    plan=plan,
+    evaluation=Backtesting,
+    judge="forecaster.backtest.judge",
+    plotter="forecaster.plot:save_plot",
+    figure="forecaster.plot:figure_of",
+    totaller="forecaster.totals:with_totals",
+)

@@ -1,0 +1,61 @@
+"""What the code that all forecasters share needs to know about one."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..core.arrays import Array, Floats
+from ..core.frequency import Frequency
+from ..core.panel import Columns
+from ..core.windows import Windows
+from ..runtime.plan import Rows, Runs
+from .split import TrainedRows
+
+TrainingScale = tuple[tuple[float, ...], tuple[float, ...]]  # each target's mean and deviation
+
+
+@dataclass(frozen=True)
+class ForecasterSpec:
+    levels: tuple[float, ...]  # of its own quantiles, rising; they span 0.1 to 0.9 at least
+    context: int  # the newest steps that it reads
+    horizon: int  # when a request names none
+    reach: int  # the steps of one run; a longer horizon rolls forward
+    backtest_forecasts: int = 25_000  # origins times channels, when no stride is given
+    gives_mean: bool = False  # or else its quantiles are averaged
+    floored: bool = False  # a channel that was never negative gets no forecast below zero
+    reads_covariates: bool = True
+    # A zero-shot model has none of these.
+    columns: Columns | None = None
+    frequency: Frequency | None = None
+    season: int | None = None
+    seen: TrainedRows | None = None
+    training_scale: TrainingScale | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Extras:
+    """What is asked of a forecast besides its quantiles."""
+
+    moments: bool = False  # the mean and the standard deviation
+    total: bool = False  # the sum over the horizon; it needs `moments`
+    allow_negative: bool = False
+
+
+class Forecaster(Protocol):
+    """A `ForecastTask`, as a backtest needs it."""
+
+    spec: ForecasterSpec
+
+    def tokens(self, windows: Windows, horizon: int) -> Array: ...
+
+    def check(self, windows: Windows, horizon: int) -> Windows: ...
+
+    def rows_of_each(self, windows: Windows, horizon: int) -> list[Rows]: ...
+
+    def quantiles(
+        self,
+        windows: Windows,
+        tokens: Array,
+        horizon: int,
+        levels: tuple[float, ...],
+        extras: Extras,
+    ) -> Runs[Floats]: ...

@@ -1,0 +1,104 @@
+"""A trained forecaster's covariates and calendar, and the numbers that its graph takes for them."""
+
+from collections import Counter
+from itertools import repeat
+from typing import Literal, get_args
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from ...core.arrays import Array, Floats
+from ...core.panel import Panel
+from ...core.record import Record
+from ...core.windows import Windows
+
+Cycle = Literal["hour", "day", "week", "month", "year"]
+CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
+MAX_CATEGORIES = 64  # the commonest; the others count as missing
+MAX_CODES = 256
+
+
+class Covariate(Record):
+    """A number, with its training statistics, or one of `categories`."""
+
+    name: str
+    mean: float = 0.0
+    std: PositiveFloat = 1.0
+    categories: tuple[str, ...] | None = None
+    range: tuple[float, float] | None = None  # of a number, in training
+    log: bool = False  # a positive number that is read on a log scale
+    codes: tuple[float, ...] = ()  # values of a number that are also read as categories
+
+    def numbers(self, cells: Array) -> Floats:
+        """Numbers as they are. A category is its place, and a missing or unknown one is -1."""
+        if self.categories is None:
+            return cells
+        places = {name: place for place, name in enumerate(self.categories)}
+        codes = map(places.get, cells.ravel().tolist(), repeat(-1))
+        return np.fromiter(codes, np.float64, cells.size).reshape(cells.shape)
+
+
+def describe_covariate(name: str, column: Array, most: int = MAX_CATEGORIES) -> Covariate:
+    if column.dtype == object:
+        counts = Counter(cell for cell in column if cell is not None)
+        return Covariate(name=name, categories=tuple(dict(counts.most_common(most))))
+    seen = column[~np.isnan(column)]
+    if not len(seen):
+        return Covariate(name=name)
+    std = seen.std() if np.ptp(seen) else 1.0
+    return Covariate(name=name, mean=seen.mean(), std=std, range=(seen.min(), seen.max()))
+
+
+def describe_static(name: str, column: Array) -> Covariate:
+    """`column` is [series]. A few whole numbers that series share may be codes, as a store's is."""
+    covariate = describe_covariate(name, column, MAX_CODES)
+    if column.dtype == object:
+        return covariate
+    codes = np.unique(column[~np.isnan(column)])
+    if len(codes) <= min(MAX_CODES, len(column) / 2) and (codes == np.abs(codes.round())).all():
+        return covariate.model_copy(update={"codes": tuple(codes.tolist())})
+    return covariate
+
+
+def static_values(column: Array, starts: Array, stops: Array) -> Array:
+    """The newest value in each range of rows, of a column that is fixed for a series."""
+    rows = stops - 1
+    if not is_given(column[rows]).all():
+        newest = np.maximum.accumulate(np.where(is_given(column), np.arange(len(column)), 0))
+        rows = np.maximum(newest[rows], starts)
+    return np.asarray(column[rows])
+
+
+def static_cells(windows: Windows, name: str) -> Array:
+    """[windows]: from a request's `static`, or else from a column."""
+    panel = windows.panel
+    if name in panel.static:
+        return np.asarray(panel.static[name][windows.series])
+    return static_values(panel.past[name], windows.starts, windows.origins)
+
+
+def is_given(cells: Array) -> Array:
+    if cells.dtype == object:
+        return np.asarray(np.not_equal(cells, np.array(None)))
+    return np.asarray(~np.isnan(cells))
+
+
+def log_gaps(instants: Array) -> Floats:
+    """[..., steps]: the time since the step before, on a log scale. The first is missing."""
+    moments = instants.astype(np.int64) if instants.dtype.kind == "M" else instants
+    gaps = np.full(moments.shape, np.nan)
+    between = np.diff(moments)
+    np.log(between, out=gaps[..., 1:], where=between > 0)  # padding may go back in time
+    return gaps
+
+
+def step_gaps(panel: Panel) -> Floats:
+    """[rows]: `log_gaps` within each series."""
+    gaps = log_gaps(np.zeros(len(panel.values)) if panel.times is None else panel.times.instants)
+    gaps[panel.starts] = np.nan
+    return gaps
+
+
+def panel_days(panel: Panel) -> Floats:
+    """[rows]: days since 1970 on the wall clock, or NaN where the panel has no times."""
+    return np.full(len(panel.values), np.nan) if panel.times is None else panel.times.wall_days()

@@ -1,0 +1,155 @@
+"""Delimited text. Arrow parses plain blocks; from the first untidy one, the `csv` module does."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Final
+from unicodedata import normalize
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from ...core.errors import InputError
+from ..arrow import is_text, one_array
+from ..options import Body
+from ..table import Table, check_width
+from .grid import SAMPLE_ROWS, Heading, Row, find_heading, from_columns, row_pieces, stripped
+from .separators import NO_SEPARATOR, STATED, find_separator, is_column_of_numbers
+from .streams import open_text
+
+BLOCK_CHARACTERS = 1 << 20  # fits the cache
+FIRST_BLOCKS = 4  # read as one, since the first piece shows the layout
+NARROW_COLUMNS = 500  # a wider table has larger blocks, as each costs a call for each column
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # its default refuses a long text
+
+
+def delimited_pieces(
+    source: Path | Body, encoding: str | None, header: bool | None, lone: bool, blank: Table
+) -> Iterator[Table]:
+    """`lone` says that the table may be a single column of numbers."""
+    with open_text(source, encoding) as file:
+        head = [normalize("NFC", line) for line in islice(file, SAMPLE_ROWS)]
+        if head and (stated := STATED.fullmatch(head[0])):
+            separator, head[0] = stated[1], "\n"
+        else:
+            separator = choose_separator([line for line in head if line.strip()], lone, blank)
+        # Tab-separated files and plain lists often hold quotes that are just text.
+        quoted = separator not in ("\t", NO_SEPARATOR) or has_quoting(source, encoding, separator)
+        if separator == ",":
+            blank = replace(blank, decimal=blank.decimal or ".")
+        sample = list(split_rows(head, 1, separator, quoted, strict=False))
+        if (heading := find_heading(sample, header, blank)) is None:
+            return
+        line = heading.first_line
+        blocks = text_blocks("".join(head[line - 1 :]), file, heading.width)
+        for block in blocks:
+            if (columns := plain_columns(block, heading, separator, quoted)) is None:
+                lines = chain.from_iterable(map(io.StringIO, chain([block], blocks)))
+                yield from row_pieces(split_rows(lines, line, separator, quoted), heading)
+                return
+            count = len(columns[0])
+            yield from_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
+            line += count
+
+
+def choose_separator(lines: list[str], lone: bool, blank: Table) -> str:
+    separator = find_separator(lines)
+    if not (lone and separator in ", " and is_column_of_numbers(lines, separator, blank.decimal)):
+        return separator
+    if separator == "," and not blank.decimal and all(line.count(",") == 1 for line in lines):
+        blank.doubt(
+            f"Each line, such as {lines[0].strip()!r}, was read as one number. If it is two, put a "
+            "header above them; --decimal names the decimal mark."
+        )
+    return NO_SEPARATOR
+
+
+def text_blocks(start: str, file: IO[str], width: int = 1) -> Iterator[str]:
+    """Whole lines. Only the file's last block may end in a blank one."""
+    size = BLOCK_CHARACTERS * min(1 + width // NARROW_COLUMNS, 16)
+    while block := start + file.read(size * (FIRST_BLOCKS if start else 1)):
+        rest = [file.readline()]
+        while last := file.readline():
+            rest.append(last)
+            if last.strip():
+                break
+        block, start = block + "".join(rest), ""
+        yield block if block.isascii() else normalize("NFC", block)
+
+
+def has_quoting(source: Path | Body, encoding: str | None, separator: str) -> bool:
+    """Whether there are quotes, and all of them pair up around cells."""
+    with open_text(source, encoding) as file:
+        if not any('"' in block for block in text_blocks("", file)):
+            return False
+    with open_text(source, encoding) as file:
+        try:
+            for _ in csv.reader(file, delimiter=separator, strict=True):
+                pass
+        except csv.Error:
+            return False
+    return True
+
+
+def plain_columns(
+    block: str, heading: Heading, separator: str, quoted: bool
+) -> list[pa.Array] | None:
+    """None unless each line is one row, with as many cells as the first."""
+    has_quotes = quoted and '"' in block
+    if separator == " " or not separator.isascii():
+        return None
+    if has_quotes:
+        last_line = block[block.rfind("\n", 0, -1) + 1 :]
+        if f'{separator} "' in block or last_line.count('"') % 2:
+            return None
+    check_width(heading.width)
+    data, names = block.encode(), list(map(str, range(heading.width)))
+    wanted = heading.blank.wanted_types
+    types = dict.fromkeys(names, pa.string())
+    for place, name in zip(names, heading.names or (), strict=False):
+        types[place] = wanted.get(name, types[place])
+    try:
+        table = arrow_csv.read_csv(
+            pa.BufferReader(data),
+            arrow_csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 1),
+            arrow_csv.ParseOptions(
+                delimiter=separator, quote_char=has_quotes and '"', ignore_empty_lines=False
+            ),
+            arrow_csv.ConvertOptions(
+                check_utf8=False,
+                column_types=types,
+                null_values=[""],
+                strings_can_be_null=True,
+            ),
+        )
+    except pa.ArrowInvalid:
+        if not wanted:
+            return None
+        wanted.clear()  # a cell is spelled in some other way, so the rest stay text
+        return plain_columns(block, heading, separator, quoted)
+    if has_quotes and len(table) != block.count("\n", 0, -1) + 1:
+        return None
+    columns = list(map(one_array, table.columns))
+    spaced = " " in block or not block.isascii() or (separator != "\t" and "\t" in block)
+    return [stripped(each) if spaced and is_text(each) else each for each in columns]
+
+
+def split_rows(
+    lines: Iterable[str], first: int, separator: str, quoted: bool, strict: bool = True
+) -> Iterator[Row]:
+    quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    line = first
+    try:
+        rows = csv.reader(
+            lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict
+        )
+        for cells in rows:
+            yield line, cells
+            line = first + rows.line_num
+    except csv.Error as error:
+        raise InputError(f"Row {line} cannot be read ({error}). Check its quotes.") from None

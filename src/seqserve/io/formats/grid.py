@@ -1,0 +1,134 @@
+"""Rows of text cells, from a delimited file or a sheet, as the pieces of a table."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...core.arrays import Array
+from ...core.errors import InputError
+from ..arrow import as_arrow, as_numpy, text_array
+from ..header import first_row, is_header, is_second_header, joined_header
+from ..numbers import decimal_mark
+from ..table import Table, check_padding, check_width, column_names
+
+Row = tuple[int, list[str]]  # its line in the file, and its cells
+
+SAMPLE_ROWS = 100
+BATCH_CELLS = 200_000  # held as Python strings at once
+MAX_HEADER_ROWS = 3
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What the first rows say about all the others."""
+
+    names: list[str] | None
+    first_line: int  # of the data
+    width: int  # cells in that line
+    keeps_blanks: bool  # in a lone column, a blank line is a missing value
+    blank: Table  # has no rows; its pieces are copies of it
+
+
+def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Heading | None:
+    """None if there is no row of data. `blank.decimal` is the mark where no cell shows one."""
+    check_width(max((len(cells) for _, cells in sample), default=0), blank.most_columns)
+    sample = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
+    sample = [row for row in sample[first_row([cells for _, cells in sample]) :] if any(row[1])]
+    rows = [trimmed(list(cells)) for _, cells in sample]
+    if not rows:
+        return None
+    used = max(map(len, rows))
+    names, start = None, 0
+    if is_header(rows[0], rows[1:]) if header is None else header:
+        names, start = sample[0][1][:used], 1
+        while start < min(MAX_HEADER_ROWS, len(rows)) and has_more_names(names, rows[start:]):
+            names, start = joined_header(names, rows[start]), start + 1
+    if start == len(rows):
+        return None
+    lines = [line for line, _ in sample[start:]]
+    double_spaced = len(lines) > 2 and np.diff(lines).min() > 1
+    if not blank.decimal_stated:
+        blank = replace(blank, decimal=decimal_mark(chain(*rows[start:])) or blank.decimal)
+    return Heading(
+        names and column_names(names),
+        lines[0],
+        len(sample[start][1]),
+        used == 1 and not double_spaced,
+        replace(blank, header=names is not None),
+    )
+
+
+def has_more_names(names: list[str], rows: list[list[str]]) -> bool:
+    """Under two rows of names, pandas writes a third with the name of the index alone."""
+    if len(rows) > 1 and len(names) > 1 and is_second_header(names, rows[1], rows[2:]):
+        return is_second_header(names, rows[0], rows[2:])
+    return len(names) > 1 and is_second_header(names, rows[0], rows[1:])
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def stripped(cells: pa.Array) -> pa.Array:
+    """Without spaces around the cells, and with null for an empty one."""
+    cells = pc.utf8_trim_whitespace(cells)
+    filled = as_numpy(pc.binary_length(cells), 1) > 0
+    return (
+        cells if filled.all() else pc.if_else(as_arrow(filled), cells, pa.nulls(1, cells.type)[0])
+    )
+
+
+def row_pieces(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
+    """The rows may differ in length."""
+    batch: list[Row] = []
+    size = 0
+    for line, cells in rows:
+        if trimmed(cells) or heading.keeps_blanks:
+            batch.append((line, cells))
+            size += len(cells) or 1
+        if size >= BATCH_CELLS and cells:
+            yield from_rows(batch, heading)
+            batch, size = [], 0
+    if batch:
+        yield from_rows(batch, heading)
+
+
+def from_rows(batch: list[Row], heading: Heading) -> Table:
+    lines, rows = zip(*batch, strict=True)
+    lengths = np.array(list(map(len, rows)))
+    width = max(int(lengths.max()), len(heading.names or ()), 1)
+    check_width(width, heading.blank.most_columns)
+    check_padding(len(rows), width, int(lengths.sum()))
+    cells = stripped(text_array([*chain.from_iterable(rows), ""])).cast(pa.string())
+    places = np.arange(width)[:, None]
+    indices = np.where(places < lengths, lengths.cumsum() - lengths + places, len(cells) - 1)
+    cells = cells.take(as_arrow(indices.ravel()))  # column after column
+    columns = [cells.slice(place * len(rows), len(rows)) for place in range(width)]
+    return from_columns(columns, np.array(lines), heading)
+
+
+def from_columns(columns: list[pa.Array], lines: Array, heading: Heading) -> Table:
+    """Names the columns, and leaves out blank rows."""
+    while len(columns) > len(heading.names or "1") and columns[-1].null_count == len(lines):
+        columns.pop()
+    names = heading.names or column_names([""] * len(columns))
+    if len(columns) > len(names):
+        line = lines[as_numpy(columns[-1].is_valid()).argmax()]
+        raise InputError(
+            f"Row {line} has {len(columns)} cells, and the header has {len(names)}. "
+            "Put quotes around a cell that holds the separator."
+        )
+    table = replace(heading.blank, columns=dict(zip(names, columns, strict=False)), rows=lines)
+    table = table.select(names) if len(columns) < len(names) else table
+    if not all(column.null_count for column in columns):
+        return table
+    filled = np.flatnonzero(np.any([as_numpy(column.is_valid()) for column in columns], axis=0))
+    if heading.keeps_blanks and len(filled):
+        return table.take(slice(filled[-1] + 1))
+    return table.take(filled)

@@ -1,0 +1,99 @@
+"""Where a table comes from, and what a user may say about how to read it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from ..core.record import Record, option
+
+CSV, TSV = "text/csv", "text/tab-separated-values"
+PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
+EXCEL = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+TABLE_TYPES = (CSV, TSV, PARQUET, ARROW, EXCEL)
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A table in a request."""
+
+    data: bytes
+    media_type: str = CSV  # one of TABLE_TYPES
+    charset: str | None = None
+    limit: int = 256 << 20  # bytes that Parquet, Arrow or Excel may unpack to
+    name: str = "the table"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Frame(Protocol):
+    """A pandas, polars or Arrow table, or a pandas or polars Series."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Source: TypeAlias = Path | Body | Frame
+
+
+def is_table(value: object) -> bool:
+    """Whether this is a `Frame`. A Series counts if it holds numbers: it is then one series."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
+    dtype: Any = getattr(value, "dtype", None)
+    if ("pandas", "Series") in kinds:
+        return dtype.kind in "iuf"
+    if ("polars", "Series") in kinds:
+        return bool(dtype.is_numeric())
+    return not kinds.isdisjoint(TABLE_CLASSES)
+
+
+TABLE_CLASSES = {
+    ("pandas", "DataFrame"),
+    ("polars", "DataFrame"),
+    ("polars", "LazyFrame"),
+    ("pyarrow", "Table"),
+    ("pyarrow", "RecordBatch"),
+}
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+]
+
+
+class Reading(Record):
+    """Flags of `train`, `evaluate` and `predict`, or the query string of a request with a table.
+
+    What is left out is inferred, or taken from the model.
+    """
+
+    id: str | None = option("The column that names the series or item. Takes `a,b` too.", "COLUMN")
+    time: str | None = option("The column of times. Takes `date,hour` too.", "COLUMN")
+    target: Names = option("A column to forecast. Repeat it for several.", "COLUMN", ())
+    future: Names = option("A covariate known in advance. Repeat it for several.", "COLUMN", ())
+    static: Names = option("A column that is fixed for a series, such as its store.", "COLUMN", ())
+    future_file: Path | None = option("A table with the coming values of those.", "FILE")
+    label: str | None = option("The column of classes.", "COLUMN")
+    text: str | None = option("The column of texts.", "COLUMN")
+    pair: str | None = option("The column with the second text of each pair.", "COLUMN")
+    keep: Names = option("Columns to copy to the output, as in `a,b`.", "COLUMNS", ())
+
+    frequency: str | None = option(
+        "The step, such as 15min, h, D, B (weekdays), W, M, Q, Y or irregular.", "STEP"
+    )
+    date_format: str | None = option("As for strptime, such as %d/%m/%Y.", "FORMAT")
+    time_zone: str | None = option("The zone of the times, such as Europe/Berlin.", "ZONE")
+    encoding: str | None = option("The encoding of a text file, such as windows-1252.", "NAME")
+    decimal: Literal[".", ","] | None = option("The decimal mark: a point or a comma.", "MARK")
+
+    window: PositiveInt | None = option("Cuts recordings into windows of N steps.", "N")
+    stride: PositiveInt | None = option(
+        "Steps from one window or forecast origin to the next.", "N"
+    )
+    segments: bool = Field(
+        False, description="Answer each recording as a whole, with its runs of equal labels."
+    )
+    sample_rate: PositiveFloat | None = option(
+        "Steps a second. Recordings are resampled to the rate of the training data.", "HZ"
+    )

@@ -1,0 +1,126 @@
+"""A forecasting table as panels on their grids of time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...core.arrays import Array
+from ...core.console import progress
+from ...core.errors import InputError
+from ...core.frequency import Frequency, parse_frequency
+from ...core.grid import arrange
+from ...core.items import Inputs
+from ...core.panel import Columns, Panel
+from ..options import Reading, Source
+from .continuing import continued, future_names, read_future
+from .layout import Layout
+from .panels import PanelReader
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A whole table, for training or scoring."""
+
+    panel: Panel
+    layout: Layout
+    test_starts: Array | None = None  # [series]: the panel's first row from the test file
+
+    @property
+    def columns(self) -> Columns:
+        """By the model's names, where a model was given."""
+        return self.layout.columns
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        return self.layout.ignored
+
+    def describe(self) -> str:
+        lengths = self.panel.lengths
+        steps = " to ".join(f"{length:,}" for length in sorted({lengths.min(), lengths.max()}))
+        doubts = [each.texts[0] for each in self.panel.roster.notices if each.kind == "decimal"]
+        read = f"Read {len(self.panel):,} series of {steps} steps."
+        return " ".join([read, self.layout.describe(self.panel.frequency), *doubts])
+
+
+def on_grids(
+    panel: Panel,
+    reading: Reading,
+    expected: Frequency | None,
+    keep: int | None,
+    repeats: bool = False,
+) -> list[Panel]:
+    """One panel for each frequency."""
+    stated = parse_frequency(reading.frequency) if reading.frequency else None
+    groups = arrange(
+        panel, expected=expected, stated=stated, keep=keep, together=True, repeats=repeats
+    )
+    if not groups and panel.roster.ids is None and panel.times and len(panel) == 1:
+        repeated = len(panel.times) - len(np.unique(panel.times.instants))
+        if repeated > 1:
+            panel.roster.errors[int(panel.places[0])] += (
+                f" {repeated:,} rows repeat a time. If they are transactions, add them up; "
+                "if they are of several series, name the column of those with --id."
+            )
+    return groups
+
+
+def read_series(
+    source: Source,
+    reading: Reading,
+    columns: Columns | None = None,
+    frequency: Frequency | None = None,
+    keep: int | None = None,
+    repeats: bool = False,
+) -> Iterator[Inputs[Panel]]:
+    """The series in pieces of bounded size, each with at least its newest `keep` steps.
+
+    `columns` and `frequency` are those that a trained model had. `repeats` is `arrange`'s.
+    """
+    future = reading.future_file
+    if future and not columns and not reading.future:
+        reading = reading.model_copy(update={"future": future_names(future, reading)})
+    reader = PanelReader(source, reading, columns)
+    later = future and read_future(future, reading, reader.layout.columns)
+    untold = isinstance(source, Path)
+    for panel in reader.panels(keep):
+        if future and later and len(panel):
+            panel = continued(panel, later, future)
+        groups = on_grids(panel, reading, frequency, keep, repeats)
+        panel.roster.layout = reader.layout.describe(groups[0].frequency if groups else None)
+        if untold and groups:
+            progress.print(panel.roster.layout)
+            untold = False
+        yield Inputs(panel.roster, groups)
+
+
+def read_dataset(
+    source: Source,
+    reading: Reading,
+    columns: Columns | None = None,
+    frequency: Frequency | None = None,
+    test: Path | None = None,
+) -> Dataset:
+    """Every series, followed by its rows in `test`. A bad series is an error."""
+    reader = PanelReader(source, reading, columns)
+    earlier = panel = reader.whole()
+    if test:
+        follower = PanelReader(
+            test, reading, None if reader.layout.steps else reader.layout.columns
+        )
+        follower.id_guessed = False
+        panel = continued(earlier, follower.whole(), test)
+    groups = on_grids(panel, reading, frequency, None)
+    panel.roster.raise_first()
+    panel, *others = groups
+    if others:
+        one, other = (
+            f"{each.roster.name(int(each.places[0]), 'series')} has steps of {each.frequency}"
+            for each in groups[:2]
+        )
+        raise InputError(f"In the table, {one}, and {other}. Give each frequency its own file.")
+    if not test:
+        return Dataset(panel, reader.layout)
+    given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
+    return Dataset(panel, reader.layout, given[given.searchsorted(panel.starts) + earlier.lengths])

@@ -1,0 +1,141 @@
+"""A table, or a piece of one, as Arrow columns. Every format is read into this."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from ..core.arrays import Array
+from ..core.errors import InputError, TooLargeError
+from .arrow import as_arrow, is_nested
+from .header import simple
+
+PIECE_CELLS = 1_000_000
+MAX_COLUMNS = 100_000
+MAX_BODY_COLUMNS = 50_000  # each costs a few calls, however short it is
+MAX_PADDING = 50  # a table may be this many times larger than the cells it was given
+FREE_CELLS = 10_000_000  # up to here, it may be as empty as it likes
+
+
+@dataclass(frozen=True)
+class Table:
+    """A text file's cells are strings as they were spelled, and an empty cell is null."""
+
+    columns: dict[str, pa.Array]
+    rows: Array  # each row's number in the file, for messages
+    header: bool = True  # without one, the columns are named "1", "2", ...
+    decimal: str | None = None  # the mark that the first rows or the separator suggest
+    decimal_stated: bool = False  # by the user, so that no cell overrules it
+    most_columns: int = MAX_COLUMNS
+    doubts: list[str] = field(default_factory=list)  # warnings, shared by a file's pieces
+    # Set by whoever reads the first piece: types that later pieces of text may be parsed into.
+    wanted_types: dict[str, pa.DataType] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> pa.Array:
+        """A later piece of a file may lack a column, which is then empty."""
+        if name in self.columns:
+            return self.columns[name]
+        return pa.nulls(len(self), pa.string())
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
+
+    def select(self, names: Iterable[str]) -> Self:
+        return replace(self, columns={name: self[name] for name in names})
+
+    def take(self, rows: Array | slice) -> Self:
+        if isinstance(rows, slice):
+            columns = {name: column[rows] for name, column in self.columns.items()}
+        else:
+            indices = as_arrow(rows)
+            columns = {name: column.take(indices) for name, column in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[rows])
+
+    def pieces(self) -> Iterator[Self]:
+        size = max(1, PIECE_CELLS // max(1, len(self.columns)))
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def doubt(self, message: str) -> None:
+        if message not in self.doubts:
+            self.doubts.append(message)
+
+    @cached_property
+    def _by_simple_name(self) -> dict[str, str]:
+        return {simple(name): name for name in reversed(self.columns)}
+
+    def match(self, *names: str) -> str | None:
+        """The column with the first of these names that is there, in any case and spacing."""
+        loose = self._by_simple_name
+        found = (name if name in self.columns else loose.get(simple(name)) for name in names)
+        return next(filter(None, found), None)
+
+    def find(self, name: str) -> str:
+        if (found := self.match(name)) is None:
+            raise InputError(f"There is no column {name!r}. The columns are {listed(self.names)}.")
+        return found
+
+
+def join_tables(pieces: Sequence[Table]) -> Table:
+    if len(pieces) == 1:
+        return pieces[0]
+    names = dict.fromkeys(name for piece in pieces for name in piece.columns)
+    rows = np.concatenate([piece.rows for piece in pieces])
+    check_padding(len(rows), len(names), sum(len(each) * len(each.columns) for each in pieces))
+    columns = {name: join_columns(name, [piece[name] for piece in pieces]) for name in names}
+    return replace(pieces[0], columns=columns, rows=rows)
+
+
+def join_columns(name: str, parts: list[pa.Array]) -> pa.Array:
+    """Pieces of JSON may give one column different types. It is then text."""
+    filled = [part for part in parts if part.null_count < len(part)] or parts[:1]
+    kind = filled[0].type
+    if any(part.type != kind for part in filled):
+        if any(map(is_nested, filled)):
+            raise InputError(f"Column {name!r} holds lists. It takes one value a row.")
+        kind = pa.large_string()
+    return pa.concat_arrays(
+        [
+            part.cast(kind) if part.null_count < len(part) else pa.nulls(len(part), kind)
+            for part in parts
+        ]
+    )
+
+
+def check_padding(rows: int, width: int, cells: int) -> None:
+    if rows * width > max(MAX_PADDING * cells, FREE_CELLS):
+        raise InputError(
+            f"The table has {width:,} columns, and most rows fill under 2% of them. "
+            "Write one value a row instead, with a column that names its series."
+        )
+
+
+def check_width(width: int, most: int = MAX_COLUMNS) -> None:
+    if width > most:
+        raise TooLargeError(f"The table has over {most:,} columns. Write one step a row.")
+
+
+def column_names(cells: list[str]) -> list[str]:
+    """A header's cells as names. An empty one becomes its position, from 1."""
+    check_width(len(cells))
+    names = [cell or str(position) for position, cell in enumerate(cells, 1)]
+    if cells[:1] == [""] and "1" in cells:  # pandas' row numbers, beside numbered columns
+        names[0] = "Unnamed: 0"
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise InputError(f"{count} columns are named {name!r}. Give each its own name.")
+    return names
+
+
+def listed(names: Iterable[object], limit: int = 12) -> str:
+    """Names for a message."""
+    shown = [repr(str(name)[:40]) for name in islice(names, limit + 1)]
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")

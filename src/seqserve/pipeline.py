@@ -1,0 +1,109 @@
+"""From a route's inputs to its answers, on one loaded graph."""
+
+from collections.abc import Iterable, Iterator
+from pkgutil import resolve_name
+from typing import Any, cast
+
+from .core.errors import InputError
+from .core.items import Inputs
+from .io.options import Reading, Source
+from .registry import routes_for
+from .routes.answers import SKIP_ADVICE, Answer, Answers
+from .routes.assessment import Assessment, assess
+from .routes.route import Options, Route
+from .routes.task import open_task
+from .runtime.bundle import Bundle
+from .runtime.cuda import measure_budget
+from .runtime.legacy import graph_runner
+from .runtime.plan import Plan, Result, complete
+from .runtime.session import Session
+
+
+class Pipeline:
+    """The steps that the service, the commands and `Model`'s own methods share."""
+
+    def __init__(self, bundle: Bundle, session: Session) -> None:
+        self.bundle = bundle
+        self.session = session
+        self.task = open_task(bundle)
+        self.routes = routes_for(type(self.task))
+        self.run_graph = graph_runner(bundle.manifest, session.run)
+        if session.device == "cuda":
+            samples = self.task.first_rows(self.task.probes())
+            session.batch_tokens = measure_budget(self.run_graph, samples)
+            self.task.block_tokens = session.batch_tokens
+
+    @property
+    def main_route(self) -> Route:
+        """The one that `predict` and `evaluate` take."""
+        return self.routes[self.task.route]
+
+    def route(self, name: str) -> Route:
+        if name not in self.routes:
+            kind = self.task.serves
+            raise InputError(f"{self.bundle.name} is a {kind}. Call `{self.task.route}` instead.")
+        return self.routes[name]
+
+    def scored_route(self, flags: Iterable[str]) -> Route:
+        """The main route, unless one of these flags belongs to another of its routes alone."""
+        others = set(flags) - self.main_route.evaluation.model_fields.keys()
+        owners = (r for r in self.routes.values() if others & r.evaluation.model_fields.keys())
+        return next(owners, self.main_route)
+
+    def assess(self, route: Route, source: Source, reading: Reading, asked: object) -> Assessment:
+        return assess(route, route.reader(self.task).read_holdout(source, reading, asked), self)
+
+    def reply(self, route: Route, records: list[Answer]) -> dict[str, Any]:
+        bundle = self.bundle
+        return {"model": bundle.name, "version": bundle.version, route.reply_field: records}
+
+    def plan(self, route: Route, inputs: Inputs[Any], options: Options) -> Plan[Answers]:
+        """Checks the items, and unless `on_error` skips them, raises for the first bad one."""
+        plan = route.plan(self.task, inputs, options)
+        if options.on_error == "fail":
+            inputs.roster.raise_first(SKIP_ADVICE)
+        return plan
+
+    def finish(self, plan: Plan[Answers], options: Options) -> Answers:
+        """The answers of a plan that has run. An item may still fail, if its answer overflows."""
+        answers = plan.result()
+        if options.on_error == "fail":
+            answers.roster.raise_first(SKIP_ADVICE)
+        return answers
+
+    def run(self, plan: Plan[Result]) -> Result:
+        return complete(self.run_graph, plan, self.task.block_tokens)
+
+    def answer(self, route: Route, inputs: Inputs[Any], options: Options) -> Answers:
+        plan = self.plan(route, inputs, options)
+        self.run(plan)
+        return self.finish(plan, options)
+
+    def answer_pieces(
+        self, route: Route, pieces: Iterable[Inputs[Any]], options: Options, totals: bool = False
+    ) -> Iterator[Answers]:
+        """With `totals`, a last piece adds them up."""
+
+        def answer_each(options: Options) -> Iterator[Answers]:
+            return (self.answer(route, inputs, options) for inputs in pieces)
+
+        if not totals:
+            return answer_each(options)
+        if not route.totaller:
+            raise InputError(f"Only forecasts add up. Leave out --totals for `{route.name}`.")
+        with_totals = resolve_name(f"seqserve.{route.totaller}")
+        return cast(Iterator[Answers], iter(with_totals(answer_each, options)))
+
+    def answer_table(
+        self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
+    ) -> Iterator[Answers]:
+        """Answers piece by piece, so a file may be larger than memory."""
+        pieces = route.reader(self.task).read(source, reading)
+        pieces = map(with_kept, pieces) if reading.keep else pieces
+        return self.answer_pieces(route, pieces, options, totals)
+
+
+def with_kept(inputs: Inputs[Any]) -> Inputs[Any]:
+    if inputs.roster.carried is None:
+        raise InputError("--keep copies a table's columns, and this has none. Leave it out.")
+    return inputs
