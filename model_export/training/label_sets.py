@@ -14,8 +14,8 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError, brief
 from seqserve.encoder.classify.holdout import order_labels
 from seqserve.encoder.classify.set_scores import LabelSetHoldout, SetOutcome, membership
+from seqserve.io.cells import unify
 from seqserve.io.label_sets import join_labels, split_labels
-from seqserve.io.spellings import unify
 
 from .classes import MAX_CLASSES
 from .targets import Calibration, Loss, Targets

@@ -18,8 +18,8 @@ from .core.console import quietly
 from .encoder.classify.holdout import class_probabilities
 from .encoder.regress.holdout import estimates
 from .io.arguments import as_source
+from .io.cells import label_text
 from .io.options import Reading
-from .io.spellings import label_text
 from .model_export.api import choose_trainer
 from .model_export.export.preview import Preview
 from .model_export.training.settings import Config, read_settings

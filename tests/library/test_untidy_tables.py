@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from seqserve import InputError
+from seqserve.io.cells import unify
 from seqserve.io.labelled import read_for_training
 from seqserve.io.options import Body, Reading
 from seqserve.io.series import read_dataset
-from seqserve.io.spellings import unify
 from seqserve.io.texts import read_labelled_texts
 
 

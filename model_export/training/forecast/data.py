@@ -16,10 +16,9 @@ from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
 from seqserve.forecaster.trained.covariates import is_given, static_values
 from seqserve.forecaster.trained.options import Training
-from seqserve.io.header import simple
 from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset
-from seqserve.io.table import listed
+from seqserve.io.table import listed, simple
 
 from ..trainer import source_name
 

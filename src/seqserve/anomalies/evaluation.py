@@ -17,8 +17,8 @@ from ..core.seasons import calendar_season
 from ..core.times import Times
 from ..forecaster.task import ForecastTask
 from ..io.arrow import as_arrow, texts_at
-from ..io.folders import list_files
 from ..io.formats.reading import TABLE_SUFFIXES
+from ..io.formats.streams import list_files
 from ..io.options import Reading, Source
 from ..io.table import listed
 from ..routes.answers import Answers

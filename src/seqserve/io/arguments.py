@@ -18,7 +18,7 @@ def as_source(data: Data, answers: str = "label") -> Source:
     if isinstance(data, str | PathLike):
         return Path(data)
     if isinstance(data, tuple) and len(data) == 2:
-        from .formats.arrays import labelled_table
+        from .formats.frames import labelled_table
 
         return cast(Frame, labelled_table(*data, answers))
     if not is_table(data):
@@ -40,7 +40,7 @@ def with_tables(record: type[SomeRecord], given: dict[str, Any]) -> SomeRecord:
     names = [name for name in SECOND_FILES if is_table(given.get(name))]
     if not names:
         return validated(record, given)
-    from .formats.arrays import as_body
+    from .formats.frames import as_body
 
     checked = validated(record, given | dict.fromkeys(names))
     return checked.model_copy(update={name: as_body(given[name], name) for name in names})

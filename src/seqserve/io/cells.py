@@ -1,7 +1,11 @@
 """Whole columns as strings, categories and ids. Python sees only their distinct values."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -11,40 +15,9 @@ from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.items import Id
 from .arrow import as_arrow, as_numpy, is_nested, is_text
-from .numbers import is_missing, is_number
-from .spellings import label_text, respellings
-from .table import Table
+from .table import Table, simple
 
 RUN_SAMPLE = 1024  # rows that show whether equal cells come in runs
-
-
-def first_cells(column: pa.Array, count: int) -> list[str]:
-    """The first cells of a column of text that are not missing."""
-    cells = [cell for cell in column[: 2 * count].to_pylist() if cell and not is_missing(cell)]
-    if len(cells) < count < len(column):
-        distinct = column.unique()[: 2 * count].to_pylist()
-        cells = [cell for cell in distinct if cell and not is_missing(cell)]
-    return cells[:count]
-
-
-def holds_numbers(column: pa.Array) -> bool:
-    """Whether a column is meant as numbers: most of its first filled cells are."""
-    if is_text(column):
-        with suppress(pa.ArrowInvalid):
-            if not column[:20].cast(pa.float64()).null_count:
-                return True
-        cells = first_cells(column, 20)
-        return 2 * sum(map(is_number, cells)) >= len(cells)
-    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
-    return any(is_kind(column.type) for is_kind in kinds)
-
-
-def is_empty(column: pa.Array) -> bool:
-    if is_text(column):
-        return not first_cells(column[:1], 1) and not first_cells(column, 20)
-    if pa.types.is_floating(column.type):
-        return all(np.isnan(as_numpy(part)).all() for part in (column[:1], column))
-    return bool(column.null_count == len(column))
 
 
 def coded(column: pa.Array) -> tuple[Array, pa.Array]:
@@ -146,3 +119,55 @@ def strings(column: pa.Array) -> list[str]:
     if is_text(column) and not column.null_count:
         return list(cells)
     return ["" if cell is None or cell != cell else str(cell) for cell in cells]
+
+
+SLIP_SHARE = 1 / 3  # of the usual spelling's count; a commoner spelling is a class of its own
+WHOLE = re.compile(r"(-?\d+)[.,]0+")
+SCIENTIFIC = re.compile(r"-?\d\.\d+e[+-]\d+")  # how the archive's .txt files spell a class number
+
+Tell = Callable[[str], object]
+
+
+def loose(label: str) -> tuple[float, str]:
+    """Equal for "1" and "1.0", and for "Yes" and "yes". Sorts numbers first, by value."""
+    try:
+        number = float(label)
+    except ValueError:
+        number = math.inf
+    if math.isfinite(number):
+        return number, ""
+    return math.inf, normalize("NFKC", label).strip().casefold()
+
+
+def label_text(label: object) -> str:
+    """A label that was stored as a number, as people write it: 2.0 is "2"."""
+    if isinstance(label, bytes):
+        return label.decode(errors="replace")
+    if isinstance(label, str) and SCIENTIFIC.fullmatch(label):
+        label = float(label)
+    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) -> dict[str, str]:
+    """What each slip stands for: `1.0` beside `1`, `TRUE` beside `true`, a rare `Walk`."""
+    usual: dict[str, str] = {}
+    slips = {}
+    for cell, count in Counter(counts).most_common():
+        if (whole := WHOLE.fullmatch(cell)) and whole[1] in counts:
+            slips[cell] = whole[1]
+            continue
+        meant = usual.setdefault(key := simple(cell).rstrip("."), cell)
+        rare = len(key) > 1 and count <= SLIP_SHARE * counts[meant]
+        same = key in ("true", "false", "yes", "no") or cell.split() == meant.split()
+        if meant != cell and (rare or same):
+            slips[cell] = meant
+    for cell, meant in list(slips.items())[:5]:
+        tell(f"Reading {cell[:40]!r} as {meant[:40]!r}.")
+    return slips
+
+
+def unify(cells: Iterable[Any], tell: Tell = lambda note: None) -> list[Any]:
+    """The cells with their slips respelled. Those that are None stay so."""
+    cells = list(cells)
+    slips = respellings(Counter(filter(None, cells)), tell)
+    return list(map(slips.get, cells, cells))

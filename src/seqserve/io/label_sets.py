@@ -9,9 +9,8 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.errors import InputError
 from .arrow import is_nested, texts_at
-from .cells import keys, strings
+from .cells import keys, label_text, loose, strings
 from .roles import SEQUENCE_LABELS, TEXT_LABELS, Names, known_columns, role_columns
-from .spellings import label_text, loose
 from .table import Table, listed
 
 # A set travels through the readers as one cell, with this after each label. A name may then hold a

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from statistics import mode
 
 import numpy as np
 
 from .arrow import is_nested
-from .cells import holds_numbers, is_unique
-from .header import simple
-from .number_columns import numbers
-from .table import Table
+from .cells import is_unique
+from .numbers import holds_numbers, numbers
+from .table import Table, simple
 
 Names = tuple[str, ...]  # several columns together may make one id, time or label
 
@@ -34,6 +34,8 @@ TEXT_PAIRS = (
     ("premise", "hypothesis"),
     ("question", "sentence"),
 )
+NUMBERED = re.compile(r"(\D*)(\d{1,9})")
+BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
 COUNTERS = ("no", "nr", "index", "id", "row", "#", "1", "unnamed:0")
 OWN_ID = re.compile(r"(?i:(^|[ _.-])(id|uuid|key))$|[a-z](Id|ID)$")  # ticket_id, Order ID, caseId
 
@@ -77,3 +79,15 @@ def is_counter(table: Table, name: str) -> bool:
         return False
     steps = np.diff(numbers(table, [name])[:, 0])
     return bool(((steps > 0).all() or (steps < 0).all()) and np.median(np.abs(steps)) == 1)
+
+
+def in_step_order(names: list[str]) -> list[str]:
+    """Puts the columns t1, t2, ... in that order and last, where they are most of the table."""
+    found = {name: match for name in names if (match := NUMBERED.fullmatch(name))}
+    prefix = mode(each[1] for each in found.values()) if found else ""
+    steps = {name: int(each[2]) for name, each in found.items() if each[1] == prefix}
+    ordered = sorted(steps, key=steps.__getitem__)
+    counted = sorted(steps.values()) in ([*range(n, n + len(steps))] for n in (0, 1))
+    if not counted or len(steps) < 0.75 * len(names) or BACKWARDS.search(prefix):
+        return names
+    return [name for name in names if name not in steps] + ordered

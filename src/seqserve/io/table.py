@@ -1,11 +1,13 @@
 """A table, or a piece of one, as Arrow columns. Every format is read into this."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Self
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,6 @@ import pyarrow as pa
 from ..core.arrays import Array
 from ..core.errors import InputError, TooLargeError
 from .arrow import as_arrow, is_nested
-from .header import simple
 
 PIECE_CELLS = 1_000_000
 MAX_COLUMNS = 100_000
@@ -139,3 +140,8 @@ def listed(names: Iterable[object], limit: int = 12) -> str:
     """Names for a message."""
     shown = [repr(str(name)[:40]) for name in islice(names, limit + 1)]
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
+
+
+def simple(name: object) -> str:
+    """A column name without its case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "", normalize("NFKC", str(name)).casefold())

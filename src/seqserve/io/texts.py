@@ -10,11 +10,11 @@ import numpy as np
 from ..core.errors import InputError
 from ..core.items import Roster, Texts
 from .arrow import as_numpy, is_text
-from .cells import holds_numbers, is_empty, labels, row_ids, strings
+from .cells import labels, row_ids, strings, unify
 from .formats.reading import TABLE_SUFFIXES, read_pieces, read_table
 from .formats.streams import format_suffix, open_text
-from .header import simple
 from .label_sets import join_labels, split_labels, with_label_sets
+from .numbers import holds_numbers, is_empty
 from .options import Body, Reading, Source
 from .roles import (
     TEXT_IDS,
@@ -27,8 +27,7 @@ from .roles import (
     own_id,
     role_columns,
 )
-from .spellings import unify
-from .table import Table, listed
+from .table import Table, listed, simple
 from .writing.carried import carried_names, carry
 
 PROSE_LENGTH = 12  # mean characters, for a column with no telling name

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.arrays import Array, Floats
 from ...core.errors import InputError, brief
-from ...io.spellings import loose
+from ...io.cells import loose
 from ...routes.route import Route
 from ...routes.task import Holdout, Runner, Scores, Task
 from ...runtime.plan import Rows

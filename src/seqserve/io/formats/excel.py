@@ -10,8 +10,8 @@ from zipfile import BadZipFile, ZipFile
 from ...core.errors import InputError
 from ..options import Body
 from ..table import Table
-from .grid import SAMPLE_ROWS, Row, find_heading, row_pieces
-from .sizes import check_size
+from .columnar import check_size
+from .header import SAMPLE_ROWS, Row, find_heading, row_pieces
 from .streams import open_seekable, source_name
 
 DAMAGE = (

@@ -5,7 +5,7 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import IO
@@ -128,3 +128,14 @@ def open_text(source: Path | Body, encoding: str | None = None) -> Iterator[IO[s
                 f"{source_name(source)} is not {encoding.replace('_', '-').upper()} text. Save it "
                 "as CSV UTF-8, or name its encoding with --encoding."
             ) from None
+
+
+def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """Sorted paths within `folder`, without hidden ones. A class's folder may be a link."""
+    files = (
+        path.relative_to(folder)
+        for top in sorted(folder.iterdir())
+        for path in (sorted(top.rglob("*")) if top.is_dir() else [top])
+        if path.suffix.lower() in suffixes
+    )
+    return [file for file in files if not any(part.startswith(".") for part in file.parts)]

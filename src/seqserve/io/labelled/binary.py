@@ -14,7 +14,7 @@ import numpy as np
 
 from ...core.arrays import Array, Floats
 from ...core.errors import InputError, brief
-from ..spellings import label_text
+from ..cells import label_text
 from .archives import without_padding
 from .example import Example, Expected
 

@@ -9,9 +9,16 @@ import numpy as np
 from ...core.arrays import Array
 from ...core.errors import InputError
 from ..arrow import is_nested
-from ..cells import count_distinct, holds_numbers, is_unique, keys, labels, strings
-from ..number_columns import numbers
-from ..numbers import is_missing
+from ..cells import (
+    count_distinct,
+    is_unique,
+    keys,
+    label_text,
+    labels,
+    loose,
+    strings,
+)
+from ..numbers import holds_numbers, is_missing, numbers
 from ..options import Reading
 from ..roles import (
     SEQUENCE_IDS,
@@ -21,7 +28,6 @@ from ..roles import (
     other_columns,
     role_columns,
 )
-from ..spellings import label_text, loose
 from ..table import Table, listed
 from .example import Expected
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.arrays import Floats
 from ...core.errors import InputError
 from ...core.items import Id
-from ..spellings import Tell
+from ..cells import Tell
 
 
 @dataclass(frozen=True, slots=True)

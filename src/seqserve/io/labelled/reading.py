@@ -12,10 +12,9 @@ from ...core.console import progress
 from ...core.errors import InputError
 from ...core.panel import Panel
 from ...core.times import Times
-from ..folders import list_files
-from ..formats.streams import format_suffix
+from ..cells import Tell, unify
+from ..formats.streams import format_suffix, list_files
 from ..options import Body, Reading, Source
-from ..spellings import Tell, unify
 from ..table import listed
 from .archives import read_ts
 from .arff import read_arff

@@ -14,13 +14,12 @@ from ...core.errors import InputError
 from ...core.panel import offsets_of
 from ...core.times import Times
 from ..arrow import as_numpy, is_nested
-from ..cells import holds_numbers, keys, row_ids
+from ..cells import keys, row_ids
 from ..formats.reading import read_pieces, read_table
-from ..header import in_step_order
 from ..label_sets import with_label_sets
-from ..number_columns import noting, numbers
+from ..numbers import holds_numbers, noting, numbers
 from ..options import Reading, Source
-from ..roles import other_columns, own_id
+from ..roles import in_step_order, other_columns, own_id
 from ..sequence_item import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times

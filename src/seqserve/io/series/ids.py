@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from ...core.errors import InputError
 from ...core.panel import Panel
 from ..arrow import as_arrow, as_numpy
-from ..cells import count_distinct, holds_numbers, is_unique, row_codes
-from ..header import simple
+from ..cells import count_distinct, is_unique, row_codes
+from ..numbers import holds_numbers
 from ..roles import SERIES_IDS, Names, other_columns
-from ..table import Table, listed
+from ..table import Table, listed, simple
 
 SAMPLED_TIMES = 12  # all the rows of a few times show what tells the series apart
 SAMPLED_ROWS = 20_000  # a smaller table is looked at whole

@@ -9,11 +9,19 @@ from ...core.errors import InputError
 from ...core.frequency import Frequency
 from ...core.panel import Columns
 from ..arrow import is_nested
-from ..cells import count_distinct, holds_numbers, is_empty, is_unique
-from ..header import NUMBERED, in_step_order, simple
+from ..cells import count_distinct, is_unique
+from ..numbers import holds_numbers, is_empty
 from ..options import Reading
-from ..roles import SERIES_IDS, Names, is_counter, other_columns, role_columns
-from ..table import Table, listed
+from ..roles import (
+    NUMBERED,
+    SERIES_IDS,
+    Names,
+    in_step_order,
+    is_counter,
+    other_columns,
+    role_columns,
+)
+from ..table import Table, listed, simple
 from ..times.finding import (
     STEP_NAMES,
     TIME_NAMES,

@@ -15,7 +15,7 @@ from ...core.panel import Columns, Panel, offsets_of, ranges
 from ...core.times import Times
 from ..cells import labels, row_ids
 from ..formats.reading import read_pieces
-from ..number_columns import noting, numbers
+from ..numbers import noting, numbers
 from ..options import Reading, Source
 from ..roles import known_columns, role_columns
 from ..table import Table

@@ -15,7 +15,7 @@ from ...core.panel import Columns, ranges
 from ...core.times import Times
 from ..arrow import is_text
 from ..cells import keys, row_codes
-from ..number_columns import noting, numbers, raise_first
+from ..numbers import noting, numbers, raise_first
 from ..options import Reading
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times

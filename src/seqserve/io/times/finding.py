@@ -10,8 +10,8 @@ from ...core.calendar.spacing import infer_frequency
 from ...core.errors import InputError
 from ...core.frequency import IRREGULAR
 from ...core.times import DAY, HOUR, Times
-from ..header import simple
 from ..numbers import MISSING
+from ..table import simple
 from .arrow import Column, column_clocks, column_times, is_clock, is_moment, is_text, unwrapped
 from .clocks import CLOCK_START, ON_DAY
 from .names import STEP_NAMES, TIME_NAMES, TIME_PARTS, named_unit, part_beside_year, time_part

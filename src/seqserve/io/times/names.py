@@ -2,7 +2,7 @@
 
 import re
 
-from ..header import simple
+from ..table import simple
 
 TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time")
 STEP_NAMES = ("t", "step", "period", "epoch", "timeidx", "year", "month", "week", "day", "hour")

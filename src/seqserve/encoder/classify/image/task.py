@@ -13,7 +13,7 @@ from ....core.arrays import Array
 from ....core.errors import InputError
 from ....core.items import Inputs, Items, Roster
 from ....core.record import Record
-from ....io.folders import list_files
+from ....io.formats.streams import list_files
 from ....io.options import Reading, Source
 from ....io.request_items import parse_items
 from ....routes.task import Holdout
