@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from seqserve.io.options import Reading
-from seqserve.model_export.training.audit.ranking import audit_labels
+from seqserve.model_export.training.audit import audit_labels
 from seqserve.model_export.training.targets import Classes
 
 from .texts import read_split

@@ -18,10 +18,9 @@ from .forecaster_api import train_forecaster
 from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
 from .report.page import write_report
-from .training.label_sets import LabelSets
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
-from .training.targets import Classes, Numbers, Targets
+from .training.targets import Classes, LabelSets, Numbers, Targets
 from .training.text.trainer import TextTrainer
 from .training.trainer import Trainer
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from seqserve.core.errors import InputError
-from seqserve.model_export.training.starters.waves import generate_waves
+from seqserve.model_export.training.starters import generate_waves
 
 from .generated import modulated_waves, shapes, two_events
 

@@ -40,9 +40,8 @@ def audit(
 
     import pyarrow as pa
 
-    from ..training.audit.ranking import audit_labels
-    from ..training.label_sets import LabelSets
-    from ..training.targets import Classes
+    from ..training.audit import audit_labels
+    from ..training.targets import Classes, LabelSets
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
     table = pa.table(audit_labels(file, reading, LabelSets if multi_label else Classes, base))

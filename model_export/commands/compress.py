@@ -82,8 +82,7 @@ def compress(
     test: Path | None,
     unlabelled: Path | None = None,
 ) -> None:
-    from ..training.compress.comparison import compare
-    from ..training.compress.trainer import StudentTrainer, open_teacher, read_labelled
+    from ..training.compress.trainer import StudentTrainer, compare, open_teacher, read_labelled
 
     teacher = open_teacher(model)
     labelled = read_labelled(teacher, file, reading)

@@ -35,8 +35,7 @@ def demo(
 
 # These import torch only once a model is missing, since `make serve` runs `demo` at every start.
 def train_starter(name: str, out: Path) -> None:
-    from ..training.starters.seasonal import make_seasonal
-    from ..training.starters.waves import make_waves
+    from ..training.starters import make_seasonal, make_waves
 
     progress.print(f"Training {name} on generated data")
     make = {"waves": make_waves, "seasonal": make_seasonal}[name]

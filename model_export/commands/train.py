@@ -51,8 +51,7 @@ def classifier(
     check: Check = False,
 ) -> None:
     """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
-    from ..training.label_sets import LabelSets
-    from ..training.targets import Classes
+    from ..training.targets import Classes, LabelSets
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)

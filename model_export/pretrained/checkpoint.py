@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ class Checkpoint:
         return {"name": self.name, "revision": self.revision, "architecture": self.architecture}
 
     def require(self, option: str, *supported: object) -> None:
-        """Refuses any other value. The first is the one that an absent option has."""
+        """Refuses any other value of a setting. An absent one has the first value."""
         value = self.config.get(option, supported[0])
         if value not in supported:
             choices = " or ".join(map(repr, supported))
@@ -91,14 +92,14 @@ class Checkpoint:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Inside, a setting or a tensor that is missing or malformed is the checkpoint's fault."""
+        """Reports a missing or malformed setting or tensor as the checkpoint's fault."""
         try:
             yield
         except (KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{self.name} lacks a valid setting or tensor: {error}") from error
 
     def weight_files(self, folder: Path) -> list[Path]:
-        """As `transformers` chooses them: the one file, or else those that the index names."""
+        """Lists the weights as `transformers` does: the one file, or those that the index names."""
         self.require("transformers_weights", None, WEIGHTS, INDEX)
         if (folder / ADAPTER).exists():
             raise InputError(
@@ -119,7 +120,7 @@ class Checkpoint:
         return [folder / name for name in names]
 
     def read_weights(self, module: str = "") -> dict[str, Tensor]:
-        """`module` is a folder inside the checkpoint's."""
+        """Reads the tensors of the checkpoint, or of its folder `module`."""
         files = self.weight_files(self.folder / module)
         try:
             return {name: each for file in files for name, each in load_file(file).items()}
@@ -128,7 +129,7 @@ class Checkpoint:
 
 
 def open_checkpoint(source: str) -> Checkpoint:
-    """`source` is a folder, or a hub id with an optional `@revision`."""
+    """Opens a folder, or downloads a hub id with an optional `@revision`."""
     if Path(source).is_dir():
         return Checkpoint(Path(source).resolve().name, Path(source), None)
     if not HUB_ID.fullmatch(source):
@@ -140,12 +141,12 @@ def open_checkpoint(source: str) -> Checkpoint:
                 snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES)
             )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise UnreachableError(hub_refusal(source, error)) from error
+        raise UnreachableError(describe_hub_error(source, error)) from error
     return Checkpoint(name, folder, folder.name)
 
 
-def hub_refusal(source: str, error: Exception) -> str:
-    """The client may wrap the hub's own answer in an error about its cache."""
+def describe_hub_error(source: str, error: Exception) -> str:
+    """Words a failed download. The client may wrap the hub's answer in an error of its own."""
     errors = [error, error.__cause__]
     if any(isinstance(each, GatedRepoError) for each in errors):
         return (
@@ -175,7 +176,7 @@ def rename(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> di
 def load_weights(
     network: nn.Module, weights: Mapping[str, Tensor], name: str, fresh: Collection[str] = ()
 ) -> None:
-    """Every tensor must find its place, and every place but the `fresh` modules' its tensor."""
+    """Copies the tensors into the network. Only its `fresh` modules may go without."""
     wanted = {
         key: each for key, each in network.state_dict().items() if key.split(".")[0] not in fresh
     }
@@ -190,3 +191,33 @@ def load_weights(
             )
         with torch.no_grad():
             place.copy_(weights[key])
+
+
+SINGLE, MULTIPLE = "single_label_classification", "multi_label_classification"
+THRESHOLD = 0.5  # of every label, as a checkpoint states none
+
+
+def read_labels(checkpoint: Checkpoint, outputs: int) -> tuple[str, ...]:
+    """Reads the class names, and numbers any that repeats: ImageNet has two called `crane`."""
+    given = checkpoint.config.get("id2label", {})
+    names = [str(given.get(str(index), f"LABEL_{index}")) for index in range(outputs)]
+    uses = Counter(names)
+    return tuple(
+        f"{name} ({index})" if uses[name] > 1 else name for index, name in enumerate(names)
+    )
+
+
+def read_thresholds(checkpoint: Checkpoint, outputs: int) -> tuple[float, ...]:
+    """Gives each label of a multi-label model a threshold, and other models none."""
+    return (THRESHOLD,) * outputs if checkpoint.config.get("problem_type") == MULTIPLE else ()
+
+
+def is_regressor(checkpoint: Checkpoint, outputs: int) -> bool:
+    checkpoint.require("problem_type", None, SINGLE, MULTIPLE, "regression")
+    problem = checkpoint.config.get("problem_type")
+    if problem == "regression" and outputs > 1:
+        raise InputError(
+            f"{checkpoint.name} has problem_type='regression' with {outputs} outputs. "
+            "Only one is supported."
+        )
+    return outputs == 1 and problem != MULTIPLE

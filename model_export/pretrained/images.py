@@ -1,4 +1,4 @@
-"""What image checkpoints share: their patches, their preprocessing and their label names."""
+"""Imports ViT and Swin image classifiers, with their preprocessing and label names."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from torch import Tensor
 from seqserve.core.errors import InputError
 from seqserve.encoder.classify.image.task import ImageContract, ImageTask
 
-from ..models.image_classifier import PatchConfig
-from .checkpoint import Checkpoint
-from .heads import is_regressor, read_labels, read_thresholds
+from ..models.config import EncoderConfig
+from ..models.image_classifier import ImageClassifier, ImageConfig, PatchConfig
+from ..models.swin_classifier import SwinClassifier, SwinConfig
+from .checkpoint import Checkpoint, is_regressor, load_weights, read_labels, read_thresholds, rename
 
 PREPROCESSOR = "preprocessor_config.json"
 MOST_TOKENS = 1024  # that an image costs in a batch: Swin's many patches are narrow, and merge
@@ -19,14 +20,17 @@ MOST_TOKENS = 1024  # that an image costs in a batch: Swin's many patches are na
 def read_patching(
     checkpoint: Checkpoint, weights: dict[str, Tensor], usual_patch: int
 ) -> tuple[PatchConfig, ImageTask]:
-    """Also turns the convolution `stem.weight` into a layer on patches."""
+    """Reads how images are cut into patches, and turns `stem.weight` into a layer on them."""
     checkpoint.require("num_channels", 3)
     checkpoint.require("qkv_bias", True)
     checkpoint.require("quantization_config", None)
     config, classes = checkpoint.config, len(weights["head.weight"])
     if is_regressor(checkpoint, classes):
         raise InputError(f"{checkpoint.name} has num_labels=1: a regression is not supported.")
-    size, patch = pair(config.get("image_size", 224)), pair(config.get("patch_size", usual_patch))
+    size, patch = (
+        read_size(config.get("image_size", 224)),
+        read_size(config.get("patch_size", usual_patch)),
+    )
     if size[0] % patch[0] or size[1] % patch[1]:
         raise InputError(f"{checkpoint.name}: patches of {patch} do not tile images of {size}.")
     grid = size[0] // patch[0], size[1] // patch[1]
@@ -40,11 +44,13 @@ def read_patching(
         resample=processor.get("resample", 2),
         tokens=min(1 + grid[0] * grid[1], MOST_TOKENS),
     )
-    patching = PatchConfig(classes=classes, grid=grid, patch=patch, **colours(processor))
+    patching = PatchConfig(
+        classes=classes, grid=grid, patch=patch, **read_colour_scaling(processor)
+    )
     return patching, ImageTask(contract)
 
 
-def pair(size: Any) -> tuple[Any, Any]:
+def read_size(size: Any) -> tuple[Any, Any]:
     """Height and width, from any of the spellings that `transformers` saves."""
     if isinstance(size, dict):
         return size.get("height"), size.get("width")
@@ -52,13 +58,13 @@ def pair(size: Any) -> tuple[Any, Any]:
 
 
 def read_processor(checkpoint: Checkpoint, size: tuple[int, int]) -> dict[str, Any]:
-    """Only a plain resize to the model's size is supported."""
+    """Reads the image processor, and refuses all but a plain resize to the model's size."""
     processor = checkpoint.read_json(PREPROCESSOR)
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type", "ViT")
     unsupported = {
         "image_processor_type": not kind.startswith("ViT"),
         "do_center_crop": processor.get("do_center_crop"),
-        "size": processor.get("do_resize", True) and pair(processor.get("size", 224)) != size,
+        "size": processor.get("do_resize", True) and read_size(processor.get("size", 224)) != size,
     }
     for option in filter(unsupported.get, unsupported):
         raise InputError(
@@ -68,10 +74,103 @@ def read_processor(checkpoint: Checkpoint, size: tuple[int, int]) -> dict[str, A
     return processor
 
 
-def colours(processor: dict[str, Any]) -> dict[str, Any]:
-    """Its rescaling and normalising as one step, in pixel values."""
+def read_colour_scaling(processor: dict[str, Any]) -> dict[str, Any]:
+    """Folds the processor's rescaling and normalising into one step, in pixel values."""
     factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     terms = {"mean": 0.0, "std": 1.0}
     if processor.get("do_normalize", True):
         terms = {name: processor.get(f"image_{name}", 0.5) for name in terms}
     return {name: (np.broadcast_to(each, 3) / factor).tolist() for name, each in terms.items()}
+
+
+VIT = "ViTForImageClassification"
+
+VIT_NAMES: dict[str, str | None] = {
+    r"^vit\.": "",
+    r"^pooler\.": None,  # the classifier reads the class token itself
+    r"^embeddings\.cls_token": "class_token",
+    r"^embeddings\.position_embeddings": "encoder.positions.table",
+    r"^embeddings\.patch_embeddings\.projection": "stem",
+    r"^encoder\.layer\.": "encoder.layers.",
+    r"attention\.attention": "attention",
+    r"attention\.output\.dense": "attention.out",
+    r"layernorm_before": "attention.norm",
+    r"intermediate\.dense": "feed_forward.up",
+    r"output\.dense": "feed_forward.down",
+    r"layernorm_after": "feed_forward.norm",
+    r"^layernorm": "encoder.norm",
+    r"^classifier": "head",
+}
+
+
+def import_vit(checkpoint: Checkpoint) -> tuple[ImageClassifier, ImageTask]:
+    config, weights = checkpoint.config, rename(checkpoint.read_weights(), VIT_NAMES)
+    patching, task = read_patching(checkpoint, weights, usual_patch=16)
+    encoder = EncoderConfig(
+        width=config["hidden_size"],
+        heads=config["num_attention_heads"],
+        ff_width=config["intermediate_size"],
+        layers=config["num_hidden_layers"],
+        activation=checkpoint.activation("hidden_act", "gelu"),
+        norm_eps=config.get("layer_norm_eps", 1e-12),
+        positions="learned",
+        max_tokens=1 + patching.grid[0] * patching.grid[1],
+    )
+    network = ImageClassifier(ImageConfig(**dict(patching), encoder=encoder))
+    weights["encoder.positions.table"] = weights["encoder.positions.table"][0]
+    load_weights(network, weights, checkpoint.name)
+    return network, task
+
+
+SWIN = "SwinForImageClassification"
+
+SWIN_NAMES: dict[str, str | None] = {
+    r"^swin\.": "",
+    r"relative_position_index$": None,
+    r"^embeddings\.patch_embeddings\.projection": "stem",
+    r"^embeddings\.norm": "entry",
+    r"^embeddings\.position_embeddings": "positions",
+    r"^encoder\.layers\.": "stages.",
+    r"\.blocks\.": ".",
+    r"downsample": "merging",
+    r"self\.relative_position_bias_table": "table",
+    r"attention\.self": "attention",
+    r"attention\.output\.dense": "attention.out",
+    r"layernorm_before": "attention.norm",
+    r"intermediate\.dense": "feed_forward.up",
+    r"output\.dense": "feed_forward.down",
+    r"layernorm_after": "feed_forward.norm",
+    r"^layernorm": "norm",
+    r"^classifier": "head",
+}
+
+
+def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageTask]:
+    config, weights = checkpoint.config, rename(checkpoint.read_weights(), SWIN_NAMES)
+    patching, task = read_patching(checkpoint, weights, usual_patch=4)
+    window, sizes = (
+        config.get("window_size", 7),
+        zip(config["depths"], config["num_heads"], strict=True),
+    )
+    stages = [
+        EncoderConfig(
+            width=config["embed_dim"] << number,
+            heads=heads,
+            ff_width=int(config.get("mlp_ratio", 4) * (config["embed_dim"] << number)),
+            layers=depth,
+            activation=checkpoint.activation("hidden_act", "gelu"),
+            norm_eps=config.get("layer_norm_eps", 1e-5),
+        )
+        for number, (depth, heads) in enumerate(sizes)
+    ]
+    if any(patches % (window << len(stages) - 1) for patches in patching.grid):
+        raise InputError(
+            f"{checkpoint.name} has window_size={window}, which does not tile its image_size at "
+            "every stage. Padded windows are not supported."
+        )
+    absolute = config.get("use_absolute_embeddings", False)
+    network = SwinClassifier(
+        SwinConfig(**dict(patching), stages=stages, window=window, absolute_positions=absolute)
+    )
+    load_weights(network, weights, checkpoint.name)
+    return network, task

@@ -6,7 +6,7 @@ from seqserve.core.errors import InputError
 from seqserve.routes.task import Task
 
 from ..models.network import Network
-from . import chronos, swin, text, vit
+from . import chronos, images, text
 from .checkpoint import Checkpoint
 
 Importer = Callable[[Checkpoint], tuple[Network, Task]]
@@ -15,8 +15,8 @@ Importer = Callable[[Checkpoint], tuple[Network, Task]]
 IMPORTERS: dict[str, Importer] = {
     **dict.fromkeys(text.FAMILIES, text.import_text_model),
     **dict.fromkeys((chronos.BOLT, chronos.SECOND), chronos.import_chronos),
-    vit.ARCHITECTURE: vit.import_classifier,
-    swin.ARCHITECTURE: swin.import_classifier,
+    images.VIT: images.import_vit,
+    images.SWIN: images.import_swin,
 }
 
 

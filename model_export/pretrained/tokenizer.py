@@ -48,7 +48,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizing:
                 f"{checkpoint.name} has {option}={options[option]!r} in tokenizer_config.json. "
                 f"Only {usual!r} is supported."
             )
-    family = family_of(checkpoint, options)
+    family = read_family(checkpoint, options)
     defaults = dict(zip(ROLES, SPECIAL_TOKENS[family], strict=False))
     if "added_tokens_decoder" not in options:  # the older layout
         options |= checkpoint.read_json("special_tokens_map.json", optional=True)
@@ -66,7 +66,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizing:
     return Tokenizing(tokenizer, limit, "token_type_ids" in inputs if inputs else family == "bert")
 
 
-def family_of(checkpoint: Checkpoint, options: Options) -> str:
+def read_family(checkpoint: Checkpoint, options: Options) -> str:
     name = options.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
     if not name:
         model_type: str = checkpoint.config["model_type"]
@@ -79,7 +79,7 @@ def family_of(checkpoint: Checkpoint, options: Options) -> str:
     return family
 
 
-def spelled(token: str | Options) -> str:
+def token_text(token: str | Options) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
@@ -96,7 +96,7 @@ def read_vocabulary(checkpoint: Checkpoint, family: str, options: Options) -> To
             )
         return tokenizer
     if family == "bert" and (words := folder / "vocab.txt").exists():
-        unknown = spelled(options["unk_token"])
+        unknown = token_text(options["unk_token"])
         return Tokenizer(models.WordPiece.from_file(str(words), unk_token=unknown))
     if family == "roberta" and (merges := folder / "merges.txt").exists():
         return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(merges)))
@@ -110,7 +110,7 @@ def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
     """A class takes only the vocabulary from `tokenizer.json`. Its options decide the rest."""
     if family == "whole":
         return
-    ends = [spelled(options[role]) for role in ("sep_token", "cls_token")]
+    ends = [token_text(options[role]) for role in ("sep_token", "cls_token")]
     end, start = ((token, token_id(tokenizer, token)) for token in ends)
     if family == "bert":
         tokenizer.normalizer = normalizers.BertNormalizer(
@@ -136,7 +136,7 @@ def token_id(tokenizer: Tokenizer, token: str) -> int:
     return int(found)
 
 
-def added_token(fields: str | Options, **changes: bool) -> AddedToken:
+def make_added_token(fields: str | Options, **changes: bool) -> AddedToken:
     given = {"content": fields} if isinstance(fields, str) else fields
     kept: Options = {key: value for key, value in given.items() if key != "__type"} | changes
     kept.setdefault("normalized", not kept.get("special"))
@@ -148,12 +148,14 @@ def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -
     extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
     named = [options[role] for role in ROLES if options.get(role)]
     named += extra.values() if isinstance(extra, dict) else extra
-    special = {spelled(token): token for token in named}
+    special = {token_text(token): token for token in named}
     if "added_tokens_decoder" in options:
-        by_id = {int(id): added_token(each) for id, each in options["added_tokens_decoder"].items()}
+        by_id = {
+            int(id): make_added_token(each) for id, each in options["added_tokens_decoder"].items()
+        }
     else:
         listed = checkpoint.read_json("added_tokens.json", optional=True)
-        by_id = {id: added_token(word, special=word in special) for word, id in listed.items()}
+        by_id = {id: make_added_token(word, special=word in special) for word, id in listed.items()}
         by_id |= tokenizer.get_added_tokens_decoder()
     for id, token in sorted(by_id.items()):
         tokenizer.add_tokens([token])
@@ -165,4 +167,4 @@ def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -
             )
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     others = (token for word, token in special.items() if word not in added)
-    tokenizer.add_special_tokens([added_token(token, special=True) for token in others])
+    tokenizer.add_special_tokens([make_added_token(token, special=True) for token in others])

@@ -20,7 +20,6 @@ from seqserve.core.errors import InputError
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
-from .adamw import AdamW
 from .batching import Batch, to_device
 from .resume import Groups, ResumeFile, clear_resume_files, deferred_interrupt, fingerprint
 from .settings import TrainingConfig
@@ -97,7 +96,11 @@ class TrainingState:
         check_device(config)
         self.network, self.objective, self.config = network.to(config.device), objective, config
         self.trainable = [each for each in network.parameters() if each.requires_grad]
-        self.optimizer = AdamW(self.trainable, config.weight_decay)
+        groups: list[dict[str, Any]] = [  # matrices decay, and biases and norms do not
+            {"params": [each for each in self.trainable if each.ndim > 1]},
+            {"params": [each for each in self.trainable if each.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
         self.per_epoch = math.ceil(objective.steps_per_epoch / config.accumulation)
         self.updates = config.epochs * self.per_epoch
         self.log = TrainingLog()
@@ -134,7 +137,9 @@ class TrainingState:
                 "Lower `learning_rate` under [training]."
             )
         torch.nn.utils.clip_grads_with_norm_(self.trainable, config.clip, norm, foreach=True)
-        self.optimizer.step(config.learning_rate * rate_factor(self.done, self.updates, config))
+        for group in self.optimizer.param_groups:
+            group["lr"] = config.learning_rate * rate_factor(self.done, self.updates, config)
+        self.optimizer.step()
         self.done += 1
         unaveraged = round(self.updates * (1 - config.average))
         if self.done > unaveraged:
@@ -179,7 +184,8 @@ class TrainingState:
             random["cuda"] = torch.cuda.get_rng_state()
         groups = {"weights": self.network.state_dict(), "best": self.best, "mean": self.mean}
         state = {"done": self.done, "losses": self.losses, "history": asdict(self.log)}
-        file.save({**groups, **self.optimizer.state, "random": random}, state)
+        moments = {f"adamw{n}": each for n, each in self.optimizer.state_dict()["state"].items()}
+        file.save({**groups, **moments, "random": random}, state)
 
     def restore(self, groups: Groups, state: dict[str, Any]) -> None:
         self.done, self.losses = state["done"], state["losses"]
@@ -187,9 +193,8 @@ class TrainingState:
         self.network.load_state_dict(groups["weights"])
         self.best = groups.get("best", {})
         self.mean = to_device(groups.get("mean", {}), self.network)
-        self.optimizer.state = {
-            key: to_device(each, self.network) for key, each in groups.items() if key.isdigit()
-        }
+        moments = {int(key[5:]): each for key, each in groups.items() if key.startswith("adamw")}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
         torch.set_rng_state(groups["random"]["cpu"])
         if self.config.device == "cuda":
             torch.cuda.set_rng_state(groups["random"]["cuda"])

@@ -1,4 +1,4 @@
-"""What a model is trained to give: a class or a number. The trainers work with any `Targets`."""
+"""What a model is trained to give: a class, several labels or a number."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,21 +6,87 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from scipy.optimize import minimize_scalar
-from scipy.special import softmax
+from scipy.special import expit, log_expit, log_softmax, softmax
 from torch import Tensor
-from torch.nn.functional import mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import cell, progress
-from seqserve.core.errors import InputError
-from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout
+from seqserve.core.errors import InputError, brief
+from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout, order_labels
 from seqserve.encoder.classify.scores import Outcome
+from seqserve.encoder.classify.set_scores import LabelSetHoldout, SetOutcome, membership
 from seqserve.encoder.regress.holdout import Estimated, NumericHoldout, parse_targets
 from seqserve.encoder.regress.task import INTERVAL_LEVEL, Target
+from seqserve.io.cells import unify
+from seqserve.io.label_sets import join_labels, split_labels
 from seqserve.routes.task import Scores
 
-from .classes import ClassLoss, class_weights, encode_labels, smoothed_log_loss
+MAX_CLASSES = 5000
+
+
+def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
+    """The distinct labels, and each item's index among them (int64)."""
+    names = order_labels(labels)
+    if len(names) < 2:
+        raise InputError(
+            f"The only label is {brief(names)}. A classifier needs examples of at least two."
+        )
+    if len(names) > MAX_CLASSES or (len(labels) > 20 and len(names) > 0.8 * len(labels)):
+        raise InputError(
+            f"{len(labels):,} items have {len(names):,} different labels, such as "
+            f"{brief(names[:4])}. These look like measurements or ids, not classes. "
+            "Name the column of classes with --label."
+        )
+    indices = {name: index for index, name in enumerate(names)}
+    return tuple(names), np.array([indices[label] for label in labels], np.int64)
+
+
+def stratified_split(targets: Array, share: float, seed: int) -> tuple[Array, Array]:
+    """Sorted indices for training and validation. Every class keeps an item for training."""
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(targets))
+    order = shuffled[np.argsort(targets[shuffled], kind="stable")]
+    _, starts, counts = np.unique(targets[order], return_index=True, return_counts=True)
+    # Rounding the running total keeps the whole at `share`, even when every class is tiny.
+    totals = np.floor(counts.cumsum() * share + 0.5)
+    quotas = np.diff(totals, prepend=0).clip(max=counts - 1)
+    rank_in_class = np.arange(len(order)) - starts.repeat(counts)
+    held = rank_in_class < quotas.repeat(counts)
+    return np.sort(order[~held]), np.sort(order[held])
+
+
+def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
+    """[classes], with a mean of 1 over the items. Power 1 gives every class the same total."""
+    weights = np.bincount(targets, minlength=classes).clip(1) ** -float(power)
+    return np.asarray(weights / weights[targets].mean())
+
+
+class ClassLoss:
+    """Cross-entropy with label smoothing, in which the rare classes among `targets` weigh more."""
+
+    def __init__(self, targets: Array, classes: int, smoothing: float, power: float = 0.5) -> None:
+        self.weights = torch.tensor(class_weights(targets, classes, power), dtype=torch.float32)
+        self.smoothing = smoothing
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
+        return (losses * self.weights.to(targets.device)[targets]).mean()
+
+
+def smoothed_log_loss(logits: Array, targets: Array) -> float:
+    """Cross-entropy, summed over items, with half an item's worth of doubt in the labels.
+
+    Without the doubt, a validation set with no mistakes would ask for certainty.
+    """
+    logs = log_softmax(logits.astype(np.float64), axis=1)
+    true = logs[np.arange(len(targets)), targets]
+    rival = np.where(np.arange(logs.shape[1]) == targets[:, None], -np.inf, logs).max(1)
+    doubt = 0.5 / (len(targets) + 1)
+    return float(-((1 - doubt) * true + doubt * rival).sum())
+
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # takes a batch's logits and its `targets`
 
@@ -62,11 +128,11 @@ class Targets(ABC):
 
     @abstractmethod
     def __init__(self, labels: Sequence[str], name: str = "value") -> None:
-        """From the cells of the label column, and its name."""
+        """Reads the targets from the cells of the label column, which has this name."""
 
     @abstractmethod
     def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
-        """For training on these items."""
+        """Makes the loss for training on these items."""
 
     @abstractmethod
     def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
@@ -87,13 +153,13 @@ class Targets(ABC):
     def calibrate(
         self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
     ) -> Calibration:
-        """For a network whose held-out logits are to be multiplied by `scale`.
+        """Calibrates and scores held-out logits, which are to be multiplied by `scale`.
 
-        With `refit`, it goes on to train on these items too.
+        With `refit`, the network goes on to train on these items too.
         """
 
     def renumber(self, names: Sequence[str]) -> None:  # noqa: B027
-        """For a model that has these labels already, and perhaps others."""
+        """Adopts the label order of a model that has these labels, and perhaps others."""
 
     def best_scale(self, logits: Array, indices: Array) -> float:
         """The factor that calibrates held-out logits. For classes, one over the temperature."""
@@ -149,7 +215,7 @@ class Classes(Targets):
 
 
 class Numbers(Targets):
-    """The network learns them in z-scores."""
+    """One number for each item. The network learns them as z-scores."""
 
     serves, headline = "regressor", "rmse"
     usual_weights: ClassVar = {1: (1.0,), 2: (0.5, 0.5)}
@@ -201,7 +267,7 @@ class Numbers(Targets):
         return Calibration({"target": target}, holdout, estimated.scores(self.mean))
 
     def bound(self, extreme: float) -> float | None:
-        """Such as a rating's top mark, or a cap on the remaining life."""
+        """Returns `extreme` if many targets pile up on it, as on a rating's top mark."""
         count = np.count_nonzero(self.truth == extreme)
         return float(extreme) if count >= max(3, PILED_SHARE * len(self.truth)) else None
 
@@ -222,3 +288,102 @@ def interval_errors(values: Floats, truth: Floats) -> tuple[tuple[float, float, 
         middle = np.median(values[bands == band])
         found.append((float(middle), min(float(below), 0), max(float(above), 0)))
     return tuple(found)
+
+
+MOST_CELLS = 500_000_000  # items times labels
+THRESHOLDS = np.linspace(0.05, 0.95, 91)
+TRUSTED_ITEMS = 20  # with so many validation items of a label, they and the model count equally
+
+
+class LabelSets(Targets):
+    serves, headline = "classifier", "macro_f1"
+    multi_label = True
+    usual_weights: ClassVar = {1: (1.2,), 2: (0.7, 0.6)}
+
+    def __init__(self, labels: Sequence[str], name: str = "value") -> None:
+        sets = list(map(split_labels, labels))
+        spelled = iter(unify((label for each in sets for label in each), progress.print))
+        sets = [[next(spelled) for _ in each] for each in sets]
+        self.names = tuple(order_labels(label for each in sets for label in each))
+        count = len(self.names)
+        if count < 2:
+            raise InputError(
+                f"The only labels are {brief(list(self.names))}. --multi-label needs at least two."
+            )
+        if count > MAX_CLASSES or count * len(sets) > MOST_CELLS or 20 < len(sets) < count:
+            raise InputError(
+                f"{len(sets):,} items have {count:,} different labels, such as "
+                f"{brief(self.names[:4])}: too many. Name the column of labels with --label."
+            )
+        self.values = membership(sets, self.names)
+        # An item goes with its rarest label, so that a split leaves none of those out.
+        rarity = self.values * (1 / self.values.sum(0, dtype=np.float32))
+        rarest = np.where(self.values.any(1), rarity.argmax(1), -1)
+        self.strata = np.unique(rarest, return_inverse=True)[1]
+
+    def renumber(self, names: Sequence[str]) -> None:
+        values = np.zeros((len(self.values), len(names)), bool)
+        values[:, [names.index(name) for name in self.names]] = self.values
+        self.names, self.values = tuple(names), values
+
+    def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
+        """Makes a binary cross-entropy in which a rare label's items weigh more.
+
+        Adding the weight's log keeps the logits calibrated.
+        """
+        having = self.values[indices].sum(0) + 1
+        weights = torch.tensor(((len(indices) + 2 - having) / having) ** balance).float()
+
+        def error(logits: Tensor, targets: Tensor) -> Tensor:
+            own = weights.to(logits.device)
+            total = binary_cross_entropy_with_logits(
+                logits.float() + own.log(), targets.float(), pos_weight=own, reduction="sum"
+            )
+            return total / len(logits)
+
+        return error
+
+    def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
+        return self.values[indices] - 0.5, np.ones(len(indices))
+
+    def misfit(self, logits: Array, indices: Array) -> float:
+        """The negative log-likelihood, with half an item's worth of doubt, as for classes."""
+        margins = np.where(self.values[indices], logits, -logits).astype(np.float64)
+        doubt = 0.5 / (len(indices) + 1)
+        return float(-(log_expit(margins) - doubt * margins).sum())
+
+    def outcome(self, logits: Array, indices: Array) -> tuple[SetOutcome, Floats]:
+        """The answers at each label's best threshold, and those thresholds."""
+        shares, truth = expit(logits.astype(np.float64)), self.values[indices]
+        thresholds = np.array(list(map(best_threshold, shares.T, truth.T)))
+        return SetOutcome(self.names, truth, shares >= thresholds), thresholds
+
+    def error(self, logits: Array, indices: Array) -> float:
+        return 1 - self.outcome(logits, indices)[0].f1_scores()["macro_f1"]
+
+    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
+        return {"macro_f1": 1 - self.error(logits, indices)}
+
+    def calibrate(
+        self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
+    ) -> Calibration:
+        outcome, thresholds = self.outcome(scale * logits, indices)
+        fields = {"temperature": 1 / scale, "thresholds": tuple(thresholds.round(2).tolist())}
+        if not len(indices):
+            return Calibration(fields, None, None)
+        cells = [join_labels(np.array(self.names)[each]) for each in outcome.truth]
+        holdout = LabelSetHoldout(items, cells, outcome if refit else None)
+        return Calibration(fields, holdout, outcome.scores())
+
+
+def best_threshold(shares: Floats, truth: Array) -> float:
+    """The threshold with the best expected F1 for one label; of equal ones, the nearest to 0.5.
+
+    A rare label has too few validation items to choose by. The model's own probabilities say how
+    many hits to expect too, and they count for more the fewer those items are.
+    """
+    trust = truth.sum() / (truth.sum() + TRUSTED_ITEMS)
+    expected = trust * truth + (1 - trust) * shares
+    chosen = shares >= THRESHOLDS[:, None]
+    f1 = 2 * (chosen @ expected) / (chosen.sum(1) + expected.sum() + 1e-9)
+    return float(THRESHOLDS[(f1 - 1e-6 * np.abs(THRESHOLDS - 0.5)).argmax()])

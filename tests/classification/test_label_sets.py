@@ -12,7 +12,7 @@ from seqserve import InputError
 from seqserve.io.label_sets import split_labels
 from seqserve.io.options import Reading
 from seqserve.io.texts import read_labelled_texts
-from seqserve.model_export.training.label_sets import best_threshold
+from seqserve.model_export.training.targets import best_threshold
 from tests import tiny
 
 CLAUSES = {"late": "it came late", "broken": "the lid was broken", "rude": "staff were rude"}

@@ -18,15 +18,14 @@ from seqserve.io.labelled import Example
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
-from seqserve.model_export.training.classes import stratified_split
-from seqserve.model_export.training.series.augmentation import Augmentation
 from seqserve.model_export.training.series.bank import fit_ridge
 from seqserve.model_export.training.series.config import SeriesTraining
 from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
+from seqserve.model_export.training.series.objective import Augmentation
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
-from seqserve.model_export.training.starters.waves import generate_waves, make_waves
-from seqserve.model_export.training.targets import Classes
+from seqserve.model_export.training.starters import generate_waves, make_waves
+from seqserve.model_export.training.targets import Classes, stratified_split
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"

@@ -28,7 +28,7 @@ from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecast.forecaster import Forecaster, ForecasterConfig
 from seqserve.model_export.training.forecast.batches import FileObjective
 from seqserve.model_export.training.forecast.calibration import BandScores, fit_calibration
-from seqserve.model_export.training.starters.seasonal import make_seasonal
+from seqserve.model_export.training.starters import make_seasonal
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.session import Session
 from tests import tiny

@@ -8,10 +8,8 @@ import seqserve
 from seqserve import InputError
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
-from seqserve.model_export.training.compress.objective import UNLABELLED, splice
-from seqserve.model_export.training.compress.prune import prune_into
-from seqserve.model_export.training.compress.student import PRUNE, build_student
-from seqserve.model_export.training.compress.survey import blocks_of
+from seqserve.model_export.training.compress.prune import blocks_of, prune_into
+from seqserve.model_export.training.compress.student import PRUNE, UNLABELLED, build_student, splice
 from seqserve.runtime.bundle import open_bundle
 from tests import tiny
 

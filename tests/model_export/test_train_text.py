@@ -8,7 +8,7 @@ import transformers
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import train_classifier
-from seqserve.model_export.training.text import advice
+from seqserve.model_export.training.text import start as advice
 from tests import tiny
 from tests.checkpoints import save_sentence_model, save_text_model
 

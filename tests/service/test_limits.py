@@ -11,7 +11,7 @@ import torch
 from seqserve.forecaster.trained.task import TrainedTask
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.forecast.forecaster import Forecaster
-from seqserve.model_export.training.starters import seasonal
+from seqserve.model_export.training import starters
 from tests.servers import serve
 from tests.service.calls import answer, problem
 
@@ -30,7 +30,7 @@ def capped(tmp_path_factory):
     """The `seasonal` starter, untrained. It takes any number of channels."""
     torch.manual_seed(0)
     model = tmp_path_factory.mktemp("capped") / "seasonal"
-    export_bundle(Forecaster(seasonal.NETWORK).eval(), TrainedTask(seasonal.CONTRACT), model)
+    export_bundle(Forecaster(starters.NETWORK).eval(), TrainedTask(starters.CONTRACT), model)
     with serve(model, "--timeout", 3600) as server:
         server.workers()[0].rlimit(resource.RLIMIT_DATA, (10**9, 10**9))
         yield server

@@ -4,19 +4,123 @@ Each block that lost something is then refitted by least squares, so that the re
 stays close to the original's. That recovers most of the loss before any training.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...models.blocks import Attention
+from ...graph.blocks import Layout
+from ...models.blocks import Attention, FeedForward
 from ...models.config import EncoderConfig
 from ...models.encoder import Encoder
 from ...models.network import Network, copy_weights
 from ..batching import Batch
-from .survey import BlockStatistics, Prunable, blocks_of, last_linear, survey, tracing
+
+Prunable = Attention | FeedForward
+
+
+def blocks_of(layer: nn.Module) -> list[Prunable]:
+    """Lists a layer's attention and feed-forward blocks, in the order in which they run."""
+    return [each for each in layer.modules() if isinstance(each, Prunable)]
+
+
+def last_linear(block: Prunable) -> nn.Linear:
+    """The layer that reads the heads or the units, and writes to the residual stream."""
+    return block.out if isinstance(block, Attention) else block.down
+
+
+class Trace:
+    """One block's values in the latest forward pass."""
+
+    hidden: Tensor  # [batch, tokens, features]: what `last_linear` reads
+    update: Tensor  # [batch, tokens, width]: what it writes
+    norm_input: Tensor
+
+    def __init__(self, block: Prunable) -> None:
+        self.block = block
+
+    def total(self) -> Tensor:
+        """The residual stream with the update added, before any norm."""
+        pre_norm = self.block.config.norm_position == "pre"
+        return (self.norm_input + self.update if pre_norm else self.norm_input).detach()
+
+    def on_linear(self, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        self.hidden, self.update = inputs[0], output
+
+    def on_norm(self, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        self.norm_input = inputs[0]
+
+
+@contextmanager
+def trace_blocks(blocks: Sequence[Prunable]) -> Iterator[list[Trace]]:
+    traces = [Trace(block) for block in blocks]
+    with ExitStack() as hooks:
+        for trace in traces:
+            hooks.enter_context(last_linear(trace.block).register_forward_hook(trace.on_linear))
+            hooks.enter_context(trace.block.norm.register_forward_pre_hook(trace.on_norm))
+        yield traces
+
+
+@dataclass
+class BlockStatistics:
+    """What one block did on the surveyed batches, with an entry for each batch."""
+
+    totals: list[Tensor] = field(default_factory=list)  # [tokens, width], as `Trace.total`
+    token_weights: list[Tensor] = field(default_factory=list)  # [tokens]: the gradient's size
+    means: list[Tensor] = field(default_factory=list)  # [batch, features], as are the next two
+    gradients: list[Tensor] = field(default_factory=list)
+    effects: list[Tensor] = field(default_factory=list)
+
+    def add(self, trace: Trace, gradient: Tensor, update_gradient: Tensor) -> None:
+        hidden, gradient = trace.hidden.detach().float(), gradient.float()
+        self.totals.append(trace.total().flatten(0, 1))
+        self.token_weights.append(update_gradient.float().norm(dim=2).flatten())
+        self.means.append(hidden.mean(1))
+        self.gradients.append(gradient.sum(1))
+        self.effects.append((hidden * gradient).sum(1))
+
+    def importance(self, parts: int) -> Tensor:
+        """[parts]: how far the answers would move, to first order, if a part gave only its mean."""
+        moves = torch.cat(self.effects) - torch.cat(self.means).mean(0) * torch.cat(self.gradients)
+        return torch.unflatten(moves, 1, (parts, -1)).sum(2).square().sum(0)
+
+
+@dataclass
+class Survey:
+    inputs: list[tuple[Tensor, Layout[Tensor]]]  # of the first layer, for each batch
+    statistics: dict[Prunable, BlockStatistics]
+
+
+def survey_blocks(
+    network: Network, encoder: Encoder, blocks: Sequence[Prunable], batches: Sequence[Batch]
+) -> Survey:
+    """Records what each block does on unpadded batches, and how much the answers depend on it.
+
+    It needs no labels, since it follows the network's own answers.
+    """
+    found = Survey([], {block: BlockStatistics() for block in blocks})
+
+    def on_layer(_: nn.Module, arguments: tuple[int, Tensor, Layout[Tensor]]) -> None:
+        index, x, layout = arguments
+        if index == 0:
+            found.inputs.append((x.detach(), layout))
+
+    with trace_blocks(blocks) as traces, encoder.merges.register_forward_pre_hook(on_layer):
+        for batch in batches:
+            logits = network(batch)["logits"].float()
+            # Log-odds, whose gradient does not vanish where the network is sure.
+            top, label = logits.max(1, keepdim=True)
+            odds = top.sum() - logits.scatter(1, label, -torch.inf).logsumexp(1).sum()
+            watched = [each for trace in traces for each in (trace.hidden, trace.update)]
+            gradients = iter(torch.autograd.grad(odds, watched))
+            for trace in traces:
+                found.statistics[trace.block].add(trace, next(gradients), next(gradients))
+    return found
+
 
 SIZES = ("layers", "heads", "ff_width")
 RIDGE = 0.03  # beside a feature's mean variance; it pulls towards the original weights
@@ -27,11 +131,11 @@ def encoder_of(network: Network) -> Encoder:
 
 
 def kept_layers(total: int, count: int) -> list[int]:
-    """Evenly spaced, from the first to the last."""
+    """Chooses `count` evenly spaced layers, from the first to the last."""
     return [int(each) for each in np.linspace(0, total - 1, count).round()]
 
 
-def obstacle(old: EncoderConfig, new: EncoderConfig) -> str | None:
+def why_not_prunable(old: EncoderConfig, new: EncoderConfig) -> str | None:
     """Why an encoder of the `new` shape cannot be cut out of the `old` one."""
     for name in SIZES:
         if getattr(new, name) > getattr(old, name):
@@ -63,7 +167,7 @@ def cut_block(old: Prunable, new: Prunable, statistics: BlockStatistics) -> None
                 weights.copy_(source.get_parameter(key)[kept])
 
 
-def refit(layer: nn.Linear, hidden: Tensor, errors: Tensor, token_weights: Tensor) -> None:
+def refit_layer(layer: nn.Linear, hidden: Tensor, errors: Tensor, token_weights: Tensor) -> None:
     """Adds the weighted least-squares map from `hidden` [tokens, in] to `errors` [tokens, out]."""
     with torch.autocast("cpu", enabled=False):
         shares = (token_weights + 1e-12) / (token_weights + 1e-12).sum()
@@ -79,10 +183,15 @@ def refit(layer: nn.Linear, hidden: Tensor, errors: Tensor, token_weights: Tenso
 
 
 def prune_into(teacher: Network, student: Network, batches: Sequence[Batch]) -> None:
-    """The two differ by no `obstacle`, and share a stem. The batches have no padding."""
+    """Copies the teacher's most important parts into a student that shares its stem.
+
+    `why_not_prunable` must accept the two. The batches have no padding.
+    """
     old, new = encoder_of(teacher.eval()), encoder_of(student.eval())
     sources = [old.layers[index] for index in kept_layers(len(old.layers), len(new.layers))]
-    found = survey(teacher, old, [each for layer in sources for each in blocks_of(layer)], batches)
+    found = survey_blocks(
+        teacher, old, [each for layer in sources for each in blocks_of(layer)], batches
+    )
     inputs = found.inputs
     with torch.no_grad():
         for index, (source, layer) in enumerate(zip(sources, new.layers, strict=True)):
@@ -93,12 +202,12 @@ def prune_into(teacher: Network, student: Network, batches: Sequence[Batch]) -> 
             inputs = [new.merges(index, *each) for each in inputs]
             for whole, block in pairs:
                 hidden, totals, wanted = [], [], found.statistics.pop(whole)
-                with tracing([block]) as (trace,):
+                with trace_blocks([block]) as (trace,):
                     for x, layout in inputs:
                         layer(x, layout, new.bias)
                         hidden.append(trace.hidden.flatten(0, 1).float())
                         totals.append(trace.total().flatten(0, 1))
                 errors = torch.cat(wanted.totals).float() - torch.cat(totals)
                 weights = torch.cat(wanted.token_weights)
-                refit(last_linear(block), torch.cat(hidden), errors, weights)
+                refit_layer(last_linear(block), torch.cat(hidden), errors, weights)
             inputs = [(layer(x, layout, new.bias), layout) for x, layout in inputs]

@@ -1,7 +1,9 @@
-"""Trains a smaller classifier from a bundle's answers, for `seqserve distill` and `prune`."""
+"""Trains a smaller classifier from a bundle's answers, and measures what it gained and lost."""
 
 import math
-from collections.abc import Iterable, Mapping
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,19 +19,28 @@ from seqserve.encoder.classify.task import ClassifierTask
 from seqserve.encoder.classify.text.task import TextTask
 from seqserve.io.options import Reading
 from seqserve.model import Model, load
+from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.plan import Rows
+from seqserve.runtime.session import find_graph
 
 from ...export.bundle import load_network
 from ...models.text_classifier import TextClassifier
 from ..batching import Batch, EncodedSet
-from ..classes import stratified_split
 from ..loop import fit
 from ..settings import Settings, override
-from ..text.novelty import add_detector
+from ..targets import stratified_split
+from ..text.objective import add_detector
 from ..trainer import Trained, Trainer
-from .objective import UNLABELLED, StudentObjective, StudentTraining, network_inputs
 from .prune import encoder_of
-from .student import Recipe, build_student, inherit
+from .student import (
+    UNLABELLED,
+    Recipe,
+    StudentObjective,
+    StudentTraining,
+    build_student,
+    inherit_weights,
+    network_inputs,
+)
 
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 500  # whichever is fewer
 SURVEYED_TOKENS = 12_000
@@ -56,7 +67,7 @@ def open_teacher(path: Path) -> Model:
 
 
 def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldout:
-    """With the labels spelled as the teacher spells them."""
+    """Reads labelled items, with the labels spelled as the teacher spells them."""
     found, known = teacher.task.read_holdout(file, reading), teacher.task.contract.labels
     assert isinstance(found, LabelledHoldout)
     labels = respell(found.labels, known)
@@ -69,7 +80,7 @@ def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldo
 
 
 def accepted_rows(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, Rows]:
-    """By each item's index. Those that the teacher refuses are reported and left out."""
+    """Encodes the items, by index. Those that the teacher refuses are reported and left out."""
     rows: dict[int, Rows] = {}
     refusals: list[str] = []
     for inputs in pieces:
@@ -148,7 +159,9 @@ class StudentTrainer(Trainer):
         samples = unpadded_batches(items, np.random.default_rng(seed).permutation(training))
         mixed = config.mixed_precision and config.device == "cpu"
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-            inherit(original, self.network, [network_inputs(self.task, each) for each in samples])
+            inherit_weights(
+                original, self.network, [network_inputs(self.task, each) for each in samples]
+            )
         self.objective = StudentObjective(teacher, items, training, validation, config)
         bundle = teacher.bundle
         origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
@@ -163,3 +176,48 @@ class StudentTrainer(Trainer):
             novelty = add_detector(network, items, items.targets, *parts)
             task = TextTask(override(task.contract, {"novelty": novelty}), tokenizer=task.tokenizer)
         return Trained(task, self.holdout, log, self.facts)
+
+
+TIMED_TOKENS = 4000
+TURNS = 5
+
+
+def time_models(models: Sequence[Model], items: Sequence[object]) -> list[float]:
+    """Each model's CPU time for one item, from raw item to answer. The models take turns."""
+    tokens = np.cumsum([rows.width for rows in models[0].task.first_rows(items)])
+    items = items[: int(np.searchsorted(tokens, TIMED_TOKENS)) + 1]
+
+    def turn(model: Model) -> float:
+        start = time.thread_time()
+        model.ask(model.task.route, items)
+        return 1e3 * (time.thread_time() - start) / len(items)
+
+    turns = [[turn(model) for model in models] for _ in range(TURNS)]
+    return [statistics.median(each) for each in zip(*turns, strict=True)]
+
+
+def graph_megabytes(bundle: Bundle) -> float:
+    files = find_graph(bundle, "cpu", "auto").files
+    return sum((bundle.folder / name).stat().st_size for name in files) / 1e6
+
+
+def compare(before: Bundle, after: Bundle, holdout: LabelledHoldout | None) -> str:
+    """Tabulates size, speed and scores of each bundle's default CPU graph, on one thread."""
+    bundles = before, after
+    models = [load(each.folder, device="cpu", threads=1) for each in bundles]
+    encoders = [each.manifest.architecture["config"]["encoder"] for each in bundles]
+    rows = [["", "before", "after", ""]]
+    for name in ("layers", "width", "heads", "ff_width"):
+        rows.append([name, *(str(encoder[name]) for encoder in encoders), ""])
+    rows.append(["precision", *(model.session.precision for model in models), ""])
+    old, new = map(graph_megabytes, bundles)
+    rows.append(["MB", f"{old:.3g}", f"{new:.3g}", f"{new / old:.0%} of the size"])
+    old, new = time_models(models, holdout.spread(256) if holdout else models[0].task.probes())
+    rows.append(["ms an item", f"{old:.3g}", f"{new:.3g}", f"{old / new:.2f} times as fast"])
+    if holdout:
+        for name in ("accuracy", "macro_f1"):
+            old, new = (holdout.score(model)[name] for model in models)
+            rows.append([name, f"{old:.4f}", f"{new:.4f}", f"{100 * (new - old):+.2f} points"])
+        same = np.equal(*(holdout.outcome(model).predicted for model in models)).mean()
+        rows.append(["same label", "", f"{same:.4f}", f"of {len(holdout.items):,} items"])
+    return "\n".join("{:<12}{:>10}{:>10}   {}".format(*row).rstrip() for row in rows)

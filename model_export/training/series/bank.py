@@ -1,4 +1,6 @@
-"""Draws a filter bank, and fits its linear head by ridge regression."""
+"""A series model's random filters: the bank and its ridge head, its blend with the encoder, and
+the novelty detector.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,15 +8,21 @@ from typing import cast
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Array, Floats
 
 from ...models.filter_bank import TAPS, THRESHOLDS, Filters
 from ...models.layout import real_tokens
+from ...models.novelty import Signature
+from ...models.series_classifier import SeriesClassifier
 from ...models.stems import Differences
 from ..batching import Batch
-from .data import ScaledSeries
+from ..novelty import fit_novelty, stratified_folds
+from ..targets import Targets, stratified_split
+from .config import SeriesTraining, usual_steps
+from .data import ScaledSeries, SeriesData
 
 SAMPLED_ITEMS, SAMPLED_STEPS = 24, 512  # for the thresholds
 RAMP = 0.1  # of a response's interquartile range
@@ -26,7 +34,7 @@ INTERCEPT = 100.0  # a constant feature this large is hardly penalised
 
 
 def draw_weights(filters: int, channels: int, rng: np.random.Generator) -> Tensor:
-    """[filters, 2 * channels, taps]. Each reads a few channels' values, or their differences."""
+    """Draws weights [filters, 2 * channels, taps] on a few channels' values or differences."""
     weights = rng.normal(size=(filters, 2, channels, TAPS))
     centred = rng.random(filters) >= LEVEL_SHARE
     weights[centred] -= weights[centred].mean(-1, keepdims=True)
@@ -38,7 +46,7 @@ def draw_weights(filters: int, channels: int, rng: np.random.Generator) -> Tenso
 
 
 def draw_filters(group: Filters, x: Tensor, lengths: Tensor, rng: np.random.Generator) -> None:
-    """Random weights, with thresholds at random quantiles of their responses to x."""
+    """Draws a group's weights, and sets its thresholds at random quantiles of its responses."""
     filters, inputs, _ = group.layer.weight.shape
     if group.selection is not None:
         chosen = torch.tensor(rng.choice(x.shape[2] // 2, inputs // 2, replace=False))
@@ -63,14 +71,14 @@ def draw_groups(
         draw_filters(group, differences(batch["values"]), batch["lengths"], rng)
 
 
-def measure(
+def measure_features(
     features: Callable[[Tensor, Tensor], Tensor],
     width: int,
     differences: Differences,
     data: ScaledSeries,
     indices: Array,
 ) -> Tensor:
-    """[indices, width]: a bank's rates or a signature, for each of these items."""
+    """Computes a bank's rates or a signature [indices, width] for these items."""
 
     def of_batch(batch: Batch) -> Tensor:
         return features(differences(batch["values"]), batch["lengths"])
@@ -92,9 +100,10 @@ class Ridge:
 
 
 def fit_ridge(rates: Tensor, targets: Floats, weights: Floats) -> Ridge:
-    """Onto `targets` [items, outputs], with the penalty whose leave-one-out error is least.
+    """Fits a ridge regression, with the penalty whose leave-one-out error is least.
 
-    `weights` are [items]. One eigendecomposition of [items, items] serves every penalty.
+    `targets` are [items, outputs] and `weights` [items]. One eigendecomposition of
+    [items, items] serves every penalty.
     """
     centre, spread = rates.mean(0), rates.std(0, correction=0)
     scale = 1 / ((spread + 0.1 * spread.mean() + 1e-3) * rates.shape[1] ** 0.5)
@@ -114,3 +123,106 @@ def fit_ridge(rates: Tensor, targets: Floats, weights: Floats) -> Ridge:
     weight = dual.T @ x * scale
     bias = INTERCEPT * (dual * roots).sum(0) - weight @ centre.double()
     return Ridge(weight.float(), bias.float(), ((wanted - residuals) / roots).float())
+
+
+RIDGE_ITEMS = 2500  # in a ridge fit, whose time grows with their cube
+RIDGE_STEPS = 4_000_000
+USUAL_SPREAD = 0.4  # how far (as a log) a data set's weights tend to lie from the usual ones
+LONE_WEIGHT = 5.0  # of ridge scores, where no class has two items to calibrate them on
+DECISIVE_ITEMS = 200  # this many validation items can show that the bank adds nothing
+
+
+def fit_weights(parts: list[Array], targets: Targets, indices: Array) -> Array:
+    """Fits one weight for each part's logits. A few validation items move them only a little."""
+    usual = np.log(targets.usual_weights[len(parts)])
+    stacked = np.stack(parts, -1)
+
+    def loss(logs: Array) -> float:
+        doubt = np.square((logs - usual) / USUAL_SPREAD).sum() / 2
+        return targets.misfit(stacked @ np.exp(logs), indices) + float(doubt)
+
+    return np.asarray(np.exp(minimize(loss, usual, bounds=[(-8, 4)] * len(parts)).x))
+
+
+class BankFit:
+    """A drawn bank's rates, and the head that was last fitted on them."""
+
+    ridge: Ridge
+
+    def __init__(
+        self,
+        network: SeriesClassifier,
+        data: ScaledSeries,
+        targets: Targets,
+        training: Array,
+        config: SeriesTraining,
+    ) -> None:
+        assert network.bank
+        self.bank, self.differences = network.bank, network.differences
+        self.data, self.targets, self.config = data, targets, config
+        draw_groups(self.bank.groups, self.differences, data, training, config.seed)
+        self.known: dict[int, Tensor] = {}
+        self.fit(training)
+
+    def rates(self, indices: Array) -> Tensor:
+        new, width = np.setdiff1d(indices, list(self.known)), self.bank.head.in_features
+        rates = measure_features(self.bank.rates, width, self.differences, self.data, new)
+        self.known.update(zip(new.tolist(), rates, strict=True))
+        return torch.stack([self.known[index] for index in indices]) if len(indices) else rates
+
+    def logits(self, indices: Array) -> Array:
+        return self.ridge(self.rates(indices)).numpy()
+
+    def fit(self, indices: Array) -> None:
+        """Fits the head on these items, and calibrates it on leave-one-out answers."""
+        targets, config = self.targets, self.config
+        share = min(1, RIDGE_ITEMS / len(indices), RIDGE_STEPS / self.data.lengths[indices].sum())
+        indices = indices[stratified_split(targets.strata[indices], 1 - share, config.seed)[0]]
+        ridge = fit_ridge(self.rates(indices), *targets.least_squares(indices, config.balance))
+        # Leaving out a class's only item says nothing about the fit that has it.
+        strata = targets.strata[indices]
+        shared = np.bincount(strata)[strata] > 1
+        weight = targets.best_scale(ridge.left_out.numpy()[shared], indices[shared])
+        self.ridge = ridge.scaled(weight if shared.any() else LONE_WEIGHT)
+
+    def install(self, weight: float) -> None:
+        ridge = self.ridge.scaled(weight)
+        self.bank.head.weight.copy_(ridge.weight)
+        self.bank.head.bias.copy_(ridge.bias)
+
+
+def bank_adds_nothing(alone: Array, blended: Array, targets: Targets, indices: Array) -> bool:
+    """Whether there is enough evidence that the bank costs time and prevents no mistake."""
+    if len(indices) < DECISIVE_ITEMS:
+        return False
+    return targets.error(alone, indices) <= targets.error(blended, indices)
+
+
+SIGNATURE_DILATIONS = 4
+DETECTOR_ITEMS = 4000
+DETECTOR_FOLDS = 25
+ENOUGH_HELD = 200  # validation items, to need no other folds
+DETECTOR_MARGIN = 2.75  # see `fit_novelty`
+
+
+def add_detector(
+    network: SeriesClassifier, data: SeriesData, scaled: ScaledSeries, validation: Array, seed: int
+) -> tuple[float, ...]:
+    """Gives the network a novelty detector, and returns the contract's `novelty`.
+
+    It reads a signature of the raw signal that training does not touch, so any item can calibrate.
+    """
+    strata = data.targets.strata
+    indices = stratified_split(strata, max(0, 1 - DETECTOR_ITEMS / len(strata)), seed)[0]
+    widest = max(1, (usual_steps(data) - 1) / (TAPS - 1))
+    dilations = np.geomspace(1, widest, SIGNATURE_DILATIONS).astype(int).tolist()
+    signature = Signature(len(data.channels), dilations)
+    draw_groups(signature.groups, network.differences, scaled, indices, seed + 1)
+    features = measure_features(signature, signature.width, network.differences, scaled, indices)
+    held = np.flatnonzero(np.isin(indices, validation))
+    # Overlapping windows would vouch for each other, and the validation ones overlap no others.
+    alone = len(held) >= (1 if data.window else ENOUGH_HELD)
+    folds = [held] if alone else stratified_folds(strata[indices], DETECTOR_FOLDS, seed)
+    detector, quantiles = fit_novelty(features, strata[indices], folds, DETECTOR_MARGIN)
+    network.set_detector(signature, detector)
+    return quantiles

@@ -1,4 +1,4 @@
-"""A series classifier's training data: read, scaled, split, and stacked into batches."""
+"""A series model's training data: read, checked, scaled, split, and stacked into batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
 from seqserve.core.segments import LARGEST
+from seqserve.encoder.classify.holdout import respell
 from seqserve.encoder.classify.series.scaling import Statistics
 from seqserve.io.labelled import Example, read_for_training
 from seqserve.io.options import Reading, Source
@@ -21,8 +22,8 @@ from seqserve.runtime.plan import stack
 
 from ...graph.framing.series import scale_item
 from ..batching import Batch, TrainingSet
-from ..classes import stratified_split
-from ..targets import Classes, Numbers, Targets
+from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
+from ..targets import Classes, Numbers, Targets, stratified_split
 from ..trainer import source_name
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
@@ -60,14 +61,14 @@ class SeriesData:
         return str(index + 1 if id is None else id)
 
     def statistics(self, indices: Array) -> Statistics:
-        """Of these items alone."""
+        """Measures each channel's scale on these items alone."""
         values = [self.examples[index].values for index in indices]
         counts = sum(np.count_nonzero(~np.isnan(each), axis=0) for each in values)
         means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
         return Statistics.measure([fill_gaps(each, means) for each in values])
 
     def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
-        """Every item as the graph's own operator gives it to the network."""
+        """Scales every item as the graph's own operator does."""
         values = [scale_item(each.values[:step_limit], statistics) for each in self.examples]
         return ScaledSeries(values, self.targets.values)
 
@@ -123,7 +124,7 @@ class ScaledSeries(TrainingSet):
     def apply(
         self, function: Callable[[Batch], Tensor], indices: Array, width: int, steps: int
     ) -> Tensor:
-        """[indices, width], from batches of similar lengths with about `steps` steps in all."""
+        """Runs `function` on batches of about `steps` steps, and gives [indices, width]."""
         results = torch.empty(len(indices), width)
         order = np.argsort(self.lengths[indices], kind="stable")
         batch_of = self.lengths[indices[order]].cumsum(dtype=np.int64) // steps
@@ -146,7 +147,7 @@ class ScaledSeries(TrainingSet):
 def read_series(
     table: Source, reading: Reading, channels: Sequence[str] = (), kind: type[Targets] = Classes
 ) -> SeriesData:
-    """Leaves out, and reports, the sequences that have no value."""
+    """Reads labelled sequences. Those with no value are reported and left out."""
     examples, names, window = read_for_training(
         table, reading, channels, numeric=kind is Numbers, multi_label=kind.multi_label
     )
@@ -168,3 +169,29 @@ def read_series(
             )
     columns = reading.model_dump(include={"label", "id", "time"}, exclude_none=True)
     return SeriesData(name, kept, names, window, columns, kind)
+
+
+FEWEST_EXAMPLES = 3  # in a class
+
+
+def check_data(
+    data: SeriesData, splits: Mapping[str, Array], test: Sequence[Example]
+) -> list[Finding]:
+    def item(name: str, example: Example, label: str | None) -> Item:
+        return Item(name, hash(example.values.tobytes()), label)
+
+    items = [item(data.item_name(n), each, each.label) for n, each in enumerate(data.examples)]
+    parts = {name: [items[index] for index in indices] for name, indices in splits.items()}
+    labels = respell([str(each.label) for each in test], data.targets.names)
+    parts["test"] = [
+        item(f"test {each.id or n + 1}", each, labels[n]) for n, each in enumerate(test)
+    ]
+    low = np.fmin.reduce([np.fmin.reduce(example.values) for example in data.examples])
+    high = np.fmax.reduce([np.fmax.reduce(example.values) for example in data.examples])
+    constant = (data.channels[index] for index in np.flatnonzero(~(low < high)))
+    findings = [*check_duplicates(parts), check_constants(constant, "--channel")]
+    if not isinstance(targets := data.targets, Classes):
+        return findings
+    rare = listed(np.array(targets.names)[np.bincount(targets.values) < FEWEST_EXAMPLES].tolist())
+    advice = "Check their spelling, then add examples or merge them."
+    return [*findings, problem_if(f"Classes with under {FEWEST_EXAMPLES} items", rare, advice)]

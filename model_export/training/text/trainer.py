@@ -15,17 +15,13 @@ from seqserve.io.options import Reading, Source
 
 from ...models.text_classifier import TextClassifier
 from ..checks import Finding, Item, check_duplicates
-from ..classes import stratified_split
 from ..loop import TrainingLog, fit
 from ..settings import Settings, TrainingConfig, override
-from ..targets import Calibration, Classes, Targets
+from ..targets import Calibration, Classes, Targets, stratified_split
 from ..trainer import TestFile, Trained, Trainer, source_name
-from .advice import FEW, SCRATCH, choose_base, texts_a_class
-from .few_examples import fit_on_few
-from .head import fit_head, plain_loss
-from .novelty import add_detector
-from .objective import TextObjective, embeddings, encode_texts
-from .start import start_text_model
+from .head import fit_head, fit_on_few, plain_loss
+from .objective import TextObjective, add_detector, embeddings, encode_texts
+from .start import FEW, SCRATCH, choose_base, start_text_model, texts_a_class
 
 TASKS: dict[str, type[TextTask]] = {"classifier": TextTask, "regressor": TextRegressorTask}
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer

@@ -1,4 +1,4 @@
-"""The `seasonal` starter model: a forecaster for any series, trained on generated ones."""
+"""The starter models that are trained on generated data: `waves` and `seasonal`."""
 
 from pathlib import Path
 
@@ -11,18 +11,46 @@ from seqserve.core.panel import Panel
 from seqserve.forecaster.backtest.rolling import Backtest, Spans
 from seqserve.forecaster.trained.contract import ForecasterContract
 from seqserve.forecaster.trained.task import TrainedTask
+from seqserve.io.labelled import Example
 from seqserve.runtime.bundle import Bundle
 
-from ...graph.framing.forecaster import ForecasterFraming
-from ...models.config import EncoderConfig
-from ...models.forecast.forecaster import Forecaster, ForecasterConfig
-from ..batching import as_batch
-from ..forecast.calibration import calibrate
-from ..forecast.linear import fit_fixed_weights
-from ..forecast.objective import ForecastObjective, labelled
-from ..loop import fit
-from ..settings import TrainingConfig, override
-from ..trainer import Trained, Trainer
+from ..graph.framing.forecaster import ForecasterFraming
+from ..models.config import EncoderConfig
+from ..models.forecast.forecaster import Forecaster, ForecasterConfig
+from .batching import as_batch
+from .forecast.calibration import calibrate
+from .forecast.linear import fit_fixed_weights
+from .forecast.objective import ForecastObjective, labelled
+from .loop import fit
+from .series.data import SeriesData
+from .series.trainer import SeriesTrainer
+from .settings import Settings, TrainingConfig, override
+from .trainer import Trained, Trainer
+
+WAVE_PERIOD, WAVE_STEPS, WAVE_NOISE = 16, 64, 0.2
+WAVE_ITEMS = 1200
+WAVE_SETTINGS: Settings = {
+    "model": {"filters": 0, "patch": 4, "stem_width": 32, "dilations": (1, 2)},
+    "encoder": {},
+    "training": {"epochs": 8, "refit": False},
+}
+
+
+def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
+    """[count, steps] and the labels."""
+    rng = np.random.default_rng(seed)
+    waves = np.sin(2 * np.pi * (np.arange(WAVE_STEPS) / WAVE_PERIOD + rng.random((count, 1))))
+    waves[1::2] = np.sign(waves[1::2])
+    labels = ["square" if index % 2 else "sine" for index in range(count)]
+    return (waves + rng.normal(0, WAVE_NOISE, waves.shape)).round(2), labels
+
+
+def make_waves(out: Path) -> Bundle:
+    values, labels = generate_waves(WAVE_ITEMS, seed=0)
+    examples = [Example(each[:, None], label) for each, label in zip(values, labels, strict=True)]
+    data = SeriesData("generated waves", examples, ("value",))
+    return SeriesTrainer(data, WAVE_SETTINGS).run(out)
+
 
 CONTRACT = ForecasterContract(context=384, horizon=24, floored=True)
 FRAMING = ForecasterFraming(CONTRACT)

@@ -1,27 +1,30 @@
-"""A labelled file as fixed features, on which heads can be cross-validated in seconds."""
+"""`seqserve audit`: ranks items by how strongly a model that never saw them doubts their label."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import expit
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from torch import Tensor
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.encoder.classify.label_sets import JOINER
 from seqserve.io.options import Reading, Source
-from seqserve.io.texts import read_labelled_texts
+from seqserve.io.texts import holds_text, read_labelled_texts
 
-from ..series.bank import draw_groups, measure
-from ..series.data import FEWEST_RECORDINGS, SeriesData, read_series
-from ..series.start import start_fresh
-from ..settings import read_settings
-from ..targets import Targets
-from ..text.advice import ENGLISH, MULTILINGUAL, SCRATCH, is_english, reachable
-from ..text.objective import embed_texts
-from ..text.start import start_text_model
+from .novelty import stratified_folds
+from .series.bank import draw_groups, measure_features
+from .series.data import FEWEST_RECORDINGS, SeriesData, read_series
+from .series.trainer import start_fresh
+from .settings import read_settings
+from .targets import Targets
+from .text.head import FOLDS, out_of_fold
+from .text.objective import embed_texts
+from .text.start import ENGLISH, MULTILINGUAL, SCRATCH, is_english, reachable, start_text_model
 
 HASHED_FEATURES = 4096
 STRETCH = 8  # neighbouring windows that stay in one fold
@@ -90,7 +93,7 @@ def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Fea
     assert bank
     draw_groups(bank.groups, network.differences, start.scaled, everything, seed=0)
     width = bank.head.in_features
-    rates = measure(bank.rates, width, network.differences, start.scaled, everything)
+    rates = measure_features(bank.rates, width, network.differences, start.scaled, everything)
     spread = rates.std(0)
     names: dict[str, list[Any]] = {"id": [data.item_name(index) for index in everything.tolist()]}
     if data.window:
@@ -107,3 +110,61 @@ def window_groups(data: SeriesData) -> Array:
     recordings = np.array([example.recording for example in data.examples])
     classes = np.unique(np.column_stack([data.targets.strata, recordings]), axis=0)[:, 0]
     return recordings if np.bincount(classes).min() >= FEWEST_RECORDINGS else everything // STRETCH
+
+
+SMALL_FILE = 1000  # items; it gets twice the folds, since each item counts
+LIKELY_WRONG = 0.9  # a doubt above this is counted in the summary
+
+
+def audit_labels(
+    table: Source, reading: Reading, kind: type[Targets], base: str | None
+) -> dict[str, list[Any]]:
+    """Columns with a row for each item, the most doubtful first."""
+    if holds_text(table, reading):
+        data = text_features(table, reading, kind, base)
+    elif base:
+        raise InputError("--from is for texts, and this file holds sequences. Leave it out.")
+    else:
+        data = series_features(table, reading, kind)
+    targets, everything = data.targets, np.arange(len(data.groups))
+    logits = out_of_fold(data.features, targets.values, targets, grouped_folds(data))
+    logits = logits.astype(np.float64) * targets.best_scale(logits, everything)
+    given, suggested, odds = (doubt_sets if targets.multi_label else doubt_classes)(logits, targets)
+    doubt = expit(odds)
+    count = np.count_nonzero(doubt > LIKELY_WRONG)
+    progress.print(
+        f"Models that had not seen them agree with {np.mean(odds <= 0):.1%} of the {len(odds):,} "
+        f"items' labels. {count:,} have a doubt above {LIKELY_WRONG}."
+    )
+    verdicts = {"label": given, "suggested": suggested, "doubt": doubt.round(4).tolist()}
+    order = np.argsort(-odds, kind="stable").tolist()
+    columns = data.before | verdicts | data.after
+    return {name: [cells[index] for index in order] for name, cells in columns.items()}
+
+
+def grouped_folds(data: Featured) -> list[Array]:
+    _, firsts, groups = np.unique(data.groups, return_index=True, return_inverse=True)
+    if len(firsts) < 4:
+        raise InputError(f"There are {len(firsts)} different items: too few to compare.")
+    count = FOLDS * (2 if len(groups) < SMALL_FILE else 1)
+    folds = stratified_folds(data.targets.strata[firsts], count, seed=0)
+    return [np.flatnonzero(np.isin(groups, fold)) for fold in folds]
+
+
+def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:
+    """The label, the model's answer, and the log-odds of the likeliest other label against it."""
+    names, own = (
+        np.array(targets.names, object),
+        np.eye(logits.shape[1], dtype=bool)[targets.values],
+    )
+    odds = np.where(own, -np.inf, logits).max(1) - logits[own]
+    return names[targets.values].tolist(), names[logits.argmax(1)].tolist(), odds
+
+
+def doubt_sets(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:
+    """The same for several labels. The odds are against the item's most doubtful yes or no."""
+    names = np.array(targets.names, object)
+    given, suggested = (
+        [JOINER.join(names[row]) for row in grid] for grid in (targets.values, logits > 0)
+    )
+    return given, suggested, np.where(targets.values, -logits, logits).max(1)

@@ -1,1 +1,0 @@
-"""`seqserve audit`: finds the labels that look wrong."""

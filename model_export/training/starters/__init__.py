@@ -1,1 +1,0 @@
-"""The models that `seqserve demo` trains on generated data."""
