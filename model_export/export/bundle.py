@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.model import Model
-from seqserve.releasing.choice import why_held
 from seqserve.routes.task import Holdout, Task
 from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
 from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.runtime.session import Session
+from seqserve.served import why_held
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph

@@ -1,30 +1,151 @@
-"""The models folder: which version of each model is served, and which of those are in memory.
-
-Its methods block, and one thread calls them all. Each change is one assignment, which requests
-see at once.
-"""
+"""The models folder: which version of each model is served, and which of those are in memory."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 from seqserve.core.errors import BundleError, InputError, brief
-from seqserve.releasing.choice import Choice, choose_versions
-from seqserve.runtime.bundle import MANIFEST, versions
-from seqserve.runtime.session import DeviceError
+from seqserve.registry import routes_for
+from seqserve.routes.task import open_contract, task_class
+from seqserve.runtime.bundle import MANIFEST, open_bundle, versions
+from seqserve.runtime.session import CUDA, DeviceError, kernel_library, providers
+from seqserve.served import Choice, choose_versions
 
 from .cores import Cores
-from .listing import Fingerprint, Listing, fingerprint
+from .errors import NotReadyError
 from .loaded import LoadedModel
-from .memory import in_the_way, is_kept_warm, long_idle
 from .monitor import Monitor
 from .settings import EngineSettings
 
 MAX_OTHER_VERSIONS = 2  # kept for requests that name a version
 
+Fingerprint = frozenset[tuple[str, int, int]]
+
 log = logging.getLogger(__name__)
+
+
+def stat_files(folder: Path) -> Fingerprint:
+    """Lists each file's size and time. A version that failed is retried when these change."""
+    try:
+        found = ((path.name, path.stat()) for path in folder.iterdir())
+        return frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
+    except OSError:
+        return frozenset()
+
+
+class Listing:
+    """What is known of one version of a model from its folder, whether or not it is loaded."""
+
+    def __init__(self, folder: Path, settings: EngineSettings) -> None:
+        """Reads the manifest of `MODELS/NAME/VERSION`, and no other file."""
+        self.fingerprint = stat_files(folder)
+        if not (folder / MANIFEST).exists():
+            raise BundleError(f"{folder} has no {MANIFEST}. Copy the whole bundle.")
+        bundle = open_bundle(folder)
+        task = task_class(bundle)
+        open_contract(bundle)  # without it, its inputs were never compared with another version's
+        self.folder, self.manifest = folder, bundle.manifest
+        self.name, self.version = bundle.name, bundle.version
+        self.field, self.main_route = task.field, task.route
+        self.routes = list(routes_for(task))
+        self.loaded: LoadedModel | None = None
+        # Once it is the version that answers by default:
+        self.choice = Choice("newest", [])
+        self.canary: Listing | None = None
+
+        # The graph that a load is expected to choose, and the bytes of its files.
+        self._device, self._precision = settings.device, settings.precision
+        if self._device == "auto":
+            self._device = "cuda" if CUDA in providers() else "cpu"
+        if self._precision == "auto":
+            self._precision = self.manifest.precision if self._device == "cpu" else "fp16"
+        sizes = {name: size for name, size, _ in self.fingerprint}
+        self.size = sum(
+            sizes.get(name, 0)
+            for graph in self.manifest.graphs
+            if (graph.device, graph.precision) == (self._device, self._precision)
+            for name in graph.files
+        )
+
+    def is_unchanged(self) -> bool:
+        return stat_files(self.folder) == self.fingerprint
+
+    def release(self) -> dict[str, Any]:
+        """Says why this version answers, and names the canary and the held versions."""
+        return self.choice.summary() | ({} if self.canary else {"canary": None})
+
+    def example(self) -> dict[str, Any]:
+        return {"model": self.name, self.field: [self.manifest.example]}
+
+    def summary(self) -> dict[str, Any]:
+        manifest, loaded = self.manifest, self.loaded
+        device, precision = self._device, self._precision
+        kernels = device == "cpu" and kernel_library() is not None
+        reason = "It loads on first use."
+        if loaded:
+            session = loaded.model.session
+            device, precision, kernels = session.device, session.precision, session.uses_kernels
+            reason = f"It runs on {device}: {session.reason}."
+            if (device, precision) == ("cpu", manifest.precision):
+                reason += f" Export chose {precision}: {manifest.precision_reason}."
+            if device == "cpu" and not kernels:
+                reason += " The native kernels did not load, so it uses the slower portable graph."
+        return {
+            "name": self.name,
+            "version": self.version,
+            "task": manifest.task,
+            "route": f"/{self.main_route}",
+            "routes": [f"/{route}" for route in self.routes],
+            "field": self.field,
+            "loaded": loaded is not None,
+            "device": device,
+            "precision": precision,
+            "reason": reason,
+            "kernels": kernels,
+            "created": manifest.created,
+        }
+
+
+def is_kept_warm(listing: Listing, resident: list[Listing], settings: EngineSettings) -> bool:
+    size = listing.size + sum(each.size for each in resident)
+    fits = not resident or size <= settings.max_model_bytes
+    return fits and len(resident) < settings.warm_models
+
+
+def choose_evictions(
+    listing: Listing, resident: list[Listing], settings: EngineSettings
+) -> list[Listing]:
+    """Chooses the idle models to unload so that `listing` fits, least recently used first.
+
+    A model larger than the whole budget is loaded alone.
+    """
+    room = max(0, settings.max_model_bytes - listing.size)
+    idle = [each for each in resident if each.loaded and each.loaded.idle]
+    if sum(each.size for each in resident if each not in idle) > room:
+        raise NotReadyError(
+            f"{listing.name} cannot load while busy models fill --max-model-bytes. "
+            "Try again shortly."
+        )
+    size, leaving = sum(each.size for each in resident), []
+    for each in idle:
+        if size > room:
+            size -= each.size
+            leaving.append(each)
+    return leaving
+
+
+def find_long_idle(resident: list[Listing], settings: EngineSettings) -> list[Listing]:
+    long_ago = perf_counter() - settings.idle_seconds
+    spare = resident[: max(0, len(resident) - settings.warm_models)]
+    return [
+        each
+        for each in spare
+        if each.loaded and each.loaded.idle and each.loaded.last_used < long_ago
+    ]
 
 
 @dataclass
@@ -38,6 +159,12 @@ class Entry:
 
 
 class ModelFolder:
+    """Follows the folder, and loads and unloads its models.
+
+    Its methods block, and one thread calls them all. Each change is one assignment, which requests
+    see at once.
+    """
+
     def __init__(
         self, settings: EngineSettings, monitor_of: Callable[[str], Monitor], cores: Cores
     ) -> None:
@@ -53,7 +180,7 @@ class ModelFolder:
         self.entries: dict[str, Entry] = defaultdict(Entry)
 
     def open(self) -> None:
-        """The first look. Raises for a mistake that no model's arrival would mend."""
+        """Reads the folder for the first time. Raises if waiting for a model would not help."""
         root = self._root
         if not root.is_dir():
             raise InputError(f"{root} is not a folder. Make models with `seqserve demo`.")
@@ -97,7 +224,7 @@ class ModelFolder:
         if (choice := self._choose(model)) is None:
             return
         old = self.current.get(model.name)
-        if (live := self._first_that_loads(model, choice.candidates, old)) is None:
+        if (live := self._prepare_first(model, choice.candidates, old)) is None:
             return
         canary = None
         if choice.canary and live.version == choice.candidates[0]:
@@ -116,7 +243,7 @@ class ModelFolder:
             log.info("Serving version %s of %s%s.", live.version, model.name, beside)
 
     def _choose(self, model: Path) -> Choice | None:
-        """Logs each version that is held back, and each fault, once."""
+        """Chooses a model's versions, and logs each held version and each fault once."""
         entry, name = self.entries[model.name], model.name
         try:
             choice = choose_versions(model)
@@ -137,7 +264,7 @@ class ModelFolder:
         entry.held, entry.fault = choice.held, None
         return choice
 
-    def _first_that_loads(
+    def _prepare_first(
         self, model: Path, candidates: list[str], old: Listing | None
     ) -> Listing | None:
         for version in candidates:
@@ -148,13 +275,13 @@ class ModelFolder:
         return old
 
     def _prepare(self, model: Path, version: str, old: Listing | None) -> Listing | None:
-        """A version that can take requests. Beside a loaded one, it is warm before it gets any."""
+        """Lists a version, and loads it first if it replaces a loaded one. None if it fails."""
         for known in (old, old and old.canary):
             if known and known.version == version and known.is_unchanged():
                 return known
         if (new := self._list(model, version)) is None:
             return None
-        warm = (old and old.loaded) or is_kept_warm(new, self._in_memory(), self._settings)
+        warm = (old and old.loaded) or is_kept_warm(new, self._list_resident(), self._settings)
         return new if not warm or self._load(new) else None
 
     def _set_current(self, name: str, new: Listing | None) -> None:
@@ -163,7 +290,7 @@ class ModelFolder:
         self._monitor_of(name).set_serving(None if new is None else new.summary() | new.release())
 
     def _list(self, model: Path, version: str) -> Listing | None:
-        found = fingerprint(model / version)
+        found = stat_files(model / version)
         if self.entries[model.name].failures.get(version) == found:
             return None
         try:
@@ -204,7 +331,7 @@ class ModelFolder:
         while listing := self._find(name, version):
             if loaded := listing.loaded:
                 return loaded
-            for each in in_the_way(listing, self._in_memory(), self._settings):
+            for each in choose_evictions(listing, self._list_resident(), self._settings):
                 self._unload(each, f"to make room for {name}")
             loaded, current = self._load(listing), self.current.get(name)
             if is_current := listing is current:
@@ -232,15 +359,15 @@ class ModelFolder:
         other = self.entries[name].others.get(version)
         return other if other and other.loaded else self._list(self.paths[name], version)
 
-    def _in_memory(self) -> list[Listing]:
-        """The least recently used is first."""
+    def _list_resident(self) -> list[Listing]:
+        """Lists the loaded versions, least recently used first."""
         others = [each for entry in self.entries.values() for each in entry.others.values()]
         others += [each.canary for each in self.current.values() if each.canary]
         loaded = [each for each in (*self.current.values(), *others) if each.loaded]
         return sorted(loaded, key=lambda each: each.loaded.last_used if each.loaded else 0)
 
     def unload_idle(self) -> None:
-        for each in long_idle(self._in_memory(), self._settings):
+        for each in find_long_idle(self._list_resident(), self._settings):
             self._unload(each, "which was idle")
 
     def _unload(self, listing: Listing, why: str) -> None:

@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from seqserve.core.errors import InputError, brief
-from seqserve.releasing.choice import goes_to_canary
 from seqserve.runtime.bundle import versions
+from seqserve.served import goes_to_canary
 
 from .cores import Cores
 from .errors import NotReadyError, UnknownModelError
-from .folder import ModelFolder
-from .listing import Listing
+from .folder import Listing, ModelFolder
 from .loaded import LoadedModel
 from .monitor import Monitor
 from .settings import EngineSettings
@@ -71,7 +70,7 @@ class Registry:
         raise UnknownModelError(f"model: there is no {brief(name)}. The known models: {known}.")
 
     def fitting(self, route: str, field: str | None) -> Listing:
-        """The model for a request that names none. A table may have no `field`."""
+        """Finds the model for a request that names none. A table may have no `field`."""
         current = self._folder.current
         if not current:
             raise NotReadyError(NO_MODEL)
@@ -94,7 +93,7 @@ class Registry:
         raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")
 
     def choose(self, route: str, field: str | None, name: str | None) -> Listing:
-        """The model for a request to a route, with its items in `field`."""
+        """Finds the model for a request to a route, with its items in `field`."""
         if name is None:
             return self.fitting(route, field)
         listing = self.named(name)
@@ -105,7 +104,7 @@ class Registry:
     async def load_named(
         self, route: str, field: str | None, name: str | None, version: str
     ) -> LoadedModel:
-        """For a request that names a version, whose route may differ from the current one's."""
+        """Loads the version that a request names. Its route may differ from the current one's."""
         listing = self.fitting(route, field) if name is None else self.named(name)
         loaded = await self.load(listing, version)
         if route not in loaded.model.routes or field not in (None, loaded.field):
@@ -116,7 +115,7 @@ class Registry:
     async def load(
         self, listing: Listing, version: str | None = None, key: bytes | None = None
     ) -> LoadedModel:
-        """The version that answers a request, in memory. Every protocol comes through here.
+        """Loads the version that answers a request. Every protocol comes through here.
 
         It is the one that the request names, or else the current one, or for a share of the
         requests' keys, the canary.

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .comparison.compare import compare
+    from .comparison import compare
     from .core.errors import InputError
     from .model import Model, load
-    from .releasing.moves import promote, rollback
+    from .promotion import promote, rollback
 
 __all__ = ["InputError", "Model", "compare", "load", "promote", "rollback"]
 _MODULES = {
-    "compare": ".comparison.compare",
-    "promote": ".releasing.moves",
-    "rollback": ".releasing.moves",
+    "compare": ".comparison",
+    "promote": ".promotion",
+    "rollback": ".promotion",
 }
 
 

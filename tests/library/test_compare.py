@@ -10,7 +10,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.comparison.bootstrap import interval
+from seqserve.comparison import interval
 from seqserve.model_export import train_classifier, train_forecaster, train_regressor
 from tests import tiny
 

@@ -8,10 +8,10 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.releasing.choice import choose_versions, goes_to_canary, why_held
 from seqserve.routes.task import TASKS
 from seqserve.runtime.bundle import open_bundle, publish, staging
 from seqserve.runtime.releases import RELEASES, Canary, read_releases
+from seqserve.served import choose_versions, goes_to_canary, why_held
 from seqserve.signature import KINDS, Signature, describe_signature
 from tests import tiny
 from tests.versions import MEDIOCRE, WORSE, add_version

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from ..comparison.compare import check_comparable, compare_loaded
+from ..comparison import check_comparable, compare_loaded
 from ..core.console import results
 from ..model import load
 from ..registry import ROUTES

@@ -11,12 +11,12 @@ from typer import Argument, Option
 
 from ..core.console import results
 from ..registry import routes_for
-from ..releasing.choice import PIN, choose_versions, read_signature
 from ..routes.task import task_class
 from ..runtime import kernels
 from ..runtime import session as runtime
 from ..runtime.bundle import Bundle, open_bundle, versions
 from ..runtime.manifest import GraphEntry
+from ..served import PIN, choose_versions, read_signature
 from ..signature import describe_signature
 
 MOST_SCORES = 4  # of a graph, for a person

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from .. import promotion
 from ..core.console import results
 from ..core.errors import InputError, brief
-from ..releasing import moves
 from . import flags
 from .evaluate import EVALUATION, ScoredReading
 from .flags import Given, with_flags
@@ -35,7 +35,7 @@ def promote(
     """Serve a version of a model. From then on, no newer one goes live by itself."""
     share = None if canary is None else parse_share(canary)
     keywords = given | reading.model_dump(exclude_unset=True)
-    served = moves.promote(
+    served = promotion.promote(
         model,
         version,
         if_better=if_better,
@@ -48,7 +48,7 @@ def promote(
 
 def rollback(model: flags.ModelPath) -> None:
     """End a canary, or else serve the version that was served before this one."""
-    results.print(moves.rollback(model))
+    results.print(promotion.rollback(model))
 
 
 def parse_share(text: str) -> float:

@@ -7,15 +7,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..comparison.compare import compare
-from ..comparison.result import Comparison
-from ..core.errors import BundleError, InputError, brief
-from ..io.arguments import Data
-from ..io.writing.files import replacing
-from ..model import load
-from ..runtime.bundle import MANIFEST, open_bundle, versions
-from ..runtime.releases import RELEASES, Canary, Releases, read_releases
-from .choice import PIN, change, choose_versions, newest_compatible, read_pin
+from .comparison import Comparison, compare
+from .core.errors import BundleError, InputError, brief
+from .io.arguments import Data
+from .io.writing.files import replacing
+from .model import load
+from .runtime.bundle import MANIFEST, open_bundle, versions
+from .runtime.releases import RELEASES, Canary, Releases, read_releases
+from .served import PIN, change, choose_versions, newest_compatible, read_pin
 
 LOCK = ".release.lock"
 MOST_REMEMBERED = 100  # promotions that can be rolled back

@@ -7,10 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.errors import InputError
-from ..runtime.bundle import MANIFEST, Bundle, open_bundle, versions
-from ..runtime.releases import Canary, read_releases
-from ..signature import Signature, signature_of
+from .core.errors import InputError
+from .runtime.bundle import MANIFEST, Bundle, open_bundle, versions
+from .runtime.releases import Canary, read_releases
+from .signature import Signature, signature_of
 
 PIN = "PINNED"  # a file in MODELS/NAME that holds the version to serve, whatever was promoted
 

@@ -1,1 +1,0 @@
-"""Several models scored on the same rows, and whether one beats another."""

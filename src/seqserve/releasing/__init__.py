@@ -1,1 +1,0 @@
-"""Which version of a model is served, and the moves that change it."""
