@@ -85,7 +85,7 @@ class Chart:
         return "".join(f"M{a:g} {b:g}h0" if new else f"L{a:g} {b:g}" for a, b, new in steps)
 
 
-def heat_map(shares: Array) -> str:
+def draw_heat_map(shares: Array) -> str:
     """A `data:` URL of [rows, columns] between 0 and 1, one pixel a cell."""
     image = Image.fromarray((np.nan_to_num(shares).clip(0, 1) * 63).round().astype(np.uint8))
     stops = np.linspace(0, 63, len(HEAT))

@@ -1,32 +1,123 @@
-"""Gathers the report's sections, and fills the template."""
+"""Writes the report, with the sections that every model has: curves, graphs and attention."""
 
 import json
+import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from torch import Tensor, nn
 
 from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout
 from seqserve.encoder.classify.set_scores import LabelSetHoldout
 from seqserve.encoder.classify.task import ClassifierTask
 from seqserve.encoder.regress.holdout import NumericHoldout
 from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.model import Model
 from seqserve.routes.task import Holdout, Task
-from seqserve.runtime.manifest import Manifest
+from seqserve.runtime.manifest import Manifest, Precision
 from seqserve.runtime.plan import Rows
 
 from ..export.bundle import Draft
-from .attention import attention_maps
-from .charts import Chart, Line
-from .classes import class_section, show_item
-from .estimates import estimate_section
-from .forecasts import forecast_section
-from .graphs import graph_rows
-from .label_sets import set_section
+from ..export.verify import run_framed
+from ..graph.blocks import Layout
+from ..graph.framing.base import Framing
+from ..models.blocks import Attention
+from ..models.network import Network
+from ..models.positions import RelativeBias
+from .charts import Chart, Line, draw_heat_map
+from .forecasts import build_forecast_section
+from .predictions import (
+    build_class_section,
+    build_estimate_section,
+    build_label_set_section,
+    describe_item,
+)
+
+FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
+MOST_PIXELS = 96  # a side
 
 
-def number(value: float | None) -> str:
+def measure_latencies(models: Mapping[Precision, Model], rows: Rows) -> dict[Precision, float]:
+    """The median seconds of one run. The graphs take turns, so a busy machine slows them alike."""
+    times: dict[Precision, list[float]] = {precision: [] for precision in models}
+    deadline = time.perf_counter() + SECONDS
+    for run in range(1, MOST_RUNS + 1):
+        for precision, model in models.items():
+            start = time.perf_counter()
+            model.session.run(rows.inputs)
+            times[precision].append(time.perf_counter() - start)
+        if run >= FEWEST_RUNS and time.perf_counter() > deadline:
+            break
+    return {precision: median(each) for precision, each in times.items()}
+
+
+def describe_graphs(
+    folder: Path, manifest: Manifest, models: Mapping[Precision, Model], rows: Rows
+) -> list[dict[str, Any]]:
+    seconds = measure_latencies(models, rows)
+    return [
+        {
+            "name": f"{graph.device} {graph.precision}",
+            "default": (graph.device, graph.precision) == ("cpu", manifest.precision),
+            "scores": {
+                key: each for key, each in (graph.scores or {}).items() if type(each) is float
+            },
+            "bytes": sum((folder / name).stat().st_size for name in graph.files),
+            "seconds": seconds[graph.precision] if graph.device == "cpu" else None,
+            "error": graph.error,
+        }
+        for graph in manifest.graphs
+    ]
+
+
+def compute_attention_weights(
+    block: Attention,
+    x: Tensor,
+    layout: Layout[Tensor],
+    bias: RelativeBias | None = None,
+    memory: Tensor | None = None,
+) -> list[Tensor]:
+    """Each head's weights [queries, keys] for the first row, given `forward`'s arguments."""
+    q, k, _ = block.project(x[:1], None if memory is None else memory[:1])
+    offsets = block.score_offsets(q, k, layout, bias)
+    offsets = torch.zeros(()) if offsets is None else offsets[0] if offsets.ndim == 4 else offsets
+    offsets = offsets.expand(q.shape[1], q.shape[2], k.shape[2])
+    size = min(q.shape[2], MOST_PIXELS), min(k.shape[2], MOST_PIXELS)
+    heads = []
+    for query, key, offset in zip(q[0], k[0], offsets, strict=True):  # a long item's maps are big
+        weights = (query @ key.T * block.scale + offset).softmax(-1)
+        heads.append(nn.functional.adaptive_avg_pool2d(weights[None], size)[0])
+    return heads
+
+
+def draw_attention_maps(network: Network, framing: Framing, rows: Rows) -> list[dict[str, Any]]:
+    """For each layer that has attention weights: its name, and an image for each head."""
+    layers: dict[nn.Module, dict[str, Any]] = {}
+    names = {block: name for name, block in network.named_modules() if isinstance(block, Attention)}
+
+    def record(block: Attention, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if block not in layers and arguments[0].shape[1] > 1:
+            heads = compute_attention_weights(block, *arguments, **keywords)
+            digits = [int(part) + 1 for part in names[block].split(".") if part.isdigit()]
+            layers[block] = {
+                "name": f"Layer {digits[-1]}" if digits else names[block],
+                "tokens": arguments[0].shape[1],
+                "heads": [draw_heat_map((each / each.max()).numpy() ** 0.7) for each in heads],
+            }
+
+    with ExitStack() as hooks:
+        for block in names:
+            hooks.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
+        run_framed(network, framing, rows.inputs)
+    return list(layers.values())
+
+
+def format_number(value: float | None) -> str:
     if value is None:
         return "n/a"
     if 1e7 <= abs(value) < 1e21:
@@ -43,13 +134,13 @@ templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.filters |= {"number": number, "commas": "{:,}".format, "percent": "{:.1%}".format}
+templates.filters |= {"number": format_number, "commas": "{:,}".format, "percent": "{:.1%}".format}
 
 
 def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
     network, models, holdout = draft.network, draft.models, draft.holdout
     model = models[manifest.precision]
-    item, rows = shown_item(model.task, holdout)
+    item, rows = choose_shown_item(model.task, holdout)
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
     scores = next(each.scores for each in manifest.graphs if each.precision == manifest.precision)
@@ -58,22 +149,28 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         manifest=manifest,
         parameters=sum(each.numel() for each in network.parameters()),
         training=training,
-        curves=curves(training),
-        classes=class_section(holdout, model) if isinstance(holdout, LabelledHoldout) else None,
-        label_sets=set_section(holdout, model) if isinstance(holdout, LabelSetHoldout) else None,
-        estimates=estimate_section(holdout, model) if isinstance(holdout, NumericHoldout) else None,
-        forecasts=forecast_section(holdout, model, scores)
+        curves=draw_curves(training),
+        classes=build_class_section(holdout, model)
+        if isinstance(holdout, LabelledHoldout)
+        else None,
+        label_sets=build_label_set_section(holdout, model)
+        if isinstance(holdout, LabelSetHoldout)
+        else None,
+        estimates=build_estimate_section(holdout, model)
+        if isinstance(holdout, NumericHoldout)
+        else None,
+        forecasts=build_forecast_section(holdout, model, scores)
         if isinstance(holdout, Backtest)
         else None,
-        layers=attention_maps(network, draft.framing, rows),
-        item=show_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
-        graphs=graph_rows(path.parent, manifest, models, rows),
+        layers=draw_attention_maps(network, draft.framing, rows),
+        item=describe_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
+        graphs=describe_graphs(path.parent, manifest, models, rows),
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
-def shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
+def choose_shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
     """The item whose attention is drawn, and its rows. A backtest's window has only rows."""
     if isinstance(holdout, Backtest) and (sampled := holdout.sample(task, 1)):
         return None, sampled[0]
@@ -83,7 +180,7 @@ def shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
     )
 
 
-def curves(training: Mapping[str, Any]) -> list[Chart]:
+def draw_curves(training: Mapping[str, Any]) -> list[Chart]:
     """The losses, then a chart for each other validation score."""
     history = training.get("history", [])
 

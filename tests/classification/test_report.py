@@ -8,8 +8,8 @@ import torch
 from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.report.attention import head_weights
 from seqserve.model_export.report.charts import Chart, Line
+from seqserve.model_export.report.page import compute_attention_weights
 from seqserve.runtime.bundle import REPORT, open_bundle
 from tests import tiny
 from tests.browsers import chromium
@@ -76,7 +76,7 @@ def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_pa
 def test_attention_maps_are_the_weights_that_the_block_uses():
     torch.manual_seed(0)
     block, x = Attention(EncoderConfig(), window=4, rotary=True).eval(), torch.randn(1, 9, 64)
-    mixed = torch.stack(head_weights(block, x, Layout())) @ block.project(x)[2][0]
+    mixed = torch.stack(compute_attention_weights(block, x, Layout())) @ block.project(x)[2][0]
     torch.testing.assert_close(x + block.out(mixed.transpose(0, 1).flatten(1)), block(x, Layout()))
 
 

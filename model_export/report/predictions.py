@@ -1,4 +1,4 @@
-"""A classifier's section: which classes it confuses, how honest it is, and its worst mistakes."""
+"""The sections of classifiers and regressors: their scores, and their worst mistakes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,12 @@ import numpy as np
 
 from seqserve.encoder.classify.holdout import LabelledHoldout
 from seqserve.encoder.classify.scores import Outcome, class_scores
+from seqserve.encoder.classify.set_scores import LabelSetHoldout
+from seqserve.encoder.regress.holdout import NumericHoldout
 from seqserve.model import Model
 from seqserve.routes.task import Task
 
-from .charts import Chart, Line, heat_map
+from .charts import MOST_POINTS, Chart, Line, draw_heat_map
 
 TABLE_CLASSES = 20  # with more, the confusion matrix is an image
 IMAGE_CLASSES = 400
@@ -18,7 +20,7 @@ PAIRS, MISTAKES, CHANNELS, CHARACTERS = 10, 6, 4, 400
 STYLES = ("first", "second", "third", "plain")
 
 
-def class_section(holdout: LabelledHoldout, model: Model) -> dict[str, Any]:
+def build_class_section(holdout: LabelledHoldout, model: Model) -> dict[str, Any]:
     outcome = holdout.before_refit or holdout.outcome(model)
     labels, truth, predicted = outcome.labels, outcome.truth, outcome.predicted
     support = np.bincount(truth, minlength=len(labels))
@@ -37,28 +39,28 @@ def class_section(holdout: LabelledHoldout, model: Model) -> dict[str, Any]:
             (*(labels[each] for each in pairs[place]), int(counts[place]))
             for place in np.argsort(-counts, kind="stable")[:PAIRS]
         ],
-        "confusion": confusion(outcome),
-        "reliability": reliability(outcome),
+        "confusion": count_confusions(outcome),
+        "reliability": draw_reliability(outcome),
         "coverage": outcome.coverage(),
-        "mistakes": mistakes(outcome, model.task),
+        "mistakes": find_worst_mistakes(outcome, model.task),
         "wrong": int(wrong.sum()),
     }
 
 
-def confusion(outcome: Outcome) -> dict[str, Any]:
-    """True classes down, answers across. Colour is the share of the row."""
+def count_confusions(outcome: Outcome) -> dict[str, Any]:
+    """The confusion matrix, with true classes down and answers across. A large one is an image."""
     present, places = np.unique([outcome.truth, outcome.predicted], return_inverse=True)
     size = min(len(present), IMAGE_CLASSES)
     counts = np.zeros((size, size), int)
     np.add.at(counts, tuple(places.reshape(2, -1) * size // len(present)), 1)
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     if size > TABLE_CLASSES:
-        return {"image": heat_map(shares**0.5)}
+        return {"image": draw_heat_map(shares**0.5)}
     labels = [outcome.labels[each] for each in present]
     return {"image": None, "labels": labels, "counts": counts.tolist(), "shares": shares.tolist()}
 
 
-def reliability(outcome: Outcome) -> Chart:
+def draw_reliability(outcome: Outcome) -> Chart:
     _, confidence, accuracy = outcome.reliability()
     lines = [
         Line([0, 1], [0, 1], "guide", "honest"),
@@ -67,7 +69,7 @@ def reliability(outcome: Outcome) -> Chart:
     return Chart("Accuracy by confidence", "confidence", lines)
 
 
-def mistakes(outcome: Outcome, task: Task) -> list[dict[str, Any]]:
+def find_worst_mistakes(outcome: Outcome, task: Task) -> list[dict[str, Any]]:
     """The items whose true class got the least: the mistakes, or else the closest calls."""
     truths, predicted = outcome.true_probabilities, outcome.predicted
     order = np.argsort(truths, kind="stable")
@@ -77,13 +79,13 @@ def mistakes(outcome: Outcome, task: Task) -> list[dict[str, Any]]:
             "truth": outcome.labels[outcome.truth[place]],
             "answer": outcome.labels[predicted[place]],
             "confidence": outcome.probabilities[place].max(),
-            "item": show_item(outcome.items[place], task),
+            "item": describe_item(outcome.items[place], task),
         }
         for place in (wrong[:MISTAKES] if len(wrong) else order[: MISTAKES // 2])
     ]
 
 
-def show_item(item: object, task: Task) -> dict[str, Any]:
+def describe_item(item: object, task: Task) -> dict[str, Any]:
     fields: Mapping[str, Any] = item if isinstance(item, Mapping) else {"text": item}
     shown: dict[str, Any] = {"id": fields.get("id"), "text": None, "chart": None}
     if task.field == "texts":
@@ -98,3 +100,42 @@ def show_item(item: object, task: Task) -> dict[str, Any]:
         ]
         shown["chart"] = Chart("", "", lines, counted=True, height=150)
     return shown
+
+
+def build_label_set_section(holdout: LabelSetHoldout, model: Model) -> dict[str, Any]:
+    outcome = holdout.before_refit or holdout.outcome(model)
+    columns = outcome.labels, model.task.contract.thresholds, outcome.truth.sum(0)
+    return {
+        "refit": holdout.before_refit is not None,
+        "scores": outcome.scores(),
+        "rows": list(zip(*columns, *outcome.by_label(), strict=False)),  # the model's own labels
+    }
+
+
+def build_estimate_section(holdout: NumericHoldout, model: Model) -> dict[str, Any]:
+    estimated = holdout.before_refit or holdout.estimated(model)
+    truth, values = estimated.truth, estimated.values
+    shown = np.argsort(values)[:: -(-len(values) // MOST_POINTS)]
+    lines = [
+        Line(values[shown], truth[shown], "first dotted scattered", "items"),
+        Line(values[shown], values[shown], "guide", "exact"),
+    ]
+    if estimated.intervals is not None:
+        low, high = estimated.intervals[shown].T
+        lines += [
+            Line(values[shown], low, "second", "interval"),
+            Line(values[shown], high, "second"),
+        ]
+    return {
+        "refit": holdout.before_refit is not None,
+        "scores": estimated.scores(model.task.contract.target.mean),
+        "chart": Chart("True value by answer", "answer", lines),
+        "mistakes": [
+            {
+                "truth": truth[n],
+                "answer": values[n],
+                "item": describe_item(holdout.items[n], model.task),
+            }
+            for n in np.argsort(-np.abs(values - truth), kind="stable")[:MISTAKES]
+        ],
+    }
