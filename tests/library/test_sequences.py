@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqserve import InputError
-from seqserve.io.sequence_item import MAX_STEPS, parse_series
-from seqserve.io.sequences import parse_sequences, select_channels
+from seqserve.io.sequences import MAX_STEPS, parse_sequences, parse_series, select_channels
 
 TABLE = np.array([[1.0, 10.0], [np.nan, 20.0]])
 

@@ -10,7 +10,7 @@ from seqserve.core.grid import arrange, following
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel, offsets_of
 from seqserve.core.times import Times
-from seqserve.io.times.stamps import parse_stamps
+from seqserve.io.times.texts import parse_stamps
 
 OFFICE = pd.offsets.BusinessHour(start=["08:00", "13:00"], end=["12:00", "17:00"])
 SIX_DAYS = pd.offsets.CustomBusinessDay(weekmask="Sat Sun Mon Tue Wed Thu")

@@ -11,7 +11,7 @@ from seqserve import InputError
 from seqserve.io.options import Reading
 from seqserve.io.times.columns import header_times, period_starts, table_times
 from seqserve.io.times.finding import find_time
-from seqserve.io.times.stamps import iso_times, parse_stamps
+from seqserve.io.times.texts import iso_times, parse_stamps
 
 
 def arrow(columns):

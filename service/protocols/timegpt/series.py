@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from seqserve.core.arrays import Array
-from seqserve.core.calendar import months
-from seqserve.core.calendar.steps import habits, shift
+from seqserve.core.calendar import LAST, habits, shift
 from seqserve.core.errors import InputError, brief
 from seqserve.core.frequency import IRREGULAR, Frequency, parse_frequency
 from seqserve.core.items import Roster
@@ -147,5 +146,5 @@ def add_times(panel: Panel, starts: list[str] | None, freq: str | None) -> None:
     series = np.arange(len(panel)).repeat(lengths)
     habit = habits(frequency, first, np.arange(len(panel) + 1))
     if habit is not None:  # the day of the month
-        habit = np.full(len(panel), months.LAST if MONTH_ENDS.fullmatch(freq) else habit)[series]
+        habit = np.full(len(panel), LAST if MONTH_ENDS.fullmatch(freq) else habit)[series]
     panel.times = shift(frequency, first[series], ranges(np.zeros_like(lengths), lengths), habit)

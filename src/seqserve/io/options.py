@@ -62,7 +62,21 @@ Names = Annotated[
 ]
 
 
-class Reading(Record):
+class Stepping(Record):
+    """How the rows of a series become its steps, in a table or in a request's items."""
+
+    frequency: str | None = option(
+        "The step, such as 15min, h, D, B (weekdays), W, M, Q, Y or irregular.", "STEP"
+    )
+    aggregate: Literal["sum", "mean", "count", "last"] | None = option(
+        "Makes one step of the rows in each period of `frequency`: sum, mean, count or last.", "HOW"
+    )
+    fill: float | None = option(
+        "The value of a step that has no row, such as 0 for a day without sales.", "VALUE"
+    )
+
+
+class Reading(Stepping):
     """Flags of `train`, `evaluate` and `predict`, or the query string of a request with a table.
 
     What is left out is inferred, or taken from the model.
@@ -79,9 +93,6 @@ class Reading(Record):
     pair: str | None = option("The column with the second text of each pair.", "COLUMN")
     keep: Names = option("Columns to copy to the output, as in `a,b`.", "COLUMNS", ())
 
-    frequency: str | None = option(
-        "The step, such as 15min, h, D, B (weekdays), W, M, Q, Y or irregular.", "STEP"
-    )
     date_format: str | None = option("As for strptime, such as %d/%m/%Y.", "FORMAT")
     time_zone: str | None = option("The zone of the times, such as Europe/Berlin.", "ZONE")
     encoding: str | None = option("The encoding of a text file, such as windows-1252.", "NAME")

@@ -1,7 +1,9 @@
-"""The items of `sequences`, in any of their forms, as panels."""
+"""One item of `sequences`, in any of its forms."""
 
-from collections.abc import Hashable, Sequence
-from itertools import accumulate
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,199 @@ import numpy as np
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, brief
 from ..core.items import Inputs, Roster
-from ..core.panel import Panel
+from ..core.panel import Form, Panel
+from ..core.segments import is_plain
 from .request_items import parse_items
-from .sequence_item import MAX_CHANNELS, MAX_STEPS, Series, parse_series
-from .times.stamps import with_timestamps
+from .times.texts import with_timestamps
+
+MAX_STEPS = 1_000_000
+MAX_CHANNELS = 4096
+
+ITEM_KEYS = ("values", "id", "timestamps", "future", "static")
+PLAIN_CELLS = frozenset({float, int, type(None)})
+
+
+@dataclass(slots=True)
+class Series:
+    """One item, as it was given."""
+
+    values: Floats  # [steps, numeric channels]; NaN is missing, and nothing is infinite
+    form: Form
+    names: tuple[str, ...] | None = None  # of the numeric channels, in the "named" form
+    categories: dict[str, Array] = field(default_factory=dict)  # [steps] of str or None
+    timestamps: Sequence[Any] | None = None  # as given, one a step
+    future: dict[str, Array] = field(default_factory=dict)  # float64, or objects like `categories`
+    static: dict[str, Array] = field(default_factory=dict)  # the same, with one cell each
+
+    def shape(self) -> Hashable:
+        """Series with equal shapes fit one panel."""
+        undated = self.timestamps is None
+        if self.names is None and not self.future and not self.static:
+            return self.form, self.values.shape[1], undated
+        # A channel of nulls alone may stand for text, so it sets its item apart.
+        empty = np.isnan(self.values).all(0).tobytes()
+        coming = tuple((name, len(each), cell_kind(each)) for name, each in self.future.items())
+        fixed = tuple((name, cell_kind(each)) for name, each in self.static.items())
+        return self.form, self.names, tuple(self.categories), empty, coming, fixed, undated
+
+
+def cell_kind(column: Array) -> str:
+    return "null" if column.dtype.kind == "f" and np.isnan(column).all() else column.dtype.kind
+
+
+def parse_series(item: object) -> Series:
+    """Takes JSON's lists and objects, arrays, and pandas' series and data frames."""
+    if type(item) is list or not (type(item) is dict or isinstance(item, Mapping)):
+        return parse_values(item)
+    if "values" not in item or not item.keys() <= set(ITEM_KEYS):
+        raise InputError(
+            f"the keys are {brief(list(item))}. An item takes `values`, and optionally `id`, "
+            "`timestamps`, `future` and `static`. Named channels go inside: "
+            '{"values": {"load": [1, 2]}}.'
+        )
+    series = parse_values(item["values"])
+    if (timestamps := item.get("timestamps")) is not None:
+        if not is_list(timestamps) or len(timestamps) != len(series.values):
+            raise InputError(
+                f"`timestamps` is {brief(timestamps)}. It takes a list with one entry for each of "
+                f"the {len(series.values)} steps."
+            )
+        series.timestamps = timestamps
+    if (future := item.get("future")) is not None:
+        if not has_columns(future):
+            raise InputError(f'`future` is {brief(future)}. It takes {{"column": [values]}}.')
+        series.future = parse_columns(future, "future")
+    if (static := item.get("static")) is not None:
+        if not isinstance(static, Mapping) or any(map(is_list, static.values())):
+            raise InputError(f'`static` is {brief(static)}. It takes {{"column": value}}.')
+        series.static = parse_columns({name: [cell] for name, cell in static.items()}, "static")
+    return series
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def has_columns(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "columns")
+
+
+def parse_values(values: Any) -> Series:
+    if type(values) is not list and has_columns(values):
+        series = parse_named(values)
+    else:
+        check_steps(values, "values")
+        array = parse_numbers(values, "values")
+        series = Series(array[:, None], "flat") if array.ndim == 1 else Series(array, "steps")
+        if not 0 < series.values.shape[1] <= MAX_CHANNELS:
+            raise InputError(f"a step takes 1 to {MAX_CHANNELS} channels, not {array.shape[1]}.")
+    index = getattr(values, "index", None)
+    if hasattr(index, "dtype") and holds_times(index):  # a list's `index` is a method
+        series.timestamps = index
+    return series
+
+
+def holds_times(index: Any) -> bool:
+    """Whether a pandas index or column has dates, periods, or strings that spell dates."""
+    if index.dtype.kind == "M" or str(index.dtype).startswith("period"):
+        return True
+    if index.dtype.kind != "O" or getattr(index, "nlevels", 1) > 1:
+        return False
+    from .formats.frames import pandas_column  # these load Arrow, which JSON does without
+    from .times.finding import holds_dates
+
+    return holds_dates("time", pandas_column(index))
+
+
+def parse_named(values: Any) -> Series:
+    columns = parse_columns(values, "values")
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise InputError(f"`values` needs channels of one length. The lengths: {brief(lengths)}.")
+    times = [name for name, column in columns.items() if column.dtype.kind == "M"]
+    if not times and not isinstance(values, Mapping):  # a data frame's dates may be strings
+        texts = (name for name, column in columns.items() if column.dtype.kind == "O")
+        times = [name for name in texts if name in values and holds_times(values[name])][:1]
+        columns = {name: column for name, column in columns.items() if name not in times}
+    timestamps: Any = values[times[0]] if times else None
+    numeric = {name: column for name, column in columns.items() if column.dtype.kind == "f"}
+    array = np.empty((max(lengths.values()), len(numeric)))
+    for place, column in enumerate(numeric.values()):
+        array[:, place] = column
+    categories = {name: column for name, column in columns.items() if column.dtype.kind == "O"}
+    return Series(array, "named", tuple(numeric), categories, timestamps=timestamps)
+
+
+def parse_columns(table: Any, where: str) -> dict[str, Array]:
+    if len(table.keys()) > MAX_CHANNELS:
+        raise InputError(f"`{where}` has {len(table.keys())} channels. The limit: {MAX_CHANNELS}.")
+    return {
+        str(name): parse_column(cells, f"{where}[{brief(name)}]") for name, cells in table.items()
+    }
+
+
+def parse_column(cells: Any, where: str) -> Array:
+    """float64 for numbers, objects for categories, and datetime64 for a data frame's times."""
+    check_steps(cells, where)
+    kind = getattr(getattr(cells, "dtype", None), "kind", "O")
+    if kind == "M":
+        return np.asarray(cells, "datetime64[us]")
+    if kind in "OUT" and any(isinstance(cell, str) for cell in cells):
+        for step, cell in enumerate(cells):
+            if isinstance(cell, list | Mapping) or (isinstance(cell, Real) and cell == cell):
+                raise InputError(
+                    f"{where} mixes text with {brief(cell)} at step {step}. A channel holds only "
+                    "numbers or only strings, with null for a missing value."
+                )
+        return np.array([cell if isinstance(cell, str) else None for cell in cells], object)
+    column = parse_numbers(cells, where)
+    if column.ndim != 1:
+        raise InputError(f"{where} holds lists. A named channel has one value a step.")
+    return column
+
+
+def check_steps(values: Any, where: str) -> None:
+    if not is_list(values):
+        raise InputError(f"{where} is {brief(values)}. It takes a list, such as [1.5, 2, null].")
+    if not 0 < len(values) <= MAX_STEPS:
+        raise InputError(f"{where} has {len(values)} steps. It takes 1 to {MAX_STEPS:,}.")
+
+
+def parse_numbers(values: Any, where: str) -> Floats:
+    """[steps] or [steps, channels]."""
+    if getattr(getattr(values, "dtype", None), "kind", "O") not in "fiub":
+        check_cells(values if type(values) is list else list(values), where)
+    try:
+        array = np.asarray(values, np.float64)
+    except OverflowError:
+        array = np.array([np.inf])
+    if array.ndim > 2:
+        raise InputError(f"{where} has shape {array.shape}. It takes [steps] or [steps, channels].")
+    if not is_plain(array) and np.isinf(array).any():
+        raise InputError(f"{where} holds an infinite number. Use null for a missing value.")
+    return array
+
+
+def check_cells(steps: list[Any], where: str) -> None:
+    """NumPy would read "1.5" and true as numbers, and would not say which step is ragged."""
+    kinds = set(map(type, steps))
+    if kinds <= PLAIN_CELLS:
+        return
+    if kinds == {list} and len(set(map(len, steps))) == 1:  # noqa: SIM102
+        if set(map(type, chain.from_iterable(steps))) <= PLAIN_CELLS:
+            return
+    width = len(steps[0]) if is_list(steps[0]) else None
+    for place, step in enumerate(steps):
+        if width is not None and not (is_list(step) and len(step) == width):
+            raise InputError(
+                f"{where}[{place}] is {brief(step)}, and step 0 has {width} channel(s). "
+                "Every step takes the same number."
+            )
+        for cell in [step] if width is None else step:
+            if cell is not None and (isinstance(cell, bool) or not isinstance(cell, Real)):
+                raise InputError(
+                    f"{where}[{place}] holds {brief(cell)}. It takes a number or null."
+                )
 
 
 def parse_sequences(

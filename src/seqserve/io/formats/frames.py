@@ -15,7 +15,7 @@ from ...core.panel import offsets_of
 from ..arrow import as_arrow, is_text, one_array
 from ..options import ARROW, Body, is_table
 from ..table import Table, column_names
-from ..times.arrow import period_starts, unwrapped
+from ..times.columns import period_starts, unwrapped
 from ..times.finding import holds_dates
 
 UNNAMED_INDEX = "__index_level_"  # how Arrow and Parquet name one of pandas'

@@ -20,7 +20,7 @@ from ..label_sets import with_label_sets
 from ..numbers import holds_numbers, noting, numbers
 from ..options import Reading, Source
 from ..roles import in_step_order, other_columns, own_id
-from ..sequence_item import parse_values
+from ..sequences import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
 from ..writing.carried import carried_names, carry

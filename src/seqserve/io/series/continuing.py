@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...core.arrays import Array
 from ...core.errors import InputError
 from ...core.panel import Columns, Panel, offsets_of, ranges
 from ...core.times import Times
@@ -74,3 +75,14 @@ def continued(panel: Panel, later: Panel, path: Path) -> Panel:
     return both.refuse(
         early, f"{path} starts before the history ends. It must hold only later rows."
     )
+
+
+def find_later_rows(panel: Panel, earlier: Panel) -> Array:
+    """[series]: the first row of `panel` that was given after the series' end in `earlier`."""
+    if panel.times is None or earlier.times is None:
+        return np.asarray(panel.starts + earlier.lengths)
+    ends = np.maximum.reduceat(earlier.times.ticks, earlier.starts)
+    later = panel.times.ticks > ends.repeat(panel.lengths)
+    rows = np.flatnonzero(later if panel.given is None else later & panel.given)
+    firsts = np.r_[rows, len(later)][rows.searchsorted(panel.starts)]
+    return np.asarray(np.minimum(firsts, panel.stops))

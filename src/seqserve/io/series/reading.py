@@ -4,19 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from ...core.arrays import Array
 from ...core.console import progress
-from ...core.errors import InputError
-from ...core.frequency import Frequency, parse_frequency
-from ...core.grid import arrange
+from ...core.frequency import Frequency
 from ...core.items import Inputs
 from ...core.panel import Columns, Panel
 from ..options import Reading, Source
-from .continuing import continued, future_names, read_future
+from .continuing import continued, find_later_rows, future_names, read_future
 from .layout import Layout
-from .panels import PanelReader
+from .panels import PanelReader, on_grids, on_one_grid
 
 
 @dataclass(frozen=True)
@@ -42,28 +38,6 @@ class Dataset:
         doubts = [each.texts[0] for each in self.panel.roster.notices if each.kind == "decimal"]
         read = f"Read {len(self.panel):,} series of {steps} steps."
         return " ".join([read, self.layout.describe(self.panel.frequency), *doubts])
-
-
-def on_grids(
-    panel: Panel,
-    reading: Reading,
-    expected: Frequency | None,
-    keep: int | None,
-    repeats: bool = False,
-) -> list[Panel]:
-    """One panel for each frequency."""
-    stated = parse_frequency(reading.frequency) if reading.frequency else None
-    groups = arrange(
-        panel, expected=expected, stated=stated, keep=keep, together=True, repeats=repeats
-    )
-    if not groups and panel.roster.ids is None and panel.times and len(panel) == 1:
-        repeated = len(panel.times) - len(np.unique(panel.times.instants))
-        if repeated > 1:
-            panel.roster.errors[int(panel.places[0])] += (
-                f" {repeated:,} rows repeat a time. If they are transactions, add them up; "
-                "if they are of several series, name the column of those with --id."
-            )
-    return groups
 
 
 def read_series(
@@ -111,16 +85,5 @@ def read_dataset(
         )
         follower.id_guessed = False
         panel = continued(earlier, follower.whole(), test)
-    groups = on_grids(panel, reading, frequency, None)
-    panel.roster.raise_first()
-    panel, *others = groups
-    if others:
-        one, other = (
-            f"{each.roster.name(int(each.places[0]), 'series')} has steps of {each.frequency}"
-            for each in groups[:2]
-        )
-        raise InputError(f"In the table, {one}, and {other}. Give each frequency its own file.")
-    if not test:
-        return Dataset(panel, reader.layout)
-    given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
-    return Dataset(panel, reader.layout, given[given.searchsorted(panel.starts) + earlier.lengths])
+    panel = on_one_grid(panel, reading, frequency)
+    return Dataset(panel, reader.layout, find_later_rows(panel, earlier) if test else None)

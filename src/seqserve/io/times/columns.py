@@ -1,33 +1,328 @@
-"""Times that a table holds in its header, or in one or more of its columns."""
+"""What a column's name says about the times in it."""
 
+import json
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.errors import InputError
-from ...core.times import DAY, MOMENT, Times
+from ...core.arrays import Array
+from ...core.errors import InputError, brief
+from ...core.frequency import DURATIONS
+from ...core.times import DAY, MOMENT, SECOND, Times
+from ..arrow import as_numpy
+from ..numbers import MISSING
 from ..options import Reading
-from .arrow import (
-    Column,
-    as_texts,
-    column_clocks,
-    column_times,
-    is_moment,
-    period_starts,
-    unwrapped,
+from ..table import simple
+from .dates import (
+    MONTH_NUMBERS,
+    CellError,
+    as_times,
+    calendar_days,
+    from_numbers,
+    no_such_week,
+    no_time,
+    ordinal_days,
+    unreadable,
+    week_days,
+    whole_years,
 )
-from .clocks import rounded
-from .errors import CellError
-from .fields import as_times
-from .finding import holds_dates
-from .names import named_unit, part_beside_year, time_part
-from .parts import from_parts
-from .texts import parse_texts, split
-from .zones import localized
+from .texts import (
+    NUMBER,
+    find_zone,
+    in_zone,
+    localized,
+    looks_like_date,
+    numbered_clocks,
+    offset_minutes,
+    parse_clocks,
+    parse_texts,
+    rounded,
+    split,
+    with_offsets,
+)
 
-__all__ = ["header_times", "period_starts", "table_times"]
+TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time")
+STEP_NAMES = ("t", "step", "period", "epoch", "timeidx", "year", "month", "week", "day", "hour")
+TIME_PARTS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
+SHORT = {
+    **dict.fromkeys(("yr", "fy", "jahr"), "year"),
+    **dict.fromkeys(("qtr", "fq", "quartal"), "quarter"),
+    **dict.fromkeys(("mth", "monat", "yyyymm", "yearmonth"), "month"),
+    **dict.fromkeys(("wk", "kw", "cw", "woche", "yyyyww", "yearweek", "weekofyear"), "week"),
+    **dict.fromkeys(("hr", "he", "hourending"), "hour"),
+    **dict.fromkeys(("ds", "dt", "datetime", "datum", "yyyymmdd"), "date"),
+    **dict.fromkeys(("timestamp", "ts", "epoch", "unix"), "time"),
+}
+WITHIN_YEAR = {"period": "period", **dict.fromkeys(("doy", "dayofyear", "julianday"), "ordinal")}
+PART = re.compile(r"(?:iso|fiscal|financial|calendar)?(.+?)(?:number|num|no\.?|nr\.?)?")
+WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+def time_part(name: str) -> str | None:
+    """The part of a time that the name stands for, as `week` for `ISO week no`."""
+    found = PART.fullmatch(simple(name))
+    part = found and SHORT.get(found[1], found[1])
+    return part if part in TIME_PARTS else None
+
+
+def part_beside_year(name: str) -> str | None:
+    """Also `period` and the day of the year, which mean nothing alone."""
+    found = PART.fullmatch(simple(name))
+    return time_part(name) or (WITHIN_YEAR.get(found[1]) if found else None)
+
+
+def named_unit(name: str) -> str:
+    """`date`, `week`, `month`, `quarter`, `year` or `time` if the name has such a word, else ''."""
+    words = [simple(name), time_part(name), *map(str.lower, WORDS.findall(name[:200]))]
+    meant = {SHORT.get(word, word) for word in words if word}
+    units = ("date", "week", "month", "quarter", "year", "time")
+    return next((unit for unit in units if unit in meant), "")
+
+
+Column = Any  # a pyarrow Array or ChunkedArray
+Parsed = TypeVar("Parsed", Times, Array)
+
+ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?")
+FIRST_MOMENT, LAST_MOMENT = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND  # years 1 to 9999
+PERIOD = re.compile(r"\d*([A-Za-z]+)(?:-([A-Z]{3}))?")
+MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    )
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_moment(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+def is_clock(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_time(kind) or pa.types.is_duration(kind))
+
+
+def unwrapped(column: Column) -> Column:
+    """Periods as their starts, and a dictionary as its values."""
+    if getattr(column.type, "extension_name", "") == "pandas.period":
+        frequency = json.loads(column.type.__arrow_ext_serialize__())["freq"]
+        chunks = [chunk.storage for chunk in getattr(column, "chunks", [column])]
+        return period_starts(pa.chunked_array(chunks, pa.int64()), frequency)
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+
+
+def period_starts(ordinals: Column, frequency: str) -> pa.Array:
+    """The first moments of pandas' periods, which a file stores as counts from 1970."""
+    found = PERIOD.fullmatch(frequency)
+    name, end = found.groups() if found else ("", None)
+    counts = ordinals.fill_null(0).to_numpy()
+    if length := {"M": 1, "Q": 3, "Y": 12, "A": 12}.get(name.removesuffix("E")):
+        early = 11 - MONTHS.index(end) if end in MONTHS else 0  # a fiscal year ends before December
+        starts = (counts * length - early).astype("M8[M]")
+    elif name == "W":
+        starts = (7 * counts - 10 + (WEEKDAYS.index(end) if end in WEEKDAYS else 0)).astype("M8[D]")
+    elif name == "B":
+        starts = np.busday_offset(np.datetime64("1970-01-01"), counts)
+    elif length := {"d": DAY, "t": 60 * SECOND, **DURATIONS}.get(name.lower()):
+        starts = (counts * length).view(MOMENT)
+    else:
+        raise InputError(f"Periods of {brief(frequency)} are not known. Save them as timestamps.")
+    return pa.array(starts.astype(MOMENT), mask=np.asarray(ordinals.is_null()))
+
+
+def filled(column: Column) -> Column:
+    """The unwrapped column, if each of its rows has one value."""
+    column = unwrapped(column)
+    if column.null_count:
+        raise no_time(np.asarray(column.is_null()).argmax())
+    if pa.types.is_nested(column.type):
+        raise unreadable(0, column[0].as_py())
+    return column
+
+
+def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
+    """Parses a column's distinct values, and gives each row its result."""
+    whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    encoded = whole.dictionary_encode()
+    which: Array = as_numpy(encoded.indices)
+    try:
+        return parse(encoded.dictionary)[which]
+    except CellError as error:
+        raise CellError((which == error.position).argmax(), str(error)) from None
+
+
+def as_texts(column: Column) -> Column:
+    try:
+        return column.cast(pa.large_string())
+    except pa.ArrowException:
+        raise unreadable(0, column[0].as_py()) from None
+
+
+def texts_of(column: Column) -> list[str]:
+    return list(as_texts(column).to_pylist())
+
+
+def floats_of(column: Column) -> Array:
+    return as_numpy(column.cast(pa.float64(), safe=False))
+
+
+def column_times(column: Column, unit: str = "", date_format: str | None = None) -> Times:
+    """`unit` is what the column's name says that the times are, such as `week`."""
+    column = filled(column)
+    if is_moment(column.type):
+        return moments(column)
+    if pa.types.is_duration(column.type):  # since the start of a recording
+        return Times.plain(microseconds(column) / SECOND)
+    if is_numeric(column.type) and not date_format:
+        return by_distinct(column, lambda each: from_numbers(floats_of(each), unit))
+    if is_text(column.type) and not date_format and (times := iso_column(column)):
+        return times
+    return by_distinct(column, lambda each: parse_texts(texts_of(each), unit, date_format))
+
+
+def moments(column: Column) -> Times:
+    zone = getattr(column.type, "tz", None)
+    instants = as_numpy(column.cast(pa.timestamp("us", zone), safe=False))
+    ticks = instants.view(np.int64)
+    if ticks.min() < FIRST_MOMENT or ticks.max() >= LAST_MOMENT:
+        at = ((ticks < FIRST_MOMENT) | (ticks >= LAST_MOMENT)).argmax()
+        raise unreadable(at, str(instants[at]))
+    return Times.plain(instants) if zone is None else in_zone(instants, find_zone(zone))
+
+
+def iso_column(column: Column) -> Times | None:
+    """The quick road, on which Arrow does the parsing."""
+    if (found := ISO.fullmatch(column[0].as_py())) is None:
+        return None
+    with suppress(pa.ArrowInvalid):
+        if len(found[0]) == len("2024-01-31"):
+            return moments(column.cast(pa.date32()))
+        if not (width := len(found[1] or "")):
+            return moments(column.cast(pa.timestamp("us")))
+        column.cast(pa.timestamp("us", "UTC"))  # all have an offset
+        wall = moments(pc.utf8_slice_codeunits(column, 0, -width).cast(pa.timestamp("us"))).wall
+        minutes = by_distinct(pc.utf8_slice_codeunits(column, -width), offsets_of)
+        return None if np.isnan(minutes).any() else with_offsets(wall, minutes.astype(np.int64))
+    return None
+
+
+def offsets_of(suffixes: Column) -> Array:
+    return np.array([offset_minutes(each, set()) for each in texts_of(suffixes)], np.float64)
+
+
+def microseconds(column: Column) -> Array:
+    kind = pa.time64("us") if pa.types.is_time(column.type) else pa.duration("us")
+    return as_numpy(column.cast(kind, safe=False).cast(pa.int64()))
+
+
+def column_clocks(column: Column) -> Array:
+    """int64: the microseconds since midnight that a column of clocks or hours holds."""
+    column = filled(column)
+    if is_clock(column.type):
+        return microseconds(column)
+    if is_moment(column.type):  # a spreadsheet's clock lies on a day that means nothing
+        return np.asarray(moments(column).wall.view(np.int64) % DAY)
+    return by_distinct(column, spelled_clocks)
+
+
+def spelled_clocks(distinct: Column) -> Array:
+    texts = [text.strip() for text in texts_of(distinct)]
+    if all(map(NUMBER.fullmatch, texts)):
+        return numbered_clocks(np.array([float(text.replace(",", ".")) for text in texts]))
+    return parse_clocks(texts)
+
+
+COUNT = re.compile(r"[a-z .]{0,9}(\d{1,4})(?:\.0+)?([-/]\d{2,4})?")  # Q1, Week 5, FY2023-24
+PERIOD_NUMBER = re.compile(r"[A-Za-z ]{0,7}\d\d?(\.0)?")
+
+
+def from_parts(columns: Mapping[str, Column]) -> Times:
+    named = {part_beside_year(name): (name, filled(column)) for name, column in columns.items()}
+    if "year" not in named:
+        raise InputError(f"The time columns {brief(list(columns))} need a year. Add it to --time.")
+    if "month" in named:
+        check_calendar_year(*named["year"], named["month"][1])
+    clocks = column_clocks(named.pop("hour")[1]) if "hour" in named else 0
+    parts = {part: by_distinct(column, counts) for part, (_, column) in named.items()}
+    year = parts["year"] if parts["year"].max() > 99 else whole_years(parts["year"])
+    if "period" in parts:
+        periods = parts.pop("period")
+        count = periods_a_year(year, periods, str(named["period"][1][0].as_py()))
+        if count in (52, 53):
+            parts["week"] = periods
+        elif 12 % count == 0:
+            parts["month"] = 12 // count * (periods - 1) + 1
+        else:  # such as 13 of four weeks, whose dates are not known
+            return Times.plain(year + (periods - 1) / count)
+    if "ordinal" in parts:
+        days, exists = ordinal_days(year, parts["ordinal"])
+    elif "week" in parts and not parts.keys() >= {"month", "day"}:
+        days, exists = week_days(year, parts["week"], parts.get("day", 1))
+        if not exists[at := exists.argmin()]:
+            raise no_such_week(at, f"{year[at]}-W{parts['week'][at]:02}")
+    elif "day" in parts and not parts.keys() & {"month", "quarter"}:
+        days, exists = ordinal_days(year, parts["day"])
+    else:
+        month = parts.get("month", 3 * parts.get("quarter", 1) - 2)
+        days, exists = calendar_days(year, month, parts.get("day", 1))
+    clocks = clocks + (60 * parts.get("minute", 0) + parts.get("second", 0)) * SECOND
+    if not (exists := exists & (clocks <= DAY)).all():
+        at = exists.argmin()
+        raise unreadable(at, " ".join(str(each[at]) for each in parts.values()))
+    return as_times(days, clocks)
+
+
+def restarts_yearly(years: Column, periods: Column) -> bool:
+    """Whether these are numbers within a year, and not amounts, categories or one long count."""
+    pairs = set(zip(years.to_pylist(), map(str, periods.to_pylist()), strict=False))
+    own_years, own_periods = map(set, zip(*pairs, strict=True))
+    numbered = all(PERIOD_NUMBER.fullmatch(each) for each in own_periods)
+    return (
+        numbered and len(own_periods) > 1 and (len(own_years) == 1 or len(own_periods) < len(pairs))
+    )
+
+
+def periods_a_year(years: Array, periods: Array, first: str) -> int:
+    """`M13`, a year's mean in some statistics, is no month. Part of one year shows no count."""
+    most = int(periods.max())
+    if first[:1] in "Mm":
+        return 12
+    return most if most > 12 or (most in (2, 4) and np.ptp(years)) else 12
+
+
+def counts(distinct: Column) -> Array:
+    found = []
+    for position, text in enumerate(texts_of(distinct)):
+        word = text.strip().lower().rstrip(".")
+        count = COUNT.fullmatch(word)
+        if count is None and word not in MONTH_NUMBERS:
+            raise unreadable(position, text)
+        found.append(int(count[1]) if count else MONTH_NUMBERS[word])
+    return np.array(found)
+
+
+def check_calendar_year(name: str, years: Column, months: Column) -> None:
+    """In a fiscal year, January may come before April or after it."""
+    year, month = str(years[0].as_py()), str(months[0].as_py())
+    fiscal = re.search(r"^(fy|fiscal|financial)", name, re.IGNORECASE) or re.search("[-/Ff]", year)
+    if fiscal and month.strip().lower() in MONTH_NUMBERS:
+        raise CellError(
+            0,
+            f"has {brief(month)} of the fiscal year {brief(year)}, whose first month is not known. "
+            "Give calendar years, or number the months from the start of the fiscal year.",
+        )
 
 
 def header_times(names: list[str], reading: Reading) -> Times | None:
@@ -86,3 +381,32 @@ def joined(columns: Mapping[str, Column], mark: str, width: int = 0) -> Column:
     """Each row's cells as one text, with zeros before those that are not `width` long."""
     texts = [pc.utf8_lpad(as_texts(unwrapped(each)), width, "0") for each in columns.values()]
     return pc.binary_join_element_wise(*texts, pa.scalar(mark, pa.large_string()))
+
+
+def head(column: Column) -> Column:
+    return unwrapped(column.slice(0, SAMPLE)).drop_null()
+
+
+def first_texts(column: Column, count: int = 5) -> list[str]:
+    sample = head(column)
+    if is_moment(sample.type):
+        return [str(each) for each in np.asarray(sample.slice(0, count))]
+    cells = (str(cell).strip() for cell in sample.slice(0, 8 * count).to_pylist())
+    return [cell for cell in cells if cell.lower() not in MISSING][:count]
+
+
+def holds_dates(name: str, column: Column, *, years: bool = True) -> bool:
+    """Whether a column has a type of dates or spells them. Fiscal years count with `years`."""
+    kind = head(column).type
+    if not is_text(kind):
+        return is_moment(kind)
+    cells = first_texts(column)
+    if not years and time_part(name) == "year" and all(map(FISCAL_YEAR.fullmatch, cells)):
+        return False
+    return 2 * sum(map(looks_like_date, cells)) > len(cells)
+
+
+SAMPLE = 200  # rows
+
+
+FISCAL_YEAR = re.compile(r"(FY ?)?\d+([-/]\d+)?", re.IGNORECASE)

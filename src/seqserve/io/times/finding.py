@@ -1,22 +1,34 @@
 """Finds the columns of a table that hold its times, from their names and first rows."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 
-from ...core.calendar.spacing import infer_frequency
+from ...core.calendar import infer_frequency
 from ...core.errors import InputError
 from ...core.frequency import IRREGULAR
 from ...core.times import DAY, HOUR, Times
-from ..numbers import MISSING
 from ..table import simple
-from .arrow import Column, column_clocks, column_times, is_clock, is_moment, is_text, unwrapped
-from .clocks import CLOCK_START, ON_DAY
-from .names import STEP_NAMES, TIME_NAMES, TIME_PARTS, named_unit, part_beside_year, time_part
-from .parts import restarts_yearly
-from .texts import NUMBER, looks_like_date, split
+from .columns import (
+    STEP_NAMES,
+    TIME_NAMES,
+    TIME_PARTS,
+    Column,
+    column_clocks,
+    column_times,
+    first_texts,
+    head,
+    holds_dates,
+    is_clock,
+    is_moment,
+    is_text,
+    named_unit,
+    part_beside_year,
+    restarts_yearly,
+    time_part,
+)
+from .texts import CLOCK_START, NUMBER, ON_DAY, looks_like_date, split
 
 __all__ = [
     "STEP_NAMES",
@@ -28,33 +40,8 @@ __all__ = [
     "with_clock",
 ]
 
-SAMPLE = 200  # rows
 YEAR_DIVISIONS = ("week", "month", "quarter", "ordinal", "period")  # in order of preference
-FISCAL_YEAR = re.compile(r"(FY ?)?\d+([-/]\d+)?", re.IGNORECASE)
 EXCEL_DAYS = ("1899-12-3", "1900-01-01")  # the dates of a cell that holds only a clock
-
-
-def head(column: Column) -> Column:
-    return unwrapped(column.slice(0, SAMPLE)).drop_null()
-
-
-def first_texts(column: Column, count: int = 5) -> list[str]:
-    sample = head(column)
-    if is_moment(sample.type):
-        return [str(each) for each in np.asarray(sample.slice(0, count))]
-    cells = (str(cell).strip() for cell in sample.slice(0, 8 * count).to_pylist())
-    return [cell for cell in cells if cell.lower() not in MISSING][:count]
-
-
-def holds_dates(name: str, column: Column, *, years: bool = True) -> bool:
-    """Whether a column has a type of dates or spells them. Fiscal years count with `years`."""
-    kind = head(column).type
-    if not is_text(kind):
-        return is_moment(kind)
-    cells = first_texts(column)
-    if not years and time_part(name) == "year" and all(map(FISCAL_YEAR.fullmatch, cells)):
-        return False
-    return 2 * sum(map(looks_like_date, cells)) > len(cells)
 
 
 def holds_clocks(column: Column) -> bool:

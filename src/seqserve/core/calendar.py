@@ -1,0 +1,439 @@
+"""Months as integers, and the day of the month that a monthly series keeps to: its anchor.
+
+Days and months count from January 1970. The calendar repeats every 400 years, weekdays included,
+so tables of one such cycle serve every date, and are much quicker than NumPy's conversions.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+import numpy as np
+
+from .arrays import Array
+from .frequency import DURATIONS, EVERY_DAY, IRREGULAR, WEEKDAYS, Frequency
+from .times import DAY, DURATION, HOUR, MOMENT, SECOND, Times, has_rules, zone_offsets
+
+CYCLE_DAYS, CYCLE_MONTHS = 146_097, 4800
+# The anchors, in order of preference. The anchor `FIXED + n` is n days after the first.
+FIRST, LAST, FIRST_WEEKDAY, LAST_WEEKDAY, FIXED = range(5)
+ANCHORS = FIXED + 31
+MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
+
+
+def weekday_of(days: Array) -> Array:
+    """Monday is 0."""
+    return np.asarray((days + 3) % 7)
+
+
+@cache
+def _anchor_days() -> Array:
+    """int32 [months of a cycle, anchors]: the day on which each anchor falls."""
+    starts = np.arange(CYCLE_MONTHS + 1).astype("M8[M]").astype("M8[D]").astype(np.int32)
+    first, last = starts[:-1], starts[1:] - 1
+    first_weekday = first + np.array([0, 0, 0, 0, 0, 2, 1], np.int32)[weekday_of(first)]
+    last_weekday = last - np.array([0, 0, 0, 0, 0, 1, 2], np.int32)[weekday_of(last)]
+    fixed = np.minimum(first[:, None] + np.arange(31, dtype=np.int32), last[:, None])
+    return np.column_stack([first, last, first_weekday, last_weekday, fixed])
+
+
+@cache
+def _day_months() -> Array:
+    days = _anchor_days()
+    return np.repeat(np.arange(CYCLE_MONTHS, dtype=np.int16), days[:, LAST] - days[:, FIRST] + 1)
+
+
+@cache
+def _day_anchors() -> Array:
+    anchors = np.zeros(CYCLE_DAYS, np.int64)
+    for anchor, days in enumerate(_anchor_days().T):
+        anchors[days] |= 1 << anchor
+    return anchors
+
+
+def month_of(days: Array) -> Array:
+    cycles = days // CYCLE_DAYS
+    return np.asarray(cycles * CYCLE_MONTHS + _day_months().take(days - cycles * CYCLE_DAYS))
+
+
+def anchor_day(months: Array, anchors: Array | int) -> Array:
+    cycles, within = np.divmod(months, CYCLE_MONTHS)
+    return np.asarray(cycles * CYCLE_DAYS + _anchor_days()[within, anchors])
+
+
+def day_of_month(days: Array) -> Array:
+    """The first is 1."""
+    return np.asarray(days - anchor_day(month_of(days), FIRST) + 1)
+
+
+def anchor_bits(days: Array) -> Array:
+    """For each day, a bit for each anchor that falls on it."""
+    return _day_anchors().take(days, mode="wrap")
+
+
+def lowest_bit(bits: Array) -> Array:
+    return np.asarray(np.bitwise_count((bits - 1) & ~bits))
+
+
+def usual_anchor(days: Array) -> int:
+    """The anchor of dates that do not all share one."""
+    shares = (anchor_bits(days)[:, None] >> np.arange(FIXED) & 1).mean(axis=0)
+    if shares.max() >= MOSTLY:
+        return int(shares.argmax())
+    return FIXED + int(np.sort(day_of_month(days))[len(days) // 2]) - 1
+
+
+JITTER = 0.3  # of a step: how far a late reading, or a week cut short by a holiday, may be off
+BLOCK = 32_768  # rows whose temporary arrays stay in the cache
+KEPT_MONTHS = 2048  # the longest series whose anchors are kept from one call to the next
+EPOCH = np.datetime64("1970-01-01")
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """How sorted series lie on the grid of a frequency."""
+
+    steps: Array  # int64 [rows]: from the row before. 1 at a series' start, and where it misfits
+    fits: Array  # bool [series]
+    singles: Array  # int64 [series]: how many rows are one step after the row before
+
+
+def fit(frequency: Frequency, times: Times, offsets: Array) -> Fit:
+    lengths, steps = offsets[1:] - offsets[:-1], np.ones(len(times), np.int64)
+    if frequency.unit == "irregular" or times.dated == (frequency.unit == "number"):
+        return Fit(steps, np.full(len(lengths), frequency.unit == "irregular"), lengths - 1)
+    rows, gaps, strays = exceptions(frequency, times)
+    series = offsets.searchsorted(rows, "right") - 1
+    within = rows != offsets[series]
+    rows, gaps, series = rows[within], gaps[within], series[within]
+    whole = np.rint(gaps)
+    wrong = (whole < 1) | (whole >= 1e12) | (np.abs(gaps - whole) > JITTER)
+    whole[wrong] = 1
+    steps[rows] = whole
+    allowed = 1 - MOSTLY if frequency.unit == "half month" else 0
+    fits = np.diff(strays.searchsorted(offsets)) <= allowed * lengths
+    fits[series[wrong]] = False
+    return Fit(steps, fits, lengths - 1 - np.bincount(series[whole > 1], minlength=len(lengths)))
+
+
+def exceptions(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]:
+    """The rows that are not exactly one step after the row before, and how many steps they are.
+
+    Last, the rows that fall where the calendar has no step.
+    """
+    count = 1 if frequency.hours else frequency.count
+    rows, gaps, strays = [], [], [np.empty(0, np.intp)]
+    for start in range(0, len(times), BLOCK):
+        units, off = coordinates(frequency, times[start : start + BLOCK + 1])
+        between = units[1:] - units[:-1]
+        odd = (between != (int(count) if times.dated else count)).nonzero()[0]
+        rows.append(start + 1 + odd)
+        gaps.append(between[odd] / count)
+        if off is not None:
+            strays.append(start + off[:BLOCK].nonzero()[0])
+    return np.concatenate(rows), np.concatenate(gaps), np.concatenate(strays)
+
+
+def local_days(times: Times) -> Array:
+    return times.wall.view(np.int64) // DAY
+
+
+def coordinates(frequency: Frequency, times: Times) -> tuple[Array, Array | None]:
+    """Each time as a count of units, and which times fall where the calendar has no step."""
+    if frequency.unit in ("number", "us") and not frequency.hours:
+        return times.ticks, None
+    days = local_days(times)
+    if frequency.unit == "day":
+        return days, None
+    if frequency.unit == "month":
+        return month_of(days), None
+    if frequency.unit == "half month":
+        return half_months(frequency, days)
+    is_open = np.array([day == "1" for day in frequency.week])
+    weeks = (days + 3) // 7
+    weekdays = days + 3 - 7 * weeks  # much quicker than a remainder
+    workdays, closed = weeks * is_open.sum() + is_open.cumsum()[weekdays], ~is_open[weekdays]
+    if not frequency.hours:
+        return workdays, closed
+    slots, clocks = frequency.slots, times.wall.view(np.int64) - days * DAY
+    slot = slots.searchsorted(clocks).clip(max=len(slots) - 1)
+    return workdays * len(slots) + slot, closed | (slots[slot] != clocks)
+
+
+def half_month_day(frequency: Frequency, halves: Array) -> Array:
+    anchors = FIXED - 1 + np.array(frequency.dates)
+    return anchor_day(halves // 2, anchors[halves % 2])
+
+
+def half_months(frequency: Frequency, days: Array) -> tuple[Array, Array]:
+    """The nearest half month. A date that was moved off a weekend is no stray."""
+    near = 2 * month_of(days)[:, None] + np.arange(-1, 3)
+    halves = near[:, 0] + np.abs(half_month_day(frequency, near) - days[:, None]).argmin(axis=1)
+    due = half_month_day(frequency, halves)
+    return halves, np.abs(days - due) > np.where(weekday_of(due) >= 5, 2, 0)
+
+
+def shared_anchors(times: Times, offsets: Array) -> Array:
+    """[series]: a bit for each anchor on which all of a series' dates fall."""
+    if len(offsets) == 2 and len(times) <= KEPT_MONTHS:
+        return lone_anchors(times.wall.tobytes())
+    wall = times.wall.view(np.int64)
+    if len(wall) <= BLOCK:
+        return np.asarray(np.bitwise_and.reduceat(anchor_bits(wall // DAY), offsets[:-1]))
+    firsts = np.unique(offsets.searchsorted(np.arange(0, len(wall), BLOCK), "right") - 1).tolist()
+    parts = []
+    for first, stop in zip(firsts, [*firsts[1:], len(offsets) - 1], strict=True):
+        bits = anchor_bits(wall[offsets[first] : offsets[stop]] // DAY)
+        parts.append(np.bitwise_and.reduceat(bits, offsets[first:stop] - offsets[first]))
+    return np.concatenate(parts)
+
+
+@lru_cache(64)
+def lone_anchors(wall: bytes) -> Array:
+    """For one series, whose frequency and whose coming times both ask. Do not change the result."""
+    days = np.frombuffer(wall, np.int64) // DAY
+    return np.asarray(np.bitwise_and.reduce(anchor_bits(days), keepdims=True))
+
+
+def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
+    """[series]: what a frequency leaves to each series: its anchor, or its median gap."""
+    if frequency.unit == "month":
+        shared = shared_anchors(times, offsets)
+        if len(shared) == 1 and (bits := shared.item()):
+            return np.array([(bits & -bits).bit_length() - 1])
+        anchors = lowest_bit(shared).astype(np.int64)
+        for series in (shared == 0).nonzero()[0].tolist():
+            days = local_days(times[offsets[series] : offsets[series + 1]])
+            anchors[series] = usual_anchor(days)
+        return anchors
+    if frequency.unit != "irregular":
+        return None
+    gaps = [np.diff(each) for each in np.split(times.ticks, offsets[1:-1])]
+    medians = np.array([np.median(each) if len(each) else np.nan for each in gaps])
+    if (lone := np.isnan(medians)).any():  # a table's series of one row goes by the others
+        medians[lone] = np.median(medians[~lone])
+    return np.rint(medians).astype(np.int64) if times.dated else medians
+
+
+def shift(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Times:
+    """The times that lie `steps` after `start`. The arrays broadcast."""
+    later = shift_plain(frequency, start, steps, habit)
+    return replace(later, epoch=start.epoch) if start.epoch else later
+
+
+def shift_plain(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Times:
+    if not start.dated:
+        return Times.plain(start.instants + steps * (frequency.count if habit is None else habit))
+    if not is_elapsed(frequency):
+        wall = shift_wall(frequency, start, steps, habit).view(MOMENT)
+        if start.zone is None:
+            return Times.plain(wall)
+        return Times(
+            wall - offsets_at(start, wall - (start.wall - start.instants)), wall, start.zone
+        )
+    elapsed = steps * (int(frequency.count) if habit is None else habit)
+    instants = start.instants + elapsed.view(DURATION)
+    if start.zone is None:
+        return Times.plain(instants)
+    return Times(instants, instants + offsets_at(start, instants), start.zone)
+
+
+def is_elapsed(frequency: Frequency) -> bool:
+    """Whether a step is a length of time, whatever the wall clock does."""
+    return frequency.unit in ("us", "irregular") and not frequency.hours
+
+
+def shift_wall(frequency: Frequency, start: Times, steps: Array, anchors: Array | None) -> Array:
+    wall, count = start.wall.view(np.int64), int(frequency.count)
+    if frequency.unit == "day":
+        return np.asarray(wall + steps * (count * DAY))
+    days, clocks = np.divmod(wall, DAY)
+    if anchors is not None:
+        later = anchor_day(month_of(days) + steps * count, anchors)
+    elif frequency.unit == "half month":
+        halves = half_months(frequency, days.ravel())[0].reshape(days.shape)
+        later = half_month_day(frequency, halves + steps)
+    else:
+        workdays = steps * count
+        if frequency.hours:
+            slots = frequency.slots
+            workdays, slot = np.divmod(slots.searchsorted(clocks) + steps, len(slots))
+            clocks = slots[slot]
+        later = np.busday_offset(EPOCH + days, workdays, weekmask=frequency.week).view(np.int64)
+    return np.asarray(later * DAY + clocks)
+
+
+def offsets_at(start: Times, instants: Array) -> Array:
+    """The wall clock minus UTC at these instants; that of `start` where no rules are known."""
+    if start.zone is not None and has_rules(start.zone):
+        return zone_offsets(start.zone, instants)
+    return np.asarray(start.wall - start.instants)
+
+
+MONTH = 30.44 * DAY
+WEEKDAY_ANCHORS = 1 << FIRST_WEEKDAY | 1 << LAST_WEEKDAY
+MAX_SHIFTS = 3  # in a working day
+
+
+def even_frequency(times: Times, offsets: Array) -> Frequency | None:
+    """The quick road: the frequency, if all series are sorted and have it with no hole.
+
+    Each series of two rows or more would get the same from `infer_frequency`.
+    """
+    least, most = gap_range(times.ticks, offsets)
+    if not 0 < least <= most:
+        return None
+    if not times.dated:
+        return Frequency("number", tidy_number(least)) if least == most else None
+    if most < 0.8 * DAY:
+        return Frequency("us", least) if least == most else None
+    if times.zone is not None:
+        least, most = gap_range(times.wall.view(np.int64), offsets)
+    if most < 25 * DAY:
+        whole_days = least == most > 0 and least % DAY == 0
+        return Frequency("day", least // DAY) if whole_days else None
+    count = round(most / MONTH)
+    if count > 12 or least < count * MONTH - 3.5 * DAY or most > count * MONTH + 3.5 * DAY:
+        return None
+    anchored = np.count_nonzero(shared_anchors(times, offsets) & ~WEEKDAY_ANCHORS)
+    return Frequency("month", count) if anchored == len(offsets) - 1 else None
+
+
+def gap_range(ticks: Array, offsets: Array) -> tuple[float, float]:
+    """The least and the greatest gap within a series."""
+    least, most = np.inf, -np.inf
+    for start in range(0, len(ticks) - 1, BLOCK):
+        block = ticks[start : start + BLOCK + 1]
+        gaps = block[1:] - block[:-1]
+        if len(offsets) > 2:
+            first, stop = offsets.searchsorted((start + 1, start + len(block)))
+            within = np.ones(len(gaps), bool)
+            within[offsets[first:stop] - start - 1] = False
+            if not within.any():
+                continue
+            gaps[~within] = gaps[within.argmax()]
+        least, most = min(least, gaps.item(gaps.argmin())), max(most, gaps.item(gaps.argmax()))
+    return least, most
+
+
+def infer_frequency(times: Times) -> Frequency | None:
+    """The frequency of sorted, distinct times. One time has none."""
+    if len(times) < 2:
+        return None
+    offsets = np.array([0, len(times)])
+    if even := even_frequency(times, offsets):
+        return even
+    for frequency in candidates(times):
+        found = fit(frequency, times, offsets)
+        # Mostly single steps. Otherwise any times would fit a grid that is fine enough.
+        if found.fits[0] and 3 * found.singles[0] >= len(times) - 1:
+            return frequency
+    return IRREGULAR
+
+
+def candidates(times: Times) -> Iterator[Frequency]:
+    """Frequencies that the times may have, the likeliest first."""
+    if not times.dated:
+        yield from multiples(Frequency("number"), times)
+        return
+    days = local_days(times)
+    gaps = days[1:] - days[:-1]
+    least = int(gaps.min())
+    if least < 1 or np.median(np.diff(times.ticks)) < 0.8 * DAY:
+        yield from working_hours(times, days)
+        yield from multiples(Frequency("us"), times)
+        return
+    if (least, gaps.max()) == (28, 35) and not (gaps % 7).any() and (gaps == 35).mean() >= 0.2:
+        return  # months of four and five weeks, which steps of 28 days would fall behind
+    if 8 <= least <= 10 < gaps.max() == 11 and (gaps == 11).mean() >= 0.1:
+        return  # thirds of months, which steps of 10 days would fall behind
+    fixed = len(gaps) > 3 and least == gaps.max() < 100  # 30 days each time is no month
+    if least >= 25 and not fixed and (len(gaps) <= 2 or (gaps % 7).any()):
+        yield from multiples(Frequency("month"), times)
+    elif 10 <= least < 20 and (gaps % least).any() and (gaps % 7).any():
+        yield from twice_a_month(days)
+    elif least <= 3 and (week := working_days(days, least)) != EVERY_DAY:
+        yield from multiples(Frequency("weekday", week=week), times)
+        return
+    yield from multiples(Frequency("day"), times)
+
+
+def multiples(one: Frequency, times: Times) -> Iterator[Frequency]:
+    """The median gap and the least, in units of `one`."""
+    gaps = np.sort(np.diff(coordinates(one, times)[0]))
+    for gap in dict.fromkeys(gaps[[(len(gaps) - 1) // 2, 0]].tolist()):
+        count = gap
+        if one.unit == "number":
+            count = tidy_number(gap)
+        elif one.unit == "us" and (gaps % gap).any():  # 60 s is behind a jittery 59.98 s
+            rounded = (round(gap / length) * length for length in DURATIONS.values())
+            count = next(each for each in rounded if abs(each - gap) <= 0.02 * gap)
+        if count > 0:
+            yield Frequency(one.unit, count, one.week)
+
+
+def tidy_number(gap: float) -> float:
+    return float(f"{gap:.6g}") if gap % 1 else gap
+
+
+def twice_a_month(days: Array) -> Iterator[Frequency]:
+    """The usual pairs of dates, and then the commonest date with the commonest far from it."""
+    for dates in ((1, 15), (15, 31), (1, 16)):
+        yield Frequency("half month", dates=dates)
+    ends = (anchor_bits(days) >> LAST & 1).astype(bool)
+    counts = np.bincount(np.where(ends, 31, day_of_month(days)), minlength=32)
+    one = int(counts.argmax())
+    other = int((counts * (np.abs(np.abs(np.arange(32) - one) - 15) <= 5)).argmax())
+    if other and counts[other] > 1:
+        yield Frequency("half month", dates=(min(one, other), max(one, other)))
+
+
+def skipped_weekdays(days: Array) -> Array:
+    """[7]: how often the dates pass over each day of the week; 0 if they ever fall on it."""
+    first, last = int(days[0]), int(days[-1])
+    passed = (last + 3 - np.arange(7)) // 7 - (first + 2 - np.arange(7)) // 7
+    return np.where(np.bincount(weekday_of(days), minlength=7) > 0, 0, passed)
+
+
+def week_without(closed: Array) -> str:
+    return "".join("0" if each else "1" for each in closed.tolist())
+
+
+def working_days(days: Array, least: int) -> str:
+    """The week of dates that are `least` days apart or more.
+
+    One other than Monday to Friday must show four times over.
+    """
+    skipped = skipped_weekdays(days)
+    closed = skipped >= 4
+    open_days = days[-1] - days[0] + 1 - skipped[closed].sum()
+    weekends = least == 1 and skipped[5:].all()
+    if (closed[:5].any() or not weekends) and len(days) >= 0.9 * open_days:
+        return week_without(closed)
+    return WEEKDAYS if weekends else EVERY_DAY
+
+
+def working_hours(times: Times, days: Array) -> Iterator[Frequency]:
+    """Steps at the same times of day, day after day, with nights or weekends left out."""
+    gaps = np.sort(np.diff(times.ticks))
+    step = int(gaps[(len(gaps) - 1) // 2])
+    if step % SECOND or gaps[-1] < 1.5 * step:
+        return
+    slots, counts = np.unique(times.wall.view(np.int64) - days * DAY, return_counts=True)
+    if counts.min() < 2 or len(slots) < 2 or np.diff(slots).min() < step or (slots % SECOND).any():
+        return
+    shifts = np.split(slots, np.flatnonzero(np.diff(slots) != step) + 1)
+    days, idle = np.unique(days), DAY - len(slots) * step
+    if len(shifts) > MAX_SHIFTS or (0 < idle < 4 * HOUR and len(days) < 7):  # may be chance holes
+        return
+    skipped = skipped_weekdays(days)
+    closed = skipped >= 2
+    if idle > 0:  # an office: one weekend is enough
+        closed[5:] = skipped[5:] > 0
+    weeks = 1 if idle > 0 else 2  # and so are whole weeks that only stop for weekends
+    closed[5:] |= weekday_of(days).tolist() == [0, 1, 2, 3, 4] * weeks
+    open_days = days[-1] - days[0] + 1 - skipped[closed].sum()
+    whole_days = max(open_days - 1, 1)  # the first and the last may be parts
+    if (idle > 0 or closed.any()) and len(times) >= 0.75 * whole_days * len(slots):
+        hours = tuple((int(shift[0]), int(shift[-1])) for shift in shifts)
+        yield Frequency("us", step, week_without(closed), hours)
