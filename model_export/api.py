@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from seqserve.encoder.classify.judging.learned import read_learned
-from seqserve.forecaster.chronos.task import ChronosTask
+from seqserve.forecaster.chronos import ChronosTask
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text

@@ -6,8 +6,8 @@ from seqserve.cli.evaluate import describe
 from seqserve.cli.flags import READING_PANEL, File, Flags, with_flags
 from seqserve.core.console import progress, results
 from seqserve.core.errors import InputError
+from seqserve.forecaster.options import Training
 from seqserve.forecaster.split import parse_split
-from seqserve.forecaster.trained.options import Training
 from seqserve.io.options import Reading
 from seqserve.model import load
 from seqserve.routes.task import Scores

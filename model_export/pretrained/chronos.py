@@ -1,8 +1,7 @@
 """Chronos-Bolt and Chronos-2."""
 
 from seqserve.core.errors import InputError
-from seqserve.forecaster.chronos.contract import ChronosContract
-from seqserve.forecaster.chronos.task import PATHS, ChronosTask
+from seqserve.forecaster.chronos import PATHS, ChronosContract, ChronosTask
 
 from ..models.config import EncoderConfig
 from ..models.forecast.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig

@@ -7,9 +7,9 @@ import numpy as np
 
 from seqserve.core.arrays import Floats, Tensors
 from seqserve.forecaster.backtest.rolling import Backtest, Hindcasts
-from seqserve.forecaster.trained.covariates import Covariate
-from seqserve.forecaster.trained.holidays import HOLIDAY_NAME
-from seqserve.forecaster.trained.task import MEDIAN, TrainedTask
+from seqserve.forecaster.covariates import Covariate
+from seqserve.forecaster.holidays import HOLIDAY_NAME
+from seqserve.forecaster.trained import MEDIAN, TrainedTask
 from seqserve.routes.task import Runner, Scores
 from seqserve.runtime.plan import Plan, Rows, Runs
 

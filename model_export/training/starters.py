@@ -9,8 +9,7 @@ from seqserve.core.arrays import Floats, Tensors
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel
 from seqserve.forecaster.backtest.rolling import Backtest, Spans
-from seqserve.forecaster.trained.contract import ForecasterContract
-from seqserve.forecaster.trained.task import TrainedTask
+from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.labelled import Example
 from seqserve.runtime.bundle import Bundle
 

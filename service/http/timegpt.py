@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from seqserve.forecaster.route import FORECAST
 
 from ..engine.registry import Registry
-from ..protocols.timegpt import calls
+from ..protocols import timegpt
 from .gateway import JSON_HEADERS, Exchange, Handler, Reply
 from .pages import Models
 from .problems import HttpError
@@ -22,11 +22,11 @@ router = APIRouter(include_in_schema=False)
 
 
 def handlers(registry: Registry) -> dict[str, Handler]:
-    return {path: partial(answer, registry) for path in calls.CALLS}
+    return {path: partial(answer, registry) for path in timegpt.CALLS}
 
 
 async def answer(registry: Registry, call: Exchange) -> Reply:
-    return [await calls.answer(registry, call.path, call, call.body)], JSON_HEADERS
+    return [await timegpt.answer(registry, call.path, call, call.body)], JSON_HEADERS
 
 
 @router.get("/validate_api_key")
@@ -37,7 +37,7 @@ async def validate_api_key(_: Models) -> dict[str, str]:
 @router.get("/model_params")
 async def model_params(registry: Models, model: str | None = None) -> dict[str, Any]:
     """The client sends no more of a history than the model reads."""
-    spec = calls.spec_of(await calls.load(registry, model))
+    spec = timegpt.spec_of(await timegpt.load(registry, model))
     return {"detail": {"input_size": spec.context, "horizon": spec.reach}}
 
 

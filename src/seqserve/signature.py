@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from .core.frequency import parse_frequency
 from .core.panel import Columns
-from .forecaster.chronos.contract import DEFAULT_HORIZON, ChronosContract
-from .forecaster.trained.contract import LEVELS, ForecasterContract
+from .forecaster.chronos import DEFAULT_HORIZON, ChronosContract
+from .forecaster.trained import LEVELS, ForecasterContract
 from .routes.task import open_contract, task_class
 from .runtime.bundle import Bundle
 

@@ -7,7 +7,7 @@ import pytest
 
 from seqserve import InputError
 from seqserve.core.panel import Columns
-from seqserve.service.protocols.timegpt.series import trained_names
+from seqserve.service.protocols.timegpt import trained_names
 from tests.deploy.programs import run
 
 

@@ -9,7 +9,7 @@ import seqserve
 from seqserve import InputError
 from seqserve.core.seasons import found_season
 from seqserve.forecaster.route import FORECAST
-from seqserve.forecaster.trained.contract import LEVELS
+from seqserve.forecaster.trained import LEVELS
 from seqserve.runtime.plan import step
 
 STEPS = np.arange(96)

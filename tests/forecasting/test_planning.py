@@ -8,7 +8,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.trained.holidays import Holidays, describe_holidays
+from seqserve.forecaster.holidays import Holidays, describe_holidays
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.training.forecast.validation import verdicts
 from tests import tiny

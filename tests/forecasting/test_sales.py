@@ -14,7 +14,7 @@ from seqserve import InputError
 from seqserve.core.seasons import usual_season
 from seqserve.forecaster.backtest.baselines import croston
 from seqserve.forecaster.backtest.scores import DECILES
-from seqserve.forecaster.quantiles import moments, over_horizon
+from seqserve.forecaster.quantiles import moments, sum_over_horizon
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from tests.tiny import command
@@ -43,7 +43,7 @@ def total_of(quantiles, mean=None, positive=False):
     """[9, steps] -> the sum's quantiles, mean and deviation."""
     lines = quantiles[None, :, :, None]
     lines = np.hstack([lines, moments(lines, DECILES, mean)])
-    return over_horizon(lines, DECILES, np.array(positive)).ravel()
+    return sum_over_horizon(lines, DECILES, np.array(positive)).ravel()
 
 
 def test_the_total_of_one_step_is_that_step():

@@ -5,10 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from seqserve.model_export.graph.classical.blend import blended, level_table
-from seqserve.model_export.graph.classical.floor import FLOOR
-from seqserve.model_export.graph.classical.forecasts import CLASSICAL_FORECASTS
-from seqserve.model_export.graph.classical.season import CHOOSE_SEASON
+from seqserve.model_export.graph.blend import apply_blend, level_table
+from seqserve.model_export.graph.classical import CHOOSE_SEASON, CLASSICAL_FORECASTS, FLOOR
 from seqserve.model_export.graph.operator import Operator
 
 LEVELS = tuple(level / 10 for level in range(1, 10))
@@ -61,7 +59,7 @@ def blend(values, lengths, calendar=(0,), alone=False, native=True, network=None
         "alone": np.array([alone]),
     }
     network = stand_in(values, lengths) if network is None else network
-    quantiles, mean = blended(partial(Operator.run, native=native), inputs, network, LEVELS)
+    quantiles, mean = apply_blend(partial(Operator.run, native=native), inputs, network, LEVELS)
     return np.hstack([quantiles, mean[:, None]])
 
 

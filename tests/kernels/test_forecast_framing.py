@@ -8,8 +8,8 @@ import torch
 
 from seqserve.core.panel import Columns
 from seqserve.core.seasons import found_season
-from seqserve.forecaster.trained.contract import Calibration, ForecasterContract
-from seqserve.forecaster.trained.covariates import Covariate
+from seqserve.forecaster.covariates import Covariate
+from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph

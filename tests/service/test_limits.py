@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-from seqserve.forecaster.trained.task import TrainedTask
+from seqserve.forecaster.trained import TrainedTask
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training import starters

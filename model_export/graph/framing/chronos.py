@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.core.arrays import Tensors
-from seqserve.forecaster.chronos.contract import DEFAULT_HORIZON, ChronosContract
+from seqserve.forecaster.chronos import DEFAULT_HORIZON, ChronosContract
 
+from ..blend import BLEND_INPUTS, apply_blend
 from ..builder import Builder, Value
-from ..classical.blend import BLEND_INPUTS, blended
-from ..classical.floor import FLOOR, NEGATIVE_INPUT
+from ..classical import FLOOR, NEGATIVE_INPUT
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
 
@@ -204,7 +204,7 @@ class ChronosFraming(Framing):
         )
         contract, outputs = self.contract, {"quantiles": quantiles}
         if contract.blend:
-            both = blended(call, inputs, quantiles, contract.quantiles)
+            both = apply_blend(call, inputs, quantiles, contract.quantiles)
             outputs["quantiles"], outputs["mean"] = both
         if contract.floored:
             history, allowed = (inputs["values"], inputs["lengths"]), inputs["allow_negative"]

@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from seqserve.core.arrays import Array, Floats, Tensors
-from seqserve.forecaster.trained.contract import LEVELS, ForecasterContract
-from seqserve.forecaster.trained.covariates import CYCLE_DAYS, Covariate
+from seqserve.forecaster.covariates import CYCLE_DAYS, Covariate
+from seqserve.forecaster.trained import LEVELS, ForecasterContract
 
-from ..classical.floor import FLOOR, NEGATIVE_INPUT
+from ..classical import FLOOR, NEGATIVE_INPUT
 from ..operator import Operator
 from .base import Call, Framing, Inner, Port, T, series_inputs
 from .forecast.covariates import (

@@ -10,9 +10,8 @@ import numpy as np
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.forecaster.backtest.rolling import Backtest, Spans
-from seqserve.forecaster.chronos.contract import ChronosContract, Tuning
-from seqserve.forecaster.chronos.task import ChronosTask
-from seqserve.forecaster.trained.options import Training
+from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
+from seqserve.forecaster.options import Training
 from seqserve.io.options import Reading, Source
 from seqserve.routes.task import Task, open_task
 from seqserve.runtime.bundle import holds_bundle, open_bundle

@@ -8,10 +8,9 @@ import numpy as np
 from seqserve.core.arrays import Array, Floats, Tensors
 from seqserve.core.panel import Panel
 from seqserve.core.windows import Windows
+from seqserve.forecaster.covariates import panel_days, step_gaps
 from seqserve.forecaster.split import Cuts
-from seqserve.forecaster.trained.contract import ForecasterContract
-from seqserve.forecaster.trained.covariates import panel_days, step_gaps
-from seqserve.forecaster.trained.task import static_inputs
+from seqserve.forecaster.trained import ForecasterContract, static_inputs
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ..batching import as_batch, in_groups

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from seqserve.core.arrays import Floats
 from seqserve.forecaster.quantiles import level_mass
-from seqserve.forecaster.trained.contract import LEVELS, LOWER_LEVELS, Calibration
+from seqserve.forecaster.trained import LEVELS, LOWER_LEVELS, Calibration
 
 from ...models.network import Network
 from ..batching import Batch, as_batch

@@ -11,8 +11,7 @@ from seqserve.core.errors import InputError
 from seqserve.core.frequency import IRREGULAR
 from seqserve.core.panel import Panel
 from seqserve.core.record import Record
-from seqserve.forecaster.trained.contract import ForecasterContract
-from seqserve.forecaster.trained.covariates import (
+from seqserve.forecaster.covariates import (
     CYCLE_DAYS,
     Covariate,
     Cycle,
@@ -22,7 +21,8 @@ from seqserve.forecaster.trained.covariates import (
     static_values,
     step_gaps,
 )
-from seqserve.forecaster.trained.holidays import describe_holidays
+from seqserve.forecaster.holidays import describe_holidays
+from seqserve.forecaster.trained import ForecasterContract
 
 from ...graph.framing.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig

@@ -12,10 +12,10 @@ from seqserve.core.seasons import usual_season
 from seqserve.core.windows import last_origins
 from seqserve.forecaster.backtest.rolling import Backtest, Spans, stride_within
 from seqserve.forecaster.checks import check_magnitudes
+from seqserve.forecaster.covariates import is_given, static_values
+from seqserve.forecaster.options import Training
 from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
-from seqserve.forecaster.trained.covariates import is_given, static_values
-from seqserve.forecaster.trained.options import Training
 from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset
 from seqserve.io.table import listed, simple

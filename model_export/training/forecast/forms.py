@@ -1,8 +1,8 @@
 """Other forms of one model, for validation to choose from: on a log scale, or with no season."""
 
 from seqserve.core.arrays import Floats
-from seqserve.forecaster.trained.contract import ForecasterContract
-from seqserve.forecaster.trained.covariates import Covariate
+from seqserve.forecaster.covariates import Covariate
+from seqserve.forecaster.trained import ForecasterContract
 
 from ..settings import override
 

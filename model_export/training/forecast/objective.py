@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqserve.core.arrays import Array, Floats, Tensors
-from seqserve.forecaster.trained.contract import LEVELS, USUAL_FACTORS
+from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS
 
 from ...graph.framing.forecast.operators import LOG_DISTANCE
 from ...graph.framing.forecast.window import LIMIT

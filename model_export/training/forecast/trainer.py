@@ -12,10 +12,9 @@ import torch
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.forecaster.options import Training
 from seqserve.forecaster.split import Cuts
-from seqserve.forecaster.trained.contract import ForecasterContract
-from seqserve.forecaster.trained.options import Training
-from seqserve.forecaster.trained.task import TrainedTask
+from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.options import Reading, Source
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle

@@ -8,8 +8,7 @@ from seqserve.core.errors import BundleError, InputError
 from seqserve.forecaster.backtest.baselines import DESCRIPTIONS
 from seqserve.forecaster.backtest.rolling import Backtest
 from seqserve.forecaster.task import ForecastTask
-from seqserve.forecaster.trained.contract import ForecasterContract
-from seqserve.forecaster.trained.task import TrainedTask
+from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.model import load
 from seqserve.routes.task import Scores
 from seqserve.runtime.bundle import holds_bundle

@@ -63,14 +63,14 @@ class Forecasts(AnswerGroup):
         names, panel = level_names(self.levels), self.windows.panel
         records = [
             {"point": point, "quantiles": dict(zip(names, quantiles, strict=True))}
-            for point, *quantiles in in_form(self.values[part], panel)
+            for point, *quantiles in to_request_form(self.values[part], panel)
         ]
         if self.moments is not None:
-            means = in_form(self.moments[part, :1], panel)
+            means = to_request_form(self.moments[part, :1], panel)
             for record, (mean,) in zip(records, means, strict=True):
                 record["mean"] = mean
         if self.total is not None:
-            totals = in_form(self.total[part, :, 0], panel)
+            totals = to_request_form(self.total[part, :, 0], panel)
             for record, (point, *quantiles, mean) in zip(records, totals, strict=True):
                 by_level = dict(zip(names, quantiles, strict=True))
                 record["total"] = {"point": point, "mean": mean, "quantiles": by_level}
@@ -128,7 +128,7 @@ def level_names(levels: tuple[float, ...]) -> tuple[str, ...]:
     return tuple(map(str, levels))
 
 
-def in_form(values: Floats, panel: Panel) -> list[list[Any]]:
+def to_request_form(values: Floats, panel: Panel) -> list[list[Any]]:
     """[items, lines, any steps, channels] as lists, with each line in the request's form."""
     if panel.form == "flat":
         return list(values[..., 0].tolist())

@@ -28,7 +28,7 @@ def check_levels(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
             )
 
 
-def checked_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) -> Windows:
+def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) -> Windows:
     """The newest steps of each series that can be forecast."""
     spec, channels = task.spec, panel.values.shape[1]
     windows = Windows.newest(panel, last_origins(panel), spec.context)

@@ -1,4 +1,4 @@
-"""What a caller may ask of a forecast, and of a backtest."""
+"""What a caller may ask of a forecast, of a backtest and of training."""
 
 from pathlib import Path
 from typing import Annotated
@@ -47,3 +47,9 @@ class Backtesting(Record):
     scaled: bool = Field(False, description="Score forecasts in z-scores of the training part.")
     season: PositiveInt | None = option("Steps in one cycle, such as 24 hours.", "N")
     allow_negative: bool = Field(False, description=ALLOW_NEGATIVE)
+
+
+class Training(Backtesting):
+    horizon: Horizon = Field(description="Steps to forecast.", json_schema_extra={"metavar": "N"})
+    context: int | None = option("Steps to read. By default it follows the season.", "N")
+    holidays: str | None = option("Adds the public holidays of US, GB, DE-BY and so on.", "COUNTRY")

@@ -15,7 +15,7 @@ LEAST_CORRELATION = 0.25  # between the errors of two steps, where the band does
 Levels = tuple[float, ...]
 
 
-def interpolated(values: Floats, own: Levels, asked: Levels) -> Floats:
+def interpolate_levels(values: Floats, own: Levels, asked: Levels) -> Floats:
     """A line for each of the model's own levels -> a line for each asked level."""
     below, above, share = neighbours(asked, own)
     low = values.take(below, axis=1)
@@ -54,7 +54,7 @@ def sum_in_order(values: Floats, axis: int) -> Floats:
 def moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
     """Two lines: the mean, which is the quantiles' average unless given, and the deviation."""
     mass = level_mass(np.array(levels))[:, None, None]
-    median = interpolated(quantiles, levels, (0.5,))
+    median = interpolate_levels(quantiles, levels, (0.5,))
     distances = quantiles - median
     shift = sum_in_order(mass * distances, 1)
     if mean is None:
@@ -67,7 +67,7 @@ def moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
     return np.concatenate([mean, np.sqrt(variance / shown)], axis=1)
 
 
-def pooled(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> Floats:
+def pool_errors(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> Floats:
     """The quantiles, mean and deviation of a sum, from the sums of those of its parts.
 
     Quantiles add up only where the parts move together. Otherwise errors cancel, leaving the share
@@ -84,7 +84,7 @@ def pooled(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> Float
     return np.concatenate([found, mean, deviation], axis=1)
 
 
-def over_horizon(lines: Floats, levels: Levels, positive: Array) -> Floats:
+def sum_over_horizon(lines: Floats, levels: Levels, positive: Array) -> Floats:
     """Quantiles, mean and deviation at each step -> those of the sum over the steps, as one step.
 
     A band that grows shows errors that persist, and so cancel less.
@@ -95,7 +95,7 @@ def over_horizon(lines: Floats, levels: Levels, positive: Array) -> Floats:
     growth = (late - early).clip(0) / np.maximum(late, 1e-300)
     correlation = np.minimum(LEAST_CORRELATION + growth, 1)
     effective_steps = steps / (1 + (steps - 1) * correlation)
-    found = pooled(sum_in_order(lines, 2), levels, effective_steps**-0.5, positive)
+    found = pool_errors(sum_in_order(lines, 2), levels, effective_steps**-0.5, positive)
 
     # Where each step is likely to be 0, all of them may be.
     rising = np.array(levels)[:, None, None]

@@ -11,7 +11,7 @@ from ..routes.answers import Answers
 from ..routes.route import Route
 from ..runtime.plan import Plan, Runs
 from .answers import Forecast, Forecasts
-from .checks import check_levels, checked_windows
+from .checks import check_levels, check_windows
 from .options import Backtesting, ForecastOptions
 from .spec import Extras
 from .task import ForecastTask
@@ -26,7 +26,7 @@ def reply_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOp
 def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
     horizon = options.horizon or task.spec.horizon
     check_levels(options.levels, task.spec.levels)
-    groups = [checked_windows(task, panel, horizon, options.truncate) for panel in inputs.groups]
+    groups = [check_windows(task, panel, horizon, options.truncate) for panel in inputs.groups]
     groups = [windows for windows in groups if len(windows)]
     costs = [task.tokens(windows, horizon) for windows in groups]
 

@@ -14,10 +14,10 @@ from ..core.windows import Windows
 from ..io.options import Reading, Source
 from ..routes.task import Task
 from ..runtime.plan import Rows, Runs, blocks
-from .checks import checked_windows
+from .checks import check_windows
 from .items import parse_histories
 from .options import MAX_HORIZON, Backtesting
-from .quantiles import interpolated, moments, over_horizon
+from .quantiles import interpolate_levels, moments, sum_over_horizon
 from .spec import Extras, ForecasterSpec
 
 if TYPE_CHECKING:
@@ -65,16 +65,18 @@ class ForecastTask(Task):
         `extras` may add two lines after the levels, and a step after the horizon.
         """
         if len(windows) == 1:
-            return self.finished(windows, (yield from self.runs(windows, horizon)), levels, extras)
+            return self.derive_lines(
+                windows, (yield from self.runs(windows, horizon)), levels, extras
+            )
         lines, steps = len(levels) + 2 * extras.moments, horizon + extras.total
         found = np.empty((len(windows), lines, steps, windows.panel.values.shape[1]))
         for block, _ in blocks(tokens, self.block_tokens):
             part = windows.take(block)
             own = yield from self.runs(part, horizon)
-            found[block] = self.finished(part, own, levels, extras)
+            found[block] = self.derive_lines(part, own, levels, extras)
         return found
 
-    def finished(
+    def derive_lines(
         self, windows: Windows, own: Floats, levels: tuple[float, ...], extras: Extras
     ) -> Floats:
         """What `runs` gave, as `quantiles` gives it."""
@@ -82,14 +84,14 @@ class ForecastTask(Task):
         if spec.floored and not extras.allow_negative:
             own = floored(windows, own, count)
         if not extras.moments:
-            return interpolated(own, spec.levels, levels)
+            return interpolate_levels(own, spec.levels, levels)
         with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
             mean = own[:, count:] if spec.gives_mean else None
             own = np.hstack([own[:, :count], moments(own[:, :count], spec.levels, mean)])
             if extras.total:
                 positive = never_negative(windows) & (own >= 0).all((1, 2), keepdims=True)
-                own = np.concatenate([own, over_horizon(own, spec.levels, positive)], axis=2)
-        return np.hstack([interpolated(own, spec.levels, levels), own[:, count:]])
+                own = np.concatenate([own, sum_over_horizon(own, spec.levels, positive)], axis=2)
+        return np.hstack([interpolate_levels(own, spec.levels, levels), own[:, count:]])
 
     def probes(self) -> list[object]:
         lengths = (48, 7, 20, 29, self.spec.context)
@@ -101,7 +103,7 @@ class ForecastTask(Task):
     def first_rows(self, items: Sequence[object]) -> list[Rows]:
         horizon = self.spec.horizon
         panels = self.parse(items).groups
-        groups = (checked_windows(self, panel, horizon, truncate=True) for panel in panels)
+        groups = (check_windows(self, panel, horizon, truncate=True) for panel in panels)
         return [rows for windows in groups for rows in self.rows_of_each(windows, horizon)]
 
     def rows_of_each(self, windows: Windows, horizon: int) -> list[Rows]:

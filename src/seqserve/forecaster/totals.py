@@ -14,7 +14,7 @@ from ..core.windows import Windows
 from ..routes.answers import Answers
 from .answers import Forecasts
 from .options import ForecastOptions
-from .quantiles import over_horizon, pooled
+from .quantiles import pool_errors, sum_over_horizon
 
 TOTAL = "total"
 CHANGES = 36  # the newest, which show how much the series move together
@@ -163,8 +163,8 @@ def combined(sums: list[Sum], options: ForecastOptions) -> Floats:
     kept = np.where(sizes > 0, together / np.maximum(sizes, 1e-300), 1).clip(max=1)[:, None, None]
     positive: Array = negatives[:, None, None] == 0
     levels = (0.5, *options.levels)
-    found = pooled(lines, levels, kept, positive)
+    found = pool_errors(lines, levels, kept, positive)
     if options.total:
-        found = np.concatenate([found, over_horizon(found, levels, positive)], axis=2)
+        found = np.concatenate([found, sum_over_horizon(found, levels, positive)], axis=2)
     found[:, 0, : lines.shape[2]] = lines[:, 0]
     return found

@@ -24,8 +24,8 @@ TASKS = {
     "series_regressor": "encoder.regress.series:SeriesRegressorTask",
     "text_regressor": "encoder.regress.text:TextRegressorTask",
     "text_embedder": "encoder.embed.text:TextEmbedderTask",
-    "forecaster": "forecaster.trained.task:TrainedTask",
-    "chronos": "forecaster.chronos.task:ChronosTask",
+    "forecaster": "forecaster.trained:TrainedTask",
+    "chronos": "forecaster.chronos:ChronosTask",
 }
 
 Scores = dict[str, Any]

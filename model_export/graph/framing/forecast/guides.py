@@ -10,8 +10,7 @@ kernels/forecast/guides.h, and makes a new version of the operator.
 
 import numpy as np
 
-from ...classical.forecasts import Methods
-from ...classical.window import Window
+from ...classical import Methods, Window
 from ...expression import Expr, concat
 from .window import LIMIT, Phases, newest_value, standardize
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...builder import Builder, Value
-from ...classical.window import Window
+from ...classical import Window
 from ...expression import Expr, concat
 from ...operator import Operator
 from .covariates import calendar, encode, features, regressions

@@ -1,20 +1,51 @@
-"""The task of Chronos-Bolt and Chronos-2: channels, covariates, and horizons past one run."""
+"""Runs Chronos-Bolt and Chronos-2: their contract, covariates, and horizons past one run."""
 
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+from pydantic import PositiveInt
 
-from ...core.arrays import Array, Floats, Tensors
-from ...core.errors import brief
-from ...core.seasons import calendar_season
-from ...core.windows import Windows, extended
-from ...runtime.plan import Rows, Runs
-from ..quantiles import level_mass, moments
-from ..spec import ForecasterSpec
-from ..task import ForecastTask
-from .contract import DEFAULT_HORIZON, ChronosContract
-from .covariates import with_covariates
-from .probes import made_up_series
+from ..core.arrays import Array, Floats, Tensors
+from ..core.errors import brief
+from ..core.frequency import Frequency
+from ..core.panel import Columns
+from ..core.record import Record
+from ..core.seasons import calendar_season
+from ..core.windows import Windows, extended
+from ..runtime.plan import Rows, Runs
+from .quantiles import level_mass, moments
+from .spec import ForecasterSpec
+from .split import TrainedRows
+from .task import ForecastTask
+
+DEFAULT_HORIZON = 64
+
+
+class Tuning(Record):
+    """What a fine-tuned model keeps of its training file. `ForecasterSpec` has each field."""
+
+    horizon: PositiveInt
+    columns: Columns
+    frequency: Frequency | None
+    season: PositiveInt
+    seen: TrainedRows
+
+
+class ChronosContract(Record):
+    """What a Chronos bundle says about its inputs."""
+
+    family: Literal["bolt", "2"]
+    context: PositiveInt  # steps read
+    horizon: PositiveInt  # steps forecast in one run
+    patch: PositiveInt
+    quantiles: tuple[float, ...]
+    arcsinh: bool = False  # squashes the scaled values
+    time_scale: PositiveInt  # Chronos-2 is told each step's place, divided by this
+    blend: bool = False  # the graph blends the network with classical forecasts
+    floored: bool = False  # as in `ForecasterSpec`
+    tuning: Tuning | None = None
+
 
 BACKTEST_FORECASTS = 1000
 PATHS = np.arange(1, 10) / 10  # a long horizon continues from each of these quantiles
@@ -51,13 +82,13 @@ class ChronosTask(ForecastTask):
         return [*series, together]
 
     def channels(self, windows: Windows) -> int:
-        """Those that the model reads."""
+        """Counts the targets and covariates that the model reads."""
         panel = windows.panel
         covariates = 0 if self.bolt else len(panel.past) + len(panel.future)
         return int(panel.values.shape[1]) + covariates
 
     def run_tokens(self, windows: Windows, horizon: int) -> Array:
-        """[windows]: of one path, in the longest of its runs."""
+        """[windows]: the tokens of one path, in the longest of its runs."""
         contract = self.contract
         rolled = (horizon - 1) // contract.horizon * contract.horizon
         steps = np.minimum(windows.lengths + rolled, contract.context)
@@ -92,17 +123,19 @@ class ChronosTask(ForecastTask):
         count, targets = len(windows), windows.panel.values.shape[1]
         lengths = windows.lengths.astype(np.int32)
         values = windows.past(windows.panel.values, max(lengths.tolist()))
-        switches = self.switches(windows)
+        switches = self.optional_inputs(windows)
         if not self.bolt:
             values, known = with_covariates(windows, values, horizon)
-            found = yield from self.rollout(values, lengths, known, horizon, switches)
+            found = yield from self.roll_forward(values, lengths, known, horizon, switches)
             return found[..., :targets]
         # Each channel is a row of its own, so that a wide item can be split between runs.
         values = values.swapaxes(1, 2).reshape(count * targets, -1, 1)
-        found = yield from self.rollout(values, lengths.repeat(targets), None, horizon, switches)
+        found = yield from self.roll_forward(
+            values, lengths.repeat(targets), None, horizon, switches
+        )
         return found.reshape(count, targets, -1, horizon).transpose(0, 2, 3, 1)
 
-    def switches(self, windows: Windows) -> Tensors:
+    def optional_inputs(self, windows: Windows) -> Tensors:
         """The graph's optional inputs, each of one value for all rows."""
         contract, panel, found = self.contract, windows.panel, {}
         if contract.floored:  # `finished` applies the floor instead, after any rollout
@@ -116,7 +149,7 @@ class ChronosTask(ForecastTask):
             found["alone"] = np.array(bool(panel.future) and not self.bolt)
         return found
 
-    def rollout(
+    def roll_forward(
         self, values: Floats, lengths: Array, known: Floats | None, horizon: int, switches: Tensors
     ) -> Runs[Floats]:
         """[rows, steps, channels] -> [rows, levels and any mean, horizon, channels].
@@ -141,15 +174,15 @@ class ChronosTask(ForecastTask):
                 more = np.where(np.isnan(given), more, given)
             values, lengths = extended(values, lengths, more, contract.context)
             branches = (yield self.rows(values, lengths, coming, switches))[paths]
-            latest = self.merge(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
+            latest = self.merge_paths(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
             parts.append(latest)
         found = (np.concatenate(parts, axis=2) if parts[1:] else parts[0])[:, :, :horizon]
         return (
-            self.with_mean(found, outputs["mean"][:, None, :horizon]) if contract.blend else found
+            self.append_mean(found, outputs["mean"][:, None, :horizon]) if contract.blend else found
         )
 
-    def with_mean(self, quantiles: Floats, mean: Floats) -> Floats:
-        """`mean` is the first run's. Later steps stay as far from their quantiles' average."""
+    def append_mean(self, quantiles: Floats, mean: Floats) -> Floats:
+        """Appends the first run's `mean`, continued at its distance from the quantiles' average."""
         if (first := mean.shape[2]) < quantiles.shape[2]:
             with np.errstate(invalid="ignore", over="ignore"):
                 average = moments(quantiles[:, :, first - 1 :], self.spec.levels, None)[:, :1]
@@ -169,7 +202,7 @@ class ChronosTask(ForecastTask):
         tokens = -(-steps // self.contract.patch) + 1 + -(-ahead // self.contract.patch)
         return Rows(inputs, count, channels * tokens, (channels, ahead))
 
-    def merge(self, branches: Floats) -> Floats:
+    def merge_paths(self, branches: Floats) -> Floats:
         """The quantiles of all paths' quantiles: [rows, paths, levels, ...] -> no paths."""
         levels = np.array(self.contract.quantiles)
         samples = branches.reshape(len(branches), -1, *branches.shape[3:])
@@ -190,3 +223,68 @@ def weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floa
     start, end = (np.take_along_axis(mass, at, 1) for at in (above - 1, above))
     share = ((levels[:, None, None] - start) / (end - start)).clip(0, 1)
     return np.asarray(low + share * (high - low))
+
+
+def with_covariates(windows: Windows, targets: Floats, horizon: int) -> tuple[Floats, Floats]:
+    """Puts the covariates after the targets as further channels, as Chronos-2 was given them.
+
+    Returns the past [windows, steps, channels] and the future [windows, horizon, channels].
+    What is not known of the future is NaN.
+    """
+    panel, (count, steps, first) = windows.panel, targets.shape
+    columns = panel.past | panel.future
+    channels = np.full((count, steps + horizon, first + len(columns)), np.nan)
+    channels[:, :steps, :first] = targets
+    for place, (name, column) in enumerate(columns.items(), first):
+        cells = windows.past(column, steps)
+        if name in panel.future:
+            cells = np.concatenate([cells, windows.ahead(name, horizon)], axis=1)
+        if column.dtype == object:
+            cells = encode_category(cells, targets, windows.lengths)
+        channels[:, : cells.shape[1], place] = cells
+    return np.ascontiguousarray(channels[:, :steps]), channels[:, steps:]
+
+
+def encode_category(cells: Array, targets: Floats, lengths: Array) -> Floats:
+    """[windows, steps and any more] of text as numbers. `targets`: [windows, steps, channels].
+
+    With one target, a category stands for that target's smoothed mean in it. With several, it
+    stands for its place in the alphabet, among those in its window. Missing is a category too.
+    """
+    count, steps, channels = targets.shape
+    flat = cells.ravel().tolist()
+    names = [*sorted(set(flat) - {None}), None]
+    places = {name: place for place, name in enumerate(names)}
+    firsts = np.arange(count)[:, None] * len(names)  # so that each window has keys of its own
+    keys = firsts + np.fromiter(map(places.__getitem__, flat), np.int64).reshape(cells.shape)
+    real = np.arange(steps) < lengths[:, None]
+    present = np.union1d(keys[:, :steps][real], firsts + places[None])
+    slots = present.searchsorted(keys)
+    unseen = present[slots] != keys
+    if channels > 1:
+        return np.where(unseen, np.nan, slots - present.searchsorted(firsts))
+    known = real & ~np.isnan(targets[..., 0])
+    values, rows, own = targets[..., 0][known], known.nonzero()[0], slots[:, :steps][known]
+    means = (np.bincount(rows, values, count) / known.sum(1).clip(1))[:, None]
+    sums, counts = np.bincount(own, values, len(present)), np.bincount(own, None, len(present))
+    return np.asarray(np.where(unseen, means, (sums[slots] + means) / (counts[slots] + 1)))
+
+
+def made_up_series() -> list[list[float | None]]:
+    """Series of many kinds, to check a model without data. All but the last have 40+ steps."""
+    rng = np.random.default_rng(0)
+    t = np.arange(700)
+    day, week = np.sin(2 * np.pi * t / 24), np.sin(2 * np.pi * t / 168)
+    noise = rng.normal(size=(4, len(t)))
+    kinds = [
+        (100 + t / 2 + 15 * np.sin(2 * np.pi * t / 12))[:60],
+        50 + 12 * day + 5 * day**2 + 6 * week + noise[0],
+        (20 + noise[1].cumsum())[:300],
+        np.where(t % 7 < 5, 30 + 3 * noise[2], 8)[:200],
+        (rng.poisson(4, len(t)) * (rng.random(len(t)) < 0.2))[:120],
+        (np.exp(t / 60) * (1 + 0.2 * np.cos(2 * np.pi * t / 4)))[:90],
+        np.where(rng.random(len(t)) < 0.15, np.nan, np.maximum(day, 0) * (9 + noise[3]))[:400],
+        np.where(t < 100, 3.0, 7.0)[:150],
+        np.array([5.0, 7, 6, 8, 7, 9, 8]),
+    ]
+    return [[None if np.isnan(x) else round(float(x), 2) for x in each] for each in kinds]

@@ -1,4 +1,4 @@
-"""A trained forecaster's covariates and calendar, and the numbers that its graph takes for them."""
+"""A trained forecaster's covariates: their statistics, their numbers and their warnings."""
 
 from collections import Counter
 from itertools import repeat
@@ -7,10 +7,11 @@ from typing import Literal, get_args
 import numpy as np
 from pydantic import PositiveFloat
 
-from ...core.arrays import Array, Floats
-from ...core.panel import Panel
-from ...core.record import Record
-from ...core.windows import Windows
+from ..core.arrays import Array, Floats
+from ..core.errors import brief
+from ..core.panel import Panel
+from ..core.record import Record
+from ..core.windows import Windows
 
 Cycle = Literal["hour", "day", "week", "month", "year"]
 CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
@@ -50,7 +51,7 @@ def describe_covariate(name: str, column: Array, most: int = MAX_CATEGORIES) -> 
 
 
 def describe_static(name: str, column: Array) -> Covariate:
-    """`column` is [series]. A few whole numbers that series share may be codes, as a store's is."""
+    """Describes a column of [series]. A few whole numbers that series share are also codes."""
     covariate = describe_covariate(name, column, MAX_CODES)
     if column.dtype == object:
         return covariate
@@ -102,3 +103,47 @@ def step_gaps(panel: Panel) -> Floats:
 def panel_days(panel: Panel) -> Floats:
     """[rows]: days since 1970 on the wall clock, or NaN where the panel has no times."""
     return np.full(len(panel.values), np.nan) if panel.times is None else panel.times.wall_days()
+
+
+RANGE_MARGIN = 0.05  # of a covariate's training range, by which a value may pass it
+
+
+def warn_of_cells(windows: Windows, covariate: Covariate, cells: Array, column: Array) -> None:
+    """`cells` is [windows, steps], and `column` the covariate's history in the panel."""
+    if covariate.categories is None:
+        warn_of_range(windows, covariate, cells)
+    else:
+        warn_of_new_categories(windows, covariate, cells, column)
+
+
+def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None:
+    if covariate.range is None:
+        return
+    low, high = covariate.range
+    beyond = np.maximum(low - values, values - high)
+    windows.warn(
+        "out of range",
+        np.asarray((beyond > RANGE_MARGIN * (high - low)).any(axis=1)),
+        lambda each: (
+            f"{brief(covariate.name)} is {values[each, np.nanargmax(beyond[each])]:g}, and "
+            f"training saw {low:g} to {high:g}. The model cannot tell what that does."
+        ),
+    )
+
+
+def warn_of_new_categories(
+    windows: Windows, covariate: Covariate, coming: Array, column: Array
+) -> None:
+    name, known = covariate.name, {*(covariate.categories or ()), None}
+    if known.issuperset(column.tolist()) and known.issuperset(coming.ravel().tolist()):
+        return
+    parts = zip(windows.starts, windows.origins, coming, strict=True)
+    new = [{*column[start:origin], *ahead} - known for start, origin, ahead in parts]
+    windows.warn(
+        "new category",
+        np.array([bool(each) for each in new]),
+        lambda each: (
+            f"The model does not know {brief(sorted(new[each]))} in {brief(name)}, "
+            "and counts that as missing."
+        ),
+    )

@@ -1,19 +1,85 @@
-"""Runs the forecasters that `seqserve train forecaster` makes."""
+"""Runs the forecasters that `seqserve train forecaster` makes: their contract and their task."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from ...core.arrays import Array, Floats, Tensors
-from ...core.frequency import parse_frequency
-from ...core.seasons import calendar_season
-from ...core.windows import Windows, extended
-from ...runtime.plan import Rows, Runs
-from ..spec import ForecasterSpec
-from ..task import ForecastTask
-from .contract import LEVELS, ForecasterContract
-from .covariates import log_gaps, panel_days, static_cells
-from .warnings import warn_of_covariates
+from ..core.arrays import Array, Floats, Tensors
+from ..core.frequency import parse_frequency
+from ..core.panel import Columns
+from ..core.record import Record
+from ..core.seasons import calendar_season
+from ..core.windows import Windows, extended
+from ..runtime.plan import Rows, Runs
+from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
+from .holidays import Holidays
+from .spec import ForecasterSpec
+from .split import TrainedRows
+from .task import ForecastTask
+
+LOWER_LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.25, 0.3, 0.4)
+LEVELS = (*LOWER_LEVELS, 0.5, *(round(1 - level, 3) for level in reversed(LOWER_LEVELS)))
+# Student's t with 5 degrees of freedom, as a share of its 0.9 quantile.
+USUAL_FACTORS = (2.28, 1.742, 1.365, 1.0, 0.623, 0.492, 0.379, 0.181)
+Factors = tuple[NonNegativeFloat, ...]
+
+
+class Calibration(Record):
+    """The network gives a median and a distance on each side. Quantiles lie at multiples."""
+
+    below: Factors = Field(USUAL_FACTORS, min_length=8, max_length=8)  # from the outermost level
+    above: Factors = Field(USUAL_FACTORS, min_length=8, max_length=8)
+    widths: Factors = Field((1.0,), min_length=1)  # stretch equal parts of the horizon
+
+    @property
+    def factors(self) -> Floats:
+        """One for each level. The distances are never negative, so the quantiles never cross."""
+        return np.sort([*np.negative(self.below), 0.0, *self.above])
+
+    def stretch(self, horizon: int) -> Floats:
+        return np.array(self.widths)[np.arange(horizon) * len(self.widths) // horizon]
+
+
+class ForecasterContract(Record):
+    """What a trained forecaster's bundle says about its inputs and its bands."""
+
+    context: PositiveInt
+    horizon: PositiveInt
+    season: PositiveInt | None = None  # None: it is found in each item
+    frequency: str | None = None
+    columns: Columns | None = None  # None: any channels, each on its own
+    mean: tuple[float, ...] = ()  # of each target in training, to measure drift
+    std: tuple[PositiveFloat, ...] = ()
+    past: tuple[Covariate, ...] = ()
+    future: tuple[Covariate, ...] = ()
+    static: tuple[Covariate, ...] = ()
+    holidays: Holidays | None = None
+    gap: Covariate | None = None  # the time between irregular steps, as a past covariate
+    calendar: tuple[Cycle, ...] = ()
+    mixed: bool = False  # the channels attend to each other
+    seasonal: bool = True  # if not, the season serves only the baselines and MASE
+    classical: bool = False  # it reads classical forecasts, and its band follows recent errors
+    floored: bool = False  # a series that was never negative gets no negative forecast
+    sparse: bool = False  # trained on many zeros: whatever it forecasts below 0 stands for 0
+    log_unit: PositiveFloat | None = None  # if set, it reads asinh(value / log_unit)
+    calibration: Calibration = Calibration()
+    seen: TrainedRows | None = None
+    example: Any = None
+
+    @property
+    def known(self) -> tuple[Covariate, ...]:
+        """The columns of the graph's input `future`."""
+        return self.future + (self.holidays.covariates if self.holidays else ())
+
+    def scaled(self, values: Floats) -> Floats:
+        """From the user's units to the scale that the model works on."""
+        return np.arcsinh(values / self.log_unit) if self.log_unit else values
+
+    def unscaled(self, values: Floats) -> Floats:
+        return np.sinh(values) * self.log_unit if self.log_unit else values
+
 
 TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
 MEDIAN = LEVELS.index(0.5)
@@ -78,7 +144,7 @@ class TrainedTask(ForecastTask):
                 first = outputs["quantiles"]
                 if self.contract.season is None:  # its own forecasts must not change the season
                     inputs["season"], key = outputs["seasons"], (channels, "later")
-            inputs = self.continued(inputs, medians[-1], coming.get("future"))
+            inputs = self.continue_inputs(inputs, medians[-1], coming.get("future"))
         return self.rolled_quantiles(np.concatenate(medians, axis=1), first)[:, :, :horizon]
 
     def past_inputs(self, windows: Windows) -> Tensors:
@@ -124,7 +190,7 @@ class TrainedTask(ForecastTask):
                 inputs["future"][..., len(contract.future) :] = contract.holidays.columns(days)
         return inputs
 
-    def continued(self, inputs: Tensors, median: Floats, future: Floats | None) -> Tensors:
+    def continue_inputs(self, inputs: Tensors, median: Floats, future: Floats | None) -> Tensors:
         """The next run's inputs, whose history ends with this run's forecast."""
         context, lengths = self.contract.context, inputs["lengths"]
         values, longer = extended(inputs["values"], lengths, median, context)
@@ -137,8 +203,9 @@ class TrainedTask(ForecastTask):
         return later
 
     def rolled_quantiles(self, medians: Floats, first: Floats) -> Floats:
-        """[windows, steps, channels] and the first run's [windows, levels, reach, channels].
+        """Puts a band around the medians of all runs, [windows, steps, channels].
 
+        `first` has the first run's quantiles, [windows, levels, reach, channels].
         Later runs read smooth forecasts and would be too sure. So the variance goes on growing as
         it did over the first run, which is right both for a random walk and for noise around a
         cycle.
@@ -155,6 +222,18 @@ class TrainedTask(ForecastTask):
             rolled = contract.unscaled(contract.scaled(medians)[:, None] + offsets)
         rolled[:, :, :reach] = first
         return np.sort(rolled, axis=1)
+
+
+def warn_of_covariates(windows: Windows, contract: ForecasterContract, horizon: int) -> None:
+    """Warns of values unlike any in training: over the horizon, or else at the newest step."""
+    panel = windows.panel
+    for each in contract.past:
+        column = panel.past[each.name]
+        warn_of_cells(windows, each, column[windows.origins - 1, None], column)
+    for each in contract.static:
+        warn_of_cells(windows, each, static_cells(windows, each.name)[:, None], np.empty(0, object))
+    for each in contract.future:
+        warn_of_cells(windows, each, windows.ahead(each.name, horizon), panel.future[each.name])
 
 
 def static_inputs(contract: ForecasterContract, windows: Windows) -> Floats:

@@ -14,12 +14,20 @@ import numpy as np
 from seqserve.core.arrays import Floats
 from seqserve.forecaster.quantiles import level_mass
 
-from ..builder import Builder, Value
-from ..expression import Expr, concat
-from ..operator import Operator, Port
-from .forecasts import BACKTEST, Methods
-from .season import CHOOSE_SEASON
-from .window import HUGE, WINDOW, Window, positions, ratio, running_sum
+from .builder import Builder, Value
+from .classical import (
+    BACKTEST,
+    CHOOSE_SEASON,
+    HUGE,
+    WINDOW,
+    Methods,
+    Window,
+    positions,
+    ratio,
+    running_sum,
+)
+from .expression import Expr, concat
+from .operator import Operator, Port
 
 T = TypeVar("T")  # a value in a graph, or an array
 
@@ -189,7 +197,7 @@ def level_table(levels: Sequence[float]) -> Floats:
     return np.array([levels, scores, level_mass(np.array(levels))])
 
 
-def blended(
+def apply_blend(
     call: Callable[..., list[T]], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
 ) -> list[T]:
     """The quantiles and the means, after a network. `inputs` includes `BLEND_INPUTS`."""

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from ...core.arrays import Array, Floats
-from ...core.errors import InputError, brief
-from ...core.record import Record
+from ..core.arrays import Array, Floats
+from ..core.errors import InputError, brief
+from ..core.record import Record
 from .covariates import Covariate
 
 YEARS = (1900, 2100)  # outside them, no day is a holiday

@@ -1,1 +1,0 @@
-"""The API of TimeGPT's `nixtla` client, as a translation of `/forecast` and `/anomalies`."""

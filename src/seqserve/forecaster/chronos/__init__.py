@@ -1,1 +1,0 @@
-"""Chronos-Bolt and Chronos-2."""

@@ -1,1 +1,0 @@
-"""The forecasters that `seqserve train forecaster` makes."""
