@@ -9,7 +9,7 @@ from typer import Option
 from seqserve.cli.flags import File, with_flags
 from seqserve.cli.output import WRITERS, choose_writer, open_output
 from seqserve.core.errors import InputError
-from seqserve.io.writing.formats import FORMATS
+from seqserve.io.writing import FORMATS
 
 from .flags import Channels, MultiLabel, WindowedReading
 

@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from seqserve.core.console import progress
-from seqserve.io.writing.files import replacing
+from seqserve.io.output_files import replacing
 
 PREFIX = ".checkpoint-"
 

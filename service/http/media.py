@@ -38,7 +38,7 @@ def accepted_table(header: bytes) -> str | None:
     weights.setdefault(JSON, weights.get("application/*", weights.get("*/*", 0)))
     if weights.keys().isdisjoint(TABLE_TYPES):
         return None
-    from seqserve.io.writing.formats import BY_MEDIA_TYPE
+    from seqserve.io.writing import BY_MEDIA_TYPE
 
     offered = (each for each in weights if each == JSON or each in BY_MEDIA_TYPE)
     best = max(offered, key=weights.__getitem__)

@@ -1,5 +1,6 @@
 """A request's answers as the body of a reply: JSON, or a table."""
 
+import io
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from seqserve.core.panel import Panel
 from seqserve.core.windows import last_origins
 from seqserve.io.options import CSV
 from seqserve.model import Model
-from seqserve.routes.answers import WarningSummary
+from seqserve.routes.answers import WarningSummary, answer_tables
 from seqserve.routes.route import Route
 
 from ..engine.outcome import Outcome
@@ -40,10 +41,11 @@ def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range
 
 def table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     """A table has no place for the model's name or for warnings, so headers carry them."""
-    from seqserve.io.writing.formats import BY_MEDIA_TYPE, encode_tables
+    from seqserve.io.writing import BY_MEDIA_TYPE
 
-    spelled = BY_MEDIA_TYPE[media_type].spelled
-    body = encode_tables((each.table(spelled=spelled) for each in outcome.answers), media_type)
+    format = BY_MEDIA_TYPE[media_type]
+    format.write(stream := io.BytesIO(), answer_tables(outcome.answers, format.spelled))
+    body = stream.getvalue()
     summary = WarningSummary()
     for answers in outcome.answers:
         summary.add(answers)

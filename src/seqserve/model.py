@@ -113,7 +113,7 @@ class Model(Pipeline):
         `keep` names columns to copy to it, and `route` another of the model's routes, such as
         "anomalies". Other keywords are the route's options, such as `on_error`, and reading flags.
         """
-        from .io.writing.frames import same_kind
+        from .io.writing import same_kind
 
         if not is_table(table):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
@@ -152,7 +152,7 @@ class Model(Pipeline):
 
     def backtest(self, data: Data, **keywords: Any) -> Any:
         """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
-        from .io.writing.frames import same_kind
+        from .io.writing import same_kind
 
         return same_kind(self.assess_data(data, keywords).rows(spelled=False), data)
 

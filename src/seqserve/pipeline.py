@@ -1,6 +1,7 @@
 """From a route's inputs to its answers, on one loaded graph."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, cast
 
@@ -85,7 +86,10 @@ class Pipeline:
         """With `totals`, a last piece adds them up."""
 
         def answer_each(options: Options) -> Iterator[Answers]:
-            return (self.answer(route, inputs, options) for inputs in pieces)
+            for inputs in pieces:
+                if totals and (carried := inputs.roster.carried):  # ids are text beside "total"
+                    inputs.roster.carried = replace(carried, id_type=None)
+                yield self.answer(route, inputs, options)
 
         if not totals:
             return answer_each(options)
@@ -99,11 +103,11 @@ class Pipeline:
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
         pieces = route.reader(self.task).read(source, reading)
-        pieces = map(with_kept, pieces) if reading.keep else pieces
+        pieces = map(require_kept, pieces) if reading.keep else pieces
         return self.answer_pieces(route, pieces, options, totals)
 
 
-def with_kept(inputs: Inputs[Any]) -> Inputs[Any]:
+def require_kept(inputs: Inputs[Any]) -> Inputs[Any]:
     if inputs.roster.carried is None:
         raise InputError("--keep copies a table's columns, and this has none. Leave it out.")
     return inputs

@@ -10,7 +10,7 @@ from typing import Any
 from .comparison import Comparison, compare
 from .core.errors import BundleError, InputError, brief
 from .io.arguments import Data
-from .io.writing.files import replacing
+from .io.output_files import replacing
 from .model import load
 from .runtime.bundle import MANIFEST, open_bundle, versions
 from .runtime.releases import RELEASES, Canary, Releases, read_releases

@@ -57,7 +57,7 @@ def test_series_have_their_id_parts_and_their_newest_kept_cell(forecaster_bundle
     flags = {"horizon": 2, "id": "store,item", "target": "sales", "on_error": "skip"}
     with pytest.warns(UserWarning, match="Skipped 1|sorted by time"):
         found = model.predict(stores, keep=["month"], **flags).sort_values("id")
-    assert " ".join(found) == "id month channel time point q0.1 q0.5 q0.9 store item"
+    assert " ".join(found) == "id month channel time point q0.1 q0.5 q0.9 store item warnings"
     rows = found[["id", "store", "item", "month"]].to_numpy().tolist()
     assert rows == [["2/1", 2, 1, 29]] * 2 + [["5/1", 5, 1, 29]] * 2
 

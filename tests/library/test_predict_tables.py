@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import seqserve
 from seqserve import InputError
-from seqserve.io.writing.delimited import write_csv
+from seqserve.io.writing import write_csv
 from tests.tiny import command, reviews, sales
 
 

@@ -122,7 +122,7 @@ class Findings(AnswerGroup):
         import pyarrow as pa
 
         from ..io.arrow import as_arrow, texts_at, with_nulls
-        from ..io.writing.times import time_column
+        from ..io.writing import time_column
 
         panel, steps, counts = self.panel, self.steps, np.diff(self.offsets)
         channels, everything = panel.values.shape[1], slice(None)

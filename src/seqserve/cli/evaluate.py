@@ -8,7 +8,7 @@ from typer import Option
 
 from ..core.console import aligned, cell, results
 from ..io.options import Reading
-from ..io.writing.files import replacing
+from ..io.output_files import replacing
 from ..model import load
 from ..registry import ROUTES
 from ..routes.task import Scores

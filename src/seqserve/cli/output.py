@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, TypeVar
 import msgspec
 
 from ..core.errors import InputError
-from ..io.writing.files import replacing
-from ..io.writing.formats import FORMATS, TableFormat
-from ..routes.answers import Answers
+from ..io.output_files import replacing
+from ..io.writing import FORMATS, TableFormat
+from ..routes.answers import Answers, answer_tables
 
 # Takes a stream, a reply whose list is empty, and the answers.
 Writer = Callable[[BinaryIO, dict[str, Any], Iterable[Answers]], None]
@@ -28,7 +28,7 @@ def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
 def write_table(
     format: TableFormat, stream: BinaryIO, _: dict[str, Any], pieces: Iterable[Answers]
 ) -> None:
-    format.write(stream, (answers.table(spelled=format.spelled) for answers in pieces))
+    format.write(stream, answer_tables(pieces, format.spelled))
 
 
 def json_records(pieces: Iterable[Answers]) -> Iterator[bytes]:

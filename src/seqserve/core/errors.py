@@ -1,6 +1,8 @@
 """Errors that a user can fix. Each message names the cause and the fix."""
 
 import reprlib
+from contextvars import ContextVar
+from threading import Event
 
 from pydantic import ValidationError
 
@@ -15,6 +17,20 @@ class TooLargeError(InputError):
 
 class BundleError(InputError):
     """A bundle that is missing, damaged or from a newer release."""
+
+
+class AbandonedError(BaseException):
+    """The client left, or its deadline passed. No handler of bad input may catch this."""
+
+
+# Set by the service around each piece of work that it hands to a thread.
+ABANDONED: ContextVar[Event | None] = ContextVar("abandoned", default=None)
+
+
+def stop_if_abandoned() -> None:
+    """A long loop calls this between its steps."""
+    if (abandoned := ABANDONED.get()) and abandoned.is_set():
+        raise AbandonedError
 
 
 def describe_invalid(error: ValidationError) -> str:

@@ -28,6 +28,7 @@ class Carried:
 
     kept: dict[str, Any]
     id_parts: dict[str, Any]  # where several columns make the id
+    id_type: Any = None  # the Arrow type that a lone id column was stored in
 
 
 @dataclass(slots=True)

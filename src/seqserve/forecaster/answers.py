@@ -85,7 +85,7 @@ class Forecasts(AnswerGroup):
         import pyarrow as pa
 
         from ..io.arrow import as_arrow, texts_at
-        from ..io.writing.times import time_column
+        from ..io.writing import time_column
 
         count, _, horizon, channels = self.values.shape
         names = self.windows.panel.names or [str(number) for number in range(1, channels + 1)]

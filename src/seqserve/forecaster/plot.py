@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ..core.arrays import Array
 from ..core.errors import InputError, brief
 from ..core.panel import Panel
-from ..io.writing.files import replacing
+from ..io.output_files import replacing
 from ..routes.answers import Answers
 from .answers import Forecasts
 

@@ -5,11 +5,18 @@ which takes longer than reading most files.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..core.arrays import Array
+
+FLOAT_DIGITS = 15  # that a float, and so a spreadsheet, holds exactly
+HEX_MARK = "\\x"  # starts the text for bytes that are no text, as in PostgreSQL
+NOT_PLAIN_TEXT = r"^\\x|[\x00-\x08\x0b\x0c\x0e-\x1f]"
 
 
 def as_numpy(array: pa.Array | pa.ChunkedArray, null: float = np.nan) -> Array:
@@ -38,9 +45,20 @@ def as_arrow(array: Array) -> pa.Array:
 
 def with_nulls(numbers: Array) -> pa.Array:
     """A flat array of floats, with a null for each NaN."""
-    valid = as_arrow(~np.isnan(numbers)).buffers()[1]
-    whole = as_arrow(numbers)
-    return pa.Array.from_buffers(whole.type, len(whole), [valid, whole.buffers()[1]])
+    return mask_nulls(as_arrow(numbers), ~np.isnan(numbers))
+
+
+def mask_nulls(column: pa.Array, valid: Array) -> pa.Array:
+    """A column from `as_arrow` or `text_array`, with a null where `valid` is false."""
+    buffers = [as_arrow(valid).buffers()[1], *column.buffers()[1:]]
+    return pa.Array.from_buffers(column.type, len(column), buffers)
+
+
+def cell_bytes(column: pa.Array) -> Array:
+    """int64 [cells]: the size of each text, or 16 for a cell of any other type."""
+    if is_text(column) or is_bytes(column.type):
+        return as_numpy(pc.binary_length(column), 0).astype(np.int64)
+    return np.full(len(column), 16)
 
 
 def text_array(texts: Sequence[str]) -> pa.Array:
@@ -74,3 +92,64 @@ def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not column.num_chunks:
         return pa.nulls(0, column.type)
     return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    plain = (pa.binary(), pa.large_binary(), pa.binary_view())
+    return kind in plain or bool(pa.types.is_fixed_size_binary(kind))
+
+
+def simplify_type(column: pa.Array) -> pa.Array:
+    """UUIDs, bytes and decimals as text or floats, with nothing lost. `restore_type` undoes it."""
+    kind = column.type
+    if kind == pa.uuid():
+        return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.large_string())
+    if is_bytes(kind):
+        return spell_bytes(column.cast(pa.large_binary()))
+    if not pa.types.is_decimal(kind):
+        return column
+    if kind.precision <= FLOAT_DIGITS:  # a direct cast may miss the nearest float
+        return column.cast(pa.large_string()).cast(pa.float64())
+    # Whole numbers lose the zeros after their point. Arrow writes some zeros as 0E-9.
+    return pc.replace_substring_regex(
+        column.cast(pa.large_string()), r"^(?:(-?\d+)\.0+|(0)E-\d+)$", r"\1\2"
+    )
+
+
+def spell_bytes(column: pa.Array) -> pa.Array:
+    """Cells that hold UTF-8 text as that text, and the others in hexadecimal."""
+    unusual = pc.match_substring_regex(column, NOT_PLAIN_TEXT)
+    if not unusual.true_count:
+        with suppress(pa.ArrowInvalid):
+            return column.cast(pa.large_string())
+
+    def spell(cell: bytes, is_unusual: bool) -> str:
+        with suppress(UnicodeDecodeError):
+            if not is_unusual:
+                return cell.decode()
+        return HEX_MARK + cell.hex()
+
+    distinct = column.dictionary_encode()
+    cells, flags = (
+        distinct.dictionary,
+        pc.match_substring_regex(distinct.dictionary, NOT_PLAIN_TEXT),
+    )
+    return text_array(list(map(spell, cells.to_pylist(), flags.to_pylist()))).take(distinct.indices)
+
+
+def restore_type(column: pa.Array, kind: pa.DataType | None) -> pa.Array:
+    """The column in the type that it was stored in, or unchanged if its cells do not fit that."""
+    if kind is None or kind == column.type:
+        return column
+
+    def parse(cell: str) -> bytes:
+        if kind == pa.uuid():
+            return UUID(cell).bytes
+        return bytes.fromhex(cell[2:]) if cell.startswith(HEX_MARK) else cell.encode()
+
+    with suppress(ValueError, pa.ArrowNotImplementedError):
+        if kind == pa.uuid() or is_bytes(kind):
+            cells = [None if cell is None else parse(cell) for cell in column.to_pylist()]
+            return pa.array(cells, kind)
+        return column.cast(kind)
+    return column

@@ -92,8 +92,12 @@ def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
     codes = row_codes(table, names)
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
     examples = table.select(names).take(firsts)
-    parts = zip(*(row_ids(examples, (name,)) for name in names), strict=True)
-    return codes, [None if None in each else "/".join(map(str, each)) for each in parts] or [None]
+    parts = list(zip(*(row_ids(examples, (name,)) for name in names), strict=True))
+    ids: list[Id] = [None if None in each else "/".join(map(str, each)) for each in parts]
+    for place, id in enumerate(ids if len(counts := Counter(ids)) < len(ids) else ()):
+        if id and counts[id] > 1:  # a/b and c, beside a and b/c
+            ids[place] = "/".join(f'"{p}"' if "/" in p else p for p in map(str, parts[place]))
+    return codes, ids or [None]
 
 
 def row_ids(table: Table, names: Sequence[str]) -> Array:

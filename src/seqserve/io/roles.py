@@ -7,7 +7,7 @@ from statistics import mode
 import numpy as np
 
 from .arrow import is_nested
-from .cells import is_unique
+from .cells import count_distinct
 from .numbers import holds_numbers, numbers
 from .table import Table, simple
 
@@ -38,6 +38,7 @@ NUMBERED = re.compile(r"(\D*)(\d{1,9})")
 BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
 COUNTERS = ("no", "nr", "index", "id", "row", "#", "1", "unnamed:0")
 OWN_ID = re.compile(r"(?i:(^|[ _.-])(id|uuid|key))$|[a-z](Id|ID)$")  # ticket_id, Order ID, caseId
+LABEL_ID = re.compile(f"({'|'.join(TEXT_LABELS)})[.-]?id$")  # label_id, Category ID
 
 
 def role_columns(
@@ -52,14 +53,19 @@ def role_columns(
     return (name,) if name else ()
 
 
-def own_id(table: Table, taken: Iterable[str | None] = ()) -> Names:
-    """The first column that is named as an id, and has another value in each row."""
+def own_id(table: Table, taken: Iterable[str | None] = (), *, labelled: bool = False) -> Names:
+    """Of the columns that are named as ids, the first with the most distinct values.
+
+    In a `labelled` table, one that mostly repeats may hold the labels, and is no id.
+    """
     if not table.header or len(table.columns) < 2:
         return ()
-    for name in filter(OWN_ID.search, other_columns(table, taken)):
-        if not is_nested(table[name]) and is_unique(table, name):
-            return (name,)
-    return ()
+    names = filter(OWN_ID.search, other_columns(table, taken))
+    counts = {name: count_distinct(table, name) for name in names if not is_nested(table[name])}
+    repeating = (name for name, count in counts.items() if 2 * count <= len(table))
+    for name in [name for name in repeating if labelled or LABEL_ID.match(simple(name))]:
+        del counts[name]
+    return (max(counts, key=counts.__getitem__),) if counts else ()
 
 
 def known_columns(table: Table, names: Iterable[str]) -> Names:

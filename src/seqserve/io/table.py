@@ -34,6 +34,8 @@ class Table:
     decimal_stated: bool = False  # by the user, so that no cell overrules it
     most_columns: int = MAX_COLUMNS
     doubts: list[str] = field(default_factory=list)  # warnings, shared by a file's pieces
+    # Of a typed source's columns, by name. Ids and kept columns go back in these types.
+    stored_types: dict[str, pa.DataType] = field(default_factory=dict)
     # Set by whoever reads the first piece: types that later pieces of text may be parsed into.
     wanted_types: dict[str, pa.DataType] = field(default_factory=dict)
 

@@ -16,6 +16,7 @@ from .formats.streams import format_suffix, open_text
 from .label_sets import join_labels, split_labels, with_label_sets
 from .numbers import holds_numbers, is_empty
 from .options import Body, Reading, Source
+from .passthrough import carried_names, carry
 from .roles import (
     TEXT_IDS,
     TEXT_LABELS,
@@ -28,7 +29,6 @@ from .roles import (
     role_columns,
 )
 from .table import Table, listed, simple
-from .writing.carried import carried_names, carry
 
 PROSE_LENGTH = 12  # mean characters, for a column with no telling name
 PIECE_TEXTS = 4096
@@ -86,10 +86,10 @@ def holds_text(source: Source, reading: Reading) -> bool:
     return bool(prose_columns(table)) and numeric <= 3
 
 
-def choose_columns(table: Table, reading: Reading) -> TextColumns:
+def choose_columns(table: Table, reading: Reading, *, labelled: bool = False) -> TextColumns:
     id = role_columns(table, reading.id, usual=TEXT_IDS)
     named_columns = filter(None, (reading.text, reading.pair, reading.label))
-    id = id or own_id(table, map(table.match, named_columns))
+    id = id or own_id(table, map(table.match, named_columns), labelled=labelled)
     pair = reading.pair and table.find(reading.pair)
     if reading.text:
         return TextColumns(table.find(reading.text), pair, id)
@@ -185,7 +185,7 @@ def read_labelled_texts(
     """With `multi_label`, each label is a joined set. `known` are a model's labels."""
     for header in (None, False):
         table = read_table(source, reading, header=header)
-        columns = choose_columns(table, reading)
+        columns = choose_columns(table, reading, labelled=True)
         if multi_label:
             taken = (columns.text, columns.pair, *columns.id)
             table, label = with_label_sets(table, reading.label, taken, known)

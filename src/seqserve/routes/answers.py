@@ -1,13 +1,17 @@
 """A route's answers as arrays, and the two forms in which they leave: JSON and a table."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..core.arrays import Array
+from ..core.errors import TooLargeError
 from ..core.items import Roster
 
 if TYPE_CHECKING:
@@ -17,6 +21,8 @@ Answer = dict[str, Any]  # one entry of a reply's list, ready for JSON
 
 SKIP_ADVICE = "To answer the other items, set `on_error` to skip (--on-error skip)."
 SAMPLED_ITEMS = 4  # of one request, for confidence and drift
+SLICE_BYTES = 16 << 20  # of ids, kept cells and warnings in one slice of a table
+PIECES_AHEAD = 3  # of a file, that are searched for warnings before its header is written
 
 
 @dataclass(slots=True)
@@ -83,7 +89,7 @@ class Answers:
         for place in roster.errors.keys() & range(start, stop) if roster.errors else ():
             records[place - start] = {"error": roster.errors[place]}
         if roster.carried and roster.carried.kept:
-            from ..io.writing.carried import kept_records
+            from ..io.passthrough import kept_records
 
             kept = zip(kept_records(roster.carried, start, stop), records, strict=True)
             records = [{"kept": cells, **record} for cells, record in kept]
@@ -102,35 +108,77 @@ class Answers:
             return slice(None)
         return slice(*places.searchsorted([start, stop]).tolist())
 
+    @property
+    def has_warnings(self) -> bool:
+        skipped = list(self.roster.errors)
+        return any(not np.isin(notice.places, skipped).all() for notice in self.roster.notices)
+
     def table(self, *, spelled: bool = False) -> "pa.Table":
-        """The rows of the answered items, in order. An item with no id has its number, from 1.
+        """The rows of the answered items, in order, with a column `warnings` if any has one.
 
         `spelled` is for text files: times are then the strings that a JSON reply has.
         """
         import pyarrow as pa
 
+        return pa.concat_tables(self.table_slices(spelled, self.has_warnings))
+
+    def table_slices(
+        self, spelled: bool, with_warnings: bool, max_bytes: float = math.inf
+    ) -> Iterator["pa.Table"]:
+        """The table a few rows at a time, since each row repeats its item's id and kept cells.
+
+        `max_bytes` is the most that those may come to.
+        """
+        from ..io.arrow import as_arrow, cell_bytes
+        from ..io.passthrough import with_carried
+
+        (body, items), carried = self._answer_rows(spelled), self.roster.carried
+        ids, warnings = id_column(self.roster), self._warning_cells() if with_warnings else None
+        repeated = [ids, *(carried.kept | carried.id_parts if carried else {}).values()]
+        sizes = sum(map(cell_bytes, repeated), np.zeros(len(ids), np.int64))
+        if (size := int(sizes @ np.bincount(items, minlength=len(ids)))) > max_bytes:
+            raise TooLargeError(
+                f"Each row of a table repeats its item's id and kept cells, which would take "
+                f"{size:,} bytes. Shorten them, or ask for JSON."
+            )
+        sizes += 0 if warnings is None else cell_bytes(warnings)
+        step = max(1, SLICE_BYTES // (int(sizes.max(initial=0)) + 32))
+        for start in range(0, max(1, len(items)), step):
+            places = items[start : start + step]
+            table = body.slice(start, len(places)).add_column(0, "id", ids.take(as_arrow(places)))
+            if warnings is not None:
+                table = table.append_column("warnings", warnings.take(as_arrow(places)))
+            yield with_carried(table, carried, places) if carried else table
+
+    def _answer_rows(self, spelled: bool) -> tuple["pa.Table", Array]:
+        """The groups' own columns in the order of the items, and each row's place in the roster."""
+        import pyarrow as pa
+
         from ..io.arrow import as_arrow, table_of
-        from ..io.writing.carried import with_carried
 
-        def rows_of(places: Array, columns: dict[str, Any]) -> pa.Table:
-            return table_of({"id": ids.take(as_arrow(places)), **columns})
-
-        ids = id_column(self.roster)
         parts = [group.columns(spelled=spelled) for group in self.groups]
+        if not parts:
+            return table_of({}), np.zeros(0, np.int64)
         if len({columns["time"].type for _, columns in parts if "time" in columns}) > 1:
             parts = [group.columns(spelled=True) for group in self.groups]  # times of mixed kinds
         places = [
             group.places.repeat(rows) for group, (rows, _) in zip(self.groups, parts, strict=True)
         ]
-        tables = [rows_of(each, columns) for each, (_, columns) in zip(places, parts, strict=True)]
-        if not tables:
-            return rows_of(np.zeros(0, np.int64), {})
-        table, items = tables[0], places[0]
-        if len(tables) > 1:
-            order = np.argsort(items := np.concatenate(places), kind="stable")
-            table = pa.concat_tables(tables, promote_options="default").take(as_arrow(order))
-            items = items[order]
-        return with_carried(table, self.roster.carried, items) if self.roster.carried else table
+        tables = [table_of(columns) for _, columns in parts]
+        if len(tables) == 1:
+            return tables[0], places[0]
+        order = np.argsort(items := np.concatenate(places), kind="stable")
+        table = pa.concat_tables(tables, promote_options="default")
+        return table.take(as_arrow(order)), items[order]
+
+    def _warning_cells(self) -> "pa.Array":
+        """Each item's warnings as one text, or null."""
+        from ..io.arrow import mask_nulls, text_array
+
+        texts = np.full(len(self), "", object)
+        for notice in self.roster.notices:
+            texts[notice.places] += " " + np.array(notice.texts, object)
+        return mask_nulls(text_array(list(map(str.lstrip, texts))), texts != "")
 
     def observations(self) -> Observations:
         seen = Observations()
@@ -139,21 +187,39 @@ class Answers:
         return seen
 
 
-def id_column(roster: Roster) -> "pa.Array":
-    """An item with no id has its number, from 1."""
-    from ..io.arrow import as_arrow, text_array
+def answer_tables(
+    pieces: Iterable[Answers], spelled: bool, max_bytes: float = math.inf
+) -> Iterator["pa.Table"]:
+    """Slices of one table for all the pieces.
 
-    numbers = np.arange(roster.first + 1, roster.first + roster.count + 1)
-    if roster.ids is None:
-        return as_arrow(numbers)
-    if set(map(type, roster.ids)) == {int}:
-        return as_arrow(np.array(roster.ids))
-    named = zip(roster.ids, numbers, strict=True)
-    return text_array([str(number if id is None else id) for id, number in named])
+    A stream that is too long to look through always has the column `warnings`.
+    """
+    ahead = len(pieces) + 1 if isinstance(pieces, list) else PIECES_AHEAD
+    pieces = iter(pieces)
+    first = deque(islice(pieces, ahead))
+    with_warnings = len(first) == ahead or any(each.has_warnings for each in first)
+    for answers in chain((first.popleft() for _ in range(len(first))), pieces):
+        yield from answers.table_slices(spelled, with_warnings, max_bytes)
+
+
+def id_column(roster: Roster) -> "pa.Array":
+    """The ids in the type that they came in. Where no item has one, items are numbered from 1."""
+    from ..io.arrow import as_arrow, mask_nulls, restore_type, text_array
+
+    kinds = set(map(type, roster.ids or ())) - {type(None)}
+    if roster.ids is None or (roster.list_name and not kinds):
+        return as_arrow(np.arange(roster.first + 1, roster.first + roster.count + 1))
+    ids = np.array(roster.ids, object)
+    given = np.not_equal(ids, np.array(None))
+    if kinds == {int} and np.abs(ids[given]).max() < 2**63:
+        column = as_arrow(np.where(given, ids, 0).astype(np.int64))
+    else:
+        column = text_array(list(map(str, roster.ids)))
+    return restore_type(mask_nulls(column, given), roster.carried and roster.carried.id_type)
 
 
 class WarningSummary:
-    """Warnings and skipped items by kind, for a table, which has no place for them."""
+    """Counts warnings by kind, and skipped items, to be shown beside a table of answers."""
 
     NAMED = 5  # skipped items that a summary names
 

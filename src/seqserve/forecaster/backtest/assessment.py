@@ -99,7 +99,7 @@ class BacktestAssessment(Comparable):
     def rows(self, *, spelled: bool) -> Iterator["pa.Table"]:
         """`cutoff` is the last time that a forecast read. Without times, both count steps."""
         from ...io.arrow import as_arrow, table_of, texts_at
-        from ...io.writing.times import time_column
+        from ...io.writing import time_column
 
         panel = self.backtest.panel
         ids, times = id_column(panel.roster), panel.times

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ...core.errors import InputError, brief
 from ...core.panel import offsets_of
-from ..arrow import as_arrow, is_text, one_array
+from ..arrow import as_arrow, is_text, one_array, simplify_type
 from ..options import ARROW, Body, is_table
 from ..table import Table, column_names
 from ..times.columns import period_starts, unwrapped
@@ -59,7 +59,7 @@ def pandas_column(column: Any) -> pa.Array:
     with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
         array = pa.array(column, from_pandas=True)
         if not pa.types.is_struct(array.type):  # which would give each record every key
-            return plain(array)
+            return flatten_column(array)
     return from_cells(column.astype(object).where(column.notna(), None).tolist())
 
 
@@ -92,26 +92,28 @@ def from_arrow(table: pa.Table | pa.RecordBatch, blank: Table, first: int = 1) -
             column = period_starts(column, json.loads(notes[b"ARROW:extension:metadata"])["freq"])
         if not field.name.startswith(UNNAMED_INDEX):
             names.append(field.name)
-            columns.append(plain(column))
+            columns.append(flatten_column(column))
         elif not pa.types.is_integer(column.type):
-            indexes.append((None, plain(column)))
+            indexes.append((None, flatten_column(column)))
     return assembled(indexes, names, columns, blank, first)
 
 
-def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, of a type that Arrow's functions take."""
+def flatten_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One array, with no dictionary or other wrapping."""
     kind = column.type
     if isinstance(kind, pa.ExtensionType):  # such as pandas' periods
         column = one_array(unwrapped(column))
         return getattr(column, "storage", column)
     if pa.types.is_dictionary(kind):
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-        parts = [plain(chunk.dictionary).take(chunk.indices) for chunk in chunks]
+        parts = [flatten_column(chunk.dictionary).take(chunk.indices) for chunk in chunks]
         return one_array(pa.chunked_array(parts)) if parts else pa.nulls(0)
-    if pa.types.is_decimal(kind) or pa.types.is_float16(kind):
+    if pa.types.is_float16(kind):
         column = column.cast(pa.float64())
-    elif kind in (pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()):
+    elif kind == pa.string_view():
         column = column.cast(pa.large_string())
+    elif kind == pa.binary_view():
+        column = column.cast(pa.large_binary())
     elif pa.types.is_null(kind):
         return pa.nulls(len(column), pa.string())
     return one_array(column)
@@ -129,12 +131,18 @@ def assembled(
     for name, level in reversed(indexes):
         if name is None and holds_dates("time", level):
             name = "time"
-        elif name is None and is_text(level):
+        elif name is None and (is_text(level) or level.type == pa.uuid()):
             name = "id"
         if name is not None and str(name) not in names:
             names, columns = [str(name), *names], [level, *columns]
     rows = np.arange(first, first + (len(columns[0]) if columns else 0), dtype=np.uint32)
-    return replace(blank, columns=dict(zip(column_names(names), columns, strict=True)), rows=rows)
+    stored = dict(zip(column_names(names), columns, strict=True))
+    return replace(
+        blank,
+        columns={name: simplify_type(column) for name, column in stored.items()},
+        rows=rows,
+        stored_types={name: column.type for name, column in stored.items()},
+    )
 
 
 def labelled_table(items: Any, answers: Any, name: str = "label") -> pa.Table:
@@ -156,7 +164,7 @@ def answer_column(answers: Any) -> pa.Array:
     if getattr(answers, "shape", ())[1:] == (1,):  # a table of one column
         cells = [cell for (cell,) in cells]
     cells = [cell.item() if isinstance(cell, np.generic) else cell for cell in cells]
-    return plain(from_cells([None if cell != cell else cell for cell in cells]))
+    return flatten_column(from_cells([None if cell != cell else cell for cell in cells]))
 
 
 def item_columns(items: Any) -> dict[str, pa.Array]:

@@ -13,8 +13,8 @@ from ...core.items import Carried, Id, Roster
 from ...core.panel import Panel, offsets_of, ranges
 from ...core.resampling import resample_ranges
 from ...core.times import Times
+from ..passthrough import take_carried
 from ..table import PIECE_CELLS, listed, simple
-from ..writing.carried import take_carried
 from .example import Example
 
 

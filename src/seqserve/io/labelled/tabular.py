@@ -19,11 +19,11 @@ from ..formats.reading import read_pieces, read_table
 from ..label_sets import with_label_sets
 from ..numbers import holds_numbers, noting, numbers
 from ..options import Reading, Source
+from ..passthrough import carried_names, carry
 from ..roles import in_step_order, other_columns, own_id
 from ..sequences import parse_values
 from ..table import Table, join_tables, listed
 from ..times.columns import table_times
-from ..writing.carried import carried_names, carry
 from .columns import (
     USUAL_NAMES,
     SequenceColumns,
@@ -49,7 +49,7 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
     first = next(pieces)
     if nested := [name for name in first.names if is_nested(first[name])]:
         label, id = (pick(first, role, reading, expected) for role in ("label", "id"))
-        id = id or own_id(first, label)
+        id = id or own_id(first, label, labelled=expected.labelled)
         columns = SequenceColumns(label, id, (), ["values" if "values" in nested else nested[0]])
         names = carried_names(first, reading, id)
         for piece in chain([first], pieces):
@@ -65,7 +65,7 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         expected.tell(f"Reading one step a row; {columns.describe()}.")
         found = iter([read_steps(join_tables([first, *pieces]), columns, reading, expected)])
     else:
-        id = columns.id or own_id(first, columns.label)
+        id = columns.id or own_id(first, columns.label, labelled=expected.labelled)
         steps = step_columns([name for name in columns.values if name not in id], expected)
         columns = replace(columns, id=id, values=in_step_order(steps))
         names = carried_names(first, reading, id)

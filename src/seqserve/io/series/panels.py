@@ -23,10 +23,10 @@ from ..cells import keys, labels, row_codes, row_ids
 from ..formats.reading import read_pieces
 from ..numbers import noting, numbers, raise_first
 from ..options import Reading, Source
+from ..passthrough import CarriedNames, carried_names, carry, newest_rows
 from ..roles import known_columns, role_columns
 from ..table import Table, join_tables, listed
 from ..times.columns import header_times, table_times
-from ..writing.carried import CarriedNames, carried_names, carry, newest_rows
 from .ids import refuse_respelled, transactions_error
 from .layout import find_layout
 

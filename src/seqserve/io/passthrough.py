@@ -1,32 +1,48 @@
-"""A table's own columns that come back beside the answers: `--keep`, and the parts of an id."""
+"""A table's own columns that come back beside the answers: the id, its parts, and `--keep`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.arrays import Array
-from ...core.items import Carried
-from ..arrow import as_arrow
-from ..cells import flat_column
-from ..options import Reading
-from ..roles import Names, role_columns
-from ..table import Table
+from ..core.arrays import Array
+from ..core.items import Carried
+from .arrow import as_arrow, restore_type, simplify_type
+from .cells import flat_column
+from .options import Reading
+from .roles import Names, role_columns
+from .table import Table
 
-CarriedNames = tuple[Names, Names] | None  # the kept columns, and the parts of the id
+
+@dataclass(frozen=True)
+class PassthroughNames:
+    kept: Names
+    id_parts: Names
+    id_type: pa.DataType | None
+
+    def __iter__(self) -> Iterator[Names]:
+        """The two groups of columns whose cells are needed."""
+        return iter((self.kept, self.id_parts))
+
+
+CarriedNames = PassthroughNames | None
 
 
 def carried_names(table: Table, reading: Reading, id: Names) -> CarriedNames:
-    """From a file's first piece. None where there is nothing to carry."""
-    if not reading.keep and len(id) < 2:
+    """Chooses what goes back with the answers, from a file's first piece. None if nothing does."""
+    id_type = table.stored_types.get(id[0]) if len(id) == 1 else None
+    if not reading.keep and len(id) < 2 and id_type in (None, pa.int64(), pa.large_string()):
         return None
     kept = dict.fromkeys(name for flag in reading.keep for name in role_columns(table, flag))
     if id == ("id",):  # it comes back anyway
         kept.pop("id", None)
-    return tuple(kept), id if len(id) > 1 else ()
+    return PassthroughNames(tuple(kept), id if len(id) > 1 else (), id_type)
 
 
 def carry(table: Table, names: CarriedNames, rows: Array | None = None) -> Carried | None:
-    """The cells of these rows, or of all."""
+    """Copies the named columns' cells in these rows, or in all."""
     if names is None:
         return None
 
@@ -34,27 +50,27 @@ def carry(table: Table, names: CarriedNames, rows: Array | None = None) -> Carri
         column = flat_column(table, name)
         column = column if rows is None else column.take(as_arrow(rows))
         if pa.types.is_floating(column.type):  # NaN is an empty cell
-            return pc.if_else(pc.is_nan(column), pa.nulls(len(column), column.type), column)
-        return column
+            column = pc.if_else(pc.is_nan(column), pa.nulls(len(column), column.type), column)
+        return restore_type(column, table.stored_types.get(name))
 
-    return Carried(*({name: cells(name) for name in group} for group in names))
+    kept, id_parts = ({name: cells(name) for name in group} for group in names)
+    return Carried(kept, id_parts, names.id_type)
 
 
 def take_carried(carried: Carried, rows: Array) -> Carried:
     indices, groups = as_arrow(rows), (carried.kept, carried.id_parts)
-    return Carried(
-        *({name: cells.take(indices) for name, cells in each.items()} for each in groups)
-    )
+    kept, id_parts = ({name: cells.take(indices) for name, cells in g.items()} for g in groups)
+    return replace(carried, kept=kept, id_parts=id_parts)
 
 
 def with_carried(answers: pa.Table, carried: Carried, places: Array) -> pa.Table:
-    """Kept columns go after `id`, and the id's parts last, so that they move no other column.
+    """Adds the kept columns after `id`, and the id's parts after the answers, before `warnings`.
 
     One with the name of an answer's column, such as `label`, comes back as `input_label`.
     """
-    carried = take_carried(carried, places)
+    carried, after = take_carried(carried, places), answers.column_names.count("warnings")
     for place, (name, cells) in enumerate((carried.kept | carried.id_parts).items(), 1):
-        place = place if name in carried.kept else answers.num_columns
+        place = place if name in carried.kept else answers.num_columns - after
         while name in answers.column_names:
             name = f"input_{name}"
         answers = answers.add_column(place, name, cells)
@@ -63,7 +79,7 @@ def with_carried(answers: pa.Table, carried: Carried, places: Array) -> pa.Table
 
 def kept_records(carried: Carried, start: int, stop: int) -> list[dict[str, object]]:
     """The kept cells of the items [start, stop), for JSON."""
-    columns = (each[start:stop] for each in carried.kept.values())
+    columns = (simplify_type(each[start:stop]) for each in carried.kept.values())
     cells = (
         (each.cast(pa.string()) if pa.types.is_temporal(each.type) else each).to_pylist()
         for each in columns

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ...core.errors import InputError
+from ..core.errors import InputError
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Keeps the old file's permissions, and writes through a link rather than over it."""
+    """Opens a stream that replaces the file when it closes. Permissions and links are kept."""
     if path.exists() and not path.is_file():  # a pipe or a device
         with path.open("wb") as stream:
             yield stream

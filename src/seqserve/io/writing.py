@@ -1,0 +1,324 @@
+"""Writes tables of answers as CSV, Excel, Parquet or Arrow, or as the caller's kind of data frame.
+
+CSV and Excel are written here, a column at a time. Arrow's own CSV writer quotes every string and
+is slow on floats, and the libraries for Excel run Python for each cell.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from html import escape
+from itertools import chain, groupby
+from typing import Any, BinaryIO
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..core.arrays import Array
+from ..core.errors import InputError, brief, stop_if_abandoned
+from ..core.times import Times
+from .arrow import FLOAT_DIGITS, as_arrow, as_numpy, is_text, simplify_type, text_array, with_nulls
+from .options import ARROW, CSV, EXCEL, PARQUET, is_table
+
+BATCH_CELLS = 131_072  # that are turned into text at once
+SEPARATOR, NOTHING = text_array([",", ""])
+
+
+def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
+    """Times as real dates or numbers; or, given their JSON `labels`, those as strings."""
+    if labels is not None:
+        return text_array([str(label) for label in labels])
+    times = times.as_given()
+    if times.dated:
+        return as_arrow(times.instants).view(pa.timestamp("us", times.zone))
+    numbers = times.instants
+    whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**63
+    return as_arrow(numbers.astype(np.int64) if whole else numbers)
+
+
+def column_batches(table: pa.Table) -> Iterator[list[pa.Array]]:
+    """The table's columns a few rows at a time, as numbers, times or text."""
+    for batch in table.to_batches(max(1, BATCH_CELLS // table.num_columns)):
+        stop_if_abandoned()
+        if len(batch):
+            yield list(map(simplify_type, batch.columns))
+
+
+def join_cells(*parts: pa.Array | pa.Scalar) -> pa.Array:
+    """Each row's texts end to end. It is null where any of them is."""
+    return pc.binary_join_element_wise(*parts, NOTHING)
+
+
+def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
+    """A `large_string` array's offsets [cells + 1], from 0, and its bytes."""
+    _, offsets, data = texts.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return edges - edges[0], np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
+
+
+def map_distinct(column: pa.Array, spell: Callable[[Any], str]) -> pa.Array:
+    """Spells each cell, with one call for each distinct value."""
+    distinct = pc.dictionary_encode(column, null_encoding="encode")
+    return text_array(list(map(spell, distinct.dictionary.to_pylist()))).take(distinct.indices)
+
+
+# CSV
+
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+NEEDS_QUOTES = re.compile(r'[",\r\n]')
+COMMA, NEWLINE = b",\n"
+
+
+def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
+    for number, table in enumerate(tables):
+        if number == 0:
+            stream.write(",".join(map(csv_cell, table.column_names)).encode() + b"\n")
+        for columns in column_batches(table):
+            stream.write(csv_lines(columns))
+
+
+def csv_lines(columns: list[pa.Array]) -> memoryview:
+    parts: list[pa.Array | pa.Scalar] = []
+    for are_floats, run in groupby(columns, lambda each: pa.types.is_floating(each.type)):
+        if are_floats:
+            parts.append(csv_numbers(list(run)))
+        else:
+            parts += (part for each in run for part in (csv_texts(each), SEPARATOR))
+    ends, text = text_buffers(join_cells(*parts))
+    text = text.copy()
+    text[ends[1:] - 1] = NEWLINE  # in place of each row's last comma
+    return text.data
+
+
+def csv_numbers(columns: list[pa.Array]) -> pa.Array:
+    """Each row's numbers in these neighbouring columns, with a comma after each."""
+    numbers = np.stack([as_numpy(each) for each in columns], axis=1, dtype=np.float64)
+    listed = orjson.dumps(numbers.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
+    if not np.isfinite(numbers).all():
+        listed = listed.replace(b"null", b"")
+    text = np.frombuffer(listed, np.uint8)[1:].copy()
+    text[-1] = COMMA  # in place of the list's bracket
+    ends = np.flatnonzero(text == COMMA)[len(columns) - 1 :: len(columns)] + 1
+    offsets = np.concatenate([[0], ends], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.large_string(), len(numbers), buffers)
+
+
+def csv_texts(column: pa.Array) -> pa.Array:
+    if is_text(column) and not column.null_count:
+        column = column.cast(pa.large_string())
+        if not needs_escaping(column):
+            return column
+    return map_distinct(column, csv_cell)
+
+
+def needs_escaping(texts: pa.Array) -> bool:
+    """Whether `csv_cell` might change any of these."""
+    offsets, data = text_buffers(texts)
+    firsts, whole = data[offsets[offsets < len(data)]].tobytes(), data.tobytes()
+    return not firsts.isalnum() or any(mark in whole for mark in b'",\r\n')
+
+
+def csv_cell(cell: object) -> str:
+    """Quotes a cell if it needs it. One that a spreadsheet would run gets an apostrophe first."""
+    if not isinstance(cell, str):
+        return "" if cell is None else str(cell)
+    if FORMULA.match(cell) and not NUMBER.fullmatch(cell):
+        cell = f"'{cell}"
+    return '"' + cell.replace('"', '""') + '"' if NEEDS_QUOTES.search(cell) else cell
+
+
+# Excel
+
+EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS = 1_048_576, 16_384, 32_767
+SHEET_BYTES = 2 * 10**9  # of XML. Spreadsheets do not all open the ZIP64 that more would take
+EXCEL_1970 = 25_569  # days are counted from 1900, and rightly from day 61
+NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+SCHEMAS = "http://schemas.openxmlformats.org"
+MAIN = f'xmlns="{SCHEMAS}/spreadsheetml/2006/main"'
+ROLES = f"{SCHEMAS}/officeDocument/2006/relationships"
+PART_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
+SHEET = "xl/worksheets/sheet1.xml"
+WORKBOOK_PARTS = {  # all but the sheet, as ECMA-376 lays them out
+    "[Content_Types].xml": f"""<Types xmlns="{SCHEMAS}/package/2006/content-types">
+<Default Extension="rels" ContentType="application/vnd.openxmlformats-package.relationships+xml"/>
+<Default Extension="xml" ContentType="application/xml"/>
+<Override PartName="/xl/workbook.xml" ContentType="{PART_TYPE}.sheet.main+xml"/>
+<Override PartName="/xl/styles.xml" ContentType="{PART_TYPE}.styles+xml"/>
+<Override PartName="/{SHEET}" ContentType="{PART_TYPE}.worksheet+xml"/></Types>""",
+    "_rels/.rels": f"""<Relationships xmlns="{SCHEMAS}/package/2006/relationships">
+<Relationship Id="rId1" Type="{ROLES}/officeDocument" Target="xl/workbook.xml"/></Relationships>""",
+    "xl/workbook.xml": f"""<workbook {MAIN} xmlns:r="{ROLES}">
+<sheets><sheet name="answers" sheetId="1" r:id="rId1"/></sheets></workbook>""",
+    "xl/_rels/workbook.xml.rels": f"""<Relationships xmlns="{SCHEMAS}/package/2006/relationships">
+<Relationship Id="rId1" Type="{ROLES}/worksheet" Target="worksheets/sheet1.xml"/>
+<Relationship Id="rId2" Type="{ROLES}/styles" Target="styles.xml"/></Relationships>""",
+    "xl/styles.xml": f"""<styleSheet {MAIN}><numFmts count="2">
+<numFmt numFmtId="164" formatCode="yyyy-mm-dd h:mm:ss"/>
+<numFmt numFmtId="165" formatCode="yyyy-mm-dd"/></numFmts>
+<fonts count="1"><font><sz val="11"/><name val="Calibri"/></font></fonts>
+<fills count="2"><fill><patternFill patternType="none"/></fill>
+<fill><patternFill patternType="gray125"/></fill></fills><borders count="1"><border/></borders>
+<cellStyleXfs count="1"><xf/></cellStyleXfs><cellXfs count="3"><xf xfId="0"/>
+<xf numFmtId="164" xfId="0" applyNumberFormat="1"/>
+<xf numFmtId="165" xfId="0" applyNumberFormat="1"/></cellXfs>
+<cellStyles count="1"><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles>
+</styleSheet>""",
+}
+SHEET_START = f"""<worksheet {MAIN}><sheetFormatPr defaultColWidth="20" defaultRowHeight="15"/>
+<sheetData>"""
+ROW_START, ROW_END, CELL_END = text_array(["<row>", "</row>", "</v></c>"])
+AS_NUMBER, AS_FLAG, AS_MOMENT, AS_DATE = text_array(
+    [f"<c{attribute}><v>" for attribute in ("", ' t="b"', ' s="1"', ' s="2"')]
+)
+
+
+def write_excel(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
+    with ZipFile(stream, "w", ZIP_DEFLATED, compresslevel=1) as book:
+        for name, part in WORKBOOK_PARTS.items():
+            book.writestr(name, part)
+        with book.open(SHEET, "w") as sheet:
+            rows, size = 1, sheet.write(SHEET_START.encode())
+            for number, table in enumerate(tables):
+                rows += len(table)
+                if number == 0:
+                    names = "".join(map(excel_text, table.column_names))
+                    sheet.write(f"<row>{names}</row>".encode())
+                for columns in column_batches(table):
+                    check_excel_size(rows, len(columns), size)
+                    lines = join_cells(ROW_START, *map(excel_cells, columns), ROW_END)
+                    size += sheet.write(text_buffers(lines)[1].data)
+            sheet.write(b"</sheetData></worksheet>")
+
+
+def check_excel_size(rows: int, columns: int = 1, size: int = 0) -> None:
+    if rows > EXCEL_ROWS or columns > EXCEL_COLUMNS or size > SHEET_BYTES:
+        raise InputError(
+            f"Excel holds {EXCEL_ROWS:,} rows, {EXCEL_COLUMNS:,} columns and 2 GB, and there is "
+            "more. Write CSV instead."
+        )
+
+
+def excel_cells(column: pa.Array) -> pa.Array:
+    """Each cell's XML. A number or a time that Excel would change is written as text."""
+    kind = column.type
+    if pa.types.is_boolean(kind):
+        start, numbers = AS_FLAG, as_numpy(column.cast(pa.float64()))
+    elif pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and not kind.tz):
+        start = AS_DATE if pa.types.is_date(kind) else AS_MOMENT
+        moments = as_numpy(column.cast(pa.timestamp("us"), safe=False))
+        days = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "D") + EXCEL_1970
+        numbers = np.where(days >= 61, days, np.nan)
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        start, numbers = AS_NUMBER, as_numpy(column.cast(pa.float64(), safe=False))
+        most = 10.0**FLOAT_DIGITS if pa.types.is_integer(kind) else np.inf
+        numbers = np.where(np.abs(numbers) < most, numbers, np.nan)
+    else:
+        return map_distinct(column, excel_text)
+    exact = ~np.isnan(numbers)
+    values = with_nulls(numbers)
+    values = values.cast(pa.int64()) if pa.types.is_integer(kind) else values
+    cells = join_cells(start, values.cast(pa.large_string()), CELL_END)
+    if exact.all():
+        return cells
+    others = as_arrow(~exact)
+    return pc.replace_with_mask(cells, others, map_distinct(column.filter(others), excel_text))
+
+
+def excel_text(cell: object) -> str:
+    """The XML of a cell that holds text, and so never a formula."""
+    if cell is None or cell != cell:
+        return "<c/>"
+    text = cell.isoformat() if isinstance(cell, datetime) else str(cell)
+    if len(text) > EXCEL_CHARACTERS:
+        raise InputError(
+            f"A cell in Excel holds {EXCEL_CHARACTERS:,} characters, and {brief(text)} has "
+            f"{len(text):,}. Write CSV instead."
+        )
+    text = NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", escape(text, quote=False))
+    text = text.replace("\r", "&#13;")
+    return f'<c t="inlineStr"><is><t xml:space="preserve">{text}</t></is></c>'
+
+
+# Parquet, Arrow and data frames
+
+
+def write_columnar(
+    open_writer: Callable[[BinaryIO, pa.Schema], Any], stream: BinaryIO, tables: Iterable[pa.Table]
+) -> None:
+    with ExitStack() as stack:
+        writer = schema = None
+        for table in tables:
+            stop_if_abandoned()
+            if writer is None:
+                schema = table.schema
+                writer = stack.enter_context(open_writer(stream, schema))
+            try:
+                writer.write_table(table.cast(schema))
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+                raise InputError(
+                    "The items have ids or times of several kinds, and a column holds one. "
+                    "Write CSV instead."
+                ) from None
+
+
+def write_parquet(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
+    from pyarrow import parquet
+
+    write_columnar(parquet.ParquetWriter, stream, tables)
+
+
+def write_arrow(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
+    write_columnar(pa.ipc.new_stream, stream, tables)
+
+
+def same_kind(tables: Iterable[pa.Table], given: Any) -> Any:
+    """Joins the tables, in the library that `given` is from, or in pandas if it is no table."""
+    import narwhals
+
+    joined = pa.concat_tables(skip_empty(tables), promote_options="permissive")
+    if isinstance(given, pa.Table | pa.RecordBatch):
+        return joined
+    if is_table(given) and not hasattr(given, "index"):
+        library = narwhals.get_native_namespace(narwhals.from_native(given, allow_series=True))
+        return narwhals.from_arrow(joined, backend=library).to_native()
+    import pandas
+
+    frame = joined.to_pandas()
+    for name, column in zip(joined.column_names, joined.columns, strict=True):
+        if column.null_count and pa.types.is_integer(column.type):  # as floats they lose digits
+            frame[name] = pandas.array(column.to_pylist())
+    return frame
+
+
+def skip_empty(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Leaves out the pieces whose items were all skipped. If all are, one empty table is left."""
+    filled = filter(len, tables)
+    first = next(filled, pa.Table.from_arrays([text_array([])], ["id"]))
+    return chain([first], filled)
+
+
+@dataclass(frozen=True)
+class TableFormat:
+    suffix: str
+    media_type: str
+    writer: Callable[[BinaryIO, Iterable[pa.Table]], None]
+    spelled: bool = False  # it takes times as text
+
+    def write(self, stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
+        self.writer(stream, skip_empty(tables))
+
+
+FORMATS = (
+    TableFormat(".csv", CSV, write_csv, spelled=True),
+    TableFormat(".parquet", PARQUET, write_parquet),
+    TableFormat(".arrows", ARROW, write_arrow),
+    TableFormat(".xlsx", EXCEL, write_excel),
+)
+BY_MEDIA_TYPE = {each.media_type: each for each in FORMATS}

@@ -1,1 +1,0 @@
-"""Answers as files, as the bodies of replies, and as data frames."""
