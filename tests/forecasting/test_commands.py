@@ -83,7 +83,7 @@ def test_predict_writes_the_same_answers_in_each_format(forecaster_bundle, tmp_p
     assert json.loads((tmp_path / "a.json").read_text()) == reply
     assert [json.loads((tmp_path / "a.jsonl").read_text())] == reply["forecasts"]
     table = predict(forecaster_bundle, file, "--horizon", 3, "--quantile", 0.25)
-    assert list(table) == ["id", "channel", "time", "point", "q0.25"]
+    assert list(table) == ["id", "channel", "time", "point", "q0.25", "warnings"]
     assert set(table.channel) == {"sales"}
     assert table.time.tolist() == ["2025-01-01", "2025-02-01", "2025-03-01"]
     assert table.point.tolist() == pytest.approx(reply["forecasts"][0]["point"])

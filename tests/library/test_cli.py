@@ -42,7 +42,10 @@ def test_evaluating_needs_no_train_extra_and_prints_only_its_result(forecaster_b
 def test_predicting_a_csv_file_does_not_wait_for_pandas(forecaster_bundle):
     report = "import atexit, sys; atexit.register(lambda: print('pandas' in sys.modules));"
     done = run("predict", forecaster_bundle, forecaster_bundle.with_suffix(".csv"), prelude=report)
-    assert done.stdout.splitlines()[::13] == ["id,channel,time,point,q0.1,q0.5,q0.9", "False"]
+    assert done.stdout.splitlines()[::13] == [
+        "id,channel,time,point,q0.1,q0.5,q0.9,warnings",
+        "False",
+    ]
 
 
 def test_training_without_the_extra_says_how_to_get_it(tmp_path):
