@@ -4,7 +4,7 @@ from typing import Any
 
 from ray import serve
 
-from .process.settings import Settings
+from .settings import Settings
 
 # Ray's default of 5 would keep requests out of the queue from which batches are made.
 ONGOING_REQUESTS = 256

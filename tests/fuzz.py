@@ -21,7 +21,7 @@ from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from seqserve.io.texts import read_labelled_texts
 from seqserve.service.protocols.decoding import decode_object
-from seqserve.service.protocols.tensors import read_request
+from seqserve.service.protocols.oip import read_request
 
 BUNDLES = Path(__file__).parent.glob("released/format-*/*")
 MODELS = [seqserve.load(each, threads=1) for each in BUNDLES]

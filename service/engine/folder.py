@@ -15,11 +15,10 @@ from seqserve.runtime.bundle import MANIFEST, open_bundle, versions
 from seqserve.runtime.session import CUDA, DeviceError, kernel_library, providers
 from seqserve.served import Choice, choose_versions
 
-from .cores import Cores
-from .errors import NotReadyError
+from ..settings import EngineSettings
+from .limits import NotReadyError
 from .loaded import LoadedModel
-from .monitor import Monitor
-from .settings import EngineSettings
+from .scheduler import Cores, Monitor
 
 MAX_OTHER_VERSIONS = 2  # kept for requests that name a version
 

@@ -1,12 +1,73 @@
-"""Limits on one request, checked from counts and shapes before any work."""
+"""What a request will cost, the limits on that, and the errors that refuse one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from seqserve.core.errors import InputError, TooLargeError
 from seqserve.core.items import Inputs
 from seqserve.core.panel import Panel
+from seqserve.routes.answers import Answer, Answers
 from seqserve.routes.route import Options
+
+
+class UnknownModelError(Exception):
+    """No such model or version."""
+
+
+class NotReadyError(Exception):
+    """The model cannot answer now, and may later."""
+
+
+class OverloadedError(Exception):
+    """Too much work is waiting."""
+
+    def __init__(self, message: str = "The model's queue is full. Try again shortly.") -> None:
+        super().__init__(message)
+
+
+LIGHT_BYTES = 128 * 1024  # of a light request's body
+LIGHT_ITEMS = 64
+LIGHT_NUMBERS = 8192  # in its reply
+SLICE_NUMBERS = 32_768  # of a large reply that are Python objects at one time
+
+
+@dataclass(slots=True)
+class Timing:
+    """Of one request's time with the scheduler, in seconds."""
+
+    queued: float  # on `perf_counter`'s clock
+    waiting: float = 0.0
+    compute: float = 0.0
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A request's answers. A table may be read in several pieces, and a list is one."""
+
+    inputs: list[Inputs[Any]]
+    answers: list[Answers]
+    numbers: int  # in the reply
+    light: bool
+    timing: Timing
+    records: list[Answer] | None = None  # in place of the answers, for coalesced requests
+
+    @property
+    def items(self) -> int:
+        return len(self.records) if self.records else sum(map(len, self.answers))
+
+    def part(self, start: int, stop: int) -> "Outcome":
+        """One request's share of a group's records."""
+        assert self.records
+        return Outcome([], [], 0, True, self.timing, self.records[start:stop])
+
+    def record_slices(self) -> Iterator[list[Answer]]:
+        """The entries of a JSON reply, a few at a time."""
+        size = max(1, SLICE_NUMBERS * self.items // max(1, self.numbers))
+        for piece in self.answers:
+            for start in range(0, len(piece), size):
+                yield piece.records(start, start + size)
+
 
 MAX_REPLY_NUMBERS = 10_000_000
 MAX_CHANNELS = 1_000_000  # over all items. Each costs a forecaster a run, however short it is

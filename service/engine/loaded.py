@@ -1,8 +1,9 @@
 """One version of a model in memory, and the steps of a request to it."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -15,15 +16,22 @@ from seqserve.routes.answers import Answers
 from seqserve.routes.route import Options, Route
 from seqserve.runtime.bundle import open_bundle
 
-from .coalescing import Coalescer
-from .cores import Cores
-from .errors import OverloadedError
-from .limits import MAX_REPLY_NUMBERS, check_channels, check_count, check_images, check_reply
-from .monitor import Monitor
-from .outcome import LIGHT_BYTES, LIGHT_ITEMS, LIGHT_NUMBERS, SLICE_NUMBERS, Outcome, Timing
-from .scheduler import Scheduler
-from .settings import EngineSettings
-from .warm_up import warm_up
+from ..settings import EngineSettings
+from .limits import (
+    LIGHT_BYTES,
+    LIGHT_ITEMS,
+    LIGHT_NUMBERS,
+    MAX_REPLY_NUMBERS,
+    SLICE_NUMBERS,
+    Outcome,
+    OverloadedError,
+    Timing,
+    check_channels,
+    check_count,
+    check_images,
+    check_reply,
+)
+from .scheduler import Cores, Monitor, Scheduler, warm_up
 
 HELPER_THREADS = 2  # one is free while the other reads a large table
 # Past these, only requests with few items and short replies are taken.
@@ -216,3 +224,69 @@ class LoadedModel:
 
     def _observe(self, answers: Answers) -> None:
         self._monitor.record_answers(self.version, answers.observations())
+
+
+AnswerAll = Callable[[list[object], int], Awaitable[Outcome | None]]
+
+
+@dataclass(slots=True)
+class Group:
+    items: list[object] = field(default_factory=list)
+    body_bytes: int = 0
+    followers: list[asyncio.Future[Outcome | None]] = field(default_factory=list)
+
+
+class Coalescer:
+    """Answers small requests that arrive together as one.
+
+    Checking a request takes about a hundred NumPy calls however few its items, several times what a
+    small model's run costs. No item's answer depends on its neighbours, so they can share those.
+    The first request of a group waits for one turn of the event loop, and then does the work.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, Group] = {}
+        self.found_company = False  # whether the last group had several requests
+
+    async def answer(
+        self, key: Hashable, items: Sequence[object], body_bytes: int, answer_all: AnswerAll
+    ) -> Outcome | None:
+        """Joins a request to those with an equal key, which have the same options.
+
+        None means that it must be answered alone. If the joint run fails, each request is.
+        """
+        group = self._open.get(key)
+        if (
+            group is None
+            or len(group.items) + len(items) > LIGHT_ITEMS
+            or group.body_bytes + body_bytes > LIGHT_BYTES
+        ):
+            group = self._open[key] = Group()
+        start = len(group.items)
+        group.items += items
+        group.body_bytes += body_bytes
+        if start:
+            group.followers.append(asyncio.get_running_loop().create_future())
+            whole = await group.followers[-1]
+        else:
+            whole = await self._lead(key, group, answer_all)
+        return whole and whole.part(start, start + len(items))
+
+    async def _lead(self, key: Hashable, group: Group, answer_all: AnswerAll) -> Outcome | None:
+        whole = None
+        try:
+            try:
+                await asyncio.sleep(0)
+            finally:
+                if self._open.get(key) is group:
+                    del self._open[key]
+            self.found_company = bool(group.followers)
+            if group.followers:
+                whole = await answer_all(group.items, 1 + len(group.followers))
+        except Exception:
+            return None
+        finally:
+            for follower in group.followers:
+                if not follower.cancelled():
+                    follower.set_result(whole)
+        return whole

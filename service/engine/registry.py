@@ -10,12 +10,11 @@ from seqserve.core.errors import InputError, brief
 from seqserve.runtime.bundle import versions
 from seqserve.served import goes_to_canary
 
-from .cores import Cores
-from .errors import NotReadyError, UnknownModelError
+from ..settings import EngineSettings
 from .folder import Listing, ModelFolder
+from .limits import NotReadyError, UnknownModelError
 from .loaded import LoadedModel
-from .monitor import Monitor
-from .settings import EngineSettings
+from .scheduler import Cores, Monitor
 
 NO_MODEL = "No model is loaded. The log says why."
 

@@ -1,23 +1,74 @@
-"""One model's queue. Only the event loop touches it.
+"""One model's queue, and the warm-up that measures its speed. Only the event loop touches it.
 
 There is no timer: when the model is free it takes the waiting rows, up to a budget of tokens.
 Requests wait in lanes by their size, and the lanes take turns, so none waits for a far larger one.
 """
 
 import asyncio
+import mmap
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from time import perf_counter
+from pathlib import Path
+from time import monotonic, perf_counter
+from typing import Any, Protocol
 
-from seqserve.model import Model
+from seqserve.model import Model, load
+from seqserve.routes.answers import Observations
 from seqserve.runtime.plan import BATCH_TOKENS, Plan, Run, step
 
-from .cores import Cores
-from .errors import OverloadedError
-from .monitor import Monitor
-from .settings import EngineSettings
+from ..settings import EngineSettings
+from .limits import OverloadedError
+
+CELL_BYTES = 8
+MARGIN_SECONDS = 0.002  # bridges the gaps between a busy worker's short runs
+
+
+class Cores:
+    """Tells whether any worker is running a model, so that a lone run may take every core.
+
+    Each worker writes when it expects to be free. A time lapses by itself if a worker dies.
+    """
+
+    def __init__(self, file: Path | None = None, worker: int = 0, workers: int = 1) -> None:
+        """Workers that are given the same file see each other."""
+        size = workers * CELL_BYTES
+        if file is None:
+            memory = mmap.mmap(-1, size)
+        else:
+            with file.open("a+b") as shared:
+                shared.truncate(size)
+                memory = mmap.mmap(shared.fileno(), size)
+        self._busy_until = memoryview(memory).cast("d")
+        self._worker = worker
+
+    def are_idle(self) -> bool:
+        return max(self._busy_until) <= monotonic()
+
+    def occupy(self, expected_seconds: float) -> None:
+        self._busy_until[self._worker] = monotonic() + 2 * expected_seconds + MARGIN_SECONDS
+
+    def release(self) -> None:
+        self._busy_until[self._worker] = 0
+
+
+class Monitor(Protocol):
+    """What the engine reports about each model. The metrics implement it."""
+
+    def count_load(self, *, succeeded: bool) -> None: ...
+
+    def set_serving(self, summary: dict[str, Any] | None) -> None:
+        """A listing's summary and release: what now answers requests that name no version."""
+
+    def add_depth(self, change: int) -> None:
+        """Requests joined or left the queue."""
+
+    def record_run(self, seconds: float, rows: int) -> None: ...
+
+    def record_answers(self, version: str, seen: Observations) -> None: ...
+
 
 RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
 MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
@@ -207,7 +258,7 @@ class Scheduler:
         loop.run_in_executor(self._thread, self._compute, graph, batch).add_done_callback(end)
 
     def _compute(self, graph: Run, batch: Batch) -> float:
-        """Only the request at fault may fail, so after an error the others run alone."""
+        """Runs a batch and gives its seconds. After an error, requests not at fault run alone."""
         start = perf_counter()
         waiting = [job.plan.rows for job, _ in batch]
         try:
@@ -249,3 +300,31 @@ class Scheduler:
         self._token_seconds = self._seconds / self._tokens
         timely = max(MIN_BUDGET, int(RUN_SECONDS / self._token_seconds))
         self._budget = min(self._device_budget or timely, self._most_tokens)
+
+
+def warm_up(model: Model, settings: EngineSettings) -> Runner:
+    """Makes a model's first runs, which fault in its weights and measure its speed."""
+    probes = model.task.probes()
+    time_runs(model, probes)
+    seconds, tokens = time_runs(model, probes[:1])
+    session, lone_threads = model.session, settings.lone_threads or 0
+    has_spare_cores = session.device == "cpu" and lone_threads > (settings.threads or lone_threads)
+    if has_spare_cores and any(time_runs(model, [each])[0] > INLINE_SECONDS for each in probes):
+        # ONNX Runtime fixes a session's threads, so this takes a second session.
+        folder = model.bundle.folder
+        wide = load(folder, device="cpu", precision=session.precision, threads=lone_threads)
+        time_runs(wide, probes[:1])
+        return Runner(seconds, tokens, wide.run_graph)
+    return Runner(seconds, tokens)
+
+
+def time_runs(model: Model, items: Sequence[object]) -> tuple[float, int]:
+    """The seconds and the tokens of these items' runs."""
+    route = model.routes[model.task.route]
+    options = route.options()
+    plan = model.plan(route, model.task.parse(items), options)
+    start = perf_counter()
+    model.run(plan)
+    seconds = perf_counter() - start
+    model.finish(plan, options).records()
+    return seconds, plan.cost

@@ -12,17 +12,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from seqserve.registry import ROUTES
 
-from ..engine.cores import Cores
 from ..engine.registry import Registry
+from ..engine.scheduler import Cores
 from ..protocols import openai
+from ..settings import HttpSettings
 from ..telemetry import metrics
 from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
 from . import pages, timegpt, v2
-from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Reply
+from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Keys, Reply
 from .inference import Inference
-from .keys import Keys
-from .settings import HttpSettings
 
 EXPOSED_HEADERS = (  # that a page from another origin may read
     *("retry-after", "server-timing", "x-request-id", v2.HEADER_LENGTH.decode()),

@@ -1,27 +1,203 @@
-"""One request to a model, straight on ASGI.
+"""One request to a model, straight on ASGI, and the problem documents that refuse one.
 
 FastAPI's routing and body handling cost more than a small model's run, so the model routes come
 through here: the key, the body's size, the deadline, the reply, and its metrics and log line.
 """
 
 import asyncio
+import logging
 import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from email.message import Message
+from functools import lru_cache
+from hashlib import sha256
+from http import HTTPStatus
+from pathlib import Path
 from time import perf_counter
 
+import msgspec
 from starlette.types import Receive, Scope, Send
 
-from seqserve.core.errors import brief
+from seqserve.core.errors import InputError, TooLargeError, brief
 from seqserve.io.options import TABLE_TYPES
 
-from ..engine.errors import OverloadedError
+from ..engine.limits import NotReadyError, OverloadedError, UnknownModelError
+from ..protocols.decoding import MalformedError
+from ..settings import HttpSettings
 from ..telemetry.calls import Call, Recorder
-from . import media
-from .keys import Keys
-from .problems import CLIENT_LEFT, HttpError, as_http_error
-from .settings import HttpSettings
+
+MEDIA_TYPE = "application/problem+json"
+CLIENT_LEFT = 499  # as in nginx: counted and logged, never sent
+
+STATUSES: dict[type[Exception], int] = {  # the first that fits
+    MalformedError: 400,
+    UnknownModelError: 404,
+    TooLargeError: 413,
+    InputError: 422,
+    OverloadedError: 429,
+    NotReadyError: 503,
+}
+# Where each protocol's clients look for the cause, by the start of its paths.
+CAUSES = {"/v2": "error", "/v1/": "message"}
+EXTRA_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
+log = logging.getLogger(__name__)
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, detail: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.detail = detail
+        self.headers = {"content-type": MEDIA_TYPE, **(headers or EXTRA_HEADERS.get(status, {}))}
+
+    def document(self, path: str) -> bytes:
+        title = HTTPStatus(self.status).phrase
+        fields = {"type": "about:blank", "title": title, "status": self.status}
+        causes = ["detail", *(name for start, name in CAUSES.items() if path.startswith(start))]
+        return msgspec.json.encode(fields | dict.fromkeys(causes, self.detail))
+
+
+def as_http_error(error: Exception, request_id: str) -> HttpError:
+    """The refusal for any error. One that no input explains is logged, and is a 500."""
+    status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), None)
+    if status is None and not isinstance(error, HttpError):
+        log.error("A request failed.", exc_info=error, extra={"fields": {"request_id": request_id}})
+        return HttpError(500, f"A fault in the service. The log has it as {request_id}.")
+    error.__traceback__ = error.__context__ = None  # their frames hold the parsed body
+    return error if isinstance(error, HttpError) else HttpError(status or 500, str(error))
+
+
+# API keys
+
+
+REREAD_SECONDS = 0.25
+
+
+def read_keys(file: Path) -> list[str]:
+    try:
+        lines = [line.strip() for line in file.read_text("utf-8-sig").splitlines()]
+    except (OSError, UnicodeDecodeError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8")
+        raise InputError(f"The key file {file} cannot be read: {cause}.") from None
+    if keys := [line for line in lines if line and not line.startswith("#")]:
+        return keys
+    raise InputError(f"The key file {file} holds no key. Put one on each line.")
+
+
+class Keys:
+    """Checks keys by their digests, so that the time of a look-up says nothing about a key."""
+
+    def __init__(self, settings: HttpSettings) -> None:
+        self._fixed = [settings.api_key.get_secret_value()] if settings.api_key else []
+        self._file = settings.api_key_file
+        self.required = bool(self._fixed or self._file)
+        self._read_at = perf_counter()
+        self._listed: list[str] = []
+        self._use(read_keys(self._file) if self._file else [])
+
+    def check(self, headers: Mapping[bytes, bytes]) -> None:
+        if not self.required:
+            return
+        if self._file and perf_counter() > self._read_at + REREAD_SECONDS:
+            self._reread(self._file)
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        bearer = token.strip() if scheme.lower() == b"bearer" else b""
+        if sha256(headers.get(b"x-api-key") or bearer).digest() not in self._digests:
+            raise HttpError(
+                401, "Send the API key as `Authorization: Bearer KEY` or `X-API-Key: KEY`."
+            )
+
+    def _reread(self, file: Path) -> None:
+        """Reads the key file again. One that is gone or empty revokes its keys."""
+        self._read_at = perf_counter()
+        try:
+            listed = read_keys(file)
+        except InputError as error:
+            if self._listed:
+                log.error("%s Its keys are refused until then.", error)
+                self._use([])
+            return
+        if listed != self._listed:
+            log.info("The key file now holds %d key(s).", len(listed))
+            self._use(listed)
+
+    def _use(self, listed: list[str]) -> None:
+        self._listed = listed
+        self._digests = {sha256(key.encode()).digest() for key in self._fixed + listed}
+
+
+# Content-Type, Content-Encoding and Accept
+
+
+JSON = "application/json"
+CODECS = {b"gzip": "gzip", b"x-gzip": "gzip", b"zstd": "zstd", b"identity": None}
+
+
+def parse_media_type(header: str) -> tuple[str, Message]:
+    """A media type in lower case, and a message that has its parameters."""
+    message = Message()
+    message["content-type"] = header
+    return header.partition(";")[0].strip().lower(), message
+
+
+@lru_cache(maxsize=64)
+def content_type(header: bytes) -> tuple[str, str | None]:
+    """The media type and the charset."""
+    media_type, message = parse_media_type(header[:256].decode("latin-1"))
+    return media_type, message.get_content_charset()
+
+
+@lru_cache(maxsize=64)
+def accepted_table(header: bytes) -> str | None:
+    """The media type of a table, if Accept prefers one to JSON. Of equals, the first listed."""
+    weights: dict[str, float] = {}
+    for choice in header[:2048].decode("latin-1").split(","):
+        media_type, message = parse_media_type(choice)
+        weight = str(message.get_param("q", "1"))
+        weights[media_type] = float(weight) if weight.replace(".", "", 1).isdecimal() else 0
+    weights.setdefault(JSON, weights.get("application/*", weights.get("*/*", 0)))
+    if weights.keys().isdisjoint(TABLE_TYPES):
+        return None
+    from seqserve.io.writing import BY_MEDIA_TYPE
+
+    offered = (each for each in weights if each == JSON or each in BY_MEDIA_TYPE)
+    best = max(offered, key=weights.__getitem__)
+    return best if best != JSON and weights[best] else None
+
+
+def codec_of(header: bytes) -> str | None:
+    if (name := header.strip().lower()) not in CODECS:
+        shown = brief(header.decode("latin-1"))
+        raise HttpError(415, f"Content-Encoding is {shown}. Send gzip or zstd, or leave it out.")
+    return CODECS[name]
+
+
+def unpack_body(packed: bytes, codec: str, limit: int) -> bytes:
+    """Decompresses a body, and stops as soon as it passes the limit. This blocks."""
+    import pyarrow as pa
+
+    try:
+        body = pa.input_stream(pa.py_buffer(packed), compression=codec).read_buffer(limit + 1)
+    except OSError as error:
+        raise HttpError(400, f"The body is not valid {codec} ({error}).") from None
+    if len(body) > limit:
+        raise too_large(limit, "Unpacked, the body")
+    return bytes(body)
+
+
+def too_large(limit: int, what: str = "The body") -> HttpError:
+    return HttpError(413, f"{what} is over the limit of {limit:,} bytes. Split the request.")
+
+
+# The request, from its head to its reply
+
 
 WATCH_AFTER_SECONDS = 0.02  # most requests end sooner, and never pay for a watcher
 BODIES_IN_MEMORY = 4  # a worker holds this many of the largest body, over requests and replies
@@ -48,7 +224,7 @@ class Exchange(Call):
         self.path = path
         self.query: bytes = scope["query_string"]
         stated = self.headers.get(b"content-type", b"application/json")
-        self.media_type, self.charset = media.content_type(stated)
+        self.media_type, self.charset = content_type(stated)
         self.body = b""
         self.held = 0  # bytes that count against the worker's memory
         self.watcher: asyncio.Task[None] | None = None
@@ -139,9 +315,9 @@ class Gateway:
     async def _read_body(self, call: Exchange, receive: Receive) -> bytes:
         limit = self._settings.body_limit(table=call.media_type in TABLE_TYPES)
         encoding = call.headers.get(b"content-encoding")
-        codec = encoding and media.codec_of(encoding)
+        codec = encoding and codec_of(encoding)
         if int(call.headers.get(b"content-length", 0)) > limit:
-            raise media.too_large(limit)
+            raise too_large(limit)
         chunks, more = [], True
         while more:
             message = await receive()
@@ -150,12 +326,12 @@ class Gateway:
             chunks.append(message.get("body", b""))
             self._hold(call, len(chunks[-1]))
             if call.held > limit:
-                raise media.too_large(limit)
+                raise too_large(limit)
             more = message.get("more_body", False)
         body = b"".join(chunks)
         if body and codec:
             loop = asyncio.get_running_loop()
-            body = await loop.run_in_executor(self._unpacker, media.unpack, body, codec, limit)
+            body = await loop.run_in_executor(self._unpacker, unpack_body, body, codec, limit)
             self._hold(call, len(body) - call.held)
         if not body:
             raise HttpError(400, "The body is empty. See /docs for what it takes.")

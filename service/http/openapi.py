@@ -12,8 +12,8 @@ from seqserve.registry import ROUTES
 from seqserve.routes.route import Route
 
 from ..protocols import openai
-from ..protocols.tensors import InferReply, InferRequest
-from .problems import MEDIA_TYPE
+from ..protocols.oip import InferReply, InferRequest
+from .gateway import MEDIA_TYPE
 from .schemas import Problem, TableQuery, reply_schema, request_schema
 
 REFERENCE = "#/components/schemas/{model}"

@@ -15,7 +15,7 @@ from seqserve.runtime.bundle import REPORT
 
 from ..engine.registry import Registry
 from ..telemetry import metrics
-from .problems import STATUSES, HttpError, as_http_error
+from .gateway import STATUSES, HttpError, as_http_error
 from .schemas import Health, ModelDetails, ModelList
 
 PAGE = Path(__file__).with_name("page")

@@ -9,9 +9,8 @@ from seqserve.forecaster.route import FORECAST
 
 from ..engine.registry import Registry
 from ..protocols import timegpt
-from .gateway import JSON_HEADERS, Exchange, Handler, Reply
+from .gateway import JSON_HEADERS, Exchange, Handler, HttpError, Reply
 from .pages import Models
-from .problems import HttpError
 
 LACKING = (
     *("/usage", "/v2/finetune", "/v2/finetuned_models", "/v2/finetuned_models/{id}"),

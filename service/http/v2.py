@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 
 from ..engine.registry import Registry
 from ..protocols import oip
-from ..protocols.tensors import read_request, write_reply
+from ..protocols.oip import read_request, write_reply
 from .gateway import JSON_HEADERS, Exchange, Reply
 from .pages import Models
 

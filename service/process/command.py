@@ -9,7 +9,7 @@ import typer
 from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
-from .settings import Settings
+from ..settings import Settings
 
 
 def serve(**flags: Any) -> None:

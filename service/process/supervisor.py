@@ -15,14 +15,17 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from seqserve.core.errors import InputError
 from seqserve.runtime.session import CUDA, available_cpus, providers
 
+from ..settings import Settings
 from ..telemetry import metrics
 from . import logs
-from .connection import check_uvicorn
-from .ports import LINUX, authority, bind, listen
-from .settings import Settings
+from .connections import LINUX, authority, bind, check_uvicorn, listen
 from .worker import Assignment, work
 
 MAX_DEFAULT_WORKERS = 8  # past this, cores go to threads: each worker holds every model
@@ -123,8 +126,6 @@ class Supervisor:
         if settings.grpc_port is not None:
             fields["grpc_port"] = settings.grpc_port
         if logs.at_terminal():
-            from .terminal import show_banner
-
             show_banner(fields, self._models)
         else:
             state = "Ready" if self._models else "Waiting for a model"
@@ -179,3 +180,20 @@ class Supervisor:
                 process.join(0.1)
             process.kill()
             process.join()
+
+
+def show_banner(fields: dict[str, Any], models: list[dict[str, Any]]) -> None:
+    """The models, then where to reach them. `fields` are those of the log's line."""
+    console = Console(stderr=True, highlight=False, markup=False)
+    table = Table("Model", "Version", "Route", "Takes", "Runs on", box=None, pad_edge=False)
+    for model in models:
+        runs = f"{model['device']}, {model['precision']}"
+        runs += "" if model["loaded"] else ", from first use"
+        cells = (model["name"], model["version"], model["route"], model["field"], runs)
+        table.add_row(*map(Text, cells))
+    if models:
+        console.print(table, "")
+    grpc = f", and gRPC on port {fields['grpc_port']}" if "grpc_port" in fields else ""
+    console.print(f"Serving at {fields['url']}{grpc}", style="bold")
+    workers = f"{fields['workers']} worker(s)"
+    console.print(f"Open it to try the models, or /docs for the API. {workers}; Ctrl-C stops.")

@@ -18,14 +18,12 @@ import uvicorn
 
 from seqserve.core.errors import InputError
 
-from ..engine.cores import Cores
+from ..engine.scheduler import Cores
 from ..http.app import Service
+from ..settings import Settings
 from ..telemetry import metrics
 from . import logs
-from .connection import Connection
-from .listener import Listener, connection_limit
-from .ports import authority
-from .settings import Settings
+from .connections import Connection, Listener, authority, connection_limit
 
 KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy closes first
 LAST_CALL_SECONDS = 0.5  # for a request that is already on its way over an open connection
@@ -101,7 +99,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         settings = self._job.settings
         if settings.grpc_port is not None:
-            from ..grpc.server import start  # only after the fork, which gRPC does not survive
+            from ..grpc import start  # only after the fork, which gRPC does not survive
 
             address = authority(self._job.listener.getsockname()[0], settings.grpc_port)
             limits = (connection_limit(settings), settings.client_seconds)

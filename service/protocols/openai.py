@@ -10,8 +10,8 @@ from seqserve.core.errors import InputError
 from seqserve.encoder.embed.answers import Embeddings
 from seqserve.encoder.embed.route import EMBED
 
+from ..engine.limits import Outcome
 from ..engine.loaded import LoadedModel
-from ..engine.outcome import Outcome
 from ..engine.registry import Registry
 from ..telemetry.calls import Call
 from .decoding import Message, decode_object, validate

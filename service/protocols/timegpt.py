@@ -30,8 +30,8 @@ from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.forecaster.task import ForecastTask
 from seqserve.routes.route import Options, Route
 
+from ..engine.limits import Outcome
 from ..engine.loaded import LoadedModel
-from ..engine.outcome import Outcome
 from ..engine.registry import Registry
 from ..telemetry.calls import Call
 from .decoding import Message, decode_object, validate

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from ..engine.limits import Outcome, Timing
 from ..engine.loaded import LoadedModel
-from ..engine.outcome import Outcome, Timing
 from . import metrics
 
 REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")

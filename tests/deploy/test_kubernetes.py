@@ -6,7 +6,7 @@ import tomllib
 import pytest
 import yaml
 
-from seqserve.service.process.settings import Settings
+from seqserve.service.settings import Settings
 from tests.deploy.programs import DEPLOY, ROOT, run
 
 KUBERNETES = "1.34"

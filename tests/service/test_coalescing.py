@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from seqserve.service.engine import scheduler
-from seqserve.service.engine.coalescing import Coalescer
+from seqserve.service.engine.loaded import Coalescer
 from seqserve.service.http.app import Service
-from seqserve.service.http.settings import HttpSettings
+from seqserve.service.settings import HttpSettings
 from tests.service.calls import SALES, SINE, SQUARE, answer, problem
 
 

@@ -1,4 +1,4 @@
-from seqserve.service.engine.cores import Cores
+from seqserve.service.engine.scheduler import Cores
 from tests.servers import wait_until
 
 

@@ -5,9 +5,9 @@ import pytest
 
 from seqserve.registry import ROUTES
 from seqserve.service.engine import loaded as module
-from seqserve.service.engine.cores import Cores
-from seqserve.service.engine.errors import OverloadedError
-from seqserve.service.engine.settings import EngineSettings
+from seqserve.service.engine.limits import OverloadedError
+from seqserve.service.engine.scheduler import Cores
+from seqserve.service.settings import EngineSettings
 from seqserve.service.telemetry.metrics import of_model
 from tests.servers import PATIENCE
 

@@ -10,7 +10,7 @@ from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from seqserve import InputError
-from seqserve.service.protocols.tensors import DATATYPES, read_request
+from seqserve.service.protocols.oip import DATATYPES, read_request
 from tests.service.calls import SALES, SINE, SQUARE, answer, problem
 
 

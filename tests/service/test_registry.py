@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from seqserve.service.engine.folder import Listing
-from seqserve.service.engine.settings import EngineSettings
+from seqserve.service.settings import EngineSettings
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, keeps_answering, loaded, problem
 

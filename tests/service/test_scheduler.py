@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 import seqserve
-from seqserve.service.engine.cores import Cores
-from seqserve.service.engine.errors import OverloadedError
-from seqserve.service.engine.scheduler import Runner, Scheduler
-from seqserve.service.engine.settings import EngineSettings
+from seqserve.service.engine.limits import OverloadedError
+from seqserve.service.engine.scheduler import Cores, Runner, Scheduler
+from seqserve.service.settings import EngineSettings
 from seqserve.service.telemetry.metrics import of_model
 from tests.service.calls import SALES, SINE, SQUARE
 

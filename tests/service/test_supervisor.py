@@ -11,8 +11,8 @@ import pytest
 
 from load_tests.serving.fixed_rate import LOST, REFUSED
 from seqserve import InputError
-from seqserve.service.process.settings import Settings
 from seqserve.service.process.supervisor import Supervisor, share_cores
+from seqserve.service.settings import Settings
 from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, connect, keeps_answering, loaded, raw_post
 

@@ -9,7 +9,7 @@ import pytest
 
 import seqserve
 from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
-from seqserve.service.http.media import accepted_table
+from seqserve.service.http.gateway import accepted_table
 from tests import tiny
 from tests.service.calls import SINE, answer, problem
 from tests.table_bodies import PACKERS, encoded

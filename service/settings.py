@@ -1,9 +1,9 @@
-"""The settings of the registry and the schedulers."""
+"""What an operator may set. Each field is a flag of `serve` and a `SEQSERVE_*` variable."""
 
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from seqserve.runtime.manifest import DeviceChoice, PrecisionChoice
@@ -63,3 +63,56 @@ class EngineSettings(BaseSettings):
         description="The most padded tokens in one run. By default 8,192, or what a GPU measures.",
     )
     timeout: PositiveFloat = Field(60, description="Seconds before a request ends with a 504.")
+
+
+JSON_BYTES = 32 * 2**20  # decoded, JSON is ten times its size
+TABLE_BYTES = 64 * 2**20
+
+
+class HttpSettings(EngineSettings):
+    api_key: SecretStr | None = Field(
+        None, min_length=1, description="A key that requests must carry."
+    )
+    api_key_file: Path | None = Field(
+        None, description="A file with a key on each line. It is read again when it changes."
+    )
+    cors_origins: str = Field(
+        "", description="Origins whose pages may call the service, separated by commas, or *."
+    )
+    root_path: str = Field(
+        "", pattern=r"^(/[\w.~-]+)*/?$", description="The prefix that a proxy serves it under."
+    )
+    max_body_bytes: PositiveInt | None = Field(
+        None,
+        description="The largest request body, after unpacking. "
+        "By default 32 MiB, or 64 MiB for a table.",
+    )
+    traces: bool = Field(
+        False, description="Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT."
+    )
+
+    def body_limit(self, *, table: bool) -> int:
+        return self.max_body_bytes or (TABLE_BYTES if table else JSON_BYTES)
+
+
+class Settings(HttpSettings):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port; 0 takes a free one.")
+    grpc_port: int | None = Field(
+        None, ge=0, le=65535, description="Also serve the Open Inference Protocol over gRPC."
+    )
+    workers: int | None = Field(
+        None, gt=0, description="Processes. By default one for each core of the CPU quota, up to 8."
+    )
+    max_connections: PositiveInt = Field(
+        10_000, description="The most connections to one worker. Idle ones make room for new ones."
+    )
+    client_seconds: PositiveFloat = Field(
+        20, description="How long a client may take over its headers, or stall in a body or reply."
+    )
+    drain_seconds: Seconds = Field(
+        0,
+        description="How long to keep accepting requests after SIGTERM, while readiness fails, "
+        "so that a load balancer has time to notice.",
+    )
+    access_log: bool = Field(True, description="Log one line for each model request.")
