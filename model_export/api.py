@@ -5,13 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.encoder.classify.judging.learned import read_learned
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text
 from seqserve.routes.task import Holdout, Task, open_task
-from seqserve.runtime.bundle import Bundle, open_bundle
+from seqserve.runtime.bundle import Bundle, read_learned
+from seqserve.served import open_served
 
 from .export.bundle import export_bundle, load_network
 from .forecaster_api import train_forecaster
@@ -22,7 +22,7 @@ from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
 from .training.targets import Classes, LabelSets, Numbers, Targets
 from .training.text.trainer import TextTrainer
-from .training.trainer import Trainer
+from .training.trainer import Trainer, open_parent
 
 __all__ = [
     "export_model",
@@ -38,8 +38,12 @@ AnyPath = str | PathLike[str]
 def choose_trainer(
     table: Source, reading: Reading, settings: Settings, base: str | None, kind: type[Targets]
 ) -> Trainer:
-    trainer = TextTrainer if holds_text(table, reading) else SeriesTrainer
-    return trainer.from_table(table, reading, settings, base, kind)
+    family = TextTrainer if holds_text(table, reading) else SeriesTrainer
+    parent = open_parent(base)
+    start = str(parent.folder) if parent else base
+    trainer = family.from_table(table, reading, settings, start, kind)
+    trainer.parent = parent
+    return trainer
 
 
 def train_classifier(
@@ -52,6 +56,7 @@ def train_classifier(
     epochs: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    promote: bool = False,
     **reading: Any,
 ) -> Bundle:
     """Trains on sequences or texts, and adds a verified version to `out` (`MODELS/NAME`).
@@ -59,12 +64,13 @@ def train_classifier(
     `file` is a path, a table or `(X, y)`, `config` a TOML file or a dict of its tables, and `base`
     is `--from`. Other keywords say how to read the file, as the command's flags do:
     `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, `sample_rate`,
-    and `target` for `--channel`.
+    and `target` for `--channel`. With `promote`, a version that would be held back is served.
     """
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     options, start = override(Reading(), reading), str(base) if base else None
     kind = LabelSets if multi_label else Classes
-    return choose_trainer(as_source(file), options, settings, start, kind).run(Path(out))
+    trainer = choose_trainer(as_source(file), options, settings, start, kind)
+    return trainer.run(Path(out), promote=promote)
 
 
 def train_regressor(
@@ -78,13 +84,15 @@ def train_regressor(
     epochs: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    promote: bool = False,
     **reading: Any,
 ) -> Bundle:
     """As `train_classifier`, for a model that predicts the number in the column `target`."""
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     columns = {"label": target or reading.get("label"), "target": channel}
     options, start = override(Reading(), reading | columns), str(base) if base else None
-    return choose_trainer(as_source(file), options, settings, start, Numbers).run(Path(out))
+    trainer = choose_trainer(as_source(file), options, settings, start, Numbers)
+    return trainer.run(Path(out), promote=promote)
 
 
 def read_check_data(task: Task, data: Data | None) -> Holdout | None:
@@ -94,7 +102,12 @@ def read_check_data(task: Task, data: Data | None) -> Holdout | None:
 
 
 def import_model(
-    source: AnyPath, out: AnyPath, *, data: Data | None = None, blend: bool = True
+    source: AnyPath,
+    out: AnyPath,
+    *,
+    data: Data | None = None,
+    blend: bool = True,
+    promote: bool = False,
 ) -> Bundle:
     """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8.
 
@@ -106,13 +119,24 @@ def import_model(
         task = ChronosTask(override(task.contract, {"blend": False}))
     holdout = read_check_data(task, data)
     return export_bundle(
-        network, task, Path(out), holdout=holdout, source=checkpoint.source(), report=write_report
+        network,
+        task,
+        Path(out),
+        holdout=holdout,
+        source=checkpoint.source(),
+        promote=promote,
+        report=write_report,
     )
 
 
-def export_model(model: AnyPath, *, data: Data | None = None, cuda_int8: bool = False) -> Bundle:
-    """Exports a new version from the stored weights. `data` calibrates and checks INT8."""
-    bundle = open_bundle(Path(model))
+def export_model(
+    model: AnyPath, *, data: Data | None = None, cuda_int8: bool = False, promote: bool = False
+) -> Bundle:
+    """Exports a new version from the stored weights. `data` calibrates and checks INT8.
+
+    Without it, the stored validation scores and choice of precision are kept.
+    """
+    bundle = open_served(model)
     task = open_task(bundle)
     return export_bundle(
         load_network(bundle),
@@ -121,7 +145,9 @@ def export_model(model: AnyPath, *, data: Data | None = None, cuda_int8: bool = 
         holdout=read_check_data(task, data),
         training=bundle.manifest.training,
         source=bundle.manifest.source,
-        learned=read_learned(bundle),
+        inherited=read_learned(bundle),
+        origin=bundle,
+        promote=promote,
         cuda_int8=cuda_int8,
         report=write_report,
     )

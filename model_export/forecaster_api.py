@@ -8,12 +8,12 @@ from seqserve.core.record import validated
 from seqserve.forecaster.options import Training
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
-from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.runtime.bundle import Bundle
 
 from .training.chronos.trainer import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer
 from .training.settings import Config, Settings, override, read_settings
-from .training.trainer import Trainer
+from .training.trainer import Trainer, open_parent
 
 AnyPath = str | PathLike[str]
 
@@ -21,10 +21,15 @@ AnyPath = str | PathLike[str]
 def forecaster_trainer(
     table: Source, reading: Reading, asked: Training, settings: Settings, base: str | None
 ) -> Trainer:
-    bundle = open_bundle(base) if base and holds_bundle(Path(base)) else None
-    if base and (bundle is None or bundle.manifest.kind == "chronos"):
-        return ChronosTrainer(table, reading, asked, settings, base)
-    return ForecastTrainer(table, reading, asked, settings, bundle)
+    parent = open_parent(base)
+    trainer: Trainer
+    if base and (parent is None or parent.manifest.kind == "chronos"):
+        start = str(parent.folder) if parent else base
+        trainer = ChronosTrainer(table, reading, asked, settings, start)
+    else:
+        trainer = ForecastTrainer(table, reading, asked, settings, parent)
+    trainer.parent = parent
+    return trainer
 
 
 def train_forecaster(
@@ -38,6 +43,7 @@ def train_forecaster(
     epochs: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    promote: bool = False,
     **reading: Any,
 ) -> Bundle:
     """Trains on a file or a data frame of series, and adds a verified version to `out`.
@@ -52,4 +58,4 @@ def train_forecaster(
     table = as_source(file, "y")
     start = str(base) if base else None
     trainer = forecaster_trainer(table, override(Reading(), reading), asked, settings, start)
-    return trainer.run(Path(out))
+    return trainer.run(Path(out), promote=promote)

@@ -3,6 +3,9 @@
 import json
 import shutil
 
+import numpy as np
+import pandas as pd
+
 from seqserve.runtime.bundle import MANIFEST
 
 WORSE = {"labels": ["square", "sine"]}  # of `series_bundle`: always wrong
@@ -16,3 +19,17 @@ def add_version(model, version, source, **contract):
     manifest["contract"] |= contract
     (folder / MANIFEST).write_text(json.dumps(manifest))
     folder.rename(model / str(version))
+
+
+def make_waves(count, seed, shapes=("sine", "square")):
+    """A table like the one that `series_bundle` learned. The shape `flat` is a third class."""
+    rng, labels = np.random.default_rng(seed), np.resize(shapes, count).repeat(64)
+    waves = np.sin(2 * np.pi * (np.arange(64) / 16 + rng.random((count, 1)))).ravel()
+    waves = np.select([labels == "sine", labels == "square"], [waves, np.sign(waves)])
+    values = (waves + rng.normal(0, 0.1, len(waves))).round(3)
+    return pd.DataFrame({"id": np.arange(count).repeat(64), "value": values, "label": labels})
+
+
+def write_new_waves(folder):
+    make_waves(40, seed=1).to_csv(file := folder / "new.csv", index=False)
+    return file

@@ -73,6 +73,14 @@ groups:
         annotations:
           summary: "A version of {{ $labels.model }} did not load. The log says why."
 
+      # The wait lets a job train and then promote. It ends when a later version goes live.
+      - alert: SeqserveVersionHeld
+        expr: max by (model) (seqserve_held_versions) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} new version(s) of {{ $labels.model }} are held back. `seqserve info` says why."
+
       - alert: SeqserveMixedVersions
         expr: count by (model) (count by (model, version) (seqserve_model_info)) > 1
         for: 15m

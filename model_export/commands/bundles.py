@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from seqserve.core.console import results
 
-from .flags import Out
+from .flags import Out, Promote
 
 Data = Annotated[
     Path | None,
@@ -24,12 +24,13 @@ def import_(
     blend: Annotated[
         bool, Option(help="Blend Chronos with classical forecasts, or let it answer alone.")
     ] = True,
+    promote: Promote = False,
 ) -> None:
     """Make a bundle from a text or image classifier, a cross-encoder, a sentence-transformers
     model, or Chronos."""
     from ..api import import_model
 
-    results.print(import_model(source, out, data=data, blend=blend).folder)
+    results.print(import_model(source, out, data=data, blend=blend, promote=promote).folder)
 
 
 def export(
@@ -39,8 +40,9 @@ def export(
         bool,
         Option("--cuda-int8", help="Add a CUDA graph with INT8 weights: smaller, but slower."),
     ] = False,
+    promote: Promote = False,
 ) -> None:
     """Export a new version from a model's stored weights."""
     from ..api import export_model
 
-    results.print(export_model(model, data=data, cuda_int8=cuda_int8).folder)
+    results.print(export_model(model, data=data, cuda_int8=cuda_int8, promote=promote).folder)

@@ -12,7 +12,7 @@ from seqserve.core.record import Record, option
 from seqserve.io.options import Reading
 
 from ..training.settings import Settings, read_settings
-from .flags import Config, Epochs, LabelledReading, Out, Seed, Test
+from .flags import Config, Epochs, LabelledReading, Out, Promote, Seed, Test
 
 if TYPE_CHECKING:
     from ..training.compress.student import Recipe
@@ -41,12 +41,13 @@ def distill(
     config: Config = None,
     epochs: Epochs = None,
     seed: Seed = None,
+    promote: Promote = False,
 ) -> None:
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
     from ..training.compress.student import DISTILL
 
     settings = read_settings(config, epochs=epochs, seed=seed)
-    compress(DISTILL, model, file, out, reading, settings, test, unlabelled)
+    compress(DISTILL, model, file, out, reading, settings, test, unlabelled, promote=promote)
 
 
 @with_flags
@@ -60,6 +61,7 @@ def prune(
     config: Config = None,
     epochs: Epochs = None,
     seed: Seed = None,
+    promote: Promote = False,
 ) -> None:
     """Remove a classifier's least useful parts, fine-tune it, and compare the two.
 
@@ -69,7 +71,7 @@ def prune(
 
     settings = read_settings(config, epochs=epochs, seed=seed)
     settings["encoder"] |= sizes.model_dump(exclude_none=True)
-    compress(PRUNE, model, file, out, reading, settings, test)
+    compress(PRUNE, model, file, out, reading, settings, test, promote=promote)
 
 
 def compress(
@@ -81,6 +83,8 @@ def compress(
     settings: Settings,
     test: Path | None,
     unlabelled: Path | None = None,
+    *,
+    promote: bool,
 ) -> None:
     from ..training.compress.trainer import StudentTrainer, compare, open_teacher, read_labelled
 
@@ -91,7 +95,7 @@ def compress(
     without_overlap = reading.model_copy(update={"stride": None})
     scored = read_labelled(teacher, test, without_overlap) if test else None
     trainer = StudentTrainer(teacher, labelled, more, recipe, settings)
-    bundle = trainer.run(out)
+    bundle = trainer.run(out, promote=promote)
     results.print(bundle.folder)
     results.print(compare(teacher.bundle, bundle, scored or trainer.holdout))
     if trainer.holdout and not scored:

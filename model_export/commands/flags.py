@@ -47,3 +47,6 @@ Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where to train."
 Check = Annotated[
     bool, Option("--check", help="Look for problems in the data and the model; do not train.")
 ]
+Promote = Annotated[
+    bool, Option("--promote", help="Serve the new version even if it would be held back.")
+]

@@ -22,6 +22,7 @@ from .flags import (
     Epochs,
     MultiLabel,
     Out,
+    Promote,
     Seed,
     Test,
     WindowedReading,
@@ -49,6 +50,7 @@ def classifier(
     seed: Seed = None,
     device: Device = None,
     check: Check = False,
+    promote: Promote = False,
 ) -> None:
     """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
     from ..training.targets import Classes, LabelSets
@@ -56,7 +58,7 @@ def classifier(
     reading = reading.model_copy(update={"target": tuple(channel or ())})
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     kind = LabelSets if multi_label else Classes
-    train(kind, file, out, reading, settings, base, test, check=check)
+    train(kind, file, out, reading, settings, base, test, check=check, promote=promote)
 
 
 @app.command()
@@ -76,13 +78,24 @@ def regressor(
     seed: Seed = None,
     device: Device = None,
     check: Check = False,
+    promote: Promote = False,
 ) -> None:
     """Train a model that gives a number and its interval for each sequence or text."""
     from ..training.targets import Numbers
 
     columns = {"label": target or reading.label, "target": tuple(channel or ())}
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    train(Numbers, file, out, reading.model_copy(update=columns), settings, base, test, check=check)
+    train(
+        Numbers,
+        file,
+        out,
+        reading.model_copy(update=columns),
+        settings,
+        base,
+        test,
+        check=check,
+        promote=promote,
+    )
 
 
 def train(
@@ -95,6 +108,7 @@ def train(
     test: Path | None,
     *,
     check: bool,
+    promote: bool,
 ) -> None:
     for path in filter(None, (file, test)):
         if not path.exists():  # said now, and not after training
@@ -108,7 +122,7 @@ def train(
     if check:
         print_findings(trainer.check((test, reading) if test else None))
         return
-    bundle = trainer.run(out)
+    bundle = trainer.run(out, promote=promote)
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)

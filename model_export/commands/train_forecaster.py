@@ -10,10 +10,8 @@ from seqserve.forecaster.options import Training
 from seqserve.forecaster.split import parse_split
 from seqserve.io.options import Reading
 from seqserve.model import load
-from seqserve.routes.task import Scores
-from seqserve.runtime.manifest import Manifest
 
-from .flags import Base, Check, Config, Device, Epochs, Out, Seed
+from .flags import Base, Check, Config, Device, Epochs, Out, Promote, Seed
 
 NOT_FOR_TRAINING = (
     "future_file",
@@ -40,6 +38,7 @@ def forecaster(
     seed: Seed = None,
     device: Device = None,
     check: Check = False,
+    promote: Promote = False,
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
     from ..forecaster_api import forecaster_trainer
@@ -51,8 +50,8 @@ def forecaster(
     if check:
         print_findings(trainer.check())
         return
-    bundle = trainer.run(out)
-    if scores := validation_scores(bundle.manifest):
+    bundle = trainer.run(out, promote=promote)
+    if scores := bundle.manifest.validation_scores:
         progress.print(f"On the validation part:\n{describe(scores)}")
     results.print(bundle.folder)
     if asked.split and parse_split(asked.split)[2] > 0:
@@ -63,9 +62,3 @@ def forecaster(
             progress.print(f"The test part cannot be scored. {error}")
         else:
             progress.print(f"On the test part:\n{describe(scores)}")
-
-
-def validation_scores(manifest: Manifest) -> Scores | None:
-    """From before any refit, where the trainer kept them."""
-    served = next(each for each in manifest.graphs if each.precision == manifest.precision)
-    return (manifest.training or {}).get("validation") or served.scores

@@ -7,16 +7,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.torch import load_file, save
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.model import Model
-from seqserve.routes.task import Holdout, Task
+from seqserve.routes.task import Holdout, Runner, Task
 from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
 from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.runtime.session import Session
-from seqserve.served import why_held
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
@@ -25,6 +25,7 @@ from ..graph.framing.registry import framing_for
 from ..graph.graph import Graph
 from ..models.network import Network, build_network
 from .calibration import plan_int8, record_ranges, too_wide_for_fp16
+from .release import announce_release, find_reason_to_hold
 from .rewrite import rewritten
 from .verify import ExportError, Reference
 
@@ -55,12 +56,19 @@ def export_bundle(
     training: dict[str, Any] | None = None,
     source: dict[str, Any] | None = None,
     learned: Array | None = None,
+    inherited: Array | None = None,
+    before_refit: Runner | None = None,
+    origin: Bundle | None = None,
+    promote: bool = False,
     cuda_int8: bool = False,
     report: Callable[[Path, Manifest, "Draft"], None] | None = None,
 ) -> Bundle:
     """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32.
 
-    `learned` has the digests of the training items.
+    `learned` has the digests of the training data, and `inherited` those of the model that training
+    started from. `before_refit` is the model from before it learned `holdout`. `origin` is the
+    version whose weights these are. A version that fails the release check is held back, unless
+    `promote` is set.
     """
     network = network.cpu().eval()
     probes, framing = task.probes(), framing_for(task)
@@ -88,8 +96,8 @@ def export_bundle(
     )
     with staging(out) as folder:
         task.save(folder)
-        if learned is not None:
-            learned.tofile(folder / LEARNED)
+        if digests := [each for each in (learned, inherited) if each is not None]:
+            np.unique(np.concatenate(digests)).tofile(folder / LEARNED)
         weights = {name: each.contiguous() for name, each in network.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
@@ -104,14 +112,32 @@ def export_bundle(
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)
+        if origin and not holdout and origin.manifest.checked_on == "data":
+            manifest = keep_validation(manifest, origin.manifest)
+        if not promote:
+            candidate = before_refit or draft.models[manifest.precision]
+            why = find_reason_to_hold(
+                Bundle(folder, manifest), candidate, holdout, inherited, origin
+            )
+            manifest = manifest.model_copy(update={"held_because": why})
         if report:
             report(folder / REPORT, manifest, draft)
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
-    progress.print(f"The default on a CPU is {precision}: {reason}.")
-    if waits := why_held(bundle):
-        progress.print(f"Version {bundle.version} is held back: {waits}. See `seqserve promote`.")
+    progress.print(f"The default on a CPU is {manifest.precision}: {manifest.precision_reason}.")
+    announce_release(bundle, force=promote)
     return bundle
+
+
+def keep_validation(new: Manifest, old: Manifest) -> Manifest:
+    """Carries over the scores and the choice of precision that data gave the same weights."""
+    scores = {(graph.device, graph.precision): graph.scores for graph in old.graphs}
+    graphs = tuple(
+        graph.model_copy(update={"scores": scores.get((graph.device, graph.precision))})
+        for graph in new.graphs
+    )
+    kept = old.model_dump(include={"precision", "precision_reason", "checked_on"})
+    return new.model_copy(update=kept | {"graphs": graphs})
 
 
 class Draft:

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from seqserve.core.arrays import Array
 from seqserve.encoder.classify.judging.learned import item_digests
 from seqserve.io.options import Reading, Source
-from seqserve.routes.task import Holdout, Task
-from seqserve.runtime.bundle import Bundle
+from seqserve.routes.task import Holdout, Runner, Task
+from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
+from seqserve.served import open_served
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
@@ -21,12 +23,13 @@ from .checks import Finding, check_learning
 from .loop import Objective, TrainingLog
 from .resume import clear_resume_files
 from .settings import TrainingConfig
+from .targets import Targets
 
 TestFile = tuple[Path, Reading]
 
 
 def source_name(table: Source) -> str:
-    """What messages and the manifest call the training data."""
+    """Names the training data, for messages and the manifest."""
     return table.name if isinstance(table, Path) else "a data frame"
 
 
@@ -38,6 +41,7 @@ class Trained:
     holdout: Holdout | None  # validation data, on which export chooses the precision
     log: TrainingLog
     facts: dict[str, Any]  # about the data, for the manifest's `training`
+    before_refit: Runner | None = None  # a forecaster that has not learned `holdout` yet
 
 
 class Trainer(ABC):
@@ -50,6 +54,7 @@ class Trainer(ABC):
     objective: Objective
     config: TrainingConfig
     source: dict[str, Any] | None = None  # where the first weights came from
+    parent: Bundle | None = None  # the version that it started from, and whose data it has learned
 
     @abstractmethod
     def train(self, out: Path) -> Trained:
@@ -59,29 +64,50 @@ class Trainer(ABC):
         return []
 
     def check(self, test: TestFile | None = None) -> list[Finding]:
-        """`--check`. It spoils the weights, so the trainer cannot be run afterwards."""
+        """Runs `--check`. It spoils the weights, so the trainer cannot be run afterwards."""
         return self.check_data(test) + check_learning(self.network, self.objective, self.config)
 
     def learned_items(self) -> Iterable[object] | None:
-        """All that it trains or calibrates on, as a holdout would have them; None if unknown."""
+        """Lists all that it trains or calibrates on, as a holdout would. None if unknown."""
         return None
 
-    def exporter(self, trained: Trained) -> Callable[[Path], Bundle]:
-        """A function that adds a verified version to `MODELS/NAME`, and can be pickled."""
+    def digest_learned(self) -> Array | None:
         items = self.learned_items()
+        return None if items is None else item_digests(items)
+
+    def list_trained_labels(self, task: Task) -> list[str]:
+        """Lists the labels that the data has. A head that was kept with `--from` may have more."""
+        targets = getattr(self, "targets", None)
+        if not isinstance(targets, Targets):
+            return list(task.contract.labels)
+        places = np.nonzero(targets.values)[1] if targets.multi_label else targets.values
+        return [targets.names[place] for place in np.unique(places)]
+
+    def exporter(self, trained: Trained) -> Callable[..., Bundle]:
+        """Gives `export_bundle` with all but `out` and `promote` filled in. It can be pickled."""
+        training = trained.log.describe(self.config) | trained.facts
+        if trained.task.serves == "classifier":
+            training["labels"] = self.list_trained_labels(trained.task)
         return partial(
             export_bundle,
             self.network,
             trained.task,
             holdout=trained.holdout,
-            training=trained.log.describe(self.config) | trained.facts,
+            training=training,
             source=self.source,
-            learned=None if items is None else np.unique(item_digests(items)),
+            learned=self.digest_learned(),
+            inherited=read_learned(self.parent) if self.parent else None,
+            before_refit=trained.before_refit,
             report=write_report,
         )
 
-    def run(self, out: Path) -> Bundle:
+    def run(self, out: Path, *, promote: bool = False) -> Bundle:
         """Trains, and adds a verified version to `out` (`MODELS/NAME`)."""
-        bundle = self.exporter(self.train(out))(out)
+        bundle = self.exporter(self.train(out))(out, promote=promote)
         clear_resume_files(out)
         return bundle
+
+
+def open_parent(base: str | None) -> Bundle | None:
+    """Opens what `--from` names, if that is one of our models and not a checkpoint."""
+    return open_served(base) if base and holds_bundle(Path(base)) else None

@@ -256,8 +256,8 @@ class ModelFolder:
             if entry.held.get(version) != why:
                 log.log(
                     logging.WARNING if choice.rule == "newest" else logging.INFO,
-                    "Version %s of %s is held back: %s. `seqserve promote` serves it.",
-                    *(version, name, why),
+                    "Version %s of %s is held back: %s. To serve it: %s",
+                    *(version, name, why, choice.promote_command(model, version)),
                     extra={"fields": {"model": name, "version": version}},
                 )
         entry.held, entry.fault = choice.held, None

@@ -131,7 +131,7 @@ class ModelSummary(Message):
     reason: str = Field(description="Why it runs on this device at this precision.")
     kernels: bool = Field(description="Whether the native kernels are in use.")
     created: str
-    chosen: Literal["newest", "promoted", "pinned"] = Field(description="Why this version answers.")
+    chosen: Literal["newest", "promoted"] = Field(description="Why this version answers.")
     canary: CanarySummary | None
     held: list[HeldVersion] = Field(description="Newer versions that wait for `seqserve promote`.")
 

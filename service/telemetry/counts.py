@@ -58,15 +58,21 @@ class Counts:
             self._place = start // CELL_BYTES
             return mmap.mmap(file.fileno(), BLOCK_BYTES, offset=start)
 
-    def totals(self) -> dict[Key, Floats]:
-        """Over every process, past or present."""
+    def totals(self, alike: Container[str] = ()) -> dict[Key, Floats]:
+        """Sums over every process, past or present.
+
+        The metrics in `alike` count the same things in each process, and get their largest value.
+        """
         if not self._folder:
             return {key: np.array(cells) for key, cells in self._series.copy().items()}
         parts: dict[Key, list[Floats]] = defaultdict(list)
         for path in self._folder.glob("*.keys"):
             for key, cells in read_series(path):
                 parts[key].append(cells)
-        return {key: np.sum(each, axis=0) for key, each in parts.items()}
+        return {
+            key: (np.max if key[0] in alike else np.sum)(each, axis=0)
+            for key, each in parts.items()
+        }
 
     def clear(self, pid: int, names: Container[str]) -> None:
         """Zeroes these metrics of a process that has ended."""

@@ -79,6 +79,7 @@ SERVING = Family(
     ("model", "version", "device", "precision", "kernels"),
 )
 CANARY = Family("gauge", "canary_info", "The version that answers a share.", (*BY_VERSION, "share"))
+HELD = Family("gauge", "held_versions", "Newer versions that wait for `seqserve promote`.")
 IN_MEMORY = Family("gauge", "model_loaded", "Workers that hold the model in memory.")
 LOADS = Family("counter", "model_loads", "Loads of a version by a worker.", ("model", "result"))
 WORKERS = Family("gauge", "workers", "Workers that are serving.", ())
@@ -139,6 +140,7 @@ class ModelMetrics:
         self._batch = Histogram(BATCH, model)
         self._depth = DEPTH.cells(model)
         self._serving: list[Cells] = []
+        self._held = HELD.cells(model)
         self._in_memory = IN_MEMORY.cells(model)
         self._loaded = LOADS.cells(model, "ok")
         self._failed = LOADS.cells(model, "failed")
@@ -153,6 +155,7 @@ class ModelMetrics:
         for cells in self._serving:
             cells[0] = 0
         self._in_memory[0] = bool(summary and summary["loaded"])
+        self._held[0] = len(summary["held"]) if summary else 0
         if summary is None:
             return
         how = (summary["device"], summary["precision"], "native" if summary["kernels"] else "stock")
@@ -198,7 +201,7 @@ of_model = cache(ModelMetrics)
 class Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         metrics = {name: Metric(name, each.help, each.kind) for name, each in _families.items()}
-        for (name, *values), cells in sorted(_counts.totals().items()):
+        for (name, *values), cells in sorted(_counts.totals(alike={HELD.name}).items()):
             family, add = _families[name], metrics[name].add_sample
             labels = dict(zip(family.labels, values, strict=True))
             if family.kind == "histogram":

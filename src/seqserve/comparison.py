@@ -11,16 +11,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .core.arrays import Floats
+from .core.arrays import Array, Floats
 from .core.console import aligned, cell
 from .core.errors import InputError
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Reading, Source
 from .model import Model, load
 from .routes.assessment import Comparable, Entrant, judge_of
-from .routes.task import Scores
+from .routes.task import Holdout, Runner, Scores
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.plan import Plan, Result
+
+DRAWS = 1000
+LEVEL = 0.95
+FEWEST_CLUSTERS = 5  # below this, the same model wins in all of them too often by chance
 
 Verdict = Literal["better", "worse", "unclear"]
 
@@ -48,9 +52,10 @@ class Comparison:
     won_of: str  # what `won` and `lost` are shares of
     resampled: str  # what the bootstrap drew, such as "767 series"
     notes: list[str]
+    trained_on: list[str]  # the models that are known to have learned the scored rows
 
     def difference(self, one: int, other: int) -> Difference:
-        """For the models at these places in `models`, in either order."""
+        """Finds the difference of the models at these places in `models`, in either order."""
         places = range(len(self.models))
         pair = {self.models[places[each]]["name"] for each in (one, other)}
         return next(each for each in self.differences if {each.model, each.against} == pair)
@@ -81,8 +86,8 @@ class Comparison:
         for found in self.differences:
             rows = [["", "difference", f"{LEVEL:.0%} interval"]]
             for name, each in found.scores.items():
-                ends = " to ".join(map(signed, each["interval"] or ())) or "undefined"
-                rows.append([f"  {name}", signed(each["difference"]), ends])
+                ends = " to ".join(map(format_signed, each["interval"] or ())) or "undefined"
+                rows.append([f"  {name}", format_signed(each["difference"]), ends])
             lines += ["", self.sentence(found), *aligned(rows)]
         horizon = f" of {first['horizon']} steps" if "horizon" in first else ""
         scored = f"Each model was scored on the same {first['count']:,} {self.counted}{horizon}."
@@ -91,17 +96,12 @@ class Comparison:
         )
 
 
-def signed(value: float) -> str:
+def format_signed(value: float) -> str:
     return f"{'+' * (value > 0)}{cell(value)}"
 
 
-DRAWS = 1000
-LEVEL = 0.95
-FEWEST_CLUSTERS = 5  # below this, the same model wins in all of them too often by chance
-
-
-def resampled(assessments: Sequence[Comparable], names: Sequence[str]) -> Floats:
-    """[models, scores, draws]. The seed is fixed, so a comparison always ends the same way."""
+def resample_scores(assessments: Sequence[Comparable], names: Sequence[str]) -> Floats:
+    """Scores every model on the same seeded draws of clusters: [models, scores, draws]."""
     rng, clusters = np.random.default_rng(0), assessments[0].clusters
     found = np.empty((len(assessments), len(names), DRAWS))
     for draw in range(DRAWS):
@@ -113,8 +113,8 @@ def resampled(assessments: Sequence[Comparable], names: Sequence[str]) -> Floats
     return found
 
 
-def interval(difference: float, draws: Floats, clusters: int) -> list[float] | None:
-    """The draws' percentiles, widened for few clusters as Student's t widens the normal."""
+def find_interval(difference: float, draws: Floats, clusters: int) -> list[float] | None:
+    """Takes the draws' percentiles, widened for few clusters as Student's t widens the normal."""
     draws = draws[np.isfinite(draws)]
     if clusters < FEWEST_CLUSTERS or not len(draws):
         return None
@@ -155,7 +155,7 @@ def check_comparable(models: Sequence[Model]) -> None:
     if len(models) < 2:
         raise InputError("A comparison takes two models or more. To score one, use `evaluate`.")
     kinds = [f"a {each.task.serves} of {each.task.field}" for each in models]
-    names = distinct_names(models)
+    names = name_models(models)
     for name, kind in zip(names, kinds, strict=True):
         if kind != kinds[0]:
             raise InputError(
@@ -163,8 +163,8 @@ def check_comparable(models: Sequence[Model]) -> None:
             )
 
 
-def distinct_names(models: Sequence[Model]) -> list[str]:
-    """`NAME/VERSION`, and where two share that, their places in the list too."""
+def name_models(models: Sequence[Model]) -> list[str]:
+    """Names each `NAME/VERSION`, and adds its place in the list where two share that."""
     names = [f"{each.bundle.name}/{each.bundle.version}" for each in models]
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} #{n}" for n, name in enumerate(names, 1)]
@@ -188,12 +188,13 @@ class TimedModel:
 def compare_loaded(
     models: Sequence[Model], source: Source, reading: Reading, evaluation: object
 ) -> Comparison:
-    """For models that passed `check_comparable`, and a record of their route's `evaluation`."""
-    judge, names = judge_of(models[0].main_route), distinct_names(models)
+    """Compares models that passed `check_comparable`, with their route's `evaluation` record."""
+    judge, names = judge_of(models[0].main_route), name_models(models)
     entrants = [Entrant(n, each.bundle, each.task) for n, each in zip(names, models, strict=True)]
-    holdouts, notes = judge.read_shared(entrants, source, reading, evaluation)
+    shared = judge.read_shared(entrants, source, reading, evaluation)
+    notes = shared.notes
     assessments, entries = [], []
-    for name, model, holdout in zip(names, models, holdouts, strict=True):
+    for name, model, holdout in zip(names, models, shared.holdouts, strict=True):
         timed = TimedModel(model)
         try:
             assessment = judge.assess(holdout, timed)
@@ -209,32 +210,67 @@ def compare_loaded(
     first = assessments[0]
     found = [each.weighted(np.ones(first.clusters)) for each in assessments]
     compared = list(found[0])
-    draws = resampled(assessments, compared)
+    draws = resample_scores(assessments, compared)
     differences = []
     for other, one in combinations(range(len(models)), 2):
         scores = {}
         for place, name in enumerate(compared):
             change = float(found[one][name] - found[other][name])
-            ends = interval(change, draws[one, place] - draws[other, place], first.clusters)
+            ends = find_interval(change, draws[one, place] - draws[other, place], first.clusters)
             scores[name] = {"difference": change, "interval": ends}
-        outcome = verdict(scores[compared[0]]["interval"], first)
-        won, lost = shares(assessments[one].losses, assessments[other].losses)
+        outcome = decide_verdict(scores[compared[0]]["interval"], first)
+        won, lost = count_wins(assessments[one].losses, assessments[other].losses)
         differences.append(Difference(names[one], names[other], outcome, won, lost, scores))
     if first.clusters < FEWEST_CLUSTERS:
         notes.append(
             f"An interval takes {FEWEST_CLUSTERS} {first.cluster} or more. Give more rows."
         )
     drawn, notes = f"{first.clusters:,} {first.cluster}", notes + first.caveats()
-    return Comparison(entries, differences, compared[0], first.counted, first.member, drawn, notes)
+    counted = first.counted, first.member, drawn
+    return Comparison(entries, differences, compared[0], *counted, notes, shared.trained_on)
 
 
-def verdict(ends: list[float] | None, assessment: Comparable) -> Verdict:
+def decide_verdict(ends: list[float] | None, assessment: Comparable) -> Verdict:
     if ends is None or ends[0] <= 0 <= ends[1]:
         return "unclear"
     return "better" if (ends[0] > 0) == assessment.higher_is_better else "worse"
 
 
-def shares(own: Floats, theirs: Floats) -> tuple[float, float]:
-    """Of the series or items that were scored: those won and those lost. The rest are ties."""
+def count_wins(own: Floats, theirs: Floats) -> tuple[float, float]:
+    """Gives the shares of the scored series or items that were won and lost. The rest are ties."""
     scored = np.count_nonzero(~np.isnan(own))
     return float((own < theirs).sum() / scored), float((own > theirs).sum() / scored)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A new model against the served one, in the deciding score, on rows that neither learned."""
+
+    name: str  # of the score
+    served: float
+    candidate: float
+    interval: list[float] | None  # of the candidate's score minus the served one's
+    higher_is_better: bool
+    clusters: int
+    rows: str  # what was resampled, such as "80 items"
+    unlearned: float  # their share of the holdout
+
+
+def compare_unlearned(
+    holdout: Holdout, candidate: Runner, served: Model, learned: Array | None
+) -> Trial | None:
+    """Compares two models on a trainer's holdout. Gives None if they have learned all of it.
+
+    `learned` has the digests of what the candidate learned before its holdout was set aside.
+    """
+    judge = judge_of(served.main_route)
+    pair, share = judge.assess_unlearned(holdout, candidate, served, served.bundle, learned)
+    if not pair:
+        return None
+    first, clusters = pair[0], pair[0].clusters
+    old, new = (each.weighted(np.ones(clusters)) for each in pair)
+    name = next(iter(old))
+    old_draws, new_draws = resample_scores(pair, [name])[:, 0]
+    ends = find_interval(new[name] - old[name], new_draws - old_draws, clusters)
+    rows = f"{clusters:,} {first.cluster}"
+    return Trial(name, old[name], new[name], ends, first.higher_is_better, clusters, rows, share)

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -17,10 +16,10 @@ from .pipeline import Pipeline
 from .routes.answers import WarningSummary
 from .routes.assessment import Assessment
 from .routes.task import Scores
-from .runtime.bundle import open_bundle
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.packing import PackedBundle
 from .runtime.session import find_graph, open_session
+from .served import open_served
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -194,6 +193,6 @@ def load(
     precision: PrecisionChoice = "auto",
     threads: int | None = None,
 ) -> Model:
-    """Loads `MODELS/NAME`: the given version, or else the promoted one, or else the newest."""
-    bundle = open_bundle(Path(path), None if version is None else str(version))
+    """Loads `MODELS/NAME`: the given version, or else the one that the service serves."""
+    bundle = open_served(path, None if version is None else str(version))
     return Model(bundle, open_session(bundle, device, precision, threads))

@@ -1,23 +1,28 @@
-"""Which versions of a model are served. It follows from the folder alone, so that every worker
-and every restart chooses alike."""
+"""Which version of a model is served, for the service, `load` and the commands alike.
+
+It follows from the folder alone, so every worker and every restart chooses the same.
+"""
 
 import hashlib
+import os
+import shlex
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from .core.errors import InputError
+from .core.console import progress
+from .core.errors import BundleError, InputError, brief
 from .runtime.bundle import MANIFEST, Bundle, open_bundle, versions
-from .runtime.releases import Canary, read_releases
-from .signature import Signature, signature_of
+from .runtime.releases import Canary, Releases, read_releases
+from .signature import Signature, listed, signature_of
 
-PIN = "PINNED"  # a file in MODELS/NAME that holds the version to serve, whatever was promoted
+PIN = "PINNED"  # a file that once named the version to serve
 
 
 @dataclass(frozen=True)
 class Choice:
-    rule: Literal["newest", "promoted", "pinned"]
+    rule: Literal["newest", "promoted"]  # with "newest", new versions go live by themselves
     candidates: list[str]  # the first that loads is served
     canary: Canary | None = None
     held: dict[str, str] = field(default_factory=dict)  # newer versions, and why each waits
@@ -29,80 +34,160 @@ class Choice:
             "held": [{"version": each, "reason": why} for each, why in self.held.items()],
         }
 
+    def promote_command(self, model: Path, version: str) -> str:
+        """Spells the command that serves a version, and leaves the rule for later ones as it is."""
+        follow = " --follow" if self.rule == "newest" else ""
+        return f"seqserve promote {shlex.quote(str(model))} {version}{follow}"
+
 
 def choose_versions(model: Path) -> Choice:
-    """Raises a `BundleError` if what was promoted cannot be read or found."""
-    known = versions(model)
-    if (pinned := read_pin(model)) is not None:
-        newer = known[known.index(pinned) + 1 :] if pinned in known else []
-        return Choice("pinned", [pinned], None, dict.fromkeys(newer, f"{PIN} names another"))
+    """Chooses what `MODELS/NAME` serves. Raises a `BundleError` if the folder does not say."""
+    refuse_pin(model)
     releases = read_releases(model)
-    if not (candidates := releases.present(model)):
-        return newest_compatible(model, known)
-    live, canary = candidates[0], releases.canary
-    changes = {each: change(model, live, each) for each in known if int(each) > int(live)}
-    held = {each: why or "it is not promoted" for each, why in changes.items()}
-    if canary and (canary.version == live or change(model, live, canary.version)):
+    present = [each for each in dict.fromkeys(releases.promoted[::-1]) if (model / each).is_dir()]
+    if not (present or releases.follows):
+        raise BundleError(
+            f"Version {releases.promoted[-1]} of {model} was promoted, and is not there. "
+            "Copy it back, or choose another with `seqserve promote`."
+        )
+    candidates = find_automatic(model, releases)[::-1] + present
+    live = next((each for each in candidates if read_traits(model / each)), None)
+    held = {
+        each: find_objection(model, live, each) or "it is not promoted"
+        for each in versions(model)
+        if int(each) > int(live or -1) and (each not in candidates or read_traits(model / each))
+    }
+    canary = releases.canary
+    if canary and (not live or canary.version == live or find_change(model, live, canary.version)):
         canary = None
     if canary:
         held.pop(canary.version, None)
-    return Choice("promoted", candidates, canary, held)
+    return Choice("newest" if releases.follows else "promoted", candidates, canary, held)
 
 
-def newest_compatible(model: Path, known: list[str]) -> Choice:
-    """From the oldest on, each version takes over if it answers the requests of the one before.
+def find_automatic(model: Path, releases: Releases) -> list[str]:
+    """Lists the versions that went live by themselves since the last promotion, oldest first.
 
-    One whose manifest cannot be read stays a candidate, so that its failure is reported.
+    Each takes over from the one before, unless there is an objection to it. One whose manifest
+    cannot be read is listed too, so that its failure is reported.
     """
-    candidates, held, live = [], {}, None
-    for version in known:
-        signature = read_signature(model / version)
-        if signature and live and (why := signature.change_from(live)):
-            held[version] = why
-        else:
-            candidates.append(version)
-            live = signature or live
-    return Choice("newest", candidates[::-1], None, held)
+    if not releases.follows:
+        return []
+    found = []
+    live = next((each for each in releases.promoted[::-1] if read_traits(model / each)), None)
+    for version in versions(model):
+        is_later = int(version) > int(releases.follow_after or -1)
+        if is_later and not find_objection(model, live, version):
+            found.append(version)
+            live = version if read_traits(model / version) else live
+    return found
 
 
-def why_held(bundle: Bundle) -> str | None:
-    """Why a new version does not go live by itself, if it does not."""
+def open_served(path: str | os.PathLike[str], version: str | None = None) -> Bundle:
+    """Opens `MODELS/NAME/VERSION`, or `MODELS/NAME` at the given version or else the served one.
+
+    Like the service, it passes over a damaged version for the one that was served before.
+    """
+    model = Path(path)
+    if version is not None or (model / MANIFEST).exists() or not versions(model):
+        return open_bundle(model, version)
+    choice = choose_versions(model)
+    if not choice.candidates:
+        version, why = list(choice.held.items())[-1]
+        raise BundleError(
+            f"Every version of {path} is held back, version {version} because {why}. "
+            f"To serve it anyway: {choice.promote_command(model, version)}"
+        )
+    if len(choice.candidates) > 1:
+        for candidate in choice.candidates:
+            if not (damage := find_damage(model / candidate)):
+                return open_bundle(model, candidate)
+            progress.print(f"Version {candidate} is passed over. {damage}")
+    return open_bundle(model, choice.candidates[0])
+
+
+def find_damage(folder: Path) -> str | None:
     try:
-        return choose_versions(bundle.folder.parent).held.get(bundle.version)
+        bundle = open_bundle(folder)
+        signature_of(bundle)
+        bundle.verify()
     except InputError as error:
-        return str(error).removesuffix(".")
+        return str(error)
+    return None
 
 
-def read_pin(model: Path) -> str | None:
-    try:
-        return (model / PIN).read_text("utf-8-sig", errors="replace").strip()
-    except (FileNotFoundError, IsADirectoryError):
+def refuse_pin(model: Path) -> None:
+    """Refuses a folder with a `PINNED` file, since ignoring it would serve another version."""
+    if (model / PIN).is_file():
+        pinned = (model / PIN).read_text("utf-8-sig", errors="replace").strip()
+        version = pinned if pinned in versions(model) else "VERSION"
+        raise BundleError(
+            f"{model / PIN} names version {brief(pinned)}, and is no longer read. Run `seqserve "
+            f"promote {shlex.quote(str(model))} {version}`, which serves it and removes the file."
+        )
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a version's manifest says about whether it may replace another."""
+
+    signature: Signature
+    labels: frozenset[str]  # that it can give
+    trained_labels: frozenset[str] | None  # those of which its training data had items
+    held_because: str | None
+
+
+def find_objection(model: Path, live: str | None, version: str) -> str | None:
+    """Says why a version may not take over from the live one by itself, or gives None."""
+    new, old = read_traits(model / version), read_traits(model / live) if live else None
+    if new is None:
         return None
+    change = old and (new.signature.change_from(old.signature) or find_lost_labels(old, new))
+    return change or new.held_because
 
 
-def change(model: Path, old: str, new: str) -> str | None:
-    """How one version's route or inputs differ from another's, as far as both can be read."""
-    before, after = read_signature(model / old), read_signature(model / new)
-    return after.change_from(before) if before and after else None
+def find_lost_labels(old: Traits, new: Traits) -> str | None:
+    if new.trained_labels is None:  # a stored version that does not say is not taken back
+        return None
+    if lost := old.labels - new.labels:
+        return f"it lacks labels that the served version has: {listed(sorted(lost))}"
+    if lost := (old.trained_labels or old.labels) - new.trained_labels:
+        return f"its training data lacks labels that the served version has: {listed(sorted(lost))}"
+    return None
 
 
-def read_signature(folder: Path) -> Signature | None:
+def find_change(model: Path, old: str, new: str) -> str | None:
+    """Says how one version's route or inputs differ from another's, if both can be read."""
+    before, after = read_traits(model / old), read_traits(model / new)
+    return after.signature.change_from(before.signature) if before and after else None
+
+
+def read_traits(folder: Path) -> Traits | None:
+    """Gives None for a version whose manifest cannot be read."""
     try:
         found = (folder / MANIFEST).stat()
     except OSError:
         return None
-    return _signature(folder, found.st_ino, found.st_size, found.st_ctime_ns)
+    return _read_traits(folder.absolute(), found.st_ino, found.st_size, found.st_ctime_ns)
 
 
 @lru_cache(8192)  # the service asks about every version each second
-def _signature(folder: Path, *_stamp: int) -> Signature | None:
+def _read_traits(folder: Path, *_stamp: int) -> Traits | None:
     try:
-        return signature_of(open_bundle(folder))
+        bundle = open_bundle(folder)
+        signature, manifest = signature_of(bundle), bundle.manifest
     except InputError:
         return None
+    labels = manifest.contract["labels"] if manifest.task == "classifier" else ()
+    trained = manifest.training.get("labels") if manifest.training else labels
+    trained_labels = None if trained is None else frozenset(trained)
+    return Traits(signature, frozenset(labels), trained_labels, manifest.held_because)
 
 
 def goes_to_canary(canary: Canary, key: bytes) -> bool:
-    """The same in every process. A larger share keeps its keys, and another version draws anew."""
+    """Draws a request's side from its key, the same in every process.
+
+    A larger share keeps its keys, and another version draws anew.
+    """
     digest = hashlib.blake2b(b"%s/%s" % (canary.version.encode(), key), digest_size=8).digest()
     return int.from_bytes(digest) < canary.share * 2**64

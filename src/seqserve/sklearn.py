@@ -1,5 +1,6 @@
 """scikit-learn estimators for sequences and texts. They need the `train` extra."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from os import PathLike
@@ -22,6 +23,7 @@ from .io.cells import label_text
 from .io.options import Reading
 from .model_export.api import choose_trainer
 from .model_export.export.preview import Preview
+from .model_export.export.release import describe_hold
 from .model_export.training.settings import Config, read_settings
 from .model_export.training.targets import Classes, Numbers, Targets
 from .runtime.bundle import Bundle
@@ -55,11 +57,17 @@ class SequenceEstimator(BaseEstimator):
         self.random_state = random_state
         self.verbose = verbose
 
-    def save(self, out: str | PathLike[str]) -> Bundle:
-        """Adds a verified version to `out` (`MODELS/NAME`), as `seqserve train` does."""
+    def save(self, out: str | PathLike[str], *, promote: bool = False) -> Bundle:
+        """Adds a verified version to `out` (`MODELS/NAME`), as `seqserve train` does.
+
+        It warns if the version is held back. With `promote`, it is served anyway.
+        """
         check_is_fitted(self)
         with nullcontext() if self.verbose else quietly():
-            return self._export(Path(out))
+            bundle = self._export(Path(out), promote=promote)
+        if not self.verbose and (notice := describe_hold(bundle)):
+            warnings.warn(notice, stacklevel=2)
+        return bundle
 
     def _train(self, items: Sequence[Any], y: Array) -> Self:
         if len(items) < 2:

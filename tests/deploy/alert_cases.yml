@@ -164,6 +164,22 @@ tests:
             exp_annotations:
               summary: Over a tenth of the inputs of ecg are unlike its training data.
 
+  - name: held versions
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_held_versions{instance="a", model="sales"}', values: 0x4 2x30 }
+      - { series: 'seqserve_held_versions{instance="b", model="sales"}', values: 0x4 2x30 }
+      - { series: 'seqserve_held_versions{instance="a", model="promoted"}', values: 0x4 1x9 0x20 }
+      - { series: 'seqserve_held_versions{instance="a", model="steady"}', values: 0x35 }
+    alert_rule_test:
+      - { alertname: SeqserveVersionHeld, eval_time: 14m, exp_alerts: [] }
+      - alertname: SeqserveVersionHeld
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: sales }
+            exp_annotations:
+              summary: 2 new version(s) of sales are held back. `seqserve info` says why.
+
   - name: class mix
     interval: 10m
     input_series:

@@ -10,7 +10,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.comparison import interval
+from seqserve.comparison import find_interval
 from seqserve.model_export import train_classifier, train_forecaster, train_regressor
 from tests import tiny
 
@@ -27,12 +27,13 @@ def shops(count=24, months=72):
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
-    """The first has seen 54 months. The second is a copy that claims to have seen 60."""
+    """The first has seen 54 months. The second is a copy with no digests, which claims 60."""
     out = tmp_path_factory.mktemp("compare") / "shops"
     flags = {"target": "sales", "config": SMALL | {"model": {"refit": False}}, "epochs": 1}
     first = train_forecaster(shops(), out, horizon=6, context=24, split="42,12,18", **flags)
     manifest = first.manifest.model_dump(mode="json")
     manifest["contract"]["seen"] |= {"steps": 60, "split": None}
+    del manifest["checksums"]["learned.bin"]
     (shutil.copytree(first.folder, out / "2") / "manifest.json").write_text(json.dumps(manifest))
     return out / "1", out / "2"
 
@@ -124,7 +125,9 @@ def test_models_that_cannot_be_compared_are_refused(forecaster_bundle, series_bu
 def test_an_interval_holds_the_truth_about_95_times_in_100(clusters):
     rng, held = np.random.default_rng(0), []
     for sample in rng.normal(size=(600, clusters)):
-        low, high = interval(sample.mean(), rng.choice(sample, (400, clusters)).mean(1), clusters)
+        low, high = find_interval(
+            sample.mean(), rng.choice(sample, (400, clusters)).mean(1), clusters
+        )
         held.append(low <= 0 <= high)
     assert 0.92 < np.mean(held) < 0.98
-    assert interval(1.0, np.ones(400), 4) is None
+    assert find_interval(1.0, np.ones(400), 4) is None

@@ -11,10 +11,10 @@ from seqserve import InputError
 from seqserve.routes.task import TASKS
 from seqserve.runtime.bundle import open_bundle, publish, staging
 from seqserve.runtime.releases import RELEASES, Canary, read_releases
-from seqserve.served import choose_versions, goes_to_canary, why_held
+from seqserve.served import choose_versions, goes_to_canary
 from seqserve.signature import KINDS, Signature, describe_signature
 from tests import tiny
-from tests.versions import MEDIOCRE, WORSE, add_version
+from tests.versions import MEDIOCRE, WORSE, add_version, write_new_waves
 
 
 @pytest.fixture
@@ -67,11 +67,11 @@ def test_only_versions_that_take_the_same_requests_go_live_by_themselves(
     add_version(model, 4, channels_bundle)
     add_version(model, 5, channels_bundle)
     assert served(model) == "3"
-    assert "the channels x, y, z, not value" in why_held(open_bundle(model / "5"))
+    assert "the channels x, y, z, not value" in choose_versions(model).held["5"]
     assert "held back: it takes the channels" in tiny.command("info", model)
-    assert seqserve.load(model).bundle.version == "5"  # a program gets what it just trained
+    assert seqserve.load(model).bundle.version == "3"
     add_version(model, 6, series_bundle)
-    assert served(model) == "6"
+    assert (served(model), choose_versions(model).held) == ("6", {})
 
     with pytest.raises(InputError, match="cannot share the requests"):
         seqserve.promote(model, 5, canary=0.1)
@@ -110,17 +110,22 @@ def test_a_version_that_went_live_by_itself_is_set_against_the_one_before(model)
 
 
 def test_only_a_win_promotes(series_bundle, tmp_path):
-    model, file = tmp_path / "waves", series_bundle.with_suffix(".csv")
+    model, file = tmp_path / "waves", write_new_waves(tmp_path)
     for version, change in enumerate([MEDIOCRE, MEDIOCRE, WORSE], 1):
         add_version(model, version, series_bundle, **change)
-    with pytest.raises(InputError, match=r"loses to waves/2.*went live by itself"):
+    with pytest.raises(InputError, match=r"loses to waves/2.*now version 2 answers"):
         seqserve.promote(model, 3, if_better=file)
-    assert not (model / RELEASES).exists()
-    seqserve.rollback(model)
+    assert (served(model), choose_versions(model).rule) == ("2", "newest")
+    seqserve.promote(model, 3, canary=0.5)
+    with pytest.raises(InputError, match="now version 2 answers"):
+        seqserve.promote(model, 3, if_better=file)
+    assert choose_versions(model).canary is None
     with pytest.raises(InputError, match="cannot be told from"):
         seqserve.promote(model, 1, if_better=file)
 
     add_version(model, 4, series_bundle)
+    with pytest.raises(InputError, match="trained on these rows, so they prove nothing"):
+        seqserve.promote(model, 4, if_better=series_bundle.with_suffix(".csv"))
     with pytest.raises(InputError, match="changed meanwhile"):
         seqserve.promote(model, 4, if_better=file, show=lambda _: seqserve.rollback(model))
     assert "waves/4 beats waves/1" in tiny.command(
@@ -129,14 +134,27 @@ def test_only_a_win_promotes(series_bundle, tmp_path):
     assert served(model) == "4"
 
 
-def test_a_pin_overrules_a_promotion_until_the_next_move(model):
-    seqserve.promote(model, 3)
-    (model / "PINNED").write_text("1\n")
-    assert served(model) == "1"
-    seqserve.promote(model, 2)
-    assert served(model) == "2"
-    seqserve.rollback(model)
-    assert served(model) == "1"
+def test_a_folder_with_a_pin_serves_nothing_until_a_promotion(model):
+    (model / "PINNED").write_text("1\r\n", "utf-8-sig")
+    for call in (seqserve.load, seqserve.rollback, lambda model: tiny.command("info", model)):
+        with pytest.raises(InputError, match=r"Run `seqserve promote \S+waves 1`"):
+            call(model)
+    seqserve.promote(model, 1)
+    assert seqserve.load(model).bundle.version == "1"
+
+
+def test_load_passes_over_a_damaged_version_as_the_service_does(model):
+    (model / "3/weights.safetensors").write_bytes(b"")
+    (model / "4").mkdir()  # a copy that has just begun
+    assert seqserve.load(model).bundle.version == "2"
+
+
+def test_with_follow_later_versions_go_live_and_earlier_ones_do_not(model, series_bundle):
+    tiny.command("promote", model, 1, "--follow")
+    assert (served(model), list(choose_versions(model).held)) == ("1", ["2", "3"])
+    add_version(model, 4, series_bundle)
+    assert (served(model), choose_versions(model).held) == ("4", {})
+    assert "Version 1 of waves is served" in seqserve.rollback(model)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +166,7 @@ def test_a_pin_overrules_a_promotion_until_the_next_move(model):
         ((2, "--canary", "10"), "between 0 and 1"),
         ((2, "--canary", "nan"), "between 0 and 1"),
         ((2, "--canary", "some"), "Give a share"),
+        ((2, "--canary", "0.1", "--follow"), "Leave out --follow"),
         ((2, "--horizon", 3), "only apply with --if-better"),
     ],
 )

@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
 import torch
 from torch import nn
 
+import seqserve
 from seqserve.encoder.classify.holdout import LabelledHoldout
 from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
@@ -21,10 +23,22 @@ def test_export_adds_a_version_and_says_what_it_checked(text_bundle, tmp_path):
     model = shutil.copytree(text_bundle, tmp_path / "model")
     tiny.command("export", model)
     tiny.command("export", model, "--data", text_bundle.with_suffix(".csv"))
-    probed, checked = (open_bundle(model, version).manifest for version in "23")
-    assert (probed.checked_on, checked.checked_on) == ("probes", "data")
+    trained, kept, checked = (open_bundle(model, version).manifest for version in "123")
+    assert [each.scores for each in kept.graphs] == [each.scores for each in trained.graphs]
+    assert (kept.checked_on, checked.checked_on) == ("data", "data")
     assert checked.graphs[1].scores["items"] == len(tiny.reviews())
     assert "AttentionBlockV1" in checked.graphs[1].operators
+
+
+def test_export_keeps_fp32_where_data_chose_it(text_bundle, tmp_path):
+    model = shutil.copytree(text_bundle, tmp_path / "model")
+    choice = {"precision": "fp32", "precision_reason": "with INT8, accuracy falls"}
+    file = model / "1/manifest.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | choice))
+    tiny.command("export", model)
+    loaded = seqserve.load(model, device="cpu")
+    assert (loaded.bundle.version, loaded.session.precision) == ("2", "fp32")
+    assert loaded.bundle.manifest.precision_reason == choice["precision_reason"]
 
 
 def test_a_graph_that_differs_from_its_network_is_never_published(text_bundle, tmp_path):

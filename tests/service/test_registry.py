@@ -62,21 +62,17 @@ def test_no_request_is_lost_across_reloads_and_damaged_bundles(service, one_mode
     assert "checksum" in errors[0]
 
 
-def test_pinning_and_rolling_back(service, one_model):
+def test_a_pin_is_reported_and_a_deleted_version_gives_way(service, one_model):
     model = one_model / "waves"
     publish(model, "2")
     wait_for_version(service, "2")
     assert answer(ask(service, version="1"))["version"] == "1"
     assert service.client.get("/models/waves").json()["versions"] == ["1", "2"]
 
-    (model / "PINNED").write_text("1\r\n", "utf-8-sig")
-    wait_for_version(service, "1")
-    before = failures(service)
-    (model / "PINNED").write_text("7")
-    wait_until(lambda: failures(service) > before)
-    assert answer(ask(service))["version"] == "1"
+    (model / "PINNED").write_text("1")
+    wait_until(lambda: any("is no longer read" in line["message"] for line in service.log()))
+    assert failures(service) == 1
     (model / "PINNED").unlink()
-    wait_for_version(service, "2")
 
     shutil.rmtree(model / "2")
     wait_for_version(service, "1")

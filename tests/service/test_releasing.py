@@ -9,7 +9,7 @@ from seqserve import InputError
 from tests import tiny
 from tests.servers import serve, wait_until
 from tests.service.calls import SALES, SINE, answer, keeps_answering, loaded, problem
-from tests.versions import MEDIOCRE, WORSE, add_version
+from tests.versions import MEDIOCRE, WORSE, add_version, write_new_waves
 
 FRESH = {"connection": "close"}  # so that requests reach every worker
 
@@ -28,7 +28,7 @@ def wait_for_workers(server, message, count):
 
 
 def test_a_release_under_load_fails_no_request(series_bundle, tmp_path):
-    model, file = tmp_path / "waves", series_bundle.with_suffix(".csv")
+    model, file = tmp_path / "waves", write_new_waves(tmp_path)
     add_version(model, 1, series_bundle, **MEDIOCRE)
     tiny.command("promote", model, 1)
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.forecaster.backtest.judge import digest_steps
 from seqserve.forecaster.backtest.rolling import Backtest, Spans
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.options import Training
@@ -123,6 +125,10 @@ class ChronosTrainer(Trainer):
         how = "blended with classical forecasts" if helps else "alone"
         progress.print(f"On validation the network does best {how}, and will answer so.")
         return helps
+
+    def digest_learned(self) -> Array:
+        panel = self.data.panel
+        return digest_steps(panel.between(panel.starts, self.data.cuts.validation))
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         return check_data(self.data)

@@ -134,6 +134,7 @@ class StudentTrainer(Trainer):
         seed = override(StudentTraining(), given).seed
         torch.manual_seed(seed)
         self.network = build_student(original, recipe, settings)
+        self.parent, self.items = teacher.bundle, labelled.items
         self.task, self.source = teacher.task, teacher.bundle.manifest.source
 
         known = accepted_rows(teacher, self.task.parse_in_pieces(labelled.items))
@@ -166,6 +167,9 @@ class StudentTrainer(Trainer):
         bundle = teacher.bundle
         origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
         self.facts = {"items": len(training), "teacher": origin}
+
+    def learned_items(self) -> Iterable[object]:
+        return self.items
 
     def train(self, out: Path) -> Trained:
         log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)

@@ -9,8 +9,10 @@ from typing import cast
 
 import torch
 
+from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.forecaster.backtest.judge import digest_steps
 from seqserve.forecaster.backtest.rolling import Backtest
 from seqserve.forecaster.options import Training
 from seqserve.forecaster.split import Cuts
@@ -113,8 +115,8 @@ class ForecastTrainer(Trainer):
         }
         contract = override(objective.contract, found)
         facts, refit = data.facts(), self.model.refit and data.validation_steps > 0
+        model = TorchModel(validated, contract)
         if holdout:
-            model = TorchModel(validated, contract)
             holdout = validate(data, holdout, model, out.parent, refit=refit)
             facts["validation"] = holdout.scores
         if refit:
@@ -127,7 +129,7 @@ class ForecastTrainer(Trainer):
         elif refit:
             calibration = carried_over(calibration, validated, network, objective)
         contract = override(contract, {"calibration": calibration})
-        return Trained(TrainedTask(contract), holdout, log, facts)
+        return Trained(TrainedTask(contract), holdout, log, facts, model)
 
     def fit_linear(self, objective: FileObjective) -> None:
         classical = objective.contract.classical
@@ -176,6 +178,10 @@ class ForecastTrainer(Trainer):
             "learning_rate": REFIT_RATE * config.learning_rate,
         }
         return fit(self.network, objective, override(config, changes), resume_in=out)
+
+    def digest_learned(self) -> Array:
+        panel = self.data.panel
+        return digest_steps(panel.between(panel.starts, self.data.cuts.validation))
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         return check_data(self.data)

@@ -14,16 +14,15 @@ from ..registry import routes_for
 from ..routes.task import task_class
 from ..runtime import kernels
 from ..runtime import session as runtime
-from ..runtime.bundle import Bundle, open_bundle, versions
+from ..runtime.bundle import Bundle, versions
 from ..runtime.manifest import GraphEntry
-from ..served import PIN, choose_versions, read_signature
+from ..served import choose_versions, open_served, read_traits
 from ..signature import describe_signature
 
 MOST_SCORES = 4  # of a graph, for a person
 RULES = {
-    "newest": "until a newer one that takes the same requests arrives",
-    "promoted": "which was promoted",
-    "pinned": f"which {PIN} names",
+    "newest": "until a newer one passes its checks",
+    "promoted": "which was promoted; newer ones wait for `seqserve promote`",
 }
 
 
@@ -32,7 +31,7 @@ def info(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the CPU, kernels and providers in use, or check a model and show what it takes."""
-    if bundle := open_bundle(model) if model else None:
+    if bundle := open_served(model) if model else None:
         bundle.verify()
     if as_json:
         print(json.dumps(bundle_record(bundle) if bundle else machine_record()))
@@ -97,7 +96,7 @@ def bundle_record(bundle: Bundle) -> dict[str, Any]:
 
 def release_record(model: Path) -> dict[str, Any]:
     choice = choose_versions(model)
-    served = next(filter(lambda each: read_signature(model / each), choice.candidates), None)
+    served = next(filter(lambda each: read_traits(model / each), choice.candidates), None)
     return {"served": served, **choice.summary()}
 
 

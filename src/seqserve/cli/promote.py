@@ -14,11 +14,17 @@ from .flags import Given, with_flags
 
 IfBetter = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Only if it beats the served version in `compare` on this file."),
+    Option(
+        metavar="FILE", help="Only if it beats the served version on rows that neither learned."
+    ),
 ]
 Share = Annotated[
     str | None,
     Option(metavar="SHARE", help="Give it only this share of the requests, such as 0.1 or 10%."),
+]
+Follow = Annotated[
+    bool,
+    Option("--follow", help="Let later versions that pass their checks go live by themselves."),
 ]
 
 
@@ -29,10 +35,11 @@ def promote(
     *,
     if_better: IfBetter = None,
     canary: Share = None,
+    follow: Follow = False,
     given: Annotated[Given, EVALUATION],
     reading: ScoredReading,
 ) -> None:
-    """Serve a version of a model. From then on, no newer one goes live by itself."""
+    """Serve a version of a model. From then on no newer one goes live, except with --follow."""
     share = None if canary is None else parse_share(canary)
     keywords = given | reading.model_dump(exclude_unset=True)
     served = promotion.promote(
@@ -40,6 +47,7 @@ def promote(
         version,
         if_better=if_better,
         canary=share,
+        follow=follow,
         show=lambda comparison: results.print(f"{comparison}\n"),
         **keywords,
     )

@@ -73,6 +73,15 @@ class Entrant:
     task: Task
 
 
+@dataclass(frozen=True)
+class SharedRows:
+    """The same rows for each model of a comparison."""
+
+    holdouts: Sequence[Holdout]
+    notes: list[str]  # on which models may have trained on them
+    trained_on: list[str]  # the models that are known to have
+
+
 class Judge(Protocol):
     """The module that a route names as its `judge`.
 
@@ -83,8 +92,16 @@ class Judge(Protocol):
 
     def read_shared(
         self, entrants: Sequence[Entrant], source: Source, reading: Reading, evaluation: Any
-    ) -> tuple[Sequence[Holdout], list[str]]:
-        """The same rows for each model, and notes on which of them may have trained on those."""
+    ) -> SharedRows:
+        """Reads the rows that no model has learned, or if there are none, all of them."""
+
+    def assess_unlearned(
+        self, holdout: Any, candidate: Runner, served: Runner, bundle: Bundle, learned: Array | None
+    ) -> tuple[list[Comparable], float]:
+        """Assesses both on a trainer's holdout, less what `bundle` and `learned` recognise.
+
+        Gives `served` first, and the share of the rows that is left. With no rows, gives neither.
+        """
 
 
 def judge_of(route: Route) -> Judge:
@@ -104,7 +121,7 @@ def as_records(columns: Mapping[str, Array | Sequence[Any]]) -> list[Scores]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
-def flattered(names: Sequence[str]) -> str:
+def warn_of_overlap(names: Sequence[str]) -> str:
     return f"{', '.join(names)} trained on these rows, which flatters the scores."
 
 

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from pydantic import ValidationError
 
+from ..core.arrays import Array
 from ..core.errors import BundleError, describe_invalid
 from .manifest import FORMAT_VERSION, Manifest
 from .releases import read_releases
@@ -22,8 +24,9 @@ from .releases import read_releases
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 REPORT = "report.html"
-LEARNED = "learned.bin"  # digests of the training items
+LEARNED = "learned.bin"  # digests of the training items, or of a forecaster's steps
 STAGED = ".writing-"
+DIGEST = np.dtype("<u8")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def read_learned(bundle: Bundle) -> Array | None:
+    """Reads the digests of what a model trained on. Gives None for a bundle that has none."""
+    if LEARNED not in bundle.manifest.checksums:
+        return None
+    bundle.verify([LEARNED])
+    return np.fromfile(bundle.folder / LEARNED, DIGEST)
+
+
 def unreadable(folder: Path, cause: object) -> BundleError:
     return BundleError(f"{folder / MANIFEST} cannot be read ({cause}). Copy the bundle again.")
 
@@ -76,7 +87,7 @@ def holds_bundle(path: Path) -> bool:
 def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
     """Opens `MODELS/NAME` at a version, or `MODELS/NAME/VERSION`.
 
-    The default is the version that was promoted last, or if none ever was, the newest.
+    With no version it opens the last one written. For a path that a user gave, call `open_served`.
     """
     folder = Path(path).absolute()
     if not (folder / MANIFEST).exists():
@@ -87,7 +98,7 @@ def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
             )
         if version is not None and version not in known:
             raise BundleError(f"{path} has no version {version!r}. It has {', '.join(known)}.")
-        folder /= version or next(iter(read_releases(folder).present(folder)), known[-1])
+        folder /= version or known[-1]
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
         newer = stored["format_version"] > FORMAT_VERSION
@@ -106,7 +117,7 @@ def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
 
 @contextmanager
 def staging(model: Path) -> Iterator[Path]:
-    """A hidden folder in `MODELS/NAME`, removed unless `publish` has renamed it."""
+    """Makes a hidden folder in `MODELS/NAME`, removed unless `publish` has renamed it."""
     model = model.absolute()
     model.mkdir(parents=True, exist_ok=True)
     folder = model / f"{STAGED}{uuid.uuid4().hex}"
@@ -128,10 +139,12 @@ def staging(model: Path) -> Iterator[Path]:
 
 def publish(folder: Path, manifest: Manifest) -> Bundle:
     """Renames a staged folder to the next free version. No version is ever overwritten."""
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-    promoted: list[str] = []  # a new version must not go live under a deleted one's number
+    unused = set() if manifest.held_because else {"held_because"}
+    text = manifest.model_dump_json(indent=1, exclude=unused)
+    (folder / MANIFEST).write_text(text, encoding="utf-8")
+    promoted: list[str] = []  # a new version must not take the number of a deleted one of these
     with suppress(BundleError):
-        promoted = read_releases(folder.parent).named()
+        promoted = read_releases(folder.parent).list_versions()
     while True:
         highest = max(map(int, versions(folder.parent) + promoted), default=0)
         version = folder.with_name(str(highest + 1))

@@ -42,4 +42,11 @@ class Manifest(Record):
     example: Any  # one item that the model accepts
     training: dict[str, Any] | None = None
     source: dict[str, Any] | None = None  # the checkpoint it came from, with its revision
+    held_because: str | None = None  # why it does not go live by itself, as export found
     checksums: dict[str, str]  # SHA-256 by file name
+
+    @property
+    def validation_scores(self) -> dict[str, Any] | None:
+        """From before any refit, where the trainer kept them, or else the default graph's."""
+        default = (each.scores for each in self.graphs if each.precision == self.precision)
+        return (self.training or {}).get("validation") or next(default, None)

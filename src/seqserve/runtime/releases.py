@@ -21,23 +21,21 @@ class Canary(Record):
 class Releases(Record):
     promoted: tuple[Version, ...] = ()  # oldest first: the last is served, and rollback drops it
     canary: Canary | None = None
+    follow_after: Version | None = None  # versions after this one go live by themselves
 
-    def present(self, model: Path) -> list[str]:
-        """The promoted versions that are still on disk, latest first."""
-        found = [each for each in reversed(self.promoted) if (model / each).is_dir()]
-        if self.promoted and not found:
-            raise BundleError(
-                f"Version {self.promoted[-1]} of {model} was promoted, and is not there. "
-                "Copy it back, or choose another with `seqserve promote`."
-            )
-        return list(dict.fromkeys(found))
+    @property
+    def follows(self) -> bool:
+        """Whether new versions go live by themselves."""
+        return not self.promoted or self.follow_after is not None
 
-    def named(self) -> list[str]:
-        return [*self.promoted, *([self.canary.version] if self.canary else [])]
+    def list_versions(self) -> list[str]:
+        """Lists every version that the file names."""
+        others = self.canary.version if self.canary else None, self.follow_after
+        return [*self.promoted, *filter(None, others)]
 
 
 def read_releases(model: Path) -> Releases:
-    """Empty for a model of which nothing was ever promoted."""
+    """Reads `release.json`. A model of which nothing was ever promoted has none."""
     try:
         return Releases.model_validate_json((model / RELEASES).read_bytes())
     except (FileNotFoundError, NotADirectoryError):

@@ -1,23 +1,24 @@
 """A regressor's errors item by item."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ...core.arrays import Floats
 from ...io.options import Reading, Source
-from ...routes.assessment import Entrant
-from ...routes.task import Holdout, Runner, Scores
-from ..classify.judging.items import ItemAssessment, shared_items
+from ...routes.assessment import Entrant, SharedRows
+from ...routes.task import Runner, Scores
+from ..classify.judging.items import ItemAssessment, assess_unlearned_items, read_shared_items
 from .holdout import NumericHoldout
 
 
 class NumberAssessment(ItemAssessment):
     def __init__(self, holdout: NumericHoldout, model: Runner) -> None:
         super().__init__(holdout, model)
-        self.estimated, self.usual = holdout.estimated(model), model.task.contract.target.mean
+        self.estimated = holdout.before_refit or holdout.estimated(model)
+        self.usual = model.task.contract.target.mean
         self.errors = self.estimated.values - self.estimated.truth
 
     @cached_property
@@ -45,9 +46,12 @@ assess = NumberAssessment
 
 def read_shared(
     entrants: Sequence[Entrant], source: Source, reading: Reading, _: object
-) -> tuple[list[Holdout], list[str]]:
-    return shared_items(entrants, source, reading, label_cells)
+) -> SharedRows:
+    return read_shared_items(entrants, source, reading, label_cells)
 
 
 def label_cells(holdout: NumericHoldout) -> list[str]:
     return list(map(repr, holdout.truth.tolist()))
+
+
+assess_unlearned = partial(assess_unlearned_items, assess, label_cells)

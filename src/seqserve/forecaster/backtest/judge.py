@@ -1,18 +1,21 @@
 """Backtests of several forecasters: the same origins, targets and MASE denominators for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
+from ...core.arrays import Array
 from ...core.console import progress
 from ...core.errors import InputError, brief
-from ...core.panel import Panel
+from ...core.panel import Panel, ranges
 from ...core.windows import Windows, last_origins
 from ...io.options import Reading, Source
 from ...io.series.reading import Dataset
-from ...routes.assessment import Entrant, flattered, unknown_training
+from ...routes.assessment import Comparable, Entrant, SharedRows, unknown_training, warn_of_overlap
+from ...routes.task import Runner
+from ...runtime.bundle import Bundle, read_learned
 from ..options import Backtesting
 from ..spec import Forecaster, ForecasterSpec
 from ..split import TrainedRows, fingerprint
@@ -22,10 +25,14 @@ from .rolling import Backtest, Spans
 
 assess = BacktestAssessment
 
+DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
+MOST_DIGESTS = 100_000  # a larger table keeps a sample, and the end of each series
+MIXER = np.uint64(0x9E3779B97F4A7C15)
+
 
 def read_shared(
     entrants: Sequence[Entrant], source: Source, reading: Reading, asked: Backtesting
-) -> tuple[list[Backtest], list[str]]:
+) -> SharedRows:
     """The first trained model says what the columns are for. Each reads its own covariates."""
     specs = {each.name: cast(Forecaster, each.task).spec for each in entrants}
     trained = [spec for spec in specs.values() if spec.columns] or list(specs.values())
@@ -42,9 +49,16 @@ def read_shared(
         horizon=min(spec.horizon for spec in trained),
         backtest_forecasts=min(spec.backtest_forecasts for spec in specs.values()),
     )
-    mark = fingerprint(dataset.panel)
-    seen = {n: s.seen for n, s in specs.items() if s.seen and s.seen.fingerprint == mark}
-    spans = unseen_spans(dataset.panel, asked, asked.horizon or shared.horizon, list(seen.values()))
+    panel = dataset.panel
+    ends = {
+        each.name: find_learned_ends(panel, read_learned(each.bundle), specs[each.name].seen)
+        for each in entrants
+    }
+    spans, horizon = choose_spans(panel, asked, shared.horizon, np.max(list(ends.values()), 0))
+    notes = []
+    if asked.test is None and horizon < shared.horizon:
+        notes.append(f"Only {horizon} step(s) are new to every model, so that is the horizon.")
+        shared = replace(shared, horizon=horizon)
     common = backtest_of(dataset, reading, asked, shared, spans)
     backtests = []
     for each in entrants:
@@ -53,7 +67,33 @@ def read_shared(
         own.windows = Windows.before(panel, common.windows.series, common.windows.origins, context)
         own.baseline_scores = common.baseline_scores
         backtests.append(own)
-    return backtests, [*common.notes, *training_notes(list(specs), seen, common)]
+    series, origins = common.windows.series, common.windows.origins
+    used = [name for name, rows in ends.items() if (origins < rows[series]).any()]
+    unknown = [name for name, rows in ends.items() if (rows == dataset.panel.starts).all()]
+    if clean := [name for name in ends if name not in (*used, *unknown)]:
+        notes.append(f"The rows come after those that {', '.join(clean)} trained on.")
+    if used:
+        notes.append(f"{warn_of_overlap(used)} Train with --split, or compare on newer rows.")
+    if unknown:
+        notes.append(unknown_training(unknown))
+    return SharedRows(backtests, [*common.notes, *notes], used)
+
+
+def assess_unlearned(
+    holdout: Backtest, candidate: Runner, served: Runner, bundle: Bundle, learned: Array | None
+) -> tuple[list[Comparable], float]:
+    panel, spans, spec = holdout.panel, holdout.spans, cast(Forecaster, served.task).spec
+    ends = find_learned_ends(panel, read_learned(bundle), spec.seen)
+    starts = np.max([spans.starts, ends, find_learned_ends(panel, learned, None)], 0)
+    left = replace(spans, starts=np.minimum(starts, spans.stops))
+    new = replace(holdout, spans=left)
+    if not len(new.windows):
+        return [], 0.0
+    old = replace(new, context=spec.context)
+    old.windows = Windows.before(panel, new.windows.series, new.windows.origins, spec.context)
+    old.baseline_scores = new.baseline_scores
+    share = (left.stops - left.starts).sum() / (spans.stops - spans.starts).sum()
+    return [assess(old, served), assess(new, candidate)], float(share)
 
 
 def own_panel(
@@ -84,30 +124,65 @@ def check_same_targets(name: str, panel: Panel, lead: Panel) -> None:
         )
 
 
-def unseen_spans(
-    panel: Panel, asked: Backtesting, horizon: int, seen: Sequence[TrainedRows]
-) -> Spans:
-    """From where the last of the models' training ended, of those that left a horizon of rows."""
-    steps = int(last_origins(panel)[0])
-    leaving = [each for each in seen if steps - each.steps >= horizon and not asked.split]
-    parts = [test_spans(panel, asked.split, horizon, each, []) for each in leaving]
-    parts = parts or [test_spans(panel, asked.split, horizon, None, [])]
-    return Spans(
-        np.min([each.trained for each in parts], 0),
-        np.max([each.starts for each in parts], 0),
-        np.max([each.stops for each in parts], 0),
-    )
+def choose_spans(panel: Panel, asked: Backtesting, horizon: int, ends: Array) -> tuple[Spans, int]:
+    """Chooses the rows after the learned `ends`, and a horizon that fits in them.
+
+    With a split, or with no such rows, it takes those that `evaluate` would.
+    """
+    usual = test_spans(panel, asked.split, asked.horizon or horizon, None, [])
+    starts = np.minimum(np.where(ends > panel.starts, ends, usual.starts), usual.stops)
+    longest = int((usual.stops - starts).max())
+    if asked.split or (ends == panel.starts).all() or longest < (asked.horizon or 1):
+        return usual, horizon
+    return Spans(starts, starts, usual.stops), asked.horizon or min(horizon, longest)
 
 
-def training_notes(names: list[str], seen: dict[str, TrainedRows], common: Backtest) -> list[str]:
-    # The bundle remembers only the first series, which may be too short to be tested.
-    start, stop = common.spans.starts[0], common.spans.stops[0]
-    used = [name for name, rows in seen.items() if start < rows.steps and start < stop]
-    clean = [name for name, rows in seen.items() if start >= rows.steps]
-    unknown = [name for name in names if name not in (*used, *clean)]
-    notes = []
-    if clean:
-        notes.append(f"The rows come after those that {', '.join(clean)} trained on.")
-    if used:
-        notes.append(f"{flattered(used)} Train with --split, or compare on newer rows.")
-    return [*notes, unknown_training(unknown)] if unknown else notes
+def digest_runs(panel: Panel) -> tuple[Array, Array]:
+    """Digests each run of steps, with its dates. Gives the digests, and each run's last row.
+
+    Without dates, a run that seldom changes could be from anywhere, and is left out. The digests
+    are stored in bundles, so they must never change.
+    """
+    with np.errstate(over="ignore"):  # single precision, so that a trip through CSV changes nothing
+        cells = np.nan_to_num(panel.values.astype("<f4") + 0).view("<u4").astype(np.uint64)
+    dates = panel.times.wall.view(np.uint64) if panel.times and panel.times.dated else None
+    steps = mix(cells.T if dates is None else [*cells.T, dates])
+    length = UNDATED_RUN if dates is None else DATED_RUN
+    rows = ranges(np.minimum(panel.starts + length - 1, panel.stops), panel.stops)
+    if dates is None:
+        changes = np.cumsum(steps != np.roll(steps, 1))
+        rows = rows[changes[rows] - changes[rows - length + 1] >= length // 2]
+    return mix(steps[rows - lag] for lag in range(length)), rows
+
+
+def mix(columns: Iterable[Array]) -> Array:
+    digests: Any = np.uint64(1)
+    for column in columns:
+        digests = (digests ^ column) * MIXER
+        digests ^= digests >> np.uint64(29)
+    return np.asarray(digests)
+
+
+def digest_steps(panel: Panel) -> Array:
+    """Digests a training table, so that `find_learned_ends` recognises any stretch of it."""
+    digests, rows = digest_runs(panel)
+    is_last = np.diff(panel.offsets.searchsorted(rows, "right"), append=len(panel) + 1) > 0
+    return np.asarray(digests[is_last | (digests % (len(rows) // MOST_DIGESTS + 1) == 0)])
+
+
+def find_learned_ends(panel: Panel, learned: Array | None, seen: TrainedRows | None) -> Array:
+    """[series]: the row after the last that a model has learned, or the series' first row.
+
+    Where the digests do not tell, `seen` recognises the table by the start of its first series.
+    """
+    ends = panel.starts.copy()
+    if learned is not None:
+        digests, rows = digest_runs(panel)
+        rows = rows[np.isin(digests, learned)]
+        np.maximum.at(ends, panel.offsets.searchsorted(rows, "right") - 1, rows + 1)
+    if not seen or seen.fingerprint != fingerprint(panel):
+        return ends
+    stops = last_origins(panel)
+    guessed = test_spans(panel, None, 1, seen, []).starts if stops[0] > seen.steps else stops
+    is_exact = (ends > panel.starts) & bool(panel.times and panel.times.dated)
+    return np.where(is_exact, ends, np.maximum(ends, guessed))

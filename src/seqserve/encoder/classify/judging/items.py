@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -12,11 +11,12 @@ from ....core.errors import InputError
 from ....core.items import Id, Roster
 from ....io.options import Reading, Source
 from ....routes.answers import id_column
-from ....routes.assessment import Comparable, Entrant, flattered, unknown_training
-from ....routes.task import Holdout, Runner
+from ....routes.assessment import Comparable, Entrant, SharedRows, unknown_training, warn_of_overlap
+from ....routes.task import Runner
+from ....runtime.bundle import LEARNED, Bundle, read_learned
 from ..holdout import ItemHoldout
 from ..task import ClassifierTask
-from .learned import item_digests, read_learned
+from .learned import item_digests
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -35,19 +35,18 @@ class ItemAssessment(Comparable):
     def __init__(self, holdout: ItemHoldout, model: Runner) -> None:
         super().__init__(holdout, model)
         self.items = holdout.items
+        self.kept: Array = np.arange(len(self.items))  # the items that `weighted` counts
         if getattr(model.task.contract, "window", None):
             self.cluster = "runs of windows"
 
     @property
     def clusters(self) -> int:
-        return len(self.items) if self.cluster == "items" else min(WINDOW_RUNS, len(self.items))
-
-    @cached_property
-    def cluster_of(self) -> Array:
-        return np.arange(len(self.items)) * self.clusters // len(self.items)
+        return len(self.kept) if self.cluster == "items" else min(WINDOW_RUNS, len(self.kept))
 
     def weighted(self, weights: Floats) -> dict[str, float]:
-        return self.weighted_items(weights[self.cluster_of])
+        of_items, count = np.zeros(len(self.items)), len(self.kept)
+        of_items[self.kept] = weights[np.arange(count) * self.clusters // count]
+        return self.weighted_items(of_items)
 
     @abstractmethod
     def weighted_items(self, weights: Floats) -> dict[str, float]: ...
@@ -68,12 +67,12 @@ class ItemAssessment(Comparable):
         yield table_of(columns | self.columns())
 
 
-def shared_items(
+def read_shared_items(
     entrants: Sequence[Entrant],
     source: Source,
     reading: Reading,
     label_cells: Callable[[SomeHoldout], Sequence[str]],
-) -> tuple[list[Holdout], list[str]]:
+) -> SharedRows:
     """Leaves out the items that any model trained on, unless that leaves none."""
     found = [cast(SomeHoldout, each.task.read_holdout(source, reading)) for each in entrants]
     for each, holdout in zip(entrants, found, strict=True):
@@ -93,20 +92,45 @@ def shared_items(
             used[each.name] = np.isin(item_digests(holdout.items), learned)
         if learned is None or each.bundle.manifest.source:
             unknown.append(each.name)
-    kept, notes = unseen_items(len(found[0].items), used)
+    count, names = len(found[0].items), [name for name, mask in used.items() if mask.any()]
+    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0)).tolist()
+    notes, trained_on = [], [] if kept else names
+    if trained_on:
+        kept = list(range(count))
+        notes.append(f"{warn_of_overlap(names)} Compare on items that none has seen.")
+    elif names:
+        notes.append(
+            f"Left out {count - len(kept):,} item(s) that {' or '.join(names)} trained on."
+        )
     holdouts = []
     for each, holdout in zip(entrants, found, strict=True):
         items, cells = holdout.items, label_cells(holdout)
         task = cast(ClassifierTask, each.task)
         holdouts.append(task.holdout([items[n] for n in kept], [cells[n] for n in kept]))
-    return holdouts, [*notes, unknown_training(unknown)] if unknown else notes
+    notes += [unknown_training(unknown)] if unknown else []
+    return SharedRows(holdouts, notes, trained_on)
 
 
-def unseen_items(count: int, used: dict[str, Array]) -> tuple[list[int], list[str]]:
-    """`used` has a mask of the items for each model whose training items are known."""
-    names = [name for name, mask in used.items() if mask.any()]
-    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0)).tolist()
-    if not kept:
-        return list(range(count)), [f"{flattered(names)} Compare on items that none has seen."]
-    note = f"Left out {count - len(kept):,} item(s) that {' or '.join(names)} trained on."
-    return kept, [note] if names else []
+def assess_unlearned_items(
+    assess: Callable[[Any, Runner], ItemAssessment],
+    label_cells: Callable[[SomeHoldout], Sequence[str]],
+    holdout: SomeHoldout,
+    candidate: Runner,
+    served: Runner,
+    bundle: Bundle,
+    learned: Array | None,
+) -> tuple[list[Comparable], float]:
+    """`Judge.assess_unlearned`, for a route with these two functions."""
+    known = [each for each in (read_learned(bundle), learned) if each is not None]
+    if bundle.manifest.training and LEARNED not in bundle.manifest.checksums:
+        return [], 0.0  # it may have learned any of them
+    kept = np.arange(len(holdout.items))
+    if known:
+        kept = kept[~np.isin(item_digests(holdout.items), np.concatenate(known))]
+    if not len(kept):
+        return [], 0.0
+    own = cast(ClassifierTask, served.task).holdout(holdout.items, label_cells(holdout))
+    pair = assess(own, served), assess(holdout, candidate)
+    for each in pair:
+        each.kept = kept
+    return list(pair), len(kept) / len(holdout.items)

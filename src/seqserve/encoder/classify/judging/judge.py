@@ -1,6 +1,7 @@
 """A classifier's scores for each class, its confusion matrix and its rows."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -9,13 +10,13 @@ import numpy as np
 from ....core.arrays import Array, Floats
 from ....io.label_sets import join_labels
 from ....io.options import Reading, Source
-from ....routes.assessment import Entrant, as_records
-from ....routes.task import Holdout, Runner, Scores
+from ....routes.assessment import Entrant, SharedRows, as_records
+from ....routes.task import Runner, Scores
 from ..holdout import LabelledHoldout
 from ..label_sets import JOINER
 from ..scores import class_scores
 from ..set_scores import LabelSetHoldout
-from .items import ItemAssessment, shared_items
+from .items import ItemAssessment, assess_unlearned_items, read_shared_items
 
 
 def assess(holdout: LabelledHoldout | LabelSetHoldout, model: Runner) -> ItemAssessment:
@@ -26,14 +27,17 @@ def assess(holdout: LabelledHoldout | LabelSetHoldout, model: Runner) -> ItemAss
 
 def read_shared(
     entrants: Sequence[Entrant], source: Source, reading: Reading, _: object
-) -> tuple[list[Holdout], list[str]]:
-    return shared_items(entrants, source, reading, label_cells)
+) -> SharedRows:
+    return read_shared_items(entrants, source, reading, label_cells)
 
 
 def label_cells(holdout: LabelledHoldout | LabelSetHoldout) -> Sequence[str]:
     if isinstance(holdout, LabelSetHoldout):
         return list(map(join_labels, holdout.sets))
     return holdout.labels
+
+
+assess_unlearned = partial(assess_unlearned_items, assess, label_cells)
 
 
 def by_class(labels: Sequence[str], items: Array, scores: Sequence[Floats]) -> list[Scores]:
@@ -52,7 +56,7 @@ class ClassAssessment(ItemAssessment):
 
     def __init__(self, holdout: LabelledHoldout, model: Runner) -> None:
         super().__init__(holdout, model)
-        self.outcome = holdout.outcome(model)
+        self.outcome = holdout.before_refit or holdout.outcome(model)
         self.truth, self.predicted = self.outcome.truth, self.outcome.predicted
         self.right = self.truth == self.predicted
 
@@ -99,7 +103,7 @@ class LabelSetAssessment(ItemAssessment):
 
     def __init__(self, holdout: LabelSetHoldout, model: Runner) -> None:
         super().__init__(holdout, model)
-        self.outcome = outcome = holdout.outcome(model)
+        self.outcome = outcome = holdout.before_refit or holdout.outcome(model)
         self.mistakes = (outcome.truth != outcome.chosen).sum(1)
         # The item and the label of each true label, each chosen one, and each that is both.
         masks = outcome.truth, outcome.chosen, outcome.truth & outcome.chosen

@@ -1,0 +1,199 @@
+"""The check of a new version against the served one, before the new one is published.
+
+The verdict goes into the new manifest, so no service ever sees the version without it.
+Changed inputs and lost labels need no scores: `seqserve.served` finds those by itself.
+"""
+
+import math
+from dataclasses import dataclass
+
+from scipy.stats import fisher_exact
+
+from seqserve.comparison import Trial, compare_unlearned
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.model import Model, load
+from seqserve.promotion import promote
+from seqserve.routes.task import Holdout, Runner, Scores
+from seqserve.runtime.bundle import Bundle
+from seqserve.runtime.manifest import Manifest
+from seqserve.runtime.releases import read_releases
+from seqserve.served import PIN, choose_versions, find_damage
+from seqserve.signature import signature_of
+
+# The noise of an ordinary retrain: a fall in a share of right answers, and a rise in an error as a
+# share of it. Each allowance below grows where few rows were scored.
+ORDINARY_FALL, ORDINARY_RISE = 0.02, 0.1
+WEAK = 0.9  # of the baseline's error: a model that errs more has learned next to nothing
+FEWEST_MISTAKES = 5  # of the baseline, for it to be beaten
+CHANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A version's error on its own validation data, beside the best baseline's."""
+
+    name: str  # of the score
+    score: float
+    baseline: float
+    count: int  # of items or forecasts
+    ratio: float  # of the model's error to the baseline's
+    units: object = None  # scores in other units cannot be compared
+
+    @property
+    def is_share(self) -> bool:
+        return self.name == "accuracy"
+
+    @property
+    def allowed_rise(self) -> float:
+        return 1 + 2 * ORDINARY_RISE + 3 / math.sqrt(self.count)
+
+    def has_fallen_from(self, old: "Standing") -> bool:
+        """Whether the score is worse than the other's, by more than the choice of rows explains."""
+        if (self.name, self.units) != (old.name, old.units):
+            return False
+        if not self.is_share:
+            return self.score > old.score * max(self.allowed_rise, old.allowed_rise)
+        right = round(self.count * self.score)
+        expected = round(old.count * max(0, old.score - ORDINARY_FALL))
+        table = [[right, self.count - right], [expected, old.count - expected]]
+        return bool(fisher_exact(table, alternative="less").pvalue < CHANCE)
+
+
+def read_standing(manifest: Manifest) -> Standing | None:
+    if not (scores := manifest.validation_scores):
+        return None
+    if "windows" in scores:
+        return read_forecaster_standing(scores, sparse=bool(manifest.contract.get("sparse")))
+    name = "rmse" if "rmse" in scores else "accuracy"
+    (baseline,) = (each[name] for each in scores["baselines"].values())
+    own = scores[name]
+    ratio = divide(own, baseline) if name == "rmse" else divide(1 - own, 1 - baseline)
+    return Standing(name, own, baseline, scores["items"], ratio)
+
+
+def read_forecaster_standing(scores: Scores, *, sparse: bool) -> Standing:
+    """The median of mostly-zero series is 0, so there the error of the mean is judged."""
+
+    def find_best(key: str) -> float:
+        return float(min(each[key] for each in scores["baselines"].values()))
+
+    count, units = scores["windows"], (scores["horizon"], scores["scaled"])
+    if sparse:
+        own, best = scores["mean_mse"] ** 0.5, find_best("mse") ** 0.5
+        return Standing("rmse", own, best, count, divide(own, best), units)
+    key = "mae" if scores["mase"] is None else "mase"
+    ratio = divide(scores[key], find_best(key))
+    return Standing("mae", scores["mae"], find_best("mae"), count, ratio, units)
+
+
+def divide(error: float, baseline: float) -> float:
+    """A baseline with no error leaves nothing to beat, and so gives 0."""
+    return error / baseline if baseline > 0 else 0.0
+
+
+def find_reason_to_hold(
+    staged: Bundle,
+    candidate: Runner,
+    holdout: Holdout | None,
+    learned: Array | None,
+    origin: Bundle | None,
+) -> str | None:
+    """Says why a staged version must not replace the served one by itself, or gives None.
+
+    `candidate` is the new model before any refit on `holdout`, and `learned` has the digests of
+    what it had learned before this run. `origin` is the version whose weights it has, if any.
+    """
+    model, new = staged.folder.parent, read_standing(staged.manifest)
+    try:
+        candidates = choose_versions(model).candidates
+    except InputError:
+        return "the folder did not say which version was served, so none was compared with it"
+    version = next((each for each in candidates if not find_damage(model / each)), None)
+    if origin and origin.version not in candidates and origin.manifest.held_because:
+        return origin.manifest.held_because
+    if version is None or new is None or (origin and origin.version == version):
+        return None
+    served = load(model / version, device="cpu")
+    if signature_of(staged).change_from(signature_of(served.bundle)):
+        return judge_standings(new, None, None, version)
+    trial = try_comparison(holdout, candidate, served, learned) if holdout else None
+    if trial and is_clearly_worse(trial):
+        return (
+            f"it is clearly worse than version {version} on {trial.rows} that neither has learned: "
+            f"{trial.name} {trial.candidate:.4g} against {trial.served:.4g}"
+        )
+    return judge_standings(new, read_standing(served.bundle.manifest), trial, version)
+
+
+def try_comparison(
+    holdout: Holdout, candidate: Runner, served: Model, learned: Array | None
+) -> Trial | None:
+    try:
+        return compare_unlearned(holdout, candidate, served, learned)
+    except InputError as error:
+        progress.print(f"Version {served.bundle.version} cannot answer the same rows. {error}")
+        return None
+
+
+def is_clearly_worse(trial: Trial) -> bool:
+    """Whether even the kind end of the interval is beyond an ordinary retrain's noise."""
+    if trial.interval is None:
+        return False
+    low, high = trial.interval
+    if trial.higher_is_better:
+        return -high > ORDINARY_FALL / 2 + 1 / trial.clusters
+    return low > trial.served * (ORDINARY_RISE + 3 / trial.clusters)
+
+
+def judge_standings(
+    new: Standing, old: Standing | None, trial: Trial | None, version: str
+) -> str | None:
+    """Judges by each version's own validation score, which it earned before it learned those rows.
+
+    That finds data with nothing to learn in it, such as shuffled values, on which the served
+    version does no better. It also stands in where that version has learned most of the rows.
+    """
+    mistakes = new.count * (1 - new.baseline if new.is_share else math.inf)
+    figures = f"{new.name} {new.score:.4g} against the baseline's {new.baseline:.4g}"
+    if new.ratio >= 1 and mistakes >= FEWEST_MISTAKES and not (old and old.ratio > WEAK):
+        return f"it is not worth serving: it is no better than a simple baseline ({figures})"
+    if not old or not new.has_fallen_from(old):
+        return None
+    if trial and trial.unlearned >= 0.5:  # other data, which may just be harder
+        if new.ratio <= WEAK - new.is_share / math.sqrt(new.count):
+            return None
+        return (
+            f"it is not worth serving: it has learned next to nothing ({figures}), where version "
+            f"{version} had {old.score:.4g}"
+        )
+    if not new.is_share and new.ratio <= old.ratio * new.allowed_rise:  # the baseline rose too
+        return None
+    return (
+        f"it is clearly worse than version {version} on rows that each was yet to learn: "
+        f"{new.name} {new.score:.4g} against {old.score:.4g}"
+    )
+
+
+def describe_hold(bundle: Bundle) -> str | None:
+    """Says why a published version is not served and how to serve it, or gives None."""
+    model, version = bundle.folder.parent, bundle.version
+    try:
+        choice = choose_versions(model)
+    except InputError as error:
+        return str(error)
+    if not (why := choice.held.get(version)):
+        return None
+    command = choice.promote_command(model, version)
+    return f"Version {version} is held back: {why}.\nTo serve it anyway: {command}"
+
+
+def announce_release(bundle: Bundle, *, force: bool) -> None:
+    """Prints why a published version is held back, if it is, or with `force` promotes it."""
+    model = bundle.folder.parent
+    if (notice := describe_hold(bundle)) and force:
+        follow = read_releases(model).follows and not (model / PIN).exists()
+        notice = promote(model, bundle.version, follow=follow)
+    if notice:
+        progress.print(notice)
