@@ -9,7 +9,19 @@ from seqserve.cli.flags import READING_PANEL, Flags
 from seqserve.io.options import Reading
 
 # The reading flags that apply to a file of labelled items.
-LABELLED = ("label", "id", "time", "text", "pair", "date_format", "encoding", "decimal", "stride")
+LABELLED = (
+    "label",
+    "id",
+    "time",
+    "text",
+    "pair",
+    "date_format",
+    "encoding",
+    "decimal",
+    "sheet",
+    "na",
+    "stride",
+)
 LabelledReading = Annotated[Reading, Flags(Reading, only=LABELLED, panel=READING_PANEL)]
 WindowedReading = Annotated[
     Reading, Flags(Reading, only=(*LABELLED, "window", "sample_rate"), panel=READING_PANEL)

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from seqserve.io.options import CSV, TABLE_TYPES, TSV
+from seqserve.io.options import CSV, TABLE_TYPES, TEXT, TSV
 from seqserve.registry import ROUTES
 from seqserve.routes.route import Route
 
@@ -18,7 +18,7 @@ from .schemas import Problem, TableQuery, reply_schema, request_schema
 
 REFERENCE = "#/components/schemas/{model}"
 TABLES = {
-    media_type: {"schema": {"type": "string"}} if media_type in (CSV, TSV) else {}
+    media_type: {"schema": {"type": "string"}} if media_type in (CSV, TSV, TEXT) else {}
     for media_type in TABLE_TYPES
 }
 PROBLEMS = {
@@ -108,7 +108,9 @@ def model_operation(route: Route, schemas: dict[str, Any]) -> dict[str, Any]:
         query_parameter(name, schema, f"For a table. {schema['description']}")
         for name, schema in columns.items()
     ]
-    replies = content(reply_schema(route)) | {kind: TABLES[kind] for kind in TABLES if kind != TSV}
+    replies = content(reply_schema(route)) | {
+        kind: TABLES[kind] for kind in TABLES if kind not in (TSV, TEXT)
+    }
     return {
         "tags": ["Inference"],
         "summary": route.summary,

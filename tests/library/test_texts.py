@@ -60,7 +60,7 @@ def test_rows_without_text_or_label_are_reported(tmp_path):
     ("body", "fix"),
     [
         (b"subject,body\nlate parcel,it never came\nwrong size,far too small\n", "--text"),
-        (b"the parcel never came at all\nit was far too small\n", "Put a header"),
+        (b"what did you think of the parcel?\nit was far too small\n", "Put a header"),
         (b"id,label\n1,pos\n2,neg\n", "seems to hold texts"),
         (b"id,stars\n1,4\n2,5\n", "seems to hold texts"),
     ],

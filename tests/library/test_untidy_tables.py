@@ -111,7 +111,9 @@ def test_a_stated_decimal_mark_settles_it():
 
 
 def test_two_columns_stay_two_where_the_first_counts_the_steps():
-    assert panel_of("1,480\n2,515\n3,390\n").values.tolist() == [[480], [515], [390]]
+    assert panel_of("1,48\n2,515\n3,39\n").values.tolist() == [[48], [515], [39]]
+    steps = "".join(f"{step},{480 + step}\n" for step in range(1, 9))
+    assert panel_of(steps).values[:, 0].tolist() == list(range(481, 489))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 const LONGEST_ARGUMENT = 30_000; // characters; Linux refuses an argument over 128 KiB
 
 const TABLE_TYPES = new Map([
+  ["txt", "text/plain"],
   ["xlsx", "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"],
   ["parquet", "application/vnd.apache.parquet"],
   ["arrows", "application/vnd.apache.arrow.stream"],

@@ -13,12 +13,18 @@ from typer import Argument, Option
 
 from ..core.errors import InputError
 from ..core.record import SomeRecord, validated
+from ..io.arguments import spool_pipe
 from ..runtime.manifest import DeviceChoice, PrecisionChoice
 
 READING_PANEL = "Reading the file"
 
 ModelPath = Annotated[Path, Argument(metavar="MODELS/NAME")]
-File = Annotated[Path, Argument(metavar="FILE")]
+File = Annotated[
+    Path,
+    Argument(
+        metavar="FILE", callback=spool_pipe, help="A file, a folder, or - for standard input."
+    ),
+]
 Precision = Annotated[PrecisionChoice, Option(help="`auto` is the bundle's default.")]
 Device = Annotated[DeviceChoice, Option(help="`auto` takes a GPU if there is one.")]
 

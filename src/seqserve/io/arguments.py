@@ -1,8 +1,14 @@
-"""The arguments of Python's functions, as the sources and records that the commands have."""
+"""The arguments of commands and of Python's functions, as sources and records."""
 
+import atexit
+import re
+import shutil
+import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any, TypeAlias, cast
 
 from ..core.errors import InputError, brief
@@ -10,13 +16,14 @@ from ..core.record import SomeRecord, validated
 from .options import Frame, Reading, Source, is_table
 
 SECOND_FILES = ("test", "future_file")
+PIPED_JSON = {".jsonl": rb'\{\s?".*}\r?\n\{', ".json": rb'\s*(\{\s*"|\[\s*[\[{"])'}
 Data: TypeAlias = str | PathLike[str] | Frame | tuple[Any, Any]
 
 
 def as_source(data: Data, answers: str = "label") -> Source:
-    """From a path, a table or `(X, y)`, whose y becomes the column `answers`."""
+    """Makes a source of a path, a table or `(X, y)`, whose y becomes the column `answers`."""
     if isinstance(data, str | PathLike):
-        return Path(data)
+        return spool_pipe(Path(data))
     if isinstance(data, tuple) and len(data) == 2:
         from .formats.frames import labelled_table
 
@@ -26,10 +33,33 @@ def as_source(data: Data, answers: str = "label") -> Source:
     return data
 
 
+def spool_pipe(path: Path) -> Path:
+    """Copies standard input (`-`) or a pipe to a temporary file, since it is read more than once.
+
+    Any other path comes back as it is.
+    """
+    if str(path) != "-" and not path.is_fifo():
+        return path
+    if str(path) == "-" and sys.stdin.isatty():
+        raise InputError("`-` stands for standard input, and nothing is piped in. Name a file.")
+    folder = mkdtemp(prefix="seqserve-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as pipe:
+        start = pipe.read(1 << 20)
+        if not start.strip():
+            raise InputError("Nothing was piped in. Check the command that writes to the pipe.")
+        suffix = next((each for each, magic in PIPED_JSON.items() if re.match(magic, start)), "")
+        copy = Path(folder, "stdin" + ("".join(path.suffixes) or suffix or ".csv"))
+        with copy.open("wb") as file:
+            file.write(start)
+            shutil.copyfileobj(pipe, file)
+    return copy
+
+
 def split_keywords(
     keywords: Mapping[str, Any], record: type[SomeRecord]
 ) -> tuple[SomeRecord, Reading]:
-    """A caller's keywords as this record and the reading flags. None leaves one out."""
+    """Splits a caller's keywords into this record and the reading flags. None leaves one out."""
     given = {name: value for name, value in keywords.items() if value is not None}
     flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
     return with_tables(record, given), with_tables(Reading, flags)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.items import Id
-from .arrow import as_arrow, as_numpy, is_nested, is_text
+from .arrow import as_arrow, as_numpy, is_nested, is_text, text_array
 from .table import Table, simple
 
 RUN_SAMPLE = 1024  # rows that show whether equal cells come in runs
@@ -28,16 +28,27 @@ def coded(column: pa.Array) -> tuple[Array, pa.Array]:
         return np.full(len(column), -1, np.int32), pa.nulls(0, pa.string())
     runs = None
     if not column.null_count and len(column) > RUN_SAMPLE > 4 * len(
-        run_starts(column[:RUN_SAMPLE])
+        find_run_starts(column[:RUN_SAMPLE])
     ):
-        starts = run_starts(column)  # comparing neighbours is three times as fast as hashing
+        starts = find_run_starts(column)  # comparing neighbours is three times as fast as hashing
         runs, column = np.diff(starts, append=len(column)), column.take(as_arrow(starts))
     encoded = column.dictionary_encode()
-    codes = as_numpy(encoded.indices, -1)
-    return codes if runs is None else codes.repeat(runs), encoded.dictionary
+    codes, distinct = merge_accents(as_numpy(encoded.indices, -1), encoded.dictionary)
+    return codes if runs is None else codes.repeat(runs), distinct
 
 
-def run_starts(column: pa.Array) -> Array:
+def merge_accents(codes: Array, distinct: pa.Array) -> tuple[Array, pa.Array]:
+    """Gives one code to texts that differ only in how an accent is stored, as on a Mac."""
+    if not is_text(distinct) or as_numpy(pc.string_is_ascii(distinct)).all():
+        return codes, distinct
+    composed = [normalize("NFC", cell) for cell in distinct.to_pylist()]
+    if len(set(composed)) == len(composed):
+        return codes, distinct
+    merged = text_array(composed).dictionary_encode()
+    return np.append(as_numpy(merged.indices), np.int32(-1))[codes], merged.dictionary
+
+
+def find_run_starts(column: pa.Array) -> Array:
     changes = as_numpy(pc.indices_nonzero(pc.not_equal(column[1:], column[:-1])))
     return np.concatenate([[0], changes.view(np.int64) + 1])
 
@@ -112,7 +123,7 @@ def labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Arra
     texts = [None if id in (None, "") else label_text(id) for id in ids]
     if unified:
         counts = zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True)
-        slips = respellings({text: count for text, count in counts if text})
+        slips = find_respellings({text: count for text, count in counts if text})
         texts = [text and slips.get(text, text) for text in texts]
     return np.array(texts, object)[codes]
 
@@ -133,7 +144,7 @@ Tell = Callable[[str], object]
 
 
 def loose(label: str) -> tuple[float, str]:
-    """Equal for "1" and "1.0", and for "Yes" and "yes". Sorts numbers first, by value."""
+    """A key that is equal for "1" and "1.0", or "Yes" and "yes". It sorts numbers first."""
     try:
         number = float(label)
     except ValueError:
@@ -152,7 +163,7 @@ def label_text(label: object) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
-def respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) -> dict[str, str]:
+def find_respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) -> dict[str, str]:
     """What each slip stands for: `1.0` beside `1`, `TRUE` beside `true`, a rare `Walk`."""
     usual: dict[str, str] = {}
     slips = {}
@@ -173,5 +184,5 @@ def respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) -> di
 def unify(cells: Iterable[Any], tell: Tell = lambda note: None) -> list[Any]:
     """The cells with their slips respelled. Those that are None stay so."""
     cells = list(cells)
-    slips = respellings(Counter(filter(None, cells)), tell)
+    slips = find_respellings(Counter(filter(None, cells)), tell)
     return list(map(slips.get, cells, cells))

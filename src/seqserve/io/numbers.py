@@ -1,8 +1,13 @@
-"""One number, as people and spreadsheets spell it."""
+"""Numbers as people, spreadsheets and statistics offices spell them.
+
+Single cells come first, then whole columns. Messy spellings cost time only where Arrow's plain
+conversion fails.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from unicodedata import normalize
 
 import numpy as np
@@ -13,38 +18,55 @@ from ..core.arrays import Array, Floats
 from ..core.errors import InputError
 from .arrow import as_arrow, as_numpy, is_text, text_array
 from .cells import coded, strings
-from .table import Table
+from .table import Remarks, Table
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?", "-"})
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "n/e", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", ":"}
+    | {mark * count for mark in "-.*" for count in range(1, 8)}
+    | set("\N{EN DASH}\N{EM DASH}\N{HORIZONTAL ELLIPSIS}")
+)
+# These may be a category too, so they mean a missing value only among numbers, with a warning.
+MARKER = re.compile(
+    r"un(available|known|defined)|not (available|applicable)|no data|missing|offline|suppressed"
+    r"|err(or)?|bad|n\.?/?d\.?|k\. ?a\.|[x/]|: ?[a-z]{1,3}|[\[(][a-z]{1,3}[])]|#+|#[a-z/0]+[!?]",
+    re.IGNORECASE,
+)
+# Provisional, estimated, revised and so on. `k` and `m` are not among them: they scale a number.
+FLAG = re.compile(
+    r"(?<=\d)( [bcdefnprsuz]{1,3}| [EPR]| ?[\[(][a-jln-zA-JLN-Z][])]| ?[*†]+)$|(?<=[\d.,]\d\d)[pr]$"
+)
+BOUND = re.compile(r"([<≤>≥])=? ?(?=[\d.,])")
 SPACES = " \u00a0\u202f'\u2019"
-UNITS = re.compile(r" ?(?:(?:US|[ACR])?\$|[€£¥₹₩₽₺₪%]|CHF|EUR|GBP|USD|zł|Kč|kr\.?) ?")
+# Ł is £ in a file that was taken for Windows-1250.
+UNITS = re.compile(r" ?(?:(?:US|[ACR])?\$|[€£Ł¥₹₩₽₺₪%]|CHF|EUR|GBP|USD|zł|Kč|kr\.?) ?")
 NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 LONGEST = 64  # characters in a number with such marks
 
 
-def spelling(decimal: str, thousands: str) -> re.Pattern[str]:
-    """The pattern suits Arrow's regular expressions too."""
+def compile_spelling(decimal: str, thousands: str) -> re.Pattern[str]:
+    """The pattern of a number with these marks. It suits Arrow's regular expressions too."""
     grouped = rf"[1-9]\d{{0,2}}(?:[{thousands}{SPACES}]\d{{3}})+"
     lakhs = r"|[1-9]\d?(?:,\d\d)+,\d{3}" if thousands == "," else ""  # 12,34,567
     whole = rf"(?:\d+|{grouped}{lakhs})"
     return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
 
 
-SPELLINGS = {".": spelling(".", ","), ",": spelling(",", ".")}
+SPELLINGS = {".": compile_spelling(".", ","), ",": compile_spelling(",", ".")}
 OTHER_MARK = {".": ",", ",": "."}
 
 
-def undressed(cell: str) -> str:
-    """Without a currency or percent sign, and with an accountant's minus as the plain one."""
+def strip_signs(cell: str) -> str:
+    """Removes a currency or percent sign, a flag and `<`. An accountant's minus becomes `-`."""
     if len(cell) > LONGEST or not cell.lstrip("-").strip("0123456789.,"):
         return cell
-    bare = UNITS.sub("", normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
+    bare = FLAG.sub("", normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
+    bare = UNITS.sub("", bare[bound.end() :] if (bound := BOUND.match(bare)) else bare)
     negative = NEGATIVE.fullmatch(bare)
     return f"-{negative[1] or negative[2]}" if negative else bare
 
 
 def is_number(cell: str) -> bool:
-    cell = undressed(cell)
+    cell = strip_signs(cell)
     return any(pattern.fullmatch(cell) for pattern in SPELLINGS.values())
 
 
@@ -52,11 +74,11 @@ def is_missing(cell: str) -> bool:
     return cell.lower() in MISSING
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
+def find_decimal_mark(cells: Iterable[str]) -> str | None:
     """The mark of the first cell that only one mark explains: `1,5` does, `1,500` does not."""
     for cell in cells:
         if not cell.isdigit():
-            bare = undressed(cell)
+            bare = strip_signs(cell)
             marks = [mark for mark, pattern in SPELLINGS.items() if pattern.fullmatch(bare)]
             if len(marks) == 1:
                 return marks[0]
@@ -90,14 +112,17 @@ def numbers(table: Table, names: Sequence[str], on_fault: OnFault = raise_first)
     """[rows, names], with NaN where a cell is missing or bad. It may be a read-only view."""
     columns = [table[name] for name in names]
     if len(columns) > MANY_COLUMNS and len({column.type for column in columns}) == 1:
-        whole = convert(pa.concat_arrays(columns), table, names[0])
+        whole = convert_column(pa.concat_arrays(columns), table, names[0])
         values = np.ascontiguousarray(whole.reshape(len(names), -1).T)
     elif len(columns) == 1:
-        values = convert(columns[0], table, names[0])[:, None]
+        values = convert_column(columns[0], table, names[0])[:, None]
     else:
         values = np.empty((len(table), len(names)))
         for place, name in enumerate(names):
-            values[:, place] = convert(columns[place], table, name)
+            values[:, place] = convert_column(columns[place], table, name)
+    if own := [word for word in table.missing if is_number(word)]:
+        marked = parse_spellings(text_array(own), replace(table, remarks=Remarks()), "--na")
+        values = np.where(np.isin(values, marked), np.nan, values)
     if not (bad := np.isinf(values)).any():
         return values
 
@@ -105,15 +130,16 @@ def numbers(table: Table, names: Sequence[str], on_fault: OnFault = raise_first)
         name = names[int(bad[row].argmax())]
         return (
             f"Row {table.rows[row]}, column {name!r} holds {str(table[name][row].as_py())[:40]!r}, "
-            "which is not a finite number. Correct it, leave it empty, or delete the row."
+            "which is not a finite number. Correct it, or if it marks a missing value, name it "
+            "with --na."
         )
 
     on_fault(np.flatnonzero(bad.any(1)), message)
     return np.where(bad, np.nan, values)
 
 
-def convert(column: pa.Array, table: Table, name: str) -> Floats:
-    """A cell that is no number becomes infinite."""
+def convert_column(column: pa.Array, table: Table, name: str) -> Floats:
+    """Converts a column to floats. A cell that is no number becomes infinite."""
     if not is_text(column):
         if holds_numbers(column):
             return as_numpy(column.cast(pa.float64(), safe=False))
@@ -122,12 +148,12 @@ def convert(column: pa.Array, table: Table, name: str) -> Floats:
         with suppress(pa.ArrowInvalid):
             return as_numpy(column.cast(pa.float64()))
         with suppress(pa.ArrowInvalid):
-            return as_numpy(without_missing(column).cast(pa.float64()))
+            return as_numpy(blank_missing(column).cast(pa.float64()))
     codes, distinct = coded(column)
-    return np.append(spelled_numbers(distinct, table, name), np.nan)[codes]
+    return np.append(parse_spellings(distinct, table, name), np.nan)[codes]
 
 
-def matches(cells: pa.Array, pattern: str) -> Array:
+def match_cells(cells: pa.Array, pattern: str) -> Array:
     return as_numpy(pc.match_substring_regex(cells, f"^(?:{pattern})$"))
 
 
@@ -135,42 +161,68 @@ def may_group_by_points(column: pa.Array) -> bool:
     """Whether there are points, each with three digits after it, as in a German 1.010."""
     dotted = column.filter(pc.match_substring(column, "."))
     return len(dotted) > 0 and all(
-        matches(part, r".*\.\d{3}").all() for part in (dotted[:8], dotted)
+        match_cells(part, r".*\.\d{3}").all() for part in (dotted[:8], dotted)
     )
 
 
-def without_missing(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), MISSING_CELLS), NO_TEXT, cells)
+def blank_missing(cells: pa.Array, words: pa.Array = MISSING_CELLS) -> pa.Array:
+    """Puts a null in place of each of these words, in any case."""
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), words), NO_TEXT, cells)
 
 
-def spelled_numbers(cells: pa.Array, table: Table, name: str) -> Floats:
-    """Distinct cells, with either decimal mark, thousands marks and currency signs."""
-    cells = without_missing(pc.utf8_trim_whitespace(cells)).cast(pa.large_string())
-    missing = as_numpy(cells.is_null())
-    if (dressed := ~missing & ~matches(cells, r"-?[0-9.,]+")).any():
-        mask = as_arrow(dressed)
-        bare = text_array([undressed(cell) for cell in strings(cells.filter(mask))])
-        cells = pc.replace_with_mask(cells, mask, bare)
-    fits = {mark: matches(cells, spelling.pattern) for mark, spelling in SPELLINGS.items()}
-    mark = table.decimal if table.decimal_stated else shown_mark(fits) or table.decimal
-    mark = mark or likely_mark(cells.filter(as_arrow(fits["."])), table, name)
+def blank_words(table: Table, words: Sequence[str]) -> Table:
+    """Empties the cells that hold one of these words."""
+    lower = text_array([word.strip().lower() for word in words])
+    texts = {name: each for name, each in table.columns.items() if is_text(each)}
+    blanked = {name: blank_missing(each, lower) for name, each in texts.items()}
+    return replace(table, columns=table.columns | blanked)
+
+
+def parse_spellings(cells: pa.Array, table: Table, name: str) -> Floats:
+    """Parses distinct cells, with either decimal mark, thousands marks, signs and flags."""
+    cells = blank_missing(pc.utf8_trim_whitespace(cells)).cast(pa.large_string())
+    missing, factors = as_numpy(cells.is_null()), np.ones(len(cells))
+    if (signed := ~missing & ~match_cells(cells, r"-?[0-9.,]+")).any():
+        mask = as_arrow(signed)
+        texts = strings(cells.filter(mask))
+        factors[signed] = [read_marker(cell, table.remarks) for cell in texts]
+        cells = pc.replace_with_mask(cells, mask, text_array(list(map(strip_signs, texts))))
+    fits = {mark: match_cells(cells, spelling.pattern) for mark, spelling in SPELLINGS.items()}
+    mark = table.decimal if table.decimal_stated else find_shown_mark(fits) or table.decimal
+    mark = mark or guess_mark(cells.filter(as_arrow(fits["."])), table, name)
+    if match_cells(cells, ".*[.,].*")[fits[mark]].any():
+        table.remarks.choices["decimal mark"] = repr(mark)
     values = np.where(missing, np.nan, np.inf)
-    values[fits[mark]] = with_mark(cells.filter(as_arrow(fits[mark])), mark)
-    return values
+    values[fits[mark]] = parse_with_mark(cells.filter(as_arrow(fits[mark])), mark)
+    return values * factors
 
 
-def with_mark(cells: pa.Array, mark: str) -> Floats:
+def read_marker(cell: str, remarks: Remarks) -> float:
+    """What to multiply a cell's number by: NaN for `unavailable`, a half for `<1`, and else 1."""
+    if MARKER.fullmatch(cell):
+        remarks.warn("marker", f"Cells such as {cell[:40]!r} were read as missing values.")
+        return np.nan
+    if (bound := BOUND.match(cell)) and is_number(cell):
+        rule = "A cell with `<` counts as half of its number, and one with `>` as its number."
+        remarks.warn("bound", f"Cells such as {cell!r} give only a bound. {rule}")
+        return 0.5 if bound[1] in "<≤" else 1
+    if FLAG.search(cell[:LONGEST]) and is_number(cell):
+        remarks.warn("flag", f"Cells such as {cell!r} were read without their flag.")
+    return 1
+
+
+def parse_with_mark(cells: pa.Array, mark: str) -> Floats:
     digits = pc.replace_substring_regex(cells, rf"^\+|[{OTHER_MARK[mark]}{SPACES}]", "")
     return as_numpy(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
 
 
-def shown_mark(fits: dict[str, Array]) -> str | None:
+def find_shown_mark(fits: dict[str, Array]) -> str | None:
     """The mark of the first cell that only one mark explains."""
     telling = np.flatnonzero(fits["."] != fits[","])
     return None if not len(telling) else "." if fits["."][telling[0]] else ","
 
 
-def likely_mark(cells: pa.Array, table: Table, name: str) -> str:
+def guess_mark(cells: pa.Array, table: Table, name: str) -> str:
     """The decimal mark, where every point or comma may mark thousands too."""
     marked = {mark: as_numpy(pc.match_substring(cells, mark)) for mark in SPELLINGS}
     seen = "," if marked[","].any() else "."
@@ -178,14 +230,17 @@ def likely_mark(cells: pa.Array, table: Table, name: str) -> str:
         return "."
     example = cells[int(marked[seen].argmax())].as_py()
     whole = ~(marked["."] | marked[","])
-    sizes = np.abs(with_mark(cells, seen))
+    sizes = np.abs(parse_with_mark(cells, seen))
     # Beside 987, 1.010 is nearer as 1010. Beside 2, it is nearer as it stands.
     nearer = whole.any() and np.median(sizes[whole]) > 1000**0.5 * np.median(sizes[marked[seen]])
-    if nearer or (seen == "," and len(table.columns) == 1):
+    if seen == "," and table.continental:
+        return ","
+    if nearer or table.continental or (seen == "," and len(table.columns) == 1):
         grouped = example.replace(seen, "")
-        table.doubt(
+        table.remarks.warn(
+            "decimal",
             f"{example!r} was read as {grouped}. If its {seen!r} marks decimals, "
-            f"say so with --decimal '{seen}'."
+            f"say so with --decimal '{seen}'.",
         )
         return OTHER_MARK[seen]
     if seen == ".":
@@ -197,12 +252,14 @@ def likely_mark(cells: pa.Array, table: Table, name: str) -> str:
 
 
 def first_cells(column: pa.Array, count: int) -> list[str]:
-    """The first cells of a column of text that are not missing."""
-    cells = [cell for cell in column[: 2 * count].to_pylist() if cell and not is_missing(cell)]
-    if len(cells) < count < len(column):
-        distinct = column.unique()[: 2 * count].to_pylist()
-        cells = [cell for cell in distinct if cell and not is_missing(cell)]
-    return cells[:count]
+    """The first cells of a column of text that are not missing, nor markers."""
+
+    def filled(cells: pa.Array) -> list[str]:
+        texts = (cell.strip() for cell in cells[: 2 * count].to_pylist() if cell)
+        return [cell for cell in texts if not is_missing(cell) and not MARKER.fullmatch(cell)]
+
+    cells = filled(column)
+    return (filled(column.unique()) if len(cells) < count < len(column) else cells)[:count]
 
 
 def holds_numbers(column: pa.Array) -> bool:
@@ -211,7 +268,8 @@ def holds_numbers(column: pa.Array) -> bool:
         with suppress(pa.ArrowInvalid):
             if not column[:20].cast(pa.float64()).null_count:
                 return True
-        cells = first_cells(column, 20)
+        if not (cells := first_cells(column, 20)):
+            return all(map(is_missing, strings(column[:20])))
         return 2 * sum(map(is_number, cells)) >= len(cells)
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
     return any(is_kind(column.type) for is_kind in kinds)

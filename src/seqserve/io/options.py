@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from ..core.record import Record, option
 
-CSV, TSV = "text/csv", "text/tab-separated-values"
+CSV, TSV, TEXT = "text/csv", "text/tab-separated-values", "text/plain"
 PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
 EXCEL = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
-TABLE_TYPES = (CSV, TSV, PARQUET, ARROW, EXCEL)
+TABLE_TYPES = (CSV, TSV, TEXT, PARQUET, ARROW, EXCEL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +97,8 @@ class Reading(Stepping):
     time_zone: str | None = option("The zone of the times, such as Europe/Berlin.", "ZONE")
     encoding: str | None = option("The encoding of a text file, such as windows-1252.", "NAME")
     decimal: Literal[".", ","] | None = option("The decimal mark: a point or a comma.", "MARK")
+    sheet: str | None = option("The sheet of a workbook.", "NAME")
+    na: Names = option("A word or number that marks a missing value. May be repeated.", "WORD", ())
 
     window: PositiveInt | None = option("Cuts recordings into windows of N steps.", "N")
     stride: PositiveInt | None = option(

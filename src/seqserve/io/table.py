@@ -24,6 +24,30 @@ FREE_CELLS = 10_000_000  # up to here, it may be as empty as it likes
 
 
 @dataclass(frozen=True)
+class Remarks:
+    """What the reader tells the user about a source. All of its pieces share one."""
+
+    choices: dict[str, str] = field(default_factory=dict)  # for the layout line, as `sheet`
+    warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
+
+    def warn(self, kind: str, message: str) -> None:
+        self.warnings.setdefault(kind, message)
+
+    def describe(self) -> list[str]:
+        return [f"{name}: {choice}" for name, choice in self.choices.items()]
+
+    def sentences(self) -> list[str]:
+        """The warnings, after any choice that a user may want to change."""
+        named = [name for name in ("sheet", "encoding") if name in self.choices]
+        read = [f"Reading the {name} {self.choices[name]}." for name in named]
+        return [*read, *self.warnings.values()]
+
+    def explain(self) -> str:
+        """Those sentences, to follow an error that they may explain."""
+        return "".join(f" {each}" for each in self.sentences())
+
+
+@dataclass(frozen=True)
 class Table:
     """A text file's cells are strings as they were spelled, and an empty cell is null."""
 
@@ -33,9 +57,12 @@ class Table:
     decimal: str | None = None  # the mark that the first rows or the separator suggest
     decimal_stated: bool = False  # by the user, so that no cell overrules it
     most_columns: int = MAX_COLUMNS
-    doubts: list[str] = field(default_factory=list)  # warnings, shared by a file's pieces
     # Of a typed source's columns, by name. Ids and kept columns go back in these types.
     stored_types: dict[str, pa.DataType] = field(default_factory=dict)
+    continental: bool = False  # its dates or currency suggest that a point groups thousands
+    missing: tuple[str, ...] = ()  # the user's own markers
+    partitions: dict[str, int] = field(default_factory=dict)  # a folder's keys: how many values
+    remarks: Remarks = field(default_factory=Remarks)
     # Set by whoever reads the first piece: types that later pieces of text may be parsed into.
     wanted_types: dict[str, pa.DataType] = field(default_factory=dict)
 
@@ -67,10 +94,6 @@ class Table:
         size = max(1, PIECE_CELLS // max(1, len(self.columns)))
         return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
 
-    def doubt(self, message: str) -> None:
-        if message not in self.doubts:
-            self.doubts.append(message)
-
     @cached_property
     def _by_simple_name(self) -> dict[str, str]:
         return {simple(name): name for name in reversed(self.columns)}
@@ -94,26 +117,32 @@ def join_tables(pieces: Sequence[Table]) -> Table:
     rows = np.concatenate([piece.rows for piece in pieces])
     check_padding(len(rows), len(names), sum(len(each) * len(each.columns) for each in pieces))
     columns = {name: join_columns(name, [piece[name] for piece in pieces]) for name in names}
-    return replace(pieces[0], columns=columns, rows=rows)
+    decimal = next((piece.decimal for piece in pieces if piece.decimal), None)
+    return replace(pieces[0], columns=columns, rows=rows, decimal=decimal)
 
 
 def join_columns(name: str, parts: list[pa.Array]) -> pa.Array:
-    """Pieces of JSON may give one column different types. It is then text."""
+    """Joins a column's pieces. Those of JSON or of several files may differ in type."""
     filled = [part for part in parts if part.null_count < len(part)] or parts[:1]
     kind = filled[0].type
     if any(part.type != kind for part in filled):
         if any(map(is_nested, filled)):
             raise InputError(f"Column {name!r} holds lists. It takes one value a row.")
-        kind = pa.large_string()
+        numeric = all(pa.types.is_integer(p.type) or pa.types.is_floating(p.type) for p in filled)
+        whole = all(pa.types.is_integer(part.type) for part in filled)
+        kind = pa.int64() if whole else pa.float64() if numeric else pa.large_string()
     return pa.concat_arrays(
         [
-            part.cast(kind) if part.null_count < len(part) else pa.nulls(len(part), kind)
+            part.cast(kind, safe=False)
+            if part.null_count < len(part)
+            else pa.nulls(len(part), kind)
             for part in parts
         ]
     )
 
 
 def check_padding(rows: int, width: int, cells: int) -> None:
+    """Refuses a table that would be nearly all empty cells once its rows are of one length."""
     if rows * width > max(MAX_PADDING * cells, FREE_CELLS):
         raise InputError(
             f"The table has {width:,} columns, and most rows fill under 2% of them. "
@@ -139,7 +168,7 @@ def column_names(cells: list[str]) -> list[str]:
 
 
 def listed(names: Iterable[object], limit: int = 12) -> str:
-    """Names for a message."""
+    """Quotes the first names, for a message."""
     shown = [repr(str(name)[:40]) for name in islice(names, limit + 1)]
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
 

@@ -1,5 +1,6 @@
 """Texts and their labels, from a table or from a file with one text a line."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Roster, Texts
 from .arrow import as_numpy, is_text
 from .cells import labels, row_ids, strings, unify
-from .formats.reading import TABLE_SUFFIXES, read_pieces, read_table
-from .formats.streams import format_suffix, open_text
+from .formats.delimited import COMMENT
+from .formats.header import SAMPLE_ROWS, TITLE_ROWS
+from .formats.reading import TABLE_SUFFIXES, holds_parts, read_pieces, read_table
+from .formats.streams import find_format, format_suffix, open_text
 from .label_sets import join_labels, split_labels, with_label_sets
 from .numbers import holds_numbers, is_empty
 from .options import Body, Reading, Source
@@ -28,10 +32,15 @@ from .roles import (
     own_id,
     role_columns,
 )
-from .table import Table, listed, simple
+from .table import Remarks, Table, listed, simple
 
 PROSE_LENGTH = 12  # mean characters, for a column with no telling name
 PIECE_TEXTS = 4096
+SEPARATOR = re.compile(r"\t|[,;|](?=\S)|[,;|]$")  # in a sentence, a space follows
+TEXT_NAME = re.compile(
+    rf"(?i)(\w+[ _]){{0,2}}({'|'.join(TEXTS)}|feedback|body|description|question|answer|response"
+    r"|title|subject|note|query|headline)s?|\w+"
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,10 @@ class TextColumns:
     pair: str | None
     id: Names
 
-    def describe(self) -> str:
+    def describe(self, remarks: Remarks) -> str:
         roles = {"text": [self.text], "pair": [self.pair] if self.pair else [], "id": self.id}
         parts = (f"{role}: {listed(names)}" for role, names in roles.items() if names)
-        return f"Layout: {'; '.join(parts)}."
+        return f"Layout: {'; '.join([*parts, *remarks.describe()])}."
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,7 @@ def holds_text(source: Source, reading: Reading) -> bool:
     if reading.text:
         return True
     if isinstance(source, Path) and not (
-        source.is_file() and format_suffix(source) in TABLE_SUFFIXES
+        holds_parts(source) if source.is_dir() else format_suffix(source) in TABLE_SUFFIXES
     ):
         return False
     table = next(read_pieces(source, reading))
@@ -112,6 +121,7 @@ def choose_columns(table: Table, reading: Reading, *, labelled: bool = False) ->
         raise InputError(
             f"It is unclear which of {listed(prose or table.names)} holds the texts. "
             "Name it with --text, and the second sentence of a pair with --pair."
+            + table.remarks.explain()
         )
     return TextColumns(prose[0], pair, id)
 
@@ -133,29 +143,73 @@ def choose_label(table: Table, reading: Reading, columns: TextColumns) -> Names:
 
 
 def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
-    """In pieces of bounded size."""
-    done = 0
-    for texts, pairs, roster in text_columns(source, reading):
+    """Yields the texts in pieces of bounded size."""
+    done, warned = 0, set[str]()
+    read = read_lines if holds_lines(source, reading) else read_text_columns
+    for texts, pairs, roster, remarks in read(source, reading):
         roster.first = done
-        yield Texts(
+        piece = Texts(
             roster=roster,
             places=np.arange(len(texts)),
             texts=np.array(texts, object),
             pairs=None if pairs is None else np.array(pairs, object),
         )
+        if not done and isinstance(source, Path) and remarks.choices.keys() & {"sheet", "encoding"}:
+            progress.print(roster.layout)
+        for kind in remarks.warnings.keys() - warned:
+            piece.warn(kind, piece.places == 0, remarks.warnings[kind])
+            warned.add(kind)
+        yield piece
         done += len(texts)
 
 
-def text_columns(
-    source: Source, reading: Reading
-) -> Iterator[tuple[list[str], list[str] | None, Roster]]:
-    """The texts, pairs and roster of each piece."""
-    if isinstance(source, Path) and format_suffix(source) == ".txt" and not reading.text:
-        with open_text(source, reading.encoding) as file:
-            lines = filter(None, map(str.strip, file))
-            while texts := list(islice(lines, PIECE_TEXTS)):
-                yield texts, None, Roster(len(texts))
-        return
+def holds_lines(source: Source, reading: Reading) -> bool:
+    """Whether a file or body has one text a line and no header, whatever it is called."""
+    is_file = isinstance(source, Body) or (isinstance(source, Path) and not source.is_dir())
+    if reading.text or not is_file:
+        return False
+    assert isinstance(source, Path | Body)
+    if (suffix := find_format(source)) not in (".txt", ".csv", ""):
+        return False
+    with open_text(source, reading.encoding) as file:
+        lines = list(filter(None, map(str.strip, islice(file, SAMPLE_ROWS))))
+    names = [[simple(cell.strip('"')) for cell in SEPARATOR.split(line)] for line in lines]
+    if not lines or suffix == ".txt":
+        if isinstance(source, Body) and lines and re.match(r'\{\s*("|$)', lines[0]):
+            raise InputError("The body looks like JSON. Send `Content-Type: application/json`.")
+        return bool(lines) and not {*names[0]} & {*TEXTS}
+    split = sum(bool(SEPARATOR.search(line)) for line in lines)
+    spaced = re.split("[,;|] ", lines[0])  # as in `text, label`
+    return not (
+        2 * split >= len(lines)
+        or (
+            len(spaced) > 1
+            and all(map(TEXT_NAME.fullmatch, spaced))
+            and {*map(simple, spaced)} & {*TEXTS}
+        )
+        or any({*cells} & {*TEXTS} for cells in names[:TITLE_ROWS])
+        or TEXT_NAME.fullmatch(lines[0])
+        or COMMENT.match(lines[0])
+        or lines[0].endswith("?")  # a survey's question, or a text
+        or any(
+            line[0] == line[-1] == '"' or line.count('"') % 2 for line in lines if line[0] == '"'
+        )
+    )
+
+
+TextPiece = tuple[list[str], list[str] | None, Roster, Remarks]  # its texts and their pairs first
+
+
+def read_lines(source: Source, reading: Reading) -> Iterator[TextPiece]:
+    assert isinstance(source, Path | Body)
+    with open_text(source, reading.encoding, remarks := Remarks()) as file:
+        layout = f"Layout: {'; '.join(['one text a line', *remarks.describe()])}."
+        lines = filter(None, map(str.strip, file))
+        while texts := list(islice(lines, PIECE_TEXTS)):
+            yield texts, None, Roster(len(texts), layout=layout), remarks
+
+
+def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
     columns = names = None
     for table in read_pieces(source, reading):
         columns = columns or choose_columns(table, reading)
@@ -163,12 +217,17 @@ def text_columns(
         check_header(table, columns.text, reading)
         if len(table.columns) == 1 and isinstance(source, Path | Body):  # blank lines hold no text
             table = table.take(np.flatnonzero(as_numpy(table[columns.text].is_valid())))
+            if table.header and not reading.text and simple(columns.text) not in TEXTS:
+                message = f"The first row, {listed([columns.text])}, was read as a header."
+                table.remarks.warn("header", f"{message} If it is a text, put `text` above it.")
+        table.remarks.choices.pop("decimal mark", None)
+        layout = columns.describe(table.remarks)
         for start in range(0, len(table), PIECE_TEXTS):
             piece = table.take(slice(start, start + PIECE_TEXTS))
             pairs = strings(piece[columns.pair]) if columns.pair else None
             ids = row_ids(piece, columns.id).tolist() if columns.id else None
-            roster = Roster(len(piece), ids, layout=columns.describe(), carried=carry(piece, names))
-            yield strings(piece[columns.text]), pairs, roster
+            roster = Roster(len(piece), ids, layout=layout, carried=carry(piece, names))
+            yield strings(piece[columns.text]), pairs, roster, table.remarks
 
 
 def check_header(table: Table, name: str, reading: Reading) -> None:
@@ -197,6 +256,7 @@ def read_labelled_texts(
             break  # otherwise that "header" is the first example
     paired = f", paired with {columns.pair!r}" if columns.pair else ""
     notes = [f"Texts are in {columns.text!r}{paired}, and labels in {listed(label)}."]
+    notes += table.remarks.sentences()
     cells = {"text": strings(table[columns.text])}
     if columns.pair:
         cells["pair"] = strings(table[columns.pair])

@@ -1,4 +1,4 @@
-"""What a request's Parquet, Arrow or Excel body would unpack to, found before it does."""
+"""Parquet and Arrow files, and what a request's body would unpack to, found before it does."""
 
 import struct
 from collections.abc import Iterator
@@ -9,20 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.errors import InputError, TooLargeError
+from ...core.errors import InputError
 from ..options import Body
 from ..table import PIECE_CELLS, Table, check_width
 from .frames import from_arrow
-from .streams import open_seekable, source_name
+from .streams import check_size, open_seekable, source_name
 
 VALUE_BYTES = 8  # the least that a cell takes once it is read
-
-
-def check_size(source: Path | Body, size: int) -> None:
-    if isinstance(source, Body) and size > source.limit:
-        raise TooLargeError(
-            f"The table unpacks to over {source.limit:,} bytes. Send it in several parts."
-        )
 
 
 def parquet_size(metadata: "pa.parquet.FileMetaData") -> int:
@@ -63,7 +56,7 @@ def text_lengths(column: pa.Array) -> pa.Array:
 
 
 def stream_size(data: bytes) -> int:
-    """Of an Arrow stream. A compressed buffer starts with its own length, which pyarrow hides."""
+    """Bytes of an Arrow stream once unpacked. pyarrow hides that, but each buffer states it."""
     size = 0
     for message in pa.ipc.MessageReader.open_stream(data):
         if message.type == "schema":
@@ -94,7 +87,7 @@ def flatbuffer_field(data: bytes, table: int, field: int) -> int:
     return int(offset and table + offset + struct.unpack_from("<I", data, table + offset)[0])
 
 
-def columnar_pieces(source: Path | Body, kind: str, blank: Table) -> Iterator[Table]:
+def read_columnar(source: Path | Body, kind: str, blank: Table) -> Iterator[Table]:
     """`kind` is "Parquet" or "Arrow". Small batches are joined: the first shows the layout."""
     held: list[pa.RecordBatch] = []
     first, cells, size = 1, 0, 0

@@ -1,18 +1,20 @@
-"""The first sheet of an Excel workbook."""
+"""Excel workbooks: which sheet holds the table, and its cells as text."""
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 from pathlib import Path
+from typing import IO, Any
+from unicodedata import normalize
 from zipfile import BadZipFile, ZipFile
 
-from ...core.errors import InputError
+from ...core.errors import InputError, brief
 from ..options import Body
-from ..table import Table
-from .columnar import check_size
-from .header import SAMPLE_ROWS, Row, find_heading, row_pieces
-from .streams import open_seekable, source_name
+from ..roles import TEXTS
+from ..table import Table, listed, simple
+from .header import SAMPLE_ROWS, STARTS_AS_NUMBER, Row, find_heading, pieces_from_rows
+from .streams import check_size, open_seekable, source_name
 
 DAMAGE = (
     BadZipFile,
@@ -24,37 +26,130 @@ DAMAGE = (
     EOFError,
     zlib.error,
 )
+OTHER_ARCHIVES = {  # by a file in them
+    "word/document.xml": "a Word document",
+    "ppt/presentation.xml": "a PowerPoint presentation",
+    "xl/workbook.bin": "a binary workbook (.xlsb)",
+    "content.xml": "an OpenDocument file",
+    "Index/Document.iwa": "an Apple Numbers or Pages file",
+}
 CELL_BYTES = 8  # what an empty cell counts for, since a sheet need not store it
+TABLE_ROWS = 20  # a sheet with this many rows is a table, even with no numbers
 
 
-def excel_pieces(source: Path | Body, header: bool | None, blank: Table) -> Iterator[Table]:
+@dataclass
+class Workbook:
+    source: Path | Body
+    file: IO[bytes]
+    blank: Table
+    size: int = 0  # bytes of the cells read so far; many cells may share one stored string
+
+    def __post_init__(self) -> None:
+        with ZipFile(self.file) as archive:
+            check_size(self.source, sum(entry.file_size for entry in archive.infolist()))
+            if "[Content_Types].xml" not in (names := archive.namelist()) or any(
+                name in OTHER_ARCHIVES for name in names
+            ):
+                kind = next(filter(None, map(OTHER_ARCHIVES.get, names)), "a zip archive")
+                advice = "Save its table as CSV or .xlsx."
+                raise InputError(f"{source_name(self.source)} is {kind}. {advice}")
+            # XlsxWriter stores 0 for each formula, and asks Excel to work them out.
+            parts = (archive.read(name) for name in names if name == "xl/workbook.xml")
+            self.uncalculated = any(b'fullCalcOnLoad="1"' in part for part in parts)
+        self.book, self.results = self.load(results=False), None
+
+    def load(self, *, results: bool) -> Any:
+        """openpyxl gives either the formulas or their stored results."""
+        import openpyxl
+
+        return openpyxl.load_workbook(self.file, read_only=True, data_only=results)
+
+    def read_rows(self, name: str, *, warn: bool = True) -> Iterator[Row]:
+        (sheet := self.book[name]).reset_dimensions()  # some writers state a wrong size
+        results: Iterator[Any] | None = None  # read alongside, from the first formula on
+        for line, row in enumerate(sheet.iter_rows(), 1):
+            if results is None and any(cell.data_type == "f" for cell in row):
+                self.results = self.results or self.load(results=True)
+                (twin := self.results[name]).reset_dimensions()
+                results = twin.iter_rows(min_row=line)
+            if results is None:
+                values = [cell.value for cell in row]
+            else:
+                pairs = zip(row, next(results), strict=False)
+                values = [self.stored_value(cell, result, warn) for cell, result in pairs]
+            cells = list(map(self.spell_cell, values))
+            self.size += CELL_BYTES * (1 + len(cells)) + sum(map(len, cells))
+            check_size(self.source, self.size)
+            yield line, cells
+
+    def stored_value(self, cell: Any, result: Any, warn: bool) -> object:
+        if cell.data_type != "f" or result.data_type == "str":  # a stored "" stays so
+            return result.value
+        self.uncalculated &= not result.value
+        if result.value is not None and not self.uncalculated:
+            return result.value
+        if warn:
+            self.blank.remarks.warn(
+                "formula",
+                f"Formulas such as the one in {cell.coordinate} have no stored value, and were "
+                "read as missing. Open the workbook in a spreadsheet program, and save it.",
+            )
+        return None
+
+    def spell_cell(self, value: object) -> str:
+        if isinstance(value, float):
+            return str(value).replace(".", self.blank.decimal or ".")
+        return "" if value is None else normalize("NFC", str(value))
+
+    def rank_sheet(self, name: str) -> int:
+        """2 for a table, 1 for a few notes, and 0 for an empty sheet."""
+        rows = islice(self.read_rows(name, warn=False), SAMPLE_ROWS)
+        filled = [cells for _, cells in rows if any(cells)]
+        for line in chain(filled, zip_longest(*filled, fillvalue="")):
+            if sum(bool(STARTS_AS_NUMBER.match(cell)) for cell in line) > 2:
+                return 2
+        has_texts = any(simple(cell) in TEXTS for cells in filled[:-1][:3] for cell in cells)
+        return 2 if has_texts or len(filled) >= TABLE_ROWS else int(bool(filled))
+
+    def choose_sheet(self, asked: str | None) -> str:
+        """The sheet that was asked for, else the one that it opens on, or the only table."""
+        names: list[str] = [sheet.title for sheet in self.book.worksheets]
+        shown = [name for name in names if self.book[name].sheet_state == "visible"] or names
+        opened = getattr(self.book.active, "title", None)
+        if asked:
+            fitting = (
+                [asked] if asked in names else [n for n in names if simple(n) == simple(asked)]
+            )
+            if not fitting:
+                raise InputError(f"There is no sheet {brief(asked)}. It has {listed(names)}.")
+        elif len(shown) == 1:
+            fitting = shown
+        elif opened in shown and self.rank_sheet(opened) == 2:
+            fitting = [opened]
+        else:
+            ranks = {name: self.rank_sheet(name) for name in shown}
+            best = max(ranks.values())
+            fitting = [name for name in shown if ranks[name] == best]
+            fitting = [opened] if opened in fitting else fitting
+        if len(fitting) > 1:
+            raise InputError(f"The sheets {listed(fitting)} hold tables. Choose one with --sheet.")
+        others = [] if asked else [name for name in shown if name != fitting[0]]
+        advice = f" (--sheet picks another: {listed(others)})" if others else ""
+        self.blank.remarks.choices["sheet"] = listed(fitting) + advice
+        return fitting[0]
+
+
+def read_workbook(
+    source: Path | Body, sheet: str | None, header: bool | None, blank: Table
+) -> Iterator[Table]:
     blank = replace(blank, decimal=blank.decimal or ".")
-    rows = excel_rows(source, blank.decimal or ".")
-    sample = list(islice(rows, SAMPLE_ROWS))
-    if heading := find_heading(sample, header, blank):
-        yield from row_pieces(chain(sample[heading.first_line - 1 :], rows), heading)
-
-
-def excel_rows(source: Path | Body, decimal: str) -> Iterator[Row]:
-    import openpyxl
-
-    def spelled(cell: object) -> str:
-        if isinstance(cell, float):
-            return str(cell).replace(".", decimal)
-        return "" if cell is None else str(cell)
-
     with open_seekable(source) as file:
         try:
-            with ZipFile(file) as archive:
-                check_size(source, sum(entry.file_size for entry in archive.infolist()))
-            sheet = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets[0]
-            sheet.reset_dimensions()  # some writers state a wrong size
-            size = 0
-            for line, row in enumerate(sheet.iter_rows(values_only=True), 1):
-                cells = list(map(spelled, row))
-                size += CELL_BYTES * (1 + len(cells)) + sum(map(len, cells))
-                check_size(source, size)  # many cells may share one stored string
-                yield line, cells
+            book = Workbook(source, file, blank)
+            rows = book.read_rows(book.choose_sheet(sheet))
+            sample = list(islice(rows, SAMPLE_ROWS))
+            if heading := find_heading(sample, header, blank):
+                yield from pieces_from_rows(chain(sample[heading.first_line - 1 :], rows), heading)
         except InputError:
             raise
         except DAMAGE as error:

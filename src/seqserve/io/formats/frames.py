@@ -46,7 +46,7 @@ def from_pandas(frame: Any, blank: Table) -> Table:
     meaningful = [each for each in levels if each.name is not None or each.dtype.kind not in "iu"]
     header = list(frame.columns) != list(range(len(columns)))
     indexes = [(level.name, pandas_column(level)) for level in meaningful]
-    return assembled(indexes, names, columns, replace(blank, header=header), 1)
+    return assemble_table(indexes, names, columns, replace(blank, header=header), 1)
 
 
 def pandas_column(column: Any) -> pa.Array:
@@ -95,7 +95,7 @@ def from_arrow(table: pa.Table | pa.RecordBatch, blank: Table, first: int = 1) -
             columns.append(flatten_column(column))
         elif not pa.types.is_integer(column.type):
             indexes.append((None, flatten_column(column)))
-    return assembled(indexes, names, columns, blank, first)
+    return assemble_table(indexes, names, columns, blank, first)
 
 
 def flatten_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -119,7 +119,7 @@ def flatten_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return one_array(column)
 
 
-def assembled(
+def assemble_table(
     indexes: list[tuple[Any, pa.Array]],
     names: list[str],
     columns: list[pa.Array],

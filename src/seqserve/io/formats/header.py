@@ -1,4 +1,4 @@
-"""Finds where a table starts, and whether its first row names the columns."""
+"""Rows of text cells, from a delimited file or a sheet: their header, and their pieces."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ...core.arrays import Array
 from ...core.errors import InputError
 from ..arrow import as_arrow, as_numpy, text_array
-from ..numbers import decimal_mark, is_missing, is_number
+from ..numbers import find_decimal_mark, is_missing, is_number
 from ..table import Table, check_padding, check_width, column_names, simple
 
 TITLE_ROWS = 12  # how far down a table may start
@@ -21,9 +21,11 @@ USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "nam
 NAMES_ONLY = frozenset({"label", "text", "sentence", "review", "id"})  # hardly ever a cell of data
 STARTS_AS_NUMBER = re.compile(r"[-+.($€£]*\d")
 DATE = re.compile(r"\d+[-/.]\w+[-/.]\d+")
+DOTTED_MONTH = re.compile(r"[01]?\d?\d\.(19|20)\d\d|(19|20)\d\d\.[01]\d")
+CONTINENTAL = re.compile(r"\d\d?\. ?\d\d?\. ?\d\d(\d\d)?\b(?!\.)|.{0,30}\d ?€$")
 
 
-def filled(cells: Iterable[str]) -> int:
+def count_filled(cells: Iterable[str]) -> int:
     return sum(map(bool, cells))
 
 
@@ -31,21 +33,21 @@ def has_number(cells: Iterable[str]) -> bool:
     return any(map(is_number, cells))
 
 
-def first_row(rows: list[list[str]]) -> int:
+def count_title_rows(rows: list[list[str]]) -> int:
     """How many of these rows are titles, notes or blank, and stand above the table."""
     start = 0
     for index in range(1, min(TITLE_ROWS, len(rows) - 1)):
         names, below = rows[index], rows[index + 1]
         if any(names) and not any(rows[index - 1]) and not has_number(names):
-            wider = filled(names) > max(map(filled, rows[:index]))
+            wider = count_filled(names) > max(map(count_filled, rows[:index]))
             if wider or has_number(below):
                 start = index
                 break
-    widths = [filled(row) for row in rows[start:] if any(row)]
+    widths = [count_filled(row) for row in rows[start:] if any(row)]
     usual = median(widths[len(widths) // 2 :] or [0])
     for index, row in enumerate(rows[start : start + TITLE_ROWS], start):
         unnamed_index = len(row) == 2 and not row[0]
-        narrow = 2 * filled(row) <= usual and not has_number(row) and not unnamed_index
+        narrow = 2 * count_filled(row) <= usual and not has_number(row) and not unnamed_index
         if any(row) and not narrow:
             return index
     return start
@@ -57,11 +59,14 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
         return True
     for start in (0, 1):  # the names 0, 1, 2, ... of a saved array
         steps = [str(step) for step in range(start, start + len(counted))]
-        if len(counted) > 2 and counted == steps and below:
-            return not set(steps) <= set(below[0]) and any("." in cell for cell in below[0])
+        named = len(counted) > 2 and counted == steps and below and not {*steps} <= {*below[0]}
+        if named and any("." in cell for cell in below[0]):
+            return True
     years = [int(cell) for cell in counted if re.fullmatch(r"(19|20)\d\d", cell)]
-    if len(years) == len(counted) > 3 and years == list(range(years[0], years[-1] + 1)):
-        return True
+    if len(years) == len(counted) > 1 + (counted == first):  # years across, in either order
+        steps_between = set(np.diff(years).tolist())
+        if steps_between in ({1}, {-1}) or (len(years) > 3 and steps_between <= {1, 2, 5, 10}):
+            return len(years) > 3 or not any(row[0] == first[0] for row in below)
     for index, name in enumerate(first):  # a word above numbers or dates
         cells = [row[index] for row in below if index < len(row) and not is_missing(row[index])]
         word = not is_missing(name) and not re.search(r"\d", name)
@@ -73,15 +78,19 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
 def is_second_header(first: list[str], second: list[str], below: list[list[str]]) -> bool:
     """Whether the row under the first holds names or units, and no data."""
     words = [cell for cell in second if not is_missing(cell)]
-    if not below or any(map(STARTS_AS_NUMBER.match, words)):
+    if not below or any(is_number(cell) or DATE.match(cell) for cell in words):
         return False
-    if not words:  # a dash for each unit, and nothing above the dates
-        return not second[0] and "-" in second and bool(STARTS_AS_NUMBER.match(below[0][0]))
     columns = [
         {cell for cell in cells if not is_missing(cell)}
         for cells in zip_longest(*below, fillvalue="")
     ]
     pairs = list(zip(second, columns, strict=False))
+    dated = [cell for cell, cells in pairs if cells and all(map(DATE.match, cells))]
+    if not words:  # a dash for each unit, and nothing above the dates
+        timed = "" in dated or (not second[0] and STARTS_AS_NUMBER.match(below[0][0]))
+        return "-" in second and bool(timed)
+    if not dated and any(map(STARTS_AS_NUMBER.match, words)):  # else a unit such as `1000 t`
+        return False
     if any(cell in cells for cell, cells in pairs):
         return False  # an id or a label, which comes again
     if NAMES_ONLY & set(map(simple, words)) and not NAMES_ONLY & set(map(simple, first)):
@@ -90,14 +99,14 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
     return any(all(is_number(cell) or DATE.match(cell) for cell in cells) for cells in named)
 
 
-def joined_header(upper: list[str], lower: list[str]) -> list[str]:
+def join_headers(upper: list[str], lower: list[str]) -> list[str]:
     """One name for each column, from names above units, or from groups above names."""
     pairs = list(zip_longest(upper, lower, fillvalue=""))
     choices = [[top or low for top, low in pairs], [low or top for top, low in pairs]]
-    if filled(upper) < filled(lower) or NAMES_ONLY & set(map(simple, lower)):
+    if count_filled(upper) < count_filled(lower) or NAMES_ONLY & set(map(simple, lower)):
         del choices[0]  # the upper row holds groups
     for names in choices:
-        if len(set(filter(None, names))) == filled(names):
+        if len(set(filter(None, names))) == count_filled(names):
             return names
     tops: list[str] = [top for top, _ in pairs]
     groups: Iterable[str] = accumulate(tops, lambda left, top: top or left)  # merged cells
@@ -123,11 +132,13 @@ class Heading:
 
 
 def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Heading | None:
-    """None if there is no row of data. `blank.decimal` is the mark where no cell shows one."""
+    """Finds the header and the first row of data; None if there is no data."""
     check_width(max((len(cells) for _, cells in sample), default=0), blank.most_columns)
     sample = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
-    sample = [row for row in sample[first_row([cells for _, cells in sample]) :] if any(row[1])]
-    rows = [trimmed(list(cells)) for _, cells in sample]
+    sample = [
+        row for row in sample[count_title_rows([cells for _, cells in sample]) :] if any(row[1])
+    ]
+    rows = [trim_row(list(cells)) for _, cells in sample]
     if not rows:
         return None
     used = max(map(len, rows))
@@ -135,13 +146,13 @@ def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Headin
     if is_header(rows[0], rows[1:]) if header is None else header:
         names, start = sample[0][1][:used], 1
         while start < min(MAX_HEADER_ROWS, len(rows)) and has_more_names(names, rows[start:]):
-            names, start = joined_header(names, rows[start]), start + 1
+            names, start = join_headers(names, rows[start]), start + 1
     if start == len(rows):
         return None
     lines = [line for line, _ in sample[start:]]
     double_spaced = len(lines) > 2 and np.diff(lines).min() > 1
     if not blank.decimal_stated:
-        blank = replace(blank, decimal=decimal_mark(chain(*rows[start:])) or blank.decimal)
+        blank = find_locale(rows[start:], blank)
     return Heading(
         names and column_names(names),
         lines[0],
@@ -151,21 +162,32 @@ def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Headin
     )
 
 
+def find_locale(rows: list[list[str]], blank: Table) -> Table:
+    """Sets the decimal mark that these rows show. A month such as `01.2024` shows none."""
+    columns = [list(filter(None, cells)) for cells in zip_longest(*rows, fillvalue="")]
+    amounts = [
+        cells for cells in columns if not (cells and all(map(DOTTED_MONTH.fullmatch, cells)))
+    ]
+    continental = len(amounts) < len(columns) or any(map(CONTINENTAL.match, chain(*rows[:5])))
+    mark = find_decimal_mark(chain(*amounts)) or blank.decimal
+    return replace(blank, decimal=mark, continental=continental)
+
+
 def has_more_names(names: list[str], rows: list[list[str]]) -> bool:
-    """Under two rows of names, pandas writes a third with the name of the index alone."""
+    """Whether the header goes on. Under two rows, pandas writes a third with the index's name."""
     if len(rows) > 1 and len(names) > 1 and is_second_header(names, rows[1], rows[2:]):
         return is_second_header(names, rows[0], rows[2:])
     return len(names) > 1 and is_second_header(names, rows[0], rows[1:])
 
 
-def trimmed(cells: list[str]) -> list[str]:
+def trim_row(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
 
 
-def stripped(cells: pa.Array) -> pa.Array:
-    """Without spaces around the cells, and with null for an empty one."""
+def strip_cells(cells: pa.Array) -> pa.Array:
+    """Removes the spaces around the cells. An empty one becomes null."""
     cells = pc.utf8_trim_whitespace(cells)
     filled = as_numpy(pc.binary_length(cells), 1) > 0
     return (
@@ -173,12 +195,12 @@ def stripped(cells: pa.Array) -> pa.Array:
     )
 
 
-def row_pieces(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
-    """The rows may differ in length."""
+def pieces_from_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
+    """Gathers rows, which may differ in length, into pieces of bounded size."""
     batch: list[Row] = []
     size = 0
     for line, cells in rows:
-        if trimmed(cells) or heading.keeps_blanks:
+        if trim_row(cells) or heading.keeps_blanks:
             batch.append((line, cells))
             size += len(cells) or 1
         if size >= BATCH_CELLS and cells:
@@ -194,7 +216,7 @@ def from_rows(batch: list[Row], heading: Heading) -> Table:
     width = max(int(lengths.max()), len(heading.names or ()), 1)
     check_width(width, heading.blank.most_columns)
     check_padding(len(rows), width, int(lengths.sum()))
-    cells = stripped(text_array([*chain.from_iterable(rows), ""])).cast(pa.string())
+    cells = strip_cells(text_array([*chain.from_iterable(rows), ""])).cast(pa.string())
     places = np.arange(width)[:, None]
     indices = np.where(places < lengths, lengths.cumsum() - lengths + places, len(cells) - 1)
     cells = cells.take(as_arrow(indices.ravel()))  # column after column

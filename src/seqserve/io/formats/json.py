@@ -98,7 +98,7 @@ def request_items(source: object, encoding: str | None) -> Iterator[Any] | None:
     return None if is_table else chain(head, items)
 
 
-def json_pieces(path: Path, encoding: str | None, blank: Table) -> Iterator[Table]:
+def read_json(path: Path, encoding: str | None, blank: Table) -> Iterator[Table]:
     lines = json_values(path, encoding)
     while records := dict(islice(lines, PIECE_RECORDS)):
         for line, record in records.items():

@@ -1,25 +1,34 @@
-"""The one way in for a table of any format."""
+"""The one way in for a table: a file, a folder of files, a request's body or a data frame."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 
 from ...core.errors import InputError
+from ..arrow import as_arrow, text_array
+from ..numbers import blank_words, is_number
 from ..options import Body, Reading, Source
-from ..table import MAX_BODY_COLUMNS, Table, join_tables
-from .columnar import columnar_pieces
-from .delimited import delimited_pieces
-from .excel import excel_pieces
+from ..table import MAX_BODY_COLUMNS, PIECE_CELLS, Table, join_tables, listed
+from .columnar import read_columnar
+from .delimited import read_delimited
+from .excel import read_workbook
 from .frames import from_frame
-from .json import JSON_SUFFIXES, json_pieces
-from .streams import format_suffix
+from .json import JSON_LINES, JSON_SUFFIXES, read_json
+from .streams import COMPRESSED, find_format, format_suffix, list_files
 
 COLUMNAR = dict.fromkeys((".parquet", ".pq"), "Parquet")
 COLUMNAR |= dict.fromkeys((".arrow", ".arrows", ".feather"), "Arrow")
 EXCEL = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, *EXCEL, *COLUMNAR)
+PART_SUFFIXES = (".csv", ".tsv", ".json", *JSON_LINES, *EXCEL, *COLUMNAR)  # of a folder's files
+PART_NAME = re.compile(r"(part|data)[-_.]\d")  # as Spark, Arrow, Dask and DuckDB name them
+NULL_PARTITIONS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
+FILE_COLUMN = "file"
 
 
 def read_table(
@@ -29,35 +38,129 @@ def read_table(
 
 
 def read_pieces(
-    source: Source, reading: Reading, *, header: bool | None = None, lone: bool = False
+    source: Source,
+    reading: Reading,
+    *,
+    header: bool | None = None,
+    lone: bool = False,
+    name_files: bool = False,
 ) -> Iterator[Table]:
-    """At least one piece, and none empty. Those of a file are of bounded size.
+    """Yields at least one piece, and none empty. Those of a file are of bounded size.
 
-    With `lone`, the table may be a single column of numbers, so that `1,234` is not two.
+    With `lone`, the table may be a single column of numbers, so that `1,234` is not two. With
+    `name_files`, a folder that has no partitions gets a column of its files' names.
     """
-    empty = True
-    for piece in pieces_of(source, reading, header, lone):
-        if len(piece):
-            empty = False
-            yield piece
+    blank = Table({}, np.arange(0), decimal=reading.decimal, decimal_stated=bool(reading.decimal))
+    blank = replace(blank, missing=reading.na)
+    pieces: Iterable[Table]
+    if not isinstance(source, Path | Body):
+        pieces = [from_frame(source, blank)]
+    elif isinstance(source, Body):
+        blank = replace(blank, most_columns=MAX_BODY_COLUMNS)
+        pieces = read_file(source, reading, header, lone, blank)
+    elif source.is_dir():
+        pieces = join_small(read_folder(source, reading, header, lone, blank, name_files))
+    else:
+        pieces = read_file(source, reading, header, lone, blank)
+    words, empty = [word for word in reading.na if not is_number(word)], True
+    for piece in filter(len, pieces):
+        empty = False
+        yield blank_words(piece, words) if words else piece
     if empty:
         name = source if isinstance(source, Path) else "The table"
-        raise InputError(f"{name} has no rows of data. Check that it was saved whole.")
+        advice = blank.remarks.explain() or " Check that it was saved whole."
+        raise InputError(f"{name} has no rows of data.{advice}")
 
 
-def pieces_of(source: Source, reading: Reading, header: bool | None, lone: bool) -> Iterable[Table]:
-    blank = Table({}, np.arange(0), decimal=reading.decimal, decimal_stated=bool(reading.decimal))
-    if not isinstance(source, Path | Body):
-        return [from_frame(source, blank)]
-    if isinstance(source, Body):
-        blank = replace(blank, most_columns=MAX_BODY_COLUMNS)
-    suffix = format_suffix(source)
+def read_file(
+    source: Path | Body, reading: Reading, header: bool | None, lone: bool, blank: Table
+) -> Iterator[Table]:
+    """`blank` has no rows, and the pieces are copies of it."""
+    suffix = find_format(source)
     if suffix in COLUMNAR:
-        return columnar_pieces(source, COLUMNAR[suffix], blank)
+        return read_columnar(source, COLUMNAR[suffix], blank)
     if suffix in EXCEL:
-        return excel_pieces(source, header, blank)
+        return read_workbook(source, reading.sheet, header, blank)
     if suffix in JSON_SUFFIXES and isinstance(source, Path):
-        return json_pieces(source, reading.encoding, blank)
-    if suffix in (".xls", ".ods"):
-        raise InputError(f"{source} is in a format that is not read. Save it as .xlsx or CSV.")
-    return delimited_pieces(source, reading.encoding, header, lone, blank)
+        return read_json(source, reading.encoding, blank)
+    return read_delimited(source, reading.encoding, header, lone, blank)
+
+
+def holds_parts(folder: Path) -> bool:
+    """Whether a pipeline wrote this folder as one table, unlike a folder of recordings."""
+    return any("=" in path.name or PART_NAME.match(path.name) for path in folder.iterdir())
+
+
+def list_parts(folder: Path) -> list[Path]:
+    """A folder's data files, with 2 before 10. Spark's own, such as `_temporary`, are left out."""
+    if (folder / "_delta_log").exists() or any(folder.glob("metadata/*.metadata.json")):
+        raise InputError(
+            f"{folder} is a Delta or Iceberg table, whose files include deleted rows. "
+            "Export it as Parquet, or pipe a query's result in."
+        )
+    files = [
+        file
+        for file in list_files(folder, (*PART_SUFFIXES, *COMPRESSED))
+        if not any(part.startswith(("_", "~$")) and "=" not in part for part in file.parts)
+        and (folder / file).is_file()
+        and (folder / file).stat().st_size
+        and format_suffix(folder / file) in PART_SUFFIXES
+    ]
+    if not files:
+        raise InputError(f"{folder} has no Parquet or CSV files. Check the path.")
+    files = [file for file in files if file.suffix != ".json"] or files  # else it is metadata
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
+
+
+def read_partitions(files: Sequence[Path]) -> dict[str, pa.Array]:
+    """A column for each key of folders such as `store=12`, with a cell for each file."""
+    pairs = [dict(p.split("=", 1) for p in file.parent.parts if "=" in p) for file in files]
+    columns = {}
+    for key in dict.fromkeys(key for each in pairs for key in each):
+        cells = [unquote(each.get(key, "")) for each in pairs]
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell) for cell in cells):
+            columns[unquote(key)] = as_arrow(np.array(cells, np.int64))
+        else:
+            texts = [None if cell in NULL_PARTITIONS else cell for cell in cells]
+            columns[unquote(key)] = pa.array(texts) if None in texts else text_array(cells)
+    return columns
+
+
+def read_folder(
+    folder: Path, reading: Reading, header: bool | None, lone: bool, blank: Table, name_files: bool
+) -> Iterator[Table]:
+    """The files one after another, as one table with their Hive partitions as columns."""
+    files = list_parts(folder)
+    keys = read_partitions(files)
+    if name_files and not keys and len(files) > 1 and not PART_NAME.match(files[0].name):
+        stems = (file.with_suffix("") if file.suffix in COMPRESSED else file for file in files)
+        keys = {FILE_COLUMN: text_array([stem.with_suffix("").as_posix() for stem in stems])}
+    blank = replace(blank, partitions={key: len(cells.unique()) for key, cells in keys.items()})
+    names: list[str] = []
+    for place, file in enumerate(files):
+        try:
+            for piece in read_file(folder / file, reading, header, lone, blank):
+                names = names or piece.names
+                if not ({*names} <= {*piece.names} or {*names} >= {*piece.names}):
+                    raise InputError(
+                        f"It has the columns {listed(piece.names)}, and earlier files have "
+                        f"{listed(names)}. Keep the files of one table in the folder."
+                    )
+                added = {key: pa.repeat(cells[place], len(piece)) for key, cells in keys.items()}
+                yield replace(piece, columns=added | piece.columns)
+        except InputError as error:
+            named = str(error).startswith(str(folder / file))
+            raise error if named else InputError(f"{folder / file}: {error}") from None
+
+
+def join_small(pieces: Iterable[Table]) -> Iterator[Table]:
+    """Joins small pieces, since each has a fixed cost and the first must show the layout."""
+    held, cells = [], 0
+    for piece in filter(len, pieces):
+        held.append(piece)
+        cells += len(piece) * len(piece.columns)
+        if 2 * cells > PIECE_CELLS:
+            yield join_tables(held)
+            held, cells = [], 0
+    if held:
+        yield join_tables(held)

@@ -1,27 +1,58 @@
-"""The bytes and the text of a file or a body, unpacked and decoded."""
+"""The bytes and the text of a file or a body: its format, compression and encoding."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
+import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
-from charset_normalizer import from_bytes
 
-from ...core.errors import InputError, brief
-from ..options import ARROW, EXCEL, PARQUET, Body
-from ..table import listed
+from ...core.errors import InputError, TooLargeError, brief
+from ..options import ARROW, EXCEL, PARQUET, TEXT, Body
+from ..table import Remarks, listed
 
+# By the first bytes of the packed file.
+UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ\0": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+}
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-MAGIC = {b"\x1f\x8b\x08": ".gz", b"\xfd7zXZ\0": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
-BODY_SUFFIXES = {PARQUET: ".parquet", ARROW: ".arrow", EXCEL: ".xlsx"}
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets save
+BODY_SUFFIXES = {PARQUET: ".parquet", ARROW: ".arrow", EXCEL: ".xlsx", TEXT: ".txt"}
+BINARY_FORMATS = {
+    rb"PAR1\x15": ".parquet",
+    rb"ARROW1\0\0|\xff\xff\xff\xff": ".arrow",
+    rb"PK\x03\x04": ".xlsx",
+}
+FOREIGN_FORMATS = {
+    rb"%PDF-": "a PDF",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\0|MM\0\*|BM....\0\0\0\0": "a picture",
+    rb"RIFF....WEBP|\0...ftyp(hei|avi|mif)": "a picture",
+    rb"RIFF....WAVE|ID3[\2-\4]|OggS\0|fLaC\0|\0...ftyp": "a sound or a video",
+    rb"\xd0\xcf\x11\xe0": "an old Excel file (.xls), or a workbook with a password",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|table)\b": "a web page",
+    rb"(\xef\xbb\xbf)?<\?xml": "an XML file",
+    rb"\{\\rtf": "an RTF document",
+    rb"SQLite format 3\0|.{8}DUCK@": "a database",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7-Zip or RAR archive",
+    rb"\x89HDF|CDF[\1\2]": "an HDF5 or NetCDF file",
+    rb"Obj\x01": "an Avro file",
+}
+# What spreadsheets save: Unicode, or the Windows code page of the user's language.
+ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
+    *("gb18030", "big5", "cp932", "cp949"),
+]
 ENCODING_SAMPLE = 1 << 22  # bytes
 
 
@@ -29,105 +60,12 @@ def source_name(source: Path | Body) -> str:
     return str(source) if isinstance(source, Path) else "The table"
 
 
-def format_suffix(source: Path | Body) -> str:
-    """The suffix that tells the format: `.csv` for `sales.csv.gz`."""
-    if isinstance(source, Body):
-        return BODY_SUFFIXES.get(source.media_type, ".csv")
-    if source.suffix.lower() == ".zip":
-        with unpacking(source), ZipFile(source) as archive:
-            return PurePath(only_member(archive, source)).suffix.lower()
-    inner = source.with_suffix("") if source.suffix.lower() in COMPRESSED else source
-    return inner.suffix.lower()
-
-
-def only_member(archive: ZipFile, path: Path) -> str:
-    names = [each.filename for each in archive.infolist() if not each.is_dir()]
-    names = [name for name in names if not PurePath(name).name.startswith(".")]
-    if len(names) != 1:
-        raise InputError(f"{path} holds {listed(names) or 'no file'}. Unpack it, and give one.")
-    return names[0]
-
-
-@contextmanager
-def unpacking(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, BadZipFile, RuntimeError) as error:
-        if getattr(error, "errno", None):  # the disk's fault, not the file's
-            raise
-        raise InputError(f"{path} cannot be unpacked ({error}). Compress it again.") from None
-
-
-def compression(start: bytes) -> str | None:
-    return next((suffix for magic, suffix in MAGIC.items() if start.startswith(magic)), None)
-
-
-@contextmanager
-def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
-    if isinstance(source, Body):
-        if compression(source.data):
-            raise InputError(
-                "The table is compressed. Say so with `Content-Encoding`, or unpack it."
-            )
-        yield io.BytesIO(source.data)
-        return
-    with ExitStack() as stack:
-        file = stack.enter_context(source.open("rb"))
-        suffix = source.suffix.lower()
-        packed = compression(file.peek(8)) or (suffix if suffix in (".bz2", ".zip") else None)
-        if not packed:
-            yield file
-            return
-        stack.enter_context(unpacking(source))
-        if packed == ".zip":
-            archive = stack.enter_context(ZipFile(file))
-            stream = archive.open(only_member(archive, source))
-        elif packed == ".zst":
-            stream = pa.CompressedInputStream(file, "zstd")
-        else:
-            stream = {".gz": gzip, ".bz2": bz2, ".xz": lzma}[packed].open(file)
-        yield stack.enter_context(stream)
-
-
-@contextmanager
-def open_seekable(source: Path | Body) -> Iterator[IO[bytes]]:
-    """For formats whose index is at their end."""
-    with open_bytes(source) as file:
-        yield file if type(file) in (io.BufferedReader, io.BytesIO) else io.BytesIO(file.read())
-
-
-def find_encoding(source: Path | Body) -> str:
-    with open_bytes(source) as file:
-        start = file.read(ENCODING_SAMPLE)
-    if len(start) == ENCODING_SAMPLE:  # end on a whole character
-        start = start[: next((n for n in range(len(start) - 2, 0, -2) if start[n] < 0x40), 0)]
-    # A table is no prose: scoring how a chunk of it reads would take some UTF-8 for Windows-1252.
-    found = from_bytes(
-        start, steps=1, chunk_size=0, cp_isolation=ENCODINGS, preemptive_behaviour=False
-    ).best()
-    return found.encoding if found else "utf_8"
-
-
-@contextmanager
-def open_text(source: Path | Body, encoding: str | None = None) -> Iterator[IO[str]]:
-    """Lines end in a line feed, whatever the file had."""
-    encoding = encoding or getattr(source, "charset", None) or find_encoding(source)
-    with open_bytes(source) as raw:
-        try:
-            codec = "utf-8-sig" if encoding.lower() in ("utf_8", "utf-8", "utf8") else encoding
-            text = io.TextIOWrapper(raw, codec)
-        except (LookupError, ValueError):
-            raise InputError(
-                f"There is no encoding {brief(encoding)}. Try utf-8, windows-1252 or utf-16."
-            ) from None
-        try:
-            with text:
-                yield text
-        except UnicodeError:
-            raise InputError(
-                f"{source_name(source)} is not {encoding.replace('_', '-').upper()} text. Save it "
-                "as CSV UTF-8, or name its encoding with --encoding."
-            ) from None
+def check_size(source: Path | Body, size: int) -> None:
+    """Refuses a request's body that unpacks to more than its limit."""
+    if isinstance(source, Body) and size > source.limit:
+        raise TooLargeError(
+            f"The table unpacks to over {source.limit:,} bytes. Send it in several parts."
+        )
 
 
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -139,3 +77,121 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
         if path.suffix.lower() in suffixes
     )
     return [file for file in files if not any(part.startswith(".") for part in file.parts)]
+
+
+def format_suffix(source: Path | Body) -> str:
+    """The format that the name or the media type gives, as a suffix: `.csv` for `sales.csv.gz`."""
+    if isinstance(source, Body):
+        return BODY_SUFFIXES.get(source.media_type, ".csv")
+    if source.suffix.lower() == ".zip":
+        with unpacking(source), ZipFile(source) as archive:
+            return PurePath(find_member(archive, source)).suffix.lower()
+    inner = source.with_suffix("") if source.suffix.lower() in COMPRESSED else source
+    return inner.suffix.lower()
+
+
+def find_format(source: Path | Body) -> str:
+    """The format, as a suffix. The first bytes count before the name, which is often wrong."""
+    with open_bytes(source) as file:
+        start = file.read(64)
+    for magic, kind in FOREIGN_FORMATS.items():
+        if re.match(magic, start, re.DOTALL):
+            raise InputError(f"{source_name(source)} is {kind}. Save its table as CSV or .xlsx.")
+    found = (suffix for magic, suffix in BINARY_FORMATS.items() if re.match(magic, start))
+    return next(found, None) or format_suffix(source)
+
+
+def find_member(archive: ZipFile, path: Path) -> str:
+    """The one data file in an archive. Publishers pack notes and metadata beside it."""
+    names = [each.filename for each in archive.infolist() if not each.is_dir()]
+    names = [name for name in names if not PurePath(name).name.startswith(".")]
+    data = [name for name in names if not re.search("(?i)metadata|readme|licen[cs]e", name)]
+    if len(data or names) != 1:
+        raise InputError(f"{path} holds {listed(names) or 'no file'}. Unpack it, and give one.")
+    return (data or names)[0]
+
+
+@contextmanager
+def unpacking(path: Path) -> Iterator[None]:
+    """Turns the errors of a damaged archive into a message."""
+    try:
+        yield
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, BadZipFile, RuntimeError) as error:
+        if getattr(error, "errno", None):  # the disk's fault, not the file's
+            raise
+        raise InputError(f"{path} cannot be unpacked ({error}). Compress it again.") from None
+
+
+def find_unpacker(start: bytes) -> Callable[[IO[bytes]], Any] | None:
+    return next((unpack for magic, unpack in UNPACKERS.items() if re.match(magic, start)), None)
+
+
+@contextmanager
+def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
+    """Opens a file, unpacked. A body has been unpacked by the service, within its limits."""
+    if isinstance(source, Body):
+        if find_unpacker(source.data):
+            raise InputError(
+                "The table is compressed. Say so with `Content-Encoding`, or unpack it."
+            )
+        yield io.BytesIO(source.data)
+        return
+    with ExitStack() as stack:
+        file = stack.enter_context(source.open("rb"))
+        if unpack := find_unpacker(file.peek(16)):
+            stack.enter_context(unpacking(source))
+            yield stack.enter_context(unpack(file))
+        elif source.suffix.lower() == ".zip":
+            stack.enter_context(unpacking(source))
+            archive = stack.enter_context(ZipFile(file))
+            yield stack.enter_context(archive.open(find_member(archive, source)))
+        else:
+            yield file
+
+
+@contextmanager
+def open_seekable(source: Path | Body) -> Iterator[IO[bytes]]:
+    """Opens a file whose index is at its end. A compressed one is unpacked into memory."""
+    with open_bytes(source) as file:
+        yield file if type(file) in (io.BufferedReader, io.BytesIO) else io.BytesIO(file.read())
+
+
+def detect_encoding(source: Path | Body) -> str:
+    with open_bytes(source) as file:
+        start = file.read(ENCODING_SAMPLE)
+    if start.isascii() and b"\0" not in start:  # spares a plain file the detector's 0.1 s to load
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(start, max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS)
+    return found["encoding"] or "utf-8"
+
+
+@contextmanager
+def open_text(
+    source: Path | Body, encoding: str | None = None, remarks: Remarks | None = None
+) -> Iterator[IO[str]]:
+    """Opens a file as text whose lines end in a line feed. `remarks` get a guessed encoding."""
+    stated = encoding or getattr(source, "charset", None)
+    encoding = (stated or detect_encoding(source)).lower()
+    if remarks and not stated and not encoding.startswith("utf"):
+        remarks.choices["encoding"] = encoding
+        if encoding != "windows-1252":  # a few accents in Western text can look like any other
+            advice = "If letters look wrong, name its encoding with --encoding."
+            remarks.warn("encoding", f"The file was read as {encoding}. {advice}")
+    with open_bytes(source) as raw:
+        try:
+            is_utf8 = codecs.lookup(encoding).name == "utf-8"
+            text = io.TextIOWrapper(raw, "utf-8-sig" if is_utf8 else encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"There is no encoding {brief(encoding)}. Try utf-8, windows-1252 or utf-16."
+            ) from None
+        try:
+            with text:
+                yield text
+        except UnicodeError:
+            raise InputError(
+                f"{source_name(source)} is not {encoding.upper()} text. Save it as CSV UTF-8, or "
+                "name its encoding with --encoding."
+            ) from None

@@ -13,6 +13,7 @@ from ...core.errors import InputError
 from ...core.panel import Panel
 from ...core.times import Times
 from ..cells import Tell, unify
+from ..formats.reading import holds_parts
 from ..formats.streams import format_suffix, list_files
 from ..options import Body, Reading, Source
 from ..table import listed
@@ -40,7 +41,7 @@ MAX_WINDOW_VALUES = 500_000_000
 def read_recordings(source: Source, reading: Reading, expected: Expected) -> Iterator[Recordings]:
     """Whole sequences in pieces, with the channels that the source has."""
     expected = replace(expected, encoding=reading.encoding)
-    if isinstance(source, Path) and source.is_dir():
+    if isinstance(source, Path) and source.is_dir() and not holds_parts(source):
         pieces = packed(read_folder(source, reading, expected))
     elif isinstance(source, Path) and (reader := READERS.get(format_suffix(source))):
         pieces = packed(reader(source, expected))

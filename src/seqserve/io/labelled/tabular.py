@@ -75,8 +75,8 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
             for piece in chain([first], pieces)
         )
     for recordings in found:
-        for doubt in first.doubts:
-            expected.tell(doubt)
+        for remark in first.remarks.sentences():
+            expected.tell(remark)
         yield recordings
 
 

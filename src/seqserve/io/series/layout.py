@@ -1,7 +1,9 @@
 """Works out what each column of a forecasting table is for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, combinations
 
 import pyarrow as pa
 
@@ -10,8 +12,9 @@ from ...core.frequency import Frequency
 from ...core.panel import Columns
 from ..arrow import is_nested
 from ..cells import count_distinct, is_unique
+from ..formats.reading import FILE_COLUMN, read_pieces
 from ..numbers import holds_numbers, is_empty
-from ..options import Reading
+from ..options import Reading, Source
 from ..roles import (
     NUMBERED,
     SERIES_IDS,
@@ -21,7 +24,8 @@ from ..roles import (
     other_columns,
     role_columns,
 )
-from ..table import Table, listed, simple
+from ..table import Remarks, Table, listed, simple
+from ..times.columns import time_part
 from ..times.finding import (
     STEP_NAMES,
     TIME_NAMES,
@@ -31,10 +35,15 @@ from ..times.finding import (
     with_clock,
 )
 from .ids import find_id
+from .tidying import drop_empty_series, tidy_pieces
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
 MAX_CATEGORIES = 64
 EDGE_COLUMNS = 50
+USUAL_TARGETS = ("y", "target", "OBS_VALUE")
+# A year or a month as a column's name: 2023, X2023 from R, 2023 [YR2023], 202301.
+YEAR_NAME = re.compile(r"([XY]|YR)?((?:1[6-9]|20)\d\d(?:0[1-9]|1[0-2])?)(?:\.0| \[YR\d+])?")
+BUCKET = re.compile(r".*(bucket|shard|part|partition|batch|chunk)(id|no)?")  # they name no series
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,10 @@ class Layout:
     columns: Columns  # the same by the model's names, where it has several
     ignored: Names = ()
     steps: Names = ()  # with one series a row: the columns of its values,
-    labels: Names = ()  # and the others, the id first
+    times: Names = ()  # their times as texts, unless their names only count,
+    labels: Names = ()  # the other columns,
+    row_id: Names = ()  # and those of them that name a row
+    remarks: Remarks = field(default_factory=Remarks, compare=False)
 
     def describe(self, frequency: Frequency | None) -> str:
         """What was inferred, for the user to check."""
@@ -56,31 +68,76 @@ class Layout:
             "ignored": self.ignored,
         }
         parts = [f"{role}: {listed(names)}" for role, names in roles.items() if names]
-        layout = "; ".join(parts) or "one series a row"
-        return f"Layout: {layout}" + (f"; frequency: {frequency}." if frequency else ".")
+        parts = parts or ["one series a row"]
+        parts += [f"id: {listed(self.row_id)}"] if self.row_id else []
+        parts += [f"frequency: {frequency}"] if frequency else []
+        return f"Layout: {'; '.join(parts + self.remarks.describe())}."
+
+
+def open_series(
+    source: Source | Table, reading: Reading, model: Columns | None
+) -> tuple[Layout, Iterator[Table]]:
+    """The layout that the first piece of a table shows, and all of its pieces."""
+    lone = not model or len(model.channels) == 1
+    if isinstance(source, Table):
+        pieces = iter([source])
+    else:
+        pieces = tidy_pieces(
+            read_pieces(source, reading, lone=lone, name_files=True), reading, lone
+        )
+    first = next(pieces)
+    layout, pieces = find_layout(first, reading, model), chain([first], pieces)
+    if layout.times and layout.row_id:
+        pieces = (drop_empty_series(piece, layout.steps, layout.row_id) for piece in pieces)
+    return layout, pieces
 
 
 def find_layout(table: Table, reading: Reading, model: Columns | None) -> Layout:
-    steps = [] if reading.target or reading.time else steps_in_columns(table)
+    steps = [] if reading.target or reading.time else find_step_columns(table)
     if not steps:
         own = infer_columns(table, reading, model)
         used = (name for names in own.model_dump().values() for name in names)
         columns = model if model and len(model.channels) > 1 else own
-        return Layout(own, columns, tuple(other_columns(table, used)))
+        return Layout(own, columns, tuple(other_columns(table, used)), remarks=table.remarks)
     if model and (len(model.channels) > 1 or model.categorical):
         raise InputError(
             f"The table has one series a row, and the model takes {listed(model.channels)}. "
             "Give it a column for each."
         )
-    labels = sorted(other_columns(table, steps), key=lambda name: not is_unique(table, name))
-    return Layout(ROW_COLUMNS, ROW_COLUMNS, steps=tuple(steps), labels=tuple(labels))
+    labels = tuple(other_columns(table, steps))
+    layout = Layout(
+        ROW_COLUMNS, ROW_COLUMNS, (), tuple(steps), labels=labels, remarks=table.remarks
+    )
+    times = tuple(find_years(table).values())
+    if not times and table.header and not steps[0].isdigit() and not NUMBERED.fullmatch(steps[0]):
+        times = layout.steps
+    row_id = role_columns(table, reading.id) or find_row_id(table, labels)
+    return replace(layout, times=times, row_id=row_id)
 
 
-def steps_in_columns(table: Table) -> list[str]:
+def find_row_id(table: Table, labels: Names) -> Names:
+    """The fewest columns that tell the rows apart, such as a country and an indicator."""
+    words = [name for name in labels if not is_empty(table[name]) and not is_nested(table[name])]
+    choices = chain(zip(words), combinations(words[:8], 2), combinations(words[:8], 3))
+    return next((names for names in choices if is_unique(table, *names)), labels[:1])
+
+
+def find_years(table: Table) -> dict[str, str]:
+    """The columns that are named by a year or a month in digits, and those digits."""
+    found = [match for match in map(YEAR_NAME.fullmatch, table.names) if match]
+    if len(found) < 3 or not table.header or f"{found[0][1] or ''}1599" in table.columns:
+        return {}  # the last case is a long count of steps
+    return {match[0]: match[2] for match in found}
+
+
+def find_step_columns(table: Table) -> list[str]:
     """The columns that hold the steps, if the table has one series a row."""
     names = table.names
     if len(names) < 4:
         return []
+    if years := list(find_years(table)):
+        timed = any(holds_dates(name, table[name]) for name in other_columns(table, years))
+        return years if not timed or len(years) > len(table) else []
     if sum(map(looks_like_date, names[-5:])) > 1:
         return list(filter(looks_like_date, names))
     names = in_step_order(names)
@@ -112,9 +169,10 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     if model and len(time) == 1 and not reading.time:  # the model's dates, with this table's clocks
         used = filter(None, map(table.match, (*model.id, *model.channels, *model.categorical)))
         time = with_clock(time[0], flat.select(other_columns(flat, (*taken, *used))).columns)
-    time = time or find_time(time_candidates(flat.select(other_columns(flat, taken))))
+    time = time or role_columns(table, None, usual=["TIME_PERIOD"] * ("OBS_VALUE" in table.columns))
+    time = time or find_time(list_time_candidates(flat.select(other_columns(flat, taken))))
     ids = role_columns(table, reading.id, model.id if model else ())
-    ids = ids or find_id(flat, time, (*targets, *future))
+    ids = ids or find_series(flat, time, (*targets, *future))
     for name in (
         {*targets} & {*future, *time, *ids}
         | {*future} & {*time, *ids}
@@ -122,16 +180,18 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     ):
         raise InputError(f"The column {name!r} was given two roles. Give it one.")
     free = other_columns(flat, (*time, *(name for name in ids if name not in static)))
+    free = [name for name in free if name not in table.partitions or name in taken]
     if model and (len(model.channels) > 1 or model.categorical):
-        return model_columns(table, model, time, ids, free)
-    numeric, words = value_columns(table, free, targets, (*future, *static))
+        return match_model_columns(table, model, time, ids, free)
+    numeric, words = find_value_columns(table, free, targets, (*future, *static))
     candidates = [name for name in numeric if name not in (*future, *static)]
-    usual = table.match(*(model.targets if model else ()), "y", "target")
+    usual = table.match(*(model.targets if model else ()), *USUAL_TARGETS)
     targets = targets or ((usual,) if usual and usual in candidates else tuple(candidates))
     if not targets or not set(targets) <= set(numeric):
         raise InputError(
             f"No column holds numbers to forecast. The columns are {listed(table.names)}. "
             "Check the first rows of the table, or name the column with --target."
+            + table.remarks.explain()
         )
     if model:
         if len(targets) > 1:
@@ -152,8 +212,40 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     )
 
 
-def time_candidates(table: Table) -> dict[str, pa.Array]:
-    """In the middle of a very wide table, a column of numbers is taken to hold values."""
+def find_series(table: Table, time: Names, taken: Names) -> Names:
+    """The columns that name the series, with those of a folder that its first rows cannot show."""
+    keys = [name for name, count in table.partitions.items() if count > 1]
+    if keys == [FILE_COLUMN]:  # the files are series if they share their times, and else periods
+        ids = find_id(table.select(other_columns(table, keys)), time, taken)
+        if time and count_distinct(table, *ids, *time) > 0.8 * len(table):
+            return ids
+        named = tuple(dict.fromkeys((*keys, *(ids or find_id(table, time, taken)))))
+        return named if not time or is_unique(table, *named, *time) else ids
+    unrelated = [
+        name
+        for name in keys
+        if time_part(name) or BUCKET.fullmatch(simple(name)) or holds_dates(name, table[name])
+    ]
+    ids = find_id(table.select(other_columns(table, {*unrelated} - {*time})), time, taken)
+    hidden = [
+        name
+        for name in keys
+        if name not in (*unrelated, *time, *taken)
+        and (not time or count_distinct(table, name) < table.partitions[name])
+    ]
+    return (
+        ids if ids == ("unique_id",) or {*hidden} <= {*ids} else (*dict.fromkeys((*hidden, *ids)),)
+    )
+
+
+def list_time_candidates(table: Table) -> dict[str, pa.Array]:
+    """The columns that may hold times: no numbers in the middle of a very wide table, and no
+    partitions by day where the files have times of their own."""
+    own = other_columns(table, table.partitions) if table.partitions else []
+    if any(
+        re.search("time|^[dt]s$", simple(name)) and holds_dates(name, table[name]) for name in own
+    ):
+        table = table.select(own)
     middle = set(table.names[EDGE_COLUMNS:-EDGE_COLUMNS])
     return {
         name: column
@@ -162,7 +254,7 @@ def time_candidates(table: Table) -> dict[str, pa.Array]:
     }
 
 
-def value_columns(
+def find_value_columns(
     table: Table, free: Sequence[str], targets: Names, named: Names
 ) -> tuple[list[str], list[str]]:
     """The columns of numbers, without row counters, and those of categories.
@@ -185,7 +277,7 @@ def value_columns(
     return measured or numeric, words
 
 
-def model_columns(
+def match_model_columns(
     table: Table, model: Columns, time: Names, ids: Names, free: list[str]
 ) -> Columns:
     if not table.header and len(free) == len(model.channels) and not model.categorical:

@@ -20,15 +20,14 @@ from ...core.panel import Columns, Panel, offsets_of, ranges
 from ...core.times import Times
 from ..arrow import is_text
 from ..cells import keys, labels, row_codes, row_ids
-from ..formats.reading import read_pieces
 from ..numbers import noting, numbers, raise_first
 from ..options import Reading, Source
 from ..passthrough import CarriedNames, carried_names, carry, newest_rows
-from ..roles import known_columns, role_columns
+from ..roles import known_columns
 from ..table import Table, join_tables, listed
 from ..times.columns import header_times, table_times
 from .ids import refuse_respelled, transactions_error
-from .layout import find_layout
+from .layout import open_series
 
 MAX_BAD_TIMES = 16  # distinct ones in a piece; each costs another parse
 
@@ -163,16 +162,10 @@ class PanelReader:
     def __init__(
         self, source: Source | Table, reading: Reading, model: Columns | None = None
     ) -> None:
-        lone = not model or len(model.channels) == 1
-        pieces = (
-            iter([source]) if isinstance(source, Table) else read_pieces(source, reading, lone=lone)
-        )
+        self.layout, pieces = open_series(source, reading, model)
         first = next(pieces)
-        self.layout = find_layout(first, reading, model)
         self.pieces = chain([first], pieces)
-        self.reading, self.doubts = reading, first.doubts
-        # With one series a row:
-        self.row_id = role_columns(first, reading.id) or self.layout.labels[:1]
+        self.reading, self.row_id = reading, self.layout.row_id
         self.carried = carried_names(first, reading, self.layout.own.id or self.row_id)
         self.on_disk = isinstance(source, Path)
         self.id_guessed = not reading.id and not (model and known_columns(first, model.id))
@@ -273,8 +266,8 @@ class PanelReader:
         times = None
         for table in chain.from_iterable(map(Table.pieces, self.pieces)):
             name = layout.steps[0]
-            if not done and table.header and not name.isdigit() and name[0].isalnum():
-                times = header_times(list(layout.steps), self.reading)
+            if not done and layout.times:
+                times = header_times(list(layout.times), self.reading)
             # Without a header, a later piece may have longer rows.
             steps = layout.steps if table.header else table.names[len(layout.labels) :] or [name]
             places, faults = np.arange(len(table)), dict[int, str]()
@@ -300,8 +293,8 @@ class PanelReader:
 
     def checked(self, panel: Panel, faults: dict[int, str]) -> Panel:
         """Without the series that have a bad cell. `faults` are by place."""
-        for doubt in self.doubts:
-            panel.warn("decimal", True, doubt)
+        for kind, message in self.layout.remarks.warnings.items():
+            panel.warn(kind, True, message)
         if not faults:
             return panel
         return panel.refuse(np.isin(panel.places, list(faults)), lambda n: faults[panel.places[n]])

@@ -35,7 +35,7 @@ class Dataset:
     def describe(self) -> str:
         lengths = self.panel.lengths
         steps = " to ".join(f"{length:,}" for length in sorted({lengths.min(), lengths.max()}))
-        doubts = [each.texts[0] for each in self.panel.roster.notices if each.kind == "decimal"]
+        doubts = self.layout.remarks.warnings.values()
         read = f"Read {len(self.panel):,} series of {steps} steps."
         return " ".join([read, self.layout.describe(self.panel.frequency), *doubts])
 
