@@ -110,7 +110,7 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
         (WIDE + "Total,2300.5,12\n", "Row 5, column 'date' is 'Total'"),
         (WIDE.replace("1100", "11OO") + "2024-02-02,1,1\n", "Row 4, column 'load' holds '11OO'"),
         (WIDE + "2204-02-02,1,1\n", "between 2024-02-01 and 2204-02-02"),
-        ("start,end,y\n2024-01-01,2024-01-02,1\n", "Choose one with --time"),
+        ("ordered,shipped,y\n2024-01-01,2024-01-02,1\n", "Choose one with --time"),
         ("date,note\n2024-01-01,fine\n", "No column holds numbers"),
         ("date,y\n", "no rows of data"),
         (

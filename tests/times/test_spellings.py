@@ -8,18 +8,31 @@ import pyarrow as pa
 import pytest
 
 from seqserve import InputError
-from seqserve.io.options import Reading
-from seqserve.io.times.columns import header_times, period_starts, table_times
-from seqserve.io.times.finding import find_time
-from seqserve.io.times.texts import iso_times, parse_stamps
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def arrow(columns):
-    return {name: pa.chunked_array([pa.array(cells)]) for name, cells in columns.items()}
+@pytest.fixture
+def read(model):
+    """The times of a table's rows in order, as the answers for each of its steps have them."""
+
+    def read(columns, *, named=True, **flags):
+        rows = len(next(iter(columns.values())))
+        table = pa.table({**columns, "y": np.arange(rows) + 0.5})
+        flags |= {"time": ",".join(columns)} if named else {}
+        found = model.predict(table, route="anomalies", frequency="irregular", **flags)["time"]
+        dated = pa.types.is_timestamp(found.type)
+        return (found.cast(pa.timestamp("us")) if dated else found).to_pylist()
+
+    return read
 
 
-def read(columns, **flags):
-    return table_times(arrow(columns), Reading(**flags))
+def read_item(model, cells):
+    item = {"values": [1.0] * len(cells), "timestamps": cells}
+    found = model.anomalies([item])["anomalies"][0]["timestamps"]
+    if not isinstance(found[0], str):
+        return found
+    return np.array([pd.Timestamp(each).to_datetime64() for each in found], "M8[us]").tolist()
 
 
 def moments(texts):
@@ -69,8 +82,6 @@ def moments(texts):
         ("t", ["21-Dec-30", "21-Dec-31", "22-Jan-01"], "2021-12-30 2021-12-31 2022-01-01"),
         ("date", [2020366, 2021001], "2020-12-31 2021-01-01"),
         ("Order Date", [44197, 44197.0416666], "2021-01-01 2021-01-01T01"),
-        ("t", [1609459200, 1612137600], "2021-01-01 2021-02-01"),
-        ("t", [1609459200 * 10**9, 1612137600 * 10**9], "2021-01-01 2021-02-01"),
         ("t", ["Dec-68", "Jan-69"], "1968-12 1969-01"),
         ("t", ["Jan-49", "Dec-60"], "1949-01 1960-12"),
         ("t", ["31/12/99", "01/01/00"], "1999-12-31 2000-01-01"),
@@ -89,9 +100,9 @@ def moments(texts):
         ("t", ["2021-01-01 00:00:00.001", "2021-01-01 00:00:00.002"], None),
     ],
 )
-def test_a_column_is_read_as_it_was_meant(name, cells, meant):
+def test_a_column_is_read_as_it_was_meant(read, name, cells, meant):
     meant = meant or " ".join(cell.replace(" ", "T") for cell in cells)
-    assert read({name: cells}).instants.tolist() == moments(meant)
+    assert read({name: cells}) == moments(meant)
 
 
 @pytest.mark.parametrize(
@@ -109,19 +120,24 @@ def test_a_column_is_read_as_it_was_meant(name, cells, meant):
         ([44197, 44198], [44197, 44198]),
     ],
 )
-def test_years_and_counts_are_numbers(cells, numbers):
-    assert read({"t": cells}).instants.tolist() == numbers
+def test_years_and_counts_are_numbers(read, cells, numbers):
+    assert read({"t": cells}) == numbers
 
 
-def test_thirteen_periods_are_fractions_of_a_year():
-    times = read({"year": [2021, 2021, 2022], "period": [1, 13, 1]})
-    assert times.instants.tolist() == [2021, 2021 + 12 / 13, 2022]
+@pytest.mark.parametrize("unit", [1, 10**9])
+def test_unix_times_are_dates(model, unit):
+    table = pa.table({"t": [1609459200 * unit, 1612137600 * unit], "y": [1, 2]})
+    assert model.predict(table, horizon=1)["time"].to_pylist() == [1614556800 * unit]  # 1 March
+
+
+def test_thirteen_periods_are_fractions_of_a_year(read):
+    assert read({"year": [2021, 2021, 2022], "period": [1, 13, 1]}) == [2021, 2021 + 12 / 13, 2022]
 
 
 @pytest.mark.parametrize("periods", [[1, 2, 3, 4], ["am", "pm"] * 2, [3.52, 1.2] * 2])
-def test_a_period_that_does_not_divide_the_year_is_no_time(periods):
-    columns = {"year": pa.array([2021, 2021, 2022, 2022]), "period": pa.array(periods)}
-    assert "period" not in find_time(columns)
+def test_a_period_that_does_not_divide_the_year_is_no_time(model, periods):
+    table = pa.table({"year": [2021, 2021, 2022, 2022], "period": periods, "y": [5.5, 3, 8, 1]})
+    assert pa.types.is_integer(model.predict(table, horizon=1)["time"].type)
 
 
 DAYS = [datetime(2021, 5, 3), datetime(2021, 5, 3)]
@@ -159,10 +175,49 @@ DAYS = [datetime(2021, 5, 3), datetime(2021, 5, 3)]
         ({"fiscal_week": [202101, 202102, 202103]}, "2021-01-04 2021-01-11 2021-01-18"),
     ],
 )
-def test_time_columns_are_found_and_combined(columns, meant):
-    rows = len(next(iter(columns.values())))
-    assert find_time(arrow({**columns, "sales": [3.5] * rows})) == tuple(columns)
-    assert read(columns).instants.tolist() == moments(meant)
+def test_time_columns_are_found_and_combined(read, columns, meant):
+    assert read(columns) == read(columns, named=False) == moments(meant)
+
+
+@pytest.mark.parametrize(
+    "name", ["CALMONTH", "0CALMONTH", "period", "Period ID", "TIME_PERIOD", "YRMO", "Mois"]
+)
+@pytest.mark.parametrize("with_year", [False, True])
+def test_months_in_six_digits_are_the_time(model, name, with_year):
+    months = pd.date_range("2022-06-01", periods=14, freq="MS")
+    table = pd.DataFrame({name: 100 * months.year + months.month, "sold": np.arange(14) % 5})
+    found = model.predict(table.assign(year=months.year) if with_year else table, horizon=1)
+    assert found.set_index("channel")["time"]["sold"] == pd.Timestamp("2023-08-01")
+    assert name not in found["channel"].tolist()
+
+
+@pytest.mark.parametrize(
+    "name", ["Nth day", "week_index", "Day No.", "Days since launch", "timeStep"]
+)
+@pytest.mark.parametrize("shops", [1, 2])
+def test_a_counter_of_steps_is_the_time(model, name, shops):
+    steps = [f"{step:04}" for step in range(28)]
+    table = pd.DataFrame({"shop": np.repeat(["a", "b"][:shops], 28), name: steps * shops})
+    found = model.predict(table.assign(users=table.index % 7 * 3), horizon=2)
+    assert found["time"].tolist() == [28, 29] * shops
+    assert set(found["channel"]) == {"users"}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"DATE": "%F", "START TIME": "%H:00", "END TIME": "%H:59"},
+        {"To": "%H:59", "From": "%H:00", "Day": "%d.%m.%Y"},
+        {"interval_start": "%F %H:00", "interval_end": "%F %H:59"},
+        {"Start Date": "%F", "Start Time": "%H:00", "End Date": "%F", "End Time": "%H:59"},
+    ],
+)
+def test_a_step_with_a_start_and_an_end_is_at_its_start(model, columns):
+    hours = pd.date_range("2025-01-01", periods=72, freq="h")
+    table = pd.DataFrame({name: hours.strftime(spelling) for name, spelling in columns.items()})
+    table["kWh"] = hours.hour / 10
+    found = model.predict(table, horizon=2)
+    assert found.equals(model.predict(table[["kWh"]].set_axis(hours), horizon=2))
 
 
 @pytest.mark.parametrize(
@@ -172,17 +227,23 @@ def test_time_columns_are_found_and_combined(columns, meant):
         {"sales_to_date": [44197, 45730, 52001, 52950, 61000]},
         {"weekly_sales": [202101, 202102, 202103]},
         {"age": ["10-11", "12-13", "14-15"]},
+        {"day_of_week": [1, 2, 3, 4, 5, 6, 7, 1, 2]},
+        {"delivery days": [3, 1, 2, 5, 4, 2, 3]},
     ],
 )
-def test_amounts_are_not_taken_for_dates(columns):
-    assert find_time(arrow(columns)) == ()
+def test_amounts_are_not_taken_for_dates(model, columns):
+    rows = len(next(iter(columns.values())))
+    found = model.predict(pa.table({**columns, "y": np.arange(rows) / 3}), horizon=1)
+    assert found["time"].to_pylist() == [1]
 
 
-def test_the_finest_of_several_date_columns_is_the_time():
+def test_the_finest_of_several_date_columns_is_the_time(read):
     days = [date(2021, 5, day) for day in range(3, 9)]
-    assert find_time(arrow({"wk": ["2021-W18"] * 6, "sold": days})) == ("sold",)
+    assert [
+        each.date() for each in read({"wk": ["2021-W18"] * 6, "sold": days}, named=False)
+    ] == days
     with pytest.raises(InputError, match="all hold times"):
-        find_time(arrow({"ordered": days, "shipped": days}))
+        read({"ordered": days, "shipped": days}, named=False)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +266,7 @@ def test_the_finest_of_several_date_columns_is_the_time():
         ({"month": [1], "day": [2]}, "need a year"),
     ],
 )
-def test_a_time_that_cannot_be_read_is_named(columns, message):
+def test_a_time_that_cannot_be_read_is_named(read, columns, message):
     with pytest.raises(InputError, match=message):
         read(columns)
 
@@ -221,34 +282,72 @@ def test_a_time_that_cannot_be_read_is_named(columns, message):
         (["01/07/2021 08:00 +0100"], "%d/%m/%Y %H:%M %z", "2021-07-01T07"),
     ],
 )
-def test_a_stated_format_wins(cells, date_format, meant):
-    assert read({"t": cells}, date_format=date_format).instants.tolist() == moments(meant)
+def test_a_stated_format_wins(read, cells, date_format, meant):
+    assert read({"t": cells}, date_format=date_format) == moments(meant)
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_stated_zone_tells_the_repeated_hour_apart(order):
-    index = pd.date_range("2021-10-29", periods=200, freq="30min", tz="Europe/Berlin")[::order]
-    times = read({"t": index.strftime("%Y-%m-%d %H:%M").tolist()}, time_zone="Europe/Berlin")
-    assert (times.instants == index.tz_convert(None)).all()
-    assert (read({"t": index}).wall == index.tz_localize(None)).all()
+def test_a_stated_zone_tells_the_repeated_hour_apart(read, order):
+    index = pd.date_range("2021-10-29", periods=200, freq="30min", tz="Europe/Berlin")
+    cells = index[::order].strftime("%Y-%m-%d %H:%M").tolist()
+    instants = index.tz_convert(None).tolist()
+    assert read({"t": cells}, time_zone="Europe/Berlin") == read({"t": index[::order]}) == instants
     with pytest.raises(InputError, match=r"Row 1.*which the clocks of Europe/Berlin skip"):
         read({"t": ["2021-03-28 02:30"]}, time_zone="Europe/Berlin")
+
+
+@pytest.mark.parametrize("step", ["h", "15min"])
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York", "Australia/Sydney"])
+def test_a_whole_year_in_local_time_is_read_with_and_without_its_zone(model, zone, step):
+    index = pd.date_range("2024-01-01", "2025-01-01", freq=step, tz=zone, inclusive="left")
+    table = pd.DataFrame({"time": index.tz_localize(None), "load": index.hour + 50.0})
+    skipped = pd.date_range("2024-01-01", "2024-12-31", freq=step).difference(table["time"])
+    padded = pd.concat([table, pd.DataFrame({"time": skipped})])
+    padded = padded.iloc[
+        np.argsort(
+            np.r_[table.index, [table["time"].searchsorted(skipped[0]) - 0.5] * len(skipped)],
+            kind="stable",
+        )
+    ]
+    exact = model.predict(table.assign(time=index), horizon=2)
+    for given in (table, padded):
+        assert model.predict(given, horizon=2, time_zone=zone).equals(exact)
+        with pytest.warns(UserWarning, match="comes twice.*--time-zone"):
+            found = model.predict(given, horizon=2)
+        assert found["time"].tolist() == exact["time"].dt.tz_localize(None).tolist()
+
+
+def test_an_hour_that_no_clock_change_repeats_is_refused(model):
+    hours = pd.date_range("2024-10-25", periods=90, freq="h")
+    with pytest.raises(InputError, match=r"more than once.*--aggregate.*--id.*--time-zone"):
+        model.predict(pd.DataFrame({"time": hours.insert(26, hours[26]), "y": 1.0}))
+
+
+def test_one_bad_date_among_thousands_is_named(model, read):
+    cells = [*pd.date_range("2010-01-01", periods=3000).strftime("%F 08:00"), "2021-02-31 08:00"]
+    with pytest.raises(InputError, match="Row 3001"):
+        read({"t": cells})
+    with pytest.raises(InputError, match=r"timestamps\[3000]"):
+        read_item(model, cells)
 
 
 @pytest.mark.parametrize(
     "alias", ["M", "Q", "Q-MAR", "Y", "Y-JUN", "W", "W-WED", "D", "h", "15min"]
 )
-def test_periods_are_their_starts(alias):
+def test_periods_are_their_starts(model, read, alias):
     periods = pd.period_range("1969-11-05", periods=20, freq=alias)
     starts = periods.to_timestamp().tolist()
-    assert read({"t": periods.array}).instants.tolist() == starts
-    assert period_starts(pa.array(periods.asi8), periods.freqstr).to_pylist() == starts
-    assert parse_stamps(periods).instants.tolist() == starts
+    assert read({"t": periods.array}) == starts
+    assert read_item(model, periods) == starts
 
 
-def test_a_header_holds_times_or_only_counts_steps():
-    assert header_times(["Nov-99", "Dec-99"], Reading()).labels(days=True)[1] == "1999-12-01"
-    assert header_times(["V1", "V2"], Reading()) is None
+@pytest.mark.parametrize(
+    ("names", "following"),
+    [(["Sep-99", "Oct-99", "Nov-99"], datetime(1999, 12, 1)), (["V1", "V2", "V3"], 1)],
+)
+def test_a_header_holds_times_or_only_counts_steps(model, names, following):
+    table = pa.table({"shop": ["a"], **{name: [1.5] for name in names}})
+    assert model.predict(table, horizon=1)["time"].to_pylist() == [following]
 
 
 FORMATS = (
@@ -259,33 +358,33 @@ CLOCKS = ("", " %H:%M", " %I:%M:%S %p", "T%H:%M:%S")
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_run_of_days_is_read_back_from_any_spelling(seed):
+def test_any_run_of_days_is_read_back_from_any_spelling(model, read, seed):
     rng = np.random.default_rng(seed)
     for layout in FORMATS:
         start = datetime(1950, 1, 1) + timedelta(hours=int(rng.integers(88 * 8760)))
         clock, step = rng.choice(CLOCKS), rng.choice(["D", "B", "W"])
         index = pd.date_range(start, periods=rng.integers(35, 400), freq=step, normalize=not clock)
-        index = index[:: rng.choice([1, -1])]
-        cells = index.strftime(layout + clock).tolist()
-        assert read({"t": cells}).instants.tolist() == index.tolist(), cells[:3]
-        assert (iso_times(cells, {}) or parse_stamps(cells)).instants.tolist() == index.tolist()
+        cells = index[:: rng.choice([1, -1])].strftime(layout + clock).tolist()
+        assert read({"t": cells}) == index.tolist(), cells[:3]
+        assert read_item(model, cells) == index.tolist()
 
 
-def test_damaged_cells_give_an_error_or_the_same_times_on_every_road():
+def test_damaged_cells_give_an_error_or_the_same_times_in_a_table_and_an_item(model, read):
     rng = np.random.default_rng(0)
     samples = ["2021-03-04", "2021-03-04T05:06:07+01:00", "2021-03", "2021-W05", "4 Mar 21 5:06 PM"]
     for _ in range(500):
         cell = list(rng.choice(samples))
         for place in rng.integers(len(cell), size=2):
             cell[place] = rng.choice(list("0001239-:. TZ\n²٣"))
-        cells, results = ["".join(cell)] * 2, set()
-        for road in (
-            lambda cells: read({"t": cells}),
-            lambda cells: iso_times(cells, {}) or parse_stamps(cells),
-            parse_stamps,
+        text, results = "".join(cell), []
+        # A space after a cell keeps it from the parser for plain ISO 8601.
+        for parse, cells in (
+            (lambda cells: read({"t": cells}), [text]),
+            (lambda cells: read_item(model, cells), [text]),
+            (lambda cells: read_item(model, cells), [f"{text} "]),
         ):
             try:
-                results.add(road(cells).ticks[0])
+                results.append(parse(cells))
             except InputError:
-                results.add(None)
-        assert len(results) == 1, cells
+                results.append(None)
+        assert results[0] == results[1] == results[2], text

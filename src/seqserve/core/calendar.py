@@ -1,17 +1,28 @@
-"""Months as integers, and the day of the month that a monthly series keeps to: its anchor.
+"""Calendar arithmetic for many series at once: counting steps, taking them, and inferring them.
 
-Days and months count from January 1970. The calendar repeats every 400 years, weekdays included,
-so tables of one such cycle serve every date, and are much quicker than NumPy's conversions.
+Days and months count from January 1970. A monthly series keeps to one day of the month, its anchor.
+The calendar repeats every 400 years, weekdays included, so tables of one such cycle serve every
+date, and are much quicker than NumPy's conversions.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
 
 from .arrays import Array
-from .frequency import DURATIONS, EVERY_DAY, IRREGULAR, WEEKDAYS, Frequency
+from .errors import InputError
+from .frequency import (
+    DURATIONS,
+    EVERY_DAY,
+    IRREGULAR,
+    MONTH_PARTS,
+    RETAIL,
+    WEEKDAYS,
+    Frequency,
+    divides_month,
+)
 from .times import DAY, DURATION, HOUR, MOMENT, SECOND, Times, has_rules, zone_offsets
 
 CYCLE_DAYS, CYCLE_MONTHS = 146_097, 4800
@@ -102,21 +113,22 @@ def fit(frequency: Frequency, times: Times, offsets: Array) -> Fit:
     lengths, steps = offsets[1:] - offsets[:-1], np.ones(len(times), np.int64)
     if frequency.unit == "irregular" or times.dated == (frequency.unit == "number"):
         return Fit(steps, np.full(len(lengths), frequency.unit == "irregular"), lengths - 1)
-    rows, gaps, strays = exceptions(frequency, times)
+    rows, gaps, strays = find_odd_gaps(frequency, times)
     series = offsets.searchsorted(rows, "right") - 1
     within = rows != offsets[series]
     rows, gaps, series = rows[within], gaps[within], series[within]
-    whole = np.rint(gaps)
-    wrong = (whole < 1) | (whole >= 1e12) | (np.abs(gaps - whole) > JITTER)
+    whole = np.rint(gaps * DAY / MONTH if frequency == RETAIL else gaps)
+    wrong = gaps % 7 > 0 if frequency == RETAIL else np.abs(gaps - whole) > JITTER
+    wrong |= (whole < 1) | (whole >= 1e12)
     whole[wrong] = 1
     steps[rows] = whole
-    allowed = 1 - MOSTLY if frequency.unit == "half month" else 0
+    allowed = 1 - MOSTLY if frequency.unit == "month part" else 0
     fits = np.diff(strays.searchsorted(offsets)) <= allowed * lengths
     fits[series[wrong]] = False
     return Fit(steps, fits, lengths - 1 - np.bincount(series[whole > 1], minlength=len(lengths)))
 
 
-def exceptions(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]:
+def find_odd_gaps(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]:
     """The rows that are not exactly one step after the row before, and how many steps they are.
 
     Last, the rows that fall where the calendar has no step.
@@ -124,9 +136,10 @@ def exceptions(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]
     count = 1 if frequency.hours else frequency.count
     rows, gaps, strays = [], [], [np.empty(0, np.intp)]
     for start in range(0, len(times), BLOCK):
-        units, off = coordinates(frequency, times[start : start + BLOCK + 1])
+        units, off = count_units(frequency, times[start : start + BLOCK + 1])
         between = units[1:] - units[:-1]
-        odd = (between != (int(count) if times.dated else count)).nonzero()[0]
+        single = 28 if frequency == RETAIL else int(count) if times.dated else count
+        odd = (between != single).nonzero()[0]
         rows.append(start + 1 + odd)
         gaps.append(between[odd] / count)
         if off is not None:
@@ -138,17 +151,17 @@ def local_days(times: Times) -> Array:
     return times.wall.view(np.int64) // DAY
 
 
-def coordinates(frequency: Frequency, times: Times) -> tuple[Array, Array | None]:
+def count_units(frequency: Frequency, times: Times) -> tuple[Array, Array | None]:
     """Each time as a count of units, and which times fall where the calendar has no step."""
     if frequency.unit in ("number", "us") and not frequency.hours:
         return times.ticks, None
     days = local_days(times)
-    if frequency.unit == "day":
+    if frequency.unit in ("day", "retail"):
         return days, None
     if frequency.unit == "month":
         return month_of(days), None
-    if frequency.unit == "half month":
-        return half_months(frequency, days)
+    if frequency.unit == "month part":
+        return nearest_month_part(frequency, days)
     is_open = np.array([day == "1" for day in frequency.week])
     weeks = (days + 3) // 7
     weekdays = days + 3 - 7 * weeks  # much quicker than a remainder
@@ -160,17 +173,59 @@ def coordinates(frequency: Frequency, times: Times) -> tuple[Array, Array | None
     return workdays * len(slots) + slot, closed | (slots[slot] != clocks)
 
 
-def half_month_day(frequency: Frequency, halves: Array) -> Array:
-    anchors = FIXED - 1 + np.array(frequency.dates)
-    return anchor_day(halves // 2, anchors[halves % 2])
+def month_part_day(frequency: Frequency, parts: Array) -> Array:
+    months, part = np.divmod(parts, len(frequency.dates))
+    return anchor_day(months, FIXED - 1 + np.array(frequency.dates)[part])
 
 
-def half_months(frequency: Frequency, days: Array) -> tuple[Array, Array]:
-    """The nearest half month. A date that was moved off a weekend is no stray."""
-    near = 2 * month_of(days)[:, None] + np.arange(-1, 3)
-    halves = near[:, 0] + np.abs(half_month_day(frequency, near) - days[:, None]).argmin(axis=1)
-    due = half_month_day(frequency, halves)
-    return halves, np.abs(days - due) > np.where(weekday_of(due) >= 5, 2, 0)
+def nearest_month_part(frequency: Frequency, days: Array) -> tuple[Array, Array]:
+    """The nearest half or third of a month, and whether a date misses it by more than a weekend."""
+    count = len(frequency.dates)
+    near = count * month_of(days)[..., None] + np.arange(-1, count + 1)
+    parts = near[..., 0] + np.abs(month_part_day(frequency, near) - days[..., None]).argmin(-1)
+    due = month_part_day(frequency, parts)
+    return parts, np.abs(days - due) > np.where(weekday_of(due) >= 5, 2, 0)
+
+
+@cache
+def _retail_calendars() -> Array:
+    """Calendars of four- and five-week months, the likeliest first, a row each.
+
+    A row holds the months in a cycle, the month in which it starts, the earliest day on which it
+    can start, counted from that month's first, and the weeks in a quarter's first two periods.
+    A cycle's last period takes the week that is left over in some years. With 0 months, none is.
+    """
+    patterns, offsets = ((4, 4), (4, 5), (5, 4)), (-4, -3, -7, -6, 0, -1, -2, -5)
+    rows = [(12, 1, offset, 4, 5) for offset in offsets[:2]]  # the National Retail Federation's
+    rows += [(0, 0, day, 4, 4) for day in range(91)]
+    rows += [(12, month, day, *w) for month in range(12) for day in offsets for w in patterns]
+    rows += [(1, 0, day, 0, 0) for day in (*offsets, 7, 14, 21)]  # as each month's first Friday
+    return np.array(rows)
+
+
+def retail_day(calendars: Array, periods: Array, weekday: Array) -> Array:
+    """The day on which each period is dated. The arrays broadcast."""
+    months, month, offset, first, second = np.moveaxis(_retail_calendars()[calendars], -1, 0)
+    cycles, within = np.divmod(periods, np.where(months, months, 12))
+    start = offset + np.where(months, anchor_day(month + months * cycles, FIRST), 364 * cycles)
+    weeks = 13 * (within // 3) + first * (within % 3 > 0) + second * (within % 3 > 1)
+    return np.asarray(start + (weekday - weekday_of(start)) % 7 + 7 * weeks)
+
+
+def shift_retail(calendars: Array, days: Array, steps: Array | int) -> Array:
+    """The date of the period that is `steps` after the one nearest to each day."""
+    length = np.where(_retail_calendars()[calendars, 0], CYCLE_DAYS / CYCLE_MONTHS, 364 / 12)
+    weekday = weekday_of(days)
+    periods = np.rint((days - retail_day(calendars, np.array(0), weekday)) / length)
+    return retail_day(calendars, periods.astype(np.int64) + steps, weekday)
+
+
+@lru_cache(256)
+def find_retail_calendar(days: bytes) -> int:
+    """The likeliest of the calendars that fit the longest run of a series' newest dates."""
+    newest = np.frombuffer(days, np.int64)[:-100:-1]
+    fits = shift_retail(np.arange(len(_retail_calendars()))[:, None], newest, 0) == newest
+    return int(fits.cumprod(1).sum(1).argmax())
 
 
 def shared_anchors(times: Times, offsets: Array) -> Array:
@@ -190,13 +245,16 @@ def shared_anchors(times: Times, offsets: Array) -> Array:
 
 @lru_cache(64)
 def lone_anchors(wall: bytes) -> Array:
-    """For one series, whose frequency and whose coming times both ask. Do not change the result."""
+    """`shared_anchors` of one series, which a request needs twice. Do not change the result."""
     days = np.frombuffer(wall, np.int64) // DAY
     return np.asarray(np.bitwise_and.reduce(anchor_bits(days), keepdims=True))
 
 
 def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
-    """[series]: what a frequency leaves to each series: its anchor, or its median gap."""
+    """[series]: what a frequency leaves to each series: its anchor, calendar or median gap."""
+    if frequency == RETAIL:
+        each_days = np.split(local_days(times), offsets[1:-1])
+        return np.array([find_retail_calendar(days.tobytes()) for days in each_days])
     if frequency.unit == "month":
         shared = shared_anchors(times, offsets)
         if len(shared) == 1 and (bits := shared.item()):
@@ -210,32 +268,63 @@ def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
         return None
     gaps = [np.diff(each) for each in np.split(times.ticks, offsets[1:-1])]
     medians = np.array([np.median(each) if len(each) else np.nan for each in gaps])
-    if (lone := np.isnan(medians)).any():  # a table's series of one row goes by the others
+    if (lone := np.isnan(medians)).any():  # only in a data set, whose series share a frequency
         medians[lone] = np.median(medians[~lone])
     return np.rint(medians).astype(np.int64) if times.dated else medians
 
 
 def shift(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Times:
     """The times that lie `steps` after `start`. The arrays broadcast."""
-    later = shift_plain(frequency, start, steps, habit)
-    return replace(later, epoch=start.epoch) if start.epoch else later
-
-
-def shift_plain(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Times:
     if not start.dated:
         return Times.plain(start.instants + steps * (frequency.count if habit is None else habit))
     if not is_elapsed(frequency):
-        wall = shift_wall(frequency, start, steps, habit).view(MOMENT)
-        if start.zone is None:
-            return Times.plain(wall)
-        return Times(
-            wall - offsets_at(start, wall - (start.wall - start.instants)), wall, start.zone
-        )
+        return at_wall(start, shift_wall(frequency, start, steps, habit))
     elapsed = steps * (int(frequency.count) if habit is None else habit)
-    instants = start.instants + elapsed.view(DURATION)
-    if start.zone is None:
-        return Times.plain(instants)
-    return Times(instants, instants + offsets_at(start, instants), start.zone)
+    return at_instants(start, start.instants + elapsed.view(DURATION))
+
+
+def at_wall(near: Times, ticks: Array) -> Times:
+    """The times at which the clock of `near` shows these ticks."""
+    instants = wall = ticks.view(MOMENT)
+    if near.zone is not None:
+        instants = wall - offsets_at(near, wall - (near.wall - near.instants))
+    return Times(instants, wall, near.zone, near.epoch)
+
+
+def at_instants(near: Times, instants: Array) -> Times:
+    """These instants on the clock of `near`."""
+    wall = instants if near.zone is None else instants + offsets_at(near, instants)
+    return Times(instants, wall, near.zone, near.epoch)
+
+
+def floor_times(frequency: Frequency, times: Times, offsets: Array, first: int) -> Times:
+    """The start of the period that holds each time. `first` is a period's weekday or month."""
+    count, unit = int(frequency.count), frequency.unit
+    if times.dated == (unit == "number"):
+        kind, example = ("dates", "D") if times.dated else ("numbers", "7step")
+        raise InputError(f"The times are {kind}, so they take a frequency such as {example}.")
+    if unit == "number":
+        return Times.plain(np.floor(times.instants / frequency.count + 1e-9) * frequency.count)
+    if unit == "us" and not frequency.hours:  # aligned with the clock of each series' first row
+        zone = (times.wall - times.instants)[offsets[:-1]].repeat(np.diff(offsets))
+        past = (times.instants + zone).view(np.int64) % count
+        return at_instants(times, times.instants - past.view(DURATION))
+    days = local_days(times)
+    if unit == "day":
+        days = days - (days + 3 - first) % count
+    elif unit == "month":
+        months = month_of(days)
+        days = anchor_day(months - (months - first) % count, FIRST)
+    elif unit == "weekday" and count == 1:
+        days = np.busday_offset(EPOCH + days, 0, "backward", frequency.week).view(np.int64)
+    elif unit == "month part" and frequency.dates[0] == 1:
+        parts = nearest_month_part(frequency, days)[0]
+        days = month_part_day(frequency, parts - (month_part_day(frequency, parts) > days))
+    else:
+        raise InputError(
+            f"Rows cannot be aggregated to {frequency}. Use s, min, h, D, B, W, SMS, TM, M, Q or Y."
+        )
+    return at_wall(times, days * DAY)
 
 
 def is_elapsed(frequency: Frequency) -> bool:
@@ -243,16 +332,17 @@ def is_elapsed(frequency: Frequency) -> bool:
     return frequency.unit in ("us", "irregular") and not frequency.hours
 
 
-def shift_wall(frequency: Frequency, start: Times, steps: Array, anchors: Array | None) -> Array:
+def shift_wall(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Array:
     wall, count = start.wall.view(np.int64), int(frequency.count)
     if frequency.unit == "day":
         return np.asarray(wall + steps * (count * DAY))
     days, clocks = np.divmod(wall, DAY)
-    if anchors is not None:
-        later = anchor_day(month_of(days) + steps * count, anchors)
-    elif frequency.unit == "half month":
-        halves = half_months(frequency, days.ravel())[0].reshape(days.shape)
-        later = half_month_day(frequency, halves + steps)
+    if habit is not None and frequency == RETAIL:
+        later = shift_retail(habit, days, steps)
+    elif habit is not None:
+        later = anchor_day(month_of(days) + steps * count, habit)
+    elif frequency.unit == "month part":
+        later = month_part_day(frequency, nearest_month_part(frequency, days)[0] + steps)
     else:
         workdays = steps * count
         if frequency.hours:
@@ -276,7 +366,7 @@ MAX_SHIFTS = 3  # in a working day
 
 
 def even_frequency(times: Times, offsets: Array) -> Frequency | None:
-    """The quick road: the frequency, if all series are sorted and have it with no hole.
+    """The frequency, if all series are sorted and have it with no hole.
 
     Each series of two rows or more would get the same from `infer_frequency`.
     """
@@ -284,7 +374,7 @@ def even_frequency(times: Times, offsets: Array) -> Frequency | None:
     if not 0 < least <= most:
         return None
     if not times.dated:
-        return Frequency("number", tidy_number(least)) if least == most else None
+        return Frequency("number", round_gap(least)) if least == most else None
     if most < 0.8 * DAY:
         return Frequency("us", least) if least == most else None
     if times.zone is not None:
@@ -323,7 +413,7 @@ def infer_frequency(times: Times) -> Frequency | None:
     offsets = np.array([0, len(times)])
     if even := even_frequency(times, offsets):
         return even
-    for frequency in candidates(times):
+    for frequency in guess_frequencies(times):
         found = fit(frequency, times, offsets)
         # Mostly single steps. Otherwise any times would fit a grid that is fine enough.
         if found.fits[0] and 3 * found.singles[0] >= len(times) - 1:
@@ -331,40 +421,76 @@ def infer_frequency(times: Times) -> Frequency | None:
     return IRREGULAR
 
 
-def candidates(times: Times) -> Iterator[Frequency]:
+def plain_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Frequency, Array]]:
+    """Common frequencies of dates, each with a mask of series to which `infer_frequency` gives it.
+
+    This spares a table of many short series with holes an inference for each.
+    """
+    if not times.dated or times.zone is not None or (times.ticks % DAY).any():
+        return
+    weekdays = np.bitwise_or.reduceat(1 << weekday_of(local_days(times)), offsets[:-1])
+    anchored = shared_anchors(times, offsets) & ~WEEKDAY_ANCHORS > 0
+    for frequency, shown in (
+        (Frequency("day"), weekdays == 127),
+        (Frequency("day", 7), np.bitwise_count(weekdays) == 1),
+        (Frequency("month"), anchored),
+        (Frequency("month", 3), anchored),
+    ):
+        if shown.any():
+            found = fit(frequency, times, offsets)
+            stepped = shown & found.fits & (found.singles > 0)
+            dense = 3 * found.singles >= np.diff(offsets) - 1
+            yield frequency, stepped & dense
+            if frequency.days == 1:
+                yield IRREGULAR, stepped & ~dense
+
+
+def coarsest_frequency(times: Times) -> Frequency:
+    """The longest usual step that all the sorted times lie on, however few they are."""
+    if not times.dated:
+        return IRREGULAR if (times.ticks % 1).any() else Frequency("number")
+    if not np.ptp(times.wall.view(np.int64) % DAY):
+        if shared_anchors(times, np.array([0, len(times)]))[0] & ~WEEKDAY_ANCHORS:
+            return Frequency("month")
+        return Frequency("day", 1 if (np.diff(local_days(times)) % 7).any() else 7)
+    step = int(np.gcd.reduce(np.diff(times.ticks), initial=HOUR))
+    return Frequency("us", step) if step % (300 * SECOND) == 0 else IRREGULAR
+
+
+def guess_frequencies(times: Times) -> Iterator[Frequency]:
     """Frequencies that the times may have, the likeliest first."""
     if not times.dated:
-        yield from multiples(Frequency("number"), times)
+        yield from guess_multiples(Frequency("number"), times)
         return
     days = local_days(times)
     gaps = days[1:] - days[:-1]
     least = int(gaps.min())
     if least < 1 or np.median(np.diff(times.ticks)) < 0.8 * DAY:
-        yield from working_hours(times, days)
-        yield from multiples(Frequency("us"), times)
+        yield from guess_working_hours(times, days)
+        yield from guess_multiples(Frequency("us"), times)
         return
-    if (least, gaps.max()) == (28, 35) and not (gaps % 7).any() and (gaps == 35).mean() >= 0.2:
-        return  # months of four and five weeks, which steps of 28 days would fall behind
-    if 8 <= least <= 10 < gaps.max() == 11 and (gaps == 11).mean() >= 0.1:
-        return  # thirds of months, which steps of 10 days would fall behind
+    weekly = not (gaps % 7).any()
     fixed = len(gaps) > 3 and least == gaps.max() < 100  # 30 days each time is no month
-    if least >= 25 and not fixed and (len(gaps) <= 2 or (gaps % 7).any()):
-        yield from multiples(Frequency("month"), times)
-    elif 10 <= least < 20 and (gaps % least).any() and (gaps % 7).any():
-        yield from twice_a_month(days)
-    elif least <= 3 and (week := working_days(days, least)) != EVERY_DAY:
-        yield from multiples(Frequency("weekday", week=week), times)
+    anchored = shared_anchors(times, np.array([0, len(times)]))[0] & ~WEEKDAY_ANCHORS
+    if weekly and not anchored and least == 28 and (gaps == 35).mean() >= 0.15:
+        yield RETAIL
+    elif least >= 25 and (anchored or (not fixed and (len(gaps) <= 2 or not weekly))):
+        yield from guess_multiples(Frequency("month"), times)
+    elif 6 <= least < 20 and (gaps % least).any() and not weekly:
+        yield from guess_month_parts(days, 3 if np.median(gaps) <= 11 else 2)
+    elif least <= 3 and (week := guess_working_days(days, least)) != EVERY_DAY:
+        yield from guess_multiples(Frequency("weekday", week=week), times)
         return
-    yield from multiples(Frequency("day"), times)
+    yield from guess_multiples(Frequency("day"), times)
 
 
-def multiples(one: Frequency, times: Times) -> Iterator[Frequency]:
+def guess_multiples(one: Frequency, times: Times) -> Iterator[Frequency]:
     """The median gap and the least, in units of `one`."""
-    gaps = np.sort(np.diff(coordinates(one, times)[0]))
+    gaps = np.sort(np.diff(count_units(one, times)[0]))
     for gap in dict.fromkeys(gaps[[(len(gaps) - 1) // 2, 0]].tolist()):
         count = gap
         if one.unit == "number":
-            count = tidy_number(gap)
+            count = round_gap(gap)
         elif one.unit == "us" and (gaps % gap).any():  # 60 s is behind a jittery 59.98 s
             rounded = (round(gap / length) * length for length in DURATIONS.values())
             count = next(each for each in rounded if abs(each - gap) <= 0.02 * gap)
@@ -372,20 +498,22 @@ def multiples(one: Frequency, times: Times) -> Iterator[Frequency]:
             yield Frequency(one.unit, count, one.week)
 
 
-def tidy_number(gap: float) -> float:
+def round_gap(gap: float) -> float:
     return float(f"{gap:.6g}") if gap % 1 else gap
 
 
-def twice_a_month(days: Array) -> Iterator[Frequency]:
-    """The usual pairs of dates, and then the commonest date with the commonest far from it."""
-    for dates in ((1, 15), (15, 31), (1, 16)):
-        yield Frequency("half month", dates=dates)
+def guess_month_parts(days: Array, count: int) -> Iterator[Frequency]:
+    """Halves or thirds of months: on the usual dates, and then on the commonest ones."""
     ends = (anchor_bits(days) >> LAST & 1).astype(bool)
     counts = np.bincount(np.where(ends, 31, day_of_month(days)), minlength=32)
-    one = int(counts.argmax())
-    other = int((counts * (np.abs(np.abs(np.arange(32) - one) - 15) <= 5)).argmax())
-    if other and counts[other] > 1:
-        yield Frequency("half month", dates=(min(one, other), max(one, other)))
+    commonest = []
+    for _ in range(count):
+        if counts[date := int(counts.argmax())] > 1:
+            commonest.append(date)
+        counts[max(date - 7, 0) : date + 8] = 0
+    for dates in (*MONTH_PARTS, (1, 16), tuple(sorted(commonest))):
+        if len(dates) == count and divides_month(dates):
+            yield Frequency("month part", dates=dates)
 
 
 def skipped_weekdays(days: Array) -> Array:
@@ -399,7 +527,7 @@ def week_without(closed: Array) -> str:
     return "".join("0" if each else "1" for each in closed.tolist())
 
 
-def working_days(days: Array, least: int) -> str:
+def guess_working_days(days: Array, least: int) -> str:
     """The week of dates that are `least` days apart or more.
 
     One other than Monday to Friday must show four times over.
@@ -413,7 +541,7 @@ def working_days(days: Array, least: int) -> str:
     return WEEKDAYS if weekends else EVERY_DAY
 
 
-def working_hours(times: Times, days: Array) -> Iterator[Frequency]:
+def guess_working_hours(times: Times, days: Array) -> Iterator[Frequency]:
     """Steps at the same times of day, day after day, with nights or weekends left out."""
     gaps = np.sort(np.diff(times.ticks))
     step = int(gaps[(len(gaps) - 1) // 2])

@@ -1,46 +1,354 @@
-"""Gives a series a row of missing values for each step that has none."""
+"""Puts series on their grids of time: in order, one step a row, and with the times that follow.
+
+What happens to a series depends on its own rows alone, except in a data set.
+"""
 
 from dataclasses import dataclass, replace
+from datetime import UTC, timezone
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from .arrays import Array, Floats
-from .calendar import even_frequency, fit, habits, infer_frequency, is_elapsed, shift
-from .errors import TooLargeError
-from .frequency import ALIASES, IRREGULAR, WEEKDAYS, Frequency
+from .calendar import (
+    coarsest_frequency,
+    even_frequency,
+    fit,
+    habits,
+    infer_frequency,
+    is_elapsed,
+    local_days,
+    month_of,
+    plain_frequencies,
+    shift,
+    weekday_of,
+)
+from .errors import InputError, TooLargeError
+from .events import aggregate_rows, refuse_transactions
+from .frequency import ALIASES, IRREGULAR, Frequency, parse_frequency, parse_period_start
 from .panel import Panel, offsets_of, ranges
-from .times import DAY, MOMENT, Times, has_rules
+from .times import DAY, HOUR, MOMENT, Times, has_rules
 
 MAX_SPARSITY = 20  # steps for each row given, once a series has more than `FREE_STEPS`
 FREE_STEPS = 2000
 MAX_FILLED_CELLS = 30_000_000  # in the steps that have no row, their times included
 TIME_CELLS = 4  # what making one such step's time costs, in cells
+REPEATED_SHARE = 0.1  # of a series' rows. More suggest several series, or transactions
+OPEN_ALIASES = ("sm", "tm", "bh")  # these leave the dates or the hours to the data
+
+Choices = dict[Frequency | None, list[int]]  # the series that have each frequency
+
+
+def arrange(
+    panel: Panel,
+    *,
+    expected: Frequency | None = None,
+    frequency: str | None = None,
+    aggregate: str | None = None,
+    fill: float | None = None,
+    keep: int | None = None,
+    repeats: bool = False,
+    in_table: bool = False,
+    shared: bool = False,
+) -> list[Panel]:
+    """Returns a panel for each frequency found, without the series that were refused.
+
+    `expected` is a model's frequency, which series keep where they fit it. `frequency`, `aggregate`
+    and `fill` are the user's options. With `keep`, a series with holes has only that many of its
+    newest steps; `in_table`, it is refused all the same if it is nearly all holes. With `repeats`,
+    a series that repeats a few times is taken row by row. With `shared`, the series are one data
+    set, and take the longest one's frequency where they can.
+    """
+    stated = parse_frequency(frequency) if frequency else None
+    if aggregate and not (stated := stated or expected):
+        raise InputError("--aggregate needs the length of a period. Add --frequency, such as D.")
+    if panel.times is None and (aggregate or fill is not None):
+        panel = panel.refuse(True, "it has no times, which --aggregate and --fill need.")
+    if panel.times is None or not len(panel):
+        return [panel] if len(panel) else []
+    wanted = stated or expected
+    if panel.times.epoch and wanted and wanted.unit == "number":  # steps counted in its units
+        panel = replace(panel, times=panel.times.as_given())
+    if aggregate and stated:
+        start = parse_period_start(frequency or "")
+        panel = aggregate_rows(sort_rows(panel)[0], stated, aggregate, start)
+        fill = 0 if fill is None and aggregate in ("sum", "count") else fill
+        panel = fill_holes(panel, keep, fill, in_table, MAX_FILLED_CELLS)
+        if len(panel) and not panel.future:  # an unfinished period has no value
+            empty = np.isnan(panel.values[panel.stops - 1]).all(1) & (panel.lengths > 1)
+            panel = panel.between(panel.starts, panel.stops - empty)
+        return [panel] if len(panel) else []
+    even = even_frequency(times_of(panel), panel.offsets)
+    if even and (
+        even == wanted
+        if wanted
+        else fill is None and (shared or len(panel) == 1 or panel.lengths.min() > 1)
+    ):
+        panel.frequency = even
+        return [panel]
+    panel, by_row = (panel, []) if even else settle_repeats(panel, repeats)
+    if not len(panel):
+        return by_row
+    if stated:
+        choices = apply_stated(panel, stated, (frequency or "").strip().lower() in OPEN_ALIASES)
+    elif shared:
+        choices = share_frequency(panel, expected, fill is not None)
+    else:
+        choices = choose_frequencies(panel, expected, fill is not None)
+    panels, room = [], MAX_FILLED_CELLS
+    for chosen, series in choices.items():
+        part = panel if len(series) == len(panel) else panel.take(np.array(sorted(series)))
+        if chosen == IRREGULAR and fill is not None:
+            part = part.refuse(
+                True, "its times are irregular. Name the steps to fill with --frequency."
+            )
+        elif chosen == IRREGULAR != wanted and not repeats:
+            part = refuse_transactions(part)
+        panels.append(fill_holes(replace(part, frequency=chosen), keep, fill, in_table, room))
+        room -= max(len(panels[-1].values) - len(part.values), 0) * row_cells(panel)
+    return [each for each in panels if len(each)] + by_row
+
+
+def times_of(panel: Panel, series: int | None = None) -> Times:
+    assert panel.times is not None
+    if series is None:
+        return panel.times
+    return panel.times[panel.offsets[series] : panel.offsets[series + 1]]
+
+
+def split_by_offset(panel: Panel) -> list[Panel]:
+    """Gives back its own offset from UTC to each series that has one throughout.
+
+    A column whose offsets differ is read in UTC.
+    """
+    times = panel.times
+    if times is None or times.zone != UTC or not len(panel):
+        return [panel]
+    offsets = times.wall - times.instants
+    own = np.minimum.reduceat(offsets, panel.starts)
+    own[own != np.maximum.reduceat(offsets, panel.starts)] = np.timedelta64(0)
+    panels = []
+    for offset in np.unique(own):
+        part = panel if (own == offset).all() else panel.take(np.flatnonzero(own == offset))
+        panels.append(replace(part, times=replace(times_of(part), zone=timezone(offset.item()))))
+    return panels
+
+
+def sort_rows(panel: Panel) -> tuple[Panel, Array]:
+    """Sorts each series by time, stably. Also returns which series were out of order."""
+    ticks, starts, stops = times_of(panel).ticks, panel.starts, panel.stops
+    early = np.r_[False, ticks[1:] < ticks[:-1]]
+    early[starts] = False
+    descents = np.add.reduceat(early, starts, dtype=np.int64)
+    if not descents.any():
+        return panel, descents > 0
+    order = np.arange(len(ticks))
+    backwards = descents == panel.lengths - 1  # newest first, which needs no sort
+    rows = ranges(starts[backwards], stops[backwards])
+    order[rows] = np.repeat((starts + stops - 1)[backwards], panel.lengths[backwards]) - rows
+    for series in np.flatnonzero((descents > 0) & ~backwards).tolist():
+        start, stop = starts[series], stops[series]
+        order[start:stop] = start + ticks[start:stop].argsort(kind="stable")
+    return panel.with_rows(order, panel.offsets), descents > 0
+
+
+def settle_repeats(panel: Panel, allow_few: bool) -> tuple[Panel, list[Panel]]:
+    """Returns the sorted series whose times are distinct, and any that may keep a few repeats.
+
+    The hour that a clock change repeats is merged. Other series that repeat a time are refused.
+    """
+    panel, unsorted = sort_rows(panel)
+    times, starts, stops = times_of(panel), panel.starts, panel.stops
+    repeats = np.r_[False, times.ticks[1:] == times.ticks[:-1]]
+    repeats[starts] = False
+    counts = np.add.reduceat(repeats, starts, dtype=np.int64)
+    panel.warn("sorted", unsorted & (counts == 0), "The steps were sorted by time.")
+    if not counts.any():
+        return panel, []
+
+    def first_repeat(series: int) -> str:
+        return times.label(starts[series] + repeats[starts[series] : stops[series]].argmax())
+
+    def name_repeat(series: int) -> str:
+        count = f", and {counts[series]:,} rows repeat a time" if counts[series] > 1 else ""
+        return (
+            f"the time {first_repeat(series)} appears more than once{count}. If the rows are "
+            "transactions, add them up with --aggregate sum and --frequency, such as D. If they "
+            "are of several series, name their column with --id. If a clock change repeats an "
+            "hour, state --time-zone. Otherwise keep one row for each time."
+        )
+
+    kept = (counts > 0) & (counts <= REPEATED_SHARE * panel.lengths) & allow_few
+    merged = repeats_clock_change(panel, repeats) & (counts > 0) & (not allow_few)
+    message = (
+        "{} row(s) repeat a time, so each row counts as one step, in order of time. For a clock "
+        "change, state --time-zone."
+    )
+    panel.warn("repeats", kept, lambda series: message.format(counts[series]))
+    panel.warn(
+        "clock change",
+        merged,
+        lambda series: (
+            f"The hour from {first_repeat(series)} comes twice, as when clocks go back, so its "
+            "values were averaged. State --time-zone to keep both."
+        ),
+    )
+    panel.refuse((counts > 0) & ~kept & ~merged, name_repeat)
+    by_row = [replace(panel.take(np.flatnonzero(kept)), frequency=IRREGULAR)] if kept.any() else []
+    if merged.any():
+        values, twice = panel.values.copy(), np.flatnonzero(repeats)
+        pair = values[twice - 1], values[twice]
+        values[twice - 1] = np.fmin(*pair) / 2 + np.fmax(*pair) / 2
+        panel = replace(panel, values=values).with_rows(
+            ~repeats, offsets_of(panel.lengths - counts)
+        )
+    return panel.take(np.flatnonzero((counts == 0) | merged)), by_row
+
+
+def repeats_clock_change(panel: Panel, repeats: Array) -> Array:
+    """[series]: whether all its repeats lie in single hours in which clocks may have gone back.
+
+    Those are at night on a weekend, in the autumn of either hemisphere.
+    """
+    times, rows = times_of(panel), np.flatnonzero(repeats)
+    if not times.dated or times.zone is not None or times.epoch:
+        return np.zeros(len(panel), bool)
+    ticks, series = times.ticks[rows], panel.stops.searchsorted(rows, "right")
+    days, clocks = np.divmod(ticks + HOUR, DAY)  # some clocks go back at midnight
+    first = np.r_[True, (np.diff(ticks) > 100 * DAY) | (np.diff(series) > 0)]
+    before = np.maximum(rows - 2, panel.starts[series])
+    likely = (
+        (weekday_of(days) == 6)
+        & (clocks <= 5 * HOUR)
+        & np.isin(month_of(days) % 12 + 1, (3, 4, 9, 10, 11))
+        & (ticks - ticks[first][first.cumsum() - 1] < HOUR)
+        & (times.ticks[before] < ticks)
+        & (times.ticks[before] >= ticks - HOUR)
+    )
+    return np.isin(np.arange(len(panel)), series[~likely], invert=True)
+
+
+def infer_frequencies(panel: Panel, wanted: Array, sparse: bool = False) -> Choices:
+    """The own frequency of each `wanted` series. Those with the same times share the work.
+
+    `sparse` series may leave out most of their steps.
+    """
+    choices: Choices = {}
+    if np.count_nonzero(wanted) > 8:
+        for frequency, shown in plain_frequencies(times_of(panel), panel.offsets):
+            if (shown := shown & wanted).any():
+                own = ALIASES["d"] if sparse and frequency == IRREGULAR else frequency
+                choices.setdefault(own, []).extend(np.flatnonzero(shown).tolist())
+                wanted = wanted & ~shown
+    known: dict[bytes, Frequency | None] = {}
+    for series in np.flatnonzero(wanted).tolist():
+        times = times_of(panel, series)
+        key = times.instants.tobytes() + (b"" if times.zone is None else times.wall.tobytes())
+        if key not in known:
+            known[key] = found = infer_frequency(times)
+            if sparse and found and (found == IRREGULAR or (not found.season and len(times) < 5)):
+                known[key] = coarsest_frequency(times)
+        choices.setdefault(known[key], []).append(series)
+    return choices
+
+
+def apply_stated(panel: Panel, stated: Frequency, is_open: bool) -> Choices:
+    """Gives each series the stated frequency; if that `is_open`, with its own dates or hours."""
+    lone = (panel.lengths == 1) & (stated == IRREGULAR)  # one time has no gap to repeat
+    inferred = lone | is_open
+    choices: Choices = {stated: np.flatnonzero(~inferred).tolist()}
+
+    def kind(frequency: Frequency) -> object:
+        return frequency.unit, frequency.count, bool(frequency.hours), len(frequency.dates)
+
+    for own, series in infer_frequencies(panel, inferred).items():
+        alike = not is_open or (own and kind(own) == kind(stated))
+        choices.setdefault(own if alike else stated, []).extend(series)
+    return {frequency: series for frequency, series in choices.items() if series}
+
+
+def takes_steps(frequency: Frequency, panel: Panel) -> Array:
+    """[series]: whether it fits the grid, and has two rows one step apart or a single row."""
+    if frequency == IRREGULAR:
+        return panel.lengths > 1
+    found = fit(frequency, times_of(panel), panel.offsets)
+    suited = found.fits & ((found.singles > 0) | (panel.lengths == 1))
+    if frequency == ALIASES["m"] and suited.any():  # dates on one weekday are a retail calendar's
+        weekdays = np.bitwise_or.reduceat(
+            1 << weekday_of(local_days(times_of(panel))), panel.starts
+        )
+        suited &= (np.bitwise_count(weekdays) > 1) | (panel.lengths < 4)
+    return np.asarray(suited)
+
+
+def choose_frequencies(panel: Panel, expected: Frequency | None, sparse: bool) -> Choices:
+    """Gives each series the expected frequency if it suits, and else its own."""
+    suited = takes_steps(expected, panel) if expected else np.zeros(len(panel), bool)
+    choices = infer_frequencies(panel, ~suited, sparse)
+    if suited.any():
+        choices.setdefault(expected, []).extend(np.flatnonzero(suited).tolist())
+    return choices
+
+
+def share_frequency(panel: Panel, expected: Frequency | None, sparse: bool) -> Choices:
+    """Gives a data set its longest series' frequency, but for series that clearly have another."""
+    [usual] = choose_frequencies(
+        panel.take(panel.lengths.argmax(0, keepdims=True)), expected, sparse
+    )
+    if usual is None or usual == IRREGULAR:
+        return {usual: list(range(len(panel)))}
+    fits = fit(usual, times_of(panel), panel.offsets).fits
+    if usual.unit == "weekday" and not fits.all():  # only some of the shops close on those days
+        usual = ALIASES["d"]
+        fits = fit(usual, times_of(panel), panel.offsets).fits
+    choices: Choices = {usual: []}
+    for own, members in choose_frequencies(panel, usual, sparse).items():
+        for series in members:
+            joins = own == usual or (fits[series] and not is_clear(own, usual, panel, series))
+            choices.setdefault(usual if joins else own, []).append(series)
+    return choices
+
+
+def is_clear(own: Frequency | None, usual: Frequency, panel: Panel, series: int) -> bool:
+    """Whether a series shows its own frequency, and is not the usual one with holes by chance."""
+    if own is None or own == IRREGULAR:
+        return False
+    times = times_of(panel, series)
+    singles = fit(own, times, np.array([0, len(times)])).singles[0]
+    needed = 7 if own.season is None else 2 if own.days >= 20 * usual.days else 3
+    return bool(singles >= max(needed, 0.75 * (len(times) - 1)))
 
 
 def row_cells(panel: Panel) -> int:
     return int(panel.values.shape[1]) + len(panel.past) + len(panel.future) + TIME_CELLS
 
 
-def fill_holes(panel: Panel, keep: int | None, together: bool, room: int) -> Panel:
-    """Gives sorted series a row for every step of their frequency, within `room` new cells."""
+def fill_holes(
+    panel: Panel, keep: int | None, fill: float | None, in_table: bool, room: int
+) -> Panel:
+    """Gives sorted series a row for every step of their frequency, within `room` new cells.
+
+    The new rows hold `fill`, or else missing values.
+    """
     frequency, times = panel.frequency, panel.times
     if times is None or frequency is None or frequency == IRREGULAR or not len(panel):
         return panel
     found = fit(frequency, times, panel.offsets)
     if not found.fits.all():
         message = (
-            f"the times are not whole steps of {frequency} apart. Choose another frequency, or "
-            "`irregular`."
+            f"the times are not whole steps of {frequency} apart. Choose another frequency or "
+            "`irregular`, or make one step of the rows in each period with --aggregate."
         )
-        return fill_holes(panel.refuse(~found.fits, message), keep, together, room)
+        return fill_holes(panel.refuse(~found.fits, message), keep, fill, in_table, room)
     steps, lengths = found.steps, panel.lengths
     if (found.singles == lengths - 1).all():
         return panel
     spans = np.add.reduceat(steps, panel.starts)
     sparse = spans > np.maximum(FREE_STEPS, MAX_SPARSITY * lengths)
-    if (keep is None or together) and sparse.any():
+    if fill is not None:  # most steps may be empty, and only one long hole suggests a slip
+        sparse &= np.maximum.reduceat(steps, panel.starts) > 0.9 * spans
+    if (keep is None or in_table or fill is not None) and sparse.any():
 
         def name_hole(series: int) -> str:
             start, stop = panel.offsets[series : series + 2]
@@ -51,10 +359,12 @@ def fill_holes(panel: Panel, keep: int | None, together: bool, room: int) -> Pan
                 "the frequency `irregular`."
             )
 
-        return fill_holes(panel.refuse(sparse, name_hole), keep, together, room)
+        return fill_holes(panel.refuse(sparse, name_hole), keep, fill, in_table, room)
     if keep is not None and (spans[spans > lengths] > keep).any():
         positions = steps.cumsum()
         ages = np.repeat(positions[panel.stops - 1], lengths) - positions
+        if fill is not None:  # the holes before the oldest row that is kept are values too
+            ages -= np.r_[steps[1:], 1]
         kept = (ages < keep) | np.repeat(spans == lengths, lengths)
         lengths = np.add.reduceat(kept, panel.starts, dtype=np.int64)
         panel, steps = panel.with_rows(kept, offsets_of(lengths)), steps[kept]
@@ -64,20 +374,35 @@ def fill_holes(panel: Panel, keep: int | None, together: bool, room: int) -> Pan
     if (total := int(holes.sum())) * row_cells(panel) > room:
         raise TooLargeError(
             f"{total:,} steps of {frequency} have no row, which is too many to fill. Send fewer "
-            "series at a time, or choose the frequency `irregular`."
+            "series at a time, or choose a longer frequency or `irregular`."
         )
-    panel.warn(
-        "holes",
-        holes > 0,
-        lambda at: f"{holes[at]} step(s) of {frequency} have no row, and count as missing values.",
+    if not total:
+        return panel
+    panel = insert_rows(panel, frequency, steps, spans)
+    if fill is not None:
+        return fill_new_rows(panel, fill)
+    message = (
+        "{} step(s) of {} have no row, and count as missing values. If they stand for none, as "
+        "days without sales do, use --fill 0."
     )
-    assert panel.times is not None
-    return spread(panel, panel.times, frequency, steps, spans) if total else panel
+    panel.warn("holes", holes > 0, lambda series: message.format(holes[series], frequency))
+    return panel
 
 
-def spread(panel: Panel, times: Times, frequency: Frequency, steps: Array, spans: Array) -> Panel:
+def fill_new_rows(panel: Panel, fill: float) -> Panel:
+    """Gives the inserted rows a value, except those among the rows that only hold the future."""
+    assert panel.given is not None
+    rows, seen = np.arange(len(panel.given)), ~np.isnan(panel.values).all(1)
+    newest = np.maximum.reduceat(np.where(seen, rows, -1), panel.starts).repeat(panel.lengths)
+    history = np.maximum.accumulate(np.where(panel.given, rows, 0)) <= newest
+    panel.values[history & ~panel.given] = fill
+    given = panel.given | history
+    return replace(panel, given=None if given.all() else given)
+
+
+def insert_rows(panel: Panel, frequency: Frequency, steps: Array, spans: Array) -> Panel:
     """Moves each row to `steps` after the one before it. The series become `spans` long."""
-    offsets = offsets_of(spans)
+    times, offsets = times_of(panel), offsets_of(spans)
     after = np.flatnonzero(steps > 1)  # the rows that have holes before them
     missing = steps[after] - 1
     before = np.repeat(after - 1, missing)  # the row that each hole follows
@@ -91,7 +416,7 @@ def spread(panel: Panel, times: Times, frequency: Frequency, steps: Array, spans
         habit = np.repeat(habit, (spans - panel.lengths)[holed])
     made = shift(frequency, times[before], ranges(np.ones_like(missing), missing + 1), habit)
 
-    def moved(column: Array, filling: Array | None = None) -> Array:
+    def widen(column: Array, filling: Array | None = None) -> Array:
         wider = np.empty((len(given), *column.shape[1:]), column.dtype)
         if column.ndim == 2 and column.shape[1] == 1:  # a mask is quick only in one dimension
             wider[:, 0][given] = column[:, 0]
@@ -100,213 +425,17 @@ def spread(panel: Panel, times: Times, frequency: Frequency, steps: Array, spans
         wider[holes] = np.nan if filling is None and column.dtype != object else filling
         return wider
 
-    instants = moved(times.instants, made.instants)
-    wall = instants if times.zone is None else moved(times.wall, made.wall)
+    instants = widen(times.instants, made.instants)
+    wall = instants if times.zone is None else widen(times.wall, made.wall)
     return replace(
         panel,
-        values=moved(panel.values),
+        values=widen(panel.values),
         offsets=offsets,
-        past={name: moved(column) for name, column in panel.past.items()},
-        future={name: moved(column) for name, column in panel.future.items()},
+        past={name: widen(column) for name, column in panel.past.items()},
+        future={name: widen(column) for name, column in panel.future.items()},
         times=Times(instants, wall, times.zone, times.epoch),
         given=given,
     )
-
-
-__all__ = ["Following", "arrange", "following"]
-
-REPEATED_SHARE = 0.1  # of a series' rows. More suggest several series, or transactions
-
-Choices = dict[Frequency | None, list[int]]  # the series that have each frequency
-
-
-def arrange(
-    panel: Panel,
-    *,
-    expected: Frequency | None = None,
-    stated: Frequency | None = None,
-    keep: int | None = None,
-    together: bool = False,
-    repeats: bool = False,
-) -> list[Panel]:
-    """One panel for each frequency found, without the series that were refused.
-
-    `expected` is a model's frequency, which series keep where they fit it, and `stated` is the
-    user's. With `keep`, a series with holes has only that many of its newest steps. A series'
-    result depends on it alone, unless they are `together` in a table and share its frequency.
-    With `repeats`, a series that repeats a few times is taken row by row, and not refused.
-    """
-    if panel.times is None or not len(panel):
-        return [panel] if len(panel) else []
-    wanted = stated or expected
-    if panel.times.epoch and wanted and wanted.unit == "number":  # steps counted in its units
-        panel = replace(panel, times=panel.times.as_given())
-    even = even_frequency(times_of(panel), panel.offsets)
-    if even is None and (in_order := sort_rows(panel, repeats)):
-        ordered, *by_row = in_order
-        on_grids = arrange(ordered, expected=expected, stated=stated, keep=keep, together=together)
-        return on_grids + by_row
-    if even and (even == wanted if wanted else together or len(panel) == 1 or no_lone_rows(panel)):
-        panel.frequency = even
-        return [panel]
-    if stated:
-        choices: Choices = {as_meant(stated, panel): list(range(len(panel)))}
-    else:
-        choices = table_choices(panel, expected) if together else own_choices(panel, expected)
-    panels, room = [], MAX_FILLED_CELLS
-    for frequency, series in choices.items():
-        part = panel if len(series) == len(panel) else panel.take(np.array(sorted(series)))
-        filled = fill_holes(replace(part, frequency=frequency), keep, together, room)
-        if filled.given is not None:
-            room -= int(np.count_nonzero(~filled.given)) * row_cells(panel)
-        panels.append(filled)
-    return [each for each in panels if len(each)]
-
-
-def no_lone_rows(panel: Panel) -> bool:
-    return bool(panel.lengths.min() > 1)
-
-
-def times_of(panel: Panel, series: int | None = None) -> Times:
-    assert panel.times is not None
-    if series is None:
-        return panel.times
-    return panel.times[panel.offsets[series] : panel.offsets[series + 1]]
-
-
-def after_no_earlier(ticks: Array, starts: Array) -> Array:
-    """[rows]: whether a row is no later than the one before it in its series."""
-    early = np.empty(len(ticks), bool)
-    np.less_equal(ticks[1:], ticks[:-1], out=early[1:])
-    early[starts] = False
-    return early
-
-
-def sort_rows(panel: Panel, few_repeats: bool) -> list[Panel]:
-    """The sorted series, then any that may keep their `few_repeats`. Nothing if all were in order.
-
-    Other series that repeat a time are refused.
-    """
-    ticks, starts, stops = times_of(panel).ticks, panel.starts, panel.stops
-    if not (early := after_no_earlier(ticks, starts)).any():
-        return []
-    descents = np.add.reduceat(early, starts, dtype=np.int64)
-    order = np.arange(len(ticks))
-    backwards = descents == panel.lengths - 1  # newest first, which needs no sort
-    rows = ranges(starts[backwards], stops[backwards])
-    order[rows] = np.repeat((starts + stops - 1)[backwards], panel.lengths[backwards]) - rows
-    for series in np.flatnonzero((descents > 0) & ~backwards).tolist():
-        start, stop = starts[series], stops[series]
-        order[start:stop] = start + ticks[start:stop].argsort(kind="stable")
-    ordered = panel.with_rows(order, panel.offsets)
-    repeats = after_no_earlier(times_of(ordered).ticks, starts)
-    repeated = np.logical_or.reduceat(repeats, starts)
-
-    def name_repeat(series: int) -> str:
-        step = int(repeats[starts[series] : stops[series]].argmax())
-        time = times_of(ordered, series).label(step)
-        return (
-            f"the time {time} appears more than once. Keep one row for each time, or give times "
-            "their offsets where a clock change repeats an hour."
-        )
-
-    ordered.warn("sorted", (descents > 0) & ~repeated, "The steps were sorted by time.")
-    counts = np.add.reduceat(repeats, starts, dtype=np.int64)
-    kept = repeated & (counts <= REPEATED_SHARE * panel.lengths) & few_repeats
-    if not kept.any():
-        return [ordered.refuse(repeated, name_repeat)]
-    message = "{} row(s) repeat a time, so each row counts as one step, in order of time."
-    ordered.warn("repeats", kept, lambda series: message.format(counts[series]))
-    ordered.refuse(repeated & ~kept, name_repeat)
-    by_row = replace(ordered.take(np.flatnonzero(kept)), frequency=IRREGULAR)
-    return [ordered.take(np.flatnonzero(~repeated)), by_row]
-
-
-def as_meant(stated: Frequency, panel: Panel) -> Frequency:
-    """`SM` and `bh` leave the dates and the hours to the data."""
-    if stated not in (ALIASES["sm"], ALIASES["bh"]):
-        return stated
-    own = infer_frequency(times_of(panel, int(panel.lengths.argmax()))) or stated
-    alike = (own.unit, own.count, bool(own.hours)) == (
-        stated.unit,
-        stated.count,
-        bool(stated.hours),
-    )
-    return own if alike else stated
-
-
-def suits(frequency: Frequency, times: Times, offsets: Array) -> tuple[Array, Array]:
-    """[series]: whether it fits the grid, and whether it also takes a single step on it."""
-    found = fit(frequency, times, offsets)
-    return found.fits, found.fits & ((found.singles > 0) | (np.diff(offsets) == 1))
-
-
-def inferred(panel: Panel, series: Array) -> list[Frequency | None]:
-    """The own frequency of each of these series. Those with the same times share the work."""
-    known: dict[bytes, Frequency | None] = {}
-    found = []
-    for each in series.tolist():
-        times = times_of(panel, each)
-        key = times.instants.tobytes() + (b"" if times.zone is None else times.wall.tobytes())
-        if key not in known:
-            known[key] = infer_frequency(times)
-        found.append(known[key])
-    return found
-
-
-def own_choices(panel: Panel, expected: Frequency | None) -> Choices:
-    choices: Choices = {}
-    suited = np.zeros(len(panel), bool)
-    if expected is not None:
-        suited = suits(expected, times_of(panel), panel.offsets)[1]
-        if expected == IRREGULAR:  # one time has no gap to repeat
-            suited &= panel.lengths > 1
-        if suited.any():
-            choices[expected] = np.flatnonzero(suited).tolist()
-    others = np.flatnonzero(~suited)
-    for series, own in zip(others.tolist(), inferred(panel, others), strict=True):
-        choices.setdefault(own, []).append(series)
-    return choices
-
-
-def table_choices(panel: Panel, expected: Frequency | None) -> Choices:
-    """The frequency of the longest series, but for series that clearly have another."""
-    lengths = panel.lengths
-    longest = times_of(panel, int(lengths.argmax()))
-    usual = expected
-    if expected is None or not suits(expected, longest, np.array([0, len(longest)]))[1][0]:
-        usual = infer_frequency(longest)
-    if usual is None or usual == expected == IRREGULAR:
-        return {usual: list(range(len(panel)))}
-    fits, suited = suits(usual, times_of(panel), panel.offsets)
-    if usual.unit == "weekday" and usual.week != WEEKDAYS and not fits.all():
-        usual = Frequency("day")  # only some of the shops close on that day
-        fits, suited = suits(usual, times_of(panel), panel.offsets)
-    others = np.flatnonzero(~suited if usual != IRREGULAR else lengths > 2)
-    unlike: dict[int, Frequency] = {}
-    for series, own in zip(others.tolist(), inferred(panel, others), strict=True):
-        if own is None or own in (usual, IRREGULAR):
-            continue
-        if not fits[series] or is_clear(own, usual, times_of(panel, series)):
-            unlike[series] = own
-    panel.warn(
-        "frequency",
-        np.isin(np.arange(len(panel)), list(unlike)),
-        lambda series: f"Its steps are {unlike[series]}, and the longest series has {usual}.",
-    )
-    choices: Choices = {usual: [each for each in range(len(panel)) if each not in unlike]}
-    for series, own in unlike.items():
-        choices.setdefault(own, []).append(series)
-    return choices
-
-
-def is_clear(own: Frequency, usual: Frequency, times: Times) -> bool:
-    """Whether a series shows its own frequency, and is not the usual one with holes by chance."""
-    singles = fit(own, times, np.array([0, len(times)])).singles[0]
-    if usual == IRREGULAR:  # which suits any times but those of the calendar
-        return own.unit in ("month", "half month", "weekday") and singles == len(times) - 1 >= 5
-    needed = 7 if own.season is None else 2 if own.days >= 20 * usual.days else 3
-    return bool(singles >= max(needed, 0.75 * (len(times) - 1)))
 
 
 LAST_MOMENT = np.datetime64("9999-12-30", "us").astype(np.int64).item()
@@ -315,6 +444,8 @@ KEPT_HORIZON = 256  # the longest whose times are kept from one call to the next
 
 @dataclass(frozen=True)
 class Following:
+    """The times of forecasts, made once for each distinct last time and habit."""
+
     times: Times  # [cases * horizon]
     which: Array  # int [forecasts]: each one's case
     too_late: Array  # bool [forecasts]: it would pass the year 9999, and its times mean nothing
@@ -350,30 +481,34 @@ def following(panel: Panel, series: Array, origins: Array, horizon: int) -> Foll
     if len(origins) == 1 and times.zone is None and horizon <= KEPT_HORIZON:
         own = None if habit is None else habit.item(series.item())
         tick = times.ticks.item(origins.item() - 1)
-        return after_one(frequency, tick, times.dated, times.epoch, own, horizon)
+        return follow_one(frequency, tick, times.dated, times.epoch, own, horizon)
     last = times[origins - 1]
     habit = None if habit is None else habit[series]
-    cases, which = distinct([last.ticks, None if last.zone is None else last.wall, habit])
-    return after(frequency, last[cases], None if habit is None else habit[cases], which, horizon)
+    cases, which = find_distinct([last.ticks, None if last.zone is None else last.wall, habit])
+    return follow_cases(
+        frequency, last[cases], None if habit is None else habit[cases], which, horizon
+    )
 
 
 @lru_cache(256, typed=True)
-def after_one(
+def follow_one(
     frequency: Frequency, tick: float, dated: bool, epoch: int, habit: float | None, horizon: int
 ) -> Following:
-    """Requests for one series mostly end at the same few times, so they share this work too."""
+    """The times after one series, cached because requests mostly end at the same few times."""
     last = np.array([tick], MOMENT if dated else np.float64)
     habits = None if habit is None else np.array([habit])
-    return after(frequency, Times(last, last, epoch=epoch), habits, np.zeros(1, np.intp), horizon)
+    return follow_cases(
+        frequency, Times(last, last, epoch=epoch), habits, np.zeros(1, np.intp), horizon
+    )
 
 
-def after(
+def follow_cases(
     frequency: Frequency, last: Times, habit: Array | None, which: Array, horizon: int
 ) -> Following:
-    """`last` and `habit` have a row for each case."""
+    """The times after each distinct case. `last` and `habit` have a row for each."""
     late = np.zeros(len(last), bool)
     if last.dated:
-        step = frequency.days * DAY if habit is None or frequency.unit == "month" else habit
+        step = frequency.days * DAY if habit is None or frequency.days else habit
         late = last.wall.view(np.int64) > LAST_MOMENT - float(horizon) * step
     steps = np.where(late[:, None], 0, np.arange(1, horizon + 1))
     column = np.arange(len(last))[:, None]
@@ -382,7 +517,7 @@ def after(
     return Following(later, which, late[which], horizon, frequency)
 
 
-def distinct(columns: list[Array | None]) -> tuple[Array, Array]:
+def find_distinct(columns: list[Array | None]) -> tuple[Array, Array]:
     """A row for each distinct combination of the columns, and which of those each row equals."""
     keys = [column for column in columns if column is not None]
     order = np.lexsort(keys)

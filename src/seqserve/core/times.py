@@ -14,7 +14,6 @@ DURATION = np.dtype("timedelta64[us]")
 SECOND = 1_000_000  # in microseconds, as are all lengths of time here
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
-FEW = 16  # times whose offsets are quicker to look up one by one
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,9 +67,6 @@ class Times:
         seconds, rest = np.divmod(self.ticks, SECOND)
         return Times.plain(seconds * float(self.epoch) + rest * self.epoch / SECOND)
 
-    def then(self, later: "Times") -> "Times":
-        return Times.join([self, later])
-
     def labels(
         self, *, days: bool = False, local: bool = False, starts: Array | None = None
     ) -> list[Any]:
@@ -88,11 +84,11 @@ class Times:
                 int(each) if each.is_integer() and abs(each) < 2**63 else each for each in rounded
             ]
         if self.zone is None:
-            return spelled(self.wall, days, np.zeros(1, np.intp) if starts is None else starts)
+            return format_times(self.wall, days, np.zeros(1, np.intp) if starts is None else starts)
         offsets = self.wall - self.instants if local else zone_offsets(self.zone, self.instants)
         clocks = (self.instants + offsets).astype(str).tolist()
         return [
-            clock.removesuffix(".000000") + offset_label(offset)
+            clock.removesuffix(".000000") + format_offset(offset)
             for clock, offset in zip(clocks, offsets.view(np.int64).tolist(), strict=True)
         ]
 
@@ -101,8 +97,8 @@ class Times:
         return str(self[np.array([step])].labels(days=True, local=True)[0])
 
 
-def spelled(wall: Array, days: bool, starts: Array) -> list[Any]:
-    """ISO strings. Each series has the coarsest unit that is exact for it, whatever the others."""
+def format_times(wall: Array, days: bool, starts: Array) -> list[Any]:
+    """Writes ISO strings. Each series has the coarsest unit that is exact for its own times."""
     if not len(wall):
         return []
     divisors = np.gcd.reduceat(wall.view(np.int64), starts)
@@ -114,7 +110,7 @@ def spelled(wall: Array, days: bool, starts: Array) -> list[Any]:
 
 
 @lru_cache(256)
-def offset_label(offset: int) -> str:
+def format_offset(offset: int) -> str:
     return datetime(2000, 1, 1, tzinfo=timezone(timedelta(microseconds=offset))).isoformat()[19:]
 
 
@@ -127,21 +123,9 @@ def zone_offsets(zone: tzinfo, instants: Array) -> Array:
     """The zone's wall clock minus UTC at these instants."""
     if not has_rules(zone):
         return np.full(instants.shape, zone.utcoffset(None), DURATION)
-    if instants.size <= FEW:
-        return looked_up(zone, instants)
-    # Only on a day whose two ends differ is each time looked up.
-    days = instants.view(np.int64) // DAY
-    first, count = int(days.min()), int(np.ptp(days)) + 1
-    if count > instants.size:
-        return looked_up(zone, instants)
-    ends = looked_up(zone, (np.arange(first, first + count + 1) * DAY).view(MOMENT))
-    offsets, changing = ends[days - first], (ends[1:] != ends[:-1])[days - first]
-    offsets[changing] = looked_up(zone, instants[changing])
-    return np.asarray(offsets)
+    import pandas as pd
 
-
-def looked_up(zone: tzinfo, instants: Array) -> Array:
-    distinct, which = np.unique(instants, return_inverse=True)
-    within = distinct.clip(np.datetime64("0001-01-03"), np.datetime64("9999-12-29"))
-    local = (each.replace(tzinfo=UTC).astimezone(zone) for each in within.tolist())
-    return np.array([each.utcoffset() for each in local], DURATION)[which]
+    # Offsets are constant before the first of these, and a conversion may overflow past the last.
+    within = instants.ravel().clip(np.datetime64("1700-01-01"), np.datetime64("9999-12-29"))
+    wall = pd.DatetimeIndex(within, tz=UTC).tz_convert(zone).tz_localize(None).to_numpy()
+    return np.asarray(wall - within, DURATION).reshape(instants.shape)

@@ -1,4 +1,4 @@
-"""One item of `sequences`, in any of its forms."""
+"""The items of `sequences`, in any of their forms, as panels."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +13,10 @@ from ..core.errors import InputError, brief
 from ..core.items import Inputs, Roster
 from ..core.panel import Form, Panel
 from ..core.segments import is_plain
+from ..core.times import Times
 from .request_items import parse_items
-from .times.texts import with_timestamps
+from .times.dates import CellError
+from .times.texts import parse_cells
 
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
@@ -110,7 +112,7 @@ def holds_times(index: Any) -> bool:
     if index.dtype.kind != "O" or getattr(index, "nlevels", 1) > 1:
         return False
     from .formats.frames import pandas_column  # these load Arrow, which JSON does without
-    from .times.finding import holds_dates
+    from .times.columns import holds_dates
 
     return holds_dates("time", pandas_column(index))
 
@@ -185,7 +187,7 @@ def parse_numbers(values: Any, where: str) -> Floats:
 
 
 def check_cells(steps: list[Any], where: str) -> None:
-    """NumPy would read "1.5" and true as numbers, and would not say which step is ragged."""
+    """Refuses ragged steps by place, and cells such as "1.5" and true, which NumPy would take."""
     kinds = set(map(type, steps))
     if kinds <= PLAIN_CELLS:
         return
@@ -227,10 +229,43 @@ def parse_sequences(
             stamps[place] = series.timestamps
     panels: list[Panel] = []
     for group in alike.values():
-        panel = joined(group, roster)
+        panel = join_series(group, roster)
         given = [each.timestamps for each in group.values() if each.timestamps is not None]
-        panels += with_timestamps(panel, given) if dated and given else [panel]
+        panels += add_timestamps(panel, given) if dated and given else [panel]
     return Inputs(roster, panels)
+
+
+def add_timestamps(panel: Panel, stamps: Sequence[Any]) -> list[Panel]:
+    """Returns a panel for each kind of time and zone, without the items whose times are bad.
+
+    Each item is read on its own. Those with the same strings share the work.
+    """
+    alike: dict[Hashable, dict[int, Times]] = {}
+    known: dict[Hashable, Times] = {}
+    for index, cells in enumerate(stamps):
+        try:
+            key = join_strings(cells) if len(stamps) > 1 else None
+            times = known[key] = (key and known.get(key)) or parse_cells(cells)
+        except CellError as error:
+            message = f"timestamps[{error.position}] {error}"
+            panel.roster.refuse(int(panel.places[index]), message, panel.noun)
+        else:
+            zone = repr(times.zone)  # some kinds of zone have no hash
+            alike.setdefault((times.dated, zone, times.epoch), {})[index] = times
+    panels = []
+    for group in alike.values():
+        part = panel if len(group) == len(stamps) else panel.take(np.array(list(group)))
+        part.times = Times.join(list(group.values()))
+        panels.append(part)
+    return panels
+
+
+def join_strings(cells: Any) -> tuple[int, str] | None:
+    """A key for a list of strings, or None for anything else."""
+    try:
+        return (len(cells), "\n".join(cells)) if type(cells) is list else None
+    except TypeError:
+        return None
 
 
 def array_panel(array: Array, roster: Roster) -> Panel | None:
@@ -250,7 +285,7 @@ def array_panel(array: Array, roster: Roster) -> Panel | None:
     )
 
 
-def joined(group: dict[int, Series], roster: Roster) -> Panel:
+def join_series(group: dict[int, Series], roster: Roster) -> Panel:
     series = list(group.values())
     first = series[0]
     return Panel(

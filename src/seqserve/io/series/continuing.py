@@ -17,7 +17,7 @@ from .panels import PanelReader
 
 def future_names(path: Path, reading: Reading) -> tuple[str, ...]:
     columns = PanelReader(
-        path, reading.model_copy(update={"target": (), "keep": ()})
+        path, reading.model_copy(update={"target": (), "keep": (), "aggregate": None})
     ).layout.columns
     return (*columns.channels, *columns.categorical)
 
@@ -32,7 +32,7 @@ def read_future(path: Path, reading: Reading, columns: Columns) -> Panel:
     table = read_table(path, reading)
     unknown = [table.match(name) or name for name in (*columns.targets, *columns.past)]
     table = table.select(name for name in table.names if name not in unknown)
-    reading = reading.model_copy(update={"keep": ()})
+    reading = reading.model_copy(update={"keep": (), "aggregate": None})
     reader = PanelReader(table.select([*table.names, *unknown]), reading, columns)
     reader.id_guessed = False  # one coming row for each series is fine
     return reader.whole()

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, combinations
 
+import numpy as np
 import pyarrow as pa
 
 from ...core.errors import InputError
 from ...core.frequency import Frequency
 from ...core.panel import Columns
-from ..arrow import is_nested
+from ..arrow import as_arrow, is_nested
 from ..cells import count_distinct, is_unique
 from ..formats.reading import FILE_COLUMN, read_pieces
 from ..numbers import holds_numbers, is_empty
@@ -29,6 +30,7 @@ from ..times.columns import time_part
 from ..times.finding import (
     STEP_NAMES,
     TIME_NAMES,
+    find_span_ends,
     find_time,
     holds_dates,
     looks_like_date,
@@ -44,6 +46,11 @@ USUAL_TARGETS = ("y", "target", "OBS_VALUE")
 # A year or a month as a column's name: 2023, X2023 from R, 2023 [YR2023], 202301.
 YEAR_NAME = re.compile(r"([XY]|YR)?((?:1[6-9]|20)\d\d(?:0[1-9]|1[0-2])?)(?:\.0| \[YR\d+])?")
 BUCKET = re.compile(r".*(bucket|shard|part|partition|batch|chunk)(id|no)?")  # they name no series
+COUNT = "count"  # the target that counts a table's rows
+LABEL_NAME = re.compile(  # of a column of numbers that are not amounts
+    r"(?i:(^|[ _.-])(id|key|no|nr|number|code)$|^(receipt|invoice|order|customer)$)"
+    r"|[a-z](Id|ID|No)$"
+)
 
 
 @dataclass(frozen=True)
@@ -85,11 +92,50 @@ def open_series(
         pieces = tidy_pieces(
             read_pieces(source, reading, lone=lone, name_files=True), reading, lone
         )
+    if reading.aggregate == "count" and not reading.target:
+        pieces, reading = map(add_count, pieces), reading.model_copy(update={"target": (COUNT,)})
     first = next(pieces)
-    layout, pieces = find_layout(first, reading, model), chain([first], pieces)
+    unused, pieces = find_unused(first, reading, model), chain([first], pieces)
+    used = first.select(other_columns(first, unused)) if unused else first
+    layout = find_layout(used, reading, model)
+    layout = replace(layout, ignored=(*layout.ignored, *unused))
     if layout.times and layout.row_id:
         pieces = (drop_empty_series(piece, layout.steps, layout.row_id) for piece in pieces)
     return layout, pieces
+
+
+def add_count(table: Table) -> Table:
+    return replace(table, columns=table.columns | {COUNT: as_arrow(np.ones(len(table)))})
+
+
+def find_unused(table: Table, reading: Reading, model: Columns | None) -> list[str]:
+    """The columns to leave out: the ends of spans, and what describes a single transaction."""
+    flags = (*reading.target, *reading.future, *reading.static)
+    stored = (*model.id, *model.time, *model.channels, *model.categorical) if model else ()
+    time = role_columns(table, reading.time)
+    named = {*map(table.match, (*flags, *stored)), *role_columns(table, reading.id), *time}
+    ends = [name for name in find_span_ends(table.columns) if name not in named]
+    free = table.select(other_columns(table, (*ends, *map(table.match, flags))))
+    if not reading.aggregate or not (time := time or find_time(free.columns)):
+        return ends
+    usual = table.match(*SERIES_IDS)
+    if usual and count_distinct(table, usual) <= len(table) / 2:
+        named.add(usual)
+    details = [
+        name
+        for name in other_columns(table, (*named, *time, *ends))
+        if COUNT in reading.target or LABEL_NAME.search(name) or not holds_numbers(table[name])
+    ]
+    # Labels name series only where the table has about one row for each label and time.
+    times = count_distinct(table, *time)
+    labels = [
+        name
+        for name in details
+        if not is_nested(table[name]) and count_distinct(table, name) * times <= 2 * len(table)
+    ]
+    if times > 0.8 * len(table) or not is_unique(table, *labels, *time):
+        labels = []
+    return ends + [name for name in details if name not in labels]
 
 
 def find_layout(table: Table, reading: Reading, model: Columns | None) -> Layout:

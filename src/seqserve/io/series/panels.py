@@ -1,4 +1,4 @@
-"""The parsed rows of a long or wide table, and the series that they belong to."""
+"""A forecasting table as panels: its rows, the series that they belong to, and their steps."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,23 +13,22 @@ import pyarrow as pa
 
 from ...core.arrays import Array, Floats
 from ...core.errors import InputError
-from ...core.frequency import Frequency, parse_frequency
-from ...core.grid import arrange
+from ...core.frequency import Frequency
+from ...core.grid import arrange, split_by_offset
 from ...core.items import Id, Roster
 from ...core.panel import Columns, Panel, offsets_of, ranges
 from ...core.times import Times
 from ..arrow import is_text
-from ..cells import keys, labels, row_codes, row_ids
+from ..cells import keys, labels, row_ids
 from ..numbers import noting, numbers, raise_first
-from ..options import Reading, Source
+from ..options import Reading, Source, Stepping
 from ..passthrough import CarriedNames, carried_names, carry, newest_rows
 from ..roles import known_columns
 from ..table import Table, join_tables, listed
-from ..times.columns import header_times, table_times
-from .ids import refuse_respelled, transactions_error
+from ..times.columns import header_times
+from ..times.series import read_series_times
+from .ids import refuse_respelled
 from .layout import open_series
-
-MAX_BAD_TIMES = 16  # distinct ones in a piece; each costs another parse
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,34 +53,23 @@ class SeriesRows:
             return self
         return self.take(np.argsort(self.series, kind="stable"))
 
-    def timed(
-        self, columns: Columns, reading: Reading, faults: dict[int, str]
+    def read_times(
+        self, columns: Columns, reading: Reading, faults: dict[int, str], *, shared: bool = False
     ) -> tuple["SeriesRows", Times | None]:
-        """The rows and their times, without the series that have a bad time. Those get a fault.
+        """Returns the rows and their times, without the series that get a fault for a bad time.
 
-        If most have one, the fault is the whole table's, as with an unknown format.
+        If all have one, the fault is the whole table's, as with an unknown format.
         """
-        rows, errors, blamed = self, list[InputError](), list[int]()
-
-        def blame(row: int) -> int:
-            blamed.append(row)
-            return int(rows.table.rows[row])
-
-        while True:
-            try:
-                clock = rows.table.select(columns.time).columns
-                return rows, table_times(clock, reading, blame) if clock else None
-            except InputError as error:
-                errors.append(error)
-            if len(blamed) < len(errors) or len(errors) > MAX_BAD_TIMES:
-                raise errors[0]
-            spellings = row_codes(rows.table, columns.time)
-            alike = np.flatnonzero(spellings == spellings[blamed[-1]])
-            fault = str(errors[-1]).partition(",")[2]
-            noting(faults, rows.series)(alike, lambda n: f"Row {rows.table.rows[n]},{fault}")  # noqa: B023
-            rows = rows.take(np.flatnonzero(~np.isin(rows.series, rows.series[alike])))
-            if 4 * len(rows) < len(self):
-                raise errors[0]
+        if not columns.time:
+            return self, None
+        starts = np.flatnonzero(np.r_[True, self.series[1:] != self.series[:-1]])
+        offsets = np.r_[starts, len(self)]
+        times, kept, bad = read_series_times(
+            self.table.select(columns.time), offsets, self.values, reading, shared=shared
+        )
+        for index, fault in bad.items():
+            faults.setdefault(int(self.series[starts[index]]), fault)
+        return (self, times) if kept.all() else (self.take(np.flatnonzero(kept)), times[kept])
 
     def newest(self, times: Times | None, keep: int) -> "SeriesRows":
         """At most `keep` rows of each series. Without times, the last rows are the newest."""
@@ -144,7 +132,7 @@ class SeriesIndex:
 
 
 def compact_dates(column: pa.Array) -> pa.Array:
-    """ISO dates mean one thing, so they need not wait as text, which is three times as large."""
+    """Stores ISO dates in a third of the room of their text, while a table is being read."""
     if is_text(column):
         with suppress(pa.ArrowInvalid):
             column[:1].cast(pa.date32())  # fails much sooner than the whole would
@@ -177,7 +165,7 @@ class PanelReader:
         else:
             index = SeriesIndex(self.layout.own, self.reading.date_format)
             rows = join_rows(list(self.parsed(index))).by_series()
-            panel = self.panel(rows, list(index.numbers), index.faults)
+            panel = self.panel(rows, list(index.numbers), index.faults, shared=True)
         panel.roster.raise_first()
         return panel
 
@@ -211,16 +199,24 @@ class PanelReader:
         yield from self.split(join_rows(held).by_series(), ids, index.faults)
 
     def newest(self, rows: SeriesRows, keep: int) -> SeriesRows:
-        with suppress(InputError):  # later rows may settle the format; else `panel` reports it
-            timed, times = rows.timed(self.layout.own, self.reading, {})
-            return rows.newest(times, keep) if timed is rows else rows
+        """Drops each series' older rows, if their times can be read and none is to be added up."""
+        faults: dict[int, str] = {}
+        if not self.reading.aggregate:
+            with suppress(InputError):  # later rows may settle the format; else `panel` reports it
+                timed, times = rows.read_times(self.layout.own, self.reading, faults, shared=True)
+                return rows if faults else timed.newest(times, keep)
         return rows
 
     def parsed(self, index: SeriesIndex) -> Iterator[SeriesRows]:
         yield from map(index.parse, self.pieces)
         own = self.layout.own
         if self.id_guessed and own.id and own.time and index.rows < 1.5 * len(index.numbers):
-            raise transactions_error(own.id, own.time, index.rows == len(index.numbers))
+            every = "every" if index.rows == len(index.numbers) else "nearly every"
+            raise InputError(
+                f"The times in {listed(own.time)} repeat, and {every} {listed(own.id)} has one "
+                "row, so these are transactions and not yet a series. Add them up with "
+                "--aggregate sum and --frequency, such as D, or name the series with --id."
+            )
 
     def split(self, rows: SeriesRows, ids: list[Id], faults: dict[int, str]) -> Iterator[Panel]:
         """Panels of about equal size, from rows that are grouped by series."""
@@ -231,11 +227,17 @@ class PanelReader:
                 yield self.panel(rows.take(slice(start, stop)), ids, faults, self.carried)
 
     def panel(
-        self, rows: SeriesRows, ids: list[Id], faults: dict[int, str], carried: CarriedNames = None
+        self,
+        rows: SeriesRows,
+        ids: list[Id],
+        faults: dict[int, str],
+        carried: CarriedNames = None,
+        *,
+        shared: bool = False,
     ) -> Panel:
         own, columns = self.layout.own, self.layout.columns
         first, stop = int(rows.series[0]), int(rows.series[-1]) + 1
-        rows, times = rows.timed(own, self.reading, faults)
+        rows, times = rows.read_times(own, self.reading, faults, shared=shared)
         offsets = rows.series.searchsorted(np.arange(first, stop + 1, dtype=np.int32))
         named = dict(zip(columns.channels, rows.values.T, strict=True))
         for name, mine in zip(columns.categorical, own.categorical, strict=False):
@@ -348,24 +350,21 @@ def on_grids(
     keep: int | None,
     repeats: bool = False,
 ) -> list[Panel]:
-    """One panel for each frequency."""
-    stated = parse_frequency(reading.frequency) if reading.frequency else None
-    groups = arrange(
-        panel, expected=expected, stated=stated, keep=keep, together=True, repeats=repeats
-    )
-    if not groups and panel.roster.ids is None and panel.times and len(panel) == 1:
-        repeated = len(panel.times) - len(np.unique(panel.times.instants))
-        if repeated > 1:
-            panel.roster.errors[int(panel.places[0])] += (
-                f" {repeated:,} rows repeat a time. If they are transactions, add them up; "
-                "if they are of several series, name the column of those with --id."
-            )
-    return groups
+    """Puts each series on its own grid. Returns a panel for each frequency and offset."""
+    options = reading.model_dump(include=set(Stepping.model_fields))
+    return [
+        group
+        for part in split_by_offset(panel)
+        for group in arrange(
+            part, expected=expected, keep=keep, repeats=repeats, in_table=True, **options
+        )
+    ]
 
 
 def on_one_grid(panel: Panel, reading: Reading, frequency: Frequency | None) -> Panel:
     """Puts a data set's series on the grid of the frequency that they share."""
-    groups = on_grids(panel, reading, frequency, None)
+    options = reading.model_dump(include=set(Stepping.model_fields))
+    groups = arrange(panel, expected=frequency, shared=True, **options)
     panel.roster.raise_first()
     panel, *others = groups
     if others:
@@ -373,5 +372,8 @@ def on_one_grid(panel: Panel, reading: Reading, frequency: Frequency | None) -> 
             f"{each.roster.name(int(each.places[0]), 'series')} has steps of {each.frequency}"
             for each in groups[:2]
         )
-        raise InputError(f"In the table, {one}, and {other}. Give each frequency its own file.")
+        raise InputError(
+            f"In the table, {one}, and {other}. Give each frequency its own file, or choose one "
+            "with --frequency."
+        )
     return panel

@@ -1,9 +1,11 @@
-"""What a column's name says about the times in it."""
+"""Times that a table holds in its header, or in one or more of its Arrow columns.
+
+Python sees each distinct spelling once, and plain ISO 8601 never.
+"""
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,9 +14,8 @@ import pyarrow.compute as pc
 
 from ...core.arrays import Array
 from ...core.errors import InputError, brief
-from ...core.frequency import DURATIONS
 from ...core.times import DAY, MOMENT, SECOND, Times
-from ..arrow import as_numpy
+from ..arrow import as_numpy, one_array
 from ..numbers import MISSING
 from ..options import Reading
 from ..table import simple
@@ -23,27 +24,29 @@ from .dates import (
     CellError,
     as_times,
     calendar_days,
-    from_numbers,
     no_such_week,
     no_time,
     ordinal_days,
+    parse_numbers,
     unreadable,
     week_days,
     whole_years,
 )
 from .texts import (
+    FIRST_MOMENT,
+    LAST_MOMENT,
     NUMBER,
     find_zone,
     in_zone,
-    localized,
+    localize,
     looks_like_date,
-    numbered_clocks,
-    offset_minutes,
+    parse_clock_numbers,
     parse_clocks,
+    parse_iso,
     parse_texts,
-    rounded,
-    split,
-    with_offsets,
+    round_times,
+    skipped_time,
+    split_time,
 )
 
 TIME_NAMES = ("ds", "timestamp", "datetime", "date", "time")
@@ -52,14 +55,15 @@ TIME_PARTS = ("year", "quarter", "month", "week", "day", "hour", "minute", "seco
 SHORT = {
     **dict.fromkeys(("yr", "fy", "jahr"), "year"),
     **dict.fromkeys(("qtr", "fq", "quartal"), "quarter"),
-    **dict.fromkeys(("mth", "monat", "yyyymm", "yearmonth"), "month"),
+    **dict.fromkeys(("mth", "monat", "yyyymm", "yearmonth", "ym", "yrmo"), "month"),
+    **dict.fromkeys(("periode", "periodo", "fiscper", "0fiscper"), "period"),
     **dict.fromkeys(("wk", "kw", "cw", "woche", "yyyyww", "yearweek", "weekofyear"), "week"),
     **dict.fromkeys(("hr", "he", "hourending"), "hour"),
     **dict.fromkeys(("ds", "dt", "datetime", "datum", "yyyymmdd"), "date"),
     **dict.fromkeys(("timestamp", "ts", "epoch", "unix"), "time"),
 }
 WITHIN_YEAR = {"period": "period", **dict.fromkeys(("doy", "dayofyear", "julianday"), "ordinal")}
-PART = re.compile(r"(?:iso|fiscal|financial|calendar)?(.+?)(?:number|num|no\.?|nr\.?)?")
+PART = re.compile(r"(?:iso|fiscal|financial|calendar|0?cal)?(.+?)(?:number|num|no\.?|nr\.?)?")
 WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
@@ -71,27 +75,23 @@ def time_part(name: str) -> str | None:
 
 
 def part_beside_year(name: str) -> str | None:
-    """Also `period` and the day of the year, which mean nothing alone."""
+    """As `time_part`, with `period` and the day of the year, which mean nothing alone."""
     found = PART.fullmatch(simple(name))
     return time_part(name) or (WITHIN_YEAR.get(found[1]) if found else None)
 
 
 def named_unit(name: str) -> str:
-    """`date`, `week`, `month`, `quarter`, `year` or `time` if the name has such a word, else ''."""
+    """The word for a time that the name holds, such as `date` or `month`; else ''."""
     words = [simple(name), time_part(name), *map(str.lower, WORDS.findall(name[:200]))]
     meant = {SHORT.get(word, word) for word in words if word}
-    units = ("date", "week", "month", "quarter", "year", "time")
+    units = ("date", "week", "month", "quarter", "period", "year", "time")
     return next((unit for unit in units if unit in meant), "")
 
 
+OLD_PERIODS = {"A": "Y", "H": "h", "T": "min", "S": "s"}  # as pandas 1 named them in files
+
 Column = Any  # a pyarrow Array or ChunkedArray
 Parsed = TypeVar("Parsed", Times, Array)
-
-ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?")
-FIRST_MOMENT, LAST_MOMENT = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND  # years 1 to 9999
-PERIOD = re.compile(r"\d*([A-Za-z]+)(?:-([A-Z]{3}))?")
-MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
-WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 
 
 def is_numeric(kind: pa.DataType) -> bool:
@@ -125,24 +125,18 @@ def unwrapped(column: Column) -> Column:
 
 def period_starts(ordinals: Column, frequency: str) -> pa.Array:
     """The first moments of pandas' periods, which a file stores as counts from 1970."""
-    found = PERIOD.fullmatch(frequency)
-    name, end = found.groups() if found else ("", None)
-    counts = ordinals.fill_null(0).to_numpy()
-    if length := {"M": 1, "Q": 3, "Y": 12, "A": 12}.get(name.removesuffix("E")):
-        early = 11 - MONTHS.index(end) if end in MONTHS else 0  # a fiscal year ends before December
-        starts = (counts * length - early).astype("M8[M]")
-    elif name == "W":
-        starts = (7 * counts - 10 + (WEEKDAYS.index(end) if end in WEEKDAYS else 0)).astype("M8[D]")
-    elif name == "B":
-        starts = np.busday_offset(np.datetime64("1970-01-01"), counts)
-    elif length := {"d": DAY, "t": 60 * SECOND, **DURATIONS}.get(name.lower()):
-        starts = (counts * length).view(MOMENT)
-    else:
-        raise InputError(f"Periods of {brief(frequency)} are not known. Save them as timestamps.")
-    return pa.array(starts.astype(MOMENT), mask=np.asarray(ordinals.is_null()))
+    import pandas as pd
+
+    alias = re.sub(r"(?<![^\d])[AHTS]\b", lambda old: OLD_PERIODS[old[0]], frequency)
+    try:
+        counts = ordinals.fill_null(pd.NaT.value).to_numpy()
+        return pa.array(pd.PeriodIndex.from_ordinals(counts, freq=alias).to_timestamp())
+    except (ValueError, OverflowError):
+        message = f"Periods of {brief(frequency)} are not known. Save them as timestamps."
+        raise InputError(message) from None
 
 
-def filled(column: Column) -> Column:
+def require_values(column: Column) -> Column:
     """The unwrapped column, if each of its rows has one value."""
     column = unwrapped(column)
     if column.null_count:
@@ -154,8 +148,7 @@ def filled(column: Column) -> Column:
 
 def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
     """Parses a column's distinct values, and gives each row its result."""
-    whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    encoded = whole.dictionary_encode()
+    encoded = one_array(column).dictionary_encode()
     which: Array = as_numpy(encoded.indices)
     try:
         return parse(encoded.dictionary)[which]
@@ -174,25 +167,22 @@ def texts_of(column: Column) -> list[str]:
     return list(as_texts(column).to_pylist())
 
 
-def floats_of(column: Column) -> Array:
-    return as_numpy(column.cast(pa.float64(), safe=False))
-
-
-def column_times(column: Column, unit: str = "", date_format: str | None = None) -> Times:
-    """`unit` is what the column's name says that the times are, such as `week`."""
-    column = filled(column)
+def read_column(column: Column, unit: str = "", date_format: str | None = None) -> Times:
+    """Reads one column. `unit` is what its name says that the times are, such as `week`."""
+    column = require_values(column)
     if is_moment(column.type):
-        return moments(column)
+        return read_moments(column)
     if pa.types.is_duration(column.type):  # since the start of a recording
         return Times.plain(microseconds(column) / SECOND)
     if is_numeric(column.type) and not date_format:
-        return by_distinct(column, lambda each: from_numbers(floats_of(each), unit))
-    if is_text(column.type) and not date_format and (times := iso_column(column)):
+        column = column.cast(pa.float64(), safe=False)
+        return by_distinct(column, lambda each: parse_numbers(as_numpy(each), unit))
+    if is_text(column.type) and not date_format and (times := read_iso(column)):
         return times
     return by_distinct(column, lambda each: parse_texts(texts_of(each), unit, date_format))
 
 
-def moments(column: Column) -> Times:
+def read_moments(column: Column) -> Times:
     zone = getattr(column.type, "tz", None)
     instants = as_numpy(column.cast(pa.timestamp("us", zone), safe=False))
     ticks = instants.view(np.int64)
@@ -202,24 +192,15 @@ def moments(column: Column) -> Times:
     return Times.plain(instants) if zone is None else in_zone(instants, find_zone(zone))
 
 
-def iso_column(column: Column) -> Times | None:
-    """The quick road, on which Arrow does the parsing."""
-    if (found := ISO.fullmatch(column[0].as_py())) is None:
+def read_iso(column: Column) -> Times | None:
+    """Gives `parse_iso` the bytes of a column of whole dates that are all equally long."""
+    column = one_array(column)
+    kind = np.dtype(np.int64 if column.type == pa.large_string() else np.int32)
+    _, ends, data = column.buffers()
+    ends = np.frombuffer(ends, kind, len(column) + 1, column.offset * kind.itemsize)
+    if (width := ends[1] - ends[0]) < len("2024-01-31") or (np.diff(ends) != width).any():
         return None
-    with suppress(pa.ArrowInvalid):
-        if len(found[0]) == len("2024-01-31"):
-            return moments(column.cast(pa.date32()))
-        if not (width := len(found[1] or "")):
-            return moments(column.cast(pa.timestamp("us")))
-        column.cast(pa.timestamp("us", "UTC"))  # all have an offset
-        wall = moments(pc.utf8_slice_codeunits(column, 0, -width).cast(pa.timestamp("us"))).wall
-        minutes = by_distinct(pc.utf8_slice_codeunits(column, -width), offsets_of)
-        return None if np.isnan(minutes).any() else with_offsets(wall, minutes.astype(np.int64))
-    return None
-
-
-def offsets_of(suffixes: Column) -> Array:
-    return np.array([offset_minutes(each, set()) for each in texts_of(suffixes)], np.float64)
+    return parse_iso(data[ends[0] : ends[-1]].to_pybytes(), len(column))
 
 
 def microseconds(column: Column) -> Array:
@@ -227,20 +208,20 @@ def microseconds(column: Column) -> Array:
     return as_numpy(column.cast(kind, safe=False).cast(pa.int64()))
 
 
-def column_clocks(column: Column) -> Array:
+def read_clocks(column: Column) -> Array:
     """int64: the microseconds since midnight that a column of clocks or hours holds."""
-    column = filled(column)
+    column = require_values(column)
     if is_clock(column.type):
         return microseconds(column)
     if is_moment(column.type):  # a spreadsheet's clock lies on a day that means nothing
-        return np.asarray(moments(column).wall.view(np.int64) % DAY)
-    return by_distinct(column, spelled_clocks)
+        return np.asarray(read_moments(column).wall.view(np.int64) % DAY)
+    return by_distinct(column, parse_clock_cells)
 
 
-def spelled_clocks(distinct: Column) -> Array:
+def parse_clock_cells(distinct: Column) -> Array:
     texts = [text.strip() for text in texts_of(distinct)]
     if all(map(NUMBER.fullmatch, texts)):
-        return numbered_clocks(np.array([float(text.replace(",", ".")) for text in texts]))
+        return parse_clock_numbers(np.array([float(text.replace(",", ".")) for text in texts]))
     return parse_clocks(texts)
 
 
@@ -248,14 +229,16 @@ COUNT = re.compile(r"[a-z .]{0,9}(\d{1,4})(?:\.0+)?([-/]\d{2,4})?")  # Q1, Week 
 PERIOD_NUMBER = re.compile(r"[A-Za-z ]{0,7}\d\d?(\.0)?")
 
 
-def from_parts(columns: Mapping[str, Column]) -> Times:
-    named = {part_beside_year(name): (name, filled(column)) for name, column in columns.items()}
+def read_parts(columns: Mapping[str, Column]) -> Times:
+    named = {
+        part_beside_year(name): (name, require_values(column)) for name, column in columns.items()
+    }
     if "year" not in named:
         raise InputError(f"The time columns {brief(list(columns))} need a year. Add it to --time.")
     if "month" in named:
         check_calendar_year(*named["year"], named["month"][1])
-    clocks = column_clocks(named.pop("hour")[1]) if "hour" in named else 0
-    parts = {part: by_distinct(column, counts) for part, (_, column) in named.items()}
+    clocks = read_clocks(named.pop("hour")[1]) if "hour" in named else 0
+    parts = {part: by_distinct(column, parse_counts) for part, (_, column) in named.items()}
     year = parts["year"] if parts["year"].max() > 99 else whole_years(parts["year"])
     if "period" in parts:
         periods = parts.pop("period")
@@ -295,14 +278,14 @@ def restarts_yearly(years: Column, periods: Column) -> bool:
 
 
 def periods_a_year(years: Array, periods: Array, first: str) -> int:
-    """`M13`, a year's mean in some statistics, is no month. Part of one year shows no count."""
+    """How many periods make a year: 12 for `M01` and for a part of one year."""
     most = int(periods.max())
     if first[:1] in "Mm":
         return 12
     return most if most > 12 or (most in (2, 4) and np.ptp(years)) else 12
 
 
-def counts(distinct: Column) -> Array:
+def parse_counts(distinct: Column) -> Array:
     found = []
     for position, text in enumerate(texts_of(distinct)):
         word = text.strip().lower().rstrip(".")
@@ -314,7 +297,7 @@ def counts(distinct: Column) -> Array:
 
 
 def check_calendar_year(name: str, years: Column, months: Column) -> None:
-    """In a fiscal year, January may come before April or after it."""
+    """Refuses named months of a fiscal year, in which January may come before April or after."""
     year, month = str(years[0].as_py()), str(months[0].as_py())
     fiscal = re.search(r"^(fy|fiscal|financial)", name, re.IGNORECASE) or re.search("[-/Ff]", year)
     if fiscal and month.strip().lower() in MONTH_NUMBERS:
@@ -328,7 +311,7 @@ def check_calendar_year(name: str, years: Column, months: Column) -> None:
 def header_times(names: list[str], reading: Reading) -> Times | None:
     """The times of a table with one step a column. None if the names only count the steps."""
     try:
-        return finished(parse_texts(names, date_format=reading.date_format), reading)
+        return finish_times(parse_texts(names, date_format=reading.date_format), reading)
     except CellError as error:
         if not any(mark in names[-1] for mark in "-/. "):
             return None  # V1, V2, ...
@@ -344,40 +327,48 @@ def table_times(
     if not len(next(iter(columns.values()))):
         return Times.plain(np.empty(0, MOMENT))
     try:
-        return finished(combined(columns, reading.date_format), reading)
+        return finish_times(read_columns(columns, reading.date_format), reading)
     except CellError as error:
-        names = ", ".join(map(repr, columns))
-        raise InputError(f"Row {row_name(error.position)}, column {names} {error}") from None
+        raise InputError(name_cell(error, columns, row_name(error.position))) from None
 
 
-def finished(times: Times, reading: Reading) -> Times:
-    times = rounded(times)
-    return localized(times, reading.time_zone) if reading.time_zone and times.dated else times
+def name_cell(error: CellError, names: Iterable[str], row: object) -> str:
+    return f"Row {row}, column {', '.join(map(repr, names))} {error}"
 
 
-def combined(columns: Mapping[str, Column], date_format: str | None) -> Times:
+def finish_times(times: Times, reading: Reading) -> Times:
+    """Rounds one series' times, and puts them in the stated zone."""
+    starts = np.zeros(1, np.intp)
+    times, skipped = localize(round_times(times, starts), reading.time_zone, starts)
+    if len(skipped):
+        raise skipped_time(times, skipped[0])
+    return times
+
+
+def read_columns(columns: Mapping[str, Column], date_format: str | None) -> Times:
+    """Reads the times as they are written, before any rounding or change of zone."""
     (name, first), *others = columns.items()
     if not others:
-        return column_times(first, named_unit(name), date_format)
+        return read_column(first, named_unit(name), date_format)
     if all(map(part_beside_year, columns)) and not holds_dates(name, first, years=False):
-        return from_parts(columns)
+        return read_parts(columns)
     if len(others) == 1 and not holds_dates(name, first) and holds_dates(*others[0]):
         (name, first), others = others[0], [(name, first)]
     clocks = dict(others)
     has_clock = date_format and any(code in date_format for code in ("%H", "%I"))
     if (len(clocks) == 1 or are_parts(clocks)) and (is_moment(first.type) or not has_clock):
-        days = column_times(first, "date", date_format)
-        if days.dated and days.zone is None and not split(str(others[0][1][0]))[2]:
-            clock = others[0][1] if len(clocks) == 1 else joined(clocks, ":", width=2)
-            return as_times(days.ticks // DAY, column_clocks(clock))
-    return column_times(joined(columns, " "), date_format=date_format)
+        days = read_column(first, "date", date_format)
+        if days.dated and days.zone is None and not split_time(str(others[0][1][0]))[2]:
+            clock = others[0][1] if len(clocks) == 1 else join_cells(clocks, ":", width=2)
+            return as_times(days.ticks // DAY, read_clocks(clock))
+    return read_column(join_cells(columns, " "), date_format=date_format)
 
 
 def are_parts(columns: Mapping[str, Column]) -> bool:
     return list(map(time_part, columns)) in (["hour", "minute"], ["hour", "minute", "second"])
 
 
-def joined(columns: Mapping[str, Column], mark: str, width: int = 0) -> Column:
+def join_cells(columns: Mapping[str, Column], mark: str, width: int = 0) -> Column:
     """Each row's cells as one text, with zeros before those that are not `width` long."""
     texts = [pc.utf8_lpad(as_texts(unwrapped(each)), width, "0") for each in columns.values()]
     return pc.binary_join_element_wise(*texts, pa.scalar(mark, pa.large_string()))

@@ -1,4 +1,4 @@
-"""The errors of a single time."""
+"""Days, weeks, months, quarters and years as people spell them, in words or as numbers."""
 
 import re
 from collections.abc import Iterator
@@ -28,8 +28,9 @@ class OrderError(CellError):
     def __init__(self, cell: str) -> None:
         super().__init__(
             0,
-            f"is {cell!r}, and no date shows whether the day or the month comes first. Write dates "
-            "as 2024-01-31, or state the format, as in --date-format '%d/%m/%Y'.",
+            f"is {cell!r}, and no date of its series shows whether the day or the month comes "
+            "first. Write dates as 2024-01-31, or state their order, as in --date-format "
+            "'%d/%m/%Y'.",
         )
 
 
@@ -59,7 +60,7 @@ def unreadable(position: SupportsInt, cell: object) -> CellError:
     )
 
 
-Days = tuple[Array, Array]  # int64 days, and bool: whether the fields make a date
+Days = tuple[Array, Array]  # int64 days from 1970-01-01, and bool: whether the fields make a date
 USUAL_MIDDLE = 1945  # a run of two-digit years has its middle in the hundred years from this one
 
 MONTH_NAMES = (  # English, German, French and Spanish
@@ -99,7 +100,7 @@ def ordinal_days(year: Array, day: Array) -> Days:
 
 
 def week_days(year: Array, week: Array, weekday: Array | int = 1) -> Days:
-    """ISO 8601: a week starts on Monday, and belongs to the year that has its Thursday."""
+    """The days of ISO weeks, which start on Monday and belong to the year of their Thursday."""
     fourth, exists = calendar_days(year, 1, 4)
     monday = fourth - weekday_of(fourth) + 7 * (week - 1)
     exists &= (week >= 1) & (monday + 3 < calendar_days(year + 1)[0])
@@ -170,18 +171,18 @@ class Candidate:
 
 
 @cache
-def pattern(template: str) -> re.Pattern[str]:
+def compile_template(template: str) -> re.Pattern[str]:
     groups = (f"(?:{TOKENS[each]})" if each in TOKENS else each for each in template)
     return re.compile("".join(groups))
 
 
-def plain(text: str) -> str:
+def normalize_day(text: str) -> str:
     text = " ".join(text.lower().replace("\N{EN DASH}", "-").split()).rstrip(",.")
     return PACKED.sub(r"\1-\2-\3", WEEKDAY.sub("", text))
 
 
 def read_as(template: str, texts: list[str]) -> Candidate | None:
-    spelling = pattern(template)
+    spelling = compile_template(template)
     rows = []
     for found in map(spelling.fullmatch, texts):
         if found is None:
@@ -193,11 +194,11 @@ def read_as(template: str, texts: list[str]) -> Candidate | None:
         name: np.array([MONTH_NUMBERS.get(c, 0) if name == "name" else int(c) for c in cells])
         for name, cells in zip(spelling.groupindex, zip(*rows, strict=True), strict=True)
     }
-    days, exists = from_fields(fields)
+    days, exists = days_from_fields(fields)
     return Candidate(template, days, exists if len(rows) == len(texts) else np.r_[exists, False])
 
 
-def from_fields(fields: dict[str, Array]) -> Days:
+def days_from_fields(fields: dict[str, Array]) -> Days:
     year = fields["year"] if "year" in fields else whole_years(fields["short"])
     if "week" in fields:
         return week_days(year, fields["week"], fields.get("weekday", 1))
@@ -215,18 +216,18 @@ def from_fields(fields: dict[str, Array]) -> Days:
 
 
 def is_day(text: str) -> bool:
-    texts = [plain(text)]
+    texts = [normalize_day(text)]
     return any((found := read_as(each, texts)) and found.exists[0] for each in TEMPLATES)
 
 
 def parse_days(cells: list[str], unit: str) -> Candidate:
     """Reads distinct cells. `unit` is what their column's name says that they are."""
-    texts = [plain(cell) for cell in cells]
+    texts = [normalize_day(cell) for cell in cells]
     failed = 0
     for templates in (NAMED.get(unit, ()), TEMPLATES, VAGUE):
         tried = [found for each in templates if (found := read_as(each, texts))]
         if whole := [each for each in tried if each.exists.all()]:
-            if (chosen := choose(whole, unit)) is None:
+            if (chosen := choose_candidate(whole, unit)) is None:
                 raise OrderError(cells[0])
             return chosen
         failed = max([failed, *(int(each.exists.argmin()) for each in tried)])
@@ -239,11 +240,11 @@ def parse_days(cells: list[str], unit: str) -> Candidate:
 
 
 def has_one_slip(candidate: Candidate) -> bool:
-    """Years of months with one 2023-13 among them are not weeks."""
+    """Whether all but one of many cells fit, as with one 2023-13 among months."""
     return len(candidate.exists) > 13 and np.count_nonzero(~candidate.exists) == 1
 
 
-def choose(candidates: list[Candidate], unit: str) -> Candidate | None:
+def choose_candidate(candidates: list[Candidate], unit: str) -> Candidate | None:
     """The reading that was meant, of those that fit every cell."""
     fiscal = [each for each in candidates if each.fiscal]
     if fiscal and (len(fiscal[0].days) > 1 or unit == "year"):  # 2004-05, 2005-06 are no months
@@ -251,20 +252,20 @@ def choose(candidates: list[Candidate], unit: str) -> Candidate | None:
     candidates = [each for each in candidates if not each.fiscal] or fiscal
     year_last = [each for each in candidates if each.template not in YEAR_FIRST]
     for each in candidates:
-        if each.template in YEAR_FIRST and all(likelier(each.days, o.days) for o in year_last):
+        if each.template in YEAR_FIRST and all(is_likelier(each.days, o.days) for o in year_last):
             return each
     if all((each.days == year_last[0].days).all() for each in year_last):
         return year_last[0]
-    even = [each for each in year_last if evenly_spaced(each.days, 4)]  # as over a long weekend
+    even = [each for each in year_last if is_evenly_spaced(each.days, 4)]  # as over a long weekend
     return even[0] if len(even) == 1 else None
 
 
-def evenly_spaced(days: Array, slack: int) -> bool:
+def is_evenly_spaced(days: Array, slack: int) -> bool:
     gaps = np.diff(np.unique(days))
     return len(gaps) == 0 or bool(gaps.max() <= slack * gaps.min())
 
 
-def likelier(days: Array, others: Array) -> bool:
+def is_likelier(days: Array, others: Array) -> bool:
     """Whether one reading is clearly more like a series than another."""
     own, other = regularity(days), regularity(others)
     return own > other if own or other else bool(4 * np.ptp(days) < np.ptp(others))
@@ -272,7 +273,7 @@ def likelier(days: Array, others: Array) -> bool:
 
 def regularity(days: Array) -> int:
     """0 for uneven dates, 1 for months or years on an odd day such as the 24th, and else 2."""
-    if not evenly_spaced(days, 7):
+    if not is_evenly_spaced(days, 7):
         return 0
     monthly = np.diff(np.unique(days)).min(initial=28) >= 28
     at_an_end = anchor_bits(days) & ((1 << FIXED) - 1)
@@ -293,7 +294,7 @@ FIELD_WIDTHS = {  # by a column's name and the digits of its numbers
 }
 
 
-def from_numbers(numbers: Array, unit: str = "") -> Times:
+def parse_numbers(numbers: Array, unit: str = "") -> Times:
     """Dates where all the numbers spell one, and else the numbers as they are.
 
     `unit` is what their column's name says that they are.
@@ -305,23 +306,23 @@ def from_numbers(numbers: Array, unit: str = "") -> Times:
     if unit in ("date", "week", "month") and is_serial(low, high, numbers, unit):
         seconds = np.rint((numbers - SERIAL_EPOCH) * 86_400).astype(np.int64)
         return Times.plain((seconds * SECOND).view(MOMENT))
-    found = packed(numbers, low, high, unit) or run_together(numbers, unit)
-    return found or unix_times(numbers, low, high) or Times.plain(numbers)
+    found = parse_year_first(numbers, low, high, unit) or parse_year_last(numbers, unit)
+    return found or parse_unix_times(numbers, low, high) or Times.plain(numbers)
 
 
 def is_serial(low: float, high: float, numbers: Array, unit: str) -> bool:
-    """A spreadsheet counts days, and shows that count once a cell has lost its format."""
+    """Whether these are a spreadsheet's day counts, as a cell shows without its format."""
     if not SERIAL_DAYS[0] <= low <= high <= SERIAL_DAYS[1]:
         return False
     return unit == "date" or np.diff(np.unique(numbers)).min(initial=7) >= 7
 
 
-def packed(numbers: Array, low: float, high: float, unit: str) -> Times | None:
-    """A year with more digits after it, or after its decimal point."""
+def parse_year_first(numbers: Array, low: float, high: float, unit: str) -> Times | None:
+    """Reads a year with more digits after it, or after its decimal point."""
     if FIRST_YEAR <= low <= high < LAST_YEAR + 1:
-        return dotted(numbers, unit)
+        return parse_dotted(numbers, unit)
     if unit in ("month", "date") and 1 <= low <= high < 13:  # 01.2024
-        return dated(calendar_days(*fraction(numbers, 4)[::-1]), earliest=FIRST_YEAR)
+        return times_if_valid(calendar_days(*split_decimals(numbers, 4)[::-1]), earliest=FIRST_YEAR)
     digits = len(str(int(high))) - 4
     if digits < 1 or not FIRST_YEAR <= low // 10**digits <= high // 10**digits <= LAST_YEAR:
         return None
@@ -329,21 +330,21 @@ def packed(numbers: Array, low: float, high: float, unit: str) -> Times | None:
         return None
     year, rest = np.divmod(numbers.astype(np.int64), 10**digits)
     if digits in (4, 6, 8, 10):
-        times, exists = with_clock(year, rest * 10 ** (10 - digits))
+        times, exists = unpack_moments(year, rest * 10 ** (10 - digits))
         if unit == "date" and 0.9 <= exists.mean() < 1:  # a slip among dates
             raise unreadable(exists.argmin(), int(numbers[exists.argmin()]))
         return times if exists.all() else None
-    if unit == "date" and rest.max() > 12 and (days := run_together(numbers, unit)):  # 200131
+    if unit == "date" and rest.max() > 12 and (days := parse_year_last(numbers, unit)):  # 200131
         return days
     if digits == 2 and unit == "week" and rest.max() <= 53:
         weeks = week_days(year, rest)
         if not weeks[1].all():
             raise no_such_week(weeks[1].argmin(), str(int(numbers[weeks[1].argmin()])))
-    return next(filter(None, map(dated, periods(year, rest, digits, unit))), None)
+    return next(filter(None, map(times_if_valid, guess_periods(year, rest, digits, unit))), None)
 
 
-def run_together(numbers: Array, unit: str) -> Times | None:
-    """Dates that do not start with a whole year, such as 240131 and 31012024, by their name."""
+def parse_year_last(numbers: Array, unit: str) -> Times | None:
+    """Reads dates that do not start with a whole year, such as 240131 and 31012024."""
     low, digits = numbers.min(), len(str(int(numbers.max())))
     widths = FIELD_WIDTHS.get((unit, digits + digits % 2))
     if widths is None or low < 1000 or len(numbers) > MAX_DATES or (numbers % 1).any():
@@ -357,41 +358,43 @@ def run_together(numbers: Array, unit: str) -> Times | None:
     except CellError:
         return None
     as_named = not found.fiscal and ("K" in found.template) == (unit == "week")
-    return dated((found.days, found.exists), FIRST_YEAR) if as_named else None
+    return times_if_valid((found.days, found.exists), FIRST_YEAR) if as_named else None
 
 
-def periods(year: Array, rest: Array, digits: int, unit: str) -> Iterator[Days]:
+def guess_periods(year: Array, rest: Array, digits: int, unit: str) -> Iterator[Days]:
     if unit == "quarter" or (digits == 1 and year.min() < year.max() and rest.max() == 4):
         yield calendar_days(year, 3 * rest - 2)
     if digits == 2 and unit != "week":
         yield calendar_days(year, rest)
     if digits == 2 and unit != "month":
         yield week_days(year, rest)
+    if digits == 3 and unit in ("month", "period"):  # as SAP writes a fiscal period
+        yield calendar_days(year, rest)
     if digits == 3 and unit == "date":
         yield ordinal_days(year, rest)
 
 
-def dotted(numbers: Array, unit: str) -> Times | None:
-    """2024.3 for a quarter, and 2024.03 for a month or a week. 2024.25 is a fraction of a year."""
+def parse_dotted(numbers: Array, unit: str) -> Times | None:
+    """Reads 2024.3 as a quarter, and 2024.03 as a month or a week. 2024.25 is a number."""
     for digits in (1, 2):
-        year, rest = fraction(numbers, digits)
+        year, rest = split_decimals(numbers, digits)
         # Weeks need their name, and 2024.01 to 2024.12 are not likely to be fractions.
         if rest.min() >= 1 and (unit == "week" or rest.max() <= 12):
-            for days in periods(year, rest, digits, unit):
-                if times := dated(days):
+            for days in guess_periods(year, rest, digits, unit):
+                if times := times_if_valid(days):
                     return times
     return None
 
 
-def fraction(numbers: Array, digits: int) -> tuple[Array, Array]:
+def split_decimals(numbers: Array, digits: int) -> tuple[Array, Array]:
     """The whole part, and the decimals as a number: 0 where there are more than `digits`."""
     scaled = np.rint(numbers * 10**digits)
     whole, rest = np.divmod(scaled.astype(np.int64), 10**digits)
     return whole, np.where(np.abs(numbers * 10**digits - scaled) < 0.02, rest, 0)
 
 
-def with_clock(year: Array, rest: Array) -> tuple[Times, Array]:
-    """`rest` has two digits each for the month, day, hour, minute and second."""
+def unpack_moments(year: Array, rest: Array) -> tuple[Times, Array]:
+    """The times, and which exist. `rest` has two digits for each field from month to second."""
     month, day, hour, minute, second = (rest // 100**place % 100 for place in range(4, -1, -1))
     days, exists = calendar_days(year, month, day)
     clocks = (3600 * hour + 60 * minute + second) * SECOND
@@ -399,13 +402,13 @@ def with_clock(year: Array, rest: Array) -> tuple[Times, Array]:
     return as_times(days, clocks), exists
 
 
-def dated(found: Days, earliest: int = 1) -> Times | None:
+def times_if_valid(found: Days, earliest: int = 1) -> Times | None:
     days, exists = found
     in_range = 365 * (earliest - 1971) <= days.min() <= days.max() <= 366 * (LAST_YEAR - 1969)
     return as_times(days) if in_range and exists.all() else None
 
 
-def unix_times(numbers: Array, low: float, high: float) -> Times | None:
+def parse_unix_times(numbers: Array, low: float, high: float) -> Times | None:
     """Seconds, milliseconds, microseconds or nanoseconds since 1970, by their size."""
     first, last = EPOCH_SECONDS
     for epoch in (1, 10**3, 10**6, 10**9):
@@ -415,10 +418,10 @@ def unix_times(numbers: Array, low: float, high: float) -> Times | None:
             return None
         ticks = np.rint(numbers * (SECOND / epoch)).astype(np.int64)
         moments = ticks.view(MOMENT)
-        return None if merges(numbers, ticks) else Times(moments, moments, epoch=epoch)
+        return None if merges_neighbours(numbers, ticks) else Times(moments, moments, epoch=epoch)
     return None
 
 
-def merges(exact: Array, coarse: Array) -> bool:
+def merges_neighbours(exact: Array, coarse: Array) -> bool:
     """Whether rounding made neighbours equal that were not."""
     return bool(((coarse[1:] == coarse[:-1]) & (exact[1:] != exact[:-1])).any())

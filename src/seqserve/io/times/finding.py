@@ -14,9 +14,8 @@ from .columns import (
     STEP_NAMES,
     TIME_NAMES,
     TIME_PARTS,
+    WORDS,
     Column,
-    column_clocks,
-    column_times,
     first_texts,
     head,
     holds_dates,
@@ -25,10 +24,12 @@ from .columns import (
     is_text,
     named_unit,
     part_beside_year,
+    read_clocks,
+    read_column,
     restarts_yearly,
     time_part,
 )
-from .texts import CLOCK_START, NUMBER, ON_DAY, looks_like_date, split
+from .texts import CLOCK_START, NUMBER, ON_DAY, looks_like_date, split_time
 
 __all__ = [
     "STEP_NAMES",
@@ -41,6 +42,10 @@ __all__ = [
 ]
 
 YEAR_DIVISIONS = ("week", "month", "quarter", "ordinal", "period")  # in order of preference
+SPAN_STARTS = {"start", "begin", "beginning", "from", "von", "beginn", "debut", "inicio", "desde"}
+SPAN_ENDS = {"end", "ending", "stop", "finish", "to", "until", "bis", "ende", "fin", "hasta"}
+STEP_WORDS = {*TIME_PARTS, "time", "step", "timestep", "period", "tick", "tag", "woche", "monat"}
+COUNT_WORDS = {"nth", "n", "index", "idx", "no", "nr", "num", "number", "id", "counter", "elapsed"}
 EXCEL_DAYS = ("1899-12-3", "1900-01-01")  # the dates of a cell that holds only a clock
 
 
@@ -50,20 +55,24 @@ def holds_clocks(column: Column) -> bool:
         return is_clock(kind) and len(head(column)) > 0 and clock_span(column) is not None
     cells = first_texts(column)
     if is_moment(kind):
-        return bool(cells) and all(cell.startswith(EXCEL_DAYS) for cell in cells) and varies(column)
+        return (
+            bool(cells)
+            and all(cell.startswith(EXCEL_DAYS) for cell in cells)
+            and stays_on_one_day(column)
+        )
     bare = [found[3] for found in map(ON_DAY.fullmatch, cells) if found]
     return bool(bare) and all(map(CLOCK_START.match, bare))
 
 
-def varies(column: Column) -> bool:
+def stays_on_one_day(column: Column) -> bool:
     """Whether moments on Excel's first day stay there, unlike a series that starts in 1900."""
-    return bool(np.ptp(column_times(head(column)).ticks) <= 2 * DAY)
+    return bool(np.ptp(read_column(head(column)).ticks) <= 2 * DAY)
 
 
 def clock_span(column: Column) -> int | None:
     """How far apart the earliest and the latest clock are; None if these are no clocks."""
     with suppress(InputError):
-        clocks = column_clocks(head(column))
+        clocks = read_clocks(head(column))
         if 0 <= clocks.min() <= clocks.max() <= DAY:
             return int(np.ptp(clocks))
     return None
@@ -84,24 +93,66 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     if dated == [parts.get("year")] and finest:
         dated = [name for name in dated if holds_dates(name, free[name], years=False)]
     if dated:
-        return with_clock(main_date(dated, free), columns)
+        return with_clock(choose_date(dated, free), columns)
     if "year" in parts and finest and not numbers_dates(parts[finest], free[parts[finest]]):
         used = dict.fromkeys(("year", *(() if finest in TIME_PARTS else [finest]), *TIME_PARTS))
         return tuple(parts[part] for part in used if part in parts)
     named = [name for name in columns if simple(name) in TIME_NAMES]
     numbered = [name for name, column in free.items() if numbers_dates(name, column)]
+    numbered.sort(key=lambda name: -len(head(free[name]).unique()))  # the finest first
     for name in [*(name for name in named if name in free), *numbered][:1]:
         return with_clock(name, columns)
     steps = [name for name in free if simple(name) in STEP_NAMES]
     steps = steps or [name for name in free if named_unit(name) == time_part(name) == "year"]
+    if len(steps) != 1:
+        steps = [name for name, column in free.items() if counts_steps(name, column)]
     return tuple(named[:1] or (steps if len(steps) == 1 else ()))
 
 
-def main_date(dated: list[str], columns: Mapping[str, Column]) -> str:
-    """The column with a usual name, or the one that is much finer than the others."""
+def name_words(name: str) -> set[str]:
+    return set(map(str.lower, WORDS.findall(name[:200])))
+
+
+def counts_steps(name: str, column: Column) -> bool:
+    """Whether a column counts steps, as `Nth day`, `week_index` or `Days since launch` do."""
+    words = name_words(name)
+    units = {word for word in words if word.removesuffix("s") in STEP_WORDS}
+    if not units or (len(units) > 1 and "of" in words):  # the day of the week starts again
+        return False
+    try:
+        numbers = read_column(head(column)).ticks
+    except InputError:
+        return False
+    gaps = np.diff(np.unique(numbers))
+    if len(gaps) < 2 or (numbers % 1).any():
+        return False
+    # Another word may make it a measure, as in `delivery days`, so that must count without fail.
+    moves = np.diff(numbers)
+    single = (np.abs(moves[moves != 0]) == gaps.min()).mean()
+    return bool(single >= (0.6 if words - units <= COUNT_WORDS or "since" in words else 0.95))
+
+
+def find_span_start(names: list[str]) -> list[str]:
+    """Of columns that hold the start and the end of each step, the start. Else all of them."""
+    others = [name for name in names if not name_words(name) & SPAN_ENDS]
+    starts = [name for name in others if name_words(name) & SPAN_STARTS]
+    return starts if starts and len(others) < len(names) else others or names
+
+
+def find_span_ends(columns: Mapping[str, Column]) -> list[str]:
+    """The columns that only say when each step ends, beside one that says when it starts."""
+    if not any(name_words(name) & SPAN_STARTS for name in columns):
+        return []
+    ends = (name for name in columns if name_words(name) & SPAN_ENDS)
+    return [name for name in ends if holds_clocks(columns[name]) or is_date(name, columns)]
+
+
+def choose_date(dated: list[str], columns: Mapping[str, Column]) -> str:
+    """The column with a usual name, the start of a span, or the one that is much the finest."""
     usual = [name for name in dated if simple(name) in TIME_NAMES]
+    dated = find_span_start(dated)
     if len(dated) == 1 or len(usual) == 1:
-        return (usual or dated)[0]
+        return (usual if len(usual) == 1 else dated)[0]
     counts = sorted((len(head(columns[name]).unique()), name) for name in dated)
     if counts[-1][0] < 2 * counts[-2][0]:
         names = ", ".join(map(repr, dated[:12]))
@@ -112,16 +163,16 @@ def main_date(dated: list[str], columns: Mapping[str, Column]) -> str:
 def numbers_dates(name: str, column: Column) -> bool:
     """Whether a column's numbers are dates, and not amounts that could be read as such."""
     unit, cells = named_unit(name), first_texts(column, 1)
-    if not cells or not NUMBER.fullmatch(cells[0]) or not (unit or len(cells[0]) >= 8):
+    if not cells or not NUMBER.fullmatch(cells[0]) or not (unit or len(cells[0]) >= 6):
         return False
     try:
-        times = column_times(head(column), unit)
+        times = read_column(head(column), unit)
     except InputError:
         return False
     if not times.dated or (times.epoch and unit not in ("date", "time")):
         return False
     distinct = np.unique(times.instants)
-    if len(distinct) < 3:
+    if len(distinct) < (3 if unit or len(cells[0]) >= 8 else 6):
         return bool(unit) and not times.epoch and len(times) > 2 * len(distinct)
     return infer_frequency(Times.plain(distinct)) != IRREGULAR
 
@@ -132,7 +183,7 @@ def with_clock(date: str, columns: Mapping[str, Column]) -> tuple[str, ...]:
     if not (hours := clocks or [name for name in columns if name != date and names_clock(name)]):
         return (date,)
     if len(hours) > 1:
-        hours = [name for name in hours if names_clock(name)]
+        hours = [name for name in hours if names_clock(name)] or find_span_start(hours)
     if len(hours) != 1 or not is_date(date, columns) or has_own_clock(columns[date]):
         return (date,)
     if clocks:
@@ -141,7 +192,7 @@ def with_clock(date: str, columns: Mapping[str, Column]) -> tuple[str, ...]:
     dates = head(columns[date])
     if len(dates.unique()) == len(dates) or not clock_span(columns[hours[0]]):
         return (date,)
-    clock = column_clocks(head(columns[hours[0]]))
+    clock = read_clocks(head(columns[hours[0]]))
     if (clock % (HOUR // 12)).any():  # measured amounts
         return (date,)
     minutes = [name for name in columns if time_part(name) == "minute"]
@@ -160,6 +211,6 @@ def names_clock(name: str) -> bool:
 def has_own_clock(column: Column) -> bool:
     """Whether dates come with a time of day other than midnight."""
     if is_moment(head(column).type):
-        return bool((column_times(head(column)).wall.view(np.int64) % DAY).any())
-    clocks = (split(cell)[1] for cell in first_texts(column, 25))
+        return bool((read_column(head(column)).wall.view(np.int64) % DAY).any())
+    clocks = (split_time(cell)[1] for cell in first_texts(column, 25))
     return any(clock.strip("0:.") and not clock.startswith("12:00") for clock in clocks)

@@ -1,7 +1,9 @@
-"""Times of day, and the rounding errors that spreadsheets leave in them."""
+"""Times written as text: a day, perhaps a clock, and perhaps a zone.
+
+Tables and requests share these functions, which need neither Arrow nor pandas for usual spellings.
+"""
 
 import re
-from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
@@ -14,17 +16,15 @@ import numpy as np
 
 from ...core.arrays import Array
 from ...core.errors import InputError, brief
-from ...core.panel import Panel
 from ...core.times import DAY, HOUR, MOMENT, SECOND, Times, zone_offsets
 from ..numbers import MISSING
 from .dates import (
     CellError,
     as_times,
-    from_numbers,
     is_day,
-    merges,
     no_time,
     parse_days,
+    parse_numbers,
     unreadable,
     whole_years,
 )
@@ -53,7 +53,7 @@ def parse_clock(text: str) -> int | None:
 
 
 def parse_clocks(texts: list[str]) -> Array:
-    """A column of clocks alone. Of a span such as `08:00 - 09:00`, the start."""
+    """Reads a column of clocks alone. Of a span such as `08:00 - 09:00`, the start."""
     found = [each for each in map(ON_DAY.fullmatch, texts) if each]
     dateless = all(each[2] for each in found)  # strptime's date for a clock with none
     clocks = []
@@ -65,8 +65,8 @@ def parse_clocks(texts: list[str]) -> Array:
     return np.array(clocks)
 
 
-def numbered_clocks(numbers: Array) -> Array:
-    """Fractions of a day as Excel keeps them, hours up to 24, or numbers such as 930 for 09:30."""
+def parse_clock_numbers(numbers: Array) -> Array:
+    """Reads fractions of a day as Excel keeps them, hours up to 24, or 930 for 09:30."""
     if numbers.max() <= 1 and (numbers % 1).any():
         clocks = numbers * 86_400
     elif numbers.max() < 100:
@@ -79,18 +79,23 @@ def numbered_clocks(numbers: Array) -> Array:
     return np.asarray(np.rint(clocks * 1000).astype(np.int64) * 1000)
 
 
-def rounded(times: Times) -> Times:
-    """Whole seconds, if all times are a hair off them: Excel's 23:59:59.998 is midnight."""
+def round_times(times: Times, starts: Array) -> Times:
+    """Rounds each series whose times are all a hair off: Excel's 23:59:59.998 is midnight."""
     # A second is a multiple of 64 microseconds, and an error of a few milliseconds is not.
     if not times.dated or times.epoch or not np.bitwise_or.reduce(times.ticks) & 63:
         return times
+    exact = ticks = times.ticks
+    pending = np.bitwise_or.reduceat(exact, starts) & 63 > 0
     for unit, slack in ROUNDINGS:
-        whole = (times.ticks + unit // 2) // unit * unit
-        if np.abs(whole - times.ticks).max() <= slack and not merges(times.ticks, whole):
-            instants = whole.view(MOMENT)
-            wall = instants if times.zone is None else instants + (times.wall - times.instants)
-            return replace(times, instants=instants, wall=wall)
-    return times
+        whole = (exact + unit // 2) // unit * unit
+        merged = np.r_[False, (whole[1:] == whole[:-1]) & (exact[1:] != exact[:-1])]
+        merged[starts] = False
+        near = pending & ~np.logical_or.reduceat(merged | (np.abs(whole - exact) > slack), starts)
+        ticks = np.where(near.repeat(np.diff(starts, append=len(exact))), whole, ticks)
+        pending &= ~near
+    instants = ticks.view(MOMENT)
+    wall = instants if times.zone is None else instants + (times.wall - times.instants)
+    return replace(times, instants=instants, wall=wall)
 
 
 OFFSET = re.compile(r"(?:UTC|GMT)?([+-])([01]?\d|2[0-3])(?::?([0-5]\d))?")
@@ -154,28 +159,37 @@ def in_zone(instants: Array, zone: tzinfo) -> Times:
     return Times(instants, instants + zone_offsets(zone, instants), zone)
 
 
-def localized(times: Times, name: str) -> Times:
-    """Times with no zone as this zone's wall clock, and others converted to it."""
+def localize(times: Times, name: str | None, starts: Array) -> tuple[Times, Array]:
+    """Reads times with no zone as this zone's wall clock, and converts others to it.
+
+    Also returns the rows whose time its clocks skip. `starts` are the first rows of the series.
+    """
+    if not name or not times.dated:
+        return times, starts[:0]
     zone, wall = find_zone(name), times.wall
     if times.zone is not None or times.epoch:
-        return replace(in_zone(times.instants, zone), epoch=times.epoch)
+        return replace(in_zone(times.instants, zone), epoch=times.epoch), starts[:0]
     # Near a clock change, the offset is that of the day before or that of the day after.
     early, late = (wall - zone_offsets(zone, wall + days) for days in (-ONE_DAY, ONE_DAY))
     early_fits, late_fits = (in_zone(each, zone).wall == wall for each in (early, late))
-    if (skipped := ~early_fits & ~late_fits).any():
-        raise CellError(
-            skipped.argmax(),
-            f"is {times.label(int(skipped.argmax()))}, which the clocks of {name} skip. Check the "
-            "zone, or give each time its offset.",
-        )
-    is_late = ~early_fits
+    is_late, stops = ~early_fits, np.r_[starts[1:], len(wall)]
     twice = np.flatnonzero(early_fits & late_fits & (early != late))
-    for rows in np.split(twice, np.flatnonzero(np.diff(twice) > 1) + 1) if len(twice) else ():
-        newest_first = wall[max(rows[0] - 1, 0)] > wall[min(rows[-1] + 1, len(wall) - 1)]
-        for clock in np.unique(wall[rows]):  # the second half of its rows came after the change
-            same = rows[wall[rows] == clock][:: -1 if newest_first else 1]
-            is_late[same[(len(same) + 1) // 2 :]] = True
-    return Times(np.where(is_late, late, early), wall, zone)
+    cuts = np.flatnonzero(np.diff(starts.searchsorted(twice, "right"))) + 1
+    for rows in np.split(twice, cuts) if len(twice) else ():
+        series = starts.searchsorted(rows[0], "right") - 1
+        rows = rows[:: -1 if wall[starts[series]] > wall[stops[series] - 1] else 1]
+        rows = rows[wall[rows].argsort(kind="stable")]
+        first, stop = (wall[rows].searchsorted(wall[rows], side) for side in ("left", "right"))
+        is_late[rows] = 2 * np.arange(len(rows)) >= first + stop  # the second half of a time's rows
+    return Times(np.where(is_late, late, early), wall, zone), np.flatnonzero(is_late & ~late_fits)
+
+
+def skipped_time(times: Times, row: int) -> CellError:
+    return CellError(
+        row,
+        f"is {Times.plain(times.wall).label(row)}, which the clocks of {times.zone} skip. Check "
+        "the zone, or give each time its offset.",
+    )
 
 
 LONGEST = 64  # characters in a time
@@ -183,11 +197,46 @@ NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][+-]?\d+)?")
 MONTH_DOT_YEAR = re.compile(r"[01]\d\.(19|20)\d\d")
 # ISO 8601 with no colons, or with the hour alone.
 BARE_CLOCK = re.compile(r"(\d{4}-?\d\d-?\d\d)[T _](\d\d?)(\d\d)?(\d\d)?(?=$|[Z+.-])")
+SEASON_NOTE = re.compile(r" \([A-Z]{3,5}\)$")  # (CEST), which some put only beside a clock change
 GUESSED = ("ISO8601", "mixed")  # pandas' names for no one format
 
 
+def parse_iso(data: bytes, count: int) -> Times | None:
+    """Reads ISO 8601 times of one shape and length, laid end to end. None for anything else."""
+    width, shapes = len(data) // count, data.translate(ZEROS)
+    if (found := ISO_SHAPE.fullmatch(shapes[:width])) is None:
+        return None
+    local = width - len(found[1] or b"")
+    if shapes != shapes[:width] * count:  # perhaps offsets on both sides of UTC
+        shapes = shapes.replace(b"+00:00", b"-00:00")
+        if local == width or shapes != shapes[:width] * count:
+            return None
+    if width == 7 and (int(data[:4]) + 1) % 100 == int(data[5:7]):  # perhaps a fiscal year
+        return None
+    cells = np.ndarray(count, f"S{local}", data, strides=width)
+    try:  # NumPy crashes on a bad date in a longer array, for which it lets go of the GIL
+        blocks = [cells[at : at + ISO_BLOCK].astype(MOMENT) for at in range(0, count, ISO_BLOCK)]
+    except ValueError:
+        return None
+    wall = np.concatenate(blocks) if blocks[1:] else blocks[0]
+    if wall.view(np.int64).min() < FIRST_MOMENT:  # NumPy has a year 0
+        return None
+    if local == width:
+        return Times.plain(wall)
+    suffixes = np.ndarray(count, f"S{width - local}", data, local, width)
+    runs = np.flatnonzero(np.r_[True, suffixes[1:] != suffixes[:-1]])
+    distinct, which = np.unique(suffixes[runs], return_inverse=True)
+    minutes = [offset_minutes(suffix.decode(), set()) for suffix in distinct]
+    if None in minutes:
+        return None
+    return with_offsets(wall, np.array(minutes)[which].repeat(np.diff(runs, append=count)))
+
+
 def parse_texts(cells: list[str], unit: str = "", date_format: str | None = None) -> Times:
-    """`unit` is what the column's name says that the times are, such as `week`."""
+    """Reads cells of one spelling. `unit` is what their column's name says, such as `week`."""
+    even = not date_format and unit != "week" and len(set(map(len, cells))) == 1
+    if even and (times := parse_iso("".join(cells).encode("ascii", "replace"), len(cells))):
+        return times
     texts = [cell.strip() for cell in cells]
     for position, text in enumerate(texts):
         if len(text) > LONGEST:
@@ -195,38 +244,35 @@ def parse_texts(cells: list[str], unit: str = "", date_format: str | None = None
         if text.lower() in MISSING or text == "NaT":
             raise no_time(position)
     if date_format and date_format not in GUESSED:
-        return from_format(texts, date_format)
+        return parse_format(texts, date_format)
     if NUMBER.fullmatch(texts[0]) and not MONTH_DOT_YEAR.fullmatch(texts[0]):
-        times = from_numerals(texts, unit)
+        for position in (at for at, text in enumerate(texts) if not NUMBER.fullmatch(text)):
+            raise unreadable(position, texts[position])
+        times = parse_numbers(np.array([float(text.replace(",", ".")) for text in texts]), unit)
         if times.dated or unit != "month" or "." not in texts[0]:
             return times
         with suppress(CellError):  # 2024.1 for January, and 2024.10 for October
-            return from_words(texts, unit)
+            return parse_words(texts, unit)
         return times
-    return from_words(texts, unit)
+    return parse_words(texts, unit)
 
 
-def from_numerals(texts: list[str], unit: str) -> Times:
-    for position, text in enumerate(texts):
-        if not NUMBER.fullmatch(text):
-            raise unreadable(position, text)
-    return from_numbers(np.array([float(text.replace(",", ".")) for text in texts]), unit)
-
-
-def split(text: str) -> tuple[str, str, str]:
-    """The day, the clock and the zone. Of a span such as `08:00 - 09:00`, the start."""
+@lru_cache(4096)
+def split_time(text: str) -> tuple[str, str, str]:
+    """Splits a time into its day, clock and zone. Of a span such as `08:00 - 09:00`, the start."""
     if bare := BARE_CLOCK.match(text):
         text = f"{bare[1]} {bare[2]}:{bare[3] or '00'}:{bare[4] or '00'}{text[bare.end() :]}"
     if (start := CLOCK_START.search(text)) is None:
         return text, "", ""
     day = text[: start.start()].removesuffix("T").removesuffix(" at ")
     clock = text[start.start() :].partition(" - ")[0].replace("\N{NARROW NO-BREAK SPACE}", " ")
+    clock = SEASON_NOTE.sub("", clock)
     zone = SUFFIX.search(clock)
     return (day, clock[: zone.start()], zone["zone"]) if zone else (day, clock, "")
 
 
-def from_words(texts: list[str], unit: str) -> Times:
-    days, clocks, suffixes = map(list, zip(*map(split, texts), strict=True))
+def parse_words(texts: list[str], unit: str) -> Times:
+    days, clocks, suffixes = map(list, zip(*map(split_time, texts), strict=True))
     places = {day: place for place, day in enumerate(dict.fromkeys(days))}
     try:
         found = parse_days(list(places), unit)
@@ -244,8 +290,8 @@ def from_words(texts: list[str], unit: str) -> Times:
     return with_suffixes(wall, suffixes, texts)
 
 
-def from_format(texts: list[str], date_format: str) -> Times:
-    layout, first_day = with_weekday(date_format)
+def parse_format(texts: list[str], date_format: str) -> Times:
+    layout, first_day = add_weekday(date_format)
     local, suffixes = texts, [""] * len(texts)
     if layout.endswith("%Z"):  # strptime knows only this machine's abbreviations
         layout = layout.removesuffix("%Z").rstrip()
@@ -269,8 +315,8 @@ def from_format(texts: list[str], date_format: str) -> Times:
     return with_offsets(wall, np.array(offsets, "m8[m]").astype(np.int64))
 
 
-def with_weekday(layout: str) -> tuple[str, str]:
-    """strptime needs a day to go with a week. Returns the format, and what to add to each text."""
+def add_weekday(layout: str) -> tuple[str, str]:
+    """Adds the weekday that strptime needs with a week. Returns the format and each text's end."""
     if "%V" in layout:
         layout = layout.replace("%Y", "%G")
     if not re.search("%[VWU]", layout) or re.search("%[aAuwdj]", layout):
@@ -287,85 +333,20 @@ def looks_like_date(cell: object) -> bool:
     text = str(cell).strip()
     if len(text) > LONGEST or NUMBER.fullmatch(text) or not re.search(r"\d\d", text):
         return False
-    return is_day(split(text)[0])
+    return is_day(split_time(text)[0])
 
 
+FIRST_MOMENT, LAST_MOMENT = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND  # years 1 to 9999
+ISO_BLOCK = 500
 ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 ISO_SHAPE = re.compile(rb"0000-00(?:-00(?:[T ]00:00(?::00(?:\.0{1,6})?)?(Z|[+-]00:00)?)?)?")
 
 
-def with_timestamps(panel: Panel, stamps: Sequence[Any]) -> list[Panel]:
-    """A panel for each kind of time and zone, without the items whose times cannot be read.
-
-    Each item is read on its own, so that its neighbours never decide what its dates mean.
-    """
-    known: dict[Hashable, Times | None] = {}
-    alike: dict[Hashable, dict[int, Times]] = {}
-    for index, cells in enumerate(stamps):
-        try:
-            times = iso_times(cells, known) or parse_stamps(cells)
-        except CellError as error:
-            message = f"timestamps[{error.position}] {error}"
-            panel.roster.refuse(int(panel.places[index]), message, panel.noun)
-        else:
-            zone = repr(times.zone)  # some kinds of zone have no hash
-            alike.setdefault((times.dated, zone, times.epoch), {})[index] = times
-    panels = []
-    for group in alike.values():
-        part = panel if len(group) == len(stamps) else panel.take(np.array(list(group)))
-        part.times = Times.join(list(group.values()))
-        panels.append(part)
-    return panels
-
-
-def iso_times(cells: Any, known: dict[Hashable, Times | None]) -> Times | None:
-    """The quick road, for strings in one ISO form. Items with the same times share the work."""
-    if type(cells) is not list:
-        return None
-    try:
-        key = len(cells), "\n".join(cells).encode("ascii")
-    except (TypeError, UnicodeError):
-        return None
-    if key not in known:
-        known[key] = parse_iso(cells, key[1])
-    return known[key]
-
-
-def parse_iso(cells: list[str], joined: bytes) -> Times | None:
-    first, shapes = cells[0], joined.translate(ZEROS) + b"\n"
-    if len(first) > 32 or (width := offset_width(shapes[: len(first)])) is None:
-        return None
-    if shapes != shapes[: len(first) + 1] * len(cells):
-        return None
-    if len(first) == 7 and (int(first[:4]) + 1) % 100 == int(first[5:]):  # perhaps a fiscal year
-        return None
-    try:
-        wall = np.array([cell[:-width] for cell in cells] if width else cells, MOMENT)
-    except ValueError:
-        return None
-    if b"0000-" in joined:  # NumPy has a year 0
-        return None
-    if not width:
-        return Times(wall, wall)
-    suffixes = [cell[-width:] for cell in cells]
-    minutes = {suffix: offset_minutes(suffix, set()) for suffix in set(suffixes)}
-    if None in minutes.values():
-        return None
-    return with_offsets(wall, np.array([minutes[suffix] for suffix in suffixes]))
-
-
-@lru_cache(64)
-def offset_width(shape: bytes) -> int | None:
-    """The characters in the offset of an ISO time with 0 for each digit; None for any other."""
-    found = ISO_SHAPE.fullmatch(shape)
-    return len(found[1] or b"") if found else None
-
-
-def parse_stamps(cells: Any) -> Times:
-    """Takes strings, numbers, and the date types of Python, NumPy and pandas."""
+def parse_cells(cells: Any) -> Times:
+    """Reads an item's `timestamps`: strings, numbers, or dates of Python, NumPy or pandas."""
     dtype: Any = getattr(cells, "dtype", None)
     if str(dtype).startswith("period"):
-        return parse_stamps(getattr(cells, "dt", cells).to_timestamp())
+        return parse_cells(getattr(cells, "dt", cells).to_timestamp())
     if getattr(dtype, "kind", "") == "M":
         moments = np.asarray(cells, MOMENT)  # in UTC
         if (missing := np.isnat(moments)).any():
@@ -373,14 +354,11 @@ def parse_stamps(cells: Any) -> Times:
         zone = getattr(dtype, "tz", None)
         return Times.plain(moments) if zone is None else in_zone(moments, zone)
     cells = cells.tolist() if isinstance(cells, np.ndarray) else list(cells)
-    if set(map(type, cells)) <= {int, float} and -(2**63) < min(cells) <= max(cells) < 2**63:
-        return from_numbers(np.array(cells, np.float64))
-    return parse_texts([as_text(position, cell) for position, cell in enumerate(cells)])
-
-
-def as_text(position: int, cell: object) -> str:
-    if isinstance(cell, str):
-        return cell
-    if isinstance(cell, list | dict | bool) or (type(cell) is int and abs(cell) >= 2**63):
-        raise unreadable(position, cell)
-    return f"{cell:.17g}" if isinstance(cell, Real) else str(cell)
+    kinds = set(map(type, cells))
+    if kinds <= {int, float} and -(2**63) < min(cells) <= max(cells) < 2**63:
+        return parse_numbers(np.array(cells, np.float64))
+    for position, cell in enumerate(cells if kinds != {str} else ()):
+        if isinstance(cell, list | dict | bool) or (type(cell) is int and abs(cell) >= 2**63):
+            raise unreadable(position, cell)
+        cells[position] = f"{cell:.17g}" if isinstance(cell, Real) else str(cell)
+    return parse_texts(cells)
