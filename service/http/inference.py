@@ -76,13 +76,14 @@ class Inference:
         )
 
     async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, range]:
-        given = decode_query(call.query)
+        given: dict[str, Any] = decode_query(call.query)
         flags = {name: given.pop(name) for name in TableQuery.model_fields if name in given}
-        if flags.get("window") in ("true", ["true"]):  # as in JSON: one answer for each recording
-            flags["segments"] = flags.pop("window")
+        if flags.get("window") in (["true"], ["false"]):  # as in JSON: an answer for each item
+            given["window"] = flags.pop("window") == ["true"]
         query: Any = validate_parameters(TableQuery, flags)
         request = validate_parameters(self._schema, given)
         reading = validate(Reading, query.model_dump(exclude={"echo", "echo_from"}), strict=False)
+        request, reading = request.share_flags(reading)
         loaded = await self._load(call, request, "texts" if reading.text else None)
         if loaded.field == "images":
             raise HttpError(415, f"{loaded.name} takes `images` in a JSON body.")

@@ -189,6 +189,7 @@ def class_tensors(group: Predictions) -> dict[str, Array]:
         labels = np.array(list(map(JOINER.join, group.label_lists(slice(None)))), object)
     else:
         labels = np.array(group.labels, object)[group.probabilities.argmax(1)]
+        labels[group.blank] = ""
     return {"probabilities": group.probabilities.astype(np.float32), "label": labels}
 
 
@@ -203,7 +204,7 @@ def json_tensors(group: AnswerGroup) -> dict[str, Array]:
 
 TRANSLATIONS = {
     "classify": Translation(
-        ("truncate",),
+        ("truncate", "window", "stride", "normal"),
         lambda contract: [
             ("probabilities", "FP32", [-1, len(contract["labels"])]),
             ("label", "BYTES", [-1]),

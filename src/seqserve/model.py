@@ -49,17 +49,17 @@ class Model(Pipeline):
     ) -> dict[str, Any]:
         """The reply of `POST /classify` for these sequences or texts.
 
-        Its other options are `min_confidence`, `window` and `sample_rate`.
+        Its other options are `min_confidence`, `normal`, `window`, `stride` and `sample_rate`.
         """
         options |= {"top_k": top_k, "explain": explain, "truncate": truncate, "on_error": on_error}
         return self.ask("classify", items, **options)
 
     def regress(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
-        """The reply of `POST /regress`. Its options: `sample_rate`, `truncate` and `on_error`."""
+        """The reply of `POST /regress`. It reads items with the same options as `classify`."""
         return self.ask("regress", items, **options)
 
     def embed(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
-        """The reply of `POST /embed`. Its options: `sample_rate`, `truncate` and `on_error`."""
+        """The reply of `POST /embed`. It reads items with the same options as `classify`."""
         return self.ask("embed", items, **options)
 
     def forecast(

@@ -102,6 +102,7 @@ class Pipeline:
         self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
+        options, reading = options.share_flags(reading)
         pieces = route.reader(self.task).read(source, reading)
         pieces = map(require_kept, pieces) if reading.keep else pieces
         return self.answer_pieces(route, pieces, options, totals)

@@ -80,9 +80,10 @@ def test_series_with_a_column_for_each_label(tmp_path):
     assert list(model.predict(table[:4])["labels"]) == ["", "spike", "hum", "hum|spike"]
     assert model.task.read_holdout(table, Reading()).score(model)["macro_f1"] > 0.95
     recording = table.iloc[[2, 3, 0], 2:].to_numpy().ravel()
-    (answer,) = model.classify([recording], window=48)["predictions"]
+    (answer,) = model.classify([recording], window=48, stride=48)["predictions"]
     runs = [(each["label"], each["start"], each["end"]) for each in answer["segments"]]
     assert runs == [("hum", 0, 96), ("spike", 48, 96)]
+    assert set(answer["labels"]) == {"hum", "spike"}
 
 
 @pytest.mark.parametrize(

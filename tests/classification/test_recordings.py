@@ -56,6 +56,14 @@ def runs(answer):
     return [(each["start"], each["end"], each["label"]) for each in answer["segments"]]
 
 
+def assert_changes_at(answer, step, end, within=32):
+    """Overlapping windows place a change to within half a window."""
+    (start, change, before), (again, last, after) = runs(answer)
+    assert (start, before, again, last, after) == (0, "sine", change, end, "square")
+    assert abs(change - step) <= within
+    return change
+
+
 def test_familiar_items_spread_over_the_range_of_novelty(model):
     found = answers(model, hum(6400, seed=5).reshape(100, 64, 2))
     assert not any(map(flagged, found))
@@ -80,15 +88,16 @@ def test_below_min_confidence_there_is_no_label(model):
     least = (sure + unsure) / 2
     assert [each["label"] for each in answers(model, items, min_confidence=least)] == ["sine", None]
     steps = pd.DataFrame(np.concatenate(items), columns=["channel_1", "channel_2"])
-    assert model.predict(steps, min_confidence=least)["label"].isna().tolist() == [False, True]
+    labels = model.predict(steps, min_confidence=least, stride=64)["label"]
+    assert labels.isna().tolist() == [False, True]
 
 
 def test_a_late_fault_is_found_whatever_the_batch(model):
     steps = 64 * (model.task.contract.step_limit // 64 + 2)
     item = np.concatenate([hum(steps), hum(200, "square")])
     (answer,) = answers(model, [item])
-    assert runs(answer) == [(0, steps, "sine"), (steps, steps + 200, "square")]
-    assert answer["label"] == "sine" and f"'square' from step {steps:,}" in answer["warnings"][0]
+    change = assert_changes_at(answer, steps, steps + 200)
+    assert answer["label"] == "sine" and f"'square' from step {change:,}" in answer["warnings"][0]
     short, beside = answers(model, [hum(70), item])
     assert beside == answer and [short] == answers(model, [hum(70)])
     assert "Truncated" in answers(model, [item], window=False)[0]["warnings"][0]
@@ -101,7 +110,7 @@ def test_a_late_stretch_of_something_new_is_flagged(model):
 
 def test_segments_are_in_the_recordings_own_steps_and_times(model):
     item = np.concatenate([hum(384, rate=3 * RATE), np.repeat(hum(192, "square"), 3, axis=0)])
-    (answer,) = answers(model, [item], sample_rate=3 * RATE, explain=True)
+    (answer,) = answers(model, [item], sample_rate=3 * RATE, explain=True, stride=192)
     assert runs(answer) == [(0, 384, "sine"), (384, 960, "square")]
     assert [each["end_time"] for each in answer["segments"]] == [0.08, 0.2]
     spans = answer["importance"]
@@ -114,13 +123,13 @@ def test_segments_are_in_the_recordings_own_steps_and_times(model):
 def test_a_file_at_another_rate_gives_windows_or_segments(bundle, tmp_path):
     signal = np.concatenate([hum(256, rate=2 * RATE), np.repeat(hum(64, "square"), 2, axis=0)])
     wavfile.write(file := tmp_path / "fast.wav", 2 * RATE, signal)
-    command("predict", bundle, file, "--output", out := tmp_path / "out.csv")
+    command("predict", bundle, file, "--stride", 128, "--output", out := tmp_path / "out.csv")
     assert pd.read_csv(out)[["id", "label"]].values.tolist() == [
         ["0-128", "sine"],
         ["128-256", "sine"],
         ["256-384", "square"],
     ]
-    command("predict", bundle, file, "--segments", "--output", out)
+    command("predict", bundle, file, "--segments", "--stride", 128, "--output", out)
     assert pd.read_csv(out)[["label", "segment_label", "segment_end_time"]].values.tolist() == [
         ["sine", "sine", 0.08],
         ["sine", "square", 0.12],
@@ -131,7 +140,9 @@ def test_a_table_gives_its_own_times_to_its_segments(model):
     table = pd.DataFrame(np.concatenate([hum(128), hum(64, "square")]), columns=["a", "b"])
     table.columns = model.task.contract.channels
     table["time"] = pd.date_range("2024-03-01", periods=192, freq="min")
-    (answer,) = answers(model, table)
+    with pytest.warns(UserWarning, match="another label"):
+        assert model.predict(table, window=True)["segment_label"].tolist() == ["sine", "square"]
+    (answer,) = answers(model, table, stride=64)
     assert answer["segments"][1]["start_time"] == "2024-03-01T02:08:00"
 
 
@@ -143,22 +154,64 @@ def test_a_table_body_takes_window_as_a_json_one_does(bundle, tmp_path):
         post, headers = server.client.post, {"content-type": "text/csv"}
         table = post("/classify?window=true", content=body, headers=headers).json()
         listed = post("/classify", json={"sequences": [item.tolist()], "window": True}).json()
+        asked = post("/classify?normal=sine&stride=64", content=body, headers=headers)
+    (alarm,) = asked.json()["predictions"]
     assert table == listed
-    assert runs(table["predictions"][0]) == [(0, 128, "sine"), (128, 192, "square")]
+    assert_changes_at(table["predictions"][0], 128, 192)
+    assert (alarm["label"], listed["predictions"][0]["label"]) == ("square", "sine")
+    assert runs(alarm) == [(0, 128, "sine"), (128, 192, "square")]
 
 
 def test_any_series_model_can_be_asked_for_windows(series_bundle):
     item = np.concatenate([hum(128), hum(64, "square")])[:, 0]
     for window in (True, 64):
         (answer,) = answers(load(series_bundle), [item], window=window)
-        assert runs(answer) == [(0, 128, "sine"), (128, 192, "square")]
+        assert_changes_at(answer, 128, 192)
+
+
+def test_a_sequence_past_the_models_limit_is_read_to_its_end(series_bundle):
+    model = load(series_bundle)
+    steps = model.task.contract.step_limit + 64
+    item = np.concatenate([hum(steps), hum(128, "square")])[:, 0]
+    assert_changes_at(answers(model, [item])[0], steps, steps + 128)
+    table = pd.DataFrame({"id": 7, "value": item})
+    with pytest.warns(UserWarning, match="another label"):
+        assert model.predict(table)["label"].tolist() == ["sine"]
+
+
+@pytest.mark.parametrize("start", range(256, 320, 8))
+def test_a_fault_of_one_window_is_found_wherever_it_falls(model, start):
+    item = hum(640)
+    item[start : start + 64] = hum(640, "square")[start : start + 64]
+    (answer,) = answers(model, [item], normal="sine")
+    (fault,) = (each for each in runs(answer) if each[2] == "square")
+    assert fault[0] < start + 32 < fault[1]
+    assert (
+        answer["label"] == "square" == max(answer["probabilities"], key=answer["probabilities"].get)
+    )
+    assert answers(model, [item], normal="sine", min_confidence=1)[0]["label"] is None
+    assert answers(model, [hum(640)], normal="sine")[0]["label"] == "sine"
+
+
+def test_a_files_windows_overlap_and_reach_its_end(bundle, tmp_path):
+    wavfile.write(
+        file := tmp_path / "late.wav", RATE, np.concatenate([hum(330), hum(60, "square")])
+    )
+    command("predict", bundle, file, "--output", out := tmp_path / "out.csv")
+    found = pd.read_csv(out)
+    assert found["id"][:2].tolist() == ["0-64", "16-80"]
+    assert found[["id", "label"]].values[-1].tolist() == ["326-390", "square"]
+    command("predict", bundle, file, "--normal", "sine", "--output", out)
+    assert set(pd.read_csv(out)["label"]) == {"square"}
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"window": 10**6}, "the model reads up to"),
-        ({"window": 1}, "Make `window` larger"),
+        ({"window": 1}, "Make `window` or `stride` larger"),
+        ({"stride": 1}, "Make `window` or `stride` larger"),
+        ({"normal": "fine"}, "labels are .*'sine'"),
         ({"sample_rate": 0.01}, "Check `sample_rate`"),
     ],
 )

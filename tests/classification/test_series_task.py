@@ -78,7 +78,8 @@ def test_unusable_values_are_refused_by_item(model, item, message):
 def test_gaps_and_cuts_are_reported(model):
     limit = model.task.contract.step_limit
     long = np.resize(SINE, limit + 1)
-    gap, line, cut, fits = answers(model, [[1, None, 3] * 20, [1, 2, 3] * 20, long, long[:-1]])
+    items = [[1, None, 3] * 20, [1, 2, 3] * 20, long, long[:-1]]
+    gap, line, cut, fits = answers(model, items, window=False)
     assert gap["warnings"].pop(0) == "20 missing value(s) were filled in."
     assert gap == line
     assert "Truncated" in cut["warnings"][0]
@@ -116,7 +117,17 @@ def test_scores_do_not_depend_on_the_batch_size(model, series_bundle):
 
 def test_predict_labels_a_recording_window_by_window(series_bundle, tmp_path):
     np.save(path := tmp_path / "long.npy", np.concatenate([SINE, np.sign(SINE), SINE]))
-    command("predict", series_bundle, path, "--window", 64, "--output", tmp_path / "out.csv")
+    command(
+        "predict",
+        series_bundle,
+        path,
+        "--window",
+        64,
+        "--stride",
+        64,
+        "--output",
+        tmp_path / "out.csv",
+    )
     table = pd.read_csv(tmp_path / "out.csv")
     assert table["id"].tolist() == ["0-64", "64-128", "128-192"]
     assert table["label"].tolist() == ["sine", "square", "sine"]

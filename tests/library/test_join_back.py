@@ -95,7 +95,9 @@ def test_a_window_keeps_the_cell_of_its_last_step(series_bundle):
     steps = np.arange(128)
     one = pd.DataFrame({"step": steps, "value": np.sin(steps * np.pi / 8), "line": "L"})
     table = pd.concat([one.assign(unit=unit) for unit in (1, 2)]).iloc[::-1]
-    found = seqserve.load(series_bundle).predict(table, id="line,unit", window=64, keep="step")
+    found = seqserve.load(series_bundle).predict(
+        table, id="line,unit", window=64, stride=64, keep="step"
+    )
     assert found[["unit", "step"]].to_numpy().tolist() == [[2, 63], [2, 127], [1, 63], [1, 127]]
 
 

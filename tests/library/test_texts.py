@@ -45,7 +45,7 @@ def test_pairs_and_ids_are_found():
 
 
 def test_a_text_file_has_one_text_a_line(tmp_path):
-    (tmp_path / "notes.txt").write_text("\n\n".join(TEXTS))
+    (tmp_path / "notes.txt").write_text("\n".join(TEXTS) + "\n\n")
     assert next(read_texts(tmp_path / "notes.txt", Reading())).texts.tolist() == TEXTS
 
 

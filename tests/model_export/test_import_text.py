@@ -62,7 +62,7 @@ def assert_same_logits(source, items):
 
 
 def assert_agrees(source, out, items):
-    answers = seqserve.load(out, precision="fp32").classify(items)["predictions"]
+    answers = seqserve.load(out, precision="fp32").classify(items, window=False)["predictions"]
     for answer, expected in zip(answers, reference(source, items), strict=True):
         assert answer["probabilities"] == pytest.approx(expected, abs=1e-4)
 
@@ -208,8 +208,9 @@ def test_a_cross_encoder_is_a_regressor(tmp_path):
 def test_a_multi_label_checkpoint_gives_sigmoids(bert, tmp_path):
     files = {"config.json": {"problem_type": "multi_label_classification"}}
     import_model(source := changed(bert, tmp_path / "source", files), tmp_path / "model")
-    answers = seqserve.load(tmp_path / "model", precision="fp32").classify(CORPUS)["predictions"]
-    for answer, logits in zip(answers, outputs(source, CORPUS), strict=True):
+    texts = [text for text in CORPUS if text.strip()]
+    answers = seqserve.load(tmp_path / "model", precision="fp32").classify(texts)["predictions"]
+    for answer, logits in zip(answers, outputs(source, texts), strict=True):
         expected = dict(zip(LABELS, logits.sigmoid().tolist(), strict=True))
         assert answer["probabilities"] == pytest.approx(expected, abs=1e-4)
         assert set(answer["labels"]) == {label for label in LABELS if expected[label] >= 0.5}

@@ -91,9 +91,9 @@ def test_check_finds_a_text_with_two_labels(tmp_path):
     assert not (tmp_path / "model").exists()
 
 
-def test_a_long_text_is_truncated_with_a_warning_or_refused(text_bundle):
+def test_a_long_text_is_truncated_on_request_or_refused(text_bundle):
     model, texts = seqserve.load(text_bundle), ["", "a superb film " * 500]
-    empty, long = model.classify(texts)["predictions"]
+    empty, long = model.classify(texts, window=False)["predictions"]
     json.dumps(empty, allow_nan=False)
     assert "empty" in empty["warnings"][0]
     assert "truncated" in long["warnings"][0]

@@ -42,11 +42,11 @@ def test_sentiment_and_zero_shot_are_the_defaults(client):
     assert "motion, waves" in problem(client.post("/classify", json={"sequences": [SINE]}), 422)
 
 
-def test_a_long_text_is_truncated_with_a_warning_or_refused(client):
+def test_a_long_text_is_read_in_windows_or_refused(client):
     body = {"texts": ["warm", "a dull film " * 2000]}
     short, long = answer(client.post("/classify", json=body))["predictions"]
-    assert "truncated" not in str(short)
-    assert "truncated" in long["warnings"][0]
+    assert "segments" not in short
+    assert long["segments"][-1]["end"] == len(body["texts"][1])
     assert "texts[1]" in problem(client.post("/classify", json=body | {"truncate": False}), 422)
 
 

@@ -62,6 +62,8 @@ def split_keywords(
     """Splits a caller's keywords into this record and the reading flags. None leaves one out."""
     given = {name: value for name, value in keywords.items() if value is not None}
     flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
+    if isinstance(flags.get("window"), bool):  # the route's option, and not a length
+        given["window"] = flags.pop("window")
     return with_tables(record, given), with_tables(Reading, flags)
 
 

@@ -12,6 +12,7 @@ CSV, TSV, TEXT = "text/csv", "text/tab-separated-values", "text/plain"
 PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
 EXCEL = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 TABLE_TYPES = (CSV, TSV, TEXT, PARQUET, ARROW, EXCEL)
+WINDOWS_A_STEP = 4  # by default, each step of a recording is answered in this many windows
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,12 +101,12 @@ class Reading(Stepping):
     sheet: str | None = option("The sheet of a workbook.", "NAME")
     na: Names = option("A word or number that marks a missing value. May be repeated.", "WORD", ())
 
-    window: PositiveInt | None = option("Cuts recordings into windows of N steps.", "N")
+    window: PositiveInt | None = option("Reads in windows of N steps, or N tokens of a text.", "N")
     stride: PositiveInt | None = option(
-        "Steps from one window or forecast origin to the next.", "N"
+        "Steps or tokens from one window or forecast origin to the next.", "N"
     )
     segments: bool = Field(
-        False, description="Answer each recording as a whole, with its runs of equal labels."
+        False, description="Answer each recording or text as a whole, with its runs of labels."
     )
     sample_rate: PositiveFloat | None = option(
         "Steps a second. Recordings are resampled to the rate of the training data.", "HZ"

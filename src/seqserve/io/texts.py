@@ -1,7 +1,7 @@
 """Texts and their labels, from a table or from a file with one text a line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Roster, Texts
-from .arrow import as_numpy, is_text
+from .arrow import is_text
 from .cells import labels, row_ids, strings, unify
 from .formats.delimited import COMMENT
 from .formats.header import SAMPLE_ROWS, TITLE_ROWS
@@ -204,7 +204,7 @@ def read_lines(source: Source, reading: Reading) -> Iterator[TextPiece]:
     assert isinstance(source, Path | Body)
     with open_text(source, reading.encoding, remarks := Remarks()) as file:
         layout = f"Layout: {'; '.join(['one text a line', *remarks.describe()])}."
-        lines = filter(None, map(str.strip, file))
+        lines = strip_lines(file)
         while texts := list(islice(lines, PIECE_TEXTS)):
             yield texts, None, Roster(len(texts), layout=layout), remarks
 
@@ -215,11 +215,10 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
         columns = columns or choose_columns(table, reading)
         names = names or carried_names(table, reading, columns.id)
         check_header(table, columns.text, reading)
-        if len(table.columns) == 1 and isinstance(source, Path | Body):  # blank lines hold no text
-            table = table.take(np.flatnonzero(as_numpy(table[columns.text].is_valid())))
-            if table.header and not reading.text and simple(columns.text) not in TEXTS:
-                message = f"The first row, {listed([columns.text])}, was read as a header."
-                table.remarks.warn("header", f"{message} If it is a text, put `text` above it.")
+        is_lone = len(table.columns) == 1 and isinstance(source, Path | Body)
+        if is_lone and table.header and not reading.text and simple(columns.text) not in TEXTS:
+            message = f"The first row, {listed([columns.text])}, was read as a header."
+            table.remarks.warn("header", f"{message} If it is a text, put `text` above it.")
         table.remarks.choices.pop("decimal mark", None)
         layout = columns.describe(table.remarks)
         for start in range(0, len(table), PIECE_TEXTS):
@@ -228,6 +227,15 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
             ids = row_ids(piece, columns.id).tolist() if columns.id else None
             roster = Roster(len(piece), ids, layout=layout, carried=carry(piece, names))
             yield strings(piece[columns.text]), pairs, roster, table.remarks
+
+
+def strip_lines(file: Iterable[str]) -> Iterator[str]:
+    """Every line up to the last with text. Blank ones stay, so that an id is a line's number."""
+    blanks = 0
+    for line in map(str.strip, file):
+        if line:
+            yield from [""] * blanks + [line]
+        blanks = 0 if line else blanks + 1
 
 
 def check_header(table: Table, name: str, reading: Reading) -> None:

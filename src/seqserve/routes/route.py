@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..core.items import Inputs
 from ..core.record import Record
+from ..io.options import Reading
 from ..runtime.plan import Plan
 from .answers import Answers
 from .task import Reader
@@ -36,6 +37,10 @@ class Options(Record):
     def item_limit(self) -> tuple[int, str] | None:
         """Where an option makes each item costly: the most items in a request, and that option."""
         return None
+
+    def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
+        """For a table: these options and its reading flags, each with what the other implies."""
+        return self, reading
 
 
 class AnswerSchema(BaseModel):

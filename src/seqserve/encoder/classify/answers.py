@@ -29,15 +29,16 @@ class Importance(BaseModel, extra="forbid", defer_build=True):
 
 class LabelledSegment(BaseModel, extra="forbid", defer_build=True):
     start: int
-    end: int = Field(description="The step after its last one.")
+    end: int = Field(description="The step or character after its last one.")
     label: str | None
     confidence: float
     start_time: str | float | None = Field(None, description="A timestamp, or else in seconds.")
     end_time: str | float | None = None
+    field: str | None = Field(None, description="`pair`, if its characters are counted there.")
 
 
 class Prediction(AnswerSchema):
-    label: str | None = Field(description="Null below `min_confidence`.")
+    label: str | None = Field(description="Null below `min_confidence`, and for an empty text.")
     labels: list[str] | None = Field(
         None, description="Of a multi-label model: those that reach their thresholds."
     )
@@ -55,8 +56,10 @@ class Predictions(AnswerGroup):
     probabilities: Floats  # [items, labels]
     top_k: int | None
     min_confidence: float
+    blank: Array  # bool [items]: texts with nothing to read, which get no label
     importance: Sequence[SpanScores]  # this and the next: for each item, or empty
     segments: Sequence[list[Segment] | None]
+    tabulated: bool  # a table has a row for each segment
     novelty: Novelty | None
     levels: Floats | None  # [items, channels]: each one's mean, in training z-scores
 
@@ -66,10 +69,11 @@ class Predictions(AnswerGroup):
 
     def records(self, part: slice) -> list[Answer]:
         records: list[Answer] = []
-        for shares in self.probabilities[part].tolist():
+        answers = zip(self.probabilities[part].tolist(), self.blank[part].tolist(), strict=True)
+        for shares, blank in answers:
             ranked = sorted(zip(self.labels, shares, strict=True), key=by_probability, reverse=True)
             label, confidence = ranked[0]
-            given = label if confidence >= self.min_confidence else None
+            given = None if blank or confidence < self.min_confidence else label
             kept = dict(ranked[: self.top_k])
             records.append({"label": given, "confidence": confidence, "probabilities": kept})
         if self.novelty:
@@ -84,10 +88,10 @@ class Predictions(AnswerGroup):
         return records
 
     def columns(self, *, spelled: bool) -> tuple[int | Array, dict[str, Any]]:
-        """With segments, each of them is a row, which repeats the answer for the whole item."""
+        """Where each segment is a row, it repeats the answer for the whole item."""
         import pyarrow as pa
 
-        if not any(self.segments):
+        if not (self.tabulated and any(self.segments)):
             return 1, self.item_columns(slice(None))
         parts = [found or [{}] for found in self.segments]
         counts = np.array([len(found) for found in parts])
@@ -101,12 +105,13 @@ class Predictions(AnswerGroup):
         """A probability for each class, or with `top_k` a label and one for each rank."""
         import pyarrow as pa
 
-        from ...io.arrow import as_arrow, text_array, texts_at
+        from ...io.arrow import as_arrow, text_array
 
         labels, shares = self.labels, self.probabilities[items]
         confidence = shares.max(1)
         choices = pa.concat_arrays([text_array(labels), pa.nulls(1, pa.large_string())])
-        given = np.where(confidence < self.min_confidence, len(labels), shares.argmax(1))
+        unlabelled = (confidence < self.min_confidence) | self.blank[items]
+        given = np.where(unlabelled, len(labels), shares.argmax(1))
         columns = {"label": choices.take(as_arrow(given)), "confidence": confidence}
         if self.top_k is None:
             names = (f"probability_{label}" for label in self.labels)
@@ -114,7 +119,8 @@ class Predictions(AnswerGroup):
         else:
             ranked = np.argsort(-shares, axis=1, kind="stable")[:, : self.top_k]
             for rank, classes in enumerate(ranked.T, 1):
-                columns[f"label_{rank}"] = texts_at(labels, classes)
+                named = np.where(self.blank[items], len(labels), classes)
+                columns[f"label_{rank}"] = choices.take(as_arrow(named))
                 columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
         if self.novelty:
             columns["novelty"] = self.novelty.scores[items]
@@ -122,7 +128,7 @@ class Predictions(AnswerGroup):
 
     def counted(self) -> Array:
         """The classes that were answered, one entry for each time."""
-        return np.asarray(self.probabilities.argmax(1))
+        return np.asarray(self.probabilities.argmax(1)[~self.blank])
 
     def observe(self, seen: Observations) -> None:
         for place in self.counted().tolist():

@@ -23,7 +23,7 @@ class LabelSetPredictions(Predictions):
 
     def chosen(self, part: slice | Array = slice(None)) -> Array:
         """bool [items, labels]."""
-        return self.probabilities[part] >= self.thresholds
+        return np.asarray((self.probabilities[part] >= self.thresholds) & ~self.blank[part, None])
 
     def ranked(self, part: slice) -> tuple[list[int], Array]:
         """Where each item's labels start, and all of them end to end, the likeliest first."""
@@ -76,7 +76,8 @@ def label_segments(
     found = (
         segment
         for n in np.flatnonzero((shares[cuts.rows_of(index)] >= thresholds).any(0)).tolist()
-        for segment in cuts.segments(index, shares[:, n : n + 1], [labels[n]], thresholds[n]) or ()
+        for segment in cuts.find_segments(index, shares[:, n : n + 1], [labels[n]], thresholds[n])
+        or ()
         if segment["label"] is not None
     )
     return sorted(found, key=itemgetter("start")) or None

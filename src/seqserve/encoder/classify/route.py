@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...core.arrays import Array, Floats, Tensors
-from ...core.errors import brief
+from ...core.errors import InputError, brief
 from ...core.items import Inputs, Items
 from ...routes.answers import Answers
 from ...routes.route import Route
@@ -18,17 +18,21 @@ from .label_sets import LabelSetPredictions, label_segments
 from .novelty import judge_novelty
 from .options import ClassifyOptions
 from .running import row_outputs, without_faulty
-from .segments import Segment
+from .segments import Cuts, Segment
 from .task import ClassifierTask, Encoded
 
 OUTPUTS = ("probabilities", "logits", "distance", "levels")
+CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
 
 
-def reply_numbers(task: ClassifierTask, inputs: Inputs[Any], _: ClassifyOptions) -> int:
-    return inputs.roster.count * len(task.contract.labels)
+def reply_numbers(task: ClassifierTask, inputs: Inputs[Any], options: ClassifyOptions) -> int:
+    return task.count_rows(inputs, options) * len(task.contract.labels)
 
 
 def plan(task: ClassifierTask, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
+    if options.normal is not None and options.normal not in task.contract.labels:
+        known = brief(list(task.contract.labels))
+        raise InputError(f"`normal` is {brief(options.normal)}. The model's labels are {known}.")
     groups = task.encode_all(inputs, options)
     cost = sum(encoded.cost for encoded in groups)
     if options.explain:
@@ -48,7 +52,10 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
     rows = yield from row_outputs(encoded, OUTPUTS, task.block_tokens)
     if "probabilities" not in rows:  # a graph of format 1
         rows["probabilities"] = softmax(rows["logits"], task.temperature)
-    outputs = cuts.merged(rows) if cuts else rows
+    outputs = rows
+    if cuts:
+        outputs = cuts.merge(rows)
+        decide(outputs["probabilities"], rows["probabilities"], cuts, task, options)
     faulty = np.asarray(~np.isfinite(outputs["logits"]).all(axis=1))
     importance: list[SpanScores] = []
     if options.explain:
@@ -62,12 +69,13 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
     if cuts:
         answered, windows = np.flatnonzero(~faulty).tolist(), rows["probabilities"]
         if thresholds is None:
-            segments = [cuts.segments(each, windows, labels, least) for each in answered]
+            segments = [cuts.find_segments(each, windows, labels, least) for each in answered]
             verdicts = [[labels[each]] for each in shares.argmax(1)]
         else:
             segments = [label_segments(cuts, n, windows, labels, thresholds) for n in answered]
             verdicts = [list(compress(labels, each)) for each in shares >= thresholds]
-        warn_of_other_labels(items, segments, verdicts)
+        if options.normal is None:
+            warn_of_other_labels(items, segments, verdicts, cuts.unit)
     novelty = judge_novelty(items, outputs, getattr(task.contract, "novelty", ()))
     levels = outputs.get("levels")
     found = (
@@ -76,18 +84,39 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
         shares,
         options.top_k,
         least,
+        np.zeros(len(items), bool) if encoded.blank is None else encoded.blank[~faulty],
         importance,
         segments,
+        bool(cuts and cuts.tabulated),
         novelty,
         levels,
     )
     return Predictions(*found) if thresholds is None else LabelSetPredictions(*found, thresholds)
 
 
-def warn_of_other_labels(
-    items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[list[str]]
+def decide(
+    shares: Floats, windows: Floats, cuts: Cuts, task: ClassifierTask, options: ClassifyOptions
 ) -> None:
-    """A recording's label is that of most of it, which must not hide a fault in its last part."""
+    """Changes `shares`, each item's mean over its `windows`, where a part of it must decide."""
+    normal = None if options.normal is None else task.contract.labels.index(options.normal)
+    if task.contract.thresholds:  # an item has every label that a part of it has
+        shares[:] = cuts.reduce(np.maximum, windows)
+        if normal is not None:
+            shares[:, normal] = cuts.reduce(np.minimum, windows[:, normal])
+    elif normal is not None:
+        least = CONFIDENT if options.min_confidence is None else options.min_confidence
+        classes, confidence = windows.argmax(1), windows.max(1)
+        alarms = np.where((classes != normal) & (confidence >= least), confidence, 0)
+        for index in np.flatnonzero(cuts.reduce(np.maximum, alarms)).tolist():
+            rows = cuts.rows_of(index)
+            label = np.bincount(classes[rows], alarms[rows]).argmax()
+            shares[index] = windows[rows][(classes[rows] == label) & (alarms[rows] > 0)].mean(0)
+
+
+def warn_of_other_labels(
+    items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[list[str]], unit: str
+) -> None:
+    """An item's label is that of most of it, which must not hide a fault in one part."""
     others = [
         [each for each in found or () if each["label"] not in (*verdict, None)]
         for found, verdict in zip(segments, verdicts, strict=True)
@@ -96,8 +125,8 @@ def warn_of_other_labels(
     def message(index: int) -> str:
         longest = max(others[index], key=lambda each: each["end"] - each["start"])
         return (
-            f"Parts of it have another label, such as {brief(longest['label'])} from step "
-            f"{longest['start']:,} to {longest['end']:,}. See `segments`."
+            f"Parts of it have another label, such as {brief(longest['label'])} from {unit} "
+            f"{longest['start']:,} to {longest['end']:,}. See `segments`, or set `normal`."
         )
 
     items.warn("mixed", np.array([bool(each) for each in others]), message)

@@ -25,12 +25,6 @@ def row_outputs(encoded: Encoded, names: Collection[str], budget: int) -> Runs[T
     return found
 
 
-def item_outputs(encoded: Encoded, names: Collection[str], budget: int) -> Runs[Tensors]:
-    """A row for each item, even where it is read in several windows."""
-    outputs = yield from row_outputs(encoded, names, budget)
-    return encoded.cuts.merged(outputs) if encoded.cuts else outputs
-
-
 def without_faulty(items: Items, outputs: Tensors, faulty: Array) -> tuple[Items, Tensors]:
     """Refuses the items whose outputs are not finite, which `faulty` marks."""
     message = "the model's output is not finite. Check the item's values and units."

@@ -1,4 +1,4 @@
-"""Items that are read window by window: one answer for each, and its runs of equal labels."""
+"""Long recordings and texts, read in windows: one answer for each, and its runs of equal labels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,41 +7,89 @@ from typing import Any
 import numpy as np
 
 from ...core.arrays import Array, Floats, Tensors
+from ...core.errors import TooLargeError
+from ...core.panel import offsets_of, ranges
+
+MAX_WINDOWS = 200_000  # in one request, or one piece of a file
 
 Segment = dict[str, Any]  # as a reply has it
+
+
+@dataclass(frozen=True, slots=True)
+class Spans:
+    """The steps or tokens that each row of a graph's run reads. An item has a row a window."""
+
+    starts: Array  # [rows], within the item
+    lengths: Array  # [rows]
+    offsets: Array  # [items + 1]: each item's first row
+    lags: Array  # [items]: the rows from a window to the first that does not overlap it
+
+    @property
+    def owners(self) -> Array:
+        """[rows]: the item of each."""
+        return np.arange(len(self.offsets) - 1).repeat(np.diff(self.offsets))
+
+    def borders(self) -> Array:
+        """[rows]: where each window hands over to the next, in the middle of their overlap."""
+        ends = self.starts + self.lengths
+        borders = (ends + np.roll(self.starts, -1)) // 2
+        lasts = self.offsets[1:] - 1
+        borders[lasts] = ends[lasts]
+        return np.asarray(borders)
+
+
+def cut_windows(lengths: Array, sizes: Array, strides: Array) -> Spans:
+    """Windows of `sizes`, one every `strides`; all are [items]. The last ends with its item."""
+    counts = -(-(lengths - sizes) // strides) + 1
+    if counts.sum() > MAX_WINDOWS + len(counts):
+        raise TooLargeError(
+            f"The items make {counts.sum():,} windows, and the limit is {MAX_WINDOWS:,}. "
+            "Make `window` or `stride` larger, or send less at once."
+        )
+    turns = ranges(np.zeros_like(counts), counts)
+    starts = np.minimum(turns * strides.repeat(counts), (lengths - sizes).repeat(counts))
+    return Spans(starts, sizes.repeat(counts), offsets_of(counts), -(-sizes // strides))
 
 
 @dataclass(frozen=True, slots=True)
 class Cuts:
     """The windows of a group's items, which are the rows of its runs. Each item has one or more."""
 
-    offsets: Array  # [items + 1]: each item's first row
-    ends: Array  # [rows]: the step after each window, counted as the caller gave the item
+    spans: Spans
+    ends: Array  # [rows]: the end of the part that each window labels, in the caller's own units
     windowed: Array  # bool [items]; the others are one row as a whole, and have no segments
-    # For an item's index and the edges of its segments: their starts and ends in its own times.
-    times: Callable[[int, list[int]], tuple[Sequence[Any], Sequence[Any]] | None]
+    unit: str  # what `ends` counts: "step" or "character"
+    # Adds keys, such as times, to the segments of the item at an index.
+    annotate: Callable[[int, list[Segment]], None]
+    tabulated: bool  # a table of answers has a row for each segment, and not one for each item
+
+    @property
+    def offsets(self) -> Array:
+        """[items + 1]: each item's first row."""
+        return self.spans.offsets
 
     def rows_of(self, index: int) -> slice:
         return slice(*self.offsets[index : index + 2].tolist())
 
-    def merged(self, outputs: Tensors) -> Tensors:
+    def reduce(self, how: np.ufunc, output: Array) -> Floats:
+        """[rows, ...] -> [items, ...]."""
+        return np.asarray(how.reduceat(output, self.offsets[:-1], dtype=np.float64))
+
+    def merge(self, outputs: Tensors) -> Tensors:
         """Each item's outputs: the mean over its windows, or for `distance` the worst stretch."""
-        firsts, counts = self.offsets[:-1], np.diff(self.offsets)[:, None]
-        merged = {
-            name: np.add.reduceat(output, firsts, dtype=np.float64) / counts
-            for name, output in outputs.items()
-        }
+        counts = np.diff(self.offsets)[:, None]
+        merged = {name: self.reduce(np.add, output) / counts for name, output in outputs.items()}
         if "distance" in outputs:
-            # Among many windows one is always odd, so it takes two in a row.
-            distances = outputs["distance"]
-            partners = np.arange(len(distances)) - 1
-            partners[firsts] = firsts + (counts[:, 0] > 1)
-            merged["distance"] = np.maximum.reduceat(
-                np.minimum(distances, distances[partners]), firsts
-            )
+            # Among many windows one is always odd, so it takes two that lie end to end.
+            distances, owners = outputs["distance"], self.spans.owners
+            firsts, lasts = self.offsets[owners], self.offsets[owners + 1] - 1
+            lags = np.minimum(self.spans.lags[owners], lasts - firsts)
+            rows = np.minimum(np.arange(len(distances)), lasts - lags)
+            lasting = np.minimum(distances[rows], distances[rows + lags])
+            merged["distance"] = self.reduce(np.maximum, lasting)
         return merged
 
-    def segments(
+    def find_segments(
         self, index: int, shares: Floats, labels: Sequence[str], min_confidence: float
     ) -> list[Segment] | None:
         """`shares` are [rows, labels]. Windows below `min_confidence` merge into a null label."""
@@ -59,7 +107,5 @@ class Cuts:
             {"start": start, "end": end, "label": name, "confidence": mean}
             for start, end, name, mean in zip(edges, edges[1:], names, means.tolist(), strict=False)
         ]
-        if times := self.times(index, edges):
-            for segment, start, end in zip(segments, *times, strict=True):
-                segment.update(start_time=start, end_time=end)
+        self.annotate(index, segments)
         return segments

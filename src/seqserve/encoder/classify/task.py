@@ -1,9 +1,9 @@
-"""What all classifiers share: items that are ready for the graph, a row each."""
+"""What all classifiers share: turning checked items into the rows of a graph."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ...core.items import Inputs, Items
 from ...routes.task import Holdout, Task
 from ...runtime.plan import Rows
 from .explain import Occlusion
-from .options import ClassifyOptions
+from .options import ClassifyOptions, WindowOptions
 from .segments import Cuts
 
 
@@ -26,6 +26,7 @@ class Encoded:
     inputs: Callable[[Array], Tensors]  # the graph's, for the rows at these indices
     occlusion: Callable[[int], Occlusion] | None = None  # for the row at this index
     cuts: Cuts | None = None
+    blank: Array | None = None  # bool [items]: texts with nothing to read, which get no label
 
     @property
     def cost(self) -> int:
@@ -43,6 +44,7 @@ class ClassifierTask(Task):
 
     serves = "classifier"
     route = "classify"
+    first_row_options: ClassVar = ClassifyOptions()  # for training and checks, which read one row
 
     @property
     def temperature(self) -> float:
@@ -53,10 +55,21 @@ class ClassifierTask(Task):
     def encode(self, items: Any, options: ClassifyOptions) -> Encoded:
         """Checks one group of the items that `parse` or `read` gave."""
 
+    def estimate_windows(self, items: Any, options: WindowOptions) -> int:
+        """About how many rows a group will take, from its shapes alone."""
+        return len(items)
+
+    def count_rows(self, inputs: Inputs[Any], options: WindowOptions) -> int:
+        """The size of a request: its items, with a long one counted once for each window."""
+        added = (self.estimate_windows(items, options) - len(items) for items in inputs.groups)
+        return inputs.roster.count + sum(added)
+
     def encode_all(self, inputs: Inputs[Any], options: ClassifyOptions) -> list[Encoded]:
         """The groups that still have items after their checks."""
-        if self.field != "sequences" and (options.window or options.sample_rate):
-            raise InputError(f"`window` and `sample_rate` are for sequences, not {self.field}.")
+        if self.field != "sequences" and options.sample_rate:
+            raise InputError(f"`sample_rate` is for sequences, not {self.field}.")
+        if self.field == "images" and options.in_windows:
+            raise InputError("`window`, `stride` and `normal` are for sequences and texts.")
         groups = (self.encode(items, options) for items in inputs.groups)
         return [encoded for encoded in groups if len(encoded.items)]
 
@@ -72,7 +85,7 @@ class ClassifierTask(Task):
     def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
         """The first row of each item that passes its checks, by rising place in the roster."""
         by_place = {}
-        for encoded in self.encode_all(inputs, ClassifyOptions()):
+        for encoded in self.encode_all(inputs, self.first_row_options):
             for index, place in enumerate(encoded.items.places.tolist()):
                 row = encoded.first_row(index)
                 by_place[place] = encoded.rows(np.array([row]), int(encoded.widths[row]))

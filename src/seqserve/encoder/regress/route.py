@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ...core.items import Inputs
+from ...core.items import Inputs, Texts
 from ...routes.answers import Answers
 from ...routes.route import Route
 from ...runtime.plan import Plan, Runs
 from ..classify.novelty import judge_novelty
-from ..classify.options import SignalOptions
-from ..classify.running import item_outputs, without_faulty
+from ..classify.options import WindowOptions
+from ..classify.running import row_outputs, without_faulty
 from ..classify.task import Encoded
 from .answers import Estimate, Estimates
 from .task import RegressorTask
@@ -18,11 +18,11 @@ from .task import RegressorTask
 OUTPUTS = ("value", "distance", "levels")
 
 
-def reply_numbers(task: RegressorTask, inputs: Inputs[Any], _: SignalOptions) -> int:
-    return 4 * inputs.roster.count
+def reply_numbers(task: RegressorTask, inputs: Inputs[Any], options: WindowOptions) -> int:
+    return 4 * task.count_rows(inputs, options)
 
 
-def plan(task: RegressorTask, inputs: Inputs[Any], options: SignalOptions) -> Plan[Answers]:
+def plan(task: RegressorTask, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answers]:
     groups = task.encode_all(inputs, options.for_encoding())
 
     def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
@@ -35,8 +35,15 @@ def plan(task: RegressorTask, inputs: Inputs[Any], options: SignalOptions) -> Pl
 
 
 def regress(task: RegressorTask, encoded: Encoded) -> Runs[Estimates]:
-    outputs = yield from item_outputs(encoded, OUTPUTS, task.block_tokens)
-    items, outputs = without_faulty(encoded.items, outputs, ~np.isfinite(outputs["value"][:, 0]))
+    outputs = rows = yield from row_outputs(encoded, OUTPUTS, task.block_tokens)
+    if cuts := encoded.cuts:
+        outputs = cuts.merge(rows)
+        if isinstance(encoded.items, Texts) and encoded.items.pairs is not None:
+            # A pair scores as its best window does, as a passage does for a query in search.
+            paired = encoded.items.pairs.astype(bool)
+            outputs["value"][paired] = cuts.reduce(np.maximum, rows["value"])[paired]
+    faulty = ~np.isfinite(outputs["value"][:, 0])
+    items, outputs = without_faulty(encoded.items, outputs, faulty)
     values, contract = outputs["value"][:, 0], task.contract
     novelty = judge_novelty(items, outputs, contract.novelty)
     intervals = contract.target.intervals(values)
@@ -49,7 +56,7 @@ REGRESS = Route(
     serves="regressor",
     item_fields=("sequences", "texts"),
     reply_field="predictions",
-    options=SignalOptions,
+    options=WindowOptions,
     answer_schema=Estimate,
     reply_numbers=reply_numbers,
     plan=plan,

@@ -7,7 +7,7 @@ import numpy as np
 from ...core.arrays import Array
 from ...core.errors import InputError
 from ...core.panel import ranges
-from ..options import Reading
+from ..options import WINDOWS_A_STEP, Reading
 from .recordings import Recordings
 
 DEFAULT_WINDOW = 1024
@@ -45,20 +45,24 @@ def cut(
 ) -> tuple[Recordings, Array]:
     """The windows, or else the recordings, and the recording that each is from.
 
-    Where labels change, a window takes that of its last step. With `labelled`, all have a label.
+    With `labelled`, each window has a label, that of its last step. Without it, windows overlap by
+    default, and the last one ends with its recording, so that no event goes unseen.
     With `per_step`, the windows are counted back from the last step, and the first are shorter.
     """
     if labelled:
         check_labels(whole, bool(window))
     if not window:
         return whole, np.arange(len(whole))
-    lengths, stride = whole.stops - whole.starts, stride or window
+    covering = not (labelled or per_step)
+    lengths = whole.stops - whole.starts
+    stride = stride or (max(1, window // WINDOWS_A_STEP) if covering else window)
     first_ends = lengths.clip(max=max(1, int(window * SHORTEST_SHARE)) if per_step else window)
-    counts = (lengths - first_ends) // stride + 1
+    counts = (lengths - first_ends + covering * (stride - 1)) // stride + 1
     if per_step:
         first_ends = lengths - stride * (counts - 1)
     sources = np.arange(len(whole)).repeat(counts)
     ends = first_ends[sources] + stride * ranges(np.zeros_like(counts), counts)
+    ends = np.minimum(ends, lengths[sources])
     begins, labels = (ends - window).clip(min=0), whole.labels[sources]
     if per_step:  # a recording's only number is that of its last step
         labels = np.where(ends == lengths[sources], labels, np.array(None))

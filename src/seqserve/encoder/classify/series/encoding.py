@@ -10,20 +10,21 @@ from ....core.errors import InputError
 from ....core.panel import padded
 from ....core.resampling import resample_ranges
 from ....core.segments import LARGEST, is_plain, largest_sizes, sum_ranges
+from ....io.options import WINDOWS_A_STEP
 from ..explain import Occlusion
-from ..options import ClassifyOptions
-from ..segments import Cuts
+from ..options import WindowOptions
+from ..segments import Cuts, cut_windows
 from ..task import Encoded
 from .contract import SeriesContract
 from .occlusion import occlude
-from .signals import Signals, cut_windows
+from .signals import Signals
 
 STEPS_PER_TOKEN = 4  # the stem's work on this many steps costs about as much as one token
 
 
-def encode_signals(contract: SeriesContract, panel: Signals, options: ClassifyOptions) -> Encoded:
+def encode_signals(contract: SeriesContract, panel: Signals, options: WindowOptions) -> Encoded:
     rate = options.sample_rate or panel.sample_rate
-    window = panel.window if options.window is None else options.window
+    window = choose_window(panel, options)
     if not is_plain(panel.values):
         panel = check_values(panel)
     pace = 1.0  # the caller's steps in one of the model's
@@ -52,12 +53,15 @@ def encode_signals(contract: SeriesContract, panel: Signals, options: ClassifyOp
         return rows_at(contract, panel, panel.starts, sizes)
 
     windowed = np.zeros(len(panel), bool) if windowed is None else windowed
-    stride = panel.stride and max(1, round(panel.stride / pace))
-    spans = cut_windows(np.where(windowed, lengths, sizes), sizes, stride)
-    owners = np.arange(len(panel)).repeat(np.diff(spans.offsets))
+    strides = sizes // WINDOWS_A_STEP
+    if options.stride:
+        strides = np.full_like(sizes, min(round(options.stride / pace), lengths.max(initial=1)))
+    spans = cut_windows(np.where(windowed, lengths, sizes), sizes, strides.clip(1))
+    owners = spans.owners
     paces = (given / lengths)[owners]
-    ends = np.rint((spans.starts + spans.lengths) * paces).astype(np.int64)
-    cuts = Cuts(spans.offsets, ends, windowed, partial(panel.segment_times, rate=rate))
+    ends = np.rint(spans.borders() * paces).astype(np.int64)
+    add_times, tabulated = partial(panel.add_times, rate=rate), bool(window or contract.window)
+    cuts = Cuts(spans, ends, windowed, "step", add_times, tabulated)
     encoded = rows_at(contract, panel, panel.starts[owners] + spans.starts, spans.lengths)
 
     def occlusion(row: int) -> Occlusion:
@@ -67,6 +71,25 @@ def encode_signals(contract: SeriesContract, panel: Signals, options: ClassifyOp
         return replace(found, spans=[(start, end) for start, end in own.tolist()])
 
     return replace(encoded, occlusion=occlusion, cuts=cuts)
+
+
+def choose_window(panel: Signals, options: WindowOptions) -> bool | int | None:
+    """The option `window` as it applies to these items. None leaves it to their lengths."""
+    if panel.are_windows:
+        return False
+    return options.window or options.in_windows or options.window
+
+
+def estimate_windows(contract: SeriesContract, panel: Signals, options: WindowOptions) -> int:
+    window = choose_window(panel, options)
+    size = contract.window or contract.max_steps
+    longest_whole = size if window or contract.window else contract.step_limit
+    if window is not True and window:
+        longest_whole = size = window
+    if window is False or contract.per_step or len(panel.values) <= longest_whole:
+        return len(panel)
+    beyond = int((panel.lengths[panel.lengths > longest_whole] - size).sum())
+    return len(panel) + beyond // (options.stride or max(1, size // WINDOWS_A_STEP))
 
 
 def rows_at(contract: SeriesContract, panel: Signals, starts: Array, sizes: Array) -> Encoded:
@@ -87,14 +110,16 @@ def window_sizes(
     contract: SeriesContract, lengths: Array, window: bool | int | None, pace: float
 ) -> tuple[Array, Array | None]:
     """The steps in each item's rows, and which items are read in windows: None if none is."""
-    if window is False or not (window or contract.window):
+    if window is False:
         return lengths, None
     size = contract.window or contract.max_steps
     if window is not None and window is not True:
         if window > (most := int(contract.step_limit * pace)):
             raise InputError(f"`window` is {window:,}, and the model reads up to {most:,} steps.")
         size = max(1, round(window / pace))
-    windowed = lengths >= (0 if window or contract.per_step else 2 * size)
+    windowed = lengths > (
+        0 if window or contract.per_step else contract.window or contract.step_limit
+    )
     if not windowed.any():
         return lengths, None
     return np.where(windowed, lengths.clip(max=size), lengths), windowed
@@ -106,7 +131,7 @@ def refuse_long(panel: Signals, limit: float) -> Signals:
         lengths > limit,
         lambda n: (
             f"it has {lengths[n]:,} steps, and the model reads {int(limit):,}. "
-            "Cut it into shorter items, or set `window`."
+            "Cut it into shorter items, or leave `truncate` on."
         ),
     )
 
@@ -128,7 +153,7 @@ def check_lengths(contract: SeriesContract, panel: Signals, sizes: Array) -> Arr
         sizes > limit,
         lambda n: (
             f"Truncated: it has {sizes[n]:,} steps, and the model reads {limit:,}, from the "
-            "start. With `window`, it reads them all."
+            "start. Leave out `window` to read them all."
         ),
     )
     return sizes.clip(max=limit)

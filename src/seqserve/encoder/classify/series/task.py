@@ -11,10 +11,10 @@ from ....core.items import Inputs
 from ....io.options import Reading, Source
 from ....io.sequences import parse_sequences, select_channels
 from ....routes.task import Holdout
-from ..options import ClassifyOptions
+from ..options import ClassifyOptions, WindowOptions
 from ..task import ClassifierTask, Encoded
 from .contract import SeriesContract
-from .encoding import encode_signals
+from .encoding import encode_signals, estimate_windows
 from .signals import Signals
 
 if TYPE_CHECKING:
@@ -43,6 +43,9 @@ class SeriesTask(ClassifierTask):
 
     def encode(self, panel: Signals, options: ClassifyOptions) -> Encoded:
         return encode_signals(self.contract, panel, options)
+
+    def estimate_windows(self, panel: Signals, options: WindowOptions) -> int:
+        return estimate_windows(self.contract, panel, options)
 
     def probes(self) -> list[object]:
         contract, rng = self.contract, np.random.default_rng(0)
@@ -77,8 +80,9 @@ class SeriesTask(ClassifierTask):
         if reading.segments or (self.contract.per_step and not (reading.window or reading.stride)):
             yield from self.read_whole(source, reading)
             return
+        cut = bool(reading.window or self.contract.window)
         for panel, _ in read_for_model(source, reading, self.expected(), labelled=False):
-            yield Inputs(panel.roster, [Signals.of(panel, window=False)])
+            yield Inputs(panel.roster, [Signals.of(panel, are_windows=cut)])
 
     def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:
         return self.read_whole(table, Reading())
@@ -86,9 +90,8 @@ class SeriesTask(ClassifierTask):
     def read_whole(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
         from ....io.labelled import read_whole
 
-        extras = {"window": reading.window or reading.segments or None, "stride": reading.stride}
         for panel, rate, stamps in read_whole(source, reading, self.expected()):
-            signals = Signals.of(panel, sample_rate=rate, stamps=stamps, **extras)
+            signals = Signals.of(panel, sample_rate=rate, stamps=stamps)
             yield Inputs(panel.roster, [signals])
 
     def read_holdout(self, source: Source, reading: Reading, evaluation: object = None) -> Holdout:
