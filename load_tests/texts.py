@@ -16,7 +16,6 @@ import seqserve
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 
-MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 Name = Literal["banking77", "clinc150", "goemotions", "waimai"]
 
 
@@ -58,8 +57,9 @@ def novelty_scores(model: seqserve.Model, table: pd.DataFrame) -> str:
 def main(
     name: Annotated[Name, typer.Argument()],
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
-    base: Annotated[str | None, typer.Option("--from", help=f"Such as {MINI_LM}.")] = None,
+    base: Annotated[str | None, typer.Option("--from", help="An encoder, or scratch.")] = None,
     examples: Annotated[int | None, typer.Option(help="Train on so many a class.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Tune for so many, with no trial.")] = None,
     split: Literal["test", "validation"] = "test",
     out: Annotated[Path | None, typer.Option(help="Keeps the model here.")] = None,
 ) -> None:
@@ -70,7 +70,9 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         start, cpu = time.perf_counter(), time.process_time()
         several = name == "goemotions"
-        bundle = train_classifier(train, out or Path(folder, name), base=base, multi_label=several)
+        bundle = train_classifier(
+            train, out or Path(folder, name), base=base, epochs=epochs, multi_label=several
+        )
         spent = f"{time.perf_counter() - start:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
         model = seqserve.load(bundle.folder, device="cpu", precision="int8")
         table = read_split(name, data, split)

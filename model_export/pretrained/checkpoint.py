@@ -128,8 +128,8 @@ class Checkpoint:
             raise InputError(f"The weights of {self.name} are damaged ({error}).") from error
 
 
-def open_checkpoint(source: str) -> Checkpoint:
-    """Opens a folder, or downloads a hub id with an optional `@revision`."""
+def open_checkpoint(source: str, files: list[str] = HUB_FILES) -> Checkpoint:
+    """Opens a folder, or downloads these `files` of a hub id with an optional `@revision`."""
     if Path(source).is_dir():
         return Checkpoint(Path(source).resolve().name, Path(source), None)
     if not HUB_ID.fullmatch(source):
@@ -137,9 +137,7 @@ def open_checkpoint(source: str) -> Checkpoint:
     name, _, revision = source.partition("@")
     try:
         with disable_progress_bars() if not progress.is_terminal else nullcontext():
-            folder = Path(
-                snapshot_download(name, revision=revision or None, allow_patterns=HUB_FILES)
-            )
+            folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=files))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UnreachableError(describe_hub_error(source, error)) from error
     return Checkpoint(name, folder, folder.name)

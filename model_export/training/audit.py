@@ -16,22 +16,28 @@ from seqserve.encoder.classify.label_sets import JOINER
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text, read_labelled_texts
 
-from .novelty import stratified_folds
+from ..pretrained.checkpoint import UnreachableError
 from .series.bank import draw_groups, measure_features
 from .series.data import FEWEST_RECORDINGS, SeriesData, read_series
 from .series.trainer import start_fresh
 from .settings import read_settings
+from .splits import group_texts, report_copies, stratified_folds
 from .targets import Targets
-from .text.head import FOLDS, out_of_fold
-from .text.objective import embed_texts
-from .text.start import ENGLISH, MULTILINGUAL, SCRATCH, is_english, reachable, start_text_model
+from .text.head import predict_out_of_fold
+from .text.objective import embed_texts, encode_texts
+from .text.start import SCRATCH, choose_encoder, start_text_model
 
+FOLDS = 5
+SMALL_FILE = 1000  # items; it gets twice the folds, since each item counts
+LIKELY_WRONG = 0.9  # a doubt above this is counted in the summary
 HASHED_FEATURES = 4096
 STRETCH = 8  # neighbouring windows that stay in one fold
 
 
 @dataclass(frozen=True)
 class Featured:
+    """A labelled file as fixed features, on which heads can be cross-validated in seconds."""
+
     features: Tensor  # [items, width]
     targets: Targets
     groups: Array  # int [items]; those of one group would vouch for each other
@@ -51,21 +57,23 @@ def text_features(
         key: [item[key] for item in items] for key in ("text", "pair") if key in items[0]
     }
     whole = [" ".join(parts) for parts in zip(*shown.values(), strict=True)]
-    english = is_english(items)
-    if base is None and english and reachable(ENGLISH):
-        base = ENGLISH
+    if base is None:
+        try:
+            base = choose_encoder(items)
+        except UnreachableError:
+            progress.print("No pretrained encoder could be downloaded. One would find more.")
     if base in (None, SCRATCH):
-        better = ENGLISH if english else MULTILINGUAL
-        progress.print(f"Comparing the texts by their letters. --from {better} finds more.")
+        progress.print("Comparing the texts by their letters.")
         features = letter_features(whole)
     else:
         progress.print(f"Comparing the texts by their embeddings from {base}.")
         start = start_text_model(base, items, targets, read_settings())
-        features = embed_texts(start.network, start.task, items)
+        encoded = encode_texts(start.task, items, targets.values)
+        features = embed_texts(start.network, encoded, np.arange(len(items))).mean
     names: dict[str, list[Any]] = {"row": list(data.rows)}
     if "id" in items[0]:
         names["id"] = [item["id"] for item in items]
-    copies = np.unique(np.array(whole, object), return_inverse=True)[1]
+    report_copies(copies := group_texts(items, targets.strata))
     return Featured(features, targets, copies, names, shown)
 
 
@@ -99,27 +107,25 @@ def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Fea
     if data.window:
         names["start"] = [example.start for example in data.examples]
     scaled = rates / (spread + 0.1 * spread.mean() + 1e-3)
-    return Featured(scaled, data.targets, window_groups(data), names, {})
+    report_copies(data.copies)
+    groups = group_windows(data) if data.window else data.copies
+    return Featured(scaled, data.targets, groups, names, {})
 
 
-def window_groups(data: SeriesData) -> Array:
-    """Whole recordings if every class has several, and otherwise stretches of them."""
-    everything = np.arange(len(data.examples))
-    if not data.window:
-        return everything
-    recordings = np.array([example.recording for example in data.examples])
-    classes = np.unique(np.column_stack([data.targets.strata, recordings]), axis=0)[:, 0]
-    return recordings if np.bincount(classes).min() >= FEWEST_RECORDINGS else everything // STRETCH
-
-
-SMALL_FILE = 1000  # items; it gets twice the folds, since each item counts
-LIKELY_WRONG = 0.9  # a doubt above this is counted in the summary
+def group_windows(data: SeriesData) -> Array:
+    """Groups whole recordings if every class has several, and otherwise stretches of them."""
+    classes = np.unique(np.column_stack([data.targets.strata, data.sources]), axis=0)[:, 0]
+    if np.bincount(classes).min() >= FEWEST_RECORDINGS:
+        return data.sources
+    starts = np.array([example.start for example in data.examples])
+    stretches = np.unique(starts, return_inverse=True)[1] // STRETCH
+    return np.asarray(data.sources * (stretches.max() + 1) + stretches)
 
 
 def audit_labels(
     table: Source, reading: Reading, kind: type[Targets], base: str | None
 ) -> dict[str, list[Any]]:
-    """Columns with a row for each item, the most doubtful first."""
+    """Audits a file. Gives columns with a row for each item, the most doubtful first."""
     if holds_text(table, reading):
         data = text_features(table, reading, kind, base)
     elif base:
@@ -127,7 +133,7 @@ def audit_labels(
     else:
         data = series_features(table, reading, kind)
     targets, everything = data.targets, np.arange(len(data.groups))
-    logits = out_of_fold(data.features, targets.values, targets, grouped_folds(data))
+    logits = predict_out_of_fold(data.features, targets.values, targets, choose_folds(data))
     logits = logits.astype(np.float64) * targets.best_scale(logits, everything)
     given, suggested, odds = (doubt_sets if targets.multi_label else doubt_classes)(logits, targets)
     doubt = expit(odds)
@@ -142,13 +148,11 @@ def audit_labels(
     return {name: [cells[index] for index in order] for name, cells in columns.items()}
 
 
-def grouped_folds(data: Featured) -> list[Array]:
-    _, firsts, groups = np.unique(data.groups, return_index=True, return_inverse=True)
-    if len(firsts) < 4:
-        raise InputError(f"There are {len(firsts)} different items: too few to compare.")
-    count = FOLDS * (2 if len(groups) < SMALL_FILE else 1)
-    folds = stratified_folds(data.targets.strata[firsts], count, seed=0)
-    return [np.flatnonzero(np.isin(groups, fold)) for fold in folds]
+def choose_folds(data: Featured) -> list[Array]:
+    if (different := len(np.unique(data.groups))) < 4:
+        raise InputError(f"There are {different} different items: too few to compare.")
+    count = FOLDS * (2 if len(data.groups) < SMALL_FILE else 1)
+    return stratified_folds(data.targets.strata, count, 0, data.groups)
 
 
 def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:

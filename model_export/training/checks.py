@@ -49,7 +49,7 @@ def print_findings(findings: Sequence[Finding]) -> None:
 
 
 def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
-    """Equal items in two splits, and equal items with different labels."""
+    """Finds equal items in two splits, and equal items with different labels."""
     shared = []
     for (first, known), (second, items) in combinations(splits.items(), 2):
         names = {item.content: item.name for item in known}
@@ -79,7 +79,7 @@ def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
 
 
 def check_constants(constant: Iterable[str], flag: str) -> Finding:
-    """`constant` names the channels that never change, and `flag` chooses channels."""
+    """Reports the channels that never change. `flag` is the one that chooses channels."""
     advice = f"They tell the model nothing. Check the sensor, or name the others with {flag}."
     return problem_if("Constant channels", listed(constant), advice)
 
@@ -104,15 +104,15 @@ def check_learning(network: Network, objective: Objective, config: TrainingConfi
             advice = "Lower `learning_rate` under [training], and turn off `mixed_precision`."
             return [Finding("Non-finite gradients", found, advice)]
         if update % UPDATES_BETWEEN_LOOKS == 0:
-            findings = judge(network, batch, state.losses)
+            with torch.no_grad():
+                outputs = objective.predict(network.eval(), batch)
+            findings = judge_overfit(outputs, batch, state.losses)
             if not any(each.advice for each in findings):
                 break
     return [Finding("Non-finite gradients", "none"), *findings]
 
 
-@torch.no_grad()
-def judge(network: Network, batch: Batch, losses: Sequence[float]) -> list[Finding]:
-    outputs = network.eval()(batch)
+def judge_overfit(outputs: Batch, batch: Batch, losses: Sequence[float]) -> list[Finding]:
     found = f"the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} updates"
     if "logits" in outputs and batch["targets"].ndim == 1:  # one class for each item
         predicted, targets = outputs["logits"].argmax(1), batch["targets"]

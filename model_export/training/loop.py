@@ -44,6 +44,11 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, network: Network, batch: Batch) -> Tensor: ...
 
+    def predict(self, network: Network, batch: Batch) -> Batch:
+        """Gives the network's outputs, with a row for each of the batch's items."""
+        outputs: Batch = network(batch)
+        return outputs
+
     @abstractmethod
     def validate(self, network: Network) -> dict[str, float] | None:
         """Scores on held-out data, with the `loss` that early stopping follows."""

@@ -71,10 +71,3 @@ def fit_novelty(
         weights /= threshold
     quantiles = np.quantile(squares / threshold, np.linspace(0, 1, QUANTILES))
     return detector, tuple(quantiles.tolist())
-
-
-def stratified_folds(groups: Array, count: int, seed: int) -> list[Array]:
-    """The indices of `count` folds, or of fewer if there are fewer items."""
-    shuffled = np.random.default_rng(seed).permutation(len(groups))
-    order = shuffled[np.argsort(groups[shuffled], kind="stable")]
-    return [np.sort(order[fold::count]) for fold in range(min(count, len(groups)))]

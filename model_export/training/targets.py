@@ -44,20 +44,6 @@ def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
     return tuple(names), np.array([indices[label] for label in labels], np.int64)
 
 
-def stratified_split(targets: Array, share: float, seed: int) -> tuple[Array, Array]:
-    """Sorted indices for training and validation. Every class keeps an item for training."""
-    rng = np.random.default_rng(seed)
-    shuffled = rng.permutation(len(targets))
-    order = shuffled[np.argsort(targets[shuffled], kind="stable")]
-    _, starts, counts = np.unique(targets[order], return_index=True, return_counts=True)
-    # Rounding the running total keeps the whole at `share`, even when every class is tiny.
-    totals = np.floor(counts.cumsum() * share + 0.5)
-    quotas = np.diff(totals, prepend=0).clip(max=counts - 1)
-    rank_in_class = np.arange(len(order)) - starts.repeat(counts)
-    held = rank_in_class < quotas.repeat(counts)
-    return np.sort(order[~held]), np.sort(order[held])
-
-
 def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
     """[classes], with a mean of 1 over the items. Power 1 gives every class the same total."""
     weights = np.bincount(targets, minlength=classes).clip(1) ** -float(power)
@@ -101,8 +87,9 @@ class Calibration:
     holdout: ItemHoldout | None
     scores: Scores | None  # on the held-out items
 
-    def tell(self, targets: "Targets") -> None:
+    def report(self, targets: "Targets") -> None:
         if not (scores := self.scores):
+            progress.print("There are too few different items to hold any out for validation.")
             return
         name, (baseline,) = targets.headline, scores["baselines"].values()
         progress.print(
@@ -160,6 +147,14 @@ class Targets(ABC):
 
     def renumber(self, names: Sequence[str]) -> None:  # noqa: B027
         """Adopts the label order of a model that has these labels, and perhaps others."""
+
+    def keep(self, indices: Array) -> None:
+        """Keeps only these items."""
+        self.values, self.strata = self.values[indices], self.strata[indices]
+
+    def least_misfit(self, logits: Array, indices: Array) -> float:
+        """The misfit of held-out logits at their best scale."""
+        return self.misfit(self.best_scale(logits, indices) * logits, indices)
 
     def best_scale(self, logits: Array, indices: Array) -> float:
         """The factor that calibrates held-out logits. For classes, one over the temperature."""
@@ -231,6 +226,10 @@ class Numbers(Targets):
         count = min(MOST_STRATA, max(1, len(labels) // STRATUM_ITEMS))
         edges = np.quantile(self.truth, np.arange(1, count) / count)
         self.strata = np.unique(np.searchsorted(edges, self.truth), return_inverse=True)[1]
+
+    def keep(self, indices: Array) -> None:
+        super().keep(indices)
+        self.truth = self.truth[indices]
 
     def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
         return lambda logits, targets: mse_loss(logits.float(), targets)

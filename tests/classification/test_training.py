@@ -24,8 +24,9 @@ from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
 from seqserve.model_export.training.series.objective import Augmentation
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
+from seqserve.model_export.training.splits import stratified_split
 from seqserve.model_export.training.starters import generate_waves, make_waves
-from seqserve.model_export.training.targets import Classes, stratified_split
+from seqserve.model_export.training.targets import Classes
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"
@@ -52,8 +53,9 @@ def test_a_file_sorted_by_label_gets_a_stratified_split():
 
 @pytest.mark.parametrize("recordings", [1, 5])
 def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
+    rng = np.random.default_rng(0)
     examples = [
-        Example(np.zeros((40, 1)), label, recording=number, start=start)
+        Example(rng.normal(size=(40, 1)), label, recording=number, start=start)
         for number, label in enumerate("ab" * recordings)
         for start in range(0, 361, 10)
     ]

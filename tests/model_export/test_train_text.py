@@ -3,12 +3,17 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import transformers
 
 import seqserve
 from seqserve import InputError
-from seqserve.model_export import train_classifier
-from seqserve.model_export.training.text import start as advice
+from seqserve.model_export import train_classifier, train_regressor
+from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.pretrained.checkpoint import UnreachableError, open_checkpoint
+from seqserve.model_export.pretrained.importing import read_pretrained
+from seqserve.model_export.training.settings import TrainingConfig
+from seqserve.model_export.training.text import start, trainer
 from tests import tiny
 from tests.checkpoints import save_sentence_model, save_text_model
 
@@ -28,6 +33,19 @@ def write(table, path):
     return path
 
 
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    folder, corpus = tmp_path_factory.mktemp("encoders"), list(tiny.reviews()["text"])
+    return [str(save_sentence_model(folder / name, corpus=corpus)) for name in ("one", "many")]
+
+
+@pytest.fixture
+def encoder(encoders, monkeypatch):
+    """Tiny encoders with random weights stand in for the English and the multilingual one."""
+    monkeypatch.setattr(start, "ENGLISH", encoders[0])
+    monkeypatch.setattr(start, "MULTILINGUAL", encoders[1])
+
+
 def test_a_model_from_scratch_labels_unseen_sentences(text_bundle):
     assert labels(text_bundle, UNSEEN) == list(UNSEEN.values())
 
@@ -39,7 +57,7 @@ def test_chinese_with_each_pooling_and_format(tmp_path, pooling, suffix):
     rows = [(thing + word, label) for label in words for word in words[label] for thing in things]
     file = write(pd.DataFrame(rows * 3, columns=["review", "label"]), tmp_path / f"zh{suffix}")
     (config := tmp_path / "c.toml").write_text(f'[model]\npooling = "{pooling}"\n')
-    train_classifier(file, tmp_path / "model", config=config)
+    train_classifier(file, tmp_path / "model", config=config, base="scratch")
     assert labels(tmp_path / "model", ["披萨很好吃", "披萨太难吃"]) == ["好评", "差评"]
 
 
@@ -52,7 +70,7 @@ def test_a_pair_is_read_with_both_sentences_in_their_places(tmp_path):
         for first, second, label in [(good, bad, "worse"), (bad, good, "better")]
     ]
     file = write(pd.DataFrame(rows, columns=["text", "pair", "label"]), tmp_path / "pairs.csv")
-    train_classifier(file, tmp_path / "model")
+    train_classifier(file, tmp_path / "model", base="scratch")
     pairs = [{"text": "was dull", "pair": "was warm"}, {"text": "was warm", "pair": "was dull"}]
     assert labels(tmp_path / "model", pairs) == ["better", "worse"]
 
@@ -75,14 +93,14 @@ def test_fine_tuning_a_bare_encoder_then_its_bundle(tmp_path):
 def test_an_empty_text_is_reported_and_the_loss_stays_finite(tmp_path, capsys):
     table = tiny.reviews()
     table.loc[4, "text"] = ""
-    bundle = train_classifier(write(table, tmp_path / "r.csv"), tmp_path / "model", epochs=1)
+    file = write(table, tmp_path / "r.csv")
+    bundle = train_classifier(file, tmp_path / "model", base="scratch", epochs=1)
     said = capsys.readouterr().err
-    assert "points of accuracy" in said and f"add --from {advice.ENGLISH}" in said
     assert "1 row" in said and "Validation accuracy: " in said
     assert np.isfinite(bundle.manifest.training["history"][0]["train_loss"])
 
 
-def test_check_finds_a_text_with_two_labels(tmp_path):
+def test_check_finds_a_text_with_two_labels(tmp_path, encoder):
     table = tiny.reviews()
     table.loc[len(table)] = [table.text[0], "complaint"]
     file = write(table, tmp_path / "r.csv")
@@ -112,12 +130,9 @@ def few_reviews():
     return tiny.reviews().groupby("label").sample(15, random_state=0)
 
 
-def test_few_texts_fit_only_a_head_on_a_pretrained_encoder(tmp_path, monkeypatch, capsys):
-    source = save_sentence_model(tmp_path / "source", corpus=list(tiny.reviews()["text"]))
-    monkeypatch.setattr(advice, "ENGLISH", str(source))
+def test_few_texts_fit_only_a_head_on_a_pretrained_encoder(tmp_path, encoder):
     table = few_reviews()
     bundle = train_classifier(table, tmp_path / "model")
-    assert "so this starts from" in capsys.readouterr().err
     training = bundle.manifest.training
     assert (training["history"], training["items"], training["validation"]["items"]) == ([], 30, 30)
     answers = seqserve.load(bundle.folder).classify(table["text"])["predictions"]
@@ -125,8 +140,76 @@ def test_few_texts_fit_only_a_head_on_a_pretrained_encoder(tmp_path, monkeypatch
     assert all(0 <= each["novelty"] <= 1 for each in answers)
 
 
-def test_few_texts_train_from_scratch_when_nothing_can_be_downloaded(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(advice, "ENGLISH", "owner/not-cached")
+def word_salads(count, length=4):
+    words = sorted({word for text in tiny.reviews()["text"] for word in text.lower().split()})
+    words = [word for word in words if word.isalpha()]
+    return np.random.default_rng(0).choice(words, (count, length))
+
+
+@pytest.mark.parametrize("kind", ["classes", "label sets", "numbers"])
+def test_many_texts_start_pretrained_and_tuning_that_does_not_help_is_undone(
+    tmp_path, encoder, encoders, capsys, kind
+):
+    noise = np.random.default_rng(1).integers(3, size=200)
+    cells = noise if kind == "numbers" else np.array(["a", "b", "a;b"])[noise]
+    table = pd.DataFrame({"text": list(map(" ".join, word_salads(200))), "label": cells})
+    if kind == "numbers":
+        bundle = train_regressor(table, tmp_path / "model", target="label")
+    else:
+        bundle = train_classifier(table, tmp_path / "model", multi_label=kind == "label sets")
+    assert "Trying whether tuning" in capsys.readouterr().err
+    assert (bundle.manifest.source["name"], bundle.manifest.training["items"]) == ("one", 200)
+    original = read_pretrained(open_checkpoint(encoders[0]))[0].encoder.state_dict()
+    torch.testing.assert_close(load_network(bundle).encoder.state_dict(), original, rtol=0, atol=0)
+
+
+def test_tuning_that_helps_is_kept(tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr(trainer, "TUNING", TrainingConfig(learning_rate=3e-3))  # for random weights
+    words = word_salads(800)
+    early = np.isin(words[:, 0], np.unique(words)[::2])  # the mean of the words does not show it
+    table = pd.DataFrame({"text": list(map(" ".join, words)), "label": np.where(early, "a", "b")})
+    training = train_classifier(table, tmp_path / "model").manifest.training
+    assert training["history"] and training["validation"]["accuracy"] > 0.9
+
+
+def test_a_large_file_is_sampled_and_keeps_its_rare_class(tmp_path, encoder, monkeypatch, capsys):
+    monkeypatch.setattr(trainer, "FROZEN_TOKENS", 100)
+    monkeypatch.setattr(trainer, "FEWEST_READ", 100)
+    texts = list(map(" ".join, word_salads(1000)))
+    table = pd.DataFrame({"text": texts, "label": ["rare"] * 8 + ["usual"] * 992})
+    assert train_classifier(table, tmp_path / "m").manifest.training["items"] == 8 + 100
+    assert "108 of the 1,000 texts" in capsys.readouterr().err
+
+
+def test_texts_that_the_english_encoder_lacks_get_the_multilingual_one(tmp_path, encoder):
+    table = few_reviews()
+    table.iloc[::4, 0] = [f"Das Paket kam leider {n} Tage später an" for n in range(8)]
+    assert train_classifier(table, tmp_path / "model").manifest.source["name"] == "many"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("english", "texts"),
+    [
+        (True, ["blue cotton shirt", "wireless mouse", "refund please", "reset password"]),
+        (True, ["Where is my café order?", "see https://x.example/qzx_wv", "lol thx for the help"]),
+        (False, ["Mijn pakket is niet aangekomen", "Het is te laat geleverd"]),
+        (False, ["No puedo entrar en mi cuenta", "Quiero cancelar el pedido"]),
+        (False, ["Saya mau membatalkan pesanan", "Paket belum sampai"]),
+        (False, ["Je voudrais annuler ma commande", *["I want to cancel my order"] * 5]),
+        (False, ["送餐太慢了", "Где мой заказ?"]),
+    ],
+)
+def test_languages_are_told_from_english(english, texts):
+    try:
+        assert start.is_english([{"text": text} for text in texts]) == english
+    except UnreachableError:
+        pytest.skip("the hub is out of reach")
+
+
+def test_with_no_network_training_stops_and_names_the_ways_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(start, "ENGLISH", "owner/not-cached")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert train_classifier(few_reviews(), tmp_path / "model", epochs=1).manifest.source is None
-    assert "could not be downloaded" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"could not be downloaded.*--from scratch"):
+        train_classifier(few_reviews(), tmp_path / "model")
+    assert not (tmp_path / "model").exists()

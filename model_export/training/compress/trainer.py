@@ -19,6 +19,7 @@ from seqserve.encoder.classify.task import ClassifierTask
 from seqserve.encoder.classify.text.task import TextTask
 from seqserve.io.options import Reading
 from seqserve.model import Model, load
+from seqserve.routes.task import Task
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import find_graph
@@ -28,8 +29,8 @@ from ...models.text_classifier import TextClassifier
 from ..batching import Batch, EncodedSet
 from ..loop import fit
 from ..settings import Settings, override
-from ..targets import stratified_split
-from ..text.objective import add_detector
+from ..splits import group_equal, group_series, group_texts, report_copies, stratified_split
+from ..text.objective import TextSet, add_detector
 from ..trainer import Trained, Trainer
 from .prune import encoder_of
 from .student import (
@@ -119,6 +120,17 @@ def unpadded_batches(items: EncodedSet, indices: Array) -> list[Batch]:
     return [items.batch(group) for group in np.split(ordered, changes)]
 
 
+def group_copies(task: Task, items: EncodedSet) -> Array:
+    """Groups copies among encoded items, so that the unlabelled ones are compared too."""
+    inputs = [rows.inputs for rows in items.rows]
+    if isinstance(task, TextTask):
+        texts = task.tokenizer.decode_batch([each["ids"][0].tolist() for each in inputs])
+        return group_texts([{"text": text} for text in texts], items.targets)
+    if task.field == "sequences":
+        return group_series([each["values"][0] for each in inputs], items.targets)
+    return group_equal(hash(tuple(map(np.ndarray.tobytes, each.values()))) for each in inputs)
+
+
 class StudentTrainer(Trainer):
     objective: StudentObjective
 
@@ -142,10 +154,11 @@ class StudentTrainer(Trainer):
         classes = {label: index for index, label in enumerate(teacher.task.contract.labels)}
         targets = np.array([classes[labelled.labels[index]] for index in known], np.int64)
         share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
-        training, validation = stratified_split(targets, share, seed)
-        training = np.concatenate([training, len(known) + np.arange(len(unknown))])
         targets = np.append(targets, np.full(len(unknown), UNLABELLED))
         items = EncodedSet([*known.values(), *unknown.values()], targets)
+        report_copies(groups := group_copies(self.task, items))
+        validation = stratified_split(targets[: len(known)], share, seed, groups[: len(known)])[1]
+        training = np.flatnonzero(~np.isin(groups, groups[validation]))
         progress.print(
             f"{len(known):,} labelled and {len(unknown):,} unlabelled items; "
             f"{len(validation):,} are held out for validation."
@@ -177,7 +190,9 @@ class StudentTrainer(Trainer):
         if isinstance(task, TextTask) and isinstance(network, TextClassifier) and network.detector:
             # A series model's detector reads the signal, and so is kept. This reads the embedding.
             items, parts = objective.items, (objective.training, objective.validation)
-            novelty = add_detector(network, items, items.targets, *parts)
+            novelty = add_detector(
+                network, TextSet(items.rows, items.targets), items.targets, *parts
+            )
             task = TextTask(override(task.contract, {"novelty": novelty}), tokenizer=task.tokenizer)
         return Trained(task, self.holdout, log, self.facts)
 

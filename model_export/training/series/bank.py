@@ -19,8 +19,9 @@ from ...models.novelty import Signature
 from ...models.series_classifier import SeriesClassifier
 from ...models.stems import Differences
 from ..batching import Batch
-from ..novelty import fit_novelty, stratified_folds
-from ..targets import Targets, stratified_split
+from ..novelty import fit_novelty
+from ..splits import stratified_folds, stratified_sample
+from ..targets import Targets
 from .config import SeriesTraining, usual_steps
 from .data import ScaledSeries, SeriesData
 
@@ -152,15 +153,16 @@ class BankFit:
     def __init__(
         self,
         network: SeriesClassifier,
-        data: ScaledSeries,
-        targets: Targets,
+        data: SeriesData,
+        scaled: ScaledSeries,
         training: Array,
         config: SeriesTraining,
     ) -> None:
         assert network.bank
         self.bank, self.differences = network.bank, network.differences
-        self.data, self.targets, self.config = data, targets, config
-        draw_groups(self.bank.groups, self.differences, data, training, config.seed)
+        self.data, self.targets, self.config = scaled, data.targets, config
+        self.copies = data.copies
+        draw_groups(self.bank.groups, self.differences, scaled, training, config.seed)
         self.known: dict[int, Tensor] = {}
         self.fit(training)
 
@@ -176,8 +178,11 @@ class BankFit:
     def fit(self, indices: Array) -> None:
         """Fits the head on these items, and calibrates it on leave-one-out answers."""
         targets, config = self.targets, self.config
+        # An item that is left out must leave no copy behind, so each is fitted on once.
+        kinds = np.column_stack([self.copies[indices], targets.values[indices]])
+        indices = indices[np.sort(np.unique(kinds, axis=0, return_index=True)[1])]
         share = min(1, RIDGE_ITEMS / len(indices), RIDGE_STEPS / self.data.lengths[indices].sum())
-        indices = indices[stratified_split(targets.strata[indices], 1 - share, config.seed)[0]]
+        indices = stratified_sample(indices, targets.strata, share, config.seed)
         ridge = fit_ridge(self.rates(indices), *targets.least_squares(indices, config.balance))
         # Leaving out a class's only item says nothing about the fit that has it.
         strata = targets.strata[indices]
@@ -213,7 +218,7 @@ def add_detector(
     It reads a signature of the raw signal that training does not touch, so any item can calibrate.
     """
     strata = data.targets.strata
-    indices = stratified_split(strata, max(0, 1 - DETECTOR_ITEMS / len(strata)), seed)[0]
+    indices = stratified_sample(np.arange(len(strata)), strata, DETECTOR_ITEMS / len(strata), seed)
     widest = max(1, (usual_steps(data) - 1) / (TAPS - 1))
     dilations = np.geomspace(1, widest, SIGNATURE_DILATIONS).astype(int).tolist()
     signature = Signature(len(data.channels), dilations)
@@ -222,7 +227,10 @@ def add_detector(
     held = np.flatnonzero(np.isin(indices, validation))
     # Overlapping windows would vouch for each other, and the validation ones overlap no others.
     alone = len(held) >= (1 if data.window else ENOUGH_HELD)
-    folds = [held] if alone else stratified_folds(strata[indices], DETECTOR_FOLDS, seed)
+    groups = data.copies[indices]
+    if len(np.unique(groups)) < 2:  # nothing else to measure them against
+        groups = indices
+    folds = [held] if alone else stratified_folds(strata[indices], DETECTOR_FOLDS, seed, groups)
     detector, quantiles = fit_novelty(features, strata[indices], folds, DETECTOR_MARGIN)
     network.set_detector(signature, detector)
     return quantiles

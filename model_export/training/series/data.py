@@ -23,10 +23,12 @@ from seqserve.runtime.plan import stack
 from ...graph.framing.series import scale_item
 from ..batching import Batch, TrainingSet
 from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
-from ..targets import Classes, Numbers, Targets, stratified_split
+from ..splits import connect_pairs, group_series, stratified_split
+from ..targets import Classes, Numbers, Targets
 from ..trainer import source_name
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
+FEWEST_EXAMPLES = 3  # in a class, for `--check`
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,22 @@ class SeriesData:
     @cached_property
     def lengths(self) -> Array:
         return np.array([len(example.values) for example in self.examples])
+
+    @cached_property
+    def copies(self) -> Array:
+        """[items]: a number that an item shares with its copies and near copies."""
+        return group_series([example.values for example in self.examples], self.targets.strata)
+
+    @cached_property
+    def sources(self) -> Array:
+        """[items]: each window's recording. Two count as one if most of either's are copies."""
+        recordings = np.array([example.recording for example in self.examples])
+        _, firsts, groups = np.unique(self.copies, return_index=True, return_inverse=True)
+        pairs = np.column_stack([recordings, recordings[firsts[groups]]])
+        pairs, shared = np.unique(pairs, axis=0, return_counts=True)
+        windows = np.bincount(recordings)
+        copied = pairs[2 * shared > windows[pairs].min(1)]
+        return np.asarray(connect_pairs(copied, len(windows))[recordings])
 
     @property
     def per_step(self) -> bool:
@@ -76,17 +94,17 @@ class SeriesData:
         return [{"values": self.examples[n].values, "id": self.item_name(n)} for n in indices]
 
     def split(self, share: float, seed: int) -> tuple[Array, Array]:
-        """Indices for training and for validation. No step of a recording is in both."""
+        """Gives training and validation indices. No copy, or step of a recording, is in both."""
         strata = self.targets.strata
         if self.window is None:
-            return stratified_split(strata, share, seed)
+            return stratified_split(strata, share, seed, self.copies)
         recordings = np.array([example.recording for example in self.examples])
-        numbers, firsts = np.unique(recordings, return_index=True)
+        numbers, firsts = np.unique(self.sources, return_index=True)
         classes = strata[firsts]
         if self.kind is Numbers:  # one recording may run through the whole range of them
             strata, classes = np.zeros_like(strata), np.zeros_like(classes)
         if np.bincount(classes, minlength=strata.max() + 1).min() >= FEWEST_RECORDINGS:
-            held = np.isin(recordings, numbers[stratified_split(classes, share, seed)[1]])
+            held = np.isin(self.sources, numbers[stratified_split(classes, share, seed)[1]])
             return np.flatnonzero(~held), np.flatnonzero(held)
         starts = np.array([example.start for example in self.examples])
         return split_by_time(recordings, starts, strata, self.window, share)
@@ -171,25 +189,20 @@ def read_series(
     return SeriesData(name, kept, names, window, columns, kind)
 
 
-FEWEST_EXAMPLES = 3  # in a class
-
-
-def check_data(
-    data: SeriesData, splits: Mapping[str, Array], test: Sequence[Example]
-) -> list[Finding]:
+def check_data(data: SeriesData, test: Sequence[Example]) -> list[Finding]:
     def item(name: str, example: Example, label: str | None) -> Item:
         return Item(name, hash(example.values.tobytes()), label)
 
     items = [item(data.item_name(n), each, each.label) for n, each in enumerate(data.examples)]
-    parts = {name: [items[index] for index in indices] for name, indices in splits.items()}
     labels = respell([str(each.label) for each in test], data.targets.names)
-    parts["test"] = [
-        item(f"test {each.id or n + 1}", each, labels[n]) for n, each in enumerate(test)
-    ]
+    tested = [item(f"test {each.id or n + 1}", each, labels[n]) for n, each in enumerate(test)]
     low = np.fmin.reduce([np.fmin.reduce(example.values) for example in data.examples])
     high = np.fmax.reduce([np.fmax.reduce(example.values) for example in data.examples])
     constant = (data.channels[index] for index in np.flatnonzero(~(low < high)))
-    findings = [*check_duplicates(parts), check_constants(constant, "--channel")]
+    findings = [
+        *check_duplicates({"training": items, "test": tested}),
+        check_constants(constant, "--channel"),
+    ]
     if not isinstance(targets := data.targets, Classes):
         return findings
     rare = listed(np.array(targets.names)[np.bincount(targets.values) < FEWEST_EXAMPLES].tolist())

@@ -28,6 +28,7 @@ from ...models.series_classifier import SeriesClassifier, SeriesConfig
 from ..checks import Finding
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override
+from ..splits import report_copies
 from ..targets import Classes, Targets
 from ..trainer import TestFile, Trained, Trainer
 from .bank import BankFit, add_detector, bank_adds_nothing, fit_weights
@@ -131,6 +132,7 @@ class SeriesTrainer(Trainer):
             self.start.scaled, data.targets, self.training, self.validation, self.config
         )
         progress.print(self.summary())
+        self.copies = report_copies(data.copies)
 
     @classmethod
     def from_table(
@@ -159,7 +161,8 @@ class SeriesTrainer(Trainer):
             names = listed(data.channels, NAMED_CHANNELS)
             lines.append(f"The channels, in the order that a request gives them: {names}.")
         if cut:
-            lines.append(f"{cut:,} are cut to {limit:,} steps: raise `max_tokens`.")
+            remedy = "train without --from" if self.source else "raise `max_tokens`"
+            lines.append(f"{cut:,} are cut to {limit:,} steps. To read them whole, {remedy}.")
         return "\n".join(lines)
 
     def train(self, out: Path) -> Trained:
@@ -170,7 +173,7 @@ class SeriesTrainer(Trainer):
         bank, weights, logits = self.blend()
         held, scale = self.validation, float(weights[0])
         calibration = targets.calibrate(logits, held, self.data.items(held), scale, refit=refit)
-        calibration.tell(targets)
+        calibration.report(targets)
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
             indices = np.arange(len(self.data.examples))
@@ -180,7 +183,11 @@ class SeriesTrainer(Trainer):
         if bank:
             bank.install(weights[1] / weights[0])
 
-        facts: dict[str, object] = {"file": self.data.name, "items": len(indices)}
+        facts: dict[str, object] = {
+            "file": self.data.name,
+            "items": len(indices),
+            "copies": self.copies,
+        }
         if calibration.scores:
             facts["validation"] = calibration.scores
         fields = dict(calibration.fields)
@@ -207,7 +214,7 @@ class SeriesTrainer(Trainer):
         if self.start.filters:
             progress.print("Fitting the filter bank")
             network.reset_bank(self.start.filters)
-            bank = BankFit(network, scaled, targets, self.training, self.config)
+            bank = BankFit(network, self.data, scaled, self.training, self.config)
             parts.append(bank.logits(indices))
             blended = np.stack(parts, -1) @ fit_weights(parts, targets, indices)
             if not self.keep_bank and bank_adds_nothing(parts[0], blended, targets, indices):
@@ -221,6 +228,5 @@ class SeriesTrainer(Trainer):
         return [example.item() for example in self.data.examples]
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
-        splits = {"training": self.training, "validation": self.validation}
         examples = read_examples(*test, SeriesTask(self.start.contract).expected()) if test else []
-        return check_data(self.data, splits, examples)
+        return check_data(self.data, examples)

@@ -1,5 +1,7 @@
 """The network and tokenizer that text training starts from."""
 
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,14 @@ from ...pretrained.text import import_backbone
 from ..settings import Settings, override
 from ..targets import Targets
 
+SCRATCH = "scratch"  # as `--from`, never downloads anything
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+LETTERS = re.compile(r"[^\W\d_]{2,}")
+NOT_PROSE = re.compile(r"[!-~]*[/@0-9_][!-~]*")  # addresses, handles and codes
+ENGLISH_WORDS = re.compile(r"\b(the|and|you|your|of|my|it|this|that|what|with|not|how)\b")
+FOREIGN_SHARE = 0.06  # English files reach about half of this, through names, jargon and typos
+
 SMALL_ENCODER = EncoderConfig(
     width=64, ff_width=128, positions="rotary", max_tokens=256, dropout=0.2
 )
@@ -36,7 +46,7 @@ class TextSettings(Record):
 
     pooling: TextPooling | None = None  # a sentence-transformers checkpoint's own, or the mean
     vocabulary: int = Field(8000, ge=100)  # from scratch: the most tokens to learn
-    train_embeddings: bool = False  # with `--from` a checkpoint; slower, and rarely better
+    train_embeddings: bool = False  # of a pretrained encoder; slower, and rarely better
 
 
 @dataclass(frozen=True)
@@ -47,19 +57,70 @@ class Start:
     source: dict[str, Any] | None = None
 
 
+def choose_base(
+    base: str | None, items: Sequence[Mapping[str, str]], settings: Settings
+) -> str | None:
+    """Names what training starts from, given `--from`. None is from scratch."""
+    if base is not None:
+        return None if base == SCRATCH else base
+    if settings["encoder"] or "vocabulary" in settings["model"]:
+        progress.print("Training from scratch, since the settings give the model's own sizes.")
+        return None
+    try:
+        name = choose_encoder(items)
+    except UnreachableError as error:
+        raise InputError(
+            "A text model starts from a pretrained encoder, which could not be downloaded. Give "
+            f"--from a folder that holds one, or --from {SCRATCH} for a smaller model that is "
+            f"usually far less accurate.\n{error}"
+        ) from error
+    progress.print(f"Starting from {name}. --from names another, and --from {SCRATCH} none.")
+    return name
+
+
+def choose_encoder(items: Sequence[Mapping[str, str]]) -> str:
+    """Downloads the English encoder, or the multilingual one if enough of the texts need it."""
+    name = ENGLISH if is_english(items) else MULTILINGUAL
+    open_checkpoint(name)
+    return name
+
+
+def is_english(items: Sequence[Mapping[str, str]]) -> bool:
+    """Whether nearly all of the texts are in English. Very short ones count for less.
+
+    A foreign text has next to none of the commonest English words, and most of its letters are in
+    words that the English encoder's vocabulary lacks.
+    """
+    vocabulary = open_checkpoint(ENGLISH, files=["vocab.txt"]).folder / "vocab.txt"
+    english = set(vocabulary.read_text("utf-8").split())
+    foreign = total = 0
+    for index in np.random.default_rng(0).permutation(len(items))[:2000]:
+        for text in filter(None, map(items[index].get, ("text", "pair"))):
+            text = unicodedata.normalize("NFKC", text[:1000]).lower()
+            words = LETTERS.findall(NOT_PROSE.sub(" ", text))
+            letters = sum(map(len, words))
+            unknown = sum(len(word) for word in words if word not in english)
+            un_english = len(ENGLISH_WORDS.findall(text)) <= len(words) // 25
+            total += min(letters, 60)
+            foreign += min(letters, 60) * (un_english and 2 * unknown > letters)
+    return foreign <= FOREIGN_SHARE * total
+
+
 def start_text_model(
     base: str | None, items: Sequence[Mapping[str, str]], targets: Targets, settings: Settings
 ) -> Start:
     labels = targets.names
     chosen = override(TextSettings(), settings["model"])
     if base is None:
-        return from_scratch(items, labels, chosen, override(SMALL_ENCODER, settings["encoder"]))
+        return start_from_scratch(
+            items, labels, chosen, override(SMALL_ENCODER, settings["encoder"])
+        )
     if settings["encoder"]:
         raise InputError(
             "With --from, the encoder is the one it names. Remove the [encoder] table."
         )
     if holds_bundle(Path(base)):
-        start = from_bundle(Path(base), targets)
+        start = start_from_bundle(Path(base), targets)
     else:
         checkpoint = open_checkpoint(base)
         network, task = import_backbone(checkpoint, labels, chosen.pooling)
@@ -70,7 +131,7 @@ def start_text_model(
 
 
 def learn_tokenizer(items: Sequence[Mapping[str, str]], size: int) -> Tokenizer:
-    """Byte pairs within words. Each Chinese character is a word, as the script has no spaces."""
+    """Learns byte pairs within words. Each Chinese character is a word of its own."""
     tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)]
@@ -85,7 +146,7 @@ def learn_tokenizer(items: Sequence[Mapping[str, str]], size: int) -> Tokenizer:
     return tokenizer
 
 
-def from_scratch(
+def start_from_scratch(
     items: Sequence[Mapping[str, str]],
     labels: Sequence[str],
     settings: TextSettings,
@@ -104,8 +165,8 @@ def from_scratch(
     return Start(TextClassifier(config), TextTask(contract, tokenizer=tokenizer))
 
 
-def from_bundle(path: Path, targets: Targets) -> Start:
-    """Keeps the head if it gives this kind of answer, and knows every label."""
+def start_from_bundle(path: Path, targets: Targets) -> Start:
+    """Starts from one of our bundles. Its head stays if it suits these targets and their labels."""
     bundle = open_bundle(path)
     network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
@@ -122,75 +183,3 @@ def from_bundle(path: Path, targets: Targets) -> Start:
     contract = TextContract(labels=labels, **fields)
     task = TextTask(contract, tokenizer=task.tokenizer)
     return Start(relabelled, task, source=bundle.manifest.source)
-
-
-SCRATCH = "scratch"  # as `--from`, never downloads anything
-ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-FEW = 20  # texts for each class, on average
-# Texts for each class, and the points of accuracy that `ENGLISH` gains over a model from scratch.
-# They are measured on CLINC150: see docs/texts.md.
-GAINS = {5: 43, 20: 24, 100: 7}
-COMMON_WORDS = frozenset(
-    [
-        "the",
-        "and",
-        "you",
-        "is",
-        "of",
-        "to",
-        "my",
-        "for",
-        "it",
-        "this",
-        "that",
-        "what",
-        "with",
-        "not",
-        "have",
-        "was",
-        "i",
-    ]
-)
-ENGLISH_SHARE = 0.06  # of the words; English has about 0.2 to 0.3
-
-
-def is_english(items: Sequence[Mapping[str, str]]) -> bool:
-    some = items[:: max(1, len(items) // 500)]
-    words = [word for item in some for word in item["text"][:500].lower().split()]
-    return sum(word in COMMON_WORDS for word in words) >= ENGLISH_SHARE * len(words)
-
-
-def texts_a_class(items: int, outputs: int) -> float:
-    return items / max(2, outputs)
-
-
-def reachable(name: str) -> bool:
-    try:
-        open_checkpoint(name)
-    except UnreachableError:
-        progress.print(f"{name} could not be downloaded.")
-        return False
-    return True
-
-
-def choose_base(items: Sequence[Mapping[str, str]], outputs: int, *, may_start: bool) -> str | None:
-    """Says what a pretrained encoder would gain, and gives one for a few single English texts."""
-    count, english = texts_a_class(len(items), outputs), is_english(items)
-    gain = np.interp(np.log(count), np.log(list(GAINS)), list(GAINS.values()))
-    points = "a few" if count > 2 * max(GAINS) else f"around {gain:.0f}"
-    said = (
-        f"With about {count:,.0f} text(s) for each class, a pretrained start is likely to gain "
-        f"{points} points of accuracy over training from scratch"
-    )
-    if outputs == 1:
-        said = f"With {len(items):,} texts, a pretrained start is likely to lower the error"
-    if may_start and english and count <= FEW and "pair" not in items[0] and reachable(ENGLISH):
-        progress.print(
-            f"{said}, so this starts from {ENGLISH}. --from names another encoder, and "
-            f"--from {SCRATCH} none."
-        )
-        return ENGLISH
-    name = ENGLISH if english else MULTILINGUAL
-    progress.print(f"{said}, for a larger and slower model. To try it, add --from {name}.")
-    return None

@@ -1,12 +1,19 @@
-"""Trains a text classifier: from scratch, from a pretrained encoder, or from one of our bundles."""
+"""Trains a text model: from a pretrained encoder, from one of our bundles, or from scratch.
 
+By default a head is fitted on the frozen encoder, and a short trial shows whether tuning the
+encoder too is worth its time. Budgets are in tokens, so a run is the same on every machine.
+"""
+
+import math
+from copy import deepcopy
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
 
-from seqserve.core.console import progress
+from seqserve.core.arrays import Array
+from seqserve.core.console import cell, progress
 from seqserve.core.errors import InputError, brief
 from seqserve.encoder.classify.text.task import TextTask
 from seqserve.encoder.regress.text import TextRegressorTask
@@ -15,23 +22,48 @@ from seqserve.io.options import Reading, Source
 
 from ...models.text_classifier import TextClassifier
 from ..checks import Finding, Item, check_duplicates
-from ..loop import TrainingLog, fit
+from ..loop import TrainingLog, check_device, fit
 from ..settings import Settings, TrainingConfig, override
-from ..targets import Calibration, Classes, Targets, stratified_split
+from ..splits import (
+    group_texts,
+    report_copies,
+    stratified_folds,
+    stratified_sample,
+    stratified_split,
+)
+from ..targets import Calibration, Classes, Targets
 from ..trainer import TestFile, Trained, Trainer, source_name
-from .head import fit_head, fit_on_few, plain_loss
-from .objective import TextObjective, add_detector, embeddings, encode_texts
-from .start import FEW, SCRATCH, choose_base, start_text_model, texts_a_class
+from .head import FrozenHead, fit_head
+from .objective import (
+    TextObjective,
+    add_detector,
+    apply_head,
+    embed_texts,
+    encode_texts,
+    fit_text_novelty,
+    score_logits,
+)
+from .start import choose_base, start_text_model
 
 TASKS: dict[str, type[TextTask]] = {"classifier": TextTask, "regressor": TextRegressorTask}
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
+FEWEST_HELD, HELD_TOKENS = 200, 100_000  # long texts get fewer validation items
 FEWEST_STEPS, MOST_EPOCHS = 300, 20  # a small file gets more epochs
-TUNED_WIDTH = 384  # of the encoder that the fine-tuning rate was chosen on
-ENOUGH_STEPS = 400  # fine-tuning takes one epoch where that has so many
-HEAD_ITEMS = 6000  # the most that a new head is first fitted on
+ENOUGH_STEPS = 400  # tuning takes one epoch where that has so many
+TUNED_WIDTH = 384  # of the encoder that the tuning rate was chosen on
+BATCH_TOKENS = 2048  # long texts are tuned in smaller batches
 
 FROM_SCRATCH = TrainingConfig(epochs=4, learning_rate=1e-3, weight_decay=0.1)
-FINE_TUNING = TrainingConfig(epochs=2, learning_rate=1e-4)
+TUNING = TrainingConfig(epochs=2, learning_rate=1e-4)
+
+FROZEN_TOKENS, TRIAL_TOKENS, TUNING_TOKENS = 1_500_000, 50_000, 400_000
+GPU_BUDGETS = 30  # times those
+FEWEST_READ, RARE_ITEMS = 1000, 100  # however small the budget: of all texts, and of each class
+STAGES = ((TRIAL_TOKENS, 3), (TUNING_TOKENS, 8))  # the most tokens and epochs of each
+HEAD_ITEMS = 6000  # the most that a head is fitted on before tuning that was asked for
+FEWEST_JUDGES, FEWEST_MISTAKES = 30, 3  # validation items, for a trial to be able to show a gain
+# What tuning must add to the validation items' log-likelihood: in all, and for each item.
+LEAST_GAIN, LEAST_GAIN_AN_ITEM = 2.0, 0.01
 
 
 class TextTrainer(Trainer):
@@ -46,43 +78,47 @@ class TextTrainer(Trainer):
         base: str | None = None,
         kind: type[Targets] = Classes,
     ) -> None:
-        self.name, self.data = name, data
+        self.name, self.items, self.labels = name, data.items, data.labels
         self.targets = targets = kind(data.labels)
         given = settings["training"]
-        if base is None:
-            designed = settings["encoder"] or settings["model"]
-            base = choose_base(data.items, len(targets.names), may_start=not designed)
-        base = None if base == SCRATCH else base
-        recipe = FINE_TUNING if base else FROM_SCRATCH
-        config = override(recipe, given)
-        most = VALIDATION_ITEMS * (3 if targets.multi_label else 1)  # each label has a threshold
-        share = min(VALIDATION_SHARE, most / len(data.labels))
-        training, validation = stratified_split(targets.strata, share, config.seed)
+        check_device(config := override(TrainingConfig(), given))
+        self.seed, self.allowance = config.seed, GPU_BUDGETS if config.device == "cuda" else 1
+        self.groups = group_texts(data.items, targets.strata)
+        self.copies = report_copies(self.groups)
+        self.most_held = VALIDATION_ITEMS * (3 if targets.multi_label else 1)  # for thresholds
+        base = choose_base(base, data.items, settings)
+        training, validation = self.split()
 
         torch.manual_seed(config.seed)
-        seen = [data.items[index] for index in training]
-        start = start_text_model(base, seen, targets, settings)
+        start = start_text_model(base, [data.items[n] for n in training], targets, settings)
         self.network, self.task, self.source = start.network, start.task, start.source
-        self.fits_head = bool(base) and start.new_head
-        few = texts_a_class(len(data.items), len(targets.names)) <= FEW
-        asked = given.keys() & {"epochs", "learning_rate"}
-        # An encoder that was pretrained on single texts has yet to learn to compare two.
-        self.head_only = self.fits_head and few and not asked and "pair" not in data.items[0]
         targets.renumber(self.task.contract.labels)
-        items = encode_texts(self.task, data.items, targets.values)
-        self.objective = TextObjective(items, targets, training, validation, config.batch_size)
-        if cut := np.count_nonzero(items.lengths == (limit := self.task.contract.max_tokens)):
-            progress.print(f"{cut} text(s) fill the model's {limit} tokens; the rest is cut.")
+        self.fits_head = bool(base) and start.new_head
+        unasked = self.fits_head and not given.keys() & {"epochs", "learning_rate"}
+        # An encoder that was pretrained on single texts has yet to learn to compare two.
+        self.starts_frozen = unasked and "pair" not in data.items[0]
+        some = data.items[:: math.ceil(len(data.items) / 500)]
+        tokens = float(encode_texts(self.task, some, targets.values).lengths.mean())
+        if unasked:
+            self.most_held = min(self.most_held, max(FEWEST_HELD, int(HELD_TOKENS / tokens)))
+            budget = self.allowance * (FROZEN_TOKENS if self.starts_frozen else TUNING_TOKENS)
+            self.keep_sample(max(FEWEST_READ, int(budget / tokens)))
+            training, validation = self.split()
 
+        recipe = FROM_SCRATCH
+        if base:  # wider encoders need smaller steps
+            narrowness = min(1, TUNED_WIDTH / self.network.config.encoder.width)
+            size = int(np.clip(BATCH_TOKENS / tokens, 4, TUNING.batch_size))
+            rate = TUNING.learning_rate * narrowness**1.5
+            recipe = override(TUNING, {"learning_rate": rate, "batch_size": size})
+        self.encoded = encode_texts(self.task, self.items, targets.values)
+        size = override(recipe, given).batch_size
+        self.objective = TextObjective(self.encoded, targets, training, validation, size)
         steps = self.objective.steps_per_epoch
         epochs = max(recipe.epochs, min(MOST_EPOCHS, FEWEST_STEPS // steps))
         if base and steps >= ENOUGH_STEPS:
             epochs = 1
-        defaults: dict[str, float] = {"epochs": epochs, "patience": max(2, epochs // 2)}
-        if base:  # wider encoders need smaller steps
-            narrowness = min(1, TUNED_WIDTH / self.network.config.encoder.width)
-            defaults["learning_rate"] = recipe.learning_rate * narrowness**1.5
-        self.config = override(recipe, defaults | given)
+        self.config = override(recipe, {"epochs": epochs, "patience": max(2, epochs // 2)} | given)
 
     @classmethod
     def from_table(
@@ -100,66 +136,152 @@ class TextTrainer(Trainer):
             raise InputError(f"No row of {name} has both a text and a label.")
         return cls(name, data, settings, base, kind)
 
+    def split(self) -> tuple[Array, Array]:
+        share = min(VALIDATION_SHARE, self.most_held / len(self.items))
+        return stratified_split(self.targets.strata, share, self.seed, self.groups)
+
+    def keep_sample(self, count: int) -> None:
+        """Goes on with about `count` of the texts. Rare classes are thinned last."""
+        strata, total = self.targets.strata, len(self.items)
+        if count >= total:
+            return
+        sizes = np.bincount(strata)
+        quotas = np.maximum(sizes * count / total, min(RARE_ITEMS, count / len(sizes)))
+        order = np.lexsort([np.random.default_rng(self.seed).random(total), strata])
+        ranks = np.arange(total) - (sizes.cumsum() - sizes).repeat(sizes)
+        kept = np.sort(order[ranks < quotas.repeat(sizes)])
+        self.items, self.labels = [self.items[n] for n in kept], [self.labels[n] for n in kept]
+        self.groups = self.groups[kept]
+        self.targets.keep(kept)
+        progress.print(
+            f"Training on {len(kept):,} of the {total:,} texts, to bound the time. "
+            "With --epochs, it tunes the encoder on all of them."
+        )
+
     def train(self, out: Path) -> Trained:
-        targets, items = self.targets, self.data.items
-        if self.head_only:
-            log, count = TrainingLog(), len(items)
-            calibration, novelty = fit_on_few(
-                self.network, self.task, items, targets, self.config.seed
-            )
+        targets, log = self.targets, TrainingLog()
+        if self.starts_frozen:
+            count, calibration, novelty = self.fit_frozen_then_tune(log, out)
         else:
-            log, count = self.fit_network(out), len(self.objective.training)
-            calibration, novelty = self.calibrate()
-        calibration.tell(targets)
+            log.extend(self.fit_network(out))
+            training, held = self.objective.training, self.objective.validation
+            logits = self.objective.validation_logits(self.network)
+            count, calibration = len(training), self.calibrate(logits, held, refit=False)
+            novelty = add_detector(self.network, self.encoded, targets.strata, training, held)
+        calibration.report(targets)
         kind = TASKS[targets.serves]
         fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
         contract = kind.Contract.model_validate(fields | {"novelty": novelty})
         task = kind(contract, tokenizer=self.task.tokenizer)
-        facts: dict[str, object] = {"file": self.name, "items": count}
+        facts: dict[str, object] = {"file": self.name, "items": count, "copies": self.copies}
         if calibration.scores:
             facts["validation"] = calibration.scores
         return Trained(task, calibration.holdout, log, facts)
 
     def fit_network(self, out: Path) -> TrainingLog:
-        network, objective, targets = self.network, self.objective, self.targets
+        network, training, targets = self.network, self.objective.training, self.targets
         if self.fits_head:  # a random head's first gradients would undo the pretraining
             progress.print("Fitting a new head on the frozen encoder")
-            training = objective.training
-            surplus = max(0, 1 - HEAD_ITEMS / len(training))
-            some = training[stratified_split(targets.strata[training], surplus, seed=0)[0]]
-            features = embeddings(network, objective.items, some)
-            fit_head(
-                network.head, features, torch.tensor(targets.values[some]), plain_loss(targets)
-            )
-        return fit(network, objective, self.config, resume_in=out)
+            some = stratified_sample(training, targets.strata, HEAD_ITEMS / len(training))
+            features = embed_texts(network, self.encoded, some, self.config.device).mean
+            fit_head(network.head, features, targets.values[some], targets)
+        return fit(network, self.objective, self.config, resume_in=out)
 
-    def calibrate(self) -> tuple[Calibration, tuple[float, ...]]:
-        """On the validation items. Adds the detector, and gives the contract's `novelty` too."""
-        objective, targets, held = self.objective, self.targets, self.objective.validation
-        logits = objective.validation_logits(self.network)
-        items, scale = [self.data.items[n] for n in held], targets.best_scale(logits, held)
-        novelty = add_detector(
-            self.network, objective.items, targets.strata, objective.training, held
-        )
-        return targets.calibrate(logits, held, items, scale, refit=False), novelty
+    def fit_frozen_then_tune(
+        self, log: TrainingLog, out: Path
+    ) -> tuple[int, Calibration, tuple[float, ...]]:
+        """Gives the number of texts that were learned, the calibration and the `novelty`."""
+        network, targets, everything = self.network, self.targets, np.arange(len(self.items))
+        progress.print(f"Fitting a head on the frozen encoder, from {len(everything):,} texts")
+        features = embed_texts(network, self.encoded, everything, self.config.device)
+        folds = self.choose_folds()
+        head = FrozenHead(network, self.task, features.mean, targets, folds)
+        if folds and can_show_gain(head.logits[held := folds[0]], targets, held):
+            training = np.delete(everything, held)
+            head.install(without=held)
+            logits = self.tune(training, held, head.logits[held], log, out)
+            if logits is not None:
+                novelty = add_detector(network, self.encoded, targets.strata, training, held)
+                return len(training), self.calibrate(logits, held, refit=False), novelty
+        progress.print("The encoder stays frozen. With --epochs, it is tuned in any case.")
+        head.install(without=everything[:0])
+        novelty = ()
+        if folds:
+            detector, novelty = fit_text_novelty(features.first, targets.strata, folds)
+            network.set_detector(detector)
+        calibration = self.calibrate(head.logits[head.held], head.held, refit=True)
+        return len(everything), calibration, novelty
+
+    def choose_folds(self) -> list[Array]:
+        """Draws folds until they hold enough validation items. A small file has all in them."""
+        strata, groups, total = self.targets.strata, self.groups, len(self.items)
+        # Leaving out a class's only text says nothing about the fit that has it.
+        different = np.bincount(np.unique(np.column_stack([strata, groups]), axis=0)[:, 0])
+        if not len(spare := np.flatnonzero(~np.isin(groups, groups[different[strata] < 2]))):
+            return []
+        count = 5 if total <= self.most_held else max(10, total // self.most_held)
+        folds = stratified_folds(strata[spare], count, self.seed, groups[spare])
+        needed = max(1, round(count * self.most_held / total))
+        return [spare[fold] for fold in folds[:needed] if len(fold) < total]
+
+    def tune(
+        self, training: Array, held: Array, frozen: Array, log: TrainingLog, out: Path
+    ) -> Array | None:
+        """Tunes the encoder in stages, and undoes the first that does not improve on `held`.
+
+        Gives the held-out logits, or None if the encoder is as it was.
+        """
+        network, targets, best = self.network, self.targets, None
+        margin = max(LEAST_GAIN, LEAST_GAIN_AN_ITEM * len(held))
+        for number, (budget, most_epochs) in enumerate(STAGES):
+            progress.print("Tuning it further" if number else "Trying whether tuning it helps")
+            passes = self.allowance * budget / self.encoded.lengths[training].sum()
+            some = stratified_sample(training, targets.strata, passes, self.seed + number)
+            epochs = int(np.clip(passes, 1, min(most_epochs, self.config.epochs)))
+            config = override(self.config, {"epochs": epochs})
+            objective = TextObjective(self.encoded, targets, some, held[:0], config.batch_size)
+            before = deepcopy(network.state_dict())
+            stage = fit(network, objective, config, resume_in=out, keep_resume_file=True)
+            logits = apply_head(
+                network, embed_texts(network, self.encoded, held, config.device).mean
+            )
+            rival = frozen if best is None else best
+            old, new = (score_logits(each, targets, held) for each in (rival, logits))
+            changes = (f"{name} {cell(old[name])} to {cell(new[name])}" for name in new)
+            progress.print(f"On {len(held):,} held-out texts: {', '.join(changes)}")
+            gain = targets.least_misfit(rival, held) - targets.least_misfit(logits, held)
+            errs_less = targets.error(logits, held) < targets.error(frozen, held)
+            if not errs_less or gain <= (margin if best is None else 0):
+                network.load_state_dict(before)
+                break
+            stage.epochs[-1] |= new
+            log.extend(stage)
+            best = logits
+        return best
+
+    def calibrate(self, logits: Array, held: Array, *, refit: bool) -> Calibration:
+        items, scale = [self.items[n] for n in held], self.targets.best_scale(logits, held)
+        return self.targets.calibrate(logits, held, items, scale, refit=refit)
 
     def learned_items(self) -> list[object]:
-        return list(self.data.items)
+        return list(self.items)
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
-        items = named_items(self.data)
-        splits = {
-            "training": [items[index] for index in self.objective.training],
-            "validation": [items[index] for index in self.objective.validation],
-        }
+        tested = []
         if test:
             found = texts.read_labelled_texts(*test, multi_label=self.targets.multi_label)
-            splits["test"] = named_items(found)
-        return check_duplicates(splits)
+            tested = list(map(name_item, found.items, found.labels))
+        items = list(map(name_item, self.items, self.labels))
+        return check_duplicates({"training": items, "test": tested})
 
 
-def named_items(data: texts.LabelledTexts) -> list[Item]:
-    return [
-        Item(brief(item["text"]), (item["text"], item.get("pair")), label)
-        for item, label in zip(data.items, data.labels, strict=True)
-    ]
+def can_show_gain(logits: Array, targets: Targets, held: Array) -> bool:
+    """Whether the validation items are enough, and have enough mistakes, to judge tuning by."""
+    flawless = isinstance(targets, Classes) and (
+        targets.error(logits, held) * len(held) < FEWEST_MISTAKES
+    )
+    return len(held) >= FEWEST_JUDGES and not flawless
+
+
+def name_item(item: dict[str, str], label: str) -> Item:
+    return Item(brief(item["text"]), (item["text"], item.get("pair")), label)

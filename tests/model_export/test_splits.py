@@ -1,0 +1,128 @@
+"""Copies and near copies stay on one side of a split, and honest items stay apart."""
+
+import string
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from seqserve.io.labelled import Example
+from seqserve.model_export import train_classifier
+from seqserve.model_export.training.series.data import SeriesData
+from seqserve.model_export.training.splits import (
+    group_series,
+    group_texts,
+    stratified_folds,
+    stratified_split,
+)
+from tests import tiny
+
+
+def sentences(count, length, seed=0):
+    rng = np.random.default_rng(seed)
+    words = ["".join(each) for each in rng.choice(list(string.ascii_lowercase), (2000, 5))]
+    return [" ".join(each) for each in rng.choice(words, (count, length))]
+
+
+def groups_of(texts):
+    return group_texts([{"text": text} for text in texts], np.arange(len(texts)) % 2)
+
+
+def change_words(text, places):
+    return " ".join(f"other{'x' * n}" if n in places else w for n, w in enumerate(text.split()))
+
+
+@pytest.mark.parametrize(
+    ("length", "change"),
+    [
+        (2, lambda text: f"  {text.upper().replace(' ', ',  ')}!?"),
+        (6, lambda text: text.replace("1042", "A77")),
+        (9, lambda text: change_words(text, [3])),
+        (9, lambda text: f"please {text}"),
+        (30, lambda text: change_words(text, [0, 11, 20])),
+    ],
+)
+def test_near_copies_of_a_text_share_its_group(length, change):
+    texts = [f"{text} #1042" for text in sentences(300, length)]
+    groups = groups_of([*texts, *map(change, texts)])
+    assert len(set(groups)) == 300 and (groups[:300] == groups[300:]).all()
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [f"turn {way} the {thing}" for way in ("on", "off") for thing in ("fan", "lamp", "tv")],
+        [f"alarm at {hour}" for hour in range(12)],
+        ["👍", "👎", "?", "!"],
+        [f"{text} {sentences(1, 80, seed=1)[0]}" for text in sentences(40, 4)],  # one footer
+    ],
+)
+def test_honest_texts_stay_apart(texts):
+    assert len(set(groups_of(texts))) == len(texts)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, rng: x.round(1),
+        lambda x, rng: 1e6 + x * [3, 0.01],
+        lambda x, rng: x + 0.05 * x.std(1, keepdims=True) * rng.normal(size=x.shape),
+    ],
+)
+def test_near_copies_of_a_series_share_its_group(change):
+    rng = np.random.default_rng(0)
+    walks = rng.normal(size=(300, 80, 2)).cumsum(1)
+    groups = group_series([*walks, *change(walks, rng)], np.arange(600) % 2)
+    assert len(set(groups)) == 300 and (groups[:300] == groups[300:]).all()
+
+
+@pytest.mark.parametrize("noise", [0, 0.02, 0.1])
+@pytest.mark.parametrize("phases", [0, 1])
+def test_the_sine_waves_of_a_class_are_not_one_item(noise, phases):
+    rng, strata = np.random.default_rng(0), np.arange(400) % 2
+    turns = np.arange(64) / (16 + 8 * strata[:, None]) + phases * rng.random((400, 1))
+    waves = rng.uniform(1, 2, (400, 1)) * np.sin(2 * np.pi * turns)
+    groups = group_series((waves + rng.normal(0, noise, waves.shape))[..., None], strata)
+    assert np.bincount(groups).max() <= 20
+    assert np.bincount(strata[stratified_split(strata, 0.2, 0, groups)[1]]).tolist() == [40, 40]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_splits_and_folds_keep_groups_whole_and_classes_in_proportion(seed):
+    rng = np.random.default_rng(seed)
+    groups = rng.permutation(np.repeat(np.arange(300), [200, *rng.integers(1, 6, 299)]))
+    strata = rng.choice(3, 300, p=[0.6, 0.3, 0.1])[groups]
+    training, validation = stratified_split(strata, 0.2, seed, groups)
+    assert set(groups[training]).isdisjoint(groups[validation])
+    small = np.bincount(strata[groups > 0])
+    wanted = np.minimum(0.2 * np.bincount(strata), small)
+    assert np.abs(np.bincount(strata[validation]) - wanted).max() <= 5
+    folds = stratified_folds(strata, 5, seed, groups)
+    assert sum(len(set(groups[fold])) for fold in folds) == 300
+    assert all(len(set(strata[fold])) == 3 for fold in folds)
+
+
+def test_a_copied_recording_stays_with_its_original():
+    signals = np.random.default_rng(0).normal(size=(10, 5, 40, 1))
+    examples = [
+        Example(window, "ab"[number % 2], recording=number, start=40 * place)
+        for number, windows in enumerate([*signals, *(2 * signals)])
+        for place, window in enumerate(windows)
+    ]
+    parts = SeriesData("recordings", examples, ("value",), window=40).split(0.2, seed=0)
+    training, validation = ({examples[n].recording % 10 for n in part} for part in parts)
+    assert validation and training.isdisjoint(validation)
+
+
+@pytest.mark.parametrize("kind", ["texts", "series"])
+def test_repeated_items_with_random_labels_score_as_chance(tmp_path, capsys, kind):
+    rng = np.random.default_rng(0)
+    if kind == "texts":
+        table = pd.DataFrame({"text": sentences(150, 6)})
+    else:
+        table = pd.DataFrame(rng.normal(size=(150, 24))).add_prefix("t")
+    table = pd.concat([table.assign(label=rng.choice(["keep", "drop"], 150))] * 4)
+    (config := tmp_path / "c.toml").write_text(tiny.SMALL)
+    training = train_classifier(table, tmp_path / "m", config=config, epochs=4).manifest.training
+    assert training["validation"]["accuracy"] < 0.8 and training["copies"] == 450
+    assert "450 of the 600 items are copies" in capsys.readouterr().err
