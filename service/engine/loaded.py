@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from threading import Event
 from time import perf_counter
 from typing import Any, TypeVar
 
+from seqserve.core.errors import ABANDONED
 from seqserve.core.items import Inputs
-from seqserve.io.options import Body, Reading
+from seqserve.io.options import EXCEL, Body, Reading
 from seqserve.model import load
 from seqserve.routes.answers import Answers
 from seqserve.routes.route import Options, Route
@@ -18,6 +21,7 @@ from seqserve.runtime.bundle import open_bundle
 
 from ..settings import EngineSettings
 from .limits import (
+    JSON,
     LIGHT_BYTES,
     LIGHT_ITEMS,
     LIGHT_NUMBERS,
@@ -26,14 +30,19 @@ from .limits import (
     Outcome,
     OverloadedError,
     Timing,
-    check_channels,
+    check_cost,
     check_count,
     check_images,
-    check_reply,
+    check_values,
+    count_numbers,
+    is_light,
+    panels_of,
 )
 from .scheduler import Cores, Monitor, Scheduler, warm_up
 
-HELPER_THREADS = 2  # one is free while the other reads a large table
+HELPER_THREADS = 2  # for quick work, and as many again for slow work, so that it stalls no other
+SLOW_BYTES = 2**20  # of a table's body. One in Excel is slow at any size
+SLOW_NUMBERS = 250_000  # in a reply
 # Past these, only requests with few items and short replies are taken.
 MAX_HELD_ITEMS = 100_000
 MAX_HELD_NUMBERS = MAX_REPLY_NUMBERS
@@ -54,9 +63,10 @@ class LoadedModel:
         self.field = model.task.field
         self.last_used = perf_counter()
         self._monitor = monitor
-        self._max_items = settings.max_items
+        self.max_items = settings.max_items
         self._scheduler = Scheduler(model, warm_up(model, settings), settings, monitor, cores)
         self._helpers = ThreadPoolExecutor(HELPER_THREADS, f"prepare-{self.name}")
+        self._slow_helpers = ThreadPoolExecutor(HELPER_THREADS, f"slow-{self.name}")
         self._coalescer = Coalescer()
         self._preparing = 0  # requests that are with the helpers
         self._held_items = 0
@@ -72,12 +82,16 @@ class LoadedModel:
         if too_many or self._scheduler.is_full(items, self._preparing):
             raise OverloadedError
 
-    async def off_loop(self, work: Callable[..., T], *arguments: object) -> T:
-        """Runs on this model's own threads, so that no other model waits for it."""
+    async def off_loop(self, work: Callable[..., T], *arguments: object, slow: bool = False) -> T:
+        """Runs work on this model's own threads. Cancelling the caller makes it stop soon."""
+        threads, loop = self._slow_helpers if slow else self._helpers, asyncio.get_running_loop()
+        context, abandoned = Context(), Event()
+        context.run(ABANDONED.set, abandoned)
         self._preparing += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
+            return await loop.run_in_executor(threads, context.run, partial(work, *arguments))
         finally:
+            abandoned.set()
             self._preparing -= 1
 
     async def answer_items(
@@ -86,66 +100,70 @@ class LoadedModel:
         items: Sequence[object],
         options: Options,
         body_bytes: int,
+        reply_type: str | None = None,
         key: Callable[[], Hashable] | None = None,
     ) -> Outcome:
         """Answers items in the forms that a JSON request has, or an array with one a row.
 
-        A request that needs only JSON records may give a `key` that stands for all its options.
+        `reply_type` is `check_cost`'s. `key` stands for all the request's options.
         """
         count, parse = len(items), route.reader(self.model.task).parse
-        check_count(count, self.field, options, self._max_items)
+        check_count(count, self.field, options, self.max_items)
         if self.field == "images":
             check_images(items)
         self.check_room(count)
-        light = (
-            body_bytes <= LIGHT_BYTES
-            and count <= LIGHT_ITEMS
-            and self.field == "sequences"  # tokenizing and decoding take long for their bytes
-            and options.item_limit is None
-        )
+        light = is_light(self.field, count, body_bytes, options)
+        joinable = light and reply_type == JSON and options.on_error == "fail"
         self._held_items += count
         try:
-            if light and key and options.on_error == "fail" and self._worth_coalescing():
+            if joinable and key and self._worth_coalescing():
                 together = partial(self._answer_together, route, options)
                 if share := await self._coalescer.answer(key(), items, body_bytes, together):
                     return share
             inputs = parse(items) if light else await self.off_loop(parse, items)
-            return await self._answer(route, [inputs], options, light)
+            return await self._answer(route, [inputs], options, reply_type, light)
         finally:
             self._held_items -= count
 
     async def answer_table(
-        self, route: Route, table: Body, reading: Reading, options: Options
+        self, route: Route, table: Body, reading: Reading, options: Options, reply_type: str
     ) -> Outcome:
         self.check_room()
-        pieces = await self.off_loop(self._read, route, table, reading)
-        return await self.answer_inputs(route, pieces, options)
+        slow = table.media_type == EXCEL or len(table.data) > SLOW_BYTES
+        pieces = await self.off_loop(self._read, route, table, reading, slow=slow)
+        return await self.answer_inputs(route, pieces, options, reply_type)
 
     async def answer_inputs(
-        self, route: Route, pieces: list[Inputs[Any]], options: Options
+        self,
+        route: Route,
+        pieces: list[Inputs[Any]],
+        options: Options,
+        reply_type: str | None = None,
     ) -> Outcome:
         """Answers items that are already parsed, such as a panel that a protocol has built."""
         count = sum(inputs.roster.count for inputs in pieces)
-        check_count(count, self.field, options, self._max_items)
+        check_count(count, self.field, options, self.max_items)
         self.check_room(count)
         self._held_items += count
         try:
-            return await self._answer(route, pieces, options, light=False)
+            return await self._answer(route, pieces, options, reply_type, light=False)
         finally:
             self._held_items -= count
 
     async def written(self, outcome: Outcome, write: Callable[..., T], *arguments: object) -> T:
-        """`write(outcome, ...)`, on the event loop only for a light request."""
+        """Calls `write(outcome, ...)`, on the event loop only for a light request."""
         if outcome.light:
             return write(outcome, *arguments)
         self._held_numbers += outcome.numbers
         try:
-            return await self.off_loop(write, outcome, *arguments)
+            return await self.off_loop(
+                write, outcome, *arguments, slow=outcome.numbers > SLOW_NUMBERS
+            )
         finally:
             self._held_numbers -= outcome.numbers
 
     def _worth_coalescing(self) -> bool:
-        """A lone request must not wait, and a slow one's work must go when its client does."""
+        """Whether the model is quick and has a crowd. Joined work is not dropped with a client."""
         scheduler = self._scheduler
         return scheduler.is_quick and (scheduler.shared or self._coalescer.found_company)
 
@@ -153,7 +171,7 @@ class LoadedModel:
         self, route: Route, options: Options, items: list[object], requests: int
     ) -> Outcome | None:
         inputs = route.reader(self.model.task).parse(items)
-        numbers = route.reply_numbers(self.model.task, inputs, options)
+        numbers = count_numbers(route, self.model.task, inputs, options)
         if numbers > SLICE_NUMBERS:
             return None
         outcome = await self._run(route, [inputs], options, numbers, light=True, requests=requests)
@@ -161,28 +179,35 @@ class LoadedModel:
         return outcome
 
     def _read(self, route: Route, table: Body, reading: Reading) -> list[Inputs[Any]]:
-        """The table's pieces. It stops reading once they pass the limit on items."""
-        pieces, count = [], 0
+        """Reads the table's pieces, and stops once they pass the limit on items."""
+        pieces, count, values = [], 0, 0
         for inputs in route.reader(self.model.task).read(table, reading):
             pieces.append(inputs)
-            if (count := count + inputs.roster.count) > self._max_items:
+            check_values(values := values + sum(each.values.size for each in panels_of(inputs)))
+            if (count := count + inputs.roster.count) > self.max_items:
                 break
         return pieces
 
     async def _answer(
-        self, route: Route, pieces: list[Inputs[Any]], options: Options, light: bool
+        self,
+        route: Route,
+        pieces: list[Inputs[Any]],
+        options: Options,
+        reply_type: str | None,
+        light: bool,
     ) -> Outcome:
-        numbers = 0
-        if not light:
-            check_channels(pieces)
-        for inputs in pieces:
-            numbers += route.reply_numbers(self.model.task, inputs, options)
-        if numbers > LIGHT_NUMBERS:
-            check_reply(numbers)
-            if self._held_numbers > MAX_HELD_NUMBERS:
-                raise OverloadedError
-            light = False
-        return await self._run(route, pieces, options, numbers, light=light)
+        task = self.model.task
+        if light and (numbers := count_numbers(route, task, pieces[0], options)) <= LIGHT_NUMBERS:
+            return await self._run(route, pieces, options, numbers, light=True)
+        check = partial(check_cost, route, task, pieces, options, reply_type)
+        few = sum(len(inputs.groups) for inputs in pieces) <= LIGHT_ITEMS
+        sizes = check() if few else await self.off_loop(check)
+        numbers = sum(int(each.sum()) for each in sizes)
+        if numbers > LIGHT_NUMBERS and self._held_numbers > MAX_HELD_NUMBERS:
+            raise OverloadedError
+        outcome = await self._run(route, pieces, options, numbers, light=False)
+        outcome.sizes = sizes
+        return outcome
 
     async def _run(
         self,

@@ -23,7 +23,7 @@ from starlette.types import Receive, Scope, Send
 from seqserve.core.errors import InputError, TooLargeError, brief
 from seqserve.io.options import TABLE_TYPES
 
-from ..engine.limits import NotReadyError, OverloadedError, UnknownModelError
+from ..engine.limits import JSON, NotReadyError, OverloadedError, UnknownModelError
 from ..protocols.decoding import MalformedError
 from ..settings import HttpSettings
 from ..telemetry.calls import Call, Recorder
@@ -136,7 +136,6 @@ class Keys:
 # Content-Type, Content-Encoding and Accept
 
 
-JSON = "application/json"
 CODECS = {b"gzip": "gzip", b"x-gzip": "gzip", b"zstd": "zstd", b"identity": None}
 
 
@@ -202,6 +201,7 @@ def too_large(limit: int, what: str = "The body") -> HttpError:
 WATCH_AFTER_SECONDS = 0.02  # most requests end sooner, and never pay for a watcher
 BODIES_IN_MEMORY = 4  # a worker holds this many of the largest body, over requests and replies
 SMALL_BODY_BYTES = 64 * 1024
+SENT_BYTES = 2**20  # of a reply at once
 REFUSALS_PER_SECOND = 500
 REFUSAL_BURST = 200
 REFUSAL_TICK_SECONDS = 0.05
@@ -259,12 +259,13 @@ class Gateway:
             if timing := call.timing:
                 spans = (timing.waiting * 1000, timing.compute * 1000)
                 headers.append((b"server-timing", b"queue;dur=%.3f, compute;dur=%.3f" % spans))
-            self._held_bytes += size
+            self._held_bytes += (unsent := size)
             try:
                 await send({"type": START, "status": call.status, "headers": headers})
-                for chunk in chunks[:-1]:  # each waits until the client has read the one before
-                    await send({"type": BODY, "body": chunk, "more_body": True})
-                await send({"type": BODY, "body": chunks[-1]})
+                for chunk in chunks:
+                    for start in range(0, len(chunk), SENT_BYTES):  # each waits for the client
+                        unsent -= len(part := chunk[start : start + SENT_BYTES])
+                        await send({"type": BODY, "body": part, "more_body": unsent > 0})
             finally:
                 self._held_bytes -= size
         self._recorder.end(call, seconds)

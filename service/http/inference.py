@@ -1,12 +1,9 @@
 """`POST /classify`, `POST /forecast` and every other route of the library, with their replies."""
 
-import io
 import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
-
-import msgspec
 
 from seqserve.core.errors import InputError, brief
 from seqserve.core.items import Inputs, Items, Texts
@@ -17,12 +14,19 @@ from seqserve.model import Model
 from seqserve.routes.answers import WarningSummary, answer_tables
 from seqserve.routes.route import Route
 
-from ..engine.limits import Outcome
+from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, ReplyBuffer
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Registry
-from ..protocols.decoding import decode_object, decode_query, validate, validate_parameters
+from ..protocols.decoding import (
+    decode_object,
+    decode_query,
+    encode,
+    validate,
+    validate_parameters,
+    write_json,
+)
 from ..settings import HttpSettings
-from .gateway import JSON, JSON_HEADERS, Exchange, HttpError, Reply, accepted_table
+from .gateway import JSON_HEADERS, Exchange, HttpError, Reply, accepted_table
 from .schemas import TableQuery, request_schema
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
@@ -41,9 +45,9 @@ class Inference:
     async def __call__(self, call: Exchange) -> Reply:
         echo, table_type = range(0), accepted_table(call.headers.get(b"accept", b""))
         if call.media_type == JSON:
-            loaded, outcome = await self._answer_json(call, as_json=not table_type)
+            loaded, outcome = await self._answer_json(call, table_type or JSON)
         elif call.media_type in TABLE_TYPES:
-            loaded, outcome, echo = await self._answer_table(call)
+            loaded, outcome, echo = await self._answer_table(call, table_type or JSON)
         else:
             known = ", ".join((JSON, *TABLE_TYPES))
             raise HttpError(415, f"Content-Type is {brief(call.media_type)}. Send one of: {known}.")
@@ -53,7 +57,7 @@ class Inference:
             return await loaded.written(outcome, table_reply, loaded.model, table_type)
         return await loaded.written(outcome, json_reply, loaded.model, self._route, echo)
 
-    async def _answer_json(self, call: Exchange, *, as_json: bool) -> tuple[LoadedModel, Outcome]:
+    async def _answer_json(self, call: Exchange, reply_type: str) -> tuple[LoadedModel, Outcome]:
         route, fields = self._route, decode_object(call.body)
         if call.query:
             given = validate_parameters(self._schema, decode_query(call.query))
@@ -71,11 +75,11 @@ class Inference:
             return encode(fields | {lists[0]: route.name})
 
         size = len(call.body)
-        return loaded, await loaded.answer_items(
-            route, items, request, size, key if as_json else None
-        )
+        return loaded, await loaded.answer_items(route, items, request, size, reply_type, key)
 
-    async def _answer_table(self, call: Exchange) -> tuple[LoadedModel, Outcome, range]:
+    async def _answer_table(
+        self, call: Exchange, reply_type: str
+    ) -> tuple[LoadedModel, Outcome, range]:
         given: dict[str, Any] = decode_query(call.query)
         flags = {name: given.pop(name) for name in TableQuery.model_fields if name in given}
         if flags.get("window") in (["true"], ["false"]):  # as in JSON: an answer for each item
@@ -88,7 +92,7 @@ class Inference:
         if loaded.field == "images":
             raise HttpError(415, f"{loaded.name} takes `images` in a JSON body.")
         table = Body(call.body, call.media_type, call.charset, self._table_limit)
-        outcome = await loaded.answer_table(self._route, table, reading, request)
+        outcome = await loaded.answer_table(self._route, table, reading, request, reply_type)
         return loaded, outcome, range(query.echo_from, query.echo_from + query.echo)
 
     async def _load(
@@ -109,31 +113,38 @@ class Inference:
 
 MAX_WARNING_BYTES = 3000  # proxies refuse a head of over 4 KiB
 
-encode = msgspec.json.Encoder().encode
-
 
 def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
     if outcome.light:
         records = outcome.records or outcome.answers[0].records()
         return [encode(model.reply(route, records))], JSON_HEADERS
-    opening = encode(model.reply(route, [])).removesuffix(b"]}")
-    chunks = [encode(records)[1:-1] + b"," for records in outcome.record_slices()]
-    closing = b"]}"
+    body = ReplyBuffer()
+    body.write(encode(model.reply(route, [])).removesuffix(b"]}"))
+    for place, records in enumerate(outcome.record_slices()):
+        body.write(b"," * bool(place))
+        if len(records) == 1:
+            write_json(body, records.pop())
+        else:
+            body.write(memoryview(encode(records))[1:-1])
+    body.write(b"]")
     if echo:
-        items = [item for inputs in outcome.inputs for item in as_read(inputs, echo)]
-        closing = b"]," + encode({"inputs": items, "layout": outcome.inputs[0].roster.layout})[1:]
-    chunks[0] = opening + chunks[0]
-    chunks[-1] = chunks[-1][:-1] + closing
-    return chunks, JSON_HEADERS
+        body.write(b',"inputs":[')
+        items = (item for inputs in outcome.inputs for item in as_read(inputs, echo))
+        for place, item in enumerate(items):
+            body.write(b"," * bool(place))
+            write_json(body, item)
+        body.write(b'],"layout":' + encode(outcome.inputs[0].roster.layout))
+    body.write(b"}")
+    return [body.getvalue()], JSON_HEADERS
 
 
 def table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
-    """A table has no place for the model's name or for warnings, so headers carry them."""
+    """The answers as a table. Headers name the model, and sum up warnings and skipped items."""
     from seqserve.io.writing import BY_MEDIA_TYPE
 
     format = BY_MEDIA_TYPE[media_type]
-    format.write(stream := io.BytesIO(), answer_tables(outcome.answers, format.spelled))
-    body = stream.getvalue()
+    tables = answer_tables(outcome.answers, format.spelled, MAX_REPLY_BYTES)
+    format.write(body := ReplyBuffer(), tables)
     summary = WarningSummary()
     for answers in outcome.answers:
         summary.add(answers)
@@ -144,7 +155,7 @@ def table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     }
     if lines := summary.lines():
         headers["seqserve-warnings"] = header_list(lines)
-    return [body], [(name.encode(), value.encode()) for name, value in headers.items()]
+    return [body.getvalue()], [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
 def header_list(lines: list[str]) -> str:
@@ -173,7 +184,7 @@ def json_item(group: Items, index: int) -> object:
         return {"text": group.texts[index], "pair": pair} if pair else group.texts[index]
     assert isinstance(group, Panel)
     steps = slice(group.starts[index], last_origins(group)[index])
-    item = {"values": group.values[steps].tolist()}  # the encoder writes NaN as null
+    item: dict[str, object] = {"values": group.values[steps]}  # the encoder writes NaN as null
     if group.times is not None:
         item["timestamps"] = group.times[steps].labels(days=True)
     return item

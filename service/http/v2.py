@@ -65,4 +65,4 @@ async def infer(registry: Registry, name: str, version: str | None, call: Exchan
     if not blobs:
         return [head], JSON_HEADERS
     headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(head))]
-    return [b"".join([head, *blobs])], headers
+    return [head, *blobs], headers

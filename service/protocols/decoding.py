@@ -1,16 +1,19 @@
-"""Decodes and validates JSON bodies and query strings, with messages that name what is wrong."""
+"""JSON and query strings: decoding and validating them with clear messages, and writing JSON."""
 
 import codecs
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import parse_qs
 
 import msgspec
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from seqserve.core.errors import InputError, TooLargeError, brief
+from seqserve.core.errors import InputError, TooLargeError, brief, stop_if_abandoned
+
+from ..engine.limits import SLICE_NUMBERS
 
 MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
 MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes
@@ -69,7 +72,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
 
 
 def failing_field(body: bytes) -> str:
-    """msgspec's messages leave out the keys of an object."""
+    """Finds the field that cannot be decoded, which msgspec's messages leave out."""
     name = "$"
     with suppress(ValueError, RecursionError):
         for name, value in msgspec.json.decode(body, type=dict[str, msgspec.Raw]).items():  # noqa: B007
@@ -133,3 +136,29 @@ def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = Tru
         else:
             messages.append(f"{place}: got {brief(finding['input'])}. {finding['msg']}.")
     raise InputError(" ".join(messages))
+
+
+encode = msgspec.json.Encoder().encode
+
+
+def write_json(stream: BinaryIO, value: object, levels: int = 2) -> None:
+    """Writes a large value in parts, since the encoder holds up every other thread while it runs.
+
+    Objects are taken apart down to `levels`, and lists and arrays are cut into slices.
+    """
+    stop_if_abandoned()
+    if isinstance(value, dict) and value and levels:
+        for place, (name, inner) in enumerate(value.items()):
+            stream.write((b"," if place else b"{") + encode(name) + b":")
+            write_json(stream, inner, levels - 1)
+        stream.write(b"}")
+    elif isinstance(value, list | np.ndarray) and len(value):
+        width = len(value[0]) if isinstance(value[0], list | np.ndarray) else 1
+        step = max(1, SLICE_NUMBERS // max(1, width))
+        for start in range(0, len(value), step):
+            part = value[start : start + step]
+            stream.write(b"," if start else b"[")
+            stream.write(encode(part if isinstance(part, list) else part.tolist())[1:-1])
+        stream.write(b"]")
+    else:
+        stream.write(encode([] if isinstance(value, np.ndarray) else value))

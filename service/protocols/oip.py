@@ -18,10 +18,17 @@ from seqserve.forecaster.answers import Forecasts
 from seqserve.routes.answers import SKIP_ADVICE, AnswerGroup
 from seqserve.routes.route import Options, Route
 
-from ..engine.limits import LIGHT_BYTES, Outcome
+from ..engine.limits import LIGHT_BYTES, Outcome, ReplyBuffer
 from ..engine.loaded import LoadedModel
 from ..telemetry.calls import Call
-from .decoding import MalformedError, Message, decode_object, validate, validate_parameters
+from .decoding import (
+    MalformedError,
+    Message,
+    decode_object,
+    validate,
+    validate_parameters,
+    write_json,
+)
 
 DATATYPES = {
     **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -132,13 +139,14 @@ def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
 
 
 def chosen_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[RequestedOutput]:
-    """The outputs that were asked for, or all of them."""
+    """The outputs that were asked for, once each, or all of them."""
     for asked in request.outputs or ():
         if asked.name not in outputs:
             raise InputError(f"There is no output {brief(asked.name)}. Use {', '.join(outputs)}.")
         if "classification" in asked.parameters:
             raise InputError("The classification extension is not supported. Read `label`.")
-    return request.outputs or [RequestedOutput(name=name) for name in outputs]
+    once = {asked.name: asked for asked in request.outputs or ()}
+    return list(once.values()) or [RequestedOutput(name=name) for name in outputs]
 
 
 def write_reply(
@@ -146,17 +154,19 @@ def write_reply(
 ) -> list[bytes]:
     """The reply's JSON, then the bytes of each output that was asked for as binary."""
     all_binary = request.parameters.get("binary_data_output") is True
-    tensors: list[dict[str, Any]] = []
-    blobs = []
-    for asked in chosen_outputs(request, outputs):
+    body, blobs = ReplyBuffer(), []
+    body.write(msgspec.json.encode(head | {"outputs": []}).removesuffix(b"]}"))
+    for place, asked in enumerate(chosen_outputs(request, outputs)):
         array = outputs[asked.name]
         tensor = {"name": asked.name, "datatype": NAMES[array.dtype], "shape": array.shape}
+        body.write(b"," * bool(place))
         if asked.parameters.get("binary_data", all_binary) is True:
             blobs.append(to_binary(array))
-            tensors.append(tensor | {"parameters": {"binary_data_size": len(blobs[-1])}})
+            write_json(body, tensor | {"parameters": {"binary_data_size": len(blobs[-1])}})
         else:
-            tensors.append(tensor | {"data": array.ravel().tolist()})
-    return [msgspec.json.encode(head | {"outputs": tensors}), *blobs]
+            write_json(body, tensor | {"data": array.ravel()})
+    body.write(b"]}")
+    return [body.getvalue(), *blobs]
 
 
 def to_binary(array: Array) -> bytes:

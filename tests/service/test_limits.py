@@ -1,24 +1,38 @@
 """Small bodies that ask for much work, sent to a worker that may use 1 GB."""
 
+import gzip
+import io
+import json
 import resource
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from pyarrow import parquet
 
 from seqserve.forecaster.trained import TrainedTask
+from seqserve.io.options import CSV, EXCEL, PARQUET
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training import starters
-from tests.servers import serve
-from tests.service.calls import answer, problem
+from tests.servers import serve, wait_until
+from tests.service.calls import SINE, answer, connect, problem
+from tests.table_bodies import encoded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits another process")
 
-JSON = {"content-type": "application/json"}
-MAX_STALL_SECONDS = 0.5  # of the event loop's own CPU time, which a busy machine does not stretch
+JSON = "application/json"
+MAX_STALL_SECONDS = 0.5  # of CPU time, which a busy machine does not stretch
+MANY_QUANTILES = np.linspace(0.1, 0.9, 998).round(6).tolist()
+LONG = {"horizon": 10_000, "sequences": [[1, 2, 3]]}
+LONG_ID = LONG | {"sequences": [{"id": "x" * 200_000, "values": [1, 2, 3]}]}
 
 
 class Counted(msgspec.Struct):
@@ -26,33 +40,46 @@ class Counted(msgspec.Struct):
 
 
 @pytest.fixture(scope="module")
-def capped(tmp_path_factory):
-    """The `seasonal` starter, untrained. It takes any number of channels."""
+def capped(tmp_path_factory, series_bundle):
+    """The `seasonal` starter, untrained, which takes any channels; and a classifier at 100 Hz."""
     torch.manual_seed(0)
-    model = tmp_path_factory.mktemp("capped") / "seasonal"
-    export_bundle(Forecaster(starters.NETWORK).eval(), TrainedTask(starters.CONTRACT), model)
-    with serve(model, "--timeout", 3600) as server:
+    models = tmp_path_factory.mktemp("capped")
+    network, task = Forecaster(starters.NETWORK).eval(), TrainedTask(starters.CONTRACT)
+    export_bundle(network, task, models / "seasonal")
+    file = shutil.copytree(series_bundle, models / "waves") / "1/manifest.json"
+    manifest = json.loads(file.read_text())
+    manifest["contract"]["sample_rate"] = 100
+    file.write_text(json.dumps(manifest))
+    with serve(models, "--timeout", 3600) as server:
         server.workers()[0].rlimit(resource.RLIMIT_DATA, (10**9, 10**9))
         yield server
 
 
-def post_while_asking_for_health(server, body):
+def cpu_seconds(worker):
+    return sum(worker.cpu_times()[:2])
+
+
+def post_while_asking_for_health(server, body, route="/forecast", **headers):
     (worker,) = server.workers()
 
     def loop_seconds():
         (main,) = (each for each in worker.threads() if each.id == worker.pid)
         return main.user_time + main.system_time
 
-    content = msgspec.json.encode(body)
+    content = body if isinstance(body, bytes) else msgspec.json.encode(body)
+    headers = {"content-type": JSON} | {
+        key.replace("_", "-"): each for key, each in headers.items()
+    }
     with ThreadPoolExecutor(1) as thread:
         posting = thread.submit(
-            server.client.post, "/forecast", content=content, headers=JSON, timeout=3600
+            server.client.post, route, content=content, headers=headers, timeout=3600
         )
         while True:
-            before = loop_seconds()
+            on_loop, on_any_thread = loop_seconds(), cpu_seconds(worker)
             answer(server.client.get("/health/live"))
-            done, _ = wait([posting], 0.2)
-            assert loop_seconds() - before < MAX_STALL_SECONDS
+            assert cpu_seconds(worker) - on_any_thread < MAX_STALL_SECONDS
+            done, _ = wait([posting], 0.1)
+            assert loop_seconds() - on_loop < MAX_STALL_SECONDS
             if done:
                 return posting.result()
 
@@ -78,3 +105,106 @@ def test_many_channels_are_answered(capped, items, channels, horizon):
     reply = post_while_asking_for_health(capped, body)
     assert reply.status_code == 200, reply.text
     assert len(msgspec.json.decode(reply.content, type=Counted).forecasts) == items
+
+
+@pytest.mark.parametrize(
+    ("body", "accept", "said"),
+    [
+        (LONG | {"quantiles": MANY_QUANTILES}, JSON, "too much for JSON"),
+        (LONG | {"quantiles": MANY_QUANTILES[:200], "sequences": [[[1]]]}, JSON, "too much for"),
+        (LONG | {"sequences": [{"values": {"x" * 100_000: [1]}}]}, CSV, "its channel's name"),
+        (
+            {
+                "horizon": 2,
+                "quantiles": MANY_QUANTILES,
+                "sequences": [{"values": {"x" * 99_999: [1]}}] * 9,
+            },
+            JSON,
+            "its channel's name",
+        ),
+        (LONG | {"quantiles": [], "sequences": [[1]] * 1000}, PARQUET, "10,000,000 rows"),
+        (LONG | {"sequences": [[1]] * 200}, EXCEL, "limit is 1,048,575"),
+    ],
+    ids=["quantiles", "lists", "name in rows", "name in quantiles", "rows", "Excel's rows"],
+)
+def test_a_reply_that_options_multiply_is_refused_before_any_run(capped, body, accept, said):
+    runs = capped.metric("seqserve_batch_size_count")
+    assert said in problem(post_while_asking_for_health(capped, body, accept=accept), 413)
+    assert capped.metric("seqserve_batch_size_count") == runs
+
+
+def test_a_long_id_is_refused_in_a_long_table_and_comes_back_in_json(capped):
+    for accept in (CSV, PARQUET, EXCEL):
+        reply = post_while_asking_for_health(capped, LONG_ID, accept=accept)
+        assert "2,000,000,000 bytes" in problem(reply, 413)
+    (forecast,) = answer(post_while_asking_for_health(capped, LONG_ID))["forecasts"]
+    assert (forecast["id"], len(forecast["point"])) == ("x" * 200_000, 10_000)
+
+
+def test_many_quantiles_far_ahead_are_answered_as_a_table_and_as_tensors(capped):
+    body = LONG | {"quantiles": MANY_QUANTILES}
+    reply = post_while_asking_for_health(capped, body, accept=PARQUET)
+    table = parquet.read_table(io.BytesIO(reply.content), columns=["q0.9", "warnings"])
+    assert (len(table), table["warnings"].null_count) == (10_000, 0)
+    body = {
+        "parameters": {"horizon": 10_000, "quantiles": ",".join(map(str, MANY_QUANTILES[:50]))},
+        "inputs": [{"name": "sequences", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, 3]}],
+        "outputs": [{"name": "quantiles"}] * 8,
+    }
+    reply = post_while_asking_for_health(capped, body, "/v2/models/seasonal/infer")
+    assert [len(each["data"]) for each in answer(reply)["outputs"]] == [500_000]
+
+
+@pytest.mark.parametrize(("rate", "status"), [(0.000214, 422), (1e-300, 413), (0.0213, 200)])
+def test_a_tiny_sample_rate(capped, rate, status):
+    body = {"sample_rate": rate, "sequences": [SINE * 3]}
+    if status == 422:
+        body["sequences"] = [SINE]
+    reply = post_while_asking_for_health(capped, body, "/classify")
+    assert reply.status_code == status
+    assert ("Resampled" if status == 200 else "sample_rate") in reply.text
+    route, table = f"/classify?sample_rate={rate}&window=true", pd.DataFrame({"value": SINE})
+    reply = post_while_asking_for_health(capped, encoded(table, CSV), route, content_type=CSV)
+    assert reply.status_code == status
+
+
+def test_a_packed_table_of_too_many_rows_is_refused(capped):
+    body = gzip.compress(b"1\n" * 30_000_000, 1)
+    reply = post_while_asking_for_health(capped, body, content_type=CSV, content_encoding="gzip")
+    assert "over 8,388,608 rows" in problem(reply, 413)
+
+
+def long_workbook():
+    """Under 100 KB, and about a minute's reading."""
+    packed, row = io.BytesIO(), b"<row><c><v>1</v></c><c><v>2</v></c></row>"
+    short = ZipFile(io.BytesIO(encoded(pd.DataFrame({"a": [1], "b": [2]}), EXCEL)))
+    with ZipFile(packed, "w", ZIP_DEFLATED) as book:
+        for name in short.namelist():
+            longer = row * 10**6 + b"</sheetData>"
+            book.writestr(name, short.read(name).replace(b"</sheetData>", longer))
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize("work", ["reading", "writing"])
+def test_work_on_a_table_stalls_no_other_and_ends_when_its_client_leaves(capped, work):
+    (worker,) = capped.workers()
+    if work == "reading":
+        kind, content = EXCEL, long_workbook()
+    else:
+        body = {"horizon": 24, "quantiles": MANY_QUANTILES, "sequences": [SINE] * 200}
+        kind, content = JSON, json.dumps(body).encode()
+    head = f"POST /forecast HTTP/1.1\r\nhost: localhost\r\ncontent-type: {kind}\r\naccept: {EXCEL}"
+    left = capped.metric("seqserve_requests_total", status="499")
+    with ExitStack() as clients:
+        start = cpu_seconds(worker)
+        for _ in range(2):
+            request = f"{head}\r\ncontent-length: {len(content)}\r\n\r\n".encode() + content
+            clients.enter_context(connect(capped)).sendall(request)
+        wait_until(lambda: cpu_seconds(worker) > start + 1, "the work to be under way")
+        headers = {"content-type": CSV, "accept": CSV}
+        reply = capped.client.post("/forecast?horizon=2", content="y\n1\n2\n3", headers=headers)
+        assert len(reply.text.splitlines()) == 3
+    wait_until(lambda: capped.metric("seqserve_requests_total", status="499") == left + 2)
+    start = cpu_seconds(worker)
+    wait_until(lambda: worker.cpu_percent(0.3) < 5, "the worker to rest")
+    assert cpu_seconds(worker) - start < 1

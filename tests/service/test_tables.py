@@ -3,6 +3,7 @@
 import io
 import json
 
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -113,3 +114,17 @@ def test_a_table_of_too_many_columns_is_refused_before_its_cells_are_read(client
         body = sink.getvalue()
     reply = client.post(ROUTE, content=body, headers={"content-type": media_type})
     assert "over 50,000 columns" in problem(reply, 413)
+
+
+def test_ids_come_back_as_they_went_in(client):
+    ids = [12345678901234567, 2**64 + 1, 7, "007", None]
+    body = {"model": "waves", "sequences": [{"id": id, "values": SINE} for id in ids]}
+    predictions = answer(client.post("/classify", json=body))["predictions"]
+    assert [each.get("id") for each in predictions] == ids
+    reply = client.post("/classify", json=body, headers={"accept": CSV})
+    found = pd.read_csv(io.BytesIO(reply.content), dtype=str)["id"].fillna("")
+    assert found.tolist() == [*map(str, ids[:-1]), ""]
+    body["sequences"] = body["sequences"][::2]
+    reply = client.post("/classify", json=body, headers={"accept": EXCEL})
+    rows = openpyxl.load_workbook(io.BytesIO(reply.content)).active.values
+    assert [row[0] for row in rows] == ["id", "12345678901234567", 7, None]

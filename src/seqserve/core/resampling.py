@@ -1,14 +1,17 @@
 """Fills a signal's gaps, and changes its sample rate."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from .arrays import Array, Floats
-from .errors import TooLargeError
+from .errors import InputError, TooLargeError, stop_if_abandoned
 from .panel import offsets_of
 
 MAX_ADDED_VALUES = 30_000_000  # by upsampling one request, or one piece of a file
+MAX_RATIO = 5000  # between two rates
+BLOCK_VALUES = 2**18  # in one transform
 
 
 def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
@@ -31,9 +34,25 @@ def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
 def resample(values: Floats, steps: int) -> Floats:
     """[any, channels] -> [steps, channels], without the frequencies that the new rate cannot hold.
 
-    The signal is followed by its mirror image, so that its ends meet and do not ring.
+    A long signal is resampled in blocks, since a transform takes many times the room of its input.
     """
     values = fill_gaps(values, np.full(values.shape[1], np.nan))
+    longer, found = max(len(values), steps), np.empty((steps, values.shape[1]))
+    blocks = min(-(-longer // BLOCK_VALUES), len(values), steps)
+    # Cut on the coarser grid, so that the two sides of a block differ by under a finer step.
+    shares = np.linspace(0, min(len(values), steps), blocks + 1).round() / min(len(values), steps)
+    edges = np.rint(shares[:, None] * [len(values), steps]).astype(int).tolist()
+    width = max(1, BLOCK_VALUES // longer)
+    for (start, first), (stop, last) in pairwise(edges):
+        for channel in range(0, values.shape[1], width):
+            stop_if_abandoned()
+            some = slice(channel, channel + width)
+            found[first:last, some] = resample_block(values[start:stop, some], last - first)
+    return found
+
+
+def resample_block(values: Floats, steps: int) -> Floats:
+    """Resamples by Fourier transform. The signal's mirror image follows it, so no end rings."""
     first = values[:1]
     with np.errstate(all="ignore"):  # absurd values are refused later
         spectrum = np.fft.rfft(np.concatenate([values, values[::-1]]) - first, axis=0)
@@ -45,13 +64,19 @@ def resample_ranges(
     values: Floats, starts: Array, stops: Array, given: float, wanted: float
 ) -> tuple[Floats, Array]:
     """Each range of rows from the `given` rate to the `wanted` one: the values, and offsets."""
-    lengths = stops - starts
+    lengths, change = stops - starts, f"from {given:g} Hz to the model's {wanted:g} Hz"
     if int(lengths.sum()) * values.shape[1] * (wanted / given - 1) > MAX_ADDED_VALUES:
         raise TooLargeError(
-            f"Resampling from {given:g} Hz to the model's {wanted:g} Hz would add more than "
-            f"{MAX_ADDED_VALUES:,} values. Check `sample_rate`, or send less at once."
+            f"Resampling {change} would add more than {MAX_ADDED_VALUES:,} values. "
+            "Check `sample_rate`, or send less at once."
         )
-    counts = np.rint(lengths * (wanted / given)).astype(np.int64).clip(min=1)
-    ranges = zip(starts.tolist(), stops.tolist(), counts.tolist(), strict=True)
-    parts = [resample(values[start:stop], count) for start, stop, count in ranges]
-    return np.concatenate([values[:0], *parts]), offsets_of(counts)
+    if max(wanted / given, given / wanted) > MAX_RATIO:
+        raise InputError(
+            f"Resampling {change} changes the rate more than {MAX_RATIO:,} times. "
+            "Check `sample_rate`: it is in steps a second, not seconds a step."
+        )
+    offsets = offsets_of(np.rint(lengths * (wanted / given)).astype(np.int64).clip(min=1))
+    found = np.empty((offsets[-1], values.shape[1]))
+    for start, stop, (first, last) in zip(starts, stops, pairwise(offsets.tolist()), strict=True):
+        found[first:last] = resample(values[start:stop], last - first)
+    return found, offsets

@@ -9,7 +9,7 @@ from typing import IO, Any
 from unicodedata import normalize
 from zipfile import BadZipFile, ZipFile
 
-from ...core.errors import InputError, brief
+from ...core.errors import InputError, brief, stop_if_abandoned
 from ..options import Body
 from ..roles import TEXTS
 from ..table import Table, listed, simple
@@ -68,6 +68,7 @@ class Workbook:
         (sheet := self.book[name]).reset_dimensions()  # some writers state a wrong size
         results: Iterator[Any] | None = None  # read alongside, from the first formula on
         for line, row in enumerate(sheet.iter_rows(), 1):
+            stop_if_abandoned()
             if results is None and any(cell.data_type == "f" for cell in row):
                 self.results = self.results or self.load(results=True)
                 (twin := self.results[name]).reset_dimensions()

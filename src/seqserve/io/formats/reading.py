@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from ...core.errors import InputError
+from ...core.errors import InputError, TooLargeError, stop_if_abandoned
 from ..arrow import as_arrow, text_array
 from ..numbers import blank_words, is_number
 from ..options import Body, Reading, Source
@@ -25,6 +25,7 @@ COLUMNAR = dict.fromkeys((".parquet", ".pq"), "Parquet")
 COLUMNAR |= dict.fromkeys((".arrow", ".arrows", ".feather"), "Arrow")
 EXCEL = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, *EXCEL, *COLUMNAR)
+ROW_BYTES = 32  # what a row of a request takes once it is read, however short it is
 PART_SUFFIXES = (".csv", ".tsv", ".json", *JSON_LINES, *EXCEL, *COLUMNAR)  # of a folder's files
 PART_NAME = re.compile(r"(part|data)[-_.]\d")  # as Spark, Arrow, Dask and DuckDB name them
 NULL_PARTITIONS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
@@ -62,11 +63,14 @@ def read_pieces(
         pieces = join_small(read_folder(source, reading, header, lone, blank, name_files))
     else:
         pieces = read_file(source, reading, header, lone, blank)
-    words, empty = [word for word in reading.na if not is_number(word)], True
+    words, rows = [word for word in reading.na if not is_number(word)], 0
     for piece in filter(len, pieces):
-        empty = False
+        stop_if_abandoned()
+        rows += len(piece)
+        if isinstance(source, Body) and rows > (most := source.limit // ROW_BYTES):
+            raise TooLargeError(f"The table has over {most:,} rows. Send it in several parts.")
         yield blank_words(piece, words) if words else piece
-    if empty:
+    if not rows:
         name = source if isinstance(source, Path) else "The table"
         advice = blank.remarks.explain() or " Check that it was saved whole."
         raise InputError(f"{name} has no rows of data.{advice}")
