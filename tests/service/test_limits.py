@@ -157,13 +157,12 @@ def test_many_quantiles_far_ahead_are_answered_as_a_table_and_as_tensors(capped)
 
 @pytest.mark.parametrize(("rate", "status"), [(0.000214, 422), (1e-300, 413), (0.0213, 200)])
 def test_a_tiny_sample_rate(capped, rate, status):
-    body = {"sample_rate": rate, "sequences": [SINE * 3]}
-    if status == 422:
-        body["sequences"] = [SINE]
+    values = SINE[:4] if status == 200 else SINE
+    body = {"sample_rate": rate, "sequences": [values]}
     reply = post_while_asking_for_health(capped, body, "/classify")
     assert reply.status_code == status
     assert ("Resampled" if status == 200 else "sample_rate") in reply.text
-    route, table = f"/classify?sample_rate={rate}&window=true", pd.DataFrame({"value": SINE})
+    route, table = f"/classify?sample_rate={rate}&window=true", pd.DataFrame({"value": values})
     reply = post_while_asking_for_health(capped, encoded(table, CSV), route, content_type=CSV)
     assert reply.status_code == status
 
@@ -172,6 +171,15 @@ def test_a_packed_table_of_too_many_rows_is_refused(capped):
     body = gzip.compress(b"1\n" * 30_000_000, 1)
     reply = post_while_asking_for_health(capped, body, content_type=CSV, content_encoding="gzip")
     assert "over 8,388,608 rows" in problem(reply, 413)
+
+
+@pytest.mark.parametrize(
+    ("id", "rows"), [("a", 1_000_000), ("x" * 5000, 20_000)], ids=["many", "id"]
+)
+def test_a_table_is_not_cut_into_more_windows_than_fit(capped, id, rows):
+    body = encoded(pd.DataFrame({"id": pd.Categorical([id] * rows), "value": 1.0}), PARQUET)
+    reply = post_while_asking_for_health(capped, body, "/classify?window=1", content_type=PARQUET)
+    assert f"{rows:,} windows" in problem(reply, 413)
 
 
 def long_workbook():

@@ -15,7 +15,7 @@ from zipfile import BadZipFile, ZipFile
 
 import pyarrow as pa
 
-from ...core.errors import InputError, TooLargeError, brief
+from ...core.errors import InputError, TooLargeError, brief, stop_if_abandoned
 from ..options import ARROW, EXCEL, PARQUET, TEXT, Body
 from ..table import Remarks, listed
 
@@ -126,6 +126,17 @@ def find_unpacker(start: bytes) -> Callable[[IO[bytes]], Any] | None:
     return next((unpack for magic, unpack in UNPACKERS.items() if re.match(magic, start)), None)
 
 
+class BodyStream(io.BytesIO):
+    """A request's bytes. Any parser of them stops at its next read once the client has left."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop_if_abandoned()
+        return super().read(size)
+
+    def read1(self, size: int | None = -1) -> bytes:
+        return self.read(size)
+
+
 @contextmanager
 def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
     """Opens a file, unpacked. A body has been unpacked by the service, within its limits."""
@@ -134,7 +145,7 @@ def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
             raise InputError(
                 "The table is compressed. Say so with `Content-Encoding`, or unpack it."
             )
-        yield io.BytesIO(source.data)
+        yield BodyStream(source.data)
         return
     with ExitStack() as stack:
         file = stack.enter_context(source.open("rb"))
@@ -153,7 +164,7 @@ def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
 def open_seekable(source: Path | Body) -> Iterator[IO[bytes]]:
     """Opens a file whose index is at its end. A compressed one is unpacked into memory."""
     with open_bytes(source) as file:
-        yield file if type(file) in (io.BufferedReader, io.BytesIO) else io.BytesIO(file.read())
+        yield file if type(file) in (io.BufferedReader, BodyStream) else io.BytesIO(file.read())
 
 
 def detect_encoding(source: Path | Body) -> str:

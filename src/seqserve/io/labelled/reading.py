@@ -9,13 +9,13 @@ import numpy as np
 
 from ...core.arrays import Array
 from ...core.console import progress
-from ...core.errors import InputError
+from ...core.errors import InputError, TooLargeError
 from ...core.panel import Panel
 from ...core.times import Times
 from ..cells import Tell, unify
 from ..formats.reading import holds_parts
 from ..formats.streams import format_suffix, list_files
-from ..options import Body, Reading, Source
+from ..options import WINDOWS_A_STEP, Body, Reading, Source
 from ..table import listed
 from .archives import read_ts
 from .arff import read_arff
@@ -35,6 +35,7 @@ READERS: dict[str, Callable[[Path, Expected], Iterator[Example]]] = {
 }
 RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav")
 
+WINDOW_BYTES = 512  # what a window takes, besides its values and its id
 MAX_WINDOW_VALUES = 500_000_000
 
 
@@ -105,8 +106,20 @@ def model_windows(
         window = window or expected.window
         if window and stride and isinstance(source, Body) and 16 * stride < window:
             raise InputError(f"`stride` is {stride}. It takes at least a 16th of {window}.")
+        if window and isinstance(source, Body):
+            check_windows(source, whole, stride or max(1, window // WINDOWS_A_STEP))
         labelled, per_step = expected.labelled, expected.per_step
         yield whole, *cut(whole, window, stride, labelled=labelled, per_step=per_step)
+
+
+def check_windows(body: Body, whole: Recordings, stride: int) -> None:
+    """Refuses a request's windows before they are cut. Each repeats its recording's id."""
+    counts = (whole.stops - whole.starts) // stride
+    if counts @ [WINDOW_BYTES + 4 * len(str(id)) for id in whole.ids] > body.limit:
+        raise TooLargeError(
+            f"The table makes {counts.sum():,} windows, which is too many with their ids. "
+            "Make `window` or `stride` larger, or send less at once."
+        )
 
 
 def read_for_model(
