@@ -13,5 +13,5 @@ def tones(steps):
 @pytest.mark.parametrize(("given", "wanted"), [(600_000, 40_001), (40_001, 600_000)])
 def test_blocks_join_into_the_signal(given, wanted):
     np.testing.assert_allclose(
-        resample(tones(given), wanted)[9:-99], tones(wanted)[9:-99], atol=0.03
+        resample(tones(given), wanted)[9:-99], tones(wanted)[9:-99], atol=0.01
     )

@@ -12,6 +12,7 @@ from .panel import offsets_of
 MAX_ADDED_VALUES = 30_000_000  # by upsampling one request, or one piece of a file
 MAX_RATIO = 5000  # between two rates
 BLOCK_VALUES = 2**18  # in one transform
+MARGIN_STEPS = 16  # of the coarser grid, by which blocks overlap so that no seam shows
 
 
 def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
@@ -37,17 +38,21 @@ def resample(values: Floats, steps: int) -> Floats:
     A long signal is resampled in blocks, since a transform takes many times the room of its input.
     """
     values = fill_gaps(values, np.full(values.shape[1], np.nan))
-    longer, found = max(len(values), steps), np.empty((steps, values.shape[1]))
-    blocks = min(-(-longer // BLOCK_VALUES), len(values), steps)
+    if max(len(values), steps) * values.shape[1] <= BLOCK_VALUES:
+        return resample_block(values, steps)
+    (fewer, more), found = sorted((len(values), steps)), np.empty((steps, values.shape[1]))
     # Cut on the coarser grid, so that the two sides of a block differ by under a finer step.
-    shares = np.linspace(0, min(len(values), steps), blocks + 1).round() / min(len(values), steps)
-    edges = np.rint(shares[:, None] * [len(values), steps]).astype(int).tolist()
-    width = max(1, BLOCK_VALUES // longer)
-    for (start, first), (stop, last) in pairwise(edges):
+    cuts = np.linspace(0, fewer, 1 + min(-(-more // BLOCK_VALUES), fewer)).round()
+    width = max(1, BLOCK_VALUES // more)
+    for begin, end in pairwise(cuts):
+        shares = np.clip([begin - MARGIN_STEPS, begin, end, end + MARGIN_STEPS], 0, fewer) / fewer
+        start, _, _, stop = np.rint(shares * len(values)).astype(int)
+        low, first, last, high = np.rint(shares * steps).astype(int)
         for channel in range(0, values.shape[1], width):
             stop_if_abandoned()
             some = slice(channel, channel + width)
-            found[first:last, some] = resample_block(values[start:stop, some], last - first)
+            block = resample_block(values[start:stop, some], high - low)
+            found[first:last, some] = block[first - low : last - low]
     return found
 
 
