@@ -14,6 +14,7 @@ from seqserve.routes.task import open_contract, task_class
 from seqserve.runtime.bundle import MANIFEST, open_bundle, versions
 from seqserve.runtime.session import CUDA, DeviceError, kernel_library, providers
 from seqserve.served import Choice, choose_versions
+from seqserve.signature import make_example
 
 from ..settings import EngineSettings
 from .limits import NotReadyError
@@ -47,7 +48,7 @@ class Listing:
         bundle = open_bundle(folder)
         task = task_class(bundle)
         open_contract(bundle)  # without it, its inputs were never compared with another version's
-        self.folder, self.manifest = folder, bundle.manifest
+        self.folder, self.bundle, self.manifest = folder, bundle, bundle.manifest
         self.name, self.version = bundle.name, bundle.version
         self.field, self.main_route = task.field, task.route
         self.routes = list(routes_for(task))
@@ -78,7 +79,7 @@ class Listing:
         return self.choice.summary() | ({} if self.canary else {"canary": None})
 
     def example(self) -> dict[str, Any]:
-        return {"model": self.name, self.field: [self.manifest.example]}
+        return {"model": self.name, self.field: [make_example(self.bundle)]}
 
     def summary(self) -> dict[str, Any]:
         manifest, loaded = self.manifest, self.loaded

@@ -66,7 +66,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
         for name, route in ROUTES.items()
     } | paths
 
-    if api.state.keys.required:  # examples come from training data, and this document is open
+    if api.state.keys.required:  # examples name models and their columns, and this document is open
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for path, operations in paths.items():
             for operation in operations.values():

@@ -11,16 +11,15 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
-from seqserve.runtime.bundle import REPORT
-
 from ..engine.registry import Registry
 from ..telemetry import metrics
+from .descriptions import render_report, select_public_contract, select_public_scores
 from .gateway import STATUSES, HttpError, as_http_error
 from .schemas import Health, ModelDetails, ModelList
 
 PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
-# A bundle may come from elsewhere, so its report runs no script and has no access to the service.
+# A report shows names from a bundle, so it runs no script and has no access to the service.
 REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 SWAGGER_UI = ("fastapi_swagger", "resources")  # a package, and its folder of files
 
@@ -44,24 +43,24 @@ async def list_models(registry: Models) -> dict[str, Any]:
 
 @router.get("/models/{name}", tags=["Models"], response_model=ModelDetails)
 async def describe_model(name: str, registry: Models) -> dict[str, Any]:
-    """What a model takes, how well it scored, and a request that it answers."""
+    """What a model takes, how well it scored, and a made-up request that it answers."""
     listing = registry.named(name)
     manifest, summary = listing.manifest, listing.summary() | listing.release()
-    scores = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
+    by_graph = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
+    scores = by_graph.get((summary["device"], summary["precision"]))
     return summary | {
         "versions": registry.versions(name),
-        "contract": manifest.contract,
-        "scores": scores.get((summary["device"], summary["precision"])),
+        "contract": select_public_contract(manifest.contract),
+        "scores": scores and select_public_scores(scores),
         "example": listing.example(),
     }
 
 
 @router.get("/models/{name}/report", tags=["Models"], response_class=HTMLResponse)
 async def report(name: str, registry: Models) -> Response:
-    """The report that training or the import wrote for the version being served."""
-    if not (file := registry.named(name).folder / REPORT).is_file():
-        raise HttpError(404, f"The bundle has no {REPORT}. `seqserve export` writes a new one.")
-    return FileResponse(file, headers={"content-security-policy": REPORT_POLICY})
+    """The served version's inputs and scores, as a page. It holds no training data."""
+    page = render_report(registry.named(name).bundle)
+    return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY})
 
 
 @router.get("/health/live", tags=["Operations"])

@@ -142,9 +142,9 @@ class ModelList(Message):
 
 class ModelDetails(ModelSummary):
     versions: list[str] = Field(description="On disk; a request may name any.")
-    contract: dict[str, Any] = Field(description="Its labels or channels, lengths and scaling.")
+    contract: dict[str, Any] = Field(description="Its labels or channels, and its lengths.")
     scores: dict[str, Any] | None = Field(description="Of this graph, on validation data.")
-    example: dict[str, Any] = Field(description="A request body that it answers.")
+    example: dict[str, Any] = Field(description="A made-up request body that it answers.")
 
 
 class Health(Message):

@@ -1,8 +1,11 @@
-"""What each kind of model takes and gives, from its manifest alone."""
+"""What each kind of model takes and gives, and a made-up example, from its manifest alone."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .core.frequency import parse_frequency
 from .core.panel import Columns
@@ -17,6 +20,8 @@ if TYPE_CHECKING:  # at run time they would load each kind's libraries
     from .encoder.classify.text.task import TextContract
 
 MOST_LISTED = 12  # names in a line for a person
+EXAMPLE_VALUES = 2000  # in a forecaster's example
+EXAMPLE_STEPS = 4096  # in a sequence's
 
 Facts = dict[str, str]  # for a person, by a short heading
 
@@ -190,3 +195,55 @@ def describe_signature(bundle: Bundle) -> Facts:
     inputs, outputs = KINDS[task.kind]
     _, taken = inputs(contract)
     return {"takes": f"{task.field} on /{task.route}"} | taken | outputs(contract)
+
+
+def make_example(bundle: Bundle) -> Any:
+    """An item that the model accepts, with nothing in it from the training data.
+
+    The manifest's example is a built-in probe, except for a model that was trained on series.
+    """
+    contract: Any = open_contract(bundle)
+    if bundle.manifest.kind.startswith("series"):
+        return make_sequence_example(contract)
+    if isinstance(contract, ForecasterContract) and contract.columns:
+        return make_history_example(contract)
+    return bundle.manifest.example
+
+
+def make_wave(steps: int, period: int, mean: float, spread: float) -> list[float]:
+    """A noisy sine wave. It keeps two digits of its level, so as not to give a constant away."""
+    noise = np.random.default_rng(0).normal(0, 0.2, steps)
+    wave = np.sin(math.tau * np.arange(steps) / period) + noise
+    values = float(f"{mean:.2g}") + spread * wave
+    return list(values.round(3 - math.floor(math.log10(spread))).tolist())
+
+
+def make_sequence_example(contract: "SeriesContract") -> list[Any]:
+    steps = min(contract.window or contract.max_steps, EXAMPLE_STEPS)
+    scales = zip(contract.mean, contract.amplitude, strict=True)
+    channels = [make_wave(steps, 16, mean, amplitude) for mean, amplitude in scales]
+    return channels[0] if len(channels) == 1 else list(map(list, zip(*channels, strict=True)))
+
+
+def make_history_example(contract: ForecasterContract) -> Any:
+    """Categories and static values are left missing, since real ones may name a customer."""
+    columns, season = contract.columns, contract.season or 1
+    assert columns
+    scales = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))
+    covariates = (*contract.past, *contract.future)
+    scales |= {each.name: (each.mean, each.std) for each in covariates}
+    steps = max(8, min(contract.context, 4 * max(season, 12), EXAMPLE_VALUES // len(scales)))
+    total = steps + (contract.horizon if contract.future else 0)
+    period = max(season, 4)
+    cells: dict[str, Sequence[float | None]] = {
+        name: make_wave(total, period, mean, std / 2) for name, (mean, std) in scales.items()
+    }
+    cells |= {each.name: [None] * total for each in covariates if each.categories is not None}
+    if len(cells) == 1 and not contract.static:
+        return cells[columns.targets[0]]
+    item = {"values": {name: column[:steps] for name, column in cells.items()}}
+    extras = {
+        "future": {name: cells[name][steps:] for name in columns.future},
+        "static": dict.fromkeys(each.name for each in contract.static),
+    }
+    return item | {key: given for key, given in extras.items() if given}

@@ -236,6 +236,14 @@ def test_a_sentence_model_keeps_its_own_pooling(tmp_path, family, pooling, after
         assert run_torch(network, rows.inputs)["embedding"][0] == pytest.approx(x, abs=1e-4)
 
 
+def test_the_vector_of_several_windows_is_still_a_unit_vector(tmp_path):
+    source = save_sentence_model(tmp_path / "source", "bert", after=["Normalize"])
+    model = seqserve.load(import_model(source, tmp_path / "model").folder)
+    (answer,) = model.embed([" ".join(CORPUS)], window=True)["embeddings"]
+    assert sum(each**2 for each in answer["vector"]) == pytest.approx(1, abs=1e-4)
+    assert "warnings" not in answer
+
+
 def test_a_sentence_model_with_other_steps_is_refused_by_name(tmp_path):
     source = save_sentence_model(tmp_path / "source")
     prompted = {"default_prompt_name": "query", "prompts": {"query": "query: "}}

@@ -203,7 +203,7 @@ def test_it_asks_for_the_key_and_says_when_the_service_is_gone(visit, series_bun
         expect(page.locator("#curl-needs")).to_have_text("Set SEQSERVE_API_KEY to the key first.")
         with page.expect_download() as caught:
             page.get_by_role("link", name="Report").click()
-        assert caught.value.path().read_bytes() == (series_bundle / "1/report.html").read_bytes()
+        assert "Validation scores" in caught.value.path().read_text()
         assert locked.client.get("/models/waves/report").status_code == 401
         assert run_curl(page, SEQSERVE_API_KEY="sesame") == reply
     page.get_by_role("button", name="Classify").click()

@@ -1,7 +1,7 @@
 """The forecaster's defaults, which follow from the shape of the training part alone."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -39,7 +39,6 @@ SMALL_FILE = 5000  # values
 LARGE_FILE = 150_000  # values, from which a wider model pays
 FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
 SPARSE_SHARE = 0.1  # of the values that are 0
-EXAMPLE_VALUES = 2000
 
 
 class ModelSettings(Record):
@@ -193,39 +192,3 @@ def network_config(
             f"{config.patches}. Raise `patch` in [model], or choose another head."
         )
     return config
-
-
-def example_item(contract: ForecasterContract) -> Any:
-    """A made-up request item of the right shape and size, so that no user's rows are served."""
-    columns, season = contract.columns, contract.season or 1
-    assert columns
-    numbers = dict(zip(columns.targets, zip(contract.mean, contract.std, strict=True), strict=True))
-    covariates = (*contract.past, *contract.future)
-    numbers |= {each.name: (each.mean, each.std) for each in covariates}
-    ranges = {each.name: each.range for each in covariates if each.range}
-    steps = max(8, min(contract.context, 4 * max(season, 12), EXAMPLE_VALUES // len(numbers)))
-    total = steps + (contract.horizon if contract.future else 0)
-    rng, wave = np.random.default_rng(0), np.sin(math.tau * np.arange(total) / max(season, 4))
-    cells: dict[str, list[Any]] = {}
-    for name, (mean, std) in numbers.items():
-        column = mean + std * (wave + 0.2 * rng.normal(size=total)) / 2
-        column = column.round(3 - math.floor(math.log10(std)))
-        cells[name] = column.clip(*ranges.get(name, (None, None))).tolist()
-    for each in covariates:
-        if each.categories is not None:
-            cells[each.name] = [each.categories[0] if each.categories else None] * total
-    if len(cells) == 1 and not contract.static:
-        return cells[columns.targets[0]]
-    item = {"values": {name: column[:steps] for name, column in cells.items()}}
-    extras = {
-        "future": {name: cells[name][steps:] for name in columns.future},
-        "static": {each.name: static_example(each) for each in contract.static},
-    }
-    return item | {key: given for key, given in extras.items() if given}
-
-
-def static_example(covariate: Covariate) -> float | str | None:
-    known: list[float | str] = [*(covariate.categories or covariate.codes)]
-    if known:
-        return known[0]
-    return covariate.mean if covariate.range else None

@@ -20,6 +20,7 @@ from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.options import Reading, Source
 from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import Bundle
+from seqserve.signature import make_history_example
 
 from ...export.bundle import load_network
 from ...models.forecast.forecaster import Forecaster
@@ -33,7 +34,6 @@ from .checks import check_data
 from .config import (
     ModelSettings,
     describe_data,
-    example_item,
     network_config,
     training_config,
     with_ranges,
@@ -111,7 +111,7 @@ class ForecastTrainer(Trainer):
         found = {
             "calibration": calibration,
             "seen": data.seen(),
-            "example": example_item(objective.contract),
+            "example": make_history_example(objective.contract),
         }
         contract = override(objective.contract, found)
         facts, refit = data.facts(), self.model.refit and data.validation_steps > 0

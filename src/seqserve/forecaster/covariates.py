@@ -126,7 +126,7 @@ def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None
         np.asarray((beyond > RANGE_MARGIN * (high - low)).any(axis=1)),
         lambda each: (
             f"{brief(covariate.name)} is {values[each, np.nanargmax(beyond[each])]:g}, and "
-            f"training saw {low:g} to {high:g}. The model cannot tell what that does."
+            "training saw nothing so far out. The model cannot tell what that does."
         ),
     )
 
