@@ -73,12 +73,14 @@ class Model(Pipeline):
         totals: bool = False,
         allow_negative: bool = False,
         on_error: OnError = "fail",
+        **options: Any,
     ) -> dict[str, Any]:
         """The reply of `POST /forecast` for these sequences.
 
         `total` adds each one's sum over the horizon, and `totals` the sums over the ids' levels.
+        Its other options are `frequency`, `aggregate` and `fill`.
         """
-        options: dict[str, Any] = {"horizon": horizon, "quantiles": quantiles, "mean": mean}
+        options |= {"horizon": horizon, "quantiles": quantiles, "mean": mean}
         options |= {"total": total, "allow_negative": allow_negative, "on_error": on_error}
         return self.ask("forecast", items, totals=totals, **options)
 
@@ -89,9 +91,10 @@ class Model(Pipeline):
         level: float = 0.999,
         last: int | None = None,
         on_error: OnError = "fail",
+        **options: Any,
     ) -> dict[str, Any]:
-        """The reply of `POST /anomalies` for these sequences."""
-        return self.ask("anomalies", items, level=level, last=last, on_error=on_error)
+        """The reply of `POST /anomalies`. It also takes `frequency`, `aggregate` and `fill`."""
+        return self.ask("anomalies", items, level=level, last=last, on_error=on_error, **options)
 
     def predict(
         self,
@@ -165,7 +168,8 @@ class Model(Pipeline):
     ) -> dict[str, Any]:
         """The reply of the route of this name, for a list of items or one table."""
         route = self.route(name)
-        options, reader = validated(route.options, given), route.reader(self.task)
+        options = validated(route.options, given)
+        reader = route.reader(self.task).with_options(options)
         if is_table(items):
             pieces = reader.read_items(cast(Source, items))
         elif isinstance(items, str | bytes | Mapping):

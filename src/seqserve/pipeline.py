@@ -103,7 +103,7 @@ class Pipeline:
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
         options, reading = options.share_flags(reading)
-        pieces = route.reader(self.task).read(source, reading)
+        pieces = route.reader(self.task).with_options(reading).read(source, reading)
         pieces = map(require_kept, pieces) if reading.keep else pieces
         return self.answer_pieces(route, pieces, options, totals)
 

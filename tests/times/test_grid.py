@@ -151,7 +151,7 @@ def test_a_far_stray_time_is_never_filled_up_to(model):
 
 
 def test_too_many_holes_are_refused_before_they_are_filled(model):
-    table = table_of(*[np.arange(40) * 50_000] * 10)
+    table = table_of(*[np.arange(4) * 5000] * 500)
     with pytest.raises(InputError, match="too many to fill"):
         model.predict(table, route="anomalies", time="ds", frequency="1step", fill=0)
 

@@ -171,6 +171,7 @@ DAYS = [datetime(2021, 5, 3), datetime(2021, 5, 3)]
         ({"date": DAYS, "hour": [8, 9], "minute": [30, 0]}, "2021-05-03T08:30 2021-05-03T09"),
         ({"date": ["2021-05-03"], "time": ["08:00:00+02:00"]}, "2021-05-03T06"),
         ({"DateKey": [20210503, 20210504, 20210505]}, "2021-05-03 2021-05-04 2021-05-05"),
+        ({"event_date": [20210503, 20210611, 20210709]}, "2021-05-03 2021-06-11 2021-07-09"),
         ({"k": [20210503, 20210504, 20210505]}, "2021-05-03 2021-05-04 2021-05-05"),
         ({"fiscal_week": [202101, 202102, 202103]}, "2021-01-04 2021-01-11 2021-01-18"),
     ],
@@ -192,7 +193,7 @@ def test_months_in_six_digits_are_the_time(model, name, with_year):
 
 
 @pytest.mark.parametrize(
-    "name", ["Nth day", "week_index", "Day No.", "Days since launch", "timeStep"]
+    "name", ["Nth day", "week_index", "Day No.", "daynum", "Days since launch", "timeStep"]
 )
 @pytest.mark.parametrize("shops", [1, 2])
 def test_a_counter_of_steps_is_the_time(model, name, shops):
@@ -201,6 +202,11 @@ def test_a_counter_of_steps_is_the_time(model, name, shops):
     found = model.predict(table.assign(users=table.index % 7 * 3), horizon=2)
     assert found["time"].tolist() == [28, 29] * shops
     assert set(found["channel"]) == {"users"}
+
+
+def test_a_counter_beside_dates_is_no_target(model):
+    table = pd.DataFrame({"date": pd.date_range("2024", periods=20), "Nth day": range(20)})
+    assert set(model.predict(table.assign(users=table.index % 7))["channel"]) == {"users"}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from ..core.record import Record, option
+from ..io.options import Stepping
 from ..routes.route import Count, Options
 
 DEFAULT_LEVEL = 0.999
@@ -14,7 +15,7 @@ LEVEL = "Flag the steps that score above this. Of normal steps, about 1 - level 
 Level = Annotated[float, Field(ge=0.5, lt=1)]
 
 
-class AnomalyOptions(Options):
+class AnomalyOptions(Stepping, Options):
     level: Level = option(LEVEL, "LEVEL", DEFAULT_LEVEL)
     last: Count | None = option("Score only the newest N steps.", "N")
 

@@ -30,7 +30,7 @@ class HistoryReader(Reader):
         self.spec = task.spec
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
-        return parse_histories(items, self.spec, first, whole=True)
+        return parse_histories(items, self.spec, first, self.stepping, whole=True)
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Panel]]:
         # Arrow loads only when a table is read.

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from ..anomalies.options import AnomalyOptions
+from ..io.options import Stepping
 from ..model import load
 from . import flags
 from .flags import Flags, with_flags
@@ -13,7 +14,9 @@ from .predict import Output, Plot, ReadingFlags, answer_file
 def anomalies(
     model: flags.ModelPath,
     file: flags.File,
-    options: Annotated[AnomalyOptions, Flags(AnomalyOptions, without=("truncate",))],
+    options: Annotated[
+        AnomalyOptions, Flags(AnomalyOptions, without=("truncate", *Stepping.model_fields))
+    ],
     reading: ReadingFlags,
     output: Output = None,
     plot: Plot = None,

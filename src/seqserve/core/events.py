@@ -19,13 +19,12 @@ EVENT_NAME = re.compile(
 LATE_ROWS = 5  # a period that usually has this many rows still to come is unfinished
 
 
-def refuse_transactions(panel: Panel) -> Panel:
-    """Refuses the irregular series whose rows are events, and not readings of a level."""
+def refuse_transactions(panel: Panel, timed: Array) -> Panel:
+    """Refuses irregular series, `timed` within their days, that are events and not readings."""
     if panel.times is None or not panel.times.dated:
         return panel
     times = panel.times
     named = any(map(EVENT_NAME.search, (*(panel.names or ()), *panel.past)))
-    timed = np.logical_or.reduceat(times.wall.view(np.int64) % DAY > 0, panel.starts)
     events = timed & (panel.lengths >= (8 if named else 100))
     for series in np.flatnonzero(events).tolist():
         rows = slice(*panel.offsets[series : series + 2])

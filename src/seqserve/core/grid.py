@@ -104,7 +104,9 @@ def arrange(
                 True, "its times are irregular. Name the steps to fill with --frequency."
             )
         elif chosen == IRREGULAR != wanted and not repeats:
-            part = refuse_transactions(part)
+            days = has_dates_only(part)
+            part.warn("sparse", days, "If the days with no row stand for none, use --fill 0.")
+            part = refuse_transactions(part, ~days)
         panels.append(fill_holes(replace(part, frequency=chosen), keep, fill, in_table, room))
         room -= max(len(panels[-1].values) - len(part.values), 0) * row_cells(panel)
     return [each for each in panels if len(each)] + by_row
@@ -115,6 +117,13 @@ def times_of(panel: Panel, series: int | None = None) -> Times:
     if series is None:
         return panel.times
     return panel.times[panel.offsets[series] : panel.offsets[series + 1]]
+
+
+def has_dates_only(panel: Panel) -> Array:
+    """[series]: whether its times are dates with no time of day."""
+    times = times_of(panel)
+    timed = times.wall.view(np.int64) % DAY > 0 if times.dated else np.ones(len(times), bool)
+    return np.asarray(~np.logical_or.reduceat(timed, panel.starts))
 
 
 def split_by_offset(panel: Panel) -> list[Panel]:
@@ -346,8 +355,9 @@ def fill_holes(
         return panel
     spans = np.add.reduceat(steps, panel.starts)
     sparse = spans > np.maximum(FREE_STEPS, MAX_SPARSITY * lengths)
-    if fill is not None:  # most steps may be empty, and only one long hole suggests a slip
+    if fill is not None:  # more steps may be empty, but one long hole still suggests a slip
         sparse &= np.maximum.reduceat(steps, panel.starts) > 0.9 * spans
+        sparse |= spans > 10 * np.maximum(FREE_STEPS, MAX_SPARSITY * lengths)
     if (keep is None or in_table or fill is not None) and sparse.any():
 
         def name_hole(series: int) -> str:
@@ -356,7 +366,7 @@ def fill_holes(
             return (
                 f"at steps of {frequency}, over 95% are missing, the most between "
                 f"{times.label(row - 1)} and {times.label(row)}. Correct those times, or choose "
-                "the frequency `irregular`."
+                "a longer frequency or `irregular`."
             )
 
         return fill_holes(panel.refuse(sparse, name_hole), keep, fill, in_table, room)

@@ -95,6 +95,8 @@ class Forecasts(AnswerGroup):
             labels = [each for case in following.labels() for each in case] if spelled else None
             firsts = (following.which * horizon).repeat(channels * horizon)
             times = time_column(following.times, labels).take(as_arrow(firsts + steps))
+        elif (own := self.windows.panel.times) is not None:  # one time shows no later ones
+            times = pa.nulls(len(steps), time_column(own).type)
         columns = {
             "channel": texts_at(names, np.tile(np.arange(channels).repeat(horizon), count)),
             "time": times.cast(pa.large_string()) if spelled else times,

@@ -11,12 +11,18 @@ from ..core.errors import InputError, brief
 from ..core.grid import arrange
 from ..core.items import Inputs
 from ..core.panel import Columns, Panel
+from ..io.options import Stepping
 from ..io.sequences import parse_sequences, select_channels
 from .spec import ForecasterSpec
 
 
 def parse_histories(
-    items: Sequence[object], spec: ForecasterSpec, first: int, *, whole: bool = False
+    items: Sequence[object],
+    spec: ForecasterSpec,
+    first: int,
+    stepping: Stepping,
+    *,
+    whole: bool = False,
 ) -> Inputs[Panel]:
     """With `whole`, every row is kept, even one that repeats a time."""
     keep = None if whole else spec.context
@@ -28,10 +34,9 @@ def parse_histories(
         except InputError as error:
             panel.refuse(True, str(error))
             continue
-        if panel.times is None:
-            panels.append(panel)
-        else:
-            panels += arrange(panel, expected=spec.frequency, keep=keep, repeats=whole)
+        panels += arrange(
+            panel, expected=spec.frequency, keep=keep, repeats=whole, **stepping.steps()
+        )
     return Inputs(given.roster, panels)
 
 

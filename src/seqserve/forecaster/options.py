@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveInt
 
 from ..core.record import Record, option
+from ..io.options import Stepping
 from ..routes.route import Options, Whole
 
 MAX_HORIZON = 10_000
@@ -18,7 +19,7 @@ Level = Annotated[float, Field(gt=0, lt=1)]
 Levels = Annotated[list[Level], Field(max_length=MAX_QUANTILES)]
 
 
-class ForecastOptions(Options):
+class ForecastOptions(Stepping, Options):
     horizon: Horizon | None = option("Steps to forecast. By default the model's own.", "N")
     quantiles: Levels | None = option(
         "Levels within the range of the model's own. By default 0.1, 0.5 and 0.9.",

@@ -111,7 +111,7 @@ class ForecastTask(Task):
         return [next(self.runs(window, horizon)) for window in alone]
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
-        return parse_histories(items, self.spec, first)
+        return parse_histories(items, self.spec, first, self.stepping)
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Panel]]:
         # Arrow loads only when a table is read.

@@ -76,6 +76,10 @@ class Stepping(Record):
         "The value of a step that has no row, such as 0 for a day without sales.", "VALUE"
     )
 
+    def steps(self) -> dict[str, Any]:
+        """These three options as keywords, without those of a subclass."""
+        return {"frequency": self.frequency, "aggregate": self.aggregate, "fill": self.fill}
+
 
 class Reading(Stepping):
     """Flags of `train`, `evaluate` and `predict`, or the query string of a request with a table.

@@ -159,7 +159,11 @@ class Answers:
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if not parts:
             return table_of({}), np.zeros(0, np.int64)
-        if len({columns["time"].type for _, columns in parts if "time" in columns}) > 1:
+        kinds = {columns["time"].type for _, columns in parts if "time" in columns}
+        if len(kinds) > 1 and all(getattr(kind, "tz", None) for kind in kinds):
+            for _, columns in parts:  # a column has one zone
+                columns["time"] = columns["time"].cast(pa.timestamp("us", "UTC"))
+        elif len(kinds) > 1:
             parts = [group.columns(spelled=True) for group in self.groups]  # times of mixed kinds
         places = [
             group.places.repeat(rows) for group, (rows, _) in zip(self.groups, parts, strict=True)

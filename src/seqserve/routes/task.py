@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Literal, Protocol, cast
+from typing import Any, ClassVar, Literal, Protocol, Self, cast
 
 from pydantic import ValidationError
 
 from ..core.errors import BundleError, describe_invalid
 from ..core.items import Inputs
 from ..core.record import Record
-from ..io.options import Reading, Source
+from ..io.options import Reading, Source, Stepping
 from ..runtime.bundle import Bundle, unreadable
 from ..runtime.plan import BATCH_TOKENS, Plan, Result, Rows
 
@@ -60,6 +61,15 @@ class Reader(ABC):
     """Turns lists and tables into a route's inputs."""
 
     piece_items: ClassVar[int] = 8192  # of a long list, that are prepared at once
+    stepping = Stepping()  # how the rows of a series become steps
+
+    def with_options(self, options: object) -> Self:
+        """This reader, or a copy that follows what the options say of steps."""
+        if not isinstance(options, Stepping) or options.steps() == self.stepping.steps():
+            return self
+        reader = copy(self)
+        reader.stepping = options
+        return reader
 
     @abstractmethod
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Any]:
@@ -81,7 +91,7 @@ class Reader(ABC):
 
     def read_items(self, table: Source) -> Iterator[Inputs[Any]]:
         """A table that stands for a request's list, so that its items come as the list's would."""
-        return self.read(table, Reading())
+        return self.read(table, Reading(**self.stepping.steps()))
 
     @abstractmethod
     def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Any:

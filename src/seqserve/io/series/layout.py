@@ -30,7 +30,7 @@ from ..times.columns import time_part
 from ..times.finding import (
     STEP_NAMES,
     TIME_NAMES,
-    find_span_ends,
+    find_restated_times,
     find_time,
     holds_dates,
     looks_like_date,
@@ -109,12 +109,12 @@ def add_count(table: Table) -> Table:
 
 
 def find_unused(table: Table, reading: Reading, model: Columns | None) -> list[str]:
-    """The columns to leave out: the ends of spans, and what describes a single transaction."""
+    """The columns to leave out: restated times, and what describes a single transaction."""
     flags = (*reading.target, *reading.future, *reading.static)
     stored = (*model.id, *model.time, *model.channels, *model.categorical) if model else ()
     time = role_columns(table, reading.time)
     named = {*map(table.match, (*flags, *stored)), *role_columns(table, reading.id), *time}
-    ends = [name for name in find_span_ends(table.columns) if name not in named]
+    ends = [name for name in find_restated_times(table.columns) if name not in named]
     free = table.select(other_columns(table, (*ends, *map(table.match, flags))))
     if not reading.aggregate or not (time := time or find_time(free.columns)):
         return ends
@@ -155,7 +155,7 @@ def find_layout(table: Table, reading: Reading, model: Columns | None) -> Layout
         ROW_COLUMNS, ROW_COLUMNS, (), tuple(steps), labels=labels, remarks=table.remarks
     )
     times = tuple(find_years(table).values())
-    if not times and table.header and not steps[0].isdigit() and not NUMBERED.fullmatch(steps[0]):
+    if not times and (looks_like_date(steps[0]) or not NUMBERED.fullmatch(steps[0])):
         times = layout.steps
     row_id = role_columns(table, reading.id) or find_row_id(table, labels)
     return replace(layout, times=times, row_id=row_id)
@@ -236,8 +236,8 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     if not targets or not set(targets) <= set(numeric):
         raise InputError(
             f"No column holds numbers to forecast. The columns are {listed(table.names)}. "
-            "Check the first rows of the table, or name the column with --target."
-            + table.remarks.explain()
+            "Check the first rows of the table, name the column with --target, or count the "
+            "rows with --aggregate count." + table.remarks.explain()
         )
     if model:
         if len(targets) > 1:

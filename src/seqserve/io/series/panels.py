@@ -21,7 +21,7 @@ from ...core.times import Times
 from ..arrow import is_text
 from ..cells import keys, labels, row_ids
 from ..numbers import noting, numbers, raise_first
-from ..options import Reading, Source, Stepping
+from ..options import Reading, Source
 from ..passthrough import CarriedNames, carried_names, carry, newest_rows
 from ..roles import known_columns
 from ..table import Table, join_tables, listed
@@ -351,7 +351,7 @@ def on_grids(
     repeats: bool = False,
 ) -> list[Panel]:
     """Puts each series on its own grid. Returns a panel for each frequency and offset."""
-    options = reading.model_dump(include=set(Stepping.model_fields))
+    options = reading.steps()
     return [
         group
         for part in split_by_offset(panel)
@@ -363,7 +363,7 @@ def on_grids(
 
 def on_one_grid(panel: Panel, reading: Reading, frequency: Frequency | None) -> Panel:
     """Puts a data set's series on the grid of the frequency that they share."""
-    options = reading.model_dump(include=set(Stepping.model_fields))
+    options = reading.steps()
     groups = arrange(panel, expected=frequency, shared=True, **options)
     panel.roster.raise_first()
     panel, *others = groups

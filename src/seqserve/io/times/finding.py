@@ -1,9 +1,11 @@
 """Finds the columns of a table that hold its times, from their names and first rows."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
 
 from ...core.calendar import infer_frequency
 from ...core.errors import InputError
@@ -42,10 +44,11 @@ __all__ = [
 ]
 
 YEAR_DIVISIONS = ("week", "month", "quarter", "ordinal", "period")  # in order of preference
-SPAN_STARTS = {"start", "begin", "beginning", "from", "von", "beginn", "debut", "inicio", "desde"}
+SPAN_STARTS = {"start", "anfang", "begin", "beginning", "from", "von", "beginn", "debut", "inicio"}
 SPAN_ENDS = {"end", "ending", "stop", "finish", "to", "until", "bis", "ende", "fin", "hasta"}
 STEP_WORDS = {*TIME_PARTS, "time", "step", "timestep", "period", "tick", "tag", "woche", "monat"}
 COUNT_WORDS = {"nth", "n", "index", "idx", "no", "nr", "num", "number", "id", "counter", "elapsed"}
+COUNT_SUFFIX = re.compile(r"(?<=[a-z]{3})(num|number|index|idx|nr|no)$")  # as in `daynum`
 EXCEL_DAYS = ("1899-12-3", "1900-01-01")  # the dates of a cell that holds only a clock
 
 
@@ -105,31 +108,36 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     steps = [name for name in free if simple(name) in STEP_NAMES]
     steps = steps or [name for name in free if named_unit(name) == time_part(name) == "year"]
     if len(steps) != 1:
-        steps = [name for name, column in free.items() if counts_steps(name, column)]
+        steps = [
+            name
+            for name, column in free.items()
+            if counts_steps(name, column, loosely=len(columns) > 1)
+        ]
     return tuple(named[:1] or (steps if len(steps) == 1 else ()))
 
 
 def name_words(name: str) -> set[str]:
-    return set(map(str.lower, WORDS.findall(name[:200])))
+    return set(map(str.lower, WORDS.findall(COUNT_SUFFIX.sub(r" \g<0>", name[:200]))))
 
 
-def counts_steps(name: str, column: Column) -> bool:
-    """Whether a column counts steps, as `Nth day`, `week_index` or `Days since launch` do."""
+def counts_steps(name: str, column: Column, *, loosely: bool) -> bool:
+    """Whether a column counts steps, as `Nth day`, `week_index` or `Days since launch` do.
+
+    `loosely`, the name may have any other word, if the rows count up without fail.
+    """
     words = name_words(name)
     units = {word for word in words if word.removesuffix("s") in STEP_WORDS}
-    if not units or (len(units) > 1 and "of" in words):  # the day of the week starts again
+    plain = words - units <= COUNT_WORDS or "since" in words
+    if not units or not (plain or loosely) or (len(units) > 1 and "of" in words):
         return False
     try:
-        numbers = read_column(head(column)).ticks
-    except InputError:
+        numbers = read_column(head(column.unique() if plain else column)).ticks
+    except (InputError, pa.ArrowException):
         return False
-    gaps = np.diff(np.unique(numbers))
+    gaps, moves = np.diff(np.unique(numbers)), np.diff(numbers)
     if len(gaps) < 2 or (numbers % 1).any():
         return False
-    # Another word may make it a measure, as in `delivery days`, so that must count without fail.
-    moves = np.diff(numbers)
-    single = (np.abs(moves[moves != 0]) == gaps.min()).mean()
-    return bool(single >= (0.6 if words - units <= COUNT_WORDS or "since" in words else 0.95))
+    return bool((np.abs(moves[moves != 0]) == gaps.min()).mean() >= (0.6 if plain else 0.95))
 
 
 def find_span_start(names: list[str]) -> list[str]:
@@ -139,12 +147,18 @@ def find_span_start(names: list[str]) -> list[str]:
     return starts if starts and len(others) < len(names) else others or names
 
 
-def find_span_ends(columns: Mapping[str, Column]) -> list[str]:
-    """The columns that only say when each step ends, beside one that says when it starts."""
-    if not any(name_words(name) & SPAN_STARTS for name in columns):
-        return []
-    ends = (name for name in columns if name_words(name) & SPAN_ENDS)
-    return [name for name in ends if holds_clocks(columns[name]) or is_date(name, columns)]
+def find_restated_times(columns: Mapping[str, Column]) -> list[str]:
+    """The columns that only restate the time: an end beside a start, or a counter beside dates."""
+    words = {name: name_words(name) for name in columns}
+    spans = any(own & SPAN_STARTS for own in words.values())
+    ends = [name for name, own in words.items() if spans and own & SPAN_ENDS]
+    counters = [name for name, own in words.items() if own & COUNT_WORDS and own & {"day", "week"}]
+    counters = [name for name in counters if counts_steps(name, columns[name], loosely=False)]
+    if counters and not any(holds_dates(*each, years=False) for each in columns.items()):
+        counters = []
+    return [
+        name for name in ends if holds_clocks(columns[name]) or is_date(name, columns)
+    ] + counters
 
 
 def choose_date(dated: list[str], columns: Mapping[str, Column]) -> str:
@@ -174,7 +188,8 @@ def numbers_dates(name: str, column: Column) -> bool:
     distinct = np.unique(times.instants)
     if len(distinct) < (3 if unit or len(cells[0]) >= 8 else 6):
         return bool(unit) and not times.epoch and len(times) > 2 * len(distinct)
-    return infer_frequency(Times.plain(distinct)) != IRREGULAR
+    stamped = unit in ("date", "time") and len(cells[0].partition(".")[0]) >= 8  # as events are
+    return stamped or infer_frequency(Times.plain(distinct)) != IRREGULAR
 
 
 def with_clock(date: str, columns: Mapping[str, Column]) -> tuple[str, ...]:

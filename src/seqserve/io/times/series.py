@@ -12,7 +12,7 @@ from datetime import UTC
 import numpy as np
 
 from ...core.arrays import Array
-from ...core.calendar import day_of_month, local_days
+from ...core.calendar import day_of_month, local_days, month_of
 from ...core.errors import InputError
 from ...core.times import Times
 from ..cells import row_codes
@@ -167,8 +167,14 @@ def find_doubtful(table: Table, starts: Array, times: Times, date_format: str | 
     days = local_days(times)
     years = 1970 + np.array([days.min(), days.max()]) / 365.25
     usual_century = years[0] > USUAL_MIDDLE and years[1] < min(USUAL_MIDDLE + 100, years[0] + 50)
-    if not (len(widths) + lettered == 3 or widths == [8]) or not (whole_year or usual_century):
+    if not (whole_year or usual_century):
         return doubtful
+    # Months could be fiscal years such as 2011-12, but not with two of them in one year.
+    if len(widths) + lettered < 3 and widths != [8]:
+        own = month_of(days) // 12
+        span = np.maximum.reduceat(own, starts) - np.minimum.reduceat(own, starts)
+        monthly = (whole_year or day[:1].isalpha()) and (day_of_month(days) == 1).all()
+        return np.asarray(np.diff(starts, append=len(days)) <= span + 1) if monthly else doubtful
     # A day past the 12th is no month, and nearly all the days of a month are no years.
     seen = np.bitwise_or.reduceat(1 << day_of_month(days), starts)
     return np.asarray(seen >> 13 == 0 if whole_year else np.bitwise_count(seen) < 28)

@@ -202,31 +202,32 @@ GUESSED = ("ISO8601", "mixed")  # pandas' names for no one format
 
 
 def parse_iso(data: bytes, count: int) -> Times | None:
-    """Reads ISO 8601 times of one shape and length, laid end to end. None for anything else."""
+    """Reads ISO 8601 times of one shape and length, end to end or a line each. Else None."""
     width, shapes = len(data) // count, data.translate(ZEROS)
     if (found := ISO_SHAPE.fullmatch(shapes[:width])) is None:
         return None
-    local = width - len(found[1] or b"")
+    suffix = len(found[1] or b"")
+    local = found.start(2) - suffix
     if shapes != shapes[:width] * count:  # perhaps offsets on both sides of UTC
         shapes = shapes.replace(b"+00:00", b"-00:00")
-        if local == width or shapes != shapes[:width] * count:
+        if not suffix or shapes != shapes[:width] * count:
             return None
-    if width == 7 and (int(data[:4]) + 1) % 100 == int(data[5:7]):  # perhaps a fiscal year
+    if local == 7 and (int(data[:4]) + 1) % 100 == int(data[5:7]):  # perhaps a fiscal year
+        return None
+    if b"0000-" in data:  # NumPy has a year 0
         return None
     cells = np.ndarray(count, f"S{local}", data, strides=width)
-    try:  # NumPy crashes on a bad date in a longer array, for which it lets go of the GIL
+    try:
         blocks = [cells[at : at + ISO_BLOCK].astype(MOMENT) for at in range(0, count, ISO_BLOCK)]
     except ValueError:
         return None
     wall = np.concatenate(blocks) if blocks[1:] else blocks[0]
-    if wall.view(np.int64).min() < FIRST_MOMENT:  # NumPy has a year 0
-        return None
-    if local == width:
+    if not suffix:
         return Times.plain(wall)
-    suffixes = np.ndarray(count, f"S{width - local}", data, local, width)
+    suffixes = np.ndarray(count, f"S{suffix}", data, local, width)
     runs = np.flatnonzero(np.r_[True, suffixes[1:] != suffixes[:-1]])
     distinct, which = np.unique(suffixes[runs], return_inverse=True)
-    minutes = [offset_minutes(suffix.decode(), set()) for suffix in distinct]
+    minutes = [offset_minutes(each.decode(), set()) for each in distinct]
     if None in minutes:
         return None
     return with_offsets(wall, np.array(minutes)[which].repeat(np.diff(runs, append=count)))
@@ -234,8 +235,8 @@ def parse_iso(data: bytes, count: int) -> Times | None:
 
 def parse_texts(cells: list[str], unit: str = "", date_format: str | None = None) -> Times:
     """Reads cells of one spelling. `unit` is what their column's name says, such as `week`."""
-    even = not date_format and unit != "week" and len(set(map(len, cells))) == 1
-    if even and (times := parse_iso("".join(cells).encode("ascii", "replace"), len(cells))):
+    lines = "\n".join(cells).encode("ascii", "replace") + b"\n"
+    if not date_format and unit != "week" and (times := parse_iso(lines, len(cells))):
         return times
     texts = [cell.strip() for cell in cells]
     for position, text in enumerate(texts):
@@ -337,13 +338,16 @@ def looks_like_date(cell: object) -> bool:
 
 
 FIRST_MOMENT, LAST_MOMENT = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND  # years 1 to 9999
-ISO_BLOCK = 500
+ISO_BLOCK = 500  # for more, NumPy lets go of the GIL, and then crashes on a bad date
 ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-ISO_SHAPE = re.compile(rb"0000-00(?:-00(?:[T ]00:00(?::00(?:\.0{1,6})?)?(Z|[+-]00:00)?)?)?")
+ISO_SHAPE = re.compile(rb"0000-00(?:-00(?:[T ]00:00(?::00(?:\.0{1,6})?)?(Z|[+-]00:00)?)?)?(\n?)")
 
 
 def parse_cells(cells: Any) -> Times:
     """Reads an item's `timestamps`: strings, numbers, or dates of Python, NumPy or pandas."""
+    if type(cells) is list and type(cells[0]) is str:
+        with suppress(TypeError):  # unless some are no strings
+            return parse_texts(cells)
     dtype: Any = getattr(cells, "dtype", None)
     if str(dtype).startswith("period"):
         return parse_cells(getattr(cells, "dt", cells).to_timestamp())
@@ -354,10 +358,9 @@ def parse_cells(cells: Any) -> Times:
         zone = getattr(dtype, "tz", None)
         return Times.plain(moments) if zone is None else in_zone(moments, zone)
     cells = cells.tolist() if isinstance(cells, np.ndarray) else list(cells)
-    kinds = set(map(type, cells))
-    if kinds <= {int, float} and -(2**63) < min(cells) <= max(cells) < 2**63:
+    if set(map(type, cells)) <= {int, float} and -(2**63) < min(cells) <= max(cells) < 2**63:
         return parse_numbers(np.array(cells, np.float64))
-    for position, cell in enumerate(cells if kinds != {str} else ()):
+    for position, cell in enumerate(cells):
         if isinstance(cell, list | dict | bool) or (type(cell) is int and abs(cell) >= 2**63):
             raise unreadable(position, cell)
         cells[position] = f"{cell:.17g}" if isinstance(cell, Real) else str(cell)

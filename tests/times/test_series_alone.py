@@ -1,0 +1,96 @@
+"""A series in a table gets what it gets alone, or a refusal that names the cause."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from seqserve import InputError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+STEPS = ("D", "D", "B", "W", "MS", "ME", "QS", "SMS", "h", "irregular", "sparse")
+SPELLINGS = {
+    "typed": [None],
+    "iso": ["%F", "%F %T", "%F %T.%f"],
+    "offsets": ["%FT%T+01:00", "%FT%T-05:00", "%FT%TZ"],
+    "slashes": ["%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M"],
+    "short years": ["%d/%m/%y", "%m/%d/%y", "%y/%m/%d"],
+    "weeks or months": ["%G-%V", "%Y-%m"],
+    "digits": ["%G%V", "%Y%m", "%Y%m%d"],
+}
+
+
+def untidy_series(rng, spellings):
+    rows, step = int(rng.choice([1, 2, 5, 14, 40, 90])), rng.choice(STEPS)
+    start = pd.Timestamp("2021-10-01") + pd.Timedelta(days=int(rng.choice([0, 0, 29, 93])))
+    if step == "irregular":
+        times = start + pd.to_timedelta(rng.integers(1, 9**5, rows).cumsum(), "s")
+    elif step == "sparse":
+        times = start + pd.to_timedelta(rng.geometric(0.25, rows).cumsum(), "D")
+    else:
+        times = pd.date_range(start, periods=rows + 3, freq=step)
+        kept = np.sort(rng.choice(rows + 3, rows, False)) if rng.random() < 0.5 else slice(rows)
+        times = times[kept]
+    spelling = spellings[rng.integers(len(spellings))]
+    cells = (times.strftime(spelling) if spelling else times).unique()
+    table = pd.DataFrame({"ds": cells, "y": 50 + rng.normal(size=len(cells)).cumsum()})
+    return table[:: rng.choice([1, 1, -1])]
+
+
+def answers(model, table, **options):
+    """Each series' JSON answer, by its id."""
+    found = model.ask("forecast", table, horizon=3, on_error="skip", **options)["forecasts"]
+    return {each["id"]: each for each in found}
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+@pytest.mark.parametrize(
+    "options", [{}, {"fill": 0}, {"aggregate": "sum", "frequency": "W"}], ids=["", "fill", "sum"]
+)
+def test_a_series_of_a_table_gets_what_it_gets_alone(model, kind, options):
+    rng = np.random.default_rng(len(kind) + len(options))
+    series = {f"s{n}": untidy_series(rng, SPELLINGS[kind]).assign(id=f"s{n}") for n in range(30)}
+    table = pd.concat(series.values())
+    together, answered = answers(model, table, **options), 0
+    for id, rows in series.items():
+        try:
+            [alone] = model.ask("forecast", rows, horizon=3, on_error="skip", **options)[
+                "forecasts"
+            ]
+        except InputError:
+            alone = {"error": ""}
+        if "error" in alone:
+            assert "error" in together[id]
+        elif "and other series have" not in together[id].get("error", ""):
+            assert together[id] == alone | {"id": id}
+            answered += 1
+    assert answered >= 12
+
+
+def test_an_order_of_day_and_month_is_not_taken_from_a_neighbour(model):
+    days = pd.date_range("2024-01-01", periods=60).strftime("%d/%m/%Y")
+    months = pd.date_range("2022-01-01", periods=24, freq="MS").strftime("%m/%d/%Y")
+    ids = ["days"] * 60 + ["months"] * 24 + ["unclear"] * 5
+    table = pd.DataFrame({"id": ids, "ds": [*days, *months, *days[:5]], "y": 1.0})
+    found = answers(model, table)
+    assert found["days"]["timestamps"][0] == "2024-03-01"
+    assert found["months"]["timestamps"][0] == "2024-01-01"
+    assert "whether the day or the month comes first" in found["unclear"]["error"]
+
+
+def test_each_series_repeats_its_own_hour_in_a_stated_zone(model):
+    hours = pd.date_range("2024-10-27", periods=9, freq="h", tz="Europe/Berlin")
+    parts = {"a": hours[:3], "b": hours[2:], "c": hours[::-1]}
+    table = pd.concat(
+        pd.DataFrame({"id": id, "ds": own.tz_localize(None), "y": 1.0}) for id, own in parts.items()
+    )
+    found = model.predict(table, horizon=1, time_zone="Europe/Berlin")
+    assert found["time"].tolist() == [own.max() + pd.Timedelta("1h") for own in parts.values()]
+
+
+def test_one_column_holds_the_times_of_a_new_series_and_of_several_offsets(model):
+    hours = [f"2024-01-01T0{hour}:00" for hour in range(3)]
+    cells = [f"{hour}{offset}" for offset in ("+01:00", "-05:00") for hour in hours]
+    table = pd.DataFrame({"id": [*"aaabbbc"], "ds": [*cells, cells[0]], "y": 1.0})
+    expected = pd.to_datetime(["2024-01-01T02:00Z", "2024-01-01T08:00Z", None])
+    assert model.predict(table, horizon=1)["time"].tolist() == expected.tolist()
