@@ -1,6 +1,7 @@
 """What planners bring to a trained forecaster: prices, stores, holidays and mostly-zero sales."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -122,6 +123,37 @@ def test_a_week_has_the_holiday_of_any_of_its_days():
     found = weeks.columns(np.append(days_of("2023-06-26", "2023-07-03", "2023-07-10"), np.nan))
     np.testing.assert_array_equal(found[:, :3], [[0, 1, 1], [1, 0, 0], [0, 0, 1], [np.nan] * 3])
     assert weeks.names[int(found[1, 3])] == "Independence Day"
+
+
+@pytest.mark.parametrize(
+    ("country", "usual", "relabelled"),
+    [
+        ("TR", "2023-04-21", "2040-10-08"),  # estimated
+        ("US", "2023-12-25", "2027-12-24"),  # observed
+        ("KR", "2023-05-05", "2024-05-06"),  # in words that are not in brackets
+        ("EG", "2023-06-28", "2029-04-25"),  # on one day with another
+    ],
+)
+def test_a_holiday_keeps_its_effect_under_another_label(country, usual, relabelled, monkeypatch):
+    monkeypatch.setenv("LANGUAGE", "uk")
+    calendar = describe_holidays(country, days_of("2016-01-01", "2023-12-31"), 1)
+    first, second = calendar.columns(days_of(usual, relabelled))[:, 3]
+    assert first == second >= 0
+    assert not re.search("[(;\u0400-\u04ff]", "".join(calendar.names))
+
+
+def test_a_stored_calendar_keeps_its_names_and_its_country():
+    stored = Holidays(country="GB", names=("Christmas Day (observed)", "New Year's Day"))
+    days = days_of("2022-12-27", "2023-12-25", "2023-01-02", "2024-04-01")
+    assert stored.columns(days)[:, 3].tolist() == [0, 0, 1, -1]
+
+
+@pytest.mark.parametrize("country", ["GB", "uk", "AU", "CA", "CH", "ES"])
+def test_a_country_whose_holidays_are_regional_needs_a_region(country):
+    days = days_of("2020-01-01", "2023-12-31")
+    with pytest.raises(InputError, match="Name the region") as refusal:
+        describe_holidays(country, days, 1)
+    assert describe_holidays(str(refusal.value).split(", ")[-2], days, 1).names
 
 
 def test_the_means_of_lumpy_sales_still_add_up_after_the_refit(tmp_path):

@@ -1,6 +1,10 @@
 """A country's public holidays, as covariates that are known in advance."""
 
+import re
+from collections import Counter
+from datetime import date
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,9 +13,16 @@ from ..core.errors import InputError, brief
 from ..core.record import Record
 from .covariates import Covariate
 
+if TYPE_CHECKING:
+    from holidays import HolidayBase
+
 YEARS = (1900, 2100)  # outside them, no day is a holiday
 MAX_NAMES = 24
 HOLIDAY_NAME = "holiday's name"
+# The attributes in which a calendar keeps the wording around a name, such as "%s (observed)".
+LABELS = ("observed_estimated_label", "observed_label_before", "observed_label", "estimated_label")
+TYPICAL_YEAR = 2025  # in which a country's calendar is compared with its regions'
+MOST_REGIONS = 2 / 3
 FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 
 
@@ -26,14 +37,14 @@ class Holidays(Record):
         return *(Covariate(name=name) for name in FLAGS), named
 
     def columns(self, days: Floats) -> Floats:
-        """Days since 1970 [...] -> [..., covariates]. An undated step's are missing."""
+        """Turns days since 1970 [...] into [..., covariates]. An undated step's are missing."""
         dated = ~np.isnan(days)
         first = np.floor(np.where(dated, days, 0)).astype(np.int64)
         dates, names = self.around(first[dated])
         # The holidays before each of four edges: of the step before, this step and the next.
         counts = dates.searchsorted(first[..., None] + self.span * np.arange(-1, 3))
         after, during, before = np.moveaxis(np.diff(counts) > 0, -1, 0)
-        places = self.covariates[-1].numbers(np.append(names, np.array(None)))
+        places = np.array([*(place_of(name, self.names, self.country) for name in names), -1])
         which = np.where(during, places[counts[..., 1]], -1)
         return np.where(dated[..., None], np.stack([during, before, after, which], -1), np.nan)
 
@@ -46,32 +57,90 @@ class Holidays(Record):
         return np.concatenate(dates), np.concatenate(names)
 
 
-@lru_cache(maxsize=1024)
-def holidays_in(country: str, year: int) -> tuple[Array, Array]:
-    """Rising days since 1970, and their names."""
+def open_calendar(country: str, year: int | None = None) -> "HolidayBase":
+    """The calendar of a code such as `US` or `de-by`, in the country's own language."""
     import holidays  # it takes a while, and few models need it
 
     code, _, region = country.upper().partition("-")
     try:
+        whole = holidays.country_holidays(code)
+        regions = {
+            each.upper(): each for each in (*whole.subdivisions, *whole.subdivisions_aliases)
+        }
         # Names would otherwise follow the machine's locale, and a bundle stores them.
-        language = holidays.country_holidays(code).default_language
-        found = holidays.country_holidays(code, region or None, year, language=language)
+        language = whole.default_language
+        return holidays.country_holidays(
+            code, regions.get(region, region or None), year, language=language
+        )
     except NotImplementedError:
         raise InputError(
             f"--holidays does not know {brief(country)}. Give a country's ISO code, such as US or "
-            "GB, or one with a region, such as DE-BY."
+            "FR, or one with a region, such as GB-ENG or DE-BY."
         ) from None
+
+
+@lru_cache(maxsize=1024)
+def holidays_in(country: str, year: int) -> tuple[Array, Array]:
+    """Rising days since 1970, and their names as the calendar spells them."""
+    found = open_calendar(country, year)
     dates = sorted(found)
     return np.array(dates, "M8[D]").astype(np.int64), np.array([found[d] for d in dates], object)
 
 
+@lru_cache(maxsize=4096)
+def plain_names(spelled: str, country: str) -> tuple[str, ...]:
+    """The holidays of one day, without words such as "(observed)" and "(estimated)"."""
+    calendar, names = open_calendar(country), spelled.split("; ")
+    for attribute in (*LABELS, "substituted_label"):
+        if label := getattr(calendar, attribute, None):
+            wording = calendar.tr(label)
+            pattern = re.compile(re.escape(wording).replace("%s", "(.+)"))
+            # A day off in exchange for a working Saturday has only that date for a name.
+            plain = r"\1" if attribute in LABELS else wording.replace("%s", "...")
+            names = [m.expand(plain) if (m := pattern.fullmatch(n)) else n for n in names]
+    return tuple(dict.fromkeys(names))
+
+
+@lru_cache(maxsize=4096)
+def place_of(spelled: str, known: tuple[str, ...], country: str) -> int:
+    """The place among a model's `known` names of a day's holiday, or -1.
+
+    A stored model may know a name with its "(observed)", and then keeps what it learned for that.
+    """
+    if spelled in known:
+        return known.index(spelled)
+    own = set(plain_names(spelled, country))
+    places = (place for place, name in enumerate(known) if own & set(plain_names(name, country)))
+    return next(places, -1)
+
+
+def check_region(country: str) -> None:
+    """Refuses a country whose calendar lacks a day that most of its regions have off."""
+    whole = open_calendar(country, TYPICAL_YEAR)
+    regions = () if whole.subdiv else whole.subdivisions
+    counts, names = Counter[date](), dict[date, str]()
+    for region in regions:
+        own = open_calendar(f"{country}-{region}", TYPICAL_YEAR)
+        extra = {day: own[day] for day in own if day not in whole and day.weekday() < 5}
+        counts.update(extra.keys())
+        names |= extra
+    for day, count in counts.most_common(1):
+        if count > MOST_REGIONS * len(regions):
+            codes = ", ".join(f"{country.upper()}-{region}" for region in regions)
+            raise InputError(
+                f"--holidays {country} lacks days that most of its regions have off, such as "
+                f"{names[day]}. Name the region: {codes}."
+            )
+
+
 def describe_holidays(country: str, days: Floats, step_days: float) -> Holidays:
-    """A holiday gets an effect of its own if it falls within `days` twice or more."""
+    """Names the holidays that fall within `days` twice or more, which get effects of their own."""
     if np.isnan(days).any():
         raise InputError("--holidays needs dates. Name their column with --time.")
+    check_region(country)
     calendar = Holidays(country=country, span=max(1, round(step_days)))
     dates, names = calendar.around(np.floor(days).astype(np.int64))
-    inside = (dates > days.min() - 1) & (dates <= days.max())
-    distinct, counts = np.unique(names[inside], return_counts=True)
-    order = np.argsort(-counts, kind="stable")[:MAX_NAMES]
-    return calendar.model_copy(update={"names": tuple(distinct[order][counts[order] > 1])})
+    inside = names[(dates > days.min() - 1) & (dates <= days.max())]
+    counts = Counter(sorted(name for spelled in inside for name in plain_names(spelled, country)))
+    common = tuple(name for name, count in counts.most_common(MAX_NAMES) if count > 1)
+    return calendar.model_copy(update={"names": common})

@@ -53,4 +53,4 @@ class Backtesting(Record):
 class Training(Backtesting):
     horizon: Horizon = Field(description="Steps to forecast.", json_schema_extra={"metavar": "N"})
     context: int | None = option("Steps to read. By default it follows the season.", "N")
-    holidays: str | None = option("Adds the public holidays of US, GB, DE-BY and so on.", "COUNTRY")
+    holidays: str | None = option("Adds the public holidays of US, GB-ENG and so on.", "COUNTRY")
