@@ -106,12 +106,12 @@ def test_totals_add_up_over_the_levels_of_the_ids(chronos_bundle, tmp_path):
     stores().to_csv(file := tmp_path / "stores.csv", index=False)
     flags = ["--id", "store,product", "--horizon", 3, "--totals", "--total"]
     table = pd.read_csv(io.StringIO(command("predict", chronos_bundle, file, *flags)))
-    rows = table.set_index(["id", "time"])[["point", "mean", "q0.1", "q0.9"]]
+    rows = table.set_index(["id", "time"])[["mean", "q0.1", "q0.9"]]
     assert list(table["id"].unique()[-3:]) == ["n/total", "s/total", "total"]
     parts = rows.loc[["n/tea", "n/jam", "n/oil"]].groupby("time").sum()
-    np.testing.assert_allclose(rows.loc["n/total"].iloc[:, :2], parts.iloc[:, :2])
+    np.testing.assert_allclose(rows.loc["n/total"]["mean"], parts["mean"])
     both = rows.loc["n/total"] + rows.loc["s/total"]
-    np.testing.assert_allclose(rows.loc["total"].iloc[:, :2], both.iloc[:, :2])
+    np.testing.assert_allclose(rows.loc["total"]["mean"], both["mean"])
     width, summed = (each["q0.9"] - each["q0.1"] for each in (rows.loc["n/total"], parts))
     assert (width / summed).between(0.4, 0.8).all()  # three independent series: 0.58
 
@@ -120,10 +120,55 @@ def test_totals_follow_the_dates_when_a_series_ends_early(blended):
     table = stores().drop(index=[34, 35]).query("store == 'n' or ds < '2022'")
     with pytest.warns(UserWarning, match="end earlier"):
         found = blended.predict(table, id="store,product", horizon=3, totals=True)
-    total = found[found["id"] == "total"].set_index("time")["point"]
-    sums = found[~found["id"].str.endswith("total")].groupby("time")["point"].sum()
-    np.testing.assert_allclose(total, sums[-3:])
+    total = found[found["id"] == "total"].set_index("time")["mean"]
+    sums = found[~found["id"].str.endswith("total")].groupby("time")["mean"].sum()
+    late = found.loc[found["id"] == "n/tea", "mean"].iloc[-1]
+    np.testing.assert_allclose(total, sums[-3:] + np.array([0, late, late]))
     assert "s/total" not in set(found["id"])
+
+
+def test_the_point_of_a_total_of_rare_sales_is_its_own_median(blended):
+    sold = np.random.default_rng(0).poisson(0.3, (200, 40))
+    *parts, total = blended.forecast(sold, horizon=3, totals=True)["forecasts"]
+    assert np.sum([each["point"] for each in parts]) < 30
+    assert total["point"] == total["quantiles"]["0.5"] == pytest.approx(total["mean"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "a b c d Total=abcd",
+        "total=abcd a b c d",
+        "a b 合計=abcd c d",
+        "a b c d Kokku=abcd",
+        "a b Drinks=ab c d Food=cd Everything=abcd",
+        "Drinks=ab a b Food=cd c d",
+        "a b c d North_total=ac South_total=bd",
+        "a b c d Grand_Total=abcde",
+        "n/a n/b n/Σ=ab s/c s/d s/Σ=cd Σ/Σ=abcd",
+        "n/x=a n/y=b s/x=c s/y=d both/x=ac both/y=bd",
+        "a b Colgate_Total=c Total=d",
+    ],
+)
+def test_rows_that_add_up_others_do_not_count_as_products(blended, layout):
+    """A row is `id=parts`, or an id that ends with its one part. Each is rounded by itself."""
+    sold = dict(zip("abcde", np.random.default_rng(0).normal(500, 40, (5, 20)), strict=True))
+    rows = [
+        (row.split("=")[0], row.split("=")[1] if "=" in row else row[-1]) for row in layout.split()
+    ]
+    items = [
+        {"id": id.replace("_", " "), "values": sum(sold[part] for part in parts).round()}
+        for id, parts in rows
+    ]
+    found = blended.forecast(items, horizon=1, totals=True)["forecasts"]
+    (total,) = (each for each in found if each["id"] == "total")
+    assert total["point"][0] == pytest.approx(2000, rel=0.1)
+
+
+def test_a_total_names_the_series_that_it_leaves_out(blended):
+    items = [[1, 5, 2], [4, 1, 9], [5, 6, 11], [None]]
+    total = blended.forecast(items, horizon=1, totals=True, on_error="skip")["forecasts"][-1]
+    assert [warning[-6:] for warning in total["warnings"]] == ["['4'].", "['3']."]
 
 
 def test_what_cannot_be_added_up_is_refused(blended):
