@@ -104,7 +104,7 @@ def test_the_blend_steps_aside_for_covariates_that_are_known_in_advance(pairs, c
     blended, alone = seqserve.load(chronos2_bundle, precision="fp32"), pairs["2"][0]
     item = {"values": {"y": wave(30), "price": wave(30)}, "future": {"price": wave(19)}}
     np.testing.assert_array_equal(ours(blended, item, 19), ours(alone, item, 19))
-    line = np.arange(40.0)
+    line = np.arange(10.0, 40.0)  # too short for a meter, whose forecast would be lifted
     errors = [
         np.abs(ours(each, line, 4)[0, 4] - [40, 41, 42, 43]).max() for each in (blended, alone)
     ]

@@ -13,6 +13,7 @@ from seqserve.core.windows import last_origins
 from seqserve.forecaster.backtest.rolling import Backtest, Spans, stride_within
 from seqserve.forecaster.checks import check_magnitudes
 from seqserve.forecaster.covariates import is_given, static_values
+from seqserve.forecaster.history import without_launch_zeros, without_missing_codes
 from seqserve.forecaster.options import Training
 from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
@@ -46,6 +47,8 @@ class ForecastData:
             progress.print("This model reads no covariates, so they are left out.")
             panel, columns = replace(panel, past={}, future={}), without_covariates(columns)
         check_magnitudes(panel)
+        seen = training_cuts(panel, asked.split, asked.horizon).validation
+        panel = without_launch_zeros(without_missing_codes(panel), seen)
         self.name = source_name(table)
         self.panel, self.asked, self.horizon = panel, asked, asked.horizon
         self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)

@@ -22,6 +22,9 @@ class Windows(Items):
     series: Array  # [windows]: indices into the panel
     starts: Array  # rows of the panel
     origins: Array  # the row after the last one read
+    # These two are [windows, 2, channels], and None where no channel needs them.
+    readable: Array | None = None  # the rows [start, stop); a channel's others count as missing
+    bounds: Array | None = None  # the least and the most that a forecast may be
     _following: tuple[int, Following] | None = None  # the last result of `following`, by horizon
 
     @classmethod
@@ -64,12 +67,23 @@ class Windows(Items):
             series=self.series[indices],
             starts=self.starts[indices],
             origins=self.origins[indices],
+            readable=None if self.readable is None else self.readable[indices],
+            bounds=None if self.bounds is None else self.bounds[indices],
             _following=known,
         )
 
     def past(self, column: Array, steps: int) -> Array:
         """[windows, steps, ...] of a column of the panel, padded on the right with anything."""
         return padded(column, self.starts, steps)
+
+    def targets(self, steps: int) -> Array:
+        """[windows, steps, channels]: `past` of the values, with NaN where one is not readable."""
+        values = self.past(self.panel.values, steps)
+        if self.readable is None:
+            return values
+        rows = (self.starts[:, None] + np.arange(steps))[..., None]
+        inside = (rows >= self.readable[:, :1]) & (rows < self.readable[:, 1:])
+        return np.where(inside, values, np.nan)
 
     def coming(self, column: Array, steps: int, stops: Array | None = None) -> Array:
         """[windows, steps, ...] from each origin on: missing past the series' end, or `stops`."""

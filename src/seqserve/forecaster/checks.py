@@ -9,9 +9,11 @@ from ..core.frequency import IRREGULAR, Frequency
 from ..core.panel import Panel
 from ..core.segments import LARGEST, is_plain, largest_sizes
 from ..core.windows import Windows, last_origins
+from .history import examine_histories, mask_missing_codes
 from .spec import ForecasterSpec
 
 MAX_FORECAST_VALUES = 500_000  # steps times channels in one item's forecast
+MAX_FORECAST_NUMBERS = 2_000_000  # those times its lines: the point and each quantile
 
 
 class Forecaster(Protocol):
@@ -28,8 +30,10 @@ def check_levels(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
             )
 
 
-def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) -> Windows:
-    """The newest steps of each series that can be forecast."""
+def check_windows(
+    task: Forecaster, panel: Panel, horizon: int, truncate: bool, lines: int = 1
+) -> Windows:
+    """Warns and refuses, and returns the newest steps of each series that can be forecast."""
     spec, channels = task.spec, panel.values.shape[1]
     windows = Windows.newest(panel, last_origins(panel), spec.context)
     if horizon * channels > MAX_FORECAST_VALUES:
@@ -38,9 +42,15 @@ def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) 
             f"{channels} channels over {horizon} steps are more than {MAX_FORECAST_VALUES:,} "
             "values. Ask for a shorter horizon, or fewer channels at a time.",
         )
+    if horizon * channels * lines > MAX_FORECAST_NUMBERS:
+        return windows.refuse(
+            True,
+            f"the point and {lines - 1} quantiles of {channels} channel(s) over {horizon:,} steps "
+            f"are more than {MAX_FORECAST_NUMBERS:,} numbers. Ask for fewer quantiles or steps.",
+        )
     if len(panel.values) > spec.context:
         windows = check_length(windows, spec.context, truncate)
-    windows = check_values(windows)
+    windows = examine_histories(check_values(mask_missing_codes(windows)))
     for name in panel.future:
         windows = check_known_ahead(windows, name, horizon)
     if horizon > spec.reach:
@@ -91,7 +101,7 @@ def check_values(windows: Windows) -> Windows:
 
 
 def check_magnitudes(panel: Panel) -> None:
-    """For training, which reads every row and takes targets with no value."""
+    """Refuses a value that is too large in any row. Training takes targets with no value."""
     columns = {panel.channel(place): each for place, each in enumerate(panel.values.T)}
     columns |= {f"channel {brief(n)}": each for n, each in (panel.past | panel.future).items()}
     for name, column in columns.items():

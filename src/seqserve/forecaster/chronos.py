@@ -119,11 +119,11 @@ class ChronosTask(ForecastTask):
             ),
         )
 
-    def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
+    def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
         count, targets = len(windows), windows.panel.values.shape[1]
         lengths = windows.lengths.astype(np.int32)
-        values = windows.past(windows.panel.values, max(lengths.tolist()))
-        switches = self.optional_inputs(windows)
+        values = windows.targets(max(lengths.tolist()))
+        switches = self.optional_inputs(windows, allow_negative)
         if not self.bolt:
             values, known = with_covariates(windows, values, horizon)
             found = yield from self.roll_forward(values, lengths, known, horizon, switches)
@@ -135,11 +135,11 @@ class ChronosTask(ForecastTask):
         )
         return found.reshape(count, targets, -1, horizon).transpose(0, 2, 3, 1)
 
-    def optional_inputs(self, windows: Windows) -> Tensors:
+    def optional_inputs(self, windows: Windows, allow_negative: bool) -> Tensors:
         """The graph's optional inputs, each of one value for all rows."""
         contract, panel, found = self.contract, windows.panel, {}
-        if contract.floored:  # `finished` applies the floor instead, after any rollout
-            found["allow_negative"] = np.array(True)
+        if contract.floored:
+            found["allow_negative"] = np.array(allow_negative)
         if contract.blend:
             season = contract.tuning.season if contract.tuning else 0
             if not season or panel.frequency not in (None, self.spec.frequency):

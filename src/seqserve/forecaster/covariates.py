@@ -38,6 +38,17 @@ class Covariate(Record):
         codes = map(places.get, cells.ravel().tolist(), repeat(-1))
         return np.fromiter(codes, np.float64, cells.size).reshape(cells.shape)
 
+    def resembles(self, cells: Array) -> bool:
+        """Whether nearly all of these values could be this covariate's, from what training saw."""
+        given = cells[is_given(cells)]
+        if self.categories is not None:
+            inside = self.numbers(given) >= 0
+        else:
+            low, high = self.range or (self.mean - 3 * self.std, self.mean + 3 * self.std)
+            margin = (high - low) / 2 or abs(high) / 2
+            inside = (given >= low - margin) & (given <= high + margin)
+        return bool(inside.sum() >= 0.9 * len(given))
+
 
 def describe_covariate(name: str, column: Array, most: int = MAX_CATEGORIES) -> Covariate:
     if column.dtype == object:

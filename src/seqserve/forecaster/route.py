@@ -12,6 +12,7 @@ from ..routes.route import Route
 from ..runtime.plan import Plan, Runs
 from .answers import Forecast, Forecasts
 from .checks import check_levels, check_windows
+from .history import split_future_rows
 from .options import Backtesting, ForecastOptions
 from .spec import Extras
 from .task import ForecastTask
@@ -26,7 +27,11 @@ def reply_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOp
 def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
     horizon = options.horizon or task.spec.horizon
     check_levels(options.levels, task.spec.levels)
-    groups = [check_windows(task, panel, horizon, options.truncate) for panel in inputs.groups]
+    groups = [
+        check_windows(task, part, horizon, options.truncate, 1 + len(options.levels))
+        for panel in inputs.groups
+        for part in split_future_rows(panel, horizon, task.spec.columns is not None)
+    ]
     groups = [windows for windows in groups if len(windows)]
     costs = [task.tokens(windows, horizon) for windows in groups]
 

@@ -1,6 +1,6 @@
 """What the code that all forecasters share needs to know about one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..core.arrays import Array, Floats
@@ -8,6 +8,7 @@ from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
+from .covariates import Covariate
 from .split import TrainedRows
 
 TrainingScale = tuple[tuple[float, ...], tuple[float, ...]]  # each target's mean and deviation
@@ -29,6 +30,7 @@ class ForecasterSpec:
     season: int | None = None
     seen: TrainedRows | None = None
     training_scale: TrainingScale | None = None
+    covariates: dict[str, Covariate] = field(default_factory=dict)  # as training saw them
 
 
 @dataclass(frozen=True, slots=True)

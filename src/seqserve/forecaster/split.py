@@ -53,7 +53,7 @@ def parse_split(text: str) -> tuple[float, float, float]:
 
 
 def cut(panel: Panel, split: str) -> Cuts:
-    """A split counts the rows that the table had, and not the steps that fill its holes."""
+    """Cuts by the split, which counts the table's rows and not the steps that fill its holes."""
     parts = parse_split(split)
     given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
     firsts = given.searchsorted(panel.offsets)
@@ -73,9 +73,11 @@ def cut(panel: Panel, split: str) -> Cuts:
 
 
 def training_cuts(panel: Panel, split: str | None, horizon: int) -> Cuts:
-    """Where the split names no validation part, the end of the training part becomes one."""
+    """Cuts by the split. If it names no validation part, the training part's end becomes one."""
     given = cut(panel, split) if split else Cuts(panel.stops, panel.stops, panel.stops)
-    steps = given.train - panel.starts
+    known = np.flatnonzero(~np.isnan(panel.values).all(1))
+    firsts = np.append(known, len(panel.values))[known.searchsorted(panel.starts)]
+    steps = (given.train - firsts).clip(0)
     held = np.minimum((VALIDATION_SHARE * steps).round().astype(np.int64).clip(horizon), steps // 3)
     train = np.where(given.validation > given.train, given.train, given.train - held)
     return Cuts(train, given.validation, given.test)

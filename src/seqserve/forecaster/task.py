@@ -41,7 +41,7 @@ class ForecastTask(Task):
         """[windows]: what each costs, over all its runs."""
 
     @abstractmethod
-    def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
+    def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
         """One block's quantiles: [windows, own levels, horizon, channels], rising over the levels.
 
         With `gives_mean`, one more line has the mean. Each window has 1 to `context` steps, and a
@@ -64,25 +64,39 @@ class ForecastTask(Task):
 
         `extras` may add two lines after the levels, and a step after the horizon.
         """
-        if len(windows) == 1:
-            return self.derive_lines(
-                windows, (yield from self.runs(windows, horizon)), levels, extras
-            )
         lines, steps = len(levels) + 2 * extras.moments, horizon + extras.total
+        if len(windows) == 1:
+            own = yield from self.bounded_runs(windows, horizon, extras.allow_negative)
+            return self.derive_lines(windows, own, levels, extras)
         found = np.empty((len(windows), lines, steps, windows.panel.values.shape[1]))
         for block, _ in blocks(tokens, self.block_tokens):
             part = windows.take(block)
-            own = yield from self.runs(part, horizon)
+            own = yield from self.bounded_runs(part, horizon, extras.allow_negative)
             found[block] = self.derive_lines(part, own, levels, extras)
         return found
+
+    def bounded_runs(self, windows: Windows, horizon: int, allow_negative: bool) -> Runs[Floats]:
+        """What `runs` gives, within the windows' bounds.
+
+        The graph applies the floor at zero. Only a rollout, whose band is made outside the graph
+        from runs that may go below zero, is cut off here.
+        """
+        rolls = horizon > self.spec.reach
+        own = yield from self.runs(windows, horizon, allow_negative or rolls)
+        if rolls and self.spec.floored and not allow_negative:
+            own = np.where(never_negative(windows) & (own < 0), 0, own)
+        if windows.bounds is not None:
+            least, most = windows.bounds[:, None, :1], windows.bounds[:, None, 1:]
+            # A meter's forecast that starts too low is lifted whole, so that it keeps its slope.
+            median = own[:, self.spec.levels.index(0.5), None, :1]
+            own = (own + (least - median).clip(0)).clip(least, most)
+        return own
 
     def derive_lines(
         self, windows: Windows, own: Floats, levels: tuple[float, ...], extras: Extras
     ) -> Floats:
-        """What `runs` gave, as `quantiles` gives it."""
+        """Turns the model's own quantiles into the asked levels, moments and total."""
         spec, count = self.spec, len(self.spec.levels)
-        if spec.floored and not extras.allow_negative:
-            own = floored(windows, own, count)
         if not extras.moments:
             return interpolate_levels(own, spec.levels, levels)
         with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
@@ -121,7 +135,8 @@ class ForecastTask(Task):
         if items := request_items(source, reading.encoding):
             return self.parse_in_pieces(items)
         spec = self.spec
-        has_future = reading.future or reading.future_file or (spec.columns and spec.columns.future)
+        covariates = spec.columns.future + spec.columns.past if spec.columns else reading.target
+        has_future = reading.future or reading.future_file or covariates
         keep = spec.context + 1 + (MAX_HORIZON if has_future else 0)
         return read_series(source, reading, spec.columns, spec.frequency, keep)
 
@@ -133,20 +148,9 @@ class ForecastTask(Task):
         return read_backtest(source, reading, evaluation or Backtesting(), self.spec)
 
 
-def floored(windows: Windows, own: Floats, levels: int) -> Floats:
-    """Only the lowest quantile and any mean have to be searched, and few windows go below 0."""
-    lowest = own[:, ::levels]
-    if not (lowest < 0).any():
-        return own
-    low = np.flatnonzero((lowest < 0).any(axis=(1, 2, 3)))
-    own = np.require(own, requirements="W")
-    own[low] = np.where((own[low] < 0) & never_negative(windows.take(low)), 0, own[low])
-    return own
-
-
 def never_negative(windows: Windows) -> Array:
-    """bool [windows, 1, 1, channels]."""
+    """Whether each channel has no value below zero: bool [windows, 1, 1, channels]."""
     steps = int(windows.lengths.max())
     own = np.arange(steps) < windows.lengths[:, None]
-    negative = (windows.past(windows.panel.values, steps) < 0) & own[..., None]
+    negative = (windows.targets(steps) < 0) & own[..., None]
     return np.asarray(~negative.any(axis=1))[:, None, None]

@@ -104,6 +104,7 @@ class TrainedTask(ForecastTask):
             season=contract.season,
             seen=contract.seen,
             floored=contract.floored,
+            covariates={c.name: c for c in (*contract.past, *contract.future, *contract.static)},
             training_scale=(contract.mean, contract.std) if contract.mean else None,
         )
         self.channel_tokens = -(-(contract.context + contract.horizon) // TOKEN_STEPS)
@@ -126,11 +127,13 @@ class TrainedTask(ForecastTask):
         warn_of_covariates(windows, contract, horizon)
         return windows
 
-    def runs(self, windows: Windows, horizon: int) -> Runs[Floats]:
+    def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
         reach, channels = self.contract.horizon, windows.panel.values.shape[1]
         count, width = len(windows), channels * self.channel_tokens
         steps = -(-horizon // reach) * reach
         inputs, ahead = self.past_inputs(windows), self.future_inputs(windows, horizon, steps)
+        if self.contract.floored:
+            inputs["allow_negative"] = np.full(count, allow_negative)
         if steps == reach:
             outputs = yield Rows(inputs | ahead, count, width, channels)
             return outputs["quantiles"][:, :, :horizon]
@@ -150,11 +153,9 @@ class TrainedTask(ForecastTask):
     def past_inputs(self, windows: Windows) -> Tensors:
         contract, panel, lengths = self.contract, windows.panel, windows.lengths.astype(np.int32)
         steps = max(lengths.tolist())
-        inputs = {"values": windows.past(panel.values, steps), "lengths": lengths}
+        inputs = {"values": windows.targets(steps), "lengths": lengths}
         if contract.season is None:
             inputs["calendar_season"] = np.full(len(windows), calendar_season(panel), np.int32)
-        if contract.floored:  # `quantiles` sees the request's options, and floors them
-            inputs["allow_negative"] = np.ones(len(windows), np.bool_)
         if contract.static:
             inputs["static"] = static_inputs(contract, windows)
         columns = [

@@ -1,5 +1,7 @@
 """Chooses the part of a user's table that `evaluate` forecasts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ...core.console import progress
@@ -9,6 +11,7 @@ from ...core.seasons import usual_season
 from ...core.windows import last_origins
 from ...io.options import Reading, Source
 from ...io.series.reading import Dataset, read_dataset
+from ..history import without_missing_codes
 from ..options import Backtesting
 from ..spec import ForecasterSpec
 from ..split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
@@ -28,7 +31,8 @@ def read_test_data(
 ) -> Dataset:
     if asked.test is not None and asked.split:
         raise InputError("--test is the test part, so it takes no --split. Leave one out.")
-    return read_dataset(source, reading, spec.columns, spec.frequency, asked.test)
+    dataset = read_dataset(source, reading, spec.columns, spec.frequency, asked.test)
+    return replace(dataset, panel=without_missing_codes(dataset.panel))
 
 
 def backtest_of(

@@ -15,6 +15,7 @@ from ...core.windows import Windows
 from ...routes.task import Holdout, Runner, Scores, Task
 from ...runtime.plan import Plan, Rows
 from ..checks import check_magnitudes
+from ..history import examine_histories
 from ..spec import Extras, Forecaster
 from .baselines import baselines_for
 from .scores import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors
@@ -117,7 +118,7 @@ class Backtest(Holdout):
         return found.take(np.argsort(errors)[::-1][:count])
 
     def forecast(self, model: Runner, windows: Windows) -> Hindcasts:
-        task = cast(Forecaster, model.task)
+        task, windows = cast(Forecaster, model.task), examine_histories(windows)
         tokens = task.tokens(windows, self.horizon)
         extras = Extras(moments=True, allow_negative=self.allow_negative)
         runs = task.quantiles(windows, tokens, self.horizon, DECILES, extras)

@@ -1,0 +1,273 @@
+"""Finds what in a history would mislead a forecaster, and the bounds that it shows.
+
+That is codes for missing values, zeros before a launch, a far-off newest value, and rows that are
+really the future. Each rule reads one channel of one window, so no batch can change an answer.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from ..core.arrays import Array, Floats
+from ..core.errors import brief
+from ..core.panel import Panel, ranges
+from ..core.seasons import calendar_season
+from ..core.segments import reduce_ranges
+from ..core.windows import Windows
+from ..runtime.plan import blocks
+from .covariates import is_given
+
+BLOCK_VALUES = 500_000  # of the histories that are examined at once
+
+# What loggers and archives write for "no value". As float32, since some clients send that.
+MISSING_CODES = np.array(
+    [
+        *(-999_999, -99_999, -32_768, -32_767, -9999.99, -9999.9, -9999, -999.99, -999.9),
+        *(-999.25, -999, -99.99, -99.9, -99, 999.9, 9999, 9999.9, 32_767, 65_535, 99_999, 999_999),
+    ],
+    np.float32,
+)
+CODE_DISTANCE = 3  # from the other values, in their ranges
+
+LAUNCH_CHANCE = 1e-3  # that random sales would all fall after the zeros
+STEADY_SHARE = 0.2  # the least of a steady start's values, over the largest
+# A slow seller's burst of a few units mostly fades, so small counts must last to be a launch.
+SMALL_COUNT, LASTING_SALES = 5, 16
+
+RECENT_STEPS = 12  # also the least history that shows a value to be far off
+RECENT_AGES = np.arange(-RECENT_STEPS, 0)
+FAR_OFF = 3  # times the largest earlier surprise
+JUMP = 6  # times the median recent change
+METER_STEPS = 36  # without a fall; fewer are common in anything that grows
+PERCENT_NAME = re.compile(r"%|percent|prozent|pourcent|porcent|(?<![a-z])pct(?![a-z])", re.I)
+
+
+def mask_missing_codes(windows: Windows) -> Windows:
+    """Reads codes such as -9999 as missing, with a warning. The windows must not overlap."""
+    panel = windows.panel
+    values = mask_codes(windows, panel.values)
+    if values is panel.values and not (panel.past or panel.future):
+        return windows
+    past, future = (
+        {
+            name: column if column.dtype == object else mask_codes(windows, column)
+            for name, column in role.items()
+        }
+        for role in (panel.past, panel.future)
+    )
+    return replace(windows, panel=replace(panel, values=values, past=past, future=future))
+
+
+def is_code(values: Floats) -> Array:
+    single = np.minimum(np.maximum(values, -1e30), 1e30).astype(np.float32)
+    return np.asarray(MISSING_CODES.take(MISSING_CODES.searchsorted(single), mode="clip") == single)
+
+
+def mask_codes(windows: Windows, column: Floats) -> Floats:
+    """A copy with NaN for the codes that lie far from a window's other values, if there are any."""
+    starts, stops = windows.starts, windows.origins
+    extremes = (  # such a code is a window's least or largest value, which is quick to check
+        reduce_ranges(how, column, starts, stops, np.nan)
+        for how, possible in ((np.fmin, column <= -99), (np.fmax, column > 999))
+        if possible.any()
+    )
+    if not any(is_code(each).any() for each in extremes):
+        return column
+    coded = is_code(column)
+    others = np.where(coded, np.nan, column)
+    low, high = (
+        reduce_ranges(how, others, starts, stops, np.nan).repeat(stops - starts, 0)
+        for how in (np.fmin, np.fmax)
+    )
+    rows = ranges(starts, stops)
+    cells = column[rows]
+    far = np.maximum(low - cells, cells - high) > CODE_DISTANCE * (high - low)
+    size = np.maximum(-low, high)
+    far = (far & (np.abs(cells) > 2 * size) & (size > 0)) | ((cells < 0) & (low >= 0))
+    found = np.full(column.shape, np.nan)
+    found[rows] = np.where(coded[rows] & far, cells, np.nan)
+    by_row = np.fmin.reduce(found.reshape(len(found), -1), 1)
+    codes = reduce_ranges(np.fmin, by_row, starts, stops, np.nan)
+    windows.warn(
+        "missing code",
+        ~np.isnan(codes),
+        lambda each: f"{codes[each]:g} lies far from the other values, and was read as missing.",
+    )
+    return np.where(np.isnan(found), column, np.nan)
+
+
+def examine_histories(windows: Windows) -> Windows:
+    """Hides zeros before a launch and a far-off newest value, and sets the forecasts' bounds."""
+    panel, starts, origins = windows.panel, windows.starts, windows.origins
+    recent = panel.values.take(np.maximum(origins[:, None] + RECENT_AGES, starts[:, None]), 0)
+    changes = recent[:, 1:] - recent[:, :-1]
+    sizes = np.abs(changes)
+    jumps = sizes[:, -1] > JUMP * np.sort(sizes[:, :-1], 1)[:, RECENT_STEPS // 2 - 1]
+    # Most histories start with a value, and have fallen lately. They need no closer look.
+    plain = (np.abs(panel.values.take(starts, 0)) > 0) & (np.fmin.reduce(changes, 1) < 0)
+    percent = percent_channels(panel.names or ("",) * panel.values.shape[1])
+    if not (suspect := jumps | ~plain | percent).any():
+        return windows
+
+    channels, season = panel.values.shape[1], calendar_season(panel)
+    readable = np.stack([starts, origins], axis=1)[..., None].repeat(channels, 2)
+    bounds = np.broadcast_to([[-np.inf], [np.inf]], readable.shape).copy()
+    lone = np.zeros(suspect.shape, bool)
+    for index, channel, x in suspect_histories(windows, suspect):
+        kept, lone[index, channel] = steps_since_launch(x, season)
+        x[np.arange(x.shape[1], 0, -1) > kept[:, None]] = np.nan
+        far_off = jumps[index, channel] & is_far_off(x, season)
+        x[far_off, -1] = np.nan
+        readable[index, 0, channel] = np.maximum(origins[index] - kept, starts[index])
+        readable[index, 1, channel] -= far_off
+        highest = np.fmax.reduce(x, 1)
+        capped = percent[channel] & (highest <= 100)
+        bounds[index, 0, channel] = np.where(is_meter(x), highest, -np.inf)
+        bounds[index, 1, channel] = np.where(capped, 100, np.inf)
+    warn_of_newest(windows, lone | (readable[:, 1] < origins[:, None]))
+    hides = (readable[:, 1] - readable[:, 0] < windows.lengths[:, None]).any()
+    return replace(
+        windows,
+        starts=readable[:, 0].min(1),
+        readable=readable if hides else None,
+        bounds=bounds if np.isfinite(bounds).any() else None,
+    )
+
+
+def suspect_histories(windows: Windows, suspect: Array) -> Iterator[tuple[Array, Array, Floats]]:
+    """Yields windows, channels and their values [rows, steps], with NaN before each start."""
+    indices, channels = suspect.nonzero()
+    for block, width in blocks(windows.lengths[indices], BLOCK_VALUES):
+        index, channel = indices[block], channels[block]
+        rows = windows.origins[index, None] + np.arange(-width, 0)
+        values = windows.panel.values[rows.clip(0), channel[:, None]]
+        yield index, channel, np.where(rows >= windows.starts[index, None], values, np.nan)
+
+
+def steps_since_launch(x: Floats, season: int) -> tuple[Array, Array]:
+    """Counts each row's steps from its launch on, or all of them where it has no launch.
+
+    Leading zeros are a launch's if steady values follow them, or if they are too many to be chance
+    and far outlast any later run. Nights and off-seasons recur, so they are not. The second result
+    marks the rows whose only sale is a large newest one, which may yet prove to be a launch.
+    """
+    steps, sold, zero = np.arange(x.shape[1]), np.abs(x) > 0, x == 0
+    launched = steps >= sold.argmax(1)[:, None]
+    before, after, sales = (zero & ~launched).sum(1), (zero & launched).sum(1), sold.sum(1)
+    zeros = (zero & launched).cumsum(1)
+    longest = (zeros - np.maximum.accumulate(zeros * sold, 1)).max(1)
+    factorials = np.log(np.arange(x.shape[1] + 1).clip(1)).cumsum()  # their logarithms
+    chance = factorials[sales + after] - factorials[after]
+    chance -= factorials[sales + after + before] - factorials[after + before]
+    unlikely = (chance < np.log(LAUNCH_CHANCE)) & (before > 2 * longest)
+    unlikely &= (after == 0) | (before >= season)
+
+    sizes = np.where(sold, np.abs(x), np.nan)
+    least, most = np.fmin.reduce(sizes, 1), np.fmax.reduce(sizes, 1)
+    large = (2 * (sizes >= SMALL_COUNT).sum(1) > sales) | (sizes % 1 > 0).any(1)
+    lasting = (sales >= LASTING_SALES) | ((sales >= 6) & (least > 1) & (after == 0))
+    ramp = (before >= 3 * sales) & (sizes[:, -1] == most)
+    steady = (after == 0) & (sales > 1) & ((least >= STEADY_SHARE * most) | ramp)
+    launch = (before > 0) & ((unlikely & (large | lasting)) | (steady & large))
+    lone = large & (sales == 1) & sold[:, -1] & (before >= RECENT_STEPS)
+    return np.where(launch, launched.sum(1), len(steps)), lone
+
+
+def is_far_off(x: Floats, season: int) -> Array:
+    """Whether each row's newest value is a far larger surprise than any before it.
+
+    A value's surprise is its distance from the one before, or from the one a season before.
+    """
+    if x.shape[1] < RECENT_STEPS:
+        return np.zeros(len(x), bool)
+    surprises, counts = np.abs(np.diff(x)), (~np.isnan(x)).sum(1)
+    if 1 < season < x.shape[1]:
+        seasonal = np.abs(x[:, season:] - x[:, :-season])
+        surprises[:, season - 1 :] = np.fmin(surprises[:, season - 1 :], seasonal)
+        # A first season has nothing to explain its peaks, so it counts only in a short history.
+        first = np.arange(1, x.shape[1]) < np.isnan(x).argmin(1)[:, None] + season
+        surprises[first & (counts >= 2 * season)[:, None]] = np.nan
+    largest, earlier = np.fmax.reduce(surprises[:, :-1], 1), x[:, :-1]
+    span = np.fmax.reduce(earlier, 1) - np.fmin.reduce(earlier, 1)
+    limit = np.where(span > 0, np.maximum(FAR_OFF * largest, span / 4), np.abs(x[:, -2]) / 2)
+    dense = 2 * (earlier == 0).sum(1) < counts
+    return np.asarray((surprises[:, -1] > limit) & (counts >= RECENT_STEPS) & dense)
+
+
+def is_meter(x: Floats) -> Array:
+    """Whether each row has risen often and never fallen."""
+    highest = np.fmax.accumulate(x, 1)
+    rises = (x[:, 1:] > highest[:, :-1]).sum(1)
+    long = (~np.isnan(x)).sum(1) >= METER_STEPS
+    return np.asarray(long & (rises >= RECENT_STEPS) & ~(x < highest).any(1))
+
+
+@lru_cache(64)
+def percent_channels(names: tuple[str, ...]) -> Array:
+    """bool [channels]: those whose name says that they are percentages."""
+    return np.array([bool(PERCENT_NAME.search(name)) for name in names])
+
+
+def warn_of_newest(windows: Windows, doubted: Array) -> None:
+    """`doubted` is bool [windows, channels]."""
+    panel = windows.panel
+
+    def describe(index: int) -> str:
+        channel, row = int(doubted[index].argmax()), int(windows.origins[index]) - 1
+        when = "" if panel.times is None else f" at {panel.times.label(row)}"
+        which = f" of {panel.channel(channel)}" if doubted.shape[1] > 1 else ""
+        return (
+            f"The last value{which}, {panel.values[row, channel]:g}{when}, is far from those "
+            "before it. It counts as an outlier or an unfinished period until another confirms it."
+        )
+
+    windows.warn("far-off newest value", np.asarray(doubted.any(1)), describe)
+
+
+def without_missing_codes(panel: Panel) -> Panel:
+    return mask_missing_codes(Windows.newest(panel, panel.stops, len(panel.values))).panel
+
+
+def without_launch_zeros(panel: Panel, stops: Array) -> Panel:
+    """Makes the zeros before each launch missing. Only the rows before `stops` decide."""
+    readable = examine_histories(Windows.newest(panel, stops, len(panel.values))).readable
+    if readable is None:
+        return panel
+    early = np.arange(len(panel.values))[:, None] < readable[:, 0].repeat(panel.lengths, 0)
+    return replace(panel, values=np.where(early, np.nan, panel.values))
+
+
+def split_future_rows(panel: Panel, horizon: int, fixed_roles: bool) -> list[Panel]:
+    """Takes a table's last rows with covariates and no target as the future.
+
+    The series that have such rows get a panel of their own, in which the covariates are known in
+    advance, unless the model has `fixed_roles` for them.
+    """
+    if panel.future or not panel.past or not panel.roster.layout:
+        return [panel]
+    numbers = np.arange(1, len(panel.values) + 1)
+    origins, ends = (
+        reduce_ranges(np.maximum, numbers * np.any(given, 0), panel.starts, panel.stops, 0)
+        for given in (~np.isnan(panel.values.T), [is_given(each) for each in panel.past.values()])
+    )
+    if not (has_future := (origins > 0) & (ends > origins)).any():
+        return [panel]
+    chosen = np.flatnonzero(has_future)
+    windows = Windows.before(panel, chosen, origins[chosen], len(panel.values))
+    own = panel.take(chosen)
+    own = own.between(own.starts, own.starts + windows.lengths)
+    if not fixed_roles:
+        ahead = {name: windows.coming(column, horizon) for name, column in panel.past.items()}
+        own = replace(own, past={}, future=own.past, ahead=ahead)
+    own.warn(
+        "future rows",
+        True,
+        lambda each: (
+            f"The last {(ends - origins)[chosen[each]]} row(s) have {brief(list(panel.past))} and "
+            "no target, so the forecast starts with them."
+        ),
+    )
+    return [own] if has_future.all() else [panel.take(np.flatnonzero(~has_future)), own]
