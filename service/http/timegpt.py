@@ -25,7 +25,7 @@ def handlers(registry: Registry) -> dict[str, Handler]:
 
 
 async def answer(registry: Registry, call: Exchange) -> Reply:
-    return [await timegpt.answer(registry, call.path, call, call.body)], JSON_HEADERS
+    return await timegpt.answer(registry, call.path, call, call.body), JSON_HEADERS
 
 
 @router.get("/validate_api_key")

@@ -1,7 +1,7 @@
 """The API of TimeGPT's `nixtla` client, as a translation of `/forecast` and `/anomalies`."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -24,13 +24,14 @@ from seqserve.core.segments import reduce_ranges
 from seqserve.core.times import MOMENT, Times
 from seqserve.core.windows import Windows
 from seqserve.forecaster.answers import Forecasts
+from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.options import MAX_QUANTILES, ForecastOptions, Horizon
 from seqserve.forecaster.route import FORECAST
 from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.forecaster.task import ForecastTask
 from seqserve.routes.route import Options, Route
 
-from ..engine.limits import Outcome
+from ..engine.limits import SLICE_NUMBERS, Outcome, check_reply
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Registry
 from ..telemetry.calls import Call
@@ -96,7 +97,7 @@ class CrossValidation(Forecasting):
     step_size: Size | None = None
     hist_exog: list[NonNegativeInt] | None = None  # the covariates that are not known in advance
     refit: bool = True  # of a fine-tuning, so with none it means nothing
-    full_history: bool = False  # in-sample values: as many windows as each series holds
+    full_history: bool = False  # in-sample values; `h`, `n_windows` and `step_size` mean nothing
 
 
 class Detection(Request):
@@ -123,7 +124,7 @@ LONGEST_DAYS = 3_000_000  # of a series
 def read_panel(
     given: Series, freq: str | None, spec: ForecasterSpec, known: Collection[int] | None
 ) -> Panel:
-    """`known` are the covariates known in advance, or None if the client does not say."""
+    """Turns the flat lists into a panel. `known` are the covariates known in advance, if said."""
     count, offsets = len(given.sizes), offsets_of(given.sizes)
     if offsets[-1] != len(given.y):
         raise InputError(f"series: `sizes` add up to {offsets[-1]}, and `y` has {len(given.y)}.")
@@ -146,20 +147,23 @@ def read_panel(
 def add_covariates(
     panel: Panel, given: Series, spec: ForecasterSpec, known: Collection[int] | None
 ) -> None:
-    columns, categorical = given.X or [], set(given.categorical_exog or ())
-    if columns and not spec.reads_covariates:
+    lists, categorical = given.X or [], set(given.categorical_exog or ())
+    if lists and not spec.reads_covariates:
         raise InputError(
             "X: this model reads no covariates or date features. Leave them out, or serve "
             "Chronos-2 or a forecaster that was trained with them."
         )
+    columns = [
+        as_column(cells, index in categorical, f"X[{index}]", len(panel.values))
+        for index, cells in enumerate(lists)
+    ]
     if spec.columns and spec.reads_covariates:
-        names = trained_names(spec.columns, len(columns), categorical, known)
+        names = match_covariates(columns, known, spec.columns, spec.covariates)
         future = set(spec.columns.future)
     else:
         names = [f"X{index}" for index in range(len(columns))]
         future = {name for index, name in enumerate(names) if known is None or index in known}
-    for index, (name, cells) in enumerate(zip(names, columns, strict=True)):
-        column = as_column(cells, index in categorical, f"X[{index}]", len(panel.values))
+    for name, column in zip(names, columns, strict=True):
         (panel.future if name in future else panel.past)[name] = column
     panel.ahead = {
         name: np.empty((len(panel), 0), each.dtype) for name, each in panel.future.items()
@@ -172,30 +176,52 @@ def add_covariates(
         panel.ahead[names[index]] = coming.reshape(len(panel), steps)
 
 
-def trained_names(
-    columns: Columns, count: int, categorical: set[int], known: Collection[int] | None
+def match_covariates(
+    sent: list[Array], known: Collection[int] | None, columns: Columns, seen: dict[str, Covariate]
 ) -> list[str]:
-    """The model's name for each covariate: the next one of the same kind and role."""
+    """Finds the model's name for each covariate, since the client sends no names.
+
+    A name must have the covariate's kind and role. Where several have, the values that were `seen`
+    in training must tell them apart. Chronos-2 treats all covariates of a role alike.
+    """
     numeric = [name for name in columns.channels if name not in columns.targets]
-    left, names = [*numeric, *columns.categorical], []
-    for index in range(count):
-        fitting = (
+    takes = (
+        f"It takes {brief(list(columns.future))} known in advance, {brief(list(columns.past))} in "
+        f"`hist_exog_list`, and {brief(list(columns.categorical))} in `categorical_exog_list`."
+    )
+    foreign = InputError(f"X: the {len(sent)} covariate(s) sent are not the model's. {takes}")
+    if len(sent) != len(numeric) + len(columns.categorical):
+        raise foreign
+    fitting = [
+        [
             name
-            for name in left
-            if (name in columns.categorical) == (index in categorical)
-            and (known is None or (name in columns.future) == (index in known))
-        )
-        if name := next(fitting, None):
-            left.remove(name)
-            names.append(name)
-    if left or len(names) < count:
-        raise InputError(
-            f"X: the {count} covariate(s) sent are not the model's. In this order, it takes "
-            f"{brief(list(columns.future))} known in advance, and {brief(list(columns.past))} in "
-            f"`hist_exog_list`. It takes {brief(list(columns.categorical))} in "
-            "`categorical_exog_list`."
-        )
-    return names
+            for name in (columns.categorical if column.dtype == object else numeric)
+            if known is None or (name in columns.future) == (index in known)
+        ]
+        for index, column in enumerate(sent)
+    ]
+    if not all(fitting):
+        raise foreign
+    left = {
+        index: [n for n in own if len(own) == 1 or not seen or seen[n].resembles(sent[index])]
+        for index, own in enumerate(fitting)
+    }
+    names: dict[int, str] = {}
+    while left:
+        index = min(left, key=lambda each: len(left[each]))
+        if not (choices := left.pop(index)):
+            raise InputError(
+                f"X[{index}]: its values are unlike those of any covariate that is left for it, "
+                f"and the client sends no names. {takes} Use /forecast, which takes names."
+            )
+        if len(choices) > 1 and seen:
+            raise InputError(
+                f"X[{index}]: it could be any of {brief(choices)}, and the client sends no names. "
+                "Use /forecast, which takes names."
+            )
+        names[index] = choices[0]
+        left = {other: [n for n in own if n != choices[0]] for other, own in left.items()}
+    return [names[index] for index in range(len(sent))]
 
 
 def as_column(cells: list[Any], categorical: bool, name: str, size: int) -> Array:
@@ -216,7 +242,7 @@ def as_column(cells: list[Any], categorical: bool, name: str, size: int) -> Arra
 
 
 def frequency_of(freq: str) -> Frequency | None:
-    """None for a calendar that is not known here, whose steps are then only counted."""
+    """Parses pandas' or polars' spelling. With one that is not known, steps are only counted."""
     try:
         found = parse_frequency(re.sub(r"(?<=\d)m$", "min", freq))  # polars' minutes
     except InputError:
@@ -225,8 +251,11 @@ def frequency_of(freq: str) -> Frequency | None:
 
 
 def add_times(panel: Panel, starts: list[str] | None, freq: str | None) -> None:
-    """The client sends no starts for numbered steps, which it calls monthly, or for a zone whose
-    clocks change."""
+    """Gives the panel its frequency and times, as far as the client has sent them.
+
+    It sends no starts for numbered steps, which it calls monthly, or for a zone whose clocks
+    change.
+    """
     if not freq or (starts is None and freq == "MS") or not (frequency := frequency_of(freq)):
         return
     panel.frequency = frequency
@@ -249,45 +278,69 @@ def add_times(panel: Panel, starts: list[str] | None, freq: str | None) -> None:
 
 
 MAX_CELLS = 30_000_000  # in the histories of all windows, each of which is a copy
-FIRST_HISTORY = 12  # steps before the first in-sample value, where a series has them
+FIRST_HISTORY = 12  # steps before the first in-sample value, or half of a shorter series
+HISTORY_PER_STEP = 16  # an in-sample forecast reaches one step for this many before it
+LONGEST_IN_SAMPLE = 64
 
 
-def cut(panel: Panel, request: CrossValidation, context: int) -> tuple[Panel, Array, Array]:
-    """Each window's history; the rows that the windows forecast; and those rows' count by series.
+def in_sample_origins(steps: int, horizon: int) -> Array:
+    """The steps at which in-sample forecasts start. Each reaches the next, a step away at first."""
+    origins = [1]
+    while (stride := max(1, origins[-1] // HISTORY_PER_STEP)) < horizon:
+        origins.append(origins[-1] + stride)
+    return np.append(origins[:-1], np.arange(origins[-1], steps + horizon, horizon)).astype(int)
 
-    The last window ends with its series.
+
+def cut_windows(
+    panel: Panel, request: CrossValidation, loaded: LoadedModel
+) -> tuple[Panel, Array, Array, Array]:
+    """Counts the windows, and if they are within the limits, copies the history of each.
+
+    Also returns each window's series, and the rows [start, stop) that it is to forecast.
     """
-    horizon, lengths = request.h, panel.lengths
-    stride = horizon if request.full_history else request.step_size or horizon
-    counts = np.full(len(panel), request.n_windows)
+    horizon, stride, lengths = request.h, request.step_size or request.h, panel.lengths
     if request.full_history:
-        counts = ((lengths - FIRST_HISTORY) // horizon).clip(1)
-    needed = (counts - 1) * stride + horizon + 1
-    panel.refuse(
-        lengths < needed,
-        lambda each: (
-            f"it has {lengths[each]} steps, and these windows need {needed[each]}. Lower `h`, "
-            "`n_windows` or `step_size`."
-        ),
-    )
+        grid = in_sample_origins(int(lengths.max()), horizon)
+        firsts = grid.searchsorted((lengths // 2).clip(1, FIRST_HISTORY))
+        counts = grid.searchsorted(lengths) - firsts
+        panel.refuse(counts < 1, "it has 1 step, and in-sample values need 2.")
+    else:
+        counts = np.full(len(panel), request.n_windows)
+        needed = (request.n_windows - 1) * stride + horizon + 1
+        panel.refuse(
+            lengths < needed,
+            lambda each: (
+                f"it has {lengths[each]} steps, and these windows need {needed}. Lower `h`, "
+                "`n_windows` or `step_size`."
+            ),
+        )
     panel.roster.raise_first()
+    context, count = spec_of(loaded).context, int(counts.sum())
     columns = 1 + len(panel.past) + len(panel.future)
     cells = int((counts * (np.minimum(lengths, context) + horizon)).sum()) * columns
-    if cells > MAX_CELLS:
+    if count > loaded.max_items or cells > MAX_CELLS:
         raise TooLargeError(
-            f"The {counts.sum():,} windows hold {cells:,} values, and the limit is {MAX_CELLS:,}. "
-            "Ask for fewer, or set `num_partitions`."
+            f"The {count:,} windows hold {cells:,} values, and the limits are {loaded.max_items:,} "
+            f"and {MAX_CELLS:,}. Ask for fewer, or set `num_partitions`."
         )
+    check_reply(count * horizon * (1 + 2 * len(request.level or ())))
+
     series = np.arange(len(panel)).repeat(counts)
-    origins = panel.stops[series] - horizon + stride * ranges(1 - counts, np.ones_like(counts))
+    if request.full_history:
+        places, starts = ranges(firsts, firsts + counts), panel.starts[series]
+        origins = starts + grid[places]
+        stops = np.minimum(starts + grid[places + 1], panel.stops[series])
+    else:  # the last window ends with its series
+        stops = panel.stops[series] + stride * ranges(1 - counts, np.ones_like(counts))
+        origins = stops - horizon
     windows = Windows.before(panel, series, origins, context)
     histories = replace(
         panel.between(windows.starts, origins),
-        roster=Roster(len(series), ids=(series + 1).tolist()),
-        places=np.arange(len(series)),
+        roster=Roster(count, ids=(series + 1).tolist()),
+        places=np.arange(count),
         ahead={name: windows.coming(column, horizon) for name, column in panel.future.items()},
     )
-    return histories, ranges(origins, origins + horizon), counts * horizon
+    return histories, series, origins, stops
 
 
 ZERO_SHOT = "zero-shot"
@@ -322,14 +375,14 @@ def spec_of(loaded: LoadedModel) -> ForecasterSpec:
     return cast(ForecastTask, loaded.model.task).spec
 
 
-async def answer(registry: Registry, path: str, call: Call, body: bytes) -> bytes:
+async def answer(registry: Registry, path: str, call: Call, body: bytes) -> list[bytes]:
     schema, translate = CALLS[path]
     request = validate(schema, decode_object(body))
     request.check_supported()
     call.goes_to(loaded := await load(registry, request.model, call.routing_key()))
     loaded.check_room()
     job = await loaded.off_loop(
-        lambda: translate(request, validate(Series, request.series), spec_of(loaded))
+        lambda: translate(request, validate(Series, request.series), loaded)
     )
     inputs = Inputs(job.panel.roster, [job.panel])
     outcome = await loaded.answer_inputs(job.route, [inputs], job.options)
@@ -337,27 +390,52 @@ async def answer(registry: Registry, path: str, call: Call, body: bytes) -> byte
     return await loaded.written(outcome, write_reply, job)
 
 
-def write_reply(outcome: Outcome, job: Job) -> bytes:
+def write_reply(outcome: Outcome, job: Job) -> list[bytes]:
     (group,) = outcome.answers[0].groups  # any refused series has failed the request
-    fields = job.fields(group) | {"weights_x": None, "feature_contributions": None}
-    return msgspec.json.encode(fields, enc_hook=np.ndarray.tolist)
+    chunks = list(
+        encode_json(job.fields(group) | {"weights_x": None, "feature_contributions": None})
+    )
+    return chunks if outcome.numbers > SLICE_NUMBERS else [b"".join(chunks)]
 
 
-def forecast(request: Forecasting, series: Series, spec: ForecasterSpec) -> Job:
+def encode_json(value: object) -> Iterator[bytes]:
+    """Encodes arrays a slice at a time, so that a long one never holds up the event loop."""
+    if isinstance(value, dict):
+        for place, (name, inner) in enumerate(value.items()):
+            yield (b"," if place else b"{") + msgspec.json.encode(name) + b":"
+            yield from encode_json(inner)
+        yield b"}"
+    elif isinstance(value, np.ndarray):
+        for start in range(0, len(value), SLICE_NUMBERS):
+            numbers = msgspec.json.encode(value[start : start + SLICE_NUMBERS].tolist())
+            yield (b"," if start else b"[") + numbers[1:-1]
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
+
+
+def translate_forecast(request: Forecasting, series: Series, loaded: LoadedModel) -> Job:
+    spec = spec_of(loaded)
     panel = read_panel(series, request.freq, spec, range(len(series.X_future or ())))
     return Job(FORECAST, panel, forecast_options(request, spec), partial(forecast_fields, request))
 
 
-def cross_validation(request: CrossValidation, series: Series, spec: ForecasterSpec) -> Job:
-    # Of categorical covariates the client says that they are historic only for in-sample values.
-    past = {*(request.hist_exog or ())}
-    if not request.full_history:
+def translate_cross_validation(
+    request: CrossValidation, series: Series, loaded: LoadedModel
+) -> Job:
+    spec, past = spec_of(loaded), {*(request.hist_exog or ())}
+    if request.full_history:
+        request = request.model_copy(update={"h": min(spec.reach, LONGEST_IN_SAMPLE)})
+    else:  # here the client does not list its categorical covariates as historic, though they are
         past |= {*(series.categorical_exog or ())}
     panel = read_panel(series, request.freq, spec, known_ahead(series, past, request, spec))
-    histories, rows, sizes = cut(panel, request, spec.context)
+    histories, members, origins, stops = cut_windows(panel, request, loaded)
 
     def fields(found: Forecasts) -> Fields:
-        return forecast_fields(request, found) | {"idxs": rows, "sizes": sizes}
+        kept = np.arange(request.h) < (stops - origins)[:, None]
+        sizes = np.bincount(members, stops - origins).astype(int)
+        rows = {"idxs": ranges(origins, stops), "sizes": sizes}
+        return forecast_fields(request, found, kept.ravel()) | rows
 
     return Job(FORECAST, histories, forecast_options(request, spec), fields)
 
@@ -365,14 +443,14 @@ def cross_validation(request: CrossValidation, series: Series, spec: ForecasterS
 def known_ahead(
     series: Series, past: set[int], request: CrossValidation | OnlineDetection, spec: ForecasterSpec
 ) -> set[int] | None:
-    """A trained model knows its covariates' roles, so the client need not state them."""
+    """The covariates that are known in advance, or None to leave that to a trained model."""
     if spec.columns and not request.hist_exog:
         return None
     return set(range(len(series.X or ()))) - past
 
 
 def forecast_options(request: Forecasting, spec: ForecasterSpec) -> ForecastOptions:
-    """Two quantiles for each level."""
+    """Asks for two quantiles for each level."""
     widest = round(100 - 200 * max(spec.levels[0], 1 - spec.levels[-1]), 9)
     for level in request.level or ():
         if level > widest:
@@ -390,14 +468,15 @@ def interval_names(levels: list[float]) -> list[str]:
     return [f"{side}-{level:.12g}" for level in levels for side in ("lo", "hi")]
 
 
-def forecast_fields(request: Forecasting, found: Forecasts) -> Fields:
-    median, *edges = found.values.swapaxes(0, 1).reshape(found.values.shape[1], -1)
+def forecast_fields(request: Forecasting, found: Forecasts, kept: Array | None = None) -> Fields:
+    lines = found.values.swapaxes(0, 1).reshape(found.values.shape[1], -1)
+    median, *edges = lines if kept is None else lines[:, kept]
     intervals = dict(zip(interval_names(request.level or []), edges, strict=True))
     return {"mean": median, "intervals": intervals or None}
 
 
-def detection(request: Detection, series: Series, spec: ForecasterSpec) -> Job:
-    last, known = None, None
+def translate_detection(request: Detection, series: Series, loaded: LoadedModel) -> Job:
+    spec, last, known = spec_of(loaded), None, None
     if isinstance(request, OnlineDetection):
         last = request.detection_size
         known = known_ahead(series, {*(request.hist_exog or ())}, request, spec)
@@ -426,9 +505,9 @@ def detection_fields(level: float, found: Findings) -> Fields:
     }
 
 
-CALLS: dict[str, tuple[type[Request], Callable[[Any, Series, ForecasterSpec], Job]]] = {
-    "/v2/forecast": (Forecasting, forecast),
-    "/v2/cross_validation": (CrossValidation, cross_validation),
-    "/v2/anomaly_detection": (Detection, detection),
-    "/v2/online_anomaly_detection": (OnlineDetection, detection),
+CALLS: dict[str, tuple[type[Request], Callable[[Any, Series, LoadedModel], Job]]] = {
+    "/v2/forecast": (Forecasting, translate_forecast),
+    "/v2/cross_validation": (CrossValidation, translate_cross_validation),
+    "/v2/anomaly_detection": (Detection, translate_detection),
+    "/v2/online_anomaly_detection": (OnlineDetection, translate_detection),
 }

@@ -1,13 +1,16 @@
 """TimeGPT's API, through a real server."""
 
 import os
+from itertools import permutations
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from seqserve import InputError
 from seqserve.core.panel import Columns
-from seqserve.service.protocols.timegpt import trained_names
+from seqserve.forecaster.covariates import describe_covariate
+from seqserve.service.protocols.timegpt import match_covariates
 from tests.deploy.programs import run
 
 
@@ -44,15 +47,56 @@ def test_a_bad_series_is_named(keyed_server, changes, message):
     assert message in reply.json()["detail"]
 
 
-def test_covariates_take_a_trained_models_names_by_kind_and_role():
-    columns = Columns(
-        targets=("y",),
-        past=("visits", "sky"),
-        future=("price",),
-        categorical=("sky",),
-        channels=("y", "visits", "price"),
+def post(server, path, y, sizes=None, **fields):
+    series = {"y": list(y), "sizes": sizes or [len(y)]} | fields.pop("series", {})
+    return server.client.post(f"/v2/{path}", json={"series": series, "freq": "D"} | fields)
+
+
+def test_in_sample_values_follow_the_series_whatever_h_and_the_batch_are(keyed_server):
+    y = (100 + 5.0 * np.arange(60)).tolist()
+    alone = post(keyed_server, "cross_validation", y, h=59, full_history=True).json()
+    assert alone["idxs"] == list(range(12, 60))
+    np.testing.assert_allclose(alone["mean"], y[12:], rtol=0.1)
+    both = post(keyed_server, "cross_validation", y + y[:5], [60, 5], h=4, full_history=True).json()
+    assert both["sizes"] == [48, 3]
+    assert both["mean"][:48] == alone["mean"]
+
+
+def test_a_costly_call_is_refused_from_its_counts(keyed_server):
+    reply = post(keyed_server, "cross_validation", [1] * 77_001, h=1, n_windows=77_000)
+    assert reply.status_code == 413
+    assert "The 77,000 windows" in reply.json()["detail"]
+    levels = [each / 10 for each in range(1, 500)]
+    reply = post(keyed_server, "forecast", [1, 2, 3], h=10_000, level=levels)
+    assert reply.status_code == 422
+    assert "fewer quantiles" in reply.json()["detail"]
+
+
+def test_a_reply_of_several_slices_is_whole(keyed_server):
+    reply = post(
+        keyed_server, "forecast", [1, 2] * 6000, [2] * 6000, h=6, level=[80], model="sales"
     )
-    assert trained_names(columns, 3, {2}, known={0}) == ["price", "visits", "sky"]
-    assert trained_names(columns, 3, {2}, known=None) == ["visits", "price", "sky"]
-    with pytest.raises(InputError, match=r"\['price'\] known in advance"):
-        trained_names(columns, 3, {2}, known=())
+    lines = reply.json()["mean"], *reply.json()["intervals"].values()
+    assert [len(line) for line in lines] == [36_000] * 3
+
+
+def test_covariates_take_a_trained_models_names_only_where_that_is_certain():
+    rng = np.random.default_rng(0)
+    cells = {"visits": rng.normal(500, 50, 99), "price": rng.uniform(2, 3, 99)}
+    cells |= {"deal": rng.integers(2, size=99) * 1.0, "sky": np.array(["sun"] * 99, object)}
+    seen = {name: describe_covariate(name, column) for name, column in cells.items()}
+    roles = {"past": ("visits", "sky"), "future": ("price", "deal"), "categorical": ("sky",)}
+    columns = Columns(targets=("y",), channels=("y", "visits", "price", "deal"), **roles)
+
+    def match(names, known, seen=seen):
+        return match_covariates([cells[name] for name in names], known, columns, seen)
+
+    for names in permutations(cells):
+        known = {names.index("price"), names.index("deal")}
+        assert match(names, known) == match(names, None) == list(names)
+    with pytest.raises(InputError, match=r"\['price', 'deal'\] known in advance"):
+        match(cells, ())
+    with pytest.raises(InputError, match="unlike"):
+        match(["visits", "visits", "deal", "sky"], {1, 2})
+    with pytest.raises(InputError, match="could be any of"):
+        match(["visits", "deal", "deal", "sky"], {1, 2}, seen | {"price": seen["deal"]})

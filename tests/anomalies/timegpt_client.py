@@ -119,9 +119,10 @@ def cross_validation():
 def in_sample_values():
     table = plain(shops(freq="MS"))
     theirs = client.forecast(table, h=2, level=[80], add_history=True, model="sales")
-    assert theirs.groupby("unique_id").size().tolist() == [132 + 2, 156 + 2]
-    first, ours = theirs[:12], own("/forecast", table[:18], model="sales")
-    assert_same(first, ours, **BAND)
+    assert theirs.groupby("unique_id").size().tolist() == [138 + 2, 158 + 2]
+    assert_same(theirs[6:7], own("/forecast", table[:18], horizon=1, model="sales"), **BAND)
+    short = client.forecast(table[:60], h=2, add_history=True)
+    assert_same(short[8:9], own("/forecast", table[:20], horizon=1), point="TimeGPT")
 
 
 def anomalies():
