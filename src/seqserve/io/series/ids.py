@@ -57,14 +57,6 @@ def find_id(table: Table, time: Names, taken: Sequence[str]) -> Names:
     return ()
 
 
-def transactions_error(id: Names, time: Names, all_single: bool) -> InputError:
-    return InputError(
-        f"The times in {listed(time)} repeat, and {'every' if all_single else 'nearly every'} "
-        f"{listed(id)} has one row, so these are transactions and not yet a series. Add them up "
-        "to one row for each time, or name the series with --id."
-    )
-
-
 def refuse_respelled(panel: Panel) -> Panel:
     """Refuses two ids that look like one series spelled in two ways: they share no time."""
     named, times = panel.roster.ids, panel.times
