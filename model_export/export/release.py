@@ -46,6 +46,11 @@ class Standing:
         return self.name == "accuracy"
 
     @property
+    def loses_to_baseline(self) -> bool:
+        can_win = not self.is_share or self.count * (1 - self.baseline) >= FEWEST_MISTAKES
+        return can_win and self.ratio >= 1
+
+    @property
     def allowed_rise(self) -> float:
         return 1 + 2 * ORDINARY_RISE + 3 / math.sqrt(self.count)
 
@@ -62,6 +67,7 @@ class Standing:
 
 
 def read_standing(manifest: Manifest) -> Standing | None:
+    """Reads a version's stored validation scores. Gives None if it has none."""
     if not (scores := manifest.validation_scores):
         return None
     if "windows" in scores:
@@ -74,7 +80,7 @@ def read_standing(manifest: Manifest) -> Standing | None:
 
 
 def read_forecaster_standing(scores: Scores, *, sparse: bool) -> Standing:
-    """The median of mostly-zero series is 0, so there the error of the mean is judged."""
+    """Reads a backtest's scores. Mostly-zero series have a median of 0, so their mean is judged."""
 
     def find_best(key: str) -> float:
         return float(min(each[key] for each in scores["baselines"].values()))
@@ -89,7 +95,7 @@ def read_forecaster_standing(scores: Scores, *, sparse: bool) -> Standing:
 
 
 def divide(error: float, baseline: float) -> float:
-    """A baseline with no error leaves nothing to beat, and so gives 0."""
+    """Divides an error by the baseline's. A perfect baseline cannot be beaten, and gives 0."""
     return error / baseline if baseline > 0 else 0.0
 
 
@@ -124,7 +130,10 @@ def find_reason_to_hold(
             f"it is clearly worse than version {version} on {trial.rows} that neither has learned: "
             f"{trial.name} {trial.candidate:.4g} against {trial.served:.4g}"
         )
-    return judge_standings(new, read_standing(served.bundle.manifest), trial, version)
+    why = judge_standings(new, read_standing(served.bundle.manifest), trial, version)
+    if new.loses_to_baseline and not why:
+        progress.print(f"It is not held back, since version {version} was no better on this table.")
+    return why
 
 
 def try_comparison(
@@ -155,14 +164,16 @@ def judge_standings(
     That finds data with nothing to learn in it, such as shuffled values, on which the served
     version does no better. It also stands in where that version has learned most of the rows.
     """
-    mistakes = new.count * (1 - new.baseline if new.is_share else math.inf)
+    unlearned = trial.unlearned if trial else 0.0
     figures = f"{new.name} {new.score:.4g} against the baseline's {new.baseline:.4g}"
-    if new.ratio >= 1 and mistakes >= FEWEST_MISTAKES and not (old and old.ratio > WEAK):
+    # A model that was as weak on the same table is no reason to keep the newer rows out.
+    is_retrain_of_weak = old and old.ratio > WEAK and unlearned < 1
+    if new.loses_to_baseline and not is_retrain_of_weak:
         return f"it is not worth serving: it is no better than a simple baseline ({figures})"
     if not old or not new.has_fallen_from(old):
         return None
-    if trial and trial.unlearned >= 0.5:  # other data, which may just be harder
-        if new.ratio <= WEAK - new.is_share / math.sqrt(new.count):
+    if unlearned >= 0.5:  # other data, which may just be harder, or on another scale
+        if new.ratio <= min(WEAK, max(old.ratio, WEAK - 1 / math.sqrt(new.count))):
             return None
         return (
             f"it is not worth serving: it has learned next to nothing ({figures}), where version "
