@@ -39,10 +39,8 @@ def choose_trainer(
     table: Source, reading: Reading, settings: Settings, base: str | None, kind: type[Targets]
 ) -> Trainer:
     family = TextTrainer if holds_text(table, reading) else SeriesTrainer
-    parent = open_parent(base)
-    start = str(parent.folder) if parent else base
-    trainer = family.from_table(table, reading, settings, start, kind)
-    trainer.parent = parent
+    trainer = family.from_table(table, reading, settings, base, kind)
+    trainer.parent = open_parent(base)
     return trainer
 
 
@@ -138,6 +136,7 @@ def export_model(
     """
     bundle = open_served(model)
     task = open_task(bundle)
+    graphs = [(graph.device, graph.precision) for graph in bundle.manifest.graphs]
     return export_bundle(
         load_network(bundle),
         task,
@@ -148,6 +147,6 @@ def export_model(
         inherited=read_learned(bundle),
         origin=bundle,
         promote=promote,
-        cuda_int8=cuda_int8,
+        cuda_int8=cuda_int8 or ("cuda", "int8") in graphs,
         report=write_report,
     )

@@ -24,8 +24,7 @@ def forecaster_trainer(
     parent = open_parent(base)
     trainer: Trainer
     if base and (parent is None or parent.manifest.kind == "chronos"):
-        start = str(parent.folder) if parent else base
-        trainer = ChronosTrainer(table, reading, asked, settings, start)
+        trainer = ChronosTrainer(table, reading, asked, settings, base)
     else:
         trainer = ForecastTrainer(table, reading, asked, settings, parent)
     trainer.parent = parent

@@ -35,9 +35,11 @@ def report_forecaster(returns: pd.DataFrame, first: int, out: Path, epochs: int 
     file, folder = out / "returns.csv", out / "prices"
     returns.iloc[:first].to_csv(file)
     # With `irregular`, trading days follow each other, and the time between them is a feature.
-    train_forecaster(file, folder, horizon=1, context=CONTEXT, frequency="irregular", epochs=epochs)
+    bundle = train_forecaster(
+        file, folder, horizon=1, context=CONTEXT, frequency="irregular", epochs=epochs
+    )
     histories = [returns.iloc[:day].tail(CONTEXT) for day in range(first, len(returns))]
-    forecasts = seqserve.load(folder).forecast(histories)["forecasts"]
+    forecasts = seqserve.load(bundle.folder).forecast(histories)["forecasts"]
 
     def table(values: list[Any]) -> pd.DataFrame:
         return pd.DataFrame(values, returns.index[first:]).map(lambda steps: steps[0])
@@ -65,8 +67,10 @@ def report_classifier(returns: pd.DataFrame, first: int, out: Path, epochs: int 
     file, folder = out / "windows.csv", out / "direction"
     training = (windows[day].assign(id=day, label=labels[day]) for day in range(WINDOW, first))
     pd.concat(training).to_csv(file, index=False)
-    train_classifier(file, folder, epochs=epochs)
-    reply = seqserve.load(folder).classify([windows[day] for day in range(first, len(steps))])
+    bundle = train_classifier(file, folder, epochs=epochs)
+    reply = seqserve.load(bundle.folder).classify(
+        [windows[day] for day in range(first, len(steps))]
+    )
     predicted, actual = [each["label"] for each in reply["predictions"]], labels[first:]
     majority = pd.Series(labels[:first]).mode()[0]
     print(

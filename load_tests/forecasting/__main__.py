@@ -63,7 +63,7 @@ def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tu
         else:
             path, stride, start = folder / "model", 1, time.process_time()
             options = {"config": {"model": case.model}, "seed": arguments.seed, **case.flags}
-            train_forecaster(history, path, horizon=case.horizon, **options)
+            path = train_forecaster(history, path, horizon=case.horizon, **options).folder
             note = f", trained in {time.process_time() - start:.0f} s"
         model = load(path, device="cpu", precision=arguments.precision, threads=1)
         backtest = backtest_of(model, case, history, test, stride)

@@ -63,8 +63,8 @@ def measure(table: pd.DataFrame, out: Path, peer: Path | None) -> None:
     for name, known in {"sales alone": [], "with prices and promotions": KNOWN}.items():
         columns = history[["unique_id", "ds", "y", *known, *STATIC]]
         folder = out / ("promotions" if known else "sales")
-        train_forecaster(columns, folder, horizon=HORIZON, future=known, static=STATIC)
-        model = load(folder, device="cpu", precision="int8", threads=1)
+        bundle = train_forecaster(columns, folder, horizon=HORIZON, future=known, static=STATIC)
+        model = load(bundle.folder, device="cpu", precision="int8", threads=1)
         report(name, pd.concat(forecasts(model, table, each) for each in ORIGINS), table)
     if peer:
         table.to_parquet(file := out / "weeks.parquet")

@@ -19,7 +19,7 @@ from seqserve.routes.task import Holdout, Runner, Scores
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.manifest import Manifest
 from seqserve.runtime.releases import read_releases
-from seqserve.served import PIN, choose_versions, find_damage
+from seqserve.served import PIN, choose_versions, find_served
 from seqserve.signature import signature_of
 
 # The noise of an ordinary retrain: a fall in a share of right answers, and a rise in an error as a
@@ -113,11 +113,11 @@ def find_reason_to_hold(
     """
     model, new = staged.folder.parent, read_standing(staged.manifest)
     try:
-        candidates = choose_versions(model).candidates
+        choice = choose_versions(model)
     except InputError:
         return "the folder did not say which version was served, so none was compared with it"
-    version = next((each for each in candidates if not find_damage(model / each)), None)
-    if origin and origin.version not in candidates and origin.manifest.held_because:
+    version = find_served(model, choice)
+    if origin and origin.version not in choice.candidates and origin.manifest.held_because:
         return origin.manifest.held_because
     if version is None or new is None or (origin and origin.version == version):
         return None

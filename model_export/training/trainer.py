@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from seqserve.core.arrays import Array
-from seqserve.encoder.classify.judging.learned import item_digests
+from seqserve.encoder.classify.judging import item_digests
 from seqserve.io.options import Reading, Source
 from seqserve.routes.task import Holdout, Runner, Task
 from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned

@@ -98,12 +98,16 @@ def open_served(path: str | os.PathLike[str], version: str | None = None) -> Bun
             f"Every version of {path} is held back, version {version} because {why}. "
             f"To serve it anyway: {choice.promote_command(model, version)}"
         )
-    if len(choice.candidates) > 1:
-        for candidate in choice.candidates:
-            if not (damage := find_damage(model / candidate)):
-                return open_bundle(model, candidate)
-            progress.print(f"Version {candidate} is passed over. {damage}")
-    return open_bundle(model, choice.candidates[0])
+    first = choice.candidates[0]
+    version = find_served(model, choice) if len(choice.candidates) > 1 else None
+    if version and version != first:
+        progress.print(f"Version {version} stands in for {first}: {find_damage(model / first)}")
+    return open_bundle(model, version or first)
+
+
+def find_served(model: Path, choice: Choice) -> str | None:
+    """Finds the first of the candidates whose files are whole."""
+    return next((each for each in choice.candidates if not find_damage(model / each)), None)
 
 
 def find_damage(folder: Path) -> str | None:

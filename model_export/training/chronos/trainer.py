@@ -16,8 +16,9 @@ from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.options import Training
 from seqserve.io.options import Reading, Source
 from seqserve.routes.task import Task, open_task
-from seqserve.runtime.bundle import holds_bundle, open_bundle
+from seqserve.runtime.bundle import holds_bundle
 from seqserve.runtime.plan import Plan, Result, complete
+from seqserve.served import open_served
 
 from ...export.bundle import load_network
 from ...export.verify import run_framed
@@ -43,7 +44,7 @@ def open_chronos(base: str) -> tuple[Chronos, ChronosContract, dict[str, Any] | 
     """The network, its contract, and the checkpoint that it comes from."""
     task: Task
     if holds_bundle(Path(base)):
-        bundle = open_bundle(base)
+        bundle = open_served(base)
         network, task, source = load_network(bundle), open_task(bundle), bundle.manifest.source
     else:
         checkpoint = open_checkpoint(base)

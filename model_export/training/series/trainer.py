@@ -20,7 +20,8 @@ from seqserve.io.labelled.recordings import default_channels
 from seqserve.io.options import Reading, Source
 from seqserve.io.table import listed
 from seqserve.routes.task import open_task
-from seqserve.runtime.bundle import Bundle, holds_bundle, open_bundle
+from seqserve.runtime.bundle import Bundle, holds_bundle
+from seqserve.served import open_served
 
 from ...export.bundle import load_network
 from ...models.network import copy_weights
@@ -50,7 +51,7 @@ class Start:
 
 def open_base(base: str) -> Bundle:
     kinds = [task.kind for task in TASKS.values()]
-    if holds_bundle(Path(base)) and (bundle := open_bundle(base)).manifest.kind in kinds:
+    if holds_bundle(Path(base)) and (bundle := open_served(base)).manifest.kind in kinds:
         return bundle
     raise InputError(
         f"{base} is not a series classifier's bundle, and this file holds sequences of numbers. "

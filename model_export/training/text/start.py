@@ -16,7 +16,8 @@ from seqserve.core.errors import InputError
 from seqserve.core.record import Record
 from seqserve.encoder.classify.text.task import TextContract, TextTask
 from seqserve.routes.task import open_task
-from seqserve.runtime.bundle import holds_bundle, open_bundle
+from seqserve.runtime.bundle import holds_bundle
+from seqserve.served import open_served
 
 from ...export.bundle import load_network
 from ...models.config import EncoderConfig
@@ -167,7 +168,7 @@ def start_from_scratch(
 
 def start_from_bundle(path: Path, targets: Targets) -> Start:
     """Starts from one of our bundles. Its head stays if it suits these targets and their labels."""
-    bundle = open_bundle(path)
+    bundle = open_served(path)
     network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")

@@ -16,7 +16,7 @@ from ..runtime import kernels
 from ..runtime import session as runtime
 from ..runtime.bundle import Bundle, versions
 from ..runtime.manifest import GraphEntry
-from ..served import choose_versions, open_served, read_traits
+from ..served import choose_versions, find_served, open_served
 from ..signature import describe_signature
 
 MOST_SCORES = 4  # of a graph, for a person
@@ -80,7 +80,7 @@ def describe_machine() -> dict[str, object]:
 
 
 def bundle_record(bundle: Bundle) -> dict[str, Any]:
-    """The manifest, and which of the model's versions are served."""
+    """Gathers the manifest, and which of the model's versions are served."""
     task, model = task_class(bundle), bundle.folder.parent
     return {
         "name": bundle.name,
@@ -96,8 +96,7 @@ def bundle_record(bundle: Bundle) -> dict[str, Any]:
 
 def release_record(model: Path) -> dict[str, Any]:
     choice = choose_versions(model)
-    served = next(filter(lambda each: read_traits(model / each), choice.candidates), None)
-    return {"served": served, **choice.summary()}
+    return {"served": find_served(model, choice), **choice.summary()}
 
 
 def describe_bundle(bundle: Bundle) -> dict[str, object]:

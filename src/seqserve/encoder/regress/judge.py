@@ -10,7 +10,7 @@ from ...core.arrays import Floats
 from ...io.options import Reading, Source
 from ...routes.assessment import Entrant, SharedRows
 from ...routes.task import Runner, Scores
-from ..classify.judging.items import ItemAssessment, assess_unlearned_items, read_shared_items
+from ..classify.judging import ItemAssessment, assess_unlearned_items, read_shared_items
 from .holdout import NumericHoldout
 
 

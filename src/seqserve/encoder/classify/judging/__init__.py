@@ -1,1 +1,0 @@
-"""Scores in detail, and the shared items of a comparison."""
