@@ -112,6 +112,14 @@ HALVES = monthly().splitlines(keepends=True)
             "DATAFLOW,LAST UPDATE,geo,TIME_PERIOD,OBS_VALUE,OBS_FLAG",
             "ESTAT:X(1.0),15/03/24 23:00:00,AA,{t:%Y-%m},{y},p",
         ),
+        lines("+------+---+\n| date | y |\n+------+---+", "| {t:%F} | {y} |") + "+------+---+\n",
+        "```csv\n" + monthly() + "```\n",
+        lines("# Users\nDate,y\n,99999,Grand total", "{t:%Y%m%d},{y}"),
+        "# Users\n\n" + monthly() + ',"40,000"\n',
+        lines("TOA5,mast,CR1000,123,Monthly\nTIMESTAMP,y\nTS,Deg C\n,Avg", "{t:%F},{y}"),
+        lines("Jahr;Monat;Index\n;;2020=100", "{t.year};{t:%B};{y}") + "___\n© Das Amt, 2024\n",
+        lines("date,year,month,sales", "{t:%F},{t.year},{t.month},{y}"),
+        lines("REF_DATE,GEO,UOM_ID,VALUE,DECIMALS", "{t:%Y-%m},Canada,81,{y},0"),
         monthly() + "\nSource: the harbour office\nSpecial value,not available\n",
         "".join([*HALVES[:20], HALVES[0], *HALVES[20:]]),
     ],
@@ -147,6 +155,13 @@ def test_a_letter_that_scales_a_number_is_no_flag(predict, cell):
         predict(monthly([*VALUES[:9], cell, 1]))
 
 
+def test_only_the_series_with_a_marker_gets_its_warning(predict):
+    table = shops().astype({"y": object})
+    table.loc[40, "y"] = "unknown"
+    found, _ = predict(table.to_csv(index=False))
+    assert ["'unknown'" in row["warnings"] for row in found[::2]] == [False, True, False]
+
+
 def test_na_names_words_and_numbers(assert_same):
     marked = monthly(["Shut"] * 22 + [5, -99, 7, "-99.0", 8, 9])
     assert_same(marked, monthly([""] * 22 + [5, "", 7, "", 8, 9]), "--na", "shut", "--na", "-99")
@@ -160,6 +175,8 @@ def across(names, *rows, separator=","):
     "text",
     [
         across(["name", *YEARS, 2022], ["a", *VALUES[:12], ""]),
+        "Cars\nUpdated,2024\n\n" + across(["name", *YEARS], ["a", *VALUES[:12]]),
+        across(["name", *(f"FY{year}" for year in YEARS)], ["a", *VALUES[:12]]),
         across(["name", *YEARS[::-1]], ["a", *VALUES[11::-1]]),
         across(["name", *(f"X{year}" for year in YEARS)], ["a", *VALUES[:12]]),
         across(
@@ -175,10 +192,14 @@ def across(names, *rows, separator=","):
             separator="\t",
         ),
     ],
-    ids=["last empty", "newest first", "R", "DataBank", "Eurostat"],
+    ids=["last empty", "titled", "fiscal", "newest first", "R", "DataBank", "Eurostat"],
 )
 def test_years_across_are_the_times(assert_same, text):
     assert_same(text, yearly())
+
+
+def test_months_across_in_digits(assert_same):
+    assert_same(across(["sku", *MONTHS.strftime("%Y%m")], ["a", *VALUES]), monthly())
 
 
 def test_a_row_is_named_by_as_many_columns_as_it_needs(predict):
@@ -227,7 +248,10 @@ def test_other_grids(assert_same, predict):
         predict(across(["Year", *SHORT[3:], *SHORT[:3]], *BY_YEAR))
 
 
-@pytest.mark.parametrize("pattern", ["{t:%d.%m.%Y};{y}", "{t:%d.%m.%Y}\t{y}", "{t:%F};{y} €"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["{t:%d.%m.%Y};{y}", "{t:%d.%m.%Y}\t{y}", "{t:%F};{y} €", "{t:%m.%Y};{y}", "{t:%d/%m/%Y};{y}"],
+)
 def test_dotted_dates_or_euros_show_that_a_point_groups_thousands(assert_same, pattern):
     header = "Datum\ty" if "\t" in pattern else "Datum;y"
     grouped = lines(header, pattern, values=[f"{value / 1000:.3f}" for value in VALUES])

@@ -128,3 +128,16 @@ def test_ids_come_back_as_they_went_in(client):
     reply = client.post("/classify", json=body, headers={"accept": EXCEL})
     rows = openpyxl.load_workbook(io.BytesIO(reply.content)).active.values
     assert [row[0] for row in rows] == ["id", "12345678901234567", 7, None]
+
+
+@pytest.mark.parametrize("media_type", ["text/plain", CSV])
+def test_a_body_with_one_text_a_line_keeps_its_first(client, media_type):
+    texts = ["Loved it!", "Slow, and cold.", "It broke; never again."]
+    reply = post(client, "\n".join(texts), media_type, "/classify?model=reviews")
+    sent = json.dumps({"texts": texts})
+    assert answer(reply) == answer(
+        post(client, sent, "application/json", "/classify?model=reviews")
+    )
+    assert "application/json" in problem(
+        post(client, sent, "text/plain", "/classify?model=reviews"), 422
+    )

@@ -35,6 +35,12 @@ MARKER = re.compile(
 FLAG = re.compile(
     r"(?<=\d)( [bcdefnprsuz]{1,3}| [EPR]| ?[\[(][a-jln-zA-JLN-Z][])]| ?[*†]+)$|(?<=[\d.,]\d\d)[pr]$"
 )
+MARKED = {
+    "marker": "were read as missing values.",
+    "flag": "were read without their flag.",
+    "below": "give only a bound, and were read as half of it.",
+    "above": "give only a bound, and were read as that bound.",
+}
 BOUND = re.compile(r"([<≤>≥])=? ?(?=[\d.,])")
 SPACES = " \u00a0\u202f'\u2019"
 # Ł is £ in a file that was taken for Windows-1250.
@@ -121,7 +127,7 @@ def numbers(table: Table, names: Sequence[str], on_fault: OnFault = raise_first)
         for place, name in enumerate(names):
             values[:, place] = convert_column(columns[place], table, name)
     if own := [word for word in table.missing if is_number(word)]:
-        marked = parse_spellings(text_array(own), replace(table, remarks=Remarks()), "--na")
+        marked, _ = parse_spellings(text_array(own), replace(table, remarks=Remarks()), "--na")
         values = np.where(np.isin(values, marked), np.nan, values)
     if not (bad := np.isinf(values)).any():
         return values
@@ -150,7 +156,13 @@ def convert_column(column: pa.Array, table: Table, name: str) -> Floats:
         with suppress(pa.ArrowInvalid):
             return as_numpy(blank_missing(column).cast(pa.float64()))
     codes, distinct = coded(column)
-    return np.append(parse_spellings(distinct, table, name), np.nan)[codes]
+    values, kinds = parse_spellings(distinct, table, name)
+    for kind in set(kinds[kinds != ""]):
+        places = np.flatnonzero(np.append(kinds == kind, False)[codes])
+        table.remarks.rows.setdefault(kind, []).append(table.rows[places % len(table)])
+        example = distinct[int((kinds == kind).argmax())].as_py().strip()
+        table.remarks.warn(kind, f"Cells such as {example[:40]!r} {MARKED[kind]}")
+    return np.append(values, np.nan)[codes]
 
 
 def match_cells(cells: pa.Array, pattern: str) -> Array:
@@ -178,37 +190,31 @@ def blank_words(table: Table, words: Sequence[str]) -> Table:
     return replace(table, columns=table.columns | blanked)
 
 
-def parse_spellings(cells: pa.Array, table: Table, name: str) -> Floats:
-    """Parses distinct cells, with either decimal mark, thousands marks, signs and flags."""
+def parse_spellings(cells: pa.Array, table: Table, name: str) -> tuple[Floats, Array]:
+    """Parses distinct cells in any spelling. Also gives each one's key in `MARKED`, or ""."""
     cells = blank_missing(pc.utf8_trim_whitespace(cells)).cast(pa.large_string())
-    missing, factors = as_numpy(cells.is_null()), np.ones(len(cells))
+    missing, kinds = as_numpy(cells.is_null()), np.full(len(cells), "", "U6")
     if (signed := ~missing & ~match_cells(cells, r"-?[0-9.,]+")).any():
         mask = as_arrow(signed)
         texts = strings(cells.filter(mask))
-        factors[signed] = [read_marker(cell, table.remarks) for cell in texts]
+        kinds[signed] = list(map(classify_cell, texts))
         cells = pc.replace_with_mask(cells, mask, text_array(list(map(strip_signs, texts))))
     fits = {mark: match_cells(cells, spelling.pattern) for mark, spelling in SPELLINGS.items()}
     mark = table.decimal if table.decimal_stated else find_shown_mark(fits) or table.decimal
     mark = mark or guess_mark(cells.filter(as_arrow(fits["."])), table, name)
     if match_cells(cells, ".*[.,].*")[fits[mark]].any():
         table.remarks.choices["decimal mark"] = repr(mark)
-    values = np.where(missing, np.nan, np.inf)
+    values = np.where(missing | (kinds == "marker"), np.nan, np.inf)
     values[fits[mark]] = parse_with_mark(cells.filter(as_arrow(fits[mark])), mark)
-    return values * factors
+    return np.where(kinds == "below", values / 2, values), kinds
 
 
-def read_marker(cell: str, remarks: Remarks) -> float:
-    """What to multiply a cell's number by: NaN for `unavailable`, a half for `<1`, and else 1."""
+def classify_cell(cell: str) -> str:
     if MARKER.fullmatch(cell):
-        remarks.warn("marker", f"Cells such as {cell[:40]!r} were read as missing values.")
-        return np.nan
-    if (bound := BOUND.match(cell)) and is_number(cell):
-        rule = "A cell with `<` counts as half of its number, and one with `>` as its number."
-        remarks.warn("bound", f"Cells such as {cell!r} give only a bound. {rule}")
-        return 0.5 if bound[1] in "<≤" else 1
-    if FLAG.search(cell[:LONGEST]) and is_number(cell):
-        remarks.warn("flag", f"Cells such as {cell!r} were read without their flag.")
-    return 1
+        return "marker"
+    if bound := BOUND.match(cell):
+        return ("below" if bound[1] in "<≤" else "above") if is_number(cell) else ""
+    return "flag" if FLAG.search(cell[:LONGEST]) and is_number(cell) else ""
 
 
 def parse_with_mark(cells: pa.Array, mark: str) -> Floats:
@@ -244,6 +250,9 @@ def guess_mark(cells: pa.Array, table: Table, name: str) -> str:
         )
         return OTHER_MARK[seen]
     if seen == ".":
+        if table.separator == ";" and not whole.any():
+            advice = "If its '.' groups thousands, say so with --decimal ','."
+            table.remarks.warn("decimal", f"{example!r} was read as it stands. {advice}")
         return "."
     raise InputError(
         f"Column {name!r} holds {example!r}, whose comma may mark decimals or thousands. "

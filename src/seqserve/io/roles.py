@@ -36,7 +36,7 @@ TEXT_PAIRS = (
 )
 NUMBERED = re.compile(r"(\D*)(\d{1,9})")
 BACKWARDS = re.compile(r"-$|lag", re.IGNORECASE)  # t-3, t-2, t-1 is already the order of time
-COUNTERS = ("no", "nr", "index", "id", "row", "#", "1", "unnamed:0")
+COUNTERS = ("no", "nr", "index", "id", "row", "record", "#", "1", "unnamed:0")
 OWN_ID = re.compile(r"(?i:(^|[ _.-])(id|uuid|key))$|[a-z](Id|ID)$")  # ticket_id, Order ID, caseId
 LABEL_ID = re.compile(f"({'|'.join(TEXT_LABELS)})[.-]?id$")  # label_id, Category ID
 

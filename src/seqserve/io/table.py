@@ -20,6 +20,7 @@ PIECE_CELLS = 1_000_000
 MAX_COLUMNS = 100_000
 MAX_BODY_COLUMNS = 50_000  # each costs a few calls, however short it is
 MAX_PADDING = 50  # a table may be this many times larger than the cells it was given
+WARNINGS_FOR_ALL = ("decimal", "columns", "formula")  # others about a file go to its first item
 FREE_CELLS = 10_000_000  # up to here, it may be as empty as it likes
 
 
@@ -29,9 +30,17 @@ class Remarks:
 
     choices: dict[str, str] = field(default_factory=dict)  # for the layout line, as `sheet`
     warnings: dict[str, str] = field(default_factory=dict)  # the first of each kind
+    rows: dict[str, list[Array]] = field(default_factory=dict)  # where a kind concerns only some
 
     def warn(self, kind: str, message: str) -> None:
         self.warnings.setdefault(kind, message)
+
+    def find_affected(self, kind: str, rows: Array, offsets: Array) -> Array:
+        """Which items get this warning. `offsets` says which of the file's `rows` each one has."""
+        if kind in self.rows:
+            counts = np.append(0, np.isin(rows, np.concatenate(self.rows[kind])).cumsum())
+            return np.diff(counts[offsets]) > 0
+        return np.arange(len(offsets) - 1) < (len(offsets) if kind in WARNINGS_FOR_ALL else 1)
 
     def describe(self) -> list[str]:
         return [f"{name}: {choice}" for name, choice in self.choices.items()]
@@ -59,6 +68,7 @@ class Table:
     most_columns: int = MAX_COLUMNS
     # Of a typed source's columns, by name. Ids and kept columns go back in these types.
     stored_types: dict[str, pa.DataType] = field(default_factory=dict)
+    separator: str = ""  # of a delimited file
     continental: bool = False  # its dates or currency suggest that a point groups thousands
     missing: tuple[str, ...] = ()  # the user's own markers
     partitions: dict[str, int] = field(default_factory=dict)  # a folder's keys: how many values

@@ -36,6 +36,7 @@ from .table import Remarks, Table, listed, simple
 
 PROSE_LENGTH = 12  # mean characters, for a column with no telling name
 PIECE_TEXTS = 4096
+HEADER_LENGTH = 500  # characters of a line that show whether it holds names
 SEPARATOR = re.compile(r"\t|[,;|](?=\S)|[,;|]$")  # in a sentence, a space follows
 TEXT_NAME = re.compile(
     rf"(?i)(\w+[ _]){{0,2}}({'|'.join(TEXTS)}|feedback|body|description|question|answer|response"
@@ -145,8 +146,15 @@ def choose_label(table: Table, reading: Reading, columns: TextColumns) -> Names:
 def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
     """Yields the texts in pieces of bounded size."""
     done, warned = 0, set[str]()
-    read = read_lines if holds_lines(source, reading) else read_text_columns
-    for texts, pairs, roster, remarks in read(source, reading):
+    if (
+        isinstance(source, Path | Body)
+        and not reading.text
+        and holds_lines(source, reading.encoding)
+    ):
+        pieces = read_lines(source, reading.encoding)
+    else:
+        pieces = read_text_columns(source, reading)
+    for texts, pairs, roster, remarks in pieces:
         roster.first = done
         piece = Texts(
             roster=roster,
@@ -163,46 +171,48 @@ def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
         done += len(texts)
 
 
-def holds_lines(source: Source, reading: Reading) -> bool:
+def holds_lines(source: Path | Body, encoding: str | None) -> bool:
     """Whether a file or body has one text a line and no header, whatever it is called."""
-    is_file = isinstance(source, Body) or (isinstance(source, Path) and not source.is_dir())
-    if reading.text or not is_file:
+    if isinstance(source, Path) and source.is_dir():
         return False
-    assert isinstance(source, Path | Body)
     if (suffix := find_format(source)) not in (".txt", ".csv", ""):
         return False
-    with open_text(source, reading.encoding) as file:
+    with open_text(source, encoding) as file:
         lines = list(filter(None, map(str.strip, islice(file, SAMPLE_ROWS))))
-    names = [[simple(cell.strip('"')) for cell in SEPARATOR.split(line)] for line in lines]
-    if not lines or suffix == ".txt":
-        if isinstance(source, Body) and lines and re.match(r'\{\s*("|$)', lines[0]):
-            raise InputError("The body looks like JSON. Send `Content-Type: application/json`.")
-        return bool(lines) and not {*names[0]} & {*TEXTS}
-    split = sum(bool(SEPARATOR.search(line)) for line in lines)
-    spaced = re.split("[,;|] ", lines[0])  # as in `text, label`
-    return not (
-        2 * split >= len(lines)
-        or (
-            len(spaced) > 1
-            and all(map(TEXT_NAME.fullmatch, spaced))
-            and {*map(simple, spaced)} & {*TEXTS}
-        )
-        or any({*cells} & {*TEXTS} for cells in names[:TITLE_ROWS])
-        or TEXT_NAME.fullmatch(lines[0])
-        or COMMENT.match(lines[0])
-        or lines[0].endswith("?")  # a survey's question, or a text
-        or any(
-            line[0] == line[-1] == '"' or line.count('"') % 2 for line in lines if line[0] == '"'
-        )
+    if not lines:
+        return False
+    if suffix != ".txt":
+        return not looks_like_table(lines)
+    if isinstance(source, Body) and re.match(r'\{\s*("|$)', lines[0]):
+        raise InputError("The body looks like JSON. Send `Content-Type: application/json`.")
+    return not names_texts(SEPARATOR.split(lines[0][:HEADER_LENGTH]))
+
+
+def names_texts(cells: Sequence[str]) -> bool:
+    return any(simple(cell.strip('"')) in TEXTS for cell in cells)
+
+
+def looks_like_table(lines: Sequence[str]) -> bool:
+    """Whether these lines have separators, quoting or a header, unlike a plain list of texts."""
+    first = lines[0][:HEADER_LENGTH]
+    spaced = re.split("[,;|] ", first)  # as in `text, label`
+    quoted = (line for line in lines if line[0] == '"')
+    return bool(
+        2 * sum(bool(SEPARATOR.search(line)) for line in lines) >= len(lines)
+        or any(names_texts(SEPARATOR.split(line[:HEADER_LENGTH])) for line in lines[:TITLE_ROWS])
+        or (names_texts(spaced) and all(map(TEXT_NAME.fullmatch, spaced)))
+        or TEXT_NAME.fullmatch(first)
+        or COMMENT.match(first)
+        or first.endswith("?")  # it may be a survey's question
+        or any(line[-1] == '"' or line.count('"') % 2 for line in quoted)
     )
 
 
 TextPiece = tuple[list[str], list[str] | None, Roster, Remarks]  # its texts and their pairs first
 
 
-def read_lines(source: Source, reading: Reading) -> Iterator[TextPiece]:
-    assert isinstance(source, Path | Body)
-    with open_text(source, reading.encoding, remarks := Remarks()) as file:
+def read_lines(source: Path | Body, encoding: str | None) -> Iterator[TextPiece]:
+    with open_text(source, encoding, remarks := Remarks()) as file:
         layout = f"Layout: {'; '.join(['one text a line', *remarks.describe()])}."
         lines = strip_lines(file)
         while texts := list(islice(lines, PIECE_TEXTS)):

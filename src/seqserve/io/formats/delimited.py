@@ -45,7 +45,9 @@ STATED = re.compile(r'"?sep=([,;|\t])"?\s*')  # the first line of a file that is
 COMMENT = re.compile(r'"?#(?!\d|N/A)|% |// ')
 LATER_COMMENT = re.compile(r"(?m)^#(?:[ #-].*|(?:group|datatype|default),.*)?$")
 NEXT_HEADER = re.compile(r"\n\n(?:#.*\n)+(.*)")
-RULE = re.compile(r"(?=.*(?:-{4}|={4}|\|.?---))[-+|=:,;\s]+")
+RULE = re.compile(r"(?m)^(?:(?=.*(?:-{4}|={4}|\|.?---))[-+|=:,; \t]+|```\w*)$")
+# Google Analytics puts a row of totals, with no date, first or last.
+TOTAL = re.compile(r'(?m)^,[-\d.,%" ]*\d["%]?(?:,Grand total$|$(?=\n\n|\n?\Z))')
 CURRENCY = re.compile(r"USD|EUR|GBP|CHF|[$€£%]")
 MAX_COMMENTS = 10_000  # lines above the table
 RULED_LINES = 12  # how far down a line of dashes may stand
@@ -117,14 +119,16 @@ def read_delimited(
     """`lone` says that the table may be a single column of numbers."""
     with open_text(source, encoding, blank.remarks) as file:
         head, comments = read_head(file)
+        ruled = [n for n, text in enumerate(head[:RULED_LINES]) if RULE.match(text)]
+        head = ["\n" if n in ruled else text for n, text in enumerate(head)]
         if head and (stated := STATED.fullmatch(head[0])):
             separator, head[0] = stated[1], "\n"
         else:
             separator = choose_separator([line for line in head if line.strip()], lone, blank)
         # Tab-separated files and plain lists often hold quotes that are just text.
         quoted = separator not in ("\t", NO_SEPARATOR) or has_quoting(source, encoding, separator)
-        if separator == ",":
-            blank = replace(blank, decimal=blank.decimal or ".")
+        decimal = blank.decimal or ("." if separator == "," else None)
+        blank = replace(blank, decimal=decimal, separator=separator)
         skipped = max(0, len(comments) - 1)  # the last comment may name the columns
         if comments and (names := uncomment_header(comments[-1], head, separator)):
             head[skipped], comments = names, comments[:-1]
@@ -135,6 +139,7 @@ def read_delimited(
             blank.remarks.choices["decimal mark"] = repr(heading.blank.decimal)
         line = heading.first_line
         blocks = read_blocks("".join(head[line - 1 :]), file, heading.width)
+        blocks = (RULE.sub("", block) for block in blocks) if ruled else blocks
         if heading.names and heading.width > 1:
             above = [text for text in head[: line - 1] if text.strip()]
             blocks = drop_furniture(blocks, above[-1], bool(comments), blank.remarks)
@@ -151,7 +156,7 @@ def read_delimited(
 def read_head(file: IO[str]) -> tuple[list[str], list[str]]:
     """The first lines, and those of them down to the last comment above the table.
 
-    Comments and ruled lines are blank in the first list, so that each row keeps its number.
+    The comments are blank in the first list, so that each row keeps its number.
     """
     head: list[str] = []
     count = 0
@@ -164,8 +169,7 @@ def read_head(file: IO[str]) -> tuple[list[str], list[str]]:
     else:
         count = 0  # there is nothing else, so they are data
     head = [normalize("NFC", line) for line in (*head, *islice(file, SAMPLE_ROWS - 1))]
-    rows = ["\n" if RULE.fullmatch(line) else line for line in head[count : count + RULED_LINES]]
-    return ["\n"] * count + rows + head[count + RULED_LINES :], head[:count]
+    return ["\n"] * count + head[count:], head[:count]
 
 
 def uncomment_header(comment: str, head: list[str], separator: str) -> str | None:
@@ -173,7 +177,8 @@ def uncomment_header(comment: str, head: list[str], separator: str) -> str | Non
     names = re.sub(r"^#\s*(?=\w)(?!of )", "", comment)
     lines = [names, *filter(str.strip, head)]
     first, *rows = (trim_row(cells) for _, cells in split_rows(lines, 1, separator, True, False))
-    if not rows or not any(len(row) == len(first) for row in rows):
+    check_width(max(map(len, (first, *rows))))
+    if not any(len(row) == len(first) for row in rows):
         return None
     if not is_header(rows[0], rows[1:]):
         return None if any(map(is_number, first)) else names
@@ -189,8 +194,12 @@ def drop_furniture(
     Comments above another header start a second table, which is not read.
     """
     for block in blocks:
-        if header in block:
-            block = re.sub(f"(?m)^\ufeff?{re.escape(header)}", "\n", block)
+        # Looking for one letter is a hundred times as fast as looking for a line.
+        if all(letter in block for letter in header[:16]) and header in block:
+            block = f"\n{block}".replace("\n\ufeff", "\n").replace(f"\n{header}", "\n\n")[1:]
+        if commented and header[0] != "," and (total := TOTAL.search(block)):
+            remarks.warn("notes", f"The row of totals, {total[0][:40]!r}, was left out.")
+            block = TOTAL.sub("", block)
         if commented and "#" in block:
             for found in NEXT_HEADER.finditer(block):
                 if found[1] and not re.search(r"\d", found[1]):
@@ -225,6 +234,7 @@ def read_blocks(start: str, file: IO[str], width: int = 1) -> Iterator[str]:
             if last.strip():
                 break
         block, start = block + "".join(rest), ""
+        block = block.replace("\0", "") if "\0" in block else block  # fixed widths pad with NUL
         yield block if block.isascii() else normalize("NFC", block)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain, zip_longest
+from itertools import accumulate, chain, compress, zip_longest
 from statistics import median
 
 import numpy as np
@@ -21,8 +21,9 @@ USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "nam
 NAMES_ONLY = frozenset({"label", "text", "sentence", "review", "id"})  # hardly ever a cell of data
 STARTS_AS_NUMBER = re.compile(r"[-+.($€£]*\d")
 DATE = re.compile(r"\d+[-/.]\w+[-/.]\d+")
+PACKED_TIME = re.compile(r"(19|20)\d\d((0[1-9]|1[0-2])([0-3]\d)?)?(\.0)?")
 DOTTED_MONTH = re.compile(r"[01]?\d?\d\.(19|20)\d\d|(19|20)\d\d\.[01]\d")
-CONTINENTAL = re.compile(r"\d\d?\. ?\d\d?\. ?\d\d(\d\d)?\b(?!\.)|.{0,30}\d ?€$")
+CONTINENTAL = r"\d\d?\. ?\d\d?\. ?\d\d(\d\d)?\b(?!\.)|.{0,30}\d ?€$"  # 31.01.2024, or 5 €
 
 
 def count_filled(cells: Iterable[str]) -> int:
@@ -33,12 +34,48 @@ def has_number(cells: Iterable[str]) -> bool:
     return any(map(is_number, cells))
 
 
+def has_times(cells: list[str]) -> bool:
+    """Whether a row's numbers are years or months across, in either order."""
+    counted = [cell for cell in cells if is_number(cell)]
+    if len(counted) < 2 + (counted == cells) or not all(map(PACKED_TIME.fullmatch, counted)):
+        return False
+    steps = set(np.diff([int(float(cell)) for cell in counted]).tolist())
+    one_way = min(steps) > 0 or max(steps) < 0
+    if len(counted[0].partition(".")[0]) > 4:
+        return one_way and len(counted) > 2
+    return steps in ({1}, {-1}) or (one_way and len(counted) > 5 and steps <= {1, 2, 5, 10})
+
+
+def find_names_under_preamble(rows: list[list[str]]) -> int:
+    """The header's place under an instrument's notes, which have other widths; else 0."""
+    usual = trim_row(list(rows[3 * len(rows) // 4])) if rows else []
+    numeric = [bool(STARTS_AS_NUMBER.match(cell)) for cell in usual]
+    if len(usual) < 2 or not any(numeric):
+        return 0
+    widths = [len(trim_row(list(row))) for row in rows]
+    data = next(
+        place
+        for place, row in enumerate(rows)
+        if widths[place] == len(usual) and all(map(STARTS_AS_NUMBER.match, compress(row, numeric)))
+    )
+    for place in range(max(1, data - MAX_HEADER_ROWS), data):
+        is_full = count_filled(rows[place]) == len(usual) and len(usual) not in widths[:place]
+        if (
+            is_full
+            and not has_number(chain(*rows[place:data]))
+            and has_number(chain(*rows[:place]))
+        ):
+            return place
+    return 0
+
+
 def count_title_rows(rows: list[list[str]]) -> int:
     """How many of these rows are titles, notes or blank, and stand above the table."""
-    start = 0
+    if start := find_names_under_preamble(rows):
+        return start
     for index in range(1, min(TITLE_ROWS, len(rows) - 1)):
         names, below = rows[index], rows[index + 1]
-        if any(names) and not any(rows[index - 1]) and not has_number(names):
+        if any(names) and not any(rows[index - 1]) and (not has_number(names) or has_times(names)):
             wider = count_filled(names) > max(map(count_filled, rows[:index]))
             if wider or has_number(below):
                 start = index
@@ -62,11 +99,8 @@ def is_header(first: list[str], below: list[list[str]]) -> bool:
         named = len(counted) > 2 and counted == steps and below and not {*steps} <= {*below[0]}
         if named and any("." in cell for cell in below[0]):
             return True
-    years = [int(cell) for cell in counted if re.fullmatch(r"(19|20)\d\d", cell)]
-    if len(years) == len(counted) > 1 + (counted == first):  # years across, in either order
-        steps_between = set(np.diff(years).tolist())
-        if steps_between in ({1}, {-1}) or (len(years) > 3 and steps_between <= {1, 2, 5, 10}):
-            return len(years) > 3 or not any(row[0] == first[0] for row in below)
+    if has_times(first) and (len(counted) > 3 or not any(row[0] == first[0] for row in below)):
+        return True
     for index, name in enumerate(first):  # a word above numbers or dates
         cells = [row[index] for row in below if index < len(row) and not is_missing(row[index])]
         word = not is_missing(name) and not re.search(r"\d", name)
@@ -86,10 +120,11 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
     ]
     pairs = list(zip(second, columns, strict=False))
     dated = [cell for cell, cells in pairs if cells and all(map(DATE.match, cells))]
+    timeless = "" in dated or bool(not second[0] and STARTS_AS_NUMBER.match(below[0][0]))
     if not words:  # a dash for each unit, and nothing above the dates
-        timed = "" in dated or (not second[0] and STARTS_AS_NUMBER.match(below[0][0]))
-        return "-" in second and bool(timed)
-    if not dated and any(map(STARTS_AS_NUMBER.match, words)):  # else a unit such as `1000 t`
+        return "-" in second and timeless
+    # Beside dates, `1000 t` is a unit. Elsewhere it may be a badly typed number.
+    if not (dated or timeless) and any(map(STARTS_AS_NUMBER.match, words)):
         return False
     if any(cell in cells for cell, cells in pairs):
         return False  # an id or a label, which comes again
@@ -168,7 +203,8 @@ def find_locale(rows: list[list[str]], blank: Table) -> Table:
     amounts = [
         cells for cells in columns if not (cells and all(map(DOTTED_MONTH.fullmatch, cells)))
     ]
-    continental = len(amounts) < len(columns) or any(map(CONTINENTAL.match, chain(*rows[:5])))
+    signs = rf"{CONTINENTAL}|\d\d?/\d\d?/\d\d" if blank.separator == ";" else CONTINENTAL
+    continental = len(amounts) < len(columns) or any(re.match(signs, c) for c in chain(*rows[:5]))
     mark = find_decimal_mark(chain(*amounts)) or blank.decimal
     return replace(blank, decimal=mark, continental=continental)
 

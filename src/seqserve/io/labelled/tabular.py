@@ -103,9 +103,11 @@ def read_recording(source: Source, reading: Reading, expected: Expected) -> Reco
     found = {role: pick(table, role, reading, expected) for role in USUAL_NAMES}
     skipped = {*chain(*found.values()), *row_numbers(table)}
     columns = SequenceColumns((), (), found["time"], value_columns(table, skipped, expected))
-    if len(table) == 1:
-        return read_rows(table, columns)
-    return read_steps(table, columns, reading, expected)
+    one_row = len(table) == 1
+    whole = read_rows(table, columns) if one_row else read_steps(table, columns, reading, expected)
+    for remark in table.remarks.sentences():
+        expected.tell(remark)
+    return whole
 
 
 def read_lists(table: Table, columns: SequenceColumns) -> Iterator[Recordings]:

@@ -42,9 +42,12 @@ from .tidying import drop_empty_series, tidy_pieces
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
 MAX_CATEGORIES = 64
 EDGE_COLUMNS = 50
+DATE_PARTS = ("year", "quarter", "month", "week", "day")
 USUAL_TARGETS = ("y", "target", "OBS_VALUE")
 # A year or a month as a column's name: 2023, X2023 from R, 2023 [YR2023], 202301.
-YEAR_NAME = re.compile(r"([XY]|YR)?((?:1[6-9]|20)\d\d(?:0[1-9]|1[0-2])?)(?:\.0| \[YR\d+])?")
+YEAR_NAME = re.compile(
+    r"([XY]|YR)?((?:1[6-9]|20)\d\d(?:(?:0[1-9]|1[0-2])(?:[0-3]\d)?)?)(?:\.0| \[YR\d+])?"
+)
 BUCKET = re.compile(r".*(bucket|shard|part|partition|batch|chunk)(id|no)?")  # they name no series
 COUNT = "count"  # the target that counts a table's rows
 LABEL_NAME = re.compile(  # of a column of numbers that are not amounts
@@ -229,6 +232,8 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     free = [name for name in free if name not in table.partitions or name in taken]
     if model and (len(model.channels) > 1 or model.categorical):
         return match_model_columns(table, model, time, ids, free)
+    if time and not targets:  # a date's own year and month are nothing to forecast
+        free = [n for n in free if n in taken or time_part(n) not in DATE_PARTS] or free
     numeric, words = find_value_columns(table, free, targets, (*future, *static))
     candidates = [name for name in numeric if name not in (*future, *static)]
     usual = table.match(*(model.targets if model else ()), *USUAL_TARGETS)

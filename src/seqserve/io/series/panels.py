@@ -260,7 +260,7 @@ class PanelReader:
             moments = times.ticks if times is not None and self.reading.keep else None
             panel.roster.carried = carry(rows.table, carried, newest_rows(offsets, moments))
         own_faults = {n - first: fault for n, fault in faults.items() if first <= n < stop}
-        return refuse_respelled(self.checked(panel, own_faults))
+        return refuse_respelled(self.checked(panel, own_faults, rows.table.rows, offsets))
 
     def row_panels(self) -> Iterator[Panel]:
         """For a table with one series a row. Empty cells at either end of a row are no steps."""
@@ -291,12 +291,13 @@ class PanelReader:
                 times=None if times is None else times[cells % len(steps)],
             )
             done += len(table)
-            yield self.checked(panel, faults)
+            yield self.checked(panel, faults, table.rows, np.arange(len(table) + 1))
 
-    def checked(self, panel: Panel, faults: dict[int, str]) -> Panel:
-        """Without the series that have a bad cell. `faults` are by place."""
-        for kind, message in self.layout.remarks.warnings.items():
-            panel.warn(kind, True, message)
+    def checked(self, panel: Panel, faults: dict[int, str], rows: Array, offsets: Array) -> Panel:
+        """Adds the reader's warnings, and refuses the series with a bad cell, which go by place."""
+        remarks = self.layout.remarks
+        for kind, message in remarks.warnings.items():
+            panel.warn(kind, remarks.find_affected(kind, rows, offsets), message)
         if not faults:
             return panel
         return panel.refuse(np.isin(panel.places, list(faults)), lambda n: faults[panel.places[n]])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +23,13 @@ from ..times.finding import holds_dates, looks_like_date
 BOOKKEEPING = {
     ("table", "_time"): ("1", "result", "table", "_start", "_stop"),  # InfluxDB
     ("TIME_PERIOD", "OBS_VALUE"): ("LAST UPDATE", "OBS_FLAG", "OBS_STATUS", "CONF_STATUS"),  # SDMX
+    ("REF_DATE", "VALUE"): (  # Statistics Canada
+        *("DGUID", "UOM_ID", "SCALAR_ID", "VECTOR", "COORDINATE"),
+        *("STATUS", "SYMBOL", "TERMINATED", "DECIMALS"),
+    ),
 }
 NOTE_ROWS = 30  # how many may stand above or below the data
+NOTE_COLUMNS = 8
 YEAR = r"(?:FY ?)?(?:1[6-9]|20)\d\d(?:[-/]\d\d(?:\d\d)?|\.0)?"
 PERIODS = {"months": r"\d{4} [A-Z]{3}", "quarters": r"\d{4} Q[1-4]", "years": r"\d{4}"}
 QUARTER = re.compile(r"(?i)(?:q|qtr|quarter) ?([1-4])")
@@ -97,13 +102,14 @@ def drop_end_notes(table: Table) -> Table:
     """Leaves out last rows that hold no number and no date, such as `Source: ...`."""
     end, columns = len(table), list(table.columns.values())
     while end > max(1, len(table) - NOTE_ROWS) and len(columns) > 1:
-        if any(is_data(column[end - 1 : end]) for column in columns):
+        cells = (column[end - 1 : end] for column in columns)
+        if any(map(is_data, islice(cells, NOTE_COLUMNS))) or not all(c.null_count for c in cells):
             break
         end -= 1
     for row in range(end, len(table)):  # notes follow a blank line, or are a lone phrase
-        cells = [text for column in columns if (text := strings(column[row : row + 1])[0])]
-        lone = len(cells) == 1 and re.search("[ :]", cells[0])
-        if cells and (lone or table.rows[row] > table.rows[row - 1] + 1):
+        texts = [text for each in columns[:NOTE_COLUMNS] if (text := strings(each[row:][:1])[0])]
+        lone = len(texts) == 1 and re.search("[ :]|__", texts[0])
+        if texts and (lone or table.rows[row] > table.rows[row - 1] + 1):
             warn_of_notes(table, row)
             return table.take(slice(row))
     return table
@@ -190,7 +196,7 @@ def unfold_grid(table: Table, grid: Grid) -> Table:
     )
     labels = labels.take(rows)
     columns |= {"y": as_arrow(values[rows, places])}
-    table.remarks.choices["grid"] = f"{listed([grid.down])} by {listed(steps, 2)}"
+    table.remarks.choices["grid"] = f"{listed([grid.down])} by {steps[0]!r} to {steps[-1]!r}"
     return replace(labels, columns=labels.columns | columns, wanted_types={})
 
 
