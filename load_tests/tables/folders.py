@@ -33,7 +33,7 @@ def write_sources(table: pa.Table, work: Path) -> dict[str, Path]:
     work.mkdir(parents=True)
     parquet.write_table(table, work / "sales.parquet")
     csv.write_csv(table, work / "sales.csv")
-    sources = {}
+    sources: dict[str, Path] = {}
     for kind in ("parquet", "csv"):
         layout = {"partitioning": ["store"], "partitioning_flavor": "hive", "preserve_order": True}
         dataset.write_dataset(table, work / kind, format=kind, **layout)

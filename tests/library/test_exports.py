@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 from seqserve import InputError
 from seqserve.cli.main import build_app
 from seqserve.io.formats import reading
+from tests.tiny import command, reviews
 
 MONTHS = pd.date_range("2021-01-01", periods=31, freq="MS")
 VALUES = [1200 + 13 * step + 40 * (step % 3) for step in range(31)]
@@ -460,6 +461,16 @@ def test_a_named_pipe_and_an_empty_one(assert_same, predict, tmp_path):
 )
 def test_a_lone_column_of_texts_loses_none(classify, text, count):
     assert len(classify(text)[0]) == len(classify("-", piped=text.encode())[0]) == count
+
+
+def test_a_labelled_folder_of_parts_is_scored_as_one_file_is(text_bundle, tmp_path):
+    table = reviews().iloc[::9].sort_values("label", kind="stable")
+    table.to_parquet(folder := tmp_path / "parts", partition_cols=["label"], index=False)
+    (file := tmp_path / "a.csv").write_text("# Labelled in March\n" + table.to_csv(index=False))
+    scores = [
+        json.loads(command("evaluate", text_bundle, each, "--json")) for each in (folder, file)
+    ]
+    assert scores[0] == scores[1]
 
 
 def test_texts_in_a_partitioned_folder(classify, tmp_path):

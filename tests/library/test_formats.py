@@ -7,8 +7,10 @@ import json
 import lzma
 import subprocess
 import sys
+import warnings
 import zipfile
 from datetime import datetime, time
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -18,6 +20,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+import seqserve
 from seqserve import InputError
 from seqserve.core.errors import TooLargeError
 from seqserve.io.formats import delimited
@@ -26,16 +29,37 @@ from seqserve.io.formats.reading import read_table
 from seqserve.io.options import ARROW, EXCEL, PARQUET, Body, Reading
 from seqserve.io.series import read_dataset
 from seqserve.io.texts import read_texts
+from tests.tiny import command
 
 MONTHS = ["2023-10-01", "2023-11-01", "2023-12-01"]
 FRAME = pd.DataFrame({"month": MONTHS, "größe €": [4.5, 6.0, 5.0]})
 CSV = FRAME.to_csv(index=False)
 
 
-def assert_months(source, **flags):
-    panel = read_dataset(source, Reading(**flags)).panel
+def assert_body(body, **flags):
+    panel = read_dataset(body, Reading(**flags)).panel
     assert (panel.names, panel.values[:, 0].tolist()) == (("größe €",), [4.5, 6, 5])
     assert panel.times.labels(days=True) == MONTHS
+
+
+@pytest.fixture(scope="module")
+def assert_months(forecaster_bundle):
+    """Checks that a file or a data frame gives the forecast of FRAME."""
+    model = seqserve.load(forecaster_bundle)
+
+    def forecast(source):
+        if isinstance(source, Path):
+            printed = command("predict", forecaster_bundle, source, "--horizon", 1)
+            table = pd.read_csv(io.StringIO(printed))
+        else:
+            with warnings.catch_warnings(action="ignore"):  # of so short a series
+                table = pa.table(model.predict(source, horizon=1)).to_pandas()
+        return table["channel"].item(), str(table["time"].item())[:10], table["point"].item()
+
+    def check(source):
+        assert forecast(source) == ("größe €", "2024-01-01", forecast(FRAME)[2])
+
+    return check
 
 
 def zipped(data):
@@ -56,7 +80,7 @@ def zipped(data):
         ("a.zip", zipped),
     ],
 )
-def test_a_compressed_file_is_read_unless_it_is_cut_short(tmp_path, name, pack):
+def test_a_compressed_file_is_read_unless_it_is_cut_short(tmp_path, name, pack, assert_months):
     (path := tmp_path / name).write_bytes(pack(CSV.encode()))
     assert_months(path)
     path.write_bytes(path.read_bytes()[:-12])
@@ -65,18 +89,19 @@ def test_a_compressed_file_is_read_unless_it_is_cut_short(tmp_path, name, pack):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "windows-1252", "utf-16"])
-def test_what_spreadsheets_save_needs_no_flag(encoding):
-    assert_months(Body(CSV.encode(encoding)))
+def test_what_spreadsheets_save_needs_no_flag(tmp_path, encoding, assert_months):
+    (path := tmp_path / "a.csv").write_text(CSV, encoding)
+    assert_months(path)
 
 
 def test_a_stated_encoding_wins():
     data = CSV.encode("iso-8859-15")
-    assert_months(Body(data, charset="iso-8859-15"))
-    assert_months(Body(data, charset="utf-8"), encoding="iso-8859-15")
+    assert_body(Body(data, charset="iso-8859-15"))
+    assert_body(Body(data, charset="utf-8"), encoding="iso-8859-15")
     with pytest.raises(InputError, match=r"is not UTF-8 text.*--encoding"):
-        assert_months(Body(data, charset="utf-8"))
+        assert_body(Body(data, charset="utf-8"))
     with pytest.raises(InputError, match="no encoding 'zip'"):
-        assert_months(Body(data), encoding="zip")
+        assert_body(Body(data), encoding="zip")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +116,7 @@ def test_a_stated_encoding_wins():
         json.dumps({"count": 3, "data": FRAME.to_dict("records")}, indent=2),
     ],
 )
-def test_each_way_that_json_holds_a_table(tmp_path, text):
+def test_each_way_that_json_holds_a_table(tmp_path, text, assert_months):
     (path := tmp_path / "a.json").write_text(text)
     assert_months(path)
 
@@ -122,14 +147,14 @@ INDEXES = {
 
 
 @pytest.mark.parametrize("index", INDEXES)
-def test_an_index_of_times_counts(tmp_path, index):
+def test_an_index_of_times_counts(tmp_path, index, assert_months):
     series = FRAME["größe €"].set_axis(INDEXES[index]).iloc[::-1]
     series.to_frame().to_parquet(path := tmp_path / "a.parquet")
     for source in (series, series.to_frame(), path):
         assert_months(source)
 
 
-def test_an_index_of_row_numbers_does_not():
+def test_an_index_of_row_numbers_does_not(assert_months):
     shuffled = FRAME.iloc[[2, 0, 1]]
     for source in (shuffled, pa.Table.from_pandas(shuffled), pl.from_pandas(shuffled).lazy()):
         assert_months(source)
@@ -160,9 +185,9 @@ def body_of(table, media_type, compression, limit=1 << 20):
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_a_binary_body_is_read_unless_it_is_cut_short(media_type, compression):
     body = body_of(pa.Table.from_pandas(FRAME), media_type, compression)
-    assert_months(body)
+    assert_body(body)
     with pytest.raises(InputError, match="is not a whole"):
-        assert_months(Body(body.data[:-40], media_type))
+        assert_body(Body(body.data[:-40], media_type))
 
 
 REPEATED = pa.DictionaryArray.from_arrays(np.zeros(200, np.int8), ["long " * 2000])

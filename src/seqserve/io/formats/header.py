@@ -199,13 +199,16 @@ def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Headin
 
 def find_locale(rows: list[list[str]], blank: Table) -> Table:
     """Sets the decimal mark that these rows show. A month such as `01.2024` shows none."""
-    columns = [list(filter(None, cells)) for cells in zip_longest(*rows, fillvalue="")]
-    amounts = [
-        cells for cells in columns if not (cells and all(map(DOTTED_MONTH.fullmatch, cells)))
-    ]
+    months = {
+        place
+        for place, cell in enumerate(rows[0])
+        if DOTTED_MONTH.fullmatch(cell)
+        and all(DOTTED_MONTH.fullmatch(row[place]) for row in rows if any(row[place : place + 1]))
+    }
+    amounts = (cell for row in rows for place, cell in enumerate(row) if place not in months)
     signs = rf"{CONTINENTAL}|\d\d?/\d\d?/\d\d" if blank.separator == ";" else CONTINENTAL
-    continental = len(amounts) < len(columns) or any(re.match(signs, c) for c in chain(*rows[:5]))
-    mark = find_decimal_mark(chain(*amounts)) or blank.decimal
+    continental = bool(months) or any(re.match(signs, cell) for cell in chain(*rows[:2]))
+    mark = find_decimal_mark(amounts) or blank.decimal
     return replace(blank, decimal=mark, continental=continental)
 
 

@@ -185,7 +185,7 @@ def find_step_columns(table: Table) -> list[str]:
     if len(names) < 4:
         return []
     if years := list(find_years(table)):
-        timed = any(holds_dates(name, table[name]) for name in other_columns(table, years))
+        timed = has_time_column(table, other_columns(table, years))
         return years if not timed or len(years) > len(table) else []
     if sum(map(looks_like_date, names[-5:])) > 1:
         return list(filter(looks_like_date, names))
@@ -199,12 +199,15 @@ def find_step_columns(table: Table) -> list[str]:
     while start < len(names) and not holds_numbers(table[names[start]]):
         start += 1
     labels, steps = names[:start], names[start:]
-    if len(steps) < 3 or any(holds_dates(name, table[name]) for name in labels):
-        return []
-    if any(simple(name) in (*TIME_NAMES, *STEP_NAMES) for name in labels):
+    if len(steps) < 3 or has_time_column(table, labels):
         return []
     named = any(not holds_numbers(table[name]) or simple(name) in SERIES_IDS for name in labels)
     return steps if (named and is_unique(table, *labels)) or len(steps) > len(table) else []
+
+
+def has_time_column(table: Table, names: Sequence[str]) -> bool:
+    usual = (*TIME_NAMES, *STEP_NAMES)
+    return any(simple(name) in usual or holds_dates(name, table[name]) for name in names)
 
 
 def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Columns:

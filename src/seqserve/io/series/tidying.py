@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -91,8 +91,8 @@ def drop_top_notes(table: Table) -> Table:
         return table
     cells = strings(column[: NOTE_ROWS + 3])
     count = next((row for row, cell in enumerate(cells) if re.search(r"\d", cell)), 0)
-    timed = [looks_like_date(cell) or re.fullmatch(YEAR, cell) for cell in cells[count:]]
-    if count < 2 or len(timed) < 3 or not all(timed) or not all(cells[:count]):
+    timed = (looks_like_date(cell) or re.fullmatch(YEAR, cell) for cell in cells[count:])
+    if not 2 <= count <= len(cells) - 3 or not all(timed) or not all(cells[:count]):
         return table
     warn_of_notes(table, 0)
     return table.take(slice(count, None))
@@ -102,8 +102,9 @@ def drop_end_notes(table: Table) -> Table:
     """Leaves out last rows that hold no number and no date, such as `Source: ...`."""
     end, columns = len(table), list(table.columns.values())
     while end > max(1, len(table) - NOTE_ROWS) and len(columns) > 1:
-        cells = (column[end - 1 : end] for column in columns)
-        if any(map(is_data, islice(cells, NOTE_COLUMNS))) or not all(c.null_count for c in cells):
+        right = (column[end - 1].is_valid for column in columns[NOTE_COLUMNS:])
+        left = (is_data(column[end - 1 : end]) for column in columns[:NOTE_COLUMNS][::-1])
+        if any(right) or any(left):
             break
         end -= 1
     for row in range(end, len(table)):  # notes follow a blank line, or are a lone phrase
@@ -118,7 +119,7 @@ def drop_end_notes(table: Table) -> Table:
 def keep_finest_periods(table: Table) -> Table:
     """Of years, then quarters, then months in one column, as the ONS lists them, keeps the last."""
     column = table[table.names[0]]
-    if not is_text(column) or not match_cells(column[:1], r"\d{4}( Q\d)?")[0]:
+    if not is_text(column) or not re.fullmatch(r"\d{4}( Q\d)?", strings(column[:1])[0]):
         return table
     kinds = {kind: match_cells(column, pattern) for kind, pattern in PERIODS.items()}
     finest, *others = [kind for kind, rows in kinds.items() if rows.sum() > 1] or [""]
@@ -143,7 +144,7 @@ def name_parts(names: Sequence[str]) -> tuple[str, dict[str, str]]:
 def find_grid(table: Table) -> Grid | None:
     """Finds years by months or quarters, either way round, and days by times of day."""
     names, edge = table.names, table.names[:8]
-    if len(names) > 400:
+    if not 3 <= len(names) <= 400:
         return None
     part, across = name_parts(names)
     numbered = {name: found[1] for name in names if (found := re.fullmatch(r"M?0?(\d+)", name))}
