@@ -2,5 +2,6 @@
 
 import os
 
-# Arrow's allocator reserves 1 GiB at a time, which would use up a limit such as `ulimit -d`.
-os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "128MiB")
+# Arrow's own allocator reserves 1 GiB, and keeps what a large table took from everything else.
+os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "32MiB")

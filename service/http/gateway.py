@@ -67,10 +67,11 @@ class HttpError(Exception):
 def as_http_error(error: Exception, request_id: str) -> HttpError:
     """The refusal for any error. One that no input explains is logged, and is a 500."""
     status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), None)
-    if status is None and not isinstance(error, HttpError):
+    if faulty := status is None and not isinstance(error, HttpError):
         log.error("A request failed.", exc_info=error, extra={"fields": {"request_id": request_id}})
-        return HttpError(500, f"A fault in the service. The log has it as {request_id}.")
     error.__traceback__ = error.__context__ = None  # their frames hold the parsed body
+    if faulty:
+        return HttpError(500, f"A fault in the service. The log has it as {request_id}.")
     return error if isinstance(error, HttpError) else HttpError(status or 500, str(error))
 
 

@@ -1,5 +1,8 @@
 """`seqserve serve`. Its flags are the fields of `Settings`."""
 
+import ctypes
+import os
+import platform
 from inspect import Parameter, Signature
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,17 +14,29 @@ from pydantic.fields import FieldInfo
 
 from ..settings import Settings
 
+M_ARENA_MAX = -8  # from glibc's malloc.h
+
 
 def serve(**flags: Any) -> None:
     """Serve a folder of models over HTTP."""
     settings = Settings(**flags)
+    share_heap()
     from .supervisor import Supervisor  # only now, so that --help and a wrong flag are quick
 
     with TemporaryDirectory(prefix="seqserve-", ignore_cleanup_errors=True) as folder:
         Supervisor(settings, Path(folder)).run()
 
 
-def flag(name: str, field: FieldInfo) -> Parameter:
+def share_heap() -> None:
+    """Lets any thread reuse the memory that another has freed. No thread may have started yet.
+
+    glibc gives each thread a heap of its own, and each would keep the room of its largest table.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+
+
+def make_flag(name: str, field: FieldInfo) -> Parameter:
     kind = str | None if field.annotation == SecretStr | None else field.annotation
     declare = typer.Argument if field.is_required() else typer.Option
     return Parameter(
@@ -34,6 +49,6 @@ def flag(name: str, field: FieldInfo) -> Parameter:
     )
 
 
-FLAGS = [flag(name, field) for name, field in Settings.model_fields.items()]
+FLAGS = [make_flag(name, field) for name, field in Settings.model_fields.items()]
 serve.__signature__ = Signature(FLAGS)  # type: ignore[attr-defined]
 serve.__annotations__ = {parameter.name: parameter.annotation for parameter in FLAGS}

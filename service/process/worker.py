@@ -65,7 +65,7 @@ def work(job: Assignment, inherited: Sequence[socket.socket]) -> None:
 
 
 class Server(uvicorn.Server):
-    """`connection` says why this extends uvicorn's own class."""
+    """Serves one worker's socket, and drains it. `connections` says why it extends uvicorn's."""
 
     def __init__(self, service: Service, job: Assignment) -> None:
         config = uvicorn.Config(

@@ -167,10 +167,13 @@ def test_a_tiny_sample_rate(capped, rate, status):
     assert reply.status_code == status
 
 
-def test_a_packed_table_of_too_many_rows_is_refused(capped):
-    body = gzip.compress(b"1\n" * 30_000_000, 1)
+@pytest.mark.parametrize(
+    ("part", "said"), [(b"1\n", "8,388,608 rows"), (b"\n\n", "8,388,608 rows"), (b"1,", "A line")]
+)
+def test_a_packed_table_of_too_many_cells_is_refused(capped, part, said):
+    body = gzip.compress(part * 30_000_000, 1)
     reply = post_while_asking_for_health(capped, body, content_type=CSV, content_encoding="gzip")
-    assert "over 8,388,608 rows" in problem(reply, 413)
+    assert said in problem(reply, 413)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ COLUMNAR |= dict.fromkeys((".arrow", ".arrows", ".feather"), "Arrow")
 EXCEL = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, *EXCEL, *COLUMNAR)
 ROW_BYTES = 32  # what a row of a request takes once it is read, however short it is
+LINE_BYTES = 8 << 20
 PART_SUFFIXES = (".csv", ".tsv", ".json", *JSON_LINES, *EXCEL, *COLUMNAR)  # of a folder's files
 PART_NAME = re.compile(r"(part|data)[-_.]\d")  # as Spark, Arrow, Dask and DuckDB name them
 NULL_PARTITIONS = ("__HIVE_DEFAULT_PARTITION__", "NULL", "")
@@ -67,13 +68,27 @@ def read_pieces(
     for piece in filter(len, pieces):
         stop_if_abandoned()
         rows += len(piece)
-        if isinstance(source, Body) and rows > (most := source.limit // ROW_BYTES):
-            raise TooLargeError(f"The table has over {most:,} rows. Send it in several parts.")
+        check_rows(source, rows)
         yield blank_words(piece, words) if words else piece
     if not rows:
         name = source if isinstance(source, Path) else "The table"
         advice = blank.remarks.explain() or " Check that it was saved whole."
         raise InputError(f"{name} has no rows of data.{advice}")
+
+
+def check_rows(source: Source, rows: int) -> None:
+    if isinstance(source, Body) and rows > (most := source.limit // ROW_BYTES):
+        raise TooLargeError(f"The table has over {most:,} rows. Send it in several parts.")
+
+
+def check_lines(body: Body) -> None:
+    """Refuses text with too many lines, or too long a one, before it is split into cells."""
+    end = b"\n" if b"\n" in body.data else b"\r"
+    if len(body.data) > LINE_BYTES:
+        check_rows(body, body.data.count(end))
+    for start in range(0, len(body.data) - LINE_BYTES, LINE_BYTES // 8):
+        if body.data.find(end, start, start + LINE_BYTES) < 0:
+            raise TooLargeError(f"A line has over {LINE_BYTES:,} bytes. Write one step a row.")
 
 
 def read_file(
@@ -87,6 +102,8 @@ def read_file(
         return read_workbook(source, reading.sheet, header, blank)
     if suffix in JSON_SUFFIXES and isinstance(source, Path):
         return read_json(source, reading.encoding, blank)
+    if isinstance(source, Body):
+        check_lines(source)
     return read_delimited(source, reading.encoding, header, lone, blank)
 
 
