@@ -129,7 +129,7 @@ def test_a_meter_does_not_fall(model, horizon):
 
 def test_a_percentage_stays_under_100(blended):
     rising = np.linspace(40, 98, 30)
-    tables = monthly(rising, "coverage (%)"), monthly(rising, "uptime_pct")
+    tables = monthly([f"{each:.1f}%" for each in rising]), monthly(rising, "uptime_pct")
     for table in tables:
         assert blended.predict(table, horizon=8)["q0.9"].max() == 100
     for table in (monthly(rising), monthly(rising + 10, "growth %")):

@@ -41,6 +41,7 @@ class Panel(Items):
     values: Floats  # [rows, channels]; NaN is missing. For a forecaster, the targets
     offsets: Array  # int64 [items + 1], from 0 to the number of rows
     names: tuple[str, ...] | None = None  # of the channels
+    percent: tuple[str, ...] = ()  # the channels whose cells had a percent sign
     form: Form = "flat"
     past: dict[str, Array] = field(default_factory=dict)  # [rows]
     future: dict[str, Array] = field(default_factory=dict)  # [rows]

@@ -108,7 +108,7 @@ def examine_histories(windows: Windows) -> Windows:
     jumps = sizes[:, -1] > JUMP * np.sort(sizes[:, :-1], 1)[:, RECENT_STEPS // 2 - 1]
     # Most histories start with a value, and have fallen lately. They need no closer look.
     plain = (np.abs(panel.values.take(starts, 0)) > 0) & (np.fmin.reduce(changes, 1) < 0)
-    percent = percent_channels(panel.names or ("",) * panel.values.shape[1])
+    percent = percent_channels(panel.names or ("",) * panel.values.shape[1], panel.percent)
     if not (suspect := jumps | ~plain | percent).any():
         return windows
 
@@ -206,9 +206,9 @@ def is_meter(x: Floats) -> Array:
 
 
 @lru_cache(64)
-def percent_channels(names: tuple[str, ...]) -> Array:
-    """bool [channels]: those whose name says that they are percentages."""
-    return np.array([bool(PERCENT_NAME.search(name)) for name in names])
+def percent_channels(names: tuple[str, ...], signed: tuple[str, ...]) -> Array:
+    """bool [channels]: those whose cells were `signed` as percentages, or that are named so."""
+    return np.array([name in signed or bool(PERCENT_NAME.search(name)) for name in names])
 
 
 def warn_of_newest(windows: Windows, doubted: Array) -> None:

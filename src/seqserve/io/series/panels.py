@@ -20,7 +20,7 @@ from ...core.panel import Columns, Panel, offsets_of, ranges
 from ...core.times import Times
 from ..arrow import is_text
 from ..cells import keys, labels, row_ids
-from ..numbers import noting, numbers, raise_first
+from ..numbers import first_cells, noting, numbers, raise_first
 from ..options import Reading, Source
 from ..passthrough import CarriedNames, carried_names, carry, newest_rows
 from ..roles import known_columns
@@ -28,7 +28,7 @@ from ..table import Table, join_tables, listed
 from ..times.columns import header_times
 from ..times.series import read_series_times
 from .ids import refuse_respelled
-from .layout import open_series
+from .layout import Layout, open_series
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +152,7 @@ class PanelReader:
     ) -> None:
         self.layout, pieces = open_series(source, reading, model)
         first = next(pieces)
+        self.percent = percent_targets(first, self.layout)
         self.pieces = chain([first], pieces)
         self.reading, self.row_id = reading, self.layout.row_id
         self.carried = carried_names(first, reading, self.layout.own.id or self.row_id)
@@ -251,6 +252,7 @@ class PanelReader:
             values=np.require(values, requirements=["C", "W"]),
             offsets=offsets,
             names=columns.targets,
+            percent=self.percent,
             form="named" if len(columns.targets) > 1 else "flat",
             past={name: named[name].copy() for name in columns.past},
             future={name: named[name].copy() for name in columns.future},
@@ -288,6 +290,7 @@ class PanelReader:
                 values=grid.ravel()[cells, None],
                 offsets=offsets_of(stops - starts),
                 names=layout.columns.targets,
+                percent=self.percent,
                 times=None if times is None else times[cells % len(steps)],
             )
             done += len(table)
@@ -301,6 +304,17 @@ class PanelReader:
         if not faults:
             return panel
         return panel.refuse(np.isin(panel.places, list(faults)), lambda n: faults[panel.places[n]])
+
+
+def percent_targets(table: Table, layout: Layout) -> tuple[str, ...]:
+    """The targets whose first cells all have a percent sign."""
+
+    def has_signs(name: str) -> bool:
+        cells = first_cells(table[name], 100) if is_text(table[name]) else []
+        return bool(cells) and all("%" in cell for cell in cells)
+
+    own = zip(layout.columns.targets, layout.steps or layout.own.targets, strict=False)
+    return tuple(target for target, name in own if has_signs(name))
 
 
 def set_aside(parts: Iterable[SeriesRows]) -> Iterator[SeriesRows]:
