@@ -28,6 +28,7 @@ ORDINARY_FALL, ORDINARY_RISE = 0.02, 0.1
 WEAK = 0.9  # of the baseline's error: a model that errs more has learned next to nothing
 FEWEST_MISTAKES = 5  # of the baseline, for it to be beaten
 CHANCE = 0.01
+SHRUNK = 0.25  # of the served version's training items
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Standing:
     count: int  # of items or forecasts
     ratio: float  # of the model's error to the baseline's
     units: object = None  # scores in other units cannot be compared
+    trained_items: int = 0  # 0 for a forecaster, and for a model that was not trained here
 
     @property
     def is_share(self) -> bool:
@@ -76,7 +78,8 @@ def read_standing(manifest: Manifest) -> Standing | None:
     (baseline,) = (each[name] for each in scores["baselines"].values())
     own = scores[name]
     ratio = divide(own, baseline) if name == "rmse" else divide(1 - own, 1 - baseline)
-    return Standing(name, own, baseline, scores["items"], ratio)
+    trained = (manifest.training or {}).get("items", 0)
+    return Standing(name, own, baseline, scores["items"], ratio, trained_items=trained)
 
 
 def read_forecaster_standing(scores: Scores, *, sparse: bool) -> Standing:
@@ -130,7 +133,10 @@ def find_reason_to_hold(
             f"it is clearly worse than version {version} on {trial.rows} that neither has learned: "
             f"{trial.name} {trial.candidate:.4g} against {trial.served:.4g}"
         )
-    why = judge_standings(new, read_standing(served.bundle.manifest), trial, version)
+    old = read_standing(served.bundle.manifest)
+    why = judge_standings(new, old, trial, version)
+    if not why and old and learned is None:
+        why = judge_shrinkage(new, old, version)
     if new.loses_to_baseline and not why:
         progress.print(f"It is not held back, since version {version} was no better on this table.")
     return why
@@ -183,6 +189,24 @@ def judge_standings(
         return None
     return (
         f"it is clearly worse than version {version} on rows that each was yet to learn: "
+        f"{new.name} {new.score:.4g} against {old.score:.4g}"
+    )
+
+
+def judge_shrinkage(new: Standing, old: Standing, version: str) -> str | None:
+    """Judges a model that was trained afresh on a fraction of the data, such as a cut-off file.
+
+    Its validation rows are too few to prove a fall, so it does not get the benefit of the doubt.
+    """
+    if new.is_share:
+        is_lower = new.score < old.score - ORDINARY_FALL
+    else:
+        is_lower = new.score > old.score * (1 + ORDINARY_RISE)
+    if not (is_lower and 0 < new.trained_items < SHRUNK * old.trained_items):
+        return None
+    return (
+        f"it was trained on {new.trained_items:,} items where version {version} had "
+        f"{old.trained_items:,}, and scores worse: "
         f"{new.name} {new.score:.4g} against {old.score:.4g}"
     )
 

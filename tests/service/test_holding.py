@@ -104,6 +104,17 @@ def test_a_classifier_is_judged_by_the_rows_that_are_new_to_both(series_bundle, 
         seqserve.load(model)
 
 
+def test_a_model_of_a_cut_off_file_gets_no_benefit_of_the_doubt(series_bundle, tmp_path):
+    model = shutil.copytree(series_bundle, tmp_path / "waves")
+    manifest = json.loads((file := model / "1/manifest.json").read_text())
+    manifest["training"]["items"] = 1000
+    file.write_text(json.dumps(manifest))
+    table = make_waves(100, seed=3)
+    table.loc[table.id % 8 == 0, "label"] = "square"  # so that it makes a mistake or two
+    train_classifier(table, model, config=QUICK, epochs=2)
+    assert "100 items where version 1 had 1,000" in choose_versions(model).held["2"]
+
+
 def test_an_estimator_says_when_its_version_is_held(tmp_path):
     rng, model = np.random.default_rng(0), tmp_path / "level"
     levels = rng.uniform(-2, 2, 100)
