@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import seqserve
 from seqserve.core.arrays import Tensors
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
@@ -118,7 +119,7 @@ def main(
     route = loaded.route(loaded.task.route)
     pieces = loaded.answer_table(route, file, Reading(), route.options())
     inputs = graph_inputs(loaded, lambda: list(islice(pieces, 1)))
-    items = loaded.task.read_holdout(file, Reading()).sample(loaded.task, COUNTED_ITEMS)
+    items = read_holdout(loaded.task, file, Reading()).sample(loaded.task, COUNTED_ITEMS)
     print(json.dumps(profile(loaded, inputs[:: -(-len(inputs) // runs)], items), indent=2))
 
 

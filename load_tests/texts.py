@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import seqserve
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 
@@ -79,7 +80,7 @@ def main(
         if name == "clinc150":
             found = novelty_scores(model, table)
         else:
-            scores = model.task.read_holdout(table, Reading()).score(model)
+            scores = read_holdout(model.task, table, Reading()).score(model)
             found = f"accuracy {scores['accuracy']:.4f}, macro F1 {scores['macro_f1']:.4f}"
         print(
             f"{name} in INT8 (the default is {bundle.manifest.precision}): {found}, after {spent}"

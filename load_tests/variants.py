@@ -12,7 +12,8 @@ import torch
 import typer
 
 import seqserve
-from seqserve.encoder.classify.holdout import LabelledHoldout
+from seqserve.evaluate.items import LabelledHoldout
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.labelled import Example
 from seqserve.io.options import Reading
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -95,7 +96,7 @@ def accuracy(
             settings["training"] |= training
             bundle = SeriesTrainer.from_table(train, Reading(), settings, None).run(work / name)
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
-            holdout = model.task.read_holdout(test, Reading())
+            holdout = read_holdout(model.task, test, Reading())
             assert isinstance(holdout, LabelledHoldout)
             difference = batch_difference(model, holdout.spread(64))
             print(

@@ -5,11 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from seqserve.evaluate.assessment import Holdout
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text
-from seqserve.routes.task import Holdout, Task, open_task
+from seqserve.routes.task import Task, open_task
 from seqserve.runtime.bundle import Bundle, read_learned
 from seqserve.served import open_served
 
@@ -96,7 +98,7 @@ def train_regressor(
 def read_check_data(task: Task, data: Data | None) -> Holdout | None:
     if data is None:
         return None
-    return task.read_holdout(as_source(data, task.answer_column), Reading())
+    return read_holdout(task, as_source(data, task.answer_column), Reading())
 
 
 def import_model(

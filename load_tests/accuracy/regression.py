@@ -11,6 +11,7 @@ import typer
 
 from seqserve import load
 from seqserve.core.console import progress
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export import train_regressor
 
@@ -48,7 +49,7 @@ def measure(name: str, seed: int, work: Path) -> dict[str, float]:
     bundle = train_regressor(train, work / name, seed=seed, **columns)
     seconds = time.process_time() - start
     model = load(bundle.folder, device="cpu", precision="int8")
-    scores = model.task.read_holdout(test, Reading()).score(model)
+    scores = read_holdout(model.task, test, Reading()).score(model)
     return {
         "Test items": scores["items"],
         "RMSE": scores["rmse"],

@@ -11,9 +11,10 @@ import numpy as np
 
 from seqserve import Model, load
 from seqserve.core.arrays import Array
-from seqserve.encoder.classify.holdout import LabelledHoldout, respell
 from seqserve.encoder.classify.novelty import THRESHOLD
 from seqserve.encoder.classify.series.task import SeriesTask
+from seqserve.evaluate.items import LabelledHoldout, respell
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.labelled import read_examples
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
@@ -64,7 +65,7 @@ class Trial:
             bundle = train_classifier(self.train, out, seed=seed, **self.reading)
             seconds = time.process_time() - start
             int8, fp32 = (load(out, device="cpu", precision=each) for each in ("int8", "fp32"))
-            holdout = int8.task.read_holdout(self.test, Reading())
+            holdout = read_holdout(int8.task, self.test, Reading())
             assert isinstance(holdout, LabelledHoldout)
             scores = holdout.score(int8)
             found = {

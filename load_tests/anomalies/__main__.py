@@ -9,12 +9,12 @@ import numpy as np
 
 import seqserve
 from load_tests.timing import interleave
-from seqserve.anomalies.evaluation import assess
 from seqserve.anomalies.nab import score_at
 from seqserve.anomalies.options import Labelling
 from seqserve.anomalies.route import ANOMALIES
 from seqserve.cli.evaluate import describe
 from seqserve.core.arrays import Floats
+from seqserve.evaluate.scoring import assess
 from seqserve.io.options import Reading
 
 LEVELS = (0.95, 0.99, 0.999)
@@ -31,7 +31,7 @@ def nab(model: seqserve.Model, _: argparse.Namespace) -> None:
     """The constants were chosen on every second file, from the first."""
     folder = Path(os.environ["SEQSERVE_DATA"], "anomaly/nab")
     labelling = Labelling(windows=folder / "windows.json")
-    results = assess(ANOMALIES.reader(model.task).read_holdout(folder, Reading(), labelling), model)
+    results = assess(model, ANOMALIES, folder, Reading(), labelling)
     files, scores = results.series, results.scores
     print(describe(scores))
     for name, part in {"development": files[::2], "held-out": files[1::2]}.items():

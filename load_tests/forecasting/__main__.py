@@ -16,7 +16,8 @@ from typing import cast
 import pandas as pd
 
 from seqserve import Model, load
-from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.evaluate.backtest import Backtest
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.options import Backtesting
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model, train_forecaster
@@ -41,7 +42,7 @@ def backtest_of(
     flags = dict(case.flags)
     own = {name: flags.pop(name) for name in flags.keys() & Backtesting.model_fields.keys()}
     asked = Backtesting(horizon=case.horizon, test=test, season=case.season, **own)
-    return cast(Backtest, model.task.read_holdout(history, Reading(stride=stride, **flags), asked))
+    return cast(Backtest, read_holdout(model.task, history, Reading(stride=stride, **flags), asked))
 
 
 def linear_part(model: Model) -> TorchModel:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from seqserve.forecaster.backtest.rolling import Backtest
-from seqserve.forecaster.backtest.scores import Tally
+from seqserve.evaluate.backtest import Backtest
+from seqserve.evaluate.metrics import Tally
 from seqserve.routes.task import Scores
 
 PEERS = {"auto_theta": "AutoTheta", "auto_ets": "AutoETS"}  # by their names in published.csv

@@ -9,6 +9,7 @@ from seqserve.cli.evaluate import describe
 from seqserve.cli.flags import File, with_flags
 from seqserve.core.console import results
 from seqserve.core.errors import InputError
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model import load
 
@@ -126,7 +127,7 @@ def train(
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
-        scores = model.task.read_holdout(test, reading).score(model)
+        scores = read_holdout(model.task, test, reading).score(model)
         results.print(describe(scores | {"precision": model.session.precision}))
 
 

@@ -13,9 +13,10 @@ from seqserve.comparison import Trial, compare_unlearned
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.evaluate.assessment import Holdout
 from seqserve.model import Model, load
 from seqserve.promotion import promote
-from seqserve.routes.task import Holdout, Runner, Scores
+from seqserve.routes.task import Runner, Scores
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.manifest import Manifest
 from seqserve.runtime.releases import read_releases

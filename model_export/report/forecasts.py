@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from seqserve.core.arrays import Floats, Tensors
-from seqserve.forecaster.backtest.rolling import Backtest, Hindcasts
+from seqserve.evaluate.backtest import Backtest, Hindcasts
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.holidays import HOLIDAY_NAME
 from seqserve.forecaster.trained import MEDIAN, TrainedTask

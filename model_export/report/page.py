@@ -12,13 +12,12 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor, nn
 
-from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout
-from seqserve.encoder.classify.set_scores import LabelSetHoldout
 from seqserve.encoder.classify.task import ClassifierTask
-from seqserve.encoder.regress.holdout import NumericHoldout
-from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.evaluate.assessment import Holdout
+from seqserve.evaluate.backtest import Backtest
+from seqserve.evaluate.items import ItemHoldout, LabelledHoldout, LabelSetHoldout, NumericHoldout
 from seqserve.model import Model
-from seqserve.routes.task import Holdout, Task
+from seqserve.routes.task import Task
 from seqserve.runtime.manifest import Manifest, Precision
 from seqserve.runtime.plan import Rows
 

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from seqserve.encoder.classify.holdout import LabelledHoldout
-from seqserve.encoder.classify.scores import Outcome, class_scores
-from seqserve.encoder.classify.set_scores import LabelSetHoldout
-from seqserve.encoder.regress.holdout import NumericHoldout
+from seqserve.evaluate.items import LabelledHoldout, LabelSetHoldout, NumericHoldout
+from seqserve.evaluate.metrics import Outcome, class_scores
 from seqserve.model import Model
 from seqserve.routes.task import Task
 

@@ -8,7 +8,7 @@ import torch
 from seqserve.core.arrays import Floats, Tensors
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel
-from seqserve.forecaster.backtest.rolling import Backtest, Spans
+from seqserve.evaluate.backtest import Backtest, Spans
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.labelled import Example
 from seqserve.runtime.bundle import Bundle

@@ -15,11 +15,19 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import cell, progress
 from seqserve.core.errors import InputError, brief
-from seqserve.encoder.classify.holdout import ItemHoldout, LabelledHoldout, order_labels
-from seqserve.encoder.classify.scores import Outcome
-from seqserve.encoder.classify.set_scores import LabelSetHoldout, SetOutcome, membership
-from seqserve.encoder.regress.holdout import Estimated, NumericHoldout, parse_targets
 from seqserve.encoder.regress.task import INTERVAL_LEVEL, Target
+from seqserve.evaluate.items import (
+    Estimated,
+    ItemHoldout,
+    LabelledHoldout,
+    LabelSetHoldout,
+    NumericHoldout,
+    SetOutcome,
+    membership,
+    order_labels,
+    parse_targets,
+)
+from seqserve.evaluate.metrics import Outcome
 from seqserve.io.cells import unify
 from seqserve.io.label_sets import join_labels, split_labels
 from seqserve.routes.task import Scores

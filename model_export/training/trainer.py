@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from seqserve.core.arrays import Array
-from seqserve.encoder.classify.judging import item_digests
+from seqserve.evaluate.answers import item_digests
+from seqserve.evaluate.assessment import Holdout
 from seqserve.io.options import Reading, Source
-from seqserve.routes.task import Holdout, Runner, Task
+from seqserve.routes.task import Runner, Task
 from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
 from seqserve.served import open_served
 

@@ -14,11 +14,12 @@ import numpy as np
 from .core.arrays import Array, Floats
 from .core.console import aligned, cell
 from .core.errors import InputError
+from .evaluate.assessment import Comparable, Entrant, Holdout
+from .evaluate.scoring import judge_of
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Reading, Source
 from .model import Model, load
-from .routes.assessment import Comparable, Entrant, judge_of
-from .routes.task import Holdout, Runner, Scores
+from .routes.task import Runner, Scores
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.plan import Plan, Result
 

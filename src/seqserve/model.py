@@ -10,11 +10,11 @@ import numpy as np
 
 from .core.errors import InputError
 from .core.record import validated
+from .evaluate.assessment import Assessment
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Source, is_table
 from .pipeline import Pipeline
 from .routes.answers import WarningSummary
-from .routes.assessment import Assessment
 from .routes.task import Scores
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.packing import PackedBundle
@@ -159,9 +159,12 @@ class Model(Pipeline):
         return same_kind(self.assess_data(data, keywords).rows(spelled=False), data)
 
     def assess_data(self, data: Data, keywords: Mapping[str, Any]) -> Assessment:
-        route = self.scored_route(keywords)
+        from .evaluate.scoring import assess, choose_route
+
+        route = choose_route(self, keywords)
         evaluation, reading = split_keywords(keywords, route.evaluation)
-        return self.assess(route, as_source(data, self.task.answer_column), reading, evaluation)
+        source = as_source(data, self.task.answer_column)
+        return cast(Assessment, assess(self, route, source, reading, evaluation))
 
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any

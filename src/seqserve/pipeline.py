@@ -10,7 +10,6 @@ from .core.items import Inputs
 from .io.options import Reading, Source
 from .registry import routes_for
 from .routes.answers import SKIP_ADVICE, Answer, Answers
-from .routes.assessment import Assessment, assess
 from .routes.route import Options, Route
 from .routes.task import open_task
 from .runtime.bundle import Bundle
@@ -44,15 +43,6 @@ class Pipeline:
             kind = self.task.serves
             raise InputError(f"{self.bundle.name} is a {kind}. Call `{self.task.route}` instead.")
         return self.routes[name]
-
-    def scored_route(self, flags: Iterable[str]) -> Route:
-        """The main route, unless one of these flags belongs to another of its routes alone."""
-        others = set(flags) - self.main_route.evaluation.model_fields.keys()
-        owners = (r for r in self.routes.values() if others & r.evaluation.model_fields.keys())
-        return next(owners, self.main_route)
-
-    def assess(self, route: Route, source: Source, reading: Reading, asked: object) -> Assessment:
-        return assess(route, route.reader(self.task).read_holdout(source, reading, asked), self)
 
     def reply(self, route: Route, records: list[Answer]) -> dict[str, Any]:
         bundle = self.bundle

@@ -16,8 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from .core.arrays import Array, Floats
 from .core.console import quietly
-from .encoder.classify.holdout import class_probabilities
-from .encoder.regress.holdout import estimates
+from .evaluate.items import class_probabilities, estimates
 from .io.arguments import as_source
 from .io.cells import label_text
 from .io.options import Reading

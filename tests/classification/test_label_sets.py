@@ -9,6 +9,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.label_sets import split_labels
 from seqserve.io.options import Reading
 from seqserve.io.texts import read_labelled_texts
@@ -78,7 +79,7 @@ def test_series_with_a_column_for_each_label(tmp_path):
         tiny.train("classifier", table, tmp_path / "m", "--multi-label", "--epochs", 6)
     )
     assert list(model.predict(table[:4])["labels"]) == ["", "spike", "hum", "hum|spike"]
-    assert model.task.read_holdout(table, Reading()).score(model)["macro_f1"] > 0.95
+    assert read_holdout(model.task, table, Reading()).score(model)["macro_f1"] > 0.95
     recording = table.iloc[[2, 3, 0], 2:].to_numpy().ravel()
     (answer,) = model.classify([recording], window=48, stride=48)["predictions"]
     runs = [(each["label"], each["start"], each["end"]) for each in answer["segments"]]

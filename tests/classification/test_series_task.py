@@ -10,7 +10,8 @@ from seqserve import InputError, load
 from seqserve.cli.evaluate import describe
 from seqserve.encoder.classify.options import ClassifyOptions
 from seqserve.encoder.classify.route import CLASSIFY
-from seqserve.encoder.classify.scores import Outcome
+from seqserve.evaluate.metrics import Outcome
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
@@ -109,7 +110,7 @@ def test_an_explanation_covers_the_item_in_small_runs(model):
 
 
 def test_scores_do_not_depend_on_the_batch_size(model, series_bundle):
-    items = model.task.read_holdout(series_bundle.with_suffix(".csv"), Reading()).items
+    items = read_holdout(model.task, series_bundle.with_suffix(".csv"), Reading()).items
     together = answers(model, items)
     assert len(together) == 40
     assert together == [answers(model, [item])[0] for item in items]

@@ -11,8 +11,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.backtest import rolling
-from seqserve.forecaster.backtest.scores import Tally
+from seqserve.evaluate import backtest as rolling
+from seqserve.evaluate.metrics import Tally
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.options import Backtesting
 from seqserve.io.options import Reading
 from tests.released.test_bundles import assert_close
@@ -137,7 +138,7 @@ def test_the_worst_windows_come_first(sales_model, tmp_path):
     table = sales()
     table.loc[150, "sales"] = 1000
     table.to_csv(file := tmp_path / "spike.csv", index=False)
-    holdout = sales_model.task.read_holdout(file, Reading(), Backtesting(split="100,0,60"))
+    holdout = read_holdout(sales_model.task, file, Reading(), Backtesting(split="100,0,60"))
     assert [each.max() == 1000 for each in holdout.worst(sales_model, 2).actual] == [True, False]
 
 

@@ -12,8 +12,8 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.core.seasons import usual_season
-from seqserve.forecaster.backtest.baselines import croston
-from seqserve.forecaster.backtest.scores import DECILES
+from seqserve.evaluate.baselines import croston
+from seqserve.evaluate.metrics import DECILES
 from seqserve.forecaster.quantiles import moments, sum_over_horizon
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset

@@ -17,6 +17,7 @@ from seqserve import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel, offsets_of
 from seqserve.core.windows import Windows
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.split import training_cuts
 from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.io.options import Reading
@@ -108,7 +109,7 @@ def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
     assert all(torch.equal(tensor, weights[1][name]) for name, tensor in weights[0].items())
 
     model = seqserve.load(shops_bundle)
-    backtests = [model.task.read_holdout(each.with_suffix(".csv"), Reading()) for each in folders]
+    backtests = [read_holdout(model.task, each.with_suffix(".csv"), Reading()) for each in folders]
     original, altered = (each.forecast(model, each.windows) for each in backtests)
     windows = altered.windows
     untouched = windows.panel.values[windows.origins - 1, 0] < 1e6

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import seqserve
-from seqserve.encoder.classify.holdout import LabelledHoldout
+from seqserve.evaluate.items import LabelledHoldout
 from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
 from seqserve.model_export.export.rewrite import rewritten

@@ -15,6 +15,7 @@ import seqserve
 from seqserve import InputError
 from seqserve.encoder.classify.image.files import read_pixels
 from seqserve.encoder.classify.image.probes import draw
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from tests.checkpoints import scramble
@@ -96,7 +97,7 @@ def test_a_folder_for_each_class_is_scored(model, tmp_path):
         picture.save(tmp_path / name)
     (tmp_path / "Tabby_cat" / "._a.png").write_bytes(b"a resource fork")
     task = seqserve.load(model).task
-    assert task.read_holdout(tmp_path, Reading()).labels == ["tabby, tabby cat", "crane (1)"]
+    assert read_holdout(task, tmp_path, Reading()).labels == ["tabby, tabby cat", "crane (1)"]
     (images,) = next(task.read(tmp_path, Reading())).groups
     assert [images.id(index) for index in range(2)] == ["Tabby_cat/a.PNG", "crane (1)/b.png"]
 

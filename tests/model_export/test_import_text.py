@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import seqserve
 from seqserve import InputError
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from seqserve.model_export.export.verify import run_torch
@@ -87,7 +88,7 @@ def test_distilbert_from_the_hub(tmp_path, data):
     assert_agrees(DISTILBERT, tmp_path / "sentiment", CORPUS)
 
     model = seqserve.load(tmp_path / "sentiment")
-    holdout = model.task.read_holdout(data / "text/sst2/dev.tsv", Reading())
+    holdout = read_holdout(model.task, data / "text/sst2/dev.tsv", Reading())
     assert holdout.score(model)["accuracy"] >= 0.907
     together = model.classify(holdout.items[:32])["predictions"]
     assert together == [model.classify([item])["predictions"][0] for item in holdout.items[:32]]

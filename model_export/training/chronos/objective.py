@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError
-from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.evaluate.backtest import Backtest
 from seqserve.forecaster.chronos import ChronosTask
 
 from ...graph.framing.chronos import ChronosFraming

@@ -10,8 +10,8 @@ import numpy as np
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.forecaster.backtest.judge import digest_steps
-from seqserve.forecaster.backtest.rolling import Backtest, Spans
+from seqserve.evaluate.backtest import Backtest, Spans
+from seqserve.evaluate.forecasts import digest_steps
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.options import Training
 from seqserve.io.options import Reading, Source

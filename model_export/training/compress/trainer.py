@@ -14,9 +14,10 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, brief
 from seqserve.core.items import Inputs
-from seqserve.encoder.classify.holdout import LabelledHoldout, order_labels, respell
 from seqserve.encoder.classify.task import ClassifierTask
 from seqserve.encoder.classify.text.task import TextTask
+from seqserve.evaluate.items import LabelledHoldout, order_labels, respell
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model import Model, load
 from seqserve.routes.task import Task
@@ -69,7 +70,7 @@ def open_teacher(path: Path) -> Model:
 
 def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldout:
     """Reads labelled items, with the labels spelled as the teacher spells them."""
-    found, known = teacher.task.read_holdout(file, reading), teacher.task.contract.labels
+    found, known = read_holdout(teacher.task, file, reading), teacher.task.contract.labels
     assert isinstance(found, LabelledHoldout)
     labels = respell(found.labels, known)
     if unknown := order_labels(set(labels) - set(known)):

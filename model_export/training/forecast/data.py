@@ -10,7 +10,7 @@ from seqserve.core.errors import InputError, brief
 from seqserve.core.panel import Columns, Panel
 from seqserve.core.seasons import usual_season
 from seqserve.core.windows import last_origins
-from seqserve.forecaster.backtest.rolling import Backtest, Spans, stride_within
+from seqserve.evaluate.backtest import Backtest, Spans, stride_within
 from seqserve.forecaster.checks import check_magnitudes
 from seqserve.forecaster.covariates import is_given, static_values
 from seqserve.forecaster.history import without_launch_zeros, without_missing_codes

@@ -12,8 +12,8 @@ import torch
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.forecaster.backtest.judge import digest_steps
-from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.evaluate.backtest import Backtest
+from seqserve.evaluate.forecasts import digest_steps
 from seqserve.forecaster.options import Training
 from seqserve.forecaster.split import Cuts
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask

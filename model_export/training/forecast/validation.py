@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from seqserve.core.errors import BundleError, InputError
-from seqserve.forecaster.backtest.baselines import DESCRIPTIONS
-from seqserve.forecaster.backtest.rolling import Backtest
+from seqserve.evaluate.backtest import Backtest
+from seqserve.evaluate.baselines import DESCRIPTIONS
 from seqserve.forecaster.task import ForecastTask
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.model import load

@@ -8,7 +8,7 @@ from seqserve.core.arrays import Array, Floats
 from seqserve.core.errors import InputError
 from seqserve.core.panel import Panel, ranges
 from seqserve.core.segments import largest_sizes, mean_ranges
-from seqserve.forecaster.backtest.scores import seasonal_errors
+from seqserve.evaluate.metrics import seasonal_errors
 from seqserve.forecaster.split import Cuts
 
 

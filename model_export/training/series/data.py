@@ -13,8 +13,8 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
 from seqserve.core.segments import LARGEST
-from seqserve.encoder.classify.holdout import respell
 from seqserve.encoder.classify.series.scaling import Statistics
+from seqserve.evaluate.items import respell
 from seqserve.io.labelled import Example, read_for_training
 from seqserve.io.options import Reading, Source
 from seqserve.io.table import listed

@@ -22,7 +22,6 @@ from ..io.formats.streams import list_files
 from ..io.options import Reading, Source
 from ..io.table import listed
 from ..routes.answers import Answers
-from ..routes.assessment import Assessment
 from ..routes.task import Runner, Scores
 from .answers import Findings
 from .baselines import rolling_z, seasonal_naive
@@ -37,7 +36,7 @@ Detections = dict[str, Labelled]  # of one series: the model's, then each baseli
 
 
 @dataclass
-class WindowResults(Assessment):
+class WindowResults:
     level: float
     series: list[Detections] = field(default_factory=list)
     found: list[tuple[Path, Findings]] = field(default_factory=list)  # of those series, in order
@@ -59,6 +58,9 @@ class WindowResults(Assessment):
             "steps": sum(len(each.scores) for each in own),
             "windows": sum(len(each.windows) for each in own),
         }
+
+    def details(self) -> Scores:
+        return {}
 
     def rows(self, *, spelled: bool) -> Iterator[pa.Table]:
         """Those of `seqserve anomalies`, with their file and whether a window holds them."""

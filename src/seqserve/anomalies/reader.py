@@ -4,14 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..core.errors import InputError
 from ..core.items import Inputs
 from ..core.panel import Panel
 from ..forecaster.items import parse_histories
 from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..routes.task import Reader
-from .options import Labelling
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,3 @@ class HistoryReader(Reader):
         if items := request_items(source, reading.encoding):
             return self.parse_in_pieces(items)
         return read_series(source, reading, self.spec.columns, self.spec.frequency, repeats=True)
-
-    def read_holdout(
-        self, source: Source, reading: Reading, evaluation: Labelling | None = None
-    ) -> WindowTest:
-        if evaluation is None or evaluation.windows is None:
-            raise InputError("Name the labelled anomalies with --windows FILE.")
-        return WindowTest(self, source, reading, evaluation.windows, evaluation.level)

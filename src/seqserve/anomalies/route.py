@@ -82,6 +82,5 @@ ANOMALIES = Route(
     reader=HistoryReader,
     command="anomalies",
     evaluation=Labelling,
-    judge="anomalies.evaluation",
     plotter="anomalies.plot:save_plot",
 )

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from ..core.console import aligned, cell, results
+from ..evaluate.scoring import assess, choose_route
 from ..io.options import Reading
 from ..io.output_files import replacing
 from ..model import load
@@ -39,13 +40,13 @@ def evaluate(
 ) -> None:
     """Score a model on a file, beside baselines. A forecaster is run from rolling origins."""
     loaded = load(model, device=device, precision=precision)
-    route, why = loaded.scored_route(given), f"{model} is a {loaded.task.serves}."
+    route, why = choose_route(loaded, given), f"{model} is a {loaded.task.serves}."
     if route is not loaded.main_route:
         why = f"This scores `{route.name}`."
     evaluation = EVALUATION.applied(route.evaluation, given, why)
     format = output and choose_format(output)
     check_apart(output, file, given.get("test"))
-    assessment = loaded.assess(route, file, reading, evaluation)
+    assessment = assess(loaded, route, file, reading, evaluation)
     if output and format:
         with replacing(output) as stream:
             format.write(stream, assessment.rows(spelled=format.spelled))

@@ -67,7 +67,6 @@ FORECAST = Route(
     reply_numbers=reply_numbers,
     plan=plan,
     evaluation=Backtesting,
-    judge="forecaster.backtest.judge",
     plotter="forecaster.plot:save_plot",
     figure="forecaster.plot:figure_of",
     totaller="forecaster.totals:with_totals",

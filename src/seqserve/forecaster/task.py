@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,13 +15,9 @@ from ..routes.task import Task
 from ..runtime.plan import Rows, Runs, blocks
 from .checks import check_windows
 from .items import parse_histories
-from .options import MAX_HORIZON, Backtesting
+from .options import MAX_HORIZON
 from .quantiles import interpolate_levels, moments, sum_over_horizon
 from .spec import Extras, ForecasterSpec
-
-if TYPE_CHECKING:
-    from .backtest.rolling import Backtest
-
 
 NO_EXTRAS = Extras()
 
@@ -139,13 +134,6 @@ class ForecastTask(Task):
         has_future = reading.future or reading.future_file or covariates
         keep = spec.context + 1 + (MAX_HORIZON if has_future else 0)
         return read_series(source, reading, spec.columns, spec.frequency, keep)
-
-    def read_holdout(
-        self, source: Source, reading: Reading, evaluation: Backtesting | None = None
-    ) -> "Backtest":
-        from .backtest.parts import read_backtest
-
-        return read_backtest(source, reading, evaluation or Backtesting(), self.spec)
 
 
 def never_negative(windows: Windows) -> Array:

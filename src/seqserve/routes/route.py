@@ -68,7 +68,6 @@ class Route:
     reader: Callable[[Any], Reader] = lambda task: task  # what reads its items, given the task
     command: str = "predict"  # the one that has its options as flags
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
-    judge: str | None = None  # a module under `routes` that is an `assessment.Judge`
     plotter: str | None = None  # `module:function` under `routes`, that draws answers to a path
     figure: str | None = None  # likewise: from pieces of answers and some ids to a figure
     totaller: str | None = None  # likewise: it answers pieces, then adds a piece of their sums

@@ -41,22 +41,6 @@ class Runner(Protocol):
     def run(self, plan: Plan[Result]) -> Result: ...
 
 
-class Holdout(ABC):
-    """Items whose right answers are known."""
-
-    @abstractmethod
-    def sample(self, task: "Task", count: int) -> list[Rows]:
-        """The graph's inputs for at most `count` items, spread over the whole: a row each."""
-
-    @abstractmethod
-    def score(self, model: Runner) -> Scores:
-        """What `evaluate --json` prints: the scores, with the baselines beside them."""
-
-    @abstractmethod
-    def harm(self, fp32: Scores, int8: Scores) -> str | None:
-        """How INT8 is measurably worse, as in "accuracy falls from 0.95 to 0.91", or None."""
-
-
 class Reader(ABC):
     """Turns lists and tables into a route's inputs."""
 
@@ -93,10 +77,6 @@ class Reader(ABC):
         """A table that stands for a request's list, so that its items come as the list's would."""
         return self.read(table, Reading(**self.stepping.steps()))
 
-    @abstractmethod
-    def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Any:
-        """What the route's judge scores. `evaluation` is the route's, or None for the defaults."""
-
 
 class Task(Reader):
     """Reads items for one kind of model. Training, the commands and the service all use it."""
@@ -115,10 +95,6 @@ class Task(Reader):
 
     def save(self, folder: Path) -> None:
         """Writes the files that `__init__` reads."""
-
-    @abstractmethod
-    def read_holdout(self, source: Source, reading: Reading, evaluation: Any = None) -> Holdout:
-        """A task's own also calibrates and checks its export."""
 
     @abstractmethod
     def probes(self) -> list[object]:

@@ -172,5 +172,4 @@ CLASSIFY = Route(
     answer_schema=Prediction,
     reply_numbers=reply_numbers,
     plan=plan,
-    judge="encoder.classify.judging",
 )

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.arrays import Array, Tensors
 from ...core.errors import InputError
 from ...core.items import Inputs, Items
-from ...routes.task import Holdout, Task
+from ...routes.task import Task
 from ...runtime.plan import Rows
 from .explain import Occlusion
 from .options import ClassifyOptions, WindowOptions
@@ -72,15 +72,6 @@ class ClassifierTask(Task):
             raise InputError("`window`, `stride` and `normal` are for sequences and texts.")
         groups = (self.encode(items, options) for items in inputs.groups)
         return [encoded for encoded in groups if len(encoded.items)]
-
-    def holdout(self, items: Sequence[object], labels: Sequence[str]) -> Holdout:
-        """For items and the cells of their label column."""
-        from .holdout import LabelledHoldout
-        from .set_scores import LabelSetHoldout
-
-        if self.contract.thresholds:
-            return LabelSetHoldout(items, labels)
-        return LabelledHoldout(items, labels)
 
     def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
         """The first row of each item that passes its checks, by rising place in the roster."""

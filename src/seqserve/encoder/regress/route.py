@@ -60,5 +60,4 @@ REGRESS = Route(
     answer_schema=Estimate,
     reply_numbers=reply_numbers,
     plan=plan,
-    judge="encoder.regress.judge",
 )

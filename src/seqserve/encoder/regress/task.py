@@ -1,17 +1,11 @@
 """What turns a classifier's task into a regressor's: the same items, and one output."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
 import numpy as np
 from pydantic import PositiveFloat
 
 from ...core.arrays import Floats
 from ...core.record import Record
 from ..classify.task import ClassifierTask
-
-if TYPE_CHECKING:
-    from .holdout import NumericHoldout
 
 INTERVAL_LEVEL = 0.9
 
@@ -48,8 +42,3 @@ class RegressorTask(ClassifierTask):
 
     serves = "regressor"
     route = "regress"
-
-    def holdout(self, items: Sequence[object], labels: Sequence[str]) -> "NumericHoldout":
-        from .holdout import NumericHoldout, parse_targets
-
-        return NumericHoldout(items, parse_targets(labels))

@@ -16,8 +16,6 @@ from ....core.record import Record
 from ....io.formats.streams import list_files
 from ....io.options import Reading, Source
 from ....io.request_items import parse_items
-from ....routes.task import Holdout
-from ..holdout import LabelledHoldout
 from ..options import ClassifyOptions
 from ..task import ClassifierTask, Encoded
 from .files import SUFFIXES, read_pixels
@@ -79,26 +77,6 @@ class ImageTask(ClassifierTask):
         if source.is_dir():
             return self.parse_in_pieces(find_images(source).values())
         return self.parse_in_pieces([{"image": source, "id": source.name}])
-
-    def read_holdout(self, source: Source, reading: Reading, evaluation: object = None) -> Holdout:
-        if not isinstance(source, Path):
-            raise InputError("This model takes images, not a table. Give a folder of them.")
-        found = find_images(source) if source.is_dir() else {}
-        items = {file: item for file, item in found.items() if len(file.parts) > 1}
-        if not items:
-            raise InputError(
-                f"{source} has no images in class folders. Put each class's files in a folder "
-                "named after the class."
-            )
-        labels = [self.full_label(file.parts[0]) for file in items]
-        return LabelledHoldout(list(items.values()), labels)
-
-    def full_label(self, name: str) -> str:
-        """ImageNet's labels list synonyms, as in "tabby, tabby cat". A folder may name one."""
-        labels = self.contract.labels
-        wanted = name.replace("_", " ").casefold()
-        found = [label for label in labels if wanted in label.casefold().split(", ")]
-        return found[0] if len(found) == 1 and name not in labels else name
 
 
 def find_images(folder: Path) -> dict[Path, dict[str, object]]:

@@ -10,7 +10,6 @@ from ....core.errors import InputError
 from ....core.items import Inputs
 from ....io.options import Reading, Source
 from ....io.sequences import parse_sequences, select_channels
-from ....routes.task import Holdout
 from ..options import ClassifyOptions, WindowOptions
 from ..task import ClassifierTask, Encoded
 from .contract import SeriesContract
@@ -93,17 +92,6 @@ class SeriesTask(ClassifierTask):
         for panel, rate, stamps in read_whole(source, reading, self.expected()):
             signals = Signals.of(panel, sample_rate=rate, stamps=stamps)
             yield Inputs(panel.roster, [signals])
-
-    def read_holdout(self, source: Source, reading: Reading, evaluation: object = None) -> Holdout:
-        from ....io.labelled import read_for_model
-
-        items: list[object] = []
-        labels: list[str] = []
-        for panel, given in read_for_model(source, reading, self.expected(), labelled=True):
-            each_series = enumerate(np.split(panel.values, panel.stops[:-1]))
-            items += ({"values": values, "id": panel.id(index)} for index, values in each_series)
-            labels += given or ()
-        return self.holdout(items, labels)
 
 
 def plain_values(values: Floats) -> list[Any]:

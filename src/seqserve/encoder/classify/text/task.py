@@ -9,12 +9,10 @@ import numpy as np
 from pydantic import PositiveInt
 from tokenizers import Tokenizer
 
-from ....core.console import progress
 from ....core.errors import InputError, brief
 from ....core.items import Inputs, Roster, Texts
 from ....io.options import Reading, Source
 from ....io.request_items import parse_items
-from ....routes.task import Holdout
 from ..head import HeadContract
 from ..options import ClassifyOptions, WindowOptions
 from ..task import ClassifierTask, Encoded
@@ -79,21 +77,6 @@ class TextTask(ClassifierTask):
         from ....io.texts import read_texts  # Arrow loads only when a table is read
 
         return (Inputs(texts.roster, [texts]) for texts in read_texts(source, reading))
-
-    def read_holdout(self, source: Source, reading: Reading, evaluation: object = None) -> Holdout:
-        from ....io.label_sets import join_labels, split_labels
-        from ....io.texts import read_labelled_texts
-
-        known, multi_label = self.contract.labels, bool(self.contract.thresholds)
-        texts = read_labelled_texts(source, reading, multi_label=multi_label, known=known)
-        progress.print("\n".join(texts.notes))
-        sets = [split_labels(cell) if multi_label else [cell] for cell in texts.labels]
-        by_number = {str(place): label for place, label in enumerate(known)}
-        numbered = self.contract.numbered and set(chain(*sets)) <= by_number.keys() - set(known)
-        if numbered:
-            progress.print(f"The labels count from 0 through {brief(list(known))}.")
-            sets = [[by_number[label] for label in each] for each in sets]
-        return self.holdout(texts.items, list(map(join_labels if multi_label else "".join, sets)))
 
 
 def parse_text(item: object) -> tuple[str, str]:

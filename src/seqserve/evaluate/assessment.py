@@ -4,18 +4,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
-from ..io.options import Reading, Source
+from ..routes.task import Runner, Scores, Task
 from ..runtime.bundle import Bundle
-from .route import Route
-from .task import Holdout, Runner, Scores, Task
+from ..runtime.plan import Rows
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+
+class Holdout(ABC):
+    """Items whose right answers are known."""
+
+    @abstractmethod
+    def sample(self, task: "Task", count: int) -> list[Rows]:
+        """The graph's inputs for at most `count` items, spread over the whole: a row each."""
+
+    @abstractmethod
+    def score(self, model: Runner) -> Scores:
+        """What `evaluate --json` prints: the scores, with the baselines beside them."""
+
+    @abstractmethod
+    def harm(self, fp32: Scores, int8: Scores) -> str | None:
+        """How INT8 is measurably worse, as in "accuracy falls from 0.95 to 0.91", or None."""
 
 
 class Assessment:
@@ -80,38 +94,6 @@ class SharedRows:
     holdouts: Sequence[Holdout]
     notes: list[str]  # on which models may have trained on them
     trained_on: list[str]  # the models that are known to have
-
-
-class Judge(Protocol):
-    """The module that a route names as its `judge`.
-
-    Only main routes are compared. For another it is enough that `assess` gives an `Assessment`.
-    """
-
-    def assess(self, holdout: Holdout, model: Runner) -> Comparable: ...
-
-    def read_shared(
-        self, entrants: Sequence[Entrant], source: Source, reading: Reading, evaluation: Any
-    ) -> SharedRows:
-        """Reads the rows that no model has learned, or if there are none, all of them."""
-
-    def assess_unlearned(
-        self, holdout: Any, candidate: Runner, served: Runner, bundle: Bundle, learned: Array | None
-    ) -> tuple[list[Comparable], float]:
-        """Assesses both on a trainer's holdout, less what `bundle` and `learned` recognise.
-
-        Gives `served` first, and the share of the rows that is left. With no rows, gives neither.
-        """
-
-
-def judge_of(route: Route) -> Judge:
-    if not route.judge:
-        raise InputError(f"The answers of `{route.name}` cannot be compared. Use `evaluate`.")
-    return cast(Judge, resolve_name(f"seqserve.{route.judge}"))
-
-
-def assess(route: Route, holdout: Holdout, model: Runner) -> Assessment:
-    return judge_of(route).assess(holdout, model) if route.judge else Assessment(holdout, model)
 
 
 def as_records(columns: Mapping[str, Array | Sequence[Any]]) -> list[Scores]:

@@ -1,4 +1,4 @@
-"""Rolling-origin backtests, beside simple baselines."""
+"""A backtest's scores in plain sentences."""
 
 import math
 from collections.abc import Iterator
@@ -8,18 +8,77 @@ from typing import cast
 
 import numpy as np
 
-from ...core.arrays import Array, Floats
-from ...core.errors import InputError
-from ...core.panel import Panel, ranges
-from ...core.windows import Windows
-from ...routes.task import Holdout, Runner, Scores, Task
-from ...runtime.plan import Plan, Rows
-from ..checks import check_magnitudes
-from ..history import examine_histories
-from ..spec import Extras, Forecaster
-from .baselines import baselines_for
-from .scores import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors
-from .verdicts import verdicts
+from ..core.arrays import Array, Floats
+from ..core.console import progress
+from ..core.errors import InputError
+from ..core.panel import Panel, ranges
+from ..core.seasons import usual_season
+from ..core.windows import Windows, last_origins
+from ..forecaster.checks import check_magnitudes
+from ..forecaster.history import examine_histories, without_missing_codes
+from ..forecaster.options import Backtesting
+from ..forecaster.spec import Extras, Forecaster, ForecasterSpec
+from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
+from ..io.options import Reading, Source
+from ..io.series.reading import Dataset, read_dataset
+from ..routes.task import Runner, Scores, Task
+from ..runtime.plan import Plan, Rows
+from .assessment import Holdout
+from .baselines import DESCRIPTIONS, baselines_for
+from .metrics import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors
+
+ERRORS = ("mse", "mae", "mase")
+LARGE_BIAS = 0.1  # of the actual values' sum
+LEAST_COVERAGE, MOST_COVERAGE = 0.7, 0.9
+FEWEST_STEPS = 50  # with fewer, an exact band often falls outside those
+
+
+def verdicts(scores: Scores, baselines: dict[str, Scores], steps: int) -> list[str]:
+    """`steps` counts those of all the forecasts."""
+    losses = [loss(scores, theirs, DESCRIPTIONS[name]) for name, theirs in baselines.items()]
+    won = "The model is no worse than any baseline in MSE, MAE and MASE."
+    found = list(filter(None, losses)) or [won]
+    return found + list(
+        filter(None, [bias(scores), band(scores) if steps >= FEWEST_STEPS else None])
+    )
+
+
+def loss(scores: Scores, theirs: Scores, baseline: str) -> str | None:
+    lost = [
+        f"{key.upper()} {scores[key]:.4g} against {theirs[key]:.4g}"
+        for key in ERRORS
+        if scores[key] is not None and scores[key] > theirs[key]
+    ]
+    if not lost:
+        return None
+    message = f"The model loses to {baseline}: {', '.join(lost)}."
+    if scores["mean_mse"] <= theirs["mse"] < scores["mse"]:
+        message += f" The model's `mean` has the lower MSE, {scores['mean_mse']:.4g}."
+    return message
+
+
+def bias(scores: Scores) -> str | None:
+    of_points, of_means = scores["bias"], scores["mean_bias"]
+    if of_points is None or max(abs(of_points), abs(of_means)) <= LARGE_BIAS:
+        return None
+
+    def off(share: float) -> str:
+        return f"{abs(share):.0%} too {'high' if share > 0 else 'low'}"
+
+    message = f"Added up, the forecasts are {off(of_points)}, and their means {off(of_means)}."
+    if abs(of_means) < abs(of_points):
+        message += " To add forecasts up, ask for `mean` (--mean)."
+    return message
+
+
+def band(scores: Scores) -> str | None:
+    held = f"The 80% band held {scores['coverage']:.0%} of the values"
+    if scores["coverage"] < LEAST_COVERAGE:
+        return f"{held}: it is too narrow."
+    if scores["coverage"] > MOST_COVERAGE:
+        return f"{held}: it is too wide, or many lie on its edge, as zeros do."
+    return None
+
 
 VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channels
 CANDIDATES = 500  # for the worst forecasts
@@ -195,3 +254,90 @@ def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecas
     while math.gcd(stride, season) > 1:
         stride += 1
     return stride
+
+
+def read_backtest(
+    source: Source, reading: Reading, asked: Backtesting, spec: ForecasterSpec
+) -> Backtest:
+    dataset = read_test_data(source, reading, asked, spec)
+    progress.print(dataset.describe())
+    return backtest_of(dataset, reading, asked, spec)
+
+
+def read_test_data(
+    source: Source, reading: Reading, asked: Backtesting, spec: ForecasterSpec
+) -> Dataset:
+    if asked.test is not None and asked.split:
+        raise InputError("--test is the test part, so it takes no --split. Leave one out.")
+    dataset = read_dataset(source, reading, spec.columns, spec.frequency, asked.test)
+    return replace(dataset, panel=without_missing_codes(dataset.panel))
+
+
+def backtest_of(
+    dataset: Dataset,
+    reading: Reading,
+    asked: Backtesting,
+    spec: ForecasterSpec,
+    spans: Spans | None = None,
+) -> Backtest:
+    """`spans` stand in for those that the split or the model's training would choose."""
+    panel, notes = dataset.panel, list[str]()
+    if dataset.test_starts is None:
+        horizon = asked.horizon or spec.horizon
+        spans = spans or test_spans(panel, asked.split, horizon, spec.seen, notes)
+    else:
+        spans = Spans(dataset.test_starts, dataset.test_starts, panel.stops)
+        longest = int((spans.stops - spans.starts).max())
+        horizon = asked.horizon or (min(longest, spec.horizon) if spec.columns else longest)
+    whole = (spans.starts > panel.starts) & (spans.stops - spans.starts >= horizon)
+    if not whole.any():
+        raise InputError(
+            f"No series has {horizon} steps to forecast after some history. Shorten --horizon, "
+            "or give a longer test part with --split."
+        )
+    if not whole.all():
+        notes.append(f"{np.count_nonzero(~whole)} series were too short to test.")
+        rows = spans.trained, spans.starts, spans.stops
+        spans = Spans(*(np.where(whole, each, panel.starts) for each in rows))
+    same_steps = panel.frequency == spec.frequency
+    season = asked.season or (same_steps and spec.season) or usual_season(panel, spans.starts)
+    stride = reading.stride or stride_within(panel, spans, horizon, season, spec.backtest_forecasts)
+    return Backtest(
+        panel,
+        spans,
+        spec.context,
+        horizon,
+        season,
+        stride,
+        asked.scaled,
+        notes,
+        asked.allow_negative,
+    )
+
+
+def test_spans(
+    panel: Panel, split: str | None, horizon: int, seen: TrainedRows | None, notes: list[str]
+) -> Spans:
+    """The split's test part; else what training left of this file; else the end of each series."""
+    stops = last_origins(panel)
+    if seen and seen.fingerprint != fingerprint(panel):
+        seen = None
+    unseen = int(stops[0]) - seen.steps if seen else 0  # steps of the first series
+    if not split and seen and seen.split and parse_split(seen.split)[2] > 0 and unseen > 0:
+        split = seen.split
+        notes.append(
+            f"This is the test part of the split {split}, which the model was trained with."
+        )
+    if split:
+        cuts = cut(panel, split)
+        spans = Spans(cuts.train, cuts.validation, cuts.test)
+    else:
+        shares = (VALIDATION_SHARE * (stops - panel.starts)).astype(np.int64).clip(horizon)
+        starts = np.maximum(stops - (unseen if unseen >= horizon else shares), panel.starts)
+        spans = Spans(starts, starts, stops)
+    if seen and spans.starts[0] < seen.steps:
+        notes.append(
+            "Training or calibration used these rows, so the scores flatter the model. "
+            "Train with --split to keep a test part."
+        )
+    return spans

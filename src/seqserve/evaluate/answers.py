@@ -2,20 +2,24 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from hashlib import blake2b
 from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from ...core.arrays import Array, Floats
-from ...core.errors import InputError
-from ...core.items import Id, Roster
-from ...io.label_sets import join_labels
-from ...io.options import Reading, Source
-from ...routes.answers import id_column
-from ...routes.assessment import (
+from ..core.arrays import Array, Floats
+from ..core.errors import InputError
+from ..core.items import Id, Roster
+from ..encoder.classify.label_sets import JOINER
+from ..encoder.classify.task import ClassifierTask
+from ..io.label_sets import join_labels
+from ..io.options import Reading, Source
+from ..routes.answers import id_column
+from ..routes.task import Runner, Scores
+from ..runtime.bundle import DIGEST, LEARNED, Bundle, read_learned
+from .assessment import (
     Comparable,
     Entrant,
     SharedRows,
@@ -23,13 +27,15 @@ from ...routes.assessment import (
     unknown_training,
     warn_of_overlap,
 )
-from ...routes.task import Runner, Scores
-from ...runtime.bundle import DIGEST, LEARNED, Bundle, read_learned
-from .holdout import ItemHoldout, LabelledHoldout
-from .label_sets import JOINER
-from .scores import class_scores
-from .set_scores import LabelSetHoldout
-from .task import ClassifierTask
+from .items import (
+    ItemHoldout,
+    LabelledHoldout,
+    LabelSetHoldout,
+    NumericHoldout,
+    hold_out,
+    read_items,
+)
+from .metrics import class_scores
 
 WINDOW_RUNS = 20
 SomeHoldout = TypeVar("SomeHoldout", bound=ItemHoldout)
@@ -86,7 +92,7 @@ class ItemAssessment(Comparable):
         """Gives NumPy or Arrow columns, with a row for each item."""
 
     def rows(self, *, spelled: bool) -> Iterator["pa.Table"]:
-        from ...io.arrow import table_of, text_array
+        from ..io.arrow import table_of, text_array
 
         ids = item_ids(self.items)
         columns = {"id": id_column(Roster(len(ids), None if set(ids) == {None} else ids))}
@@ -104,7 +110,7 @@ def read_shared_items(
     label_cells: Callable[[SomeHoldout], Sequence[str]],
 ) -> SharedRows:
     """Reads the items for each model, less those that any trained on, unless that leaves none."""
-    found = [cast(SomeHoldout, each.task.read_holdout(source, reading)) for each in entrants]
+    found = [cast(SomeHoldout, read_items(each.task, source, reading)) for each in entrants]
     for each, holdout in zip(entrants, found, strict=True):
         if type(holdout) is not type(found[0]):
             raise InputError(
@@ -136,7 +142,7 @@ def read_shared_items(
     for each, holdout in zip(entrants, found, strict=True):
         items, cells = holdout.items, label_cells(holdout)
         task = cast(ClassifierTask, each.task)
-        holdouts.append(task.holdout([items[n] for n in kept], [cells[n] for n in kept]))
+        holdouts.append(hold_out(task, [items[n] for n in kept], [cells[n] for n in kept]))
     notes += [unknown_training(unknown)] if unknown else []
     return SharedRows(holdouts, notes, trained_on)
 
@@ -159,14 +165,16 @@ def assess_unlearned_items(
         kept = kept[~np.isin(item_digests(holdout.items), np.concatenate(known))]
     if not len(kept):
         return [], 0.0
-    own = cast(ClassifierTask, served.task).holdout(holdout.items, label_cells(holdout))
+    own = hold_out(served.task, holdout.items, label_cells(holdout))
     pair = assess(own, served), assess(holdout, candidate)
     for each in pair:
         each.kept = kept
     return list(pair), len(kept) / len(holdout.items)
 
 
-def assess(holdout: LabelledHoldout | LabelSetHoldout, model: Runner) -> ItemAssessment:
+def assess(holdout: Any, model: Runner) -> ItemAssessment:
+    if isinstance(holdout, NumericHoldout):
+        return NumberAssessment(holdout, model)
     if isinstance(holdout, LabelSetHoldout):
         return LabelSetAssessment(holdout, model)
     return ClassAssessment(holdout, model)
@@ -178,10 +186,12 @@ def read_shared(
     return read_shared_items(entrants, source, reading, label_cells)
 
 
-def label_cells(holdout: LabelledHoldout | LabelSetHoldout) -> Sequence[str]:
+def label_cells(holdout: Any) -> Sequence[str]:
+    if isinstance(holdout, NumericHoldout):
+        return list(map(repr, holdout.truth.tolist()))
     if isinstance(holdout, LabelSetHoldout):
         return list(map(join_labels, holdout.sets))
-    return holdout.labels
+    return list(holdout.labels)
 
 
 assess_unlearned = partial(assess_unlearned_items, assess, label_cells)
@@ -219,7 +229,7 @@ class ClassAssessment(ItemAssessment):
         }
 
     def columns(self) -> dict[str, Any]:
-        from ...io.arrow import texts_at
+        from ..io.arrow import texts_at
 
         outcome = self.outcome
         return {
@@ -261,7 +271,7 @@ class LabelSetAssessment(ItemAssessment):
         return {"by_class": by_class(outcome.labels, outcome.truth.sum(0), outcome.by_label())}
 
     def columns(self) -> dict[str, Any]:
-        from ...io.arrow import text_array
+        from ..io.arrow import text_array
 
         outcome = self.outcome
         actual, labels = (
@@ -284,3 +294,30 @@ class LabelSetAssessment(ItemAssessment):
             "micro_f1": 2 * hits.sum() / max(1, actual.sum() + claimed.sum()),
             "accuracy": weights[self.mistakes == 0].sum() / weights.sum(),
         }
+
+
+class NumberAssessment(ItemAssessment):
+    def __init__(self, holdout: NumericHoldout, model: Runner) -> None:
+        super().__init__(holdout, model)
+        self.estimated = holdout.before_refit or holdout.estimated(model)
+        self.usual = model.task.contract.target.mean
+        self.errors = self.estimated.values - self.estimated.truth
+
+    @cached_property
+    def scores(self) -> Scores:
+        return self.estimated.scores(self.usual)
+
+    def columns(self) -> dict[str, Any]:
+        found = self.estimated
+        columns = {"actual": found.truth, "value": found.values, "error": self.errors}
+        if found.intervals is not None:
+            columns["low"], columns["high"] = np.ascontiguousarray(found.intervals.T)
+        return columns
+
+    @property
+    def losses(self) -> Floats:
+        return np.abs(self.errors)
+
+    def weighted_items(self, weights: Floats) -> dict[str, float]:
+        shares = weights / weights.sum()
+        return {"rmse": float(shares @ self.errors**2) ** 0.5, "mae": float(shares @ self.losses)}

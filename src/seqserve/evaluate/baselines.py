@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...core.arrays import Array, Floats
-from ...core.panel import Panel
-from ...core.segments import mean_ranges
-from ...core.windows import Windows
+from ..core.arrays import Array, Floats
+from ..core.panel import Panel
+from ..core.segments import mean_ranges
+from ..core.windows import Windows
 
 RECENT_STEPS = 12  # or a season, if that is longer
 CROSTON_GAIN = 0.1

@@ -1,0 +1,1 @@
+"""Scores a model on rows whose right answers are known."""

@@ -1,1 +1,0 @@
-"""Scoring a forecaster on steps whose values are known."""
