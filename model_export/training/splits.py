@@ -47,14 +47,16 @@ def stratified_split(
     held = np.zeros(len(sizes), bool)
     owed = 0.0  # carried from class to class, so the whole is at `share` even if each is tiny
     for members in classes:
-        owed += share * sizes[members].sum()
-        spare = len(members) - 1
+        quota = share * sizes[members].sum()
+        owed += quota
+        room, spare = min(max(owed, quota - 1), quota + 1), len(members) - 1
         for group, size in zip(members.tolist(), sizes[members].tolist(), strict=True):
-            if spare and size <= owed + 0.5:
-                held[group], owed, spare = True, owed - size, spare - 1
+            if spare and size <= room + 0.5:
+                held[group], room, spare = True, room - size, spare - 1
         smallest = min(members[~held[members]], key=sizes.__getitem__)
-        if spare and sizes[smallest] <= 2 * owed:
-            held[smallest], owed = True, owed - sizes[smallest]
+        if spare and sizes[smallest] <= 2 * (room if held[members].any() else max(room, owed)):
+            held[smallest] = True
+        owed -= sizes[members[held[members]]].sum()
     held[groups[~np.isin(strata, strata[~held[groups]])]] = False  # copies may differ in label
     return np.flatnonzero(~held[groups]), np.flatnonzero(held[groups])
 

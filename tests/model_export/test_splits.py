@@ -102,6 +102,11 @@ def test_splits_and_folds_keep_groups_whole_and_classes_in_proportion(seed):
     assert all(len(set(strata[fold])) == 3 for fold in folds)
 
 
+def test_a_class_of_one_repeated_item_costs_the_others_no_training_items():
+    strata, groups = np.repeat([0, 1], [900, 100]), np.append(np.zeros(900, int), range(1, 101))
+    assert len(stratified_split(strata, 0.1, 0, groups)[1]) in (10, 11)
+
+
 def test_a_copied_recording_stays_with_its_original():
     signals = np.random.default_rng(0).normal(size=(10, 5, 40, 1))
     examples = [

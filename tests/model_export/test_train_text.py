@@ -119,6 +119,20 @@ def test_a_long_text_is_truncated_on_request_or_refused(text_bundle):
         model.classify(texts, truncate=False)
 
 
+def test_what_decides_a_long_text_is_learned_wherever_it_stands(tmp_path):
+    words = {"praise": "superb", "complaint": "broken"}
+    rows = [
+        (" ".join([*filler[~np.isin(filler, [*words.values()])], words[label]]), label)
+        for filler, label in zip(word_salads(320, 40), [*words] * 160, strict=True)
+    ]
+    training = {"batch_size": 8, "learning_rate": 5e-3}
+    config = {"encoder": {"max_tokens": 16, "layers": 1}, "training": training}
+    table = pd.DataFrame(rows[:300], columns=["text", "label"])
+    train_classifier(table, tmp_path / "model", config=config, epochs=4)
+    texts, wanted = zip(*rows[300:], strict=True)
+    assert np.mean(np.equal(labels(tmp_path / "model", texts), wanted)) >= 0.9
+
+
 def test_an_explanation_points_at_the_word_that_decides(text_bundle):
     text = "The parcel was broken."
     (answer,) = seqserve.load(text_bundle).classify([text], explain=True)["predictions"]

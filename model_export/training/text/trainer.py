@@ -61,9 +61,9 @@ GPU_BUDGETS = 30  # times those
 FEWEST_READ, RARE_ITEMS = 1000, 100  # however small the budget: of all texts, and of each class
 STAGES = ((TRIAL_TOKENS, 3), (TUNING_TOKENS, 8))  # the most tokens and epochs of each
 HEAD_ITEMS = 6000  # the most that a head is fitted on before tuning that was asked for
-FEWEST_JUDGES, FEWEST_MISTAKES = 30, 3  # validation items, for a trial to be able to show a gain
+FEWEST_JUDGES, FEWEST_MISTAKES = 30, 5  # different validation texts, to choose anything by
 # What tuning must add to the validation items' log-likelihood: in all, and for each item.
-LEAST_GAIN, LEAST_GAIN_AN_ITEM = 2.0, 0.01
+LEAST_GAIN, LEAST_GAIN_AN_ITEM = 5.0, 0.01
 
 
 class TextTrainer(Trainer):
@@ -114,6 +114,8 @@ class TextTrainer(Trainer):
         self.encoded = encode_texts(self.task, self.items, targets.values)
         size = override(recipe, given).batch_size
         self.objective = TextObjective(self.encoded, targets, training, validation, size)
+        # The best of many epochs on a few different texts is luck, and would flatter the score.
+        self.objective.restore_best = len(np.unique(self.groups[validation])) >= FEWEST_JUDGES
         steps = self.objective.steps_per_epoch
         epochs = max(recipe.epochs, min(MOST_EPOCHS, FEWEST_STEPS // steps))
         if base and steps >= ENOUGH_STEPS:
@@ -137,7 +139,9 @@ class TextTrainer(Trainer):
         return cls(name, data, settings, base, kind)
 
     def split(self) -> tuple[Array, Array]:
-        share = min(VALIDATION_SHARE, self.most_held / len(self.items))
+        enough = FEWEST_JUDGES / len(np.unique(self.groups))  # different texts
+        share = np.clip(enough, VALIDATION_SHARE, 2 * VALIDATION_SHARE)
+        share = min(share, self.most_held / len(self.items))
         return stratified_split(self.targets.strata, share, self.seed, self.groups)
 
     def keep_sample(self, count: int) -> None:
@@ -196,7 +200,7 @@ class TextTrainer(Trainer):
         features = embed_texts(network, self.encoded, everything, self.config.device)
         folds = self.choose_folds()
         head = FrozenHead(network, self.task, features.mean, targets, folds)
-        if folds and can_show_gain(head.logits[held := folds[0]], targets, held):
+        if folds and self.can_show_gain(head.logits[held := folds[0]], held):
             training = np.delete(everything, held)
             head.install(without=held)
             logits = self.tune(training, held, head.logits[held], log, out)
@@ -215,14 +219,22 @@ class TextTrainer(Trainer):
     def choose_folds(self) -> list[Array]:
         """Draws folds until they hold enough validation items. A small file has all in them."""
         strata, groups, total = self.targets.strata, self.groups, len(self.items)
+        count = 5 if total <= self.most_held else max(10, total // self.most_held)
         # Leaving out a class's only text says nothing about the fit that has it.
         different = np.bincount(np.unique(np.column_stack([strata, groups]), axis=0)[:, 0])
-        if not len(spare := np.flatnonzero(~np.isin(groups, groups[different[strata] < 2]))):
+        only = np.isin(groups, groups[different[strata] < 2])
+        swamping = np.bincount(groups)[groups] > max(FEWEST_JUDGES, total / count)  # a fold
+        if not len(spare := np.flatnonzero(~only & ~swamping)):
             return []
-        count = 5 if total <= self.most_held else max(10, total // self.most_held)
         folds = stratified_folds(strata[spare], count, self.seed, groups[spare])
         needed = max(1, round(count * self.most_held / total))
         return [spare[fold] for fold in folds[:needed] if len(fold) < total]
+
+    def can_show_gain(self, logits: Array, held: Array) -> bool:
+        """Whether these texts are enough, and have enough mistakes, to judge tuning by."""
+        mistakes = self.targets.error(logits, held) * len(held)
+        flawless = isinstance(self.targets, Classes) and mistakes < FEWEST_MISTAKES
+        return len(np.unique(self.groups[held])) >= FEWEST_JUDGES and not flawless
 
     def tune(
         self, training: Array, held: Array, frozen: Array, log: TrainingLog, out: Path
@@ -273,14 +285,6 @@ class TextTrainer(Trainer):
             tested = list(map(name_item, found.items, found.labels))
         items = list(map(name_item, self.items, self.labels))
         return check_duplicates({"training": items, "test": tested})
-
-
-def can_show_gain(logits: Array, targets: Targets, held: Array) -> bool:
-    """Whether the validation items are enough, and have enough mistakes, to judge tuning by."""
-    flawless = isinstance(targets, Classes) and (
-        targets.error(logits, held) * len(held) < FEWEST_MISTAKES
-    )
-    return len(held) >= FEWEST_JUDGES and not flawless
 
 
 def name_item(item: dict[str, str], label: str) -> Item:
