@@ -107,7 +107,7 @@ class LoadedModel:
 
         `reply_type` is `check_cost`'s. `key` stands for all the request's options.
         """
-        count, parse = len(items), route.reader(self.model.task).parse
+        count, parse = len(items), route.reader(self.model.task).with_options(options).parse
         check_count(count, self.field, options, self.max_items)
         if self.field == "images":
             check_images(items)
@@ -170,7 +170,7 @@ class LoadedModel:
     async def _answer_together(
         self, route: Route, options: Options, items: list[object], requests: int
     ) -> Outcome | None:
-        inputs = route.reader(self.model.task).parse(items)
+        inputs = route.reader(self.model.task).with_options(options).parse(items)
         numbers = count_numbers(route, self.model.task, inputs, options)
         if numbers > SLICE_NUMBERS:
             return None

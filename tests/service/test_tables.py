@@ -141,3 +141,19 @@ def test_a_body_with_one_text_a_line_keeps_its_first(client, media_type):
     assert "application/json" in problem(
         post(client, sent, "text/plain", "/classify?model=reviews"), 422
     )
+
+
+@pytest.mark.parametrize("route", ["forecast", "anomalies"])
+@pytest.mark.parametrize(
+    ("options", "values"),
+    [({"aggregate": "sum", "frequency": "D"}, [3, 0, 4, 5]), ({"fill": 0}, [2, 0, 4, 5])],
+)
+def test_steps_are_aggregated_or_filled_by_a_field_or_a_parameter(client, route, options, values):
+    days = [f"2024-01-0{day}" for day in (1, 2, 3, 4)]
+    rows = pd.DataFrame({"ds": [days[0], days[0], *days[2:]], "y": [1, 2, 4, 5]})
+    rows, path = rows[int("fill" in options) :], f"/{route}?model=zero-shot"
+    whole = client.post(path, json={"sequences": [{"values": values, "timestamps": days}]})
+    item = {"values": rows["y"].tolist(), "timestamps": rows["ds"].tolist()}
+    assert answer(client.post(path, json={"sequences": [item], **options})) == answer(whole)
+    query = "".join(f"&{name}={value}" for name, value in options.items())
+    assert answer(post(client, encoded(rows, CSV), route=path + query)) == answer(whole)

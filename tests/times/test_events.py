@@ -119,7 +119,7 @@ def test_irregular_readings_are_still_answered(model, receipts):
     [
         ({"aggregate": "sum"}, "Add --frequency"),
         ({"aggregate": "sum", "frequency": "irregular"}, "cannot be aggregated to irregular"),
-        ({"aggregate": "sum", "frequency": "2step"}, "The times are dates"),
+        ({"aggregate": "sum", "frequency": "2step"}, "its times are dates"),
         ({"aggregate": "median", "frequency": "D"}, "`aggregate` is 'median'"),
         ({"fill": 0}, "irregular. Name the steps to fill with --frequency"),
     ],

@@ -300,9 +300,6 @@ def at_instants(near: Times, instants: Array) -> Times:
 def floor_times(frequency: Frequency, times: Times, offsets: Array, first: int) -> Times:
     """The start of the period that holds each time. `first` is a period's weekday or month."""
     count, unit = int(frequency.count), frequency.unit
-    if times.dated == (unit == "number"):
-        kind, example = ("dates", "D") if times.dated else ("numbers", "7step")
-        raise InputError(f"The times are {kind}, so they take a frequency such as {example}.")
     if unit == "number":
         return Times.plain(np.floor(times.instants / frequency.count + 1e-9) * frequency.count)
     if unit == "us" and not frequency.hours:  # aligned with the clock of each series' first row

@@ -71,6 +71,10 @@ def arrange(
     if panel.times.epoch and wanted and wanted.unit == "number":  # steps counted in its units
         panel = replace(panel, times=panel.times.as_given())
     if aggregate and stated:
+        if (dated := times_of(panel).dated) == (stated.unit == "number"):
+            kind, example = ("dates", "D") if dated else ("numbers", "7step")
+            panel.refuse(True, f"its times are {kind}, which take a frequency such as {example}.")
+            return []
         start = parse_period_start(frequency or "")
         panel = aggregate_rows(sort_rows(panel)[0], stated, aggregate, start)
         fill = 0 if fill is None and aggregate in ("sum", "count") else fill
