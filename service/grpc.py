@@ -23,7 +23,7 @@ from .http.app import Service
 from .http.gateway import CLIENT_LEFT, HttpError, as_http_error
 from .protocols import oip
 from .protocols.decoding import MalformedError, validate
-from .protocols.oip import NAMES, InferRequest, chosen_outputs, to_array, to_binary
+from .protocols.oip import NAMES, InferRequest, choose_outputs, to_array, to_binary
 from .settings import HttpSettings
 from .telemetry.calls import Call
 
@@ -144,7 +144,7 @@ def read_request(message: Any) -> tuple[InferRequest, dict[str, Array]]:
 def write_reply(request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]) -> bytes:
     parameters = {name: {"string_param": text} for name, text in head["parameters"].items()}
     reply = CLASSES["ModelInferResponse"](**head | {"parameters": parameters})
-    for asked in chosen_outputs(request, outputs):
+    for asked in choose_outputs(request, outputs):
         array = outputs[asked.name]
         reply.outputs.add(name=asked.name, datatype=NAMES[array.dtype], shape=array.shape)
         reply.raw_output_contents.append(to_binary(array))

@@ -150,7 +150,7 @@ class LoadedModel:
         finally:
             self._held_items -= count
 
-    async def written(self, outcome: Outcome, write: Callable[..., T], *arguments: object) -> T:
+    async def write_reply(self, outcome: Outcome, write: Callable[..., T], *arguments: object) -> T:
         """Calls `write(outcome, ...)`, on the event loop only for a light request."""
         if outcome.light:
             return write(outcome, *arguments)

@@ -19,12 +19,12 @@ from ..settings import HttpSettings
 from ..telemetry import metrics
 from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
-from . import pages, timegpt, v2
+from . import pages, protocol_routes
 from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Keys, Reply
 from .inference import Inference
 
 EXPOSED_HEADERS = (  # that a page from another origin may read
-    *("retry-after", "server-timing", "x-request-id", v2.HEADER_LENGTH.decode()),
+    *("retry-after", "server-timing", "x-request-id", protocol_routes.HEADER_LENGTH.decode()),
     *("seqserve-model", "seqserve-version", "seqserve-warnings"),
 )
 
@@ -44,7 +44,7 @@ class Service:
             f"/{name}": Inference(route, self.registry, settings) for name, route in ROUTES.items()
         }
         self._handlers[openai.PATH] = self._openai_embeddings
-        self._handlers |= timegpt.handlers(self.registry)
+        self._handlers |= protocol_routes.timegpt_handlers(self.registry)
         self._api = FastAPI(
             title="seqserve",
             summary="Classify and forecast sequences.",
@@ -57,8 +57,8 @@ class Service:
         self._api.state.keys = self.keys
         self._api.state.registry = self.registry
         pages.install(self._api)
-        self._api.include_router(v2.router)
-        self._api.include_router(timegpt.router)
+        self._api.include_router(protocol_routes.router)
+        self._api.include_router(protocol_routes.timegpt_router)
         self._root_path = settings.root_path.rstrip("/")
         self._app = with_cors(self._dispatch, settings.cors_origins)
 
@@ -73,8 +73,8 @@ class Service:
             path = path.removeprefix(root)
         if handler := self._handlers.get(path):
             call = Exchange(path[1:], path, scope)
-        elif infer := v2.INFER_PATH.fullmatch(path):
-            handler = partial(v2.infer, self.registry, infer[1], infer[2])
+        elif infer := protocol_routes.INFER_PATH.fullmatch(path):
+            handler = partial(protocol_routes.infer, self.registry, infer[1], infer[2])
             call = Exchange("infer", path, scope)
         else:
             # The server's own scope still says HEAD, so it leaves the body out.

@@ -27,7 +27,7 @@ from ..protocols.decoding import (
 )
 from ..settings import HttpSettings
 from .gateway import JSON_HEADERS, Exchange, HttpError, Reply, accepted_table
-from .schemas import TableQuery, request_schema
+from .openapi import TableQuery, request_schema
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
 
@@ -54,8 +54,8 @@ class Inference:
         call.answered(outcome)
         if table_type:
             outcome.light = False
-            return await loaded.written(outcome, table_reply, loaded.model, table_type)
-        return await loaded.written(outcome, json_reply, loaded.model, self._route, echo)
+            return await loaded.write_reply(outcome, write_table_reply, loaded.model, table_type)
+        return await loaded.write_reply(outcome, write_json_reply, loaded.model, self._route, echo)
 
     async def _answer_json(self, call: Exchange, reply_type: str) -> tuple[LoadedModel, Outcome]:
         route, fields = self._route, decode_object(call.body)
@@ -114,7 +114,7 @@ class Inference:
 MAX_WARNING_BYTES = 3000  # proxies refuse a head of over 4 KiB
 
 
-def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
+def write_json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
     if outcome.light:
         records = outcome.records or outcome.answers[0].records()
         return [encode(model.reply(route, records))], JSON_HEADERS
@@ -129,7 +129,7 @@ def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range
     body.write(b"]")
     if echo:
         body.write(b',"inputs":[')
-        items = (item for inputs in outcome.inputs for item in as_read(inputs, echo))
+        items = (item for inputs in outcome.inputs for item in echo_items(inputs, echo))
         for place, item in enumerate(items):
             body.write(b"," * bool(place))
             write_json(body, item)
@@ -138,7 +138,7 @@ def json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range
     return [body.getvalue()], JSON_HEADERS
 
 
-def table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
+def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     """The answers as a table. Headers name the model, and sum up warnings and skipped items."""
     from seqserve.io.writing import BY_MEDIA_TYPE
 
@@ -154,11 +154,11 @@ def table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
         "seqserve-version": model.bundle.version,
     }
     if lines := summary.lines():
-        headers["seqserve-warnings"] = header_list(lines)
+        headers["seqserve-warnings"] = encode_header_list(lines)
     return [body.getvalue()], [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
-def header_list(lines: list[str]) -> str:
+def encode_header_list(lines: list[str]) -> str:
     """A JSON list in ASCII. The longest lines are cut until it fits a header."""
     width = MAX_WARNING_BYTES
     while len(text := json.dumps([line[:width] for line in lines])) > MAX_WARNING_BYTES:
@@ -166,7 +166,7 @@ def header_list(lines: list[str]) -> str:
     return text
 
 
-def as_read(inputs: Inputs[Any], wanted: range) -> Iterator[object]:
+def echo_items(inputs: Inputs[Any], wanted: range) -> Iterator[object]:
     """The wanted items of a table as a JSON request has them; None for one that was not read."""
     found = {
         place: (group, index)
@@ -175,10 +175,10 @@ def as_read(inputs: Inputs[Any], wanted: range) -> Iterator[object]:
     }
     first, count = inputs.roster.first, inputs.roster.count
     for place in range(max(0, wanted.start - first), min(count, wanted.stop - first)):
-        yield json_item(*found[place]) if place in found else None
+        yield to_json_item(*found[place]) if place in found else None
 
 
-def json_item(group: Items, index: int) -> object:
+def to_json_item(group: Items, index: int) -> object:
     if isinstance(group, Texts):
         pair = None if group.pairs is None else group.pairs[index]
         return {"text": group.texts[index], "pair": pair} if pair else group.texts[index]

@@ -15,7 +15,7 @@ from ..engine.registry import Registry
 from ..telemetry import metrics
 from .descriptions import render_report, select_public_contract, select_public_scores
 from .gateway import STATUSES, HttpError, as_http_error
-from .schemas import Health, ModelDetails, ModelList
+from .openapi import Health, ModelDetails, ModelList
 
 PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"

@@ -98,7 +98,7 @@ class Connection(HttpToolsProtocol):
         return None if self.timeout_keep_alive_task else ("head", self._replies)
 
     def end_if_stalled(self, patience: float) -> None:
-        """Called now and then, which costs a request nothing."""
+        """Closes the connection if its client has made no progress for `patience` seconds."""
         awaited, now = self._awaits(), monotonic()
         if awaited is None or awaited != self._awaited:
             self._awaited, self._awaited_since = awaited, now
@@ -135,7 +135,7 @@ class Connection(HttpToolsProtocol):
         return True
 
     def _read_without_upgrade(self, rest: bytes) -> None:
-        """Java's HttpClient and `curl --http2` offer HTTP/2 with every first request."""
+        """Reads a request as HTTP/1.1, though it offers HTTP/2, as Java's and curl's may."""
         headers = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         if len(headers) == len(self.headers):  # CONNECT
             self._hang_up(HttpError(400, "This is not a proxy."))
@@ -169,7 +169,7 @@ log = logging.getLogger(__name__)
 
 
 def connection_limit(settings: Settings) -> int:
-    """For each port: HTTP and gRPC share the process's file descriptors."""
+    """The most connections on one port. HTTP and gRPC share the process's file descriptors."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files == resource.RLIM_INFINITY:
         return settings.max_connections

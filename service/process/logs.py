@@ -28,7 +28,7 @@ def at_terminal() -> bool:
     return sys.stderr.isatty()
 
 
-def readable(level: str, message: str, fields: dict[str, Any]) -> str:
+def format_line(level: str, message: str, fields: dict[str, Any]) -> str:
     if "status" in fields:  # a request's line
         model = f" {fields['model']}, {fields['items']:,} item(s)," if fields["model"] else ""
         return f"{fields['status']} /{fields['route']}{model} {fields['ms']:,.1f} ms"
@@ -37,9 +37,9 @@ def readable(level: str, message: str, fields: dict[str, Any]) -> str:
 
 
 def emit(level: str, message: str, fields: dict[str, Any]) -> None:
-    """Costs a tenth of a call to `logging`, which matters for one line a request."""
+    """Queues a line, at a tenth of the cost of `logging`, which matters for one a request."""
     if at_terminal():
-        _lines.append(readable(level, message, fields).encode(errors="replace"))
+        _lines.append(format_line(level, message, fields).encode(errors="replace"))
     else:
         entry = {"time": datetime.now(UTC), "level": level, "message": message, **fields}
         _lines.append(_encode(entry))
@@ -56,7 +56,7 @@ class Handler(logging.Handler):
 
 
 def configure(*, repeats: bool = False) -> None:
-    """With `repeats`, another worker says the same of the models, which a person reads once."""
+    """Sends `logging` here. With `repeats`, a terminal skips what another worker also says."""
 
     def is_news(record: logging.LogRecord) -> bool:
         if getattr(record, "in_banner", False):
@@ -72,7 +72,7 @@ def configure(*, repeats: bool = False) -> None:
 
 
 def flush() -> None:
-    """Workers share one pipe, and only writes up to PIPE_BUF never interleave."""
+    """Writes the queued lines, at most PIPE_BUF at once, so that workers' never interleave."""
     while _lines:
         chunk = _lines.popleft() + b"\n"
         while _lines and len(chunk) + len(_lines[0]) < select.PIPE_BUF:

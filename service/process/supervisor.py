@@ -52,7 +52,7 @@ def check_grpc() -> None:
 
 @dataclass
 class Slot:
-    """The socket outlives its worker, so waiting connections pass to the replacement."""
+    """A worker's place. Its socket outlives it, so waiting connections pass to a replacement."""
 
     listener: socket.socket
     process: BaseProcess | None = None

@@ -57,7 +57,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
         cause, _, place = str(error).partition(" - at ")
         if cause.startswith("Expected"):
             cause = f"The JSON is nested more than {MAX_NESTING} levels deep"
-        place = place.strip("`").replace("$[...]", failing_field(body), 1)
+        place = place.strip("`").replace("$[...]", find_failing_field(body), 1)
         raise InputError(f"{place or '$'}: {cause}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         hint = "Write a missing value as null, not as NaN or Infinity."
@@ -71,7 +71,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
     return document
 
 
-def failing_field(body: bytes) -> str:
+def find_failing_field(body: bytes) -> str:
     """Finds the field that cannot be decoded, which msgspec's messages leave out."""
     name = "$"
     with suppress(ValueError, RecursionError):

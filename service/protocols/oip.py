@@ -138,7 +138,7 @@ def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
     return np.array(cells, object)
 
 
-def chosen_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[RequestedOutput]:
+def choose_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[RequestedOutput]:
     """The outputs that were asked for, once each, or all of them."""
     for asked in request.outputs or ():
         if asked.name not in outputs:
@@ -156,7 +156,7 @@ def write_reply(
     all_binary = request.parameters.get("binary_data_output") is True
     body, blobs = ReplyBuffer(), []
     body.write(msgspec.json.encode(head | {"outputs": []}).removesuffix(b"]}"))
-    for place, asked in enumerate(chosen_outputs(request, outputs)):
+    for place, asked in enumerate(choose_outputs(request, outputs)):
         array = outputs[asked.name]
         tensor = {"name": asked.name, "datatype": NAMES[array.dtype], "shape": array.shape}
         body.write(b"," * bool(place))
@@ -236,7 +236,7 @@ def main_route(loaded: LoadedModel) -> Route:
     return loaded.model.routes[loaded.model.task.route]
 
 
-def translation(loaded: LoadedModel) -> Translation:
+def find_translation(loaded: LoadedModel) -> Translation:
     return TRANSLATIONS.get(loaded.model.task.route, AS_JSON)
 
 
@@ -252,7 +252,7 @@ def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
         named = contract if "channels" in contract else contract.get("columns") or {}
         inputs = [("sequences", "FP32", [-1, -1, len(named.get("channels", ())) or -1])]
     keys = ("name", "datatype", "shape")
-    outputs = translation(loaded).specs(contract)
+    outputs = find_translation(loaded).specs(contract)
     return {
         "name": loaded.name,
         "versions": versions,
@@ -266,20 +266,20 @@ def read_items(
     loaded: LoadedModel, request: InferRequest, inputs: dict[str, Array]
 ) -> tuple[Any, Options]:
     schema, field = main_route(loaded).options, loaded.field
-    names = translation(loaded).options or schema.model_fields.keys() - {"on_error"}
+    names = find_translation(loaded).options or schema.model_fields.keys() - {"on_error"}
     given = {name: request.parameters[name] for name in names if name in request.parameters}
     options = validate_parameters(schema, given)
     known = {field, "lengths"} if field == "sequences" else {field}
     if field not in inputs or not inputs.keys() <= known:
         raise InputError(f"The inputs are {brief(list(inputs))}. The model takes `{field}`.")
     if field == "texts":
-        return texts(inputs["texts"]), options
+        return read_texts(inputs["texts"]), options
     if field == "images":
-        return images(inputs["images"]), options
-    return sequences(inputs["sequences"], inputs.get("lengths")), options
+        return read_images(inputs["images"]), options
+    return read_sequences(inputs["sequences"], inputs.get("lengths")), options
 
 
-def texts(tensor: Array) -> Sequence[object]:
+def read_texts(tensor: Array) -> Sequence[object]:
     if tensor.dtype.kind != "O" or tensor.ndim == 0 or tensor.shape[1:] not in ((), (1,), (2,)):
         raise InputError("`texts` takes BYTES of shape [batch], or [batch, 2] for pairs.")
     try:
@@ -292,14 +292,14 @@ def texts(tensor: Array) -> Sequence[object]:
     return cells
 
 
-def images(tensor: Array) -> Sequence[object]:
-    """Files as they are in binary data, and in base64 in JSON."""
+def read_images(tensor: Array) -> Sequence[object]:
+    """Reads image files, which come as they are in binary data, and in base64 in JSON."""
     if tensor.dtype.kind != "O" or tensor.ndim == 0 or tensor.shape[1:] not in ((), (1,)):
         raise InputError("`images` takes BYTES of shape [batch].")
     return list(tensor.flat)
 
 
-def sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | Array:
+def read_sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | Array:
     if tensor.dtype.kind == "O" or tensor.ndim not in (2, 3):
         raise InputError(
             f"`sequences` has shape {list(tensor.shape)}. "
@@ -318,7 +318,7 @@ def write_tensors(
     outcome: Outcome, loaded: LoadedModel, request: InferRequest
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The reply's fields and its outputs. Its `parameters` say what the tensors cannot."""
-    translate, (answers,) = translation(loaded), outcome.answers
+    translate, (answers,) = find_translation(loaded), outcome.answers
     parts = [translate.tensors(group) for group in answers.groups]
     outputs = parts[0]
     if len(parts) > 1:
@@ -361,4 +361,4 @@ async def infer(
     except InputError as error:  # a tensor has no place for an item that was skipped
         raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
     call.answered(outcome)
-    return await loaded.written(outcome, encode)
+    return await loaded.write_reply(outcome, encode)

@@ -60,7 +60,9 @@ async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
     call.items = len(texts)
     outcome = await loaded.answer_items(EMBED, texts, EMBED.options(), len(body))
     call.answered(outcome)
-    return await loaded.written(outcome, write_reply, loaded, request.encoding_format == "base64")
+    return await loaded.write_reply(
+        outcome, write_reply, loaded, request.encoding_format == "base64"
+    )
 
 
 def read_input(given: object) -> list[str]:
@@ -82,7 +84,7 @@ def write_reply(outcome: Outcome, loaded: LoadedModel, packed: bool) -> bytes:
             warnings.setdefault(place, []).append(text)
 
     def entry(index: int) -> msgspec.Raw:
-        """Encoded at once, so that only one vector is Python objects at a time."""
+        """Encodes one entry at once, so that only one vector is Python objects at a time."""
         vector = group.vectors[index].astype("<f4")
         numbers = b64encode(vector.tobytes()).decode() if packed else vector.tolist()
         fields: dict[str, Any] = {"object": "embedding", "index": index, "embedding": numbers}

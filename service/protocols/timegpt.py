@@ -387,7 +387,7 @@ async def answer(registry: Registry, path: str, call: Call, body: bytes) -> list
     inputs = Inputs(job.panel.roster, [job.panel])
     outcome = await loaded.answer_inputs(job.route, [inputs], job.options)
     call.answered(outcome)
-    return await loaded.written(outcome, write_reply, job)
+    return await loaded.write_reply(outcome, write_reply, job)
 
 
 def write_reply(outcome: Outcome, job: Job) -> list[bytes]:

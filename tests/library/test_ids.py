@@ -158,3 +158,13 @@ def test_a_warning_late_in_a_long_file_is_marked(forecaster_bundle, tmp_path, mo
     (file := tmp_path / "in.json").write_text(json.dumps(items))
     rows = csv_rows(command("predict", forecaster_bundle, file, "--horizon", 2))
     assert [bool(row["warnings"]) for row in rows] == [False] * 8 + [True] * 2
+
+
+def test_a_workbooks_ids_come_back_as_it_shows_them(text_bundle, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["ticket_id", "text"], [501, "warm"], [1.23456789012345e18, "dull"], [7, "dull"]):
+        book.active.append(row)
+    book.active["A2"].number_format = "00000"
+    book.save(file := tmp_path / "in.xlsx")
+    ids = [row["id"] for row in csv_rows(command("predict", text_bundle, file))]
+    assert ids == ["00501", "1234567890123450000", "7"]

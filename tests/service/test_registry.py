@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from seqserve.service.engine.folder import Listing
-from seqserve.service.settings import EngineSettings
+import seqserve
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, keeps_answering, loaded, problem
 
@@ -109,7 +108,8 @@ def test_models_load_on_first_use_within_a_budget_and_idle_ones_go(tmp_path, ser
 
     for name in "abcd":
         shutil.copytree(series_bundle, tmp_path / name)
-    size = Listing(tmp_path / "a/1", EngineSettings(models=tmp_path)).size
+    graph = f"cpu-{seqserve.load(series_bundle).session.precision}*"
+    size = sum(file.stat().st_size for file in (tmp_path / "a/1").glob(graph))
     flags = ["--warm-models", 1, "--max-model-bytes", 2 * size + 1, "--reload-seconds", 0.02]
     with serve(tmp_path, *flags) as server:
         assert in_memory() == "a"

@@ -23,7 +23,7 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
-class Carried:
+class PassthroughColumns:
     """Columns of the caller's table that go back with the answers: Arrow arrays, a cell an item."""
 
     kept: dict[str, Any]
@@ -42,7 +42,7 @@ class Roster:
     notices: list[Notice] = field(default_factory=list)
     errors: dict[int, str] = field(default_factory=dict)  # each names its item
     layout: str = ""  # which column of a table was taken for what, for a person to check
-    carried: Carried | None = None
+    carried: PassthroughColumns | None = None
 
     def name(self, place: int, noun: str = "Item") -> str:
         """How a message refers to an item."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, brief
-from ..core.items import Carried, Roster
+from ..core.items import PassthroughColumns, Roster
 from ..core.seasons import calendar_season
 from ..core.windows import Windows
 from ..routes.answers import Answers
@@ -269,7 +269,7 @@ class Totals:
         lines = forecast_sums([totals[name] for name in names], options)
         return Answers(roster, [Forecasts.of(windows, lines, options, None)])
 
-    def carried(self, names: list[str]) -> Carried | None:
+    def carried(self, names: list[str]) -> PassthroughColumns | None:
         """Gives each total the parts of the id that its series share, and empty cells otherwise."""
         import pyarrow as pa
 
@@ -280,7 +280,7 @@ class Totals:
             shared = [self.id_parts[n][level] if level < n.count("/") else None for n in names]
             parts[column] = pa.array(shared, cells.type)
         kept = {column: pa.nulls(len(names), cells.type) for column, cells in own.kept.items()}
-        return Carried(kept, parts)
+        return PassthroughColumns(kept, parts)
 
 
 def forecast_sums(sums: list[Sum], options: ForecastOptions) -> Floats:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.arrays import Array
-from ..core.items import Carried
+from ..core.items import PassthroughColumns
 from .arrow import as_arrow, restore_type, simplify_type
 from .cells import flat_column
 from .options import Reading
@@ -41,7 +41,9 @@ def carried_names(table: Table, reading: Reading, id: Names) -> CarriedNames:
     return PassthroughNames(tuple(kept), id if len(id) > 1 else (), id_type)
 
 
-def carry(table: Table, names: CarriedNames, rows: Array | None = None) -> Carried | None:
+def carry(
+    table: Table, names: CarriedNames, rows: Array | None = None
+) -> PassthroughColumns | None:
     """Copies the named columns' cells in these rows, or in all."""
     if names is None:
         return None
@@ -54,16 +56,16 @@ def carry(table: Table, names: CarriedNames, rows: Array | None = None) -> Carri
         return restore_type(column, table.stored_types.get(name))
 
     kept, id_parts = ({name: cells(name) for name in group} for group in names)
-    return Carried(kept, id_parts, names.id_type)
+    return PassthroughColumns(kept, id_parts, names.id_type)
 
 
-def take_carried(carried: Carried, rows: Array) -> Carried:
+def take_carried(carried: PassthroughColumns, rows: Array) -> PassthroughColumns:
     indices, groups = as_arrow(rows), (carried.kept, carried.id_parts)
     kept, id_parts = ({name: cells.take(indices) for name, cells in g.items()} for g in groups)
     return replace(carried, kept=kept, id_parts=id_parts)
 
 
-def with_carried(answers: pa.Table, carried: Carried, places: Array) -> pa.Table:
+def add_passthrough(answers: pa.Table, carried: PassthroughColumns, places: Array) -> pa.Table:
     """Adds the kept columns after `id`, and the id's parts after the answers, before `warnings`.
 
     One with the name of an answer's column, such as `label`, comes back as `input_label`.
@@ -77,7 +79,7 @@ def with_carried(answers: pa.Table, carried: Carried, places: Array) -> pa.Table
     return answers
 
 
-def kept_records(carried: Carried, start: int, stop: int) -> list[dict[str, object]]:
+def kept_records(carried: PassthroughColumns, start: int, stop: int) -> list[dict[str, object]]:
     """The kept cells of the items [start, stop), for JSON."""
     columns = (simplify_type(each[start:stop]) for each in carried.kept.values())
     cells = (

@@ -130,7 +130,7 @@ class Answers:
         `max_bytes` is the most that those may come to.
         """
         from ..io.arrow import as_arrow, cell_bytes
-        from ..io.passthrough import with_carried
+        from ..io.passthrough import add_passthrough
 
         (body, items), carried = self._answer_rows(spelled), self.roster.carried
         ids, warnings = id_column(self.roster), self._warning_cells() if with_warnings else None
@@ -148,7 +148,7 @@ class Answers:
             table = body.slice(start, len(places)).add_column(0, "id", ids.take(as_arrow(places)))
             if warnings is not None:
                 table = table.append_column("warnings", warnings.take(as_arrow(places)))
-            yield with_carried(table, carried, places) if carried else table
+            yield add_passthrough(table, carried, places) if carried else table
 
     def _answer_rows(self, spelled: bool) -> tuple["pa.Table", Array]:
         """The groups' own columns in the order of the items, and each row's place in the roster."""

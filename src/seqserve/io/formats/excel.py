@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +36,13 @@ OTHER_ARCHIVES = {  # by a file in them
 }
 CELL_BYTES = 8  # what an empty cell counts for, since a sheet need not store it
 TABLE_ROWS = 20  # a sheet with this many rows is a table, even with no numbers
+
+
+def shown_value(cell: Any) -> object:
+    """A cell's value, with the leading zeros of a format such as 00000 for postal codes."""
+    if type(cell.value) is int and cell.has_style and not cell.number_format.strip("0"):
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value
 
 
 @dataclass
@@ -74,7 +82,7 @@ class Workbook:
                 (twin := self.results[name]).reset_dimensions()
                 results = twin.iter_rows(min_row=line)
             if results is None:
-                values = [cell.value for cell in row]
+                values = list(map(shown_value, row))
             else:
                 pairs = zip(row, next(results), strict=False)
                 values = [self.stored_value(cell, result, warn) for cell, result in pairs]
@@ -85,7 +93,7 @@ class Workbook:
 
     def stored_value(self, cell: Any, result: Any, warn: bool) -> object:
         if cell.data_type != "f" or result.data_type == "str":  # a stored "" stays so
-            return result.value
+            return shown_value(result)
         self.uncalculated &= not result.value
         if result.value is not None and not self.uncalculated:
             return result.value
@@ -98,6 +106,8 @@ class Workbook:
         return None
 
     def spell_cell(self, value: object) -> str:
+        if isinstance(value, float) and 1e16 <= abs(value) < 1e21:  # a long id, with no exponent
+            return format(Decimal(repr(value)), "f")
         if isinstance(value, float):
             return str(value).replace(".", self.blank.decimal or ".")
         return "" if value is None else normalize("NFC", str(value))

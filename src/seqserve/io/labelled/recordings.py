@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core.arrays import Array, Floats
 from ...core.errors import InputError
-from ...core.items import Carried, Id, Roster
+from ...core.items import Id, PassthroughColumns, Roster
 from ...core.panel import Panel, offsets_of, ranges
 from ...core.resampling import resample_ranges
 from ...core.times import Times
@@ -34,7 +34,7 @@ class Recordings:
     pace: float = 1.0  # after resampling, the source's steps in one of these
     faults: dict[int, str] = field(default_factory=dict)  # of the items with a bad cell
     first: int = 0  # items in earlier pieces
-    carried: Carried | None = None
+    carried: PassthroughColumns | None = None
     carried_rows: Array | None = None  # [items, 2]: the rows of that for the first and last step
 
     def __len__(self) -> int:
@@ -48,7 +48,7 @@ class Recordings:
         id: Id = self.ids[index]
         return f"Sequence {self.first + index + 1 if id is None else id}"
 
-    def carrying(self, carried: Carried | None, rows: Array | None = None) -> Self:
+    def carrying(self, carried: PassthroughColumns | None, rows: Array | None = None) -> Self:
         """`rows` are `carried_rows`. Without them, `carried` has a row for each item."""
         if carried is None:
             return self

@@ -1,4 +1,4 @@
-"""The REST routes of the Open Inference Protocol."""
+"""The REST routes of the Open Inference Protocol, and those that TimeGPT's client calls."""
 
 import re
 from functools import partial
@@ -6,10 +6,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from seqserve.forecaster.route import FORECAST
+
 from ..engine.registry import Registry
-from ..protocols import oip
+from ..protocols import oip, timegpt
 from ..protocols.oip import read_request, write_reply
-from .gateway import JSON_HEADERS, Exchange, Reply
+from .gateway import JSON_HEADERS, Exchange, Handler, HttpError, Reply
 from .pages import Models
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
@@ -66,3 +68,52 @@ async def infer(registry: Registry, name: str, version: str | None, call: Exchan
         return [head], JSON_HEADERS
     headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(head))]
     return [head, *blobs], headers
+
+
+# TimeGPT. Its client describes these routes, so OpenAPI leaves them out.
+
+
+LACKING = (
+    *("/usage", "/v2/finetune", "/v2/finetuned_models", "/v2/finetuned_models/{id}"),
+    *("/v2/simulate", "/v2/explain", "/v2/{task}/async"),
+)
+
+timegpt_router = APIRouter(include_in_schema=False)
+
+
+def timegpt_handlers(registry: Registry) -> dict[str, Handler]:
+    return {path: partial(answer_timegpt, registry) for path in timegpt.CALLS}
+
+
+async def answer_timegpt(registry: Registry, call: Exchange) -> Reply:
+    return await timegpt.answer(registry, call.path, call, call.body), JSON_HEADERS
+
+
+@timegpt_router.get("/validate_api_key")
+async def validate_api_key(_: Models) -> dict[str, str]:
+    return {"detail": "The key is valid."}
+
+
+@timegpt_router.get("/model_params")
+async def model_params(registry: Models, model: str | None = None) -> dict[str, Any]:
+    """The client sends no more of a history than the model reads."""
+    spec = timegpt.spec_of(await timegpt.load(registry, model))
+    return {"detail": {"input_size": spec.context, "horizon": spec.reach}}
+
+
+@timegpt_router.get("/v2/models")
+async def forecasters(registry: Models) -> dict[str, Any]:
+    listings = registry.current.values()
+    return {"models": [{"name": each.name} for each in listings if FORECAST.name in each.routes]}
+
+
+async def refuse_unsupported(request: Request) -> None:
+    raise HttpError(
+        404,
+        f"TimeGPT's {request.url.path} is not supported. The client's forecast, cross_validation, "
+        "detect_anomalies and detect_anomalies_online are, without `jobs`.",
+    )
+
+
+for path in LACKING:
+    timegpt_router.add_api_route(path, refuse_unsupported, methods=["GET", "POST", "DELETE"])
