@@ -66,10 +66,6 @@ def test_a_costly_call_is_refused_from_its_counts(keyed_server):
     reply = post(keyed_server, "cross_validation", [1] * 77_001, h=1, n_windows=77_000)
     assert reply.status_code == 413
     assert "The 77,000 windows" in reply.json()["detail"]
-    levels = [each / 10 for each in range(1, 500)]
-    reply = post(keyed_server, "forecast", [1, 2, 3], h=10_000, level=levels)
-    assert reply.status_code == 422
-    assert "fewer quantiles" in reply.json()["detail"]
 
 
 def test_a_reply_of_several_slices_is_whole(keyed_server):

@@ -155,6 +155,15 @@ def test_many_quantiles_far_ahead_are_answered_as_a_table_and_as_tensors(capped)
     assert [len(each["data"]) for each in answer(reply)["outputs"]] == [500_000]
 
 
+def test_many_quantiles_far_ahead_are_answered_for_timegpt(capped):
+    levels = [each / 10 for each in range(1, 500)]
+    body = {"series": {"y": SINE, "sizes": [len(SINE)]}, "h": 10_000, "level": levels}
+    reply = post_while_asking_for_health(capped, body, "/v2/forecast")
+    assert reply.status_code == 200, reply.text
+    fields = msgspec.json.decode(reply.content, type=dict[str, msgspec.Raw])
+    assert len(msgspec.json.decode(fields["intervals"], type=dict[str, msgspec.Raw])) == 998
+
+
 @pytest.mark.parametrize(("rate", "status"), [(0.000214, 422), (1e-300, 413), (0.0213, 200)])
 def test_a_tiny_sample_rate(capped, rate, status):
     values = SINE[:4] if status == 200 else SINE

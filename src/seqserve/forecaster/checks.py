@@ -13,7 +13,6 @@ from .history import examine_histories, mask_missing_codes
 from .spec import ForecasterSpec
 
 MAX_FORECAST_VALUES = 500_000  # steps times channels in one item's forecast
-MAX_FORECAST_NUMBERS = 2_000_000  # those times its lines: the point and each quantile
 
 
 class Forecaster(Protocol):
@@ -30,9 +29,7 @@ def check_levels(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
             )
 
 
-def check_windows(
-    task: Forecaster, panel: Panel, horizon: int, truncate: bool, lines: int = 1
-) -> Windows:
+def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) -> Windows:
     """Warns and refuses, and returns the newest steps of each series that can be forecast."""
     spec, channels = task.spec, panel.values.shape[1]
     windows = Windows.newest(panel, last_origins(panel), spec.context)
@@ -41,12 +38,6 @@ def check_windows(
             True,
             f"{channels} channels over {horizon} steps are more than {MAX_FORECAST_VALUES:,} "
             "values. Ask for a shorter horizon, or fewer channels at a time.",
-        )
-    if horizon * channels * lines > MAX_FORECAST_NUMBERS:
-        return windows.refuse(
-            True,
-            f"the point and {lines - 1} quantiles of {channels} channel(s) over {horizon:,} steps "
-            f"are more than {MAX_FORECAST_NUMBERS:,} numbers. Ask for fewer quantiles or steps.",
         )
     if len(panel.values) > spec.context:
         windows = check_length(windows, spec.context, truncate)

@@ -28,7 +28,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) ->
     horizon = options.horizon or task.spec.horizon
     check_levels(options.levels, task.spec.levels)
     groups = [
-        check_windows(task, part, horizon, options.truncate, 1 + len(options.levels))
+        check_windows(task, part, horizon, options.truncate)
         for panel in inputs.groups
         for part in split_future_rows(panel, horizon, task.spec.columns is not None)
     ]
