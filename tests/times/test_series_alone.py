@@ -67,6 +67,15 @@ def test_a_series_of_a_table_gets_what_it_gets_alone(model, kind, options):
     assert answered >= 12
 
 
+@pytest.mark.parametrize("step", ["h", "bh", "D", "B", "W", "MS", "QE"])
+def test_many_series_with_holes_get_the_frequency_that_each_gets_alone(model, step):
+    rng, times = np.random.default_rng(0), pd.date_range("2001-01-01", periods=90, freq=step)
+    kept = (rng.random(90) < rng.choice([0.1, 0.3, 0.6, 0.9]) for _ in range(24))
+    items = [{"values": [1.0] * own.sum(), "timestamps": times[own]} for own in kept]
+    alone = [model.forecast([item], horizon=3)["forecasts"][0] for item in items]
+    assert model.forecast(items, horizon=3)["forecasts"] == alone
+
+
 def test_an_order_of_day_and_month_is_not_taken_from_a_neighbour(model):
     days = pd.date_range("2024-01-01", periods=60).strftime("%d/%m/%Y")
     months = pd.date_range("2022-01-01", periods=24, freq="MS").strftime("%m/%d/%Y")

@@ -419,16 +419,26 @@ def infer_frequency(times: Times) -> Frequency | None:
 
 
 def plain_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Frequency, Array]]:
-    """Common frequencies of dates, each with a mask of series to which `infer_frequency` gives it.
+    """Common frequencies, each with a mask of series to which `infer_frequency` would give it.
 
     This spares a table of many short series with holes an inference for each.
     """
-    if not times.dated or times.zone is not None or (times.ticks % DAY).any():
+    if not times.dated or times.zone is not None or (times.ticks % HOUR).any():
         return
-    weekdays = np.bitwise_or.reduceat(1 << weekday_of(local_days(times)), offsets[:-1])
+    (days, hours), starts = np.divmod(times.ticks // HOUR, 24), offsets[:-1]
+    gaps, spans = np.diff(offsets) - 1, days[offsets[1:] - 1] - days[starts]
+    if hours.any():  # with every hour and no whole day left out, these are no working hours
+        found = fit(hourly := Frequency("us", HOUR), times, offsets)
+        shown = np.bitwise_count(np.bitwise_or.reduceat(1 << hours, starts)) == 24
+        shown &= np.maximum.reduceat(found.steps, starts) < 24
+        yield hourly, shown & (2 * found.singles > gaps)
+        return
+    weekdays = np.bitwise_or.reduceat(1 << weekday_of(days), starts)
     anchored = shared_anchors(times, offsets) & ~WEEKDAY_ANCHORS > 0
     for frequency, shown in (
-        (Frequency("day"), weekdays == 127),
+        (Frequency("day"), weekdays == 0b1111111),
+        # With so many rows, some are one day apart and some a weekend.
+        (Frequency("weekday"), (weekdays == 0b11111) & (gaps > 4) & (2 * gaps > spans)),
         (Frequency("day", 7), np.bitwise_count(weekdays) == 1),
         (Frequency("month"), anchored),
         (Frequency("month", 3), anchored),
@@ -436,10 +446,12 @@ def plain_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Frequency,
         if shown.any():
             found = fit(frequency, times, offsets)
             stepped = shown & found.fits & (found.singles > 0)
-            dense = 3 * found.singles >= np.diff(offsets) - 1
+            dense = 3 * found.singles >= gaps
             yield frequency, stepped & dense
             if frequency.days == 1:
                 yield IRREGULAR, stepped & ~dense
+            if (stepped & dense).all():
+                return
 
 
 def coarsest_frequency(times: Times) -> Frequency:
