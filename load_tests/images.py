@@ -11,7 +11,7 @@ import typer
 from PIL import Image
 
 import seqserve
-from seqserve.encoder.classify.image.task import find_images
+from seqserve.encoder.image import find_images
 
 from .hardware import cpu_name
 from .timing import Job, interleave

@@ -11,9 +11,10 @@ from seqserve.forecaster.chronos import ChronosTask
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text
-from seqserve.routes.task import Task, open_task
+from seqserve.kinds import open_task
 from seqserve.runtime.bundle import Bundle, read_learned
 from seqserve.served import open_served
+from seqserve.task import Task
 
 from .export.bundle import export_bundle, load_network
 from .forecaster_api import train_forecaster

@@ -10,7 +10,7 @@ from chronos.chronos_bolt import ChronosBoltModelForForecasting
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer, processors
 
-from seqserve.encoder.classify.text.probes import PROBES
+from seqserve.encoder.text import PROBES
 
 CORPUS = [text for text in PROBES if isinstance(text, str)]
 LABELS = ["bad", "so-so", "good"]

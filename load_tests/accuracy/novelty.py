@@ -12,7 +12,7 @@ import typer
 from seqserve import Model, load
 from seqserve.core.arrays import Floats
 from seqserve.core.console import progress
-from seqserve.encoder.classify.novelty import WARNING
+from seqserve.encoder.novelty import WARNING
 from seqserve.io.labelled import read_examples
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier

@@ -11,8 +11,9 @@ import numpy as np
 
 from seqserve import Model, load
 from seqserve.core.arrays import Array
-from seqserve.encoder.classify.novelty import THRESHOLD
-from seqserve.encoder.classify.series.task import SeriesTask
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.novelty import THRESHOLD
+from seqserve.encoder.series import SeriesInput
 from seqserve.evaluate.items import LabelledHoldout, respell
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.labelled import read_examples
@@ -55,7 +56,7 @@ class Trial:
     def test_set(self) -> tuple[list[Array], Array]:
         """Each item's values in the user's units, and the classes."""
         contract = self.run(0).start.contract
-        examples = read_examples(self.test, Reading(), SeriesTask(contract).expected())
+        examples = read_examples(self.test, Reading(), SeriesInput(contract, CLASSIFY).expected())
         labels = respell([str(each.label) for each in examples], contract.labels)
         return [each.values for each in examples], np.array([*map(contract.labels.index, labels)])
 

@@ -25,8 +25,8 @@ from seqserve.model_export.commands.demo import PRETRAINED
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.models.forecast.forecaster import Forecaster
 from seqserve.model_export.training.forecast.validation import TorchModel
-from seqserve.routes.task import Scores
 from seqserve.runtime.bundle import holds_bundle
+from seqserve.task import Scores
 
 from .cases import CASES, HEADLINE, USUAL, Case
 from .peers import CHECKED, PEERS, score_peer

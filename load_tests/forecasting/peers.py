@@ -8,7 +8,7 @@ import pandas as pd
 
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.metrics import Tally
-from seqserve.routes.task import Scores
+from seqserve.task import Scores
 
 PEERS = {"auto_theta": "AutoTheta", "auto_ets": "AutoETS"}  # by their names in published.csv
 CHECKED = ("m3_yearly", "m3_quarterly")  # the larger sets take them minutes

@@ -20,10 +20,10 @@ from seqserve.core.arrays import Array, Tensors
 from seqserve.evaluate.items import LabelledHoldout
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
+from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET
 from seqserve.model_export.models.text_classifier import TextClassifier
-from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, stack
 

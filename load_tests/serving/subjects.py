@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from seqserve.encoder.classify.series.contract import SeriesContract
-from seqserve.encoder.classify.series.task import SeriesTask
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.series import SeriesContract, SeriesInput
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
@@ -41,4 +41,4 @@ def export(models: Path, encoder: EncoderConfig = SMALL) -> None:
         token_steps=1,
     )
     network = SeriesClassifier(config).eval()
-    export_bundle(network, SeriesTask(contract), models / "waves")
+    export_bundle(network, SeriesInput(contract, CLASSIFY), models / "waves")

@@ -14,10 +14,10 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.evaluate.assessment import Holdout
 from seqserve.model import Model
-from seqserve.routes.task import Runner, Task
 from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
 from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
 from seqserve.runtime.session import Session
+from seqserve.task import Runner, Task
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph

@@ -5,11 +5,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from seqserve.registry import ROUTES
-from seqserve.routes.route import Route
-from seqserve.routes.task import Task
+from seqserve.kinds import ROUTES
 from seqserve.runtime.plan import Plan, Result, complete
 from seqserve.runtime.session import Session
+from seqserve.task import Route, Task
 
 from ..graph.cpu import CpuGraph
 from ..graph.framing.registry import framing_for

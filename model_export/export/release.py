@@ -14,14 +14,14 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.evaluate.assessment import Holdout
+from seqserve.kinds import signature_of
 from seqserve.model import Model, load
 from seqserve.promotion import promote
-from seqserve.routes.task import Runner, Scores
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.manifest import Manifest
 from seqserve.runtime.releases import read_releases
 from seqserve.served import PIN, choose_versions, find_served
-from seqserve.signature import signature_of
+from seqserve.task import Runner, Scores
 
 # The noise of an ordinary retrain: a fall in a share of right answers, and a rise in an error as a
 # share of it. Each allowance below grows where few rows were scored.

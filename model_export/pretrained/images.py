@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from seqserve.core.errors import InputError
-from seqserve.encoder.classify.image.task import ImageContract, ImageTask
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.image import ImageContract, ImageInput
 
 from ..models.config import EncoderConfig
 from ..models.image_classifier import ImageClassifier, ImageConfig, PatchConfig
@@ -19,7 +20,7 @@ MOST_TOKENS = 1024  # that an image costs in a batch: Swin's many patches are na
 
 def read_patching(
     checkpoint: Checkpoint, weights: dict[str, Tensor], usual_patch: int
-) -> tuple[PatchConfig, ImageTask]:
+) -> tuple[PatchConfig, ImageInput]:
     """Reads how images are cut into patches, and turns `stem.weight` into a layer on them."""
     checkpoint.require("num_channels", 3)
     checkpoint.require("qkv_bias", True)
@@ -47,7 +48,7 @@ def read_patching(
     patching = PatchConfig(
         classes=classes, grid=grid, patch=patch, **read_colour_scaling(processor)
     )
-    return patching, ImageTask(contract)
+    return patching, ImageInput(contract, CLASSIFY)
 
 
 def read_size(size: Any) -> tuple[Any, Any]:
@@ -103,7 +104,7 @@ VIT_NAMES: dict[str, str | None] = {
 }
 
 
-def import_vit(checkpoint: Checkpoint) -> tuple[ImageClassifier, ImageTask]:
+def import_vit(checkpoint: Checkpoint) -> tuple[ImageClassifier, ImageInput]:
     config, weights = checkpoint.config, rename(checkpoint.read_weights(), VIT_NAMES)
     patching, task = read_patching(checkpoint, weights, usual_patch=16)
     encoder = EncoderConfig(
@@ -145,7 +146,7 @@ SWIN_NAMES: dict[str, str | None] = {
 }
 
 
-def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageTask]:
+def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageInput]:
     config, weights = checkpoint.config, rename(checkpoint.read_weights(), SWIN_NAMES)
     patching, task = read_patching(checkpoint, weights, usual_patch=4)
     window, sizes = (

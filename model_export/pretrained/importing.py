@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from seqserve.core.errors import InputError
-from seqserve.routes.task import Task
+from seqserve.task import Task
 
 from ..models.network import Network
 from . import chronos, images, text

@@ -11,9 +11,12 @@ from tokenizers import normalizers
 from torch import Tensor
 
 from seqserve.core.errors import InputError
-from seqserve.encoder.classify.text.task import TextTask
-from seqserve.encoder.embed.text import TextEmbedderTask
-from seqserve.encoder.regress.text import TextRegressorTask
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.contract import Target
+from seqserve.encoder.embed import EMBED
+from seqserve.encoder.regress import REGRESS
+from seqserve.encoder.text import TextContract, TextInput
+from seqserve.task import Route
 
 from ..models.config import EncoderConfig
 from ..models.modernbert import IDENTITY_GAIN
@@ -263,7 +266,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Body]] = {
     **dict.fromkeys(BERT_FAMILIES, read_bert),
     "modernbert": read_modernbert,
 }
-Imported = tuple[TextClassifier, TextTask]
+Imported = tuple[TextClassifier, TextInput]
 
 
 def import_text_model(checkpoint: Checkpoint) -> Imported:
@@ -271,9 +274,7 @@ def import_text_model(checkpoint: Checkpoint) -> Imported:
         return import_classifier(checkpoint, read_body(checkpoint))
     if has_pipeline(checkpoint):
         pipeline = read_pipeline(checkpoint)
-        return assemble_model(
-            checkpoint, read_body(checkpoint), pipeline, TextEmbedderTask, labels=()
-        )
+        return assemble_model(checkpoint, read_body(checkpoint), pipeline, EMBED, labels=())
     raise InputError(
         f"{checkpoint.name} is a {checkpoint.architecture}, not a sequence classifier or a "
         "sentence-transformers model. Give it a head with "
@@ -286,10 +287,10 @@ def import_classifier(checkpoint: Checkpoint, body: Body) -> Imported:
     outputs = len(body.head_weights["head.weight"])
     head = Pipeline(body.head_settings, body.head_weights)
     if is_regressor(checkpoint, outputs):
-        return assemble_model(checkpoint, body, head, TextRegressorTask, labels=("value",))
+        return assemble_model(checkpoint, body, head, REGRESS, labels=("value",), target=Target())
     labels, thresholds = read_labels(checkpoint, outputs), read_thresholds(checkpoint, outputs)
     return assemble_model(
-        checkpoint, body, head, TextTask, labels=labels, thresholds=thresholds, numbered=True
+        checkpoint, body, head, CLASSIFY, labels=labels, thresholds=thresholds, numbered=True
     )
 
 
@@ -307,7 +308,7 @@ def import_backbone(
         # Vectors of length 1 make a better start for a head, and for the novelty detector.
         top = Pipeline({"pooling": pooling or own, "normalize": True})
         return assemble_model(
-            checkpoint, read_body(checkpoint), top, TextTask, labels=tuple(labels)
+            checkpoint, read_body(checkpoint), top, CLASSIFY, labels=tuple(labels)
         )
 
 
@@ -324,7 +325,7 @@ def read_body(checkpoint: Checkpoint) -> Body:
 
 
 def assemble_model(
-    checkpoint: Checkpoint, body: Body, top: Pipeline, task: type[TextTask], **contract: Any
+    checkpoint: Checkpoint, body: Body, top: Pipeline, head: Route, **contract: Any
 ) -> Imported:
     weights, found = body.weights | top.weights, read_tokenizer(checkpoint)
     if "types" in weights and (len(weights["types"]) == 1 or not found.types):
@@ -351,4 +352,4 @@ def assemble_model(
         tokenizer.normalizer = normalizers.Sequence(list(steps))
     contract["max_tokens"] = int(min(config.encoder.max_tokens, top.max_tokens or found.max_tokens))
     contract["types"] = config.token_types > 0
-    return network, task(task.Contract.model_validate(contract), tokenizer=tokenizer)
+    return network, TextInput(TextContract.model_validate(contract), head, tokenizer)

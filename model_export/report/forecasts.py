@@ -10,8 +10,8 @@ from seqserve.evaluate.backtest import Backtest, Hindcasts
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.holidays import HOLIDAY_NAME
 from seqserve.forecaster.trained import MEDIAN, TrainedTask
-from seqserve.routes.task import Runner, Scores
 from seqserve.runtime.plan import Plan, Rows, Runs
+from seqserve.task import Runner, Scores
 
 from .charts import Chart, Line
 

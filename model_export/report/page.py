@@ -12,14 +12,14 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor, nn
 
-from seqserve.encoder.classify.task import ClassifierTask
+from seqserve.encoder.input import Input
 from seqserve.evaluate.assessment import Holdout
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.items import ItemHoldout, LabelledHoldout, LabelSetHoldout, NumericHoldout
 from seqserve.model import Model
-from seqserve.routes.task import Task
 from seqserve.runtime.manifest import Manifest, Precision
 from seqserve.runtime.plan import Rows
+from seqserve.task import Task
 
 from ..export.bundle import Draft
 from ..export.verify import run_framed
@@ -162,7 +162,7 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         if isinstance(holdout, Backtest)
         else None,
         layers=draw_attention_maps(network, draft.framing, rows),
-        item=describe_item(item, model.task) if isinstance(model.task, ClassifierTask) else None,
+        item=describe_item(item, model.task) if isinstance(model.task, Input) else None,
         graphs=describe_graphs(path.parent, manifest, models, rows),
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )

@@ -8,7 +8,7 @@ import numpy as np
 from seqserve.evaluate.items import LabelledHoldout, LabelSetHoldout, NumericHoldout
 from seqserve.evaluate.metrics import Outcome, class_scores
 from seqserve.model import Model
-from seqserve.routes.task import Task
+from seqserve.task import Task
 
 from .charts import MOST_POINTS, Chart, Line, draw_heat_map
 

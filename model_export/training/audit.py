@@ -12,7 +12,7 @@ from torch import Tensor
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.encoder.classify.label_sets import JOINER
+from seqserve.encoder.predictions import JOINER
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text, read_labelled_texts
 

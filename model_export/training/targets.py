@@ -15,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import cell, progress
 from seqserve.core.errors import InputError, brief
-from seqserve.encoder.regress.task import INTERVAL_LEVEL, Target
+from seqserve.encoder.contract import INTERVAL_LEVEL, Target
 from seqserve.evaluate.items import (
     Estimated,
     ItemHoldout,
@@ -30,7 +30,7 @@ from seqserve.evaluate.items import (
 from seqserve.evaluate.metrics import Outcome
 from seqserve.io.cells import unify
 from seqserve.io.label_sets import join_labels, split_labels
-from seqserve.routes.task import Scores
+from seqserve.task import Scores
 
 MAX_CLASSES = 5000
 

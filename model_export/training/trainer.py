@@ -13,9 +13,9 @@ from seqserve.core.arrays import Array
 from seqserve.evaluate.answers import item_digests
 from seqserve.evaluate.assessment import Holdout
 from seqserve.io.options import Reading, Source
-from seqserve.routes.task import Runner, Task
 from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
 from seqserve.served import open_served
+from seqserve.task import Runner, Task
 
 from ..export.bundle import export_bundle
 from ..models.network import Network

@@ -9,12 +9,10 @@ from time import perf_counter
 from typing import Any
 
 from seqserve.core.errors import BundleError, InputError, brief
-from seqserve.registry import routes_for
-from seqserve.routes.task import open_contract, task_class
+from seqserve.kinds import kind_of, make_example, open_contract
 from seqserve.runtime.bundle import MANIFEST, open_bundle, versions
 from seqserve.runtime.session import CUDA, DeviceError, kernel_library, providers
 from seqserve.served import Choice, choose_versions
-from seqserve.signature import make_example
 
 from ..settings import EngineSettings
 from .limits import NotReadyError
@@ -46,12 +44,12 @@ class Listing:
         if not (folder / MANIFEST).exists():
             raise BundleError(f"{folder} has no {MANIFEST}. Copy the whole bundle.")
         bundle = open_bundle(folder)
-        task = task_class(bundle)
+        kind = kind_of(bundle)
         open_contract(bundle)  # without it, its inputs were never compared with another version's
         self.folder, self.bundle, self.manifest = folder, bundle, bundle.manifest
         self.name, self.version = bundle.name, bundle.version
-        self.field, self.main_route = task.field, task.route
-        self.routes = list(routes_for(task))
+        self.field, self.main_route = kind.task.field, kind.route.name
+        self.routes = list(kind.routes)
         self.loaded: LoadedModel | None = None
         # Once it is the version that answers by default:
         self.choice = Choice("newest", [])

@@ -21,10 +21,9 @@ from seqserve.core.items import Inputs, Roster
 from seqserve.core.panel import Panel
 from seqserve.forecaster.options import ForecastOptions
 from seqserve.forecaster.task import ForecastTask
+from seqserve.io.answers import Answer, Answers
 from seqserve.io.options import EXCEL
-from seqserve.routes.answers import Answer, Answers
-from seqserve.routes.route import Options, Route
-from seqserve.routes.task import Task
+from seqserve.task import Options, Route, Task
 
 JSON = "application/json"
 

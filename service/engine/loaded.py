@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 from seqserve.core.errors import ABANDONED
 from seqserve.core.items import Inputs
+from seqserve.io.answers import Answers
 from seqserve.io.options import EXCEL, Body, Reading
 from seqserve.model import load
-from seqserve.routes.answers import Answers
-from seqserve.routes.route import Options, Route
 from seqserve.runtime.bundle import open_bundle
+from seqserve.task import Options, Route
 
 from ..settings import EngineSettings
 from .limits import (

@@ -15,8 +15,8 @@ from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, Protocol
 
+from seqserve.io.answers import Observations
 from seqserve.model import Model, load
-from seqserve.routes.answers import Observations
 from seqserve.runtime.plan import BATCH_TOKENS, Plan, Run, step
 
 from ..settings import EngineSettings

@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from seqserve.registry import ROUTES
+from seqserve.kinds import ROUTES
 
 from ..engine.registry import Registry
 from ..engine.scheduler import Cores

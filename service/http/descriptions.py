@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
+from seqserve.kinds import describe_signature
 from seqserve.runtime.bundle import REPORT, Bundle
-from seqserve.signature import describe_signature
 
 PUBLIC_CONTRACT = {
     *("labels", "thresholds", "temperature", "embedding_width"),

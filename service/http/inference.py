@@ -9,10 +9,10 @@ from seqserve.core.errors import InputError, brief
 from seqserve.core.items import Inputs, Items, Texts
 from seqserve.core.panel import Panel
 from seqserve.core.windows import last_origins
+from seqserve.io.answers import WarningSummary, answer_tables
 from seqserve.io.options import CSV, TABLE_TYPES, Body, Reading
 from seqserve.model import Model
-from seqserve.routes.answers import WarningSummary, answer_tables
-from seqserve.routes.route import Route
+from seqserve.task import Route
 
 from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, ReplyBuffer
 from ..engine.loaded import LoadedModel

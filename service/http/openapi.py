@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, SkipValidation, create_model
 from pydantic.json_schema import models_json_schema
 
 from seqserve.io.options import CSV, TABLE_TYPES, TEXT, TSV, Reading
-from seqserve.registry import ROUTES
-from seqserve.routes.route import Route
+from seqserve.kinds import ROUTES
+from seqserve.task import Route
 
 from ..protocols import openai
 from ..protocols.decoding import Message

@@ -12,11 +12,10 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, brief
-from seqserve.encoder.classify.answers import Predictions
-from seqserve.encoder.classify.label_sets import JOINER, LabelSetPredictions
+from seqserve.encoder.predictions import JOINER, LabelSetPredictions, Predictions
 from seqserve.forecaster.answers import Forecasts
-from seqserve.routes.answers import SKIP_ADVICE, AnswerGroup
-from seqserve.routes.route import Options, Route
+from seqserve.io.answers import SKIP_ADVICE, AnswerGroup
+from seqserve.task import Options, Route
 
 from ..engine.limits import LIGHT_BYTES, Outcome, ReplyBuffer
 from ..engine.loaded import LoadedModel

@@ -7,8 +7,7 @@ import msgspec
 from pydantic import Field, PositiveInt, SkipValidation
 
 from seqserve.core.errors import InputError
-from seqserve.encoder.embed.answers import Embeddings
-from seqserve.encoder.embed.route import EMBED
+from seqserve.encoder.embed import EMBED, Embeddings
 
 from ..engine.limits import Outcome
 from ..engine.loaded import LoadedModel

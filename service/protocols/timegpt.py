@@ -29,7 +29,7 @@ from seqserve.forecaster.options import MAX_QUANTILES, ForecastOptions, Horizon
 from seqserve.forecaster.route import FORECAST
 from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.forecaster.task import ForecastTask
-from seqserve.routes.route import Options, Route
+from seqserve.task import Options, Route
 
 from ..engine.limits import SLICE_NUMBERS, Outcome, check_reply
 from ..engine.loaded import LoadedModel

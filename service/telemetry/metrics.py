@@ -25,7 +25,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from seqserve.core.arrays import Floats
-from seqserve.routes.answers import Observations
+from seqserve.io.answers import Observations
 
 CELL_BYTES = 8
 BLOCK_BYTES = 64 * 1024  # a multiple of every page size

@@ -19,9 +19,9 @@ from .evaluate.scoring import judge_of
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Reading, Source
 from .model import Model, load
-from .routes.task import Runner, Scores
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.plan import Plan, Result
+from .task import Runner, Scores
 
 DRAWS = 1000
 LEVEL = 0.95

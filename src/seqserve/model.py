@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -11,15 +10,15 @@ import numpy as np
 from .core.errors import InputError
 from .core.record import validated
 from .evaluate.assessment import Assessment
+from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Source, is_table
 from .pipeline import Pipeline
-from .routes.answers import WarningSummary
-from .routes.task import Scores
 from .runtime.manifest import DeviceChoice, PrecisionChoice
 from .runtime.packing import PackedBundle
 from .runtime.session import find_graph, open_session
 from .served import open_served
+from .task import Scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -137,12 +136,12 @@ class Model(Pipeline):
         Other keywords are those of `predict`. The result is a matplotlib figure.
         """
         route = self.main_route
-        if not route.figure:
+        if not route.draw:
             raise InputError(f"{self.bundle.name} is a {route.serves}, and has nothing to plot.")
         options, reading = split_keywords(keywords, route.options)
         source = as_source(data, self.task.answer_column)
         pieces = self.answer_table(route, source, reading, options)
-        return cast("Figure", resolve_name(f"seqserve.{route.figure}")(pieces, series))
+        return route.draw(pieces, series)
 
     def evaluate(self, data: Data, **keywords: Any) -> Scores:
         """What `seqserve evaluate --json` prints, for a path, a table or `(X, y)`.

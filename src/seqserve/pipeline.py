@@ -2,21 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pkgutil import resolve_name
-from typing import Any, cast
+from typing import Any
 
 from .core.errors import InputError
 from .core.items import Inputs
+from .io.answers import SKIP_ADVICE, Answer, Answers
 from .io.options import Reading, Source
-from .registry import routes_for
-from .routes.answers import SKIP_ADVICE, Answer, Answers
-from .routes.route import Options, Route
-from .routes.task import open_task
+from .kinds import kind_of, open_task
 from .runtime.bundle import Bundle
 from .runtime.cuda import measure_budget
 from .runtime.legacy import graph_runner
 from .runtime.plan import Plan, Result, complete
 from .runtime.session import Session
+from .task import Options, Route
 
 
 class Pipeline:
@@ -26,7 +24,7 @@ class Pipeline:
         self.bundle = bundle
         self.session = session
         self.task = open_task(bundle)
-        self.routes = routes_for(type(self.task))
+        self.routes = kind_of(bundle).routes
         self.run_graph = graph_runner(bundle.manifest, session.run)
         if session.device == "cuda":
             samples = self.task.first_rows(self.task.probes())
@@ -83,10 +81,9 @@ class Pipeline:
 
         if not totals:
             return answer_each(options)
-        if not route.totaller:
+        if not route.add_totals:
             raise InputError(f"Only forecasts add up. Leave out --totals for `{route.name}`.")
-        with_totals = resolve_name(f"seqserve.{route.totaller}")
-        return cast(Iterator[Answers], iter(with_totals(answer_each, options)))
+        return route.add_totals(answer_each, options)
 
     def answer_table(
         self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False

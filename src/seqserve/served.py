@@ -13,9 +13,10 @@ from typing import Any, Literal
 
 from .core.console import progress
 from .core.errors import BundleError, InputError, brief
+from .kinds import signature_of
 from .runtime.bundle import MANIFEST, Bundle, open_bundle, versions
 from .runtime.releases import Canary, Releases, read_releases
-from .signature import Signature, listed, signature_of
+from .task import Signature, list_names
 
 PIN = "PINNED"  # a file that once named the version to serve
 
@@ -154,9 +155,10 @@ def find_lost_labels(old: Traits, new: Traits) -> str | None:
     if new.trained_labels is None:  # a stored version that does not say is not taken back
         return None
     if lost := old.labels - new.labels:
-        return f"it lacks labels that the served version has: {listed(sorted(lost))}"
+        return f"it lacks labels that the served version has: {list_names(sorted(lost))}"
     if lost := (old.trained_labels or old.labels) - new.trained_labels:
-        return f"its training data lacks labels that the served version has: {listed(sorted(lost))}"
+        names = list_names(sorted(lost))
+        return f"its training data lacks labels that the served version has: {names}"
     return None
 
 

@@ -9,8 +9,7 @@ from scipy.io import wavfile
 
 from seqserve import InputError, load
 from seqserve.core.resampling import resample
-from seqserve.encoder.classify.options import ClassifyOptions
-from seqserve.encoder.classify.route import CLASSIFY
+from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export import train_classifier
 from tests.servers import serve
 from tests.tiny import command

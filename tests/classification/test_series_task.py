@@ -8,8 +8,7 @@ import pytest
 
 from seqserve import InputError, load
 from seqserve.cli.evaluate import describe
-from seqserve.encoder.classify.options import ClassifyOptions
-from seqserve.encoder.classify.route import CLASSIFY
+from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.evaluate.metrics import Outcome
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading

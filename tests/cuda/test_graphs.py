@@ -11,13 +11,13 @@ import onnx
 import pytest
 import torch
 
+from seqserve.kinds import open_task
 from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
 from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
-from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime

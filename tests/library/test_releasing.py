@@ -8,11 +8,11 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.routes.task import TASKS
+from seqserve.kinds import describe_signature
 from seqserve.runtime.bundle import open_bundle, publish, staging
 from seqserve.runtime.releases import RELEASES, Canary, read_releases
 from seqserve.served import choose_versions, goes_to_canary
-from seqserve.signature import KINDS, Signature, describe_signature
+from seqserve.task import Signature
 from tests import tiny
 from tests.versions import MEDIOCRE, WORSE, add_version, write_new_waves
 
@@ -56,7 +56,6 @@ def test_what_counts_as_a_change_of_the_inputs(old, new, said):
 
 
 def test_every_kind_says_what_it_takes_and_gives():
-    assert KINDS.keys() == TASKS.keys()
     for folder in (Path(__file__).parents[1] / "released").glob("format-*/*"):
         assert {"takes", "gives"} <= describe_signature(open_bundle(folder)).keys()
 

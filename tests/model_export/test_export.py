@@ -7,6 +7,7 @@ from torch import nn
 
 import seqserve
 from seqserve.evaluate.items import LabelledHoldout
+from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
 from seqserve.model_export.export.rewrite import rewritten
@@ -14,7 +15,6 @@ from seqserve.model_export.export.verify import ExportError
 from seqserve.model_export.models.blocks import FeedForward
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.filter_bank import FilterBank
-from seqserve.routes.task import open_task
 from seqserve.runtime.bundle import open_bundle, versions
 from tests import tiny
 

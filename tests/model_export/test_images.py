@@ -13,8 +13,7 @@ from PIL import ExifTags, Image
 
 import seqserve
 from seqserve import InputError
-from seqserve.encoder.classify.image.files import read_pixels
-from seqserve.encoder.classify.image.probes import draw
+from seqserve.encoder.pixels import draw_picture, read_pixels
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model
@@ -22,7 +21,7 @@ from tests.checkpoints import scramble
 from tests.servers import serve
 
 LABELS = ["tabby, tabby cat", "crane", "crane"]
-PICTURES = [draw(size, np.random.default_rng(5)) for size in ((60, 40), (24, 16), (9, 70))]
+PICTURES = [draw_picture(size, np.random.default_rng(5)) for size in ((60, 40), (24, 16), (9, 70))]
 PICTURE = PICTURES[0]
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import seqserve
+from seqserve.kinds import KINDS
 from seqserve.model_export import export_model
-from seqserve.routes.task import TASKS
 from seqserve.runtime import kernels
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.manifest import FORMAT_VERSION
@@ -52,7 +52,7 @@ def check(model, folder):
 
 def test_each_task_is_stored_in_the_current_format():
     folders = (HERE / f"format-{FORMAT_VERSION}").iterdir()
-    assert {open_bundle(folder).manifest.kind for folder in folders} == set(TASKS)
+    assert {open_bundle(folder).manifest.kind for folder in folders} == set(KINDS)
 
 
 @each_stored

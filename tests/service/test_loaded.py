@@ -3,7 +3,7 @@ from threading import Event
 
 import pytest
 
-from seqserve.registry import ROUTES
+from seqserve.kinds import ROUTES
 from seqserve.service.engine import loaded as module
 from seqserve.service.engine.limits import OverloadedError
 from seqserve.service.engine.scheduler import Cores

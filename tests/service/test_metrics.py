@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from seqserve.routes.answers import Observations
+from seqserve.io.answers import Observations
 from seqserve.service.telemetry import metrics
 from seqserve.service.telemetry.metrics import Counts
 from tests.service.calls import SALES, SINE, SQUARE, answer

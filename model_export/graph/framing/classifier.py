@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.core.arrays import Tensors
-from seqserve.encoder.classify.head import HeadContract
-from seqserve.encoder.classify.image.task import ImageContract
-from seqserve.encoder.classify.text.task import TextContract
-from seqserve.encoder.regress.task import RegressorContract
+from seqserve.encoder.contract import EncoderContract
+from seqserve.encoder.image import ImageContract
+from seqserve.encoder.text import TextContract
 
 from ..builder import Builder, Value
 from ..operator import Operator
@@ -50,16 +49,15 @@ class ClassifierFraming(Framing):
     A regressor gets `value` in their place.
     """
 
-    def __init__(self, inputs: dict[str, Port], contract: HeadContract, *, embeds: bool = True):
+    def __init__(self, inputs: dict[str, Port], contract: EncoderContract, *, embeds: bool = True):
         self.inputs, self.metadata = inputs, {"labels": json.dumps(contract.labels)}
         self.answer, self.operator = "probabilities", PROBABILITIES
         self.operand = np.array(contract.temperature, np.float64)
         self.multi_label = bool(contract.thresholds)
         if self.multi_label:
             self.metadata["thresholds"] = json.dumps(contract.thresholds)
-        if isinstance(contract, RegressorContract):
+        if target := contract.target:
             self.answer, self.operator = "value", TARGET_VALUE
-            target = contract.target
             self.operand = np.array([target.mean, target.std, *target.bounds])
         shape: list[int | str] = ["batch", len(contract.labels)]
         self.outputs = {self.answer: Port(np.float64, shape), "logits": Port(np.float32, shape)}
@@ -103,5 +101,4 @@ class TextFraming(ClassifierFraming):
 class ImageFraming(ClassifierFraming):
     def __init__(self, contract: ImageContract) -> None:
         pixels = Port(np.uint8, ["batch", contract.height, contract.width, 3])
-        head = HeadContract(labels=contract.labels, thresholds=contract.thresholds)
-        super().__init__({"pixels": pixels}, head, embeds=False)
+        super().__init__({"pixels": pixels}, contract, embeds=False)

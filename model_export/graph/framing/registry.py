@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from seqserve.routes.task import Task
+from seqserve.task import Task
 
 from .base import Framing
 from .chronos import ChronosFraming

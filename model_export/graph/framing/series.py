@@ -6,8 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from seqserve.core.arrays import Array, Floats
-from seqserve.encoder.classify.series.contract import SeriesContract
-from seqserve.encoder.classify.series.scaling import Statistics
+from seqserve.encoder.series import SeriesContract, Statistics
 
 from ..builder import Builder, Value
 from ..operator import Operator

@@ -15,10 +15,11 @@ from seqserve.evaluate.forecasts import digest_steps
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.options import Training
 from seqserve.io.options import Reading, Source
-from seqserve.routes.task import Task, open_task
+from seqserve.kinds import open_task
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.runtime.plan import Plan, Result, complete
 from seqserve.served import open_served
+from seqserve.task import Task
 
 from ...export.bundle import load_network
 from ...export.verify import run_framed

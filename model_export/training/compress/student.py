@@ -15,9 +15,9 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
-from seqserve.encoder.classify.series.task import SeriesTask
+from seqserve.encoder.series import SeriesInput
 from seqserve.model import Model
-from seqserve.routes.task import Task
+from seqserve.task import Task
 
 from ...graph.framing.series import scale_batch
 from ...models.config import EncoderConfig
@@ -141,7 +141,7 @@ def splice(batch: Batch, rng: np.random.Generator) -> Batch:
     return batch | {"ids": ids, "targets": batch["targets"].masked_fill(changed, UNLABELLED)}
 
 
-def series_augmentation(task: SeriesTask, items: EncodedSet, indices: Array) -> Augment:
+def series_augmentation(task: SeriesInput, items: EncodedSet, indices: Array) -> Augment:
     """Makes an augmentation of raw values, which are what the teacher's graph reads."""
     for rows in items.rows:
         rows.inputs["values"] = fill_gaps(rows.inputs["values"][0], task.contract.mean)[None]
@@ -151,7 +151,7 @@ def series_augmentation(task: SeriesTask, items: EncodedSet, indices: Array) -> 
 
 def network_inputs(task: Task, batch: Batch) -> Batch:
     """A batch of the graph's inputs, as the network inside the graph gets it."""
-    if not isinstance(task, SeriesTask):
+    if not isinstance(task, SeriesInput):
         return batch
     values, lengths = (batch[name].cpu().numpy() for name in ("values", "lengths"))
     scaled = torch.from_numpy(scale_batch(values, lengths, task.contract))
@@ -179,7 +179,7 @@ class StudentObjective(Objective):
         self.epoch_items = min(len(training), config.epoch_items or len(training))
         self.steps_per_epoch = math.ceil(self.epoch_items / config.batch_size)
         self.augment: Augment | None = splice if teacher.task.field == "texts" else None
-        if isinstance(teacher.task, SeriesTask):
+        if isinstance(teacher.task, SeriesInput):
             self.augment = series_augmentation(teacher.task, items, training)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:

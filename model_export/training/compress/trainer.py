@@ -14,16 +14,17 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, brief
 from seqserve.core.items import Inputs
-from seqserve.encoder.classify.task import ClassifierTask
-from seqserve.encoder.classify.text.task import TextTask
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.input import Input
+from seqserve.encoder.text import TextInput
 from seqserve.evaluate.items import LabelledHoldout, order_labels, respell
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model import Model, load
-from seqserve.routes.task import Task
 from seqserve.runtime.bundle import Bundle
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import find_graph
+from seqserve.task import Task
 
 from ...export.bundle import load_network
 from ...models.text_classifier import TextClassifier
@@ -86,7 +87,7 @@ def accepted_rows(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, Ro
     rows: dict[int, Rows] = {}
     refusals: list[str] = []
     for inputs in pieces:
-        found = cast(ClassifierTask, teacher.task).item_rows(inputs)
+        found = cast(Input, teacher.task).item_rows(inputs)
         rows |= {inputs.roster.first + place: each for place, each in found.items()}
         refusals += inputs.roster.errors.values()
     if refusals and not rows:
@@ -124,7 +125,7 @@ def unpadded_batches(items: EncodedSet, indices: Array) -> list[Batch]:
 def group_copies(task: Task, items: EncodedSet) -> Array:
     """Groups copies among encoded items, so that the unlabelled ones are compared too."""
     inputs = [rows.inputs for rows in items.rows]
-    if isinstance(task, TextTask):
+    if isinstance(task, TextInput):
         texts = task.tokenizer.decode_batch([each["ids"][0].tolist() for each in inputs])
         return group_texts([{"text": text} for text in texts], items.targets)
     if task.field == "sequences":
@@ -188,13 +189,15 @@ class StudentTrainer(Trainer):
     def train(self, out: Path) -> Trained:
         log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
         task, network, objective = self.task, self.network, self.objective
-        if isinstance(task, TextTask) and isinstance(network, TextClassifier) and network.detector:
+        if isinstance(task, TextInput) and isinstance(network, TextClassifier) and network.detector:
             # A series model's detector reads the signal, and so is kept. This reads the embedding.
             items, parts = objective.items, (objective.training, objective.validation)
             novelty = add_detector(
                 network, TextSet(items.rows, items.targets), items.targets, *parts
             )
-            task = TextTask(override(task.contract, {"novelty": novelty}), tokenizer=task.tokenizer)
+            task = TextInput(
+                override(task.contract, {"novelty": novelty}), CLASSIFY, task.tokenizer
+            )
         return Trained(task, self.holdout, log, self.facts)
 
 

@@ -18,9 +18,8 @@ from seqserve.forecaster.options import Training
 from seqserve.forecaster.split import Cuts
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.options import Reading, Source
-from seqserve.routes.task import open_task
+from seqserve.kinds import open_task
 from seqserve.runtime.bundle import Bundle
-from seqserve.signature import make_history_example
 
 from ...export.bundle import load_network
 from ...models.forecast.forecaster import Forecaster
@@ -111,7 +110,7 @@ class ForecastTrainer(Trainer):
         found = {
             "calibration": calibration,
             "seen": data.seen(),
-            "example": make_history_example(objective.contract),
+            "example": objective.contract.make_example(),
         }
         contract = override(objective.contract, found)
         facts, refit = data.facts(), self.model.refit and data.validation_steps > 0

@@ -10,9 +10,9 @@ from seqserve.evaluate.baselines import DESCRIPTIONS
 from seqserve.forecaster.task import ForecastTask
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.model import load
-from seqserve.routes.task import Scores
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.runtime.plan import Plan, Result, complete
+from seqserve.task import Scores
 
 from ...export.verify import run_framed
 from ...graph.framing.forecaster import ForecasterFraming

@@ -13,7 +13,7 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
 from seqserve.core.segments import LARGEST
-from seqserve.encoder.classify.series.scaling import Statistics
+from seqserve.encoder.series import Statistics
 from seqserve.evaluate.items import respell
 from seqserve.io.labelled import Example, read_for_training
 from seqserve.io.options import Reading, Source

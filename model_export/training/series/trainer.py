@@ -11,15 +11,14 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
-from seqserve.encoder.classify.series.contract import SeriesContract
-from seqserve.encoder.classify.series.scaling import Statistics
-from seqserve.encoder.classify.series.task import SeriesTask, plain_values
-from seqserve.encoder.regress.series import SeriesRegressorTask
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.contract import Target
+from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
 from seqserve.io.labelled import read_examples
 from seqserve.io.labelled.recordings import default_channels
 from seqserve.io.options import Reading, Source
 from seqserve.io.table import listed
-from seqserve.routes.task import open_task
+from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle
 from seqserve.served import open_served
 
@@ -37,7 +36,6 @@ from .config import SeriesTraining, model_config, training_config
 from .data import ScaledSeries, SeriesData, check_data, read_series
 from .objective import SeriesObjective, encoder_logits
 
-TASKS: dict[str, type[SeriesTask]] = {"classifier": SeriesTask, "regressor": SeriesRegressorTask}
 EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
 
 
@@ -50,8 +48,7 @@ class Start:
 
 
 def open_base(base: str) -> Bundle:
-    kinds = [task.kind for task in TASKS.values()]
-    if holds_bundle(Path(base)) and (bundle := open_served(base)).manifest.kind in kinds:
+    if holds_bundle(Path(base)) and kind_of(bundle := open_served(base)).task is SeriesInput:
         return bundle
     raise InputError(
         f"{base} is not a series classifier's bundle, and this file holds sequences of numbers. "
@@ -62,9 +59,10 @@ def open_base(base: str) -> Bundle:
 
 def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig) -> SeriesContract:
     example = fill_gaps(data.examples[0].values, statistics.mean)
-    fields = dict(
+    return SeriesContract(
         **statistics.model_dump(),
         labels=data.targets.names,
+        target=Target() if data.kind.serves == "regressor" else None,
         channels=data.channels,
         min_steps=int(data.lengths.min()),
         max_steps=int(data.lengths.max()),
@@ -76,7 +74,6 @@ def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig
         sample_rate=data.examples[0].sample_rate,
         example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
     )
-    return TASKS[data.kind.serves].Contract.model_validate(fields)
 
 
 def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:
@@ -196,7 +193,8 @@ class SeriesTrainer(Trainer):
             scaled = self.start.scaled
             fields["novelty"] = add_detector(self.network, self.data, scaled, held, config.seed)
         contract = override(self.start.contract, fields)
-        return Trained(TASKS[targets.serves](contract), calibration.holdout, log, facts)
+        task = SeriesInput(contract, MAIN_ROUTES[targets.serves])
+        return Trained(task, calibration.holdout, log, facts)
 
     def fit_encoder(
         self, training: Array, validation: Array, out: Path, **changes: int
@@ -229,5 +227,9 @@ class SeriesTrainer(Trainer):
         return [example.item() for example in self.data.examples]
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
-        examples = read_examples(*test, SeriesTask(self.start.contract).expected()) if test else []
+        examples = (
+            read_examples(*test, SeriesInput(self.start.contract, CLASSIFY).expected())
+            if test
+            else []
+        )
         return check_data(self.data, examples)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Array
-from seqserve.encoder.classify.text.task import TextTask
+from seqserve.encoder.text import TextInput
 
 from ...models.text_classifier import TextClassifier
 from ..targets import Targets
@@ -77,7 +77,7 @@ class FrozenHead:
     def __init__(
         self,
         network: TextClassifier,
-        task: TextTask,
+        task: TextInput,
         features: Tensor,
         targets: Targets,
         folds: Sequence[Array],

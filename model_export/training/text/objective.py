@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from seqserve.core.arrays import Array, Tensors
 from seqserve.core.console import progress
-from seqserve.encoder.classify.options import ClassifyOptions
-from seqserve.encoder.classify.text.task import TextTask
+from seqserve.encoder.text import TextInput
+from seqserve.encoder.windows import WindowOptions
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import Session
 
@@ -58,11 +58,11 @@ class TextSet(EncodedSet):
         return super().inputs(indices) | {"windows": self.windows[indices]}
 
 
-def encode_texts(task: TextTask, items: Sequence[object], targets: Array) -> TextSet:
+def encode_texts(task: TextInput, items: Sequence[object], targets: Array) -> TextSet:
     rows = []
     for first in range(0, len(items), ENCODED_ITEMS):
         inputs = task.parse(items[first : first + ENCODED_ITEMS], first)
-        groups = task.encode_all(inputs, ClassifyOptions())
+        groups = task.encode_all(inputs, WindowOptions())
         inputs.roster.raise_first()
         (encoded,) = groups
         offsets = encoded.cuts.offsets if encoded.cuts else np.arange(len(encoded.items) + 1)

@@ -14,8 +14,9 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.record import Record
-from seqserve.encoder.classify.text.task import TextContract, TextTask
-from seqserve.routes.task import open_task
+from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.text import TextContract, TextInput
+from seqserve.kinds import open_task
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.served import open_served
 
@@ -53,7 +54,7 @@ class TextSettings(Record):
 @dataclass(frozen=True)
 class Start:
     network: TextClassifier
-    task: TextTask
+    task: TextInput
     new_head: bool = True
     source: dict[str, Any] | None = None
 
@@ -163,14 +164,14 @@ def start_from_scratch(
         pooling=settings.pooling or "mean",
     )
     contract = TextContract(labels=tuple(labels), max_tokens=encoder.max_tokens, types=paired)
-    return Start(TextClassifier(config), TextTask(contract, tokenizer=tokenizer))
+    return Start(TextClassifier(config), TextInput(contract, CLASSIFY, tokenizer))
 
 
 def start_from_bundle(path: Path, targets: Targets) -> Start:
     """Starts from one of our bundles. Its head stays if it suits these targets and their labels."""
     bundle = open_served(path)
     network, task = load_network(bundle), open_task(bundle)
-    if not isinstance(network, TextClassifier) or not isinstance(task, TextTask):
+    if not isinstance(network, TextClassifier) or not isinstance(task, TextInput):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
     network.set_detector(None)  # training fits a new one
     old, labels = task.contract, targets.names
@@ -182,5 +183,5 @@ def start_from_bundle(path: Path, targets: Targets) -> Start:
     copy_weights(network, relabelled, skip="head.")
     fields = old.model_dump(include={"max_tokens", "types"})
     contract = TextContract(labels=labels, **fields)
-    task = TextTask(contract, tokenizer=task.tokenizer)
+    task = TextInput(contract, CLASSIFY, task.tokenizer)
     return Start(relabelled, task, source=bundle.manifest.source)

@@ -15,10 +15,10 @@ import torch
 from seqserve.core.arrays import Array
 from seqserve.core.console import cell, progress
 from seqserve.core.errors import InputError, brief
-from seqserve.encoder.classify.text.task import TextTask
-from seqserve.encoder.regress.text import TextRegressorTask
+from seqserve.encoder.text import TextContract, TextInput
 from seqserve.io import texts
 from seqserve.io.options import Reading, Source
+from seqserve.kinds import MAIN_ROUTES
 
 from ...models.text_classifier import TextClassifier
 from ..checks import Finding, Item, check_duplicates
@@ -45,7 +45,6 @@ from .objective import (
 )
 from .start import choose_base, start_text_model
 
-TASKS: dict[str, type[TextTask]] = {"classifier": TextTask, "regressor": TextRegressorTask}
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
 FEWEST_HELD, HELD_TOKENS = 200, 100_000  # long texts get fewer validation items
 FEWEST_STEPS, MOST_EPOCHS = 300, 20  # a small file gets more epochs
@@ -173,10 +172,9 @@ class TextTrainer(Trainer):
             count, calibration = len(training), self.calibrate(logits, held, refit=False)
             novelty = add_detector(self.network, self.encoded, targets.strata, training, held)
         calibration.report(targets)
-        kind = TASKS[targets.serves]
         fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
-        contract = kind.Contract.model_validate(fields | {"novelty": novelty})
-        task = kind(contract, tokenizer=self.task.tokenizer)
+        contract = TextContract.model_validate(fields | {"novelty": novelty})
+        task = TextInput(contract, MAIN_ROUTES[targets.serves], self.task.tokenizer)
         facts: dict[str, object] = {"file": self.name, "items": count, "copies": self.copies}
         if calibration.scores:
             facts["validation"] = calibration.scores

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from ..core.arrays import Array, Floats
 from ..core.panel import Panel, ranges
-from ..routes.answers import Answer, AnswerGroup
-from ..routes.route import AnswerSchema
+from ..io.answers import Answer, AnswerGroup
+from ..task import AnswerSchema
 from .events import Events
 from .scoring import ScoredSteps
 

@@ -16,13 +16,13 @@ from ..core.errors import InputError
 from ..core.seasons import calendar_season
 from ..core.times import Times
 from ..forecaster.task import ForecastTask
+from ..io.answers import Answers
 from ..io.arrow import as_arrow, texts_at
 from ..io.formats.reading import TABLE_SUFFIXES
 from ..io.formats.streams import list_files
 from ..io.options import Reading, Source
 from ..io.table import listed
-from ..routes.answers import Answers
-from ..routes.task import Runner, Scores
+from ..task import Runner, Scores
 from .answers import Findings
 from .baselines import rolling_z, seasonal_naive
 from .events import Events

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..core.record import Record, option
 from ..io.options import Stepping
-from ..routes.route import Count, Options
+from ..task import Count, Options
 
 DEFAULT_LEVEL = 0.999
 LEVEL = "Flag the steps that score above this. Of normal steps, about 1 - level do."

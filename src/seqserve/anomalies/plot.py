@@ -1,14 +1,14 @@
 """Draws series, their bands and their events."""
 
 from itertools import islice
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from ..forecaster.plot import ACCENT, INK, MAX_PANELS, dress, save_figure, stacked
-from ..routes.answers import Answers
+from ..forecaster.plot import ACCENT, INK, MAX_PANELS, dress, stacked
+from ..io.answers import Answers
 from .answers import Findings
 
 ALARM = "#dc2626"
@@ -34,7 +34,7 @@ def draw(axes: Axes, found: Findings, index: int, channel: int) -> None:
     dress(axes, panel, index, channel)
 
 
-def save_plot(path: Path, answers: Answers) -> None:
+def figure_of(answers: Answers) -> Figure:
     """One panel for each of the first channels."""
     channels = (
         (found, index, channel)
@@ -42,4 +42,4 @@ def save_plot(path: Path, answers: Answers) -> None:
         for index, channel in np.ndindex(len(found.panel), found.panel.values.shape[1])
     )
     shown = list(islice(channels, MAX_PANELS))
-    save_figure(path, stacked(draw, shown, ["series", "band", "flagged"]))
+    return stacked(draw, shown, ["series", "band", "flagged"])

@@ -9,7 +9,7 @@ from ..core.panel import Panel
 from ..forecaster.items import parse_histories
 from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
-from ..routes.task import Reader
+from ..task import Reader
 
 
 @dataclass(frozen=True)

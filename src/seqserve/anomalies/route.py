@@ -1,5 +1,8 @@
 """From a request's panels to their anomaly scores."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ..core.arrays import Array
@@ -8,13 +11,16 @@ from ..core.panel import Panel
 from ..core.windows import Windows, last_origins
 from ..forecaster.checks import check_values
 from ..forecaster.task import ForecastTask
-from ..routes.answers import Answers
-from ..routes.route import Route
+from ..io.answers import Answers
 from ..runtime.plan import Plan, Runs
+from ..task import Route
 from .answers import Anomalies, Findings
 from .options import AnomalyOptions, Labelling
 from .reader import HistoryReader
 from .scoring import Scoring, block_context, block_horizon
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def reply_numbers(_: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> int:
@@ -69,6 +75,12 @@ def warn_of_unscored(found: Findings) -> None:
     found.panel.warn("unscored", np.isnan(newest_expected).all(1), message)
 
 
+def draw_findings(pieces: Iterable[Answers], _: object) -> "Figure":
+    from .plot import figure_of  # matplotlib is slow to import, and optional
+
+    return figure_of(next(iter(pieces)))
+
+
 ANOMALIES = Route(
     name="anomalies",
     summary="Score each step of sequences for anomalies",
@@ -82,5 +94,5 @@ ANOMALIES = Route(
     reader=HistoryReader,
     command="anomalies",
     evaluation=Labelling,
-    plotter="anomalies.plot:save_plot",
+    draw=draw_findings,
 )

@@ -9,8 +9,8 @@ from typer import Argument
 
 from ..comparison import check_comparable, compare_loaded
 from ..core.console import results
+from ..kinds import ROUTES
 from ..model import load
-from ..registry import ROUTES
 from . import flags
 from .evaluate import AsJson, ScoredReading
 from .flags import Flags, Given, with_flags

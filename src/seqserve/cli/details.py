@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core.console import aligned, cell
-from ..routes.task import Scores
+from ..task import Scores
 
 SHOWN_ROWS = 12
 MATRIX_CLASSES = 12  # with more, the commonest mistakes are listed instead

@@ -10,9 +10,9 @@ from ..core.console import aligned, cell, results
 from ..evaluate.scoring import assess, choose_route
 from ..io.options import Reading
 from ..io.output_files import replacing
+from ..kinds import ROUTES
 from ..model import load
-from ..registry import ROUTES
-from ..routes.task import Scores
+from ..task import Scores
 from . import flags
 from .details import describe_details
 from .flags import READING_PANEL, Flags, Given, with_flags

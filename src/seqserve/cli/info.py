@@ -10,14 +10,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..core.console import results
-from ..registry import routes_for
-from ..routes.task import task_class
+from ..kinds import describe_signature, kind_of
 from ..runtime import kernels
 from ..runtime import session as runtime
 from ..runtime.bundle import Bundle, versions
 from ..runtime.manifest import GraphEntry
 from ..served import choose_versions, find_served, open_served
-from ..signature import describe_signature
 
 MOST_SCORES = 4  # of a graph, for a person
 RULES = {
@@ -81,14 +79,14 @@ def describe_machine() -> dict[str, object]:
 
 def bundle_record(bundle: Bundle) -> dict[str, Any]:
     """Gathers the manifest, and which of the model's versions are served."""
-    task, model = task_class(bundle), bundle.folder.parent
+    kind, model = kind_of(bundle), bundle.folder.parent
     return {
         "name": bundle.name,
         "version": bundle.version,
         "versions": versions(model),
-        "route": f"/{task.route}",
-        "routes": [f"/{name}" for name in routes_for(task)],
-        "field": task.field,
+        "route": f"/{kind.route.name}",
+        "routes": [f"/{name}" for name in kind.routes],
+        "field": kind.task.field,
         **release_record(model),
         **bundle.manifest.model_dump(mode="json"),
     }

@@ -1,24 +1,29 @@
 """Writes answers as they come: as a table, as JSON Lines, or as the service's reply."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import msgspec
 
 from ..core.errors import InputError
+from ..io.answers import Answers, answer_tables
 from ..io.output_files import replacing
 from ..io.writing import FORMATS, TableFormat
-from ..routes.answers import Answers, answer_tables
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Takes a stream, a reply whose list is empty, and the answers.
 Writer = Callable[[BinaryIO, dict[str, Any], Iterable[Answers]], None]
 Choice = TypeVar("Choice")
 
 RECORDS_AT_ONCE = 1024
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
@@ -73,3 +78,11 @@ def choose_format(path: Path) -> TableFormat:
 def check_apart(output: Path | None, *inputs: Path | None) -> None:
     if output and output.resolve() in (each.resolve() for each in inputs if each):
         raise InputError(f"--output would replace the input {output}. Choose another name.")
+
+
+def save_figure(path: Path, figure: "Figure") -> None:
+    if path.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot cannot write {path.name}. Use {', '.join(PLOT_SUFFIXES)}.")
+    with warnings.catch_warnings(), replacing(path) as file:
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

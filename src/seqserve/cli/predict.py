@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Annotated
 
 from typer import Option
 
 from ..core.console import progress
 from ..core.errors import InputError
+from ..io.answers import Answers, WarningSummary
 from ..io.options import Reading
+from ..kinds import ROUTES
 from ..model import Model, load
-from ..registry import ROUTES
-from ..routes.answers import Answers, WarningSummary
-from ..routes.route import Options, Route
+from ..task import Options, Route
 from . import flags
 from .flags import READING_PANEL, Flags, Given, with_flags
-from .output import WRITERS, check_apart, choose_writer, open_output
+from .output import WRITERS, check_apart, choose_writer, open_output, save_figure
 
 ReadingFlags = Annotated[Reading, Flags(Reading, panel=READING_PANEL)]
 Output = Annotated[
@@ -67,13 +66,13 @@ def answer_file(
 ) -> None:
     write, summary = choose_writer(output), WarningSummary()
     check_apart(output, file, reading.future_file)
-    if plot and not route.plotter:
+    if plot and not route.draw:
         raise InputError(f"{model.bundle.name} is a {route.serves}. Leave out --plot.")
 
     def pieces(undrawn: Path | None) -> Iterator[Answers]:
         for answers in model.answer_table(route, file, reading, options, totals):
-            if undrawn and answers.groups:
-                resolve_name(f"seqserve.{route.plotter}")(undrawn, answers)
+            if undrawn and route.draw and answers.groups:
+                save_figure(undrawn, route.draw([answers], None))
                 undrawn = None
             summary.add(answers)
             yield answers

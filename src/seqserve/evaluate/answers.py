@@ -12,13 +12,13 @@ import numpy as np
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
 from ..core.items import Id, Roster
-from ..encoder.classify.label_sets import JOINER
-from ..encoder.classify.task import ClassifierTask
+from ..encoder.input import Input
+from ..encoder.predictions import JOINER
+from ..io.answers import id_column
 from ..io.label_sets import join_labels
 from ..io.options import Reading, Source
-from ..routes.answers import id_column
-from ..routes.task import Runner, Scores
 from ..runtime.bundle import DIGEST, LEARNED, Bundle, read_learned
+from ..task import Runner, Scores
 from .assessment import (
     Comparable,
     Entrant,
@@ -141,7 +141,7 @@ def read_shared_items(
     holdouts = []
     for each, holdout in zip(entrants, found, strict=True):
         items, cells = holdout.items, label_cells(holdout)
-        task = cast(ClassifierTask, each.task)
+        task = cast(Input, each.task)
         holdouts.append(hold_out(task, [items[n] for n in kept], [cells[n] for n in kept]))
     notes += [unknown_training(unknown)] if unknown else []
     return SharedRows(holdouts, notes, trained_on)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
-from ..routes.task import Runner, Scores, Task
 from ..runtime.bundle import Bundle
 from ..runtime.plan import Rows
+from ..task import Runner, Scores, Task
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -21,8 +21,8 @@ from ..forecaster.spec import Extras, Forecaster, ForecasterSpec
 from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
 from ..io.options import Reading, Source
 from ..io.series.reading import Dataset, read_dataset
-from ..routes.task import Runner, Scores, Task
 from ..runtime.plan import Plan, Rows
+from ..task import Runner, Scores, Task
 from .assessment import Holdout
 from .baselines import DESCRIPTIONS, baselines_for
 from .metrics import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors

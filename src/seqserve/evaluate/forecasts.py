@@ -16,11 +16,11 @@ from ..core.windows import Windows, last_origins
 from ..forecaster.options import Backtesting
 from ..forecaster.spec import Forecaster, ForecasterSpec
 from ..forecaster.split import TrainedRows, fingerprint
+from ..io.answers import id_column
 from ..io.options import Reading, Source
 from ..io.series.reading import Dataset
-from ..routes.answers import id_column
-from ..routes.task import Runner, Scores
 from ..runtime.bundle import Bundle, read_learned
+from ..task import Runner, Scores
 from .assessment import (
     Comparable,
     Entrant,

@@ -14,15 +14,14 @@ from ..core.arrays import Array, Floats
 from ..core.console import progress
 from ..core.errors import InputError, brief
 from ..core.segments import LARGEST
-from ..encoder.classify.image.task import find_images
-from ..encoder.classify.series.task import SeriesTask
-from ..encoder.embed.route import embed_all
+from ..encoder.embed import embed_all
+from ..encoder.image import find_images
+from ..encoder.series import SeriesInput
 from ..io.cells import loose
 from ..io.label_sets import join_labels, split_labels
 from ..io.options import Reading, Source
-from ..routes.route import Route
-from ..routes.task import Runner, Scores, Task
 from ..runtime.plan import Rows
+from ..task import Route, Runner, Scores, Task
 from .assessment import Holdout
 from .metrics import Outcome
 
@@ -336,7 +335,7 @@ def read_series(task: Task, source: Source, reading: Reading) -> tuple[Sequence[
 
     items: list[object] = []
     labels: list[str] = []
-    expected = cast(SeriesTask, task).expected()
+    expected = cast(SeriesInput, task).expected()
     for panel, given in read_for_model(source, reading, expected, labelled=True):
         each_series = enumerate(np.split(panel.values, panel.stops[:-1]))
         items += ({"values": values, "id": panel.id(index)} for index, values in each_series)

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.arrays import Array, Floats
 from ..core.panel import Panel
 from ..core.segments import mean_ranges
-from ..routes.task import Scores
+from ..task import Scores
 
 CONFIDENCE_BINS = 10
 THRESHOLDS = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)

@@ -8,8 +8,7 @@ from ..forecaster.options import Backtesting
 from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..pipeline import Pipeline
-from ..routes.route import Route
-from ..routes.task import Task
+from ..task import Route, Task
 from . import answers, forecasts
 from .assessment import Holdout
 from .backtest import read_backtest

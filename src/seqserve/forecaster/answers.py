@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from ..core.arrays import Array, Floats
 from ..core.panel import Panel
 from ..core.windows import Windows
-from ..routes.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
-from ..routes.route import AnswerSchema
+from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
+from ..task import AnswerSchema
 from .options import ForecastOptions
 from .spec import TrainingScale
 

@@ -1,6 +1,5 @@
 """Runs Chronos-Bolt and Chronos-2: their contract, covariates, and horizons past one run."""
 
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -14,8 +13,9 @@ from ..core.record import Record
 from ..core.seasons import calendar_season
 from ..core.windows import Windows, extended
 from ..runtime.plan import Rows, Runs
+from ..task import Contract, Facts, Signature
 from .quantiles import level_mass, moments
-from .spec import ForecasterSpec
+from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
 from .split import TrainedRows
 from .task import ForecastTask
 
@@ -32,7 +32,7 @@ class Tuning(Record):
     seen: TrainedRows
 
 
-class ChronosContract(Record):
+class ChronosContract(Contract):
     """What a Chronos bundle says about its inputs."""
 
     family: Literal["bolt", "2"]
@@ -46,6 +46,18 @@ class ChronosContract(Record):
     floored: bool = False  # as in `ForecasterSpec`
     tuning: Tuning | None = None
 
+    def input_signature(self) -> Signature:
+        tuning = self.tuning
+        return history_signature(tuning.columns, tuning.frequency) if tuning else Signature()
+
+    def describe(self) -> Facts:
+        tuning = self.tuning
+        columns, frequency = (tuning.columns, tuning.frequency) if tuning else (None, None)
+        horizon = tuning.horizon if tuning else min(DEFAULT_HORIZON, self.horizon)
+        blend = "with classical forecasts" if self.blend else "none: the network answers alone"
+        history = describe_history(columns, frequency, self.context)
+        return history | describe_forecast(horizon, self.quantiles) | {"blend": blend}
+
 
 BACKTEST_FORECASTS = 1000
 PATHS = np.arange(1, 10) / 10  # a long horizon continues from each of these quantiles
@@ -58,7 +70,7 @@ class ChronosTask(ForecastTask):
     Contract = ChronosContract
     contract: ChronosContract
 
-    def __init__(self, contract: ChronosContract, folder: Path | None = None) -> None:
+    def __init__(self, contract: ChronosContract) -> None:
         super().__init__(contract)
         self.bolt = contract.family == "bolt"
         tuning = dict(contract.tuning or {"horizon": min(contract.horizon, DEFAULT_HORIZON)})

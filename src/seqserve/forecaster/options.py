@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from ..core.record import Record, option
 from ..io.options import Stepping
-from ..routes.route import Options, Whole
+from ..task import Options, Whole
 
 MAX_HORIZON = 10_000
 MAX_QUANTILES = 999

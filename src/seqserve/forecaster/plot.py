@@ -1,10 +1,8 @@
 """Draws histories, forecasts and their bands."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from io import BytesIO
 from itertools import islice
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -15,12 +13,10 @@ from matplotlib.figure import Figure
 from ..core.arrays import Array
 from ..core.errors import InputError, brief
 from ..core.panel import Panel
-from ..io.output_files import replacing
-from ..routes.answers import Answers
+from ..io.answers import Answers
 from .answers import Forecasts
 
 MAX_PANELS = 8
-SUFFIXES = (".png", ".svg", ".pdf")
 INK, ACCENT = "#374151", "#2563eb"
 
 
@@ -88,15 +84,3 @@ def stacked(draw: Callable[..., None], panels: list[Any], names: list[str]) -> F
     handles, _ = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, names, loc="outside upper right", ncols=3, frameon=False)
     return figure
-
-
-def save_plot(path: Path, answers: Answers) -> None:
-    save_figure(path, figure_of([answers]))
-
-
-def save_figure(path: Path, figure: Figure) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--plot cannot write {path.name}. Use {', '.join(SUFFIXES)}.")
-    with warnings.catch_warnings(), replacing(path) as file:
-        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

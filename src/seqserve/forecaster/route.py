@@ -1,5 +1,8 @@
 """From a request's panels to their forecasts."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ..core.arrays import Array
@@ -7,15 +10,19 @@ from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.segments import is_plain
 from ..core.windows import Windows
-from ..routes.answers import Answers
-from ..routes.route import Route
+from ..io.answers import Answers
 from ..runtime.plan import Plan, Runs
+from ..task import Route
 from .answers import Forecast, Forecasts
 from .checks import check_levels, check_windows
 from .history import split_future_rows
 from .options import Backtesting, ForecastOptions
 from .spec import Extras
 from .task import ForecastTask
+from .totals import with_totals
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def reply_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> int:
@@ -56,6 +63,12 @@ def forecast(
     return Forecasts.of(windows, values, options, task.spec.training_scale)
 
 
+def draw_forecasts(pieces: Iterable[Answers], series: object) -> "Figure":
+    from .plot import figure_of  # matplotlib is slow to import, and optional
+
+    return figure_of(pieces, series)
+
+
 FORECAST = Route(
     name="forecast",
     summary="Forecast sequences",
@@ -67,7 +80,6 @@ FORECAST = Route(
     reply_numbers=reply_numbers,
     plan=plan,
     evaluation=Backtesting,
-    plotter="forecaster.plot:save_plot",
-    figure="forecaster.plot:figure_of",
-    totaller="forecaster.totals:with_totals",
+    draw=draw_forecasts,
+    add_totals=with_totals,
 )

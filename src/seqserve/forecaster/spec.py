@@ -1,5 +1,6 @@
 """What the code that all forecasters share needs to know about one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
+from ..task import Facts, Signature, list_names
 from .covariates import Covariate
 from .split import TrainedRows
 
@@ -61,3 +63,42 @@ class Forecaster(Protocol):
         levels: tuple[float, ...],
         extras: Extras,
     ) -> Runs[Floats]: ...
+
+
+def history_signature(columns: Columns | None, frequency: Frequency | None) -> Signature:
+    step = str(frequency) if frequency else None
+    if not columns:
+        return Signature(step=step)
+    return Signature(
+        channels=columns.channels,
+        past=frozenset(columns.past),
+        future=frozenset(columns.future),
+        static=frozenset(columns.static),
+        categorical=frozenset(columns.categorical),
+        step=step,
+    )
+
+
+def describe_history(columns: Columns | None, frequency: Frequency | None, context: int) -> Facts:
+    facts = {"targets": "any channels"}
+    if columns:
+        roles = {
+            "targets": columns.targets,
+            "covariates": columns.past,
+            "known ahead": columns.future,
+            "static": columns.static,
+            "as text": columns.categorical,
+            "id columns": columns.id,
+            "time columns": columns.time,
+        }
+        facts = {role: list_names(names) for role, names in roles.items() if names}
+    if frequency:
+        facts["frequency"] = str(frequency)
+    return facts | {"history": f"it reads the newest {context:,} steps"}
+
+
+def describe_forecast(horizon: int, levels: Sequence[float]) -> Facts:
+    return {
+        "gives": f"a point forecast, and quantiles from {levels[0]} to {levels[-1]}",
+        "horizon": f"{horizon:,} steps, unless a request names another",
+    }

@@ -11,8 +11,8 @@ from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.windows import Windows
 from ..io.options import Reading, Source
-from ..routes.task import Task
 from ..runtime.plan import Rows, Runs, blocks
+from ..task import Task
 from .checks import check_windows
 from .items import parse_histories
 from .options import MAX_HORIZON

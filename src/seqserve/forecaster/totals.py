@@ -13,7 +13,7 @@ from ..core.errors import InputError, brief
 from ..core.items import PassthroughColumns, Roster
 from ..core.seasons import calendar_season
 from ..core.windows import Windows
-from ..routes.answers import Answers
+from ..io.answers import Answers
 from .answers import Forecasts
 from .options import ForecastOptions
 from .quantiles import pool_errors, sum_over_horizon

@@ -1,21 +1,22 @@
 """Runs the forecasters that `seqserve train forecaster` makes: their contract and their task."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ..core.arrays import Array, Floats, Tensors
-from ..core.frequency import parse_frequency
+from ..core.frequency import Frequency, parse_frequency
 from ..core.panel import Columns
 from ..core.record import Record
 from ..core.seasons import calendar_season
 from ..core.windows import Windows, extended
 from ..runtime.plan import Rows, Runs
+from ..task import Contract, Facts, Signature, make_wave
 from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
 from .holidays import Holidays
-from .spec import ForecasterSpec
+from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
 from .split import TrainedRows
 from .task import ForecastTask
 
@@ -23,6 +24,7 @@ LOWER_LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.25, 0.3, 0.4)
 LEVELS = (*LOWER_LEVELS, 0.5, *(round(1 - level, 3) for level in reversed(LOWER_LEVELS)))
 # Student's t with 5 degrees of freedom, as a share of its 0.9 quantile.
 USUAL_FACTORS = (2.28, 1.742, 1.365, 1.0, 0.623, 0.492, 0.379, 0.181)
+EXAMPLE_VALUES = 2000  # in a made-up item
 Factors = tuple[NonNegativeFloat, ...]
 
 
@@ -42,7 +44,7 @@ class Calibration(Record):
         return np.array(self.widths)[np.arange(horizon) * len(self.widths) // horizon]
 
 
-class ForecasterContract(Record):
+class ForecasterContract(Contract):
     """What a trained forecaster's bundle says about its inputs and its bands."""
 
     context: PositiveInt
@@ -80,6 +82,41 @@ class ForecasterContract(Record):
     def unscaled(self, values: Floats) -> Floats:
         return np.sinh(values) * self.log_unit if self.log_unit else values
 
+    @property
+    def parsed_frequency(self) -> Frequency | None:
+        return parse_frequency(self.frequency) if self.frequency else None
+
+    def input_signature(self) -> Signature:
+        return history_signature(self.columns, self.parsed_frequency)
+
+    def describe(self) -> Facts:
+        history = describe_history(self.columns, self.parsed_frequency, self.context)
+        return history | describe_forecast(self.horizon, LEVELS)
+
+    def make_example(self) -> Any:
+        """Makes up a history. Categories and static values are left out: they may name someone."""
+        columns, season = self.columns, self.season or 1
+        if not columns:
+            return None
+        scales = dict(zip(columns.targets, zip(self.mean, self.std, strict=True), strict=True))
+        covariates = (*self.past, *self.future)
+        scales |= {each.name: (each.mean, each.std) for each in covariates}
+        steps = max(8, min(self.context, 4 * max(season, 12), EXAMPLE_VALUES // len(scales)))
+        total = steps + (self.horizon if self.future else 0)
+        period = max(season, 4)
+        cells: dict[str, Sequence[float | None]] = {
+            name: make_wave(total, period, mean, std / 2) for name, (mean, std) in scales.items()
+        }
+        cells |= {each.name: [None] * total for each in covariates if each.categories is not None}
+        if len(cells) == 1 and not self.static:
+            return cells[columns.targets[0]]
+        item = {"values": {name: column[:steps] for name, column in cells.items()}}
+        extras = {
+            "future": {name: cells[name][steps:] for name in columns.future},
+            "static": dict.fromkeys(each.name for each in self.static),
+        }
+        return item | {key: given for key, given in extras.items() if given}
+
 
 TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
 MEDIAN = LEVELS.index(0.5)
@@ -91,8 +128,8 @@ class TrainedTask(ForecastTask):
     Contract = ForecasterContract
     contract: ForecasterContract
 
-    def __init__(self, contract: ForecasterContract, folder: Path | None = None) -> None:
-        super().__init__(contract, folder)
+    def __init__(self, contract: ForecasterContract) -> None:
+        super().__init__(contract)
         self.spec = ForecasterSpec(
             LEVELS,
             contract.context,
@@ -100,7 +137,7 @@ class TrainedTask(ForecastTask):
             reach=contract.horizon,
             backtest_forecasts=100_000,
             columns=contract.columns,
-            frequency=parse_frequency(contract.frequency) if contract.frequency else None,
+            frequency=contract.parsed_frequency,
             season=contract.season,
             seen=contract.seen,
             floored=contract.floored,

@@ -31,8 +31,8 @@ class Manifest(Record):
     format_version: Literal[1, 2] = 2
     created: str
     producer: str
-    task: str  # such as "classifier" or "forecaster": decides the routes that it answers
-    kind: str  # a key of `task.TASKS`
+    task: str  # such as "classifier" or "forecaster"
+    kind: str  # a key of `kinds.KINDS`
     contract: dict[str, Any]  # that task's inputs, labels or channels, and scaling
     architecture: dict[str, Any]  # rebuilds the network for `weights.safetensors`
     graphs: tuple[GraphEntry, ...]

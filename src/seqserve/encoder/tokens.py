@@ -4,18 +4,20 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from ....core.arrays import Array, Tensors
-from ....core.errors import InputError
-from ....core.items import Texts
-from ....core.panel import offsets_of, padded
-from ..explain import Occlusion
-from ..options import WindowOptions
-from ..segments import Cuts, Segment, cut_windows
-from ..task import Encoded
+from ..core.arrays import Array, Tensors
+from ..core.errors import InputError
+from ..core.items import Texts
+from ..core.panel import offsets_of, padded
+from .input import Encoded, Occlusion
+from .windows import Cuts, Segment, WindowOptions, cut_windows
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 
 MAX_CHARACTERS = 2_000_000  # of an item that is read whole: about a thousand pages
 CHUNK_CHARACTERS = 20_000  # tokenized at once, since the tokenizer takes 100s of bytes for each
@@ -44,7 +46,7 @@ class Passage:
 class TextEncoder:
     """Tokenizes texts for a model that reads `max_tokens` at once."""
 
-    def __init__(self, tokenizer: Tokenizer, max_tokens: int, with_types: bool) -> None:
+    def __init__(self, tokenizer: "Tokenizer", max_tokens: int, with_types: bool) -> None:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         self.tokenizer, self.max_tokens = tokenizer, max_tokens
@@ -64,7 +66,7 @@ class TextEncoder:
         tokens = enumerate(zip(found.ids, found.type_ids, parts, strict=True))
         return [token for n, token in tokens if token[2] is None or token[2] not in parts[:n]]
 
-    def encode(self, texts: Texts, options: WindowOptions, *, explain: bool) -> Encoded:
+    def encode(self, texts: Texts, options: WindowOptions) -> Encoded:
         """Reads a long text in windows, or only its start if `options.window` is false."""
         limit, whole = self.choose_window(options.window), options.window is not False
         items = list_items(texts)
@@ -82,7 +84,7 @@ class TextEncoder:
             most = limit * MOST_CHARACTERS
             clipped = np.array([max(map(len, item)) > most for item in items])
             items = [tuple(text[:most] for text in item) for item in items]
-        tokens, lengths, passages = self.tokenize(items, limit, with_places=explain)
+        tokens, lengths, passages = self.tokenize(items, limit, with_places=options.needs_places)
         blank = self.check_content(texts, items, tokens["ids"], lengths)
         too_long = (lengths > limit) | clipped
         firsts = offsets_of(lengths)[:-1]
@@ -163,7 +165,10 @@ class TextEncoder:
         )
 
     def read_passage(self, item: tuple[str, ...], limit: int) -> Passage:
-        """Of a pair, the longer text slides, and the other keeps up to half of each window."""
+        """Tokenizes one item with the places of its tokens.
+
+        Of a pair, the longer text slides, and the other keeps up to half of each window.
+        """
         template, texts = self.templates[len(item) - 1], [self.read_tokens(text) for text in item]
         sliding = int(len(item) > 1 and len(texts[1]) >= len(texts[0]))
         half = (limit - len(template) + len(item)) // 2
@@ -276,7 +281,10 @@ class WindowedTexts:
             ends[inner] = passage.places[borders[inner], 0]
         windowed = ((beyond > 0) | bool(options.window)) & ~blank
         cuts = Cuts(spans, ends, windowed, "character", annotate, bool(options.window))
-        return Encoded(self.texts, widths, inputs, occlusion, cuts if whole else None, blank)
+        paired = np.array([len(item) > 1 for item in self.items])
+        return Encoded(
+            self.texts, widths, inputs, occlusion, cuts if whole else None, blank, paired
+        )
 
 
 def list_items(texts: Texts) -> list[tuple[str, ...]]:

@@ -1,4 +1,4 @@
-"""The task of an image classifier."""
+"""The input for images. Pillow is slow to import, so `pixels` loads when the first is read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,29 +6,29 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from PIL import Image
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
-from ....core.arrays import Array
-from ....core.errors import InputError
-from ....core.items import Inputs, Items, Roster
-from ....core.record import Record
-from ....io.formats.streams import list_files
-from ....io.options import Reading, Source
-from ....io.request_items import parse_items
-from ..options import ClassifyOptions
-from ..task import ClassifierTask, Encoded
-from .files import SUFFIXES, read_pixels
-from .probes import image_probes
+from ..core.arrays import Array
+from ..core.errors import InputError
+from ..core.items import Inputs, Items, Roster
+from ..io.options import Reading, Source
+from ..io.request_items import parse_items
+from ..task import Facts
+from .contract import EncoderContract
+from .input import Encoded, Input
+from .windows import WindowOptions
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 
 
-class ImageContract(Record):
-    labels: tuple[str, ...]
-    thresholds: tuple[float, ...] = ()  # a multi-label model has one for each label
+class ImageContract(EncoderContract):
     height: PositiveInt  # every image is resized to this
     width: PositiveInt
-    resample: Image.Resampling = Image.Resampling.BILINEAR
+    resample: int = Field(2, ge=0, le=5)  # Pillow's number for a filter; 2 is bilinear
     tokens: PositiveInt  # what one image costs in a batch
+
+    def describe(self) -> Facts:
+        return {"size": f"any; resized to {self.width} x {self.height} pixels"}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -39,8 +39,8 @@ class Images(Items):
         return replace(self, places=self.places[indices], pixels=self.pixels[indices])
 
 
-class ImageTask(ClassifierTask):
-    kind = "image_classifier"
+class ImageInput(Input):
+    name = "image"
     field = "images"
     piece_items = 256
     Contract = ImageContract
@@ -54,6 +54,8 @@ class ImageTask(ClassifierTask):
         return Inputs(roster, [Images(roster=roster, places=places, pixels=pixels)])
 
     def decode(self, item: object) -> Array:
+        from .pixels import read_pixels
+
         contract = self.contract
         if isinstance(item, Mapping) and {"image"} <= item.keys() <= {"image", "id"}:
             item = item["image"]
@@ -62,14 +64,21 @@ class ImageTask(ClassifierTask):
         except InputError as error:
             raise InputError(f"{item}: {error}") if isinstance(item, Path) else error from None
 
-    def encode(self, images: Images, options: ClassifyOptions) -> Encoded:
-        if options.explain:
+    def check_options(self, options: WindowOptions) -> None:
+        super().check_options(options)
+        if options.in_windows:
+            raise InputError("`window`, `stride` and `normal` are for sequences and texts.")
+        if options.needs_places:
             raise InputError("`explain` works on sequences and texts. Leave it out for images.")
+
+    def encode(self, images: Images, options: WindowOptions) -> Encoded:
         widths = np.full(len(images), self.contract.tokens)
         return Encoded(images, widths, lambda indices: {"pixels": images.pixels[indices]})
 
     def probes(self) -> list[object]:
-        return image_probes()
+        from .pixels import make_probes
+
+        return make_probes()
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Images]]:
         if not isinstance(source, Path):
@@ -80,7 +89,9 @@ class ImageTask(ClassifierTask):
 
 
 def find_images(folder: Path) -> dict[Path, dict[str, object]]:
-    """Items by their path within the folder."""
+    """Makes an item of each image, by its path within the folder."""
+    from ..io.formats.streams import list_files
+
     if not (files := list_files(folder, SUFFIXES)):
         raise InputError(f"{folder} has no images ({', '.join(SUFFIXES)}).")
     return {file: {"image": folder / file, "id": file.as_posix()} for file in files}

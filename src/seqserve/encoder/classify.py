@@ -1,69 +1,93 @@
-"""From a request's items to their labels."""
+"""The head that gives each item a label, or a set of labels."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import Field
 
-from ...core.arrays import Array, Floats, Tensors
-from ...core.errors import InputError, brief
-from ...core.items import Inputs, Items
-from ...routes.answers import Answers
-from ...routes.route import Route
-from ...runtime.plan import Plan, Runs
-from .answers import Prediction, Predictions, SpanScores
-from .explain import span_scores
-from .label_sets import LabelSetPredictions, label_segments
-from .novelty import judge_novelty
-from .options import ClassifyOptions
-from .running import row_outputs, without_faulty
-from .segments import Cuts, Segment
-from .task import ClassifierTask, Encoded
+from ..core.arrays import Array, Floats
+from ..core.errors import InputError, brief
+from ..core.items import Inputs, Items
+from ..core.record import option
+from ..io.answers import Answers
+from ..io.options import Reading
+from ..runtime.plan import Plan, Runs
+from ..task import Count, Facts, Route, list_names
+from . import novelty
+from .contract import EncoderContract
+from .explain import SpanScores, count_explaining_tokens, explain_labels
+from .input import Encoded, Input, plan_groups, refuse_faulty
+from .predictions import LabelSetPredictions, Prediction, Predictions, find_label_segments
+from .windows import Cuts, Segment, WindowOptions
 
-OUTPUTS = ("probabilities", "logits", "distance", "levels")
+OUTPUTS = ("probabilities", "logits", *novelty.OUTPUTS)
 CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
+MAX_EXPLAINED_ITEMS = 256
 
 
-def reply_numbers(task: ClassifierTask, inputs: Inputs[Any], options: ClassifyOptions) -> int:
-    return task.count_rows(inputs, options) * len(task.contract.labels)
+class ClassifyOptions(WindowOptions):
+    top_k: Count | None = option("Keep the likeliest classes only.", "N")
+    explain: bool = Field(False, description="Add the importance of steps or characters.")
+    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = option(
+        "Below this confidence, the label is left empty.", "SHARE"
+    )
+    normal: str | None = option(
+        "The label that means that nothing is wrong. Any other confident segment decides the "
+        "answer.",
+        "LABEL",
+    )
+
+    @property
+    def in_windows(self) -> bool:
+        return super().in_windows or (self.window is None and self.normal is not None)
+
+    @property
+    def needs_places(self) -> bool:
+        return self.explain
+
+    def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
+        """With `normal`, a recording is answered as a whole."""
+        options, reading = super().share_flags(reading)
+        if self.normal is None:
+            return options, reading
+        return options, reading.model_copy(update={"segments": True})
+
+    @property
+    def item_limit(self) -> tuple[int, str] | None:
+        return (MAX_EXPLAINED_ITEMS, "explain") if self.explain else None
 
 
-def plan(task: ClassifierTask, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
+def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
     if options.normal is not None and options.normal not in task.contract.labels:
         known = brief(list(task.contract.labels))
         raise InputError(f"`normal` is {brief(options.normal)}. The model's labels are {known}.")
     groups = task.encode_all(inputs, options)
-    cost = sum(encoded.cost for encoded in groups)
-    if options.explain:
-        cost += sum(map(explaining_cost, groups))
-
-    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
-        answered = []
-        for encoded in groups:
-            answered.append((yield from classify(task, encoded, options)))
-        return Answers(inputs.roster, [each for each in answered if len(each.places)])
-
-    return Plan(runs(), cost)
+    explaining = sum(map(count_explaining_tokens, groups)) if options.explain else 0
+    return plan_groups(inputs, groups, partial(classify, task, options), explaining)
 
 
-def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -> Runs[Predictions]:
+def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Predictions]:
     labels, cuts = task.contract.labels, encoded.cuts
-    rows = yield from row_outputs(encoded, OUTPUTS, task.block_tokens)
+    rows = yield from task.run_rows(encoded, OUTPUTS)
     if "probabilities" not in rows:  # a graph of format 1
-        rows["probabilities"] = softmax(rows["logits"], task.temperature)
+        rows["probabilities"] = softmax(rows["logits"], task.contract.temperature)
     outputs = rows
     if cuts:
         outputs = cuts.merge(rows)
-        decide(outputs["probabilities"], rows["probabilities"], cuts, task, options)
+        apply_verdicts(outputs["probabilities"], rows["probabilities"], cuts, task, options)
     faulty = np.asarray(~np.isfinite(outputs["logits"]).all(axis=1))
     importance: list[SpanScores] = []
     if options.explain:
-        importance = yield from explain(encoded, rows, outputs["probabilities"], task)
+        importance = yield from explain_labels(
+            encoded, rows, outputs["probabilities"], task.contract
+        )
         finite = [np.isfinite([score for _, score in spans]).all() for spans in importance]
         faulty |= ~np.array(finite, bool)
         importance = [spans for spans, bad in zip(importance, faulty, strict=True) if not bad]
-    items, outputs = without_faulty(encoded.items, outputs, faulty)
+    items, outputs = refuse_faulty(encoded.items, outputs, faulty)
     shares, least, segments = outputs["probabilities"], options.min_confidence or 0, []
     thresholds = np.maximum(task.contract.thresholds, least) if task.contract.thresholds else None
     if cuts:
@@ -72,12 +96,10 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
             segments = [cuts.find_segments(each, windows, labels, least) for each in answered]
             verdicts = [[labels[each]] for each in shares.argmax(1)]
         else:
-            segments = [label_segments(cuts, n, windows, labels, thresholds) for n in answered]
+            segments = [find_label_segments(cuts, n, windows, labels, thresholds) for n in answered]
             verdicts = [list(compress(labels, each)) for each in shares >= thresholds]
         if options.normal is None:
             warn_of_other_labels(items, segments, verdicts, cuts.unit)
-    novelty = judge_novelty(items, outputs, getattr(task.contract, "novelty", ()))
-    levels = outputs.get("levels")
     found = (
         items.places,
         labels,
@@ -88,14 +110,13 @@ def classify(task: ClassifierTask, encoded: Encoded, options: ClassifyOptions) -
         importance,
         segments,
         bool(cuts and cuts.tabulated),
-        novelty,
-        levels,
+        novelty.judge_novelty(task, items, outputs),
     )
     return Predictions(*found) if thresholds is None else LabelSetPredictions(*found, thresholds)
 
 
-def decide(
-    shares: Floats, windows: Floats, cuts: Cuts, task: ClassifierTask, options: ClassifyOptions
+def apply_verdicts(
+    shares: Floats, windows: Floats, cuts: Cuts, task: Input, options: ClassifyOptions
 ) -> None:
     """Changes `shares`, each item's mean over its `windows`, where a part of it must decide."""
     normal = None if options.normal is None else task.contract.labels.index(options.normal)
@@ -116,7 +137,7 @@ def decide(
 def warn_of_other_labels(
     items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[list[str]], unit: str
 ) -> None:
-    """An item's label is that of most of it, which must not hide a fault in one part."""
+    """Warns of items with a part whose label differs, since a mean may hide a fault there."""
     others = [
         [each for each in found or () if each["label"] not in (*verdict, None)]
         for found, verdict in zip(segments, verdicts, strict=True)
@@ -132,34 +153,20 @@ def warn_of_other_labels(
     items.warn("mixed", np.array([bool(each) for each in others]), message)
 
 
-def explaining_cost(encoded: Encoded) -> int:
-    assert encoded.occlusion
-    rows = map(encoded.first_row, range(len(encoded.items)))
-    return sum(encoded.occlusion(row).trials * int(encoded.widths[row]) for row in rows)
-
-
-def explain(
-    encoded: Encoded, rows: Tensors, shares: Floats, task: ClassifierTask
-) -> Runs[list[SpanScores]]:
-    """For each item. Of several windows, the one that is surest of its label is explained."""
-    assert encoded.occlusion
-    importance = []
-    for index, label in enumerate(shares.argmax(1)):
-        row = encoded.first_row(index)
-        if encoded.cuts:
-            row += int(rows["probabilities"][encoded.cuts.rows_of(index), label].argmax())
-        occlusion, width = encoded.occlusion(row), int(encoded.widths[row])
-        scores = yield from span_scores(
-            occlusion, width, rows["logits"][row], task.temperature, bool(task.contract.thresholds)
-        )
-        importance.append(list(zip(occlusion.spans, scores.tolist(), strict=True)))
-    return importance
-
-
 def softmax(logits: Array, temperature: float) -> Floats:
     wide = logits.astype(np.float64)
     odds = np.exp((wide - wide.max(1, keepdims=True)) / temperature)
     return np.asarray(odds / odds.sum(1, keepdims=True))
+
+
+def count_numbers(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> int:
+    return task.count_rows(inputs, options) * len(task.contract.labels)
+
+
+def describe_labels(contract: EncoderContract) -> Facts:
+    how_many = "any number" if contract.thresholds else "one"
+    gives = f"{how_many} of {len(contract.labels):,} labels, and each one's probability"
+    return {"gives": gives, "labels": list_names(contract.labels)} | contract.describe_extras()
 
 
 CLASSIFY = Route(
@@ -170,6 +177,7 @@ CLASSIFY = Route(
     reply_field="predictions",
     options=ClassifyOptions,
     answer_schema=Prediction,
-    reply_numbers=reply_numbers,
+    reply_numbers=count_numbers,
     plan=plan,
+    describe=describe_labels,
 )

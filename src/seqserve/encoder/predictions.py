@@ -1,4 +1,4 @@
-"""Predicted classes as arrays, as JSON and as the columns of a table."""
+"""Predicted labels, one or several for an item: as arrays, as JSON and as a table's columns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from ...core.arrays import Array, Floats
-from ...routes.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
-from ...routes.route import AnswerSchema
-from .novelty import Novelty
-from .segments import Segment
+from ..core.arrays import Array, Floats
+from ..io.answers import Answer, Observations
+from ..task import AnswerSchema
+from .explain import SpanScores
+from .input import ItemAnswers
+from .novelty import NOVELTY, Novelty, sample_rows
+from .windows import Cuts, Segment
 
-SpanScores = list[tuple[tuple[int, int], float]]
+JOINER = "|"  # between the labels in a table's cell
 
 by_probability = itemgetter(1)
-
-NOVELTY: Any = Field(None, description="The share of validation items that looked less unusual.")
 
 
 class Importance(BaseModel, extra="forbid", defer_build=True):
@@ -50,8 +50,7 @@ class Prediction(AnswerSchema):
 
 
 @dataclass(slots=True)
-class Predictions(AnswerGroup):
-    item_places: Array
+class Predictions(ItemAnswers):
     labels: Sequence[str]
     probabilities: Floats  # [items, labels]
     top_k: int | None
@@ -60,12 +59,7 @@ class Predictions(AnswerGroup):
     importance: Sequence[SpanScores]  # this and the next: for each item, or empty
     segments: Sequence[list[Segment] | None]
     tabulated: bool  # a table has a row for each segment
-    novelty: Novelty | None
-    levels: Floats | None  # [items, channels]: each one's mean, in training z-scores
-
-    @property
-    def places(self) -> Array:
-        return self.item_places
+    novelty: Novelty
 
     def records(self, part: slice) -> list[Answer]:
         records: list[Answer] = []
@@ -76,8 +70,7 @@ class Predictions(AnswerGroup):
             given = None if blank or confidence < self.min_confidence else label
             kept = dict(ranked[: self.top_k])
             records.append({"label": given, "confidence": confidence, "probabilities": kept})
-        if self.novelty:
-            self.novelty.add_to(records, part)
+        self.novelty.add_to(records, part)
         for record, segments in zip(records, self.segments[part], strict=False):
             if segments:
                 record["segments"] = segments
@@ -88,7 +81,7 @@ class Predictions(AnswerGroup):
         return records
 
     def columns(self, *, spelled: bool) -> tuple[int | Array, dict[str, Any]]:
-        """Where each segment is a row, it repeats the answer for the whole item."""
+        """Gives a row for each item, or one for each segment that repeats its item's answer."""
         import pyarrow as pa
 
         if not (self.tabulated and any(self.segments)):
@@ -105,7 +98,7 @@ class Predictions(AnswerGroup):
         """A probability for each class, or with `top_k` a label and one for each rank."""
         import pyarrow as pa
 
-        from ...io.arrow import as_arrow, text_array
+        from ..io.arrow import as_arrow, text_array
 
         labels, shares = self.labels, self.probabilities[items]
         confidence = shares.max(1)
@@ -122,27 +115,85 @@ class Predictions(AnswerGroup):
                 named = np.where(self.blank[items], len(labels), classes)
                 columns[f"label_{rank}"] = choices.take(as_arrow(named))
                 columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
-        if self.novelty:
-            columns["novelty"] = self.novelty.scores[items]
-        return columns
+        return columns | self.novelty.columns(items)
 
-    def counted(self) -> Array:
+    def given_classes(self) -> Array:
         """The classes that were answered, one entry for each time."""
         return np.asarray(self.probabilities.argmax(1)[~self.blank])
 
     def observe(self, seen: Observations) -> None:
-        for place in self.counted().tolist():
+        for place in self.given_classes().tolist():
             seen.classes[self.labels[place]] = seen.classes.get(self.labels[place], 0) + 1
-        seen.confidence = [max(shares) for shares in a_few(self.probabilities)]
-        observe_drift(seen, self.levels)
-        if self.novelty:
-            self.novelty.observe(seen)
+        seen.confidence = [max(shares) for shares in sample_rows(self.probabilities)]
+        self.novelty.observe(seen)
 
 
-def a_few(rows: Floats) -> list[list[float]]:
-    return list(rows[:: -(-len(rows) // SAMPLED_ITEMS)].tolist())
+@dataclass(slots=True)
+class LabelSetPredictions(Predictions):
+    """A multi-label model's answers: each label whose probability reaches its own threshold.
+
+    `label` and `confidence` are those of the likeliest label that an item has.
+    """
+
+    thresholds: Floats  # [labels]
+
+    def chosen(self, part: slice | Array = slice(None)) -> Array:
+        """Marks the labels that each item has: bool [items, labels]."""
+        return np.asarray((self.probabilities[part] >= self.thresholds) & ~self.blank[part, None])
+
+    def rank_labels(self, part: slice) -> tuple[list[int], Array]:
+        """Where each item's labels start, and all of them end to end, the likeliest first."""
+        chosen = self.chosen(part)
+        items, classes = np.nonzero(chosen)
+        order = np.lexsort((-self.probabilities[part][chosen], items))
+        return np.searchsorted(items, np.arange(len(chosen) + 1)).tolist(), classes[order]
+
+    def label_lists(self, part: slice) -> list[list[str]]:
+        starts, classes = self.rank_labels(part)
+        names = np.array(self.labels, object)[classes].tolist()
+        return list(map(names.__getitem__, map(slice, starts, starts[1:])))
+
+    def confidences(self, part: slice) -> Floats:
+        """The probability of each item's first label, or the highest if it has none."""
+        shares, chosen = self.probabilities[part], self.chosen(part)
+        best = (shares + chosen).argmax(1)
+        return np.asarray(shares[np.arange(len(best)), best])
+
+    def records(self, part: slice) -> list[Answer]:
+        confidence = self.confidences(part).tolist()
+        found = zip(
+            Predictions.records(self, part), self.label_lists(part), confidence, strict=True
+        )
+        return [
+            {"labels": names, **record, "label": names[0] if names else None, "confidence": share}
+            for record, names, share in found
+        ]
+
+    def item_columns(self, items: slice | Array) -> dict[str, Any]:
+        from ..io.arrow import texts_at
+
+        columns = Predictions.item_columns(self, items)
+        del columns["label"], columns["confidence"]
+        chosen = self.chosen(items)
+        packed = np.packbits(chosen, 1)
+        _, firsts, codes = np.unique(packed, return_index=True, return_inverse=True, axis=0)
+        names = np.array(self.labels, object)
+        cells = [JOINER.join(names[chosen[first]]) for first in firsts]
+        return {"labels": texts_at(cells, codes), **columns}
+
+    def given_classes(self) -> Array:
+        return np.nonzero(self.chosen())[1]
 
 
-def observe_drift(seen: Observations, levels: Floats | None) -> None:
-    if levels is not None:
-        seen.drift = [max(map(abs, each)) for each in a_few(levels)]
+def find_label_segments(
+    cuts: Cuts, index: int, shares: Floats, labels: Sequence[str], thresholds: Floats
+) -> list[Segment] | None:
+    """Finds, for each label, the runs of an item's windows that have it. They may overlap."""
+    found = (
+        segment
+        for n in np.flatnonzero((shares[cuts.rows_of(index)] >= thresholds).any(0)).tolist()
+        for segment in cuts.find_segments(index, shares[:, n : n + 1], [labels[n]], thresholds[n])
+        or ()
+        if segment["label"] is not None
+    )
+    return sorted(found, key=itemgetter("start")) or None

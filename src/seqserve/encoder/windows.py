@@ -2,17 +2,54 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import Field, PositiveFloat, StrictBool
 
-from ...core.arrays import Array, Floats, Tensors
-from ...core.errors import TooLargeError
-from ...core.panel import offsets_of, ranges
+from ..core.arrays import Array, Floats, Tensors
+from ..core.errors import TooLargeError
+from ..core.panel import offsets_of, ranges
+from ..core.record import option
+from ..io.options import Reading
+from ..task import Count, Options
 
 MAX_WINDOWS = 200_000  # in one request, or one piece of a file
 
 Segment = dict[str, Any]  # as a reply has it
+
+
+class WindowOptions(Options):
+    """How an item becomes the rows that the model reads."""
+
+    sample_rate: PositiveFloat | None = option(
+        "Steps a second in the sequences. They are resampled to the model's rate.", "HZ"
+    )
+    window: StrictBool | Count | None = Field(
+        None,
+        description="Reads every item in windows of this many steps or tokens, or if true of the "
+        "model's own length. By default only long items are, and if false none is.",
+    )
+    stride: Annotated[Count, Field(le=10**9)] | None = Field(
+        None, description="Steps or tokens from one window to the next. By default they overlap."
+    )
+
+    @property
+    def in_windows(self) -> bool:
+        """Whether the caller asked for windows, by name or by an option that needs them."""
+        return bool(self.stride if self.window is None else self.window)
+
+    @property
+    def needs_places(self) -> bool:
+        """Whether the head must know where each token of every item lies in the caller's text."""
+        return False
+
+    def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
+        window = reading.window or reading.segments or self.window
+        options = self.model_copy(update={"window": window, "stride": reading.stride})
+        if self.window is None:
+            return options, reading
+        return options, reading.model_copy(update={"segments": True})
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +76,7 @@ class Spans:
 
 
 def cut_windows(lengths: Array, sizes: Array, strides: Array) -> Spans:
-    """Windows of `sizes`, one every `strides`; all are [items]. The last ends with its item."""
+    """Cuts windows of `sizes`, one every `strides`; all are [items]. The last ends its item."""
     counts = -(-(lengths - sizes) // strides) + 1
     if counts.sum() > MAX_WINDOWS + len(counts):
         raise TooLargeError(
@@ -72,7 +109,7 @@ class Cuts:
         return slice(*self.offsets[index : index + 2].tolist())
 
     def reduce(self, how: np.ufunc, output: Array) -> Floats:
-        """[rows, ...] -> [items, ...]."""
+        """Reduces the windows of each item: [rows, ...] -> [items, ...]."""
         return np.asarray(how.reduceat(output, self.offsets[:-1], dtype=np.float64))
 
     def merge(self, outputs: Tensors) -> Tensors:
@@ -92,7 +129,10 @@ class Cuts:
     def find_segments(
         self, index: int, shares: Floats, labels: Sequence[str], min_confidence: float
     ) -> list[Segment] | None:
-        """`shares` are [rows, labels]. Windows below `min_confidence` merge into a null label."""
+        """Finds the runs of an item's windows that have one label. `shares` are [rows, labels].
+
+        Windows below `min_confidence` merge into a null label.
+        """
         if not self.windowed[index]:
             return None
         rows = self.rows_of(index)

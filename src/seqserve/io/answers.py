@@ -89,7 +89,7 @@ class Answers:
         for place in roster.errors.keys() & range(start, stop) if roster.errors else ():
             records[place - start] = {"error": roster.errors[place]}
         if roster.carried and roster.carried.kept:
-            from ..io.passthrough import kept_records
+            from .passthrough import kept_records
 
             kept = zip(kept_records(roster.carried, start, stop), records, strict=True)
             records = [{"kept": cells, **record} for cells, record in kept]
@@ -129,8 +129,8 @@ class Answers:
 
         `max_bytes` is the most that those may come to.
         """
-        from ..io.arrow import as_arrow, cell_bytes
-        from ..io.passthrough import add_passthrough
+        from .arrow import as_arrow, cell_bytes
+        from .passthrough import add_passthrough
 
         (body, items), carried = self._answer_rows(spelled), self.roster.carried
         ids, warnings = id_column(self.roster), self._warning_cells() if with_warnings else None
@@ -154,7 +154,7 @@ class Answers:
         """The groups' own columns in the order of the items, and each row's place in the roster."""
         import pyarrow as pa
 
-        from ..io.arrow import as_arrow, table_of
+        from .arrow import as_arrow, table_of
 
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if not parts:
@@ -177,7 +177,7 @@ class Answers:
 
     def _warning_cells(self) -> "pa.Array":
         """Each item's warnings as one text, or null."""
-        from ..io.arrow import mask_nulls, text_array
+        from .arrow import mask_nulls, text_array
 
         texts = np.full(len(self), "", object)
         for notice in self.roster.notices:
@@ -208,7 +208,7 @@ def answer_tables(
 
 def id_column(roster: Roster) -> "pa.Array":
     """The ids in the type that they came in. Where no item has one, items are numbered from 1."""
-    from ..io.arrow import as_arrow, mask_nulls, restore_type, text_array
+    from .arrow import as_arrow, mask_nulls, restore_type, text_array
 
     kinds = set(map(type, roster.ids or ())) - {type(None)}
     if roster.ids is None or (roster.list_name and not kinds):

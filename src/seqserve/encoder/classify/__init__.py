@@ -1,1 +1,0 @@
-"""`/classify`: the classifiers' tasks, their answers and explanations, and their scores."""

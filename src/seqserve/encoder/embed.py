@@ -1,0 +1,99 @@
+"""The head that gives the vector that a model makes of each item."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from ..core.arrays import Array
+from ..core.errors import InputError
+from ..core.items import Inputs
+from ..io.answers import Answer, Answers
+from ..runtime.plan import Plan, Runs
+from ..task import AnswerSchema, Facts, Route, Runner
+from .contract import EncoderContract
+from .input import Encoded, Input, ItemAnswers, plan_groups, refuse_faulty
+from .windows import WindowOptions
+
+
+class Embedding(AnswerSchema):
+    vector: list[float]
+
+
+@dataclass(slots=True)
+class Embeddings(ItemAnswers):
+    vectors: Array  # float32 [items, width]
+    tokens: int  # that the model read for them all
+
+    def records(self, part: slice) -> list[Answer]:
+        return [{"vector": vector} for vector in self.vectors[part].tolist()]
+
+    def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
+        """A column for each number, which every format and every library can take."""
+        columns = np.ascontiguousarray(self.vectors.T)
+        return 1, {f"vector_{index}": column for index, column in enumerate(columns)}
+
+
+def choose_options(task: Input, options: WindowOptions) -> WindowOptions:
+    """Truncates texts unless windows are asked for, so vectors match sentence-transformers'."""
+    truncated = task.truncates and not options.in_windows
+    return options.model_copy(update={"window": False}) if truncated else options
+
+
+def plan(task: Input, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answers]:
+    if not task.contract.embedding_width:
+        raise InputError(
+            "This version of the model gives no embeddings. `seqserve export` makes one that does."
+        )
+    groups = task.encode_all(inputs, choose_options(task, options))
+    return plan_groups(inputs, groups, partial(embed, task))
+
+
+def embed(task: Input, encoded: Encoded) -> Runs[Embeddings]:
+    outputs = rows = yield from task.run_rows(encoded, ["embedding"])
+    if cuts := encoded.cuts:
+        outputs = cuts.merge(rows | {"length": np.linalg.norm(rows["embedding"], axis=1)[:, None]})
+        if task.unit_vectors:
+            length = np.linalg.norm(outputs["embedding"], axis=1)[:, None].clip(1e-30)
+            outputs["embedding"] *= np.where(
+                np.diff(cuts.offsets)[:, None] > 1, outputs["length"] / length, 1
+            )
+    faulty = np.asarray(~np.isfinite(outputs["embedding"]).all(axis=1))
+    items, outputs = refuse_faulty(encoded.items, outputs, faulty)
+    return Embeddings(items.places, outputs["embedding"].astype(np.float32), encoded.cost)
+
+
+def embed_all(model: Runner, items: Sequence[object]) -> Array:
+    """Embeds any number of items, as float32 [items, width]. A bad item is an error."""
+    task = cast(Input, model.task)
+    found = np.empty((len(items), task.contract.embedding_width), np.float32)
+    for inputs in task.parse_in_pieces(items):
+        answers = model.run(plan(task, inputs, WindowOptions()))
+        inputs.roster.raise_first()
+        for group in cast(list[Embeddings], answers.groups):
+            found[inputs.roster.first + group.places] = group.vectors
+    return found
+
+
+def count_numbers(task: Input, inputs: Inputs[Any], options: WindowOptions) -> int:
+    return task.count_rows(inputs, choose_options(task, options)) * task.contract.embedding_width
+
+
+def describe_vector(contract: EncoderContract) -> Facts:
+    return {"gives": f"a vector of {contract.embedding_width:,} numbers"}
+
+
+EMBED = Route(
+    name="embed",
+    summary="Give the vector of each text or sequence",
+    serves="embedder",
+    item_fields=("sequences", "texts"),
+    reply_field="embeddings",
+    options=WindowOptions,
+    answer_schema=Embedding,
+    reply_numbers=count_numbers,
+    plan=plan,
+    describe=describe_vector,
+)

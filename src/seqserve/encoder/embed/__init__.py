@@ -1,1 +1,0 @@
-"""Embeddings: the vector that a model makes of a text or a sequence."""

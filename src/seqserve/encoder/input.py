@@ -1,0 +1,160 @@
+"""Where inputs and heads meet: items encoded as the rows of a graph, and the runs of those rows."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ..core.arrays import Array, Tensors
+from ..core.errors import InputError
+from ..core.items import Inputs, Items
+from ..io.answers import AnswerGroup, Answers
+from ..runtime.plan import Plan, Rows, Runs, blocks
+from ..task import Route, Task
+from .contract import EncoderContract
+from .windows import Cuts, WindowOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Occlusion:
+    """The parts of one item, and how to hide each."""
+
+    spans: Sequence[tuple[int, int]]  # [start, end) in steps or characters
+    # Takes a span's place and a way. Gives one row: the item without that span, and no wider.
+    hide: Callable[[int, int], Tensors]
+    ways: int = 1  # a span's score is the mean over these
+
+    @property
+    def trials(self) -> int:
+        return len(self.spans) * self.ways
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A group's items that passed their checks. Without `cuts`, each is one row."""
+
+    items: Items
+    widths: Array  # [rows]: tokens
+    inputs: Callable[[Array], Tensors]  # the graph's, for the rows at these indices
+    occlusion: Callable[[int], Occlusion] | None = None  # for the row at this index
+    cuts: Cuts | None = None
+    blank: Array | None = None  # bool [items]: texts with nothing to read, which get no label
+    paired: Array | None = None  # bool [items], with `cuts`: those that are a pair of texts
+
+    @property
+    def cost(self) -> int:
+        return int(sum(self.widths.tolist()))
+
+    def first_row(self, index: int) -> int:
+        return int(self.cuts.offsets[index]) if self.cuts else index
+
+    def rows(self, indices: Array, width: int) -> Rows:
+        return Rows(self.inputs(indices), len(indices), width)
+
+
+class Input(Task):
+    """The task of an encoder model: it encodes one kind of item, whatever the head."""
+
+    name: ClassVar[str]  # "text" makes the kind "text_classifier" with the head `CLASSIFY`
+    truncates: ClassVar[bool] = False  # where one row is wanted, a long item is cut to its start
+    unit_vectors: ClassVar[bool] = False  # the mean of its windows' vectors keeps their length
+    novelty_hint: ClassVar[str] = ""  # ends the warning about an unusual item
+    contract: EncoderContract
+
+    def __init__(self, contract: EncoderContract, head: Route) -> None:
+        super().__init__(contract)
+        self.kind, self.serves, self.route = f"{self.name}_{head.serves}", head.serves, head.name
+
+    @classmethod
+    def open(cls, contract: Any, route: Route, folder: Path) -> Self:
+        return cls(contract, route)
+
+    @abstractmethod
+    def encode(self, items: Any, options: WindowOptions) -> Encoded:
+        """Checks and encodes one group of the items that `parse` or `read` gave."""
+
+    def check_options(self, options: WindowOptions) -> None:
+        """Refuses the options that mean nothing for this kind of item."""
+        if options.sample_rate:
+            raise InputError(f"`sample_rate` is for sequences, not {self.field}.")
+
+    def estimate_windows(self, items: Any, options: WindowOptions) -> int:
+        """Estimates the rows that a group will take, from its shapes alone."""
+        return len(items)
+
+    def count_rows(self, inputs: Inputs[Any], options: WindowOptions) -> int:
+        """Counts a request's items, with a long one counted once for each window."""
+        added = (self.estimate_windows(items, options) - len(items) for items in inputs.groups)
+        return inputs.roster.count + sum(added)
+
+    def encode_all(self, inputs: Inputs[Any], options: WindowOptions) -> list[Encoded]:
+        """Encodes every group, and keeps those that still have items after their checks."""
+        self.check_options(options)
+        groups = (self.encode(items, options) for items in inputs.groups)
+        return [encoded for encoded in groups if len(encoded.items)]
+
+    def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
+        """Gives the first row of each item that passes its checks, by its place in the roster."""
+        by_place, options = {}, WindowOptions(window=False if self.truncates else None)
+        for encoded in self.encode_all(inputs, options):
+            for index, place in enumerate(encoded.items.places.tolist()):
+                row = encoded.first_row(index)
+                by_place[place] = encoded.rows(np.array([row]), int(encoded.widths[row]))
+        return {place: by_place[place] for place in sorted(by_place)}
+
+    def first_rows(self, items: Sequence[object]) -> list[Rows]:
+        return list(self.item_rows(self.parse(items)).values())
+
+    def run_rows(self, encoded: Encoded, names: Collection[str]) -> Runs[Tensors]:
+        """Runs the rows in blocks of similar width. Keeps the named outputs that the graph has."""
+        count, found = len(encoded.widths), {}
+        for block, width in blocks(encoded.widths, self.block_tokens):
+            outputs = yield encoded.rows(block, width)
+            kept = {name: outputs[name] for name in names if name in outputs}
+            if count == 1:
+                return kept
+            for name, output in kept.items():
+                if name not in found:
+                    found[name] = np.empty((count, *output.shape[1:]), output.dtype)
+                found[name][block] = output
+        return found
+
+
+@dataclass(slots=True)
+class ItemAnswers(AnswerGroup):
+    """The base of a head's answers to one group."""
+
+    item_places: Array
+
+    @property
+    def places(self) -> Array:
+        return self.item_places
+
+
+def plan_groups(
+    inputs: Inputs[Any],
+    groups: Sequence[Encoded],
+    answer: Callable[[Encoded], Runs[AnswerGroup]],
+    extra_cost: int = 0,
+) -> Plan[Answers]:
+    """Plans to answer each group in turn. `extra_cost` counts the tokens of any further runs."""
+
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
+        answered = []
+        for encoded in groups:
+            answered.append((yield from answer(encoded)))
+        return Answers(inputs.roster, [each for each in answered if len(each.places)])
+
+    return Plan(runs(), sum(encoded.cost for encoded in groups) + extra_cost)
+
+
+def refuse_faulty(items: Items, outputs: Tensors, faulty: Array) -> tuple[Items, Tensors]:
+    """Refuses the items whose outputs are not finite, which `faulty` marks."""
+    message = "the model's output is not finite. Check the item's values and units."
+    kept = items.refuse(faulty, message)
+    if kept is items:
+        return items, outputs
+    return kept, {name: output[~faulty] for name, output in outputs.items()}

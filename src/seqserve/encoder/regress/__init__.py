@@ -1,1 +1,0 @@
-"""`/regress`: a number and its interval for each series or text."""

@@ -1,1 +1,0 @@
-"""What can be asked of a model. Each folder has one route: its options, tasks and answers."""
