@@ -144,6 +144,7 @@ def test_a_long_id_is_refused_in_a_long_table_and_comes_back_in_json(capped):
 def test_many_quantiles_far_ahead_are_answered_as_a_table_and_as_tensors(capped):
     body = LONG | {"quantiles": MANY_QUANTILES}
     reply = post_while_asking_for_health(capped, body, accept=PARQUET)
+    assert reply.status_code == 200, reply.text
     table = parquet.read_table(io.BytesIO(reply.content), columns=["q0.9", "warnings"])
     assert (len(table), table["warnings"].null_count) == (10_000, 0)
     body = {

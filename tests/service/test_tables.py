@@ -10,7 +10,6 @@ import pytest
 
 import seqserve
 from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
-from seqserve.service.http.gateway import accepted_table
 from tests import tiny
 from tests.service.calls import SINE, answer, problem
 from tests.table_bodies import PACKERS, encoded
@@ -100,8 +99,9 @@ def test_a_table_leaves_out_a_skipped_item_and_a_header_names_it(client):
         (f"application/json;q=0.1, text/csv;q=0.5, {PARQUET}", PARQUET),
     ],
 )
-def test_accept_is_weighed(header, chosen):
-    assert accepted_table(header.encode("latin-1")) == chosen
+def test_accept_is_weighed(client, header, chosen):
+    reply = post(client, encoded(SHOPS, CSV), accept=header.encode("latin-1"))
+    assert reply.headers["content-type"].startswith(chosen or "application/json")
 
 
 @pytest.mark.parametrize("media_type", [CSV, ARROW])
