@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from seqserve.core.record import validated
-from seqserve.forecaster.options import Training
+from seqserve.forecaster.spec import Training
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
 from seqserve.runtime.bundle import Bundle

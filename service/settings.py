@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from seqserve.runtime.manifest import DeviceChoice, PrecisionChoice
+from seqserve.runtime.bundle import DeviceChoice, PrecisionChoice
 
 Seconds = Annotated[float, Field(ge=0)]
 

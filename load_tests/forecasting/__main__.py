@@ -18,7 +18,7 @@ import pandas as pd
 from seqserve import Model, load
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.options import Backtesting
+from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model, train_forecaster
 from seqserve.model_export.commands.demo import PRETRAINED

@@ -7,7 +7,7 @@ from seqserve.cli.flags import READING_PANEL, File, Flags, with_flags
 from seqserve.core.console import progress, results
 from seqserve.core.errors import InputError
 from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.options import Training
+from seqserve.forecaster.spec import Training
 from seqserve.forecaster.split import parse_split
 from seqserve.io.options import Reading
 from seqserve.model import load

@@ -14,8 +14,19 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.evaluate.assessment import Holdout
 from seqserve.model import Model
-from seqserve.runtime.bundle import LEARNED, REPORT, WEIGHTS, Bundle, checksum, publish, staging
-from seqserve.runtime.manifest import Device, GraphEntry, Manifest, Precision
+from seqserve.runtime.bundle import (
+    LEARNED,
+    REPORT,
+    WEIGHTS,
+    Bundle,
+    Device,
+    GraphEntry,
+    Manifest,
+    Precision,
+    checksum,
+    publish,
+    staging,
+)
 from seqserve.runtime.session import Session
 from seqserve.task import Runner, Task
 

@@ -17,9 +17,7 @@ from seqserve.evaluate.assessment import Holdout
 from seqserve.kinds import signature_of
 from seqserve.model import Model, load
 from seqserve.promotion import promote
-from seqserve.runtime.bundle import Bundle
-from seqserve.runtime.manifest import Manifest
-from seqserve.runtime.releases import read_releases
+from seqserve.runtime.bundle import Bundle, Manifest, read_releases
 from seqserve.served import PIN, choose_versions, find_served
 from seqserve.task import Runner, Scores
 

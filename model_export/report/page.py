@@ -17,7 +17,7 @@ from seqserve.evaluate.assessment import Holdout
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.items import ItemHoldout, LabelledHoldout, LabelSetHoldout, NumericHoldout
 from seqserve.model import Model
-from seqserve.runtime.manifest import Manifest, Precision
+from seqserve.runtime.bundle import Manifest, Precision
 from seqserve.runtime.plan import Rows
 from seqserve.task import Task
 

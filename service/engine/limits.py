@@ -19,7 +19,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, stop_if_abandoned
 from seqserve.core.items import Inputs, Roster
 from seqserve.core.panel import Panel
-from seqserve.forecaster.options import ForecastOptions
+from seqserve.forecaster.spec import ForecastOptions
 from seqserve.forecaster.task import ForecastTask
 from seqserve.io.answers import Answer, Answers
 from seqserve.io.options import EXCEL

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from seqserve.forecaster.route import FORECAST
+from seqserve.forecaster.task import FORECAST
 
 from ..engine.registry import Registry
 from ..protocols import oip, timegpt

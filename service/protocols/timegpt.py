@@ -14,21 +14,18 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from seqserve.anomalies.answers import Findings
 from seqserve.anomalies.options import AnomalyOptions
 from seqserve.anomalies.route import ANOMALIES
-from seqserve.core.arrays import Array
+from seqserve.core.arrays import Array, reduce_ranges
 from seqserve.core.calendar import LAST, habits, shift
 from seqserve.core.errors import InputError, TooLargeError, brief
 from seqserve.core.frequency import IRREGULAR, Frequency, parse_frequency
 from seqserve.core.items import Inputs, Roster
 from seqserve.core.panel import Columns, Panel, offsets_of, ranges
-from seqserve.core.segments import reduce_ranges
 from seqserve.core.times import MOMENT, Times
 from seqserve.core.windows import Windows
 from seqserve.forecaster.answers import Forecasts
 from seqserve.forecaster.covariates import Covariate
-from seqserve.forecaster.options import MAX_QUANTILES, ForecastOptions, Horizon
-from seqserve.forecaster.route import FORECAST
-from seqserve.forecaster.spec import ForecasterSpec
-from seqserve.forecaster.task import ForecastTask
+from seqserve.forecaster.spec import MAX_QUANTILES, ForecasterSpec, ForecastOptions, Horizon
+from seqserve.forecaster.task import FORECAST, ForecastTask
 from seqserve.task import Options, Route
 
 from ..engine.limits import SLICE_NUMBERS, Outcome, check_reply

@@ -19,7 +19,7 @@ from .evaluate.scoring import judge_of
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Reading, Source
 from .model import Model, load
-from .runtime.manifest import DeviceChoice, PrecisionChoice
+from .runtime.bundle import DeviceChoice, PrecisionChoice
 from .runtime.plan import Plan, Result
 from .task import Runner, Scores
 

@@ -14,7 +14,7 @@ from .encoder.regress import REGRESS
 from .encoder.series import SeriesInput
 from .encoder.text import TextInput
 from .forecaster.chronos import ChronosTask
-from .forecaster.route import FORECAST
+from .forecaster.task import FORECAST
 from .forecaster.trained import TrainedTask
 from .runtime.bundle import Bundle, unreadable
 from .task import Contract, Facts, Route, Signature, Task

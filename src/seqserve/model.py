@@ -14,8 +14,7 @@ from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Source, is_table
 from .pipeline import Pipeline
-from .runtime.manifest import DeviceChoice, PrecisionChoice
-from .runtime.packing import PackedBundle
+from .runtime.bundle import DeviceChoice, PackedBundle, PrecisionChoice
 from .runtime.session import find_graph, open_session
 from .served import open_served
 from .task import Scores

@@ -10,10 +10,9 @@ from .io.answers import SKIP_ADVICE, Answer, Answers
 from .io.options import Reading, Source
 from .kinds import kind_of, open_task
 from .runtime.bundle import Bundle
-from .runtime.cuda import measure_budget
-from .runtime.legacy import graph_runner
-from .runtime.plan import Plan, Result, complete
-from .runtime.session import Session
+from .runtime.format1 import frame_graph
+from .runtime.plan import Plan, Result, Run, complete
+from .runtime.session import Session, measure_budget
 from .task import Options, Route
 
 
@@ -25,7 +24,9 @@ class Pipeline:
         self.session = session
         self.task = open_task(bundle)
         self.routes = kind_of(bundle).routes
-        self.run_graph = graph_runner(bundle.manifest, session.run)
+        self.run_graph: Run = session.run
+        if bundle.manifest.format_version == 1:
+            self.run_graph = frame_graph(self.task.kind, bundle.manifest.contract, session.run)
         if session.device == "cuda":
             samples = self.task.first_rows(self.task.probes())
             session.batch_tokens = measure_budget(self.run_graph, samples)

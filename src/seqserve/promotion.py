@@ -12,8 +12,15 @@ from .core.errors import BundleError, InputError, brief
 from .io.arguments import Data
 from .io.output_files import replacing
 from .model import load
-from .runtime.bundle import MANIFEST, open_bundle, versions
-from .runtime.releases import RELEASES, Canary, Releases, read_releases
+from .runtime.bundle import (
+    MANIFEST,
+    RELEASES,
+    Canary,
+    Releases,
+    open_bundle,
+    read_releases,
+    versions,
+)
 from .served import PIN, find_automatic, find_change, find_damage, refuse_pin
 
 LOCK = ".release.lock"

@@ -14,8 +14,7 @@ from typing import Any, Literal
 from .core.console import progress
 from .core.errors import BundleError, InputError, brief
 from .kinds import signature_of
-from .runtime.bundle import MANIFEST, Bundle, open_bundle, versions
-from .runtime.releases import Canary, Releases, read_releases
+from .runtime.bundle import MANIFEST, Bundle, Canary, Releases, open_bundle, read_releases, versions
 from .task import Signature, list_names
 
 PIN = "PINNED"  # a file that once named the version to serve

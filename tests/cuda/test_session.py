@@ -8,7 +8,7 @@ from seqserve.model import Model
 from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.graph.operator import Operator
-from seqserve.runtime import cuda
+from seqserve.runtime import session as runtime
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import BATCH_TOKENS
 from seqserve.runtime.session import CudaSession, Session, onnxruntime
@@ -42,14 +42,14 @@ def test_the_provider_gets_no_tf32_and_no_cudnn_attention(series_bundle, monkeyp
     with pytest.raises(ValueError, match="CUDA did not start"):
         CudaSession(graph_file(series_bundle), "fp16")
     ((name, options),) = asked
-    assert (name, options["use_tf32"]) == (cuda.CUDA, "0")
+    assert (name, options["use_tf32"]) == (runtime.CUDA, "0")
     flash, efficient, cudnn = 1, 2, 8  # `AttentionBackend` in ONNX Runtime's attention_common.h
     assert int(options["sdpa_kernel"]) & (flash | efficient | cudnn) == flash | efficient
 
 
 def test_the_gpu_package_knows_those_options(gpu_runtime):
     provider = (gpu_runtime / "onnxruntime/capi/libonnxruntime_providers_cuda.so").read_bytes()
-    for name in cuda.PROVIDER_OPTIONS:
+    for name in runtime.PROVIDER_OPTIONS:
         assert f"{name}\0".encode() in provider
 
 
@@ -71,7 +71,7 @@ def test_only_the_networks_products_are_refused_on_the_host(tmp_path):
     graph.save(path := tmp_path / "graph.onnx")
     assignment = StandIn(path, "fp16")._session.get_provider_graph_assignment_info()
     assert [node.op_type for part in assignment for node in part.get_nodes()] == ["MatMul"] * 2
-    assert [node.name for node in cuda.misplaced(assignment)] == [product]
+    assert [node.name for node in runtime.find_misplaced(assignment)] == [product]
 
 
 @pytest.mark.parametrize(
@@ -84,12 +84,12 @@ def test_only_the_networks_products_are_refused_on_the_host(tmp_path):
     ],
 )
 def test_the_budget_follows_the_devices_cost(launch, per_token, budget):
-    assert cuda.choose_budget(lambda copies: launch + per_token * 64 * copies, 64) == budget
+    assert runtime.choose_budget(lambda copies: launch + per_token * 64 * copies, 64) == budget
 
 
 def test_every_family_measures_its_budget_on_real_runs(any_bundle, monkeypatch):
-    monkeypatch.setattr(cuda, "MAX_BATCH_TOKENS", 1024)
-    monkeypatch.setattr(cuda, "RUN_SECONDS", 60)  # so that a busy machine gives the same budget
+    monkeypatch.setattr(runtime, "MAX_BATCH_TOKENS", 1024)
+    monkeypatch.setattr(runtime, "RUN_SECONDS", 60)  # so that a busy machine gives the same
     assert 512 < stand_in(any_bundle).session.batch_tokens <= 1024
 
 

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from seqserve.runtime.quota import cpu_quota
-from seqserve.runtime.session import available_cpus
+from seqserve.runtime.session import available_cpus, cpu_quota
 
 DISK = "21 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw"
 V2 = "30 21 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"

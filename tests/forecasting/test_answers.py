@@ -8,7 +8,7 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.core.seasons import found_season
-from seqserve.forecaster.route import FORECAST
+from seqserve.forecaster.task import FORECAST
 from seqserve.forecaster.trained import LEVELS
 from seqserve.runtime.plan import step
 

@@ -14,7 +14,7 @@ from seqserve import InputError
 from seqserve.evaluate import backtest as rolling
 from seqserve.evaluate.metrics import Tally
 from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.options import Backtesting
+from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
 from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales

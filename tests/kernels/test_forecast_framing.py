@@ -19,7 +19,7 @@ from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
 from seqserve.model_export.graph.operator import Operator
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecast.forecaster import Forecaster, ForecasterConfig
-from seqserve.runtime.legacy.forecaster import network_inputs
+from seqserve.runtime.format1 import network_inputs
 from seqserve.runtime.session import Session
 
 PRICE, HEAT = Covariate(name="price", mean=3, std=2), Covariate(name="heat", mean=-1, std=0.5)

@@ -9,8 +9,7 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.kinds import describe_signature
-from seqserve.runtime.bundle import open_bundle, publish, staging
-from seqserve.runtime.releases import RELEASES, Canary, read_releases
+from seqserve.runtime.bundle import RELEASES, Canary, open_bundle, publish, read_releases, staging
 from seqserve.served import choose_versions, goes_to_canary
 from seqserve.task import Signature
 from tests import tiny

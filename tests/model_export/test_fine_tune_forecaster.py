@@ -4,7 +4,7 @@ import pytest
 
 import seqserve
 from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.options import Backtesting
+from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
 from seqserve.model_export import train_forecaster
 from tests import tiny

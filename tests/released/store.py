@@ -13,7 +13,7 @@ import pandas as pd
 
 import seqserve
 from seqserve.model_export import import_model, train_classifier, train_forecaster, train_regressor
-from seqserve.runtime.manifest import FORMAT_VERSION
+from seqserve.runtime.bundle import FORMAT_VERSION
 from tests import checkpoints, tiny
 
 ENCODER = "[encoder]\nwidth = 16\nheads = 2\nff_width = 32\nlayers = 1\nmax_tokens = 64\n"

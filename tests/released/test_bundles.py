@@ -10,8 +10,7 @@ import seqserve
 from seqserve.kinds import KINDS
 from seqserve.model_export import export_model
 from seqserve.runtime import kernels
-from seqserve.runtime.bundle import open_bundle
-from seqserve.runtime.manifest import FORMAT_VERSION
+from seqserve.runtime.bundle import FORMAT_VERSION, open_bundle
 from seqserve.runtime.session import Session
 from tests.released.store import ask
 

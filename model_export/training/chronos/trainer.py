@@ -13,7 +13,7 @@ from seqserve.core.errors import InputError
 from seqserve.evaluate.backtest import Backtest, Spans
 from seqserve.evaluate.forecasts import digest_steps
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
-from seqserve.forecaster.options import Training
+from seqserve.forecaster.spec import Training
 from seqserve.io.options import Reading, Source
 from seqserve.kinds import open_task
 from seqserve.runtime.bundle import holds_bundle

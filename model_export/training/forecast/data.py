@@ -11,11 +11,10 @@ from seqserve.core.panel import Columns, Panel
 from seqserve.core.seasons import usual_season
 from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, stride_within
-from seqserve.forecaster.checks import check_magnitudes
 from seqserve.forecaster.covariates import is_given, static_values
 from seqserve.forecaster.history import without_launch_zeros, without_missing_codes
-from seqserve.forecaster.options import Training
-from seqserve.forecaster.spec import ForecasterSpec
+from seqserve.forecaster.inputs import check_magnitudes
+from seqserve.forecaster.spec import ForecasterSpec, Training
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
 from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset

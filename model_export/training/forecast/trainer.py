@@ -14,7 +14,7 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.forecasts import digest_steps
-from seqserve.forecaster.options import Training
+from seqserve.forecaster.spec import Training
 from seqserve.forecaster.split import Cuts
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.options import Reading, Source

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from seqserve.core.arrays import Array, Floats
+from seqserve.core.arrays import Array, Floats, largest_sizes, mean_ranges
 from seqserve.core.errors import InputError
 from seqserve.core.panel import Panel, ranges
-from seqserve.core.segments import largest_sizes, mean_ranges
 from seqserve.evaluate.metrics import seasonal_errors
 from seqserve.forecaster.split import Cuts
 

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.core.arrays import Array, Floats, Tensors
+from seqserve.core.arrays import LARGEST, Array, Floats, Tensors
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
-from seqserve.core.segments import LARGEST
 from seqserve.encoder.series import Statistics
 from seqserve.evaluate.items import respell
 from seqserve.io.labelled import Example, read_for_training

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..core.items import Inputs
 from ..core.panel import Panel
-from ..forecaster.items import parse_histories
+from ..forecaster.inputs import parse_histories
 from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..task import Reader

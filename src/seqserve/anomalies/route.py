@@ -9,7 +9,7 @@ from ..core.arrays import Array
 from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.windows import Windows, last_origins
-from ..forecaster.checks import check_values
+from ..forecaster.inputs import check_values
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..runtime.plan import Plan, Runs

@@ -5,10 +5,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, is_plain
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.seasons import calendar_season
-from ..core.segments import is_plain
 from ..core.windows import Windows
 from ..forecaster.task import ForecastTask
 from ..runtime.plan import Runs

@@ -14,7 +14,7 @@ from typer import Argument, Option
 from ..core.errors import InputError
 from ..core.record import SomeRecord, validated
 from ..io.arguments import spool_pipe
-from ..runtime.manifest import DeviceChoice, PrecisionChoice
+from ..runtime.bundle import DeviceChoice, PrecisionChoice
 
 READING_PANEL = "Reading the file"
 

@@ -13,8 +13,7 @@ from ..core.console import results
 from ..kinds import describe_signature, kind_of
 from ..runtime import kernels
 from ..runtime import session as runtime
-from ..runtime.bundle import Bundle, versions
-from ..runtime.manifest import GraphEntry
+from ..runtime.bundle import Bundle, GraphEntry, versions
 from ..served import choose_versions, find_served, open_served
 
 MOST_SCORES = 4  # of a graph, for a person

@@ -1,4 +1,4 @@
-"""Array types."""
+"""Array types, and reductions over ranges of rows, such as each series of a panel."""
 
 from typing import Any
 
@@ -8,3 +8,36 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Floats = NDArray[np.float64]
 Tensors = dict[str, Array]  # a graph's inputs or outputs by name; axis 0 of each is the batch
+
+
+LARGEST = 1e100  # of any value: squares and sums of larger ones overflow
+
+
+def reduce_ranges(how: np.ufunc, rows: Array, starts: Array, stops: Array, empty: float) -> Array:
+    """[ranges, ...]: `how` over each [start, stop). The ranges rise and do not overlap."""
+    ended = np.concatenate([rows, rows[:1]])  # so that a range may end with the last row
+    edges = np.column_stack([starts, stops]).ravel().clip(max=len(rows))
+    reduced = how.reduceat(ended, edges)[::2]
+    reduced[stops <= starts] = empty
+    return reduced
+
+
+def sum_ranges(rows: Array, starts: Array, stops: Array) -> Floats:
+    return reduce_ranges(np.add, rows.astype(np.float64, copy=False), starts, stops, 0)
+
+
+def mean_ranges(rows: Floats, starts: Array, stops: Array) -> Floats:
+    """The mean of the values that are not missing; 0 where all are."""
+    seen = ~np.isnan(rows)
+    sums = sum_ranges(np.where(seen, rows, 0), starts, stops)
+    return np.asarray(sums / sum_ranges(seen, starts, stops).clip(1))
+
+
+def largest_sizes(rows: Floats, starts: Array, stops: Array) -> Floats:
+    """The largest absolute value in each range; NaN where all are missing."""
+    return reduce_ranges(np.fmax, np.abs(rows), starts, stops, np.nan)
+
+
+def is_plain(values: Floats) -> bool:
+    """Whether no value is missing or beyond `LARGEST`. One pass spares most requests the checks."""
+    return bool(np.vdot(values, values) <= LARGEST**2)  # False for NaN too

@@ -5,11 +5,10 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, reduce_ranges
 from .grid import Following, following
 from .items import Items
 from .panel import Panel, padded
-from .segments import reduce_ranges
 
 
 @dataclass(slots=True, kw_only=True)

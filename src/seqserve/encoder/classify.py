@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Floats
 from ..core.errors import InputError, brief
 from ..core.items import Inputs, Items
 from ..core.record import option
@@ -71,10 +71,7 @@ def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Ans
 
 def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Predictions]:
     labels, cuts = task.contract.labels, encoded.cuts
-    rows = yield from task.run_rows(encoded, OUTPUTS)
-    if "probabilities" not in rows:  # a graph of format 1
-        rows["probabilities"] = softmax(rows["logits"], task.contract.temperature)
-    outputs = rows
+    outputs = rows = yield from task.run_rows(encoded, OUTPUTS)
     if cuts:
         outputs = cuts.merge(rows)
         apply_verdicts(outputs["probabilities"], rows["probabilities"], cuts, task, options)
@@ -151,12 +148,6 @@ def warn_of_other_labels(
         )
 
     items.warn("mixed", np.array([bool(each) for each in others]), message)
-
-
-def softmax(logits: Array, temperature: float) -> Floats:
-    wide = logits.astype(np.float64)
-    odds = np.exp((wide - wide.max(1, keepdims=True)) / temperature)
-    return np.asarray(odds / odds.sum(1, keepdims=True))
 
 
 def count_numbers(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> int:

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from ..core.arrays import Array, Floats, Tensors
+from ..core.arrays import LARGEST, Array, Floats, Tensors, is_plain, largest_sizes, sum_ranges
 from ..core.errors import InputError
 from ..core.items import Inputs
 from ..core.panel import Panel, padded
 from ..core.record import Record
 from ..core.resampling import fill_gaps, resample_ranges
-from ..core.segments import LARGEST, is_plain, largest_sizes, sum_ranges
 from ..core.times import Times
 from ..io.options import WINDOWS_A_STEP, Reading, Source
 from ..io.sequences import parse_sequences, select_channels

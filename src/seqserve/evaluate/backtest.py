@@ -14,10 +14,9 @@ from ..core.errors import InputError
 from ..core.panel import Panel, ranges
 from ..core.seasons import usual_season
 from ..core.windows import Windows, last_origins
-from ..forecaster.checks import check_magnitudes
 from ..forecaster.history import examine_histories, without_missing_codes
-from ..forecaster.options import Backtesting
-from ..forecaster.spec import Extras, Forecaster, ForecasterSpec
+from ..forecaster.inputs import check_magnitudes
+from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
 from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
 from ..io.options import Reading, Source
 from ..io.series.reading import Dataset, read_dataset

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, mean_ranges
 from ..core.panel import Panel
-from ..core.segments import mean_ranges
 from ..core.windows import Windows
 
 RECENT_STEPS = 12  # or a season, if that is longer

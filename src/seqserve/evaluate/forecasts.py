@@ -13,8 +13,7 @@ from ..core.console import progress
 from ..core.errors import InputError, brief
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows, last_origins
-from ..forecaster.options import Backtesting
-from ..forecaster.spec import Forecaster, ForecasterSpec
+from ..forecaster.spec import Backtesting, Forecaster, ForecasterSpec
 from ..forecaster.split import TrainedRows, fingerprint
 from ..io.answers import id_column
 from ..io.options import Reading, Source

@@ -10,10 +10,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import LARGEST, Array, Floats
 from ..core.console import progress
 from ..core.errors import InputError, brief
-from ..core.segments import LARGEST
 from ..encoder.embed import embed_all
 from ..encoder.image import find_images
 from ..encoder.series import SeriesInput

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, mean_ranges
 from ..core.panel import Panel
-from ..core.segments import mean_ranges
 from ..task import Scores
 
 CONFIDENCE_BINS = 10

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..core.errors import InputError
-from ..forecaster.options import Backtesting
+from ..forecaster.spec import Backtesting
 from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..pipeline import Pipeline

@@ -12,8 +12,7 @@ from ..core.panel import Panel
 from ..core.windows import Windows
 from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
 from ..task import AnswerSchema
-from .options import ForecastOptions
-from .spec import TrainingScale
+from .spec import ForecastOptions, TrainingScale
 
 Path = list[float] | list[list[float]] | dict[str, list[float]]
 Step = float | list[float] | dict[str, float]

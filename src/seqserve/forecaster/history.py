@@ -11,11 +11,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, reduce_ranges
 from ..core.errors import brief
 from ..core.panel import Panel, ranges
 from ..core.seasons import calendar_season
-from ..core.segments import reduce_ranges
 from ..core.windows import Windows
 from ..runtime.plan import blocks
 from .covariates import is_given

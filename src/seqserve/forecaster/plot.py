@@ -21,7 +21,7 @@ INK, ACCENT = "#374151", "#2563eb"
 
 
 def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
-    """The band joins the outermost quantiles."""
+    """Draws one channel's history and forecast. The band joins the outermost quantiles."""
     windows, panel = forecasts.windows, forecasts.windows.panel
     lines = forecasts.values[index, :, :, channel]
     median, horizon = lines[0], lines.shape[1]
@@ -41,7 +41,7 @@ def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
 
 
 def dress(axes: Axes, panel: Panel, series: int, channel: int) -> None:
-    """The title, and the labels of dates."""
+    """Sets the title, and the labels of dates."""
     if isinstance(axes.xaxis.get_major_locator(), AutoDateLocator):
         axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
     names = panel.id(series), panel.names[channel] if panel.names else None
@@ -58,8 +58,8 @@ class ShownFigure(Figure):
         return image.getvalue()
 
 
-def figure_of(pieces: Iterable[Answers], series: object = None) -> Figure:
-    """One panel for each of the first channels: of all series, or of those with these ids."""
+def draw_figure(pieces: Iterable[Answers], series: object = None) -> Figure:
+    """Draws the first channels, one above the other: of all series, or of those with these ids."""
     wanted = None if series is None else set(np.ravel(np.asarray(series)).astype(str).tolist())
     channels = (
         (group, index, channel)

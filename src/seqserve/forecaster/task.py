@@ -1,29 +1,35 @@
-"""What all forecasters share: reading items and tables, and quantiles for many windows."""
+"""What all forecasters share: reading items and tables, and planning their forecasts."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, is_plain
 from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.windows import Windows
+from ..io.answers import Answers
 from ..io.options import Reading, Source
-from ..runtime.plan import Rows, Runs, blocks
-from ..task import Task
-from .checks import check_windows
-from .items import parse_histories
-from .options import MAX_HORIZON
+from ..runtime.plan import Plan, Rows, Runs, blocks
+from ..task import Route, Task
+from .answers import Forecast, Forecasts
+from .history import split_future_rows
+from .inputs import check_levels, check_windows, parse_histories
 from .quantiles import interpolate_levels, moments, sum_over_horizon
-from .spec import Extras, ForecasterSpec
+from .spec import MAX_HORIZON, Backtesting, Extras, ForecasterSpec, ForecastOptions
+from .totals import add_totals
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 NO_EXTRAS = Extras()
 
 
 class ForecastTask(Task):
-    """A subclass sets `spec`, and writes `tokens` and `runs`."""
+    """The task of a forecaster. A subclass sets `spec`, and writes `tokens` and `runs`."""
 
     serves = "forecaster"
     route = "forecast"
@@ -33,7 +39,7 @@ class ForecastTask(Task):
 
     @abstractmethod
     def tokens(self, windows: Windows, horizon: int) -> Array:
-        """[windows]: what each costs, over all its runs."""
+        """Counts what each window costs, over all its runs."""
 
     @abstractmethod
     def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
@@ -44,7 +50,7 @@ class ForecastTask(Task):
         """
 
     def check(self, windows: Windows, horizon: int) -> Windows:
-        """This kind of model's own warnings and refusals. Returns the windows that are left."""
+        """Gives this kind of model's own warnings and refusals. Returns the windows left."""
         return windows
 
     def quantiles(
@@ -55,7 +61,7 @@ class ForecastTask(Task):
         levels: tuple[float, ...],
         extras: Extras = NO_EXTRAS,
     ) -> Runs[Floats]:
-        """[windows, levels, horizon, channels], run in blocks of similar `tokens`.
+        """Forecasts [windows, levels, horizon, channels], in blocks of similar `tokens`.
 
         `extras` may add two lines after the levels, and a step after the horizon.
         """
@@ -142,3 +148,63 @@ def never_negative(windows: Windows) -> Array:
     own = np.arange(steps) < windows.lengths[:, None]
     negative = (windows.targets(steps) < 0) & own[..., None]
     return np.asarray(~negative.any(axis=1))[:, None, None]
+
+
+def count_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> int:
+    channels = sum(len(panel) * panel.values.shape[1] for panel in inputs.groups)
+    steps = (options.horizon or task.spec.horizon) + options.total
+    return channels * steps * (1 + len(options.levels) + (options.mean or options.total))
+
+
+def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
+    horizon = options.horizon or task.spec.horizon
+    check_levels(options.levels, task.spec.levels)
+    groups = [
+        check_windows(task, part, horizon, options.truncate)
+        for panel in inputs.groups
+        for part in split_future_rows(panel, horizon, task.spec.columns is not None)
+    ]
+    groups = [windows for windows in groups if len(windows)]
+    costs = [task.tokens(windows, horizon) for windows in groups]
+
+    def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
+        found = []
+        for windows, tokens in zip(groups, costs, strict=True):
+            found.append((yield from forecast(task, windows, tokens, horizon, options)))
+        return Answers(inputs.roster, [each for each in found if len(each.places)])
+
+    return Plan(runs(), sum(sum(tokens.tolist()) for tokens in costs))
+
+
+def forecast(
+    task: ForecastTask, windows: Windows, tokens: Array, horizon: int, options: ForecastOptions
+) -> Runs[Forecasts]:
+    extras = Extras(options.mean or options.total, options.total, options.allow_negative)
+    values = yield from task.quantiles(windows, tokens, horizon, (0.5, *options.levels), extras)
+    if not is_plain(values):
+        finite = np.asarray(np.isfinite(values).all(axis=(1, 2, 3)))
+        message = "its forecast overflows. Shorten the horizon, or rescale the values."
+        windows, values = windows.refuse(~finite, message), values[finite]
+    return Forecasts.of(windows, values, options, task.spec.training_scale)
+
+
+def draw_forecasts(pieces: Iterable[Answers], series: object) -> "Figure":
+    from .plot import draw_figure  # matplotlib is slow to import, and optional
+
+    return draw_figure(pieces, series)
+
+
+FORECAST = Route(
+    name="forecast",
+    summary="Forecast sequences",
+    serves="forecaster",
+    item_fields=("sequences",),
+    reply_field="forecasts",
+    options=ForecastOptions,
+    answer_schema=Forecast,
+    reply_numbers=count_numbers,
+    plan=plan,
+    evaluation=Backtesting,
+    draw=draw_forecasts,
+    add_totals=add_totals,
+)

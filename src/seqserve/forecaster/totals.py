@@ -15,8 +15,8 @@ from ..core.seasons import calendar_season
 from ..core.windows import Windows
 from ..io.answers import Answers
 from .answers import Forecasts
-from .options import ForecastOptions
 from .quantiles import pool_errors, sum_over_horizon
+from .spec import ForecastOptions
 
 TOTAL = "total"
 CHANGES = 36  # the newest, which show how much the series move together
@@ -47,7 +47,7 @@ class Sum:
             setattr(self, name, getattr(self, name) + value)
 
 
-def with_totals(
+def add_totals(
     answer: Callable[[ForecastOptions], Iterator[Answers]], options: ForecastOptions
 ) -> Iterator[Answers]:
     """Yields the pieces that `answer` gives, with their means, and then a piece of their totals."""

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, is_plain
 from ..core.errors import InputError, brief
 from ..core.items import Inputs, Roster
 from ..core.panel import Form, Panel
-from ..core.segments import is_plain
 from ..core.times import Times
 from .request_items import parse_items
 from .times.dates import CellError

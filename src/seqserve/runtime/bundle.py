@@ -1,4 +1,4 @@
-"""Bundles on disk: `MODELS/NAME/VERSION/`."""
+"""What `MODELS/NAME` holds: a bundle for each version, its manifest, and `release.json`."""
 
 import errno
 import fcntl
@@ -6,27 +6,116 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from ..core.arrays import Array
 from ..core.errors import BundleError, describe_invalid
-from .manifest import FORMAT_VERSION, Manifest
-from .releases import read_releases
+from ..core.record import Record
+
+# In format 2 a graph takes raw values and gives the answer in the user's units. A format 1 graph
+# holds the network alone, and `format1.py` frames it.
+FORMAT_VERSION = 2
 
 MANIFEST = "manifest.json"
+RELEASES = "release.json"
 WEIGHTS = "weights.safetensors"
 REPORT = "report.html"
 LEARNED = "learned.bin"  # digests of the training items, or of a forecaster's steps
 STAGED = ".writing-"
 DIGEST = np.dtype("<u8")
+
+Device = Literal["cpu", "cuda"]
+Precision = Literal["int8", "fp32", "fp16"]
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+PrecisionChoice = Literal["auto", "int8", "fp32", "fp16"]
+
+
+class GraphEntry(Record):
+    device: Device
+    precision: Precision
+    file: str
+    operators: tuple[str, ...] = ()  # ours; each also has a body of standard operators
+    error: float | None = None  # largest difference from torch, relative to the output's scale
+    scores: dict[str, Any] | None = None  # on the validation data
+
+    @property
+    def files(self) -> tuple[str, str]:
+        return self.file, self.file.removesuffix(".onnx") + ".weights"
+
+
+class Manifest(Record):
+    format_version: Literal[1, 2] = 2
+    created: str
+    producer: str
+    task: str  # such as "classifier" or "forecaster"
+    kind: str  # a key of `kinds.KINDS`
+    contract: dict[str, Any]  # that task's inputs, labels or channels, and scaling
+    architecture: dict[str, Any]  # rebuilds the network for `weights.safetensors`
+    graphs: tuple[GraphEntry, ...]
+    precision: Precision  # the default on a CPU
+    precision_reason: str
+    checked_on: Literal["data", "probes"]
+    example: Any  # one item that the model accepts
+    training: dict[str, Any] | None = None
+    source: dict[str, Any] | None = None  # the checkpoint it came from, with its revision
+    held_because: str | None = None  # why it does not go live by itself, as export found
+    checksums: dict[str, str]  # SHA-256 by file name
+
+    @property
+    def validation_scores(self) -> dict[str, Any] | None:
+        """The scores from before any refit, if they were kept, or else the default graph's."""
+        default = (each.scores for each in self.graphs if each.precision == self.precision)
+        return (self.training or {}).get("validation") or next(default, None)
+
+
+Version = Annotated[str, Field(pattern=r"^[0-9]+$")]
+
+
+class Canary(Record):
+    version: Version
+    share: float = Field(gt=0, lt=1)  # of the requests
+
+
+class Releases(Record):
+    """`release.json`: the versions that were promoted, and the canary."""
+
+    promoted: tuple[Version, ...] = ()  # oldest first: the last is served, and rollback drops it
+    canary: Canary | None = None
+    follow_after: Version | None = None  # versions after this one go live by themselves
+
+    @property
+    def follows(self) -> bool:
+        """Whether new versions go live by themselves."""
+        return not self.promoted or self.follow_after is not None
+
+    def list_versions(self) -> list[str]:
+        """Lists every version that the file names."""
+        others = self.canary.version if self.canary else None, self.follow_after
+        return [*self.promoted, *filter(None, others)]
+
+
+def read_releases(model: Path) -> Releases:
+    """Reads `release.json`. A model of which nothing was ever promoted has none."""
+    try:
+        return Releases.model_validate_json((model / RELEASES).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return Releases()
+    except (OSError, ValidationError) as error:
+        cause = describe_invalid(error) if isinstance(error, ValidationError) else error.strerror
+        raise BundleError(
+            f"{model / RELEASES} cannot be read ({cause}). Delete it, and promote a version again."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -153,3 +242,36 @@ def publish(folder: Path, manifest: Manifest) -> Bundle:
         except OSError as error:  # another export took this number first
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
+
+
+@dataclass(frozen=True)
+class PackedBundle:
+    """A bundle's files in memory, so that a pickled model needs nothing on the disk."""
+
+    name: str
+    version: str
+    files: dict[str, bytes]
+
+    @classmethod
+    def of(cls, bundle: Bundle, graph: GraphEntry) -> Self:
+        """Packs what it takes to run this one graph."""
+        names = {MANIFEST, *graph.files, *bundle.task_files()}
+        names |= bundle.manifest.checksums.keys() & {LEARNED}
+        files = {name: (bundle.folder / name).read_bytes() for name in sorted(names)}
+        return cls(bundle.name, bundle.version, files)
+
+    def unpack(self) -> Bundle:
+        """Writes the files to a temporary folder, which lasts as long as the `Bundle`."""
+        root = Path(tempfile.mkdtemp(prefix="seqserve-"))
+        folder = root / self.name / self.version
+        folder.mkdir(parents=True)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
+        bundle = open_bundle(folder)
+        weakref.finalize(bundle, remove_folder, root, os.getpid())
+        return bundle
+
+
+def remove_folder(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child leaves it to its parent
+        shutil.rmtree(folder, ignore_errors=True)

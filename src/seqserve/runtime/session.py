@@ -1,27 +1,48 @@
-"""ONNX Runtime sessions, on the device and at the precision that were asked for."""
+"""ONNX Runtime sessions: the device, the precision, the threads, and a GPU's batch size."""
 
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from functools import cache
 from importlib.metadata import distributions
-from pathlib import Path
-from typing import get_args
+from pathlib import Path, PurePosixPath
+from timeit import repeat
+from typing import Any, get_args
 
 from ..core.arrays import Tensors
 from ..core.errors import InputError
 from . import kernels
-from .bundle import Bundle
-from .cuda import CUDA as CUDA
-from .cuda import PROVIDER_OPTIONS, misplaced
-from .manifest import Device, DeviceChoice, GraphEntry, Precision, PrecisionChoice
-from .quota import cpu_quota
+from .bundle import Bundle, Device, DeviceChoice, GraphEntry, Precision, PrecisionChoice
+from .plan import Rows, Run, collate
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at the import
 import onnxruntime
 
 RUNTIME_PACKAGES = ("onnxruntime", "onnxruntime-gpu")
+
+CUDA = "CUDAExecutionProvider"
+FLASH_ATTENTION, EFFICIENT_ATTENTION, UNFUSED_ATTENTION = 1, 2, 16  # bits of `sdpa_kernel`
+PROVIDER_OPTIONS = {
+    # Left to choose, Hopper and later take cuDNN's attention, which plans again for each shape.
+    "sdpa_kernel": str(FLASH_ATTENTION | EFFICIENT_ATTENTION | UNFUSED_ATTENTION),
+    # TF32 keeps 10 bits of each factor, as fp16 does. Layers in fp32 are there to keep more.
+    "use_tf32": "0",
+    # Only format 1 graphs hold Conv nodes. The default times every algorithm on each new shape.
+    "cudnn_conv_algo_search": "HEURISTIC",
+}
+
+# Arithmetic on shapes is meant to stay on the CPU. These never are.
+HEAVY_OPERATORS = {
+    *("Conv", "Gelu", "Gemm", "MatMul", "MatMulNBits", "MultiHeadAttention", "RotaryEmbedding"),
+    *(f"{kind}LayerNormalization" for kind in ("", "Simplified", "Skip", "SkipSimplified")),
+}
+INLINED = "_inlfunc_"  # starts the name of a node that came from an operator's body
+
+RUN_SECONDS = 0.010  # a run this short keeps no other request waiting for long
+LAUNCH_SHARE = 0.25  # the most of a full run's time that may be its fixed cost
+MAX_BATCH_TOKENS = 32_768  # a row has a token or more, and attention launches under 65,536 rows
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +85,7 @@ class Session:
 
 
 class CudaSession(Session):
-    """Refuses to start unless the work really runs on the GPU. ONNX Runtime would only be slow.
+    """One graph on the GPU. It refuses to start where ONNX Runtime would fall back to the CPU.
 
     Our framing operators run on the host, so the inputs start there and the outputs end there.
     I/O binding would therefore save no copy, and it refuses inputs that have a default.
@@ -88,14 +109,14 @@ class CudaSession(Session):
                 "ONNX Runtime could not load its CUDA provider, which needs an NVIDIA driver, "
                 "CUDA 13 and cuDNN 9"
             )
-        if nodes := misplaced(session.get_provider_graph_assignment_info()):
+        if nodes := find_misplaced(session.get_provider_graph_assignment_info()):
             kinds = sorted({node.op_type for node in nodes})
             raise DeviceError(f"ONNX Runtime placed {', '.join(kinds)} on the CPU")
         return session
 
 
 def installed_runtimes() -> list[str]:
-    """ONNX Runtime's packages overwrite each other's files, so more than one is a clash."""
+    """Lists ONNX Runtime's packages. They overwrite each other, so more than one is a clash."""
     found = (each for name in RUNTIME_PACKAGES for each in distributions(name=name))
     return sorted({f"{each.name} {each.version}" for each in found})
 
@@ -177,3 +198,84 @@ def open_session(
     session = Session(bundle.folder / graph.file, graph.precision, threads=threads)
     session.reason = reason
     return session
+
+
+def find_misplaced(assignment: Iterable[Any]) -> list[Any]:
+    """Lists the network's heavy nodes that are not on the GPU. Framing belongs on the host."""
+    return [
+        node
+        for part in assignment
+        if part.ep_name != CUDA
+        for node in part.get_nodes()
+        if node.op_type in HEAVY_OPERATORS and not node.name.startswith(INLINED)
+    ]
+
+
+def measure_budget(run: Run, samples: Sequence[Rows]) -> int:
+    """Finds the padded tokens of a full run, by timing ever more copies of the middle sample."""
+    sample = sorted(samples, key=lambda rows: rows.tokens)[len(samples) // 2]
+
+    def seconds(copies: int) -> float:
+        batch = collate([sample] * copies)
+        # The first run at a size also loads kernels and grows the memory arena.
+        return min(repeat(lambda: run(batch), number=1, repeat=3))
+
+    return choose_budget(seconds, sample.tokens)
+
+
+def choose_budget(seconds: Callable[[int], float], tokens: int) -> int:
+    """Chooses a budget in tokens, given the time for so many copies of a sample that has `tokens`.
+
+    A small run costs a GPU the same whatever its size, since launching kernels is all of it. The
+    batch doubles until that cost is a small share, and further while the run stays short.
+    """
+    allowed = max(RUN_SECONDS, seconds(1) / LAUNCH_SHARE)
+    copies = 1
+    while 2 * copies * tokens <= MAX_BATCH_TOKENS and seconds(2 * copies) <= allowed:
+        copies *= 2
+    return copies * tokens
+
+
+def cpu_quota(root: Path = Path("/")) -> float | None:
+    """Reads the cores that Linux's control groups allow this process, or None for no quota."""
+    quotas = (group_quota(folder) for folder in cpu_groups(root))
+    return min((quota for quota in quotas if quota is not None), default=None)
+
+
+def cpu_groups(root: Path) -> Iterator[Path]:
+    """The folders of this process's group and its visible ancestors, in cgroup v1 and v2."""
+    own: dict[str, PurePosixPath] = {}  # by the type of file system
+    for line in read_if_any(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            own["cgroup2"] = PurePosixPath(path)
+        elif "cpu" in controllers.split(","):
+            own["cgroup"] = PurePosixPath(path)
+
+    for line in read_if_any(root / "proc/self/mountinfo").splitlines():
+        mount, _, source = line.partition(" - ")
+        top, mount_point = mount.split(" ")[3:5]  # a container mounts only its own subtree
+        kind, *_, options = source.split(" ")
+        if kind not in own or (kind == "cgroup" and "cpu" not in options.split(",")):
+            continue
+        below = own[kind].relative_to(top) if own[kind].is_relative_to(top) else PurePosixPath()
+        for group in (below, *below.parents):
+            yield root / mount_point.lstrip("/") / group
+
+
+def group_quota(folder: Path) -> float | None:
+    """Reads one group's quota, in cores."""
+    # v2 writes "quota period" in one file, with "max" for none. v1 has two files, and -1.
+    v2 = read_if_any(folder / "cpu.max")
+    v1 = f"{read_if_any(folder / 'cpu.cfs_quota_us')} {read_if_any(folder / 'cpu.cfs_period_us')}"
+    match (v2 or v1).split():
+        case [quota, period] if quota.isdigit():
+            return int(quota) / int(period)
+    return None
+
+
+def read_if_any(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
