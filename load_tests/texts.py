@@ -13,8 +13,6 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import seqserve
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 
 Name = Literal["banking77", "clinc150", "goemotions", "waimai"]
@@ -80,7 +78,7 @@ def main(
         if name == "clinc150":
             found = novelty_scores(model, table)
         else:
-            scores = read_holdout(model.task, table, Reading()).score(model)
+            scores = model.evaluate(table)
             found = f"accuracy {scores['accuracy']:.4f}, macro F1 {scores['macro_f1']:.4f}"
         print(
             f"{name} in INT8 (the default is {bundle.manifest.precision}): {found}, after {spent}"

@@ -12,8 +12,7 @@ import torch
 import typer
 
 import seqserve
-from seqserve.evaluate.items import LabelledHoldout
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.items import read_items
 from seqserve.io.labelled import Example
 from seqserve.io.options import Reading
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -96,11 +95,10 @@ def accuracy(
             settings["training"] |= training
             bundle = SeriesTrainer.from_table(train, Reading(), settings, None).run(work / name)
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
-            holdout = read_holdout(model.task, test, Reading())
-            assert isinstance(holdout, LabelledHoldout)
+            holdout = read_items(model.task, test, Reading())
             difference = batch_difference(model, holdout.spread(64))
             print(
-                f"| {name} | {holdout.score(model)['accuracy']:.3f} | {difference:.1g} |",
+                f"| {name} | {model.evaluate(test)['accuracy']:.3f} | {difference:.1g} |",
                 flush=True,
             )
 

@@ -5,8 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.evaluate.assessment import Holdout
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.scoring import Holdout, read_holdout
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source

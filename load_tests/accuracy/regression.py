@@ -11,8 +11,6 @@ import typer
 
 from seqserve import load
 from seqserve.core.console import progress
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.io.options import Reading
 from seqserve.model_export import train_regressor
 
 from .sets import public_folder
@@ -49,7 +47,7 @@ def measure(name: str, seed: int, work: Path) -> dict[str, float]:
     bundle = train_regressor(train, work / name, seed=seed, **columns)
     seconds = time.process_time() - start
     model = load(bundle.folder, device="cpu", precision="int8")
-    scores = read_holdout(model.task, test, Reading()).score(model)
+    scores = model.evaluate(test)
     return {
         "Test items": scores["items"],
         "RMSE": scores["rmse"],

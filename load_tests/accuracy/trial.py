@@ -14,8 +14,8 @@ from seqserve.core.arrays import Array
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.novelty import THRESHOLD
 from seqserve.encoder.series import SeriesInput
-from seqserve.evaluate.items import LabelledHoldout, respell
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.items import predict_labels, read_items, respell
+from seqserve.evaluate.metrics import score_classifier
 from seqserve.io.labelled import read_examples
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
@@ -66,12 +66,12 @@ class Trial:
             bundle = train_classifier(self.train, out, seed=seed, **self.reading)
             seconds = time.process_time() - start
             int8, fp32 = (load(out, device="cpu", precision=each) for each in ("int8", "fp32"))
-            holdout = read_holdout(int8.task, self.test, Reading())
-            assert isinstance(holdout, LabelledHoldout)
-            scores = holdout.score(int8)
+            holdout = read_items(int8.task, self.test, Reading())
+            rows = predict_labels(int8, holdout)
+            scores = score_classifier(rows)
             found = {
                 "int8": scores["accuracy"],
-                **parts_alone(fp32, holdout.items, holdout.outcome(int8).truth),
+                **parts_alone(fp32, holdout.items, rows.actual),
                 "calibration_error": scores["calibration_error"],
                 "seconds": seconds,
                 "int8_is_default": bundle.manifest.precision == "int8",

@@ -9,12 +9,13 @@ import numpy as np
 
 import seqserve
 from load_tests.timing import interleave
+from seqserve.anomalies.evaluation import assess
 from seqserve.anomalies.nab import score_at
 from seqserve.anomalies.options import Labelling
+from seqserve.anomalies.reader import WindowTest
 from seqserve.anomalies.route import ANOMALIES
 from seqserve.cli.evaluate import describe
 from seqserve.core.arrays import Floats
-from seqserve.evaluate.scoring import assess
 from seqserve.io.options import Reading
 
 LEVELS = (0.95, 0.99, 0.999)
@@ -30,8 +31,8 @@ def seasonal_noise(count: int, steps: int, season: float, amplitude: float = 5) 
 def nab(model: seqserve.Model, _: argparse.Namespace) -> None:
     """The constants were chosen on every second file, from the first."""
     folder = Path(os.environ["SEQSERVE_DATA"], "anomaly/nab")
-    labelling = Labelling(windows=folder / "windows.json")
-    results = assess(model, ANOMALIES, folder, Reading(), labelling)
+    reader, windows = ANOMALIES.reader(model.task), folder / "windows.json"
+    results = assess(WindowTest(reader, folder, Reading(), windows, Labelling().level), model)
     files, scores = results.series, results.scores
     print(describe(scores))
     for name, part in {"development": files[::2], "held-out": files[1::2]}.items():

@@ -17,7 +17,7 @@ import pandas as pd
 
 from seqserve import Model, load
 from seqserve.evaluate.backtest import Backtest
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.scoring import read_holdout, score_model
 from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model, train_forecaster
@@ -69,9 +69,9 @@ def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tu
         model = load(path, device="cpu", precision=arguments.precision, threads=1)
         backtest = backtest_of(model, case, history, test, stride)
         note = f"{model.session.precision}, {len(backtest.windows):,} windows{note}"
-        yield kind, backtest.score(model) | {"notes": note}
+        yield kind, score_model(model, backtest) | {"notes": note}
         if kind == "trained" and arguments.ablation:
-            yield "its linear model", backtest.score(linear_part(model)) | {"notes": "fp32"}
+            yield "its linear model", score_model(linear_part(model), backtest) | {"notes": "fp32"}
     if arguments.statsforecast and name in CHECKED:
         for peer in PEERS:
             scores = score_peer(arguments.statsforecast, peer, history, backtest)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from seqserve.evaluate.backtest import Backtest
-from seqserve.evaluate.metrics import Tally
+from seqserve.evaluate.metrics import FORECAST_METRICS, Totals
 from seqserve.task import Scores
 
 PEERS = {"auto_theta": "AutoTheta", "auto_ets": "AutoETS"}  # by their names in published.csv
@@ -26,7 +26,7 @@ def score_peer(python: Path, peer: str, history: Path, backtest: Backtest) -> Sc
     windows = backtest.windows
     ids = [windows.id(index) for index in range(len(windows))]
     rows = pd.read_csv(out, index_col="unique_id").loc[ids, DECILES].to_numpy()
-    deciles = np.reshape(rows, (len(ids), -1, len(DECILES), 1)).swapaxes(1, 2)
-    tally, point = Tally(), deciles[:, 4]
-    tally.add(backtest.actual(windows), point, *backtest.scales(windows), deciles, point)
-    return tally.means() | {"baselines": backtest.baseline_scores}
+    deciles = np.reshape(rows.T, (len(DECILES), len(ids), -1, 1))
+    totals = Totals(FORECAST_METRICS)
+    totals.add(backtest.tabulate(windows, deciles[4], deciles))
+    return totals.pool() | {"baselines": backtest.baseline_scores}

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from seqserve.core.arrays import Array, Tensors
-from seqserve.evaluate.items import LabelledHoldout
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.items import read_items
 from seqserve.io.options import Reading
 from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import load_network
@@ -39,7 +38,7 @@ CALIBRATION_SENTENCES = 32
 def read_sentences(bundle: Path, file: Path) -> tuple[list[Rows], Array]:
     """Each sentence's inputs, and its class."""
     task = open_task(open_bundle(bundle))
-    holdout = cast(LabelledHoldout, read_holdout(task, file, Reading()))
+    holdout = read_items(task, file, Reading())
     classes = np.array([task.contract.labels.index(label) for label in holdout.labels])
     return task.first_rows(holdout.items), classes
 

@@ -9,7 +9,7 @@ from seqserve.cli.evaluate import describe
 from seqserve.cli.flags import File, with_flags
 from seqserve.core.console import results
 from seqserve.core.errors import InputError
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.scoring import read_holdout, score_model
 from seqserve.io.options import Reading
 from seqserve.model import load
 
@@ -127,7 +127,7 @@ def train(
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
-        scores = read_holdout(model.task, test, reading).score(model)
+        scores = score_model(model, read_holdout(model.task, test, reading))
         results.print(describe(scores | {"precision": model.session.precision}))
 
 

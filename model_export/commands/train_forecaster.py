@@ -6,7 +6,7 @@ from seqserve.cli.evaluate import describe
 from seqserve.cli.flags import READING_PANEL, File, Flags, with_flags
 from seqserve.core.console import progress, results
 from seqserve.core.errors import InputError
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.scoring import read_holdout, score_model
 from seqserve.forecaster.spec import Training
 from seqserve.forecaster.split import parse_split
 from seqserve.io.options import Reading
@@ -58,7 +58,7 @@ def forecaster(
     if asked.split and parse_split(asked.split)[2] > 0:
         model = load(bundle.folder, device="cpu")
         try:
-            scores = read_holdout(model.task, file, reading, asked).score(model)
+            scores = score_model(model, read_holdout(model.task, file, reading, asked))
         except InputError as error:  # the model is made, so this is no failure
             progress.print(f"The test part cannot be scored. {error}")
         else:

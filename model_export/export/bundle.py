@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
-from seqserve.evaluate.assessment import Holdout
+from seqserve.evaluate.items import LabelledItems, predict_column, predict_items
+from seqserve.evaluate.metrics import LabelRows, count_labels, mean_cosine
+from seqserve.evaluate.scoring import Holdout, score_items, score_model
 from seqserve.model import Model
 from seqserve.runtime.bundle import (
     LEARNED,
@@ -28,7 +30,7 @@ from seqserve.runtime.bundle import (
     staging,
 )
 from seqserve.runtime.session import Session
-from seqserve.task import Runner, Task
+from seqserve.task import Runner, Scores, Task
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
@@ -45,6 +47,12 @@ CHECKED_ITEMS = 18
 # The largest error that rounding explains. Beyond it, the graph is wrong.
 # INT8 only has to be finite here: `choose_precision` judges it.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
+# What INT8 may cost on validation data: a fall in a score, or a rise in an error as a share of it.
+CLASS_FALLS = {"accuracy": 0.005, "macro_f1": 0.02}
+LABEL_SET_FALLS = {"micro_f1": 0.01, "macro_f1": 0.03}
+FORECAST_RISES = {"mase": 0.01, "mae": 0.01, "pinball": 0.01}
+RMSE_RISE = {"rmse": 0.02}
+LEAST_COSINE = 0.99  # between a text's vectors in INT8 and in fp32, on average
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
 VECTOR_TOLERANCE = 0.12  # for an embedder, whose vectors then keep a cosine above 0.99
@@ -152,6 +160,27 @@ def keep_validation(new: Manifest, old: Manifest) -> Manifest:
     return new.model_copy(update=kept | {"graphs": graphs})
 
 
+def find_int8_harm(fp32: Scores, int8: Scores, labels: int) -> str | None:
+    """Says how INT8 is measurably worse, as in "accuracy falls from 0.950 to 0.910", or gives None.
+
+    `labels` counts a classifier's true labels, of which INT8 may always miss one more.
+    """
+    if (cosine := int8.get("cosine_to_fp32")) is not None:
+        return f"the mean cosine to fp32 is {cosine:.3f}" if cosine < LEAST_COSINE else None
+    if "accuracy" not in fp32:
+        for name, allowed in (RMSE_RISE if "rmse" in fp32 else FORECAST_RISES).items():
+            if fp32[name] is not None and int8[name] > fp32[name] * (1 + allowed):
+                shown = "the RMSE" if name == "rmse" else name.upper()
+                return f"{shown} rises from {fp32[name]:.4g} to {int8[name]:.4g}"
+        return None
+    falls = LABEL_SET_FALLS if "micro_f1" in fp32 else CLASS_FALLS
+    first = next(iter(falls))
+    for name, allowed in falls.items():
+        if (fp32[first] - int8[first]) * labels >= 1.5 and fp32[name] - int8[name] > allowed:
+            return f"{name} falls from {fp32[name]:.3f} to {int8[name]:.3f}"
+    return None
+
+
 class Draft:
     """The graphs of a bundle that is not yet published, each verified as it is added."""
 
@@ -167,6 +196,7 @@ class Draft:
         self.reference, self.holdout = reference, holdout
         self.graphs: list[GraphEntry] = []
         self.models: dict[Precision, Model] = {}  # the CPU graphs
+        self.rows: dict[Precision, Any] = {}  # their answers to the holdout's items
 
     def add(self, network: Network, graph: Graph, device: Device, precision: Precision) -> None:
         progress.print(f"Exporting and verifying the {precision} graph for {device}")
@@ -183,7 +213,7 @@ class Draft:
         scores = None
         if device == "cpu":
             self.models[precision] = Model(self.staged, session)
-            scores = self.holdout and self.holdout.score(self.models[precision])
+            scores = self.holdout and self.score(self.holdout, precision)
         entry = GraphEntry(
             device=device,
             precision=precision,
@@ -194,10 +224,25 @@ class Draft:
         )
         self.graphs.append(entry)
 
+    def score(self, holdout: Holdout, precision: Precision) -> Scores:
+        """Scores a CPU graph. An embedder has no right answers, so fp32's stand in for them."""
+        model, rows = self.models[precision], self.rows
+        if not isinstance(holdout, LabelledItems):
+            return score_model(model, holdout)
+        if model.task.serves == "embedder":
+            rows[precision] = predict_column(model, holdout.items, "vectors")
+            cosine = mean_cosine(rows["fp32"], rows[precision])
+            return {"cosine_to_fp32": cosine, "items": len(holdout.items), "baselines": {}}
+        rows[precision] = predict_items(model, holdout)
+        scores = score_items(model.task, rows[precision])
+        return scores | {"seen_in_training": True} if holdout.before_refit else scores
+
     def choose_precision(self) -> tuple[Precision, str]:
         if self.holdout:
             fp32, int8 = (graph.scores or {} for graph in self.graphs if graph.device == "cpu")
-            if harm := self.holdout.harm(fp32, int8):
+            rows = self.rows.get("fp32")
+            labels = int(count_labels(rows)[0].sum()) if isinstance(rows, LabelRows) else 0
+            if harm := find_int8_harm(fp32, int8, labels):
                 return "fp32", f"with INT8, {harm} on the validation data"
             return "int8", "it does as well as fp32 on the validation data"
         error = self.reference.mean_error(self.models["int8"].session.run)

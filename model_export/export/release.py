@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from scipy.stats import fisher_exact
 
-from seqserve.comparison import Trial, compare_unlearned
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.evaluate.assessment import Holdout
+from seqserve.evaluate.compare import Trial, compare_unlearned
+from seqserve.evaluate.metrics import HIGHER_IS_BETTER
+from seqserve.evaluate.scoring import Holdout
 from seqserve.kinds import signature_of
 from seqserve.model import Model, load
 from seqserve.promotion import promote
@@ -68,8 +69,8 @@ class Standing:
 
 
 def read_standing(manifest: Manifest) -> Standing | None:
-    """Reads a version's stored validation scores. Gives None if it has none."""
-    if not (scores := manifest.validation_scores):
+    """Reads a version's stored validation scores. Gives None without any, or for an embedder."""
+    if not (scores := manifest.validation_scores) or not scores["baselines"]:
         return None
     if "windows" in scores:
         return read_forecaster_standing(scores, sparse=bool(manifest.contract.get("sparse")))
@@ -156,7 +157,7 @@ def is_clearly_worse(trial: Trial) -> bool:
     if trial.interval is None:
         return False
     low, high = trial.interval
-    if trial.higher_is_better:
+    if trial.name in HIGHER_IS_BETTER:
         return -high > ORDINARY_FALL / 2 + 1 / trial.clusters
     return low > trial.served * (ORDINARY_RISE + 3 / trial.clusters)
 

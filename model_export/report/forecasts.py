@@ -1,12 +1,14 @@
 """A forecaster's sections: backtest scores, some forecasts, and the covariates' effects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from seqserve.core.arrays import Floats, Tensors
-from seqserve.evaluate.backtest import Backtest, Hindcasts
+from seqserve.core.windows import Windows
+from seqserve.evaluate.backtest import Backtest
+from seqserve.evaluate.metrics import NumberRows, mase
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.holidays import HOLIDAY_NAME
 from seqserve.forecaster.trained import MEDIAN, TrainedTask
@@ -18,7 +20,7 @@ from .charts import Chart, Line
 FORECASTS = 200  # windows times channels
 MOST_COVARIATES = 40
 MOST_CATEGORIES = 16
-EXAMPLES, WORST = 4, 2
+EXAMPLES, WORST, CANDIDATES = 4, 2, 500
 HISTORY_STEPS = 60  # at least; or else three horizons
 
 
@@ -121,29 +123,36 @@ def build_forecast_section(
     """Scores and charts from before any refit. `scores` are those of `model`, the final one."""
     if isinstance(backtest, Validation):
         model, scores = backtest.model, backtest.scores
-    examples, worst = backtest.examples(model, EXAMPLES), backtest.worst(model, WORST)
-    channels = examples.actual.shape[2]
+    shown, worst = backtest.spread(EXAMPLES), find_worst_windows(backtest, model)
+    examples, mistakes = backtest.forecast(model, shown), backtest.forecast(model, worst)
+    channels, furthest = examples.actual.shape[2], find_worst_channels(mistakes)
     return {
         "scores": scores,
         "refit": isinstance(backtest, Validation) and backtest.refit,
         "effects": measure_covariate_effects(backtest, model),
-        "examples": [
-            draw_forecast(examples, each, each % channels) for each in range(len(examples.actual))
-        ],
-        "worst": [draw_forecast(worst, *each) for each in enumerate(find_worst_channels(worst))],
+        "examples": [draw_forecast(shown, examples, n, n % channels) for n in range(len(shown))],
+        "worst": [draw_forecast(worst, mistakes, *each) for each in enumerate(furthest)],
     }
 
 
-def find_worst_channels(found: Hindcasts) -> list[int]:
+def find_worst_windows(backtest: Backtest, model: Runner) -> Windows:
+    """Finds the forecasts with the largest scaled error, among some that do not overlap."""
+    windows = replace(backtest, stride=max(backtest.stride, backtest.horizon)).spread(CANDIDATES)
+    errors = np.nan_to_num(mase(backtest.forecast(model, windows))[0]).mean((1, 2))
+    return windows.take(np.argsort(errors)[::-1][:WORST])
+
+
+def find_worst_channels(found: NumberRows) -> list[int]:
     """For each window, the channel whose error is largest for the width of its band."""
-    low, median, high = found.band.swapaxes(0, 1)
-    errors = np.nansum(np.abs(found.actual - median), 1)
-    return list((errors / (high - low).sum(1).clip(1e-12)).argmax(1).tolist())
+    assert found.band is not None
+    widths = (found.band[1] - found.band[0]).sum(1).clip(1e-12)
+    return list((np.nansum(np.abs(found.error), 1) / widths).argmax(1).tolist())
 
 
-def draw_forecast(found: Hindcasts, index: int, channel: int) -> Chart:
-    windows, panel = found.windows, found.windows.panel
-    low, median, high = found.band[index, :, :, channel]
+def draw_forecast(windows: Windows, found: NumberRows, index: int, channel: int) -> Chart:
+    assert found.band is not None
+    panel, median = windows.panel, found.point[index, :, channel]
+    low, high = found.band[:, index, :, channel]
     origin = windows.origins[index]
     history = panel.values[windows.starts[index] : origin, channel]
     past = history[-max(3 * len(median), HISTORY_STEPS) :]

@@ -13,13 +13,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor, nn
 
 from seqserve.encoder.input import Input
-from seqserve.evaluate.assessment import Holdout
 from seqserve.evaluate.backtest import Backtest
-from seqserve.evaluate.items import ItemHoldout, LabelledHoldout, LabelSetHoldout, NumericHoldout
+from seqserve.evaluate.items import LabelledItems
+from seqserve.evaluate.metrics import NumberRows
+from seqserve.evaluate.scoring import Holdout, score_items
 from seqserve.model import Model
 from seqserve.runtime.bundle import Manifest, Precision
 from seqserve.runtime.plan import Rows
-from seqserve.task import Task
+from seqserve.task import Scores, Task
 
 from ..export.bundle import Draft
 from ..export.verify import run_framed
@@ -126,6 +127,7 @@ def format_number(value: float | None) -> str:
     return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.3g}"
 
 
+SECTIONS = ("classes", "label_sets", "estimates", "forecasts")  # a report has one at most
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -149,18 +151,7 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         parameters=sum(each.numel() for each in network.parameters()),
         training=training,
         curves=draw_curves(training),
-        classes=build_class_section(holdout, model)
-        if isinstance(holdout, LabelledHoldout)
-        else None,
-        label_sets=build_label_set_section(holdout, model)
-        if isinstance(holdout, LabelSetHoldout)
-        else None,
-        estimates=build_estimate_section(holdout, model)
-        if isinstance(holdout, NumericHoldout)
-        else None,
-        forecasts=build_forecast_section(holdout, model, scores)
-        if isinstance(holdout, Backtest)
-        else None,
+        **dict.fromkeys(SECTIONS) | build_sections(holdout, model, draft.rows, scores),
         layers=draw_attention_maps(network, draft.framing, rows),
         item=describe_item(item, model.task) if isinstance(model.task, Input) else None,
         graphs=describe_graphs(path.parent, manifest, models, rows),
@@ -169,11 +160,28 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
+def build_sections(
+    holdout: Holdout | None, model: Model, answers: Mapping[Precision, Any], scores: Scores | None
+) -> dict[str, Any]:
+    """Builds the section of validation scores for this kind of model, from before any refit."""
+    if holdout is None or model.task.serves == "embedder":
+        return {}
+    if isinstance(holdout, Backtest):
+        return {"forecasts": build_forecast_section(holdout, model, scores)}
+    task, rows = model.task, holdout.before_refit or answers[model.session.precision]
+    shared = {"refit": holdout.before_refit is not None, "scores": score_items(task, rows)}
+    if isinstance(rows, NumberRows):
+        return {"estimates": shared | build_estimate_section(rows, holdout.items, task)}
+    if rows.multi_label:
+        return {"label_sets": shared | build_label_set_section(rows, task)}
+    return {"classes": shared | build_class_section(rows, holdout.items, task)}
+
+
 def choose_shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
     """The item whose attention is drawn, and its rows. A backtest's window has only rows."""
     if isinstance(holdout, Backtest) and (sampled := holdout.sample(task, 1)):
         return None, sampled[0]
-    real = holdout.items[:1] if isinstance(holdout, ItemHoldout) else []
+    real = holdout.items[:1] if isinstance(holdout, LabelledItems) else []
     return next(
         (item, rows) for item in [*real, *task.probes()] for rows in task.first_rows([item])
     )

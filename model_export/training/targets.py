@@ -17,17 +17,13 @@ from seqserve.core.console import cell, progress
 from seqserve.core.errors import InputError, brief
 from seqserve.encoder.contract import INTERVAL_LEVEL, Target
 from seqserve.evaluate.items import (
-    Estimated,
-    ItemHoldout,
-    LabelledHoldout,
-    LabelSetHoldout,
-    NumericHoldout,
-    SetOutcome,
-    membership,
+    LabelledItems,
+    mark_labels,
     order_labels,
     parse_targets,
+    tabulate_numbers,
 )
-from seqserve.evaluate.metrics import Outcome
+from seqserve.evaluate.metrics import LabelRows, macro_f1, score_classifier, score_regressor
 from seqserve.io.cells import unify
 from seqserve.io.label_sets import join_labels, split_labels
 from seqserve.task import Scores
@@ -92,7 +88,7 @@ MOST_BANDS, BAND_ITEMS = 6, 100  # of predicted values, each with an interval of
 @dataclass(frozen=True)
 class Calibration:
     fields: dict[str, Any]  # of the contract
-    holdout: ItemHoldout | None
+    holdout: LabelledItems | None
     scores: Scores | None  # on the held-out items
 
     def report(self, targets: "Targets") -> None:
@@ -211,10 +207,11 @@ class Classes(Targets):
         if not len(indices):
             return Calibration(fields, None, None)
         truth = self.values[indices]
-        outcome = Outcome(items, self.names, truth, softmax(scale * logits, axis=1))
+        shares = softmax(scale * logits, axis=1)
+        rows = LabelRows(self.names, truth, shares.argmax(1), shares)
         labels = [self.names[each] for each in truth]
-        holdout = LabelledHoldout(items, labels, outcome if refit else None)
-        return Calibration(fields, holdout, outcome.scores())
+        holdout = LabelledItems(items, labels, rows if refit else None)
+        return Calibration(fields, holdout, score_classifier(rows))
 
 
 class Numbers(Targets):
@@ -269,9 +266,9 @@ class Numbers(Targets):
         truth = self.truth[indices]
         values = (target.mean + target.std * logits[:, 0].astype(np.float64)).clip(*target.bounds)
         target = target.model_copy(update={"errors": interval_errors(values, truth)})
-        estimated = Estimated(truth, values, target.intervals(values))
-        holdout = NumericHoldout(items, truth, estimated if refit else None)
-        return Calibration({"target": target}, holdout, estimated.scores(self.mean))
+        rows = tabulate_numbers(truth, values, target)
+        holdout = LabelledItems(items, list(map(repr, truth.tolist())), rows if refit else None)
+        return Calibration({"target": target}, holdout, score_regressor(rows, self.mean))
 
     def bound(self, extreme: float) -> float | None:
         """Returns `extreme` if many targets pile up on it, as on a rating's top mark."""
@@ -322,7 +319,7 @@ class LabelSets(Targets):
                 f"{len(sets):,} items have {count:,} different labels, such as "
                 f"{brief(self.names[:4])}: too many. Name the column of labels with --label."
             )
-        self.values = membership(sets, self.names)
+        self.values = mark_labels(sets, self.names)
         # An item goes with its rarest label, so that a split leaves none of those out.
         rarity = self.values * (1 / self.values.sum(0, dtype=np.float32))
         rarest = np.where(self.values.any(1), rarity.argmax(1), -1)
@@ -359,14 +356,14 @@ class LabelSets(Targets):
         doubt = 0.5 / (len(indices) + 1)
         return float(-(log_expit(margins) - doubt * margins).sum())
 
-    def outcome(self, logits: Array, indices: Array) -> tuple[SetOutcome, Floats]:
-        """The answers at each label's best threshold, and those thresholds."""
+    def choose_labels(self, logits: Array, indices: Array) -> tuple[LabelRows, Floats]:
+        """Gives the answers at each label's best threshold, and those thresholds."""
         shares, truth = expit(logits.astype(np.float64)), self.values[indices]
         thresholds = np.array(list(map(best_threshold, shares.T, truth.T)))
-        return SetOutcome(self.names, truth, shares >= thresholds), thresholds
+        return LabelRows(self.names, truth, shares >= thresholds), thresholds
 
     def error(self, logits: Array, indices: Array) -> float:
-        return 1 - self.outcome(logits, indices)[0].f1_scores()["macro_f1"]
+        return 1 - macro_f1(self.choose_labels(logits, indices)[0])
 
     def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
         return {"macro_f1": 1 - self.error(logits, indices)}
@@ -374,13 +371,13 @@ class LabelSets(Targets):
     def calibrate(
         self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
     ) -> Calibration:
-        outcome, thresholds = self.outcome(scale * logits, indices)
+        rows, thresholds = self.choose_labels(scale * logits, indices)
         fields = {"temperature": 1 / scale, "thresholds": tuple(thresholds.round(2).tolist())}
         if not len(indices):
             return Calibration(fields, None, None)
-        cells = [join_labels(np.array(self.names)[each]) for each in outcome.truth]
-        holdout = LabelSetHoldout(items, cells, outcome if refit else None)
-        return Calibration(fields, holdout, outcome.scores())
+        cells = [join_labels(np.array(self.names)[each]) for each in rows.actual]
+        holdout = LabelledItems(items, cells, rows if refit else None)
+        return Calibration(fields, holdout, score_classifier(rows))
 
 
 def best_threshold(shares: Floats, truth: Array) -> float:

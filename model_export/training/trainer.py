@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from seqserve.core.arrays import Array
-from seqserve.evaluate.answers import item_digests
-from seqserve.evaluate.assessment import Holdout
+from seqserve.evaluate.learned import digest_items
+from seqserve.evaluate.scoring import Holdout
 from seqserve.io.options import Reading, Source
 from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
 from seqserve.served import open_served
@@ -74,7 +74,7 @@ class Trainer(ABC):
 
     def digest_learned(self) -> Array | None:
         items = self.learned_items()
-        return None if items is None else item_digests(items)
+        return None if items is None else digest_items(items)
 
     def list_trained_labels(self, task: Task) -> list[str]:
         """Lists the labels that the data has. A head that was kept with `--from` may have more."""

@@ -4,14 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .comparison import compare
     from .core.errors import InputError
-    from .model import Model, load
+    from .model import Model, compare, load
     from .promotion import promote, rollback
 
 __all__ = ["InputError", "Model", "compare", "load", "promote", "rollback"]
 _MODULES = {
-    "compare": ".comparison",
     "promote": ".promotion",
     "rollback": ".promotion",
 }

@@ -9,7 +9,6 @@ import numpy as np
 
 from .core.errors import InputError
 from .core.record import validated
-from .evaluate.assessment import Assessment
 from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Source, is_table
@@ -21,6 +20,9 @@ from .task import Scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from .evaluate.compare import Comparison
+    from .evaluate.scoring import Output
 
 OnError = Literal["fail", "skip"]
 Table = TypeVar("Table")
@@ -147,22 +149,25 @@ class Model(Pipeline):
 
         The keywords are that command's flags, such as `horizon`, `split` and `label`.
         """
-        assessment = self.assess_data(data, keywords)
-        return assessment.scores | {"precision": self.session.precision} | assessment.details()
+        return self._evaluate(data, keywords)
 
     def backtest(self, data: Data, **keywords: Any) -> Any:
         """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
+        from .evaluate.scoring import Output
         from .io.writing import same_kind
 
-        return same_kind(self.assess_data(data, keywords).rows(spelled=False), data)
+        tables: list[Any] = []
+        self._evaluate(data, keywords, Output(tables.extend, spelled=False))
+        return same_kind(tables, data)
 
-    def assess_data(self, data: Data, keywords: Mapping[str, Any]) -> Assessment:
-        from .evaluate.scoring import assess, choose_route
+    def _evaluate(self, data: Data, keywords: Scores, output: "Output | None" = None) -> Scores:
+        from .evaluate.scoring import choose_route, evaluate_model  # serving never loads it
 
         route = choose_route(self, keywords)
-        evaluation, reading = split_keywords(keywords, route.evaluation)
+        asked, reading = split_keywords(keywords, route.evaluation)
         source = as_source(data, self.task.answer_column)
-        return cast(Assessment, assess(self, route, source, reading, evaluation))
+        scores, details = evaluate_model(self, route, source, reading, asked, output)
+        return scores | details
 
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
@@ -201,3 +206,28 @@ def load(
     """Loads `MODELS/NAME`: the given version, or else the one that the service serves."""
     bundle = open_served(path, None if version is None else str(version))
     return Model(bundle, open_session(bundle, device, precision, threads))
+
+
+def compare(
+    data: Data,
+    models: Sequence[Model | str | os.PathLike[str]],
+    *,
+    device: DeviceChoice = "auto",
+    precision: PrecisionChoice = "auto",
+    **keywords: Any,
+) -> "Comparison":
+    """Scores loaded models, or those at `MODELS/NAME[/VERSION]`, on the same rows.
+
+    `data` is a path, a table or `(X, y)`. Other keywords are the flags of `evaluate`.
+    """
+    from .evaluate.compare import check_comparable, compare_models
+
+    if isinstance(models, str | os.PathLike | Model):
+        models = [models]
+    loaded = [
+        each if isinstance(each, Model) else load(each, device=device, precision=precision)
+        for each in models
+    ]
+    check_comparable(loaded)
+    asked, reading = split_keywords(keywords, loaded[0].main_route.evaluation)
+    return compare_models(loaded, as_source(data, loaded[0].task.answer_column), reading, asked)

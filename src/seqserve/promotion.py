@@ -7,11 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .comparison import Comparison, compare
 from .core.errors import BundleError, InputError, brief
+from .evaluate.compare import Comparison
 from .io.arguments import Data
 from .io.output_files import replacing
-from .model import load
+from .model import compare, load
 from .runtime.bundle import (
     MANIFEST,
     RELEASES,

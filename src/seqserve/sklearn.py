@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from .core.arrays import Array, Floats
 from .core.console import quietly
-from .evaluate.items import class_probabilities, estimates
+from .evaluate.items import predict_column
 from .io.arguments import as_source
 from .io.cells import label_text
 from .io.options import Reading
@@ -128,7 +128,8 @@ class SequenceClassifier(ClassifierMixin, SequenceEstimator):
     def predict_proba(self, X: Any) -> Floats:
         """[items, classes], in the order of `classes_`."""
         items = self._items(X)
-        shares, labels = class_probabilities(self.model_, items), self.model_.task.contract.labels
+        shares = predict_column(self.model_, items, "probabilities")
+        labels = self.model_.task.contract.labels
         # Training merges a rare misspelling into its class, and a `base` may know more classes.
         by_label = dict(zip(labels, shares.T, strict=True))
         names = (label_text(each).strip() for each in self.classes_.tolist())
@@ -149,7 +150,7 @@ class SequenceRegressor(RegressorMixin, SequenceEstimator):
 
     def predict(self, X: Any) -> Floats:
         items = self._items(X)
-        return estimates(self.model_, items)
+        return predict_column(self.model_, items, "values")
 
     def predict_interval(self, X: Any) -> Floats:
         """[items, 2]: low and high, which held 90% of the validation targets."""

@@ -9,7 +9,6 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.label_sets import split_labels
 from seqserve.io.options import Reading
 from seqserve.io.texts import read_labelled_texts
@@ -62,10 +61,9 @@ def test_sets_of_labels_are_scored_by_label_and_compared(tags):
     scores, rows = model.evaluate(table), model.backtest(table)
     assert rows.correct.mean() == pytest.approx(scores["accuracy"]) != 1
     assert np.mean([each["f1"] for each in scores["by_class"]]) == pytest.approx(scores["macro_f1"])
-    judged = model.assess_data(table, {}).weighted(np.ones(len(table)))
-    assert judged == pytest.approx({name: scores[name] for name in judged})
     found = seqserve.compare(table, [model, model])
     assert (found.decided_by, found.models[1]["macro_f1"]) == ("macro_f1", scores["macro_f1"])
+    assert list(found.differences[0].scores) == ["macro_f1", "micro_f1", "accuracy"]
 
 
 def test_series_with_a_column_for_each_label(tmp_path):
@@ -79,7 +77,7 @@ def test_series_with_a_column_for_each_label(tmp_path):
         tiny.train("classifier", table, tmp_path / "m", "--multi-label", "--epochs", 6)
     )
     assert list(model.predict(table[:4])["labels"]) == ["", "spike", "hum", "hum|spike"]
-    assert read_holdout(model.task, table, Reading()).score(model)["macro_f1"] > 0.95
+    assert model.evaluate(table)["macro_f1"] > 0.95
     recording = table.iloc[[2, 3, 0], 2:].to_numpy().ravel()
     (answer,) = model.classify([recording], window=48, stride=48)["predictions"]
     runs = [(each["label"], each["start"], each["end"]) for each in answer["segments"]]

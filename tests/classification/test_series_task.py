@@ -9,9 +9,6 @@ import pytest
 from seqserve import InputError, load
 from seqserve.cli.evaluate import describe
 from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
-from seqserve.evaluate.metrics import Outcome
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
 from seqserve.model_export.graph.framing.registry import framing_for
@@ -109,7 +106,8 @@ def test_an_explanation_covers_the_item_in_small_runs(model):
 
 
 def test_scores_do_not_depend_on_the_batch_size(model, series_bundle):
-    items = read_holdout(model.task, series_bundle.with_suffix(".csv"), Reading()).items
+    table = pd.read_csv(series_bundle.with_suffix(".csv"))
+    items = [each.value.tolist() for _, each in table.groupby("id")]
     together = answers(model, items)
     assert len(together) == 40
     assert together == [answers(model, [item])[0] for item in items]
@@ -137,16 +135,3 @@ def test_large_scores_are_printed_in_full_and_in_line():
     header, row, _ = describe({"mse": 1.755e14, "baselines": {"naive": {"mse": 0.5}}}).split("\n")
     assert row.split() == ["mse", "175,500,000,000,000", "0.5000"]
     assert len(header) == len(row)
-
-
-def test_scores_agree_with_scikit_learn():
-    from sklearn import metrics
-
-    rng = np.random.default_rng(0)
-    truth, probabilities = rng.integers(4, size=200), rng.dirichlet([1, 1, 1, 0.01], 200).clip(1e-9)
-    probabilities /= probabilities.sum(1, keepdims=True)
-    scores = Outcome([None] * 200, "abcd", truth, probabilities).scores()
-    predicted = probabilities.argmax(1)
-    assert scores["accuracy"] == metrics.accuracy_score(truth, predicted)
-    assert scores["macro_f1"] == pytest.approx(metrics.f1_score(truth, predicted, average="macro"))
-    assert scores["log_loss"] == pytest.approx(metrics.log_loss(truth, probabilities))

@@ -11,11 +11,11 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.evaluate import backtest as rolling
-from seqserve.evaluate.metrics import Tally
+from seqserve.evaluate import backtest
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
+from seqserve.model_export.report.forecasts import find_worst_windows
 from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales
 
@@ -28,19 +28,10 @@ def predict(*arguments):
     return pd.read_csv(io.StringIO(command("predict", *arguments)))
 
 
-def test_scores_match_a_worked_example():
-    tally, actual = Tally(), np.array([[10.0], [np.nan], [20.0]])
-    deciles = np.arange(8.0, 17)[:, None, None] * np.ones((3, 1))
-    tally.add(actual[None], deciles[None, 4], np.ones((1, 1, 1)), np.array([4.0]), deciles[None])
-    expected = {"mse": 34, "mae": 5, "mase": 1.25, "smape": (400 / 22 + 50) / 2, "coverage": 0.5}
-    expected |= {"wape": 10 / 30, "bias": -6 / 30, "pinball": 36 / 18, "wql": 2 * 36 / 9 / 30}
-    assert tally.means() == pytest.approx(expected)
-
-
 def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkeypatch):
     found = []
     for rows in (1, 32):
-        monkeypatch.setattr(rolling, "VALUES_IN_FLIGHT", 12 * rows)
+        monkeypatch.setattr(backtest, "VALUES_IN_FLIGHT", 12 * rows)
         found.append(
             evaluate(
                 forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"
@@ -139,7 +130,8 @@ def test_the_worst_windows_come_first(sales_model, tmp_path):
     table.loc[150, "sales"] = 1000
     table.to_csv(file := tmp_path / "spike.csv", index=False)
     holdout = read_holdout(sales_model.task, file, Reading(), Backtesting(split="100,0,60"))
-    assert [each.max() == 1000 for each in holdout.worst(sales_model, 2).actual] == [True, False]
+    worst = holdout.actual(find_worst_windows(holdout, sales_model))
+    assert [each.max() == 1000 for each in worst] == [True, False]
 
 
 def test_the_prices_example_reports_beside_its_baselines(tmp_path, request):

@@ -17,7 +17,6 @@ from seqserve import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel, offsets_of
 from seqserve.core.windows import Windows
-from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.split import training_cuts
 from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.io.options import Reading
@@ -109,12 +108,11 @@ def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
     assert all(torch.equal(tensor, weights[1][name]) for name, tensor in weights[0].items())
 
     model = seqserve.load(shops_bundle)
-    backtests = [read_holdout(model.task, each.with_suffix(".csv"), Reading()) for each in folders]
-    original, altered = (each.forecast(model, each.windows) for each in backtests)
-    windows = altered.windows
-    untouched = windows.panel.values[windows.origins - 1, 0] < 1e6
+    original, altered = (model.backtest(each.with_suffix(".csv")) for each in folders)
+    untouched = altered.cutoff <= "2024-06-10"
     assert (altered.actual[untouched] == 1e6).any()
-    np.testing.assert_array_equal((original.deciles == altered.deciles).all((1, 2, 3)), untouched)
+    same = (original.filter(like="q0.") == altered.filter(like="q0.")).all(axis=1)
+    assert same.groupby([altered.id, altered.cutoff]).transform("all").equals(untouched)
 
 
 def test_the_validation_part_is_in_no_training_batch():

@@ -10,7 +10,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.comparison import find_interval
+from seqserve.evaluate.compare import find_interval
 from seqserve.model_export import train_classifier, train_forecaster, train_regressor
 from tests import tiny
 

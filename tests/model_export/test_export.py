@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 import seqserve
-from seqserve.evaluate.items import LabelledHoldout
 from seqserve.kinds import open_task
-from seqserve.model_export.export.bundle import export_bundle, load_network
+from seqserve.model_export.export.bundle import export_bundle, find_int8_harm, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges
 from seqserve.model_export.export.rewrite import rewritten
 from seqserve.model_export.export.verify import ExportError
@@ -52,9 +51,19 @@ def test_a_graph_that_differs_from_its_network_is_never_published(text_bundle, t
 
 @pytest.mark.parametrize(("int8", "harmed"), [(0.95, False), (0.949, False), (0.93, True)])
 def test_int8_gives_way_only_to_a_measurable_fall(int8, harmed):
-    holdout = LabelledHoldout(["text"] * 1000, ["label"] * 1000)
     scores = ({"accuracy": each, "macro_f1": each} for each in (0.95, int8))
-    assert bool(holdout.harm(*scores)) == harmed
+    assert bool(find_int8_harm(*scores, labels=1000)) == harmed
+
+
+def test_an_embedder_is_checked_against_fp32_on_data(request, tmp_path):
+    stored = request.config.rootpath / "tests/released/format-2/embedder"
+    model = shutil.copytree(stored, tmp_path / "model")
+    tiny.reviews().to_csv(file := tmp_path / "texts.csv", index=False)
+    tiny.command("export", model, "--data", file)
+    bundle = seqserve.load(model).bundle
+    fp32, int8 = (each.scores["cosine_to_fp32"] for each in bundle.manifest.graphs[:2])
+    assert (bundle.version, fp32) == ("2", pytest.approx(1))
+    assert 0.9 < int8 < fp32
 
 
 def test_only_a_layer_with_an_outlier_channel_is_smoothed():

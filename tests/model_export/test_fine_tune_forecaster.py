@@ -3,9 +3,6 @@ import pandas as pd
 import pytest
 
 import seqserve
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.spec import Backtesting
-from seqserve.io.options import Reading
 from seqserve.model_export import train_forecaster
 from tests import tiny
 
@@ -23,7 +20,7 @@ def tune(sales, base, rate):
 
 def mae(folder, sales):
     model = seqserve.load(folder, precision="fp32")
-    return read_holdout(model.task, sales, Reading(), Backtesting(horizon=6)).score(model)["mae"]
+    return model.evaluate(sales, horizon=6)["mae"]
 
 
 def test_fine_tuning_lowers_the_error(chronos_checkpoints, chronos_bundle, sales):

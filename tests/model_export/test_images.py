@@ -14,7 +14,6 @@ from PIL import ExifTags, Image
 import seqserve
 from seqserve import InputError
 from seqserve.encoder.pixels import draw_picture, read_pixels
-from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from tests.checkpoints import scramble
@@ -95,9 +94,9 @@ def test_a_folder_for_each_class_is_scored(model, tmp_path):
         (tmp_path / name).parent.mkdir()
         picture.save(tmp_path / name)
     (tmp_path / "Tabby_cat" / "._a.png").write_bytes(b"a resource fork")
-    task = seqserve.load(model).task
-    assert read_holdout(task, tmp_path, Reading()).labels == ["tabby, tabby cat", "crane (1)"]
-    (images,) = next(task.read(tmp_path, Reading())).groups
+    loaded = seqserve.load(model)
+    assert loaded.backtest(tmp_path).actual.tolist() == ["tabby, tabby cat", "crane (1)"]
+    (images,) = next(loaded.task.read(tmp_path, Reading())).groups
     assert [images.id(index) for index in range(2)] == ["Tabby_cat/a.PNG", "crane (1)/b.png"]
 
 

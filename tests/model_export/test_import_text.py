@@ -12,8 +12,6 @@ from safetensors.torch import load_file, save_file
 
 import seqserve
 from seqserve import InputError
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.pretrained import checkpoint
@@ -88,10 +86,12 @@ def test_distilbert_from_the_hub(tmp_path, data):
     assert_agrees(DISTILBERT, tmp_path / "sentiment", CORPUS)
 
     model = seqserve.load(tmp_path / "sentiment")
-    holdout = read_holdout(model.task, data / "text/sst2/dev.tsv", Reading())
-    assert holdout.score(model)["accuracy"] >= 0.907
-    together = model.classify(holdout.items[:32])["predictions"]
-    assert together == [model.classify([item])["predictions"][0] for item in holdout.items[:32]]
+    rows = model.backtest(data / "text/sst2/dev.tsv")
+    assert rows.correct.mean() >= 0.907
+    together = model.classify(rows.text[:32].tolist())["predictions"]
+    assert together == [
+        model.classify([item])["predictions"][0] for item in rows.text[:32].tolist()
+    ]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.evaluate.backtest import Backtest, Spans
-from seqserve.evaluate.forecasts import digest_steps
+from seqserve.evaluate.learned import digest_steps
+from seqserve.evaluate.metrics import mase
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.spec import Training
 from seqserve.io.options import Reading, Source
@@ -120,9 +121,8 @@ class ChronosTrainer(Trainer):
             task = ChronosTask(override(self.contract, {"blend": blend}))
             model = TorchRunner(task, self.network.cpu().eval())
             count = max(8, COMPARED_ROWS // task.channels(self.validation.windows))
-            found = self.validation.examples(model, count)
-            scale = self.validation.mase_scales[found.windows.series, None]
-            errors.append(np.nansum(np.abs(found.actual - found.deciles[:, 4]) / scale))
+            rows = self.validation.forecast(model, self.validation.spread(count))
+            errors.append(np.nansum(mase(rows)[0]))
         helps = bool(errors[0] < errors[1])
         how = "blended with classical forecasts" if helps else "alone"
         progress.print(f"On validation the network does best {how}, and will answer so.")

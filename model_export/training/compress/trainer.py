@@ -17,8 +17,8 @@ from seqserve.core.items import Inputs
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import Input
 from seqserve.encoder.text import TextInput
-from seqserve.evaluate.items import LabelledHoldout, order_labels, respell
-from seqserve.evaluate.scoring import read_holdout
+from seqserve.evaluate.items import LabelledItems, order_labels, predict_labels, read_items, respell
+from seqserve.evaluate.metrics import accuracy, macro_f1
 from seqserve.io.options import Reading
 from seqserve.model import Model, load
 from seqserve.runtime.bundle import Bundle
@@ -69,17 +69,16 @@ def open_teacher(path: Path) -> Model:
     return teacher
 
 
-def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledHoldout:
+def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledItems:
     """Reads labelled items, with the labels spelled as the teacher spells them."""
-    found, known = read_holdout(teacher.task, file, reading), teacher.task.contract.labels
-    assert isinstance(found, LabelledHoldout)
+    found, known = read_items(teacher.task, file, reading), teacher.task.contract.labels
     labels = respell(found.labels, known)
     if unknown := order_labels(set(labels) - set(known)):
         raise InputError(
             f"{file} has the labels {brief(unknown)}, and the model's are {brief(list(known))}. "
             "Spell them as the model does, or remove those items."
         )
-    return LabelledHoldout(found.items, labels)
+    return LabelledItems(found.items, labels)
 
 
 def accepted_rows(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, Rows]:
@@ -139,7 +138,7 @@ class StudentTrainer(Trainer):
     def __init__(
         self,
         teacher: Model,
-        labelled: LabelledHoldout,
+        labelled: LabelledItems,
         unlabelled: Iterable[Inputs[Any]],
         recipe: Recipe,
         settings: Settings,
@@ -168,7 +167,7 @@ class StudentTrainer(Trainer):
         self.holdout = None  # the labelled items that the student is not trained on
         if len(held := np.array(list(known))[validation]):
             labels = [labelled.labels[index] for index in held]
-            self.holdout = LabelledHoldout([labelled.items[index] for index in held], labels)
+            self.holdout = LabelledItems([labelled.items[index] for index in held], labels)
 
         width = encoder_of(self.network).config.width
         self.config = config = training_config(recipe, width, len(training), given)
@@ -224,7 +223,7 @@ def graph_megabytes(bundle: Bundle) -> float:
     return sum((bundle.folder / name).stat().st_size for name in files) / 1e6
 
 
-def compare(before: Bundle, after: Bundle, holdout: LabelledHoldout | None) -> str:
+def compare(before: Bundle, after: Bundle, holdout: LabelledItems | None) -> str:
     """Tabulates size, speed and scores of each bundle's default CPU graph, on one thread."""
     bundles = before, after
     models = [load(each.folder, device="cpu", threads=1) for each in bundles]
@@ -238,9 +237,10 @@ def compare(before: Bundle, after: Bundle, holdout: LabelledHoldout | None) -> s
     old, new = time_models(models, holdout.spread(256) if holdout else models[0].task.probes())
     rows.append(["ms an item", f"{old:.3g}", f"{new:.3g}", f"{old / new:.2f} times as fast"])
     if holdout:
-        for name in ("accuracy", "macro_f1"):
-            old, new = (holdout.score(model)[name] for model in models)
+        answers = [predict_labels(model, holdout) for model in models]
+        for metric in (accuracy, macro_f1):
+            name, (old, new) = metric.__name__, map(metric, answers)
             rows.append([name, f"{old:.4f}", f"{new:.4f}", f"{100 * (new - old):+.2f} points"])
-        same = np.equal(*(holdout.outcome(model).predicted for model in models)).mean()
+        same = np.equal(*(each.predicted for each in answers)).mean()
         rows.append(["same label", "", f"{same:.4f}", f"of {len(holdout.items):,} items"])
     return "\n".join("{:<12}{:>10}{:>10}   {}".format(*row).rstrip() for row in rows)

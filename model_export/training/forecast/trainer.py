@@ -13,7 +13,8 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.evaluate.backtest import Backtest
-from seqserve.evaluate.forecasts import digest_steps
+from seqserve.evaluate.learned import digest_steps
+from seqserve.evaluate.scoring import score_model
 from seqserve.forecaster.spec import Training
 from seqserve.forecaster.split import Cuts
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
@@ -161,7 +162,7 @@ class ForecastTrainer(Trainer):
 
     def linear_error(self, holdout: Backtest, contract: ForecasterContract) -> float:
         self.fit_linear(self.objective_for(contract, self.data.cuts))
-        return holdout.score(TorchModel(self.network, contract))["mase"] or 0.0
+        return score_model(TorchModel(self.network, contract), holdout)["mase"] or 0.0
 
     def refit(self, out: Path) -> TrainingLog:
         """Goes on with the validation part too, since the newest rows matter most."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from seqserve.core.errors import BundleError, InputError
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.baselines import DESCRIPTIONS
+from seqserve.evaluate.scoring import score_model
 from seqserve.forecaster.task import ForecastTask
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.model import load
@@ -39,7 +40,7 @@ def validate(
     data: ForecastData, backtest: Backtest, model: TorchModel, models: Path, *, refit: bool
 ) -> Validation:
     """`models` is the folder that may hold `zero-shot`."""
-    scores = backtest.score(model)
+    scores = score_model(model, backtest)
     rivals = zero_shot_scores(data, model, models / ZERO_SHOT)
     scores["notes"] += verdicts(scores, rivals, sparse=model.task.contract.sparse)
     own = {each.name: getattr(backtest, each.name) for each in fields(backtest)}
@@ -58,7 +59,8 @@ def zero_shot_scores(
         rival = load(folder, device="cpu")
         if not isinstance(rival.task, ForecastTask) or rival.task.spec.columns:
             return None
-        return ours.score(model), replace(ours, context=rival.task.spec.context).score(rival)
+        theirs = replace(ours, context=rival.task.spec.context)
+        return score_model(model, ours), score_model(rival, theirs)
     except (BundleError, InputError):
         return None
 

@@ -7,7 +7,7 @@ import numpy as np
 from seqserve.core.arrays import Array, Floats, largest_sizes, mean_ranges
 from seqserve.core.errors import InputError
 from seqserve.core.panel import Panel, ranges
-from seqserve.evaluate.metrics import seasonal_errors
+from seqserve.evaluate.baselines import seasonal_errors
 from seqserve.forecaster.split import Cuts
 
 

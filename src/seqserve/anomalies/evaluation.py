@@ -59,9 +59,6 @@ class WindowResults:
             "windows": sum(len(each.windows) for each in own),
         }
 
-    def details(self) -> Scores:
-        return {}
-
     def rows(self, *, spelled: bool) -> Iterator[pa.Table]:
         """Those of `seqserve anomalies`, with their file and whether a window holds them."""
         series = iter(self.series)

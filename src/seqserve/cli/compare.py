@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from ..comparison import check_comparable, compare_loaded
 from ..core.console import results
+from ..evaluate.compare import check_comparable, compare_models
 from ..kinds import ROUTES
 from ..model import load
 from . import flags
@@ -33,7 +33,7 @@ def compare(
     check_comparable(loaded)
     why = f"{models[0]} is a {loaded[0].task.serves}."
     evaluation = EVALUATION.applied(loaded[0].main_route.evaluation, given, why)
-    found = compare_loaded(loaded, file, reading, evaluation)
+    found = compare_models(loaded, file, reading, evaluation)
     if as_json:
         print(json.dumps(asdict(found), allow_nan=False))
     else:

@@ -1,20 +1,23 @@
-"""`seqserve evaluate`."""
+"""`seqserve evaluate`, and scores as text. `--json` has all that is cut from its tables."""
 
 import json
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from typer import Option
 
+from ..core.arrays import Array
 from ..core.console import aligned, cell, results
-from ..evaluate.scoring import assess, choose_route
+from ..evaluate.scoring import Output, choose_route, evaluate_model
 from ..io.options import Reading
 from ..io.output_files import replacing
 from ..kinds import ROUTES
 from ..model import load
 from ..task import Scores
 from . import flags
-from .details import describe_details
 from .flags import READING_PANEL, Flags, Given, with_flags
 from .output import check_apart, choose_format
 
@@ -23,6 +26,10 @@ ScoredReading = Annotated[
     Reading, Flags(Reading, without=("future_file", "segments", "keep"), panel=READING_PANEL)
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+SHOWN_ROWS = 12
+MATRIX_CLASSES = 12  # with more, the commonest mistakes are listed instead
+NAME_LENGTH = 40
 
 
 @with_flags
@@ -44,21 +51,22 @@ def evaluate(
     if route is not loaded.main_route:
         why = f"This scores `{route.name}`."
     evaluation = EVALUATION.applied(route.evaluation, given, why)
-    format = output and choose_format(output)
+    written = Output(partial(write_rows, output), choose_format(output).spelled) if output else None
     check_apart(output, file, given.get("test"))
-    assessment = assess(loaded, route, file, reading, evaluation)
-    if output and format:
-        with replacing(output) as stream:
-            format.write(stream, assessment.rows(spelled=format.spelled))
-    scores = assessment.scores | {"precision": loaded.session.precision}
+    scores, details = evaluate_model(loaded, route, file, reading, evaluation, written)
     if as_json:
-        print(json.dumps(scores | assessment.details(), allow_nan=False))
+        print(json.dumps(scores | details, allow_nan=False))
     else:
-        results.print("\n\n".join([*describe_details(assessment.details()), describe(scores)]))
+        results.print("\n\n".join([*describe_details(details), describe(scores)]))
+
+
+def write_rows(path: Path, tables: Iterator[Any]) -> None:
+    with replacing(path) as stream:
+        choose_format(path).write(stream, tables)
 
 
 def describe(scores: Scores) -> str:
-    """A row for each score and a column for each baseline, then the other facts."""
+    """Lays out a row for each score and a column for each baseline, then the other facts."""
     columns = {"model": scores, **scores["baselines"]}
     names = [name for name, value in scores.items() if value is None or type(value) is float]
     cells = {
@@ -69,3 +77,51 @@ def describe(scores: Scores) -> str:
     shown = {*names, "baselines", "notes"}
     facts = (f"{name}: {value}" for name, value in scores.items() if name not in shown)
     return "\n".join([*lines, ", ".join(facts), *scores.get("notes", ())])
+
+
+def describe_details(details: Scores) -> Iterator[str]:
+    """Yields a paragraph for each table of details."""
+    if records := details.get("by_series"):
+        order = np.argsort([-(record["mase"] or 0) for record in records], kind="stable")
+        yield list_records(
+            "By series:", "The {} of {} series with the highest MASE:", records, order
+        )
+    if records := details.get("by_step"):
+        order = np.linspace(0, len(records) - 1, SHOWN_ROWS).round().astype(int)
+        yield list_records(
+            "By step of the horizon:", "{} of the horizon's {} steps:", records, order
+        )
+    if records := details.get("by_class"):
+        order = np.argsort([record["f1"] for record in records], kind="stable")
+        yield list_records("By class:", "The {} of {} classes with the lowest F1:", records, order)
+    if found := details.get("confusion"):
+        yield describe_confusion(list(map(format_cell, found["labels"])), np.array(found["matrix"]))
+
+
+def list_records(title: str, cut_title: str, records: list[Scores], order: Array) -> str:
+    """Lays out all records, or the first of `order` if they are many."""
+    if len(records) > SHOWN_ROWS:
+        title = cut_title.format(SHOWN_ROWS, f"{len(records):,}")
+        records = [records[index] for index in order[:SHOWN_ROWS]]
+    rows = ([format_cell(value) for value in record.values()] for record in records)
+    return "\n".join([title, *aligned([list(records[0]), *rows])])
+
+
+def format_cell(value: object) -> str:
+    if value is None or isinstance(value, float):
+        return cell(value)
+    return " ".join(str(value).split())[:NAME_LENGTH]
+
+
+def describe_confusion(labels: list[str], matrix: Array) -> str:
+    if len(labels) <= MATRIX_CLASSES:
+        title, header = "Confusion matrix, with a row for each true class:", ["", *labels]
+        rows = [[label, *map(str, row)] for label, row in zip(labels, matrix, strict=True)]
+    else:
+        title, header = "The commonest mistakes:", ["actual", "predicted", "items"]
+        np.fill_diagonal(matrix, 0)
+        commonest = np.argwhere(matrix)[np.argsort(-matrix[matrix > 0], kind="stable")[:SHOWN_ROWS]]
+        rows = [
+            [labels[true], labels[given], str(matrix[true, given])] for true, given in commonest
+        ]
+    return "\n".join([title, *aligned([header, *rows])])

@@ -1,9 +1,8 @@
 """The head that gives the vector that a model makes of each item."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from ..core.errors import InputError
 from ..core.items import Inputs
 from ..io.answers import Answer, Answers
 from ..runtime.plan import Plan, Runs
-from ..task import AnswerSchema, Facts, Route, Runner
+from ..task import AnswerSchema, Facts, Route
 from .contract import EncoderContract
 from .input import Encoded, Input, ItemAnswers, plan_groups, refuse_faulty
 from .windows import WindowOptions
@@ -63,18 +62,6 @@ def embed(task: Input, encoded: Encoded) -> Runs[Embeddings]:
     faulty = np.asarray(~np.isfinite(outputs["embedding"]).all(axis=1))
     items, outputs = refuse_faulty(encoded.items, outputs, faulty)
     return Embeddings(items.places, outputs["embedding"].astype(np.float32), encoded.cost)
-
-
-def embed_all(model: Runner, items: Sequence[object]) -> Array:
-    """Embeds any number of items, as float32 [items, width]. A bad item is an error."""
-    task = cast(Input, model.task)
-    found = np.empty((len(items), task.contract.embedding_width), np.float32)
-    for inputs in task.parse_in_pieces(items):
-        answers = model.run(plan(task, inputs, WindowOptions()))
-        inputs.roster.raise_first()
-        for group in cast(list[Embeddings], answers.groups):
-            found[inputs.roster.first + group.places] = group.vectors
-    return found
 
 
 def count_numbers(task: Input, inputs: Inputs[Any], options: WindowOptions) -> int:

@@ -1,4 +1,4 @@
-"""A backtest's scores in plain sentences."""
+"""Rolling-origin backtests: which steps are forecast, and the rows that a forecaster gives."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array, Floats, mean_ranges
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.panel import Panel, ranges
@@ -22,66 +22,10 @@ from ..io.options import Reading, Source
 from ..io.series.reading import Dataset, read_dataset
 from ..runtime.plan import Plan, Rows
 from ..task import Runner, Scores, Task
-from .assessment import Holdout
-from .baselines import DESCRIPTIONS, baselines_for
-from .metrics import DECILES, Tally, Terms, deviations, score_terms, seasonal_errors
-
-ERRORS = ("mse", "mae", "mase")
-LARGE_BIAS = 0.1  # of the actual values' sum
-LEAST_COVERAGE, MOST_COVERAGE = 0.7, 0.9
-FEWEST_STEPS = 50  # with fewer, an exact band often falls outside those
-
-
-def verdicts(scores: Scores, baselines: dict[str, Scores], steps: int) -> list[str]:
-    """`steps` counts those of all the forecasts."""
-    losses = [loss(scores, theirs, DESCRIPTIONS[name]) for name, theirs in baselines.items()]
-    won = "The model is no worse than any baseline in MSE, MAE and MASE."
-    found = list(filter(None, losses)) or [won]
-    return found + list(
-        filter(None, [bias(scores), band(scores) if steps >= FEWEST_STEPS else None])
-    )
-
-
-def loss(scores: Scores, theirs: Scores, baseline: str) -> str | None:
-    lost = [
-        f"{key.upper()} {scores[key]:.4g} against {theirs[key]:.4g}"
-        for key in ERRORS
-        if scores[key] is not None and scores[key] > theirs[key]
-    ]
-    if not lost:
-        return None
-    message = f"The model loses to {baseline}: {', '.join(lost)}."
-    if scores["mean_mse"] <= theirs["mse"] < scores["mse"]:
-        message += f" The model's `mean` has the lower MSE, {scores['mean_mse']:.4g}."
-    return message
-
-
-def bias(scores: Scores) -> str | None:
-    of_points, of_means = scores["bias"], scores["mean_bias"]
-    if of_points is None or max(abs(of_points), abs(of_means)) <= LARGE_BIAS:
-        return None
-
-    def off(share: float) -> str:
-        return f"{abs(share):.0%} too {'high' if share > 0 else 'low'}"
-
-    message = f"Added up, the forecasts are {off(of_points)}, and their means {off(of_means)}."
-    if abs(of_means) < abs(of_points):
-        message += " To add forecasts up, ask for `mean` (--mean)."
-    return message
-
-
-def band(scores: Scores) -> str | None:
-    held = f"The 80% band held {scores['coverage']:.0%} of the values"
-    if scores["coverage"] < LEAST_COVERAGE:
-        return f"{held}: it is too narrow."
-    if scores["coverage"] > MOST_COVERAGE:
-        return f"{held}: it is too wide, or many lie on its edge, as zeros do."
-    return None
-
+from .baselines import make_baselines, seasonal_errors
+from .metrics import DECILES, POINT_METRICS, NumberRows, Totals
 
 VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channels
-CANDIDATES = 500  # for the worst forecasts
-INT8_ALLOWANCE = 0.01  # of each error
 
 
 @dataclass(frozen=True)
@@ -96,27 +40,10 @@ class Spans:
     stops: Array
 
 
-@dataclass(frozen=True)
-class Hindcasts:
-    """Forecasts of steps whose values are known."""
-
-    windows: Windows
-    actual: Floats  # [windows, horizon, channels]; NaN past the end of a span
-    deciles: Floats  # [windows, 9, horizon, channels]
-    mean: Floats  # as `actual`
-
-    @property
-    def band(self) -> Floats:
-        """The quantiles 0.1, 0.5 and 0.9."""
-        return self.deciles[:, ::4]
-
-    def take(self, indices: Array) -> "Hindcasts":
-        arrays = self.actual, self.deciles, self.mean
-        return Hindcasts(self.windows.take(indices), *(each[indices] for each in arrays))
-
-
 @dataclass
-class Backtest(Holdout):
+class Backtest:
+    """Forecasts to make from every `stride`-th step of the spans, whose values are known."""
+
     panel: Panel
     spans: Spans
     context: int
@@ -146,47 +73,46 @@ class Backtest(Holdout):
 
     @cached_property
     def units(self) -> Floats:
-        """[series, channels]: what the errors are measured in."""
+        """[series, channels]: what errors are measured in, which is 1 unless they are `scaled`."""
+        panel, stops = self.panel, self.spans.trained
         if not self.scaled:
-            return np.ones((len(self.panel), self.panel.values.shape[1]))
-        spread = deviations(self.panel, self.spans.trained)
-        return np.where(spread > 0, spread, 1.0)
+            return np.ones((len(panel), panel.values.shape[1]))
+        means = mean_ranges(panel.values, panel.starts, stops).repeat(panel.lengths, 0)
+        deviations = np.sqrt(mean_ranges(np.square(panel.values - means), panel.starts, stops))
+        return np.where(deviations > 0, deviations, 1.0)
 
     @cached_property
     def mase_scales(self) -> Floats:
         return seasonal_errors(self.panel, self.spans.starts, self.season)
 
+    @cached_property
+    def baseline_scores(self) -> dict[str, Scores]:
+        baselines = make_baselines(self.panel, self.season)
+        totals = {name: Totals(POINT_METRICS) for name in baselines}
+        for windows in self.pieces():
+            rows = self.tabulate(windows, np.zeros(()))
+            for name, baseline in baselines.items():
+                totals[name].add(replace(rows, point=baseline(windows, self.horizon)))
+        return {name: each.pool() for name, each in totals.items()}
+
+    def for_model(self, panel: Panel, context: int) -> "Backtest":
+        """Gives the same origins and baselines to a model with its own covariates and context."""
+        own = replace(self, panel=panel, context=context, notes=[])
+        own.windows = Windows.before(panel, self.windows.series, self.windows.origins, context)
+        own.baseline_scores = self.baseline_scores
+        return own
+
     def spread(self, count: int) -> Windows:
+        """Picks at most `count` windows, evenly from the first to the last."""
         total = len(self.windows)
         return self.windows.take(np.linspace(0, total - 1, min(count, total)).round().astype(int))
 
     def sample(self, task: Task, count: int) -> list[Rows]:
+        """Gives the graph's inputs for at most `count` windows, a row each."""
         return cast(Forecaster, task).rows_of_each(self.spread(count), self.horizon)
 
-    def examples(self, model: Runner, count: int) -> Hindcasts:
-        """A few forecasts, spread over the whole, for plots."""
-        return self.forecast(model, self.spread(count))
-
-    def worst(self, model: Runner, count: int) -> Hindcasts:
-        """The forecasts with the largest scaled error, among some that do not overlap."""
-        apart = replace(self, stride=max(self.stride, self.horizon))
-        found = self.forecast(model, apart.spread(CANDIDATES))
-        scales = self.mase_scales[found.windows.series, None]
-        errors = np.nan_to_num(np.abs(found.actual - found.deciles[:, 4]) / scales).mean((1, 2))
-        return found.take(np.argsort(errors)[::-1][:count])
-
-    def forecast(self, model: Runner, windows: Windows) -> Hindcasts:
-        task, windows = cast(Forecaster, model.task), examine_histories(windows)
-        tokens = task.tokens(windows, self.horizon)
-        extras = Extras(moments=True, allow_negative=self.allow_negative)
-        runs = task.quantiles(windows, tokens, self.horizon, DECILES, extras)
-        lines = model.run(Plan(runs, int(tokens.sum())))
-        if not np.isfinite(lines).all():
-            raise InputError("A forecast overflows. Shorten the horizon, or rescale the values.")
-        return Hindcasts(windows, self.actual(windows), lines[:, :-2], lines[:, -2])
-
     def pieces(self) -> Iterator[Windows]:
-        """All windows, in pieces of bounded size."""
+        """Yields all windows, in pieces of bounded size."""
         total = len(self.windows)
         if not total:
             raise InputError("No origin has values both before and after it. Give a longer series.")
@@ -194,59 +120,37 @@ class Backtest(Holdout):
         for start in range(0, total, size):
             yield self.windows.take(np.arange(start, min(start + size, total)))
 
-    def hindcasts(self, model: Runner) -> Iterator[Hindcasts]:
-        for piece in self.pieces():
-            cast(Forecaster, model.task).check(piece, self.horizon).roster.raise_first()
-            yield self.forecast(model, piece)
-
     def actual(self, windows: Windows) -> Floats:
+        """[windows, horizon, channels]: the values to forecast; NaN past the end of a span."""
         return windows.coming(self.panel.values, self.horizon, self.spans.stops[windows.series])
 
-    def scales(self, windows: Windows) -> tuple[Floats, Floats]:
-        return self.units[windows.series, None], self.mase_scales[windows.series, None]
+    def tabulate(
+        self, windows: Windows, point: Floats, deciles: Floats | None = None
+    ) -> NumberRows:
+        """Puts forecasts beside the actual values. The rows are [windows, horizon, channels]."""
+        unit, scale = self.units[windows.series, None], self.mase_scales[windows.series, None]
+        band = None if deciles is None else deciles[:: len(DECILES) - 1]
+        return NumberRows(self.actual(windows), point, point, deciles, band, unit, scale)
 
-    @cached_property
-    def baseline_scores(self) -> dict[str, Scores]:
-        baselines = baselines_for(self.panel, self.season)
-        tallies = {name: Tally() for name in baselines}
-        for piece in self.pieces():
-            actual, scales = self.actual(piece), self.scales(piece)
-            for name, baseline in baselines.items():
-                tallies[name].add(actual, baseline(piece, self.horizon), *scales)
-        return {name: tally.means() for name, tally in tallies.items()}
+    def forecast(self, model: Runner, windows: Windows) -> NumberRows:
+        task, windows = cast(Forecaster, model.task), examine_histories(windows)
+        tokens = task.tokens(windows, self.horizon)
+        extras = Extras(moments=True, allow_negative=self.allow_negative)
+        runs = task.quantiles(windows, tokens, self.horizon, DECILES, extras)
+        lines = model.run(Plan(runs, int(tokens.sum()))).swapaxes(0, 1)
+        if not np.isfinite(lines).all():
+            raise InputError("A forecast overflows. Shorten the horizon, or rescale the values.")
+        deciles, mean = lines[: len(DECILES)], lines[len(DECILES)]
+        return replace(self.tabulate(windows, deciles[DECILES.index(0.5)], deciles), mean=mean)
 
-    def terms(self, found: Hindcasts) -> Terms:
-        scales = self.scales(found.windows)
-        return score_terms(found.actual, found.deciles[:, 4], *scales, found.deciles, found.mean)
-
-    def score(self, model: Runner) -> Scores:
-        tally = Tally()
-        for found in self.hindcasts(model):
-            tally.count(self.terms(found))
-        return self.with_facts(tally.means())
-
-    def with_facts(self, scores: Scores) -> Scores:
-        baselines = self.baseline_scores
-        return {
-            **scores,
-            "baselines": baselines,
-            "windows": len(self.windows),
-            "horizon": self.horizon,
-            "stride": self.stride,
-            "season": self.season,
-            "scaled": self.scaled,
-            "notes": [*verdicts(scores, baselines, len(self.windows) * self.horizon), *self.notes],
-        }
-
-    def harm(self, fp32: Scores, int8: Scores) -> str | None:
-        for name in ("mase", "mae", "pinball"):
-            if fp32[name] and int8[name] > fp32[name] * (1 + INT8_ALLOWANCE):
-                return f"{name.upper()} rises from {fp32[name]:.4g} to {int8[name]:.4g}"
-        return None
+    def forecast_all(self, model: Runner) -> Iterator[tuple[Windows, NumberRows]]:
+        for windows in self.pieces():
+            cast(Forecaster, model.task).check(windows, self.horizon).roster.raise_first()
+            yield windows, self.forecast(model, windows)
 
 
 def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecasts: int) -> int:
-    """The smallest stride that keeps to a count of forecasts and meets every phase of a season."""
+    """Finds the least stride within a count of forecasts that meets every phase of a season."""
     steps = spans.stops - spans.starts
     origins = int((steps[steps > 0] - horizon + 1).clip(1).sum())
     stride = max(1, math.ceil(origins * panel.values.shape[1] / forecasts))
@@ -260,7 +164,7 @@ def read_backtest(
 ) -> Backtest:
     dataset = read_test_data(source, reading, asked, spec)
     progress.print(dataset.describe())
-    return backtest_of(dataset, reading, asked, spec)
+    return plan_backtest(dataset, reading, asked, spec)
 
 
 def read_test_data(
@@ -272,18 +176,18 @@ def read_test_data(
     return replace(dataset, panel=without_missing_codes(dataset.panel))
 
 
-def backtest_of(
+def plan_backtest(
     dataset: Dataset,
     reading: Reading,
     asked: Backtesting,
     spec: ForecasterSpec,
     spans: Spans | None = None,
 ) -> Backtest:
-    """`spans` stand in for those that the split or the model's training would choose."""
+    """Chooses the steps to forecast, unless `spans` gives them, and the season and stride."""
     panel, notes = dataset.panel, list[str]()
     if dataset.test_starts is None:
         horizon = asked.horizon or spec.horizon
-        spans = spans or test_spans(panel, asked.split, horizon, spec.seen, notes)
+        spans = spans or choose_test_spans(panel, asked.split, horizon, spec.seen, notes)
     else:
         spans = Spans(dataset.test_starts, dataset.test_starts, panel.stops)
         longest = int((spans.stops - spans.starts).max())
@@ -301,23 +205,14 @@ def backtest_of(
     same_steps = panel.frequency == spec.frequency
     season = asked.season or (same_steps and spec.season) or usual_season(panel, spans.starts)
     stride = reading.stride or stride_within(panel, spans, horizon, season, spec.backtest_forecasts)
-    return Backtest(
-        panel,
-        spans,
-        spec.context,
-        horizon,
-        season,
-        stride,
-        asked.scaled,
-        notes,
-        asked.allow_negative,
-    )
+    steps = spec.context, horizon, season, stride
+    return Backtest(panel, spans, *steps, asked.scaled, notes, asked.allow_negative)
 
 
-def test_spans(
+def choose_test_spans(
     panel: Panel, split: str | None, horizon: int, seen: TrainedRows | None, notes: list[str]
 ) -> Spans:
-    """The split's test part; else what training left of this file; else the end of each series."""
+    """Takes the split's test part, or what training left of this file, or each series' end."""
     stops = last_origins(panel)
     if seen and seen.fingerprint != fingerprint(panel):
         seen = None

@@ -25,7 +25,7 @@ DESCRIPTIONS = {
 }
 
 
-def baselines_for(panel: Panel, season: int) -> dict[str, Baseline]:
+def make_baselines(panel: Panel, season: int) -> dict[str, Baseline]:
     return {
         "naive": NaiveForecaster(panel.values, 1),
         "seasonal_naive": NaiveForecaster(panel.values, season),
@@ -94,16 +94,31 @@ def croston(values: Floats, firsts: Array) -> Floats:
     previous = np.maximum(np.pad(rows + 1, (1, 0))[:-1], firsts[rows])
     opens = np.diff(firsts[rows], prepend=-1) > 0
     intervals = (clock[rows + 1] - clock[previous]).astype(np.float64)
-    rates = np.pad(smoothed(values[rows], opens) / smoothed(intervals, opens), (1, 0))
+    rates = np.pad(smooth(values[rows], opens) / smooth(intervals, opens), (1, 0))
     count = np.pad(sold.cumsum(), (1, 0))
     return np.where(count[1:] > count[firsts], rates[count[1:]], 0)
 
 
-def smoothed(values: Floats, opens: Array) -> Floats:
-    """Exponential smoothing that starts afresh where `opens`, as a scan over doubling distances."""
+def smooth(values: Floats, opens: Array) -> Floats:
+    """Smooths exponentially, afresh where `opens`, as a scan over doubling distances."""
     carried = np.where(opens, 0, 1 - CROSTON_GAIN)
     levels = (1 - carried) * values
     for distance in 2 ** np.arange(DOUBLINGS):
         levels[distance:] += carried[distance:] * levels[:-distance]
         carried[distance:] *= carried[:-distance].copy()
     return np.asarray(levels)
+
+
+def seasonal_errors(panel: Panel, stops: Array, season: int) -> Floats:
+    """[series, channels]: seasonal naive's error up to `stops`, which MASE divides by.
+
+    It is NaN where it is 0. A series no longer than the season is compared step by step.
+    """
+
+    def mean_change(lag: int) -> Floats:
+        changes = np.full_like(panel.values, np.nan)
+        changes[lag:] = np.abs(panel.values[lag:] - panel.values[:-lag])
+        return mean_ranges(changes, np.minimum(panel.starts + lag, stops), stops)
+
+    errors = np.where((stops - panel.starts > season)[:, None], mean_change(season), mean_change(1))
+    return np.where(errors > 0, errors, np.nan)

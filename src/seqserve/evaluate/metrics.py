@@ -1,192 +1,278 @@
-"""How good a classifier's answers are."""
+"""Tables of actual and predicted rows, and every score as a plain function of one.
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+Nothing here knows of a model, so the rows may as well come from training or from a store.
+Where a function takes `weights`, each row counts that often, which is how a bootstrap draws.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from ..core.arrays import Array, Floats, mean_ranges
-from ..core.panel import Panel
+from ..core.arrays import Array, Floats
 from ..task import Scores
 
+DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 CONFIDENCE_BINS = 10
-THRESHOLDS = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+HIGHER_IS_BETTER = ("accuracy", "macro_f1", "micro_f1")
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Items, their true classes, and a model's probabilities."""
+class NumberRows:
+    """A forecaster's or a regressor's answers, beside the actual values.
 
-    items: Sequence[object]
-    labels: Sequence[str]  # the model's, then any that only the data has
-    truth: Array  # int [items], places in `labels`
-    probabilities: Floats  # [items, labels]
-
-    @property
-    def predicted(self) -> Array:
-        return np.asarray(self.probabilities.argmax(1))
-
-    @property
-    def true_probabilities(self) -> Floats:
-        return self.probabilities[np.arange(len(self.truth)), self.truth]
-
-    def reliability(self) -> tuple[Array, Floats, Floats]:
-        """The count, mean confidence and accuracy of each band of confidence that has items."""
-        confidence = self.probabilities.max(1)
-        bands = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
-        _, bands, counts = np.unique(bands, return_inverse=True, return_counts=True)
-        right = self.predicted == self.truth
-        return counts, np.bincount(bands, confidence) / counts, np.bincount(bands, right) / counts
-
-    def coverage(self) -> list[tuple[float, float, float]]:
-        """For each `min_confidence`: the share of items that keep a label, and their accuracy."""
-        confidence, right = self.probabilities.max(1), self.predicted == self.truth
-        kept = ((least, confidence >= least) for least in THRESHOLDS)
-        return [(least, mask.mean(), right[mask].mean()) for least, mask in kept if mask.any()]
-
-    def scores(self) -> Scores:
-        counts, confidence, accuracy = self.reliability()
-        majority = np.full_like(self.truth, np.bincount(self.truth).argmax())
-        return {
-            **label_scores(self.truth, self.predicted),
-            "log_loss": float(-np.log(self.true_probabilities.clip(1e-15)).mean()),
-            "calibration_error": float(np.average(np.abs(confidence - accuracy), weights=counts)),
-            "items": len(self.truth),
-            "baselines": {"majority": label_scores(self.truth, majority)},
-        }
-
-
-def class_scores(truth: Array, predicted: Array, classes: int) -> tuple[Floats, Floats, Floats]:
-    """Precision, recall and F1, each [classes]; 0 where they are undefined."""
-    hits = np.bincount(truth[truth == predicted], minlength=classes)
-    actual, claimed = (np.bincount(each, minlength=classes) for each in (truth, predicted))
-    return hits / claimed.clip(1), hits / actual.clip(1), 2 * hits / (actual + claimed).clip(1)
-
-
-def label_scores(truth: Array, predicted: Array) -> dict[str, float]:
-    """F1 is averaged over the classes that occur or are predicted."""
-    present = np.union1d(truth, predicted)
-    f1 = class_scores(truth, predicted, int(present[-1]) + 1)[2]
-    return {"accuracy": float((truth == predicted).mean()), "macro_f1": float(f1[present].mean())}
-
-
-DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-LEVELS = np.array(DECILES)[:, None, None]
-
-# By score: what each value adds to its sum, and to its divisor where that is not a count.
-Terms = dict[str, tuple[Floats, Floats | None]]
-
-
-def seasonal_errors(panel: Panel, stops: Array, season: int) -> Floats:
-    """[series, channels]: seasonal naive's error up to `stops`, which MASE divides by.
-
-    It is NaN where it is 0. A series no longer than the season is compared step by step.
+    The columns broadcast to the shape of `actual`, and a row where that is NaN counts nowhere.
     """
 
-    def mean_change(lag: int) -> Floats:
-        changes = np.full_like(panel.values, np.nan)
-        changes[lag:] = np.abs(panel.values[lag:] - panel.values[:-lag])
-        return mean_ranges(changes, np.minimum(panel.starts + lag, stops), stops)
+    actual: Floats
+    point: Floats
+    mean: Floats | None = None
+    deciles: Floats | None = None  # [9, ...]
+    band: Floats | None = None  # [2, ...]: the ends of the interval whose coverage is scored
+    unit: Floats | float = 1.0  # what errors are measured in
+    scale: Floats | float = np.nan  # what MASE divides by
 
-    errors = np.where((stops - panel.starts > season)[:, None], mean_change(season), mean_change(1))
-    return np.where(errors > 0, errors, np.nan)
+    @cached_property
+    def error(self) -> Floats:
+        return self.point - self.actual
 
-
-def deviations(panel: Panel, stops: Array) -> Floats:
-    """[series, channels]: the standard deviation up to `stops`."""
-    means = mean_ranges(panel.values, panel.starts, stops)
-    squares = np.square(panel.values - means.repeat(panel.lengths, 0))
-    return np.sqrt(mean_ranges(squares, panel.starts, stops))
-
-
-def score_terms(
-    actual: Floats,
-    point: Floats,
-    unit: Floats,
-    scale: Floats,
-    deciles: Floats | None = None,
-    mean: Floats | None = None,
-) -> Terms:
-    """Each is [windows, horizon or 1, channels], and `deciles` [windows, 9, ...]."""
-    excess, sizes = point - actual, np.abs(actual)
-    error = np.abs(excess)
-    terms: Terms = {
-        "mse": ((error / unit) ** 2, None),
-        "mae": (error / unit, None),
-        "mase": (error / scale, None),
-        "smape": (200 * error / np.maximum(sizes + np.abs(point), 1e-300), None),
-        "wape": (error, sizes),
-        "bias": (excess, sizes),
-    }
-    if mean is not None:
-        terms["mean_mse"] = ((mean - actual) / unit) ** 2, None
-        terms["mean_bias"] = mean - actual, sizes
-    if deciles is not None:
-        under = actual[:, None] - deciles
-        pinball = np.maximum(LEVELS * under, (LEVELS - 1) * under).mean(1)
-        inside = (deciles[:, 0] <= actual) & (actual <= deciles[:, -1])
-        terms["pinball"] = pinball / unit, None
-        terms["wql"] = 2 * pinball, sizes
-        terms["coverage"] = np.where(np.isnan(actual), np.nan, inside), None
-    return terms
+    @cached_property
+    def quantile_loss(self) -> Floats:
+        """The pinball loss, averaged over the deciles."""
+        assert self.deciles is not None
+        under = self.actual - self.deciles
+        levels = np.reshape(DECILES, (-1, *[1] * self.actual.ndim))
+        return np.asarray(np.maximum(levels * under, (levels - 1) * under).mean(0))
 
 
-def sum_and_count(values: Floats) -> tuple[float, int]:
-    """Of those that are not missing."""
-    if (total := float(values.sum())) != total:
-        values = values[~np.isnan(values)]
-        total = float(values.sum())
-    return total, values.size
+# A score of numbers is a ratio of two sums, so it can be added up piece by piece or by group.
+# Its function gives what each row adds to the numerator, and to the denominator (None counts rows).
+Ratio = tuple[Floats, Floats | None]
+Metric = Callable[[NumberRows], Ratio]
 
 
-class Tally:
-    """Running ratios over every value forecast: to their count, or to the sum of their sizes."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, float] = defaultdict(float)
-        self.divisors: dict[str, float] = defaultdict(float)
-
-    def add(self, *arrays: Any) -> None:
-        """Takes what `score_terms` does."""
-        self.count(score_terms(*arrays))
-
-    def count(self, terms: Terms) -> None:
-        for name, (values, sizes) in terms.items():
-            total, count = sum_and_count(values)
-            self.sums[name] += total
-            self.divisors[name] += count if sizes is None else sum_and_count(sizes)[0]
-
-    def means(self) -> dict[str, float | None]:
-        """None for a score that no value defines, such as the MASE of a constant."""
-        return {name: self.sums[name] / n if n else None for name, n in self.divisors.items()}
+def mse(rows: NumberRows) -> Ratio:
+    return (rows.error / rows.unit) ** 2, None
 
 
-class GroupedTally:
-    """A `Tally` of some scores for each group, such as each series. What is undefined is NaN."""
+def mae(rows: NumberRows) -> Ratio:
+    return np.abs(rows.error) / rows.unit, None
 
-    def __init__(self, groups: int, names: Sequence[str]) -> None:
-        self.names = names
-        self.totals = np.zeros((2, len(names), groups))  # the sums, and their divisors
 
-    def count(self, terms: Terms, groups: Array) -> None:
-        """`groups` broadcasts to the terms' shape."""
-        groups = np.broadcast_to(groups, terms["mae"][0].shape).ravel()
-        for place, name in enumerate(self.names):
-            values, sizes = terms[name]
+def mase(rows: NumberRows) -> Ratio:
+    return np.abs(rows.error) / rows.scale, None
+
+
+def smape(rows: NumberRows) -> Ratio:
+    sizes = np.abs(rows.actual) + np.abs(rows.point)
+    return 200 * np.abs(rows.error) / np.maximum(sizes, 1e-300), None
+
+
+def wape(rows: NumberRows) -> Ratio:
+    return np.abs(rows.error), np.abs(rows.actual)
+
+
+def bias(rows: NumberRows) -> Ratio:
+    return rows.error, np.abs(rows.actual)
+
+
+def mean_mse(rows: NumberRows) -> Ratio:
+    assert rows.mean is not None
+    return mse(replace(rows, point=rows.mean))
+
+
+def mean_bias(rows: NumberRows) -> Ratio:
+    assert rows.mean is not None
+    return bias(replace(rows, point=rows.mean))
+
+
+def pinball(rows: NumberRows) -> Ratio:
+    return rows.quantile_loss / rows.unit, None
+
+
+def wql(rows: NumberRows) -> Ratio:
+    return 2 * rows.quantile_loss, np.abs(rows.actual)
+
+
+def coverage(rows: NumberRows) -> Ratio:
+    assert rows.band is not None
+    inside = (rows.band[0] <= rows.actual) & (rows.actual <= rows.band[1])
+    return np.where(np.isnan(rows.actual), np.nan, inside), None
+
+
+POINT_METRICS = (mse, mae, mase, smape, wape, bias)
+FORECAST_METRICS = (*POINT_METRICS, mean_mse, mean_bias, pinball, wql, coverage)
+
+
+class Totals:
+    """Adds up scores of numbers over pieces of a table, for each of several groups of rows."""
+
+    def __init__(self, metrics: Sequence[Metric], groups: int = 1) -> None:
+        self.metrics, self.names = metrics, [metric.__name__ for metric in metrics]
+        self.sums = np.zeros((2, len(metrics), groups))  # the numerators, then the denominators
+
+    def add(self, rows: NumberRows, groups: Array | None = None) -> None:
+        """Adds rows to their `groups`, a column of places. With one group, none is needed."""
+        places = None if groups is None else np.broadcast_to(groups, rows.actual.shape).ravel()
+        for metric, sums in zip(self.metrics, self.sums.swapaxes(0, 1), strict=True):
+            values, sizes = metric(rows)
             known = ~np.isnan(values)
-            parts = values, known if sizes is None else sizes
-            for totals, part in zip(self.totals[:, place], parts, strict=True):
-                totals += np.bincount(groups, np.where(known, part, 0).ravel(), len(totals))
+            for total, part in zip(sums, (values, known if sizes is None else sizes), strict=True):
+                column = (part if known.all() else np.where(known, part, 0)).ravel()
+                total += column.sum() if places is None else np.bincount(places, column, len(total))
 
-    def means(self) -> dict[str, Floats]:
-        return dict(zip(self.names, ratios(*self.totals), strict=True))
+    def by_group(self) -> dict[str, Floats]:
+        """Gives each score of each group, or NaN where no row defines it."""
+        return dict(zip(self.names, divide(self.sums), strict=True))
 
-    def weighted(self, weights: Floats) -> dict[str, float]:
-        """Over all groups, each counted this often."""
-        return dict(zip(self.names, ratios(*(self.totals @ weights)).tolist(), strict=True))
+    def pool(self, weights: Floats | None = None) -> Scores:
+        """Gives each score over all groups, or None if undefined, as the MASE of a constant is."""
+        found = divide(self.sums.sum(2) if weights is None else self.sums @ weights).tolist()
+        return {name: x if x == x else None for name, x in zip(self.names, found, strict=True)}
 
 
-def ratios(sums: Floats, divisors: Floats) -> Floats:
-    return sums / np.where(divisors > 0, divisors, np.nan)
+def divide(sums: Floats) -> Floats:
+    return np.asarray(sums[0] / np.where(sums[1] > 0, sums[1], np.nan))
+
+
+def score_errors(rows: NumberRows, weights: Floats | None = None) -> Scores:
+    """Gives the scores by which regressors are compared. Every actual value must be known."""
+    squared, absolute = (np.average(metric(rows)[0], weights=weights) for metric in (mse, mae))
+    return {"rmse": float(np.sqrt(squared)), "mae": float(absolute)}
+
+
+def score_regressor(rows: NumberRows, training_mean: float) -> Scores:
+    """Gives all of a regressor's scores, beside those of always answering `training_mean`."""
+    scores = score_errors(rows)
+    if rows.band is not None:
+        scores["coverage"] = float(coverage(rows)[0].mean())
+    constant = NumberRows(rows.actual, np.array(training_mean))
+    return scores | {"items": len(rows.actual), "baselines": {"mean": score_errors(constant)}}
+
+
+@dataclass(frozen=True)
+class LabelRows:
+    """A classifier's answers, beside the actual labels.
+
+    `actual` and `predicted` are int [items], places in `labels`. Where an item may have several
+    labels, they are bool [items, labels].
+    """
+
+    labels: Sequence[str]  # the model's, then any that only the data has
+    actual: Array
+    predicted: Array
+    probabilities: Floats | None = None  # [items, labels]
+
+    @property
+    def multi_label(self) -> bool:
+        return self.actual.ndim == 2
+
+    @cached_property
+    def mistakes(self) -> Array:
+        """[items]: how many of its labels are missed or wrongly given; 0 or 1 for a class."""
+        return np.asarray((self.actual != self.predicted).reshape(len(self.actual), -1).sum(1))
+
+    @property
+    def confidence(self) -> Floats:
+        assert self.probabilities is not None
+        return np.asarray(self.probabilities.max(1))
+
+    @property
+    def actual_probability(self) -> Floats:
+        assert self.probabilities is not None
+        return self.probabilities[np.arange(len(self.actual)), self.actual]
+
+    @cached_property
+    def mentions(self) -> list[tuple[Array, ...]]:
+        """The items and labels of what is actual, of what is predicted, and of what is both."""
+        actual, predicted = self.actual, self.predicted
+        if self.multi_label:
+            return [np.nonzero(mask) for mask in (actual, predicted, actual & predicted)]
+        items, hits = np.arange(len(actual)), np.flatnonzero(actual == predicted)
+        return [(items, actual), (items, predicted), (hits, actual[hits])]
+
+
+def count_labels(rows: LabelRows, weights: Floats | None = None) -> list[Array]:
+    """Counts, for each label, the items that have it, those that are given it, and the hits."""
+    return [
+        np.bincount(labels, None if weights is None else weights[items], len(rows.labels))
+        for items, labels in rows.mentions
+    ]
+
+
+def accuracy(rows: LabelRows, weights: Floats | None = None) -> float:
+    """The share of items with no mistake among their labels."""
+    return float(np.average(rows.mistakes == 0, weights=weights))
+
+
+def macro_f1(rows: LabelRows, weights: Floats | None = None) -> float:
+    """The mean F1 of the labels that occur or are predicted."""
+    actual, predicted, hits = count_labels(rows, weights)
+    present = actual + predicted > 0
+    return float((2 * hits[present] / (actual + predicted)[present]).sum() / max(1, present.sum()))
+
+
+def micro_f1(rows: LabelRows, weights: Floats | None = None) -> float:
+    actual, predicted, hits = map(np.sum, count_labels(rows, weights))
+    return float(2 * hits / max(1, actual + predicted))
+
+
+def log_loss(rows: LabelRows) -> float:
+    return float(-np.log(rows.actual_probability.clip(1e-15)).mean())
+
+
+def reliability(rows: LabelRows) -> tuple[Array, Floats, Floats]:
+    """The count, mean confidence and accuracy of each band of confidence that has items."""
+    bands = np.minimum(rows.confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
+    _, bands, counts = np.unique(bands, return_inverse=True, return_counts=True)
+    confidence, right = (np.bincount(bands, each) for each in (rows.confidence, rows.mistakes == 0))
+    return counts, confidence / counts, right / counts
+
+
+def calibration_error(rows: LabelRows) -> float:
+    counts, confidence, right = reliability(rows)
+    return float(np.average(np.abs(confidence - right), weights=counts))
+
+
+def confusion_matrix(rows: LabelRows) -> tuple[Array, Array]:
+    """The classes that occur or are predicted, and their counts with a row for each true one."""
+    present, (actual, predicted) = np.unique([rows.actual, rows.predicted], return_inverse=True)
+    size = len(present)
+    return present, np.bincount(actual * size + predicted, minlength=size**2).reshape(size, size)
+
+
+def score_each_label(rows: LabelRows) -> dict[str, Array]:
+    """Gives `items`, `precision`, `recall` and `f1` for each label. What is undefined is 0."""
+    actual, predicted, hits = count_labels(rows)
+    return {
+        "items": actual,
+        "precision": hits / predicted.clip(1),
+        "recall": hits / actual.clip(1),
+        "f1": 2 * hits / (actual + predicted).clip(1),
+    }
+
+
+def score_labels(rows: LabelRows, weights: Floats | None = None) -> Scores:
+    """Gives the scores by which classifiers are compared, the deciding one first."""
+    metrics = (macro_f1, micro_f1, accuracy) if rows.multi_label else (accuracy, macro_f1)
+    return {metric.__name__: metric(rows, weights) for metric in metrics}
+
+
+def score_classifier(rows: LabelRows) -> Scores:
+    """Gives all of a classifier's scores, beside those of a constant answer."""
+    scores = score_labels(rows)
+    if rows.multi_label:
+        name, constant = "every_label", np.ones_like(rows.actual)
+    else:
+        name, constant = "majority", np.full_like(rows.actual, np.bincount(rows.actual).argmax())
+    if rows.probabilities is not None:
+        scores |= {"log_loss": log_loss(rows), "calibration_error": calibration_error(rows)}
+    baselines = {name: score_labels(LabelRows(rows.labels, rows.actual, constant))}
+    return scores | {"items": len(rows.actual), "baselines": baselines}
+
+
+def mean_cosine(actual: Array, predicted: Array) -> float:
+    """The mean cosine between two sets of vectors, each [items, width]."""
+    one, other = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (actual, predicted))
+    return float((one * other).sum(1).mean())

@@ -1,18 +1,46 @@
-"""Reads the rows that a model is scored on, and scores it."""
+"""`evaluate`: one model's scores beside the baselines, in detail, and row by row."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy as np
+
+from ..core.arrays import Array
 from ..core.errors import InputError
+from ..core.items import Id, Roster
+from ..core.panel import Panel
+from ..core.windows import Windows
+from ..encoder.predictions import JOINER
 from ..forecaster.spec import Backtesting
 from ..forecaster.task import ForecastTask
+from ..io.answers import id_column
 from ..io.options import Reading, Source
 from ..pipeline import Pipeline
-from ..task import Route, Task
-from . import answers, forecasts
-from .assessment import Holdout
-from .backtest import read_backtest
-from .items import read_items
+from ..task import Route, Runner, Scores, Task
+from . import metrics
+from .backtest import Backtest, read_backtest
+from .baselines import DESCRIPTIONS
+from .items import ItemRows, LabelledItems, predict_items, read_items
+from .metrics import DECILES, FORECAST_METRICS, POINT_METRICS, LabelRows, NumberRows, Totals
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+DETAILED = (*POINT_METRICS, metrics.wql, metrics.coverage)
+LARGE_BIAS = 0.1  # of the actual values' sum
+LEAST_COVERAGE, MOST_COVERAGE = 0.7, 0.9
+FEWEST_STEPS = 50  # with fewer, an exact band often falls outside those
+
+Holdout = LabelledItems | Backtest  # inputs whose right answers are known
+
+
+class Output(NamedTuple):
+    """Where `evaluate` sends each answer beside the right one."""
+
+    write: Callable[[Iterator["pa.Table"]], object]
+    spelled: bool  # times are strings
 
 
 def read_holdout(
@@ -23,6 +51,16 @@ def read_holdout(
     return read_items(task, source, reading)
 
 
+def score_model(model: Runner, holdout: Holdout) -> Scores:
+    """Gives a model's scores over all rows, with the baselines beside them."""
+    if isinstance(holdout, LabelledItems):
+        return score_items(model.task, predict_items(model, holdout))
+    totals = Totals(FORECAST_METRICS)
+    for _, rows in holdout.forecast_all(model):
+        totals.add(rows)
+    return describe_backtest(holdout, totals.pool())
+
+
 def choose_route(model: Pipeline, flags: Iterable[str]) -> Route:
     """Chooses the main route, unless one of these flags belongs to another route alone."""
     others = set(flags) - model.main_route.evaluation.model_fields.keys()
@@ -30,24 +68,238 @@ def choose_route(model: Pipeline, flags: Iterable[str]) -> Route:
     return next(owners, model.main_route)
 
 
-def judge_of(route: Route) -> Any:
-    if route.name == "embed":
-        raise InputError(f"The answers of `{route.name}` cannot be compared. Use `evaluate`.")
-    return forecasts if route.name == "forecast" else answers
+def evaluate_model(
+    model: Pipeline,
+    route: Route,
+    source: Source,
+    reading: Reading,
+    asked: Any,
+    output: Output | None = None,
+) -> tuple[Scores, Scores]:
+    """Gives the pooled scores, and those of each series, step or class. The model runs once.
 
-
-def assess(model: Pipeline, route: Route, source: Source, reading: Reading, asked: Any) -> Any:
+    `asked` is the route's `evaluation` record.
+    """
     if route.name == "embed":
         raise InputError(
             "An embedder has no right answers to score. To see how well its vectors tell your "
             "classes apart, run `seqserve train classifier FILE --from` it."
         )
+    details: Scores = {}
     if route.name == "anomalies":
-        from ..anomalies import evaluation
-        from ..anomalies.reader import WindowTest
+        scores = evaluate_anomalies(model, source, reading, asked, output)
+    elif isinstance(holdout := read_holdout(model.task, source, reading, asked), Backtest):
+        scores, details = evaluate_backtest(model, holdout, output)
+    else:
+        rows = predict_items(model, holdout)
+        if output:
+            output.write(iter([format_items(holdout.items, rows)]))
+        scores = score_items(model.task, rows)
+        if isinstance(rows, LabelRows):
+            details = detail_labels(rows)
+    return scores | {"precision": model.session.precision}, details
 
-        if asked.windows is None:
-            raise InputError("Name the labelled anomalies with --windows FILE.")
-        test = WindowTest(route.reader(model.task), source, reading, asked.windows, asked.level)
-        return evaluation.assess(test, model)
-    return judge_of(route).assess(read_holdout(model.task, source, reading, asked), model)
+
+def evaluate_anomalies(
+    model: Pipeline, source: Source, reading: Reading, asked: Any, output: Output | None
+) -> Scores:
+    from ..anomalies.evaluation import assess  # it loads Arrow
+    from ..anomalies.reader import WindowTest
+
+    if asked.windows is None:
+        raise InputError("Name the labelled anomalies with --windows FILE.")
+    reader = model.route("anomalies").reader(model.task)
+    results = assess(WindowTest(reader, source, reading, asked.windows, asked.level), model)
+    if output:
+        output.write(results.rows(spelled=output.spelled))
+    return results.scores
+
+
+def to_records(columns: Mapping[str, Any], kept: Array | slice = slice(None)) -> list[Scores]:
+    """Turns the `kept` rows of some columns into a JSON list, with None for NaN."""
+    lists = (np.array(column, object)[kept].tolist() for column in columns.values())
+    cells = ([cell if cell == cell else None for cell in each] for each in lists)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
+
+
+def score_items(task: Task, rows: ItemRows) -> Scores:
+    if isinstance(rows, NumberRows):
+        return metrics.score_regressor(rows, task.contract.target.mean)
+    unknown = list(rows.labels[len(task.contract.labels) :])
+    return metrics.score_classifier(rows) | ({"unknown_labels": unknown} if unknown else {})
+
+
+def detail_labels(rows: LabelRows) -> Scores:
+    """Gives each label's scores. Classes that neither occur nor are predicted are left out."""
+    columns = {"label": rows.labels, **metrics.score_each_label(rows)}
+    if rows.multi_label:
+        return {"by_class": to_records(columns)}
+    present, matrix = metrics.confusion_matrix(rows)
+    confusion = {"labels": [rows.labels[each] for each in present], "matrix": matrix.tolist()}
+    return {"by_class": to_records(columns, present), "confusion": confusion}
+
+
+def list_ids(items: Sequence[object]) -> list[Id]:
+    return [item.get("id") if isinstance(item, Mapping) else None for item in items]
+
+
+def format_items(items: Sequence[object], rows: ItemRows) -> "pa.Table":
+    """Makes the table of `--output`, with a row for each item."""
+    from ..io.arrow import table_of, text_array, texts_at
+
+    ids, fields = list_ids(items), cast(Sequence[Mapping[str, Any]], items)
+    columns: dict[str, Any] = {
+        "id": id_column(Roster(len(ids), None if set(ids) == {None} else ids))
+    }
+    for name in filter(fields[0].__contains__, ("text", "pair")):
+        columns[name] = text_array([item[name] for item in fields])
+    if isinstance(rows, NumberRows):
+        columns |= {"actual": rows.actual, "value": rows.point, "error": rows.error}
+        if rows.band is not None:
+            columns["low"], columns["high"] = rows.band
+    elif rows.multi_label:
+        for name, mask in (("actual", rows.actual), ("labels", rows.predicted)):
+            columns[name] = text_array(
+                [JOINER.join(compress(rows.labels, x)) for x in mask.tolist()]
+            )
+        columns["correct"] = rows.mistakes == 0
+    else:
+        columns |= {
+            "actual": texts_at(rows.labels, rows.actual),
+            "label": texts_at(rows.labels, rows.predicted),
+            "correct": rows.mistakes == 0,
+            "confidence": rows.confidence,
+            "actual_probability": rows.actual_probability,
+        }
+    return table_of(columns)
+
+
+def evaluate_backtest(
+    model: Runner, backtest: Backtest, output: Output | None
+) -> tuple[Scores, Scores]:
+    """Adds up a backtest piece by piece, so its rows need not fit in memory."""
+    panel, steps, channels = (
+        backtest.panel,
+        np.arange(backtest.horizon),
+        name_channels(backtest.panel),
+    )
+    pooled, by_step = Totals(FORECAST_METRICS), Totals(DETAILED, len(steps))
+    by_series = Totals(DETAILED, len(panel) * len(channels))
+
+    def add_pieces() -> Iterator[tuple[Windows, NumberRows]]:
+        for windows, rows in backtest.forecast_all(model):
+            pooled.add(rows)
+            by_step.add(rows, steps[:, None])
+            by_series.add(rows, group_by_series(windows))
+            yield windows, rows
+
+    pieces = add_pieces()
+    if output:
+        output.write(format_forecasts(panel, pieces, spelled=output.spelled))
+    deque(pieces, maxlen=0)
+    ids = id_column(panel.roster).to_pylist()
+    counts = np.bincount(backtest.windows.series, minlength=len(panel)).repeat(len(channels))
+    series = {
+        "id": [ids[place] for place in panel.places.repeat(len(channels)).tolist()],
+        "channel": channels * len(panel),
+        "windows": counts,
+    }
+    return describe_backtest(backtest, pooled.pool()), {
+        "by_series": to_records(series | by_series.by_group(), counts > 0),
+        "by_step": to_records({"step": steps + 1} | by_step.by_group()),
+    }
+
+
+def name_channels(panel: Panel) -> list[str]:
+    return list(panel.names or map(str, range(1, panel.values.shape[1] + 1)))
+
+
+def group_by_series(windows: Windows) -> Array:
+    """[windows, 1, channels]: numbers the rows so that each channel of a series is a group."""
+    channels = windows.panel.values.shape[1]
+    return np.asarray(windows.series[:, None, None] * channels + np.arange(channels))
+
+
+def format_forecasts(
+    panel: Panel, pieces: Iterable[tuple[Windows, NumberRows]], *, spelled: bool
+) -> Iterator["pa.Table"]:
+    """Makes the tables of `--output`, with a row for each known value of each forecast.
+
+    `cutoff` is the last time that a forecast read. Without times, it and `time` count steps.
+    """
+    from ..io.arrow import as_arrow, table_of, texts_at
+    from ..io.writing import time_column
+
+    ids, times = id_column(panel.roster), panel.times
+    days = bool(times and times.dated and (times.wall == times.wall.astype("M8[D]")).all())
+
+    def format_times(rows: Array, series: Array) -> "pa.Array":
+        if times is None:
+            return as_arrow(rows - panel.starts[series] + 1)
+        _, firsts, which = np.unique(times.ticks[rows], return_index=True, return_inverse=True)
+        distinct = times[rows[firsts]]
+        labels = distinct.labels(days=days) if spelled else None
+        return time_column(distinct, labels).take(as_arrow(which))
+
+    for windows, found in pieces:
+        assert found.mean is not None and found.deciles is not None
+        window, channel, step = np.nonzero(~np.isnan(found.actual.swapaxes(1, 2)))
+        series, origins = windows.series[window], windows.origins[window]
+        lines = {"actual": found.actual, "point": found.point, "mean": found.mean}
+        lines |= {f"q{level}": line for level, line in zip(DECILES, found.deciles, strict=True)}
+        columns = {
+            "id": ids.take(as_arrow(panel.places[series])),
+            "channel": texts_at(name_channels(panel), channel),
+            "cutoff": format_times(origins - 1, series),
+            "step": step + 1,
+            "time": format_times(origins + step, series),
+            **{name: line[window, step, channel] for name, line in lines.items()},
+        }
+        yield table_of(columns)
+
+
+def describe_backtest(backtest: Backtest, scores: Scores) -> Scores:
+    """Adds the baselines' scores, the backtest's settings and a verdict in plain sentences."""
+    baselines, windows = backtest.baseline_scores, len(backtest.windows)
+    notes = list(describe_losses(scores, baselines))
+    notes = notes or ["The model is no worse than any baseline in MSE, MAE and MASE."]
+    notes += describe_bias(scores)
+    if windows * backtest.horizon >= FEWEST_STEPS:
+        notes += describe_coverage(scores["coverage"])
+    return scores | {
+        "baselines": baselines,
+        "windows": windows,
+        **{name: getattr(backtest, name) for name in ("horizon", "stride", "season", "scaled")},
+        "notes": notes + backtest.notes,
+    }
+
+
+def describe_losses(scores: Scores, baselines: dict[str, Scores]) -> Iterator[str]:
+    for name, theirs in baselines.items():
+        lost = [
+            f"{key.upper()} {scores[key]:.4g} against {theirs[key]:.4g}"
+            for key in ("mse", "mae", "mase")
+            if scores[key] is not None and scores[key] > theirs[key]
+        ]
+        message = f"The model loses to {DESCRIPTIONS[name]}: {', '.join(lost)}."
+        if scores["mean_mse"] <= theirs["mse"] < scores["mse"]:
+            message += f" The model's `mean` has the lower MSE, {scores['mean_mse']:.4g}."
+        if lost:
+            yield message
+
+
+def describe_bias(scores: Scores) -> Iterator[str]:
+    of_points, of_means = shares = scores["bias"], scores["mean_bias"]
+    if of_points is None or max(abs(of_points), abs(of_means)) <= LARGE_BIAS:
+        return
+    points, means = (f"{abs(x):.0%} too {'high' if x > 0 else 'low'}" for x in shares)
+    advice = " To add forecasts up, ask for `mean` (--mean)." * (abs(of_means) < abs(of_points))
+    yield f"Added up, the forecasts are {points}, and their means {means}.{advice}"
+
+
+def describe_coverage(coverage: float) -> Iterator[str]:
+    held = f"The 80% band held {coverage:.0%} of the values"
+    if coverage < LEAST_COVERAGE:
+        yield f"{held}: it is too narrow."
+    if coverage > MOST_COVERAGE:
+        yield f"{held}: it is too wide, or many lie on its edge, as zeros do."
