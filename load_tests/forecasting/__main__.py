@@ -1,6 +1,8 @@
 """Scores the served graph on public sets, with no training and trained with default settings.
 
 SEQSERVE_DATA=... python -m load_tests.forecasting [CASE...] [--only zero-shot|trained] [--earlier]
+
+A CASE is a set, a rolling task such as epf_de-24, or `rolling` for all of those tasks.
 """
 
 import argparse
@@ -28,6 +30,7 @@ from seqserve.model_export.training.forecast.validation import TorchModel
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.task import Scores
 
+from . import rolling
 from .cases import CASES, HEADLINE, USUAL, Case
 from .peers import CHECKED, PEERS, score_peer
 
@@ -56,11 +59,9 @@ def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tu
     case, folder = CASES[name], arguments.out / (f"{name}-earlier" if arguments.earlier else name)
     folder.mkdir(parents=True, exist_ok=True)
     history, test = case.files(data, folder, arguments.earlier)
-    for kind in [arguments.only] if arguments.only else ["zero-shot", "trained"]:
+    for kind in arguments.kinds:
         if kind == "zero-shot":
             path, stride, note = arguments.zero_shot, case.stride, ""
-            if not holds_bundle(path):
-                import_model(PRETRAINED["zero-shot"], path)
         else:
             path, stride, start = folder / "model", 1, time.process_time()
             options = {"config": {"model": case.model}, "seed": arguments.seed, **case.flags}
@@ -90,10 +91,10 @@ def cell(value: float | None) -> str:
     return "" if value is None else f"{value:.4f}" if value < 100 else f"{value:,.0f}"
 
 
-def report(data: Path, arguments: argparse.Namespace) -> None:
+def report(data: Path, names: list[str], arguments: argparse.Namespace) -> None:
     print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
     headline: dict[str, list[float]] = defaultdict(list)
-    for name in arguments.cases or USUAL:
+    for name in names:
         anchors = () if arguments.earlier else published(name, data)
         for model, scores in (*measure(name, data, arguments), *anchors):
             ratio = scores["mase"] / scores["baselines"]["seasonal_naive"]["mase"]
@@ -111,7 +112,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--only", choices=["zero-shot", "trained"])
-    parser.add_argument("--earlier", action="store_true", help="scores panels a horizon earlier")
+    parser.add_argument("--earlier", action="store_true", help="scores the windows before the test")
+    parser.add_argument("--sample", type=int, metavar="N", help="forecasts of each rolling task")
     parser.add_argument("--ablation", action="store_true", help="scores the linear part alone too")
     parser.add_argument("--zero-shot", type=Path, help="a bundle to use, instead of importing one")
     parser.add_argument("--statsforecast", type=Path, metavar="PYTHON", help="one that has it")
@@ -119,16 +121,26 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="keeps the models and StatsForecast's forecasts")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"there is no case {unknown.pop()}")
-    if arguments.earlier and not all(CASES[name].season for name in arguments.cases or USUAL):
-        parser.error("--earlier takes only panels: name them, as in m3_monthly hospital")
-    if not (data := os.environ.get("SEQSERVE_DATA")):
+    if not os.environ.get("SEQSERVE_DATA"):
         parser.error("set SEQSERVE_DATA to the folder of public data sets")
+    data = Path(os.environ["SEQSERVE_DATA"], "forecasting")
+    asked, tasks = arguments.cases or [*USUAL, "rolling"], rolling.read_tasks(data)
+    if unknown := set(asked) - {*CASES, *tasks, "rolling"}:
+        parser.error(f"there is no case {unknown.pop()}. The rolling tasks: {', '.join(tasks)}")
+    cases = [name for name in asked if name in CASES]
+    if arguments.earlier and not all(CASES[name].season for name in cases):
+        parser.error("--earlier takes only panels and rolling tasks, as in m3_monthly rolling")
+    arguments.kinds = [arguments.only] if arguments.only else ["zero-shot", "trained"]
     with TemporaryDirectory() as scratch:
         arguments.out = arguments.out or Path(scratch)
         arguments.zero_shot = arguments.zero_shot or arguments.out / "zero-shot"
-        report(Path(data) / "forecasting", arguments)
+        if "zero-shot" in arguments.kinds and not holds_bundle(arguments.zero_shot):
+            import_model(PRETRAINED["zero-shot"], arguments.zero_shot)
+        if cases:
+            report(data, cases, arguments)
+        if names := [name for name in tasks if name in asked or "rolling" in asked]:
+            for kind in arguments.kinds:
+                rolling.report(data, names, kind, arguments)
 
 
 if __name__ == "__main__":
