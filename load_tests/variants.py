@@ -13,8 +13,8 @@ import typer
 
 import seqserve
 from seqserve.evaluate.items import read_items
-from seqserve.io.labelled import Example
 from seqserve.io.options import Reading
+from seqserve.io.recordings import Recordings, Sequences
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series_classifier import SeriesClassifier
 from seqserve.model_export.training.series.config import model_config
@@ -105,7 +105,9 @@ def accuracy(
 
 def export_untrained(settings: Settings, steps: int, path: Path) -> None:
     """With the sizes that training on sequences of this length would give it."""
-    data = SeriesData("", [Example(np.zeros((steps, 1)), label) for label in "ab"], ("value",))
+    data = SeriesData(
+        "", Sequences.whole(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
+    )
     torch.manual_seed(0)
     SeriesClassifier(model_config(data, settings)).eval().emit(graph := CpuGraph("int8"))
     graph.save(path)

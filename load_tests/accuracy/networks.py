@@ -71,7 +71,7 @@ def mean_and_max(x: Tensor, lengths: Tensor) -> Tensor:
 def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float:
     """Trains on every item, with the run's scaling, augmentation, loss, epochs and schedule."""
     data, config = run.data, run.config
-    everything = np.arange(len(data.examples))
+    everything = np.arange(len(data.sequences))
     objective = SeriesObjective(run.start.scaled, data.targets, everything, everything[:0], config)
     network = NETWORKS[kind](
         len(data.channels), len(data.targets.names), int(np.median(data.lengths))

@@ -13,7 +13,7 @@ from seqserve import Model, load
 from seqserve.core.arrays import Floats
 from seqserve.core.console import progress
 from seqserve.encoder.novelty import WARNING
-from seqserve.io.labelled import read_examples
+from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 
@@ -30,9 +30,8 @@ def flagged_share(model: Model, windows: Floats) -> float:
 
 def windows_of(model: Model, folder: Path) -> dict[str, Floats]:
     """[windows, steps, channels] for each fault."""
-    examples = read_examples(folder, Reading(), model.task.expected())  # type: ignore[attr-defined]
-    faults = {str(each.label) for each in examples}
-    return {name: np.stack([e.values for e in examples if e.label == name]) for name in faults}
+    found = read_labelled(folder, Reading(), model.task.expected())  # type: ignore[attr-defined]
+    return {name: np.stack(found.take(found.labels == name).arrays) for name in set(found.labels)}
 
 
 def without_fault(fault: str, channels: list[str], epochs: int, work: Path) -> dict[str, float]:

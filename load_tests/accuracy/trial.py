@@ -16,7 +16,7 @@ from seqserve.encoder.novelty import THRESHOLD
 from seqserve.encoder.series import SeriesInput
 from seqserve.evaluate.items import predict_labels, read_items, respell
 from seqserve.evaluate.metrics import score_classifier
-from seqserve.io.labelled import read_examples
+from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 from seqserve.model_export.export.bundle import load_network
@@ -56,9 +56,9 @@ class Trial:
     def test_set(self) -> tuple[list[Array], Array]:
         """Each item's values in the user's units, and the classes."""
         contract = self.run(0).start.contract
-        examples = read_examples(self.test, Reading(), SeriesInput(contract, CLASSIFY).expected())
-        labels = respell([str(each.label) for each in examples], contract.labels)
-        return [each.values for each in examples], np.array([*map(contract.labels.index, labels)])
+        found = read_labelled(self.test, Reading(), SeriesInput(contract, CLASSIFY).expected())
+        labels = respell(found.labels.tolist(), contract.labels)
+        return found.arrays, np.array([*map(contract.labels.index, labels)])
 
     def ours(self, seed: int) -> dict[str, float]:
         def measure() -> dict[str, float]:
@@ -94,7 +94,7 @@ class Trial:
     def multirocket(self, ask: Ask, seed: int) -> float:
         if not (path := self.folder / "arrays.npz").exists():
             (values, targets), data = self.test_set, self.run(0).data
-            values = [*(each.values for each in data.examples), *values]
+            values = [*data.sequences.arrays, *values]
             known = data.targets.values
             save_arrays(path, values, np.concatenate([known, targets]), len(known))
         return float(ask("open", path, seed))

@@ -93,7 +93,7 @@ def letter_features(texts: list[str]) -> Tensor:
 def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Featured:
     """The rates of a filter bank, each on one scale."""
     data = read_series(table, reading, kind=kind)
-    everything = np.arange(len(data.examples))
+    everything = np.arange(len(data.sequences))
     start = start_fresh(data, everything, read_settings())
     network = start.network
     network.reset_bank(start.filters)
@@ -103,9 +103,9 @@ def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Fea
     width = bank.head.in_features
     rates = measure_features(bank.rates, width, network.differences, start.scaled, everything)
     spread = rates.std(0)
-    names: dict[str, list[Any]] = {"id": [data.item_name(index) for index in everything.tolist()]}
+    names: dict[str, list[Any]] = {"id": data.sequences.names}
     if data.window:
-        names["start"] = [example.start for example in data.examples]
+        names["start"] = data.sequences.begins.tolist()
     scaled = rates / (spread + 0.1 * spread.mean() + 1e-3)
     report_copies(data.copies)
     groups = group_windows(data) if data.window else data.copies
@@ -117,8 +117,7 @@ def group_windows(data: SeriesData) -> Array:
     classes = np.unique(np.column_stack([data.targets.strata, data.sources]), axis=0)[:, 0]
     if np.bincount(classes).min() >= FEWEST_RECORDINGS:
         return data.sources
-    starts = np.array([example.start for example in data.examples])
-    stretches = np.unique(starts, return_inverse=True)[1] // STRETCH
+    stretches = np.unique(data.sequences.begins, return_inverse=True)[1] // STRETCH
     return np.asarray(data.sources * (stretches.max() + 1) + stretches)
 
 

@@ -10,7 +10,7 @@ from seqserve.core.items import Roster
 from seqserve.core.panel import Panel
 from seqserve.evaluate.backtest import Backtest, Spans
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
-from seqserve.io.labelled import Example
+from seqserve.io.recordings import Recordings, Sequences
 from seqserve.runtime.bundle import Bundle
 
 from ..graph.framing.forecaster import ForecasterFraming
@@ -46,8 +46,8 @@ def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
 
 def make_waves(out: Path) -> Bundle:
     values, labels = generate_waves(WAVE_ITEMS, seed=0)
-    examples = [Example(each[:, None], label) for each, label in zip(values, labels, strict=True)]
-    data = SeriesData("generated waves", examples, ("value",))
+    waves = Recordings.from_arrays([each[:, None] for each in values], labels)
+    data = SeriesData("generated waves", Sequences.whole(waves))
     return SeriesTrainer(data, WAVE_SETTINGS).run(out)
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.io import savemat, wavfile
 
 from seqserve import InputError
-from seqserve.io.labelled import Expected, read_for_training, read_recordings
-from seqserve.io.options import Reading
+from seqserve.io.labelled import read_for_training, read_recordings
+from seqserve.io.options import Expected, Reading
 
 TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
 ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"
@@ -18,27 +18,27 @@ ARFF += "1,2,p\n?,4,'q r'\n"
 
 
 def read(path, **reading):
-    return read_for_training(path, Reading(**reading))[0]
+    return read_for_training(path, Reading(**reading))
 
 
 def same(first, second):
-    assert [each.label for each in first] == [each.label for each in second]
-    for a, b in zip(first, second, strict=True):
-        np.testing.assert_allclose(a.values, b.values, atol=1e-6)
+    assert first.labels.tolist() == second.labels.tolist()
+    for a, b in zip(first.arrays, second.arrays, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-6)
 
 
 def test_ts_with_channels_gaps_and_unequal_lengths(tmp_path):
     (path := tmp_path / "a.ts").write_text("\ufeff# a note\r\n" + TS.replace("\n", "\r\n"))
-    first, second = read(path)
-    np.testing.assert_array_equal(first.values.T, [[1, 2, np.nan, 4], [5, 6, 7, 8]])
-    assert (second.values.shape, first.label, second.label) == ((2, 2), "up", "Down")
+    first, second = (found := read(path)).arrays
+    np.testing.assert_array_equal(first.T, [[1, 2, np.nan, 4], [5, 6, 7, 8]])
+    assert (second.shape, *found.labels) == ((2, 2), "up", "Down")
 
 
 def test_arff_with_a_gap_and_a_quoted_label(tmp_path):
     (path := tmp_path / "a.arff").write_text(ARFF)
-    examples = read(path)
-    assert [each.label for each in examples] == ["p", "q r"]
-    np.testing.assert_array_equal(examples[1].values[:, 0], [np.nan, 4])
+    found = read(path)
+    assert found.labels.tolist() == ["p", "q r"]
+    np.testing.assert_array_equal(found.arrays[1][:, 0], [np.nan, 4])
 
 
 @pytest.mark.parametrize(
@@ -54,14 +54,14 @@ def test_arff_with_comments_ranges_weights_and_sparse_lines(tmp_path, data):
         "@relation x % a note\n@attribute a numeric % volts\n@attribute 'b %' REAL [0,9]\n"
         f"@attribute c {{'5%', q}} % the class\n@data % follows\n{data}\n"
     )
-    found = [(each.label, each.values[:, 0].tolist()) for each in read(path)]
-    assert found == [("5%", [0, 2]), ("q", [3, 0])]
+    assert (found := read(path)).labels.tolist() == ["5%", "q"]
+    assert [each[:, 0].tolist() for each in found.arrays] == [[0, 2], [3, 0]]
 
 
 def test_colons_inside_timestamps(data):
-    examples = read(data / "formats/ts/UnitTestTimeStamps_TRAIN.ts")
-    assert [each.values.shape for each in examples] == [(4, 1)] * 4
-    assert [each.label for each in examples] == ["1", "1", "2", "2"]
+    found = read(data / "formats/ts/UnitTestTimeStamps_TRAIN.ts")
+    assert [each.shape for each in found.arrays] == [(4, 1)] * 4
+    assert found.labels.tolist() == ["1", "1", "2", "2"]
 
 
 def test_a_regression_file_is_refused(data):
@@ -98,9 +98,8 @@ def test_a_broken_ts_file_is_explained(tmp_path, text, message):
 @pytest.mark.parametrize("shape", [(4, 20, 3), (4, 3, 20)])
 def test_npz_takes_either_order_of_steps_and_channels(tmp_path, shape):
     np.savez(path := tmp_path / "a.npz", X=np.ones(shape), y=[1.0, 2.0, 1.0, 2.0])
-    assert [(each.values.shape, each.label) for each in read(path)] == [
-        ((20, 3), n) for n in "1212"
-    ]
+    assert (found := read(path)).labels.tolist() == list("1212")
+    assert [each.shape for each in found.arrays] == [(20, 3)] * 4
 
 
 def test_a_model_reads_the_test_part_of_an_npz_that_has_both(tmp_path):
@@ -136,19 +135,19 @@ def test_a_folder_of_recordings_is_cut_into_windows(tmp_path, suffix):
         save_recording(tmp_path / label / f"a{suffix}", signal)
     (tmp_path / "good" / f"._a{suffix}").write_text("left by a Mac")
     (tmp_path / "good" / "README.txt").write_text("Recorded on the bench.")
-    examples = read(tmp_path, window=40, stride=30)
-    assert [(each.label, each.start) for each in examples] == [
+    found = read(tmp_path, window=40, stride=30)
+    assert list(zip(found.labels, found.begins, strict=True)) == [
         (label, start) for label in ("good", "worn") for start in (0, 30, 60)
     ]
-    assert examples[1].id == f"good/a{suffix}:30-70"
-    np.testing.assert_array_equal(examples[1].values[:, 0], signal[30:70])
+    assert found.ids[1] == f"good/a{suffix}:30-70"
+    np.testing.assert_array_equal(found.arrays[1][:, 0], signal[30:70])
 
 
 def test_recordings_at_two_sample_rates_take_the_first(tmp_path):
     save_recording(tmp_path / "a/1.wav", np.zeros(10))
     wavfile.write(tmp_path / "a/2.wav", 16000, np.zeros(10, np.int16))
-    examples, _, _ = read_for_training(tmp_path, Reading())
-    assert [(len(each.values), each.sample_rate) for each in examples] == [(10, 8000), (5, 8000)]
+    found = read(tmp_path)
+    assert (list(map(len, found.arrays)), found.recordings.sample_rate) == ([10, 5], 8000)
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
-from seqserve.io.labelled import Expected, read_for_training, read_recordings
-from seqserve.io.options import Body, Reading
+from seqserve.io.labelled import read_for_training, read_recordings
+from seqserve.io.options import Body, Expected, Reading
 
 ONE_CHANNEL = [("a", [[1.5], [2], [3]]), ("b", [[4], [5.5]])]
 TWO_CHANNELS = [("a", [[1, 10], [2, 20]]), ("b", [[3, 30], [4, 40]])]
@@ -16,8 +16,10 @@ LONG = "id,time,x,y,label\nq,2,2,20,a\nr,1,3,30,b\nq,1,1,10,a\nr,2,4,40,b\n"
 def read(source, expected=None, **reading):
     source = Body(source.encode()) if isinstance(source, str) else source
     if expected is None:
-        examples = read_for_training(source, Reading(**reading, stride=reading.get("window")))[0]
-        return [(each.label, each.values.tolist()) for each in examples]
+        found = read_for_training(source, Reading(**reading, stride=reading.get("window")))
+        return [
+            (label, each.tolist()) for label, each in zip(found.labels, found.arrays, strict=True)
+        ]
     (found,) = read_recordings(source, Reading(**reading), expected)
     spans = zip(found.labels, found.starts, found.stops, strict=True)
     return [(label, found.values[start:stop].tolist()) for label, start, stop in spans]

@@ -14,7 +14,7 @@ from load_tests.accuracy.generated import two_events
 from load_tests.accuracy.trial import points_at_events
 from seqserve import InputError, load
 from seqserve.cli.main import explain
-from seqserve.io.labelled import Example
+from seqserve.io.recordings import Recordings, Sequences, cut_windows
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series_classifier import StretchedPositions
 from seqserve.model_export.training import loop
@@ -54,15 +54,12 @@ def test_a_file_sorted_by_label_gets_a_stratified_split():
 @pytest.mark.parametrize("recordings", [1, 5])
 def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
     rng = np.random.default_rng(0)
-    examples = [
-        Example(rng.normal(size=(40, 1)), label, recording=number, start=start)
-        for number, label in enumerate("ab" * recordings)
-        for start in range(0, 361, 10)
-    ]
-    data = SeriesData("recordings", examples, ("value",), window=40)
+    whole = Recordings.from_grid(rng.normal(size=(2 * recordings, 400, 1)), list("ab" * recordings))
+    windows = cut_windows(whole, 40, 10, labelled=True)
+    data = SeriesData("recordings", windows)
     training, validation = data.split(0.2, seed=0)
     first, second = (
-        {(examples[n].recording, examples[n].start + step) for n in part for step in range(40)}
+        {(windows.sources[n], windows.begins[n] + step) for n in part for step in range(40)}
         for part in (training, validation)
     )
     assert first.isdisjoint(second)
@@ -72,9 +69,9 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
 
 
 def test_statistics_come_from_the_training_part_alone():
-    examples = [Example(np.arange(8.0)[:, None] + n**2, "ab"[n % 2]) for n in range(10)]
-    run = SeriesTrainer(SeriesData("ramps", examples, ("value",)), read_settings())
-    means = np.array([each.values.mean() for each in examples])
+    ramps = Recordings.from_arrays([np.arange(8.0)[:, None] + n**2 for n in range(10)], [*"ab" * 5])
+    run = SeriesTrainer(SeriesData("ramps", Sequences.whole(ramps)), read_settings())
+    means = ramps.values.reshape(10, 8).mean(1)
     assert run.start.contract.mean[0] == pytest.approx(means[run.training].mean())
     assert run.start.contract.mean[0] != pytest.approx(means.mean())
 

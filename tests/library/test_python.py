@@ -61,10 +61,10 @@ def test_arrays_are_read_as_they_are(shapes):
     items = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
     items[0][1] = np.nan
     labels = pd.Series([2.0, 1.0, 2.0], index=[7, 8, 9])
-    examples, _, _ = read_for_training(as_source((items, labels)), Reading())
-    assert [each.label for each in examples] == ["2", "1", "2"]
-    for example, item in zip(examples, items, strict=True):
-        np.testing.assert_array_equal(example.values, item.reshape(len(item), -1))
+    found = read_for_training(as_source((items, labels)), Reading())
+    assert found.labels.tolist() == ["2", "1", "2"]
+    for values, item in zip(found.arrays, items, strict=True):
+        np.testing.assert_array_equal(values, item.reshape(len(item), -1))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_one_series_a_row_with_its_columns_in_any_order(text):
 )
 def test_numbered_steps_are_read_in_the_order_of_time(header, first, tmp_path):
     (file := tmp_path / "a.csv").write_text(f"{header},label\n1.5,2.5,3.5,a\n4,5,6,b\n")
-    assert read_for_training(file, Reading())[0][0].values[:, 0].tolist() == first
+    assert read_for_training(file, Reading()).arrays[0][:, 0].tolist() == first
 
 
 def test_a_rare_spelling_joins_its_class_and_is_reported(tmp_path):
@@ -74,8 +74,8 @@ def test_classes_that_differ_in_case_alone_stay_apart(labels):
 )
 def test_one_label_spelled_two_ways_is_one_class(labels, classes):
     rows = "".join(f"{label},0.5,1.5,2.5\n" for label in labels)
-    examples = read_for_training(Body(f"label,t1,t2,t3\n{rows}".encode()), Reading())[0]
-    assert {each.label for each in examples} == set(classes)
+    found = read_for_training(Body(f"label,t1,t2,t3\n{rows}".encode()), Reading())
+    assert set(found.labels) == set(classes)
 
 
 @pytest.mark.parametrize("header", ["", "sales\n", "Net sales this year\n"])

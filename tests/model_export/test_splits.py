@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqserve.io.labelled import Example
+from seqserve.io.recordings import Recordings, cut_windows
 from seqserve.model_export import train_classifier
 from seqserve.model_export.training.series.data import SeriesData
 from seqserve.model_export.training.splits import (
@@ -109,13 +109,10 @@ def test_a_class_of_one_repeated_item_costs_the_others_no_training_items():
 
 def test_a_copied_recording_stays_with_its_original():
     signals = np.random.default_rng(0).normal(size=(10, 5, 40, 1))
-    examples = [
-        Example(window, "ab"[number % 2], recording=number, start=40 * place)
-        for number, windows in enumerate([*signals, *(2 * signals)])
-        for place, window in enumerate(windows)
-    ]
-    parts = SeriesData("recordings", examples, ("value",), window=40).split(0.2, seed=0)
-    training, validation = ({examples[n].recording % 10 for n in part} for part in parts)
+    whole = Recordings.from_grid(np.r_[signals, 2 * signals].reshape(20, 200, 1), list("ab" * 10))
+    windows = cut_windows(whole, 40, 40, labelled=True)
+    parts = SeriesData("recordings", windows).split(0.2, seed=0)
+    training, validation = (set(windows.sources[part] % 10) for part in parts)
     assert validation and training.isdisjoint(validation)
 
 

@@ -78,7 +78,7 @@ def item_cost(data: SeriesData) -> float:
 
 
 def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
-    items = len(data.examples)
+    items = len(data.sequences)
     small = items < SMALL_SET
     given = settings["training"]
     config = SeriesTraining(

@@ -14,8 +14,9 @@ from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
 from seqserve.encoder.series import Statistics
 from seqserve.evaluate.items import respell
-from seqserve.io.labelled import Example, read_for_training
+from seqserve.io.labelled import read_for_training
 from seqserve.io.options import Reading, Source
+from seqserve.io.recordings import Sequences
 from seqserve.io.table import listed
 from seqserve.runtime.plan import stack
 
@@ -32,33 +33,38 @@ FEWEST_EXAMPLES = 3  # in a class, for `--check`
 
 @dataclass(frozen=True)
 class SeriesData:
-    """Labelled examples in the user's units."""
+    """Labelled sequences in the user's units."""
 
     name: str
-    examples: Sequence[Example]
-    channels: tuple[str, ...]
-    window: int | None = None
+    sequences: Sequences
     columns: Mapping[str, str] = field(default_factory=dict)  # that flags named
     kind: type[Targets] = Classes
 
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return self.sequences.recordings.channels
+
+    @property
+    def window(self) -> int | None:
+        return self.sequences.window
+
     @cached_property
     def targets(self) -> Targets:
-        labels = [str(example.label) for example in self.examples]
-        return self.kind(labels, self.columns.get("label", "value"))
+        return self.kind(self.sequences.labels.tolist(), self.columns.get("label", "value"))
 
     @cached_property
     def lengths(self) -> Array:
-        return np.array([len(example.values) for example in self.examples])
+        return np.asarray(self.sequences.ends - self.sequences.begins)
 
     @cached_property
     def copies(self) -> Array:
         """[items]: a number that an item shares with its copies and near copies."""
-        return group_series([example.values for example in self.examples], self.targets.strata)
+        return group_series(self.sequences.arrays, self.targets.strata)
 
     @cached_property
     def sources(self) -> Array:
         """[items]: each window's recording. Two count as one if most of either's are copies."""
-        recordings = np.array([example.recording for example in self.examples])
+        recordings = self.sequences.sources
         _, firsts, groups = np.unique(self.copies, return_index=True, return_inverse=True)
         pairs = np.column_stack([recordings, recordings[firsts[groups]]])
         pairs, shared = np.unique(pairs, axis=0, return_counts=True)
@@ -69,35 +75,32 @@ class SeriesData:
     @property
     def per_step(self) -> bool:
         """Whether the number to predict changes within a recording."""
-        pairs = {(each.recording, each.label) for each in self.examples}
+        pairs = set(zip(self.sequences.sources.tolist(), self.sequences.labels, strict=True))
         changes = len(pairs) > len({recording for recording, _ in pairs})
         return self.kind is Numbers and self.window is not None and changes
 
-    def item_name(self, index: int) -> str:
-        id = self.examples[index].id
-        return str(index + 1 if id is None else id)
-
     def statistics(self, indices: Array) -> Statistics:
         """Measures each channel's scale on these items alone."""
-        values = [self.examples[index].values for index in indices]
+        values = self.sequences.take(indices).arrays
         counts = sum(np.count_nonzero(~np.isnan(each), axis=0) for each in values)
         means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
         return Statistics.measure([fill_gaps(each, means) for each in values])
 
     def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
         """Scales every item as the graph's own operator does."""
-        values = [scale_item(each.values[:step_limit], statistics) for each in self.examples]
+        values = [scale_item(each[:step_limit], statistics) for each in self.sequences.arrays]
         return ScaledSeries(values, self.targets.values)
 
     def items(self, indices: Array) -> list[object]:
-        return [{"values": self.examples[n].values, "id": self.item_name(n)} for n in indices]
+        arrays, names = self.sequences.arrays, self.sequences.names
+        return [{"values": arrays[n], "id": names[n]} for n in indices]
 
     def split(self, share: float, seed: int) -> tuple[Array, Array]:
         """Gives training and validation indices. No copy, or step of a recording, is in both."""
         strata = self.targets.strata
         if self.window is None:
             return stratified_split(strata, share, seed, self.copies)
-        recordings = np.array([example.recording for example in self.examples])
+        recordings = self.sequences.sources
         numbers, firsts = np.unique(self.sources, return_index=True)
         classes = strata[firsts]
         if self.kind is Numbers:  # one recording may run through the whole range of them
@@ -105,8 +108,7 @@ class SeriesData:
         if np.bincount(classes, minlength=strata.max() + 1).min() >= FEWEST_RECORDINGS:
             held = np.isin(self.sources, numbers[stratified_split(classes, share, seed)[1]])
             return np.flatnonzero(~held), np.flatnonzero(held)
-        starts = np.array([example.start for example in self.examples])
-        return split_by_time(recordings, starts, strata, self.window, share)
+        return split_by_time(recordings, self.sequences.begins, strata, self.window, share)
 
 
 def split_by_time(
@@ -165,38 +167,36 @@ def read_series(
     table: Source, reading: Reading, channels: Sequence[str] = (), kind: type[Targets] = Classes
 ) -> SeriesData:
     """Reads labelled sequences. Those with no value are reported and left out."""
-    examples, names, window = read_for_training(
+    found = read_for_training(
         table, reading, channels, numeric=kind is Numbers, multi_label=kind.multi_label
     )
     name = source_name(table)
-    gaps = np.array([np.isnan(example.values).mean() for example in examples])
+    gaps = np.array([np.isnan(each).mean() for each in found.arrays])
     if len(empty := np.flatnonzero(gaps == 1)):
-        which = listed((examples[index].id or index + 1 for index in empty), 5)
+        which = listed((found.names[index] for index in empty), 5)
         progress.print(f"Leaving out {len(empty):,} sequence(s) with no values: {which}.")
     if holed := np.count_nonzero((gaps > 0) & (gaps < 1)):
         progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")
-    kept = [example for example, gap in zip(examples, gaps, strict=True) if gap < 1]
-    if not kept:
+    if len(empty) == len(found):
         raise InputError(f"No sequence of {name} has both values and a label.")
-    for number, example in enumerate(examples, 1):
-        if (size := np.fmax.reduce(np.abs(example.values), axis=None)) > LARGEST:
+    for item, values in zip(found.names, found.arrays, strict=True):
+        if (size := np.fmax.reduce(np.abs(values), axis=None)) > LARGEST:
             raise InputError(
-                f"Sequence {example.id or number} of {name}: a value has size {size:g}. "
-                f"The limit is {LARGEST:g}."
+                f"Sequence {item} of {name}: a value has size {size:g}. The limit is {LARGEST:g}."
             )
     columns = reading.model_dump(include={"label", "id", "time"}, exclude_none=True)
-    return SeriesData(name, kept, names, window, columns, kind)
+    return SeriesData(name, found.take(gaps < 1), columns, kind)
 
 
-def check_data(data: SeriesData, test: Sequence[Example]) -> list[Finding]:
-    def item(name: str, example: Example, label: str | None) -> Item:
-        return Item(name, hash(example.values.tobytes()), label)
+def check_data(data: SeriesData, test: Sequences | None) -> list[Finding]:
+    def list_items(found: Sequences, prefix: str = "") -> list[Item]:
+        labels = respell(found.labels.tolist(), data.targets.names)
+        columns = zip(found.names, found.arrays, labels, strict=True)
+        return [Item(prefix + name, hash(each.tobytes()), label) for name, each, label in columns]
 
-    items = [item(data.item_name(n), each, each.label) for n, each in enumerate(data.examples)]
-    labels = respell([str(each.label) for each in test], data.targets.names)
-    tested = [item(f"test {each.id or n + 1}", each, labels[n]) for n, each in enumerate(test)]
-    low = np.fmin.reduce([np.fmin.reduce(example.values) for example in data.examples])
-    high = np.fmax.reduce([np.fmax.reduce(example.values) for example in data.examples])
+    items, tested = list_items(data.sequences), list_items(test, "test ") if test else []
+    low = np.fmin.reduce(list(map(np.fmin.reduce, data.sequences.arrays)))
+    high = np.fmax.reduce(list(map(np.fmax.reduce, data.sequences.arrays)))
     constant = (data.channels[index] for index in np.flatnonzero(~(low < high)))
     findings = [
         *check_duplicates({"training": items, "test": tested}),

@@ -14,9 +14,9 @@ from seqserve.core.resampling import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.contract import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
-from seqserve.io.labelled import read_examples
-from seqserve.io.labelled.recordings import default_channels
+from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading, Source
+from seqserve.io.recordings import default_channels
 from seqserve.io.table import listed
 from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle
@@ -58,7 +58,7 @@ def open_base(base: str) -> Bundle:
 
 
 def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig) -> SeriesContract:
-    example = fill_gaps(data.examples[0].values, statistics.mean)
+    example = fill_gaps(data.sequences.arrays[0], statistics.mean)
     return SeriesContract(
         **statistics.model_dump(),
         labels=data.targets.names,
@@ -71,7 +71,7 @@ def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig
         window=data.window,
         per_step=data.per_step,
         columns=dict(data.columns),
-        sample_rate=data.examples[0].sample_rate,
+        sample_rate=data.sequences.recordings.sample_rate,
         example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
     )
 
@@ -151,8 +151,8 @@ class SeriesTrainer(Trainer):
         cut = np.count_nonzero(data.lengths > limit)
         classes = f" and {len(data.targets.names)} classes" if data.kind is Classes else ""
         lines = [
-            f"{len(data.examples):,} {'windows' if data.window else 'sequences'} of {steps} steps, "
-            f"{len(data.channels)} channel(s){classes}; "
+            f"{len(data.sequences):,} {'windows' if data.window else 'sequences'} "
+            f"of {steps} steps, {len(data.channels)} channel(s){classes}; "
             f"{len(self.validation):,} are held out for validation."
         ]
         if data.channels != default_channels(len(data.channels)):
@@ -174,7 +174,7 @@ class SeriesTrainer(Trainer):
         calibration.report(targets)
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
-            indices = np.arange(len(self.data.examples))
+            indices = np.arange(len(self.data.sequences))
             log.extend(self.fit_encoder(indices, indices[:0], out, epochs=config.epochs - epochs))
             if bank:
                 bank.fit(indices)
@@ -224,12 +224,12 @@ class SeriesTrainer(Trainer):
         return bank, weights, np.stack(parts, -1) @ weights / weights[0]
 
     def learned_items(self) -> list[object]:
-        return [example.item() for example in self.data.examples]
+        return self.data.items(np.arange(len(self.data.sequences)))
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
-        examples = (
-            read_examples(*test, SeriesInput(self.start.contract, CLASSIFY).expected())
+        tested = (
+            read_labelled(*test, SeriesInput(self.start.contract, CLASSIFY).expected())
             if test
-            else []
+            else None
         )
-        return check_data(self.data, examples)
+        return check_data(self.data, tested)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -16,15 +16,12 @@ from ..core.panel import Panel, padded
 from ..core.record import Record
 from ..core.resampling import fill_gaps, resample_ranges
 from ..core.times import Times
-from ..io.options import WINDOWS_A_STEP, Reading, Source
+from ..io.options import WINDOWS_A_STEP, Expected, Reading, Source
 from ..io.sequences import parse_sequences, select_channels
 from ..task import Facts, Signature, list_names, make_wave
 from .contract import EncoderContract
 from .input import Encoded, Input, Occlusion
 from .windows import Cuts, Segment, WindowOptions, cut_windows
-
-if TYPE_CHECKING:
-    from ..io.labelled import Expected
 
 STEPS_PER_TOKEN = 4  # the stem's work on this many steps costs about as much as one token
 EXPLAINED_SPANS = 32
@@ -173,9 +170,7 @@ class SeriesInput(Input):
             probes.append(plain_values(np.add(contract.mean, contract.amplitude * waves)))
         return probes
 
-    def expected(self) -> "Expected":
-        from ..io.labelled import Expected  # Arrow loads only when a table is read
-
+    def expected(self) -> Expected:
         contract = self.contract
         return Expected(
             channels=contract.channels,
@@ -191,13 +186,13 @@ class SeriesInput(Input):
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
         """Reads each window as an item, or with `segments` each whole recording."""
-        from ..io.labelled import read_for_model
+        from ..io.labelled import read_for_model  # Arrow loads only when a table is read
 
         if reading.segments or (self.contract.per_step and not (reading.window or reading.stride)):
             yield from self.read_whole(source, reading)
             return
         cut = bool(reading.window or self.contract.window)
-        for panel, _ in read_for_model(source, reading, self.expected(), labelled=False):
+        for panel in read_for_model(source, reading, self.expected()):
             yield Inputs(panel.roster, [Signals.of(panel, are_windows=cut)])
 
     def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:

@@ -61,16 +61,12 @@ def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
 
 
 def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
-    from ..io.labelled import read_for_model
+    from ..io.labelled import read_labelled
 
-    items: list[object] = []
-    labels: list[str] = []
     expected = cast(SeriesInput, task).expected()
-    for panel, given in read_for_model(source, reading, expected, labelled=True):
-        each_series = enumerate(np.split(panel.values, panel.stops[:-1]))
-        items += ({"values": values, "id": panel.id(index)} for index, values in each_series)
-        labels += given or ()
-    return LabelledItems(items, labels)
+    found = read_labelled(source, reading, expected)
+    items = [{"values": each, "id": id} for each, id in zip(found.arrays, found.ids, strict=True)]
+    return LabelledItems(items, found.labels.tolist())
 
 
 def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:

@@ -1,7 +1,7 @@
 """Several labels for an item: joined in one cell, as a list, or in a 0/1 column each."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +9,8 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.errors import InputError
 from .arrow import is_nested, texts_at
-from .cells import keys, label_text, loose, strings
-from .roles import SEQUENCE_LABELS, TEXT_LABELS, Names, known_columns, role_columns
-from .table import Table, listed
+from .cells import keys, label_text, loose
+from .table import Table
 
 # A set travels through the readers as one cell, with this after each label. A name may then hold a
 # comma, and the empty set is not an empty cell.
@@ -27,7 +26,7 @@ def join_labels(names: Iterable[str]) -> str:
 
 
 def split_labels(cell: str) -> list[str]:
-    """The labels of `a;b`, of `['a', 'b']` as pandas saves a list, or of `join_labels`."""
+    """Lists the labels of `a;b`, of `['a', 'b']` as pandas saves a list, or of `join_labels`."""
     if cell.endswith(END):
         parts = cell.split(END)
     elif cell.startswith("[") and cell.endswith("]"):
@@ -37,8 +36,8 @@ def split_labels(cell: str) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, parts))))
 
 
-def ticks(table: Table, name: str) -> Array | None:
-    """bool [rows] for a column of 0 and 1, or of true and false. None for any other column."""
+def read_ticks(table: Table, name: str) -> Array | None:
+    """Reads a column of 0 and 1, or of true and false, as bool [rows]. None for any other."""
     if is_nested(table[name]) or len(table[name][:50].unique()) > len(TICKS):
         return None
     codes, cells = keys(table, [name])
@@ -47,43 +46,12 @@ def ticks(table: Table, name: str) -> Array | None:
     return None if None in found else np.array(found, bool)[codes]
 
 
-def label_columns(
-    table: Table, flag: str | None, taken: Collection[str | None], known: Sequence[str]
-) -> Names:
-    """Those that --label names; else a model's labels; else a usual name; else all 0/1 columns."""
-    free = table.select(name for name in table.names if name not in taken)
-    if flag:
-        return role_columns(table, flag)
-    if table.header and len(found := known_columns(free, known)) > 1:
-        return found
-    if found := role_columns(free, None, usual=(*TEXT_LABELS[:-1], *SEQUENCE_LABELS, "tags")):
-        return found
-    found = tuple(name for name in free.names if table.header and ticks(table, name) is not None)
-    if len(found) > 1:
-        return found
-    joined = [
-        name
-        for name in free.names
-        if name != "values"
-        and (is_nested(table[name]) or any(map(SEPARATORS.search, strings(table[name][:2000]))))
-    ]
-    if len(found := tuple(joined or free.names)) != 1:
-        raise InputError(
-            f"It is unclear which of {listed(free.names)} holds the labels. Name it with --label, "
-            "or name a 0/1 column for each label, as in --label a,b,c."
-        )
-    return found
-
-
-def with_label_sets(
-    table: Table, flag: str | None, taken: Collection[str | None] = (), known: Sequence[str] = ()
-) -> tuple[Table, Names]:
-    """The table with all labels in the first of its label columns, and those columns' names."""
-    names = label_columns(table, flag, taken, known)
+def join_label_columns(table: Table, names: Sequence[str]) -> Table:
+    """Moves all of each row's labels into the first of these columns, and drops the others."""
     if len(names) > 1:
         grid = np.empty((len(table), len(names)), bool)
         for place, name in enumerate(names):
-            if (ticked := ticks(table, name)) is None:
+            if (ticked := read_ticks(table, name)) is None:
                 raise InputError(f"The label column {name!r} holds more than 0 and 1. Correct it.")
             grid[:, place] = ticked
         patterns, codes = np.unique(grid, axis=0, return_inverse=True)
@@ -95,6 +63,4 @@ def with_label_sets(
         codes, cells = keys(table, names)
         sets = [split_labels("" if cell is None else label_text(cell)) for cell in cells]
     kept = {name: column for name, column in table.columns.items() if name not in names[1:]}
-    return replace(
-        table, columns=kept | {names[0]: texts_at(list(map(join_labels, sets)), codes)}
-    ), names
+    return replace(table, columns=kept | {names[0]: texts_at(list(map(join_labels, sets)), codes)})

@@ -1,6 +1,7 @@
 """Where a table comes from, and what a user may say about how to read it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
@@ -115,3 +116,21 @@ class Reading(Stepping):
     sample_rate: PositiveFloat | None = option(
         "Steps a second. Recordings are resampled to the rate of the training data.", "HZ"
     )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Expected:
+    """What is known of labelled sequences beforehand. It settles what a file leaves open."""
+
+    labelled: bool = True
+    numeric: bool = False  # the labels are numbers to predict, and not classes
+    multi_label: bool = False  # an item has any number of labels
+    channels: tuple[str, ...] = ()  # this and the next six come from a model
+    labels: tuple[str, ...] = ()
+    steps: int | None = None  # where all of its training items had one length
+    columns: Mapping[str, str] = field(default_factory=dict)  # --label, --id and --time in training
+    window: int | None = None
+    sample_rate: float | None = None
+    per_step: bool = False  # a number to predict changes at each step
+    encoding: str | None = None
+    on_note: Callable[[str], object] = lambda note: None  # hears how the file was understood

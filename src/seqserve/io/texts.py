@@ -11,30 +11,26 @@ import numpy as np
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Roster, Texts
-from .arrow import is_text
 from .cells import labels, row_ids, strings, unify
 from .formats.delimited import COMMENT
 from .formats.header import SAMPLE_ROWS, TITLE_ROWS
 from .formats.reading import TABLE_SUFFIXES, holds_parts, read_pieces, read_table
 from .formats.streams import find_format, format_suffix, open_text
-from .label_sets import join_labels, split_labels, with_label_sets
-from .numbers import holds_numbers, is_empty
+from .label_sets import join_label_columns, join_labels, split_labels
+from .numbers import holds_numbers
 from .options import Body, Reading, Source
 from .passthrough import carried_names, carry
 from .roles import (
-    TEXT_IDS,
-    TEXT_LABELS,
+    PROSE_LENGTH,
     TEXT_PAIRS,
     TEXTS,
-    Names,
-    known_columns,
-    other_columns,
-    own_id,
-    role_columns,
+    find_label_sets,
+    find_prose,
+    find_text_label,
+    find_text_roles,
 )
 from .table import Remarks, Table, listed, simple
 
-PROSE_LENGTH = 12  # mean characters, for a column with no telling name
 PIECE_TEXTS = 4096
 HEADER_LENGTH = 500  # characters of a line that show whether it holds names
 SEPARATOR = re.compile(r"\t|[,;|](?=\S)|[,;|]$")  # in a sentence, a space follows
@@ -45,38 +41,11 @@ TEXT_NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class TextColumns:
-    text: str
-    pair: str | None
-    id: Names
-
-    def describe(self, remarks: Remarks) -> str:
-        roles = {"text": [self.text], "pair": [self.pair] if self.pair else [], "id": self.id}
-        parts = (f"{role}: {listed(names)}" for role, names in roles.items() if names)
-        return f"Layout: {'; '.join([*parts, *remarks.describe()])}."
-
-
-@dataclass(frozen=True)
 class LabelledTexts:
     items: list[dict[str, str]]
     labels: list[str]
     notes: list[str]  # the columns chosen, and the rows left out
     rows: Sequence[int] = ()  # each item's number in the file
-
-
-def prose_columns(table: Table) -> list[str]:
-    """Columns of varied words, unlike numbers, dates, ids and labels."""
-    found = []
-    sample = table.select(name for name in table.names[:50] if is_text(table[name]))
-    sample = sample.take(np.arange(0, len(table), max(1, len(table) // 200)))
-    for name, column in sample.columns.items():
-        cells = [cell[:200] for cell in strings(column) if cell]
-        letters, size = sum(map(str.isalpha, "".join(cells))), sum(map(len, cells))
-        worded = sum(" " in cell or not cell.isascii() for cell in cells) > len(cells) / 2
-        varied = len(set(cells)) > len(cells) / 2 or size > PROSE_LENGTH * 2 * len(cells)
-        if worded and varied and letters > size / 2:
-            found.append(name)
-    return found
 
 
 def holds_text(source: Source, reading: Reading) -> bool:
@@ -93,54 +62,7 @@ def holds_text(source: Source, reading: Reading) -> bool:
         return True
     # Recordings may carry a description, beside many more columns of numbers.
     numeric = sum(holds_numbers(table[name]) for name in table.names[:50])
-    return bool(prose_columns(table)) and numeric <= 3
-
-
-def choose_columns(table: Table, reading: Reading, *, labelled: bool = False) -> TextColumns:
-    id = role_columns(table, reading.id, usual=TEXT_IDS)
-    named_columns = filter(None, (reading.text, reading.pair, reading.label))
-    id = id or own_id(table, map(table.match, named_columns), labelled=labelled)
-    pair = reading.pair and table.find(reading.pair)
-    if reading.text:
-        return TextColumns(table.find(reading.text), pair, id)
-    for names in TEXT_PAIRS:
-        if found := known_columns(table, names):
-            return TextColumns(found[0], pair or found[1], id)
-    if named := table.match(*TEXTS):
-        return TextColumns(named, pair, id)
-    others = other_columns(table, (pair, *id, *role_columns(table, reading.label)))
-    prose = [name for name in prose_columns(table) if name in others]
-    if not prose and len(others) == 1:
-        column = table[others[0]]
-        if simple(others[0]) in TEXT_LABELS or (holds_numbers(column) and not is_empty(column)):
-            raise InputError(
-                f"None of {listed(table.names)} seems to hold texts. Add the column of texts, "
-                "or name it with --text."
-            )
-        prose = others
-    if len(prose) != 1:
-        raise InputError(
-            f"It is unclear which of {listed(prose or table.names)} holds the texts. "
-            "Name it with --text, and the second sentence of a pair with --pair."
-            + table.remarks.explain()
-        )
-    return TextColumns(prose[0], pair, id)
-
-
-def choose_label(table: Table, reading: Reading, columns: TextColumns) -> Names:
-    if reading.label:
-        return role_columns(table, reading.label)
-    others = table.select(other_columns(table, (columns.text, columns.pair, *columns.id)))
-    found = (
-        tuple(others.names)
-        if len(others.names) == 1
-        else role_columns(others, None, usual=TEXT_LABELS)
-    )
-    if not found:
-        raise InputError(
-            f"It is unclear which of {listed(table.names)} holds the labels. Name it with --label."
-        )
-    return found
+    return bool(find_prose(table)) and numeric <= 3
 
 
 def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
@@ -222,21 +144,21 @@ def read_lines(source: Path | Body, encoding: str | None) -> Iterator[TextPiece]
 def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
     columns = names = None
     for table in read_pieces(source, reading):
-        columns = columns or choose_columns(table, reading)
+        columns = columns or find_text_roles(table, reading)
         names = names or carried_names(table, reading, columns.id)
-        check_header(table, columns.text, reading)
+        check_header(table, columns.text[0], reading)
         is_lone = len(table.columns) == 1 and isinstance(source, Path | Body)
-        if is_lone and table.header and not reading.text and simple(columns.text) not in TEXTS:
-            message = f"The first row, {listed([columns.text])}, was read as a header."
+        if is_lone and table.header and not reading.text and simple(columns.text[0]) not in TEXTS:
+            message = f"The first row, {listed(columns.text)}, was read as a header."
             table.remarks.warn("header", f"{message} If it is a text, put `text` above it.")
         table.remarks.choices.pop("decimal mark", None)
-        layout = columns.describe(table.remarks)
+        layout = f"Layout: {'; '.join([columns.describe(), *table.remarks.describe()])}."
         for start in range(0, len(table), PIECE_TEXTS):
             piece = table.take(slice(start, start + PIECE_TEXTS))
-            pairs = strings(piece[columns.pair]) if columns.pair else None
+            pairs = strings(piece[columns.pair[0]]) if columns.pair else None
             ids = row_ids(piece, columns.id).tolist() if columns.id else None
             roster = Roster(len(piece), ids, layout=layout, carried=carry(piece, names))
-            yield strings(piece[columns.text]), pairs, roster, table.remarks
+            yield strings(piece[columns.text[0]]), pairs, roster, table.remarks
 
 
 def strip_lines(file: Iterable[str]) -> Iterator[str]:
@@ -262,22 +184,23 @@ def read_labelled_texts(
     """With `multi_label`, each label is a joined set. `known` are a model's labels."""
     for header in (None, False):
         table = read_table(source, reading, header=header)
-        columns = choose_columns(table, reading, labelled=True)
+        columns = find_text_roles(table, reading, labelled=True)
         if multi_label:
-            taken = (columns.text, columns.pair, *columns.id)
-            table, label = with_label_sets(table, reading.label, taken, known)
+            taken = (*columns.text, *columns.pair, *columns.id)
+            label = find_label_sets(table, reading.label, taken, known)
+            table = join_label_columns(table, label)
         else:
-            label = choose_label(table, reading, columns)
+            label = find_text_label(table, reading, columns)
         given = labels(table, label[:1] if multi_label else label).tolist()
         first = join_labels(split_labels(label[0])) if multi_label else label[0]
         if not table.header or reading.label or len(label) > 1 or first not in given:
             break  # otherwise that "header" is the first example
-    paired = f", paired with {columns.pair!r}" if columns.pair else ""
-    notes = [f"Texts are in {columns.text!r}{paired}, and labels in {listed(label)}."]
+    paired = f", paired with {columns.pair[0]!r}" if columns.pair else ""
+    notes = [f"Texts are in {columns.text[0]!r}{paired}, and labels in {listed(label)}."]
     notes += table.remarks.sentences()
-    cells = {"text": strings(table[columns.text])}
+    cells = {"text": strings(table[columns.text[0]])}
     if columns.pair:
-        cells["pair"] = strings(table[columns.pair])
+        cells["pair"] = strings(table[columns.pair[0]])
     if columns.id:
         cells["id"] = row_ids(table, columns.id).tolist()
     items = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]

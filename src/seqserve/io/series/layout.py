@@ -20,6 +20,7 @@ from ..roles import (
     NUMBERED,
     SERIES_IDS,
     Names,
+    find_series_id,
     in_step_order,
     is_counter,
     other_columns,
@@ -36,7 +37,6 @@ from ..times.finding import (
     looks_like_date,
     with_clock,
 )
-from .ids import find_id
 from .tidying import drop_empty_series, tidy_pieces
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
@@ -270,17 +270,17 @@ def find_series(table: Table, time: Names, taken: Names) -> Names:
     """The columns that name the series, with those of a folder that its first rows cannot show."""
     keys = [name for name, count in table.partitions.items() if count > 1]
     if keys == [FILE_COLUMN]:  # the files are series if they share their times, and else periods
-        ids = find_id(table.select(other_columns(table, keys)), time, taken)
+        ids = find_series_id(table.select(other_columns(table, keys)), time, taken)
         if time and count_distinct(table, *ids, *time) > 0.8 * len(table):
             return ids
-        named = tuple(dict.fromkeys((*keys, *(ids or find_id(table, time, taken)))))
+        named = tuple(dict.fromkeys((*keys, *(ids or find_series_id(table, time, taken)))))
         return named if not time or is_unique(table, *named, *time) else ids
     unrelated = [
         name
         for name in keys
         if time_part(name) or BUCKET.fullmatch(simple(name)) or holds_dates(name, table[name])
     ]
-    ids = find_id(table.select(other_columns(table, {*unrelated} - {*time})), time, taken)
+    ids = find_series_id(table.select(other_columns(table, {*unrelated} - {*time})), time, taken)
     hidden = [
         name
         for name in keys

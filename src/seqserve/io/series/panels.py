@@ -24,10 +24,9 @@ from ..numbers import first_cells, noting, numbers, raise_first
 from ..options import Reading, Source
 from ..passthrough import CarriedNames, carried_names, carry, newest_rows
 from ..roles import known_columns
-from ..table import Table, join_tables, listed
+from ..table import Table, join_tables, listed, simple
 from ..times.columns import header_times
 from ..times.series import read_series_times
-from .ids import refuse_respelled
 from .layout import Layout, open_series
 
 
@@ -392,3 +391,27 @@ def on_one_grid(panel: Panel, reading: Reading, frequency: Frequency | None) -> 
             "with --frequency."
         )
     return panel
+
+
+def refuse_respelled(panel: Panel) -> Panel:
+    """Refuses two ids that look like one series spelled in two ways: they share no time."""
+    named, times = panel.roster.ids, panel.times
+    if not named or times is None or not isinstance(named[0], str):
+        return panel
+    ids = named if len(named) == len(panel) else [named[place] for place in panel.places]
+    keys = simple("\0".join(map(str, ids)) + "\0").replace(".\0", "\0").split("\0")[:-1]
+    if len(set(keys)) == len(keys) or len(keys) != len(ids):
+        return panel
+    first: dict[str, int] = {}
+    twins: dict[int, int] = {}
+    for index, key in enumerate(keys):
+        if (other := first.setdefault(key, index)) != index:
+            own, theirs = (times.instants[slice(*panel.offsets[n : n + 2])] for n in (index, other))
+            if not np.isin(own, theirs).any():
+                twins |= {index: other, other: index}
+    return panel.refuse(
+        np.isin(np.arange(len(panel)), list(twins)),
+        lambda n: (
+            f"the ids {ids[n]!r} and {ids[twins[n]]!r} look like one series. Spell them alike."
+        ),
+    )
