@@ -16,7 +16,7 @@ from .encoder.text import TextInput
 from .forecaster.chronos import ChronosTask
 from .forecaster.task import FORECAST
 from .forecaster.trained import TrainedTask
-from .runtime.bundle import Bundle, unreadable
+from .runtime.bundle import Bundle, unreadable_error
 from .task import Contract, Facts, Route, Signature, Task
 
 
@@ -64,7 +64,7 @@ def open_contract(bundle: Bundle) -> Contract:
     try:
         return kind_of(bundle).task.Contract.model_validate(bundle.manifest.contract)
     except ValidationError as error:
-        raise unreadable(bundle.folder, describe_invalid(error)) from error
+        raise unreadable_error(bundle.folder, describe_invalid(error)) from error
 
 
 def open_task(bundle: Bundle) -> Task:

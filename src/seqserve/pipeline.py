@@ -34,7 +34,7 @@ class Pipeline:
 
     @property
     def main_route(self) -> Route:
-        """The one that `predict` and `evaluate` take."""
+        """The route that `predict` and `evaluate` take."""
         return self.routes[self.task.route]
 
     def route(self, name: str) -> Route:
@@ -55,7 +55,7 @@ class Pipeline:
         return plan
 
     def finish(self, plan: Plan[Answers], options: Options) -> Answers:
-        """The answers of a plan that has run. An item may still fail, if its answer overflows."""
+        """Takes the answers of a finished plan. An item may still fail, if its answer overflows."""
         answers = plan.result()
         if options.on_error == "fail":
             answers.roster.raise_first(SKIP_ADVICE)
@@ -72,7 +72,7 @@ class Pipeline:
     def answer_pieces(
         self, route: Route, pieces: Iterable[Inputs[Any]], options: Options, totals: bool = False
     ) -> Iterator[Answers]:
-        """With `totals`, a last piece adds them up."""
+        """Answers each piece of inputs in turn. With `totals`, a last piece adds them up."""
 
         def answer_each(options: Options) -> Iterator[Answers]:
             for inputs in pieces:

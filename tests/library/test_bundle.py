@@ -17,10 +17,11 @@ def model(text_bundle, tmp_path):
 def test_the_newest_version_is_the_highest_number(model):
     for name in ("9", "10", "notes"):
         shutil.copytree(model / "1", model / name)
-    assert open_bundle(model).version == "10"
-    assert open_bundle(model, "9").version == open_bundle(model / "9").version == "9"
+    assert seqserve.load(model).bundle.version == "10"
+    assert seqserve.load(model, version=9).bundle.version == "9"
+    assert seqserve.load(model / "9").bundle.version == "9"
     with pytest.raises(InputError, match=r"It has 1, 9, 10\."):
-        open_bundle(model, "2")
+        seqserve.load(model, version=2)
 
 
 @pytest.mark.parametrize("name", ["cpu-int8.onnx", "cpu-int8.weights", "tokenizer.json"])

@@ -2,13 +2,11 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.kinds import describe_signature
 from seqserve.runtime.bundle import RELEASES, Canary, open_bundle, publish, read_releases, staging
 from seqserve.served import choose_versions, goes_to_canary
 from seqserve.task import Signature
@@ -52,11 +50,6 @@ ANY = replace(LONE, channels=None)
 def test_what_counts_as_a_change_of_the_inputs(old, new, said):
     found = new.change_from(old)
     assert found is None if said is None else said in found
-
-
-def test_every_kind_says_what_it_takes_and_gives():
-    for folder in (Path(__file__).parents[1] / "released").glob("format-*/*"):
-        assert {"takes", "gives"} <= describe_signature(open_bundle(folder)).keys()
 
 
 def test_only_versions_that_take_the_same_requests_go_live_by_themselves(

@@ -47,7 +47,9 @@ def test_the_interface_matches_the_stored_copy():
     for name in COMMANDS:
         command = typer.main.get_command(build_app(name)).commands[name]
         found |= describe_command(f"seqserve {name}", command)
-    public = [seqserve.load, seqserve.Model.classify, seqserve.Model.forecast]
+    methods = "classify regress embed forecast anomalies predict plot evaluate backtest ask"
+    public = [seqserve.load, seqserve.compare, seqserve.promote, seqserve.rollback]
+    public += [getattr(seqserve.Model, name) for name in methods.split()]
     public += [getattr(model_export, name) for name in model_export.__all__]
     found |= {each.__qualname__: describe_function(each) for each in public}
     found["seqserve"] = seqserve.__all__

@@ -1,13 +1,17 @@
 """The items of one request, or of one piece of a file, held as columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, ClassVar, Generic, Self, TypeVar
+from uuid import UUID
 
 import numpy as np
 
 from .arrays import Array
-from .errors import InputError, brief
+from .errors import InputError, brief, stop_if_abandoned
+
+MAX_ID_NUMBER = 10**40  # a UUID as a number has 39 digits
 
 Id = str | int | None
 Message = str | Callable[[int], str]  # the same for every item, or made from an item's index
@@ -122,3 +126,33 @@ class Inputs(Generic[Group]):
 
     roster: Roster
     groups: Sequence[Group]
+
+
+Parsed = TypeVar("Parsed")
+
+
+def parse_items(
+    items: Sequence[object], roster: Roster, parse: Callable[[object], Parsed]
+) -> Iterator[tuple[int, Parsed]]:
+    """Yields the place and the result of each item that `parse` accepts. Notes ids and errors."""
+    ids: list[Id] = [None] * len(items)
+    for place, item in enumerate(items):
+        stop_if_abandoned()  # an image takes long to decode
+        try:
+            if type(item) is not list and isinstance(item, dict | Mapping) and "id" in item:
+                ids[place] = parse_id(item["id"])
+                roster.ids = ids
+            parsed = parse(item)
+        except InputError as error:
+            roster.refuse(place, str(error))
+        else:
+            yield place, parsed
+
+
+def parse_id(given: object) -> Id:
+    given = given.item() if isinstance(given, np.generic) else given
+    if isinstance(given, UUID | Decimal):
+        return str(given)
+    if given is None or type(given) is str or (type(given) is int and abs(given) < MAX_ID_NUMBER):
+        return given
+    raise InputError(f"`id` is {brief(given)}. It takes a string or a whole number.")

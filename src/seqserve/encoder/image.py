@@ -10,9 +10,8 @@ from pydantic import Field, PositiveInt
 
 from ..core.arrays import Array
 from ..core.errors import InputError
-from ..core.items import Inputs, Items, Roster
+from ..core.items import Inputs, Items, Roster, parse_items
 from ..io.options import Reading, Source
-from ..io.request_items import parse_items
 from ..task import Facts
 from .contract import EncoderContract
 from .input import Encoded, Input

@@ -10,9 +10,8 @@ import numpy as np
 from pydantic import PositiveInt
 
 from ..core.errors import InputError, brief
-from ..core.items import Inputs, Roster, Texts
+from ..core.items import Inputs, Roster, Texts, parse_items
 from ..io.options import Reading, Source
-from ..io.request_items import parse_items
 from ..task import Facts, Route
 from .contract import EncoderContract
 from .input import Encoded, Input

@@ -31,7 +31,7 @@ class Covariate(Record):
     codes: tuple[float, ...] = ()  # values of a number that are also read as categories
 
     def numbers(self, cells: Array) -> Floats:
-        """Numbers as they are. A category is its place, and a missing or unknown one is -1."""
+        """Turns cells into numbers. A category is its place, and a missing or unknown one is -1."""
         if self.categories is None:
             return cells
         places = {name: place for place, name in enumerate(self.categories)}
@@ -120,7 +120,7 @@ RANGE_MARGIN = 0.05  # of a covariate's training range, by which a value may pas
 
 
 def warn_of_cells(windows: Windows, covariate: Covariate, cells: Array, column: Array) -> None:
-    """`cells` is [windows, steps], and `column` the covariate's history in the panel."""
+    """Warns of values unlike training's in `cells`, [windows, steps], or its history `column`."""
     if covariate.categories is None:
         warn_of_range(windows, covariate, cells)
     else:

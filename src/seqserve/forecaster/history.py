@@ -66,7 +66,7 @@ def is_code(values: Floats) -> Array:
 
 
 def mask_codes(windows: Windows, column: Floats) -> Floats:
-    """A copy with NaN for the codes that lie far from a window's other values, if there are any."""
+    """Puts NaN, in a copy, for any codes that lie far from a window's other values."""
     starts, stops = windows.starts, windows.origins
     extremes = (  # such a code is a window's least or largest value, which is quick to check
         reduce_ranges(how, column, starts, stops, np.nan)
@@ -211,7 +211,7 @@ def percent_channels(names: tuple[str, ...], signed: tuple[str, ...]) -> Array:
 
 
 def warn_of_newest(windows: Windows, doubted: Array) -> None:
-    """`doubted` is bool [windows, channels]."""
+    """Warns of the newest values that `doubted`, bool [windows, channels], marks."""
     panel = windows.panel
 
     def describe(index: int) -> str:

@@ -16,8 +16,8 @@ Levels = tuple[float, ...]
 
 
 def interpolate_levels(values: Floats, own: Levels, asked: Levels) -> Floats:
-    """A line for each of the model's own levels -> a line for each asked level."""
-    below, above, share = neighbours(asked, own)
+    """Turns a line for each of the model's own levels into one for each asked level."""
+    below, above, share = find_neighbours(asked, own)
     low = values.take(below, axis=1)
     if share is None:
         return low
@@ -27,8 +27,8 @@ def interpolate_levels(values: Floats, own: Levels, asked: Levels) -> Floats:
 
 
 @lru_cache(maxsize=256)
-def neighbours(asked: Levels, own: Levels) -> tuple[Array, Array, Floats | None]:
-    """The model's levels on each side of those asked for, and how far between them each lies."""
+def find_neighbours(asked: Levels, own: Levels) -> tuple[Array, Array, Floats | None]:
+    """Finds the own levels on each side of those asked for, and how far between each lies."""
     places = np.interp(asked, own, np.arange(len(own)))
     below = places.astype(np.intp)
     share = (places - below)[:, None, None]
@@ -47,12 +47,12 @@ def normal_scores(levels: Levels) -> Floats:
 
 
 def sum_in_order(values: Floats, axis: int) -> Floats:
-    """Keeps the axis. The order of `np.sum`, and so its last bit, depends on the batch's shape."""
+    """Sums along an axis, and keeps it. The last bit of `np.sum` depends on the batch's shape."""
     return values.cumsum(axis).take([-1], axis)
 
 
 def moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
-    """Two lines: the mean, which is the quantiles' average unless given, and the deviation."""
+    """Gives two lines: the mean (the quantiles' average, unless given) and the deviation."""
     mass = level_mass(np.array(levels))[:, None, None]
     median = interpolate_levels(quantiles, levels, (0.5,))
     distances = quantiles - median
@@ -85,7 +85,7 @@ def pool_errors(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> 
 
 
 def sum_over_horizon(lines: Floats, levels: Levels, positive: Array) -> Floats:
-    """Quantiles, mean and deviation at each step -> those of the sum over the steps, as one step.
+    """Turns each step's quantiles, mean and deviation into those of their sum, as one step.
 
     A band that grows shows errors that persist, and so cancel less.
     """

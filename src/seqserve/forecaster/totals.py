@@ -67,8 +67,8 @@ def add_totals(
             yield last
 
 
-def totals_of(id: str) -> list[str]:
-    """The names of the totals in which a series counts."""
+def list_totals(id: str) -> list[str]:
+    """Names the totals in which a series counts."""
     *levels, _ = id.split("/")
     return ["/".join([*levels[:depth], TOTAL]) for depth in range(len(levels) + 1)]
 
@@ -190,7 +190,7 @@ class Totals:
         self.histories.append(newest_values(windows))
         if carried := windows.roster.carried:
             placed = zip(ids, windows.places, strict=True)
-            members = {name: place for id, place in placed for name in totals_of(id)}
+            members = {name: place for id, place in placed for name in list_totals(id)}
             for name in members.keys() - self.id_parts.keys():
                 self.id_parts[name] = [p[members[name]].as_py() for p in carried.id_parts.values()]
 
@@ -215,7 +215,7 @@ class Totals:
             cases, times, *parts = (np.load(self.file) for _ in range(6))
             members: dict[tuple[int, str], list[int]] = {}
             for index in np.flatnonzero(counted[first : first + len(numbers)]).tolist():
-                for name in totals_of(self.ids[first + index]):
+                for name in list_totals(self.ids[first + index]):
                     members.setdefault((cases[index], name), []).append(index)
             for (case, name), indices in members.items():
                 yield times[case], name, Sum(*(each[indices].sum(0) for each in parts))
@@ -254,7 +254,7 @@ class Totals:
         names = sorted(totals.keys() - set(left_out), key=lambda name: (-name.count("/"), name))
         if not names:
             return None
-        roster = Roster(len(names), names, carried=self.carried(names))
+        roster = Roster(len(names), names, carried=self.keep_id_parts(names))
         places = np.arange(len(names))
         windows = replace(self.latest.take(0 * places), roster=roster, places=places)
         message = (
@@ -263,13 +263,13 @@ class Totals:
         )
         windows.warn("partial total", np.array([name in partial for name in names]), message)
         for ids, why in ((self.skipped, "could not be forecast"), (left_out, "added up others")):
-            concerned = {name for id in ids for name in totals_of(id)}
+            concerned = {name for id in ids for name in list_totals(id)}
             message = f"It leaves out {len(ids):,} series that {why}: {brief(ids)}."
             windows.warn(why, np.array([name in concerned for name in names]), message)
         lines = forecast_sums([totals[name] for name in names], options)
         return Answers(roster, [Forecasts.of(windows, lines, options, None)])
 
-    def carried(self, names: list[str]) -> PassthroughColumns | None:
+    def keep_id_parts(self, names: list[str]) -> PassthroughColumns | None:
         """Gives each total the parts of the id that its series share, and empty cells otherwise."""
         import pyarrow as pa
 

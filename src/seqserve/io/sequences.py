@@ -10,10 +10,9 @@ import numpy as np
 
 from ..core.arrays import Array, Floats, is_plain
 from ..core.errors import InputError, brief
-from ..core.items import Inputs, Roster
+from ..core.items import Inputs, Roster, parse_items
 from ..core.panel import Form, Panel
 from ..core.times import Times
-from .request_items import parse_items
 from .times.dates import CellError
 from .times.texts import parse_cells
 

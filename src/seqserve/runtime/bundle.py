@@ -159,7 +159,7 @@ def read_learned(bundle: Bundle) -> Array | None:
     return np.fromfile(bundle.folder / LEARNED, DIGEST)
 
 
-def unreadable(folder: Path, cause: object) -> BundleError:
+def unreadable_error(folder: Path, cause: object) -> BundleError:
     return BundleError(f"{folder / MANIFEST} cannot be read ({cause}). Copy the bundle again.")
 
 
@@ -193,9 +193,9 @@ def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
         newer = stored["format_version"] > FORMAT_VERSION
         manifest = None if newer else Manifest.model_validate(stored)
     except ValidationError as error:
-        raise unreadable(folder, describe_invalid(error)) from error
+        raise unreadable_error(folder, describe_invalid(error)) from error
     except (OSError, ValueError, TypeError, KeyError) as error:
-        raise unreadable(folder, error) from error
+        raise unreadable_error(folder, error) from error
     if manifest is None:
         raise BundleError(
             f"{folder} has bundle format {stored['format_version']}, and this release reads up to "

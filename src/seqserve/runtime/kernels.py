@@ -26,7 +26,7 @@ def _library() -> tuple[Path, ctypes.CDLL] | None:
 
 
 def native_functions() -> ctypes.CDLL | None:
-    """The library itself, for the routines that run outside a graph."""
+    """Gives the library itself, for the routines that run outside a graph."""
     found = _library()
     return found[1] if found else None
 

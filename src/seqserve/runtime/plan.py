@@ -107,7 +107,7 @@ def complete(run: Run, plan: Plan[Result], budget: int = BATCH_TOKENS) -> Result
 
 
 def blocks(widths: Array, budget: int = BATCH_TOKENS) -> Iterator[tuple[Array, int]]:
-    """Indices of rows of similar width, within a budget of padded tokens, and their width."""
+    """Yields the indices and the width of similar rows, within a budget of padded tokens."""
     if len(widths) == 1:
         yield np.zeros(1, np.int64), int(widths[0])
         return
@@ -121,6 +121,7 @@ def blocks(widths: Array, budget: int = BATCH_TOKENS) -> Iterator[tuple[Array, i
 
 
 def collate(batch: Sequence[Rows]) -> Tensors:
+    """Joins blocks of rows into the inputs of one run."""
     if len(batch) == 1:
         return batch[0].inputs
     return {name: stack([rows.inputs[name] for rows in batch]) for name in batch[0].inputs}
