@@ -21,7 +21,7 @@ from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
-from seqserve.model_export.graph.framing.registry import framing_for
+from seqserve.model_export.kinds import make_framing
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import (  # type: ignore[attr-defined]
     find_graph,
@@ -80,7 +80,7 @@ def operator_shares(model: seqserve.Model, runs: Sequence[Tensors]) -> dict[str,
 
 def multiply_adds(model: seqserve.Model, items: Sequence[Rows]) -> float:
     """Of the network as torch computes it, for an average item. The graph skips some of them."""
-    network, framing = load_network(model.bundle).requires_grad_(False), framing_for(model.task)
+    network, framing = load_network(model.bundle).requires_grad_(False), make_framing(model.task)
     counts = []
     for rows in items[:: -(-len(items) // COUNTED_ITEMS)]:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:

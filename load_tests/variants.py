@@ -16,7 +16,7 @@ from seqserve.evaluate.items import read_items
 from seqserve.io.options import Reading
 from seqserve.io.recordings import Recordings, Sequences
 from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.models.series_classifier import SeriesClassifier
+from seqserve.model_export.models.series import SeriesClassifier
 from seqserve.model_export.training.series.config import model_config
 from seqserve.model_export.training.series.data import SeriesData
 from seqserve.model_export.training.series.trainer import SeriesTrainer

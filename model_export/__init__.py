@@ -1,7 +1,6 @@
 """Training, importing and exporting. Needs the `train` extra."""
 
 import os
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,5 +22,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that a command's `--help` does not wait for torch.
     if name in __all__:
-        return getattr(import_module(".api", __name__), name)
+        from . import api
+
+        return getattr(api, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

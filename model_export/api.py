@@ -5,8 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from seqserve.core.record import validated
 from seqserve.evaluate.scoring import Holdout, read_holdout
 from seqserve.forecaster.chronos import ChronosTask
+from seqserve.forecaster.spec import Training
 from seqserve.io.arguments import Data, as_source
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text
@@ -16,25 +18,60 @@ from seqserve.served import open_served
 from seqserve.task import Task
 
 from .export.bundle import export_bundle, load_network
-from .forecaster_api import train_forecaster
 from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
 from .report.page import write_report
+from .training.chronos import ChronosTrainer
+from .training.forecast.trainer import ForecastTrainer
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
 from .training.targets import Classes, LabelSets, Numbers, Targets
 from .training.text.trainer import TextTrainer
 from .training.trainer import Trainer, open_parent
 
-__all__ = [
-    "export_model",
-    "import_model",
-    "train_classifier",
-    "train_forecaster",
-    "train_regressor",
-]
-
 AnyPath = str | PathLike[str]
+
+
+def forecaster_trainer(
+    table: Source, reading: Reading, asked: Training, settings: Settings, base: str | None
+) -> Trainer:
+    parent = open_parent(base)
+    trainer: Trainer
+    if base and (parent is None or parent.manifest.kind == "chronos"):
+        trainer = ChronosTrainer(table, reading, asked, settings, base)
+    else:
+        trainer = ForecastTrainer(table, reading, asked, settings, parent)
+    trainer.parent = parent
+    return trainer
+
+
+def train_forecaster(
+    file: Data,
+    out: AnyPath,
+    *,
+    horizon: int,
+    context: int | None = None,
+    config: Config | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    promote: bool = False,
+    **reading: Any,
+) -> Bundle:
+    """Trains on a file or a data frame of series, and adds a verified version to `out`.
+
+    `out` is `MODELS/NAME`, and `base` is `--from`. Other keywords are the command's flags, such as
+    `id`, `time`, `target`, `future`, `frequency`, `season` and `split`. In `(X, y)`, X is a table
+    of the times, ids and covariates, and y has the target for each of its rows.
+    """
+    own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
+    asked = validated(Training, own | {"horizon": horizon, "context": context})
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    table = as_source(file, "y")
+    start = str(base) if base else None
+    trainer = forecaster_trainer(table, override(Reading(), reading), asked, settings, start)
+    return trainer.run(Path(out), promote=promote)
 
 
 def choose_trainer(

@@ -7,17 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.model_export.models.layout import pool
+from seqserve.model_export.models.blocks import pool
 from seqserve.model_export.models.stems import (
     Convolution,
     PatchStem,
     fill_padding,
-    padding_of,
-    segments,
-    shorten,
+    mark_padding,
+    pool_segments,
+    shorten_lengths,
 )
-from seqserve.model_export.training.batching import Batch
-from seqserve.model_export.training.loop import rate_factor
+from seqserve.model_export.training.loop import Batch, rate_factor
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.objective import SeriesObjective
 from seqserve.model_export.training.series.trainer import SeriesTrainer
@@ -39,8 +38,11 @@ class Cnn(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         for place, layer in enumerate(self.layers):
             if place:
-                x, lengths = segments(x, lengths, self.size), shorten(lengths, self.size)
-            padding = padding_of(x, lengths)
+                x, lengths = (
+                    pool_segments(x, lengths, self.size),
+                    shorten_lengths(lengths, self.size),
+                )
+            padding = mark_padding(x, lengths)
             x = layer(fill_padding(x, padding), padding)
         logits: Tensor = self.head(mean_and_max(x, lengths))
         return logits

@@ -20,7 +20,7 @@ from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.graph.framing.series import scale_item
+from seqserve.model_export.graph.framing import scale_item
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings

@@ -23,10 +23,10 @@ from seqserve.evaluate.scoring import read_holdout, score_model
 from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model, train_forecaster
-from seqserve.model_export.commands.demo import PRETRAINED
+from seqserve.model_export.demo import PRETRAINED
 from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.models.forecast.forecaster import Forecaster
-from seqserve.model_export.training.forecast.validation import TorchModel
+from seqserve.model_export.export.verify import TorchModel
+from seqserve.model_export.models.forecaster import Forecaster
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.task import Scores
 
@@ -52,7 +52,7 @@ def linear_part(model: Model) -> TorchModel:
     """The same model with none of the Transformer's correction to the median."""
     network = cast(Forecaster, load_network(model.bundle))
     network.head.readout.scale_correction(0)
-    return TorchModel(network, model.task.contract)
+    return TorchModel(network, model.task)
 
 
 def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, Scores]]:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from seqserve import Model, load
 from seqserve.model_export import import_model
-from seqserve.model_export.commands.demo import PRETRAINED
+from seqserve.model_export.demo import PRETRAINED
 from seqserve.runtime.bundle import holds_bundle
 
 from .cases import CASES

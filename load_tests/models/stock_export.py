@@ -15,7 +15,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET, Builder, Operand, Value
-from seqserve.model_export.graph.stock import real_tokens, stock_pool
+from seqserve.model_export.graph.graph import emit_pool, emit_real_tokens
 from seqserve.model_export.models.blocks import Attention, Block, FeedForward
 from seqserve.model_export.models.encoder import Encoder, Layer
 
@@ -47,7 +47,7 @@ class StockGraph(Builder):
         if parts.pooling == "first":
             x = self.op("Gather", x, 0, axis=1)
         elif self.lengths:
-            x = stock_pool(self, x, self.lengths, "mean", 0)
+            x = emit_pool(self, x, self.lengths, "mean", 0)
         else:
             x = self.op("ReduceMean", x, [1], keepdims=0)
         self.linear(parts.head, x)
@@ -116,7 +116,7 @@ class StockGraph(Builder):
         scores = self.op("MatMul", split(q, [0, 2, 1, 3]), split(k, [0, 2, 3, 1]))
         scores = self.op("Mul", scores, block.scale)
         if self.lengths:
-            hidden = self.op("Where", real_tokens(self, "values", self.lengths), 0.0, -1e4)
+            hidden = self.op("Where", emit_real_tokens(self, "values", self.lengths), 0.0, -1e4)
             scores = self.op("Add", scores, self.op("Unsqueeze", hidden, [1, 2]))
         mixed = self.op("MatMul", self.op("Softmax", scores), split(v, [0, 2, 1, 3]))
         mixed = self.op("Transpose", mixed, perm=[0, 2, 1, 3])

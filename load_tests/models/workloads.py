@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Tensors
-from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.cpu import CpuGraph
+from seqserve.model_export.graph.graph import Layout
+from seqserve.model_export.models.blocks import pool
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.layout import pool
 
 CLASSES = 4
 

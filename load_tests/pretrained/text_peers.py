@@ -22,7 +22,7 @@ from seqserve.io.options import Reading
 from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET
-from seqserve.model_export.models.text_classifier import TextClassifier
+from seqserve.model_export.models.text import TextClassifier
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, stack
 

@@ -10,7 +10,7 @@ from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.series import SeriesContract, SeriesInput
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
+from seqserve.model_export.models.series import SeriesClassifier, SeriesConfig
 
 LABELS = ("sine", "square")
 STEPS = 64

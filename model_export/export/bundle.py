@@ -34,13 +34,12 @@ from seqserve.task import Runner, Scores, Task
 
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
-from ..graph.framing.base import Framing
-from ..graph.framing.registry import framing_for
+from ..graph.framing import Framing
 from ..graph.graph import Graph
-from ..models.network import Network, build_network
-from .calibration import plan_int8, record_ranges, too_wide_for_fp16
+from ..kinds import build_network, make_framing
+from ..models.network import Network
+from .calibration import find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
 from .release import announce_release, find_reason_to_hold
-from .rewrite import rewritten
 from .verify import ExportError, Reference
 
 CHECKED_ITEMS = 18
@@ -91,7 +90,7 @@ def export_bundle(
     `promote` is set.
     """
     network = network.cpu().eval()
-    probes, framing = task.probes(), framing_for(task)
+    probes, framing = task.probes(), make_framing(task)
     samples = holdout.sample(task, CHECKED_ITEMS) if holdout else []
     with record_ranges(network) as ranges:
         reference = Reference(network, [*task.first_rows(probes), *samples], framing)
@@ -122,13 +121,16 @@ def export_bundle(
         (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
         draft.add(
-            rewritten(network, ranges, NEGLIGIBLE_IN_FP32)[0], CpuGraph("fp32"), "cpu", "fp32"
+            remove_dead_work(network, ranges, NEGLIGIBLE_IN_FP32)[0],
+            CpuGraph("fp32"),
+            "cpu",
+            "fp32",
         )
-        lean, ranges = rewritten(network, ranges, NEGLIGIBLE)
+        lean, ranges = remove_dead_work(network, ranges, NEGLIGIBLE)
         draft.add(lean, CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
-        draft.add(lean, CudaGraph("fp16", too_wide_for_fp16(ranges)), "cuda", "fp16")
+        draft.add(lean, CudaGraph("fp16", find_fp16_overflows(ranges)), "cuda", "fp16")
         if cuda_int8:
-            draft.add(lean, CudaGraph("int8", too_wide_for_fp16(ranges)), "cuda", "int8")
+            draft.add(lean, CudaGraph("int8", find_fp16_overflows(ranges)), "cuda", "int8")
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)

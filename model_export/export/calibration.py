@@ -1,14 +1,22 @@
-"""What each layer's values look like on sample inputs, and what follows for INT8 and fp16."""
+"""Measures each layer on sample inputs, then plans its rounding and removes its dead work."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import chain
 from operator import itemgetter
+from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.weights import BURST, QUAD, LinearPlan, pad_to, quantize
+from ..graph.fused import BURST, PANEL, QUAD, LinearPlan, pad_to, quantize
+from ..models.blocks import FeedForward
+from ..models.chronos import ResidualMlp
+from ..models.filters import THRESHOLDS, FilterBank, Filters
+from ..models.network import Network
 
 FP16_LIMIT = 16_000.0  # a quarter of the largest fp16, leaving room for unseen inputs
 NARROWEST_PLANNED = 256  # narrower layers grow no outlier channels
@@ -31,7 +39,7 @@ Ranges = Mapping[nn.Module, Range]
 
 @contextmanager
 def record_ranges(network: nn.Module) -> Iterator[Ranges]:
-    """Fills the result from every forward pass made inside the block."""
+    """Records each layer's ranges over every forward pass made inside the block."""
     ranges: dict[nn.Module, Range] = {}
 
     def record(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
@@ -50,13 +58,13 @@ def record_ranges(network: nn.Module) -> Iterator[Ranges]:
         yield ranges
 
 
-def too_wide_for_fp16(ranges: Ranges) -> set[nn.Module]:
+def find_fp16_overflows(ranges: Ranges) -> set[nn.Module]:
     peaks = {layer: max(seen.output, seen.inputs.max().item()) for layer, seen in ranges.items()}
     return {layer for layer, peak in peaks.items() if peak > FP16_LIMIT}
 
 
 def plan_int8(ranges: Ranges) -> dict[nn.Module, LinearPlan]:
-    """For each wide layer, the cheapest form whose rounding error is small on the samples."""
+    """Chooses for each wide layer the cheapest form that rounds the samples well."""
     return {
         layer: plan_layer(layer.weight.detach(), seen)
         for layer, seen in ranges.items()
@@ -68,19 +76,19 @@ def plan_layer(weight: Tensor, seen: Range) -> LinearPlan:
     tokens = torch.cat(seen.tokens)
     some = weight[:: -(-len(weight) // KEPT_OUTPUTS)]
     plain, *smoothed = (
-        (rounding_error(some, tokens, each, fine=False), each)
-        for each in (None, *smoothings(seen.inputs, weight.abs().amax(0)))
+        (estimate_rounding_error(some, tokens, each, fine=False), each)
+        for each in (None, *list_smoothings(seen.inputs, weight.abs().amax(0)))
     )
     best = min(smoothed, key=itemgetter(0))
     error, smoothing = best if best[0] <= SMOOTHING_GAIN * plain[0] else plain
     if error <= FINE_ABOVE:
         return LinearPlan(smoothing)
-    error = rounding_error(some, tokens, smoothing, fine=True)
+    error = estimate_rounding_error(some, tokens, smoothing, fine=True)
     return LinearPlan(smoothing, fine=True, exact=error > EXACT_ABOVE)
 
 
-def smoothings(inputs: Tensor, weights: Tensor) -> list[Tensor]:
-    """Ways to move the size of outlier channels from the inputs into the weights.
+def list_smoothings(inputs: Tensor, weights: Tensor) -> list[Tensor]:
+    """Lists ways to move the size of outlier channels from the inputs into the weights.
 
     The first shares it evenly (SmoothQuant, Xiao et al. 2023), and the others only cap the inputs.
     A channel that is quiet in the samples may be loud later, so none counts as below the mean.
@@ -89,10 +97,10 @@ def smoothings(inputs: Tensor, weights: Tensor) -> list[Tensor]:
     return [(inputs / weights).sqrt(), inputs**0.75, *((inputs / cap).clamp(min=1) for cap in CAPS)]
 
 
-def rounding_error(
+def estimate_rounding_error(
     weight: Tensor, tokens: Tensor, smoothing: Tensor | None, *, fine: bool
 ) -> float:
-    """The expected size of INT8's error in a token's output, as a share of that output's size.
+    """Estimates INT8's error in a token's output, as a share of that output's size.
 
     Every token weighs the same: the few with huge outputs would hide what the others lose.
     """
@@ -106,3 +114,83 @@ def rounding_error(
     variances = token_steps.square() * weight.square().sum(1).mean()
     variances += weight_steps.square().mean() * tokens.square().sum(1)
     return float((variances / 12 / sizes.clamp(min=sizes.median() + 1e-30)).mean().sqrt())
+
+
+NARROWEST_REWRITTEN = 512  # hidden units; only large pretrained layers have idle ones
+UNIT_MULTIPLE = 64  # that a rewritten layer keeps, so that no tile is partly empty
+
+
+def remove_dead_work(network: Network, ranges: Ranges, negligible: float) -> tuple[Network, Ranges]:
+    """Makes a copy that gives the same answers with less work, and gives its layers' ranges.
+
+    Only the graphs are made from the copy. It shares each tensor that it does not change.
+
+    `negligible` is the share of a layer's strength that may be dropped with its weakest units.
+    """
+    shared = {id(each): each for each in chain(network.parameters(), network.buffers())}
+    copy = deepcopy(network, shared)
+    twins = zip(network.modules(), copy.modules(), strict=True)
+    own = {twin: ranges[layer] for layer, twin in twins if layer in ranges}
+    with torch.no_grad():
+        for module in copy.modules():
+            if isinstance(module, FilterBank):
+                group_filters(module)
+            elif isinstance(module, FeedForward | ResidualMlp) and module.down in own:
+                own[module.down] = trim_units(module.up, module.down, own[module.down], negligible)
+    return copy, own
+
+
+def trim_units(up: nn.Linear, down: nn.Linear, seen: Range, negligible: float) -> Range:
+    """Drops dead hidden units, and groups the others by how often they fire.
+
+    Weight decay leaves a unit that never fires with almost no weights. After a ReLU the kernels
+    skip each four neighbours that are silent, so the few busy units should lie together.
+    """
+    if up.out_features < NARROWEST_REWRITTEN:
+        return seen
+    reach = up.weight.square().sum(1) + (0 if up.bias is None else up.bias.square())
+    powers = (reach * down.weight.square().sum(0)).double()
+    ordered, strongest = powers.sort(descending=True)
+    dead = int((ordered.flip(0).cumsum(0) <= negligible**2 * powers.sum()).sum())
+    needed = max(1, len(powers) - dead)
+    kept = strongest[: needed + -needed % UNIT_MULTIPLE].sort().values
+    firing = torch.cat(seen.tokens).ne(0).float().mean(0)[kept]
+    if firing.mean() < 0.5 and len(kept) % UNIT_MULTIPLE == 0:
+        quads = kept[firing.argsort(descending=True, stable=True)].view(BURST, -1, QUAD)
+        # Busy units have large weights, and a burst of them would need coarser levels.
+        kept = quads.transpose(0, 1).flatten()
+    elif len(kept) == len(powers):
+        return seen
+    up.weight, down.weight = nn.Parameter(up.weight[kept]), nn.Parameter(down.weight[:, kept])
+    if up.bias is not None:
+        up.bias = nn.Parameter(up.bias[kept])
+    up.out_features = down.in_features = len(kept)
+    return Range(seen.inputs[kept], seen.output, [each[:, kept] for each in seen.tokens])
+
+
+def group_filters(bank: FilterBank) -> None:
+    """Puts filters that read the same inputs side by side, and moves the head's weights along."""
+    groups = cast(list[Filters], bank.groups)
+    orders = torch.stack([order_for_panels(group.layer.weight) for group in groups])
+    for group, order in zip(groups, orders, strict=True):
+        group.layer.weight = nn.Parameter(group.layer.weight[order])
+        group.thresholds = group.thresholds[:, order]
+    by_group = bank.head.weight.unflatten(1, (len(groups), THRESHOLDS, -1))
+    bank.head.weight = nn.Parameter(by_group.take_along_dim(orders[None, :, None], 3).flatten(1))
+
+
+def order_for_panels(weight: Tensor) -> Tensor:
+    """Orders filters [filters, inputs, taps] so that each `PANEL` neighbours read few inputs.
+
+    The kernel skips what no filter of a panel reads. Each panel starts with the filter that reads
+    the most, and takes those that add the fewest inputs, the widest of them first.
+    """
+    reads = weight.ne(0).any(2).numpy()
+    counts, left, order = reads.sum(1), list(range(len(reads))), []
+    for place in range(len(reads)):
+        if place % PANEL == 0:
+            read = reads[left[counts[left].argmax()]]
+        added = (reads[left] & ~read).sum(1)
+        order.append(left.pop(int(np.lexsort((-counts[left], added))[0])))
+        read = read | reads[order[-1]]
+    return torch.tensor(order)

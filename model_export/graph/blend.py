@@ -14,7 +14,7 @@ import numpy as np
 from seqserve.core.arrays import Floats
 from seqserve.forecaster.quantiles import level_mass
 
-from .builder import Builder, Value
+from .builder import Builder, Expr, Operator, Port, Value, concat
 from .classical import (
     BACKTEST,
     CHOOSE_SEASON,
@@ -22,12 +22,10 @@ from .classical import (
     WINDOW,
     Methods,
     Window,
-    positions,
-    ratio,
+    divide_or_zero,
+    number_steps,
     running_sum,
 )
-from .expression import Expr, concat
-from .operator import Operator, Port
 
 T = TypeVar("T")  # a value in a graph, or an array
 
@@ -72,7 +70,7 @@ class Recent:
         decay = 1 - 1 / (window.count / 4).at_least(14).at_most(48)
         newer = window.count - running_sum(window.known)
         weights = window.known * (newer < RECENT_STEPS).cast() * decay.op("Pow", newer)
-        weights = ratio(weights, weights.sum())
+        weights = divide_or_zero(weights, weights.sum())
 
         graph, x = window.x.graph, (weights > 0).where(window.x, HUGE)
         ordered, order = graph.node("TopK", [x.value, graph.size(x.value, 2)], 2, largest=0)
@@ -84,7 +82,7 @@ class Recent:
         distances = abs(window.x - self.median.op("Squeeze", [2]))
         lately, mean = (weights * distances).sum(), (weights * window.x).sum()
         # The whole window counts too: a long night of zeros says nothing of the next day.
-        overall = ratio((window.known * distances).sum(), window.count)
+        overall = divide_or_zero((window.known * distances).sum(), window.count)
         error = (lately + overall) / 2 + LEAST_ERROR
         zeros = (weights * (window.x.equals(0) & (window.low >= 0)).cast()).sum()
         skew = (mean - self.median.op("Squeeze", [2])) / (lately + LEAST_ERROR)  # from -1 to 1
@@ -95,8 +93,8 @@ class Recent:
         self.least_error = (fourth_power(zeros) * error).unsqueeze(2)
 
 
-def member_weights(sums: Expr, recent: Recent, count: Expr, seasonal: Expr, steps: Expr) -> Expr:
-    """[batch, channels, 5, horizon]: the three classical members, the network, recent values.
+def weigh_members(sums: Expr, recent: Recent, count: Expr, seasonal: Expr, steps: Expr) -> Expr:
+    """Weighs the classical members, the network and recent values: [batch, channels, 5, horizon].
 
     `sums` has the errors of the first four, added up over the steps so far.
     """
@@ -111,7 +109,7 @@ def member_weights(sums: Expr, recent: Recent, count: Expr, seasonal: Expr, step
     return weights * (1 - NETWORK_SHARE) / weights.sum(2) + kept
 
 
-def blend(
+def blend_forecasts(
     graph: Builder,
     values: Value,
     lengths: Value,
@@ -126,9 +124,9 @@ def blend(
     middle: int,
     high: int,
 ) -> list[Value]:
-    """Quantiles [batch, levels, horizon, channels], as given, and means with no axis of levels.
+    """Blends quantiles [batch, levels, horizon, channels], and gives means without levels too.
 
-    `levels` is a `level_table`. `low`, `middle` and `high` are the places of 0.1, 0.5 and 0.9.
+    `levels` is a `tabulate_levels`. `low`, `middle` and `high` are the places of 0.1, 0.5 and 0.9.
     Where `alone` [batch or 1] is set, the network's quantiles pass through.
     """
     history = Window(graph, values, lengths, window)
@@ -138,7 +136,7 @@ def blend(
     given = Expr(graph, quantiles).transpose(0, 3, 1, 2)
     network = given / unit
     lower, median, upper = (network.slice(i, i + 1, axis=2) for i in (low, middle, high))
-    steps = positions(median.op("Squeeze", [2])) + 1
+    steps = number_steps(median.op("Squeeze", [2])) + 1
     methods = Methods(history, Expr(graph, seasons).cast().unsqueeze(2))
     seasonal, misses = methods.season.unsqueeze(2) > 1, methods.errors(steps, backtest)
     table = Expr(graph, levels).transpose(1, 0)
@@ -150,7 +148,7 @@ def blend(
 
     network_error = (abs(upper - lower) / BAND_TO_ERROR).at_least(recent.least_error)
     sums = running_sum(concat([misses, network_error], axis=2) + LEAST_ERROR)
-    weights = member_weights(sums, recent, count, seasonal, steps)
+    weights = weigh_members(sums, recent, count, seasonal, steps)
     of_classical, of_network, of_recent = (
         weights.slice(first, end, axis=2) for first, end in ((0, 3), (3, 4), (4, 5))
     )
@@ -187,11 +185,11 @@ def blend(
     return [result.transpose(0, 2, 3, 1).value, mean.op("Squeeze", [2]).transpose(0, 2, 1).value]
 
 
-BLEND = Operator("BlendV1", blend)
+BLEND = Operator("BlendV1", blend_forecasts)
 
 
-def level_table(levels: Sequence[float]) -> Floats:
-    """[3, levels]: each level, its normal score over that of 0.9, and its share of the mean."""
+def tabulate_levels(levels: Sequence[float]) -> Floats:
+    """Tabulates each level, its normal score over that of 0.9, and its share of the mean."""
     score = NormalDist().inv_cdf
     scores = [score(level) / score(0.9) for level in levels]
     return np.array([levels, scores, level_mass(np.array(levels))])
@@ -200,10 +198,10 @@ def level_table(levels: Sequence[float]) -> Floats:
 def apply_blend(
     call: Callable[..., list[T]], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
 ) -> list[T]:
-    """The quantiles and the means, after a network. `inputs` includes `BLEND_INPUTS`."""
+    """Blends a network's quantiles, and gives the means too. `inputs` includes `BLEND_INPUTS`."""
     history = inputs["values"], inputs["lengths"]
     (seasons,) = call(CHOOSE_SEASON, *history, inputs["calendar_season"], window=WINDOW)
     low, middle, high = map(levels.index, (0.1, 0.5, 0.9))
-    operands = *history, quantiles, seasons, level_table(levels), inputs["alone"]
+    operands = *history, quantiles, seasons, tabulate_levels(levels), inputs["alone"]
     places = {"low": low, "middle": middle, "high": high}
     return call(BLEND, *operands, window=WINDOW, backtest=BACKTEST, **places)

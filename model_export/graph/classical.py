@@ -7,16 +7,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .builder import Builder, Value
-from .expression import Expr, Term, concat
-from .operator import Operator, Port
+from .builder import Builder, Expr, Operator, Port, Term, Value, concat
 
 WINDOW = 1024  # steps: two cycles of the longest season, with room to spare
 HUGE = np.finfo(np.float64).max
 
 
-def ratio(a: Expr, b: Term) -> Expr:
-    """a / b, or 0 where there is nothing to divide by."""
+def divide_or_zero(a: Expr, b: Term) -> Expr:
+    """Divides a by b, and gives 0 where b is not positive."""
     return (a.like(b) > 0).where(a / b, 0)
 
 
@@ -24,8 +22,8 @@ def running_sum(x: Expr, axis: int = -1) -> Expr:
     return Expr(x.graph, x.graph.op("CumSum", x.value, axis))
 
 
-def positions(x: Expr) -> Expr:
-    """0, 1, ... along the last axis of x [batch, channels, steps]."""
+def number_steps(x: Expr) -> Expr:
+    """Numbers the steps of x [batch, channels, steps] from 0."""
     return Expr(x.graph, x.graph.count(x.value, 2)).cast()
 
 
@@ -79,12 +77,12 @@ class Window:
         self.start, self.last = steps - self.size, steps - 1
 
     def at(self, x: Expr, time: Term) -> Expr:
-        """x at these times, and 0 before the window."""
+        """Takes x at these times, and 0 before the window."""
         return x.at((self.start + time).at_most(self.last)).filled()
 
 
-def previous(x: Expr) -> Expr:
-    """x one step earlier, and 0 at the first step."""
+def shift_right(x: Expr) -> Expr:
+    """Gives each step the value of the one before, and the first step 0."""
     return concat([x.like(np.zeros(1)).broadcast(x), x.slice(0, -1)])
 
 
@@ -97,8 +95,8 @@ LEAST_UNEXPLAINED = 1e-3  # or rounding would decide between an exact cycle and 
 CLEAR_RATIO, CLEAR_MARGIN = 1.2, 10  # by which another season must beat the calendar's
 
 
-def surprises(window: Window) -> Expr:
-    """Each step's distance from a fast moving average: centred, with outliers pulled in.
+def measure_surprises(window: Window) -> Expr:
+    """Measures each step's distance from a fast moving average, centred and without outliers.
 
     Plain differences would bury a smooth cycle in noise, and levels would show false ones.
     """
@@ -109,21 +107,21 @@ def surprises(window: Window) -> Expr:
         return [level + distance / 2, distance.op("Squeeze", [-1])]
 
     def centred(z: Expr) -> Expr:
-        return z - ratio(z.sum(), window.count - 1) * used
+        return z - divide_or_zero(z.sum(), window.count - 1) * used
 
     z = centred(scan(step, [window.at(window.x, 0)], [window.x, used])[1])
-    limit = SURPRISE_LIMIT * ratio(abs(z).sum(), window.count - 1)
+    limit = SURPRISE_LIMIT * divide_or_zero(abs(z).sum(), window.count - 1)
     return centred(z.at_most(limit).at_least(0 - limit))
 
 
-def explained_squares(window: Window, z: Expr, seasons: Expr) -> Expr:
-    """[batch, channels, seasons]: the sum of squares that a mean for each phase explains."""
+def sum_explained_squares(window: Window, z: Expr, seasons: Expr) -> Expr:
+    """Sums the squares that a mean for each phase explains: [batch, channels, seasons]."""
 
     def fold(season: Expr) -> list[Expr]:
         age, x, size = (Expr(season.graph, each.value) for each in (window.age, z, window.size))
         sums = x.scatter(age % season, LONGEST)
         longer = (size % season > np.arange(LONGEST)).cast()
-        return [ratio(sums * sums, size // season + longer).sum().op("Squeeze", [-1])]
+        return [divide_or_zero(sums * sums, size // season + longer).sum().op("Squeeze", [-1])]
 
     return scan(fold, [], [seasons])[0]
 
@@ -140,11 +138,11 @@ def choose_season(
     The result is int32 [batch, channels]. `calendar_season` is [batch or 1], and 0 where unknown.
     """
     recent = Window(graph, values, lengths, window)
-    z = surprises(recent)
+    z = measure_surprises(recent)
     most = (recent.age.max() // 2 + 1).at_least(2).at_most(LONGEST)
     places = graph.op("Range", 2, (most + 1).cast(np.int64).op("Squeeze").value, 1)
     seasons = Expr(graph, places).cast()
-    share = explained_squares(recent, z, seasons) / ((z * z).sum() + 1e-12)
+    share = sum_explained_squares(recent, z, seasons) / ((z * z).sum() + 1e-12)
     fit = (1 + seasons / 2 - recent.count) * (1 + LEAST_UNEXPLAINED - share).log()
     gains = (2 * seasons <= recent.count).where(fit - PHASE_COST * (seasons - 1), 0)
 
@@ -168,7 +166,7 @@ LEAST_FACTOR = 0.05
 
 
 def detrend(window: Window, season: Expr) -> tuple[Expr, Expr]:
-    """Each step's distance from the centred moving average, and its weight."""
+    """Gives each step's distance from the centred moving average, and its weight."""
     wide, narrow = season // 2, (season - 1) // 2
     centre = window.time.at_least(wide).at_most(window.size - 1 - wide)
 
@@ -181,8 +179,8 @@ def detrend(window: Window, season: Expr) -> tuple[Expr, Expr]:
         return wider + narrower
 
     centred = (window.x - window.high) * window.known
-    trend = window.high + ratio(around(centred), around(window.known))
-    distance = (window.x - trend) * (window.low > 0).where(ratio(window.high, trend), 1)
+    trend = window.high + divide_or_zero(around(centred), around(window.known))
+    distance = (window.x - trend) * (window.low > 0).where(divide_or_zero(window.high, trend), 1)
     recency = CYCLE_DECAY ** (window.age // season)
     return distance, window.known * recency * centre.equals(window.time).where(1, EDGE_WEIGHT)
 
@@ -205,9 +203,9 @@ class Decomposition:
             return (window.known * 0).op("ScatterElements", places, x, axis=-1, reduction="add")
 
         totals = by_phase(weight)
-        share = ratio(weight, totals.at(phase))
+        share = divide_or_zero(weight, totals.at(phase))
         usual = by_phase(share * distance).at(phase)
-        limit = OUTLIER * ratio((weight * abs(distance - usual)).sum(), weight.sum())
+        limit = OUTLIER * divide_or_zero((weight * abs(distance - usual)).sum(), weight.sum())
         distance = usual + (distance - usual).at_most(limit).at_least(0 - limit)
         index = by_phase(share * distance)
 
@@ -220,9 +218,9 @@ class Decomposition:
         self.index, self.leverage = kept * index, kept * share
 
     def at(self, time: Expr) -> tuple[Expr, Expr]:
-        """The factors and shifts at these times, which may lie past the window."""
+        """Gives the factors and shifts at these times, which may lie past the window."""
         index, positive = self.index.at(time.at_least(0) % self.season), self.window.low > 0
-        factor = (1 + ratio(index, self.window.high)).at_least(LEAST_FACTOR)
+        factor = (1 + divide_or_zero(index, self.window.high)).at_least(LEAST_FACTOR)
         return positive.where(factor, 1), positive.where(0, index)
 
 
@@ -235,13 +233,13 @@ EVEN_EVIDENCE = 0.7  # the squared t statistic at which three quarters of the sl
 LEAST_SQUARES = 1e-8  # below this, smoothers differ by rounding alone
 
 
-def long_run_slope(y: Expr, window: Window) -> Expr:
-    """The least-squares slope. An unsteady series keeps half of it, as in the original Theta."""
+def fit_slope(y: Expr, window: Window) -> Expr:
+    """Fits the least-squares slope. An unsteady series keeps half of it, as in the first Theta."""
     known = window.known
-    offsets = known * (window.time - ratio((known * window.time).sum(), window.count))
+    offsets = known * (window.time - divide_or_zero((known * window.time).sum(), window.count))
     slope = (offsets * y).sum() / ((offsets * offsets).sum() + RIDGE)
-    pairs, changes = known * previous(known), y - previous(y) - slope
-    variance = ratio((pairs * changes * changes).sum(), pairs.sum())
+    pairs, changes = known * shift_right(known), y - shift_right(y) - slope
+    variance = divide_or_zero((pairs * changes * changes).sum(), pairs.sum())
     evidence = slope * slope * pairs.sum()
     return slope * (1 + evidence / (evidence + EVEN_EVIDENCE * variance + 1e-18)) / 2
 
@@ -255,7 +253,7 @@ class Smoothers:
     """
 
     def __init__(self, y: Expr, window: Window) -> None:
-        self.slope = long_run_slope(y, window)
+        self.slope = fit_slope(y, window)
         started = (window.time > 0).cast()
         least_gains = 1 / running_sum(window.known).at_least(1)  # starts as the mean so far
         zeros = y.like(np.zeros(len(LEVEL_GAINS))).broadcast(y)
@@ -284,7 +282,6 @@ class Smoothers:
         return [level, trend, squares + error * error, level, trend]
 
 
-METHODS = ("theta", "damped", "seasonal_naive")
 BACKTEST = 48  # recent steps that are forecast again, spaced out to cover two seasons
 TARGET_DECAY = 0.95  # so that the errors follow a change in behaviour
 LEAST_FREEDOM = 0.3
@@ -304,7 +301,7 @@ class Methods:
         self.filled = (window.known > 0).where(window.x, fitted)
 
     def forecast(self, origins: Expr, leads: Expr) -> Expr:
-        """[batch, channels, methods, n], from `origins` and `leads` along a last axis of n."""
+        """Forecasts from `origins` at `leads`, n of each: [batch, channels, methods, n]."""
         window, smooth, times = self.window, self.smooth, origins + leads
         factor, shift = self.seasonal.at(times)
         drift = window.high + smooth.slope * leads
@@ -317,7 +314,7 @@ class Methods:
         return concat([each.unsqueeze(2) for each in (theta, damped, naive)], axis=2)
 
     def errors(self, steps: Expr, count: int) -> Expr:
-        """[batch, channels, methods, horizon]: mean absolute errors over rolling origins.
+        """Measures mean absolute errors over rolling origins: [batch, channels, methods, horizon].
 
         `steps` is 1, 2, ... horizon, and each is tried on `count` recent targets.
         """
@@ -338,11 +335,11 @@ class Methods:
             for each in (misses, weights.unsqueeze(2))
         )
         # One imagined origin, whose error grows like a random walk's, covers leads with few others.
-        first = ratio(sums, totals).slice(0, 1)
+        first = divide_or_zero(sums, totals).slice(0, 1)
         return (sums + first * steps.sqrt()) / (totals + 1)
 
 
-def classical_forecasts(
+def forecast_classically(
     graph: Builder,
     values: Value,
     lengths: Value,
@@ -352,10 +349,12 @@ def classical_forecasts(
     horizon: int,
     backtest: int,
 ) -> list[Value]:
-    """Forecasts and errors, both [batch, methods, horizon, channels] in the user's units.
+    """Gives forecasts and errors, both [batch, methods, horizon, channels] in the user's units.
 
-    `seasons` is int32 [batch or 1, channels or 1]. A channel with no known value gets zeros, and
-    so do all errors when `backtest` is 0.
+    No graph has this operator. It lets the tests see each method's native code alone.
+
+    `seasons` is int32 [batch or 1, channels or 1]. A channel with no known value gets zeros, and so
+    do all errors when `backtest` is 0.
     """
     recent = Window(graph, values, lengths, window)
     methods = Methods(recent, Expr(graph, seasons).cast().unsqueeze(2))
@@ -365,7 +364,7 @@ def classical_forecasts(
     return [(each * recent.unit.unsqueeze(2)).transpose(0, 2, 3, 1).value for each in results]
 
 
-CLASSICAL_FORECASTS = Operator("ClassicalForecastsV1", classical_forecasts)
+CLASSICAL_FORECASTS = Operator("ClassicalForecastsV1", forecast_classically)
 
 
 NEGATIVE_INPUT = {
@@ -373,7 +372,7 @@ NEGATIVE_INPUT = {
 }
 
 
-def floor(
+def floor_at_zero(
     graph: Builder,
     values: Value,
     lengths: Value,
@@ -388,7 +387,7 @@ def floor(
     Only the newest `context` steps count. `allow_negative` is [batch or 1].
     """
     history = Expr(graph, values).transpose(0, 2, 1)
-    ages = Expr(graph, lengths).cast().unsqueeze(1, 2) - positions(history)
+    ages = Expr(graph, lengths).cast().unsqueeze(1, 2) - number_steps(history)
     negatives = ((history < 0) & (ages > 0) & (ages <= context)).cast().sum().transpose(0, 2, 1)
     free = (negatives > 0) | Expr(graph, allow_negative).unsqueeze(1, 2)  # [batch, 1, channels]
     shape = graph.op("Concat", graph.size(values, 0), [-1], graph.size(values, 2), axis=0)
@@ -397,4 +396,4 @@ def floor(
     return [graph.op("Reshape", floored.value, graph.op("Shape", forecasts))]
 
 
-FLOOR = Operator("FloorV1", floor)
+FLOOR = Operator("FloorV1", floor_at_zero)

@@ -1,6 +1,7 @@
 """The CPU graph: our fused operators, each with a body that stock ONNX Runtime can run."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -8,15 +9,64 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .attributes import entry_layers, head_attributes, layer_attributes, norm_attributes, norm_terms
-from .blocks import Activation, Attention, Block, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .builder import Operand, as_array
-from .fused import NARROWEST_INT8, Argument, FusedGraph
-from .graph import Value
-from .operator import Operator
-from .weights import COLUMNS, LinearPlan, quantize_table
+from .builder import Operand, Operator, Value, as_array
+from .fused import COLUMNS, OPERATORS, Body, LinearPlan, Matrix, pack_matrix, quantize_table
+from .graph import (
+    Activation,
+    Attention,
+    Block,
+    FeedForward,
+    Graph,
+    Layout,
+    Norm,
+    Pooling,
+    RelativeBias,
+)
 
-__all__ = ["CpuGraph", "LinearPlan"]
+
+def layer_attributes(layer: nn.Linear | nn.Conv1d) -> dict[str, int]:
+    taps = dilation = 1
+    if isinstance(layer, nn.Conv1d):
+        (taps,), (dilation,) = layer.kernel_size, layer.dilation
+        if taps % 2 == 0 or layer.stride != (1,) or layer.groups != 1:
+            raise ValueError(f"{layer} needs an odd kernel size, stride 1 and one group")
+    outputs, inputs = layer.weight.shape[:2]
+    return {"input_width": inputs, "output_width": outputs, "taps": taps, "dilation": dilation}
+
+
+def list_entry_layers(block: Block, *, memory: bool) -> list[nn.Module]:
+    """Lists the layers that read a pre-norm block's normalized input."""
+    names = ("query",) if memory else ("query", "key", "value", "up")
+    return [layer for name, layer in block.named_children() if name in names]
+
+
+def stack_norm_terms(layer: Norm) -> Tensor:
+    """Stacks the gain and the shift as float32 [2, width]."""
+    shift = getattr(layer, "bias", None)
+    return torch.stack([layer.weight, torch.zeros_like(layer.weight) if shift is None else shift])
+
+
+def norm_attributes(layer: Norm) -> dict[str, Any]:
+    epsilon = torch.finfo(torch.float32).eps if layer.eps is None else layer.eps
+    return {"rms": int(isinstance(layer, nn.RMSNorm)), "epsilon": float(epsilon)}
+
+
+def head_attributes(block: Attention) -> dict[str, Any]:
+    config = block.config
+    return {"heads": config.heads, "head_width": config.head_size, "scale": float(block.scale)}
+
+
+NARROWEST_INT8 = 16  # a layer with fewer inputs is no faster in INT8
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    matrix: Matrix
+    values: tuple[Value, Value, Value | None]
+
+
+Argument = Value | StoredMatrix | None
+
 
 # Wider models grow outlier channels, which need the norm's gain and attention in fp32.
 WIDEST_SIMPLIFIED = 192
@@ -24,13 +74,15 @@ COARSEST_RAMP, FINEST_RAMP = 16, 64  # levels between silent and firing, in an I
 GAIN_SPREAD = 4  # a norm whose gains differ more is there to tame some channel
 
 
-class CpuGraph(FusedGraph):
+class CpuGraph(Graph):
     def __init__(
         self,
         precision: Literal["fp32", "int8"],
         plan: Mapping[nn.Module, LinearPlan] | None = None,
     ) -> None:
-        super().__init__(precision, plan)
+        super().__init__()
+        self.precision, self.plan = precision, plan or {}
+        self._matrices: dict[tuple[nn.Module, bool, Norm | None], StoredMatrix] = {}
         # By its output: a layer again, adding positions or a residual as it writes. If nothing
         # else reads that output, `save` drops the first node.
         self._linears: dict[Value, Callable[..., Value]] = {}
@@ -83,9 +135,9 @@ class CpuGraph(FusedGraph):
         exact: bool = False,
     ) -> Value:
         def apply(**added: Value | None) -> Value:
-            return self._fused(
+            return self._add_fused(
                 "PatchLinearV1",
-                {"x": x, "layer": self._matrix(layer, exact), **added},
+                {"x": x, "layer": self._pack_layer(layer, exact), **added},
                 input_width=layer.in_features,
                 output_width=layer.out_features,
                 size=size,
@@ -103,7 +155,9 @@ class CpuGraph(FusedGraph):
     ) -> Value:
         inputs = {"x": x, "fixed": self.constant(fixed), "future": future}
         sizes = {"input_width": layer.in_features, "steps": len(fixed), "patch": patch}
-        return self._fused("ReadoutV1", {"layer": self._matrix(layer, True), **inputs}, **sizes)
+        return self._add_fused(
+            "ReadoutV1", {"layer": self._pack_layer(layer, True), **inputs}, **sizes
+        )
 
     def convolution(
         self,
@@ -124,28 +178,31 @@ class CpuGraph(FusedGraph):
         reach = float((thresholds - centres).abs().max()) + 2
         ramp = min(FINEST_RAMP, int(np.iinfo(np.int16).max / reach))
         if self.precision == "fp32" or ramp < COARSEST_RAMP:
-            inputs |= {"layer": self._matrix(layer, True), "thresholds": self.constant(thresholds)}
-            return self._fused("RatesV1", inputs, **sizes)
+            inputs |= {
+                "layer": self._pack_layer(layer, True),
+                "thresholds": self.constant(thresholds),
+            }
+            return self._add_fused("RatesV1", inputs, **sizes)
         weight, bias = (
             layer.weight.mT.flatten(1),
             (0 if layer.bias is None else layer.bias) - centres,
         )
-        inputs["layer"] = self._store(ramp * weight, ramp * bias, LinearPlan(exact=True))
+        inputs["layer"] = self._store_matrix(ramp * weight, ramp * bias, LinearPlan(exact=True))
         inputs["thresholds"] = self.constant((ramp * (thresholds - centres)).round())
-        return self._fused("Int16RatesV1", inputs, ramp=ramp, **sizes)
+        return self._add_fused("Int16RatesV1", inputs, ramp=ramp, **sizes)
 
     def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
-        inputs = {"x": x, "lengths": lengths, "norm": self.constant(norm_terms(layer))}
-        return self._fused("NormV1", inputs, **norm_attributes(layer))
+        inputs = {"x": x, "lengths": lengths, "norm": self.constant(stack_norm_terms(layer))}
+        return self._add_fused("NormV1", inputs, **norm_attributes(layer))
 
     def pool(self, x: Value, lengths: Value, mode: Pooling) -> Value:
-        return self._fused("PoolV1", {"x": x, "lengths": lengths}, mode=mode, span=0)
+        return self._add_fused("PoolV1", {"x": x, "lengths": lengths}, mode=mode, span=0)
 
     def segments(self, x: Value, lengths: Value, size: int) -> Value:
-        return self._fused("PoolV1", {"x": x, "lengths": lengths}, mode="mean_max", span=size)
+        return self._add_fused("PoolV1", {"x": x, "lengths": lengths}, mode="mean_max", span=size)
 
     def feed_forward(self, block: FeedForward, x: Value, lengths: Value | None) -> Value:
-        return self._block(
+        return self._add_block(
             "FeedForwardBlockV1",
             block,
             {"x": x, "lengths": lengths},
@@ -166,8 +223,10 @@ class CpuGraph(FusedGraph):
         inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
         table = None if bias is None else self.constant(bias.by_distance())
         dense = not (block.causal or block.window or bias or memory or queries)
-        int8 = dense and self._simplified(block) and block.config.head_size <= WIDEST_SIMPLIFIED
-        return self._block(
+        int8 = (
+            dense and self._takes_shortcuts(block) and block.config.head_size <= WIDEST_SIMPLIFIED
+        )
+        return self._add_block(
             "AttentionBlockV1",
             block,
             inputs | {"bias": table, "memory": memory, "queries": queries},
@@ -182,7 +241,9 @@ class CpuGraph(FusedGraph):
     def lone_cross_block(
         self, block: Attention, x: Value, memory: Value, layout: Layout[Value]
     ) -> Value:
-        """Projects no token of the memory: q · (K m) = (Kᵀ q) · m, and Σ p (V m) = V (Σ p m).
+        """Adds cross attention for a single token, without projecting the memory.
+
+        q · (K m) = (Kᵀ q) · m, and Σ p (V m) = V (Σ p m).
 
         So each head is one query as wide as the memory. The keys' bias leaves the softmax as it is.
         """
@@ -202,7 +263,7 @@ class CpuGraph(FusedGraph):
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
         inputs["groups"] = layout.groups
-        return self._block("ChannelBlockV1", block, inputs, **head_attributes(block))
+        return self._add_block("ChannelBlockV1", block, inputs, **head_attributes(block))
 
     def attention(
         self,
@@ -216,7 +277,7 @@ class CpuGraph(FusedGraph):
         scale: float,
     ) -> Value:
         inputs = {"q": q, "k": k, "v": v, "lengths": layout.lengths, "key_mask": layout.key_mask}
-        return self._fused("AttentionV1", inputs, heads=heads, scale=float(scale))
+        return self._add_fused("AttentionV1", inputs, heads=heads, scale=float(scale))
 
     def _linear(
         self,
@@ -225,10 +286,10 @@ class CpuGraph(FusedGraph):
         activation: Activation | None,
         **inputs: Value | None,
     ) -> Value:
-        arguments = {"layer": self._matrix(layer, exact), **inputs}
+        arguments = {"layer": self._pack_layer(layer, exact), **inputs}
         attributes = layer_attributes(layer)
         name = "ResidualLinearV1" if "residual" in inputs else "LinearV1"
-        y = self._fused(name, arguments, activation=activation or "none", **attributes)
+        y = self._add_fused(name, arguments, activation=activation or "none", **attributes)
         if inputs.keys() <= {"x", "lengths"}:
             self._updates[y] = partial(self._linear, layer, exact, activation, **inputs)
         return y
@@ -236,40 +297,85 @@ class CpuGraph(FusedGraph):
     def _head_linear(
         self, x: Value, weight: Tensor, bias: Tensor | None, plan: LinearPlan
     ) -> Value:
-        """[batch, heads, in] -> [batch, heads, out], with `weight` [heads, out, in]."""
+        """Applies each head's own matrix of `weight` [heads, out, in] to x [batch, heads, in]."""
         heads, outputs, inputs = weight.shape
         extra = -outputs % COLUMNS
         weight = nn.functional.pad(weight, (0, 0, 0, extra)).flatten(0, 1)
         if bias is not None:
             bias = nn.functional.pad(bias.view(heads, outputs), (0, extra)).flatten()
-        arguments: dict[str, Argument] = {"x": x, "layer": self._store(weight, bias, plan)}
+        arguments: dict[str, Argument] = {"x": x, "layer": self._store_matrix(weight, bias, plan)}
         sizes = {"heads": heads, "input_width": inputs, "output_width": outputs}
-        return self._fused("HeadLinearV1", arguments, **sizes)
+        return self._add_fused("HeadLinearV1", arguments, **sizes)
 
-    def _simplified(self, block: Block) -> bool:
+    def _takes_shortcuts(self, block: Block) -> bool:
         """Whether a block takes INT8's shortcuts: a bare norm, and attention in bytes."""
         narrow = NARROWEST_INT8 <= block.config.width <= WIDEST_SIMPLIFIED
-        planned = any(self.plan.get(layer) for layer in entry_layers(block, memory=False))
+        planned = any(self.plan.get(layer) for layer in list_entry_layers(block, memory=False))
         return self.precision == "int8" and narrow and not planned
 
-    def _block(
+    def _add_block(
         self, name: str, block: Block, inputs: Mapping[str, Argument], **attributes: Any
     ) -> Value:
-        post_norm, terms = block.config.norm_position == "post", norm_terms(block.norm)
+        post_norm, terms = block.config.norm_position == "post", stack_norm_terms(block.norm)
         gains, folded = terms[0].abs(), []
-        if not post_norm and self._simplified(block) and gains.max() <= GAIN_SPREAD * gains.min():
+        if (
+            not post_norm
+            and self._takes_shortcuts(block)
+            and gains.max() <= GAIN_SPREAD * gains.min()
+        ):
             # The layers take over the gain and the shift; the kernel quantizes as it normalizes.
-            folded = entry_layers(block, memory=bool(inputs.get("memory")))
+            folded = list_entry_layers(block, memory=bool(inputs.get("memory")))
             terms = torch.stack([torch.ones_like(gains), torch.zeros_like(gains)])
         layers = {
-            key: self._matrix(layer, norm=block.norm if layer in folded else None)
+            key: self._pack_layer(layer, norm=block.norm if layer in folded else None)
             for key, layer in block.named_children()
             if isinstance(layer, nn.Linear)
         }
-        return self._fused(
+        return self._add_fused(
             name,
             {**inputs, **layers, "norm": self.constant(terms)},
             **attributes,
             **norm_attributes(block.norm),
             post_norm=int(post_norm),
         )
+
+    def _pack_layer(
+        self, layer: nn.Linear | nn.Conv1d, exact: bool = False, norm: Norm | None = None
+    ) -> StoredMatrix:
+        """Packs a layer once, however many nodes use it, with the terms of `norm` in it."""
+        if (key := (layer, exact, norm)) not in self._matrices:
+            weight = layer.weight.transpose(1, -1).flatten(1)  # a convolution: [out, taps * in]
+            bias: Tensor | None = layer.bias
+            if norm:
+                gain, shift = stack_norm_terms(norm)
+                weight, bias = weight * gain, nn.functional.linear(shift, weight, bias)
+            plan = self.plan.get(layer, LinearPlan())
+            self._matrices[key] = self._store_matrix(
+                weight, bias, replace(plan, exact=plan.exact or exact)
+            )
+        return self._matrices[key]
+
+    def _store_matrix(self, weight: Tensor, bias: Tensor | None, plan: LinearPlan) -> StoredMatrix:
+        if self.precision == "fp32" or weight.shape[1] < NARROWEST_INT8:
+            plan = replace(plan, exact=True)
+        matrix = pack_matrix(weight, bias, plan)
+        smoothing = None if matrix.smoothing is None else self.constant(matrix.smoothing)
+        values = self.constant(matrix.weights), self.constant(matrix.terms), smoothing
+        return StoredMatrix(matrix, values)
+
+    def _add_fused(self, name: str, inputs: Mapping[str, Argument], **attributes: Any) -> Value:
+        define, signature = OPERATORS[name]
+        values: dict[str, Value | None] = {}
+        matrices = {}
+        for key in (word.strip("[]") for word in signature.split()):
+            argument = inputs.get(key)
+            if isinstance(argument, StoredMatrix):
+                keys = key, f"{key}_terms", f"{key}_smoothing"
+                values.update(zip(keys, argument.values, strict=True))
+                matrices[key] = argument.matrix
+            else:
+                values[key] = argument
+
+        body = Body({key for key, value in values.items() if value}, matrices, attributes)
+        function = body.as_function(name, list(values), [define(body)], sorted(attributes))
+        return self._add_call(function, list(values.values()), attributes)[0]

@@ -1,9 +1,11 @@
 """What a model's `emit` writes to: standard nodes, plus the fused operators of one device."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import numpy as np
 import onnx
@@ -13,17 +15,191 @@ from torch import Tensor, nn
 
 from seqserve.core.arrays import Array
 
-from .blocks import Activation, Attention, FeedForward, Layout, Norm, Pooling, RelativeBias
-from .builder import DOMAIN, IR_VERSION, OPSET, Builder, Operand, Value, element_type
-from .operator import Operator
-from .saving import live_nodes, names_read, write_weights
-from .stock import stock_patches, stock_pool, stock_rates, stock_readout
+from .builder import DOMAIN, IR_VERSION, OPSET, Builder, Operand, Operator, Value, element_type
 
-__all__ = ["Graph", "Value"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Pooling = Literal["mean", "max"]
+Norm = nn.LayerNorm | nn.RMSNorm
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout(Generic[T]):
+    """Which tokens of a padded batch are real, and which rows belong together.
+
+    Holds tensors in `forward`, and the names of graph values in `emit`.
+    """
+
+    lengths: T | None = None  # int32 [batch]; padding is on the right. None: there is none
+    key_mask: T | None = None  # bool [batch, tokens]; False hides a token from attention
+    groups: T | None = None  # int32 [batch]; neighbouring rows with one id are one series
+
+
+class BlockConfig(Protocol):
+    @property
+    def width(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def head_size(self) -> int: ...
+    @property
+    def activation(self) -> Activation: ...
+    @property
+    def norm(self) -> Literal["layer", "rms"]: ...
+    @property
+    def norm_position(self) -> Literal["pre", "post"]: ...
+    @property
+    def rotary_base(self) -> float: ...
+    @property
+    def global_tokens(self) -> int: ...
+
+
+class Block(Protocol):
+    """A residual block with one norm."""
+
+    norm: Norm
+
+    @property
+    def config(self) -> BlockConfig: ...
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]: ...
+
+
+class FeedForward(Block, Protocol):
+    up: nn.Linear
+    down: nn.Linear
+
+
+class Attention(Block, Protocol):
+    query: nn.Linear
+    key: nn.Linear
+    value: nn.Linear
+    out: nn.Linear
+    scale: float
+    window: int  # 0 is dense
+    causal: bool
+    rotary: bool
+
+
+class RelativeBias(Protocol):
+    reach: int
+
+    def by_distance(self) -> Tensor:
+        """Tabulates the bias as [heads, 2 * reach + 1], indexed by key - query + reach."""
+
+
+def emit_real_tokens(nodes: Builder, x: Value, lengths: Value) -> Value:
+    """Marks the tokens that are not padding: bool [batch, tokens]."""
+    ends = nodes.op("Unsqueeze", nodes.cast(lengths, np.int64), [1])
+    return nodes.op("Less", nodes.count(x, 1), ends)
+
+
+def emit_pool(nodes: Builder, x: Value, lengths: Value, mode: str, span: int) -> Value:
+    """Pools each run of `span` real tokens, or with 0 the whole row. An empty run gives zeros.
+
+    The mode is "mean", "max", or "mean_max" for the two side by side.
+    """
+    real = nodes.op("Unsqueeze", emit_real_tokens(nodes, x, lengths), [2])
+
+    def reduce(kind: str, values: Value, neutral: float) -> Value:
+        values = nodes.op("Where", real, values, neutral)
+        if span:
+            missing = nodes.op("Mod", nodes.op("Neg", nodes.size(values, 1)), [span])
+            shape = nodes.op("Concat", [0, -1, span], nodes.size(values, 2), axis=0)
+            padded = nodes.op("Pad", values, nodes.op("Concat", [0], missing, axis=0), neutral, [1])
+            values = nodes.op("Reshape", padded, shape)
+        return nodes.op(kind, values, [-2], keepdims=0)
+
+    counts = reduce("ReduceSum", nodes.constant(1.0), 0.0)
+    parts = [
+        reduce("ReduceMax", x, -math.inf)
+        if part == "max"
+        else nodes.op("Div", reduce("ReduceSum", x, 0.0), counts)
+        for part in mode.split("_")
+    ]
+    pooled = nodes.op("Concat", *parts, axis=-1)
+    return nodes.op("Where", nodes.op("Greater", counts, 0.0), pooled, 0.0)
+
+
+def emit_rates(nodes: Builder, response: Value, thresholds: Operand, lengths: Value) -> Value:
+    """Averages how far each response passes each threshold, up to 1, over the real steps.
+
+    [batch, steps, filters] and [levels, filters] -> [batch, levels * filters].
+    """
+    excess = nodes.op("Sub", nodes.op("Unsqueeze", response, [2]), thresholds)
+    fired = nodes.op("Reshape", nodes.op("Clip", excess, 0.0, 1.0), [0, 0, -1])
+    return emit_pool(nodes, fired, lengths, "mean", 0)
+
+
+def emit_patches(nodes: Builder, x: Value, size: int, before: int, inputs: int) -> Value:
+    """Cuts each item's `size` values into [batch, patches, inputs], padded with zeros."""
+    after = -(before + size) % inputs
+    if before or after:
+        x = nodes.op("Pad", nodes.op("Reshape", x, [0, size]), [0, before, 0, after])
+    return nodes.op("Reshape", x, [0, (before + size + after) // inputs, inputs])
+
+
+def emit_readout(
+    nodes: Builder, projected: Value, fixed: Operand, future: Value, steps: int, patch: int
+) -> Value:
+    """Does `Graph.readout` after its layer, from [batch, patches, 3 * patch + features]."""
+    offsets = nodes.op("Reshape", nodes.op("Slice", projected, [0], [3 * patch], [2]), [0, -1, 3])
+    changes = nodes.op("Slice", projected, [3 * patch], nodes.size(projected, 2), [2])
+    changes = nodes.op("Gather", changes, np.arange(steps) // patch, axis=1)
+    guided = nodes.op("ReduceSum", nodes.op("Mul", nodes.op("Add", changes, fixed), future), [2])
+    guided = nodes.op("Pad", guided, [0, 0, 0, 0, 0, 2])
+    return nodes.op("Add", nodes.op("Slice", offsets, [0], [steps], [1]), guided)
+
+
+INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inference can read them
+CACHE_LINE = 64  # a cache line, so that no vector load of mapped weights straddles two
+
+
+def write_weights(constants: Mapping[Value, Array], path: Path) -> list[onnx.TensorProto]:
+    """Makes the initializers for `constants`. The large ones go into a new file at `path`."""
+    tensors = []
+    with path.open("wb") as file:
+        for name, array in constants.items():
+            if array.nbytes < INLINE_BYTES:
+                tensors.append(numpy_helper.from_array(array, name))
+                continue
+            file.write(bytes(-file.tell() % CACHE_LINE))
+            tensor = onnx.TensorProto(
+                name=name,
+                dims=array.shape,
+                data_type=element_type(array.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(array.tobytes())
+            tensors.append(tensor)
+    return tensors
+
+
+def collect_inputs(node: onnx.NodeProto) -> set[Value]:
+    """Collects the node's inputs, and those of the nodes in its subgraphs."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return set(filter(None, node.input)).union(*map(collect_inputs, inner))
+
+
+def drop_dead_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Collection[Value]
+) -> list[onnx.NodeProto]:
+    """Keeps the nodes that an output depends on, in order."""
+    needed, live = set(outputs), []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            live.append(node)
+            needed.update(collect_inputs(node))
+    return live[::-1]
 
 
 class Graph(Builder, ABC):
-    """Values between operators are float32 on every device, and `lengths` are int32 [batch].
+    """A whole graph for one device. A subclass chooses the nodes for each layer.
+
+    Values between operators are float32 on every device, and `lengths` are int32 [batch].
 
     The padding of an input may hold anything finite; that of an output is finite and meaningless.
     Where `lengths` is None, every token is real.
@@ -43,7 +219,7 @@ class Graph(Builder, ABC):
     def input(
         self, name: str, dtype: DTypeLike, shape: Sequence[int | str], default: Array | None = None
     ) -> Value:
-        """With a `default`, callers may leave the input out.
+        """Declares an input. With a `default`, callers may leave it out.
 
         Its free axes then need names of their own: ONNX Runtime takes equal names for equal sizes.
         """
@@ -74,7 +250,7 @@ class Graph(Builder, ABC):
         return outputs
 
     def call(self, operator: Operator, *operands: Operand, **attributes: Any) -> list[Value]:
-        """The outputs of one of our operators. It runs on the host, beside a GPU too."""
+        """Adds one of our operators and gives its outputs. It always runs on the host."""
         function = operator.function([each is not None for each in operands], attributes)
         return self._add_call(function, operands, attributes)
 
@@ -95,13 +271,13 @@ class Graph(Builder, ABC):
         return outputs
 
     def operators(self) -> list[str]:
-        """The names of our own operators in this graph."""
+        """Lists the names of our own operators in this graph."""
         return sorted({function.name for function in self.functions})
 
     def save(self, path: Path) -> None:
         """Writes the graph, and its weights beside it in a file that ONNX Runtime maps."""
-        nodes = live_nodes(self.nodes, [output.name for output in self.outputs])
-        read = {name for node in nodes for name in names_read(node)}
+        nodes = drop_dead_nodes(self.nodes, [output.name for output in self.outputs])
+        read = {name for node in nodes for name in collect_inputs(node)}
         constants = {name: array for name, array in self.constants.items() if name in read}
         initializers = write_weights(constants, path.with_suffix(".weights"))
         initializers += [numpy_helper.from_array(v, name) for name, v in self._defaults.items()]
@@ -118,39 +294,39 @@ class Graph(Builder, ABC):
         path.write_bytes(model.SerializeToString())
 
     def fuse(self, operator: Operator, *operands: Operand) -> Value:
-        """An operator inside the network: one node on a CPU, and its body on a GPU."""
+        """Adds an operator inside the network: one node on a CPU, and its body on a GPU."""
         (y,) = operator.body(self, *map(self.value, operands))
         return y
 
     def add_residual(self, x: Value, update: Value) -> Value:
-        """x + update, both [batch, tokens, width]."""
+        """Adds `update` to x, both [batch, tokens, width]."""
         return self.op("Add", x, update)
 
     def lone_cross_block(
         self, block: Attention, x: Value, memory: Value, layout: Layout[Value]
     ) -> Value:
-        """Pre-norm cross attention of a single token, x [batch, 1, width]."""
+        """Adds pre-norm cross attention for a single token, x [batch, 1, width]."""
         return self.attention_block(block, x, layout, memory=memory)
 
     def add_positions(self, table: Tensor, x: Value) -> Value:
-        """x [batch, tokens, width] + table[:tokens]."""
+        """Adds the first rows of `table` to x [batch, tokens, width]."""
         return self.op("Add", x, self.op("Slice", table, [0], self.size(x, 1), [0]))
 
     def segments(self, x: Value, lengths: Value, size: int) -> Value:
-        """The mean, then the maximum, of each run of `size` real tokens.
+        """Pools each run of `size` real tokens into its mean, then its maximum.
 
         [batch, tokens, width] -> [batch, ceil(tokens / size), 2 * width]. Size 0 takes the whole
         row and gives [batch, 2 * width].
         """
-        return stock_pool(self, x, lengths, "mean_max", size)
+        return emit_pool(self, x, lengths, "mean_max", size)
 
     def firing_rates(self, layer: nn.Conv1d, x: Value, lengths: Value, thresholds: Tensor) -> Value:
-        """The mean over real steps of clamp(convolution - threshold, 0, 1).
+        """Averages clamp(convolution - threshold, 0, 1) over the real steps.
 
         `thresholds` is [levels, filters]; the result is [batch, levels * filters].
         """
         response = self.convolution(layer, x, lengths, exact=True)
-        return stock_rates(self, response, thresholds, lengths)
+        return emit_rates(self, response, thresholds, lengths)
 
     def patch_linear(
         self,
@@ -163,12 +339,12 @@ class Graph(Builder, ABC):
         residual: Value | None = None,
         exact: bool = False,
     ) -> Value:
-        """A layer on patches of x [batch, steps, features], which has `size` values in each item.
+        """Applies a layer to patches of x [batch, steps, features], with `size` values an item.
 
-        Those get `before` zeros in front, and enough behind to fill the last patch. The outputs
-        are cut into tokens of `width`, and added to `residual` [batch, tokens, width].
+        Those get `before` zeros in front, and enough behind to fill the last patch. The outputs are
+        cut into tokens of `width`, and added to `residual` [batch, tokens, width].
         """
-        patches = stock_patches(self, x, size, before, layer.in_features)
+        patches = emit_patches(self, x, size, before, layer.in_features)
         y = self.linear(layer, patches, exact=exact)
         y = self.op("Reshape", y, [0, -1, width]) if width else y
         return self.op("Add", y, residual) if residual else y
@@ -176,17 +352,19 @@ class Graph(Builder, ABC):
     def readout(
         self, layer: nn.Linear, x: Value, fixed: Tensor, future: Value, patch: int
     ) -> Value:
-        """x [batch, patches, width] and `future` [batch, steps, features] -> [batch, steps, 3].
+        """Turns a token for each future patch into each step's median and two log distances.
+
+        x [batch, patches, width] and `future` [batch, steps, features] -> [batch, steps, 3].
 
         The layer gives three offsets for each step of a patch, then a change to the weights `fixed`
         [steps, features]. With those, a step's features add to its first offset.
         """
         projected = self.linear(layer, x, exact=True)
-        return stock_readout(self, projected, fixed, future, len(fixed), patch)
+        return emit_readout(self, projected, fixed, future, len(fixed), patch)
 
     @abstractmethod
     def embedding(self, table: Tensor, ids: Value) -> Value:
-        """int32 [batch, tokens] -> [batch, tokens, width]."""
+        """Looks up int32 ids [batch, tokens], and gives [batch, tokens, width]."""
 
     @abstractmethod
     def linear(
@@ -198,7 +376,7 @@ class Graph(Builder, ABC):
         activation: Activation | None = None,
         exact: bool = False,
     ) -> Value:
-        """[batch, tokens, in] or [batch, in] -> the same rank. `exact` never quantizes."""
+        """Applies a layer to [batch, tokens, in] or [batch, in]. `exact` never quantizes."""
 
     @abstractmethod
     def convolution(
@@ -210,7 +388,7 @@ class Graph(Builder, ABC):
         activation: Activation | None = None,
         exact: bool = False,
     ) -> Value:
-        """[batch, steps, in] -> [batch, steps, out], with zeros beyond each row's own ends.
+        """Convolves [batch, steps, in], with zeros beyond each row's own ends.
 
         Odd kernel sizes, any dilation, stride 1, one group.
         """
@@ -220,7 +398,7 @@ class Graph(Builder, ABC):
 
     @abstractmethod
     def pool(self, x: Value, lengths: Value, mode: Pooling) -> Value:
-        """[batch, tokens, width] -> [batch, width]."""
+        """Pools the real tokens of [batch, tokens, width] into [batch, width]."""
 
     @abstractmethod
     def feed_forward(self, block: FeedForward, x: Value, lengths: Value | None) -> Value: ...
@@ -236,11 +414,14 @@ class Graph(Builder, ABC):
         memory: Value | None = None,
         queries: Value | None = None,
     ) -> Value:
-        """As `Attention.forward`; with `queries` (int32 [batch, n]), only at those positions."""
+        """Adds the twin of `Attention.forward`.
+
+        With `queries` (int32 [batch, n]), it computes only those positions.
+        """
 
     @abstractmethod
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
-        """As `ChannelAttention.across`."""
+        """Adds the twin of `ChannelAttention.across`."""
 
     @abstractmethod
     def attention(
@@ -254,4 +435,4 @@ class Graph(Builder, ABC):
         head_size: int,
         scale: float,
     ) -> Value:
-        """Bare attention of q [batch, n, inner] on k and v [batch, keys, inner]."""
+        """Adds bare attention of q [batch, n, inner] on k and v [batch, keys, inner]."""

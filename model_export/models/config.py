@@ -14,7 +14,7 @@ from pydantic import (
 
 from seqserve.core.record import Record
 
-from ..graph.blocks import Activation
+from ..graph.graph import Activation
 
 MOST_NEIGHBOURS = 256
 
@@ -24,45 +24,38 @@ Size = Annotated[int, Field(ge=2, le=4096)]
 class VariantSettings(Record):
     """The `[encoder.attention]` table. `AnyAttention` lists each kind."""
 
-    module: ClassVar[str]  # the class in `variants` that these settings build
     scores_positions: ClassVar[bool] = False  # it works with rotary and relative positions
 
 
 class BigBird(VariantSettings):
-    module = "bigbird:BigBirdAttention"
     kind: Literal["bigbird"]
     block: Size = 16
     random_blocks: int = Field(2, ge=0, le=32)
 
 
 class Swin(VariantSettings):
-    module = "swin:SwinAttention"
     scores_positions = True
     kind: Literal["swin"]
     window: Size = 32
 
 
 class Linformer(VariantSettings):
-    module = "linformer:LinformerAttention"
     kind: Literal["linformer"]
     rank: Size = 32
 
 
 class Performer(VariantSettings):
-    module = "performer:PerformerAttention"
     kind: Literal["performer"]
     features: Size = 32
 
 
 class Reformer(VariantSettings):
-    module = "reformer:ReformerAttention"
     kind: Literal["reformer"]
     buckets: int = Field(16, ge=2, le=4096, multiple_of=2)
     chunk: Size = 32
 
 
 class Adjacency(VariantSettings):
-    module = "adjacency:AdjacencyAttention"
     kind: Literal["graph"]
     neighbours: tuple[tuple[NonNegativeInt, ...], ...] = Field(min_length=1)
 

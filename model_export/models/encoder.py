@@ -1,18 +1,160 @@
 """The one encoder: positions, then layers of attention and feed-forward blocks."""
 
+from dataclasses import replace
 from typing import cast
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ..graph.blocks import Layout
-from ..graph.graph import Graph, Value
-from .blocks import ChannelAttention, FeedForward, make_norm
+from ..graph.builder import Value
+from ..graph.graph import Graph, Layout
+from .blocks import (
+    ChannelAttention,
+    FeedForward,
+    PositionTable,
+    RelativeBias,
+    make_norm,
+    real_tokens,
+    take_tokens,
+)
 from .config import EncoderConfig
-from .layout import take_tokens
-from .positions import PositionTable, RelativeBias
-from .variants.choice import emit_attention, make_attention
-from .variants.conformer import ConformerLayer
-from .variants.merge import Merges
+from .stems import emit_shorten_lengths, pool_segments, shorten_lengths
+from .variants import emit_lengths, emit_take, get_lengths, make_attention
+
+
+class ConvolutionModule(nn.Module):
+    """Norm, gate, depthwise convolution, SiLU, norm, linear layer, residual.
+
+    The paper's sigmoid gate is a SiLU here, and its batch norm a layer norm after the activation,
+    so that every step is one of the fused operators.
+    """
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        width, taps = config.width, config.conformer_taps
+        self.norm, self.inner_norm = make_norm(config), make_norm(config)
+        self.value, self.gate, self.out = (nn.Linear(width, width, config.bias) for _ in range(3))
+        self.depthwise = nn.Conv1d(width, width, taps, padding="same", groups=width)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        y = self.norm(x)
+        y = (
+            self.value(y)
+            * functional.silu(self.gate(y))
+            * real_tokens(lengths, x.shape[1])[..., None]
+        )
+        y = functional.silu(self.depthwise(y.mT).mT)
+        return cast(Tensor, x + self.dropout(self.out(self.inner_norm(y.float()))))
+
+    def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
+        y = graph.norm(self.norm, x, lengths)
+        gate = graph.linear(self.gate, y, lengths, activation="silu")
+        y = graph.op("Mul", graph.linear(self.value, y, lengths), gate)
+        y = graph.convolution(self.as_dense(), y, lengths, activation="silu")
+        y = graph.linear(self.out, graph.norm(self.inner_norm, y, lengths), lengths)
+        return graph.op("Add", x, y)
+
+    def as_dense(self) -> nn.Conv1d:
+        """Puts the depthwise weights on the diagonal of an ordinary convolution."""
+        width, _, taps = self.depthwise.weight.shape
+        dense = nn.Conv1d(width, width, taps)
+        dense.weight = nn.Parameter(torch.eye(width)[..., None] * self.depthwise.weight)
+        dense.bias = self.depthwise.bias
+        return dense
+
+
+class ConformerLayer(nn.Module):
+    """The Conformer block (Gulati et al. 2020), in place of a `Layer`.
+
+    It has attention and a convolution between two feed-forward blocks.
+    """
+
+    def __init__(self, config: EncoderConfig, index: int) -> None:
+        super().__init__()
+        self.opening = FeedForward(config)
+        self.attention = make_attention(config, index)
+        self.convolution = ConvolutionModule(config)
+        self.feed_forward = FeedForward(config)
+        self.norm = make_norm(config)
+        with torch.no_grad():  # the half-step residuals, as a factor that the weights absorb
+            for block in (self.opening, self.feed_forward):
+                block.down.weight /= 2
+
+    def forward(self, x: Tensor, layout: Layout[Tensor], bias: RelativeBias | None) -> Tensor:
+        x = self.attention(self.opening(x), layout, bias)
+        x = self.convolution(x, get_lengths(x, layout))
+        return cast(Tensor, self.norm(self.feed_forward(x)))
+
+    def emit(
+        self,
+        graph: Graph,
+        x: Value,
+        layout: Layout[Value],
+        bias: RelativeBias | None,
+        queries: Value | None,
+    ) -> Value:
+        lengths = emit_lengths(graph, x, layout)
+        x = graph.feed_forward(self.opening, x, lengths)
+        x = self.attention.emit(graph, x, layout, bias, None)
+        x = self.convolution.emit(graph, x, lengths)
+        x = graph.norm(self.norm, graph.feed_forward(self.feed_forward, x, lengths), lengths)
+        return x if queries is None else emit_take(graph, x, queries)
+
+
+class Merges(nn.Module):
+    """Before a layer, runs of tokens become one: a linear layer on their mean and their maximum.
+
+    After the last layer each is repeated, so that a head gets as many tokens as the stem made.
+    Without `merges` in the config, nothing here does anything.
+    """
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.sizes = {index: size for index, size in enumerate(config.merges) if size > 1}
+        self.total = config.merged
+        for index in self.sizes:
+            project = nn.Linear(2 * config.width, config.width)
+            with torch.no_grad():  # it starts out passing the residual stream on
+                project.weight.copy_(torch.eye(config.width).repeat(1, 2) / 2)
+                project.bias.zero_()
+            self.add_module(str(index), project)
+
+    def before(self, index: int) -> nn.Linear:
+        return cast(nn.Linear, self.get_submodule(str(index)))
+
+    def forward(
+        self, index: int, x: Tensor, layout: Layout[Tensor]
+    ) -> tuple[Tensor, Layout[Tensor]]:
+        if not (size := self.sizes.get(index)):
+            return x, layout
+        lengths = get_lengths(x, layout)
+        x = self.before(index)(pool_segments(x, lengths, size))
+        return x, replace(layout, lengths=shorten_lengths(lengths, size))
+
+    def emit(
+        self, graph: Graph, index: int, x: Value, layout: Layout[Value]
+    ) -> tuple[Value, Layout[Value]]:
+        if not (size := self.sizes.get(index)):
+            return x, layout
+        lengths = emit_lengths(graph, x, layout)
+        x, lengths = graph.segments(x, lengths, size), emit_shorten_lengths(graph, lengths, size)
+        return graph.linear(self.before(index), x, lengths), replace(layout, lengths=lengths)
+
+    def spread(self, x: Tensor, given: Tensor) -> Tensor:
+        """Repeats each merged token, to get as many as `given` has."""
+        return x.repeat_interleave(self.total, 1)[:, : given.shape[1]] if self.sizes else x
+
+    def emit_spread(self, graph: Graph, x: Value, given: Value) -> Value:
+        if not self.sizes:
+            return x
+        return graph.op("Gather", x, graph.op("Div", graph.count(given, 1), self.total), axis=1)
+
+    def emit_places(self, graph: Graph, positions: Value) -> Value:
+        """Finds where the tokens at int32 `positions` are in the last layer."""
+        return graph.op("Div", positions, np.int32(self.total)) if self.sizes else positions
 
 
 class Layer(nn.Module):
@@ -36,7 +178,7 @@ class Layer(nn.Module):
         bias: RelativeBias | None,
         queries: Value | None,
     ) -> Value:
-        x = emit_attention(graph, self.attention, x, layout, bias, queries)
+        x = self.attention.emit(graph, x, layout, bias, queries)
         if queries is not None:
             mask = layout.key_mask and graph.op("GatherElements", layout.key_mask, queries, axis=1)
             layout = Layout(None, mask, layout.groups)
@@ -46,7 +188,7 @@ class Layer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """[batch, tokens, width] -> the same, or just the tokens at `queries` (int32 [batch, n])."""
+    """Encodes [batch, tokens, width], or just the tokens at `queries` (int32 [batch, n])."""
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()

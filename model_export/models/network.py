@@ -1,8 +1,7 @@
 """What every whole model offers to training and export."""
 
 from abc import ABC, abstractmethod
-from pkgutil import resolve_name
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -10,22 +9,11 @@ from seqserve.core.record import Record
 
 from ..graph.graph import Graph
 
-# Stored in manifests, so the names on the left never change.
-NETWORKS = {
-    "series_classifier": "series_classifier:SeriesClassifier",
-    "text_classifier": "text_classifier:TextClassifier",
-    "image_classifier": "image_classifier:ImageClassifier",
-    "swin_classifier": "swin_classifier:SwinClassifier",
-    "forecaster": "forecast.forecaster:Forecaster",
-    "chronos_bolt": "forecast.chronos:ChronosBolt",
-    "chronos_2": "forecast.chronos:Chronos2",
-}
-
 
 class Network(nn.Module, ABC):
     """`forward` and `emit` are twins: the same named inputs give the same named outputs."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[str]  # stored in manifests, so it never changes
     Config: ClassVar[type[Record]]
     config: Record
 
@@ -38,12 +26,6 @@ class Network(nn.Module, ABC):
 
     def architecture(self) -> dict[str, Any]:
         return {"kind": self.kind, "config": self.config.model_dump(mode="json")}
-
-
-def build_network(architecture: dict[str, Any]) -> Network:
-    """The untrained network that `Network.architecture` described."""
-    network = resolve_name(f"{__package__}.{NETWORKS[architecture['kind']]}")
-    return cast(Network, network(network.Config.model_validate(architecture["config"])))
 
 
 def copy_weights(source: nn.Module, target: nn.Module, skip: str | tuple[str, ...] = ()) -> None:

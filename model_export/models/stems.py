@@ -9,23 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..graph.graph import Graph, Value
-from ..graph.series import DIFFERENCES
-from .layout import real_tokens
+from ..graph.builder import Value
+from ..graph.framing import DIFFERENCES
+from ..graph.graph import Graph, emit_real_tokens
+from .blocks import real_tokens
+from .variants import cut_groups, emit_cut_groups
 
 
-def shorten(lengths: Tensor, size: int) -> Tensor:
+def shorten_lengths(lengths: Tensor, size: int) -> Tensor:
     return (lengths + size - 1) // size
 
 
-def emit_shorten(graph: Graph, lengths: Value, size: int) -> Value:
+def emit_shorten_lengths(graph: Graph, lengths: Value, size: int) -> Value:
     if size == 1:
         return lengths
     return graph.op("Div", graph.op("Add", lengths, np.int32(size - 1)), np.int32(size))
 
 
-def padding_of(x: Tensor, lengths: Tensor) -> Tensor | None:
-    """bool [batch, steps], True on padding; None where there is none."""
+def mark_padding(x: Tensor, lengths: Tensor) -> Tensor | None:
+    """Marks the padding as bool [batch, steps], or gives None where there is none."""
     return ~real_tokens(lengths, x.shape[1]) if bool((lengths < x.shape[1]).any()) else None
 
 
@@ -34,7 +36,7 @@ def fill_padding(x: Tensor, padding: Tensor | None, value: float = 0.0) -> Tenso
 
 
 def as_image(x: Tensor) -> Tensor:
-    """A view [batch, channels, 1, steps] with channels last, torch's fastest layout on a CPU."""
+    """Views x as [batch, channels, 1, steps] with channels last, which is fastest on a CPU."""
     return x.unsqueeze(1).permute(0, 3, 1, 2)
 
 
@@ -42,9 +44,9 @@ def from_image(image: Tensor) -> Tensor:
     return image.permute(0, 2, 3, 1).squeeze(1)  # indexing would copy the gradient
 
 
-def segments(x: Tensor, lengths: Tensor, size: int) -> Tensor:
+def pool_segments(x: Tensor, lengths: Tensor, size: int) -> Tensor:
     """The twin of `Graph.segments`."""
-    padding = padding_of(x, lengths)
+    padding = mark_padding(x, lengths)
     image = as_image(fill_padding(x, padding))
     sums = from_image(functional.avg_pool2d(image, (1, size), ceil_mode=True, divisor_override=1))
     image = as_image(fill_padding(x, padding, -1e30))
@@ -55,7 +57,7 @@ def segments(x: Tensor, lengths: Tensor, size: int) -> Tensor:
 
 
 def convolve(layer: nn.Conv1d, x: Tensor) -> Tensor:
-    """[batch, steps, in] -> [batch, steps, out], with zeros beyond the ends and no transposing."""
+    """Convolves [batch, steps, in], with zeros beyond the ends and no transposing."""
     (taps,), (dilation,) = layer.kernel_size, layer.dilation
     padding, spread = (0, taps // 2 * dilation), (1, dilation)
     weight = layer.weight.unsqueeze(2)
@@ -81,7 +83,7 @@ class Differences(nn.Module):
 class Stem(nn.Module, ABC):
     @abstractmethod
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens, and how many of them are real in each row."""
+        """Makes the tokens, and counts the real ones in each row."""
 
     @abstractmethod
     def emit(self, graph: Graph, x: Value, lengths: Value) -> tuple[Value, Value]: ...
@@ -96,20 +98,19 @@ class PatchStem(Stem):
         self.project = nn.Linear(inputs * size, width)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        x = fill_padding(x, padding_of(x, lengths))
+        x = fill_padding(x, mark_padding(x, lengths))
         x = functional.pad(x, (0, 0, 0, -x.shape[1] % self.size))
         patches = x.reshape(len(x), -1, self.project.in_features)
-        return self.project(patches), shorten(lengths, self.size)
+        return self.project(patches), shorten_lengths(lengths, self.size)
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> tuple[Value, Value]:
         if self.size > 1:
-            ends = graph.op("Unsqueeze", graph.cast(lengths, np.int64), [1])
-            real = graph.op("Unsqueeze", graph.op("Less", graph.count(x, 1), ends), [2])
+            real = graph.op("Unsqueeze", emit_real_tokens(graph, x, lengths), [2])
             extra = graph.op("Mod", graph.op("Neg", graph.size(x, 1)), [self.size])
             pads = graph.op("Concat", [0, 0, 0, 0], extra, [0], axis=0)
             x = graph.op("Pad", graph.op("Where", real, x, 0.0), pads)
             x = graph.op("Reshape", x, [0, -1, self.project.in_features])
-        lengths = emit_shorten(graph, lengths, self.size)
+        lengths = emit_shorten_lengths(graph, lengths, self.size)
         return graph.linear(self.project, x, lengths, exact=True), lengths
 
 
@@ -122,7 +123,7 @@ class Convolution(nn.Module):
         self.norm = nn.BatchNorm1d(outputs)
 
     def forward(self, x: Tensor, padding: Tensor | None) -> Tensor:
-        """The padding of x must be zeros, and so is the result's."""
+        """Convolves x, whose padding must be zeros. So is the result's."""
         y = convolve(self.layer, x)
         flat = y.flatten(0, 1)
         self.norm.train(self.training and len(flat) > 1)  # one step has no variance
@@ -167,27 +168,64 @@ class ConvolutionStem(Stem):
         self.project = nn.Linear(2 * filters if size > 1 else filters, width)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        padding = padding_of(x, lengths)
+        padding = mark_padding(x, lengths)
         x = self.first(fill_padding(x, padding), padding)
         if self.stride > 1:
-            x, lengths = segments(x, lengths, self.stride), shorten(lengths, self.stride)
-            padding = padding_of(x, lengths)
+            x, lengths = (
+                pool_segments(x, lengths, self.stride),
+                shorten_lengths(lengths, self.stride),
+            )
+            padding = mark_padding(x, lengths)
         for layer in self.layers:
             x = x + layer(x, padding)
         if self.size > 1:
-            x, lengths = segments(x, lengths, self.size), shorten(lengths, self.size)
+            x, lengths = pool_segments(x, lengths, self.size), shorten_lengths(lengths, self.size)
         return self.project(x), lengths
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> tuple[Value, Value]:
         x = self.first.emit(graph, x, lengths, exact=True)  # INT8 would blur the raw values
         if self.stride > 1:
             x = graph.segments(x, lengths, self.stride)
-            lengths = emit_shorten(graph, lengths, self.stride)
+            lengths = emit_shorten_lengths(graph, lengths, self.stride)
         for layer in cast(list[Convolution], self.layers):
             x = graph.add_residual(x, layer.emit(graph, x, lengths))
         if self.size > 1:
             x, lengths = (
                 graph.segments(x, lengths, self.size),
-                emit_shorten(graph, lengths, self.size),
+                emit_shorten_lengths(graph, lengths, self.size),
             )
         return graph.linear(self.project, x, lengths), lengths
+
+
+class SpectrogramStem(Stem):
+    """A token is `frames` steps of one band of `bins` channels. Tokens go by time, then by band.
+
+    x holds the channels twice: the values, then their differences. All bands share one linear
+    layer, so a pattern is learned once for every pitch, and a learned vector tells them apart.
+    """
+
+    def __init__(self, channels: int, width: int, frames: int, bins: int) -> None:
+        super().__init__()
+        self.channels, self.frames, self.bins = channels, frames, min(bins, channels)
+        self.spare = -channels % self.bins  # zeros that fill the last band
+        self.project = nn.Linear(2 * frames * self.bins, width)
+        self.bands = nn.Parameter(0.2 * torch.randn((channels + self.spare) // self.bins, width))
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        bands, width = self.bands.shape
+        runs = cut_groups(fill_padding(x, mark_padding(x, lengths)), self.frames)
+        planes = functional.pad(runs.view(len(runs), -1, self.channels), (0, self.spare))
+        patches = planes.unflatten(2, (bands, -1)).transpose(1, 2).flatten(2)
+        tokens = self.project(patches) + self.bands
+        return tokens.view(len(x), -1, width), shorten_lengths(lengths, self.frames) * bands
+
+    def emit(self, graph: Graph, x: Value, lengths: Value) -> tuple[Value, Value]:
+        op, (bands, width) = graph.op, self.bands.shape
+        real = op("Unsqueeze", emit_real_tokens(graph, x, lengths), [2])
+        runs = emit_cut_groups(graph, op("Where", real, x, 0.0), self.frames)
+        planes = op("Pad", op("Reshape", runs, [0, -1, self.channels]), [0, 0, 0, 0, 0, self.spare])
+        patches = op("Transpose", op("Reshape", planes, [0, 0, bands, -1]), perm=[0, 2, 1, 3])
+        tokens = graph.linear(self.project, op("Reshape", patches, [0, 0, -1]), exact=True)
+        shape = op("Concat", graph.size(x, 0), [-1, width], axis=0)
+        lengths = op("Mul", emit_shorten_lengths(graph, lengths, self.frames), np.int32(bands))
+        return op("Reshape", op("Add", tokens, self.bands), shape), lengths

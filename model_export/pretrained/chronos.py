@@ -3,8 +3,8 @@
 from seqserve.core.errors import InputError
 from seqserve.forecaster.chronos import PATHS, ChronosContract, ChronosTask
 
+from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from ..models.config import EncoderConfig
-from ..models.forecast.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
 from .checkpoint import Checkpoint, load_weights, rename
 
 BOLT, SECOND = "ChronosBoltModelForForecasting", "Chronos2Model"

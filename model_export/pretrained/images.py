@@ -10,8 +10,7 @@ from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.image import ImageContract, ImageInput
 
 from ..models.config import EncoderConfig
-from ..models.image_classifier import ImageClassifier, ImageConfig, PatchConfig
-from ..models.swin_classifier import SwinClassifier, SwinConfig
+from ..models.images import ImageClassifier, ImageConfig, PatchConfig, SwinClassifier, SwinConfig
 from .checkpoint import Checkpoint, is_regressor, load_weights, read_labels, read_thresholds, rename
 
 PREPROCESSOR = "preprocessor_config.json"

@@ -19,8 +19,7 @@ from seqserve.encoder.text import TextContract, TextInput
 from seqserve.task import Route
 
 from ..models.config import EncoderConfig
-from ..models.modernbert import IDENTITY_GAIN
-from ..models.text_classifier import TextClassifier, TextConfig, TextPooling
+from ..models.text import IDENTITY_GAIN, TextClassifier, TextConfig, TextPooling
 from .checkpoint import Checkpoint, is_regressor, load_weights, read_labels, read_thresholds, rename
 from .tokenizer import read_tokenizer
 

@@ -24,11 +24,10 @@ from seqserve.task import Scores, Task
 
 from ..export.bundle import Draft
 from ..export.verify import run_framed
-from ..graph.blocks import Layout
-from ..graph.framing.base import Framing
-from ..models.blocks import Attention
+from ..graph.framing import Framing
+from ..graph.graph import Layout
+from ..models.blocks import Attention, RelativeBias
 from ..models.network import Network
-from ..models.positions import RelativeBias
 from .charts import Chart, Line, draw_heat_map
 from .forecasts import build_forecast_section
 from .predictions import (

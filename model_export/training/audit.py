@@ -45,7 +45,7 @@ class Featured:
     after: dict[str, list[Any]]  # and those that show it
 
 
-def text_features(
+def featurize_texts(
     table: Source, reading: Reading, kind: type[Targets], base: str | None
 ) -> Featured:
     data = read_labelled_texts(table, reading, multi_label=kind.multi_label)
@@ -64,7 +64,7 @@ def text_features(
             progress.print("No pretrained encoder could be downloaded. One would find more.")
     if base in (None, SCRATCH):
         progress.print("Comparing the texts by their letters.")
-        features = letter_features(whole)
+        features = featurize_letters(whole)
     else:
         progress.print(f"Comparing the texts by their embeddings from {base}.")
         start = start_text_model(base, items, targets, read_settings())
@@ -77,8 +77,8 @@ def text_features(
     return Featured(features, targets, copies, names, shown)
 
 
-def letter_features(texts: list[str]) -> Tensor:
-    """TF-IDF of short runs of characters, which suits any script."""
+def featurize_letters(texts: list[str]) -> Tensor:
+    """Computes the TF-IDF of short runs of characters, which suits any script."""
     counter = HashingVectorizer(
         analyzer="char_wb", ngram_range=(1, 4), n_features=1 << 20, alternate_sign=False, norm=None
     )
@@ -90,8 +90,8 @@ def letter_features(texts: list[str]) -> Tensor:
 
 
 @torch.no_grad()
-def series_features(table: Source, reading: Reading, kind: type[Targets]) -> Featured:
-    """The rates of a filter bank, each on one scale."""
+def featurize_series(table: Source, reading: Reading, kind: type[Targets]) -> Featured:
+    """Computes the rates of a filter bank, each on one scale."""
     data = read_series(table, reading, kind=kind)
     everything = np.arange(len(data.sequences))
     start = start_fresh(data, everything, read_settings())
@@ -126,11 +126,11 @@ def audit_labels(
 ) -> dict[str, list[Any]]:
     """Audits a file. Gives columns with a row for each item, the most doubtful first."""
     if holds_text(table, reading):
-        data = text_features(table, reading, kind, base)
+        data = featurize_texts(table, reading, kind, base)
     elif base:
         raise InputError("--from is for texts, and this file holds sequences. Leave it out.")
     else:
-        data = series_features(table, reading, kind)
+        data = featurize_series(table, reading, kind)
     targets, everything = data.targets, np.arange(len(data.groups))
     logits = predict_out_of_fold(data.features, targets.values, targets, choose_folds(data))
     logits = logits.astype(np.float64) * targets.best_scale(logits, everything)
@@ -155,7 +155,7 @@ def choose_folds(data: Featured) -> list[Array]:
 
 
 def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:
-    """The label, the model's answer, and the log-odds of the likeliest other label against it."""
+    """Gives the label, the model's answer, and the log-odds of the likeliest other against it."""
     names, own = (
         np.array(targets.names, object),
         np.eye(logits.shape[1], dtype=bool)[targets.values],
@@ -165,7 +165,7 @@ def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str]
 
 
 def doubt_sets(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:
-    """The same for several labels. The odds are against the item's most doubtful yes or no."""
+    """Does the same for several labels, with the odds against the most doubtful yes or no."""
     names = np.array(targets.names, object)
     given, suggested = (
         [JOINER.join(names[row]) for row in grid] for grid in (targets.values, logits > 0)

@@ -11,8 +11,7 @@ from seqserve.core.console import results
 from seqserve.io.table import listed
 
 from ..models.network import Network
-from .batching import Batch, to_device
-from .loop import DivergedError, Objective, TrainingState
+from .loop import Batch, DivergedError, Objective, TrainingState, to_device
 from .settings import TrainingConfig, override
 
 UPDATES, UPDATES_BETWEEN_LOOKS = 200, 10

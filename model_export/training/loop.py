@@ -1,9 +1,14 @@
-"""The one training loop: AdamW, warm-up and decay, clipping, early stopping, and resuming."""
+"""The one training loop: batches, AdamW, warm-up and decay, early stopping, and resuming."""
 
+import hashlib
+import json
 import math
+import signal
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import islice
@@ -13,16 +18,151 @@ from typing import Any
 import numpy as np
 import torch
 from rich.progress import Progress
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
 
+from seqserve.core.arrays import Array, Tensors
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.io.output_files import replacing
+from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
-from .batching import Batch, to_device
-from .resume import Groups, ResumeFile, clear_resume_files, deferred_interrupt, fingerprint
 from .settings import TrainingConfig
+
+Batch = dict[str, Tensor]
+Augment = Callable[[Batch, np.random.Generator], Batch]
+
+# How many batches are sorted together. A larger pool saves more padding, but where length tells
+# the classes apart, a series model's batch norm would see one class at a time.
+TEXT_POOL, SERIES_POOL = 32, 3
+
+
+def as_batch(arrays: Tensors) -> Batch:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def to_device(batch: Batch, network: nn.Module) -> Batch:
+    device = next(network.parameters()).device
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def in_groups(indices: Array, size: int) -> list[Array]:
+    """Cuts `indices` into groups of `size`. The last may be smaller."""
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+class TrainingSet(ABC):
+    """Items with their targets, in the form that a network reads."""
+
+    lengths: Array  # [items]
+    targets: Array  # [items, ...]
+
+    @abstractmethod
+    def inputs(self, indices: Array) -> Tensors:
+        """Gives the network's inputs for these items, padded to the longest."""
+
+    def batch(self, indices: Array) -> Batch:
+        return as_batch(self.inputs(indices) | {"targets": self.targets[indices]})
+
+    def by_length(self, indices: Array) -> Array:
+        return indices[np.argsort(self.lengths[indices], kind="stable")]
+
+    def epoch(
+        self, groups: Sequence[Array], pool: int, rng: np.random.Generator, augment: Augment | None
+    ) -> Iterator[Batch]:
+        """Yields a batch for each group, in random order, after redealing each `pool` by length."""
+        buckets: list[Array] = []
+        for start in range(0, len(groups), pool):
+            pooled = groups[start : start + pool]
+            ends = np.cumsum([len(group) for group in pooled])
+            buckets += np.split(self.by_length(np.concatenate(pooled)), ends[:-1])
+        for index in rng.permutation(len(buckets)):
+            batch = self.batch(buckets[index])
+            yield augment(batch, rng) if augment else batch
+
+
+class EncodedSet(TrainingSet):
+    """Items as a task encodes them for its graph."""
+
+    def __init__(self, rows: Sequence[Rows], targets: Array) -> None:
+        self.rows, self.targets = rows, targets
+        self.lengths = np.array([each.inputs.get("lengths", [0])[0] for each in rows])
+
+    def inputs(self, indices: Array) -> Tensors:
+        arrays = collate([self.rows[index] for index in indices])
+        return {name: np.array(array) for name, array in arrays.items()}  # torch wants writable
+
+
+PREFIX = ".checkpoint-"
+
+Groups = dict[str, dict[str, Tensor]]
+
+
+def fingerprint_run(description: object, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(repr(description).encode())
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+class ResumeFile:
+    """One hidden file in `MODELS/NAME`. Another run has another fingerprint, and never finds it."""
+
+    def __init__(self, folder: Path, run: str) -> None:
+        self.path = folder / f"{PREFIX}{run}.safetensors"
+
+    def save(self, groups: Groups, state: dict[str, Any]) -> None:
+        tensors = {
+            f"{group}/{name}": tensor.detach().cpu().contiguous()
+            for group, named in groups.items()
+            for name, tensor in named.items()
+        }
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.path) as stream:
+            stream.write(save(tensors, {"state": json.dumps(state)}))
+
+    def load(self) -> tuple[Groups, dict[str, Any]] | None:
+        if not self.path.exists():
+            return None
+        groups: Groups = {}
+        try:
+            with safe_open(self.path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    group, name = key.split("/", 1)
+                    groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
+                return groups, json.loads(file.metadata()["state"])
+        except SafetensorError:
+            progress.print(f"{self.path} is damaged, so training starts from the beginning.")
+            return None
+
+
+def clear_resume_files(folder: Path) -> None:
+    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(".*.partial")]:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def defer_interrupt() -> Iterator[threading.Event]:
+    """Makes the first Ctrl-C only set the event, so that the update in hand can finish."""
+    asked = threading.Event()
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield asked
+        return
+
+    def note(*_: object) -> None:
+        asked.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 SAVE_SECONDS = 30.0  # the most that a crash loses
 
@@ -39,7 +179,7 @@ class Objective(ABC):
 
     @abstractmethod
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        """One epoch. All its randomness comes from `rng`."""
+        """Yields one epoch. All its randomness comes from `rng`."""
 
     @abstractmethod
     def loss(self, network: Network, batch: Batch) -> Tensor: ...
@@ -51,7 +191,7 @@ class Objective(ABC):
 
     @abstractmethod
     def validate(self, network: Network) -> dict[str, float] | None:
-        """Scores on held-out data, with the `loss` that early stopping follows."""
+        """Scores held-out data, with the `loss` that early stopping follows."""
 
 
 @dataclass
@@ -68,7 +208,7 @@ class TrainingLog:
         self.epochs += later.epochs
 
     def describe(self, config: TrainingConfig) -> dict[str, Any]:
-        """For the manifest's `training`."""
+        """Gives the settings and the history, for the manifest's `training`."""
         settings = config.model_dump(mode="json")
         return {"config": settings, "history": self.epochs, "best_epoch": self.best_epoch}
 
@@ -119,7 +259,7 @@ class TrainingState:
         return islice(self.objective.batches(rng), self.objective.steps_per_epoch)
 
     def remaining_updates(self) -> Iterator[list[Batch]]:
-        """The batches of each update that is left in this epoch."""
+        """Yields the batches of each update that is left in this epoch."""
         finished, size = len(self.log.epochs), self.config.accumulation
         skipped = (self.done - finished * self.per_epoch) * size
         batches = islice(self.batches(finished + 1), skipped, None)
@@ -178,10 +318,10 @@ class TrainingState:
         return epochs == self.config.epochs or epochs - self.log.best_epoch >= patience
 
     def identity(self) -> str:
-        """Equal for runs with the same settings, starting weights and first batches."""
+        """Hashes the settings, the starting weights and the first batches."""
         data = [tensor for batch in islice(self.batches(1), 32) for tensor in batch.values()]
         settings = self.config, self.network.architecture(), self.objective.steps_per_epoch
-        return fingerprint(settings, [*self.network.state_dict().values(), *data])
+        return fingerprint_run(settings, [*self.network.state_dict().values(), *data])
 
     def save(self, file: ResumeFile) -> None:
         random = {"cpu": torch.get_rng_state()}
@@ -226,7 +366,7 @@ def fit(
     if file and (stored := file.load()):
         run.restore(*stored)
     saved = said = time.monotonic()
-    with Progress(console=progress) as bar, deferred_interrupt() as interrupt:
+    with Progress(console=progress) as bar, defer_interrupt() as interrupt:
         task = bar.add_task("training", total=run.updates, completed=run.done)
         while not run.over:
             network.train()

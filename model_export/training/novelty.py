@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqserve.core.arrays import Array
 
-from ..models.novelty import NoveltyDetector
+from ..models.filters import NoveltyDetector
 
 SHRINKAGE = 0.1  # of the mean variance within a group, added in every direction
 LEAST_VARIANCE = 0.002  # of the total, for groups of one item or of equal ones
@@ -18,7 +18,7 @@ FALSE_ALARMS = 0.01  # the most, as a share of the validation items
 
 @torch.no_grad()
 def fit_detector(features: Tensor, groups: Array, shrinkage: float = SHRINKAGE) -> NoveltyDetector:
-    """One Gaussian for each group of `features` [items, width], all with the same covariance."""
+    """Fits a Gaussian to each group of `features` [items, width], all with the same covariance."""
     x = features.double()
     centre, spread = x.mean(0), x.std(0, correction=0)
     scale = 1 / (spread + 0.1 * spread.median() + 1e-3)
@@ -50,7 +50,7 @@ def fit_novelty(
     shrinkage: float = SHRINKAGE,
     false_alarms: float = FALSE_ALARMS,
 ) -> tuple[NoveltyDetector, tuple[float, ...]]:
-    """A detector, and the quantiles for its contract's `novelty`.
+    """Fits a detector, and gives the quantiles for its contract's `novelty`.
 
     Each fold's items are measured by a fit without them. The warning starts beyond nearly all of
     those distances, and at no less than `margin` times the median one: items that were collected

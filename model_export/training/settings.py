@@ -35,7 +35,7 @@ class TrainingConfig(Record):
 
 
 def read_settings(config: Config | None = None, **training: object) -> Settings:
-    """Every name in `TABLES` is a key of the result. Flags in `training` win over the file."""
+    """Reads the user's settings, with a key for each of `TABLES`. Flags win over the file."""
     if isinstance(config, Mapping):
         where, given = "`config`", dict(config)
     else:
@@ -44,7 +44,7 @@ def read_settings(config: Config | None = None, **training: object) -> Settings:
         if name not in TABLES or not isinstance(table, Mapping):
             raise InputError(f"{where}: put `{name}` under [model], [encoder] or [training].")
     settings = {name: dict(given.get(name, {})) for name in TABLES}
-    settings["training"] |= without_none(training)
+    settings["training"] |= drop_none(training)
     return settings
 
 
@@ -55,7 +55,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from error
 
 
-def without_none(table: Mapping[str, Any]) -> dict[str, Any]:
+def drop_none(table: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in table.items() if value is not None}
 
 
@@ -65,11 +65,11 @@ def refuse_design_changes(settings: Settings) -> None:
 
 
 def override(record: R, table: Mapping[str, Any]) -> R:
-    """A validated copy with the table's values. None keeps a value as it is."""
+    """Makes a validated copy with the table's values. None keeps a value as it is."""
     fields = type(record).model_fields
     if unknown := sorted(table.keys() - fields.keys()):
         raise InputError(f"There is no setting `{unknown[0]}`. Choose from: {', '.join(fields)}.")
     try:
-        return record.model_validate({**dict(record), **without_none(table)})
+        return record.model_validate({**dict(record), **drop_none(table)})
     except ValidationError as error:
         raise InputError(f"A setting does not fit. {describe_invalid(error)}.") from error

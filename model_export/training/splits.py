@@ -17,7 +17,7 @@ from scipy.sparse.csgraph import connected_components
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import progress
 
-from .batching import in_groups
+from .loop import in_groups
 
 # Takes pairs [n, 2] of items. Gives their distances, and whether each may be a near copy at all.
 Compare = Callable[[Array], tuple[Array, Array]]

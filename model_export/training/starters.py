@@ -13,14 +13,12 @@ from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.recordings import Recordings, Sequences
 from seqserve.runtime.bundle import Bundle
 
-from ..graph.framing.forecaster import ForecasterFraming
+from ..graph.forecaster import ForecasterFraming
 from ..models.config import EncoderConfig
-from ..models.forecast.forecaster import Forecaster, ForecasterConfig
-from .batching import as_batch
-from .forecast.calibration import calibrate
-from .forecast.linear import fit_fixed_weights
-from .forecast.objective import ForecastObjective, labelled
-from .loop import fit
+from ..models.forecaster import Forecaster, ForecasterConfig
+from .forecast.calibration import calibrate, fit_fixed_weights
+from .forecast.objective import ForecastObjective, add_targets
+from .loop import as_batch, fit
 from .series.data import SeriesData
 from .series.trainer import SeriesTrainer
 from .settings import Settings, TrainingConfig, override
@@ -126,7 +124,7 @@ class GeneratedObjective(ForecastObjective):
         inputs, scaling = FRAMING.frame(raw)
         # Each series weighs about the same, however hard it is.
         scale = scaling.unit + np.abs(actual - scaling.base).mean(1, keepdims=True) / 2 + 1e-12
-        return labelled(inputs, actual, scaling, scale)
+        return add_targets(inputs, actual, scaling, scale)
 
 
 def generated_backtest(count: int, season: int) -> Backtest:

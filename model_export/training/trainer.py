@@ -21,8 +21,7 @@ from ..export.bundle import export_bundle
 from ..models.network import Network
 from ..report.page import write_report
 from .checks import Finding, check_learning
-from .loop import Objective, TrainingLog
-from .resume import clear_resume_files
+from .loop import Objective, TrainingLog, clear_resume_files
 from .settings import TrainingConfig
 from .targets import Targets
 

@@ -14,6 +14,8 @@ from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from seqserve.model_export.export.verify import Preview
+
 from .core.arrays import Array, Floats
 from .core.console import quietly
 from .evaluate.items import predict_column
@@ -21,7 +23,6 @@ from .io.arguments import as_source
 from .io.cells import label_text
 from .io.options import Reading
 from .model_export.api import choose_trainer
-from .model_export.export.preview import Preview
 from .model_export.export.release import describe_hold
 from .model_export.training.settings import Config, read_settings
 from .model_export.training.targets import Classes, Numbers, Targets

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
-from seqserve.model_export.graph.blocks import Layout
+from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.blocks import Attention
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.report.charts import Chart, Line

@@ -11,7 +11,7 @@ from seqserve.cli.evaluate import describe
 from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
-from seqserve.model_export.graph.framing.registry import framing_for
+from seqserve.model_export.kinds import make_framing
 from seqserve.runtime.plan import BATCH_TOKENS, collate, step
 from tests.tiny import command
 
@@ -31,7 +31,7 @@ def answers(model, items, **options):
 def test_fp32_agrees_with_torch_at_other_shapes(series_bundle, batch, steps):
     model, rng = load(series_bundle, precision="fp32"), np.random.default_rng(0)
     inputs = collate(model.task.first_rows([rng.normal(size=steps - n) for n in range(batch)]))
-    expected = run_framed(load_network(model.bundle), framing_for(model.task), inputs)["logits"]
+    expected = run_framed(load_network(model.bundle), make_framing(model.task), inputs)["logits"]
     np.testing.assert_allclose(model.session.run(inputs)["logits"], expected, atol=1e-4)
 
 

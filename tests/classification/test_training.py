@@ -16,7 +16,7 @@ from seqserve import InputError, load
 from seqserve.cli.main import explain
 from seqserve.io.recordings import Recordings, Sequences, cut_windows
 from seqserve.model_export import train_classifier
-from seqserve.model_export.models.series_classifier import StretchedPositions
+from seqserve.model_export.models.series import StretchedPositions
 from seqserve.model_export.training import loop
 from seqserve.model_export.training.series.bank import fit_ridge
 from seqserve.model_export.training.series.config import SeriesTraining

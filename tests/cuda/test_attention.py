@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from seqserve.model_export.graph.blocks import Layout
-from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.cuda.attention import CONTRIB
+from seqserve.model_export.graph.cuda import CONTRIB, CudaGraph
+from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
 from tests.cuda.dispatch import attention_kernels

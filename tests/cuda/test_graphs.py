@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from seqserve.kinds import open_task
-from seqserve.model_export.export.calibration import record_ranges, too_wide_for_fp16
+from seqserve.model_export.export.calibration import find_fp16_overflows, record_ranges
 from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
+from seqserve.model_export.models.text import TextClassifier, TextConfig
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime
@@ -150,7 +150,7 @@ def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
     with record_ranges(network) as ranges:
         Reference(network, rows)
     finite = []
-    for wide in ((), too_wide_for_fp16(ranges)):
+    for wide in ((), find_fp16_overflows(ranges)):
         graph = CudaGraph("fp16", wide)
         network.emit(graph)
         graph.save(path := tmp_path / f"{len(finite)}.onnx")

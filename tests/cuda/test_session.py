@@ -5,9 +5,8 @@ import pytest
 
 import seqserve
 from seqserve.model import Model
-from seqserve.model_export.graph.builder import DOMAIN
+from seqserve.model_export.graph.builder import DOMAIN, Operator
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.operator import Operator
 from seqserve.runtime import session as runtime
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import BATCH_TOKENS

@@ -5,8 +5,8 @@ import pytest
 
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.image_classifier import ImageClassifier, ImageConfig
-from seqserve.model_export.models.series_classifier import SeriesClassifier, SeriesConfig
+from seqserve.model_export.models.images import ImageClassifier, ImageConfig
+from seqserve.model_export.models.series import SeriesClassifier, SeriesConfig
 from seqserve.runtime.plan import Rows
 from tests.cuda.test_graphs import cuda_kernels, without_kernels  # noqa: F401
 from tests.model_export.test_variants import SIZES, VARIANTS

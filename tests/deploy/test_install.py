@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from seqserve.model_export.commands import demo
+from seqserve.model_export import demo
 from seqserve.runtime.bundle import holds_bundle
 from tests.deploy.programs import ROOT, find, run
 

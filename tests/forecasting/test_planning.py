@@ -11,7 +11,7 @@ import seqserve
 from seqserve import InputError
 from seqserve.forecaster.holidays import Holidays, describe_holidays
 from seqserve.model_export import train_forecaster
-from seqserve.model_export.training.forecast.validation import verdicts
+from seqserve.model_export.training.forecast.trainer import write_verdicts
 from tests import tiny
 
 DAYS = pd.date_range("2021-11-01", "2024-01-10")
@@ -191,6 +191,8 @@ def test_training_compares_itself_with_zero_shot(chronos_bundle, tmp_path):
 
 def test_a_model_that_loses_is_said_to_be_not_worth_serving():
     scores = {"mase": 1.0, "windows": 9, "baselines": {"naive": {"mase": 1.1}}}
-    assert "not worth" not in " ".join(verdicts(scores, (scores, {"mase": 1.2}), sparse=False))
-    assert "not worth serving" in verdicts(scores, (scores, {"mase": 0.9}), sparse=False)[-1]
-    assert "not worth serving" in verdicts(scores | {"mase": 1.2}, None, sparse=False)[0]
+    assert "not worth" not in " ".join(
+        write_verdicts(scores, (scores, {"mase": 1.2}), sparse=False)
+    )
+    assert "not worth serving" in write_verdicts(scores, (scores, {"mase": 0.9}), sparse=False)[-1]
+    assert "not worth serving" in write_verdicts(scores | {"mase": 1.2}, None, sparse=False)[0]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.cpu import CpuGraph
+from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.encoder import Encoder
 from seqserve.runtime.session import Session
 

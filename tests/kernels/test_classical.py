@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from seqserve.model_export.graph.blend import apply_blend, level_table
+from seqserve.model_export.graph.blend import apply_blend, tabulate_levels
+from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.classical import CHOOSE_SEASON, CLASSICAL_FORECASTS, FLOOR
-from seqserve.model_export.graph.operator import Operator
 
 LEVELS = tuple(level / 10 for level in range(1, 10))
 HORIZON = 20
@@ -46,7 +46,8 @@ def stand_in(values, lengths):
     last = np.nan_to_num(values[np.arange(len(values)), (lengths - 1).clip(0)])[:, None, None]
     width = np.abs(last - np.nan_to_num(values[:, :1, None])) / 5
     return (
-        last + width * np.outer(level_table(LEVELS)[1], np.arange(1, HORIZON + 1) ** 0.5)[..., None]
+        last
+        + width * np.outer(tabulate_levels(LEVELS)[1], np.arange(1, HORIZON + 1) ** 0.5)[..., None]
     )
 
 
@@ -190,7 +191,7 @@ def test_a_mostly_zero_series_has_a_median_of_zero_and_room_above():
 def test_a_long_night_does_not_hide_the_next_day():
     steps = np.arange(3 * 288 + 282 + HORIZON)
     sun = np.sin(steps * np.pi / 144).clip(0)
-    network = (sun[-HORIZON:] + level_table(LEVELS)[1][:, None] / 10)[None, :, :, None]
+    network = (sun[-HORIZON:] + tabulate_levels(LEVELS)[1][:, None] / 10)[None, :, :, None]
     median = blend(*padded(sun[:-HORIZON]), calendar=[288], network=network)[0, 4, :, 0]
     assert median[-1] > sun[-1] / 2
 

@@ -11,14 +11,13 @@ from seqserve.core.seasons import found_season
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.model_export.export.verify import run_torch
+from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.framing.forecast.guides import GUIDES
-from seqserve.model_export.graph.framing.forecast.operators import FRAME, SEASON
-from seqserve.model_export.graph.framing.forecaster import ForecasterFraming
-from seqserve.model_export.graph.operator import Operator
+from seqserve.model_export.graph.forecaster import FRAME, SEASON, ForecasterFraming
+from seqserve.model_export.graph.guides import GUIDES
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.forecast.forecaster import Forecaster, ForecasterConfig
+from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
 from seqserve.runtime.format1 import network_inputs
 from seqserve.runtime.session import Session
 

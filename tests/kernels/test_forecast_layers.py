@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from seqserve.model_export.graph.framing.forecast.operators import SEASON
+from seqserve.model_export.graph.forecaster import SEASON
 
 from .running import build, error, load
 

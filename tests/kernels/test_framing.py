@@ -5,9 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from seqserve.model_export.graph.framing.chronos import CHRONOS_PATCHES, CHRONOS_QUANTILES
-from seqserve.model_export.graph.framing.classifier import PROBABILITIES
-from seqserve.model_export.graph.framing.series import SCALE_SERIES
+from seqserve.model_export.graph.chronos import CHRONOS_PATCHES, CHRONOS_QUANTILES
+from seqserve.model_export.graph.framing import PROBABILITIES, SCALE_SERIES
 
 both = pytest.mark.parametrize("native", [True, False], ids=["kernel", "body"])
 close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-6)

@@ -7,11 +7,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from seqserve.model_export.graph.blocks import Layout
-from seqserve.model_export.graph.weights import LinearPlan
-from seqserve.model_export.models.blocks import ACTIVATIONS, Attention, FeedForward
+from seqserve.model_export.graph.fused import LinearPlan
+from seqserve.model_export.graph.graph import Layout
+from seqserve.model_export.models.blocks import (
+    ACTIVATIONS,
+    Attention,
+    FeedForward,
+    pool,
+    real_tokens,
+)
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.layout import pool, real_tokens
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 
 quick = settings(

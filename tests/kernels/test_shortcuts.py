@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from seqserve.model_export.graph.blocks import Layout
-from seqserve.model_export.graph.weights import LinearPlan
+from seqserve.model_export.graph.fused import LinearPlan
+from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.blocks import Attention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.series_classifier import StretchedPositions
+from seqserve.model_export.models.series import StretchedPositions
 from seqserve.model_export.models.stems import Differences, convolve
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 

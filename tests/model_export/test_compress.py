@@ -7,9 +7,15 @@ import torch
 import seqserve
 from seqserve import InputError
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.text_classifier import TextClassifier, TextConfig
-from seqserve.model_export.training.compress.prune import blocks_of, prune_into
-from seqserve.model_export.training.compress.student import PRUNE, UNLABELLED, build_student, splice
+from seqserve.model_export.models.text import TextClassifier, TextConfig
+from seqserve.model_export.training.compress import (
+    PRUNE,
+    UNLABELLED,
+    build_student,
+    list_blocks,
+    prune_into,
+    splice,
+)
 from seqserve.runtime.bundle import open_bundle
 from tests import tiny
 
@@ -48,7 +54,7 @@ def distance(network, student):
 def test_the_parts_that_do_nothing_are_the_ones_removed(settings):
     network = teacher(**settings)
     for index, layer in enumerate(network.encoder.layers):
-        for block in blocks_of(layer):
+        for block in list_blocks(layer):
             if hasattr(block, "out"):
                 block.out.weight.data[:, 4 * index : 4 * index + 8] = 0  # two heads
             else:
@@ -69,7 +75,7 @@ def test_refitting_makes_up_for_a_lost_unit_with_its_twin():
 
 def test_fewer_layers_keep_the_first_the_last_and_their_windows():
     network = teacher(layers=3, windows=[4, 6])
-    for block in blocks_of(network.encoder.layers[1]):
+    for block in list_blocks(network.encoder.layers[1]):
         for weights in block.parameters():
             weights.data.zero_()
     student = pruned(network, layers=2)

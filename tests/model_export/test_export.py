@@ -8,12 +8,11 @@ from torch import nn
 import seqserve
 from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import export_bundle, find_int8_harm, load_network
-from seqserve.model_export.export.calibration import plan_int8, record_ranges
-from seqserve.model_export.export.rewrite import rewritten
+from seqserve.model_export.export.calibration import plan_int8, record_ranges, remove_dead_work
 from seqserve.model_export.export.verify import ExportError
 from seqserve.model_export.models.blocks import FeedForward
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.filter_bank import FilterBank
+from seqserve.model_export.models.filters import FilterBank
 from seqserve.runtime.bundle import open_bundle, versions
 from tests import tiny
 
@@ -89,7 +88,7 @@ def test_dead_units_are_dropped_and_busy_ones_share_quads():
     x = torch.randn(40, 64)
     with record_ranges(block) as ranges:
         expected = block(x)
-    lean, ranges = rewritten(block, ranges, 1e-6)
+    lean, ranges = remove_dead_work(block, ranges, 1e-6)
     assert (len(lean.up.weight), len(block.up.weight)) == (512, 640)
     torch.testing.assert_close(lean(x), expected)
     hidden = lean.up(lean.norm(x)).relu()
@@ -106,7 +105,7 @@ def test_filters_that_read_the_same_inputs_share_a_panel():
     for group in bank.groups:
         group.layer.weight[0::2, 0] = group.layer.weight[1::2, 1] = 0
         group.thresholds.normal_()
-    grouped, _ = rewritten(bank, {}, 0)
+    grouped, _ = remove_dead_work(bank, {}, 0)
     inputs = torch.randn(2, 30, 2), torch.tensor([30, 11])
     torch.testing.assert_close(grouped(*inputs), bank(*inputs))
     read_by_panel = grouped.groups[1].layer.weight.view(2, 16, 2, -1).ne(0).any(3).any(1)

@@ -6,15 +6,14 @@ import torch
 from pydantic import ValidationError
 
 from seqserve.model_export.export.verify import Reference
-from seqserve.model_export.graph.blocks import Layout
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.models.blocks import Attention
+from seqserve.model_export.graph.graph import Layout
+from seqserve.model_export.models.blocks import Attention, pool
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.layout import pool
-from seqserve.model_export.models.variants.choice import make_attention
-from seqserve.model_export.models.variants.spectrogram import SpectrogramStem
+from seqserve.model_export.models.stems import SpectrogramStem
+from seqserve.model_export.models.variants import make_attention
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import Session
 

@@ -20,7 +20,7 @@ from pyarrow import parquet
 from seqserve.forecaster.trained import TrainedTask
 from seqserve.io.options import CSV, EXCEL, PARQUET
 from seqserve.model_export.export.bundle import export_bundle
-from seqserve.model_export.models.forecast.forecaster import Forecaster
+from seqserve.model_export.models.forecaster import Forecaster
 from seqserve.model_export.training import starters
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, connect, problem

@@ -1,4 +1,4 @@
-"""Sets the quantiles, step by step, from the errors at held-out origins."""
+"""What is fitted without gradients: the linear model before training, and the band after it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,13 +7,93 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from seqserve.core.arrays import Floats
+from seqserve.core.arrays import Array, Floats
 from seqserve.forecaster.quantiles import level_mass
 from seqserve.forecaster.trained import LEVELS, LOWER_LEVELS, Calibration
 
+from ...graph.guides import CLASSICAL_GUIDES, GUIDES
+from ...models.forecaster import Forecaster
 from ...models.network import Network
-from ..batching import Batch, as_batch
-from .objective import BAND_TAIL, ForecastObjective, labels_of, split_output
+from ..loop import Batch, as_batch
+from .objective import BAND_TAIL, ForecastObjective, compute_losses, join_labels, split_output
+
+WINDOWS = 10_000
+DESIGN_CELLS = 12_000_000  # bounds time and memory
+ROUNDS = 6
+RIDGE = 10.0  # in training values
+SMALLEST_ERROR = 0.1  # below it the loss is quadratic
+CLASSICAL = [len(GUIDES) + CLASSICAL_GUIDES.index(name) for name in ("theta", "damped")]
+CLEAR_GAIN = 0.04  # over the classical forecasts; a model that gains this much keeps half
+LEAST_TRUST = 0.3
+
+
+def make_curves(horizon: int) -> Array:
+    """Makes four curves [horizon, 4]. Each weight changes along the horizon as a sum of them."""
+    steps = np.arange(horizon)
+    shapes = np.ones(horizon), np.exp(-steps / 2), np.exp(-steps / 12), steps / horizon
+    return np.stack(shapes, axis=1, dtype=np.float32)
+
+
+def fit_fixed_weights(
+    network: Forecaster, objective: ForecastObjective, seed: int, *, classical: bool = False
+) -> None:
+    """Fits the readout's fixed weights: a linear model that the network then learns to correct.
+
+    It minimizes the absolute error, by reweighted least squares on a sample of the training steps.
+
+    With `classical` guides, a small file stays near their mean, and else near seasonal naive.
+    """
+    rng, shapes = np.random.default_rng(seed), make_curves(network.config.horizon)
+    size = shapes.shape[1] * network.config.future_features
+    samples, batches = [], min(WINDOWS, 8 * objective.values) // objective.batch_rows + 1
+    for _ in range(batches):
+        batch = objective.draw(rng)
+        counted = rng.permutation(np.argwhere(batch["weight"]))
+        rows, steps = counted[: DESIGN_CELLS // size // batches + 1].T
+        terms = shapes[steps, :, None] * batch["future"][rows, steps, None]
+        samples.append(
+            (terms.reshape(-1, size), *(batch[n][rows, steps] for n in ("target", "weight")))
+        )
+    design, target, weight = map(np.concatenate, zip(*samples, strict=True))
+    ridge = np.eye(size) * (RIDGE * len(target) / objective.values + 1e-3)
+    prior, found = np.zeros((2, size), np.float32)
+    if classical:
+        prior[CLASSICAL] = 1 / len(CLASSICAL)
+    target = target - design @ prior
+    for _ in range(ROUNDS):
+        weighted = design.T * (weight / np.abs(target - design @ found).clip(SMALLEST_ERROR))
+        found = np.linalg.solve(weighted @ design + ridge, weighted @ target).astype(np.float32)
+    weights = shapes @ (prior + found).reshape(shapes.shape[1], -1)
+    network.head.readout.fixed.flatten(0, 1)[: len(weights)] = torch.from_numpy(weights)
+
+
+def choose_network_weight(network: Forecaster, objective: ForecastObjective) -> float:
+    """Chooses how much of the way from the classical forecasts to the network's own to go.
+
+    A small gain on validation is often a pattern of those years alone, and a mean of the two then
+    does better later. A large gain is kept whole.
+    """
+    if not objective.validation:
+        return 1.0
+    forecast, held = torch.cat(objective.forecasts(network)), objective.held_out()
+    own = compute_losses(forecast, held)[1].item()
+    forecast[..., 0] = torch.cat(
+        [each["future"][..., CLASSICAL].mean(2) for each in objective.validation]
+    )
+    classical = compute_losses(forecast, held)[1].item()
+    gain = max(0, 1 - own / classical) if classical else 0
+    return max(LEAST_TRUST, gain**2 / (gain**2 + CLEAR_GAIN**2))
+
+
+@torch.no_grad()
+def lean_to_classical(network: Forecaster, trust: float) -> None:
+    if trust == 1:  # the network may have no such guides
+        return
+    readout = network.head.readout
+    readout.scale_correction(trust)
+    readout.fixed *= trust
+    readout.fixed[..., CLASSICAL] += (1 - trust) / len(CLASSICAL)
+
 
 NARROWEST = 1e-3
 PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
@@ -27,7 +107,7 @@ STRETCHES = np.geomspace(0.5, 2, 15)  # that may be needed for the means to add 
 
 @dataclass(frozen=True)
 class BandScores:
-    """[windows, horizon], on a scale where -1 and 1 are the edges of the network's band."""
+    """Errors [windows, horizon], on a scale where -1 and 1 are the edges of the network's band."""
 
     errors: Floats  # NaN where there is no value
     floors: Floats | None = None  # where 0 lies, for a model of mostly-zero series
@@ -45,7 +125,7 @@ class BandScores:
         return type(self)(self.errors / widths, floors)
 
     def quantile(self, level: float, usual: float) -> float:
-        """`usual` is the answer where the errors say nothing.
+        """Finds a quantile of the errors, or gives `usual` where they say nothing.
 
         A forecast that stops at its floor shows nothing of how far below it the quantile lies, so
         only the others count. Which those are depends on the answer, hence the rounds.
@@ -60,24 +140,26 @@ class BandScores:
 
 
 def calibrate(network: Network, objective: ForecastObjective, windows: float) -> Calibration:
-    """`windows` counts the held-out horizons that do not overlap, since the errors within one rise
-    and fall together. Few of them move the band only part way from the one that fits training.
+    """Sets the quantiles, step by step, from the errors at held-out origins.
+
+    `windows` counts the held-out horizons that do not overlap, since the errors within one rise and
+    fall together. Few of them move the band only part way from the one that fits training.
     """
     rng = np.random.default_rng(0)
     training = [
         as_batch(objective.draw(rng)) for _ in range(TRAINING_WINDOWS // objective.batch_rows + 1)
     ]
-    prior = fit_calibration(band_scores(network, training), 0, Calibration(), trust=1)
+    prior = fit_calibration(score_band(network, training), 0, Calibration(), trust=1)
     if not objective.validation:
         return prior
-    scores = band_scores(network, objective.validation)
-    return fit_calibration(scores, windows, prior, trust=trust_for(windows))
+    scores = score_band(network, objective.validation)
+    return fit_calibration(scores, windows, prior, trust=weigh_held_out(windows))
 
 
-def carried_over(
+def carry_over_widths(
     calibration: Calibration, before: Network, after: Network, objective: ForecastObjective
 ) -> Calibration:
-    """For the network `after` a refit: keeps the mean width that the band had at each step.
+    """Gives the network `after` a refit the mean width that the band had at each step.
 
     No held-out errors are left to measure it by, and its own errors would make it too narrow.
     """
@@ -85,13 +167,13 @@ def carried_over(
         return calibration
     old, new = (torch.cat(objective.forecasts(each))[..., 1:] for each in (before, after))
     change = old.logsumexp(2) - new.logsumexp(2)
-    return stretched(calibration, change.mean(0).exp().numpy())
+    return stretch_band(calibration, change.mean(0).exp().numpy())
 
 
-def adding_up(
+def match_totals(
     calibration: Calibration, network: Network, objective: ForecastObjective, windows: float
 ) -> Calibration:
-    """For mostly-zero series: stretches the band until the means add up to the held-out values.
+    """Stretches the band of mostly-zero series until the means add up to the held-out values.
 
     Their median lies below 0, so a band of the usual width can still hold too little above it.
     """
@@ -113,21 +195,21 @@ def adding_up(
     mass, sold = unit * level_mass(np.array(LEVELS)), (unit * (actual - floor)).sum()
     totals = [(mass * (median + each * offsets - floor).clip(0)).sum() for each in STRETCHES]
     found = np.interp(sold, totals, STRETCHES) if sold > 0 else 1
-    return stretched(calibration, found ** trust_for(windows))
+    return stretch_band(calibration, found ** weigh_held_out(windows))
 
 
-def trust_for(windows: float) -> float:
+def weigh_held_out(windows: float) -> float:
     return windows / (windows + PRIOR_WINDOWS)
 
 
-def stretched(calibration: Calibration, factors: ArrayLike) -> Calibration:
+def stretch_band(calibration: Calibration, factors: ArrayLike) -> Calibration:
     widths = np.multiply(calibration.widths, factors)
     return calibration.model_copy(update={"widths": tuple(widths.tolist())})
 
 
 @torch.no_grad()
-def band_scores(network: Network, batches: list[Batch]) -> BandScores:
-    labels = labels_of(batches)
+def score_band(network: Network, batches: list[Batch]) -> BandScores:
+    labels = join_labels(batches)
     forecast = torch.cat([network(each)["forecast"] for each in batches])
     median, below, above = split_output(forecast, labels)
 
@@ -142,7 +224,7 @@ def band_scores(network: Network, batches: list[Batch]) -> BandScores:
 def fit_calibration(
     scores: BandScores, windows: float, prior: Calibration, *, trust: float
 ) -> Calibration:
-    """The result lies `trust` of the way from `prior` to the band that fits these errors."""
+    """Moves the band `trust` of the way from `prior` to the one that fits these errors."""
     horizon = scores.errors.shape[1]
     reach = int(min(STEP_ERRORS / (2 * windows + 1), MOST_NEIGHBOURS * horizon))
     # Neighbouring steps share most of their errors, so a few of them stand for the rest.

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from seqserve.core.arrays import Array
+from seqserve.core.arrays import Array, Floats
 from seqserve.core.errors import InputError
 from seqserve.core.frequency import IRREGULAR
 from seqserve.core.panel import Panel
@@ -24,9 +24,9 @@ from seqserve.forecaster.covariates import (
 from seqserve.forecaster.holidays import describe_holidays
 from seqserve.forecaster.trained import ForecasterContract
 
-from ...graph.framing.forecaster import ForecasterFraming
+from ...graph.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
-from ...models.forecast.forecaster import ForecasterConfig, HeadName
+from ...models.forecaster import ForecasterConfig, HeadName
 from ..settings import Settings, TrainingConfig, override
 from .data import ForecastData
 
@@ -58,8 +58,8 @@ def is_large(values: int, context: int) -> bool:
     return values > LARGE_FILE and context > SHORT_CONTEXT
 
 
-def training_config(values: int, context: int) -> TrainingConfig:
-    """A small file gets fewer steps, since it is soon overfitted.
+def choose_training(values: int, context: int) -> TrainingConfig:
+    """Chooses the training settings. A small file gets fewer steps, since it is soon overfitted.
 
     Much of a step's time does not depend on its batch, so short windows come in large ones.
     """
@@ -74,8 +74,8 @@ def training_config(values: int, context: int) -> TrainingConfig:
     )
 
 
-def default_context(lengths: Array, season: int, horizon: int) -> int:
-    """Two weeks of a daily cycle, and at most half of a usual series, unless that is short.
+def choose_context(lengths: Array, season: int, horizon: int) -> int:
+    """Chooses two weeks of a daily cycle, and at most half of a usual series unless that is short.
 
     The classical forecasts of a short series need all of it.
     """
@@ -86,8 +86,8 @@ def default_context(lengths: Array, season: int, horizon: int) -> int:
     return max(min(wanted, max(usual // 2, min(usual, WHOLE_STEPS))), 2 * season, 8)
 
 
-def default_patch(context: int, horizon: int, season: int) -> int:
-    """Whole seasons where that gives a fair number of tokens."""
+def choose_patch(context: int, horizon: int, season: int) -> int:
+    """Chooses the steps in a token: whole seasons where that gives a fair number of tokens."""
     if context <= SHORT_CONTEXT:
         steps = max(2, math.ceil(context / SHORT_TOKENS), math.ceil(horizon / 64))
         return season * math.ceil(steps / season) if 3 * season <= context else steps
@@ -96,8 +96,8 @@ def default_patch(context: int, horizon: int, season: int) -> int:
     return max(2, math.ceil(context / TOKENS), math.ceil(horizon / 64))
 
 
-def calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
-    """Those that the steps resolve, and that training goes through several times."""
+def choose_calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
+    """Chooses the cycles that the steps resolve, and that training goes through several times."""
     times = panel.take(np.array([panel.lengths.argmax()])).times
     if times is None or not times.dated or len(times) < 2:
         return ()
@@ -111,10 +111,10 @@ def calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
 
 
 def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContract:
-    """Reads only the training part of each series, so that nothing later shapes the model."""
+    """Makes the contract from the training part alone, so that nothing later shapes the model."""
     panel, columns, horizon, season = data.training, data.columns, data.horizon, data.season
     lengths = data.cuts.validation - data.panel.starts
-    context = data.asked.context or default_context(lengths, season, horizon)
+    context = data.asked.context or choose_context(lengths, season, horizon)
     if not 2 <= context <= MAX_CONTEXT:
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
     frequency = panel.frequency
@@ -135,7 +135,7 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         holidays=describe_holidays(country, panel_days(panel), step_days) if country else None,
         future=tuple(describe_covariate(name, panel.future[name]) for name in columns.future),
         gap=describe_covariate("", step_gaps(panel)) if frequency == IRREGULAR else None,
-        calendar=calendar_cycles(panel, horizon) if model.calendar else (),
+        calendar=choose_calendar_cycles(panel, horizon) if model.calendar else (),
         mixed=model.channels == "mixed" and len(targets) > 1,
         classical=True,
         floored=not data.asked.allow_negative,
@@ -144,8 +144,8 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
     )
 
 
-def with_ranges(contract: ForecasterContract, panel: Panel, stops: Array) -> ForecasterContract:
-    """With the range that each covariate has in the rows up to `stops`."""
+def update_ranges(contract: ForecasterContract, panel: Panel, stops: Array) -> ForecasterContract:
+    """Gives each covariate the range that it has in the rows up to `stops`."""
     seen = panel.between(panel.starts, stops)
     columns = seen.past | seen.future
 
@@ -159,12 +159,12 @@ def with_ranges(contract: ForecasterContract, panel: Panel, stops: Array) -> For
     )
 
 
-def network_config(
+def design_network(
     contract: ForecasterContract, values: int, model: ModelSettings, settings: Settings
 ) -> ForecasterConfig:
-    """`values` counts those in the training part."""
+    """Chooses the network's sizes. `values` counts those in the training part."""
     context, horizon = contract.context, contract.horizon
-    patch = min(model.patch or default_patch(context, horizon, contract.season or 1), context)
+    patch = min(model.patch or choose_patch(context, horizon, contract.season or 1), context)
     large = is_large(values, context)
     width, layers = 64 if large else 32, 2 if context > SHORT_CONTEXT else 1
     encoder = EncoderConfig(
@@ -192,3 +192,29 @@ def network_config(
             f"{config.patches}. Raise `patch` in [model], or choose another head."
         )
     return config
+
+
+def use_log_scale(contract: ForecasterContract, values: Floats) -> ForecasterContract | None:
+    """Gives the contract on a log scale, or None if no value is positive.
+
+    Positive covariates that are known in advance go with it, so a slope is an elasticity.
+    """
+    positive = values[values > 0]
+    if not len(positive):
+        return None
+
+    def logged(covariate: Covariate) -> Covariate:
+        return override(covariate, {"log": bool(covariate.range and covariate.range[0] > 0)})
+
+    future = tuple(map(logged, contract.future))
+    return override(contract, {"log_unit": float(positive.min()), "future": future})
+
+
+def drop_season(contract: ForecasterContract) -> ForecasterContract | None:
+    """Gives the contract without its season, or None unless it has one and known covariates.
+
+    Where promotions drive a series, the last season shows little but the last promotions.
+    """
+    if not contract.future or contract.season == 1:
+        return None
+    return override(contract, {"seasonal": False})

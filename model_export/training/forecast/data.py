@@ -5,12 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
+from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, brief
 from seqserve.core.panel import Columns, Panel
 from seqserve.core.seasons import usual_season
 from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, stride_within
+from seqserve.evaluate.learned import digest_steps
 from seqserve.forecaster.covariates import is_given, static_values
 from seqserve.forecaster.history import without_launch_zeros, without_missing_codes
 from seqserve.forecaster.inputs import check_magnitudes
@@ -20,7 +22,8 @@ from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset
 from seqserve.io.table import listed, simple
 
-from ..trainer import source_name
+from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
+from ..trainer import TestFile, Trainer, source_name
 
 CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 
@@ -35,7 +38,7 @@ class ForecastData:
         *,
         covariates: bool = True,
     ) -> None:
-        """With an `earlier` model, the columns are those that it was trained on."""
+        """Reads and cuts the table. With an `earlier` model, it reads that model's columns."""
         known = (earlier.columns, earlier.frequency) if earlier else ()
         dataset = read_dataset(table, reading, *known)
         progress.print(dataset.describe())
@@ -44,7 +47,7 @@ class ForecastData:
             panel = panel.between(panel.starts, last_origins(panel))
         if not covariates and (columns.past or columns.future):
             progress.print("This model reads no covariates, so they are left out.")
-            panel, columns = replace(panel, past={}, future={}), without_covariates(columns)
+            panel, columns = replace(panel, past={}, future={}), drop_covariates(columns)
         check_magnitudes(panel)
         seen = training_cuts(panel, asked.split, asked.horizon).validation
         panel = without_launch_zeros(without_missing_codes(panel), seen)
@@ -52,7 +55,9 @@ class ForecastData:
         self.panel, self.asked, self.horizon = panel, asked, asked.horizon
         self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
         self.training: Panel = panel.between(panel.starts, cuts.train)
-        self.columns = columns.model_copy(update={"static": static_columns(self.training, reading)})
+        self.columns = columns.model_copy(
+            update={"static": find_static_columns(self.training, reading)}
+        )
         if self.columns.static:
             progress.print(f"Fixed for each series: {listed(self.columns.static)}.")
         self.validation_steps = int((cuts.validation - cuts.train).sum())
@@ -74,7 +79,7 @@ class ForecastData:
     def backtest(
         self, context: int, season: int, forecasts: int = CHECKED_FORECASTS
     ) -> Backtest | None:
-        """Forecasts spread over the validation part."""
+        """Spreads about so many forecasts over the validation part."""
         panel, cuts, horizon = self.panel, self.cuts, self.horizon
         chosen = np.arange(len(panel)) % (len(panel) // forecasts + 1) == 0
         spans = Spans(cuts.train, cuts.train, np.where(chosen, cuts.validation, cuts.train))
@@ -84,8 +89,8 @@ class ForecastData:
         return backtest if len(backtest.windows) else None
 
 
-def static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
-    """The past covariates that keep one value in each series, with `--static` or without."""
+def find_static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
+    """Finds the past covariates that keep one value in each series, with `--static` or without."""
     named, found = {simple(name) for name in reading.static}, []
     for name, column in panel.past.items():
         own = static_values(column, panel.starts, panel.stops).repeat(panel.lengths)
@@ -101,6 +106,67 @@ def static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
     return tuple(found)
 
 
-def without_covariates(columns: Columns) -> Columns:
+def drop_covariates(columns: Columns) -> Columns:
     targets = columns.targets
     return Columns(id=columns.id, time=columns.time, targets=targets, channels=targets)
+
+
+BLOCK = 48  # steps; so many changing values do not repeat by chance
+COPY_CORRELATION = 0.999
+
+
+class PanelTrainer(Trainer):
+    """What the trainers of our own forecaster and of Chronos share."""
+
+    data: ForecastData
+
+    def digest_learned(self) -> Array:
+        panel = self.data.panel
+        return digest_steps(panel.between(panel.starts, self.data.cuts.validation))
+
+    def check_data(self, test: TestFile | None) -> list[Finding]:
+        data = self.data
+        past, future = data.training.past, data.training.future
+        targets = dict(zip(data.columns.targets, data.training.values.T, strict=True))
+        constant = [
+            name
+            for name, column in (targets | past | future).items()
+            if len({cell for cell in column.tolist() if cell is not None and cell == cell}) < 2
+        ]
+        copies = [
+            name
+            for name, column in future.items()
+            for target in targets.values()
+            if column.dtype != object and correlation(column, target) > COPY_CORRELATION
+        ]
+        leaks = problem_if(
+            "Covariates that copy a target",
+            listed(copies),
+            "Their coming values cannot be known. Leave out their --future.",
+        )
+        return [find_repeats(data), check_constants(constant, "--target"), leaks]
+
+
+def correlation(one: np.ndarray, other: np.ndarray) -> float:
+    pairs = np.stack([one, other])[:, ~np.isnan(one + other)]
+    varied = pairs.shape[1] > 2 and np.ptp(pairs, axis=1).all()
+    return abs(float(np.corrcoef(pairs)[0, 1])) if varied else 0.0
+
+
+def find_repeats(data: ForecastData) -> Finding:
+    """Finds runs of validation steps that the training part holds too, as from a double paste."""
+    splits: dict[str, list[Item]] = {"training": [], "validation": []}
+    panel, cuts = data.panel, data.cuts
+    for series, first in enumerate(panel.starts):
+        train, validation = cuts.train[series], cuts.validation[series]
+        starts = {
+            "training": range(first, train - BLOCK + 1),
+            "validation": range(train, validation - BLOCK + 1, BLOCK),
+        }
+        for split, items in splits.items():
+            for start in starts[split]:
+                block = panel.values[start : start + BLOCK]
+                if len(np.unique(block)) > BLOCK // 2:
+                    name = f"{panel.id(series) or ''} step {start - first + 1}".strip()
+                    items.append(Item(name, hash(block.tobytes())))
+    return check_duplicates(splits)[0]

@@ -1,22 +1,88 @@
-"""The forecaster's loss, and its choice of how much of the network to keep."""
+"""The forecaster's training windows, their batches, and its loss."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.core.arrays import Array, Floats, Tensors
-from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS
+from seqserve.core.arrays import Array, Floats, Tensors, largest_sizes, mean_ranges
+from seqserve.core.errors import InputError
+from seqserve.core.panel import Panel, ranges
+from seqserve.core.windows import Windows
+from seqserve.evaluate.baselines import seasonal_errors
+from seqserve.forecaster.covariates import panel_days, step_gaps
+from seqserve.forecaster.split import Cuts
+from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS, ForecasterContract, static_inputs
 
-from ...graph.framing.forecast.operators import LOG_DISTANCE
-from ...graph.framing.forecast.window import LIMIT
-from ...graph.framing.forecaster import Scaling
-from ...models.forecast.forecaster import Forecaster
+from ...graph.forecaster import LOG_DISTANCE, ForecasterFraming, Scaling
+from ...graph.guides import LIMIT
+from ...models.forecaster import Forecaster
 from ...models.network import Network
-from ..batching import Batch, as_batch, to_device
-from ..loop import Objective
+from ..loop import Batch, Objective, as_batch, in_groups, to_device
+
+
+def append_blank_row(rows: Floats) -> Floats:
+    """Adds a last row of NaN, which the index -1 then stands for."""
+    return np.concatenate([rows, np.full((1, *rows.shape[1:]), np.nan)])
+
+
+@dataclass(frozen=True)
+class Part:
+    """The training or the validation part, in rows of the panel."""
+
+    origins: Array
+    stops: Array  # for each series, where the part ends
+
+
+class TrainingWindows:
+    def __init__(self, panel: Panel, cuts: Cuts, context: int, horizon: int) -> None:
+        self.context, self.horizon, self.starts = context, horizon, panel.starts
+        self.values = append_blank_row(panel.values)
+        self.channels = panel.values.shape[1]
+        self.training = self.part(self.starts + 1, cuts.train, cuts.train)
+        last = np.maximum(cuts.validation - horizon, cuts.train)
+        self.validation = self.part(cuts.train, last + 1, cuts.validation)
+        if len(self.training.origins) < 3:
+            raise InputError(
+                "The training part has too few values to learn from. Give a longer series, or "
+                "forecast this one with a pretrained model."
+            )
+
+    def part(self, firsts: Array, lasts: Array, stops: Array) -> Part:
+        """Finds the origins in [first, last) with a value both to read and to forecast."""
+        counts = np.concatenate([[0], (~np.isnan(self.values).all(1)).cumsum()])
+        origins = ranges(firsts, np.minimum(lasts, stops).clip(firsts))
+        series = self.series_of(origins)
+        before = counts[origins] - counts[np.maximum(origins - self.context, self.starts[series])]
+        after = counts[np.minimum(origins + self.horizon, stops[series])] - counts[origins]
+        return Part(origins[(before > 0) & (after > 0)], stops)
+
+    def series_of(self, origins: Array) -> Array:
+        return np.searchsorted(self.starts, origins, "right") - 1
+
+    def rows(self, part: Part, origins: Array) -> Array:
+        """Gives each window's rows of the panel, context then horizon; -1 outside its part."""
+        series = self.series_of(origins)
+        rows = origins[:, None] + np.arange(-self.context, self.horizon)
+        inside = (rows >= self.starts[series, None]) & (rows < part.stops[series, None])
+        return np.where(inside, rows, -1)
+
+
+def measure_error_scales(panel: Panel, stops: Array, season: int) -> Floats:
+    """Measures the denominator of MASE [series, channels], so that every series weighs the same.
+
+    A floor stops an exact cycle from outweighing the rest. A constant weighs nothing.
+    """
+    values, starts = panel.values, panel.starts
+    means = mean_ranges(values, starts, stops).repeat(panel.lengths, 0)
+    spread = mean_ranges(np.abs(values - means), starts, stops)
+    scale = np.fmax(seasonal_errors(panel, stops, season), 0.01 * spread)
+    return np.where(scale > 1e-14 * largest_sizes(values, starts, stops), scale, np.inf)
+
 
 TEACHER_DROPOUT = 0.5
 BAND_TAIL = 0.1
@@ -24,7 +90,9 @@ FARTHEST = 1e6  # of a target, in the graph's units
 FACTORS = (*(-each for each in USUAL_FACTORS), 0.0, *reversed(USUAL_FACTORS))  # one for each level
 
 
-def labelled(inputs: Tensors, actual: Floats, scaling: Scaling[Floats], scale: Floats) -> Tensors:
+def add_targets(
+    inputs: Tensors, actual: Floats, scaling: Scaling[Floats], scale: Floats
+) -> Tensors:
     """Adds `target`, in the graph's units, and `weight`, which turns its errors into `scale`s."""
     counted = ~np.isnan(actual) & (scaling.unit > 0)
     return inputs | {
@@ -40,14 +108,14 @@ def in_graph_units(values: Floats, scaling: Scaling[Floats]) -> Array:
 
 
 def split_output(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """The median, and the distances from it to the quantiles 0.1 and 0.9."""
+    """Splits the output into the median and its distances to the quantiles 0.1 and 0.9."""
     distances = forecast[..., 1:].float().clamp(-LOG_DISTANCE, LOG_DISTANCE).exp()
     below, above = (distances * batch["widening"][..., None]).unbind(2)
     return forecast[..., 0].float(), below, above
 
 
-def losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The median's absolute error, and the band's pinball loss. Missing values count nowhere."""
+def compute_band_losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Computes the median's absolute error and the band's pinball loss, without missing values."""
     median, below, above = split_output(forecast, batch)
     error, weight = batch["target"] - median, batch["weight"]
     missed = error.detach()  # so that the band never pulls the median
@@ -56,8 +124,8 @@ def losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     return (weight * error.abs()).sum() / count, (weight * band).sum() / count
 
 
-def censored_loss(forecast: Tensor, batch: Batch) -> Tensor:
-    """Twice the pinball loss over all levels, of quantiles that stop at `floor` (Powell, 1986).
+def compute_censored_loss(forecast: Tensor, batch: Batch) -> Tensor:
+    """Computes twice the pinball loss of quantiles that stop at `floor` (Powell, 1986).
 
     The median may lie below the floor. The further it does, the more of the quantiles are zero.
     """
@@ -69,12 +137,12 @@ def censored_loss(forecast: Tensor, batch: Batch) -> Tensor:
     return (batch["weight"] * pinball).sum() / batch["weight"].count_nonzero().clamp(min=1)
 
 
-def errors_of(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The loss, and the part of it that says how good the forecast itself is."""
+def compute_losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Computes the loss, and the part of it that says how good the forecast itself is."""
     if "floor" in batch:
-        loss = censored_loss(forecast, batch)
+        loss = compute_censored_loss(forecast, batch)
         return loss, loss
-    error, band = losses(forecast, batch)
+    error, band = compute_band_losses(forecast, batch)
     return error + band, error
 
 
@@ -86,7 +154,7 @@ class ForecastObjective(Objective):
 
     @abstractmethod
     def draw(self, rng: np.random.Generator) -> Tensors:
-        """One training batch, from `labelled`."""
+        """Draws one training batch, with the targets from `add_targets`."""
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         for _ in range(self.steps_per_epoch):
@@ -96,11 +164,11 @@ class ForecastObjective(Objective):
             yield as_batch(arrays | {"teacher": arrays["target"].clip(-LIMIT, LIMIT) * shown})
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        return errors_of(network(batch)["forecast"], batch)[0]
+        return compute_losses(network(batch)["forecast"], batch)[0]
 
     @torch.no_grad()
     def forecasts(self, network: Network) -> list[Tensor]:
-        """Of the validation batches."""
+        """Forecasts the validation batches."""
         return [network(to_device(each, network))["forecast"].cpu() for each in self.validation]
 
     def validate(self, network: Network) -> dict[str, float] | None:
@@ -115,16 +183,129 @@ class ForecastObjective(Objective):
 
         def scores(share: float) -> tuple[float, float, float]:
             forecast[..., 0] = linear + share * correction
-            loss, error = errors_of(forecast, held)
+            loss, error = compute_losses(forecast, held)
             return error.item(), loss.item(), share
 
         _, loss, share = min(map(scores, self.shares))
         return {"loss": loss, "correction": share}
 
     def held_out(self) -> Batch:
-        return labels_of(self.validation)
+        return join_labels(self.validation)
 
 
-def labels_of(batches: Sequence[Batch]) -> Batch:
+def join_labels(batches: Sequence[Batch]) -> Batch:
     names = batches[0].keys() & {"target", "weight", "widening", "floor", "unit"}
     return {name: torch.cat([each[name] for each in batches]) for name in names}
+
+
+VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
+VALIDATION_ROWS = 4000
+FEWEST_BATCHES, MOST_WINDOWS = 10, 16_000  # in an epoch; a larger file is sampled
+SHORTENED = 0.1  # the share of windows that lose their start, their end, or their calendar
+MAX_WEIGHT = 2.0  # a short window has a large unit, and would drown the others
+
+
+class FileObjective(ForecastObjective):
+    """Windows of a user's series. A row is one channel; mixed channels stay together."""
+
+    def __init__(
+        self, contract: ForecasterContract, panel: Panel, cuts: Cuts, batch_size: int
+    ) -> None:
+        assert contract.season
+        self.contract, self.season = contract, contract.season
+        self.framing = ForecasterFraming(contract)
+        context, horizon = contract.context, contract.horizon
+        self.windows = windows = TrainingWindows(panel, cuts, context, horizon)
+        scaled = replace(panel, values=contract.scaled(panel.values))
+        self.scales = measure_error_scales(scaled, cuts.train, self.season)
+        self.covariates = append_blank_row(stack_covariates(contract, panel))
+        self.days = append_blank_row(panel_days(panel))
+        if contract.static:
+            self.static = static_inputs(
+                contract, Windows.newest(panel, cuts.validation, len(panel.values))
+            )
+        self.chances = weigh_origins(windows).cumsum()
+        self.channels = windows.channels
+        self.values = len(windows.training.origins) * self.channels
+        self.together = self.channels if contract.mixed else 1
+        self.size = math.ceil(batch_size / self.together)  # windows in a batch
+        self.batch_rows = self.size * self.together
+        drawn = min(self.count(windows.training), MOST_WINDOWS / self.together)
+        self.steps_per_epoch = max(FEWEST_BATCHES, math.ceil(drawn / self.size))
+
+        rows = min(VALIDATION_ROWS, VALIDATION_VALUES // (context + horizon) + 1)
+        count = self.count(windows.validation)
+        wanted = min(count, rows // self.together + 1)
+        chosen = np.random.default_rng(0).choice(count, wanted, replace=False)
+        groups = in_groups(chosen, 2 * self.size)
+        self.validation = [as_batch(self.arrays(windows.validation, group)) for group in groups]
+
+    def count(self, part: Part) -> int:
+        return int(len(part.origins) * self.channels // self.together)
+
+    def draw(self, rng: np.random.Generator) -> Tensors:
+        part = self.windows.training
+        origins = self.chances.searchsorted(self.chances[-1] * rng.random(self.size))
+        each = self.channels // self.together
+        arrays = self.arrays(part, origins * each + rng.integers(each, size=self.size), rng)
+        return arrays | {"weight": arrays["weight"].clip(max=MAX_WEIGHT)}
+
+    def arrays(self, part: Part, chosen: Array, rng: np.random.Generator | None = None) -> Tensors:
+        """Frames the chosen windows. With `rng`, some are cut down to a sparing request's."""
+        contract, windows, context = self.contract, self.windows, self.contract.context
+        places = chosen[:, None] * self.together + np.arange(self.together)
+        origins, channels = part.origins[places[:, 0] // self.channels], places % self.channels
+        rows, series = windows.rows(part, origins), windows.series_of(origins)
+        dated = np.ones((len(rows), 1), bool)
+        if rng:
+            start, end, calendar = rng.random((3, len(rows), 1)) / SHORTENED
+            steps = np.arange(-context, windows.horizon)
+            rows[steps < -(context ** start.clip(max=1)) - 1] = -1
+            if contract.future:
+                rows[steps > end * windows.horizon] = -1
+            dated = calendar > 1
+        past, ahead = rows[:, :context], rows[:, context:]
+        values = windows.values[rows[:, :, None], channels[:, None]]
+        raw = {"values": values[:, :context], "lengths": np.full(len(rows), context, np.int32)}
+        if self.covariates.shape[1]:
+            raw["covariates"] = self.covariates[past]
+        if contract.static:
+            raw["static"] = self.static[series]
+        if contract.known:
+            raw["future"] = self.covariates[ahead, -len(contract.known) :]
+        if contract.calendar:
+            raw["days"] = self.days[np.where(dated, ahead, -1)]
+        inputs, scaling = self.framing.frame(raw)
+        if len(contract.mean) > 1:
+            inputs["channels"] = channels.reshape(-1, 1).astype(np.int32)
+        if contract.mixed:
+            inputs["groups"] = np.arange(len(rows), dtype=np.int32).repeat(self.together)
+        actual = contract.scaled(values[:, context:]).mT.reshape(-1, windows.horizon)
+        if contract.sparse:
+            negative = (values[:, :context] < 0).any(1).reshape(-1, 1)
+            inputs["floor"] = in_graph_units(np.where(negative, -np.inf, 0), scaling)
+            inputs["unit"] = scaling.unit.astype(np.float32)
+        scale = self.scales[series[:, None], channels].reshape(-1, 1)
+        return add_targets(inputs, actual, scaling, scale)
+
+
+def weigh_origins(windows: TrainingWindows) -> Floats:
+    """Weighs how often to draw each training origin: later ones more, and each series alike.
+
+    Early origins have less history than any request will, and a long series would drown the rest.
+    """
+    part = windows.training
+    series = windows.series_of(part.origins)
+    starts, lengths = windows.starts[series], (part.stops - windows.starts)[series]
+    return np.asarray((part.origins - starts) / lengths**2)
+
+
+def stack_covariates(contract: ForecasterContract, panel: Panel) -> Floats:
+    """Stacks the columns of the graph's input `covariates`: [rows, columns]."""
+    columns = [each.numbers(panel.past[each.name]) for each in contract.past]
+    if contract.gap:
+        columns.append(step_gaps(panel))
+    columns += [each.numbers(panel.future[each.name]) for each in contract.future]
+    if contract.holidays:
+        columns.append(contract.holidays.columns(panel_days(panel)))
+    return np.column_stack([np.empty((len(panel.values), 0)), *columns])

@@ -1,47 +1,124 @@
-"""Trains a forecaster on a table, from scratch or from one of our bundles."""
+"""Trains a forecaster on a table, from scratch or from one of our bundles, and validates it."""
 
 import math
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
 import torch
 
-from seqserve.core.arrays import Array
 from seqserve.core.console import progress
-from seqserve.core.errors import InputError
+from seqserve.core.errors import BundleError, InputError
 from seqserve.evaluate.backtest import Backtest
-from seqserve.evaluate.learned import digest_steps
+from seqserve.evaluate.baselines import DESCRIPTIONS
 from seqserve.evaluate.scoring import score_model
 from seqserve.forecaster.spec import Training
 from seqserve.forecaster.split import Cuts
+from seqserve.forecaster.task import ForecastTask
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.options import Reading, Source
 from seqserve.kinds import open_task
-from seqserve.runtime.bundle import Bundle
+from seqserve.model import load
+from seqserve.runtime.bundle import Bundle, holds_bundle
+from seqserve.task import Scores
 
 from ...export.bundle import load_network
-from ...models.forecast.forecaster import Forecaster
-from ..checks import Finding
+from ...export.verify import TorchModel
+from ...models.forecaster import Forecaster
+from ...report.forecasts import Validation
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
-from ..trainer import TestFile, Trained, Trainer
-from .batches import FileObjective
-from .calibration import adding_up, calibrate, carried_over
-from .checks import check_data
+from ..trainer import Trained
+from .calibration import (
+    calibrate,
+    carry_over_widths,
+    choose_network_weight,
+    fit_fixed_weights,
+    lean_to_classical,
+    match_totals,
+)
 from .config import (
     ModelSettings,
+    choose_training,
     describe_data,
-    network_config,
-    training_config,
-    with_ranges,
+    design_network,
+    drop_season,
+    update_ranges,
+    use_log_scale,
 )
-from .data import ForecastData
-from .forms import on_log_scale, without_season
-from .linear import fit_fixed_weights, lean_to_classical, trust_in
-from .validation import TorchModel, validate
+from .data import ForecastData, PanelTrainer
+from .objective import FileObjective
+
+ZERO_SHOT = "zero-shot"
+ZERO_SHOT_FORECASTS = 400  # each costs it up to a thousand of ours
+
+
+def validate(
+    data: ForecastData, backtest: Backtest, model: TorchModel, models: Path, *, refit: bool
+) -> Validation:
+    """Scores the model on the validation part, beside the baselines and `zero-shot`.
+
+    `models` is the folder that may hold `zero-shot`.
+    """
+    scores = score_model(model, backtest)
+    rivals = score_beside_zero_shot(data, model, models / ZERO_SHOT)
+    scores["notes"] += write_verdicts(scores, rivals, sparse=model.task.contract.sparse)
+    own = {each.name: getattr(backtest, each.name) for each in fields(backtest)}
+    return Validation(**own, model=model, scores=scores, refit=refit)
+
+
+def score_beside_zero_shot(
+    data: ForecastData, model: TorchModel, folder: Path
+) -> tuple[Scores, Scores] | None:
+    """Scores the trained model and `zero-shot` on the same windows, if `folder` holds that."""
+    contract = model.task.contract
+    ours = data.backtest(contract.context, contract.season or 1, ZERO_SHOT_FORECASTS)
+    if not ours or not holds_bundle(folder):
+        return None
+    try:
+        rival = load(folder, device="cpu")
+        if not isinstance(rival.task, ForecastTask) or rival.task.spec.columns:
+            return None
+        theirs = replace(ours, context=rival.task.spec.context)
+        return score_model(model, ours), score_model(rival, theirs)
+    except (BundleError, InputError):
+        return None
+
+
+def write_verdicts(
+    scores: Scores, rivals: tuple[Scores, Scores] | None, *, sparse: bool
+) -> list[str]:
+    """Says whether the model is worth serving.
+
+    The median of mostly-zero series is 0, so there the mean and the quantiles are judged.
+    """
+    own, key = (scores["mean_mse"], "mse") if sparse else (scores["mase"], "mase")
+    if own is None:
+        return []
+    name, best = min(scores["baselines"].items(), key=lambda each: each[1][key])
+    figures = f"{key.upper()} {own:.4g} against {best[key]:.4g}"
+    if own >= best[key]:
+        return [
+            f"This model is not worth serving: it is no better than {DESCRIPTIONS[name]} "
+            f"({figures}). Give it more history, more series or covariates, or use {ZERO_SHOT}."
+        ]
+    found = f"It beats the best baseline, {DESCRIPTIONS[name]}: {figures}."
+    key = "wql" if sparse else "mase"
+    if not rivals or rivals[0][key] is None:
+        return [found, f"To compare it with {ZERO_SHOT} too, keep that in the same models folder."]
+    ours, theirs = rivals
+    figures = f"{key.upper()} {ours[key]:.4g} against {theirs[key]:.4g}"
+    figures += f" on {ours['windows']:,} forecast(s)"
+    if ours[key] < theirs[key]:
+        return [found, f"It beats {ZERO_SHOT}: {figures}."]
+    return [
+        found,
+        f"It is no better than {ZERO_SHOT} ({figures}), so it is not worth serving, except for "
+        "its speed.",
+    ]
+
 
 SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of the network's correction
 CONTINUED_RATE = 0.25  # of the usual learning rate
@@ -49,7 +126,7 @@ REFIT_EPOCHS, REFIT_RATE = 1 / 3, 0.5  # of those before it
 CLEARLY_LOWER = 0.98  # of the plain form's validation error, for another form to be taken
 
 
-class ForecastTrainer(Trainer):
+class ForecastTrainer(PanelTrainer):
     network: Forecaster
     objective: FileObjective
 
@@ -61,31 +138,31 @@ class ForecastTrainer(Trainer):
         settings: Settings,
         base: Bundle | None = None,
     ) -> None:
-        earlier = continued_task(base, asked, settings) if base else None
+        earlier = open_continued_task(base, asked, settings) if base else None
         self.model = model = override(ModelSettings(), settings["model"])
         spec = earlier.spec if earlier else None
         covariates = bool(spec.columns) if spec else model.covariates
         self.data = data = ForecastData(table, reading, asked, spec, covariates=covariates)
         values = data.training_values()
         contract = describe_data(data, model)
-        config = training_config(values, (earlier.contract if earlier else contract).context)
+        config = choose_training(values, (earlier.contract if earlier else contract).context)
         defaults = {"learning_rate": CONTINUED_RATE * config.learning_rate} if base else {}
         self.config = override(config, defaults | settings["training"])
         torch.manual_seed(self.config.seed)
         if base and earlier:
-            contract = continued_contract(earlier.contract, contract)
+            contract = continue_contract(earlier.contract, contract)
             self.network = cast(Forecaster, load_network(base))
             self.source = {"name": base.name, "revision": base.version}
         else:
-            self.network = Forecaster(network_config(contract, values, model, settings))
-        self.objective = self.objective_for(contract, data.cuts)
+            self.network = Forecaster(design_network(contract, values, model, settings))
+        self.objective = self.make_objective(contract, data.cuts)
         progress.print(
             f"Training on {len(data.training.values):,} steps, and validating on the "
             f"{data.validation_steps:,} after them. The model reads {contract.context:,} steps, "
             f"with a season of {contract.season}."
         )
 
-    def objective_for(self, contract: ForecasterContract, cuts: Cuts) -> FileObjective:
+    def make_objective(self, contract: ForecasterContract, cuts: Cuts) -> FileObjective:
         return FileObjective(contract, self.data.panel, cuts, self.config.batch_size)
 
     def train(self, out: Path) -> Trained:
@@ -100,14 +177,18 @@ class ForecastTrainer(Trainer):
         share = log.best.get("correction", 1.0)
         validated = deepcopy(network)
         validated.head.readout.scale_correction(share)
-        trust = 1.0 if self.source or objective.contract.sparse else trust_in(validated, objective)
+        trust = (
+            1.0
+            if self.source or objective.contract.sparse
+            else choose_network_weight(validated, objective)
+        )
         lean_to_classical(validated, trust)
         if share * trust < 1:
             progress.print(f"Validation keeps {share * trust:.0%} of the network's correction.")
         windows, sparse = data.validation_steps / data.horizon, objective.contract.sparse
         calibration = calibrate(validated, objective, windows)
         if sparse:
-            calibration = adding_up(calibration, validated, objective, windows)
+            calibration = match_totals(calibration, validated, objective, windows)
         found = {
             "calibration": calibration,
             "seen": data.seen(),
@@ -115,19 +196,19 @@ class ForecastTrainer(Trainer):
         }
         contract = override(objective.contract, found)
         facts, refit = data.facts(), self.model.refit and data.validation_steps > 0
-        model = TorchModel(validated, contract)
+        model = TorchModel(validated, TrainedTask(contract))
         if holdout:
             holdout = validate(data, holdout, model, out.parent, refit=refit)
             facts["validation"] = holdout.scores
         if refit:
             log.extend(self.refit(out))
-            contract = with_ranges(contract, data.panel, data.cuts.validation)
+            contract = update_ranges(contract, data.panel, data.cuts.validation)
         network.head.readout.scale_correction(share)
         lean_to_classical(network, trust)
         if refit and sparse:
-            calibration = adding_up(calibration, network, objective, windows)
+            calibration = match_totals(calibration, network, objective, windows)
         elif refit:
-            calibration = carried_over(calibration, validated, network, objective)
+            calibration = carry_over_widths(calibration, validated, network, objective)
         contract = override(contract, {"calibration": calibration})
         return Trained(TrainedTask(contract), holdout, log, facts, model)
 
@@ -138,7 +219,7 @@ class ForecastTrainer(Trainer):
     def choose_form(self, holdout: Backtest | None) -> None:
         """Takes the log scale, or drops the season, where the linear model then does better."""
         contract, values = self.objective.contract, self.data.training.values
-        logged = on_log_scale(contract, values)
+        logged = use_log_scale(contract, values)
         if logged and self.model.scale == "log":
             contract = logged
         if holdout:
@@ -152,23 +233,23 @@ class ForecastTrainer(Trainer):
             if self.model.scale == "auto" and not contract.sparse and not (values < 0).any():
                 contract = better(contract, logged)
             if not self.data.asked.season:
-                contract = better(contract, without_season(contract))
+                contract = better(contract, drop_season(contract))
         if contract.log_unit:
             progress.print("The model works on a log scale, so its effects are factors.")
         if not contract.seasonal:
             progress.print("The covariates explain more without the season, so it is not used.")
         if contract != self.objective.contract:
-            self.objective = self.objective_for(contract, self.data.cuts)
+            self.objective = self.make_objective(contract, self.data.cuts)
 
     def linear_error(self, holdout: Backtest, contract: ForecasterContract) -> float:
-        self.fit_linear(self.objective_for(contract, self.data.cuts))
-        return score_model(TorchModel(self.network, contract), holdout)["mase"] or 0.0
+        self.fit_linear(self.make_objective(contract, self.data.cuts))
+        return score_model(TorchModel(self.network, TrainedTask(contract)), holdout)["mase"] or 0.0
 
     def refit(self, out: Path) -> TrainingLog:
         """Goes on with the validation part too, since the newest rows matter most."""
         progress.print("Refitting on the validation part too")
         cuts, config = self.data.cuts, self.config
-        objective = self.objective_for(
+        objective = self.make_objective(
             self.objective.contract, replace(cuts, train=cuts.validation)
         )
         if not self.source:
@@ -179,15 +260,8 @@ class ForecastTrainer(Trainer):
         }
         return fit(self.network, objective, override(config, changes), resume_in=out)
 
-    def digest_learned(self) -> Array:
-        panel = self.data.panel
-        return digest_steps(panel.between(panel.starts, self.data.cuts.validation))
 
-    def check_data(self, test: TestFile | None) -> list[Finding]:
-        return check_data(self.data)
-
-
-def continued_task(base: Bundle, asked: Training, settings: Settings) -> TrainedTask:
+def open_continued_task(base: Bundle, asked: Training, settings: Settings) -> TrainedTask:
     task = open_task(base)
     if not isinstance(task, TrainedTask):
         raise InputError(f"{base.name} is a classifier. Give --from a forecaster.")
@@ -201,8 +275,8 @@ def continued_task(base: Bundle, asked: Training, settings: Settings) -> Trained
     return task
 
 
-def continued_contract(old: ForecasterContract, new: ForecasterContract) -> ForecasterContract:
-    """The weights keep their meaning, so the inputs stay. What only describes the data is new."""
+def continue_contract(old: ForecasterContract, new: ForecasterContract) -> ForecasterContract:
+    """Keeps the old inputs, which the weights rely on, and takes the new data's description."""
     changes: dict[str, object] = {"season": old.season or new.season, "frequency": new.frequency}
     if old.columns:
         columns = new.columns and override(new.columns, {"static": old.columns.static})

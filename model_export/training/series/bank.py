@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from seqserve.core.arrays import Array, Floats
 
-from ...models.filter_bank import TAPS, THRESHOLDS, Filters
-from ...models.layout import real_tokens
-from ...models.novelty import Signature
-from ...models.series_classifier import SeriesClassifier
+from ...models.blocks import real_tokens
+from ...models.filters import TAPS, THRESHOLDS, Filters, Signature
+from ...models.series import SeriesClassifier
 from ...models.stems import Differences
-from ..batching import Batch
+from ..loop import Batch
 from ..novelty import fit_novelty
 from ..splits import stratified_folds, stratified_sample
 from ..targets import Targets

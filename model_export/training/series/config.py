@@ -8,8 +8,8 @@ from pydantic import Field
 from seqserve.core.errors import InputError
 
 from ...models.config import EncoderConfig
-from ...models.filter_bank import TAPS
-from ...models.series_classifier import SeriesConfig
+from ...models.filters import TAPS
+from ...models.series import SeriesConfig
 from ..settings import Settings, TrainingConfig, override
 from .data import SeriesData
 

@@ -20,9 +20,9 @@ from seqserve.io.recordings import Sequences
 from seqserve.io.table import listed
 from seqserve.runtime.plan import stack
 
-from ...graph.framing.series import scale_item
-from ..batching import Batch, TrainingSet
+from ...graph.framing import scale_item
 from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
+from ..loop import Batch, TrainingSet
 from ..splits import connect_pairs, group_series, stratified_split
 from ..targets import Classes, Numbers, Targets
 from ..trainer import source_name

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from seqserve.core.arrays import Array, Floats
 
-from ...models.layout import real_tokens, take_tokens
+from ...models.blocks import real_tokens, take_tokens
 from ...models.network import Network
-from ...models.series_classifier import SeriesClassifier
-from ..batching import SERIES_POOL, Batch, to_device
-from ..loop import Objective
+from ...models.series import SeriesClassifier
+from ..loop import SERIES_POOL, Batch, Objective, to_device
 from ..targets import Targets
 from .config import SeriesTraining
 from .data import ScaledSeries

@@ -24,7 +24,7 @@ from seqserve.served import open_served
 
 from ...export.bundle import load_network
 from ...models.network import copy_weights
-from ...models.series_classifier import SeriesClassifier, SeriesConfig
+from ...models.series import SeriesClassifier, SeriesConfig
 from ..checks import Finding
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqserve.core.arrays import Array
 from seqserve.encoder.text import TextInput
 
-from ...models.text_classifier import TextClassifier
+from ...models.text import TextClassifier
 from ..targets import Targets
 from .objective import embed_in_torch, encode_texts
 

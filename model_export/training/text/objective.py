@@ -23,9 +23,8 @@ from seqserve.runtime.session import Session
 from ...export.calibration import plan_int8, record_ranges
 from ...graph.cpu import CpuGraph
 from ...models.network import Network
-from ...models.text_classifier import TextClassifier
-from ..batching import TEXT_POOL, Batch, EncodedSet, in_groups, to_device
-from ..loop import Objective
+from ...models.text import TextClassifier
+from ..loop import TEXT_POOL, Batch, EncodedSet, Objective, in_groups, to_device
 from ..novelty import fit_novelty
 from ..splits import stratified_sample
 from ..targets import Targets

@@ -23,7 +23,7 @@ from seqserve.served import open_served
 from ...export.bundle import load_network
 from ...models.config import EncoderConfig
 from ...models.network import copy_weights
-from ...models.text_classifier import TextClassifier, TextConfig, TextPooling
+from ...models.text import TextClassifier, TextConfig, TextPooling
 from ...pretrained.checkpoint import UnreachableError, open_checkpoint
 from ...pretrained.text import import_backbone
 from ..settings import Settings, override

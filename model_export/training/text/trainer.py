@@ -20,7 +20,7 @@ from seqserve.io import texts
 from seqserve.io.options import Reading, Source
 from seqserve.kinds import MAIN_ROUTES
 
-from ...models.text_classifier import TextClassifier
+from ...models.text import TextClassifier
 from ..checks import Finding, Item, check_duplicates
 from ..loop import TrainingLog, check_device, fit
 from ..settings import Settings, TrainingConfig, override

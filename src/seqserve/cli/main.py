@@ -12,12 +12,12 @@ from typer.core import TyperOption
 
 # Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
 COMMANDS = {
-    "train": ("model_export.commands.train:app", "Train a classifier, regressor or forecaster."),
-    "import": ("model_export.commands.bundles:import_", "Make a bundle from a pretrained model."),
-    "export": ("model_export.commands.bundles:export", "Export a new version of a model."),
-    "distill": ("model_export.commands.compress:distill", "Teach a much smaller classifier."),
-    "prune": ("model_export.commands.compress:prune", "Remove a classifier's least useful parts."),
-    "audit": ("model_export.commands.audit:audit", "List the rows whose labels look wrong."),
+    "train": ("model_export.commands:app", "Train a classifier, regressor or forecaster."),
+    "import": ("model_export.commands:import_", "Make a bundle from a pretrained model."),
+    "export": ("model_export.commands:export", "Export a new version of a model."),
+    "distill": ("model_export.commands:distill", "Teach a much smaller classifier."),
+    "prune": ("model_export.commands:prune", "Remove a classifier's least useful parts."),
+    "audit": ("model_export.commands:audit", "List the rows whose labels look wrong."),
     "evaluate": ("cli.evaluate:evaluate", "Score a model on a file, beside baselines."),
     "compare": ("cli.compare:compare", "Score several models on the same rows."),
     "predict": ("cli.predict:predict", "Answer every item in a file."),
@@ -25,7 +25,7 @@ COMMANDS = {
     "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
     "promote": ("cli.promote:promote", "Serve a version, or try it as a canary."),
     "rollback": ("cli.promote:rollback", "Go back to the version that was served before."),
-    "demo": ("model_export.commands.demo:demo", "Make the starter models."),
+    "demo": ("model_export.demo:demo", "Make the starter models."),
     "info": ("cli.info:info", "Show the CPU, kernels and providers, or a bundle."),
 }
 TRAIN_EXTRA = {

@@ -1,0 +1,406 @@
+"""The commands that make a bundle. Each imports torch only once it runs, so `--help` is quick."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from pydantic import PositiveInt
+from typer import Argument, Option, Typer
+
+from seqserve.cli.evaluate import describe
+from seqserve.cli.flags import READING_PANEL, File, Flags, ModelPath, with_flags
+from seqserve.cli.output import WRITERS, choose_writer, open_output
+from seqserve.core.console import progress, results
+from seqserve.core.errors import InputError
+from seqserve.core.record import Record, option
+from seqserve.evaluate.scoring import read_holdout, score_model
+from seqserve.forecaster.spec import Training
+from seqserve.forecaster.split import parse_split
+from seqserve.io.options import Reading
+from seqserve.io.writing import FORMATS
+from seqserve.model import load
+
+from .training.settings import Settings, read_settings
+
+# The reading flags that apply to a file of labelled items.
+LABELLED = (
+    "label",
+    "id",
+    "time",
+    "text",
+    "pair",
+    "date_format",
+    "encoding",
+    "decimal",
+    "sheet",
+    "na",
+    "stride",
+)
+LabelledReading = Annotated[Reading, Flags(Reading, only=LABELLED, panel=READING_PANEL)]
+WindowedReading = Annotated[
+    Reading, Flags(Reading, only=(*LABELLED, "window", "sample_rate"), panel=READING_PANEL)
+]
+Channels = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A channel to read. Repeat it for several; all by default.",
+        rich_help_panel=READING_PANEL,
+    ),
+]
+
+Out = Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")]
+Test = Annotated[Path | None, Option(metavar="FILE", help="Scored at the end. It changes nothing.")]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Changes the default settings.")]
+Base = Annotated[
+    str | None,
+    Option(
+        "--from",
+        metavar="HUB_ID|FOLDER",
+        help="A checkpoint or bundle to start from. For texts, `scratch` takes none.",
+    ),
+]
+MultiLabel = Annotated[
+    bool,
+    Option(
+        "--multi-label",
+        help="An item has any number of labels: joined by , ; or |, or a 0/1 column for each.",
+    ),
+]
+Epochs = Annotated[int | None, Option(metavar="N", min=1, help="Passes over the data.")]
+Seed = Annotated[int | None, Option(metavar="N", min=0, help="0 by default.")]
+Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where to train.")]
+Check = Annotated[
+    bool, Option("--check", help="Look for problems in the data and the model; do not train.")
+]
+Promote = Annotated[
+    bool, Option("--promote", help="Serve the new version even if it would be held back.")
+]
+
+
+NOT_FOR_TRAINING = (
+    "future_file",
+    "keep",
+    "label",
+    "text",
+    "pair",
+    "window",
+    "stride",
+    "segments",
+    "sample_rate",
+)
+
+
+@with_flags
+def forecaster(
+    file: File,
+    out: Out,
+    asked: Annotated[Training, Flags(Training, without=("test",))],
+    reading: Annotated[Reading, Flags(Reading, without=NOT_FOR_TRAINING, panel=READING_PANEL)],
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
+    promote: Promote = False,
+) -> None:
+    """Train a forecaster on a wide or long table, or on one with a series in each row."""
+    from .api import forecaster_trainer
+    from .training.checks import print_findings
+    from .training.settings import read_settings
+
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    trainer = forecaster_trainer(file, reading, asked, settings, base)
+    if check:
+        print_findings(trainer.check())
+        return
+    bundle = trainer.run(out, promote=promote)
+    if scores := bundle.manifest.validation_scores:
+        progress.print(f"On the validation part:\n{describe(scores)}")
+    results.print(bundle.folder)
+    if asked.split and parse_split(asked.split)[2] > 0:
+        model = load(bundle.folder, device="cpu")
+        try:
+            scores = score_model(model, read_holdout(model.task, file, reading, asked))
+        except InputError as error:  # the model is made, so this is no failure
+            progress.print(f"The test part cannot be scored. {error}")
+        else:
+            progress.print(f"On the test part:\n{describe(scores)}")
+
+
+if TYPE_CHECKING:
+    from .training.targets import Targets
+
+app = Typer(no_args_is_help=True)
+
+
+@app.command()
+@with_flags
+def classifier(
+    file: File,
+    out: Out,
+    reading: WindowedReading,
+    multi_label: MultiLabel = False,
+    channel: Channels = None,
+    test: Test = None,
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
+    promote: Promote = False,
+) -> None:
+    """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
+    from .training.targets import Classes, LabelSets
+
+    reading = reading.model_copy(update={"target": tuple(channel or ())})
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    kind = LabelSets if multi_label else Classes
+    train(kind, file, out, reading, settings, base, test, check=check, promote=promote)
+
+
+@app.command()
+@with_flags
+def regressor(
+    file: File,
+    out: Out,
+    reading: WindowedReading,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column of numbers to predict.")
+    ] = None,
+    channel: Channels = None,
+    test: Test = None,
+    config: Config = None,
+    base: Base = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    device: Device = None,
+    check: Check = False,
+    promote: Promote = False,
+) -> None:
+    """Train a model that gives a number and its interval for each sequence or text."""
+    from .training.targets import Numbers
+
+    columns = {"label": target or reading.label, "target": tuple(channel or ())}
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    train(
+        Numbers,
+        file,
+        out,
+        reading.model_copy(update=columns),
+        settings,
+        base,
+        test,
+        check=check,
+        promote=promote,
+    )
+
+
+def train(
+    kind: type["Targets"],
+    file: Path,
+    out: Path,
+    reading: Reading,
+    settings: Settings,
+    base: str | None,
+    test: Path | None,
+    *,
+    check: bool,
+    promote: bool,
+) -> None:
+    for path in filter(None, (file, test)):
+        if not path.exists():  # said now, and not after training
+            raise InputError(f"{path} does not exist. Check the path.")
+
+    from .api import choose_trainer
+    from .training.checks import print_findings
+
+    trainer = choose_trainer(file, reading, settings, base, kind)
+    reading = reading.model_copy(update={"stride": None})  # test windows do not overlap
+    if check:
+        print_findings(trainer.check((test, reading) if test else None))
+        return
+    bundle = trainer.run(out, promote=promote)
+    results.print(bundle.folder)
+    if test:
+        model = load(bundle.folder)
+        scores = score_model(model, read_holdout(model.task, test, reading))
+        results.print(describe(scores | {"precision": model.session.precision}))
+
+
+app.command()(forecaster)
+
+
+Data = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Real, labelled inputs for calibrating and checking INT8."),
+]
+
+
+def import_(
+    source: Annotated[
+        str, Argument(metavar="HUB_ID|FOLDER", help="A hub id may end in @revision.")
+    ],
+    out: Out,
+    data: Data = None,
+    blend: Annotated[
+        bool, Option(help="Blend Chronos with classical forecasts, or let it answer alone.")
+    ] = True,
+    promote: Promote = False,
+) -> None:
+    """Make a bundle from a text or image classifier, a cross-encoder, a sentence-transformers
+    model, or Chronos."""
+    from .api import import_model
+
+    results.print(import_model(source, out, data=data, blend=blend, promote=promote).folder)
+
+
+def export(
+    model: Annotated[Path, Argument(metavar="MODELS/NAME")],
+    data: Data = None,
+    cuda_int8: Annotated[
+        bool,
+        Option("--cuda-int8", help="Add a CUDA graph with INT8 weights: smaller, but slower."),
+    ] = False,
+    promote: Promote = False,
+) -> None:
+    """Export a new version from a model's stored weights."""
+    from .api import export_model
+
+    results.print(export_model(model, data=data, cuda_int8=cuda_int8, promote=promote).folder)
+
+
+if TYPE_CHECKING:
+    from .training.compress import Recipe
+
+Labelled = Annotated[
+    Path, Argument(metavar="FILE", help="Labelled items, such as the model's training file.")
+]
+
+
+class Sizes(Record):
+    layers: PositiveInt | None = option("Layers to keep.", "N")
+    heads: PositiveInt | None = option("Heads to keep in each layer.", "N")
+    ff_width: PositiveInt | None = option("Feed-forward units to keep in each layer.", "N")
+
+
+@with_flags
+def distill(
+    model: ModelPath,
+    file: Labelled,
+    out: Out,
+    reading: LabelledReading,
+    unlabelled: Annotated[
+        Path | None, Option(metavar="FILE", help="More items, which the teacher answers.")
+    ] = None,
+    test: Test = None,
+    config: Config = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    promote: Promote = False,
+) -> None:
+    """Teach a much smaller classifier to answer as this one does, and compare the two."""
+    from .training.compress import DISTILL
+
+    settings = read_settings(config, epochs=epochs, seed=seed)
+    compress(DISTILL, model, file, out, reading, settings, test, unlabelled, promote=promote)
+
+
+@with_flags
+def prune(
+    model: ModelPath,
+    file: Labelled,
+    out: Out,
+    sizes: Annotated[Sizes, Flags(Sizes)],
+    reading: LabelledReading,
+    test: Test = None,
+    config: Config = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    promote: Promote = False,
+) -> None:
+    """Remove a classifier's least useful parts, fine-tune it, and compare the two.
+
+    Without --layers, --heads or --ff-width, about a third of the heads and units go.
+    """
+    from .training.compress import PRUNE
+
+    settings = read_settings(config, epochs=epochs, seed=seed)
+    settings["encoder"] |= sizes.model_dump(exclude_none=True)
+    compress(PRUNE, model, file, out, reading, settings, test, promote=promote)
+
+
+def compress(
+    recipe: "Recipe",
+    model: Path,
+    file: Path,
+    out: Path,
+    reading: Reading,
+    settings: Settings,
+    test: Path | None,
+    unlabelled: Path | None = None,
+    *,
+    promote: bool,
+) -> None:
+    from .training.compress import StudentTrainer, compare, open_teacher, read_labelled
+
+    teacher = open_teacher(model)
+    labelled = read_labelled(teacher, file, reading)
+    without_label = reading.model_copy(update={"label": None})
+    more = teacher.task.read(unlabelled, without_label) if unlabelled else ()
+    without_overlap = reading.model_copy(update={"stride": None})
+    scored = read_labelled(teacher, test, without_overlap) if test else None
+    trainer = StudentTrainer(teacher, labelled, more, recipe, settings)
+    bundle = trainer.run(out, promote=promote)
+    results.print(bundle.folder)
+    results.print(compare(teacher.bundle, bundle, scored or trainer.holdout))
+    if trainer.holdout and not scored:
+        progress.print(
+            "These scores are from held-out items of FILE. If the first model was trained on them, "
+            "they flatter it: --test gives a fair comparison."
+        )
+
+
+Encoder = Annotated[
+    str | None,
+    Option("--from", metavar="HUB_ID|FOLDER", help="The encoder that compares texts."),
+]
+Output = Annotated[
+    Path | None, Option(metavar="FILE", help=f"Takes {', '.join(WRITERS)}. By default, prints CSV.")
+]
+
+
+@with_flags
+def audit(
+    file: File,
+    reading: WindowedReading,
+    base: Encoder = None,
+    output: Output = None,
+    multi_label: MultiLabel = False,
+    channel: Channels = None,
+) -> None:
+    """List a file's rows by how doubtful their label is, from out-of-fold predictions."""
+    choose_writer(output)  # it refuses an unknown kind of file before the work
+    if not file.exists():
+        raise InputError(f"{file} does not exist. Check the path.")
+    if output and output.resolve() == file.resolve():
+        raise InputError(f"--output would replace the input {output}. Choose another name.")
+
+    import pyarrow as pa
+
+    from .training.audit import audit_labels
+    from .training.targets import Classes, LabelSets
+
+    reading = reading.model_copy(update={"target": tuple(channel or ())})
+    table = pa.table(audit_labels(file, reading, LabelSets if multi_label else Classes, base))
+    suffix = (output and output.suffix.lower()) or ".csv"
+    with open_output(output) as stream:
+        if suffix == ".json":
+            stream.write(msgspec.json.encode(table.to_pylist()) + b"\n")
+        elif suffix == ".jsonl":
+            stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
+        else:
+            next(each for each in FORMATS if each.suffix == suffix).write(stream, [table])
+        stream.flush()

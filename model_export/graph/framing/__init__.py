@@ -1,1 +1,0 @@
-"""The operators around each network that take raw values in and give the user's units out."""

@@ -1,1 +1,0 @@
-"""The operators around a trained forecaster: seasons, guides, covariates and bands."""

@@ -1,0 +1,341 @@
+"""What a trained forecaster's network reads: its window, the guides and the covariates.
+
+A window is [batch, columns, steps], with NaN in the holes.
+"""
+
+import math
+
+import numpy as np
+
+from .builder import Builder, Expr, Value, concat
+from .classical import Methods, Window
+
+LIMIT = 12.0  # of any scaled input
+LARGEST_RATIO = 1e150  # its square is finite
+
+
+def spread_per_item(graph: Builder, numbers: Value) -> Expr:
+    """Reshapes int32 [batch] to float64 [batch, 1, 1]."""
+    return Expr(graph, numbers).cast().unsqueeze(1, 2)
+
+
+def take_newest_steps(graph: Builder, values: Value, lengths: Value, count: int) -> Expr:
+    """Takes the window at the end of padded [batch, steps, columns]. NaN fills a short one."""
+    places = spread_per_item(graph, lengths) + np.arange(-count, 0)
+    return Expr(graph, values).transpose(0, 2, 1).at(places)
+
+
+def inverse_sinh(x: Expr) -> Expr:
+    """Computes asinh: a logarithm that takes 0 and negative values too."""
+    size = abs(x).at_most(LARGEST_RATIO)
+    return x.missing().where(x, x.op("Sign") * (size + (size * size + 1).sqrt()).log())
+
+
+def take_newest_value(x: Expr, steps: int) -> Expr:
+    """Takes the last value that is not NaN, or 0."""
+    return x.at((x.seen() * np.arange(1, steps + 1)).max() - 1).filled()
+
+
+def measure_spread(x: Expr, steps: int) -> tuple[Expr, Expr]:
+    """Gives the mean, and the mean distance from it."""
+    newest = take_newest_value(x, steps)  # measured from it, a constant has a spread of exactly 0
+    centre = newest + (x - newest).mean_seen()
+    return centre, abs(x - centre).mean_seen()
+
+
+def standardize(values: Expr, steps: int) -> tuple[Expr, Expr, Expr]:
+    """Scales the values, and gives their mean and spread too."""
+    centre, spread = measure_spread(values, steps)
+    return ((values - centre) / (spread > 0).where(spread, 1)).rounded(), centre, spread
+
+
+class Phases:
+    """Groups the steps of a window and of its horizon by their place in a cycle."""
+
+    def __init__(self, period: Expr, context: int, horizon: int) -> None:
+        ages = period.like(np.arange(context)[::-1])
+        self.cycles_ago = ages // period
+        self.cycles_ahead = period.like(np.arange(horizon)) // period + 1
+        # A slot is the age of a phase's newest step. Phases older than the window share the last.
+        self.slots = context + 1
+        self.past = ages % period
+        self.ahead = (period * self.cycles_ahead - np.arange(1, horizon + 1)).at_most(context)
+
+    def mean(self, x: Expr, weights: Expr | float = 1, tiny: float = 1e-9) -> Expr:
+        """Averages each slot with these weights. An empty one gives 0."""
+        total = (x.filled() * weights).scatter(self.past, self.slots)
+        return total / ((x.seen() * weights).scatter(self.past, self.slots) + tiny)
+
+    def newest(self, x: Expr) -> Expr:
+        """Takes the newest value of each slot, or NaN."""
+        numbered = x.seen() * np.arange(1, self.slots)
+        return x.at(numbered.scatter(self.past, self.slots, "max") - 1)
+
+
+# The seasonal naive forecast of a window, and the guides.
+#
+# The network corrects the seasonal naive forecast, in units of that forecast's own recent error. It
+# is handed simple alternatives to weigh, called guides, so it has little to learn from a small
+# file, and it stays precise on a series whose cycle is far larger than its noise.
+#
+# Stored weights rely on the order of `GUIDES`. A new guide goes after the others, here and in
+# kernels/forecast/guides.h, and makes a new version of the operator.
+
+
+DECAYS = {"recent": 0.5, "middle": 0.85, "overall": 1.0}  # of a cycle's weight, for each of age
+LEAST_WEIGHT = 1e-4
+WEEK = 7  # cycles
+GUIDE_SIZE = 2.0  # the root mean square that no guide exceeds, except the trends
+LEAST_MEMORY = 8  # steps, over which recent errors fade
+USUAL_ERRORS = 2  # imagined ones, that join the recent errors
+
+GUIDES = (
+    # Forecasts, as distances from the seasonal naive one.
+    *(f"{name}_level" for name in DECAYS),  # the mean of a profile: the weighted mean cycle
+    *(f"{name}_shape" for name in DECAYS),  # that profile, less its mean
+    "last_value",
+    "last_change",  # over a season
+    "trend",  # the mean change over a season, for each cycle ahead
+    "recent_trend",  # the same, from the newest cycle
+    "weekly_profile",  # the recent profile of a period of seven cycles
+    "weekly_change",  # how the newest cycle differs from the one a week before it
+    # Constants that say how well the cycle, the last value and a trend explain the window.
+    "cycle_error",
+    "step_error",
+    "trend_share",
+    "coverage",
+)
+# A model with classical guides reads these next.
+CLASSICAL_GUIDES = (
+    "theta",
+    "damped",  # exponential smoothing with a damped trend
+    "mean",  # of the window
+    "recent_error",  # a constant: the log of seasonal naive's recent error over its usual one
+    "zero_share",  # a constant; 0 in a window with a negative value
+)
+
+
+class SeasonalWindow:
+    """A window of targets with its seasonal naive forecast, from which the guides are made.
+
+    `values` is [batch, targets, context], and `season` [batch or 1, 1, 1].
+    """
+
+    def __init__(self, values: Expr, season: Expr, context: int, horizon: int) -> None:
+        self.values, self.season, self.context, self.horizon = values, season, context, horizon
+        self.x, self.centre, self.spread = standardize(values, context)
+        self.phases = Phases(season, context, horizon)
+        self.change = self.changes(season)
+        # The spread counts as one more error, which keeps the unit of an exact cycle above 0.
+        self.error = (abs(self.change).filled().sum() + 1) / (self.change.seen().sum() + 1)
+        self.last = take_newest_value(self.x, context)
+        cycle = self.phases.newest(self.x).filled(self.last)
+        self.naive = cycle.at(self.phases.ahead)
+        self.deviation = self.x - cycle.at(self.phases.past)
+
+    def changes(self, lag: Expr | int) -> Expr:
+        return self.x - self.x.at(np.arange(self.context) - lag)
+
+    def base(self) -> Expr:
+        """Gives the seasonal naive forecast in the user's units: [batch, targets, horizon]."""
+        return self.centre + self.spread * self.naive
+
+    def unit(self) -> Expr:
+        """Gives that forecast's mean error in the user's units, 0 for a constant.
+
+        It is [batch, targets, 1].
+        """
+        return self.spread * self.error
+
+    def history(self) -> Expr:
+        """Gives each step's value, its change over a season, and 1 for a hole.
+
+        It is [batch, targets, context, 3].
+        """
+        features = self.x.filled(), (self.change / self.error).filled(), 1 - self.x.seen()
+        return concat([each.unsqueeze(3) for each in features]).limited(LIMIT)
+
+    def recent_error(self) -> Expr:
+        """Measures the newest errors as a multiple of the unit: [batch, targets, 1]."""
+        decay = 1 - 1 / self.season.at_least(LEAST_MEMORY)
+        weights = decay.op("Pow", np.arange(self.context)[::-1])
+        weights = (weights > LEAST_WEIGHT).where(weights, 0) * self.change.seen()
+        errors = (weights * abs(self.change).filled()).sum() / self.error
+        return (errors + USUAL_ERRORS) / (weights.sum() + USUAL_ERRORS)
+
+    def guides(self, classical: Window | None) -> Expr:
+        """Makes [batch, targets, horizon, guides]. `classical` holds the same values."""
+        bounded = self.profiles() | self.last_values() | self.weekly()
+        guides = {name: self.in_units(each, GUIDE_SIZE) for name, each in bounded.items()}
+        guides |= {name: self.in_units(each, LIMIT) for name, each in self.trends().items()}
+        guides |= self.constants()
+        guides |= self.classical(classical) if classical else {}
+        names = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
+        return concat([(guides[name] + np.zeros(self.horizon)).unsqueeze(3) for name in names])
+
+    def classical(self, window: Window) -> dict[str, Expr]:
+        methods = Methods(window, (self.season <= window.size).where(self.season, 1))
+        made = methods.forecast(window.size - 1, self.season.like(np.arange(1, self.horizon + 1)))
+
+        def guide(method: int) -> Expr:
+            forecast = made.slice(method, method + 1, axis=2).op("Squeeze", [2]) * window.unit
+            distance = (forecast - self.centre) / self.spread - self.naive
+            return self.in_units((self.spread > 0).where(distance, 0), LIMIT)
+
+        zeros = self.values.equals(0).cast().sum() / window.count.at_least(1)
+        return {
+            "theta": guide(0),
+            "damped": guide(1),
+            "mean": self.in_units(0 - self.naive, GUIDE_SIZE),
+            "recent_error": self.recent_error().log(),
+            "zero_share": (window.low < 0).where(0, zeros),
+        }
+
+    def in_units(self, guide: Expr, largest: float) -> Expr:
+        size = (guide * guide).mean_seen().sqrt()
+        return guide / self.error.at_least(size / largest)
+
+    def profile(self, phases: Phases, decay: float) -> Expr:
+        return phases.mean(self.deviation, (decay**phases.cycles_ago).at_least(LEAST_WEIGHT))
+
+    def profiles(self) -> dict[str, Expr]:
+        guides = {}
+        for name, decay in DECAYS.items():
+            profile = self.profile(self.phases, decay)
+            guides[f"{name}_level"] = level = profile.sum() / self.season
+            guides[f"{name}_shape"] = profile.at(self.phases.ahead) - level
+        return guides
+
+    def last_values(self) -> dict[str, Expr]:
+        last_change = self.change.slice(self.context - 1, self.context).filled()
+        return {"last_value": self.last - self.naive, "last_change": last_change}
+
+    def trends(self) -> dict[str, Expr]:
+        recent = self.season.at_least(4) > np.arange(self.context)[::-1]
+        recent_change = recent.where(self.change, np.nan)
+        return {
+            "trend": self.change.mean_seen() * self.phases.cycles_ahead,
+            "recent_trend": recent_change.mean_seen() * self.phases.cycles_ahead,
+        }
+
+    def weekly(self) -> dict[str, Expr]:
+        week = WEEK * self.season
+        phases, fits = Phases(week, self.context, self.horizon), week + self.season <= self.context
+        profile = self.profile(phases, DECAYS["recent"]).at(phases.ahead)
+        change = self.changes(week).at(self.context - 1 - self.phases.ahead).filled()
+        return {"weekly_profile": fits.where(profile, 0), "weekly_change": fits.where(change, 0)}
+
+    def constants(self) -> dict[str, Expr]:
+        step_error = abs(self.changes(1)).mean_seen()
+        return {
+            "cycle_error": self.error.log() / 2,
+            "step_error": ((step_error + 0.01) / (self.error + 0.01)).log() / 2,
+            "trend_share": abs(self.change.mean_seen()) / (abs(self.change).mean_seen() + 1e-4),
+            "coverage": (self.x.seen().sum() / self.context + 1e-3).log() / 4,
+        }
+
+
+# Covariates and the calendar as features, and regressions on the covariates known in advance.
+#
+# A track is one numeric column as z-scores, or 1 where a column holds one category.
+
+
+TRACK_FEATURES = 3
+SEASONAL_REGRESSIONS, REGRESSIONS = 2, 4  # features of each step
+LEFTOVER_DECAY = 0.85
+NUMBER, LOG_NUMBER = -1, -2  # in place of a category
+LEAST_RATIO = 1e-6
+RIDGE = 0.05
+LEAST_VARIANCE = 1e-7
+
+
+def encode_tracks(columns: Expr, tracks: Expr, first_column: int = 0) -> Expr:
+    """Turns [batch, columns, steps] into [batch, tracks, steps]. NaN stays.
+
+    Each row of `tracks` holds a column, a mean, a deviation, and a category or a kind of number.
+    Near the mean, a number on a log scale has the same score as a plain one.
+    """
+    column, mean, deviation, category = (tracks.slice(field, field + 1) for field in range(4))
+    places = (column - first_column).op("Squeeze", [1]).cast(np.int64)
+    raw = columns.op("Gather", places, axis=1)
+    logged = mean * (raw / mean).at_least(LEAST_RATIO).log()
+    distance = category.equals(LOG_NUMBER).where(logged, raw - mean)
+    scores = (category < 0).where(distance / deviation, raw.equals(category).cast())
+    return raw.missing().where(np.nan, scores.limited(1e6).rounded())
+
+
+def make_track_features(tracks: Expr, context: int) -> Expr:
+    """Turns [batch, tracks, steps] into [batch, steps, 3 * tracks]. `context` steps are past.
+
+    Each track comes in training z-scores, scaled by its own past, and as a flag on its holes.
+    """
+    centre, spread = measure_spread(tracks.slice(0, context), context)
+    own = (tracks - centre) / (spread > 1e-6).where(spread, 1)
+    found = concat([tracks, own, 1 - tracks.seen()], axis=1)
+    return found.filled().limited(LIMIT / 2).transpose(0, 2, 1)
+
+
+def encode_calendar(days: Expr, cycle_days: Expr) -> Expr:
+    """Turns days [batch, horizon] into a sine, then a cosine, for each cycle; 0 if undated."""
+    turns = (days.unsqueeze(2) / cycle_days % 1 + 1) % 1
+    angles = (math.tau * turns).cast(np.float32)
+    return concat([angles.op("Sin"), angles.op("Cos")]).cast().filled()
+
+
+def regress_on_covariates(
+    target: Expr, known: Expr, season: Expr, context: int, horizon: int, *, with_level: bool
+) -> Expr:
+    """Regresses the target's coming surprises on those of `known`: [batch, targets, horizon, n].
+
+    `target` is [batch, targets, context], and `known` [batch, tracks, context + horizon]. The fit
+    is made on each window's own past, so it follows each series. A surprise is first the change
+    over a season, then the distance from the mean profile. `with_level` adds the distance from the
+    mean, and the recent mean of what that fit leaves over.
+    """
+    phases = Phases(season, context, horizon)
+    past, ahead = known.slice(0, context), known.slice(context, context + horizon)
+    profile = phases.mean(past, tiny=1e-30)
+
+    def change(x: Expr) -> Expr:
+        return x - x.at(np.arange(context) - season)
+
+    def fit(effect: Expr, causes: Expr, coming: Expr) -> Expr:
+        used = causes.filled().unsqueeze(1) * target.seen().unsqueeze(2)
+        gram = used @ used.transpose(0, 1, 3, 2)
+        slopes = solve_ridge(gram, used @ effect.filled().unsqueeze(3))
+        return coming.filled().transpose(0, 2, 1).unsqueeze(1) @ slopes
+
+    of_changes = fit(change(target), change(past), ahead - past.at(context - 1 - phases.ahead))
+    of_distances = fit(
+        target - phases.mean(target, tiny=1e-30).at(phases.past),
+        past - profile.at(phases.past),
+        ahead - profile.at(phases.ahead),
+    )
+    found = [of_changes, of_distances]
+    if with_level:
+        effect, causes = target - target.mean_seen(), known - past.mean_seen()
+        fitted = fit(effect, causes.slice(0, context), causes)  # over the past and the horizon
+        leftover = effect - fitted.slice(0, context, axis=2).op("Squeeze", [3])
+        weights = target.seen() * LEFTOVER_DECAY ** np.arange(context)[::-1]
+        level = (weights * leftover.filled()).sum() / (weights.sum() + 1)
+        found.append(fitted.slice(context, context + horizon, axis=2))
+        found.append((level + np.zeros(horizon)).unsqueeze(3))
+    return concat(found).limited(LIMIT)
+
+
+def solve_ridge(gram: Expr, right: Expr) -> Expr:
+    """Solves a ridge regression, [..., n, n] and [..., n, 1], by Gauss-Jordan elimination."""
+    graph = gram.graph
+    places = Expr(graph, graph.count(gram.value, 3)).cast()
+    identity = places.unsqueeze(1).equals(places).cast()
+    gram = gram + identity * (RIDGE * gram + LEAST_VARIANCE)
+
+    inner = graph.nested()
+    left, solved, pivot = (Expr(inner, inner.fresh(name)) for name in ("left", "right", "pivot"))
+    chosen = pivot.unsqueeze(1)  # [n, 1]: 1 in the pivot's row
+    column = (left * pivot).sum()
+    factors = (column - chosen) / (column * chosen).sum(-2)
+    results = [(side - factors * (side * chosen).sum(-2)).value for side in (left, solved)]
+    step = inner.as_subgraph([left.value, solved.value, pivot.value], results)
+    operands = [gram.value, right.value, identity.value]
+    return Expr(graph, graph.node("Scan", operands, 2, body=step, num_scan_inputs=1)[1])

@@ -1,0 +1,167 @@
+"""Chronos-Bolt and Chronos-2 on our encoder. `ChronosFraming` scales and patches."""
+
+from typing import cast
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from seqserve.core.record import Record
+
+from ..graph.builder import Value
+from ..graph.graph import Activation, Graph, Layout
+from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm
+from .config import EncoderConfig
+from .encoder import Encoder
+from .network import Network
+
+
+class ChronosConfig(Record):
+    encoder: EncoderConfig
+    patch_features: PositiveInt  # numbers that describe one patch
+    steps: PositiveInt  # future steps that one output token forecasts
+    quantiles: PositiveInt
+    decoder_layers: NonNegativeInt = 0
+
+
+class ResidualMlp(nn.Module):
+    """Embeds patches on the way in, and makes quantiles on the way out."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int, activation: Activation) -> None:
+        super().__init__()
+        self.activation: Activation = activation
+        self.up = nn.Linear(inputs, hidden)
+        self.down = nn.Linear(hidden, outputs)
+        self.skip = nn.Linear(inputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self.down(ACTIVATIONS[self.activation](self.up(x))) + self.skip(x))
+
+    def emit(self, graph: Graph, x: Value, lengths: Value | None, *, exact: bool) -> Value:
+        # `up` and `skip` meet raw values, whose rounding would be noise on the series itself.
+        hidden = graph.linear(self.up, x, lengths, activation=self.activation, exact=True)
+        skipped = graph.linear(self.skip, x, lengths, exact=True)
+        return graph.add_residual(skipped, graph.linear(self.down, hidden, lengths, exact=exact))
+
+
+class Chronos(Network):
+    """What both families share: embedded `patches`, with a learned token at `separator`."""
+
+    Config = ChronosConfig
+    config: ChronosConfig
+
+    def __init__(self, config: ChronosConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, hidden = config.encoder.width, config.encoder.ff_width
+        activation = config.encoder.activation
+        self.stem = ResidualMlp(config.patch_features, hidden, width, activation)
+        self.separator = nn.Parameter(torch.zeros(width))
+        self.encoder = Encoder(config.encoder)
+        self.head = ResidualMlp(width, hidden, config.quantiles * config.steps, activation)
+
+    def embed(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Layout[Tensor]]:
+        x = self.stem(inputs["patches"])
+        at = torch.arange(x.shape[1], device=x.device) == inputs["separator"][:, None]
+        layout = Layout(inputs["lengths"], inputs["observed"], inputs.get("groups"))
+        return torch.where(at[..., None], self.separator, x), layout
+
+    def emit_embed(self, graph: Graph) -> tuple[Value, Layout[Value]]:
+        patches = graph.input(
+            "patches", np.float32, ["batch", "tokens", self.config.patch_features]
+        )
+        observed = graph.input("observed", np.bool_, ["batch", "tokens"])
+        lengths = graph.input("lengths", np.int32, ["batch"])
+        separator = graph.input("separator", np.int32, ["batch"])
+        grouped = self.config.encoder.channel_attention
+        groups = graph.input("groups", np.int32, ["batch"]) if grouped else None
+        positions = graph.op("Unsqueeze", graph.cast(graph.count(patches, 1), np.int32), [1])
+        at = graph.op("Equal", positions, graph.op("Unsqueeze", separator, [1, 2]))
+        x = graph.op(
+            "Where", at, self.separator, self.stem.emit(graph, patches, lengths, exact=False)
+        )
+        return x, Layout(lengths, observed, groups)
+
+
+class LoneAttention(Block):
+    """Self-attention of a single token: its one weight is 1, so queries and keys drop out."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config)
+        inner = config.heads * config.head_size
+        self.value = nn.Linear(config.width, inner, config.bias)
+        self.out = nn.Linear(inner, config.width, config.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.leave(x, self.out(self.value(self.enter(x))))
+
+    def emit(self, graph: Graph, x: Value) -> Value:
+        value = graph.linear(self.value, graph.norm(self.norm, x))
+        return graph.add_residual(x, graph.linear(self.out, value))
+
+
+class BoltDecoderLayer(nn.Module):
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.attention = LoneAttention(config)
+        self.cross = Attention(config)
+        self.feed_forward = FeedForward(config)
+
+    def forward(self, x: Tensor, memory: Tensor, layout: Layout[Tensor]) -> Tensor:
+        return cast(Tensor, self.feed_forward(self.cross(self.attention(x), layout, None, memory)))
+
+    def emit_reading(self, graph: Graph, x: Value, memory: Value, layout: Layout[Value]) -> Value:
+        """Writes what follows the self-attention: cross attention and the feed-forward block."""
+        x = graph.lone_cross_block(self.cross, x, memory, layout)
+        return graph.feed_forward(self.feed_forward, x, None)
+
+
+class ChronosBolt(Chronos):
+    """One decoder token reads the encoded patches. `quantiles`: [batch, 1, levels * steps]."""
+
+    kind = "chronos_bolt"
+
+    def __init__(self, config: ChronosConfig) -> None:
+        super().__init__(config)
+        self.start = nn.Parameter(torch.zeros(config.encoder.width))
+        layers = (BoltDecoderLayer(config.encoder) for _ in range(config.decoder_layers))
+        self.decoder = nn.ModuleList(layers)
+        self.norm = make_norm(config.encoder)
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        tokens, layout = self.embed(inputs)
+        memory = self.encoder(tokens, layout)
+        x = self.start.expand(len(memory), 1, -1)
+        for layer in self.decoder:
+            x = layer(x, memory, layout)
+        return {"quantiles": self.head(self.norm(x))}
+
+    def emit(self, graph: Graph) -> None:
+        tokens, layout = self.emit_embed(graph)
+        memory = self.encoder.emit(graph, tokens, layout)
+        shape = graph.op("Concat", graph.size(memory, 0), [1, 1], axis=0)
+        first, *others = cast(list[BoltDecoderLayer], self.decoder)
+        x = graph.op("Expand", first.attention(self.start), shape)  # the same for every series
+        x = first.emit_reading(graph, x, memory, layout)
+        for layer in others:
+            x = layer.emit_reading(graph, layer.attention.emit(graph, x), memory, layout)
+        x = self.head.emit(graph, graph.norm(self.norm, x), None, exact=True)
+        graph.output("quantiles", x, ["batch", 1, self.head.down.out_features])
+
+
+class Chronos2(Chronos):
+    """The future's own patches, at `queries`, give `quantiles` [batch, patches, levels * steps]."""
+
+    kind = "chronos_2"
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"quantiles": self.head(self.encoder(*self.embed(inputs), inputs["queries"]))}
+
+    def emit(self, graph: Graph) -> None:
+        tokens, layout = self.emit_embed(graph)
+        queries = graph.input("queries", np.int32, ["batch", "future"])
+        x = self.head.emit(
+            graph, self.encoder.emit(graph, tokens, layout, queries), None, exact=True
+        )
+        graph.output("quantiles", x, ["batch", "future", self.head.down.out_features])

@@ -1,1 +1,0 @@
-"""The trained forecaster with its heads, and Chronos."""

@@ -1,0 +1,316 @@
+"""The forecaster: patches of the history, the encoder, and a head that makes future patches."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, cast
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from seqserve.core.record import Record
+
+from ..graph.builder import Value
+from ..graph.forecaster import HISTORY_FEATURES
+from ..graph.graph import Graph, Layout
+from .blocks import Attention, FeedForward
+from .config import EncoderConfig
+from .encoder import Encoder
+from .network import Network
+
+
+def make_linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight.detach()), nn.Parameter(bias.detach())
+    return layer
+
+
+class Readout(nn.Module):
+    """One token for each future patch -> the median and the log distances of its steps.
+
+    The median is a linear model of the step's future features, with `fixed` weights, plus a
+    correction: the token chooses a change to those weights, and an offset.
+    """
+
+    fixed: Tensor
+
+    def __init__(
+        self, config: EncoderConfig, horizon: int, patch: int, features: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.horizon, self.patch, self.features = horizon, patch, features
+        self.patches = -(-horizon // patch)
+        self.feed_forward = FeedForward(config)
+        self.dropout = nn.Dropout(dropout)
+        self.steps = nn.Linear(config.width, 3 * patch)
+        self.choice = nn.Linear(config.width, features, bias=False)
+        self.register_buffer("fixed", torch.zeros(self.patches, patch, features))
+        for each in (self.steps.weight, self.steps.bias, self.choice.weight):
+            nn.init.zeros_(each)  # training starts from the linear model
+        with torch.no_grad():
+            self.steps.bias.view(patch, 3)[:, 1:] = 0.3
+
+    def linear(self, future: Tensor) -> Tensor:
+        """Computes the median without the correction, from [batch, horizon, features]."""
+        return (self.fixed.flatten(0, 1)[: future.shape[1]] * future).sum(2)
+
+    @torch.no_grad()
+    def scale_correction(self, share: float) -> None:
+        for each in (self.steps.weight[::3], self.steps.bias[::3], self.choice.weight):
+            each *= share
+
+    def forward(self, tokens: Tensor, future: Tensor) -> Tensor:
+        """Reads [batch, n, width] and [batch, n, patch, features] out as [batch, n, patch, 3]."""
+        tokens = self.dropout(self.feed_forward(tokens))
+        weights = self.choice(tokens)[:, :, None] + self.fixed[: tokens.shape[1]]
+        guided = nn.functional.pad((weights * future).sum(3, keepdim=True), (0, 2))
+        return cast(Tensor, self.steps(tokens).unflatten(2, (self.patch, 3)) + guided)
+
+    def join_layers(self) -> nn.Linear:
+        """Makes one layer of `steps` and `choice`."""
+        weight = torch.cat([self.steps.weight, self.choice.weight])
+        return make_linear(weight, nn.functional.pad(self.steps.bias, (0, self.features)))
+
+    def emit(
+        self, graph: Graph, joined: nn.Linear, tokens: Value, future: Value, steps: range
+    ) -> Value:
+        """Writes `forward` for the patches that hold `steps`, but by step: [batch, steps, 3]."""
+        tokens = graph.feed_forward(self.feed_forward, tokens, None)
+        fixed = self.fixed.flatten(0, 1)[steps.start : steps.stop]
+        return graph.readout(joined, tokens, fixed, future, self.patch)
+
+
+class Head(nn.Module, ABC):
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__()
+        self.width, self.tokens, self.readout = config.width, tokens, readout
+
+    @abstractmethod
+    def forward(
+        self, memory: Tensor, known: Tensor, future: Tensor, teacher: Tensor | None
+    ) -> Tensor:
+        """Forecasts as `Readout` does. `known` [batch, patches, width] embeds `future`."""
+
+    @abstractmethod
+    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
+        """Writes the head, from `future` [batch, horizon, features] to [batch, horizon, 3]."""
+
+    def emit_queries(self, graph: Graph, x: Value) -> Value | None:
+        """Gives the places of the encoder's tokens that `emit` reads, or None for all."""
+        return None
+
+
+class LinearHead(Head):
+    """A linear projection over all tokens."""
+
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__(config, tokens, readout)
+        self.project = nn.Linear(tokens * config.width, readout.patches * config.width)
+
+    def forward(
+        self, memory: Tensor, known: Tensor, future: Tensor, teacher: Tensor | None
+    ) -> Tensor:
+        tokens = self.project(self.readout.dropout(memory[:, -self.tokens :].flatten(1)))
+        return cast(Tensor, self.readout(tokens.view_as(known) + known, future))
+
+    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
+        size, readout = self.project.in_features, self.readout
+        tokens = graph.patch_linear(self.project, memory, size, width=self.width, residual=known)
+        return readout.emit(graph, readout.join_layers(), tokens, future, range(readout.horizon))
+
+
+class LastHead(LinearHead):
+    """Projects from the last token, which is then all that the last layer computes."""
+
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__(config, 1, readout)
+        self.last = tokens - 1
+
+    def emit_queries(self, graph: Graph, x: Value) -> Value:
+        shape = graph.op("Concat", graph.size(x, 0), [1], axis=0)
+        return graph.op("Expand", np.int32(self.last), shape)
+
+
+class DecoderHead(Head):
+    """The autoregressive head: each future patch attends to the history and to those before it.
+
+    Training feeds it the true patch before each one. The graph feeds it its own medians: the
+    patches are unrolled there, each adding one key and value to those cached.
+    """
+
+    def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
+        super().__init__(config, tokens, readout)
+        self.previous = nn.Linear(readout.patch, config.width, bias=False)
+        self.positions = nn.Parameter(0.1 * torch.randn(readout.patches, config.width))
+        self.attention = Attention(config, causal=True)
+        self.cross = Attention(config)
+
+    def decode(self, memory: Tensor, known: Tensor, future: Tensor, before: Tensor) -> Tensor:
+        """Forecasts the first n + 1 patches, given the values of the first n: [batch, n, patch]."""
+        count = before.shape[1] + 1
+        x = self.previous(nn.functional.pad(before, (0, 0, 1, 0)))
+        x = self.attention(x + known[:, :count] + self.positions[:count], Layout())
+        return cast(Tensor, self.readout(self.cross(x, Layout(), None, memory), future[:, :count]))
+
+    def forward(
+        self, memory: Tensor, known: Tensor, future: Tensor, teacher: Tensor | None
+    ) -> Tensor:
+        if teacher is not None:
+            return self.decode(memory, known, future, teacher[:, :-1])
+        forecast = self.decode(memory, known, future, future[:, :0, :, 0])
+        while forecast.shape[1] < self.readout.patches:  # no cache: the graph's plain twin
+            forecast = self.decode(memory, known, future, forecast[..., 0])
+        return forecast
+
+    def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
+        own, cross = self.attention, self.cross
+        history = [graph.linear(layer, memory) for layer in (cross.key, cross.value)]
+        known = graph.op("Add", known, self.positions)
+        cache: list[Value] = []
+        patches: list[Value] = []
+        readout, joined = self.readout, self.readout.join_layers()
+        for place in range(readout.patches):
+            steps = range(readout.horizon)[place * readout.patch : (place + 1) * readout.patch]
+            x = graph.op("Slice", known, [place], [place + 1], [1])
+            ahead = graph.op("Slice", future, [steps.start], [steps.stop], [1])
+            if patches:
+                median = graph.op("Gather", patches[-1], [0], axis=2)
+                median = graph.op("Reshape", median, [0, 1, self.readout.patch])
+                x = graph.op("Add", x, graph.linear(self.previous, median, exact=True))
+            normed = graph.norm(own.norm, x)
+            new = [graph.linear(layer, normed) for layer in (own.key, own.value)]
+            cache = [
+                graph.op("Concat", *pair, axis=1) for pair in zip(cache, new, strict=False)
+            ] or new
+            x = attend(graph, own, x, normed, *cache)
+            x = attend(graph, cross, x, graph.norm(cross.norm, x), *history)
+            patches.append(readout.emit(graph, joined, x, ahead, steps))
+        return graph.op("Concat", *patches, axis=1)
+
+
+def attend(graph: Graph, block: Attention, x: Value, normed: Value, k: Value, v: Value) -> Value:
+    q = graph.linear(block.query, normed)
+    heads, head_size = block.config.heads, block.config.head_size
+    mixed = graph.attention(q, k, v, Layout(), heads=heads, head_size=head_size, scale=block.scale)
+    return graph.op("Add", x, graph.linear(block.out, mixed))
+
+
+HeadName = Literal["linear", "last", "decoder"]
+HEADS: dict[HeadName, type[Head]] = {"linear": LinearHead, "last": LastHead, "decoder": DecoderHead}
+
+STEP_WIDTH = 4  # each step's side features shrink to this many before they join a patch
+
+
+class ForecasterConfig(Record):
+    encoder: EncoderConfig
+    context: PositiveInt
+    horizon: PositiveInt
+    patch: PositiveInt
+    head: HeadName = "linear"
+    channels: PositiveInt = 1  # with several, each has a learned vector
+    covariate_features: NonNegativeInt = 0
+    static_features: NonNegativeInt = 0
+    future_features: PositiveInt
+    dropout: float = Field(0.0, ge=0, lt=1)  # of whole patches, and in the head
+
+    @property
+    def tokens(self) -> int:
+        return -(-self.context // self.patch)
+
+    @property
+    def patches(self) -> int:
+        """The patches in the horizon."""
+        return -(-self.horizon // self.patch)
+
+
+class Forecaster(Network):
+    """Gives `forecast` [batch, horizon, 3]: the median, and the log distances below and above it.
+
+    `ForecasterFraming` makes the inputs, each [batch, steps, features]. In training,
+    `teacher` [batch, horizon] holds the true values, which only the decoder reads.
+    """
+
+    kind = "forecaster"
+    Config = ForecasterConfig
+    config: ForecasterConfig
+
+    def __init__(self, config: ForecasterConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, side = config.encoder.width, config.covariate_features
+        self.covariates = nn.Linear(side, STEP_WIDTH) if side else None
+        self.stem = nn.Linear(config.patch * (HISTORY_FEATURES + STEP_WIDTH * bool(side)), width)
+        self.channels = nn.Embedding(config.channels, width) if config.channels > 1 else None
+        fixed = config.static_features
+        self.static = nn.Linear(fixed, width, bias=False) if fixed else None
+        self.encoder = Encoder(config.encoder)
+        self.future = nn.Linear(config.future_features, STEP_WIDTH)
+        self.future_stem = nn.Linear(config.patch * STEP_WIDTH, width)
+        blocks = config.encoder.model_copy(update={"norm_position": "pre"})
+        readout = Readout(
+            blocks, config.horizon, config.patch, config.future_features, config.dropout
+        )
+        self.head = HEADS[config.head](blocks, config.tokens, readout)
+        for quiet in filter(
+            None, (self.covariates, self.channels, self.static)
+        ):  # until they prove useful
+            nn.init.zeros_(quiet.get_parameter("weight"))
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        config, x = self.config, inputs["history"]
+        if self.covariates:
+            x = torch.cat([x, self.covariates(inputs["covariates"])], 2)
+        x = functional.pad(x, (0, 0, -config.context % config.patch, 0))
+        x = self.stem(x.reshape(len(x), config.tokens, -1))
+        x = functional.dropout1d(x, config.dropout * 2 / 3, self.training)
+        if self.channels:
+            x = x + self.channels(inputs["channels"])
+        if self.static:
+            x = x + self.static(inputs["static"])
+        memory = self.encoder(x, Layout(groups=inputs.get("groups")))
+
+        extra, shape = -config.horizon % config.patch, (config.patches, config.patch)
+        future = functional.pad(inputs["future"], (0, 0, 0, extra)).unflatten(1, shape)
+        known = self.future_stem(self.future(future).flatten(2))
+        teacher = inputs.get("teacher")
+        if teacher is not None:
+            teacher = functional.pad(teacher, (0, extra)).unflatten(1, shape)
+        forecast = cast(Tensor, self.head(memory, known, future, teacher))
+        return {"forecast": forecast.flatten(1, 2)[:, : config.horizon]}
+
+    def emit(self, graph: Graph) -> None:
+        config = self.config
+        x = graph.input("history", np.float32, ["batch", config.context, HISTORY_FEATURES])
+        if self.covariates:
+            shape: list[int | str] = ["batch", config.context, config.covariate_features]
+            side = graph.input("covariates", np.float32, shape)
+            x = graph.op("Concat", x, graph.linear(self.covariates, side, exact=True), axis=2)
+        features = self.stem.in_features // config.patch
+        size, before = config.context * features, -config.context % config.patch * features
+        # INT8 would blur the raw values.
+        x = graph.patch_linear(self.stem, x, size, before=before, exact=True)
+        if self.channels:
+            ids = graph.input("channels", np.int32, ["batch", 1])
+            x = graph.op("Add", x, graph.op("Gather", self.channels.weight, ids))
+        if self.static:
+            fixed = graph.input("static", np.float32, ["batch", 1, config.static_features])
+            x = graph.op("Add", x, graph.linear(self.static, fixed, exact=True))
+        mixed = config.encoder.channel_attention
+        groups = graph.input("groups", np.int32, ["batch"]) if mixed else None
+        queries = self.head.emit_queries(graph, x)
+        memory = self.encoder.emit(graph, x, Layout(groups=groups), queries)
+
+        future = graph.input(
+            "future", np.float32, ["batch", config.horizon, config.future_features]
+        )
+        size = config.horizon * config.future_features
+        known = graph.patch_linear(self.join_future_layers(), future, size, exact=True)
+        forecast = self.head.emit(graph, memory, known, future)
+        graph.output("forecast", forecast, ["batch", config.horizon, 3])
+
+    def join_future_layers(self) -> nn.Linear:
+        """Makes one layer on a patch's features of `future`, then `future_stem`."""
+        by_step = self.future_stem.weight.unflatten(1, (self.config.patch, STEP_WIDTH))
+        bias = self.future_stem.bias + (by_step @ self.future.bias).sum(1)
+        return make_linear((by_step @ self.future.weight).flatten(1), bias)

@@ -1,1 +1,0 @@
-"""Other kinds of attention and layer, chosen by `EncoderConfig`."""

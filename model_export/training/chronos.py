@@ -1,0 +1,184 @@
+"""Fine-tunes Chronos-Bolt or Chronos-2 on a table of series."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqserve.core.arrays import Array
+from seqserve.core.console import progress
+from seqserve.core.errors import InputError
+from seqserve.evaluate.backtest import Backtest, Spans
+from seqserve.evaluate.metrics import mase
+from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
+from seqserve.forecaster.spec import Training
+from seqserve.io.options import Reading, Source
+from seqserve.kinds import open_task
+from seqserve.runtime.bundle import holds_bundle
+from seqserve.served import open_served
+from seqserve.task import Task
+
+from ..export.bundle import load_network
+from ..export.verify import TorchModel
+from ..graph.builder import Operator
+from ..graph.chronos import ChronosFraming
+from ..models.chronos import Chronos
+from ..models.network import Network
+from ..pretrained.checkpoint import open_checkpoint
+from ..pretrained.importing import read_pretrained
+from .forecast.data import ForecastData, PanelTrainer
+from .loop import Batch, Objective, as_batch, fit, in_groups, to_device
+from .settings import Settings, TrainingConfig, override, refuse_design_changes
+from .trainer import Trained
+
+EPOCH_BATCHES = 50  # a larger file is sampled
+VALIDATION_ROWS = 256
+LARGEST_TARGET = 20.0  # in the history's standard deviations; after a flat one, any jump is huge
+
+
+class ChronosObjective(Objective):
+    """Chronos's batches and loss. A batch has about `batch_size` rows, one for each channel."""
+
+    def __init__(
+        self, task: ChronosTask, training: Backtest, validation: Backtest, batch_size: int
+    ) -> None:
+        if not len(training.windows):
+            raise InputError(
+                "The training part has too few values to learn from. Give a longer series, or "
+                "use the pretrained model as it is."
+            )
+        self.task, self.training, self.batch_size = task, training, batch_size
+        self.framing = ChronosFraming(task.contract)
+        channels = task.channels(training.windows)
+        self.batch_windows = max(1, batch_size // channels)
+        batches = math.ceil(len(training.windows) / self.batch_windows)
+        self.steps_per_epoch = min(EPOCH_BATCHES, batches)
+        rng, count = np.random.default_rng(0), len(validation.windows)
+        chosen = rng.choice(count, min(count, max(8, VALIDATION_ROWS // channels)), False)
+        groups = in_groups(chosen, self.batch_windows)
+        self.validation = [self.batch(validation, group, rng) for group in groups]
+
+    def batch(self, part: Backtest, chosen: Array, rng: np.random.Generator) -> Batch:
+        """Makes a batch from the inputs that the service would give the graph."""
+        windows = part.windows.take(chosen)
+        raw, actual = next(self.task.runs(windows, part.horizon)).inputs, part.actual(windows)
+        covariates = self.task.channels(windows) - actual.shape[2]
+        actual = np.pad(actual, ((0, 0), (0, 0), (0, covariates)), constant_values=np.nan)
+        actual = actual.swapaxes(1, 2).reshape(-1, part.horizon)
+        if self.task.bolt and len(actual) > self.batch_size:  # its channels stand alone
+            rows = rng.choice(len(actual), self.batch_size, False)
+            raw, actual = {name: each[rows] for name, each in raw.items()}, actual[rows]
+        arrays, scaling = self.framing.frame(Operator.run, raw)
+        centre, scale = np.hsplit(scaling.reshape(-1, 2), 2)
+        target = ((actual - centre) / scale).clip(-LARGEST_TARGET, LARGEST_TARGET)
+        target = np.arcsinh(target) if self.task.contract.arcsinh else target
+        arrays["target"] = np.nan_to_num(target).astype(np.float32)
+        arrays["counted"] = ~np.isnan(target)
+        return as_batch(arrays)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        for _ in range(self.steps_per_epoch):
+            chosen = rng.integers(len(self.training.windows), size=self.batch_windows)
+            yield self.batch(self.training, chosen, rng)
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        """Computes the pinball loss, as in pretraining."""
+        target, counted = batch["target"][:, None], batch["counted"][:, None]
+        levels = target.new_tensor(self.task.contract.quantiles)[:, None]
+        patches = network(batch)["quantiles"].float()  # [rows, tokens, levels * steps]
+        quantiles = patches.reshape(*patches.shape[:2], len(levels), -1).transpose(1, 2).flatten(2)
+        errors = target - quantiles[..., : target.shape[2]]
+        losses: Tensor = torch.maximum(levels * errors, (levels - 1) * errors) * counted
+        return losses.mean(1).sum() / counted.sum().clamp(min=1)
+
+    @torch.no_grad()
+    def validate(self, network: Network) -> dict[str, float] | None:
+        if not self.validation:
+            return None
+        losses = [self.loss(network, to_device(each, network)).item() for each in self.validation]
+        weights = [len(each["target"]) for each in self.validation]
+        return {"loss": float(np.average(losses, weights=weights))}
+
+
+TRAINING = TrainingConfig(epochs=6, batch_size=16, learning_rate=3e-5, patience=2)
+CONTEXT = 512  # a quarter of the work of the 2,048 steps that the checkpoints can read
+COMPARED_ROWS = 128
+
+
+def open_chronos(base: str) -> tuple[Chronos, ChronosContract, dict[str, Any] | None]:
+    """Opens a bundle or a checkpoint. Gives its network, its contract and its origin."""
+    task: Task
+    if holds_bundle(Path(base)):
+        bundle = open_served(base)
+        network, task, source = load_network(bundle), open_task(bundle), bundle.manifest.source
+    else:
+        checkpoint = open_checkpoint(base)
+        (network, task), source = read_pretrained(checkpoint), checkpoint.source()
+    if not isinstance(network, Chronos):
+        raise InputError(
+            f"{base} is a {network.kind}. --from takes Chronos, or a forecaster that "
+            "`seqserve train` made."
+        )
+    return network, task.contract, source
+
+
+class ChronosTrainer(PanelTrainer):
+    def __init__(
+        self, table: Source, reading: Reading, asked: Training, settings: Settings, base: str
+    ) -> None:
+        refuse_design_changes(settings)
+        self.base, self.config = base, override(TRAINING, settings["training"])
+        self.network, contract, self.source = open_chronos(base)
+        self.data = data = ForecastData(table, reading, asked, covariates=contract.family != "bolt")
+        self.season, context = data.season, asked.context
+        if context and context > contract.context:
+            raise InputError(f"{base} reads {contract.context:,} steps at most. Lower --context.")
+        tuning = Tuning(
+            horizon=data.horizon,
+            columns=data.columns,
+            frequency=data.panel.frequency,
+            season=self.season,
+            seen=data.seen(),
+        )
+        context = context or min(CONTEXT, contract.context)
+        changes = {"context": context, "tuning": tuning, "floored": not asked.allow_negative}
+        self.contract = override(contract, changes)
+        horizon = min(data.horizon, contract.horizon)
+        panel, cuts = data.panel, data.cuts
+        training, self.validation = (
+            Backtest(panel, Spans(cuts.train, starts, stops), context, horizon, self.season, 1)
+            for starts, stops in ((panel.starts + 1, cuts.train), (cuts.train, cuts.validation))
+        )
+        task = ChronosTask(self.contract)
+        self.objective = ChronosObjective(task, training, self.validation, self.config.batch_size)
+
+    def train(self, out: Path) -> Trained:
+        before = self.objective.validate(self.network)
+        log = fit(self.network, self.objective, self.config, resume_in=out)
+        if before:
+            after = log.best["loss"]
+            progress.print(f"The validation loss went from {before['loss']:.4f} to {after:.4f}.")
+            if after >= before["loss"]:
+                progress.print("Fine-tuning did not help, so the starting weights are kept.")
+                self.network = open_chronos(self.base)[0]
+            self.contract = override(self.contract, {"blend": self.blending_helps()})
+        holdout = self.data.backtest(self.contract.context, self.season)
+        return Trained(ChronosTask(self.contract), holdout, log, self.data.facts())
+
+    def blending_helps(self) -> bool:
+        """Whether the classical forecasts still lower the validation error of the tuned network."""
+        errors = []
+        for blend in (True, False):
+            task = ChronosTask(override(self.contract, {"blend": blend}))
+            model = TorchModel(self.network.cpu(), task)
+            count = max(8, COMPARED_ROWS // task.channels(self.validation.windows))
+            rows = self.validation.forecast(model, self.validation.spread(count))
+            errors.append(np.nansum(mase(rows)[0]))
+        helps = bool(errors[0] < errors[1])
+        how = "blended with classical forecasts" if helps else "alone"
+        progress.print(f"On validation the network does best {how}, and will answer so.")
+        return helps

@@ -1,1 +1,0 @@
-"""Fine-tuning Chronos-Bolt and Chronos-2."""

@@ -1,1 +1,0 @@
-"""Distilling and pruning a classifier."""
