@@ -51,12 +51,9 @@ def build_class_section(rows: LabelRows, items: Sequence[object], task: Task) ->
 
 def count_confusions(rows: LabelRows) -> dict[str, Any]:
     """The confusion matrix, with true classes down and answers across. A large one is an image."""
-    present, matrix = confusion_matrix(rows)
-    size = min(len(present), IMAGE_CLASSES)
-    firsts = -(-np.arange(size) * len(present) // size)  # of the classes that share a pixel
-    counts = np.add.reduceat(np.add.reduceat(matrix, firsts, 0), firsts, 1)
+    present, counts = confusion_matrix(rows, IMAGE_CLASSES)
     shares = counts / counts.sum(1, keepdims=True).clip(1)
-    if size > TABLE_CLASSES:
+    if len(counts) > TABLE_CLASSES:
         return {"image": draw_heat_map(shares**0.5)}
     labels = [rows.labels[each] for each in present]
     return {"image": None, "labels": labels, "counts": counts.tolist(), "shares": shares.tolist()}

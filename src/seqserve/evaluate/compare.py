@@ -337,24 +337,17 @@ def compare_unlearned(
         if not len(left.windows):
             return None
         own = left.for_model(left.panel, cast(ForecastTask, served.task).spec.context)
-        pair = cluster_backtest(served, own), cluster_backtest(candidate, left)
+        before, after = cluster_backtest(served, own), cluster_backtest(candidate, left)
         kept, total = (int((x.spans.stops - x.spans.starts).sum()) for x in (left, holdout))
     else:
         places = find_unlearned_items(holdout.items, served.bundle, learned)
         if not len(places):
             return None
-        rows = (
-            predict_items(served, holdout),
-            holdout.before_refit or predict_items(candidate, holdout),
-        )
-        pair = (
-            cluster_items(served.task, rows[0], places),
-            cluster_items(candidate.task, rows[1], places),
-        )
+        before = cluster_items(served.task, predict_items(served, holdout), places)
+        rows = holdout.before_refit or predict_items(candidate, holdout)
+        after = cluster_items(candidate.task, rows, places)
         kept, total = len(places), len(holdout.items)
-    names, draws = bootstrap_scores(pair)
-    (old, new), count = draws[:, 0], pair[0].count
-    interval = find_interval(new[0] - old[0], (new - old)[1:], count)
-    return Trial(
-        names[0], float(old[0]), float(new[0]), interval, count, str(pair[0]), kept / total
-    )
+    names, draws = bootstrap_scores([before, after])
+    old, new = draws[:, 0]
+    interval = find_interval(new[0] - old[0], (new - old)[1:], after.count)
+    return Trial(names[0], old[0], new[0], interval, after.count, str(after), kept / total)

@@ -1,6 +1,6 @@
 """Tables of actual and predicted rows, and every score as a plain function of one.
 
-Nothing here knows of a model, so the rows may as well come from training or from a store.
+Nothing here runs a model, so the rows may as well come from training or from a store.
 Where a function takes `weights`, each row counts that often, which is how a bootstrap draws.
 """
 
@@ -171,7 +171,8 @@ class LabelRows:
     @cached_property
     def mistakes(self) -> Array:
         """[items]: how many of its labels are missed or wrongly given; 0 or 1 for a class."""
-        return np.asarray((self.actual != self.predicted).reshape(len(self.actual), -1).sum(1))
+        wrong = self.actual != self.predicted
+        return np.asarray(wrong.sum(1) if self.multi_label else wrong, np.int64)
 
     @property
     def confidence(self) -> Floats:
@@ -235,10 +236,14 @@ def calibration_error(rows: LabelRows) -> float:
     return float(np.average(np.abs(confidence - right), weights=counts))
 
 
-def confusion_matrix(rows: LabelRows) -> tuple[Array, Array]:
-    """The classes that occur or are predicted, and their counts with a row for each true one."""
-    present, (actual, predicted) = np.unique([rows.actual, rows.predicted], return_inverse=True)
-    size = len(present)
+def confusion_matrix(rows: LabelRows, largest: int | None = None) -> tuple[Array, Array]:
+    """The classes that occur or are predicted, and their counts with a row for each true one.
+
+    With more classes than `largest`, neighbours share a row and a column.
+    """
+    present, places = np.unique([rows.actual, rows.predicted], return_inverse=True)
+    size = min(len(present), largest or len(present))
+    actual, predicted = places.reshape(2, -1) * size // len(present)
     return present, np.bincount(actual * size + predicted, minlength=size**2).reshape(size, size)
 
 
