@@ -32,7 +32,7 @@ from .training.trainer import Trainer, open_parent
 AnyPath = str | PathLike[str]
 
 
-def forecaster_trainer(
+def choose_forecast_trainer(
     table: Source, reading: Reading, asked: Training, settings: Settings, base: str | None
 ) -> Trainer:
     parent = open_parent(base)
@@ -70,7 +70,7 @@ def train_forecaster(
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     table = as_source(file, "y")
     start = str(base) if base else None
-    trainer = forecaster_trainer(table, override(Reading(), reading), asked, settings, start)
+    trainer = choose_forecast_trainer(table, override(Reading(), reading), asked, settings, start)
     return trainer.run(Path(out), promote=promote)
 
 

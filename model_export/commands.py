@@ -1,26 +1,24 @@
 """The commands that make a bundle. Each imports torch only once it runs, so `--help` is quick."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from typer import Argument, Option, Typer
 
-from seqserve.cli.evaluate import describe
-from seqserve.cli.flags import READING_PANEL, File, Flags, ModelPath, with_flags
-from seqserve.cli.output import WRITERS, choose_writer, open_output
+from seqserve.cli.flags import ENCODER_PANEL, TRAINING_PANEL, File, Flags, ModelPath, with_flags
 from seqserve.core.console import progress, results
 from seqserve.core.errors import InputError
 from seqserve.core.record import Record, option
-from seqserve.evaluate.scoring import read_holdout, score_model
 from seqserve.forecaster.spec import Training
-from seqserve.forecaster.split import parse_split
 from seqserve.io.options import Reading
-from seqserve.io.writing import FORMATS
-from seqserve.model import load
 
 from .training.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from .training.compress import Recipe
+    from .training.targets import Targets
 
 # The reading flags that apply to a file of labelled items.
 LABELLED = (
@@ -36,48 +34,8 @@ LABELLED = (
     "na",
     "stride",
 )
-LabelledReading = Annotated[Reading, Flags(Reading, only=LABELLED, panel=READING_PANEL)]
-WindowedReading = Annotated[
-    Reading, Flags(Reading, only=(*LABELLED, "window", "sample_rate"), panel=READING_PANEL)
-]
-Channels = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME",
-        help="A channel to read. Repeat it for several; all by default.",
-        rich_help_panel=READING_PANEL,
-    ),
-]
-
-Out = Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")]
-Test = Annotated[Path | None, Option(metavar="FILE", help="Scored at the end. It changes nothing.")]
-Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Changes the default settings.")]
-Base = Annotated[
-    str | None,
-    Option(
-        "--from",
-        metavar="HUB_ID|FOLDER",
-        help="A checkpoint or bundle to start from. For texts, `scratch` takes none.",
-    ),
-]
-MultiLabel = Annotated[
-    bool,
-    Option(
-        "--multi-label",
-        help="An item has any number of labels: joined by , ; or |, or a 0/1 column for each.",
-    ),
-]
-Epochs = Annotated[int | None, Option(metavar="N", min=1, help="Passes over the data.")]
-Seed = Annotated[int | None, Option(metavar="N", min=0, help="0 by default.")]
-Device = Annotated[str | None, Option(metavar="cpu|cuda", help="Where to train.")]
-Check = Annotated[
-    bool, Option("--check", help="Look for problems in the data and the model; do not train.")
-]
-Promote = Annotated[
-    bool, Option("--promote", help="Serve the new version even if it would be held back.")
-]
-
-
+LabelledReading = Annotated[Reading, Flags(Reading, only=LABELLED)]
+WindowedReading = Annotated[Reading, Flags(Reading, only=(*LABELLED, "window", "sample_rate"))]
 NOT_FOR_TRAINING = (
     "future_file",
     "keep",
@@ -89,48 +47,75 @@ NOT_FOR_TRAINING = (
     "segments",
     "sample_rate",
 )
+Channels = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="A channel to read. Repeat it for several; all by default.",
+        rich_help_panel=ENCODER_PANEL,
+    ),
+]
+
+Out = Annotated[Path, Option(metavar="MODELS/NAME", help="Where the new version goes.")]
+Test = Annotated[Path | None, Option(metavar="FILE", help="Scored at the end. It changes nothing.")]
+Base = Annotated[
+    str | None,
+    Option(
+        "--from",
+        metavar="HUB_ID|FOLDER",
+        help="A checkpoint or bundle to start from. For texts, `scratch` takes none.",
+        rich_help_panel=TRAINING_PANEL,
+    ),
+]
+MultiLabel = Annotated[
+    bool,
+    Option(
+        "--multi-label",
+        help="An item has any number of labels: joined by , ; or |, or a 0/1 column for each.",
+        rich_help_panel=ENCODER_PANEL,
+    ),
+]
+Check = Annotated[
+    bool, Option("--check", help="Look for problems in the data and the model; do not train.")
+]
+Promote = Annotated[
+    bool, Option("--promote", help="Serve the new version even if it would be held back.")
+]
 
 
-@with_flags
-def forecaster(
-    file: File,
-    out: Out,
-    asked: Annotated[Training, Flags(Training, without=("test",))],
-    reading: Annotated[Reading, Flags(Reading, without=NOT_FOR_TRAINING, panel=READING_PANEL)],
-    config: Config = None,
-    base: Base = None,
-    epochs: Epochs = None,
-    seed: Seed = None,
-    device: Device = None,
-    check: Check = False,
-    promote: Promote = False,
-) -> None:
-    """Train a forecaster on a wide or long table, or on one with a series in each row."""
-    from .api import forecaster_trainer
-    from .training.checks import print_findings
-    from .training.settings import read_settings
-
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    trainer = forecaster_trainer(file, reading, asked, settings, base)
-    if check:
-        print_findings(trainer.check())
-        return
-    bundle = trainer.run(out, promote=promote)
-    if scores := bundle.manifest.validation_scores:
-        progress.print(f"On the validation part:\n{describe(scores)}")
-    results.print(bundle.folder)
-    if asked.split and parse_split(asked.split)[2] > 0:
-        model = load(bundle.folder, device="cpu")
-        try:
-            scores = score_model(model, read_holdout(model.task, file, reading, asked))
-        except InputError as error:  # the model is made, so this is no failure
-            progress.print(f"The test part cannot be scored. {error}")
-        else:
-            progress.print(f"On the test part:\n{describe(scores)}")
+Data = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Real, labelled inputs for calibrating and checking INT8."),
+]
+Labelled = Annotated[
+    Path, Argument(metavar="FILE", help="Labelled items, such as the model's training file.")
+]
+Encoder = Annotated[
+    str | None,
+    Option("--from", metavar="HUB_ID|FOLDER", help="The encoder that compares texts."),
+]
 
 
-if TYPE_CHECKING:
-    from .training.targets import Targets
+class Fitting(Record):
+    """The flags that change the training settings."""
+
+    config: Path | None = option("Changes the default settings.", "FILE.toml")
+    epochs: PositiveInt | None = option("Passes over the data.", "N")
+    seed: NonNegativeInt | None = option("0 by default.", "N")
+    device: str | None = option("Where to train.", "cpu|cuda")
+
+    def read_settings(self) -> Settings:
+        return read_settings(self.config, epochs=self.epochs, seed=self.seed, device=self.device)
+
+
+class Sizes(Record):
+    layers: PositiveInt | None = option("Layers to keep.", "N")
+    heads: PositiveInt | None = option("Heads to keep in each layer.", "N")
+    ff_width: PositiveInt | None = option("Feed-forward units to keep in each layer.", "N")
+
+
+FittingFlags = Annotated[Fitting, Flags(Fitting)]
+StudentFlags = Annotated[Fitting, Flags(Fitting, without=("device",))]
 
 app = Typer(no_args_is_help=True)
 
@@ -140,15 +125,12 @@ app = Typer(no_args_is_help=True)
 def classifier(
     file: File,
     out: Out,
+    fitting: FittingFlags,
     reading: WindowedReading,
     multi_label: MultiLabel = False,
     channel: Channels = None,
     test: Test = None,
-    config: Config = None,
     base: Base = None,
-    epochs: Epochs = None,
-    seed: Seed = None,
-    device: Device = None,
     check: Check = False,
     promote: Promote = False,
 ) -> None:
@@ -156,7 +138,7 @@ def classifier(
     from .training.targets import Classes, LabelSets
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    settings = fitting.read_settings()
     kind = LabelSets if multi_label else Classes
     train(kind, file, out, reading, settings, base, test, check=check, promote=promote)
 
@@ -166,17 +148,14 @@ def classifier(
 def regressor(
     file: File,
     out: Out,
+    fitting: FittingFlags,
     reading: WindowedReading,
     target: Annotated[
         str | None, Option(metavar="COLUMN", help="The column of numbers to predict.")
     ] = None,
     channel: Channels = None,
     test: Test = None,
-    config: Config = None,
     base: Base = None,
-    epochs: Epochs = None,
-    seed: Seed = None,
-    device: Device = None,
     check: Check = False,
     promote: Promote = False,
 ) -> None:
@@ -184,18 +163,8 @@ def regressor(
     from .training.targets import Numbers
 
     columns = {"label": target or reading.label, "target": tuple(channel or ())}
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    train(
-        Numbers,
-        file,
-        out,
-        reading.model_copy(update=columns),
-        settings,
-        base,
-        test,
-        check=check,
-        promote=promote,
-    )
+    reading, settings = reading.model_copy(update=columns), fitting.read_settings()
+    train(Numbers, file, out, reading, settings, base, test, check=check, promote=promote)
 
 
 def train(
@@ -214,6 +183,10 @@ def train(
         if not path.exists():  # said now, and not after training
             raise InputError(f"{path} does not exist. Check the path.")
 
+    from seqserve.cli.evaluate import describe
+    from seqserve.evaluate.scoring import read_holdout, score_model
+    from seqserve.model import load
+
     from .api import choose_trainer
     from .training.checks import print_findings
 
@@ -230,13 +203,44 @@ def train(
         results.print(describe(scores | {"precision": model.session.precision}))
 
 
-app.command()(forecaster)
+@app.command()
+@with_flags
+def forecaster(
+    file: File,
+    out: Out,
+    fitting: FittingFlags,
+    asked: Annotated[Training, Flags(Training, without=("test",))],
+    reading: Annotated[Reading, Flags(Reading, without=NOT_FOR_TRAINING)],
+    base: Base = None,
+    check: Check = False,
+    promote: Promote = False,
+) -> None:
+    """Train a forecaster on a wide or long table, or on one with a series in each row."""
+    from seqserve.cli.evaluate import describe
+    from seqserve.evaluate.scoring import read_holdout, score_model
+    from seqserve.forecaster.split import parse_split
+    from seqserve.model import load
 
+    from .api import choose_forecast_trainer
+    from .training.checks import print_findings
 
-Data = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="Real, labelled inputs for calibrating and checking INT8."),
-]
+    settings = fitting.read_settings()
+    trainer = choose_forecast_trainer(file, reading, asked, settings, base)
+    if check:
+        print_findings(trainer.check())
+        return
+    bundle = trainer.run(out, promote=promote)
+    if scores := bundle.manifest.validation_scores:
+        progress.print(f"On the validation part:\n{describe(scores)}")
+    results.print(bundle.folder)
+    if asked.split and parse_split(asked.split)[2] > 0:
+        model = load(bundle.folder, device="cpu")
+        try:
+            scores = score_model(model, read_holdout(model.task, file, reading, asked))
+        except InputError as error:  # the model is made, so this is no failure
+            progress.print(f"The test part cannot be scored. {error}")
+        else:
+            progress.print(f"On the test part:\n{describe(scores)}")
 
 
 def import_(
@@ -272,39 +276,23 @@ def export(
     results.print(export_model(model, data=data, cuda_int8=cuda_int8, promote=promote).folder)
 
 
-if TYPE_CHECKING:
-    from .training.compress import Recipe
-
-Labelled = Annotated[
-    Path, Argument(metavar="FILE", help="Labelled items, such as the model's training file.")
-]
-
-
-class Sizes(Record):
-    layers: PositiveInt | None = option("Layers to keep.", "N")
-    heads: PositiveInt | None = option("Heads to keep in each layer.", "N")
-    ff_width: PositiveInt | None = option("Feed-forward units to keep in each layer.", "N")
-
-
 @with_flags
 def distill(
     model: ModelPath,
     file: Labelled,
     out: Out,
+    fitting: StudentFlags,
     reading: LabelledReading,
     unlabelled: Annotated[
         Path | None, Option(metavar="FILE", help="More items, which the teacher answers.")
     ] = None,
     test: Test = None,
-    config: Config = None,
-    epochs: Epochs = None,
-    seed: Seed = None,
     promote: Promote = False,
 ) -> None:
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
     from .training.compress import DISTILL
 
-    settings = read_settings(config, epochs=epochs, seed=seed)
+    settings = fitting.read_settings()
     compress(DISTILL, model, file, out, reading, settings, test, unlabelled, promote=promote)
 
 
@@ -313,12 +301,10 @@ def prune(
     model: ModelPath,
     file: Labelled,
     out: Out,
+    fitting: StudentFlags,
     sizes: Annotated[Sizes, Flags(Sizes)],
     reading: LabelledReading,
     test: Test = None,
-    config: Config = None,
-    epochs: Epochs = None,
-    seed: Seed = None,
     promote: Promote = False,
 ) -> None:
     """Remove a classifier's least useful parts, fine-tune it, and compare the two.
@@ -327,7 +313,7 @@ def prune(
     """
     from .training.compress import PRUNE
 
-    settings = read_settings(config, epochs=epochs, seed=seed)
+    settings = fitting.read_settings()
     settings["encoder"] |= sizes.model_dump(exclude_none=True)
     compress(PRUNE, model, file, out, reading, settings, test, promote=promote)
 
@@ -363,32 +349,29 @@ def compress(
         )
 
 
-Encoder = Annotated[
-    str | None,
-    Option("--from", metavar="HUB_ID|FOLDER", help="The encoder that compares texts."),
-]
-Output = Annotated[
-    Path | None, Option(metavar="FILE", help=f"Takes {', '.join(WRITERS)}. By default, prints CSV.")
-]
-
-
 @with_flags
 def audit(
     file: File,
     reading: WindowedReading,
     base: Encoder = None,
-    output: Output = None,
+    output: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A table, .json or .jsonl. By default, prints CSV."),
+    ] = None,
     multi_label: MultiLabel = False,
     channel: Channels = None,
 ) -> None:
     """List a file's rows by how doubtful their label is, from out-of-fold predictions."""
+    import msgspec
+    import pyarrow as pa
+
+    from seqserve.cli.output import check_apart, choose_writer, open_output
+    from seqserve.io.writing import FORMATS
+
     choose_writer(output)  # it refuses an unknown kind of file before the work
     if not file.exists():
         raise InputError(f"{file} does not exist. Check the path.")
-    if output and output.resolve() == file.resolve():
-        raise InputError(f"--output would replace the input {output}. Choose another name.")
-
-    import pyarrow as pa
+    check_apart(output, file)
 
     from .training.audit import audit_labels
     from .training.targets import Classes, LabelSets
@@ -404,3 +387,13 @@ def audit(
         else:
             next(each for each in FORMATS if each.suffix == suffix).write(stream, [table])
         stream.flush()
+
+
+TRAINING_COMMANDS: dict[str, Callable[..., None] | Typer] = {
+    "train": app,
+    "import": import_,
+    "export": export,
+    "distill": distill,
+    "prune": prune,
+    "audit": audit,
+}

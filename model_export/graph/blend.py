@@ -126,8 +126,8 @@ def blend_forecasts(
 ) -> list[Value]:
     """Blends quantiles [batch, levels, horizon, channels], and gives means without levels too.
 
-    `levels` is a `tabulate_levels`. `low`, `middle` and `high` are the places of 0.1, 0.5 and 0.9.
-    Where `alone` [batch or 1] is set, the network's quantiles pass through.
+    `tabulate_levels` makes `levels`. `low`, `middle` and `high` are the places of 0.1, 0.5 and
+    0.9. Where `alone` [batch or 1] is set, the network's quantiles pass through.
     """
     history = Window(graph, values, lengths, window)
     count, unit, least, most = (

@@ -372,21 +372,74 @@ def splice(batch: Batch, rng: np.random.Generator) -> Batch:
     return batch | {"ids": ids, "targets": batch["targets"].masked_fill(changed, UNLABELLED)}
 
 
-def make_series_augmentation(task: SeriesInput, items: EncodedSet, indices: Array) -> Augment:
-    """Makes an augmentation of raw values, which are what the teacher's graph reads."""
-    for rows in items.rows:
-        rows.inputs["values"] = fill_gaps(rows.inputs["values"][0], task.contract.mean)[None]
-    series = ScaledSeries([rows.inputs["values"][0] for rows in items.rows], items.targets)
-    return Augmentation(SeriesTraining(), *series.differences(indices))
+class Lessons:
+    """What teaching a student does with its kind of input. Images need nothing more."""
 
+    pool = TEXT_POOL
 
-def frame_batch(task: Task, batch: Batch) -> Batch:
-    """Turns a batch of the graph's inputs into what the network inside the graph gets."""
-    if not isinstance(task, SeriesInput):
+    def __init__(self, task: Any, items: EncodedSet) -> None:
+        self.task, self.items = task, items
+
+    def group_copies(self) -> Array:
+        """Groups copies among the encoded items, so that the unlabelled ones are compared too."""
+        inputs = (rows.inputs.values() for rows in self.items.rows)
+        return group_equal(hash(tuple(map(np.ndarray.tobytes, each))) for each in inputs)
+
+    def make_augmentation(self, training: Array) -> Augment | None:
+        return None
+
+    def frame(self, batch: Batch) -> Batch:
+        """Turns a batch of the graph's inputs into what the network inside the graph gets."""
         return batch
-    values, lengths = (batch[name].cpu().numpy() for name in ("values", "lengths"))
-    scaled = torch.from_numpy(scale_batch(values, lengths, task.contract))
-    return batch | {"values": scaled.to(batch["values"].device)}
+
+    def refit_novelty(self, student: Network, training: Array, validation: Array) -> Task:
+        """Gives the student's task. A novelty detector that reads the embedding is fitted anew."""
+        return cast(Task, self.task)
+
+
+class SeriesLessons(Lessons):
+    task: SeriesInput
+    pool = SERIES_POOL
+
+    def group_copies(self) -> Array:
+        values = [rows.inputs["values"][0] for rows in self.items.rows]
+        return group_series(values, self.items.targets)
+
+    def make_augmentation(self, training: Array) -> Augment:
+        """Makes an augmentation of raw values, which are what the teacher's graph reads."""
+        inputs = [rows.inputs for rows in self.items.rows]
+        for each in inputs:
+            each["values"] = fill_gaps(each["values"][0], self.task.contract.mean)[None]
+        series = ScaledSeries([each["values"][0] for each in inputs], self.items.targets)
+        return Augmentation(SeriesTraining(), *series.differences(training))
+
+    def frame(self, batch: Batch) -> Batch:
+        values, lengths = (batch[name].cpu().numpy() for name in ("values", "lengths"))
+        scaled = torch.from_numpy(scale_batch(values, lengths, self.task.contract))
+        return batch | {"values": scaled.to(batch["values"].device)}
+
+
+class TextLessons(Lessons):
+    task: TextInput
+
+    def group_copies(self) -> Array:
+        ids = [rows.inputs["ids"][0].tolist() for rows in self.items.rows]
+        texts = [{"text": text} for text in self.task.tokenizer.decode_batch(ids)]
+        return group_texts(texts, self.items.targets)
+
+    def make_augmentation(self, training: Array) -> Augment:
+        return splice
+
+    def refit_novelty(self, student: Network, training: Array, validation: Array) -> Task:
+        task, rows, targets = self.task, self.items.rows, self.items.targets
+        if not student.detector:
+            return task
+        network = cast(TextClassifier, student)
+        novelty = add_detector(network, TextSet(rows, targets), targets, training, validation)
+        return TextInput(override(task.contract, {"novelty": novelty}), CLASSIFY, task.tokenizer)
+
+
+LESSONS: dict[type[Task], type[Lessons]] = {SeriesInput: SeriesLessons, TextInput: TextLessons}
 
 
 class StudentObjective(Objective):
@@ -400,26 +453,29 @@ class StudentObjective(Objective):
     def __init__(
         self,
         teacher: Model,
-        items: EncodedSet,
+        lessons: Lessons,
         training: Array,
         validation: Array,
         config: StudentTraining,
     ) -> None:
-        self.teacher, self.items, self.config = teacher, items, config
+        self.teacher, self.lessons, self.items, self.config = (
+            teacher,
+            lessons,
+            lessons.items,
+            config,
+        )
         self.training, self.validation = training, validation
         self.epoch_items = min(len(training), config.epoch_items or len(training))
         self.steps_per_epoch = math.ceil(self.epoch_items / config.batch_size)
-        self.augment: Augment | None = splice if teacher.task.field == "texts" else None
-        if isinstance(teacher.task, SeriesInput):
-            self.augment = make_series_augmentation(teacher.task, items, training)
+        self.augment = lessons.make_augmentation(training)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         indices = rng.permutation(self.training)[: self.epoch_items]
-        pool = SERIES_POOL if self.teacher.task.field == "sequences" else TEXT_POOL
-        return self.items.epoch(in_groups(indices, self.config.batch_size), pool, rng, self.augment)
+        groups = in_groups(indices, self.config.batch_size)
+        return self.items.epoch(groups, self.lessons.pool, rng, self.augment)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        return self.error(network(frame_batch(self.teacher.task, batch))["logits"].float(), batch)
+        return self.error(network(self.lessons.frame(batch))["logits"].float(), batch)
 
     def error(self, logits: Tensor, batch: Batch) -> Tensor:
         inputs = {name: batch[name].cpu().numpy() for name in self.items.rows[0].inputs}
@@ -437,7 +493,7 @@ class StudentObjective(Objective):
         loss = right = 0.0
         for group in in_groups(self.items.by_length(self.validation), self.config.batch_size):
             batch = to_device(self.items.batch(group), network)
-            logits = network(frame_batch(self.teacher.task, batch))["logits"]
+            logits = network(self.lessons.frame(batch))["logits"]
             loss += self.error(logits, batch).item() * len(group)
             right += (logits.argmax(1) == batch["targets"]).sum().item()
         return {"loss": loss / count, "accuracy": right / count}
@@ -522,17 +578,6 @@ def batch_by_length(items: EncodedSet, indices: Array) -> list[Batch]:
     return [items.batch(group) for group in np.split(ordered, changes)]
 
 
-def group_copies(task: Task, items: EncodedSet) -> Array:
-    """Groups copies among encoded items, so that the unlabelled ones are compared too."""
-    inputs = [rows.inputs for rows in items.rows]
-    if isinstance(task, TextInput):
-        texts = task.tokenizer.decode_batch([each["ids"][0].tolist() for each in inputs])
-        return group_texts([{"text": text} for text in texts], items.targets)
-    if task.field == "sequences":
-        return group_series([each["values"][0] for each in inputs], items.targets)
-    return group_equal(hash(tuple(map(np.ndarray.tobytes, each.values()))) for each in inputs)
-
-
 class StudentTrainer(Trainer):
     objective: StudentObjective
 
@@ -558,7 +603,8 @@ class StudentTrainer(Trainer):
         share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
         targets = np.append(targets, np.full(len(unknown), UNLABELLED))
         items = EncodedSet([*known.values(), *unknown.values()], targets)
-        report_copies(groups := group_copies(self.task, items))
+        lessons = LESSONS.get(type(self.task), Lessons)(self.task, items)
+        report_copies(groups := lessons.group_copies())
         validation = stratified_split(targets[: len(known)], share, seed, groups[: len(known)])[1]
         training = np.flatnonzero(~np.isin(groups, groups[validation]))
         progress.print(
@@ -575,10 +621,8 @@ class StudentTrainer(Trainer):
         samples = batch_by_length(items, np.random.default_rng(seed).permutation(training))
         mixed = config.mixed_precision and config.device == "cpu"
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-            inherit_weights(
-                original, self.network, [frame_batch(self.task, each) for each in samples]
-            )
-        self.objective = StudentObjective(teacher, items, training, validation, config)
+            inherit_weights(original, self.network, [lessons.frame(each) for each in samples])
+        self.objective = StudentObjective(teacher, lessons, training, validation, config)
         bundle = teacher.bundle
         origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
         self.facts = {"items": len(training), "teacher": origin}
@@ -588,16 +632,10 @@ class StudentTrainer(Trainer):
 
     def train(self, out: Path) -> Trained:
         log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
-        task, network, objective = self.task, self.network, self.objective
-        if isinstance(task, TextInput) and isinstance(network, TextClassifier) and network.detector:
-            # A series model's detector reads the signal, and so is kept. This reads the embedding.
-            items, parts = objective.items, (objective.training, objective.validation)
-            novelty = add_detector(
-                network, TextSet(items.rows, items.targets), items.targets, *parts
-            )
-            task = TextInput(
-                override(task.contract, {"novelty": novelty}), CLASSIFY, task.tokenizer
-            )
+        objective = self.objective
+        task = objective.lessons.refit_novelty(
+            self.network, objective.training, objective.validation
+        )
         return Trained(task, self.holdout, log, self.facts)
 
 

@@ -12,8 +12,9 @@ import typer
 from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
-from ..settings import Settings
+from ..settings import EngineSettings, HttpSettings, Settings
 
+PANELS = {EngineSettings: "Models and queues", HttpSettings: "Requests", Settings: "The server"}
 M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
@@ -39,12 +40,18 @@ def share_heap() -> None:
 def make_flag(name: str, field: FieldInfo) -> Parameter:
     kind = str | None if field.annotation == SecretStr | None else field.annotation
     declare = typer.Argument if field.is_required() else typer.Option
+    panel = next(title for record, title in PANELS.items() if name in record.model_fields)
     return Parameter(
         name,
         Parameter.KEYWORD_ONLY,
         default=Parameter.empty if field.is_required() else field.default,
         annotation=Annotated[
-            kind, declare(envvar=f"SEQSERVE_{name.upper()}", help=field.description)
+            kind,
+            declare(
+                envvar=f"SEQSERVE_{name.upper()}",
+                help=field.description,
+                rich_help_panel=None if field.is_required() else panel,
+            ),
         ],
     )
 

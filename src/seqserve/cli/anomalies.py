@@ -7,7 +7,8 @@ from ..io.options import Stepping
 from ..model import load
 from . import flags
 from .flags import Flags, with_flags
-from .predict import Output, Plot, ReadingFlags, answer_file
+from .output import Output
+from .predict import Plot, ReadingFlags, answer_file
 
 
 @with_flags

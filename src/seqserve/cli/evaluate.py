@@ -18,13 +18,11 @@ from ..kinds import ROUTES
 from ..model import load
 from ..task import Scores
 from . import flags
-from .flags import READING_PANEL, Flags, Given, with_flags
+from .flags import Flags, Given, with_flags
 from .output import check_apart, choose_format
 
 EVALUATION = Flags(*(route.evaluation for route in ROUTES.values()))
-ScoredReading = Annotated[
-    Reading, Flags(Reading, without=("future_file", "segments", "keep"), panel=READING_PANEL)
-]
+ScoredReading = Annotated[Reading, Flags(Reading, without=("future_file", "segments", "keep"))]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 SHOWN_ROWS = 12

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
-from inspect import Parameter, signature
+from inspect import Parameter, get_annotations, signature
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -16,7 +16,26 @@ from ..core.record import SomeRecord, validated
 from ..io.arguments import spool_pipe
 from ..runtime.bundle import DeviceChoice, PrecisionChoice
 
+# The groups of flags in `--help`, in the order that it shows them after the general ones.
+FORECAST_PANEL = "For forecasters"
+ENCODER_PANEL = "For classifiers and regressors"
+ANOMALY_PANEL = "For anomalies"
+TRAINING_PANEL = "Training"
 READING_PANEL = "Reading the file"
+PANELS = (None, FORECAST_PANEL, ENCODER_PANEL, ANOMALY_PANEL, TRAINING_PANEL, READING_PANEL)
+
+# A flag goes with the package that declares its field, unless it is named here.
+PACKAGE_PANELS = {
+    "forecaster": FORECAST_PANEL,
+    "encoder": ENCODER_PANEL,
+    "anomalies": ANOMALY_PANEL,
+    "model_export": TRAINING_PANEL,
+    "io": READING_PANEL,
+}
+FIELD_PANELS = {
+    **dict.fromkeys(("target", "future", "static", "future_file"), FORECAST_PANEL),
+    **dict.fromkeys(("label", "text", "pair", "window", "segments", "sample_rate"), ENCODER_PANEL),
+}
 
 ModelPath = Annotated[Path, Argument(metavar="MODELS/NAME")]
 File = Annotated[
@@ -42,9 +61,10 @@ class Flags:
         *records: type[BaseModel],
         only: tuple[str, ...] | None = None,
         without: tuple[str, ...] = (),
-        panel: str | None = None,
     ) -> None:
-        self.panel = panel
+        self.panels = {
+            name: choose_panel(each, name) for each in records for name in each.model_fields
+        }
         self.fields = {
             name: field
             for record in records
@@ -59,7 +79,7 @@ class Flags:
                 names += f"/--no-{names[2:]}"
             metavar = flag_settings(field).get("metavar")
             flag = Option(
-                names, metavar=metavar, help=field.description, rich_help_panel=self.panel
+                names, metavar=metavar, help=field.description, rich_help_panel=self.panels[name]
             )
             default = Parameter.empty if field.is_required() else flag_default(field)
             yield Parameter(
@@ -72,11 +92,22 @@ class Flags:
         return {n: value for n, value in values.items() if value != flag_default(self.fields[n])}
 
     def applied(self, record: type[SomeRecord], given: Mapping[str, Any], why: str) -> SomeRecord:
-        """`given` as one of this group's records. `why` begins the message for another's flag."""
+        """Makes one of this group's records. `why` begins the refusal of another's flag."""
         if others := [n for n in given if n not in record.model_fields]:
             names = ", ".join(flag_name(name, self.fields[name]) for name in others)
             raise InputError(f"{why} Leave out {names}.")
         return validated(record, given)
+
+
+def choose_panel(record: type[BaseModel], name: str) -> str | None:
+    """Chooses the group in `--help` for the flag of one of a record's fields."""
+    declaring = next(each for each in record.__mro__ if name in get_annotations(each))
+    return FIELD_PANELS.get(name) or PACKAGE_PANELS.get(declaring.__module__.split(".")[1])
+
+
+def rank_panel(parameter: Parameter) -> int:
+    _, declared = get_args(parameter.annotation)
+    return PANELS.index(declared.rich_help_panel)
 
 
 def flag_settings(field: FieldInfo) -> dict[str, Any]:
@@ -92,7 +123,7 @@ def flag_default(field: FieldInfo) -> Any:
 
 
 def flag_type(annotation: Any) -> Any:
-    """A field's type without its constraints, which the record checks. A sequence repeats."""
+    """Strips a field's type of the constraints that the record checks. A sequence repeats."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return flag_type(arguments[0])
@@ -114,6 +145,8 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             parameters += marks[0].parameters()
         else:
             parameters.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
+
+    parameters.sort(key=rank_panel)
 
     @wraps(command)
     def spread(**arguments: Any) -> None:

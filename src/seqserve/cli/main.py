@@ -3,35 +3,71 @@
 import errno
 import gc
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
-from pkgutil import resolve_name
 from typing import Any
 
 import typer
 from typer.core import TyperOption
 
-# Name -> (a function or a Typer group under `seqserve`, its line in `--help`).
+# Each command's line in `--help`. `import_command` has its code.
 COMMANDS = {
-    "train": ("model_export.commands:app", "Train a classifier, regressor or forecaster."),
-    "import": ("model_export.commands:import_", "Make a bundle from a pretrained model."),
-    "export": ("model_export.commands:export", "Export a new version of a model."),
-    "distill": ("model_export.commands:distill", "Teach a much smaller classifier."),
-    "prune": ("model_export.commands:prune", "Remove a classifier's least useful parts."),
-    "audit": ("model_export.commands:audit", "List the rows whose labels look wrong."),
-    "evaluate": ("cli.evaluate:evaluate", "Score a model on a file, beside baselines."),
-    "compare": ("cli.compare:compare", "Score several models on the same rows."),
-    "predict": ("cli.predict:predict", "Answer every item in a file."),
-    "anomalies": ("cli.anomalies:anomalies", "Score each step of the series in a file."),
-    "serve": ("service.process.command:serve", "Serve a folder of models over HTTP."),
-    "promote": ("cli.promote:promote", "Serve a version, or try it as a canary."),
-    "rollback": ("cli.promote:rollback", "Go back to the version that was served before."),
-    "demo": ("model_export.demo:demo", "Make the starter models."),
-    "info": ("cli.info:info", "Show the CPU, kernels and providers, or a bundle."),
+    "train": "Train a classifier, regressor or forecaster.",
+    "import": "Make a bundle from a pretrained model.",
+    "export": "Export a new version of a model.",
+    "distill": "Teach a much smaller classifier.",
+    "prune": "Remove a classifier's least useful parts.",
+    "audit": "List the rows whose labels look wrong.",
+    "evaluate": "Score a model on a file, beside baselines.",
+    "compare": "Score several models on the same rows.",
+    "predict": "Answer every item in a file.",
+    "anomalies": "Score each step of the series in a file.",
+    "serve": "Serve a folder of models over HTTP.",
+    "promote": "Serve a version, or try it as a canary.",
+    "rollback": "Go back to the version that was served before.",
+    "demo": "Make the starter models.",
+    "info": "Show the CPU, kernels and providers, or a bundle.",
 }
 TRAIN_EXTRA = {
     *("huggingface_hub", "jinja2", "matplotlib", "onnx"),
     *("safetensors", "scipy", "sklearn", "torch"),
 }
+
+
+def import_command(name: str) -> Callable[..., None] | typer.Typer:
+    """Imports one command's function, or its group, and nothing that only the others need."""
+    match name:
+        case "evaluate":
+            from .evaluate import evaluate
+
+            return evaluate
+        case "predict":
+            from .predict import predict
+
+            return predict
+        case "anomalies":
+            from .anomalies import anomalies
+
+            return anomalies
+        case "info":
+            from .info import info
+
+            return info
+        case "compare" | "promote" | "rollback":
+            from .versions import compare, promote, rollback
+
+            return {"compare": compare, "promote": promote, "rollback": rollback}[name]
+        case "serve":
+            from ..service.process.command import serve
+
+            return serve
+        case "demo":
+            from ..model_export.demo import demo
+
+            return demo
+    from ..model_export.commands import TRAINING_COMMANDS
+
+    return TRAINING_COMMANDS[name]
 
 
 def show_version(asked: bool) -> None:
@@ -49,8 +85,8 @@ def build_app(chosen: str | None) -> typer.Typer:
     ) -> None:
         """Train, export and serve Transformer classifiers and forecasters."""
 
-    for name, (target, summary) in COMMANDS.items():
-        command = resolve_name(f"seqserve.{target}") if name == chosen else lambda: None
+    for name, summary in COMMANDS.items():
+        command = import_command(name) if name == chosen else lambda: None
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=summary)
         else:
@@ -59,7 +95,7 @@ def build_app(chosen: str | None) -> typer.Typer:
 
 
 def hide_switch_types(command: Any) -> None:
-    """Typer's help puts `<bool>` after a switch, as if it took a value."""
+    """Removes the `<bool>` that Typer's help puts after a switch, as if it took a value."""
     for parameter in command.get_params(typer.Context(command)):
         if isinstance(parameter, TyperOption) and parameter.is_flag:
             parameter.metavar = ""
@@ -68,7 +104,7 @@ def hide_switch_types(command: Any) -> None:
 
 
 def explain(error: Exception) -> str | None:
-    """The message for a user's mistake; None for a fault of ours."""
+    """Words a user's mistake as a message. Gives None for a fault of ours."""
     from pydantic import ValidationError
 
     from ..core.errors import InputError, describe_invalid
@@ -91,7 +127,10 @@ def explain(error: Exception) -> str | None:
 
 
 def load_command(chosen: str | None) -> Any:
-    """Modules leave no garbage, and searching them for it takes a tenth of a short command."""
+    """Builds the command with the garbage collector off.
+
+    Modules leave no garbage, and searching them for it takes a tenth of a short command.
+    """
     gc.disable()
     try:
         command = typer.main.get_command(build_app(chosen))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeVar
 
 import msgspec
+from typer import Option
 
 from ..core.errors import InputError
 from ..io.answers import Answers, answer_tables
@@ -58,6 +59,11 @@ WRITERS: dict[str, Writer] = {
     ".jsonl": write_json_lines,
     ".json": write_reply,
 }
+
+
+Output = Annotated[
+    Path | None, Option(metavar="FILE", help=f"Takes {', '.join(WRITERS)}. By default, prints CSV.")
+]
 
 
 def by_suffix(path: Path | None, choices: Mapping[str, Choice]) -> Choice:

@@ -14,18 +14,25 @@ from ..kinds import ROUTES
 from ..model import Model, load
 from ..task import Options, Route
 from . import flags
-from .flags import READING_PANEL, Flags, Given, with_flags
-from .output import WRITERS, check_apart, choose_writer, open_output, save_figure
+from .flags import Flags, Given, with_flags
+from .output import Output, check_apart, choose_writer, open_output, save_figure
 
-ReadingFlags = Annotated[Reading, Flags(Reading, panel=READING_PANEL)]
-Output = Annotated[
-    Path | None, Option(metavar="FILE", help=f"Takes {', '.join(WRITERS)}. By default, prints CSV.")
-]
+ReadingFlags = Annotated[Reading, Flags(Reading)]
 Plot = Annotated[
-    Path | None, Option(metavar="FILE", help="Draw the first series in a .png, .svg or .pdf file.")
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="Draw the first series in a .png, .svg or .pdf file.",
+        rich_help_panel=flags.FORECAST_PANEL,
+    ),
 ]
 Totals = Annotated[
-    bool, Option("--totals", help="Add forecasts for each level of --id, and for all series.")
+    bool,
+    Option(
+        "--totals",
+        help="Add forecasts for each level of --id, and for all series.",
+        rich_help_panel=flags.FORECAST_PANEL,
+    ),
 ]
 OPTIONS = Flags(
     *(route.options for route in ROUTES.values() if route.command == "predict"),

@@ -1,5 +1,7 @@
-"""`seqserve promote` and `seqserve rollback`."""
+"""`seqserve compare`, `promote` and `rollback`: choosing the version to serve."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +10,37 @@ from typer import Argument, Option
 from .. import promotion
 from ..core.console import results
 from ..core.errors import InputError, brief
+from ..evaluate.compare import check_comparable, compare_models
+from ..kinds import ROUTES
+from ..model import load
 from . import flags
-from .evaluate import EVALUATION, ScoredReading
-from .flags import Given, with_flags
+from .evaluate import EVALUATION, AsJson, ScoredReading
+from .flags import Flags, Given, with_flags
+
+COMPARISON = Flags(*(route.evaluation for route in ROUTES.values() if route.command == "predict"))
+
+
+@with_flags
+def compare(
+    file: flags.File,
+    models: Annotated[list[Path], Argument(metavar="MODELS/NAME[/VERSION]...")],
+    given: Annotated[Given, COMPARISON],
+    reading: ScoredReading,
+    as_json: AsJson = False,
+    precision: flags.Precision = "auto",
+    device: flags.Device = "auto",
+) -> None:
+    """Score models on the same rows, and say which differences are more than chance."""
+    loaded = [load(path, device=device, precision=precision) for path in models]
+    check_comparable(loaded)
+    why = f"{models[0]} is a {loaded[0].task.serves}."
+    evaluation = COMPARISON.applied(loaded[0].main_route.evaluation, given, why)
+    found = compare_models(loaded, file, reading, evaluation)
+    if as_json:
+        print(json.dumps(asdict(found), allow_nan=False))
+    else:
+        results.print(str(found))
+
 
 IfBetter = Annotated[
     Path | None,
