@@ -1,4 +1,5 @@
-# Targets: `serve` (the default), `cuda` and `train`.
+# Targets: `serve` (the default), `cuda` and `train`. It needs BuildKit, which is the default from
+# Docker 23, or Buildah. The old builder stops at `COPY --chmod`, and builds every stage before it.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS base
@@ -30,8 +31,9 @@ RUN pip wheel --no-deps --no-build-isolation --wheel-dir /wheel .
 FROM compiler AS serve-packages
 RUN pip install --no-deps --requirement /requirements/serve.txt
 COPY --from=wheel /wheel /wheel
-COPY deploy/slim.sh /slim.sh
-RUN pip install --no-deps /wheel/*.whl && pip check && sh /slim.sh
+COPY deploy/slim.sh deploy/import_all.py /
+RUN pip install --no-deps /wheel/*.whl && pip check && sh /slim.sh \
+    && /opt/seqserve/bin/python /import_all.py
 
 # onnxruntime-gpu stands in for onnxruntime, and brings CUDA and cuDNN as Python packages.
 FROM installer AS cuda-packages
@@ -63,7 +65,8 @@ FROM runtime AS server
 ENV SEQSERVE_HOST=0.0.0.0 \
     SEQSERVE_PORT=8000 \
     SEQSERVE_MODELS=/models
-EXPOSE 8000
+# gRPC listens once SEQSERVE_GRPC_PORT is set, as Compose and the manifests do.
+EXPOSE 8000 8001
 COPY --chmod=644 deploy/healthcheck.py /opt/healthcheck.py
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
     CMD ["python", "-S", "/opt/healthcheck.py"]

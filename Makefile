@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The versions that ONNX Runtime and torch both have wheels for.
+PYTHON_VERSIONS := 3.11 3.12 3.13 3.14
 VENV ?= .venv
 MODELS ?= models
 # The release that the project is tested with.
@@ -11,7 +13,7 @@ BIN := $(VENV)/bin
 TREE := build/tree
 KERNELS := $(shell find kernels -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve test lint setup dev gpu
+.PHONY: serve test lint setup dev gpu check-python
 
 # `demo` makes only the starter models that are missing, so a failed download is tried again.
 serve: setup
@@ -44,7 +46,17 @@ gpu: setup
 	$(BIN)/pip install 'torch===$(TORCH_VERSION)' --group gpu
 	$(BIN)/seqserve info
 
-$(BIN)/pip:
+# Checks the Python of the virtual environment, or else the one that would make it.
+check-python:
+	@python=$(PYTHON); fix="Run make with PYTHON set to one, as in PYTHON=python3.13."; \
+	if test -e $(VENV)/pyvenv.cfg; then python=$(BIN)/python; fix="Delete $(VENV). $$fix"; fi; \
+	version=$$($$python -c 'import sys; print("%d.%d" % sys.version_info[:2])' 2>/dev/null); \
+	case " $(PYTHON_VERSIONS) " in *" $$version "*) ;; *) \
+		echo "$$python is $${version:+Python }$${version:-missing}." \
+			"These versions work: $(PYTHON_VERSIONS). $$fix" >&2; exit 1;; \
+	esac
+
+$(BIN)/pip: | check-python
 	$(PYTHON) -m venv $(VENV)
 
 # A torch that is there stays. Otherwise pip's own sources are asked first: a mirror may have it.

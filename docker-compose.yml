@@ -1,4 +1,4 @@
-# The page is at http://127.0.0.1:8000, Grafana at :3000 and Prometheus at :9090.
+# The page is at http://127.0.0.1:8000, gRPC at :8001, Grafana at :3000 and Prometheus at :9090.
 name: seqserve
 
 x-confined: &confined
@@ -23,7 +23,10 @@ services:
       models: { condition: service_completed_successfully }
     environment:
       SEQSERVE_API_KEY: ${SEQSERVE_API_KEY:-}
-    ports: ["127.0.0.1:8000:8000"]
+      SEQSERVE_API_KEY_FILE: ${SEQSERVE_API_KEY_FILE:+/run/secrets/api-keys}
+      SEQSERVE_GRPC_PORT: 8001
+    secrets: [api-keys]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     volumes: ["models:/models:ro"]
     read_only: true
     tmpfs: [/tmp] # the workers share their metrics there
@@ -58,6 +61,10 @@ services:
       - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
       - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
     restart: unless-stopped
+
+secrets:
+  api-keys:
+    file: ${SEQSERVE_API_KEY_FILE:-/dev/null} # user 10001 must be able to read it
 
 volumes:
   models:

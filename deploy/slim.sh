@@ -16,4 +16,4 @@ rm -r pyarrow/include pyarrow/src pyarrow/libarrow_python*.so pyarrow/libarrow_p
 rm onnxruntime/capi/libonnxruntime.so.*
 rm -r onnxruntime/quantization onnxruntime/tools onnxruntime/transformers
 
-find httptools pyarrow tokenizers uvloop -name '*.so*' -exec strip --strip-unneeded {} +
+find adbc_driver_* grpc httptools pyarrow tokenizers uvloop -name '*.so*' -exec strip --strip-unneeded {} +

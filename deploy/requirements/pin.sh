@@ -11,8 +11,8 @@ pin() {
 }
 
 pin build "$@" - <<<$'scikit-build-core\ncmake\nninja'
-pin serve "$@" pyproject.toml --extra traces
-pin cuda "$@" pyproject.toml --extra traces --group gpu --no-emit-package onnxruntime
+pin serve "$@" pyproject.toml --extra grpc --extra traces
+pin cuda "$@" pyproject.toml --extra grpc --extra traces --group gpu --no-emit-package onnxruntime
 # PyPI's torch brings gigabytes of CUDA. The Dockerfile takes the CPU build, which needs only these.
 pin train "$@" pyproject.toml --extra train --excludes <(echo torch) - \
     <<<$'filelock\nfsspec\njinja2\nnetworkx\nsetuptools\nsympy'

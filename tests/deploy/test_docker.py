@@ -15,11 +15,13 @@ from tests.deploy.programs import DEPLOY, ROOT, run
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 EXTRAS = PROJECT["project"]["optional-dependencies"]
+SERVING = EXTRAS["grpc"] + EXTRAS["traces"]
 
 
-def compose(*files):
+def compose(*files, **variables):
     flags = [part for file in ("docker-compose.yml", *files) for part in ("-f", file)]
-    return json.loads(run("docker-compose", *flags, "config", "--format", "json"))["services"]
+    config = run("docker-compose", *flags, "config", "--format", "json", env=variables)
+    return json.loads(config)["services"]
 
 
 def on_host(service, path):
@@ -39,9 +41,15 @@ def test_compose_builds_known_targets_and_publishes_on_loopback(files):
     assert targets == {"models": "train", "seqserve": "cuda" if files else "serve"}
     assert set(targets.values()) <= set(re.findall(r"^FROM .* AS (\S+)", DOCKERFILE, re.M))
     ports = [port for service in services.values() for port in service.get("ports", ())]
-    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 4
     waits_for = services["seqserve"]["depends_on"]["models"]["condition"]
     assert waits_for == "service_completed_successfully"
+
+
+def test_compose_passes_a_key_file_on_only_when_there_is_one():
+    assert not compose()["seqserve"]["environment"]["SEQSERVE_API_KEY_FILE"]
+    service = compose(SEQSERVE_API_KEY_FILE="LICENSE")["seqserve"]
+    assert service["environment"]["SEQSERVE_API_KEY_FILE"] == service["secrets"][0]["target"]
 
 
 def test_compose_joins_grafana_to_prometheus_to_the_service():
@@ -65,8 +73,8 @@ def test_compose_joins_grafana_to_prometheus_to_the_service():
 @pytest.mark.parametrize(
     ("name", "more", "absent"),
     [
-        ("serve", EXTRAS["traces"], {"torch", "onnxruntime-gpu"}),
-        ("cuda", EXTRAS["traces"] + PROJECT["dependency-groups"]["gpu"], {"torch", "onnxruntime"}),
+        ("serve", SERVING, {"torch", "onnxruntime-gpu"}),
+        ("cuda", SERVING + PROJECT["dependency-groups"]["gpu"], {"torch", "onnxruntime"}),
         ("train", EXTRAS["train"], {"torch"}),  # the Dockerfile pins it
     ],
 )

@@ -70,6 +70,24 @@ def test_the_cuda_build_is_never_taken_unasked(tmp_path):
     assert not (tmp_path / "venv/.torch").exists()
 
 
+@pytest.mark.parametrize("version", ["3.10", "3.15"])
+@pytest.mark.parametrize("made", [False, True], ids=["new", "made-before"])
+def test_a_python_that_cannot_work_is_refused_before_anything_is_installed(version, made, tmp_path):
+    venv = tmp_path / "venv"
+    python = venv / "bin/python" if made else tmp_path / "python"
+    python.parent.mkdir(parents=True, exist_ok=True)
+    python.write_text(f"#!/bin/sh\necho {version}\n")
+    python.chmod(0o755)
+    if made:
+        (venv / "pyvenv.cfg").touch()
+        (venv / "bin/pip").touch()
+    command = [find("make"), f"VENV={venv}", f"PYTHON={sys.executable if made else python}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert f"is Python {version}. These versions work: 3.11 " in done.stderr
+    assert (f"Delete {venv}" in done.stderr) == venv.exists() == made
+    assert (done.returncode, done.stdout) == (2, "")
+
+
 def test_make_gpu_takes_the_cuda_build(tmp_path):
     steps = run("make", "--dry-run", f"VENV={tmp_path}", "gpu")
     assert "test pypi = pypi" in steps

@@ -12,7 +12,7 @@ from tests.deploy.programs import DEPLOY, ROOT, run
 KUBERNETES = "1.34"
 
 
-@pytest.fixture(scope="module", params=["base", "demo", "gpu"])
+@pytest.fixture(scope="module", params=["base", "demo", "gpu", "keys"])
 def built(request):
     return run("kustomize", "build", DEPLOY / "kubernetes" / request.param)
 
@@ -49,7 +49,13 @@ def test_a_pod_suits_the_service(resources):
     given = {v["name"].removeprefix("SEQSERVE_").lower(): v.get("value") for v in container["env"]}
     settings = Settings(models="/models", **given)
     assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds + settings.timeout
-    assert container["ports"][0]["containerPort"] == settings.port
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"http": settings.port, "grpc": settings.grpc_port}
+    assert {port["targetPort"] for port in resources["Service"]["spec"]["ports"]} == ports.keys()
+    if settings.api_key_file:
+        assert str(settings.api_key_file.parent) in [
+            m["mountPath"] for m in container["volumeMounts"]
+        ]
     assert pod["enableServiceLinks"] is False
 
 

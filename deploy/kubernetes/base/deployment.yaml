@@ -33,9 +33,11 @@ spec:
           image: seqserve:0.1.0
           ports:
             - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
           env:
             # Keeps accepting after SIGTERM, until every proxy has dropped this pod.
             - { name: SEQSERVE_DRAIN_SECONDS, value: "10" }
+            - { name: SEQSERVE_GRPC_PORT, value: "8001" }
             - name: SEQSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: seqserve, key: api-key, optional: true }
