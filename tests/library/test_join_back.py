@@ -107,3 +107,19 @@ def test_a_column_that_is_not_there_is_named(text_bundle, tickets, tmp_path):
     (file := tmp_path / "lines.txt").write_text("a warm film\n")
     with pytest.raises(InputError, match="--keep copies a table's columns"):
         command("predict", text_bundle, file, "--keep", "note")
+
+
+@pytest.mark.parametrize("form", ["csv", "ragged", "xlsx"])
+@pytest.mark.parametrize("kind", ["text", "series", "forecaster"])
+def test_empty_rows_keep_their_numbers(request, tmp_path, kind, form):
+    table = pd.DataFrame(np.arange(6 * 64).reshape(6, 64) % 7 + 0.5).add_prefix("t")
+    table = reviews().head(6) if kind == "text" else table
+    table = table.where(pd.Series([False, True, False, False, True, True]), axis=0)
+    if form == "xlsx":
+        table.to_excel(file := tmp_path / "in.xlsx", index=False)
+    else:
+        lines = table.to_csv(index=False).splitlines()
+        lines[3] = " , " if form == "ragged" and kind != "text" else lines[3]
+        (file := tmp_path / "in.csv").write_text("\n".join([*lines[:3], "", *lines[3:]]))
+    found = command("predict", request.getfixturevalue(f"{kind}_bundle"), file)
+    assert pd.read_csv(io.StringIO(found))["id"].unique().tolist() == [2, 5, 6]

@@ -3,8 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 from seqserve import InputError
+from seqserve.cli.main import build_app
+from seqserve.model_export import train_forecaster
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -103,3 +106,34 @@ def test_one_column_holds_the_times_of_a_new_series_and_of_several_offsets(model
     table = pd.DataFrame({"id": [*"aaabbbc"], "ds": [*cells, cells[0]], "y": 1.0})
     expected = pd.to_datetime(["2024-01-01T02:00Z", "2024-01-01T08:00Z", None])
     assert model.predict(table, horizon=1)["time"].tolist() == expected.tolist()
+
+
+def with_daily_neighbour(times, spelling="%F"):
+    days = pd.date_range("2023-01-02", periods=120)
+    ids, times = ["long"] * len(days) + ["own"] * len(times), days.append(pd.DatetimeIndex(times))
+    return pd.DataFrame({"id": ids, "ds": times.strftime(spelling), "y": np.arange(len(ids)) % 7})
+
+
+def test_a_data_set_takes_no_date_order_from_a_neighbour(model, tmp_path):
+    table = with_daily_neighbour(["2023-03-04"], "%d/%m/%Y")
+    with pytest.raises(InputError, match=r"'own'.*--date-format"):
+        model.evaluate(table, horizon=2)
+    with pytest.raises(InputError, match=r"'own'.*--date-format"):
+        train_forecaster(table, tmp_path, horizon=2)
+    assert model.evaluate(table, horizon=2, date_format="%d/%m/%Y")
+
+
+def test_scoring_refuses_weekdays_beside_days(model):
+    table = with_daily_neighbour(pd.bdate_range("2023-01-02", periods=60))
+    with pytest.raises(InputError, match=r"'long' has steps of .*'own' has steps of .*--frequency"):
+        model.evaluate(table, horizon=2)
+    assert model.evaluate(table, horizon=2, frequency="D")
+
+
+def test_a_series_that_takes_the_tables_frequency_is_named(chronos_bundle, tmp_path):
+    with_daily_neighbour(["2023-01-02", "2023-01-05"]).to_csv(
+        file := tmp_path / "a.csv", index=False
+    )
+    arguments = ["evaluate", str(chronos_bundle), str(file), "--horizon", "2"]
+    printed = " ".join(CliRunner().invoke(build_app("evaluate"), arguments).output.split())
+    assert "Series 'own' has steps of 3" in printed and "alone" in printed

@@ -40,7 +40,7 @@ class ForecastData:
     ) -> None:
         """Reads and cuts the table. With an `earlier` model, it reads that model's columns."""
         known = (earlier.columns, earlier.frequency) if earlier else ()
-        dataset = read_dataset(table, reading, *known)
+        dataset = read_dataset(table, reading, *known, training=True)
         progress.print(dataset.describe())
         panel, columns = dataset.panel, dataset.columns
         if not asked.split:

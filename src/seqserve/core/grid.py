@@ -6,7 +6,7 @@ What happens to a series depends on its own rows alone, except in a data set.
 from dataclasses import dataclass, replace
 from datetime import UTC, timezone
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,6 +36,7 @@ MAX_FILLED_CELLS = 30_000_000  # in the steps that have no row, their times incl
 TIME_CELLS = 4  # what making one such step's time costs, in cells
 REPEATED_SHARE = 0.1  # of a series' rows. More suggest several series, or transactions
 OPEN_ALIASES = ("sm", "tm", "bh")  # these leave the dates or the hours to the data
+SHARED_FREQUENCY = "shared frequency"  # a kind of warning
 
 Choices = dict[Frequency | None, list[int]]  # the series that have each frequency
 
@@ -50,7 +51,7 @@ def arrange(
     keep: int | None = None,
     repeats: bool = False,
     in_table: bool = False,
-    shared: bool = False,
+    shared: Literal["training", "scoring"] | None = None,
 ) -> list[Panel]:
     """Returns a panel for each frequency found, without the series that were refused.
 
@@ -58,7 +59,7 @@ def arrange(
     and `fill` are the user's options. With `keep`, a series with holes has only that many of its
     newest steps; `in_table`, it is refused all the same if it is nearly all holes. With `repeats`,
     a series that repeats a few times is taken row by row. With `shared`, the series are one data
-    set, and take the longest one's frequency where they can.
+    set: see `share_frequency`.
     """
     stated = parse_frequency(frequency) if frequency else None
     if aggregate and not (stated := stated or expected):
@@ -97,7 +98,7 @@ def arrange(
     if stated:
         choices = apply_stated(panel, stated, (frequency or "").strip().lower() in OPEN_ALIASES)
     elif shared:
-        choices = share_frequency(panel, expected, fill is not None)
+        choices = share_frequency(panel, expected, fill is not None, shared == "training")
     else:
         choices = choose_frequencies(panel, expected, fill is not None)
     panels, room = [], MAX_FILLED_CELLS
@@ -304,23 +305,37 @@ def choose_frequencies(panel: Panel, expected: Frequency | None, sparse: bool) -
     return choices
 
 
-def share_frequency(panel: Panel, expected: Frequency | None, sparse: bool) -> Choices:
-    """Gives a data set its longest series' frequency, but for series that clearly have another."""
-    [usual] = choose_frequencies(
-        panel.take(panel.lengths.argmax(0, keepdims=True)), expected, sparse
-    )
-    if usual is None or usual == IRREGULAR:
-        return {usual: list(range(len(panel)))}
+def share_frequency(
+    panel: Panel, expected: Frequency | None, sparse: bool, training: bool
+) -> Choices:
+    """Gives each series of a data set the frequency that a forecast of it would have.
+
+    In `training`, the model will expect the longest series' frequency. A series that shows no
+    clear frequency takes that one too, if it fits. Each that does not keep its own is warned.
+    """
+    choices = alone = choose_frequencies(panel, expected, sparse)
+    longest = int(panel.lengths.argmax())
+    usual = next(own for own, members in alone.items() if longest in members)
+    if len(alone) == 1 or usual is None:
+        return alone
     fits = fit(usual, times_of(panel), panel.offsets).fits
-    if usual.unit == "weekday" and not fits.all():  # only some of the shops close on those days
-        usual = ALIASES["d"]
-        fits = fit(usual, times_of(panel), panel.offsets).fits
-    choices: Choices = {usual: []}
-    for own, members in choose_frequencies(panel, usual, sparse).items():
+    if training:
+        if usual.unit == "weekday" and not fits.all():  # only some of the shops close on those days
+            usual = ALIASES["d"]
+            fits = fit(usual, times_of(panel), panel.offsets).fits
+        choices = choose_frequencies(panel, usual, sparse)
+    shared: Choices = {usual: []}
+    for own, members in choices.items():
         for series in members:
             joins = own == usual or (fits[series] and not is_clear(own, usual, panel, series))
-            choices.setdefault(usual if joins else own, []).append(series)
-    return choices
+            shared.setdefault(usual if joins else own, []).append(series)
+    others = {n: own for own, members in alone.items() if own not in (usual, None) for n in members}
+    panel.warn(
+        SHARED_FREQUENCY,
+        np.isin(np.arange(len(panel)), list(others.keys() & shared[usual])),
+        lambda n: f"has steps of {others[n]} alone, and is read in the table's steps of {usual}",
+    )
+    return shared
 
 
 def is_clear(own: Frequency | None, usual: Frequency, panel: Panel, series: int) -> bool:
@@ -399,7 +414,8 @@ def fill_holes(
         "{} step(s) of {} have no row, and count as missing values. If they stand for none, as "
         "days without sales do, use --fill 0."
     )
-    panel.warn("holes", holes > 0, lambda series: message.format(holes[series], frequency))
+    step = str(frequency)
+    panel.warn("holes", holes > 0, lambda series: message.format(holes[series], step))
     return panel
 
 

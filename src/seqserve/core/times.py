@@ -14,6 +14,7 @@ DURATION = np.dtype("timedelta64[us]")
 SECOND = 1_000_000  # in microseconds, as are all lengths of time here
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
+MANY_TIMES = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +124,16 @@ def zone_offsets(zone: tzinfo, instants: Array) -> Array:
     """The zone's wall clock minus UTC at these instants."""
     if not has_rules(zone):
         return np.full(instants.shape, zone.utcoffset(None), DURATION)
+    if instants.ndim == 1 and instants.dtype == MOMENT and len(instants) > MANY_TIMES:
+        # Look up each day, and each time only on the days when the clocks change.
+        days = instants.view(np.int64) // DAY
+        first, count = int(days.min()), int(np.ptp(days)) + 1
+        if 4 * count < len(days):
+            days -= first
+            edges = zone_offsets(zone, ((first + np.arange(count + 1)) * DAY).view(MOMENT))
+            offsets, changing = edges.take(days), (edges[1:] != edges[:-1]).take(days)
+            offsets[changing] = zone_offsets(zone, instants[changing, None])[:, 0]
+            return offsets
     import pandas as pd
 
     # Offsets are constant before the first of these, and a conversion may overflow past the last.

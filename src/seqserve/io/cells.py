@@ -117,6 +117,19 @@ def row_ids(table: Table, names: Sequence[str]) -> Array:
     return np.array(ids, object)[codes]
 
 
+def item_ids(table: Table, names: Sequence[str], done: int) -> list[Id] | None:
+    """Gives the ids of a table with one item a row, which follows `done` other items.
+
+    Without id columns it is None, as the items' places then serve. After a row of empty cells
+    they would not, so the ids are the rows' own numbers.
+    """
+    if names:
+        return list(row_ids(table, names).tolist())
+    if table.skipped is None:
+        return None
+    return list((done + 1 + np.arange(len(table)) + table.skipped).tolist())
+
+
 def labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Array:
     """[rows] of str, or None where a cell is empty. `unified` respells slips of the pen."""
     codes, ids = keys(table, names)

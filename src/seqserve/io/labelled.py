@@ -18,7 +18,7 @@ from ..core.items import Id
 from ..core.panel import Panel, offsets_of
 from ..core.times import Times
 from .arrow import as_numpy
-from .cells import keys, labels, row_ids, unify
+from .cells import item_ids, keys, labels, row_ids, unify
 from .formats.reading import holds_parts, read_pieces, read_table
 from .formats.sequence_files import READERS
 from .formats.streams import format_suffix, list_files
@@ -269,12 +269,12 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         first = join_tables([first, *pieces])
     roles, stepwise = find_sequence_roles(first, reading, expected)
     expected.on_note(f"Reading one {'step' if stepwise else 'sequence'} a row; {roles.describe()}.")
-    names = carried_names(first, reading, roles.id)
+    names, done = carried_names(first, reading, roles.id), 0
     for piece in [join_tables([first, *pieces])] if stepwise else chain([first], pieces):
         if stepwise:
             found = read_steps(piece, roles, reading, expected)
         else:
-            found = read_rows(piece, roles, expected)
+            found, done = read_rows(piece, roles, expected, done), done + len(piece)
             found.roster.carried = carry(piece, names)
         for remark in first.remarks.sentences():
             expected.on_note(remark)
@@ -358,8 +358,8 @@ def group_channels(names: Sequence[str]) -> dict[str, list[int]]:
     return {name: [group[step] for step in sorted(group)] for name, group in groups.items()}
 
 
-def read_rows(table: Table, roles: Roles, expected: Expected) -> Recordings:
-    """Reads a table with one sequence a row."""
+def read_rows(table: Table, roles: Roles, expected: Expected, done: int = 0) -> Recordings:
+    """Reads a table with one sequence a row, which follows `done` others."""
     names = list(roles.values)
     if not table.header and names[0] in table.columns:  # a later piece may have longer rows
         later = table.names[table.names.index(names[0]) :]
@@ -370,7 +370,7 @@ def read_rows(table: Table, roles: Roles, expected: Expected) -> Recordings:
     return Recordings.from_grid(
         grid[:, np.array(list(groups.values())).T] if groups else grid[..., None],
         read_labels(table, roles, expected),
-        row_ids(table, roles.id).tolist(),
+        item_ids(table, roles.id, done),
         names=tuple(groups) or None,
         faults=faults,
     )

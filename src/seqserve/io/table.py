@@ -73,6 +73,9 @@ class Table:
     missing: tuple[str, ...] = ()  # the user's own markers
     partitions: dict[str, int] = field(default_factory=dict)  # a folder's keys: how many values
     remarks: Remarks = field(default_factory=Remarks)
+    # Rows of empty cells are left out, but they count where items are numbered.
+    empty_rows: list[int] = field(default_factory=list)  # the lines of those met so far, shared
+    skipped: Array | None = None  # [rows]: how many came before each row. None if none did
     # Set by whoever reads the first piece: types that later pieces of text may be parsed into.
     wanted_types: dict[str, pa.DataType] = field(default_factory=dict)
 
@@ -98,7 +101,8 @@ class Table:
         else:
             indices = as_arrow(rows)
             columns = {name: column.take(indices) for name, column in self.columns.items()}
-        return replace(self, columns=columns, rows=self.rows[rows])
+        skipped = None if self.skipped is None else self.skipped[rows]
+        return replace(self, columns=columns, rows=self.rows[rows], skipped=skipped)
 
     def pieces(self) -> Iterator[Self]:
         size = max(1, PIECE_CELLS // max(1, len(self.columns)))
@@ -128,7 +132,11 @@ def join_tables(pieces: Sequence[Table]) -> Table:
     check_padding(len(rows), len(names), sum(len(each) * len(each.columns) for each in pieces))
     columns = {name: join_columns(name, [piece[name] for piece in pieces]) for name in names}
     decimal = next((piece.decimal for piece in pieces if piece.decimal), None)
-    return replace(pieces[0], columns=columns, rows=rows, decimal=decimal)
+    skipped = None
+    if any(piece.skipped is not None for piece in pieces):
+        counts = [np.zeros(len(p), np.int64) if p.skipped is None else p.skipped for p in pieces]
+        skipped = np.maximum.accumulate(np.concatenate(counts))
+    return replace(pieces[0], columns=columns, rows=rows, decimal=decimal, skipped=skipped)
 
 
 def join_columns(name: str, parts: list[pa.Array]) -> pa.Array:

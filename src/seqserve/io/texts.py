@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Roster, Texts
-from .cells import labels, row_ids, strings, unify
+from .cells import item_ids, labels, strings, unify
 from .formats.delimited import COMMENT
 from .formats.header import SAMPLE_ROWS, TITLE_ROWS
 from .formats.reading import TABLE_SUFFIXES, holds_parts, read_pieces, read_table
@@ -142,7 +143,7 @@ def read_lines(source: Path | Body, encoding: str | None) -> Iterator[TextPiece]
 
 
 def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
-    columns = names = None
+    columns, names, done = None, None, 0
     for table in read_pieces(source, reading):
         columns = columns or find_text_roles(table, reading)
         names = names or carried_names(table, reading, columns.id)
@@ -156,7 +157,7 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
         for start in range(0, len(table), PIECE_TEXTS):
             piece = table.take(slice(start, start + PIECE_TEXTS))
             pairs = strings(piece[columns.pair[0]]) if columns.pair else None
-            ids = row_ids(piece, columns.id).tolist() if columns.id else None
+            ids, done = item_ids(piece, columns.id, done), done + len(piece)
             roster = Roster(len(piece), ids, layout=layout, carried=carry(piece, names))
             yield strings(piece[columns.text[0]]), pairs, roster, table.remarks
 
@@ -198,11 +199,11 @@ def read_labelled_texts(
     paired = f", paired with {columns.pair[0]!r}" if columns.pair else ""
     notes = [f"Texts are in {columns.text[0]!r}{paired}, and labels in {listed(label)}."]
     notes += table.remarks.sentences()
-    cells = {"text": strings(table[columns.text[0]])}
+    cells: dict[str, list[Any]] = {"text": strings(table[columns.text[0]])}
     if columns.pair:
         cells["pair"] = strings(table[columns.pair[0]])
-    if columns.id:
-        cells["id"] = row_ids(table, columns.id).tolist()
+    if ids := item_ids(table, columns.id, 0):
+        cells["id"] = ids
     items = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
     names = given if multi_label else unify((name and name.strip() for name in given), notes.append)
     usable = np.array(

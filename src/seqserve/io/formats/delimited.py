@@ -30,6 +30,7 @@ from .header import (
     STARTS_AS_NUMBER,
     Heading,
     Row,
+    count_empty_rows,
     find_heading,
     from_columns,
     is_header,
@@ -141,7 +142,7 @@ def read_delimited(
         blocks = read_blocks("".join(head[line - 1 :]), file, heading.width)
         blocks = (RULE.sub("", block) for block in blocks) if ruled else blocks
         if heading.names and heading.width > 1:
-            above = [text for text in head[: line - 1] if text.strip()]
+            above = [text for text in head[: line - 1] if text.replace(separator, "").strip()]
             blocks = drop_furniture(blocks, above[-1], bool(comments), blank.remarks)
         for block in blocks:
             if (columns := parse_block(block, heading, separator, quoted)) is None:
@@ -149,7 +150,12 @@ def read_delimited(
                 yield from pieces_from_rows(split_rows(lines, line, separator, quoted), heading)
                 return
             count = len(columns[0])
-            yield from_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
+            piece = from_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
+            empty = []
+            if len(piece) < count:
+                texts, left_out = block.split("\n"), np.setdiff1d(range(count), piece.rows - line)
+                empty = [line + n for n in left_out.tolist() if separator in texts[n]]
+            yield count_empty_rows(piece, empty)
             line += count
 
 

@@ -170,6 +170,7 @@ def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Headin
     """Finds the header and the first row of data; None if there is no data."""
     check_width(max((len(cells) for _, cells in sample), default=0), blank.most_columns)
     sample = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
+    empty = [line for line, cells in sample if is_empty_row(cells, blank)]
     sample = [
         row for row in sample[count_title_rows([cells for _, cells in sample]) :] if any(row[1])
     ]
@@ -185,6 +186,8 @@ def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Headin
     if start == len(rows):
         return None
     lines = [line for line, _ in sample[start:]]
+    if start and used > 1:
+        blank.empty_rows.extend(line for line in empty if sample[start - 1][0] < line < lines[0])
     double_spaced = len(lines) > 2 and np.diff(lines).min() > 1
     if not blank.decimal_stated:
         blank = find_locale(rows[start:], blank)
@@ -219,6 +222,11 @@ def has_more_names(names: list[str], rows: list[list[str]]) -> bool:
     return len(names) > 1 and is_second_header(names, rows[0], rows[1:])
 
 
+def is_empty_row(cells: list[str], blank: Table) -> bool:
+    """Whether this is a sheet's empty row or a line such as `,,`. A blank line is no row."""
+    return (len(cells) > 1 or not blank.separator) and not any(map(str.strip, cells))
+
+
 def trim_row(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
@@ -237,16 +245,28 @@ def strip_cells(cells: pa.Array) -> pa.Array:
 def pieces_from_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
     """Gathers rows, which may differ in length, into pieces of bounded size."""
     batch: list[Row] = []
+    empty: list[int] = []
     size = 0
     for line, cells in rows:
-        if trim_row(cells) or heading.keeps_blanks:
+        if not heading.keeps_blanks and is_empty_row(cells, heading.blank):
+            empty.append(line)
+        elif trim_row(cells) or heading.keeps_blanks:
             batch.append((line, cells))
             size += len(cells) or 1
-        if size >= BATCH_CELLS and cells:
-            yield from_rows(batch, heading)
-            batch, size = [], 0
+            if size >= BATCH_CELLS and cells:
+                yield count_empty_rows(from_rows(batch, heading), empty)
+                batch, empty, size = [], [], 0
     if batch:
-        yield from_rows(batch, heading)
+        yield count_empty_rows(from_rows(batch, heading), empty)
+
+
+def count_empty_rows(table: Table, lines: list[int]) -> Table:
+    """Notes how many empty rows came before each row. `lines` are those of this piece."""
+    if not (lines or table.empty_rows):
+        return table
+    skipped = len(table.empty_rows) + np.searchsorted(lines, table.rows)
+    table.empty_rows.extend(lines)
+    return replace(table, skipped=skipped) if skipped.any() else table
 
 
 def from_rows(batch: list[Row], heading: Heading) -> Table:

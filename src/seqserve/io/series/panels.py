@@ -19,7 +19,7 @@ from ...core.items import Id, Roster
 from ...core.panel import Columns, Panel, offsets_of, ranges
 from ...core.times import Times
 from ..arrow import is_text
-from ..cells import keys, labels, row_ids
+from ..cells import item_ids, keys, labels
 from ..numbers import first_cells, noting, numbers, raise_first
 from ..options import Reading, Source
 from ..passthrough import CarriedNames, carried_names, carry, newest_rows
@@ -53,7 +53,7 @@ class SeriesRows:
         return self.take(np.argsort(self.series, kind="stable"))
 
     def read_times(
-        self, columns: Columns, reading: Reading, faults: dict[int, str], *, shared: bool = False
+        self, columns: Columns, reading: Reading, faults: dict[int, str]
     ) -> tuple["SeriesRows", Times | None]:
         """Returns the rows and their times, without the series that get a fault for a bad time.
 
@@ -64,7 +64,7 @@ class SeriesRows:
         starts = np.flatnonzero(np.r_[True, self.series[1:] != self.series[:-1]])
         offsets = np.r_[starts, len(self)]
         times, kept, bad = read_series_times(
-            self.table.select(columns.time), offsets, self.values, reading, shared=shared
+            self.table.select(columns.time), offsets, self.values, reading
         )
         for index, fault in bad.items():
             faults.setdefault(int(self.series[starts[index]]), fault)
@@ -121,21 +121,22 @@ class SeriesIndex:
         on_fault = noting(self.faults, series) if columns.id else raise_first
         values = numbers(table, columns.channels, on_fault)
         others = table.select((*columns.time, *columns.categorical, *self.carried))
-        if len(columns.time) == 1 and not self.date_format:
-            others.columns[columns.time[0]] = compact_dates(others[columns.time[0]])
+        compacted = columns.time if len(columns.time) == 1 and not self.date_format else ()
+        for name in set(compacted) - set(self.carried):
+            others.columns[name] = compact_times(others[name])
         if self.pieces == 1 and table.decimal == ".":
             table.wanted_types.update(dict.fromkeys(columns.channels, pa.float64()))
-            dates = [name for name in columns.time if others[name].type == pa.date32()]
-            table.wanted_types.update(dict.fromkeys(dates, pa.date32()))
+            parsed = (name for name in compacted if others[name].type != table[name].type)
+            table.wanted_types.update({name: others[name].type for name in parsed})
         return SeriesRows(series, values, others)
 
 
-def compact_dates(column: pa.Array) -> pa.Array:
-    """Stores ISO dates in a third of the room of their text, while a table is being read."""
-    if is_text(column):
+def compact_times(column: pa.Array) -> pa.Array:
+    """Has Arrow parse ISO dates and times with no zone, which then take a third of the room."""
+    for kind in (pa.date32(), pa.timestamp("s")) if is_text(column) else ():
         with suppress(pa.ArrowInvalid):
-            column[:1].cast(pa.date32())  # fails much sooner than the whole would
-            return column.cast(pa.date32())
+            column[:1].cast(kind)  # fails much sooner than the whole would
+            return column.cast(kind)
     return column
 
 
@@ -165,7 +166,7 @@ class PanelReader:
         else:
             index = SeriesIndex(self.layout.own, self.reading.date_format)
             rows = join_rows(list(self.parsed(index))).by_series()
-            panel = self.panel(rows, list(index.numbers), index.faults, shared=True)
+            panel = self.panel(rows, list(index.numbers), index.faults)
         panel.roster.raise_first()
         return panel
 
@@ -203,7 +204,7 @@ class PanelReader:
         faults: dict[int, str] = {}
         if not self.reading.aggregate:
             with suppress(InputError):  # later rows may settle the format; else `panel` reports it
-                timed, times = rows.read_times(self.layout.own, self.reading, faults, shared=True)
+                timed, times = rows.read_times(self.layout.own, self.reading, faults)
                 return rows if faults else timed.newest(times, keep)
         return rows
 
@@ -232,12 +233,10 @@ class PanelReader:
         ids: list[Id],
         faults: dict[int, str],
         carried: CarriedNames = None,
-        *,
-        shared: bool = False,
     ) -> Panel:
         own, columns = self.layout.own, self.layout.columns
         first, stop = int(rows.series[0]), int(rows.series[-1]) + 1
-        rows, times = rows.read_times(own, self.reading, faults, shared=shared)
+        rows, times = rows.read_times(own, self.reading, faults)
         offsets = rows.series.searchsorted(np.arange(first, stop + 1, dtype=np.int32))
         named = dict(zip(columns.channels, rows.values.T, strict=True))
         for name, mine in zip(columns.categorical, own.categorical, strict=False):
@@ -282,7 +281,7 @@ class PanelReader:
                 )
             starts, stops = seen.argmax(1), len(steps) - seen[:, ::-1].argmax(1)
             cells = ranges(starts + places * len(steps), stops + places * len(steps))
-            ids = row_ids(table, self.row_id).tolist() if self.row_id else None
+            ids = item_ids(table, self.row_id, done)
             panel = Panel(
                 roster=Roster(len(table), ids, first=done, carried=carry(table, self.carried)),
                 places=places,
@@ -346,9 +345,10 @@ def join_panels(panels: list[Panel]) -> Panel:
         return first
     times = [panel.times for panel in panels if panel.times]
     count = sum(map(len, panels))
-    ids = [id for panel in panels for id in panel.roster.ids or ()]
+    named = any(panel.roster.ids for panel in panels)
+    ids = [id for p in panels for id in p.roster.ids or (p.roster.first + p.places + 1).tolist()]
     return Panel(
-        roster=Roster(count, ids or None, notices=first.roster.notices),
+        roster=Roster(count, ids if named else None, notices=first.roster.notices),
         places=np.arange(count),
         values=np.concatenate([panel.values for panel in panels]),
         offsets=offsets_of(np.concatenate([panel.lengths for panel in panels])),
@@ -375,10 +375,14 @@ def on_grids(
     ]
 
 
-def on_one_grid(panel: Panel, reading: Reading, frequency: Frequency | None) -> Panel:
-    """Puts a data set's series on the grid of the frequency that they share."""
+def on_one_grid(
+    panel: Panel, reading: Reading, frequency: Frequency | None, *, training: bool
+) -> Panel:
+    """Puts a data set's series on one grid. Series with clearly different steps are an error."""
     options = reading.steps()
-    groups = arrange(panel, expected=frequency, shared=True, **options)
+    groups = arrange(
+        panel, expected=frequency, shared="training" if training else "scoring", **options
+    )
     panel.roster.raise_first()
     panel, *others = groups
     if others:

@@ -7,6 +7,7 @@ from pathlib import Path
 from ...core.arrays import Array
 from ...core.console import progress
 from ...core.frequency import Frequency
+from ...core.grid import SHARED_FREQUENCY
 from ...core.items import Inputs
 from ...core.panel import Columns, Panel
 from ..options import Reading, Source
@@ -35,7 +36,11 @@ class Dataset:
     def describe(self) -> str:
         lengths = self.panel.lengths
         steps = " to ".join(f"{length:,}" for length in sorted({lengths.min(), lengths.max()}))
-        doubts = self.layout.remarks.warnings.values()
+        doubts, roster = list(self.layout.remarks.warnings.values()), self.panel.roster
+        for notice in (each for each in roster.notices if each.kind == SHARED_FREQUENCY):
+            others = f", as are {len(notice.places) - 1:,} more" if len(notice.places) > 1 else ""
+            series = roster.name(int(notice.places[0]), Panel.noun)
+            doubts.append(f"{series} {notice.texts[0]}{others}. State --frequency to choose.")
         read = f"Read {len(self.panel):,} series of {steps} steps."
         return " ".join([read, self.layout.describe(self.panel.frequency), *doubts])
 
@@ -48,7 +53,7 @@ def read_series(
     keep: int | None = None,
     repeats: bool = False,
 ) -> Iterator[Inputs[Panel]]:
-    """The series in pieces of bounded size, each with at least its newest `keep` steps.
+    """Yields the series in pieces of bounded size, each with at least its newest `keep` steps.
 
     `columns` and `frequency` are those that a trained model had. `repeats` is `arrange`'s.
     """
@@ -75,8 +80,10 @@ def read_dataset(
     columns: Columns | None = None,
     frequency: Frequency | None = None,
     test: Path | None = None,
+    *,
+    training: bool = False,
 ) -> Dataset:
-    """Every series, followed by its rows in `test`. A bad series is an error."""
+    """Reads every series, followed by its rows in `test`. A bad series is an error."""
     reader = PanelReader(source, reading, columns)
     earlier = panel = reader.whole()
     if test:
@@ -85,5 +92,5 @@ def read_dataset(
         )
         follower.id_guessed = False
         panel = continued(earlier, follower.whole(), test)
-    panel = on_one_grid(panel, reading, frequency)
+    panel = on_one_grid(panel, reading, frequency, training=training)
     return Dataset(panel, reader.layout, find_later_rows(panel, earlier) if test else None)

@@ -6,6 +6,7 @@ Python sees each distinct spelling once, and plain ISO 8601 never.
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -383,7 +384,7 @@ def first_texts(column: Column, count: int = 5) -> list[str]:
     if is_moment(sample.type):
         return [str(each) for each in np.asarray(sample.slice(0, count))]
     cells = (str(cell).strip() for cell in sample.slice(0, 8 * count).to_pylist())
-    return [cell for cell in cells if cell.lower() not in MISSING][:count]
+    return list(islice((cell for cell in cells if cell.lower() not in MISSING), count))
 
 
 def holds_dates(name: str, column: Column, *, years: bool = True) -> bool:

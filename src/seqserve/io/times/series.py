@@ -19,7 +19,7 @@ from ..cells import row_codes
 from ..options import Reading
 from ..table import Table
 from .columns import is_clock, is_moment, name_cell, read_columns, texts_of, unwrapped
-from .dates import USUAL_MIDDLE, CellError, OrderError
+from .dates import USUAL_MIDDLE, CellError
 from .texts import localize, round_times, skipped_time, split_time
 
 FIRST_FAILURES = 16  # if this many series fail before one is read, the format is at fault
@@ -27,15 +27,14 @@ MAX_FAILURES = 1000  # each costs a few more parses
 
 
 def read_series_times(
-    table: Table, offsets: Array, values: Array, reading: Reading, *, shared: bool
+    table: Table, offsets: Array, values: Array, reading: Reading
 ) -> tuple[Times, Array, dict[int, str]]:
     """Returns each row's time, a mask of the rows to keep, and the fault of each bad series.
 
     `table` has the time columns, with each series' rows between two `offsets`. A row that has
-    no `values` is dropped if the clocks skip its time. With `shared`, the series are one data
-    set, and one that does not show whether its day or month comes first goes by the others.
+    no `values` is dropped if the clocks skip its time.
     """
-    reader = SeriesTimes(table, offsets, reading.date_format, shared)
+    reader = SeriesTimes(table, offsets, reading.date_format)
     reader.read(0, len(offsets) - 1)
     starts = offsets[:-1]
     times, skipped = localize(round_times(reader.join(), starts), reading.time_zone, starts)
@@ -59,7 +58,6 @@ class SeriesTimes:
     table: Table
     offsets: Array
     date_format: str | None
-    shared: bool
     parts: list[tuple[int, int, Times]] = field(default_factory=list)  # of the series [first, stop)
     faults: dict[int, str] = field(default_factory=dict)
     failures: int = 0
@@ -105,7 +103,7 @@ class SeriesTimes:
             if (key := codes[own].tobytes()) not in known:
                 found = self.parse(series, series + 1)
                 same = isinstance(found, Times) and is_same(found, together[own])
-                known[key] = None if same or (self.shared and type(found) is OrderError) else found
+                known[key] = None if same else found
             if isinstance(alone := known[key], Times):
                 self.parts.append((series, series + 1, alone))
             elif alone is not None:
