@@ -86,11 +86,11 @@ class SequenceEstimator(BaseEstimator):
         self._export = trainer.exporter(trained)
         return self
 
-    def _items(self, X: Any, *, reset: bool = False) -> Sequence[Any]:
-        """An array must have the steps that it had in `fit`. Listed sequences may have any."""
+    def _check_items(self, X: Any, *, reset: bool = False) -> Sequence[Any]:
+        """Lists the items. An array must have the steps that it had in `fit`; a list need not."""
         if not reset:
             check_is_fitted(self)
-        if (listed := texts_in(X) or uneven_sequences(X)) is not None:
+        if (listed := find_texts(X) or find_uneven_sequences(X)) is not None:
             if reset:
                 for name in vars(self).keys() & {"n_features_in_", "feature_names_in_"}:
                     delattr(self, name)
@@ -98,7 +98,7 @@ class SequenceEstimator(BaseEstimator):
         rules = {"allow_nd": True, "dtype": np.float64, "ensure_all_finite": "allow-nan"}
         return list(validate_data(self, X, reset=reset, **rules))
 
-    def _column(self, y: Any, dtype: type | None) -> Array:
+    def _check_targets(self, y: Any, dtype: type | None) -> Array:
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
@@ -119,7 +119,7 @@ class SequenceClassifier(ClassifierMixin, SequenceEstimator):
     _targets = Classes
 
     def fit(self, X: Any, y: Any) -> Self:
-        items, y = self._items(X, reset=True), self._column(y, None)
+        items, y = self._check_items(X, reset=True), self._check_targets(y, None)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
@@ -127,8 +127,8 @@ class SequenceClassifier(ClassifierMixin, SequenceEstimator):
         return self._train(items, y)
 
     def predict_proba(self, X: Any) -> Floats:
-        """[items, classes], in the order of `classes_`."""
-        items = self._items(X)
+        """Gives probabilities as [items, classes], in the order of `classes_`."""
+        items = self._check_items(X)
         shares = predict_column(self.model_, items, "probabilities")
         labels = self.model_.task.contract.labels
         # Training merges a rare misspelling into its class, and a `base` may know more classes.
@@ -147,22 +147,22 @@ class SequenceRegressor(RegressorMixin, SequenceEstimator):
     _targets = Numbers
 
     def fit(self, X: Any, y: Any) -> Self:
-        return self._train(self._items(X, reset=True), self._column(y, np.float64))
+        return self._train(self._check_items(X, reset=True), self._check_targets(y, np.float64))
 
     def predict(self, X: Any) -> Floats:
-        items = self._items(X)
+        items = self._check_items(X)
         return predict_column(self.model_, items, "values")
 
     def predict_interval(self, X: Any) -> Floats:
-        """[items, 2]: low and high, which held 90% of the validation targets."""
+        """Gives [items, 2]: the low and high ends, which held 90% of the validation targets."""
         values = self.predict(X)
         if (intervals := self.model_.task.contract.target.intervals(values)) is None:
             raise ValueError("There were no validation items to set an interval on.")
         return np.asarray(intervals)
 
 
-def texts_in(X: Any) -> list[str] | None:
-    """The texts of a list, a Series or a table of one column; None for anything else."""
+def find_texts(X: Any) -> list[str] | None:
+    """Finds the texts of a list, a Series or a table of one column, or else gives None."""
     if hasattr(X, "shape"):
         X = np.asarray(X)
         X = X.ravel().tolist() if X.ndim and X.shape[1:] in ((), (1,)) else None
@@ -171,8 +171,8 @@ def texts_in(X: Any) -> list[str] | None:
     return [each if isinstance(each, str) else "" for each in X]
 
 
-def uneven_sequences(X: Any) -> list[Floats] | None:
-    """The arrays of a list or a Series whose sequences no one array holds; else None."""
+def find_uneven_sequences(X: Any) -> list[Floats] | None:
+    """Finds the sequences of a list or a Series that no one array holds, or else gives None."""
     nested = getattr(X, "ndim", None) == 1 and X.dtype == object
     if not (nested or isinstance(X, list | tuple)) or not all(map(np.ndim, X)):
         return None

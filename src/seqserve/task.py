@@ -41,7 +41,7 @@ class Signature:
     step: str | None = None  # a frequency or a sample rate, where training knew it
 
     def change_from(self, old: "Signature") -> str | None:
-        """Why a request that suits `old` may not suit this model, or None if all of them do."""
+        """Says why a request that suits `old` may not suit this model, or None if all do."""
         if (self.route, self.field) != (old.route, old.field):
             return f"it takes {self.field} on /{self.route}, not {old.field} on /{old.route}"
         counts = {len(self.channels or ()), len(old.channels or ())}
@@ -100,7 +100,7 @@ class Reader(ABC):
     stepping = Stepping()  # how the rows of a series become steps
 
     def with_options(self, options: object) -> Self:
-        """This reader, or a copy that follows what the options say of steps."""
+        """Gives this reader, or a copy that follows what the options say of steps."""
         if not isinstance(options, Stepping) or options.steps() == self.stepping.steps():
             return self
         reader = copy(self)
@@ -109,13 +109,13 @@ class Reader(ABC):
 
     @abstractmethod
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Any]:
-        """A request's list, or an array with an item a row. Bad items are noted in the roster.
+        """Parses a request's list, or an array with an item a row. The roster notes bad items.
 
         `first` counts the items that came before these.
         """
 
     def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Any]]:
-        """Any number of items, in bounded memory."""
+        """Parses any number of items, in bounded memory."""
         remaining, done = iter(items), 0
         while piece := list(islice(remaining, self.piece_items)):
             yield self.parse(piece, done)
@@ -123,10 +123,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Any]]:
-        """The items of a file, a body or a data frame, in pieces of bounded size."""
+        """Reads the items of a file, a body or a data frame, in pieces of bounded size."""
 
     def read_items(self, table: Source) -> Iterator[Inputs[Any]]:
-        """A table that stands for a request's list, so that its items come as the list's would."""
+        """Reads a table that stands for a request's list, so its items come as the list's would."""
         return self.read(table, Reading(**self.stepping.steps()))
 
 
@@ -154,11 +154,11 @@ class Task(Reader):
 
     @abstractmethod
     def probes(self) -> list[object]:
-        """Made-up items of several lengths, as plain JSON, for warm-up and checks without data."""
+        """Makes up items of several lengths, as plain JSON, for warm-up and checks with no data."""
 
     @abstractmethod
     def first_rows(self, items: Sequence[object]) -> list[Rows]:
-        """The graph's inputs for each item's first run. Items that it refuses are left out."""
+        """Gives the graph's inputs for each item's first run, without the refused items."""
 
 
 class Runner(Protocol):
@@ -170,14 +170,14 @@ class Runner(Protocol):
     def run(self, plan: Plan[Result]) -> Result: ...
 
 
-def as_whole(given: object) -> object:
+def parse_whole(given: object) -> object:
     """Turns 24.0 into 24, as JSON may spell it, and refuses true and false."""
     if isinstance(given, bool):
         raise ValueError("it takes a whole number")
     return int(given) if isinstance(given, float) and given.is_integer() else given
 
 
-Whole = BeforeValidator(as_whole)
+Whole = BeforeValidator(parse_whole)
 Count = Annotated[int, Field(ge=1), Whole]
 
 
@@ -195,7 +195,7 @@ class Options(Record):
         return None
 
     def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
-        """For a table: these options and its reading flags, each with what the other implies."""
+        """Completes these options and a table's reading flags with what the other implies."""
         return self, reading
 
 

@@ -49,7 +49,7 @@ class ClassifyOptions(WindowOptions):
         return self.explain
 
     def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
-        """With `normal`, a recording is answered as a whole."""
+        """Keeps a recording whole if `normal` is set, since its parts then decide one answer."""
         options, reading = super().share_flags(reading)
         if self.normal is None:
             return options, reading
