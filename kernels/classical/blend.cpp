@@ -1,4 +1,4 @@
-// BlendV1. Its twin, with the shapes and reasons, is graph/classical/blend.py.
+// BlendV1. Its twin, with the shapes and reasons, is graph/blend.py.
 #include <array>
 
 #include "classical/backtest.h"

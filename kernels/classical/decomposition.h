@@ -1,4 +1,4 @@
-// Seasonal indices by classical decomposition. The twin of graph/classical/decomposition.py.
+// Seasonal indices by classical decomposition. The twin of graph/classical.py.
 #pragma once
 
 #include "classical/window.h"

@@ -1,4 +1,4 @@
-// FloorV1. Its twin is graph/classical/floor.py.
+// FloorV1. Its twin is graph/classical.py.
 #include "classical/window.h"
 #include "ort/operators.h"
 

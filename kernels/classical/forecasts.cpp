@@ -1,4 +1,4 @@
-// ClassicalForecastsV1. Its twin, with the shapes and reasons, is graph/classical/forecasts.py.
+// ClassicalForecastsV1. Its twin, with the shapes and reasons, is graph/classical.py.
 #include "classical/backtest.h"
 #include "ort/operators.h"
 

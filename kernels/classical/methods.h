@@ -1,5 +1,5 @@
 // Theta, damped smoothing and seasonal naive. The twin of `Methods` in
-// graph/classical/forecasts.py.
+// graph/classical.py.
 #pragma once
 
 #include "classical/decomposition.h"

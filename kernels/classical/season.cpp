@@ -1,4 +1,4 @@
-// ChooseSeasonV1. Its twin, with the reasons for the constants, is graph/classical/season.py.
+// ChooseSeasonV1. Its twin, with the reasons for the constants, is graph/classical.py.
 #include "classical/season.h"
 
 #include "ort/operators.h"

@@ -1,4 +1,4 @@
-// Theta and damped exponential smoothing. The twin of graph/classical/smoothing.py.
+// Theta and damped exponential smoothing. The twin of graph/classical.py.
 #pragma once
 
 #include <array>

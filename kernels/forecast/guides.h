@@ -7,8 +7,7 @@ namespace seqserve::forecast {
 
 constexpr size_t kDecays = 3;  // profiles, each of which forgets old cycles at its own rate
 
-// The order is that of stored weights. model_export/graph/framing/forecast/guides.py describes
-// each.
+// The order is that of stored weights. model_export/graph/guides.py describes each.
 enum Guide : size_t {
   // Forecasts, as distances from the seasonal naive one.
   kLevel = 0,

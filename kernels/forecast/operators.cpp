@@ -1,5 +1,5 @@
 // The operators around a trained forecaster. Their bodies are in
-// model_export/graph/framing/forecast/.
+// model_export/graph/forecaster.py.
 #include "ort/operators.h"
 
 #include "forecast/bands.h"

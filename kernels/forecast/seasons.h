@@ -1,4 +1,4 @@
-// Finds the length of a series' cycle. model_export/graph/framing/forecast/seasons.py explains how.
+// Finds the length of a series' cycle. model_export/graph/forecaster.py explains how.
 #pragma once
 
 #include "forecast/window.h"

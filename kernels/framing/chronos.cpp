@@ -1,4 +1,4 @@
-// The operators around Chronos. model_export/graph/framing/chronos.py has their bodies.
+// The operators around Chronos. model_export/graph/chronos.py has their bodies.
 #include <cmath>
 
 #include "ort/operators.h"

@@ -1,4 +1,4 @@
-// The operators around a series classifier. model_export/graph/framing/series.py has their bodies.
+// The operators around a series classifier. model_export/graph/framing.py has their bodies.
 #include <cmath>
 
 #include "ort/operators.h"

@@ -1,5 +1,5 @@
 // The operators of a Transformer. Each checks its weights once, when the session loads, and its
-// other inputs on each run. model_export/graph/cpu.py writes the nodes, and functions.py says what
+// other inputs on each run. model_export/graph/cpu.py writes the nodes, and fused.py says what
 // they compute.
 #include "ort/layers.h"
 

@@ -8,11 +8,13 @@ from torch import nn
 
 from seqserve import InputError
 from seqserve.core.record import Record
+from seqserve.model_export import train_forecaster
 from seqserve.model_export.models.network import Network
 from seqserve.model_export.training import loop
 from seqserve.model_export.training.checks import check_learning
 from seqserve.model_export.training.loop import rate_factor
 from seqserve.model_export.training.settings import TrainingConfig
+from tests import tiny
 
 POINTS = torch.linspace(-1, 1, 32)[:, None]
 
@@ -127,15 +129,17 @@ def test_other_settings_do_not_resume(tmp_path, monkeypatch):
     assert other.calls == 20
 
 
-def test_a_diverging_run_says_what_to_do():
+def test_a_diverging_run_says_what_to_do(tmp_path):
     with pytest.raises(InputError, match=r"not finite.*Lower `learning_rate`"):
-        trained(Points(), learning_rate=1e30)
+        train_forecaster(
+            tiny.sales(), tmp_path, horizon=6, config={"training": {"learning_rate": 1e30}}
+        )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_cuda_without_a_gpu_is_explained():
+def test_cuda_without_a_gpu_is_explained(tmp_path):
     with pytest.raises(InputError, match="--device cpu"):
-        trained(Points(), device="cuda")
+        train_forecaster(tiny.sales(), tmp_path, horizon=6, device="cuda")
 
 
 @pytest.mark.parametrize(

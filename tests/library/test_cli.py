@@ -1,6 +1,7 @@
 """The command as a process: its streams, its exit status, and what it imports."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -72,3 +73,13 @@ def test_info_describes_the_machine_and_any_bundle(any_bundle):
     assert (found["name"], found["served"], found["held"]) == (any_bundle.name, "1", [])
     assert f"takes         {found['field']} on {found['route']}" in shown
     assert all(label in shown for label in found["contract"].get("labels", ()))
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate", "compare", "promote"])
+def test_help_keeps_a_forecasters_flags_apart_from_a_classifiers(command):
+    shown = tiny.command(command, "--help")
+    general, forecasting, rest = re.split("For forecasters|For classifiers and regressors", shown)
+    for flag in ("--horizon", "--future "):
+        assert [flag in part for part in (general, forecasting, rest)] == [False, True, False]
+    for flag in ("--label", "--text", "--encoding"):
+        assert [flag in part for part in (general, forecasting, rest)] == [False, False, True]
