@@ -188,7 +188,7 @@ def train(
     from seqserve.model import load
 
     from .api import choose_trainer
-    from .training.checks import print_findings
+    from .training.trainer import print_findings
 
     trainer = choose_trainer(file, reading, settings, base, kind)
     reading = reading.model_copy(update={"stride": None})  # test windows do not overlap
@@ -222,7 +222,7 @@ def forecaster(
     from seqserve.model import load
 
     from .api import choose_forecast_trainer
-    from .training.checks import print_findings
+    from .training.trainer import print_findings
 
     settings = fitting.read_settings()
     trainer = choose_forecast_trainer(file, reading, asked, settings, base)

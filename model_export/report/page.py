@@ -28,13 +28,15 @@ from ..graph.framing import Framing
 from ..graph.graph import Layout
 from ..models.blocks import Attention, RelativeBias
 from ..models.network import Network
-from .charts import Chart, Line, draw_heat_map
-from .forecasts import build_forecast_section
-from .predictions import (
+from .sections import (
+    Chart,
+    Line,
     build_class_section,
     build_estimate_section,
+    build_forecast_section,
     build_label_set_section,
     describe_item,
+    draw_heat_map,
 )
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2

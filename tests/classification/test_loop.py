@@ -11,9 +11,9 @@ from seqserve.core.record import Record
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.models.network import Network
 from seqserve.model_export.training import loop
-from seqserve.model_export.training.checks import check_learning
 from seqserve.model_export.training.loop import rate_factor
 from seqserve.model_export.training.settings import TrainingConfig
+from seqserve.model_export.training.trainer import check_learning
 from tests import tiny
 
 POINTS = torch.linspace(-1, 1, 32)[:, None]

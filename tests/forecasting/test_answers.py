@@ -7,9 +7,9 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.core.seasons import found_season
 from seqserve.forecaster.task import FORECAST
 from seqserve.forecaster.trained import LEVELS
+from seqserve.runtime.format1 import found_season
 from seqserve.runtime.plan import step
 
 STEPS = np.arange(96)

@@ -11,10 +11,10 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.core.seasons import usual_season
 from seqserve.evaluate.baselines import croston
 from seqserve.evaluate.metrics import DECILES
 from seqserve.forecaster.quantiles import moments, sum_over_horizon
+from seqserve.forecaster.seasons import usual_season
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from tests.tiny import command

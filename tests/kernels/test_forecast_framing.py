@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from seqserve.core.panel import Columns
-from seqserve.core.seasons import found_season
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.model_export.export.verify import run_torch
@@ -18,7 +17,7 @@ from seqserve.model_export.graph.forecaster import FRAME, SEASON, ForecasterFram
 from seqserve.model_export.graph.guides import GUIDES
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.runtime.format1 import network_inputs
+from seqserve.runtime.format1 import found_season, network_inputs
 from seqserve.runtime.session import Session
 
 PRICE, HEAT = Covariate(name="price", mean=3, std=2), Covariate(name="heat", mean=-1, std=0.5)

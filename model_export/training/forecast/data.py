@@ -9,21 +9,29 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, brief
 from seqserve.core.panel import Columns, Panel
-from seqserve.core.seasons import usual_season
 from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, stride_within
 from seqserve.evaluate.learned import digest_steps
 from seqserve.forecaster.covariates import is_given, static_values
 from seqserve.forecaster.history import without_launch_zeros, without_missing_codes
 from seqserve.forecaster.inputs import check_magnitudes
+from seqserve.forecaster.seasons import usual_season
 from seqserve.forecaster.spec import ForecasterSpec, Training
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
 from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset
 from seqserve.io.table import listed, simple
 
-from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
-from ..trainer import TestFile, Trainer, source_name
+from ..trainer import (
+    Finding,
+    Item,
+    TestFile,
+    Trainer,
+    check_constants,
+    check_duplicates,
+    problem_if,
+    source_name,
+)
 
 CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 

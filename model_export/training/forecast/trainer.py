@@ -27,7 +27,7 @@ from seqserve.task import Scores
 from ...export.bundle import load_network
 from ...export.verify import TorchModel
 from ...models.forecaster import Forecaster
-from ...report.forecasts import Validation
+from ...report.sections import Validation
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
 from ..trainer import Trained

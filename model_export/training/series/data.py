@@ -21,11 +21,10 @@ from seqserve.io.table import listed
 from seqserve.runtime.plan import stack
 
 from ...graph.framing import scale_item
-from ..checks import Finding, Item, check_constants, check_duplicates, problem_if
 from ..loop import Batch, TrainingSet
 from ..splits import connect_pairs, group_series, stratified_split
 from ..targets import Classes, Numbers, Targets
-from ..trainer import source_name
+from ..trainer import Finding, Item, check_constants, check_duplicates, problem_if, source_name
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
 FEWEST_EXAMPLES = 3  # in a class, for `--check`

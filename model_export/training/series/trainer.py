@@ -25,12 +25,11 @@ from seqserve.served import open_served
 from ...export.bundle import load_network
 from ...models.network import copy_weights
 from ...models.series import SeriesClassifier, SeriesConfig
-from ..checks import Finding
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override
 from ..splits import report_copies
 from ..targets import Classes, Targets
-from ..trainer import TestFile, Trained, Trainer
+from ..trainer import Finding, TestFile, Trained, Trainer
 from .bank import BankFit, add_detector, bank_adds_nothing, fit_weights
 from .config import SeriesTraining, model_config, training_config
 from .data import ScaledSeries, SeriesData, check_data, read_series

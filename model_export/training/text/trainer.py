@@ -21,7 +21,6 @@ from seqserve.io.options import Reading, Source
 from seqserve.kinds import MAIN_ROUTES
 
 from ...models.text import TextClassifier
-from ..checks import Finding, Item, check_duplicates
 from ..loop import TrainingLog, check_device, fit
 from ..settings import Settings, TrainingConfig, override
 from ..splits import (
@@ -32,7 +31,7 @@ from ..splits import (
     stratified_split,
 )
 from ..targets import Calibration, Classes, Targets
-from ..trainer import TestFile, Trained, Trainer, source_name
+from ..trainer import Finding, Item, TestFile, Trained, Trainer, check_duplicates, source_name
 from .head import FrozenHead, fit_head
 from .objective import (
     TextObjective,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..core.arrays import Floats
-from ..core.seasons import found_season
+from ..runtime.format1 import found_season
 from .nab import probation
 
 ROLLING_STEPS, LEAST_STEPS = 1000, 10

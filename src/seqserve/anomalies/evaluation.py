@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from ..core.arrays import Floats
 from ..core.errors import InputError
-from ..core.seasons import calendar_season
 from ..core.times import Times
+from ..forecaster.seasons import calendar_season
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..io.arrow import as_arrow, texts_at

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.arrays import Array, Floats, is_plain
 from ..core.panel import Panel, offsets_of, ranges
-from ..core.seasons import calendar_season
 from ..core.windows import Windows
+from ..forecaster.seasons import calendar_season
 from ..forecaster.task import ForecastTask
 from ..runtime.plan import Runs
 from . import native

@@ -12,10 +12,10 @@ from ..core.arrays import Array, Floats, mean_ranges
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.panel import Panel, ranges
-from ..core.seasons import usual_season
 from ..core.windows import Windows, last_origins
 from ..forecaster.history import examine_histories, without_missing_codes
 from ..forecaster.inputs import check_magnitudes
+from ..forecaster.seasons import usual_season
 from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
 from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
 from ..io.options import Reading, Source

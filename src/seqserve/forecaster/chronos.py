@@ -10,11 +10,11 @@ from ..core.errors import brief
 from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.record import Record
-from ..core.seasons import calendar_season
 from ..core.windows import Windows, extended
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature
 from .quantiles import level_mass, moments
+from .seasons import calendar_season
 from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
 from .split import TrainedRows
 from .task import ForecastTask

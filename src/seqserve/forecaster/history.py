@@ -14,10 +14,10 @@ import numpy as np
 from ..core.arrays import Array, Floats, reduce_ranges
 from ..core.errors import brief
 from ..core.panel import Panel, ranges
-from ..core.seasons import calendar_season
 from ..core.windows import Windows
 from ..runtime.plan import blocks
 from .covariates import is_given
+from .seasons import calendar_season
 
 BLOCK_VALUES = 500_000  # of the histories that are examined at once
 

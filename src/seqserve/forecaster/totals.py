@@ -11,11 +11,11 @@ import numpy as np
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, brief
 from ..core.items import PassthroughColumns, Roster
-from ..core.seasons import calendar_season
 from ..core.windows import Windows
 from ..io.answers import Answers
 from .answers import Forecasts
 from .quantiles import pool_errors, sum_over_horizon
+from .seasons import calendar_season
 from .spec import ForecastOptions
 
 TOTAL = "total"

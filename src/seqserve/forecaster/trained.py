@@ -10,12 +10,12 @@ from ..core.arrays import Array, Floats, Tensors
 from ..core.frequency import Frequency, parse_frequency
 from ..core.panel import Columns
 from ..core.record import Record
-from ..core.seasons import calendar_season
 from ..core.windows import Windows, extended
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature, make_wave
 from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
 from .holidays import Holidays
+from .seasons import calendar_season
 from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
 from .split import TrainedRows
 from .task import ForecastTask
