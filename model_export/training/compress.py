@@ -613,8 +613,7 @@ class StudentTrainer(Trainer):
         )
         self.holdout = None  # the labelled items that the student is not trained on
         if len(held := np.array(list(known))[validation]):
-            labels = [labelled.labels[index] for index in held]
-            self.holdout = LabelledItems([labelled.items[index] for index in held], labels)
+            self.holdout = labelled.take(held)
 
         width = get_encoder(self.network).config.width
         self.config = config = choose_training(recipe, width, len(training), given)

@@ -90,10 +90,6 @@ class SeriesData:
         values = [scale_item(each[:step_limit], statistics) for each in self.sequences.arrays]
         return ScaledSeries(values, self.targets.values)
 
-    def items(self, indices: Array) -> list[object]:
-        arrays, names = self.sequences.arrays, self.sequences.names
-        return [{"values": arrays[n], "id": names[n]} for n in indices]
-
     def split(self, share: float, seed: int) -> tuple[Array, Array]:
         """Gives training and validation indices. No copy, or step of a recording, is in both."""
         strata = self.targets.strata

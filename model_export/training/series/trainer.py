@@ -16,7 +16,7 @@ from seqserve.encoder.contract import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
 from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading, Source
-from seqserve.io.recordings import default_channels
+from seqserve.io.recordings import Sequences, default_channels
 from seqserve.io.table import listed
 from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle
@@ -169,7 +169,9 @@ class SeriesTrainer(Trainer):
         log = self.fit_encoder(indices, self.validation, out, epochs=epochs, refit=refit)
         bank, weights, logits = self.blend()
         held, scale = self.validation, float(weights[0])
-        calibration = targets.calibrate(logits, held, self.data.items(held), scale, refit=refit)
+        calibration = targets.calibrate(
+            logits, held, self.data.sequences.take(held), scale, refit=refit
+        )
         calibration.report(targets)
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
@@ -222,8 +224,8 @@ class SeriesTrainer(Trainer):
         weights = fit_weights(parts, targets, indices)
         return bank, weights, np.stack(parts, -1) @ weights / weights[0]
 
-    def learned_items(self) -> list[object]:
-        return self.data.items(np.arange(len(self.data.sequences)))
+    def learned_items(self) -> Sequences:
+        return self.data.sequences
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         tested = (

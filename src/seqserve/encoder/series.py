@@ -1,6 +1,6 @@
 """The input for sequences of numbers: their checks, resampling, windows and hidden spans."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import pairwise
@@ -131,7 +131,22 @@ class SeriesInput(Input):
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Signals]:
         stamps: dict[int, Sequence[Any]] = {}
-        given, panels = parse_sequences(items, first, dated=False, stamps=stamps), []
+        return self.match_channels(
+            parse_sequences(items, first, dated=False, stamps=stamps), stamps
+        )
+
+    def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Signals]]:
+        """Labelled sequences come as panels already. Their channels go by position."""
+        if not hasattr(items, "to_panels"):  # asking for the class would load Arrow
+            return super().parse_in_pieces(items)
+        panels = (replace(panel, names=None) for panel in items.to_panels())
+        return (self.match_channels(Inputs(panel.roster, [panel]), {}) for panel in panels)
+
+    def match_channels(
+        self, given: Inputs[Panel], stamps: Mapping[int, Sequence[Any]]
+    ) -> Inputs[Signals]:
+        """Gives each panel the model's channels, or refuses it."""
+        panels = []
         unnamed = self.contract.channels == ("value",)  # such a lone channel takes any name
         for panel in given.groups:
             try:

@@ -16,7 +16,9 @@ from ..encoder.image import find_images
 from ..encoder.series import SeriesInput
 from ..io.cells import loose
 from ..io.label_sets import join_labels, split_labels
+from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
+from ..io.recordings import Sequences
 from ..kinds import ROUTES
 from ..runtime.plan import Rows
 from ..task import Runner, Task
@@ -29,7 +31,7 @@ ItemRows = LabelRows | NumberRows
 
 @dataclass(frozen=True)
 class LabelledItems:
-    """Items as a request would give them, and the cells of their label column."""
+    """`Sequences`, or items as a request would give them, and the cells of their label column."""
 
     items: Sequence[object]
     labels: Sequence[str]  # an embedder has none
@@ -38,6 +40,12 @@ class LabelledItems:
     def __post_init__(self) -> None:
         if len(self.items) == 0:
             raise InputError("There are no labelled items to score. Give a file that has some.")
+
+    def take(self, indices: Array) -> "LabelledItems":
+        labels = [self.labels[index] for index in indices]
+        if isinstance(self.items, Sequences):
+            return LabelledItems(self.items.take(indices), labels)
+        return LabelledItems([self.items[index] for index in indices], labels)
 
     def spread(self, count: int) -> list[object]:
         """Picks at most `count` items, evenly from the first to the last."""
@@ -61,12 +69,9 @@ def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
 
 
 def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
-    from ..io.labelled import read_labelled
-
     expected = cast(SeriesInput, task).expected()
     found = read_labelled(source, reading, expected)
-    items = [{"values": each, "id": id} for each, id in zip(found.arrays, found.ids, strict=True)]
-    return LabelledItems(items, found.labels.tolist())
+    return LabelledItems(found, found.labels.tolist())
 
 
 def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:

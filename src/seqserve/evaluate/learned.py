@@ -15,11 +15,12 @@ from ..core.windows import last_origins
 from ..forecaster.spec import Backtesting, Forecaster, ForecasterSpec
 from ..forecaster.split import TrainedRows, fingerprint
 from ..io.options import Reading, Source
+from ..io.recordings import Sequences
 from ..io.series.reading import Dataset
 from ..pipeline import Pipeline
 from ..runtime.bundle import DIGEST, LEARNED, Bundle, read_learned
 from .backtest import Backtest, Spans, choose_test_spans, plan_backtest, read_test_data
-from .items import LabelledItems, read_items
+from .items import read_items
 from .scoring import Holdout, list_ids
 
 DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
@@ -39,17 +40,21 @@ class SharedRows(NamedTuple):
 
 def digest_items(items: Iterable[object]) -> Array:
     """Digests texts and series as a holdout has them. An id or a label changes nothing."""
-    found = (
-        blake2b(encode_item(item), digest_size=DIGEST.itemsize).digest()
-        for item in cast(Iterable[Mapping[str, Any]], items)
-    )
+    if isinstance(items, Sequences):
+        contents = map(encode_values, items.arrays)
+    else:
+        contents = map(encode_text, cast(Iterable[Mapping[str, str]], items))
+    found = (blake2b(each, digest_size=DIGEST.itemsize).digest() for each in contents)
     return np.frombuffer(b"".join(found), DIGEST)
 
 
-def encode_item(item: Mapping[str, Any]) -> bytes:
-    if "values" in item:  # in single precision, so that a trip through CSV changes nothing
-        with np.errstate(over="ignore"):
-            return bytes(np.nan_to_num(item["values"].astype("<f4") + 0).tobytes())
+def encode_values(values: Array) -> bytes:
+    """Uses single precision, so that a trip through CSV changes nothing."""
+    with np.errstate(over="ignore"):
+        return bytes(np.nan_to_num(values.astype("<f4") + 0).tobytes())
+
+
+def encode_text(item: Mapping[str, str]) -> bytes:
     return f"{item['text'].strip()}\0{item.get('pair', '').strip()}".encode()
 
 
@@ -85,19 +90,15 @@ def read_shared_items(
         if learned is None or model.bundle.manifest.source:
             unknown.append(name)
     count, names = len(found[first].items), [name for name, mask in used.items() if mask.any()]
-    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0)).tolist()
+    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0))
     notes = [UNKNOWN.format(", ".join(unknown))] if unknown else []
-    if not kept:
+    if not len(kept):
         overlap = OVERLAP.format(", ".join(names), "Compare on items that none has seen.")
         return SharedRows(list(found.values()), [overlap, *notes], names)
     if names:
         left_out = f"Left out {count - len(kept):,} item(s) that {' or '.join(names)} trained on."
         notes.insert(0, left_out)
-    holdouts = [
-        LabelledItems([each.items[n] for n in kept], [each.labels[n] for n in kept])
-        for each in found.values()
-    ]
-    return SharedRows(holdouts, notes, [])
+    return SharedRows([each.take(kept) for each in found.values()], notes, [])
 
 
 def digest_runs(panel: Panel) -> tuple[Array, Array]:

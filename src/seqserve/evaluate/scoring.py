@@ -17,6 +17,7 @@ from ..forecaster.spec import Backtesting
 from ..forecaster.task import ForecastTask
 from ..io.answers import id_column
 from ..io.options import Reading, Source
+from ..io.recordings import Sequences
 from ..pipeline import Pipeline
 from ..task import Route, Runner, Scores, Task
 from . import metrics
@@ -140,6 +141,8 @@ def detail_labels(rows: LabelRows) -> Scores:
 
 
 def list_ids(items: Sequence[object]) -> list[Id]:
+    if isinstance(items, Sequences):
+        return items.ids
     return [item.get("id") if isinstance(item, Mapping) else None for item in items]
 
 

@@ -131,11 +131,11 @@ def read_for_model(source: Source, reading: Reading, expected: Expected) -> Iter
     note = progress.print if isinstance(source, Path) else notes.append
     expected = replace(expected, labelled=False, on_note=cache(note))
     for whole in read_resampled(source, reading, expected):
-        for piece in cut_for_model(whole, source, reading, expected).pieces():
-            panel = piece.to_panel(done)
+        items = cut_for_model(whole, source, reading, expected)
+        for panel in items.to_panels(done):
             panel.roster.layout = " ".join(notes)
             yield panel
-            done += len(piece)
+        done += len(items)
 
 
 def read_whole(
@@ -145,16 +145,12 @@ def read_whole(
     if isinstance(source, Path):
         expected = replace(expected, on_note=cache(progress.print))
     for whole in read_recordings(source, reading, replace(expected, labelled=False)):
-        for piece in Sequences.whole(whole.select_channels(expected.channels)).pieces():
-            times = {}
+        items = Sequences.whole(whole.select_channels(expected.channels))
+        for panel in items.to_panels(whole.roster.first):
+            times, offsets = {}, whole.offsets[panel.roster.first - whole.roster.first :]
             if whole.times is not None:
-                spans = zip(whole.starts[piece.sources], whole.stops[piece.sources], strict=True)
-                times = {place: whole.times[slice(*span)] for place, span in enumerate(spans)}
-            yield (
-                piece.to_panel(whole.roster.first + int(piece.sources[0])),
-                whole.sample_rate,
-                times,
-            )
+                times = {n: whole.times[offsets[n] : offsets[n + 1]] for n in panel.places.tolist()}
+            yield panel, whole.sample_rate, times
 
 
 def read_resampled(source: Source, reading: Reading, expected: Expected) -> Iterator[Recordings]:

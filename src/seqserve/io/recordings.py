@@ -184,10 +184,12 @@ def join_alike(pieces: Iterable[Recordings]) -> Iterator[Recordings]:
     return map(join_recordings, runs)
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """A model's items: whole recordings, or windows of them. Windows may overlap, so their steps
-    are copied only when a panel is made."""
+@dataclass(frozen=True, eq=False)
+class Sequences(Sequence[Any]):
+    """A model's items: whole recordings, or windows of them.
+
+    Windows may overlap, so their steps are copied only when a panel is made.
+    """
 
     recordings: Recordings
     sources: Array  # [items]: each one's recording
@@ -204,6 +206,12 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.sources)
 
+    def __getitem__(self, index: Any) -> Any:
+        """Gives one item as a request would send it, as for a report; or a slice of them."""
+        if isinstance(index, slice):
+            return self.take(index)
+        return {"values": self.arrays[index], "id": self.names[index]}
+
     def take(self, indices: Array | slice) -> Self:
         columns = ("sources", "begins", "ends", "labels")
         return replace(self, **{name: getattr(self, name)[indices] for name in columns})
@@ -217,8 +225,9 @@ class Sequences:
 
     @cached_property
     def names(self) -> list[str]:
-        """Each item's id as text, or else its number."""
-        return [str(number if id is None else id) for number, id in enumerate(self.ids, 1)]
+        """Each item's id as text, or else its number in the source."""
+        numbers = (self.sources + 1).tolist()
+        return [str(n if id is None else id) for n, id in zip(numbers, self.ids, strict=True)]
 
     def count_given(self, steps: Array) -> Array:
         """Converts a count of steps for each item to the steps of the source, before resampling."""
@@ -237,7 +246,7 @@ class Sequences:
             f"{begin}-{end}" if id is None else f"{id}:{begin}-{end}" for id, begin, end in spans
         ]
 
-    def to_panel(self, first: int = 0) -> Panel:
+    def to_panel(self, first: int) -> Panel:
         """Copies the items into a panel. One with a bad cell is only in its roster."""
         whole, count = self.recordings, len(self)
         roster = Roster(count, None if self.ids.count(None) == count else self.ids, first=first)
@@ -260,12 +269,12 @@ class Sequences:
         faults = whole.faults or {}
         return panel.refuse(np.isin(self.sources, list(faults)), lambda n: faults[self.sources[n]])
 
-    def pieces(self) -> Iterator[Self]:
-        """Splits the items into runs whose panels are of bounded size."""
+    def to_panels(self, first: int = 0) -> Iterator[Panel]:
+        """Yields panels of bounded size. `first` counts the items that came before these."""
         sizes = (self.ends - self.begins).cumsum() * self.recordings.values.shape[1]
         edges = np.flatnonzero(np.diff(sizes // PIECE_CELLS)) + 1
-        spans = pairwise([0, *edges.tolist(), len(self)])
-        return (self.take(slice(start, stop)) for start, stop in spans if stop > start)
+        for start, stop in pairwise([0, *edges.tolist(), len(self)]) if len(self) else ():
+            yield self.take(slice(start, stop)).to_panel(first + start)
 
 
 def cut_windows(
