@@ -24,8 +24,7 @@ from seqserve.evaluate.items import (
     tabulate_numbers,
 )
 from seqserve.evaluate.metrics import LabelRows, macro_f1, score_classifier, score_regressor
-from seqserve.io.cells import unify
-from seqserve.io.label_sets import join_labels, split_labels
+from seqserve.io.cells import join_labels, split_labels, unify
 from seqserve.task import Scores
 
 MAX_CLASSES = 5000

@@ -9,8 +9,8 @@ from typing import Any
 
 from .core.errors import BundleError, InputError, brief
 from .evaluate.compare import Comparison
+from .io.answers import replacing
 from .io.arguments import Data
-from .io.output_files import replacing
 from .model import compare, load
 from .runtime.bundle import (
     MANIFEST,

@@ -9,7 +9,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.io.label_sets import split_labels
+from seqserve.io.cells import split_labels
 from seqserve.io.options import Reading
 from seqserve.io.texts import read_labelled_texts
 from seqserve.model_export.training.targets import best_threshold

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pytest
 
 from seqserve import InputError
+from seqserve.io import series
 from seqserve.io.formats import delimited
 from seqserve.io.options import Body, Reading
-from seqserve.io.series import panels, read_dataset, read_series
+from seqserve.io.series import read_dataset, read_series
 
 WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
 
@@ -163,8 +164,8 @@ def test_a_second_file_continues_each_series(tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1000)
-    monkeypatch.setattr(panels, "PANEL_CELLS", 600)
-    monkeypatch.setattr(panels, "HELD_CELLS", 1200)
+    monkeypatch.setattr(series, "PANEL_CELLS", 600)
+    monkeypatch.setattr(series, "HELD_CELLS", 1200)
 
 
 @pytest.mark.parametrize("order", [["id", "t"], ["t", "id"]])

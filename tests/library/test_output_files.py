@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from seqserve.io.output_files import replacing
+from seqserve.io.answers import replacing
 from seqserve.runtime.bundle import staging
 
 

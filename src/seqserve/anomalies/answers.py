@@ -121,7 +121,7 @@ class Findings(AnswerGroup):
         """
         import pyarrow as pa
 
-        from ..io.arrow import as_arrow, texts_at, with_nulls
+        from ..io.table import as_arrow, texts_at, with_nulls
         from ..io.writing import time_column
 
         panel, steps, counts = self.panel, self.steps, np.diff(self.offsets)

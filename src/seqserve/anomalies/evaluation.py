@@ -17,11 +17,10 @@ from ..core.times import Times
 from ..forecaster.seasons import calendar_season
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
-from ..io.arrow import as_arrow, texts_at
 from ..io.formats.reading import TABLE_SUFFIXES
 from ..io.formats.streams import list_files
 from ..io.options import Reading, Source
-from ..io.table import listed
+from ..io.table import as_arrow, listed, texts_at
 from ..task import Runner, Scores
 from .answers import Findings
 from .baselines import rolling_z, seasonal_naive

@@ -7,11 +7,11 @@ import numpy as np
 
 from ..core.errors import InputError, brief
 from ..core.times import Times
-from ..io.arrow import text_array
 from ..io.cells import strings
 from ..io.formats.reading import read_table
 from ..io.formats.streams import format_suffix, open_text
 from ..io.options import Reading
+from ..io.table import text_array
 from ..io.times.columns import table_times
 
 EVERY_SERIES = ""

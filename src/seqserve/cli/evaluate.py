@@ -12,8 +12,8 @@ from typer import Option
 from ..core.arrays import Array
 from ..core.console import aligned, cell, results
 from ..evaluate.scoring import Output, choose_route, evaluate_model
+from ..io.answers import replacing
 from ..io.options import Reading
-from ..io.output_files import replacing
 from ..kinds import ROUTES
 from ..model import load
 from ..task import Scores

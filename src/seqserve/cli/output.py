@@ -12,8 +12,7 @@ import msgspec
 from typer import Option
 
 from ..core.errors import InputError
-from ..io.answers import Answers, answer_tables
-from ..io.output_files import replacing
+from ..io.answers import Answers, answer_tables, replacing
 from ..io.writing import FORMATS, TableFormat
 
 if TYPE_CHECKING:

@@ -98,7 +98,7 @@ class Predictions(ItemAnswers):
         """A probability for each class, or with `top_k` a label and one for each rank."""
         import pyarrow as pa
 
-        from ..io.arrow import as_arrow, text_array
+        from ..io.table import as_arrow, text_array
 
         labels, shares = self.labels, self.probabilities[items]
         confidence = shares.max(1)
@@ -170,7 +170,7 @@ class LabelSetPredictions(Predictions):
         ]
 
     def item_columns(self, items: slice | Array) -> dict[str, Any]:
-        from ..io.arrow import texts_at
+        from ..io.table import texts_at
 
         columns = Predictions.item_columns(self, items)
         del columns["label"], columns["confidence"]

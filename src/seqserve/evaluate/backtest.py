@@ -19,7 +19,7 @@ from ..forecaster.seasons import usual_season
 from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
 from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
 from ..io.options import Reading, Source
-from ..io.series.reading import Dataset, read_dataset
+from ..io.series import Dataset, read_dataset
 from ..runtime.plan import Plan, Rows
 from ..task import Runner, Scores, Task
 from .baselines import make_baselines, seasonal_errors

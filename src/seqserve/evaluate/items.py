@@ -14,8 +14,7 @@ from ..core.errors import InputError, brief
 from ..encoder.contract import Target
 from ..encoder.image import find_images
 from ..encoder.series import SeriesInput
-from ..io.cells import loose
-from ..io.label_sets import join_labels, split_labels
+from ..io.cells import join_labels, loose, split_labels
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences

@@ -16,7 +16,7 @@ from ..forecaster.spec import Backtesting, Forecaster, ForecasterSpec
 from ..forecaster.split import TrainedRows, fingerprint
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences
-from ..io.series.reading import Dataset
+from ..io.series import Dataset
 from ..pipeline import Pipeline
 from ..runtime.bundle import DIGEST, LEARNED, Bundle, read_learned
 from .backtest import Backtest, Spans, choose_test_spans, plan_backtest, read_test_data

@@ -148,7 +148,7 @@ def list_ids(items: Sequence[object]) -> list[Id]:
 
 def format_items(items: Sequence[object], rows: ItemRows) -> "pa.Table":
     """Makes the table of `--output`, with a row for each item."""
-    from ..io.arrow import table_of, text_array, texts_at
+    from ..io.table import table_of, text_array, texts_at
 
     ids, fields = list_ids(items), cast(Sequence[Mapping[str, Any]], items)
     columns: dict[str, Any] = {
@@ -230,7 +230,7 @@ def format_forecasts(
 
     `cutoff` is the last time that a forecast read. Without times, it and `time` count steps.
     """
-    from ..io.arrow import as_arrow, table_of, texts_at
+    from ..io.table import as_arrow, table_of, texts_at
     from ..io.writing import time_column
 
     ids, times = id_column(panel.roster), panel.times

@@ -83,7 +83,7 @@ class Forecasts(AnswerGroup):
         """One row for each channel and step. Where there are no times, `time` counts steps."""
         import pyarrow as pa
 
-        from ..io.arrow import as_arrow, texts_at
+        from ..io.table import as_arrow, texts_at
         from ..io.writing import time_column
 
         count, _, horizon, channels = self.values.shape

@@ -1,17 +1,22 @@
-"""A route's answers as arrays, and the two forms in which they leave: JSON and a table."""
+"""A route's answers as arrays, and how they leave: as JSON, as a table, and into a file."""
 
 import math
+import os
+import shutil
+import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.errors import TooLargeError
+from ..core.errors import InputError, TooLargeError
 from ..core.items import Roster
 
 if TYPE_CHECKING:
@@ -129,8 +134,8 @@ class Answers:
 
         `max_bytes` is the most that those may come to.
         """
-        from .arrow import as_arrow, cell_bytes
         from .passthrough import add_passthrough
+        from .table import as_arrow, cell_bytes
 
         (body, items), carried = self._answer_rows(spelled), self.roster.carried
         ids, warnings = id_column(self.roster), self._warning_cells() if with_warnings else None
@@ -154,7 +159,7 @@ class Answers:
         """The groups' own columns in the order of the items, and each row's place in the roster."""
         import pyarrow as pa
 
-        from .arrow import as_arrow, table_of
+        from .table import as_arrow, table_of
 
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if not parts:
@@ -177,7 +182,7 @@ class Answers:
 
     def _warning_cells(self) -> "pa.Array":
         """Each item's warnings as one text, or null."""
-        from .arrow import mask_nulls, text_array
+        from .table import mask_nulls, text_array
 
         texts = np.full(len(self), "", object)
         for notice in self.roster.notices:
@@ -208,7 +213,7 @@ def answer_tables(
 
 def id_column(roster: Roster) -> "pa.Array":
     """The ids in the type that they came in. Where no item has one, items are numbered from 1."""
-    from .arrow import as_arrow, mask_nulls, restore_type, text_array
+    from .table import as_arrow, mask_nulls, restore_type, text_array
 
     kinds = set(map(type, roster.ids or ())) - {type(None)}
     if roster.ids is None or (roster.list_name and not kinds):
@@ -257,3 +262,28 @@ class WarningSummary:
                 f"Skipped {self._skipped_count:,} item(s). {' '.join(self._skipped)}{rest}"
             )
         return lines
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Opens a stream that replaces the file when it closes. Permissions and links are kept."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Make it, or choose another name.")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as stream:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield stream
+        partial.replace(target)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,9 +1,10 @@
-"""Whole columns as strings, categories and ids. Python sees only their distinct values."""
+"""Whole columns as strings, ids, labels and sets of labels. Python sees only distinct values."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from unicodedata import normalize
 
@@ -14,13 +15,12 @@ import pyarrow.compute as pc
 from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.items import Id
-from .arrow import as_arrow, as_numpy, is_nested, is_text, text_array
-from .table import Table, simple
+from .table import Table, as_arrow, as_numpy, is_nested, is_text, simple, text_array, texts_at
 
 RUN_SAMPLE = 1024  # rows that show whether equal cells come in runs
 
 
-def coded(column: pa.Array) -> tuple[Array, pa.Array]:
+def encode_cells(column: pa.Array) -> tuple[Array, pa.Array]:
     """Each row's place among the distinct cells, or -1 for a null; and those, in the order met."""
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
@@ -63,14 +63,14 @@ def row_codes(table: Table, names: Sequence[str]) -> Array:
     """Numbers from 0, in the order met, that are equal where rows are equal in these columns."""
     codes = np.zeros(len(table), np.int32)
     for name in names:
-        own, distinct = coded(flat_column(table, name))
-        codes = coded(as_arrow(codes * np.int64(len(distinct) + 1) + own))[0]
+        own, distinct = encode_cells(flat_column(table, name))
+        codes = encode_cells(as_arrow(codes * np.int64(len(distinct) + 1) + own))[0]
     return codes
 
 
 def count_distinct(table: Table, *names: str) -> int:
     if len(names) == 1:
-        codes, distinct = coded(flat_column(table, names[0]))
+        codes, distinct = encode_cells(flat_column(table, names[0]))
         return len(distinct) + int(codes.min() < 0)
     return int(row_codes(table, names).max()) + 1
 
@@ -96,7 +96,7 @@ def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
     The id is None where a cell is empty.
     """
     if len(names) == 1:
-        codes, distinct = coded(flat_column(table, names[0]))
+        codes, distinct = encode_cells(flat_column(table, names[0]))
         if not table[names[0]].null_count:
             return codes, distinct_ids(distinct)
         return np.where(codes < 0, len(distinct), codes), [*distinct_ids(distinct), None]
@@ -199,3 +199,57 @@ def unify(cells: Iterable[Any], tell: Tell = lambda note: None) -> list[Any]:
     cells = list(cells)
     slips = find_respellings(Counter(filter(None, cells)), tell)
     return list(map(slips.get, cells, cells))
+
+
+# A set travels through the readers as one cell, with this after each label. A name may then hold a
+# comma, and the empty set is not an empty cell.
+END = "\x03"
+SEPARATORS = re.compile(r"[,;|]")
+QUOTED = re.compile(r"""(["'])(.*?)\1""")
+TICKS = {"1": True, "true": True, "yes": True, "x": True}
+TICKS |= {"0": False, "false": False, "no": False, "": False}
+
+
+def join_labels(names: Iterable[str]) -> str:
+    return END.join(names) + END
+
+
+def split_labels(cell: str) -> list[str]:
+    """Lists the labels of `a;b`, of `['a', 'b']` as pandas saves a list, or of `join_labels`."""
+    if cell.endswith(END):
+        parts = cell.split(END)
+    elif cell.startswith("[") and cell.endswith("]"):
+        parts = [text for _, text in QUOTED.findall(cell)] or re.split(r"[,\s]", cell[1:-1])
+    else:
+        parts = SEPARATORS.split(cell)
+    return list(dict.fromkeys(filter(None, map(str.strip, parts))))
+
+
+def read_ticks(table: Table, name: str) -> Array | None:
+    """Reads a column of 0 and 1, or of true and false, as bool [rows]. None for any other."""
+    if is_nested(table[name]) or len(table[name][:50].unique()) > len(TICKS):
+        return None
+    codes, cells = keys(table, [name])
+    spelled = (loose(str(cell or "")) for cell in cells)
+    found = [TICKS.get(f"{number:g}" if np.isfinite(number) else text) for number, text in spelled]
+    return None if None in found else np.array(found, bool)[codes]
+
+
+def join_label_columns(table: Table, names: Sequence[str]) -> Table:
+    """Moves all of each row's labels into the first of these columns, and drops the others."""
+    if len(names) > 1:
+        grid = np.empty((len(table), len(names)), bool)
+        for place, name in enumerate(names):
+            if (ticked := read_ticks(table, name)) is None:
+                raise InputError(f"The label column {name!r} holds more than 0 and 1. Correct it.")
+            grid[:, place] = ticked
+        patterns, codes = np.unique(grid, axis=0, return_inverse=True)
+        sets = [np.array(names)[pattern].tolist() for pattern in patterns]
+    elif is_nested(column := table[names[0]]):
+        codes = np.arange(len(table))
+        sets = [list(map(label_text, cell or ())) for cell in column.to_pylist()]
+    else:
+        codes, cells = keys(table, names)
+        sets = [split_labels("" if cell is None else label_text(cell)) for cell in cells]
+    kept = {name: column for name, column in table.columns.items() if name not in names[1:]}
+    return replace(table, columns=kept | {names[0]: texts_at(list(map(join_labels, sets)), codes)})

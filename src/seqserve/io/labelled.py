@@ -17,13 +17,11 @@ from ..core.errors import InputError, TooLargeError
 from ..core.items import Id
 from ..core.panel import Panel, offsets_of
 from ..core.times import Times
-from .arrow import as_numpy
-from .cells import item_ids, keys, labels, row_ids, unify
+from .cells import item_ids, join_label_columns, keys, labels, row_ids, unify
 from .formats.reading import holds_parts, read_pieces, read_table
 from .formats.sequence_files import READERS
 from .formats.streams import format_suffix, list_files
-from .label_sets import join_label_columns
-from .numbers import holds_numbers, noting, numbers
+from .numbers import holds_numbers, numbers, record_faults
 from .options import WINDOWS_A_STEP, Body, Expected, Reading, Source
 from .passthrough import carried_names, carry
 from .recordings import Recordings, Sequences, cut_windows, join_alike, join_recordings
@@ -37,7 +35,7 @@ from .roles import (
     other_columns,
 )
 from .sequences import MAX_CHANNELS, parse_values
-from .table import Table, join_tables, listed
+from .table import Table, as_numpy, join_tables, listed
 from .times.columns import table_times
 
 RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav")
@@ -361,7 +359,7 @@ def read_rows(table: Table, roles: Roles, expected: Expected, done: int = 0) -> 
         later = table.names[table.names.index(names[0]) :]
         names = [name for name in later if name not in roles.label + roles.id]
     faults: dict[int, str] = {}
-    grid = numbers(table, names, noting(faults, np.arange(len(table))))
+    grid = numbers(table, names, record_faults(faults, np.arange(len(table))))
     groups = group_channels(names)
     return Recordings.from_grid(
         grid[:, np.array(list(groups.values())).T] if groups else grid[..., None],
@@ -379,7 +377,7 @@ def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected)
         row = table.rows[(codes == ids.index(None)).argmax()]
         raise InputError(f"Row {row} has no {listed(roles.id)}. Fill it in.")
     faults: dict[int, str] = {}
-    values = numbers(table, roles.values, noting(faults, codes))
+    values = numbers(table, roles.values, record_faults(faults, codes))
     times = read_step_times(table.select(roles.time), reading) if roles.time else None
     moments = table.rows if times is None else times.instants
     rising = np.where(codes[1:] == codes[:-1], moments[1:] > moments[:-1], codes[1:] > codes[:-1])
@@ -393,7 +391,7 @@ def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected)
         )
 
     repeats = np.flatnonzero((codes[1:] == codes[:-1]) & (moments[1:] == moments[:-1]))
-    noting(faults, codes)(repeats, repeat)
+    record_faults(faults, codes)(repeats, repeat)
     step_labels = read_labels(table, roles, expected, unified=True)[order]
     own, changing = find_own_labels(step_labels, codes, len(ids))
     found = Recordings.from_steps(

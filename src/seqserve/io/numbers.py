@@ -16,9 +16,8 @@ import pyarrow.compute as pc
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
-from .arrow import as_arrow, as_numpy, is_text, text_array
-from .cells import coded, strings
-from .table import Remarks, Table
+from .cells import encode_cells, strings
+from .table import Remarks, Table, as_arrow, as_numpy, is_text, text_array
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "n/e", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", ":"}
@@ -103,7 +102,7 @@ def raise_first(rows: Array, message: Callable[[int], str]) -> None:
     raise InputError(message(int(rows[0])))
 
 
-def noting(faults: dict[int, str], items: Array) -> OnFault:
+def record_faults(faults: dict[int, str], items: Array) -> OnFault:
     """Keeps the first fault of each item, where `items` has each row's."""
 
     def note(rows: Array, message: Callable[[int], str]) -> None:
@@ -155,7 +154,7 @@ def convert_column(column: pa.Array, table: Table, name: str) -> Floats:
             return as_numpy(column.cast(pa.float64()))
         with suppress(pa.ArrowInvalid):
             return as_numpy(blank_missing(column).cast(pa.float64()))
-    codes, distinct = coded(column)
+    codes, distinct = encode_cells(column)
     values, kinds = parse_spellings(distinct, table, name)
     for kind in set(kinds[kinds != ""]):
         places = np.flatnonzero(np.append(kinds == kind, False)[codes])

@@ -9,11 +9,10 @@ import pyarrow.compute as pc
 
 from ..core.arrays import Array
 from ..core.items import PassthroughColumns
-from .arrow import as_arrow, restore_type, simplify_type
 from .cells import flat_column
 from .options import Reading
 from .roles import Names, role_columns
-from .table import Table
+from .table import Table, as_arrow, restore_type, simplify_type
 
 
 @dataclass(frozen=True)

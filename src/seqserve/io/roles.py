@@ -10,12 +10,20 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ..core.errors import InputError
-from .arrow import as_arrow, as_numpy, is_nested, is_text
-from .cells import count_distinct, is_unique, keys, label_text, loose, row_codes, strings
-from .label_sets import SEPARATORS, read_ticks
+from .cells import (
+    SEPARATORS,
+    count_distinct,
+    is_unique,
+    keys,
+    label_text,
+    loose,
+    read_ticks,
+    row_codes,
+    strings,
+)
 from .numbers import holds_numbers, is_empty, is_missing, numbers
 from .options import Expected, Reading
-from .table import Table, listed, simple
+from .table import Table, as_arrow, as_numpy, is_nested, is_text, listed, simple
 
 Names = tuple[str, ...]  # several columns together may make one id, time or label
 

@@ -12,12 +12,11 @@ import numpy as np
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Roster, Texts
-from .cells import item_ids, labels, strings, unify
+from .cells import item_ids, join_label_columns, join_labels, labels, split_labels, strings, unify
 from .formats.delimited import COMMENT
 from .formats.header import SAMPLE_ROWS, TITLE_ROWS
 from .formats.reading import TABLE_SUFFIXES, holds_parts, read_pieces, read_table
 from .formats.streams import find_format, format_suffix, open_text
-from .label_sets import join_label_columns, join_labels, split_labels
 from .numbers import holds_numbers
 from .options import Body, Reading, Source
 from .passthrough import carried_names, carry

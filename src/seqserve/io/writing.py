@@ -22,8 +22,8 @@ import pyarrow.compute as pc
 from ..core.arrays import Array
 from ..core.errors import InputError, brief, stop_if_abandoned
 from ..core.times import Times
-from .arrow import FLOAT_DIGITS, as_arrow, as_numpy, is_text, simplify_type, text_array, with_nulls
 from .options import ARROW, CSV, EXCEL, PARQUET, is_table
+from .table import FLOAT_DIGITS, as_arrow, as_numpy, is_text, simplify_type, text_array, with_nulls
 
 BATCH_CELLS = 131_072  # that are turned into text at once
 SEPARATOR, NOTHING = text_array([",", ""])

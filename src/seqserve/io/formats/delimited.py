@@ -20,11 +20,10 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from ...core.errors import InputError
-from ..arrow import is_text, one_array
 from ..numbers import SPELLINGS, is_missing, is_number, strip_signs
 from ..options import Body
 from ..roles import TEXTS
-from ..table import Remarks, Table, check_width, simple
+from ..table import Remarks, Table, check_width, is_text, one_array, simple
 from .header import (
     SAMPLE_ROWS,
     STARTS_AS_NUMBER,

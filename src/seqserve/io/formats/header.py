@@ -12,9 +12,17 @@ import pyarrow.compute as pc
 
 from ...core.arrays import Array
 from ...core.errors import InputError
-from ..arrow import as_arrow, as_numpy, text_array
 from ..numbers import find_decimal_mark, is_missing, is_number
-from ..table import Table, check_padding, check_width, column_names, simple
+from ..table import (
+    Table,
+    as_arrow,
+    as_numpy,
+    check_padding,
+    check_width,
+    column_names,
+    simple,
+    text_array,
+)
 
 TITLE_ROWS = 12  # how far down a table may start
 USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})

@@ -10,14 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.errors import InputError, TooLargeError, stop_if_abandoned
-from ..arrow import as_arrow, text_array
 from ..numbers import blank_words, is_number
 from ..options import Body, Reading, Source
-from ..table import MAX_BODY_COLUMNS, PIECE_CELLS, Table, join_tables, listed
-from .columnar import read_columnar
+from ..table import MAX_BODY_COLUMNS, PIECE_CELLS, Table, as_arrow, join_tables, listed, text_array
 from .delimited import read_delimited
 from .excel import read_workbook
-from .frames import from_frame
+from .frames import from_frame, read_columnar
 from .json import JSON_LINES, JSON_SUFFIXES, read_json
 from .streams import COMPRESSED, find_format, format_suffix, list_files
 

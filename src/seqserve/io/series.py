@@ -1,9 +1,9 @@
-"""A forecasting table as panels: its rows, the series that they belong to, and their steps."""
+"""Reads a forecasting table as panels on their grids of time: in pieces, or as one data set."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, filterfalse
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -11,23 +11,23 @@ from tempfile import TemporaryFile
 import numpy as np
 import pyarrow as pa
 
-from ...core.arrays import Array, Floats
-from ...core.errors import InputError
-from ...core.frequency import Frequency
-from ...core.grid import arrange, split_by_offset
-from ...core.items import Id, Roster
-from ...core.panel import Columns, Panel, offsets_of, ranges
-from ...core.times import Times
-from ..arrow import is_text
-from ..cells import item_ids, keys, labels
-from ..numbers import first_cells, noting, numbers, raise_first
-from ..options import Reading, Source
-from ..passthrough import CarriedNames, carried_names, carry, newest_rows
-from ..roles import known_columns
-from ..table import Table, join_tables, listed, simple
-from ..times.columns import header_times
-from ..times.series import read_series_times
+from ..core.arrays import Array, Floats
+from ..core.console import progress
+from ..core.errors import InputError
+from ..core.frequency import Frequency
+from ..core.grid import SHARED_FREQUENCY, arrange, split_by_offset
+from ..core.items import Id, Inputs, Roster
+from ..core.panel import Columns, Panel, offsets_of, ranges
+from ..core.times import Times
+from .cells import item_ids, keys, labels
+from .formats.reading import read_table
 from .layout import Layout, open_series
+from .numbers import first_cells, numbers, raise_first, record_faults
+from .options import Reading, Source
+from .passthrough import CarriedNames, carried_names, carry, newest_rows
+from .roles import known_columns
+from .table import Table, is_text, join_tables, listed, simple
+from .times.columns import header_times, read_series_times
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class SeriesRows:
         return SeriesRows(self.series[rows], self.values[rows], self.table.take(rows))
 
     def by_series(self) -> "SeriesRows":
-        """Each series' rows together, in the order that they came."""
+        """Puts each series' rows together, in the order that they came."""
         if (self.series[1:] >= self.series[:-1]).all():
             return self
         return self.take(np.argsort(self.series, kind="stable"))
@@ -70,8 +70,8 @@ class SeriesRows:
             faults.setdefault(int(self.series[starts[index]]), fault)
         return (self, times) if kept.all() else (self.take(np.flatnonzero(kept)), times[kept])
 
-    def newest(self, times: Times | None, keep: int) -> "SeriesRows":
-        """At most `keep` rows of each series. Without times, the last rows are the newest."""
+    def keep_newest(self, times: Times | None, keep: int) -> "SeriesRows":
+        """Keeps at most `keep` rows of each series. Without times, the last rows are the newest."""
         order = np.lexsort((self.series,) if times is None else (times.instants, self.series))
         counts = np.bincount(self.series)
         stops = counts.cumsum()
@@ -118,7 +118,7 @@ class SeriesIndex:
             self.last_piece[own] = self.pieces
         self.pieces, self.rows = self.pieces + 1, self.rows + len(table)
         series = codes if own is None else own.take(codes)
-        on_fault = noting(self.faults, series) if columns.id else raise_first
+        on_fault = record_faults(self.faults, series) if columns.id else raise_first
         values = numbers(table, columns.channels, on_fault)
         others = table.select((*columns.time, *columns.categorical, *self.carried))
         compacted = columns.time if len(columns.time) == 1 and not self.date_format else ()
@@ -152,7 +152,7 @@ class PanelReader:
     ) -> None:
         self.layout, pieces = open_series(source, reading, model)
         first = next(pieces)
-        self.percent = percent_targets(first, self.layout)
+        self.percent = find_percent_targets(first, self.layout)
         self.pieces = chain([first], pieces)
         self.reading, self.row_id = reading, self.layout.row_id
         self.carried = carried_names(first, reading, self.layout.own.id or self.row_id)
@@ -160,18 +160,18 @@ class PanelReader:
         self.id_guessed = not reading.id and not (model and known_columns(first, model.id))
 
     def whole(self) -> Panel:
-        """Every series. A bad one is an error."""
+        """Reads every series. A bad one is an error."""
         if self.layout.steps:
             panel = join_panels(list(self.row_panels()))
         else:
             index = SeriesIndex(self.layout.own, self.reading.date_format)
-            rows = join_rows(list(self.parsed(index))).by_series()
-            panel = self.panel(rows, list(index.numbers), index.faults)
+            rows = join_rows(list(self.parse_pieces(index))).by_series()
+            panel = self.make_panel(rows, list(index.numbers), index.faults)
         panel.roster.raise_first()
         return panel
 
     def panels(self, keep: int | None) -> Iterator[Panel]:
-        """The series in the order met, a bounded number at a time.
+        """Yields the series in the order met, a bounded number at a time.
 
         A series may have only its newest `keep` rows. It is complete only once the whole table
         has been seen, so the table is parsed first, and a large one is set aside on disk.
@@ -181,7 +181,11 @@ class PanelReader:
             return
         carried = list(chain(*self.carried or ()))
         index = SeriesIndex(self.layout.own, self.reading.date_format, carried)
-        parts = set_aside(self.parsed(index)) if self.on_disk else iter(list(self.parsed(index)))
+        parts = (
+            set_aside(self.parse_pieces(index))
+            if self.on_disk
+            else iter(list(self.parse_pieces(index)))
+        )
         held = [next(parts)]
         ids, complete_after = list(index.numbers), np.maximum.accumulate(index.last_piece)
         limit = PANEL_CELLS
@@ -194,21 +198,21 @@ class PanelReader:
                 yield from self.split(rows.take(slice(end)), ids, index.faults)
                 rows = rows.take(slice(end, None))
                 if keep and len(rows) and np.bincount(rows.series).max() > keep:
-                    rows = self.newest(rows, keep)
+                    rows = self.keep_newest(rows, keep)
                 held, limit = [rows], max(PANEL_CELLS, 2 * rows.cells)
             held.append(part)
         yield from self.split(join_rows(held).by_series(), ids, index.faults)
 
-    def newest(self, rows: SeriesRows, keep: int) -> SeriesRows:
+    def keep_newest(self, rows: SeriesRows, keep: int) -> SeriesRows:
         """Drops each series' older rows, if their times can be read and none is to be added up."""
         faults: dict[int, str] = {}
         if not self.reading.aggregate:
-            with suppress(InputError):  # later rows may settle the format; else `panel` reports it
+            with suppress(InputError):  # later rows may settle the format; else they are refused
                 timed, times = rows.read_times(self.layout.own, self.reading, faults)
-                return rows if faults else timed.newest(times, keep)
+                return rows if faults else timed.keep_newest(times, keep)
         return rows
 
-    def parsed(self, index: SeriesIndex) -> Iterator[SeriesRows]:
+    def parse_pieces(self, index: SeriesIndex) -> Iterator[SeriesRows]:
         yield from map(index.parse, self.pieces)
         own = self.layout.own
         if self.id_guessed and own.id and own.time and index.rows < 1.5 * len(index.numbers):
@@ -220,14 +224,14 @@ class PanelReader:
             )
 
     def split(self, rows: SeriesRows, ids: list[Id], faults: dict[int, str]) -> Iterator[Panel]:
-        """Panels of about equal size, from rows that are grouped by series."""
+        """Yields panels of about equal size, from rows that are grouped by series."""
         if len(rows):
             cuts = np.linspace(0, len(rows), max(1, rows.cells // PANEL_CELLS), False, dtype=int)
             starts = np.unique(rows.series.searchsorted(rows.series[cuts])).tolist()
             for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-                yield self.panel(rows.take(slice(start, stop)), ids, faults, self.carried)
+                yield self.make_panel(rows.take(slice(start, stop)), ids, faults, self.carried)
 
-    def panel(
+    def make_panel(
         self,
         rows: SeriesRows,
         ids: list[Id],
@@ -260,10 +264,10 @@ class PanelReader:
             moments = times.ticks if times is not None and self.reading.keep else None
             panel.roster.carried = carry(rows.table, carried, newest_rows(offsets, moments))
         own_faults = {n - first: fault for n, fault in faults.items() if first <= n < stop}
-        return refuse_respelled(self.checked(panel, own_faults, rows.table.rows, offsets))
+        return refuse_respelled(self.apply_faults(panel, own_faults, rows.table.rows, offsets))
 
     def row_panels(self) -> Iterator[Panel]:
-        """For a table with one series a row. Empty cells at either end of a row are no steps."""
+        """Reads one series a row. Empty cells at either end of a row are no steps."""
         layout, done = self.layout, 0
         times = None
         for table in chain.from_iterable(map(Table.pieces, self.pieces)):
@@ -273,7 +277,7 @@ class PanelReader:
             # Without a header, a later piece may have longer rows.
             steps = layout.steps if table.header else table.names[len(layout.labels) :] or [name]
             places, faults = np.arange(len(table)), dict[int, str]()
-            grid = numbers(table, steps, noting(faults, places))
+            grid = numbers(table, steps, record_faults(faults, places))
             seen = ~np.isnan(grid)
             for place in np.flatnonzero(~seen.any(1)).tolist():
                 faults.setdefault(
@@ -292,9 +296,11 @@ class PanelReader:
                 times=None if times is None else times[cells % len(steps)],
             )
             done += len(table)
-            yield self.checked(panel, faults, table.rows, np.arange(len(table) + 1))
+            yield self.apply_faults(panel, faults, table.rows, np.arange(len(table) + 1))
 
-    def checked(self, panel: Panel, faults: dict[int, str], rows: Array, offsets: Array) -> Panel:
+    def apply_faults(
+        self, panel: Panel, faults: dict[int, str], rows: Array, offsets: Array
+    ) -> Panel:
         """Adds the reader's warnings, and refuses the series with a bad cell, which go by place."""
         remarks = self.layout.remarks
         for kind, message in remarks.warnings.items():
@@ -304,8 +310,8 @@ class PanelReader:
         return panel.refuse(np.isin(panel.places, list(faults)), lambda n: faults[panel.places[n]])
 
 
-def percent_targets(table: Table, layout: Layout) -> tuple[str, ...]:
-    """The targets whose first cells all have a percent sign."""
+def find_percent_targets(table: Table, layout: Layout) -> tuple[str, ...]:
+    """Finds the targets whose first cells all have a percent sign."""
 
     def has_signs(name: str) -> bool:
         cells = first_cells(table[name], 100) if is_text(table[name]) else []
@@ -337,7 +343,7 @@ def set_aside(parts: Iterable[SeriesRows]) -> Iterator[SeriesRows]:
 
 
 def join_panels(panels: list[Panel]) -> Panel:
-    """The pieces of a table with one series a row, which have no covariates."""
+    """Joins the pieces of a table with one series a row, which have no covariates."""
     for panel in panels:
         panel.roster.raise_first()
     first, *others = panels
@@ -357,7 +363,7 @@ def join_panels(panels: list[Panel]) -> Panel:
     )
 
 
-def on_grids(
+def place_on_grids(
     panel: Panel,
     reading: Reading,
     expected: Frequency | None,
@@ -375,7 +381,7 @@ def on_grids(
     ]
 
 
-def on_one_grid(
+def place_on_one_grid(
     panel: Panel, reading: Reading, frequency: Frequency | None, *, training: bool
 ) -> Panel:
     """Puts a data set's series on one grid. Series with clearly different steps are an error."""
@@ -419,3 +425,156 @@ def refuse_respelled(panel: Panel) -> Panel:
             f"the ids {ids[n]!r} and {ids[twins[n]]!r} look like one series. Spell them alike."
         ),
     )
+
+
+def read_future_names(path: Path, reading: Reading) -> tuple[str, ...]:
+    columns = PanelReader(
+        path, reading.model_copy(update={"target": (), "keep": (), "aggregate": None})
+    ).layout.columns
+    return (*columns.channels, *columns.categorical)
+
+
+def read_future(path: Path, reading: Reading, columns: Columns) -> Panel:
+    """Reads the covariates in `path`, as rows whose targets are missing."""
+    if not columns.future:
+        raise InputError(
+            f"The model has no covariate that is known in advance, so it cannot use {path}. "
+            "Train it with --future COLUMN."
+        )
+    table = read_table(path, reading)
+    unknown = [table.match(name) or name for name in (*columns.targets, *columns.past)]
+    table = table.select(name for name in table.names if name not in unknown)
+    reading = reading.model_copy(update={"keep": (), "aggregate": None})
+    reader = PanelReader(table.select([*table.names, *unknown]), reading, columns)
+    reader.id_guessed = False  # one coming row for each series is fine
+    return reader.whole()
+
+
+def list_series_keys(panel: Panel) -> list[str]:
+    """Lists what finds a series in another file: its id as text, or else its number."""
+    ids, first = panel.roster.ids, panel.roster.first
+    return [
+        str(first + place + 1 if ids is None else ids[place]) for place in panel.places.tolist()
+    ]
+
+
+def append_later_rows(panel: Panel, later: Panel, path: Path) -> Panel:
+    """Follows each series with its rows in `later`."""
+    if len({each.times and each.times.dated for each in (panel, later)}) > 1:
+        raise InputError(f"{path} has another kind of time column. Give both files the same.")
+    places = {key: place for place, key in enumerate(list_series_keys(later))}
+    found = np.array([places.get(key, -1) for key in list_series_keys(panel)])
+    panel = panel.refuse(found < 0, f"{path} has no such series. It has {listed(places)}.")
+    if not len(panel):
+        return panel
+    later = later.take(found[found >= 0])
+    both = replace(
+        panel,
+        values=np.concatenate([panel.values, later.values]),
+        past={name: np.concatenate([own, later.past[name]]) for name, own in panel.past.items()},
+        future={
+            name: np.concatenate([own, later.future[name]]) for name, own in panel.future.items()
+        },
+        times=panel.times and later.times and Times.join([panel.times, later.times]),
+    )
+    starts = np.column_stack([panel.starts, later.starts + len(panel.values)]).ravel()
+    stops = np.column_stack([panel.stops, later.stops + len(panel.values)]).ravel()
+    both = both.with_rows(ranges(starts, stops), offsets_of(panel.lengths + later.lengths))
+    if panel.times is None or later.times is None:
+        return both
+    ends = np.maximum.reduceat(panel.times.instants, panel.starts)
+    early = np.minimum.reduceat(later.times.instants, later.starts) <= ends
+    return both.refuse(
+        early, f"{path} starts before the history ends. It must hold only later rows."
+    )
+
+
+def find_later_rows(panel: Panel, earlier: Panel) -> Array:
+    """[series]: the first row of `panel` that was given after the series' end in `earlier`."""
+    if panel.times is None or earlier.times is None:
+        return np.asarray(panel.starts + earlier.lengths)
+    ends = np.maximum.reduceat(earlier.times.ticks, earlier.starts)
+    later = panel.times.ticks > ends.repeat(panel.lengths)
+    rows = np.flatnonzero(later if panel.given is None else later & panel.given)
+    firsts = np.r_[rows, len(later)][rows.searchsorted(panel.starts)]
+    return np.asarray(np.minimum(firsts, panel.stops))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A whole table, for training or scoring."""
+
+    panel: Panel
+    layout: Layout
+    test_starts: Array | None = None  # [series]: the panel's first row from the test file
+
+    @property
+    def columns(self) -> Columns:
+        """By the model's names, where a model was given."""
+        return self.layout.columns
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        return self.layout.ignored
+
+    def describe(self) -> str:
+        lengths = self.panel.lengths
+        steps = " to ".join(f"{length:,}" for length in sorted({lengths.min(), lengths.max()}))
+        doubts, roster = list(self.layout.remarks.warnings.values()), self.panel.roster
+        for notice in (each for each in roster.notices if each.kind == SHARED_FREQUENCY):
+            others = f", as are {len(notice.places) - 1:,} more" if len(notice.places) > 1 else ""
+            series = roster.name(int(notice.places[0]), Panel.noun)
+            doubts.append(f"{series} {notice.texts[0]}{others}. State --frequency to choose.")
+        read = f"Read {len(self.panel):,} series of {steps} steps."
+        return " ".join([read, self.layout.describe(self.panel.frequency), *doubts])
+
+
+def read_series(
+    source: Source,
+    reading: Reading,
+    columns: Columns | None = None,
+    frequency: Frequency | None = None,
+    keep: int | None = None,
+    repeats: bool = False,
+) -> Iterator[Inputs[Panel]]:
+    """Yields the series in pieces of bounded size, each with at least its newest `keep` steps.
+
+    `columns` and `frequency` are those that a trained model had. `repeats` is `arrange`'s.
+    """
+    future = reading.future_file
+    if future and not columns and not reading.future:
+        reading = reading.model_copy(update={"future": read_future_names(future, reading)})
+    reader = PanelReader(source, reading, columns)
+    later = future and read_future(future, reading, reader.layout.columns)
+    untold = isinstance(source, Path)
+    for panel in reader.panels(keep):
+        if future and later and len(panel):
+            panel = append_later_rows(panel, later, future)
+        groups = place_on_grids(panel, reading, frequency, keep, repeats)
+        panel.roster.layout = reader.layout.describe(groups[0].frequency if groups else None)
+        if untold and groups:
+            progress.print(panel.roster.layout)
+            untold = False
+        yield Inputs(panel.roster, groups)
+
+
+def read_dataset(
+    source: Source,
+    reading: Reading,
+    columns: Columns | None = None,
+    frequency: Frequency | None = None,
+    test: Path | None = None,
+    *,
+    training: bool = False,
+) -> Dataset:
+    """Reads every series, followed by its rows in `test`. A bad series is an error."""
+    reader = PanelReader(source, reading, columns)
+    earlier = panel = reader.whole()
+    if test:
+        follower = PanelReader(
+            test, reading, None if reader.layout.steps else reader.layout.columns
+        )
+        follower.id_guessed = False
+        panel = append_later_rows(earlier, follower.whole(), test)
+    panel = place_on_one_grid(panel, reading, frequency, training=training)
+    return Dataset(panel, reader.layout, find_later_rows(panel, earlier) if test else None)

@@ -8,15 +8,14 @@ from itertools import chain, combinations
 import numpy as np
 import pyarrow as pa
 
-from ...core.errors import InputError
-from ...core.frequency import Frequency
-from ...core.panel import Columns
-from ..arrow import as_arrow, is_nested
-from ..cells import count_distinct, is_unique
-from ..formats.reading import FILE_COLUMN, read_pieces
-from ..numbers import holds_numbers, is_empty
-from ..options import Reading, Source
-from ..roles import (
+from ..core.errors import InputError
+from ..core.frequency import Frequency
+from ..core.panel import Columns
+from .cells import count_distinct, is_unique
+from .formats.reading import FILE_COLUMN, read_pieces
+from .numbers import holds_numbers, is_empty
+from .options import Reading, Source
+from .roles import (
     NUMBERED,
     SERIES_IDS,
     Names,
@@ -26,9 +25,10 @@ from ..roles import (
     other_columns,
     role_columns,
 )
-from ..table import Remarks, Table, listed, simple
-from ..times.columns import time_part
-from ..times.finding import (
+from .table import Remarks, Table, as_arrow, is_nested, listed, simple
+from .tidying import drop_empty_series, tidy_pieces
+from .times.columns import time_part
+from .times.finding import (
     STEP_NAMES,
     TIME_NAMES,
     find_restated_times,
@@ -37,7 +37,6 @@ from ..times.finding import (
     looks_like_date,
     with_clock,
 )
-from .tidying import drop_empty_series, tidy_pieces
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
 MAX_CATEGORIES = 64

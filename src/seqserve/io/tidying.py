@@ -8,16 +8,15 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from ...core.arrays import Array
-from ...core.errors import InputError
-from ..arrow import as_arrow, as_numpy, is_text, texts_at
-from ..cells import coded, row_ids, strings
-from ..numbers import blank_missing, holds_numbers, is_number, match_cells, numbers
-from ..options import Reading
-from ..roles import other_columns
-from ..table import Table, listed
-from ..times.dates import MONTH_NUMBERS
-from ..times.finding import holds_dates, looks_like_date
+from ..core.arrays import Array
+from ..core.errors import InputError
+from .cells import encode_cells, row_ids, strings
+from .numbers import blank_missing, holds_numbers, is_number, match_cells, numbers
+from .options import Reading
+from .roles import other_columns
+from .table import Table, as_arrow, as_numpy, is_text, listed, texts_at
+from .times.dates import MONTH_NUMBERS
+from .times.finding import holds_dates, looks_like_date
 
 # An export is known by the first names. The others describe the query or the cell, not the series.
 BOOKKEEPING = {
@@ -171,7 +170,7 @@ def find_grid(table: Table) -> Grid | None:
 def unfold_grid(table: Table, grid: Grid) -> Table:
     """One row for each filled cell of a grid. Its totals, down or across, are left out."""
     steps, (down, across) = list(grid.across), grid.parts
-    codes, distinct = coded(table[grid.down])
+    codes, distinct = encode_cells(table[grid.down])
     texts = [*strings(distinct), ""]
     if down == "year":
         known = [bool(re.fullmatch(YEAR, text)) for text in texts]
