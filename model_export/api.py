@@ -124,7 +124,7 @@ def train_regressor(
     promote: bool = False,
     **reading: Any,
 ) -> Bundle:
-    """As `train_classifier`, for a model that predicts the number in the column `target`."""
+    """Does what `train_classifier` does, for a model that predicts the column `target`."""
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     columns = {"label": target or reading.get("label"), "target": channel}
     options, start = override(Reading(), reading | columns), str(base) if base else None

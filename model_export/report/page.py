@@ -44,7 +44,7 @@ MOST_PIXELS = 96  # a side
 
 
 def measure_latencies(models: Mapping[Precision, Model], rows: Rows) -> dict[Precision, float]:
-    """The median seconds of one run. The graphs take turns, so a busy machine slows them alike."""
+    """Times each graph's median run. They take turns, so a busy machine slows them alike."""
     times: dict[Precision, list[float]] = {precision: [] for precision in models}
     deadline = time.perf_counter() + SECONDS
     for run in range(1, MOST_RUNS + 1):
@@ -83,7 +83,7 @@ def compute_attention_weights(
     bias: RelativeBias | None = None,
     memory: Tensor | None = None,
 ) -> list[Tensor]:
-    """Each head's weights [queries, keys] for the first row, given `forward`'s arguments."""
+    """Computes each head's weights [queries, keys] in the first row, from `forward`'s arguments."""
     q, k, _ = block.project(x[:1], None if memory is None else memory[:1])
     offsets = block.score_offsets(q, k, layout, bias)
     offsets = torch.zeros(()) if offsets is None else offsets[0] if offsets.ndim == 4 else offsets
@@ -97,7 +97,7 @@ def compute_attention_weights(
 
 
 def draw_attention_maps(network: Network, framing: Framing, rows: Rows) -> list[dict[str, Any]]:
-    """For each layer that has attention weights: its name, and an image for each head."""
+    """Gives the name of each layer that has attention weights, and an image for each head."""
     layers: dict[nn.Module, dict[str, Any]] = {}
     names = {block: name for name, block in network.named_modules() if isinstance(block, Attention)}
 
@@ -179,7 +179,7 @@ def build_sections(
 
 
 def choose_shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:
-    """The item whose attention is drawn, and its rows. A backtest's window has only rows."""
+    """Chooses the item whose attention is drawn, and its rows. A backtest gives only rows."""
     if isinstance(holdout, Backtest) and (sampled := holdout.sample(task, 1)):
         return None, sampled[0]
     real = holdout.items[:1] if isinstance(holdout, LabelledItems) else []
@@ -189,7 +189,7 @@ def choose_shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows
 
 
 def draw_curves(training: Mapping[str, Any]) -> list[Chart]:
-    """The losses, then a chart for each other validation score."""
+    """Draws the losses, then a chart for each other validation score."""
     history = training.get("history", [])
 
     def line(key: str, name: str, style: str) -> Line:

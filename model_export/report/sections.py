@@ -75,7 +75,7 @@ class Chart:
         counted: bool = False,
         height: int = 220,
     ) -> None:
-        """`mark` is a labelled upright line. With `counted`, x is in whole numbers."""
+        """Lays out the lines. `mark` is a labelled upright one, and `counted` makes x whole."""
         self.title, self.x_name, self.mark, self.height = title, x_name, mark, height
         self.lines = [line for line in lines if np.size(line.y)]
         self.bottom = height - (38 if x_name else 22)
@@ -102,7 +102,7 @@ class Chart:
 
 
 def draw_heat_map(shares: Array) -> str:
-    """A `data:` URL of [rows, columns] between 0 and 1, one pixel a cell."""
+    """Draws [rows, columns] between 0 and 1 as a `data:` URL, one pixel a cell."""
     image = Image.fromarray((np.nan_to_num(shares).clip(0, 1) * 63).round().astype(np.uint8))
     stops = np.linspace(0, 63, len(HEAT))
     palette = [np.interp(np.arange(64), stops, channel) for channel in HEAT.T]
@@ -145,7 +145,7 @@ def build_class_section(rows: LabelRows, items: Sequence[object], task: Task) ->
 
 
 def count_confusions(rows: LabelRows) -> dict[str, Any]:
-    """The confusion matrix, with true classes down and answers across. A large one is an image."""
+    """Counts true classes down against answers across. A large matrix becomes an image."""
     present, counts = confusion_matrix(rows, IMAGE_CLASSES)
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     if len(counts) > TABLE_CLASSES:
@@ -166,7 +166,7 @@ def draw_reliability(rows: LabelRows) -> Chart:
 def find_worst_mistakes(
     rows: LabelRows, items: Sequence[object], task: Task
 ) -> list[dict[str, Any]]:
-    """The items whose true class got the least: the mistakes, or else the closest calls."""
+    """Finds the items whose true class got the least: the mistakes, or else the closest calls."""
     truths, predicted = rows.actual_probability, rows.predicted
     order = np.argsort(truths, kind="stable")
     wrong = order[(predicted != rows.actual)[order]]
@@ -261,7 +261,7 @@ class CovariateTrials:
         return {name: array}
 
     def measure_error_rise(self, columns: dict[str, int]) -> float | None:
-        """The share by which MASE rises when these columns are shuffled between windows."""
+        """Measures the share by which MASE rises when these columns are shuffled over windows."""
         order = np.random.default_rng(0).permutation(self.rows.count)
         changed: Tensors = {}
         for name, column in columns.items():
@@ -296,7 +296,7 @@ class CovariateTrials:
 
 
 def measure_covariate_effects(backtest: Backtest, model: Runner) -> list[dict[str, Any]]:
-    """A row for each covariate, from the one that the forecasts rely on most."""
+    """Gives a row for each covariate, from the one that the forecasts rely on most."""
     task = model.task
     if not isinstance(task, TrainedTask):
         return []
@@ -355,7 +355,7 @@ def find_worst_windows(backtest: Backtest, model: Runner) -> Windows:
 
 
 def find_worst_channels(found: NumberRows) -> list[int]:
-    """For each window, the channel whose error is largest for the width of its band."""
+    """Finds each window's channel whose error is largest for the width of its band."""
     assert found.band is not None
     widths = (found.band[1] - found.band[0]).sum(1).clip(1e-12)
     return list((np.nansum(np.abs(found.error), 1) / widths).argmax(1).tolist())

@@ -336,13 +336,13 @@ def inherit_weights(teacher: Network, student: Network, samples: Sequence[Batch]
         prune_into(teacher, student, samples)
     if isinstance(teacher, TextClassifier) and isinstance(student, TextClassifier):
         if new.encoder.width < old.encoder.width:
-            student.words.data = main_components(teacher.words.detach(), new.encoder.width)
+            student.words.data = project_on_components(teacher.words.detach(), new.encoder.width)
         # Words that the data lacks would fall out of step with the trained ones.
         student.words.requires_grad_(new.encoder.width > old.encoder.width)
 
 
-def main_components(table: torch.Tensor, count: int) -> torch.Tensor:
-    """[rows, width] -> [rows, count], along the directions in which the rows differ most."""
+def project_on_components(table: torch.Tensor, count: int) -> torch.Tensor:
+    """Projects [rows, width] on the `count` directions in which the rows differ most."""
     with torch.autocast("cpu", enabled=False):
         centred = table - table.mean(0)
         directions: torch.Tensor = torch.linalg.eigh(centred.T @ centred).eigenvectors

@@ -34,7 +34,7 @@ WAVE_SETTINGS: Settings = {
 
 
 def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
-    """[count, steps] and the labels."""
+    """Generates noisy sine and square waves [count, steps], and their labels."""
     rng = np.random.default_rng(seed)
     waves = np.sin(2 * np.pi * (np.arange(WAVE_STEPS) / WAVE_PERIOD + rng.random((count, 1))))
     waves[1::2] = np.sign(waves[1::2])
@@ -67,7 +67,7 @@ STEPS = CONTRACT.context + CONTRACT.horizon
 
 
 def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
-    """[rows, STEPS]: sums of a cycle, a trend, a random walk and noise, in any proportion."""
+    """Generates [rows, STEPS]: sums of a cycle, a trend, a walk and noise, in any proportion."""
 
     def size(chance: float, low: float, high: float) -> Floats:
         return (rng.random((rows, 1)) < chance) * low * (high / low) ** rng.random((rows, 1))

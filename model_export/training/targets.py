@@ -31,7 +31,7 @@ MAX_CLASSES = 5000
 
 
 def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
-    """The distinct labels, and each item's index among them (int64)."""
+    """Gives the distinct labels, and each item's index among them (int64)."""
     names = order_labels(labels)
     if len(names) < 2:
         raise InputError(
@@ -48,7 +48,7 @@ def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
 
 
 def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
-    """[classes], with a mean of 1 over the items. Power 1 gives every class the same total."""
+    """Weighs the classes, with a mean of 1 over the items. Power 1 gives each the same total."""
     weights = np.bincount(targets, minlength=classes).clip(1) ** -float(power)
     return np.asarray(weights / weights[targets].mean())
 
@@ -66,7 +66,7 @@ class ClassLoss:
 
 
 def smoothed_log_loss(logits: Array, targets: Array) -> float:
-    """Cross-entropy, summed over items, with half an item's worth of doubt in the labels.
+    """Sums the cross-entropy over the items, with half an item's worth of doubt in the labels.
 
     Without the doubt, a validation set with no mistakes would ask for certainty.
     """
@@ -126,15 +126,15 @@ class Targets(ABC):
 
     @abstractmethod
     def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
-        """What a ridge regression should give [indices, outputs], and each item's weight."""
+        """Gives a ridge regression's targets [indices, outputs], and each item's weight."""
 
     @abstractmethod
     def misfit(self, logits: Array, indices: Array) -> float:
-        """The negative log-likelihood, summed over the items."""
+        """Sums the negative log-likelihood over the items."""
 
     @abstractmethod
     def error(self, logits: Array, indices: Array) -> float:
-        """What the user loses: the share of wrong labels, or the RMSE."""
+        """Measures what the user loses: the share of wrong labels, or the RMSE."""
 
     @abstractmethod
     def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]: ...
@@ -156,11 +156,11 @@ class Targets(ABC):
         self.values, self.strata = self.values[indices], self.strata[indices]
 
     def least_misfit(self, logits: Array, indices: Array) -> float:
-        """The misfit of held-out logits at their best scale."""
+        """Measures the misfit of held-out logits at their best scale."""
         return self.misfit(self.best_scale(logits, indices) * logits, indices)
 
     def best_scale(self, logits: Array, indices: Array) -> float:
-        """The factor that calibrates held-out logits. For classes, one over the temperature."""
+        """Finds the factor that calibrates held-out logits: for classes, 1 / temperature."""
         if not len(indices):
             return 1.0
 
@@ -276,7 +276,7 @@ class Numbers(Targets):
 
 
 def interval_errors(values: Floats, truth: Floats) -> tuple[tuple[float, float, float], ...]:
-    """`Target.errors`, by split conformal prediction within each band of predicted values."""
+    """Finds `Target.errors`, by split conformal prediction in each band of predicted values."""
     count = min(MOST_BANDS, max(1, len(values) // BAND_ITEMS))
     edges = np.quantile(values, np.arange(1, count) / count)
     bands, found = np.searchsorted(edges, values), []
@@ -350,7 +350,7 @@ class LabelSets(Targets):
         return self.values[indices] - 0.5, np.ones(len(indices))
 
     def misfit(self, logits: Array, indices: Array) -> float:
-        """The negative log-likelihood, with half an item's worth of doubt, as for classes."""
+        """Sums the negative log-likelihood, with half an item's doubt, as for classes."""
         margins = np.where(self.values[indices], logits, -logits).astype(np.float64)
         doubt = 0.5 / (len(indices) + 1)
         return float(-(log_expit(margins) - doubt * margins).sum())
@@ -380,7 +380,7 @@ class LabelSets(Targets):
 
 
 def best_threshold(shares: Floats, truth: Array) -> float:
-    """The threshold with the best expected F1 for one label; of equal ones, the nearest to 0.5.
+    """Finds a label's threshold with the best expected F1; of equal ones, the nearest to 0.5.
 
     A rare label has too few validation items to choose by. The model's own probabilities say how
     many hits to expect too, and they count for more the fewer those items are.

@@ -49,7 +49,7 @@ class Finding:
 
 
 def problem_if(subject: str, found: str, advice: str) -> Finding:
-    """A problem if anything was found."""
+    """Reports a problem if anything was found, and otherwise that there is none."""
     return Finding(subject, found, advice) if found else Finding(subject, "none")
 
 
