@@ -117,6 +117,10 @@ struct Scoring {
   // [heads][2 * (bias_reach + kBiasMargin) + 1] times log2(e), by query - key. Optional.
   const float* bias = nullptr;
   int32_t bias_reach = 0;
+  // DeBERTa's key and query for each distance. Optional. Each is [heads * head_width][2 * side + 1]
+  // by query - key, and `side` passes the farthest distance by kBiasMargin or more.
+  const float *distance_keys = nullptr, *distance_queries = nullptr;
+  size_t distance_side = 0;
 };
 
 // The visible keys and values of one sequence, in bytes. The last repeats to fill its quad.

@@ -4,7 +4,14 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import export_model, import_model, train_classifier, train_forecaster, train_regressor
+    from .api import (
+        export_model,
+        import_model,
+        train_classifier,
+        train_forecaster,
+        train_regressor,
+        train_tagger,
+    )
 
 __all__ = [
     "export_model",
@@ -12,6 +19,7 @@ __all__ = [
     "train_classifier",
     "train_forecaster",
     "train_regressor",
+    "train_tagger",
 ]
 
 # torch reads this as it loads. Threads that spin while they wait make a small model train three

@@ -26,6 +26,7 @@ from .training.forecast.trainer import ForecastTrainer
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
 from .training.targets import Classes, LabelSets, Numbers, Targets
+from .training.text.tagger import TaggerTrainer
 from .training.text.trainer import TextTrainer
 from .training.trainer import Trainer, open_parent
 
@@ -130,6 +131,27 @@ def train_regressor(
     options, start = override(Reading(), reading | columns), str(base) if base else None
     trainer = choose_trainer(as_source(file), options, settings, start, Numbers)
     return trainer.run(Path(out), promote=promote)
+
+
+def train_tagger(
+    file: Data,
+    out: AnyPath,
+    *,
+    config: Config | None = None,
+    base: AnyPath | None = None,
+    epochs: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    promote: bool = False,
+    **reading: Any,
+) -> Bundle:
+    """As `train_classifier`, for a model that finds entities.
+
+    `file` is a CoNLL file, or a JSON Lines file or a table with a text and its spans in each row.
+    """
+    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
+    options, start = override(Reading(), reading), str(base) if base else None
+    return TaggerTrainer(as_source(file), options, settings, start).run(Path(out), promote=promote)
 
 
 def read_check_data(task: Task, data: Data | None) -> Holdout | None:

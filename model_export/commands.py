@@ -12,7 +12,9 @@ from seqserve.core.console import progress, results
 from seqserve.core.errors import InputError
 from seqserve.core.record import Record, option
 from seqserve.forecaster.spec import Training
+from seqserve.io.entities import read_marked_texts
 from seqserve.io.options import Reading
+from seqserve.runtime.bundle import Bundle
 
 from .training.settings import Settings, read_settings
 
@@ -167,6 +169,29 @@ def regressor(
     train(Numbers, file, out, reading, settings, base, test, check=check, promote=promote)
 
 
+@app.command()
+@with_flags
+def tagger(
+    file: File,
+    out: Out,
+    reading: Annotated[Reading, Flags(Reading, only=("text", "label", "encoding"))],
+    fitting: FittingFlags,
+    test: Test = None,
+    base: Base = None,
+    promote: Promote = False,
+) -> None:
+    """Train a model that finds entities, on a CoNLL file or on JSON Lines with spans."""
+    require_files(file, test)
+    settings = fitting.read_settings()
+
+    from .training.text.tagger import TaggerTrainer
+
+    if test:
+        read_marked_texts(test, reading)  # refused now, and not after training
+    trainer = TaggerTrainer(file, reading, settings, base)
+    print_trained(trainer.run(out, promote=promote), test, reading)
+
+
 def train(
     kind: type["Targets"],
     file: Path,
@@ -179,13 +204,7 @@ def train(
     check: bool,
     promote: bool,
 ) -> None:
-    for path in filter(None, (file, test)):
-        if not path.exists():  # said now, and not after training
-            raise InputError(f"{path} does not exist. Check the path.")
-
-    from seqserve.cli.evaluate import describe
-    from seqserve.evaluate.scoring import read_holdout, score_model
-    from seqserve.model import load
+    require_files(file, test)
 
     from .api import choose_trainer
     from .training.trainer import print_findings
@@ -195,7 +214,20 @@ def train(
     if check:
         print_findings(trainer.check((test, reading) if test else None))
         return
-    bundle = trainer.run(out, promote=promote)
+    print_trained(trainer.run(out, promote=promote), test, reading)
+
+
+def require_files(*paths: Path | None) -> None:
+    for path in filter(None, paths):
+        if not path.exists():  # said now, and not after training
+            raise InputError(f"{path} does not exist. Check the path.")
+
+
+def print_trained(bundle: Bundle, test: Path | None, reading: Reading) -> None:
+    from seqserve.cli.evaluate import describe
+    from seqserve.evaluate.scoring import read_holdout, score_model
+    from seqserve.model import load
+
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
@@ -254,8 +286,8 @@ def import_(
     ] = True,
     promote: Promote = False,
 ) -> None:
-    """Make a bundle from a text or image classifier, a cross-encoder, a sentence-transformers
-    model, or Chronos."""
+    """Make a bundle from a text or image classifier, a cross-encoder, a token classifier, a
+    sentence-transformers model, or Chronos."""
     from .api import import_model
 
     results.print(import_model(source, out, data=data, blend=blend, promote=promote).folder)

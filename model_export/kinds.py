@@ -13,7 +13,7 @@ from seqserve.task import Task
 
 from .graph.chronos import ChronosFraming
 from .graph.forecaster import ForecasterFraming
-from .graph.framing import Framing, ImageFraming, SeriesFraming, TextFraming
+from .graph.framing import Framing, ImageFraming, SeriesFraming, TaggerFraming, TextFraming
 from .models.chronos import Chronos2, ChronosBolt
 from .models.forecaster import Forecaster
 from .models.images import ImageClassifier, SwinClassifier
@@ -41,6 +41,8 @@ BLUEPRINTS = (
 
 
 def make_framing(task: Task) -> Framing:
+    if task.serves == "tagger":
+        return TaggerFraming(task.contract)
     (blueprint,) = (each for each in BLUEPRINTS if isinstance(task, each.task))
     return blueprint.framing(task.contract)
 

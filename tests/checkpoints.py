@@ -35,6 +35,11 @@ def save_tokenizer(family, folder, corpus):
         pieces.train_from_iterator(corpus, 200, False, ROBERTA_TOKENS, unk_token="<unk>")
         vocabulary = [(token, -1.0) for token in sorted(pieces.get_vocab(), key=pieces.token_to_id)]
         transformers.XLMRobertaTokenizer(vocab=vocabulary).save_pretrained(folder)
+    elif family == "deberta-v2":
+        pieces = SentencePieceUnigramTokenizer()
+        pieces.train_from_iterator(corpus, 200, False, BERT_TOKENS, unk_token="[UNK]")
+        vocabulary = [(token, -1.0) for token in sorted(pieces.get_vocab(), key=pieces.token_to_id)]
+        transformers.DebertaV2Tokenizer(vocab=vocabulary).save_pretrained(folder)
     elif family == "roberta":
         pairs = ByteLevelBPETokenizer()
         pairs.train_from_iterator(corpus, 350, 1, False, ROBERTA_TOKENS)
@@ -48,7 +53,8 @@ def save_tokenizer(family, folder, corpus):
         text = " ".join(corpus).lower()
         letters = sorted(set(text) - {" "})
         words = sorted(set(re.findall("[a-z]{2,}", text)))
-        pieces = [*BERT_TOKENS, *letters, *(f"##{each}" for each in letters), *words]
+        special = [*ROBERTA_TOKENS, "[UNK]"] if family == "mpnet" else BERT_TOKENS
+        pieces = [*special, *letters, *(f"##{each}" for each in letters), *words]
         (folder / "vocab.txt").write_text("\n".join(pieces) + "\n", "utf-8")
 
 
@@ -61,6 +67,10 @@ def save_text_model(
     sizes = {"hidden_dim": 48} if family == "distilbert" else {"intermediate_size": 48}
     if "roberta" in family:
         sizes["type_vocab_size"] = 1
+    if family == "deberta-v2":  # as v3's
+        sizes |= {"relative_attention": True, "position_buckets": 16, "share_att_key": True}
+        sizes |= {"pos_att_type": ["p2c", "c2p"], "norm_rel_ebd": "layer_norm"}
+        sizes |= {"position_biased_input": False, "pooler_hidden_size": 32}
     if family == "modernbert":
         sizes |= {"local_attention": 8, "pad_token_id": 0, "cls_token_id": 2, "sep_token_id": 3}
         sizes |= {"bos_token_id": 2, "eos_token_id": 3}
@@ -69,7 +79,7 @@ def save_text_model(
         hidden_size=32,
         num_attention_heads=4,
         num_hidden_layers=2,
-        max_position_embeddings=66 if "roberta" in family else 64,
+        max_position_embeddings=66 if family in ("roberta", "xlm-roberta", "mpnet") else 64,
         id2label=dict(enumerate(LABELS)),
         **sizes,
     )

@@ -120,6 +120,29 @@ Kernel attention_block(const Node& node) {
   };
 }
 
+Kernel disentangled_block(const Node& node) {
+  AttentionBlock block = read_attention(node);
+  Scoring& scoring = block.scoring;
+  const Tensor keys = node.constant("distance_keys");
+  const size_t distances = keys.expect({scoring.heads, scoring.head_width, kFree}).sizes[2];
+  if (distances % 2 == 0) fail("distance_keys must have an odd number of distances");
+  scoring.distance_keys = keys.as<float>(), scoring.distance_side = distances / 2;
+  scoring.distance_queries = node.constant("distance_queries")
+                                 .expect({scoring.heads, scoring.head_width, distances})
+                                 .as<float>();
+  return [block](const Call& call) {
+    const size_t width = block.residual.norm.width;
+    const AttentionInputs inputs = read_attention_inputs(call, width);
+    if (inputs.picks > 1) fail("queries must hold one position for each item");
+    if (inputs.tokens + kBiasMargin > block.scoring.distance_side) {
+      fail("x has " + std::to_string(inputs.tokens) + " tokens, too many for distance_keys");
+    }
+    float* y =
+        call.output({inputs.keys.items, inputs.queries ? inputs.picks : inputs.tokens, width});
+    block.run(call.machine, inputs, y);
+  };
+}
+
 Kernel channel_block(const Node& node) {
   return [block = read_attention(node)](const Call& call) {
     const size_t width = block.residual.norm.width;
@@ -147,8 +170,9 @@ Kernel attention(const Node& node) {
 std::vector<Definition> define() {
   const Signature lengths = optional("lengths", kInt32), key_mask = optional("key_mask", kBool);
   const Signature padded = join({required("x"), lengths}), block = join({padded, required("norm")});
-  const Signature attending =
-      join({block, matrix("query"), matrix("key"), matrix("value"), matrix("out"), key_mask});
+  const Signature projecting =
+      join({block, matrix("query"), matrix("key"), matrix("value"), matrix("out")});
+  const Signature attending = join({projecting, key_mask});
   return {
       {"NormV1", block, norm},
       {"PoolV1", padded, pool},
@@ -156,6 +180,10 @@ std::vector<Definition> define() {
       {"AttentionBlockV1",
        join({attending, optional("bias"), optional("memory"), optional("queries", kInt32)}),
        attention_block},
+      {"DisentangledBlockV1",
+       join({projecting, required("distance_keys"), required("distance_queries"),
+             optional("queries", kInt32)}),
+       disentangled_block},
       {"ChannelBlockV1", join({attending, required("groups", kInt32)}), channel_block},
       {"AttentionV1", join({required("q"), required("k"), required("v"), lengths, key_mask}),
        attention},

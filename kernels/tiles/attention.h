@@ -42,7 +42,8 @@ class TileAttention {
       if (!keys_) continue;
       Row top, fade;
       score(tile_.k + column, tile_.v + column, top);
-      if (scoring_.bias || limited_) adjust(head, top);
+      if (scoring_.distance_keys) score_distances(column, scale);
+      if (adjusted_) adjust(head, top);
       scoring_.fast ? weigh<true>(top, high, total, fade) : weigh<false>(top, high, total, fade);
       mix<kFeaturesAtOnce>(tile_.v + column, 0, fade, fresh);
       fresh = false;
@@ -66,7 +67,8 @@ class TileAttention {
     int32_t lowest = tile_.positions[0], highest = lowest;
     limited_ = scoring_.causal || scoring_.reach >= 0;
     start_ = tile_.key_first, end_ = tile_.key_end;
-    if (!limited_ && !scoring_.bias) return;
+    adjusted_ = limited_ || scoring_.bias || scoring_.distance_keys;
+    if (!adjusted_) return;
 
     for (size_t i = 0; i < kQueries; ++i) {
       const int32_t position = positions_[i] = tile_.positions[lesser(i, count - 1)];
@@ -145,6 +147,38 @@ class TileAttention {
     }
     SEQSERVE_UNROLL
     for (size_t v = 0; v < vectors; ++v) top[v] = best[v];
+  }
+
+  // scores_[key] += q . distance_keys[query - key] + k[key] . distance_queries[query - key].
+  // The queries and the keys are consecutive, so each vector reads neighbouring distances.
+  __attribute__((noinline)) void score_distances(size_t column, float scale) {
+    const size_t width = width_, side = scoring_.distance_side, stride = 2 * side + 1;
+    for (size_t first = 0; first < keys_; first += kKeysAtOnce) {
+      const ptrdiff_t start = ptrdiff_t(column * stride + side) + positions_[0] - listed_[first];
+      const float* far_keys = scoring_.distance_keys + start;
+      const float* far_queries = scoring_.distance_queries + start;
+      const float* keys[kKeysAtOnce];
+      SEQSERVE_UNROLL
+      for (size_t i = 0; i < kKeysAtOnce; ++i) keys[i] = tile_.k + column + offsets_[first + i];
+      Row sums[kKeysAtOnce] = {};
+      for (size_t d = 0; d < width; ++d, far_keys += stride, far_queries += stride) {
+        SEQSERVE_UNROLL
+        for (size_t i = 0; i < kKeysAtOnce; ++i) {
+          const Floats key = splat(keys[i][d]) * scale;
+          SEQSERVE_UNROLL
+          for (size_t v = 0; v < vectors; ++v) {
+            const ptrdiff_t distance = ptrdiff_t(v * kLanes) - ptrdiff_t(i);
+            sums[i][v] = fma(q_[d][v], load(far_keys + distance), sums[i][v]);
+            sums[i][v] = fma(key, load(far_queries + distance), sums[i][v]);
+          }
+        }
+      }
+      SEQSERVE_UNROLL
+      for (size_t i = 0; i < kKeysAtOnce; ++i) {
+        SEQSERVE_UNROLL
+        for (size_t v = 0; v < vectors; ++v) scores_[first + i][v] += sums[i][v];
+      }
+    }
   }
 
   Floats relative_bias(const float* centre, size_t v, int32_t key) const {
@@ -244,7 +278,7 @@ class TileAttention {
   Row *const q_, *const mixed_, *const scores_;  // [head width], the same, [keys of a block]
   const QueryLanes<vectors> lanes_;
   int32_t positions_[kQueries];
-  bool limited_, consecutive_ = true;
+  bool limited_, adjusted_, consecutive_ = true;
   int32_t start_, end_;  // beyond the global tokens, the keys that some query sees
 
   // The current block.

@@ -1,14 +1,17 @@
-"""Times DistilBERT, MiniLM and both Chronos models on one thread, beside their peers."""
+"""Times five text models and both Chronos models on one thread, beside their peers."""
 
 import json
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import pandas as pd
 import typer
 
+from seqserve.core.arrays import Array
+from seqserve.io.entities import read_marked_texts
+from seqserve.io.options import Reading
 from seqserve.runtime import kernels
 from seqserve.runtime.bundle import holds_bundle
 
@@ -18,6 +21,9 @@ from ..hardware import cpu_name, hold_peers
 class Name(StrEnum):
     SENTIMENT = "sentiment"
     MINILM = "minilm"
+    MPNET = "mpnet"
+    NLI = "nli"
+    NER = "ner"
     BOLT = "bolt"
     CHRONOS_2 = "chronos-2"
 
@@ -25,15 +31,28 @@ class Name(StrEnum):
 SOURCES = {
     Name.SENTIMENT: "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     Name.MINILM: "sentence-transformers/all-MiniLM-L6-v2",
+    Name.MPNET: "sentence-transformers/all-mpnet-base-v2",
+    Name.NLI: "cross-encoder/nli-deberta-v3-xsmall",
+    Name.NER: "dslim/bert-base-NER",
     Name.BOLT: "amazon/chronos-bolt-small",
     Name.CHRONOS_2: "amazon/chronos-2",
 }
 LONG_SERIES = {Name.BOLT: 16, Name.CHRONOS_2: 4}
 TUNING_SENTENCES = 300  # MiniLM has no head of its own, and gets one from a short fine-tuning
-SENTENCES = "text/sst2/dev.tsv"
 
 
-def prepare_files(name: Name, data: Path, bundle: Path, peers: Path) -> None:
+def read_texts(name: Name, data: Path) -> tuple[list[Any], Array | None]:
+    """Reads real inputs for a text model, and for a sentiment model their classes."""
+    if name is Name.NER:
+        return read_marked_texts(data / "text/wnut17/test.conll.gz", Reading()).items, None
+    if name in (Name.MPNET, Name.NLI):
+        pairs = pd.read_csv(data / "text/stsb/test.csv.gz", names=["text", "pair", "score"])
+        return pairs[["text", "pair"] if name is Name.NLI else ["text"]].to_dict("records"), None
+    table = pd.read_csv(data / "text/sst2/dev.tsv", sep="\t", quoting=3)
+    return [{"text": text} for text in table["sentence"]], table["label"].to_numpy()
+
+
+def prepare_files(name: Name, data: Path, bundle: Path, peers: Path | None) -> None:
     """Makes the bundle and the peers' files, unless they are there."""
     from seqserve.model_export import import_model, train_classifier
 
@@ -45,10 +64,10 @@ def prepare_files(name: Name, data: Path, bundle: Path, peers: Path) -> None:
         train_classifier(some, bundle, base=SOURCES[name], epochs=1)
     elif not holds_bundle(bundle):
         import_model(SOURCES[name], bundle)
-    if name in LONG_SERIES or (peers / "openvino-INT8.xml").exists():
+    if name in LONG_SERIES or not peers or (peers / "openvino-INT8.xml").exists():
         return
     peers.mkdir(exist_ok=True)
-    sentences = text_peers.samples(bundle, data / SENTENCES)
+    sentences = text_peers.samples(bundle, read_texts(name, data)[0])
     if name is Name.MINILM:
         text_peers.convert_openvino(text_peers.Trained(bundle).eval(), sentences, peers)
     else:
@@ -60,6 +79,9 @@ def main(
     names: Annotated[list[Name] | None, typer.Argument(help="By default, all.")] = None,
     files: Annotated[Path, typer.Option(help="Keeps the models.")] = Path("build/pretrained"),
     prepare: Annotated[bool, typer.Option("--prepare", help="Only fill --files.")] = False,
+    fidelity: Annotated[
+        int, typer.Option(help="Time nothing, and compare INT8 with fp32 on this many texts.")
+    ] = 0,
     full: Annotated[bool, typer.Option("--full", help="Add texts' accuracy and memory.")] = False,
     seconds: Annotated[float, typer.Option(help="Of timing, for each Chronos figure.")] = 1,
 ) -> None:
@@ -69,19 +91,19 @@ def main(
 
     for name in names or Name:
         bundle, peers = files / name, files / f"{name}-peers"
-        prepare_files(name, data, bundle, peers)
+        prepare_files(name, data, bundle, None if fidelity else peers)
         if prepare:
             continue
         if name in LONG_SERIES:
             found = chronos.compare(SOURCES[name], bundle, data, LONG_SERIES[name], seconds)
-        else:
-            everyone = name is Name.SENTIMENT
-            recipes = (
-                text_peers.recipes(bundle, peers)
-                if everyone
-                else text_peers.openvino_recipes(peers)
+        elif fidelity:
+            found = texts.measure_fidelity(
+                SOURCES[name], bundle, read_texts(name, data)[0], fidelity
             )
-            found = texts.compare(bundle, data / SENTENCES, recipes, full=full)
+        else:
+            items, truth = read_texts(name, data)
+            recipes = text_peers.recipes(bundle, peers)
+            found = texts.compare(bundle, items, recipes, truth if full else None)
         print(json.dumps({name: found}), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Text classifiers in stock ONNX Runtime, OpenVINO and CTranslate2, in their fastest forms."""
+"""Text models in stock ONNX Runtime, OpenVINO and CTranslate2, in their fastest forms."""
 
 import logging
 import warnings
@@ -14,11 +14,13 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from seqserve.core.arrays import Array, Tensors
-from seqserve.evaluate.items import read_items
-from seqserve.io.options import Reading
 from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET
@@ -31,16 +33,17 @@ from ..models.stock_export import CONTRIB, FLOAT, StockGraph
 
 Run = Callable[[Tensors], Array]
 
+AUTO_MODELS: dict[str, Any] = {
+    "classifier": AutoModelForSequenceClassification,
+    "tagger": AutoModelForTokenClassification,
+    "embedder": AutoModel,
+}
 FUSED_FORMS = ("Attention", "MultiHeadAttention")
 CALIBRATION_SENTENCES = 32
 
 
-def read_sentences(bundle: Path, file: Path) -> tuple[list[Rows], Array]:
-    """Each sentence's inputs, and its class."""
-    task = open_task(open_bundle(bundle))
-    holdout = read_items(task, file, Reading())
-    classes = np.array([task.contract.labels.index(label) for label in holdout.labels])
-    return task.first_rows(holdout.items), classes
+def read_sentences(bundle: Path, items: Sequence[object]) -> list[Rows]:
+    return open_task(open_bundle(bundle)).first_rows(items)
 
 
 def padded(sentences: Sequence[Array]) -> Tensors:
@@ -51,13 +54,17 @@ def padded(sentences: Sequence[Array]) -> Tensors:
 class Reference(nn.Module):
     """The model of `transformers`, with our inputs."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, bundle: Path) -> None:
         super().__init__()
-        self.model = AutoModelForSequenceClassification.from_pretrained(source)
+        self.model = AUTO_MODELS[open_bundle(bundle).manifest.task].from_pretrained(source)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
         mask = torch.arange(ids.shape[1]) < lengths[:, None]
-        return cast(Tensor, self.model(ids, mask.long()).logits)
+        found = self.model(ids, mask.long())
+        if "logits" in found:
+            return cast(Tensor, found.logits)
+        # An embedder: the direction of its tokens' mean.
+        return nn.functional.normalize((found.last_hidden_state * mask[..., None]).sum(1))
 
 
 class Trained(nn.Module):
@@ -80,10 +87,8 @@ def quietly() -> Iterator[None]:
     logging.disable(logging.NOTSET)
 
 
-def samples(bundle: Path, file: Path) -> list[Array]:
-    return [
-        rows.inputs["ids"][0] for rows in read_sentences(bundle, file)[0][:CALIBRATION_SENTENCES]
-    ]
+def samples(bundle: Path, items: Sequence[object]) -> list[Array]:
+    return [rows.inputs["ids"][0] for rows in read_sentences(bundle, items[:CALIBRATION_SENTENCES])]
 
 
 def example(sentences: Sequence[Array]) -> dict[str, Tensor]:
@@ -104,24 +109,28 @@ def convert_openvino(reference: nn.Module, sentences: Sequence[Array], folder: P
 
 
 def convert(source: str, bundle: Path, sentences: Sequence[Array], folder: Path) -> None:
-    """Writes every peer's files for DistilBERT."""
-    from ctranslate2.converters import TransformersConverter
-
-    reference = Reference(source).eval()
+    """Writes the files of ONNX Runtime and OpenVINO, and for DistilBERT its other forms."""
+    reference = Reference(source, bundle).eval()
     with quietly():
         exported = folder / "fp32.onnx"
         axes = {"ids": {0: "batch", 1: "tokens"}, "lengths": {0: "batch"}}
         torch.onnx.export(reference, (), exported, kwargs=example(sentences), dynamic_shapes=axes)
         optimize_model(str(exported), "bert", opt_level=0).save_model_to_file(str(exported))
         quantize(exported, folder / "usual.onnx")
-        for form in FUSED_FORMS:
-            network = cast(TextClassifier, load_network(open_bundle(bundle)))
-            onnx.save(fused_by_hand(network, form), exported)
-            quantize(exported, folder / f"{form}.onnx")
-        TransformersConverter(source).convert(
-            str(folder / "ctranslate2"), quantization="int8", force=True
-        )
+        if reference.model.config.model_type == "distilbert":
+            convert_distilbert(source, bundle, folder)
     convert_openvino(reference, sentences, folder)
+
+
+def convert_distilbert(source: str, bundle: Path, folder: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    network = cast(TextClassifier, load_network(open_bundle(bundle)))
+    for form in FUSED_FORMS:
+        onnx.save(fused_by_hand(network, form), folder / "fp32.onnx")
+        quantize(folder / "fp32.onnx", folder / f"{form}.onnx")
+    converted = str(folder / "ctranslate2")
+    TransformersConverter(source).convert(converted, quantization="int8", force=True)
 
 
 def quantize(fp32: Path, int8: Path) -> None:
@@ -191,9 +200,11 @@ def ctranslate(bundle: Path, folder: Path) -> Run:
 
 
 def recipes(bundle: Path, folder: Path) -> Iterator[tuple[str, str, Run]]:
-    """Each recipe's peer, name and function."""
-    yield "ONNX Runtime", "exported, optimized and quantized", stock_runtime(folder / "usual.onnx")
-    for form in FUSED_FORMS:
-        yield "ONNX Runtime", f"INT8 with {form}", stock_runtime(folder / f"{form}.onnx")
+    """Yields the peer, name and function of each recipe whose files were prepared."""
+    forms = {"usual": "exported, optimized and quantized"}
+    for file, name in (forms | {form: f"INT8 with {form}" for form in FUSED_FORMS}).items():
+        if (path := folder / f"{file}.onnx").exists():
+            yield "ONNX Runtime", name, stock_runtime(path)
     yield from openvino_recipes(folder)
-    yield "CTranslate2", "INT8", ctranslate(bundle, folder / "ctranslate2")
+    if (folder / "ctranslate2").exists():
+        yield "CTranslate2", "INT8", ctranslate(bundle, folder / "ctranslate2")

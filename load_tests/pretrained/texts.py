@@ -1,4 +1,4 @@
-"""A text classifier on SST-2's validation sentences, from token ids to class scores."""
+"""A text model on real sentences: its speed from token ids to outputs, and its fidelity."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -7,18 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from transformers import AutoTokenizer
 
+import seqserve
 from seqserve.core.arrays import Array, Tensors
-from seqserve.io.options import Reading
-from seqserve.io.texts import read_labelled_texts
+from seqserve.runtime.bundle import Precision
 
 from ..operators import open_model, profile
 from ..serving import processes
 from ..timing import interleave, turn
-from .text_peers import Run, padded, read_sentences
+from .text_peers import Reference, Run, padded, read_sentences
 
 OURS = "seqserve"
 BATCH, TIMED_BATCHES = 32, 3
+PRECISIONS: tuple[Precision, ...] = ("fp32", "int8")
+CHECKED_TEXTS = 10
 PEER_BATCHES = (1, 8, 32)
 
 
@@ -43,9 +47,8 @@ def job(run: Run, sentences: Sequence[Array], order: Array, size: int) -> Job:
     return Job(run, order, [padded([sentences[at] for at in group]) for group in groups])
 
 
-def serving_memory(bundle: Path, file: Path) -> dict[str, float]:
-    """The MB of a default `seqserve serve`, once it has answered the file in batches."""
-    texts = [item["text"] for item in read_labelled_texts(file, Reading()).items]
+def serving_memory(bundle: Path, texts: Sequence[object]) -> dict[str, float]:
+    """The MB of a default `seqserve serve`, once it has answered the texts in batches."""
     requests = [
         json.dumps({"texts": texts[start : start + BATCH]}).encode()
         for start in range(0, len(texts), BATCH)
@@ -75,12 +78,47 @@ def best_recipes(
     return {name: (run, size) for _, name, run, size in best.values()}
 
 
+def name_output(model: seqserve.Model) -> str:
+    return "embedding" if model.task.serves == "embedder" else "logits"
+
+
+def measure_fidelity(source: str, bundle: Path, texts: Sequence[Any], count: int) -> dict[str, Any]:
+    """Compares fp32 with `transformers` on a few texts, and INT8 with fp32 on `count` of them."""
+    texts = texts[:: max(1, len(texts) // count)][:count]
+    exact, fast = (seqserve.load(bundle, precision=each, threads=1) for each in PRECISIONS)
+    reference, tokenizer = Reference(source, bundle).eval(), AutoTokenizer.from_pretrained(source)
+    few, errors = texts[:: max(1, len(texts) // CHECKED_TEXTS)], []
+    for item, rows in zip(few, exact.task.first_rows(few), strict=True):
+        ids = tokenizer(item["text"], item.get("pair"), return_tensors="pt").input_ids
+        expected = reference(ids, torch.tensor(ids.shape[1:])).detach().numpy()
+        errors.append(np.abs(exact.session.run(rows.inputs)[name_output(exact)] - expected).max())
+    found = {"off_transformers": float(max(errors)), "texts": len(texts)}
+    route = exact.main_route
+    replies = (model.ask(route.name, texts)[route.reply_field] for model in (exact, fast))
+    if route.name == "embed":
+        one, other = (np.array([each["vector"] for each in reply]) for reply in replies)
+        cosines = (one * other).sum(1)
+        found |= {"mean_cosine": float(cosines.mean()), "least_cosine": float(cosines.min())}
+        return found | {"cosine_above_0.99": float(np.mean(cosines > 0.99))}
+    same = [drop_scores(one) == drop_scores(other) for one, other in zip(*replies, strict=True)]
+    return found | {"same_answer": float(np.mean(same))}
+
+
+def drop_scores(answer: Any) -> object:
+    if isinstance(answer, list):
+        return [(each["start"], each["end"], each["label"]) for each in answer]
+    return answer["label"]
+
+
 def compare(
-    bundle: Path, file: Path, recipes: Iterable[tuple[str, str, Run]], *, full: bool
+    bundle: Path,
+    texts: Sequence[object],
+    recipes: Iterable[tuple[str, str, Run]],
+    truth: Array | None,
 ) -> dict[str, Any]:
-    """Times a few batches, spread over the file after sorting it by length."""
+    """Times a few batches, spread over the texts by length. `truth` adds each peer's accuracy."""
     model = open_model(bundle)
-    items, truth = read_sentences(bundle, file)
+    items, output = read_sentences(bundle, texts), name_output(model)
     sentences = [rows.inputs["ids"][0] for rows in items]
     by_length = np.argsort([len(each) for each in sentences], kind="stable")
     middles = (np.arange(TIMED_BATCHES) + 0.5) * len(sentences) // TIMED_BATCHES
@@ -90,7 +128,7 @@ def compare(
         return batch | ({"types": 0 * batch["ids"]} if model.task.contract.types else {})
 
     forms = best_recipes(recipes, sentences, timed[TIMED_BATCHES // 2])
-    forms[OURS] = lambda batch: model.session.run(our_inputs(batch))["logits"], BATCH
+    forms[OURS] = lambda batch: model.session.run(our_inputs(batch))[output], BATCH
     jobs = {name: job(run, sentences, timed.ravel(), size) for name, (run, size) in forms.items()}
     for each in jobs.values():  # a peer prepares for each new shape
         each()
@@ -101,8 +139,8 @@ def compare(
     }
     runs = [our_inputs(batch) for batch in jobs[OURS].batches]
     found |= profile(model, runs, [items[at] for at in timed.ravel()])
-    if full:
+    if truth is not None:
         whole = {name: job(run, sentences, by_length, size) for name, (run, size) in forms.items()}
         found["accuracy"] = {name: (each.labels() == truth).mean() for name, each in whole.items()}
-        found["serving_mb"] = serving_memory(bundle, file)
+        found["serving_mb"] = serving_memory(bundle, texts)
     return found

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.evaluate.items import LabelledItems, predict_column, predict_items
-from seqserve.evaluate.metrics import LabelRows, count_labels, mean_cosine
+from seqserve.evaluate.metrics import EntityRows, LabelRows, count_labels, mean_cosine
 from seqserve.evaluate.scoring import Holdout, score_items, score_model
 from seqserve.model import Model
 from seqserve.runtime.bundle import (
@@ -49,12 +49,12 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
 # What INT8 may cost on validation data: a fall in a score, or a rise in an error as a share of it.
 CLASS_FALLS = {"accuracy": 0.005, "macro_f1": 0.02}
 LABEL_SET_FALLS = {"micro_f1": 0.01, "macro_f1": 0.03}
+ENTITY_FALLS = {"entity_f1": 0.01}
 FORECAST_RISES = {"mase": 0.01, "mae": 0.01, "pinball": 0.01}
 RMSE_RISE = {"rmse": 0.02}
 LEAST_COSINE = 0.99  # between a text's vectors in INT8 and in fp32, on average
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
-VECTOR_TOLERANCE = 0.12  # for an embedder, whose vectors then keep a cosine above 0.99
 # The share of a layer's strength that its dead units may take with them: less than rounding does.
 NEGLIGIBLE, NEGLIGIBLE_IN_FP32 = 2e-3, 1e-6
 
@@ -169,13 +169,14 @@ def find_int8_harm(fp32: Scores, int8: Scores, labels: int) -> str | None:
     """
     if (cosine := int8.get("cosine_to_fp32")) is not None:
         return f"the mean cosine to fp32 is {cosine:.3f}" if cosine < LEAST_COSINE else None
-    if "accuracy" not in fp32:
+    if not fp32.keys() & {"accuracy", "entity_f1"}:
         for name, allowed in (RMSE_RISE if "rmse" in fp32 else FORECAST_RISES).items():
             if fp32[name] is not None and int8[name] > fp32[name] * (1 + allowed):
                 shown = "the RMSE" if name == "rmse" else name.upper()
                 return f"{shown} rises from {fp32[name]:.4g} to {int8[name]:.4g}"
         return None
     falls = LABEL_SET_FALLS if "micro_f1" in fp32 else CLASS_FALLS
+    falls = ENTITY_FALLS if "entity_f1" in fp32 else falls
     first = next(iter(falls))
     for name, allowed in falls.items():
         if (fp32[first] - int8[first]) * labels >= 1.5 and fp32[name] - int8[name] > allowed:
@@ -243,13 +244,22 @@ class Draft:
         if self.holdout:
             fp32, int8 = (graph.scores or {} for graph in self.graphs if graph.device == "cpu")
             rows = self.rows.get("fp32")
-            labels = int(count_labels(rows)[0].sum()) if isinstance(rows, LabelRows) else 0
+            labels = (
+                int(count_labels(rows)[0].sum()) if isinstance(rows, LabelRows | EntityRows) else 0
+            )
             if harm := find_int8_harm(fp32, int8, labels):
                 return "fp32", f"with INT8, {harm} on the validation data"
             return "int8", "it does as well as fp32 on the validation data"
-        error = self.reference.mean_error(self.models["int8"].session.run)
-        reason = (
-            f"INT8 differs from fp32 by {error:.1%} on built-in probes (--data checks real inputs)"
-        )
-        allowed = VECTOR_TOLERANCE if self.staged.manifest.task == "embedder" else PROBE_TOLERANCE
-        return "int8" if error <= allowed else "fp32", reason
+        reference, run = self.reference, self.models["int8"].session.run
+        task, advice = self.staged.manifest.task, "(--data checks real inputs)"
+        if task == "embedder":
+            both = reference.outputs, reference.run_batched(run)
+            cosine = mean_cosine(*(np.concatenate([x["embedding"] for x in each]) for each in both))
+            passes = cosine >= LEAST_COSINE
+            found = f"vectors have a mean cosine of {cosine:.4f} to fp32's"
+        else:
+            error = reference.mean_error(run)
+            outputs = "forecasts" if task == "forecaster" else "logits"
+            passes = error <= PROBE_TOLERANCE
+            found = f"{outputs} differ from fp32's by {error:.1%} of their mean size"
+        return "int8" if passes else "fp32", f"on built-in probes, INT8's {found} {advice}"

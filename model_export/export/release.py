@@ -45,7 +45,7 @@ class Standing:
 
     @property
     def is_share(self) -> bool:
-        return self.name == "accuracy"
+        return self.name in HIGHER_IS_BETTER
 
     @property
     def loses_to_baseline(self) -> bool:
@@ -74,7 +74,7 @@ def read_standing(manifest: Manifest) -> Standing | None:
         return None
     if "windows" in scores:
         return read_forecaster_standing(scores, sparse=bool(manifest.contract.get("sparse")))
-    name = "rmse" if "rmse" in scores else "accuracy"
+    name = next(each for each in ("rmse", "entity_f1", "accuracy") if each in scores)
     (baseline,) = (each[name] for each in scores["baselines"].values())
     own = scores[name]
     ratio = divide(own, baseline) if name == "rmse" else divide(1 - own, 1 - baseline)

@@ -238,6 +238,19 @@ class CpuGraph(Graph):
             rotary_base=float(block.config.rotary_base if block.rotary else 0),
         )
 
+    def disentangled_block(
+        self,
+        block: Attention,
+        x: Value,
+        lengths: Value,
+        tables: tuple[Tensor, Tensor],
+        queries: Value | None = None,
+    ) -> Value:
+        inputs = {"x": x, "lengths": lengths, "queries": queries}
+        for name, table in zip(("distance_keys", "distance_queries"), tables, strict=True):
+            inputs[name] = self.constant(table.contiguous())
+        return self._add_block("DisentangledBlockV1", block, inputs, **head_attributes(block))
+
     def lone_cross_block(
         self, block: Attention, x: Value, memory: Value, layout: Layout[Value]
     ) -> Value:

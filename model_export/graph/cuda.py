@@ -19,6 +19,7 @@ from .graph import (
     Norm,
     Pooling,
     RelativeBias,
+    emit_distances,
     emit_pool,
     emit_real_tokens,
 )
@@ -357,6 +358,7 @@ class CudaGraph(Graph):
         bias: RelativeBias | None = None,
         memory: Value | None = None,
         queries: Value | None = None,
+        tables: tuple[Tensor, Tensor] | None = None,
     ) -> Value:
         source = self._enter(block, x) if memory is None else memory
         keys = number_tokens(self, source)
@@ -382,10 +384,30 @@ class CudaGraph(Graph):
             )
         else:
             offsets = make_score_offsets(self, block, asking, keys, bias)
+            if tables:
+                split, order = [0, 0, heads.count, -1], [0, 2, 1, 3]
+                by_head = [
+                    self.op("Transpose", self.op("Reshape", y, split), perm=order) for y in (q, k)
+                ]
+                distance = self.op("Sub", self.op("Unsqueeze", asking, [1, 3]), keys)
+                scaled = [
+                    self.constant((each * heads.scale).half().contiguous()) for each in tables
+                ]
+                offsets = emit_distances(self, by_head[0], by_head[1], distance, scaled)
             mixed = attend(
                 self, q, k, v, heads, Mask(layout.lengths, layout.key_mask, bias=offsets)
             )
         return self._leave(block, x, self.full(mixed), block.out)
+
+    def disentangled_block(
+        self,
+        block: Attention,
+        x: Value,
+        lengths: Value,
+        tables: tuple[Tensor, Tensor],
+        queries: Value | None = None,
+    ) -> Value:
+        return self.attention_block(block, x, Layout(lengths), queries=queries, tables=tables)
 
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         across = self._swap(self.half(self._enter(block, x)))

@@ -156,6 +156,17 @@ class TextFraming(ClassifierFraming):
         super().__init__(inputs, contract)
 
 
+class TaggerFraming(TextFraming):
+    """Gives the logits of each token. Words and entities take the text, so they are outside."""
+
+    def __init__(self, contract: TextContract) -> None:
+        super().__init__(contract)
+        self.outputs = {"logits": Port(np.float32, ["batch", "tokens", len(contract.labels)])}
+
+    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+        return network(dict(inputs))
+
+
 class ImageFraming(ClassifierFraming):
     def __init__(self, contract: ImageContract) -> None:
         pixels = Port(np.uint8, ["batch", contract.height, contract.width, 3])

@@ -11,7 +11,14 @@ from torch import Tensor
 from seqserve.core.arrays import Array
 
 from .builder import Builder, Value, as_array
-from .graph import emit_patches, emit_pool, emit_rates, emit_readout, emit_real_tokens
+from .graph import (
+    emit_distances,
+    emit_patches,
+    emit_pool,
+    emit_rates,
+    emit_readout,
+    emit_real_tokens,
+)
 
 PANEL = 16  # output channels stored side by side
 COLUMNS = 32  # output channels are padded to a multiple of this
@@ -176,6 +183,13 @@ class Body(Builder):
 
         q = self.split_heads(self.project("query", entered))
         k, v = (self.split_heads(self.project(name, source)) for name in ("key", "value"))
+        if "distance_keys" in self.given:
+            tables = "distance_keys", "distance_queries"
+            terms = emit_distances(self, q, k, self.op("Sub", queries, keys), tables)
+            terms = self.op("Mul", terms, self.attributes["scale"])
+            return self.leave(
+                x, self.project("out", self.mix(q, k, v, self.key_rules(source), terms))
+            )
         if self.attributes["rotary_base"]:
             q, k = self.rotate(q, queries), self.rotate(k, self.op("Unsqueeze", keys, [1]))
         rules = self.key_rules(source) + self.position_rules(queries, keys)
@@ -351,6 +365,10 @@ OPERATORS: dict[str, tuple[Callable[[Body], Value], str]] = {
     "AttentionBlockV1": (
         Body.attention_block,
         f"x lengths norm {PROJECTIONS} key_mask bias memory queries",
+    ),
+    "DisentangledBlockV1": (
+        Body.attention_block,
+        f"x lengths norm {PROJECTIONS} distance_keys distance_queries queries",
     ),
     "ChannelBlockV1": (Body.channel_block, f"x lengths norm {PROJECTIONS} key_mask groups"),
     "AttentionV1": (Body.attention, "q k v lengths key_mask"),

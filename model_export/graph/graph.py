@@ -23,6 +23,8 @@ Norm = nn.LayerNorm | nn.RMSNorm
 
 T = TypeVar("T")
 
+DISTANCE_MARGIN = 16  # distances past the farthest, which the kernel's spare lanes read
+
 
 @dataclass(frozen=True)
 class Layout(Generic[T]):
@@ -119,6 +121,26 @@ def emit_pool(nodes: Builder, x: Value, lengths: Value, mode: str, span: int) ->
     ]
     pooled = nodes.op("Concat", *parts, axis=-1)
     return nodes.op("Where", nodes.op("Greater", counts, 0.0), pooled, 0.0)
+
+
+def emit_distances(
+    nodes: Builder, q: Value, k: Value, offsets: Value, tables: Sequence[Value]
+) -> Value:
+    """DeBERTa's terms of the scores, [batch, heads, queries, keys], before their scale.
+
+    q and k are [batch, heads, tokens, head], and `offsets` is query - key. `tables` has the keys
+    and the queries of the distances, each [heads, head, 2 * side + 1].
+    """
+    op, reach = nodes.op, nodes.op("Sub", nodes.size(k, 2), 1)
+    side = op("Div", nodes.size(tables[0], 2), 2)
+    near = op("Sub", side, reach), op("Add", op("Add", side, reach), 1), [2]
+    by_query, by_key = (
+        op("MatMul", x, op("Slice", table, *near)) for x, table in zip((q, k), tables, strict=True)
+    )
+    shape = op("Concat", op("Shape", q, end=3), nodes.size(k, 2), axis=0)
+    places = op("Expand", op("Add", offsets, reach), shape)
+    by_key = op("GatherElements", op("Transpose", by_key, perm=[0, 1, 3, 2]), places, axis=2)
+    return op("Add", op("GatherElements", by_query, places, axis=3), by_key)
 
 
 def emit_rates(nodes: Builder, response: Value, thresholds: Operand, lengths: Value) -> Value:
@@ -418,6 +440,17 @@ class Graph(Builder, ABC):
 
         With `queries` (int32 [batch, n]), it computes only those positions.
         """
+
+    @abstractmethod
+    def disentangled_block(
+        self,
+        block: Attention,
+        x: Value,
+        lengths: Value,
+        tables: tuple[Tensor, Tensor],
+        queries: Value | None = None,
+    ) -> Value:
+        """Self-attention with the terms of `emit_distances`. `queries` is int32 [batch, 1]."""
 
     @abstractmethod
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:

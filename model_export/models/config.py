@@ -95,6 +95,9 @@ class EncoderConfig(Record):
     positions: Literal["sinusoidal", "learned", "rotary", "relative", "none"] = "sinusoidal"
     max_tokens: PositiveInt = 512  # rows of the position table
     rotary_base: PositiveFloat = 10_000.0
+    relative_bias: bool = (
+        False  # adds the score bias of "relative" to other positions, as MPNet does
+    )
     relative_buckets: PositiveInt = 32
     relative_distance: PositiveInt = 128
 
@@ -121,7 +124,7 @@ class EncoderConfig(Record):
 
     @model_validator(mode="after")
     def _check_variants(self) -> Self:
-        in_scores = self.positions in ("rotary", "relative")
+        in_scores = self.positions == "rotary" or self.biased
         if self.attention and in_scores and not self.attention.scores_positions:
             raise ValueError(
                 f'{self.attention.kind} attention needs positions = "sinusoidal", "learned" or '
@@ -136,6 +139,10 @@ class EncoderConfig(Record):
     @property
     def head_size(self) -> int:
         return self.head_width or self.width // self.heads
+
+    @property
+    def biased(self) -> bool:
+        return self.relative_bias or self.positions == "relative"
 
     @property
     def merged(self) -> int:

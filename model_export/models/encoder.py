@@ -195,7 +195,7 @@ class Encoder(nn.Module):
         self.config = config
         added = config.positions in ("sinusoidal", "learned")
         self.positions = PositionTable(config) if added else None
-        self.bias = RelativeBias(config) if config.positions == "relative" else None
+        self.bias = RelativeBias(config) if config.biased else None
         kind = ConformerLayer if config.conformer_taps else Layer
         self.layers = nn.ModuleList(kind(config, index) for index in range(config.layers))
         self.merges = Merges(config)

@@ -1,7 +1,7 @@
 """Token ids -> encoder -> pooling -> class scores. BERT and its relatives map onto this."""
 
 from collections.abc import Callable
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from seqserve.core.record import Record
 
 from ..graph.builder import Value
-from ..graph.graph import Activation, Graph, Layout
-from .blocks import ACTIVATIONS, Attention, Block, RelativeBias, make_norm, pool
+from ..graph.graph import DISTANCE_MARGIN, Activation, Graph, Layout
+from .blocks import ACTIVATIONS, Attention, Block, RelativeBias, make_norm, pool, real_tokens
 from .config import EncoderConfig
-from .encoder import Encoder
+from .encoder import Encoder, Layer
 from .filters import NoveltyDetector
 from .network import Network
 
@@ -89,6 +89,123 @@ class ModernEncoder(Encoder):
         return super().emit(graph, graph.norm(self.entry, x, layout.lengths), layout, queries)
 
 
+class DebertaConfig(Record):
+    """What DeBERTa-v2 (He et al. 2021) adds to BERT."""
+
+    distance_keys: bool  # each query also scores the distance to each key
+    distance_queries: bool  # and the reverse
+    shared_layers: bool  # distances go through the tokens' own query and key layers
+    farthest: PositiveInt  # longer distances count as this one
+    buckets: NonNegativeInt  # on each side; the far half is spaced by logarithm. 0 is no buckets
+    distance_norm: bool
+    taps: NonNegativeInt  # of a convolution beside the first layer; 0 for none
+    convolution_activation: Activation | None  # None is tanh
+
+    @property
+    def span(self) -> int:
+        return self.buckets or self.farthest
+
+    def find_rows(self, reach: int) -> Tensor:
+        """Gives the row of the distances' table for each query - key from -reach to reach."""
+        offsets = torch.arange(-reach, reach + 1)
+        if exact := self.buckets // 2:
+            sizes = offsets.abs().clamp(min=exact)
+            growth = (sizes / exact).log() / torch.tensor((self.farthest - 1) / exact).log()
+            far = ((growth * (exact - 1)).ceil().long() + exact) * offsets.sign()
+            offsets = torch.where(sizes > exact, far, offsets)
+        return (offsets + self.span).clamp(0, 2 * self.span - 1)
+
+
+class DisentangledAttention(Attention):
+    """Adds to each score the products of its query and its key with their distance's vectors."""
+
+    def __init__(self, config: EncoderConfig, deberta: DebertaConfig) -> None:
+        super().__init__(config)
+        self.deberta, inner = deberta, config.heads * config.head_size
+        if deberta.distance_keys and not deberta.shared_layers:
+            self.distance_key = nn.Linear(config.width, inner)
+        if deberta.distance_queries and not deberta.shared_layers:
+            self.distance_query = nn.Linear(config.width, inner)
+
+    def project_distances(self, distances: Tensor) -> tuple[Tensor, Tensor]:
+        """[distances, width] -> their keys and their queries, each [heads, head, distances]."""
+
+        def project(name: str, used: bool) -> Tensor:
+            layer = getattr(self, f"distance_{name}", getattr(self, name))
+            # Not by a call, which would count among the inputs that INT8 is calibrated on.
+            found: Tensor = nn.functional.linear(distances, layer.weight, layer.bias) * used
+            return found.T.reshape(self.config.heads, -1, len(distances))
+
+        used = self.deberta
+        return project("key", used.distance_keys), project("query", used.distance_queries)
+
+    def score_offsets(self, q: Tensor, k: Tensor, layout: Layout[Tensor], bias: Any) -> Tensor:
+        """`bias` is [2 * tokens - 1, width]: the vector of each distance."""
+        steps = torch.arange(k.shape[2], device=k.device)
+        places = (steps[:, None] - steps + len(steps) - 1).expand(*q.shape[:2], -1, -1)
+        keys, queries = self.project_distances(bias)
+        by_query, by_key = (
+            torch.einsum("bhtd,hdn->bhtn", *pair) for pair in ((q, keys), (k, queries))
+        )
+        offsets = (by_query.gather(3, places) + by_key.mT.gather(2, places)) * self.scale
+        hidden = super().score_offsets(q, k, layout, None)
+        return offsets if hidden is None else offsets + hidden
+
+
+class DebertaEncoder(Encoder):
+    """Every layer reads one table of distances. The largest models also have a convolution."""
+
+    def __init__(self, config: EncoderConfig, deberta: DebertaConfig) -> None:
+        super().__init__(config)
+        self.deberta, width, taps = deberta, config.width, deberta.taps
+        for layer in self.layers:
+            layer.attention = DisentangledAttention(config, deberta)
+        self.distances = nn.Parameter(0.02 * torch.randn(2 * deberta.span, width))
+        self.distance_norm = make_norm(config) if deberta.distance_norm else nn.Identity()
+        if taps:
+            self.convolution = nn.Conv1d(width, width, taps, padding=taps // 2)
+            self.convolution_norm = make_norm(config)
+
+    def embed_distances(self, reach: int) -> Tensor:
+        return cast(Tensor, self.distance_norm(self.distances[self.deberta.find_rows(reach)]))
+
+    def forward(self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None) -> Tensor:
+        assert layout.lengths is not None and queries is None
+        x = given = self.dropout(self.norm(self.positions(x) if self.positions else x))
+        distances, kind = self.embed_distances(x.shape[1] - 1), self.deberta.convolution_activation
+        for index, layer in enumerate(self.layers):
+            x = layer(x, layout, distances)
+            if index == 0 and self.deberta.taps:
+                y = self.convolution(given.mT * real_tokens(layout.lengths, x.shape[1])[:, None]).mT
+                x = self.convolution_norm(x + (ACTIVATIONS[kind](y) if kind else y.tanh()))
+        return cast(Tensor, x)
+
+    def emit(
+        self, graph: Graph, x: Value, layout: Layout[Value], queries: Value | None = None
+    ) -> Value:
+        lengths = cast(Value, layout.lengths)
+        x = graph.add_positions(self.positions.table, x) if self.positions else x
+        x = given = graph.norm(self.norm, x, lengths)
+        distances = self.embed_distances(self.config.max_tokens + DISTANCE_MARGIN)
+        kind = self.deberta.convolution_activation
+        for index, layer in enumerate(cast(list[Layer], self.layers)):
+            read = queries if index == len(self.layers) - 1 else None
+            block = cast(DisentangledAttention, layer.attention)
+            x = graph.disentangled_block(
+                block, x, lengths, block.project_distances(distances), read
+            )
+            own = None if read else lengths
+            x = graph.feed_forward(layer.feed_forward, x, own)
+            if index == 0 and self.deberta.taps:
+                y = graph.convolution(self.convolution, given, lengths, activation=kind)
+                y = y if kind else graph.op("Tanh", y)
+                y = (
+                    graph.op("Slice", y, [0], [1], [1]) if read else y
+                )  # only the first is ever read
+                x = graph.norm(self.convolution_norm, graph.op("Add", x, y), own)
+        return x
+
+
 TextPooling = Literal["first", "mean", "max"]
 
 
@@ -97,12 +214,13 @@ class TextConfig(Record):
     vocabulary: PositiveInt
     classes: NonNegativeInt  # 0 for a model that only embeds
     token_types: int = 0  # rows of the table that tells the two sentences of a pair apart
-    pooling: TextPooling = "mean"
+    pooling: TextPooling | None = "mean"  # None gives logits for each token
     pooler: Literal["tanh", "linear"] | Activation | None = None  # a layer after the pooling
     pooler_width: PositiveInt | None = None  # the encoder's unless set
     pooler_norm: bool = False  # a layer norm follows that layer
     normalize: bool = False  # the embedding has length 1
     local_rotary_base: PositiveFloat | None = None  # when set, the encoder is ModernBERT's
+    deberta: DebertaConfig | None = None
     prototypes: NonNegativeInt = 0  # of the novelty detector; 0 for none
 
 
@@ -111,6 +229,16 @@ def make_unit_norm(width: int) -> nn.RMSNorm:
     norm = nn.RMSNorm(width, eps=1e-24)
     nn.init.constant_(norm.weight, width**-0.5)
     return norm.requires_grad_(False)
+
+
+def make_encoder(config: TextConfig) -> Encoder:
+    if config.local_rotary_base:
+        return ModernEncoder(config.encoder, config.local_rotary_base)
+    return (
+        DebertaEncoder(config.encoder, config.deberta)
+        if config.deberta
+        else Encoder(config.encoder)
+    )
 
 
 class TextClassifier(Network):
@@ -126,8 +254,7 @@ class TextClassifier(Network):
         self.types = (
             nn.Parameter(torch.zeros(config.token_types, width)) if config.token_types else None
         )
-        base = config.local_rotary_base
-        self.encoder = ModernEncoder(config.encoder, base) if base else Encoder(config.encoder)
+        self.encoder = make_encoder(config)
         self.width = width = config.pooler_width or width  # of the embedding
         self.pooler = nn.Linear(config.encoder.width, width) if config.pooler else None
         self.norm = nn.LayerNorm(width, config.encoder.norm_eps) if config.pooler_norm else None
@@ -144,13 +271,13 @@ class TextClassifier(Network):
         )
 
     def features(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Computes what the head reads: [batch, width]."""
+        """Computes what the head reads: [batch, width], or unpooled [batch, tokens, width]."""
         x = nn.functional.embedding(inputs["ids"], self.words)
         if self.types is not None:
             x = x + nn.functional.embedding(inputs["types"], self.types)
         x = self.encoder(x, Layout(inputs["lengths"]))
-        mode = self.config.pooling
-        x = x[:, 0] if mode == "first" else pool(x, inputs["lengths"], mode)
+        if mode := self.config.pooling:
+            x = x[:, 0] if mode == "first" else pool(x, inputs["lengths"], mode)
         layers: list[Callable[[Tensor], Tensor] | None]
         layers = [self.pooler, self.activate, self.norm, self.unit]
         for layer in filter(None, layers):
@@ -167,6 +294,8 @@ class TextClassifier(Network):
         embedding = self.features(inputs)
         if not self.config.classes:
             return {"embedding": embedding}
+        if not self.config.pooling:
+            return {"logits": self.head(self.dropout(embedding))}
         outputs = {"logits": self.head(self.dropout(embedding)), "embedding": embedding}
         if self.detector and not self.training:
             outputs["distance"] = self.detector(embedding)
@@ -179,12 +308,18 @@ class TextClassifier(Network):
         if self.types is not None:
             types = graph.input("types", np.int32, ["batch", "tokens"])
             x = graph.op("Add", x, graph.op("Gather", self.types, types))
-        x = self.emit_pooled(graph, x, lengths)
+        x, pooled = self.emit_pooled(graph, x, lengths), bool(self.config.pooling)
+        own = None if pooled else lengths
         if self.pooler:
             kind = self.config.pooler
             fused = None if kind == "tanh" or kind == "linear" else kind
-            x = graph.linear(self.pooler, x, activation=fused, exact=True)
+            x = graph.linear(self.pooler, x, own, activation=fused, exact=pooled)
             x = graph.op("Tanh", x) if kind == "tanh" else x
+        if not pooled:
+            x = graph.norm(self.norm, x, lengths) if self.norm else x
+            logits = graph.linear(self.head, x, lengths, exact=True)
+            graph.output("logits", logits, ["batch", "tokens", self.config.classes])
+            return
         norms: list[nn.LayerNorm | nn.RMSNorm | None] = [self.norm, self.unit]
         for norm in filter(None, norms):
             x = graph.op("Squeeze", graph.norm(norm, graph.op("Unsqueeze", x, [1])), [1])
@@ -198,6 +333,7 @@ class TextClassifier(Network):
     def emit_pooled(self, graph: Graph, x: Value, lengths: Value) -> Value:
         mode = self.config.pooling
         if mode != "first":
-            return graph.pool(self.encoder.emit(graph, x, Layout(lengths)), lengths, mode)
+            x = self.encoder.emit(graph, x, Layout(lengths))
+            return graph.pool(x, lengths, mode) if mode else x
         first = graph.op("Unsqueeze", graph.op("Sub", lengths, lengths), [1])  # zeros [batch, 1]
         return graph.op("Squeeze", self.encoder.emit(graph, x, Layout(lengths), first), [1])

@@ -1,4 +1,4 @@
-"""A checkpoint's files, from a folder or the Hugging Face hub. Safetensors only: no code runs."""
+"""A checkpoint's files, from a folder or the Hugging Face hub. None of its code runs."""
 
 import json
 import re
@@ -26,12 +26,14 @@ from ..graph.graph import Activation
 
 HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?(@[\w./-]+)?")
 WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
-HUB_FILES = [
-    *("config.json", WEIGHTS, INDEX, "model*-of-*.safetensors", ADAPTER),
+# The file of each format of weights, by preference, and the pattern of its shards.
+WEIGHT_FILES = {WEIGHTS: "model*-of-*.safetensors", "pytorch_model.bin": "pytorch_model*-of-*.bin"}
+HUB_FILES = [  # all but the weights, which are downloaded once the rest has been accepted
+    *("config.json", ADAPTER),
     *("tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "preprocessor_config.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *("*_Pooling/config.json", "*_Dense/config.json", f"*_Dense/{WEIGHTS}"),
+    *("*_Pooling/config.json", "*_Dense/config.json"),
 ]
 JSON_NAMES: dict[type, str] = {dict: "object", list: "list"}
 ACTIVATION_NAMES: dict[str, Activation] = {
@@ -44,6 +46,7 @@ ACTIVATION_NAMES: dict[str, Activation] = {
 }
 
 T = TypeVar("T")
+Weights = dict[str, Tensor]
 
 
 class UnreachableError(InputError):
@@ -76,6 +79,11 @@ class Checkpoint:
     def architecture(self) -> str:
         return str((self.config.get("architectures") or [self.config.get("model_type")])[0])
 
+    @property
+    def outputs(self) -> int:
+        """The size of a classifier's head."""
+        return len(self.config.get("id2label") or ()) or int(self.config.get("num_labels", 2))
+
     def source(self) -> dict[str, Any]:
         return {"name": self.name, "revision": self.revision, "architecture": self.architecture}
 
@@ -98,34 +106,58 @@ class Checkpoint:
         except (KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{self.name} lacks a valid setting or tensor: {error}") from error
 
-    def weight_files(self, folder: Path) -> list[Path]:
-        """Lists the weights as `transformers` does: the one file, or those that the index names."""
+    def fetch_weights(self, module: str = "") -> list[Path]:
+        """Downloads and lists the files of weights that `transformers` would read."""
         self.require("transformers_weights", None, WEIGHTS, INDEX)
+        folder = self.folder / module
         if (folder / ADAPTER).exists():
             raise InputError(
                 f"{self.name} has an {ADAPTER}. Merge the adapter with `merge_and_unload`, and "
                 "save the model again."
             )
-        if (folder / WEIGHTS).exists() and self.config.get("transformers_weights") != INDEX:
-            return [folder / WEIGHTS]
-        if not (folder / INDEX).exists():
-            raise InputError(
-                f"{self.name} has no {WEIGHTS}. Pickled weights can run code, so they are "
-                "never read: save the model again with `save_pretrained`."
-            )
-        names = sorted(set(self.read_json(INDEX)["weight_map"].values()))
-        for name in names:
-            if Path(name).name != name or not (folder / name).is_file():
-                raise InputError(f"{self.name} lacks the file {name!r} that its {INDEX} names.")
-        return [folder / name for name in names]
+        for whole, shards in WEIGHT_FILES.items():
+            index = f"{whole}.index.json"
+            if self.revision and not (folder / whole).exists():
+                patterns = [Path(module, each).as_posix() for each in (whole, index, shards)]
+                download_files(self.name, self.revision, patterns)
+            if (folder / whole).exists() and self.config.get("transformers_weights") != index:
+                return [folder / whole]
+            if (folder / index).exists():
+                names = sorted(set(self.read_json(str(Path(module, index)))["weight_map"].values()))
+                for name in names:
+                    if Path(name).name != name or not (folder / name).is_file():
+                        raise InputError(
+                            f"{self.name} lacks the file {name!r} that its {index} names."
+                        )
+                return [folder / name for name in names]
+        raise InputError(f"{self.name} has no {' or '.join(WEIGHT_FILES)}.")
 
-    def read_weights(self, module: str = "") -> dict[str, Tensor]:
-        """Reads the tensors of the checkpoint, or of its folder `module`."""
-        files = self.weight_files(self.folder / module)
+    def read_weights(self, module: str = "") -> Weights:
+        """Reads the tensors of the checkpoint, or of its folder `module`.
+
+        This is the large download, so an importer first refuses all that the settings show.
+        """
+        weights: Weights = {}
+        for file in self.fetch_weights(module):
+            try:
+                weights |= load_file(file) if file.suffix == ".safetensors" else self.unpickle(file)
+            except SafetensorError as error:
+                raise InputError(f"The weights of {self.name} are damaged ({error}).") from error
+        return weights
+
+    def unpickle(self, file: Path) -> Weights:
+        """Reads a `pytorch_model.bin`. With `weights_only`, torch builds nothing but plain data."""
+        refusal = (
+            f"The {file.name} of {self.name} is damaged, or holds more than tensors by name. Other "
+            "objects can run code, so they are never read. Save it again with `save_pretrained`."
+        )
         try:
-            return {name: each for file in files for name, each in load_file(file).items()}
-        except SafetensorError as error:
-            raise InputError(f"The weights of {self.name} are damaged ({error}).") from error
+            found = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged pickle can raise any kind
+            raise InputError(refusal) from error
+        if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
+            raise InputError(refusal)
+        return {str(name): tensor.detach() for name, tensor in found.items()}
 
 
 def open_checkpoint(source: str, files: list[str] = HUB_FILES) -> Checkpoint:
@@ -135,12 +167,16 @@ def open_checkpoint(source: str, files: list[str] = HUB_FILES) -> Checkpoint:
     if not HUB_ID.fullmatch(source):
         raise InputError(f"{source} is neither a folder nor a hub id such as owner/name.")
     name, _, revision = source.partition("@")
+    folder = download_files(name, revision or None, files)
+    return Checkpoint(name, folder, folder.name)
+
+
+def download_files(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         with disable_progress_bars() if not progress.is_terminal else nullcontext():
-            folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=files))
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise UnreachableError(describe_hub_error(source, error)) from error
-    return Checkpoint(name, folder, folder.name)
+        raise UnreachableError(describe_hub_error(name, error)) from error
 
 
 def describe_hub_error(source: str, error: Exception) -> str:
@@ -195,24 +231,25 @@ SINGLE, MULTIPLE = "single_label_classification", "multi_label_classification"
 THRESHOLD = 0.5  # of every label, as a checkpoint states none
 
 
-def read_labels(checkpoint: Checkpoint, outputs: int) -> tuple[str, ...]:
+def read_labels(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Reads the class names, and numbers any that repeats: ImageNet has two called `crane`."""
     given = checkpoint.config.get("id2label", {})
-    names = [str(given.get(str(index), f"LABEL_{index}")) for index in range(outputs)]
+    names = [str(given.get(str(index), f"LABEL_{index}")) for index in range(checkpoint.outputs)]
     uses = Counter(names)
     return tuple(
         f"{name} ({index})" if uses[name] > 1 else name for index, name in enumerate(names)
     )
 
 
-def read_thresholds(checkpoint: Checkpoint, outputs: int) -> tuple[float, ...]:
+def read_thresholds(checkpoint: Checkpoint) -> tuple[float, ...]:
     """Gives each label of a multi-label model a threshold, and other models none."""
-    return (THRESHOLD,) * outputs if checkpoint.config.get("problem_type") == MULTIPLE else ()
+    multi_label = checkpoint.config.get("problem_type") == MULTIPLE
+    return (THRESHOLD,) * checkpoint.outputs if multi_label else ()
 
 
-def is_regressor(checkpoint: Checkpoint, outputs: int) -> bool:
+def is_regressor(checkpoint: Checkpoint) -> bool:
     checkpoint.require("problem_type", None, SINGLE, MULTIPLE, "regression")
-    problem = checkpoint.config.get("problem_type")
+    problem, outputs = checkpoint.config.get("problem_type"), checkpoint.outputs
     if problem == "regression" and outputs > 1:
         raise InputError(
             f"{checkpoint.name} has problem_type='regression' with {outputs} outputs. "

@@ -17,15 +17,13 @@ PREPROCESSOR = "preprocessor_config.json"
 MOST_TOKENS = 1024  # that an image costs in a batch: Swin's many patches are narrow, and merge
 
 
-def read_patching(
-    checkpoint: Checkpoint, weights: dict[str, Tensor], usual_patch: int
-) -> tuple[PatchConfig, ImageInput]:
-    """Reads how images are cut into patches, and turns `stem.weight` into a layer on them."""
+def read_patching(checkpoint: Checkpoint, usual_patch: int) -> tuple[PatchConfig, ImageInput]:
+    """Reads how images are resized, scaled and cut into patches."""
     checkpoint.require("num_channels", 3)
     checkpoint.require("qkv_bias", True)
     checkpoint.require("quantization_config", None)
-    config, classes = checkpoint.config, len(weights["head.weight"])
-    if is_regressor(checkpoint, classes):
+    config, classes = checkpoint.config, checkpoint.outputs
+    if is_regressor(checkpoint):
         raise InputError(f"{checkpoint.name} has num_labels=1: a regression is not supported.")
     size, patch = (
         read_size(config.get("image_size", 224)),
@@ -34,11 +32,10 @@ def read_patching(
     if size[0] % patch[0] or size[1] % patch[1]:
         raise InputError(f"{checkpoint.name}: patches of {patch} do not tile images of {size}.")
     grid = size[0] // patch[0], size[1] // patch[1]
-    weights["stem.weight"] = weights["stem.weight"].movedim(1, -1).flatten(1)  # colour goes last
     processor = read_processor(checkpoint, size)
     contract = ImageContract(
-        labels=read_labels(checkpoint, classes),
-        thresholds=read_thresholds(checkpoint, classes),
+        labels=read_labels(checkpoint),
+        thresholds=read_thresholds(checkpoint),
         height=size[0],
         width=size[1],
         resample=processor.get("resample", 2),
@@ -48,6 +45,13 @@ def read_patching(
         classes=classes, grid=grid, patch=patch, **read_colour_scaling(processor)
     )
     return patching, ImageInput(contract, CLASSIFY)
+
+
+def read_image_weights(checkpoint: Checkpoint, names: dict[str, str | None]) -> dict[str, Tensor]:
+    """Reads the weights under our names, with the first convolution as a layer on patches."""
+    weights = rename(checkpoint.read_weights(), names)
+    weights["stem.weight"] = weights["stem.weight"].movedim(1, -1).flatten(1)  # colour goes last
+    return weights
 
 
 def read_size(size: Any) -> tuple[Any, Any]:
@@ -104,8 +108,8 @@ VIT_NAMES: dict[str, str | None] = {
 
 
 def import_vit(checkpoint: Checkpoint) -> tuple[ImageClassifier, ImageInput]:
-    config, weights = checkpoint.config, rename(checkpoint.read_weights(), VIT_NAMES)
-    patching, task = read_patching(checkpoint, weights, usual_patch=16)
+    config = checkpoint.config
+    patching, task = read_patching(checkpoint, usual_patch=16)
     encoder = EncoderConfig(
         width=config["hidden_size"],
         heads=config["num_attention_heads"],
@@ -117,6 +121,7 @@ def import_vit(checkpoint: Checkpoint) -> tuple[ImageClassifier, ImageInput]:
         max_tokens=1 + patching.grid[0] * patching.grid[1],
     )
     network = ImageClassifier(ImageConfig(**dict(patching), encoder=encoder))
+    weights = read_image_weights(checkpoint, VIT_NAMES)
     weights["encoder.positions.table"] = weights["encoder.positions.table"][0]
     load_weights(network, weights, checkpoint.name)
     return network, task
@@ -146,8 +151,8 @@ SWIN_NAMES: dict[str, str | None] = {
 
 
 def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageInput]:
-    config, weights = checkpoint.config, rename(checkpoint.read_weights(), SWIN_NAMES)
-    patching, task = read_patching(checkpoint, weights, usual_patch=4)
+    config = checkpoint.config
+    patching, task = read_patching(checkpoint, usual_patch=4)
     window, sizes = (
         config.get("window_size", 7),
         zip(config["depths"], config["num_heads"], strict=True),
@@ -172,5 +177,5 @@ def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageInput]:
     network = SwinClassifier(
         SwinConfig(**dict(patching), stages=stages, window=window, absolute_positions=absolute)
     )
-    load_weights(network, weights, checkpoint.name)
+    load_weights(network, read_image_weights(checkpoint, SWIN_NAMES), checkpoint.name)
     return network, task

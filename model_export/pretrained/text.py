@@ -1,5 +1,5 @@
-"""Imports BERT, DistilBERT, RoBERTa, XLM-R and ModernBERT checkpoints: as a classifier, a
-regressor, a sentence-transformers embedder, or the encoder of a new model.
+"""Imports BERT and its relatives: as a classifier, a regressor, a tagger, a sentence-transformers
+embedder, or the encoder of a new model.
 """
 
 from collections.abc import Callable, Sequence
@@ -7,88 +7,157 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tokenizers import normalizers
-from torch import Tensor
 
+from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.contract import Target
 from seqserve.encoder.embed import EMBED
+from seqserve.encoder.entities import ENTITIES
 from seqserve.encoder.regress import REGRESS
 from seqserve.encoder.text import TextContract, TextInput
 from seqserve.task import Route
 
 from ..models.config import EncoderConfig
-from ..models.text import IDENTITY_GAIN, TextClassifier, TextConfig, TextPooling
-from .checkpoint import Checkpoint, is_regressor, load_weights, read_labels, read_thresholds, rename
-from .tokenizer import read_tokenizer
+from ..models.text import IDENTITY_GAIN, DebertaConfig, TextClassifier, TextConfig, TextPooling
+from .checkpoint import (
+    Checkpoint,
+    Weights,
+    is_regressor,
+    load_weights,
+    read_labels,
+    read_thresholds,
+    rename,
+)
+from .tokenizer import add_lower_casing, read_tokenizer
 
 
 @dataclass(frozen=True)
 class Body:
-    """A text checkpoint, read: `TextConfig` fields, and weights under `TextClassifier`'s names."""
+    """What a family makes of a config.json. Each dict has fields of a `TextConfig`."""
 
     settings: dict[str, Any]
-    weights: dict[str, Tensor]
-    head_settings: dict[str, Any]  # these two mean something only for a sequence classifier
-    head_weights: dict[str, Tensor]
+    convert: Callable[[Weights], Weights]  # renames its weights as `TextClassifier`'s, head and all
+    sequence_head: dict[str, Any]
+    token_head: dict[str, Any] = field(default_factory=dict)
 
 
-BERT_FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
-
+POSITIONS = "encoder.positions.table"
 BERT_NAMES: dict[str, str | None] = {
-    r"^(bert|distilbert|roberta)\.": "",
+    r"^(bert|distilbert|roberta|mpnet|deberta)\.": "",
+    r"^(cls|lm_head|vocab_\w+|qa_outputs|lm_predictions|mask_predictions)\.": None,
     r"\.gamma$": ".weight",
     r"\.beta$": ".bias",
     r"^embeddings\.(position_ids|token_type_ids)$": None,
     r"^embeddings\.word_embeddings\.weight": "words",
     r"^embeddings\.token_type_embeddings\.weight": "types",
-    r"^embeddings\.position_embeddings\.weight": "encoder.positions.table",
+    r"^embeddings\.position_embeddings\.weight": POSITIONS,
     r"^embeddings\.LayerNorm": "encoder.norm",
+    r"^encoder\.relative_attention_bias": "encoder.bias",
     r"^(encoder|transformer)\.layer\.": "encoder.layers.",
-    r"attention\.(self\.query|q_lin)": "attention.query",
-    r"attention\.(self\.key|k_lin)": "attention.key",
-    r"attention\.(self\.value|v_lin)": "attention.value",
-    r"attention\.(output\.dense|out_lin)": "attention.out",
-    r"attention\.output\.LayerNorm|sa_layer_norm": "attention.norm",
+    r"attention\.(self\.query(_proj)?|q_lin|attn\.q)": "attention.query",
+    r"attention\.(self\.key(_proj)?|k_lin|attn\.k)": "attention.key",
+    r"attention\.(self\.value(_proj)?|v_lin|attn\.v)": "attention.value",
+    r"attention\.(output\.dense|out_lin|attn\.o)": "attention.out",
+    r"attention\.(output\.)?LayerNorm|sa_layer_norm": "attention.norm",
     r"intermediate\.dense|ffn\.lin1": "feed_forward.up",
     r"output\.dense|ffn\.lin2": "feed_forward.down",
     r"output\.LayerNorm|output_layer_norm": "feed_forward.norm",
-}
-BERT_HEAD_NAMES: dict[str, str | None] = {
     r"^(pooler\.dense|pre_classifier|classifier\.dense)": "pooler",
     r"^classifier(\.out_proj)?": "head",
 }
-ANY_HEAD = r"^(pooler|pre_classifier|classifier|cls|lm_head|vocab_\w+|qa_outputs)\."
+MPNET_BUCKETS = 32  # `transformers` uses this many, whatever the config says
 
 
-def read_bert(checkpoint: Checkpoint) -> Body:
+def read_bert_encoder(checkpoint: Checkpoint, **changes: Any) -> EncoderConfig:
     checkpoint.require("position_embedding_type", "absolute")
     checkpoint.require("is_decoder", False)
     checkpoint.require("add_cross_attention", False)
     checkpoint.require("pruned_heads", {})
-    config, weights = checkpoint.config, rename(checkpoint.read_weights(), BERT_NAMES)
-    if "roberta" in config["model_type"]:  # its positions start after the padding id
-        table = weights["encoder.positions.table"]
-        weights["encoder.positions.table"] = table[config.get("pad_token_id", 1) + 1 :]
+    config = checkpoint.config
     distilled = config["model_type"] == "distilbert"
-    encoder = EncoderConfig(
-        width=config["dim" if distilled else "hidden_size"],
-        heads=config["n_heads" if distilled else "num_attention_heads"],
-        ff_width=config["hidden_dim" if distilled else "intermediate_size"],
-        layers=config["n_layers" if distilled else "num_hidden_layers"],
-        activation=checkpoint.activation("activation" if distilled else "hidden_act", "gelu"),
-        norm_position="post",
-        norm_eps=1e-12 if distilled else config.get("layer_norm_eps", 1e-12),
-        positions="learned",
-        max_tokens=len(weights["encoder.positions.table"]),
+    settings = {
+        "width": config["dim" if distilled else "hidden_size"],
+        "heads": config["n_heads" if distilled else "num_attention_heads"],
+        "ff_width": config["hidden_dim" if distilled else "intermediate_size"],
+        "layers": config["n_layers" if distilled else "num_hidden_layers"],
+        "activation": checkpoint.activation("activation" if distilled else "hidden_act", "gelu"),
+        "norm_position": "post",
+        "norm_eps": 1e-12 if distilled else config.get("layer_norm_eps", 1e-12),
+        "positions": "learned",
+        "max_tokens": config.get("max_position_embeddings", 512),
+    }
+    return EncoderConfig(**settings | changes)
+
+
+def read_bert(checkpoint: Checkpoint) -> Body:
+    """Reads BERT, DistilBERT, RoBERTa and XLM-R, and MPNet, which adds T5's score bias."""
+    config, family = checkpoint.config, checkpoint.config["model_type"]
+    checkpoint.require("relative_attention_num_buckets", MPNET_BUCKETS)
+    # These families count positions from after the padding id.
+    unused = config.get("pad_token_id", 1) + 1 if "roberta" in family else 2 * (family == "mpnet")
+    tokens = config.get("max_position_embeddings", 512) - unused
+    encoder = read_bert_encoder(checkpoint, max_tokens=tokens, relative_bias=family == "mpnet")
+
+    def convert(weights: Weights) -> Weights:
+        if "classifier.dense.weight" in weights:  # this head does not read the encoder's pooler
+            weights = rename(weights, {r"\bpooler\.": None})
+        weights = rename(weights, BERT_NAMES)
+        return weights | {POSITIONS: weights[POSITIONS][unused:]}
+
+    head = {"pooling": "first", "pooler": "relu" if family == "distilbert" else "tanh"}
+    return Body({"encoder": encoder}, convert, head)
+
+
+DEBERTA_NAMES: dict[str, str | None] = {
+    r"^embeddings\.\w+\._weight$": None,  # left over from pretraining
+    r"^encoder\.rel_embeddings\.weight": "encoder.distances",
+    r"^encoder\.LayerNorm": "encoder.distance_norm",
+    r"^encoder\.conv\.conv": "encoder.convolution",
+    r"^encoder\.conv\.LayerNorm": "encoder.convolution_norm",
+    r"self\.pos_(key|query)_proj": r"distance_\1",
+}
+
+
+def read_deberta(checkpoint: Checkpoint) -> Body:
+    """Reads DeBERTa-v2, and v3, which differs only in how it was trained."""
+    config = checkpoint.config
+    checkpoint.require("embedding_size", config["hidden_size"])
+    checkpoint.require("conv_groups", 1)
+    given = config.get("pos_att_type") or []
+    terms = {each.strip() for each in given.lower().split("|")} if isinstance(given, str) else given
+    by_key, by_query = "c2p" in terms, "p2c" in terms
+    head_width = config.get("attention_head_size") or (
+        config["hidden_size"] // config["num_attention_heads"]
     )
-    own = rename(weights, {ANY_HEAD: None})
-    head = {name: weights[name] for name in weights.keys() - own.keys()}
-    if "classifier.dense.weight" in head:  # RoBERTa's head does not read its pooler
-        head = rename(head, {r"^pooler\.": None})
-    head_settings = {"pooling": "first", "pooler": "relu" if distilled else "tanh"}
-    return Body({"encoder": encoder}, own, head_settings, rename(head, BERT_HEAD_NAMES))
+    encoder = read_bert_encoder(
+        checkpoint,
+        head_width=head_width,
+        score_scale=(head_width * (1 + by_key + by_query)) ** -0.5,
+        norm_eps=config.get("layer_norm_eps", 1e-7),
+        positions="learned" if config.get("position_biased_input", True) else "none",
+    )
+    relative, farthest = config.get("relative_attention"), config.get("max_relative_positions", -1)
+    tanh = config.get("conv_act", "tanh") == "tanh"
+    deberta = DebertaConfig(
+        distance_keys=bool(relative and by_key),
+        distance_queries=bool(relative and by_query),
+        shared_layers=config.get("share_att_key", False),
+        farthest=farthest if farthest > 0 else encoder.max_tokens,
+        buckets=max(0, config.get("position_buckets", 0)),
+        distance_norm="layer_norm" in config.get("norm_rel_ebd", "").lower(),
+        taps=config.get("conv_kernel_size", 0),
+        convolution_activation=None if tanh else checkpoint.activation("conv_act", "gelu"),
+    )
+
+    def convert(weights: Weights) -> Weights:
+        weights = rename(weights, BERT_NAMES | DEBERTA_NAMES)
+        if encoder.positions == "none":  # older checkpoints store a table that they never read
+            weights.pop(POSITIONS, None)
+        return {"encoder.distances": torch.zeros(2 * deberta.span, encoder.width)} | weights
+
+    head = {"pooling": "first", "pooler": checkpoint.activation("pooler_hidden_act", "gelu")}
+    return Body({"encoder": encoder, "deberta": deberta}, convert, head)
 
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -131,17 +200,17 @@ def read_modernbert(checkpoint: Checkpoint) -> Body:
         rotary_base=read_rotary_base(checkpoint, FULL, "global_rope_theta", 160_000),
         windows=[config.get("local_attention", 128) * (kind == SLIDING) for kind in kinds],
     )
-    weights = add_zero_biases(split_fused(rename(checkpoint.read_weights(), MODERNBERT_NAMES)))
-    weights["encoder.layers.0.attention.norm.weight"] = torch.full([encoder.width], IDENTITY_GAIN)
-    own = rename(weights, {r"^(pooler|norm|head)\.": None})
     local_base = read_rotary_base(checkpoint, SLIDING, "local_rope_theta", 10_000)
-    head_settings = {
-        "pooling": "mean" if config.get("classifier_pooling") == "mean" else "first",
-        "pooler": checkpoint.activation("classifier_activation", "gelu"),
-        "pooler_norm": True,
-    }
-    head = {name: weights[name] for name in weights.keys() - own.keys()}
-    return Body({"encoder": encoder, "local_rotary_base": local_base}, own, head_settings, head)
+
+    def convert(weights: Weights) -> Weights:
+        weights = add_zero_biases(split_fused(rename(weights, MODERNBERT_NAMES)))
+        gain = torch.full([encoder.width], IDENTITY_GAIN)
+        return weights | {"encoder.layers.0.attention.norm.weight": gain}
+
+    head = {"pooler": checkpoint.activation("classifier_activation", "gelu"), "pooler_norm": True}
+    pooling = "mean" if config.get("classifier_pooling") == "mean" else "first"
+    settings = {"encoder": encoder, "local_rotary_base": local_base}
+    return Body(settings, convert, head | {"pooling": pooling}, head)
 
 
 def read_rotary_base(checkpoint: Checkpoint, kind: str, older_option: str, default: float) -> float:
@@ -157,7 +226,7 @@ def read_rotary_base(checkpoint: Checkpoint, kind: str, older_option: str, defau
     return float(base)
 
 
-def split_fused(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def split_fused(weights: Weights) -> Weights:
     """Splits each matrix that holds several layers."""
     for fused, layers in FUSED.items():
         for name in [name for name in weights if fused in name]:
@@ -166,7 +235,7 @@ def split_fused(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def add_zero_biases(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def add_zero_biases(weights: Weights) -> Weights:
     """Adds zero biases to the layers and norms that have none."""
     zeros = {
         name.removesuffix("weight") + "bias": torch.zeros(len(tensor))
@@ -176,7 +245,7 @@ def add_zero_biases(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return zeros | weights
 
 
-MODULES = "modules.json"
+MODULES, SHARED_SETTINGS = "modules.json", "config_sentence_transformers.json"
 ORDER = ("Transformer", "Pooling", "Dense", "Normalize")  # the last two are optional
 POOLINGS = {"cls": "first", "mean": "mean", "max": "max"}
 DENSE_ACTIVATIONS = {"Tanh": "tanh", "Identity": "linear", "ReLU": "relu", "GELU": "gelu"}
@@ -187,9 +256,11 @@ class Pipeline:
     """What a checkpoint does around its encoder, such as sentence-transformers' pooling."""
 
     settings: dict[str, Any]  # fields of a `TextConfig`
-    weights: dict[str, Tensor] = field(default_factory=dict)  # of its Dense module
+    own_head: bool = False  # the checkpoint's weights hold the layers that `settings` add
+    dense: str | None = None  # or else the folder of a Dense module does
     max_tokens: int | None = None  # replaces the tokenizer's limit
     lower_case: bool = False  # before the tokenizer
+    pools_prompt: bool = True  # a prompt's tokens count in the pooling
 
 
 def has_pipeline(checkpoint: Checkpoint) -> bool:
@@ -208,25 +279,40 @@ def read_pipeline(checkpoint: Checkpoint) -> Pipeline:
             "Only a Transformer in the top folder and a Pooling are supported, then at most one "
             "Dense and a Normalize."
         )
-    shared = checkpoint.read_json("config_sentence_transformers.json", optional=True)
-    prompt = (shared.get("prompts") or {}).get(shared.get("default_prompt_name"))
-    unsupported = {"default_prompt_name": prompt, "truncate_dim": shared.get("truncate_dim")}
-    for option, value in unsupported.items():
-        if value:
-            raise InputError(
-                f"{checkpoint.name} has {option}={shared[option]!r}, which is not supported. "
-                "Remove it from config_sentence_transformers.json, and apply it to your texts or "
-                "vectors yourself."
-            )
     settings = {"pooling": read_pooling(checkpoint, paths["Pooling"])}
-    dense, weights = read_dense(checkpoint, paths["Dense"]) if "Dense" in paths else ({}, {})
+    dense = read_dense(checkpoint, paths["Dense"]) if "Dense" in paths else {}
     own = checkpoint.read_json("sentence_bert_config.json", optional=True)
     return Pipeline(
         {**settings, **dense, "normalize": "Normalize" in paths},
-        weights,
-        own.get("max_seq_length"),
-        own.get("do_lower_case", False),
+        dense=paths.get("Dense"),
+        max_tokens=own.get("max_seq_length"),
+        lower_case=own.get("do_lower_case", False),
+        pools_prompt=checkpoint.read_json(f"{paths['Pooling']}/config.json").get(
+            "include_prompt", True
+        ),
     )
+
+
+def read_prompts(checkpoint: Checkpoint, pipeline: Pipeline) -> dict[str, Any]:
+    """Reads an embedder's named prompts, as fields of its contract."""
+    shared = checkpoint.read_json(SHARED_SETTINGS, optional=True)
+    if shared.get("truncate_dim"):
+        raise InputError(
+            f"{checkpoint.name} has truncate_dim={shared['truncate_dim']!r}, which is not "
+            f"supported. Remove it from {SHARED_SETTINGS}, and cut the vectors yourself."
+        )
+    prompts, default = shared.get("prompts") or {}, shared.get("default_prompt_name")
+    if default and default not in prompts:
+        raise InputError(
+            f"{checkpoint.name} has default_prompt_name={default!r}, and no such prompt."
+        )
+    if pipeline.pools_prompt or not any(prompts.values()):
+        return {"prompts": prompts, "default_prompt": default}
+    unsupported = f"{checkpoint.name} has include_prompt=False, which is not supported"
+    if prompts.get(default):
+        raise InputError(f"{unsupported}, and a default prompt.")
+    progress.print(f"{unsupported}, so its prompts are left out.")
+    return {}
 
 
 def read_pooling(checkpoint: Checkpoint, path: str) -> str:
@@ -243,7 +329,7 @@ def read_pooling(checkpoint: Checkpoint, path: str) -> str:
     return POOLINGS[mode]
 
 
-def read_dense(checkpoint: Checkpoint, path: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_dense(checkpoint: Checkpoint, path: str) -> dict[str, Any]:
     config = checkpoint.read_json(f"{path}/config.json")
     function = config.get("activation_function", "Tanh")
     if (activation := DENSE_ACTIVATIONS.get(function.rpartition(".")[2])) is None:
@@ -253,41 +339,47 @@ def read_dense(checkpoint: Checkpoint, path: str) -> tuple[dict[str, Any], dict[
         )
     if config.get("use_residual"):
         raise InputError(f"{checkpoint.name} has use_residual=True in {path}: it is not supported.")
-    width = config["out_features"]
-    weights = rename(checkpoint.read_weights(path), {r"^linear\.": "pooler."})
-    return {"pooler": activation, "pooler_width": width}, {
-        "pooler.bias": torch.zeros(width)
-    } | weights
+    return {"pooler": activation, "pooler_width": config["out_features"]}
 
 
 # By a config.json's `model_type`.
 FAMILIES: dict[str, Callable[[Checkpoint], Body]] = {
-    **dict.fromkeys(BERT_FAMILIES, read_bert),
+    **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta", "mpnet"), read_bert),
+    "deberta-v2": read_deberta,
     "modernbert": read_modernbert,
 }
 Imported = tuple[TextClassifier, TextInput]
 
 
+def is_tagger(checkpoint: Checkpoint) -> bool:
+    known = checkpoint.config.get("model_type") in FAMILIES
+    return known and checkpoint.architecture.endswith("ForTokenClassification")
+
+
 def import_text_model(checkpoint: Checkpoint) -> Imported:
     if checkpoint.architecture.endswith("ForSequenceClassification"):
         return import_classifier(checkpoint, read_body(checkpoint))
+    if is_tagger(checkpoint):
+        body = read_body(checkpoint)
+        top = Pipeline(body.token_head | {"pooling": None}, own_head=True)
+        return assemble_model(checkpoint, body, top, ENTITIES, labels=read_labels(checkpoint))
     if has_pipeline(checkpoint):
-        pipeline = read_pipeline(checkpoint)
-        return assemble_model(checkpoint, read_body(checkpoint), pipeline, EMBED, labels=())
+        top, body = read_pipeline(checkpoint), read_body(checkpoint)
+        prompts = read_prompts(checkpoint, top)
+        return assemble_model(checkpoint, body, top, EMBED, labels=(), **prompts)
     raise InputError(
-        f"{checkpoint.name} is a {checkpoint.architecture}, not a sequence classifier or a "
-        "sentence-transformers model. Give it a head with "
+        f"{checkpoint.name} is a {checkpoint.architecture}, not a sequence classifier, a token "
+        "classifier or a sentence-transformers model. Give it a head with "
         f"`seqserve train classifier FILE --from {checkpoint.name}`."
     )
 
 
 def import_classifier(checkpoint: Checkpoint, body: Body) -> Imported:
     """Imports a checkpoint with its own head. One output is a number, as a cross-encoder gives."""
-    outputs = len(body.head_weights["head.weight"])
-    head = Pipeline(body.head_settings, body.head_weights)
-    if is_regressor(checkpoint, outputs):
+    head = Pipeline(body.sequence_head, own_head=True)
+    if is_regressor(checkpoint):
         return assemble_model(checkpoint, body, head, REGRESS, labels=("value",), target=Target())
-    labels, thresholds = read_labels(checkpoint, outputs), read_thresholds(checkpoint, outputs)
+    labels, thresholds = read_labels(checkpoint), read_thresholds(checkpoint)
     return assemble_model(
         checkpoint, body, head, CLASSIFY, labels=labels, thresholds=thresholds, numbered=True
     )
@@ -326,20 +418,18 @@ def read_body(checkpoint: Checkpoint) -> Body:
 def assemble_model(
     checkpoint: Checkpoint, body: Body, top: Pipeline, head: Route, **contract: Any
 ) -> Imported:
-    weights, found = body.weights | top.weights, read_tokenizer(checkpoint)
-    if "types" in weights and (len(weights["types"]) == 1 or not found.types):
-        first_type = weights.pop("types")[0].float()  # it is then a constant
-        weights["encoder.positions.table"] = weights["encoder.positions.table"] + first_type
+    """Builds the model. All that can be refused without the weights is refused before them."""
+    found = read_tokenizer(checkpoint)
+    types = checkpoint.config.get(
+        "type_vocab_size", 2 * (checkpoint.config["model_type"] == "bert")
+    )
     config = TextConfig(
-        vocabulary=len(weights["words"]),
+        vocabulary=checkpoint.config["vocab_size"],
         classes=len(contract["labels"]),
-        token_types=len(weights.get("types", ())),
+        token_types=types if found.types and types > 1 else 0,
         **body.settings,
         **top.settings,
     )
-    network = TextClassifier(config)
-    fresh = ["unit"] if "head.weight" in weights else ["unit", "head"]
-    load_weights(network, weights, checkpoint.name, fresh)
     tokenizer = found.tokenizer
     if tokenizer.get_vocab_size() > config.vocabulary:
         raise InputError(
@@ -347,8 +437,28 @@ def assemble_model(
             f"weights know {config.vocabulary}."
         )
     if top.lower_case:
-        steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
-        tokenizer.normalizer = normalizers.Sequence(list(steps))
+        add_lower_casing(tokenizer)
     contract["max_tokens"] = int(min(config.encoder.max_tokens, top.max_tokens or found.max_tokens))
     contract["types"] = config.token_types > 0
-    return network, TextInput(TextContract.model_validate(contract), head, tokenizer)
+    task = TextInput(TextContract.model_validate(contract), head, tokenizer)
+    weights = read_text_weights(checkpoint, body, top, config)
+    network = TextClassifier(config)
+    load_weights(network, weights, checkpoint.name, ["unit"] if top.own_head else ["unit", "head"])
+    return network, task
+
+
+def read_text_weights(
+    checkpoint: Checkpoint, body: Body, top: Pipeline, config: TextConfig
+) -> Weights:
+    weights = body.convert(checkpoint.read_weights())
+    if not top.own_head:
+        weights = rename(weights, {r"^(pooler|norm|head)\.": None})
+    elif not config.pooler:  # older token classifiers store a pooler that they never read
+        weights = rename(weights, {r"^pooler\.": None})
+    if top.dense is not None:
+        weights["pooler.bias"] = torch.zeros(top.settings["pooler_width"])
+        weights |= rename(checkpoint.read_weights(top.dense), {r"^linear\.": "pooler."})
+    if "types" in weights and not config.token_types:  # every token is of the first type
+        table = POSITIONS if POSITIONS in weights else "words"
+        weights[table] = weights[table] + weights.pop("types")[0].float()
+    return weights

@@ -18,6 +18,8 @@ CLASSES = {
     "ElectraTokenizer": "bert",
     "RobertaTokenizer": "roberta",
     "XLMRobertaTokenizer": "xlm-roberta",
+    "MPNetTokenizer": "mpnet",
+    "DebertaV2Tokenizer": "deberta-v2",
     "PreTrainedTokenizer": "whole",
     "TokenizersBackend": "whole",
 }
@@ -28,7 +30,14 @@ SPECIAL_TOKENS = {  # in the order of `ROLES`
     "bert": ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]"),
     "roberta": ROBERTA_TOKENS,
     "xlm-roberta": ROBERTA_TOKENS,
+    "mpnet": ("<s>", "</s>", "[UNK]", "<pad>", "<mask>", "<s>", "</s>"),
+    "deberta-v2": ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]"),
     "whole": (),
+}
+VOCABULARIES = {
+    **dict.fromkeys(("bert", "mpnet"), "WordPiece"),
+    **dict.fromkeys(("xlm-roberta", "deberta-v2"), "Unigram"),
+    "roberta": "BPE",
 }
 REQUIRED = {"truncation_side": "right", "split_special_tokens": False, "auto_map": None}
 
@@ -63,7 +72,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizing:
     except Exception as error:  # the library raises no narrower type
         raise InputError(f"The tokenizer of {checkpoint.name} cannot be read ({error}).") from error
     inputs = options.get("model_input_names")
-    return Tokenizing(tokenizer, limit, "token_type_ids" in inputs if inputs else family == "bert")
+    types = "token_type_ids" in inputs if inputs else family in ("bert", "deberta-v2")
+    return Tokenizing(tokenizer, limit, types)
 
 
 def read_family(checkpoint: Checkpoint, options: Options) -> str:
@@ -85,20 +95,19 @@ def token_text(token: str | Options) -> str:
 
 def read_vocabulary(checkpoint: Checkpoint, family: str, options: Options) -> Tokenizer:
     """`tokenizer.json`, or else the older files."""
-    folder = checkpoint.folder
+    folder, wanted = checkpoint.folder, VOCABULARIES.get(family)
     if (whole := folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(str(whole))
-        wanted = {"bert": "WordPiece", "roberta": "BPE", "xlm-roberta": "Unigram"}.get(family)
         if wanted not in (None, found := type(tokenizer.model).__name__):
             raise InputError(
                 f"{checkpoint.name}: its tokenizer_class takes a {wanted} vocabulary, and its "
                 f"tokenizer.json holds a {found} one. Save the tokenizer again."
             )
         return tokenizer
-    if family == "bert" and (words := folder / "vocab.txt").exists():
+    if wanted == "WordPiece" and (words := folder / "vocab.txt").exists():
         unknown = token_text(options["unk_token"])
         return Tokenizer(models.WordPiece.from_file(str(words), unk_token=unknown))
-    if family == "roberta" and (merges := folder / "merges.txt").exists():
+    if wanted == "BPE" and (merges := folder / "merges.txt").exists():
         return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(merges)))
     raise InputError(
         f"{checkpoint.name} has no tokenizer.json, and its tokenizer cannot be built without one. "
@@ -112,13 +121,26 @@ def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
         return
     ends = [token_text(options[role]) for role in ("sep_token", "cls_token")]
     end, start = ((token, token_id(tokenizer, token)) for token in ends)
-    if family == "bert":
+    if VOCABULARIES[family] == "WordPiece":
         tokenizer.normalizer = normalizers.BertNormalizer(
             handle_chinese_chars=options.get("tokenize_chinese_chars", True),
             strip_accents=options.get("strip_accents"),
             lowercase=options.get("do_lower_case", True),
         )
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.post_processor = (
+            processors.BertProcessing(end, start)
+            if family == "bert"
+            else processors.RobertaProcessing(end, start, False, False)
+        )
+        return
+    if family == "deberta-v2":
+        if options.get("do_lower_case"):
+            add_lower_casing(tokenizer)
+        scheme = "always" if options.get("add_prefix_space", True) else "first"
+        steps = [pre_tokenizers.Punctuation()] if options.get("split_by_punct") else []
+        marks = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, marks])
         tokenizer.post_processor = processors.BertProcessing(end, start)
         return
     space = options.get("add_prefix_space", family == "xlm-roberta")
@@ -128,6 +150,11 @@ def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
         marks = pre_tokenizers.Metaspace(prepend_scheme="always" if space else "never")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marks])
     tokenizer.post_processor = processors.RobertaProcessing(end, start, family == "roberta", space)
+
+
+def add_lower_casing(tokenizer: Tokenizer) -> None:
+    steps = filter(None, (normalizers.Lowercase(), tokenizer.normalizer))
+    tokenizer.normalizer = normalizers.Sequence(list(steps))
 
 
 def token_id(tokenizer: Tokenizer, token: str) -> int:

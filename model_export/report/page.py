@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from seqserve.encoder.input import Input
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.items import LabelledItems
-from seqserve.evaluate.metrics import NumberRows
+from seqserve.evaluate.metrics import EntityRows, NumberRows, score_each_label
 from seqserve.evaluate.scoring import Holdout, score_items
 from seqserve.model import Model
 from seqserve.runtime.bundle import Manifest, Precision
@@ -128,7 +128,13 @@ def format_number(value: float | None) -> str:
     return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.3g}"
 
 
-SECTIONS = ("classes", "label_sets", "estimates", "forecasts")  # a report has one at most
+SECTIONS = (
+    "classes",
+    "label_sets",
+    "entities",
+    "estimates",
+    "forecasts",
+)  # a report has one at most
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -173,6 +179,9 @@ def build_sections(
     shared = {"refit": holdout.before_refit is not None, "scores": score_items(task, rows)}
     if isinstance(rows, NumberRows):
         return {"estimates": shared | build_estimate_section(rows, holdout.items, task)}
+    if isinstance(rows, EntityRows):
+        by_label = zip(rows.labels, *score_each_label(rows).values(), strict=True)
+        return {"entities": shared | {"rows": list(by_label)}}
     if rows.multi_label:
         return {"label_sets": shared | build_label_set_section(rows, task)}
     return {"classes": shared | build_class_section(rows, holdout.items, task)}

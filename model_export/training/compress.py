@@ -189,7 +189,7 @@ def why_not_prunable(old: EncoderConfig, new: EncoderConfig) -> str | None:
             return f"{name} is {getattr(new, name)}, and the model has only {getattr(old, name)}"
     if new.layers < old.layers and (old.merges or old.attention):
         return "a model with `merges` or `attention` must keep all its layers"
-    if new.heads < old.heads and old.positions == "relative":
+    if new.heads < old.heads and old.biased:
         return "a model with relative positions must keep all its heads"
     free = {*SIZES, "head_width", "windows", "global_tokens", "dropout"}
     others_differ = new.model_dump(exclude=free) != old.model_dump(exclude=free)
@@ -291,7 +291,7 @@ def design_student(old: EncoderConfig, recipe: Recipe, given: dict[str, Any]) ->
     if not given.keys() & {"width", "layers", "heads", "ff_width"}:
         units = math.ceil(old.ff_width * recipe.units / UNIT_MULTIPLE) * UNIT_MULTIPLE
         defaults["ff_width"] = min(units, old.ff_width)
-        if old.positions != "relative":
+        if not old.biased:
             defaults["heads"] = max(1, round(old.heads * recipe.heads))
     elif "width" in given:
         old = old.model_copy(update={"head_width": None})
@@ -519,10 +519,11 @@ def open_teacher(path: Path) -> Model:
             f"{path} is a multi-label model, which cannot be made smaller. "
             "Train one with smaller sizes under [encoder] instead."
         )
-    if teacher.bundle.manifest.architecture["kind"] == "swin_classifier" or (
-        teacher.bundle.manifest.architecture["config"].get("local_rotary_base")
-    ):
-        raise InputError(f"{path} is a Swin or ModernBERT model, which cannot be made smaller.")
+    kind, config = map(teacher.bundle.manifest.architecture.__getitem__, ("kind", "config"))
+    if kind == "swin_classifier" or config.get("local_rotary_base") or config.get("deberta"):
+        raise InputError(
+            f"{path} is a Swin, DeBERTa or ModernBERT model, which cannot be made smaller."
+        )
     return teacher
 
 

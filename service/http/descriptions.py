@@ -14,7 +14,7 @@ from seqserve.runtime.bundle import REPORT, Bundle
 PUBLIC_CONTRACT = {
     *("labels", "thresholds", "temperature", "embedding_width"),
     *("channels", "min_steps", "max_steps", "step_limit", "window", "per_step", "sample_rate"),
-    *("max_tokens", "height", "width"),
+    *("max_tokens", "prompts", "default_prompt", "height", "width"),
     *("columns", "context", "horizon", "season", "frequency", "quantiles", "family", "blend"),
 }
 STYLE = """

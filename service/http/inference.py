@@ -119,14 +119,18 @@ def write_json_reply(outcome: Outcome, model: Model, route: Route, echo: range =
         records = outcome.records or outcome.answers[0].records()
         return [encode(model.reply(route, records))], JSON_HEADERS
     body = ReplyBuffer()
-    body.write(encode(model.reply(route, [])).removesuffix(b"]}"))
-    for place, records in enumerate(outcome.record_slices()):
-        body.write(b"," * bool(place))
-        if len(records) == 1:
-            write_json(body, records.pop())
-        else:
-            body.write(memoryview(encode(records))[1:-1])
-    body.write(b"]")
+    if route.bare:
+        records = [record for some in outcome.record_slices() for record in some]
+        body.write(memoryview(encode(model.reply(route, records)))[:-1])
+    else:
+        body.write(encode(model.reply(route, [])).removesuffix(b"]}"))
+        for place, records in enumerate(outcome.record_slices()):
+            body.write(b"," * bool(place))
+            if len(records) == 1:
+                write_json(body, records.pop())
+            else:
+                body.write(memoryview(encode(records))[1:-1])
+        body.write(b"]")
     if echo:
         body.write(b',"inputs":[')
         items = (item for inputs in outcome.inputs for item in echo_items(inputs, echo))

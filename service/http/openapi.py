@@ -14,7 +14,7 @@ from pydantic.json_schema import models_json_schema
 
 from seqserve.io.options import CSV, TABLE_TYPES, TEXT, TSV, Reading
 from seqserve.kinds import ROUTES
-from seqserve.task import Route
+from seqserve.task import AnswerSchema, Route
 
 from ..protocols import openai
 from ..protocols.decoding import Message
@@ -92,6 +92,11 @@ def request_schema(route: Route) -> type[Any]:
 def reply_schema(route: Route) -> type[ModelReply]:
     entry: Any = route.answer_schema | Skipped
     answers: dict[str, Any] = {route.reply_field: list[entry]}
+    if route.bare:
+        entry = route.answer_schema.model_fields[route.reply_field].annotation
+        rest = Field(None, description="Each item's id, warnings or error, if any item has one.")
+        details = list[Skipped | AnswerSchema] | None, rest
+        answers = {route.reply_field: list[entry | None], "details": details}
     return create_model(f"{route.name.title()}Reply", __base__=ModelReply, **answers)
 
 

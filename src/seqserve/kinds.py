@@ -9,6 +9,7 @@ from .anomalies.route import ANOMALIES
 from .core.errors import BundleError, describe_invalid
 from .encoder.classify import CLASSIFY
 from .encoder.embed import EMBED
+from .encoder.entities import ENTITIES
 from .encoder.image import ImageInput
 from .encoder.regress import REGRESS
 from .encoder.series import SeriesInput
@@ -43,11 +44,12 @@ KINDS = {
         Kind("series_regressor", SeriesInput, REGRESS, (EMBED,)),
         Kind("text_regressor", TextInput, REGRESS, (EMBED,)),
         Kind("text_embedder", TextInput, EMBED),
+        Kind("text_tagger", TextInput, ENTITIES),
         Kind("forecaster", TrainedTask, FORECAST, (ANOMALIES,)),
         Kind("chronos", ChronosTask, FORECAST, (ANOMALIES,)),
     )
 }
-ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, ANOMALIES, REGRESS, EMBED)}
+ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, ANOMALIES, REGRESS, EMBED, ENTITIES)}
 MAIN_ROUTES = {
     kind.route.serves: kind.route for kind in KINDS.values()
 }  # by "classifier" and so on

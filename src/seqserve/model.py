@@ -59,8 +59,12 @@ class Model(Pipeline):
         return self.ask("regress", items, **options)
 
     def embed(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
-        """The reply of `POST /embed`. It reads items with the same options as `classify`."""
+        """The reply of `POST /embed`. It takes `prompt`, and reads items as `classify` does."""
         return self.ask("embed", items, **options)
+
+    def entities(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
+        """The reply of `POST /entities`. It also takes `min_confidence`, `window` and `stride`."""
+        return self.ask("entities", items, **options)
 
     def forecast(
         self,

@@ -44,8 +44,15 @@ class Pipeline:
         return self.routes[name]
 
     def reply(self, route: Route, records: list[Answer]) -> dict[str, Any]:
-        bundle = self.bundle
-        return {"model": bundle.name, "version": bundle.version, route.reply_field: records}
+        reply, field = (
+            {"model": self.bundle.name, "version": self.bundle.version},
+            route.reply_field,
+        )
+        if not route.bare:
+            return reply | {field: records}
+        details = [{key: each[key] for key in each if key != field} for each in records]
+        answers: dict[str, Any] = {field: [each.get(field) for each in records]}
+        return reply | answers | ({"details": details} if any(details) else {})
 
     def plan(self, route: Route, inputs: Inputs[Any], options: Options) -> Plan[Answers]:
         """Checks the items, and unless `on_error` skips them, raises for the first bad one."""

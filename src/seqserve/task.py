@@ -228,6 +228,8 @@ class Route:
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
     describe: Callable[[Any], Facts] | None = None  # says what it gives, from the contract
     reader: Callable[[Any], Reader] = own_reader  # what reads its items, given the task
+    # A reply lists each answer's own `reply_field` bare, and has the rest of them in `details`.
+    bare: bool = False
     command: str = "predict"  # the one that has its options as flags
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
     # Draws pieces of answers: their first series, or those with the given ids.

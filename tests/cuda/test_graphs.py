@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 
 from seqserve.kinds import open_task
 from seqserve.model_export.export.calibration import find_fp16_overflows, record_ranges
@@ -18,9 +19,12 @@ from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text import TextClassifier, TextConfig
+from seqserve.model_export.pretrained.checkpoint import open_checkpoint
+from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime
+from tests.checkpoints import save_text_model
 from tests.cuda.dispatch import attention_kernels
 from tests.cuda.exposed import run_exposed
 
@@ -141,6 +145,20 @@ def test_every_encoder_option(encoder, precision, cuda_kernels, tmp_path):
     assert Reference(network, rows).error(Session(path, precision).run) < 0.02
     assert any(node.op_type == "MatMulNBits" for node in graph.nodes) == (precision == "int8")
     assert not without_kernels(path, rows, cuda_kernels)
+
+
+@pytest.mark.parametrize("family", ["mpnet", "deberta-v2"])
+@pytest.mark.parametrize("head", ["Sequence", "Token"])
+def test_imported_families_stay_on_the_device(family, head, request, tmp_path):
+    kind = getattr(transformers, f"AutoModelFor{head}Classification")
+    source = save_text_model(tmp_path / "source", family, kind)
+    network, task = read_pretrained(open_checkpoint(str(source)))
+    rows, graph = task.first_rows(task.probes()), CudaGraph("fp16")
+    network.emit(graph)
+    graph.save(path := tmp_path / "graph.onnx")
+    assert Reference(network, rows).error(Session(path, "fp16").run) < 0.02
+    run_checked(path, rows)  # the next line skips where the list of CUDA kernels is absent
+    assert not without_kernels(path, rows, request.getfixturevalue("cuda_kernels"))
 
 
 def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
+from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.text import DebertaConfig, DebertaEncoder
 from tests.kernels.running import WholeEncoder, batch, build, error, load, real
 
 ODD = {"width": 30, "heads": 3, "ff_width": 47}
@@ -82,3 +85,29 @@ def test_channels_attend_within_their_group_around_holes(precision, each_isa):
     mask[:, 0] = True
     seen = real(mask, lengths)
     check(model, inputs, precision, each_isa, lambda y: real(y, lengths)[seen])
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_disentangled_attention_has_the_same_bits_in_any_batch(precision, each_isa):
+    torch.manual_seed(0)
+    config = EncoderConfig(**ODD, head_width=7, norm_position="post", max_tokens=150)
+    terms = dict.fromkeys(
+        ["distance_keys", "distance_queries", "shared_layers", "distance_norm"], True
+    )
+    deberta = DebertaConfig(**terms, farthest=100, buckets=16, taps=0, convolution_activation=None)
+    encoder, lengths = (
+        DebertaEncoder(config, deberta).eval().requires_grad_(False),
+        [150, 1, 17, 65],
+    )
+    inputs = batch(lengths, config.width, 150)
+    expected = encoder(torch.tensor(inputs["x"]), Layout(torch.tensor(lengths))).numpy()
+    graph = build(lambda g, x, lengths: encoder.emit(g, x, Layout(lengths)), inputs, precision)
+    portable = real(load(graph, kernels=False)(inputs), lengths)
+    assert error(portable, real(expected, lengths)) < TOLERANCES[precision]
+    for isa in each_isa():
+        together = (run := load(graph))(inputs)
+        assert error(real(together, lengths), portable) < TOLERANCES[precision], isa
+        assert np.array_equal(load(graph, threads=2)(inputs), together), isa
+        for row, length in enumerate(lengths):
+            own = {"x": inputs["x"][[row], :length], "lengths": inputs["lengths"][[row]]}
+            assert np.array_equal(run(own)[0], together[row, :length]), isa

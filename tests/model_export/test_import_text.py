@@ -1,11 +1,13 @@
 import json
 import shutil
+from fnmatch import fnmatch
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -71,7 +73,9 @@ def bert(tmp_path_factory):
     return save_text_model(tmp_path_factory.mktemp("bert"), "bert")
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"])
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2"]
+)
 def test_fp32_agrees_with_transformers(family, tmp_path):
     source = save_text_model(tmp_path / "source", family)
     import_model(source, tmp_path / "model")
@@ -115,10 +119,29 @@ def test_what_is_not_supported_is_refused_by_name(bert, tmp_path, change, named)
     assert not (tmp_path / "model").exists()
 
 
-def test_pickled_weights_are_refused(bert, tmp_path):
+class Toucher:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_pickled_weights_are_read_as_plain_tensors(bert, tmp_path):
     source = shutil.copytree(bert, tmp_path / "source")
-    (source / "model.safetensors").rename(source / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"no model\.safetensors"):
+    weights, pickled = load_file(source / "model.safetensors"), source / "pytorch_model.bin"
+    (source / "model.safetensors").unlink()
+    torch.save(weights, pickled)
+    assert_same_logits(source, CORPUS[:3])
+    for content in (weights | {"extra": Toucher(tmp_path / "ran")}, list(weights.values())):
+        torch.save(content, pickled)
+        with pytest.raises(InputError, match="holds more than tensors"):
+            import_model(source, tmp_path / "model")
+    assert not (tmp_path / "ran").exists()
+    pickled.write_bytes(pickled.read_bytes()[:100])
+    with pytest.raises(InputError, match="is damaged"):
         import_model(source, tmp_path / "model")
 
 
@@ -198,6 +221,21 @@ def test_modernbert_with_its_other_options(tmp_path):
     assert_same_logits(save_text_model(tmp_path / "source", "modernbert", **options), ODD_TEXTS)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"conv_kernel_size": 3, "conv_act": "gelu", "type_vocab_size": 2},
+        {"conv_kernel_size": 3, "num_hidden_layers": 1, "share_att_key": False},
+        {"position_buckets": -1, "max_relative_positions": 9, "pos_att_type": "c2p"},
+        {"relative_attention": False, "position_biased_input": True, "norm_rel_ebd": "none"},
+    ],
+)
+def test_deberta_with_its_other_options(tmp_path, options):
+    source = save_text_model(tmp_path / "source", "deberta-v2", **options)
+    import_model(source, tmp_path / "model")
+    assert_agrees(source, tmp_path / "model", ODD_TEXTS)
+
+
 def test_a_cross_encoder_is_a_regressor(tmp_path):
     source = save_text_model(tmp_path / "source", "bert", id2label={0: "LABEL_0"})
     import_model(source, tmp_path / "model")
@@ -250,12 +288,86 @@ def test_a_sentence_model_with_other_steps_is_refused_by_name(tmp_path):
     prompted = {"default_prompt_name": "query", "prompts": {"query": "query: "}}
     cases = {
         "mean and lasttoken": {"1_Pooling/config.json": {"pooling_mode_lasttoken": True}},
-        "default_prompt_name": {"config_sentence_transformers.json": prompted},
+        "include_prompt": {
+            "config_sentence_transformers.json": prompted,
+            "1_Pooling/config.json": {"include_prompt": False},
+        },
         "my.Router": {"modules.json": [{"path": "", "type": "my.Router"}]},
     }
     for number, (named, files) in enumerate(cases.items()):
         with pytest.raises(InputError, match=named):
             import_model(changed(source, tmp_path / str(number), files), tmp_path / "model")
+
+
+def test_an_embedder_keeps_its_prompts(tmp_path):
+    prompts = {"query": "where can i: ", "passage": "the box: "}
+    files = {
+        "config_sentence_transformers.json": {"prompts": prompts, "default_prompt_name": "passage"}
+    }
+    source = changed(save_sentence_model(tmp_path / "saved"), tmp_path / "source", files)
+    bundle = import_model(source, tmp_path / "model")
+    assert "mean cosine of" in bundle.manifest.precision_reason
+    model, texts = seqserve.load(bundle.folder, precision="fp32"), [CORPUS[1], CORPUS[-1]]
+
+    def embed(texts, **options):
+        return np.array([each["vector"] for each in model.embed(texts, **options)["embeddings"]])
+
+    for name, prompt in {None: prompts["passage"], "query": prompts["query"], "": ""}.items():
+        states = outputs(source, [prompt + text for text in texts], transformers.AutoModel, 24)
+        assert embed(texts, prompt=name) == pytest.approx(
+            np.array([x.mean(0) for x in states]), abs=1e-4
+        )
+    # Each window of a repeated word is the same, if each starts with the prompt.
+    long = ["film " * 100]
+    assert embed(long, window=True) == pytest.approx(embed(long), abs=1e-5)
+    with pytest.raises(InputError, match="prompts are: query, passage"):
+        model.embed(texts, prompt="question")
+
+
+@pytest.fixture
+def fetched(tmp_path, monkeypatch):
+    """The files that were downloaded. The hub's repository `owner/NAME` is `tmp_path / NAME`."""
+    names = []
+
+    def download(repository, revision, allow_patterns):
+        source, cached = tmp_path / repository.split("/")[1], tmp_path / "cache" / repository
+        cached.mkdir(parents=True, exist_ok=True)
+        for file in source.iterdir():
+            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
+                names.append(shutil.copy(file, cached / file.name).name)
+        return cached
+
+    monkeypatch.setattr(checkpoint, "snapshot_download", download)
+    return names
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": {"architectures": ["GPT2Model"], "model_type": "gpt2"}},
+        {"config.json": {"architectures": ["BertForMaskedLM"]}},
+        {"config.json": {"hidden_act": "mish"}},
+        {"config.json": {"problem_type": "regression"}},
+        {"config.json": {"vocab_size": 10}},
+        {"tokenizer_config.json": {"truncation_side": "left"}},
+        {"adapter_config.json": {}},
+    ],
+)
+def test_a_refusal_comes_before_the_weights(bert, tmp_path, fetched, files):
+    changed(bert, tmp_path / "odd", files)
+    with pytest.raises(InputError):
+        import_model("owner/odd", tmp_path / "model")
+    assert "config.json" in fetched and "model.safetensors" not in fetched
+
+
+def test_a_pickle_is_downloaded_only_where_there_are_no_safetensors(bert, tmp_path, fetched):
+    source = shutil.copytree(bert, tmp_path / "both")
+    torch.save(load_file(source / "model.safetensors"), source / "pytorch_model.bin")
+    read_pretrained(open_checkpoint("owner/both"))
+    assert "pytorch_model.bin" not in fetched
+    (shutil.copytree(source, tmp_path / "old") / "model.safetensors").unlink()
+    read_pretrained(open_checkpoint("owner/old"))
+    assert "pytorch_model.bin" in fetched
 
 
 class GatedHub(BaseHTTPRequestHandler):

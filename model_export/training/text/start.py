@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.record import Record
 from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.entities import ENTITIES
 from seqserve.encoder.text import TextContract, TextInput
+from seqserve.io.entities import OUTSIDE
 from seqserve.kinds import open_task
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.served import open_served
@@ -25,13 +28,15 @@ from ...models.config import EncoderConfig
 from ...models.network import copy_weights
 from ...models.text import TextClassifier, TextConfig, TextPooling
 from ...pretrained.checkpoint import UnreachableError, open_checkpoint
-from ...pretrained.text import import_backbone
+from ...pretrained.text import import_backbone, import_text_model, is_tagger
 from ..settings import Settings, override
 from ..targets import Targets
 
 SCRATCH = "scratch"  # as `--from`, never downloads anything
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+TAGGING = "cross-encoder/nli-deberta-v3-xsmall"  # for English; unlike MiniLM, it reads capitals
+SHORTEST_WINDOW = 64  # of a tagger, in tokens
 LETTERS = re.compile(r"[^\W\d_]{2,}")
 NOT_PROSE = re.compile(r"[!-~]*[/@0-9_][!-~]*")  # addresses, handles and codes
 ENGLISH_WORDS = re.compile(r"\b(the|and|you|your|of|my|it|this|that|what|with|not|how)\b")
@@ -60,7 +65,10 @@ class Start:
 
 
 def choose_base(
-    base: str | None, items: Sequence[Mapping[str, str]], settings: Settings
+    base: str | None,
+    items: Sequence[Mapping[str, str]],
+    settings: Settings,
+    english: str | None = None,
 ) -> str | None:
     """Names what training starts from, given `--from`. None is from scratch."""
     if base is not None:
@@ -69,7 +77,7 @@ def choose_base(
         progress.print("Training from scratch, since the settings give the model's own sizes.")
         return None
     try:
-        name = choose_encoder(items)
+        name = choose_encoder(items, english)
     except UnreachableError as error:
         raise InputError(
             "A text model starts from a pretrained encoder, which could not be downloaded. Give "
@@ -80,10 +88,10 @@ def choose_base(
     return name
 
 
-def choose_encoder(items: Sequence[Mapping[str, str]]) -> str:
+def choose_encoder(items: Sequence[Mapping[str, str]], english: str | None = None) -> str:
     """Downloads the English encoder, or the multilingual one if enough of the texts need it."""
-    name = ENGLISH if is_english(items) else MULTILINGUAL
-    open_checkpoint(name)
+    name = (english or ENGLISH) if is_english(items) else MULTILINGUAL
+    open_checkpoint(name).fetch_weights()
     return name
 
 
@@ -111,7 +119,41 @@ def is_english(items: Sequence[Mapping[str, str]]) -> bool:
 def start_text_model(
     base: str | None, items: Sequence[Mapping[str, str]], targets: Targets, settings: Settings
 ) -> Start:
-    labels = targets.names
+    return start_encoder(base, items, targets.names, settings, partial(start_from_bundle, targets))
+
+
+def start_tagger(
+    base: str | None, items: Sequence[Mapping[str, str]], labels: Sequence[str], settings: Settings
+) -> Start:
+    """Puts a head for these labels on an encoder. A tagger that has all their tags keeps its own.
+
+    Its windows are no longer than the training texts, since it has learned no longer ones.
+    """
+    tags = (OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI"))
+    start = start_encoder(base, items, tags, settings, open_text_bundle, tagger=True)
+    old, tokenizer = start.task.contract, start.task.tokenizer
+    if start.task.serves == "tagger" and set(tags) <= set(old.labels):
+        return replace(start, new_head=False)
+    bare = {"pooling": None, "pooler": None, "pooler_width": None, "pooler_norm": False}
+    changes = bare | {"classes": len(tags), "prototypes": 0, "normalize": False}
+    network = TextClassifier(start.network.config.model_copy(update=changes))
+    copy_weights(start.network, network, skip="head.")
+    network.words.requires_grad_(start.network.words.requires_grad)
+    longest = len(tokenizer.encode(max((item["text"] for item in items), key=len)))
+    size = min(old.max_tokens, max(SHORTEST_WINDOW, longest))
+    contract = TextContract(labels=tags, max_tokens=size, types=old.types)
+    return Start(network, TextInput(contract, ENTITIES, tokenizer), source=start.source)
+
+
+def start_encoder(
+    base: str | None,
+    items: Sequence[Mapping[str, str]],
+    labels: Sequence[str],
+    settings: Settings,
+    open_bundle: Callable[[Path], Start],
+    *,
+    tagger: bool = False,
+) -> Start:
     chosen = override(TextSettings(), settings["model"])
     if base is None:
         return start_from_scratch(
@@ -122,10 +164,13 @@ def start_text_model(
             "With --from, the encoder is the one it names. Remove the [encoder] table."
         )
     if holds_bundle(Path(base)):
-        start = start_from_bundle(Path(base), targets)
+        start = open_bundle(Path(base))
     else:
         checkpoint = open_checkpoint(base)
-        network, task = import_backbone(checkpoint, labels, chosen.pooling)
+        if tagger and is_tagger(checkpoint):
+            network, task = import_text_model(checkpoint)
+        else:
+            network, task = import_backbone(checkpoint, labels, chosen.pooling)
         start = Start(network, task, source=checkpoint.source())
     if start.source:  # tokens that the file lacks would fall out of step with the trained ones
         start.network.words.requires_grad_(chosen.train_embeddings)
@@ -167,21 +212,28 @@ def start_from_scratch(
     return Start(TextClassifier(config), TextInput(contract, CLASSIFY, tokenizer))
 
 
-def start_from_bundle(path: Path, targets: Targets) -> Start:
-    """Starts from one of our bundles. Its head stays if it suits these targets and their labels."""
+def open_text_bundle(path: Path) -> Start:
     bundle = open_served(path)
     network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextInput):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
     network.set_detector(None)  # training fits a new one
+    return Start(network, task, False, bundle.manifest.source)
+
+
+def start_from_bundle(targets: Targets, path: Path) -> Start:
+    """Starts from one of our bundles. Its head stays if it suits these targets and their labels."""
+    start = open_text_bundle(path)
+    network, task = start.network, start.task
     old, labels = task.contract, targets.names
     alike = task.serves == targets.serves and bool(old.thresholds) == targets.multi_label
     if alike and set(labels) <= set(old.labels):
-        return Start(network, task, False, bundle.manifest.source)
-    changes = {"classes": len(labels), "prototypes": 0, "normalize": True}
+        return start
+    pooling = network.config.pooling or "mean"  # a tagger has none
+    changes = {"classes": len(labels), "prototypes": 0, "normalize": True, "pooling": pooling}
     relabelled = TextClassifier(override(network.config, changes))
     copy_weights(network, relabelled, skip="head.")
     fields = old.model_dump(include={"max_tokens", "types"})
     contract = TextContract(labels=labels, **fields)
     task = TextInput(contract, CLASSIFY, task.tokenizer)
-    return Start(relabelled, task, source=bundle.manifest.source)
+    return Start(relabelled, task, source=start.source)

@@ -5,7 +5,13 @@ import { showAnomalies } from "./anomalies.js";
 import { byId, chooser, html, note, saveAs, say } from "./dom.js";
 import { showForecast } from "./forecast.js";
 import { forPage } from "./messages.js";
-import { headline, showEmbedding, showEstimate, showPrediction } from "./prediction.js";
+import {
+  headline,
+  showEmbedding,
+  showEntities,
+  showEstimate,
+  showPrediction,
+} from "./prediction.js";
 
 export const ECHOED = 100; // items of a table that one reply spells out
 
@@ -13,14 +19,16 @@ export const ROUTES = {
   "/classify": { action: "Classify", field: "predictions", show: showPrediction },
   "/regress": { action: "Predict", field: "predictions", show: showEstimate },
   "/embed": { action: "Embed", field: "embeddings", show: showEmbedding },
+  "/entities": { action: "Find entities", field: "entities", show: showEntities, bare: true },
   "/forecast": { action: "Forecast", field: "forecasts", show: showForecast },
   "/anomalies": { action: "Find anomalies", field: "anomalies", show: showAnomalies },
 };
 
 /** `item` is what was sent, unless that was a table. */
 export function showAnswers(model, request, { inputs, layout, ...reply }, item, signal) {
-  const { field, show } = ROUTES[request.route];
-  const answers = reply[field];
+  const { field, show, bare } = ROUTES[request.route];
+  const withDetails = (each, place) => ({ [field]: each, ...reply.details?.[place] });
+  const answers = bare ? reply[field].map(withDetails) : reply[field];
   const items = new Map((inputs ?? [item]).entries());
 
   async function itemAt(place) {

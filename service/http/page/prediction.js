@@ -1,4 +1,4 @@
-// The answers of classifiers, regressors and embedders, and the item that each is for.
+// The answers of classifiers, regressors, taggers and embedders, and the item that each is for.
 
 import { chooser, html, legend, note, table } from "./dom.js";
 import { forPage } from "./messages.js";
@@ -15,6 +15,8 @@ function percent(share) {
 
 const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
 
+const counted = ({ length }) => `${length} ${length === 1 ? "entity" : "entities"}`;
+
 function labelOf({ label, labels }) {
   return labels ? labels.join(", ") || "No label" : (label ?? "Not sure");
 }
@@ -24,6 +26,7 @@ export function headline(answer) {
   if (answer.error) return "failed";
   if (answer.probabilities) return `${labelOf(answer)}, ${percent(answer.confidence)}`;
   if (answer.events) return `${answer.events.length} event(s)`;
+  if (answer.entities) return counted(answer.entities);
   return answer.value === undefined ? "" : number(answer.value);
 }
 
@@ -65,7 +68,8 @@ function passage(item, marks) {
   let done = 0;
   const parts = marks.map((span) => {
     const start = Math.max(done, span.start);
-    const mark = html("mark", { class: span.kind, title: effect(span) }, part(start, span.end));
+    const title = span.label ?? effect(span);
+    const mark = html("mark", { class: span.kind, title }, part(start, span.end));
     mark.style.setProperty("--strength", span.strength);
     const before = part(done, start);
     done = span.end;
@@ -142,6 +146,16 @@ export function showEstimate(model, item, estimate) {
   const { value, interval } = estimate;
   const range = interval ? `90% interval ${interval.map(number).join(" to ")}` : "";
   return [verdict(number(value), range), novelty(estimate), evidence(model, item)];
+}
+
+export function showEntities(_model, item, { entities }) {
+  const marks = entities.map((each) => ({ ...each, kind: "supports", strength: each.confidence }));
+  const row = ({ text, label, confidence }) => [text, label, percent(confidence)];
+  return [
+    verdict(counted(entities)),
+    passage(item, marks),
+    entities.length > 0 && table(["Text", "Label", "Confidence"], entities.map(row)),
+  ];
 }
 
 export function showEmbedding(_model, _item, { vector: values }) {

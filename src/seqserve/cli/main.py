@@ -12,7 +12,7 @@ from typer.core import TyperOption
 
 # Each command's line in `--help`. `import_command` has its code.
 COMMANDS = {
-    "train": "Train a classifier, regressor or forecaster.",
+    "train": "Train a classifier, regressor, tagger or forecaster.",
     "import": "Make a bundle from a pretrained model.",
     "export": "Export a new version of a model.",
     "distill": "Teach a much smaller classifier.",

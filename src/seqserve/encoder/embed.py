@@ -9,12 +9,23 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.items import Inputs
+from ..core.record import option
 from ..io.answers import Answer, Answers
 from ..runtime.plan import Plan, Runs
 from ..task import AnswerSchema, Facts, Route
 from .contract import EncoderContract
 from .input import Encoded, Input, ItemAnswers, plan_groups, refuse_faulty
 from .windows import WindowOptions
+
+
+class EmbedOptions(WindowOptions):
+    prompt: str | None = option(
+        "The name of one of the model's prompts, such as query, to put before each text.", "NAME"
+    )
+
+    @property
+    def prompt_name(self) -> str | None:
+        return self.prompt
 
 
 class Embedding(AnswerSchema):
@@ -78,7 +89,7 @@ EMBED = Route(
     serves="embedder",
     item_fields=("sequences", "texts"),
     reply_field="embeddings",
-    options=WindowOptions,
+    options=EmbedOptions,
     answer_schema=Embedding,
     reply_numbers=count_numbers,
     plan=plan,

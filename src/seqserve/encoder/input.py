@@ -43,6 +43,9 @@ class Encoded:
     cuts: Cuts | None = None
     blank: Array | None = None  # bool [items]: texts with nothing to read, which get no label
     paired: Array | None = None  # bool [items], with `cuts`: those that are a pair of texts
+    # For each token of the texts that is read: its text, its place among the tokens of all rows
+    # end to end, and its characters [tokens, 2]. Where windows overlap, the more central has it.
+    locate_tokens: Callable[[], tuple[Array, Array, Array]] | None = None
 
     @property
     def cost(self) -> int:
@@ -80,6 +83,8 @@ class Input(Task):
         """Refuses the options that mean nothing for this kind of item."""
         if options.sample_rate:
             raise InputError(f"`sample_rate` is for sequences, not {self.field}.")
+        if options.prompt_name and self.field != "texts":
+            raise InputError(f"`prompt` is for texts, not {self.field}.")
 
     def estimate_windows(self, items: Any, options: WindowOptions) -> int:
         """Estimates the rows that a group will take, from its shapes alone."""

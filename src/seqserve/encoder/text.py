@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from ..core.errors import InputError, brief
 from ..core.items import Inputs, Roster, Texts, parse_items
 from ..io.options import Reading, Source
-from ..task import Facts, Route
+from ..task import Facts, Route, list_names
 from .contract import EncoderContract
 from .input import Encoded, Input
 from .tokens import STRIDE_SHARE, USUAL_CHARACTERS, TextEncoder
@@ -52,9 +52,22 @@ class TextContract(EncoderContract):
     max_tokens: PositiveInt
     types: bool = False  # the graph takes `types`: the sentence that each token is from
     numbered: bool = False  # a data file may give a label as its place in `labels`
+    prompts: dict[str, str] = Field({})  # by name: what an embedder learned to read before a text
+    default_prompt: str | None = None
 
     def describe(self) -> Facts:
-        return {"length": f"it reads up to {self.max_tokens:,} tokens"}
+        named = [name + " (the default)" * (name == self.default_prompt) for name in self.prompts]
+        facts = {"length": f"it reads up to {self.max_tokens:,} tokens"}
+        return facts | ({"prompts": list_names(named)} if any(self.prompts.values()) else {})
+
+    def find_prompt(self, name: str | None) -> str:
+        """Gives the prompt of this name. None is the default one, and an empty name is none."""
+        name = self.default_prompt if name is None else name
+        if name and name not in self.prompts:
+            raise InputError(
+                f"`prompt` is {brief(name)}. Its prompts are: {list_names([*self.prompts])}."
+            )
+        return self.prompts[name] if name else ""
 
 
 class TextInput(Input):
@@ -90,7 +103,7 @@ class TextInput(Input):
         return Inputs(roster, [Texts(roster=roster, places=places, texts=texts, pairs=pairs)])
 
     def encode(self, texts: Texts, options: WindowOptions) -> Encoded:
-        return self.encoder.encode(texts, options)
+        return self.encoder.encode(texts, options, self.contract.find_prompt(options.prompt_name))
 
     def estimate_windows(self, texts: Texts, options: WindowOptions) -> int:
         if options.window is False:
@@ -101,7 +114,8 @@ class TextInput(Input):
         return len(texts) + beyond // min(options.stride or int(size * STRIDE_SHARE), size)
 
     def probes(self) -> list[object]:
-        return list(PROBES)
+        takes_pairs = self.serves != "tagger"
+        return [each for each in PROBES if takes_pairs or isinstance(each, str)]
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Texts]]:
         from ..io.texts import read_texts  # Arrow loads only when a table is read

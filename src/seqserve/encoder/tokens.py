@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ import numpy as np
 from ..core.arrays import Array, Tensors
 from ..core.errors import InputError
 from ..core.items import Texts
-from ..core.panel import offsets_of, padded
+from ..core.panel import offsets_of, padded, ranges
 from .input import Encoded, Occlusion
 from .windows import Cuts, Segment, WindowOptions, cut_windows
 
@@ -42,6 +42,14 @@ class Passage:
     text_first: int  # this and the next: as above, but always of `text`, which is what is explained
     text_places: Array
 
+    def after_prompt(self, characters: int, limit: int) -> "Passage":
+        """Makes the tokens of the text's first characters, up to a quarter of a row, stay put."""
+        if self.in_pair:
+            return self
+        count = min(int((self.places[:, 1] <= characters).sum()), limit // 4)
+        places = (self.places[count:] - [characters, characters, 0]).clip(0)
+        return replace(self, first=self.first + count, places=places)
+
 
 class TextEncoder:
     """Tokenizes texts for a model that reads `max_tokens` at once."""
@@ -66,8 +74,11 @@ class TextEncoder:
         tokens = enumerate(zip(found.ids, found.type_ids, parts, strict=True))
         return [token for n, token in tokens if token[2] is None or token[2] not in parts[:n]]
 
-    def encode(self, texts: Texts, options: WindowOptions) -> Encoded:
-        """Reads a long text in windows, or only its start if `options.window` is false."""
+    def encode(self, texts: Texts, options: WindowOptions, prompt: str = "") -> Encoded:
+        """Reads a long text in windows, or only its start if `options.window` is false.
+
+        A `prompt` goes before each text, and is repeated in each of its windows.
+        """
         limit, whole = self.choose_window(options.window), options.window is not False
         items = list_items(texts)
         if whole and max(sizes := count_characters(items)) > MAX_CHARACTERS:
@@ -84,7 +95,10 @@ class TextEncoder:
             most = limit * MOST_CHARACTERS
             clipped = np.array([max(map(len, item)) > most for item in items])
             items = [tuple(text[:most] for text in item) for item in items]
-        tokens, lengths, passages = self.tokenize(items, limit, with_places=options.needs_places)
+        prompted = [(prompt + text, *pair) for text, *pair in items] if prompt else items
+        tokens, lengths, passages = self.tokenize(prompted, limit, with_places=options.needs_places)
+        if prompt:
+            passages = {n: each.after_prompt(len(prompt), limit) for n, each in passages.items()}
         blank = self.check_content(texts, items, tokens["ids"], lengths)
         too_long = (lengths > limit) | clipped
         firsts = offsets_of(lengths)[:-1]
@@ -279,11 +293,31 @@ class WindowedTexts:
         for index, passage in passages.items():
             inner = slice(spans.offsets[index], spans.offsets[index + 1] - 1)
             ends[inner] = passage.places[borders[inner], 0]
+
+        def locate_tokens() -> tuple[Array, Array, Array]:
+            firsts = np.roll(borders, 1)
+            firsts[spans.offsets[:-1]] = 0
+            own, rows = ranges(firsts, borders), np.arange(len(owners)).repeat(borders - firsts)
+            origins = offsets_of(widths)[:-1] + heads[owners] - spans.starts
+            places = np.concatenate([passages[n].places[:, :2] for n in range(len(lengths))])
+            return (
+                owners[rows],
+                origins[rows] + own,
+                places[offsets_of(sliding)[owners[rows]] + own],
+            )
+
         windowed = ((beyond > 0) | bool(options.window)) & ~blank
         cuts = Cuts(spans, ends, windowed, "character", annotate, bool(options.window))
         paired = np.array([len(item) > 1 for item in self.items])
         return Encoded(
-            self.texts, widths, inputs, occlusion, cuts if whole else None, blank, paired
+            self.texts,
+            widths,
+            inputs,
+            occlusion,
+            cuts if whole else None,
+            blank,
+            paired,
+            locate_tokens,
         )
 
 

@@ -44,6 +44,11 @@ class WindowOptions(Options):
         """Whether the head must know where each token of every item lies in the caller's text."""
         return False
 
+    @property
+    def prompt_name(self) -> str | None:
+        """Which of a text model's prompts goes before each text. None is its default."""
+        return None
+
     def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
         window = reading.window or reading.segments or self.window
         options = self.model_copy(update={"window": window, "stride": reading.stride})

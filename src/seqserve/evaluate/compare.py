@@ -29,7 +29,7 @@ from .learned import (
     read_shared_backtest,
     read_shared_items,
 )
-from .metrics import FORECAST_METRICS, HIGHER_IS_BETTER, LabelRows, Totals
+from .metrics import FORECAST_METRICS, HIGHER_IS_BETTER, EntityRows, LabelRows, Totals
 from .scoring import Holdout, describe_backtest, group_by_series, score_items
 
 DRAWS = 1000
@@ -130,14 +130,16 @@ class Clusters:
 
 def cluster_items(task: Task, rows: ItemRows, kept: Array | None = None) -> Clusters:
     """Makes a cluster of each `kept` item. Windows resemble their neighbours, and go in runs."""
-    places = np.arange(len(rows.actual)) if kept is None else kept
+    if isinstance(rows, LabelRows):
+        score, losses = partial(metrics.score_labels, rows), rows.mistakes
+    elif isinstance(rows, EntityRows):
+        score, losses = partial(metrics.score_entities, rows), rows.mistakes
+    else:
+        score, losses = partial(metrics.score_errors, rows), np.abs(rows.error)
+    places = np.arange(len(losses)) if kept is None else kept
     name, count = "items", len(places)
     if getattr(task.contract, "window", None):
         name, count = "runs of windows", min(WANTED_CLUSTERS, count)
-    if isinstance(rows, LabelRows):
-        score, losses = partial(metrics.score_labels, rows), rows.mistakes
-    else:
-        score, losses = partial(metrics.score_errors, rows), np.abs(rows.error)
 
     def rescore(weights: Floats) -> Scores:
         of_items = np.zeros(len(losses))

@@ -1,6 +1,6 @@
 """Labelled items: reading them, and running a classifier or regressor to get their rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,17 +15,18 @@ from ..encoder.contract import Target
 from ..encoder.image import find_images
 from ..encoder.series import SeriesInput
 from ..io.cells import join_labels, loose, split_labels
+from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences
 from ..kinds import ROUTES
 from ..runtime.plan import Rows
 from ..task import Runner, Task
-from .metrics import LabelRows, NumberRows
+from .metrics import EntityRows, LabelRows, NumberRows
 
 MOST_EMBEDDED = 2000  # texts of a file that an embedder's INT8 graph is checked on
 
-ItemRows = LabelRows | NumberRows
+ItemRows = LabelRows | NumberRows | EntityRows
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class LabelledItems:
     """`Sequences`, or items as a request would give them, and the cells of their label column."""
 
     items: Sequence[object]
-    labels: Sequence[str]  # an embedder has none
+    labels: Sequence[Any]  # a tagger's are lists of spans, and an embedder has none
     before_refit: ItemRows | None = None  # the answers from before training learned these too
 
     def __post_init__(self) -> None:
@@ -61,6 +62,8 @@ def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
         pieces = (texts for inputs in task.read(source, reading) for texts in inputs.groups)
         items = [text for texts in pieces for text in texts.texts if text.strip()]
         return LabelledItems(items[:: max(1, -(-len(items) // MOST_EMBEDDED))], ())
+    if task.serves == "tagger":
+        return LabelledItems(*read_marked_texts(source, reading))
     found = READERS[task.field](task, source, reading)
     if task.serves == "regressor":
         parse_targets(found.labels)  # refuses a column of words before any model runs
@@ -111,22 +114,26 @@ def find_full_label(name: str, labels: Sequence[str]) -> str:
 READERS = {"sequences": read_series, "texts": read_texts, "images": read_images}
 
 
-def predict_column(model: Runner, items: Sequence[object], name: str) -> Floats:
-    """Gives one field of the answers, such as `probabilities`, with a row for each item.
-
-    A bad item is an error.
-    """
-    route, places, parts = ROUTES[model.task.route], [], []
+def answer_groups(model: Runner, items: Sequence[object]) -> Iterator[tuple[Array, Any]]:
+    """Yields each group of answers, after the places of its items. A bad item is an error."""
+    route = ROUTES[model.task.route]
     for inputs in model.task.parse_in_pieces(items):
-        groups: Any = model.run(route.plan(model.task, inputs, route.options())).groups
+        groups = model.run(route.plan(model.task, inputs, route.options())).groups
         inputs.roster.raise_first()
-        places += [inputs.roster.first + group.places for group in groups]
-        parts += [getattr(group, name) for group in groups]
-    return np.concatenate(parts, dtype=np.float64)[np.concatenate(places).argsort()]
+        yield from ((inputs.roster.first + group.places, group) for group in groups)
+
+
+def predict_column(model: Runner, items: Sequence[object], name: str) -> Floats:
+    """Gives one field of the answers, such as `probabilities`, with a row for each item."""
+    found = [(places, getattr(group, name)) for places, group in answer_groups(model, items)]
+    places, parts = zip(*found, strict=True)
+    return np.asarray(np.concatenate(parts, dtype=np.float64)[np.concatenate(places).argsort()])
 
 
 def predict_items(model: Runner, labelled: LabelledItems) -> ItemRows:
     """Runs a model on labelled items, and puts its answers beside the right ones."""
+    if model.task.serves == "tagger":
+        return predict_entities(model, labelled)
     if model.task.serves != "regressor":
         return predict_labels(model, labelled)
     values = predict_column(model, labelled.items, "values")
@@ -143,12 +150,7 @@ def predict_labels(model: Runner, labelled: LabelledItems) -> LabelRows:
     known, thresholds = list(model.task.contract.labels), model.task.contract.thresholds
     sets = list(map(split_labels, labelled.labels)) if thresholds else []
     given = order_labels(chain(*sets)) if thresholds else list(dict.fromkeys(labelled.labels))
-    meant = dict(zip(given, respell(given, known), strict=True))
-    if given and set(known).isdisjoint(meant.values()):
-        raise InputError(
-            f"The file's labels are {brief(order_labels(given))}, and the model's are "
-            f"{brief(known)}. Spell them as the model does."
-        )
+    meant = match_labels(given, known)
     labels = list(dict.fromkeys([*known, *meant.values()]))
     shares = predict_column(model, labelled.items, "probabilities")
     unknown = (0, 0), (0, len(labels) - len(known))
@@ -158,6 +160,37 @@ def predict_labels(model: Runner, labelled: LabelledItems) -> LabelRows:
     places = {label: place for place, label in enumerate(labels)}
     actual = np.array([places[meant[label]] for label in labelled.labels])
     return LabelRows(labels, actual, shares.argmax(1), np.pad(shares, unknown))
+
+
+def predict_entities(model: Runner, labelled: LabelledItems) -> EntityRows:
+    """Runs a tagger. Labels that it does not know come last, and their entities are missed."""
+    known = list_entity_labels(model.task.contract.labels)
+    meant = match_labels(order_labels(x.label for each in labelled.labels for x in each), known)
+    labels = list(dict.fromkeys([*known, *meant.values()]))
+    spans = [[x._replace(label=meant[x.label]) for x in each] for each in labelled.labels]
+    found = [
+        np.column_stack([places[group.spans[:, 0]], group.spans[:, 1:]])
+        for places, group in answer_groups(model, labelled.items)
+    ]
+    return EntityRows(labels, len(spans), number_spans(spans, labels), np.concatenate(found))
+
+
+def number_spans(spans: Sequence[Sequence[Span]], labels: Sequence[str]) -> Array:
+    """Turns each item's spans into rows of `EntityRows`."""
+    places = {label: place for place, label in enumerate(labels)}
+    rows = [(n, x.start, x.end, places[x.label]) for n, each in enumerate(spans) for x in each]
+    return np.array(rows, np.int64).reshape(-1, 4)
+
+
+def match_labels(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    """Maps a file's labels to the model's spelling, and refuses a file that shares none."""
+    meant = dict(zip(given, respell(given, known), strict=True))
+    if given and set(known).isdisjoint(meant.values()):
+        raise InputError(
+            f"The file's labels are {brief(order_labels(given))}, and the model's are "
+            f"{brief(known)}. Spell them as the model does."
+        )
+    return meant
 
 
 def mark_labels(sets: Sequence[Sequence[str]], labels: Sequence[str]) -> Array:

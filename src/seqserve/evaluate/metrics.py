@@ -15,7 +15,7 @@ from ..task import Scores
 
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 CONFIDENCE_BINS = 10
-HIGHER_IS_BETTER = ("accuracy", "macro_f1", "micro_f1")
+HIGHER_IS_BETTER = ("accuracy", "macro_f1", "micro_f1", "entity_f1")
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,36 @@ class LabelRows:
         return [(items, actual), (items, predicted), (hits, actual[hits])]
 
 
-def count_labels(rows: LabelRows, weights: Floats | None = None) -> list[Array]:
+@dataclass(frozen=True)
+class EntityRows:
+    """A tagger's entities, beside the actual ones. One is right if its ends and its label are.
+
+    `actual` and `predicted` are int [entities, 4]: the item, the start, the end and the label.
+    """
+
+    labels: Sequence[str]  # the model's, then any that only the data has
+    items: int
+    actual: Array
+    predicted: Array
+
+    @cached_property
+    def hits(self) -> Array:
+        both = np.concatenate([self.actual, self.predicted])
+        distinct, counts = np.unique(both, return_counts=True, axis=0)
+        return np.asarray(distinct[counts > 1])
+
+    @property
+    def mentions(self) -> list[tuple[Array, ...]]:
+        return [(each[:, 0], each[:, 3]) for each in (self.actual, self.predicted, self.hits)]
+
+    @property
+    def mistakes(self) -> Array:
+        """[items]: how many of its entities are missed or wrongly given."""
+        actual, predicted, hits = (np.bincount(n, minlength=self.items) for n, _ in self.mentions)
+        return actual + predicted - 2 * hits
+
+
+def count_labels(rows: LabelRows | EntityRows, weights: Floats | None = None) -> list[Array]:
     """Counts, for each label, the items that have it, those that are given it, and the hits."""
     return [
         np.bincount(labels, None if weights is None else weights[items], len(rows.labels))
@@ -207,14 +236,14 @@ def accuracy(rows: LabelRows, weights: Floats | None = None) -> float:
     return float(np.average(rows.mistakes == 0, weights=weights))
 
 
-def macro_f1(rows: LabelRows, weights: Floats | None = None) -> float:
+def macro_f1(rows: LabelRows | EntityRows, weights: Floats | None = None) -> float:
     """The mean F1 of the labels that occur or are predicted."""
     actual, predicted, hits = count_labels(rows, weights)
     present = actual + predicted > 0
     return float((2 * hits[present] / (actual + predicted)[present]).sum() / max(1, present.sum()))
 
 
-def micro_f1(rows: LabelRows, weights: Floats | None = None) -> float:
+def micro_f1(rows: LabelRows | EntityRows, weights: Floats | None = None) -> float:
     actual, predicted, hits = map(np.sum, count_labels(rows, weights))
     return float(2 * hits / max(1, actual + predicted))
 
@@ -247,7 +276,7 @@ def confusion_matrix(rows: LabelRows, largest: int | None = None) -> tuple[Array
     return present, np.bincount(actual * size + predicted, minlength=size**2).reshape(size, size)
 
 
-def score_each_label(rows: LabelRows) -> dict[str, Array]:
+def score_each_label(rows: LabelRows | EntityRows) -> dict[str, Array]:
     """Gives `items`, `precision`, `recall` and `f1` for each label. What is undefined is 0."""
     actual, predicted, hits = count_labels(rows)
     return {
@@ -275,6 +304,22 @@ def score_classifier(rows: LabelRows) -> Scores:
         scores |= {"log_loss": log_loss(rows), "calibration_error": calibration_error(rows)}
     baselines = {name: score_labels(LabelRows(rows.labels, rows.actual, constant))}
     return scores | {"items": len(rows.actual), "baselines": baselines}
+
+
+def score_entities(rows: EntityRows, weights: Floats | None = None) -> Scores:
+    """Gives the scores by which taggers are compared, the deciding one first."""
+    actual, predicted, hits = map(np.sum, count_labels(rows, weights))
+    return {
+        "entity_f1": micro_f1(rows, weights),
+        "entity_precision": float(hits / max(1, predicted)),
+        "entity_recall": float(hits / max(1, actual)),
+        "macro_f1": macro_f1(rows, weights),
+    }
+
+
+def score_tagger(rows: EntityRows) -> Scores:
+    counts = {"items": rows.items, "entities": len(rows.actual)}
+    return score_entities(rows) | counts | {"baselines": {"no_entities": {"entity_f1": 0.0}}}
 
 
 def mean_cosine(actual: Array, predicted: Array) -> float:

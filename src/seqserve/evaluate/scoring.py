@@ -16,6 +16,7 @@ from ..encoder.predictions import JOINER
 from ..forecaster.spec import Backtesting
 from ..forecaster.task import ForecastTask
 from ..io.answers import id_column
+from ..io.entities import list_entity_labels
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences
 from ..pipeline import Pipeline
@@ -24,7 +25,15 @@ from . import metrics
 from .backtest import Backtest, read_backtest
 from .baselines import DESCRIPTIONS
 from .items import ItemRows, LabelledItems, predict_items, read_items
-from .metrics import DECILES, FORECAST_METRICS, POINT_METRICS, LabelRows, NumberRows, Totals
+from .metrics import (
+    DECILES,
+    FORECAST_METRICS,
+    POINT_METRICS,
+    EntityRows,
+    LabelRows,
+    NumberRows,
+    Totals,
+)
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -96,7 +105,7 @@ def evaluate_model(
         if output:
             output.write(iter([format_items(holdout.items, rows)]))
         scores = score_items(model.task, rows)
-        if isinstance(rows, LabelRows):
+        if not isinstance(rows, NumberRows):
             details = detail_labels(rows)
     return scores | {"precision": model.session.precision}, details
 
@@ -126,14 +135,18 @@ def to_records(columns: Mapping[str, Any], kept: Array | slice = slice(None)) ->
 def score_items(task: Task, rows: ItemRows) -> Scores:
     if isinstance(rows, NumberRows):
         return metrics.score_regressor(rows, task.contract.target.mean)
-    unknown = list(rows.labels[len(task.contract.labels) :])
-    return metrics.score_classifier(rows) | ({"unknown_labels": unknown} if unknown else {})
+    if isinstance(rows, EntityRows):
+        scores, known = metrics.score_tagger(rows), list_entity_labels(task.contract.labels)
+    else:
+        scores, known = metrics.score_classifier(rows), task.contract.labels
+    unknown = list(rows.labels[len(known) :])
+    return scores | ({"unknown_labels": unknown} if unknown else {})
 
 
-def detail_labels(rows: LabelRows) -> Scores:
+def detail_labels(rows: LabelRows | EntityRows) -> Scores:
     """Gives each label's scores. Classes that neither occur nor are predicted are left out."""
     columns = {"label": rows.labels, **metrics.score_each_label(rows)}
-    if rows.multi_label:
+    if isinstance(rows, EntityRows) or rows.multi_label:
         return {"by_class": to_records(columns)}
     present, matrix = metrics.confusion_matrix(rows)
     confusion = {"labels": [rows.labels[each] for each in present], "matrix": matrix.tolist()}
@@ -147,13 +160,23 @@ def list_ids(items: Sequence[object]) -> list[Id]:
 
 
 def format_items(items: Sequence[object], rows: ItemRows) -> "pa.Table":
-    """Makes the table of `--output`, with a row for each item."""
-    from ..io.table import table_of, text_array, texts_at
+    """Makes the table of `--output`, with a row for each item, or each entity."""
+    from ..io.table import as_arrow, table_of, text_array, texts_at
 
     ids, fields = list_ids(items), cast(Sequence[Mapping[str, Any]], items)
     columns: dict[str, Any] = {
         "id": id_column(Roster(len(ids), None if set(ids) == {None} else ids))
     }
+    if isinstance(rows, EntityRows):
+        both = np.concatenate([rows.actual, rows.predicted])
+        spans, which = np.unique(both, return_inverse=True, axis=0)
+        sides = np.split(which.ravel(), [len(rows.actual)])
+        actual, predicted = (np.isin(np.arange(len(spans)), each) for each in sides)
+        owners, starts, ends, labels = np.ascontiguousarray(spans.T)
+        columns = {"id": columns["id"].take(as_arrow(owners)), "start": starts, "end": ends}
+        columns["text"] = text_array([fields[n]["text"][a:b] for n, a, b, _ in spans.tolist()])
+        columns |= {"label": texts_at(rows.labels, labels), "actual": actual}
+        return table_of(columns | {"predicted": predicted, "correct": actual & predicted})
     for name in filter(fields[0].__contains__, ("text", "pair")):
         columns[name] = text_array([item[name] for item in fields])
     if isinstance(rows, NumberRows):

@@ -19,7 +19,7 @@ class Rows:
     """Rows for a graph that do not depend on each other, so any range of them may run alone.
 
     Each input is [count, ...]. Rows with equal keys may differ on axis 1, which `collate` pads on
-    the right, and on no other. Their outputs have one shape.
+    the right, and on no other. So may an output that has an entry for each token.
     """
 
     inputs: Tensors
@@ -65,7 +65,7 @@ class Plan(Generic[Result]):
             return
         if self._outputs:
             parts, self._outputs = [*self._outputs, outputs], []
-            outputs = {name: np.concatenate([part[name] for part in parts]) for name in outputs}
+            outputs = {name: stack([part[name] for part in parts]) for name in outputs}
         self._advance(outputs)
 
     def _advance(self, outputs: Tensors | None) -> None:

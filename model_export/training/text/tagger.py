@@ -1,0 +1,231 @@
+"""Trains a tagger: a pretrained encoder, with a head that tags each word as part of an entity."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from seqserve.core.arrays import Array, Tensors
+from seqserve.core.console import progress
+from seqserve.core.panel import offsets_of
+from seqserve.encoder.entities import EntityOptions, find_words, join_entities
+from seqserve.encoder.text import TextInput
+from seqserve.evaluate.items import LabelledItems, number_spans
+from seqserve.evaluate.metrics import EntityRows, micro_f1
+from seqserve.io.entities import OUTSIDE, Span, list_entity_labels, read_marked_texts
+from seqserve.io.options import Reading, Source
+from seqserve.runtime.plan import blocks
+
+from ...models.network import Network
+from ...models.text import TextClassifier
+from ..loop import (
+    TEXT_POOL,
+    Batch,
+    Objective,
+    TrainingSet,
+    as_batch,
+    check_device,
+    fit,
+    in_groups,
+    to_device,
+)
+from ..settings import Settings, TrainingConfig, override
+from ..splits import group_texts, stratified_split
+from ..trainer import Trained, Trainer, open_parent, source_name
+from .objective import SCORED_TOKENS
+from .start import TAGGING, choose_base, start_tagger
+from .trainer import GPU_BUDGETS, MOST_EPOCHS, TUNED_WIDTH, VALIDATION_ITEMS, VALIDATION_SHARE
+
+UNTAGGED = -100  # a token that starts no word, or that another window answers for
+TUNING_RATE, SCRATCH_RATE = 1.5e-4, 2e-3
+BATCH_TOKENS, TRAINING_TOKENS = 256, 160_000  # a file with more still gets one whole epoch
+PLAIN_SHARE = 1 / 3  # an epoch's rows without an entity, for each row with one
+FROZEN_SHARE = 1 / 3  # of a pretrained encoder's layers, from the first
+SHIFTS = np.arange(-3, 3.1, 0.25)  # tried on the logit of the tag O
+FEWEST_ENTITIES = 50  # among the validation texts, to choose a shift by
+
+
+class TaggedRows(TrainingSet):
+    """Texts in the windows that the served model reads, with a tag for each word's first token."""
+
+    def __init__(self, task: TextInput, items: Sequence[object], spans: list[list[Span]]) -> None:
+        inputs = task.parse(items)
+        groups = task.encode_all(inputs, EntityOptions())
+        inputs.roster.raise_first()
+        (self.encoded,) = groups
+        self.tags, self.lengths = task.contract.labels, self.encoded.widths
+        self.offsets, self.words = offsets_of(self.lengths), find_words(self.encoded)
+        self.labels = list_entity_labels(self.tags)
+        self.spans, self.count = number_spans(spans, self.labels), len(items)
+        self.targets = np.full(self.offsets[-1], UNTAGGED)
+        self.targets[self.words.tokens] = self.tag_words()
+
+    def tag_words(self) -> Array:
+        """Gives each word's place in `tags`. A word belongs to a span that covers any of it."""
+        words, (owners, starts, ends, labels) = self.words, self.spans.T
+        word_starts, word_ends = (
+            (words.owners << 32) + each for each in (words.starts, words.ends)
+        )
+        firsts = word_ends.searchsorted((owners << 32) + starts, side="right")
+        stops = word_starts.searchsorted((owners << 32) + ends)
+        tags = np.full(len(word_starts), self.tags.index(OUTSIDE))
+        for first, stop, label in zip(firsts, stops, labels, strict=True):
+            tags[first:stop] = self.tags.index(f"I-{self.labels[label]}")
+            tags[first : min(stop, first + 1)] = self.tags.index(f"B-{self.labels[label]}")
+        whole = np.isin((owners << 32) + starts, word_starts)
+        whole &= np.isin((owners << 32) + ends, word_ends)
+        if (cut := int((~whole).sum())) > 0.05 * len(whole):
+            progress.print(
+                f"{cut:,} of {len(whole):,} entities start or end inside a word, and a tagger "
+                "marks whole words. Check that each `end` is the character after the last one."
+            )
+        return tags
+
+    def inputs(self, indices: Array) -> Tensors:
+        return self.encoded.inputs(indices)
+
+    def batch(self, indices: Array) -> Batch:
+        steps = np.arange(self.lengths[indices].max())
+        targets = self.targets.take(self.offsets[indices, None] + steps, mode="clip")
+        targets[steps >= self.lengths[indices, None]] = UNTAGGED
+        return as_batch(self.inputs(indices) | {"targets": targets})
+
+    def has_entity(self) -> Array:
+        """bool [rows]."""
+        named = (self.targets != UNTAGGED) & (self.targets != self.tags.index(OUTSIDE))
+        return np.asarray(np.logical_or.reduceat(named, self.offsets[:-1]))
+
+    @torch.no_grad()
+    def predict_words(self, network: Network) -> Array:
+        """Gives the logits [words, tags]."""
+        logits = np.zeros((len(self.targets), len(self.tags)), np.float32)
+        for block, _ in blocks(self.lengths, SCORED_TOKENS):
+            found = network(to_device(self.batch(block), network))["logits"].cpu().numpy()
+            for row, own in zip(block, found, strict=True):
+                logits[self.offsets[row] : self.offsets[row + 1]] = own[: self.lengths[row]]
+        return np.asarray(logits[self.words.tokens])
+
+    def score_words(self, logits: Array) -> float:
+        """Gives the entity F1 of these logits."""
+        found, _ = join_entities(self.words, logits, self.tags)
+        return micro_f1(EntityRows(self.labels, self.count, self.spans, found))
+
+
+class TaggingObjective(Objective):
+    """Rows without an entity teach little, so each epoch reads only a fresh sample of them."""
+
+    restore_best = False  # the validation loss rises while the F1 still does
+
+    def __init__(self, training: TaggedRows, validation: TaggedRows | None, size: int) -> None:
+        self.training, self.validation, self.batch_size = training, validation, size
+        named = training.has_entity()
+        self.named, self.plain = np.flatnonzero(named), np.flatnonzero(~named)
+        self.sampled = min(len(self.plain), math.ceil(PLAIN_SHARE * len(self.named)))
+        self.steps_per_epoch = math.ceil((len(self.named) + self.sampled) / size)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        rows = np.concatenate([self.named, rng.permutation(self.plain)[: self.sampled]])
+        groups = in_groups(rng.permutation(rows), self.batch_size)
+        return self.training.epoch(groups, TEXT_POOL, rng, augment=None)
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        logits, targets = network(batch)["logits"].flatten(0, 1), batch["targets"].flatten()
+        total = functional.cross_entropy(logits, targets, ignore_index=UNTAGGED, reduction="sum")
+        return total / (targets != UNTAGGED).sum().clamp(min=1)
+
+    def validate(self, network: Network) -> dict[str, float] | None:
+        if (held := self.validation) is None:
+            return None
+        logits, targets = held.predict_words(network), held.targets[held.words.tokens]
+        loss = functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(targets))
+        return {"loss": loss.item(), "entity_f1": held.score_words(logits)}
+
+
+class TaggerTrainer(Trainer):
+    network: TextClassifier
+    objective: TaggingObjective
+
+    def __init__(self, table: Source, reading: Reading, settings: Settings, base: str | None):
+        self.name, self.parent = source_name(table), open_parent(base)
+        self.items, spans = read_marked_texts(table, reading)
+        given = settings["training"]
+        check_device(config := override(TrainingConfig(), given))
+        # Each text is filed under its rarest label, so that every label keeps a text to learn from.
+        labels, counts = np.unique(
+            [span.label for each in spans for span in each], return_counts=True
+        )
+        rarity = dict(
+            zip(labels[np.argsort(-counts)].tolist(), range(1, len(labels) + 1), strict=True)
+        )
+        strata = np.array([max((rarity[span.label] for span in each), default=0) for each in spans])
+        share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(spans))
+        parts = stratified_split(strata, share, config.seed, group_texts(self.items, strata))
+        learned, held = (
+            ([self.items[n] for n in part], [spans[n] for n in part]) for part in parts
+        )
+        self.holdout = LabelledItems(*held) if any(held[1]) else None
+
+        torch.manual_seed(config.seed)
+        base = choose_base(base, self.items, settings, TAGGING)
+        start = start_tagger(base, learned[0], labels.tolist(), settings)
+        self.network, self.task, self.source = start.network, start.task, start.source
+        training = TaggedRows(self.task, *learned)
+        validation = TaggedRows(self.task, *held) if self.holdout else None
+        if start.new_head:
+            self.start_at_priors(training)
+        if self.source:
+            self.freeze_lowest_layers()
+
+        tokens, encoder = training.lengths.mean(), self.network.config.encoder
+        rate = TUNING_RATE * min(1, TUNED_WIDTH / encoder.width) ** 1.5
+        recipe: dict[str, Any] = {
+            "learning_rate": rate if self.source else SCRATCH_RATE,
+            "batch_size": int(np.clip(BATCH_TOKENS / tokens, 4, 16)),
+            "schedule": "linear",
+        }
+        size = override(config, recipe | given).batch_size
+        self.objective = TaggingObjective(training, validation, size)
+        budget = TRAINING_TOKENS * (GPU_BUDGETS if config.device == "cuda" or not base else 1)
+        epochs = round(budget / (self.objective.steps_per_epoch * size * tokens))
+        self.config = override(
+            config, recipe | {"epochs": min(max(1, epochs), MOST_EPOCHS)} | given
+        )
+
+    @torch.no_grad()
+    def start_at_priors(self, training: TaggedRows) -> None:
+        """Makes a new head give each tag's share: a random one's errors would undo the encoder."""
+        counts = np.bincount(training.targets[training.words.tokens], minlength=len(training.tags))
+        self.network.head.weight.mul_(0.1)
+        self.network.head.bias.copy_(torch.from_numpy(np.log((counts + 1) / (counts.sum() + 1))))
+
+    def freeze_lowest_layers(self) -> None:
+        """Freezes them and all below them, so that no gradient is computed there."""
+        layers = self.network.encoder.layers
+        if self.network.words.requires_grad:  # `train_embeddings` asks for every layer
+            return
+        for name, tensor in self.network.named_parameters():
+            tensor.requires_grad_(name.startswith(("head.", "pooler.")))
+        layers[int(FROZEN_SHARE * len(layers)) :].requires_grad_(True)
+
+    def train(self, out: Path) -> Trained:
+        log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
+        if (held := self.objective.validation) and len(held.spans) >= FEWEST_ENTITIES:
+            self.balance_head(held)
+        return Trained(self.task, self.holdout, log, {"file": self.name, "items": len(self.items)})
+
+    @torch.no_grad()
+    def balance_head(self, held: TaggedRows) -> None:
+        """Shifts the logit of O to where precision and recall give the best validation F1."""
+        logits, outside = held.predict_words(self.network), np.equal(held.tags, OUTSIDE)
+        scores = [held.score_words(logits + shift * outside) for shift in SHIFTS]
+        steadied = np.convolve(scores, np.hanning(9), "same")  # single entities make it jagged
+        best = (steadied - 1e-6 * np.abs(SHIFTS)).argmax()
+        self.network.head.bias[held.tags.index(OUTSIDE)] += SHIFTS[best]
+
+    def learned_items(self) -> list[object]:
+        return list(self.items)
