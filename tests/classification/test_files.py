@@ -11,6 +11,7 @@ from scipy.io import savemat, wavfile
 from seqserve import InputError
 from seqserve.io.labelled import read_for_training, read_recordings
 from seqserve.io.options import Expected, Reading
+from seqserve.model_export import train_classifier
 
 TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
 ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"
@@ -64,9 +65,9 @@ def test_colons_inside_timestamps(data):
     assert found.labels.tolist() == ["1", "1", "2", "2"]
 
 
-def test_a_regression_file_is_refused(data):
+def test_a_regression_file_is_refused(data, tmp_path):
     with pytest.raises(InputError, match="regression file"):
-        read(data / "formats/ts/Covid3Month_TRAIN.ts")
+        train_classifier(data / "formats/ts/Covid3Month_TRAIN.ts", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_every_archive_format_gives_the_same_examples(data, name):
 def test_a_broken_ts_file_is_explained(tmp_path, text, message):
     (path := tmp_path / "a.ts").write_text(text)
     with pytest.raises(InputError, match=message):
-        read(path)
+        train_classifier(path, tmp_path / "model")
 
 
 @pytest.mark.parametrize("shape", [(4, 20, 3), (4, 3, 20)])
@@ -112,7 +113,7 @@ def test_a_model_reads_the_test_part_of_an_npz_that_has_both(tmp_path):
 def test_a_pickle_in_an_npz_is_not_loaded(tmp_path):
     np.savez(path := tmp_path / "a.npz", X=np.array([[1], [1, 2]], object), y=[0, 1])
     with pytest.raises(InputError, match="Save plain arrays"):
-        read(path)
+        train_classifier(path, tmp_path / "model")
 
 
 def save_recording(path, signal):

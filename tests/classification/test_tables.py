@@ -7,6 +7,7 @@ import pytest
 from seqserve import InputError
 from seqserve.io.labelled import read_for_training, read_recordings
 from seqserve.io.options import Body, Expected, Reading
+from seqserve.model_export import train_classifier
 
 ONE_CHANNEL = [("a", [[1.5], [2], [3]]), ("b", [[4], [5.5]])]
 TWO_CHANNELS = [("a", [[1, 10], [2, 20]]), ("b", [[3, 30], [4, 40]])]
@@ -94,6 +95,7 @@ def test_a_models_length_tells_a_label_from_a_first_step(text):
         ("t1,t2,label\n1,2,a\n3,4,\n", "Sequence 2 has no label"),
     ],
 )
-def test_mistakes_are_named(text, message):
+def test_mistakes_are_named(tmp_path, text, message):
+    (path := tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        read(text)
+        train_classifier(path, tmp_path / "model")

@@ -50,7 +50,10 @@ class SeriesRows:
         """Puts each series' rows together, in the order that they came."""
         if (self.series[1:] >= self.series[:-1]).all():
             return self
-        return self.take(np.argsort(self.series, kind="stable"))
+        few = self.series.max() < 2**16  # NumPy sorts 16 bits by radix, several times as fast
+        return self.take(
+            np.argsort(self.series.astype(np.uint16) if few else self.series, kind="stable")
+        )
 
     def read_times(
         self, columns: Columns, reading: Reading, faults: dict[int, str]
@@ -167,6 +170,7 @@ class PanelReader:
             index = SeriesIndex(self.layout.own, self.reading.date_format)
             rows = join_rows(list(self.parse_pieces(index))).by_series()
             panel = self.make_panel(rows, list(index.numbers), index.faults)
+            panel.values = panel.values.copy()  # a data set outlives the call
         panel.roster.raise_first()
         return panel
 
@@ -248,10 +252,12 @@ class PanelReader:
         values = rows.values
         if columns.targets != columns.channels:
             values = np.column_stack([named[name] for name in columns.targets])
+        values = np.ascontiguousarray(values).view()
+        values.flags.writeable = False  # they may still be the caller's own column
         panel = Panel(
             roster=Roster(stop - first, ids[first:stop] if own.id else None, first=first),
             places=np.arange(stop - first),
-            values=np.require(values, requirements=["C", "W"]),
+            values=values,
             offsets=offsets,
             names=columns.targets,
             percent=self.percent,
