@@ -16,9 +16,12 @@ KERNELS := $(shell find kernels -name '*.cpp' -o -name '*.h')
 .PHONY: serve test lint setup dev gpu check-python
 
 # `demo` makes only the starter models that are missing, so a failed download is tried again.
+# The large ones are made beside the running service, which picks each one up when it is ready.
 serve: setup
-	$(BIN)/seqserve demo --out $(MODELS)
-	$(BIN)/seqserve serve $(MODELS)
+	$(BIN)/seqserve demo --out $(MODELS) --no-pretrained
+	$(BIN)/seqserve demo --out $(MODELS) & demo=$$!; \
+	$(BIN)/seqserve serve $(MODELS) & service=$$!; \
+	trap 'kill $$demo $$service 2>/dev/null; wait' EXIT INT TERM; wait $$service
 
 # A worker for each core, on one thread.
 test: dev

@@ -38,7 +38,7 @@ def choose_forecast_trainer(
 ) -> Trainer:
     parent = open_parent(base)
     trainer: Trainer
-    if base and (parent is None or parent.manifest.kind == "chronos"):
+    if base and (parent is None or parent.manifest.kind in ("chronos", "zero_shot")):
         trainer = ChronosTrainer(table, reading, asked, settings, base)
     else:
         trainer = ForecastTrainer(table, reading, asked, settings, parent)

@@ -6,48 +6,59 @@ from typing import Annotated
 from typer import Option
 
 from seqserve.core.console import progress, results
-from seqserve.core.errors import InputError
-from seqserve.runtime.bundle import holds_bundle
+from seqserve.core.errors import BundleError, InputError
+from seqserve.runtime.bundle import holds_bundle, open_bundle
 
 TRAINED = ("waves", "seasonal")
 PRETRAINED = {
     "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "zero-shot": "amazon/chronos-bolt-small",
+    "zero-shot": "amazon/chronos-2",
 }
 
 
 def demo(
     out: Annotated[Path, Option(metavar="MODELS", help="The folder of models.")] = Path("models"),
     pretrained: Annotated[
-        bool, Option(help="Also import `sentiment` and `zero-shot` (460 MB from the hub).")
+        bool, Option(help="Also make `sentiment` and `zero-shot` (750 MB from the hub).")
     ] = True,
+    upgrade: Annotated[
+        bool, Option("--upgrade", help="Add today's `zero-shot` as a new version of an older one.")
+    ] = False,
 ) -> None:
     """Make the starter models that are not there yet."""
-    wanted = [*TRAINED, *PRETRAINED] if pretrained else TRAINED
-    for name in wanted:
-        if holds_bundle(out / name):
-            continue
-        if name in TRAINED:
-            train_starter(name, out)
-        else:
-            import_starter(name, out)
+    for name in [*TRAINED, *PRETRAINED] if pretrained else TRAINED:
+        if not holds_bundle(out / name):
+            make_starter(name, out)
+        elif name == "zero-shot" and is_older_zero_shot(out / name):
+            if upgrade:
+                make_starter(name, out)
+            else:
+                progress.print(
+                    f"{out / name} is another model than today's `zero-shot`, and stays as it is. "
+                    f"To add today's as a new version: seqserve demo --out {out} --upgrade"
+                )
 
 
-# These import torch only once a model is missing, since `make serve` runs `demo` at every start.
-def train_starter(name: str, out: Path) -> None:
-    from .training.starters import make_seasonal, make_waves
-
-    progress.print(f"Training {name} on generated data")
-    make = {"waves": make_waves, "seasonal": make_seasonal}[name]
-    results.print(make(out / name).folder)
-
-
-def import_starter(name: str, out: Path) -> None:
-    from .api import import_model
-
-    progress.print(f"Importing {PRETRAINED[name]} as {name}")
+def is_older_zero_shot(model: Path) -> bool:
     try:
-        results.print(import_model(PRETRAINED[name], out / name).folder)
+        return open_bundle(model).manifest.kind != "zero_shot"
+    except BundleError:  # the service reports a damaged model, and must still start
+        return False
+
+
+def make_starter(name: str, out: Path) -> None:
+    # torch is imported only for a missing model, since `make serve` runs `demo` at every start.
+    from .api import import_model
+    from .training.starters import make_seasonal, make_waves, make_zero_shot
+
+    if name in TRAINED:
+        progress.print(f"Training {name} on generated data")
+        results.print({"waves": make_waves, "seasonal": make_seasonal}[name](out / name).folder)
+        return
+    progress.print(f"Importing {PRETRAINED[name]} as {name}")
+    make = make_zero_shot if name == "zero-shot" else import_model
+    try:
+        results.print(make(PRETRAINED[name], out / name).folder)
     except InputError as error:  # the hub is out of reach, or a download stopped half way
         progress.print(
             f"{error}\nGoing on without `{name}`. `make serve` and `seqserve demo` try it again."

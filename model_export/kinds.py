@@ -9,12 +9,13 @@ from seqserve.encoder.series import SeriesInput
 from seqserve.encoder.text import TextInput
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.forecaster.trained import TrainedTask
+from seqserve.forecaster.zero_shot import ZeroShotTask
 from seqserve.task import Task
 
-from .graph.chronos import ChronosFraming
+from .graph.chronos import ChronosFraming, ZeroShotFraming
 from .graph.forecaster import ForecasterFraming
 from .graph.framing import Framing, ImageFraming, SeriesFraming, TaggerFraming, TextFraming
-from .models.chronos import Chronos2, ChronosBolt
+from .models.chronos import Chronos2, ChronosBolt, ZeroShot
 from .models.forecaster import Forecaster
 from .models.images import ImageClassifier, SwinClassifier
 from .models.network import Network
@@ -36,6 +37,7 @@ BLUEPRINTS = (
     Blueprint(TextInput, TextFraming, (TextClassifier,)),
     Blueprint(ImageInput, ImageFraming, (ImageClassifier, SwinClassifier)),
     Blueprint(TrainedTask, ForecasterFraming, (Forecaster,)),
+    Blueprint(ZeroShotTask, ZeroShotFraming, (ZeroShot,)),  # before the task that it extends
     Blueprint(ChronosTask, ChronosFraming, (ChronosBolt, Chronos2)),
 )
 
@@ -43,7 +45,7 @@ BLUEPRINTS = (
 def make_framing(task: Task) -> Framing:
     if task.serves == "tagger":
         return TaggerFraming(task.contract)
-    (blueprint,) = (each for each in BLUEPRINTS if isinstance(task, each.task))
+    blueprint = next(each for each in BLUEPRINTS if isinstance(task, each.task))
     return blueprint.framing(task.contract)
 
 

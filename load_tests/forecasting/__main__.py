@@ -22,11 +22,12 @@ from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.scoring import read_holdout, score_model
 from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
-from seqserve.model_export import import_model, train_forecaster
+from seqserve.model_export import train_forecaster
 from seqserve.model_export.demo import PRETRAINED
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import TorchModel
 from seqserve.model_export.models.forecaster import Forecaster
+from seqserve.model_export.training.starters import make_zero_shot
 from seqserve.runtime.bundle import holds_bundle
 from seqserve.task import Scores
 
@@ -135,7 +136,7 @@ def main() -> None:
         arguments.out = arguments.out or Path(scratch)
         arguments.zero_shot = arguments.zero_shot or arguments.out / "zero-shot"
         if "zero-shot" in arguments.kinds and not holds_bundle(arguments.zero_shot):
-            import_model(PRETRAINED["zero-shot"], arguments.zero_shot)
+            make_zero_shot(PRETRAINED["zero-shot"], arguments.zero_shot)
         if cases:
             report(data, cases, arguments)
         if names := [name for name in tasks if name in asked or "rolling" in asked]:

@@ -1,6 +1,6 @@
-"""Times the blend beside the same checkpoint alone, from a data frame to its forecasts.
+"""Times a forecaster with no training on one thread, from a data frame to its forecasts.
 
-SEQSERVE_DATA=... python -m load_tests.forecasting.cost [--out MODELS] [--rounds N]
+SEQSERVE_DATA=... python -m load_tests.forecasting.cost MODELS/NAME... [--rounds N]
 """
 
 import argparse
@@ -9,27 +9,17 @@ import time
 import warnings
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from seqserve import Model, load
-from seqserve.model_export import import_model
-from seqserve.model_export.demo import PRETRAINED
-from seqserve.runtime.bundle import holds_bundle
 
 from .cases import CASES
 
-SERIES = {"m3_yearly": 200, "m3_monthly": 100, "m4_weekly": 20}  # short, middling and long ones
+SERIES = {"m3_yearly": 645, "m3_monthly": 1428, "m4_weekly": 10}  # short, middling and long ones
 
 
-def starter(folder: Path, blend: bool) -> Model:
-    if not holds_bundle(folder):
-        import_model(PRETRAINED["zero-shot"], folder, blend=blend)
-    return load(folder, device="cpu", precision="int8", threads=1)
-
-
-def seconds(model: Model, table: pd.DataFrame, horizon: int) -> float:
+def count_seconds(model: Model, table: pd.DataFrame, horizon: int) -> float:
     start = time.process_time()
     model.predict(table, horizon=horizon)
     return time.process_time() - start
@@ -37,27 +27,26 @@ def seconds(model: Model, table: pd.DataFrame, horizon: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="keeps the two models")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if not (data := os.environ.get("SEQSERVE_DATA")):
         parser.error("set SEQSERVE_DATA to the folder of public data sets")
     warnings.filterwarnings("ignore", ".*Only the newest")
-    print("| series | alone, µs a series | blended | blended / alone |\n|---|--:|--:|--:|")
-    with TemporaryDirectory() as scratch:
-        out = arguments.out or Path(scratch)
-        models = starter(out / "alone", False), starter(out / "zero-shot", True)
-        for name, count in SERIES.items():
-            table, horizon = (
-                pd.read_csv(Path(data, "forecasting", CASES[name].file)),
-                CASES[name].horizon,
-            )
-            ids = table["unique_id"].unique()
-            table = table[table["unique_id"].isin(ids[:: len(ids) // count][:count])]
-            rounds = [[seconds(m, table, horizon) for m in models] for _ in range(arguments.rounds)]
-            alone, blended = (median(each) for each in zip(*rounds, strict=True))
-            micros = " | ".join(f"{1e6 * each / count:,.0f}" for each in (alone, blended))
-            print(f"| {name} | {micros} | {blended / alone:.3f} |", flush=True)
+    models = [load(path, device="cpu", precision="int8", threads=1) for path in arguments.models]
+    print(f"| µs a series | {' | '.join(map(str, arguments.models))} |")
+    print(f"|---|{'--:|' * len(models)}")
+    for name, count in SERIES.items():
+        case = CASES[name]
+        table = pd.read_csv(Path(data, "forecasting", case.file))
+        ids = table["unique_id"].unique()
+        table = table[table["unique_id"].isin(ids[:: len(ids) // count][:count])]
+        rounds = [
+            [count_seconds(model, table, case.horizon) for model in models]
+            for _ in range(arguments.rounds)
+        ]
+        micros = (f"{1e6 * median(each) / count:,.0f}" for each in zip(*rounds, strict=True))
+        print(f"| {name} | {' | '.join(micros)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -195,12 +195,19 @@ def tabulate_levels(levels: Sequence[float]) -> Floats:
     return np.array([levels, scores, level_mass(np.array(levels))])
 
 
+def choose_seasons(call: Callable[..., list[T]], inputs: Mapping[str, T]) -> T:
+    """Gives int32 [batch, channels]: the `seasons` among the inputs, or else those found."""
+    if "seasons" in inputs:
+        return inputs["seasons"]
+    history = inputs["values"], inputs["lengths"]
+    return call(CHOOSE_SEASON, *history, inputs["calendar_season"], window=WINDOW)[0]
+
+
 def apply_blend(
     call: Callable[..., list[T]], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
 ) -> list[T]:
     """Blends a network's quantiles, and gives the means too. `inputs` includes `BLEND_INPUTS`."""
-    history = inputs["values"], inputs["lengths"]
-    (seasons,) = call(CHOOSE_SEASON, *history, inputs["calendar_season"], window=WINDOW)
+    history, seasons = (inputs["values"], inputs["lengths"]), choose_seasons(call, inputs)
     low, middle, high = map(levels.index, (0.1, 0.5, 0.9))
     operands = *history, quantiles, seasons, tabulate_levels(levels), inputs["alone"]
     places = {"low": low, "middle": middle, "high": high}

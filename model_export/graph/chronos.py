@@ -1,4 +1,4 @@
-"""Scaling and patching before Chronos-Bolt and Chronos-2, and unscaling after them."""
+"""Scaling and patching before Chronos and `zero-shot`, and unscaling after them."""
 
 import json
 from collections.abc import Mapping
@@ -7,10 +7,11 @@ import numpy as np
 
 from seqserve.core.arrays import Tensors
 from seqserve.forecaster.chronos import DEFAULT_HORIZON, ChronosContract
+from seqserve.forecaster.zero_shot import ZeroShotContract
 
-from .blend import BLEND_INPUTS, apply_blend
+from .blend import BLEND_INPUTS, apply_blend, choose_seasons
 from .builder import ONE, ZERO, Builder, Operator, Port, Value
-from .classical import FLOOR, NEGATIVE_INPUT
+from .classical import CLASSICAL_FORECASTS, FLOOR, NEGATIVE_INPUT, WINDOW
 from .framing import Call, Framing, Inner, T, declare_series_inputs
 
 FLAT_SCALE = np.float64(1e-5)  # of a history that never changes
@@ -211,7 +212,52 @@ class ChronosFraming(Framing):
         return outputs | {"paths": paths}
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        centre, scale = np.moveaxis(self.frame(Operator.run, inputs)[1][:, None, None], -1, 0)
+        _, scaling = self.frame(Operator.run, self.with_defaults(inputs))
+        centre, scale = np.moveaxis(scaling[:, None, None], -1, 0)
         scale = np.maximum(scale, 1e-9 * np.abs(centre))  # float64 holds no finer detail
-        scaled = {name: (outputs[name] - centre) / scale for name in ("paths", "quantiles")}
+        names = (name for name in ("paths", "quantiles") if name in self.outputs)
+        scaled = {name: (outputs[name] - centre) / scale for name in names}
         return {name: np.arcsinh(y) if self.contract.arcsinh else y for name, y in scaled.items()}
+
+
+DAMPED = 1  # its place among the classical methods
+
+
+def fill_future(g: Builder, classical: Value, future: Value, small: Value) -> list[Value]:
+    """Gives `future` [batch, steps, channels], or with `small` the guide in its place.
+
+    The guide is damped smoothing's forecast, from `classical` [batch, methods, default horizon,
+    channels]. Past that horizon it repeats its last step.
+    """
+    op, reach = g.op, g.size(classical, 2)
+    steps = op("Where", op("Greater", g.size(future, 0), 0), g.size(future, 1), reach)
+    places = op("Min", op("Range", 0, op("Squeeze", steps), 1), op("Sub", reach, 1))
+    guide = op("Gather", op("Gather", classical, DAMPED, axis=1), places, axis=1)
+    lacking = op("Sub", op("Shape", guide), op("Shape", future))
+    given = op("Pad", future, op("Concat", [0, 0, 0], lacking, axis=0), np.float64(np.nan))
+    return [op("Where", op("Gather", small, 0), guide, given)]
+
+
+FILL_FUTURE = Operator("FillFutureV1", fill_future)  # too little work to need a kernel
+
+
+class ZeroShotFraming(ChronosFraming):
+    """Chronos-2's framing. With the input `small`, the future's tokens hold a classical guide."""
+
+    def __init__(self, contract: ZeroShotContract) -> None:
+        super().__init__(contract)
+        self.inputs["small"] = Port(np.bool_, ["small_batch"], default=np.zeros(1, np.bool_))
+        self.outputs["seasons"] = Port(np.int32, ["batch", "channels"])
+        del self.outputs["paths"]
+
+    def frame(self, call: Call[T], inputs: Mapping[str, T]) -> tuple[dict[str, T], T]:
+        history = inputs["values"], inputs["lengths"], choose_seasons(call, inputs)
+        sizes = {"window": WINDOW, "horizon": self.horizon, "backtest": 0}
+        classical, _ = call(CLASSICAL_FORECASTS, *history, **sizes)
+        (future,) = call(FILL_FUTURE, classical, inputs["future"], inputs["small"])
+        tokens, scaling = super().frame(call, {**inputs, "future": future})
+        return tokens | {"small": inputs["small"]}, scaling
+
+    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+        seasons = {"seasons": choose_seasons(call, inputs)}
+        return super().around(call, network, {**inputs, **seasons}) | seasons

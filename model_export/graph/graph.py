@@ -271,6 +271,22 @@ class Graph(Builder, ABC):
         self._spliced = None
         return outputs
 
+    def choose(
+        self, condition: Value, chosen: Callable[[], Value], otherwise: Callable[[], Value]
+    ) -> Value:
+        """Adds an If, so that only one of two parts runs. Their weights stay in this graph."""
+        outer, branches = self.nodes, {}
+        for name, emit in (("then_branch", chosen), ("else_branch", otherwise)):
+            self.nodes = []
+            result = self.op("Identity", emit())
+            nodes, outputs = (
+                drop_dead_nodes(self.nodes, [result]),
+                [onnx.ValueInfoProto(name=result)],
+            )
+            branches[name] = helper.make_graph(nodes, self.fresh(name), [], outputs)
+        self.nodes = outer
+        return self.op("If", condition, **branches)
+
     def call(self, operator: Operator, *operands: Operand, **attributes: Any) -> list[Value]:
         """Adds one of our operators and gives its outputs. It always runs on the host."""
         function = operator.function([each is not None for each in operands], attributes)
@@ -303,7 +319,8 @@ class Graph(Builder, ABC):
         constants = {name: array for name, array in self.constants.items() if name in read}
         initializers = write_weights(constants, path.with_suffix(".weights"))
         initializers += [numpy_helper.from_array(v, name) for name, v in self._defaults.items()]
-        domains = sorted({node.domain for node in nodes} - {""})
+        inner = [each for node in nodes for part in node.attribute for each in part.g.node]
+        domains = sorted({node.domain for node in (*nodes, *inner)} - {""})
         model = helper.make_model(
             helper.make_graph(nodes, path.stem, self.inputs, self.outputs, initializers),
             opset_imports=[helper.make_opsetid("", OPSET)]

@@ -1,5 +1,6 @@
-"""Chronos-Bolt and Chronos-2 on our encoder. `ChronosFraming` scales and patches."""
+"""Chronos-Bolt, Chronos-2 and `zero-shot` on our encoder. `ChronosFraming` scales and patches."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from seqserve.core.record import Record
 
 from ..graph.builder import Value
 from ..graph.graph import Activation, Graph, Layout
-from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm
+from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm, take_tokens
 from .config import EncoderConfig
 from .encoder import Encoder
 from .network import Network
@@ -158,10 +159,66 @@ class Chronos2(Chronos):
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"quantiles": self.head(self.encoder(*self.embed(inputs), inputs["queries"]))}
 
-    def emit(self, graph: Graph) -> None:
+    def emit_quantiles(self, graph: Graph) -> Value:
         tokens, layout = self.emit_embed(graph)
         queries = graph.input("queries", np.int32, ["batch", "future"])
-        x = self.head.emit(
-            graph, self.encoder.emit(graph, tokens, layout, queries), None, exact=True
-        )
-        graph.output("quantiles", x, ["batch", "future", self.head.down.out_features])
+        x = self.encoder.emit(graph, tokens, layout, queries)
+        return self.head.emit(graph, x, None, exact=True)
+
+    def emit(self, graph: Graph) -> None:
+        shape: list[int | str] = ["batch", "future", self.head.down.out_features]
+        graph.output("quantiles", self.emit_quantiles(graph), shape)
+
+
+class GuidedChronos(Chronos2):
+    """Gives its quantiles as distances from a guide, which the future's own patches hold."""
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        steps, levels = self.config.steps, self.config.quantiles
+        guide = take_tokens(inputs["patches"][..., steps : 2 * steps], inputs["queries"])
+        return {"quantiles": super().forward(inputs)["quantiles"] + guide.repeat(1, 1, levels)}
+
+    def emit_quantiles(self, graph: Graph) -> Value:
+        op, steps = graph.op, self.config.steps
+        patches = graph.input("patches", np.float32, ["batch", "tokens", 3 * steps])
+        queries = graph.cast(graph.input("queries", np.int32, ["batch", "future"]), np.int64)
+        future = op("GatherND", patches, op("Unsqueeze", queries, [2]), batch_dims=1)
+        guide = op("Slice", future, [steps], [2 * steps], [2])
+        guides = op("Tile", guide, [1, 1, self.config.quantiles])
+        return op("Add", super().emit_quantiles(graph), guides)
+
+
+class ZeroShotConfig(Record):
+    large: ChronosConfig
+    small: ChronosConfig
+    median: NonNegativeInt  # its place among the levels
+    widening: float  # the share of each quantile's distance from the median that is added to it
+
+
+class ZeroShot(Network):
+    """Chronos-2 and a small network of its shape. The first row's `small` says which one runs."""
+
+    kind = "zero_shot"
+    Config = ZeroShotConfig
+    config: ZeroShotConfig
+
+    def __init__(self, config: ZeroShotConfig, large: Chronos2 | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.large, self.small = large or Chronos2(config.large), GuidedChronos(config.small)
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        x = (self.small if inputs["small"][0] else self.large)(inputs)["quantiles"]
+        sizes = self.config.large
+        median = x.narrow(2, self.config.median * sizes.steps, sizes.steps)
+        return {"quantiles": x + self.config.widening * (x - median.repeat(1, 1, sizes.quantiles))}
+
+    def emit(self, graph: Graph) -> None:
+        op, sizes = graph.op, self.config.large
+        small = op("Gather", graph.input("small", np.bool_, ["batch"]), 0)
+        emitters = (partial(each.emit_quantiles, graph) for each in (self.small, self.large))
+        x, start = graph.choose(small, *emitters), self.config.median * sizes.steps
+        median = op("Slice", x, [start], [start + sizes.steps], [2])
+        distances = op("Sub", x, op("Tile", median, [1, 1, sizes.quantiles]))
+        x = op("Add", x, op("Mul", distances, self.config.widening))
+        graph.output("quantiles", x, ["batch", "future", sizes.quantiles * sizes.steps])

@@ -26,7 +26,7 @@ from ..export.bundle import load_network
 from ..export.verify import TorchModel
 from ..graph.builder import Operator
 from ..graph.chronos import ChronosFraming
-from ..models.chronos import Chronos
+from ..models.chronos import Chronos, ZeroShot
 from ..models.network import Network
 from ..pretrained.checkpoint import open_checkpoint
 from ..pretrained.importing import read_pretrained
@@ -118,6 +118,9 @@ def open_chronos(base: str) -> tuple[Chronos, ChronosContract, dict[str, Any] | 
     else:
         checkpoint = open_checkpoint(base)
         (network, task), source = read_pretrained(checkpoint), checkpoint.source()
+    if isinstance(network, ZeroShot):  # only its Chronos-2 is tuned
+        fields = task.contract.model_dump(include=set(ChronosContract.model_fields))
+        return network.large, ChronosContract.model_validate(fields), source
     if not isinstance(network, Chronos):
         raise InputError(
             f"{base} is a {network.kind}. --from takes Chronos, or a forecaster that "

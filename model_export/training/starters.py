@@ -1,24 +1,39 @@
-"""The starter models that are trained on generated data: `waves` and `seasonal`."""
+"""The starters that train on generated data: `waves`, `seasonal`, and part of `zero-shot`."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from seqserve.core.arrays import Floats, Tensors
+from seqserve.core.arrays import Array, Floats, Tensors
+from seqserve.core.errors import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel
 from seqserve.evaluate.backtest import Backtest, Spans
+from seqserve.forecaster.chronos import ChronosContract
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
+from seqserve.forecaster.zero_shot import ZeroShotContract, ZeroShotTask
 from seqserve.io.recordings import Recordings, Sequences
 from seqserve.runtime.bundle import Bundle
 
+from ..export.bundle import export_bundle
+from ..graph.builder import Operator
+from ..graph.chronos import ZeroShotFraming
 from ..graph.forecaster import ForecasterFraming
+from ..models.chronos import Chronos2, GuidedChronos, ZeroShot, ZeroShotConfig
 from ..models.config import EncoderConfig
 from ..models.forecaster import Forecaster, ForecasterConfig
+from ..models.network import Network
+from ..pretrained.checkpoint import open_checkpoint
+from ..pretrained.importing import read_pretrained
+from ..report.page import write_report
 from .forecast.calibration import calibrate, fit_fixed_weights
 from .forecast.objective import ForecastObjective, add_targets
-from .loop import as_batch, fit
+from .loop import Batch, Objective, as_batch, fit
 from .series.data import SeriesData
 from .series.trainer import SeriesTrainer
 from .settings import Settings, TrainingConfig, override
@@ -66,11 +81,16 @@ COMMON_SEASONS = (1, 1, 1, 1, 4, 5, 7, 7, 12, 12, 24, 24, 52)
 STEPS = CONTRACT.context + CONTRACT.horizon
 
 
+def draw_sizes(
+    rng: np.random.Generator, rows: int, chance: float, low: float, high: float
+) -> Floats:
+    """Draws [rows, 1]: with this chance a size spread evenly in its logarithm, and otherwise 0."""
+    return (rng.random((rows, 1)) < chance) * low * (high / low) ** rng.random((rows, 1))
+
+
 def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
     """Generates [rows, STEPS]: sums of a cycle, a trend, a walk and noise, in any proportion."""
-
-    def size(chance: float, low: float, high: float) -> Floats:
-        return (rng.random((rows, 1)) < chance) * low * (high / low) ** rng.random((rows, 1))
+    size = partial(draw_sizes, rng, rows)
 
     def normal(*shape: int) -> Floats:
         return rng.standard_normal((rows, *shape))
@@ -160,3 +180,144 @@ class SeasonalTrainer(Trainer):
 
 def make_seasonal(out: Path) -> Bundle:
     return SeasonalTrainer().run(out)
+
+
+# `zero-shot`. Its settings were chosen on origins before the test windows of public sets.
+LARGE_CONTEXT, SHORT_STEPS, HISTORY_STEPS = 2048, 160, 16_384
+WIDENING = 0.15  # each network's own 80% band holds about 72% of real values
+SMALL_ENCODER = EncoderConfig(
+    width=32,
+    heads=2,
+    ff_width=64,
+    activation="relu",
+    dropout=0,
+    positions="rotary",
+    rotary_base=100,
+)
+SMALL_TRAINING = TrainingConfig(epochs=24, batch_size=128, learning_rate=4e-3)
+SHORT_SEASONS = (1, 1, 1, 4, 4, 7, 12, 12, 12, 12, 24, 52)
+
+
+def generate_short(rng: np.random.Generator, rows: int, steps: int) -> tuple[Floats, Array]:
+    """Makes [rows, steps] of series like a business's, and gives their seasons.
+
+    They have trends that fade or turn, shifts, cycles and outliers. Some grow by factors, and
+    some are counts.
+    """
+    size = partial(draw_sizes, rng, rows)
+
+    def normal(count: int = steps) -> Array:
+        return rng.standard_normal((rows, count), np.float32)
+
+    def shocks(chance: float) -> Array:
+        return np.asarray(normal() * (rng.random((rows, steps), np.float32) < chance))
+
+    def echoes(kept: Floats) -> Array:
+        x = normal()
+        for step in range(1, steps):
+            x[:, step] += kept * x[:, step - 1]
+        return x
+
+    seasons, longest = rng.choice(SHORT_SEASONS, (rows, 1)), max(SHORT_SEASONS)
+    eras = (rng.random((rows, steps), np.float32) < size(0.8, 0.01, 0.15)).cumsum(1).clip(max=31)
+    slope = size(0.7, 0.05, 2) * np.take_along_axis(normal(32) + 0.3, eras, 1)
+    slope += size(0.5, 0.02, 0.4) * echoes(rng.uniform(0.5, 0.98, rows))
+    slope *= np.where(seasons > 4, size(1, 0.1, 1), 1)
+    level = (slope + size(0.9, 0.2, 2) * normal() + size(0.4, 1, 6) * shocks(0.02)).cumsum(1)
+    noise = echoes(rng.uniform(-0.1, 0.95, rows) * (rng.random(rows) < 0.6))
+    noise = size(0.9, 0.1, 3) * (noise + size(0.4, 2, 6) * shocks(0.03))
+    wave = np.sin(2 * np.pi * (np.arange(longest) / seasons + rng.random((rows, 1))))
+    profile = (normal(longest) + size(0.6, 0.5, 5) * wave) * size(0.7, 0.2, 5) * (seasons > 1)
+    cycle = np.take_along_axis(profile, np.arange(steps) % seasons, 1)
+    x = level + noise + cycle * np.exp(size(0.5, 0.005, 0.04) * normal().cumsum(1))
+    scores = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-9)
+    kind, grown = rng.random(rows), np.exp(size(1, 0.1, 0.7) * scores)
+    x[kind < 0.45] = grown[kind < 0.45]
+    x[kind < 0.12] = rng.poisson((size(1, 0.1, 30) * grown)[kind < 0.12])
+    return x, seasons[:, 0]
+
+
+class ShortSeriesObjective(Objective):
+    """The pinball loss on generated series. Each is new, so nothing needs holding out."""
+
+    steps_per_epoch = 100
+
+    def __init__(self, contract: ZeroShotContract) -> None:
+        self.contract, self.framing = contract, ZeroShotFraming(contract)
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        return (self.draw_batch(rng) for _ in range(self.steps_per_epoch))
+
+    def draw_batch(self, rng: np.random.Generator) -> Batch:
+        rows, reach = SMALL_TRAINING.batch_size, self.framing.horizon
+        horizon = 1 + int(rng.integers(reach // rng.choice([4, 4, 4, 2, 2, 1])))
+        steps = int(12 * (self.contract.short / 12) ** rng.random() ** 0.8)
+        x, seasons = generate_short(rng, rows, steps + horizon)
+        lengths = rng.integers(max(1, steps - 15), steps + 1, rows)
+        actual = np.take_along_axis(x, lengths[:, None] + np.arange(horizon), 1)
+        holes = rng.random((rows, steps)) < rng.random((rows, 1)) - 0.85  # in 3 rows of 20
+        holes[:, 0] = False
+        raw: Tensors = {
+            "values": np.where(holes, np.nan, x[:, :steps])[..., None],
+            "lengths": lengths.astype(np.int32),
+            "future": np.full((rows, horizon, 1), np.nan),
+            "calendar_season": (seasons * (rng.random(rows) < 0.85)).astype(np.int32),
+            "small": np.ones(1, bool),
+        }
+        inputs, scaling = self.framing.frame(Operator.run, raw)
+        centre, scale = np.hsplit(scaling[:, 0], 2)
+        target = ((actual - centre) / scale).clip(-20, 20)
+        target = np.arcsinh(target) if self.contract.arcsinh else target
+        # As in MASE, so that each series and each step ahead weighs about the same.
+        usual = np.abs(np.diff(x[:, :steps])).mean(1, keepdims=True) / scale + 0.1
+        weight = 1 / (usual * np.sqrt(np.arange(1, horizon + 1)))
+        inputs["target"], inputs["weight"] = np.array([target, weight], np.float32)
+        return as_batch(inputs)
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        target = batch["target"][:, None]
+        levels = target.new_tensor(self.contract.quantiles)[:, None]
+        patches = network(batch)["quantiles"].unflatten(2, (len(levels), -1))
+        errors = target - patches.transpose(1, 2).flatten(2)[..., : target.shape[2]]
+        return (
+            torch.maximum(levels * errors, (levels - 1) * errors).mean(1) * batch["weight"]
+        ).mean()
+
+    def validate(self, network: Network) -> None:
+        return None
+
+
+def train_small(network: GuidedChronos, contract: ZeroShotContract) -> None:
+    """Trains from a normal band around the guide."""
+    band = torch.tensor([0.4 * NormalDist().inv_cdf(level) for level in contract.quantiles])
+    with torch.no_grad():
+        for weights in (*network.head.down.parameters(), network.head.skip.weight):
+            weights.zero_()
+        network.head.skip.bias.copy_(band.repeat_interleave(contract.patch))
+    fit(network, ShortSeriesObjective(contract), SMALL_TRAINING)
+
+
+def assemble_zero_shot(large: Chronos2, own: ChronosContract) -> tuple[ZeroShot, ZeroShotContract]:
+    """Puts an untrained small network beside Chronos-2, whose contract is `own`."""
+    context = min(LARGE_CONTEXT, own.context)
+    sizes = {"context": context, "short": min(SHORT_STEPS, context // 2), "history": HISTORY_STEPS}
+    config = ZeroShotConfig(
+        large=large.config,
+        small=large.config.model_copy(update={"encoder": SMALL_ENCODER}),
+        median=own.quantiles.index(0.5),
+        widening=WIDENING,
+    )
+    torch.manual_seed(SMALL_TRAINING.seed)
+    return ZeroShot(config, large), ZeroShotContract.model_validate(own.model_dump() | sizes)
+
+
+def make_zero_shot(source: str, out: Path) -> Bundle:
+    """Imports Chronos-2 from `source`, trains the small network, and exports both as one."""
+    checkpoint = open_checkpoint(source)
+    large, task = read_pretrained(checkpoint)
+    if not isinstance(large, Chronos2):
+        raise InputError(f"{source} is a {large.kind}, and `zero-shot` is made from Chronos-2.")
+    network, contract = assemble_zero_shot(large, task.contract)
+    train_small(network.small, contract)
+    facts = checkpoint.source()
+    return export_bundle(network, ZeroShotTask(contract), out, source=facts, report=write_report)

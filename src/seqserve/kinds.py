@@ -17,6 +17,7 @@ from .encoder.text import TextInput
 from .forecaster.chronos import ChronosTask
 from .forecaster.task import FORECAST
 from .forecaster.trained import TrainedTask
+from .forecaster.zero_shot import ZeroShotTask
 from .runtime.bundle import Bundle, unreadable_error
 from .task import Contract, Facts, Route, Signature, Task
 
@@ -47,6 +48,7 @@ KINDS = {
         Kind("text_tagger", TextInput, ENTITIES),
         Kind("forecaster", TrainedTask, FORECAST, (ANOMALIES,)),
         Kind("chronos", ChronosTask, FORECAST, (ANOMALIES,)),
+        Kind("zero_shot", ZeroShotTask, FORECAST, (ANOMALIES,)),
     )
 }
 ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, ANOMALIES, REGRESS, EMBED, ENTITIES)}

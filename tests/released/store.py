@@ -7,12 +7,14 @@ import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 import seqserve
 from seqserve.model_export import import_model, train_classifier, train_forecaster, train_regressor
+from seqserve.model_export.training import starters
 from seqserve.runtime.bundle import FORMAT_VERSION
 from tests import checkpoints, tiny
 
@@ -51,6 +53,13 @@ def make_bundles(work, out):
     for family in ("bolt", "2"):
         name = f"chronos-{family}"
         import_model(checkpoints.save_chronos(work / name, family, layers=1), out / name)
+    make_zero_shot(work / "chronos-2", out / "zero-shot")
+
+
+def make_zero_shot(checkpoint, out):
+    """Makes the starter from a tiny Chronos-2, with a few updates of its small network."""
+    with patch.object(starters.ShortSeriesObjective, "steps_per_epoch", 1):
+        starters.make_zero_shot(str(checkpoint), out)
 
 
 def main():

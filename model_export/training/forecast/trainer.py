@@ -52,7 +52,8 @@ from .data import ForecastData, PanelTrainer
 from .objective import FileObjective
 
 ZERO_SHOT = "zero-shot"
-ZERO_SHOT_FORECASTS = 400  # each costs it up to a thousand of ours
+# A forecast costs it thousands of ours, in proportion to the values that it reads.
+ZERO_SHOT_FORECASTS, ZERO_SHOT_VALUES, ZERO_SHOT_CONTEXT = 400, 200_000, 2048
 
 
 def validate(
@@ -73,8 +74,11 @@ def score_beside_zero_shot(
     data: ForecastData, model: TorchModel, folder: Path
 ) -> tuple[Scores, Scores] | None:
     """Scores the trained model and `zero-shot` on the same windows, if `folder` holds that."""
-    contract = model.task.contract
-    ours = data.backtest(contract.context, contract.season or 1, ZERO_SHOT_FORECASTS)
+    contract, panel = model.task.contract, data.panel
+    steps = min(int(panel.lengths.max()), ZERO_SHOT_CONTEXT)
+    affordable = ZERO_SHOT_VALUES // (steps * (1 + len(panel.past) + len(panel.future)))
+    count = min(ZERO_SHOT_FORECASTS, max(affordable, 20))
+    ours = data.backtest(contract.context, contract.season or 1, count)
     if not ours or not holds_bundle(folder):
         return None
     try:

@@ -1,6 +1,6 @@
 """Runs Chronos-Bolt and Chronos-2: their contract, covariates, and horizons past one run."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import PositiveInt
@@ -67,8 +67,9 @@ MAX_TOKENS = 2_000_000  # of one item, over all its runs
 
 class ChronosTask(ForecastTask):
     kind = "chronos"
-    Contract = ChronosContract
+    Contract: ClassVar[type[ChronosContract]] = ChronosContract
     contract: ChronosContract
+    most_tokens = MAX_TOKENS
 
     def __init__(self, contract: ChronosContract) -> None:
         super().__init__(contract)
@@ -112,7 +113,7 @@ class ChronosTask(ForecastTask):
         return self.run_tokens(windows, horizon) * (1 + later_runs * len(PATHS))
 
     def check(self, windows: Windows, horizon: int) -> Windows:
-        too_much = self.tokens(windows, horizon) > MAX_TOKENS
+        too_much = self.tokens(windows, horizon) > self.most_tokens
         if not self.bolt:
             too_much |= self.run_tokens(windows, horizon) > MAX_SERIES_TOKENS
         elif unused := [*windows.panel.past, *windows.panel.future]:
