@@ -171,6 +171,22 @@ struct FilterPanel {
   size_t stride, filters;
 };
 
+// Window i is values[i, i + taps). Each array may be read for kSearchSlack floats past its end.
+constexpr size_t kSearchSlack = 48;
+struct WindowSearch {
+  const float *values, *means, *variances, *scalings;
+  size_t count, taps;  // 8 or 16 taps
+  const float* query;  // centred, and times -2 and the weight of each tap
+  float mean;          // the query's
+};
+
+// The least mean square difference, as the windows are and once centred, each less the query's
+// variance; and the least product with the query, times the window's scaling. Only 8 taps
+// give `raw`, and only 16 give `scaled`.
+struct Nearest {
+  float raw, centred, scaled;
+};
+
 constexpr size_t attention_scratch(size_t head_width) {
   return (2 * head_width + 80) * kMostQueries + head_width;  // floats
 }
@@ -203,6 +219,7 @@ struct Primitives {
   // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out
   // has room for `lags` rounded up to kLagBlock.
   void (*correlate)(const double* a, const double* b, size_t steps, size_t lags, double* out);
+  Nearest (*find_nearest)(const WindowSearch&);
   // Multiply-adds on registers alone, to measure the core's limit. Returns how many it did.
   double (*peak)(bool quantized, size_t rounds);
 };

@@ -1,106 +1,115 @@
-// Whether a step shows something new: a value, a mean, an error or a roughness beyond all that the
-// channel has had. After one such alarm it keeps quiet for a while.
+// Whether the newest steps, taken together, are unlike all that a channel has shown.
 #pragma once
 
-#include "anomalies/tracker.h"
+#include "anomalies/profile.h"
 
 namespace seqserve::anomalies {
 
-// A moving mean over about `span` steps, and the range that it has kept to.
-class Record {
- public:
-  // It counts as new from `margin` of its range beyond that range.
-  Record(size_t span, double margin)
-      : period_(span > 1 ? 2 * span : 1),
-        settled_(2 * span),
-        trusted_(std::max<size_t>(8 * span, 32)),
-        rate_(1.0 / span),
-        margin_(margin),
-        span_(span),
-        noise_(kBeyondNoise / std::sqrt(2.0 * span - 1)) {}
-
-  // How new the mean is with `x`, in margins. `scale` is that of the noise in `x`, and `calm`
-  // counts the steps since the tracker's last outlier.
-  double add(double x, double scale, size_t calm) {
-    mean_ = count_++ ? mean_ + rate_ * (x - mean_) : x;
-    if (count_ <= settled_) {
-      range_ = waiting_ = held_ = {mean_, mean_};
-      return 0;
-    }
-    double strength = 0;
-    const double excess = std::max(mean_ - held_.high, held_.low - mean_);
-    if (excess > 0) {
-      strength = excess / (margin_ * std::max(held_.high - held_.low, scale));
-      // A mean that keeps leaving its range, as on a trend, must first come to rest.
-      drifted_ |= strength > 0.5;
-      // Noise sets records too, but small ones, and without a surprise.
-      const bool beyond_noise = calm < span_ || excess > noise_ * scale;
-      const bool record = mean_ > range_.high || mean_ < range_.low;
-      if (!record || !at_rest_ || !beyond_noise || count_ <= trusted_) strength = 0;
-    }
-    range_ = {std::min(range_.low, mean_), std::max(range_.high, mean_)};
-    // A slow mean is compared with an older range, or else it would push its range along.
-    if (++tick_ == period_ / 2) waiting_ = range_;
-    if (tick_ == period_) {
-      held_ = period_ > 1 ? waiting_ : range_;
-      at_rest_ = period_ == 1 || !drifted_ || (at_rest_ && !drifted_before_);
-      drifted_before_ = drifted_, drifted_ = false, tick_ = 0;
-    }
-    return strength;
-  }
-
- private:
-  static constexpr double kBeyondNoise = 2.5;  // the mean's standard deviations
-  struct Range {
-    double low, high;
-  };
-
-  const size_t period_, settled_, trusted_;
-  const double rate_, margin_;
-  const size_t span_;
-  const double noise_;
-  size_t count_ = 0, tick_ = 0;
-  double mean_ = 0;
-  Range range_{}, waiting_{}, held_{};
-  bool at_rest_ = false, drifted_ = false, drifted_before_ = false;
+// What the tracker made of a step.
+struct Error {
+  double value, change;  // from the last value
+  double error, scale, surprise;
+  double unit;  // by which the values are rounded, or 0
 };
 
+// The weights were fitted on the data that docs/anomalies.md names.
 class Novelty {
  public:
-  // The strength of this step's alarm, from 1 up, or 0. `seasonal` is the tracker's.
-  double add(const Step& step, double seasonal) {
-    if (std::isnan(step.value)) return 0;
-    double strength = 0;
-    if (!std::isnan(step.scale)) {
-      const double adjusted = step.value - seasonal, scale = step.scale;
-      // The step after a spike changes much, but as expected.
-      const double change =
-          std::sqrt(std::min(std::abs(step.value - previous_), std::abs(step.error)));
-      calm_ = std::abs(step.error) > kSurprise * scale ? 0 : calm_ + 1;
-      strength = std::max(
-          {raw_value_.add(step.value, scale, calm_), raw_mean_.add(step.value, scale, calm_),
-           value_.add(adjusted, scale, calm_), short_mean_.add(adjusted, scale, calm_),
-           long_mean_.add(adjusted, scale, calm_), error_.add(step.error, scale, calm_),
-           roughness_.add(change, std::sqrt(scale) / 2, calm_)});
+  struct Found {
+    double surprise;
+    bool goes_on;  // it would page, but is part of what has just paged
+  };
+
+  Found weigh(const Error& step, Profile& profile, double steps) {
+    const Profile::Distances far = profile.measure(step.unit / 4 + step.scale / 20);
+    lean_ += 0.3 * (clip(step.error / step.scale, 7) - lean_);
+    const double unlike = far.shape + 0.09 * leans_.add(std::abs(lean_), 0.1);
+
+    // Each window that holds a spike is unlike the past, but the spike is over.
+    const bool spiked = surprises_[0] > kRare && surprises_[1] < 4 && step.surprise < 4;
+    if (spiked) {
+      spike_ = std::max(aftermath_ ? spike_ : 0, 1.3 * std::max(unlike_, unlike));
+      aftermath_ = kAftermathSteps;
     }
-    previous_ = step.value;
-    if (quiet_ && !--quiet_) peak_ = 0;
-    const bool alarms = strength >= 1 && strength > kWorse * peak_;
-    if (alarms) quiet_ = kQuietSteps;
-    if (quiet_) peak_ = std::max(peak_, strength);
-    return alarms ? strength : 0;
+    surprises_[1] = surprises_[0], surprises_[0] = step.surprise, unlike_ = unlike;
+    double surprise = surprise_of(unlike);
+    if (aftermath_ > 0 && aftermath_-- && unlike < spike_) surprise = below_rare(surprise);
+
+    // The steps that follow something odd are likelier than others to be part of it.
+    after_error_ = std::max(0.9 * after_error_, std::min(step.surprise, 20.0) - 6.5);
+    after_shape_ = std::max(0.96 * after_shape_, unlike - 0.7);
+    const double suspicion = unlike + 0.16 * after_error_ + 0.7 * after_shape_;
+    surprise = std::max(surprise, below_rare(surprise_of(suspicion)));
+
+    // A record counts for more the older the range is, and the more else is odd.
+    const double support = 0.26 + 0.34 * std::min(step.surprise / kPage, 1.0) +
+                           0.3 * std::clamp(far.values, 0.0, 2.0) +
+                           0.78 * std::clamp(unlike / kPagedUnlike, 0.0, 1.0);
+    const double record = add_to_ranges(step) * support / (1 + square(kTrustedSteps / steps));
+    if (record > 1 && steps > 60) surprise = std::max(surprise, kPage + 2 * std::log(record));
+    const bool rounding =
+        std::max(std::abs(step.change), std::abs(step.error) / 1.5) < 1.01 * step.unit;
+    const bool settles = settling_ > 0 && settling_--;
+    return page_once(rounding || settles ? below_rare(surprise) : surprise);
   }
 
- private:
-  static constexpr size_t kQuietSteps = 100;
-  static constexpr double kSurprise = 4;
-  static constexpr double kWorse = 4;  // times the quiet time's strongest, to end that time
+  // The steps after a fault are no news, though they break records.
+  void settle() { settling_ = kQuietSteps; }
 
-  Record raw_value_{1, 0.05}, raw_mean_{4, 0.05};
-  Record value_{1, 0.05}, short_mean_{4, 0.1}, long_mean_{16, 0.08};  // without the season
-  Record error_{1, 0.4}, roughness_{64, 0.4};
-  double previous_ = 0, peak_ = 0;
-  size_t quiet_ = 0, calm_ = 0;
+  double lean() const { return lean_; }
+
+ private:
+  static constexpr double kAftermathSteps = 100, kQuietSteps = 64;
+  static constexpr double kPagedUnlike = 1.48;
+  static constexpr double kTrustedSteps = 1030;  // at which a record counts half
+  static constexpr double kWorse = 9;            // in surprise
+
+  // About 1 normal step in 100 is as unlike the past as the first knot, and 1 in 1,000 the second.
+  static double surprise_of(double unlike) {
+    constexpr double kKnots[][2] = {{0, 0}, {0.46, 4.6}, {0.85, kRare}, {kPagedUnlike, kPage}};
+    for (size_t i = 1; i < std::size(kKnots); ++i) {
+      const auto &from = kKnots[i - 1], &to = kKnots[i];
+      if (unlike > to[0]) continue;
+      return std::max(0.0, from[1] + (to[1] - from[1]) * (unlike - from[0]) / (to[0] - from[0]));
+    }
+    return kPage + 5 * std::log(unlike / kPagedUnlike);
+  }
+
+  // Keeps the order of surprises, but none is rare.
+  static double below_rare(double surprise) {
+    return surprise > 6 ? 6.9 - 0.9 / (surprise - 5) : surprise;
+  }
+
+  // How far the step breaks the channel's records: of its value, mean, error and roughness.
+  double add_to_ranges(const Error& step) {
+    const double roughness = std::sqrt(std::min(std::abs(step.change), std::abs(step.error)));
+    return 5.8 * values_.add(step.value, step.scale) + 9.6 * means_.add(step.value, step.scale) +
+           9 * long_means_.add(step.value, step.scale) + 5 * errors_.add(step.error, step.scale) +
+           2 * roughness_.add(roughness, std::sqrt(step.scale) / 2);
+  }
+
+  // After a page, only something much worse pages again.
+  Found page_once(double surprise) {
+    if (surprise <= kPage) {
+      if (quiet_ > 0) --quiet_;
+      return {surprise, false};
+    }
+    const bool pages = quiet_ <= 0 || surprise > paged_ + kWorse;
+    quiet_ = kQuietSteps;
+    if (!pages) return {kPage - 1 / surprise, true};
+    paged_ = surprise;
+    return {surprise, false};
+  }
+
+  double lean_;  // a moving mean of the errors
+  Peaks leans_;
+  double surprises_[2], unlike_;  // of the steps before
+  double aftermath_, spike_, after_error_, after_shape_;
+  Range<1> values_, errors_;
+  Range<4> means_;
+  Range<16> long_means_;
+  Range<64> roughness_;
+  double settling_, quiet_, paged_;
 };
 
 }  // namespace seqserve::anomalies

@@ -6,6 +6,7 @@
 #include "tiles/gemm.h"
 #include "tiles/int16_firing.h"
 #include "tiles/int8_attention.h"
+#include "tiles/nearest.h"
 #include "tiles/quantize.h"
 
 #define SEQSERVE_QUOTED(name) #name
@@ -33,6 +34,7 @@ extern const Primitives SEQSERVE_ISA = {
     count_firing,
     count_firing_int16,
     correlate,
+    find_nearest,
     peak,
 };
 

@@ -36,6 +36,7 @@ class SequenceItem(Message):
     static: dict[str, float | str | None] | None = Field(
         None, description="Columns that are fixed for the series, such as its store."
     )
+    state: str | None = Field(None, description="For /anomalies: from the series' last answer.")
 
 
 class TextItem(Message):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -479,6 +480,8 @@ def translate_detection(request: Detection, series: Series, loaded: LoadedModel)
         known = known_ahead(series, {*(request.hist_exog or ())}, request, spec)
     options = AnomalyOptions(level=round(request.level / 100, 15), last=last)
     panel = read_panel(series, request.freq, spec, known)
+    with suppress(InputError):  # the client sends no times, and the seasons follow from this
+        panel.frequency = panel.frequency or parse_frequency(request.freq or "")
     return Job(ANOMALIES, panel, options, partial(detection_fields, request.level))
 
 
@@ -496,8 +499,8 @@ def detection_fields(level: float, found: Findings) -> Fields:
         "mean": lines["expected"][kept],
         "intervals": dict(zip(interval_names([level]), edges, strict=True)),
         "anomaly": found.flags[kept],
-        "anomaly_score": found.steps.scores[kept],
-        "idxs": found.steps.rows[kept],
+        "anomaly_score": found.scores[kept],
+        "idxs": found.rows[kept],
         "sizes": stops - starts,
     }
 

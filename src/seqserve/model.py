@@ -92,13 +92,17 @@ class Model(Pipeline):
         self,
         items: Iterable[Any],
         *,
-        level: float = 0.999,
+        level: float = 0.9999,
         last: int | None = None,
+        direction: str = "both",
+        reference: int | None = None,
+        state: bool = False,
         on_error: OnError = "fail",
         **options: Any,
     ) -> dict[str, Any]:
         """The reply of `POST /anomalies`. It also takes `frequency`, `aggregate` and `fill`."""
-        return self.ask("anomalies", items, level=level, last=last, on_error=on_error, **options)
+        options |= {"level": level, "last": last, "direction": direction, "reference": reference}
+        return self.ask("anomalies", items, state=state, on_error=on_error, **options)
 
     def predict(
         self,

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 
 import seqserve
-from load_tests.anomalies.__main__ import seasonal_noise
+from load_tests.anomalies import seasonal_noise
 from seqserve import InputError
-from seqserve.anomalies.nab import Labelled, best_threshold, score_at
+from seqserve.anomalies.metrics import Labelled, best_threshold, score_at
 from tests.tiny import command
 
 
@@ -29,7 +29,7 @@ def test_the_command_the_reply_and_a_data_frame_agree(chronos_bundle, pumps):
     plot = pumps.with_suffix(".svg")
     printed = command("anomalies", chronos_bundle, pumps, "--plot", plot)
     table = pd.read_csv(io.StringIO(printed), parse_dates=["time"])
-    assert printed.splitlines()[1].endswith(",,,,,False,False")
+    assert printed.splitlines()[1].endswith(",,,,,False,False,none")
     assert table.loc[table.score.idxmax(), ["id", "time", "flag", "cause"]].tolist() == [
         *("b", pd.Timestamp("2024-03-11 10:00"), True, True)
     ]

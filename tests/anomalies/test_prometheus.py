@@ -7,7 +7,7 @@ import sys
 import time
 from datetime import datetime
 
-from load_tests.anomalies.__main__ import seasonal_noise
+from load_tests.anomalies import seasonal_noise
 from tests.deploy.programs import ROOT, daemon, free_port, run
 
 STEP, STEPS = 60, 200

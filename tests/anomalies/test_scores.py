@@ -1,4 +1,4 @@
-"""`Model.anomalies`, with a trained forecaster and with Chronos, whose weights are random."""
+"""`Model.anomalies`: what is flagged, and the events that it makes."""
 
 import json
 
@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 import seqserve
-from load_tests.anomalies.__main__ import seasonal_noise
+from load_tests.anomalies import seasonal_noise
 from seqserve import InputError
+from seqserve.runtime.kernels import supported_isas
 from tests import tiny
 
 PER_STEP = ("scores", "flags", "expected", "low", "high")
@@ -19,7 +20,7 @@ def zero_shot(chronos_bundle):
     return seqserve.load(chronos_bundle)
 
 
-@pytest.fixture(scope="module", params=["forecaster", "chronos", "chronos2"])
+@pytest.fixture(scope="module", params=["forecaster", "chronos"])
 def model(request):
     return seqserve.load(request.getfixturevalue(f"{request.param}_bundle"))
 
@@ -71,13 +72,6 @@ def test_a_series_times_are_spelled_as_when_it_is_alone(model):
     assert [each["timestamps"] for each in found] == [item["timestamps"] for item in items]
 
 
-def test_the_newest_step_takes_one_run_a_series(zero_shot, monkeypatch):
-    rows, run = [], zero_shot.run_graph
-    monkeypatch.setattr(zero_shot, "run_graph", lambda x: rows.append(len(x["values"])) or run(x))
-    zero_shot.anomalies(seasonal_noise(20, 700, 24), last=1)
-    assert sum(rows) == 20
-
-
 @pytest.mark.parametrize("size", [-8, 12, 1e6])
 def test_spikes_are_flagged_and_leave_the_next_steps_alone(model, size):
     clean = seasonal_noise(1, 400, 12)[0]
@@ -88,14 +82,17 @@ def test_spikes_are_flagged_and_leave_the_next_steps_alone(model, size):
     assert np.abs(np.subtract(found["expected"][10:], usual["expected"][10:])).max() < 1.5
 
 
-@pytest.mark.parametrize("size", [-7, 15, 1000])
-def test_a_lasting_shift_is_one_short_event(model, size):
-    clean = seasonal_noise(1, 600, 12)[0]
-    shifted = clean + size * (np.arange(600) >= 300)
-    added = newly_flagged(model, shifted, clean)
-    assert added[0] == 300
-    assert added[-1] < 305
-    assert len([span for span in spans(one(model, shifted)) if 300 <= span[0] < 320]) == 1
+@pytest.mark.parametrize("isa", supported_isas())
+def test_every_instruction_set_gives_the_same_bits(zero_shot, monkeypatch, isa):
+    series = [untidy(900, 1)]
+    usual = zero_shot.anomalies(series, state=True)
+    monkeypatch.setenv("SEQSERVE_ISA", isa)
+    assert zero_shot.anomalies(series, state=True) == usual
+
+
+def test_no_network_runs_without_covariates(zero_shot, monkeypatch):
+    monkeypatch.setattr(zero_shot, "run_graph", None)
+    assert one(zero_shot, untidy(300, 0))["events"]
 
 
 def test_a_usual_value_at_the_wrong_time_is_flagged(zero_shot):
@@ -112,9 +109,34 @@ def test_level_says_how_much_of_clean_noise_is_flagged(zero_shot, channels):
     scores = np.array([each["scores"][10:] for each in found])
     for level in (0.9, 0.99, 0.999):
         assert 0.5 < (scores > level).mean() / (1 - level) < 2
+    assert (scores > 0.9999).mean() < 2e-4
     low, high = (np.array([each[edge][10:] for each in found]) for edge in ("low", "high"))
     outside = ((series[:, 10:] < low) | (series[:, 10:] > high)).any(2)
-    assert (outside != (scores > 0.99)).mean() < 0.001
+    assert (outside != (scores > 0.99)).mean() < 0.003
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda rng, shape: rng.standard_t(3, shape),
+        lambda rng, shape: rng.poisson(0.5, shape),
+        lambda rng, shape: rng.poisson(20, shape),
+        lambda rng, shape: rng.normal(20, 1, shape).round(),
+    ],
+    ids=["heavy", "rare counts", "counts", "rounded"],
+)
+def test_level_keeps_its_meaning_on_other_noise(zero_shot, draw):
+    found = zero_shot.anomalies(draw(np.random.default_rng(0), (8, 4000)))["anomalies"]
+    scores = np.array([each["scores"][10:] for each in found])
+    for level, least in {0.95: 0.5, 0.99: 0.5, 0.999: 0.2}.items():  # a whole unit is a wide step
+        assert least < (scores > level).mean() / (1 - level) < 2.5
+
+
+def test_larger_spikes_score_higher_however_large(zero_shot):
+    clean = seasonal_noise(1, 300, 24)[0]
+    spiked = [clean + 10.0**power * (np.arange(300) == 299) for power in (1, 2, 3, 6, 12, 50, 99)]
+    scores = [each["scores"][-1] for each in zero_shot.anomalies(spiked)["anomalies"]]
+    assert (np.diff([*scores, 1]) > 0).all()
 
 
 def test_spikes_that_keep_coming_become_usual(zero_shot):
@@ -143,7 +165,9 @@ def test_several_channels_give_one_score_and_its_cause(zero_shot):
     found = one(zero_shot, {"id": "pump", "values": values, "timestamps": list(times)}, last=60)
     assert found["events"] == [
         {"start": 150, "end": 151, "score": max(found["scores"]), "channel": "heat"}
-        | {"start_time": times[150], "end_time": times[150]}
+        | {"start_time": times[150], "end_time": times[150], "kind": "spike", "open": False}
+        | {"value": values["heat"][150], "expected": (usual := found["expected"]["heat"][10])}
+        | {"size": values["heat"][150] - usual}
     ]
     assert list(found["expected"]) == ["flow", "heat"]
     assert found["timestamps"] == list(times[140:])

@@ -128,15 +128,15 @@ def in_sample_values():
 def anomalies():
     table = plain(shops())
     columns = {"expected": "TimeGPT", "flag": "anomaly"}
-    columns |= {"low": "TimeGPT-lo-99.9", "high": "TimeGPT-hi-99.9"}
-    theirs = client.detect_anomalies(table, level=99.9)
+    columns |= {"low": "TimeGPT-lo-99.99", "high": "TimeGPT-hi-99.99"}
+    theirs = client.detect_anomalies(table, level=99.99)
     assert_same(theirs, own("/anomalies", table).dropna(), **columns)
     assert theirs.groupby("unique_id").anomaly.nth(-8).all()
-    online = client.detect_anomalies_online(table, h=4, detection_size=20, level=99.9)
+    online = client.detect_anomalies_online(table, h=4, detection_size=20, level=99.99)
     assert_same(online, own("/anomalies", table, last=20), score="anomaly_score", **columns)
 
     table = shops().drop(columns=["sky", "visits"])
-    theirs = client.detect_anomalies(table, level=99.9, model="chronos2")
+    theirs = client.detect_anomalies(table, level=99.99, model="chronos2")
     ours = own("/anomalies", table, model="chronos2", future="price")
     assert_same(theirs, ours.dropna(), **columns)
 
@@ -150,7 +150,7 @@ def zstd():
     watching = NixtlaClient(api_key=KEY, base_url=URL)
     watching._make_client = watched
     table = plain(shops([200_000], freq="min"))
-    theirs = watching.detect_anomalies_online(table, h=1, detection_size=10, level=99.9)
+    theirs = watching.detect_anomalies_online(table, h=1, detection_size=10, level=99.99)
     assert sent[-1].headers["content-encoding"] == "zstd"
     assert_same(theirs, own("/anomalies", table, last=10), score="anomaly_score")
 

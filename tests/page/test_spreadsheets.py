@@ -135,3 +135,18 @@ def test_anomalies_show_the_band_and_the_events(visit):
     expect(page.locator(".plot .band")).to_be_visible()
     expect(page.get_by_role("row").filter(has_text="2022-07-01")).to_be_visible()
     assert pd.read_csv(saved(page, "CSV"))["score"].max() == pytest.approx(found["scores"][150])
+
+
+@pytest.mark.parametrize("typed", ["table", "newest first"])
+def test_a_value_is_drawn_at_its_own_time_after_missing_days(visit, typed):
+    page, days = visit("sales"), pd.date_range("2025-01-01", "2025-01-30").delete([5, 6])
+    values = np.where(days.day == 25, 180, 100 + np.random.default_rng(0).normal(size=28).round(1))
+    table = pd.DataFrame({"date": days.strftime("%Y-%m-%d"), "sales": values})
+    item = {"values": values.tolist()[::-1], "timestamps": table["date"].tolist()[::-1]}
+    enter(page, table.to_csv(index=False) if typed == "table" else json.dumps(item))
+    sent_by(page, lambda: page.get_by_label("Task").select_option("Find anomalies"))
+    expect(page.get_by_role("row").filter(has_text="2025-01-25")).to_contain_text("spike")
+    assert readout(page, "End", *["ArrowLeft"] * 5).startswith("2025-01-25: 180")
+    mark = page.locator(".plot rect.event").bounding_box()
+    cursor = page.locator(".plot .cursor").bounding_box()
+    assert mark["x"] < cursor["x"] < mark["x"] + mark["width"]

@@ -32,7 +32,10 @@ def post_all(service, monkeypatch):
                 return client.post(route, json=body, headers=headers)
 
             alone = [await post(body) for body in bodies]
-            await asyncio.gather(post(bodies[0]), post(bodies[0]))  # shows that there is a crowd
+            # A shared run of the graph shows that there is a crowd. `/anomalies` runs none.
+            crowded = route.replace("/anomalies", "/forecast")
+            pair = (client.post(crowded, json=bodies[0], headers=headers) for _ in range(2))
+            await asyncio.gather(*pair)
             loaded = await service.registry.load_named(route[1:], None, bodies[0]["model"], "1")
             sizes, plan = [], loaded.model.plan
 

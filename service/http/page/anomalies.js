@@ -19,6 +19,15 @@ function bandsOf(low, high) {
   return bands;
 }
 
+/** For each of the item's steps in order of time, its place in the answer, if it has one. */
+function answeredPlaces(order, times, answer) {
+  if (order.length === answer.scores.length) return order.map((_, step) => step);
+  // An item that was read from a table has a step for each missing row too. The answer has none.
+  const moment = (time) => (typeof time === "number" ? time : Date.parse(time));
+  const places = new Map(answer.timestamps.map((time, place) => [moment(time), place]));
+  return order.map((step) => places.get(moment(times[step])));
+}
+
 export function showAnomalies(model, item, answer) {
   const { scores, flags, events, timestamps } = answer;
   const targets = model.contract.columns?.targets;
@@ -27,35 +36,45 @@ export function showAnomalies(model, item, answer) {
   );
   const names = [...expected.keys()];
   const history = historyOf(model, item, names);
-  const order = inOrder(scores.length, item.timestamps);
-  const label = (step) => (timestamps ? shortTime(timestamps[order[step]]) : `Step ${step}`);
-  const marks = order.flatMap((place, step) =>
+  const order = inOrder(history.get(names[0]).length, item.timestamps);
+  const places = answeredPlaces(order, item.timestamps, answer);
+  const label = (step) =>
+    timestamps
+      ? shortTime(timestamps[places[step]] ?? item.timestamps[order[step]])
+      : `Step ${step}`;
+  const marks = places.flatMap((place, step) =>
     flags[place] ? [{ kind: "event", start: step, end: step + 1, strength: 1 }] : [],
   );
   const view = (place) => {
     const name = names[place];
-    const [values, usual, lowest, highest] = [history, expected, low, high].map((paths) =>
-      order.map((step) => paths.get(name)[step]),
+    const values = order.map((step) => history.get(name)[step]);
+    const [usual, lowest, highest] = [expected, low, high].map((paths) =>
+      places.map((answered) => paths.get(name)[answered] ?? null),
     );
     const format = formatFor([values]);
     const describe = (step) => {
-      const score = scores[order[step]];
+      const score = scores[places[step]] ?? null;
       const seen = `${label(step)}: ${format(values[step])}`;
       if (score === null) return `${seen} · not scored`;
-      return `${seen} · expected ${format(usual[step])} · score ${score.toFixed(4)}`;
+      return `${seen} · expected ${format(usual[step])} · score ${score.toFixed(6)}`;
     };
     const lines = [{ kind: "history", start: 0, values }];
     const bands = bandsOf(lowest, highest);
     const title = `The anomalies of ${name}`;
     return plot({ title, steps: values.length, label, describe, lines, bands, marks });
   };
+  const format = formatFor([events.flatMap((event) => [event.value, event.expected])]);
   const rows = events.map((event) => [
     shortTime(event.start_time ?? event.start),
-    shortTime(event.end_time ?? event.end - 1),
-    event.score.toFixed(4),
+    shortTime(event.end_time ?? event.end - 1) + (event.open ? " (open)" : ""),
+    event.kind,
+    format(event.value),
+    format(event.expected),
+    event.score.toFixed(6),
     ...(names.length > 1 ? [names[event.channel] ?? String(event.channel)] : []),
   ]);
-  const head = ["From", "To", "Score", ...(names.length > 1 ? ["Channel"] : [])];
+  const head = ["From", "To", "Kind", "Value", "Expected", "Score"];
+  if (names.length > 1) head.push("Channel");
   const count = `${events.length || "No"} event${events.length === 1 ? "" : "s"}`;
   return [
     html("p", { class: "verdict" }, html("strong", {}, count)),

@@ -17,18 +17,18 @@ ALARM = "#dc2626"
 def draw(axes: Axes, found: Findings, index: int, channel: int) -> None:
     """Every channel shows its series' events. A dot marks the flags that this one caused."""
     panel, steps = found.panel, slice(*found.offsets[index : index + 2])
-    rows = found.steps.rows[steps]
+    rows = found.rows[steps]
     values, lines = panel.values[rows, channel], found.lines(steps)
     numbers = found.firsts[index] + np.arange(len(rows))
     times = numbers + 1 if panel.times is None else panel.times.wall[rows]
     low, high = lines["low"][:, channel], lines["high"][:, channel]
     axes.plot(times, values, color=INK, linewidth=0.7, label="series")
     axes.fill_between(times, low, high, color=ACCENT, alpha=0.2, linewidth=0, label="band")
-    caused = found.flags[steps] & (found.steps.causes[steps] == channel)
+    caused = found.flags[steps] & (found.causes[steps] == channel)
     axes.plot(times[caused], values[caused], ".", color=ALARM, label="flagged")
-    events = found.events
-    own = slice(*events.starts.searchsorted([steps.start, steps.stop]))
-    for start, end in zip(events.starts[own], events.ends[own], strict=True):
+    starts, ends = found.event_steps()
+    own = (found.events["series"] == index) & (ends > starts)
+    for start, end in zip(starts[own], ends[own], strict=True):
         first, last = times[start - steps.start], times[end - 1 - steps.start]
         axes.axvspan(first, last, color=ALARM, alpha=0.15, zorder=0)
     dress(axes, panel, index, channel)

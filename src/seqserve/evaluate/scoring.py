@@ -113,13 +113,9 @@ def evaluate_model(
 def evaluate_anomalies(
     model: Pipeline, source: Source, reading: Reading, asked: Any, output: Output | None
 ) -> Scores:
-    from ..anomalies.evaluation import assess  # it loads Arrow
-    from ..anomalies.reader import WindowTest
+    from ..anomalies.evaluation import score_windows  # it loads Arrow
 
-    if asked.windows is None:
-        raise InputError("Name the labelled anomalies with --windows FILE.")
-    reader = model.route("anomalies").reader(model.task)
-    results = assess(WindowTest(reader, source, reading, asked.windows, asked.level), model)
+    results = score_windows(model, source, reading, asked)
     if output:
         output.write(results.rows(spelled=output.spelled))
     return results.scores

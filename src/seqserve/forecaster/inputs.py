@@ -29,29 +29,23 @@ class Forecaster(Protocol):
 
 
 def parse_histories(
-    items: Sequence[object],
-    spec: ForecasterSpec,
-    first: int,
-    stepping: Stepping,
-    *,
-    whole: bool = False,
+    items: Sequence[object], spec: ForecasterSpec, first: int, stepping: Stepping
 ) -> Inputs[Panel]:
-    """Turns sequences into panels of targets and covariates, on their grids of time.
+    """Turns sequences into panels of targets and covariates, on their grids of time."""
+    given, panels = parse_with_roles(items, spec, first), []
+    for panel in given.groups:
+        panels += arrange(panel, expected=spec.frequency, keep=spec.context, **stepping.steps())
+    return Inputs(given.roster, panels)
 
-    With `whole`, every row is kept, even one that repeats a time.
-    """
-    keep = None if whole else spec.context
-    given = parse_sequences(items, first, dated=True)
-    panels: list[Panel] = []
+
+def parse_with_roles(items: Sequence[object], spec: ForecasterSpec, first: int) -> Inputs[Panel]:
+    """Turns sequences into panels of targets and covariates, with their rows as given."""
+    given, panels = parse_sequences(items, first, dated=True), []
     for panel in given.groups:
         try:
-            panel = infer_roles(panel) if spec.columns is None else apply_roles(panel, spec.columns)
+            panels.append(apply_roles(panel, spec.columns) if spec.columns else infer_roles(panel))
         except InputError as error:
             panel.refuse(True, str(error))
-            continue
-        panels += arrange(
-            panel, expected=spec.frequency, keep=keep, repeats=whole, **stepping.steps()
-        )
     return Inputs(given.roster, panels)
 
 

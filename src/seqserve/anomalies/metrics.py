@@ -1,15 +1,22 @@
-"""The standard profile of the Numenta Anomaly Benchmark (Lavin and Ahmad, 2015)."""
+"""Scores alarms against labelled windows, and gives two simple detectors to compare with.
+
+`nab` is the standard profile of the Numenta Anomaly Benchmark (Lavin and Ahmad, 2015).
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Array, Floats
+from ..runtime.format1 import found_season
 
 FALSE_ALARM = 0.11  # its cost, where a window earns from -1 to 1
 PROBATION_SHARE, PROBATION_STEPS = 0.15, 750
+BRIDGED_STEPS = 5  # unflagged steps in a row that an event may hold
+ROLLING_STEPS, LEAST_STEPS = 1000, 10
 
 
 def probation(steps: int) -> int:
@@ -72,3 +79,49 @@ def best_threshold(series: Sequence[Labelled]) -> float:
     own = np.bincount(which, gains)
     above = own.sum() - own.cumsum()  # the gain of the scores above each
     return float(distinct[len(above) - 1 - above[::-1].argmax()])
+
+
+def join_flags(flags: Array) -> list[tuple[int, int]]:
+    """The steps [start, stop) of each event that these flags make."""
+    flagged = np.flatnonzero(flags)
+    opens = np.diff(flagged, prepend=-np.inf) > BRIDGED_STEPS + 1
+    starts, lasts = flagged[opens], flagged[np.roll(opens, -1)]
+    return list(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
+
+
+def score_alarms(series: Sequence[Labelled], threshold: float) -> dict[str, Any]:
+    """`best_nab` is at the threshold that suits these series best, and the rest at this one."""
+    caught, real, flags = [], [], []
+    for each in series:
+        flags.append(flagged := each.counted > threshold)
+        caught += [flagged[start:stop].any() for start, stop in each.windows]
+        real += [each.inside[start:stop].any() for start, stop in join_flags(flagged)]
+    return {
+        "best_nab": score_at(series, best_threshold(series)),
+        "nab": score_at(series, threshold),
+        "window_recall": float(np.mean(caught)) if caught else None,
+        "event_precision": float(np.mean(real)) if real else None,
+        "flagged_share": float(np.concatenate(flags).mean()),
+    }
+
+
+def rolling_z(values: Floats) -> Floats:
+    """[steps, channels] -> [steps]: the furthest channel's distance from its newest steps' mean."""
+    seen = ~np.isnan(values)
+    first = values[seen.argmax(0), np.arange(values.shape[1])]
+    centred = np.where(seen, values - first, 0)
+    totals = np.pad(np.cumsum([seen, centred, centred**2], axis=1), ((0, 0), (1, 0), (0, 0)))
+    steps = np.arange(len(values))
+    count, total, squares = totals[:, steps] - totals[:, (steps - ROLLING_STEPS).clip(0)]
+    mean = total / count.clip(1)
+    deviation = np.sqrt((squares / count.clip(1) - mean**2).clip(0))
+    distance = np.abs(centred - mean) / np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-100)
+    return np.asarray(np.fmax.reduce(np.where(seen & (count >= LEAST_STEPS), distance, np.nan), 1))
+
+
+def seasonal_naive(values: Floats, calendar: int) -> Floats:
+    """`rolling_z` of the change over one season: the calendar's, or that of the first steps."""
+    season = calendar or found_season([values[: max(probation(len(values)), 3)]])
+    changes = np.full(values.shape, np.nan)
+    changes[season:] = values[season:] - values[:-season]
+    return rolling_z(changes)
