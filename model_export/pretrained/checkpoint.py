@@ -30,7 +30,7 @@ WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "
 WEIGHT_FILES = {WEIGHTS: "model*-of-*.safetensors", "pytorch_model.bin": "pytorch_model*-of-*.bin"}
 HUB_FILES = [  # all but the weights, which are downloaded once the rest has been accepted
     *("config.json", ADAPTER),
-    *("tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "spm.model"),
     *("added_tokens.json", "special_tokens_map.json", "preprocessor_config.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *("*_Pooling/config.json", "*_Dense/config.json"),

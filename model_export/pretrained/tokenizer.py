@@ -1,9 +1,12 @@
 """A checkpoint's tokenizer, as `transformers` builds it from the same files."""
 
+import struct
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from seqserve.core.errors import InputError
 
@@ -109,10 +112,33 @@ def read_vocabulary(checkpoint: Checkpoint, family: str, options: Options) -> To
         return Tokenizer(models.WordPiece.from_file(str(words), unk_token=unknown))
     if wanted == "BPE" and (merges := folder / "merges.txt").exists():
         return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(merges)))
+    if family == "deberta-v2" and (pieces := folder / "spm.model").exists():
+        return read_sentencepiece(pieces.read_bytes(), token_text(options["unk_token"]))
     raise InputError(
         f"{checkpoint.name} has no tokenizer.json, and its tokenizer cannot be built without one. "
         "Save the tokenizer beside the model with `save_pretrained`."
     )
+
+
+def read_sentencepiece(content: bytes, unknown: str) -> Tokenizer:
+    """Reads a unigram model by the field numbers of `sentencepiece_model.proto`."""
+
+    def list_fields(message: bytes) -> list[tuple[int, Any]]:
+        return [
+            (each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(message))
+        ]
+
+    fields = list_fields(content)
+    pieces = (dict(list_fields(message)) for number, message in fields if number == 1)
+    vocabulary = [
+        (x[1].decode(), struct.unpack("f", struct.pack("I", x.get(2, 0)))[0]) for x in pieces
+    ]
+    tokenizer = Tokenizer(models.Unigram(vocabulary, [x for x, _ in vocabulary].index(unknown)))
+    table = dict(list_fields(dict(fields).get(3, b""))).get(2)  # the normalizer's map of characters
+    steps = [normalizers.Precompiled(table)] if table else []
+    spaces = [normalizers.Strip(left=False), normalizers.Replace(Regex(" {2,}"), " ")]
+    tokenizer.normalizer = normalizers.Sequence([*steps, *spaces])
+    return tokenizer
 
 
 def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 from fnmatch import fnmatch
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -234,6 +235,20 @@ def test_deberta_with_its_other_options(tmp_path, options):
     source = save_text_model(tmp_path / "source", "deberta-v2", **options)
     import_model(source, tmp_path / "model")
     assert_agrees(source, tmp_path / "model", ODD_TEXTS)
+
+
+def test_deberta_reads_a_sentencepiece_model(tmp_path):
+    source = save_text_model(tmp_path / "source", "deberta-v2")
+    expected = transformers.AutoTokenizer.from_pretrained(source)(CORPUS).input_ids
+    with (source / "spm.model").open("wb") as file:
+        for piece, score in json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]:
+            text = piece.encode()  # each piece is a protobuf message: its text, then its score
+            file.write(
+                bytes([10, len(text) + 7, 10, len(text), *text, 21]) + struct.pack("<f", score)
+            )
+    (source / "tokenizer.json").unlink()
+    tokenizer = read_pretrained(open_checkpoint(str(source)))[1].tokenizer
+    assert [each.ids for each in tokenizer.encode_batch(CORPUS)] == expected
 
 
 def test_a_cross_encoder_is_a_regressor(tmp_path):

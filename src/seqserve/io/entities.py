@@ -101,6 +101,11 @@ def is_tag(cell: str) -> bool:
     return cell == OUTSIDE or bool(TAG.fullmatch(cell))
 
 
+def is_comment(line: str) -> bool:
+    """Tells `# text = ...` from a hashtag and its tag."""
+    return line.startswith("#") and (" = " in line or not any(map(is_tag, line.split()[1:])))
+
+
 def read_conll(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     """Reads a word and its tag from each line. A blank line ends a sentence.
 
@@ -112,7 +117,7 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
         lines = [
             (number, [cell.strip() for cell in line.split("\t" if "\t" in line else " ")])
             for number, line in enumerate((each.strip(" \r\n") for each in file), 1)
-            if not line.startswith("#") or any(map(is_tag, line.split()[1:]))  # else a comment
+            if not is_comment(line)
         ]
     lines = [(n, [] if cells[0] == "-DOCSTART-" else cells) for n, cells in lines]
     tagged = next((cells for _, cells in lines if any(map(is_tag, cells[1:]))), None)
@@ -123,17 +128,16 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
         )
     # From the end, since spaces may be doubled to align the columns.
     column = max(place for place, cell in enumerate(tagged) if is_tag(cell)) - len(tagged)
-    for filled, run in groupby(lines, lambda line: any(line[1])):
-        rows = list(run) if filled else []
+    sentences = [list(run) for filled, run in groupby(lines, lambda line: any(line[1])) if filled]
+    counted = all(cells[0] == str(n) for rows in sentences for n, (_, cells) in enumerate(rows, 1))
+    for rows in sentences:
         for number, cells in rows:
             if len(cells) <= -column or not cells[column]:
                 raise InputError(
                     f"Line {number:,} of {path} has no word or no tag: {brief(cells)}."
                 )
-        counted = all(len(c) > 2 and c[0] == str(n) for n, (_, c) in enumerate(rows, 1))
-        if rows:
-            words = [cells[counted and len(rows) > 1] for _, cells in rows]
-            yield rows[0][0], {"tokens": words, "tags": [cells[column] for _, cells in rows]}
+        words, tags = ([cells[place] for _, cells in rows] for place in (int(counted), column))
+        yield rows[0][0], {"tokens": words, "tags": tags}
 
 
 def parse_record(record: object, reading: Reading) -> tuple[str, list[Span]]:
