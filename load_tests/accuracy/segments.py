@@ -44,7 +44,7 @@ def count_found(
     return found
 
 
-def main(window: int = 512, epochs: int = 2) -> None:
+def main(window: int | None = None, epochs: int = 2) -> None:
     """Trains on CWRU at load 0, and puts each fault into a recording of each other at load 1."""
     torch.set_num_threads(1)
     progress.quiet = True
@@ -53,11 +53,12 @@ def main(window: int = 512, epochs: int = 2) -> None:
         out = Path(work, "model")
         train_classifier(train, out, target=["DE_time"], window=window, epochs=epochs)
         model = load(out)
+        steps = model.task.contract.window
+        accuracy = model.evaluate(test, target=["DE_time"])["accuracy"]
+        print(f"Accuracy on unmixed windows: {accuracy:.4f}")
         recordings = {file.parent.name: read_drive_end(file) for file in test.glob("*/*.mat")}
         for normal, fault in permutations(sorted(recordings), 2):
-            found, apart = (
-                count_found(model, recordings, normal, fault, n) for n in (None, window)
-            )
+            found, apart = (count_found(model, recordings, normal, fault, n) for n in (None, steps))
             print(f"{fault} in {normal}: {found} of {len(STARTS)}, and {apart} with no overlap")
 
 

@@ -192,6 +192,28 @@ def test_a_fault_of_one_window_is_found_wherever_it_falls(model, start):
     assert answers(model, [hum(640)], normal="sine")[0]["label"] == "sine"
 
 
+def test_a_quiet_fault_of_half_a_window_is_found(tmp_path):
+    def record(steps, kind, seed):
+        return hum(steps, seed=seed) if kind == "healthy" else 0.4 * hum(steps, "rattle", seed=seed)
+
+    for seed, kind in enumerate(("healthy", "fault")):
+        (tmp_path / "data" / kind).mkdir(parents=True)
+        wavfile.write(tmp_path / "data" / kind / "a.wav", RATE, record(3200, kind, seed))
+    config = TINY | {"training": {"novelty": False}}
+    model = load(
+        train_classifier(
+            tmp_path / "data", tmp_path / "m", config=config, epochs=8, window=64
+        ).folder
+    )
+    items = [hum(320, seed=seed) for seed in range(8)]
+    assert {each["label"] for each in answers(model, items, normal="healthy")} == {"healthy"}
+    for start, item in zip(range(100, 124, 3), items, strict=True):
+        item[start : start + 32] = record(32, "fault", start)
+    assert {each["label"] for each in answers(model, items, normal="healthy")} == {"fault"}
+    for answer in answers(model, items):
+        assert [label for _, _, label in runs(answer)] == ["healthy", "fault", "healthy"]
+
+
 def test_a_files_windows_overlap_and_reach_its_end(bundle, tmp_path):
     wavfile.write(
         file := tmp_path / "late.wav", RATE, np.concatenate([hum(330), hum(60, "square")])

@@ -11,6 +11,7 @@ from ...models.config import EncoderConfig
 from ...models.filters import TAPS
 from ...models.series import SeriesConfig
 from ..settings import Settings, TrainingConfig, override
+from ..targets import Classes
 from .data import SeriesData
 
 # What the stem's residual convolutions read of a usual item. Long ones lose by a coarser stride.
@@ -20,6 +21,7 @@ BANK_DILATIONS = 8
 FEWEST_FILTERS, MOST_FILTERS, CLASS_FILTERS = 512, 2048, 128  # only many classes gain from more
 FITTED = {"channels", "classes", "encoder", "prototypes", "signature_dilations"}
 SMALL_SET = 2000  # items
+SPLICED = 0.4  # of the windows of recordings
 FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
 BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
 
@@ -36,6 +38,7 @@ class SeriesTraining(TrainingConfig):
     shift: float = Field(0.03, ge=0, le=0.5)  # this and the next two: shares of the length
     crop: float = Field(0.1, ge=0, le=0.5)
     masking: float = Field(0.1, ge=0, le=0.5)
+    splicing: float = Field(0, ge=0, le=1)  # share of the items whose ends come from another
 
 
 def usual_steps(data: SeriesData) -> int:
@@ -81,6 +84,8 @@ def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
     items = len(data.sequences)
     small = items < SMALL_SET
     given = settings["training"]
+    # Labels that change within a recording give mixed windows already, each with its last step's.
+    is_unmixed = data.kind is Classes and data.sequences.recordings.step_labels is None
     config = SeriesTraining(
         batch_size=16 if items < 400 else 32,
         learning_rate=3e-3,
@@ -89,6 +94,7 @@ def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
         refit=small,
         average=0.2 if small else 0.0,
         patience=None if small else 8,
+        splicing=SPLICED if data.window and is_unmixed else 0,
     )
     config = override(config, given)
     wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / math.ceil(items / config.batch_size))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqserve.core.arrays import Array, Floats
+from seqserve.io.options import WINDOWS_A_STEP
 
 from ...models.blocks import real_tokens, take_tokens
 from ...models.network import Network
@@ -18,6 +19,7 @@ from .config import SeriesTraining
 from .data import ScaledSeries
 
 CHANGED = 0.5  # share of the items; the rest show the network the data as it will come
+KEPT = 0.35, 0.65  # the least and the most of a spliced window that is its own
 ROUGH = 0.7  # beyond this roughness, interpolating would smooth the signal away
 
 
@@ -62,6 +64,30 @@ class Augmentation:
         return take_tokens(x, positions), kept
 
 
+class Splicing:
+    """Replaces the ends of some windows with another class's steps, and keeps their labels.
+
+    A window then learns the class of its middle, which is the part that it labels in `segments`.
+    Without this, the louder of two classes in a window wins, and a short, quiet fault is missed.
+    """
+
+    def __init__(self, data: ScaledSeries, training: Array, share: float) -> None:
+        self.data, self.training, self.share = data, training, share
+
+    def __call__(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        x, lengths = batch["values"].clone(), batch["lengths"].tolist()
+        for row in np.flatnonzero(rng.random(len(x)) < self.share).tolist():
+            other = self.data.values[rng.choice(self.training)]
+            steps = min(lengths[row], len(other))
+            kept = round(steps * rng.uniform(*KEPT))
+            middle = round(steps / WINDOWS_A_STEP)
+            first = (steps + middle) // 2 - kept + rng.integers(kept - middle + 1)
+            first = int(np.clip(first, 0, steps - kept))
+            for end in (slice(first), slice(first + kept, steps)):
+                x[row, end] = torch.tensor(other[end])
+        return batch | {"values": x}
+
+
 def mask_span(x: Tensor, lengths: Tensor, share: Tensor, position: Tensor) -> Tensor:
     """Draws a straight line over one span, as the filling of gaps does: it then means "unknown"."""
     last = (lengths - 1)[:, None]
@@ -98,13 +124,17 @@ class SeriesObjective(Objective):
         self.steps_per_epoch = math.ceil(len(training) / config.batch_size)
         self.restore_best = not config.refit
         self.augment = Augmentation(config, *data.differences(training))
+        self.splice = Splicing(data, training, config.splicing)
         self.targets = targets
         self.error = targets.loss(training, config.label_smoothing, config.balance)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         # Of even sizes, since batch norm cannot learn from a last batch of one item.
         groups = np.array_split(rng.permutation(self.training), self.steps_per_epoch)
-        return self.data.epoch(groups, SERIES_POOL, rng, self.augment)
+        return self.data.epoch(groups, SERIES_POOL, rng, self.change)
+
+    def change(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        return self.augment(self.splice(batch, rng) if self.splice.share else batch, rng)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         assert isinstance(network, SeriesClassifier)
