@@ -29,6 +29,13 @@ WEAK = 0.9  # of the baseline's error: a model that errs more has learned next t
 FEWEST_MISTAKES = 5  # of the baseline, for it to be beaten
 CHANCE = 0.01
 SHRUNK = 0.25  # of the served version's training items
+# A model that is tuned on fewer items may forget the rest, so its validation rows must clear it.
+FEW_TO_TUNE, FEW_A_LABEL = (
+    0.5,
+    20,
+)  # of the served version's items; or else items a label
+CHECKED_ROWS, CHECKED_A_LABEL = 50, 3
+PROVEN_FALL, UNLIKE = 0.05, 0.15  # falls in a share of right answers; an error may rise twice that
 
 
 @dataclass(frozen=True)
@@ -122,11 +129,14 @@ def find_reason_to_hold(
     version = find_served(model, choice)
     if origin and origin.version not in choice.candidates and origin.manifest.held_because:
         return origin.manifest.held_because
-    if version is None or new is None or (origin and origin.version == version):
+    manifest = staged.manifest
+    facts = manifest.training or {}
+    is_tuned = "parent" in facts and "teacher" not in facts and not origin
+    if version is None or not (new or is_tuned) or (origin and origin.version == version):
         return None
     served = load(model / version, device="cpu")
     if signature_of(staged).change_from(signature_of(served.bundle)):
-        return judge_standings(new, None, None, version)
+        return judge_standings(new, None, None, version) if new else None
     trial = try_comparison(holdout, candidate, served, learned) if holdout else None
     if trial and is_clearly_worse(trial):
         return (
@@ -134,10 +144,12 @@ def find_reason_to_hold(
             f"{trial.name} {trial.candidate:.4g} against {trial.served:.4g}"
         )
     old = read_standing(served.bundle.manifest)
-    why = judge_standings(new, old, trial, version)
-    if not why and old and learned is None:
+    why = judge_standings(new, old, trial, version) if new else None
+    if not why and is_tuned:
+        why = judge_tuning(manifest, served.bundle, trial)
+    elif not why and new and old and learned is None:
         why = judge_shrinkage(new, old, version)
-    if new.loses_to_baseline and not why:
+    if new and new.loses_to_baseline and not why:
         progress.print(f"It is not held back, since version {version} was no better on this table.")
     return why
 
@@ -209,6 +221,36 @@ def judge_shrinkage(new: Standing, old: Standing, version: str) -> str | None:
         f"{old.trained_items:,}, and scores worse: "
         f"{new.name} {new.score:.4g} against {old.score:.4g}"
     )
+
+
+def judge_tuning(manifest: Manifest, served: Bundle, trial: Trial | None) -> str | None:
+    """Judges a model that was tuned `--from` another on a fraction of the served version's data."""
+    items, known = ((each.training or {}).get("items", 0) for each in (manifest, served.manifest))
+    labels = len(manifest.contract.get("labels", ()))
+    enough = FEW_TO_TUNE * known or FEW_A_LABEL * labels
+    if manifest.task == "forecaster" or not 0 < items < enough:
+        return None
+    if trial and rules_out_forgetting(trial, read_standing(served.manifest), labels):
+        return None
+    return (
+        f"it was tuned on only {items:,} items, which cannot show that it still knows what version "
+        f"{served.version} did. Add them to that version's training file, or check it with "
+        "`promote --if-better`"
+    )
+
+
+def rules_out_forgetting(trial: Trial, old: Standing | None, labels: int) -> bool:
+    """Whether enough rows show no loss, and are like those that the served version learned.
+
+    Its own mistakes are not, so winning on a file of corrections proves nothing about the rest.
+    """
+    if trial.interval is None or trial.count < max(CHECKED_ROWS, CHECKED_A_LABEL * labels):
+        return False
+    low, high = trial.interval
+    usual = old.score if old and old.name == trial.name else trial.served
+    if trial.name in HIGHER_IS_BETTER:
+        return low > -PROVEN_FALL and trial.served > usual - UNLIKE
+    return high < trial.served * 2 * PROVEN_FALL and trial.served < usual * (1 + 2 * UNLIKE)
 
 
 def describe_hold(bundle: Bundle) -> str | None:

@@ -219,6 +219,8 @@ class Trainer(ABC):
     def exporter(self, trained: Trained) -> Callable[..., Bundle]:
         """Gives `export_bundle` with all but `out` and `promote` filled in. It can be pickled."""
         training = trained.log.describe(self.config) | trained.facts
+        if self.parent:
+            training["parent"] = f"{self.parent.name}/{self.parent.version}"
         if trained.task.serves == "classifier":
             training["labels"] = self.list_trained_labels(trained.task)
         return partial(

@@ -11,7 +11,6 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import export_model, train_classifier, train_forecaster
-from seqserve.served import choose_versions
 from seqserve.sklearn import SequenceRegressor
 from tests import tiny
 from tests.servers import serve, wait_until
@@ -28,6 +27,14 @@ def train_sales(table, out, **keywords):
 
 def shuffle(table, column):
     return table.assign(**{column: np.random.default_rng(0).permutation(table[column])})
+
+
+def describe(model):
+    return json.loads(tiny.command("info", model, "--json"))
+
+
+def list_holds(model):
+    return {each["version"]: each["reason"] for each in describe(model)["held"]}
 
 
 def served(model):
@@ -73,30 +80,26 @@ def test_a_model_trained_on_corrections_to_some_classes_is_held(tmp_path):
     assert "lacks labels that the served version has: question" in tiny.command("info", model)
     assert served(model) == "1"
     tiny.command(*flags, "--promote")
-    assert (served(model), choose_versions(model).rule) == ("3", "newest")
+    assert (served(model), describe(model)["chosen"]) == ("3", "newest")
     shutil.copytree(model / "1", model / "4")
     other = train_classifier(
         reviews, tmp_path / "elsewhere", config=SMALL, base="scratch", epochs=1
     )
     shutil.copytree(other.folder, model / "5")
-    assert choose_versions(model).held == {
-        "5": "it lacks labels that the served version has: question"
-    }
+    assert list_holds(model) == {"5": "it lacks labels that the served version has: question"}
 
 
 def test_a_classifier_is_judged_by_the_rows_that_are_new_to_both(series_bundle, tmp_path):
     model, table = shutil.copytree(series_bundle, tmp_path / "waves"), make_waves(200, seed=2)
     blind = QUICK | {"model": {"filters": 0}, "training": {"learning_rate": 1e-9}}
     train_classifier(table, model, config=blind, epochs=2)
-    assert (
-        "clearly worse than version 1 on 40 items that neither" in choose_versions(model).held["2"]
-    )
+    assert "clearly worse than version 1 on 40 items that neither" in list_holds(model)["2"]
     train_classifier(table, model, config=QUICK, epochs=2)
     assert served(model) == "3"
     swapped = table.id % 7 < 2  # the served version has learned these rows, with the right labels
     table.loc[swapped, "label"] = table.label[swapped].map({"sine": "square", "square": "sine"})
     train_classifier(table, model, config=QUICK, epochs=2)
-    assert "clearly worse than version 3 on rows that each" in choose_versions(model).held["4"]
+    assert "clearly worse than version 3 on rows that each" in list_holds(model)["4"]
 
     for version in "13":
         shutil.rmtree(model / version)
@@ -112,7 +115,7 @@ def test_a_model_of_a_cut_off_file_gets_no_benefit_of_the_doubt(series_bundle, t
     table = make_waves(100, seed=3)
     table.loc[table.id % 8 == 0, "label"] = "square"  # so that it makes a mistake or two
     train_classifier(table, model, config=QUICK, epochs=2)
-    assert "100 items where version 1 had 1,000" in choose_versions(model).held["2"]
+    assert "100 items where version 1 had 1,000" in list_holds(model)["2"]
 
 
 def test_an_estimator_says_when_its_version_is_held(tmp_path):
@@ -139,3 +142,21 @@ def test_if_better_scores_no_step_that_a_forecaster_learned(forecaster_bundle, t
     with pytest.raises(InputError, match=r"sales/2 trained on these rows.*now version 1 answers"):
         seqserve.promote(model, 2, if_better=tiny.sales(200)[140:])
     assert served(model) == "1"
+
+
+def test_a_model_tuned_on_too_few_items_to_check_is_held(series_bundle, tmp_path):
+    def tune(table):
+        config = {"training": {"novelty": False}}
+        return train_classifier(table, model, base=model, config=config, epochs=2)
+
+    model = shutil.copytree(series_bundle, tmp_path / "waves")
+    tune(make_waves(4, seed=4))  # too few to hold any out
+    tune(make_waves(16, seed=5))
+    assert ["tuned on only" in why for why in list_holds(model).values()] == [True, True]
+    tune(make_waves(40, seed=6))
+    assert served(model) == "4"
+    manifest = json.loads((file := model / "4/manifest.json").read_text())
+    manifest["training"]["items"] = 10_000
+    file.write_text(json.dumps(manifest))
+    tune(make_waves(300, seed=7))  # a small share too, but enough to check
+    assert served(model) == "5"

@@ -324,6 +324,7 @@ class Trial:
     interval: list[float] | None  # of the candidate's score minus the served one's
     clusters: int
     rows: str  # what was resampled, such as "80 items"
+    count: int  # of items or steps
     unlearned: float  # their share of the holdout
 
 
@@ -352,4 +353,4 @@ def compare_unlearned(
     names, draws = bootstrap_scores([before, after])
     old, new = draws[:, 0]
     interval = find_interval(new[0] - old[0], (new - old)[1:], after.count)
-    return Trial(names[0], old[0], new[0], interval, after.count, str(after), kept / total)
+    return Trial(names[0], old[0], new[0], interval, after.count, str(after), kept, kept / total)
