@@ -1,4 +1,4 @@
-"""Peers and earlier releases run in processes of their own, which may have other environments."""
+"""Peers run in processes of their own, which may have other environments."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""The default series classifier on real data, beside a release and MultiRocket."""
+"""The default series classifier on real data, beside MultiRocket."""

@@ -22,20 +22,18 @@ OURS = "seqserve"
 BATCH = 64
 
 
-def compare(trial: Trial, ours: dict[str, Ask], aeon: Ask | None, seconds: float) -> dict[str, Any]:
+def compare(trial: Trial, ours: Ask, aeon: Ask | None, seconds: float) -> dict[str, Any]:
     items, classes = trial.test_set
     truth = np.array(trial.run(0).start.contract.labels)[classes]
     np.savez(arrays := trial.folder / "items.npz", *items)
-    accuracy = {
-        name: float(np.mean(ask("open", trial.train, trial.folder / name, arrays) == truth))
-        for name, ask in ours.items()
-    }
+    labels = ours("open", trial.train, trial.folder / OURS, arrays)
+    accuracy = {OURS: float(np.mean(labels == truth))}
     if aeon:
         accuracy["MultiRocket"] = trial.multirocket(aeon, 0)
     found: dict[str, Any] = {"accuracy": accuracy}
     for size in (BATCH, 1):
         # A lone item is timed over many calls, so that asking the worker counts for nothing.
-        jobs = {name: partial(ask, "predict", BATCH, size) for name, ask in ours.items()}
+        jobs = {OURS: partial(ours, "predict", BATCH, size)}
         counts = dict.fromkeys(jobs, BATCH)
         if aeon:
             jobs["MultiRocket"], counts["MultiRocket"] = partial(aeon, "predict", size), size
@@ -53,7 +51,6 @@ def compare(trial: Trial, ours: dict[str, Ask], aeon: Ask | None, seconds: float
 
 def main(
     sets: Annotated[list[str] | None, typer.Argument(help="Public sets; by default three.")] = None,
-    release: Annotated[Path | None, typer.Option(help="A Python with a release.")] = None,
     aeon: Annotated[Path | None, typer.Option(help="A Python that has aeon installed.")] = None,
     seconds: Annotated[float, typer.Option(help="Of timing, for each figure.")] = 2,
     work: Annotated[Path, typer.Option(help="Keeps the models.")] = Path("build/classifiers"),
@@ -61,11 +58,8 @@ def main(
     """Times arrays to labels on one thread, and prints JSON. The figures are for one item."""
     print(cpu_name(), file=sys.stderr)
     script = Path(__file__).with_name("worker.py")
-    pythons = {OURS: Path(sys.executable)} | ({"release": release} if release else {})
     with ExitStack() as stack:
-        ours = {
-            name: stack.enter_context(worker(name, each, script)) for name, each in pythons.items()
-        }
+        ours = stack.enter_context(worker(OURS, Path(sys.executable), script))
         peer = stack.enter_context(rocket(aeon)) if aeon else None
         results = {name: compare(Trial(name, work), ours, peer, seconds) for name in sets or SETS}
     print(json.dumps(results, indent=2))

@@ -1,4 +1,4 @@
-"""A series classifier of whichever seqserve this Python has.
+"""Our series classifier, in a process of its own as the peer is.
 
 Each line of standard input is a JSON list: a method of `Worker`, then its arguments.
 """

@@ -1,4 +1,4 @@
-"""`python -m load_tests.serving [peers|release|overload|faults|soak]`, on Linux."""
+"""`python -m load_tests.serving [peers|overload|faults|soak]`, on Linux."""
 
 import json
 import resource
@@ -16,25 +16,22 @@ from seqserve.runtime.session import available_cpus
 
 from ..hardware import cpu_name
 from . import endurance, report
-from .comparison import beside_release, compare
+from .comparison import compare
 from .defaults import CLASSIFIER, FORECASTER
 
-Test = Literal["peers", "release", "overload", "faults", "soak"]
+Test = Literal["peers", "overload", "faults", "soak"]
 
 
 def main(
     test: Annotated[Test, typer.Argument()] = "peers",
     rounds: Annotated[int, typer.Option(min=1, help="Turns of one second.")] = 3,
-    release: Annotated[Path | None, typer.Option(help="A Python with an earlier release.")] = None,
     lend_kernels: Annotated[bool, typer.Option(help="The peers run our kernels too.")] = False,
     epochs: Annotated[int | None, typer.Option(help="Trains less, for a trial run.")] = None,
     out: Annotated[Path, typer.Option(help="For the results and models.")] = Path("build/serving"),
 ) -> None:
     """Load the service on loopback: beside its peers, past its capacity, or through faults."""
-    if test in ("peers", "release") and not shutil.which("wrk"):
+    if test == "peers" and not shutil.which("wrk"):
         sys.exit("This needs wrk. On Debian: apt-get install wrk")
-    if test == "release" and not release:
-        sys.exit("Name the release's Python with --release.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are ended too
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -49,14 +46,9 @@ def main(
                 found[subject.name] = compare(subject, model, Path(folder), rounds, lend_kernels)
                 print(report.tables(subject.name, found[subject.name]), flush=True)
                 report.draw(found[subject.name], out / f"{subject.name}.png")
-        elif test != "release":
+        else:
             found = getattr(endurance, test)(Path(folder))
             print(*(f"{name}: {json.dumps(result)}" for name, result in found.items()), sep="\n")
-    if release:
-        ours = FORECASTER.trained(out / "models", epochs)
-        theirs = FORECASTER.trained(out / "release-models", epochs, release)
-        found["release"] = beside_release(ours, theirs, release, rounds)
-        print(report.race_table("One dated series", found["release"]))
     (out / f"{test}.json").write_text(json.dumps({"machine": machine} | found, indent=1))
 
 

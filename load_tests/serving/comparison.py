@@ -14,7 +14,7 @@ from seqserve.runtime.session import available_cpus
 
 from . import processes
 from .closed_loop import Throughput, wrk
-from .defaults import FORECASTER, Subject, fastest_setup, same_answers
+from .defaults import Subject, fastest_setup, same_answers
 from .fixed_rate import Load
 from .peers.stock import Setup
 from .processes import Running
@@ -154,11 +154,3 @@ def compare(
             "closed_loop": races,
             "fixed_rate": at_fixed_rates(picks[ONE], subject, top),
         }
-
-
-def beside_release(ours: Path, theirs: Path, python: Path, rounds: int) -> dict[str, Any]:
-    """One dated series at a time, each release on a model that it trained."""
-    flags, first = ("--workers", 1, "--threads", 1), FORECASTER.body(1)
-    start = partial(processes.seqserve, first=first, route=FORECASTER.route)
-    with start(ours, *flags) as new, start(theirs, *flags, python=python) as old:
-        return race({OURS: new, "release": old}, FORECASTER, LONE, rounds)

@@ -62,12 +62,12 @@ class Subject:
     table: Callable[[], pd.DataFrame]  # to train on
     flags: tuple[str, ...] = ()
 
-    def trained(self, models: Path, epochs: int | None, python: Path | None = None) -> Path:
+    def trained(self, models: Path, epochs: int | None) -> Path:
         """The model's folder. It is trained only if it is not there."""
         if not (out := models / self.name).exists():
             models.mkdir(parents=True, exist_ok=True)
             self.table().to_csv(file := out.with_suffix(".csv"), index=False)
-            command = [str(python or sys.executable), "-P", "-m", "seqserve", "train", self.name]
+            command = [sys.executable, "-P", "-m", "seqserve", "train", self.name]
             flags = [*self.flags, *(["--epochs", str(epochs)] if epochs else [])]
             subprocess.run([*command, file, "--out", out, *flags], stdout=sys.stderr, check=True)
         return out

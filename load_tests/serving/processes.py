@@ -100,11 +100,10 @@ def seqserve(
     *flags: object,
     first: bytes | None = None,
     route: str = "/classify",
-    python: Path | None = None,
 ) -> Iterator[Running]:
     """With its defaults, the access log and the metrics included."""
     port = free_port()
-    command = [python or sys.executable, "-P", "-m", "seqserve", "serve", models, "--port", port]
+    command = [sys.executable, "-P", "-m", "seqserve", "serve", models, "--port", port]
     with launched([*map(str, (*command, *flags))], port, {}, first, route) as server:
         yield server
 

@@ -36,7 +36,6 @@ def shares_in_graph(starters: Path, data: Path, history: pd.DataFrame) -> dict[s
 def main(
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
     peers: Annotated[Path | None, typer.Option(help="A Python that has the two peers.")] = None,
-    release: Annotated[Path | None, typer.Option(help="A Python with a release.")] = None,
     starters: Annotated[Path | None, typer.Option(help="What `seqserve demo` made.")] = None,
     series: int = 10_000,
     rounds: int = 3,
@@ -50,7 +49,7 @@ def main(
     history, test = split(repeated(m3, series))
     print(f"{cpu_name()}; {series:,} series, {len(history):,} rows")
 
-    found = compare(list(subjects(peers, release)), history, test, work, rounds)
+    found = compare(list(subjects(peers)), history, test, work, rounds)
     print(f"\n{'':<12}{'seconds':>10}{'times ours':>12}{'MASE':>8}{'batch':>8}")
     for name, each in found.items():
         ratio, batch = each["seconds"] / found[OURS]["seconds"], each["batch"] or ""

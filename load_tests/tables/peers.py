@@ -1,4 +1,4 @@
-"""A data frame to its forecasts: seqserve, NHITS, MLForecast and a release, in turns."""
+"""A data frame to its forecasts: seqserve, NHITS and MLForecast, in turns."""
 
 import statistics
 import sys
@@ -24,13 +24,11 @@ class Subject:
     batches: tuple[int, ...] = (0,)  # to choose from, where it has a batch size
 
 
-def subjects(peers: Path | None, release: Path | None) -> Iterator[Subject]:
+def subjects(peers: Path | None) -> Iterator[Subject]:
     yield Subject(OURS, "seqserve", Path(sys.executable))
     if peers:
         yield Subject("NHITS", "nhits", peers, (256, 1024, 4096, 16_384))
         yield Subject("MLForecast", "mlforecast", peers)
-    if release:
-        yield Subject("release", "seqserve", release)
 
 
 @contextmanager

@@ -28,14 +28,7 @@ def seqserve(training: Path, folder: Path) -> Forecaster:
         command = ["train", "forecaster", training, "--out", folder, "--horizon", str(HORIZON)]
         subprocess.run([sys.executable, "-m", "seqserve", *map(str, command)], check=True)
     model = import_module("seqserve").load(folder, device="cpu", threads=1)
-    if hasattr(model, "predict"):
-        return lambda table, _: model.predict(table), lambda result: result["point"]
-
-    def points(reply: Any) -> Any:  # the first release gives no table, and is spared making one
-        paths = (each["point"] for each in reply["forecasts"])
-        return [path["y"] if isinstance(path, dict) else path for path in paths]
-
-    return lambda table, _: model.forecast(table), points
+    return lambda table, _: model.predict(table), lambda result: result["point"]
 
 
 def nhits(training: Path, folder: Path) -> Forecaster:
