@@ -5,8 +5,9 @@ import io
 
 import pyarrow as pa
 
-from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
-
+CSV = "text/csv"
+PARQUET, ARROW = "application/vnd.apache.parquet", "application/vnd.apache.arrow.stream"
+EXCEL = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 PACKERS = {"gzip": gzip.compress, "zstd": lambda data: pa.compress(data, "zstd", asbytes=True)}
 
 

@@ -1,5 +1,7 @@
 """Small generated data files, and the models that the command line makes from them in seconds."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 from filelock import FileLock
@@ -7,18 +9,24 @@ from typer.testing import CliRunner
 
 from seqserve.cli.main import build_app
 
+make_app = cache(build_app)
+
 SMALL = "[encoder]\nwidth = 32\nheads = 2\nff_width = 64\nlayers = 1\n"
 PRAISE = ["charming", "superb", "warm", "clever", "a delight"]
 COMPLAINTS = ["dull", "late", "broken", "clumsy", "a mess"]
 THINGS = ["film", "parcel", "meal", "hotel room", "app", "second half"]
 
 
-def command(*arguments):
-    """Runs `seqserve` in this process, and gives its standard output. Errors are raised."""
+def run(*arguments, piped=None):
+    """Runs `seqserve` in this process, and gives its `stdout` and `stderr`. Errors are raised."""
     arguments = [str(each) for each in arguments]
-    result = CliRunner().invoke(build_app(arguments[0]), arguments, catch_exceptions=False)
+    result = CliRunner().invoke(make_app(arguments[0]), arguments, piped, catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return result.stdout
+    return result
+
+
+def command(*arguments):
+    return run(*arguments).stdout
 
 
 def once(folder, make, *arguments, **keywords):

@@ -7,15 +7,15 @@ import sys
 
 import pytest
 
-from seqserve.cli.main import TRAIN_EXTRA
 from tests import tiny
 
 # As if only the base install were there.
-WITHOUT_TRAIN = f"import sys; sys.modules.update(dict.fromkeys({sorted(TRAIN_EXTRA)}));"
+TRAIN_EXTRA = "huggingface_hub jinja2 matplotlib onnx safetensors scipy sklearn torch"
+WITHOUT_TRAIN = f"import sys; sys.modules.update(dict.fromkeys({TRAIN_EXTRA.split()}));"
 
 
 def run(*arguments, prelude=""):
-    script = f"{prelude}from seqserve.cli.main import main; main()"
+    script = f"{prelude}import runpy; runpy.run_module('seqserve', run_name='__main__')"
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True)
 

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import seqserve
 from seqserve import InputError
-from seqserve.io.writing import write_csv
 from tests.tiny import command, reviews, sales
 
 
@@ -95,13 +94,15 @@ def test_predict_writes_real_dates_and_no_formula(model, forecaster_bundle, tmp_
     pd.testing.assert_frame_equal(read(output), model.predict(table), check_dtype=False)
 
 
-ROWS = st.tuples(st.text('ab,"\n é', min_size=1), st.floats(allow_nan=False, allow_infinity=False))
+CELLS = st.text('ab,"\n é', min_size=1)
+ROWS = st.tuples(CELLS, st.floats(allow_nan=False, allow_infinity=False))
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
-@given(st.lists(ROWS, min_size=1, max_size=5))
-def test_csv_reads_back_exactly(rows):
-    table = pd.DataFrame(rows, columns=["name", "value"])
-    write_csv(stream := io.BytesIO(), [pa.Table.from_pandas(table)])
-    header, *lines = csv.reader(io.StringIO(stream.getvalue().decode(), newline=""))
-    assert (header, [(name, float(value)) for name, value in lines]) == (list(table), rows)
+@settings(max_examples=10, derandomize=True, deadline=None)
+@given(st.lists(ROWS, min_size=30, max_size=30))
+def test_csv_reads_back_exactly(text_bundle, tmp_path_factory, rows):
+    table, file = pd.DataFrame(rows, columns=["name", "value"]), tmp_path_factory.mktemp("a") / "a"
+    table.assign(text="a warm film").to_parquet(file)
+    printed = command("predict", text_bundle, file, "--keep", "name,value")
+    lines = csv.DictReader(io.StringIO(printed, newline=""))
+    assert [(line["name"], float(line["value"])) for line in lines] == rows

@@ -77,9 +77,9 @@ def test_arrays_are_read_as_they_are(shapes):
         ((reviews(), reviews().label), "X has a column 'label'"),
     ],
 )
-def test_mistaken_data_is_named(data, message):
+def test_mistaken_data_is_named(text_bundle, data, message):
     with pytest.raises(InputError, match=message):
-        as_source(data)
+        seqserve.load(text_bundle).evaluate(data)
 
 
 def test_the_library_loads_neither_torch_nor_scikit_learn():

@@ -18,13 +18,12 @@ import torch
 from pyarrow import parquet
 
 from seqserve.forecaster.trained import TrainedTask
-from seqserve.io.options import CSV, EXCEL, PARQUET
 from seqserve.model_export.export.bundle import export_bundle
 from seqserve.model_export.models.forecaster import Forecaster
 from seqserve.model_export.training import starters
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, connect, problem
-from tests.table_bodies import encoded
+from tests.table_bodies import CSV, EXCEL, PARQUET, encoded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits another process")
 

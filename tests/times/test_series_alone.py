@@ -3,11 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 from seqserve import InputError
-from seqserve.cli.main import build_app
 from seqserve.model_export import train_forecaster
+from tests.tiny import run
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -135,5 +134,5 @@ def test_a_series_that_takes_the_tables_frequency_is_named(chronos_bundle, tmp_p
         file := tmp_path / "a.csv", index=False
     )
     arguments = ["evaluate", str(chronos_bundle), str(file), "--horizon", "2"]
-    printed = " ".join(CliRunner().invoke(build_app("evaluate"), arguments).output.split())
+    printed = " ".join(run(*arguments).output.split())
     assert "Series 'own' has steps of 3" in printed and "alone" in printed

@@ -19,10 +19,9 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
 from tests.deploy.programs import find, free_port, run
 from tests.servers import PATIENCE, Server
-from tests.table_bodies import PACKERS, encoded
+from tests.table_bodies import ARROW, CSV, EXCEL, PACKERS, PARQUET, encoded
 
 BASE = "localhost/seqserve-test-base"
 USER = 10001
