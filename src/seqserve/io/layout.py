@@ -27,7 +27,7 @@ from .roles import (
 )
 from .table import Remarks, Table, as_arrow, is_nested, listed, simple
 from .tidying import drop_empty_series, tidy_pieces
-from .times.columns import time_part
+from .times.columns import find_parts, time_part
 from .times.finding import (
     STEP_NAMES,
     TIME_NAMES,
@@ -37,6 +37,7 @@ from .times.finding import (
     looks_like_date,
     with_clock,
 )
+from .times.texts import MONTH_DOT_YEAR
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
 MAX_CATEGORIES = 64
@@ -157,7 +158,7 @@ def find_layout(table: Table, reading: Reading, model: Columns | None) -> Layout
         ROW_COLUMNS, ROW_COLUMNS, (), tuple(steps), labels=labels, remarks=table.remarks
     )
     times = tuple(find_years(table).values())
-    if not times and (looks_like_date(steps[0]) or not NUMBERED.fullmatch(steps[0])):
+    if not times and (names_time(steps[0]) or not NUMBERED.fullmatch(steps[0])):
         times = layout.steps
     row_id = role_columns(table, reading.id) or find_row_id(table, labels)
     return replace(layout, times=times, row_id=row_id)
@@ -178,6 +179,11 @@ def find_years(table: Table) -> dict[str, str]:
     return {match[0]: match[2] for match in found}
 
 
+def names_time(name: str) -> bool:
+    """Whether a column is named by a time. As a cell, `01.2024` could be an amount."""
+    return looks_like_date(name) or bool(MONTH_DOT_YEAR.fullmatch(name))
+
+
 def find_step_columns(table: Table) -> list[str]:
     """The columns that hold the steps, if the table has one series a row."""
     names = table.names
@@ -186,8 +192,8 @@ def find_step_columns(table: Table) -> list[str]:
     if years := list(find_years(table)):
         timed = has_time_column(table, other_columns(table, years))
         return years if not timed or len(years) > len(table) else []
-    if sum(map(looks_like_date, names[-5:])) > 1:
-        return list(filter(looks_like_date, names))
+    if sum(map(names_time, names[-5:])) > 1:
+        return list(filter(names_time, names))
     names = in_step_order(names)
     numbered = [NUMBERED.fullmatch(name) for name in names]
     start = len(names) - 1
@@ -235,7 +241,11 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     if model and (len(model.channels) > 1 or model.categorical):
         return match_model_columns(table, model, time, ids, free)
     if time and not targets:  # a date's own year and month are nothing to forecast
-        free = [n for n in free if n in taken or time_part(n) not in DATE_PARTS] or free
+        parts = {name: time_part(name) for name in free}
+        if "year" in parts.values():
+            found = find_parts({name: table[name] for name in free}, checked=True)
+            parts |= {name: part for part, name in found.items()}
+        free = [n for n in free if n in taken or parts[n] not in DATE_PARTS] or free
     numeric, words = find_value_columns(table, free, targets, (*future, *static))
     candidates = [name for name in numeric if name not in (*future, *static)]
     usual = table.match(*(model.targets if model else ()), *USUAL_TARGETS)

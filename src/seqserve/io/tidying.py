@@ -30,6 +30,10 @@ BOOKKEEPING = {
 NOTE_ROWS = 30  # how many may stand above or below the data
 NOTE_COLUMNS = 8
 YEAR = r"(?:FY ?)?(?:1[6-9]|20)\d\d(?:[-/]\d\d(?:\d\d)?|\.0)?"
+TOTAL = re.compile(
+    r"(?i)(grand |overall )?(totals?|totale|totaal|sum|suma|summe|gesamt\w*|ergebnis|result|razem"
+    r"|итого|合计|合計):?"
+)
 PERIODS = {"months": r"\d{4} [A-Z]{3}", "quarters": r"\d{4} Q[1-4]", "years": r"\d{4}"}
 QUARTER = re.compile(r"(?i)(?:q|qtr|quarter) ?([1-4])")
 CLOCK = re.compile(r"(?i)\d\d?:\d\d(:\d\d)?( ?[ap]m)?( ?- ?\d\d?:\d\d)?")
@@ -60,7 +64,7 @@ def tidy_pieces(pieces: Iterator[Table], reading: Reading, lone: bool) -> Iterat
     if grid and reading.time and first.match(reading.time) != grid.down:
         grid = None
     empty = True
-    for piece in map(drop_end_notes, chain([first], pieces)):
+    for piece in map(drop_total_row, map(drop_end_notes, chain([first], pieces))):
         piece = piece.select(other_columns(piece, unused)) if unused else piece
         piece = unfold_grid(piece, grid) if grid else piece
         if len(piece):
@@ -113,6 +117,18 @@ def drop_end_notes(table: Table) -> Table:
             warn_of_notes(table, row)
             return table.take(slice(row))
     return table
+
+
+def drop_total_row(table: Table) -> Table:
+    """Leaves out a last row that has `Total` in place of its date."""
+    column = table[table.names[0]]
+    if len(table) < 3 or len(table.columns) < 2 or not is_text(column):
+        return table
+    before, last = strings(column[-2:])
+    if not (TOTAL.fullmatch(last) and (looks_like_date(before) or re.fullmatch(YEAR, before))):
+        return table
+    table.remarks.warn("notes", f"The row of totals, row {table.rows[-1]}, was left out.")
+    return table.take(slice(len(table) - 1))
 
 
 def keep_finest_periods(table: Table) -> Table:

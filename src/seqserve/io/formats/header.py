@@ -45,6 +45,8 @@ def has_number(cells: Iterable[str]) -> bool:
 def has_times(cells: list[str]) -> bool:
     """Whether a row's numbers are years or months across, in either order."""
     counted = [cell for cell in cells if is_number(cell)]
+    if len(counted) > 2 and all(map(DOTTED_MONTH.fullmatch, counted)):  # 01.2024
+        return any(re.match(r"0\d", cell) for cell in counted)
     if len(counted) < 2 + (counted == cells) or not all(map(PACKED_TIME.fullmatch, counted)):
         return False
     steps = set(np.diff([int(float(cell)) for cell in counted]).tolist())

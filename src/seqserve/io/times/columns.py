@@ -44,6 +44,7 @@ from .texts import (
     FIRST_MOMENT,
     LAST_MOMENT,
     NUMBER,
+    count_from_midnight,
     find_zone,
     in_zone,
     localize,
@@ -70,7 +71,20 @@ SHORT = {
     **dict.fromkeys(("ds", "dt", "datetime", "datum", "yyyymmdd"), "date"),
     **dict.fromkeys(("timestamp", "ts", "epoch", "unix"), "time"),
 }
-WITHIN_YEAR = {"period": "period", **dict.fromkeys(("doy", "dayofyear", "julianday"), "ordinal")}
+YEAR_NAMES = ("yyyy", "año", "ano", "anno", "année", "annee", "jaar", "rok", "år")
+# Each may also name a measurement, as `mm` of rain does, so its cells must fit the part too.
+LOOSE_PARTS = {
+    "yy": "year",
+    **dict.fromkeys(("mm", "mo", "mon", "mes", "mês", "mese", "mois", "maand"), "month"),
+    **dict.fromkeys(("dd", "dy", "tag", "dia", "día", "giorno", "jour", "dag"), "day"),
+    **dict.fromkeys(("hh", "hora", "ora", "heure", "stunde", "uur"), "hour"),
+    "ww": "week",
+}
+WITHIN_YEAR = {
+    **LOOSE_PARTS,
+    **dict.fromkeys(("doy", "dayofyear", "julianday"), "ordinal"),
+    "period": "period",
+}
 PART = re.compile(r"(?:iso|fiscal|financial|calendar|0?cal)?(.+?)(?:number|num|no\.?|nr\.?)?")
 WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -78,12 +92,12 @@ WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 def time_part(name: str) -> str | None:
     """The part of a time that the name stands for, as `week` for `ISO week no`."""
     found = PART.fullmatch(simple(name))
-    part = found and SHORT.get(found[1], found[1])
+    part = "year" if simple(name) in YEAR_NAMES else found and SHORT.get(found[1], found[1])
     return part if part in TIME_PARTS else None
 
 
 def part_beside_year(name: str) -> str | None:
-    """As `time_part`, with `period` and the day of the year, which mean nothing alone."""
+    """As `time_part`, with names such as `period` and `mm`, which mean nothing alone."""
     found = PART.fullmatch(simple(name))
     return time_part(name) or (WITHIN_YEAR.get(found[1]) if found else None)
 
@@ -237,15 +251,14 @@ COUNT = re.compile(r"[a-z .]{0,9}(\d{1,4})(?:\.0+)?([-/]\d{2,4})?")  # Q1, Week 
 PERIOD_NUMBER = re.compile(r"[A-Za-z ]{0,7}\d\d?(\.0)?")
 
 
-def read_parts(columns: Mapping[str, Column]) -> Times:
-    named = {
-        part_beside_year(name): (name, require_values(column)) for name, column in columns.items()
-    }
+def read_parts(columns: Mapping[str, Column], zone: str | None) -> Times:
+    found = find_parts(columns, checked=False).items()
+    named = {part: (name, require_values(columns[name])) for part, name in found}
     if "year" not in named:
         raise InputError(f"The time columns {brief(list(columns))} need a year. Add it to --time.")
     if "month" in named:
         check_calendar_year(*named["year"], named["month"][1])
-    clocks = read_clocks(named.pop("hour")[1]) if "hour" in named else 0
+    clocks = read_clocks(named.pop("hour")[1]) if "hour" in named else np.zeros(1, np.int64)
     parts = {part: by_distinct(column, parse_counts) for part, (_, column) in named.items()}
     year = parts["year"] if parts["year"].max() > 99 else whole_years(parts["year"])
     if "period" in parts:
@@ -268,11 +281,45 @@ def read_parts(columns: Mapping[str, Column]) -> Times:
     else:
         month = parts.get("month", 3 * parts.get("quarter", 1) - 2)
         days, exists = calendar_days(year, month, parts.get("day", 1))
+    if "hour" in map(part_beside_year, columns):
+        clocks = count_from_midnight(days, clocks, zone)
     clocks = clocks + (60 * parts.get("minute", 0) + parts.get("second", 0)) * SECOND
     if not (exists := exists & (clocks <= DAY)).all():
         at = exists.argmin()
         raise unreadable(at, " ".join(str(each[at]) for each in parts.values()))
     return as_times(days, clocks)
+
+
+PART_RANGES = {
+    "year": (0, 2099),
+    "month": (1, 12),
+    "week": (1, 53),
+    "day": (1, 31),
+    "hour": (0, 25),
+}
+
+
+def fits_part(name: str, column: Column) -> bool:
+    """Whether a column with one of the `LOOSE_PARTS` for a name holds that part. Others do."""
+    if (part := LOOSE_PARTS.get(simple(name))) is None:
+        return True
+    try:
+        counts = parse_counts(head(column).unique())
+    except CellError:
+        return False
+    least, most = PART_RANGES[part]
+    return bool(len(counts) and least <= counts.min() and counts.max() <= most)
+
+
+def find_parts(columns: Mapping[str, Column], *, checked: bool) -> dict[str | None, str]:
+    """Names the first column for each part of a time. If `checked`, its cells must fit."""
+    parts: dict[str | None, str] = {}
+    for name, column in columns.items():
+        if simple(name) == "mm" and "month" in parts and simple(parts.get("hour")) == "hh":
+            parts.setdefault("minute", name)
+        elif not checked or fits_part(name, column):
+            parts.setdefault(part_beside_year(name), name)
+    return parts
 
 
 def restarts_yearly(years: Column, periods: Column) -> bool:
@@ -335,7 +382,7 @@ def table_times(
     if not len(next(iter(columns.values()))):
         return Times.plain(np.empty(0, MOMENT))
     try:
-        return finish_times(read_columns(columns, reading.date_format), reading)
+        return finish_times(read_columns(columns, reading), reading)
     except CellError as error:
         raise InputError(name_cell(error, columns, row_name(error.position))) from None
 
@@ -353,13 +400,14 @@ def finish_times(times: Times, reading: Reading) -> Times:
     return times
 
 
-def read_columns(columns: Mapping[str, Column], date_format: str | None) -> Times:
+def read_columns(columns: Mapping[str, Column], reading: Reading) -> Times:
     """Reads the times as they are written, before any rounding or change of zone."""
     (name, first), *others = columns.items()
+    date_format = reading.date_format
     if not others:
         return read_column(first, named_unit(name), date_format)
     if all(map(part_beside_year, columns)) and not holds_dates(name, first, years=False):
-        return read_parts(columns)
+        return read_parts(columns, reading.time_zone)
     if len(others) == 1 and not holds_dates(name, first) and holds_dates(*others[0]):
         (name, first), others = others[0], [(name, first)]
     clocks = dict(others)
@@ -368,7 +416,10 @@ def read_columns(columns: Mapping[str, Column], date_format: str | None) -> Time
         days = read_column(first, "date", date_format)
         if days.dated and days.zone is None and not split_time(str(others[0][1][0]))[2]:
             clock = others[0][1] if len(clocks) == 1 else join_cells(clocks, ":", width=2)
-            return as_times(days.ticks // DAY, read_clocks(clock))
+            whole = days.ticks // DAY
+            return as_times(
+                whole, count_from_midnight(whole, read_clocks(clock), reading.time_zone)
+            )
     return read_column(join_cells(columns, " "), date_format=date_format)
 
 
@@ -423,7 +474,7 @@ def read_series_times(
     `table` has the time columns, with each series' rows between two `offsets`. A row that has
     no `values` is dropped if the clocks skip its time.
     """
-    reader = SeriesTimes(table, offsets, reading.date_format)
+    reader = SeriesTimes(table, offsets, reading)
     reader.read(0, len(offsets) - 1)
     starts = offsets[:-1]
     times, skipped = localize(round_times(reader.join(), starts), reading.time_zone, starts)
@@ -446,7 +497,7 @@ class SeriesTimes:
 
     table: Table
     offsets: Array
-    date_format: str | None
+    reading: Reading
     parts: list[tuple[int, int, Times]] = field(default_factory=list)  # of the series [first, stop)
     faults: dict[int, str] = field(default_factory=dict)
     failures: int = 0
@@ -454,7 +505,7 @@ class SeriesTimes:
     def parse(self, first: int, stop: int) -> Times | CellError:
         rows = self.table.take(slice(self.offsets[first], self.offsets[stop]))
         try:
-            return read_columns(rows.columns, self.date_format)
+            return read_columns(rows.columns, self.reading)
         except CellError as error:
             return error
 
@@ -484,7 +535,7 @@ class SeriesTimes:
         """Reads alone the series whose cells could mean something else than they do `together`."""
         rows = self.table.take(slice(self.offsets[first], self.offsets[stop]))
         offsets = self.offsets[first : stop + 1] - self.offsets[first]
-        doubtful = find_doubtful(rows, offsets[:-1], together, self.date_format)
+        doubtful = find_doubtful(rows, offsets[:-1], together, self.reading.date_format)
         codes = row_codes(rows, rows.names) if doubtful.any() else offsets
         known: dict[bytes, Times | CellError | None] = {}  # None where it reads the same
         for index in np.flatnonzero(doubtful).tolist():

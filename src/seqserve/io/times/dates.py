@@ -154,6 +154,7 @@ NAMED = {"week": ("Y_K", "K_Y", "y-K"), "month": ("y~B",)}  # by the name of the
 YEAR_FIRST = ("y_M_D", "y-B-D")
 WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 PACKED = re.compile(r"^(\d{4})(\d\d)(\d\d)$")
+SAP_ZERO = re.compile(r"^0(?=[01]\d[./]\d{4}$)|(?<=^\d{4}/)0(?=[01]\d$)")  # 001.2021, 2021/001
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,7 +179,7 @@ def compile_template(template: str) -> re.Pattern[str]:
 
 def normalize_day(text: str) -> str:
     text = " ".join(text.lower().replace("\N{EN DASH}", "-").split()).rstrip(",.")
-    return PACKED.sub(r"\1-\2-\3", WEEKDAY.sub("", text))
+    return PACKED.sub(r"\1-\2-\3", SAP_ZERO.sub("", WEEKDAY.sub("", text)))
 
 
 def read_as(template: str, texts: list[str]) -> Candidate | None:
@@ -321,7 +322,7 @@ def parse_year_first(numbers: Array, low: float, high: float, unit: str) -> Time
     """Reads a year with more digits after it, or after its decimal point."""
     if FIRST_YEAR <= low <= high < LAST_YEAR + 1:
         return parse_dotted(numbers, unit)
-    if unit in ("month", "date") and 1 <= low <= high < 13:  # 01.2024
+    if unit in ("month", "date", "period") and 1 <= low <= high < 13:  # 01.2024
         return times_if_valid(calendar_days(*split_decimals(numbers, 4)[::-1]), earliest=FIRST_YEAR)
     digits = len(str(int(high))) - 4
     if digits < 1 or not FIRST_YEAR <= low // 10**digits <= high // 10**digits <= LAST_YEAR:

@@ -18,6 +18,7 @@ from .columns import (
     TIME_PARTS,
     WORDS,
     Column,
+    find_parts,
     first_texts,
     head,
     holds_dates,
@@ -76,7 +77,7 @@ def clock_span(column: Column) -> int | None:
     """How far apart the earliest and the latest clock are; None if these are no clocks."""
     with suppress(InputError):
         clocks = read_clocks(head(column))
-        if 0 <= clocks.min() <= clocks.max() <= DAY:
+        if 0 <= clocks.min() <= clocks.max() <= DAY + HOUR:
             return int(np.ptp(clocks))
     return None
 
@@ -87,7 +88,7 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     clocks = [name for name, column in columns.items() if holds_clocks(column)]
     free = {name: column for name, column in columns.items() if name not in clocks}
     dated = [name for name, column in free.items() if holds_dates(name, column)]
-    parts = {part_beside_year(name): name for name in reversed(free)}
+    parts = find_parts(free, checked=True)
     if parts.keys() >= {"year", "period"} and not restarts_yearly(
         head(free[parts["year"]]), head(free[parts["period"]])
     ):
@@ -220,7 +221,7 @@ def is_date(name: str, columns: Mapping[str, Column]) -> bool:
 
 
 def names_clock(name: str) -> bool:
-    return time_part(name) == "hour" or simple(name) == "time"
+    return part_beside_year(name) == "hour" or simple(name) == "time"
 
 
 def has_own_clock(column: Column) -> bool:

@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import numpy as np
 
 from ...core.arrays import Array
+from ...core.calendar import weekday_of
 from ...core.errors import InputError, brief
 from ...core.times import DAY, HOUR, MOMENT, SECOND, Times, zone_offsets
 from ..numbers import MISSING
@@ -66,7 +67,7 @@ def parse_clocks(texts: list[str]) -> Array:
 
 
 def parse_clock_numbers(numbers: Array) -> Array:
-    """Reads fractions of a day as Excel keeps them, hours up to 24, or 930 for 09:30."""
+    """Reads fractions of a day as Excel keeps them, hours up to 25, or 930 for 09:30."""
     if numbers.max() <= 1 and (numbers % 1).any():
         clocks = numbers * 86_400
     elif numbers.max() < 100:
@@ -74,7 +75,7 @@ def parse_clock_numbers(numbers: Array) -> Array:
     else:
         hours, minutes = np.divmod(numbers, 100)
         clocks = np.where(minutes < 60, 3600 * hours + 60 * minutes, -1)
-    if (wrong := ~((clocks >= 0) & (clocks <= 86_400))).any():
+    if (wrong := ~((clocks >= 0) & (clocks <= 86_400) | (numbers == 25))).any():
         raise unreadable(wrong.argmax(), numbers[wrong.argmax()].item())
     return np.asarray(np.rint(clocks * 1000).astype(np.int64) * 1000)
 
@@ -110,6 +111,7 @@ HOURS = {
 # Several countries use these. Each has one meaning beside its partner of the other season.
 PAIRED = {"CST": ("CDT", -6), "AST": ("ADT", -4), "IST": ("GMT", 1)}
 ONE_DAY = np.timedelta64(1, "D")
+SUNDAY = 6
 
 
 def offset_minutes(suffix: str, others: set[str]) -> int | None:
@@ -184,6 +186,31 @@ def localize(times: Times, name: str | None, starts: Array) -> tuple[Times, Arra
     return Times(np.where(is_late, late, early), wall, zone), np.flatnonzero(is_late & ~late_fits)
 
 
+def count_from_midnight(days: Array, clocks: Array, name: str | None) -> Array:
+    """Gives the wall clock on days whose hours are numbered 1 to 25, or 1 to 23, as markets do.
+
+    With no zone, only a Sunday may have 25, and its hour 3 repeats hour 2, as in Central Europe.
+    """
+    if (clocks.max() <= DAY and not name) or (clocks % HOUR).any():
+        return clocks
+    distinct, which = np.unique(days, return_inverse=True)
+    hours = np.zeros(len(distinct), np.int64)  # a bit for each
+    np.bitwise_or.at(hours, which, 1 << (clocks // HOUR).clip(0, 25))
+    counted = ((hours >> 25 > 0) | (hours == 2**24 - 2))[which]
+    if not name:
+        wall = clocks - HOUR * (counted & (weekday_of(days) == SUNDAY) & (clocks > 2 * HOUR))
+    else:
+        zone, midnights = find_zone(name), (days * DAY).view(MOMENT)
+        starts = midnights - zone_offsets(zone, midnights - ONE_DAY)
+        counts = in_zone(starts + clocks.view("m8[us]"), zone).wall - midnights
+        changes = zone_offsets(zone, starts) != zone_offsets(zone, starts + ONE_DAY)
+        wall = np.where(counted & changes, counts.view(np.int64), clocks)
+    if (clocks > DAY).any() and (late := counted & (wall > DAY)).any():
+        advice = "Correct it, or check --time-zone."
+        raise CellError(late.argmax(), f"is hour 25 of a day with no change of clocks. {advice}")
+    return np.asarray(wall)
+
+
 def skipped_time(times: Times, row: int) -> CellError:
     return CellError(
         row,
@@ -194,7 +221,7 @@ def skipped_time(times: Times, row: int) -> CellError:
 
 LONGEST = 64  # characters in a time
 NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][+-]?\d+)?")
-MONTH_DOT_YEAR = re.compile(r"[01]\d\.(19|20)\d\d")
+MONTH_DOT_YEAR = re.compile(r"0?[01]\d\.(19|20)\d\d")
 # ISO 8601 with no colons, or with the hour alone.
 BARE_CLOCK = re.compile(r"(\d{4}-?\d\d-?\d\d)[T _](\d\d?)(\d\d)?(\d\d)?(?=$|[Z+.-])")
 SEASON_NOTE = re.compile(r" \([A-Z]{3,5}\)$")  # (CEST), which some put only beside a clock change
