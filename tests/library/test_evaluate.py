@@ -66,3 +66,12 @@ def test_output_never_replaces_the_input(forecaster_bundle, tmp_path):
     tiny.sales().to_csv(file := tmp_path / "sales.csv", index=False)
     with pytest.raises(InputError, match="would replace the input"):
         tiny.command("evaluate", forecaster_bundle, file, "--output", file)
+
+
+def test_any_stretch_of_the_training_table_is_recognised(forecaster_bundle):
+    model = seqserve.load(forecaster_bundle)
+    assert model.evaluate(tiny.sales(210)[150:])["windows"] == 30 - 12 + 1
+    assert "flatter" not in str(model.evaluate(tiny.sales(192)[20:])["notes"])
+    assert "flatter" in str(model.evaluate(tiny.sales(185)[20:])["notes"])
+    later = tiny.sales().assign(date=lambda table: table.date + pd.DateOffset(years=30))
+    assert "flatter" not in str(model.evaluate(later)["notes"])

@@ -168,3 +168,17 @@ def test_a_workbooks_ids_come_back_as_it_shows_them(text_bundle, tmp_path):
     book.save(file := tmp_path / "in.xlsx")
     ids = [row["id"] for row in csv_rows(command("predict", text_bundle, file))]
     assert ids == ["00501", "1234567890123450000", "7"]
+
+
+@pytest.mark.parametrize("kind", ["text", "series", "forecaster"])
+@pytest.mark.parametrize("name", ["int32", "uuid", "decimal"])
+def test_evaluate_gives_ids_back_in_their_type(request, tmp_path, kind, name):
+    table, flags = table_for(kind, ids := IDS[name][0]), ("--horizon", 2)
+    if kind != "forecaster":
+        labels = ["praise", "complaint"] if kind == "text" else ["sine", "square"]
+        table, flags = table.append_column("label", [labels]), ()
+    parquet.write_table(table, file := tmp_path / "a.parquet")
+    bundle, out = request.getfixturevalue(f"{kind}_bundle"), tmp_path / "out.parquet"
+    json.loads(command("evaluate", bundle, file, *flags, "--json", "--output", out))
+    found = parquet.read_table(out)["id"]
+    assert (found.type, set(found.to_pylist())) == (ids.type, set(ids.to_pylist()))

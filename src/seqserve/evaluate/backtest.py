@@ -1,10 +1,10 @@
 """Rolling-origin backtests: which steps are forecast, and the rows that a forecaster gives."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from .baselines import make_baselines, seasonal_errors
 from .metrics import DECILES, POINT_METRICS, NumberRows, Totals
 
 VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channels
+DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
+MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -160,11 +162,35 @@ def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecas
 
 
 def read_backtest(
-    source: Source, reading: Reading, asked: Backtesting, spec: ForecasterSpec
+    source: Source,
+    reading: Reading,
+    asked: Backtesting,
+    spec: ForecasterSpec,
+    learned: Array | None = None,
 ) -> Backtest:
+    """Reads a backtest on the steps that a model has not learned, by its digests, if it can."""
     dataset = read_test_data(source, reading, asked, spec)
     progress.print(dataset.describe())
-    return plan_backtest(dataset, reading, asked, spec)
+    panel, seen, split, notes = dataset.panel, spec.seen, asked.split, []
+    ends, spans = find_learned_ends(panel, learned, seen), None
+    if dataset.test_starts is None:
+        # A split counts rows from the start, so it only holds for a table that starts alike.
+        starts_alike = seen and seen.fingerprint == fingerprint(panel)
+        own = seen.split if seen and starts_alike and not split else None
+        if own and parse_split(own)[2] > 0 and panel.starts[0] < ends[0] < last_origins(panel)[0]:
+            split = own
+            notes.append(
+                f"This is the test part of the split {split}, which the model was trained with."
+            )
+        spans = choose_test_spans(panel, split, asked.horizon or spec.horizon, ends)
+    backtest = plan_backtest(dataset, reading, asked, spec, spans)
+    if (backtest.spans.starts < np.minimum(ends, backtest.spans.stops)).any():
+        notes.append(
+            "Training or calibration used these rows, so the scores flatter the model. "
+            "Train with --split to keep a test part."
+        )
+    backtest.notes[:0] = notes
+    return backtest
 
 
 def read_test_data(
@@ -181,13 +207,13 @@ def plan_backtest(
     reading: Reading,
     asked: Backtesting,
     spec: ForecasterSpec,
-    spans: Spans | None = None,
+    spans: Spans | None,
 ) -> Backtest:
-    """Chooses the steps to forecast, unless `spans` gives them, and the season and stride."""
+    """Chooses the season and the stride. It forecasts a test file's steps, or else `spans`."""
     panel, notes = dataset.panel, list[str]()
     if dataset.test_starts is None:
         horizon = asked.horizon or spec.horizon
-        spans = spans or choose_test_spans(panel, asked.split, horizon, spec.seen, notes)
+        assert spans
     else:
         spans = Spans(dataset.test_starts, dataset.test_starts, panel.stops)
         longest = int((spans.stops - spans.starts).max())
@@ -209,29 +235,59 @@ def plan_backtest(
     return Backtest(panel, spans, *steps, asked.scaled, notes, asked.allow_negative)
 
 
-def choose_test_spans(
-    panel: Panel, split: str | None, horizon: int, seen: TrainedRows | None, notes: list[str]
-) -> Spans:
-    """Takes the split's test part, or what training left of this file, or each series' end."""
-    stops = last_origins(panel)
-    if seen and seen.fingerprint != fingerprint(panel):
-        seen = None
-    unseen = int(stops[0]) - seen.steps if seen else 0  # steps of the first series
-    if not split and seen and seen.split and parse_split(seen.split)[2] > 0 and unseen > 0:
-        split = seen.split
-        notes.append(
-            f"This is the test part of the split {split}, which the model was trained with."
-        )
+def choose_test_spans(panel: Panel, split: str | None, horizon: int, ends: Array) -> Spans:
+    """Takes the split's test part, or the steps after the learned `ends`, or each series' end."""
     if split:
         cuts = cut(panel, split)
-        spans = Spans(cuts.train, cuts.validation, cuts.test)
-    else:
-        shares = (VALIDATION_SHARE * (stops - panel.starts)).astype(np.int64).clip(horizon)
-        starts = np.maximum(stops - (unseen if unseen >= horizon else shares), panel.starts)
-        spans = Spans(starts, starts, stops)
-    if seen and spans.starts[0] < seen.steps:
-        notes.append(
-            "Training or calibration used these rows, so the scores flatter the model. "
-            "Train with --split to keep a test part."
-        )
-    return spans
+        return Spans(cuts.train, cuts.validation, cuts.test)
+    stops, known = last_origins(panel), ends > panel.starts
+    shares = (VALIDATION_SHARE * (stops - panel.starts)).astype(np.int64).clip(horizon)
+    starts = np.maximum(stops - shares, panel.starts)
+    if (known & (stops - ends >= horizon)).any():
+        starts = np.where(known, np.minimum(ends, stops), starts)
+    return Spans(starts, starts, stops)
+
+
+def digest_runs(panel: Panel) -> tuple[Array, Array]:
+    """Digests each run of steps, with its dates. Gives the digests, and each run's last row.
+
+    Without dates, a run that seldom changes could be from anywhere, and is left out. The digests
+    are stored in bundles, so they must never change.
+    """
+    with np.errstate(over="ignore"):  # single precision, so that a trip through CSV changes nothing
+        cells = np.nan_to_num(panel.values.astype("<f4") + 0).view("<u4").astype(np.uint64)
+    dates = panel.times.wall.view(np.uint64) if panel.times and panel.times.dated else None
+    steps = mix_digests(cells.T if dates is None else [*cells.T, dates])
+    length = UNDATED_RUN if dates is None else DATED_RUN
+    rows = ranges(np.minimum(panel.starts + length - 1, panel.stops), panel.stops)
+    if dates is None:
+        changes = np.cumsum(steps != np.roll(steps, 1))
+        rows = rows[changes[rows] - changes[rows - length + 1] >= length // 2]
+    return mix_digests(steps[rows - lag] for lag in range(length)), rows
+
+
+def mix_digests(columns: Iterable[Array]) -> Array:
+    digests: Any = np.uint64(1)
+    for column in columns:
+        digests = (digests ^ column) * MIXER
+        digests ^= digests >> np.uint64(29)
+    return np.asarray(digests)
+
+
+def find_learned_ends(panel: Panel, learned: Array | None, seen: TrainedRows | None) -> Array:
+    """[series]: the row after the last that a model has learned, or the series' first row.
+
+    Where the digests cannot tell, `seen` recognises the table by the start of its first series.
+    """
+    ends, dated = panel.starts.copy(), bool(panel.times and panel.times.dated)
+    if learned is not None and len(learned):
+        digests, rows = digest_runs(panel)
+        rows = rows[np.isin(digests, learned)]
+        np.maximum.at(ends, panel.offsets.searchsorted(rows, "right") - 1, rows + 1)
+        if dated and not len(rows):  # another table, even if it too starts with zeros
+            return ends
+    if not seen or seen.fingerprint != fingerprint(panel):
+        return ends
+    stops = last_origins(panel)
+    guessed = stops - max(0, stops[0] - seen.steps)
+    return np.where((ends > panel.starts) & dated, ends, np.maximum(ends, guessed))

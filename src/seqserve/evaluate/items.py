@@ -36,6 +36,7 @@ class LabelledItems:
     items: Sequence[object]
     labels: Sequence[Any]  # a tagger's are lists of spans, and an embedder has none
     before_refit: ItemRows | None = None  # the answers from before training learned these too
+    id_type: Any = None  # the Arrow type that the ids were stored in
 
     def __post_init__(self) -> None:
         if len(self.items) == 0:
@@ -73,7 +74,8 @@ def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
 def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
     expected = cast(SeriesInput, task).expected()
     found = read_labelled(source, reading, expected)
-    return LabelledItems(found, found.labels.tolist())
+    carried = None if found.window else found.recordings.roster.carried
+    return LabelledItems(found, found.labels.tolist(), id_type=carried and carried.id_type)
 
 
 def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
@@ -87,7 +89,8 @@ def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
     if task.contract.numbered and set(chain(*sets)) <= by_number.keys() - set(known):
         progress.print(f"The labels count from 0 through {brief(list(known))}.")
         sets = [[by_number[label] for label in each] for each in sets]
-    return LabelledItems(texts.items, list(map(join_labels if multi_label else "".join, sets)))
+    labels = list(map(join_labels if multi_label else "".join, sets))
+    return LabelledItems(texts.items, labels, id_type=texts.id_type)
 
 
 def read_images(task: Task, source: Source, reading: Reading) -> LabelledItems:

@@ -3,29 +3,33 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..core.arrays import Array
 from ..core.console import progress
 from ..core.errors import InputError, brief
-from ..core.panel import Panel, ranges
-from ..core.windows import last_origins
+from ..core.panel import Panel
 from ..forecaster.spec import Backtesting, Forecaster, ForecasterSpec
-from ..forecaster.split import TrainedRows, fingerprint
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences
 from ..io.series import Dataset
 from ..pipeline import Pipeline
 from ..runtime.bundle import DIGEST, LEARNED, Bundle, read_learned
-from .backtest import Backtest, Spans, choose_test_spans, plan_backtest, read_test_data
+from .backtest import (
+    Backtest,
+    Spans,
+    choose_test_spans,
+    digest_runs,
+    find_learned_ends,
+    plan_backtest,
+    read_test_data,
+)
 from .items import read_items
 from .scoring import Holdout, list_ids
 
-DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
 MOST_DIGESTS = 100_000  # a larger table keeps a sample, and the end of each series
-MIXER = np.uint64(0x9E3779B97F4A7C15)
 OVERLAP = "{} trained on these rows, which flatters the scores. {}"
 UNKNOWN = "It cannot be told whether {} trained on these rows."
 
@@ -101,55 +105,11 @@ def read_shared_items(
     return SharedRows([each.take(kept) for each in found.values()], notes, [])
 
 
-def digest_runs(panel: Panel) -> tuple[Array, Array]:
-    """Digests each run of steps, with its dates. Gives the digests, and each run's last row.
-
-    Without dates, a run that seldom changes could be from anywhere, and is left out. The digests
-    are stored in bundles, so they must never change.
-    """
-    with np.errstate(over="ignore"):  # single precision, so that a trip through CSV changes nothing
-        cells = np.nan_to_num(panel.values.astype("<f4") + 0).view("<u4").astype(np.uint64)
-    dates = panel.times.wall.view(np.uint64) if panel.times and panel.times.dated else None
-    steps = mix_digests(cells.T if dates is None else [*cells.T, dates])
-    length = UNDATED_RUN if dates is None else DATED_RUN
-    rows = ranges(np.minimum(panel.starts + length - 1, panel.stops), panel.stops)
-    if dates is None:
-        changes = np.cumsum(steps != np.roll(steps, 1))
-        rows = rows[changes[rows] - changes[rows - length + 1] >= length // 2]
-    return mix_digests(steps[rows - lag] for lag in range(length)), rows
-
-
-def mix_digests(columns: Iterable[Array]) -> Array:
-    digests: Any = np.uint64(1)
-    for column in columns:
-        digests = (digests ^ column) * MIXER
-        digests ^= digests >> np.uint64(29)
-    return np.asarray(digests)
-
-
 def digest_steps(panel: Panel) -> Array:
     """Digests a training table, so that `find_learned_ends` recognises any stretch of it."""
     digests, rows = digest_runs(panel)
     is_last = np.diff(panel.offsets.searchsorted(rows, "right"), append=len(panel) + 1) > 0
     return np.asarray(digests[is_last | (digests % (len(rows) // MOST_DIGESTS + 1) == 0)])
-
-
-def find_learned_ends(panel: Panel, learned: Array | None, seen: TrainedRows | None) -> Array:
-    """[series]: the row after the last that a model has learned, or the series' first row.
-
-    Where the digests do not tell, `seen` recognises the table by the start of its first series.
-    """
-    ends = panel.starts.copy()
-    if learned is not None:
-        digests, rows = digest_runs(panel)
-        rows = rows[np.isin(digests, learned)]
-        np.maximum.at(ends, panel.offsets.searchsorted(rows, "right") - 1, rows + 1)
-    if not seen or seen.fingerprint != fingerprint(panel):
-        return ends
-    stops = last_origins(panel)
-    guessed = choose_test_spans(panel, None, 1, seen, []).starts if stops[0] > seen.steps else stops
-    is_exact = (ends > panel.starts) & bool(panel.times and panel.times.dated)
-    return np.where(is_exact, ends, np.maximum(ends, guessed))
 
 
 def keep_unlearned_steps(backtest: Backtest, model: Pipeline, learned: Array | None) -> Backtest:
@@ -239,7 +199,7 @@ def choose_unlearned_spans(
 
     With a split, or with no such rows, it takes those that `evaluate` would.
     """
-    usual = choose_test_spans(panel, asked.split, asked.horizon or horizon, None, [])
+    usual = choose_test_spans(panel, asked.split, asked.horizon or horizon, panel.starts)
     starts = np.minimum(np.where(ends > panel.starts, ends, usual.starts), usual.stops)
     longest = int((usual.stops - starts).max())
     if asked.split or (ends == panel.starts).all() or longest < (asked.horizon or 1):

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -20,6 +21,7 @@ from ..io.entities import list_entity_labels
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences
 from ..pipeline import Pipeline
+from ..runtime.bundle import read_learned
 from ..task import Route, Runner, Scores, Task
 from . import metrics
 from .backtest import Backtest, read_backtest
@@ -54,10 +56,14 @@ class Output(NamedTuple):
 
 
 def read_holdout(
-    task: Task, source: Source, reading: Reading, asked: Backtesting | None = None
+    task: Task,
+    source: Source,
+    reading: Reading,
+    asked: Backtesting | None = None,
+    learned: Array | None = None,
 ) -> Holdout:
     if isinstance(task, ForecastTask):
-        return read_backtest(source, reading, asked or Backtesting(), task.spec)
+        return read_backtest(source, reading, asked or Backtesting(), task.spec, learned)
     return read_items(task, source, reading)
 
 
@@ -96,14 +102,15 @@ def evaluate_model(
             "classes apart, run `seqserve train classifier FILE --from` it."
         )
     details: Scores = {}
+    learned = read_learned(model.bundle)
     if route.name == "anomalies":
         scores = evaluate_anomalies(model, source, reading, asked, output)
-    elif isinstance(holdout := read_holdout(model.task, source, reading, asked), Backtest):
+    elif isinstance(holdout := read_holdout(model.task, source, reading, asked, learned), Backtest):
         scores, details = evaluate_backtest(model, holdout, output)
     else:
         rows = predict_items(model, holdout)
         if output:
-            output.write(iter([format_items(holdout.items, rows)]))
+            output.write(iter([format_items(holdout, rows)]))
         scores = score_items(model.task, rows)
         if not isinstance(rows, NumberRows):
             details = detail_labels(rows)
@@ -155,14 +162,14 @@ def list_ids(items: Sequence[object]) -> list[Id]:
     return [item.get("id") if isinstance(item, Mapping) else None for item in items]
 
 
-def format_items(items: Sequence[object], rows: ItemRows) -> "pa.Table":
+def format_items(labelled: LabelledItems, rows: ItemRows) -> "pa.Table":
     """Makes the table of `--output`, with a row for each item, or each entity."""
-    from ..io.table import as_arrow, table_of, text_array, texts_at
+    from ..io.table import as_arrow, restore_type, table_of, text_array, texts_at
 
+    items = labelled.items
     ids, fields = list_ids(items), cast(Sequence[Mapping[str, Any]], items)
-    columns: dict[str, Any] = {
-        "id": id_column(Roster(len(ids), None if set(ids) == {None} else ids))
-    }
+    roster = Roster(len(ids), None if set(ids) == {None} else ids)
+    columns: dict[str, Any] = {"id": restore_type(id_column(roster), labelled.id_type)}
     if isinstance(rows, EntityRows):
         both = np.concatenate([rows.actual, rows.predicted])
         spans, which = np.unique(both, return_inverse=True, axis=0)
@@ -219,7 +226,7 @@ def evaluate_backtest(
     if output:
         output.write(format_forecasts(panel, pieces, spelled=output.spelled))
     deque(pieces, maxlen=0)
-    ids = id_column(panel.roster).to_pylist()
+    ids = id_column(replace(panel.roster, carried=None)).to_pylist()  # in types that JSON has
     counts = np.bincount(backtest.windows.series, minlength=len(panel)).repeat(len(channels))
     series = {
         "id": [ids[place] for place in panel.places.repeat(len(channels)).tolist()],

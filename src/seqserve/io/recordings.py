@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
-from ..core.items import Id, Roster
+from ..core.items import Id, PassthroughColumns, Roster
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.resampling import resample_ranges
 from .options import WINDOWS_A_STEP
@@ -175,6 +175,8 @@ def join_recordings(pieces: Sequence[Recordings]) -> Recordings:
         names=first.names,
         sample_rate=first.sample_rate,
     )
+    if first.roster.carried:
+        joined.roster.carried = PassthroughColumns({}, {}, first.roster.carried.id_type)
     return replace(joined, paces=np.concatenate([piece.paces for piece in pieces]))
 
 

@@ -16,7 +16,7 @@ from ..core.console import progress
 from ..core.errors import InputError
 from ..core.frequency import Frequency
 from ..core.grid import SHARED_FREQUENCY, arrange, split_by_offset
-from ..core.items import Id, Inputs, Roster
+from ..core.items import Id, Inputs, PassthroughColumns, Roster
 from ..core.panel import Columns, Panel, offsets_of, ranges
 from ..core.times import Times
 from .cells import item_ids, keys, labels
@@ -172,6 +172,8 @@ class PanelReader:
             panel = self.make_panel(rows, list(index.numbers), index.faults)
             panel.values = panel.values.copy()  # a data set outlives the call
         panel.roster.raise_first()
+        if self.carried:
+            panel.roster.carried = PassthroughColumns({}, {}, self.carried.id_type)
         return panel
 
     def panels(self, keep: int | None) -> Iterator[Panel]:

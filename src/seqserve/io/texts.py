@@ -46,6 +46,7 @@ class LabelledTexts:
     labels: list[str]
     notes: list[str]  # the columns chosen, and the rows left out
     rows: Sequence[int] = ()  # each item's number in the file
+    id_type: Any = None  # the Arrow type that the ids were stored in
 
 
 def holds_text(source: Source, reading: Reading) -> bool:
@@ -212,4 +213,5 @@ def read_labelled_texts(
         rows = table.rows[~usable]
         notes.append(f"Left out {len(rows)} row(s) with no text or no label: {listed(rows)}.")
     kept = list(compress(items, usable)), list(compress(names, usable))
-    return LabelledTexts(*kept, notes, table.rows[usable].tolist())
+    back = carried_names(table, reading, columns.id)
+    return LabelledTexts(*kept, notes, table.rows[usable].tolist(), back and back.id_type)
