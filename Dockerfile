@@ -29,10 +29,10 @@ RUN pip wheel --no-deps --no-build-isolation --wheel-dir /wheel .
 
 # The compiler brings `strip`.
 FROM compiler AS serve-packages
-RUN pip install --no-deps --requirement /requirements/serve.txt
+RUN pip install --no-deps --no-compile --requirement /requirements/serve.txt
 COPY --from=wheel /wheel /wheel
 COPY deploy/slim.sh deploy/import_all.py /
-RUN pip install --no-deps /wheel/*.whl && pip check && sh /slim.sh \
+RUN pip install --no-deps --no-compile /wheel/*.whl && pip check && sh /slim.sh \
     && /opt/seqserve/bin/python /import_all.py
 
 # onnxruntime-gpu stands in for onnxruntime, and brings CUDA and cuDNN as Python packages.

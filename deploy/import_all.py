@@ -1,4 +1,7 @@
-"""Fails the image's build if `slim.sh` deleted or broke a library that the service loads."""
+"""Fails the image's build if `slim.sh` deleted or broke a library that the service loads.
+
+It also leaves their bytecode, which the image has only for modules that are imported.
+"""
 
 import ctypes
 import importlib
@@ -11,16 +14,16 @@ import adbc_driver_sqlite.dbapi
 import seqserve
 from seqserve.runtime.session import kernel_library
 
-NEED_OTHER_PACKAGES = ("model_export", "sklearn", "ray_serve", "plot", "__main__")
+SKIPPED = ("model_export", "sklearn", "ray_serve", "plot", "__main__", "libseqserve_kernels")
 LOADED_ON_USE = (
-    *("grpc.aio", "httptools", "openpyxl", "pandas", "PIL.Image", "pyarrow.acero", "pyarrow.csv"),
-    *("pyarrow.json", "pyarrow.parquet", "tokenizers", "uvloop"),
+    *("grpc.aio", "holidays", "httptools", "openpyxl", "pandas", "PIL.Image", "tokenizers"),
+    *("pyarrow.acero", "pyarrow.csv", "pyarrow.json", "pyarrow.parquet", "uvloop"),
 )
 
 
 def import_tree(name: str) -> None:
     for module in pkgutil.iter_modules(getattr(importlib.import_module(name), "__path__", [])):
-        if module.name not in NEED_OTHER_PACKAGES:
+        if module.name not in SKIPPED:
             import_tree(f"{name}.{module.name}")
 
 

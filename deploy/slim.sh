@@ -16,4 +16,8 @@ rm -r pyarrow/include pyarrow/src pyarrow/libarrow_python*.so pyarrow/libarrow_p
 rm onnxruntime/capi/libonnxruntime.so.*
 rm -r onnxruntime/quantization onnxruntime/tools onnxruntime/transformers
 
-find adbc_driver_* grpc httptools pyarrow tokenizers uvloop -name '*.so*' -exec strip --strip-unneeded {} +
+# Sources for compilers and translators.
+find . \( -name '*.p[xy][dx]' -o -name '*.pxi' -o -name '*.po' -o -name '*.h' -o -name '*.hpp' -o -name '*.pyi' \) -delete
+
+find adbc_driver_* chardet grpc httptools pandas pyarrow pydantic_core tokenizers uvloop \
+    -name '*.so*' -exec strip --strip-unneeded {} +

@@ -1,9 +1,9 @@
 """What an operator may set. Each field is a flag of `serve` and a `SEQSERVE_*` variable."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from seqserve.runtime.bundle import DeviceChoice, PrecisionChoice
@@ -90,6 +90,21 @@ class HttpSettings(EngineSettings):
     traces: bool = Field(
         False, description="Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT."
     )
+    record: SecretStr | None = Field(
+        None,
+        min_length=1,
+        description="Store the answers in this SQLite file, or at a postgresql:// URL.",
+    )
+    record_inputs: bool = Field(False, description="Store the inputs beside the answers.")
+    record_days: PositiveFloat | None = Field(
+        None, description="Delete recorded answers and actuals after this many days."
+    )
+
+    @model_validator(mode="after")
+    def _check_record(self) -> Self:
+        if not self.record and (self.record_inputs or self.record_days):
+            raise ValueError("--record-inputs and --record-days need --record PATH_OR_URL")
+        return self
 
     def body_limit(self, *, table: bool) -> int:
         return self.max_body_bytes or (TABLE_BYTES if table else JSON_BYTES)

@@ -132,3 +132,62 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of the answers of {{ $labels.model }} moved to other classes since yesterday."
+
+  - name: seqserve-live-accuracy
+    rules:
+      # Every replica reads the same record. A version counts if it has enough actuals, and is
+      # served or has answered in the last hour.
+      - record: model_version_score:seqserve_live_score:judged
+        expr: |
+          max by (model, version, score) (seqserve_live_score)
+            and on (model, version) seqserve_live_pairs >= 50
+            and on (model, version) (
+              seqserve_model_info or seqserve_canary_info
+                or (seqserve_requests_total > 0 unless seqserve_requests_total == seqserve_requests_total offset 1h)
+            )
+
+      - alert: SeqserveAccuracyDecayed
+        expr: |
+          model_version_score:seqserve_live_score:judged{score="accuracy"}
+              < max by (model, version, score) (seqserve_validation_score) - 0.1
+            or model_version_score:seqserve_live_score:judged{score=~"wape|rmse"}
+              > max by (model, version, score) (seqserve_validation_score) * 1.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The live {{ $labels.score }} of {{ $labels.model }} version {{ $labels.version }} is much worse than in validation."
+
+      - alert: SeqserveWorseThanBaseline
+        expr: |
+          model_version_score:seqserve_live_score:judged{score="accuracy"}
+              < max by (model, version, score) (seqserve_baseline_score) - 0.1
+            or model_version_score:seqserve_live_score:judged{score="mae"}
+              > min by (model, version, score) (seqserve_baseline_score) * 1.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} version {{ $labels.version }} loses to a simple baseline in live {{ $labels.score }}."
+
+      - alert: SeqserveWorseThanOtherVersion
+        expr: |
+          model_version_score:seqserve_live_score:judged{score="accuracy"}
+              < on (model, score) group_left () max by (model, score) (model_version_score:seqserve_live_score:judged) - 0.1
+            or model_version_score:seqserve_live_score:judged{score=~"mase|rmse"}
+              > on (model, score) group_left () min by (model, score) (model_version_score:seqserve_live_score:judged) * 1.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} version {{ $labels.version }} loses to another version in live {{ $labels.score }}."
+
+      - alert: SeqserveRecordFailing
+        expr: increase(seqserve_record_failures_total[2m]) > 0
+        for: 3m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use its record, and holds the answers in memory."
+
+      - alert: SeqserveAnswersNotRecorded
+        expr: sum by (instance) (increase(seqserve_record_dropped_total[15m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has dropped answers that it could not record."

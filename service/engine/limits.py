@@ -207,6 +207,8 @@ class Outcome:
     timing: Timing
     records: list[Answer] | None = None  # in place of the answers, for coalesced requests
     sizes: Sequence[Array] = ()  # as `check_cost` gives them, unless the request is light
+    whole: "Outcome | None" = None  # of the coalesced requests
+    first: int = 0  # the place of this one's first item in that
 
     @property
     def items(self) -> int:
@@ -215,7 +217,7 @@ class Outcome:
     def part(self, start: int, stop: int) -> "Outcome":
         """One request's share of a group's records."""
         assert self.records
-        return Outcome([], [], 0, True, self.timing, self.records[start:stop])
+        return Outcome([], [], 0, True, self.timing, self.records[start:stop], (), self, start)
 
     def record_slices(self) -> Iterator[list[Answer]]:
         """The entries of a JSON reply, a few at a time. A large one comes alone."""

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
@@ -19,9 +20,12 @@ from ..settings import HttpSettings
 from ..telemetry import metrics
 from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
-from . import pages, protocol_routes
+from . import feedback, pages, protocol_routes
 from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Keys, Reply
 from .inference import Inference
+
+if TYPE_CHECKING:
+    from ..telemetry.record import RecordWriter
 
 EXPOSED_HEADERS = (  # that a page from another origin may read
     *("retry-after", "server-timing", "x-request-id", protocol_routes.HEADER_LENGTH.decode()),
@@ -36,14 +40,21 @@ class Service:
         """Loads and warms the first models, so that it is ready when it exists. This blocks."""
         self._tracing = Tracing() if settings.traces else None
         self.keys = Keys(settings)
+        self.record: RecordWriter | None = None
+        if settings.record:
+            from ..telemetry import record  # it loads Arrow and the drivers
+
+            self.record = record.RecordWriter(settings)
         self.registry = Registry(settings, metrics.of_model, cores or Cores())
-        self.recorder = Recorder(access_log, self._tracing.record if self._tracing else None)
+        trace = self._tracing.record if self._tracing else None
+        self.recorder = Recorder(access_log, trace, self.record)
         self._gateway = Gateway(settings, self.keys, self.recorder)
         # By path. The path without its first slash is the `route` of the metrics.
         self._handlers: dict[str, Handler] = {
             f"/{name}": Inference(route, self.registry, settings) for name, route in ROUTES.items()
         }
         self._handlers[openai.PATH] = self._openai_embeddings
+        self._handlers[feedback.PATH] = feedback.Feedback(self.registry, self.record, settings)
         self._handlers |= protocol_routes.timegpt_handlers(self.registry)
         self._api = FastAPI(
             title="seqserve",
@@ -56,6 +67,8 @@ class Service:
         )
         self._api.state.keys = self.keys
         self._api.state.registry = self.registry
+        self._api.state.record = self.record
+        self._api.state.settings = settings
         pages.install(self._api)
         self._api.include_router(protocol_routes.router)
         self._api.include_router(protocol_routes.timegpt_router)
@@ -90,8 +103,12 @@ class Service:
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         reloading = asyncio.create_task(self.registry.keep_fresh())
         metrics.WORKERS.cells()[0] = 1
+        writing = asyncio.create_task(self.record.keep_writing()) if self.record else None
         yield
         reloading.cancel()
+        if self.record and writing:
+            writing.cancel()
+            await self.record.drain()
         if self._tracing:
             self._tracing.close()
 

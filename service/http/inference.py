@@ -10,7 +10,7 @@ from seqserve.core.items import Inputs, Items, Texts
 from seqserve.core.panel import Panel
 from seqserve.core.windows import last_origins
 from seqserve.io.answers import WarningSummary, answer_tables
-from seqserve.io.options import CSV, TABLE_TYPES, Body, Reading
+from seqserve.io.options import ARROW, CSV, TABLE_TYPES, Body, Reading
 from seqserve.model import Model
 from seqserve.task import Route
 
@@ -144,14 +144,17 @@ def write_json_reply(outcome: Outcome, model: Model, route: Route, echo: range =
 
 def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     """The answers as a table. Headers name the model, and sum up warnings and skipped items."""
-    from seqserve.io.writing import BY_MEDIA_TYPE
+    from seqserve.io.writing import BY_MEDIA_TYPE, skip_empty
 
     format = BY_MEDIA_TYPE[media_type]
-    tables = answer_tables(outcome.answers, format.spelled, MAX_REPLY_BYTES)
-    format.write(body := ReplyBuffer(), tables)
     summary = WarningSummary()
     for answers in outcome.answers:
         summary.add(answers)
+    tables = answer_tables(outcome.answers, format.spelled, MAX_REPLY_BYTES)
+    if media_type == ARROW and summary.lines():  # uncut, for `seqserve.connect`
+        notes = {summary.KEY: summary.encode()}
+        tables = (table.replace_schema_metadata(notes) for table in skip_empty(tables))
+    format.write(body := ReplyBuffer(), tables)
     headers = {
         "content-type": f"{CSV}; charset=utf-8" if media_type == CSV else media_type,
         "seqserve-model": quote(model.bundle.name),

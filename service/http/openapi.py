@@ -19,6 +19,7 @@ from seqserve.task import AnswerSchema, Route
 from ..protocols import openai
 from ..protocols.decoding import Message
 from ..protocols.oip import InferReply, InferRequest
+from .feedback import BODY_TYPES, PATH, FeedbackQuery, FeedbackReply, FeedbackRequest
 from .gateway import MEDIA_TYPE
 
 MAX_ECHOED_ITEMS = 100
@@ -158,6 +159,11 @@ class ModelDetails(ModelSummary):
     contract: dict[str, Any] = Field(description="Its labels or channels, and its lengths.")
     scores: dict[str, Any] | None = Field(description="Of this graph, on validation data.")
     example: dict[str, Any] = Field(description="A made-up request body that it answers.")
+    live: dict[str, dict[str, Any]] | None = Field(
+        description="With --record, by version: the live scores, the `pairs` of answers and "
+        "actuals behind them, `baselines`, `validation`, and a forecaster's `by_step`."
+    )
+    limits: dict[str, int] = Field(description="The most `items` and bytes in one request.")
 
 
 class Health(Message):
@@ -206,6 +212,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
         schema(route) for route in ROUTES.values() for schema in (request_schema, reply_schema)
     ]
     bodies += [InferRequest, InferReply, openai.EmbeddingsRequest, openai.EmbeddingsReply, Problem]
+    bodies += [FeedbackRequest, FeedbackReply]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=REFERENCE
     )
@@ -223,6 +230,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
     for path in ("/v2/models/{name}/infer", "/v2/models/{name}/versions/{version}/infer"):
         paths[path] = {"post": infer_operation(path)}
     paths[openai.PATH] = {"post": embeddings_operation()}
+    paths[PATH] = {"post": feedback_operation()}
     document["paths"] = paths = {
         f"/{name}": {"post": model_operation(route, schemas["$defs"])}
         for name, route in ROUTES.items()
@@ -299,6 +307,20 @@ def embeddings_operation() -> dict[str, Any]:
         "summary": "Give the vector of each text, for OpenAI's clients",
         "operationId": "openai_embeddings",
         "requestBody": {"required": True, "content": content(openai.EmbeddingsRequest)},
+        "responses": {"200": reply, **problems(*PROBLEMS)},
+    }
+
+
+def feedback_operation() -> dict[str, Any]:
+    flags = FeedbackQuery.model_json_schema()["properties"]
+    tables = {kind: TABLES[kind] for kind in BODY_TYPES if kind in TABLES}
+    reply = {"description": "The actuals are stored.", "content": content(FeedbackReply)}
+    return {
+        "tags": ["Models"],
+        "summary": "Add actuals to the record, for live scores",
+        "operationId": "feedback",
+        "parameters": [query_parameter(name, s, s["description"]) for name, s in flags.items()],
+        "requestBody": {"required": True, "content": content(FeedbackRequest) | tables},
         "responses": {"200": reply, **problems(*PROBLEMS)},
     }
 

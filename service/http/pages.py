@@ -42,17 +42,24 @@ async def list_models(registry: Models) -> dict[str, Any]:
 
 
 @router.get("/models/{name}", tags=["Models"], response_model=ModelDetails)
-async def describe_model(name: str, registry: Models) -> dict[str, Any]:
+async def describe_model(name: str, registry: Models, request: Request) -> dict[str, Any]:
     """What a model takes, how well it scored, and a made-up request that it answers."""
     listing = registry.named(name)
     manifest, summary = listing.manifest, listing.summary() | listing.release()
     by_graph = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
     scores = by_graph.get((summary["device"], summary["precision"]))
+    record, settings = request.app.state.record, request.app.state.settings
     return summary | {
         "versions": registry.versions(name),
         "contract": select_public_contract(manifest.contract),
         "scores": scores and select_public_scores(scores),
         "example": listing.example(),
+        "live": record.describe_live(listing) if record else None,
+        "limits": {
+            "items": settings.max_items,
+            "json_bytes": settings.body_limit(table=False),
+            "table_bytes": settings.body_limit(table=True),
+        },
     }
 
 
@@ -81,9 +88,11 @@ class MetricsResponse(Response):
 
 
 @router.get("/metrics", tags=["Operations"], response_class=MetricsResponse)
-def scrape() -> Response:
+def scrape(request: Request) -> Response:
     """Prometheus metrics, summed over the workers."""
-    return MetricsResponse(metrics.render())
+    record, listings = request.app.state.record, request.app.state.registry.current
+    live = {name: record.describe_live(each) for name, each in listings.items() if record}
+    return MetricsResponse(metrics.render(live))
 
 
 @router.get("/openapi.json", include_in_schema=False)

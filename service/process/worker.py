@@ -128,6 +128,6 @@ class Server(uvicorn.Server):
         last_call = time.monotonic() + LAST_CALL_SECONDS
         while self._listener.count and time.monotonic() < last_call:
             await asyncio.sleep(0.02)
-        await super().shutdown(sockets)
-        if stopping:
+        if stopping:  # before the application ends, which writes the last of the record
             await stopping
+        await super().shutdown(sockets)

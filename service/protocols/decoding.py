@@ -108,6 +108,8 @@ def validate_parameters(schema: type[Schema], given: Mapping[str, Any]) -> Schem
         values = value if isinstance(value, list) else [value]
         if name not in lists or value is None:
             fields[name] = values[-1] if values else value
+        elif values == ["[]"]:
+            fields[name] = []
         elif values and lists[name] in ("number", "integer"):
             fields[name] = ",".join(map(str, values)).split(",")
         else:

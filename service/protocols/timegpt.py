@@ -385,6 +385,8 @@ async def answer(registry: Registry, path: str, call: Call, body: bytes) -> list
     inputs = Inputs(job.panel.roster, [job.panel])
     outcome = await loaded.answer_inputs(job.route, [inputs], job.options)
     call.answered(outcome)
+    if isinstance(request, CrossValidation):  # its windows are no forecasts of the future
+        call.outcome = None
     return await loaded.write_reply(outcome, write_reply, job)
 
 

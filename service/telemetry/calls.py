@@ -5,11 +5,14 @@ import re
 import secrets
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..engine.limits import Outcome, Timing
 from ..engine.loaded import LoadedModel
 from . import metrics
+
+if TYPE_CHECKING:
+    from .record import RecordWriter
 
 REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 
@@ -19,7 +22,7 @@ Log = Callable[[str, str, dict[str, Any]], None]  # takes a level, a message and
 class Call:
     __slots__ = (
         *("headers", "id", "items", "method", "model", "route", "started", "status", "timing"),
-        "version",
+        *("loaded", "outcome", "version"),
     )
 
     def __init__(self, route: str, method: str, headers: dict[bytes, bytes]) -> None:
@@ -32,6 +35,8 @@ class Call:
         self.version: str | None = None
         self.items = 0
         self.timing: Timing | None = None  # of an answered request
+        self.loaded: LoadedModel | None = None
+        self.outcome: Outcome | None = None  # for the record; a protocol may take it back
         self.status = 200
 
     def routing_key(self, first_item: object = None) -> bytes:
@@ -43,13 +48,20 @@ class Call:
 
     def goes_to(self, loaded: LoadedModel) -> None:
         self.model, self.version = loaded.name, loaded.version
+        self.loaded = loaded
 
     def answered(self, outcome: Outcome) -> None:
-        self.items, self.timing = outcome.items, outcome.timing
+        self.items, self.timing, self.outcome = outcome.items, outcome.timing, outcome
 
 
 class Recorder:
-    def __init__(self, access_log: Log | None, trace: Callable[[Call], None] | None) -> None:
+    def __init__(
+        self,
+        access_log: Log | None,
+        trace: Callable[[Call], None] | None,
+        record: "RecordWriter | None" = None,
+    ) -> None:
+        self._record = record
         self._access_log = access_log
         self._trace = trace
         self._id_prefix = secrets.token_hex(6).encode()
@@ -72,6 +84,9 @@ class Recorder:
         if call.timing:
             metrics.of_version(call.model, call.version).total.observe(seconds)
             metrics.of_model(call.model).queue.observe(call.timing.waiting)
+            if self._record and call.loaded and call.outcome and call.status == 200:
+                self._record.add(call.loaded, call.outcome, call.id.decode())
+        call.loaded = call.outcome = None
         if self._access_log:
             fields = {
                 "request_id": call.id.decode(),

@@ -12,7 +12,7 @@ import os
 import threading
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -185,6 +185,24 @@ DRIFT = Family(
     "deviations, for a sample of items.",
     buckets=(0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 100),
 )
+RECORDED = Family("counter", "recorded_answers", "Answers that were stored in the record.", ())
+RECORD_WAITING = Family("gauge", "record_waiting", "Answers that wait for the database.", ())
+RECORD_FAILURES = Family("counter", "record_failures", "Failed attempts to use the database.", ())
+RECORD_DROPPED = Family(
+    "counter", "record_dropped", "Answers that could not be recorded.", ("cause",)
+)
+# These come from the record at each scrape, and so are the same on every replica.
+BY_SCORE = (*BY_VERSION, "score")
+LIVE = Family("gauge", "live_score", "A score of the recorded answers that have actuals.", BY_SCORE)
+BASELINE = Family(
+    "gauge", "baseline_score", "A baseline's score on the same actuals.", (*BY_SCORE, "baseline")
+)
+VALIDATION = Family("gauge", "validation_score", "The score on validation data.", BY_SCORE)
+PAIRS = Family("gauge", "live_pairs", "Answers or forecast steps behind a live score.", BY_VERSION)
+STEP_ERROR = Family(
+    "gauge", "live_step_mae", "The live MAE at one step of the horizon.", (*BY_VERSION, "step")
+)
+MAX_STEPS = 100  # of a horizon, that have a series
 
 
 def share(folder: Path) -> None:
@@ -282,7 +300,24 @@ class ModelMetrics:
 of_model = cache(ModelMetrics)
 
 
+def list_live_samples(live: Mapping[str, Any]) -> Iterator[tuple[Family, tuple[str, ...], float]]:
+    """Yields a version's gauges, with their labels after the model and the version."""
+    yield PAIRS, (), live["pairs"]
+    columns: list[tuple[Family, Any, tuple[str, ...]]] = [(LIVE, live, ())]
+    columns += [(VALIDATION, live["validation"], ())]
+    columns += [(BASELINE, scores, (name,)) for name, scores in live["baselines"].items()]
+    for family, scores, more in columns:
+        for name, value in scores.items():
+            if isinstance(value, float):
+                yield family, (name, *more), value
+    for each in live.get("by_step", [])[:MAX_STEPS]:
+        yield STEP_ERROR, (str(each["step"]),), each["mae"]
+
+
+@dataclass(eq=False)
 class Scrape(Collector):
+    live: Mapping[str, Mapping[str, Any]]  # by model, and then by version
+
     def collect(self) -> Iterator[Metric]:
         metrics = {name: Metric(name, each.help, each.kind) for name, each in _families.items()}
         for (name, *values), cells in sorted(_counts.totals(alike={HELD.name}).items()):
@@ -299,8 +334,13 @@ class Scrape(Collector):
                 add(f"{name}_total" if family.kind == "counter" else name, labels, cells[0])
             elif cells[0]:  # a version that no worker serves any more is left out
                 add(name, labels, 1)
+        for model, versions in self.live.items():
+            for version, live in versions.items():
+                for family, more, value in list_live_samples(live):
+                    labels = dict(zip(family.labels, (model, version, *more), strict=True))
+                    metrics[family.name].add_sample(family.name, labels, value)
         yield from metrics.values()
 
 
-def render() -> bytes:
-    return generate_latest(Scrape())
+def render(live: Mapping[str, Mapping[str, Any]]) -> bytes:
+    return generate_latest(Scrape(live))

@@ -4,12 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .client import ServiceError, connect
     from .core.errors import InputError
     from .model import Model, compare, load
     from .promotion import promote, rollback
 
-__all__ = ["InputError", "Model", "compare", "load", "promote", "rollback"]
+__all__ = [
+    "InputError",
+    "Model",
+    "ServiceError",
+    "compare",
+    "connect",
+    "load",
+    "promote",
+    "rollback",
+]
 _MODULES = {
+    "ServiceError": ".client",
+    "connect": ".client",
     "promote": ".promotion",
     "rollback": ".promotion",
 }

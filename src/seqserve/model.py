@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -28,14 +29,20 @@ OnError = Literal["fail", "skip"]
 Table = TypeVar("Table")
 
 
-class Model(Pipeline):
-    """One graph of one bundle. Safe to call from several threads."""
+class Answering(ABC):
+    """The methods that a loaded model and a served one share."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
-        device, precision = self.session.device, self.session.precision
-        packed = PackedBundle.of(self.bundle, find_graph(self.bundle, device, precision))
-        return unpacked, (packed, device, precision, self.session.threads)
+    @abstractmethod
+    def ask(
+        self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
+    ) -> dict[str, Any]:
+        """The reply of the route of this name, for a list of items or one table."""
+
+    @abstractmethod
+    def _answer_frame(
+        self, table: Source, name: str | None, keywords: dict[str, Any], totals: bool
+    ) -> tuple[list[Any], WarningSummary]:
+        """Answers a table on the named route, or the main one, with Arrow tables."""
 
     def classify(
         self,
@@ -129,15 +136,32 @@ class Model(Pipeline):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
         named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
         keywords |= named | {"id": id, "time": time, "target": target, "keep": keep}
-        route = self.route(keywords.pop("route", self.task.route))
-        options, reading = split_keywords(keywords, route.options)
-        summary, tables = WarningSummary(), []
-        for answers in self.answer_table(route, cast(Source, table), reading, options, totals):
-            summary.add(answers)
-            tables.append(answers.table())
+        route = keywords.pop("route", None)
+        tables, summary = self._answer_frame(cast(Source, table), route, keywords, totals)
         for line in summary.lines():
             warnings.warn(line, stacklevel=2)
         return cast(Table, same_kind(tables, table))
+
+
+class Model(Pipeline, Answering):
+    """One graph of one bundle. Safe to call from several threads."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
+        device, precision = self.session.device, self.session.precision
+        packed = PackedBundle.of(self.bundle, find_graph(self.bundle, device, precision))
+        return unpacked, (packed, device, precision, self.session.threads)
+
+    def _answer_frame(
+        self, table: Source, name: str | None, keywords: dict[str, Any], totals: bool
+    ) -> tuple[list[Any], WarningSummary]:
+        route = self.route(name or self.task.route)
+        options, reading = split_keywords(keywords, route.options)
+        summary, tables = WarningSummary(), []
+        for answers in self.answer_table(route, table, reading, options, totals):
+            summary.add(answers)
+            tables.append(answers.table())
+        return tables, summary
 
     def plot(self, data: Data, *, series: object = None, **keywords: Any) -> "Figure":
         """Draws the first series of a table with their forecasts, or those whose ids are `series`.
@@ -180,7 +204,6 @@ class Model(Pipeline):
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
-        """The reply of the route of this name, for a list of items or one table."""
         route = self.route(name)
         options = validated(route.options, given)
         reader = route.reader(self.task).with_options(options)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .core.errors import BundleError, InputError, brief
 from .evaluate.compare import Comparison
@@ -23,6 +23,9 @@ from .runtime.bundle import (
 )
 from .served import PIN, find_automatic, find_change, find_damage, refuse_pin
 
+if TYPE_CHECKING:
+    from .live.judging import LiveComparison
+
 LOCK = ".release.lock"
 MOST_REMEMBERED = 100  # promotions that can be rolled back
 
@@ -38,14 +41,15 @@ def promote(
     if_better: Data | None = None,
     canary: float | None = None,
     follow: bool = False,
-    show: Callable[[Comparison], object] | None = None,
+    show: "Callable[[Comparison | LiveComparison], object] | None" = None,
     **keywords: Any,
 ) -> str:
     """Serves this version of `MODELS/NAME`, to all requests or to the share `canary` of them.
 
     Later versions then wait for their own promotion, unless `follow` is set.
     With `if_better`, it must first beat the served version on the rows of that data that neither
-    has learned. `compare` takes the other keywords, and `show` gets its result.
+    has learned. `compare` takes the other keywords, and `show` gets its result. `if_better` may
+    also be the SQLite file or the URL of `serve --record`, to judge a canary by its live answers.
     Returns a sentence that says what is now served.
     """
     folder, version = find_model(model), str(version)
@@ -73,7 +77,7 @@ def promote(
             "Promote it without --canary, or serve it under another name."
         )
     if if_better is not None:
-        comparison = compare(if_better, [folder / rival[0], folder / version], **keywords)
+        comparison = compare_versions(if_better, folder, rival[0], version, keywords)
         if show:
             show(comparison)
         require_win(folder, version, comparison)
@@ -141,9 +145,28 @@ def list_served(model: Path, before: str | None = None) -> list[str]:
     return history
 
 
-def require_win(model: Path, version: str, comparison: Comparison) -> None:
+def compare_versions(
+    data: Data, model: Path, served: str, candidate: str, keywords: dict[str, Any]
+) -> "Comparison | LiveComparison":
+    from .live.judging import compare_recorded
+    from .live.store import is_record
+
+    if not is_record(data):
+        return compare(data, [model / served, model / candidate], **keywords)
+    if keywords:
+        raise InputError(f"{brief(sorted(keywords))} do not apply to a record. Leave them out.")
+    return compare_recorded(str(data), model.name, served, candidate)
+
+
+def require_win(model: Path, version: str, comparison: "Comparison | LiveComparison") -> None:
     """Raises unless the candidate won on rows that neither learned, and takes a loser back."""
-    if comparison.trained_on:
+    if not isinstance(comparison, Comparison):
+        if comparison.verdict == "better":
+            return
+        why = comparison.sentence()
+        if comparison.verdict == "unclear":  # a canary stays, since more actuals may settle it
+            raise NotBetterError(f"Version {version} is not promoted yet. {why}")
+    elif comparison.trained_on:
         why = (
             f"{' and '.join(comparison.trained_on)} trained on these rows, so they prove nothing. "
             "Give rows that neither version has learned."

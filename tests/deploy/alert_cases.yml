@@ -195,3 +195,74 @@ tests:
           - exp_labels: { severity: warning, model: ecg }
             exp_annotations:
               summary: 50% of the answers of ecg moved to other classes since yesterday.
+
+  - name: live accuracy
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_live_pairs{model="ecg", version="1"}', values: 500x20 }
+      - { series: 'seqserve_live_score{model="ecg", version="1", score="accuracy"}', values: 0.1x20 }
+      - { series: 'seqserve_validation_score{model="ecg", version="1", score="accuracy"}', values: 0.9x20 }
+      - { series: 'seqserve_live_pairs{model="ecg", version="2"}', values: 500x20 }
+      - { series: 'seqserve_model_info{model="ecg", version="2"}', values: 1x20 }
+      - { series: 'seqserve_live_score{model="ecg", version="2", score="accuracy"}', values: 0.85x20 }
+      - { series: 'seqserve_validation_score{model="ecg", version="2", score="accuracy"}', values: 0.9x20 }
+      - { series: 'seqserve_baseline_score{model="ecg", version="2", score="accuracy"}', values: 0.5x20 }
+      - { series: 'seqserve_live_pairs{model="ecg", version="3"}', values: 500x20 }
+      - { series: 'seqserve_canary_info{model="ecg", version="3"}', values: 1x20 }
+      - { series: 'seqserve_live_score{model="ecg", version="3", score="accuracy"}', values: 0.3x20 }
+      - { series: 'seqserve_validation_score{model="ecg", version="3", score="accuracy"}', values: 0.9x20 }
+      - { series: 'seqserve_baseline_score{model="ecg", version="3", score="accuracy"}', values: 0.5x20 }
+      - { series: 'seqserve_live_pairs{model="few", version="1"}', values: 9x20 }
+      - { series: 'seqserve_model_info{model="few", version="1"}', values: 1x20 }
+      - { series: 'seqserve_live_score{model="few", version="1", score="accuracy"}', values: 0.1x20 }
+      - { series: 'seqserve_validation_score{model="few", version="1", score="accuracy"}', values: 0.9x20 }
+      - { series: 'seqserve_live_pairs{model="sales", version="1"}', values: 500x20 }
+      - { series: 'seqserve_model_info{model="sales", version="1"}', values: 1x20 }
+      - { series: 'seqserve_live_score{model="sales", version="1", score="wape"}', values: 0.12x20 }
+      - { series: 'seqserve_validation_score{model="sales", version="1", score="wape"}', values: 0.1x20 }
+      - { series: 'seqserve_live_score{model="sales", version="1", score="mae"}', values: 10x20 }
+      - { series: 'seqserve_baseline_score{model="sales", version="1", score="mae"}', values: 11x20 }
+      - { series: 'seqserve_live_score{model="sales", version="1", score="mase"}', values: 0.8x20 }
+      - { series: 'seqserve_live_pairs{model="sales", version="2"}', values: 500x20 }
+      - { series: 'seqserve_canary_info{model="sales", version="2"}', values: 1x20 }
+      - { series: 'seqserve_live_score{model="sales", version="2", score="wape"}', values: 0.2x20 }
+      - { series: 'seqserve_validation_score{model="sales", version="2", score="wape"}', values: 0.1x20 }
+      - { series: 'seqserve_live_score{model="sales", version="2", score="mae"}', values: 20x20 }
+      - { series: 'seqserve_baseline_score{model="sales", version="2", score="mae"}', values: 11x20 }
+      - { series: 'seqserve_live_score{model="sales", version="2", score="mase"}', values: 1.5x20 }
+      - { series: 'seqserve_record_failures_total{instance="well"}', values: 0 3x20 }
+      - { series: 'seqserve_record_failures_total{instance="full"}', values: 0+120x20 }
+      - { series: 'seqserve_record_dropped_total{instance="well"}', values: 0x20 }
+      - { series: 'seqserve_record_dropped_total{instance="full"}', values: 0x9 70x10 }
+    alert_rule_test:
+      - alertname: SeqserveAccuracyDecayed
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: ecg, version: "3", score: accuracy }
+            exp_annotations: { summary: The live accuracy of ecg version 3 is much worse than in validation. }
+          - exp_labels: { severity: warning, model: sales, version: "2", score: wape }
+            exp_annotations: { summary: The live wape of sales version 2 is much worse than in validation. }
+      - alertname: SeqserveWorseThanBaseline
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: ecg, version: "3", score: accuracy }
+            exp_annotations: { summary: ecg version 3 loses to a simple baseline in live accuracy. }
+          - exp_labels: { severity: warning, model: sales, version: "2", score: mae }
+            exp_annotations: { summary: sales version 2 loses to a simple baseline in live mae. }
+      - alertname: SeqserveWorseThanOtherVersion
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: ecg, version: "3", score: accuracy }
+            exp_annotations: { summary: ecg version 3 loses to another version in live accuracy. }
+          - exp_labels: { severity: warning, model: sales, version: "2", score: mase }
+            exp_annotations: { summary: sales version 2 loses to another version in live mase. }
+      - alertname: SeqserveRecordFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: full }
+            exp_annotations: { summary: "full cannot use its record, and holds the answers in memory." }
+      - alertname: SeqserveAnswersNotRecorded
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: full }
+            exp_annotations: { summary: full has dropped answers that it could not record. }

@@ -52,6 +52,15 @@ def test_compose_passes_a_key_file_on_only_when_there_is_one():
     assert service["environment"]["SEQSERVE_API_KEY_FILE"] == service["secrets"][0]["target"]
 
 
+def test_compose_can_record_in_postgresql():
+    services = compose("docker-compose.record.yml", POSTGRES_PASSWORD="p@ss/word")
+    ours, theirs = (services[name]["environment"] for name in ("seqserve", "postgres"))
+    user = theirs["POSTGRES_USER"]
+    assert ours["SEQSERVE_RECORD"] == f"postgresql://{user}@postgres/{user}"
+    assert ours["PGPASSWORD"] == theirs["POSTGRES_PASSWORD"] == "p@ss/word"
+    assert [port["host_ip"] for port in services["postgres"]["ports"]] == ["127.0.0.1"]
+
+
 def test_compose_joins_grafana_to_prometheus_to_the_service():
     services = compose()
     address = {n: f"{n}:{s['ports'][0]['target']}" for n, s in services.items() if "ports" in s}

@@ -49,9 +49,9 @@ def test_the_interface_matches_the_stored_copy():
         found |= describe_command(f"seqserve {name}", command)
     methods = "classify regress embed forecast anomalies predict plot evaluate backtest ask"
     public = [seqserve.load, seqserve.compare, seqserve.promote, seqserve.rollback]
-    public += [getattr(seqserve.Model, name) for name in methods.split()]
+    public += [seqserve.connect, *(getattr(seqserve.Model, name) for name in methods.split())]
     public += [getattr(model_export, name) for name in model_export.__all__]
-    found |= {each.__qualname__: describe_function(each) for each in public}
+    found |= {f.__qualname__.replace("Answering", "Model"): describe_function(f) for f in public}
     found["seqserve"] = seqserve.__all__
     if os.environ.get("UPDATE_STORED"):
         STORED.write_text(json.dumps(found, indent=1) + "\n")

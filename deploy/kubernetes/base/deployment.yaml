@@ -41,6 +41,9 @@ spec:
             - name: SEQSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: seqserve, key: api-key, optional: true }
+            - name: SEQSERVE_RECORD # a postgresql:// URL, which all replicas share
+              valueFrom:
+                secretKeyRef: { name: seqserve, key: record, optional: true }
           # The CPU limit sets the number of workers.
           resources:
             requests: { cpu: "2", memory: 2Gi }

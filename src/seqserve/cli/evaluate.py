@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from typer import Option
+from typer import Argument, Option
 
 from ..core.arrays import Array
 from ..core.console import aligned, cell, results
+from ..core.errors import InputError
 from ..evaluate.scoring import Output, choose_route, evaluate_model
 from ..io.answers import replacing
+from ..io.arguments import spool_pipe
 from ..io.options import Reading
 from ..kinds import ROUTES
 from ..model import load
+from ..runtime.bundle import MANIFEST
 from ..task import Scores
 from . import flags
 from .flags import Flags, Given, with_flags
@@ -33,29 +36,68 @@ NAME_LENGTH = 40
 @with_flags
 def evaluate(
     model: flags.ModelPath,
-    file: flags.File,
+    file: Annotated[
+        Path | None, Argument(metavar="FILE", help="A file, a folder, or - for standard input.")
+    ] = None,
+    *,
     given: Annotated[Given, EVALUATION],
     reading: ScoredReading,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Write each answer beside the right one.")
+    ] = None,
+    recorded: Annotated[
+        str | None,
+        Option(metavar="PATH_OR_URL", help="Score the answers in this record, in place of a file."),
+    ] = None,
+    examples: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the recorded inputs and their actuals, for `train`."),
     ] = None,
     as_json: AsJson = False,
     precision: flags.Precision = "auto",
     device: flags.Device = "auto",
 ) -> None:
     """Score a model on a file, beside baselines. A forecaster is run from rolling origins."""
-    loaded = load(model, device=device, precision=precision)
-    route, why = choose_route(loaded, given), f"{model} is a {loaded.task.serves}."
-    if route is not loaded.main_route:
-        why = f"This scores `{route.name}`."
-    evaluation = EVALUATION.applied(route.evaluation, given, why)
     written = Output(partial(write_rows, output), choose_format(output).spelled) if output else None
-    check_apart(output, file, given.get("test"))
-    scores, details = evaluate_model(loaded, route, file, reading, evaluation, written)
+    if recorded is not None and file is None:
+        if flags_given := [*given, *reading.model_fields_set]:
+            raise InputError(f"--{flags_given[0].replace('_', '-')} does not apply to a record.")
+        for each in (output, examples):
+            check_apart(each, Path(recorded))
+        scores, details = evaluate_record(model, recorded, written, examples)
+    elif recorded is not None or file is None:
+        raise InputError("Give either a FILE to score on, or --recorded PATH_OR_URL.")
+    elif examples:
+        raise InputError("--examples takes its inputs from a record. Give --recorded PATH_OR_URL.")
+    else:
+        file = spool_pipe(file)
+        loaded = load(model, device=device, precision=precision)
+        route, why = choose_route(loaded, given), f"{model} is a {loaded.task.serves}."
+        if route is not loaded.main_route:
+            why = f"This scores `{route.name}`."
+        evaluation = EVALUATION.applied(route.evaluation, given, why)
+        check_apart(output, file, given.get("test"))
+        scores, details = evaluate_model(loaded, route, file, reading, evaluation, written)
     if as_json:
         print(json.dumps(scores | details, allow_nan=False))
     else:
         results.print("\n\n".join([*describe_details(details), describe(scores)]))
+
+
+def evaluate_record(
+    model: Path, address: str, output: Output | None, examples: Path | None
+) -> tuple[Scores, Scores]:
+    """Scores every version of `MODELS/NAME`, or the one of `MODELS/NAME/VERSION`."""
+    from ..live.judging import Recorded, evaluate_recorded, read_examples, spell_times
+
+    folder = model.absolute()
+    record = Recorded(address, folder.name)
+    if (folder / MANIFEST).exists():
+        record = Recorded(address, folder.parent.name, (folder.name,))
+    if examples:
+        spelled, table = choose_format(examples).spelled, read_examples(record)
+        write_rows(examples, iter([spell_times(table) if spelled else table]))
+    return evaluate_recorded(record, output)
 
 
 def write_rows(path: Path, tables: Iterator[Any]) -> None:
@@ -84,6 +126,9 @@ def describe_details(details: Scores) -> Iterator[str]:
         yield list_records(
             "By series:", "The {} of {} series with the highest MASE:", records, order
         )
+    if records := details.get("by_version"):
+        order = np.arange(len(records))[::-1]
+        yield list_records("By version:", "The newest {} of {} versions:", records, order)
     if records := details.get("by_step"):
         order = np.linspace(0, len(records) - 1, SHOWN_ROWS).round().astype(int)
         yield list_records(

@@ -43,9 +43,11 @@ def compare(
 
 
 IfBetter = Annotated[
-    Path | None,
+    str | None,
     Option(
-        metavar="FILE", help="Only if it beats the served version on rows that neither learned."
+        metavar="FILE",
+        help="Only if it beats the served version on rows that neither learned, or in the record "
+        "at this path or URL.",
     ),
 ]
 Share = Annotated[

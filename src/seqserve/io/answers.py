@@ -1,12 +1,13 @@
 """A route's answers as arrays, and how they leave: as JSON, as a table, and into a file."""
 
+import json
 import math
 import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -231,6 +232,7 @@ class WarningSummary:
     """Counts warnings by kind, and skipped items, to be shown beside a table of answers."""
 
     NAMED = 5  # skipped items that a summary names
+    KEY = b"seqserve-warnings"  # in the metadata of an Arrow reply, for `merge`
 
     def __init__(self) -> None:
         self._first: dict[str, str] = {}
@@ -249,6 +251,18 @@ class WarningSummary:
         self._skipped_count += len(roster.errors)
         room = self.NAMED - len(self._skipped)
         self._skipped += [roster.errors[place] for place in sorted(roster.errors)[:room]]
+
+    def encode(self) -> str:
+        return json.dumps([self._first, self._counts, self._skipped, self._skipped_count])
+
+    def merge(self, encoded: bytes, reword: Callable[[str], str]) -> None:
+        """Adds the summary of a later part of the same table."""
+        first, counts, skipped, skipped_count = json.loads(encoded)
+        for kind, example in first.items():
+            self._first.setdefault(kind, reword(example))
+            self._counts[kind] = self._counts.get(kind, 0) + counts[kind]
+        self._skipped += map(reword, skipped[: self.NAMED - len(self._skipped)])
+        self._skipped_count += skipped_count
 
     def lines(self) -> list[str]:
         lines = [

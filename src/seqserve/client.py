@@ -1,0 +1,428 @@
+"""`connect`: a served model with the methods of a loaded one. Tables travel as Arrow."""
+
+import io
+import json
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any, cast
+from urllib.parse import quote, urlencode
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import urllib3
+from PIL import Image
+
+from .core.arrays import Array
+from .core.errors import InputError, TooLargeError, brief
+from .core.panel import Columns, offsets_of
+from .core.record import Record, validated
+from .encoder.pixels import image_from_array
+from .io.answers import WarningSummary
+from .io.arguments import Data, as_source, split_keywords
+from .io.cells import row_codes
+from .io.formats.reading import read_table
+from .io.layout import open_series
+from .io.options import ARROW, Expected, Reading, Source, is_table
+from .io.roles import Names, find_list_roles, find_sequence_roles, find_text_roles, role_columns
+from .io.table import Table, restore_type
+from .io.writing import write_arrow
+from .kinds import ROUTES
+from .live.actuals import Subject, find_step_keys
+from .model import Answering
+from .task import Route
+
+JSON = "application/json"
+FIRST_ITEMS = 1000  # in the first request, whose time sets the size of the others
+REQUEST_SECONDS = 5
+REQUEST_BYTES = 16 * 2**20
+FEEDBACK_ROWS = 250_000
+REQUESTS_AT_ONCE = 3
+RETRIES = 30
+NUMBERED = re.compile(
+    r"\b(Rows? |[Ii]tem |Series |Text |(?:sequences|texts|images)\[)(\d+)(?![\d/])"
+)
+
+
+class ServiceError(OSError):
+    """The service cannot be reached, stays busy, or has a fault. The input may be fine."""
+
+
+class DeadlineError(ServiceError):
+    """The service gave up on a request that took too long."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """Items that may be sent in several requests."""
+
+    sizes: Array  # [items]: about how many bytes each takes
+    encode: Callable[
+        [range, dict[str, Any]], tuple[bytes, str, dict[str, Any]]
+    ]  # body, type, query
+    rows_of: Callable[[range], Array] | None = None  # the caller's numbers of a request's rows
+    has_ids: bool = False
+
+    def renumber(self, message: str, part: range) -> str:
+        """Counts the rows and items that a message names as the caller does, not the request."""
+
+        def respell(found: re.Match[str]) -> str:
+            word, number = found[1], int(found[2])
+            if word.startswith("Row"):
+                rows = self.rows_of(part) if self.rows_of else ()
+                return f"{word}{rows[number - 1] if 0 < number <= len(rows) else number}"
+            return f"{word}{number + (0 if self.has_ids else part.start)}"
+
+        return NUMBERED.sub(respell, message)
+
+
+class RemoteModel(Answering):
+    """One model of a running service. Safe to call from several threads."""
+
+    def __init__(
+        self, url: str, name: str, api_key: str | None, version: str | None, timeout: float
+    ) -> None:
+        self.url, self.name, self.version = url.rstrip("/"), name, version
+        if not re.match("https?://", url):
+            raise InputError(f"The URL is {brief(url)}. Give one such as http://localhost:8000.")
+        # A request that may have been answered is not repeated, since it would be recorded twice.
+        retries = urllib3.Retry(
+            *(None, 3, 0, 0, RETRIES, 0),
+            allowed_methods=None,
+            status_forcelist=(429, 503),
+            backoff_factor=0.1,
+            backoff_max=5,
+            raise_on_status=False,
+        )
+        self._key = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._pool = urllib3.PoolManager(maxsize=16, retries=retries, timeout=timeout)
+        self.details = self._request("GET", f"/models/{quote(name, safe='')}").json()
+        self.routes = [route.removeprefix("/") for route in self.details["routes"]]
+
+    def __repr__(self) -> str:
+        return f"<{self.details['task']} {self.name} at {self.url}>"
+
+    def _request(
+        self, method: str, path: str, body: bytes | None = None, **headers: str
+    ) -> urllib3.BaseHTTPResponse:
+        headers = {name.replace("_", "-"): value for name, value in headers.items()} | self._key
+        try:
+            reply = self._pool.request(method, self.url + path, body, None, headers, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise ServiceError(
+                f"{self.url} did not answer: {getattr(error, 'reason', error)}"
+            ) from None
+        if reply.status == 200:
+            return reply
+        is_problem = "problem+json" in reply.headers.get("content-type", "")
+        detail = reply.json()["detail"] if is_problem else f"{self.url} gave HTTP {reply.status}."
+        if reply.status in (413, 504):
+            raise (TooLargeError if reply.status == 413 else DeadlineError)(detail)
+        raise (InputError if 400 <= reply.status < 500 and reply.status != 429 else ServiceError)(
+            detail
+        )
+
+    def _find_route(self, name: str | None, totals: bool) -> Route:
+        main = self.details["route"].removeprefix("/")
+        if (name := name or main) not in self.routes:
+            raise InputError(f"{self.name} is a {self.details['task']}. Call `{main}` instead.")
+        if totals:
+            raise InputError(
+                "`totals` needs all series in one place, and a service sees them in parts. "
+                "Use `seqserve.load`, or add up the column that `mean=True` gives."
+            )
+        return ROUTES[name]
+
+    def _send(
+        self, path: str, load: Load, part: range, fields: dict[str, Any], accept: str
+    ) -> list[tuple[range, urllib3.BaseHTTPResponse]]:
+        """Sends these items, in halves if the service finds them too many."""
+        body, media_type, query = load.encode(part, fields)
+        try:
+            if (
+                len(body)
+                > self.details["limits"]["table_bytes" if media_type == ARROW else "json_bytes"]
+            ):
+                raise TooLargeError(
+                    f"One item takes {len(body):,} bytes, over the service's limit."
+                )
+            target = f"{path}?{urlencode(query, doseq=True)}"
+            reply = self._request("POST", target, body, content_type=media_type, accept=accept)
+        except (TooLargeError, DeadlineError):
+            if len(part) < 2:
+                raise
+        except InputError as error:
+            raise InputError(load.renumber(str(error), part)) from None
+        else:
+            return [(part, reply)]
+        first = self._send(path, load, part[: len(part) // 2], fields, accept)
+        return first + self._send(path, load, part[len(part) // 2 :], pin(fields, first), accept)
+
+    def _send_all(
+        self, route: Route, load: Load, fields: dict[str, Any], accept: str
+    ) -> list[tuple[range, urllib3.BaseHTTPResponse]]:
+        """Sends the items in parts that fit the service's limits. One version answers them all."""
+        limits, ends = self.details["limits"], offsets_of(load.sizes)
+        most_bytes = min(REQUEST_BYTES, 0.8 * limits["json_bytes"])
+
+        def cut_parts(start: int, most: int) -> Iterator[range]:
+            while start < len(load.sizes):
+                stop = int(ends.searchsorted(ends[start] + most_bytes, "right")) - 1
+                yield (part := range(start, max(start + 1, min(stop, start + most))))
+                start = part.stop
+
+        fields = fields | {"model": self.name} | ({"version": self.version} if self.version else {})
+        send, started = partial(self._send, f"/{route.name}", load), perf_counter()
+        replies = send(next(cut_parts(0, min(FIRST_ITEMS, limits["items"]))), fields, accept)
+        done, sizes = replies[-1][0].stop, [len(part) for part, _ in replies]
+        most = max(sizes) if len(sizes) > 1 else limits["items"]
+        most = min(most, int(done * REQUEST_SECONDS / (perf_counter() - started)))
+        fields = pin(fields, replies) if done < len(load.sizes) else fields
+        threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+        try:
+            later = threads.map(lambda part: send(part, fields, accept), cut_parts(done, most))
+            return replies + [each for halves in later for each in halves]
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def ask(
+        self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
+    ) -> dict[str, Any]:
+        route, field = self._find_route(name, totals), self.details["field"]
+        options = list_given(validated(route.options, given))
+        if is_table(items):
+            whole = {"segments": True} if field == "sequences" and self._is_encoder() else {}
+            load = self._load_table(cast(Source, items), Reading(), options | whole)
+            options |= whole
+        elif isinstance(items, str | bytes | Mapping):
+            raise InputError(f"Expected a list of {field}. Put this one in a list.")
+        else:
+            load = load_list(field, items)
+        reply = {"model": self.name, "version": self.version or self.details["version"]}
+        records: list[Any] = []
+        for part, sent in self._send_all(route, load, options, JSON) if len(load.sizes) else ():
+            reply = orjson.loads(sent.data)
+            for record in (own := reply[route.reply_field]):
+                if "error" in record:
+                    record["error"] = load.renumber(record["error"], part)
+            records += own
+        return reply | {route.reply_field: records}
+
+    def _answer_frame(
+        self, table: Source, name: str | None, keywords: dict[str, Any], totals: bool
+    ) -> tuple[list[pa.Table], WarningSummary]:
+        route = self._find_route(name, totals)
+        options, reading = split_keywords(keywords, route.options)
+        if reading.future_file:
+            raise InputError(
+                "A service takes one table. In place of `future_file`, add the coming rows to it "
+                "with empty targets, and name their covariates in `future`."
+            )
+        fields = list_given(options) | list_given(reading)
+        load = self._load_table(table, reading, fields)
+        summary, tables, counted = WarningSummary(), [], 0
+        for part, reply in self._send_all(route, load, fields, ARROW):
+            answers = pa.ipc.open_stream(reply.data).read_all()
+            if state := (answers.schema.metadata or {}).get(WarningSummary.KEY):
+                summary.merge(state, partial(load.renumber, part=part))
+            answers = answers.replace_schema_metadata()
+            if not load.has_ids and counted and pa.types.is_integer(answers["id"].type):
+                answers = answers.set_column(0, "id", pc.add(answers["id"], counted))
+            counted += len(part)
+            tables.append(answers)
+        return tables, summary
+
+    def _is_encoder(self) -> bool:
+        return "forecast" not in self.routes
+
+    def _load_table(self, source: Source, reading: Reading, fields: dict[str, Any]) -> Load:
+        """Finds a table's items as the service would, so as to cut it only between them."""
+        table = read_table(source, reading)
+        rows = pa.table({n: restore_type(table[n], table.stored_types.get(n)) for n in table.names})
+        steps = {name: fields.get(name) for name in ("frequency", "aggregate", "fill")}
+        roles, stepwise = self._find_roles(table, reading.model_copy(update=steps))
+        kept = {name for flag in reading.keep for name in role_columns(table, flag)}
+        ignored = set(roles.pop("ignored", ())) - kept
+        order, offsets = None, np.arange(len(table) + 1)
+        if stepwise:
+            codes = row_codes(table, roles["id"])
+            offsets = offsets_of(np.bincount(codes))
+            order = None if (codes[1:] >= codes[:-1]).all() else np.argsort(codes, kind="stable")
+        # A part of the table may not show what its columns are for, as the whole of it does.
+        flags: dict[str, Any] = {role: ",".join(names) for role, names in roles.items() if names}
+        flags |= {"target": roles["target"]} if "target" in flags else {}
+
+        def rows_of(part: range) -> Array:
+            places = np.arange(offsets[part.start], offsets[part.stop])
+            return np.asarray(
+                places if order is None or len(places) == len(table) else order[places]
+            )
+
+        def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
+            start, stop = offsets[part.start], offsets[part.stop]
+            if stop - start == len(table):
+                return encode_table(rows), ARROW, spell_query(fields)
+            own = rows.slice(start, stop - start) if order is None else rows.take(rows_of(part))
+            return encode_table(own.drop_columns(list(ignored))), ARROW, spell_query(fields | flags)
+
+        sizes = np.diff(offsets) * -(-rows.nbytes // len(table))
+        return Load(sizes, encode, lambda part: table.rows[rows_of(part)], bool(roles["id"]))
+
+    def _find_roles(self, table: Table, reading: Reading) -> tuple[dict[str, Names], bool]:
+        """Gives columns by their flags or as `ignored`, and whether an item is several rows."""
+        contract = self.details["contract"]
+        if self.details["field"] == "texts":
+            roles = find_text_roles(table, reading)
+            return {"id": roles.id, "text": roles.text, "pair": roles.pair}, False
+        if self.details["field"] != "sequences":
+            raise InputError(f"{self.name} takes a list of {self.details['field']}, not a table.")
+        if self._is_encoder():
+            expected = Expected(
+                labelled=False,
+                channels=tuple(contract["channels"]),
+                labels=tuple(contract["labels"]),
+                steps=contract["max_steps"]
+                if contract["min_steps"] == contract["max_steps"]
+                else None,
+                columns=contract.get("columns", {}),
+                window=contract.get("window"),
+            )
+            if listed := find_list_roles(table, reading, expected):
+                return {"id": listed.id}, False
+            roles, stepwise = find_sequence_roles(table, reading, expected)
+            return {"id": roles.id}, stepwise
+        stored = (contract.get("tuning") or contract).get("columns")
+        trained = Columns.model_validate(stored, strict=False) if stored else None
+        layout, _ = open_series(table, reading, trained)
+        if layout.steps:
+            return {"id": layout.row_id}, False
+        targets = () if trained or reading.aggregate == "count" else layout.own.targets
+        found = {"id": layout.own.id, "time": layout.own.time, "target": targets}
+        return found | {"ignored": layout.ignored}, True
+
+    def feedback(self, table: Data, **flags: Any) -> dict[str, Any]:
+        """Sends actuals to the service's record: ids with labels, or with times and values.
+
+        The keywords name columns, as `id`, `time`, `target` and `label` do. Returns how many were
+        `stored`, how many of those `matched` a recorded answer, and how many cells were `empty`.
+        """
+        found = read_table(as_source(table), reading := validated(Reading, flags))
+        rows = pa.table(found.columns)
+        if not self._is_encoder():  # a part of the table may not show which columns are the id
+            subject = Subject(self.name, "forecast", self.details["contract"])
+            flags["id"] = ",".join(find_step_keys(found, reading, subject)[0]) or None
+
+        def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
+            return encode_table(rows.slice(part.start, len(part))), ARROW, spell_query(fields)
+
+        load = Load(np.zeros(0), encode, lambda part: found.rows[part.start : part.stop], True)
+        counts = dict.fromkeys(("stored", "matched", "empty"), 0)
+        for start in range(0, len(rows), FEEDBACK_ROWS):
+            part = range(start, min(start + FEEDBACK_ROWS, len(rows)))
+            for _, reply in self._send("/feedback", load, part, flags | {"model": self.name}, JSON):
+                counts = {name: count + reply.json()[name] for name, count in counts.items()}
+        return {"model": self.name} | counts
+
+
+def pin(
+    fields: dict[str, Any], replies: list[tuple[range, urllib3.BaseHTTPResponse]]
+) -> dict[str, Any]:
+    """Adds the version that gave the first reply, so that a canary takes all parts or none."""
+    reply = replies[0][1]
+    version = reply.headers.get("seqserve-version") or reply.json().get("version")
+    return fields | {"version": version} if version else fields
+
+
+def list_given(record: Record) -> dict[str, Any]:
+    return record.model_dump(exclude_defaults=True, exclude_none=True)
+
+
+def spell_query(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: json.dumps(value) if isinstance(value, bool) else "[]" if value == [] else value
+        for name, value in fields.items()
+        if value is not None
+    }
+
+
+def encode_table(rows: pa.Table) -> bytes:
+    write_arrow(sink := pa.BufferOutputStream(), [rows])
+    return bytes(sink.getvalue())
+
+
+def load_list(field: str, items: Iterable[Any]) -> Load:
+    items = map(pack_image, items) if field == "images" else items
+    encoded = [encode_item(item, f"{field}[{place}]") for place, item in enumerate(items)]
+
+    def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
+        listed = orjson.Fragment(b"[%b]" % b",".join(encoded[part.start : part.stop]))
+        return orjson.dumps(fields | {field: listed}), JSON, {}
+
+    return Load(np.array(list(map(len, encoded)), np.int64) + 1, encode)
+
+
+def pack_image(item: object) -> object:
+    """Saves pixels as a PNG file, which loses nothing. Any other item stays as it is."""
+    if isinstance(item, Mapping):
+        return {key: pack_image(value) for key, value in item.items()}
+    image = image_from_array(item) if isinstance(item, np.ndarray) else item
+    if not isinstance(image, Image.Image):
+        return item
+    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def encode_item(item: object, name: str) -> bytes:
+    """Writes an item as JSON, with null for NaN. Infinity would be null too, and is refused."""
+    try:
+        encoded = orjson.dumps(item, to_plain, orjson.OPT_NON_STR_KEYS)
+        if b"null" in encoded and re.search(
+            r"[\[ ]-?Infinity[,\]]", json.dumps(item, default=to_plain)
+        ):
+            raise TypeError("it holds an infinite value")
+    except TypeError as error:
+        raise InputError(f"{name}: {error.__cause__ or error}.") from None
+    return encoded
+
+
+def to_plain(value: Any) -> object:
+    """Turns arrays, data frames, times and images into what JSON has."""
+    if isinstance(value, bytes | Path):
+        return b64encode(value if isinstance(value, bytes) else value.read_bytes()).decode()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if hasattr(value, "columns"):
+        return {str(name): value[name] for name in getattr(value, "column_names", value.columns)}
+    if isinstance(value, np.ndarray | np.generic):
+        return (value.astype(str) if value.dtype.kind == "M" else value).tolist()
+    for method in ("to_list", "to_pylist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"{brief(value)} cannot be sent as JSON")
+
+
+def connect(
+    url: str,
+    name: str,
+    api_key: str | None = None,
+    *,
+    version: str | int | None = None,
+    timeout: float = 120,
+) -> RemoteModel:
+    """Connects to the model `name` of the service at `url`, such as http://localhost:8000.
+
+    By default, each call is answered by the version that the service chooses. `timeout` is the
+    seconds to wait for one reply.
+    """
+    return RemoteModel(url, name, api_key, None if version is None else str(version), timeout)

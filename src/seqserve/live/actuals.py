@@ -1,0 +1,215 @@
+"""A table of feedback as rows of the record: ids with labels, with values, or with times too."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..core.arrays import LARGEST, Array
+from ..core.errors import InputError, brief
+from ..evaluate.items import respell
+from ..io.cells import join_label_columns, join_labels, keys, label_text, labels, split_labels
+from ..io.numbers import holds_numbers, is_empty, numbers
+from ..io.options import Reading
+from ..io.roles import (
+    SERIES_IDS,
+    TEXT_IDS,
+    TEXT_LABELS,
+    Names,
+    find_label_sets,
+    find_series_id,
+    other_columns,
+    own_id,
+    role_columns,
+)
+from ..io.table import Table, is_nested, listed
+from ..io.times.columns import table_times
+from ..io.times.finding import find_time
+from .answers import LONE_ID
+from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, make_storable, name_clock
+
+USUAL_IDS = ("id", *SERIES_IDS, *TEXT_IDS)
+USUAL_VALUES = ("actual", "value", "y", "target")
+USUAL_TIMES = ("time", "timestamp", "ds", "date")
+
+FindChannels = Callable[[str], dict[str, str]]  # for an id: each target's `channel` in the record
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model that feedback is for."""
+
+    name: str
+    route: str
+    contract: dict[str, Any]
+
+    def trained_columns(self, role: str) -> list[str]:
+        """Gives the columns that training took for `id`, `time` or `targets`."""
+        stored = self.contract.get("tuning") or self.contract
+        found = (stored.get("columns") or {}).get(role) or []
+        return found.split(",") if isinstance(found, str) else list(found)
+
+
+def read_actuals(
+    table: Table, reading: Reading, subject: Subject, find_channels: FindChannels
+) -> tuple[pa.Table, int]:
+    """Gives the rows to store, with the last of any repeats, and counts the empty cells."""
+    if subject.route == "forecast":
+        ids, columns, known = read_steps(table, reading, subject, find_channels)
+    else:
+        names = role_columns(table, reading.id, subject.trained_columns("id"), USUAL_IDS)
+        if not (names := names or own_id(table, [reading.label])):
+            raise InputError(
+                f"None of {listed(table.names)} holds the ids of the answers. Name it with `id`."
+            )
+        ids, others = read_ids(table, names), table.select(other_columns(table, names))
+        read = read_values if subject.route == "regress" else read_labels
+        columns, known = read(others, reading, subject)
+    count = len(known)
+    columns |= {"model": subject.name, "id": ids, "received": time.time()}
+    cells = (columns.get(f.name, "" if f.type == TEXT else 0.0) for f in ACTUALS)
+    arrays = [
+        pa.repeat(pa.scalar(each, kind), count) if isinstance(each, str | float) else each
+        for each, kind in zip(cells, ACTUALS.types, strict=True)
+    ]
+    rows = pa.table(arrays, schema=ACTUALS).filter(known)
+    return ActualIndex(rows).drop_repeats(), count - len(rows)
+
+
+def read_ids(table: Table, names: Names) -> pa.Array:
+    codes, ids = keys(table, names)
+    if names and None in ids:
+        row = table.rows[(codes == ids.index(None)).argmax()]
+        raise InputError(f"Row {row} has no {listed(names)}. Give the id of its answer.")
+    return make_storable(pa.array(list(map(str, ids)) if names else [LONE_ID], TEXT)).take(codes)
+
+
+def choose_column(table: Table, flag: str | None, usual: Names, name: str) -> str:
+    if flag:
+        return table.find(flag)
+    if found := table.match(*usual) or (len(table.names) == 1 and table.names[0]):
+        return found
+    raise InputError(
+        f"It is unclear which of {listed(table.names) or 'no columns'} holds the actuals. "
+        f"Call it `actual`, or name it with `{name}`."
+    )
+
+
+def read_labels(table: Table, reading: Reading, subject: Subject) -> tuple[dict[str, Any], Array]:
+    known, flag = subject.contract["labels"], reading.label or table.match("actual")
+    if is_set := bool(subject.contract.get("thresholds")):
+        names = find_label_sets(table, flag, (), known)
+        table, name = join_label_columns(table, names), names[0]
+    else:
+        name = choose_column(
+            table, flag, (*subject.trained_columns("label"), *TEXT_LABELS), "label"
+        )
+    if is_nested(table[name]):
+        raise InputError(f"{subject.name} gives an item one label, and {name!r} holds lists.")
+    codes, distinct = keys(table, [name])
+    cells = ["" if cell is None else label_text(cell).strip(" ") for cell in distinct]
+    if is_set:
+        cells = [join_labels(sorted({*respell(split_labels(cell), known)})) for cell in cells]
+    else:
+        cells = respell(cells, known)
+    given = np.array([bool(cell) for cell in cells])[codes]
+    return {"label": make_storable(pa.array(cells, TEXT)).take(codes)}, given
+
+
+def read_numbers(table: Table, names: list[str]) -> Array:
+    values = numbers(table, names)
+    if len(large := np.argwhere(np.abs(values) > LARGEST)):
+        row, column = large[0]
+        raise InputError(
+            f"Row {table.rows[row]}, column {names[column]!r} holds {values[row, column]:g}. "
+            f"It takes sizes up to {LARGEST:g}."
+        )
+    return values.ravel()
+
+
+def read_values(table: Table, reading: Reading, subject: Subject) -> tuple[dict[str, Any], Array]:
+    usual = ("actual", *subject.contract["labels"], *USUAL_VALUES, "label")
+    name = choose_column(table, reading.label or next(iter(reading.target), None), usual, "target")
+    values = read_numbers(table, [name])
+    return {"value": values}, ~np.isnan(values)
+
+
+def holds_values(column: pa.Array) -> bool:
+    return holds_numbers(column) or is_empty(column)
+
+
+def find_step_keys(
+    table: Table, reading: Reading, subject: Subject
+) -> tuple[Names, Names, str | None]:
+    """Finds the columns of the id and of the time, and any that names the channel."""
+    ids = role_columns(table, reading.id, subject.trained_columns("id"), USUAL_IDS)
+    channel = table.match("channel") if table.match("channel") not in ids else None
+    free = table.select(other_columns(table, (*ids, channel, *map(table.find, reading.target))))
+    times = role_columns(table, reading.time, subject.trained_columns("time"))
+    times = times or find_time(free.columns) or role_columns(free, None, usual=USUAL_TIMES)
+    if not times:
+        raise InputError(
+            f"None of {listed(table.names)} holds times, which join actuals to forecasts. "
+            "Name it with `time`."
+        )
+    if not ids:
+        values = (*subject.trained_columns("targets"), "actual", *reading.target)
+        taken = [name for name in map(table.match, values) if name]
+        covariates = map(table.match, subject.trained_columns("categorical"))
+        free = table.select(other_columns(table, (channel, *covariates)))
+        words = [n for n in other_columns(free, (*times, *taken)) if not holds_values(free[n])]
+        ids = find_series_id(free, times, taken) or tuple(words) or own_id(free, (*times, *taken))
+    return ids, times, channel
+
+
+def read_steps(
+    table: Table, reading: Reading, subject: Subject, find_channels: FindChannels
+) -> tuple[pa.Array, dict[str, Any], Array]:
+    """Reads a long table, with a column for each target or with one that names the `channel`."""
+    ids, times, channel = find_step_keys(table, reading, subject)
+    others = other_columns(table, (*ids, *times, channel))
+    numeric = [name for name in others if holds_values(table[name])]
+    cells = read_ids(table, ids)
+
+    trained = subject.trained_columns("targets")
+    known = {name: name if len(trained) > 1 else "" for name in trained}
+    known = find_channels(cells[0].as_py()) or known
+    own = table.select(numeric or others)
+    targets = choose_targets(own, list(map(table.find, reading.target)), known, bool(channel))
+    values, rows = read_numbers(table, targets), np.arange(len(table)).repeat(len(targets))
+    if channel:
+        given = labels(table, [channel])
+        is_lone = not any(known.values()) and len(set(given)) == 1
+        names = pa.array(np.where(is_lone, "", given), TEXT).fill_null("")
+    else:
+        by_column = {table.match(target): name for target, name in known.items()}
+        own_names = [by_column.get(name, name if len(targets) > 1 else "") for name in targets]
+        names = pa.array(own_names, TEXT).take(np.tile(np.arange(len(targets)), len(table)))
+    moments = table_times(table.select(times).columns, reading, table.rows.__getitem__)
+    columns = {
+        "channel": make_storable(names),
+        "clock": name_clock(moments),
+        "time": encode_times(moments)[rows],
+        "value": values,
+    }
+    return cells.take(rows), columns, ~np.isnan(values)
+
+
+def choose_targets(table: Table, named: list[str], known: dict[str, str], long: bool) -> list[str]:
+    """Chooses the columns of actuals: those that were named, or else those that were forecast."""
+    if long:
+        return [named[0] if named else choose_column(table, None, USUAL_VALUES, "target")]
+    forecast = [name for name in map(table.match, known) if name]
+    if any(known.values()):
+        if not named and not forecast:
+            raise InputError(
+                f"The forecasts are of {brief(sorted(known))}. Name the columns of actuals so, or "
+                "add a column `channel`."
+            )
+        return named or forecast
+    if named or (not known and len(table.names) > 1 and not table.match(*USUAL_VALUES)):
+        return named or table.names
+    return [choose_column(table, None, ("actual", *forecast, *USUAL_VALUES), "target")]

@@ -1,0 +1,268 @@
+"""Served answers as rows of the record.
+
+Most requests have one item, so the answers of many requests are joined before any array work.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from ..core.arrays import Array, Floats
+from ..core.items import Inputs, Roster, Texts
+from ..core.panel import Panel, offsets_of, ranges
+from ..core.windows import Windows
+from ..encoder.predictions import LabelSetPredictions, Predictions
+from ..encoder.regress import Estimates
+from ..evaluate.baselines import NaiveForecaster, seasonal_errors
+from ..forecaster.answers import Forecasts
+from ..forecaster.seasons import calendar_season
+from ..io.answers import Answers
+from ..io.cells import join_labels
+from .pairs import ANSWERS, TEXT, encode_times, make_storable, name_clock
+
+SCALE_STEPS = 256  # of a history, or two seasons if longer: what the baselines and MASE read
+LONE_ID = "1"  # as the reply names a table that is one series with no id
+
+
+@dataclass(slots=True)
+class Source:
+    """What the record needs to know of one version of a model. It holds no weights."""
+
+    model: str
+    version: str
+    contract: Any
+    season: int | None = None
+
+
+@dataclass(slots=True)
+class Served:
+    """The answers to one piece of a request, or to several small requests that ran as one."""
+
+    source: Source
+    answered: float
+    inputs: Inputs[Any]
+    answers: Answers
+    # The place at which each request's items start and stop, and its id. Others got no reply.
+    requests: list[tuple[int, int, str]]
+
+
+@dataclass(slots=True)
+class Batch:
+    """Groups of answers that have one shape, and a cell for each of their items."""
+
+    source: Source
+    groups: list[Any] = field(default_factory=list)
+    answered: list[float] = field(default_factory=list)
+    requests: list[str | None] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+    inputs: list[bytes] = field(default_factory=list)
+
+    def join(self, name: str) -> Array:
+        return np.concatenate([getattr(group, name) for group in self.groups])
+
+
+def tabulate_answers(served: Iterable[Served], *, with_inputs: bool) -> pa.Table:
+    """Makes the rows of forecasts, labels and estimates. Other answers have no actuals."""
+    batches: dict[Hashable, Batch] = {}
+    for each in served:
+        for group in each.answers.groups:
+            if (shape := describe_shape(group)) is None:
+                continue
+            if (batch := batches.get(key := (id(each.source), shape))) is None:
+                batch = batches[key] = Batch(each.source)
+            is_dated = isinstance(group, Forecasts) and group.windows.panel.times is not None
+            requests, ids = name_items(each, is_dated)
+            if len(places := group.places) < len(ids):
+                requests, ids = [requests[n] for n in places], [ids[n] for n in places]
+            batch.groups.append(group)
+            batch.answered += [each.answered] * len(ids)
+            batch.requests += requests
+            batch.ids += ids
+            if with_inputs:
+                batch.inputs += encode_inputs(each, group)
+    return pa.concat_tables([ANSWERS.empty_table(), *map(tabulate_batch, batches.values())])
+
+
+def describe_shape(group: object) -> Hashable:
+    """Gives what the groups of one batch share, or None for answers that are not recorded."""
+    if isinstance(group, Predictions):
+        return tuple(group.labels), group.min_confidence
+    if isinstance(group, Forecasts):
+        panel, shape = group.windows.panel, group.values.shape
+        following = group.windows.following(shape[2])
+        clock = name_clock(following.times if following else None)
+        return shape[1:], group.levels, panel.names, calendar_season(panel), clock
+    return () if isinstance(group, Estimates) else None
+
+
+def name_items(served: Served, is_dated: bool) -> tuple[list[Any], list[str]]:
+    """Gives each item's request and id. One with no id is `REQUEST/N`, counted from 1."""
+    roster = served.answers.roster
+    requests: list[str | None] = [None] * roster.count
+    ids = [LONE_ID] * roster.count
+    is_lone = is_dated and roster.layout and roster.count == 1 and not roster.first
+    for start, stop, request in served.requests:
+        requests[start:stop] = [request] * (stop - start)
+        for place in range(start, stop):
+            if roster.ids and (own := roster.ids[place]) is not None:
+                ids[place] = str(own)
+            elif not is_lone:
+                ids[place] = f"{request}/{roster.first + place - start + 1}"
+    return requests, ids
+
+
+def tabulate_batch(batch: Batch) -> pa.Table:
+    first, count = batch.groups[0], len(batch.ids)
+    if isinstance(first, Forecasts):
+        columns = tabulate_forecasts(batch)
+    else:
+        columns = (tabulate_labels if isinstance(first, Predictions) else tabulate_values)(batch)
+    channels = first.values.shape[3] if isinstance(first, Forecasts) else 1
+    items = np.arange(count).repeat(channels)
+    columns |= {
+        "answered": pa.array(batch.answered).take(items),
+        "request": pa.array(batch.requests, TEXT).take(items),
+        "model": batch.source.model,
+        "version": batch.source.version,
+        "id": make_storable(pa.array(batch.ids, TEXT)).take(items),
+    }
+    if batch.inputs:  # a forecast's input goes with its first channel
+        places = np.where(np.arange(len(items)) % channels, count, items)
+        columns["input"] = pa.array([*batch.inputs, b""], TEXT).take(places)
+    arrays = []
+    for name, kind in zip(ANSWERS.names, ANSWERS.types, strict=True):
+        cells = columns.get(name, 0.0 if pa.types.is_floating(kind) else "")
+        is_constant = isinstance(cells, str | float)
+        arrays.append(pa.repeat(pa.scalar(cells, kind), len(items)) if is_constant else cells)
+    table = pa.table(arrays, schema=ANSWERS)
+    return table.drop_null() if table["request"].null_count else table
+
+
+def tabulate_labels(batch: Batch) -> dict[str, Any]:
+    first, shares, blank = batch.groups[0], batch.join("probabilities"), batch.join("blank")
+    confidence = shares.max(1).astype(np.float64)
+    if isinstance(first, LabelSetPredictions):
+        chosen = (shares >= first.thresholds) & ~blank[:, None]
+        sets, codes = np.unique(chosen, axis=0, return_inverse=True)
+        cells = [join_labels(sorted(np.array(first.labels, object)[each])) for each in sets]
+    else:
+        cells = [*first.labels, ""]
+        codes = np.where(
+            blank | (confidence < first.min_confidence), len(cells) - 1, shares.argmax(1)
+        )
+    return {"label": make_storable(pa.array(cells)).take(codes), "confidence": confidence}
+
+
+def pack_steps(grid: Floats) -> pa.Array:
+    """Makes one cell of bytes from each [steps, lines]."""
+    data, offsets = np.ascontiguousarray(grid, "<f8"), np.arange(len(grid) + 1) * 8 * grid[0].size
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(grid), buffers)
+
+
+def tabulate_values(batch: Batch) -> dict[str, Any]:
+    values, target = batch.join("values"), batch.source.contract.target
+    mean = np.full(len(values), target.mean if target else 0)
+    band = [] if batch.groups[0].intervals is None else [batch.join("intervals")]
+    grid = np.column_stack([np.zeros(len(values)), values, mean, mean, *band])
+    return {"levels": "[0.05, 0.95]" if band else "[]", "steps": pack_steps(grid)}
+
+
+def join_histories(groups: Sequence[Forecasts], steps: int) -> Windows:
+    """Copies the newest steps of each forecast's history into one panel."""
+    panels = [group.windows.panel.values for group in groups]
+    shifts = offsets_of(list(map(len, panels)))[:-1].repeat([len(g.values) for g in groups])
+    origins = np.concatenate([group.windows.origins for group in groups]) + shifts
+    starts = np.concatenate([group.windows.starts for group in groups]) + shifts
+    starts = np.maximum(starts, origins - steps)
+    values = (panels[0] if len(panels) == 1 else np.concatenate(panels))[ranges(starts, origins)]
+    roster, places, offsets = (
+        Roster(len(starts)),
+        np.arange(len(starts)),
+        offsets_of(origins - starts),
+    )
+    panel = Panel(roster=roster, places=places, values=values, offsets=offsets)
+    return Windows.newest(panel, panel.stops, steps)
+
+
+def tabulate_forecasts(batch: Batch) -> dict[str, Any]:
+    """Makes a row for each item and channel. Without times, its steps count from 1."""
+    first, values = batch.groups[0], batch.join("values")
+    count, _, horizon, channels = values.shape
+    times, done, clock = np.empty((count, horizon)), 0, name_clock(None)
+    encoded: dict[int, Array] = {}  # most requests share their coming times
+    for group in batch.groups:
+        own = slice(done, done := done + len(group.values))
+        if following := group.windows.following(horizon):
+            if id(following) not in encoded:
+                cases = encode_times(following.times).reshape(-1, horizon)
+                encoded[id(following)], clock = cases[following.which], name_clock(following.times)
+            times[own] = encoded[id(following)]
+        else:
+            times[own] = np.arange(1, horizon + 1)
+
+    season = calendar_season(first.windows.panel) or batch.source.season or 1
+    past = join_histories(batch.groups, max(SCALE_STEPS, 2 * season))
+    seasonal = NaiveForecaster(past.panel.values, season)
+    newest = seasonal.values[seasonal.newest[past.origins - 1, None], np.arange(channels)]
+    point, *quantiles = values.swapaxes(0, 1)
+    lines = np.broadcast_arrays(
+        times[..., None], point, newest, seasonal(past, horizon), *quantiles
+    )
+    grid = np.stack(lines, -1).swapaxes(1, 2).reshape(count * channels, horizon, -1)
+    names = first.windows.panel.names or map(str, range(1, channels + 1))
+    targets = make_storable(pa.array(list(names))).take(np.tile(np.arange(channels), count))
+    return {
+        "channel": targets if channels > 1 else "",
+        "clock": clock,
+        "target": targets,
+        "first_time": grid[:, 0, 0].copy(),
+        "last_time": grid[:, -1, 0].copy(),
+        "scale": np.nan_to_num(seasonal_errors(past.panel, past.origins, season).ravel()),
+        "levels": json.dumps(first.levels),
+        "steps": pack_steps(grid),
+    }
+
+
+def encode_inputs(served: Served, group: Any) -> list[bytes]:
+    """Writes each item as a JSON object of texts or of columns. An image is left out."""
+    if isinstance(group, Forecasts):
+        items: Iterable[object] = list_histories(group)
+    else:
+        by_place: dict[int, object] = defaultdict(dict)
+        for own in served.inputs.groups:
+            by_place.update(zip(own.places.tolist(), list_items(own, served.source), strict=False))
+        items = map(by_place.__getitem__, group.places.tolist())
+    options = orjson.OPT_SERIALIZE_NUMPY
+    return [orjson.dumps(item, np.ndarray.tolist, options) if item else b"" for item in items]
+
+
+def list_items(items: object, source: Source) -> Iterator[object]:
+    if isinstance(items, Texts):
+        for index, text in enumerate(items.texts):
+            pair = None if items.pairs is None else items.pairs[index]
+            yield {"text": text, "pair": pair} if pair else {"text": text}
+    elif isinstance(items, Panel):
+        for steps in np.split(items.values, items.stops[:-1]):
+            yield dict(zip(source.contract.channels, steps.T, strict=True))
+
+
+def list_histories(group: Forecasts) -> Iterator[object]:
+    """Yields each history's columns. Without times, `time` counts up to 0."""
+    windows, panel = group.windows, group.windows.panel
+    names = panel.names or [str(number + 1) for number in range(panel.values.shape[1])]
+    columns = dict(zip(names, panel.values.T, strict=True)) | panel.past | panel.future
+    is_timed = panel.times is not None and windows.following(group.values.shape[2])
+    times = encode_times(panel.times) if panel.times is not None and is_timed else None
+    for series, origin in zip(windows.series.tolist(), windows.origins.tolist(), strict=True):
+        rows = slice(start := panel.starts[series], origin)
+        own = np.arange(start - origin + 1.0, 1) if times is None else times[rows]
+        found = {name: column[rows] for name, column in columns.items()}
+        found |= {name: [cells[series]] * len(own) for name, cells in panel.static.items()}
+        yield {"time": own, "columns": found}
