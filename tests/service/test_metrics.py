@@ -76,7 +76,7 @@ def test_classes_past_a_hundred_share_one_series():
     watcher = metrics.ModelMetrics("many")
     for number in range(300):
         watcher.record_answers("1", Observations({f"class {number}": 1}))
-    lines = [line for line in metrics.render().decode().splitlines() if 'model="many"' in line]
+    lines = [line for line in metrics.render({}).decode().splitlines() if 'model="many"' in line]
     assert sum("predictions" in line for line in lines) == 101
     assert 'seqserve_predictions_total{label="(other)",model="many"} 200.0' in lines
 
