@@ -108,7 +108,7 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
             "date,sales\n2020-01-01,5\n2020-02-01,7\n2020-02-01,6",
             "2020-02-01 appears more than once",
         ),
-        (WIDE + "Total,2300.5,12\n", "Row 5, column 'date' is 'Total'"),
+        (WIDE + "Later,2300.5,12\n", "Row 5, column 'date' is 'Later'"),
         (WIDE.replace("1100", "11OO") + "2024-02-02,1,1\n", "Row 4, column 'load' holds '11OO'"),
         (WIDE + "2204-02-02,1,1\n", "between 2024-02-01 and 2204-02-02"),
         ("ordered,shipped,y\n2024-01-01,2024-01-02,1\n", "Choose one with --time"),
