@@ -12,6 +12,7 @@ from seqserve.runtime.bundle import holds_bundle, open_bundle
 TRAINED = ("waves", "seasonal")
 PRETRAINED = {
     "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "vectors": "sentence-transformers/all-MiniLM-L6-v2",
     "zero-shot": "amazon/chronos-2",
 }
 
@@ -19,7 +20,7 @@ PRETRAINED = {
 def demo(
     out: Annotated[Path, Option(metavar="MODELS", help="The folder of models.")] = Path("models"),
     pretrained: Annotated[
-        bool, Option(help="Also make `sentiment` and `zero-shot` (750 MB from the hub).")
+        bool, Option(help="Also make `sentiment`, `vectors` and `zero-shot` (840 MB from the hub).")
     ] = True,
     upgrade: Annotated[
         bool, Option("--upgrade", help="Add today's `zero-shot` as a new version of an older one.")
@@ -27,9 +28,11 @@ def demo(
 ) -> None:
     """Make the starter models that are not there yet."""
     for name in [*TRAINED, *PRETRAINED] if pretrained else TRAINED:
+        if name == "vectors" and any(read_kind(each) == "text_embedder" for each in out.glob("*")):
+            continue  # as a default model, it would take over that one's requests
         if not holds_bundle(out / name):
             make_starter(name, out)
-        elif name == "zero-shot" and is_older_zero_shot(out / name):
+        elif name == "zero-shot" and read_kind(out / name) not in (None, "zero_shot"):
             if upgrade:
                 make_starter(name, out)
             else:
@@ -39,11 +42,11 @@ def demo(
                 )
 
 
-def is_older_zero_shot(model: Path) -> bool:
+def read_kind(model: Path) -> str | None:
     try:
-        return open_bundle(model).manifest.kind != "zero_shot"
+        return open_bundle(model).manifest.kind
     except BundleError:  # the service reports a damaged model, and must still start
-        return False
+        return None
 
 
 def make_starter(name: str, out: Path) -> None:

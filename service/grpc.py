@@ -31,8 +31,9 @@ PACKAGE = "inference"
 MODEL = ("string name", "string version")
 PARAMETERS = "map Parameter parameters"
 
-# Each message's fields, numbered from 1 in this order. Only the numbers and types are on the wire.
-MESSAGES = {
+# Each message's fields, numbered from 1 in this order; None stands for one that is left out.
+# Only the numbers and types are on the wire.
+MESSAGES: dict[str, tuple[str | None, ...]] = {
     "Empty": (),
     "ServerLiveResponse": ("bool live",),
     "ReadyResponse": ("bool ready",),
@@ -43,6 +44,13 @@ MESSAGES = {
         *("string name", "repeated string versions", "string platform"),
         *("repeated TensorMetadata inputs", "repeated TensorMetadata outputs"),
     ),
+    "ModelInput": ("string name", "int32 data_type", None, "repeated int64 dims"),
+    "ModelOutput": ("string name", "int32 data_type", "repeated int64 dims"),
+    "ModelConfig": (
+        *("string name", "string platform", None, "int32 max_batch_size"),
+        *("repeated ModelInput input", "repeated ModelOutput output"),
+    ),
+    "ModelConfigResponse": ("ModelConfig config",),
     "Parameter": (
         *("oneof bool bool_param", "oneof int64 int64_param", "oneof string string_param"),
         *("oneof double double_param", "oneof uint64 uint64_param"),
@@ -69,11 +77,15 @@ MESSAGES = {
     ),
 }
 
+DATA_TYPES = {"TYPE_FP32": 11, "TYPE_FP64": 12, "TYPE_STRING": 13}  # of Triton's DataType
+
 FieldProto = descriptor_pb2.FieldDescriptorProto
 
 
-def describe(message: Any, fields: tuple[str, ...]) -> None:
+def describe(message: Any, fields: tuple[str | None, ...]) -> None:
     for number, declaration in enumerate(fields, 1):
+        if declaration is None:
+            continue
         *marks, kind, name = declaration.split()
         field = message.field.add(name=name, number=number, label=FieldProto.LABEL_OPTIONAL)
         if marks == ["map"]:  # a repeated pair of a string and this kind
@@ -122,6 +134,7 @@ def read_request(message: Any) -> tuple[InferRequest, dict[str, Array]]:
         "parameters": parameters_of(message),
         "inputs": [
             {"name": each.name, "datatype": each.datatype, "shape": each.shape[:MAX_LISTED]}
+            | {"parameters": parameters_of(each)}
             for each in message.inputs[:MAX_LISTED]
         ],
         "outputs": [
@@ -195,6 +208,7 @@ class Methods:
             "ServerMetadata": self._server_metadata,
             "ModelReady": self._model_ready,
             "ModelMetadata": self._model_metadata,
+            "ModelConfig": self._model_config,
             "ModelInfer": self._infer,
         }
         handler = grpc.unary_unary_rpc_method_handler
@@ -253,8 +267,15 @@ class Methods:
     async def _model_metadata(self, call: Call, data: bytes) -> bytes:
         request = decode("ModelRequest", data)
         loaded = await self._load(request.name, request.version)
-        metadata = oip.model_metadata(loaded, self._registry.versions(request.name))
+        metadata = oip.model_metadata(loaded, self._registry.versions(loaded.name))
         return encode("ModelMetadataResponse", **metadata)
+
+    async def _model_config(self, call: Call, data: bytes) -> bytes:
+        request = decode("ModelRequest", data)
+        config = oip.model_config(await self._load(request.name, request.version))
+        for tensor in (*config["input"], *config["output"]):
+            tensor["data_type"] = DATA_TYPES[tensor["data_type"]]
+        return encode("ModelConfigResponse", config=config)
 
     async def _infer(self, call: Call, data: bytes) -> bytes:
         request = decode("ModelInferRequest", data)

@@ -16,7 +16,9 @@ class EngineSettings(BaseSettings):
         env_prefix="SEQSERVE_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
     )
 
-    models: Path = Field(description="The folder of models, as in MODELS/NAME/VERSION.")
+    models: Path = Field(
+        description="The folder of models, as in MODELS/NAME/VERSION, or a hub id: owner/name."
+    )
     device: DeviceChoice = Field("auto", description="Where models run.")
     precision: PrecisionChoice = Field(
         "auto", description="Which graph runs; auto takes the one that export chose."
@@ -33,7 +35,7 @@ class EngineSettings(BaseSettings):
         "By default every core, unless --threads is set.",
     )
     default_models: str = Field(
-        "sentiment,zero-shot",
+        "sentiment,vectors,zero-shot",
         description="Names, separated by commas. When several models fit a request that names "
         "none, the first of these that fits answers.",
     )

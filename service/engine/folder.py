@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from seqserve.core.errors import BundleError, InputError, brief
+from seqserve.encoder.candidates import find_entailment
 from seqserve.kinds import kind_of, make_example, open_contract
 from seqserve.runtime.bundle import MANIFEST, open_bundle, versions
 from seqserve.runtime.session import CUDA, DeviceError, kernel_library, providers
@@ -69,6 +70,19 @@ class Listing:
             for name in graph.files
         )
 
+    @property
+    def is_imported(self) -> bool:
+        return self.manifest.training is None
+
+    @property
+    def role(self) -> str:
+        """What a text model is for: its task, or else "NLI model" or "cross-encoder"."""
+        manifest = self.manifest
+        if manifest.task == "regressor" and self.is_imported:
+            return "cross-encoder"
+        is_nli = find_entailment(manifest.contract.get("labels", ())) is not None
+        return "NLI model" if manifest.task == "classifier" and is_nli else manifest.task
+
     def is_unchanged(self) -> bool:
         return stat_files(self.folder) == self.fingerprint
 
@@ -76,8 +90,10 @@ class Listing:
         """Says why this version answers, and names the canary and the held versions."""
         return self.choice.summary() | ({} if self.canary else {"canary": None})
 
-    def example(self) -> dict[str, Any]:
-        return {"model": self.name, self.field: [make_example(self.bundle)]}
+    def example(self, route: str | None = None) -> dict[str, Any]:
+        body = {"model": self.name, self.field: [make_example(self.bundle)]}
+        needs_labels = (route, self.main_route) == ("classify", "embed")
+        return body | ({"candidate_labels": ["films", "sport", "money"]} if needs_labels else {})
 
     def summary(self) -> dict[str, Any]:
         manifest, loaded = self.manifest, self.loaded
@@ -181,7 +197,10 @@ class ModelFolder:
         """Reads the folder for the first time. Raises if waiting for a model would not help."""
         root = self._root
         if not root.is_dir():
-            raise InputError(f"{root} is not a folder. Make models with `seqserve demo`.")
+            raise InputError(
+                f"{root} is not a folder. Make models with `seqserve demo`, or give a whole hub "
+                "id, as in owner/name."
+            )
         if (root / MANIFEST).exists():
             raise InputError(f"{root} holds no model: it is a version of one. Serve {root.parent}.")
         self.refresh()

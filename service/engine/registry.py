@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -63,6 +63,9 @@ class Registry:
         current = self._folder.current
         if listing := current.get(name):
             return listing
+        for listing in current.values() if "/" in name else ():  # a hub id
+            if listing.is_imported and (listing.manifest.source or {}).get("name") == name:
+                return listing
         if name in self._folder.paths:
             raise NotReadyError(f"No version of {name} has loaded yet. The log says why.")
         known = ", ".join(current) or "none"
@@ -80,16 +83,36 @@ class Registry:
         }
         # Classifiers embed too, but a model that was made for the route comes before them.
         fits = {name: each for name, each in fits.items() if each.main_route == route} or fits
+        if fits:
+            return self._choose_default(fits, field)
+        known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())
+        wanted = field or "items"
+        raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")
+
+    def with_role(self, purpose: str, *choices: Collection[str]) -> Listing:
+        """Finds a text model with one of the first choice of roles, or else of the next."""
+        if not self.current:
+            raise NotReadyError(NO_MODEL)
+        texts = {name: each for name, each in self.current.items() if each.field == "texts"}
+        for roles in choices:
+            if fits := {name: each for name, each in texts.items() if each.role in roles}:
+                return self._choose_default(fits, "texts")
+        wanted = " or ".join(dict.fromkeys(role for roles in choices for role in roles))
+        raise UnknownModelError(
+            f"No {wanted} is served, which {purpose} needs. `seqserve demo` adds an embedder, and "
+            "`seqserve import` any other."
+        )
+
+    def for_candidates(self) -> Listing:
+        return self.with_role("`candidate_labels`", ["NLI model"], ["embedder"])
+
+    def _choose_default(self, fits: dict[str, Listing], field: str | None) -> Listing:
         if len(fits) == 1:
             return fits.popitem()[1]
         for name in self._folder.defaults:
             if name in fits and fits[name].field == (field or "sequences"):
                 return fits[name]
-        if fits:
-            raise InputError(f"model: several fit this request. Name one: {', '.join(fits)}.")
-        known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())
-        wanted = field or "items"
-        raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")
+        raise InputError(f"model: several fit this request. Name one: {', '.join(fits)}.")
 
     def choose(self, route: str, field: str | None, name: str | None) -> Listing:
         """Finds the model for a request to a route, with its items in `field`."""

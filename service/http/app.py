@@ -21,7 +21,7 @@ from ..telemetry import metrics
 from ..telemetry.calls import Log, Recorder
 from ..telemetry.tracing import Tracing
 from . import feedback, pages, protocol_routes
-from .gateway import JSON_HEADERS, Exchange, Gateway, Handler, Keys, Reply
+from .gateway import Exchange, Gateway, Handler, Keys
 from .inference import Inference
 
 if TYPE_CHECKING:
@@ -53,7 +53,8 @@ class Service:
         self._handlers: dict[str, Handler] = {
             f"/{name}": Inference(route, self.registry, settings) for name, route in ROUTES.items()
         }
-        self._handlers[openai.PATH] = self._openai_embeddings
+        self._handlers[openai.PATH] = partial(protocol_routes.answer_openai, self.registry)
+        self._handlers |= protocol_routes.hub_handlers(self.registry, self._handlers["/embed"])
         self._handlers[feedback.PATH] = feedback.Feedback(self.registry, self.record, settings)
         self._handlers |= protocol_routes.timegpt_handlers(self.registry)
         self._api = FastAPI(
@@ -71,6 +72,8 @@ class Service:
         self._api.state.settings = settings
         pages.install(self._api)
         self._api.include_router(protocol_routes.router)
+        self._api.include_router(protocol_routes.openai_router)
+        self._api.include_router(protocol_routes.hub_router)
         self._api.include_router(protocol_routes.timegpt_router)
         self._root_path = settings.root_path.rstrip("/")
         self._app = with_cors(self._dispatch, settings.cors_origins)
@@ -89,15 +92,15 @@ class Service:
         elif infer := protocol_routes.INFER_PATH.fullmatch(path):
             handler = partial(protocol_routes.infer, self.registry, infer[1], infer[2])
             call = Exchange("infer", path, scope)
+        elif scope["method"] == "POST" and (hub := protocol_routes.HUB_PATH.fullmatch(path)):
+            handler = partial(protocol_routes.answer_hub, self.registry, hub[1], hub[2])
+            call = Exchange(hub[2] or "pipeline", path, scope)
         else:
             # The server's own scope still says HEAD, so it leaves the body out.
             method = "GET" if scope["method"] == "HEAD" else scope["method"]
             changes = {"method": method, "root_path": root, "path": root + path}
             return await self._api({**scope, **changes}, receive, send)
         return await self._gateway.serve(handler, call, receive, send)
-
-    async def _openai_embeddings(self, call: Exchange) -> Reply:
-        return [await openai.embeddings(self.registry, call, call.body)], JSON_HEADERS
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:

@@ -39,8 +39,10 @@ STATUSES: dict[type[Exception], int] = {  # the first that fits
     OverloadedError: 429,
     NotReadyError: 503,
 }
-# Where each protocol's clients look for the cause, by the start of its paths.
-CAUSES = {"/v2": "error", "/v1/": "message"}
+HUGGING_FACE_PATHS = re.compile(r"/(embed|predict|rerank|similarity|info|health|models/.+)?")
+# The kinds of error that other protocols' clients know, by status.
+OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+TEI_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Backend"}
 EXTRA_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -58,10 +60,22 @@ class HttpError(Exception):
         self.headers = {"content-type": MEDIA_TYPE, **(headers or EXTRA_HEADERS.get(status, {}))}
 
     def document(self, path: str) -> bytes:
-        title = HTTPStatus(self.status).phrase
-        fields = {"type": "about:blank", "title": title, "status": self.status}
-        causes = ["detail", *(name for start, name in CAUSES.items() if path.startswith(start))]
-        return msgspec.json.encode(fields | dict.fromkeys(causes, self.detail))
+        """Writes the problem document, with the cause repeated where this path's clients look."""
+        status, detail, title = self.status, self.detail, HTTPStatus(self.status).phrase
+        fields = {"type": "about:blank", "title": title, "status": status, "detail": detail}
+        if path.startswith("/v1/"):
+            kind = "server_error" if status >= 500 else "invalid_request_error"
+            named = re.match(r"(\w+)(\[\d+])?: ", detail)
+            param, code = named and named[1], OPENAI_CODES.get(status)
+            if status == 404 and not path.startswith(("/v1/embeddings", "/v1/models/")):
+                code = None
+            error = {"message": detail, "type": kind, "param": param, "code": code}
+            fields |= {"message": detail, "error": error}
+        elif path.startswith("/v2"):
+            fields |= {"error": detail}
+        elif HUGGING_FACE_PATHS.fullmatch(path):
+            fields |= {"error": detail, "error_type": TEI_TYPES.get(status, "Validation")}
+        return msgspec.json.encode(fields)
 
 
 def as_http_error(error: Exception, request_id: str) -> HttpError:
@@ -138,6 +152,7 @@ class Keys:
 
 
 CODECS = {b"gzip": "gzip", b"x-gzip": "gzip", b"zstd": "zstd", b"identity": None}
+CODECS[b"deflate"] = "deflate"
 
 
 def parse_media_type(header: str) -> tuple[str, Message]:
@@ -175,7 +190,8 @@ def accepted_table(header: bytes) -> str | None:
 def codec_of(header: bytes) -> str | None:
     if (name := header.strip().lower()) not in CODECS:
         shown = brief(header.decode("latin-1"))
-        raise HttpError(415, f"Content-Encoding is {shown}. Send gzip or zstd, or leave it out.")
+        fix = "Send deflate, gzip or zstd, or leave it out."
+        raise HttpError(415, f"Content-Encoding is {shown}. {fix}")
     return CODECS[name]
 
 
@@ -183,8 +199,9 @@ def unpack_body(packed: bytes, codec: str, limit: int) -> bytes:
     """Decompresses a body, and stops as soon as it passes the limit. This blocks."""
     import pyarrow as pa
 
+    reader = "gzip" if codec == "deflate" else codec  # Arrow's takes either header
     try:
-        body = pa.input_stream(pa.py_buffer(packed), compression=codec).read_buffer(limit + 1)
+        body = pa.input_stream(pa.py_buffer(packed), compression=reader).read_buffer(limit + 1)
     except OSError as error:
         raise HttpError(400, f"The body is not valid {codec} ({error}).") from None
     if len(body) > limit:

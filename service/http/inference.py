@@ -26,7 +26,7 @@ from ..protocols.decoding import (
     write_json,
 )
 from ..settings import HttpSettings
-from .gateway import JSON_HEADERS, Exchange, HttpError, Reply, accepted_table
+from .gateway import JSON_HEADERS, Exchange, Headers, HttpError, Reply, accepted_table
 from .openapi import TableQuery, request_schema
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
@@ -98,12 +98,14 @@ class Inference:
     async def _load(
         self, call: Exchange, request: Any, field: str | None, first_item: object = None
     ) -> LoadedModel:
-        registry, route = self._registry, self._route.name
+        registry, route, name = self._registry, self._route.name, request.model
+        if name is None and getattr(request, "candidate_labels", None):
+            name = registry.for_candidates().name
         if request.version is None:
-            listing = registry.choose(route, field, request.model)
+            listing = registry.choose(route, field, name)
             loaded = await registry.load(listing, key=call.routing_key(first_item))
         else:
-            loaded = await registry.load_named(route, field, request.model, str(request.version))
+            loaded = await registry.load_named(route, field, name, str(request.version))
         call.goes_to(loaded)
         return loaded
 
@@ -155,14 +157,20 @@ def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
         notes = {summary.KEY: summary.encode()}
         tables = (table.replace_schema_metadata(notes) for table in skip_empty(tables))
     format.write(body := ReplyBuffer(), tables)
+    content_type = f"{CSV}; charset=utf-8" if media_type == CSV else media_type
+    return [body.getvalue()], make_headers(content_type, model, summary)
+
+
+def make_headers(content_type: str, model: Model, summary: WarningSummary) -> Headers:
+    """Makes the headers of a reply whose body has no place for the model or for warnings."""
     headers = {
-        "content-type": f"{CSV}; charset=utf-8" if media_type == CSV else media_type,
+        "content-type": content_type,
         "seqserve-model": quote(model.bundle.name),
         "seqserve-version": model.bundle.version,
     }
     if lines := summary.lines():
         headers["seqserve-warnings"] = encode_header_list(lines)
-    return [body.getvalue()], [(name.encode(), value.encode()) for name, value in headers.items()]
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
 def encode_header_list(lines: list[str]) -> str:

@@ -16,7 +16,7 @@ from seqserve.io.options import CSV, TABLE_TYPES, TEXT, TSV, Reading
 from seqserve.kinds import ROUTES
 from seqserve.task import AnswerSchema, Route
 
-from ..protocols import openai
+from ..protocols import huggingface, openai
 from ..protocols.decoding import Message
 from ..protocols.oip import InferReply, InferRequest
 from .feedback import BODY_TYPES, PATH, FeedbackQuery, FeedbackReply, FeedbackRequest
@@ -177,7 +177,12 @@ class Problem(Message):
     title: str
     status: int
     detail: str
-    error: str | None = Field(None, description="Repeats `detail` under /v2.")
+    error: str | dict[str, Any] | None = Field(
+        None,
+        description="Repeats `detail` for Triton's and Hugging Face's clients. "
+        "Under /v1 it is OpenAI's error object.",
+    )
+    error_type: str | None = Field(None, description="As text-embeddings-inference names it.")
     message: str | None = Field(None, description="Repeats `detail` under /v1.")
 
 
@@ -200,7 +205,7 @@ PROBLEMS = {
     503: "Not ready.",
     504: "The deadline passed.",
 }
-OPEN_PATHS = ("/health/", "/v2/health/", "/metrics")
+OPEN_PATHS = ("/health", "/v2/health/", "/metrics")
 
 
 def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
@@ -213,6 +218,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
     ]
     bodies += [InferRequest, InferReply, openai.EmbeddingsRequest, openai.EmbeddingsReply, Problem]
     bodies += [FeedbackRequest, FeedbackReply]
+    bodies += [huggingface.PipelineRequest, *(schema for schema, _ in huggingface.ACTIONS.values())]
     _, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=REFERENCE
     )
@@ -231,6 +237,11 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
         paths[path] = {"post": infer_operation(path)}
     paths[openai.PATH] = {"post": embeddings_operation()}
     paths[PATH] = {"post": feedback_operation()}
+    for action, (schema, _) in huggingface.ACTIONS.items():
+        if action not in ROUTES:
+            paths[f"/{action}"] = {"post": hub_operation(action, schema)}
+    paths["/models/{name}"]["post"] = hub_operation("pipeline", huggingface.PipelineRequest)
+    paths["/models/{name}"]["post"]["parameters"] = paths["/models/{name}"]["get"]["parameters"]
     document["paths"] = paths = {
         f"/{name}": {"post": model_operation(route, schemas["$defs"])}
         for name, route in ROUTES.items()
@@ -245,7 +256,7 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
         for name, listing in api.state.registry.current.items():
             for route in listing.routes:
                 body = paths[f"/{route}"]["post"]["requestBody"]["content"]["application/json"]
-                body.setdefault("examples", {})[name] = {"value": listing.example()}
+                body.setdefault("examples", {})[name] = {"value": listing.example(route)}
     return document
 
 
@@ -321,6 +332,17 @@ def feedback_operation() -> dict[str, Any]:
         "operationId": "feedback",
         "parameters": [query_parameter(name, s, s["description"]) for name, s in flags.items()],
         "requestBody": {"required": True, "content": content(FeedbackRequest) | tables},
+        "responses": {"200": reply, **problems(*PROBLEMS)},
+    }
+
+
+def hub_operation(name: str, request: type[BaseModel]) -> dict[str, Any]:
+    reply = {"description": "As Hugging Face's servers give.", "content": {"application/json": {}}}
+    return {
+        "tags": ["Hugging Face"],
+        "summary": request.__doc__,
+        "operationId": f"hugging_face_{name}",
+        "requestBody": {"required": True, "content": content(request)},
         "responses": {"200": reply, **problems(*PROBLEMS)},
     }
 

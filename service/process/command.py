@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+import re
+import subprocess
+import sys
 from inspect import Parameter, Signature
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,20 +15,41 @@ import typer
 from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
+from seqserve.runtime.bundle import holds_bundle
+
 from ..settings import EngineSettings, HttpSettings, Settings
 
 PANELS = {EngineSettings: "Models and queues", HttpSettings: "Requests", Settings: "The server"}
+HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?")
 M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def serve(**flags: Any) -> None:
-    """Serve a folder of models over HTTP."""
+    """Serve a folder of models over HTTP, or a checkpoint from the Hugging Face hub."""
     settings = Settings(**flags)
+    hub_id = HUB_ID.fullmatch(settings.models.as_posix())
+    if hub_id and not Path(hub_id[1]).exists():  # `models/typo` is no hub id
+        settings = settings.model_copy(update={"models": import_to_cache(hub_id[0], hub_id[2])})
     share_heap()
     from .supervisor import Supervisor  # only now, so that --help and a wrong flag are quick
 
     with TemporaryDirectory(prefix="seqserve-", ignore_cleanup_errors=True) as folder:
         Supervisor(settings, Path(folder)).run()
+
+
+def import_to_cache(hub_id: str, name: str) -> Path:
+    """Imports a checkpoint unless the cache has it, and gives a folder with that one model.
+
+    `seqserve import` runs in a process of its own, so the service never loads torch.
+    """
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "seqserve")
+    folder = cache / hub_id.replace("/", "--")
+    if not holds_bundle(folder / name):
+        print(f"{hub_id} is not a folder. Importing it from the hub to {folder}", file=sys.stderr)
+        command = [sys.executable, "-m", "seqserve", "import", hub_id, "--out", str(folder / name)]
+        if status := subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+            raise typer.Exit(status)  # it has said why
+    return folder
 
 
 def share_heap() -> None:

@@ -1,7 +1,7 @@
 """The Open Inference Protocol, version 2: its tensors, in JSON or binary, to items and back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version as installed_version
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, brief
+from seqserve.encoder.embed import EMBED, Embeddings
 from seqserve.encoder.predictions import JOINER, LabelSetPredictions, Predictions
 from seqserve.forecaster.answers import Forecasts
 from seqserve.io.answers import SKIP_ADVICE, AnswerGroup
@@ -36,6 +37,7 @@ DATATYPES = {
     "BYTES": np.dtype(object),
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+EXTENSIONS = ["binary_tensor_data", "model_configuration"]
 CELL_TYPES: dict[str, set[type]] = {"O": {str, bytes}, "f": {int, float, type(None)}}
 
 
@@ -142,8 +144,6 @@ def choose_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[Req
     for asked in request.outputs or ():
         if asked.name not in outputs:
             raise InputError(f"There is no output {brief(asked.name)}. Use {', '.join(outputs)}.")
-        if "classification" in asked.parameters:
-            raise InputError("The classification extension is not supported. Read `label`.")
     once = {asked.name: asked for asked in request.outputs or ()}
     return list(once.values()) or [RequestedOutput(name=name) for name in outputs]
 
@@ -202,6 +202,10 @@ def class_tensors(group: Predictions) -> dict[str, Array]:
     return {"probabilities": group.probabilities.astype(np.float32), "label": labels}
 
 
+def embedding_tensors(group: Embeddings) -> dict[str, Array]:
+    return {"embedding": group.vectors}
+
+
 def forecast_tensors(group: Forecasts) -> dict[str, Array]:
     return {"point": group.values[:, 0], "quantiles": group.values[:, 1 : 1 + len(group.levels)]}
 
@@ -213,12 +217,20 @@ def json_tensors(group: AnswerGroup) -> dict[str, Array]:
 
 TRANSLATIONS = {
     "classify": Translation(
-        ("truncate", "window", "stride", "normal"),
+        (
+            *("truncate", "window", "stride", "normal", "sample_rate"),
+            *("candidate_labels", "hypothesis_template", "multi_label"),
+        ),
         lambda contract: [
             ("probabilities", "FP32", [-1, len(contract["labels"])]),
             ("label", "BYTES", [-1]),
         ],
         class_tensors,
+    ),
+    "embed": Translation(
+        None,
+        lambda contract: [("embedding", "FP32", [-1, contract["embedding_width"]])],
+        embedding_tensors,
     ),
     "forecast": Translation(
         ("truncate", "horizon", "quantiles"),
@@ -231,17 +243,21 @@ TRANSLATIONS = {
 AS_JSON = Translation(None, lambda _: [("answer", "BYTES", [-1])], json_tensors)
 
 
-def main_route(loaded: LoadedModel) -> Route:
-    return loaded.model.routes[loaded.model.task.route]
+def choose_route(loaded: LoadedModel, request: InferRequest) -> Route:
+    """Gives the main route, unless the request asks a classifier for vectors, or the reverse."""
+    asked = {output.name for output in request.outputs or ()}
+    if asked == {"embedding"} and EMBED.name in loaded.model.routes:
+        return EMBED
+    return loaded.model.choose_route(request.parameters)
 
 
-def find_translation(loaded: LoadedModel) -> Translation:
-    return TRANSLATIONS.get(loaded.model.task.route, AS_JSON)
+def find_translation(route: Route) -> Translation:
+    return TRANSLATIONS.get(route.name, AS_JSON)
 
 
 def server_metadata() -> dict[str, Any]:
     version = installed_version("seqserve")
-    return {"name": "seqserve", "version": version, "extensions": ["binary_tensor_data"]}
+    return {"name": "seqserve", "version": version, "extensions": EXTENSIONS}
 
 
 def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
@@ -251,7 +267,7 @@ def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
         named = contract if "channels" in contract else contract.get("columns") or {}
         inputs = [("sequences", "FP32", [-1, -1, len(named.get("channels", ())) or -1])]
     keys = ("name", "datatype", "shape")
-    outputs = find_translation(loaded).specs(contract)
+    outputs = find_translation(loaded.model.main_route).specs(contract)
     return {
         "name": loaded.name,
         "versions": versions,
@@ -261,11 +277,43 @@ def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
     }
 
 
+def model_config(loaded: LoadedModel) -> dict[str, Any]:
+    """Describes a model as Triton does. With a `max_batch_size` of 0, `dims` include the batch."""
+    metadata = model_metadata(loaded, [])
+    config = {"name": loaded.name, "platform": metadata["platform"], "max_batch_size": 0}
+    for side in ("input", "output"):
+        config[side] = [
+            {
+                "name": each["name"],
+                "data_type": f"TYPE_{each['datatype'].replace('BYTES', 'STRING')}",
+                "dims": each["shape"],
+            }
+            for each in metadata[f"{side}s"]
+        ]
+    return config
+
+
+def check_parameters(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(
+            f"{owner} has the parameter {brief(unknown[0])}, which is not supported. "
+            f"It takes {', '.join(known)}."
+        )
+
+
 def read_items(
     loaded: LoadedModel, request: InferRequest, inputs: dict[str, Array]
 ) -> tuple[Any, Options]:
-    schema, field = main_route(loaded).options, loaded.field
-    names = find_translation(loaded).options or schema.model_fields.keys() - {"on_error"}
+    route = choose_route(loaded, request)
+    schema, field = route.options, loaded.field
+    names = find_translation(route).options or [n for n in schema.model_fields if n != "on_error"]
+    check_parameters("The request", request.parameters, [*names, "binary_data_output"])
+    for tensor in request.inputs:
+        check_parameters(f"input {brief(tensor.name)}", tensor.parameters, ["binary_data_size"])
+    for asked in request.outputs or ():
+        if "classification" in asked.parameters:
+            raise InputError("The classification extension is not supported. Read `label`.")
+        check_parameters(f"output {brief(asked.name)}", asked.parameters, ["binary_data"])
     given = {name: request.parameters[name] for name in names if name in request.parameters}
     options = validate_parameters(schema, given)
     known = {field, "lengths"} if field == "sequences" else {field}
@@ -317,7 +365,7 @@ def write_tensors(
     outcome: Outcome, loaded: LoadedModel, request: InferRequest
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The reply's fields and its outputs. Its `parameters` say what the tensors cannot."""
-    translate, (answers,) = find_translation(loaded), outcome.answers
+    translate, (answers,) = find_translation(choose_route(loaded, request)), outcome.answers
     parts = [translate.tensors(group) for group in answers.groups]
     outputs = parts[0]
     if len(parts) > 1:
@@ -356,7 +404,7 @@ async def infer(
     request, items, options = parse() if size <= LIGHT_BYTES else await loaded.off_loop(parse)
     call.items = len(items)
     try:
-        outcome = await loaded.answer_items(main_route(loaded), items, options, size)
+        outcome = await loaded.answer_items(choose_route(loaded, request), items, options, size)
     except InputError as error:  # a tensor has no place for an item that was skipped
         raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
     call.answered(outcome)

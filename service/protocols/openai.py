@@ -1,6 +1,7 @@
-"""OpenAI's `POST /v1/embeddings`, as a translation of `/embed`."""
+"""OpenAI's `POST /v1/embeddings`, as a translation of `/embed`, and its list of models."""
 
 from base64 import b64encode
+from datetime import datetime
 from typing import Any, Literal, cast
 
 import msgspec
@@ -9,6 +10,7 @@ from pydantic import Field, PositiveInt, SkipValidation
 from seqserve.core.errors import InputError
 from seqserve.encoder.embed import EMBED, Embeddings
 
+from ..engine.folder import Listing
 from ..engine.limits import Outcome
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Registry
@@ -50,12 +52,7 @@ async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
     texts = read_input(request.input)
     listing = registry.choose(EMBED.name, "texts", request.model)
     call.goes_to(loaded := await registry.load(listing, key=call.routing_key()))
-    width = loaded.model.task.contract.embedding_width
-    if width and request.dimensions not in (None, width):
-        raise InputError(
-            f"dimensions: got {request.dimensions}. The vectors of {loaded.name} have {width} "
-            "numbers, and cannot be shortened. Leave it out."
-        )
+    check_dimensions(loaded, request.dimensions)
     call.items = len(texts)
     outcome = await loaded.answer_items(EMBED, texts, EMBED.options(), len(body))
     call.answered(outcome)
@@ -64,12 +61,27 @@ async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
     )
 
 
+def describe_model(listing: Listing) -> dict[str, Any]:
+    created = int(datetime.fromisoformat(listing.manifest.created).timestamp())
+    return {"id": listing.name, "object": "model", "created": created, "owned_by": "seqserve"}
+
+
+def check_dimensions(loaded: LoadedModel, dimensions: int | None) -> None:
+    width = loaded.model.task.contract.embedding_width
+    if width and dimensions not in (None, width):
+        raise InputError(
+            f"dimensions: got {dimensions}. The vectors of {loaded.name} have {width} "
+            "numbers, and cannot be shortened. Leave it out."
+        )
+
+
 def read_input(given: object) -> list[str]:
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, list) or not texts or set(map(type, texts)) != {str}:
         raise InputError(
             "input: it takes a string, or a list of one or more. Token ids are not supported, "
-            "since each model has its own tokenizer."
+            "since each model has its own tokenizer. LangChain's OpenAIEmbeddings sends them "
+            "unless it is given `check_embedding_ctx_length=False`."
         )
     return texts
 

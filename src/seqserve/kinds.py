@@ -44,7 +44,7 @@ KINDS = {
         Kind("image_classifier", ImageInput, CLASSIFY),
         Kind("series_regressor", SeriesInput, REGRESS, (EMBED,)),
         Kind("text_regressor", TextInput, REGRESS, (EMBED,)),
-        Kind("text_embedder", TextInput, EMBED),
+        Kind("text_embedder", TextInput, EMBED, (CLASSIFY,)),
         Kind("text_tagger", TextInput, ENTITIES),
         Kind("forecaster", TrainedTask, FORECAST, (ANOMALIES,)),
         Kind("chronos", ChronosTask, FORECAST, (ANOMALIES,)),

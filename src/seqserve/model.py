@@ -57,6 +57,8 @@ class Answering(ABC):
         """The reply of `POST /classify` for these sequences or texts.
 
         Its other options are `min_confidence`, `normal`, `window`, `stride` and `sample_rate`.
+        An NLI model or an embedder takes `candidate_labels` and `hypothesis_template`, and the
+        first also `multi_label`.
         """
         options |= {"top_k": top_k, "explain": explain, "truncate": truncate, "on_error": on_error}
         return self.ask("classify", items, **options)
@@ -136,7 +138,8 @@ class Answering(ABC):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
         named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
         keywords |= named | {"id": id, "time": time, "target": target, "keep": keep}
-        route = keywords.pop("route", None)
+        labelling = keywords.get("candidate_labels") is not None
+        route = keywords.pop("route", "classify" if labelling else None)
         tables, summary = self._answer_frame(cast(Source, table), route, keywords, totals)
         for line in summary.lines():
             warnings.warn(line, stacklevel=2)

@@ -37,6 +37,11 @@ class Pipeline:
         """The route that `predict` and `evaluate` take."""
         return self.routes[self.task.route]
 
+    def choose_route(self, options: Iterable[str]) -> Route:
+        """Gives the main route, unless these options ask an embedder for labels."""
+        labelling = "candidate_labels" in options and "classify" in self.routes
+        return self.routes["classify"] if labelling else self.main_route
+
     def route(self, name: str) -> Route:
         if name not in self.routes:
             kind = self.task.serves

@@ -10,6 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests import tiny
+from tests.checkpoints import save_sentence_model
 from tests.page.actions import enter, open_file, readout, run_curl, saved, sent_by
 from tests.servers import serve
 
@@ -208,3 +209,15 @@ def test_it_asks_for_the_key_and_says_when_the_service_is_gone(visit, series_bun
         assert run_curl(page, SEQSERVE_API_KEY="sesame") == reply
     page.get_by_role("button", name="Classify").click()
     expect(page.get_by_role("alert")).to_contain_text("did not answer")
+
+
+def test_an_embedder_classifies_by_the_labels_that_are_typed(visit, tmp_path):
+    tiny.imported(save_sentence_model(tmp_path / "source"), tmp_path / "models/vectors")
+    with serve(tmp_path / "models") as server:
+        page = visit("vectors", server.url)
+        expect(page.locator("#save")).to_be_visible()
+        expect(page.locator("#labels")).to_be_hidden()
+        sent_by(page, lambda: page.locator("#route").select_option("/classify"))
+        reply = sent_by(page, lambda: page.locator("#labels").fill("film, late parcel")).json()
+        assert reply["predictions"][0]["probabilities"].keys() == {"film", "late parcel"}
+        expect(page.locator(".verdict strong")).to_have_text(reply["predictions"][0]["label"])

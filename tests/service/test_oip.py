@@ -32,7 +32,7 @@ def test_health_and_metadata(oip, client):
     assert oip.is_model_ready("waves", "1")
     assert not oip.is_model_ready("waves", "2")
     assert not oip.is_model_ready("other")
-    assert oip.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert oip.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_configuration"]
     assert answer(client.get("/v2/")) == oip.get_server_metadata()
     assert oip.get_model_metadata("motion", "1") == {
         "name": "motion",

@@ -111,6 +111,9 @@ export class Form {
     const route = byId("route").value;
     byId("run").textContent = ROUTES[route].action;
     byId("horizon-field").hidden = route !== "/forecast";
+    const { labels = [] } = this.#model.contract;
+    const takesLabels = !labels.length || labels.some((label) => /^entail/i.test(label));
+    byId("labels-field").hidden = route !== "/classify" || !takesLabels;
   }
 
   /** The reading controls' values. Those that were set for another table are cleared. */
@@ -167,6 +170,12 @@ export class Form {
     if (route === "/forecast") {
       if (byId("horizon").value) options.horizon = byId("horizon").valueAsNumber;
       options.quantiles = QUANTILES;
+    }
+    if (!byId("labels-field").hidden) {
+      // An NLI model has labels of its own, and an embedder falls back on the example's.
+      const { value, placeholder } = byId("labels");
+      const labels = value.trim() || (model.task === "embedder" && placeholder);
+      if (labels) options.candidate_labels = [labels];
     }
     byId("columns").hidden = !table;
     if (item) return { request: itemRequest(model, route, item, options), item, picture };

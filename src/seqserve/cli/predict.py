@@ -54,7 +54,7 @@ def predict(
 ) -> None:
     """Answer every item in a file, which may be larger than memory."""
     loaded = load(model, device=device, precision=precision)
-    route, why = loaded.route(loaded.task.route), f"{model} is a {loaded.task.serves}."
+    route, why = loaded.choose_route(given), f"{model} is a {loaded.task.serves}."
     options = OPTIONS.applied(route.options, given, why)
     if reading.future_file and route.serves != "forecaster":
         raise InputError(f"{why} Leave out --future-file.")

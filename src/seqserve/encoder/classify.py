@@ -1,15 +1,16 @@
 """The head that gives each item a label, or a set of labels."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import compress
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from ..core.arrays import Floats
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, TooLargeError, brief
 from ..core.items import Inputs, Items
 from ..core.record import option
 from ..io.answers import Answers
@@ -17,15 +18,33 @@ from ..io.options import Reading
 from ..runtime.plan import Plan, Runs
 from ..task import Count, Facts, Route, list_names
 from . import novelty
+from .candidates import find_entailment, make_candidates
 from .contract import EncoderContract
 from .explain import SpanScores, count_explaining_tokens, explain_labels
 from .input import Encoded, Input, plan_groups, refuse_faulty
 from .predictions import LabelSetPredictions, Prediction, Predictions, find_label_segments
+from .tokens import is_invisible
 from .windows import Cuts, Segment, WindowOptions
 
 OUTPUTS = ("probabilities", "logits", *novelty.OUTPUTS)
 CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
 MAX_EXPLAINED_ITEMS = 256
+MAX_CANDIDATES = 1000
+MAX_PAIRS = 200_000  # of a text's window and a label, in one request to an NLI model
+
+
+def list_labels(given: object) -> object:
+    """Takes any collection of labels. A lone string holds several, separated by commas."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | dict):
+        given = list(given)
+    lone = given[0] if isinstance(given, list) and len(given) == 1 else given
+    return list(filter(None, map(str.strip, lone.split(",")))) if isinstance(lone, str) else given
+
+
+Phrase = Annotated[str, Field(max_length=1000)]
+Labels = Annotated[
+    list[Phrase], Field(min_length=1, max_length=MAX_CANDIDATES), BeforeValidator(list_labels)
+]
 
 
 class ClassifyOptions(WindowOptions):
@@ -39,6 +58,30 @@ class ClassifyOptions(WindowOptions):
         "answer.",
         "LABEL",
     )
+    candidate_labels: Labels | None = option(
+        "Labels for an NLI model or an embedder to choose from, with no training.", "LABEL,..."
+    )
+    hypothesis_template: Phrase | None = option(
+        "The sentence that each candidate label is put in, with {} in its place.", "TEXT"
+    )
+    multi_label: bool = Field(False, description="Judge each candidate label by itself.")
+
+    @field_validator("candidate_labels")
+    @classmethod
+    def _check_labels(cls, labels: list[str] | None) -> list[str] | None:
+        for label, count in Counter(labels).items():
+            if count > 1 or is_invisible(label.replace("_", " ")):
+                raise ValueError(
+                    f"the label {brief(label)} is {'repeated' if count > 1 else 'blank'}"
+                )
+        return labels
+
+    @field_validator("hypothesis_template")
+    @classmethod
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is not None and "{}" not in template:
+            raise ValueError("it needs {} where the label goes, as in 'This is about {}.'")
+        return template
 
     @property
     def in_windows(self) -> bool:
@@ -61,12 +104,25 @@ class ClassifyOptions(WindowOptions):
 
 
 def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
+    candidates = None
+    if labels := options.candidate_labels:
+        candidates = make_candidates(task, labels, options.hypothesis_template, options.multi_label)
+        task, inputs = candidates.task, candidates.select(inputs)
+    elif not task.contract.labels:
+        raise InputError("An embedder has no labels. Call `embed`, or give `candidate_labels`.")
+    elif options.hypothesis_template or options.multi_label:
+        raise InputError("`hypothesis_template` and `multi_label` need `candidate_labels`.")
     if options.normal is not None and options.normal not in task.contract.labels:
         known = brief(list(task.contract.labels))
         raise InputError(f"`normal` is {brief(options.normal)}. The model's labels are {known}.")
     groups = task.encode_all(inputs, options)
     explaining = sum(map(count_explaining_tokens, groups)) if options.explain else 0
-    return plan_groups(inputs, groups, partial(classify, task, options), explaining)
+    answer = partial(classify, task, options)
+    if candidates is None:
+        return plan_groups(inputs, groups, answer, explaining)
+    rows, own = sum(len(each.widths) for each in groups), sum(each.cost for each in groups)
+    more = candidates.count_tokens(rows, own + explaining) - own
+    return plan_groups(inputs, groups, partial(candidates.intercept, answer), more)
 
 
 def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Predictions]:
@@ -100,7 +156,9 @@ def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Pr
     found = (
         items.places,
         labels,
+        options.candidate_labels is None,
         shares,
+        outputs["logits"],
         options.top_k,
         least,
         np.zeros(len(items), bool) if encoded.blank is None else encoded.blank[~faulty],
@@ -151,7 +209,15 @@ def warn_of_other_labels(
 
 
 def count_numbers(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> int:
-    return task.count_rows(inputs, options) * len(task.contract.labels)
+    labels = options.candidate_labels or task.contract.labels
+    numbers = task.count_rows(inputs, options) * len(labels)
+    is_nli = options.candidate_labels and find_entailment(task.contract.labels) is not None
+    if is_nli and numbers > MAX_PAIRS:
+        raise TooLargeError(
+            f"An NLI model reads each text once for each label, which makes {numbers:,} pairs. "
+            f"The limit is {MAX_PAIRS:,}. Split the request, or use an embedder."
+        )
+    return numbers
 
 
 def describe_labels(contract: EncoderContract) -> Facts:

@@ -52,7 +52,9 @@ class Prediction(AnswerSchema):
 @dataclass(slots=True)
 class Predictions(ItemAnswers):
     labels: Sequence[str]
+    own_labels: bool  # they are the model's, and not a caller's
     probabilities: Floats  # [items, labels]
+    logits: Array
     top_k: int | None
     min_confidence: float
     blank: Array  # bool [items]: texts with nothing to read, which get no label
@@ -122,7 +124,8 @@ class Predictions(ItemAnswers):
         return np.asarray(self.probabilities.argmax(1)[~self.blank])
 
     def observe(self, seen: Observations) -> None:
-        for place in self.given_classes().tolist():
+        # Metrics need no key, so they never show a caller's text.
+        for place in self.given_classes().tolist() if self.own_labels else ():
             seen.classes[self.labels[place]] = seen.classes.get(self.labels[place], 0) + 1
         seen.confidence = [max(shares) for shares in sample_rows(self.probabilities)]
         self.novelty.observe(seen)

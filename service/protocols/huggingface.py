@@ -1,0 +1,427 @@
+"""Hugging Face's protocols: text-embeddings-inference's routes, and `InferenceClient`'s calls."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt, SkipValidation
+
+from seqserve.core.arrays import Array
+from seqserve.core.errors import InputError, TooLargeError, brief, stop_if_abandoned
+from seqserve.core.record import validated
+from seqserve.encoder.candidates import normalize, sigmoid, softmax
+from seqserve.io.answers import SKIP_ADVICE, WarningSummary
+from seqserve.model import Model
+from seqserve.runtime.plan import BATCH_TOKENS
+
+from ..engine.folder import Listing
+from ..engine.limits import Outcome, ReplyBuffer
+from ..engine.loaded import HELPER_THREADS, LoadedModel
+from ..engine.registry import Registry
+from ..settings import JSON_BYTES, EngineSettings
+from ..telemetry.calls import Call
+from .decoding import Message, encode, validate
+from .openai import check_dimensions
+
+SCORERS = ("classifier", "NLI model", "cross-encoder", "regressor")
+# The roles of the models that can do each thing, in the order that they are chosen unless named.
+ROLES: dict[str, Sequence[Sequence[str]]] = {
+    "embed": [["embedder"], SCORERS],
+    "similarity": [["embedder"], SCORERS],
+    "predict": [["classifier"], SCORERS],
+    "rerank": [["cross-encoder"], ["embedder"], ["regressor"]],
+    "pipeline": [[*SCORERS, "tagger"], ["embedder"]],
+    "info": [["embedder"], [*SCORERS, "tagger"]],
+}
+DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # the names that sentence-transformers tries
+DTYPES = {"int8": "int8", "fp16": "float16", "fp32": "float32"}
+TRANSFORMS: dict[str, Callable[[Array], Array]] = {
+    "none": np.asarray,
+    "sigmoid": sigmoid,
+    "softmax": softmax,
+}
+
+
+# Requests
+
+
+class Truncation(Message):
+    truncate: bool | None = Field(None, description="False refuses a text that is too long.")
+    truncation_direction: Literal["right", "Right"] | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Reads only the start of a long text, as Hugging Face's servers do."""
+        return {"truncate": self.truncate is not False, "window": False}
+
+
+class EmbedInputs(Truncation):
+    """Give the vector of each text, as text-embeddings-inference does"""
+
+    inputs: SkipValidation[str | list[str]]
+    normalize: bool | None = None
+    prompt_name: str | None = None
+    dimensions: PositiveInt | None = Field(None, description="Only the model's own width.")
+    encoding_format: Literal["float"] | None = None
+
+
+class PredictInputs(Truncation):
+    """Classify a text, a pair, or a list of lists, as text-embeddings-inference does"""
+
+    inputs: SkipValidation[str | list[str] | list[list[str]]]
+    raw_scores: bool = False
+
+
+class RerankInputs(Truncation):
+    """Order texts by how well they answer a query, as text-embeddings-inference does"""
+
+    query: str
+    texts: list[str] = Field(min_length=1)
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class Sentences(Message):
+    source_sentence: str
+    sentences: list[str] = Field(min_length=1)
+
+
+class SimilarityParameters(Truncation):
+    prompt_name: str | None = None
+
+
+class SimilarityInputs(Message):
+    """Give the cosine of one text with each other, as text-embeddings-inference does"""
+
+    inputs: Sentences
+    parameters: SimilarityParameters | None = None
+
+
+class PipelineRequest(Message):
+    """Answer huggingface_hub's InferenceClient"""
+
+    inputs: SkipValidation[Any] = Field(description="A text, or a list of them.")
+    parameters: dict[str, Any] | None = Field(None, description="Those of the model's task.")
+
+
+class LabelParameters(Message):
+    top_k: PositiveInt | None = None
+    function_to_apply: Literal["sigmoid", "softmax", "none"] | None = None
+
+
+class CandidateParameters(Message):
+    candidate_labels: SkipValidation[Any]
+    hypothesis_template: str | None = None
+    multi_label: bool | None = None
+
+
+class EntityParameters(Message):
+    aggregation_strategy: Literal["first", "simple"] | None = None
+    ignore_labels: list[str] | None = None
+    stride: NonNegativeInt | None = Field(None, description="The tokens that windows share.")
+
+
+@dataclass
+class Session:
+    """One request's runs of its model, and their warnings."""
+
+    listing: Listing
+    loaded: LoadedModel
+    call: Call
+    size: int  # of the body
+    warnings: WarningSummary = field(default_factory=WarningSummary)
+    outcome: Outcome = field(init=False)  # of the last run
+
+    async def ask(self, name: str, items: Sequence[object], noun: str, **options: Any) -> Any:
+        """Gives a route's one group of answers. A message calls the items `noun`."""
+        route, self.call.items = self.loaded.model.routes[name], len(items)
+        given = validated(route.options, {k: v for k, v in options.items() if v is not None})
+        try:
+            self.outcome = await self.loaded.answer_items(route, items, given, self.size)
+        except InputError as error:  # these protocols have no place for a skipped item
+            message = re.sub("^texts", noun, str(error).removesuffix(f" {SKIP_ADVICE}"))
+            raise type(error)(message.replace("`prompt`", "`prompt_name`")) from None
+        self.call.answered(self.outcome)
+        (answers,) = self.outcome.answers
+        answers.roster.list_name = noun
+        self.warnings.add(answers)
+        return answers.groups[0]
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A reply's list. It is made and written an entry at a time, off the event loop."""
+
+    make: Callable[[], Iterable[object]]
+    bare: bool = False  # the reply is its only entry
+
+    def write(self, _: Outcome) -> bytes:
+        body = ReplyBuffer()
+        for place, entry in enumerate(self.make()):
+            stop_if_abandoned()
+            body.write((b"," if place else b"") + encode(entry))
+        return body.getvalue() if self.bare else b"[%b]" % body.getvalue()
+
+
+def is_normalized(listing: Listing) -> bool:
+    return bool(listing.manifest.architecture["config"].get("normalize"))
+
+
+def asks_similarity(fields: dict[str, Any]) -> bool:
+    return isinstance(inputs := fields.get("inputs"), dict) and "source_sentence" in inputs
+
+
+def list_texts(inputs: object) -> list[Any]:
+    texts = inputs if isinstance(inputs, list) else [inputs]
+    if set(map(type, texts)) != {str}:
+        raise InputError(
+            f"inputs: got {brief(inputs)}. It takes a string, or a list of one or more. Token ids "
+            "are not supported."
+        )
+    return texts
+
+
+def pair_texts(text: object, pair: object = None) -> dict[str, object]:
+    """Makes an item. An empty second text is still a second text, which a space says."""
+    return {"text": text, "pair": " " if pair == "" else pair}
+
+
+def rank_labels(labels: Sequence[str], scores: Array, top_k: int | None) -> list[dict[str, Any]]:
+    order = np.argsort(-scores, kind="stable")[:top_k]
+    ranked = zip(order.tolist(), scores[order].tolist(), strict=True)
+    return [{"label": labels[place], "score": score} for place, score in ranked]
+
+
+# text-embeddings-inference
+
+
+async def embed(session: Session, request: EmbedInputs) -> Entries:
+    listing, texts = session.listing, list_texts(request.inputs)
+    check_dimensions(session.loaded, request.dimensions)
+    is_unit = is_normalized(listing)
+    if request.normalize is False and is_unit:
+        raise InputError(
+            f"normalize: false is not supported by {listing.name}, whose last layer normalizes."
+        )
+    options = request.options | {"prompt": request.prompt_name}
+    vectors = (await session.ask("embed", texts, "inputs", **options)).vectors
+    kept = is_unit or request.normalize is False
+    return Entries(lambda: map(np.ndarray.tolist, vectors if kept else normalize(vectors)))
+
+
+async def score_labels(
+    session: Session, items: Sequence[object], asked: LabelParameters, **options: Any
+) -> Callable[[], Iterable[object]]:
+    """Ranks each item's labels. A cross-encoder's one number goes through a sigmoid."""
+    listing, transform = session.listing, asked.function_to_apply
+    group = await session.ask(listing.main_route, items, "inputs", **options)
+    if listing.main_route == "classify":
+        labels, logits, own = group.labels, group.logits, group.probabilities
+    else:
+        labels, logits = listing.manifest.contract["labels"], group.values[:, None]
+        own = logits
+        if listing.role == "cross-encoder":
+            labels, own = ["LABEL_0"], sigmoid(logits)
+    return lambda: (
+        rank_labels(labels, scores, asked.top_k)
+        for scores in (TRANSFORMS[transform](logits.astype(np.float64)) if transform else own)
+    )
+
+
+async def predict(session: Session, request: PredictInputs) -> Entries:
+    inputs: Any = request.inputs
+    is_batch = bool(isinstance(inputs, list) and inputs and isinstance(inputs[0], list))
+    rows = inputs if is_batch else [inputs if isinstance(inputs, list) else [inputs]]
+    if not all(type(row) is list and len(row) in (1, 2) and None not in row for row in rows):
+        raise InputError(
+            f'inputs: got {brief(inputs)}. It takes a string, a pair ["a", "b"], or a batch of '
+            'texts and pairs, as in [["a"], ["b", "c"]].'
+        )
+    asked = LabelParameters(function_to_apply="none" if request.raw_scores else None)
+    items = [pair_texts(*row) for row in rows]
+    return Entries(await score_labels(session, items, asked, **request.options), not is_batch)
+
+
+async def find_cosines(
+    session: Session, query: str, texts: list[str], prompts: Sequence[str | None], **options: Any
+) -> Array:
+    """Embeds the query with the first of two prompts, and the texts with the second."""
+    asked = await session.ask("embed", [query], "query", prompt=prompts[0], **options)
+    found = await session.ask("embed", texts, "texts", prompt=prompts[1], **options)
+    return await session.loaded.off_loop(compute_cosines, found.vectors, asked.vectors)
+
+
+def compute_cosines(vectors: Array, query: Array) -> Array:
+    return np.asarray((normalize(vectors) * normalize(query)).sum(1))
+
+
+async def rerank(session: Session, request: RerankInputs) -> Entries:
+    query, texts = request.query, request.texts
+    if session.listing.role == "embedder":
+        known = session.listing.manifest.contract.get("prompts", {})
+        prompts = [next(filter(known.get, each), None) for each in (["query"], DOCUMENT_PROMPTS)]
+        scores = await find_cosines(session, query, texts, prompts, **request.options)
+    else:
+        if (characters := len(query) * len(texts)) > JSON_BYTES:
+            raise TooLargeError(
+                f"query: it is read with each text, which makes {characters:,} characters. "
+                f"The limit is {JSON_BYTES:,}. Shorten it, or send fewer texts."
+            )
+        items = [pair_texts(query, text) for text in texts]
+        scores = (await session.ask("regress", items, "texts", **request.options)).values
+        scores = scores if request.raw_scores else sigmoid(scores)
+
+    def describe(index: int) -> dict[str, object]:
+        text = {"text": texts[index]} if request.return_text else {}
+        return {"index": index, **text, "score": float(scores[index])}
+
+    return Entries(lambda: map(describe, np.argsort(-scores, kind="stable").tolist()))
+
+
+async def similarity(session: Session, request: SimilarityInputs) -> Entries:
+    given, asked = request.inputs, request.parameters or SimilarityParameters()
+    prompts = [asked.prompt_name] * 2
+    cosines = await find_cosines(
+        session, given.source_sentence, given.sentences, prompts, **asked.options
+    )
+    return Entries(cosines.tolist)
+
+
+ACTIONS: dict[str, tuple[type[Message], Callable[[Session, Any], Awaitable[Entries]]]] = {
+    "embed": (EmbedInputs, embed),
+    "predict": (PredictInputs, predict),
+    "rerank": (RerankInputs, rerank),
+    "similarity": (SimilarityInputs, similarity),
+}
+
+
+def describe_model(listing: Listing, settings: EngineSettings) -> dict[str, Any]:
+    """Makes the reply of `/info`."""
+    manifest, is_reranker = listing.manifest, listing.role == "cross-encoder"
+    labels = ["LABEL_0"] if is_reranker else manifest.contract["labels"]
+    numbers = {label: number for number, label in enumerate(labels)}
+    classes = {"id2label": {str(n): label for label, n in numbers.items()}, "label2id": numbers}
+    kind: dict[str, Any] = {"reranker" if is_reranker else "classifier": classes}
+    if listing.role == "embedder":
+        pooling = manifest.architecture["config"]["pooling"]
+        kind = {"embedding": {"pooling": "cls" if pooling == "first" else pooling}}
+    source = (manifest.source if listing.is_imported else None) or {}
+    return {
+        "model_id": source["name"] if source.get("revision") else listing.name,
+        "model_sha": source.get("revision"),
+        "served_model_name": listing.name,
+        "model_dtype": DTYPES[listing.summary()["precision"]],
+        "model_type": kind,
+        "max_concurrent_requests": settings.max_queue,
+        "max_input_length": manifest.contract["max_tokens"],
+        "max_batch_tokens": settings.batch_tokens or BATCH_TOKENS,
+        "max_batch_requests": None,
+        "max_client_batch_size": settings.max_items,
+        "auto_truncate": True,
+        "tokenization_workers": HELPER_THREADS,
+        "version": version("seqserve"),
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+# InferenceClient. It never says which task it means, so the model and the body decide.
+
+
+async def run_pipeline(session: Session, fields: dict[str, Any]) -> Entries:
+    role, inputs = session.listing.role, fields.get("inputs")
+    if asks_similarity(fields) and role != "tagger":
+        return await similarity(session, validate(SimilarityInputs, fields))
+    if role == "embedder" and not has_candidates(fields):
+        if isinstance(fields.get("parameters"), dict | None):  # they may be here or at the top
+            fields |= fields.pop("parameters", None) or {}
+        request = validate(EmbedInputs, fields)
+        if request.normalize is None and not is_normalized(session.listing):
+            request.normalize = False  # a pipeline gives what the model's own modules give
+        return await embed(session, request)
+    parameters, is_lone = validate(PipelineRequest, fields).parameters or {}, type(inputs) is str
+    if role == "tagger":
+        return await find_entities(session, inputs, validate(EntityParameters, parameters))
+    if has_candidates(fields) and "classify" in session.listing.routes:
+        options = dict(validate(CandidateParameters, parameters))
+        group = await session.ask("classify", list_texts(inputs), "inputs", **options)
+        ranked = (rank_labels(group.labels, shares, None) for shares in group.probabilities)
+        return Entries(lambda: ranked, is_lone)
+    items = [
+        pair_texts(each["text"], each.get("text_pair"))
+        if isinstance(each, dict) and {"text"} <= each.keys() <= {"text", "text_pair"}
+        else each
+        for each in (inputs if isinstance(inputs, list) else [inputs])
+    ]
+    return Entries(await score_labels(session, items, validate(LabelParameters, parameters)))
+
+
+def has_candidates(fields: dict[str, Any]) -> bool:
+    parameters = fields.get("parameters")
+    return isinstance(parameters, dict) and parameters.get("candidate_labels") is not None
+
+
+async def find_entities(session: Session, inputs: object, asked: EntityParameters) -> Entries:
+    stride, ignored = None, set(asked.ignore_labels or ())
+    if asked.stride is not None:
+        room = session.listing.manifest.contract["max_tokens"] - 2  # without the special tokens
+        if (stride := room - asked.stride) < 1:
+            raise InputError(f"stride: got {asked.stride}. Windows may share {room - 1} tokens.")
+    group = await session.ask("entities", list_texts(inputs), "inputs", stride=stride)
+
+    def translate(index: int) -> list[dict[str, Any]]:
+        (record,) = group.records(slice(index, index + 1))
+        return [
+            {"entity_group": each["label"], "score": each["confidence"], "word": each["text"]}
+            | {"start": each["start"], "end": each["end"]}
+            for each in record["entities"]
+            if each["label"] not in ignored
+        ]
+
+    return Entries(lambda: map(translate, range(len(group.places))), type(inputs) is str)
+
+
+def choose_model(registry: Registry, action: str, name: object) -> Listing:
+    if name is None:
+        return registry.with_role(f"/{action}", *ROLES[action])
+    listing = registry.named(str(name))
+    if listing.field != "texts" or not any(listing.role in roles for roles in ROLES[action]):
+        raise InputError(
+            f"model: {listing.name} cannot answer this. It takes `{listing.field}` on "
+            f"/{listing.main_route}."
+        )
+    return listing
+
+
+async def answer(
+    registry: Registry,
+    call: Call,
+    name: str | None,
+    action: str | None,
+    fields: dict[str, Any],
+    size: int,
+) -> tuple[bytes, Model, WarningSummary]:
+    """Answers one of the `ACTIONS`, or with None a call of `InferenceClient`.
+
+    A model is named by the path, or else by the body's `model`.
+    """
+    name = name or fields.pop("model", None)
+    if name is None and action is None:  # a server with one model, which the body must suit
+        if has_candidates(fields):
+            name = registry.for_candidates().name
+        elif "parameters" not in fields or asks_similarity(fields):
+            name = choose_model(registry, "info", None).name
+    listing = choose_model(registry, action or "pipeline", name)
+    call.goes_to(loaded := await registry.load(listing, key=call.routing_key()))
+    if listing.canary and listing.canary.loaded is loaded:
+        listing = listing.canary
+    session = Session(listing, loaded, call, size)
+    if action is None:
+        entries = await run_pipeline(session, fields)
+    else:
+        schema, act = ACTIONS[action]
+        entries = await act(session, validate(schema, fields))
+    return await loaded.write_reply(session.outcome, entries.write), loaded.model, session.warnings
