@@ -207,6 +207,7 @@ class Outcome:
     timing: Timing
     records: list[Answer] | None = None  # in place of the answers, for coalesced requests
     sizes: Sequence[Array] = ()  # as `check_cost` gives them, unless the request is light
+    has_actuals: bool = True  # sums over periods have none: an actual is that of one step
     whole: "Outcome | None" = None  # of the coalesced requests
     first: int = 0  # the place of this one's first item in that
 
@@ -217,7 +218,9 @@ class Outcome:
     def part(self, start: int, stop: int) -> "Outcome":
         """One request's share of a group's records."""
         assert self.records
-        return Outcome([], [], 0, True, self.timing, self.records[start:stop], (), self, start)
+        return Outcome(
+            [], [], 0, True, self.timing, self.records[start:stop], whole=self, first=start
+        )
 
     def record_slices(self) -> Iterator[list[Answer]]:
         """The entries of a JSON reply, a few at a time. A large one comes alone."""

@@ -222,6 +222,7 @@ class LoadedModel:
         model = self.model
         self.last_used = now = perf_counter()
         outcome = Outcome(pieces, [], numbers, light, timing := Timing(now))
+        outcome.has_actuals = not vars(options).get("per")
         self._held_numbers += numbers
         try:
             for inputs in pieces:

@@ -94,6 +94,8 @@ class RecordWriter:
     def add(self, loaded: LoadedModel, outcome: Outcome, request: str) -> None:
         """Queues the answers of a request whose reply has left."""
         whole = outcome.whole or outcome
+        if not whole.has_actuals:
+            return
         share = outcome.first, outcome.first + outcome.items, request
         if outcome.whole and (queued := self._shared.get(id(whole.answers[0]))):
             queued.requests.append(share)
@@ -107,7 +109,7 @@ class RecordWriter:
             source = Source(loaded.name, loaded.version, task.contract, season)
             self._sources[loaded.name, loaded.version] = source
         size = REQUEST_BYTES + 8 * whole.numbers
-        for inputs, answers in zip(whole.inputs, whole.answers, strict=True):
+        for inputs, answers in zip(whole.inputs, whole.answers, strict=False):  # not the totals
             own = share if outcome.whole else (0, len(answers), request)
             self._queue.append(Served(source, time.time(), inputs, answers, [own]))
             size += sum(map(count_bytes, inputs.groups))
