@@ -14,11 +14,10 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 from seqserve import InputError
-from seqserve.cli.main import build_app
 from seqserve.io.formats import reading
+from tests import tiny
 from tests.tiny import command, reviews
 
 MONTHS = pd.date_range("2021-01-01", periods=31, freq="MS")
@@ -41,15 +40,12 @@ def yearly(values=VALUES):
 
 def runner(bundle, folder, *usual):
     """Runs `predict` on a text, bytes or a path. Gives the rows of answers, and the messages."""
-    app = build_app("predict")
 
     def run(source, *flags, name="a.csv", piped=None):
         if isinstance(source, str | bytes) and piped is None:
             (folder / name).write_bytes(source.encode() if isinstance(source, str) else source)
             source = folder / name
-        arguments = list(map(str, ["predict", bundle, source, *usual, *flags]))
-        result = CliRunner().invoke(app, arguments, piped, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
+        result = tiny.run("predict", bundle, source, *usual, *flags, piped=piped)
         return list(csv.DictReader(io.StringIO(result.stdout))), " ".join(result.stderr.split())
 
     return run
@@ -278,6 +274,12 @@ def test_a_pasted_column_is_not_split_at_its_thousands(assert_same, header):
         ("gbk", "日期;门店;销售额", ["北京", "上海"]),
         ("cp932", "日付;店舗;売上", ["東京", "大阪"]),
         ("cp1252", "Datum;Filiale;Umsatz", ["München", "Köln"]),
+        ("cp1250", "Date;Store;Sales", ["Kraków", "Wrocław"]),
+        ("cp1251", "Date;Store;Sales", ["Да", "Нет"]),
+        *(
+            ("cp1252", "Date;Store;Sales", [word, "other"])
+            for word in ("Año", "café", "Liège", "Tromsø", "Größe", "£m", "µg/m³", "Cœur", "così")
+        ),
     ],
 )
 def test_a_windows_encoding_is_found_and_named(predict, encoding, header, ids):
@@ -285,6 +287,14 @@ def test_a_windows_encoding_is_found_and_named(predict, encoding, header, ids):
     found, said = predict(f"{header}\n{rows}".encode(encoding))
     assert [row["id"] for row in found[::2]] == ids
     assert "encoding: " in said
+
+
+@pytest.mark.parametrize(("encoding", "id"), [("cp1250", "Gdańsk"), ("gbk", "广州 深圳")])
+def test_an_encoding_that_cannot_be_told_is_refused(predict, encoding, id):
+    data = lines("date;store;sales", f"{{t:%F}};{id};{{y}}").encode(encoding)
+    with pytest.raises(InputError, match="--encoding"):
+        predict(data)
+    assert predict(data, "--encoding", encoding, "--id", "store")[0][0]["id"] == id
 
 
 @pytest.mark.parametrize(
@@ -479,3 +489,56 @@ def test_texts_in_a_partitioned_folder(classify, tmp_path):
     assert classify(tmp_path, "--keep", "day") == classify(
         table.to_csv(index=False), "--keep", "day"
     )
+
+
+@pytest.mark.parametrize(
+    ("header", "pattern"),
+    [
+        ("yyyy,mm,y2", "{t:%Y,%m},{y}"),
+        ("YY,MO,DY,y2", "{t:%y,%m,%d},{y}"),
+        ("#YY,MM,DD,hh,mm,y2", "{t:%Y,%m,%d,%H,%M},{y}"),
+        ("Año,Mes,y2", "{t:%Y,%m},{y}"),
+        ("year,month,mm", "{t:%Y,%m},{y}"),
+        ("date,yyyy,mm,y2", "{t:%F,%Y,%m},{y}"),
+        ("Fiscal year/period,y2", "0{t:%m.%Y},{y}"),
+        ("FISCPER;y2", "0{t:%m.%Y};{y}"),
+        ("Per.,y2", "0{t:%m/%Y},{y}"),
+        ("Posting period,y2", "{t:%Y/0%m},{y}"),
+    ],
+)
+def test_short_names_of_parts_and_sap_periods_are_times(assert_same, header, pattern):
+    assert_same(lines(header, pattern), monthly())
+
+
+def test_millimetres_beside_a_year_are_no_months(assert_same):
+    assert_same(lines("yyyy,mm", "{t},{y}", YEARS), yearly())
+
+
+@pytest.mark.parametrize("zone", ["Europe/Madrid", "America/New_York", None])
+@pytest.mark.parametrize("header", ["date,hour", "year,month,day,hour"])
+def test_hours_are_counted_from_midnight_when_the_clocks_change(predict, header, zone):
+    ends = pd.date_range("2024-03-01 01:00", "2024-11-05", freq="h", tz=zone or "Europe/Madrid")
+    days = (ends - pd.Timedelta(hours=1)).strftime("%Y,%m,%d" if "year" in header else "%F")
+    table = pd.DataFrame({"day": days, "y": np.arange(len(ends)) % 7})
+    table.insert(1, "hour", table.groupby("day").cumcount() + 1)
+    assert table.hour.max() == 25
+    text = f"{header},y\n" + table.to_csv(index=False, header=False).replace('"', "")
+    flags = ("--time-zone", zone) if zone else ()
+    found, said = predict(text, *flags)
+    assert found[0]["time"].startswith("2024-11-05T01:00")
+    if zone:
+        assert "missing" not in said
+        assert found == predict(table[["y"]].assign(time=ends).to_csv(index=False), *flags)[0]
+    with pytest.raises(InputError, match="hour 25 of a day with no change"):
+        predict(text.replace("04,24,", "04,25,"), *flags)
+
+
+@pytest.mark.parametrize("pattern", ["%m.%Y", "0%m.%Y"])
+def test_months_with_a_point_may_run_across(assert_same, pattern):
+    rows = ["Product", *MONTHS.strftime(pattern)], ["tea", *map(str, VALUES)]
+    assert_same("\n".join(map(";".join, rows)), monthly())
+
+
+@pytest.mark.parametrize("word", ["Total", "Grand Total", "Summe"])
+def test_a_row_of_totals_under_the_dates_is_left_out(assert_same, word):
+    assert "row of totals" in assert_same(f"{monthly()}{word},{sum(VALUES)}\n", monthly())

@@ -4,15 +4,18 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
 from zipfile import BadZipFile, ZipFile
 
+import chardetng_py
 import pyarrow as pa
 
 from ...core.errors import InputError, TooLargeError, brief, stop_if_abandoned
@@ -47,13 +50,25 @@ FOREIGN_FORMATS = {
     rb"\x89HDF|CDF[\1\2]": "an HDF5 or NetCDF file",
     rb"Obj\x01": "an Avro file",
 }
-# What spreadsheets save: Unicode, or the Windows code page of the user's language.
-ENCODINGS = [
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
-    *("gb18030", "big5", "cp932", "cp949"),
-]
 ENCODING_SAMPLE = 1 << 22  # bytes
+WORD_BREAKS = bytes.maketrans(bytes(range(0x40)), b" " * 0x40)  # no part of a two-byte letter
+SAMPLED_WORDS = 5000
+# Python's names for the Windows code pages that browsers mean by these.
+CODECS = {
+    "GBK": "gb18030",
+    "Big5": "cp950",
+    "Shift_JIS": "cp932",
+    "EUC-KR": "cp949",
+    "windows-874": "cp874",
+}
+# Spellings that no Western word has, as Windows-1252 shows them: Wroc³aw, £ódŸ, Sprzeda¿, Gdañsk.
+NOT_WESTERN = re.compile(
+    rb"[a-ln-z][\xb3\xb9\xbe][a-z]|\xa3[aeou\xf3]|[a-z]\xbf|[a-z]\xf1[ cks]|[CScs]z\xea"
+)
+# A few accents prove nothing, since Liège could be Ličge. Another script or many accents may.
+TELLING = re.compile(
+    rb"[\x80-\xff]{3}|[\x8a\x8c\x8d\x8f\x9a\x9c-\x9f\xdd\xf0\xfd\xfe]|(?:[\xc0-\xff][\0-\xbf]*+){6}"
+)
 
 
 def source_name(source: Path | Body) -> str:
@@ -168,14 +183,31 @@ def open_seekable(source: Path | Body) -> Iterator[IO[bytes]]:
 
 
 def detect_encoding(source: Path | Body) -> str:
+    """Finds a Unicode encoding, or else has Firefox's detector guess from the distinct words.
+
+    The detector takes a site's domain as a hint. With little to go by, it is given a Western one.
+    """
     with open_bytes(source) as file:
         start = file.read(ENCODING_SAMPLE)
-    if start.isascii() and b"\0" not in start:  # spares a plain file the detector's 0.1 s to load
+    if len(start) == ENCODING_SAMPLE:  # it may end within a letter
+        start = start.rpartition(b"\n")[0] or start.rpartition(b" ")[0] or start
+    if (marked := json.detect_encoding(start)) != "utf-8":  # by a byte order mark, or by zeros
+        return marked
+    with suppress(UnicodeError):
+        start.decode()
         return "utf-8"
-    import chardet
-
-    found = chardet.detect(start, max_bytes=ENCODING_SAMPLE, include_encodings=ENCODINGS)
-    return found["encoding"] or "utf-8"
+    distinct = dict.fromkeys(start.translate(WORD_BREAKS).split())
+    accented = (word for word in distinct if not word.isascii())
+    words = b" ".join(islice(accented, SAMPLED_WORDS)) + b" "
+    foreign = NOT_WESTERN.search(words)
+    found = chardetng_py.detect(words, tld=None if foreign or TELLING.search(words) else b"fr")
+    # No spreadsheet saves ISO 8859, so that is likely a wrong guess.
+    if found.startswith("ISO-8859") or (foreign and found == "windows-1252"):
+        raise InputError(
+            f"{source_name(source)} is not UTF-8 text, and its encoding cannot be told. Save it as "
+            "CSV UTF-8, or name its encoding with --encoding."
+        )
+    return CODECS.get(found, found)
 
 
 @contextmanager
@@ -187,7 +219,7 @@ def open_text(
     encoding = (stated or detect_encoding(source)).lower()
     if remarks and not stated and not encoding.startswith("utf"):
         remarks.choices["encoding"] = encoding
-        if encoding != "windows-1252":  # a few accents in Western text can look like any other
+        if encoding != "windows-1252":
             advice = "If letters look wrong, name its encoding with --encoding."
             remarks.warn("encoding", f"The file was read as {encoding}. {advice}")
     with open_bytes(source) as raw:
