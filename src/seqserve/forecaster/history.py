@@ -35,6 +35,7 @@ LAUNCH_CHANCE = 1e-3  # that random sales would all fall after the zeros
 STEADY_SHARE = 0.2  # the least of a steady start's values, over the largest
 # A slow seller's burst of a few units mostly fades, so small counts must last to be a launch.
 SMALL_COUNT, LASTING_SALES = 5, 16
+TRIAL_SALES, TRIAL_SHARE = 3, 0.05  # before a launch: how many, and their size beside later ones
 
 RECENT_STEPS = 12  # also the least history that shows a value to be far off
 RECENT_AGES = np.arange(-RECENT_STEPS, 0)
@@ -146,6 +147,16 @@ def suspect_histories(windows: Windows, suspect: Array) -> Iterator[tuple[Array,
         yield index, channel, np.where(rows >= windows.starts[index, None], values, np.nan)
 
 
+def without_trial_sales(x: Floats) -> Floats:
+    """Puts zeros for a few tiny sales, such as a test order, before a last run of large ones."""
+    steps, sizes = np.arange(x.shape[1]), np.abs(x)
+    in_run = steps > np.where(x == 0, steps, -1).max(1, keepdims=True)
+    early, least = ~in_run & (sizes > 0), np.fmin.reduce(np.where(in_run, sizes, np.nan), 1)
+    tiny = np.where(early, sizes, 0).max(1) <= TRIAL_SHARE * least
+    trials = tiny & (early.sum(1) <= TRIAL_SALES) & (in_run.sum(1) >= TRIAL_SALES)
+    return np.where(early & trials[:, None], 0, x)
+
+
 def steps_since_launch(x: Floats, season: int) -> tuple[Array, Array]:
     """Counts each row's steps from its launch on, or all of them where it has no launch.
 
@@ -153,6 +164,7 @@ def steps_since_launch(x: Floats, season: int) -> tuple[Array, Array]:
     and far outlast any later run. Nights and off-seasons recur, so they are not. The second result
     marks the rows whose only sale is a large newest one, which may yet prove to be a launch.
     """
+    x = without_trial_sales(x)
     steps, sold, zero = np.arange(x.shape[1]), np.abs(x) > 0, x == 0
     launched = steps >= sold.argmax(1)[:, None]
     before, after, sales = (zero & ~launched).sum(1), (zero & launched).sum(1), sold.sum(1)
