@@ -33,6 +33,23 @@ services:
     restart: unless-stopped
     stop_grace_period: 70s # past the 60 s that a request may take
 
+  # Only with `--profile watch`.
+  watch:
+    <<: *confined
+    profiles: [watch]
+    image: seqserve
+    pull_policy: never
+    depends_on: [seqserve] # which builds the image, and waits for the models
+    command:
+      - watch
+      - /models/zero-shot
+      - --prometheus=http://prometheus:9090
+      - --query=${SEQSERVE_WATCH_QUERY:-sum by (model) (rate(seqserve_requests_total[5m]))}
+    healthcheck: { disable: true } # the image's own asks the service
+    volumes: ["models:/models:ro"]
+    read_only: true
+    restart: unless-stopped
+
   prometheus:
     <<: *confined
     image: prom/prometheus:v3.5.0

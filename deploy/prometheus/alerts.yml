@@ -191,3 +191,21 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has dropped answers that it could not record."
+
+  - name: seqserve-watch
+    rules:
+      # An event stays open for five steps after its last, so even one spike is seen here.
+      - alert: SeqserveAnomaly
+        expr: seqserve_anomaly_active == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "A watched series is unlike its past. This alert has its labels."
+
+      - alert: SeqserveWatchBlind
+        expr: |
+          seqserve_watch_up == 0 or seqserve_watch_left_out > 0
+            or (up == 0 and on (job, instance) last_over_time(seqserve_watch_up[1d]))
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is not scoring all of its series. Its log says why."

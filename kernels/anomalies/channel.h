@@ -208,10 +208,14 @@ class Channel {
     const bool far = lasts || size > std::max(kOutlier, l.tail.largest_usual());
     step.surprise = surprise_of(size);
 
-    const double own = shared(step.surprise);
+    double own = shared(step.surprise);
     const Novelty::Found novel = l.novelty.weigh(step, profile_, l.values);
     const double joint =
         novel.surprise - (novel.surprise < kPage ? std::log(settings_.channels) : 0);
+    // A spike that has come twice before, as a nightly job's does, pages no more.
+    const bool recurs =
+        l.values > 500 && l.novelty.is_familiar() && l.tail.count_from(size / 2) > 1.8;
+    if (own > kPage && recurs) own = kPage - 1 / own;
     const bool by_shape = joint > own && !far && step.surprise < kRare;
     const bool wanted = is_wanted(by_shape ? l.novelty.lean() : step.error);
     verdict.surprise = wanted ? std::max(own, joint) : 0;
@@ -223,7 +227,9 @@ class Channel {
     learn_errors(step.error, step.scale, kOutlier * step.scale);
     l.tracker.learn(step.value, kOutlier * step.scale, far);
     l.followed = !far && size > 2.5 ? l.tracker.level() - expected : 0;
-    if (far && extend_run(step, size, std::max(own, joint))) verdict.kind = kShift;
+    if (far && extend_run(step, size, std::max(own, joint))) {
+      verdict.kind = kShift, verdict.goes_on = wanted;
+    }
   }
 
   // True once the run is a shift. The tracker then moves to the new level, unless that is held
@@ -286,7 +292,7 @@ class Channel {
   void learn_errors(double error, double scale, double limit) {
     Learnt& l = *learnt_;
     if (std::abs(error) > scale / 1000)
-      l.streaks += (sign(error) * sign(l.error) - l.streaks) / 256;
+      l.streaks += (sign(error) * sign(l.error) - l.streaks) / std::min(l.errors + 64, 256.0);
     l.outliers += ((std::abs(error) > limit) - l.outliers) / 16;
     if (l.outliers < 0.3) error = clip(error, limit);
     // The first errors are the least typical, so each weighs as much as its number.
@@ -295,7 +301,7 @@ class Channel {
 
   // Errors that come in streaks show a curve that the tracker cannot follow. They are doubted,
   // which leaves such a channel to its shapes.
-  double doubt() const { return 1 + 2 * std::max(learnt_->streaks - 0.05, 0.0); }
+  double doubt() const { return 1 + 2 * std::max(learnt_->streaks - 0.04, 0.0); }
   double surprise_of(double size) const {
     const double surprise = learnt_->tail.surprise(size);
     return surprise - std::min(surprise, kMostDoubted) * (1 - 1 / doubt());

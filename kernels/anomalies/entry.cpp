@@ -170,8 +170,8 @@ class Detector {
     if (score > settings_.level || (goes_on && head_->flags.event.open)) {
       const Mark start = kind == kFlat ? lanes_[cause].changed : here;
       head_->flags.add({0, 1, start, last, score, double(cause),
-                        double(score > settings_.level ? kind : kSpike), or_zero(values[cause]),
-                        or_zero(expected)});
+                        double(score > settings_.level || kind == kShift ? kind : kSpike),
+                        or_zero(values[cause]), or_zero(expected)});
     }
     if (const double gap = score_of(verdicts[absent].gap); gap > settings_.level && healthy <= 0) {
       head_->gaps.add({0, 1, lanes_[absent].vanished, last, gap, double(absent), kMissing, 0,

@@ -22,6 +22,7 @@ class Novelty {
 
   Found weigh(const Error& step, Profile& profile, double steps) {
     const Profile::Distances far = profile.measure(step.unit / 4 + step.scale / 20);
+    familiar_ = far.values < 3;
     lean_ += 0.3 * (clip(step.error / step.scale, 7) - lean_);
     const double unlike = far.shape + 0.09 * leans_.add(std::abs(lean_), 0.1);
 
@@ -38,13 +39,13 @@ class Novelty {
     // The steps that follow something odd are likelier than others to be part of it.
     after_error_ = std::max(0.9 * after_error_, std::min(step.surprise, 20.0) - 6.5);
     after_shape_ = std::max(0.96 * after_shape_, unlike - 0.7);
-    const double suspicion = unlike + 0.16 * after_error_ + 0.7 * after_shape_;
+    const double suspicion = unlike + 0.2 * after_error_ + 0.7 * after_shape_;
     surprise = std::max(surprise, below_rare(surprise_of(suspicion)));
 
     // A record counts for more the older the range is, and the more else is odd.
-    const double support = 0.26 + 0.34 * std::min(step.surprise / kPage, 1.0) +
-                           0.3 * std::clamp(far.values, 0.0, 2.0) +
-                           0.78 * std::clamp(unlike / kPagedUnlike, 0.0, 1.0);
+    const double support = 0.34 + 0.44 * std::min(step.surprise / kPage, 1.0) +
+                           0.39 * std::clamp(far.values, 0.0, 2.0) +
+                           1.01 * std::clamp(unlike / kPagedUnlike, 0.0, 1.0);
     const double record = add_to_ranges(step) * support / (1 + square(kTrustedSteps / steps));
     if (record > 1 && steps > 60) surprise = std::max(surprise, kPage + 2 * std::log(record));
     const bool rounding =
@@ -56,17 +57,19 @@ class Novelty {
   // The steps after a fault are no news, though they break records.
   void settle() { settling_ = kQuietSteps; }
 
+  // Whether the history has values much like the last few.
+  bool is_familiar() const { return familiar_; }
   double lean() const { return lean_; }
 
  private:
   static constexpr double kAftermathSteps = 100, kQuietSteps = 64;
   static constexpr double kPagedUnlike = 1.48;
   static constexpr double kTrustedSteps = 1030;  // at which a record counts half
-  static constexpr double kWorse = 9;            // in surprise
+  static constexpr double kWorse = 5;            // in surprise
 
   // About 1 normal step in 100 is as unlike the past as the first knot, and 1 in 1,000 the second.
   static double surprise_of(double unlike) {
-    constexpr double kKnots[][2] = {{0, 0}, {0.46, 4.6}, {0.85, kRare}, {kPagedUnlike, kPage}};
+    constexpr double kKnots[][2] = {{0, 0}, {0.42, 4.6}, {0.75, kRare}, {kPagedUnlike, kPage}};
     for (size_t i = 1; i < std::size(kKnots); ++i) {
       const auto &from = kKnots[i - 1], &to = kKnots[i];
       if (unlike > to[0]) continue;
@@ -103,6 +106,7 @@ class Novelty {
 
   double lean_;  // a moving mean of the errors
   Peaks leans_;
+  double familiar_;
   double surprises_[2], unlike_;  // of the steps before
   double aftermath_, spike_, after_error_, after_shape_;
   Range<1> values_, errors_;

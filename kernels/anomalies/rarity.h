@@ -39,6 +39,9 @@ class Tail {
     return page_.size * std::exp((surprise - kPage) / kSteepness);
   }
 
+  // About how many errors were this large.
+  double count_from(double size) const { return above_[index_below(place_of(size), kBins)]; }
+
   // Where the counted errors end.
   double largest_usual() const { return known_.size; }
 
@@ -47,7 +50,7 @@ class Tail {
   static constexpr double kPerOctave = 4, kSmallest = 0.25;  // the first bin begins at 0
   static constexpr double kRemembered = 16384;
   static constexpr double kSteepness = 5;  // surprise for each e-fold past `page_`
-  static constexpr double kLeastPaged = 4.6;
+  static constexpr double kLeastPaged = 4.35;
   static constexpr double kPrior = 16;
   static constexpr double kHalf = 0.25;  // added to a count, so that an empty bin has a logarithm
 
@@ -105,7 +108,7 @@ class Tail {
     rare_ = {known_.size * (light + weight * (heavy - light)), std::max(kRare, known_.surprise)};
     // A short series says too little of its tail to excuse much.
     rare_.size = std::max(1.001 * known_.size,
-                          std::min(rare_.size, 3.8 * std::pow(std::max(total / 130, 1.0), 1.2)));
+                          std::min(rare_.size, 3.6 * std::pow(std::max(total / 130, 1.0), 1.2)));
     // A long series has more steps on which to page falsely, the more so if its tail is heavy.
     const double heaviness = std::min(rare_.size / 3.5, 4.0);
     const double margin =

@@ -168,3 +168,11 @@ def test_a_slow_drift_counts_only_against_a_reference(find):
     assert found["events"][-1]["open"]
     assert {event["channel"] for event in found["events"]} == {2}
     assert "reference" in find(values, reference=1500)["warnings"][0]
+
+
+def test_a_nightly_job_stops_paging_but_a_larger_spike_does_not(find):
+    rng = np.random.default_rng(0)
+    values = rng.normal(10, 0.1, 3000)
+    values[np.arange(100, 3000, 288) + rng.integers(8, size=11)] += 5
+    values[2900] += 25
+    assert outline(find(values, "5min"), since=1100) == [("spike", 2900, 2901, False)]

@@ -266,3 +266,28 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, instance: full }
             exp_annotations: { summary: full has dropped answers that it could not record. }
+
+  - name: watching
+    interval: 1m
+    input_series:
+      - { series: 'seqserve_anomaly_active{job="shop"}', values: 0x4 1x5 0x10 }
+      - { series: 'seqserve_anomaly_active{job="blog"}', values: 0x20 }
+      - { series: 'seqserve_watch_up{instance="well"}', values: 1x20 }
+      - { series: 'seqserve_watch_up{instance="cut-off"}', values: 1x4 0x15 }
+      - { series: 'seqserve_watch_up{instance="gone"}', values: 1x4 stale }
+      - { series: 'up{instance="gone"}', values: 1x4 0x15 }
+      - { series: 'up{instance="never-started"}', values: 0x20 }
+    alert_rule_test:
+      - alertname: SeqserveAnomaly
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { job: shop, severity: critical }
+            exp_annotations: { summary: A watched series is unlike its past. This alert has its labels. }
+      - { alertname: SeqserveAnomaly, eval_time: 12m, exp_alerts: [] }
+      - alertname: SeqserveWatchBlind
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: { instance: cut-off, severity: warning }
+            exp_annotations: { summary: cut-off is not scoring all of its series. Its log says why. }
+          - exp_labels: { instance: gone, severity: warning }
+            exp_annotations: { summary: gone is not scoring all of its series. Its log says why. }

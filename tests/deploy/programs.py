@@ -5,6 +5,7 @@ import random
 import shutil
 import socket
 import subprocess
+import sys
 import sysconfig
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -60,6 +61,14 @@ def daemon(program, *arguments, port, ready):
             yield client
         finally:
             process.terminate()
+
+
+def watcher(model, prometheus_port, query, *flags, port=None):
+    """`seqserve watch` as a daemon."""
+    port, url = port or free_port(), f"http://127.0.0.1:{prometheus_port}"
+    flags = "--prometheus", url, "--query", query, "--port", port, *flags
+    command = sys.executable, "-m", "seqserve", "watch", model
+    return daemon(*command, *flags, port=port, ready="/metrics")
 
 
 def replaced(text, changes):

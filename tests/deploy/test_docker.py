@@ -61,6 +61,16 @@ def test_compose_can_record_in_postgresql():
     assert [port["host_ip"] for port in services["postgres"]["ports"]] == ["127.0.0.1"]
 
 
+def test_compose_has_a_watcher_on_request():
+    assert "watch" not in compose()
+    services = compose(COMPOSE_PROFILES="watch", SEQSERVE_WATCH_QUERY='up{job="shop"}')
+    command = services["watch"]["command"]
+    assert command[:2] == ["watch", "/models/zero-shot"]
+    assert command[2:] == ["--prometheus=http://prometheus:9090", '--query=up{job="shop"}']
+    _, job = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
+    assert job["static_configs"] == [{"targets": ["watch:9464"]}]
+
+
 def test_compose_joins_grafana_to_prometheus_to_the_service():
     services = compose()
     address = {n: f"{n}:{s['ports'][0]['target']}" for n, s in services.items() if "ports" in s}
@@ -68,7 +78,7 @@ def test_compose_joins_grafana_to_prometheus_to_the_service():
     def read(service, path):
         return yaml.safe_load(on_host(services[service], path).read_text())
 
-    (job,) = read("prometheus", "/etc/prometheus/prometheus.yml")["scrape_configs"]
+    job, _ = read("prometheus", "/etc/prometheus/prometheus.yml")["scrape_configs"]
     assert job["static_configs"] == [{"targets": [address["seqserve"]]}]
     provisioning = "/etc/grafana/provisioning"
     (source,) = read("grafana", f"{provisioning}/datasources/prometheus.yml")["datasources"]

@@ -14,11 +14,12 @@ import yaml
 import seqserve
 from tests import tiny
 from tests.databases import run_postgres
-from tests.deploy.programs import DEPLOY, ROOT, daemon, free_port, replaced, run
+from tests.deploy.programs import DEPLOY, ROOT, daemon, free_port, replaced, run, watcher
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE
 from tests.versions import WORSE, add_version, make_waves
 
+WATCHED = 'label_replace(vector(time() % 7), "job", "shop", "", "")'
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboards/seqserve.json").read_text())
 ALERTS = DEPLOY / "prometheus/alerts.yml"
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
@@ -37,10 +38,11 @@ def query(prometheus, expression, model=".*", version=".*"):
 
 
 @contextmanager
-def watch(server, folder, rules):
+def watch(server, folder, rules, watcher_port=None):
     """Yields a client for a Prometheus that scrapes this server, with the shipped settings."""
     (folder / ALERTS.name).write_text(rules)
     changes = {"seqserve:8000": f"127.0.0.1:{server.port}", " 5s": " 500ms", " 30s": " 500ms"}
+    changes["watch:9464"] = f"127.0.0.1:{watcher_port or free_port()}"
     changes["job_name: seqserve"] = "job_name: any-other-name"
     config, port = folder / "prometheus.yml", free_port()
     config.write_text(replaced((DEPLOY / "prometheus/prometheus.yml").read_text(), changes))
@@ -51,7 +53,7 @@ def watch(server, folder, rules):
 
 
 @pytest.fixture(scope="module")
-def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
+def prometheus(series_bundle, forecaster_bundle, chronos_bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     for bundle in (series_bundle, forecaster_bundle):
         shutil.copytree(bundle, folder / "models" / bundle.name)
@@ -59,7 +61,8 @@ def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
     seqserve.promote(folder / "models/waves", 2, canary=0.5)
     with (
         serve(folder / "models", "--workers", 2, "--record", folder / "record.db") as server,
-        watch(server, folder, ALERTS.read_text()) as client,
+        watch(server, folder, ALERTS.read_text(), port := free_port()) as client,
+        watcher(chronos_bundle, client.base_url.port, WATCHED, "--step", "1s", port=port),
     ):
         for version in "12":
             waves = seqserve.connect(server.url, "waves", version=version)
@@ -81,6 +84,7 @@ def prometheus(series_bundle, forecaster_bundle, tmp_path_factory):
             return query(client, 'changes(seqserve_requests_total{status="422"}[10m]) > 2')
 
         wait_until(load_was_scraped, "Prometheus to scrape")
+        wait_until(lambda: query(client, 'seqserve_anomaly_score{job="shop"}'), "the watcher")
         wait_until(lambda: len(query(client, "seqserve_live_pairs")) == 3, "live scores")
         yield client
 

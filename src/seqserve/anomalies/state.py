@@ -181,6 +181,6 @@ def encode_states(panel: Panel, numbers: Floats, codes: Array) -> list[str]:
         last = as_numbers(panel.times[panel.stops - 1])
     shared = panel.values.shape[1], names_checksum(panel), panel.frequency, time_kind(panel.times)
     return [
-        State(*shared, tuple(time), own.tobytes() + coded.tobytes()).encode()
-        for time, own, coded in zip(last.tolist(), numbers, codes, strict=True)
+        State(*shared, (instant, wall), own.tobytes() + coded.tobytes()).encode()
+        for (instant, wall), own, coded in zip(last.tolist(), numbers, codes, strict=True)
     ]

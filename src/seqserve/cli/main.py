@@ -23,6 +23,7 @@ COMMANDS = {
     "predict": "Answer every item in a file.",
     "anomalies": "Score each step of the series in a file.",
     "serve": "Serve a folder of models over HTTP.",
+    "watch": "Turn a Prometheus query into anomaly metrics.",
     "promote": "Serve a version, or try it as a canary.",
     "rollback": "Go back to the version that was served before.",
     "demo": "Make the starter models.",
@@ -61,6 +62,10 @@ def import_command(name: str) -> Callable[..., None] | typer.Typer:
             from ..service.process.command import serve
 
             return serve
+        case "watch":
+            from ..service.process.watch import watch
+
+            return watch
         case "demo":
             from ..model_export.demo import demo
 
