@@ -17,8 +17,9 @@ from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.items import LabelledItems
 from seqserve.evaluate.metrics import EntityRows, NumberRows, score_each_label
 from seqserve.evaluate.scoring import Holdout, score_items
+from seqserve.evaluate.summary import TERMS, compare_graphs, format_number, summarize_scores
 from seqserve.model import Model
-from seqserve.runtime.bundle import Manifest, Precision
+from seqserve.runtime.bundle import Manifest, Precision, find_next_version
 from seqserve.runtime.plan import Rows
 from seqserve.task import Scores, Task
 
@@ -58,16 +59,15 @@ def measure_latencies(models: Mapping[Precision, Model], rows: Rows) -> dict[Pre
 
 
 def describe_graphs(
-    folder: Path, manifest: Manifest, models: Mapping[Precision, Model], rows: Rows
+    folder: Path, manifest: Manifest, models: Mapping[Precision, Model], rows: Rows, key: str
 ) -> list[dict[str, Any]]:
+    """Gives a row for each graph, with the change in the score `key` from the first, fp32."""
     seconds = measure_latencies(models, rows)
     return [
         {
             "name": f"{graph.device} {graph.precision}",
             "default": (graph.device, graph.precision) == ("cpu", manifest.precision),
-            "scores": {
-                key: each for key, each in (graph.scores or {}).items() if type(each) is float
-            },
+            "change": compare_graphs(graph, manifest.graphs[0], key),
             "bytes": sum((folder / name).stat().st_size for name in graph.files),
             "seconds": seconds[graph.precision] if graph.device == "cpu" else None,
             "error": graph.error,
@@ -118,23 +118,8 @@ def draw_attention_maps(network: Network, framing: Framing, rows: Rows) -> list[
     return list(layers.values())
 
 
-def format_number(value: float | None) -> str:
-    if value is None:
-        return "n/a"
-    if 1e7 <= abs(value) < 1e21:
-        return f"{value:,.0f}"
-    if 100 <= abs(value) < 1e7:
-        return f"{value:,.1f}"
-    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.3g}"
-
-
-SECTIONS = (
-    "classes",
-    "label_sets",
-    "entities",
-    "estimates",
-    "forecasts",
-)  # a report has one at most
+# A report has one of these at most.
+SECTIONS = ("classes", "label_sets", "entities", "estimates", "forecasts")
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -152,16 +137,21 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
     scores = next(each.scores for each in manifest.graphs if each.precision == manifest.precision)
+    sections = build_sections(holdout, model, draft.rows, scores)
+    shown = next((each["scores"] for each in sections.values()), manifest.validation_scores) or {}
+    summary = summarize_scores(shown, sparse=bool(manifest.contract.get("sparse")))
     page = templates.get_template("report.html").render(
         name=model.bundle.name,
+        version=find_next_version(path.parents[1]),
         manifest=manifest,
+        summary=summary,
         parameters=sum(each.numel() for each in network.parameters()),
         training=training,
         curves=draw_curves(training),
-        **dict.fromkeys(SECTIONS) | build_sections(holdout, model, draft.rows, scores),
+        **dict.fromkeys(SECTIONS) | sections,
         layers=draw_attention_maps(network, draft.framing, rows),
         item=describe_item(item, model.task) if isinstance(model.task, Input) else None,
-        graphs=describe_graphs(path.parent, manifest, models, rows),
+        graphs=describe_graphs(path.parent, manifest, models, rows, summary.key),
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
@@ -213,9 +203,12 @@ def draw_curves(training: Mapping[str, Any]) -> list[Chart]:
         mark = validated + 0.5, "all items from here"
     elif training.get("best_epoch", len(history)) < len(history):
         mark = training["best_epoch"], "weights kept"
-    losses = [line("train_loss", "training", "first"), line("loss", "validation", "second")]
-    charts = [Chart("Loss", "epoch", losses, mark=mark, counted=True)]
+    losses = [
+        line("train_loss", "training data", "first"),
+        line("loss", "validation data", "second"),
+    ]
+    charts = [Chart("Training objective", "epoch", losses, mark=mark, counted=True)]
     for key in sorted(history[0].keys() - {"train_loss", "loss"}):
-        title = f"Validation {key if len(key) > 4 else key.upper()}"
+        title = f"{TERMS[key][0] if key in TERMS else key.capitalize()} after each epoch"
         charts.append(Chart(title, "epoch", [line(key, "", "second")], counted=True))
     return charts

@@ -114,7 +114,7 @@ def draw_heat_map(shares: Array) -> str:
 TABLE_CLASSES = 20  # with more, the confusion matrix is an image
 IMAGE_CLASSES = 400
 PAIRS, MISTAKES, CHANNELS, CHARACTERS = 10, 6, 4, 400
-MIN_CONFIDENCES = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+MIN_CONFIDENCES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 STYLES = ("first", "second", "third", "plain")
 
 

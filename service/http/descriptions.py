@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
+from seqserve.evaluate.summary import Summary, compare_graphs, summarize_scores
 from seqserve.kinds import describe_signature
-from seqserve.runtime.bundle import REPORT, Bundle
+from seqserve.runtime.bundle import REPORT, Bundle, Manifest
 
 PUBLIC_CONTRACT = {
     *("labels", "thresholds", "temperature", "embedding_width"),
@@ -20,10 +21,13 @@ PUBLIC_CONTRACT = {
 STYLE = """
 :root { color-scheme: light dark; }
 body { max-width: 60rem; margin: 2rem auto; padding: 0 1rem; font: 15px/1.5 system-ui, sans-serif; }
-h1, p { overflow-wrap: anywhere; }
-div { overflow-x: auto; }
+h1, p, td { overflow-wrap: anywhere; }
+h1 + p { font-size: 1.25rem; }
+small { display: block; font-weight: 400; opacity: 0.75; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: 4px 16px 4px 0; text-align: left; border-top: 1px solid #8884; }
+th, td { padding: 6px 16px 6px 0; text-align: left; vertical-align: top; }
+tr + tr { border-top: 1px solid #8884; }
+#scores td { white-space: nowrap; }
 """
 
 
@@ -44,48 +48,50 @@ def select_public_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def render_report(bundle: Bundle) -> str:
-    """A page with the model's inputs, its validation scores and those of each graph."""
+    """A page with a verdict, the validation scores, the model's inputs and its graphs."""
     manifest, facts = bundle.manifest, describe_signature(bundle)
-    title = escape(f"{bundle.name}, version {bundle.version}")
+    title, scores = escape(f"{bundle.name}, version {bundle.version}"), manifest.validation_scores
+    summary = summarize_scores(scores or {}, sparse=bool(manifest.contract.get("sparse")))
+    default = f"The default on a CPU is {manifest.precision}: {manifest.precision_reason}."
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><link rel="icon" href="data:,">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>",
-        f"<p>Exported {escape(manifest.created)} by {escape(manifest.producer)}.</p>",
+        f"<p>{escape(summary.verdict)}</p>",
+        render_scores(summary) if summary.rows else "",
+        "<h2>Inputs and answers</h2>",
         render_table([name.capitalize(), fact] for name, fact in facts.items()),
+        "<h2>fp32 against INT8</h2>",
+        f"<p>fp32 has the exact weights, and INT8 faster, rounded ones. {escape(default)}</p>",
+        render_graphs(manifest, summary) if summary.rows else "",
+        f"<p>Exported {escape(manifest.created)} by {escape(manifest.producer)}.",
+        f"Charts and mistakes show training data, so only the bundle's {REPORT} has them.</p>",
     ]
-    if scores := manifest.validation_scores:
-        baselines = {f"{name} (baseline)": own for name, own in scores.get("baselines", {}).items()}
-        parts += ["<h2>Validation scores</h2>", render_scores({"this model": scores} | baselines)]
-    else:
-        parts += ["<p>It was checked on built-in probes, so it has no scores.</p>"]
-    default = f"The default on a CPU is {manifest.precision}: {manifest.precision_reason}."
-    parts += ["<h2>fp32 against INT8</h2>", f"<p>{escape(default)}</p>"]
-    graphs = {f"{g.device} {g.precision}": g.scores for g in manifest.graphs if g.scores}
-    if graphs:
-        note = "The final weights may have trained on these items, so compare only the columns."
-        parts += [f"<p>{note}</p>", render_scores(graphs)]
-    more = f"Charts and mistakes show training data, so only the bundle's {REPORT} has them."
-    return "\n".join([*parts, f"<p>{more}</p></html>"])
+    return "\n".join([*parts, "</html>"])
 
 
-def render_scores(columns: Mapping[str, Mapping[str, Any]]) -> str:
-    """A table with a row for each number that the first column has."""
-    first = next(iter(columns.values()))
-    names = [name for name, value in first.items() if type(value) in (int, float)]
-    rows = ([name, *(format_score(each.get(name)) for each in columns.values())] for name in names)
-    return render_table([["", *columns], *rows])
+def render_scores(summary: Summary) -> str:
+    rows = (
+        f"<tr><th>{row.name}<small>{escape(row.meaning)}</small></th>"
+        f"<td>{row.own}</td><td>{row.baseline}</td></tr>"
+        for row in summary.rows
+    )
+    return (
+        f'<h2>Validation scores</h2><p>{escape(summary.basis)}</p><table id="scores">'
+        f"<tr><th>Score</th><th>This model</th><th>Baseline</th></tr>{''.join(rows)}</table>"
+    )
 
 
-def format_score(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else ""
+def render_graphs(manifest: Manifest, summary: Summary) -> str:
+    fp32, *others = manifest.graphs
+    lead = f"{summary.rows[0].name} against fp32: "
+    return render_table(
+        [f"{each.device} {each.precision}", lead + compare_graphs(each, fp32, summary.key)]
+        for each in others
+        if each.scores
+    )
 
 
 def render_table(rows: Iterable[list[str]]) -> str:
-    lines = (
-        f"<tr><th>{escape(name)}</th>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>"
-        for name, *cells in rows
-    )
-    return f"<div><table>{''.join(lines)}</table></div>"
+    lines = (f"<tr><th>{escape(name)}</th><td>{escape(cell)}</td></tr>" for name, cell in rows)
+    return f"<table>{''.join(lines)}</table>"

@@ -1,5 +1,7 @@
 """`report.html`, in a browser."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,9 +40,9 @@ def visit(browser, model):
 @pytest.mark.parametrize(
     ("kind", "sections"),
     [
-        ("series", ["training", "classes", "mistakes"]),
-        ("text", ["training", "classes", "mistakes"]),
-        ("forecaster", ["training", "backtest", "mistakes"]),
+        ("series", ["scores", "training", "classes", "mistakes"]),
+        ("text", ["scores", "training", "classes", "mistakes"]),
+        ("forecaster", ["scores", "training", "backtest", "mistakes"]),
         ("chronos", ["scores"]),
         ("chronos2", ["scores"]),
     ],
@@ -67,10 +69,27 @@ def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_pa
     assert cells.trace() / 12 == manifest.training["validation"]["accuracy"] < 0.9
     assert manifest.graphs[0].scores["seen_in_training"]
     assert MARKUP in page.inner_text("#mistakes") and "item <b>" in page.inner_text("#mistakes")
-    any_confidence, *_, surest = page.locator("#coverage tr:has(td)").all_inner_texts()
-    assert any_confidence.split() == ["any", "100.0%", f"{cells.trace() / 12:.1%}"]
-    assert float(surest.split()[0]) >= 0.5
+    assert float(page.locator("#coverage td").first.inner_text()) == 0.5
+    assert page.inner_text("h1") == "noise, version 1"
+    # The final weights know these items by heart, and none of their scores may pass for real.
+    assert page.locator(".tile strong").first.inner_text() == f"{cells.trace() / 12:.1%}"
+    graphs = page.locator("#graphs td:nth-child(2)").all_inner_texts()
+    assert re.fullmatch(r"the same|[\d.]+ points (better|worse)", graphs[1])
+    beats = f"labels {cells.trace()} of 12" if cells.trace() > 6 else "no better than always"
+    assert beats in page.inner_text(".verdict")
     assert page.locator("img[src=x]").count() == 0
+
+
+def test_a_forecasters_scores_each_stand_once_with_their_meaning(browser, forecaster_bundle):
+    page = visit(browser, forecaster_bundle)
+    scores = open_bundle(forecaster_bundle).manifest.validation_scores
+    tiles = [tile.split("\n") for tile in page.locator(".tile").all_inner_texts()]
+    assert len(tiles) == sum(type(each) is float for each in scores.values())
+    assert all(meaning.endswith(".") for *_, meaning in tiles)
+    assert page.inner_text("body").count(f"{scores['mase']:.3f}") == 1
+    best = min(each["mase"] for each in scores["baselines"].values())
+    assert f"{1 - scores['mase'] / best:.0%} smaller" in page.inner_text(".verdict")
+    assert "Mean's" not in page.inner_text("body")
 
 
 def test_attention_maps_are_the_weights_that_the_block_uses():

@@ -85,5 +85,5 @@ def test_scores_and_names_are_still_served(client, folder):
     accuracy = open_bundle(folder / "series").manifest.validation_scores["accuracy"]
     assert details["contract"]["labels"] == ["<i>a", "b"]
     assert details["scores"]["baselines"]["majority"]["accuracy"] == 0.5
-    assert f"<th>accuracy</th><td>{accuracy:.4g}</td><td>0.5</td>" in page
+    assert f"<td>{accuracy:.1%}</td><td>50.0%</td>" in page
     assert "&lt;i&gt;a" in page and "<i>" not in page

@@ -226,17 +226,21 @@ def staging(model: Path) -> Iterator[Path]:
         yield folder
 
 
+def find_next_version(model: Path) -> str:
+    """Finds the number for a new version in `MODELS/NAME`."""
+    promoted: list[str] = []  # a new version must not take the number of a deleted one of these
+    with suppress(BundleError):
+        promoted = read_releases(model).list_versions()
+    return str(max(map(int, versions(model) + promoted), default=0) + 1)
+
+
 def publish(folder: Path, manifest: Manifest) -> Bundle:
     """Renames a staged folder to the next free version. No version is ever overwritten."""
     unused = set() if manifest.held_because else {"held_because"}
     text = manifest.model_dump_json(indent=1, exclude=unused)
     (folder / MANIFEST).write_text(text, encoding="utf-8")
-    promoted: list[str] = []  # a new version must not take the number of a deleted one of these
-    with suppress(BundleError):
-        promoted = read_releases(folder.parent).list_versions()
     while True:
-        highest = max(map(int, versions(folder.parent) + promoted), default=0)
-        version = folder.with_name(str(highest + 1))
+        version = folder.with_name(find_next_version(folder.parent))
         try:
             return Bundle(folder.rename(version), manifest)
         except OSError as error:  # another export took this number first
