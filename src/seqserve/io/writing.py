@@ -171,8 +171,8 @@ WORKBOOK_PARTS = {  # all but the sheet, as ECMA-376 lays them out
 <cellStyles count="1"><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles>
 </styleSheet>""",
 }
-SHEET_START = f"""<worksheet {MAIN}><sheetFormatPr defaultColWidth="20" defaultRowHeight="15"/>
-<sheetData>"""
+SHEET_START = f"""<worksheet {MAIN}><sheetFormatPr defaultColWidth="20" defaultRowHeight="15"/>"""
+TIME_WIDTH = 27  # characters; a time with an offset is text, and has 25
 ROW_START, ROW_END, CELL_END = text_array(["<row>", "</row>", "</v></c>"])
 AS_NUMBER, AS_FLAG, AS_MOMENT, AS_DATE = text_array(
     [f"<c{attribute}><v>" for attribute in ("", ' t="b"', ' s="1"', ' s="2"')]
@@ -189,12 +189,22 @@ def write_excel(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
                 rows += len(table)
                 if number == 0:
                     names = "".join(map(excel_text, table.column_names))
-                    sheet.write(f"<row>{names}</row>".encode())
+                    sheet.write(f"{excel_widths(table)}<sheetData><row>{names}</row>".encode())
                 for columns in column_batches(table):
                     check_excel_size(rows, len(columns), size)
                     lines = join_cells(ROW_START, *map(excel_cells, columns), ROW_END)
                     size += sheet.write(text_buffers(lines)[1].data)
             sheet.write(b"</sheetData></worksheet>")
+
+
+def excel_widths(table: pa.Table) -> str:
+    """The XML that widens the columns of times. Excel shows a date that does not fit as ####."""
+    columns = "".join(
+        f'<col min="{place}" max="{place}" width="{TIME_WIDTH}" customWidth="1"/>'
+        for place, field in enumerate(table.schema, 1)
+        if pa.types.is_temporal(field.type) or field.name.endswith("time")
+    )
+    return columns and f"<cols>{columns}</cols>"
 
 
 def check_excel_size(rows: int, columns: int = 1, size: int = 0) -> None:
