@@ -202,4 +202,7 @@ def to_json_item(group: Items, index: int) -> object:
     item: dict[str, object] = {"values": group.values[steps]}  # the encoder writes NaN as null
     if group.times is not None:
         item["timestamps"] = group.times[steps].labels(days=True)
+    if group.future and steps.stop < group.stops[index]:
+        coming = slice(steps.stop, group.stops[index])
+        item["future"] = {name: column[coming].tolist() for name, column in group.future.items()}
     return item

@@ -22,7 +22,7 @@ from ..protocols.oip import InferReply, InferRequest
 from .feedback import BODY_TYPES, PATH, FeedbackQuery, FeedbackReply, FeedbackRequest
 from .gateway import MEDIA_TYPE
 
-MAX_ECHOED_ITEMS = 100
+MAX_ECHOED_ITEMS = 1_000_000  # the page lists every text of a file; a reply's bytes have a limit
 
 Channel = list[float | None]
 Columns = dict[str, Channel | list[str | None]]
@@ -208,7 +208,8 @@ PROBLEMS = {
 OPEN_PATHS = ("/health", "/v2/health/", "/metrics")
 
 
-def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
+def describe(api: FastAPI, root_path: str, *, examples: bool) -> dict[str, Any]:
+    """Makes the document. `examples` adds a request for each model, which names its columns."""
     document = deepcopy(api.openapi())
     paths, components = document["paths"], document["components"]
     if root_path:
@@ -247,12 +248,12 @@ def describe(api: FastAPI, root_path: str) -> dict[str, Any]:
         for name, route in ROUTES.items()
     } | paths
 
-    if api.state.keys.required:  # examples name models and their columns, and this document is open
+    if api.state.keys.required:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for path, operations in paths.items():
             for operation in operations.values():
                 operation["security"] = [] if path.startswith(OPEN_PATHS) else [{"key": []}]
-    else:
+    if examples:
         for name, listing in api.state.registry.current.items():
             for route in listing.routes:
                 body = paths[f"/{route}"]["post"]["requestBody"]["content"]["application/json"]

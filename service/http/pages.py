@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -21,6 +20,8 @@ PAGE = Path(__file__).with_name("page")
 PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 # A report shows names from a bundle, so it runs no script and has no access to the service.
 REPORT_POLICY = "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# A browser must ask again each time, or it keeps an old version's report or an old release's page.
+FRESH = {"cache-control": "no-cache"}
 SWAGGER_UI = ("fastapi_swagger", "resources")  # a package, and its folder of files
 
 router = APIRouter()
@@ -67,7 +68,7 @@ async def describe_model(name: str, registry: Models, request: Request) -> dict[
 async def report(name: str, registry: Models) -> Response:
     """The served version's inputs and scores, as a page. It holds no training data."""
     page = render_report(registry.named(name).bundle)
-    return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY})
+    return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY} | FRESH)
 
 
 @router.get("/health/live", tags=["Operations"])
@@ -99,24 +100,30 @@ def scrape(request: Request) -> Response:
 def openapi(request: Request) -> dict[str, Any]:
     from .openapi import describe
 
-    return describe(request.app, request.scope.get("root_path", ""))
+    try:
+        request.app.state.keys.check(dict(request.headers.raw))
+        has_access = True
+    except HttpError:  # the document is open to all, but not the models' names
+        has_access = False
+    return describe(request.app, request.scope.get("root_path", ""), examples=has_access)
 
 
 @router.get("/docs", include_in_schema=False)
 async def docs() -> Response:
-    return get_swagger_ui_html(
-        openapi_url="openapi.json",
-        title="seqserve",
-        swagger_js_url="swagger/swagger-ui-bundle.js",
-        swagger_css_url="swagger/swagger-ui.css",
-        swagger_favicon_url="page/icon.svg",
-        swagger_ui_parameters={"validatorUrl": None},  # its default is an outside service
-    )
+    return FileResponse(PAGE / "docs.html", headers=FRESH)
 
 
 @router.get("/", include_in_schema=False)
 async def page() -> Response:
-    return FileResponse(PAGE / "index.html", headers={"content-security-policy": PAGE_POLICY})
+    headers = {"content-security-policy": PAGE_POLICY} | FRESH
+    return FileResponse(PAGE / "index.html", headers=headers)
+
+
+class PageFiles(StaticFiles):
+    def file_response(self, *arguments: Any, **keywords: Any) -> Response:
+        response = super().file_response(*arguments, **keywords)
+        response.headers.update(FRESH)
+        return response
 
 
 def other_spelling(root: str, path: str) -> str | None:
@@ -142,7 +149,7 @@ async def send_problem(request: Request, error: Exception) -> Response:
 
 def install(api: FastAPI) -> None:
     api.include_router(router)
-    api.mount("/page", StaticFiles(directory=PAGE))
+    api.mount("/page", PageFiles(directory=PAGE))
     api.mount("/swagger", StaticFiles(packages=[SWAGGER_UI]))
     kinds: list[type[Exception]] = [HttpError, HTTPException, *STATUSES, Exception]
     for kind in kinds:

@@ -6,6 +6,8 @@ import subprocess
 
 from playwright.sync_api import expect
 
+PHONE = {"viewport": {"width": 390, "height": 700}, "is_mobile": True, "has_touch": True}
+
 
 def sent_by(page, action):
     """The response to the first model request after `action`, apart from explanations."""
@@ -47,3 +49,10 @@ def readout(page, *keys):
     for key in keys:
         page.locator(".plot:has(svg)").press(key)
     return page.locator(".readout").text_content()
+
+
+def column(page, name, table="All answers"):
+    """The texts of a column's cells, in a table that can be sorted."""
+    table = page.get_by_role("group", name=table)
+    place = table.get_by_role("columnheader").all_text_contents().index(name)
+    return table.locator(f"td:nth-child({place + 1})").all_text_contents()

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from tests import tiny
 from tests.checkpoints import save_sentence_model
-from tests.page.actions import enter, open_file, readout, run_curl, saved, sent_by
+from tests.page.actions import column, enter, open_file, readout, run_curl, saved, sent_by
 from tests.servers import serve
 
 SINE = np.sin(np.arange(64) * np.pi / 8).round(3).tolist()
@@ -120,9 +120,8 @@ def test_each_row_of_a_table_can_be_looked_at(visit):
     page = visit("waves")
     rows = [["id", *(f"t{n}" for n in range(64))], ["<b>a</b>", *SINE], ["END", *SQUARE]]
     reply = enter(page, "\n".join(",".join(map(str, row)) for row in rows)).json()
-    menu = page.get_by_label("2 answers")
-    expect(menu.locator("option")).to_contain_text(["<b>a</b>: sine", "END: square"])
-    menu.select_option(index=1)
+    assert (column(page, "Id"), column(page, "Label")) == (["<b>a</b>", "END"], ["sine", "square"])
+    page.get_by_role("button", name="END", exact=True).click()
     expect(page.locator(".verdict strong")).to_have_text("square")
     expect(page.locator(".plot rect").first).to_be_visible()
     assert run_curl(page)["predictions"] == reply["predictions"]

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.page.actions import enter, open_file, readout, run_curl, saved, sent_by
+from tests.page.actions import column, enter, open_file, readout, run_curl, saved, sent_by
 
 
 def paste(page, text):
@@ -97,13 +97,17 @@ def test_any_series_can_be_seen_and_stays_chosen(visit):
     page = visit("sales")
     rows = [f"shop {n},{step},{n + step}" for n in range(150) for step in range(1, 4)]
     enter(page, "\n".join(["id,step,sales", *rows, "closed,1,", "closed,2,"]))
-    menu = page.get_by_label("151 answers, of which 1 failed")
-    menu.select_option("shop 149")
+    page.get_by_role("button", name="First step").click()
+    firsts = list(map(float, column(page, "First step")))
+    assert len(firsts) == 50 and firsts == sorted(firsts, reverse=True)
+    page.get_by_label("Filter the answers").fill("shop 149")
+    page.get_by_role("button", name="shop 149").click()
     assert readout(page, "Home") == "1: 150"
     sent_by(page, lambda: page.get_by_label("Steps ahead").fill("2"))
-    expect(menu).to_have_value("shop 149")
+    expect(page.get_by_role("heading", name="Item shop 149")).to_be_visible()
     assert readout(page, "Home") == "1: 150"
-    menu.select_option("closed: failed")
+    page.get_by_role("button", name="Failed: 1").click()
+    page.get_by_role("button", name="closed").click()
     expect(page.locator("#answer .problem")).to_contain_text("has no value")
 
 
@@ -122,7 +126,8 @@ def test_the_report_is_a_click_away(visit):
     with page.context.expect_page() as caught:
         page.get_by_role("link", name="Report").click()
     expect(caught.value.get_by_role("heading", level=1)).to_contain_text("sales")
-    expect(caught.value.locator("img").first).not_to_have_js_property("naturalWidth", 0)
+    expect(caught.value.locator("h1 + p")).to_contain_text("This model")
+    expect(caught.value.get_by_role("row", name="MASE").first).to_contain_text("The mean error")
 
 
 def test_anomalies_show_the_band_and_the_events(visit):
@@ -131,7 +136,7 @@ def test_anomalies_show_the_band_and_the_events(visit):
     enter(page, sales.to_csv(index=False))
     reply = sent_by(page, lambda: page.get_by_label("Task").select_option("Find anomalies")).json()
     (found,) = reply["anomalies"]
-    expect(page.locator(".plot rect.event")).to_have_count(sum(found["flags"]))
+    expect(page.locator(".plot rect.event")).to_have_count(len(found["events"]))
     expect(page.locator(".plot .band")).to_be_visible()
     expect(page.get_by_role("row").filter(has_text="2022-07-01")).to_be_visible()
     assert pd.read_csv(saved(page, "CSV"))["score"].max() == pytest.approx(found["scores"][150])

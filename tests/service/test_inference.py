@@ -218,7 +218,7 @@ def test_csv_bodies_to_classify(client):
         ("horizn=3", "sales\n1\n2\n", "horizn: unknown field"),
         ("horizon=x", "sales\n1\n2\n", "horizon: got 'x'"),
         ("future_file=a.csv", "sales\n1\n2\n", "future_file: unknown field"),
-        ("echo=101", "sales\n1\n2\n", "echo: got '101'"),
+        ("echo=-1", "sales\n1\n2\n", "echo: got '-1'"),
         ("target=profit", "sales\n1\n2\n", "profit"),
         ("target=sales", "date,sales\n2020-01-01,5\n2020-02-01,7\n2020-02-01,6\n", "2020-02-01"),
     ],

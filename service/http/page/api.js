@@ -17,6 +17,9 @@ export function useKey(given) {
 
 export const hasKey = () => Boolean(key);
 
+/** Gets a "locked" event whenever the service refuses a request for want of the right key. */
+export const service = new EventTarget();
+
 class Refusal extends Error {
   constructor(message, status) {
     super(message);
@@ -27,7 +30,11 @@ class Refusal extends Error {
 // Relative to the page, so that it also works behind a proxy's path prefix.
 function address(path, query = {}) {
   const url = new URL(`.${path}`, document.baseURI);
-  url.search = String(new URLSearchParams(query)).replaceAll("%2C", ",");
+  // A list of names is a repeated parameter. One of numbers is shorter with commas.
+  const pairs = Object.entries(query).flatMap(([name, value]) =>
+    (Array.isArray(value) && typeof value[0] === "string" ? value : [value]).map((x) => [name, x]),
+  );
+  url.search = String(new URLSearchParams(pairs)).replaceAll("%2C", ",");
   return url;
 }
 
@@ -44,13 +51,17 @@ async function fetched(url, form, options = {}) {
   if (key) headers.set("Authorization", `Bearer ${key}`);
   let response, body;
   try {
-    response = await fetch(url, { ...options, headers });
+    response = await fetch(url, { ...options, headers, cache: "no-store" });
     body = await response[response.ok ? form : "text"]();
   } catch (error) {
     options.signal?.throwIfAborted();
     throw new Error("The service did not answer. Check that it is running.", { cause: error });
   }
   if (response.ok) return { response, body };
+  if (response.status === 401) {
+    service.dispatchEvent(new Event("locked"));
+    throw new Refusal("The service needs its API key. Enter it at the top of the page.", 401);
+  }
   const ours = response.headers.get("Content-Type")?.includes("problem+json");
   const detail = ours && JSON.parse(body).detail;
   throw new Refusal(detail || `The server answered ${response.status}.`, response.status);
@@ -58,23 +69,28 @@ async function fetched(url, form, options = {}) {
 
 export const getFile = async (path) => (await fetched(address(path), "blob")).body;
 
-export const get = async (path) => JSON.parse((await fetched(address(path), "text")).body);
+export const get = async (path, signal) =>
+  JSON.parse((await fetched(address(path), "text", { signal })).body);
 
-export function itemRequest(model, route, item, options) {
-  const body = JSON.stringify({ model: model.name, ...options, [model.field]: [item] });
-  return { route, query: {}, type: "application/json", body };
+/** One bad item of several does not stop the others. */
+export function itemRequest(model, route, items, options) {
+  const skip = items.length > 1 && { on_error: "skip" };
+  const body = JSON.stringify({ model: model.name, ...options, ...skip, [model.field]: items });
+  return { route, options, query: {}, headers: { "Content-Type": "application/json" }, body };
 }
 
-/** `table` is pasted text or a File. One bad item of a table does not stop the others. */
-export function tableRequest(model, route, table, options) {
-  const query = { model: model.name, ...options, on_error: "skip" };
-  const suffix = table.name?.split(".").at(-1).toLowerCase();
-  return { route, query, type: TABLE_TYPES.get(suffix) ?? "text/csv", body: table };
+/** `table` is pasted text or a File, which may be compressed with `encoding`. */
+export function tableRequest(model, route, table, options, reading, encoding) {
+  const query = { model: model.name, ...options, ...reading, on_error: "skip" };
+  const suffix = table.name?.toLowerCase().match(/\.(\w+?)(\.gz|\.zst)?$/)?.[1];
+  const headers = { "Content-Type": TABLE_TYPES.get(suffix) ?? "text/csv" };
+  if (encoding) headers["Content-Encoding"] = encoding;
+  return { route, options, query, headers, body: table };
 }
 
-export async function send({ route, query, type, body }, signal, moreQuery = {}) {
+export async function send({ route, query, headers, body }, signal, moreQuery = {}) {
   const [url, started] = [address(route, { ...query, ...moreQuery }), performance.now()];
-  const options = { method: "POST", headers: { "Content-Type": type }, body, signal };
+  const options = { method: "POST", headers, body, signal };
   const { response, body: text } = await fetched(url, "text", options);
   const spans = response.headers.get("Server-Timing") ?? "";
   const span = (name) => Number(spans.match(`${name};dur=([\\d.]+)`)?.[1] ?? 0);
@@ -83,9 +99,9 @@ export async function send({ route, query, type, body }, signal, moreQuery = {})
 }
 
 /** The same answers as a table of this media type. */
-export async function download({ route, query, type, body }, wanted) {
-  const headers = { "Content-Type": type, Accept: wanted };
-  return (await fetched(address(route, query), "blob", { method: "POST", headers, body })).body;
+export async function download({ route, query, headers, body }, wanted) {
+  const options = { method: "POST", headers: { ...headers, Accept: wanted }, body };
+  return (await fetched(address(route, query), "blob", options)).body;
 }
 
 const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
@@ -101,12 +117,12 @@ export function curlNeeds({ body }, picture) {
 }
 
 /** With `picture`, the command reads that File instead of spelling out its base64. */
-export function curl({ route, query, type, body }, picture) {
+export function curl({ route, query, headers, body }, picture) {
   const command = (data) =>
     [
       `curl ${quoted(address(route, query).href)}`,
       ...(key ? ['-H "Authorization: Bearer $SEQSERVE_API_KEY"'] : []),
-      `-H 'Content-Type: ${type}'`,
+      ...Object.entries(headers).map(([name, value]) => `-H '${name}: ${value}'`),
       data,
     ].join(" \\\n  ");
   if (picture) {
@@ -115,7 +131,7 @@ export function curl({ route, query, type, body }, picture) {
     return `{ printf %s ${opening}; ${encode}; echo '"]}'; } |\n${command("-d @-")}`;
   }
   if (body instanceof File) return command(`--data-binary ${quoted(`@./${body.name}`)}`);
-  if (type === "application/json" && body.length <= LONGEST_ARGUMENT) {
+  if (headers["Content-Type"] === "application/json" && body.length <= LONGEST_ARGUMENT) {
     return command(`-d ${quoted(body)}`);
   }
   const lines = new Set(body.split("\n"));

@@ -16,6 +16,15 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const note = (text) => html("p", { class: "quiet" }, text);
 
+export const number = (value) =>
+  value.toLocaleString(
+    "en",
+    Math.abs(value) < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 },
+  );
+
+export const count = (size, noun, plural = `${noun}s`) =>
+  `${size ? size.toLocaleString("en") : "No"} ${size === 1 ? noun : plural}`;
+
 /** `entries` maps a colour's class to its meaning. */
 export const legend = (entries) =>
   html(
@@ -24,36 +33,24 @@ export const legend = (entries) =>
     Object.entries(entries).map(([kind, text]) => html("span", { class: kind }, text)),
   );
 
-const chosen = new Map(); // the key of the last choice, by the name of its menu
+const chosen = new Map(); // the last choice, by the title of its menu
 
 /**
  * A menu, and below it whatever `show(index)` makes of the choice. One option needs no menu.
- * A new menu of the same `name` starts on the last choice, if that is among its `keys`.
+ * It starts on `start`, or else on the last choice in a menu of the same title.
  */
-export function chooser(title, options, show, { name = title, keys = options } = {}) {
-  const first = Math.max(0, keys.indexOf(chosen.get(name)));
+export function chooser(title, options, show, start = chosen.get(title)) {
+  const first = Math.max(0, options.indexOf(start));
   const shown = html("div", {}, show(first));
   if (options.length === 1) return shown;
   const menu = html("select");
   for (const text of options) menu.append(new Option(text));
   menu.selectedIndex = first;
   menu.onchange = () => {
-    chosen.set(name, keys[menu.selectedIndex]);
+    chosen.set(title, options[menu.selectedIndex]);
     shown.replaceChildren(show(menu.selectedIndex));
   };
   return html("div", { class: "stack" }, html("label", {}, title, menu), shown);
-}
-
-/** A table that says so when it is wider than its box. */
-export function table(head, rows) {
-  const row = (tag, cells) => html("tr", {}, ...cells.map((text) => html(tag, {}, text)));
-  const body = html("table", {}, row("th", head));
-  for (const cells of rows) body.append(row("td", cells));
-  const scroll = html("div", { class: "scroll", tabindex: 0 }, body);
-  const sign = note("Scroll sideways for more columns →");
-  const check = () => (sign.hidden = scroll.scrollWidth <= scroll.clientWidth);
-  new ResizeObserver(check).observe(scroll);
-  return html("div", {}, sign, scroll);
 }
 
 export function saveAs(blob, name) {
@@ -64,6 +61,6 @@ export function saveAs(blob, name) {
 
 /** Shows a message in an element, or hides the element when there is none. */
 export function say(element, message) {
-  element.textContent = message ?? "";
+  element.textContent = message || "";
   element.hidden = !message;
 }

@@ -3,11 +3,13 @@
 import { itemRequest, tableRequest } from "./api.js";
 import { ROUTES } from "./answers.js";
 import { byId } from "./dom.js";
+import { fromJson, opened, readFile } from "./files.js";
 import { QUANTILES } from "./forecast.js";
 import { formatItem, parseTyped } from "./values.js";
 
-const TABLE_FILES = ".csv,.tsv,.txt,.xlsx,.parquet,.arrows";
+const TABLE_FILES = ".csv,.tsv,.txt,.xlsx,.parquet,.arrows,.json,.jsonl,.ndjson,.gz,.zst";
 const TYPING_PAUSE = 250; // milliseconds
+const COMPARED_LINES = 50; // a text that shares none of these with the last is another table
 
 function hint({ field, task, contract }) {
   if (field === "images") return "Drop or open a picture.";
@@ -21,31 +23,46 @@ function hint({ field, task, contract }) {
   return `Paste ${what}, or drop a CSV or Excel file.`;
 }
 
-function base64(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result.split(",").at(-1));
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
+/** An embedder has no labels, and an NLI model judges any. Other classifiers have their own. */
+const takesLabels = ({ contract: { labels = [] } }) =>
+  !labels.length || labels.some((label) => /^entail/i.test(label));
+
+// A message shows a name or a format in quotes, and people copy those too.
+const unquote = (text) => text.trim().replace(/^(['"“])(.*)['"”]\.?$/, "$2");
+
+/** A control's value as its option takes it, or nothing. In a list, quotes protect a comma. */
+function valueOf({ type, value, checked, dataset }) {
+  if (type === "checkbox") return checked || undefined;
+  if (!unquote(value)) return undefined;
+  if (type === "number" || "number" in dataset) return Number(value);
+  if (!("list" in dataset)) return unquote(value);
+  return value.match(/\s*['"“].*?['"”]\.?\s*(?=,|$)|[^,]+/g)?.map(unquote).filter(Boolean);
+}
+
+/** The values of the controls that a group shows. */
+function valuesIn(group) {
+  const controls = [...group.querySelectorAll("label:not([hidden]) > [name]")];
+  const entries = controls.map((control) => [control.name, valueOf(control)]);
+  return Object.fromEntries(entries.filter(([, value]) => value !== undefined));
 }
 
 export class Form {
   #model;
   #file = null;
   #edited = false;
-  #source; // the file, or the first line of the text, that the reading controls were set for
+  #drafts = new Map(); // the user's own input, by the kind of item, while another kind is shown
+  #sources = new Map(); // what the reading controls were set for: a file's name, or a text's lines
   #timer;
 
-  /** `onChange` is called whenever the contents make a new request. */
-  constructor(onChange) {
-    const now = () => {
+  /** `onEdit` is called as soon as the contents change, and `onChange` when they make a request. */
+  constructor(onEdit, onChange) {
+    const now = (asked = true) => {
       clearTimeout(this.#timer);
-      onChange();
+      onChange(asked);
     };
     const useFile = (file) => {
       this.#setFile(file);
-      now();
+      now(Boolean(file));
     };
     const form = byId("ask");
     form.onsubmit = (event) => {
@@ -58,17 +75,18 @@ export class Form {
     form.oninput = ({ target }) => {
       if (target === byId("picker")) return;
       if (target === byId("route")) this.#showRoute();
-      this.#edited ||= target === byId("typed");
+      this.#edited ||= target === byId("typed") || target === byId("pair");
       clearTimeout(this.#timer);
       this.#timer = setTimeout(onChange, TYPING_PAUSE);
+      onEdit();
     };
     byId("example").onclick = () => {
-      this.#loadExample();
-      now();
+      if (this.#model) this.#loadExample();
+      now(false);
     };
-    byId("choose").onclick = () => byId("picker").click();
+    byId("choose").onclick = byId("reopen").onclick = () => byId("picker").click();
     byId("picker").onchange = ({ target }) => {
-      if (target.files.length) useFile(target.files[0]);
+      if (target.files.length && this.#model) useFile(opened(target.files[0]));
       target.value = ""; // so that the same file can be opened again
     };
     byId("remove").onclick = () => {
@@ -82,49 +100,61 @@ export class Form {
           if (!this.#model || !event.dataTransfer.types.includes("Files")) return;
           event.preventDefault();
           document.body.classList.toggle("dropping", event.type === "dragover");
-          if (event.type === "drop") useFile(event.dataTransfer.files[0]);
+          if (event.type !== "drop") return;
+          const item = [...event.dataTransfer.items].find(({ kind }) => kind === "file");
+          useFile(opened(item.getAsFile(), item.webkitGetAsEntry()));
         };
   }
 
-  /** The user's own input stays if this model takes the same kind, so two are easy to compare. */
+  /** The user's own input stays for every model that takes its kind, so two are easy to compare. */
   show(model) {
-    const keep = (this.#edited || this.#file) && model.field === this.#model.field;
+    if (this.#edited || this.#file) {
+      const controls = [...byId("ask").querySelectorAll("textarea, label > *")];
+      const values = controls.map((control) => [control, control.value, control.checked]);
+      const route = byId("route").value;
+      this.#drafts.set(this.#model.field, { values, route, file: this.#file, edited: this.#edited });
+    }
     this.#model = model;
-    if (keep) this.#setFile(this.#file);
-    else this.#loadExample();
-    const [menu, last] = [byId("route"), byId("route").value];
-    const routes = model.routes.filter((route) => route in ROUTES);
+    const draft = this.#drafts.get(model.field);
+    this.#drafts.delete(model.field);
+    if (draft) {
+      for (const [control, value, checked] of draft.values) {
+        Object.assign(control, { value, checked });
+      }
+      this.#edited = draft.edited;
+      this.#setFile(draft.file);
+    } else this.#loadExample();
+    const [menu, routes] = [byId("route"), model.routes.filter((route) => route in ROUTES)];
     menu.replaceChildren(...routes.map((route) => new Option(ROUTES[route].action, route)));
-    menu.value = keep && routes.includes(last) ? last : model.route;
+    menu.value = routes.includes(draft?.route) ? draft.route : model.route;
     menu.parentElement.hidden = routes.length < 2;
     this.#showRoute();
     byId("hint").textContent = hint(model);
     byId("typed").classList.toggle("numbers", model.field === "sequences");
     byId("picker").accept = model.field === "images" ? "image/*" : TABLE_FILES;
-    const kind = model.task === "forecaster" ? model.task : model.field;
-    for (const label of byId("columns").querySelectorAll("[data-for]")) {
-      label.hidden = !label.dataset.for.split(" ").includes(kind);
+  }
+
+  /** Shows the controls whose `data-for` names this kind of model or this route. */
+  #showRoute() {
+    const [model, route] = [this.#model, byId("route").value];
+    byId("run").textContent = ROUTES[route].action;
+    const uses = [route, model.task === "forecaster" ? model.task : model.field];
+    if (route === "/classify" && takesLabels(model)) uses.push("candidates");
+    for (const label of byId("ask").querySelectorAll("[data-for]")) {
+      label.hidden = !label.dataset.for.split(" ").some((use) => uses.includes(use));
     }
   }
 
-  #showRoute() {
-    const route = byId("route").value;
-    byId("run").textContent = ROUTES[route].action;
-    byId("horizon-field").hidden = route !== "/forecast";
-    const { labels = [] } = this.#model.contract;
-    const takesLabels = !labels.length || labels.some((label) => /^entail/i.test(label));
-    byId("labels-field").hidden = route !== "/classify" || !takesLabels;
-  }
-
-  /** The reading controls' values. Those that were set for another table are cleared. */
+  /** The reading controls' values. They outlast an edit, and are cleared for another table. */
   #reading(table) {
-    const controls = [...byId("columns").querySelectorAll("label:not([hidden]) > [name]")];
-    const source = table instanceof File ? table : table.trimStart().split("\n", 1)[0];
-    if (source !== this.#source) for (const control of controls) control.value = "";
-    this.#source = source;
-    // A message shows a name or a format in quotes, and people copy those too.
-    const typed = (control) => control.value.trim().replace(/^(['"“])(.*)['"”]\.?$/, "$2");
-    return Object.fromEntries(controls.filter(typed).map((each) => [each.name, typed(each)]));
+    const { field } = this.#model;
+    const lines = () => table.trim().split(/\s*\n/, COMPARED_LINES);
+    const source = this.#file ? [this.#file.name] : lines();
+    if (!source.some((part) => this.#sources.get(field)?.includes(part))) {
+      for (const control of byId("columns").querySelectorAll("[name]")) control.value = "";
+    }
+    this.#sources.set(field, source);
+    return valuesIn(byId("columns"));
   }
 
   #loadExample() {
@@ -153,33 +183,28 @@ export class Form {
 
   async #contents() {
     const { field, example } = this.#model;
-    const [file, text, pair] = [this.#file, byId("typed").value, byId("pair").value];
-    if (field === "images") {
-      return file ? { item: await base64(file), picture: file } : { item: example.images[0] };
-    }
-    if (file) return { table: file };
+    const [text, pair] = [byId("typed").value, byId("pair").value];
+    if (this.#file) return readFile(this.#file, field);
+    if (field === "images") return { items: example.images };
     if (!text.trim()) return {};
-    return field === "texts" ? { item: pair ? { text, pair } : text } : parseTyped(text);
+    if (field === "texts") return { items: [pair ? { text, pair } : text] };
+    const { json, ...contents } = parseTyped(text);
+    return json ? fromJson(json, field) : contents;
   }
 
-  /** `{request, item, picture}`. A table has no `item`, and an empty form no `request`. */
-  async read() {
+  /** `{request, items, picture}`. A table has no `items`, and an empty form no `request`. */
+  async read(signal) {
     const [model, route] = [this.#model, byId("route").value];
-    const { item, table, picture } = await this.#contents();
-    const options = {};
-    if (route === "/forecast") {
-      if (byId("horizon").value) options.horizon = byId("horizon").valueAsNumber;
-      options.quantiles = QUANTILES;
-    }
-    if (!byId("labels-field").hidden) {
-      // An NLI model has labels of its own, and an embedder falls back on the example's.
-      const { value, placeholder } = byId("labels");
-      const labels = value.trim() || (model.task === "embedder" && placeholder);
-      if (labels) options.candidate_labels = [labels];
+    const { items, table, encoding, picture } = await this.#contents();
+    signal.throwIfAborted();
+    const options = valuesIn(byId("options"));
+    if (route === "/forecast") options.quantiles = QUANTILES;
+    if (route === "/classify" && model.task === "embedder") {
+      options.candidate_labels ??= byId("labels").placeholder.split(", "); // it has none of its own
     }
     byId("columns").hidden = !table;
-    if (item) return { request: itemRequest(model, route, item, options), item, picture };
+    if (items) return { request: itemRequest(model, route, items, options), items, picture };
     if (!table) return {};
-    return { request: tableRequest(model, route, table, { ...options, ...this.#reading(table) }) };
+    return { request: tableRequest(model, route, table, options, this.#reading(table), encoding) };
   }
 }

@@ -7,6 +7,21 @@ const HINT = "Point at the chart, or use the arrow keys, to read a value.";
 const READOUT_DIGITS = 4; // however small a value is beside the largest
 const TOP = 8;
 const BOTTOM = 22;
+const TICK_GAP = 14; // pixels between the labels of the time axis
+const FEWEST_TICKS = 4;
+const MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(" ");
+// For years, months, days, hours, minutes and seconds: how much of a time names one, and its label.
+const monthOf = (time) => MONTHS[time.slice(5, 7) - 1];
+const dayOf = (time) => `${monthOf(time)} ${Number(time.slice(8, 10))}`;
+const clockOf = (time) => (time.slice(11, 16) === "00:00" ? dayOf(time) : time.slice(11, 16));
+const CALENDAR_UNITS = [
+  [4, (time) => time.slice(0, 4)],
+  [7, (time) => `${monthOf(time)} ${time.slice(0, 4)}`],
+  [10, dayOf],
+  [13, clockOf],
+  [16, clockOf],
+  [19, (time) => time.match(/\d\d:\d\d(:\d\d)?/)?.[0] ?? dayOf(time)],
+];
 
 /** The smallest of 1, 2 or 5 times a power of ten that is at least `rough`. */
 function roundStep(rough) {
@@ -65,8 +80,41 @@ function bandPath({ start, low, high }, x, y) {
   return `M${[...points(high), ...points(low).reverse()].join("L")}Z`;
 }
 
-function draw(chart, width, height) {
-  const { steps, label, lines, bands = [], marks = [], origin } = chart;
+/** `[step, text]` where a year, a day or an hour begins: the largest unit that has several. */
+function findCalendarTicks({ steps, label }) {
+  if (!/^\d{4}-\d\d-\d\d/.test(label(steps - 1))) return undefined;
+  const times = Array.from({ length: steps }, (_, step) => label(step));
+  let best = [[0, times[0].slice(0, 10)]];
+  for (const [size, spell] of CALENDAR_UNITS) {
+    const begins = (time, step) => step > 0 && !times[step - 1].startsWith(time.slice(0, size));
+    const ticks = times.flatMap((time, step) => (begins(time, step) ? [[step, spell(time)]] : []));
+    if (ticks.length > best.length) best = ticks;
+    if (best.length >= FEWEST_TICKS) break;
+  }
+  return best;
+}
+
+/** `[step, text]` at round numbers of steps from the origin. */
+function findCountedTicks({ steps, label, origin = 0 }, width) {
+  const room = CHARACTER * label(steps - 1).length + TICK_GAP;
+  const [ticks, stride] = [[], Math.ceil(roundStep((steps * room) / width))];
+  for (let step = origin % stride; step < steps; step += stride) ticks.push([step, label(step)]);
+  return ticks;
+}
+
+/** Keeps the ticks whose labels fit in the chart, and beside each other. */
+function thinTicks(ticks, x, width) {
+  const room = CHARACTER * ticks.reduce((most, [, text]) => Math.max(most, text.length), 0);
+  let free = room / 2;
+  return ticks.filter(([step]) => {
+    const fits = x(step) >= free && x(step) <= width - room / 2;
+    if (fits) free = x(step) + room + TICK_GAP;
+    return fits;
+  });
+}
+
+function draw(chart, calendarTicks, width, height) {
+  const { steps, lines, bands = [], marks = [], origin } = chart;
   const edges = bands.flatMap((band) => [band.low, band.high]);
   const [low, high] = extent([...lines.map((line) => line.values), ...edges]);
   const rise = roundStep(high / 6 - low / 6);
@@ -79,12 +127,7 @@ function draw(chart, width, height) {
   const y = (value) => floor - ((value - low) / (high - low)) * (floor - TOP);
   const upright = (kind, at) => svg("line", { class: kind, x1: at, x2: at, y1: TOP, y2: floor });
 
-  const room = CHARACTER * label(steps - 1).length;
-  const stride = Math.ceil(roundStep((steps * (room + 16)) / (width - left)));
-  const labelled = [];
-  for (let step = (origin ?? 0) % stride; step < steps; step += stride) {
-    if (x(step) > room / 2 && x(step) < width - room / 2) labelled.push(step);
-  }
+  const labelled = thinTicks(calendarTicks ?? findCountedTicks(chart, width - left), x, width);
 
   const cursor = upright("cursor", 0);
   const picture = svg(
@@ -99,8 +142,8 @@ function draw(chart, width, height) {
       svg("line", { class: "grid", x1: left, x2: width, y1: y(tick), y2: y(tick) }),
       svg("text", { x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, tickLabels[place]),
     ]),
-    labelled.map((step) =>
-      svg("text", { x: x(step), y: height - 5, "text-anchor": "middle" }, label(step)),
+    labelled.map(([step, text]) =>
+      svg("text", { class: "time", x: x(step), y: height - 5, "text-anchor": "middle" }, text),
     ),
     bands.map((band) => svg("path", { class: `band ${band.kind}`, d: bandPath(band, x, y) })),
     origin !== undefined && upright("origin", x(origin)),
@@ -119,12 +162,14 @@ function draw(chart, width, height) {
 /**
  * `chart` has a `title`, a count of `steps`, `label(step)` for the axis and `describe(step)`.
  * Its `lines`, `bands` and `marks` each have a `kind` (a CSS class) and the step where they `start`.
+ * `cursor` is a step to point at from the start.
  */
 export function plot(chart) {
   const box = html("div", { class: "plot", role: "group", tabindex: 0, "aria-label": chart.title });
   const readout = html("p", { class: "readout quiet", "aria-live": "polite" }, HINT);
+  const calendarTicks = findCalendarTicks(chart);
   let drawn;
-  let current = chart.origin ?? -1;
+  let current = chart.cursor ?? chart.origin ?? -1;
 
   function moveTo(step) {
     current = Math.max(0, Math.min(chart.steps - 1, step));
@@ -135,8 +180,9 @@ export function plot(chart) {
   const observer = new ResizeObserver(() => {
     if (!box.isConnected) return observer.disconnect();
     if (!box.clientWidth) return;
-    drawn = draw(chart, box.clientWidth, box.clientHeight);
+    drawn = draw(chart, calendarTicks, box.clientWidth, box.clientHeight);
     box.replaceChildren(drawn.picture);
+    if (chart.cursor !== undefined) moveTo(current);
   });
   observer.observe(box);
 

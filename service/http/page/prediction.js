@@ -1,34 +1,31 @@
 // The answers of classifiers, regressors, taggers and embedders, and the item that each is for.
 
-import { chooser, html, legend, note, table } from "./dom.js";
+import { chooser, count, html, legend, note, number } from "./dom.js";
+import { shortTime } from "./history.js";
 import { forPage } from "./messages.js";
 import { formatFor, plot } from "./plot.js";
+import { table } from "./tables.js";
 import { channels, valuesOf } from "./values.js";
 
 const SHOWN_CLASSES = 6;
 const FAINT_SCORE = 0.5; // log-odds; spans are shaded in full only if one of them reaches this
 
+const EXCERPT = 80; // characters of a segment
+
+/** Near 100%, it has the digits that tell one sure answer from another. */
 function percent(share) {
-  if (share > 0.999) return ">99.9%";
-  return share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+  if (share < 0.001) return "<0.1%";
+  if (share > 0.999999) return ">99.9999%";
+  return `${(100 * share).toFixed(Math.max(1, Math.ceil(-Math.log10(1 - share)) - 1))}%`;
 }
 
-const number = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
+export const textOf = (item) => item?.text ?? item;
 
-const counted = ({ length }) => `${length} ${length === 1 ? "entity" : "entities"}`;
+/** A blank text has no label, and an item of a multi-label model any number of them. */
+const labelsOf = ({ label, labels = label === null ? [] : [label] }) =>
+  labels.length ? labels : ["No label"];
 
-function labelOf({ label, labels }) {
-  return labels ? labels.join(", ") || "No label" : (label ?? "Not sure");
-}
-
-/** A few words on an answer, for a menu. */
-export function headline(answer) {
-  if (answer.error) return "failed";
-  if (answer.probabilities) return `${labelOf(answer)}, ${percent(answer.confidence)}`;
-  if (answer.events) return `${answer.events.length} event(s)`;
-  if (answer.entities) return counted(answer.entities);
-  return answer.value === undefined ? "" : number(answer.value);
-}
+const labelOf = (answer) => labelsOf(answer).join(", ");
 
 const verdict = (main, rest) =>
   html("p", { class: "verdict" }, html("strong", {}, main), " ", rest);
@@ -63,13 +60,14 @@ function marksOf(importance) {
 const effect = ({ score }) => `importance ${score.toFixed(2)}`;
 
 function passage(item, marks) {
-  const characters = Array.from(item.text ?? item); // spans count code points, not UTF-16 units
+  const characters = Array.from(textOf(item)); // spans count code points, not UTF-16 units
   const part = (start, end) => characters.slice(start, end).join("");
   let done = 0;
   const parts = marks.map((span) => {
     const start = Math.max(done, span.start);
     const title = span.label ?? effect(span);
     const mark = html("mark", { class: span.kind, title }, part(start, span.end));
+    if (span.label) mark.dataset.label = span.label;
     mark.style.setProperty("--strength", span.strength);
     const before = part(done, start);
     done = span.end;
@@ -96,7 +94,7 @@ function series(item, marks, names) {
   );
 }
 
-/** `explain(item)` asks the service for the item's importance, which takes a second request. */
+/** `explain()` asks the service for the item's importance, which takes a second request. */
 function evidence(model, item, label, explain) {
   if (model.field === "images") {
     const source = `data:;base64,${item.image ?? item}`;
@@ -113,7 +111,7 @@ function evidence(model, item, label, explain) {
     return box;
   }
   show([], note("Finding what the answer rests on…"));
-  explain(item).then(
+  explain().then(
     (importance) =>
       show(
         marksOf(importance),
@@ -125,40 +123,52 @@ function evidence(model, item, label, explain) {
   return box;
 }
 
-export function showPrediction(model, item, prediction, explain) {
-  const { confidence, segments } = prediction;
+/** A row for each run of one label. Those of a text show how they begin. */
+function segmentTable(model, item, segments) {
+  const isText = model.field === "texts";
+  const texts = isText && { text: Array.from(textOf(item)), pair: Array.from(item.pair ?? "") };
+  const excerpt = ({ start, end, field }) =>
+    texts[field ?? "text"].slice(start, Math.min(end, start + EXCERPT)).join("");
   const row = (each) => [
-    String(each.start_time ?? each.start),
-    String(each.end_time ?? each.end),
+    shortTime(each.start_time ?? each.start),
+    shortTime(each.end_time ?? each.end),
     labelOf(each),
     percent(each.confidence),
+    ...(isText ? [excerpt(each)] : []),
   ];
+  const head = ["From", "To", "Label", "Confidence", ...(isText ? ["Begins"] : [])];
+  return table(head, segments.map(row));
+}
+
+function showPrediction(model, item, prediction, explain) {
+  const { label, labels, confidence, segments } = prediction;
+  if (label === null && !labels) return [verdict(labelOf(prediction))];
   return [
-    verdict(labelOf(prediction), percent(confidence)),
+    verdict(labelOf(prediction), label !== null && percent(confidence)),
     ...probabilities(prediction),
     novelty(prediction),
-    segments && table(["From", "To", "Label", "Confidence"], segments.map(row)),
-    evidence(model, item, prediction.label, !segments && explain),
+    segments && segmentTable(model, item, segments),
+    evidence(model, item, label, !segments && label !== null && explain),
   ];
 }
 
-export function showEstimate(model, item, estimate) {
+function showEstimate(model, item, estimate) {
   const { value, interval } = estimate;
   const range = interval ? `90% interval ${interval.map(number).join(" to ")}` : "";
   return [verdict(number(value), range), novelty(estimate), evidence(model, item)];
 }
 
-export function showEntities(_model, item, { entities }) {
+function showEntities(_model, item, { entities }) {
   const marks = entities.map((each) => ({ ...each, kind: "supports", strength: each.confidence }));
   const row = ({ text, label, confidence }) => [text, label, percent(confidence)];
   return [
-    verdict(counted(entities)),
+    verdict(count(entities.length, "entity", "entities")),
     passage(item, marks),
     entities.length > 0 && table(["Text", "Label", "Confidence"], entities.map(row)),
   ];
 }
 
-export function showEmbedding(_model, _item, { vector: values }) {
+function showEmbedding(_model, _item, { vector: values }) {
   const describe = (step) => `Dimension ${step}: ${number(values[step])}`;
   const lines = [{ kind: "history", start: 0, values }];
   return [
@@ -166,3 +176,36 @@ export function showEmbedding(_model, _item, { vector: values }) {
     plot({ title: "The embedding", steps: values.length, label: String, describe, lines }),
   ];
 }
+
+export const CLASSIFY = {
+  action: "Classify",
+  field: "predictions",
+  show: showPrediction,
+  columns: [
+    { name: "Label", value: labelOf },
+    { name: "Score", value: (each) => (each.label === null ? null : each.confidence), spell: percent },
+  ],
+  groups: labelsOf,
+};
+
+export const REGRESS = {
+  action: "Predict",
+  field: "predictions",
+  show: showEstimate,
+  columns: [
+    { name: "Value", value: ({ value }) => value, spell: number },
+    { name: "Low", value: ({ interval }) => interval?.[0], spell: number },
+    { name: "High", value: ({ interval }) => interval?.[1], spell: number },
+  ],
+};
+
+export const ENTITIES = {
+  action: "Find entities",
+  field: "entities",
+  bare: true, // the reply lists only entities, with ids and warnings in `details`
+  show: showEntities,
+  columns: [{ name: "Entities", value: ({ entities }) => entities.length }],
+  groups: ({ entities }) => entities.map(({ label }) => label),
+};
+
+export const EMBED = { action: "Embed", field: "embeddings", show: showEmbedding };

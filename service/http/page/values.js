@@ -33,20 +33,24 @@ function numbers(line) {
 function parseLine(text) {
   const cells = text.split(/[\t;]/).map((cell) => cell.trim());
   const spelled = cells.some((cell) => /\d[,\s]\d|[\p{Sc}%]/u.test(cell));
-  return cells.length > 1 && spelled ? { table: cells.join("\n") } : { item: numbers(text) };
+  return cells.length > 1 && spelled ? { table: cells.join("\n") } : { items: [numbers(text)] };
 }
 
-/** Gives `{item}` for a line of numbers or for JSON, and `{table}` for several lines. */
-export function parseTyped(typed) {
-  const text = typed.trim();
-  const list = text.match(/^\[([^[\]{}]*)\]$/); // also as Python and NumPy print one
-  if (list) return { item: numbers(list[1].trim()) };
-  if (!/^[[{]/.test(text)) return text.includes("\n") ? { table: typed } : parseLine(text);
+export function parseJson(text) {
   try {
-    return { item: JSON.parse(text, (_, value) => finite(value)) };
+    return JSON.parse(text, (_, value) => finite(value));
   } catch (error) {
     throw new Error(`This is not valid JSON: ${error.message}`, { cause: error });
   }
+}
+
+/** Gives `{items}` for a line of numbers, `{json}` for JSON, and `{table}` for several lines. */
+export function parseTyped(typed) {
+  const text = typed.trim();
+  const list = text.match(/^\[([^[\]{}]*)\]$/); // also as Python and NumPy print one
+  if (list) return { items: [numbers(list[1].trim())] };
+  if (/^[[{]/.test(text)) return { json: parseJson(text) };
+  return text.includes("\n") ? { table: typed } : parseLine(text);
 }
 
 export function formatItem(item) {

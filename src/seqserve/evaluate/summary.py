@@ -41,7 +41,7 @@ TERMS = {
     "mae": ("MAE", "The mean size of an error. Lower is better."),
     "coverage": (
         "Coverage",
-        "The share of actual values inside the {band} band: near {band} is best.",
+        "The share of values inside the {band} band. It should be near that.",
     ),
     "wape": ("WAPE", "The summed errors, as a share of the summed actual values."),
     "smape": ("sMAPE", "The mean error as a percentage of each value, from 0 to 200."),
