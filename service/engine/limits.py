@@ -30,7 +30,8 @@ JSON = "application/json"
 LIGHT_BYTES = 128 * 1024  # of a light request's body
 LIGHT_ITEMS = 64
 LIGHT_NUMBERS = 8192  # in its reply
-MULTIPLYING_OPTIONS = ("sample_rate", "window", "stride")  # no request with one of these is light
+# No request with one of these is light.
+MULTIPLYING_OPTIONS = ("sample_rate", "window", "stride", "holidays", "per", "totals")
 SLICE_NUMBERS = 32_768  # of a large reply that are Python objects at one time
 
 MAX_REPLY_NUMBERS = 10_000_000

@@ -11,6 +11,8 @@ from threading import Event
 from time import perf_counter
 from typing import Any, TypeVar
 
+import numpy as np
+
 from seqserve.core.errors import ABANDONED
 from seqserve.core.items import Inputs
 from seqserve.io.answers import Answers
@@ -205,7 +207,15 @@ class LoadedModel:
         numbers = sum(int(each.sum()) for each in sizes)
         if numbers > LIGHT_NUMBERS and self._held_numbers > MAX_HELD_NUMBERS:
             raise OverloadedError
+        add_totals = route.add_totals if vars(options).get("totals") else None
+        if add_totals:
+            options = options.model_copy(update={"mean": True})
         outcome = await self._run(route, pieces, options, numbers, light=False)
+        if add_totals:
+            added = add_totals(lambda _: iter(outcome.answers), options)
+            outcome.answers = await self.off_loop(list, added, slow=numbers > SLOW_NUMBERS)
+            largest = max((int(each.max(initial=0)) for each in sizes), default=0)
+            sizes += [np.full(len(each), largest) for each in outcome.answers[len(sizes) :]]
         outcome.sizes = sizes
         return outcome
 

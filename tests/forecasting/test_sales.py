@@ -118,7 +118,7 @@ def test_totals_add_up_over_the_levels_of_the_ids(chronos_bundle, tmp_path):
 
 def test_totals_follow_the_dates_when_a_series_ends_early(blended):
     table = stores().drop(index=[34, 35]).query("store == 'n' or ds < '2022'")
-    with pytest.warns(UserWarning, match="end earlier"):
+    with pytest.warns(UserWarning, match="end earlier"), pytest.warns(match="It ends at"):
         found = blended.predict(table, id="store,product", horizon=3, totals=True)
     total = found[found["id"] == "total"].set_index("time")["mean"]
     sums = found[~found["id"].str.endswith("total")].groupby("time")["mean"].sum()

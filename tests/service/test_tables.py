@@ -157,3 +157,25 @@ def test_steps_are_aggregated_or_filled_by_a_field_or_a_parameter(client, route,
     assert answer(client.post(path, json={"sequences": [item], **options})) == answer(whole)
     query = "".join(f"&{name}={value}" for name, value in options.items())
     assert answer(post(client, encoded(rows, CSV), route=path + query)) == answer(whole)
+
+
+def test_totals_and_periods_are_those_of_python(client, forecaster_bundle):
+    options = {"horizon": 3, "totals": True, "per": "Y"}
+    wanted = seqserve.load(forecaster_bundle).forecast(SHOPS, **options)["forecasts"]
+    assert [each["id"] for each in wanted] == ["Zürich", "@Köln", "total"]
+    route = f"{ROUTE}&totals=true&per=Y"
+    assert answer(post(client, encoded(SHOPS, CSV), route=route))["forecasts"] == wanted
+    table = pd.read_csv(
+        io.BytesIO(post(client, encoded(SHOPS, CSV), route=route, accept=CSV).content)
+    )
+    assert table["mean"][table.id == "total"].tolist() == pytest.approx(wanted[2]["mean"])
+    items = [{"id": f"north/{n}", "values": SINE} for n in range(2)]
+    reply = answer(client.post(ROUTE, json={"sequences": items, "totals": True}))["forecasts"]
+    assert [each["id"] for each in reply[2:]] == ["north/total", "total"]
+    deep = [{"id": f"{n}/" * 20, "values": [1, 2]} for n in range(100)]
+    problem(
+        client.post(
+            "/forecast?model=sales", json={"sequences": deep, "totals": True, "horizon": 5000}
+        ),
+        413,
+    )

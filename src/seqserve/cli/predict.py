@@ -36,7 +36,7 @@ Totals = Annotated[
 ]
 OPTIONS = Flags(
     *(route.options for route in ROUTES.values() if route.command == "predict"),
-    without=tuple(Reading.model_fields),
+    without=(*Reading.model_fields, "totals"),
 )
 
 

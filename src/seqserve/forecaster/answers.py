@@ -1,6 +1,6 @@
 """Forecasts as arrays, as JSON and as the columns of a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self
 
@@ -31,6 +31,7 @@ class Forecast(AnswerSchema):
     quantiles: dict[str, Path] = Field({})
     mean: Path | None = None
     total: Total | None = None
+    components: dict[str, Path] | None = Field(None, description="They add up to `point`.")
     timestamps: list[str] | list[float] | None = None
 
 
@@ -42,6 +43,7 @@ class Forecasts(AnswerGroup):
     training_scale: TrainingScale | None
     moments: Floats | None = None  # [windows, 2, horizon, channels]: the mean and the deviation
     total: Floats | None = None  # [windows, 2 + levels, 1, channels]: as `values`, then the mean
+    components: dict[str, Floats] = field(default_factory=dict)  # [windows, horizon, channels]
 
     @classmethod
     def of(
@@ -73,6 +75,10 @@ class Forecasts(AnswerGroup):
             for record, (point, *quantiles, mean) in zip(records, totals, strict=True):
                 by_level = dict(zip(names, quantiles, strict=True))
                 record["total"] = {"point": point, "mean": mean, "quantiles": by_level}
+        if self.components:
+            parts = to_request_form(np.stack([x[part] for x in self.components.values()], 1), panel)
+            for record, paths in zip(records, parts, strict=True):
+                record["components"] = dict(zip(self.components, paths, strict=True))
         if following := self.windows.following(self.values.shape[2]):
             labels = following.labels()
             for record, case in zip(records, following.which[part].tolist(), strict=True):
@@ -107,6 +113,7 @@ class Forecasts(AnswerGroup):
         if self.total is not None:  # repeated on each row, so that the other columns still add up
             for header, line in zip([*headers, "mean"], self.total.swapaxes(0, 1), strict=True):
                 lines[f"total_{header}"] = line.repeat(horizon, axis=1)
+        lines |= {f"component_{name}": each for name, each in self.components.items()}
         numbers = {header: line.swapaxes(1, 2).ravel() for header, line in lines.items()}
         return channels * horizon, columns | numbers
 

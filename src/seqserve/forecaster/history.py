@@ -14,7 +14,7 @@ import numpy as np
 from ..core.arrays import Array, Floats, reduce_ranges
 from ..core.errors import brief
 from ..core.panel import Panel, ranges
-from ..core.windows import Windows
+from ..core.windows import Windows, last_origins
 from ..runtime.plan import blocks
 from .covariates import is_given
 from .seasons import calendar_season
@@ -41,6 +41,7 @@ RECENT_STEPS = 12  # also the least history that shows a value to be far off
 RECENT_AGES = np.arange(-RECENT_STEPS, 0)
 FAR_OFF = 3  # times the largest earlier surprise
 JUMP = 6  # times the median recent change
+ZEROS_CHANCE = 2e-3  # of so many zeros in a row, below which they are sudden
 METER_STEPS = 36  # without a fall; fewer are common in anything that grows
 PERCENT_NAME = re.compile(r"%|percent|prozent|pourcent|porcent|(?<![a-z])pct(?![a-z])", re.I)
 
@@ -109,16 +110,19 @@ def examine_histories(windows: Windows) -> Windows:
     # Most histories start with a value, and have fallen lately. They need no closer look.
     plain = (np.abs(panel.values.take(starts, 0)) > 0) & (np.fmin.reduce(changes, 1) < 0)
     percent = percent_channels(panel.names or ("",) * panel.values.shape[1], panel.percent)
-    if not (suspect := jumps | ~plain | percent).any():
+    stopped = (recent[:, -1] == 0) & (recent[:, -2] == 0)
+    if not (suspect := jumps | ~plain | percent | stopped).any():
         return windows
 
     channels, season = panel.values.shape[1], calendar_season(panel)
     readable = np.stack([starts, origins], axis=1)[..., None].repeat(channels, 2)
     bounds = np.broadcast_to([[-np.inf], [np.inf]], readable.shape).copy()
-    lone = np.zeros(suspect.shape, bool)
+    lone, zeros = np.zeros(suspect.shape, bool), np.zeros(suspect.shape, np.int64)
     for index, channel, x in suspect_histories(windows, suspect):
         kept, lone[index, channel] = steps_since_launch(x, season)
         x[np.arange(x.shape[1], 0, -1) > kept[:, None]] = np.nan
+        if stopped[index, channel].any():
+            zeros[index, channel] = count_sudden_zeros(x)
         far_off = jumps[index, channel] & is_far_off(x, season)
         x[far_off, -1] = np.nan
         readable[index, 0, channel] = np.maximum(origins[index] - kept, starts[index])
@@ -128,6 +132,7 @@ def examine_histories(windows: Windows) -> Windows:
         bounds[index, 0, channel] = np.where(is_meter(x), highest, -np.inf)
         bounds[index, 1, channel] = np.where(capped, 100, np.inf)
     warn_of_newest(windows, lone | (readable[:, 1] < origins[:, None]))
+    warn_of_zeros(windows, zeros)
     hides = (readable[:, 1] - readable[:, 0] < windows.lengths[:, None]).any()
     return replace(
         windows,
@@ -208,6 +213,17 @@ def is_far_off(x: Floats, season: int) -> Array:
     return np.asarray((surprises[:, -1] > limit) & (counts >= RECENT_STEPS) & dense)
 
 
+def count_sudden_zeros(x: Floats) -> Array:
+    """Counts the zeros that end each row, if they far outlast any before and are no chance."""
+    sold, zeros = np.abs(x) > 0, (x == 0).cumsum(1)
+    runs = zeros - np.maximum.accumulate(zeros * sold, 1)
+    run, sales = runs[:, -1], sold.sum(1)
+    longest = (runs[:, :-1] * sold[:, 1:]).max(1, initial=0)
+    share = (zeros[:, -1] - run + 1) / (zeros[:, -1] - run + sales + 2)
+    sudden = (run > np.maximum(2 * longest, 1)) & (share**run < ZEROS_CHANCE)
+    return np.where(sudden & (sales >= RECENT_STEPS // 2), run, 0)
+
+
 def is_meter(x: Floats) -> Array:
     """Whether each row has risen often and never fallen."""
     highest = np.fmax.accumulate(x, 1)
@@ -238,6 +254,42 @@ def warn_of_newest(windows: Windows, doubted: Array) -> None:
     windows.warn("far-off newest value", np.asarray(doubted.any(1)), describe)
 
 
+def warn_of_zeros(windows: Windows, counts: Array) -> None:
+    """Warns of the runs of zeros whose lengths are `counts`, [windows, channels]."""
+    panel = windows.panel
+
+    def describe(index: int) -> str:
+        channel, count = int(counts[index].argmax()), int(counts[index].max())
+        since = int(windows.origins[index]) - count
+        when = "" if panel.times is None else f", from {panel.times.label(since)} on,"
+        which = f" of {panel.channel(channel)}" if counts.shape[1] > 1 else ""
+        return (
+            f"The last {count} values{which}{when} are a sudden run of zeros, and the forecast "
+            "takes them as real. If they are a closure, a stock-out or a gap in the data, leave "
+            "them empty or mark them with `closed`."
+        )
+
+    windows.warn("sudden zeros", np.asarray(counts.any(1)), describe)
+
+
+def warn_of_early_ends(panel: Panel) -> None:
+    """Warns of a table's series that end before others, since their forecasts start earlier."""
+    times = panel.times
+    if times is None or not times.dated or not panel.roster.layout or len(panel) < 2:
+        return
+    rows = last_origins(panel) - 1
+    ends = times.ticks[rows]
+    latest = times.label(rows[ends.argmax()])
+    panel.warn(
+        "ends early",
+        ends < ends.max(),
+        lambda each: (
+            f"It ends at {times.label(rows[each])}, and other series at {latest}, so its forecast "
+            "starts earlier than theirs."
+        ),
+    )
+
+
 def without_missing_codes(panel: Panel) -> Panel:
     return mask_missing_codes(Windows.newest(panel, panel.stops, len(panel.values))).panel
 
@@ -251,13 +303,15 @@ def without_launch_zeros(panel: Panel, stops: Array) -> Panel:
     return replace(panel, values=np.where(early, np.nan, panel.values))
 
 
-def split_future_rows(panel: Panel, horizon: int, fixed_roles: bool) -> list[Panel]:
+def split_future_rows(
+    panel: Panel, horizon: int, fixed_roles: bool, closed: str | None
+) -> list[Panel]:
     """Takes a table's last rows with covariates and no target as the future.
 
     The series that have such rows get a panel of their own, in which the covariates are known in
     advance, unless the model has `fixed_roles` for them.
     """
-    if panel.future or not panel.past or not panel.roster.layout:
+    if panel.future.keys() - {closed} or not panel.past or not panel.roster.layout:
         return [panel]
     numbers = np.arange(1, len(panel.values) + 1)
     origins, ends = (
@@ -271,8 +325,9 @@ def split_future_rows(panel: Panel, horizon: int, fixed_roles: bool) -> list[Pan
     own = panel.take(chosen)
     own = own.between(own.starts, own.starts + windows.lengths)
     if not fixed_roles:
-        ahead = {name: windows.coming(column, horizon) for name, column in panel.past.items()}
-        own = replace(own, past={}, future=own.past, ahead=ahead)
+        own = replace(own, past={}, future=own.past | own.future)
+    columns = panel.past | panel.future
+    own.ahead = {name: windows.coming(columns[name], horizon) for name in own.future}
     own.warn(
         "future rows",
         True,

@@ -1,17 +1,21 @@
-"""A country's public holidays, as covariates that are known in advance."""
+"""Public holidays: each series' country, the days near a holiday, and a network's covariates."""
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, brief
+from ..core.items import Inputs
+from ..core.panel import Panel
 from ..core.record import Record
 from .covariates import Covariate
+from .spec import ForecasterSpec
 
 if TYPE_CHECKING:
     from holidays import HolidayBase
@@ -23,6 +27,10 @@ HOLIDAY_NAME = "holiday's name"
 LABELS = ("observed_estimated_label", "observed_label_before", "observed_label", "estimated_label")
 TYPICAL_YEAR = 2025  # in which a country's calendar is compared with its regions'
 MOST_REGIONS = 2 / 3
+HOLIDAY_REACH = 7  # days before and after a holiday that may have an effect
+COUNTRY = "country of the holidays"  # the key in `Panel.static` of each series' code, or ""
+CODE = re.compile(r"[A-Za-z]{2,3}(-.{1,40})?")
+NO_HOLIDAY = (0, 0, 0, -1)  # as `Holidays.columns` has it
 FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 
 
@@ -114,6 +122,7 @@ def place_of(spelled: str, known: tuple[str, ...], country: str) -> int:
     return next(places, -1)
 
 
+@lru_cache(maxsize=1024)
 def check_region(country: str) -> None:
     """Refuses a country whose calendar lacks a day that most of its regions have off."""
     whole = open_calendar(country, TYPICAL_YEAR)
@@ -131,6 +140,82 @@ def check_region(country: str) -> None:
                 f"--holidays {country} lacks days that most of its regions have off, such as "
                 f"{names[day]}. Name the region: {codes}."
             )
+
+
+def split_off_countries(items: Sequence[object]) -> tuple[Sequence[object], list[object]]:
+    """Takes `holidays` out of a request's items. The list is empty if none has it."""
+    if isinstance(items, np.ndarray) or not any(map(has_country, items)):
+        return items, []
+    own: list[Any] = [dict(item) if has_country(item) else item for item in items]  # type: ignore[call-overload]
+    return own, [item.pop("holidays") if has_country(item) else None for item in own]
+
+
+def has_country(item: object) -> bool:
+    return type(item) is dict and "holidays" in item
+
+
+def take_countries(inputs: Inputs[Panel], spec: ForecasterSpec, keep: bool) -> Inputs[Panel]:
+    """Reads the countries from a table's first kept column, which is then no covariate."""
+    carried = inputs.roster.carried
+    assert carried
+    name = next(iter(carried.kept), None)
+    cells = carried.kept[name].to_pylist() if name else list(inputs.roster.ids or ())
+    if name and not keep:
+        del carried.kept[name]
+    for panel in () if spec.columns else inputs.groups:
+        panel.past.pop(name or "", None)
+    return add_countries(inputs, cells, spec.country)
+
+
+def add_countries(inputs: Inputs[Panel], cells: list[object], default: str | None) -> Inputs[Panel]:
+    """Gives each series the country at its place in any `cells`, and refuses unknown ones."""
+    given = (default if cell in (None, "") else cell for cell in cells or [None])
+    codes = np.array([str(each or "").strip().upper() for each in given], object)
+    codes, faults, panels = np.resize(codes, inputs.roster.count), {}, []
+    for code in set(codes.tolist()) - {""}:
+        try:
+            check_region(code)
+        except InputError as error:
+            faults[code] = str(error)
+    for panel in inputs.groups:
+        panel.static = panel.static | {COUNTRY: codes[panel.places]}
+        errors = np.array(list(map(faults.get, codes[panel.places])), object)
+        panels.append(panel.refuse(errors.astype(bool), errors.item))
+    return Inputs(inputs.roster, [each for each in panels if len(each)])
+
+
+def is_country(text: str) -> bool:
+    """Whether this starts with a country's code, and so is no column's name."""
+    if not CODE.fullmatch(text):
+        return False
+    import holidays
+
+    return text.upper().partition("-")[0] in holidays.list_supported_countries()
+
+
+def find_nearest_holidays(country: str, days: Array, step: int) -> tuple[Array, Array]:
+    """Numbers the holiday that is near each day or week, or gives 0, and counts the steps from it.
+
+    A day off in place of a holiday has that one's number, and no days around it.
+    """
+    dates, spelled = Holidays(country=country).around(days)
+    if not len(dates):
+        return 0 * days, 0 * days
+    plain = [plain_names(each, country) for each in spelled]
+    numbers = 1 + np.unique([each[0] for each in plain], return_inverse=True)[1]
+    own = dates.searchsorted(days).clip(max=len(dates) - 1)
+    if step > 1:  # the first holiday of this week or the next, or else the last of the one before
+        own = np.where(dates[own] - days < 2 * step, own, (own - 1).clip(0))
+        weeks = -((dates[own] - days) // step)
+        return numbers[own] * (np.abs(weeks) <= 1), weeks
+    real = np.flatnonzero(
+        [each[0] in text.split("; ") for each, text in zip(plain, spelled, strict=True)]
+    )
+    if len(real):
+        middles = (dates[real[1:]] + dates[real[:-1]]) / 2
+        own = np.where(dates[own] == days, own, real[middles.searchsorted(days, "right")])
+    offsets = days - dates[own]
+    return numbers[own] * (np.abs(offsets) <= HOLIDAY_REACH), offsets
 
 
 def describe_holidays(country: str, days: Floats, step_days: float) -> Holidays:

@@ -84,14 +84,24 @@ def pool_errors(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> 
     return np.concatenate([found, mean, deviation], axis=1)
 
 
-def sum_over_horizon(lines: Floats, levels: Levels, positive: Array) -> Floats:
+def sum_over_horizon(
+    lines: Floats, levels: Levels, positive: Array, first: Floats | None = None
+) -> Floats:
     """Turns each step's quantiles, mean and deviation into those of their sum, as one step.
 
-    A band that grows shows errors that persist, and so cancel less.
+    A band that grows shows errors that persist, and so cancel less. The growth is measured from
+    the `first` steps of the forecast, where `lines` are later ones.
     """
     steps = lines.shape[2]
     half, variance = max(steps // 2, 1), np.square(lines[:, -1:])
     early, late = sum_in_order(variance[:, :, :half], 2), sum_in_order(variance[:, :, -half:], 2)
+    if first is not None:
+        count = max(first.shape[2] // 2, 1)
+        early = sum_in_order(np.square(first[:, -1:, :count]), 2) * (half / count)
+        then = sum_in_order(np.square(first[:, -2:-1, :count]), 2) * (half / count)
+        now = sum_in_order(np.square(lines[:, -2:-1, -half:]), 2)
+        # A band that only widens with a peak shows no such errors.
+        early *= np.where(positive & (then > 0), now / np.where(then > 0, then, 1), 1).clip(1)
     growth = (late - early).clip(0) / np.maximum(late, 1e-300)
     correlation = np.minimum(LEAST_CORRELATION + growth, 1)
     effective_steps = steps / (1 + (steps - 1) * correlation)

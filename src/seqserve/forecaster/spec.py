@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Protocol
+from typing import Annotated, Any, Literal, Protocol, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from ..core.arrays import Array, Floats
 from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.record import Record, option
 from ..core.windows import Windows
-from ..io.options import Stepping
+from ..io.options import Reading, Stepping
 from ..runtime.plan import Rows, Runs
 from ..task import Facts, Options, Signature, Whole, list_names
 from .covariates import Covariate
@@ -26,9 +26,26 @@ ALLOW_NEGATIVE = "Let a series that has never been negative go below zero."
 Horizon = Annotated[int, Field(ge=1, le=MAX_HORIZON), Whole]
 Level = Annotated[float, Field(gt=0, lt=1)]
 Levels = Annotated[list[Level], Field(max_length=MAX_QUANTILES)]
+Period = Literal["W", "M", "Q", "Y"]
 
 
-class ForecastOptions(Stepping, Options):
+class Planning(Record):
+    """The options that may name a column, which must then be read too."""
+
+    holidays: str | None = option(
+        "A country whose holidays matter, such as CZ or DE-BY, or a table's column of them.",
+        "COUNTRY",
+    )
+    closed: str | None = option(
+        "A 0/1 column of steps that teach nothing, and are forecast as 0.", "COLUMN"
+    )
+
+
+class PlannedReading(Planning, Reading):
+    pass
+
+
+class ForecastOptions(Planning, Stepping, Options):
     horizon: Horizon | None = option("Steps to forecast. By default the model's own.", "N")
     quantiles: Levels | None = option(
         "Levels within the range of the model's own. By default 0.1, 0.5 and 0.9.",
@@ -39,7 +56,30 @@ class ForecastOptions(Stepping, Options):
     total: bool = Field(
         False, description="Add the mean and the quantiles of the sum over the horizon."
     )
+    totals: bool = Field(
+        False, description="Add forecasts for each level of the ids, and for all series."
+    )
     allow_negative: bool = Field(False, description=ALLOW_NEGATIVE)
+    minimum: float | None = option("The least that any step's forecast may be.", "VALUE")
+    maximum: float | None = option("The most that any step's forecast may be.", "VALUE")
+    per: Period | None = option(
+        "Sums over calendar weeks, months, quarters or years, in place of the steps.", "W|M|Q|Y"
+    )
+    explain: bool = Field(
+        False, description="Add what an answer rests on. For a forecast, components that add up."
+    )
+
+    @field_validator("maximum")
+    @classmethod
+    def check_bounds(cls, maximum: float | None, given: ValidationInfo) -> float | None:
+        minimum = given.data.get("minimum")
+        if minimum is not None and maximum is not None and minimum > maximum:
+            raise ValueError("`minimum` is above it")
+        return maximum
+
+    def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
+        own: dict[str, Any] = {"holidays": self.holidays, "closed": self.closed}
+        return self, PlannedReading.model_construct(**dict(reading), **own)
 
     @property
     def levels(self) -> tuple[float, ...]:
@@ -84,6 +124,7 @@ class ForecasterSpec:
     season: int | None = None
     seen: TrainedRows | None = None
     training_scale: TrainingScale | None = None
+    country: str | None = None  # whose holidays the network was trained with
     covariates: dict[str, Covariate] = field(default_factory=dict)  # as training saw them
 
 
@@ -94,6 +135,8 @@ class Extras:
     moments: bool = False  # the mean and the standard deviation
     total: bool = False  # the sum over the horizon; it needs `moments`
     allow_negative: bool = False
+    minimum: float | None = None
+    maximum: float | None = None
 
 
 class Forecaster(Protocol):

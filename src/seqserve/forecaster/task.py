@@ -3,7 +3,10 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -16,11 +19,22 @@ from ..io.options import Reading, Source
 from ..runtime.plan import Plan, Rows, Runs, blocks
 from ..task import Route, Task
 from .answers import Forecast, Forecasts
-from .history import split_future_rows
+from .calendar import count_learned_steps, has_calendar, learn_effects
+from .components import MAX_EXPLAINED, count_runs, name_components, split_forecast
+from .history import split_future_rows, warn_of_early_ends
+from .holidays import COUNTRY, add_countries, is_country, split_off_countries, take_countries
 from .inputs import check_levels, check_windows, parse_histories
-from .quantiles import interpolate_levels, moments, sum_over_horizon
-from .spec import MAX_HORIZON, Backtesting, Extras, ForecasterSpec, ForecastOptions
-from .totals import add_totals
+from .planning import (
+    add_closed_column,
+    apply_plans,
+    reach_period_end,
+    split_by_periods,
+    sum_periods,
+    take_closed,
+)
+from .quantiles import interpolate_levels, moments, sum_in_order, sum_over_horizon
+from .spec import MAX_HORIZON, Backtesting, Extras, ForecasterSpec, ForecastOptions, Planning
+from .totals import add_totals, count_totals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,6 +50,7 @@ class ForecastTask(Task):
     field = "sequences"
     answer_column = "y"
     spec: ForecasterSpec
+    planning = Planning()
 
     @abstractmethod
     def tokens(self, windows: Windows, horizon: int) -> Array:
@@ -67,31 +82,34 @@ class ForecastTask(Task):
         """
         lines, steps = len(levels) + 2 * extras.moments, horizon + extras.total
         if len(windows) == 1:
-            own = yield from self.bounded_runs(windows, horizon, extras.allow_negative)
+            own = yield from self.bounded_runs(windows, horizon, extras)
             return self.derive_lines(windows, own, levels, extras)
         found = np.empty((len(windows), lines, steps, windows.panel.values.shape[1]))
         for block, _ in blocks(tokens, self.block_tokens):
             part = windows.take(block)
-            own = yield from self.bounded_runs(part, horizon, extras.allow_negative)
+            own = yield from self.bounded_runs(part, horizon, extras)
             found[block] = self.derive_lines(part, own, levels, extras)
         return found
 
-    def bounded_runs(self, windows: Windows, horizon: int, allow_negative: bool) -> Runs[Floats]:
-        """What `runs` gives, within the windows' bounds.
+    def bounded_runs(self, windows: Windows, horizon: int, extras: Extras) -> Runs[Floats]:
+        """Forecasts the histories without their calendar, puts that back, and applies the bounds.
 
         The graph applies the floor at zero. Only a rollout, whose band is made outside the graph
-        from runs that may go below zero, is cut off here.
+        from runs that may go below zero, and what the calendar has changed are cut off here.
         """
-        rolls = horizon > self.spec.reach
-        own = yield from self.runs(windows, horizon, allow_negative or rolls)
-        if rolls and self.spec.floored and not allow_negative:
-            own = np.where(never_negative(windows) & (own < 0), 0, own)
+        rolls, allow_negative = horizon > self.spec.reach, extras.allow_negative
+        effects = learn_effects(windows, horizon, self.spec)
+        plain = effects.remove(windows) if effects else windows
+        own = bare = yield from self.runs(plain, horizon, allow_negative or rolls)
+        own = effects.restore(own) if effects else own
+        if (rolls or effects) and self.spec.floored and not allow_negative:
+            own = np.where(never_negative(windows) & (own < 0) & (rolls | (own != bare)), 0, own)
         if windows.bounds is not None:
             least, most = windows.bounds[:, None, :1], windows.bounds[:, None, 1:]
             # A meter's forecast that starts too low is lifted whole, so that it keeps its slope.
             median = own[:, self.spec.levels.index(0.5), None, :1]
             own = (own + (least - median).clip(0)).clip(least, most)
-        return own
+        return apply_plans(windows, own, self.spec.levels, extras)
 
     def derive_lines(
         self, windows: Windows, own: Floats, levels: tuple[float, ...], extras: Extras
@@ -117,29 +135,71 @@ class ForecastTask(Task):
 
     def first_rows(self, items: Sequence[object]) -> list[Rows]:
         horizon = self.spec.horizon
-        panels = self.parse(items).groups
-        groups = (check_windows(self, panel, horizon, truncate=True) for panel in panels)
-        return [rows for windows in groups for rows in self.rows_of_each(windows, horizon)]
+        groups = (check_panel(self, each, ForecastOptions()) for each in self.parse(items).groups)
+        checked = (windows for group in groups for windows, _ in group)
+        return [rows for windows in checked for rows in self.rows_of_each(windows, horizon)]
 
     def rows_of_each(self, windows: Windows, horizon: int) -> list[Rows]:
         alone = (windows.take(index) for index in np.arange(len(windows))[:, None])
         return [next(self.runs(window, horizon)) for window in alone]
 
+    def with_options(self, options: object) -> Self:
+        reader = super().with_options(options)
+        if isinstance(options, Planning) and (options.holidays or options.closed):
+            reader = copy(reader)
+            reader.planning = options
+        return reader
+
+    def input_spec(self, closed: str | None) -> ForecasterSpec:
+        """Gives the columns and the steps to read, which the calendar takes more of."""
+        context = max(self.spec.context, count_learned_steps(self.spec.frequency))
+        columns = add_closed_column(self.spec.columns, closed)
+        return replace(self.spec, context=context, columns=columns)
+
+    @cached_property
+    def usual_input_spec(self) -> ForecasterSpec:
+        return self.input_spec(None)
+
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
-        return parse_histories(items, self.spec, first, self.stepping)
+        closed, country = self.planning.closed, self.planning.holidays
+        spec = self.input_spec(closed) if closed else self.usual_input_spec
+        items, cells = split_off_countries(items)
+        inputs = parse_histories(items, spec, first, self.stepping)
+        if country or cells:
+            return add_countries(inputs, cells, country or spec.country)
+        return inputs
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Panel]]:
         # Arrow loads only when a table is read.
         from ..io.formats.json import request_items
         from ..io.series import read_series
 
+        task = self.with_options(reading) if isinstance(reading, Planning) else self
         if items := request_items(source, reading.encoding):
-            return self.parse_in_pieces(items)
-        spec = self.spec
+            return task.parse_in_pieces(items)
+        closed, holidays = task.planning.closed, task.planning.holidays
+        spec, kept = self.input_spec(closed), reading.keep
+        column = holidays if holidays and not is_country(holidays) else None
+        if closed and not spec.columns:
+            reading = reading.model_copy(update={"future": (*reading.future, closed)})
+        if column:
+            reading = reading.model_copy(update={"keep": (column, *kept)})
         covariates = spec.columns.future + spec.columns.past if spec.columns else reading.target
         has_future = reading.future or reading.future_file or covariates
         keep = spec.context + 1 + (MAX_HORIZON if has_future else 0)
-        return read_series(source, reading, spec.columns, spec.frequency, keep)
+        pieces = read_series(source, reading, spec.columns, spec.frequency, keep)
+        if column:
+            return (take_countries(each, spec, column in kept) for each in pieces)
+        return (add_countries(each, [], holidays) for each in pieces) if holidays else pieces
+
+
+def warn_of_unused_holidays(windows: Windows) -> None:
+    windows.warn(
+        "unused holidays",
+        (windows.panel.static[COUNTRY][windows.series] != "") & ~has_calendar(windows),
+        "`holidays` went unused. It needs dates, and two months of days or hours, or two years "
+        "of weeks.",
+    )
 
 
 def never_negative(windows: Windows) -> Array:
@@ -151,41 +211,96 @@ def never_negative(windows: Windows) -> Array:
 
 
 def count_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> int:
-    channels = sum(len(panel) * panel.values.shape[1] for panel in inputs.groups)
-    steps = (options.horizon or task.spec.horizon) + options.total
-    return channels * steps * (1 + len(options.levels) + (options.mean or options.total))
+    """Counts the numbers of a reply. With `per`, those of the steps that are added up."""
+    horizon, count = options.horizon or task.spec.horizon, 0
+    lines = (
+        1
+        + len(options.levels)
+        + (options.mean or options.total or options.totals or bool(options.per))
+    )
+    totals = count_totals(inputs.roster) if options.totals else 0
+    for panel in inputs.groups:
+        steps = reach_period_end(panel, horizon, options.per) + options.total
+        parts = len(name_components(panel, options.closed)) if options.explain else 0
+        count += (len(panel) + totals) * panel.values.shape[1] * steps * (lines + parts)
+        totals = 0
+    return count
 
 
 def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
-    horizon = options.horizon or task.spec.horizon
     check_levels(options.levels, task.spec.levels)
     groups = [
-        check_windows(task, part, horizon, options.truncate)
+        (windows, steps, task.tokens(windows, steps))
         for panel in inputs.groups
-        for part in split_future_rows(panel, horizon, task.spec.columns is not None)
+        for windows, steps in check_panel(task, panel, options)
+        if len(windows)
     ]
-    groups = [windows for windows in groups if len(windows)]
-    costs = [task.tokens(windows, horizon) for windows in groups]
 
     def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         found = []
-        for windows, tokens in zip(groups, costs, strict=True):
-            found.append((yield from forecast(task, windows, tokens, horizon, options)))
+        for windows, steps, tokens in groups:
+            found.append((yield from forecast(task, windows, tokens, steps, options)))
         return Answers(inputs.roster, [each for each in found if len(each.places)])
 
-    return Plan(runs(), sum(sum(tokens.tolist()) for tokens in costs))
+    cost = sum(
+        sum(tokens.tolist()) * (1 + (options.explain and count_runs(task, windows.panel)))
+        for windows, _, tokens in groups
+    )
+    return Plan(runs(), cost)
+
+
+def check_panel(
+    task: ForecastTask, panel: Panel, options: ForecastOptions
+) -> Iterator[tuple[Windows, int]]:
+    """Warns and refuses. Yields the windows that are forecast together, and their horizon."""
+    spec, per, closed = task.spec, options.per, options.closed
+    horizon = options.horizon or spec.horizon
+    longest = reach_period_end(panel, horizon, per)
+    for whole in split_future_rows(panel, longest, spec.columns is not None, closed):
+        warn_of_early_ends(whole)
+        for part, steps in (
+            split_by_periods(whole, horizon, per, closed) if per else [(whole, horizon)]
+        ):
+            if options.explain and len(part.future) > MAX_EXPLAINED:
+                part.refuse(True, f"`explain` takes up to {MAX_EXPLAINED} known covariates.")
+                continue
+            own = take_closed(part, closed, steps, spec.columns) if closed else part
+            if not len(own):
+                continue
+            windows = check_windows(task, own, steps, options.truncate)
+            if COUNTRY in part.static and not spec.country:
+                warn_of_unused_holidays(windows)
+            yield windows, steps
 
 
 def forecast(
     task: ForecastTask, windows: Windows, tokens: Array, horizon: int, options: ForecastOptions
 ) -> Runs[Forecasts]:
-    extras = Extras(options.mean or options.total, options.total, options.allow_negative)
-    values = yield from task.quantiles(windows, tokens, horizon, (0.5, *options.levels), extras)
+    per, levels, total = options.per, (0.5, *options.levels), options.total
+    limits = options.allow_negative, options.minimum, options.maximum
+    extras = Extras(options.mean or total or bool(per), total and not per, *limits)
+    values = yield from task.quantiles(windows, tokens, horizon, levels, extras)
     if not is_plain(values):
         finite = np.asarray(np.isfinite(values).all(axis=(1, 2, 3)))
         message = "its forecast overflows. Shorten the horizon, or rescale the values."
-        windows, values = windows.refuse(~finite, message), values[finite]
-    return Forecasts.of(windows, values, options, task.spec.training_scale)
+        windows, values, tokens = windows.refuse(~finite, message), values[finite], tokens[finite]
+    names = name_components(windows.panel, options.closed) if options.explain else []
+    parts = np.empty((len(windows), len(names), horizon, values.shape[3]))
+    for block, _ in blocks(tokens, task.block_tokens) if names else ():
+        own = windows.take(block)
+        parts[block] = yield from split_forecast(task, own, horizon, limits[0], options.closed)
+    if per and len(windows):
+        windows, values, firsts = sum_periods(windows, values, levels, per, total=total)
+        parts = (
+            np.concatenate([sum_in_order(x, 2) for x in np.split(parts, firsts[1:], 2)], 2)
+            if names
+            else parts
+        )
+    found = Forecasts.of(windows, values, options, task.spec.training_scale)
+    if names:
+        parts[:, 0] = found.values[:, 0] - sum_in_order(parts[:, 1:], 1)[:, 0]
+        found.components = dict(zip(names, parts.swapaxes(0, 1), strict=True))
+    return found
 
 
 def draw_forecasts(pieces: Iterable[Answers], series: object) -> "Figure":

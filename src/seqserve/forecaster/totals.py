@@ -19,6 +19,7 @@ from .seasons import calendar_season
 from .spec import ForecastOptions
 
 TOTAL = "total"
+MAX_LEVELS = 12  # of an id; further slashes are part of the last one's name
 CHANGES = 36  # the newest, which show how much the series move together
 HELD_BYTES = 32 * 2**20  # of forecasts that wait to be added up; more go to a file
 
@@ -51,6 +52,8 @@ def add_totals(
     answer: Callable[[ForecastOptions], Iterator[Answers]], options: ForecastOptions
 ) -> Iterator[Answers]:
     """Yields the pieces that `answer` gives, with their means, and then a piece of their totals."""
+    if options.explain:
+        raise InputError("`explain` splits the forecasts of series. Ask for `totals` without it.")
     options = options.model_copy(update={"mean": True})
     with SpooledTemporaryFile(HELD_BYTES) as file:
         totals = Totals(file)
@@ -59,6 +62,7 @@ def add_totals(
             ids = enumerate(roster.ids or [None] * roster.count, roster.first + 1)
             # Text throughout, so that the column has one type.
             roster.ids = [str(number if id is None else id) for number, id in ids]
+            roster.carried = roster.carried and replace(roster.carried, id_type=None)
             totals.skipped += [str(roster.ids[place]) for place in roster.errors]
             for group in cast(list[Forecasts], answers.groups):
                 totals.add(group)
@@ -69,8 +73,12 @@ def add_totals(
 
 def list_totals(id: str) -> list[str]:
     """Names the totals in which a series counts."""
-    *levels, _ = id.split("/")
+    *levels, _ = id.split("/", MAX_LEVELS)
     return ["/".join([*levels[:depth], TOTAL]) for depth in range(len(levels) + 1)]
+
+
+def count_totals(roster: Roster) -> int:
+    return len({name for id in roster.ids or [None] for name in list_totals(str(id))})
 
 
 def find_given_totals(ids: list[str], values: Floats) -> Array:
@@ -82,7 +90,7 @@ def find_given_totals(ids: list[str], values: Floats) -> Array:
     naming = np.array([bool(HAS_TOTAL_WORD.search(id)) for id in ids], np.int64)
     for index in np.flatnonzero(naming):
         naming[index] += bool(IS_TOTAL_WORD.fullmatch(ids[index]))
-    levels, groupings = [id.split("/") for id in ids], []
+    levels, groupings = [id.split("/", MAX_LEVELS) for id in ids], []
     if (depth := max(map(len, levels))) > 1:
         for level in range(depth):
             keys = ["/".join([*each[:level], *each[level + 1 :]]) for each in levels]

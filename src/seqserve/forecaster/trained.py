@@ -13,8 +13,9 @@ from ..core.record import Record
 from ..core.windows import Windows, extended
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature, make_wave
+from .calendar import WITHOUT_CALENDAR, WITHOUT_HOLIDAYS
 from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
-from .holidays import Holidays
+from .holidays import COUNTRY, NO_HOLIDAY, Holidays
 from .seasons import calendar_season
 from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
 from .split import TrainedRows
@@ -141,6 +142,7 @@ class TrainedTask(ForecastTask):
             season=contract.season,
             seen=contract.seen,
             floored=contract.floored,
+            country=contract.holidays.country if contract.holidays else None,
             covariates={c.name: c for c in (*contract.past, *contract.future, *contract.static)},
             training_scale=(contract.mean, contract.std) if contract.mean else None,
         )
@@ -205,7 +207,7 @@ class TrainedTask(ForecastTask):
             columns.append(each.numbers(windows.past(panel.future[each.name], steps)))
         if contract.holidays:
             days = windows.past(panel_days(panel), steps)
-            columns += list(np.moveaxis(contract.holidays.columns(days), 2, 0))
+            columns += list(np.moveaxis(flag_holidays(contract.holidays, windows, days), 2, 0))
         return inputs | ({"covariates": np.stack(columns, axis=2)} if columns else {})
 
     def future_inputs(self, windows: Windows, horizon: int, steps: int) -> Tensors:
@@ -223,9 +225,10 @@ class TrainedTask(ForecastTask):
             else:
                 days = np.full((len(windows), steps), np.nan)
             if contract.calendar:
-                inputs["days"] = days
+                inputs["days"] = hide_dates(windows, days)
             if contract.holidays:
-                inputs["future"][..., len(contract.future) :] = contract.holidays.columns(days)
+                flags = flag_holidays(contract.holidays, windows, days)
+                inputs["future"][..., len(contract.future) :] = flags
         return inputs
 
     def continue_inputs(self, inputs: Tensors, median: Floats, future: Floats | None) -> Tensors:
@@ -260,6 +263,27 @@ class TrainedTask(ForecastTask):
             rolled = contract.unscaled(contract.scaled(medians)[:, None] + offsets)
         rolled[:, :, :reach] = first
         return np.sort(rolled, axis=1)
+
+
+def hide_dates(windows: Windows, days: Floats) -> Floats:
+    """Hides the dates of daily series that have lost their calendar, or it would count twice."""
+    panel = windows.panel
+    if not (WITHOUT_CALENDAR in panel.static and panel.frequency and 1 <= panel.frequency.days < 7):
+        return days
+    return np.where(panel.static[WITHOUT_CALENDAR][windows.series, None], np.nan, days)
+
+
+def flag_holidays(holidays: Holidays, windows: Windows, days: Floats) -> Floats:
+    """Makes the columns of each series' own country. One that has lost its holidays gets none."""
+    static, columns = windows.panel.static, holidays.columns(days)
+    if COUNTRY in static:
+        countries = static[COUNTRY][windows.series]
+        for country in set(countries.tolist()) - {holidays.country.upper()}:
+            other = holidays.model_copy(update={"country": country})
+            columns[countries == country] = other.columns(days[countries == country])
+    if WITHOUT_HOLIDAYS in static:
+        columns[static[WITHOUT_HOLIDAYS][windows.series]] = NO_HOLIDAY
+    return columns
 
 
 def warn_of_covariates(windows: Windows, contract: ForecasterContract, horizon: int) -> None:

@@ -1,0 +1,165 @@
+"""What a planner adds to a request: closed steps, bounds, and sums over calendar periods."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from ..core.arrays import Array, Floats, sum_ranges
+from ..core.errors import brief
+from ..core.frequency import Frequency
+from ..core.grid import Following
+from ..core.panel import Columns, Panel
+from ..core.times import MOMENT, Times
+from ..core.windows import Windows, last_origins
+from .calendar import copy_histories
+from .inputs import check_known_ahead
+from .quantiles import Levels, level_mass, sum_in_order, sum_over_horizon
+from .spec import MAX_HORIZON, Extras, Period
+
+CLOSED = "closed steps ahead"  # the key in `Panel.static` of bool [series, horizon]
+CLOSED_WORDS = {"1": 1, "true": 1, "yes": 1, "y": 1, "0": 0, "false": 0, "no": 0, "n": 0}
+PERIOD_DAYS = {"W": 7, "M": 31, "Q": 92, "Y": 366}  # at most
+PERIOD_MONTHS = {"M": 1, "Q": 3, "Y": 12}
+
+
+def add_closed_column(columns: Columns | None, name: str | None) -> Columns | None:
+    """Has a trained model's reader take the column `closed` too, as one known in advance."""
+    if not (columns and name) or name in (*columns.channels, *columns.categorical):
+        return columns
+    more = {"future": (*columns.future, name), "channels": (*columns.channels, name)}
+    return columns.model_copy(update=more)
+
+
+def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) -> Panel:
+    """Makes the closed steps missing, and notes the coming ones.
+
+    The column is then no covariate, unless the model's own `columns` have it.
+    """
+    windows = Windows.newest(panel, last_origins(panel), len(panel.values))
+    name = next((each for each in panel.future if each.casefold() == name.casefold()), name)
+    for other in panel.future.keys() - {name}:
+        windows = check_known_ahead(windows, other, horizon)
+    panel = copy_histories(windows, horizon).panel  # which ends at each origin, closed or not
+    if name in (others := panel.past | panel.future):
+        column = others[name]
+    elif panel.names and name in panel.names and len(panel.names) > 1:  # an item with no `future`
+        place = panel.names.index(name)
+        column, names = panel.values[:, place], (*panel.names[:place], *panel.names[place + 1 :])
+        panel.values, panel.names = np.delete(panel.values, place, 1), names
+    else:
+        return panel.refuse(True, f"`closed` names {brief(name)}, and it has no such channel.")
+    column, ahead = read_flags(column), read_flags(panel.ahead.get(name, np.zeros((len(panel), 0))))
+    wrong = (sum_ranges(column < 0, panel.starts, panel.stops) > 0) | (ahead < 0).any(1)
+    panel.values = np.where(column[:, None] == 1, np.nan, panel.values)
+    panel.static[CLOSED] = np.pad(ahead == 1, ((0, 0), (0, horizon - ahead.shape[1])))
+    if not columns or name not in (*columns.past, *columns.future):
+        for role in (panel.past, panel.future, panel.ahead):
+            role.pop(name, None)
+    return panel.refuse(wrong, f"{brief(name)} takes 1 for a closed step, and 0 for an open one.")
+
+
+def read_flags(cells: Array) -> Array:
+    """Gives 1 for a closed step, 0 for an open one or an empty cell, and -1 for anything else."""
+    if cells.dtype != object:
+        return np.where(cells == 1, 1, np.where(np.isnan(cells) | (cells == 0), 0, -1))
+    flat = cells.ravel().tolist()
+    flags = {each: CLOSED_WORDS.get(each.lower(), -1) if each else 0 for each in set(flat)}
+    return np.fromiter(map(flags.__getitem__, flat), np.int64, cells.size).reshape(cells.shape)
+
+
+def apply_plans(windows: Windows, own: Floats, levels: Levels, extras: Extras) -> Floats:
+    """Cuts [windows, levels and any mean, steps, channels] off at the bounds, and closes steps."""
+    if (extras.minimum, extras.maximum) != (None, None):
+        count, least, most = len(levels), extras.minimum, extras.maximum
+        cut = np.clip(own[:, :count], least, most)
+        with np.errstate(invalid="ignore"):  # the route refuses what overflows
+            lost = level_mass(np.array(levels))[:, None, None] * (cut - own[:, :count])
+        own = np.hstack([cut, np.clip(own[:, count:] + sum_in_order(lost, 1), least, most)])
+    if CLOSED in windows.panel.static:
+        own = np.where(windows.panel.static[CLOSED][windows.series, None, :, None], 0, own)
+    return own
+
+
+@dataclass(slots=True, kw_only=True)
+class PeriodWindows(Windows):
+    """Windows that are followed by the same calendar periods, in place of steps."""
+
+    per: Period
+    periods: Array  # their first days
+
+    def following(self, horizon: int) -> Following:
+        cases, times = np.zeros(len(self), np.intp), Times.plain(self.periods.astype(MOMENT))
+        return Following(times, cases, cases > 0, len(times), Frequency("day"))
+
+
+def find_periods(wall: Array, per: Period) -> Array:
+    """Gives the first day of each time's period. Weeks start on Monday."""
+    days = wall.astype("M8[D]")
+    if per == "W":
+        return np.asarray(days - (days.view(np.int64) + 3) % 7)
+    months = days.astype("M8[M]")
+    return np.asarray((months - months.view(np.int64) % PERIOD_MONTHS[per]).astype("M8[D]"))
+
+
+def reach_period_end(panel: Panel, horizon: int, per: Period | None) -> int:
+    """Gives the most steps that it may take to finish the period in which the horizon ends."""
+    if not (per and panel.frequency and panel.frequency.days):
+        return horizon
+    return min(horizon + math.ceil((PERIOD_DAYS[per] + 3) / panel.frequency.days), MAX_HORIZON)
+
+
+def split_by_periods(
+    panel: Panel, horizon: int, per: Period, closed: str | None
+) -> Iterator[tuple[Panel, int]]:
+    """Yields series that end together, and the steps up to the end of their last period."""
+    windows = Windows.newest(panel, last_origins(panel), 1)
+    most, frequency = reach_period_end(panel, horizon, per), panel.frequency
+    following = frequency and 0 < frequency.days <= PERIOD_DAYS[per] and windows.following(most + 1)
+    if not following:
+        panel.refuse(True, f"`per` needs dates, at regular steps no longer than one {per}.")
+        return
+    periods = find_periods(following.times.wall, per).reshape(-1, most + 1)
+    needed = (periods <= periods[:, horizon - 1, None]).sum(1)[following.which]
+    whole = needed <= most
+    for name in panel.future.keys() - {closed}:
+        whole &= windows.known_ahead(name) >= needed
+    panel.warn(
+        "partial period",
+        ~whole,
+        "The last period is summed only up to the horizon, since its end lies past the "
+        f"covariates or past {MAX_HORIZON:,} steps.",
+    )
+    cases = 2 * following.which + whole
+    for case in np.unique(cases):
+        chosen = np.flatnonzero(cases == case)
+        yield panel.take(chosen), int(needed[chosen[0]]) if case % 2 else horizon
+
+
+def sum_periods(
+    windows: Windows, lines: Floats, levels: Levels, per: Period, *, total: bool
+) -> tuple[PeriodWindows, Floats, Array]:
+    """Turns the steps' quantiles, mean and deviation into each period's, and any `total`.
+
+    Also gives each period's first step. The windows end together.
+    """
+    panel, following = windows.panel, windows.following(lines.shape[2])
+    assert following and panel.times
+    wall = following.times.wall.reshape(-1, following.horizon)[following.which[0]]
+    periods, firsts = np.unique(find_periods(wall, per), return_index=True)
+    positive: Array = np.asarray((lines >= 0).all((1, 2), keepdims=True))
+    parts = np.split(lines, firsts[1:], 2) + [lines] * total
+    found = np.concatenate([sum_over_horizon(x, levels, positive, parts[0]) for x in parts], 2)
+
+    begun, rows = (panel.times.wall >= periods[0])[:, None], panel.starts[windows.series]
+    known, holes = (
+        sum_ranges(begun * each, rows, windows.origins)
+        for each in (np.nan_to_num(panel.values), np.isnan(panel.values))
+    )
+    found[:, :-1, [0, -1] if total else [0]] += known[:, None, None]
+    if CLOSED not in panel.static:
+        message = f"Missing values in the period from {periods[0]} count as 0 in its sum."
+        windows.warn("missing in period", np.asarray(holes.any(1)), message)
+    own = {each.name: getattr(windows, each.name) for each in fields(Windows)}
+    return PeriodWindows(**own, per=per, periods=periods), found, firsts
