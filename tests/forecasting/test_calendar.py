@@ -127,6 +127,13 @@ def test_each_series_has_the_holidays_of_its_country(model):
     assert "unused" in model.forecast([[1, 2, 3]], holidays="US")["forecasts"][0]["warnings"][0]
 
 
+def test_a_backtest_learns_only_from_before_each_origin(model):
+    table = series("2021-01-01", "2024-04-02", around_easter)
+    rows = model.backtest(table, horizon=4, split=f"{len(table) - 8},0,8", stride=4, holidays="CZ")
+    cuts = (model.predict(table[:-n], horizon=4, holidays="CZ").point for n in (8, 4))
+    assert rows.point.tolist() == pd.concat(cuts).tolist() and rows.point.max() > 350
+
+
 def test_a_trained_model_counts_the_rush_once_and_ignores_a_last_outlier(tmp_path):
     table = series(
         "2021-01-01", "2024-12-20", lambda d: rush(d) * np.where(d.day_of_year == 1, 0.5, 1)

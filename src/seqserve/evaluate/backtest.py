@@ -14,6 +14,7 @@ from ..core.errors import InputError
 from ..core.panel import Panel, ranges
 from ..core.windows import Windows, last_origins
 from ..forecaster.history import examine_histories, without_missing_codes
+from ..forecaster.holidays import COUNTRY, check_region
 from ..forecaster.inputs import check_magnitudes
 from ..forecaster.seasons import usual_season
 from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
@@ -199,6 +200,9 @@ def read_test_data(
     if asked.test is not None and asked.split:
         raise InputError("--test is the test part, so it takes no --split. Leave one out.")
     dataset = read_dataset(source, reading, spec.columns, spec.frequency, asked.test)
+    if asked.holidays:
+        check_region(asked.holidays)
+        dataset.panel.static[COUNTRY] = np.full(len(dataset.panel), asked.holidays.upper(), object)
     return replace(dataset, panel=without_missing_codes(dataset.panel))
 
 

@@ -16,6 +16,7 @@ from ..core.panel import Columns, Panel
 from ..core.windows import Windows, last_origins
 from ..io.options import Stepping
 from ..io.sequences import parse_sequences, select_channels
+from .calendar import has_calendar
 from .history import examine_histories, mask_missing_codes
 from .spec import ForecasterSpec
 
@@ -186,7 +187,9 @@ def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) 
 def check_length(windows: Windows, context: int, truncate: bool) -> Windows:
     steps = windows.origins - windows.panel.starts
     if truncate:
-        windows.warn("truncated", steps > context, f"Only the newest {context} steps were read.")
+        read, dated = f"Only the newest {context} steps were read", has_calendar(windows)
+        ends = ".", ", and older ones for their calendar."
+        windows.warn("truncated", steps > context, lambda each: read + ends[int(dated[each])])
         return windows
     return windows.refuse(
         steps > context, lambda each: f"it has {steps[each]} steps, and the model reads {context}."

@@ -96,13 +96,13 @@ class Backtesting(Record):
     test: Path | None = option("Continues each series, and is the part to forecast.", "FILE")
     scaled: bool = Field(False, description="Score forecasts in z-scores of the training part.")
     season: PositiveInt | None = option("Steps in one cycle, such as 24 hours.", "N")
+    holidays: str | None = option("Adds the public holidays of US, GB-ENG and so on.", "COUNTRY")
     allow_negative: bool = Field(False, description=ALLOW_NEGATIVE)
 
 
 class Training(Backtesting):
     horizon: Horizon = Field(description="Steps to forecast.", json_schema_extra={"metavar": "N"})
     context: int | None = option("Steps to read. By default it follows the season.", "N")
-    holidays: str | None = option("Adds the public holidays of US, GB-ENG and so on.", "COUNTRY")
 
 
 TrainingScale = tuple[tuple[float, ...], tuple[float, ...]]  # each target's mean and deviation
