@@ -37,6 +37,7 @@ class SequenceItem(Message):
     static: dict[str, float | str | None] | None = Field(
         None, description="Columns that are fixed for the series, such as its store."
     )
+    holidays: str | None = Field(None, description="For /forecast: this series' own country.")
     state: str | None = Field(None, description="For /anomalies: from the series' last answer.")
 
 
