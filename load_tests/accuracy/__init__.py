@@ -1,1 +1,1 @@
-"""The series classifier beside a CNN, an LSTM and MultiRocket: the tables of docs/accuracy.md."""
+"""The series classifier beside a CNN, an LSTM and MultiRocket, for docs/classification.md."""

@@ -1,4 +1,4 @@
-"""`python -m load_tests.accuracy`: prints the tables of docs/accuracy.md."""
+"""`python -m load_tests.accuracy`: prints the tables of docs/classification.md."""
 
 import sys
 import tempfile
