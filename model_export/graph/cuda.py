@@ -211,7 +211,7 @@ def attend_in_windows(
     query_places, key_places = g.op("Min", queries, last), g.op("Min", keys, last)
 
     def grouped(x: Value, places: Value) -> Value:
-        """[batch, tokens, inner] -> [batch * groups, places, inner]."""
+        """Gathers by group: [batch, tokens, inner] -> [batch * groups, places, inner]."""
         shape = g.op("Concat", [-1], g.size(places, 1), g.size(x, 2), axis=0)
         return g.op("Reshape", g.op("Gather", x, places, axis=1), shape)
 

@@ -82,7 +82,7 @@ def find_cycle(tail: Expr, steps: Expr, size: int) -> Expr:
 
 
 class LagVariances:
-    """For the lags 1, 2, ...: the variance pooled over channels, and the pairs that it rests on.
+    """The variance of the changes over each lag, pooled over channels, and its count of pairs.
 
     Each is [batch, 1, lags]. Only an item's first `count` lags are real.
     """

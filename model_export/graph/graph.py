@@ -126,7 +126,7 @@ def emit_pool(nodes: Builder, x: Value, lengths: Value, mode: str, span: int) ->
 def emit_distances(
     nodes: Builder, q: Value, k: Value, offsets: Value, tables: Sequence[Value]
 ) -> Value:
-    """DeBERTa's terms of the scores, [batch, heads, queries, keys], before their scale.
+    """Emits DeBERTa's terms of the scores, [batch, heads, queries, keys], before their scale.
 
     q and k are [batch, heads, tokens, head], and `offsets` is query - key. `tables` has the keys
     and the queries of the distances, each [heads, head, 2 * side + 1].
@@ -467,7 +467,7 @@ class Graph(Builder, ABC):
         tables: tuple[Tensor, Tensor],
         queries: Value | None = None,
     ) -> Value:
-        """Self-attention with the terms of `emit_distances`. `queries` is int32 [batch, 1]."""
+        """Adds self-attention with the terms of `emit_distances`. `queries` is int32 [batch, 1]."""
 
     @abstractmethod
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:

@@ -11,7 +11,7 @@ from ..graph.graph import Graph
 
 
 class Network(nn.Module, ABC):
-    """`forward` and `emit` are twins: the same named inputs give the same named outputs."""
+    """A whole model. `forward` and `emit` give the same named outputs for the same named inputs."""
 
     kind: ClassVar[str]  # stored in manifests, so it never changes
     Config: ClassVar[type[Record]]

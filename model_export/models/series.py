@@ -84,7 +84,7 @@ def make_bank(config: SeriesConfig) -> FilterBank:
 
 
 class SeriesClassifier(Network):
-    """`values` [batch, steps, channels] and `lengths` -> `logits`, `embedding` and `distance`."""
+    """Maps `values` [batch, steps, channels] and `lengths` to `logits`, `embedding`, `distance`."""
 
     kind = "series_classifier"
     Config = SeriesConfig

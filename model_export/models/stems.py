@@ -198,7 +198,7 @@ class ConvolutionStem(Stem):
 
 
 class SpectrogramStem(Stem):
-    """A token is `frames` steps of one band of `bins` channels. Tokens go by time, then by band.
+    """Makes a token of `frames` steps of each band of `bins` channels, by time and then by band.
 
     x holds the channels twice: the values, then their differences. All bands share one linear
     layer, so a pattern is learned once for every pitch, and a learned vector tells them apart.

@@ -128,7 +128,7 @@ class DisentangledAttention(Attention):
             self.distance_query = nn.Linear(config.width, inner)
 
     def project_distances(self, distances: Tensor) -> tuple[Tensor, Tensor]:
-        """[distances, width] -> their keys and their queries, each [heads, head, distances]."""
+        """Projects [distances, width] to keys and queries, each [heads, head, distances]."""
 
         def project(name: str, used: bool) -> Tensor:
             layer = getattr(self, f"distance_{name}", getattr(self, name))
@@ -140,7 +140,10 @@ class DisentangledAttention(Attention):
         return project("key", used.distance_keys), project("query", used.distance_queries)
 
     def score_offsets(self, q: Tensor, k: Tensor, layout: Layout[Tensor], bias: Any) -> Tensor:
-        """`bias` is [2 * tokens - 1, width]: the vector of each distance."""
+        """Makes DeBERTa's terms of the scores. `bias` has each distance's vector.
+
+        It is [2 * tokens - 1, width].
+        """
         steps = torch.arange(k.shape[2], device=k.device)
         places = (steps[:, None] - steps + len(steps) - 1).expand(*q.shape[:2], -1, -1)
         keys, queries = self.project_distances(bias)

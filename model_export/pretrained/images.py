@@ -55,7 +55,7 @@ def read_image_weights(checkpoint: Checkpoint, names: dict[str, str | None]) -> 
 
 
 def read_size(size: Any) -> tuple[Any, Any]:
-    """Height and width, from any of the spellings that `transformers` saves."""
+    """Reads height and width, in any of the spellings that `transformers` saves."""
     if isinstance(size, dict):
         return size.get("height"), size.get("width")
     return (size[0], size[-1]) if isinstance(size, list) else (size, size)

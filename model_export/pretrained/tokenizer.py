@@ -97,7 +97,7 @@ def token_text(token: str | Options) -> str:
 
 
 def read_vocabulary(checkpoint: Checkpoint, family: str, options: Options) -> Tokenizer:
-    """`tokenizer.json`, or else the older files."""
+    """Reads the tokenizer from `tokenizer.json`, or else from the older files."""
     folder, wanted = checkpoint.folder, VOCABULARIES.get(family)
     if (whole := folder / "tokenizer.json").exists():
         tokenizer = Tokenizer.from_file(str(whole))
@@ -197,7 +197,7 @@ def make_added_token(fields: str | Options, **changes: bool) -> AddedToken:
 
 
 def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -> None:
-    """The words that are never split. Each must get the id that its row of the weights has."""
+    """Adds the words that are never split. Each must get the id of its row of the weights."""
     extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
     named = [options[role] for role in ROLES if options.get(role)]
     named += extra.values() if isinstance(extra, dict) else extra

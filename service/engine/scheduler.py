@@ -33,7 +33,7 @@ class Cores:
     """
 
     def __init__(self, file: Path | None = None, worker: int = 0, workers: int = 1) -> None:
-        """Workers that are given the same file see each other."""
+        """Maps `file` into memory. Workers that are given the same file see each other."""
         size = workers * CELL_BYTES
         if file is None:
             memory = mmap.mmap(-1, size)
@@ -277,7 +277,10 @@ class Scheduler:
     def _end_run(
         self, loop: asyncio.AbstractEventLoop, batch: Batch, tokens: int, seconds: float
     ) -> None:
-        """`tokens` is 0 for a run that says nothing of the model's usual speed."""
+        """Finishes the jobs that a run completed, and notes its speed.
+
+        `tokens` is 0 for a run that says nothing of the model's usual speed.
+        """
         rows = 0
         for job, count in batch:
             rows += count

@@ -35,8 +35,10 @@ Cells: TypeAlias = "memoryview[float]"
 
 
 class Counts:
-    """In `folder`, PID.cells holds doubles, and each line of PID.keys places one series there.
-    Without a folder the numbers stay in this process."""
+    """One process's metrics, in files that other workers read, or without a folder in memory.
+
+    PID.cells holds doubles, and each line of PID.keys places one series there.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -212,7 +214,7 @@ def share(folder: Path) -> None:
 
 
 def forget_worker(pid: int) -> None:
-    """Its counters stay in the sums, and its gauges go."""
+    """Drops a dead worker's gauges. Its counters stay in the sums."""
     _counts.clear(pid, [name for name, family in _families.items() if family.kind == "gauge"])
 
 

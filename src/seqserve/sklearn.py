@@ -32,7 +32,9 @@ __all__ = ["SequenceClassifier", "SequenceRegressor"]
 
 
 class SequenceEstimator(BaseEstimator):
-    """`X` is [items, steps], [items, steps, channels], a list of sequences, or a list of texts.
+    """What the classifier and the regressor share.
+
+    `X` is [items, steps], [items, steps, channels], a list of sequences, or a list of texts.
 
     `epochs`, `config` and `base` are those of `train_classifier`, and None chooses as it does.
     `fit` writes nothing, and `predict` runs the fp32 graph. `save` makes a bundle to serve.

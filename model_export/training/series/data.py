@@ -57,12 +57,12 @@ class SeriesData:
 
     @cached_property
     def copies(self) -> Array:
-        """[items]: a number that an item shares with its copies and near copies."""
+        """Numbers the items, so that copies and near copies share a number."""
         return group_series(self.sequences.arrays, self.targets.strata)
 
     @cached_property
     def sources(self) -> Array:
-        """[items]: each window's recording. Two count as one if most of either's are copies."""
+        """Gives each window's recording. Two count as one if most of either's are copies."""
         recordings = self.sequences.sources
         _, firsts, groups = np.unique(self.copies, return_index=True, return_inverse=True)
         pairs = np.column_stack([recordings, recordings[firsts[groups]]])
@@ -127,7 +127,7 @@ def split_by_time(
 
 class ScaledSeries(TrainingSet):
     def __init__(self, values: Sequence[Array], targets: Array) -> None:
-        """Each of `values` is float32 [steps, channels]."""
+        """Takes each item's values as float32 [steps, channels]."""
         self.values, self.targets = values, targets
         self.lengths = np.array([len(each) for each in values], np.int32)
 

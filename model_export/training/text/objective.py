@@ -73,7 +73,7 @@ def encode_texts(task: TextInput, items: Sequence[object], targets: Array) -> Te
 
 
 class Embeddings(NamedTuple):
-    """Each is [texts, width]."""
+    """Two vectors for each text, both [texts, width]."""
 
     mean: Tensor  # over the windows. The head's logits for it are the served ones
     first: Tensor  # of the first window, since the novelty detector judges single windows
@@ -136,7 +136,7 @@ def embed_texts(
 
 
 class TextObjective(Objective):
-    """A long text's label is taught to the mean of its windows, as that is what is served."""
+    """The loss on labelled texts. A long one gets the mean of its windows, as when served."""
 
     def __init__(
         self, items: TextSet, targets: Targets, training: Array, validation: Array, batch_size: int

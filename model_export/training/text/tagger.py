@@ -96,7 +96,7 @@ class TaggedRows(TrainingSet):
         return as_batch(self.inputs(indices) | {"targets": targets})
 
     def has_entity(self) -> Array:
-        """bool [rows]."""
+        """Marks the rows that hold an entity."""
         named = (self.targets != UNTAGGED) & (self.targets != self.tags.index(OUTSIDE))
         return np.asarray(np.logical_or.reduceat(named, self.offsets[:-1]))
 

@@ -101,7 +101,7 @@ class Findings(AnswerGroup):
         return times.labels(days=days, local=True, starts=starts)
 
     def time_labels(self, edges: Array) -> list[Any] | None:
-        """For the series whose steps lie between these offsets."""
+        """Formats the times of the series whose steps lie between these offsets."""
         if self.panel.times is None:
             return None
         times = self.panel.times[self.rows[edges[0] : edges[-1]]]
@@ -188,13 +188,13 @@ class Findings(AnswerGroup):
 
 
 def to_list(numbers: Floats) -> list[Any]:
-    """With None for NaN."""
+    """Lists the numbers, with None for NaN."""
     missing = np.isnan(numbers)
     return list((np.where(missing, None, numbers) if missing.any() else numbers).tolist())  # type: ignore[call-overload]
 
 
 def in_form(line: Floats, panel: Panel) -> Callable[[slice], Any]:
-    """From [steps, channels], a function that gives a range of steps in the request's form."""
+    """Makes a function that gives a range of [steps, channels] in the request's form."""
     if panel.form != "named":
         return to_list(line[:, 0] if panel.form == "flat" else line).__getitem__
     channels = dict(zip(panel.names or (), to_list(line.T), strict=True))

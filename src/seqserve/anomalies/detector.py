@@ -77,7 +77,10 @@ def calendar_steps(frequency: Frequency | None) -> tuple[float, float, float]:
 def detect(
     panel: Panel, options: AnomalyOptions, season: int | None, guides: Floats | None
 ) -> Detections:
-    """`season` is a trained model's, and `guides` are from `forecast_changes`."""
+    """Scores every step of a panel with the native detector.
+
+    `season` is a trained model's, and `guides` are from `forecast_changes`.
+    """
     (rows, channels), count = panel.values.shape, len(panel)
     usual, cycle, hold = calendar_steps(panel.frequency)
     asked = DIRECTIONS[options.direction], options.level, min(options.reference or 0, 2**53)

@@ -61,7 +61,7 @@ class WindowResults:
         }
 
     def rows(self, *, spelled: bool) -> Iterator[pa.Table]:
-        """Those of `seqserve anomalies`, with their file and whether a window holds them."""
+        """Gives the rows of `seqserve anomalies`, with their file and if a window holds them."""
         series = iter(self.series)
         for file, found in self.found:
             table = Answers(found.panel.roster, [found]).table(spelled=spelled)
@@ -74,7 +74,7 @@ class WindowResults:
 
 
 def score_windows(model: Runner, data: Source, reading: Reading, asked: Labelling) -> WindowResults:
-    """`data` is a table, or a folder of the files that the labels name."""
+    """Scores the alarms against labelled windows, in a table or in the files that they name."""
     if asked.windows is None:
         raise InputError("Name the labelled anomalies with --windows FILE.")
     labels, results, matched = read_labels(asked.windows), WindowResults(asked.level), False

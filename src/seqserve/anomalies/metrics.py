@@ -65,7 +65,7 @@ class Labelled:
 
 
 def score_at(series: Sequence[Labelled], threshold: float) -> float | None:
-    """0 with no alarm above the threshold, and 100 with one at the start of each window."""
+    """Gives NAB's score: 0 with no alarm, and 100 with one at the start of each window."""
     windows = sum(len(each.windows) for each in series)
     gain = sum(float(each.gains[each.counted > threshold].sum()) for each in series)
     return 50 * gain / windows if windows else None
@@ -90,7 +90,7 @@ def join_flags(flags: Array) -> list[tuple[int, int]]:
 
 
 def score_alarms(series: Sequence[Labelled], threshold: float) -> dict[str, Any]:
-    """`best_nab` is at the threshold that suits these series best, and the rest at this one."""
+    """Scores the alarms at this threshold, and as `best_nab` at the best one for these series."""
     caught, real, flags = [], [], []
     for each in series:
         flags.append(flagged := each.counted > threshold)
@@ -106,7 +106,7 @@ def score_alarms(series: Sequence[Labelled], threshold: float) -> dict[str, Any]
 
 
 def rolling_z(values: Floats) -> Floats:
-    """[steps, channels] -> [steps]: the furthest channel's distance from its newest steps' mean."""
+    """Scores each step by the furthest channel's distance from the mean of its newest steps."""
     seen = ~np.isnan(values)
     first = values[seen.argmax(0), np.arange(values.shape[1])]
     centred = np.where(seen, values - first, 0)
@@ -120,7 +120,7 @@ def rolling_z(values: Floats) -> Floats:
 
 
 def seasonal_naive(values: Floats, calendar: int) -> Floats:
-    """`rolling_z` of the change over one season: the calendar's, or that of the first steps."""
+    """Applies `rolling_z` to the change over one season: the calendar's, or the first steps'."""
     season = calendar or found_season([values[: max(probation(len(values)), 3)]])
     changes = np.full(values.shape, np.nan)
     changes[season:] = values[season:] - values[:-season]

@@ -15,7 +15,7 @@ ALARM = "#dc2626"
 
 
 def draw(axes: Axes, found: Findings, index: int, channel: int) -> None:
-    """Every channel shows its series' events. A dot marks the flags that this one caused."""
+    """Draws one channel with its band and its series' events. Dots mark the flags it caused."""
     panel, steps = found.panel, slice(*found.offsets[index : index + 2])
     rows = found.rows[steps]
     values, lines = panel.values[rows, channel], found.lines(steps)
@@ -35,7 +35,7 @@ def draw(axes: Axes, found: Findings, index: int, channel: int) -> None:
 
 
 def figure_of(answers: Answers) -> Figure:
-    """One panel for each of the first channels."""
+    """Draws a panel for each of the first channels."""
     channels = (
         (found, index, channel)
         for found in cast(list[Findings], answers.groups)

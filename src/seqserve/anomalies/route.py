@@ -91,7 +91,7 @@ if TYPE_CHECKING:
 
 
 def reply_numbers(_: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> int:
-    """With `last`, a value that is read and not answered counts too, since it costs as much."""
+    """Counts a request's cost in numbers. With `last`, values that are only read count too."""
     total = 0
     for panel in inputs.groups:
         rows, channels = panel.values.shape
@@ -122,7 +122,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> 
 
 
 def check_panel(task: ForecastTask, panel: Panel, options: AnomalyOptions) -> Panel:
-    """The series that can be scored."""
+    """Refuses the series that cannot be scored, and gives the others."""
     if isinstance(panel, Resumed):  # whose new steps may all be missing
         huge = largest_sizes(panel.values, panel.starts, panel.stops) > LARGEST
         return panel.refuse(

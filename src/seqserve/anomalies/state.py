@@ -175,7 +175,7 @@ def arrange_after(panel: Panel, states: Mapping[int, State], steps: dict[str, An
 
 
 def encode_states(panel: Panel, numbers: Floats, codes: Array) -> list[str]:
-    """`numbers` and `codes` have a row for each series, as the detector left them."""
+    """Encodes each series' state from its row of `numbers` and `codes`, the detector's outputs."""
     last = np.zeros((len(panel), 2))
     if panel.times is not None:
         last = as_numbers(panel.times[panel.stops - 1])

@@ -51,7 +51,7 @@ Given = dict[str, Any]  # the flags that were used, by the names of their fields
 
 
 class Flags:
-    """In a parameter's annotation: a flag for each field of these records.
+    """Annotates a parameter, to give its command a flag for each field of these records.
 
     The parameter gets the record, or if its type is `Given`, the values that are not defaults.
     """

@@ -14,7 +14,7 @@ LARGEST = 1e100  # of any value: squares and sums of larger ones overflow
 
 
 def reduce_ranges(how: np.ufunc, rows: Array, starts: Array, stops: Array, empty: float) -> Array:
-    """[ranges, ...]: `how` over each [start, stop). The ranges rise and do not overlap."""
+    """Reduces the rows of each [start, stop) with `how`. The ranges rise and do not overlap."""
     ended = np.concatenate([rows, rows[:1]])  # so that a range may end with the last row
     edges = np.column_stack([starts, stops]).ravel().clip(max=len(rows))
     reduced = how.reduceat(ended, edges)[::2]

@@ -33,7 +33,7 @@ MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
 
 
 def weekday_of(days: Array) -> Array:
-    """Monday is 0."""
+    """Gives each date's day of the week, from 0 for Monday."""
     return np.asarray((days + 3) % 7)
 
 
@@ -73,12 +73,12 @@ def anchor_day(months: Array, anchors: Array | int) -> Array:
 
 
 def day_of_month(days: Array) -> Array:
-    """The first is 1."""
+    """Gives each date's day of the month, from 1."""
     return np.asarray(days - anchor_day(month_of(days), FIRST) + 1)
 
 
 def anchor_bits(days: Array) -> Array:
-    """For each day, a bit for each anchor that falls on it."""
+    """Gives each day a bit for each anchor that falls on it."""
     return _day_anchors().take(days, mode="wrap")
 
 
@@ -245,7 +245,7 @@ def shared_anchors(times: Times, offsets: Array) -> Array:
 
 @lru_cache(64)
 def lone_anchors(wall: bytes) -> Array:
-    """`shared_anchors` of one series, which a request needs twice. Do not change the result."""
+    """Caches `shared_anchors` of one series, which a request needs twice. Leave it unchanged."""
     days = np.frombuffer(wall, np.int64) // DAY
     return np.asarray(np.bitwise_and.reduce(anchor_bits(days), keepdims=True))
 
@@ -292,7 +292,7 @@ def at_wall(near: Times, ticks: Array) -> Times:
 
 
 def at_instants(near: Times, instants: Array) -> Times:
-    """These instants on the clock of `near`."""
+    """Puts these instants on the clock of `near`."""
     wall = instants if near.zone is None else instants + offsets_at(near, instants)
     return Times(instants, wall, near.zone, near.epoch)
 

@@ -14,7 +14,7 @@ results, progress = plain(), plain(stderr=True)
 
 
 def cell(value: float | None) -> str:
-    """A score, as a table shows it."""
+    """Formats a score for a table."""
     if value is None:
         return "undefined"
     if 1e6 <= abs(value) < 1e24:
@@ -23,7 +23,7 @@ def cell(value: float | None) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The lines of a table: its first column to the left, and the others to the right."""
+    """Lays out a table's lines: its first column to the left, and the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()

@@ -28,13 +28,13 @@ ABANDONED: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
 def stop_if_abandoned() -> None:
-    """A long loop calls this between its steps."""
+    """Raises if nobody waits for the work any more. A long loop calls this between its steps."""
     if (abandoned := ABANDONED.get()) and abandoned.is_set():
         raise AbandonedError
 
 
 def describe_invalid(error: ValidationError) -> str:
-    """Pydantic's findings on one line."""
+    """Puts Pydantic's findings on one line."""
     return "; ".join(
         f"{'.'.join(map(str, found['loc']))}: {found['msg']}".removeprefix(": ")
         for found in error.errors()
@@ -46,5 +46,5 @@ _brief.maxlist, _brief.maxlevel, _brief.maxstring = 16, 2, 60
 
 
 def brief(value: object) -> str:
-    """A user's value for a message, cut short."""
+    """Quotes a user's value for a message, cut short."""
     return _brief.repr(value)

@@ -104,7 +104,7 @@ def ranges(starts: Array, stops: Array) -> Array:
 
 
 def padded(column: Array, starts: Array, width: int) -> Array:
-    """[len(starts), width, ...]: the rows from each start on.
+    """Takes `width` rows from each start on: [len(starts), width, ...].
 
     What lies past the end of a series is another's, so whoever reads it needs the lengths too.
     """

@@ -9,13 +9,13 @@ from .errors import InputError, brief
 
 
 class Record(BaseModel):
-    """Immutable, and a misspelt key is an error."""
+    """An immutable set of typed fields, in which a misspelt key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def option(description: str, metavar: str, default: Any = None, *, flag: str | None = None) -> Any:
-    """A field that is also a flag. `metavar` stands for its value in `--help`."""
+    """Makes a field that is also a flag. `metavar` stands for its value in `--help`."""
     extra: dict[str, Any] = {"metavar": metavar} | ({"flag": flag} if flag else {})
     return Field(default, description=description, json_schema_extra=extra)
 
@@ -24,7 +24,7 @@ SomeRecord = TypeVar("SomeRecord", bound=Record)
 
 
 def validated(record: type[SomeRecord], keywords: Mapping[str, Any]) -> SomeRecord:
-    """A record from a caller's keywords. A mistake is an `InputError`."""
+    """Makes a record from a caller's keywords. A mistake is an `InputError`."""
     try:
         return record.model_validate(keywords)
     except ValidationError as error:

@@ -16,7 +16,7 @@ MARGIN_STEPS = 16  # of the coarser grid, by which blocks overlap so that no sea
 
 
 def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
-    """[steps, channels] with straight lines over the gaps, as a graph fills them.
+    """Fills the gaps of [steps, channels] with straight lines, as a graph does.
 
     A channel with no value at all takes its `fallback`.
     """
@@ -33,7 +33,7 @@ def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
 
 
 def resample(values: Floats, steps: int) -> Floats:
-    """[any, channels] -> [steps, channels], without the frequencies that the new rate cannot hold.
+    """Resamples to [steps, channels], without the frequencies that the new rate cannot hold.
 
     A long signal is resampled in blocks, since a transform takes many times the room of its input.
     """

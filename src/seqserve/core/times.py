@@ -62,7 +62,7 @@ class Times:
         return self.wall.view(np.int64) / DAY if self.dated else np.full(len(self), np.nan)
 
     def as_given(self) -> "Times":
-        """Unix times as their numbers again, and any others as they are."""
+        """Turns Unix times back into their numbers, and leaves any others as they are."""
         if not self.epoch:
             return self
         seconds, rest = np.divmod(self.ticks, SECOND)
@@ -71,7 +71,7 @@ class Times:
     def labels(
         self, *, days: bool = False, local: bool = False, starts: Array | None = None
     ) -> list[Any]:
-        """ISO 8601 strings, or numbers.
+        """Formats the times as ISO 8601 strings, or as numbers.
 
         With `days`, midnights with no zone are written as dates. With `local`, each time has the
         offset of its own wall clock, and not that of the zone. `starts` are the first rows of
@@ -94,7 +94,7 @@ class Times:
         ]
 
     def label(self, step: int) -> str:
-        """One time for a message, as the user's clock showed it."""
+        """Formats one time for a message, as the user's clock showed it."""
         return str(self[np.array([step])].labels(days=True, local=True)[0])
 
 

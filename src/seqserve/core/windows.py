@@ -13,7 +13,10 @@ from .panel import Panel, padded
 
 @dataclass(slots=True, kw_only=True)
 class Windows(Items):
-    """A request has one window for each series. A backtest has many, and they may overlap."""
+    """The steps that a model reads before each origin.
+
+    A request has one window for each series. A backtest has many, and they may overlap.
+    """
 
     noun: ClassVar[str] = "Series"
 
@@ -28,7 +31,7 @@ class Windows(Items):
 
     @classmethod
     def before(cls, panel: Panel, series: Array, origins: Array, context: int) -> Self:
-        """At most `context` steps before each origin."""
+        """Makes a window of at most `context` steps before each origin."""
         starts = np.maximum(origins - context, panel.offsets[series])
         return cls(
             roster=panel.roster,
@@ -41,7 +44,7 @@ class Windows(Items):
 
     @classmethod
     def newest(cls, panel: Panel, origins: Array, context: int) -> Self:
-        """One window for each series."""
+        """Makes one window for each series."""
         return cls(
             roster=panel.roster,
             places=panel.places,
@@ -72,7 +75,7 @@ class Windows(Items):
         )
 
     def past(self, column: Array, steps: int) -> Array:
-        """[windows, steps, ...] of a column of the panel, padded on the right with anything."""
+        """Takes [windows, steps, ...] of a panel's column, padded on the right with anything."""
         return padded(column, self.starts, steps)
 
     def targets(self, steps: int) -> Array:
@@ -85,7 +88,7 @@ class Windows(Items):
         return np.where(inside, values, np.nan)
 
     def coming(self, column: Array, steps: int, stops: Array | None = None) -> Array:
-        """[windows, steps, ...] from each origin on: missing past the series' end, or `stops`."""
+        """Takes [windows, steps, ...] from each origin on, missing past the end or `stops`."""
         stops = self.panel.stops[self.series] if stops is None else stops
         rows = self.origins[:, None] + np.arange(steps)
         found = column.take(rows, axis=0, mode="clip")
@@ -93,13 +96,13 @@ class Windows(Items):
         return found
 
     def ahead(self, name: str, horizon: int) -> Array:
-        """[windows, horizon] of a covariate that is known in advance."""
+        """Takes [windows, horizon] of a covariate that is known in advance."""
         if name in self.panel.ahead:
             return self.panel.ahead[name][self.series, :horizon]
         return self.coming(self.panel.future[name], horizon)
 
     def known_ahead(self, name: str) -> Array:
-        """[windows]: for how many steps after the origin a covariate is given."""
+        """Counts the steps after each origin for which a covariate is given."""
         if name in self.panel.ahead:
             return np.full(len(self), self.panel.ahead[name].shape[1])
         return np.asarray(self.panel.stops[self.series] - self.origins)

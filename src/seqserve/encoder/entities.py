@@ -64,7 +64,10 @@ class Words:
 
 
 def classify_character(character: str) -> int:
-    """In a script without spaces, every letter is a `SYMBOL`, since any may start a word."""
+    """Says whether a character is a mark, a space, a letter or a symbol.
+
+    In a script without spaces, every letter is a `SYMBOL`, since any may start a word.
+    """
     category = unicodedata.category(character)
     if category[0] == "M" or character in JOINERS:
         return MARK

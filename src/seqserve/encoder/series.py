@@ -136,7 +136,7 @@ class SeriesInput(Input):
         )
 
     def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Signals]]:
-        """Labelled sequences come as panels already. Their channels go by position."""
+        """Parses items, or takes labelled sequences as panels whose channels go by position."""
         if not hasattr(items, "to_panels"):  # asking for the class would load Arrow
             return super().parse_in_pieces(items)
         panels = (replace(panel, names=None) for panel in items.to_panels())
@@ -159,7 +159,7 @@ class SeriesInput(Input):
         return Inputs(given.roster, panels)
 
     def check_options(self, options: WindowOptions) -> None:
-        """Every option applies to sequences."""
+        """Refuses nothing, since every option applies to sequences."""
 
     def encode(self, panel: Signals, options: WindowOptions) -> Encoded:
         return encode_signals(self.contract, panel, options)

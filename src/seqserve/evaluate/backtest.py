@@ -59,7 +59,7 @@ class Backtest:
 
     @cached_property
     def windows(self) -> Windows:
-        """One for every origin that has a value of each target to read, and any to forecast."""
+        """The windows that have a value of each target to read, and any value to forecast."""
         check_magnitudes(self.panel)
         starts, stops = self.spans.starts, self.spans.stops
         # A span that is shorter than the horizon is forecast once.

@@ -48,7 +48,7 @@ class NaiveForecaster:
         self.newest_in_phase = np.maximum.accumulate(cycles).reshape(-1, seen.shape[1])
 
     def __call__(self, windows: Windows, horizon: int) -> Floats:
-        """[windows, horizon, channels]."""
+        """Forecasts [windows, horizon, channels]."""
         last_cycle = windows.origins[:, None] - self.season + np.arange(horizon) % self.season
         rows = self.newest_in_phase[last_cycle.clip(0)]
         inside = (last_cycle >= 0)[..., None] & (rows >= windows.starts[:, None, None])
@@ -87,7 +87,7 @@ class CrostonForecaster:
 
 
 def croston(values: Floats, firsts: Array) -> Floats:
-    """[rows]: the forecast made after each. `firsts` has the first row of each row's series."""
+    """Gives Croston's forecast after each row. `firsts` has the first row of each row's series."""
     known = ~np.isnan(values)
     sold = known & (values != 0)
     rows, clock = np.flatnonzero(sold), np.pad(known.cumsum(), (1, 0))

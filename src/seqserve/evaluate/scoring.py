@@ -244,7 +244,7 @@ def name_channels(panel: Panel) -> list[str]:
 
 
 def group_by_series(windows: Windows) -> Array:
-    """[windows, 1, channels]: numbers the rows so that each channel of a series is a group."""
+    """Numbers the rows so that each channel of a series is a group: [windows, 1, channels]."""
     channels = windows.panel.values.shape[1]
     return np.asarray(windows.series[:, None, None] * channels + np.arange(channels))
 

@@ -49,7 +49,7 @@ class Forecasts(AnswerGroup):
     def of(
         cls, windows: Windows, lines: Floats, options: ForecastOptions, scale: TrainingScale | None
     ) -> Self:
-        """From what a task's `quantiles` gives for these options."""
+        """Makes the answers from what a task's `quantiles` gives for these options."""
         count, total = 1 + len(options.levels), None
         if options.total:
             lines, total = lines[:, :, :-1], lines[:, : count + 1, -1:]

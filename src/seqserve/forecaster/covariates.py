@@ -82,7 +82,7 @@ def static_values(column: Array, starts: Array, stops: Array) -> Array:
 
 
 def static_cells(windows: Windows, name: str) -> Array:
-    """[windows]: from a request's `static`, or else from a column."""
+    """Takes each window's static value from a request's `static`, or else from a column."""
     panel = windows.panel
     if name in panel.static:
         return np.asarray(panel.static[name][windows.series])

@@ -38,7 +38,7 @@ class Calibration(Record):
 
     @property
     def factors(self) -> Floats:
-        """One for each level. The distances are never negative, so the quantiles never cross."""
+        """Gives each level's factor. No distance is negative, so the quantiles never cross."""
         return np.sort([*np.negative(self.below), 0.0, *self.above])
 
     def stretch(self, horizon: int) -> Floats:
@@ -77,7 +77,7 @@ class ForecasterContract(Contract):
         return self.future + (self.holidays.covariates if self.holidays else ())
 
     def scaled(self, values: Floats) -> Floats:
-        """From the user's units to the scale that the model works on."""
+        """Converts from the user's units to the scale that the model works on."""
         return np.arcsinh(values / self.log_unit) if self.log_unit else values
 
     def unscaled(self, values: Floats) -> Floats:

@@ -207,7 +207,7 @@ def keep_newest(windows: Windows, steps: int) -> Windows:
 
 
 def average_steps(values: Floats, factor: int) -> Floats:
-    """[rows, steps, channels] -> the mean of the known values in each run of `factor` steps."""
+    """Averages the known values of [rows, steps, channels] in each run of `factor` steps."""
     runs = values.reshape(len(values), -1, factor, values.shape[2])
     counts = (~np.isnan(runs)).sum(2)
     sums = sum_in_order(np.nan_to_num(runs), 2)[:, :, 0]
@@ -229,14 +229,14 @@ def choose_cycles(panel: Panel, seasons: Array, reach: int) -> Array:
 
 
 def interpolate_steps(coarse: Floats, factor: int, steps: int) -> Floats:
-    """[..., coarse steps, channels] -> [..., steps, channels], through each coarse one's middle."""
+    """Interpolates [..., coarse steps, channels] to `steps`, through each coarse one's middle."""
     places = ((np.arange(steps) - (factor - 1) / 2) / factor).clip(0, coarse.shape[-2] - 1)
     low, high = (coarse.take(each.astype(int), -2) for each in (places, np.ceil(places)))
     return np.asarray(low + (places % 1)[:, None] * (high - low))
 
 
 def split_median(lines: Floats, levels: Levels) -> tuple[Floats, Floats]:
-    """[rows, levels and mean, ...] -> the median as one line, and each line's distance from it."""
+    """Splits [rows, levels and mean, ...] into the median and each line's distance from it."""
     median = lines[:, levels.index(0.5), None]
     return median, lines - median
 

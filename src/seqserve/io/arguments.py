@@ -68,7 +68,7 @@ def split_keywords(
 
 
 def with_tables(record: type[SomeRecord], given: dict[str, Any]) -> SomeRecord:
-    """As `validated`, but a second file, such as `test`, may be a table too."""
+    """Validates a record in which a second file, such as `test`, may be a table."""
     names = [name for name in SECOND_FILES if is_table(given.get(name))]
     if not names:
         return validated(record, given)

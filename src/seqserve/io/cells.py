@@ -112,7 +112,7 @@ def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
 
 
 def row_ids(table: Table, names: Sequence[str]) -> Array:
-    """[rows] of ids."""
+    """Reads each row's id."""
     codes, ids = keys(table, names)
     return np.array(ids, object)[codes]
 
@@ -142,7 +142,7 @@ def labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Arra
 
 
 def strings(column: pa.Array) -> list[str]:
-    """Every cell as it is spelled. An empty one is ""."""
+    """Gives every cell as it is spelled. An empty one is ""."""
     cells = column.to_pylist()
     if is_text(column) and not column.null_count:
         return list(cells)
@@ -157,7 +157,7 @@ Tell = Callable[[str], object]
 
 
 def loose(label: str) -> tuple[float, str]:
-    """A key that is equal for "1" and "1.0", or "Yes" and "yes". It sorts numbers first."""
+    """Makes a key that is equal for "1" and "1.0", or "Yes" and "yes". It sorts numbers first."""
     try:
         number = float(label)
     except ValueError:

@@ -143,7 +143,7 @@ def parse_columns(table: Any, where: str) -> dict[str, Array]:
 
 
 def parse_column(cells: Any, where: str) -> Array:
-    """float64 for numbers, objects for categories, and datetime64 for a data frame's times."""
+    """Parses a channel: numbers as float64, categories as objects, and times as datetime64."""
     check_steps(cells, where)
     kind = getattr(getattr(cells, "dtype", None), "kind", "O")
     if kind == "M":
@@ -170,7 +170,7 @@ def check_steps(values: Any, where: str) -> None:
 
 
 def parse_numbers(values: Any, where: str) -> Floats:
-    """[steps] or [steps, channels]."""
+    """Parses numbers as [steps] or [steps, channels]."""
     if getattr(getattr(values, "dtype", None), "kind", "O") not in "fiub":
         check_cells(values if type(values) is list else list(values), where)
     try:
@@ -267,7 +267,7 @@ def join_strings(cells: Any) -> tuple[int, str] | None:
 
 
 def array_panel(array: Array, roster: Roster) -> Panel | None:
-    """[items, steps] or [items, steps, channels] as it is; None if an item may be at fault."""
+    """Makes a panel of [items, steps] or [items, steps, channels]; None if an item may be bad."""
     if array.dtype.kind not in "fiub" or array.ndim not in (2, 3) or not array.size:
         return None
     count, steps = array.shape[:2]
@@ -303,7 +303,7 @@ def join_series(group: dict[int, Series], roster: Roster) -> Panel:
 
 
 def select_channels(panel: Panel, names: Sequence[str]) -> Floats:
-    """[rows, len(names)]: a model's numeric channels, by name or else by position."""
+    """Takes a model's numeric channels, by name or else by position: [rows, len(names)]."""
     if panel.names is None:
         if panel.values.shape[1] != len(names):
             raise InputError(

@@ -518,7 +518,7 @@ class Dataset:
 
     @property
     def columns(self) -> Columns:
-        """By the model's names, where a model was given."""
+        """The columns' roles, by the model's names where a model was given."""
         return self.layout.columns
 
     @property

@@ -108,7 +108,7 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 
 def simplify_type(column: pa.Array) -> pa.Array:
-    """UUIDs, bytes and decimals as text or floats, with nothing lost. `restore_type` undoes it."""
+    """Turns UUIDs, bytes and decimals into text or floats, which `restore_type` undoes exactly."""
     kind = column.type
     if kind == pa.uuid():
         return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.large_string())
@@ -199,13 +199,16 @@ class Remarks:
         return [*read, *self.warnings.values()]
 
     def explain(self) -> str:
-        """Those sentences, to follow an error that they may explain."""
+        """Joins the remarks' sentences, to follow an error that they may explain."""
         return "".join(f" {each}" for each in self.sentences())
 
 
 @dataclass(frozen=True)
 class Table:
-    """A text file's cells are strings as they were spelled, and an empty cell is null."""
+    """A piece of a table, as Arrow columns.
+
+    A text file's cells are strings as they were spelled, and an empty cell is null.
+    """
 
     columns: dict[str, pa.Array]
     rows: Array  # each row's number in the file, for messages

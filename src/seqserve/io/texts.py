@@ -163,7 +163,7 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
 
 
 def strip_lines(file: Iterable[str]) -> Iterator[str]:
-    """Every line up to the last with text. Blank ones stay, so that an id is a line's number."""
+    """Strips each line up to the last with text. Blank ones stay, so an id is a line's number."""
     blanks = 0
     for line in map(str.strip, file):
         if line:
@@ -182,7 +182,10 @@ def check_header(table: Table, name: str, reading: Reading) -> None:
 def read_labelled_texts(
     source: Source, reading: Reading, *, multi_label: bool = False, known: Sequence[str] = ()
 ) -> LabelledTexts:
-    """With `multi_label`, each label is a joined set. `known` are a model's labels."""
+    """Reads texts and their labels, which with `multi_label` are joined sets.
+
+    `known` are a model's labels.
+    """
     for header in (None, False):
         table = read_table(source, reading, header=header)
         columns = find_text_roles(table, reading, labelled=True)

@@ -132,7 +132,7 @@ def drop_total_row(table: Table) -> Table:
 
 
 def keep_finest_periods(table: Table) -> Table:
-    """Of years, then quarters, then months in one column, as the ONS lists them, keeps the last."""
+    """Keeps the finest of years, quarters and months that share a column, as in the ONS's files."""
     column = table[table.names[0]]
     if not is_text(column) or not re.fullmatch(r"\d{4}( Q\d)?", strings(column[:1])[0]):
         return table
@@ -184,7 +184,7 @@ def find_grid(table: Table) -> Grid | None:
 
 
 def unfold_grid(table: Table, grid: Grid) -> Table:
-    """One row for each filled cell of a grid. Its totals, down or across, are left out."""
+    """Makes a row of each filled cell of a grid. Its totals, down or across, are left out."""
     steps, (down, across) = list(grid.across), grid.parts
     codes, distinct = encode_cells(table[grid.down])
     texts = [*strings(distinct), ""]

@@ -116,7 +116,7 @@ def is_column_of_numbers(lines: list[str], separator: str, decimal: str | None) 
 def read_delimited(
     source: Path | Body, encoding: str | None, header: bool | None, lone: bool, blank: Table
 ) -> Iterator[Table]:
-    """`lone` says that the table may be a single column of numbers."""
+    """Reads delimited text in pieces. With `lone`, it may be a single column of numbers."""
     with open_text(source, encoding, blank.remarks) as file:
         head, comments = read_head(file)
         ruled = [n for n, text in enumerate(head[:RULED_LINES]) if RULE.match(text)]

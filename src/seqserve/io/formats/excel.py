@@ -67,7 +67,7 @@ class Workbook:
         self.book, self.results = self.load(results=False), None
 
     def load(self, *, results: bool) -> Any:
-        """openpyxl gives either the formulas or their stored results."""
+        """Opens the workbook with either its formulas or their stored results."""
         import openpyxl
 
         return openpyxl.load_workbook(self.file, read_only=True, data_only=results)
@@ -113,7 +113,7 @@ class Workbook:
         return "" if value is None else normalize("NFC", str(value))
 
     def rank_sheet(self, name: str) -> int:
-        """2 for a table, 1 for a few notes, and 0 for an empty sheet."""
+        """Ranks a sheet: 2 for a table, 1 for a few notes, and 0 if it is empty."""
         rows = islice(self.read_rows(name, warn=False), SAMPLE_ROWS)
         filled = [cells for _, cells in rows if any(cells)]
         for line in chain(filled, zip_longest(*filled, fillvalue="")):

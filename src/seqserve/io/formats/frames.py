@@ -79,7 +79,7 @@ def pandas_column(column: Any) -> pa.Array:
 
 
 def from_cells(cells: Sequence[Any]) -> pa.Array:
-    """Python objects of any kind. Mixed kinds become text, and mixed lists or records JSON."""
+    """Makes a column of Python objects. Mixed kinds become text, and mixed containers JSON."""
     kinds = set(map(type, cells)) - {type(None)}
     if kinds <= {int, float} or kinds in ({bool}, {list}):
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
@@ -114,7 +114,7 @@ def from_arrow(table: pa.Table | pa.RecordBatch, blank: Table, first: int = 1) -
 
 
 def flatten_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """One array, with no dictionary or other wrapping."""
+    """Makes one array of a column, with no dictionary or other wrapping."""
     kind = column.type
     if isinstance(kind, pa.ExtensionType):  # such as pandas' periods
         column = one_array(unwrap_column(column))
@@ -161,7 +161,7 @@ def assemble_table(
 
 
 def labelled_table(items: Any, answers: Any, name: str = "label") -> pa.Table:
-    """`items` is a table, texts, or sequences of any lengths. `answers` are the column `name`."""
+    """Makes a table of a table, texts or sequences, with `answers` as the column `name`."""
     if is_table(items):
         columns = from_frame(items, Table({}, np.arange(0))).columns
     else:
@@ -205,7 +205,7 @@ def item_columns(items: Any) -> dict[str, pa.Array]:
 
 
 def as_body(frame: Any, name: str) -> Body:
-    """For a table that stands where a second file would. Messages call it by `name`."""
+    """Wraps a table as an Arrow body, in place of a second file. Messages call it by `name`."""
     table = pa.table(from_frame(frame, Table({}, np.arange(0))).columns)
     with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
         writer.write_table(table)
@@ -285,7 +285,7 @@ def flatbuffer_field(data: bytes, table: int, field: int) -> int:
 
 
 def read_columnar(source: Path | Body, kind: str, blank: Table) -> Iterator[Table]:
-    """`kind` is "Parquet" or "Arrow". Small batches are joined: the first shows the layout."""
+    """Reads Parquet or Arrow in pieces. Small batches are joined: the first shows the layout."""
     held: list[pa.RecordBatch] = []
     first, cells, size = 1, 0, 0
     with open_seekable(source) as file:

@@ -145,7 +145,7 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
 
 
 def join_headers(upper: list[str], lower: list[str]) -> list[str]:
-    """One name for each column, from names above units, or from groups above names."""
+    """Makes one name for each column, from names above units, or from groups above names."""
     pairs = list(zip_longest(upper, lower, fillvalue=""))
     choices = [[top or low for top, low in pairs], [low or top for top, low in pairs]]
     if count_filled(upper) < count_filled(lower) or NAMES_ONLY & set(map(simple, lower)):

@@ -48,7 +48,7 @@ def json_document(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]
 
 
 def records_of(document: Any) -> list[Any]:
-    """From a list, a list under a key such as `data`, or columns as pandas writes them."""
+    """Finds the records in a list, a list under a key such as `data`, or pandas' columns."""
     if isinstance(document, list):
         return [each if isinstance(each, dict) else as_record(each) for each in document]
     if not isinstance(document, dict) or not document:
@@ -74,7 +74,7 @@ def as_record(value: Any) -> dict[str, Any]:
 
 
 def records_by_index(columns: dict[str, dict[str, Any]]) -> list[Any]:
-    """{column: {index: cell}}. An index that does not count rows holds the times."""
+    """Makes records of {column: {index: cell}}. An index that does not count rows holds times."""
     records: dict[str, dict[str, Any]] = {}
     for name, cells in columns.items():
         for index, cell in cells.items():

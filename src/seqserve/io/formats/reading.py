@@ -92,7 +92,7 @@ def check_lines(body: Body) -> None:
 def read_file(
     source: Path | Body, reading: Reading, header: bool | None, lone: bool, blank: Table
 ) -> Iterator[Table]:
-    """`blank` has no rows, and the pieces are copies of it."""
+    """Reads a file in pieces, by its format. Each piece starts as a copy of `blank`."""
     suffix = find_format(source)
     if suffix in COLUMNAR:
         return read_columnar(source, COLUMNAR[suffix], blank)

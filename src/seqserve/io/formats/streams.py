@@ -84,7 +84,7 @@ def check_size(source: Path | Body, size: int) -> None:
 
 
 def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Sorted paths within `folder`, without hidden ones. A class's folder may be a link."""
+    """Lists the paths in `folder`, sorted, without hidden ones. A class's folder may be a link."""
     files = (
         path.relative_to(folder)
         for top in sorted(folder.iterdir())

@@ -97,7 +97,7 @@ def time_part(name: str) -> str | None:
 
 
 def part_beside_year(name: str) -> str | None:
-    """As `time_part`, with names such as `period` and `mm`, which mean nothing alone."""
+    """Finds the date part that a name means beside a year, where `period` and `mm` count too."""
     found = PART.fullmatch(simple(name))
     return time_part(name) or (WITHIN_YEAR.get(found[1]) if found else None)
 

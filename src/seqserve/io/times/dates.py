@@ -108,7 +108,7 @@ def week_days(year: Array, week: Array, weekday: Array | int = 1) -> Days:
 
 
 def whole_years(short: Array) -> Array:
-    """Two-digit years as the shortest run of years that they can be: 68, 69 and 99, 00 are one."""
+    """Expands two-digit years to the shortest run that they can be, across 68, 69 or 99, 00."""
     distinct = np.unique(short)
     first = distinct[np.diff(distinct, prepend=distinct[-1] - 100).argmax()]
     years = first + (short - first) % 100
@@ -273,7 +273,7 @@ def is_likelier(days: Array, others: Array) -> bool:
 
 
 def regularity(days: Array) -> int:
-    """0 for uneven dates, 1 for months or years on an odd day such as the 24th, and else 2."""
+    """Rates dates: 0 if uneven, 1 for months or years on an odd day such as the 24th, else 2."""
     if not is_evenly_spaced(days, 7):
         return 0
     monthly = np.diff(np.unique(days)).min(initial=28) >= 28

@@ -142,7 +142,7 @@ def counts_steps(name: str, column: Column, *, loosely: bool) -> bool:
 
 
 def find_span_start(names: list[str]) -> list[str]:
-    """Of columns that hold the start and the end of each step, the start. Else all of them."""
+    """Picks the start among columns for the start and the end of each step. Else gives them all."""
     others = [name for name in names if not name_words(name) & SPAN_ENDS]
     starts = [name for name in others if name_words(name) & SPAN_STARTS]
     return starts if starts and len(others) < len(names) else others or names
