@@ -1,4 +1,4 @@
-"""Events, entities and live accuracy, on the page and in /docs."""
+"""Events, components, entities and live accuracy, on the page and in /docs."""
 
 import shutil
 
@@ -14,13 +14,13 @@ from tests.servers import serve, wait_until
 
 
 @pytest.fixture(scope="module")
-def server(series_bundle, chronos_bundle, tiny_folder, tmp_path_factory):
+def server(series_bundle, chronos_bundle, chronos2_bundle, tiny_folder, tmp_path_factory):
     def import_tagger(out):
         tiny.imported(save_tagger(tmp_path_factory.mktemp("source"), "bert"), out)
 
     folder = tmp_path_factory.mktemp("features")
     tagger = tiny.once(tiny_folder / "names", import_tagger)
-    for bundle in (series_bundle, chronos_bundle, tagger):
+    for bundle in (series_bundle, chronos_bundle, chronos2_bundle, tagger):
         shutil.copytree(bundle, folder / "models" / bundle.name)
     with serve(folder / "models", "--record", folder / "record.db") as server:
         yield server
@@ -50,6 +50,26 @@ def test_events_are_ranked_and_marked_on_their_own_channel(visit):
 
     keen = sent_by(page, lambda: page.get_by_label("Sensitivity").select_option("0.99"))
     assert len(column(page, "Rank", "All events")) > len(events) and "level=0.99" in keen.url
+
+
+def test_a_forecast_shows_its_covariates_holidays_and_components(visit):
+    page, days = visit("chronos2"), pd.date_range("2023-01-01", "2024-12-31")
+    price = np.resize([5, 5, 4], len(days))
+    sales = 200.0 - 20 * price - 60 * ((days.month == 12) & (days.day == 25))
+    sales = np.where(days < "2024-12-20", sales + np.random.default_rng(0).normal(size=731), np.nan)
+    enter(page, pd.DataFrame({"date": days, "sales": sales, "price": price}).to_csv(index=False))
+    page.locator("#columns").evaluate("details => details.open = true")
+    sent_by(page, lambda: page.get_by_label("Known ahead").fill("price"))
+    sent_by(page, lambda: page.get_by_label("Steps ahead").fill("12"))
+    sent_by(page, lambda: page.get_by_label("Holidays").fill("US"))
+    answered = sent_by(page, page.get_by_label("Components").check)
+    assert "holidays=US" in answered.url
+    parts = answered.json()["forecasts"][0]["components"]
+    shown = page.locator(".components h3").all_text_contents()
+    assert shown == [name for name, path in parts.items() if np.any(path)]
+    assert {"level", "price"} <= set(shown)
+    page.locator(".plot").first.press("End")
+    expect(page.locator(".readout").first).to_contain_text(f"· price {price[-1]}")
 
 
 def test_entities_are_marked_in_their_text(visit):
