@@ -227,7 +227,8 @@ def fill_future(g: Builder, classical: Value, future: Value, small: Value) -> li
     """Gives `future` [batch, steps, channels], or with `small` the guide in its place.
 
     The guide is damped smoothing's forecast, from `classical` [batch, methods, default horizon,
-    channels]. Past that horizon it repeats its last step.
+    channels]. Past that horizon it repeats its last step. The second output is float32 [batch]:
+    1 where nothing is known of the future, and otherwise 0.
     """
     op, reach = g.op, g.size(classical, 2)
     steps = op("Where", op("Greater", g.size(future, 0), 0), g.size(future, 1), reach)
@@ -235,7 +236,8 @@ def fill_future(g: Builder, classical: Value, future: Value, small: Value) -> li
     guide = op("Gather", op("Gather", classical, DAMPED, axis=1), places, axis=1)
     lacking = op("Sub", op("Shape", guide), op("Shape", future))
     given = op("Pad", future, op("Concat", [0, 0, 0], lacking, axis=0), np.float64(np.nan))
-    return [op("Where", op("Gather", small, 0), guide, given)]
+    unknown = op("ReduceMin", g.cast(op("IsNaN", given), np.float32), [1, 2], keepdims=0)
+    return [op("Where", op("Gather", small, 0), guide, given), unknown]
 
 
 FILL_FUTURE = Operator("FillFutureV1", fill_future)  # too little work to need a kernel
@@ -254,9 +256,9 @@ class ZeroShotFraming(ChronosFraming):
         history = inputs["values"], inputs["lengths"], choose_seasons(call, inputs)
         sizes = {"window": WINDOW, "horizon": self.horizon, "backtest": 0}
         classical, _ = call(CLASSICAL_FORECASTS, *history, **sizes)
-        (future,) = call(FILL_FUTURE, classical, inputs["future"], inputs["small"])
+        future, unknown = call(FILL_FUTURE, classical, inputs["future"], inputs["small"])
         tokens, scaling = super().frame(call, {**inputs, "future": future})
-        return tokens | {"small": inputs["small"]}, scaling
+        return tokens | {"small": inputs["small"], "unknown": unknown}, scaling
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
         seasons = {"seasons": choose_seasons(call, inputs)}

@@ -196,7 +196,10 @@ class ZeroShotConfig(Record):
 
 
 class ZeroShot(Network):
-    """Chronos-2 and a small network of its shape. The first row's `small` says which one runs."""
+    """Chronos-2 and a small network of its shape. The first row's `small` says which one runs.
+
+    The band is widened for the items whose future is `unknown`.
+    """
 
     kind = "zero_shot"
     Config = ZeroShotConfig
@@ -211,7 +214,8 @@ class ZeroShot(Network):
         x = (self.small if inputs["small"][0] else self.large)(inputs)["quantiles"]
         sizes = self.config.large
         median = x.narrow(2, self.config.median * sizes.steps, sizes.steps)
-        return {"quantiles": x + self.config.widening * (x - median.repeat(1, 1, sizes.quantiles))}
+        shares = self.config.widening * inputs["unknown"][inputs["groups"], None, None]
+        return {"quantiles": x + shares * (x - median.repeat(1, 1, sizes.quantiles))}
 
     def emit(self, graph: Graph) -> None:
         op, sizes = graph.op, self.config.large
@@ -220,5 +224,8 @@ class ZeroShot(Network):
         x, start = graph.choose(small, *emitters), self.config.median * sizes.steps
         median = op("Slice", x, [start], [start + sizes.steps], [2])
         distances = op("Sub", x, op("Tile", median, [1, 1, sizes.quantiles]))
-        x = op("Add", x, op("Mul", distances, self.config.widening))
+        unknown = graph.input("unknown", np.float32, ["items"])
+        by_row = op("Gather", unknown, graph.input("groups", np.int32, ["batch"]))
+        shares = op("Unsqueeze", op("Mul", by_row, self.config.widening), [1, 2])
+        x = op("Add", x, op("Mul", distances, shares))
         graph.output("quantiles", x, ["batch", "future", sizes.quantiles * sizes.steps])

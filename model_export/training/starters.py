@@ -184,7 +184,7 @@ def make_seasonal(out: Path) -> Bundle:
 
 # `zero-shot`. Its settings were chosen on origins before the test windows of public sets.
 LARGE_CONTEXT, SHORT_STEPS, HISTORY_STEPS = 2048, 160, 16_384
-WIDENING = 0.15  # each network's own 80% band holds about 72% of real values
+WIDENING = 0.15  # with no covariates known, the networks' own 80% bands hold about 72%
 SMALL_ENCODER = EncoderConfig(
     width=32,
     heads=2,
