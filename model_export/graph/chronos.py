@@ -190,9 +190,10 @@ class ChronosFraming(Framing):
         )
         return dict(zip(TOKEN_INPUTS, tokens, strict=True)), scaling
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def forecast(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> list[T]:
+        """Gives the network's own quantiles in the user's units: sorted, and as they came."""
         tokens, scaling = self.frame(call, inputs)
-        quantiles, paths = call(
+        return call(
             CHRONOS_QUANTILES,
             network(tokens)["quantiles"],
             scaling,
@@ -201,6 +202,9 @@ class ChronosFraming(Framing):
             horizon=self.horizon,
             arcsinh=int(self.contract.arcsinh),
         )
+
+    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+        quantiles, paths = self.forecast(call, network, inputs)
         contract, outputs = self.contract, {"quantiles": quantiles}
         if contract.blend:
             both = apply_blend(call, inputs, quantiles, contract.quantiles)
@@ -221,26 +225,54 @@ class ChronosFraming(Framing):
 
 
 DAMPED = 1  # its place among the classical methods
+GUIDE_BACKTEST = 16  # recent steps on which the guide's error is measured
+WIDEST_BAND = np.float64(6)  # in such errors; a normal 80% band spans 3.2
 
 
-def fill_future(g: Builder, classical: Value, future: Value, small: Value) -> list[Value]:
+def fill_future(
+    g: Builder, classical: Value, errors: Value, seasons: Value, future: Value, small: Value
+) -> list[Value]:
     """Gives `future` [batch, steps, channels], or with `small` the guide in its place.
 
     The guide is damped smoothing's forecast, from `classical` [batch, methods, default horizon,
-    channels]. Past that horizon it repeats its last step. The second output is float32 [batch]:
-    1 where nothing is known of the future, and otherwise 0.
+    channels]. Past that horizon it repeats its last step. The second output has the same shape:
+    the widest 80% band that `trim_band` allows. The third is float32 [batch]: 1 where nothing is
+    known of the future, and otherwise 0.
     """
-    op, reach = g.op, g.size(classical, 2)
+    op, reach, small = g.op, g.size(classical, 2), g.op("Gather", small, 0)
     steps = op("Where", op("Greater", g.size(future, 0), 0), g.size(future, 1), reach)
     places = op("Min", op("Range", 0, op("Squeeze", steps), 1), op("Sub", reach, 1))
-    guide = op("Gather", op("Gather", classical, DAMPED, axis=1), places, axis=1)
+    guide, error = (
+        op("Gather", op("Gather", each, DAMPED, axis=1), places, axis=1)
+        for each in (classical, errors)
+    )
     lacking = op("Sub", op("Shape", guide), op("Shape", future))
     given = op("Pad", future, op("Concat", [0, 0, 0], lacking, axis=0), np.float64(np.nan))
+    trimmed = op("And", small, op("Unsqueeze", op("Greater", seasons, np.int32(1)), [1]))
+    widest = op("Where", trimmed, op("Mul", error, WIDEST_BAND), np.float64(np.inf))
     unknown = op("ReduceMin", g.cast(op("IsNaN", given), np.float32), [1, 2], keepdims=0)
-    return [op("Where", op("Gather", small, 0), guide, given), unknown]
+    return [op("Where", small, guide, given), widest, unknown]
 
 
-FILL_FUTURE = Operator("FillFutureV1", fill_future)  # too little work to need a kernel
+def trim_band(
+    g: Builder, quantiles: Value, guide: Value, widest: Value, *, low: int, high: int
+) -> list[Value]:
+    """Draws the quantiles towards the guide, where their 80% band is wider than `widest`.
+
+    The small network takes a clean cycle for noise, while the guide's errors show that it is not.
+    """
+    op = g.op
+    band = op("Sub", op("Gather", quantiles, high, axis=1), op("Gather", quantiles, low, axis=1))
+    too_wide = op("Greater", band, widest)
+    share = op("Where", too_wide, op("Div", widest, band), ONE)
+    shift = op("Where", too_wide, op("Mul", guide, op("Sub", ONE, share)), ZERO)
+    share, shift = (op("Unsqueeze", each, [1]) for each in (share, shift))
+    return [op("Add", op("Mul", quantiles, share), shift)]
+
+
+# These two do too little work to need kernels.
+FILL_FUTURE = Operator("FillFutureV1", fill_future)
+TRIM_BAND = Operator("TrimBandV1", trim_band)
 
 
 class ZeroShotFraming(ChronosFraming):
@@ -252,14 +284,28 @@ class ZeroShotFraming(ChronosFraming):
         self.outputs["seasons"] = Port(np.int32, ["batch", "channels"])
         del self.outputs["paths"]
 
+    def add_guide(self, call: Call[T], inputs: Mapping[str, T]) -> Mapping[str, T]:
+        """Adds the seasons and the outputs of `fill_future`, unless they are there."""
+        if "seasons" in inputs:
+            return inputs
+        seasons = choose_seasons(call, inputs)
+        sizes = {"window": WINDOW, "horizon": self.horizon, "backtest": GUIDE_BACKTEST}
+        classical = call(CLASSICAL_FORECASTS, inputs["values"], inputs["lengths"], seasons, **sizes)
+        filled = call(FILL_FUTURE, *classical, seasons, inputs["future"], inputs["small"])
+        names = "future", "widest", "unknown"
+        return {**inputs, "seasons": seasons, **dict(zip(names, filled, strict=True))}
+
     def frame(self, call: Call[T], inputs: Mapping[str, T]) -> tuple[dict[str, T], T]:
-        history = inputs["values"], inputs["lengths"], choose_seasons(call, inputs)
-        sizes = {"window": WINDOW, "horizon": self.horizon, "backtest": 0}
-        classical, _ = call(CLASSICAL_FORECASTS, *history, **sizes)
-        future, unknown = call(FILL_FUTURE, classical, inputs["future"], inputs["small"])
-        tokens, scaling = super().frame(call, {**inputs, "future": future})
-        return tokens | {"small": inputs["small"], "unknown": unknown}, scaling
+        inputs = self.add_guide(call, inputs)
+        tokens, scaling = super().frame(call, inputs)
+        return tokens | {name: inputs[name] for name in ("small", "unknown")}, scaling
+
+    def forecast(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> list[T]:
+        quantiles, paths = super().forecast(call, network, inputs)
+        low, high = map(self.contract.quantiles.index, (0.1, 0.9))
+        operands = quantiles, inputs["future"], inputs["widest"]
+        return [*call(TRIM_BAND, *operands, low=low, high=high), paths]
 
     def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
-        seasons = {"seasons": choose_seasons(call, inputs)}
-        return super().around(call, network, {**inputs, **seasons}) | seasons
+        inputs = self.add_guide(call, inputs)
+        return super().around(call, network, inputs) | {"seasons": inputs["seasons"]}

@@ -93,7 +93,8 @@ def test_an_answer_does_not_depend_on_which_networks_its_batch_takes(model, hori
 
 def test_a_short_series_follows_its_season_and_level(model):
     (answer,) = forecast(model, (1e9 + np.array(wave(36))).tolist())
-    assert np.array(answer["point"]) - 1e9 == pytest.approx(wave(42)[36:], abs=0.5)
+    for line in answer["quantiles"].values():  # a clean cycle leaves no doubt
+        assert np.array(line) - 1e9 == pytest.approx(wave(42)[36:], abs=0.1)
 
 
 def test_a_coming_covariate_changes_the_forecast(model):
