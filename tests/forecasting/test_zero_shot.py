@@ -65,6 +65,8 @@ def forecast(model, *items, horizon=6, **options):
     [
         (wave(48), 6, [("small", 1, 48, 1)]),
         (wave(49), 6, [("large", 1, 49, 1)]),
+        (dated(48, "MS"), 6, [("small", 1, 48, 1)]),
+        (dated(17, "W"), 6, [("large", 1, 17, 1)]),
         (wave(500), 6, [("large", 1, 96, 1)]),
         (priced([1.0, 2] * 10, [1] * 6), 6, [("large", 1, 20, 2)]),
         (priced([1.0] * 20, [1] * 6), 6, [("small", 1, 20, 1)]),

@@ -36,7 +36,7 @@ class ZeroShotContract(ChronosContract):
         return super().describe() | {
             "history": f"it reads the newest {self.context:,} steps, or {self.history:,} coarsely",
             "blend": "with classical forecasts, except for long series and known covariates",
-            "network": f"a small one up to {self.short} steps with no covariates, else Chronos-2",
+            "network": "a small one for short series with no covariates, and otherwise Chronos-2",
         }
 
 
@@ -91,8 +91,10 @@ class ZeroShotTask(ChronosTask):
             )
         return probes
 
-    def is_short(self, lengths: Array, horizon: int) -> Array:
-        return np.asarray((lengths <= self.contract.short) & (horizon <= self.spec.horizon))
+    def is_short(self, panel: Panel, lengths: Array, horizon: int) -> Array:
+        """Marks the series for the small network, which is weaker on weekly and finer steps."""
+        most = self.contract.short // (3 if 0 < step_days(panel) <= 7 else 1)
+        return np.asarray((lengths <= most) & (horizon <= self.spec.horizon))
 
     def is_too_fine(self, panel: Panel, lengths: Array) -> Array:
         """Marks the series that are longer than the context, where that covers too few days."""
@@ -105,7 +107,7 @@ class ZeroShotTask(ChronosTask):
 
     def tokens(self, windows: Windows, horizon: int) -> Array:
         lengths, targets = windows.lengths, windows.panel.values.shape[1]
-        small = self.is_short(lengths, horizon) & (self.channels(windows) == targets)
+        small = self.is_short(windows.panel, lengths, horizon) & (self.channels(windows) == targets)
         runs = 1 + self.needs_coarse(windows.panel, lengths, horizon)
         large = LARGE_TOKENS * runs * self.run_tokens(windows, horizon)
         return np.asarray(np.where(small, SMALL_TOKENS * targets, large))
@@ -132,7 +134,7 @@ class ZeroShotTask(ChronosTask):
         if values.shape[2] > targets:  # a covariate that never changed can teach nothing
             own = histories.own_values()[..., targets:]
             used[:, targets:] = np.fmax.reduce(own, 1) > np.fmin.reduce(own, 1)
-        small = self.is_short(lengths, horizon) & ~used[:, targets:].any(1)
+        small = self.is_short(panel, lengths, horizon) & ~used[:, targets:].any(1)
         if small.all() and used.all():
             return (yield from self.run_once(panel, histories, True, allow_negative))[0]
 
