@@ -64,6 +64,9 @@ def test_a_series_of_a_table_gets_what_it_gets_alone(model, kind, options):
         if "error" in alone:
             assert "error" in together[id]
         elif "and other series have" not in together[id].get("error", ""):
+            # Only the warning that it ends before the others speaks of them.
+            own = [each for each in together[id].pop("warnings", []) if "It ends at" not in each]
+            assert own == alone.pop("warnings", [])
             assert together[id] == alone | {"id": id}
             answered += 1
     assert answered >= 12
@@ -95,7 +98,8 @@ def test_each_series_repeats_its_own_hour_in_a_stated_zone(model):
     table = pd.concat(
         pd.DataFrame({"id": id, "ds": own.tz_localize(None), "y": 1.0}) for id, own in parts.items()
     )
-    found = model.predict(table, horizon=1, time_zone="Europe/Berlin")
+    with pytest.warns(UserWarning, match="It ends at"):
+        found = model.predict(table, horizon=1, time_zone="Europe/Berlin")
     assert found["time"].tolist() == [own.max() + pd.Timedelta("1h") for own in parts.values()]
 
 
