@@ -69,35 +69,38 @@ def is_code(values: Floats) -> Array:
 
 def mask_codes(windows: Windows, column: Floats) -> Floats:
     """Puts NaN, in a copy, for any codes that lie far from a window's other values."""
-    starts, stops = windows.starts, windows.origins
-    extremes = (  # such a code is a window's least or largest value, which is quick to check
-        reduce_ranges(how, column, starts, stops, np.nan)
-        for how, possible in ((np.fmin, column <= -99), (np.fmax, column > 999))
-        if possible.any()
-    )
-    if not any(is_code(each).any() for each in extremes):
+    suspect = np.zeros(len(windows), bool)
+    # Such a code is a window's least or largest value, which is quick to check.
+    for how, possible in ((np.fmin, column <= -99), (np.fmax, column > 999)):
+        if possible.any():
+            extremes = reduce_ranges(how, column, windows.starts, windows.origins, np.nan)
+            suspect |= is_code(extremes).reshape(len(windows), -1).any(1)
+    if not suspect.any():
         return column
-    coded = is_code(column)
-    others = np.where(coded, np.nan, column)
+    windows = windows.take(np.flatnonzero(suspect))
+    rows, lengths = ranges(windows.starts, windows.origins), windows.origins - windows.starts
+    cells, stops = column[rows], lengths.cumsum()
+    starts, coded = stops - lengths, is_code(cells)
+    others = np.where(coded, np.nan, cells)
     low, high = (
-        reduce_ranges(how, others, starts, stops, np.nan).repeat(stops - starts, 0)
+        reduce_ranges(how, others, starts, stops, np.nan).repeat(lengths, 0)
         for how in (np.fmin, np.fmax)
     )
-    rows = ranges(starts, stops)
-    cells = column[rows]
     far = np.maximum(low - cells, cells - high) > CODE_DISTANCE * (high - low)
     size = np.maximum(-low, high)
     far = (far & (np.abs(cells) > 2 * size) & (size > 0)) | ((cells < 0) & (low >= 0))
-    found = np.full(column.shape, np.nan)
-    found[rows] = np.where(coded[rows] & far, cells, np.nan)
-    by_row = np.fmin.reduce(found.reshape(len(found), -1), 1)
+    if not (missing := coded & far).any():
+        return column
+    by_row = np.fmin.reduce(np.where(missing, cells, np.nan).reshape(len(cells), -1), 1)
     codes = reduce_ranges(np.fmin, by_row, starts, stops, np.nan)
     windows.warn(
         "missing code",
         ~np.isnan(codes),
         lambda each: f"{codes[each]:g} lies far from the other values, and was read as missing.",
     )
-    return np.where(np.isnan(found), column, np.nan)
+    masked = column.copy()
+    masked[rows] = np.where(missing, np.nan, cells)
+    return masked
 
 
 def examine_histories(windows: Windows) -> Windows:

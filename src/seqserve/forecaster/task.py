@@ -105,10 +105,11 @@ class ForecastTask(Task):
         if (rolls or effects) and self.spec.floored and not allow_negative:
             own = np.where(never_negative(windows) & (own < 0) & (rolls | (own != bare)), 0, own)
         if windows.bounds is not None:
-            least, most = windows.bounds[:, None, :1], windows.bounds[:, None, 1:]
+            bounded = np.isfinite(windows.bounds).any((1, 2))
+            least, most = windows.bounds[bounded, None, :1], windows.bounds[bounded, None, 1:]
             # A meter's forecast that starts too low is lifted whole, so that it keeps its slope.
-            median = own[:, self.spec.levels.index(0.5), None, :1]
-            own = (own + (least - median).clip(0)).clip(least, most)
+            median = own[bounded, self.spec.levels.index(0.5), None, :1]
+            own[bounded] = (own[bounded] + (least - median).clip(0)).clip(least, most)
         return apply_plans(windows, own, self.spec.levels, extras)
 
     def derive_lines(
