@@ -13,12 +13,21 @@ import numpy as np
 import pandas as pd
 
 import seqserve
-from seqserve.model_export import import_model, train_classifier, train_forecaster, train_regressor
+from seqserve.model_export import (
+    import_model,
+    train_classifier,
+    train_forecaster,
+    train_regressor,
+    train_tagger,
+)
 from seqserve.model_export.training import starters
 from seqserve.runtime.bundle import FORMAT_VERSION
 from tests import checkpoints, tiny
+from tests.classification.test_entities import write_records
 
 ENCODER = "[encoder]\nwidth = 16\nheads = 2\nff_width = 32\nlayers = 1\nmax_tokens = 64\n"
+# Like the tagger's training texts. On others a tag may be a near tie, which rounding can flip.
+NAMED = ["we saw Grace Hopper near New York today", "Ada then left Oslo with Zoë !", ""]
 
 
 def ask(model, items):
@@ -54,12 +63,25 @@ def make_bundles(work, out):
         name = f"chronos-{family}"
         import_model(checkpoints.save_chronos(work / name, family, layers=1), out / name)
     make_zero_shot(work / "chronos-2", out / "zero-shot")
+    make_tagger(work, out / "tagger")
+
+
+def make_tagger(work, out):
+    train_tagger(write_records(work / "marked.jsonl", 400, 0), out, base="scratch", epochs=8)
 
 
 def make_zero_shot(checkpoint, out):
     """Makes the starter from a tiny Chronos-2, with a few updates of its small network."""
     with patch.object(starters.ShortSeriesObjective, "steps_per_epoch", 1):
         starters.make_zero_shot(str(checkpoint), out)
+
+
+def store_answers(folder):
+    models = {each: seqserve.load(folder, precision=each) for each in ("fp32", "int8")}
+    task = models["fp32"].task
+    items = NAMED if task.serves == "tagger" else task.probes()[:3]
+    answers = {precision: ask(model, items) for precision, model in models.items()}
+    (folder / "answers.json").write_text(json.dumps({"items": items, **answers}) + "\n")
 
 
 def main():
@@ -69,10 +91,7 @@ def main():
     with TemporaryDirectory() as work:
         make_bundles(Path(work), out)
     for folder in out.iterdir():
-        models = {each: seqserve.load(folder, precision=each) for each in ("fp32", "int8")}
-        items = models["fp32"].task.probes()[:3]
-        answers = {precision: ask(model, items) for precision, model in models.items()}
-        (folder / "answers.json").write_text(json.dumps({"items": items, **answers}) + "\n")
+        store_answers(folder)
 
 
 if __name__ == "__main__":
