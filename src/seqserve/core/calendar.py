@@ -28,7 +28,6 @@ from .times import DAY, DURATION, HOUR, MOMENT, SECOND, Times, has_rules, zone_o
 CYCLE_DAYS, CYCLE_MONTHS = 146_097, 4800
 # The anchors, in order of preference. The anchor `FIXED + n` is n days after the first.
 FIRST, LAST, FIRST_WEEKDAY, LAST_WEEKDAY, FIXED = range(5)
-ANCHORS = FIXED + 31
 MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
 
 
