@@ -169,8 +169,10 @@ class Detector {
 
     if (score > settings_.level || (goes_on && head_->flags.event.open)) {
       const Mark start = kind == kFlat ? lanes_[cause].changed : here;
+      // A step that is not flagged can show only that a spike was the start of a shift.
+      const bool shifts = kind == kShift && head_->flags.event.kind == kSpike;
       head_->flags.add({0, 1, start, last, score, double(cause),
-                        double(score > settings_.level || kind == kShift ? kind : kSpike),
+                        double(score > settings_.level || shifts ? kind : kSpike),
                         or_zero(values[cause]), or_zero(expected)});
     }
     if (const double gap = score_of(verdicts[absent].gap); gap > settings_.level && healthy <= 0) {
