@@ -97,7 +97,7 @@ def test_int8_gives_the_same_bits_in_any_batch(name, tmp_path):
     expected = reference(network)
     run = session(network, CpuGraph("int8"), tmp_path, threads=2).run
     assert expected.mean_error(run) < 0.08
-    for together, rows in zip(expected.batched(run), expected.rows, strict=True):
+    for together, rows in zip(expected.run_batched(run), expected.rows, strict=True):
         np.testing.assert_array_equal(together["y"], run(rows.inputs)["y"])
 
 
