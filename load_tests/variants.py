@@ -106,7 +106,7 @@ def accuracy(
 def export_untrained(settings: Settings, steps: int, path: Path) -> None:
     """With the sizes that training on sequences of this length would give it."""
     data = SeriesData(
-        "", Sequences.whole(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
+        "", Sequences.from_recordings(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
     )
     torch.manual_seed(0)
     SeriesClassifier(model_config(data, settings)).eval().emit(graph := CpuGraph("int8"))

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from seqserve.core.record import validated
+from seqserve.core.record import validate_record
 from seqserve.evaluate.scoring import Holdout, read_holdout
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.forecaster.spec import Training
@@ -67,7 +67,7 @@ def train_forecaster(
     of the times, ids and covariates, and y has the target for each of its rows.
     """
     own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
-    asked = validated(Training, own | {"horizon": horizon, "context": context})
+    asked = validate_record(Training, own | {"horizon": horizon, "context": context})
     settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     table = as_source(file, "y")
     start = str(base) if base else None

@@ -241,7 +241,7 @@ class Methods:
                 recorder.end(call, recorder.count(call))
 
     async def _load(self, name: str, version: str, key: bytes | None = None) -> LoadedModel:
-        return await self._registry.load(self._registry.named(name), version or None, key)
+        return await self._registry.load(self._registry.find_named(name), version or None, key)
 
     async def _live(self, call: Call, data: bytes) -> bytes:
         return encode("ServerLiveResponse", live=True)

@@ -30,7 +30,7 @@ def flagged_share(model: Model, windows: Floats) -> float:
 
 def windows_of(model: Model, folder: Path) -> dict[str, Floats]:
     """[windows, steps, channels] for each fault."""
-    found = read_labelled(folder, Reading(), model.task.expected())  # type: ignore[attr-defined]
+    found = read_labelled(folder, Reading(), model.task.describe_expected())  # type: ignore[attr-defined]
     return {name: np.stack(found.take(found.labels == name).arrays) for name in set(found.labels)}
 
 

@@ -56,7 +56,9 @@ class Trial:
     def test_set(self) -> tuple[list[Array], Array]:
         """Each item's values in the user's units, and the classes."""
         contract = self.run(0).start.contract
-        found = read_labelled(self.test, Reading(), SeriesInput(contract, CLASSIFY).expected())
+        found = read_labelled(
+            self.test, Reading(), SeriesInput(contract, CLASSIFY).describe_expected()
+        )
         labels = respell(found.labels.tolist(), contract.labels)
         return found.arrays, np.array([*map(contract.labels.index, labels)])
 

@@ -27,7 +27,7 @@ from seqserve.runtime.bundle import (
     Precision,
     checksum,
     publish,
-    staging,
+    stage_bundle,
 )
 from seqserve.runtime.session import Session
 from seqserve.task import Runner, Scores, Task
@@ -113,7 +113,7 @@ def export_bundle(
         source=source,
         checksums={},
     )
-    with staging(out) as folder:
+    with stage_bundle(out) as folder:
         task.save(folder)
         if digests := [each for each in (learned, inherited) if each is not None]:
             np.unique(np.concatenate(digests)).tofile(folder / LEARNED)

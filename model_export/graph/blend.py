@@ -105,7 +105,7 @@ def weigh_members(sums: Expr, recent: Recent, count: Expr, seasonal: Expr, steps
     priors = concat([ones, damped, NAIVE_PRIOR * ones, network * ones], axis=2)
     flat = recent.prior * fourth_power(usual.slice(0, 1) / recent.error) * ones
     weights = concat([priors * fourth_power(usual / sums), flat], axis=2)
-    kept = weights.like(NETWORK_SHARE * (np.arange(5) == 3)[:, None])
+    kept = weights.wrap_term(NETWORK_SHARE * (np.arange(5) == 3)[:, None])
     return weights * (1 - NETWORK_SHARE) / weights.sum(2) + kept
 
 

@@ -48,11 +48,11 @@ class Builder:
         self.constants: dict[Value, Array] = {}
         self._numbers = itertools.count(1)
 
-    def fresh(self, hint: str) -> Value:
+    def make_name(self, hint: str) -> Value:
         return f"{hint}_{next(self._numbers)}"
 
     def constant(self, data: Tensor | Array | np.generic | float | Sequence[int]) -> Value:
-        name = self.fresh("constant")
+        name = self.make_name("constant")
         self.constants[name] = as_array(data)
         return name
 
@@ -65,7 +65,7 @@ class Builder:
     ) -> list[Value]:
         """Adds one node. Operands that are not values become constants; None omits an input."""
         inputs = [self.value(each) or "" for each in operands]
-        names = [self.fresh(kind) for _ in range(outputs)]
+        names = [self.make_name(kind) for _ in range(outputs)]
         self.nodes.append(helper.make_node(kind, inputs, names, names[0], **attributes))
         return names
 
@@ -83,7 +83,7 @@ class Builder:
         """Numbers the places along one axis from 0, as int64 [n]."""
         return self.op("Range", 0, self.op("Squeeze", self.size(x, axis)), 1)
 
-    def nested(self) -> "Builder":
+    def make_inner(self) -> "Builder":
         """Makes a builder for the body of an If, Loop or Scan, which can read this one's values."""
         inner = Builder()
         inner._numbers = self._numbers
@@ -94,7 +94,7 @@ class Builder:
         results = [self.op("Identity", each) for each in outputs]
         return helper.make_graph(
             self._list_nodes(),
-            self.fresh("subgraph"),
+            self.make_name("subgraph"),
             [onnx.ValueInfoProto(name=name) for name in inputs],
             [onnx.ValueInfoProto(name=name) for name in results],
         )
@@ -121,7 +121,7 @@ Term: TypeAlias = "Expr | Array | float"  # a number or an array becomes a float
 
 def make_binary(kind: str, *, reflected: bool = False) -> Callable[["Expr", Term], "Expr"]:
     def apply(self: "Expr", other: Term) -> "Expr":
-        return self.like(other).op(kind, self) if reflected else self.op(kind, other)
+        return self.wrap_term(other).op(kind, self) if reflected else self.op(kind, other)
 
     return apply
 
@@ -147,14 +147,16 @@ class Expr:
     __and__, __or__, equals = make_binary("And"), make_binary("Or"), make_binary("Equal")
     at_least, at_most = make_binary("Max"), make_binary("Min")
 
-    def like(self, term: Term) -> "Expr":
+    def wrap_term(self, term: Term) -> "Expr":
         if isinstance(term, Expr):
             return term
         return Expr(self.graph, self.graph.constant(np.asarray(term, np.float64)))
 
     def op(self, kind: str, *others: "Term | list[int]", **attributes: Any) -> "Expr":
         """Adds a node with this as its first input. A list becomes an int64 constant."""
-        operands = [each if isinstance(each, list) else self.like(each).value for each in others]
+        operands = [
+            each if isinstance(each, list) else self.wrap_term(each).value for each in others
+        ]
         return Expr(self.graph, self.graph.op(kind, self.value, *operands, **attributes))
 
     def __mod__(self, other: Term) -> "Expr":
@@ -174,28 +176,28 @@ class Expr:
     def log(self) -> "Expr":
         return self.op("Log")
 
-    def limited(self, limit: float) -> "Expr":
+    def clip_size(self, limit: float) -> "Expr":
         return self.at_least(-limit).at_most(limit)
 
     def cast(self, dtype: DTypeLike = np.float64) -> "Expr":
         return Expr(self.graph, self.graph.cast(self.value, dtype))
 
-    def rounded(self) -> "Expr":
+    def round_to_float32(self) -> "Expr":
         """Rounds to the nearest float32, and stays float64."""
         return self.cast(np.float32).cast()
 
     def where(self, chosen: Term, otherwise: Term) -> "Expr":
         return self.op("Where", chosen, otherwise)
 
-    def missing(self) -> "Expr":
+    def is_missing(self) -> "Expr":
         return self.op("IsNaN")
 
-    def seen(self) -> "Expr":
+    def mark_seen(self) -> "Expr":
         """Gives 1 where there is a value, and 0 for NaN."""
-        return self.missing().where(0, 1)
+        return self.is_missing().where(0, 1)
 
-    def filled(self, otherwise: Term = 0) -> "Expr":
-        return self.missing().where(otherwise, self)
+    def fill_missing(self, otherwise: Term = 0) -> "Expr":
+        return self.is_missing().where(otherwise, self)
 
     def sum(self, axis: int = -1) -> "Expr":
         return self.op("ReduceSum", [axis])
@@ -208,7 +210,7 @@ class Expr:
 
     def mean_seen(self) -> "Expr":
         """Averages the values that are not NaN. With none, it gives 0."""
-        return self.filled().sum() / self.seen().sum().at_least(1)
+        return self.fill_missing().sum() / self.mark_seen().sum().at_least(1)
 
     def slice(self, start: int, stop: int, axis: int = -1) -> "Expr":
         return self.op("Slice", [start], [stop], [axis])
@@ -227,13 +229,13 @@ class Expr:
 
     def at(self, places: Term) -> "Expr":
         """Takes the values at `places` along the last axis, and NaN where a place is negative."""
-        padded = concat([self.like(np.full(1, np.nan)).broadcast(self), self])
-        indices = (self.like(places) + 1).at_least(0).cast(np.int64).broadcast(self)
+        padded = concat([self.wrap_term(np.full(1, np.nan)).broadcast(self), self])
+        indices = (self.wrap_term(places) + 1).at_least(0).cast(np.int64).broadcast(self)
         return padded.op("GatherElements", indices, axis=-1)
 
     def scatter(self, places: "Expr", size: int, reduction: str = "add") -> "Expr":
         """Combines the values that share a place, into a last axis of `size` that starts at 0."""
-        zeros = self.like(np.zeros(size)).broadcast(self)
+        zeros = self.wrap_term(np.zeros(size)).broadcast(self)
         indices = places.cast(np.int64).broadcast(self)
         return zeros.op("ScatterElements", indices, self, axis=-1, reduction=reduction)
 

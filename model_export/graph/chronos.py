@@ -203,7 +203,9 @@ class ChronosFraming(Framing):
             arcsinh=int(self.contract.arcsinh),
         )
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         quantiles, paths = self.forecast(call, network, inputs)
         contract, outputs = self.contract, {"quantiles": quantiles}
         if contract.blend:
@@ -306,6 +308,8 @@ class ZeroShotFraming(ChronosFraming):
         operands = quantiles, inputs["future"], inputs["widest"]
         return [*call(TRIM_BAND, *operands, low=low, high=high), paths]
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         inputs = self.add_guide(call, inputs)
-        return super().around(call, network, inputs) | {"seasons": inputs["seasons"]}
+        return super().wrap_network(call, network, inputs) | {"seasons": inputs["seasons"]}

@@ -15,7 +15,7 @@ HUGE = np.finfo(np.float64).max
 
 def divide_or_zero(a: Expr, b: Term) -> Expr:
     """Divides a by b, and gives 0 where b is not positive."""
-    return (a.like(b) > 0).where(a / b, 0)
+    return (a.wrap_term(b) > 0).where(a / b, 0)
 
 
 def running_sum(x: Expr, axis: int = -1) -> Expr:
@@ -35,8 +35,8 @@ def scan(
     It returns the new states, then any outputs. Those come back stacked on a new last axis.
     """
     graph = inputs[0].graph
-    inner = graph.nested()
-    names = [inner.fresh("scanned") for _ in (*states, *inputs)]
+    inner = graph.make_inner()
+    names = [inner.make_name("scanned") for _ in (*states, *inputs)]
     results = step(*(Expr(inner, name) for name in names))
     values = graph.node(
         "Scan",
@@ -64,7 +64,7 @@ class Window:
         places = Expr(graph, graph.op("Range", 0, steps.cast(np.int64).op("Squeeze").value, 1))
         self.age = steps - 1 - places.cast()
         raw = history.at(ends - 1 - self.age)
-        known = abs(raw).filled(np.inf) < np.inf
+        known = abs(raw).fill_missing(np.inf) < np.inf
         self.known = known.cast()
         self.count = self.known.sum()
         low = (self.count > 0).where(known.where(raw, HUGE).min(), 0)
@@ -78,12 +78,12 @@ class Window:
 
     def at(self, x: Expr, time: Term) -> Expr:
         """Takes x at these times, and 0 before the window."""
-        return x.at((self.start + time).at_most(self.last)).filled()
+        return x.at((self.start + time).at_most(self.last)).fill_missing()
 
 
 def shift_right(x: Expr) -> Expr:
     """Gives each step the value of the one before, and the first step 0."""
-    return concat([x.like(np.zeros(1)).broadcast(x), x.slice(0, -1)])
+    return concat([x.wrap_term(np.zeros(1)).broadcast(x), x.slice(0, -1)])
 
 
 LONGEST = 366
@@ -106,12 +106,12 @@ def measure_surprises(window: Window) -> Expr:
         distance = (x - level) * known
         return [level + distance / 2, distance.op("Squeeze", [-1])]
 
-    def centred(z: Expr) -> Expr:
+    def subtract_mean(z: Expr) -> Expr:
         return z - divide_or_zero(z.sum(), window.count - 1) * used
 
-    z = centred(scan(step, [window.at(window.x, 0)], [window.x, used])[1])
+    z = subtract_mean(scan(step, [window.at(window.x, 0)], [window.x, used])[1])
     limit = SURPRISE_LIMIT * divide_or_zero(abs(z).sum(), window.count - 1)
-    return centred(z.at_most(limit).at_least(0 - limit))
+    return subtract_mean(z.at_most(limit).at_least(0 - limit))
 
 
 def sum_explained_squares(window: Window, z: Expr, seasons: Expr) -> Expr:
@@ -149,7 +149,7 @@ def choose_season(
     calendar = Expr(graph, calendar_season).cast().unsqueeze(1, 2)
     calendar_gain = seasons.equals(calendar).where(gains, 0).max().at_least(0)
     costs = np.where(np.isin(np.arange(LONGEST + 1), COMMON), COMMON_COST, RARE_COST)
-    gains = concat([recent.count * 0, gains - z.like(costs).at(seasons)])  # no season gains 0
+    gains = concat([recent.count * 0, gains - z.wrap_term(costs).at(seasons)])  # no season gains 0
     best = gains.op("ArgMax", axis=-1).cast() + 1
     overrules = (calendar < 1) | (gains.max() > CLEAR_RATIO * calendar_gain + CLEAR_MARGIN)
     chosen = overrules.where(best, (calendar <= recent.size).where(calendar, 1))
@@ -170,7 +170,7 @@ def detrend(window: Window, season: Expr) -> tuple[Expr, Expr]:
     wide, narrow = season // 2, (season - 1) // 2
     centre = window.time.at_least(wide).at_most(window.size - 1 - wide)
 
-    def around(x: Expr) -> Expr:
+    def sum_around(x: Expr) -> Expr:
         sums = running_sum(x)
         wider, narrower = (
             window.at(sums, centre + half) - window.at(sums, centre - half - 1)
@@ -179,7 +179,7 @@ def detrend(window: Window, season: Expr) -> tuple[Expr, Expr]:
         return wider + narrower
 
     centred = (window.x - window.high) * window.known
-    trend = window.high + divide_or_zero(around(centred), around(window.known))
+    trend = window.high + divide_or_zero(sum_around(centred), sum_around(window.known))
     distance = (window.x - trend) * (window.low > 0).where(divide_or_zero(window.high, trend), 1)
     recency = CYCLE_DECAY ** (window.age // season)
     return distance, window.known * recency * centre.equals(window.time).where(1, EDGE_WEIGHT)
@@ -256,7 +256,7 @@ class Smoothers:
         self.slope = fit_slope(y, window)
         started = (window.time > 0).cast()
         least_gains = 1 / running_sum(window.known).at_least(1)  # starts as the mean so far
-        zeros = y.like(np.zeros(len(LEVEL_GAINS))).broadcast(y)
+        zeros = y.wrap_term(np.zeros(len(LEVEL_GAINS))).broadcast(y)
         states = [zeros + window.at(y, 0), zeros, zeros]
         inputs = [y, window.known * started, self.slope * started, least_gains]
         _, _, squares, levels, trends = scan(self.step, states, inputs)
@@ -358,7 +358,7 @@ def forecast_classically(
     """
     recent = Window(graph, values, lengths, window)
     methods = Methods(recent, Expr(graph, seasons).cast().unsqueeze(2))
-    steps = recent.x.like(np.arange(1, horizon + 1))
+    steps = recent.x.wrap_term(np.arange(1, horizon + 1))
     forecasts = methods.forecast(recent.size - 1, steps)
     results = forecasts, methods.errors(steps, backtest) if backtest else 0 * forecasts
     return [(each * recent.unit.unsqueeze(2)).transpose(0, 2, 3, 1).value for each in results]

@@ -210,7 +210,7 @@ def attend_in_windows(
     last = g.op("Sub", tokens, 1)
     query_places, key_places = g.op("Min", queries, last), g.op("Min", keys, last)
 
-    def grouped(x: Value, places: Value) -> Value:
+    def gather_groups(x: Value, places: Value) -> Value:
         """Gathers by group: [batch, tokens, inner] -> [batch * groups, places, inner]."""
         shape = g.op("Concat", [-1], g.size(places, 1), g.size(x, 2), axis=0)
         return g.op("Reshape", g.op("Gather", x, places, axis=1), shape)
@@ -223,7 +223,11 @@ def attend_in_windows(
     offsets = g.op(
         "Reshape", offsets, g.op("Concat", [-1], g.op("Shape", offsets, start=2), axis=0)
     )
-    near = grouped(q, query_places), grouped(k, key_places), grouped(v, key_places)
+    near = (
+        gather_groups(q, query_places),
+        gather_groups(k, key_places),
+        gather_groups(v, key_places),
+    )
     mixed = narrow_heads(g, attend_aligned(g, *near, heads, Mask(bias=offsets)), heads, Mask())
     shape = g.op("Concat", g.size(q, 0), [-1], g.size(mixed, 2), axis=0)
     first = block.config.global_tokens
@@ -287,13 +291,13 @@ class CudaGraph(Graph):
             self._halves[x] = self.cast(x, np.float16)
         return self._halves[x]
 
-    def full(self, half: Value) -> Value:
+    def cast_to_full(self, half: Value) -> Value:
         x = self.cast(half, np.float32)
         self._halves[x] = half
         return x
 
     def embedding(self, table: Tensor, ids: Value) -> Value:
-        return self.full(self.op("Gather", table.half(), ids))
+        return self.cast_to_full(self.op("Gather", table.half(), ids))
 
     def linear(
         self,
@@ -307,7 +311,7 @@ class CudaGraph(Graph):
         if exact or layer in self.wide:
             return self._activate(self._product([layer], x, torch.float32), activation)
         y = self._product([layer], self.half(x), torch.float16)
-        return self.full(self._activate(y, activation))
+        return self.cast_to_full(self._activate(y, activation))
 
     def convolution(
         self,
@@ -332,7 +336,7 @@ class CudaGraph(Graph):
         if layer.bias is not None:
             y = self.op("Add", y, layer.bias.to(dtype))
         y = self._activate(y, activation)
-        return self.full(y) if halved else y
+        return self.cast_to_full(y) if halved else y
 
     def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
         kind = (
@@ -397,7 +401,7 @@ class CudaGraph(Graph):
             mixed = attend(
                 self, q, k, v, heads, Mask(layout.lengths, layout.key_mask, bias=offsets)
             )
-        return self._leave(block, x, self.full(mixed), block.out)
+        return self._leave(block, x, self.cast_to_full(mixed), block.out)
 
     def disentangled_block(
         self,
@@ -411,11 +415,11 @@ class CudaGraph(Graph):
 
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
         across = self._swap(self.half(self._enter(block, x)))
-        q, k, v = self._project(self.full(across), block.query, block.key, block.value)
+        q, k, v = self._project(self.cast_to_full(across), block.query, block.key, block.value)
         heads = Heads(block.config.heads, block.config.head_size, float(block.scale))
         visible = layout.key_mask and self.op("Transpose", layout.key_mask)
         mixed = attend(self, q, k, v, heads, Mask(visible=visible, groups=layout.groups))
-        return self._leave(block, x, self.full(self._swap(mixed)), block.out)
+        return self._leave(block, x, self.cast_to_full(self._swap(mixed)), block.out)
 
     def attention(
         self,
@@ -430,7 +434,7 @@ class CudaGraph(Graph):
     ) -> Value:
         q, k, v = self.half(q), self.half(k), self.half(v)
         mask = Mask(layout.lengths, layout.key_mask)
-        return self.full(attend(self, q, k, v, Heads(heads, head_size, float(scale)), mask))
+        return self.cast_to_full(attend(self, q, k, v, Heads(heads, head_size, float(scale)), mask))
 
     def _product(self, layers: Sequence[nn.Linear], x: Value, dtype: torch.dtype) -> Value:
         """Computes the layers' outputs side by side, in one matrix product."""
@@ -482,7 +486,7 @@ class CudaGraph(Graph):
         fused = self.op(
             f"{kind}LayerNormalization", *operands, epsilon=block.norm.eps, domain=CONTRIB
         )
-        return self.full(fused)
+        return self.cast_to_full(fused)
 
     def _rotate(self, block: Attention, source: Value, *parts: tuple[Value, Value]) -> list[Value]:
         """Turns each fp16 [batch, n, inner] by its positions [batch or 1, n]."""

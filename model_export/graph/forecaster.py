@@ -89,7 +89,7 @@ class LagVariances:
 
     def __init__(self, values: Expr, steps: Expr, size: int) -> None:
         self.size, self.count = 2 * size // 3 + 1, 2 * steps // 3 + 1
-        self.lags = values.like(np.arange(1, self.size + 1))
+        self.lags = values.wrap_term(np.arange(1, self.size + 1))
         self.real = self.lags <= self.count
         pairs, total, squared = sum_lagged_differences(
             standardize(values, size)[0], size, self.size
@@ -116,13 +116,15 @@ class LagVariances:
         # A random walk has dips at long lags too, but they never come down to its single steps.
         dips &= (variance < 1.5 * first) | (ratio < CLEAR) | (2 * FEW_CYCLES * lags <= steps)
 
-        def shortest(chosen: Expr) -> Expr:
+        def find_shortest_lag(chosen: Expr) -> Expr:
             lag = (dips & chosen).where(lags, NEVER).min()
             return (lag < NEVER).where(lag, 1)
 
         least = dips.where(ratio * (1 + CHANCE * error), NEVER).min()
-        best = shortest(ratio <= least + 1e-4)
-        return shortest((best % lags).equals(0) & (ratio <= ratio.at(best - 1) + NEAR_BEST))
+        best = find_shortest_lag(ratio <= least + 1e-4)
+        return find_shortest_lag(
+            (best % lags).equals(0) & (ratio <= ratio.at(best - 1) + NEAR_BEST)
+        )
 
 
 def sum_lagged_differences(x: Expr, steps: int, lags: int) -> tuple[Expr, Expr, Expr]:
@@ -141,7 +143,7 @@ def sum_lagged_differences(x: Expr, steps: int, lags: int) -> tuple[Expr, Expr, 
     def dot(a: tuple[Expr, Expr], b: tuple[Expr, Expr]) -> Expr:
         return a[0] * b[0] + a[1] * b[1]
 
-    ones, values, squares = map(spectrum, (x.seen(), x.filled(), (x * x).filled()))
+    ones, values, squares = map(spectrum, (x.mark_seen(), x.fill_missing(), (x * x).fill_missing()))
     zero = 0 * ones[0]
     return (
         inverse(dot(ones, ones), zero),
@@ -187,7 +189,9 @@ def frame_windows(
     if log_unit:
         values = inverse_sinh(Expr(graph, values) / Expr(graph, log_unit)).value
     raw = take_newest_steps(graph, values, lengths, context)
-    period = spread_per_item(graph, seasons) if seasons else raw.like(np.full((1, 1, 1), season))
+    period = (
+        spread_per_item(graph, seasons) if seasons else raw.wrap_term(np.full((1, 1, 1), season))
+    )
     window = SeasonalWindow(raw, period, context, horizon)
     history = window.history()
 
@@ -246,7 +250,7 @@ def number_channels(graph: Builder, unit: Value) -> list[Value]:
 def encode_static(graph: Builder, columns: Value, tracks: Value, unit: Value) -> list[Value]:
     """Encodes each item's `columns` as float32 [rows, 1, tracks]; 0 where missing."""
     encoded = encode_tracks(Expr(graph, columns).unsqueeze(2), Expr(graph, tracks))
-    shared = encoded.filled().limited(LIMIT / 2).transpose(0, 2, 1).unsqueeze(1)
+    shared = encoded.fill_missing().clip_size(LIMIT / 2).transpose(0, 2, 1).unsqueeze(1)
     return [flatten_rows(shared.broadcast(Expr(graph, unit).unsqueeze(2, 3), 2))]
 
 
@@ -271,7 +275,7 @@ def make_quantiles(
     scale = Expr(graph, unit).unsqueeze(1, 2)
     naive = Expr(graph, base).transpose(0, 2, 1).unsqueeze(1)
     median = naive + scale * outputs.slice(0, 1, axis=1)
-    logarithms = outputs.slice(1, 3, axis=1).limited(LOG_DISTANCE)
+    logarithms = outputs.slice(1, 3, axis=1).clip_size(LOG_DISTANCE)
     distances = logarithms.op("Exp") * Expr(graph, stretch).unsqueeze(1) * scale
     distances *= Expr(graph, widening).unsqueeze(1, 2)
     multiples = Expr(graph, factors).unsqueeze(1, 2)
@@ -375,7 +379,9 @@ class ForecasterFraming(Framing):
             outputs["seasons"] = Port(np.int32, ["batch"])
         return inputs, outputs
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         contract, seasons = self.contract, self._choose_seasons(call, inputs)
         framed, scaling = self._frame(call, inputs, seasons)
         if len(contract.mean) > 1:
@@ -408,7 +414,9 @@ class ForecasterFraming(Framing):
             return rows.reshape(items, 1, targets, -1).mT
 
         scale = by_step(np.where(unit > 0, unit, np.abs(base[:, :1]) + 1))
-        return {"quantiles": (self.contract.scaled(outputs["quantiles"]) - by_step(base)) / scale}
+        return {
+            "quantiles": (self.contract.scale_values(outputs["quantiles"]) - by_step(base)) / scale
+        }
 
     def _choose_seasons(self, call: Call[T], inputs: Mapping[str, T]) -> T | None:
         if self.contract.season:

@@ -42,7 +42,9 @@ class Framing(ABC):
     metadata: dict[str, str]
 
     @abstractmethod
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         """Computes the whole model's outputs. Constant operands of `call` are numpy arrays."""
 
     @abstractmethod
@@ -58,14 +60,14 @@ class Framing(ABC):
             name: graph.input(name, port.dtype, port.shape, port.default)
             for name, port in self.inputs.items()
         }
-        outputs = self.around(graph.call, partial(graph.splice, network), inputs)
+        outputs = self.wrap_network(graph.call, partial(graph.splice, network), inputs)
         for name, port in self.outputs.items():
             graph.output(name, outputs[name], port.shape, port.dtype)
         graph.metadata.update(self.metadata)
 
     def run(self, network: Inner[Array], inputs: Tensors) -> Tensors:
         """Computes what the graph would, with any function of arrays as the network."""
-        return self.around(Operator.run, network, self.with_defaults(inputs))
+        return self.wrap_network(Operator.run, network, self.with_defaults(inputs))
 
     def with_defaults(self, inputs: Tensors) -> Tensors:
         """Adds the default of each optional input that is not given."""
@@ -126,7 +128,9 @@ class ClassifierFraming(Framing):
         if contract.novelty:
             self.outputs["distance"] = Port(np.float32, ["batch", 1])
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         outputs = network(dict(inputs))
         if (logits := outputs.get("logits")) is None:
             return outputs
@@ -163,7 +167,9 @@ class TaggerFraming(TextFraming):
         super().__init__(contract)
         self.outputs = {"logits": Port(np.float32, ["batch", "tokens", len(contract.labels)])}
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         return network(dict(inputs))
 
 
@@ -238,7 +244,7 @@ def scale_series(
 
     measured = filled = fill_gaps(g, values, real, mean)
     if reference:
-        given, absent = g.nested(), g.nested()
+        given, absent = g.make_inner(), g.make_inner()
         (measured,) = g.node(
             "If",
             [op("Greater", g.size(reference, 0), [0])],
@@ -283,10 +289,12 @@ class SeriesFraming(ClassifierFraming):
         self.outputs["levels"] = Port(np.float64, ["batch", channels])
         self.metadata["channels"] = json.dumps(contract.channels)
 
-    def around(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> dict[str, T]:
+    def wrap_network(
+        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
+    ) -> dict[str, T]:
         values, lengths, reference = inputs["values"], inputs["lengths"], inputs["reference"]
         scaled, levels = call(SCALE_SERIES, values, lengths, reference, self.statistics)
-        outputs = super().around(call, network, {"values": scaled, "lengths": lengths})
+        outputs = super().wrap_network(call, network, {"values": scaled, "lengths": lengths})
         return outputs | {"levels": levels}
 
 

@@ -283,7 +283,7 @@ class Graph(Builder, ABC):
                 drop_dead_nodes(self.nodes, [result]),
                 [onnx.ValueInfoProto(name=result)],
             )
-            branches[name] = helper.make_graph(nodes, self.fresh(name), [], outputs)
+            branches[name] = helper.make_graph(nodes, self.make_name(name), [], outputs)
         self.nodes = outer
         return self.op("If", condition, **branches)
 

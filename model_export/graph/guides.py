@@ -28,12 +28,12 @@ def take_newest_steps(graph: Builder, values: Value, lengths: Value, count: int)
 def inverse_sinh(x: Expr) -> Expr:
     """Computes asinh: a logarithm that takes 0 and negative values too."""
     size = abs(x).at_most(LARGEST_RATIO)
-    return x.missing().where(x, x.op("Sign") * (size + (size * size + 1).sqrt()).log())
+    return x.is_missing().where(x, x.op("Sign") * (size + (size * size + 1).sqrt()).log())
 
 
 def take_newest_value(x: Expr, steps: int) -> Expr:
     """Takes the last value that is not NaN, or 0."""
-    return x.at((x.seen() * np.arange(1, steps + 1)).max() - 1).filled()
+    return x.at((x.mark_seen() * np.arange(1, steps + 1)).max() - 1).fill_missing()
 
 
 def measure_spread(x: Expr, steps: int) -> tuple[Expr, Expr]:
@@ -46,16 +46,16 @@ def measure_spread(x: Expr, steps: int) -> tuple[Expr, Expr]:
 def standardize(values: Expr, steps: int) -> tuple[Expr, Expr, Expr]:
     """Scales the values, and gives their mean and spread too."""
     centre, spread = measure_spread(values, steps)
-    return ((values - centre) / (spread > 0).where(spread, 1)).rounded(), centre, spread
+    return ((values - centre) / (spread > 0).where(spread, 1)).round_to_float32(), centre, spread
 
 
 class Phases:
     """Groups the steps of a window and of its horizon by their place in a cycle."""
 
     def __init__(self, period: Expr, context: int, horizon: int) -> None:
-        ages = period.like(np.arange(context)[::-1])
+        ages = period.wrap_term(np.arange(context)[::-1])
         self.cycles_ago = ages // period
-        self.cycles_ahead = period.like(np.arange(horizon)) // period + 1
+        self.cycles_ahead = period.wrap_term(np.arange(horizon)) // period + 1
         # A slot is the age of a phase's newest step. Phases older than the window share the last.
         self.slots = context + 1
         self.past = ages % period
@@ -63,12 +63,12 @@ class Phases:
 
     def mean(self, x: Expr, weights: Expr | float = 1, tiny: float = 1e-9) -> Expr:
         """Averages each slot with these weights. An empty one gives 0."""
-        total = (x.filled() * weights).scatter(self.past, self.slots)
-        return total / ((x.seen() * weights).scatter(self.past, self.slots) + tiny)
+        total = (x.fill_missing() * weights).scatter(self.past, self.slots)
+        return total / ((x.mark_seen() * weights).scatter(self.past, self.slots) + tiny)
 
-    def newest(self, x: Expr) -> Expr:
+    def take_newest(self, x: Expr) -> Expr:
         """Takes the newest value of each slot, or NaN."""
-        numbered = x.seen() * np.arange(1, self.slots)
+        numbered = x.mark_seen() * np.arange(1, self.slots)
         return x.at(numbered.scatter(self.past, self.slots, "max") - 1)
 
 
@@ -127,9 +127,11 @@ class SeasonalWindow:
         self.phases = Phases(season, context, horizon)
         self.change = self.changes(season)
         # The spread counts as one more error, which keeps the unit of an exact cycle above 0.
-        self.error = (abs(self.change).filled().sum() + 1) / (self.change.seen().sum() + 1)
+        self.error = (abs(self.change).fill_missing().sum() + 1) / (
+            self.change.mark_seen().sum() + 1
+        )
         self.last = take_newest_value(self.x, context)
-        cycle = self.phases.newest(self.x).filled(self.last)
+        cycle = self.phases.take_newest(self.x).fill_missing(self.last)
         self.naive = cycle.at(self.phases.ahead)
         self.deviation = self.x - cycle.at(self.phases.past)
 
@@ -152,30 +154,36 @@ class SeasonalWindow:
 
         It is [batch, targets, context, 3].
         """
-        features = self.x.filled(), (self.change / self.error).filled(), 1 - self.x.seen()
-        return concat([each.unsqueeze(3) for each in features]).limited(LIMIT)
+        features = (
+            self.x.fill_missing(),
+            (self.change / self.error).fill_missing(),
+            1 - self.x.mark_seen(),
+        )
+        return concat([each.unsqueeze(3) for each in features]).clip_size(LIMIT)
 
     def recent_error(self) -> Expr:
         """Measures the newest errors as a multiple of the unit: [batch, targets, 1]."""
         decay = 1 - 1 / self.season.at_least(LEAST_MEMORY)
         weights = decay.op("Pow", np.arange(self.context)[::-1])
-        weights = (weights > LEAST_WEIGHT).where(weights, 0) * self.change.seen()
-        errors = (weights * abs(self.change).filled()).sum() / self.error
+        weights = (weights > LEAST_WEIGHT).where(weights, 0) * self.change.mark_seen()
+        errors = (weights * abs(self.change).fill_missing()).sum() / self.error
         return (errors + USUAL_ERRORS) / (weights.sum() + USUAL_ERRORS)
 
     def guides(self, classical: Window | None) -> Expr:
         """Makes [batch, targets, horizon, guides]. `classical` holds the same values."""
-        bounded = self.profiles() | self.last_values() | self.weekly()
+        bounded = self.profiles() | self.last_values() | self.make_weekly_guides()
         guides = {name: self.in_units(each, GUIDE_SIZE) for name, each in bounded.items()}
         guides |= {name: self.in_units(each, LIMIT) for name, each in self.trends().items()}
         guides |= self.constants()
-        guides |= self.classical(classical) if classical else {}
+        guides |= self.make_classical_guides(classical) if classical else {}
         names = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
         return concat([(guides[name] + np.zeros(self.horizon)).unsqueeze(3) for name in names])
 
-    def classical(self, window: Window) -> dict[str, Expr]:
+    def make_classical_guides(self, window: Window) -> dict[str, Expr]:
         methods = Methods(window, (self.season <= window.size).where(self.season, 1))
-        made = methods.forecast(window.size - 1, self.season.like(np.arange(1, self.horizon + 1)))
+        made = methods.forecast(
+            window.size - 1, self.season.wrap_term(np.arange(1, self.horizon + 1))
+        )
 
         def guide(method: int) -> Expr:
             forecast = made.slice(method, method + 1, axis=2).op("Squeeze", [2]) * window.unit
@@ -207,7 +215,7 @@ class SeasonalWindow:
         return guides
 
     def last_values(self) -> dict[str, Expr]:
-        last_change = self.change.slice(self.context - 1, self.context).filled()
+        last_change = self.change.slice(self.context - 1, self.context).fill_missing()
         return {"last_value": self.last - self.naive, "last_change": last_change}
 
     def trends(self) -> dict[str, Expr]:
@@ -218,11 +226,11 @@ class SeasonalWindow:
             "recent_trend": recent_change.mean_seen() * self.phases.cycles_ahead,
         }
 
-    def weekly(self) -> dict[str, Expr]:
+    def make_weekly_guides(self) -> dict[str, Expr]:
         week = WEEK * self.season
         phases, fits = Phases(week, self.context, self.horizon), week + self.season <= self.context
         profile = self.profile(phases, DECAYS["recent"]).at(phases.ahead)
-        change = self.changes(week).at(self.context - 1 - self.phases.ahead).filled()
+        change = self.changes(week).at(self.context - 1 - self.phases.ahead).fill_missing()
         return {"weekly_profile": fits.where(profile, 0), "weekly_change": fits.where(change, 0)}
 
     def constants(self) -> dict[str, Expr]:
@@ -231,7 +239,7 @@ class SeasonalWindow:
             "cycle_error": self.error.log() / 2,
             "step_error": ((step_error + 0.01) / (self.error + 0.01)).log() / 2,
             "trend_share": abs(self.change.mean_seen()) / (abs(self.change).mean_seen() + 1e-4),
-            "coverage": (self.x.seen().sum() / self.context + 1e-3).log() / 4,
+            "coverage": (self.x.mark_seen().sum() / self.context + 1e-3).log() / 4,
         }
 
 
@@ -261,7 +269,7 @@ def encode_tracks(columns: Expr, tracks: Expr, first_column: int = 0) -> Expr:
     logged = mean * (raw / mean).at_least(LEAST_RATIO).log()
     distance = category.equals(LOG_NUMBER).where(logged, raw - mean)
     scores = (category < 0).where(distance / deviation, raw.equals(category).cast())
-    return raw.missing().where(np.nan, scores.limited(1e6).rounded())
+    return raw.is_missing().where(np.nan, scores.clip_size(1e6).round_to_float32())
 
 
 def make_track_features(tracks: Expr, context: int) -> Expr:
@@ -271,15 +279,15 @@ def make_track_features(tracks: Expr, context: int) -> Expr:
     """
     centre, spread = measure_spread(tracks.slice(0, context), context)
     own = (tracks - centre) / (spread > 1e-6).where(spread, 1)
-    found = concat([tracks, own, 1 - tracks.seen()], axis=1)
-    return found.filled().limited(LIMIT / 2).transpose(0, 2, 1)
+    found = concat([tracks, own, 1 - tracks.mark_seen()], axis=1)
+    return found.fill_missing().clip_size(LIMIT / 2).transpose(0, 2, 1)
 
 
 def encode_calendar(days: Expr, cycle_days: Expr) -> Expr:
     """Turns days [batch, horizon] into a sine, then a cosine, for each cycle; 0 if undated."""
     turns = (days.unsqueeze(2) / cycle_days % 1 + 1) % 1
     angles = (math.tau * turns).cast(np.float32)
-    return concat([angles.op("Sin"), angles.op("Cos")]).cast().filled()
+    return concat([angles.op("Sin"), angles.op("Cos")]).cast().fill_missing()
 
 
 def regress_on_covariates(
@@ -300,10 +308,10 @@ def regress_on_covariates(
         return x - x.at(np.arange(context) - season)
 
     def fit(effect: Expr, causes: Expr, coming: Expr) -> Expr:
-        used = causes.filled().unsqueeze(1) * target.seen().unsqueeze(2)
+        used = causes.fill_missing().unsqueeze(1) * target.mark_seen().unsqueeze(2)
         gram = used @ used.transpose(0, 1, 3, 2)
-        slopes = solve_ridge(gram, used @ effect.filled().unsqueeze(3))
-        return coming.filled().transpose(0, 2, 1).unsqueeze(1) @ slopes
+        slopes = solve_ridge(gram, used @ effect.fill_missing().unsqueeze(3))
+        return coming.fill_missing().transpose(0, 2, 1).unsqueeze(1) @ slopes
 
     of_changes = fit(change(target), change(past), ahead - past.at(context - 1 - phases.ahead))
     of_distances = fit(
@@ -316,11 +324,11 @@ def regress_on_covariates(
         effect, causes = target - target.mean_seen(), known - past.mean_seen()
         fitted = fit(effect, causes.slice(0, context), causes)  # over the past and the horizon
         leftover = effect - fitted.slice(0, context, axis=2).op("Squeeze", [3])
-        weights = target.seen() * LEFTOVER_DECAY ** np.arange(context)[::-1]
-        level = (weights * leftover.filled()).sum() / (weights.sum() + 1)
+        weights = target.mark_seen() * LEFTOVER_DECAY ** np.arange(context)[::-1]
+        level = (weights * leftover.fill_missing()).sum() / (weights.sum() + 1)
         found.append(fitted.slice(context, context + horizon, axis=2))
         found.append((level + np.zeros(horizon)).unsqueeze(3))
-    return concat(found).limited(LIMIT)
+    return concat(found).clip_size(LIMIT)
 
 
 def solve_ridge(gram: Expr, right: Expr) -> Expr:
@@ -330,8 +338,10 @@ def solve_ridge(gram: Expr, right: Expr) -> Expr:
     identity = places.unsqueeze(1).equals(places).cast()
     gram = gram + identity * (RIDGE * gram + LEAST_VARIANCE)
 
-    inner = graph.nested()
-    left, solved, pivot = (Expr(inner, inner.fresh(name)) for name in ("left", "right", "pivot"))
+    inner = graph.make_inner()
+    left, solved, pivot = (
+        Expr(inner, inner.make_name(name)) for name in ("left", "right", "pivot")
+    )
     chosen = pivot.unsqueeze(1)  # [n, 1]: 1 in the pivot's row
     column = (left * pivot).sum()
     factors = (column - chosen) / (column * chosen).sum(-2)

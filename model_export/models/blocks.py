@@ -207,7 +207,7 @@ class Attention(Block):
 class ChannelAttention(Attention):
     """At each position, the rows of one series attend to each other."""
 
-    def across(self, x: Tensor, layout: Layout[Tensor]) -> Tensor:
+    def attend_across(self, x: Tensor, layout: Layout[Tensor]) -> Tensor:
         assert layout.groups is not None
         visible = (layout.groups[:, None] == layout.groups)[None, None]  # [1, 1, batch, batch]
         if layout.key_mask is not None:

@@ -122,7 +122,7 @@ class Merges(nn.Module):
                 project.bias.zero_()
             self.add_module(str(index), project)
 
-    def before(self, index: int) -> nn.Linear:
+    def get_layer_before(self, index: int) -> nn.Linear:
         return cast(nn.Linear, self.get_submodule(str(index)))
 
     def forward(
@@ -131,7 +131,7 @@ class Merges(nn.Module):
         if not (size := self.sizes.get(index)):
             return x, layout
         lengths = get_lengths(x, layout)
-        x = self.before(index)(pool_segments(x, lengths, size))
+        x = self.get_layer_before(index)(pool_segments(x, lengths, size))
         return x, replace(layout, lengths=shorten_lengths(lengths, size))
 
     def emit(
@@ -141,7 +141,9 @@ class Merges(nn.Module):
             return x, layout
         lengths = emit_lengths(graph, x, layout)
         x, lengths = graph.segments(x, lengths, size), emit_shorten_lengths(graph, lengths, size)
-        return graph.linear(self.before(index), x, lengths), replace(layout, lengths=lengths)
+        return graph.linear(self.get_layer_before(index), x, lengths), replace(
+            layout, lengths=lengths
+        )
 
     def spread(self, x: Tensor, given: Tensor) -> Tensor:
         """Repeats each merged token, to get as many as `given` has."""
@@ -167,7 +169,7 @@ class Layer(nn.Module):
     def forward(self, x: Tensor, layout: Layout[Tensor], bias: RelativeBias | None) -> Tensor:
         x = self.attention(x, layout, bias)
         if self.channels:
-            x = self.channels.across(x, layout)
+            x = self.channels.attend_across(x, layout)
         return cast(Tensor, self.feed_forward(x))
 
     def emit(

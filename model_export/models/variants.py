@@ -165,7 +165,7 @@ class Softmax:
     head_size: int
     scale: float
 
-    def dense(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    def attend_dense(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         """The twin of `Graph.attention`. `visible` is bool [batch, keys]."""
         q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in (q, k, v))
         mask = torch.where(visible, 0.0, HIDDEN_SCORE)[:, None, None]
@@ -179,7 +179,9 @@ class Softmax:
             q, k, v, layout, heads=self.heads, head_size=self.head_size, scale=self.scale
         )
 
-    def sparse(self, parts: list[Tensor], lengths: Tensor, size: int, keys: Tensor) -> Tensor:
+    def attend_sparse(
+        self, parts: list[Tensor], lengths: Tensor, size: int, keys: Tensor
+    ) -> Tensor:
         """Attends from each group of `size` queries to its `keys`: [(batch,) groups, listed].
 
         A position outside a row, such as `NO_KEY`, is hidden.
@@ -188,7 +190,7 @@ class Softmax:
         visible = (keys >= 0) & (keys < lengths[:, None, None])
         places = (keys * visible).flatten(1)
         k, v = (take_by_index(each, places).view(-1, keys.shape[-1], q.shape[2]) for each in (k, v))
-        return join_groups(self.dense(cut_groups(q, size), k, v, visible.flatten(0, 1)), q)
+        return join_groups(self.attend_dense(cut_groups(q, size), k, v, visible.flatten(0, 1)), q)
 
     def emit_sparse(
         self, graph: Graph, parts: list[Value], lengths: Value, size: int, keys: Value
@@ -347,8 +349,8 @@ class BigBirdAttention(Mixer):
 
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
         (q, k, v), size = parts, self.settings.block
-        first = self.softmax.dense(q[:, :size], k, v, real_tokens(lengths, k.shape[1]))
-        rest = self.softmax.sparse(parts, lengths, size, self.keys(q, lengths))
+        first = self.softmax.attend_dense(q[:, :size], k, v, real_tokens(lengths, k.shape[1]))
+        rest = self.softmax.attend_sparse(parts, lengths, size, self.keys(q, lengths))
         return torch.cat([first, rest[:, size:]], 1)
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
@@ -501,7 +503,9 @@ class ReformerAttention(Mixer):
         )
         q, v = take_by_index(q, order), take_by_index(v, order)
         keys = group_starts(q, size) + torch.arange(-size, size, device=q.device)
-        mixed = self.softmax.sparse([q, self.key_norm(q.float()).to(q), v], lengths, size, keys)
+        mixed = self.softmax.attend_sparse(
+            [q, self.key_norm(q.float()).to(q), v], lengths, size, keys
+        )
         return (
             torch.unflatten(take_by_index(mixed, order.argsort()), 0, (-1, heads))
             .transpose(1, 2)
@@ -556,7 +560,7 @@ class AdjacencyAttention(Mixer):
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
         tokens = group_starts(parts[0], 1)
         keys = tokens + self.offsets[tokens[:, 0] % len(self.offsets)]
-        return self.softmax.sparse(parts, lengths, 1, keys)
+        return self.softmax.attend_sparse(parts, lengths, 1, keys)
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
         op, tokens = graph.op, emit_group_starts(graph, parts[0], 1)

@@ -99,7 +99,7 @@ class Checkpoint:
         return ACTIVATION_NAMES[self.config.get(option, default)]
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
+    def report_faults(self) -> Iterator[None]:
         """Reports a missing or malformed setting or tensor as the checkpoint's fault."""
         try:
             yield

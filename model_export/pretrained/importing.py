@@ -28,6 +28,6 @@ def read_pretrained(checkpoint: Checkpoint) -> tuple[Network, Task]:
             f"{checkpoint.name} is a {checkpoint.architecture} (model type {model_type}), which is "
             f"not supported. These are: {', '.join(IMPORTERS)}."
         )
-    with checkpoint.checking():
+    with checkpoint.report_faults():
         network, task = importer(checkpoint)
     return network.eval(), task

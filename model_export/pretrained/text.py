@@ -394,7 +394,7 @@ def import_backbone(
             f"{checkpoint.name} is a {checkpoint.architecture}. A text classifier starts from one "
             f"of: {', '.join(FAMILIES)}."
         )
-    with checkpoint.checking():
+    with checkpoint.report_faults():
         own = default_pooling(checkpoint) if has_pipeline(checkpoint) else "mean"
         # Vectors of length 1 make a better start for a head, and for the novelty detector.
         top = Pipeline({"pooling": pooling or own, "normalize": True})

@@ -145,7 +145,7 @@ class ChronosTrainer(PanelTrainer):
             columns=data.columns,
             frequency=data.panel.frequency,
             season=self.season,
-            seen=data.seen(),
+            seen=data.describe_trained_rows(),
         )
         context = context or min(CONTEXT, contract.context)
         changes = {"context": context, "tuning": tuning, "floored": not asked.allow_negative}

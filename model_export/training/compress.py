@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
-from seqserve.core.errors import InputError, brief
+from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Inputs
 from seqserve.core.resampling import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
@@ -533,8 +533,8 @@ def read_labelled(teacher: Model, file: Path, reading: Reading) -> LabelledItems
     labels = respell(found.labels, known)
     if unknown := order_labels(set(labels) - set(known)):
         raise InputError(
-            f"{file} has the labels {brief(unknown)}, and the model's are {brief(list(known))}. "
-            "Spell them as the model does, or remove those items."
+            f"{file} has the labels {quote_value(unknown)}, and the model's are "
+            f"{quote_value(list(known))}. Spell them as the model does, or remove those items."
         )
     return LabelledItems(found.items, labels)
 

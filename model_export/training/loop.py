@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from seqserve.core.arrays import Array, Tensors
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.io.answers import replacing
+from seqserve.io.answers import replace_file
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import available_cpus
 
@@ -121,7 +121,7 @@ class ResumeFile:
             for name, tensor in named.items()
         }
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.path) as stream:
+        with replace_file(self.path) as stream:
             stream.write(save(tensors, {"state": json.dumps(state)}))
 
     def load(self) -> tuple[Groups, dict[str, Any]] | None:

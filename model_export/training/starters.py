@@ -60,7 +60,7 @@ def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
 def make_waves(out: Path) -> Bundle:
     values, labels = generate_waves(WAVE_ITEMS, seed=0)
     waves = Recordings.from_arrays([each[:, None] for each in values], labels)
-    data = SeriesData("generated waves", Sequences.whole(waves))
+    data = SeriesData("generated waves", Sequences.from_recordings(waves))
     return SeriesTrainer(data, WAVE_SETTINGS).run(out)
 
 
@@ -92,24 +92,24 @@ def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
     """Generates [rows, STEPS]: sums of a cycle, a trend, a walk and noise, in any proportion."""
     size = partial(draw_sizes, rng, rows)
 
-    def normal(*shape: int) -> Floats:
+    def draw_normal(*shape: int) -> Floats:
         return rng.standard_normal((rows, *shape))
 
     steps = np.arange(STEPS)
     harmonics = np.arange(1, season // 2 + 1)
-    strengths = normal(len(harmonics)) + 1j * normal(len(harmonics))
+    strengths = draw_normal(len(harmonics)) + 1j * draw_normal(len(harmonics))
     strengths /= harmonics ** size(1, 0.5, 4)
     waves = np.exp(2j * np.pi * harmonics[:, None] * np.arange(season) / season)
     profile = (strengths @ waves).real  # [rows, season]
     cycle = profile[:, steps % season] * (rng.random((rows, 1)) < 0.85)
     cycle *= np.exp(size(0.3, 0.001, 0.012) * (steps - STEPS) * rng.choice([1, 1, -0.3], (rows, 1)))
-    week = size(0.25 * (season > 1), 0.1, 1) * normal(7)[:, steps // season % 7]
-    trend = size(0.5, 0.0005, 0.5) * normal(1) * steps
-    shocks = normal(STEPS)
+    week = size(0.25 * (season > 1), 0.1, 1) * draw_normal(7)[:, steps // season % 7]
+    trend = size(0.5, 0.0005, 0.5) * draw_normal(1) * steps
+    shocks = draw_normal(STEPS)
     walk = size(0.6, 0.003, 0.3) * shocks.cumsum(1)
     lag = int(rng.integers(2, 30))  # a moving sum: noise with a short memory
     swell = size(0.4, 0.01, 0.3) * (shocks.cumsum(1) - np.roll(shocks, lag, 1).cumsum(1))
-    noise = size(0.85, 0.01, 1) * normal(STEPS) * (1 + 4 * (rng.random((rows, STEPS)) < 0.01))
+    noise = size(0.85, 0.01, 1) * draw_normal(STEPS) * (1 + 4 * (rng.random((rows, STEPS)) < 0.01))
     calm = np.where(rng.random((rows, 1)) < 0.2, size(1, 1e-4, 0.1), 1)
     return np.asarray(cycle + trend + calm * (week + walk + swell + noise))
 
@@ -206,30 +206,30 @@ def generate_short(rng: np.random.Generator, rows: int, steps: int) -> tuple[Flo
     """
     size = partial(draw_sizes, rng, rows)
 
-    def normal(count: int = steps) -> Array:
+    def draw_normal(count: int = steps) -> Array:
         return rng.standard_normal((rows, count), np.float32)
 
     def shocks(chance: float) -> Array:
-        return np.asarray(normal() * (rng.random((rows, steps), np.float32) < chance))
+        return np.asarray(draw_normal() * (rng.random((rows, steps), np.float32) < chance))
 
     def echoes(kept: Floats) -> Array:
-        x = normal()
+        x = draw_normal()
         for step in range(1, steps):
             x[:, step] += kept * x[:, step - 1]
         return x
 
     seasons, longest = rng.choice(SHORT_SEASONS, (rows, 1)), max(SHORT_SEASONS)
     eras = (rng.random((rows, steps), np.float32) < size(0.8, 0.01, 0.15)).cumsum(1).clip(max=31)
-    slope = size(0.7, 0.05, 2) * np.take_along_axis(normal(32) + 0.3, eras, 1)
+    slope = size(0.7, 0.05, 2) * np.take_along_axis(draw_normal(32) + 0.3, eras, 1)
     slope += size(0.5, 0.02, 0.4) * echoes(rng.uniform(0.5, 0.98, rows))
     slope *= np.where(seasons > 4, size(1, 0.1, 1), 1)
-    level = (slope + size(0.9, 0.2, 2) * normal() + size(0.4, 1, 6) * shocks(0.02)).cumsum(1)
+    level = (slope + size(0.9, 0.2, 2) * draw_normal() + size(0.4, 1, 6) * shocks(0.02)).cumsum(1)
     noise = echoes(rng.uniform(-0.1, 0.95, rows) * (rng.random(rows) < 0.6))
     noise = size(0.9, 0.1, 3) * (noise + size(0.4, 2, 6) * shocks(0.03))
     wave = np.sin(2 * np.pi * (np.arange(longest) / seasons + rng.random((rows, 1))))
-    profile = (normal(longest) + size(0.6, 0.5, 5) * wave) * size(0.7, 0.2, 5) * (seasons > 1)
+    profile = (draw_normal(longest) + size(0.6, 0.5, 5) * wave) * size(0.7, 0.2, 5) * (seasons > 1)
     cycle = np.take_along_axis(profile, np.arange(steps) % seasons, 1)
-    x = level + noise + cycle * np.exp(size(0.5, 0.005, 0.04) * normal().cumsum(1))
+    x = level + noise + cycle * np.exp(size(0.5, 0.005, 0.04) * draw_normal().cumsum(1))
     scores = (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-9)
     kind, grown = rng.random(rows), np.exp(size(1, 0.1, 0.7) * scores)
     x[kind < 0.45] = grown[kind < 0.45]

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from seqserve.core.arrays import Array, Floats
-from seqserve.core.console import cell, progress
-from seqserve.core.errors import InputError, brief
+from seqserve.core.console import format_score, progress
+from seqserve.core.errors import InputError, quote_value
 from seqserve.encoder.contract import INTERVAL_LEVEL, Target
 from seqserve.evaluate.items import (
     LabelledItems,
@@ -35,12 +35,12 @@ def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
     names = order_labels(labels)
     if len(names) < 2:
         raise InputError(
-            f"The only label is {brief(names)}. A classifier needs examples of at least two."
+            f"The only label is {quote_value(names)}. A classifier needs examples of at least two."
         )
     if len(names) > MAX_CLASSES or (len(labels) > 20 and len(names) > 0.8 * len(labels)):
         raise InputError(
             f"{len(labels):,} items have {len(names):,} different labels, such as "
-            f"{brief(names[:4])}. These look like measurements or ids, not classes. "
+            f"{quote_value(names[:4])}. These look like measurements or ids, not classes. "
             "Name the column of classes with --label."
         )
     indices = {name: index for index, name in enumerate(names)}
@@ -96,8 +96,9 @@ class Calibration:
             return
         name, (baseline,) = targets.headline, scores["baselines"].values()
         progress.print(
-            f"Validation {name if len(name) > 4 else name.upper()}: {cell(scores[name])} on "
-            f"{scores['items']:,} held-out items. A constant answer gets {cell(baseline[name])}."
+            f"Validation {name if len(name) > 4 else name.upper()}: {format_score(scores[name])} "
+            f"on {scores['items']:,} held-out items. "
+            f"A constant answer gets {format_score(baseline[name])}."
         )
         if scores[name] == baseline[name]:
             progress.print("The model has learned nothing yet. --check looks for the cause.")
@@ -311,12 +312,13 @@ class LabelSets(Targets):
         count = len(self.names)
         if count < 2:
             raise InputError(
-                f"The only labels are {brief(list(self.names))}. --multi-label needs at least two."
+                f"The only labels are {quote_value(list(self.names))}. "
+                "--multi-label needs at least two."
             )
         if count > MAX_CLASSES or count * len(sets) > MOST_CELLS or 20 < len(sets) < count:
             raise InputError(
                 f"{len(sets):,} items have {count:,} different labels, such as "
-                f"{brief(self.names[:4])}: too many. Name the column of labels with --label."
+                f"{quote_value(self.names[:4])}: too many. Name the column of labels with --label."
             )
         self.values = mark_labels(sets, self.names)
         # An item goes with its rarest label, so that a split leaves none of those out.

@@ -16,7 +16,7 @@ from seqserve.core.console import results
 from seqserve.evaluate.learned import digest_items
 from seqserve.evaluate.scoring import Holdout
 from seqserve.io.options import Reading, Source
-from seqserve.io.table import listed
+from seqserve.io.table import quote_names
 from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
 from seqserve.served import open_served
 from seqserve.task import Runner, Task
@@ -76,7 +76,7 @@ def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
         names = {item.content: item.name for item in known}
         pairs = [f"{each.name} = {names[each.content]}" for each in items if each.content in names]
         if pairs:
-            examples = listed(pairs, 3)
+            examples = quote_names(pairs, 3)
             shared.append(f"{len(pairs):,} {second} item(s) are in {first} too ({examples})")
     firsts: dict[Hashable, Item] = {}
     clashes = [
@@ -93,7 +93,7 @@ def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
         ),
         problem_if(
             "Equal items with different labels",
-            f"{len(clashes):,} pair(s): {listed(clashes, 3)}" if clashes else "",
+            f"{len(clashes):,} pair(s): {quote_names(clashes, 3)}" if clashes else "",
             "Correct the labels, or remove these items.",
         ),
     ]
@@ -102,7 +102,7 @@ def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
 def check_constants(constant: Iterable[str], flag: str) -> Finding:
     """Reports the channels that never change. `flag` is the one that chooses channels."""
     advice = f"They tell the model nothing. Check the sensor, or name the others with {flag}."
-    return problem_if("Constant channels", listed(constant), advice)
+    return problem_if("Constant channels", quote_names(constant), advice)
 
 
 def check_learning(network: Network, objective: Objective, config: TrainingConfig) -> list[Finding]:
@@ -121,7 +121,7 @@ def check_learning(network: Network, objective: Objective, config: TrainingConfi
         except DivergedError:
             gradients = ((name, each.grad) for name, each in network.named_parameters())
             broken = [n for n, each in gradients if each is not None and not each.isfinite().all()]
-            found = f"at update {update}, in {listed(broken, 3) or 'the loss'}"
+            found = f"at update {update}, in {quote_names(broken, 3) or 'the loss'}"
             advice = "Lower `learning_rate` under [training], and turn off `mixed_precision`."
             return [Finding("Non-finite gradients", found, advice)]
         if update % UPDATES_BETWEEN_LOOKS == 0:

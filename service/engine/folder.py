@@ -8,7 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from seqserve.core.errors import BundleError, InputError, brief
+from seqserve.core.errors import BundleError, InputError, quote_value
 from seqserve.encoder.candidates import find_entailment
 from seqserve.kinds import kind_of, make_example, open_contract
 from seqserve.runtime.bundle import MANIFEST, open_bundle, versions
@@ -312,7 +312,7 @@ class ModelFolder:
             return None
         try:
             if version not in versions(model):
-                raise BundleError(f"{model} has no version {brief(version)}.")
+                raise BundleError(f"{model} has no version {quote_value(version)}.")
             return Listing(model / version, self._settings)
         except Exception as error:  # whatever a damaged bundle does, the others keep serving
             self._note_failure(model.name, version, found, error)

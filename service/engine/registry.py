@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from seqserve.core.errors import InputError, brief
+from seqserve.core.errors import InputError, quote_value
 from seqserve.runtime.bundle import versions
 from seqserve.served import goes_to_canary
 
@@ -59,7 +59,7 @@ class Registry:
         path = self._folder.paths.get(name)
         return versions(path) if path else []
 
-    def named(self, name: str) -> Listing:
+    def find_named(self, name: str) -> Listing:
         current = self._folder.current
         if listing := current.get(name):
             return listing
@@ -69,9 +69,11 @@ class Registry:
         if name in self._folder.paths:
             raise NotReadyError(f"No version of {name} has loaded yet. The log says why.")
         known = ", ".join(current) or "none"
-        raise UnknownModelError(f"model: there is no {brief(name)}. The known models: {known}.")
+        raise UnknownModelError(
+            f"model: there is no {quote_value(name)}. The known models: {known}."
+        )
 
-    def fitting(self, route: str, field: str | None) -> Listing:
+    def find_fitting(self, route: str, field: str | None) -> Listing:
         """Finds the model for a request that names none. A table may have no `field`."""
         current = self._folder.current
         if not current:
@@ -89,7 +91,7 @@ class Registry:
         wanted = field or "items"
         raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")
 
-    def with_role(self, purpose: str, *choices: Collection[str]) -> Listing:
+    def find_by_role(self, purpose: str, *choices: Collection[str]) -> Listing:
         """Finds a text model with one of the first choice of roles, or else of the next."""
         if not self.current:
             raise NotReadyError(NO_MODEL)
@@ -104,7 +106,7 @@ class Registry:
         )
 
     def for_candidates(self) -> Listing:
-        return self.with_role("`candidate_labels`", ["NLI model"], ["embedder"])
+        return self.find_by_role("`candidate_labels`", ["NLI model"], ["embedder"])
 
     def _choose_default(self, fits: dict[str, Listing], field: str | None) -> Listing:
         if len(fits) == 1:
@@ -117,8 +119,8 @@ class Registry:
     def choose(self, route: str, field: str | None, name: str | None) -> Listing:
         """Finds the model for a request to a route, with its items in `field`."""
         if name is None:
-            return self.fitting(route, field)
-        listing = self.named(name)
+            return self.find_fitting(route, field)
+        listing = self.find_named(name)
         if route not in listing.routes or field not in (None, listing.field):
             raise InputError(f"model: {name} takes `{listing.field}` on /{listing.main_route}.")
         return listing
@@ -127,7 +129,7 @@ class Registry:
         self, route: str, field: str | None, name: str | None, version: str
     ) -> LoadedModel:
         """Loads the version that a request names. Its route may differ from the current one's."""
-        listing = self.fitting(route, field) if name is None else self.named(name)
+        listing = self.find_fitting(route, field) if name is None else self.find_named(name)
         loaded = await self.load(listing, version)
         if route not in loaded.model.routes or field not in (None, loaded.field):
             takes = f"`{loaded.field}` on /{loaded.model.task.route}"
@@ -158,7 +160,7 @@ class Registry:
             loaded = other.loaded if other else None
         else:
             raise UnknownModelError(
-                f"version: {name} has no {brief(version)}. It has {', '.join(known)}."
+                f"version: {name} has no {quote_value(version)}. It has {', '.join(known)}."
             )
         if loaded is None:
             loop = asyncio.get_running_loop()

@@ -76,7 +76,7 @@ class Service:
         self._api.include_router(protocol_routes.hub_router)
         self._api.include_router(protocol_routes.timegpt_router)
         self._root_path = settings.root_path.rstrip("/")
-        self._app = with_cors(self._dispatch, settings.cors_origins)
+        self._app = add_cors(self._dispatch, settings.cors_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._app(scope, receive, send)
@@ -116,7 +116,7 @@ class Service:
             self._tracing.close()
 
 
-def with_cors(app: ASGIApp, origins: str) -> ASGIApp:
+def add_cors(app: ASGIApp, origins: str) -> ASGIApp:
     if not origins:
         return app
     return CORSMiddleware(

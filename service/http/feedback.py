@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, SkipValidation, create_model
 
-from seqserve.core.errors import InputError, brief
+from seqserve.core.errors import InputError, quote_value
 from seqserve.io.options import TABLE_TYPES, TEXT, Body, Reading
 
 from ..engine.folder import Listing
@@ -76,7 +76,7 @@ class Feedback:
 
     async def __call__(self, call: Exchange) -> Reply:
         if b"content-type" not in call.headers or call.media_type not in BODY_TYPES:
-            stated = brief(call.media_type) if b"content-type" in call.headers else "missing"
+            stated = quote_value(call.media_type) if b"content-type" in call.headers else "missing"
             raise HttpError(415, f"Content-Type is {stated}. Send one of: {', '.join(BODY_TYPES)}.")
         if (writer := self._writer) is None:
             raise HttpError(404, "There is no record to add to. Start the service with --record.")
@@ -115,13 +115,13 @@ class Feedback:
     def _choose_model(self, name: str | None, table: "Table", reading: Reading) -> Listing:
         registry = self._registry
         if name or len(registry.current) == 1:
-            return registry.named(name or next(iter(registry.current)))
+            return registry.find_named(name or next(iter(registry.current)))
         if reading.label or table.match("label", "labels"):
-            return registry.fitting("classify", None)
+            return registry.find_fitting("classify", None)
         from seqserve.io.times.finding import find_time
 
         is_timed = reading.time or find_time(table.columns)
-        return registry.fitting("forecast" if is_timed else "regress", None)
+        return registry.find_fitting("forecast" if is_timed else "regress", None)
 
 
 def tabulate_json(actuals: object) -> "pa.Table":

@@ -20,7 +20,7 @@ from time import perf_counter
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from seqserve.core.errors import InputError, TooLargeError, brief
+from seqserve.core.errors import InputError, TooLargeError, quote_value
 from seqserve.io.options import TABLE_TYPES
 
 from ..engine.limits import JSON, NotReadyError, OverloadedError, UnknownModelError
@@ -170,7 +170,7 @@ def content_type(header: bytes) -> tuple[str, str | None]:
 
 
 @lru_cache(maxsize=64)
-def accepted_table(header: bytes) -> str | None:
+def choose_table_type(header: bytes) -> str | None:
     """The media type of a table, if Accept prefers one to JSON. Of equals, the first listed."""
     weights: dict[str, float] = {}
     for choice in header[:2048].decode("latin-1").split(","):
@@ -189,7 +189,7 @@ def accepted_table(header: bytes) -> str | None:
 
 def codec_of(header: bytes) -> str | None:
     if (name := header.strip().lower()) not in CODECS:
-        shown = brief(header.decode("latin-1"))
+        shown = quote_value(header.decode("latin-1"))
         fix = "Send deflate, gzip or zstd, or leave it out."
         raise HttpError(415, f"Content-Encoding is {shown}. {fix}")
     return CODECS[name]
@@ -205,11 +205,11 @@ def unpack_body(packed: bytes, codec: str, limit: int) -> bytes:
     except OSError as error:
         raise HttpError(400, f"The body is not valid {codec} ({error}).") from None
     if len(body) > limit:
-        raise too_large(limit, "Unpacked, the body")
+        raise make_size_error(limit, "Unpacked, the body")
     return bytes(body)
 
 
-def too_large(limit: int, what: str = "The body") -> HttpError:
+def make_size_error(limit: int, what: str = "The body") -> HttpError:
     return HttpError(413, f"{what} is over the limit of {limit:,} bytes. Split the request.")
 
 
@@ -327,7 +327,7 @@ class Gateway:
         if given is None:
             return self._settings.timeout
         if not re.fullmatch(rb"\d*\.?\d+", given[:32]) or not float(given[:32]):
-            shown = brief(given.decode("latin-1"))
+            shown = quote_value(given.decode("latin-1"))
             raise HttpError(400, f"X-Request-Timeout is {shown}. It takes seconds, such as 0.5.")
         return min(float(given[:32]), self._settings.timeout)
 
@@ -336,7 +336,7 @@ class Gateway:
         encoding = call.headers.get(b"content-encoding")
         codec = encoding and codec_of(encoding)
         if int(call.headers.get(b"content-length", 0)) > limit:
-            raise too_large(limit)
+            raise make_size_error(limit)
         chunks, more = [], True
         while more:
             message = await receive()
@@ -345,7 +345,7 @@ class Gateway:
             chunks.append(message.get("body", b""))
             self._hold(call, len(chunks[-1]))
             if call.held > limit:
-                raise too_large(limit)
+                raise make_size_error(limit)
             more = message.get("more_body", False)
         body = b"".join(chunks)
         if body and codec:

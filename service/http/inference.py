@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from seqserve.core.errors import InputError, brief
+from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Inputs, Items, Texts
 from seqserve.core.panel import Panel
 from seqserve.core.windows import last_origins
@@ -26,7 +26,7 @@ from ..protocols.decoding import (
     write_json,
 )
 from ..settings import HttpSettings
-from .gateway import JSON_HEADERS, Exchange, Headers, HttpError, Reply, accepted_table
+from .gateway import JSON_HEADERS, Exchange, Headers, HttpError, Reply, choose_table_type
 from .openapi import TableQuery, request_schema
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
@@ -43,15 +43,17 @@ class Inference:
         self._table_limit = UNPACKED_TABLE * settings.body_limit(table=True)
 
     async def __call__(self, call: Exchange) -> Reply:
-        echo, table_type = range(0), accepted_table(call.headers.get(b"accept", b""))
+        echo, table_type = range(0), choose_table_type(call.headers.get(b"accept", b""))
         if call.media_type == JSON:
             loaded, outcome = await self._answer_json(call, table_type or JSON)
         elif call.media_type in TABLE_TYPES:
             loaded, outcome, echo = await self._answer_table(call, table_type or JSON)
         else:
             known = ", ".join((JSON, *TABLE_TYPES))
-            raise HttpError(415, f"Content-Type is {brief(call.media_type)}. Send one of: {known}.")
-        call.answered(outcome)
+            raise HttpError(
+                415, f"Content-Type is {quote_value(call.media_type)}. Send one of: {known}."
+            )
+        call.record_outcome(outcome)
         if table_type:
             outcome.light = False
             return await loaded.write_reply(outcome, write_table_reply, loaded.model, table_type)

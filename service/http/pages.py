@@ -45,7 +45,7 @@ async def list_models(registry: Models) -> dict[str, Any]:
 @router.get("/models/{name}", tags=["Models"], response_model=ModelDetails)
 async def describe_model(name: str, registry: Models, request: Request) -> dict[str, Any]:
     """What a model takes, how well it scored, and a made-up request that it answers."""
-    listing = registry.named(name)
+    listing = registry.find_named(name)
     manifest, summary = listing.manifest, listing.summary() | listing.release()
     by_graph = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
     scores = by_graph.get((summary["device"], summary["precision"]))
@@ -67,7 +67,7 @@ async def describe_model(name: str, registry: Models, request: Request) -> dict[
 @router.get("/models/{name}/report", tags=["Models"], response_class=HTMLResponse)
 async def report(name: str, registry: Models) -> Response:
     """The served version's inputs and scores, as a page. It holds no training data."""
-    page = render_report(registry.named(name).bundle)
+    page = render_report(registry.find_named(name).bundle)
     return HTMLResponse(page, headers={"content-security-policy": REPORT_POLICY} | FRESH)
 
 

@@ -43,39 +43,41 @@ async def server_ready(request: Request) -> dict[str, bool]:
 
 @router.get("/models/{name}")
 async def model_metadata(name: str, registry: Models) -> dict[str, Any]:
-    return oip.model_metadata(await registry.load(registry.named(name)), registry.versions(name))
+    return oip.model_metadata(
+        await registry.load(registry.find_named(name)), registry.versions(name)
+    )
 
 
 @router.get("/models/{name}/versions/{version}")
 async def version_metadata(name: str, version: str, registry: Models) -> dict[str, Any]:
-    loaded = await registry.load(registry.named(name), version)
+    loaded = await registry.load(registry.find_named(name), version)
     return oip.model_metadata(loaded, registry.versions(name))
 
 
 @router.get("/models/{name}/config")
 async def model_config(name: str, registry: Models) -> dict[str, Any]:
-    return oip.model_config(await registry.load(registry.named(name)))
+    return oip.model_config(await registry.load(registry.find_named(name)))
 
 
 @router.get("/models/{name}/versions/{version}/config")
 async def version_config(name: str, version: str, registry: Models) -> dict[str, Any]:
-    return oip.model_config(await registry.load(registry.named(name), version))
+    return oip.model_config(await registry.load(registry.find_named(name), version))
 
 
 @router.get("/models/{name}/ready")
 async def model_ready(name: str, registry: Models) -> dict[str, Any]:
-    await registry.load(registry.named(name))
+    await registry.load(registry.find_named(name))
     return {"name": name, "ready": True}
 
 
 @router.get("/models/{name}/versions/{version}/ready")
 async def version_ready(name: str, version: str, registry: Models) -> dict[str, Any]:
-    await registry.load(registry.named(name), version)
+    await registry.load(registry.find_named(name), version)
     return {"name": name, "ready": True}
 
 
 async def infer(registry: Registry, name: str, version: str | None, call: Exchange) -> Reply:
-    loaded = await registry.load(registry.named(name), version, call.routing_key())
+    loaded = await registry.load(registry.find_named(name), version, call.routing_key())
     read = partial(read_request, call.body, call.headers.get(HEADER_LENGTH))
     head, *blobs = await oip.infer(loaded, call, len(call.body), read, write_reply)
     if not blobs:
@@ -100,7 +102,7 @@ async def openai_models(registry: Models) -> dict[str, Any]:
 
 @openai_router.get("/models/{name:path}")
 async def openai_model(name: str, registry: Models) -> dict[str, Any]:
-    return openai.describe_model(registry.named(name))
+    return openai.describe_model(registry.find_named(name))
 
 
 async def answer_openai(registry: Registry, call: Exchange) -> Reply:
@@ -124,7 +126,7 @@ async def tei_health(request: Request) -> None:
 @hub_router.get("/models/{name}/health", include_in_schema=False)
 async def tei_model_health(name: str, registry: Models) -> None:
     registry.check_ready()
-    await registry.load(registry.named(name))
+    await registry.load(registry.find_named(name))
 
 
 @hub_router.get("/info")

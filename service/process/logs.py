@@ -82,7 +82,7 @@ def flush() -> None:
 
 
 @contextmanager
-def flushing() -> Iterator[None]:
+def flush_periodically() -> Iterator[None]:
     done = threading.Event()
 
     def keep_flushing() -> None:

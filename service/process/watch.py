@@ -209,7 +209,7 @@ def watch(
         raise InputError(f"{host}:{port}: {error.strerror}. Choose another --port.") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logs.configure()
-    with logs.flushing(), suppress(KeyboardInterrupt):
+    with logs.flush_periodically(), suppress(KeyboardInterrupt):
         log.info("Watching %s. The metrics are at http://%s:%d/metrics", source.url, host, port)
         keep_polling(watcher, source)
 

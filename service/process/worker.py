@@ -58,7 +58,7 @@ def work(job: Assignment, inherited: Sequence[socket.socket]) -> None:
         sys.setswitchinterval(0.001)
         gc.freeze()  # collections skip what start-up made
         gc.set_threshold(10_000)
-        with logs.flushing():
+        with logs.flush_periodically():
             Server(service, job).run(sockets=[])
     except InputError as error:
         job.report.send(str(error))

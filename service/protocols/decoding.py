@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from seqserve.core.errors import InputError, TooLargeError, brief, stop_if_abandoned
+from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
 
 from ..engine.limits import SLICE_NUMBERS
 
@@ -65,7 +65,7 @@ def decode_object(body: bytes) -> dict[str, Any]:
             hint = "Send JSON in UTF-8, or CSV with `Content-Type: text/csv`."
         raise MalformedError(f"The body is not valid JSON ({error}). {hint}") from None
     if not isinstance(document, dict):
-        raise InputError(f"The body is {brief(document)}. It takes an object: see /docs.")
+        raise InputError(f"The body is {quote_value(document)}. It takes an object: see /docs.")
     if len(document) > MAX_FIELDS:
         raise InputError(f"The body has {len(document):,} fields. See /docs for the few known.")
     return document
@@ -136,7 +136,7 @@ def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = Tru
         elif finding["type"] == "missing":
             messages.append(f"{place}: this field is required.")
         else:
-            messages.append(f"{place}: got {brief(finding['input'])}. {finding['msg']}.")
+            messages.append(f"{place}: got {quote_value(finding['input'])}. {finding['msg']}.")
     raise InputError(" ".join(messages))
 
 

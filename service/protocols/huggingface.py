@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, SkipValidation
 
 from seqserve.core.arrays import Array
-from seqserve.core.errors import InputError, TooLargeError, brief, stop_if_abandoned
-from seqserve.core.record import validated
+from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
+from seqserve.core.record import validate_record
 from seqserve.encoder.candidates import normalize, sigmoid, softmax
 from seqserve.io.answers import SKIP_ADVICE, WarningSummary
 from seqserve.model import Model
@@ -138,13 +138,13 @@ class Session:
     async def ask(self, name: str, items: Sequence[object], noun: str, **options: Any) -> Any:
         """Gives a route's one group of answers. A message calls the items `noun`."""
         route, self.call.items = self.loaded.model.routes[name], len(items)
-        given = validated(route.options, {k: v for k, v in options.items() if v is not None})
+        given = validate_record(route.options, {k: v for k, v in options.items() if v is not None})
         try:
             self.outcome = await self.loaded.answer_items(route, items, given, self.size)
         except InputError as error:  # these protocols have no place for a skipped item
             message = re.sub("^texts", noun, str(error).removesuffix(f" {SKIP_ADVICE}"))
             raise type(error)(message.replace("`prompt`", "`prompt_name`")) from None
-        self.call.answered(self.outcome)
+        self.call.record_outcome(self.outcome)
         (answers,) = self.outcome.answers
         answers.roster.list_name = noun
         self.warnings.add(answers)
@@ -178,8 +178,8 @@ def list_texts(inputs: object) -> list[Any]:
     texts = inputs if isinstance(inputs, list) else [inputs]
     if set(map(type, texts)) != {str}:
         raise InputError(
-            f"inputs: got {brief(inputs)}. It takes a string, or a list of one or more. Token ids "
-            "are not supported."
+            f"inputs: got {quote_value(inputs)}. It takes a string, or a list of one or more. "
+            "Token ids are not supported."
         )
     return texts
 
@@ -237,8 +237,8 @@ async def predict(session: Session, request: PredictInputs) -> Entries:
     rows = inputs if is_batch else [inputs if isinstance(inputs, list) else [inputs]]
     if not all(type(row) is list and len(row) in (1, 2) and None not in row for row in rows):
         raise InputError(
-            f'inputs: got {brief(inputs)}. It takes a string, a pair ["a", "b"], or a batch of '
-            'texts and pairs, as in [["a"], ["b", "c"]].'
+            f'inputs: got {quote_value(inputs)}. It takes a string, a pair ["a", "b"], or a '
+            'batch of texts and pairs, as in [["a"], ["b", "c"]].'
         )
     asked = LabelParameters(function_to_apply="none" if request.raw_scores else None)
     items = [pair_texts(*row) for row in rows]
@@ -386,8 +386,8 @@ async def find_entities(session: Session, inputs: object, asked: EntityParameter
 
 def choose_model(registry: Registry, action: str, name: object) -> Listing:
     if name is None:
-        return registry.with_role(f"/{action}", *ROLES[action])
-    listing = registry.named(str(name))
+        return registry.find_by_role(f"/{action}", *ROLES[action])
+    listing = registry.find_named(str(name))
     if listing.field != "texts" or not any(listing.role in roles for roles in ROLES[action]):
         raise InputError(
             f"model: {listing.name} cannot answer this. It takes `{listing.field}` on "

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt
 
 from seqserve.core.arrays import Array
-from seqserve.core.errors import InputError, brief
+from seqserve.core.errors import InputError, quote_value
 from seqserve.encoder.embed import EMBED, Embeddings
 from seqserve.encoder.predictions import JOINER, LabelSetPredictions, Predictions
 from seqserve.forecaster.answers import Forecasts
@@ -85,8 +85,10 @@ def read_request(body: bytes, header_length: bytes | None) -> tuple[InferRequest
         elif type(size) is int and 0 <= size <= len(binary):
             inputs[tensor.name], binary = to_array(tensor, binary[:size]), binary[size:]
         else:
-            where = f"input {brief(tensor.name)}"
-            raise MalformedError(f"{where} claims {brief(size)} bytes; {len(binary)} are left.")
+            where = f"input {quote_value(tensor.name)}"
+            raise MalformedError(
+                f"{where} claims {quote_value(size)} bytes; {len(binary)} are left."
+            )
     if binary:
         raise MalformedError(f"{len(binary)} bytes of the body belong to no input.")
     return request, inputs
@@ -94,13 +96,13 @@ def read_request(body: bytes, header_length: bytes | None) -> tuple[InferRequest
 
 def to_array(tensor: Tensor, binary: memoryview | None) -> Array:
     """A tensor's values, from its bytes or else from its `data`."""
-    where = f"input {brief(tensor.name)}"
+    where = f"input {quote_value(tensor.name)}"
     if tensor.datatype not in DATATYPES:
-        raise InputError(f"{where} is {brief(tensor.datatype)}. Use {', '.join(DATATYPES)}.")
+        raise InputError(f"{where} is {quote_value(tensor.datatype)}. Use {', '.join(DATATYPES)}.")
     flat = from_list(tensor, where) if binary is None else from_binary(tensor, binary, where)
     if not 0 < flat.size == math.prod(tensor.shape):
         raise InputError(
-            f"{where} has {flat.size} values and shape {brief(tensor.shape)}. "
+            f"{where} has {flat.size} values and shape {quote_value(tensor.shape)}. "
             "They must agree, and not be empty."
         )
     return flat.reshape(tensor.shape)
@@ -114,7 +116,7 @@ def from_list(tensor: Tensor, where: str) -> Array:
     allowed = CELL_TYPES.get(dtype.kind, {int})
     if not set(map(type, cells)) <= allowed:
         odd = next(cell for cell in cells if type(cell) not in allowed)
-        raise InputError(f"{where} holds {brief(odd)}, which is not {tensor.datatype}.")
+        raise InputError(f"{where} holds {quote_value(odd)}, which is not {tensor.datatype}.")
     try:
         with np.errstate(over="raise"):
             return np.array(cells, dtype)
@@ -143,7 +145,9 @@ def choose_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[Req
     """The outputs that were asked for, once each, or all of them."""
     for asked in request.outputs or ():
         if asked.name not in outputs:
-            raise InputError(f"There is no output {brief(asked.name)}. Use {', '.join(outputs)}.")
+            raise InputError(
+                f"There is no output {quote_value(asked.name)}. Use {', '.join(outputs)}."
+            )
     once = {asked.name: asked for asked in request.outputs or ()}
     return list(once.values()) or [RequestedOutput(name=name) for name in outputs]
 
@@ -296,7 +300,7 @@ def model_config(loaded: LoadedModel) -> dict[str, Any]:
 def check_parameters(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         raise InputError(
-            f"{owner} has the parameter {brief(unknown[0])}, which is not supported. "
+            f"{owner} has the parameter {quote_value(unknown[0])}, which is not supported. "
             f"It takes {', '.join(known)}."
         )
 
@@ -309,16 +313,18 @@ def read_items(
     names = find_translation(route).options or [n for n in schema.model_fields if n != "on_error"]
     check_parameters("The request", request.parameters, [*names, "binary_data_output"])
     for tensor in request.inputs:
-        check_parameters(f"input {brief(tensor.name)}", tensor.parameters, ["binary_data_size"])
+        check_parameters(
+            f"input {quote_value(tensor.name)}", tensor.parameters, ["binary_data_size"]
+        )
     for asked in request.outputs or ():
         if "classification" in asked.parameters:
             raise InputError("The classification extension is not supported. Read `label`.")
-        check_parameters(f"output {brief(asked.name)}", asked.parameters, ["binary_data"])
+        check_parameters(f"output {quote_value(asked.name)}", asked.parameters, ["binary_data"])
     given = {name: request.parameters[name] for name in names if name in request.parameters}
     options = validate_parameters(schema, given)
     known = {field, "lengths"} if field == "sequences" else {field}
     if field not in inputs or not inputs.keys() <= known:
-        raise InputError(f"The inputs are {brief(list(inputs))}. The model takes `{field}`.")
+        raise InputError(f"The inputs are {quote_value(list(inputs))}. The model takes `{field}`.")
     if field == "texts":
         return read_texts(inputs["texts"]), options
     if field == "images":
@@ -332,7 +338,9 @@ def read_texts(tensor: Array) -> Sequence[object]:
     try:
         cells = [cell if isinstance(cell, str) else cell.decode() for cell in tensor.flat]
     except UnicodeDecodeError as error:
-        raise InputError(f"`texts` holds {brief(error.object)}, which is not UTF-8.") from None
+        raise InputError(
+            f"`texts` holds {quote_value(error.object)}, which is not UTF-8."
+        ) from None
     if tensor.shape[1:] == (2,):
         pairs = zip(cells[::2], cells[1::2], strict=True)
         return [{"text": text, "pair": pair} for text, pair in pairs]
@@ -407,5 +415,5 @@ async def infer(
         outcome = await loaded.answer_items(choose_route(loaded, request), items, options, size)
     except InputError as error:  # a tensor has no place for an item that was skipped
         raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
-    call.answered(outcome)
+    call.record_outcome(outcome)
     return await loaded.write_reply(outcome, encode)

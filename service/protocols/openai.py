@@ -55,7 +55,7 @@ async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
     check_dimensions(loaded, request.dimensions)
     call.items = len(texts)
     outcome = await loaded.answer_items(EMBED, texts, EMBED.options(), len(body))
-    call.answered(outcome)
+    call.record_outcome(outcome)
     return await loaded.write_reply(
         outcome, write_reply, loaded, request.encoding_format == "base64"
     )

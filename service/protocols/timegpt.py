@@ -16,8 +16,8 @@ from seqserve.anomalies.answers import Findings
 from seqserve.anomalies.options import AnomalyOptions
 from seqserve.anomalies.route import ANOMALIES
 from seqserve.core.arrays import Array, reduce_ranges
-from seqserve.core.calendar import LAST, habits, shift
-from seqserve.core.errors import InputError, TooLargeError, brief
+from seqserve.core.calendar import LAST, find_habits, shift
+from seqserve.core.errors import InputError, TooLargeError, quote_value
 from seqserve.core.frequency import IRREGULAR, Frequency, parse_frequency
 from seqserve.core.items import Inputs, Roster
 from seqserve.core.panel import Columns, Panel, offsets_of, ranges
@@ -80,7 +80,9 @@ class Request(Message):
     def check_supported(self) -> None:
         for name, field in type(self).model_fields.items():
             if name in self.lacking and (given := getattr(self, name)) not in (field.default, {}):
-                raise InputError(f"{name}: {brief(given)} is not supported. {self.lacking[name]}")
+                raise InputError(
+                    f"{name}: {quote_value(given)} is not supported. {self.lacking[name]}"
+                )
 
 
 class Forecasting(Request):
@@ -128,8 +130,8 @@ def read_panel(
         raise InputError(f"series: `sizes` add up to {offsets[-1]}, and `y` has {len(given.y)}.")
     if spec.columns and len(spec.columns.targets) > 1:
         raise InputError(
-            f"model: it forecasts {brief(list(spec.columns.targets))} together, and this API sends "
-            "one target. Use /forecast or /anomalies."
+            f"model: it forecasts {quote_value(list(spec.columns.targets))} together, and this API "
+            "sends one target. Use /forecast or /anomalies."
         )
     panel = Panel(
         roster=Roster(count),
@@ -184,8 +186,9 @@ def match_covariates(
     """
     numeric = [name for name in columns.channels if name not in columns.targets]
     takes = (
-        f"It takes {brief(list(columns.future))} known in advance, {brief(list(columns.past))} in "
-        f"`hist_exog_list`, and {brief(list(columns.categorical))} in `categorical_exog_list`."
+        f"It takes {quote_value(list(columns.future))} known in advance, "
+        f"{quote_value(list(columns.past))} in `hist_exog_list`, and "
+        f"{quote_value(list(columns.categorical))} in `categorical_exog_list`."
     )
     foreign = InputError(f"X: the {len(sent)} covariate(s) sent are not the model's. {takes}")
     if len(sent) != len(numeric) + len(columns.categorical):
@@ -214,8 +217,8 @@ def match_covariates(
             )
         if len(choices) > 1 and seen:
             raise InputError(
-                f"X[{index}]: it could be any of {brief(choices)}, and the client sends no names. "
-                "Use /forecast, which takes names."
+                f"X[{index}]: it could be any of {quote_value(choices)}, and the client sends no "
+                "names. Use /forecast, which takes names."
             )
         names[index] = choices[0]
         left = {other: [n for n in own if n != choices[0]] for other, own in left.items()}
@@ -266,10 +269,12 @@ def add_times(panel: Panel, starts: list[str] | None, freq: str | None) -> None:
     if len(clocks) != len(panel):
         raise InputError("series.start_datetime: it takes one ISO 8601 time for each series.")
     if frequency.days * panel.lengths.max() > LONGEST_DAYS:
-        raise InputError(f"freq: at steps of {brief(freq)}, a series runs past the year 9999.")
-    first, lengths = Times.plain(np.array(clocks, MOMENT)), panel.lengths
+        raise InputError(
+            f"freq: at steps of {quote_value(freq)}, a series runs past the year 9999."
+        )
+    first, lengths = Times.from_naive(np.array(clocks, MOMENT)), panel.lengths
     series = np.arange(len(panel)).repeat(lengths)
-    habit = habits(frequency, first, np.arange(len(panel) + 1))
+    habit = find_habits(frequency, first, np.arange(len(panel) + 1))
     if habit is not None:  # the day of the month
         habit = np.full(len(panel), LAST if MONTH_ENDS.fullmatch(freq) else habit)[series]
     panel.times = shift(frequency, first[series], ranges(np.zeros_like(lengths), lengths), habit)
@@ -331,12 +336,12 @@ def cut_windows(
     else:  # the last window ends with its series
         stops = panel.stops[series] + stride * ranges(1 - counts, np.ones_like(counts))
         origins = stops - horizon
-    windows = Windows.before(panel, series, origins, context)
+    windows = Windows.from_origins(panel, series, origins, context)
     histories = replace(
-        panel.between(windows.starts, origins),
+        panel.cut_series(windows.starts, origins),
         roster=Roster(count, ids=(series + 1).tolist()),
         places=np.arange(count),
-        ahead={name: windows.coming(column, horizon) for name, column in panel.future.items()},
+        ahead={name: windows.take_future(column, horizon) for name, column in panel.future.items()},
     )
     return histories, series, origins, stops
 
@@ -384,7 +389,7 @@ async def answer(registry: Registry, path: str, call: Call, body: bytes) -> list
     )
     inputs = Inputs(job.panel.roster, [job.panel])
     outcome = await loaded.answer_inputs(job.route, [inputs], job.options)
-    call.answered(outcome)
+    call.record_outcome(outcome)
     if isinstance(request, CrossValidation):  # its windows are no forecasts of the future
         call.outcome = None
     return await loaded.write_reply(outcome, write_reply, job)
@@ -455,8 +460,8 @@ def forecast_options(request: Forecasting, spec: ForecasterSpec) -> ForecastOpti
     for level in request.level or ():
         if level > widest:
             raise InputError(
-                f"level: got {brief(level)}. This model's intervals reach {widest:g}. Chronos-2 "
-                "and trained forecasters give wider ones than Chronos-Bolt."
+                f"level: got {quote_value(level)}. This model's intervals reach {widest:g}. "
+                "Chronos-2 and trained forecasters give wider ones than Chronos-Bolt."
             )
     edges = [
         round(0.5 + side * level / 200, 12) for level in request.level or () for side in (-1, 1)

@@ -50,7 +50,7 @@ class Call:
         self.model, self.version = loaded.name, loaded.version
         self.loaded = loaded
 
-    def answered(self, outcome: Outcome) -> None:
+    def record_outcome(self, outcome: Outcome) -> None:
         self.items, self.timing, self.outcome = outcome.items, outcome.timing, outcome
 
 

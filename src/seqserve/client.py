@@ -21,9 +21,9 @@ import urllib3
 from PIL import Image
 
 from .core.arrays import Array
-from .core.errors import InputError, TooLargeError, brief
+from .core.errors import InputError, TooLargeError, quote_value
 from .core.panel import Columns, offsets_of
-from .core.record import Record, validated
+from .core.record import Record, validate_record
 from .encoder.pixels import image_from_array
 from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
@@ -91,7 +91,9 @@ class RemoteModel(Answering):
     ) -> None:
         self.url, self.name, self.version = url.rstrip("/"), name, version
         if not re.match("https?://", url):
-            raise InputError(f"The URL is {brief(url)}. Give one such as http://localhost:8000.")
+            raise InputError(
+                f"The URL is {quote_value(url)}. Give one such as http://localhost:8000."
+            )
         # A request that may have been answered is not repeated, since it would be recorded twice.
         retries = urllib3.Retry(
             *(None, 3, 0, 0, RETRIES, 0),
@@ -196,7 +198,7 @@ class RemoteModel(Answering):
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
         route, field = self._find_route(name, totals), self.details["field"]
-        options = list_given(validated(route.options, given))
+        options = list_given(validate_record(route.options, given))
         if is_table(items):
             whole = {"segments": True} if field == "sequences" and self._is_encoder() else {}
             load = self._load_table(cast(Source, items), Reading(), options | whole)
@@ -313,7 +315,7 @@ class RemoteModel(Answering):
         The keywords name columns, as `id`, `time`, `target` and `label` do. Returns how many were
         `stored`, how many of those `matched` a recorded answer, and how many cells were `empty`.
         """
-        found = read_table(as_source(table), reading := validated(Reading, flags))
+        found = read_table(as_source(table), reading := validate_record(Reading, flags))
         rows = pa.table(found.columns)
         if not self._is_encoder():  # a part of the table may not show which columns are the id
             subject = Subject(self.name, "forecast", self.details["contract"])
@@ -409,7 +411,7 @@ def to_plain(value: Any) -> object:
         return dict(value)
     if isinstance(value, Iterable):
         return list(value)
-    raise TypeError(f"{brief(value)} cannot be sent as JSON")
+    raise TypeError(f"{quote_value(value)} cannot be sent as JSON")
 
 
 def connect(

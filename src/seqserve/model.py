@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import numpy as np
 
 from .core.errors import InputError
-from .core.record import validated
+from .core.record import validate_record
 from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Source, is_table
@@ -132,7 +132,7 @@ class Answering(ABC):
         `keep` names columns to copy to it, and `route` another of the model's routes, such as
         "anomalies". Other keywords are the route's options, such as `on_error`, and reading flags.
         """
-        from .io.writing import same_kind
+        from .io.writing import join_as_frame
 
         if not is_table(table):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
@@ -143,7 +143,7 @@ class Answering(ABC):
         tables, summary = self._answer_frame(cast(Source, table), route, keywords, totals)
         for line in summary.lines():
             warnings.warn(line, stacklevel=2)
-        return cast(Table, same_kind(tables, table))
+        return cast(Table, join_as_frame(tables, table))
 
 
 class Model(Pipeline, Answering):
@@ -153,7 +153,7 @@ class Model(Pipeline, Answering):
         """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
         device, precision = self.session.device, self.session.precision
         packed = PackedBundle.of(self.bundle, find_graph(self.bundle, device, precision))
-        return unpacked, (packed, device, precision, self.session.threads)
+        return unpack_model, (packed, device, precision, self.session.threads)
 
     def _answer_frame(
         self, table: Source, name: str | None, keywords: dict[str, Any], totals: bool
@@ -189,11 +189,11 @@ class Model(Pipeline, Answering):
     def backtest(self, data: Data, **keywords: Any) -> Any:
         """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
         from .evaluate.scoring import Output
-        from .io.writing import same_kind
+        from .io.writing import join_as_frame
 
         tables: list[Any] = []
         self._evaluate(data, keywords, Output(tables.extend, spelled=False))
-        return same_kind(tables, data)
+        return join_as_frame(tables, data)
 
     def _evaluate(self, data: Data, keywords: Scores, output: "Output | None" = None) -> Scores:
         from .evaluate.scoring import choose_route, evaluate_model  # serving never loads it
@@ -208,7 +208,7 @@ class Model(Pipeline, Answering):
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
         route = self.route(name)
-        options = validated(route.options, given)
+        options = validate_record(route.options, given)
         reader = route.reader(self.task).with_options(options)
         if is_table(items):
             pieces = reader.read_items(cast(Source, items))
@@ -222,7 +222,7 @@ class Model(Pipeline, Answering):
         return self.reply(route, [record for each in answered for record in each.records()])
 
 
-def unpacked(
+def unpack_model(
     packed: PackedBundle, device: DeviceChoice, precision: PrecisionChoice, threads: int | None
 ) -> Model:
     bundle = packed.unpack()

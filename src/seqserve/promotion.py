@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .core.errors import BundleError, InputError, brief
+from .core.errors import BundleError, InputError, quote_value
 from .evaluate.compare import Comparison
-from .io.answers import replacing
+from .io.answers import replace_file
 from .io.arguments import Data
 from .model import compare, load
 from .runtime.bundle import (
@@ -58,7 +58,7 @@ def promote(
     if canary and follow:
         raise InputError("New versions wait while there is a canary. Leave out --follow.")
     if keywords and if_better is None:
-        raise InputError(f"{brief(sorted(keywords))} only apply with --if-better.")
+        raise InputError(f"{quote_value(sorted(keywords))} only apply with --if-better.")
     open_bundle(folder, version).verify()
     candidate = load(folder, version=version, device="cpu", threads=1)
     candidate.ask(candidate.task.route, candidate.task.probes()[:1])
@@ -154,7 +154,9 @@ def compare_versions(
     if not is_record(data):
         return compare(data, [model / served, model / candidate], **keywords)
     if keywords:
-        raise InputError(f"{brief(sorted(keywords))} do not apply to a record. Leave them out.")
+        raise InputError(
+            f"{quote_value(sorted(keywords))} do not apply to a record. Leave them out."
+        )
     return compare_recorded(str(data), model.name, served, candidate)
 
 
@@ -201,7 +203,7 @@ def write_releases(
         canary=canary,
         follow_after=versions(model)[-1] if follow else None,
     )
-    with replacing(model / RELEASES) as file:
+    with replace_file(model / RELEASES) as file:
         file.write(releases.model_dump_json(exclude_none=True).encode() + b"\n")
         file.flush()
         os.fsync(file.fileno())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .core.console import progress
-from .core.errors import BundleError, InputError, brief
+from .core.errors import BundleError, InputError, quote_value
 from .kinds import signature_of
 from .runtime.bundle import MANIFEST, Bundle, Canary, Releases, open_bundle, read_releases, versions
 from .task import Signature, list_names
@@ -126,8 +126,9 @@ def refuse_pin(model: Path) -> None:
         pinned = (model / PIN).read_text("utf-8-sig", errors="replace").strip()
         version = pinned if pinned in versions(model) else "VERSION"
         raise BundleError(
-            f"{model / PIN} names version {brief(pinned)}, and is no longer read. Run `seqserve "
-            f"promote {shlex.quote(str(model))} {version}`, which serves it and removes the file."
+            f"{model / PIN} names version {quote_value(pinned)}, and is no longer read. Run "
+            f"`seqserve promote {shlex.quote(str(model))} {version}`, which serves it and removes "
+            "the file."
         )
 
 

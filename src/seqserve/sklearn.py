@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from seqserve.model_export.export.verify import Preview
 
 from .core.arrays import Array, Floats
-from .core.console import quietly
+from .core.console import silence_progress
 from .evaluate.items import predict_column
 from .io.arguments import as_source
 from .io.cells import label_text
@@ -65,7 +65,7 @@ class SequenceEstimator(BaseEstimator):
         It warns if the version is held back. With `promote`, it is served anyway.
         """
         check_is_fitted(self)
-        with nullcontext() if self.verbose else quietly():
+        with nullcontext() if self.verbose else silence_progress():
             bundle = self._export(Path(out), promote=promote)
         if not self.verbose and (notice := describe_hold(bundle)):
             warnings.warn(notice, stacklevel=2)
@@ -81,7 +81,7 @@ class SequenceEstimator(BaseEstimator):
             self.config, epochs=self.epochs, seed=int(seed), device=self.device
         )
         table, base = as_source((items, y)), self.base and str(self.base)
-        with nullcontext() if self.verbose else quietly(), TemporaryDirectory() as folder:
+        with nullcontext() if self.verbose else silence_progress(), TemporaryDirectory() as folder:
             trainer = choose_trainer(table, Reading(), settings, base or None, self._targets)
             trained = trainer.train(Path(folder))
         self.model_ = Preview(trainer.network, trained.task)

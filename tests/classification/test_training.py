@@ -70,7 +70,7 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
 
 def test_statistics_come_from_the_training_part_alone():
     ramps = Recordings.from_arrays([np.arange(8.0)[:, None] + n**2 for n in range(10)], [*"ab" * 5])
-    run = SeriesTrainer(SeriesData("ramps", Sequences.whole(ramps)), read_settings())
+    run = SeriesTrainer(SeriesData("ramps", Sequences.from_recordings(ramps)), read_settings())
     means = ramps.values.reshape(10, 8).mean(1)
     assert run.start.contract.mean[0] == pytest.approx(means[run.training].mean())
     assert run.start.contract.mean[0] != pytest.approx(means.mean())

@@ -14,7 +14,7 @@ from seqserve import InputError
 from seqserve.evaluate.baselines import croston
 from seqserve.evaluate.metrics import DECILES
 from seqserve.forecaster.quantiles import moments, sum_over_horizon
-from seqserve.forecaster.seasons import usual_season
+from seqserve.forecaster.seasons import find_usual_season
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from tests.tiny import command
@@ -220,4 +220,4 @@ def test_weekly_data_has_a_season_of_52_unless_it_clearly_shows_another(weeks):
     panel = read_dataset(pd.DataFrame({"ds": dates, "y": 0.0}), Reading()).panel
     for strength, season in ((0, 52), (0.7, 52), (5, 5)):
         values = rng.normal(size=weeks) + strength * np.sin(np.arange(weeks) * 2 * np.pi / 5)
-        assert usual_season(replace(panel, values=values[:, None]), panel.stops) == season
+        assert find_usual_season(replace(panel, values=values[:, None]), panel.stops) == season

@@ -121,7 +121,7 @@ def test_the_validation_part_is_in_no_training_batch():
     objective = objective_of(contract, panel_of(values, values), "200,50,0")
     for batch in objective.batches(np.random.default_rng(0)):
         assert (batch["target"] * batch["weight"]).abs().max() < 100
-    assert objective.held_out()["target"].max() > 1e5
+    assert objective.join_validation()["target"].max() > 1e5
 
 
 def test_training_and_serving_give_the_graph_the_same_inputs(shops, shops_bundle):
@@ -129,7 +129,7 @@ def test_training_and_serving_give_the_graph_the_same_inputs(shops, shops_bundle
     panel = read_dataset(shops, Reading(future="promo")).panel
     objective = objective_of(task.contract, panel, "150,50,0")
     trained = objective.arrays(objective.windows.validation, np.array([3]))
-    window = Windows.before(panel, np.array([0]), np.array([153]), task.contract.context)
+    window = Windows.from_origins(panel, np.array([0]), np.array([153]), task.contract.context)
     served, _ = objective.framing.frame(next(task.runs(window, 7)).inputs)
     assert served.keys() == {"history", "covariates", "future"}
     for name, array in served.items():

@@ -125,7 +125,7 @@ def run(contract, inputs, native=True):
         return {"forecast": given["future"][..., [3, 6, 8]] + given["history"][:, -1:]}
 
     call = partial(Operator.run, native=native)
-    return framed | framing.around(call, network, framing.with_defaults(inputs))
+    return framed | framing.wrap_network(call, network, framing.with_defaults(inputs))
 
 
 @pytest.mark.parametrize("contract", FORMAT_1.values(), ids=list(FORMAT_1))

@@ -6,7 +6,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.runtime.bundle import MANIFEST, open_bundle, publish, staging, versions
+from seqserve.runtime.bundle import MANIFEST, open_bundle, publish, stage_bundle, versions
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_writers_at_once_each_get_a_version(model):
     manifest = open_bundle(model).manifest
 
     def write(_):
-        with staging(model) as folder:
+        with stage_bundle(model) as folder:
             return publish(folder, manifest).version
 
     with ThreadPoolExecutor(8) as threads:
@@ -63,6 +63,6 @@ def test_writers_at_once_each_get_a_version(model):
 
 
 def test_a_failed_write_leaves_nothing(model):
-    with pytest.raises(ZeroDivisionError), staging(model) as folder:
+    with pytest.raises(ZeroDivisionError), stage_bundle(model) as folder:
         (folder / "half").write_text(str(1 / 0))
     assert [path.name for path in model.iterdir()] == versions(model) == ["1"]

@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from seqserve.io.answers import replacing
-from seqserve.runtime.bundle import staging
+from seqserve.io.answers import replace_file
+from seqserve.runtime.bundle import stage_bundle
 
 
 def test_two_writers_at_once_never_mix(tmp_path):
-    with replacing(path := tmp_path / "out.csv") as first:
+    with replace_file(path := tmp_path / "out.csv") as first:
         first.write(b"first ")
-        with replacing(path) as second:
+        with replace_file(path) as second:
             second.write(b"second, whole")
         assert path.read_text() == "second, whole"
         first.write(b"whole")
@@ -26,7 +26,7 @@ def test_two_writers_at_once_never_mix(tmp_path):
 def test_the_mode_and_a_link_are_kept(tmp_path):
     (target := tmp_path / "private.csv").touch(0o600)
     (link := tmp_path / "latest.csv").symlink_to(target)
-    with replacing(link) as stream:
+    with replace_file(link) as stream:
         stream.write(b"new")
     assert link.is_symlink()
     assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", 0o600)
@@ -57,6 +57,6 @@ def test_the_next_export_clears_a_killed_one_but_not_a_running_one(text_bundle, 
     )
     subprocess.run([sys.executable, "-c", script, model], check=False)
     (abandoned,) = (path for path in model.glob(".writing-*") if path.is_dir())
-    with staging(model) as running, staging(model):
+    with stage_bundle(model) as running, stage_bundle(model):
         assert running.exists()
         assert not abandoned.exists()

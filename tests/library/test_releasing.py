@@ -7,7 +7,14 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.runtime.bundle import RELEASES, Canary, open_bundle, publish, read_releases, staging
+from seqserve.runtime.bundle import (
+    RELEASES,
+    Canary,
+    open_bundle,
+    publish,
+    read_releases,
+    stage_bundle,
+)
 from seqserve.served import choose_versions, goes_to_canary
 from seqserve.task import Signature
 from tests import tiny
@@ -182,7 +189,7 @@ def test_a_lost_state_is_an_error_and_never_means_the_newest(model):
 def test_a_deleted_version_falls_back_and_its_number_is_not_reused(model):
     seqserve.promote(model, 3)
     shutil.rmtree(model / "3")
-    with staging(model) as folder:
+    with stage_bundle(model) as folder:
         assert publish(folder, open_bundle(model).manifest).version == "4"
     assert served(model) == "2"
 

@@ -75,7 +75,7 @@ def choose_network_weight(network: Forecaster, objective: ForecastObjective) -> 
     """
     if not objective.validation:
         return 1.0
-    forecast, held = torch.cat(objective.forecasts(network)), objective.held_out()
+    forecast, held = torch.cat(objective.forecasts(network)), objective.join_validation()
     own = compute_losses(forecast, held)[1].item()
     forecast[..., 0] = torch.cat(
         [each["future"][..., CLASSICAL].mean(2) for each in objective.validation]
@@ -120,7 +120,7 @@ class BandScores:
         floors = None if self.floors is None else self.floors[:, steps]
         return type(self)(self.errors[:, steps], floors)
 
-    def over(self, widths: Floats) -> Self:
+    def divide_by(self, widths: Floats) -> Self:
         floors = None if self.floors is None else self.floors / widths
         return type(self)(self.errors / widths, floors)
 
@@ -179,7 +179,7 @@ def match_totals(
     """
     if not objective.validation:
         return calibration
-    held = objective.held_out()
+    held = objective.join_validation()
     counted = (held["weight"] > 0) & held["floor"].isfinite()
     outputs = split_output(torch.cat(objective.forecasts(network)), held)
     median, below, above, actual, floor, unit, width = (
@@ -238,7 +238,7 @@ def fit_calibration(
         if each.count >= enough
     }
     widths = np.interp(np.arange(horizon), list(sizes), list(sizes.values())).clip(NARROWEST) / 2
-    pooled = scores.over(widths)
+    pooled = scores.divide_by(widths)
     below = [
         -pooled.quantile(*each) for each in zip(LOWER_LEVELS, np.negative(prior.below), strict=True)
     ]

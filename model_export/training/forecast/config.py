@@ -146,16 +146,16 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
 
 def update_ranges(contract: ForecasterContract, panel: Panel, stops: Array) -> ForecasterContract:
     """Gives each covariate the range that it has in the rows up to `stops`."""
-    seen = panel.between(panel.starts, stops)
+    seen = panel.cut_series(panel.starts, stops)
     columns = seen.past | seen.future
 
-    def updated(covariate: Covariate) -> Covariate:
+    def update_range(covariate: Covariate) -> Covariate:
         found = describe_covariate(covariate.name, columns[covariate.name])
         return override(covariate, {"range": found.range})
 
     kinds = ("past", "static", "future")
     return override(
-        contract, {kind: tuple(map(updated, getattr(contract, kind))) for kind in kinds}
+        contract, {kind: tuple(map(update_range, getattr(contract, kind))) for kind in kinds}
     )
 
 
@@ -203,10 +203,10 @@ def use_log_scale(contract: ForecasterContract, values: Floats) -> ForecasterCon
     if not len(positive):
         return None
 
-    def logged(covariate: Covariate) -> Covariate:
+    def mark_log(covariate: Covariate) -> Covariate:
         return override(covariate, {"log": bool(covariate.range and covariate.range[0] > 0)})
 
-    future = tuple(map(logged, contract.future))
+    future = tuple(map(mark_log, contract.future))
     return override(contract, {"log_unit": float(positive.min()), "future": future})
 
 

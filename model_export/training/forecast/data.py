@@ -7,20 +7,20 @@ import numpy as np
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
-from seqserve.core.errors import InputError, brief
+from seqserve.core.errors import InputError, quote_value
 from seqserve.core.panel import Columns, Panel
 from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, stride_within
 from seqserve.evaluate.learned import digest_steps
 from seqserve.forecaster.covariates import is_given, static_values
-from seqserve.forecaster.history import without_launch_zeros, without_missing_codes
+from seqserve.forecaster.history import blank_launch_zeros, blank_missing_codes
 from seqserve.forecaster.inputs import check_magnitudes
-from seqserve.forecaster.seasons import usual_season
+from seqserve.forecaster.seasons import find_usual_season
 from seqserve.forecaster.spec import ForecasterSpec, Training
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
 from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset
-from seqserve.io.table import listed, simple
+from seqserve.io.table import quote_names, simplify_name
 
 from ..trainer import (
     Finding,
@@ -52,27 +52,27 @@ class ForecastData:
         progress.print(dataset.describe())
         panel, columns = dataset.panel, dataset.columns
         if not asked.split:
-            panel = panel.between(panel.starts, last_origins(panel))
+            panel = panel.cut_series(panel.starts, last_origins(panel))
         if not covariates and (columns.past or columns.future):
             progress.print("This model reads no covariates, so they are left out.")
             panel, columns = replace(panel, past={}, future={}), drop_covariates(columns)
         check_magnitudes(panel)
         seen = training_cuts(panel, asked.split, asked.horizon).validation
-        panel = without_launch_zeros(without_missing_codes(panel), seen)
+        panel = blank_launch_zeros(blank_missing_codes(panel), seen)
         self.name = source_name(table)
         self.panel, self.asked, self.horizon = panel, asked, asked.horizon
         self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
-        self.training: Panel = panel.between(panel.starts, cuts.train)
+        self.training: Panel = panel.cut_series(panel.starts, cuts.train)
         self.columns = columns.model_copy(
             update={"static": find_static_columns(self.training, reading)}
         )
         if self.columns.static:
-            progress.print(f"Fixed for each series: {listed(self.columns.static)}.")
+            progress.print(f"Fixed for each series: {quote_names(self.columns.static)}.")
         self.validation_steps = int((cuts.validation - cuts.train).sum())
 
     @cached_property
     def season(self) -> int:
-        return self.asked.season or usual_season(self.panel, self.cuts.train)
+        return self.asked.season or find_usual_season(self.panel, self.cuts.train)
 
     def training_values(self) -> int:
         return int(np.count_nonzero(~np.isnan(self.training.values)))
@@ -80,7 +80,7 @@ class ForecastData:
     def facts(self) -> dict[str, object]:
         return {"file": self.name, "series": len(self.panel)}
 
-    def seen(self) -> TrainedRows:
+    def describe_trained_rows(self) -> TrainedRows:
         steps = int(self.cuts.validation[0])
         return TrainedRows(fingerprint=fingerprint(self.panel), steps=steps, split=self.asked.split)
 
@@ -99,15 +99,15 @@ class ForecastData:
 
 def find_static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
     """Finds the past covariates that keep one value in each series, with `--static` or without."""
-    named, found = {simple(name) for name in reading.static}, []
+    named, found = {simplify_name(name) for name in reading.static}, []
     for name, column in panel.past.items():
         own = static_values(column, panel.starts, panel.stops).repeat(panel.lengths)
         changed = np.flatnonzero(is_given(column) & (column != own))
-        if len(changed) and simple(name) in named:
+        if len(changed) and simplify_name(name) in named:
             series = panel.places[panel.offsets.searchsorted(changed[0], "right") - 1]
             raise InputError(
-                f"{panel.roster.name(series, panel.noun)}: {brief(name)} changes, so it is not "
-                "static. Leave out its --static."
+                f"{panel.roster.name(series, panel.noun)}: {quote_value(name)} changes, so it is "
+                "not static. Leave out its --static."
             )
         if not len(changed) and len(panel) > 1:
             found.append(name)
@@ -130,7 +130,7 @@ class PanelTrainer(Trainer):
 
     def digest_learned(self) -> Array:
         panel = self.data.panel
-        return digest_steps(panel.between(panel.starts, self.data.cuts.validation))
+        return digest_steps(panel.cut_series(panel.starts, self.data.cuts.validation))
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         data = self.data
@@ -149,7 +149,7 @@ class PanelTrainer(Trainer):
         ]
         leaks = problem_if(
             "Covariates that copy a target",
-            listed(copies),
+            quote_names(copies),
             "Their coming values cannot be known. Leave out their --future.",
         )
         return [find_repeats(data), check_constants(constant, "--target"), leaks]

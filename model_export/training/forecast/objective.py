@@ -176,7 +176,7 @@ class ForecastObjective(Objective):
         assert isinstance(network, Forecaster)
         if not self.validation:
             return None
-        forecast, held = torch.cat(self.forecasts(network)), self.held_out()
+        forecast, held = torch.cat(self.forecasts(network)), self.join_validation()
         futures = (to_device(each, network)["future"] for each in self.validation)
         linear = torch.cat([network.head.readout.linear(each).cpu() for each in futures])
         correction = forecast[..., 0] - linear
@@ -189,7 +189,7 @@ class ForecastObjective(Objective):
         _, loss, share = min(map(scores, self.shares))
         return {"loss": loss, "correction": share}
 
-    def held_out(self) -> Batch:
+    def join_validation(self) -> Batch:
         return join_labels(self.validation)
 
 
@@ -216,13 +216,13 @@ class FileObjective(ForecastObjective):
         self.framing = ForecasterFraming(contract)
         context, horizon = contract.context, contract.horizon
         self.windows = windows = TrainingWindows(panel, cuts, context, horizon)
-        scaled = replace(panel, values=contract.scaled(panel.values))
+        scaled = replace(panel, values=contract.scale_values(panel.values))
         self.scales = measure_error_scales(scaled, cuts.train, self.season)
         self.covariates = append_blank_row(stack_covariates(contract, panel))
         self.days = append_blank_row(panel_days(panel))
         if contract.static:
             self.static = static_inputs(
-                contract, Windows.newest(panel, cuts.validation, len(panel.values))
+                contract, Windows.from_newest(panel, cuts.validation, len(panel.values))
             )
         self.chances = weigh_origins(windows).cumsum()
         self.channels = windows.channels
@@ -280,7 +280,7 @@ class FileObjective(ForecastObjective):
             inputs["channels"] = channels.reshape(-1, 1).astype(np.int32)
         if contract.mixed:
             inputs["groups"] = np.arange(len(rows), dtype=np.int32).repeat(self.together)
-        actual = contract.scaled(values[:, context:]).mT.reshape(-1, windows.horizon)
+        actual = contract.scale_values(values[:, context:]).mT.reshape(-1, windows.horizon)
         if contract.sparse:
             negative = (values[:, :context] < 0).any(1).reshape(-1, 1)
             inputs["floor"] = in_graph_units(np.where(negative, -np.inf, 0), scaling)

@@ -195,7 +195,7 @@ class ForecastTrainer(PanelTrainer):
             calibration = match_totals(calibration, validated, objective, windows)
         found = {
             "calibration": calibration,
-            "seen": data.seen(),
+            "seen": data.describe_trained_rows(),
             "example": objective.contract.make_example(),
         }
         contract = override(objective.contract, found)
@@ -229,15 +229,15 @@ class ForecastTrainer(PanelTrainer):
         if holdout:
             error = cache(partial(self.linear_error, holdout))
 
-            def better(
+            def choose_better(
                 plain: ForecasterContract, other: ForecasterContract | None
             ) -> ForecasterContract:
                 return other if other and error(other) < CLEARLY_LOWER * error(plain) else plain
 
             if self.model.scale == "auto" and not contract.sparse and not (values < 0).any():
-                contract = better(contract, logged)
+                contract = choose_better(contract, logged)
             if not self.data.asked.season:
-                contract = better(contract, drop_season(contract))
+                contract = choose_better(contract, drop_season(contract))
         if contract.log_unit:
             progress.print("The model works on a log scale, so its effects are factors.")
         if not contract.seasonal:

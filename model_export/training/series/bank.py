@@ -80,10 +80,10 @@ def measure_features(
 ) -> Tensor:
     """Computes a bank's rates or a signature [indices, width] for these items."""
 
-    def of_batch(batch: Batch) -> Tensor:
+    def measure_batch(batch: Batch) -> Tensor:
         return features(differences(batch["values"]), batch["lengths"])
 
-    return data.apply(of_batch, indices, width, CHUNK_STEPS)
+    return data.apply(measure_batch, indices, width, CHUNK_STEPS)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Ridge:
     def __call__(self, rates: Tensor) -> Tensor:
         return torch.nn.functional.linear(rates, self.weight, self.bias)
 
-    def scaled(self, factor: float) -> "Ridge":
+    def multiply_by(self, factor: float) -> "Ridge":
         return Ridge(self.weight * factor, self.bias * factor, self.left_out * factor)
 
 
@@ -187,10 +187,10 @@ class BankFit:
         strata = targets.strata[indices]
         shared = np.bincount(strata)[strata] > 1
         weight = targets.best_scale(ridge.left_out.numpy()[shared], indices[shared])
-        self.ridge = ridge.scaled(weight if shared.any() else LONE_WEIGHT)
+        self.ridge = ridge.multiply_by(weight if shared.any() else LONE_WEIGHT)
 
     def install(self, weight: float) -> None:
-        ridge = self.ridge.scaled(weight)
+        ridge = self.ridge.multiply_by(weight)
         self.bank.head.weight.copy_(ridge.weight)
         self.bank.head.bias.copy_(ridge.bias)
 

@@ -17,7 +17,7 @@ from seqserve.evaluate.items import respell
 from seqserve.io.labelled import read_for_training
 from seqserve.io.options import Reading, Source
 from seqserve.io.recordings import Sequences
-from seqserve.io.table import listed
+from seqserve.io.table import quote_names
 from seqserve.runtime.plan import stack
 
 from ...graph.framing import scale_item
@@ -85,7 +85,7 @@ class SeriesData:
         means = sum(np.nansum(each, 0) for each in values) / np.maximum(counts, 1)
         return Statistics.measure([fill_gaps(each, means) for each in values])
 
-    def scaled(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
+    def scale_items(self, statistics: Statistics, step_limit: int) -> "ScaledSeries":
         """Scales every item as the graph's own operator does."""
         values = [scale_item(each[:step_limit], statistics) for each in self.sequences.arrays]
         return ScaledSeries(values, self.targets.values)
@@ -168,7 +168,7 @@ def read_series(
     name = source_name(table)
     gaps = np.array([np.isnan(each).mean() for each in found.arrays])
     if len(empty := np.flatnonzero(gaps == 1)):
-        which = listed((found.names[index] for index in empty), 5)
+        which = quote_names((found.names[index] for index in empty), 5)
         progress.print(f"Leaving out {len(empty):,} sequence(s) with no values: {which}.")
     if holed := np.count_nonzero((gaps > 0) & (gaps < 1)):
         progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")
@@ -199,6 +199,8 @@ def check_data(data: SeriesData, test: Sequences | None) -> list[Finding]:
     ]
     if not isinstance(targets := data.targets, Classes):
         return findings
-    rare = listed(np.array(targets.names)[np.bincount(targets.values) < FEWEST_EXAMPLES].tolist())
+    rare = quote_names(
+        np.array(targets.names)[np.bincount(targets.values) < FEWEST_EXAMPLES].tolist()
+    )
     advice = "Check their spelling, then add examples or merge them."
     return [*findings, problem_if(f"Classes with under {FEWEST_EXAMPLES} items", rare, advice)]

@@ -17,7 +17,7 @@ from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, pla
 from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading, Source
 from seqserve.io.recordings import Sequences, default_channels
-from seqserve.io.table import listed
+from seqserve.io.table import quote_names
 from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
 from seqserve.runtime.bundle import Bundle, holds_bundle
 from seqserve.served import open_served
@@ -78,7 +78,7 @@ def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig
 def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:
     config = model_config(data, settings)
     contract = make_contract(data, data.statistics(training), config)
-    scaled = data.scaled(contract, contract.step_limit)
+    scaled = data.scale_items(contract, contract.step_limit)
     network = SeriesClassifier(override(config, {"filters": 0}))
     changes = scaled.differences(training)[0]
     network.differences.gain.copy_(torch.tensor(1 / np.where(changes > 1e-6, changes, 1)))
@@ -103,7 +103,7 @@ def start_from(base: Bundle, data: SeriesData, settings: Settings) -> Start:
                 network.head.bias[index] = old.head.bias[known.labels.index(label)]
     statistics = Statistics(mean=known.mean, std=known.std, amplitude=known.amplitude)
     contract = make_contract(data, statistics, config)
-    return Start(network, config.filters, contract, data.scaled(contract, contract.step_limit))
+    return Start(network, config.filters, contract, data.scale_items(contract, contract.step_limit))
 
 
 HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
@@ -155,7 +155,7 @@ class SeriesTrainer(Trainer):
             f"{len(self.validation):,} are held out for validation."
         ]
         if data.channels != default_channels(len(data.channels)):
-            names = listed(data.channels, NAMED_CHANNELS)
+            names = quote_names(data.channels, NAMED_CHANNELS)
             lines.append(f"The channels, in the order that a request gives them: {names}.")
         if cut:
             remedy = "train without --from" if self.source else "raise `max_tokens`"
@@ -229,7 +229,7 @@ class SeriesTrainer(Trainer):
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         tested = (
-            read_labelled(*test, SeriesInput(self.start.contract, CLASSIFY).expected())
+            read_labelled(*test, SeriesInput(self.start.contract, CLASSIFY).describe_expected())
             if test
             else None
         )

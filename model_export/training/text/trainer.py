@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from seqserve.core.arrays import Array
-from seqserve.core.console import cell, progress
-from seqserve.core.errors import InputError, brief
+from seqserve.core.console import format_score, progress
+from seqserve.core.errors import InputError, quote_value
 from seqserve.encoder.text import TextContract, TextInput
 from seqserve.io import texts
 from seqserve.io.options import Reading, Source
@@ -256,7 +256,9 @@ class TextTrainer(Trainer):
             )
             rival = frozen if best is None else best
             old, new = (score_logits(each, targets, held) for each in (rival, logits))
-            changes = (f"{name} {cell(old[name])} to {cell(new[name])}" for name in new)
+            changes = (
+                f"{name} {format_score(old[name])} to {format_score(new[name])}" for name in new
+            )
             progress.print(f"On {len(held):,} held-out texts: {', '.join(changes)}")
             gain = targets.least_misfit(rival, held) - targets.least_misfit(logits, held)
             errs_less = targets.error(logits, held) < targets.error(frozen, held)
@@ -285,4 +287,4 @@ class TextTrainer(Trainer):
 
 
 def name_item(item: dict[str, str], label: str) -> Item:
-    return Item(brief(item["text"]), (item["text"], item.get("pair")), label)
+    return Item(quote_value(item["text"]), (item["text"], item.get("pair")), label)

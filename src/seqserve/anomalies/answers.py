@@ -112,7 +112,9 @@ class Findings(AnswerGroup):
         steps = slice(self.offsets[start], self.offsets[stop])
         lists = {"scores": to_list(self.scores[steps]), "flags": self.flags[steps].tolist()}
         cutters = {name: each.__getitem__ for name, each in lists.items()}
-        cutters |= {name: in_form(line, self.panel) for name, line in self.lines(steps).items()}
+        cutters |= {
+            name: make_step_slicer(line, self.panel) for name, line in self.lines(steps).items()
+        }
         if labels := self.time_labels(self.offsets[start : stop + 1]):
             cutters["timestamps"] = labels.__getitem__
         edges = (self.offsets[start : stop + 1] - steps.start).tolist()
@@ -193,7 +195,7 @@ def to_list(numbers: Floats) -> list[Any]:
     return list((np.where(missing, None, numbers) if missing.any() else numbers).tolist())  # type: ignore[call-overload]
 
 
-def in_form(line: Floats, panel: Panel) -> Callable[[slice], Any]:
+def make_step_slicer(line: Floats, panel: Panel) -> Callable[[slice], Any]:
     """Makes a function that gives a range of [steps, channels] in the request's form."""
     if panel.form != "named":
         return to_list(line[:, 0] if panel.form == "flat" else line).__getitem__

@@ -144,7 +144,7 @@ def guide_windows(task: ForecastTask, panel: Panel, stops: Array) -> Windows:
     series = np.arange(len(panel)).repeat(runs)
     origins = panel.starts[series] + FIRST_GUIDED + stride * ranges(np.zeros_like(runs), runs)
     # Without `ahead`, the coming covariates are read from the panel's own rows.
-    windows = Windows.before(replace(panel, ahead={}), series, origins, guide_context(task))
+    windows = Windows.from_origins(replace(panel, ahead={}), series, origins, guide_context(task))
     seen = np.pad((~np.isnan(panel.values)).cumsum(0), ((1, 0), (0, 0)))
     return windows.take(np.flatnonzero((seen[origins] > seen[windows.starts]).all(1)))
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.arrays import Floats
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.times import Times
 from ..forecaster.seasons import calendar_season
 from ..forecaster.task import ForecastTask
@@ -22,7 +22,7 @@ from ..io.cells import strings
 from ..io.formats.reading import TABLE_SUFFIXES, read_table
 from ..io.formats.streams import format_suffix, list_files, open_text
 from ..io.options import Reading, Source
-from ..io.table import as_arrow, listed, text_array, texts_at
+from ..io.table import as_arrow, quote_names, text_array, texts_at
 from ..io.times.columns import table_times
 from ..task import Runner, Scores
 from .answers import Findings
@@ -89,7 +89,7 @@ def score_windows(model: Runner, data: Source, reading: Reading, asked: Labellin
                 windows = [window for name in names for window in labels[name]]
                 results.series.append(label_series(found, index, windows, reading))
     if not matched:
-        named = listed(labels) or "nothing"
+        named = quote_names(labels) or "nothing"
         raise InputError(f"The windows are for {named}, and no series or file has such a name.")
     return results
 
@@ -114,7 +114,7 @@ def label_series(
 ) -> Alarms:
     panel, steps = found.panel, slice(*found.offsets[index : index + 2])
     rows, start = found.rows[steps], panel.starts[index]
-    numbered = Times.plain(np.arange(1.0, len(rows) + 1))
+    numbered = Times.from_naive(np.arange(1.0, len(rows) + 1))
     covered = covered_steps(
         windows, numbered if panel.times is None else panel.times[rows], reading
     )
@@ -175,7 +175,9 @@ def covered_steps(
         ends, times = ends.as_given(), times.as_given()
     if ends.dated != times.dated:
         kind = "dates" if times.dated else "numbers"
-        raise InputError(f"The series' times are {kind}, and a window is {brief(windows[0])}.")
+        raise InputError(
+            f"The series' times are {kind}, and a window is {quote_value(windows[0])}."
+        )
     # A time with no zone is read on the series' own clock.
     own = np.maximum.accumulate(times.wall if ends.zone is None else times.instants)
     starts, stops = (
@@ -184,8 +186,8 @@ def covered_steps(
     )
     if (empty := stops <= starts).any():
         raise InputError(
-            f"The window {brief(windows[empty.argmax()])} holds no step of its series, which runs "
-            f"from {times.label(0)} to {times.label(-1)}."
+            f"The window {quote_value(windows[empty.argmax()])} holds no step of its series, which "
+            f"runs from {times.label(0)} to {times.label(-1)}."
         )
     found: list[tuple[int, int]] = []
     for start, stop in sorted(zip(starts.tolist(), stops.tolist(), strict=True)):

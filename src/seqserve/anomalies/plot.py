@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..forecaster.plot import ACCENT, INK, MAX_PANELS, dress, stacked
+from ..forecaster.plot import ACCENT, INK, MAX_PANELS, dress, stack_panels
 from ..io.answers import Answers
 from .answers import Findings
 
@@ -42,4 +42,4 @@ def figure_of(answers: Answers) -> Figure:
         for index, channel in np.ndindex(len(found.panel), found.panel.values.shape[1])
     )
     shown = list(islice(channels, MAX_PANELS))
-    return stacked(draw, shown, ["series", "band", "flagged"])
+    return stack_panels(draw, shown, ["series", "band", "flagged"])

@@ -129,9 +129,9 @@ def check_panel(task: ForecastTask, panel: Panel, options: AnomalyOptions) -> Pa
             np.asarray(huge.any(1)), lambda at: describe_too_large(panel.channel(huge[at].argmax()))
         )
     panel = refuse_covariates(panel) if options.state else panel
-    windows = check_values(Windows.newest(panel, last_origins(panel), len(panel.values)))
+    windows = check_values(Windows.from_newest(panel, last_origins(panel), len(panel.values)))
     if panel.future and len(windows):
-        newest = Windows.before(
+        newest = Windows.from_origins(
             panel, windows.series, windows.origins, detector.guide_context(task)
         )
         windows = task.check(newest, detector.guide_horizon(task))
@@ -144,7 +144,7 @@ def find_anomalies(
     if panel.future:  # a table's last rows may hold nothing but coming covariates
         stops = last_origins(panel)
         guides = None if guides is None else guides[ranges(panel.starts, stops)]
-        panel = panel.between(panel.starts, stops)
+        panel = panel.cut_series(panel.starts, stops)
     season = task.spec.season if panel.frequency in (None, task.spec.frequency) else None
     found = Findings.of(panel, detector.detect(panel, options, season, guides), options)
     unscored = np.isnan(found.expected[found.offsets[1:] - 1]).all(1)

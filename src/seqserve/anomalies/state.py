@@ -116,7 +116,7 @@ def as_times(numbers: Floats, like: Times) -> Times:
     """The inverse of `as_numbers`. Numbers that a forged state holds still give valid times."""
     instants, wall = numbers.T
     if not like.dated:
-        return Times.plain(instants)
+        return Times.from_naive(instants)
     offsets = np.where(like.zone is None, 0, (wall - instants).clip(SECOND - DAY, DAY - SECOND))
     ticks = instants.clip(*MOMENTS).astype(np.int64)
     wall = ticks + offsets.astype(np.int64)
@@ -156,7 +156,7 @@ def arrange_after(panel: Panel, states: Mapping[int, State], steps: dict[str, An
         times = times.as_given()
     elif state.time_kind > DATES and not times.dated:
         ticks = (times.instants * SECOND / state.time_kind).clip(*MOMENTS).round().astype(np.int64)
-        times = replace(Times.plain(ticks.view(MOMENT)), epoch=state.time_kind)
+        times = replace(Times.from_naive(ticks.view(MOMENT)), epoch=state.time_kind)
     if times.dated != (state.time_kind >= DATES):
         panel.refuse(True, "its times are of another kind than those that its `state` has read.")
         return []
@@ -171,7 +171,7 @@ def arrange_after(panel: Panel, states: Mapping[int, State], steps: dict[str, An
     if state.frequency and state.rows >= SETTLED_ROWS and not steps["frequency"]:
         steps = steps | {"frequency": str(state.frequency)}
     groups = arrange(joined, expected=state.frequency, repeats=True, **steps)
-    return [each.between(each.starts + 1, each.stops) for each in groups]
+    return [each.cut_series(each.starts + 1, each.stops) for each in groups]
 
 
 def encode_states(panel: Panel, numbers: Floats, codes: Array) -> list[str]:

@@ -10,10 +10,10 @@ import numpy as np
 from typer import Argument, Option
 
 from ..core.arrays import Array
-from ..core.console import aligned, cell, results
+from ..core.console import align_columns, format_score, results
 from ..core.errors import InputError
 from ..evaluate.scoring import Output, choose_route, evaluate_model
-from ..io.answers import replacing
+from ..io.answers import replace_file
 from ..io.arguments import spool_pipe
 from ..io.options import Reading
 from ..kinds import ROUTES
@@ -75,7 +75,7 @@ def evaluate(
         route, why = choose_route(loaded, given), f"{model} is a {loaded.task.serves}."
         if route is not loaded.main_route:
             why = f"This scores `{route.name}`."
-        evaluation = EVALUATION.applied(route.evaluation, given, why)
+        evaluation = EVALUATION.make_record(route.evaluation, given, why)
         check_apart(output, file, given.get("test"))
         scores, details = evaluate_model(loaded, route, file, reading, evaluation, written)
     if as_json:
@@ -101,7 +101,7 @@ def evaluate_record(
 
 
 def write_rows(path: Path, tables: Iterator[Any]) -> None:
-    with replacing(path) as stream:
+    with replace_file(path) as stream:
         choose_format(path).write(stream, tables)
 
 
@@ -110,10 +110,10 @@ def describe(scores: Scores) -> str:
     columns = {"model": scores, **scores["baselines"]}
     names = [name for name, value in scores.items() if value is None or type(value) is float]
     cells = {
-        name: [cell(column[name]) if name in column else "" for column in columns.values()]
+        name: [format_score(column[name]) if name in column else "" for column in columns.values()]
         for name in names
     }
-    lines = aligned([["", *columns], *([name, *row] for name, row in cells.items())])
+    lines = align_columns([["", *columns], *([name, *row] for name, row in cells.items())])
     shown = {*names, "baselines", "notes"}
     facts = (f"{name}: {value}" for name, value in scores.items() if name not in shown)
     return "\n".join([*lines, ", ".join(facts), *scores.get("notes", ())])
@@ -147,12 +147,12 @@ def list_records(title: str, cut_title: str, records: list[Scores], order: Array
         title = cut_title.format(SHOWN_ROWS, f"{len(records):,}")
         records = [records[index] for index in order[:SHOWN_ROWS]]
     rows = ([format_cell(value) for value in record.values()] for record in records)
-    return "\n".join([title, *aligned([list(records[0]), *rows])])
+    return "\n".join([title, *align_columns([list(records[0]), *rows])])
 
 
 def format_cell(value: object) -> str:
     if value is None or isinstance(value, float):
-        return cell(value)
+        return format_score(value)
     return " ".join(str(value).split())[:NAME_LENGTH]
 
 
@@ -167,4 +167,4 @@ def describe_confusion(labels: list[str], matrix: Array) -> str:
         rows = [
             [labels[true], labels[given], str(matrix[true, given])] for true, given in commonest
         ]
-    return "\n".join([title, *aligned([header, *rows])])
+    return "\n".join([title, *align_columns([header, *rows])])

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
 from ..core.errors import InputError
-from ..core.record import SomeRecord, validated
+from ..core.record import SomeRecord, validate_record
 from ..io.arguments import spool_pipe
 from ..runtime.bundle import DeviceChoice, PrecisionChoice
 
@@ -91,12 +91,14 @@ class Flags:
         values = {name: arguments.pop(name) for name in self.fields}
         return {n: value for n, value in values.items() if value != flag_default(self.fields[n])}
 
-    def applied(self, record: type[SomeRecord], given: Mapping[str, Any], why: str) -> SomeRecord:
+    def make_record(
+        self, record: type[SomeRecord], given: Mapping[str, Any], why: str
+    ) -> SomeRecord:
         """Makes one of this group's records. `why` begins the refusal of another's flag."""
         if others := [n for n in given if n not in record.model_fields]:
             names = ", ".join(flag_name(name, self.fields[name]) for name in others)
             raise InputError(f"{why} Leave out {names}.")
-        return validated(record, given)
+        return validate_record(record, given)
 
 
 def choose_panel(record: type[BaseModel], name: str) -> str | None:
@@ -152,7 +154,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     def spread(**arguments: Any) -> None:
         given = {name: flags.collect(arguments) for name, (_, flags) in groups.items()}
         for name, (kind, _) in groups.items():
-            arguments[name] = given[name] if kind == Given else validated(kind, given[name])
+            arguments[name] = given[name] if kind == Given else validate_record(kind, given[name])
         command(**arguments)
 
     spread.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]

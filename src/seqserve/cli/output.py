@@ -12,7 +12,7 @@ import msgspec
 from typer import Option
 
 from ..core.errors import InputError
-from ..io.answers import Answers, answer_tables, replacing
+from ..io.answers import Answers, answer_tables, replace_file
 from ..io.writing import FORMATS, TableFormat
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
-    return nullcontext(sys.stdout.buffer) if path is None else replacing(path)
+    return nullcontext(sys.stdout.buffer) if path is None else replace_file(path)
 
 
 def write_table(
@@ -65,7 +65,7 @@ Output = Annotated[
 ]
 
 
-def by_suffix(path: Path | None, choices: Mapping[str, Choice]) -> Choice:
+def choose_by_suffix(path: Path | None, choices: Mapping[str, Choice]) -> Choice:
     suffix = (path and path.suffix.lower()) or ".csv"
     if suffix not in choices:
         raise InputError(f"--output cannot write {suffix} files. Use {', '.join(choices)}.")
@@ -73,11 +73,11 @@ def by_suffix(path: Path | None, choices: Mapping[str, Choice]) -> Choice:
 
 
 def choose_writer(path: Path | None) -> Writer:
-    return by_suffix(path, WRITERS)
+    return choose_by_suffix(path, WRITERS)
 
 
 def choose_format(path: Path) -> TableFormat:
-    return by_suffix(path, {format.suffix: format for format in FORMATS})
+    return choose_by_suffix(path, {format.suffix: format for format in FORMATS})
 
 
 def check_apart(output: Path | None, *inputs: Path | None) -> None:
@@ -88,6 +88,6 @@ def check_apart(output: Path | None, *inputs: Path | None) -> None:
 def save_figure(path: Path, figure: "Figure") -> None:
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot cannot write {path.name}. Use {', '.join(PLOT_SUFFIXES)}.")
-    with warnings.catch_warnings(), replacing(path) as file:
+    with warnings.catch_warnings(), replace_file(path) as file:
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

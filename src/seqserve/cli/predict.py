@@ -55,7 +55,7 @@ def predict(
     """Answer every item in a file, which may be larger than memory."""
     loaded = load(model, device=device, precision=precision)
     route, why = loaded.choose_route(given), f"{model} is a {loaded.task.serves}."
-    options = OPTIONS.applied(route.options, given, why)
+    options = OPTIONS.make_record(route.options, given, why)
     if reading.future_file and route.serves != "forecaster":
         raise InputError(f"{why} Leave out --future-file.")
     answer_file(loaded, route, file, reading, options, output, plot, totals)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from .. import promotion
 from ..core.console import results
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..evaluate.compare import check_comparable, compare_models
 from ..kinds import ROUTES
 from ..model import load
@@ -34,7 +34,7 @@ def compare(
     loaded = [load(path, device=device, precision=precision) for path in models]
     check_comparable(loaded)
     why = f"{models[0]} is a {loaded[0].task.serves}."
-    evaluation = COMPARISON.applied(loaded[0].main_route.evaluation, given, why)
+    evaluation = COMPARISON.make_record(loaded[0].main_route.evaluation, given, why)
     found = compare_models(loaded, file, reading, evaluation)
     if as_json:
         print(json.dumps(asdict(found), allow_nan=False))
@@ -95,4 +95,6 @@ def parse_share(text: str) -> float:
     try:
         return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
-        raise InputError(f"--canary is {brief(text)}. Give a share, such as 0.1 or 10%.") from None
+        raise InputError(
+            f"--canary is {quote_value(text)}. Give a share, such as 0.1 or 10%."
+        ) from None

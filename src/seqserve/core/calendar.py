@@ -85,7 +85,7 @@ def lowest_bit(bits: Array) -> Array:
     return np.asarray(np.bitwise_count((bits - 1) & ~bits))
 
 
-def usual_anchor(days: Array) -> int:
+def find_usual_anchor(days: Array) -> int:
     """The anchor of dates that do not all share one."""
     shares = (anchor_bits(days)[:, None] >> np.arange(FIXED) & 1).mean(axis=0)
     if shares.max() >= MOSTLY:
@@ -230,7 +230,7 @@ def find_retail_calendar(days: bytes) -> int:
 def shared_anchors(times: Times, offsets: Array) -> Array:
     """[series]: a bit for each anchor on which all of a series' dates fall."""
     if len(offsets) == 2 and len(times) <= KEPT_MONTHS:
-        return lone_anchors(times.wall.tobytes())
+        return find_own_anchors(times.wall.tobytes())
     wall = times.wall.view(np.int64)
     if len(wall) <= BLOCK:
         return np.asarray(np.bitwise_and.reduceat(anchor_bits(wall // DAY), offsets[:-1]))
@@ -243,13 +243,13 @@ def shared_anchors(times: Times, offsets: Array) -> Array:
 
 
 @lru_cache(64)
-def lone_anchors(wall: bytes) -> Array:
+def find_own_anchors(wall: bytes) -> Array:
     """Caches `shared_anchors` of one series, which a request needs twice. Leave it unchanged."""
     days = np.frombuffer(wall, np.int64) // DAY
     return np.asarray(np.bitwise_and.reduce(anchor_bits(days), keepdims=True))
 
 
-def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
+def find_habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
     """[series]: what a frequency leaves to each series: its anchor, calendar or median gap."""
     if frequency == RETAIL:
         each_days = np.split(local_days(times), offsets[1:-1])
@@ -261,7 +261,7 @@ def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
         anchors = lowest_bit(shared).astype(np.int64)
         for series in (shared == 0).nonzero()[0].tolist():
             days = local_days(times[offsets[series] : offsets[series + 1]])
-            anchors[series] = usual_anchor(days)
+            anchors[series] = find_usual_anchor(days)
         return anchors
     if frequency.unit != "irregular":
         return None
@@ -275,7 +275,9 @@ def habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
 def shift(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Times:
     """The times that lie `steps` after `start`. The arrays broadcast."""
     if not start.dated:
-        return Times.plain(start.instants + steps * (frequency.count if habit is None else habit))
+        return Times.from_naive(
+            start.instants + steps * (frequency.count if habit is None else habit)
+        )
     if not is_elapsed(frequency):
         return at_wall(start, shift_wall(frequency, start, steps, habit))
     elapsed = steps * (int(frequency.count) if habit is None else habit)
@@ -300,7 +302,7 @@ def floor_times(frequency: Frequency, times: Times, offsets: Array, first: int) 
     """The start of the period that holds each time. `first` is a period's weekday or month."""
     count, unit = int(frequency.count), frequency.unit
     if unit == "number":
-        return Times.plain(np.floor(times.instants / frequency.count + 1e-9) * frequency.count)
+        return Times.from_naive(np.floor(times.instants / frequency.count + 1e-9) * frequency.count)
     if unit == "us" and not frequency.hours:  # aligned with the clock of each series' first row
         zone = (times.wall - times.instants)[offsets[:-1]].repeat(np.diff(offsets))
         past = (times.instants + zone).view(np.int64) % count
@@ -361,7 +363,7 @@ WEEKDAY_ANCHORS = 1 << FIRST_WEEKDAY | 1 << LAST_WEEKDAY
 MAX_SHIFTS = 3  # in a working day
 
 
-def even_frequency(times: Times, offsets: Array) -> Frequency | None:
+def find_even_frequency(times: Times, offsets: Array) -> Frequency | None:
     """The frequency, if all series are sorted and have it with no hole.
 
     Each series of two rows or more would get the same from `infer_frequency`.
@@ -407,7 +409,7 @@ def infer_frequency(times: Times) -> Frequency | None:
     if len(times) < 2:
         return None
     offsets = np.array([0, len(times)])
-    if even := even_frequency(times, offsets):
+    if even := find_even_frequency(times, offsets):
         return even
     for frequency in guess_frequencies(times):
         found = fit(frequency, times, offsets)
@@ -417,7 +419,7 @@ def infer_frequency(times: Times) -> Frequency | None:
     return IRREGULAR
 
 
-def plain_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Frequency, Array]]:
+def match_common_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Frequency, Array]]:
     """Common frequencies, each with a mask of series to which `infer_frequency` would give it.
 
     This spares a table of many short series with holes an inference for each.

@@ -13,7 +13,7 @@ plain = partial(
 results, progress = plain(), plain(stderr=True)
 
 
-def cell(value: float | None) -> str:
+def format_score(value: float | None) -> str:
     """Formats a score for a table."""
     if value is None:
         return "undefined"
@@ -22,7 +22,7 @@ def cell(value: float | None) -> str:
     return f"{value:.4f}" if 1e-3 <= abs(value) < 1e6 else f"{value:.4g}"
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def align_columns(rows: Sequence[Sequence[str]]) -> list[str]:
     """Lays out a table's lines: its first column to the left, and the others to the right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
@@ -32,7 +32,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def silence_progress() -> Iterator[None]:
     """Shows no progress."""
     before, progress.quiet = progress.quiet, True
     try:

@@ -45,6 +45,6 @@ _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxlevel, _brief.maxstring = 16, 2, 60
 
 
-def brief(value: object) -> str:
+def quote_value(value: object) -> str:
     """Quotes a user's value for a message, cut short."""
     return _brief.repr(value)

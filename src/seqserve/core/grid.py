@@ -13,14 +13,14 @@ import numpy as np
 from .arrays import Array, Floats
 from .calendar import (
     coarsest_frequency,
-    even_frequency,
+    find_even_frequency,
+    find_habits,
     fit,
-    habits,
     infer_frequency,
     is_elapsed,
     local_days,
+    match_common_frequencies,
     month_of,
-    plain_frequencies,
     shift,
     weekday_of,
 )
@@ -82,9 +82,9 @@ def arrange(
         panel = fill_holes(panel, keep, fill, in_table, MAX_FILLED_CELLS)
         if len(panel) and not panel.future:  # an unfinished period has no value
             empty = np.isnan(panel.values[panel.stops - 1]).all(1) & (panel.lengths > 1)
-            panel = panel.between(panel.starts, panel.stops - empty)
+            panel = panel.cut_series(panel.starts, panel.stops - empty)
         return [panel] if len(panel) else []
-    even = even_frequency(times_of(panel), panel.offsets)
+    even = find_even_frequency(times_of(panel), panel.offsets)
     if even and (
         even == wanted
         if wanted
@@ -250,7 +250,7 @@ def infer_frequencies(panel: Panel, wanted: Array, sparse: bool = False) -> Choi
     """
     choices: Choices = {}
     if np.count_nonzero(wanted) > 8:
-        for frequency, shown in plain_frequencies(times_of(panel), panel.offsets):
+        for frequency, shown in match_common_frequencies(times_of(panel), panel.offsets):
             if (shown := shown & wanted).any():
                 own = ALIASES["d"] if sparse and frequency == IRREGULAR else frequency
                 choices.setdefault(own, []).extend(np.flatnonzero(shown).tolist())
@@ -441,7 +441,7 @@ def insert_rows(panel: Panel, frequency: Frequency, steps: Array, spans: Array) 
     given[holes] = False
     holed = np.flatnonzero(spans > panel.lengths)
     own = times[ranges(panel.starts[holed], panel.stops[holed])]
-    habit = habits(frequency, own, offsets_of(panel.lengths[holed]))
+    habit = find_habits(frequency, own, offsets_of(panel.lengths[holed]))
     if habit is not None:
         habit = np.repeat(habit, (spans - panel.lengths)[holed])
     made = shift(frequency, times[before], ranges(np.ones_like(missing), missing + 1), habit)
@@ -500,14 +500,14 @@ class Following:
         return [labels[start : start + horizon] for start in range(0, len(labels), horizon)]
 
 
-def following(panel: Panel, series: Array, origins: Array, horizon: int) -> Following | None:
+def continue_times(panel: Panel, series: Array, origins: Array, horizon: int) -> Following | None:
     """The times of the `horizon` steps after the panel's row `origins[i] - 1`, in `series[i]`."""
     times, frequency = panel.times, panel.frequency
     if times is None or frequency is None:
         return None
     if frequency.unit == "irregular" and len(times) == len(panel):
         return None
-    habit = habits(frequency, times, panel.offsets)
+    habit = find_habits(frequency, times, panel.offsets)
     if len(origins) == 1 and times.zone is None and horizon <= KEPT_HORIZON:
         own = None if habit is None else habit.item(series.item())
         tick = times.ticks.item(origins.item() - 1)

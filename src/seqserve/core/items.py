@@ -9,7 +9,7 @@ from uuid import UUID
 import numpy as np
 
 from .arrays import Array
-from .errors import InputError, brief, stop_if_abandoned
+from .errors import InputError, quote_value, stop_if_abandoned
 
 MAX_ID_NUMBER = 10**40  # a UUID as a number has 39 digits
 
@@ -52,9 +52,9 @@ class Roster:
         """How a message refers to an item."""
         id = None if self.ids is None else self.ids[place]
         if self.list_name:
-            named = "" if id is None else f" ({brief(id)})"
+            named = "" if id is None else f" ({quote_value(id)})"
             return f"{self.list_name}[{self.first + place}]{named}"
-        return f"{noun} {self.first + place + 1 if id is None else brief(id)}"
+        return f"{noun} {self.first + place + 1 if id is None else quote_value(id)}"
 
     def refuse(self, place: int, message: str, noun: str = "Item") -> None:
         """An item keeps its first error."""
@@ -155,4 +155,4 @@ def parse_id(given: object) -> Id:
         return str(given)
     if given is None or type(given) is str or (type(given) is int and abs(given) < MAX_ID_NUMBER):
         return given
-    raise InputError(f"`id` is {brief(given)}. It takes a string or a whole number.")
+    raise InputError(f"`id` is {quote_value(given)}. It takes a string or a whole number.")

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 import numpy as np
 
 from .arrays import Array, Floats
-from .errors import brief
+from .errors import quote_value
 from .frequency import Frequency
 from .items import Items
 from .record import Record
@@ -65,7 +65,7 @@ class Panel(Items):
 
     def channel(self, place: int) -> str:
         """A channel's name, for a message."""
-        return f"channel {brief(self.names[place] if self.names else place)}"
+        return f"channel {quote_value(self.names[place] if self.names else place)}"
 
     def with_rows(self, rows: Array | slice, offsets: Array) -> Self:
         """The same series, made of these rows."""
@@ -79,12 +79,12 @@ class Panel(Items):
             given=None if self.given is None else self.given[rows],
         )
 
-    def between(self, starts: Array, stops: Array) -> Self:
+    def cut_series(self, starts: Array, stops: Array) -> Self:
         """Each series cut to the rows [start, stop)."""
         return self.with_rows(ranges(starts, stops), offsets_of(stops - starts))
 
     def take(self, indices: Array) -> Self:
-        taken = self.between(self.starts[indices], self.stops[indices])
+        taken = self.cut_series(self.starts[indices], self.stops[indices])
         taken.places = self.places[indices]
         taken.ahead = {name: coming[indices] for name, coming in self.ahead.items()}
         taken.static = {name: cells[indices] for name, cells in self.static.items()}
@@ -103,7 +103,7 @@ def ranges(starts: Array, stops: Array) -> Array:
     return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
 
 
-def padded(column: Array, starts: Array, width: int) -> Array:
+def pad_rows(column: Array, starts: Array, width: int) -> Array:
     """Takes `width` rows from each start on: [len(starts), width, ...].
 
     What lies past the end of a series is another's, so whoever reads it needs the lengths too.

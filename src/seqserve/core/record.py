@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from .errors import InputError, brief
+from .errors import InputError, quote_value
 
 
 class Record(BaseModel):
@@ -23,7 +23,7 @@ def option(description: str, metavar: str, default: Any = None, *, flag: str | N
 SomeRecord = TypeVar("SomeRecord", bound=Record)
 
 
-def validated(record: type[SomeRecord], keywords: Mapping[str, Any]) -> SomeRecord:
+def validate_record(record: type[SomeRecord], keywords: Mapping[str, Any]) -> SomeRecord:
     """Makes a record from a caller's keywords. A mistake is an `InputError`."""
     try:
         return record.model_validate(keywords)
@@ -34,4 +34,4 @@ def validated(record: type[SomeRecord], keywords: Mapping[str, Any]) -> SomeReco
         known = ", ".join(record.model_fields)
         advice = f"The options: {known}." if known else "Leave it out."
         raise InputError(f"`{name}` does not apply here. {advice}")
-    raise InputError(f"`{name}` is {brief(finding['input'])}. {finding['msg']}.")
+    raise InputError(f"`{name}` is {quote_value(finding['input'])}. {finding['msg']}.")

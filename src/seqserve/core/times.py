@@ -27,7 +27,7 @@ class Times:
     epoch: int = 0  # for dates given as Unix time, and so written back: its units in a second
 
     @classmethod
-    def plain(cls, moments: Array) -> Self:
+    def from_naive(cls, moments: Array) -> Self:
         """Times with no zone."""
         return cls(moments, moments)
 
@@ -66,7 +66,7 @@ class Times:
         if not self.epoch:
             return self
         seconds, rest = np.divmod(self.ticks, SECOND)
-        return Times.plain(seconds * float(self.epoch) + rest * self.epoch / SECOND)
+        return Times.from_naive(seconds * float(self.epoch) + rest * self.epoch / SECOND)
 
     def labels(
         self, *, days: bool = False, local: bool = False, starts: Array | None = None

@@ -6,9 +6,9 @@ from typing import ClassVar, Self
 import numpy as np
 
 from .arrays import Array, reduce_ranges
-from .grid import Following, following
+from .grid import Following, continue_times
 from .items import Items
-from .panel import Panel, padded
+from .panel import Panel, pad_rows
 
 
 @dataclass(slots=True, kw_only=True)
@@ -27,10 +27,10 @@ class Windows(Items):
     # These two are [windows, 2, channels], and None where no channel needs them.
     readable: Array | None = None  # the rows [start, stop); a channel's others count as missing
     bounds: Array | None = None  # the least and the most that a forecast may be
-    _following: tuple[int, Following] | None = None  # the last result of `following`, by horizon
+    _following: tuple[int, Following] | None = None  # `continue_times` keeps its last result
 
     @classmethod
-    def before(cls, panel: Panel, series: Array, origins: Array, context: int) -> Self:
+    def from_origins(cls, panel: Panel, series: Array, origins: Array, context: int) -> Self:
         """Makes a window of at most `context` steps before each origin."""
         starts = np.maximum(origins - context, panel.offsets[series])
         return cls(
@@ -43,7 +43,7 @@ class Windows(Items):
         )
 
     @classmethod
-    def newest(cls, panel: Panel, origins: Array, context: int) -> Self:
+    def from_newest(cls, panel: Panel, origins: Array, context: int) -> Self:
         """Makes one window for each series."""
         return cls(
             roster=panel.roster,
@@ -74,20 +74,20 @@ class Windows(Items):
             _following=known,
         )
 
-    def past(self, column: Array, steps: int) -> Array:
+    def take_past(self, column: Array, steps: int) -> Array:
         """Takes [windows, steps, ...] of a panel's column, padded on the right with anything."""
-        return padded(column, self.starts, steps)
+        return pad_rows(column, self.starts, steps)
 
     def targets(self, steps: int) -> Array:
-        """[windows, steps, channels]: `past` of the values, with NaN where one is not readable."""
-        values = self.past(self.panel.values, steps)
+        """Takes the past values, [windows, steps, channels], with NaN where one is not readable."""
+        values = self.take_past(self.panel.values, steps)
         if self.readable is None:
             return values
         rows = (self.starts[:, None] + np.arange(steps))[..., None]
         inside = (rows >= self.readable[:, :1]) & (rows < self.readable[:, 1:])
         return np.where(inside, values, np.nan)
 
-    def coming(self, column: Array, steps: int, stops: Array | None = None) -> Array:
+    def take_future(self, column: Array, steps: int, stops: Array | None = None) -> Array:
         """Takes [windows, steps, ...] from each origin on, missing past the end or `stops`."""
         stops = self.panel.stops[self.series] if stops is None else stops
         rows = self.origins[:, None] + np.arange(steps)
@@ -95,22 +95,22 @@ class Windows(Items):
         found[rows >= stops[:, None]] = None if column.dtype == object else np.nan
         return found
 
-    def ahead(self, name: str, horizon: int) -> Array:
+    def take_covariate(self, name: str, horizon: int) -> Array:
         """Takes [windows, horizon] of a covariate that is known in advance."""
         if name in self.panel.ahead:
             return self.panel.ahead[name][self.series, :horizon]
-        return self.coming(self.panel.future[name], horizon)
+        return self.take_future(self.panel.future[name], horizon)
 
-    def known_ahead(self, name: str) -> Array:
+    def count_known_steps(self, name: str) -> Array:
         """Counts the steps after each origin for which a covariate is given."""
         if name in self.panel.ahead:
             return np.full(len(self), self.panel.ahead[name].shape[1])
         return np.asarray(self.panel.stops[self.series] - self.origins)
 
-    def following(self, horizon: int) -> Following | None:
+    def continue_times(self, horizon: int) -> Following | None:
         """The times of the steps after each origin, where they can be told."""
         if self._following is None or self._following[0] != horizon:
-            found = following(self.panel, self.series, self.origins, horizon)
+            found = continue_times(self.panel, self.series, self.origins, horizon)
             self._following = None if found is None else (horizon, found)
         return self._following[1] if self._following else None
 
@@ -124,7 +124,7 @@ def last_origins(panel: Panel) -> Array:
     return np.where(last > 0, last, panel.stops)
 
 
-def extended(values: Array, lengths: Array, more: Array, context: int) -> tuple[Array, Array]:
+def extend_rows(values: Array, lengths: Array, more: Array, context: int) -> tuple[Array, Array]:
     """Puts `more` after each row's own last step, and keeps the newest `context` steps.
 
     [rows, steps, ...] and [rows, more steps, ...] -> the values and their lengths.

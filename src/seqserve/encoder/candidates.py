@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..core.arrays import Array, Floats, Tensors
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Texts
-from ..core.panel import offsets_of, padded
+from ..core.panel import offsets_of, pad_rows
 from ..runtime.plan import Rows, Runs
 from .input import Encoded, Input
 from .tokens import TextEncoder, join_lists
@@ -86,14 +86,14 @@ class Hypotheses(Candidates):
         start = len(own.tokenizer.encode(""))
         self.lengths = np.array([len(each) - start for each in found], np.int32)
         if (longest := int(self.lengths.max())) > own.max_tokens // 2:
-            label = brief(labels[int(self.lengths.argmax())])
+            label = quote_value(labels[int(self.lengths.argmax())])
             raise InputError(
                 f"The label {label} takes {longest:,} tokens in its hypothesis. It may take "
                 f"{own.max_tokens // 2:,}, half of what the model reads."
             )
         firsts = offsets_of(self.lengths)[:-1]
         self.endings = {
-            name: padded(
+            name: pad_rows(
                 join_lists(getattr(each, field)[start:] for each in found), firsts, longest
             )
             for name, field in zip(own.names, ("ids", "type_ids"), strict=False)
@@ -182,7 +182,7 @@ def make_candidates(
     if task.contract.labels:
         raise InputError(
             "`candidate_labels` needs an NLI model or an embedder. This model has labels of its "
-            f"own: {brief(list(task.contract.labels))}."
+            f"own: {quote_value(list(task.contract.labels))}."
         )
     if multi_label or len(labels) == 1:
         raise InputError(

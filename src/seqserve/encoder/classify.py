@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
 from ..core.arrays import Floats
-from ..core.errors import InputError, TooLargeError, brief
+from ..core.errors import InputError, TooLargeError, quote_value
 from ..core.items import Inputs, Items
 from ..core.record import option
 from ..io.answers import Answers
@@ -72,7 +72,7 @@ class ClassifyOptions(WindowOptions):
         for label, count in Counter(labels).items():
             if count > 1 or is_invisible(label.replace("_", " ")):
                 raise ValueError(
-                    f"the label {brief(label)} is {'repeated' if count > 1 else 'blank'}"
+                    f"the label {quote_value(label)} is {'repeated' if count > 1 else 'blank'}"
                 )
         return labels
 
@@ -113,8 +113,10 @@ def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Ans
     elif options.hypothesis_template or options.multi_label:
         raise InputError("`hypothesis_template` and `multi_label` need `candidate_labels`.")
     if options.normal is not None and options.normal not in task.contract.labels:
-        known = brief(list(task.contract.labels))
-        raise InputError(f"`normal` is {brief(options.normal)}. The model's labels are {known}.")
+        known = quote_value(list(task.contract.labels))
+        raise InputError(
+            f"`normal` is {quote_value(options.normal)}. The model's labels are {known}."
+        )
     groups = task.encode_all(inputs, options)
     explaining = sum(map(count_explaining_tokens, groups)) if options.explain else 0
     answer = partial(classify, task, options)
@@ -201,7 +203,7 @@ def warn_of_other_labels(
     def message(index: int) -> str:
         longest = max(others[index], key=lambda each: each["end"] - each["start"])
         return (
-            f"Parts of it have another label, such as {brief(longest['label'])} from {unit} "
+            f"Parts of it have another label, such as {quote_value(longest['label'])} from {unit} "
             f"{longest['start']:,} to {longest['end']:,}. See `segments`, or set `normal`."
         )
 

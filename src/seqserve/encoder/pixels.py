@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 
 from ..core.arrays import Array
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 MAX_PIXELS = 64_000_000  # above a phone's 50-megapixel mode
@@ -46,7 +46,7 @@ def read_bytes_of(source: object) -> bytes:
         return source.read_bytes()
     if not isinstance(source, str):
         raise InputError(
-            f"the item is {brief(source)}. It takes a file in base64, "
+            f"the item is {quote_value(source)}. It takes a file in base64, "
             'or {"image": ..., "id": ...}.'
         )
     text = source.partition(",")[2] if source.startswith("data:") else source
@@ -55,7 +55,8 @@ def read_bytes_of(source: object) -> bytes:
         return binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
     except ValueError:
         raise InputError(
-            f"{brief(source)} is not base64. Send the file's content: no URL or path is opened."
+            f"{quote_value(source)} is not base64. Send the file's content: "
+            "no URL or path is opened."
         ) from None
 
 

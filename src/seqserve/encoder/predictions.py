@@ -140,13 +140,13 @@ class LabelSetPredictions(Predictions):
 
     thresholds: Floats  # [labels]
 
-    def chosen(self, part: slice | Array = slice(None)) -> Array:
+    def mark_labels(self, part: slice | Array = slice(None)) -> Array:
         """Marks the labels that each item has: bool [items, labels]."""
         return np.asarray((self.probabilities[part] >= self.thresholds) & ~self.blank[part, None])
 
     def rank_labels(self, part: slice) -> tuple[list[int], Array]:
         """Where each item's labels start, and all of them end to end, the likeliest first."""
-        chosen = self.chosen(part)
+        chosen = self.mark_labels(part)
         items, classes = np.nonzero(chosen)
         order = np.lexsort((-self.probabilities[part][chosen], items))
         return np.searchsorted(items, np.arange(len(chosen) + 1)).tolist(), classes[order]
@@ -158,7 +158,7 @@ class LabelSetPredictions(Predictions):
 
     def confidences(self, part: slice) -> Floats:
         """The probability of each item's first label, or the highest if it has none."""
-        shares, chosen = self.probabilities[part], self.chosen(part)
+        shares, chosen = self.probabilities[part], self.mark_labels(part)
         best = (shares + chosen).argmax(1)
         return np.asarray(shares[np.arange(len(best)), best])
 
@@ -177,7 +177,7 @@ class LabelSetPredictions(Predictions):
 
         columns = Predictions.item_columns(self, items)
         del columns["label"], columns["confidence"]
-        chosen = self.chosen(items)
+        chosen = self.mark_labels(items)
         packed = np.packbits(chosen, 1)
         _, firsts, codes = np.unique(packed, return_index=True, return_inverse=True, axis=0)
         names = np.array(self.labels, object)
@@ -185,7 +185,7 @@ class LabelSetPredictions(Predictions):
         return {"labels": texts_at(cells, codes), **columns}
 
     def given_classes(self) -> Array:
-        return np.nonzero(self.chosen())[1]
+        return np.nonzero(self.mark_labels())[1]
 
 
 def find_label_segments(

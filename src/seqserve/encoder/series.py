@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from ..core.arrays import LARGEST, Array, Floats, Tensors, is_plain, largest_sizes, sum_ranges
 from ..core.errors import InputError
 from ..core.items import Inputs
-from ..core.panel import Panel, padded
+from ..core.panel import Panel, pad_rows
 from ..core.record import Record
 from ..core.resampling import fill_gaps, resample_ranges
 from ..core.times import Times
@@ -185,7 +185,7 @@ class SeriesInput(Input):
             probes.append(plain_values(np.add(contract.mean, contract.amplitude * waves)))
         return probes
 
-    def expected(self) -> Expected:
+    def describe_expected(self) -> Expected:
         contract = self.contract
         return Expected(
             channels=contract.channels,
@@ -207,7 +207,7 @@ class SeriesInput(Input):
             yield from self.read_whole(source, reading)
             return
         cut = bool(reading.window or self.contract.window)
-        for panel in read_for_model(source, reading, self.expected()):
+        for panel in read_for_model(source, reading, self.describe_expected()):
             yield Inputs(panel.roster, [Signals.of(panel, are_windows=cut)])
 
     def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:
@@ -216,7 +216,7 @@ class SeriesInput(Input):
     def read_whole(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
         from ..io.labelled import read_whole
 
-        for panel, rate, stamps in read_whole(source, reading, self.expected()):
+        for panel, rate, stamps in read_whole(source, reading, self.describe_expected()):
             signals = Signals.of(panel, sample_rate=rate, stamps=stamps)
             yield Inputs(panel.roster, [signals])
 
@@ -290,7 +290,10 @@ def encode_ranges(contract: SeriesContract, panel: Signals, starts: Array, sizes
 
     def inputs(indices: Array) -> Tensors:
         own = lengths[indices]
-        return {"values": padded(panel.values, starts[indices], max(own.tolist())), "lengths": own}
+        return {
+            "values": pad_rows(panel.values, starts[indices], max(own.tolist())),
+            "lengths": own,
+        }
 
     def occlusion(row: int) -> Occlusion:
         return occlude_steps(panel.values[starts[row] : starts[row] + lengths[row]], contract.mean)

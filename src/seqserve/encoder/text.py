@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Roster, Texts, parse_items
 from ..io.options import Reading, Source
 from ..task import Facts, Route, list_names
@@ -65,7 +65,7 @@ class TextContract(EncoderContract):
         name = self.default_prompt if name is None else name
         if name and name not in self.prompts:
             raise InputError(
-                f"`prompt` is {brief(name)}. Its prompts are: {list_names([*self.prompts])}."
+                f"`prompt` is {quote_value(name)}. Its prompts are: {list_names([*self.prompts])}."
             )
         return self.prompts[name] if name else ""
 
@@ -130,7 +130,7 @@ def parse_text(item: object) -> tuple[str, str]:
         text, pair = item.get("text"), item.get("pair")
     if not isinstance(text, str) or not isinstance(pair, str | None):
         raise InputError(
-            f"the item is {brief(item)}. "
+            f"the item is {quote_value(item)}. "
             'It takes a string, or {"text": ..., "pair": ..., "id": ...}.'
         )
     try:

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.arrays import Array, Tensors
 from ..core.errors import InputError
 from ..core.items import Texts
-from ..core.panel import offsets_of, padded, ranges
+from ..core.panel import offsets_of, pad_rows, ranges
 from .input import Encoded, Occlusion
 from .windows import Cuts, Segment, WindowOptions, cut_windows
 
@@ -126,7 +126,9 @@ class TextEncoder:
             def inputs(indices: Array) -> Tensors:
                 own = lengths[indices]
                 width = max(own.tolist())
-                rows = {name: padded(each, firsts[indices], width) for name, each in tokens.items()}
+                rows = {
+                    name: pad_rows(each, firsts[indices], width) for name, each in tokens.items()
+                }
                 return rows | {"lengths": own}
 
             return Encoded(texts, lengths, inputs, blank=blank)

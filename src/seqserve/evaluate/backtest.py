@@ -13,10 +13,10 @@ from ..core.console import progress
 from ..core.errors import InputError
 from ..core.panel import Panel, ranges
 from ..core.windows import Windows, last_origins
-from ..forecaster.history import examine_histories, without_missing_codes
+from ..forecaster.history import blank_missing_codes, examine_histories
 from ..forecaster.holidays import COUNTRY, check_region
 from ..forecaster.inputs import check_magnitudes
-from ..forecaster.seasons import usual_season
+from ..forecaster.seasons import find_usual_season
 from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
 from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
 from ..io.options import Reading, Source
@@ -68,7 +68,7 @@ class Backtest:
         )
         series = np.arange(len(counts)).repeat(counts)
         origins = starts[series] + self.stride * ranges(np.zeros_like(counts), counts)
-        windows = Windows.before(self.panel, series, origins, self.context)
+        windows = Windows.from_origins(self.panel, series, origins, self.context)
         seen = np.pad((~np.isnan(self.panel.values)).cumsum(0), ((1, 0), (0, 0)))
         before = seen[origins] - seen[windows.starts]
         after = seen[np.minimum(origins + self.horizon, stops[series])] - seen[origins]
@@ -101,7 +101,9 @@ class Backtest:
     def for_model(self, panel: Panel, context: int) -> "Backtest":
         """Gives the same origins and baselines to a model with its own covariates and context."""
         own = replace(self, panel=panel, context=context, notes=[])
-        own.windows = Windows.before(panel, self.windows.series, self.windows.origins, context)
+        own.windows = Windows.from_origins(
+            panel, self.windows.series, self.windows.origins, context
+        )
         own.baseline_scores = self.baseline_scores
         return own
 
@@ -125,7 +127,9 @@ class Backtest:
 
     def actual(self, windows: Windows) -> Floats:
         """[windows, horizon, channels]: the values to forecast; NaN past the end of a span."""
-        return windows.coming(self.panel.values, self.horizon, self.spans.stops[windows.series])
+        return windows.take_future(
+            self.panel.values, self.horizon, self.spans.stops[windows.series]
+        )
 
     def tabulate(
         self, windows: Windows, point: Floats, deciles: Floats | None = None
@@ -203,7 +207,7 @@ def read_test_data(
     if asked.holidays:
         check_region(asked.holidays)
         dataset.panel.static[COUNTRY] = np.full(len(dataset.panel), asked.holidays.upper(), object)
-    return replace(dataset, panel=without_missing_codes(dataset.panel))
+    return replace(dataset, panel=blank_missing_codes(dataset.panel))
 
 
 def plan_backtest(
@@ -233,7 +237,7 @@ def plan_backtest(
         rows = spans.trained, spans.starts, spans.stops
         spans = Spans(*(np.where(whole, each, panel.starts) for each in rows))
     same_steps = panel.frequency == spec.frequency
-    season = asked.season or (same_steps and spec.season) or usual_season(panel, spans.starts)
+    season = asked.season or (same_steps and spec.season) or find_usual_season(panel, spans.starts)
     stride = reading.stride or stride_within(panel, spans, horizon, season, spec.backtest_forecasts)
     steps = spec.context, horizon, season, stride
     return Backtest(panel, spans, *steps, asked.scaled, notes, asked.allow_negative)

@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from ..core.arrays import Array, Floats
-from ..core.console import aligned, cell
+from ..core.console import align_columns, format_score
 from ..core.errors import InputError
 from ..core.panel import offsets_of
 from ..forecaster.task import ForecastTask
@@ -91,17 +91,17 @@ class Comparison:
         rows = [["", *(each["name"] for each in self.models)]]
         for name in names:
             if name != "per_second":
-                rows.append([name, *(cell(each.get(name)) for each in self.models)])
+                rows.append([name, *(format_score(each.get(name)) for each in self.models)])
         speeds = (f"{each['per_second']:,.0f}" for each in self.models)
         rows.append([f"{self.counted} a second", *speeds])
         rows.append(["precision", *(each["precision"] for each in self.models)])
-        lines = aligned(rows)
+        lines = align_columns(rows)
         for found in self.differences:
             rows = [["", "difference", f"{LEVEL:.0%} interval"]]
             for name, each in found.scores.items():
                 ends = " to ".join(map(format_signed, each["interval"] or ())) or "undefined"
                 rows.append([f"  {name}", format_signed(each["difference"]), ends])
-            lines += ["", self.sentence(found), *aligned(rows)]
+            lines += ["", self.sentence(found), *align_columns(rows)]
         horizon = f" of {first['horizon']} steps" if "horizon" in first else ""
         scored = f"Each model was scored on the same {first['count']:,} {self.counted}{horizon}."
         return "\n".join(
@@ -110,7 +110,7 @@ class Comparison:
 
 
 def format_signed(value: float) -> str:
-    return f"{'+' * (value > 0)}{cell(value)}"
+    return f"{'+' * (value > 0)}{format_score(value)}"
 
 
 @dataclass(frozen=True)

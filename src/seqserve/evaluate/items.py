@@ -10,11 +10,11 @@ import numpy as np
 
 from ..core.arrays import LARGEST, Array, Floats
 from ..core.console import progress
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..encoder.contract import Target
 from ..encoder.image import find_images
 from ..encoder.series import SeriesInput
-from ..io.cells import join_labels, loose, split_labels
+from ..io.cells import join_labels, normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
@@ -72,7 +72,7 @@ def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
 
 
 def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
-    expected = cast(SeriesInput, task).expected()
+    expected = cast(SeriesInput, task).describe_expected()
     found = read_labelled(source, reading, expected)
     carried = None if found.window else found.recordings.roster.carried
     return LabelledItems(found, found.labels.tolist(), id_type=carried and carried.id_type)
@@ -87,7 +87,7 @@ def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
     sets = [split_labels(cell) if multi_label else [cell] for cell in texts.labels]
     by_number = {str(place): label for place, label in enumerate(known)}
     if task.contract.numbered and set(chain(*sets)) <= by_number.keys() - set(known):
-        progress.print(f"The labels count from 0 through {brief(list(known))}.")
+        progress.print(f"The labels count from 0 through {quote_value(list(known))}.")
         sets = [[by_number[label] for label in each] for each in sets]
     labels = list(map(join_labels if multi_label else "".join, sets))
     return LabelledItems(texts.items, labels, id_type=texts.id_type)
@@ -190,8 +190,8 @@ def match_labels(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
     meant = dict(zip(given, respell(given, known), strict=True))
     if given and set(known).isdisjoint(meant.values()):
         raise InputError(
-            f"The file's labels are {brief(order_labels(given))}, and the model's are "
-            f"{brief(known)}. Spell them as the model does."
+            f"The file's labels are {quote_value(order_labels(given))}, and the model's are "
+            f"{quote_value(known)}. Spell them as the model does."
         )
     return meant
 
@@ -207,15 +207,15 @@ def mark_labels(sets: Sequence[Sequence[str]], labels: Sequence[str]) -> Array:
 
 def order_labels(labels: Iterable[str]) -> list[str]:
     """Sorts the distinct labels, with "2" before "10"."""
-    return sorted(set(labels), key=lambda label: (loose(label), label))
+    return sorted(set(labels), key=lambda label: (normalize_label(label), label))
 
 
 def respell(labels: Sequence[str], known: Sequence[str]) -> list[str]:
     """Spells each label as the model does, where exactly one of the model's matches."""
     matches: dict[tuple[float, str], list[str]] = {}
     for label in known:
-        matches.setdefault(loose(label), []).append(label)
-    found = {label: matches.get(loose(label), []) for label in set(labels)}
+        matches.setdefault(normalize_label(label), []).append(label)
+    found = {label: matches.get(normalize_label(label), []) for label in set(labels)}
     return [found[label][0] if len(found[label]) == 1 else label for label in labels]
 
 
@@ -227,5 +227,7 @@ def parse_targets(labels: Sequence[str]) -> Floats:
     except ValueError as error:
         raise InputError(f"A target is not a number: {error}. {advice}") from None
     if len(bad := np.flatnonzero(~(np.abs(values) <= LARGEST))):
-        raise InputError(f"A target is {brief(labels[bad[0]])}. It takes sizes up to {LARGEST:g}.")
+        raise InputError(
+            f"A target is {quote_value(labels[bad[0]])}. It takes sizes up to {LARGEST:g}."
+        )
     return values

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.console import progress
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.panel import Panel
 from ..forecaster.spec import Backtesting, Forecaster, ForecasterSpec
 from ..io.options import Reading, Source
@@ -186,8 +186,8 @@ def check_same_targets(name: str, panel: Panel, lead: Panel) -> None:
     alike = np.array_equal(panel.offsets, lead.offsets)
     if not (alike and np.array_equal(panel.values, lead.values, equal_nan=True)):
         raise InputError(
-            f"{name} forecasts {brief(panel.names)} in steps of {panel.frequency}, and another "
-            f"model {brief(lead.names)} in steps of {lead.frequency}. "
+            f"{name} forecasts {quote_value(panel.names)} in steps of {panel.frequency}, and "
+            f"another model {quote_value(lead.names)} in steps of {lead.frequency}. "
             "Compare models that forecast the same columns."
         )
 

@@ -79,7 +79,7 @@ class Forecasts(AnswerGroup):
             parts = to_request_form(np.stack([x[part] for x in self.components.values()], 1), panel)
             for record, paths in zip(records, parts, strict=True):
                 record["components"] = dict(zip(self.components, paths, strict=True))
-        if following := self.windows.following(self.values.shape[2]):
+        if following := self.windows.continue_times(self.values.shape[2]):
             labels = following.labels()
             for record, case in zip(records, following.which[part].tolist(), strict=True):
                 record["timestamps"] = labels[case].copy()
@@ -96,7 +96,7 @@ class Forecasts(AnswerGroup):
         names = self.windows.panel.names or [str(number) for number in range(1, channels + 1)]
         steps = np.tile(np.arange(horizon), count * channels)
         times = as_arrow(steps + 1)
-        if following := self.windows.following(horizon):
+        if following := self.windows.continue_times(horizon):
             labels = [each for case in following.labels() for each in case] if spelled else None
             firsts = (following.which * horizon).repeat(channels * horizon)
             times = time_column(following.times, labels).take(as_arrow(firsts + steps))

@@ -68,7 +68,7 @@ class Effects:
     highest: Floats
 
     @classmethod
-    def none(cls, windows: int, steps: int, horizon: int, channels: int) -> Self:
+    def make_empty(cls, windows: int, steps: int, horizon: int, channels: int) -> Self:
         numbers = (np.zeros((windows, n, channels)) for n in (steps, horizon, horizon))
         facts = (np.zeros((windows, 1, channels), kind) for kind in [bool] * 3 + [float] * 2)
         return cls(*numbers, *facts)
@@ -103,7 +103,7 @@ def copy_histories(windows: Windows, horizon: int) -> Windows:
     panel, offsets = windows.panel, offsets_of(windows.lengths)
     own = panel.with_rows(ranges(windows.starts, windows.origins), offsets)
     own.places = windows.places
-    own.ahead = {name: windows.ahead(name, horizon) for name in panel.future}
+    own.ahead = {name: windows.take_covariate(name, horizon) for name in panel.future}
     own.static = {name: cells[windows.series] for name, cells in panel.static.items()}
     moved = (offsets[:-1] - windows.starts)[:, None, None]
     return replace(
@@ -162,7 +162,9 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     if country and COUNTRY not in panel.static:
         static = panel.static | {COUNTRY: np.full(len(panel), country, object)}
         windows = replace(windows, panel=replace(panel, static=static))
-    if not (able := has_calendar(windows)).any() or not (following := windows.following(horizon)):
+    if not (able := has_calendar(windows)).any() or not (
+        following := windows.continue_times(horizon)
+    ):
         return None
     panel, chosen = windows.panel, np.flatnonzero(able & ~following.too_late)
     assert panel.times and panel.frequency
@@ -190,7 +192,7 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
         calendar, holidays, yearly = grid.learn()
         if not (calendar.any() or holidays.any()):
             continue
-        effects = effects or Effects.none(len(windows), width, horizon, channels)
+        effects = effects or Effects.make_empty(len(windows), width, horizon, channels)
         dated: Array = np.asarray(calendar.any(1, keepdims=True))
         calendar, holidays = (x[row[:, None], places - grid.first] for x in (calendar, holidays))
         found = (calendar + holidays)[:, :width], calendar[:, width:], holidays[:, width:]

@@ -6,11 +6,11 @@ import numpy as np
 from pydantic import PositiveInt
 
 from ..core.arrays import Array, Floats, Tensors
-from ..core.errors import brief
+from ..core.errors import quote_value
 from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.record import Record
-from ..core.windows import Windows, extended
+from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature
 from .quantiles import level_mass, moments
@@ -89,8 +89,8 @@ class ChronosTask(ForecastTask):
     def probes(self) -> list[object]:
         if self.spec.columns:
             names = self.spec.columns.targets
-            return [{"values": dict.fromkeys(names, each)} for each in made_up_series()[:4]]
-        series = made_up_series()
+            return [{"values": dict.fromkeys(names, each)} for each in make_probe_series()[:4]]
+        series = make_probe_series()
         together = {"values": {"a": series[1][:40], "b": series[2][:40], "c": series[3][:40]}}
         return [*series, together]
 
@@ -120,7 +120,7 @@ class ChronosTask(ForecastTask):
             windows.warn(
                 "unused",
                 True,
-                f"Chronos-Bolt reads no covariates, so {brief(unused)} went unused. "
+                f"Chronos-Bolt reads no covariates, so {quote_value(unused)} went unused. "
                 "Chronos-2 reads them.",
             )
         return windows.refuse(
@@ -138,7 +138,7 @@ class ChronosTask(ForecastTask):
         values = windows.targets(max(lengths.tolist()))
         switches = self.optional_inputs(windows, allow_negative)
         if not self.bolt:
-            values, known = with_covariates(windows, values, horizon)
+            values, known = append_covariates(windows, values, horizon)
             found = yield from self.roll_forward(values, lengths, known, horizon, switches)
             return found[..., :targets]
         # Each channel is a row of its own, so that a wide item can be split between runs.
@@ -185,7 +185,7 @@ class ChronosTask(ForecastTask):
             if known is not None:
                 given, coming = known[:, done - reach : done], known[:, done : done + reach]
                 more = np.where(np.isnan(given), more, given)
-            values, lengths = extended(values, lengths, more, contract.context)
+            values, lengths = extend_rows(values, lengths, more, contract.context)
             branches = (yield self.rows(values, lengths, coming, switches))[paths]
             latest = self.merge_paths(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
             parts.append(latest)
@@ -238,7 +238,7 @@ def weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floa
     return np.asarray(low + share * (high - low))
 
 
-def with_covariates(windows: Windows, targets: Floats, horizon: int) -> tuple[Floats, Floats]:
+def append_covariates(windows: Windows, targets: Floats, horizon: int) -> tuple[Floats, Floats]:
     """Puts the covariates after the targets as further channels, as Chronos-2 was given them.
 
     Returns the past [windows, steps, channels] and the future [windows, horizon, channels].
@@ -249,9 +249,9 @@ def with_covariates(windows: Windows, targets: Floats, horizon: int) -> tuple[Fl
     channels = np.full((count, steps + horizon, first + len(columns)), np.nan)
     channels[:, :steps, :first] = targets
     for place, (name, column) in enumerate(columns.items(), first):
-        cells = windows.past(column, steps)
+        cells = windows.take_past(column, steps)
         if name in panel.future:
-            cells = np.concatenate([cells, windows.ahead(name, horizon)], axis=1)
+            cells = np.concatenate([cells, windows.take_covariate(name, horizon)], axis=1)
         if column.dtype == object:
             cells = encode_category(cells, targets, windows.lengths)
         channels[:, : cells.shape[1], place] = cells
@@ -283,7 +283,7 @@ def encode_category(cells: Array, targets: Floats, lengths: Array) -> Floats:
     return np.asarray(np.where(unseen, means, (sums[slots] + means) / (counts[slots] + 1)))
 
 
-def made_up_series() -> list[list[float | None]]:
+def make_probe_series() -> list[list[float | None]]:
     """Series of many kinds, to check a model without data. All but the last have 40+ steps."""
     rng = np.random.default_rng(0)
     t = np.arange(700)

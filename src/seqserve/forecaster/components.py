@@ -75,7 +75,7 @@ def find_usual(windows: Windows, column: Array) -> Array:
         return np.array([Counter(each.tolist()).most_common(1)[0][0] for each in parts], object)
     steps = int(windows.lengths.max())
     own = np.arange(steps) < windows.lengths[:, None]
-    return take_median(np.where(own, windows.past(column, steps), np.nan))
+    return take_median(np.where(own, windows.take_past(column, steps), np.nan))
 
 
 def find_level(windows: Windows, median: Floats, season: int | None) -> Floats:

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat
 
 from ..core.arrays import Array, Floats
-from ..core.errors import brief
+from ..core.errors import quote_value
 from ..core.panel import Panel
 from ..core.record import Record
 from ..core.windows import Windows
@@ -136,7 +136,7 @@ def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None
         "out of range",
         np.asarray((beyond > RANGE_MARGIN * (high - low)).any(axis=1)),
         lambda each: (
-            f"{brief(covariate.name)} is {values[each, np.nanargmax(beyond[each])]:g}, and "
+            f"{quote_value(covariate.name)} is {values[each, np.nanargmax(beyond[each])]:g}, and "
             "training saw nothing so far out. The model cannot tell what that does."
         ),
     )
@@ -154,7 +154,7 @@ def warn_of_new_categories(
         "new category",
         np.array([bool(each) for each in new]),
         lambda each: (
-            f"The model does not know {brief(sorted(new[each]))} in {brief(name)}, "
+            f"The model does not know {quote_value(sorted(new[each]))} in {quote_value(name)}, "
             "and counts that as missing."
         ),
     )

@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..core.arrays import Array, Floats, reduce_ranges
-from ..core.errors import brief
+from ..core.errors import quote_value
 from ..core.panel import Panel, ranges
 from ..core.windows import Windows, last_origins
 from ..runtime.plan import blocks
@@ -155,7 +155,7 @@ def suspect_histories(windows: Windows, suspect: Array) -> Iterator[tuple[Array,
         yield index, channel, np.where(rows >= windows.starts[index, None], values, np.nan)
 
 
-def without_trial_sales(x: Floats) -> Floats:
+def zero_trial_sales(x: Floats) -> Floats:
     """Puts zeros for a few tiny sales, such as a test order, before a last run of large ones."""
     steps, sizes = np.arange(x.shape[1]), np.abs(x)
     in_run = steps > np.where(x == 0, steps, -1).max(1, keepdims=True)
@@ -172,7 +172,7 @@ def steps_since_launch(x: Floats, season: int) -> tuple[Array, Array]:
     and far outlast any later run. Nights and off-seasons recur, so they are not. The second result
     marks the rows whose only sale is a large newest one, which may yet prove to be a launch.
     """
-    x = without_trial_sales(x)
+    x = zero_trial_sales(x)
     steps, sold, zero = np.arange(x.shape[1]), np.abs(x) > 0, x == 0
     launched = steps >= sold.argmax(1)[:, None]
     before, after, sales = (zero & ~launched).sum(1), (zero & launched).sum(1), sold.sum(1)
@@ -293,13 +293,13 @@ def warn_of_early_ends(panel: Panel) -> None:
     )
 
 
-def without_missing_codes(panel: Panel) -> Panel:
-    return mask_missing_codes(Windows.newest(panel, panel.stops, len(panel.values))).panel
+def blank_missing_codes(panel: Panel) -> Panel:
+    return mask_missing_codes(Windows.from_newest(panel, panel.stops, len(panel.values))).panel
 
 
-def without_launch_zeros(panel: Panel, stops: Array) -> Panel:
+def blank_launch_zeros(panel: Panel, stops: Array) -> Panel:
     """Makes the zeros before each launch missing. Only the rows before `stops` decide."""
-    readable = examine_histories(Windows.newest(panel, stops, len(panel.values))).readable
+    readable = examine_histories(Windows.from_newest(panel, stops, len(panel.values))).readable
     if readable is None:
         return panel
     early = np.arange(len(panel.values))[:, None] < readable[:, 0].repeat(panel.lengths, 0)
@@ -324,19 +324,19 @@ def split_future_rows(
     if not (has_future := (origins > 0) & (ends > origins)).any():
         return [panel]
     chosen = np.flatnonzero(has_future)
-    windows = Windows.before(panel, chosen, origins[chosen], len(panel.values))
+    windows = Windows.from_origins(panel, chosen, origins[chosen], len(panel.values))
     own = panel.take(chosen)
-    own = own.between(own.starts, own.starts + windows.lengths)
+    own = own.cut_series(own.starts, own.starts + windows.lengths)
     if not fixed_roles:
         own = replace(own, past={}, future=own.past | own.future)
     columns = panel.past | panel.future
-    own.ahead = {name: windows.coming(columns[name], horizon) for name in own.future}
+    own.ahead = {name: windows.take_future(columns[name], horizon) for name in own.future}
     own.warn(
         "future rows",
         True,
         lambda each: (
-            f"The last {(ends - origins)[chosen[each]]} row(s) have {brief(list(panel.past))} and "
-            "no target, so the forecast starts with them."
+            f"The last {(ends - origins)[chosen[each]]} row(s) have "
+            f"{quote_value(list(panel.past))} and no target, so the forecast starts with them."
         ),
     )
     return [own] if has_future.all() else [panel.take(np.flatnonzero(~has_future)), own]

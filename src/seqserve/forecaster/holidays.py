@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.arrays import Array, Floats
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.record import Record
@@ -48,7 +48,7 @@ class Holidays(Record):
         """Turns days since 1970 [...] into [..., covariates]. An undated step's are missing."""
         dated = ~np.isnan(days)
         first = np.floor(np.where(dated, days, 0)).astype(np.int64)
-        dates, names = self.around(first[dated])
+        dates, names = self.list_around(first[dated])
         # The holidays before each of four edges: of the step before, this step and the next.
         counts = dates.searchsorted(first[..., None] + self.span * np.arange(-1, 3))
         after, during, before = np.moveaxis(np.diff(counts) > 0, -1, 0)
@@ -56,7 +56,7 @@ class Holidays(Record):
         which = np.where(during, places[counts[..., 1]], -1)
         return np.where(dated[..., None], np.stack([during, before, after, which], -1), np.nan)
 
-    def around(self, days: Array) -> tuple[Array, Array]:
+    def list_around(self, days: Array) -> tuple[Array, Array]:
         """The dates and names of the holidays in these days' years, and in the two beside them."""
         edges = np.array([days.min(), days.max()] if days.size else [0, 0])
         first, last = (edges.astype("M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
@@ -82,8 +82,8 @@ def open_calendar(country: str, year: int | None = None) -> "HolidayBase":
         )
     except NotImplementedError:
         raise InputError(
-            f"--holidays does not know {brief(country)}. Give a country's ISO code, such as US or "
-            "FR, or one with a region, such as GB-ENG or DE-BY."
+            f"--holidays does not know {quote_value(country)}. Give a country's ISO code, such as "
+            "US or FR, or one with a region, such as GB-ENG or DE-BY."
         ) from None
 
 
@@ -198,7 +198,7 @@ def find_nearest_holidays(country: str, days: Array, step: int) -> tuple[Array, 
 
     A day off in place of a holiday has that one's number, and no days around it.
     """
-    dates, spelled = Holidays(country=country).around(days)
+    dates, spelled = Holidays(country=country).list_around(days)
     if not len(dates):
         return 0 * days, 0 * days
     plain = [plain_names(each, country) for each in spelled]
@@ -224,7 +224,7 @@ def describe_holidays(country: str, days: Floats, step_days: float) -> Holidays:
         raise InputError("--holidays needs dates. Name their column with --time.")
     check_region(country)
     calendar = Holidays(country=country, span=max(1, round(step_days)))
-    dates, names = calendar.around(np.floor(days).astype(np.int64))
+    dates, names = calendar.list_around(np.floor(days).astype(np.int64))
     inside = names[(dates > days.min() - 1) & (dates <= days.max())]
     counts = Counter(sorted(name for spelled in inside for name in plain_names(spelled, country)))
     common = tuple(name for name, count in counts.most_common(MAX_NAMES) if count > 1)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core.arrays import LARGEST, Array, is_plain, largest_sizes
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.frequency import IRREGULAR, Frequency
 from ..core.grid import arrange
 from ..core.items import Inputs
@@ -53,14 +53,15 @@ def parse_with_roles(items: Sequence[object], spec: ForecasterSpec, first: int) 
 def infer_roles(panel: Panel) -> Panel:
     """Takes each numeric channel with no `future` as a target, for a model with no columns."""
     if panel.static:
-        panel.warn("unused", True, f"The model does not use {brief(sorted(panel.static))}.")
+        panel.warn("unused", True, f"The model does not use {quote_value(sorted(panel.static))}.")
     if panel.names is None and not panel.ahead:
         return panel
     columns = dict(zip(panel.names or (), panel.values.T, strict=False)) | panel.past
     for name in panel.ahead.keys() - columns.keys():
         raise InputError(
-            f"`future` has {brief(name)}, and `values` has no such channel. Give its past too: "
-            f'{{"values": {{"y": [...], {brief(name)}: [...]}}}}.'
+            f"`future` has {quote_value(name)}, and `values` has no such channel. "
+            "Give its past too: "
+            f'{{"values": {{"y": [...], {quote_value(name)}: [...]}}}}.'
         )
     names = tuple(name for name in panel.names or () if name not in panel.ahead)
     if not names:
@@ -86,7 +87,7 @@ def apply_roles(panel: Panel, columns: Columns) -> Panel:
         known = {*names, *columns.past, *columns.future, *columns.id, *columns.time}
         unused = {*(panel.names or ()), *panel.past} - known
         if unused := unused | (panel.ahead.keys() - set(columns.future)):
-            panel.warn("unused", True, f"The model does not use {brief(sorted(unused))}.")
+            panel.warn("unused", True, f"The model does not use {quote_value(sorted(unused))}.")
     named: dict[str, Array] = {}
     if columns.past or columns.future or columns.channels != columns.targets:
         named = dict(zip(columns.channels, values.T, strict=True))
@@ -102,16 +103,18 @@ def apply_roles(panel: Panel, columns: Columns) -> Panel:
 def check_static(panel: Panel, columns: Columns) -> Columns:
     """Checks an item's `static`. Returns the columns that its `values` still have to hold."""
     if unused := panel.static.keys() - set(columns.static):
-        panel.warn("unused", True, f"The model does not use {brief(sorted(unused))} in `static`.")
+        panel.warn(
+            "unused", True, f"The model does not use {quote_value(sorted(unused))} in `static`."
+        )
     given = {name: panel.static[name] for name in columns.static if name in panel.static}
     for name in columns.static:
         kind = object if name in columns.categorical else np.float64
         if name in given:
-            given[name] = cast_cells(given[name], kind, f"static[{brief(name)}]")
+            given[name] = cast_cells(given[name], kind, f"static[{quote_value(name)}]")
         elif name not in (*(panel.names or ()), *panel.past) and not fits_unnamed(panel, columns):
             raise InputError(
-                f'the model takes {brief(name)}. Add "static": {{{brief(name)}: ...}}, with null '
-                "if it is not known."
+                f"the model takes {quote_value(name)}. "
+                f'Add "static": {{{quote_value(name)}: ...}}, with null if it is not known.'
             )
     panel.static = given
     roles = ("past", "categorical", "channels")
@@ -129,15 +132,15 @@ def read_categories(panel: Panel, name: str) -> Array:
     if name in (panel.names or ()) and np.isnan(select_channels(panel, [name])).all():
         return np.full(len(panel.values), None)  # nulls alone were read as numbers
     raise InputError(
-        f"the model takes a channel {brief(name)} that holds strings. Name the channels: "
-        f'{{"values": {{{brief(name)}: ["a", "b"], ...}}}}.'
+        f"the model takes a channel {quote_value(name)} that holds strings. Name the channels: "
+        f'{{"values": {{{quote_value(name)}: ["a", "b"], ...}}}}.'
     )
 
 
 def read_future(panel: Panel, name: str, past: Array) -> Array:
     """Gives a covariate's future, [items, steps], of the same kind as its past."""
     ahead = panel.ahead.get(name, np.empty((len(panel), 0), past.dtype))
-    return cast_cells(ahead, past.dtype, f"future[{brief(name)}]")
+    return cast_cells(ahead, past.dtype, f"future[{quote_value(name)}]")
 
 
 def cast_cells(cells: Array, kind: DTypeLike, where: str) -> Array:
@@ -153,14 +156,14 @@ def check_levels(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
     for level in asked:
         if not own[0] <= level <= own[-1]:
             raise InputError(
-                f"`quantiles` has {brief(level)}. This model gives {own[0]} to {own[-1]}."
+                f"`quantiles` has {quote_value(level)}. This model gives {own[0]} to {own[-1]}."
             )
 
 
 def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) -> Windows:
     """Warns and refuses, and returns the newest steps of each series that can be forecast."""
     spec, channels = task.spec, panel.values.shape[1]
-    windows = Windows.newest(panel, last_origins(panel), spec.context)
+    windows = Windows.from_newest(panel, last_origins(panel), spec.context)
     if horizon * channels > MAX_FORECAST_VALUES:
         return windows.refuse(
             True,
@@ -203,11 +206,11 @@ def check_values(windows: Windows) -> Windows:
         if column.dtype != object and not is_plain(column):
             stops = panel.stops[windows.series]
             huge = largest_sizes(column, windows.starts, stops) > LARGEST
-            windows = windows.refuse(huge, describe_too_large(f"channel {brief(name)}"))
+            windows = windows.refuse(huge, describe_too_large(f"channel {quote_value(name)}"))
     for name, coming in panel.ahead.items():
         if coming.dtype != object:
             huge = np.asarray((np.abs(coming[windows.series]) > LARGEST).any(axis=1))
-            windows = windows.refuse(huge, describe_too_large(f"channel {brief(name)}"))
+            windows = windows.refuse(huge, describe_too_large(f"channel {quote_value(name)}"))
     if is_plain(panel.values):
         return windows
     sizes, lengths = largest_sizes(panel.values, windows.starts, windows.origins), windows.lengths
@@ -224,7 +227,9 @@ def check_values(windows: Windows) -> Windows:
 def check_magnitudes(panel: Panel) -> None:
     """Refuses a value that is too large in any row. Training takes targets with no value."""
     columns = {panel.channel(place): each for place, each in enumerate(panel.values.T)}
-    columns |= {f"channel {brief(n)}": each for n, each in (panel.past | panel.future).items()}
+    columns |= {
+        f"channel {quote_value(n)}": each for n, each in (panel.past | panel.future).items()
+    }
     for name, column in columns.items():
         if column.dtype != object:
             huge = largest_sizes(column, panel.starts, panel.stops) > LARGEST
@@ -237,11 +242,11 @@ def describe_too_large(channel: str) -> str:
 
 
 def check_known_ahead(windows: Windows, name: str, horizon: int) -> Windows:
-    known = windows.known_ahead(name)
+    known = windows.count_known_steps(name)
     return windows.refuse(
         known < horizon,
         lambda each: (
-            f"{brief(name)} is known for {known[each]} step(s) ahead, and the horizon is "
+            f"{quote_value(name)} is known for {known[each]} step(s) ahead, and the horizon is "
             f"{horizon}. Give one value a step in `future`; in a table, add rows with an empty "
             "target, or pass --future-file."
         ),
@@ -259,7 +264,7 @@ def check_times(windows: Windows, horizon: int, expected: Frequency | None) -> W
     elif expected is not None and frequency != expected:
         message = f"The steps are {frequency}, and the model was trained on {expected}."
         windows.warn("other frequency", True, message)
-    if following := windows.following(horizon):
+    if following := windows.continue_times(horizon):
         message = "the forecast would run past the year 9999. Shorten the horizon."
         return windows.refuse(following.too_late, message)
     return windows

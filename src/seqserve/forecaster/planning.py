@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from ..core.arrays import Array, Floats, sum_ranges
-from ..core.errors import brief
+from ..core.errors import quote_value
 from ..core.frequency import Frequency
 from ..core.grid import Following
 from ..core.panel import Columns, Panel
@@ -37,7 +37,7 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
 
     The column is then no covariate, unless the model's own `columns` have it.
     """
-    windows = Windows.newest(panel, last_origins(panel), len(panel.values))
+    windows = Windows.from_newest(panel, last_origins(panel), len(panel.values))
     name = next((each for each in panel.future if each.casefold() == name.casefold()), name)
     for other in panel.future.keys() - {name}:
         windows = check_known_ahead(windows, other, horizon)
@@ -49,7 +49,9 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
         column, names = panel.values[:, place], (*panel.names[:place], *panel.names[place + 1 :])
         panel.values, panel.names = np.delete(panel.values, place, 1), names
     else:
-        return panel.refuse(True, f"`closed` names {brief(name)}, and it has no such channel.")
+        return panel.refuse(
+            True, f"`closed` names {quote_value(name)}, and it has no such channel."
+        )
     column, ahead = read_flags(column), read_flags(panel.ahead.get(name, np.zeros((len(panel), 0))))
     wrong = (sum_ranges(column < 0, panel.starts, panel.stops) > 0) | (ahead < 0).any(1)
     panel.values = np.where(column[:, None] == 1, np.nan, panel.values)
@@ -57,7 +59,9 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
     if not columns or name not in (*columns.past, *columns.future):
         for role in (panel.past, panel.future, panel.ahead):
             role.pop(name, None)
-    return panel.refuse(wrong, f"{brief(name)} takes 1 for a closed step, and 0 for an open one.")
+    return panel.refuse(
+        wrong, f"{quote_value(name)} takes 1 for a closed step, and 0 for an open one."
+    )
 
 
 def read_flags(cells: Array) -> Array:
@@ -89,8 +93,8 @@ class PeriodWindows(Windows):
     per: Period
     periods: Array  # their first days
 
-    def following(self, horizon: int) -> Following:
-        cases, times = np.zeros(len(self), np.intp), Times.plain(self.periods.astype(MOMENT))
+    def continue_times(self, horizon: int) -> Following:
+        cases, times = np.zeros(len(self), np.intp), Times.from_naive(self.periods.astype(MOMENT))
         return Following(times, cases, cases > 0, len(times), Frequency("day"))
 
 
@@ -114,9 +118,11 @@ def split_by_periods(
     panel: Panel, horizon: int, per: Period, closed: str | None
 ) -> Iterator[tuple[Panel, int]]:
     """Yields series that end together, and the steps up to the end of their last period."""
-    windows = Windows.newest(panel, last_origins(panel), 1)
+    windows = Windows.from_newest(panel, last_origins(panel), 1)
     most, frequency = reach_period_end(panel, horizon, per), panel.frequency
-    following = frequency and 0 < frequency.days <= PERIOD_DAYS[per] and windows.following(most + 1)
+    following = (
+        frequency and 0 < frequency.days <= PERIOD_DAYS[per] and windows.continue_times(most + 1)
+    )
     if not following:
         panel.refuse(True, f"`per` needs dates, at regular steps no longer than one {per}.")
         return
@@ -124,7 +130,7 @@ def split_by_periods(
     needed = (periods <= periods[:, horizon - 1, None]).sum(1)[following.which]
     whole = needed <= most
     for name in panel.future.keys() - {closed}:
-        whole &= windows.known_ahead(name) >= needed
+        whole &= windows.count_known_steps(name) >= needed
     panel.warn(
         "partial period",
         ~whole,
@@ -144,7 +150,7 @@ def sum_periods(
 
     Also gives each period's first step. The windows end together.
     """
-    panel, following = windows.panel, windows.following(lines.shape[2])
+    panel, following = windows.panel, windows.continue_times(lines.shape[2])
     assert following and panel.times
     wall = following.times.wall.reshape(-1, following.horizon)[following.which[0]]
     periods, firsts = np.unique(find_periods(wall, per), return_index=True)

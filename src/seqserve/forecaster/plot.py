@@ -11,7 +11,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
 from ..core.arrays import Array
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.panel import Panel
 from ..io.answers import Answers
 from .answers import Forecasts
@@ -31,7 +31,7 @@ def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
     past: Array = panel.values[shown, channel]
     before: Array = np.arange(1 - len(past), 1)
     after = list_times(forecasts, index)
-    if panel.times is not None and windows.following(horizon):
+    if panel.times is not None and windows.continue_times(horizon):
         before = panel.times.wall[shown]
     if isinstance(windows, PeriodWindows) and panel.times is not None:
         rows = slice(panel.starts[windows.series[index]], origin)
@@ -52,7 +52,7 @@ def draw(axes: Axes, forecasts: Forecasts, index: int, channel: int) -> None:
 def list_times(forecasts: Forecasts, index: int) -> Array:
     """Gives the times of one forecast's steps, or else their numbers."""
     horizon = forecasts.values.shape[2]
-    if following := forecasts.windows.following(horizon):
+    if following := forecasts.windows.continue_times(horizon):
         return np.asarray(following.times.wall.reshape(-1, horizon)[following.which[index]])
     return np.arange(1, horizon + 1)
 
@@ -123,18 +123,18 @@ def draw_figure(pieces: Iterable[Answers], series: object = None) -> Figure:
         for channel in range(group.values.shape[3])
     )
     if not (panels := list(islice(channels, MAX_PANELS))):
-        raise InputError(f"There is no forecast of {brief(series or 'any series')} to draw.")
+        raise InputError(f"There is no forecast of {quote_value(series or 'any series')} to draw.")
     levels = (0.5, *panels[0][0].levels)
     names = ["history", f"quantiles {min(levels):g} to {max(levels):g}", "forecast"]
     if panels[0][0].components:
         pairs = [
             (how, *each) for each in panels[: MAX_PANELS // 2] for how in (draw, draw_components)
         ]
-        return stacked(lambda axes, how, *panel: how(axes, *panel), pairs, [*names, "level"])
-    return stacked(draw, panels, names)
+        return stack_panels(lambda axes, how, *panel: how(axes, *panel), pairs, [*names, "level"])
+    return stack_panels(draw, panels, names)
 
 
-def stacked(draw: Callable[..., None], panels: list[Any], names: list[str]) -> Figure:
+def stack_panels(draw: Callable[..., None], panels: list[Any], names: list[str]) -> Figure:
     """Calls `draw(axes, *panel)` for each, one above the other. `names` are the legend."""
     figure = ShownFigure(figsize=(10, 0.8 + 2.2 * len(panels)), layout="constrained")
     for place, panel in enumerate(panels, 1):

@@ -18,7 +18,7 @@ def calendar_season(panel: Panel) -> int:
     return (panel.frequency and panel.frequency.season) or 0
 
 
-def usual_season(panel: Panel, stops: Array) -> int:
+def find_usual_season(panel: Panel, stops: Array) -> int:
     """Finds a data set's season, for training and for MASE, from each series' rows up to `stops`.
 
     The calendar's own wins, unless the values clearly show another that is no multiple of it.

@@ -9,7 +9,7 @@ from typing import IO, cast
 import numpy as np
 
 from ..core.arrays import Array, Floats
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.items import PassthroughColumns, Roster
 from ..core.windows import Windows
 from ..io.answers import Answers
@@ -129,12 +129,12 @@ def equals_neighbours(values: Floats, naming: Array, groups: Array) -> Array:
     unnamed = np.where(varied, np.minimum(0.03 * unevenness, 0.005 * sizes) + 1e-7 * sizes, -1)
     allowance = np.where(sizes > 0, np.choose(naming, [unnamed, 0.01 * sizes, 0.05 * sizes]), -1)
 
-    def nearest(wanted: Floats) -> Array:
+    def find_nearest(wanted: Floats) -> Array:
         above = reach.searchsorted(wanted).clip(1, len(values))
         return np.asarray(above - (wanted - reach[above - 1] < reach[above] - wanted))
 
-    before = nearest(reach[:-1] - sizes).clip(firsts, places)
-    after = nearest(reach[1:] + sizes).clip(places + 1, lasts)
+    before = find_nearest(reach[:-1] - sizes).clip(firsts, places)
+    after = find_nearest(reach[1:] + sizes).clip(places + 1, lasts)
     found = np.zeros(len(values), bool)
     runs = (before, places + 1), (places, after), (firsts, places + 1), (places, lasts)
     for starts, stops in (*runs, (firsts, lasts)):  # each includes the series itself
@@ -185,7 +185,7 @@ class Totals:
         lines, changes = np.hstack([group.values, group.moments]), newest_changes(windows)
         negatives = np.asarray((lines < 0).any(axis=(1, 2)), np.float64)
         times, cases = np.arange(horizon)[None], np.zeros(len(windows), np.int64)
-        if following := windows.following(horizon):
+        if following := windows.continue_times(horizon):
             times, cases = following.times.ticks.reshape(-1, horizon), following.which
         for each in (cases, times, lines, changes, np.sqrt(np.square(changes).mean(1)), negatives):
             np.save(self.file, each)
@@ -234,8 +234,8 @@ class Totals:
         kinds = {(p.frequency, p.names, p.values.shape[1]) for p in (first, panel)}
         if len(kinds) > 1:
             raise InputError(
-                f"Series {brief(windows.id(0))} has another frequency or other channels than the "
-                "first, so they cannot be added up. Leave out --totals, or split the table."
+                f"Series {quote_value(windows.id(0))} has another frequency or other channels than "
+                "the first, so they cannot be added up. Leave out --totals, or split the table."
             )
 
     def answers(self, options: ForecastOptions) -> Answers | None:
@@ -255,7 +255,7 @@ class Totals:
         left_out = [id for id, is_total in zip(self.ids, given, strict=True) if is_total]
         for id in totals.keys() & set(self.ids) - set(left_out):
             raise InputError(
-                f"The series {brief(id)} has the name of a total, and is not the sum of the "
+                f"The series {quote_value(id)} has the name of a total, and is not the sum of the "
                 "others. Remove or rename it."
             )
         # A table's own row of that name has been answered already.
@@ -272,7 +272,7 @@ class Totals:
         windows.warn("partial total", np.array([name in partial for name in names]), message)
         for ids, why in ((self.skipped, "could not be forecast"), (left_out, "added up others")):
             concerned = {name for id in ids for name in list_totals(id)}
-            message = f"It leaves out {len(ids):,} series that {why}: {brief(ids)}."
+            message = f"It leaves out {len(ids):,} series that {why}: {quote_value(ids)}."
             windows.warn(why, np.array([name in concerned for name in names]), message)
         lines = forecast_sums([totals[name] for name in names], options)
         return Answers(roster, [Forecasts.of(windows, lines, options, None)])

@@ -10,7 +10,7 @@ from ..core.arrays import Array, Floats, Tensors
 from ..core.frequency import Frequency, parse_frequency
 from ..core.panel import Columns
 from ..core.record import Record
-from ..core.windows import Windows, extended
+from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature, make_wave
 from .calendar import WITHOUT_CALENDAR, WITHOUT_HOLIDAYS
@@ -76,11 +76,11 @@ class ForecasterContract(Contract):
         """The columns of the graph's input `future`."""
         return self.future + (self.holidays.covariates if self.holidays else ())
 
-    def scaled(self, values: Floats) -> Floats:
+    def scale_values(self, values: Floats) -> Floats:
         """Converts from the user's units to the scale that the model works on."""
         return np.arcsinh(values / self.log_unit) if self.log_unit else values
 
-    def unscaled(self, values: Floats) -> Floats:
+    def unscale_values(self, values: Floats) -> Floats:
         return np.sinh(values) * self.log_unit if self.log_unit else values
 
     @property
@@ -198,15 +198,15 @@ class TrainedTask(ForecastTask):
         if contract.static:
             inputs["static"] = static_inputs(contract, windows)
         columns = [
-            each.numbers(windows.past(panel.past[each.name], steps)) for each in contract.past
+            each.numbers(windows.take_past(panel.past[each.name], steps)) for each in contract.past
         ]
         if contract.gap:
             times = np.zeros(len(panel.values)) if panel.times is None else panel.times.instants
-            columns.append(log_gaps(windows.past(times, steps)))
+            columns.append(log_gaps(windows.take_past(times, steps)))
         for each in contract.future:
-            columns.append(each.numbers(windows.past(panel.future[each.name], steps)))
+            columns.append(each.numbers(windows.take_past(panel.future[each.name], steps)))
         if contract.holidays:
-            days = windows.past(panel_days(panel), steps)
+            days = windows.take_past(panel_days(panel), steps)
             columns += list(np.moveaxis(flag_holidays(contract.holidays, windows, days), 2, 0))
         return inputs | ({"covariates": np.stack(columns, axis=2)} if columns else {})
 
@@ -217,10 +217,10 @@ class TrainedTask(ForecastTask):
             inputs["future"] = np.full((len(windows), steps, len(contract.known)), np.nan)
             for place, each in enumerate(contract.future):
                 inputs["future"][:, :horizon, place] = each.numbers(
-                    windows.ahead(each.name, horizon)
+                    windows.take_covariate(each.name, horizon)
                 )
         if contract.calendar or contract.holidays:
-            if following := windows.following(steps):
+            if following := windows.continue_times(steps):
                 days = following.days
             else:
                 days = np.full((len(windows), steps), np.nan)
@@ -234,13 +234,13 @@ class TrainedTask(ForecastTask):
     def continue_inputs(self, inputs: Tensors, median: Floats, future: Floats | None) -> Tensors:
         """The next run's inputs, whose history ends with this run's forecast."""
         context, lengths = self.contract.context, inputs["lengths"]
-        values, longer = extended(inputs["values"], lengths, median, context)
+        values, longer = extend_rows(inputs["values"], lengths, median, context)
         later = inputs | {"values": values, "lengths": longer}
         if "covariates" in inputs:
             more = np.full((*median.shape[:2], inputs["covariates"].shape[2]), np.nan)
             if future is not None:
                 more[..., -future.shape[2] :] = future
-            later["covariates"], _ = extended(inputs["covariates"], lengths, more, context)
+            later["covariates"], _ = extend_rows(inputs["covariates"], lengths, more, context)
         return later
 
     def rolled_quantiles(self, medians: Floats, first: Floats) -> Floats:
@@ -253,14 +253,14 @@ class TrainedTask(ForecastTask):
         """
         contract, reach = self.contract, self.contract.horizon
         with np.errstate(over="ignore", invalid="ignore"):  # the route refuses what overflows
-            own = contract.scaled(first)
+            own = contract.scale_values(first)
             variance = np.square(own - own[:, MEDIAN, None])
             growth = variance.mean(2, keepdims=True)
             if half := reach // 2:
                 growth = (4 * (growth - variance[:, :, :half].mean(2, keepdims=True))).clip(0)
             grown = [variance + run * growth for run in range(medians.shape[1] // reach)]
             offsets = SIDES * np.sqrt(np.concatenate(grown, axis=2))
-            rolled = contract.unscaled(contract.scaled(medians)[:, None] + offsets)
+            rolled = contract.unscale_values(contract.scale_values(medians)[:, None] + offsets)
         rolled[:, :, :reach] = first
         return np.sort(rolled, axis=1)
 
@@ -295,7 +295,9 @@ def warn_of_covariates(windows: Windows, contract: ForecasterContract, horizon: 
     for each in contract.static:
         warn_of_cells(windows, each, static_cells(windows, each.name)[:, None], np.empty(0, object))
     for each in contract.future:
-        warn_of_cells(windows, each, windows.ahead(each.name, horizon), panel.future[each.name])
+        warn_of_cells(
+            windows, each, windows.take_covariate(each.name, horizon), panel.future[each.name]
+        )
 
 
 def static_inputs(contract: ForecasterContract, windows: Windows) -> Floats:

@@ -13,7 +13,7 @@ from ..core.panel import Panel
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
-from .chronos import MAX_TOKENS, ChronosContract, ChronosTask, with_covariates
+from .chronos import MAX_TOKENS, ChronosContract, ChronosTask, append_covariates
 from .quantiles import Levels, normal_scores, sum_in_order
 from .seasons import calendar_season
 from .spec import MAX_HORIZON
@@ -128,7 +128,7 @@ class ZeroShotTask(ChronosTask):
         if not coarse.any():
             windows = keep_newest(windows, self.contract.context)
         lengths = windows.lengths.astype(np.int32)
-        values, future = with_covariates(windows, windows.targets(lengths.max()), horizon)
+        values, future = append_covariates(windows, windows.targets(lengths.max()), horizon)
         histories = Histories(values, lengths, future)
         used = np.ones(values[:, 0].shape, bool)
         if values.shape[2] > targets:  # a covariate that never changed can teach nothing

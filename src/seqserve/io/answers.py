@@ -279,7 +279,7 @@ class WarningSummary:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replace_file(path: Path) -> Iterator[BinaryIO]:
     """Opens a stream that replaces the file when it closes. Permissions and links are kept."""
     if path.exists() and not path.is_file():  # a pipe or a device
         with path.open("wb") as stream:

@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, TypeAlias, cast
 
-from ..core.errors import InputError, brief
-from ..core.record import SomeRecord, validated
+from ..core.errors import InputError, quote_value
+from ..core.record import SomeRecord, validate_record
 from .options import Frame, Reading, Source, is_table
 
 SECOND_FILES = ("test", "future_file")
@@ -29,7 +29,9 @@ def as_source(data: Data, answers: str = "label") -> Source:
 
         return cast(Frame, labelled_table(*data, answers))
     if not is_table(data):
-        raise InputError(f"The data is {brief(data)}. It takes a path, a data frame, or (X, y).")
+        raise InputError(
+            f"The data is {quote_value(data)}. It takes a path, a data frame, or (X, y)."
+        )
     return data
 
 
@@ -64,15 +66,15 @@ def split_keywords(
     flags = {name: given.pop(name) for name in Reading.model_fields if name in given}
     if isinstance(flags.get("window"), bool):  # the route's option, and not a length
         given["window"] = flags.pop("window")
-    return with_tables(record, given), with_tables(Reading, flags)
+    return validate_with_tables(record, given), validate_with_tables(Reading, flags)
 
 
-def with_tables(record: type[SomeRecord], given: dict[str, Any]) -> SomeRecord:
+def validate_with_tables(record: type[SomeRecord], given: dict[str, Any]) -> SomeRecord:
     """Validates a record in which a second file, such as `test`, may be a table."""
     names = [name for name in SECOND_FILES if is_table(given.get(name))]
     if not names:
-        return validated(record, given)
+        return validate_record(record, given)
     from .formats.frames import as_body
 
-    checked = validated(record, given | dict.fromkeys(names))
+    checked = validate_record(record, given | dict.fromkeys(names))
     return checked.model_copy(update={name: as_body(given[name], name) for name in names})

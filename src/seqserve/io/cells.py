@@ -15,7 +15,16 @@ import pyarrow.compute as pc
 from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.items import Id
-from .table import Table, as_arrow, as_numpy, is_nested, is_text, simple, text_array, texts_at
+from .table import (
+    Table,
+    as_arrow,
+    as_numpy,
+    is_nested,
+    is_text,
+    simplify_name,
+    text_array,
+    texts_at,
+)
 
 RUN_SAMPLE = 1024  # rows that show whether equal cells come in runs
 
@@ -53,7 +62,7 @@ def find_run_starts(column: pa.Array) -> Array:
     return np.concatenate([[0], changes.view(np.int64) + 1])
 
 
-def flat_column(table: Table, name: str) -> pa.Array:
+def get_flat_column(table: Table, name: str) -> pa.Array:
     if is_nested(table[name]):
         raise InputError(f"Column {name!r} holds lists. It takes one value a row.")
     return table[name]
@@ -63,14 +72,14 @@ def row_codes(table: Table, names: Sequence[str]) -> Array:
     """Numbers from 0, in the order met, that are equal where rows are equal in these columns."""
     codes = np.zeros(len(table), np.int32)
     for name in names:
-        own, distinct = encode_cells(flat_column(table, name))
+        own, distinct = encode_cells(get_flat_column(table, name))
         codes = encode_cells(as_arrow(codes * np.int64(len(distinct) + 1) + own))[0]
     return codes
 
 
 def count_distinct(table: Table, *names: str) -> int:
     if len(names) == 1:
-        codes, distinct = encode_cells(flat_column(table, names[0]))
+        codes, distinct = encode_cells(get_flat_column(table, names[0]))
         return len(distinct) + int(codes.min() < 0)
     return int(row_codes(table, names).max()) + 1
 
@@ -96,7 +105,7 @@ def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
     The id is None where a cell is empty.
     """
     if len(names) == 1:
-        codes, distinct = encode_cells(flat_column(table, names[0]))
+        codes, distinct = encode_cells(get_flat_column(table, names[0]))
         if not table[names[0]].null_count:
             return codes, distinct_ids(distinct)
         return np.where(codes < 0, len(distinct), codes), [*distinct_ids(distinct), None]
@@ -156,7 +165,7 @@ SCIENTIFIC = re.compile(r"-?\d\.\d+e[+-]\d+")  # how the archive's .txt files sp
 Tell = Callable[[str], object]
 
 
-def loose(label: str) -> tuple[float, str]:
+def normalize_label(label: str) -> tuple[float, str]:
     """Makes a key that is equal for "1" and "1.0", or "Yes" and "yes". It sorts numbers first."""
     try:
         number = float(label)
@@ -184,7 +193,7 @@ def find_respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) 
         if (whole := WHOLE.fullmatch(cell)) and whole[1] in counts:
             slips[cell] = whole[1]
             continue
-        meant = usual.setdefault(key := simple(cell).rstrip("."), cell)
+        meant = usual.setdefault(key := simplify_name(cell).rstrip("."), cell)
         rare = len(key) > 1 and count <= SLIP_SHARE * counts[meant]
         same = key in ("true", "false", "yes", "no") or cell.split() == meant.split()
         if meant != cell and (rare or same):
@@ -230,7 +239,7 @@ def read_ticks(table: Table, name: str) -> Array | None:
     if is_nested(table[name]) or len(table[name][:50].unique()) > len(TICKS):
         return None
     codes, cells = keys(table, [name])
-    spelled = (loose(str(cell or "")) for cell in cells)
+    spelled = (normalize_label(str(cell or "")) for cell in cells)
     found = [TICKS.get(f"{number:g}" if np.isfinite(number) else text) for number, text in spelled]
     return None if None in found else np.array(found, bool)[codes]
 

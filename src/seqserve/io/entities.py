@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from .options import Reading, Source
 
 OUTSIDE = "O"
@@ -134,7 +134,7 @@ def read_conll(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
         for number, cells in rows:
             if len(cells) <= -column or not cells[column]:
                 raise InputError(
-                    f"Line {number:,} of {path} has no word or no tag: {brief(cells)}."
+                    f"Line {number:,} of {path} has no word or no tag: {quote_value(cells)}."
                 )
         words, tags = ([cells[place] for _, cells in rows] for place in (int(counted), column))
         yield rows[0][0], {"tokens": words, "tags": tags}
@@ -153,7 +153,7 @@ def parse_record(record: object, reading: Reading) -> tuple[str, list[Span]]:
         or not isinstance(text or words or "", str | list)
     ):
         raise InputError(
-            f'it is {brief(record)}. It takes {{"text": ..., "entities": [{SPAN_FORM}]}}, or '
+            f'it is {quote_value(record)}. It takes {{"text": ..., "entities": [{SPAN_FORM}]}}, or '
             "`tokens` and `tags`. --text and --label name other fields."
         )
     if isinstance(words, list) and marks and not isinstance(marks[0], Mapping | list):
@@ -167,7 +167,7 @@ def parse_record(record: object, reading: Reading) -> tuple[str, list[Span]]:
         raise InputError("it has spans, and no `text`. Name the text's field with --text.")
     for one, other in pairwise(spans):
         if other.start < one.end:
-            first, second = (brief(text[each.start : each.end]) for each in (one, other))
+            first, second = (quote_value(text[each.start : each.end]) for each in (one, other))
             raise InputError(f"the entities {first} and {second} overlap. Keep one of them.")
     return text, spans
 
@@ -180,7 +180,7 @@ def parse_span(mark: object, text: str) -> Span:
     start, end = fields.get("start"), fields.get("end")
     label = next(filter(None, map(fields.get, LABEL_FIELDS)), None)
     if not (isinstance(start, int) and isinstance(end, int) and isinstance(label, str)):
-        raise InputError(f"a span is {brief(mark)}. It takes {SPAN_FORM}.")
+        raise InputError(f"a span is {quote_value(mark)}. It takes {SPAN_FORM}.")
     covered = text[start:end]
     if not (0 <= start < end <= len(text) and covered.strip()):
         raise InputError(
@@ -188,7 +188,7 @@ def parse_span(mark: object, text: str) -> Span:
         )
     if (stated := fields.get("text")) and str(stated).strip() != covered.strip():
         raise InputError(
-            f"the span from {start} to {end} is {brief(covered)}, and not {brief(stated)}. "
-            "Count Unicode characters from 0, and end after the last one."
+            f"the span from {start} to {end} is {quote_value(covered)}, and not "
+            f"{quote_value(stated)}. Count Unicode characters from 0, and end after the last one."
         )
     return Span(end - len(covered.lstrip()), start + len(covered.rstrip()), label)

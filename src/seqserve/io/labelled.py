@@ -23,7 +23,7 @@ from .formats.sequence_files import READERS
 from .formats.streams import format_suffix, list_files
 from .numbers import holds_numbers, numbers, record_faults
 from .options import WINDOWS_A_STEP, Body, Expected, Reading, Source
-from .passthrough import carried_names, carry
+from .passthrough import choose_kept_columns, copy_kept_cells
 from .recordings import Recordings, Sequences, cut_windows, join_alike, join_recordings
 from .roles import (
     Roles,
@@ -35,7 +35,7 @@ from .roles import (
     other_columns,
 )
 from .sequences import MAX_CHANNELS, parse_values
-from .table import Table, as_numpy, join_tables, listed
+from .table import Table, as_numpy, join_tables, quote_names
 from .times.columns import table_times
 
 RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav")
@@ -70,7 +70,7 @@ def read_for_training(
     names = [set(piece.names) for piece in pieces if piece.names]
     shared = tuple(name for name in first if all(name in each for each in names)) or first
     if shared != first:
-        note(f"Reading the channels that every recording has: {listed(shared)}.")
+        note(f"Reading the channels that every recording has: {quote_names(shared)}.")
     wanted = reading.target or tuple(channels) or shared
     whole = join_recordings([each.select_channels(wanted).resample(rate, note) for each in pieces])
     whole.names = wanted
@@ -143,7 +143,7 @@ def read_whole(
     if isinstance(source, Path):
         expected = replace(expected, on_note=cache(progress.print))
     for whole in read_recordings(source, reading, replace(expected, labelled=False)):
-        items = Sequences.whole(whole.select_channels(expected.channels))
+        items = Sequences.from_recordings(whole.select_channels(expected.channels))
         for panel in items.to_panels(whole.roster.first):
             times, offsets = {}, whole.offsets[panel.roster.first - whole.roster.first :]
             if whole.times is not None:
@@ -251,11 +251,11 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         pieces, reading = read_label_sets(pieces, reading, expected)
     first = next(pieces)
     if roles := find_list_roles(first, reading, expected):
-        names = carried_names(first, reading, roles.id)
+        names = choose_kept_columns(first, reading, roles.id)
         for piece in chain([first], pieces):
             done = 0
             for part in read_lists(piece, roles):
-                part.roster.carried = carry(piece, names, done + part.places)
+                part.roster.carried = copy_kept_cells(piece, names, done + part.places)
                 yield part
                 done += len(part)
         return
@@ -263,13 +263,13 @@ def read_tabular(source: Source, reading: Reading, expected: Expected) -> Iterat
         first = join_tables([first, *pieces])
     roles, stepwise = find_sequence_roles(first, reading, expected)
     expected.on_note(f"Reading one {'step' if stepwise else 'sequence'} a row; {roles.describe()}.")
-    names, done = carried_names(first, reading, roles.id), 0
+    names, done = choose_kept_columns(first, reading, roles.id), 0
     for piece in [join_tables([first, *pieces])] if stepwise else chain([first], pieces):
         if stepwise:
             found = read_steps(piece, roles, reading, expected)
         else:
             found, done = read_rows(piece, roles, expected, done), done + len(piece)
-            found.roster.carried = carry(piece, names)
+            found.roster.carried = copy_kept_cells(piece, names)
         for remark in first.remarks.sentences():
             expected.on_note(remark)
         yield found
@@ -288,7 +288,7 @@ def read_label_sets(
     flag = reading.label or table.match(trained)
     names = find_label_sets(table, flag, taken, expected.labels)
     if len(names) > 1:
-        expected.on_note(f"Reading a label from each of {listed(names)}.")
+        expected.on_note(f"Reading a label from each of {quote_names(names)}.")
     return iter([join_label_columns(table, names)]), reading.model_copy(update={"label": names[0]})
 
 
@@ -315,7 +315,9 @@ def read_lists(table: Table, roles: Roles) -> Iterator[Recordings]:
         except InputError as error:
             raise InputError(f"Row {row}: {error}") from None
         if series.categories:
-            raise InputError(f"Row {row}: {listed(series.categories)} holds text. Give numbers.")
+            raise InputError(
+                f"Row {row}: {quote_names(series.categories)} holds text. Give numbers."
+            )
         return Recordings.from_arrays([series.values], [label], [id], names=series.names)
 
     return join_alike(map(parse_cell, table.rows, cells, classes, ids))
@@ -375,7 +377,7 @@ def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected)
     codes, ids = keys(table, roles.id)
     if roles.id and None in ids:
         row = table.rows[(codes == ids.index(None)).argmax()]
-        raise InputError(f"Row {row} has no {listed(roles.id)}. Fill it in.")
+        raise InputError(f"Row {row} has no {quote_names(roles.id)}. Fill it in.")
     faults: dict[int, str] = {}
     values = numbers(table, roles.values, record_faults(faults, codes))
     times = read_step_times(table.select(roles.time), reading) if roles.time else None
@@ -386,7 +388,7 @@ def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected)
 
     def repeat(row: int) -> str:
         return (
-            f"Rows {rows[row]} and {rows[row + 1]} have the same {listed(roles.time)}. Delete "
+            f"Rows {rows[row]} and {rows[row + 1]} have the same {quote_names(roles.time)}. Delete "
             "one, or name the column that tells the sequences apart with --id."
         )
 
@@ -404,7 +406,9 @@ def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected)
         times=times[order] if times is not None and times.dated else None,
         faults=faults,
     )
-    found.roster.carried = carry(table, carried_names(table, reading, roles.id), order)
+    found.roster.carried = copy_kept_cells(
+        table, choose_kept_columns(table, reading, roles.id), order
+    )
     found.carried_offsets = found.offsets
     return found
 
@@ -428,4 +432,4 @@ def read_step_times(table: Table, reading: Reading) -> Times:
     steps = numbers(table, [name])[:, 0]
     if np.isnan(steps).any():
         raise InputError(f"Row {table.rows[np.isnan(steps).argmax()]} has no {name!r}. Fill it in.")
-    return Times.plain(steps)
+    return Times.from_naive(steps)

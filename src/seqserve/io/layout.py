@@ -25,7 +25,7 @@ from .roles import (
     other_columns,
     role_columns,
 )
-from .table import Remarks, Table, as_arrow, is_nested, listed, simple
+from .table import Remarks, Table, as_arrow, is_nested, quote_names, simplify_name
 from .tidying import drop_empty_series, tidy_pieces
 from .times.columns import find_parts, time_part
 from .times.finding import (
@@ -77,9 +77,9 @@ class Layout:
             "known in advance": self.columns.future,
             "ignored": self.ignored,
         }
-        parts = [f"{role}: {listed(names)}" for role, names in roles.items() if names]
+        parts = [f"{role}: {quote_names(names)}" for role, names in roles.items() if names]
         parts = parts or ["one series a row"]
-        parts += [f"id: {listed(self.row_id)}"] if self.row_id else []
+        parts += [f"id: {quote_names(self.row_id)}"] if self.row_id else []
         parts += [f"frequency: {frequency}"] if frequency else []
         return f"Layout: {'; '.join(parts + self.remarks.describe())}."
 
@@ -150,7 +150,7 @@ def find_layout(table: Table, reading: Reading, model: Columns | None) -> Layout
         return Layout(own, columns, tuple(other_columns(table, used)), remarks=table.remarks)
     if model and (len(model.channels) > 1 or model.categorical):
         raise InputError(
-            f"The table has one series a row, and the model takes {listed(model.channels)}. "
+            f"The table has one series a row, and the model takes {quote_names(model.channels)}. "
             "Give it a column for each."
         )
     labels = tuple(other_columns(table, steps))
@@ -206,13 +206,15 @@ def find_step_columns(table: Table) -> list[str]:
     labels, steps = names[:start], names[start:]
     if len(steps) < 3 or has_time_column(table, labels):
         return []
-    named = any(not holds_numbers(table[name]) or simple(name) in SERIES_IDS for name in labels)
+    named = any(
+        not holds_numbers(table[name]) or simplify_name(name) in SERIES_IDS for name in labels
+    )
     return steps if (named and is_unique(table, *labels)) or len(steps) > len(table) else []
 
 
 def has_time_column(table: Table, names: Sequence[str]) -> bool:
     usual = (*TIME_NAMES, *STEP_NAMES)
-    return any(simple(name) in usual or holds_dates(name, table[name]) for name in names)
+    return any(simplify_name(name) in usual or holds_dates(name, table[name]) for name in names)
 
 
 def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Columns:
@@ -252,14 +254,14 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
     targets = targets or ((usual,) if usual and usual in candidates else tuple(candidates))
     if not targets or not set(targets) <= set(numeric):
         raise InputError(
-            f"No column holds numbers to forecast. The columns are {listed(table.names)}. "
+            f"No column holds numbers to forecast. The columns are {quote_names(table.names)}. "
             "Check the first rows of the table, name the column with --target, or count the "
             "rows with --aggregate count." + table.remarks.explain()
         )
     if model:
         if len(targets) > 1:
             raise InputError(
-                f"The model forecasts one channel, and the table has {listed(targets)}. "
+                f"The model forecasts one channel, and the table has {quote_names(targets)}. "
                 "Choose one with --target."
             )
         return Columns(id=ids, time=time, targets=targets, channels=targets)
@@ -287,7 +289,9 @@ def find_series(table: Table, time: Names, taken: Names) -> Names:
     unrelated = [
         name
         for name in keys
-        if time_part(name) or BUCKET.fullmatch(simple(name)) or holds_dates(name, table[name])
+        if time_part(name)
+        or BUCKET.fullmatch(simplify_name(name))
+        or holds_dates(name, table[name])
     ]
     ids = find_series_id(table.select(other_columns(table, {*unrelated} - {*time})), time, taken)
     hidden = [
@@ -306,14 +310,15 @@ def list_time_candidates(table: Table) -> dict[str, pa.Array]:
     partitions by day where the files have times of their own."""
     own = other_columns(table, table.partitions) if table.partitions else []
     if any(
-        re.search("time|^[dt]s$", simple(name)) and holds_dates(name, table[name]) for name in own
+        re.search("time|^[dt]s$", simplify_name(name)) and holds_dates(name, table[name])
+        for name in own
     ):
         table = table.select(own)
     middle = set(table.names[EDGE_COLUMNS:-EDGE_COLUMNS])
     return {
         name: column
         for name, column in table.columns.items()
-        if name not in middle or simple(name) in TIME_NAMES or not holds_numbers(column)
+        if name not in middle or simplify_name(name) in TIME_NAMES or not holds_numbers(column)
     }
 
 

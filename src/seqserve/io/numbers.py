@@ -262,12 +262,12 @@ def guess_mark(cells: pa.Array, table: Table, name: str) -> str:
 def first_cells(column: pa.Array, count: int) -> list[str]:
     """The first cells of a column of text that are not missing, nor markers."""
 
-    def filled(cells: pa.Array) -> list[str]:
+    def list_filled(cells: pa.Array) -> list[str]:
         texts = (cell.strip() for cell in cells[: 2 * count].to_pylist() if cell)
         return [cell for cell in texts if not is_missing(cell) and not MARKER.fullmatch(cell)]
 
-    cells = filled(column)
-    return (filled(column.unique()) if len(cells) < count < len(column) else cells)[:count]
+    cells = list_filled(column)
+    return (list_filled(column.unique()) if len(cells) < count < len(column) else cells)[:count]
 
 
 def holds_numbers(column: pa.Array) -> bool:

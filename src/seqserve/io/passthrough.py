@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ..core.arrays import Array
 from ..core.items import PassthroughColumns
-from .cells import flat_column
+from .cells import get_flat_column
 from .options import Reading
 from .roles import Names, role_columns
 from .table import Table, as_arrow, restore_type, simplify_type
@@ -29,7 +29,7 @@ class PassthroughNames:
 CarriedNames = PassthroughNames | None
 
 
-def carried_names(table: Table, reading: Reading, id: Names) -> CarriedNames:
+def choose_kept_columns(table: Table, reading: Reading, id: Names) -> CarriedNames:
     """Chooses what goes back with the answers, from a file's first piece. None if nothing does."""
     id_type = table.stored_types.get(id[0]) if len(id) == 1 else None
     if not reading.keep and len(id) < 2 and id_type in (None, pa.int64(), pa.large_string()):
@@ -40,7 +40,7 @@ def carried_names(table: Table, reading: Reading, id: Names) -> CarriedNames:
     return PassthroughNames(tuple(kept), id if len(id) > 1 else (), id_type)
 
 
-def carry(
+def copy_kept_cells(
     table: Table, names: CarriedNames, rows: Array | None = None
 ) -> PassthroughColumns | None:
     """Copies the named columns' cells in these rows, or in all."""
@@ -48,7 +48,7 @@ def carry(
         return None
 
     def cells(name: str) -> pa.Array:
-        column = flat_column(table, name)
+        column = get_flat_column(table, name)
         column = column if rows is None else column.take(as_arrow(rows))
         if pa.types.is_floating(column.type):  # NaN is an empty cell
             column = pc.if_else(pc.is_nan(column), pa.nulls(len(column), column.type), column)

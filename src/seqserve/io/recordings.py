@@ -15,7 +15,7 @@ from ..core.panel import Panel, offsets_of, ranges
 from ..core.resampling import resample_ranges
 from .options import WINDOWS_A_STEP
 from .passthrough import take_carried
-from .table import PIECE_CELLS, listed, simple
+from .table import PIECE_CELLS, quote_names, simplify_name
 
 SHORTEST_SHARE = 0.25  # of a window, for one at the start of a recording
 
@@ -89,15 +89,15 @@ class Recordings(Panel):
         names, count = self.channels, self.values.shape[1]
         if names == wanted:
             return self
-        places = {simple(name): place for place, name in enumerate(names)}
-        if all(simple(name) in places for name in wanted):
-            values = self.values.take([places[simple(name)] for name in wanted], axis=1)
+        places = {simplify_name(name): place for place, name in enumerate(names)}
+        if all(simplify_name(name) in places for name in wanted):
+            values = self.values.take([places[simplify_name(name)] for name in wanted], axis=1)
             return replace(self, values=values, names=tuple(wanted))
         if count == len(wanted) and (count == 1 or default_channels(count) in (names, wanted)):
             return self
         raise InputError(
-            f"{self.name(0)} has {count} channel(s), {listed(names)}. "
-            f"It needs {len(wanted)}: {listed(wanted)}."
+            f"{self.name(0)} has {count} channel(s), {quote_names(names)}. "
+            f"It needs {len(wanted)}: {quote_names(wanted)}."
         )
 
     def resample(self, rate: float | None, on_note: Callable[[str], object]) -> Self:
@@ -201,7 +201,7 @@ class Sequences(Sequence[Any]):
     window: int | None = None
 
     @classmethod
-    def whole(cls, recordings: Recordings) -> Self:
+    def from_recordings(cls, recordings: Recordings) -> Self:
         begins = np.zeros(len(recordings), np.int64)
         return cls(recordings, recordings.places, begins, recordings.lengths, recordings.labels)
 
@@ -296,7 +296,7 @@ def cut_windows(
     if labelled:
         whole.check_labels(windowed=bool(window))
     if not window:
-        return Sequences.whole(whole)
+        return Sequences.from_recordings(whole)
     covering, lengths = not (labelled or per_step), whole.lengths
     stride = stride or (max(1, window // WINDOWS_A_STEP) if covering else window)
     first_ends = lengths.clip(max=max(1, int(window * SHORTEST_SHARE)) if per_step else window)

@@ -16,14 +16,14 @@ from .cells import (
     is_unique,
     keys,
     label_text,
-    loose,
+    normalize_label,
     read_ticks,
     row_codes,
     strings,
 )
 from .numbers import holds_numbers, is_empty, is_missing, numbers
 from .options import Expected, Reading
-from .table import Table, as_arrow, as_numpy, is_nested, is_text, listed, simple
+from .table import Table, as_arrow, as_numpy, is_nested, is_text, quote_names, simplify_name
 
 Names = tuple[str, ...]  # several columns together may make one id, time or label
 
@@ -73,7 +73,7 @@ class Roles:
 
     def describe(self) -> str:
         roles = (each for each in vars(self).items() if each[1])
-        return "; ".join(f"{role}: {listed(names, 6)}" for role, names in roles)
+        return "; ".join(f"{role}: {quote_names(names, 6)}" for role, names in roles)
 
 
 def role_columns(
@@ -88,7 +88,9 @@ def role_columns(
     return (name,) if name else ()
 
 
-def own_id(table: Table, taken: Iterable[str | None] = (), *, labelled: bool = False) -> Names:
+def find_id_column(
+    table: Table, taken: Iterable[str | None] = (), *, labelled: bool = False
+) -> Names:
     """Finds the column that is named as an id and has the most distinct values.
 
     In a `labelled` table, one that mostly repeats may hold the labels, and is no id.
@@ -98,7 +100,7 @@ def own_id(table: Table, taken: Iterable[str | None] = (), *, labelled: bool = F
     names = filter(OWN_ID.search, other_columns(table, taken))
     counts = {name: count_distinct(table, name) for name in names if not is_nested(table[name])}
     repeating = (name for name, count in counts.items() if 2 * count <= len(table))
-    for name in [name for name in repeating if labelled or LABEL_ID.match(simple(name))]:
+    for name in [name for name in repeating if labelled or LABEL_ID.match(simplify_name(name))]:
         del counts[name]
     return (max(counts, key=counts.__getitem__),) if counts else ()
 
@@ -116,7 +118,7 @@ def other_columns(table: Table, taken: Iterable[str | None]) -> list[str]:
 
 def is_counter(table: Table, name: str) -> bool:
     """Whether a column only numbers the rows, up or down."""
-    if simple(name) not in COUNTERS or len(table) < 2 or not holds_numbers(table[name]):
+    if simplify_name(name) not in COUNTERS or len(table) < 2 or not holds_numbers(table[name]):
         return False
     steps = np.diff(numbers(table, [name])[:, 0])
     return bool(((steps > 0).all() or (steps < 0).all()) and np.median(np.abs(steps)) == 1)
@@ -165,8 +167,8 @@ def find_series_id(table: Table, time: Names, taken: Sequence[str]) -> Names:
                 fitting = [each for each in fitting if not is_unique(table, *each)] or fitting
             if len(fitting) > 1:
                 raise InputError(
-                    f"Times repeat, and any of {listed(map(','.join, fitting))} could name the "
-                    "series. Choose with --id."
+                    f"Times repeat, and any of {quote_names(map(','.join, fitting))} could name "
+                    "the series. Choose with --id."
                 )
             if fitting:
                 return fitting[0]
@@ -197,11 +199,13 @@ def find_values(table: Table, skipped: Iterable[str], expected: Expected) -> Nam
     values = [name for name in others if holds_numbers(table[name])]
     if not values:
         raise InputError(
-            f"No column of {listed(table.names)} holds a sequence's numbers. "
+            f"No column of {quote_names(table.names)} holds a sequence's numbers. "
             "Give one sequence a row, or one step a row with an id column."
         )
     if len(values) < len(others):
-        expected.on_note(f"Leaving out {listed(sorted(set(others) - set(values)))}: not numbers.")
+        expected.on_note(
+            f"Leaving out {quote_names(sorted(set(others) - set(values)))}: not numbers."
+        )
     return tuple(values)
 
 
@@ -211,7 +215,7 @@ def keep_steps(names: list[str], expected: Expected) -> list[str]:
     if len(steps) == len(names) or len(steps) < 0.75 * len(names):
         return names
     expected.on_note(
-        f"Leaving out {listed(sorted(set(names) - set(steps)))}: not numbered as steps."
+        f"Leaving out {quote_names(sorted(set(names) - set(steps)))}: not numbered as steps."
     )
     return steps
 
@@ -229,19 +233,20 @@ def find_sequence_roles(table: Table, reading: Reading, expected: Expected) -> t
         guess = None if expected.numeric else guess_label(table, free, expected)
         if expected.numeric and expected.labelled:
             raise InputError(
-                f"No column of {listed(table.names)} is clearly the number to predict. "
+                f"No column of {quote_names(table.names)} is clearly the number to predict. "
                 "Name it with --target."
             )
         if guess is None and expected.labelled:
             raise InputError(
-                f"No column of {listed(table.names)} is clearly the label. Name it with --label."
+                f"No column of {quote_names(table.names)} is clearly the label. "
+                "Name it with --label."
             )
         found["label"] = (guess,) if guess else ()
     values = find_values(table, {*taken, *found["label"]}, expected)
     roles = Roles(**found, values=values)
     if is_stepwise(table, roles, reading, expected):
         return roles, True
-    id = roles.id or own_id(table, roles.label, labelled=expected.labelled)
+    id = roles.id or find_id_column(table, roles.label, labelled=expected.labelled)
     steps = keep_steps([name for name in values if name not in id], expected)
     return replace(roles, id=id, values=tuple(in_step_order(steps))), False
 
@@ -251,7 +256,7 @@ def find_list_roles(table: Table, reading: Reading, expected: Expected) -> Roles
     if not (nested := [name for name in table.names if is_nested(table[name])]):
         return None
     label, id = (find_role(table, role, reading, expected) for role in ("label", "id"))
-    id = id or own_id(table, label, labelled=expected.labelled)
+    id = id or find_id_column(table, label, labelled=expected.labelled)
     return Roles(label=label, id=id, values=("values" if "values" in nested else nested[0],))
 
 
@@ -269,12 +274,12 @@ def guess_label(table: Table, free: list[str], expected: Expected) -> str | None
     none_spare = not expected.labelled and len(free) in (expected.steps, len(expected.channels))
     if none_spare and holds_numbers(table[free[0]]) and holds_numbers(table[free[-1]]):
         return None
-    known = set(map(loose, expected.labels))
+    known = set(map(normalize_label, expected.labels))
 
     def fits(name: str) -> bool:
         cells = [] if is_nested(table[name]) else keys(table, [name])[1]
         texts = (label_text(cell) for cell in cells if cell is not None)
-        seen = {loose(text) for text in texts if not is_missing(text)}
+        seen = {normalize_label(text) for text in texts if not is_missing(text)}
         if known and not expected.labelled:
             return bool(seen) and seen <= known and None not in cells
         if known:
@@ -307,8 +312,8 @@ def is_stepwise(table: Table, columns: Roles, reading: Reading, expected: Expect
         return len(names) < reading.window or not numbered
     if not numbered and not columns.id and (columns.time or len(names) <= 6):
         raise InputError(
-            f"Each row seems to be one step of {listed(names)}. Name the column that tells the "
-            "sequences apart with --id, or cut the rows into sequences with --window STEPS."
+            f"Each row seems to be one step of {quote_names(names)}. Name the column that tells "
+            "the sequences apart with --id, or cut the rows into sequences with --window STEPS."
         )
     return False
 
@@ -331,7 +336,7 @@ def find_prose(table: Table) -> list[str]:
 def find_text_roles(table: Table, reading: Reading, *, labelled: bool = False) -> Roles:
     id = role_columns(table, reading.id, usual=TEXT_IDS)
     named_columns = filter(None, (reading.text, reading.pair, reading.label))
-    id = id or own_id(table, map(table.match, named_columns), labelled=labelled)
+    id = id or find_id_column(table, map(table.match, named_columns), labelled=labelled)
     pair = (table.find(reading.pair),) if reading.pair else ()
     if reading.text:
         return Roles(text=(table.find(reading.text),), pair=pair, id=id)
@@ -344,15 +349,17 @@ def find_text_roles(table: Table, reading: Reading, *, labelled: bool = False) -
     prose = [name for name in find_prose(table) if name in others]
     if not prose and len(others) == 1:
         column = table[others[0]]
-        if simple(others[0]) in TEXT_LABELS or (holds_numbers(column) and not is_empty(column)):
+        if simplify_name(others[0]) in TEXT_LABELS or (
+            holds_numbers(column) and not is_empty(column)
+        ):
             raise InputError(
-                f"None of {listed(table.names)} seems to hold texts. Add the column of texts, "
+                f"None of {quote_names(table.names)} seems to hold texts. Add the column of texts, "
                 "or name it with --text."
             )
         prose = others
     if len(prose) != 1:
         raise InputError(
-            f"It is unclear which of {listed(prose or table.names)} holds the texts. "
+            f"It is unclear which of {quote_names(prose or table.names)} holds the texts. "
             "Name it with --text, and the second sentence of a pair with --pair."
             + table.remarks.explain()
         )
@@ -370,7 +377,8 @@ def find_text_label(table: Table, reading: Reading, roles: Roles) -> Names:
     )
     if not found:
         raise InputError(
-            f"It is unclear which of {listed(table.names)} holds the labels. Name it with --label."
+            f"It is unclear which of {quote_names(table.names)} holds the labels. "
+            "Name it with --label."
         )
     return found
 
@@ -399,7 +407,7 @@ def find_label_sets(
     ]
     if len(found := tuple(joined or free.names)) != 1:
         raise InputError(
-            f"It is unclear which of {listed(free.names)} holds the labels. Name it with --label, "
-            "or name a 0/1 column for each label, as in --label a,b,c."
+            f"It is unclear which of {quote_names(free.names)} holds the labels. Name it with "
+            "--label, or name a 0/1 column for each label, as in --label a,b,c."
         )
     return found

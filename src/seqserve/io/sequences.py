@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import Array, Floats, is_plain
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Roster, parse_items
 from ..core.panel import Form, Panel
 from ..core.times import Times
@@ -57,7 +57,7 @@ def parse_series(item: object) -> Series:
         return parse_values(item)
     if "values" not in item or not item.keys() <= set(ITEM_KEYS):
         raise InputError(
-            f"the keys are {brief(list(item))}. An item takes `values`, and optionally `id`, "
+            f"the keys are {quote_value(list(item))}. An item takes `values`, and optionally `id`, "
             "`timestamps`, `future` and `static`. Named channels go inside: "
             '{"values": {"load": [1, 2]}}.'
         )
@@ -65,17 +65,17 @@ def parse_series(item: object) -> Series:
     if (timestamps := item.get("timestamps")) is not None:
         if not is_list(timestamps) or len(timestamps) != len(series.values):
             raise InputError(
-                f"`timestamps` is {brief(timestamps)}. It takes a list with one entry for each of "
-                f"the {len(series.values)} steps."
+                f"`timestamps` is {quote_value(timestamps)}. It takes a list with one entry for "
+                f"each of the {len(series.values)} steps."
             )
         series.timestamps = timestamps
     if (future := item.get("future")) is not None:
         if not has_columns(future):
-            raise InputError(f'`future` is {brief(future)}. It takes {{"column": [values]}}.')
+            raise InputError(f'`future` is {quote_value(future)}. It takes {{"column": [values]}}.')
         series.future = parse_columns(future, "future")
     if (static := item.get("static")) is not None:
         if not isinstance(static, Mapping) or any(map(is_list, static.values())):
-            raise InputError(f'`static` is {brief(static)}. It takes {{"column": value}}.')
+            raise InputError(f'`static` is {quote_value(static)}. It takes {{"column": value}}.')
         series.static = parse_columns({name: [cell] for name, cell in static.items()}, "static")
     return series
 
@@ -119,7 +119,9 @@ def parse_named(values: Any) -> Series:
     columns = parse_columns(values, "values")
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
-        raise InputError(f"`values` needs channels of one length. The lengths: {brief(lengths)}.")
+        raise InputError(
+            f"`values` needs channels of one length. The lengths: {quote_value(lengths)}."
+        )
     times = [name for name, column in columns.items() if column.dtype.kind == "M"]
     if not times and not isinstance(values, Mapping):  # a data frame's dates may be strings
         texts = (name for name, column in columns.items() if column.dtype.kind == "O")
@@ -138,7 +140,8 @@ def parse_columns(table: Any, where: str) -> dict[str, Array]:
     if len(table.keys()) > MAX_CHANNELS:
         raise InputError(f"`{where}` has {len(table.keys())} channels. The limit: {MAX_CHANNELS}.")
     return {
-        str(name): parse_column(cells, f"{where}[{brief(name)}]") for name, cells in table.items()
+        str(name): parse_column(cells, f"{where}[{quote_value(name)}]")
+        for name, cells in table.items()
     }
 
 
@@ -152,8 +155,8 @@ def parse_column(cells: Any, where: str) -> Array:
         for step, cell in enumerate(cells):
             if isinstance(cell, list | Mapping) or (isinstance(cell, Real) and cell == cell):
                 raise InputError(
-                    f"{where} mixes text with {brief(cell)} at step {step}. A channel holds only "
-                    "numbers or only strings, with null for a missing value."
+                    f"{where} mixes text with {quote_value(cell)} at step {step}. A channel holds "
+                    "only numbers or only strings, with null for a missing value."
                 )
         return np.array([cell if isinstance(cell, str) else None for cell in cells], object)
     column = parse_numbers(cells, where)
@@ -164,7 +167,9 @@ def parse_column(cells: Any, where: str) -> Array:
 
 def check_steps(values: Any, where: str) -> None:
     if not is_list(values):
-        raise InputError(f"{where} is {brief(values)}. It takes a list, such as [1.5, 2, null].")
+        raise InputError(
+            f"{where} is {quote_value(values)}. It takes a list, such as [1.5, 2, null]."
+        )
     if not 0 < len(values) <= MAX_STEPS:
         raise InputError(f"{where} has {len(values)} steps. It takes 1 to {MAX_STEPS:,}.")
 
@@ -196,13 +201,13 @@ def check_cells(steps: list[Any], where: str) -> None:
     for place, step in enumerate(steps):
         if width is not None and not (is_list(step) and len(step) == width):
             raise InputError(
-                f"{where}[{place}] is {brief(step)}, and step 0 has {width} channel(s). "
+                f"{where}[{place}] is {quote_value(step)}, and step 0 has {width} channel(s). "
                 "Every step takes the same number."
             )
         for cell in [step] if width is None else step:
             if cell is not None and (isinstance(cell, bool) or not isinstance(cell, Real)):
                 raise InputError(
-                    f"{where}[{place}] holds {brief(cell)}. It takes a number or null."
+                    f"{where}[{place}] holds {quote_value(cell)}. It takes a number or null."
                 )
 
 
@@ -308,16 +313,18 @@ def select_channels(panel: Panel, names: Sequence[str]) -> Floats:
         if panel.values.shape[1] != len(names):
             raise InputError(
                 f"each step has {panel.values.shape[1]} channel(s), and the model takes "
-                f"{len(names)}: {brief(list(names))}."
+                f"{len(names)}: {quote_value(list(names))}."
             )
         return panel.values
     places = {name: place for place, name in enumerate(panel.names)}
     for name in names:
         if name in panel.past:
-            raise InputError(f"channel {brief(name)} holds text, and the model takes numbers.")
+            raise InputError(
+                f"channel {quote_value(name)} holds text, and the model takes numbers."
+            )
         if name not in places:
             raise InputError(
-                f"channel {brief(name)} is missing. The item has {brief(list(panel.names))}, "
-                f"and the model takes {brief(list(names))}."
+                f"channel {quote_value(name)} is missing. The item has "
+                f"{quote_value(list(panel.names))}, and the model takes {quote_value(list(names))}."
             )
     return panel.values.take([places[name] for name in names], axis=1)

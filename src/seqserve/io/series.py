@@ -24,9 +24,9 @@ from .formats.reading import read_table
 from .layout import Layout, open_series
 from .numbers import first_cells, numbers, raise_first, record_faults
 from .options import Reading, Source
-from .passthrough import CarriedNames, carried_names, carry, newest_rows
+from .passthrough import CarriedNames, choose_kept_columns, copy_kept_cells, newest_rows
 from .roles import known_columns
-from .table import Table, is_text, join_tables, listed, simple
+from .table import Table, is_text, join_tables, quote_names, simplify_name
 from .times.columns import header_times, read_series_times
 
 
@@ -111,7 +111,7 @@ class SeriesIndex:
         if columns.id and None in ids:
             row = table.rows[(codes == ids.index(None)).argmax()]
             raise InputError(
-                f"Row {row} has no {listed(columns.id)}. Name its series, or delete it."
+                f"Row {row} has no {quote_names(columns.id)}. Name its series, or delete it."
             )
         before = len(known)
         known.update(zip(list(filterfalse(known.__contains__, ids)), count(before)))
@@ -158,11 +158,11 @@ class PanelReader:
         self.percent = find_percent_targets(first, self.layout)
         self.pieces = chain([first], pieces)
         self.reading, self.row_id = reading, self.layout.row_id
-        self.carried = carried_names(first, reading, self.layout.own.id or self.row_id)
+        self.carried = choose_kept_columns(first, reading, self.layout.own.id or self.row_id)
         self.on_disk = isinstance(source, Path)
         self.id_guessed = not reading.id and not (model and known_columns(first, model.id))
 
-    def whole(self) -> Panel:
+    def read_all(self) -> Panel:
         """Reads every series. A bad one is an error."""
         if self.layout.steps:
             panel = join_panels(list(self.row_panels()))
@@ -224,8 +224,8 @@ class PanelReader:
         if self.id_guessed and own.id and own.time and index.rows < 1.5 * len(index.numbers):
             every = "every" if index.rows == len(index.numbers) else "nearly every"
             raise InputError(
-                f"The times in {listed(own.time)} repeat, and {every} {listed(own.id)} has one "
-                "row, so these are transactions and not yet a series. Add them up with "
+                f"The times in {quote_names(own.time)} repeat, and {every} {quote_names(own.id)} "
+                "has one row, so these are transactions and not yet a series. Add them up with "
                 "--aggregate sum and --frequency, such as D, or name the series with --id."
             )
 
@@ -270,7 +270,9 @@ class PanelReader:
         )
         if carried:
             moments = times.ticks if times is not None and self.reading.keep else None
-            panel.roster.carried = carry(rows.table, carried, newest_rows(offsets, moments))
+            panel.roster.carried = copy_kept_cells(
+                rows.table, carried, newest_rows(offsets, moments)
+            )
         own_faults = {n - first: fault for n, fault in faults.items() if first <= n < stop}
         return refuse_respelled(self.apply_faults(panel, own_faults, rows.table.rows, offsets))
 
@@ -295,7 +297,9 @@ class PanelReader:
             cells = ranges(starts + places * len(steps), stops + places * len(steps))
             ids = item_ids(table, self.row_id, done)
             panel = Panel(
-                roster=Roster(len(table), ids, first=done, carried=carry(table, self.carried)),
+                roster=Roster(
+                    len(table), ids, first=done, carried=copy_kept_cells(table, self.carried)
+                ),
                 places=places,
                 values=grid.ravel()[cells, None],
                 offsets=offsets_of(stops - starts),
@@ -417,7 +421,7 @@ def refuse_respelled(panel: Panel) -> Panel:
     if not named or times is None or not isinstance(named[0], str):
         return panel
     ids = named if len(named) == len(panel) else [named[place] for place in panel.places]
-    keys = simple("\0".join(map(str, ids)) + "\0").replace(".\0", "\0").split("\0")[:-1]
+    keys = simplify_name("\0".join(map(str, ids)) + "\0").replace(".\0", "\0").split("\0")[:-1]
     if len(set(keys)) == len(keys) or len(keys) != len(ids):
         return panel
     first: dict[str, int] = {}
@@ -455,7 +459,7 @@ def read_future(path: Path, reading: Reading, columns: Columns) -> Panel:
     reading = reading.model_copy(update={"keep": (), "aggregate": None})
     reader = PanelReader(table.select([*table.names, *unknown]), reading, columns)
     reader.id_guessed = False  # one coming row for each series is fine
-    return reader.whole()
+    return reader.read_all()
 
 
 def list_series_keys(panel: Panel) -> list[str]:
@@ -472,7 +476,7 @@ def append_later_rows(panel: Panel, later: Panel, path: Path) -> Panel:
         raise InputError(f"{path} has another kind of time column. Give both files the same.")
     places = {key: place for place, key in enumerate(list_series_keys(later))}
     found = np.array([places.get(key, -1) for key in list_series_keys(panel)])
-    panel = panel.refuse(found < 0, f"{path} has no such series. It has {listed(places)}.")
+    panel = panel.refuse(found < 0, f"{path} has no such series. It has {quote_names(places)}.")
     if not len(panel):
         return panel
     later = later.take(found[found >= 0])
@@ -577,12 +581,12 @@ def read_dataset(
 ) -> Dataset:
     """Reads every series, followed by its rows in `test`. A bad series is an error."""
     reader = PanelReader(source, reading, columns)
-    earlier = panel = reader.whole()
+    earlier = panel = reader.read_all()
     if test:
         follower = PanelReader(
             test, reading, None if reader.layout.steps else reader.layout.columns
         )
         follower.id_guessed = False
-        panel = append_later_rows(earlier, follower.whole(), test)
+        panel = append_later_rows(earlier, follower.read_all(), test)
     panel = place_on_one_grid(panel, reading, frequency, training=training)
     return Dataset(panel, reader.layout, find_later_rows(panel, earlier) if test else None)

@@ -260,17 +260,19 @@ class Table:
 
     @cached_property
     def _by_simple_name(self) -> dict[str, str]:
-        return {simple(name): name for name in reversed(self.columns)}
+        return {simplify_name(name): name for name in reversed(self.columns)}
 
     def match(self, *names: str) -> str | None:
         """The column with the first of these names that is there, in any case and spacing."""
         loose = self._by_simple_name
-        found = (name if name in self.columns else loose.get(simple(name)) for name in names)
+        found = (name if name in self.columns else loose.get(simplify_name(name)) for name in names)
         return next(filter(None, found), None)
 
     def find(self, name: str) -> str:
         if (found := self.match(name)) is None:
-            raise InputError(f"There is no column {name!r}. The columns are {listed(self.names)}.")
+            raise InputError(
+                f"There is no column {name!r}. The columns are {quote_names(self.names)}."
+            )
         return found
 
 
@@ -335,12 +337,12 @@ def column_names(cells: list[str]) -> list[str]:
     return names
 
 
-def listed(names: Iterable[object], limit: int = 12) -> str:
+def quote_names(names: Iterable[object], limit: int = 12) -> str:
     """Quotes the first names, for a message."""
     shown = [repr(str(name)[:40]) for name in islice(names, limit + 1)]
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
 
 
-def simple(name: object) -> str:
+def simplify_name(name: object) -> str:
     """A column name without its case, spaces and underscores."""
     return re.sub(r"[\s_]+", "", normalize("NFKC", str(name)).casefold())

@@ -19,7 +19,7 @@ from .formats.reading import TABLE_SUFFIXES, holds_parts, read_pieces, read_tabl
 from .formats.streams import find_format, format_suffix, open_text
 from .numbers import holds_numbers
 from .options import Body, Reading, Source
-from .passthrough import carried_names, carry
+from .passthrough import choose_kept_columns, copy_kept_cells
 from .roles import (
     PROSE_LENGTH,
     TEXT_PAIRS,
@@ -29,7 +29,7 @@ from .roles import (
     find_text_label,
     find_text_roles,
 )
-from .table import Remarks, Table, listed, simple
+from .table import Remarks, Table, quote_names, simplify_name
 
 PIECE_TEXTS = 4096
 HEADER_LENGTH = 500  # characters of a line that show whether it holds names
@@ -112,7 +112,7 @@ def holds_lines(source: Path | Body, encoding: str | None) -> bool:
 
 
 def names_texts(cells: Sequence[str]) -> bool:
-    return any(simple(cell.strip('"')) in TEXTS for cell in cells)
+    return any(simplify_name(cell.strip('"')) in TEXTS for cell in cells)
 
 
 def looks_like_table(lines: Sequence[str]) -> bool:
@@ -146,11 +146,16 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
     columns, names, done = None, None, 0
     for table in read_pieces(source, reading):
         columns = columns or find_text_roles(table, reading)
-        names = names or carried_names(table, reading, columns.id)
+        names = names or choose_kept_columns(table, reading, columns.id)
         check_header(table, columns.text[0], reading)
         is_lone = len(table.columns) == 1 and isinstance(source, Path | Body)
-        if is_lone and table.header and not reading.text and simple(columns.text[0]) not in TEXTS:
-            message = f"The first row, {listed(columns.text)}, was read as a header."
+        if (
+            is_lone
+            and table.header
+            and not reading.text
+            and simplify_name(columns.text[0]) not in TEXTS
+        ):
+            message = f"The first row, {quote_names(columns.text)}, was read as a header."
             table.remarks.warn("header", f"{message} If it is a text, put `text` above it.")
         table.remarks.choices.pop("decimal mark", None)
         layout = f"Layout: {'; '.join([columns.describe(), *table.remarks.describe()])}."
@@ -158,7 +163,7 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
             piece = table.take(slice(start, start + PIECE_TEXTS))
             pairs = strings(piece[columns.pair[0]]) if columns.pair else None
             ids, done = item_ids(piece, columns.id, done), done + len(piece)
-            roster = Roster(len(piece), ids, layout=layout, carried=carry(piece, names))
+            roster = Roster(len(piece), ids, layout=layout, carried=copy_kept_cells(piece, names))
             yield strings(piece[columns.text[0]]), pairs, roster, table.remarks
 
 
@@ -174,7 +179,7 @@ def strip_lines(file: Iterable[str]) -> Iterator[str]:
 def check_header(table: Table, name: str, reading: Reading) -> None:
     if table.header and not reading.text and " " in name and len(name) > 2 * PROSE_LENGTH:
         raise InputError(
-            f"The first row, {listed([name])}, could be a text or a column's name. "
+            f"The first row, {quote_names([name])}, could be a text or a column's name. "
             "Put a header such as `text` above it, or name the column with --text."
         )
 
@@ -200,7 +205,7 @@ def read_labelled_texts(
         if not table.header or reading.label or len(label) > 1 or first not in given:
             break  # otherwise that "header" is the first example
     paired = f", paired with {columns.pair[0]!r}" if columns.pair else ""
-    notes = [f"Texts are in {columns.text[0]!r}{paired}, and labels in {listed(label)}."]
+    notes = [f"Texts are in {columns.text[0]!r}{paired}, and labels in {quote_names(label)}."]
     notes += table.remarks.sentences()
     cells: dict[str, list[Any]] = {"text": strings(table[columns.text[0]])}
     if columns.pair:
@@ -214,7 +219,7 @@ def read_labelled_texts(
     )
     if not usable.all():
         rows = table.rows[~usable]
-        notes.append(f"Left out {len(rows)} row(s) with no text or no label: {listed(rows)}.")
+        notes.append(f"Left out {len(rows)} row(s) with no text or no label: {quote_names(rows)}.")
     kept = list(compress(items, usable)), list(compress(names, usable))
-    back = carried_names(table, reading, columns.id)
+    back = choose_kept_columns(table, reading, columns.id)
     return LabelledTexts(*kept, notes, table.rows[usable].tolist(), back and back.id_type)

@@ -14,7 +14,7 @@ from .cells import encode_cells, row_ids, strings
 from .numbers import blank_missing, holds_numbers, is_number, match_cells, numbers
 from .options import Reading
 from .roles import other_columns
-from .table import Table, as_arrow, as_numpy, is_text, listed, texts_at
+from .table import Table, as_arrow, as_numpy, is_text, quote_names, texts_at
 from .times.dates import MONTH_NUMBERS
 from .times.finding import holds_dates, looks_like_date
 
@@ -212,7 +212,7 @@ def unfold_grid(table: Table, grid: Grid) -> Table:
     )
     labels = labels.take(rows)
     columns |= {"y": as_arrow(values[rows, places])}
-    table.remarks.choices["grid"] = f"{listed([grid.down])} by {steps[0]!r} to {steps[-1]!r}"
+    table.remarks.choices["grid"] = f"{quote_names([grid.down])} by {steps[0]!r} to {steps[-1]!r}"
     return replace(labels, columns=labels.columns | columns, wanted_types={})
 
 
@@ -245,5 +245,5 @@ def drop_empty_series(table: Table, steps: Sequence[str], id: Sequence[str]) -> 
     if empty.all():
         return table
     examples = row_ids(table.take(np.flatnonzero(empty)[:4]), id)
-    table.remarks.warn("empty", f"Rows with no values were left out: {listed(examples, 3)}.")
+    table.remarks.warn("empty", f"Rows with no values were left out: {quote_names(examples, 3)}.")
     return table.take(np.flatnonzero(~empty))

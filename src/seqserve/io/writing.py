@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.arrays import Array
-from ..core.errors import InputError, brief, stop_if_abandoned
+from ..core.errors import InputError, quote_value, stop_if_abandoned
 from ..core.times import Times
 from .options import ARROW, CSV, EXCEL, PARQUET, is_table
 from .table import FLOAT_DIGITS, as_arrow, as_numpy, is_text, simplify_type, text_array, with_nulls
@@ -248,7 +248,7 @@ def excel_text(cell: object) -> str:
     text = cell.isoformat() if isinstance(cell, datetime) else str(cell)
     if len(text) > EXCEL_CHARACTERS:
         raise InputError(
-            f"A cell in Excel holds {EXCEL_CHARACTERS:,} characters, and {brief(text)} has "
+            f"A cell in Excel holds {EXCEL_CHARACTERS:,} characters, and {quote_value(text)} has "
             f"{len(text):,}. Write CSV instead."
         )
     text = NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", escape(text, quote=False))
@@ -288,7 +288,7 @@ def write_arrow(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
     write_columnar(pa.ipc.new_stream, stream, tables)
 
 
-def same_kind(tables: Iterable[pa.Table], given: Any) -> Any:
+def join_as_frame(tables: Iterable[pa.Table], given: Any) -> Any:
     """Joins the tables, in the library that `given` is from, or in pandas if it is no table."""
     import narwhals
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.arrays import LARGEST, Array
-from ..core.errors import InputError, brief
+from ..core.errors import InputError, quote_value
 from ..evaluate.items import respell
 from ..io.cells import join_label_columns, join_labels, keys, label_text, labels, split_labels
 from ..io.numbers import holds_numbers, is_empty, numbers
@@ -19,13 +19,13 @@ from ..io.roles import (
     TEXT_IDS,
     TEXT_LABELS,
     Names,
+    find_id_column,
     find_label_sets,
     find_series_id,
     other_columns,
-    own_id,
     role_columns,
 )
-from ..io.table import Table, is_nested, listed
+from ..io.table import Table, is_nested, quote_names
 from ..io.times.columns import table_times
 from ..io.times.finding import find_time
 from .answers import LONE_ID
@@ -61,9 +61,10 @@ def read_actuals(
         ids, columns, known = read_steps(table, reading, subject, find_channels)
     else:
         names = role_columns(table, reading.id, subject.trained_columns("id"), USUAL_IDS)
-        if not (names := names or own_id(table, [reading.label])):
+        if not (names := names or find_id_column(table, [reading.label])):
             raise InputError(
-                f"None of {listed(table.names)} holds the ids of the answers. Name it with `id`."
+                f"None of {quote_names(table.names)} holds the ids of the answers. "
+                "Name it with `id`."
             )
         ids, others = read_ids(table, names), table.select(other_columns(table, names))
         read = read_values if subject.route == "regress" else read_labels
@@ -83,7 +84,7 @@ def read_ids(table: Table, names: Names) -> pa.Array:
     codes, ids = keys(table, names)
     if names and None in ids:
         row = table.rows[(codes == ids.index(None)).argmax()]
-        raise InputError(f"Row {row} has no {listed(names)}. Give the id of its answer.")
+        raise InputError(f"Row {row} has no {quote_names(names)}. Give the id of its answer.")
     return make_storable(pa.array(list(map(str, ids)) if names else [LONE_ID], TEXT)).take(codes)
 
 
@@ -93,7 +94,7 @@ def choose_column(table: Table, flag: str | None, usual: Names, name: str) -> st
     if found := table.match(*usual) or (len(table.names) == 1 and table.names[0]):
         return found
     raise InputError(
-        f"It is unclear which of {listed(table.names) or 'no columns'} holds the actuals. "
+        f"It is unclear which of {quote_names(table.names) or 'no columns'} holds the actuals. "
         f"Call it `actual`, or name it with `{name}`."
     )
 
@@ -152,7 +153,7 @@ def find_step_keys(
     times = times or find_time(free.columns) or role_columns(free, None, usual=USUAL_TIMES)
     if not times:
         raise InputError(
-            f"None of {listed(table.names)} holds times, which join actuals to forecasts. "
+            f"None of {quote_names(table.names)} holds times, which join actuals to forecasts. "
             "Name it with `time`."
         )
     if not ids:
@@ -161,7 +162,11 @@ def find_step_keys(
         covariates = map(table.match, subject.trained_columns("categorical"))
         free = table.select(other_columns(table, (channel, *covariates)))
         words = [n for n in other_columns(free, (*times, *taken)) if not holds_values(free[n])]
-        ids = find_series_id(free, times, taken) or tuple(words) or own_id(free, (*times, *taken))
+        ids = (
+            find_series_id(free, times, taken)
+            or tuple(words)
+            or find_id_column(free, (*times, *taken))
+        )
     return ids, times, channel
 
 
@@ -206,8 +211,8 @@ def choose_targets(table: Table, named: list[str], known: dict[str, str], long: 
     if any(known.values()):
         if not named and not forecast:
             raise InputError(
-                f"The forecasts are of {brief(sorted(known))}. Name the columns of actuals so, or "
-                "add a column `channel`."
+                f"The forecasts are of {quote_value(sorted(known))}. Name the columns of actuals "
+                "so, or add a column `channel`."
             )
         return named or forecast
     if named or (not known and len(table.names) > 1 and not table.match(*USUAL_VALUES)):

@@ -95,7 +95,7 @@ def describe_shape(group: object) -> Hashable:
         return tuple(group.labels), group.min_confidence
     if isinstance(group, Forecasts):
         panel, shape = group.windows.panel, group.values.shape
-        following = group.windows.following(shape[2])
+        following = group.windows.continue_times(shape[2])
         clock = name_clock(following.times if following else None)
         return shape[1:], group.levels, panel.names, calendar_season(panel), clock
     return () if isinstance(group, Estimates) else None
@@ -188,7 +188,7 @@ def join_histories(groups: Sequence[Forecasts], steps: int) -> Windows:
         offsets_of(origins - starts),
     )
     panel = Panel(roster=roster, places=places, values=values, offsets=offsets)
-    return Windows.newest(panel, panel.stops, steps)
+    return Windows.from_newest(panel, panel.stops, steps)
 
 
 def tabulate_forecasts(batch: Batch) -> dict[str, Any]:
@@ -199,7 +199,7 @@ def tabulate_forecasts(batch: Batch) -> dict[str, Any]:
     encoded: dict[int, Array] = {}  # most requests share their coming times
     for group in batch.groups:
         own = slice(done, done := done + len(group.values))
-        if following := group.windows.following(horizon):
+        if following := group.windows.continue_times(horizon):
             if id(following) not in encoded:
                 cases = encode_times(following.times).reshape(-1, horizon)
                 encoded[id(following)], clock = cases[following.which], name_clock(following.times)
@@ -258,7 +258,7 @@ def list_histories(group: Forecasts) -> Iterator[object]:
     windows, panel = group.windows, group.windows.panel
     names = panel.names or [str(number + 1) for number in range(panel.values.shape[1])]
     columns = dict(zip(names, panel.values.T, strict=True)) | panel.past | panel.future
-    is_timed = panel.times is not None and windows.following(group.values.shape[2])
+    is_timed = panel.times is not None and windows.continue_times(group.values.shape[2])
     times = encode_times(panel.times) if panel.times is not None and is_timed else None
     for series, origin in zip(windows.series.tolist(), windows.origins.tolist(), strict=True):
         rows = slice(start := panel.starts[series], origin)

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.arrays import Array, Floats
-from ..core.console import aligned, cell
+from ..core.console import align_columns, format_score
 from ..core.errors import InputError
 from ..core.times import Times
 from ..encoder.predictions import JOINER
@@ -237,8 +237,8 @@ class LiveComparison:
 
     def __repr__(self) -> str:
         rows = [["version", *self.versions], ["actuals", *(f"{n:,}" for n in self.pairs)]]
-        rows += [[name, *map(cell, both)] for name, both in self.scores.items()]
-        return "\n".join([*aligned(rows), "", self.sentence()])
+        rows += [[name, *map(format_score, both)] for name, both in self.scores.items()]
+        return "\n".join([*align_columns(rows), "", self.sentence()])
 
 
 def compare_recorded(address: str | Path, model: str, served: str, canary: str) -> LiveComparison:

@@ -205,7 +205,7 @@ def open_bundle(path: str | Path, version: str | None = None) -> Bundle:
 
 
 @contextmanager
-def staging(model: Path) -> Iterator[Path]:
+def stage_bundle(model: Path) -> Iterator[Path]:
     """Makes a hidden folder in `MODELS/NAME`, removed unless `publish` has renamed it."""
     model = model.absolute()
     model.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ from ...core.errors import InputError
 from ..numbers import SPELLINGS, is_missing, is_number, strip_signs
 from ..options import Body
 from ..roles import TEXTS
-from ..table import Remarks, Table, check_width, is_text, one_array, simple
+from ..table import Remarks, Table, check_width, is_text, one_array, simplify_name
 from .header import (
     SAMPLE_ROWS,
     STARTS_AS_NUMBER,
@@ -82,7 +82,9 @@ def is_under_one_name(lines: list[str], separator: str) -> bool:
     name, *cells = (line.strip() for line in lines)
     if len(next(csv.reader([name], delimiter=separator))) > 1 or is_number(name):
         return False
-    if simple(name) in TEXTS and not {*map(simple, cells[0].split(separator))} & {*TEXTS}:
+    if simplify_name(name) in TEXTS and not {*map(simplify_name, cells[0].split(separator))} & {
+        *TEXTS
+    }:
         return True
     splits = re.compile(rf"[{separator}](\S| [-+]?\d)")
     sentences = separator != "|" and not any(map(splits.search, cells))

@@ -10,10 +10,10 @@ from typing import IO, Any
 from unicodedata import normalize
 from zipfile import BadZipFile, ZipFile
 
-from ...core.errors import InputError, brief, stop_if_abandoned
+from ...core.errors import InputError, quote_value, stop_if_abandoned
 from ..options import Body
 from ..roles import TEXTS
-from ..table import Table, listed, simple
+from ..table import Table, quote_names, simplify_name
 from .header import SAMPLE_ROWS, STARTS_AS_NUMBER, Row, find_heading, pieces_from_rows
 from .streams import check_size, open_seekable, source_name
 
@@ -119,7 +119,7 @@ class Workbook:
         for line in chain(filled, zip_longest(*filled, fillvalue="")):
             if sum(bool(STARTS_AS_NUMBER.match(cell)) for cell in line) > 2:
                 return 2
-        has_texts = any(simple(cell) in TEXTS for cells in filled[:-1][:3] for cell in cells)
+        has_texts = any(simplify_name(cell) in TEXTS for cells in filled[:-1][:3] for cell in cells)
         return 2 if has_texts or len(filled) >= TABLE_ROWS else int(bool(filled))
 
     def choose_sheet(self, asked: str | None) -> str:
@@ -129,10 +129,14 @@ class Workbook:
         opened = getattr(self.book.active, "title", None)
         if asked:
             fitting = (
-                [asked] if asked in names else [n for n in names if simple(n) == simple(asked)]
+                [asked]
+                if asked in names
+                else [n for n in names if simplify_name(n) == simplify_name(asked)]
             )
             if not fitting:
-                raise InputError(f"There is no sheet {brief(asked)}. It has {listed(names)}.")
+                raise InputError(
+                    f"There is no sheet {quote_value(asked)}. It has {quote_names(names)}."
+                )
         elif len(shown) == 1:
             fitting = shown
         elif opened in shown and self.rank_sheet(opened) == 2:
@@ -143,10 +147,12 @@ class Workbook:
             fitting = [name for name in shown if ranks[name] == best]
             fitting = [opened] if opened in fitting else fitting
         if len(fitting) > 1:
-            raise InputError(f"The sheets {listed(fitting)} hold tables. Choose one with --sheet.")
+            raise InputError(
+                f"The sheets {quote_names(fitting)} hold tables. Choose one with --sheet."
+            )
         others = [] if asked else [name for name in shown if name != fitting[0]]
-        advice = f" (--sheet picks another: {listed(others)})" if others else ""
-        self.blank.remarks.choices["sheet"] = listed(fitting) + advice
+        advice = f" (--sheet picks another: {quote_names(others)})" if others else ""
+        self.blank.remarks.choices["sheet"] = quote_names(fitting) + advice
         return fitting[0]
 
 

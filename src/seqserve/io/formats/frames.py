@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.errors import InputError, brief
+from ...core.errors import InputError, quote_value
 from ...core.panel import offsets_of
 from ..options import ARROW, Body, is_table
 from ..table import (
@@ -184,7 +184,9 @@ def answer_column(answers: Any) -> pa.Array:
 
 def item_columns(items: Any) -> dict[str, pa.Array]:
     if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__len__") or not len(items):
-        raise InputError(f"X is {brief(items)}. It takes a table, or a list of sequences or texts.")
+        raise InputError(
+            f"X is {quote_value(items)}. It takes a table, or a list of sequences or texts."
+        )
     if any(isinstance(item, str) for item in items):
         return {"text": from_cells([item if isinstance(item, str) else None for item in items])}
     try:

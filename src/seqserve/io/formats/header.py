@@ -20,7 +20,7 @@ from ..table import (
     check_padding,
     check_width,
     column_names,
-    simple,
+    simplify_name,
     text_array,
 )
 
@@ -102,7 +102,11 @@ def count_title_rows(rows: list[list[str]]) -> int:
 
 def is_header(first: list[str], below: list[list[str]]) -> bool:
     counted = [cell for cell in first if is_number(cell)]
-    if not counted or simple(first[0]) in USUAL_NAMES or simple(first[-1]) in USUAL_NAMES:
+    if (
+        not counted
+        or simplify_name(first[0]) in USUAL_NAMES
+        or simplify_name(first[-1]) in USUAL_NAMES
+    ):
         return True
     for start in (0, 1):  # the names 0, 1, 2, ... of a saved array
         steps = [str(step) for step in range(start, start + len(counted))]
@@ -138,7 +142,9 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
         return False
     if any(cell in cells for cell, cells in pairs):
         return False  # an id or a label, which comes again
-    if NAMES_ONLY & set(map(simple, words)) and not NAMES_ONLY & set(map(simple, first)):
+    if NAMES_ONLY & set(map(simplify_name, words)) and not NAMES_ONLY & set(
+        map(simplify_name, first)
+    ):
         return True
     named = (cells for cell, cells in pairs if cells and not is_missing(cell))
     return any(all(is_number(cell) or DATE.match(cell) for cell in cells) for cells in named)
@@ -148,7 +154,7 @@ def join_headers(upper: list[str], lower: list[str]) -> list[str]:
     """Makes one name for each column, from names above units, or from groups above names."""
     pairs = list(zip_longest(upper, lower, fillvalue=""))
     choices = [[top or low for top, low in pairs], [low or top for top, low in pairs]]
-    if count_filled(upper) < count_filled(lower) or NAMES_ONLY & set(map(simple, lower)):
+    if count_filled(upper) < count_filled(lower) or NAMES_ONLY & set(map(simplify_name, lower)):
         del choices[0]  # the upper row holds groups
     for names in choices:
         if len(set(filter(None, names))) == count_filled(names):

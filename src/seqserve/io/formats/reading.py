@@ -12,7 +12,15 @@ import pyarrow as pa
 from ...core.errors import InputError, TooLargeError, stop_if_abandoned
 from ..numbers import blank_words, is_number
 from ..options import Body, Reading, Source
-from ..table import MAX_BODY_COLUMNS, PIECE_CELLS, Table, as_arrow, join_tables, listed, text_array
+from ..table import (
+    MAX_BODY_COLUMNS,
+    PIECE_CELLS,
+    Table,
+    as_arrow,
+    join_tables,
+    quote_names,
+    text_array,
+)
 from .delimited import read_delimited
 from .excel import read_workbook
 from .frames import from_frame, read_columnar
@@ -162,8 +170,8 @@ def read_folder(
                 names = names or piece.names
                 if not ({*names} <= {*piece.names} or {*names} >= {*piece.names}):
                     raise InputError(
-                        f"It has the columns {listed(piece.names)}, and earlier files have "
-                        f"{listed(names)}. Keep the files of one table in the folder."
+                        f"It has the columns {quote_names(piece.names)}, and earlier files have "
+                        f"{quote_names(names)}. Keep the files of one table in the folder."
                     )
                 added = {key: pa.repeat(cells[place], len(piece)) for key, cells in keys.items()}
                 yield replace(piece, columns=added | piece.columns)

@@ -14,7 +14,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from ...core.arrays import Array, Floats
-from ...core.errors import InputError, brief
+from ...core.errors import InputError, quote_value
 from ..cells import label_text
 from ..numbers import is_missing
 from ..options import Expected
@@ -56,7 +56,7 @@ def read_tags(path: Path, lines: Lines) -> list[tuple[str, str]]:
     for number, line in lines:
         if not line.startswith("@"):
             raise InputError(
-                f"Line {number} of {path} is {brief(line)}, and comes before `@data`. "
+                f"Line {number} of {path} is {quote_value(line)}, and comes before `@data`. "
                 "Start a comment with %, or add the header."
             )
         name, *value = line.split(None, 1)
@@ -110,8 +110,8 @@ def match_declared_label(label: str, declared: Sequence[str], where: str) -> str
         if each.casefold() == label.casefold():
             return each
     raise InputError(
-        f"{where} ends in {brief(label)}, and the header's labels are {brief(list(declared))}. "
-        "End the line with one of them."
+        f"{where} ends in {quote_value(label)}, and the header's labels are "
+        f"{quote_value(list(declared))}. End the line with one of them."
     )
 
 
@@ -175,8 +175,8 @@ def expand_sparse_line(line: str, zeros: list[str], where: str) -> list[str]:
         index, *value = entry.split(None, 1)
         if not (value and index.isdecimal() and len(index) < 10 and int(index) < len(cells)):
             raise InputError(
-                f"{where} holds {brief(entry.strip())}. In a sparse line, write an attribute's "
-                f"index, from 0 to {len(cells) - 1}, and then its value."
+                f"{where} holds {quote_value(entry.strip())}. In a sparse line, write an "
+                f"attribute's index, from 0 to {len(cells) - 1}, and then its value."
             )
         cells[int(index)] = value[0]
     return cells
@@ -268,7 +268,9 @@ def read_npz(path: Path, expected: Expected) -> list[Recordings]:
             found = [None if key is None else np.asarray(file[key]) for key in chosen]
     array, labels = found
     if array is None or (labels is None and expected.labelled):
-        raise InputError(f"{path} holds {brief(list(keys.values()))}. Name the arrays X and y.")
+        raise InputError(
+            f"{path} holds {quote_value(list(keys.values()))}. Name the arrays X and y."
+        )
     expected.on_note(f"Reading {' and '.join(filter(None, chosen))} of {path.name}.")
     items = shape_items(array, path, expected)
     if labels is not None and labels.size != len(items):

@@ -18,9 +18,9 @@ from zipfile import BadZipFile, ZipFile
 import chardetng_py
 import pyarrow as pa
 
-from ...core.errors import InputError, TooLargeError, brief, stop_if_abandoned
+from ...core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
 from ..options import ARROW, EXCEL, PARQUET, TEXT, Body
-from ..table import Remarks, listed
+from ..table import Remarks, quote_names
 
 # By the first bytes of the packed file.
 UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -99,7 +99,7 @@ def format_suffix(source: Path | Body) -> str:
     if isinstance(source, Body):
         return BODY_SUFFIXES.get(source.media_type, ".csv")
     if source.suffix.lower() == ".zip":
-        with unpacking(source), ZipFile(source) as archive:
+        with report_archive_errors(source), ZipFile(source) as archive:
             return PurePath(find_member(archive, source)).suffix.lower()
     inner = source.with_suffix("") if source.suffix.lower() in COMPRESSED else source
     return inner.suffix.lower()
@@ -122,12 +122,14 @@ def find_member(archive: ZipFile, path: Path) -> str:
     names = [name for name in names if not PurePath(name).name.startswith(".")]
     data = [name for name in names if not re.search("(?i)metadata|readme|licen[cs]e", name)]
     if len(data or names) != 1:
-        raise InputError(f"{path} holds {listed(names) or 'no file'}. Unpack it, and give one.")
+        raise InputError(
+            f"{path} holds {quote_names(names) or 'no file'}. Unpack it, and give one."
+        )
     return (data or names)[0]
 
 
 @contextmanager
-def unpacking(path: Path) -> Iterator[None]:
+def report_archive_errors(path: Path) -> Iterator[None]:
     """Turns the errors of a damaged archive into a message."""
     try:
         yield
@@ -165,10 +167,10 @@ def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
     with ExitStack() as stack:
         file = stack.enter_context(source.open("rb"))
         if unpack := find_unpacker(file.peek(16)):
-            stack.enter_context(unpacking(source))
+            stack.enter_context(report_archive_errors(source))
             yield stack.enter_context(unpack(file))
         elif source.suffix.lower() == ".zip":
-            stack.enter_context(unpacking(source))
+            stack.enter_context(report_archive_errors(source))
             archive = stack.enter_context(ZipFile(file))
             yield stack.enter_context(archive.open(find_member(archive, source)))
         else:
@@ -228,7 +230,7 @@ def open_text(
             text = io.TextIOWrapper(raw, "utf-8-sig" if is_utf8 else encoding)
         except (LookupError, ValueError):
             raise InputError(
-                f"There is no encoding {brief(encoding)}. Try utf-8, windows-1252 or utf-16."
+                f"There is no encoding {quote_value(encoding)}. Try utf-8, windows-1252 or utf-16."
             ) from None
         try:
             with text:

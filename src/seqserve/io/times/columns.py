@@ -20,25 +20,25 @@ import pyarrow.compute as pc
 
 from ...core.arrays import Array
 from ...core.calendar import day_of_month, local_days, month_of
-from ...core.errors import InputError, brief
+from ...core.errors import InputError, quote_value
 from ...core.times import DAY, MOMENT, SECOND, Times
 from ..cells import row_codes
 from ..numbers import MISSING
 from ..options import Reading
-from ..table import Table, as_numpy, one_array, simple
+from ..table import Table, as_numpy, one_array, simplify_name
 from .dates import (
     MONTH_NUMBERS,
     USUAL_MIDDLE,
     CellError,
     as_times,
     calendar_days,
+    expand_years,
+    make_spelling_error,
     no_such_week,
     no_time,
     ordinal_days,
     parse_numbers,
-    unreadable,
     week_days,
-    whole_years,
 )
 from .texts import (
     FIRST_MOMENT,
@@ -49,12 +49,12 @@ from .texts import (
     in_zone,
     localize,
     looks_like_date,
+    make_skipped_time_error,
     parse_clock_numbers,
     parse_clocks,
     parse_iso,
     parse_texts,
     round_times,
-    skipped_time,
     split_time,
 )
 
@@ -91,20 +91,20 @@ WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 def time_part(name: str) -> str | None:
     """The part of a time that the name stands for, as `week` for `ISO week no`."""
-    found = PART.fullmatch(simple(name))
-    part = "year" if simple(name) in YEAR_NAMES else found and SHORT.get(found[1], found[1])
+    found = PART.fullmatch(simplify_name(name))
+    part = "year" if simplify_name(name) in YEAR_NAMES else found and SHORT.get(found[1], found[1])
     return part if part in TIME_PARTS else None
 
 
 def part_beside_year(name: str) -> str | None:
     """Finds the date part that a name means beside a year, where `period` and `mm` count too."""
-    found = PART.fullmatch(simple(name))
+    found = PART.fullmatch(simplify_name(name))
     return time_part(name) or (WITHIN_YEAR.get(found[1]) if found else None)
 
 
 def named_unit(name: str) -> str:
     """The word for a time that the name holds, such as `date` or `month`; else ''."""
-    words = [simple(name), time_part(name), *map(str.lower, WORDS.findall(name[:200]))]
+    words = [simplify_name(name), time_part(name), *map(str.lower, WORDS.findall(name[:200]))]
     meant = {SHORT.get(word, word) for word in words if word}
     units = ("date", "week", "month", "quarter", "period", "year", "time")
     return next((unit for unit in units if unit in meant), "")
@@ -154,7 +154,7 @@ def period_starts(ordinals: Column, frequency: str) -> pa.Array:
         counts = ordinals.fill_null(pd.NaT.value).to_numpy()
         return pa.array(pd.PeriodIndex.from_ordinals(counts, freq=alias).to_timestamp())
     except (ValueError, OverflowError):
-        message = f"Periods of {brief(frequency)} are not known. Save them as timestamps."
+        message = f"Periods of {quote_value(frequency)} are not known. Save them as timestamps."
         raise InputError(message) from None
 
 
@@ -164,11 +164,11 @@ def require_values(column: Column) -> Column:
     if column.null_count:
         raise no_time(np.asarray(column.is_null()).argmax())
     if pa.types.is_nested(column.type):
-        raise unreadable(0, column[0].as_py())
+        raise make_spelling_error(0, column[0].as_py())
     return column
 
 
-def by_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
+def parse_distinct(column: Column, parse: Callable[[Column], Parsed]) -> Parsed:
     """Parses a column's distinct values, and gives each row its result."""
     encoded = one_array(column).dictionary_encode()
     which: Array = as_numpy(encoded.indices)
@@ -182,7 +182,7 @@ def as_texts(column: Column) -> Column:
     try:
         return column.cast(pa.large_string())
     except pa.ArrowException:
-        raise unreadable(0, column[0].as_py()) from None
+        raise make_spelling_error(0, column[0].as_py()) from None
 
 
 def texts_of(column: Column) -> list[str]:
@@ -195,13 +195,13 @@ def read_column(column: Column, unit: str = "", date_format: str | None = None) 
     if is_moment(column.type):
         return read_moments(column)
     if pa.types.is_duration(column.type):  # since the start of a recording
-        return Times.plain(microseconds(column) / SECOND)
+        return Times.from_naive(microseconds(column) / SECOND)
     if is_numeric(column.type) and not date_format:
         column = column.cast(pa.float64(), safe=False)
-        return by_distinct(column, lambda each: parse_numbers(as_numpy(each), unit))
+        return parse_distinct(column, lambda each: parse_numbers(as_numpy(each), unit))
     if is_text(column.type) and not date_format and (times := read_iso(column)):
         return times
-    return by_distinct(column, lambda each: parse_texts(texts_of(each), unit, date_format))
+    return parse_distinct(column, lambda each: parse_texts(texts_of(each), unit, date_format))
 
 
 def read_moments(column: Column) -> Times:
@@ -210,8 +210,8 @@ def read_moments(column: Column) -> Times:
     ticks = instants.view(np.int64)
     if ticks.min() < FIRST_MOMENT or ticks.max() >= LAST_MOMENT:
         at = ((ticks < FIRST_MOMENT) | (ticks >= LAST_MOMENT)).argmax()
-        raise unreadable(at, str(instants[at]))
-    return Times.plain(instants) if zone is None else in_zone(instants, find_zone(zone))
+        raise make_spelling_error(at, str(instants[at]))
+    return Times.from_naive(instants) if zone is None else in_zone(instants, find_zone(zone))
 
 
 def read_iso(column: Column) -> Times | None:
@@ -237,7 +237,7 @@ def read_clocks(column: Column) -> Array:
         return microseconds(column)
     if is_moment(column.type):  # a spreadsheet's clock lies on a day that means nothing
         return np.asarray(read_moments(column).wall.view(np.int64) % DAY)
-    return by_distinct(column, parse_clock_cells)
+    return parse_distinct(column, parse_clock_cells)
 
 
 def parse_clock_cells(distinct: Column) -> Array:
@@ -255,12 +255,14 @@ def read_parts(columns: Mapping[str, Column], zone: str | None) -> Times:
     found = find_parts(columns, checked=False).items()
     named = {part: (name, require_values(columns[name])) for part, name in found}
     if "year" not in named:
-        raise InputError(f"The time columns {brief(list(columns))} need a year. Add it to --time.")
+        raise InputError(
+            f"The time columns {quote_value(list(columns))} need a year. Add it to --time."
+        )
     if "month" in named:
         check_calendar_year(*named["year"], named["month"][1])
     clocks = read_clocks(named.pop("hour")[1]) if "hour" in named else np.zeros(1, np.int64)
-    parts = {part: by_distinct(column, parse_counts) for part, (_, column) in named.items()}
-    year = parts["year"] if parts["year"].max() > 99 else whole_years(parts["year"])
+    parts = {part: parse_distinct(column, parse_counts) for part, (_, column) in named.items()}
+    year = parts["year"] if parts["year"].max() > 99 else expand_years(parts["year"])
     if "period" in parts:
         periods = parts.pop("period")
         count = periods_a_year(year, periods, str(named["period"][1][0].as_py()))
@@ -269,7 +271,7 @@ def read_parts(columns: Mapping[str, Column], zone: str | None) -> Times:
         elif 12 % count == 0:
             parts["month"] = 12 // count * (periods - 1) + 1
         else:  # such as 13 of four weeks, whose dates are not known
-            return Times.plain(year + (periods - 1) / count)
+            return Times.from_naive(year + (periods - 1) / count)
     if "ordinal" in parts:
         days, exists = ordinal_days(year, parts["ordinal"])
     elif "week" in parts and not parts.keys() >= {"month", "day"}:
@@ -286,7 +288,7 @@ def read_parts(columns: Mapping[str, Column], zone: str | None) -> Times:
     clocks = clocks + (60 * parts.get("minute", 0) + parts.get("second", 0)) * SECOND
     if not (exists := exists & (clocks <= DAY)).all():
         at = exists.argmin()
-        raise unreadable(at, " ".join(str(each[at]) for each in parts.values()))
+        raise make_spelling_error(at, " ".join(str(each[at]) for each in parts.values()))
     return as_times(days, clocks)
 
 
@@ -301,7 +303,7 @@ PART_RANGES = {
 
 def fits_part(name: str, column: Column) -> bool:
     """Whether a column with one of the `LOOSE_PARTS` for a name holds that part. Others do."""
-    if (part := LOOSE_PARTS.get(simple(name))) is None:
+    if (part := LOOSE_PARTS.get(simplify_name(name))) is None:
         return True
     try:
         counts = parse_counts(head(column).unique())
@@ -315,7 +317,11 @@ def find_parts(columns: Mapping[str, Column], *, checked: bool) -> dict[str | No
     """Names the first column for each part of a time. If `checked`, its cells must fit."""
     parts: dict[str | None, str] = {}
     for name, column in columns.items():
-        if simple(name) == "mm" and "month" in parts and simple(parts.get("hour")) == "hh":
+        if (
+            simplify_name(name) == "mm"
+            and "month" in parts
+            and simplify_name(parts.get("hour")) == "hh"
+        ):
             parts.setdefault("minute", name)
         elif not checked or fits_part(name, column):
             parts.setdefault(part_beside_year(name), name)
@@ -346,7 +352,7 @@ def parse_counts(distinct: Column) -> Array:
         word = text.strip().lower().rstrip(".")
         count = COUNT.fullmatch(word)
         if count is None and word not in MONTH_NUMBERS:
-            raise unreadable(position, text)
+            raise make_spelling_error(position, text)
         found.append(int(count[1]) if count else MONTH_NUMBERS[word])
     return np.array(found)
 
@@ -358,8 +364,9 @@ def check_calendar_year(name: str, years: Column, months: Column) -> None:
     if fiscal and month.strip().lower() in MONTH_NUMBERS:
         raise CellError(
             0,
-            f"has {brief(month)} of the fiscal year {brief(year)}, whose first month is not known. "
-            "Give calendar years, or number the months from the start of the fiscal year.",
+            f"has {quote_value(month)} of the fiscal year {quote_value(year)}, whose first month "
+            "is not known. Give calendar years, or number the months from the start of the fiscal "
+            "year.",
         )
 
 
@@ -380,7 +387,7 @@ def table_times(
 ) -> Times:
     """The times in one column, in a date and a clock column, or in columns of year, month, ..."""
     if not len(next(iter(columns.values()))):
-        return Times.plain(np.empty(0, MOMENT))
+        return Times.from_naive(np.empty(0, MOMENT))
     try:
         return finish_times(read_columns(columns, reading), reading)
     except CellError as error:
@@ -396,7 +403,7 @@ def finish_times(times: Times, reading: Reading) -> Times:
     starts = np.zeros(1, np.intp)
     times, skipped = localize(round_times(times, starts), reading.time_zone, starts)
     if len(skipped):
-        raise skipped_time(times, skipped[0])
+        raise make_skipped_time_error(times, skipped[0])
     return times
 
 
@@ -483,7 +490,7 @@ def read_series_times(
     owners = starts.searchsorted(skipped, "right") - 1
     wrong = ~np.isnan(values[skipped]).all(1) | ~np.logical_or.reduceat(kept, starts)[owners]
     for series, at in zip(*np.unique(owners[wrong], return_index=True), strict=True):
-        reader.note(int(series), skipped_time(times, skipped[wrong][at]), 0)
+        reader.note(int(series), make_skipped_time_error(times, skipped[wrong][at]), 0)
     if len(reader.faults) == len(starts):
         reader.fail()
     for series in reader.faults:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...core.arrays import Array
 from ...core.calendar import FIRST, FIXED, LAST, anchor_bits, anchor_day, weekday_of
-from ...core.errors import InputError, brief
+from ...core.errors import InputError, quote_value
 from ...core.times import DAY, MOMENT, SECOND, Times
 
 
@@ -46,16 +46,16 @@ def no_time(position: SupportsInt) -> CellError:
     return CellError(position, "has no time. Give it one, or remove it.")
 
 
-def unreadable(position: SupportsInt, cell: object) -> CellError:
+def make_spelling_error(position: SupportsInt, cell: object) -> CellError:
     if int(position) == 0:  # the others may well be spelled the same way
         return CellError(
             0,
-            f"is {brief(cell)}, which is not a time in a known spelling. Write it as 2024-01-31 or "
-            "2024-01-31T08:00, or state the format, as in --date-format '%d/%b/%Y'.",
+            f"is {quote_value(cell)}, which is not a time in a known spelling. Write it as "
+            "2024-01-31 or 2024-01-31T08:00, or state the format, as in --date-format '%d/%b/%Y'.",
         )
     return CellError(
         position,
-        f"is {brief(cell)}, which is not a time like the others. Write it as 2024-01-31 or "
+        f"is {quote_value(cell)}, which is not a time like the others. Write it as 2024-01-31 or "
         "2024-01-31T08:00, or remove it.",
     )
 
@@ -107,7 +107,7 @@ def week_days(year: Array, week: Array, weekday: Array | int = 1) -> Days:
     return monday + weekday - 1, exists
 
 
-def whole_years(short: Array) -> Array:
+def expand_years(short: Array) -> Array:
     """Expands two-digit years to the shortest run that they can be, across 68, 69 or 99, 00."""
     distinct = np.unique(short)
     first = distinct[np.diff(distinct, prepend=distinct[-1] - 100).argmax()]
@@ -117,7 +117,7 @@ def whole_years(short: Array) -> Array:
 
 
 def as_times(days: Array, clocks: Array | int = 0) -> Times:
-    return Times.plain((days * DAY + clocks).view(MOMENT))
+    return Times.from_naive((days * DAY + clocks).view(MOMENT))
 
 
 # In a template, a capital or `y` is a field, `_` is a separator, and `~` is one that may be absent.
@@ -200,7 +200,7 @@ def read_as(template: str, texts: list[str]) -> Candidate | None:
 
 
 def days_from_fields(fields: dict[str, Array]) -> Days:
-    year = fields["year"] if "year" in fields else whole_years(fields["short"])
+    year = fields["year"] if "year" in fields else expand_years(fields["short"])
     if "week" in fields:
         return week_days(year, fields["week"], fields.get("weekday", 1))
     if "ordinal" in fields:
@@ -237,7 +237,7 @@ def parse_days(cells: list[str], unit: str) -> Candidate:
             raise no_such_week(failed, cells[failed])
         if any(has_one_slip(each) for each in tried if each.template in ("Y_M", "M_Y")):
             break
-    raise unreadable(failed, cells[failed])
+    raise make_spelling_error(failed, cells[failed])
 
 
 def has_one_slip(candidate: Candidate) -> bool:
@@ -268,11 +268,11 @@ def is_evenly_spaced(days: Array, slack: int) -> bool:
 
 def is_likelier(days: Array, others: Array) -> bool:
     """Whether one reading is clearly more like a series than another."""
-    own, other = regularity(days), regularity(others)
+    own, other = rate_regularity(days), rate_regularity(others)
     return own > other if own or other else bool(4 * np.ptp(days) < np.ptp(others))
 
 
-def regularity(days: Array) -> int:
+def rate_regularity(days: Array) -> int:
     """Rates dates: 0 if uneven, 1 for months or years on an odd day such as the 24th, else 2."""
     if not is_evenly_spaced(days, 7):
         return 0
@@ -303,12 +303,12 @@ def parse_numbers(numbers: Array, unit: str = "") -> Times:
     low, high = numbers.min().item(), numbers.max().item()
     if not -1e19 < low <= high < 1e19:
         at = (np.abs(numbers) < 1e19).argmin()
-        raise no_time(at) if np.isnan(numbers[at]) else unreadable(at, numbers[at].item())
+        raise no_time(at) if np.isnan(numbers[at]) else make_spelling_error(at, numbers[at].item())
     if unit in ("date", "week", "month") and is_serial(low, high, numbers, unit):
         seconds = np.rint((numbers - SERIAL_EPOCH) * 86_400).astype(np.int64)
-        return Times.plain((seconds * SECOND).view(MOMENT))
+        return Times.from_naive((seconds * SECOND).view(MOMENT))
     found = parse_year_first(numbers, low, high, unit) or parse_year_last(numbers, unit)
-    return found or parse_unix_times(numbers, low, high) or Times.plain(numbers)
+    return found or parse_unix_times(numbers, low, high) or Times.from_naive(numbers)
 
 
 def is_serial(low: float, high: float, numbers: Array, unit: str) -> bool:
@@ -333,7 +333,7 @@ def parse_year_first(numbers: Array, low: float, high: float, unit: str) -> Time
     if digits in (4, 6, 8, 10):
         times, exists = unpack_moments(year, rest * 10 ** (10 - digits))
         if unit == "date" and 0.9 <= exists.mean() < 1:  # a slip among dates
-            raise unreadable(exists.argmin(), int(numbers[exists.argmin()]))
+            raise make_spelling_error(exists.argmin(), int(numbers[exists.argmin()]))
         return times if exists.all() else None
     if unit == "date" and rest.max() > 12 and (days := parse_year_last(numbers, unit)):  # 200131
         return days

@@ -11,7 +11,7 @@ from ...core.calendar import infer_frequency
 from ...core.errors import InputError
 from ...core.frequency import IRREGULAR
 from ...core.times import DAY, HOUR, Times
-from ..table import simple
+from ..table import simplify_name
 from .columns import (
     STEP_NAMES,
     TIME_NAMES,
@@ -101,12 +101,12 @@ def find_time(columns: Mapping[str, Column]) -> tuple[str, ...]:
     if "year" in parts and finest and not numbers_dates(parts[finest], free[parts[finest]]):
         used = dict.fromkeys(("year", *(() if finest in TIME_PARTS else [finest]), *TIME_PARTS))
         return tuple(parts[part] for part in used if part in parts)
-    named = [name for name in columns if simple(name) in TIME_NAMES]
+    named = [name for name in columns if simplify_name(name) in TIME_NAMES]
     numbered = [name for name, column in free.items() if numbers_dates(name, column)]
     numbered.sort(key=lambda name: -len(head(free[name]).unique()))  # the finest first
     for name in [*(name for name in named if name in free), *numbered][:1]:
         return with_clock(name, columns)
-    steps = [name for name in free if simple(name) in STEP_NAMES]
+    steps = [name for name in free if simplify_name(name) in STEP_NAMES]
     steps = steps or [name for name in free if named_unit(name) == time_part(name) == "year"]
     if len(steps) != 1:
         steps = [
@@ -164,7 +164,7 @@ def find_restated_times(columns: Mapping[str, Column]) -> list[str]:
 
 def choose_date(dated: list[str], columns: Mapping[str, Column]) -> str:
     """The column with a usual name, the start of a span, or the one that is much the finest."""
-    usual = [name for name in dated if simple(name) in TIME_NAMES]
+    usual = [name for name in dated if simplify_name(name) in TIME_NAMES]
     dated = find_span_start(dated)
     if len(dated) == 1 or len(usual) == 1:
         return (usual if len(usual) == 1 else dated)[0]
@@ -190,7 +190,7 @@ def numbers_dates(name: str, column: Column) -> bool:
     if len(distinct) < (3 if unit or len(cells[0]) >= 8 else 6):
         return bool(unit) and not times.epoch and len(times) > 2 * len(distinct)
     stamped = unit in ("date", "time") and len(cells[0].partition(".")[0]) >= 8  # as events are
-    return stamped or infer_frequency(Times.plain(distinct)) != IRREGULAR
+    return stamped or infer_frequency(Times.from_naive(distinct)) != IRREGULAR
 
 
 def with_clock(date: str, columns: Mapping[str, Column]) -> tuple[str, ...]:
@@ -221,7 +221,7 @@ def is_date(name: str, columns: Mapping[str, Column]) -> bool:
 
 
 def names_clock(name: str) -> bool:
-    return part_beside_year(name) == "hour" or simple(name) == "time"
+    return part_beside_year(name) == "hour" or simplify_name(name) == "time"
 
 
 def has_own_clock(column: Column) -> bool:

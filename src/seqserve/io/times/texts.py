@@ -16,18 +16,18 @@ import numpy as np
 
 from ...core.arrays import Array
 from ...core.calendar import weekday_of
-from ...core.errors import InputError, brief
+from ...core.errors import InputError, quote_value
 from ...core.times import DAY, HOUR, MOMENT, SECOND, Times, zone_offsets
 from ..numbers import MISSING
 from .dates import (
     CellError,
     as_times,
+    expand_years,
     is_day,
+    make_spelling_error,
     no_time,
     parse_days,
     parse_numbers,
-    unreadable,
-    whole_years,
 )
 
 CLOCK = re.compile(
@@ -61,7 +61,7 @@ def parse_clocks(texts: list[str]) -> Array:
     for position, each in enumerate(found):
         clock = parse_clock(each[3].partition("-")[0].strip())
         if clock is None:
-            raise unreadable(position, texts[position])
+            raise make_spelling_error(position, texts[position])
         clocks.append(clock + DAY * int(each[1] or bool(each[2] and not dateless)))
     return np.array(clocks)
 
@@ -76,7 +76,7 @@ def parse_clock_numbers(numbers: Array) -> Array:
         hours, minutes = np.divmod(numbers, 100)
         clocks = np.where(minutes < 60, 3600 * hours + 60 * minutes, -1)
     if (wrong := ~((clocks >= 0) & (clocks <= 86_400) | (numbers == 25))).any():
-        raise unreadable(wrong.argmax(), numbers[wrong.argmax()].item())
+        raise make_spelling_error(wrong.argmax(), numbers[wrong.argmax()].item())
     return np.asarray(np.rint(clocks * 1000).astype(np.int64) * 1000)
 
 
@@ -122,14 +122,14 @@ def offset_minutes(suffix: str, others: set[str]) -> int | None:
     return None if hours is None else int(60 * hours)
 
 
-def with_suffixes(wall: Array, suffixes: list[str], texts: list[str]) -> Times:
+def apply_suffixes(wall: Array, suffixes: list[str], texts: list[str]) -> Times:
     """Times that each end in an offset or an abbreviation, or that all end in none."""
     distinct = set(suffixes)
     minutes = {suffix: offset_minutes(suffix, distinct) for suffix in distinct}
     if None not in minutes.values():
-        return with_offsets(wall, np.array([minutes[suffix] for suffix in suffixes]))
+        return apply_offsets(wall, np.array([minutes[suffix] for suffix in suffixes]))
     if len(distinct) == 1:  # one clock throughout, whichever it is
-        return Times.plain(wall)
+        return Times.from_naive(wall)
     at = next(place for place, suffix in enumerate(suffixes) if minutes[suffix] is None)
     if not suffixes[at]:
         raise CellError(at, f"is {texts[at]!r}, with no offset. Give all times one, or none.")
@@ -140,7 +140,7 @@ def with_suffixes(wall: Array, suffixes: list[str], texts: list[str]) -> Times:
     )
 
 
-def with_offsets(wall: Array, minutes: Array) -> Times:
+def apply_offsets(wall: Array, minutes: Array) -> Times:
     # Offsets that change name no zone, so what follows them is written in UTC.
     zone = timezone(timedelta(minutes=int(minutes[0]))) if (minutes == minutes[0]).all() else UTC
     return Times(wall - minutes.astype("m8[m]"), wall, zone)
@@ -153,7 +153,7 @@ def find_zone(name: str) -> tzinfo:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise InputError(
-            f"There is no time zone {brief(name)}. Try Europe/Berlin or UTC."
+            f"There is no time zone {quote_value(name)}. Try Europe/Berlin or UTC."
         ) from None
 
 
@@ -211,11 +211,11 @@ def count_from_midnight(days: Array, clocks: Array, name: str | None) -> Array:
     return np.asarray(wall)
 
 
-def skipped_time(times: Times, row: int) -> CellError:
+def make_skipped_time_error(times: Times, row: int) -> CellError:
     return CellError(
         row,
-        f"is {Times.plain(times.wall).label(row)}, which the clocks of {times.zone} skip. Check "
-        "the zone, or give each time its offset.",
+        f"is {Times.from_naive(times.wall).label(row)}, which the clocks of {times.zone} skip. "
+        "Check the zone, or give each time its offset.",
     )
 
 
@@ -250,14 +250,14 @@ def parse_iso(data: bytes, count: int) -> Times | None:
         return None
     wall = np.concatenate(blocks) if blocks[1:] else blocks[0]
     if not suffix:
-        return Times.plain(wall)
+        return Times.from_naive(wall)
     suffixes = np.ndarray(count, f"S{suffix}", data, local, width)
     runs = np.flatnonzero(np.r_[True, suffixes[1:] != suffixes[:-1]])
     distinct, which = np.unique(suffixes[runs], return_inverse=True)
     minutes = [offset_minutes(each.decode(), set()) for each in distinct]
     if None in minutes:
         return None
-    return with_offsets(wall, np.array(minutes)[which].repeat(np.diff(runs, append=count)))
+    return apply_offsets(wall, np.array(minutes)[which].repeat(np.diff(runs, append=count)))
 
 
 def parse_texts(cells: list[str], unit: str = "", date_format: str | None = None) -> Times:
@@ -268,14 +268,14 @@ def parse_texts(cells: list[str], unit: str = "", date_format: str | None = None
     texts = [cell.strip() for cell in cells]
     for position, text in enumerate(texts):
         if len(text) > LONGEST:
-            raise unreadable(position, text)
+            raise make_spelling_error(position, text)
         if text.lower() in MISSING or text == "NaT":
             raise no_time(position)
     if date_format and date_format not in GUESSED:
         return parse_format(texts, date_format)
     if NUMBER.fullmatch(texts[0]) and not MONTH_DOT_YEAR.fullmatch(texts[0]):
         for position in (at for at, text in enumerate(texts) if not NUMBER.fullmatch(text)):
-            raise unreadable(position, texts[position])
+            raise make_spelling_error(position, texts[position])
         times = parse_numbers(np.array([float(text.replace(",", ".")) for text in texts]), unit)
         if times.dated or unit != "month" or "." not in texts[0]:
             return times
@@ -310,12 +310,12 @@ def parse_words(texts: list[str], unit: str) -> Times:
     since_midnight = {clock: parse_clock(clock or "0") for clock in dict.fromkeys(clocks)}
     for clock, time in since_midnight.items():
         if time is None:
-            raise unreadable(clocks.index(clock), texts[clocks.index(clock)])
+            raise make_spelling_error(clocks.index(clock), texts[clocks.index(clock)])
     own_days = found.days[[places[day] for day in days]]
     if found.fiscal:  # its first day is not known, so it is a number, as other years are
-        return Times.plain(own_days.astype("M8[D]").astype("M8[Y]").astype(np.int64) + 1970.0)
+        return Times.from_naive(own_days.astype("M8[D]").astype("M8[Y]").astype(np.int64) + 1970.0)
     wall = as_times(own_days, np.array([since_midnight[clock] for clock in clocks])).wall
-    return with_suffixes(wall, suffixes, texts)
+    return apply_suffixes(wall, suffixes, texts)
 
 
 def parse_format(texts: list[str], date_format: str) -> Times:
@@ -329,18 +329,18 @@ def parse_format(texts: list[str], date_format: str) -> Times:
         moments.extend(strptime(text + first_day, layout) for text in local)
     except (ValueError, OverflowError, re.error) as error:
         if isinstance(error, re.error) or re.search("directive|stray %", str(error)):
-            message = f"The date format {brief(date_format)} is not valid: {error}."
+            message = f"The date format {quote_value(date_format)} is not valid: {error}."
             raise InputError(message) from None
         at = len(moments)
         raise CellError(at, f"is {texts[at]!r}, which does not fit {date_format!r}.") from None
     wall = np.array([each.replace(tzinfo=None) for each in moments], MOMENT)
     if "%y" in layout:
         years, month = np.array([each.year for each in moments]), wall.astype("M8[M]")
-        wall = (month + 12 * (whole_years(years % 100) - years)) + (wall - month)
+        wall = (month + 12 * (expand_years(years % 100) - years)) + (wall - month)
     if "%z" not in layout:
-        return with_suffixes(wall, suffixes, texts)
+        return apply_suffixes(wall, suffixes, texts)
     offsets = [each.utcoffset() or timedelta() for each in moments]
-    return with_offsets(wall, np.array(offsets, "m8[m]").astype(np.int64))
+    return apply_offsets(wall, np.array(offsets, "m8[m]").astype(np.int64))
 
 
 def add_weekday(layout: str) -> tuple[str, str]:
@@ -383,12 +383,12 @@ def parse_cells(cells: Any) -> Times:
         if (missing := np.isnat(moments)).any():
             raise no_time(missing.argmax())
         zone = getattr(dtype, "tz", None)
-        return Times.plain(moments) if zone is None else in_zone(moments, zone)
+        return Times.from_naive(moments) if zone is None else in_zone(moments, zone)
     cells = cells.tolist() if isinstance(cells, np.ndarray) else list(cells)
     if set(map(type, cells)) <= {int, float} and -(2**63) < min(cells) <= max(cells) < 2**63:
         return parse_numbers(np.array(cells, np.float64))
     for position, cell in enumerate(cells):
         if isinstance(cell, list | dict | bool) or (type(cell) is int and abs(cell) >= 2**63):
-            raise unreadable(position, cell)
+            raise make_spelling_error(position, cell)
         cells[position] = f"{cell:.17g}" if isinstance(cell, Real) else str(cell)
     return parse_texts(cells)
