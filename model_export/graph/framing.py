@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from seqserve.core.arrays import Array, Floats, Tensors
-from seqserve.encoder.contract import EncoderContract
 from seqserve.encoder.image import ImageContract
+from seqserve.encoder.input import EncoderContract
 from seqserve.encoder.series import SeriesContract, Statistics
 from seqserve.encoder.text import TextContract
 

@@ -11,9 +11,9 @@ import torch
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.encoder.classify import CLASSIFY
-from seqserve.encoder.contract import Target
 from seqserve.encoder.embed import EMBED
 from seqserve.encoder.entities import ENTITIES
+from seqserve.encoder.input import Target
 from seqserve.encoder.regress import REGRESS
 from seqserve.encoder.text import TextContract, TextInput
 from seqserve.task import Route

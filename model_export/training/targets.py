@@ -15,7 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
-from seqserve.encoder.contract import INTERVAL_LEVEL, Target
+from seqserve.encoder.input import INTERVAL_LEVEL, Target
 from seqserve.evaluate.items import (
     LabelledItems,
     mark_labels,

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
-from seqserve.encoder.contract import Target
+from seqserve.encoder.input import Target
 from seqserve.model_export import train_regressor
 from seqserve.model_export.training.targets import interval_errors
 from tests import tiny

@@ -12,7 +12,7 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.resampling import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
-from seqserve.encoder.contract import Target
+from seqserve.encoder.input import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
 from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading, Source

@@ -42,14 +42,10 @@ def import_command(name: str) -> Callable[..., None] | typer.Typer:
             from .evaluate import evaluate
 
             return evaluate
-        case "predict":
-            from .predict import predict
+        case "predict" | "anomalies":
+            from .predict import anomalies, predict
 
-            return predict
-        case "anomalies":
-            from .anomalies import anomalies
-
-            return anomalies
+            return {"predict": predict, "anomalies": anomalies}[name]
         case "info":
             from .info import info
 

@@ -1,4 +1,4 @@
-"""`seqserve predict`."""
+"""`seqserve predict` and `anomalies`: answering a file."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
+from ..anomalies.options import AnomalyOptions
 from ..core.console import progress
 from ..core.errors import InputError
 from ..io.answers import Answers, WarningSummary
-from ..io.options import Reading
+from ..io.options import Reading, Stepping
 from ..kinds import ROUTES
 from ..model import Model, load
 from ..task import Options, Route
@@ -59,6 +60,24 @@ def predict(
     if reading.future_file and route.serves != "forecaster":
         raise InputError(f"{why} Leave out --future-file.")
     answer_file(loaded, route, file, reading, options, output, plot, totals)
+
+
+@with_flags
+def anomalies(
+    model: flags.ModelPath,
+    file: flags.File,
+    options: Annotated[
+        AnomalyOptions, Flags(AnomalyOptions, without=("truncate", *Stepping.model_fields))
+    ],
+    reading: ReadingFlags,
+    output: Output = None,
+    plot: Plot = None,
+    precision: flags.Precision = "auto",
+    device: flags.Device = "auto",
+) -> None:
+    """Score each step of the series in a file, from the steps before it. Takes any forecaster."""
+    loaded = load(model, device=device, precision=precision)
+    answer_file(loaded, loaded.route("anomalies"), file, reading, options, output, plot)
 
 
 def answer_file(

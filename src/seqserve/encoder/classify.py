@@ -19,9 +19,8 @@ from ..runtime.plan import Plan, Runs
 from ..task import Count, Facts, Route, list_names
 from . import novelty
 from .candidates import find_entailment, make_candidates
-from .contract import EncoderContract
 from .explain import SpanScores, count_explaining_tokens, explain_labels
-from .input import Encoded, Input, plan_groups, refuse_faulty
+from .input import Encoded, EncoderContract, Input, plan_groups, refuse_faulty
 from .predictions import LabelSetPredictions, Prediction, Predictions, find_label_segments
 from .tokens import is_invisible
 from .windows import Cuts, Segment, WindowOptions

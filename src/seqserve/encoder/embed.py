@@ -13,8 +13,7 @@ from ..core.record import option
 from ..io.answers import Answer, Answers
 from ..runtime.plan import Plan, Runs
 from ..task import AnswerSchema, Facts, Route
-from .contract import EncoderContract
-from .input import Encoded, Input, ItemAnswers, plan_groups, refuse_faulty
+from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups, refuse_faulty
 from .windows import WindowOptions
 
 

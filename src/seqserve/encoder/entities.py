@@ -18,8 +18,7 @@ from ..io.answers import Answer, Answers, Observations
 from ..io.entities import group_tags, list_entity_labels
 from ..runtime.plan import Plan, Runs, blocks
 from ..task import AnswerSchema, Facts, Route, list_names
-from .contract import EncoderContract
-from .input import Encoded, Input, ItemAnswers, plan_groups
+from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups
 from .windows import WindowOptions
 
 SPACE, MARK, LETTER, SYMBOL = range(4)  # kinds of character

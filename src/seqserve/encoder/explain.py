@@ -4,8 +4,7 @@ import numpy as np
 
 from ..core.arrays import Array, Floats, Tensors
 from ..runtime.plan import BATCH_TOKENS, Rows, Runs, collate
-from .contract import EncoderContract
-from .input import Encoded, Occlusion
+from .input import Encoded, EncoderContract, Occlusion
 
 SpanScores = list[tuple[tuple[int, int], float]]
 

@@ -13,8 +13,7 @@ from ..core.errors import InputError
 from ..core.items import Inputs, Items, Roster, parse_items
 from ..io.options import Reading, Source
 from ..task import Facts
-from .contract import EncoderContract
-from .input import Encoded, Input
+from .input import Encoded, EncoderContract, Input
 from .windows import WindowOptions
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")

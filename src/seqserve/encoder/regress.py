@@ -12,8 +12,7 @@ from ..core.items import Inputs
 from ..io.answers import Answer, Answers, Observations
 from ..runtime.plan import Plan, Runs
 from ..task import AnswerSchema, Facts, Route
-from .contract import EncoderContract
-from .input import Encoded, Input, ItemAnswers, plan_groups, refuse_faulty
+from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups, refuse_faulty
 from .novelty import NOVELTY, OUTPUTS, Novelty, judge_novelty
 from .windows import WindowOptions
 

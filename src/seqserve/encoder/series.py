@@ -19,8 +19,7 @@ from ..core.times import Times
 from ..io.options import WINDOWS_A_STEP, Expected, Reading, Source
 from ..io.sequences import parse_sequences, select_channels
 from ..task import Facts, Signature, list_names, make_wave
-from .contract import EncoderContract
-from .input import Encoded, Input, Occlusion
+from .input import Encoded, EncoderContract, Input, Occlusion
 from .windows import Cuts, Segment, WindowOptions, cut_windows
 
 STEPS_PER_TOKEN = 4  # the stem's work on this many steps costs about as much as one token

@@ -13,8 +13,7 @@ from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Roster, Texts, parse_items
 from ..io.options import Reading, Source
 from ..task import Facts, Route, list_names
-from .contract import EncoderContract
-from .input import Encoded, Input
+from .input import Encoded, EncoderContract, Input
 from .tokens import STRIDE_SHARE, USUAL_CHARACTERS, TextEncoder
 from .windows import WindowOptions
 

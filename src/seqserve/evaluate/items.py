@@ -11,8 +11,8 @@ import numpy as np
 from ..core.arrays import LARGEST, Array, Floats
 from ..core.console import progress
 from ..core.errors import InputError, quote_value
-from ..encoder.contract import Target
 from ..encoder.image import find_images
+from ..encoder.input import Target
 from ..encoder.series import SeriesInput
 from ..io.cells import join_labels, normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
