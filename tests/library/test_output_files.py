@@ -52,8 +52,8 @@ def test_a_full_disk_gives_a_message_and_keeps_the_old_file(
 def test_the_next_export_clears_a_killed_one_but_not_a_running_one(text_bundle, tmp_path):
     model = shutil.copytree(text_bundle, tmp_path / "model")
     script = (
-        "import os, pathlib, sys; from seqserve.runtime.bundle import staging\n"
-        "with staging(pathlib.Path(sys.argv[1])): os._exit(9)"
+        "import os, pathlib, sys; from seqserve.runtime.bundle import stage_bundle\n"
+        "with stage_bundle(pathlib.Path(sys.argv[1])): os._exit(9)"
     )
     subprocess.run([sys.executable, "-c", script, model], check=False)
     (abandoned,) = (path for path in model.glob(".writing-*") if path.is_dir())
