@@ -156,6 +156,7 @@ def test_a_country_whose_holidays_are_regional_needs_a_region(country):
     assert describe_holidays(str(refusal.value).split(", ")[-2], days, 1).names
 
 
+@pytest.mark.filterwarnings("ignore:.*sudden run of zeros")  # a few of 600 end so by chance
 def test_the_means_of_lumpy_sales_still_add_up_after_the_refit(tmp_path):
     rng = np.random.default_rng(1)
     chances = rng.uniform(0.1, 0.4, (600, 1))

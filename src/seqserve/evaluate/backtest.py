@@ -259,8 +259,8 @@ def choose_test_spans(panel: Panel, split: str | None, horizon: int, ends: Array
 def digest_runs(panel: Panel) -> tuple[Array, Array]:
     """Digests each run of steps, with its dates. Gives the digests, and each run's last row.
 
-    Without dates, a run that seldom changes could be from anywhere, and is left out. The digests
-    are stored in bundles, so they must never change.
+    Without dates, a run that keeps to one or two values could be from anywhere, and is left out.
+    The digests are stored in bundles, so they must never change.
     """
     with np.errstate(over="ignore"):  # single precision, so that a trip through CSV changes nothing
         cells = np.nan_to_num(panel.values.astype("<f4") + 0).view("<u4").astype(np.uint64)
@@ -269,7 +269,7 @@ def digest_runs(panel: Panel) -> tuple[Array, Array]:
     length = UNDATED_RUN if dates is None else DATED_RUN
     rows = ranges(np.minimum(panel.starts + length - 1, panel.stops), panel.stops)
     if dates is None:
-        changes = np.cumsum(steps != np.roll(steps, 1))
+        changes = np.cumsum((steps != np.roll(steps, 1)) & (steps != np.roll(steps, 2)))
         rows = rows[changes[rows] - changes[rows - length + 1] >= length // 2]
     return mix_digests(steps[rows - lag] for lag in range(length)), rows
 
