@@ -119,9 +119,10 @@ def explain(error: Exception) -> str | None:
         return f"{where} cannot be written: {error.strerror}. Free some space, or write elsewhere."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
-    if isinstance(error, ModuleNotFoundError) and error.name in TRAIN_EXTRA:
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing and (package := missing.partition(".")[0]) in TRAIN_EXTRA:
         return (
-            f"This needs {error.name}, which comes with the `train` extra. "
+            f"This needs {package}, which comes with the `train` extra. "
             "In the checkout, run: pip install '.[train]'"
         )
     return None
