@@ -148,3 +148,11 @@ def test_the_prices_example_reports_beside_its_baselines(tmp_path, request):
     expected = 100 * np.abs(np.diff(np.log(close))[-24:]).mean()
     assert [float(each) for each in row[2:4]] == pytest.approx([expected] * 2, abs=1e-3)
     assert "always saying" in printed
+
+
+def test_a_classifiers_explanation_needs_json(text_bundle, tmp_path):
+    (file := tmp_path / "texts.csv").write_text("text\nThe parcel was broken.\n")
+    with pytest.raises(InputError, match="Write JSON"):
+        predict(text_bundle, file, "--explain")
+    command("predict", text_bundle, file, "--explain", "--output", out := tmp_path / "a.jsonl")
+    assert json.loads(out.read_text())["importance"]

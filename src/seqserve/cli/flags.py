@@ -61,7 +61,9 @@ class Flags:
         *records: type[BaseModel],
         only: tuple[str, ...] | None = None,
         without: tuple[str, ...] = (),
+        shared: Mapping[str, str] | None = None,
     ) -> None:
+        self.shared = shared or {}  # the help of flags that several records use differently
         self.panels = {
             name: choose_panel(each, name) for each in records for name in each.model_fields
         }
@@ -78,9 +80,9 @@ class Flags:
             if kind is bool and field.default:
                 names += f"/--no-{names[2:]}"
             metavar = flag_settings(field).get("metavar")
-            flag = Option(
-                names, metavar=metavar, help=field.description, rich_help_panel=self.panels[name]
-            )
+            text = self.shared.get(name, field.description)
+            panel = None if name in self.shared else self.panels[name]
+            flag = Option(names, metavar=metavar, help=text, rich_help_panel=panel)
             default = Parameter.empty if field.is_required() else flag_default(field)
             yield Parameter(
                 name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag]

@@ -38,6 +38,12 @@ Totals = Annotated[
 OPTIONS = Flags(
     *(route.options for route in ROUTES.values() if route.command == "predict"),
     without=(*Reading.model_fields, "totals"),
+    shared={
+        "explain": "Add a forecast's components, which add up, or the importance of each part of "
+        "a classifier's input, which needs --output with .json or .jsonl.",
+        "min_confidence": "Below this confidence, a classifier's label is left empty, and an "
+        "entity is left out.",
+    },
 )
 
 
@@ -59,6 +65,12 @@ def predict(
     options = OPTIONS.make_record(route.options, given, why)
     if reading.future_file and route.serves != "forecaster":
         raise InputError(f"{why} Leave out --future-file.")
+    in_json = output and output.suffix.lower() in (".json", ".jsonl")
+    if given.get("explain") and route.serves == "classifier" and not in_json:
+        raise InputError(
+            "A table has no room for a classifier's explanation. Write JSON, with --output "
+            "answers.json or answers.jsonl, or leave out --explain."
+        )
     answer_file(loaded, route, file, reading, options, output, plot, totals)
 
 
