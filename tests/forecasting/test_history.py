@@ -137,6 +137,22 @@ def test_a_percentage_stays_under_100(blended):
         assert blended.predict(table, horizon=8)["point"].max() > 100
 
 
+def test_empty_last_cells_mark_a_target_or_a_stopped_column(chronos2_bundle):
+    model = seqserve.load(chronos2_bundle)
+    table = monthly([*noise(27), None, None, None], "sales").assign(price=np.arange(30) % 5, id="a")
+    flagged = model.predict(table, target="sales", future="price", horizon=3)
+    other = table[:20].assign(id="b")
+    with pytest.warns(UserWarning, match=r"last 3 row\(s\) have \['price'\]"):
+        found = model.predict(pd.concat([table, other]), horizon=3)
+    pd.testing.assert_frame_equal(found[:3][["time", "point"]], flagged[["time", "point"]])
+    assert found.point[3:].tolist() == model.predict(other, horizon=3).point.tolist()
+    stopped = r"last 3 row\(s\) have no value in \['sales'\].*--target"
+    with pytest.warns(UserWarning, match=stopped):
+        assert len(model.predict(table.rename(columns={"price": "returns"}), horizon=3)) == 6
+    with pytest.warns(UserWarning, match=stopped):
+        assert len(model.predict(table, target=["sales", "price"], horizon=3)) == 6
+
+
 def test_last_rows_with_no_target_are_the_future(chronos2_bundle):
     model = seqserve.load(chronos2_bundle)
     table = monthly([*noise(27), None, None, None]).assign(heat=np.arange(30) % 5, id="a")

@@ -293,6 +293,34 @@ def warn_of_early_ends(panel: Panel) -> None:
     )
 
 
+def find_channel_ends(panel: Panel) -> Array:
+    """Finds the row after each channel's last value, or 0 if it has none: [series, channels]."""
+    numbers = np.arange(1, len(panel.values) + 1)[:, None] * ~np.isnan(panel.values)
+    return reduce_ranges(np.maximum, numbers, panel.starts, panel.stops, 0)
+
+
+def warn_of_stopped_channels(panel: Panel, fixed_roles: bool) -> None:
+    """Warns of a table's targets whose last cells are empty while another target goes on."""
+    names = panel.names or ()
+    if len(names) < 2 or not panel.roster.layout:
+        return
+    if not np.isnan(panel.values[last_origins(panel) - 1]).any():
+        return
+    ends = find_channel_ends(panel)
+    gaps = np.where(ends > 0, ends.max(1, keepdims=True) - ends, 0)
+    advice = " If the other columns are known in advance, name what to forecast with --target."
+
+    def describe(index: int) -> str:
+        stopped = np.flatnonzero(gaps[index])
+        return (
+            f"The last {gaps[index, stopped].min()} row(s) have no value in "
+            f"{quote_value([names[each] for each in stopped])}, and the forecast starts after "
+            f"them.{'' if fixed_roles else advice}"
+        )
+
+    panel.warn("stopped channel", np.asarray(gaps.any(1)), describe)
+
+
 def blank_missing_codes(panel: Panel) -> Panel:
     return mask_missing_codes(Windows.from_newest(panel, panel.stops, len(panel.values))).panel
 
@@ -304,6 +332,24 @@ def blank_launch_zeros(panel: Panel, stops: Array) -> Panel:
         return panel
     early = np.arange(len(panel.values))[:, None] < readable[:, 0].repeat(panel.lengths, 0)
     return replace(panel, values=np.where(early, np.nan, panel.values))
+
+
+def split_by_target(panel: Panel, closed: str | None) -> list[Panel]:
+    """Leaves only the likely target to each series in which all other channels outlast it.
+
+    Those channels become its covariates.
+    """
+    names, target = panel.names or (), panel.roster.likely_target
+    if target is None or panel.future.keys() - {closed}:
+        return [panel]
+    place, ends = names.index(target), find_channel_ends(panel)
+    marked = (ends[:, place] > 0) & (ends[:, place] < np.delete(ends, place, 1).min(1))
+    if not marked.any():
+        return [panel]
+    own = panel.take(np.flatnonzero(marked))
+    others = {name: own.values[:, n].copy() for n, name in enumerate(names) if n != place}
+    own = replace(own, values=own.values[:, [place]], names=(target,), past=others | own.past)
+    return [own] if marked.all() else [panel.take(np.flatnonzero(~marked)), own]
 
 
 def split_future_rows(

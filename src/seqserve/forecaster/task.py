@@ -21,7 +21,12 @@ from ..task import Route, Task
 from .answers import Forecast, Forecasts
 from .calendar import count_learned_steps, has_calendar, learn_effects
 from .components import MAX_EXPLAINED, count_runs, name_components, split_forecast
-from .history import split_future_rows, warn_of_early_ends
+from .history import (
+    split_by_target,
+    split_future_rows,
+    warn_of_early_ends,
+    warn_of_stopped_channels,
+)
 from .holidays import COUNTRY, add_countries, is_country, split_off_countries, take_countries
 from .inputs import check_levels, check_windows, parse_histories
 from .planning import (
@@ -257,8 +262,14 @@ def check_panel(
     spec, per, closed = task.spec, options.per, options.closed
     horizon = options.horizon or spec.horizon
     longest = reach_period_end(panel, horizon, per)
-    for whole in split_future_rows(panel, longest, spec.columns is not None, closed):
+    fixed_roles = spec.columns is not None
+    for whole in (
+        each
+        for own in split_by_target(panel, closed)
+        for each in split_future_rows(own, longest, fixed_roles, closed)
+    ):
         warn_of_early_ends(whole)
+        warn_of_stopped_channels(whole, fixed_roles)
         for part, steps in (
             split_by_periods(whole, horizon, per, closed) if per else [(whole, horizon)]
         ):

@@ -44,6 +44,13 @@ MAX_CATEGORIES = 64
 EDGE_COLUMNS = 50
 DATE_PARTS = ("year", "quarter", "month", "week", "day")
 USUAL_TARGETS = ("y", "target", "OBS_VALUE")
+OUTCOME_NAME = re.compile(
+    r"sales|sold|demand|units|quantity|qty|orders|revenue|load|consumption|usage|visit|bookings"
+)
+COVARIATE_NAME = re.compile(
+    r"price|promo|discount|holiday|event|campaign|spend|budget|open|closed|weekend"
+    r"|temp|humid|wind|rain|precip|weather"
+)
 # A year or a month as a column's name: 2023, X2023 from R, 2023 [YR2023], 202301.
 YEAR_NAME = re.compile(
     r"([XY]|YR)?((?:1[6-9]|20)\d\d(?:(?:0[1-9]|1[0-2])(?:[0-3]\d)?)?)(?:\.0| \[YR\d+])?"
@@ -275,6 +282,16 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
         categorical=tuple(words),
         channels=tuple(numeric),
     )
+
+
+def find_likely_target(names: Names) -> str | None:
+    """Finds the one column that is named as an outcome, if all others are named as covariates.
+
+    Empty last cells alone cannot tell a target from a product or a sensor that stopped.
+    """
+    rest = [name for name in names if not COVARIATE_NAME.search(simplify_name(name))]
+    outcomes = [name for name in rest if OUTCOME_NAME.search(simplify_name(name))]
+    return outcomes[0] if len(outcomes) == len(rest) == 1 < len(names) else None
 
 
 def find_series(table: Table, time: Names, taken: Names) -> Names:

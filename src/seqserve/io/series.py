@@ -21,7 +21,7 @@ from ..core.panel import Columns, Panel, offsets_of, ranges
 from ..core.times import Times
 from .cells import item_ids, keys, labels
 from .formats.reading import read_table
-from .layout import Layout, open_series
+from .layout import Layout, find_likely_target, open_series
 from .numbers import first_cells, numbers, raise_first, record_faults
 from .options import Reading, Source
 from .passthrough import CarriedNames, choose_kept_columns, copy_kept_cells, newest_rows
@@ -559,11 +559,13 @@ def read_series(
     reader = PanelReader(source, reading, columns)
     later = future and read_future(future, reading, reader.layout.columns)
     untold = isinstance(source, Path)
+    target = None if reading.target or columns else find_likely_target(reader.layout.own.targets)
     for panel in reader.panels(keep):
         if future and later and len(panel):
             panel = append_later_rows(panel, later, future)
         groups = place_on_grids(panel, reading, frequency, keep, repeats)
         panel.roster.layout = reader.layout.describe(groups[0].frequency if groups else None)
+        panel.roster.likely_target = target
         if untold and groups:
             progress.print(panel.roster.layout)
             untold = False
