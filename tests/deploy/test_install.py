@@ -82,7 +82,8 @@ def test_a_python_that_cannot_work_is_refused_before_anything_is_installed(versi
     if made:
         (venv / "pyvenv.cfg").touch()
         (venv / "bin/pip").touch()
-    command = [find("make"), f"VENV={venv}", f"PYTHON={sys.executable if made else python}"]
+    command = [find("make"), "--no-print-directory", f"VENV={venv}"]
+    command.append(f"PYTHON={sys.executable if made else python}")
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert f"is Python {version}. These versions work: 3.11 " in done.stderr
     assert (f"Delete {venv}" in done.stderr) == venv.exists() == made
