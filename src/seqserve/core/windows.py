@@ -115,12 +115,20 @@ class Windows(Items):
         return self._following[1] if self._following else None
 
 
+def find_ends(panel: Panel, given: Array) -> Array:
+    """Finds the row after each series' last that is `given`, or 0 if none is.
+
+    bool [rows] gives [series], and bool [rows, channels] gives [series, channels].
+    """
+    numbers = (np.arange(1, len(given) + 1) * given.T).T
+    return reduce_ranges(np.maximum, numbers, panel.starts, panel.stops, 0)
+
+
 def last_origins(panel: Panel) -> Array:
     """Where each series' history ends. Later rows only carry covariates known in advance."""
     if not panel.future or panel.ahead:
         return panel.stops
-    after = np.where(np.isnan(panel.values).all(1), 0, np.arange(1, len(panel.values) + 1))
-    last = reduce_ranges(np.maximum, after, panel.starts, panel.stops, 0)
+    last = find_ends(panel, ~np.all(np.isnan(panel.values), 1))
     return np.where(last > 0, last, panel.stops)
 
 

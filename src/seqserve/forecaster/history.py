@@ -14,7 +14,7 @@ import numpy as np
 from ..core.arrays import Array, Floats, reduce_ranges
 from ..core.errors import quote_value
 from ..core.panel import Panel, ranges
-from ..core.windows import Windows, last_origins
+from ..core.windows import Windows, find_ends, last_origins
 from ..runtime.plan import blocks
 from .covariates import is_given
 from .seasons import calendar_season
@@ -293,12 +293,6 @@ def warn_of_early_ends(panel: Panel) -> None:
     )
 
 
-def find_channel_ends(panel: Panel) -> Array:
-    """Finds the row after each channel's last value, or 0 if it has none: [series, channels]."""
-    numbers = np.arange(1, len(panel.values) + 1)[:, None] * ~np.isnan(panel.values)
-    return reduce_ranges(np.maximum, numbers, panel.starts, panel.stops, 0)
-
-
 def warn_of_stopped_channels(panel: Panel, fixed_roles: bool) -> None:
     """Warns of a table's targets whose last cells are empty while another target goes on."""
     names = panel.names or ()
@@ -306,7 +300,7 @@ def warn_of_stopped_channels(panel: Panel, fixed_roles: bool) -> None:
         return
     if not np.isnan(panel.values[last_origins(panel) - 1]).any():
         return
-    ends = find_channel_ends(panel)
+    ends = find_ends(panel, ~np.isnan(panel.values))
     gaps = np.where(ends > 0, ends.max(1, keepdims=True) - ends, 0)
     advice = " If the other columns are known in advance, name what to forecast with --target."
 
@@ -342,7 +336,7 @@ def split_by_target(panel: Panel, closed: str | None) -> list[Panel]:
     names, target = panel.names or (), panel.roster.likely_target
     if target is None or panel.future.keys() - {closed}:
         return [panel]
-    place, ends = names.index(target), find_channel_ends(panel)
+    place, ends = names.index(target), find_ends(panel, ~np.isnan(panel.values))
     marked = (ends[:, place] > 0) & (ends[:, place] < np.delete(ends, place, 1).min(1))
     if not marked.any():
         return [panel]
@@ -362,9 +356,8 @@ def split_future_rows(
     """
     if panel.future.keys() - {closed} or not panel.past or not panel.roster.layout:
         return [panel]
-    numbers = np.arange(1, len(panel.values) + 1)
     origins, ends = (
-        reduce_ranges(np.maximum, numbers * np.any(given, 0), panel.starts, panel.stops, 0)
+        find_ends(panel, np.any(given, 0))
         for given in (~np.isnan(panel.values.T), [is_given(each) for each in panel.past.values()])
     )
     if not (has_future := (origins > 0) & (ends > origins)).any():
