@@ -44,7 +44,7 @@ def count_found(
     return found
 
 
-def main(window: int | None = None, epochs: int = 2) -> None:
+def main(window: int | None = None, epochs: int | None = None) -> None:
     """Trains on CWRU at load 0, and puts each fault into a recording of each other at load 1."""
     torch.set_num_threads(1)
     progress.quiet = True
