@@ -72,6 +72,24 @@ def test_a_forecast_shows_its_covariates_holidays_and_components(visit):
     expect(page.locator(".readout").first).to_contain_text(f"· price {price[-1]}")
 
 
+def test_sums_by_month_keep_the_bounds_and_name_each_channel(visit):
+    page, days = visit("bolt"), pd.date_range("2024-10-01", "2024-12-31")
+    sales = pd.DataFrame(
+        {"date": days, "units": 50 + days.day_of_week, "returns": 2 + days.day % 2}
+    )
+    shops = pd.concat([sales.assign(shop=name) for name in "ab"])
+    enter(page, shops.to_csv(index=False))
+    page.locator("#columns").evaluate("details => details.open = true")
+    sent_by(page, lambda: page.get_by_label("Target").fill("units, returns"))
+    sent_by(page, lambda: page.get_by_label("Steps ahead").fill("31"))
+    sent_by(page, lambda: page.get_by_label("Minimum").fill("5"))
+    sent_by(page, lambda: page.get_by_label("Maximum").fill("10"))
+    sent_by(page, lambda: page.get_by_label("Add up by").select_option("Month"))
+    assert column(page, "Sum of units") == ["310", "310"]
+    assert column(page, "Sum of returns") == ["155", "155"]
+    expect(page.locator("#detail").get_by_role("row", name="2025-01-01")).to_contain_text("310")
+
+
 def test_entities_are_marked_in_their_text(visit):
     page, text = visit("names"), "😀 a charming film in the rain, and an awful plot"
     (entities,) = enter(page, text).json()["entities"]

@@ -136,7 +136,7 @@ export const ANOMALIES = {
   action: "Find anomalies",
   field: "anomalies",
   show: showAnomalies,
-  columns: [
+  columns: () => [
     { name: "Events", value: ({ events }) => events.length },
     { name: "Top event", value: ({ events }) => rankEvents(events)[0]?.kind },
     { name: "Score", value: ({ events }) => rankEvents(events)[0]?.score, spell: spellScore },

@@ -14,7 +14,8 @@ const [WARNED, FAILED] = [Symbol("With warnings"), Symbol("Failed")];
 
 /**
  * Each has its button's `action`, the reply's `field`, and `show`, which draws one answer.
- * For the table of all answers it may have `columns` and `groups`, as `browser` takes them.
+ * For the table of all answers it may have `groups`, as `browser` takes them, and
+ * `columns(model, answer)`, which gives the columns for answers like this one.
  */
 export const ROUTES = {
   "/classify": CLASSIFY,
@@ -47,6 +48,7 @@ function answerTable(model, route, rows, chosen, onChoose) {
     const kind = answer.error ? "failed" : "warned";
     return html("span", { class: kind, title }, answer.error ? "✕ failed" : "⚠ warning");
   };
+  const sample = rows.find(({ answer }) => !answer.error)?.answer;
   const columns = [
     { name: "Id", value: ({ id }) => id },
     model.field === "texts" && {
@@ -55,7 +57,7 @@ function answerTable(model, route, rows, chosen, onChoose) {
       value: ({ item }) => textOf(item),
       spell: (text) => html("span", {}, text.slice(0, SHOWN_CHARACTERS)),
     },
-    ...(route.columns ?? []).map(ofAnswer),
+    ...((sample && route.columns?.(model, sample)) ?? []).map(ofAnswer),
     rows.some(({ answer }) => remarks(answer).length) && {
       name: "Notes",
       value: ({ answer }) => remarks(answer).length || null,
@@ -72,7 +74,7 @@ function answerTable(model, route, rows, chosen, onChoose) {
 /** Shows a reply, and gives a few words on it. `sent` has the items, unless a table was sent. */
 export function showAnswers(model, asked, { inputs, layout, ...reply }, sent, signal) {
   const route = ROUTES[asked.route];
-  const answers = listAnswers(reply, route);
+  const [answers, { per }] = [listAnswers(reply, route), asked.options];
   if (answers.length === 1 && answers[0].error) throw new Error(answers[0].error);
   // Whatever follows from this reply goes to the version that gave it.
   const request = { ...asked, query: { ...asked.query, version: reply.version } };
@@ -103,7 +105,7 @@ export function showAnswers(model, asked, { inputs, layout, ...reply }, sent, si
     const remark = (kind) => (text) => html("p", { class: kind }, forPage(text));
     const fill = (item) =>
       put(
-        route.show(model, item, answer, () => explain(item, own)),
+        route.show(model, item, answer, { per, explain: () => explain(item, own) }),
         (answer.warnings ?? []).map(remark("warning")),
       );
     if (answer.error) return put(remark("problem")(answer.error));
@@ -117,7 +119,8 @@ export function showAnswers(model, asked, { inputs, layout, ...reply }, sent, si
     answer,
     item: items.get(place),
   }));
-  const first = Math.max(0, rows.findIndex(({ id }) => id === chosenId));
+  const kept = rows.findIndex(({ id }) => id === chosenId);
+  const first = kept >= 0 ? kept : Math.max(0, answers.findIndex(({ error }) => !error));
   const choose = (place) => {
     chosenId = rows[place].id;
     view(place);
@@ -125,7 +128,7 @@ export function showAnswers(model, asked, { inputs, layout, ...reply }, sent, si
   view(first);
   const all = answers.length > 1 ? answerTable(model, route, rows, first, choose) : "";
   byId("answer").replaceChildren(all, detail);
-  say(byId("layout"), layout);
+  say(byId("layout"), layout && forPage(layout));
   // A warning that names a flag is settled by one of the reading controls.
   if (answers[0].warnings?.some((text) => text.includes("--"))) byId("columns").open = true;
 

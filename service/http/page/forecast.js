@@ -7,9 +7,10 @@ import { table } from "./tables.js";
 import { channels } from "./values.js";
 
 export const QUANTILES = [0.1, 0.25, 0.75, 0.9]; // every model's own span these
-const HEAD = ["Step", "10%", "25%", "Median", "75%", "90%"];
+const HEAD = ["10%", "25%", "Median", "75%", "90%"];
 const HISTORY_HORIZONS = 4;
 const LEAST_HISTORY = 72;
+const LISTED_CHANNELS = 12; // in the table of all answers
 
 /** A small chart for each component that moves the forecast. */
 function componentCharts(components, label) {
@@ -26,6 +27,29 @@ function componentCharts(components, label) {
     note(`These add up to the median.${idle.length ? ` No effect: ${idle.join(", ")}.` : ""}`),
     html("div", { class: "components" }, charts),
   ];
+}
+
+/** A table with a row for each step or period, which `label` names. */
+function forecastTable(title, label, format, paths, components, future = []) {
+  const numbers = [...paths, ...components.map(([, values]) => values)];
+  const rows = paths[0].map((_, ahead) => [
+    label(ahead),
+    ...numbers.map((values) => format(values[ahead])),
+    ...future.map(([, values]) => String(values[ahead] ?? "")),
+  ]);
+  const names = [...components.map(([part]) => `From ${part}`), ...future.map(([name]) => name)];
+  return table([title, ...HEAD, ...names], rows);
+}
+
+/** Sums over periods are listed, since they do not continue the line of the history's steps. */
+function periodsView(paths, times, components) {
+  const label = (ahead) => shortTime(times[ahead]);
+  return html(
+    "div",
+    { class: "stack periods" },
+    note("Each row is the sum over a whole period. The first includes the steps already known."),
+    forecastTable("Period from", label, formatFor(paths), paths, components),
+  );
 }
 
 /**
@@ -72,13 +96,7 @@ function channelView(name, history, times, paths, laterTimes, components, future
     ],
   };
   const later = (ahead) => label(past.length + ahead);
-  const rows = paths[0].map((_, ahead) => [
-    later(ahead),
-    ...cells(ahead),
-    ...components.map(([, values]) => format(values[ahead])),
-    ...future.map(([, values]) => String(values[ahead] ?? "")),
-  ]);
-  const head = [...HEAD, ...components.map(([part]) => `From ${part}`), ...future.map(([n]) => n)];
+  const steps = forecastTable("Step", later, format, paths, components, future);
   return html(
     "div",
     { class: "stack" },
@@ -86,11 +104,11 @@ function channelView(name, history, times, paths, laterTimes, components, future
     plot(chart),
     future.length > 0 && note(`Known ahead: ${future.map(([key]) => key).join(", ")}.`),
     components.length > 0 && componentCharts(components, later),
-    html("details", {}, html("summary", {}, "As a table"), table(head, rows)),
+    html("details", {}, html("summary", {}, "As a table"), steps),
   );
 }
 
-function showForecast(model, item, forecast) {
+function showForecast(model, item, forecast, { per }) {
   const targets = model.contract.columns?.targets;
   const levels = QUANTILES.map((level) => forecast.quantiles[level]);
   levels.splice(2, 0, forecast.point);
@@ -104,23 +122,40 @@ function showForecast(model, item, forecast) {
       part,
       channels(values, targets).get(name),
     ]);
+    if (per) return periodsView(own, forecast.timestamps, components);
     const [times, future] = [item.timestamps, Object.entries(item.future ?? {})];
     return channelView(name, history.get(name), times, own, forecast.timestamps, components, future);
   };
   return [chooser("Channel", names, view)];
 }
 
-const firstChannel = ({ point }) => channels(point).values().next().value;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+/** Three figures for a forecast of one channel, or the sum of each of several, by its name. */
+function forecastColumns(model, sample) {
+  const medians = ({ point }) => channels(point, model.contract.columns?.targets);
+  const column = (name, channel, figure) => ({
+    name,
+    value: (answer) => {
+      const path = medians(answer).get(channel);
+      return path && figure(path);
+    },
+    spell: number,
+  });
+  const names = [...medians(sample).keys()].slice(0, LISTED_CHANNELS);
+  const from = { name: "From", value: ({ timestamps }) => timestamps?.[0], spell: shortTime };
+  if (names.length > 1) return [from, ...names.map((name) => column(`Sum of ${name}`, name, sum))];
+  return [
+    from,
+    column("First step", names[0], (path) => path[0]),
+    column("Last step", names[0], (path) => path.at(-1)),
+    column("Sum of medians", names[0], sum),
+  ];
+}
 
 export const FORECAST = {
   action: "Forecast",
   field: "forecasts",
   show: showForecast,
-  columns: [
-    { name: "From", value: ({ timestamps }) => timestamps?.[0], spell: shortTime },
-    { name: "First step", value: (answer) => firstChannel(answer)[0], spell: number },
-    { name: "Last step", value: (answer) => firstChannel(answer).at(-1), spell: number },
-    { name: "Sum of medians", value: (answer) => sum(firstChannel(answer)), spell: number },
-  ],
+  columns: forecastColumns,
 };

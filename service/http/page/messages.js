@@ -9,7 +9,7 @@ const NOT_ON_THE_PAGE = [
 ];
 // What is in quotes is the user's own text. It is matched first, so that it stays as it is.
 const QUOTED = /(?<!\w)'.*?'(?!\w)|“.*?”/.source;
-const FLAG = /(?<=\s)--([a-z-]+)(?: '([^']*)')?/.source;
+const FLAG = /(?<=[\s(])--([a-z-]+)(?: '([^']*)')?/.source;
 const OPTION = /`([a-z_]+)`|^([a-z_]+)(?=: )/.source;
 const NAMES = new RegExp(`${QUOTED}|${FLAG}|${OPTION}`, "g");
 

@@ -47,7 +47,7 @@ function numberFormat(step, least = 0) {
     const size = Math.abs(value);
     const digits = Math.floor(Math.log10(size)) - Math.floor(Math.log10(step)) + 1;
     if (!size || (digits < 1 && !least)) return "0";
-    const plain = size < 1e12 && size > 1e-6;
+    const plain = size < 1e15 && size > 1e-6;
     return value.toLocaleString("en", {
       maximumSignificantDigits: Math.min(Math.max(digits, least), 16),
       notation: plain ? "standard" : "scientific",

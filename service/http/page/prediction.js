@@ -140,7 +140,7 @@ function segmentTable(model, item, segments) {
   return table(head, segments.map(row));
 }
 
-function showPrediction(model, item, prediction, explain) {
+function showPrediction(model, item, prediction, { explain }) {
   const { label, labels, confidence, segments } = prediction;
   if (label === null && !labels) return [verdict(labelOf(prediction))];
   return [
@@ -181,7 +181,7 @@ export const CLASSIFY = {
   action: "Classify",
   field: "predictions",
   show: showPrediction,
-  columns: [
+  columns: () => [
     { name: "Label", value: labelOf },
     { name: "Score", value: (each) => (each.label === null ? null : each.confidence), spell: percent },
   ],
@@ -192,7 +192,7 @@ export const REGRESS = {
   action: "Predict",
   field: "predictions",
   show: showEstimate,
-  columns: [
+  columns: () => [
     { name: "Value", value: ({ value }) => value, spell: number },
     { name: "Low", value: ({ interval }) => interval?.[0], spell: number },
     { name: "High", value: ({ interval }) => interval?.[1], spell: number },
@@ -204,7 +204,7 @@ export const ENTITIES = {
   field: "entities",
   bare: true, // the reply lists only entities, with ids and warnings in `details`
   show: showEntities,
-  columns: [{ name: "Entities", value: ({ entities }) => entities.length }],
+  columns: () => [{ name: "Entities", value: ({ entities }) => entities.length }],
   groups: ({ entities }) => entities.map(({ label }) => label),
 };
 
