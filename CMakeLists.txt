@@ -62,7 +62,7 @@ endif()
 
 file(GLOB operators CONFIGURE_DEPENDS kernels/ort/*.cpp kernels/framing/*.cpp)
 file(GLOB forecast CONFIGURE_DEPENDS kernels/forecast/*.cpp kernels/classical/*.cpp
-  kernels/anomalies/*.cpp)
+  kernels/anomalies/*.cpp kernels/calendar/*.cpp)
 # Plain loops that the compiler vectorizes. Neither flag changes a result.
 set_source_files_properties(${forecast} kernels/ort/series.cpp
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -14,7 +14,7 @@ from ..core.panel import Panel
 from ..core.windows import Windows
 from ..runtime.format1 import found_season
 from ..runtime.plan import Runs
-from .calendar import WITHOUT_HOLIDAYS, copy_histories, learn_effects, take_median
+from .calendar import WITHOUT_HOLIDAYS, copy_histories, learn_effects
 from .planning import CLOSED
 from .seasons import calendar_season
 from .spec import ForecasterSpec
@@ -75,7 +75,9 @@ def find_usual(windows: Windows, column: Array) -> Array:
         return np.array([Counter(each.tolist()).most_common(1)[0][0] for each in parts], object)
     steps = int(windows.lengths.max())
     own = np.arange(steps) < windows.lengths[:, None]
-    return take_median(np.where(own, windows.take_past(column, steps), np.nan))
+    ordered = np.sort(np.where(own, windows.take_past(column, steps), np.nan))
+    counts = np.count_nonzero(~np.isnan(ordered), 1)[:, None]
+    return np.asarray(np.take_along_axis(ordered, (counts - [1, 0]).clip(0) // 2, 1).mean(1))
 
 
 def find_level(windows: Windows, median: Floats, season: int | None) -> Floats:

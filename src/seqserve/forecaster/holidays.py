@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import date
 from functools import lru_cache
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -191,6 +192,27 @@ def is_country(text: str) -> bool:
     import holidays
 
     return text.upper().partition("-")[0] in holidays.list_supported_countries()
+
+
+def tabulate_holidays(codes: Array, first: int, last: int, step: int) -> tuple[Array, Array, int]:
+    """Tabulates the holidays of these countries, in whole years around two days since 1970.
+
+    Gives each code's row or -1, the table [countries, days], and its first day.
+    """
+    years = (np.array([first, last], "M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
+    start, stop = (years + np.array([-1970, -1969])).astype("M8[Y]").astype("M8[D]").view(np.int64)
+    rows = {code: row for row, code in enumerate(set(codes.tolist()) - {""})}
+    table = np.empty((len(rows), stop - start), np.uint16)
+    for code, row in rows.items():
+        table[row] = key_holidays(code, start, stop, step)
+    return np.fromiter(map(rows.get, codes, repeat(-1)), np.int64), table, start
+
+
+@lru_cache(maxsize=512)
+def key_holidays(country: str, start: int, stop: int, step: int) -> Array:
+    """Gives the key of each day of a range, as `Holidays` in kernels/calendar/dates.h takes it."""
+    numbers, offsets = find_nearest_holidays(country, np.arange(start, stop), step)
+    return np.where(numbers > 0, 16 * numbers + 8 + offsets, 0).astype(np.uint16)
 
 
 def find_nearest_holidays(country: str, days: Array, step: int) -> tuple[Array, Array]:
