@@ -56,6 +56,21 @@ def head_attributes(block: Attention) -> dict[str, Any]:
     return {"heads": config.heads, "head_width": config.head_size, "scale": float(block.scale)}
 
 
+LOST_WITH_RANK = 0.02  # of a layer's strength; rounding two layers to INT8 loses as much
+
+
+def factor_low_rank(weight: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+    """Finds `up` and `down`, whose product is nearly `weight` on inputs of the sizes `gains`."""
+    basis, strengths, _ = torch.linalg.svd(weight * gains, full_matrices=False)
+    lost = strengths.square().flip(0).cumsum(0)
+    rank = max(1, int((lost > LOST_WITH_RANK**2 * lost[-1]).sum()))
+    basis = basis[:, : rank + -rank % COLUMNS]
+    # A rotation spreads the few strong directions over all units, so that they round well.
+    noise = torch.randn(2 * basis.shape[1:], generator=torch.Generator().manual_seed(0))
+    down = basis @ torch.linalg.qr(noise).Q
+    return down.T @ weight, down
+
+
 NARROWEST_INT8 = 16  # a layer with fewer inputs is no faster in INT8
 
 
@@ -274,9 +289,35 @@ class CpuGraph(Graph):
         return self.add_residual(x, self.linear(block.out, mixed))
 
     def channel_block(self, block: Attention, x: Value, layout: Layout[Value]) -> Value:
-        inputs = {"x": x, "lengths": layout.lengths, "key_mask": layout.key_mask}
-        inputs["groups"] = layout.groups
-        return self._add_block("ChannelBlockV1", block, inputs, **head_attributes(block))
+        """Adds attention across channels. All items of a run have the same number of them."""
+        rows, groups = {"x": x, "lengths": layout.lengths}, layout.groups
+        inputs = rows | {"key_mask": layout.key_mask, "groups": groups}
+        across = partial(self._add_block, "ChannelBlockV1", block, inputs, **head_attributes(block))
+        if self.precision == "fp32" or block.config.width <= WIDEST_SIMPLIFIED:
+            return across()
+        last = self.cast(self.op("Gather", groups, [-1]), np.int64)
+        lone = self.op("Equal", self.op("Add", last, 1), self.size(x, 0))
+        return self.choose(lone, partial(self._add_lone_channel, block, rows), across)
+
+    def _add_lone_channel(self, block: Attention, rows: Mapping[str, Argument]) -> Value:
+        """Adds a lone channel's attention to itself, which is one linear layer of low rank."""
+        weight = block.out.weight @ block.value.weight
+        up, down = factor_low_rank(weight, block.norm.weight)
+        bias = None if block.value.bias is None else block.out(block.value.bias)
+        smoothing = self.plan.get(block.value, LinearPlan()).smoothing
+        inputs = {
+            "norm": self.constant(stack_norm_terms(block.norm)),
+            "up": self._store_matrix(up, None, LinearPlan(smoothing)),
+            "down": self._store_matrix(down, bias, LinearPlan()),
+        }
+        return self._add_fused(
+            "FeedForwardBlockV1",
+            {**rows, **inputs},
+            hidden_width=len(up),
+            activation="none",
+            post_norm=int(block.config.norm_position == "post"),
+            **norm_attributes(block.norm),
+        )
 
     def attention(
         self,

@@ -7,7 +7,7 @@ from torch import nn
 
 from seqserve.model_export.graph.fused import LinearPlan
 from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.blocks import Attention, FeedForward
+from seqserve.model_export.models.blocks import Attention, ChannelAttention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.series import StretchedPositions
 from seqserve.model_export.models.stems import Differences, convolve
@@ -119,3 +119,23 @@ def test_rates_in_16_bits_count_each_step_once_at_any_length(each_isa):
     assert graph.operators() == ["Int16RatesV1"]
     for y in answers(graph, inputs, each_isa):
         np.testing.assert_allclose(y, np.stack([np.ones(40), 1 / lengths], 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_lone_channel_attends_through_one_layer_of_low_rank(channels, each_isa):
+    block = randomize(ChannelAttention(EncoderConfig(width=200, heads=2)))
+    block.norm.weight[60:] = block.norm.bias[60:] = 0  # as weight decay leaves most of them
+    block.out.weight *= 10
+    inputs = batch([9, 9, 5, 5], 200) | {"groups": np.arange(4, dtype=np.int32) // channels}
+    given, lengths = tensors(inputs), inputs["lengths"]
+    expected = block.attend_across(given["x"], Layout(groups=given["groups"])).numpy()
+
+    def emit(graph, x, lengths, groups):
+        return graph.channel_block(block, x, Layout(lengths, None, groups))
+
+    graph = build(emit, inputs, "int8")
+    assert "FeedForwardBlockV1" in graph.operators()
+    for y in answers(graph, inputs, each_isa):
+        assert error(real(y, lengths), real(expected, lengths)) < 0.03
+    run, first = load(graph), {name: each[:channels] for name, each in inputs.items()}
+    assert np.array_equal(run(first), run(inputs)[:channels])
