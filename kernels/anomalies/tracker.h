@@ -26,8 +26,8 @@ class Tracker {
     std::vector<double> values(std::min(size, kSeasonSteps));
     for (size_t i = 0; i < values.size(); ++i) values[i] = history[size - values.size() + i];
     pull_in(values);
-    const size_t found = classical::season_of(classical::Window(values.data(), values.size(), 1),
-                                              2 * usual <= values.size() ? usual : 0);
+    const size_t found = classical::find_season(values.data(), values.size(),
+                                                2 * usual <= values.size() ? usual : 0);
     if (found > 1) season_ = found;
   }
 

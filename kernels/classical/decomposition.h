@@ -5,94 +5,120 @@
 
 namespace seqserve::classical {
 
-// value = adjusted * factor + shift, for each step of the window and of the horizon after it.
-struct Decomposition {
-  Doubles factor, shift;
-  Doubles leverage;  // how much of a step's own noise its index has absorbed
+// Working memory for one window after another. A step's phase is its age, modulo the season.
+class Decomposition {
+  const Arrays memory_;
 
-  Decomposition(const Window& window, size_t season, size_t horizon)
-      : factor(window.size() + horizon, 1), shift(factor.size()), leverage(window.size()) {
-    if (season > 1 && 2 * window.count >= 3 * season) fit(window, season);
+ public:
+  bool positive = false;  // if so, a value is its adjusted one times its effect, and else plus it
+  double* const effect = memory_[0];
+  double* const leverage = memory_[1];  // how much of a step's own noise its index has absorbed
+
+  explicit Decomposition(size_t most_steps) : memory_(6, most_steps + 1) {}
+
+  void fit(const Window& window, size_t season) {
+    const bool seasonal = season > 1 && 2 * window.count >= 3 * season;
+    positive = seasonal && window.low > 0;
+    if (seasonal) {
+      detrend(window, season);
+      fit_indices(window, season);
+    } else {
+      std::fill_n(effect, window.size + 4, 0), std::fill_n(leverage, window.size, 0);
+    }
   }
+
+  double factor(size_t age) const { return positive ? effect[age] : 1; }
+  Quad remove(Quad x, Quad effects) const { return positive ? x / effects : x - effects; }
+  Quad restore(Quad y, Quad effects) const { return positive ? y * effects : y + effects; }
 
  private:
   static constexpr double kCycleDecay = 0.75, kEdgeWeight = 0.5, kOutlier = 3, kLeastFactor = 0.05;
 
-  // Calls visit(t, phase) on each step below `steps`.
-  template <class Visit>
-  static void each_step(size_t steps, size_t season, const Visit& visit) {
-    for (size_t t = 0, phase = 0; t < steps; ++t) {
-      visit(t, phase);
-      if (++phase == season) phase = 0;
+  // Writes each step's distance from the centred moving average, and its weight within its cycle.
+  void detrend(const Window& window, size_t season) const {
+    const size_t n = window.size, wide = season / 2, narrow = (season - 1) / 2, last = n - 1 - wide;
+    double *sums = index_, *counts = inverse_, *trends = effect;  // all are free until later
+    Quad sum = {}, count = {};
+    sums[0] = counts[0] = 0;
+    for (size_t age = 0; age < n + 4; age += 4) {
+      const Quad known = load(window.known + age);
+      store(sums + age + 1, sum = add_up((load(window.x + age) - window.high) * known, sum));
+      store(counts + age + 1, count = add_up(known, count));
     }
-  }
-
-  // Each step's distance from the centred moving average, and its weight.
-  static void detrend(const Window& window, size_t season, Doubles& distance, Doubles& weight) {
-    const size_t n = window.size(), wide = season / 2, narrow = (season - 1) / 2;
-    Doubles sums(n + 1), counts(n + 1);
-    for (size_t t = 0; t < n; ++t) {
-      sums[t + 1] = sums[t] + (window.x[t] - window.high) * window.known[t];
-      counts[t + 1] = counts[t] + window.known[t];
-    }
-    double recency = 1;
-    each_step(n, season, [&](size_t age, size_t phase) {
-      if (age && !phase) recency *= kCycleDecay;
-      const size_t t = n - 1 - age, centre = std::clamp(t, wide, n - 1 - wide);
-      const auto around = [&](const Doubles& running) {
-        return running[centre + wide + 1] - running[centre - wide] +
-               (running[centre + narrow + 1] - running[centre - narrow]);
+    for (size_t centre = wide; centre <= last; centre += 4) {
+      const auto around = [&](const double* running) {
+        return load(running + centre + wide + 1) - load(running + centre - wide) +
+               (load(running + centre + narrow + 1) - load(running + centre - narrow));
       };
-      const double trend = window.high + ratio(around(sums), around(counts));
-      distance[t] = window.x[t] - trend;
-      if (window.low > 0) distance[t] *= ratio(window.high, trend);
-      weight[t] = window.known[t] * recency * (centre == t ? 1 : kEdgeWeight);
-    });
-  }
-
-  void fit(const Window& window, size_t season) {
-    const size_t n = window.size();
-    Doubles distance(n), weight(n), totals(season), share(n), index(season);
-    detrend(window, season, distance, weight);
-    each_step(n, season, [&](size_t t, size_t phase) { totals[phase] += weight[t]; });
-    each_step(n, season, [&](size_t t, size_t p) { share[t] = ratio(weight[t], totals[p]); });
-    const auto average = [&] {
-      std::fill(index.begin(), index.end(), 0);
-      each_step(n, season, [&](size_t t, size_t p) { index[p] += share[t] * distance[t]; });
-    };
-
-    average();
-    double size = 0, total = 0;
-    each_step(n, season, [&](size_t t, size_t phase) {
-      size += weight[t] * std::abs(distance[t] - index[phase]), total += weight[t];
-    });
-    const double limit = kOutlier * ratio(size, total);
-    each_step(n, season, [&](size_t t, size_t phase) {
-      distance[t] = index[phase] + std::max(-limit, std::min(distance[t] - index[phase], limit));
-    });
-    average();
-
-    double squares = 0, freedom = 1e-9, uncertainty = 0, mean = 0, signal = 0;
-    each_step(n, season, [&](size_t t, size_t phase) {
-      const double residual = distance[t] - index[phase];
-      squares += weight[t] * residual * residual;
-      freedom += weight[t] * (1 - share[t]), uncertainty += share[t] * share[t];
-    });
-    for (const double each : index) mean += each / season;
-    for (size_t phase = 0; phase < season; ++phase) {
-      index[phase] = totals[phase] > 0 ? index[phase] - mean : 0;
-      signal += index[phase] * index[phase];
+      store(trends + centre, window.high + ratio(around(sums), around(counts)));
     }
-    const double kept = std::max(0.0, signal - squares / freedom * uncertainty) / (signal + 1e-12);
-    each_step(factor.size(), season, [&](size_t t, size_t phase) {
-      if (window.low > 0) {
-        factor[t] = std::max(1 + kept * index[phase] / window.high, kLeastFactor);
-      } else {
-        shift[t] = kept * index[phase];
-      }
-    });
-    for (size_t t = 0; t < n; ++t) leverage[t] = kept * share[t];
+    const Quad newest = splat(trends[wide]), oldest = splat(trends[last]);
+    for (size_t age = 0; age < n; age += 4) {
+      const Mask early = places_from(age)<double(wide), late = places_from(age)> double(last);
+      const Quad trend = early ? newest : late ? oldest : load(trends + age);
+      const Quad distance = load(window.x + age) - trend;
+      store(distance_ + age, positive ? distance * ratio(splat(window.high), trend) : distance);
+      store(weight_ + age,
+            load(window.known + age) * ((early | late) ? splat(kEdgeWeight) : kOnes));
+    }
+    store(distance_ + round_up(n, 4), kZeros), store(weight_ + round_up(n, 4), kZeros);
   }
+
+  void fit_indices(const Window& window, size_t season) const {
+    // Calls visit(age, weights, distances) on four phases in each cycle.
+    const auto each_cycle = [&](size_t phase, const auto& visit) {
+      Quad recency = where(places_from(phase) < double(season), kOnes);
+      for (size_t age = phase; age < window.size; age += season, recency *= kCycleDecay) {
+        visit(age, load(weight_ + age) * recency, load(distance_ + age));
+      }
+    };
+    Quad sizes = {}, totals = {};
+    for (size_t phase = 0; phase < season; phase += 4) {
+      Quad weights = {}, sum = {};
+      each_cycle(phase, [&](size_t, Quad w, Quad x) { weights += w, sum += w * x; });
+      const Quad inverse = ratio(kOnes, weights), usual = sum * inverse;
+      each_cycle(phase, [&](size_t, Quad w, Quad x) { sizes += w * abs(x - usual); });
+      store(inverse_ + phase, inverse), store(index_ + phase, usual), totals += weights;
+    }
+
+    const double limit = kOutlier * ratio(total(sizes), total(totals));
+    Quad squares = {}, freedom = {}, uncertainty = {}, indices = {};
+    for (size_t phase = 0; phase < season; phase += 4) {
+      const Quad inverse = load(inverse_ + phase), usual = load(index_ + phase);
+      Quad shift = {};
+      each_cycle(phase, [&](size_t, Quad w, Quad x) {
+        shift += w * inverse * clamp(x - usual, -limit, limit);
+      });
+      each_cycle(phase, [&](size_t, Quad w, Quad x) {
+        const Quad share = w * inverse, residual = clamp(x - usual, -limit, limit) - shift;
+        squares += w * residual * residual;
+        freedom += w * (1 - share), uncertainty += share * share;
+      });
+      store(index_ + phase, usual + shift), indices += usual + shift;
+    }
+
+    const double mean = total(indices) / double(season);
+    Quad signals = {};
+    for (size_t phase = 0; phase < season; phase += 4) {
+      const Quad index = where(load(inverse_ + phase) > 0, load(index_ + phase) - mean);
+      store(index_ + phase, index), signals += index * index;
+    }
+    const double noise = total(squares) / (total(freedom) + 1e-9) * total(uncertainty);
+    const double kept = std::max(0.0, total(signals) - noise) / (total(signals) + 1e-12);
+    // From the last phases to the first, which overwrite the lanes that lay past the season.
+    store(effect + window.size, kOnes);
+    for (size_t phase = round_up(season, 4); phase;) {
+      phase -= 4;
+      const Quad index = kept * load(index_ + phase), shares = kept * load(inverse_ + phase);
+      const Quad effects = positive ? max(1 + index / window.high, splat(kLeastFactor)) : index;
+      each_cycle(phase, [&](size_t age, Quad w, Quad) {
+        store(effect + age, effects), store(leverage + age, w * shares);
+      });
+    }
+  }
+
+  double *const distance_ = memory_[2], *const weight_ = memory_[3];
+  double *const index_ = memory_[4], *const inverse_ = memory_[5];  // by phase; 1 / its weight
 };
 
 }  // namespace seqserve::classical

@@ -7,6 +7,18 @@ namespace {
 
 using namespace classical;
 
+// Copies each item's `size` forecasts, and lifts those that may not be negative.
+SEQSERVE_WIDE void floor_items(const Channels& in, const uint8_t* allowed, size_t stride,
+                               size_t size, const double* given, double* out) {
+  const size_t channels = in.channels;
+  for (size_t item = 0; item < in.items; ++item, given += size, out += size) {
+    for (size_t channel = 0; channel < channels; ++channel) {
+      const double least = allowed[item * stride] || in.any_negative(item, channel) ? -HUGE_VAL : 0;
+      for (size_t at = channel; at < size; at += channels) out[at] = std::max(given[at], least);
+    }
+  }
+}
+
 Kernel floor_at_zero(const Node& node) {
   return [context = node.count("context")](const Call& call) {
     const Channels in(call, context);
@@ -23,14 +35,7 @@ Kernel floor_at_zero(const Node& node) {
     double* out = has_levels ? call.output<double>(0, {sizes[0], sizes[1], sizes[2], sizes[3]})
                              : call.output<double>(0, {sizes[0], sizes[1], sizes[2]});
     const size_t size = sizes[1] * (has_levels ? sizes[2] : 1) * in.channels;  // of one item
-    std::copy_n(given.as<double>(), in.items * size, out);
-    for (size_t item = 0; item < in.items; ++item, out += size) {
-      if (allowed.as<uint8_t>()[item * stride]) continue;
-      for (size_t channel = 0; channel < in.channels; ++channel) {
-        if (in.any_negative(item, channel)) continue;
-        for (size_t at = channel; at < size; at += in.channels) out[at] = out[at] < 0 ? 0 : out[at];
-      }
-    }
+    floor_items(in, allowed.as<uint8_t>(), stride, size, given.as<double>(), out);
   };
 }
 

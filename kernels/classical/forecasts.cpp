@@ -7,26 +7,43 @@ namespace {
 
 using namespace classical;
 
+struct Forecaster {
+  const Channels& in;
+  const Seasons& seasons;
+  size_t horizon, targets;
+  double *forecasts, *errors;
+};
+
+SEQSERVE_WIDE void forecast_rows(const Forecaster& job, size_t first, size_t count) {
+  const size_t channels = job.in.channels, horizon = job.horizon;
+  Window window(job.in.most_steps());
+  Backtest backtest(job.in.most_steps(), horizon, job.targets);
+  for (size_t row = first; row < first + count; ++row) {
+    const size_t item = row / channels, channel = row % channels;
+    job.in.read(item, channel, window);
+    if (window.size) backtest.run(window, job.seasons.of(item, channel, window));
+    for (size_t m = 0; m < kMethods; ++m) {
+      for (size_t h = 0; h < horizon; h += 4) {
+        const size_t at = ((item * kMethods + m) * horizon + h) * channels + channel;
+        const auto write = [&](double* out, const Arrays& found) {
+          const Quad scaled = window.size ? load(found[m] + h) * window.unit : kZeros;
+          scatter(out + at, channels, horizon - h, scaled);
+        };
+        write(job.forecasts, backtest.forecasts), write(job.errors, backtest.errors);
+      }
+    }
+  }
+}
+
 Kernel classical_forecasts(const Node& node) {
   const size_t steps = node.count("window"), horizon = node.count("horizon");
-  return [=, backtest = node.count("backtest", 0)](const Call& call) {
+  return [=, targets = node.count("backtest", 0)](const Call& call) {
     const Channels in(call, steps);
     const Seasons seasons(call, in);
     double* forecasts = call.output<double>(0, {in.items, kMethods, horizon, in.channels});
     double* errors = call.output<double>(1, {in.items, kMethods, horizon, in.channels});
-    in.each([&](size_t item, size_t channel, const Window& window) {
-      const auto write = [&](size_t h, const Triple& forecast, const Triple& error) {
-        for (size_t m = 0; m < kMethods; ++m) {
-          const size_t at = ((item * kMethods + m) * horizon + h) * in.channels + channel;
-          forecasts[at] = forecast[m] * window.unit, errors[at] = error[m] * window.unit;
-        }
-      };
-      if (!window.size()) {
-        for (size_t h = 0; h < horizon; ++h) write(h, {}, {});
-        return;
-      }
-      forecast_and_backtest(window, seasons.of(item, channel, window), horizon, backtest, write);
-    });
+    const Forecaster job = {in, seasons, horizon, targets, forecasts, errors};
+    in.each_piece([&](size_t first, size_t count) { forecast_rows(job, first, count); });
   };
 }
 

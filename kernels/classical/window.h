@@ -1,42 +1,41 @@
 // The newest steps of each channel, as the classical operators read them.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-#include <vector>
-
+#include "classical/quads.h"
 #include "ort/node.h"
 
 namespace seqserve::classical {
 
-using Doubles = std::vector<double>;
+// One channel back to its first known step, divided by its range so that no square overflows.
+// Arrays over a window go by age, with the newest step first.
+class Window {
+  const Arrays memory_;
 
-// a / b, or 0 where there is nothing to divide by.
-inline double ratio(double a, double b) { return b > 0 ? a / b : 0; }
-
-// One channel from its first known step on, divided by its range so that no square overflows.
-struct Window {
-  Doubles x;      // 0 where unknown
-  Doubles known;  // 1 or 0
+ public:
+  double *const x = memory_[0], *const known = memory_[1];  // 0 where unknown, and after `size`
+  size_t size = 0;
   double count = 0, unit = 1;
   double low = 0, high = 0;  // of x
 
-  Window(const double* first, size_t steps, size_t stride) {
-    for (; steps && !std::isfinite(*first); --steps) first += stride;
-    x.resize(steps), known.resize(steps);
-    if (steps) low = high = *first;
-    for (size_t t = 0; t < steps; ++t) {
-      const double value = first[t * stride];
-      if (!std::isfinite(value)) continue;
-      x[t] = value, known[t] = 1, ++count;
-      low = std::min(low, value), high = std::max(high, value);
-    }
-    if (high > low) unit = high - low;
-    for (double& value : x) value /= unit;
-    low /= unit, high /= unit;
-  }
+  explicit Window(size_t most_steps) : memory_(2, most_steps) {}
 
-  size_t size() const { return x.size(); }
+  void read(const double* oldest, size_t steps, size_t stride) {
+    for (; steps && !std::isfinite(*oldest); --steps) oldest += stride;
+    Quad counts = {}, lows = splat(steps ? *oldest : 0), highs = lows;
+    for (size_t age = 0; age < steps; age += 4) {
+      const double* newest = oldest + (steps - 1 - age) * stride;
+      const Quad values = gather(newest, -ptrdiff_t(stride), steps - age, NAN);
+      const Mask finite = abs(values) < HUGE_VAL;
+      const Quad filled = finite ? values : splat(*oldest);
+      store(x + age, where(finite, values)), store(known + age, where(finite, kOnes));
+      counts += where(finite, kOnes), lows = min(lows, filled), highs = max(highs, filled);
+    }
+    size = steps, count = total(counts), low = least(lows), high = -least(-highs);
+    unit = high > low ? high - low : 1;
+    low /= unit, high /= unit;
+    for (size_t age = 0; age < size; age += 4) store(x + age, load(x + age) / unit);
+    store(x + round_up(size, 4), kZeros), store(known + round_up(size, 4), kZeros);
+  }
 };
 
 // The `values` and `lengths` inputs.
@@ -50,25 +49,27 @@ class Channels {
         items(values_.sizes[0]),
         channels(values_.sizes[2]) {}
 
-  // Calls visit(item, channel, window) on each, in any order.
+  size_t most_steps() const { return std::min(batch_.tokens, window_); }
+
+  // Calls visit(first, count) on pieces of the rows, in any order. A row is an item's channel.
   template <class Visit>
-  void each(const Visit& visit) const {
-    machine_.each_piece(items * channels, 16, [&](size_t first, size_t count) {
-      for (size_t row = first; row < first + count; ++row) {
-        const size_t item = row / channels, channel = row % channels;
-        const size_t length = batch_.length(item), kept = std::min(length, window_);
-        visit(item, channel, Window(at(item, length - kept, channel), kept, channels));
-      }
-    });
+  void each_piece(const Visit& visit) const {
+    machine_.each_piece(items * channels, 32, visit);
+  }
+
+  void read(size_t item, size_t channel, Window& window) const {
+    const size_t length = batch_.length(item), kept = std::min(length, window_);
+    window.read(at(item, length - kept, channel), kept, channels);
   }
 
   // Whether any step in the window is below zero.
   bool any_negative(size_t item, size_t channel) const {
     const size_t length = batch_.length(item);
-    for (size_t t = length - std::min(length, window_); t < length; ++t) {
-      if (*at(item, t, channel) < 0) return true;
+    Mask found = {};
+    for (size_t t = length - std::min(length, window_); t < length; t += 4) {
+      found |= gather(at(item, t, channel), channels, length - t) < 0;
     }
-    return false;
+    return found[0] | found[1] | found[2] | found[3];
   }
 
  private:

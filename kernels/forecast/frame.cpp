@@ -3,7 +3,7 @@
 namespace seqserve::forecast {
 namespace {
 
-constexpr size_t kTaskFloats = size_t{1} << 14;
+constexpr size_t kTaskFloats = size_t{1} << 15;
 constexpr double kTurn = 6.283185307179586, kLargestRatio = 1e150;
 
 // Several times as quick as std::asinh, and as exact as matters: its error is absolute.
@@ -13,12 +13,12 @@ double inverse_sinh(double x) {
 }
 
 // The sines, then the cosines, of each step's place in each cycle. An undated step keeps its zeros.
-void write_calendar(const Frame& frame, const double* days, float* out) {
-  for (size_t h = 0; h < frame.horizon; ++h, out += frame.ahead_features()) {
+void write_calendar(const Frame& frame, const double* days, Steps out) {
+  for (size_t h = 0; h < frame.horizon; ++h) {
     for (size_t cycle = 0; cycle < frame.cycles && !std::isnan(days[h]); ++cycle) {
       const double turns = days[h] / frame.cycle_days[cycle];
       const float angle = float(kTurn * (turns - std::floor(turns)));
-      out[cycle] = std::sin(angle), out[frame.cycles + cycle] = std::cos(angle);
+      out[h][cycle] = std::sin(angle), out[h][frame.cycles + cycle] = std::cos(angle);
     }
   }
 }
@@ -77,11 +77,25 @@ class Framer {
     return out_.ahead + row * frame_.horizon * frame_.ahead_features();
   }
 
+  // Most of a table's series end on the same day, so the sines of the item before often serve.
+  void write_dates(size_t item, size_t row) {
+    const Frame& f = frame_;
+    const double* days = in_.days + item * in_.days_stride;
+    const Steps out = {ahead(row) + f.guides(), f.ahead_features()};
+    if (!dated_.first || std::memcmp(days, days - in_.days_stride, f.horizon * sizeof(double))) {
+      write_calendar(f, days, dated_ = out);
+      return;
+    }
+    for (size_t feature = 0; feature < 2 * f.cycles; ++feature) {
+      for (size_t h = 0; h < f.horizon; ++h) out[h][feature] = dated_[h][feature];
+    }
+  }
+
   // What is the same for every channel of an item.
   void write_shared(size_t item, size_t row, size_t season) {
     const Frame& f = frame_;
     std::fill(ahead(row), ahead(row + 1), 0.f);
-    if (f.cycles) write_calendar(f, in_.days + item * in_.days_stride, ahead(row) + f.guides());
+    if (f.cycles) write_dates(item, row);
     if (!f.side_features()) return;
     encode_tracks(f, in_, item, tracks_.data());
     const double* known = tracks_.data() + f.past_tracks * steps_;
@@ -96,7 +110,7 @@ class Framer {
   void write_row(size_t row) {
     const size_t features = frame_.ahead_features();
     window_.write_history(out_.history + row * frame_.context * kHistoryFeatures);
-    window_.write_guides(ahead(row), features);
+    window_.write_guides({ahead(row), features});
     window_.write_base(out_.base + row * frame_.horizon);
     out_.unit[row] = window_.unit(), out_.widening[row] = window_.widening();
     if (!frame_.known_tracks) return;
@@ -111,6 +125,7 @@ class Framer {
   const ScratchArray<double> values_, tracks_;
   SeasonalWindow window_;
   Regressions regressions_;
+  Steps dated_ = {};  // the calendar that was last computed
 };
 
 }  // namespace

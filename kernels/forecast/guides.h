@@ -1,6 +1,7 @@
 // The seasonal naive forecast of one window, and the guides: simple alternatives to it.
 #pragma once
 
+#include "classical/methods.h"
 #include "forecast/window.h"
 
 namespace seqserve::forecast {
@@ -33,6 +34,15 @@ enum Guide : size_t {
   kGuides
 };
 
+typedef float Four __attribute__((vector_size(16)));
+
+// The features of each step of the horizon.
+struct Steps {
+  float* first;
+  size_t stride;
+  float* operator[](size_t h) const { return first + h * stride; }
+};
+
 // Working memory for one row after another.
 class SeasonalWindow {
  public:
@@ -49,32 +59,39 @@ class SeasonalWindow {
   void write_history(float* history) const;
   // The values in units of `unit`, less a constant: [context], with NaN.
   void write_target(double* target) const;
-  // [horizon][stride], of which each step's first kGuides or kBasicGuides.
-  void write_guides(float* out, size_t stride);
+  // Each step's first kGuides or kBasicGuides features.
+  void write_guides(Steps out) const;
 
  private:
   // A season may be longer than the context. Its phases that lie before the window share slot 0.
   size_t phases() const { return std::min(season_, context_); }
-  float* guide(size_t which) const { return guides_ + which * horizon_; }
+  size_t classical_season() const { return season_ <= window_.size ? season_ : 1; }
+  void plan_season(size_t season);
   void find_cycle();
-  void profile_guides();
-  void trend_guides();
-  void weekly_guides();
-  void constant_guides();
-  void classical_guides(const double* values);
+  void fit_classical(const double* values);
+  void write_profiles(Steps out) const;
+  void write_trends(Steps out) const;
+  void write_weekly(Steps out) const;
+  void write_constants(Steps out) const;
+  void write_classical(Steps out) const;
+  void limit_sizes(Steps out, size_t first, Four largest) const;
 
   const size_t context_, horizon_;
   const bool classical_;
   const ScratchArray<float> memory_;
   const ScratchArray<uint32_t> slots_;  // [horizon]: each step's place in `cycle_`
+  const ScratchArray<Four> usual_;      // [1 + phases]: the profiles
+  classical::Window window_;
+  classical::Methods methods_;
   // [context]: `both_` is 1 where `change_` has two values. `deviation_` is from `cycle_`.
   float *x_, *seen_, *change_, *both_, *deviation_;
+  float* fading_;  // [context]: each step's weight in `recent_error_`
   float* cycle_;   // [1 + phases]: the newest value at each phase
-  float* guides_;  // [kGuides][horizon]
-  size_t season_ = 1;
+  size_t season_ = 0;
   double centre_ = 0, spread_ = 0;
   float last_ = 0, seen_steps_ = 0, pairs_ = 0, total_change_ = 0, total_error_ = 0, error_ = 1;
   float recent_error_ = 1;  // as a multiple of `error_`
+  float zero_share_ = 0;
 };
 
 }  // namespace seqserve::forecast

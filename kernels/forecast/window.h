@@ -5,15 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "blocks/scratch.h"
-
-// Builds a function, with all that it calls, for AVX2 too; the loader picks one. Nothing is fused
-// or reordered, so both give the same bits.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define SEQSERVE_WIDE __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define SEQSERVE_WIDE
-#endif
+#include "classical/quads.h"
 
 namespace seqserve::forecast {
 
