@@ -20,6 +20,7 @@
 namespace seqserve::classical {
 
 typedef double Quad __attribute__((vector_size(32)));
+typedef uint64_t Bits __attribute__((vector_size(32)));
 typedef decltype(Quad{} < Quad{}) Mask;
 
 constexpr Quad kZeros = {}, kOnes = {1, 1, 1, 1}, kPlaces = {0, 1, 2, 3};
@@ -38,7 +39,9 @@ inline void store(double* to, Quad x) {
 }
 
 // Up to four of the `count` numbers that lie `stride` apart. `rest` fills any other lanes.
-inline Quad gather(const double* from, ptrdiff_t stride, size_t count, double rest = 0) {
+template <class Number>
+Quad gather(const Number* from, ptrdiff_t stride, size_t count, double rest = 0) {
+  if (count >= 4 && stride == 1) return Quad{from[0], from[1], from[2], from[3]};
   if (count >= 4) return Quad{from[0], from[stride], from[2 * stride], from[3 * stride]};
   return Quad{from[0], count > 1 ? from[stride] : rest, count > 2 ? from[2 * stride] : rest, rest};
 }
@@ -53,6 +56,8 @@ inline void scatter(double* to, size_t stride, size_t count, Quad x) {
 
 inline Quad where(Mask chosen, Quad x) { return Quad(chosen & Mask(x)); }  // and 0 elsewhere
 inline Quad abs(Quad x) { return Quad(Mask(x) & INT64_MAX); }
+inline Quad with_sign(Quad size, Quad x) { return Quad(Mask(size) | (Mask(x) & INT64_MIN)); }
+inline bool any(Mask x) { return x[0] | x[1] | x[2] | x[3]; }
 inline Quad min(Quad a, Quad b) { return b < a ? b : a; }
 inline Quad max(Quad a, Quad b) { return a < b ? b : a; }
 inline Quad clamp(Quad x, double low, double high) { return min(max(x, splat(low)), splat(high)); }
@@ -91,6 +96,35 @@ inline Quad add_up(Quad x, Quad before) {
   x += shuffle<0, 1, 4, 5>(kZeros, shuffle<1, 1, 3, 3>(x, x));
   return x + shuffle<3, 3, 3, 3>(before, before);
 }
+
+// These two have a relative error under 1e-11, for values that are or become float32.
+inline Quad exp(Quad x) {
+  constexpr double kRounder = 0x1.8p52;  // adding it leaves the nearest integer in the low bits
+  const Quad inside = clamp(x, -708, 709), shifted = inside * M_LOG2E + kRounder;
+  const Quad rest = inside - (shifted - kRounder) * M_LN2;
+  Quad sum = kOnes;
+  double factorial = 1;
+#pragma GCC unroll 9
+  for (int power = 9; power; --power) sum = sum * rest + (factorial *= power);
+  const Quad scale = Quad((Bits(shifted) + 1023) << 52);
+  return x > 709 ? splat(HUGE_VAL) : sum * (1 / factorial) * scale;
+}
+
+inline Quad log(Quad x) {  // of finite numbers from 1 up
+  const Bits exponent = (Bits(x * M_SQRT2) >> 52) - 1023;
+  const Quad near_one = Quad(Bits(x) - (exponent << 52)), s = (near_one - 1) / (near_one + 1);
+  Quad sum = {};
+#pragma GCC unroll 7
+  for (int power = 13; power > 0; power -= 2) sum = sum * (s * s) + 2.0 / power;
+  return (Quad(exponent | Bits(splat(0x1p52))) - 0x1p52) * M_LN2 + s * sum;
+}
+
+inline Quad sinh(Quad x) {
+  const Quad power = exp(abs(x));
+  return with_sign((power - 1 / power) / 2, x);
+}
+
+inline Quad asinh(Quad x) { return with_sign(log(abs(x) + sqrt(x * x + 1)), x); }  // up to 1e150
 
 // Working memory for `count` arrays of up to `size` numbers. Each has room for two more quads.
 class Arrays {

@@ -69,7 +69,7 @@ class Channels {
     for (size_t t = length - std::min(length, window_); t < length; t += 4) {
       found |= gather(at(item, t, channel), channels, length - t) < 0;
     }
-    return found[0] | found[1] | found[2] | found[3];
+    return any(found);
   }
 
  private:

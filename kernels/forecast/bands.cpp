@@ -4,36 +4,36 @@ namespace seqserve::forecast {
 namespace {
 
 constexpr size_t kTaskValues = size_t{1} << 15;
-constexpr float kLogDistance = 12;
+constexpr double kLogDistance = 12;
+
+SEQSERVE_WIDE void write_row(const Bands& bands, const Scaled& in, size_t row, double* quantiles) {
+  using namespace classical;
+  const size_t horizon = bands.horizon, targets = in.targets;
+  double* out = quantiles + row / targets * bands.levels * horizon * targets + row % targets;
+  for (size_t h = 0; h < horizon; h += 4) {
+    const size_t at = row * horizon + h, count = horizon - h;
+    const auto output = [&](size_t which) {
+      return gather(in.forecast + 3 * at + which, 3, count);
+    };
+    const Quad median = gather(in.base + at, 1, count) + in.unit[row] * output(0);
+    const Quad unit = gather(bands.stretch + h, 1, count) * (in.unit[row] * in.widening[row]);
+    const Quad below = exp(clamp(output(1), -kLogDistance, kLogDistance)) * unit;
+    const Quad above = exp(clamp(output(2), -kLogDistance, kLogDistance)) * unit;
+    for (size_t level = 0; level < bands.levels; ++level) {
+      const double factor = bands.factors[level];
+      const Quad value = median + factor * (factor < 0 ? below : above);
+      scatter(out + (level * horizon + h) * targets, targets, count,
+              bands.log_unit ? *bands.log_unit * sinh(value) : value);
+    }
+  }
+}
 
 }  // namespace
 
 void Bands::run(const Machine& machine, const Scaled& in, double* quantiles) const {
-  const size_t plane = horizon * in.targets, task = kTaskValues / (levels * plane + 1) + 1;
-  machine.each_piece(in.items, task, [&](size_t first, size_t count) {
-    const ScratchArray<double> medians(3 * plane);
-    double *below = &medians[plane], *above = below + plane;
-    for (size_t item = first; item < first + count; ++item) {
-      for (size_t target = 0; target < in.targets; ++target) {
-        const size_t row = item * in.targets + target;
-        const double unit = in.unit[row], band_unit = unit * in.widening[row];
-        for (size_t h = 0, at = target; h < horizon; ++h, at += in.targets) {
-          const float* step = in.forecast + (row * horizon + h) * 3;
-          medians[at] = in.base[row * horizon + h] + unit * step[0];
-          below[at] = std::exp(limited(step[1], kLogDistance)) * stretch[h] * band_unit;
-          above[at] = std::exp(limited(step[2], kLogDistance)) * stretch[h] * band_unit;
-        }
-      }
-      for (size_t level = 0; level < levels; ++level) {
-        const double factor = factors[level], *distance = factor < 0 ? below : above;
-        double* __restrict out = quantiles + (item * levels + level) * plane;
-        for (size_t at = 0; at < plane; ++at) out[at] = medians[at] + factor * distance[at];
-        for (size_t at = 0; log_unit && at < plane; ++at) {
-          const double power = std::exp(out[at]);
-          out[at] = *log_unit * (power - 1 / power) / 2;
-        }
-      }
-    }
+  const size_t task = kTaskValues / (levels * horizon + 1) + 1;
+  machine.each_piece(in.items * in.targets, task, [&](size_t first, size_t count) {
+    for (size_t row = first; row < first + count; ++row) write_row(*this, in, row, quantiles);
   });
 }
 

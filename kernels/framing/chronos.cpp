@@ -1,10 +1,11 @@
 // The operators around Chronos. model_export/graph/chronos.py has their bodies.
-#include <cmath>
-
+#include "classical/quads.h"
 #include "ort/operators.h"
 
 namespace seqserve::ort {
 namespace {
+
+using namespace classical;
 
 constexpr double kFlatScale = 1e-5, kLargestScaled = 1e30;
 
@@ -55,29 +56,33 @@ struct Patcher {
   size_t patches(size_t steps) const { return (steps + patch - 1) / patch; }
 
   // Writes `steps` values into one row's tokens, from the step `start` on.
-  void write_values(const double* values, size_t stride, size_t steps, Scaling scaling,
-                    size_t start, float* tokens, bool* observed) const {
-    size_t token = start / patch, place = start % patch;
-    for (size_t t = 0; t < steps; ++t) {
-      if (const double value = values[t * stride]; !std::isnan(value)) {
-        const double scaled =
-            std::clamp((value - scaling.centre) / scaling.scale, -kLargestScaled, kLargestScaled);
-        float* slot = tokens + (token + 1) * features() - 2 * patch + place;
-        slot[0] = float(arcsinh ? std::asinh(scaled) : scaled);
-        slot[patch] = 1;
-        observed[token] = true;
+  SEQSERVE_WIDE void write_values(const double* values, size_t stride, size_t steps,
+                                  Scaling scaling, size_t start, float* tokens,
+                                  bool* observed) const {
+    const ScratchArray<double> scaled(steps + 3);
+    for (size_t t = 0; t < steps; t += 4) {
+      const Quad x =
+          (gather(values + t * stride, stride, steps - t) - scaling.centre) / scaling.scale;
+      const Quad limited = clamp(x, -kLargestScaled, kLargestScaled);
+      store(&scaled[t], arcsinh ? asinh(limited) : limited);
+    }
+    for (size_t t = 0, token = start / patch, place = start % patch; t < steps;
+         ++token, place = 0) {
+      float* slots = tokens + (token + 1) * features() - 2 * patch;
+      bool seen = false;
+      for (; place < patch && t < steps; ++place, ++t) {
+        if (std::isnan(values[t * stride])) continue;
+        slots[place] = float(scaled[t]), slots[patch + place] = 1, seen = true;
       }
-      if (++place == patch) place = 0, ++token;
+      observed[token] |= seen;
     }
   }
 
   // Time 0 is the first step of the future. The separator has that patch's times too.
-  void write_times(size_t past, size_t length, float* tokens) const {
+  void write_times(const float* times, size_t past, size_t length, float* tokens) const {
     for (size_t token = 0; token < length; ++token) {
-      const double first = (double(token) - double(past + (token > past))) * double(patch);
-      for (size_t i = 0; i < patch; ++i) {
-        tokens[token * features() + i] = float((first + double(i)) / double(time_scale));
-      }
+      const ptrdiff_t place = ptrdiff_t(token) - ptrdiff_t(past + (token > past));
+      std::copy_n(times + place * ptrdiff_t(patch), patch, tokens + token * features());
     }
   }
 
@@ -99,6 +104,11 @@ struct Patcher {
     int32_t* groups = call.output<int32_t>(4, {rows});
     int32_t* queries = call.output<int32_t>(5, {rows, ahead});
     double* scalings = call.output<double>(6, {batch.items, channels, 2});
+    const size_t before = (width - 1 - ahead) * patch;  // steps, to the longest history's start
+    const ScratchArray<float> times(width * patch);
+    for (size_t t = 0; time_scale && t < width * patch; ++t) {
+      times[t] = float((double(t) - double(before)) / double(time_scale));
+    }
     call.machine.each(rows, [&](size_t row) {
       const size_t item = row / channels, channel = row % channels;
       const size_t steps = std::min(batch.length(item), context);
@@ -118,7 +128,7 @@ struct Patcher {
       bool* seen = observed + row * width;
       std::fill_n(own, width * features(), 0.f);
       for (size_t token = 0; token < width; ++token) seen[token] = token >= past && token < length;
-      if (time_scale) write_times(past, length, own);
+      if (time_scale) write_times(&times[before], past, length, own);
       write_values(history, channels, steps, scaling, past * patch - steps, own, seen);
       if (future.values) {
         const double* known = future.values + item * future.steps * channels + channel;
@@ -133,18 +143,37 @@ Kernel chronos_patches(const Node& node) {
                  node.count("time_scale", 0), node.flag("arcsinh")};
 }
 
-// Insertion sort: quantiles are nearly in order already, and a NaN cannot lead it astray.
-void sort_strided(double* x, size_t stride, size_t count) {
-  for (size_t i = 1; i < count; ++i) {
-    for (size_t j = i; j && x[j * stride] < x[(j - 1) * stride]; --j) {
-      std::swap(x[j * stride], x[(j - 1) * stride]);
-    }
-  }
-}
-
 struct Unscaler {
   size_t levels, horizon;
   bool arcsinh;
+
+  // One channel, from x [tokens][levels][patch] to [levels][steps][channels].
+  SEQSERVE_WIDE void write_row(const float* x, size_t patch, Scaling scaling, size_t steps,
+                               size_t channels, double* sorted, double* paths) const {
+    const ScratchArray<Quad> lines(levels);
+    for (size_t t = 0, count; t < steps; t += count) {
+      count = std::min({size_t{4}, steps - t, patch - t % patch});
+      const float* scaled = x + t / patch * levels * patch + t % patch;
+      const auto write = [&](double* out) {
+        for (size_t level = 0; level < levels; ++level) {
+          scatter(out + (level * steps + t) * channels, channels, count, lines[level]);
+        }
+      };
+      for (size_t level = 0; level < levels; ++level) {
+        const Quad value = gather(scaled + level * patch, 1, count);
+        lines[level] = (arcsinh ? sinh(value) : value) * scaling.scale + scaling.centre;
+      }
+      write(paths);
+      // Insertion sort: quantiles are nearly in order already, and a NaN cannot lead it astray.
+      for (size_t i = 1; i < levels; ++i) {
+        for (size_t j = i; j && any(lines[j] < lines[j - 1]); --j) {
+          const Quad a = lines[j - 1], b = lines[j];
+          lines[j - 1] = b < a ? b : a, lines[j] = b < a ? a : b;
+        }
+      }
+      write(sorted);
+    }
+  }
 
   void operator()(const Call& call) const {
     const Tensor scalings = call.input("scaling").expect({kFree, kFree, 2});
@@ -156,21 +185,11 @@ struct Unscaler {
 
     double* sorted = call.output<double>(0, {items, levels, steps, channels});
     double* paths = call.output<double>(1, {items, levels, steps, channels});
-    const size_t stride = steps * channels;  // from one level to the next
     call.machine.each(items * channels, [&](size_t row) {
-      const double centre = scalings.as<double>()[2 * row],
-                   scale = scalings.as<double>()[2 * row + 1];
-      for (size_t t = 0; t < steps; ++t) {
-        const float* scaled =
-            x.as<float>() + (row * tokens + t / patch) * levels * patch + t % patch;
-        const size_t at = row / channels * levels * stride + t * channels + row % channels;
-        for (size_t level = 0; level < levels; ++level) {
-          const double value = scaled[level * patch];
-          paths[at + level * stride] = (arcsinh ? std::sinh(value) : value) * scale + centre;
-          sorted[at + level * stride] = paths[at + level * stride];
-        }
-        sort_strided(sorted + at, stride, levels);
-      }
+      const Scaling scaling = {scalings.as<double>()[2 * row], scalings.as<double>()[2 * row + 1]};
+      const size_t at = row / channels * levels * steps * channels + row % channels;
+      write_row(x.as<float>() + row * tokens * levels * patch, patch, scaling, steps, channels,
+                sorted + at, paths + at);
     });
   }
 };
