@@ -97,20 +97,29 @@ inline Quad add_up(Quad x, Quad before) {
   return x + shuffle<3, 3, 3, 3>(before, before);
 }
 
-// These two have a relative error under 1e-11, for values that are or become float32.
-inline Quad exp(Quad x) {
-  constexpr double kRounder = 0x1.8p52;  // adding it leaves the nearest integer in the low bits
-  const Quad inside = clamp(x, -708, 709), shifted = inside * M_LOG2E + kRounder;
-  const Quad rest = inside - (shifted - kRounder) * M_LN2;
-  Quad sum = kOnes;
-  double factorial = 1;
-#pragma GCC unroll 9
-  for (int power = 9; power; --power) sum = sum * rest + (factorial *= power);
-  const Quad scale = Quad((Bits(shifted) + 1023) << 52);
-  return x > 709 ? splat(HUGE_VAL) : sum * (1 / factorial) * scale;
-}
+// exp(x) and exp(-x), for an x of size up to 708.
+struct Exponentials {
+  Quad rising, falling;
 
-inline Quad log(Quad x) {  // of finite numbers from 1 up
+  explicit Exponentials(const Quad& x) {
+    constexpr double kRounder = 0x1.8p52;  // adding it leaves the nearest integer in the low bits
+    constexpr double kLogHigh = 0x1.62e42feep-1, kLogLow = 0x1.a39ef35793c76p-33;  // log(2)
+    const Quad shifted = x * M_LOG2E + kRounder, whole = shifted - kRounder;
+    const Quad rest = x - whole * kLogHigh - whole * kLogLow, square = rest * rest;
+    Quad even = {}, odd = {};
+    double term = 1 / 6227020800.0;  // 1 / 13!
+#pragma GCC unroll 7
+    for (int power = 13; power > 0; power -= 2) {
+      odd = odd * square + term, term *= power;
+      even = even * square + (power > 1 ? term : 1), term *= power - 1;
+    }
+    rising = (even + odd * rest) * Quad((1023 + Bits(shifted)) << 52);
+    falling = (even - odd * rest) * Quad((1023 - Bits(shifted)) << 52);
+  }
+};
+
+// Of finite numbers from 1 up, to 12 digits.
+inline Quad log(Quad x) {
   const Bits exponent = (Bits(x * M_SQRT2) >> 52) - 1023;
   const Quad near_one = Quad(Bits(x) - (exponent << 52)), s = (near_one - 1) / (near_one + 1);
   Quad sum = {};
@@ -120,8 +129,8 @@ inline Quad log(Quad x) {  // of finite numbers from 1 up
 }
 
 inline Quad sinh(Quad x) {
-  const Quad power = exp(abs(x));
-  return with_sign((power - 1 / power) / 2, x);
+  const Exponentials powers(x);
+  return abs(x) > 708 ? x * HUGE_VAL : (powers.rising - powers.falling) / 2;
 }
 
 inline Quad asinh(Quad x) { return with_sign(log(abs(x) + sqrt(x * x + 1)), x); }  // up to 1e150

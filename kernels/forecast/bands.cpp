@@ -17,8 +17,8 @@ SEQSERVE_WIDE void write_row(const Bands& bands, const Scaled& in, size_t row, d
     };
     const Quad median = gather(in.base + at, 1, count) + in.unit[row] * output(0);
     const Quad unit = gather(bands.stretch + h, 1, count) * (in.unit[row] * in.widening[row]);
-    const Quad below = exp(clamp(output(1), -kLogDistance, kLogDistance)) * unit;
-    const Quad above = exp(clamp(output(2), -kLogDistance, kLogDistance)) * unit;
+    const Quad below = Exponentials(clamp(output(1), -kLogDistance, kLogDistance)).rising * unit;
+    const Quad above = Exponentials(clamp(output(2), -kLogDistance, kLogDistance)).rising * unit;
     for (size_t level = 0; level < bands.levels; ++level) {
       const double factor = bands.factors[level];
       const Quad value = median + factor * (factor < 0 ? below : above);
