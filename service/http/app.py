@@ -63,7 +63,7 @@ class Service:
             version=version("seqserve"),
             openapi_url=None,  # `pages` adds one with the models' examples
             redirect_slashes=False,  # its redirects name the host and the scheme behind a proxy
-            lifespan=self._lifespan,
+            lifespan=lambda _: self.running(),
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
         self._api.state.keys = self.keys
@@ -103,7 +103,8 @@ class Service:
         return await self._gateway.serve(handler, call, receive, send)
 
     @asynccontextmanager
-    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
+        """Follows the models folder and writes the record, for as long as the block lasts."""
         reloading = asyncio.create_task(self.registry.keep_fresh())
         metrics.WORKERS.cells()[0] = 1
         writing = asyncio.create_task(self.record.keep_writing()) if self.record else None

@@ -25,7 +25,7 @@ from seqserve.runtime.session import CUDA, available_cpus, providers
 from ..settings import Settings
 from ..telemetry import metrics
 from . import logs
-from .connections import LINUX, authority, bind, check_uvicorn, listen
+from .connections import LINUX, authority, bind, listen
 from .worker import Assignment, work
 
 MAX_DEFAULT_WORKERS = 8  # past this, cores go to threads: each worker holds every model
@@ -63,7 +63,6 @@ class Slot:
 
 class Supervisor:
     def __init__(self, settings: Settings, shared_folder: Path) -> None:
-        check_uvicorn()
         metrics.share(shared_folder)
         self._shared_folder = shared_folder
         self._restarts = metrics.RESTARTS.cells()

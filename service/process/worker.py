@@ -1,4 +1,4 @@
-"""One worker process: loads the models, then serves its socket with uvicorn until told to stop."""
+"""One worker process: loads the models, then serves its socket until told to stop."""
 
 import asyncio
 import gc
@@ -7,14 +7,14 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Generator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import formatdate
 from multiprocessing.connection import Connection as Pipe
 from pathlib import Path
-from typing import Any, cast
 
-import uvicorn
+import uvloop
 
 from seqserve.core.errors import InputError
 
@@ -23,11 +23,10 @@ from ..http.app import Service
 from ..settings import Settings
 from ..telemetry import metrics
 from . import logs
-from .connections import Connection, Listener, authority, connection_limit
+from .connections import Listener, Shared, authority, connection_limit
 
-KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that the proxy closes first
 LAST_CALL_SECONDS = 0.5  # for a request that is already on its way over an open connection
-TICKS_A_SWEEP = 5  # uvicorn ticks ten times a second
+SWEEP_SECONDS = 0.5  # between two looks for stalled clients, and for the supervisor
 
 
 @dataclass
@@ -59,75 +58,50 @@ def work(job: Assignment, inherited: Sequence[socket.socket]) -> None:
         gc.freeze()  # collections skip what start-up made
         gc.set_threshold(10_000)
         with logs.flush_periodically():
-            Server(service, job).run(sockets=[])
+            uvloop.run(serve(service, job))
     except InputError as error:
         job.report.send(str(error))
 
 
-class Server(uvicorn.Server):
-    """Serves one worker's socket, and drains it. `connections` says why it extends uvicorn's."""
+async def serve(service: Service, job: Assignment) -> None:
+    """Serves until SIGTERM. Then answers every connection that was accepted, by the kernel too."""
+    settings, shared, stop, grpc = job.settings, Shared(service), asyncio.Event(), None
+    listener, loop = Listener(job.listener, settings, shared), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
 
-    def __init__(self, service: Service, job: Assignment) -> None:
-        config = uvicorn.Config(
-            service,
-            loop="uvloop",
-            http=Connection,
-            ws="none",
-            lifespan="on",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(job.settings.timeout) + 1,
-        )
-        super().__init__(config)
-        self._service = service
-        self._job = job
-        self._connections = cast(set[Connection], self.server_state.connections)
-        self._listener = Listener(job.listener, job.settings, self._protocol, self._connections)
-        self._grpc: Any = None
+    def sweep() -> None:
+        loop.call_later(SWEEP_SECONDS, sweep)
+        shared.date = formatdate(usegmt=True).encode()
+        listener.end_stalled()
+        if os.getppid() != job.parent:
+            stop.set()
 
-    def _protocol(self) -> Connection:
-        return Connection(self.config, self.server_state, self.lifespan.state)
+    async def wait_for_connections(seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while listener.count and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
 
-    @contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        signal.signal(signal.SIGTERM, self.handle_exit)
-        yield
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        settings = self._job.settings
+    async with service.running():
         if settings.grpc_port is not None:
             from ..grpc import start  # only after the fork, which gRPC does not survive
 
-            address = authority(self._job.listener.getsockname()[0], settings.grpc_port)
+            address = authority(job.listener.getsockname()[0], settings.grpc_port)
             limits = (connection_limit(settings), settings.client_seconds)
-            self._grpc = await start(self._service, settings, address, *limits)
-        await super().startup(sockets)
-        self._listener.listen()
-        models = [each.summary() for each in self._service.registry.current.values()]
-        with suppress(BrokenPipeError):  # the supervisor is gone, as the first tick will see
-            self._job.report.send(models)
+            grpc = await start(service, settings, address, *limits)
+        sweep()
+        listener.listen()
+        with suppress(BrokenPipeError):  # the supervisor is gone, as the next sweep will see
+            job.report.send([each.summary() for each in service.registry.current.values()])
+        await stop.wait()
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % TICKS_A_SWEEP == 0:
-            self._listener.end_stalled()
-        return await super().on_tick(counter) or os.getppid() != self._job.parent
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Answers every connection that was ever accepted, by the kernel included."""
-        settings = self._job.settings
-        self._service.registry.draining = True
-        await asyncio.sleep(settings.drain_seconds if self.should_exit else 0)
-        self._listener.close()
-        stopping = self._grpc and asyncio.create_task(self._grpc.stop(settings.timeout))
-        self.server_state.lame_duck = True  # from now on, each reply closes its connection
-        for connection in list(self._connections):
-            connection.retire(within=LAST_CALL_SECONDS)
-        last_call = time.monotonic() + LAST_CALL_SECONDS
-        while self._listener.count and time.monotonic() < last_call:
-            await asyncio.sleep(0.02)
+        service.registry.draining = True
+        await asyncio.sleep(settings.drain_seconds if os.getppid() == job.parent else 0)
+        listener.close()
+        shared.closing = True
+        stopping = grpc and asyncio.create_task(grpc.stop(settings.timeout))
+        await wait_for_connections(LAST_CALL_SECONDS)
+        for connection in list(shared.connections):
+            connection.retire()
+        await wait_for_connections(settings.timeout + 1)
         if stopping:  # before the application ends, which writes the last of the record
             await stopping
-        await super().shutdown(sockets)

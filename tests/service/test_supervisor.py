@@ -2,7 +2,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import httpx
@@ -10,8 +9,7 @@ import psutil
 import pytest
 
 from load_tests.serving.fixed_rate import LOST, REFUSED
-from seqserve import InputError
-from seqserve.service.process.supervisor import Supervisor, share_cores
+from seqserve.service.process.supervisor import share_cores
 from seqserve.service.settings import Settings
 from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, connect, keeps_answering, loaded, raw_post
@@ -139,11 +137,3 @@ def test_a_terminal_shows_the_address_and_each_model_once(one_model):
     assert re.search(r"waves +1 +/classify +sequences", banner)
     assert (banner.count("waves"), banner.count("did not load"), shown.count("{")) == (1, 1, 0)
     assert "200 /classify waves, 1 item" in requests
-
-
-def test_another_uvicorn_is_refused_with_the_fix(monkeypatch, tmp_path):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert "uvicorn>=0.58,<0.59" in project["dependencies"]
-    monkeypatch.setattr("uvicorn.__version__", "0.59.0")
-    with pytest.raises(InputError, match=r"0\.59\.0 is installed.*pip install 'uvicorn==0\.58"):
-        Supervisor(Settings(models=tmp_path), tmp_path)
