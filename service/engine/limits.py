@@ -4,20 +4,20 @@ A body's size says little, since options multiply it. So costs are counted from 
 items and from the options, before the model runs.
 
 A request is light when each of its steps is cheaper than a hand-over to a thread. Its steps then
-run on the event loop. Those of any other run on the model's own threads.
+run on the event loop, and it may join a batch. Any other is prepared on the model's own threads.
 """
 
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, stop_if_abandoned
-from seqserve.core.items import Inputs, Roster
+from seqserve.core.items import Inputs, Roster, find_rows
 from seqserve.core.panel import Panel
 from seqserve.forecaster.spec import ForecastOptions
 from seqserve.forecaster.task import ForecastTask
@@ -27,11 +27,14 @@ from seqserve.task import Options, Route, Task
 
 JSON = "application/json"
 
-LIGHT_BYTES = 128 * 1024  # of a light request's body
+LIGHT_BYTES = 128 * 1024  # this and the next: of a light request, and also of a batch of them
 LIGHT_ITEMS = 64
 LIGHT_NUMBERS = 8192  # in its reply
 # No request with one of these is light.
-MULTIPLYING_OPTIONS = ("sample_rate", "window", "stride", "holidays", "per", "totals")
+MULTIPLYING_OPTIONS = (
+    *("sample_rate", "window", "stride", "candidate_labels"),
+    *("holidays", "per", "totals"),
+)
 SLICE_NUMBERS = 32_768  # of a large reply that are Python objects at one time
 
 MAX_REPLY_NUMBERS = 10_000_000
@@ -43,8 +46,6 @@ MAX_FORECAST_ROWS = 2_500_000  # in a table of answers
 MAX_EXCEL_ROWS = 1_048_575
 MAX_VALUES = 32_000_000  # in a table's items, once they are cut into windows or put on a grid
 MAX_CHANNELS = 1_000_000  # over all items. Each costs a forecaster a run, however short it is
-MAX_IMAGES = 128  # decoded, each is far larger than its file
-MAX_IMAGE_BYTES = 16 * 2**20
 
 
 class UnknownModelError(Exception):
@@ -62,38 +63,30 @@ class OverloadedError(Exception):
         super().__init__(message)
 
 
-def is_light(field: str, count: int, body_bytes: int, options: Options) -> bool:
-    """Whether a list of items may be parsed on the event loop."""
-    return (
-        body_bytes <= LIGHT_BYTES
-        and count <= LIGHT_ITEMS
-        and field == "sequences"  # tokenizing and decoding take long for their bytes
-        and options.item_limit is None
-        and not any(map(vars(options).get, MULTIPLYING_OPTIONS))
-    )
+@dataclass(frozen=True, slots=True)
+class Question:
+    """What is asked about some items. Light requests with equal questions may join a batch."""
 
+    route: Route
+    options: Options
+    key: str  # equal for equal questions
+    multiplies: bool  # an option makes each item costly, however small it is
+    item_limit: tuple[int, str] | None
 
-def check_count(count: int, field: str, options: Options, limit: int) -> None:
-    why = ""
-    if (costly := options.item_limit) and costly[0] < limit:
-        limit, why = costly[0], f" with `{costly[1]}`"
-    if field == "images":
-        limit = min(limit, MAX_IMAGES)
-    if not 0 < count <= limit:
-        got = f"over {limit:,}" if count else "no"
-        refusal = TooLargeError if count else InputError
-        raise refusal(f"{field}: got {got} items. A request{why} takes 1 to {limit:,}.")
+    @classmethod
+    def of(cls, route: Route, options: Options) -> Self:
+        given, limit = vars(options), options.item_limit
+        multiplies = bool(limit) or any(map(given.get, MULTIPLYING_OPTIONS))
+        return cls(route, options, f"{route.name} {given}", multiplies, limit)
 
-
-def check_images(items: Sequence[object]) -> None:
-    """Limits each file's bytes. The model's task decodes it, and limits its pixels."""
-    for place, item in enumerate(items):
-        file = item.get("image") if isinstance(item, dict) else item
-        if isinstance(file, str | bytes):
-            size = len(file) * 3 // 4 if isinstance(file, str) else len(file)
-            if size > MAX_IMAGE_BYTES:
-                limit = f"The limit is {MAX_IMAGE_BYTES:,}. Scale it down."
-                raise TooLargeError(f"images[{place}]: the file has {size:,} bytes. {limit}")
+    def check_count(self, count: int, list_name: str, limit: int) -> None:
+        why = ""
+        if self.item_limit and self.item_limit[0] < limit:
+            limit, why = self.item_limit[0], f" with `{self.item_limit[1]}`"
+        if not 0 < count <= limit:
+            got = f"over {limit:,}" if count else "no"
+            refusal = TooLargeError if count else InputError
+            raise refusal(f"{list_name}: got {got} items. A request{why} takes 1 to {limit:,}.")
 
 
 def panels_of(inputs: Inputs[Any]) -> list[Panel]:
@@ -199,29 +192,40 @@ class Timing:
 
 @dataclass(slots=True)
 class Outcome:
-    """A request's answers and their cost. A table may be read in several pieces; a list is one."""
+    """A request's answers and their cost. A table may be read in several pieces; a list is one.
+
+    A light request shares its piece with the others of its batch.
+    """
 
     inputs: list[Inputs[Any]]
     answers: list[Answers]
-    numbers: int  # in the reply
+    numbers: int  # in all of those answers
     light: bool
     timing: Timing
-    records: list[Answer] | None = None  # in place of the answers, for coalesced requests
+    part: slice  # its own places among the items of all pieces
+    records: list[Answer] = field(default_factory=list)  # of the batch, once a reply needs them
     sizes: Sequence[Array] = ()  # as `check_cost` gives them, unless the request is light
     has_actuals: bool = True  # sums over periods have none: an actual is that of one step
-    whole: "Outcome | None" = None  # of the coalesced requests
-    first: int = 0  # the place of this one's first item in that
 
     @property
     def items(self) -> int:
-        return len(self.records) if self.records else sum(map(len, self.answers))
+        return int(self.part.stop - self.part.start)
 
-    def part(self, start: int, stop: int) -> "Outcome":
-        """One request's share of a group's records."""
-        assert self.records
-        return Outcome(
-            [], [], 0, True, self.timing, self.records[start:stop], whole=self, first=start
-        )
+    @property
+    def roster(self) -> Roster:
+        """The ids and warnings of a list's own items."""
+        return self.answers[0].roster.cut(self.part)
+
+    def find_groups(self) -> list[tuple[Any, slice]]:
+        """Finds the groups that hold a list's own answers, and their rows in each."""
+        found = ((group, find_rows(group.places, self.part)) for group in self.answers[0].groups)
+        return [(group, rows) for group, rows in found if rows.stop > rows.start]
+
+    def list_records(self) -> list[Answer]:
+        """Gives the entries of a light request's JSON reply."""
+        if not self.records:
+            self.records += self.answers[0].records()
+        return self.records[self.part]
 
     def record_slices(self) -> Iterator[list[Answer]]:
         """The entries of a JSON reply, a few at a time. A large one comes alone."""

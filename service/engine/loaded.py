@@ -1,10 +1,9 @@
 """One version of a model in memory, and the steps of a request to it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -24,20 +23,15 @@ from seqserve.task import Options, Route
 from ..settings import EngineSettings
 from .limits import (
     JSON,
-    LIGHT_BYTES,
     LIGHT_ITEMS,
     LIGHT_NUMBERS,
     MAX_REPLY_NUMBERS,
-    SLICE_NUMBERS,
     Outcome,
     OverloadedError,
+    Question,
     Timing,
     check_cost,
-    check_count,
-    check_images,
     check_values,
-    count_numbers,
-    is_light,
     panels_of,
 )
 from .scheduler import Cores, Monitor, Scheduler, warm_up
@@ -69,7 +63,6 @@ class LoadedModel:
         self._scheduler = Scheduler(model, warm_up(model, settings), settings, monitor, cores)
         self._helpers = ThreadPoolExecutor(HELPER_THREADS, f"prepare-{self.name}")
         self._slow_helpers = ThreadPoolExecutor(HELPER_THREADS, f"slow-{self.name}")
-        self._coalescer = Coalescer()
         self._preparing = 0  # requests that are with the helpers
         self._held_items = 0
         self._held_numbers = 0
@@ -98,59 +91,52 @@ class LoadedModel:
 
     async def answer_items(
         self,
-        route: Route,
+        question: Question,
         items: Sequence[object],
-        options: Options,
         body_bytes: int,
         reply_type: str | None = None,
-        key: Callable[[], Hashable] | None = None,
     ) -> Outcome:
         """Answers items in the forms that a JSON request has, or an array with one a row.
 
-        `reply_type` is `check_cost`'s. `key` stands for all the request's options.
+        `reply_type` is `check_cost`'s.
         """
-        count, parse = len(items), route.reader(self.model.task).with_options(options).parse
-        check_count(count, self.field, options, self.max_items)
-        if self.field == "images":
-            check_images(items)
+        count, task = len(items), self.model.task
+        question.check_count(count, self.field, self.max_items)
+        task.check_request(items)
         self.check_room(count)
-        light = is_light(self.field, count, body_bytes, options)
-        joinable = light and reply_type == JSON and options.on_error == "fail"
         self._held_items += count
         try:
-            if joinable and key and self._worth_coalescing():
-                together = partial(self._answer_together, route, options)
-                if share := await self._coalescer.answer(key(), items, body_bytes, together):
-                    return share
-            inputs = parse(items) if light else await self.off_loop(parse, items)
-            return await self._answer(route, [inputs], options, reply_type, light)
+            if count <= LIGHT_ITEMS and body_bytes <= task.quick_bytes and not question.multiplies:
+                alone = reply_type not in (JSON, None)  # a table is written from a whole piece
+                if outcome := await self._scheduler.answer(question, items, body_bytes, alone):
+                    return outcome
+            parse = question.route.reader(task).with_options(question.options).parse
+            return await self._answer(question, [await self.off_loop(parse, items)], reply_type)
         finally:
             self._held_items -= count
+            self.last_used = perf_counter()
 
     async def answer_table(
-        self, route: Route, table: Body, reading: Reading, options: Options, reply_type: str
+        self, question: Question, table: Body, reading: Reading, reply_type: str
     ) -> Outcome:
         self.check_room()
         slow = table.media_type == EXCEL or len(table.data) > SLOW_BYTES
-        pieces = await self.off_loop(self._read, route, table, reading, slow=slow)
-        return await self.answer_inputs(route, pieces, options, reply_type)
+        pieces = await self.off_loop(self._read, question.route, table, reading, slow=slow)
+        return await self.answer_inputs(question, pieces, reply_type)
 
     async def answer_inputs(
-        self,
-        route: Route,
-        pieces: list[Inputs[Any]],
-        options: Options,
-        reply_type: str | None = None,
+        self, question: Question, pieces: list[Inputs[Any]], reply_type: str | None = None
     ) -> Outcome:
         """Answers items that are already parsed, such as a panel that a protocol has built."""
         count = sum(inputs.roster.count for inputs in pieces)
-        check_count(count, self.field, options, self.max_items)
+        question.check_count(count, self.field, self.max_items)
         self.check_room(count)
         self._held_items += count
         try:
-            return await self._answer(route, pieces, options, reply_type, light=False)
+            return await self._answer(question, pieces, reply_type)
         finally:
             self._held_items -= count
+            self.last_used = perf_counter()
 
     async def write_reply(self, outcome: Outcome, write: Callable[..., T], *arguments: object) -> T:
         """Calls `write(outcome, ...)`, on the event loop only for a light request."""
@@ -164,22 +150,6 @@ class LoadedModel:
         finally:
             self._held_numbers -= outcome.numbers
 
-    def _worth_coalescing(self) -> bool:
-        """Whether the model is quick and has a crowd. Joined work is not dropped with a client."""
-        scheduler = self._scheduler
-        return scheduler.is_quick and (scheduler.shared or self._coalescer.found_company)
-
-    async def _answer_together(
-        self, route: Route, options: Options, items: list[object], requests: int
-    ) -> Outcome | None:
-        inputs = route.reader(self.model.task).with_options(options).parse(items)
-        numbers = count_numbers(route, self.model.task, inputs, options)
-        if numbers > SLICE_NUMBERS:
-            return None
-        outcome = await self._run(route, [inputs], options, numbers, light=True, requests=requests)
-        outcome.records = outcome.answers[0].records()
-        return outcome
-
     def _read(self, route: Route, table: Body, reading: Reading) -> list[Inputs[Any]]:
         """Reads the table's pieces, and stops once they pass the limit on items."""
         pieces, count, values = [], 0, 0
@@ -191,17 +161,11 @@ class LoadedModel:
         return pieces
 
     async def _answer(
-        self,
-        route: Route,
-        pieces: list[Inputs[Any]],
-        options: Options,
-        reply_type: str | None,
-        light: bool,
+        self, question: Question, pieces: list[Inputs[Any]], reply_type: str | None
     ) -> Outcome:
-        task = self.model.task
-        if light and (numbers := count_numbers(route, task, pieces[0], options)) <= LIGHT_NUMBERS:
-            return await self._run(route, pieces, options, numbers, light=True)
-        check = partial(check_cost, route, task, pieces, options, reply_type)
+        """Answers a request that is not light."""
+        route, options = question.route, question.options
+        check = partial(check_cost, route, self.model.task, pieces, options, reply_type)
         few = sum(len(inputs.groups) for inputs in pieces) <= LIGHT_ITEMS
         sizes = check() if few else await self.off_loop(check)
         numbers = sum(int(each.sum()) for each in sizes)
@@ -210,119 +174,31 @@ class LoadedModel:
         add_totals = route.add_totals if vars(options).get("totals") else None
         if add_totals:
             options = options.model_copy(update={"mean": True})
-        outcome = await self._run(route, pieces, options, numbers, light=False)
+        timing = Timing(perf_counter())
+        self._held_numbers += numbers
+        try:
+            answers = [await self._run(route, inputs, options, timing) for inputs in pieces]
+        finally:
+            self._held_numbers -= numbers
         if add_totals:
-            added = add_totals(lambda _: iter(outcome.answers), options)
-            outcome.answers = await self.off_loop(list, added, slow=numbers > SLOW_NUMBERS)
+            added = add_totals(partial(lambda done, _: iter(done), answers), options)
+            answers = await self.off_loop(list, added, slow=numbers > SLOW_NUMBERS)
             largest = max((int(each.max(initial=0)) for each in sizes), default=0)
-            sizes += [np.full(len(each), largest) for each in outcome.answers[len(sizes) :]]
-        outcome.sizes = sizes
+            sizes += [np.full(len(each), largest) for each in answers[len(sizes) :]]
+        outcome = Outcome(pieces, answers, numbers, False, timing, slice(0, sum(map(len, answers))))
+        outcome.sizes, outcome.has_actuals = sizes, not vars(options).get("per")
         return outcome
 
     async def _run(
-        self,
-        route: Route,
-        pieces: list[Inputs[Any]],
-        options: Options,
-        numbers: int,
-        *,
-        light: bool,
-        requests: int = 1,
-    ) -> Outcome:
-        model = self.model
-        self.last_used = now = perf_counter()
-        outcome = Outcome(pieces, [], numbers, light, timing := Timing(now))
-        outcome.has_actuals = not vars(options).get("per")
-        self._held_numbers += numbers
-        try:
-            for inputs in pieces:
-                if light:
-                    plan = model.plan(route, inputs, options)
-                else:
-                    plan = await self.off_loop(model.plan, route, inputs, options)
-                queued = perf_counter()
-                count = inputs.roster.count
-                compute = await self._scheduler.run(plan, count, light=light, requests=requests)
-                self.last_used = now = perf_counter()
-                timing.compute += compute
-                timing.waiting += now - queued - compute
-                timing.queued = now - timing.waiting - timing.compute
-                answers = model.finish(plan, options)
-                if light:  # after the reply has left
-                    asyncio.get_running_loop().call_soon(self._observe, answers)
-                else:
-                    seen = await self.off_loop(answers.observations)
-                    self._monitor.record_answers(self.version, seen)
-                outcome.answers.append(answers)
-        finally:
-            self._held_numbers -= numbers
-        return outcome
-
-    def _observe(self, answers: Answers) -> None:
-        self._monitor.record_answers(self.version, answers.observations())
-
-
-AnswerAll = Callable[[list[object], int], Awaitable[Outcome | None]]
-
-
-@dataclass(slots=True)
-class Group:
-    items: list[object] = field(default_factory=list)
-    body_bytes: int = 0
-    followers: list[asyncio.Future[Outcome | None]] = field(default_factory=list)
-
-
-class Coalescer:
-    """Answers small requests that arrive together as one.
-
-    Checking a request takes about a hundred NumPy calls however few its items, several times what a
-    small model's run costs. No item's answer depends on its neighbours, so they can share those.
-    The first request of a group waits for one turn of the event loop, and then does the work.
-    """
-
-    def __init__(self) -> None:
-        self._open: dict[Hashable, Group] = {}
-        self.found_company = False  # whether the last group had several requests
-
-    async def answer(
-        self, key: Hashable, items: Sequence[object], body_bytes: int, answer_all: AnswerAll
-    ) -> Outcome | None:
-        """Joins a request to those with an equal key, which have the same options.
-
-        None means that it must be answered alone. If the joint run fails, each request is.
-        """
-        group = self._open.get(key)
-        if (
-            group is None
-            or len(group.items) + len(items) > LIGHT_ITEMS
-            or group.body_bytes + body_bytes > LIGHT_BYTES
-        ):
-            group = self._open[key] = Group()
-        start = len(group.items)
-        group.items += items
-        group.body_bytes += body_bytes
-        if start:
-            group.followers.append(asyncio.get_running_loop().create_future())
-            whole = await group.followers[-1]
-        else:
-            whole = await self._lead(key, group, answer_all)
-        return whole and whole.part(start, start + len(items))
-
-    async def _lead(self, key: Hashable, group: Group, answer_all: AnswerAll) -> Outcome | None:
-        whole = None
-        try:
-            try:
-                await asyncio.sleep(0)
-            finally:
-                if self._open.get(key) is group:
-                    del self._open[key]
-            self.found_company = bool(group.followers)
-            if group.followers:
-                whole = await answer_all(group.items, 1 + len(group.followers))
-        except Exception:
-            return None
-        finally:
-            for follower in group.followers:
-                if not follower.cancelled():
-                    follower.set_result(whole)
-        return whole
+        self, route: Route, inputs: Inputs[Any], options: Options, timing: Timing
+    ) -> Answers:
+        plan = await self.off_loop(self.model.plan, route, inputs, options)
+        queued = perf_counter()
+        compute = await self._scheduler.run(plan, inputs.roster.count)
+        now = perf_counter()
+        timing.compute += compute
+        timing.waiting += now - queued - compute
+        timing.queued = now - timing.waiting - timing.compute
+        answers = self.model.finish(plan, options)
+        self._monitor.record_answers(self.version, await self.off_loop(answers.observations))
+        return answers

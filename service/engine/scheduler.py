@@ -1,26 +1,43 @@
 """One model's queue, and the warm-up that measures its speed. Only the event loop touches it.
 
-There is no timer: when the model is free it takes the waiting rows, up to a budget of tokens.
-Requests wait in lanes by their size, and the lanes take turns, so none waits for a far larger one.
+Light requests that ask the same question join a batch, which is parsed, checked and run as one list
+of items. There is no timer: a batch closes when it is full, or when the model is free for it.
+Work waits in lanes by its size, and the lanes take turns, so none waits for a far larger one.
 """
 
 import asyncio
+import logging
 import mmap
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from time import monotonic, perf_counter
 from typing import Any, Protocol
 
-from seqserve.io.answers import Observations
+from seqserve.core.errors import InputError
+from seqserve.core.items import Inputs
+from seqserve.io.answers import SKIP_ADVICE, Answer, Answers, Observations
 from seqserve.model import Model, load
-from seqserve.runtime.plan import BATCH_TOKENS, Plan, Run, step
+from seqserve.runtime.plan import BATCH_TOKENS, Plan, Run
 
 from ..settings import EngineSettings
-from .limits import OverloadedError
+from .limits import (
+    LIGHT_BYTES,
+    LIGHT_ITEMS,
+    LIGHT_NUMBERS,
+    SLICE_NUMBERS,
+    Outcome,
+    OverloadedError,
+    Question,
+    Timing,
+    count_numbers,
+)
+
+log = logging.getLogger(__name__)
 
 CELL_BYTES = 8
 MARGIN_SECONDS = 0.002  # bridges the gaps between a busy worker's short runs
@@ -73,31 +90,38 @@ class Monitor(Protocol):
 RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
 MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
 INLINE_SECONDS = 0.002  # a run this short costs less on the event loop than handed to a thread
-QUICK_SECONDS = 0.0005  # for one item: about what checking a request costs
 BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
 LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a last lane has the rest
 MEMORY = 0.9  # how much of a running average carries over to the next
 
 
+@dataclass(slots=True, eq=False)
+class Request:
+    job: "Job"
+    items: Sequence[object]
+    done: asyncio.Future[Any]
+    arrived: float
+    part: slice = field(init=False)  # its places among the items of its batch
+
+
+@dataclass(slots=True, eq=False)
 class Job:
-    """A plan in the queue."""
+    """A batch of light requests with one question, or else the plan of one other request."""
 
-    __slots__ = ("compute", "done", "error", "lane", "light", "plan", "requests", "tokens")
-
-    def __init__(
-        self, plan: Plan[object], done: asyncio.Future[None], light: bool, requests: int
-    ) -> None:
-        self.plan = plan
-        self.done = done
-        self.light = light  # its own work between runs may be done on the event loop
-        self.requests = requests  # that were coalesced into it
-        self.tokens = plan.cost  # still to run
-        self.error: Exception | None = None
-        self.lane: Lane | None = None
-        self.compute = 0.0  # seconds of the runs that it was part of
-
-
-Batch = list[tuple[Job, int]]  # each job, and how many of its waiting rows join the run
+    question: Question | None = None
+    plan: Plan[Answers] | None = None  # a batch has none until it closes
+    requests: list[Request] = field(default_factory=list)
+    waiting: int = 0  # requests whose clients are still there
+    lane: "Lane | None" = None
+    tokens: int = 0  # still to run; a guess until there is a plan
+    compute: float = 0.0  # seconds of its runs
+    # Of a batch:
+    items: int = 0
+    body_bytes: int = 0
+    seen: int = 1  # its requests, when it last had a turn
+    inputs: Inputs[Any] = field(init=False)
+    numbers: int = 0  # in its replies
+    checking: float = 0.0  # seconds
 
 
 class Lane:
@@ -117,28 +141,9 @@ class Lane:
         del self.jobs[job]
         self.tokens -= job.tokens
 
-    def take(self, budget: int) -> tuple[Batch, int]:
-        """Rows of the first job's key within a budget of padded tokens, and their real tokens."""
-        batch: Batch = []
-        count = width = tokens = 0
-        key = None
-        for job in self.jobs:
-            rows = job.plan.rows
-            assert rows
-            if count and rows.key != key:
-                continue
-            key, width = rows.key, max(width, rows.width)
-            room = budget // width - count
-            if count and room <= 0:
-                break
-            taken = min(rows.count, max(room, 1))  # a row wider than the budget runs alone
-            batch.append((job, taken))
-            count += taken
-            tokens += taken * rows.width
-            spent = min(job.tokens, taken * rows.width)
-            job.tokens -= spent
-            self.tokens -= spent
-        return batch, tokens
+    def reprice(self, job: Job, tokens: int) -> None:
+        self.tokens += tokens - job.tokens
+        job.tokens = tokens
 
 
 @dataclass(frozen=True)
@@ -154,7 +159,7 @@ class Scheduler:
     def __init__(
         self, model: Model, runner: Runner, settings: EngineSettings, monitor: Monitor, cores: Cores
     ) -> None:
-        self._run_graph, self._run_wide = model.run_graph, runner.wide
+        self._model, self._run_wide = model, runner.wide
         self._cores = cores
         self._device_budget = model.session.batch_tokens  # a GPU's, which needs no learning
         self._most_tokens = settings.batch_tokens or self._device_budget or BATCH_TOKENS
@@ -164,137 +169,261 @@ class Scheduler:
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
         self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
         self._turns = deque(self._lanes)  # the next to run is first
+        self._open: dict[str, Job] = {}  # the batch that each question's requests may join
         self._depth = 0  # requests in all lanes
         self._busy = False
-        self.shared = False  # whether the last run served several jobs
         self._seconds, self._tokens = runner.seconds, float(runner.tokens)  # of recent runs
         self._item_tokens = float(runner.tokens)  # of a recent item
         self._learn(0, 0)
 
-    @property
-    def is_quick(self) -> bool:
-        return self._item_tokens * self._token_seconds < QUICK_SECONDS
-
     def is_full(self, items: int, preparing: int) -> bool:
         """Whether this many items of the recent size would be refused once they were prepared."""
-        if self._depth + preparing == 0:
+        if not (waiting := self._depth + preparing):
             return False
-        return self._refuses(self._lane(items * min(self._item_tokens, self._budget)), preparing)
+        lane = self._choose_lane(items * min(self._item_tokens, self._budget))
+        return waiting >= self._settings.max_queue or self._is_long(lane, preparing)
 
-    async def run(self, plan: Plan[object], items: int, *, light: bool, requests: int = 1) -> float:
+    async def run(self, plan: Plan[Answers], items: int) -> float:
         """Runs a plan to its end, and gives the seconds of its runs.
 
         Cancelling the caller drops what has not run.
         """
         if plan.rows is None:  # every item was skipped
             return 0.0
-        lane = self._lane(plan.cost)
-        self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * plan.cost / items
-        if (self._depth or requests > 1) and self._refuses(lane, requests - 1):
+        lane = self._choose_lane(plan.cost)
+        self._learn_items(plan.cost, items)
+        if self._depth >= self._settings.max_queue or self._is_long(lane):
             raise OverloadedError
-        loop = asyncio.get_running_loop()
-        lane.add(job := Job(plan, loop.create_future(), light, requests))
-        self._depth += requests
-        self._monitor.add_depth(requests)
-        try:
-            if not self._busy:
-                await self._lead(loop)
-            await job.done
-        finally:
-            if job.lane:
-                self._remove(job, job.lane)
-        if job.error:
-            raise job.error
+        lane.add(job := Job(plan=plan, tokens=plan.cost))
+        await self._wait(self._join(job, ()))
         return job.compute
 
-    async def _lead(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Starts an idle model from the request's own task, which a short run then never leaves."""
-        self._busy = True
-        try:
-            await asyncio.sleep(0)  # requests that arrived together join first
-        except asyncio.CancelledError:
-            loop.call_soon(self._start_run, loop)
-            raise
-        self._start_run(loop)
+    async def answer(
+        self, question: Question, items: Sequence[object], body_bytes: int, alone: bool = False
+    ) -> Outcome | None:
+        """Answers a light request in a batch. None means that its reply is too long to be light."""
+        job = None if alone else self._open.get(question.key)
+        if job and not self._has_room(job, len(items), body_bytes):
+            self._close(job)
+            job = None
+        if job is None:
+            self._lanes[0].add(job := Job(question))
+            if not alone:
+                self._open[question.key] = job
+        request = self._join(job, items)
+        job.items += len(items)
+        job.body_bytes += body_bytes
+        self._lanes[0].reprice(job, int(job.items * self._item_tokens))
+        if alone or not self._has_room(job, 1, 0):
+            self._close(job)
+        outcome: Outcome | None = await self._wait(request)
+        return outcome
 
-    def _lane(self, tokens: float) -> Lane:
+    def _join(self, job: Job, items: Sequence[object]) -> Request:
+        loop = asyncio.get_running_loop()
+        job.requests.append(request := Request(job, items, loop.create_future(), perf_counter()))
+        job.waiting += 1
+        if not self._busy:
+            self._busy = True
+            loop.call_soon(self._take_turn, loop)  # requests that arrived together join first
+        return request
+
+    async def _wait(self, request: Request) -> Any:
+        self._depth += 1
+        self._monitor.add_depth(1)
+        try:
+            return await request.done
+        finally:
+            self._depth -= 1
+            self._monitor.add_depth(-1)
+            request.job.waiting -= 1
+            if not request.job.waiting:
+                self._remove(request.job)
+
+    def _choose_lane(self, tokens: float) -> Lane:
         return self._lanes[bisect_left(LANE_RUNS, tokens / self._budget)]
 
-    def _refuses(self, lane: Lane, preparing: int) -> bool:
-        wait = lane.tokens * self._token_seconds
-        return (
-            self._depth + preparing >= self._settings.max_queue
-            or (len(lane.jobs) + preparing >= BURST and wait > self._settings.queue_seconds)
-            or wait > self._settings.timeout / 2
-        )
+    def _is_long(self, lane: Lane, preparing: int = 0) -> bool:
+        wait, settings = lane.tokens * self._token_seconds, self._settings
+        is_crowded = len(lane.jobs) + preparing >= BURST
+        return (is_crowded and wait > settings.queue_seconds) or wait > settings.timeout / 2
 
-    def _remove(self, job: Job, lane: Lane) -> None:
-        lane.remove(job)
-        self._depth -= job.requests
-        self._monitor.add_depth(-job.requests)
+    def _remove(self, job: Job) -> None:
+        if job.lane:
+            job.lane.remove(job)
+            self._stop_joining(job)
+            job.requests = []  # each points back at it
 
-    def _start_run(self, loop: asyncio.AbstractEventLoop) -> None:
-        if not self._depth:  # their clients left
-            self._busy = False
+    # Batches
+
+    def _has_room(self, job: Job, items: int, body_bytes: int) -> bool:
+        items += job.items
+        is_light = items <= LIGHT_ITEMS and job.body_bytes + body_bytes <= LIGHT_BYTES
+        return is_light and items * self._item_tokens <= self._budget
+
+    def _stop_joining(self, job: Job) -> None:
+        if job.question and self._open.get(job.question.key) is job:
+            del self._open[job.question.key]
+
+    def _close(self, job: Job) -> None:
+        """Checks a batch's items, and moves it to the lane for what it proves to cost."""
+        self._stop_joining(job)
+        start, first = perf_counter(), self._lanes[0]
+        job.requests = [each for each in job.requests if not each.done.cancelled()]
+        try:
+            job.plan = plan = self._make_plan(job) if job.requests else None
+        except Exception as error:
+            return self._retry(job, error)
+        if plan is None or (len(job.requests) > 1 and plan.cost > 2 * self._budget):
+            return self._retry(job, None)
+        job.checking = perf_counter() - start
+        first.reprice(job, plan.cost)
+        if not self._refuse_faulty(job):
+            return self._remove(job)
+        if (lane := self._choose_lane(plan.cost)) is not first:
+            if self._is_long(lane):
+                return self._retry(job, OverloadedError())
+            first.remove(job)
+            lane.add(job)
+        return None
+
+    def _make_plan(self, job: Job) -> Plan[Answers] | None:
+        """Plans for all of a batch's items, unless their answers would take too long to write."""
+        assert job.question
+        task, route, options = self._model.task, job.question.route, job.question.options
+        count, items, most = 0, job.requests[0].items, LIGHT_NUMBERS
+        for request in job.requests:
+            request.part = slice(count, count := count + len(request.items))
+        if len(job.requests) > 1:
+            items, most = list(chain(*(each.items for each in job.requests))), SLICE_NUMBERS
+            options = options.model_copy(update={"on_error": "skip"})  # the others go on
+        job.inputs = inputs = route.reader(task).with_options(options).parse(items)
+        job.numbers = count_numbers(route, task, inputs, options)
+        if job.numbers > most:
+            return None
+        plan = route.plan(task, inputs, options)
+        self._learn_items(plan.cost, count)
+        return plan
+
+    def _refuse_faulty(self, job: Job) -> bool:
+        """Gives each request the errors of its own items. Says whether any request is left."""
+        assert job.question
+        errors = job.inputs.roster.errors
+        if not errors or job.question.options.on_error == "skip":
+            return True
+        for request in job.requests:
+            own = [place for place in errors if request.part.start <= place < request.part.stop]
+            if own and not request.done.done():
+                message = renumber(errors[min(own)], min(own), request.part)
+                request.done.set_exception(InputError(f"{message} {SKIP_ADVICE}"))
+        return not all(each.done.done() for each in job.requests)
+
+    def _retry(self, job: Job, error: Exception | None) -> None:
+        """Makes two batches of one that failed or was too large. A lone request gets the error."""
+        requests = [each for each in job.requests if not each.done.done()]
+        is_lone = len(job.requests) == 1
+        self._remove(job)
+        if is_lone:
+            for done in (each.done for each in requests):
+                done.set_exception(error) if error else done.set_result(None)
             return
-        while not self._turns[0].jobs:
+        if error and not isinstance(error, InputError | OverloadedError):
+            log.error("A batch failed, so its requests are tried apart.", exc_info=error)
+        for half in filter(None, (requests[: len(requests) // 2], requests[len(requests) // 2 :])):
+            self._lanes[0].add(own := Job(job.question, requests=half, waiting=len(half)))
+            for request in half:
+                request.job = own
+            self._close(own)
+
+    def _finish(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
+        assert job.plan
+        if job.question is None:
+            if not (done := job.requests[0].done).done():
+                done.set_result(None)
+            return self._remove(job)
+        self._refuse_faulty(job)
+        answers, errors, now = job.plan.result(), job.inputs.roster.errors, perf_counter()
+        shared = [job.inputs], [answers], job.numbers, True
+        records: list[Answer] = []
+        for request in job.requests:
+            if not request.done.done():
+                part, waiting = request.part, now - request.arrived - job.checking - job.compute
+                for place in errors.keys() & range(part.start, part.stop) if errors else ():
+                    errors[place] = renumber(errors[place], place, part)
+                timing = Timing(request.arrived + job.checking, waiting, job.compute)
+                request.done.set_result(Outcome(*shared, timing, part, records))
+        loop.call_soon(self._observe, answers)  # after the replies have left
+        return self._remove(job)
+
+    def _observe(self, answers: Answers) -> None:
+        self._monitor.record_answers(self._model.bundle.version, answers.observations())
+
+    # Runs
+
+    def _take_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Gives the next lane's first job one run of the model."""
+        self._busy = any(lane.jobs for lane in self._lanes)
+        if not self._busy:
+            return None
+        while not (lane := self._turns[0]).jobs:
             self._turns.rotate(-1)
-        batch, tokens = self._turns[0].take(self._budget)
-        self._turns.rotate(-1)
-        self.shared = len(batch) > 1
+        job = next(iter(lane.jobs))
+        if all(each.done.done() for each in job.requests):
+            self._remove(job)
+        elif job.plan is None and job.seen < len(job.requests):
+            job.seen = len(job.requests)  # more may be on their way, in the next turn of the loop
+        elif job.plan is None:
+            self._close(job)
+        if job.lane is lane and job.plan:
+            self._turns.rotate(-1)
+            if job.plan.rows:
+                return self._start_run(loop, job, job.plan)
+            self._finish(job, loop)
+        loop.call_soon(self._take_turn, loop)
+        return None
+
+    def _start_run(self, loop: asyncio.AbstractEventLoop, job: Job, plan: Plan[Answers]) -> None:
+        assert plan.rows
+        assert job.lane
+        count = plan.count_next(self._budget)
+        tokens = count * plan.rows.width
+        job.lane.reprice(job, max(0, job.tokens - tokens))
         expected = tokens * self._token_seconds
         short = expected <= self._inline_seconds
         wide = self._run_wide if self._run_wide and not short and self._cores.are_idle() else None
         self._cores.occupy(expected)
-        if short and all(job.light for job, _ in batch):
-            self._end_run(loop, batch, tokens, self._compute(self._run_graph, batch))
-            return
 
-        def end(run: asyncio.Future[float]) -> None:
-            self._cores.release()
-            self._end_run(loop, batch, 0 if wide else tokens, run.result())
+        def compute() -> tuple[float, Exception | None]:
+            start = perf_counter()
+            try:
+                plan.step(wide or self._model.run_graph, count)
+            except Exception as error:
+                return perf_counter() - start, error
+            return perf_counter() - start, None
 
-        graph = wide or self._run_graph
-        loop.run_in_executor(self._thread, self._compute, graph, batch).add_done_callback(end)
-
-    def _compute(self, graph: Run, batch: Batch) -> float:
-        """Runs a batch and gives its seconds. After an error, requests not at fault run alone."""
-        start = perf_counter()
-        waiting = [job.plan.rows for job, _ in batch]
-        try:
-            step(graph, [(job.plan, count) for job, count in batch])
-        except Exception as error:
-            # Plans take their outputs in order, so if any did, the last of those raised.
-            moved = sum(job.plan.rows is not waiting[n] for n, (job, _) in enumerate(batch))
-            if len(batch) == 1:
-                moved = 1
-            if moved:
-                batch[moved - 1][0].error = error
-            for share in batch[moved:]:
-                self._compute(graph, [share])
-        return perf_counter() - start
-
-    def _end_run(
-        self, loop: asyncio.AbstractEventLoop, batch: Batch, tokens: int, seconds: float
-    ) -> None:
-        """Finishes the jobs that a run completed, and notes its speed.
-
-        `tokens` is 0 for a run that says nothing of the model's usual speed.
-        """
-        rows = 0
-        for job, count in batch:
-            rows += count
+        def end(seconds: float, error: Exception | None) -> None:
             job.compute += seconds
-            if job.lane and (job.error or job.plan.rows is None):
-                self._remove(job, job.lane)
-                if not job.done.cancelled():
-                    job.done.set_result(None)
-        if tokens:  # a process that was paused must not pass for a slow model
-            self._learn(min(seconds, 4 * tokens * self._token_seconds + INLINE_SECONDS), tokens)
-        self._monitor.record_run(seconds, rows)
-        self._busy = self._depth > 0
-        if self._busy:
-            loop.call_soon(self._start_run, loop)
+            if not wide:  # a process that was paused must not pass for a slow model
+                self._learn(min(seconds, 4 * expected + INLINE_SECONDS), tokens)
+            self._monitor.record_run(seconds, count)
+            if job.lane and error:
+                self._retry(job, error)
+            elif job.lane and not plan.rows:
+                self._finish(job, loop)
+            loop.call_soon(self._take_turn, loop)
+
+        def end_on_thread(run: asyncio.Future[tuple[float, Exception | None]]) -> None:
+            self._cores.release()
+            end(*run.result())
+
+        if short and job.question:
+            end(*compute())
+        else:
+            loop.run_in_executor(self._thread, compute).add_done_callback(end_on_thread)
+
+    def _learn_items(self, tokens: int, items: int) -> None:
+        if tokens:
+            self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * tokens / items
 
     def _learn(self, seconds: float, tokens: int) -> None:
         """Updates the model's speed, and the budget that follows from it."""
@@ -303,6 +432,11 @@ class Scheduler:
         self._token_seconds = self._seconds / self._tokens
         timely = max(MIN_BUDGET, int(RUN_SECONDS / self._token_seconds))
         self._budget = min(self._device_budget or timely, self._most_tokens)
+
+
+def renumber(message: str, place: int, part: slice) -> str:
+    """Names an item by its place in its own request, in an error that starts with its batch's."""
+    return message.replace(f"[{place}]", f"[{place - part.start}]", 1)
 
 
 def warm_up(model: Model, settings: EngineSettings) -> Runner:

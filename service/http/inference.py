@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -14,7 +15,7 @@ from seqserve.io.options import ARROW, CSV, TABLE_TYPES, Body, Reading
 from seqserve.model import Model
 from seqserve.task import Route
 
-from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, ReplyBuffer
+from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, Question, ReplyBuffer
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Registry
 from ..protocols.decoding import (
@@ -30,6 +31,7 @@ from .gateway import JSON_HEADERS, Exchange, Headers, HttpError, Reply, choose_t
 from .openapi import TableQuery, request_schema
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
+KEPT_BYTES = 1024  # of the options of a request, that are validated only the first time
 
 
 class Inference:
@@ -39,6 +41,7 @@ class Inference:
         self._route = route
         self._schema = request_schema(route)
         self._schema.model_rebuild()  # so that the first request does not wait for it
+        self._recall_question = lru_cache(256)(self._read_question)
         self._registry = registry
         self._table_limit = UNPACKED_TABLE * settings.body_limit(table=True)
 
@@ -60,24 +63,30 @@ class Inference:
         return await loaded.write_reply(outcome, write_json_reply, loaded.model, self._route, echo)
 
     async def _answer_json(self, call: Exchange, reply_type: str) -> tuple[LoadedModel, Outcome]:
-        route, fields = self._route, decode_object(call.body)
-        if call.query:
-            given = validate_parameters(self._schema, decode_query(call.query))
+        fields, items = decode_object(call.body), []
+        for field in self._route.item_fields:
+            if (given := fields.get(field)) and type(given) is list:
+                items, fields[field] = given, [None]  # the library checks the items
+        rest = encode(fields)
+        is_short = len(rest) + len(call.query) <= KEPT_BYTES
+        read = self._recall_question if is_short else self._read_question
+        question, field = read(rest, call.query)
+        loaded = await self._load(call, question.options, field, items[0])
+        call.items = len(items)
+        return loaded, await loaded.answer_items(question, items, len(call.body), reply_type)
+
+    def _read_question(self, body: bytes, query: bytes) -> tuple[Question, str]:
+        """Validates a JSON request's options. Also gives the field that holds its items."""
+        route, fields = self._route, decode_object(body)
+        lists = [field for field in route.item_fields if fields.get(field)]
+        if query:
+            given = validate_parameters(self._schema, decode_query(query))
             fields = given.model_dump(exclude_unset=True) | fields
         request = validate(self._schema, fields)
-        lists = [field for field in route.item_fields if fields.get(field)]
         if len(lists) != 1:
             known = " or ".join(f"`{field}`" for field in route.item_fields)
             raise InputError(f"The body takes one list of items, as {known}.")
-        items = fields[lists[0]]
-        loaded = await self._load(call, request, lists[0], items[0])
-        call.items = len(items)
-
-        def key() -> bytes:
-            return encode(fields | {lists[0]: route.name})
-
-        size = len(call.body)
-        return loaded, await loaded.answer_items(route, items, request, size, reply_type, key)
+        return Question.of(route, request), lists[0]
 
     async def _answer_table(
         self, call: Exchange, reply_type: str
@@ -94,14 +103,15 @@ class Inference:
         if loaded.field == "images":
             raise HttpError(415, f"{loaded.name} takes `images` in a JSON body.")
         table = Body(call.body, call.media_type, call.charset, self._table_limit)
-        outcome = await loaded.answer_table(self._route, table, reading, request, reply_type)
+        question = Question.of(self._route, request)
+        outcome = await loaded.answer_table(question, table, reading, reply_type)
         return loaded, outcome, range(query.echo_from, query.echo_from + query.echo)
 
     async def _load(
         self, call: Exchange, request: Any, field: str | None, first_item: object = None
     ) -> LoadedModel:
         registry, route, name = self._registry, self._route.name, request.model
-        if name is None and getattr(request, "candidate_labels", None):
+        if name is None and vars(request).get("candidate_labels"):
             name = registry.for_candidates().name
         if request.version is None:
             listing = registry.choose(route, field, name)
@@ -120,8 +130,7 @@ MAX_WARNING_BYTES = 3000  # proxies refuse a head of over 4 KiB
 
 def write_json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
     if outcome.light:
-        records = outcome.records or outcome.answers[0].records()
-        return [encode(model.reply(route, records))], JSON_HEADERS
+        return [encode(model.reply(route, outcome.list_records()))], JSON_HEADERS
     body = ReplyBuffer()
     if route.bare:
         records = [record for some in outcome.record_slices() for record in some]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -13,12 +13,12 @@ from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
 from seqserve.core.record import validate_record
 from seqserve.encoder.candidates import normalize, sigmoid, softmax
-from seqserve.io.answers import SKIP_ADVICE, WarningSummary
+from seqserve.io.answers import SKIP_ADVICE, Answers, WarningSummary
 from seqserve.model import Model
 from seqserve.runtime.plan import BATCH_TOKENS
 
 from ..engine.folder import Listing
-from ..engine.limits import Outcome, ReplyBuffer
+from ..engine.limits import Outcome, Question, ReplyBuffer
 from ..engine.loaded import HELPER_THREADS, LoadedModel
 from ..engine.registry import Registry
 from ..settings import JSON_BYTES, EngineSettings
@@ -135,20 +135,26 @@ class Session:
     warnings: WarningSummary = field(default_factory=WarningSummary)
     outcome: Outcome = field(init=False)  # of the last run
 
-    async def ask(self, name: str, items: Sequence[object], noun: str, **options: Any) -> Any:
-        """Gives a route's one group of answers. A message calls the items `noun`."""
+    async def ask(
+        self, name: str, items: Sequence[object], noun: str, **options: Any
+    ) -> tuple[Any, slice]:
+        """Gives a route's group of answers, and these items' rows. Messages call them `noun`."""
         route, self.call.items = self.loaded.model.routes[name], len(items)
         given = validate_record(route.options, {k: v for k, v in options.items() if v is not None})
         try:
-            self.outcome = await self.loaded.answer_items(route, items, given, self.size)
+            self.outcome = await self.loaded.answer_items(
+                Question.of(route, given), items, self.size
+            )
         except InputError as error:  # these protocols have no place for a skipped item
             message = re.sub("^texts", noun, str(error).removesuffix(f" {SKIP_ADVICE}"))
             raise type(error)(message.replace("`prompt`", "`prompt_name`")) from None
         self.call.record_outcome(self.outcome)
-        (answers,) = self.outcome.answers
-        answers.roster.list_name = noun
-        self.warnings.add(answers)
-        return answers.groups[0]
+        self.warnings.add(Answers(replace(self.outcome.roster, list_name=noun), []))
+        return self.outcome.find_groups()[0]
+
+    async def embed(self, texts: Sequence[object], noun: str, **options: Any) -> Array:
+        group, rows = await self.ask("embed", texts, noun, **options)
+        return np.asarray(group.vectors[rows])
 
 
 @dataclass(frozen=True)
@@ -207,7 +213,7 @@ async def embed(session: Session, request: EmbedInputs) -> Entries:
             f"normalize: false is not supported by {listing.name}, whose last layer normalizes."
         )
     options = request.options | {"prompt": request.prompt_name}
-    vectors = (await session.ask("embed", texts, "inputs", **options)).vectors
+    vectors = await session.embed(texts, "inputs", **options)
     kept = is_unit or request.normalize is False
     return Entries(lambda: map(np.ndarray.tolist, vectors if kept else normalize(vectors)))
 
@@ -217,11 +223,11 @@ async def score_labels(
 ) -> Callable[[], Iterable[object]]:
     """Ranks each item's labels. A cross-encoder's one number goes through a sigmoid."""
     listing, transform = session.listing, asked.function_to_apply
-    group = await session.ask(listing.main_route, items, "inputs", **options)
+    group, rows = await session.ask(listing.main_route, items, "inputs", **options)
     if listing.main_route == "classify":
-        labels, logits, own = group.labels, group.logits, group.probabilities
+        labels, logits, own = group.labels, group.logits[rows], group.probabilities[rows]
     else:
-        labels, logits = listing.manifest.contract["labels"], group.values[:, None]
+        labels, logits = listing.manifest.contract["labels"], group.values[rows, None]
         own = logits
         if listing.role == "cross-encoder":
             labels, own = ["LABEL_0"], sigmoid(logits)
@@ -249,9 +255,9 @@ async def find_cosines(
     session: Session, query: str, texts: list[str], prompts: Sequence[str | None], **options: Any
 ) -> Array:
     """Embeds the query with the first of two prompts, and the texts with the second."""
-    asked = await session.ask("embed", [query], "query", prompt=prompts[0], **options)
-    found = await session.ask("embed", texts, "texts", prompt=prompts[1], **options)
-    return await session.loaded.off_loop(compute_cosines, found.vectors, asked.vectors)
+    asked = await session.embed([query], "query", prompt=prompts[0], **options)
+    found = await session.embed(texts, "texts", prompt=prompts[1], **options)
+    return await session.loaded.off_loop(compute_cosines, found, asked)
 
 
 def compute_cosines(vectors: Array, query: Array) -> Array:
@@ -271,8 +277,9 @@ async def rerank(session: Session, request: RerankInputs) -> Entries:
                 f"The limit is {JSON_BYTES:,}. Shorten it, or send fewer texts."
             )
         items = [pair_texts(query, text) for text in texts]
-        scores = (await session.ask("regress", items, "texts", **request.options)).values
-        scores = scores if request.raw_scores else sigmoid(scores)
+        session.size += characters
+        group, rows = await session.ask("regress", items, "texts", **request.options)
+        scores = group.values[rows] if request.raw_scores else sigmoid(group.values[rows])
 
     def describe(index: int) -> dict[str, object]:
         text = {"text": texts[index]} if request.return_text else {}
@@ -347,8 +354,8 @@ async def run_pipeline(session: Session, fields: dict[str, Any]) -> Entries:
         return await find_entities(session, inputs, validate(EntityParameters, parameters))
     if has_candidates(fields) and "classify" in session.listing.routes:
         options = dict(validate(CandidateParameters, parameters))
-        group = await session.ask("classify", list_texts(inputs), "inputs", **options)
-        ranked = (rank_labels(group.labels, shares, None) for shares in group.probabilities)
+        group, rows = await session.ask("classify", list_texts(inputs), "inputs", **options)
+        ranked = (rank_labels(group.labels, shares, None) for shares in group.probabilities[rows])
         return Entries(lambda: ranked, is_lone)
     items = [
         pair_texts(each["text"], each.get("text_pair"))
@@ -370,7 +377,7 @@ async def find_entities(session: Session, inputs: object, asked: EntityParameter
         room = session.listing.manifest.contract["max_tokens"] - 2  # without the special tokens
         if (stride := room - asked.stride) < 1:
             raise InputError(f"stride: got {asked.stride}. Windows may share {room - 1} tokens.")
-    group = await session.ask("entities", list_texts(inputs), "inputs", stride=stride)
+    group, rows = await session.ask("entities", list_texts(inputs), "inputs", stride=stride)
 
     def translate(index: int) -> list[dict[str, Any]]:
         (record,) = group.records(slice(index, index + 1))
@@ -381,7 +388,7 @@ async def find_entities(session: Session, inputs: object, asked: EntityParameter
             if each["label"] not in ignored
         ]
 
-    return Entries(lambda: map(translate, range(len(group.places))), type(inputs) is str)
+    return Entries(lambda: map(translate, range(rows.start, rows.stop)), type(inputs) is str)
 
 
 def choose_model(registry: Registry, action: str, name: object) -> Listing:

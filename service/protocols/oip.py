@@ -13,12 +13,12 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, quote_value
 from seqserve.encoder.embed import EMBED, Embeddings
-from seqserve.encoder.predictions import JOINER, LabelSetPredictions, Predictions
+from seqserve.encoder.predictions import Predictions
 from seqserve.forecaster.answers import Forecasts
 from seqserve.io.answers import SKIP_ADVICE, AnswerGroup
-from seqserve.task import Options, Route
+from seqserve.task import Route
 
-from ..engine.limits import LIGHT_BYTES, Outcome, ReplyBuffer
+from ..engine.limits import LIGHT_BYTES, Outcome, Question, ReplyBuffer
 from ..engine.loaded import LoadedModel
 from ..telemetry.calls import Call
 from .decoding import (
@@ -193,29 +193,26 @@ class Translation:
 
     options: tuple[str, ...] | None  # the parameters that it reads; None for all of its options
     specs: Callable[[Contract], list[Spec]]
-    tensors: Callable[[Any], dict[str, Array]]
+    tensors: Callable[[Any, slice], dict[str, Array]]  # of some of the group's rows
     parameters: Callable[[Any], dict[str, str]] = lambda group: {}  # of the reply
 
 
-def class_tensors(group: Predictions) -> dict[str, Array]:
-    if isinstance(group, LabelSetPredictions):
-        labels = np.array(list(map(JOINER.join, group.label_lists(slice(None)))), object)
-    else:
-        labels = np.array(group.labels, object)[group.probabilities.argmax(1)]
-        labels[group.blank] = ""
-    return {"probabilities": group.probabilities.astype(np.float32), "label": labels}
+def class_tensors(group: Predictions, rows: slice) -> dict[str, Array]:
+    labels = np.array(group.spell_labels(rows), object)
+    return {"probabilities": group.probabilities[rows].astype(np.float32), "label": labels}
 
 
-def embedding_tensors(group: Embeddings) -> dict[str, Array]:
-    return {"embedding": group.vectors}
+def embedding_tensors(group: Embeddings, rows: slice) -> dict[str, Array]:
+    return {"embedding": group.vectors[rows]}
 
 
-def forecast_tensors(group: Forecasts) -> dict[str, Array]:
-    return {"point": group.values[:, 0], "quantiles": group.values[:, 1 : 1 + len(group.levels)]}
+def forecast_tensors(group: Forecasts, rows: slice) -> dict[str, Array]:
+    values = group.values[rows]
+    return {"point": values[:, 0], "quantiles": values[:, 1 : 1 + len(group.levels)]}
 
 
-def json_tensors(group: AnswerGroup) -> dict[str, Array]:
-    texts = [msgspec.json.encode(each).decode() for each in group.records(slice(None))]
+def json_tensors(group: AnswerGroup, rows: slice) -> dict[str, Array]:
+    texts = [msgspec.json.encode(each).decode() for each in group.records(rows)]
     return {"answer": np.array(texts, object)}
 
 
@@ -307,7 +304,7 @@ def check_parameters(owner: str, given: Iterable[str], known: Sequence[str]) -> 
 
 def read_items(
     loaded: LoadedModel, request: InferRequest, inputs: dict[str, Array]
-) -> tuple[Any, Options]:
+) -> tuple[Any, Question]:
     route = choose_route(loaded, request)
     schema, field = route.options, loaded.field
     names = find_translation(route).options or [n for n in schema.model_fields if n != "on_error"]
@@ -321,15 +318,11 @@ def read_items(
             raise InputError("The classification extension is not supported. Read `label`.")
         check_parameters(f"output {quote_value(asked.name)}", asked.parameters, ["binary_data"])
     given = {name: request.parameters[name] for name in names if name in request.parameters}
-    options = validate_parameters(schema, given)
-    known = {field, "lengths"} if field == "sequences" else {field}
-    if field not in inputs or not inputs.keys() <= known:
+    question = Question.of(route, validate_parameters(schema, given))
+    read, optional = READERS[field]
+    if field not in inputs or not inputs.keys() <= {field, *optional}:
         raise InputError(f"The inputs are {quote_value(list(inputs))}. The model takes `{field}`.")
-    if field == "texts":
-        return read_texts(inputs["texts"]), options
-    if field == "images":
-        return read_images(inputs["images"]), options
-    return read_sequences(inputs["sequences"], inputs.get("lengths")), options
+    return read(inputs[field], *map(inputs.get, optional)), question
 
 
 def read_texts(tensor: Array) -> Sequence[object]:
@@ -369,20 +362,28 @@ def read_sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | A
     return [item[:length] for item, length in zip(tensor, lengths.flat, strict=True)]
 
 
+# By a model's field: what reads its tensor, and the other tensors that may go with it.
+READERS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    "sequences": (read_sequences, ("lengths",)),
+    "texts": (read_texts, ()),
+    "images": (read_images, ()),
+}
+
+
 def write_tensors(
     outcome: Outcome, loaded: LoadedModel, request: InferRequest
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The reply's fields and its outputs. Its `parameters` say what the tensors cannot."""
-    translate, (answers,) = find_translation(choose_route(loaded, request)), outcome.answers
-    parts = [translate.tensors(group) for group in answers.groups]
+    translate, groups = find_translation(choose_route(loaded, request)), outcome.find_groups()
+    parts = [translate.tensors(group, rows) for group, rows in groups]
     outputs = parts[0]
     if len(parts) > 1:
-        order = np.argsort(np.concatenate([group.places for group in answers.groups]))
+        order = np.argsort(np.concatenate([group.places[rows] for group, rows in groups]))
         outputs = {name: np.concatenate([part[name] for part in parts])[order] for name in outputs}
-    parameters = translate.parameters(answers.groups[0])
+    parameters = translate.parameters(groups[0][0])
     warnings = [
         (place, f"{loaded.field}[{place}]: {text}")
-        for notice in answers.roster.notices
+        for notice in outcome.roster.notices
         for place, text in zip(notice.places.tolist(), notice.texts, strict=True)
     ]
     if warnings:
@@ -400,7 +401,7 @@ async def infer(
 ) -> Encoded:
     """Answers a request of `size` bytes. REST and gRPC differ only in `read` and `write`."""
 
-    def parse() -> tuple[InferRequest, Any, Options]:
+    def parse() -> tuple[InferRequest, Any, Question]:
         request, inputs = read()
         return request, *read_items(loaded, request, inputs)
 
@@ -409,10 +410,10 @@ async def infer(
 
     call.goes_to(loaded)
     loaded.check_room()
-    request, items, options = parse() if size <= LIGHT_BYTES else await loaded.off_loop(parse)
+    request, items, question = parse() if size <= LIGHT_BYTES else await loaded.off_loop(parse)
     call.items = len(items)
     try:
-        outcome = await loaded.answer_items(choose_route(loaded, request), items, options, size)
+        outcome = await loaded.answer_items(question, items, size)
     except InputError as error:  # a tensor has no place for an item that was skipped
         raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
     call.record_outcome(outcome)

@@ -2,16 +2,16 @@
 
 from base64 import b64encode
 from datetime import datetime
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import msgspec
 from pydantic import Field, PositiveInt, SkipValidation
 
 from seqserve.core.errors import InputError
-from seqserve.encoder.embed import EMBED, Embeddings
+from seqserve.encoder.embed import EMBED
 
 from ..engine.folder import Listing
-from ..engine.limits import Outcome
+from ..engine.limits import Outcome, Question
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Registry
 from ..telemetry.calls import Call
@@ -54,7 +54,7 @@ async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
     call.goes_to(loaded := await registry.load(listing, key=call.routing_key()))
     check_dimensions(loaded, request.dimensions)
     call.items = len(texts)
-    outcome = await loaded.answer_items(EMBED, texts, EMBED.options(), len(body))
+    outcome = await loaded.answer_items(Question.of(EMBED, EMBED.options()), texts, len(body))
     call.record_outcome(outcome)
     return await loaded.write_reply(
         outcome, write_reply, loaded, request.encoding_format == "base64"
@@ -87,24 +87,24 @@ def read_input(given: object) -> list[str]:
 
 
 def write_reply(outcome: Outcome, loaded: LoadedModel, packed: bool) -> bytes:
-    (answers,) = outcome.answers
-    (group,) = cast(list[Embeddings], answers.groups)  # any refused text has failed the request
+    ((group, rows),) = outcome.find_groups()  # any refused text has failed the request
+    vectors, tokens = group.vectors[rows], int(group.tokens[rows].sum())
     warnings: dict[int, list[str]] = {}
-    for notice in answers.roster.notices:
+    for notice in outcome.roster.notices:
         for place, text in zip(notice.places.tolist(), notice.texts, strict=True):
             warnings.setdefault(place, []).append(text)
 
     def entry(index: int) -> msgspec.Raw:
         """Encodes one entry at once, so that only one vector is Python objects at a time."""
-        vector = group.vectors[index].astype("<f4")
+        vector = vectors[index].astype("<f4")
         numbers = b64encode(vector.tobytes()).decode() if packed else vector.tolist()
         fields: dict[str, Any] = {"object": "embedding", "index": index, "embedding": numbers}
         if index in warnings:
             fields["warnings"] = warnings[index]
         return msgspec.Raw(msgspec.json.encode(fields))
 
-    usage = {"prompt_tokens": group.tokens, "total_tokens": group.tokens}
-    data = list(map(entry, range(len(group.vectors))))
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    data = list(map(entry, range(len(vectors))))
     return msgspec.json.encode(
         {"object": "list", "model": loaded.name, "data": data, "usage": usage}
     )

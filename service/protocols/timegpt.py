@@ -29,7 +29,7 @@ from seqserve.forecaster.spec import MAX_QUANTILES, ForecasterSpec, ForecastOpti
 from seqserve.forecaster.task import FORECAST, ForecastTask
 from seqserve.task import Options, Route
 
-from ..engine.limits import SLICE_NUMBERS, Outcome, check_reply
+from ..engine.limits import SLICE_NUMBERS, Outcome, Question, check_reply
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Registry
 from ..telemetry.calls import Call
@@ -388,7 +388,7 @@ async def answer(registry: Registry, path: str, call: Call, body: bytes) -> list
         lambda: translate(request, validate(Series, request.series), loaded)
     )
     inputs = Inputs(job.panel.roster, [job.panel])
-    outcome = await loaded.answer_inputs(job.route, [inputs], job.options)
+    outcome = await loaded.answer_inputs(Question.of(job.route, job.options), [inputs])
     call.record_outcome(outcome)
     if isinstance(request, CrossValidation):  # its windows are no forecasts of the future
         call.outcome = None

@@ -56,7 +56,6 @@ class RecordWriter:
         # The event loop's:
         self._queue: list[Served] = []
         self._queue_bytes = 0
-        self._shared: dict[int, Served] = {}  # queued answers of requests that ran as one
         self._sources: dict[tuple[str, str], Source] = {}
         self._overflowed = metrics.RECORD_DROPPED.cells("overflow")
         # The thread's:
@@ -93,12 +92,11 @@ class RecordWriter:
 
     def add(self, loaded: LoadedModel, outcome: Outcome, request: str) -> None:
         """Queues the answers of a request whose reply has left."""
-        whole = outcome.whole or outcome
-        if not whole.has_actuals:
+        if not outcome.has_actuals:
             return
-        share = outcome.first, outcome.first + outcome.items, request
-        if outcome.whole and (queued := self._shared.get(id(whole.answers[0]))):
-            queued.requests.append(share)
+        share = outcome.part.start, outcome.part.stop, request
+        if self._queue and self._queue[-1].answers is outcome.answers[0]:  # the same batch
+            self._queue[-1].requests.append(share)
             return
         if self._queue_bytes > MAX_QUEUE_BYTES:
             self._overflowed[0] += outcome.items
@@ -108,13 +106,11 @@ class RecordWriter:
             season = getattr(getattr(task, "spec", None), "season", None)
             source = Source(loaded.name, loaded.version, task.contract, season)
             self._sources[loaded.name, loaded.version] = source
-        size = REQUEST_BYTES + 8 * whole.numbers
-        for inputs, answers in zip(whole.inputs, whole.answers, strict=False):  # not the totals
-            own = share if outcome.whole else (0, len(answers), request)
+        size = REQUEST_BYTES + 8 * outcome.numbers
+        for inputs, answers in zip(outcome.inputs, outcome.answers, strict=False):  # not the totals
+            own = share if outcome.light else (0, len(answers), request)
             self._queue.append(Served(source, time.time(), inputs, answers, [own]))
             size += sum(map(count_bytes, inputs.groups))
-        if outcome.whole:
-            self._shared[id(whole.answers[0])] = self._queue[-1]
         self._queue_bytes += size
         if self._queue_bytes > MAX_QUEUE_BYTES // 4:
             self._wake.set()
@@ -126,7 +122,7 @@ class RecordWriter:
             await asyncio.shield(self._flush())
 
     def _flush(self) -> "asyncio.Future[None]":
-        served, self._queue, self._shared, self._queue_bytes = self._queue, [], {}, 0
+        served, self._queue, self._queue_bytes = self._queue, [], 0
         self._wake.clear()
         return asyncio.get_running_loop().run_in_executor(self._thread, self._tend, served)
 

@@ -140,6 +140,7 @@ class Task(Reader):
     answer_column: ClassVar[str] = "label"  # the name that the y of `(X, y)` takes in a table
     Contract: ClassVar[type[Contract]]
     block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own
+    quick_bytes: ClassVar[int] = 128 * 1024  # of items in JSON that take a few ms at most to check
 
     def __init__(self, contract: Any) -> None:
         self.contract = contract
@@ -148,6 +149,9 @@ class Task(Reader):
     def open(cls, contract: Any, route: "Route", folder: Path) -> Self:
         """Makes the task of a bundle, given its main route and the folder with its files."""
         return cls(contract)
+
+    def check_request(self, items: Sequence[object]) -> None:
+        """Refuses a request to the service whose items would cost too much to parse."""
 
     def save(self, folder: Path) -> None:
         """Writes the files that `open` reads, such as a tokenizer."""

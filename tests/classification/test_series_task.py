@@ -12,7 +12,7 @@ from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
 from seqserve.model_export.kinds import make_framing
-from seqserve.runtime.plan import BATCH_TOKENS, collate, step
+from seqserve.runtime.plan import BATCH_TOKENS, collate
 from tests.tiny import command
 
 SINE = np.sin(2 * np.pi * np.arange(64) / 16 + 0.3)
@@ -97,7 +97,7 @@ def test_an_explanation_covers_the_item_in_small_runs(model):
     plan = model.plan(CLASSIFY, model.task.parse([item]), ClassifyOptions(explain=True))
     while plan.rows:
         sizes.append(plan.rows.tokens)
-        step(model.run_graph, [(plan, plan.rows.count)])
+        plan.step(model.run_graph, plan.rows.count)
     (answer,) = plan.result().records()
     spans = answer.pop("importance")
     assert sum(sizes) == plan.cost > BATCH_TOKENS >= max(sizes)

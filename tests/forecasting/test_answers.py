@@ -7,10 +7,8 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.task import FORECAST
 from seqserve.forecaster.trained import LEVELS
 from seqserve.runtime.format1 import found_season
-from seqserve.runtime.plan import step
 
 STEPS = np.arange(96)
 WAVE = 10 * np.sin(2 * np.pi * STEPS / 24)
@@ -88,18 +86,9 @@ def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all(sales_model):
 def test_an_answer_is_the_same_in_any_batch(forecaster_bundle, precision):
     model = seqserve.load(forecaster_bundle, precision=precision)
     items = [WAVE[:7], 1000 * WAVE, WAVE[:29]]
-    asked = [{"horizon": 30}, {"horizon": 2, "quantiles": [0.3]}, {}]
-    pairs = list(zip(items, asked, strict=True))
-    plans = [
-        model.plan(FORECAST, model.task.parse([item]), FORECAST.options(**options))
-        for item, options in pairs
-    ]
-    while waiting := [plan for plan in plans if plan.rows]:
-        key = waiting[-1].rows.key
-        step(model.run_graph, [(plan, 1) for plan in waiting if plan.rows.key == key])
-    alone = [one(model, item, **options) for item, options in pairs]
-    assert [plan.result().records()[0] for plan in plans] == alone
-    assert model.forecast(items)["forecasts"] == [one(model, item) for item in items]
+    for options in ({"horizon": 30}, {"horizon": 2, "quantiles": [0.3]}, {}):
+        alone = [one(model, item, **options) for item in items]
+        assert model.forecast(items, **options)["forecasts"] == alone
 
 
 def test_the_answer_takes_the_form_of_the_values(sales_model):

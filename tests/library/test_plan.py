@@ -1,6 +1,6 @@
 import numpy as np
 
-from seqserve.runtime.plan import Plan, Rows, blocks, collate, complete, step
+from seqserve.runtime.plan import Plan, Rows, blocks, collate, complete
 
 
 def rows(count, width, first=0):
@@ -26,13 +26,6 @@ def test_collate_pads_on_the_right():
     inputs = collate([rows(2, 1, first=1), rows(1, 3, first=5)])
     assert inputs["x"].tolist() == [[1, 0, 0], [2, 0, 0], [5, 5, 5]]
     assert inputs["lengths"].tolist() == [1, 1, 3]
-
-
-def test_plans_that_share_a_run_each_get_their_own_rows():
-    long, short = plan_of(rows(5, 2)), plan_of(rows(1, 4, first=9))
-    step(first_values, [(long, 2), (short, 1)])
-    assert (long.rows.count, short.rows, short.result()) == (3, None, [9])
-    assert complete(first_values, long) == [0, 1, 2, 3, 4]
 
 
 def test_a_run_keeps_to_its_budget_and_drops_no_row():

@@ -1,12 +1,12 @@
 import base64
 import json
 import math
+from pathlib import Path
 
 import pytest
 
 import seqserve
 from seqserve.core.errors import TooLargeError
-from seqserve.service.engine.limits import check_images
 from tests import tiny
 from tests.service.calls import SALES, SINE, SQUARE, answer, at_once, problem, strict_json
 
@@ -228,6 +228,9 @@ def test_a_mistake_with_a_csv_body(client, query, table, said):
 
 
 def test_an_image_has_a_limit_on_its_bytes():
+    check_images = seqserve.load(
+        Path(__file__).parents[1] / "released/format-2/image"
+    ).task.check_request
     largest = bytes(16 * 2**20)
     check_images([largest, base64.b64encode(largest[:-2]).decode(), 7])
     for item in (largest + b"x", {"image": base64.b64encode(largest + b"xyz").decode()}):

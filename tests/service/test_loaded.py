@@ -5,7 +5,7 @@ import pytest
 
 from seqserve.kinds import ROUTES
 from seqserve.service.engine import loaded as module
-from seqserve.service.engine.limits import OverloadedError
+from seqserve.service.engine.limits import OverloadedError, Question
 from seqserve.service.engine.scheduler import Cores
 from seqserve.service.settings import EngineSettings
 from seqserve.service.telemetry.metrics import of_model
@@ -29,11 +29,11 @@ def stuck(text_bundle):
 
 async def ask(served, texts):
     route = ROUTES["classify"]
-    outcome = await served.answer_items(route, texts, route.options(), body_bytes=10)
+    outcome = await served.answer_items(Question.of(route, route.options()), texts, 5000)
     return outcome.answers[0].records()
 
 
-def test_tokenizing_blocks_neither_the_event_loop_nor_the_next_request(stuck):
+def test_tokenizing_long_texts_blocks_neither_the_event_loop_nor_the_next_request(stuck):
     served, free = stuck
 
     async def run():

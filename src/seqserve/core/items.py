@@ -61,9 +61,24 @@ class Roster:
         """An item keeps its first error."""
         self.errors.setdefault(place, f"{self.name(place, noun)}: {message}")
 
+    def cut(self, part: slice) -> "Roster":
+        """Gives the ids and warnings of a range of the items, with their places counted from 0."""
+        if (count := part.stop - part.start) == self.count:
+            return self
+        own = Roster(count, self.ids and self.ids[part], self.list_name)
+        for notice in self.notices:
+            if len(places := notice.places[rows := find_rows(notice.places, part)]):
+                own.notices.append(Notice(notice.kind, places - part.start, notice.texts[rows]))
+        return own
+
     def raise_first(self, advice: str = "") -> None:
         if self.errors:
             raise InputError(f"{self.errors[min(self.errors)]} {advice}".rstrip())
+
+
+def find_rows(places: Array, part: slice) -> slice:
+    """Finds which of these rising places lie in a range of their roster."""
+    return slice(*places.searchsorted([part.start, part.stop]).tolist())
 
 
 @dataclass(slots=True, kw_only=True)

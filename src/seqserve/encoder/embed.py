@@ -34,7 +34,7 @@ class Embedding(AnswerSchema):
 @dataclass(slots=True)
 class Embeddings(ItemAnswers):
     vectors: Array  # float32 [items, width]
-    tokens: int  # that the model read for them all
+    tokens: Array  # [items]: that the model read
 
     def records(self, part: slice) -> list[Answer]:
         return [{"vector": vector} for vector in self.vectors[part].tolist()]
@@ -71,7 +71,8 @@ def embed(task: Input, encoded: Encoded) -> Runs[Embeddings]:
             )
     faulty = np.asarray(~np.isfinite(outputs["embedding"]).all(axis=1))
     items, outputs = refuse_faulty(encoded.items, outputs, faulty)
-    return Embeddings(items.places, outputs["embedding"].astype(np.float32), encoded.cost)
+    tokens = cuts.reduce(np.add, encoded.widths) if cuts else encoded.widths
+    return Embeddings(items.places, outputs["embedding"].astype(np.float32), tokens[~faulty])
 
 
 def count_numbers(task: Input, inputs: Inputs[Any], options: WindowOptions) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from ..core.arrays import Array
-from ..core.errors import InputError
+from ..core.errors import InputError, TooLargeError
 from ..core.items import Inputs, Items, Roster, parse_items
 from ..io.options import Reading, Source
 from ..task import Facts
@@ -17,6 +17,8 @@ from .input import Encoded, EncoderContract, Input
 from .windows import WindowOptions
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+MAX_IMAGES = 128  # in a request: decoded, each is far larger than its file
+MAX_IMAGE_BYTES = 16 * 2**20
 
 
 class ImageContract(EncoderContract):
@@ -41,8 +43,22 @@ class ImageInput(Input):
     name = "image"
     field = "images"
     piece_items = 256
+    quick_bytes = 0
     Contract = ImageContract
     contract: ImageContract
+
+    def check_request(self, items: Sequence[object]) -> None:
+        if len(items) > MAX_IMAGES:
+            raise TooLargeError(
+                f"images: got over {MAX_IMAGES} items. A request takes 1 to {MAX_IMAGES}."
+            )
+        for place, item in enumerate(items):
+            file = item.get("image") if isinstance(item, dict) else item
+            if isinstance(file, str | bytes):
+                size = len(file) * 3 // 4 if isinstance(file, str) else len(file)
+                if size > MAX_IMAGE_BYTES:
+                    limit = f"The limit is {MAX_IMAGE_BYTES:,}. Scale it down."
+                    raise TooLargeError(f"images[{place}]: the file has {size:,} bytes. {limit}")
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Images]:
         roster = Roster(len(items), list_name="images", first=first)

@@ -119,6 +119,11 @@ class Predictions(ItemAnswers):
                 columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
         return columns | self.novelty.columns(items)
 
+    def spell_labels(self, part: slice) -> list[str]:
+        """Gives each item's answer as one text, which is empty for a blank item."""
+        found = zip(self.probabilities[part].argmax(1).tolist(), self.blank[part], strict=True)
+        return ["" if blank else self.labels[place] for place, blank in found]
+
     def given_classes(self) -> Array:
         """The classes that were answered, one entry for each time."""
         return np.asarray(self.probabilities.argmax(1)[~self.blank])
@@ -155,6 +160,9 @@ class LabelSetPredictions(Predictions):
         starts, classes = self.rank_labels(part)
         names = np.array(self.labels, object)[classes].tolist()
         return list(map(names.__getitem__, map(slice, starts, starts[1:])))
+
+    def spell_labels(self, part: slice) -> list[str]:
+        return list(map(JOINER.join, self.label_lists(part)))
 
     def confidences(self, part: slice) -> Floats:
         """The probability of each item's first label, or the highest if it has none."""

@@ -72,6 +72,7 @@ class TextContract(EncoderContract):
 class TextInput(Input):
     name = "text"
     field = "texts"
+    quick_bytes = 4096
     truncates = unit_vectors = True
     Contract = TextContract
     contract: TextContract

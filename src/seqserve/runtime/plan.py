@@ -1,4 +1,4 @@
-"""The runs of a graph that one request needs, and how several requests share a run."""
+"""The runs of a graph that a list of items needs, a block of rows at a time."""
 
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ Runs = Generator[Rows, Tensors, Result]
 
 
 class Plan(Generic[Result]):
-    """One validated request on its way to a result: `step` it until `rows` is None.
+    """Checked items on their way to a result: `step` it until `rows` is None.
 
     Only one block of rows exists at a time, so memory does not grow with the request.
     """
@@ -56,13 +56,20 @@ class Plan(Generic[Result]):
         self._outputs: list[Tensors] = []
         self._advance(None)
 
-    def accept(self, count: int, outputs: Tensors) -> None:
-        """Takes the outputs of the first `count` waiting rows."""
+    def count_next(self, budget: int) -> int:
+        """Counts the waiting rows that fit a budget of padded tokens. A wider one runs alone."""
         assert self.rows
-        if count < self.rows.count:
-            self._outputs.append(outputs)
-            self.rows = self.rows[count:]
+        return max(1, min(self.rows.count, budget // self.rows.width))
+
+    def step(self, run: Run, count: int) -> None:
+        """Runs the graph once, on the first `count` waiting rows."""
+        rows = self.rows
+        assert rows
+        if count < rows.count:
+            self._outputs.append(run(rows[:count].inputs))
+            self.rows = rows[count:]
             return
+        outputs = run(rows.inputs)
         if self._outputs:
             parts, self._outputs = [*self._outputs, outputs], []
             outputs = {name: stack([part[name] for part in parts]) for name in outputs}
@@ -79,30 +86,10 @@ class Plan(Generic[Result]):
         return self._result
 
 
-Share = tuple[Plan[object], int]  # a plan, and how many of its waiting rows join a run
-
-
-def step(run: Run, shares: Sequence[Share]) -> None:
-    """Runs the graph once on the next rows of these plans, whose keys must be equal."""
-    batch = [
-        plan.rows if count == plan.rows.count else plan.rows[:count]
-        for plan, count in shares
-        if plan.rows
-    ]
-    outputs = run(collate(batch))
-    if len(shares) == 1:
-        return shares[0][0].accept(shares[0][1], outputs)
-    start = 0
-    for plan, count in shares:
-        plan.accept(count, {name: each[start : start + count] for name, each in outputs.items()})
-        start += count
-    return None
-
-
 def complete(run: Run, plan: Plan[Result], budget: int = BATCH_TOKENS) -> Result:
     """Steps one plan to its end, within a budget of padded tokens for each run."""
-    while rows := plan.rows:
-        step(run, [(plan, max(1, min(rows.count, budget // rows.width)))])
+    while plan.rows:
+        plan.step(run, plan.count_next(budget))
     return plan.result()
 
 
