@@ -87,11 +87,11 @@ class Dates {
   std::vector<Key> keys_;
 };
 
-// A country's table: for each day, 16 times the number of the holiday that is near, plus 8, plus
-// the steps from it. A day far from any holiday has 0.
+// A country's keys, [its three groupings, days]. No other day is near a holiday.
 struct Holidays {
-  const Key* near = nullptr;
-  int64_t first = 0, days = 0;
+  const Key* keys;
+  int64_t first, days;
+  const int64_t* sizes;  // of each grouping: one more than its largest key
 };
 
 // The keys of one series, whose steps are days or weeks.
@@ -99,13 +99,22 @@ struct Calendar {
   int step;  // in days
   Holidays holidays;
 
-  Key find_key(int grouping, int64_t day) const {
-    if (grouping < kNearHoliday) return *Dates::get().find_keys(grouping, day);
+  int count_keys(int grouping) const {
+    return grouping < kNearHoliday ? kKeys[grouping] : holidays.sizes[grouping - kNearHoliday];
+  }
+
+  // Gives the keys of so many steps from a day on, or null if no table has them side by side.
+  const Key* find_keys(int grouping, int64_t day, int steps) const {
+    if (step > 1 && steps > 1) return nullptr;
+    if (grouping < kNearHoliday) return Dates::get().find_keys(grouping, day);
     const int64_t place = day - holidays.first;
-    const Key near = place >= 0 && place < holidays.days ? holidays.near[place] : 0;
-    if (!near || grouping == kHoliday) return near;
-    const bool weekend = step == 1 && wrap(day + 3, 7) >= 5;
-    return 2 * (grouping == kNearHoliday ? near % 16 : near) + weekend;
+    if (place < 0 || place + steps > holidays.days) return nullptr;
+    return holidays.keys + (grouping - kNearHoliday) * holidays.days + place;
+  }
+
+  Key find_key(int grouping, int64_t day) const {
+    const Key* key = find_keys(grouping, day, 1);
+    return key ? *key : 0;
   }
 };
 

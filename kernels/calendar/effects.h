@@ -59,9 +59,11 @@ class Effects {
     groupings_.clear();
     if (weekly) add_grouping(kTurnOfMonth);
     for (int each = kDay; each < kGroupings; ++each) {
-      if (each < kNearHoliday ? !weekly && !only_holidays : calendar.holidays.near != nullptr)
+      if (each < kNearHoliday ? !weekly && !only_holidays : calendar.holidays.keys != nullptr)
         add_grouping(each);
     }
+    if (groupings_.empty()) return;
+    sum_groups();
     for (int round = 0; round < kRounds && learn_best_grouping();) ++round;
   }
 
@@ -73,17 +75,28 @@ class Effects {
           place < profile_.size() ? profile_[place] : by_date_[calendar_.find_key(kDate, day) - 1];
     }
     for (const auto& [grouping, means] : tables_) {
-      const Key key = calendar_.find_key(grouping, day);
-      if (key < means.size())
-        (grouping < kNearHoliday ? found.calendar : found.holidays) += means[key];
+      const float mean = means[calendar_.find_key(grouping, day)];
+      (grouping < kNearHoliday ? found.calendar : found.holidays) += mean;
     }
     return found;
   }
 
  private:
-  struct Keys {
+  struct Groups {
     int grouping, size;
-    const Key* of_step;
+    const Key* keys;             // of each step
+    Moments* moments = nullptr;  // of each key
+    float reach = 0;             // the most that its means can gain
+
+    bool of_holidays() const { return grouping >= kNearHoliday; }
+    float find_limit(float noise) const { return kStrictness[grouping] * noise * noise; }
+    float find_priority() const { return of_holidays() ? kHolidayPriority : 1; }
+
+    // What happened once on some date is no pattern, unless that was a holiday.
+    float find_mean(int key, float limit) const {
+      const Moments group = moments[key];
+      return stands_out(group, limit) && group[0] > !of_holidays() ? shrink_mean(group, limit) : 0;
+    }
   };
 
   // Counts the years back from the newest step. Steps outside all of them get `kYears`.
@@ -277,55 +290,85 @@ class Effects {
   }
 
   void add_grouping(int grouping) {
-    if (grouping < kNearHoliday && calendar_.step == 1) {
-      groupings_.push_back({grouping, kKeys[grouping], Dates::get().find_keys(grouping, first_)});
+    if (const Key* keys = calendar_.find_keys(grouping, first_, count_)) {
+      groupings_.push_back({grouping, calendar_.count_keys(grouping), keys});
       return;
     }
     std::vector<Key>& keys = own_keys_[grouping];
     keys.resize(count_);
     for (int i = 0; i < count_; ++i)
       keys[i] = calendar_.find_key(grouping, first_ + i * calendar_.step);
-    groupings_.push_back({grouping, *std::max_element(keys.begin(), keys.end()) + 1, keys.data()});
+    groupings_.push_back({grouping, calendar_.count_keys(grouping), keys.data()});
+  }
+
+  void sum_groups() {
+    size_t size = 0;
+    for (const Groups& groups : groupings_) size += groups.size;
+    moments_.resize(size);
+    std::memset(moments_.data(), 0, size * sizeof(Moments));
+    for (Groups& groups : groupings_) groups.moments = &moments_[size -= groups.size];
+    // The groupings take turns, so that a run of equal keys in one does not make all wait.
+    for (int start = 0; start < count_; start += 8) {
+      Moments steps[8];
+      const int count = std::min(8, count_ - start);
+      for (int i = 0; i < 8; ++i) steps[i] = make_moments(i < count ? left_[start + i] : 0);
+      for (const Groups& groups : groupings_) {
+        Moments* const moments = groups.moments;
+        const Key* const keys = groups.keys + start;
+        for (int i = 0; i < 8 && i < count; ++i) moments[keys[i]] += steps[i];
+      }
+    }
+    for (Groups& groups : groupings_) groups.moments[0] = Moments{kInfinity};  // never stands out
+  }
+
+  // Gives how far the groups' means would move the steps, or 0 if too little to beat chance.
+  static float measure_reach(const Groups& groups, float noise) {
+    const float limit = groups.find_limit(noise);
+    float moved = 0, energy = 0;
+    for (int key = 1; key < groups.size; ++key) {
+      if (const float mean = groups.find_mean(key, limit)) {
+        moved += groups.moments[key][0] * std::abs(mean);
+        energy += groups.moments[key][0] * mean * mean;
+      }
+    }
+    return std::sqrt(energy) > Trial::kDeviations * noise ? moved * groups.find_priority() : 0;
+  }
+
+  // Predicts each step by the others in its group.
+  float measure_gain(const Groups& groups, float noise) const {
+    const float limit = groups.find_limit(noise);
+    Trial trial(noise);
+    for (int i = 0; i < count_; ++i) {
+      const Moments group = groups.moments[groups.keys[i]];
+      const float sum = group[1] - left_[i];
+      if (sum * sum > limit * (group[0] - 1))
+        trial.add(left_[i], shrink_mean(group - make_moments(left_[i]), limit));
+    }
+    return trial.measure_gain() * groups.find_priority();
   }
 
   // Keeps the grouping whose means best predict the steps left out of them. False if none helps.
   bool learn_best_grouping() {
     const float noise = measure_noise();
-    steps_.resize(count_);
-    for (int i = 0; i < count_; ++i) steps_[i] = make_moments(left_[i]);
-    const Keys* best = nullptr;
-    float most = 0;
-    Floats means;
-    for (const Keys& keys : groupings_) {
-      const bool holidays = keys.grouping >= kNearHoliday;
-      const float limit = kStrictness[keys.grouping] * noise * noise;
-      groups_.assign(keys.size, Moments{});
-      Moments* const groups = groups_.data();
-      const Moments* const steps = steps_.data();
-      const Key* const of_step = keys.of_step;
-      const int count = count_;
-#pragma GCC unroll 4
-      for (int i = 0; i < count; ++i) groups[of_step[i]] += steps[i];
-      // What happened once on some date is no pattern, unless that was a holiday.
-      const auto find_mean = [=](Moments group) {
-        return stands_out(group, limit) && group[0] > !holidays ? shrink_mean(group, limit) : 0;
-      };
-      if (std::none_of(groups + 1, groups + keys.size, find_mean)) continue;
-      groups[0] = Moments{kInfinity};  // never stands out
-      Trial trial(noise);
-      for (int i = 0; i < count; ++i) {
-        const Moments others = groups[of_step[i]] - steps[i];
-        if (stands_out(others, limit)) trial.add(left_[i], shrink_mean(others, limit));
-      }
-      const float gain = trial.measure_gain() * (holidays ? kHolidayPriority : 1);
-      if (gain <= most) continue;
-      best = &keys, most = gain;
-      means.resize(keys.size);
-      std::transform(groups, groups + keys.size, means.begin(), find_mean);
+    for (Groups& groups : groupings_) groups.reach = measure_reach(groups, noise);
+    const auto reaches_less = [](const Groups& a, const Groups& b) { return a.reach < b.reach; };
+    const Groups* best = nullptr;
+    for (float most = 0;;) {
+      Groups& groups = *std::max_element(groupings_.begin(), groupings_.end(), reaches_less);
+      if (!(std::exchange(groups.reach, 0) > most)) break;
+      if (const float gain = measure_gain(groups, noise); gain > most) best = &groups, most = gain;
     }
     if (!best) return false;
-    for (int i = 0; i < count_; ++i) left_[i] -= means[best->of_step[i]];
-    dated |= best->grouping < kNearHoliday;
+    Floats means(best->size);
+    for (int key = 1; key < best->size; ++key)
+      means[key] = best->find_mean(key, best->find_limit(noise));
+    for (int i = 0; i < count_; ++i) {
+      const float old = left_[i], mean = means[best->keys[i]];
+      if (mean == 0) continue;
+      const Moments change = make_moments(left_[i] -= mean) - make_moments(old);
+      for (const Groups& groups : groupings_) groups.moments[groups.keys[i]] += change;
+    }
+    dated |= !best->of_holidays();
     yearly |= best->grouping >= kDate;
     tables_.emplace_back(best->grouping, std::move(means));
     return true;
@@ -342,9 +385,9 @@ class Effects {
 
   // The next series uses these again.
   Floats level_, left_;
-  std::vector<Keys> groupings_;
+  std::vector<Groups> groupings_;
   std::vector<Key> own_keys_[kGroupings];
-  std::vector<Moments> steps_, groups_;
+  std::vector<Moments> moments_;
 };
 
 }  // namespace seqserve::calendar

@@ -37,7 +37,7 @@ struct Settings {
   int64_t step;        // 1 or 7 days
   int64_t days;        // the most that are learned from
   int64_t least_rows;  // with a value, for a day to count
-  int64_t only_holidays, first_holiday, holiday_days;
+  int64_t only_holidays, first_holiday, holiday_days, holiday_keys[3];
 };
 
 struct Window {
@@ -128,8 +128,7 @@ class History {
 
   // Averages the values of each day that has most of its rows. A week has one row.
   void average_days(Column column, bool coded, Doubles& days) {
-    const auto read = [&](int64_t row) -> double {
-      const double x = column.read(row);
+    const auto clean = [&](double x) -> double {
       if (x > -99 && x <= kLargest) return x;
       return !(std::abs(x) <= kLargest) || (coded && x > -1e30 && is_code(x)) ? kMissing : x;
     };
@@ -138,7 +137,9 @@ class History {
         times_.read<int64_t>(stop_ - 1) - times_.read<int64_t>(start_) ==
             (rows - 1) * step * kMicrosInDay) {
       days.resize(steps_);
-      for (int i = 0; i < steps_; ++i) days[i] = read(start_ + i);
+      for (int i = 0; i < steps_; ++i) days[i] = column.read(start_ + i);
+      const auto is_odd = [&](int i) { return days[i] <= -99 || days[i] > kLargest ? 1.0 : 0.0; };
+      if (sum_steps(steps_, is_odd)) std::transform(days.begin(), days.end(), days.begin(), clean);
       return;
     }
     days.assign(steps_, 0);
@@ -146,7 +147,7 @@ class History {
     for (int64_t row = start_; row < stop_; ++row) {
       const int64_t day = find_day(row) - first_;
       const uint64_t place = step == 1 ? day : divide_down(day, 7);
-      if (const double x = read(row); x == x && place < days.size())
+      if (const double x = clean(column.read(row)); x == x && place < days.size())
         days[place] += x, ++rows_[place];
     }
     for (int i = 0; i < steps_; ++i)
@@ -154,7 +155,7 @@ class History {
   }
 
   // Takes logarithms where effects can be factors, and removes the weekly pattern.
-  void rescale(double* x) {
+  SEQSERVE_WIDE void rescale(double* x) {
     const int period = 7 / settings_.step;
     const auto add_up = [&](auto term) { return sum_weekdays(count_, period, term); };
     auto counts = add_up([=](int i) { return count_seen(x[i]); });
@@ -177,7 +178,7 @@ class History {
     factors = positive && average(zeros) < kMostZeros && usual_ > 1e-300;
     if (factors) {
       const double scale = 1 / usual_;
-      for (int i = 0; i < count_; ++i) x[i] = std::log(std::max(x[i] * scale, kLeastShare));
+      for (int i = 0; i < count_; ++i) x[i] = take_logarithm(std::max(x[i] * scale, kLeastShare));
       sums = add_up([=](int i) { return or_zero(x[i]); });
     }
     for (int lane = 0; lane < kLanes; ++lane)
@@ -246,8 +247,10 @@ SEQSERVE_EXPORT void seqserve_learn_calendar(const Settings* settings, const Win
       if (!window.able) continue;
       // The origins of a backtest share what was learned up to one cut.
       if (!learned || learned->first != window.first || learned->cut != window.cut) {
-        const Key* near = window.country < 0 ? nullptr : holidays + window.country * days;
-        history.learn(*(learned = &window), values, {near, settings->first_holiday, days});
+        const Key* keys = window.country < 0 ? nullptr : holidays + window.country * 3 * days;
+        history.learn(window, values,
+                      {keys, settings->first_holiday, days, settings->holiday_keys});
+        learned = &window;
       }
       if (!history.effects.any()) continue;
 

@@ -6,14 +6,22 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
+#include <cstring>
 #include <limits>
 #include <numeric>
 #include <vector>
 
+// Builds a function, with all that it calls, for AVX2 too. Both builds give the same bits.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define SEQSERVE_WIDE __attribute__((target_clones("avx2", "default"), flatten))
+#else
+#define SEQSERVE_WIDE
+#endif
+
 namespace seqserve::calendar {
 
 using Floats = std::vector<float>;
-using Four = float __attribute__((vector_size(16)));
 
 constexpr float kMissing = std::numeric_limits<float>::quiet_NaN();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -28,73 +36,105 @@ T count_seen(T x) {
   return x == x ? 1 : 0;
 }
 
-// Loops go over four weeks at a time, which fill whole vectors and keep each weekday in its lanes.
-constexpr int kLanes = 28;
+// Takes the logarithm of a number from 1e-30 to 1e30, or NaN, in steps that the compiler can
+// vectorize. The error is 1e-7 of the result, also near 1.
+inline float take_logarithm(double x) {
+  constexpr int32_t kRootOfHalf = 0x3f3504f3;
+  float fraction = x;
+  int32_t bits;
+  std::memcpy(&bits, &fraction, sizeof bits);
+  const int32_t exponent = ((bits & INT32_MAX) - kRootOfHalf) >> 23;
+  bits = ((bits - uint32_t(kRootOfHalf)) & 0x7fffff) + kRootOfHalf;
+  std::memcpy(&fraction, &bits, sizeof bits);
+  const float near = x - 1, rest = exponent ? fraction - 1 : near;
+  const float s = rest / (2 + rest), t = s * s;
+  return s * (2 + t * (2.f / 3 + t * (0.4f + t * (2.f / 7)))) + exponent * 0.69314718f + 0 * near;
+}
 
-template <class Visit>
+// Eight weeks fill whole vectors, and keep each weekday in its lanes.
+constexpr int kLanes = 56;
+
+template <int Lanes = kLanes, class Visit>
 inline void visit_steps(int count, Visit visit) {
   int start = 0;
-  for (; start + kLanes <= count; start += kLanes) {
+  for (; start + Lanes <= count; start += Lanes) {
 #pragma GCC unroll 1
-    for (int lane = 0; lane < kLanes; ++lane) visit(start + lane, lane);
+    for (int lane = 0; lane < Lanes; ++lane) visit(start + lane, lane);
   }
   for (int lane = 0; start + lane < count; ++lane) visit(start + lane, lane);
+}
+
+template <class Term>
+auto sum_steps(int count, Term term) {
+  std::array<decltype(term(0)), 32> lanes{};
+  visit_steps<32>(count, [&](int i, int lane) { lanes[lane] += term(i); });
+  for (int half = 16; half; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
 }
 
 // Sums `term(i)` for each `i % period`, and gives every lane its sum. The period is 7 or 1.
 template <class Term>
 auto sum_weekdays(int count, int period, Term term) {
   std::array<decltype(term(0)), kLanes> lanes{};
+  if (period == 1) return lanes.fill(sum_steps(count, term)), lanes;
   visit_steps(count, [&](int i, int lane) { lanes[lane] += term(i); });
-  for (int lane = kLanes - 1; lane >= period; --lane) lanes[lane - period] += lanes[lane];
-  for (int lane = period; lane < kLanes; ++lane) lanes[lane] = lanes[lane - period];
+  for (int lane = kLanes - 1; lane >= 7; --lane) lanes[lane - 7] += lanes[lane];
+  for (int lane = 7; lane < kLanes; ++lane) lanes[lane] = lanes[lane - 7];
   return lanes;
 }
 
-template <class Term>
-auto sum_steps(int count, Term term) {
-  return sum_weekdays(count, 1, term)[0];
-}
+#ifdef __x86_64__
+constexpr int kParts = 8;
+#else
+constexpr int kParts = 4;
+#endif
+using Parts = float __attribute__((vector_size(4 * kParts)));
 
-// Takes the median of the `Width` steps around each. Four parts of the series go side by side, each
-// with a sorted window from which one value leaves as another enters, without a branch.
+// Takes the median of the `Width` steps around each. Several parts of the series go side by side,
+// each with a sorted window from which one value leaves as another enters, without a branch.
 template <int Width>
-void take_running_median(const Floats& x, Floats& medians) {
-  const int count = x.size(), part = (count + 3) / 4;
-  Floats padded(4 * part + 2 * Width, kInfinity);
-  float* const entering = &padded[Width];
-  for (int i = 0; i < count; ++i) entering[i + Width / 2] = x[i] == x[i] ? x[i] : kInfinity;
-  const auto gather = [&](int i) {
-    return Four{entering[i], entering[i + part], entering[i + 2 * part], entering[i + 3 * part]};
-  };
-  const Four none = Four{} + kInfinity;
-  Four sorted[Width + 1];
-  std::fill_n(sorted, Width + 1, none);
+SEQSERVE_WIDE void take_running_median(const Floats& x, Floats& medians) {
+  const int count = x.size(), part = (count + kParts - 1) / kParts;
+  Floats padded(kParts * part + Width, kInfinity);
+  for (int i = 0; i < count; ++i) padded[i + Width / 2] = x[i] == x[i] ? x[i] : kInfinity;
+  const Parts none = Parts{} + kInfinity;
+  Parts sorted[Width + 1], window[Width];
+  for (int place = 0; place < Width; ++place) sorted[place + 1] = window[place] = none;
+  sorted[0] = none;
   decltype(none < none) counts = {};
-  medians.resize(4 * part);
+  medians.resize(kParts * part);
   for (int i = 0; i < part + Width - 1; ++i) {
-    const Four enters = gather(i), leaves = i < Width ? none : gather(i - Width);
+    Parts enters = {};
+    for (int lane = 0; lane < kParts; ++lane) enters[lane] = padded[lane * part + i];
+    const Parts leaves = window[i % Width];
+    window[i % Width] = enters;
     counts += (leaves < none) - (enters < none);  // true is -1
-    Four below = -none;
+    Parts below = -none;
 #pragma GCC unroll 32
     for (int place = 0; place < Width; ++place) {
-      const Four kept = sorted[place] < leaves ? sorted[place] : sorted[place + 1];
-      const Four least = kept < enters ? kept : enters;
+      const Parts kept = sorted[place] < leaves ? sorted[place] : sorted[place + 1];
+      const Parts least = kept < enters ? kept : enters;
       sorted[place] = below > least ? below : least;
       below = kept;
     }
     if (i < Width - 1) continue;
-    for (int lane = 0; lane < 4; ++lane) {
+    for (int lane = 0; lane < kParts; ++lane) {
       const unsigned seen = counts[lane];
-      medians[lane * part + i - (Width - 1)] =
-          seen ? (sorted[(seen - 1) / 2][lane] + sorted[seen / 2][lane]) / 2 : kMissing;
+      float& median = medians[lane * part + i - (Width - 1)];
+      if (seen == Width) {
+        median = sorted[Width / 2][lane];
+      } else {
+        median = seen ? (sorted[(seen - 1) / 2][lane] + sorted[seen / 2][lane]) / 2 : kMissing;
+      }
     }
   }
   medians.resize(count);
 }
 
 // A group's count, sum and sum of squares, which one instruction adds or subtracts.
-using Moments = Four;
+using Moments = float __attribute__((vector_size(16)));
 
 inline Moments make_moments(float x) { return x == x ? Moments{1, x, x * x, 0} : Moments{}; }
 
@@ -115,6 +155,9 @@ inline float shrink_mean(Moments group, float limit) {
 // Scores effects on values that they were not learned from.
 class Trial {
  public:
+  static constexpr float kRightShare = 0.2f;  // of the corrections
+  static constexpr float kDeviations = 3;     // by which they must beat chance
+
   explicit Trial(float noise) : noise_(noise) {}
 
   void add(float actual, float effect) {
@@ -131,9 +174,6 @@ class Trial {
   }
 
  private:
-  static constexpr float kRightShare = 0.2f;  // of the corrections
-  static constexpr float kDeviations = 3;     // by which they must beat chance
-
   float noise_, saved_ = 0, moved_ = 0, chance_ = 0;
 };
 

@@ -1,5 +1,8 @@
 """Calendars, holidays, closed days, bounds, periods and components, around any forecaster."""
 
+import json
+import subprocess
+import sys
 import warnings
 
 import holidays
@@ -125,6 +128,20 @@ def test_each_series_has_the_holidays_of_its_country(model):
     with pytest.raises(InputError, match="ISO code"):
         model.forecast([item(tables[0], holidays="Atlantis")])
     assert "unused" in model.forecast([[1, 2, 3]], holidays="US")["forecasts"][0]["warnings"][0]
+
+
+def test_without_the_kernels_a_forecast_warns_that_it_has_no_calendar(forecaster_bundle):
+    script = (
+        "import json, sys, seqserve; from seqserve.runtime import kernels;"
+        "kernels.LIBRARY = 'absent.so';"
+        "print(json.dumps(seqserve.load(sys.argv[1]).forecast(json.load(sys.stdin))))"
+    )
+    items = [item(series(start, "2025-01-28", month_end)) for start in ("2024-01", "2025-01")]
+    command = [sys.executable, "-c", script, forecaster_bundle]
+    reply = subprocess.check_output(command, input=json.dumps(items), text=True)
+    long, short = json.loads(reply)["forecasts"]
+    assert np.isfinite(long["point"]).all()
+    assert "did not load" in str(long["warnings"]) and "did not load" not in str(short)
 
 
 def test_a_backtest_learns_only_from_before_each_origin(model):

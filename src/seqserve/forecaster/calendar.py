@@ -138,7 +138,7 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     cuts = coming[:, 0] // RELEARNED * RELEARNED - 1
     if step == 7:
         cuts = wall[windows.origins - 1] // DAY
-    countries, holidays, first_day = np.full(len(windows), -1), np.zeros((0, 0), np.uint16), 0
+    countries, holidays, first_day = np.full(len(windows), -1), np.zeros((0, 3, 0), np.uint16), 0
     if (spec.country or COUNTRY in panel.static) and able.any():
         codes = np.full(len(windows), spec.country, object)
         codes = panel.static[COUNTRY][windows.series] if COUNTRY in panel.static else codes
@@ -153,7 +153,8 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     settings = (
         *(*shape, values.strides[1], len(known), len(MISSING_CODES), step),
         *(count_learned_days(frequency), math.ceil(WHOLE_DAY * rows_a_day - 1e-9)),
-        *(leaves_dates_to_covariates(panel), first_day, holidays.shape[1]),
+        *(leaves_dates_to_covariates(panel), first_day, holidays.shape[2]),
+        *holidays.max((0, 2), initial=0) + 1,
     )
     rows = np.array([firsts, windows.starts, windows.origins, cuts, countries, able]).T
     columns = [(each.ctypes.data, each.strides[0]) for each in (wall, values, *known)]

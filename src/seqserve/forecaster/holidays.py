@@ -197,22 +197,30 @@ def is_country(text: str) -> bool:
 def tabulate_holidays(codes: Array, first: int, last: int, step: int) -> tuple[Array, Array, int]:
     """Tabulates the holidays of these countries, in whole years around two days since 1970.
 
-    Gives each code's row or -1, the table [countries, days], and its first day.
+    Gives each code's row or -1, the table [countries, groupings, days], and its first day.
     """
     years = (np.array([first, last], "M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
     start, stop = (years + np.array([-1970, -1969])).astype("M8[Y]").astype("M8[D]").view(np.int64)
     rows = {code: row for row, code in enumerate(set(codes.tolist()) - {""})}
-    table = np.empty((len(rows), stop - start), np.uint16)
+    table = np.empty((len(rows), 3, stop - start), np.uint16)
     for code, row in rows.items():
         table[row] = key_holidays(code, start, stop, step)
     return np.fromiter(map(rows.get, codes, repeat(-1)), np.int64), table, start
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=256)
 def key_holidays(country: str, start: int, stop: int, step: int) -> Array:
-    """Gives the key of each day of a range, as `Holidays` in kernels/calendar/dates.h takes it."""
-    numbers, offsets = find_nearest_holidays(country, np.arange(start, stop), step)
-    return np.where(numbers > 0, 16 * numbers + 8 + offsets, 0).astype(np.uint16)
+    """Groups the days of a range in three ways, as kernels/calendar/dates.h lists them.
+
+    That is by the steps from any holiday, by those from each holiday, and by both. The first and
+    the last also tell weekends apart. A day far from all holidays has key 0.
+    """
+    days = np.arange(start, stop)
+    numbers, offsets = find_nearest_holidays(country, days, step)
+    weekend, places = ((days + 3) % 7 >= 5) & (step == 1), offsets + HOLIDAY_REACH + 1
+    named = (numbers - 1) * 2 * (HOLIDAY_REACH + 1) + places
+    keys = np.array([2 * places + weekend, named, 2 * named + weekend])
+    return np.where(numbers > 0, keys, 0).astype(np.uint16)
 
 
 def find_nearest_holidays(country: str, days: Array, step: int) -> tuple[Array, Array]:
