@@ -49,11 +49,7 @@ def main(
     history, test = split(repeated(m3, series))
     print(f"{cpu_name()}; {series:,} series, {len(history):,} rows")
 
-    found = compare(list(subjects(peers)), history, test, work, rounds)
-    print(f"\n{'':<12}{'seconds':>10}{'times ours':>12}{'MASE':>8}{'batch':>8}")
-    for name, each in found.items():
-        ratio, batch = each["seconds"] / found[OURS]["seconds"], each["batch"] or ""
-        print(f"{name:<12}{each['seconds']:>10.3f}{ratio:>12.1f}{each['mase']:>8.3f}{batch:>8}")
+    compare(list(subjects(peers)), history, test, work, rounds, season=12)
 
     first = json.dumps({"model": OURS, "sequences": [[1, 2, 3]]}).encode()
     with processes.seqserve(

@@ -39,9 +39,14 @@ def started(subject: Subject, work: Path) -> Iterator[Ask]:
 
 
 def compare(
-    chosen: list[Subject], history: pd.DataFrame, test: pd.DataFrame, work: Path, rounds: int
-) -> dict[str, dict[str, float]]:
-    """Each one's median seconds at its best batch size, and its MASE."""
+    chosen: list[Subject],
+    history: pd.DataFrame,
+    test: pd.DataFrame,
+    work: Path,
+    rounds: int,
+    season: int,
+) -> None:
+    """Prints each one's median seconds at its best batch size, and its MASE."""
     history.to_parquet(table := work / "history.parquet")
     with ExitStack() as stack:
         workers = {each.name: stack.enter_context(started(each, work)) for each in chosen}
@@ -55,8 +60,11 @@ def compare(
                 seconds = {batch: ask("time", batch) for batch in subject.batches}
                 batches[subject.name] = min(seconds, key=seconds.__getitem__)
             ask("save", points := work / "points.npy")
-            found[subject.name] = {"mase": mase(history, test, np.load(points))}
+            found[subject.name] = {"mase": mase(history, test, np.load(points), season)}
         turns = [[ask("time", batches[n]) for n, ask in workers.items()] for _ in range(rounds)]
     for name, times in zip(workers, zip(*turns, strict=True), strict=True):
         found[name] |= {"seconds": statistics.median(times), "batch": batches[name]}
-    return found
+    print(f"\n{'':<12}{'seconds':>10}{'times ours':>12}{'MASE':>8}{'batch':>8}")
+    for name, each in found.items():
+        ratio, batch = each["seconds"] / found[OURS]["seconds"], each["batch"] or ""
+        print(f"{name:<12}{each['seconds']:>10.3f}{ratio:>12.1f}{each['mase']:>8.3f}{batch:>8}")

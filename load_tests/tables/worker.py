@@ -28,7 +28,7 @@ def seqserve(training: Path, folder: Path) -> Forecaster:
         command = ["train", "forecaster", training, "--out", folder, "--horizon", str(HORIZON)]
         subprocess.run([sys.executable, "-m", "seqserve", *map(str, command)], check=True)
     model = import_module("seqserve").load(folder, device="cpu", threads=1)
-    return lambda table, _: model.predict(table), lambda result: result["point"]
+    return lambda table, _: model.predict(table, horizon=HORIZON), lambda result: result["point"]
 
 
 def nhits(training: Path, folder: Path) -> Forecaster:
@@ -58,14 +58,19 @@ def nhits(training: Path, folder: Path) -> Forecaster:
 def mlforecast(training: Path, folder: Path) -> Forecaster:
     library, transforms = map(import_module, ("mlforecast", "mlforecast.target_transforms"))
     if not folder.exists():
+        table = pd.read_csv(training, parse_dates=["ds"])
+        frequency = pd.infer_freq(table["ds"].head(12))
+        season, lags, dates = 12, 12, ["month"]
+        if frequency == "D":
+            season, lags, dates = 7, 28, ["month", "day", "dayofweek"]
         fitted = library.MLForecast(
             {"LightGBM": import_module("lightgbm").LGBMRegressor(n_jobs=1, verbosity=-1)},
-            freq="MS",
-            lags=range(1, 13),
-            date_features=["month"],
-            target_transforms=[transforms.Differences([12]), transforms.LocalStandardScaler()],
+            freq=frequency,
+            lags=range(1, lags + 1),
+            date_features=dates,
+            target_transforms=[transforms.Differences([season]), transforms.LocalStandardScaler()],
         )
-        fitted.fit(pd.read_csv(training, parse_dates=["ds"])).save(folder)
+        fitted.fit(table).save(folder)
     model = library.MLForecast.load(folder)
     return lambda table, _: model.predict(HORIZON, new_df=table), lambda result: result["LightGBM"]
 
