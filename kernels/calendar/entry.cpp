@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "calendar/effects.h"
+#include "forecast/seasons.h"
+#include "isa.h"
 
 #define SEQSERVE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -269,6 +271,19 @@ SEQSERVE_EXPORT void seqserve_learn_calendar(const Settings* settings, const Win
       for (int fact = 0; fact < 3; ++fact)
         facts[(fact * count + i) * channels + channel] = known[fact];
     }
+  }
+}
+
+// Finds the cycle, or 1, of each series with no dates, for `explain` to tell it from the level.
+// `sizes` counts the series and the channels.
+SEQSERVE_EXPORT void seqserve_find_seasons(const int64_t* sizes, const int64_t* offsets,
+                                           const double* values, int64_t* seasons) {
+  const size_t channels = sizes[1];
+  for (int64_t i = 0; i < sizes[0]; ++i) {
+    const int32_t steps = offsets[i + 1] - offsets[i];
+    const forecast::Padded own = {values + offsets[i] * channels, &steps, 1, size_t(steps),
+                                  channels};
+    seasons[i] = forecast::item_season(active_isa(), own, 0, steps, 0);
   }
 }
 

@@ -12,12 +12,7 @@
 #include <numeric>
 #include <vector>
 
-// Builds a function, with all that it calls, for AVX2 too. Both builds give the same bits.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define SEQSERVE_WIDE __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define SEQSERVE_WIDE
-#endif
+#include "classical/quads.h"  // SEQSERVE_WIDE
 
 namespace seqserve::calendar {
 

@@ -22,8 +22,8 @@ from seqserve.evaluate.metrics import (
     reliability,
     score_each_label,
 )
+from seqserve.forecaster.calendar import HOLIDAY_NAME
 from seqserve.forecaster.covariates import Covariate
-from seqserve.forecaster.holidays import HOLIDAY_NAME
 from seqserve.forecaster.trained import MEDIAN, TrainedTask
 from seqserve.runtime.plan import Plan, Rows, Runs
 from seqserve.task import Runner, Scores, Task

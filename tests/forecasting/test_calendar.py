@@ -231,6 +231,14 @@ def test_periods_are_whole_and_agree_with_the_days(model, per, firsts):
         model.forecast([[1, 2, 3]], per=per)
 
 
+def test_the_level_of_an_undated_series_leaves_out_its_own_cycle(model):
+    items = [np.resize([9.0, 9, 30, *[9] * more], 90).tolist() for more in (2, 6)]
+    found = model.forecast(items, horizon=18, explain=True)["forecasts"]
+    for each, cycle in zip(found, (5, 9), strict=True):
+        means = np.convolve(each["point"], np.ones(cycle) / cycle, "valid")
+        np.testing.assert_allclose(each["components"]["level"][cycle // 2 : -(cycle // 2)], means)
+
+
 def test_components_add_up_and_show_a_promotion(shops, shops_bundle):
     model, table = seqserve.load(shops_bundle), shops[shops.unique_id == "north"].copy()
     table.loc[table.index[-7:], "y"] = np.nan

@@ -9,7 +9,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.holidays import Holidays, describe_holidays
+from seqserve.forecaster.calendar import Holidays, describe_holidays
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.training.forecast.trainer import write_verdicts
 from tests import tiny

@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 
 from seqserve.core.windows import Windows
-from seqserve.forecaster.calendar import learn_effects
-from seqserve.forecaster.holidays import add_countries
-from seqserve.forecaster.inputs import parse_histories
+from seqserve.forecaster.calendar import add_countries, learn_effects
+from seqserve.forecaster.history import parse_histories
 from seqserve.forecaster.spec import ForecasterSpec
 from seqserve.io.options import Stepping
 

@@ -11,6 +11,7 @@ from seqserve.core.errors import InputError
 from seqserve.core.frequency import IRREGULAR
 from seqserve.core.panel import Panel
 from seqserve.core.record import Record
+from seqserve.forecaster.calendar import describe_holidays
 from seqserve.forecaster.covariates import (
     CYCLE_DAYS,
     Covariate,
@@ -21,7 +22,6 @@ from seqserve.forecaster.covariates import (
     static_values,
     step_gaps,
 )
-from seqserve.forecaster.holidays import describe_holidays
 from seqserve.forecaster.trained import ForecasterContract
 
 from ...graph.forecaster import ForecasterFraming

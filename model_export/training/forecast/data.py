@@ -13,8 +13,7 @@ from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, stride_within
 from seqserve.evaluate.learned import digest_steps
 from seqserve.forecaster.covariates import is_given, static_values
-from seqserve.forecaster.history import blank_launch_zeros, blank_missing_codes
-from seqserve.forecaster.inputs import check_magnitudes
+from seqserve.forecaster.history import blank_launch_zeros, blank_missing_codes, check_magnitudes
 from seqserve.forecaster.seasons import find_usual_season
 from seqserve.forecaster.spec import ForecasterSpec, Training
 from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts

@@ -11,7 +11,7 @@ from ..core.grid import arrange
 from ..core.items import Inputs
 from ..core.panel import Panel, ranges
 from ..core.windows import Windows, last_origins
-from ..forecaster.inputs import check_values, describe_too_large, parse_with_roles
+from ..forecaster.history import check_values, describe_too_large, parse_with_roles
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..io.options import Reading, Source

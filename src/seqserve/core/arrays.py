@@ -11,6 +11,14 @@ Tensors = dict[str, Array]  # a graph's inputs or outputs by name; axis 0 of eac
 
 
 LARGEST = 1e100  # of any value: squares and sums of larger ones overflow
+# What loggers and archives write for "no value". As float32, since some clients send that.
+MISSING_CODES = np.array(
+    [
+        *(-999_999, -99_999, -32_768, -32_767, -9999.99, -9999.9, -9999, -999.99, -999.9),
+        *(-999.25, -999, -99.99, -99.9, -99, 999.9, 9999, 9999.9, 32_767, 65_535, 99_999, 999_999),
+    ],
+    np.float32,
+)
 
 
 def reduce_ranges(how: np.ufunc, rows: Array, starts: Array, stops: Array, empty: float) -> Array:

@@ -13,9 +13,8 @@ from ..core.console import progress
 from ..core.errors import InputError
 from ..core.panel import Panel, ranges
 from ..core.windows import Windows, last_origins
-from ..forecaster.history import blank_missing_codes, examine_histories
-from ..forecaster.holidays import COUNTRY, check_region
-from ..forecaster.inputs import check_magnitudes
+from ..forecaster.calendar import COUNTRY, check_region
+from ..forecaster.history import blank_missing_codes, check_magnitudes, examine_histories
 from ..forecaster.seasons import find_usual_season
 from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
 from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split

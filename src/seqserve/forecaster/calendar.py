@@ -1,24 +1,34 @@
-"""Takes the calendar's effects out of histories, for any forecaster, and puts them back.
+"""Takes the calendar's effects out of histories and puts them back, and lists public holidays.
 
-`kernels/calendar` learns them, from each channel of each series alone.
+`kernels/calendar` learns the effects, from each channel of each series alone.
 """
 
-import ctypes
 import math
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import lru_cache
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import MISSING_CODES, Array, Floats
+from ..core.errors import InputError, quote_value
 from ..core.frequency import Frequency
+from ..core.items import Inputs
 from ..core.panel import Panel, offsets_of, ranges
+from ..core.record import Record
 from ..core.times import DAY
 from ..core.windows import Windows
-from ..runtime.kernels import native_functions
-from .history import MISSING_CODES
-from .holidays import COUNTRY, tabulate_holidays
+from ..runtime.kernels import call_native
+from .covariates import Covariate
 from .spec import ForecasterSpec
+
+if TYPE_CHECKING:
+    from holidays import HolidayBase
 
 MOST_DAYS, MOST_STEPS = 2191, 32_768  # to learn from: the six years that the kernel has room for
 RELEARNED = 14  # days, so that the origins of a backtest share the work
@@ -32,6 +42,19 @@ NO_KERNELS = (
 
 # Keys of `Panel.static` that mark the series whose history has lost these effects.
 WITHOUT_CALENDAR, WITHOUT_HOLIDAYS = "calendar's effect removed", "holidays' effect removed"
+
+YEARS = (1900, 2100)  # outside them, no day is a holiday
+MAX_NAMES = 24
+HOLIDAY_NAME = "holiday's name"
+# The attributes in which a calendar keeps the wording around a name, such as "%s (observed)".
+LABELS = ("observed_estimated_label", "observed_label_before", "observed_label", "estimated_label")
+TYPICAL_YEAR = 2025  # in which a country's calendar is compared with its regions'
+MOST_REGIONS = 2 / 3
+HOLIDAY_REACH = 7  # days before and after a holiday that may have an effect
+COUNTRY = "country of the holidays"  # the key in `Panel.static` of each series' code, or ""
+CODE = re.compile(r"[A-Za-z]{2,3}(-.{1,40})?")
+NO_HOLIDAY = (0, 0, 0, -1)  # as `Holidays.columns` has it
+FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 
 
 @dataclass(frozen=True)
@@ -128,9 +151,6 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     able = has_calendar(windows, spec.country)
     if not able.any() or not (following := windows.continue_times(horizon)):
         return None
-    if not (learn := getattr(native_functions(), "seqserve_learn_calendar", None)):
-        windows.warn("no calendar", able, NO_KERNELS)
-        return None
 
     step, values = 7 if frequency.days == 7 else 1, np.asarray(panel.values, float)
     wall, firsts = panel.times.wall.view(np.int64), panel.offsets[windows.series]
@@ -162,6 +182,236 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     inputs = [None if each is None else np.ascontiguousarray(each, np.int64) for each in whole]
     plain = np.empty((windows.lengths.sum(), shape[2]))
     ahead, facts = np.zeros((2, *shape)), np.zeros((3, shape[0], 1, shape[2]), bool)
-    arrays = *inputs, holidays, MISSING_CODES, plain, ahead, facts
-    learn(*(ctypes.c_void_p(None if each is None else each.ctypes.data) for each in arrays))
+    if not call_native("learn_calendar", *inputs, holidays, MISSING_CODES, plain, ahead, facts):
+        windows.warn("no calendar", able, NO_KERNELS)
     return Effects(plain, *ahead, *facts) if facts.any() else None
+
+
+class Holidays(Record):
+    """The holidays that a trained network takes as covariates."""
+
+    country: str  # such as US, or DE-BY for one of its regions
+    span: int = 1  # the days in a step
+    names: tuple[str, ...] = ()  # the holidays that have an effect of their own
+
+    @property
+    def covariates(self) -> tuple[Covariate, ...]:
+        named = Covariate(name=HOLIDAY_NAME, categories=self.names)
+        return *(Covariate(name=name) for name in FLAGS), named
+
+    def columns(self, days: Floats) -> Floats:
+        """Turns days since 1970 [...] into [..., covariates]. An undated step's are missing."""
+        dated = ~np.isnan(days)
+        first = np.floor(np.where(dated, days, 0)).astype(np.int64)
+        dates, names = self.list_around(first[dated])
+        # The holidays before each of four edges: of the step before, this step and the next.
+        counts = dates.searchsorted(first[..., None] + self.span * np.arange(-1, 3))
+        after, during, before = np.moveaxis(np.diff(counts) > 0, -1, 0)
+        places = np.array(
+            [*(find_known_holiday(name, self.names, self.country) for name in names), -1]
+        )
+        which = np.where(during, places[counts[..., 1]], -1)
+        return np.where(dated[..., None], np.stack([during, before, after, which], -1), np.nan)
+
+    def list_around(self, days: Array) -> tuple[Array, Array]:
+        """Lists the dates and names of the holidays in these days' years, and a year each way."""
+        edges = np.array([days.min(), days.max()] if days.size else [0, 0])
+        first, last = (edges.astype("M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
+        years = [list_holidays(self.country, year) for year in range(first - 1, last + 2)]
+        dates, names = zip(*years, strict=True)
+        return np.concatenate(dates), np.concatenate(names)
+
+
+def open_calendar(country: str, year: int | None = None) -> "HolidayBase":
+    """Opens the calendar of a code such as `US` or `de-by`, in the country's own language."""
+    import holidays  # it takes a while, and few models need it
+
+    code, _, region = country.upper().partition("-")
+    try:
+        whole = holidays.country_holidays(code)
+        regions = {
+            each.upper(): each for each in (*whole.subdivisions, *whole.subdivisions_aliases)
+        }
+        # Names would otherwise follow the machine's locale, and a bundle stores them.
+        language = whole.default_language
+        return holidays.country_holidays(
+            code, regions.get(region, region or None), year, language=language
+        )
+    except NotImplementedError:
+        raise InputError(
+            f"--holidays does not know {quote_value(country)}. Give a country's ISO code, such as "
+            "US or FR, or one with a region, such as GB-ENG or DE-BY."
+        ) from None
+
+
+@lru_cache(maxsize=1024)
+def list_holidays(country: str, year: int) -> tuple[Array, Array]:
+    """Lists holidays as rising days since 1970, with their names as the calendar spells them."""
+    found = open_calendar(country, year)
+    dates = sorted(found)
+    return np.array(dates, "M8[D]").astype(np.int64), np.array([found[d] for d in dates], object)
+
+
+@lru_cache(maxsize=4096)
+def strip_labels(spelled: str, country: str) -> tuple[str, ...]:
+    """Names the holidays of one day, without words such as "(observed)" and "(estimated)"."""
+    calendar, names = open_calendar(country), spelled.split("; ")
+    for attribute in (*LABELS, "substituted_label"):
+        if label := getattr(calendar, attribute, None):
+            wording = calendar.tr(label)
+            pattern = re.compile(re.escape(wording).replace("%s", "(.+)"))
+            # A day off in exchange for a working Saturday has only that date for a name.
+            plain = r"\1" if attribute in LABELS else wording.replace("%s", "...")
+            names = [m.expand(plain) if (m := pattern.fullmatch(n)) else n for n in names]
+    return tuple(dict.fromkeys(names))
+
+
+@lru_cache(maxsize=4096)
+def find_known_holiday(spelled: str, known: tuple[str, ...], country: str) -> int:
+    """Finds the place among a model's `known` names of a day's holiday, or -1.
+
+    A stored model may know a name with its "(observed)", and then keeps what it learned for that.
+    """
+    if spelled in known:
+        return known.index(spelled)
+    own = set(strip_labels(spelled, country))
+    places = (place for place, name in enumerate(known) if own & set(strip_labels(name, country)))
+    return next(places, -1)
+
+
+@lru_cache(maxsize=1024)
+def check_region(country: str) -> None:
+    """Refuses a country whose calendar lacks a day that most of its regions have off."""
+    whole = open_calendar(country, TYPICAL_YEAR)
+    regions = () if whole.subdiv else whole.subdivisions
+    counts, names = Counter[date](), dict[date, str]()
+    for region in regions:
+        own = open_calendar(f"{country}-{region}", TYPICAL_YEAR)
+        extra = {day: own[day] for day in own if day not in whole and day.weekday() < 5}
+        counts.update(extra.keys())
+        names |= extra
+    for day, count in counts.most_common(1):
+        if count > MOST_REGIONS * len(regions):
+            codes = ", ".join(f"{country.upper()}-{region}" for region in regions)
+            raise InputError(
+                f"--holidays {country} lacks days that most of its regions have off, such as "
+                f"{names[day]}. Name the region: {codes}."
+            )
+
+
+def split_off_countries(items: Sequence[object]) -> tuple[Sequence[object], list[object]]:
+    """Takes `holidays` out of a request's items. The list is empty if none has it."""
+    if isinstance(items, np.ndarray) or not any(map(has_country, items)):
+        return items, []
+    own: list[Any] = [dict(item) if has_country(item) else item for item in items]  # type: ignore[call-overload]
+    return own, [item.pop("holidays") if has_country(item) else None for item in own]
+
+
+def has_country(item: object) -> bool:
+    return type(item) is dict and "holidays" in item
+
+
+def take_countries(inputs: Inputs[Panel], spec: ForecasterSpec, keep: bool) -> Inputs[Panel]:
+    """Reads the countries from a table's first kept column, which is then no covariate."""
+    carried = inputs.roster.carried
+    assert carried
+    name = next(iter(carried.kept), None)
+    cells = carried.kept[name].to_pylist() if name else list(inputs.roster.ids or ())
+    if name and not keep:
+        del carried.kept[name]
+    for panel in () if spec.columns else inputs.groups:
+        panel.past.pop(name or "", None)
+    return add_countries(inputs, cells, spec.country)
+
+
+def add_countries(inputs: Inputs[Panel], cells: list[object], default: str | None) -> Inputs[Panel]:
+    """Gives each series the country at its place in any `cells`, and refuses unknown ones."""
+    given = (default if cell in (None, "") else cell for cell in cells or [None])
+    codes = np.array([str(each or "").strip().upper() for each in given], object)
+    codes, faults, panels = np.resize(codes, inputs.roster.count), {}, []
+    for code in set(codes.tolist()) - {""}:
+        try:
+            check_region(code)
+        except InputError as error:
+            faults[code] = str(error)
+    for panel in inputs.groups:
+        panel.static = panel.static | {COUNTRY: codes[panel.places]}
+        errors = np.array(list(map(faults.get, codes[panel.places])), object)
+        panels.append(panel.refuse(errors.astype(bool), errors.item))
+    return Inputs(inputs.roster, [each for each in panels if len(each)])
+
+
+def is_country(text: str) -> bool:
+    """Whether this starts with a country's code, and so is no column's name."""
+    if not CODE.fullmatch(text):
+        return False
+    import holidays
+
+    return text.upper().partition("-")[0] in holidays.list_supported_countries()
+
+
+def tabulate_holidays(codes: Array, first: int, last: int, step: int) -> tuple[Array, Array, int]:
+    """Tabulates the holidays of these countries, in whole years around two days since 1970.
+
+    Gives each code's row or -1, the table [countries, groupings, days], and its first day.
+    """
+    years = (np.array([first, last], "M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
+    start, stop = (years + np.array([-1970, -1969])).astype("M8[Y]").astype("M8[D]").view(np.int64)
+    rows = {code: row for row, code in enumerate(set(codes.tolist()) - {""})}
+    table = np.empty((len(rows), 3, stop - start), np.uint16)
+    for code, row in rows.items():
+        table[row] = key_holidays(code, start, stop, step)
+    return np.fromiter(map(rows.get, codes, repeat(-1)), np.int64), table, start
+
+
+@lru_cache(maxsize=256)
+def key_holidays(country: str, start: int, stop: int, step: int) -> Array:
+    """Groups the days of a range in three ways, as kernels/calendar/dates.h lists them.
+
+    That is by the steps from any holiday, by those from each holiday, and by both. The first and
+    the last also tell weekends apart. A day far from all holidays has key 0.
+    """
+    days = np.arange(start, stop)
+    numbers, offsets = find_nearest_holidays(country, days, step)
+    weekend, places = ((days + 3) % 7 >= 5) & (step == 1), offsets + HOLIDAY_REACH + 1
+    named = (numbers - 1) * 2 * (HOLIDAY_REACH + 1) + places
+    keys = np.array([2 * places + weekend, named, 2 * named + weekend])
+    return np.where(numbers > 0, keys, 0).astype(np.uint16)
+
+
+def find_nearest_holidays(country: str, days: Array, step: int) -> tuple[Array, Array]:
+    """Numbers the holiday that is near each day or week, or gives 0, and counts the steps from it.
+
+    A day off in place of a holiday has that one's number, and no days around it.
+    """
+    dates, spelled = Holidays(country=country).list_around(days)
+    if not len(dates):
+        return 0 * days, 0 * days
+    plain = [strip_labels(each, country) for each in spelled]
+    numbers = 1 + np.unique([each[0] for each in plain], return_inverse=True)[1]
+    own = dates.searchsorted(days).clip(max=len(dates) - 1)
+    if step > 1:  # the first holiday of this week or the next, or else the last of the one before
+        own = np.where(dates[own] - days < 2 * step, own, (own - 1).clip(0))
+        weeks = -((dates[own] - days) // step)
+        return numbers[own] * (np.abs(weeks) <= 1), weeks
+    real = np.flatnonzero(
+        [each[0] in text.split("; ") for each, text in zip(plain, spelled, strict=True)]
+    )
+    if len(real):
+        middles = (dates[real[1:]] + dates[real[:-1]]) / 2
+        own = np.where(dates[own] == days, own, real[middles.searchsorted(days, "right")])
+    offsets = days - dates[own]
+    return numbers[own] * (np.abs(offsets) <= HOLIDAY_REACH), offsets
+
+
+def describe_holidays(country: str, days: Floats, step_days: float) -> Holidays:
+    """Names the holidays that fall within `days` twice or more, which get effects of their own."""
+    if np.isnan(days).any():
+        raise InputError("--holidays needs dates. Name their column with --time.")
+    check_region(country)
+    calendar = Holidays(country=country, span=max(1, round(step_days)))
+    dates, names = calendar.list_around(np.floor(days).astype(np.int64))
+    inside = names[(dates > days.min() - 1) & (dates <= days.max())]
+    counts = Counter(sorted(name for spelled in inside for name in strip_labels(spelled, country)))
+    common = tuple(name for name, count in counts.most_common(MAX_NAMES) if count > 1)
+    return calendar.model_copy(update={"names": common})

@@ -5,28 +5,21 @@ A component is what the median loses when the model is run without it, so they a
 
 from collections import Counter
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
 from ..core.arrays import Array, Floats
 from ..core.panel import Panel
 from ..core.windows import Windows
-from ..runtime.format1 import found_season
+from ..runtime.kernels import call_native
 from ..runtime.plan import Runs
 from .calendar import WITHOUT_HOLIDAYS, copy_histories, learn_effects
 from .planning import CLOSED
 from .seasons import calendar_season
-from .spec import ForecasterSpec
+from .spec import Forecaster
 
 OWN_NAMES = ("level", "season", "calendar", "holidays")
 MAX_EXPLAINED = 32  # covariates, each of which costs a run
-
-
-class Forecaster(Protocol):
-    spec: ForecasterSpec
-
-    def runs(self, windows: Windows, horizon: int, allow_negative: bool) -> Runs[Floats]: ...
 
 
 def name_components(panel: Panel, closed: str | None) -> list[str]:
@@ -45,6 +38,7 @@ def split_forecast(
     effects, middle = learn_effects(windows, horizon, task.spec), task.spec.levels.index(0.5)
     plain = effects.remove(windows) if effects else copy_histories(windows, horizon)
     panel, names = plain.panel, name_components(plain.panel, closed)
+    allow_negative |= horizon > task.spec.reach  # as for the forecast itself
 
     def forecast() -> Runs[Floats]:
         return (yield from task.runs(plain, horizon, allow_negative))[:, middle, None]
@@ -85,8 +79,9 @@ def find_level(windows: Windows, median: Floats, season: int | None) -> Floats:
     panel, horizon, level = windows.panel, median.shape[1], median.copy()
     seasons = np.full(len(windows), season or calendar_season(panel))
     if not seasons[0]:
-        seasons = np.array([found_season([x]) for x in np.split(panel.values, panel.starts[1:])])
-    for steps in set(seasons.tolist()) - {1}:
+        sizes, values = np.array([len(panel), panel.values.shape[1]]), panel.values
+        call_native("find_seasons", sizes, panel.offsets, np.ascontiguousarray(values), seasons)
+    for steps in set(seasons.tolist()) - {0, 1}:
         chosen = np.flatnonzero(seasons == steps)
         own = windows.take(chosen)
         own = replace(own, starts=np.maximum(own.starts, own.origins - 2 * steps))

@@ -1,4 +1,4 @@
-"""What a planner adds to a request: closed steps, bounds, and sums over calendar periods."""
+"""What a planner adds to a request: closed steps, and sums over calendar periods."""
 
 import math
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from ..core.panel import Columns, Panel
 from ..core.times import MOMENT, Times
 from ..core.windows import Windows, last_origins
 from .calendar import copy_histories
-from .inputs import check_known_ahead
-from .quantiles import Levels, level_mass, sum_in_order, sum_over_horizon
-from .spec import MAX_HORIZON, Extras, Period
+from .history import check_known_ahead
+from .quantiles import Levels, sum_over_horizon
+from .spec import MAX_HORIZON, Period
 
 CLOSED = "closed steps ahead"  # the key in `Panel.static` of bool [series, horizon]
 CLOSED_WORDS = {"1": 1, "true": 1, "yes": 1, "y": 1, "0": 0, "false": 0, "no": 0, "n": 0}
@@ -71,19 +71,6 @@ def read_flags(cells: Array) -> Array:
     flat = cells.ravel().tolist()
     flags = {each: CLOSED_WORDS.get(each.lower(), -1) if each else 0 for each in set(flat)}
     return np.fromiter(map(flags.__getitem__, flat), np.int64, cells.size).reshape(cells.shape)
-
-
-def apply_plans(windows: Windows, own: Floats, levels: Levels, extras: Extras) -> Floats:
-    """Cuts [windows, levels and any mean, steps, channels] off at the bounds, and closes steps."""
-    if (extras.minimum, extras.maximum) != (None, None):
-        count, least, most = len(levels), extras.minimum, extras.maximum
-        cut = np.clip(own[:, :count], least, most)
-        with np.errstate(invalid="ignore"):  # the route refuses what overflows
-            lost = level_mass(np.array(levels))[:, None, None] * (cut - own[:, :count])
-        own = np.hstack([cut, np.clip(own[:, count:] + sum_in_order(lost, 1), least, most)])
-    if CLOSED in windows.panel.static:
-        own = np.where(windows.panel.static[CLOSED][windows.series, None, :, None], 0, own)
-    return own
 
 
 @dataclass(slots=True, kw_only=True)

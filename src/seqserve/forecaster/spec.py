@@ -140,13 +140,15 @@ class Extras:
 
 
 class Forecaster(Protocol):
-    """A `ForecastTask`, as a backtest needs it."""
+    """A `ForecastTask`, for the code that cannot import it."""
 
     spec: ForecasterSpec
 
     def tokens(self, windows: Windows, horizon: int) -> Array: ...
 
     def check(self, windows: Windows, horizon: int) -> Windows: ...
+
+    def runs(self, windows: Windows, horizon: int, allow_negative: bool) -> Runs[Floats]: ...
 
     def rows_of_each(self, windows: Windows, horizon: int) -> list[Rows]: ...
 

@@ -19,25 +19,42 @@ from ..io.options import Reading, Source
 from ..runtime.plan import Plan, Rows, Runs, blocks
 from ..task import Route, Task
 from .answers import Forecast, Forecasts
-from .calendar import count_learned_steps, has_calendar, learn_effects
+from .calendar import (
+    COUNTRY,
+    add_countries,
+    count_learned_steps,
+    has_calendar,
+    is_country,
+    learn_effects,
+    split_off_countries,
+    take_countries,
+)
 from .components import MAX_EXPLAINED, count_runs, name_components, split_forecast
 from .history import (
+    check_levels,
+    check_windows,
+    parse_histories,
     split_by_target,
     split_future_rows,
     warn_of_early_ends,
     warn_of_stopped_channels,
 )
-from .holidays import COUNTRY, add_countries, is_country, split_off_countries, take_countries
-from .inputs import check_levels, check_windows, parse_histories
 from .planning import (
+    CLOSED,
     add_closed_column,
-    apply_plans,
     reach_period_end,
     split_by_periods,
     sum_periods,
     take_closed,
 )
-from .quantiles import interpolate_levels, moments, sum_in_order, sum_over_horizon
+from .quantiles import (
+    Levels,
+    interpolate_levels,
+    level_mass,
+    moments,
+    sum_in_order,
+    sum_over_horizon,
+)
 from .spec import MAX_HORIZON, Backtesting, Extras, ForecasterSpec, ForecastOptions, Planning
 from .totals import add_totals, count_totals
 
@@ -197,6 +214,19 @@ class ForecastTask(Task):
         if column:
             return (take_countries(each, spec, column in kept) for each in pieces)
         return (add_countries(each, [], holidays) for each in pieces) if holidays else pieces
+
+
+def apply_plans(windows: Windows, own: Floats, levels: Levels, extras: Extras) -> Floats:
+    """Cuts [windows, levels and any mean, steps, channels] off at the bounds, and closes steps."""
+    if (extras.minimum, extras.maximum) != (None, None):
+        count, least, most = len(levels), extras.minimum, extras.maximum
+        cut = np.clip(own[:, :count], least, most)
+        with np.errstate(invalid="ignore"):  # the route refuses what overflows
+            lost = level_mass(np.array(levels))[:, None, None] * (cut - own[:, :count])
+        own = np.hstack([cut, np.clip(own[:, count:] + sum_in_order(lost, 1), least, most)])
+    if CLOSED in windows.panel.static:
+        own = np.where(windows.panel.static[CLOSED][windows.series, None, :, None], 0, own)
+    return own
 
 
 def warn_of_unused_holidays(windows: Windows) -> None:

@@ -67,7 +67,7 @@ def add_totals(
             for group in cast(list[Forecasts], answers.groups):
                 totals.add(group)
             yield answers
-        if totals.ids and (last := totals.answers(options)):
+        if totals.ids and (last := totals.forecast_totals(options)):
             yield last
 
 
@@ -147,8 +147,8 @@ def equals_neighbours(values: Floats, naming: Array, groups: Array) -> Array:
     return found
 
 
-def newest_changes(windows: Windows) -> Floats:
-    """[windows, CHANGES, channels]: changes over a season, so that a shared one is not counted."""
+def take_newest_changes(windows: Windows) -> Floats:
+    """Takes [windows, CHANGES, channels] over a season, so that a shared one is not counted."""
     panel, season = windows.panel, calendar_season(windows.panel) or 1
     lags = np.where(windows.lengths >= 2 * season, season, 1)[:, None]
     rows = windows.origins[:, None] + np.arange(-CHANGES, 0)
@@ -156,8 +156,8 @@ def newest_changes(windows: Windows) -> Floats:
     return np.nan_to_num(np.where((rows - lags >= windows.starts[:, None])[..., None], changes, 0))
 
 
-def newest_values(windows: Windows) -> tuple[Array, Floats]:
-    """The times and the values of the newest steps, both [windows, COMPARED_STEPS]."""
+def take_newest_values(windows: Windows) -> tuple[Array, Floats]:
+    """Takes the times and the values of the newest steps, both [windows, COMPARED_STEPS]."""
     panel, ages = windows.panel, np.arange(-COMPARED_STEPS, 0)
     wanted = windows.origins[:, None] + ages
     rows = np.maximum(wanted, panel.starts[windows.series, None])
@@ -182,7 +182,7 @@ class Totals:
         windows, horizon = group.windows, group.values.shape[2]
         self.check_alike(windows)
         assert group.moments is not None
-        lines, changes = np.hstack([group.values, group.moments]), newest_changes(windows)
+        lines, changes = np.hstack([group.values, group.moments]), take_newest_changes(windows)
         negatives = np.asarray((lines < 0).any(axis=(1, 2)), np.float64)
         times, cases = np.arange(horizon)[None], np.zeros(len(windows), np.int64)
         if following := windows.continue_times(horizon):
@@ -195,17 +195,17 @@ class Totals:
         ids = [str(windows.id(index)) for index in range(len(windows))]
         self.ids += ids
         self.numbers.append(windows.roster.first + windows.places)
-        self.histories.append(newest_values(windows))
+        self.histories.append(take_newest_values(windows))
         if carried := windows.roster.carried:
             placed = zip(ids, windows.places, strict=True)
             members = {name: place for id, place in placed for name in list_totals(id)}
             for name in members.keys() - self.id_parts.keys():
                 self.id_parts[name] = [p[members[name]].as_py() for p in carried.id_parts.values()]
 
-    def given_totals(self) -> Array:
-        """bool [series]: those that add up others, over the newest steps of the table."""
+    def mark_given_totals(self) -> Array:
+        """Marks the series that add up others, over the newest steps of the table."""
         assert self.latest
-        steps = np.unique(newest_values(self.latest)[0])
+        steps = np.unique(take_newest_values(self.latest)[0])
         times, values = map(np.concatenate, zip(*self.histories, strict=True))
         slots = steps.searchsorted(times).clip(max=len(steps) - 1)
         shared = (steps[slots] == times) & ~np.isnan(values)
@@ -216,7 +216,7 @@ class Totals:
         found[order] = find_given_totals([self.ids[index] for index in order], in_order)
         return found
 
-    def sums(self, counted: Array) -> Iterator[tuple[Array, str, Sum]]:
+    def read_sums(self, counted: Array) -> Iterator[tuple[Array, str, Sum]]:
         """Yields the times, the name and the sum of each part of a total."""
         self.file.seek(first := 0)
         for numbers in self.numbers:
@@ -238,12 +238,12 @@ class Totals:
                 "the first, so they cannot be added up. Leave out --totals, or split the table."
             )
 
-    def answers(self, options: ForecastOptions) -> Answers | None:
-        """The totals, over the steps of the forecasts that start last."""
+    def forecast_totals(self, options: ForecastOptions) -> Answers | None:
+        """Forecasts the totals, over the steps of the forecasts that start last."""
         assert self.latest
-        totals, partial, given = dict[str, Sum](), set[str](), self.given_totals()
-        lately = newest_values(self.latest)[0][0, -2]
-        for steps, name, each in self.sums(~given):
+        totals, partial, given = dict[str, Sum](), set[str](), self.mark_given_totals()
+        lately = take_newest_values(self.latest)[0][0, -2]
+        for steps, name, each in self.read_sums(~given):
             if steps[-1] < self.latest_times[-1]:
                 partial.add(name)
             if steps[-1] >= lately:  # a series that is only late repeats its last step
@@ -292,7 +292,7 @@ class Totals:
 
 
 def forecast_sums(sums: list[Sum], options: ForecastOptions) -> Floats:
-    """Each sum's lines, as a task's `quantiles` gives them. Only the means are plain sums."""
+    """Gives each sum's lines, as a task's `quantiles` does. Only the means are plain sums."""
     lines, changes, sizes, negatives = map(
         np.stack, zip(*(vars(s).values() for s in sums), strict=True)
     )

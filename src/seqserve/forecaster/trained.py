@@ -13,9 +13,8 @@ from ..core.record import Record
 from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature, make_wave
-from .calendar import WITHOUT_CALENDAR, WITHOUT_HOLIDAYS
+from .calendar import COUNTRY, NO_HOLIDAY, WITHOUT_CALENDAR, WITHOUT_HOLIDAYS, Holidays
 from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
-from .holidays import COUNTRY, NO_HOLIDAY, Holidays
 from .seasons import calendar_season
 from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
 from .split import TrainedRows

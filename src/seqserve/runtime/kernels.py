@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from ..core.arrays import Array
 from ..core.errors import InputError
 
 LIBRARY = "libseqserve_kernels.so"
@@ -29,6 +30,14 @@ def native_functions() -> ctypes.CDLL | None:
     """Gives the library itself, for the routines that run outside a graph."""
     found = _library()
     return found[1] if found else None
+
+
+def call_native(name: str, *arrays: Array | None) -> bool:
+    """Calls a routine that takes only dense arrays. False if the library did not load."""
+    if library := native_functions():
+        addresses = (None if each is None else each.ctypes.data for each in arrays)
+        getattr(library, f"seqserve_{name}")(*map(ctypes.c_void_p, addresses))
+    return library is not None
 
 
 def supported_isas() -> list[str]:
