@@ -71,8 +71,8 @@ struct Readout {
 
   size_t patches() const { return (steps + patch - 1) / patch; }
 
-  void write_patch(const float* projected, size_t item, size_t first_step, const float* future,
-                   float* y) const {
+  SEQSERVE_WIDE void write_patch(const float* projected, size_t item, size_t first_step,
+                                 const float* future, float* y) const {
     const float* changes = projected + 3 * patch;
     const size_t count = std::min(patch, steps - first_step), at = item * steps + first_step;
     std::copy_n(projected, 3 * count, y + 3 * at);

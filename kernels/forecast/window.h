@@ -20,9 +20,10 @@ auto sum(size_t count, const Term& term) {
   decltype(term(0)) lanes[kLanes] = {}, total = 0;
   size_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
+#pragma GCC unroll 1  // unrolled, the outer loop would be vectorized, with many shuffles
     for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
   }
-  for (; i < count; ++i) total += term(i);
+  for (size_t rest = 0; rest < count % kLanes; ++rest) total += term(i + rest);
   for (size_t lane = 0; lane < kLanes / 2; ++lane) total += lanes[lane] + lanes[lane + kLanes / 2];
   return total;
 }
@@ -43,7 +44,8 @@ struct Padded {
     const size_t length = size_t(lengths[item]), real = std::min(length, count);
     const double* from = values + (item * steps + length - real) * columns + column;
     out = std::fill_n(out, count - real, kMissing);
-    for (size_t t = 0; t < real; ++t) out[t] = from[t * columns];
+    if (columns == 1) std::copy_n(from, real, out);
+    for (size_t t = 0; columns > 1 && t < real; ++t) out[t] = from[t * columns];
   }
 };
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .arrays import Array, Floats
 from .errors import quote_value
@@ -11,6 +12,8 @@ from .frequency import Frequency
 from .items import Items
 from .record import Record
 from .times import Times
+
+MANY_ROWS = 10_000
 
 Form = Literal["flat", "steps", "named"]  # how a request spelled the values, and so its answer
 
@@ -110,4 +113,10 @@ def pad_rows(column: Array, starts: Array, width: int) -> Array:
     """
     if len(starts) == 1 and (start := int(starts[0])) + width <= len(column):
         return column[None, start : start + width]
-    return column.take(starts[:, None] + np.arange(width), axis=0, mode="clip")
+    if (last := len(column) - width) < 0 or len(starts) * width < MANY_ROWS:
+        return column.take(starts[:, None] + np.arange(width), axis=0, mode="clip")
+    # Copying whole runs is several times as quick as taking each row.
+    runs = np.moveaxis(sliding_window_view(column, width, axis=0), -1, 1)
+    found, late = runs[np.minimum(starts, last)], np.flatnonzero(starts > last)
+    found[late] = column.take(starts[late, None] + np.arange(width), axis=0, mode="clip")
+    return np.ascontiguousarray(found)
