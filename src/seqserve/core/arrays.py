@@ -23,9 +23,12 @@ MISSING_CODES = np.array(
 
 def reduce_ranges(how: np.ufunc, rows: Array, starts: Array, stops: Array, empty: float) -> Array:
     """Reduces the rows of each [start, stop) with `how`. The ranges rise and do not overlap."""
-    ended = np.concatenate([rows, rows[:1]])  # so that a range may end with the last row
     edges = np.column_stack([starts, stops]).ravel().clip(max=len(rows))
-    reduced = how.reduceat(ended, edges)[::2]
+    if len(edges) and edges[-1] == len(rows) > edges[:-1].max():
+        edges = edges[:-1]  # `reduceat` runs on to the end by itself
+    elif edges.max(initial=0) == len(rows):
+        rows = np.concatenate([rows, rows[:1]])  # so that a range may end with the last row
+    reduced = how.reduceat(rows, edges)[::2]
     reduced[stops <= starts] = empty
     return reduced
 

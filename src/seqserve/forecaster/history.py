@@ -218,8 +218,9 @@ def check_length(windows: Windows, context: int, truncate: bool) -> Windows:
     steps = windows.origins - windows.panel.starts
     if truncate:
         read, dated = f"Only the newest {context} steps were read", has_calendar(windows)
-        ends = ".", ", and older ones for their calendar."
-        windows.warn("truncated", steps > context, lambda each: read + ends[int(dated[each])])
+        cut = steps > context
+        windows.warn("truncated", cut & ~dated, f"{read}.")
+        windows.warn("truncated", cut & dated, f"{read}, and older ones for their calendar.")
         return windows
     return windows.refuse(
         steps > context, lambda each: f"it has {steps[each]} steps, and the model reads {context}."
