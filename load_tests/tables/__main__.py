@@ -34,9 +34,12 @@ def shares_in_graph(starters: Path, data: Path, history: pd.DataFrame) -> dict[s
 
 
 def main(
+    *,
     data: Annotated[Path, typer.Option(envvar="SEQSERVE_DATA", help="The public data sets.")],
-    peers: Annotated[Path | None, typer.Option(help="A Python that has the two peers.")] = None,
+    peers: Annotated[Path | None, typer.Option(help="A Python that has the peers.")] = None,
     starters: Annotated[Path | None, typer.Option(help="What `seqserve demo` made.")] = None,
+    zero_shot: Annotated[Path | None, typer.Option(help="Times this model too.")] = None,
+    peers_only: Annotated[bool, typer.Option(help="Stop after the first table.")] = False,
     series: int = 10_000,
     rounds: int = 3,
     work: Annotated[Path, typer.Option(help="Keeps the trained models.")] = Path("build/tables"),
@@ -49,7 +52,9 @@ def main(
     history, test = split(repeated(m3, series))
     print(f"{cpu_name()}; {series:,} series, {len(history):,} rows")
 
-    compare(list(subjects(peers)), history, test, work, rounds, season=12)
+    compare(list(subjects(peers, zero_shot)), history, test, work, rounds, season=12)
+    if peers_only:
+        return
 
     first = json.dumps({"model": OURS, "sequences": [[1, 2, 3]]}).encode()
     with processes.seqserve(
