@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..core.arrays import Array, Floats, mean_ranges
+from ..core.arrays import Array, Floats, is_plain, mean_ranges, sum_ranges
 from ..core.panel import Panel
 from ..core.windows import Windows
 
@@ -41,8 +41,11 @@ class NaiveForecaster:
 
     def __init__(self, values: Floats, season: int) -> None:
         self.values, self.season = values, season
-        seen = np.where(np.isnan(values), -1, np.arange(len(values))[:, None])
         # [rows, channels]: the last row with a value, up to this one; and in the same phase.
+        self.newest = self.newest_in_phase = rows = np.arange(len(values))[:, None]
+        if is_plain(values):
+            return
+        seen = np.where(np.isnan(values), -1, rows)
         self.newest = np.maximum.accumulate(seen)
         cycles = np.pad(seen, ((0, -len(seen) % season), (0, 0))).reshape(-1, season, seen.shape[1])
         self.newest_in_phase = np.maximum.accumulate(cycles).reshape(-1, seen.shape[1])
@@ -116,9 +119,14 @@ def seasonal_errors(panel: Panel, stops: Array, season: int) -> Floats:
     """
 
     def mean_change(lag: int) -> Floats:
-        changes = np.full_like(panel.values, np.nan)
-        changes[lag:] = np.abs(panel.values[lag:] - panel.values[:-lag])
-        return mean_ranges(changes, np.minimum(panel.starts + lag, stops), stops)
+        changes = np.zeros_like(panel.values)
+        np.subtract(panel.values[lag:], panel.values[:-lag], out=changes[lag:])
+        starts = np.minimum(panel.starts + lag, stops)
+        if not is_plain(np.abs(changes, out=changes)):
+            return mean_ranges(changes, starts, stops)
+        return np.asarray(sum_ranges(changes, starts, stops) / (stops - starts).clip(1)[:, None])
 
-    errors = np.where((stops - panel.starts > season)[:, None], mean_change(season), mean_change(1))
+    errors = mean_change(season)
+    if (short := stops - panel.starts <= season).any():
+        errors[short] = mean_change(1)[short]
     return np.where(errors > 0, errors, np.nan)
