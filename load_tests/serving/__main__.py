@@ -16,8 +16,8 @@ from seqserve.runtime.session import available_cpus
 
 from ..hardware import cpu_name
 from . import endurance, report
-from .comparison import compare
-from .defaults import CLASSIFIER, FORECASTER
+from .comparison import PEERS, compare
+from .defaults import CLASSIFIER, FORECASTER, fastest_setup
 
 Test = Literal["peers", "overload", "faults", "soak"]
 
@@ -25,6 +25,7 @@ Test = Literal["peers", "overload", "faults", "soak"]
 def main(
     test: Annotated[Test, typer.Argument()] = "peers",
     rounds: Annotated[int, typer.Option(min=1, help="Turns of one second.")] = 3,
+    peer: Annotated[list[str] | None, typer.Option(help=f"Of {', '.join(PEERS)}; or all.")] = None,
     lend_kernels: Annotated[bool, typer.Option(help="The peers run our kernels too.")] = False,
     epochs: Annotated[int | None, typer.Option(help="Trains less, for a trial run.")] = None,
     out: Annotated[Path, typer.Option(help="For the results and models.")] = Path("build/serving"),
@@ -32,6 +33,8 @@ def main(
     """Load the service on loopback: beside its peers, past its capacity, or through faults."""
     if test == "peers" and not shutil.which("wrk"):
         sys.exit("This needs wrk. On Debian: apt-get install wrk")
+    if unknown := set(peer or ()) - set(PEERS):
+        sys.exit(f"There is no peer {unknown.pop()}. Choose from {', '.join(PEERS)}.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are ended too
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -43,7 +46,8 @@ def main(
         if test == "peers":
             for subject in (CLASSIFIER, FORECASTER):
                 model = subject.trained(out / "models", epochs)
-                found[subject.name] = compare(subject, model, Path(folder), rounds, lend_kernels)
+                stock = fastest_setup(subject, model, Path(folder), lend_kernels)
+                found[subject.name] = compare(subject, model, stock, peer or PEERS, rounds)
                 print(report.tables(subject.name, found[subject.name]), flush=True)
                 report.draw(found[subject.name], out / f"{subject.name}.png")
         else:

@@ -1,5 +1,6 @@
 """seqserve beside its peers. Servers take turns, and only the one being timed is awake."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict, astuple, dataclass
 from functools import partial
@@ -14,12 +15,13 @@ from seqserve.runtime.session import available_cpus
 
 from . import processes
 from .closed_loop import Throughput, wrk
-from .defaults import Subject, fastest_setup, same_answers
+from .defaults import Subject, same_answers
 from .fixed_rate import Load
 from .peers.stock import Setup
 from .processes import Running
 
 OURS = "seqserve"
+PEERS = ("FastAPI", "mosec", "LitServe")
 CONNECTIONS = 64
 RATE_SHARES = (0.5, 1.0, 1.5)  # of the best peer's closed-loop rate
 
@@ -59,13 +61,15 @@ def peer_settings(cores: int) -> dict[str, list[dict[str, int]]]:
     }
 
 
-def start_all(stack: ExitStack, subject: Subject, model: Path, stock: Setup) -> Field:
+def start_all(
+    stack: ExitStack, subject: Subject, model: Path, stock: Setup, peers: Collection[str]
+) -> Field:
     """Every server at every setting, with its answers checked, and suspended."""
     cores, first = available_cpus(), subject.body(1)
     ours = partial(processes.seqserve, model, "--workers", first=first, route=subject.route)
     starts = {(OURS, f"workers={workers}"): ours(workers) for workers in (1, cores)}
     for name, choices in peer_settings(cores).items():
-        for choice in choices:
+        for choice in choices if name in peers else ():
             label = ", ".join(f"{key}={value}" for key, value in choice.items())
             starts[name, label] = processes.peer(name, replace(stock, **choice), first)
     field: Field = {}
@@ -133,12 +137,11 @@ def at_fixed_rates(servers: dict[str, Running], subject: Subject, top: float) ->
 
 
 def compare(
-    subject: Subject, model: Path, folder: Path, rounds: int, lend_kernels: bool
+    subject: Subject, model: Path, stock: Setup, peers: Collection[str], rounds: int
 ) -> dict[str, Any]:
-    stock = fastest_setup(subject, model, folder, lend_kernels)
     progress.print(f"The peers run {Path(stock.graph).name} in batches of up to {stock.piece}")
     with ExitStack() as stack:
-        field = start_all(stack, subject, model, stock)
+        field = start_all(stack, subject, model, stock, peers)
         chosen = {each: best_settings(field, subject, each) for each in (ONE, MANY)}
         # Alone, a request is quickest with one worker and no batching. seqserve keeps its default.
         chosen[LONE] = dict.fromkeys(field, "workers=1") | {OURS: [*field[OURS]][-1]}
