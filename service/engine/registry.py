@@ -30,6 +30,8 @@ class Registry:
         self._loader = ThreadPoolExecutor(1, "loader")
         self._folder = ModelFolder(settings, monitor_of, cores)
         self._folder.open()
+        self._fitting: dict[tuple[str, str | None], Listing] = {}  # among the models in:
+        self._fitted = self.current
         self.draining = False
 
     @property
@@ -75,7 +77,10 @@ class Registry:
 
     def find_fitting(self, route: str, field: str | None) -> Listing:
         """Finds the model for a request that names none. A table may have no `field`."""
-        current = self._folder.current
+        if (current := self._folder.current) is not self._fitted:
+            self._fitting, self._fitted = {}, current
+        if known_fit := self._fitting.get((route, field)):
+            return known_fit
         if not current:
             raise NotReadyError(NO_MODEL)
         fits = {
@@ -86,7 +91,7 @@ class Registry:
         # Classifiers embed too, but a model that was made for the route comes before them.
         fits = {name: each for name, each in fits.items() if each.main_route == route} or fits
         if fits:
-            return self._choose_default(fits, field)
+            return self._fitting.setdefault((route, field), self._choose_default(fits, field))
         known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())
         wanted = field or "items"
         raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")

@@ -115,7 +115,8 @@ class Inference:
             name = registry.for_candidates().name
         if request.version is None:
             listing = registry.choose(route, field, name)
-            loaded = await registry.load(listing, key=call.routing_key(first_item))
+            key = call.routing_key(first_item) if listing.canary else None
+            loaded = await registry.load(listing, key=key)
         else:
             loaded = await registry.load_named(route, field, name, str(request.version))
         call.goes_to(loaded)

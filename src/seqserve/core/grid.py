@@ -482,6 +482,12 @@ class Following:
     horizon: int
     frequency: Frequency
 
+    def repeat(self, count: int) -> "Following":
+        """Gives the times of one forecast to `count` of them."""
+        many = replace(self, which=self.which.repeat(count), too_late=self.too_late.repeat(count))
+        vars(many)["_labels"] = self._labels
+        return many
+
     def labels(self) -> list[list[Any]]:
         """For each case, its times as ISO 8601 strings or as numbers. Copy before changing."""
         return self._labels
@@ -508,16 +514,22 @@ def continue_times(panel: Panel, series: Array, origins: Array, horizon: int) ->
     if frequency.unit == "irregular" and len(times) == len(panel):
         return None
     habit = find_habits(frequency, times, panel.offsets)
-    if len(origins) == 1 and times.zone is None and horizon <= KEPT_HORIZON:
-        own = None if habit is None else habit.item(series.item())
-        tick = times.ticks.item(origins.item() - 1)
-        return follow_one(frequency, tick, times.dated, times.epoch, own, horizon)
-    last = times[origins - 1]
     habit = None if habit is None else habit[series]
+    if len(origins) and times.zone is None and horizon <= KEPT_HORIZON:
+        ticks = times.ticks[origins - 1]
+        if is_constant(ticks) and (habit is None or is_constant(habit)):
+            own = None if habit is None else habit.item(0)
+            one = follow_one(frequency, ticks.item(0), times.dated, times.epoch, own, horizon)
+            return one if len(ticks) == 1 else one.repeat(len(ticks))
+    last = times[origins - 1]
     cases, which = find_distinct([last.ticks, None if last.zone is None else last.wall, habit])
     return follow_cases(
         frequency, last[cases], None if habit is None else habit[cases], which, horizon
     )
+
+
+def is_constant(column: Array) -> bool:
+    return column.tobytes() == column[:1].tobytes() * len(column)
 
 
 @lru_cache(256, typed=True)

@@ -155,7 +155,7 @@ def parse_items(
     for place, item in enumerate(items):
         stop_if_abandoned()  # an image takes long to decode
         try:
-            if type(item) is not list and isinstance(item, dict | Mapping) and "id" in item:
+            if type(item) is not list and isinstance(item, (dict, Mapping)) and "id" in item:
                 ids[place] = parse_id(item["id"])
                 roster.ids = ids
             parsed = parse(item)
@@ -166,6 +166,8 @@ def parse_items(
 
 
 def parse_id(given: object) -> Id:
+    if type(given) is str:
+        return given
     given = given.item() if isinstance(given, np.generic) else given
     if isinstance(given, UUID | Decimal):
         return str(given)

@@ -1,11 +1,15 @@
 """The items of `sequences`, in any of their forms, as panels."""
 
+import math
+import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import accumulate, chain
 from numbers import Real
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ..core.arrays import Array, Floats, is_plain
@@ -19,7 +23,7 @@ from .times.texts import parse_cells
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
 
-ITEM_KEYS = ("values", "id", "timestamps", "future", "static")
+ITEM_KEYS = frozenset({"values", "id", "timestamps", "future", "static"})
 PLAIN_CELLS = frozenset({float, int, type(None)})
 
 
@@ -55,7 +59,7 @@ def parse_series(item: object) -> Series:
     """Takes JSON's lists and objects, arrays, and pandas' series and data frames."""
     if type(item) is list or not (type(item) is dict or isinstance(item, Mapping)):
         return parse_values(item)
-    if "values" not in item or not item.keys() <= set(ITEM_KEYS):
+    if "values" not in item or not ITEM_KEYS.issuperset(item):
         raise InputError(
             f"the keys are {quote_value(list(item))}. An item takes `values`, and optionally `id`, "
             "`timestamps`, `future` and `static`. Named channels go inside: "
@@ -81,14 +85,34 @@ def parse_series(item: object) -> Series:
 
 
 def is_list(value: object) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def has_columns(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "columns")
 
 
+class Numbers(msgspec.Struct, array_like=True):
+    """Has msgspec check a list's cells, at several times Python's speed."""
+
+    cells: list[float]
+
+
+def parse_plain(values: object) -> Floats | None:
+    """Parses a list of finite numbers as [steps, 1]. Gives None for anything else."""
+    if type(values) is not list or not 0 < len(values) <= MAX_STEPS:
+        return None
+    try:
+        cells = msgspec.convert((values,), Numbers).cells
+    except msgspec.ValidationError:
+        return None
+    struct.pack_into(f"{len(cells)}d", column := np.empty((len(cells), 1)), 0, *cells)
+    return column if math.isfinite(sum(cells)) else None
+
+
 def parse_values(values: Any) -> Series:
+    if (column := parse_plain(values)) is not None:
+        return Series(column, "flat")
     if type(values) is not list and has_columns(values):
         series = parse_named(values)
     else:
@@ -205,7 +229,7 @@ def check_cells(steps: list[Any], where: str) -> None:
                 "Every step takes the same number."
             )
         for cell in [step] if width is None else step:
-            if cell is not None and (isinstance(cell, bool) or not isinstance(cell, Real)):
+            if cell is not None and (isinstance(cell, bool) or not isinstance(cell, Real | Decimal)):
                 raise InputError(
                     f"{where}[{place}] holds {quote_value(cell)}. It takes a number or null."
                 )
