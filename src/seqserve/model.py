@@ -209,6 +209,11 @@ class Model(Pipeline, Answering):
     ) -> dict[str, Any]:
         route = self.route(name)
         options = validate_record(route.options, given)
+        is_lone = (type(items) is list or type(items) is np.ndarray) and len(items) == 1
+        if route.answer_lone and is_lone and not totals:
+            item = next(iter(items))
+            if record := route.answer_lone(self.task, self.run_graph, item, options):
+                return self.reply(route, [record])
         reader = route.reader(self.task).with_options(options)
         if is_table(items):
             pieces = reader.read_items(cast(Source, items))

@@ -14,9 +14,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from .core.items import Inputs
 from .core.record import Record
-from .io.answers import Answers
+from .io.answers import Answer, Answers
 from .io.options import Reading, Source, Stepping
-from .runtime.plan import BATCH_TOKENS, Plan, Result, Rows
+from .runtime.plan import BATCH_TOKENS, Plan, Result, Rows, Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -230,6 +230,9 @@ class Route:
     # Both take a task that it serves, that task's inputs, and this route's options.
     reply_numbers: Callable[[Any, Inputs[Any], Any], int]  # from shapes alone, before any work
     plan: Callable[[Any, Inputs[Any], Any], Plan[Answers]]
+    # A short cut for one item in Python. It takes the task, a graph, the item and the options, and
+    # gives what `plan` would, or None for an item that needs `plan`.
+    answer_lone: Callable[[Any, Run, object, Any], Answer | None] | None = None
     describe: Callable[[Any], Facts] | None = None  # says what it gives, from the contract
     reader: Callable[[Any], Reader] = own_reader  # what reads its items, given the task
     # A reply lists each answer's own `reply_field` bare, and has the rest of them in `details`.

@@ -135,3 +135,15 @@ def test_large_scores_are_printed_in_full_and_in_line():
     header, row, _ = describe({"mse": 1.755e14, "baselines": {"naive": {"mse": 0.5}}}).split("\n")
     assert row.split() == ["mse", "175,500,000,000,000", "0.5000"]
     assert len(header) == len(row)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 1, "min_confidence": 1}, {"window": 16}])
+def test_a_lone_item_gets_the_answer_that_it_gets_in_a_list(model, options):
+    noise = np.random.default_rng(0).normal(size=64)
+    usual = [SINE, SINE.astype(np.float32), SINE[::-1, None], SINE.tolist(), 1e6 + 1e4 * noise]
+    others = [SINE[:3], np.tile(SINE, 3), [*SINE.tolist(), None], SINE > 0, np.c_[SINE, SINE]]
+    items, options = [*usual, *others, SINE * 1e200], options | {"on_error": "skip"}
+    assert [bool(model.task.encode_usual(each)) for each in items] == [True] * 5 + [False] * 6
+    together = [answers(model, [item, SINE], **options)[0] for item in items]
+    assert [answers(model, [item], **options)[0] for item in items] == together
+    assert "unlike the training data" in together[4]["warnings"][-1]

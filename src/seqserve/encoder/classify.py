@@ -1,5 +1,6 @@
 """The head that gives each item a label, or a set of labels."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -13,15 +14,21 @@ from ..core.arrays import Floats
 from ..core.errors import InputError, TooLargeError, quote_value
 from ..core.items import Inputs, Items
 from ..core.record import option
-from ..io.answers import Answers
+from ..io.answers import Answer, Answers
 from ..io.options import Reading
-from ..runtime.plan import Plan, Runs
+from ..runtime.plan import Plan, Run, Runs
 from ..task import Count, Facts, Route, list_names
 from . import novelty
 from .candidates import find_entailment, make_candidates
 from .explain import SpanScores, count_explaining_tokens, explain_labels
 from .input import Encoded, EncoderContract, Input, plan_groups, refuse_faulty
-from .predictions import LabelSetPredictions, Prediction, Predictions, find_label_segments
+from .predictions import (
+    LabelSetPredictions,
+    Prediction,
+    Predictions,
+    find_label_segments,
+    make_record,
+)
 from .tokens import is_invisible
 from .windows import Cuts, Segment, WindowOptions
 
@@ -29,6 +36,7 @@ OUTPUTS = ("probabilities", "logits", *novelty.OUTPUTS)
 CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
 MAX_EXPLAINED_ITEMS = 256
 MAX_CANDIDATES = 1000
+LONE_OPTIONS = frozenset({"top_k", "min_confidence", "truncate", "on_error", "explain"})
 MAX_PAIRS = 200_000  # of a text's window and a label, in one request to an NLI model
 
 
@@ -171,6 +179,25 @@ def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Pr
     return Predictions(*found) if thresholds is None else LabelSetPredictions(*found, thresholds)
 
 
+def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions) -> Answer | None:
+    """Answers one usual item as `plan` would, without columns, which cost more than its run."""
+    contract = task.contract
+    if options.explain or contract.thresholds or not options.model_fields_set <= LONE_OPTIONS:
+        return None
+    if (inputs := task.encode_usual(item)) is None:
+        return None
+    outputs = run(inputs)
+    if not math.isfinite(sum(outputs["logits"].tolist()[0])):
+        return None
+    (shares,) = outputs["probabilities"].tolist()
+    record = make_record(contract.labels, shares, options.top_k, options.min_confidence or 0)
+    if "distance" in outputs:
+        record["novelty"] = float(task.score_novelty(distance := outputs["distance"].item()))
+        if distance > novelty.THRESHOLD:
+            record["warnings"] = [novelty.WARNING + task.novelty_hint]
+    return record
+
+
 def apply_verdicts(
     shares: Floats, windows: Floats, cuts: Cuts, task: Input, options: ClassifyOptions
 ) -> None:
@@ -237,5 +264,6 @@ CLASSIFY = Route(
     answer_schema=Prediction,
     reply_numbers=count_numbers,
     plan=plan,
+    answer_lone=classify_lone,
     describe=describe_labels,
 )

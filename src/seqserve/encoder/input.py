@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -124,6 +125,18 @@ class Input(Task):
     @abstractmethod
     def encode(self, items: Any, options: WindowOptions) -> Encoded:
         """Checks and encodes one group of the items that `parse` or `read` gave."""
+
+    def encode_usual(self, item: object) -> Tensors | None:
+        """Gives the graph's inputs for an item that `encode` would neither cut nor warn of."""
+        return None
+
+    @cached_property
+    def _novelty_curve(self) -> tuple[Floats, Floats]:
+        return np.array(self.contract.novelty), np.linspace(0, 1, len(self.contract.novelty))
+
+    def score_novelty(self, distances: Any) -> Floats:
+        """Gives the share of validation items whose `distance` was less than each of these."""
+        return np.interp(distances, *self._novelty_curve)
 
     def check_options(self, options: WindowOptions) -> None:
         """Refuses the options that mean nothing for this kind of item."""

@@ -45,12 +45,11 @@ def judge_novelty(task: Input, items: Items, outputs: Tensors) -> Novelty:
     """Scores the items, if the model has a detector, and warns of those past the threshold."""
     if "distance" not in outputs:
         return Novelty(None, 0, outputs.get("levels"))
-    distances, quantiles = outputs["distance"][:, 0], task.contract.novelty
+    distances = outputs["distance"][:, 0]
     unusual = distances > THRESHOLD
     if flagged := int(np.count_nonzero(unusual)):
         items.warn("novel", unusual, WARNING + task.novelty_hint)
-    ranks = np.interp(distances, quantiles, np.arange(len(quantiles)))
-    return Novelty(ranks / max(1, len(quantiles) - 1), flagged, outputs.get("levels"))
+    return Novelty(task.score_novelty(distances), flagged, outputs.get("levels"))
 
 
 def sample_rows(rows: Floats) -> list[list[float]]:

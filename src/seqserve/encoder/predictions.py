@@ -1,5 +1,6 @@
 """Predicted labels, one or several for an item: as arrays, as JSON and as a table's columns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -49,6 +50,15 @@ class Prediction(AnswerSchema):
     importance: list[Importance] | None = None
 
 
+def make_record(
+    labels: Sequence[str], shares: list[float], top_k: int | None, min_confidence: float
+) -> Answer:
+    ranked = sorted(zip(labels, shares, strict=True), key=by_probability, reverse=True)
+    label, confidence = ranked[0]
+    given = None if confidence < min_confidence else label
+    return {"label": given, "confidence": confidence, "probabilities": dict(ranked[:top_k])}
+
+
 @dataclass(slots=True)
 class Predictions(ItemAnswers):
     labels: Sequence[str]
@@ -64,14 +74,12 @@ class Predictions(ItemAnswers):
     novelty: Novelty
 
     def records(self, part: slice) -> list[Answer]:
-        records: list[Answer] = []
+        labels, top_k, least = self.labels, self.top_k, self.min_confidence
         answers = zip(self.probabilities[part].tolist(), self.blank[part].tolist(), strict=True)
-        for shares, blank in answers:
-            ranked = sorted(zip(self.labels, shares, strict=True), key=by_probability, reverse=True)
-            label, confidence = ranked[0]
-            given = None if blank or confidence < self.min_confidence else label
-            kept = dict(ranked[: self.top_k])
-            records.append({"label": given, "confidence": confidence, "probabilities": kept})
+        records = [
+            make_record(labels, shares, top_k, math.inf if blank else least)
+            for shares, blank in answers
+        ]
         self.novelty.add_to(records, part)
         for record, segments in zip(records, self.segments[part], strict=False):
             if segments:

@@ -17,7 +17,7 @@ from ..core.record import Record
 from ..core.resampling import fill_gaps, resample_ranges
 from ..core.times import Times
 from ..io.options import WINDOWS_A_STEP, Expected, Reading, Source
-from ..io.sequences import parse_sequences, select_channels
+from ..io.sequences import parse_plain, parse_sequences, select_channels
 from ..task import Facts, Signature, list_names, make_wave
 from .input import Encoded, EncoderContract, Input, Occlusion
 from .windows import Cuts, Segment, WindowOptions, cut_windows
@@ -162,6 +162,19 @@ class SeriesInput(Input):
 
     def encode(self, panel: Signals, options: WindowOptions) -> Encoded:
         return encode_signals(self.contract, panel, options)
+
+    def encode_usual(self, item: object) -> Tensors | None:
+        contract, values = self.contract, item if type(item) is np.ndarray else parse_plain(item)
+        if values is None or values.dtype.kind != "f" or not 0 < values.ndim < 3:
+            return None
+        steps, channels = len(values), len(contract.channels)
+        least, most = find_usual_lengths(contract)
+        if not least <= steps <= min(most, contract.window or most) or contract.per_step:
+            return None
+        values = np.asarray(values, np.float64)
+        if values.size != steps * channels or not is_plain(values):
+            return None
+        return {"values": values.reshape(1, steps, -1), "lengths": np.array([steps], np.int32)}
 
     def estimate_windows(self, panel: Signals, options: WindowOptions) -> int:
         contract, window = self.contract, choose_window(panel, options)
@@ -314,7 +327,7 @@ def choose_sizes(
     windowed = lengths > (
         0 if window or contract.per_step else contract.window or contract.step_limit
     )
-    if not windowed.any():
+    if not np.count_nonzero(windowed):
         return lengths, None
     return np.where(windowed, lengths.clip(max=size), lengths), windowed
 
@@ -330,10 +343,14 @@ def refuse_long(panel: Signals, limit: float) -> Signals:
     )
 
 
+def find_usual_lengths(contract: SeriesContract) -> tuple[float, int]:
+    return contract.min_steps / 2, min(2 * contract.max_steps, contract.step_limit)
+
+
 def check_lengths(contract: SeriesContract, panel: Signals, sizes: Array) -> Array:
     """Warns of unusual lengths, and cuts those past the limit."""
     limit, listed = contract.step_limit, sizes.tolist()
-    shortest, longest = contract.min_steps / 2, min(2 * contract.max_steps, limit)
+    shortest, longest = find_usual_lengths(contract)
     if not listed or (shortest <= min(listed) and max(listed) <= longest):
         return sizes
     seen = " to ".join(map(str, sorted({contract.min_steps, contract.max_steps})))

@@ -81,7 +81,9 @@ class Session:
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+        # Python's wrapper repeats the native checks, at a tenth of a small graph's time.
+        outputs = self._session._sess.run(self._outputs, inputs, None)
+        return dict(zip(self._outputs, outputs, strict=True))
 
 
 class CudaSession(Session):
