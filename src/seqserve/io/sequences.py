@@ -229,7 +229,9 @@ def check_cells(steps: list[Any], where: str) -> None:
                 "Every step takes the same number."
             )
         for cell in [step] if width is None else step:
-            if cell is not None and (isinstance(cell, bool) or not isinstance(cell, Real | Decimal)):
+            if cell is not None and (
+                isinstance(cell, bool) or not isinstance(cell, Real | Decimal)
+            ):
                 raise InputError(
                     f"{where}[{place}] holds {quote_value(cell)}. It takes a number or null."
                 )
