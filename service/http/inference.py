@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from seqserve.core.errors import InputError, quote_value
-from seqserve.core.items import Inputs, Items, Texts
-from seqserve.core.panel import Panel
-from seqserve.core.windows import last_origins
+from seqserve.core.items import Inputs
 from seqserve.io.answers import WarningSummary, answer_tables
 from seqserve.io.options import ARROW, CSV, TABLE_TYPES, Body, Reading
 from seqserve.model import Model
@@ -97,12 +96,20 @@ class Inference:
             given["window"] = flags.pop("window") == ["true"]
         query: Any = validate_parameters(TableQuery, flags)
         request = validate_parameters(self._schema, given)
-        reading = validate(Reading, query.model_dump(exclude={"echo", "echo_from"}), strict=False)
+        reading = validate(
+            Reading, query.model_dump(include=set(Reading.model_fields)), strict=False
+        )
         request, reading = request.share_flags(reading)
         loaded = await self._load(call, request, "texts" if reading.text else None)
-        if loaded.field == "images":
-            raise HttpError(415, f"{loaded.name} takes `images` in a JSON body.")
+        if not loaded.model.task.reads_tables:
+            raise HttpError(415, f"{loaded.name} takes `{loaded.field}` in a JSON body.")
         table = Body(call.body, call.media_type, call.charset, self._table_limit)
+        if size := query.future_bytes:
+            if size >= len(call.body):
+                raise InputError(f"future_bytes: got {size}, and the body has {len(call.body)}.")
+            future = replace(table, data=call.body[-size:], name="`future_file`")
+            table = replace(table, data=call.body[:-size])
+            reading = reading.model_copy(update={"future_file": future})
         question = Question.of(self._route, request)
         outcome = await loaded.answer_table(question, table, reading, reply_type)
         return loaded, outcome, range(query.echo_from, query.echo_from + query.echo)
@@ -202,19 +209,4 @@ def echo_items(inputs: Inputs[Any], wanted: range) -> Iterator[object]:
     }
     first, count = inputs.roster.first, inputs.roster.count
     for place in range(max(0, wanted.start - first), min(count, wanted.stop - first)):
-        yield to_json_item(*found[place]) if place in found else None
-
-
-def to_json_item(group: Items, index: int) -> object:
-    if isinstance(group, Texts):
-        pair = None if group.pairs is None else group.pairs[index]
-        return {"text": group.texts[index], "pair": pair} if pair else group.texts[index]
-    assert isinstance(group, Panel)
-    steps = slice(group.starts[index], last_origins(group)[index])
-    item: dict[str, object] = {"values": group.values[steps]}  # the encoder writes NaN as null
-    if group.times is not None:
-        item["timestamps"] = group.times[steps].labels(days=True)
-    if group.future and steps.stop < group.stops[index]:
-        coming = slice(steps.stop, group.stops[index])
-        item["future"] = {name: column[coming].tolist() for name, column in group.future.items()}
-    return item
+        yield found[place][0].to_json(found[place][1]) if place in found else None

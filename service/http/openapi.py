@@ -113,6 +113,10 @@ TableQuery: type[Any] = create_model(
     "TableQuery",
     __base__=Message,
     **READING_FIELDS,
+    future_bytes=(
+        int,
+        Field(0, ge=0, description="This many bytes at the body's end are `--future-file`."),
+    ),
     echo=(
         int,
         Field(

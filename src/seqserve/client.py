@@ -27,11 +27,12 @@ from .core.record import Record, validate_record
 from .encoder.pixels import image_from_array
 from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
-from .io.cells import row_codes
+from .io.cells import keys, row_codes
 from .io.formats.reading import read_table
 from .io.layout import open_series
 from .io.options import ARROW, Expected, Reading, Source, is_table
 from .io.roles import Names, find_list_roles, find_sequence_roles, find_text_roles, role_columns
+from .io.series import read_future_names
 from .io.table import Table, restore_type
 from .io.writing import write_arrow
 from .kinds import ROUTES
@@ -46,6 +47,10 @@ REQUEST_BYTES = 16 * 2**20
 FEEDBACK_ROWS = 250_000
 REQUESTS_AT_ONCE = 3
 RETRIES = 30
+TOTALS_ADVICE = (
+    "`totals` needs all series in one request, and the service did not take so many. Raise its "
+    "--max-items, --max-body-bytes or --timeout, or use `seqserve.load`."
+)
 NUMBERED = re.compile(
     r"\b(Rows? |[Ii]tem |Series |Text |(?:sequences|texts|images)\[)(\d+)(?![\d/])"
 )
@@ -135,11 +140,8 @@ class RemoteModel(Answering):
         main = self.details["route"].removeprefix("/")
         if (name := name or main) not in self.routes:
             raise InputError(f"{self.name} is a {self.details['task']}. Call `{main}` instead.")
-        if totals:
-            raise InputError(
-                "`totals` needs all series in one place, and a service sees them in parts. "
-                "Use `seqserve.load`, or add up the column that `mean=True` gives."
-            )
+        if totals and not ROUTES[name].add_totals:
+            raise InputError(f"Only forecasts add up. Leave out --totals for `{name}`.")
         return ROUTES[name]
 
     def _send(
@@ -148,16 +150,15 @@ class RemoteModel(Answering):
         """Sends these items, in halves if the service finds them too many."""
         body, media_type, query = load.encode(part, fields)
         try:
-            if (
-                len(body)
-                > self.details["limits"]["table_bytes" if media_type == ARROW else "json_bytes"]
-            ):
-                raise TooLargeError(
-                    f"One item takes {len(body):,} bytes, over the service's limit."
-                )
+            limit = self.details["limits"]["table_bytes" if media_type == ARROW else "json_bytes"]
+            if len(body) > limit:
+                what = "One item takes" if len(part) == 1 else "The items take"
+                raise TooLargeError(f"{what} {len(body):,} bytes, over the service's limit.")
             target = f"{path}?{urlencode(query, doseq=True)}"
             reply = self._request("POST", target, body, content_type=media_type, accept=accept)
-        except (TooLargeError, DeadlineError):
+        except (TooLargeError, DeadlineError) as error:
+            if fields.get("totals"):
+                raise type(error)(f"{TOTALS_ADVICE} It said: {error}") from None
             if len(part) < 2:
                 raise
         except InputError as error:
@@ -182,6 +183,8 @@ class RemoteModel(Answering):
 
         fields = fields | {"model": self.name} | ({"version": self.version} if self.version else {})
         send, started = partial(self._send, f"/{route.name}", load), perf_counter()
+        if fields.get("totals"):
+            return send(range(len(load.sizes)), fields, accept)
         replies = send(next(cut_parts(0, min(FIRST_ITEMS, limits["items"]))), fields, accept)
         done, sizes = replies[-1][0].stop, [len(part) for part, _ in replies]
         most = max(sizes) if len(sizes) > 1 else limits["items"]
@@ -198,7 +201,9 @@ class RemoteModel(Answering):
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
         route, field = self._find_route(name, totals), self.details["field"]
-        options = list_given(validate_record(route.options, given))
+        options = list_given(validate_record(route.options, given)) | (
+            {"totals": True} if totals else {}
+        )
         if is_table(items):
             whole = {"segments": True} if field == "sequences" and self._is_encoder() else {}
             load = self._load_table(cast(Source, items), Reading(), options | whole)
@@ -222,13 +227,12 @@ class RemoteModel(Answering):
     ) -> tuple[list[pa.Table], WarningSummary]:
         route = self._find_route(name, totals)
         options, reading = split_keywords(keywords, route.options)
-        if reading.future_file:
-            raise InputError(
-                "A service takes one table. In place of `future_file`, add the coming rows to it "
-                "with empty targets, and name their covariates in `future`."
-            )
-        fields = list_given(options) | list_given(reading)
-        load = self._load_table(table, reading, fields)
+        future = reading.future_file if route.add_totals else None
+        if future and not reading.future and not self._find_trained_columns():
+            reading = reading.model_copy(update={"future": read_future_names(future, reading)})
+        reading = reading.model_copy(update={"future_file": None})
+        fields = list_given(options) | list_given(reading) | ({"totals": True} if totals else {})
+        load = self._load_table(table, reading, fields, future and read_table(future, reading))
         summary, tables, counted = WarningSummary(), [], 0
         for part, reply in self._send_all(route, load, fields, ARROW):
             answers = pa.ipc.open_stream(reply.data).read_all()
@@ -244,10 +248,16 @@ class RemoteModel(Answering):
     def _is_encoder(self) -> bool:
         return "forecast" not in self.routes
 
-    def _load_table(self, source: Source, reading: Reading, fields: dict[str, Any]) -> Load:
+    def _find_trained_columns(self) -> Columns | None:
+        contract = self.details["contract"]
+        stored = (contract.get("tuning") or contract).get("columns")
+        return Columns.model_validate(stored, strict=False) if stored else None
+
+    def _load_table(
+        self, source: Source, reading: Reading, fields: dict[str, Any], future: Table | None = None
+    ) -> Load:
         """Finds a table's items as the service would, so as to cut it only between them."""
-        table = read_table(source, reading)
-        rows = pa.table({n: restore_type(table[n], table.stored_types.get(n)) for n in table.names})
+        rows = to_arrow(table := read_table(source, reading))
         steps = {name: fields.get(name) for name in ("frequency", "aggregate", "fill")}
         roles, stepwise = self._find_roles(table, reading.model_copy(update=steps))
         kept = {name for flag in reading.keep for name in role_columns(table, flag)}
@@ -269,10 +279,16 @@ class RemoteModel(Answering):
 
         def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
             start, stop = offsets[part.start], offsets[part.stop]
-            if stop - start == len(table):
-                return encode_table(rows), ARROW, spell_query(fields)
-            own = rows.slice(start, stop - start) if order is None else rows.take(rows_of(part))
-            return encode_table(own.drop_columns(list(ignored))), ARROW, spell_query(fields | flags)
+            own, is_whole = rows, stop - start == len(table)
+            if not is_whole:
+                own = rows.slice(start, stop - start) if order is None else rows.take(rows_of(part))
+                own, fields = own.drop_columns(list(ignored)), fields | flags
+            later = b""
+            if future:
+                ids = table.select(roles["id"]).take(rows_of(part))
+                later = encode_table(to_arrow(future if is_whole else choose_series(future, ids)))
+                fields = state_decimal(future) | fields | {"future_bytes": len(later)}
+            return encode_table(own) + later, ARROW, spell_query(fields)
 
         sizes = np.diff(offsets) * -(-rows.nbytes // len(table))
         return Load(sizes, encode, lambda part: table.rows[rows_of(part)], bool(roles["id"]))
@@ -300,8 +316,7 @@ class RemoteModel(Answering):
                 return {"id": listed.id}, False
             roles, stepwise = find_sequence_roles(table, reading, expected)
             return {"id": roles.id}, stepwise
-        stored = (contract.get("tuning") or contract).get("columns")
-        trained = Columns.model_validate(stored, strict=False) if stored else None
+        trained = self._find_trained_columns()
         layout, _ = open_series(table, reading, trained)
         if layout.steps:
             return {"id": layout.row_id}, False
@@ -316,7 +331,7 @@ class RemoteModel(Answering):
         `stored`, how many of those `matched` a recorded answer, and how many cells were `empty`.
         """
         found = read_table(as_source(table), reading := validate_record(Reading, flags))
-        rows = pa.table(found.columns)
+        rows, flags = pa.table(found.columns), state_decimal(found) | flags
         if not self._is_encoder():  # a part of the table may not show which columns are the id
             subject = Subject(self.name, "forecast", self.details["contract"])
             flags["id"] = ",".join(find_step_keys(found, reading, subject)[0]) or None
@@ -352,6 +367,25 @@ def spell_query(fields: dict[str, Any]) -> dict[str, Any]:
         for name, value in fields.items()
         if value is not None
     }
+
+
+def to_arrow(table: Table) -> pa.Table:
+    return pa.table({n: restore_type(table[n], table.stored_types.get(n)) for n in table.names})
+
+
+def state_decimal(table: Table) -> dict[str, Any]:
+    """Gives the decimal mark that a file showed as a flag, since its cells travel as text."""
+    return {"decimal": table.decimal or ("," if table.continental else None)}
+
+
+def choose_series(table: Table, ids: Table) -> Table:
+    """Keeps the rows that have one of these ids, or all if they cannot be told apart."""
+    names = [name for name in map(table.match, ids.names) if name]
+    if not names or len(names) < len(ids.names):
+        return table
+    wanted, (codes, own) = set(map(str, keys(ids, ids.names)[1])), keys(table, names)
+    rows = np.flatnonzero(np.array([str(id) in wanted for id in own])[codes])
+    return table.take(rows) if len(rows) else table
 
 
 def encode_table(rows: pa.Table) -> bytes:

@@ -140,6 +140,7 @@ class Task(Reader):
     answer_column: ClassVar[str] = "label"  # the name that the y of `(X, y)` takes in a table
     Contract: ClassVar[type[Contract]]
     block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own
+    reads_tables: ClassVar[bool] = True
     quick_bytes: ClassVar[int] = 128 * 1024  # of items in JSON that take a few ms at most to check
 
     def __init__(self, contract: Any) -> None:

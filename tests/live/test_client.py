@@ -25,9 +25,10 @@ KEY = "secret"
 
 
 @pytest.fixture(scope="module")
-def service(make_models):
+def service(make_models, chronos2_bundle):
     models = make_models("waves", "sales", "reviews", "zero-shot")
     shutil.copytree(Path(__file__).parents[1] / "released/format-2/image/1", models / "pictures/1")
+    shutil.copytree(chronos2_bundle, models / "large")
     with serve(models, "--max-items", 7, "--max-body-bytes", 20_000, "--api-key", KEY) as server:
         yield server, models
 
@@ -82,6 +83,27 @@ def test_columns_are_found_in_the_whole_table_and_keep_their_types(compare):
     compare("zero-shot", "predict", table[["id", "date", "sales"]], route="anomalies")
     compare("zero-shot", "predict", tiny.sales(40).set_index("date").sales)
     compare("zero-shot", "forecast", table[["id", "date", "sales"]], horizon=2)
+
+
+def test_totals_need_one_request(compare, service):
+    table = make_shops(4)
+    found, _ = compare("sales", "predict", table, id="region,shop", totals=True, horizon=2)
+    assert set(found.id) >= {"total", "0/total"}
+    compare("sales", "forecast", [{"id": n, "values": [1, 3, n]} for n in range(3)], totals=True)
+    assert "Only forecasts" in compare("waves", "predict", make_waves(2, seed=0), totals=True)[0]
+    with pytest.raises(seqserve.InputError, match=r"one request.*--max-items"):
+        seqserve.connect(service[0].url, "sales", KEY).predict(make_shops(), totals=True)
+
+
+@pytest.mark.parametrize("count", [3, 20])
+def test_a_future_file_is_cut_with_its_table(compare, tmp_path, count):
+    table = make_shops(count).assign(price=lambda t: 1000.5 + np.arange(len(t)) % 7)
+    past, future = table[table.date < "2012-04"], table[table.date >= "2012-04"]
+    future = future.drop(columns="sales").sample(frac=1, random_state=0)
+    future.to_csv(file := tmp_path / "prices.csv", index=False, sep=";", decimal=",")
+    for given in (future, file):
+        found, _ = compare("large", "predict", past, future_file=given, horizon=3, id="region,shop")
+        assert len(found) == 3 * count
 
 
 def test_warnings_and_errors_count_over_all_parts(compare):

@@ -100,6 +100,14 @@ class Items:
         """The items at these indices. A subclass adds its own columns."""
         return replace(self, places=self.places[indices])
 
+    def count_bytes(self) -> int:
+        """Estimates the memory that the items hold."""
+        return self.places.nbytes
+
+    def to_json(self, index: int) -> object:
+        """Gives an item of a table as a request would hold it."""
+        raise NotImplementedError
+
     def warn(self, kind: str, mask: Array | bool, message: Message) -> None:
         """Gives a warning to the items where `mask` is true."""
         if indices := self._where(mask):
@@ -131,6 +139,13 @@ class Texts(Items):
     def take(self, indices: Array) -> Self:
         pairs = None if self.pairs is None else self.pairs[indices]
         return replace(self, places=self.places[indices], texts=self.texts[indices], pairs=pairs)
+
+    def count_bytes(self) -> int:
+        return sum(map(len, self.texts)) + 64 * len(self)
+
+    def to_json(self, index: int) -> object:
+        pair = None if self.pairs is None else self.pairs[index]
+        return {"text": self.texts[index], "pair": pair} if pair else self.texts[index]
 
 
 Group = TypeVar("Group", bound=Items, covariant=True)

@@ -93,6 +93,20 @@ class Panel(Items):
         taken.static = {name: cells[indices] for name, cells in self.static.items()}
         return taken
 
+    def count_bytes(self) -> int:
+        return self.values.nbytes
+
+    def to_json(self, index: int) -> object:
+        start, end = self.offsets[index : index + 2].tolist()
+        seen = np.flatnonzero(~np.isnan(self.values[start:end]).all(1))
+        origin = start + seen[-1] + 1 if self.future and not self.ahead and len(seen) else end
+        item: dict[str, object] = {"values": self.values[start:origin]}  # NaN is written as null
+        if self.times is not None:
+            item["timestamps"] = self.times[start:origin].labels(days=True)
+        if origin < end:
+            item["future"] = {name: each[origin:end].tolist() for name, each in self.future.items()}
+        return item
+
 
 def offsets_of(lengths: Array | list[int]) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)

@@ -38,11 +38,15 @@ class Images(Items):
     def take(self, indices: Array) -> Self:
         return replace(self, places=self.places[indices], pixels=self.pixels[indices])
 
+    def count_bytes(self) -> int:
+        return self.pixels.nbytes
+
 
 class ImageInput(Input):
     name = "image"
     field = "images"
     piece_items = 256
+    reads_tables = False
     quick_bytes = 0
     Contract = ImageContract
     contract: ImageContract
