@@ -9,6 +9,7 @@ services:
       SEQSERVE_RECORD_INPUTS: ${SEQSERVE_RECORD_INPUTS:-}
       SEQSERVE_RECORD_DAYS: ${SEQSERVE_RECORD_DAYS:-}
       PGPASSWORD: ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD to a password for the record}
+    volumes: ["unwritten:/home/seqserve"] # answers wait there if it stops while PostgreSQL is away
 
   postgres:
     image: postgres:17.6
@@ -28,3 +29,4 @@ services:
 
 volumes:
   record:
+  unwritten:

@@ -71,6 +71,7 @@ def serve(models, *flags, env=None, ulimit=None):
         command = ["sh", "-c", f'ulimit {ulimit} && exec "$@"', "sh", *command]
     defaults = {"SEQSERVE_PORT": "0", "SEQSERVE_WORKERS": "1", "SEQSERVE_THREADS": "1"}
     with TemporaryDirectory() as folder, (log := Path(folder, "log")).open("ab") as stderr:
+        defaults["XDG_STATE_HOME"] = folder
         process = subprocess.Popen(command, stderr=stderr, env=os.environ | defaults | (env or {}))
         try:
             server = Server(process, log)

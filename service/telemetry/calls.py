@@ -84,7 +84,8 @@ class Recorder:
         if call.timing:
             metrics.of_version(call.model, call.version).total.observe(seconds)
             metrics.of_model(call.model).queue.observe(call.timing.waiting)
-            if self._record and call.loaded and call.outcome and call.status == 200:
+            is_wanted = call.status == 200 and call.headers.get(b"seqserve-record") != b"no"
+            if self._record and call.loaded and call.outcome and is_wanted:
                 self._record.add(call.loaded, call.outcome, call.id.decode())
         call.loaded = call.outcome = None
         if self._access_log:

@@ -2,22 +2,27 @@
 
 A request only leaves its answers in a list. One thread turns them into rows and writes them, twice
 a second. While the database is away, the rows wait in memory up to a bound, and then are counted.
+A worker that stops meanwhile leaves its rows in files, which any later worker writes.
 """
 
 import asyncio
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from hashlib import sha256
+from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 
 from seqserve.core.errors import InputError
-from seqserve.core.items import Texts
+from seqserve.io.answers import replace_file
 from seqserve.live.answers import Served, Source, tabulate_answers
+from seqserve.live.pairs import ANSWERS
 from seqserve.live.store import RefusedError, Store, UnreachableError
 from seqserve.live.tallies import score_versions
 from seqserve.task import Scores
@@ -35,6 +40,7 @@ STOP_SECONDS = 4  # for which a stopping worker tries a database that is away
 MAX_QUEUE_BYTES = 128 * 2**20  # of answers that wait to become rows, and again of rows
 JOINED_BYTES = 2**20  # waiting rows are joined up to this, except those that were tried
 REQUEST_BYTES = 4096  # of the objects around one request's arrays
+KEPT_FILES = 16  # that are written at a time, so that new answers have their turn
 MAX_VERSIONS = 5  # of a model that have live scores, besides those being served
 FEEDBACK_ROWS = 50_000  # in one transaction
 PAUSE_SECONDS = 0.11  # between those: SQLite's other writers look for their turn every 0.1 s
@@ -63,6 +69,11 @@ class RecordWriter:
         self._stored, self._waiting = metrics.RECORDED.cells(), metrics.RECORD_WAITING.cells()
         self._dropped = metrics.RECORD_DROPPED.cells("database")
         self._failures = metrics.RECORD_FAILURES.cells()
+        self._abandoned = metrics.RECORD_DROPPED.cells("stopped")
+        home = os.environ.get("HOME", "/")  # Path.home() fails for a container's unnamed user
+        state = os.environ.get("XDG_STATE_HOME") or Path(home, ".local/state")
+        digest = sha256(self._store.name.encode()).hexdigest()[:16]
+        self._folder = Path(state, "seqserve", f"record-{digest}")  # for rows that outlast a worker
         self._is_failing = False
         self._changes, self._score_at, self._prune_at = -1, 0.0, 0.0
         try:
@@ -110,7 +121,7 @@ class RecordWriter:
         for inputs, answers in zip(outcome.inputs, outcome.answers, strict=False):  # not the totals
             own = share if outcome.light else (0, len(answers), request)
             self._queue.append(Served(source, time.time(), inputs, answers, [own]))
-            size += sum(map(count_bytes, inputs.groups))
+            size += 2 * sum(each.count_bytes() for each in inputs.groups)
         self._queue_bytes += size
         if self._queue_bytes > MAX_QUEUE_BYTES // 4:
             self._wake.set()
@@ -133,9 +144,7 @@ class RecordWriter:
         while self._backlog and time.monotonic() < deadline:
             await asyncio.sleep(WRITE_SECONDS)
             await self._flush()
-        if lost := sum(map(len, self._backlog)):
-            log.error("The record lacks the last %d answer(s): its database is away.", lost)
-            self._backlog.clear()
+        await self._call(self._keep_backlog)
         await self._call(self._store.close)
 
     async def _call(self, work: Callable[..., T], *arguments: object) -> T:
@@ -169,6 +178,7 @@ class RecordWriter:
         self._add_rows(served)
         try:
             self._write_backlog()
+            self._write_kept()
             self._prune()
             self._update_scores()
         except Exception as error:  # nothing may end the recording
@@ -202,20 +212,53 @@ class RecordWriter:
         elif len(rows):
             self._backlog.append(rows)
 
+    def _write_rows(self, rows: pa.Table, again: bool) -> None:
+        try:
+            self._stored[0] += len(rows) * self._store.add_answers(rows, again=again)
+        except Exception as error:
+            if isinstance(error, InputError) and not isinstance(error, RefusedError):
+                raise  # it is away, or is no record of this release, which an operator can mend
+            log.exception("%d answer(s) cannot be recorded.", len(rows))
+            self._dropped[0] += len(rows)
+
     def _write_backlog(self) -> None:
+        again = self._is_failing  # a commit may have worked, and its reply been lost
         while self._backlog:
-            rows = self._backlog[0]
-            try:
-                self._store.add_answers(rows)
-                self._stored[0] += len(rows)
-            except UnreachableError:
-                raise
-            except Exception as error:
-                if isinstance(error, InputError) and not isinstance(error, RefusedError):
-                    raise  # the database is no record of this release, which an operator can mend
-                log.exception("%d answer(s) cannot be recorded.", len(rows))
-                self._dropped[0] += len(rows)
+            self._write_rows(self._backlog[0], again)
             self._backlog.popleft()
+            again = False
+
+    def _keep_backlog(self) -> None:
+        """Leaves the rows that the database did not take in files."""
+        if not (count := sum(map(len, self._backlog))):
+            return
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            while self._backlog:
+                path = self._folder / f"{time.time_ns()}-{os.getpid()}.arrow"
+                with replace_file(path) as file, pa.ipc.new_file(file, ANSWERS) as writer:
+                    writer.write_table(self._backlog[0])
+                self._backlog.popleft()
+        except OSError as error:
+            self._abandoned[0] += (lost := sum(map(len, self._backlog)))
+            message = "%d answer(s) are lost: the database is away, and no file can keep them. %s"
+            log.error(message, lost, error, extra={"fields": {"lost": lost}})
+            self._backlog.clear()
+        else:
+            log.warning("%d answer(s) wait in %s for the next start.", count, self._folder)
+
+    def _write_kept(self) -> None:
+        """Writes a few of the files that stopped workers left. Others may be doing the same."""
+        for path in sorted(self._folder.glob("*.arrow"))[:KEPT_FILES]:
+            with suppress(FileNotFoundError):
+                try:
+                    rows = pa.ipc.open_file(path.read_bytes()).read_all()
+                except pa.ArrowException as error:
+                    log.error("The answers in %s cannot be read: %s", path, error)
+                    path.rename(path.with_suffix(".damaged"))
+                else:
+                    self._write_rows(rows, again=True)
+                    path.unlink()
 
     def _prune(self) -> None:
         if (days := self._settings.record_days) and time.monotonic() >= self._prune_at:
@@ -228,12 +271,3 @@ class RecordWriter:
             if (changes := self._store.count_changes()) != self._changes:
                 self.scores = score_versions(self._store.read_live_tallies())
                 self._changes = changes
-
-
-def count_bytes(items: Any) -> int:
-    """Estimates the memory that a group of inputs holds."""
-    if isinstance(items, Texts):
-        return 2 * sum(map(len, items.texts)) + 128 * len(items)
-    return 2 * sum(
-        getattr(getattr(items, name, None), "nbytes", 0) for name in ("values", "pixels")
-    )

@@ -21,6 +21,7 @@ from tests.service.calls import SALES, SINE, answer, at_once, keeps_answering, l
 from tests.versions import make_waves
 
 AWKWARD = ["'; DROP TABLE seqserve_answers; --", "007", "7", "nul\0", "žluť 🐍", "x" * 9000, "=1+1"]
+UNRECORDED = {"seqserve-record": "no"}
 
 
 def make_shops(names, months=48):
@@ -229,7 +230,8 @@ def test_two_workers_lose_nothing_across_a_restart(make_models):
 
 def test_no_request_fails_while_the_database_is_stopped(make_models, postgres):
     models, address = make_models("waves"), postgres.create_database()
-    with serve(models, "--record", address) as server:
+    state = {"XDG_STATE_HOME": str(models.parent / "state")}
+    with serve(models, "--record", address, env=state) as server:
         with loaded(server, rate=200) as counts:
             wait_until(lambda: server.metric("seqserve_recorded_answers_total"))
             postgres.stop()
@@ -242,7 +244,19 @@ def test_no_request_fails_while_the_database_is_stopped(make_models, postgres):
             wait_until(lambda: not server.metric("seqserve_record_waiting"))
         assert counts.keys() == {200}
         assert "hunter2" not in json.dumps(server.log())
-    assert evaluate(models / "waves", address)["answers"] == counts[200]
+        wait_until(lambda: server.metric("seqserve_recorded_answers_total") == counts[200])
+        postgres.stop()
+        answer(server.client.post("/classify", json={"sequences": [SINE] * 3}))
+        answer(server.client.post("/classify", json={"sequences": [SINE]}, headers=UNRECORDED))
+
+    (kept,) = (models.parent / "state").rglob("*.arrow")
+    shutil.copy(kept, kept.with_stem("twice"))
+    kept.with_stem("cut").write_bytes(kept.read_bytes()[:-20])
+    postgres.start()
+    with serve(models, "--record", address, env=state) as server:
+        assert server.metric("seqserve_recorded_answers_total") == 3
+    assert [each.name for each in kept.parent.iterdir()] == ["cut.damaged"]
+    assert evaluate(models / "waves", address)["answers"] == counts[200] + 3
 
 
 def test_what_a_full_disk_does_not_take_is_counted(make_models):
@@ -262,6 +276,9 @@ def test_what_a_full_disk_does_not_take_is_counted(make_models):
         wait_until(is_dropping)
         assert server.metric("seqserve_record_failures_total")
         assert not server.metric("seqserve_recorded_answers_total")
+        waiting = server.metric("seqserve_record_waiting")
+        server.stop()
+        assert [line["lost"] for line in server.log() if "lost" in line] == [waiting]
 
 
 def test_old_rows_are_deleted(make_models):

@@ -1,6 +1,6 @@
 // The answer card: a table of a reply's items, the chosen one's view, and the buttons that save it.
 
-import { download, itemRequest, send } from "./api.js";
+import { download, itemRequest, repeated, send } from "./api.js";
 import { ANOMALIES } from "./anomalies.js";
 import { byId, count, html, note, saveAs, say } from "./dom.js";
 import { FORECAST } from "./forecast.js";
@@ -84,14 +84,15 @@ export function showAnswers(model, asked, { inputs, layout, ...reply }, sent, si
 
   async function readItem(place, signal) {
     const first = place - (place % ECHOED[model.field]);
-    const { reply: later } = await send(request, signal, echoQuery(model, first));
+    const { reply: later } = await send(repeated(request), signal, echoQuery(model, first));
     later.inputs.forEach((each, index) => items.set(first + index, each));
     return items.get(place);
   }
 
   async function explain(item, signal) {
     const options = { ...asked.options, version: reply.version, explain: true, top_k: 1 };
-    const explained = await send(itemRequest(model, asked.route, [item], options), signal);
+    const request = repeated(itemRequest(model, asked.route, [item], options));
+    const explained = await send(request, signal);
     return explained.reply.predictions[0].importance;
   }
 

@@ -98,8 +98,15 @@ export async function send({ route, query, headers, body }, signal, moreQuery = 
   return { reply: JSON.parse(text), timing };
 }
 
+/** A request about items that were answered already. The record would count them twice. */
+export const repeated = (request) => ({
+  ...request,
+  headers: { ...request.headers, "Seqserve-Record": "no" },
+});
+
 /** The same answers as a table of this media type. */
-export async function download({ route, query, headers, body }, wanted) {
+export async function download(request, wanted) {
+  const { route, query, headers, body } = repeated(request);
   const options = { method: "POST", headers: { ...headers, Accept: wanted }, body };
   return (await fetched(address(route, query), "blob", options)).body;
 }

@@ -1,7 +1,7 @@
 // Lists the models, sends what the form holds, and shows the reply.
 
 import { echoQuery, showAnswers } from "./answers.js";
-import { curl, curlNeeds, get, getFile, hasKey, send, service, useKey } from "./api.js";
+import { curl, curlNeeds, get, getFile, hasKey, repeated, send, service, useKey } from "./api.js";
 import { byId, html, note, saveAs, say } from "./dom.js";
 import { StaleFile } from "./files.js";
 import { Form } from "./form.js";
@@ -173,7 +173,8 @@ async function repeat() {
   byId("repeat").ariaPressed = true;
   try {
     for (let count = 0; count < MOST_REPEATS && !signal.aborted; count++) {
-      if (latest && !document.hidden) latency.add((await send(latest, signal)).timing);
+      const request = latest && !document.hidden && repeated(latest);
+      if (request) latency.add((await send(request, signal)).timing);
       await new Promise((resolve) => setTimeout(resolve, REPEAT_PAUSE));
     }
   } catch (error) {

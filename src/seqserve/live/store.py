@@ -5,6 +5,7 @@ the same transaction. So it does not matter whether an answer or its actual come
 the live scores takes no longer as the record grows. Writers take turns, by one lock.
 """
 
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -118,10 +119,14 @@ class Store:
         if not self.is_remote and "://" in self._address:
             raise InputError("A record is a SQLite file, or a URL that starts with postgresql://.")
         self._connection: Any = None
-        self._unconfirmed: tuple[int, pa.Table] | None = None  # answers whose commit had no reply
 
     def __str__(self) -> str:
         return self._hide_password(self._address)
+
+    @property
+    def name(self) -> str:
+        """What tells this record from others, whatever the password or the working folder."""
+        return str(self) if self.is_remote else os.path.realpath(self._address)
 
     def _hide_password(self, text: str) -> str:
         for found in PASSWORD.findall(self._address):
@@ -276,15 +281,15 @@ class Store:
     def _read_last_number(self) -> int:
         return int(self._read_value("SELECT MAX(number) FROM seqserve_answers") or 0)
 
-    def add_answers(self, answers: pa.Table) -> None:
-        """Stores answers once, even if this is called again after an error."""
+    def add_answers(self, answers: pa.Table, *, again: bool = False) -> bool:
+        """Stores answers. With `again` they may be there already, and it says if they were new."""
         with self._transaction(write=True):
-            if self._unconfirmed and self._unconfirmed[1] is answers:
-                sql = "SELECT answered FROM seqserve_answers WHERE number = $1"
-                if self._read_value(sql, self._unconfirmed[0]) == answers["answered"][0].as_py():
-                    return
+            key = answers.select(["id", "model", "last_time", "answered"]).slice(0, 1).to_pylist()
+            same = "id = $1 AND model = $2 AND last_time = $3 AND answered = $4"
+            sql = f"SELECT 1 FROM seqserve_answers WHERE {same} LIMIT 1"
+            if again and self._read_value(sql, *key[0].values()):
+                return False
             first = self._read_last_number() + 1
-            self._unconfirmed = first, answers
             numbers = pa.array(np.arange(first, first + len(answers)))
             with self._connection.cursor() as cursor:
                 rows = answers.add_column(0, "number", numbers)
@@ -293,7 +298,7 @@ class Store:
                 actuals := self._read_actuals_of(first, first + len(answers) - 1)
             ):
                 self._add_tallies([tally_pairs(join_actuals(answers, ActualIndex(actuals)))])
-        self._unconfirmed = None
+        return True
 
     def add_actuals(self, actuals: pa.Table) -> int:
         """Stores or corrects actuals, none of them repeated. Counts those that have an answer."""
