@@ -22,6 +22,9 @@ constexpr float kLeastNoise = 1e-5f;      // below it lies rounding
 // The squared standard errors that a group's mean must pass, in each grouping.
 constexpr float kStrictness[kGroupings] = {9, 8, 8, 8, 8, 8, 11, 11, 11, 11, 6, 7, 7};
 constexpr float kWeeksStrictness = 9;
+// Days of the month are also tried on the newest half year alone, since a custom may begin or end.
+constexpr int kRecentDays = 184;
+constexpr float kRecentStrictness = 25;
 
 struct Effect {
   double calendar = 0, holidays = 0;
@@ -62,6 +65,12 @@ class Effects {
       if (each < kNearHoliday ? !weekly && !only_holidays : calendar.holidays.keys != nullptr)
         add_grouping(each);
     }
+    if (!weekly && !only_holidays && count_ > 2 * kRecentDays) {
+      for (int each = kDay; each < kDate; ++each) {
+        add_grouping(each);
+        groupings_.back().since = (count_ - kRecentDays) / kBlock * kBlock;
+      }
+    }
     if (groupings_.empty()) return;
     sum_groups();
     for (int round = 0; round < kRounds && learn_best_grouping();) ++round;
@@ -74,7 +83,8 @@ class Effects {
       found.calendar =
           place < profile_.size() ? profile_[place] : by_date_[calendar_.find_key(kDate, day) - 1];
     }
-    for (const auto& [grouping, means] : tables_) {
+    for (const auto& [grouping, since, means] : tables_) {
+      if (day < since) continue;
       const float mean = means[calendar_.find_key(grouping, day)];
       (grouping < kNearHoliday ? found.calendar : found.holidays) += mean;
     }
@@ -82,14 +92,25 @@ class Effects {
   }
 
  private:
+  static constexpr int kBlock = 8;  // steps that are added to their groups at a time
+
+  struct Table {
+    int grouping;
+    int64_t since;  // the first day that it applies to
+    Floats means;   // by key
+  };
+
   struct Groups {
     int grouping, size;
     const Key* keys;             // of each step
+    int since = 0;               // the first step that counts
     Moments* moments = nullptr;  // of each key
     float reach = 0;             // the most that its means can gain
 
     bool of_holidays() const { return grouping >= kNearHoliday; }
-    float find_limit(float noise) const { return kStrictness[grouping] * noise * noise; }
+    float find_limit(float noise) const {
+      return (since ? kRecentStrictness : kStrictness[grouping]) * noise * noise;
+    }
     float find_priority() const { return of_holidays() ? kHolidayPriority : 1; }
 
     // What happened once on some date is no pattern, unless that was a holiday.
@@ -308,14 +329,15 @@ class Effects {
     std::memset(moments_.data(), 0, size * sizeof(Moments));
     for (Groups& groups : groupings_) groups.moments = &moments_[size -= groups.size];
     // The groupings take turns, so that a run of equal keys in one does not make all wait.
-    for (int start = 0; start < count_; start += 8) {
-      Moments steps[8];
-      const int count = std::min(8, count_ - start);
-      for (int i = 0; i < 8; ++i) steps[i] = make_moments(i < count ? left_[start + i] : 0);
+    for (int start = 0; start < count_; start += kBlock) {
+      Moments steps[kBlock];
+      const int count = std::min(kBlock, count_ - start);
+      for (int i = 0; i < kBlock; ++i) steps[i] = make_moments(i < count ? left_[start + i] : 0);
       for (const Groups& groups : groupings_) {
+        if (start < groups.since) break;  // the recent ones come last
         Moments* const moments = groups.moments;
         const Key* const keys = groups.keys + start;
-        for (int i = 0; i < 8 && i < count; ++i) moments[keys[i]] += steps[i];
+        for (int i = 0; i < kBlock && i < count; ++i) moments[keys[i]] += steps[i];
       }
     }
     for (Groups& groups : groupings_) groups.moments[0] = Moments{kInfinity};  // never stands out
@@ -338,13 +360,24 @@ class Effects {
   float measure_gain(const Groups& groups, float noise) const {
     const float limit = groups.find_limit(noise);
     Trial trial(noise);
-    for (int i = 0; i < count_; ++i) {
+    for (int i = groups.since; i < count_; ++i) {
       const Moments group = groups.moments[groups.keys[i]];
       const float sum = group[1] - left_[i];
       if (sum * sum > limit * (group[0] - 1))
         trial.add(left_[i], shrink_mean(group - make_moments(left_[i]), limit));
     }
     return trial.measure_gain() * groups.find_priority();
+  }
+
+  // Finds the step from which these means save the most, at or before the first that showed them.
+  int find_beginning(const Groups& groups, const Floats& means) const {
+    int since = groups.since;
+    float saved = 0;
+    for (int i = since - 1; i >= 0; --i) {
+      saved += or_zero(std::abs(left_[i]) - std::abs(left_[i] - means[groups.keys[i]]));
+      if (saved > 0) since = i, saved = 0;
+    }
+    return since;
   }
 
   // Keeps the grouping whose means best predict the steps left out of them. False if none helps.
@@ -362,15 +395,18 @@ class Effects {
     Floats means(best->size);
     for (int key = 1; key < best->size; ++key)
       means[key] = best->find_mean(key, best->find_limit(noise));
-    for (int i = 0; i < count_; ++i) {
+    const int since = find_beginning(*best, means);
+    for (int i = since; i < count_; ++i) {
       const float old = left_[i], mean = means[best->keys[i]];
       if (mean == 0) continue;
       const Moments change = make_moments(left_[i] -= mean) - make_moments(old);
-      for (const Groups& groups : groupings_) groups.moments[groups.keys[i]] += change;
+      for (const Groups& groups : groupings_) {
+        if (i >= groups.since) groups.moments[groups.keys[i]] += change;
+      }
     }
     dated |= !best->of_holidays();
     yearly |= best->grouping >= kDate;
-    tables_.emplace_back(best->grouping, std::move(means));
+    tables_.push_back({best->grouping, since ? first_ + since : INT64_MIN, std::move(means)});
     return true;
   }
 
@@ -379,9 +415,9 @@ class Effects {
   int count_;
   float seen_;
 
-  Floats profile_;  // of each step that was learned from
-  Floats by_date_;  // the profile of any other day, or the effects of weeks
-  std::vector<std::pair<int, Floats>> tables_;  // each round's grouping, and its means by key
+  Floats profile_;             // of each step that was learned from
+  Floats by_date_;             // the profile of any other day, or the effects of weeks
+  std::vector<Table> tables_;  // one for each round
 
   // The next series uses these again.
   Floats level_, left_;

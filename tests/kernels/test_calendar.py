@@ -80,6 +80,18 @@ def test_a_planted_pattern_leaves_the_history_and_returns_ahead(pattern, year):
     assert np.nanstd(np.log(weeks / usual)) < 0.05
 
 
+@pytest.mark.parametrize(("before", "now"), [(3, 1), (1, 3)])
+@pytest.mark.parametrize("age", [220, 400])
+def test_a_custom_that_began_or_ended_is_forecast_as_it_is_now(before, now, age):
+    random = np.random.default_rng(age)
+    days = make_days(random, 1531)
+    factors = np.where(days.is_month_end, np.where(np.arange(1531) < 1500 - age, before, now), 1)
+    values = random.normal(100, 3, 1500) * factors[:1500]
+    ahead, (plain,) = find_factors(make_windows([(days[:1500], values)], 500), 31)
+    np.testing.assert_allclose(plain, 100, rtol=0.4)
+    np.testing.assert_allclose(plain[-150:].mean() * ahead.ravel(), 100 * factors[1500:], rtol=0.15)
+
+
 @pytest.mark.parametrize(("freq", "steps"), [("D", 1000), ("B", 500), ("W", 260)])
 def test_noise_and_walks_seldom_get_an_effect(freq, steps):
     random = np.random.default_rng(steps)
