@@ -63,27 +63,29 @@ def find_fp16_overflows(ranges: Ranges) -> set[nn.Module]:
     return {layer for layer, peak in peaks.items() if peak > FP16_LIMIT}
 
 
-def plan_int8(ranges: Ranges) -> dict[nn.Module, LinearPlan]:
-    """Chooses for each wide layer the cheapest form that rounds the samples well."""
+def plan_int8(ranges: Ranges, *, fine: bool = False) -> dict[nn.Module, LinearPlan]:
+    """Chooses for each wide layer the cheapest form that rounds the samples well.
+
+    With `fine`, each of them gets the finer weights.
+    """
     return {
-        layer: plan_layer(layer.weight.detach(), seen)
+        layer: plan_layer(layer.weight.detach(), seen, fine=fine)
         for layer, seen in ranges.items()
         if isinstance(layer, nn.Linear) and layer.in_features >= NARROWEST_PLANNED
     }
 
 
-def plan_layer(weight: Tensor, seen: Range) -> LinearPlan:
+def plan_layer(weight: Tensor, seen: Range, *, fine: bool) -> LinearPlan:
     tokens = torch.cat(seen.tokens)
-    some = weight[:: -(-len(weight) // KEPT_OUTPUTS)]
     plain, *smoothed = (
-        (estimate_rounding_error(some, tokens, each, fine=False), each)
+        (estimate_rounding_error(weight, tokens, each, fine=fine), each)
         for each in (None, *list_smoothings(seen.inputs, weight.abs().amax(0)))
     )
     best = min(smoothed, key=itemgetter(0))
     error, smoothing = best if best[0] <= SMOOTHING_GAIN * plain[0] else plain
     if error <= FINE_ABOVE:
-        return LinearPlan(smoothing)
-    error = estimate_rounding_error(some, tokens, smoothing, fine=True)
+        return LinearPlan(smoothing, fine)
+    error = estimate_rounding_error(weight, tokens, smoothing, fine=True)
     return LinearPlan(smoothing, fine=True, exact=error > EXACT_ABOVE)
 
 
@@ -104,15 +106,19 @@ def estimate_rounding_error(
 
     Every token weighs the same: the few with huge outputs would hide what the others lose.
     """
-    sizes = (tokens @ weight.T).square().mean(1)
     if smoothing is not None:
         weight, tokens = weight * smoothing, tokens / smoothing
+    sampled = slice(None, None, -(-len(weight) // KEPT_OUTPUTS))
+    peaks, weight = weight.abs().amax(1), weight[sampled]
+    sizes = (tokens @ weight.T).square().mean(1)
     steps = quantize(pad_to(weight.numpy(), 1, BURST * QUAD), 1 if fine else BURST)[1]
     weight_steps = torch.from_numpy(steps).where(weight.any(1), 0)
+    # One output with a huge weight can have most of the error, and the sample seldom holds it.
+    unsampled = (peaks.square().mean() - peaks[sampled].square().mean()) / 127**2
     token_steps = (tokens.amax(1) - tokens.amin(1)) / 255
     # Rounding to a step adds a variance of step² / 12.
     variances = token_steps.square() * weight.square().sum(1).mean()
-    variances += weight_steps.square().mean() * tokens.square().sum(1)
+    variances += (weight_steps.square().mean() + unsampled) * tokens.square().sum(1)
     return float((variances / 12 / sizes.clamp(min=sizes.median() + 1e-30)).mean().sqrt())
 
 
@@ -120,12 +126,15 @@ NARROWEST_REWRITTEN = 512  # hidden units; only large pretrained layers have idl
 UNIT_MULTIPLE = 64  # that a rewritten layer keeps, so that no tile is partly empty
 
 
-def remove_dead_work(network: Network, ranges: Ranges, negligible: float) -> tuple[Network, Ranges]:
+def remove_dead_work(
+    network: Network, ranges: Ranges, negligible: float = 0
+) -> tuple[Network, Ranges]:
     """Makes a copy that gives the same answers with less work, and gives its layers' ranges.
 
     Only the graphs are made from the copy. It shares each tensor that it does not change.
 
     `negligible` is the share of a layer's strength that may be dropped with its weakest units.
+    With 0, every unit keeps its place, so that a graph can map the stored matrices.
     """
     shared = {id(each): each for each in chain(network.parameters(), network.buffers())}
     copy = deepcopy(network, shared)
@@ -135,7 +144,9 @@ def remove_dead_work(network: Network, ranges: Ranges, negligible: float) -> tup
         for module in copy.modules():
             if isinstance(module, FilterBank):
                 group_filters(module)
-            elif isinstance(module, FeedForward | ResidualMlp) and module.down in own:
+            elif (
+                negligible and isinstance(module, FeedForward | ResidualMlp) and module.down in own
+            ):
                 own[module.down] = trim_units(module.up, module.down, own[module.down], negligible)
     return copy, own
 
