@@ -1,17 +1,22 @@
 """Writes a network's graphs, verifies them, and publishes them as a new version."""
 
+import json
+import math
 import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
+from torch import nn
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
+from seqserve.core.panel import offsets_of
 from seqserve.evaluate.items import LabelledItems, predict_column, predict_items
 from seqserve.evaluate.metrics import EntityRows, LabelRows, count_labels, mean_cosine
 from seqserve.evaluate.scoring import Holdout, score_items, score_model
@@ -32,10 +37,12 @@ from seqserve.runtime.bundle import (
 from seqserve.runtime.session import Session
 from seqserve.task import Runner, Scores, Task
 
+from ..graph.builder import as_array
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
 from ..graph.framing import Framing
-from ..graph.graph import Graph
+from ..graph.fused import LinearPlan, pack_matrix
+from ..graph.graph import CACHE_LINE, Graph, StoredOffsets, digest_array
 from ..kinds import build_network, make_framing
 from ..models.network import Network
 from .calibration import find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
@@ -56,13 +63,52 @@ LEAST_COSINE = 0.99  # between a text's vectors in INT8 and in fp32, on average
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
 # The share of a layer's strength that its dead units may take with them: less than rounding does.
-NEGLIGIBLE, NEGLIGIBLE_IN_FP32 = 2e-3, 1e-6
+NEGLIGIBLE = 2e-3
+PANELS = "_panels"  # ends the stored name of a matrix that is laid out as the fp32 kernels read it
+
+
+def store_network(network: Network, path: Path) -> StoredOffsets:
+    """Writes a safetensors file whose arrays the graphs can map as they lie.
+
+    The library's own writer does not align them to cache lines.
+    """
+    arrays = {name: as_array(each) for name, each in network.state_dict().items()}
+    for name, layer in network.named_modules():
+        if isinstance(layer, nn.Linear):
+            del arrays[f"{name}.weight"]
+            matrix = pack_matrix(layer.weight, None, LinearPlan(exact=True))
+            arrays[f"{name}.weight{PANELS}"] = matrix.weights
+    # The format allows no gaps, so the arrays whose sizes keep the most alignment come first.
+    ordered = sorted(arrays.items(), key=lambda each: -math.gcd(each[1].nbytes, CACHE_LINE))
+    edges = offsets_of([array.nbytes for _, array in ordered]).tolist()
+    entries = {
+        name: {
+            "dtype": "BOOL"
+            if each.dtype == bool
+            else f"{each.dtype.kind.upper()}{8 * each.itemsize}",
+            "shape": each.shape,
+            "data_offsets": span,
+        }
+        for (name, each), span in zip(ordered, pairwise(edges), strict=True)
+    }
+    header, offsets = json.dumps(entries).encode(), {}
+    header += b" " * (-(8 + len(header)) % CACHE_LINE)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _, array in ordered:
+            offsets[digest_array(array)] = file.tell()
+            file.write(np.ascontiguousarray(array).data)
+    return offsets
 
 
 def load_network(bundle: Bundle) -> Network:
     bundle.verify([WEIGHTS])
     network = build_network(bundle.manifest.architecture)
-    network.load_state_dict(load_file(bundle.folder / WEIGHTS))
+    weights = load_file(bundle.folder / WEIGHTS)
+    for name, own in network.state_dict().items():
+        if name + PANELS in weights:
+            weights[name] = weights.pop(name + PANELS).mT.flatten(0, 1)[: len(own)]
+    network.load_state_dict(weights)
     return network.eval()
 
 
@@ -117,20 +163,17 @@ def export_bundle(
         task.save(folder)
         if digests := [each for each in (learned, inherited) if each is not None]:
             np.unique(np.concatenate(digests)).tofile(folder / LEARNED)
-        weights = {name: each.contiguous() for name, each in network.state_dict().items()}
-        (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` lets only its owner read
+        stored = store_network(network, folder / WEIGHTS)
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
-        draft.add(
-            remove_dead_work(network, ranges, NEGLIGIBLE_IN_FP32)[0],
-            CpuGraph("fp32"),
-            "cpu",
-            "fp32",
-        )
-        lean, ranges = remove_dead_work(network, ranges, NEGLIGIBLE)
-        draft.add(lean, CpuGraph("int8", plan_int8(ranges)), "cpu", "int8")
-        draft.add(lean, CudaGraph("fp16", find_fp16_overflows(ranges)), "cuda", "fp16")
+        draft.add(remove_dead_work(network, ranges)[0], CpuGraph("fp32"), "cpu", "fp32", stored)
+        lean, lean_ranges = remove_dead_work(network, ranges, NEGLIGIBLE)
+        # A tagger decides every word, so far more of its texts hold a close decision.
+        plan = plan_int8(lean_ranges, fine=task.serves == "tagger")
+        draft.add(lean, CpuGraph("int8", plan), "cpu", "int8")
+        draft.add(network, CudaGraph("fp16", find_fp16_overflows(ranges)), "cuda", "fp16", stored)
         if cuda_int8:
-            draft.add(lean, CudaGraph("int8", find_fp16_overflows(ranges)), "cuda", "int8")
+            graph = CudaGraph("int8", find_fp16_overflows(lean_ranges))
+            draft.add(lean, graph, "cuda", "int8", stored)
         precision, reason = draft.choose_precision()
         found = {"graphs": tuple(draft.graphs), "precision": precision, "precision_reason": reason}
         manifest = manifest.model_copy(update=found)
@@ -201,11 +244,19 @@ class Draft:
         self.models: dict[Precision, Model] = {}  # the CPU graphs
         self.rows: dict[Precision, Any] = {}  # their answers to the holdout's items
 
-    def add(self, network: Network, graph: Graph, device: Device, precision: Precision) -> None:
+    def add(
+        self,
+        network: Network,
+        graph: Graph,
+        device: Device,
+        precision: Precision,
+        stored: StoredOffsets | None = None,
+    ) -> None:
+        """Writes and verifies a graph. Without `stored`, its own two files hold all of it."""
         progress.print(f"Exporting and verifying the {precision} graph for {device}")
         path = self.staged.folder / f"{device}-{precision}.onnx"
         self.framing.emit(graph, network.emit)
-        graph.save(path)
+        graph.save(path, stored)
         # A CUDA graph is checked on the CPU too, so that exporting needs no GPU.
         session = Session(path, precision, use_kernels=device == "cpu")
         error = self.reference.error(session.run)
@@ -224,6 +275,7 @@ class Draft:
             operators=tuple(graph.operators()),
             error=error,
             scores=scores,
+            shares_weights=stored is not None,
         )
         self.graphs.append(entry)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .builder import Builder, Value
+from .fused import LinearPlan, pack_matrix
 from .graph import (
     Activation,
     Attention,
@@ -297,7 +298,9 @@ class CudaGraph(Graph):
         return x
 
     def embedding(self, table: Tensor, ids: Value) -> Value:
-        return self.cast_to_full(self.op("Gather", table.half(), ids))
+        return self.cast_to_full(
+            self.op("Gather", self.at_load.cast(self.constant(table), np.float16), ids)
+        )
 
     def linear(
         self,
@@ -441,9 +444,13 @@ class CudaGraph(Graph):
         inputs, outputs = layers[0].in_features, sum(layer.out_features for layer in layers)
         packed = self.precision == "int8" and dtype == torch.float16 and inputs % INT8_BLOCK == 0
         if (key := (*layers, dtype)) not in self._weights:
-            weight = torch.cat([layer.weight for layer in layers])
-            stored = pack_blocks(weight) if packed else [weight.T.to(dtype)]
-            self._weights[key] = [self.constant(each) for each in stored]
+            if packed:
+                weight = torch.cat([layer.weight for layer in layers])
+                self._weights[key] = [self.constant(each) for each in pack_blocks(weight)]
+            else:
+                parts = [self._load_matrix(layer, dtype) for layer in layers]
+                joined = self.at_load.op("Concat", *parts, axis=1) if parts[1:] else parts[0]
+                self._weights[key] = [joined]
         if packed:
             sizes = {"K": inputs, "N": outputs, "bits": 8, "block_size": INT8_BLOCK}
             y = self.op("MatMulNBits", x, *self._weights[key], domain=CONTRIB, **sizes)
@@ -451,6 +458,14 @@ class CudaGraph(Graph):
             y = self.op("MatMul", x, *self._weights[key])
         biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
         return self.op("Add", y, torch.cat(biases).to(dtype)) if biases else y
+
+    def _load_matrix(self, layer: nn.Linear, dtype: torch.dtype) -> Value:
+        """Makes [in, out] from the CPU's fp32 panels, so that a bundle stores those alone."""
+        g, panels = self.at_load, pack_matrix(layer.weight, None, LinearPlan(exact=True)).weights
+        x = g.cast(g.constant(panels), np.float16) if dtype == torch.float16 else g.constant(panels)
+        x = g.op("Reshape", g.op("Transpose", x, perm=[1, 0, 2]), [layer.in_features, -1])
+        padded = panels.size > layer.weight.numel()
+        return g.op("Slice", x, [0], [layer.out_features], [1]) if padded else x
 
     def _project(self, x: Value, *layers: nn.Linear) -> list[Value]:
         y = self._product(layers, self.half(x), torch.float16)

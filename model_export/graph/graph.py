@@ -1,5 +1,6 @@
 """What a model's `emit` writes to: standard nodes, plus the fused operators of one device."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Array
+from seqserve.runtime.bundle import WEIGHTS
 
 from .builder import DOMAIN, IR_VERSION, OPSET, Builder, Operand, Operator, Value, element_type
 
@@ -177,25 +179,38 @@ INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inferenc
 CACHE_LINE = 64  # a cache line, so that no vector load of mapped weights straddles two
 
 
-def write_weights(constants: Mapping[Value, Array], path: Path) -> list[onnx.TensorProto]:
-    """Makes the initializers for `constants`. The large ones go into a new file at `path`."""
+StoredOffsets = Mapping[bytes, int]  # of the arrays in a bundle's `WEIGHTS`, by `digest_array`
+
+
+def digest_array(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
+
+
+def write_weights(
+    constants: Mapping[Value, Array], path: Path, stored: StoredOffsets | None
+) -> list[onnx.TensorProto]:
+    """Makes the initializers. Large ones go into a new file at `path`, unless they are `stored`."""
     tensors = []
     with path.open("wb") as file:
         for name, array in constants.items():
             if array.nbytes < INLINE_BYTES:
                 tensors.append(numpy_helper.from_array(array, name))
                 continue
-            file.write(bytes(-file.tell() % CACHE_LINE))
+            if stored and (digest := digest_array(array)) in stored:
+                location, offset = WEIGHTS, stored[digest]
+            else:
+                file.write(bytes(-file.tell() % CACHE_LINE))
+                location, offset = path.name, file.tell()
+                file.write(array.tobytes())
             tensor = onnx.TensorProto(
                 name=name,
                 dims=array.shape,
                 data_type=element_type(array.dtype),
                 data_location=onnx.TensorProto.EXTERNAL,
             )
-            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
+            place = {"location": location, "offset": offset, "length": array.nbytes}
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
-            file.write(array.tobytes())
             tensors.append(tensor)
     return tensors
 
@@ -233,6 +248,9 @@ class Graph(Builder, ABC):
         self.outputs: list[onnx.ValueInfoProto] = []
         self.functions: list[onnx.FunctionProto] = []
         self.metadata: dict[str, str] = {}
+        # Nodes of constants alone, which ONNX Runtime computes once. They stay out of subgraphs.
+        self.at_load = self.make_inner()
+        self.at_load.constants = self.constants
         self._overloads: dict[bytes, str] = {}
         self._defaults: dict[Value, Array] = {}
         # During `splice`: the inputs that the inner model reads, and the outputs that it gave.
@@ -312,12 +330,13 @@ class Graph(Builder, ABC):
         """Lists the names of our own operators in this graph."""
         return sorted({function.name for function in self.functions})
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, stored: StoredOffsets | None = None) -> None:
         """Writes the graph, and its weights beside it in a file that ONNX Runtime maps."""
-        nodes = drop_dead_nodes(self.nodes, [output.name for output in self.outputs])
+        outputs = [output.name for output in self.outputs]
+        nodes = drop_dead_nodes(self.at_load.nodes + self.nodes, outputs)
         read = {name for node in nodes for name in collect_inputs(node)}
         constants = {name: array for name, array in self.constants.items() if name in read}
-        initializers = write_weights(constants, path.with_suffix(".weights"))
+        initializers = write_weights(constants, path.with_suffix(".weights"), stored)
         initializers += [numpy_helper.from_array(v, name) for name, v in self._defaults.items()]
         inner = [each for node in nodes for part in node.attribute for each in part.g.node]
         domains = sorted({node.domain for node in (*nodes, *inner)} - {""})

@@ -23,7 +23,7 @@ from seqserve.model_export.pretrained.checkpoint import open_checkpoint
 from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
-from seqserve.runtime.session import Session, onnxruntime
+from seqserve.runtime.session import Session, onnxruntime, session_options
 from tests.checkpoints import save_text_model
 from tests.cuda.dispatch import attention_kernels
 from tests.cuda.exposed import run_exposed
@@ -103,6 +103,26 @@ def test_a_run_crosses_to_the_device_once_and_comes_back_once(any_bundle):
         elif (on_device | returned).intersection(node.input):
             returned.update(node.output)
     assert returned
+
+
+def test_the_weights_are_cast_once_and_not_in_each_run(any_bundle, tmp_path):
+    """ONNX Runtime makes its basic optimizations before it gives any node to a device."""
+    options = session_options(threads=1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    path = open_bundle(any_bundle).folder / "cuda-fp16.onnx"
+    onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    stored, loaded = (
+        onnx.load(each, load_external_data=False).graph for each in (path, tmp_path / "loaded.onnx")
+    )
+    weights = {each.name for each in stored.initializer} - {each.name for each in stored.input}
+    at_load = set()
+    for node in stored.node:
+        if node.input and weights.issuperset(node.input):
+            weights.update(node.output)
+            at_load.add(node.name)
+    assert at_load
+    assert at_load.isdisjoint(node.name for node in loaded.node)
 
 
 def test_the_check_notices_a_graph_that_would_fall_back(cuda_kernels, tmp_path):

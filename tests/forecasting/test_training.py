@@ -22,6 +22,7 @@ from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from seqserve.model_export import train_forecaster
+from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
@@ -219,8 +220,7 @@ def test_training_continues_from_a_bundle(forecaster_bundle, tmp_path):
     file = forecaster_bundle.with_suffix(".csv")
     bundle = train_forecaster(file, tmp_path / "m", horizon=12, base=forecaster_bundle, epochs=1)
     old, new = (
-        load_file(each.folder / "weights.safetensors")
-        for each in (open_bundle(forecaster_bundle), bundle)
+        load_network(each).state_dict() for each in (open_bundle(forecaster_bundle), bundle)
     )
     assert 0 < (old["stem.weight"] - new["stem.weight"]).abs().max() < 0.01
     with pytest.raises(InputError, match="Give --horizon 12"):

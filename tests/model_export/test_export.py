@@ -1,20 +1,26 @@
 import json
 import shutil
 
+import onnx
 import pytest
 import torch
+from onnx.external_data_helper import ExternalDataInfo
 from torch import nn
 
 import seqserve
 from seqserve.kinds import open_task
+from seqserve.model_export import import_model
 from seqserve.model_export.export.bundle import export_bundle, find_int8_harm, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges, remove_dead_work
 from seqserve.model_export.export.verify import ExportError
 from seqserve.model_export.models.blocks import FeedForward
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.filters import FilterBank
+from seqserve.model_export.pretrained.checkpoint import open_checkpoint
+from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.runtime.bundle import open_bundle, versions
 from tests import tiny
+from tests.checkpoints import save_text_model
 
 
 def test_export_adds_a_version_and_says_what_it_checked(text_bundle, tmp_path):
@@ -76,6 +82,38 @@ def test_only_a_layer_with_an_outlier_channel_is_smoothed():
     plans = plan_int8(ranges)
     assert plans[calm].smoothing is None
     assert plans[wild].smoothing.argmax() == 7
+
+
+@torch.no_grad()
+def test_smoothing_spares_a_loud_unit_whose_one_huge_weight_sets_an_outputs_scale():
+    """BERT has such units. They fire on separators alone."""
+    torch.manual_seed(0)
+    layer, x = nn.Linear(1024, 256), torch.randn(48, 1024)
+    x[::6, 7] = 40
+    layer.weight[101, 7] = 8  # the planner's sample has every fourth output
+    with record_ranges(layer) as ranges:
+        layer(x)
+    smoothing = plan_int8(ranges)[layer].smoothing
+    assert smoothing is None or smoothing[7] <= 1
+
+
+def test_a_bundle_stores_each_matrix_once_and_loses_nothing(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 528}  # the second needs padding
+    source = save_text_model(tmp_path / "source", "bert", **sizes)
+    bundle = open_bundle(import_model(source, tmp_path / "model").folder)
+    original = read_pretrained(open_checkpoint(str(source)))[0].state_dict()
+    torch.testing.assert_close(load_network(bundle).state_dict(), original, rtol=0, atol=0)
+    whole = (bundle.folder / "weights.safetensors").stat().st_size
+    for name in ("cpu-fp32", "cuda-fp16"):
+        assert (bundle.folder / f"{name}.weights").stat().st_size < 0.03 * whole
+        graph = onnx.load(bundle.folder / f"{name}.onnx", load_external_data=False).graph
+        places = [ExternalDataInfo(each) for each in graph.initializer if each.external_data]
+        assert all(each.offset % 64 == 0 for each in places)
+
+    (bundle.folder / "weights.safetensors").write_bytes(bytes(whole))
+    with pytest.raises(seqserve.InputError, match=r"weights\.safetensors does not match"):
+        seqserve.load(bundle.folder, precision="fp32")
+    assert seqserve.load(bundle.folder, precision="int8").classify(["It needs only its own files"])
 
 
 @torch.no_grad()

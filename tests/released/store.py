@@ -64,6 +64,15 @@ def make_bundles(work, out):
         import_model(checkpoints.save_chronos(work / name, family, layers=1), out / name)
     make_zero_shot(work / "chronos-2", out / "zero-shot")
     make_tagger(work, out / "tagger")
+    make_deberta(work, out / "deberta")
+
+
+def make_deberta(work, out):
+    """An embedder has no label to tie, and its last layer computes the first token alone."""
+    source = checkpoints.save_sentence_model(
+        work / "deberta", "deberta-v2", pooling="cls_token", after=["Normalize"]
+    )
+    import_model(source, out)
 
 
 def make_tagger(work, out):

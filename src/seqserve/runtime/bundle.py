@@ -48,10 +48,12 @@ class GraphEntry(Record):
     operators: tuple[str, ...] = ()  # ours; each also has a body of standard operators
     error: float | None = None  # largest difference from torch, relative to the output's scale
     scores: dict[str, Any] | None = None  # on the validation data
+    shares_weights: bool = False  # it also reads `WEIGHTS`
 
     @property
-    def files(self) -> tuple[str, str]:
-        return self.file, self.file.removesuffix(".onnx") + ".weights"
+    def files(self) -> list[str]:
+        own = [self.file, self.file.removesuffix(".onnx") + ".weights"]
+        return [*own, WEIGHTS] if self.shares_weights else own
 
 
 class Manifest(Record):
