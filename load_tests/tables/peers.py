@@ -82,6 +82,6 @@ def compare(
     own = {each.name for each in chosen if each.library == OURS}
     peer = min((found[name]["seconds"] for name in found.keys() - own), default=np.nan)
     for name, each in found.items():
-        ratio, size = each["seconds"] / found[OURS]["seconds"], each["batch"] or ""
-        times = f"{each['seconds']:>10.3f}{ratio:>12.1f}{peer / each['seconds']:>10.1f}"
-        print(f"{name:<12}{times}{each['mase']:>8.3f}{size:>8}")
+        ratio, batch = each["seconds"] / found[OURS]["seconds"], each["batch"] or ""
+        speed = f"{each['seconds']:>10.3f}{ratio:>12.1f}{peer / each['seconds']:>10.1f}"
+        print(f"{name:<12}{speed}{each['mase']:>8.3f}{batch:>8}")
