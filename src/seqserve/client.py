@@ -7,6 +7,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -15,6 +16,7 @@ from urllib.parse import quote, urlencode
 
 import numpy as np
 import orjson
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import urllib3
@@ -32,6 +34,7 @@ from .io.formats.reading import read_table
 from .io.layout import open_series
 from .io.options import ARROW, Expected, Reading, Source, is_table
 from .io.roles import Names, find_list_roles, find_sequence_roles, find_text_roles, role_columns
+from .io.sequences import parse_values
 from .io.series import read_future_names
 from .io.table import Table, restore_type
 from .io.writing import write_arrow
@@ -94,6 +97,7 @@ class RemoteModel(Answering):
     def __init__(
         self, url: str, name: str, api_key: str | None, version: str | None, timeout: float
     ) -> None:
+        self._arguments = url, name, api_key, version, timeout
         self.url, self.name, self.version = url.rstrip("/"), name, version
         if not re.match("https?://", url):
             raise InputError(
@@ -112,6 +116,10 @@ class RemoteModel(Answering):
         self._pool = urllib3.PoolManager(maxsize=16, retries=retries, timeout=timeout)
         self.details = self._request("GET", f"/models/{quote(name, safe='')}").json()
         self.routes = [route.removeprefix("/") for route in self.details["routes"]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy connects anew. A pickle holds the API key."""
+        return RemoteModel, self._arguments
 
     def __repr__(self) -> str:
         return f"<{self.details['task']} {self.name} at {self.url}>"
@@ -232,7 +240,8 @@ class RemoteModel(Answering):
             reading = reading.model_copy(update={"future": read_future_names(future, reading)})
         reading = reading.model_copy(update={"future_file": None})
         fields = list_given(options) | list_given(reading) | ({"totals": True} if totals else {})
-        load = self._load_table(table, reading, fields, future and read_table(future, reading))
+        later = read_table(future, reading) if future else None
+        load = self._load_table(table, reading, fields, later)
         summary, tables, counted = WarningSummary(), [], 0
         for part, reply in self._send_all(route, load, fields, ARROW):
             answers = pa.ipc.open_stream(reply.data).read_all()
@@ -324,13 +333,15 @@ class RemoteModel(Answering):
         found = {"id": layout.own.id, "time": layout.own.time, "target": targets}
         return found | {"ignored": layout.ignored}, True
 
-    def feedback(self, table: Data, **flags: Any) -> dict[str, Any]:
+    def feedback(self, table: Data | list[dict[str, Any]], **flags: Any) -> dict[str, Any]:
         """Sends actuals to the service's record: ids with labels, or with times and values.
 
-        The keywords name columns, as `id`, `time`, `target` and `label` do. Returns how many were
-        `stored`, how many of those `matched` a recorded answer, and how many cells were `empty`.
+        They may be a table, a file or a list of rows. The keywords name columns, as `id`, `time`,
+        `target` and `label` do. Returns how many were `stored`, how many of those `matched` a
+        recorded answer, and how many cells were `empty`.
         """
-        found = read_table(as_source(table), reading := validate_record(Reading, flags))
+        source = pd.DataFrame(table, dtype=object) if isinstance(table, list) else as_source(table)
+        found = read_table(source, reading := validate_record(Reading, flags))
         rows, flags = pa.table(found.columns), state_decimal(found) | flags
         if not self._is_encoder():  # a part of the table may not show which columns are the id
             subject = Subject(self.name, "forecast", self.details["contract"])
@@ -394,8 +405,8 @@ def encode_table(rows: pa.Table) -> bytes:
 
 
 def load_list(field: str, items: Iterable[Any]) -> Load:
-    items = map(pack_image, items) if field == "images" else items
-    encoded = [encode_item(item, f"{field}[{place}]") for place, item in enumerate(items)]
+    packed = map(pack_id, map(PACKERS.get(field, lambda text: text), items))
+    encoded = [encode_item(item, f"{field}[{place}]") for place, item in enumerate(packed)]
 
     def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
         listed = orjson.Fragment(b"[%b]" % b",".join(encoded[part.start : part.stop]))
@@ -415,6 +426,31 @@ def pack_image(item: object) -> object:
     return file.getvalue()
 
 
+def pack_sequence(item: object) -> object:
+    """Takes the channels and the times out of pandas' objects, as a loaded model does."""
+    fields = item if isinstance(item, Mapping) else {"values": item}
+    if not hasattr(values := fields.get("values"), "iloc"):
+        return item
+    try:
+        series = parse_values(values)
+    except InputError:  # the service says why, and may skip the item
+        return {**fields}
+    values = series.values[:, 0]
+    if series.names is not None:
+        values = dict(zip(series.names, series.values.T, strict=True)) | series.categories
+    return {"timestamps": series.timestamps, **fields, "values": values}
+
+
+PACKERS = {"images": pack_image, "sequences": pack_sequence}
+
+
+def pack_id(item: object) -> object:
+    """Spells an id that is a decimal, or a number too long for orjson."""
+    if isinstance(item, Mapping) and type(id := item.get("id")) in (int, Decimal):
+        return {**item, "id": orjson.Fragment(json.dumps(id, default=str))}
+    return item
+
+
 def encode_item(item: object, name: str) -> bytes:
     """Writes an item as JSON, with null for NaN. Infinity would be null too, and is refused."""
     try:
@@ -432,6 +468,12 @@ def to_plain(value: Any) -> object:
     """Turns arrays, data frames, times and images into what JSON has."""
     if isinstance(value, bytes | Path):
         return b64encode(value if isinstance(value, bytes) else value.read_bytes()).decode()
+    if isinstance(value, Decimal):
+        return float(value)
+    if value is pd.NA or isinstance(value, orjson.Fragment):  # `json` meets `pack_id`'s
+        return None
+    if isinstance(value, pd.Period):
+        return value.to_timestamp()
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if hasattr(value, "columns"):

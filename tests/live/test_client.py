@@ -1,10 +1,12 @@
 """`seqserve.connect` gives what `seqserve.load` gives, through a service with tight limits."""
 
+import pickle
 import shutil
 import subprocess
 import sys
 import threading
 import warnings
+from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -83,6 +85,22 @@ def test_columns_are_found_in_the_whole_table_and_keep_their_types(compare):
     compare("zero-shot", "predict", table[["id", "date", "sales"]], route="anomalies")
     compare("zero-shot", "predict", tiny.sales(40).set_index("date").sales)
     compare("zero-shot", "forecast", table[["id", "date", "sales"]], horizon=2)
+
+
+def test_items_may_be_whatever_a_loaded_model_takes(compare, service):
+    frame = tiny.sales(30)
+    dated = frame.set_index("date")
+    items = [
+        *(frame, dated, dated.sales, dated.sales.to_period("M")),
+        {"id": 2**100, "values": pd.Series([1, None, 3], dtype="Int64")},
+        {"id": Decimal("7.50"), "values": [Decimal("1.5"), 2, 3]},
+        {"values": frame.sales, "timestamps": frame.date.dt.to_period("M")},
+        pd.Series(["many"]),
+    ]
+    found, _ = compare("zero-shot", "forecast", items, horizon=2, on_error="skip")
+    assert ["timestamps" in each for each in found["forecasts"]] == [1, 1, 1, 1, 0, 0, 1, 0]
+    copy = pickle.loads(pickle.dumps(seqserve.connect(service[0].url, "zero-shot", KEY)))
+    assert copy.forecast(items, horizon=2, on_error="skip") == found
 
 
 def test_totals_need_one_request(compare, service):

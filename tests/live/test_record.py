@@ -151,7 +151,7 @@ def test_labelled_texts_come_out_as_a_table_that_trains(recording, tmp_path):
     given = reviews.predict(table[["id", "text"]]).label
     shouted = [{"id": str(id), "label": label.upper()} for id, label in table.label[10:].items()]
     answer(server.client.post("/feedback", json={"model": "reviews", "actuals": shouted}))
-    reviews.feedback(table[:10])
+    reviews.feedback(table[:10].to_dict("records"))
     live = wait_for_live(server, "reviews", "1", len(table))
     assert live["accuracy"] == pytest.approx((given == table.label).mean())
     assert live["baselines"]["majority"]["accuracy"] == 0.5
