@@ -11,16 +11,13 @@ import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, stop_if_abandoned
-from seqserve.core.items import Inputs, Roster, find_rows
-from seqserve.core.panel import Panel
-from seqserve.forecaster.spec import ForecastOptions
-from seqserve.forecaster.task import ForecastTask
+from seqserve.core.items import Inputs, Items, Roster, find_rows
 from seqserve.io.answers import Answer, Answers
 from seqserve.io.options import EXCEL
 from seqserve.task import Options, Route, Task
@@ -89,10 +86,6 @@ class Question:
             raise refusal(f"{list_name}: got {got} items. A request{why} takes 1 to {limit:,}.")
 
 
-def panels_of(inputs: Inputs[Any]) -> list[Panel]:
-    return [group for group in inputs.groups if isinstance(group, Panel)]
-
-
 def check_values(values: int) -> None:
     if values > MAX_VALUES:
         raise TooLargeError(
@@ -110,7 +103,7 @@ def check_reply(numbers: int, note: str = "") -> None:
 def name_weight(route: Route, inputs: Inputs[Any]) -> int:
     """How many times each number counts, for the longest name of a channel in the reply."""
     weight = 1
-    for panel in inputs.groups if route.serves == "forecaster" else ():
+    for panel in inputs.groups if route.names_channels else ():
         if panel.names:
             weight = max(weight, -(-max(map(len, map(str.encode, panel.names))) // NAME_BYTES))
     return weight
@@ -128,39 +121,38 @@ def check_cost(
 
     `reply_type` is JSON or a table's media type; None for a protocol that writes its own reply.
     """
-    panels = [panel for inputs in pieces for panel in panels_of(inputs)]
-    if (channels := sum(len(panel) * panel.values.shape[1] for panel in panels)) > MAX_CHANNELS:
+    channels = sum(len(group) * group.shape[1] for inputs in pieces for group in inputs.groups)
+    if channels > MAX_CHANNELS:
         limit = f"The limit is {MAX_CHANNELS:,}. Split the request."
         raise TooLargeError(f"The items have {channels:,} channels in all. {limit}")
     numbers = sum(count_numbers(route, task, inputs, options) for inputs in pieces)
     named = any(name_weight(route, inputs) > 1 for inputs in pieces)
     note = f", counting each once for every {NAME_BYTES} bytes of its channel's name" * named
     check_reply(numbers, note)
-    sizes = [np.zeros(inputs.roster.count, np.int64) for inputs in pieces]
+    sizes, rows = [np.zeros(inputs.roster.count, np.int64) for inputs in pieces], 0
     for inputs, own in zip(pieces, sizes, strict=True):
         for group in filter(len, inputs.groups):
             alone = Inputs(Roster(len(group)), [group])
             own[group.places] = each = count_numbers(route, task, alone, options) // len(group)
-            if reply_type == JSON and isinstance(options, ForecastOptions):
-                check_forecast_json(
-                    group, each, options.horizon or cast(ForecastTask, task).spec.horizon
-                )
-    if reply_type not in (JSON, None) and isinstance(options, ForecastOptions):
-        rows = numbers // (1 + len(options.levels) + (options.mean or options.total))
-        if rows > (most := MAX_EXCEL_ROWS if reply_type == EXCEL else MAX_FORECAST_ROWS):
-            raise TooLargeError(
-                f"The table would have {rows:,} rows{note}. The limit is {most:,}. "
-                "Split the request, or ask for JSON."
-            )
+            if route.measure_lines:
+                in_list, in_row = route.measure_lines(task, group, options)
+                rows = numbers // in_row
+                if reply_type == JSON:
+                    check_json_size(group, each, each // in_list)
+    most = MAX_EXCEL_ROWS if reply_type == EXCEL else MAX_FORECAST_ROWS
+    if reply_type not in (JSON, None) and rows > most:
+        raise TooLargeError(
+            f"The table would have {rows:,} rows{note}. The limit is {most:,}. "
+            "Split the request, or ask for JSON."
+        )
     return sizes
 
 
-def check_forecast_json(panel: Panel, numbers: int, horizon: int) -> None:
-    """Limits the JSON of one of this panel's forecasts, which holds `numbers`."""
-    lists = numbers // (panel.values.shape[1] if panel.form == "steps" else horizon)
+def check_json_size(group: Items, numbers: int, lists: int) -> None:
+    """Limits the JSON of each of this group's answers."""
     if numbers + LIST_NUMBERS * lists > MAX_FORECAST_NUMBERS:
         raise TooLargeError(
-            f"{panel.roster.name(int(panel.places[0]))}: its forecast would hold {numbers:,} "
+            f"{group.roster.name(int(group.places[0]))}: its forecast would hold {numbers:,} "
             f"numbers in {lists:,} lists, which is too much for JSON. Ask for fewer quantiles or "
             "steps, or for a table with `Accept`."
         )

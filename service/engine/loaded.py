@@ -1,6 +1,7 @@
 """One version of a model in memory, and the steps of a request to it."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
@@ -32,7 +33,6 @@ from .limits import (
     Timing,
     check_cost,
     check_values,
-    panels_of,
 )
 from .scheduler import Cores, Monitor, Scheduler, warm_up
 
@@ -155,7 +155,7 @@ class LoadedModel:
         pieces, count, values = [], 0, 0
         for inputs in route.reader(self.model.task).read(table, reading):
             pieces.append(inputs)
-            check_values(values := values + sum(each.values.size for each in panels_of(inputs)))
+            check_values(values := values + sum(math.prod(each.shape) for each in inputs.groups))
             if (count := count + inputs.roster.count) > self.max_items:
                 break
         return pieces

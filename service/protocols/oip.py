@@ -263,10 +263,7 @@ def server_metadata() -> dict[str, Any]:
 
 def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
     contract = loaded.model.bundle.manifest.contract
-    inputs: list[Spec] = [(loaded.field, "BYTES", [-1])]
-    if loaded.field == "sequences":
-        named = contract if "channels" in contract else contract.get("columns") or {}
-        inputs = [("sequences", "FP32", [-1, -1, len(named.get("channels", ())) or -1])]
+    inputs = [(loaded.field, *INPUTS[loaded.field].describe(contract))]
     keys = ("name", "datatype", "shape")
     outputs = find_translation(loaded.model.main_route).specs(contract)
     return {
@@ -319,7 +316,7 @@ def read_items(
         check_parameters(f"output {quote_value(asked.name)}", asked.parameters, ["binary_data"])
     given = {name: request.parameters[name] for name in names if name in request.parameters}
     question = Question.of(route, validate_parameters(schema, given))
-    read, optional = READERS[field]
+    read, optional = INPUTS[field].read, INPUTS[field].optional
     if field not in inputs or not inputs.keys() <= {field, *optional}:
         raise InputError(f"The inputs are {quote_value(list(inputs))}. The model takes `{field}`.")
     return read(inputs[field], *map(inputs.get, optional)), question
@@ -362,11 +359,24 @@ def read_sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | A
     return [item[:length] for item, length in zip(tensor, lengths.flat, strict=True)]
 
 
-# By a model's field: what reads its tensor, and the other tensors that may go with it.
-READERS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "sequences": (read_sequences, ("lengths",)),
-    "texts": (read_texts, ()),
-    "images": (read_images, ()),
+def describe_sequences(contract: Contract) -> tuple[str, list[int]]:
+    named = contract if "channels" in contract else contract.get("columns") or {}
+    return "FP32", [-1, -1, len(named.get("channels", ())) or -1]
+
+
+@dataclass(frozen=True)
+class InputTensor:
+    """How the tensor that is named after a model's field becomes its items."""
+
+    read: Callable[..., Any]  # takes the tensor, and then each optional one or None
+    optional: tuple[str, ...] = ()
+    describe: Callable[[Contract], tuple[str, list[int]]] = lambda _: ("BYTES", [-1])
+
+
+INPUTS = {
+    "sequences": InputTensor(read_sequences, ("lengths",), describe_sequences),
+    "texts": InputTensor(read_texts),
+    "images": InputTensor(read_images),
 }
 
 

@@ -62,7 +62,6 @@ class RecordWriter:
         # The event loop's:
         self._queue: list[Served] = []
         self._queue_bytes = 0
-        self._sources: dict[tuple[str, str], Source] = {}
         self._overflowed = metrics.RECORD_DROPPED.cells("overflow")
         # The thread's:
         self._backlog: deque[pa.Table] = deque()
@@ -112,11 +111,9 @@ class RecordWriter:
         if self._queue_bytes > MAX_QUEUE_BYTES:
             self._overflowed[0] += outcome.items
             return
-        source, task = self._sources.get((loaded.name, loaded.version)), loaded.model.task
-        if source is None or source.contract is not task.contract:
-            season = getattr(getattr(task, "spec", None), "season", None)
-            source = Source(loaded.name, loaded.version, task.contract, season)
-            self._sources[loaded.name, loaded.version] = source
+        source = Source(
+            loaded.name, loaded.version, loaded.model.task.contract, loaded.model.task.season
+        )
         size = REQUEST_BYTES + 8 * outcome.numbers
         for inputs, answers in zip(outcome.inputs, outcome.answers, strict=False):  # not the totals
             own = share if outcome.light else (0, len(answers), request)

@@ -146,6 +146,11 @@ class Task(Reader):
     def __init__(self, contract: Any) -> None:
         self.contract = contract
 
+    @property
+    def season(self) -> int | None:
+        """The steps in one cycle of the training data, where the model has one."""
+        return None
+
     @classmethod
     def open(cls, contract: Any, route: "Route", folder: Path) -> Self:
         """Makes the task of a bundle, given its main route and the folder with its files."""
@@ -234,6 +239,10 @@ class Route:
     # A short cut for one item in Python. It takes the task, a graph, the item and the options, and
     # gives what `plan` would, or None for an item that needs `plan`.
     answer_lone: Callable[[Any, Run, object, Any], Answer | None] | None = None
+    names_channels: bool = False  # an answer repeats their names
+    # Where one answer may be huge: the numbers in each list of its JSON, and in each row of a
+    # table. It takes the task, one group of its inputs, and the options.
+    measure_lines: Callable[[Any, Any, Any], tuple[int, int]] | None = None
     describe: Callable[[Any], Facts] | None = None  # says what it gives, from the contract
     reader: Callable[[Any], Reader] = own_reader  # what reads its items, given the task
     # A reply lists each answer's own `reply_field` bare, and has the rest of them in `details`.

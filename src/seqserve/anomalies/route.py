@@ -171,6 +171,7 @@ ANOMALIES = Route(
     answer_schema=Anomalies,
     reply_numbers=reply_numbers,
     plan=plan,
+    names_channels=True,
     reader=HistoryReader,
     command="anomalies",
     evaluation=Labelling,

@@ -93,6 +93,11 @@ class Items:
     def __len__(self) -> int:
         return len(self.places)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The steps of all items and their channels, for a kind of item that has steps."""
+        return 0, 0
+
     def id(self, index: int) -> Id:
         return None if self.roster.ids is None else self.roster.ids[self.places[index]]
 

@@ -55,6 +55,10 @@ class Panel(Items):
     given: Array | None = None  # bool [rows]: False where a step had no row. None if all had one
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
     def starts(self) -> Array:
         return self.offsets[:-1]
 

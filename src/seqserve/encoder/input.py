@@ -136,7 +136,7 @@ class Input(Task):
 
     def score_novelty(self, distances: Any) -> Floats:
         """Gives the share of validation items whose `distance` was less than each of these."""
-        return np.interp(distances, *self._novelty_curve)
+        return np.asarray(np.interp(distances, *self._novelty_curve))
 
     def check_options(self, options: WindowOptions) -> None:
         """Refuses the options that mean nothing for this kind of item."""

@@ -74,6 +74,10 @@ class ForecastTask(Task):
     spec: ForecasterSpec
     planning = Planning()
 
+    @property
+    def season(self) -> int | None:
+        return self.spec.season
+
     @abstractmethod
     def tokens(self, windows: Windows, horizon: int) -> Array:
         """Counts what each window costs, over all its runs."""
@@ -263,6 +267,11 @@ def count_numbers(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOp
     return count
 
 
+def measure_lines(task: ForecastTask, panel: Panel, options: ForecastOptions) -> tuple[int, int]:
+    in_list = panel.shape[1] if panel.form == "steps" else options.horizon or task.spec.horizon
+    return in_list, 1 + len(options.levels) + (options.mean or options.total)
+
+
 def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) -> Plan[Answers]:
     check_levels(options.levels, task.spec.levels)
     groups = [
@@ -361,6 +370,8 @@ FORECAST = Route(
     answer_schema=Forecast,
     reply_numbers=count_numbers,
     plan=plan,
+    names_channels=True,
+    measure_lines=measure_lines,
     evaluation=Backtesting,
     draw=draw_forecasts,
     add_totals=add_totals,

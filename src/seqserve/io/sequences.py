@@ -106,7 +106,8 @@ def parse_plain(values: object) -> Floats | None:
         cells = msgspec.convert((values,), Numbers).cells
     except msgspec.ValidationError:
         return None
-    struct.pack_into(f"{len(cells)}d", column := np.empty((len(cells), 1)), 0, *cells)
+    column: Any = np.empty((len(cells), 1))
+    struct.pack_into(f"{len(cells)}d", column, 0, *cells)
     return column if math.isfinite(sum(cells)) else None
 
 

@@ -74,7 +74,8 @@ def tabulate_answers(served: Iterable[Served], *, with_inputs: bool) -> pa.Table
         for group in each.answers.groups:
             if (shape := describe_shape(group)) is None:
                 continue
-            if (batch := batches.get(key := (id(each.source), shape))) is None:
+            key = each.source.model, each.source.version, id(each.source.contract), shape
+            if (batch := batches.get(key)) is None:
                 batch = batches[key] = Batch(each.source)
             is_dated = isinstance(group, Forecasts) and group.windows.panel.times is not None
             requests, ids = name_items(each, is_dated)
