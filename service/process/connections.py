@@ -97,8 +97,9 @@ class Request:
         head = b"\r\n".join(lines)
         if not head.count(b"\r") == head.count(b"\n") == len(lines) - 1:
             raise ValueError("A header of the reply holds a line break.")
-        # A body with no length ends with its connection.
-        self.keeps_alive &= not shared.closing and (b"\ncontent-length:" in head or status == 304)
+        has_end = b"\ncontent-length:" in head or status == 304  # or it ends with its connection
+        is_held = self.expects_continue and not self.is_whole  # that body may never come
+        self.keeps_alive &= has_end and not (is_held or shared.closing)
         return head + (b"\r\n\r\n" if self.keeps_alive else b"\r\nconnection: close\r\n\r\n")
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import suppress
 from http.client import HTTPResponse
 
@@ -44,6 +45,32 @@ def test_a_client_that_waits_for_100_continue(server):
         assert line.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
         line.sendall(body)
         assert read_reply(line)[0] == 200
+
+
+def test_a_body_that_was_never_invited_ends_its_connection(server):
+    head = b"POST /classify HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 99999999\r\n\r\n"
+    with connect(server) as line:
+        line.sendall(head)
+        assert read_reply(line)[0] == 413
+        assert line.recv(1) == b""
+
+
+def test_a_body_may_come_in_chunks_with_a_trailer(server):
+    body = json.dumps(BODY).encode() + b" " * 300_000
+    pieces = (body[start : start + 70_000] for start in range(0, len(body), 70_000))
+    chunks = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
+    head = b"POST /classify HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
+    with connect(server) as line:
+        for _ in range(2):
+            line.sendall(head + chunks + b"0\r\ncontent-type: text/csv\r\n\r\n")
+            assert json.loads(read_reply(line)[1])["predictions"][0]["label"] == "sine"
+
+
+def test_http_1_0_gets_one_reply_with_a_date(server):
+    with connect(server) as line:
+        line.sendall(b"GET /mod%65ls HTTP/1.0\r\n\r\n")
+        reply = b"".join(iter(lambda: line.recv(65536), b""))
+    assert re.match(rb"HTTP/1.1 200 OK\r\ndate: \w+, .* GMT\r\n", reply)
 
 
 def test_a_reply_with_no_body_is_not_held_back(server):
