@@ -1,6 +1,5 @@
 """What the record costs, how fresh its scores stay, and the client beside a loaded model."""
 
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -21,24 +20,32 @@ from .serving.closed_loop import wrk
 from .serving.defaults import CLASSIFIER, DATES, FORECASTER, MONTHS, Subject, monthly
 
 CONNECTIONS = 32
+TURN_SECONDS = 2
 HORIZON = 100  # so that 100,000 series make 10 million pairs
 
 
 def measure_cost(subject: Subject, model: Path, record: str, rounds: int) -> str:
-    """Loads one worker with and without a record, in turns, with requests of one item."""
-    body, rates = subject.body(1), dict[bool, list[float]]()
+    """Loads one worker with and without a record, in turns, with requests of one item.
+
+    The writer may find a spare core, so it also gives the CPU time of all of the worker's threads.
+    """
+    body, turns = subject.body(1), dict[bool, list[tuple[float, float]]]()
     with ExitStack() as stack:
         start = partial(processes.seqserve, model, "--workers", 1, first=body, route=subject.route)
         servers = {False: start(), True: start("--record", record)}
         running = {records: stack.enter_context(each) for records, each in servers.items()}
         for _ in range(rounds):
             for records, server in running.items():
-                found = wrk(server.port, subject.route, body, CONNECTIONS, seconds=2)
-                rates.setdefault(records, []).append(found.rate)
+                before = server.count_cpu_seconds()
+                rate = wrk(server.port, subject.route, body, CONNECTIONS, TURN_SECONDS).rate
                 time.sleep(0.6)  # for its last write
-    plain, recorded = (statistics.median(rates[records]) for records in (False, True))
-    change = f"{recorded / plain - 1:+.1%}"
-    return f"{subject.name}: {plain:,.0f} requests a second, {recorded:,.0f} recorded ({change})"
+                spent = server.count_cpu_seconds() - before
+                turns.setdefault(records, []).append((rate, 1e6 * spent / rate / TURN_SECONDS))
+    (plain, cpu), (recorded, more) = (np.median(turns[records], 0) for records in (False, True))
+    return (
+        f"{subject.name}: {plain:,.0f} requests a second, {recorded:,.0f} recorded "
+        f"({recorded / plain - 1:+.1%}); {cpu:.0f} and {more:.0f} µs of CPU for each"
+    )
 
 
 def make_series(count: int) -> pd.DataFrame:

@@ -32,6 +32,9 @@ class Running:
     def family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
+    def count_cpu_seconds(self) -> float:
+        return float(sum(sum(process.cpu_times()[:2]) for process in self.family()))
+
     def suspend(self) -> None:
         """Some servers poll while idle, which would slow the one being timed."""
         for process in self.family():
