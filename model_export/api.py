@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from seqserve.core.record import validate_record
+from seqserve.encoder.text import TextInput
+from seqserve.evaluate.items import LabelledItems
 from seqserve.evaluate.scoring import Holdout, read_holdout
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.forecaster.spec import Training
@@ -18,6 +20,7 @@ from seqserve.served import open_served
 from seqserve.task import Task
 
 from .export.bundle import export_bundle, load_network
+from .models.text import TextClassifier
 from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
 from .report.page import write_report
@@ -26,6 +29,7 @@ from .training.forecast.trainer import ForecastTrainer
 from .training.series.trainer import SeriesTrainer
 from .training.settings import Config, Settings, override, read_settings
 from .training.targets import Classes, LabelSets, Numbers, Targets
+from .training.text.exits import add_exits_from_data, drop_exits
 from .training.text.tagger import TaggerTrainer
 from .training.text.trainer import TextTrainer
 from .training.trainer import Trainer, open_parent
@@ -166,17 +170,22 @@ def import_model(
     *,
     data: Data | None = None,
     blend: bool = True,
+    exits: bool = True,
     promote: bool = False,
 ) -> Bundle:
     """Imports a hub id or a folder as a new version of `out`. `data` calibrates and checks INT8.
 
-    Without `blend`, Chronos answers alone, with no classical forecasts.
+    Without `blend`, Chronos answers alone, with no classical forecasts. With `data` and `exits`, a
+    text classifier gets early exits if they lose nothing on it.
     """
     checkpoint = open_checkpoint(str(source))
     network, task = read_pretrained(checkpoint)
     if isinstance(task, ChronosTask) and not blend:
         task = ChronosTask(override(task.contract, {"blend": False}))
     holdout = read_check_data(task, data)
+    is_single = task.kind == "text_classifier" and not task.contract.thresholds
+    if exits and is_single and isinstance(holdout, LabelledItems):
+        task = add_exits_from_data(cast(TextClassifier, network), cast(TextInput, task), holdout)
     return export_bundle(
         network,
         task,
@@ -189,17 +198,25 @@ def import_model(
 
 
 def export_model(
-    model: AnyPath, *, data: Data | None = None, cuda_int8: bool = False, promote: bool = False
+    model: AnyPath,
+    *,
+    data: Data | None = None,
+    cuda_int8: bool = False,
+    exits: bool = True,
+    promote: bool = False,
 ) -> Bundle:
     """Exports a new version from the stored weights. `data` calibrates and checks INT8.
 
-    Without it, the stored validation scores and choice of precision are kept.
+    Without it, the stored validation scores and choice of precision are kept. Without `exits`, a
+    text classifier loses its early exits.
     """
     bundle = open_served(model)
-    task = open_task(bundle)
+    network, task = load_network(bundle), open_task(bundle)
+    if not exits and isinstance(network, TextClassifier) and isinstance(task, TextInput):
+        task = drop_exits(network, task)
     graphs = [(graph.device, graph.precision) for graph in bundle.manifest.graphs]
     return export_bundle(
-        load_network(bundle),
+        network,
         task,
         bundle.folder.parent,
         holdout=read_check_data(task, data),

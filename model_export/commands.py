@@ -284,13 +284,17 @@ def import_(
     blend: Annotated[
         bool, Option(help="Blend Chronos with classical forecasts, or let it answer alone.")
     ] = True,
+    exits: Annotated[
+        bool, Option(help="With --data, try early exits for a text classifier.")
+    ] = True,
     promote: Promote = False,
 ) -> None:
     """Make a bundle from a text or image classifier, a cross-encoder, a token classifier, a
     sentence-transformers model, or Chronos."""
     from .api import import_model
 
-    results.print(import_model(source, out, data=data, blend=blend, promote=promote).folder)
+    bundle = import_model(source, out, data=data, blend=blend, exits=exits, promote=promote)
+    results.print(bundle.folder)
 
 
 def export(
@@ -300,12 +304,14 @@ def export(
         bool,
         Option("--cuda-int8", help="Add a CUDA graph with INT8 weights: smaller, but slower."),
     ] = False,
+    exits: Annotated[bool, Option(help="Keep a text classifier's early exits.")] = True,
     promote: Promote = False,
 ) -> None:
     """Export a new version from a model's stored weights."""
     from .api import export_model
 
-    results.print(export_model(model, data=data, cuda_int8=cuda_int8, promote=promote).folder)
+    bundle = export_model(model, data=data, cuda_int8=cuda_int8, exits=exits, promote=promote)
+    results.print(bundle.folder)
 
 
 @with_flags

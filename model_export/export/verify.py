@@ -58,7 +58,7 @@ class Reference:
         self, network: Network, rows: Sequence[Rows], framing: Framing | None = None
     ) -> None:
         self.framing = framing
-        self.batches = deal_batches(rows, BATCH_SIZES)
+        self.batches = deal_batches(framing.pin_choices(rows) if framing else rows, BATCH_SIZES)
         self.rows = [each for batch in self.batches for each in batch]
         run = partial(run_framed, network, framing) if framing else partial(run_torch, network)
         self.outputs = self.run_alone(run)

@@ -106,6 +106,22 @@ class CpuGraph(Graph):
     def fuse(self, operator: Operator, *operands: Operand) -> Value:
         return self.call(operator, *operands)[0]
 
+    def replace_rows(
+        self,
+        answers: Value,
+        mask: Value,
+        rows: Mapping[str, Value],
+        emit: Callable[[Mapping[str, Value]], Value],
+    ) -> Value:
+        """Computes only the marked rows, as a smaller batch, and nothing if there are none."""
+        marked = self.op("Reshape", self.op("NonZero", self.op("Squeeze", mask, [1])), [-1])
+
+        def compute() -> Value:
+            found = emit({name: self.op("Gather", each, marked) for name, each in rows.items()})
+            return self.op("ScatterND", answers, self.op("Unsqueeze", marked, [1]), found)
+
+        return self.choose(self.op("Greater", self.size(marked, 0), 0), compute, lambda: answers)
+
     def add_residual(self, x: Value, update: Value) -> Value:
         if update not in self._updates:
             return super().add_residual(x, update)

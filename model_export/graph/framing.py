@@ -6,17 +6,19 @@ in `forecaster.py` and `chronos.py`.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, TypeVar
 
 import numpy as np
 
 from seqserve.core.arrays import Array, Floats, Tensors
 from seqserve.encoder.image import ImageContract
-from seqserve.encoder.input import EncoderContract
+from seqserve.encoder.input import ANY_EXIT, NO_EXIT, EncoderContract
 from seqserve.encoder.series import SeriesContract, Statistics
 from seqserve.encoder.text import TextContract
+from seqserve.runtime.plan import Rows
 
 from .builder import ONE, ZERO, Builder, Operator, Port, Value
 from .graph import Graph, emit_real_tokens
@@ -68,6 +70,10 @@ class Framing(ABC):
     def run(self, network: Inner[Array], inputs: Tensors) -> Tensors:
         """Computes what the graph would, with any function of arrays as the network."""
         return self.wrap_network(Operator.run, network, self.with_defaults(inputs))
+
+    def pin_choices(self, rows: Sequence[Rows]) -> Sequence[Rows]:
+        """Gives rows to verify a graph on, which leave it no choice that rounding could tip."""
+        return rows
 
     def with_defaults(self, inputs: Tensors) -> Tensors:
         """Adds the default of each optional input that is not given."""
@@ -158,6 +164,16 @@ class TextFraming(ClassifierFraming):
         if contract.types:
             inputs["types"] = tokens
         super().__init__(inputs, contract)
+        self.contract = contract
+        if contract.exits:
+            self.inputs["depth"] = Port(np.int32, ["asked"], np.array([ANY_EXIT], np.int32))
+            self.outputs["layers"] = Port(np.int32, ["batch", 1])
+
+    def pin_choices(self, rows: Sequence[Rows]) -> Sequence[Rows]:
+        """Sends each row to one of the exits in turn, and a copy of it through every layer."""
+        set_depth, exits = self.contract.set_depth, self.contract.exits
+        pairs = zip(rows, cycle(exits), strict=False)
+        return [set_depth(row, each) for row, depth in pairs for each in (depth, NO_EXIT)] or rows
 
 
 class TaggerFraming(TextFraming):

@@ -305,6 +305,19 @@ class Graph(Builder, ABC):
         self.nodes = outer
         return self.op("If", condition, **branches)
 
+    def replace_rows(
+        self,
+        answers: Value,
+        mask: Value,
+        rows: Mapping[str, Value],
+        emit: Callable[[Mapping[str, Value]], Value],
+    ) -> Value:
+        """Replaces `answers` [batch, n] by what `emit` makes of `rows`, where `mask` [batch, 1] is.
+
+        Here it computes every row, so that no shape on a GPU depends on a value.
+        """
+        return self.op("Where", mask, emit(rows), answers)
+
     def call(self, operator: Operator, *operands: Operand, **attributes: Any) -> list[Value]:
         """Adds one of our operators and gives its outputs. It always runs on the host."""
         function = operator.function([each is not None for each in operands], attributes)

@@ -1,7 +1,7 @@
 """The one encoder: positions, then layers of attention and feed-forward blocks."""
 
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -189,6 +189,16 @@ class Layer(nn.Module):
         return graph.feed_forward(self.feed_forward, x, layout.lengths)
 
 
+class Span(NamedTuple):
+    """Some of an encoder's layers. Running spans in turn is running them all, without `merges`."""
+
+    start: int = 0  # 0 includes all that comes before the first layer
+    stop: int | None = None  # None includes all that follows the last
+
+
+ALL = Span()
+
+
 class Encoder(nn.Module):
     """Encodes [batch, tokens, width], or just the tokens at `queries` (int32 [batch, n])."""
 
@@ -204,30 +214,44 @@ class Encoder(nn.Module):
         self.norm = make_norm(config)  # after the last layer with pre-norm, else before the first
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None, span: Span = ALL
+    ) -> Tensor:
         pre_norm, given = self.config.norm_position == "pre", x
-        if self.positions:
-            x = self.positions(x)
-        x = self.dropout(x if pre_norm else self.norm(x))
-        for index, layer in enumerate(self.layers):
+        if not span.start:
+            x = self.positions(x) if self.positions else x
+            x = self.dropout(x if pre_norm else self.norm(x))
+        for index, layer in self.list_layers(span):
             x, layout = self.merges(index, x, layout)
             x = layer(x, layout, self.bias)
+        if span.stop:
+            return x
         x = self.merges.spread(self.norm(x) if pre_norm else x, given)
         return x if queries is None else take_tokens(x, queries)
 
     def emit(
-        self, graph: Graph, x: Value, layout: Layout[Value], queries: Value | None = None
+        self,
+        graph: Graph,
+        x: Value,
+        layout: Layout[Value],
+        queries: Value | None = None,
+        span: Span = ALL,
     ) -> Value:
         pre_norm, given = self.config.norm_position == "pre", x
-        if self.positions:
+        if self.positions and not span.start:
             x = given = graph.add_positions(self.positions.table, x)
-        if not pre_norm:
+        if not pre_norm and not span.start:
             x = graph.norm(self.norm, x, layout.lengths)
         # The last layer computes only the tokens that the head reads.
         last, read = len(self.layers) - 1, queries and self.merges.emit_places(graph, queries)
-        for index, layer in enumerate(cast(list[Layer], self.layers)):
+        for index, layer in self.list_layers(span):
             x, layout = self.merges.emit(graph, index, x, layout)
             x = layer.emit(graph, x, layout, self.bias, read if index == last else None)
+        if span.stop:
+            return x
         if pre_norm:
             x = graph.norm(self.norm, x, None if queries else layout.lengths)
         return x if queries else self.merges.emit_spread(graph, x, given)
+
+    def list_layers(self, span: Span) -> list[tuple[int, Layer]]:
+        return list(enumerate(cast(list[Layer], self.layers)))[span.start : span.stop]

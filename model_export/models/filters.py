@@ -99,12 +99,11 @@ class NoveltyDetector(nn.Module):
         y = self.whiten(x)
         return cast(Tensor, (self.total(y * y) + self.prototypes(y).amin(1, keepdim=True)).relu())
 
-    def emit(self, graph: Graph, x: Value) -> None:
-        """Declares the output `distance`."""
+    def emit(self, graph: Graph, x: Value) -> Value:
         y = graph.linear(self.whiten, x, exact=True)
         size = graph.linear(self.total, graph.op("Mul", y, y), exact=True)
         nearest = graph.op("ReduceMin", graph.linear(self.prototypes, y, exact=True), [1])
-        graph.output("distance", graph.op("Relu", graph.op("Add", size, nearest)), ["batch", 1])
+        return graph.op("Relu", graph.op("Add", size, nearest))
 
 
 class Signature(nn.Module):

@@ -161,4 +161,5 @@ class SeriesClassifier(Network):
         graph.output("logits", logits, ["batch", self.config.classes])
         graph.output("embedding", x, ["batch", self.head.in_features])
         if self.signature and self.detector:
-            self.detector.emit(graph, self.signature.emit(graph, features, steps))
+            distance = self.detector.emit(graph, self.signature.emit(graph, features, steps))
+            graph.output("distance", distance, ["batch", 1])

@@ -1,6 +1,6 @@
 """Token ids -> encoder -> pooling -> class scores. BERT and its relatives map onto this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -9,18 +9,21 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from seqserve.core.record import Record
+from seqserve.encoder.input import ANY_EXIT
 
 from ..graph.builder import Value
 from ..graph.graph import DISTANCE_MARGIN, Activation, Graph, Layout
 from .blocks import ACTIVATIONS, Attention, Block, RelativeBias, make_norm, pool, real_tokens
 from .config import EncoderConfig
-from .encoder import Encoder, Layer
+from .encoder import ALL, Encoder, Span
+from .exits import Exit, ExitConfig, summarize_tokens
 from .filters import NoveltyDetector
 from .network import Network
 
 # The first attention block has no norm, and the fused block always has one. An RMS norm with this
 # gain, and its square as epsilon, changes nothing in float32.
 IDENTITY_GAIN = 2.0**13
+ONE_MORE = (0, 0, 0, 1)  # pads [batch, n] with one column
 
 
 class GatedFeedForward(Block):
@@ -80,13 +83,21 @@ class ModernEncoder(Encoder):
         self.entry = make_norm(config)
         self.layers.extend(ModernLayer(config, n, local_rotary_base) for n in range(config.layers))
 
-    def forward(self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None) -> Tensor:
-        return super().forward(self.entry(x), layout, queries)
+    def forward(
+        self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None, span: Span = ALL
+    ) -> Tensor:
+        return super().forward(x if span.start else self.entry(x), layout, queries, span)
 
     def emit(
-        self, graph: Graph, x: Value, layout: Layout[Value], queries: Value | None = None
+        self,
+        graph: Graph,
+        x: Value,
+        layout: Layout[Value],
+        queries: Value | None = None,
+        span: Span = ALL,
     ) -> Value:
-        return super().emit(graph, graph.norm(self.entry, x, layout.lengths), layout, queries)
+        x = x if span.start else graph.norm(self.entry, x, layout.lengths)
+        return super().emit(graph, x, layout, queries, span)
 
 
 class DebertaConfig(Record):
@@ -172,26 +183,35 @@ class DebertaEncoder(Encoder):
     def embed_distances(self, reach: int) -> Tensor:
         return cast(Tensor, self.distance_norm(self.distances[self.deberta.find_rows(reach)]))
 
-    def forward(self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None, span: Span = ALL
+    ) -> Tensor:
         assert layout.lengths is not None and queries is None
-        x = given = self.dropout(self.norm(self.positions(x) if self.positions else x))
+        if not span.start:
+            x = given = self.dropout(self.norm(self.positions(x) if self.positions else x))
         distances, kind = self.embed_distances(x.shape[1] - 1), self.deberta.convolution_activation
-        for index, layer in enumerate(self.layers):
+        for index, layer in self.list_layers(span):
             x = layer(x, layout, distances)
             if index == 0 and self.deberta.taps:
                 y = self.convolution(given.mT * real_tokens(layout.lengths, x.shape[1])[:, None]).mT
                 x = self.convolution_norm(x + (ACTIVATIONS[kind](y) if kind else y.tanh()))
-        return cast(Tensor, x)
+        return x
 
     def emit(
-        self, graph: Graph, x: Value, layout: Layout[Value], queries: Value | None = None
+        self,
+        graph: Graph,
+        x: Value,
+        layout: Layout[Value],
+        queries: Value | None = None,
+        span: Span = ALL,
     ) -> Value:
         lengths = cast(Value, layout.lengths)
-        x = graph.add_positions(self.positions.table, x) if self.positions else x
-        x = given = graph.norm(self.norm, x, lengths)
+        if not span.start:
+            x = graph.add_positions(self.positions.table, x) if self.positions else x
+            x = given = graph.norm(self.norm, x, lengths)
         distances = self.embed_distances(self.config.max_tokens + DISTANCE_MARGIN)
         kind = self.deberta.convolution_activation
-        for index, layer in enumerate(cast(list[Layer], self.layers)):
+        for index, layer in self.list_layers(span):
             read = queries if index == len(self.layers) - 1 else None
             block = cast(DisentangledAttention, layer.attention)
             x = graph.disentangled_block(
@@ -225,6 +245,7 @@ class TextConfig(Record):
     local_rotary_base: PositiveFloat | None = None  # when set, the encoder is ModernBERT's
     deberta: DebertaConfig | None = None
     prototypes: NonNegativeInt = 0  # of the novelty detector; 0 for none
+    exits: tuple[ExitConfig, ...] = ()  # by rising `layers`
 
 
 def make_unit_norm(width: int) -> nn.RMSNorm:
@@ -266,6 +287,11 @@ class TextClassifier(Network):
         if config.classes:
             self.head = nn.Linear(width, config.classes)
         self.detector = NoveltyDetector(width, config.prototypes) if config.prototypes else None
+        self.set_exits([Exit(each, config.encoder.width, config.classes) for each in config.exits])
+
+    def set_exits(self, exits: Sequence[Exit]) -> None:
+        self.exits = nn.ModuleList(exits).requires_grad_(False)
+        self.config = self.config.model_copy(update={"exits": tuple(x.config for x in exits)})
 
     def set_detector(self, detector: NoveltyDetector | None) -> None:
         self.detector = detector
@@ -275,10 +301,16 @@ class TextClassifier(Network):
 
     def features(self, inputs: dict[str, Tensor]) -> Tensor:
         """Computes what the head reads: [batch, width], or unpooled [batch, tokens, width]."""
-        x = nn.functional.embedding(inputs["ids"], self.words)
-        if self.types is not None:
+        return self.finish(nn.functional.embedding(inputs["ids"], self.words), inputs, 0)
+
+    def encode(self, x: Tensor, inputs: dict[str, Tensor], span: Span) -> Tensor:
+        if self.types is not None and not span.start:
             x = x + nn.functional.embedding(inputs["types"], self.types)
-        x = self.encoder(x, Layout(inputs["lengths"]))
+        return cast(Tensor, self.encoder(x, Layout(inputs["lengths"]), span=span))
+
+    def finish(self, x: Tensor, inputs: dict[str, Tensor], start: int) -> Tensor:
+        """Computes `features` from the tokens after `start` layers. For 0, those are the words."""
+        x = self.encode(x, inputs, Span(start))
         if mode := self.config.pooling:
             x = x[:, 0] if mode == "first" else pool(x, inputs["lengths"], mode)
         layers: list[Callable[[Tensor], Tensor] | None]
@@ -294,7 +326,28 @@ class TextClassifier(Network):
         return x.tanh() if kind == "tanh" else ACTIVATIONS[kind](x)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        embedding = self.features(inputs)
+        """Runs every row through every layer, and then gives each the answer of its exit."""
+        x, lengths = nn.functional.embedding(inputs["ids"], self.words), inputs["lengths"]
+        start, votes, verdicts = 0, None, {}
+        for exit in cast(list[Exit], self.exits):
+            if stop := exit.config.layers:
+                x, start = self.encode(x, inputs, Span(start, stop)), stop
+            verdicts[stop] = exit(summarize_tokens(x, lengths), lengths, votes)
+            votes = verdicts[stop].votes
+        outputs = self.apply_heads(self.finish(x, inputs, start))
+        if not verdicts:
+            return outputs
+        depth = inputs.get("depth", torch.tensor([ANY_EXIT]))[:, None]
+        outputs["layers"] = torch.full_like(lengths[:, None], self.config.encoder.layers)
+        for layers, verdict in reversed(verdicts.items()):
+            leaves = verdict.sure.where(depth == ANY_EXIT, depth <= layers)
+            own = verdict._asdict() | {"embedding": 0.0, "layers": layers}
+            outputs = {
+                name: torch.where(leaves, own[name], later) for name, later in outputs.items()
+            }
+        return outputs
+
+    def apply_heads(self, embedding: Tensor) -> dict[str, Tensor]:
         if not self.config.classes:
             return {"embedding": embedding}
         if not self.config.pooling:
@@ -305,14 +358,75 @@ class TextClassifier(Network):
         return outputs
 
     def emit(self, graph: Graph) -> None:
+        config, rows = self.config, self.emit_words(graph)
+        widths = {"logits": config.classes, "distance": 1, "layers": 1, "embedding": self.width}
+        if self.exits:
+            depth = graph.input("depth", np.int32, ["asked"], np.array([ANY_EXIT]))
+            depth = graph.op("Expand", depth, graph.size(rows["lengths"], 0))
+            rows["depth"] = graph.op("Unsqueeze", depth, [1])
+            answers = self.emit_exits(graph, rows, 0, cast(list[Exit], list(self.exits)))
+            parts = graph.node("Split", [answers, [*widths.values()]], len(widths), axis=1)
+            outputs = dict(zip(widths, parts, strict=True))
+            graph.output(
+                "layers", graph.cast(outputs.pop("layers"), np.int32), ["batch", 1], np.int32
+            )
+            if not self.detector:
+                del outputs["distance"]
+        else:
+            outputs = self.emit_heads(graph, rows, 0)
+        for name, value in outputs.items():
+            graph.output(name, value, ["batch", *["tokens"] * (not config.pooling), widths[name]])
+
+    def emit_words(self, graph: Graph) -> dict[str, Value]:
+        """Declares the inputs, and gives what the layers read. Each has a row for a text."""
         ids = graph.input("ids", np.int32, ["batch", "tokens"])
-        lengths = graph.input("lengths", np.int32, ["batch"])
-        x = graph.embedding(self.words, ids)
+        rows = {"lengths": graph.input("lengths", np.int32, ["batch"])}
         if self.types is not None:
-            types = graph.input("types", np.int32, ["batch", "tokens"])
-            x = graph.op("Add", x, graph.op("Gather", self.types, types))
-        x, pooled = self.emit_pooled(graph, x, lengths), bool(self.config.pooling)
-        own = None if pooled else lengths
+            rows["types"] = graph.input("types", np.int32, ["batch", "tokens"])
+        return rows | {"x": graph.embedding(self.words, ids)}
+
+    def emit_layers(
+        self, graph: Graph, rows: Mapping[str, Value], span: Span, queries: Value | None = None
+    ) -> Value:
+        x = rows["x"]
+        if self.types is not None and not span.start:
+            x = graph.op("Add", x, graph.op("Gather", self.types, rows["types"]))
+        return self.encoder.emit(graph, x, Layout(rows["lengths"]), queries, span)
+
+    def emit_exits(
+        self, graph: Graph, rows: Mapping[str, Value], start: int, exits: list[Exit]
+    ) -> Value:
+        """Answers rows that have passed `start` layers, at one of these exits or at the end.
+
+        The outputs lie side by side: the logits, the distance, the layers and the embedding.
+        """
+        op = graph.op
+
+        def join(logits: Value, distance: Value | None, layers: int) -> Value:
+            known = (
+                op("Concat", logits, distance, axis=1) if distance else op("Pad", logits, ONE_MORE)
+            )
+            return op("Pad", known, ONE_MORE, float(layers))
+
+        if not exits:
+            last = self.emit_heads(graph, rows, start)
+            answer = join(last["logits"], last.get("distance"), self.config.encoder.layers)
+            return op("Concat", answer, last["embedding"], axis=1)
+        stop, depth = exits[0].config.layers, rows["depth"]
+        x = self.emit_layers(graph, rows, Span(start, stop)) if stop else rows["x"]
+        votes, logits, distance, sure = exits[0].emit(graph, x, rows["lengths"], rows.get("votes"))
+        unsure = op("And", op("Equal", depth, np.int32(ANY_EXIT)), op("Not", sure))
+        return graph.replace_rows(
+            op("Pad", join(logits, distance, stop), [0, 0, 0, self.width]),
+            op("Or", unsure, op("Greater", depth, np.int32(stop))),
+            {**rows, "x": x, "votes": votes},
+            lambda staying: self.emit_exits(graph, staying, stop, exits[1:]),
+        )
+
+    def emit_heads(self, graph: Graph, rows: Mapping[str, Value], start: int) -> dict[str, Value]:
+        """Gives the whole network's outputs, for rows that have passed `start` layers."""
+        lengths, pooled = rows["lengths"], bool(self.config.pooling)
+        x, own = self.emit_pooled(graph, rows, Span(start)), None if pooled else lengths
         if self.pooler:
             kind = self.config.pooler
             fused = None if kind == "tanh" or kind == "linear" else kind
@@ -320,23 +434,18 @@ class TextClassifier(Network):
             x = graph.op("Tanh", x) if kind == "tanh" else x
         if not pooled:
             x = graph.norm(self.norm, x, lengths) if self.norm else x
-            logits = graph.linear(self.head, x, lengths, exact=True)
-            graph.output("logits", logits, ["batch", "tokens", self.config.classes])
-            return
+            return {"logits": graph.linear(self.head, x, lengths, exact=True)}
         norms: list[nn.LayerNorm | nn.RMSNorm | None] = [self.norm, self.unit]
         for norm in filter(None, norms):
             x = graph.op("Squeeze", graph.norm(norm, graph.op("Unsqueeze", x, [1])), [1])
-        if self.config.classes:
-            logits = graph.linear(self.head, x, exact=True)
-            graph.output("logits", logits, ["batch", self.config.classes])
-        graph.output("embedding", x, ["batch", self.width])
-        if self.detector:
-            self.detector.emit(graph, x)
+        outputs = {"logits": graph.linear(self.head, x, exact=True)} if self.config.classes else {}
+        outputs["embedding"] = x
+        return outputs | ({"distance": self.detector.emit(graph, x)} if self.detector else {})
 
-    def emit_pooled(self, graph: Graph, x: Value, lengths: Value) -> Value:
-        mode = self.config.pooling
+    def emit_pooled(self, graph: Graph, rows: Mapping[str, Value], span: Span) -> Value:
+        mode, lengths = self.config.pooling, rows["lengths"]
         if mode != "first":
-            x = self.encoder.emit(graph, x, Layout(lengths))
+            x = self.emit_layers(graph, rows, span)
             return graph.pool(x, lengths, mode) if mode else x
         first = graph.op("Unsqueeze", graph.op("Sub", lengths, lengths), [1])  # zeros [batch, 1]
-        return graph.op("Squeeze", self.encoder.emit(graph, x, Layout(lengths), first), [1])
+        return graph.op("Squeeze", self.emit_layers(graph, rows, span, first), [1])

@@ -21,7 +21,7 @@ from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Inputs
 from seqserve.core.resampling import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
-from seqserve.encoder.input import Input
+from seqserve.encoder.input import NO_EXIT, Input
 from seqserve.encoder.series import SeriesInput
 from seqserve.encoder.text import TextInput
 from seqserve.evaluate.items import LabelledItems, order_labels, predict_labels, read_items, respell
@@ -58,6 +58,7 @@ from .series.data import ScaledSeries
 from .series.objective import Augmentation
 from .settings import Settings, TrainingConfig, override
 from .splits import group_equal, group_series, group_texts, report_copies, stratified_split
+from .text.exits import add_exits
 from .text.objective import TextSet, add_detector
 from .trainer import Trained, Trainer
 
@@ -392,8 +393,8 @@ class Lessons:
         """Turns a batch of the graph's inputs into what the network inside the graph gets."""
         return batch
 
-    def refit_novelty(self, student: Network, training: Array, validation: Array) -> Task:
-        """Gives the student's task. A novelty detector that reads the embedding is fitted anew."""
+    def refit_heads(self, student: Network, training: Array, validation: Array) -> Task:
+        """Gives the student's task. A detector or an exit that reads the encoder is fitted anew."""
         return cast(Task, self.task)
 
 
@@ -430,13 +431,14 @@ class TextLessons(Lessons):
     def make_augmentation(self, training: Array) -> Augment:
         return splice
 
-    def refit_novelty(self, student: Network, training: Array, validation: Array) -> Task:
-        task, rows, targets = self.task, self.items.rows, self.items.targets
-        if not student.detector:
-            return task
-        network = cast(TextClassifier, student)
-        novelty = add_detector(network, TextSet(rows, targets), targets, training, validation)
-        return TextInput(override(task.contract, {"novelty": novelty}), CLASSIFY, task.tokenizer)
+    def refit_heads(self, student: Network, training: Array, validation: Array) -> Task:
+        network, old = cast(TextClassifier, student), self.task.contract
+        items = TextSet(self.items.rows, self.items.targets)
+        changes: dict[str, object] = {"exits_reason": ""}
+        if network.detector:
+            changes["novelty"] = add_detector(network, items, items.targets, training, validation)
+        task = TextInput(override(old, changes), CLASSIFY, self.task.tokenizer)
+        return add_exits(network, task, items, training, validation) if old.exits else task
 
 
 LESSONS: dict[type[Task], type[Lessons]] = {SeriesInput: SeriesLessons, TextInput: TextLessons}
@@ -479,7 +481,8 @@ class StudentObjective(Objective):
 
     def error(self, logits: Tensor, batch: Batch) -> Tensor:
         inputs = {name: batch[name].cpu().numpy() for name in self.items.rows[0].inputs}
-        wanted = torch.from_numpy(self.teacher.run_graph(inputs)["logits"]).to(logits.device)
+        whole = self.teacher.task.contract.set_depth(Rows(inputs, len(logits), 0), NO_EXIT)
+        wanted = torch.from_numpy(self.teacher.run_graph(whole.inputs)["logits"]).to(logits.device)
         temperature, share = self.config.temperature, self.config.label_weight
         own, teachers = ((each / temperature).log_softmax(1) for each in (logits, wanted))
         soft = functional.kl_div(own, teachers, reduction="batchmean", log_target=True)
@@ -591,6 +594,8 @@ class StudentTrainer(Trainer):
         settings: Settings,
     ) -> None:
         original, given = load_network(teacher.bundle), settings["training"]
+        if isinstance(original, TextClassifier):
+            original.set_exits([])
         seed = override(StudentTraining(), given).seed
         torch.manual_seed(seed)
         self.network = build_student(original, recipe, settings)
@@ -633,9 +638,7 @@ class StudentTrainer(Trainer):
     def train(self, out: Path) -> Trained:
         log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
         objective = self.objective
-        task = objective.lessons.refit_novelty(
-            self.network, objective.training, objective.validation
-        )
+        task = objective.lessons.refit_heads(self.network, objective.training, objective.validation)
         return Trained(task, self.holdout, log, self.facts)
 
 

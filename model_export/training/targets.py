@@ -77,6 +77,12 @@ def smoothed_log_loss(logits: Array, targets: Array) -> float:
     return float(-((1 - doubt) * true + doubt * rival).sum())
 
 
+def find_scale(misfit: Callable[[float], float]) -> float:
+    """Finds the factor of some logits that has the least `misfit`."""
+    found = minimize_scalar(lambda log: misfit(np.exp(log)), bounds=(-3, 5), method="bounded")
+    return float(np.exp(found.x))
+
+
 Loss = Callable[[Tensor, Tensor], Tensor]  # takes a batch's logits and its `targets`
 
 MOST_STRATA, STRATUM_ITEMS = 8, 25
@@ -164,11 +170,7 @@ class Targets(ABC):
         """Finds the factor that calibrates held-out logits: for classes, 1 / temperature."""
         if not len(indices):
             return 1.0
-
-        def loss(log: float) -> float:
-            return self.misfit(logits * np.exp(log), indices)
-
-        return float(np.exp(minimize_scalar(loss, bounds=(-3, 5), method="bounded").x))
+        return find_scale(lambda factor: self.misfit(factor * logits, indices))
 
 
 class Classes(Targets):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from seqserve.runtime.session import Session
 
 from ...export.calibration import plan_int8, record_ranges
 from ...graph.cpu import CpuGraph
+from ...graph.graph import Graph
 from ...models.network import Network
 from ...models.text import TextClassifier
 from ..loop import TEXT_POOL, Batch, EncodedSet, Objective, in_groups, to_device
@@ -107,12 +109,15 @@ def embed_in_torch(network: TextClassifier, items: TextSet, indices: Array) -> E
     )
 
 
-def embed_in_int8(network: TextClassifier, items: TextSet, indices: Array) -> Embeddings:
-    """Embeds with the fused kernels that serve a model, at least twice as fast as torch."""
+@contextmanager
+def open_int8(
+    network: TextClassifier, emit: Callable[[Graph], None], items: TextSet, indices: Array
+) -> Iterator[Callable[[Batch], Tensor]]:
+    """Runs `emit`'s `embedding` on the kernels that serve a model, at least twice torch's speed."""
     with record_ranges(network) as ranges:
         embed_in_torch(network, items, indices[:: math.ceil(len(indices) / 16)])
     graph = CpuGraph("int8", plan_int8(ranges))
-    network.emit(graph)
+    emit(graph)
     with TemporaryDirectory() as folder:
         graph.save(path := Path(folder, "encoder.onnx"))
         session = Session(path, "int8", threads=torch.get_num_threads())
@@ -121,7 +126,7 @@ def embed_in_int8(network: TextClassifier, items: TextSet, indices: Array) -> Em
             inputs = {name: batch[name].numpy() for name in items.rows[0].inputs}
             return torch.from_numpy(session.run(inputs)["embedding"])
 
-        return embed_with(embed_rows, items, indices)
+        yield embed_rows
 
 
 def embed_texts(
@@ -129,7 +134,8 @@ def embed_texts(
 ) -> Embeddings:
     """Embeds many texts in the fastest way that the device has. The network stays on the CPU."""
     if device == "cpu":
-        return embed_in_int8(network, items, indices)
+        with open_int8(network, network.emit, items, indices) as embed_rows:
+            return embed_with(embed_rows, items, indices)
     found = embed_in_torch(network.to(device), items, indices)
     network.cpu()
     return found

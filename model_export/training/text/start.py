@@ -31,6 +31,7 @@ from ...pretrained.checkpoint import UnreachableError, open_checkpoint
 from ...pretrained.text import import_backbone, import_text_model, is_tagger
 from ..settings import Settings, override
 from ..targets import Targets
+from .exits import drop_exits
 
 SCRATCH = "scratch"  # as `--from`, never downloads anything
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
@@ -54,6 +55,7 @@ class TextSettings(Record):
     pooling: TextPooling | None = None  # a sentence-transformers checkpoint's own, or the mean
     vocabulary: int = Field(8000, ge=100)  # from scratch: the most tokens to learn
     train_embeddings: bool = False  # of a pretrained encoder; slower, and rarely better
+    exits: bool = True  # tries early exits
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,8 @@ def open_text_bundle(path: Path) -> Start:
     network, task = load_network(bundle), open_task(bundle)
     if not isinstance(network, TextClassifier) or not isinstance(task, TextInput):
         raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
-    network.set_detector(None)  # training fits a new one
+    network.set_detector(None)  # training fits both anew
+    task = drop_exits(network, task)
     return Start(network, task, False, bundle.manifest.source)
 
 

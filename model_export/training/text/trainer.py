@@ -6,6 +6,7 @@ encoder too is worth its time. Budgets are in tokens, so a run is the same on ev
 
 import math
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -30,8 +31,9 @@ from ..splits import (
     stratified_sample,
     stratified_split,
 )
-from ..targets import Calibration, Classes, Targets
+from ..targets import Classes, Targets
 from ..trainer import Finding, Item, TestFile, Trained, Trainer, check_duplicates, source_name
+from .exits import add_exits
 from .head import FrozenHead, fit_head
 from .objective import (
     TextObjective,
@@ -42,7 +44,7 @@ from .objective import (
     fit_text_novelty,
     score_logits,
 )
-from .start import choose_base, start_text_model
+from .start import TextSettings, choose_base, start_text_model
 
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
 FEWEST_HELD, HELD_TOKENS = 200, 100_000  # long texts get fewer validation items
@@ -62,6 +64,16 @@ HEAD_ITEMS = 6000  # the most that a head is fitted on before tuning that was as
 FEWEST_JUDGES, FEWEST_MISTAKES = 30, 5  # different validation texts, to choose anything by
 # What tuning must add to the validation items' log-likelihood: in all, and for each item.
 LEAST_GAIN, LEAST_GAIN_AN_ITEM = 5.0, 0.01
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What fitting leaves to calibrate by: logits for `held` texts, from a fit without them."""
+
+    held: Array
+    logits: Array
+    novelty: tuple[float, ...]
+    folds: list[Array] | None = None  # of `held`, if the network has since learned those too
 
 
 class TextTrainer(Trainer):
@@ -91,6 +103,8 @@ class TextTrainer(Trainer):
         start = start_text_model(base, [data.items[n] for n in training], targets, settings)
         self.network, self.task, self.source = start.network, start.task, start.source
         targets.renumber(self.task.contract.labels)
+        wanted = override(TextSettings(), settings["model"]).exits
+        self.tries_exits = wanted and isinstance(targets, Classes)
         self.fits_head = bool(base) and start.new_head
         unasked = self.fits_head and not given.keys() & {"epochs", "learning_rate"}
         # An encoder that was pretrained on single texts has yet to learn to compare two.
@@ -163,17 +177,23 @@ class TextTrainer(Trainer):
     def train(self, out: Path) -> Trained:
         targets, log = self.targets, TrainingLog()
         if self.starts_frozen:
-            count, calibration, novelty = self.fit_frozen_then_tune(log, out)
+            fitted = self.fit_frozen_then_tune(log, out)
         else:
             log.extend(self.fit_network(out))
             training, held = self.objective.training, self.objective.validation
             logits = self.objective.validation_logits(self.network)
-            count, calibration = len(training), self.calibrate(logits, held, refit=False)
             novelty = add_detector(self.network, self.encoded, targets.strata, training, held)
+            fitted = Fitted(held, logits, novelty)
+        held, logits, refit = fitted.held, fitted.logits, fitted.folds is not None
+        items, scale = [self.items[n] for n in held], targets.best_scale(logits, held)
+        calibration = targets.calibrate(logits, held, items, scale, refit=refit)
         calibration.report(targets)
         fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
-        contract = TextContract.model_validate(fields | {"novelty": novelty})
+        contract = TextContract.model_validate(fields | {"novelty": fitted.novelty})
         task = TextInput(contract, MAIN_ROUTES[targets.serves], self.task.tokenizer)
+        if self.tries_exits:
+            task = self.fit_exits(task, fitted)
+        count = len(self.items) - (0 if refit else len(held))
         facts: dict[str, object] = {"file": self.name, "items": count, "copies": self.copies}
         if calibration.scores:
             facts["validation"] = calibration.scores
@@ -188,10 +208,17 @@ class TextTrainer(Trainer):
             fit_head(network.head, features, targets.values[some], targets)
         return fit(network, self.objective, self.config, resume_in=out)
 
-    def fit_frozen_then_tune(
-        self, log: TrainingLog, out: Path
-    ) -> tuple[int, Calibration, tuple[float, ...]]:
-        """Gives the number of texts that were learned, the calibration and the `novelty`."""
+    def fit_exits(self, task: TextInput, fitted: Fitted) -> TextInput:
+        """Tries early exits. Where the folds cover a file, they leave two thirds to learn from."""
+        held, everything = fitted.held, np.arange(len(self.items))
+        if folds := fitted.folds:
+            held = np.concatenate(folds[: max(1, len(everything) // (3 * len(folds[0])))])
+        logits = fitted.logits[np.searchsorted(fitted.held, held)]
+        return add_exits(
+            self.network, task, self.encoded, np.delete(everything, held), held, logits
+        )
+
+    def fit_frozen_then_tune(self, log: TrainingLog, out: Path) -> Fitted:
         network, targets, everything = self.network, self.targets, np.arange(len(self.items))
         progress.print(f"Fitting a head on the frozen encoder, from {len(everything):,} texts")
         features = embed_texts(network, self.encoded, everything, self.config.device)
@@ -203,15 +230,14 @@ class TextTrainer(Trainer):
             logits = self.tune(training, held, head.logits[held], log, out)
             if logits is not None:
                 novelty = add_detector(network, self.encoded, targets.strata, training, held)
-                return len(training), self.calibrate(logits, held, refit=False), novelty
+                return Fitted(held, logits, novelty)
         progress.print("The encoder stays frozen. With --epochs, it is tuned in any case.")
         head.install(without=everything[:0])
         novelty = ()
         if folds:
             detector, novelty = fit_text_novelty(features.first, targets.strata, folds)
             network.set_detector(detector)
-        calibration = self.calibrate(head.logits[head.held], head.held, refit=True)
-        return len(everything), calibration, novelty
+        return Fitted(head.held, head.logits[head.held], novelty, folds)
 
     def choose_folds(self) -> list[Array]:
         """Draws folds until they hold enough validation items. A small file has all in them."""
@@ -269,10 +295,6 @@ class TextTrainer(Trainer):
             log.extend(stage)
             best = logits
         return best
-
-    def calibrate(self, logits: Array, held: Array, *, refit: bool) -> Calibration:
-        items, scale = [self.items[n] for n in held], self.targets.best_scale(logits, held)
-        return self.targets.calibrate(logits, held, items, scale, refit=refit)
 
     def learned_items(self) -> list[object]:
         return list(self.items)

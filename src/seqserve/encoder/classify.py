@@ -21,7 +21,7 @@ from ..task import Count, Facts, Route, list_names
 from . import novelty
 from .candidates import find_entailment, make_candidates
 from .explain import SpanScores, count_explaining_tokens, explain_labels
-from .input import Encoded, EncoderContract, Input, plan_groups, refuse_faulty
+from .input import ANY_EXIT, Encoded, EncoderContract, Input, plan_groups, refuse_faulty
 from .predictions import (
     LabelSetPredictions,
     Prediction,
@@ -32,7 +32,7 @@ from .predictions import (
 from .tokens import is_invisible
 from .windows import Cuts, Segment, WindowOptions
 
-OUTPUTS = ("probabilities", "logits", *novelty.OUTPUTS)
+OUTPUTS = ("probabilities", "logits", "layers", *novelty.OUTPUTS)
 CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
 MAX_EXPLAINED_ITEMS = 256
 MAX_CANDIDATES = 1000
@@ -136,7 +136,7 @@ def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Ans
 
 def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Predictions]:
     labels, cuts = task.contract.labels, encoded.cuts
-    outputs = rows = yield from task.run_rows(encoded, OUTPUTS)
+    outputs = rows = yield from task.run_rows(encoded, OUTPUTS, ANY_EXIT)
     if cuts:
         outputs = cuts.merge(rows)
         apply_verdicts(outputs["probabilities"], rows["probabilities"], cuts, task, options)

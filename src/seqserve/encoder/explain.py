@@ -4,7 +4,7 @@ import numpy as np
 
 from ..core.arrays import Array, Floats, Tensors
 from ..runtime.plan import BATCH_TOKENS, Rows, Runs, collate
-from .input import Encoded, EncoderContract, Occlusion
+from .input import NO_EXIT, Encoded, EncoderContract, Occlusion
 
 SpanScores = list[tuple[tuple[int, int], float]]
 
@@ -26,20 +26,25 @@ def explain_labels(
         if encoded.cuts:
             row += int(rows["probabilities"][encoded.cuts.rows_of(index), label].argmax())
         occlusion, width = encoded.occlusion(row), int(encoded.widths[row])
-        scores = yield from score_spans(occlusion, width, rows["logits"][row], contract)
+        depth = int(rows["layers"][row, 0]) if contract.exits else NO_EXIT
+        scores = yield from score_spans(occlusion, width, rows["logits"][row], depth, contract)
         importance.append(list(zip(occlusion.spans, scores.tolist(), strict=True)))
     return importance
 
 
 def score_spans(
-    occlusion: Occlusion, width: int, whole: Array, contract: EncoderContract
+    occlusion: Occlusion, width: int, whole: Array, depth: int, contract: EncoderContract
 ) -> Runs[Floats]:
-    """Runs the item without each span, and compares with `whole`, its logits with none hidden."""
+    """Runs the item without each span, and compares with `whole`, its logits with none hidden.
+
+    `depth` keeps every trial at the exit that gave `whole`.
+    """
     logits, size = [whole[None]], max(1, BATCH_TOKENS // width)
     for start in range(0, occlusion.trials, size):
         trials = range(start, min(start + size, occlusion.trials))
         hidden = [Rows(occlusion.hide(*divmod(each, occlusion.ways)), 1, width) for each in trials]
-        outputs = yield Rows(collate(hidden), len(hidden), width, key="occlusion")
+        rows = Rows(collate(hidden), len(hidden), width, key="occlusion")
+        outputs = yield contract.set_depth(rows, depth)
         logits.append(outputs["logits"])
     with np.errstate(invalid="ignore"):  # the route refuses what is not finite
         scaled = np.concatenate(logits, dtype=np.float64) / contract.temperature

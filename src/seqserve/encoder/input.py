@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,6 +20,8 @@ from ..task import Contract, Facts, Route, Task
 from .windows import Cuts, WindowOptions
 
 INTERVAL_LEVEL = 0.9
+# The input `depth` of a graph with early exits: the fewest layers that a row passes, or these.
+ANY_EXIT, NO_EXIT = -1, 1 << 20
 
 
 class Target(Record, defer_build=True):
@@ -56,13 +58,23 @@ class EncoderContract(Contract):
     embedding_width: int = 0  # export sets it; 0 for a graph that gives no `embedding`
     # Evenly spaced quantiles of the graph's `distance` on validation items; empty if it has none.
     novelty: tuple[float, ...] = ()
+    exits: tuple[int, ...] = ()  # the layers before each early exit
+    exits_reason: str = ""  # what validation showed of exits, if they were tried
 
     def describe_extras(self) -> Facts:
         """Says what the model gives besides the answer of its head."""
         extras = ["a novelty score"] if self.novelty else []
         if self.embedding_width:
             extras.append(f"a vector of {self.embedding_width:,} numbers on /embed")
-        return {"also": " and ".join(extras)} if extras else {}
+        facts = {"also": " and ".join(extras), "early exits": self.exits_reason}
+        return {name: fact for name, fact in facts.items() if fact}
+
+    def set_depth(self, rows: Rows, depth: int) -> Rows:
+        """Has these rows answered by the first exit after `depth` layers or more, sure or not."""
+        if not self.exits or depth == ANY_EXIT:
+            return rows
+        inputs = rows.inputs | {"depth": np.full(rows.count, depth, np.int32)}
+        return replace(rows, inputs=inputs, key=(rows.key, "depth"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,11 +184,13 @@ class Input(Task):
     def first_rows(self, items: Sequence[object]) -> list[Rows]:
         return list(self.item_rows(self.parse(items)).values())
 
-    def run_rows(self, encoded: Encoded, names: Collection[str]) -> Runs[Tensors]:
+    def run_rows(
+        self, encoded: Encoded, names: Collection[str], depth: int = NO_EXIT
+    ) -> Runs[Tensors]:
         """Runs the rows in blocks of similar width. Keeps the named outputs that the graph has."""
         count, found = len(encoded.widths), {}
         for block, width in blocks(encoded.widths, self.block_tokens):
-            outputs = yield encoded.rows(block, width)
+            outputs = yield self.contract.set_depth(encoded.rows(block, width), depth)
             kept = {name: outputs[name] for name in names if name in outputs}
             if count == 1:
                 return kept

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from ..core.arrays import Tensors
 from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Roster, Texts, parse_items
 from ..io.options import Reading, Source
@@ -104,6 +105,11 @@ class TextInput(Input):
 
     def encode(self, texts: Texts, options: WindowOptions) -> Encoded:
         return self.encoder.encode(texts, options, self.contract.find_prompt(options.prompt_name))
+
+    def encode_usual(self, item: object) -> Tensors | None:
+        if type(item) is not str or not self.contract.labels or self.contract.default_prompt:
+            return None
+        return self.encoder.encode_usual(item)
 
     def estimate_windows(self, texts: Texts, options: WindowOptions) -> int:
         if options.window is False:

@@ -66,7 +66,7 @@ class TextEncoder:
         self.fillers = [id for id in (*specials, tokenizer.token_to_id("▁")) if id is not None]
 
     def read_template(self, pair: str | None) -> list[tuple[int, int, int | None]]:
-        """The id and type of each special token, in order, with an entry where each text goes."""
+        """Lists the id and type of each special token, with an entry where each text goes."""
         found = self.tokenizer.encode("a", pair)
         # Some post-processors mark the special tokens between two texts as part of the second.
         kinds = zip(found.sequence_ids, found.special_tokens_mask, strict=True)
@@ -136,8 +136,22 @@ class TextEncoder:
             limit, options, blank
         )
 
+    def encode_usual(self, text: str) -> Tensors | None:
+        """Gives the row of one text, or None if `encode` might cut it, refuse it or warn of it."""
+        long = len(text) > self.max_tokens * USUAL_CHARACTERS
+        if long or not text.isprintable() or is_invisible(text):
+            return None
+        (found,) = self.tokenizer.encode_batch_fast([text])
+        ids = found.ids
+        if not len(self.templates[0]) <= len(ids) <= self.max_tokens or self.unknown in ids:
+            return None
+        row = {"ids": np.array([ids], np.int32), "lengths": np.array([len(ids)], np.int32)}
+        if "types" in self.names:
+            row["types"] = np.array([found.type_ids], np.int32)
+        return row
+
     def choose_window(self, window: bool | int | None) -> int:
-        """The tokens in a row, special ones included."""
+        """Gives the tokens in a row, special ones included."""
         if window is None or isinstance(window, bool):
             return self.max_tokens
         if not MIN_WINDOW <= window <= self.max_tokens:
@@ -149,7 +163,7 @@ class TextEncoder:
     def tokenize(
         self, items: list[tuple[str, ...]], limit: int, *, with_places: bool
     ) -> tuple[Tensors, Array, dict[int, Passage]]:
-        """All tokens end to end, each item's count, and a passage for each that may need windows.
+        """Gives all tokens end to end, each item's count, and passages where windows may be needed.
 
         Short items are tokenized together, without the places of their tokens, which is faster.
         """
@@ -203,7 +217,7 @@ class TextEncoder:
         return Passage(ids, types, first, places, bool(sliding), shortened, text_first, text_places)
 
     def read_tokens(self, text: str) -> Array:
-        """[tokens, 4]: the id, first character, end and word number of each token of one text."""
+        """Gives the id, first character, end and word number of a text's tokens: [tokens, 4]."""
         chunks = [np.empty((0, 4), np.int32)]
         for start, stop in split_at_spaces(text):
             (found,) = self.tokenizer.encode_batch([text[start:stop]], add_special_tokens=False)
@@ -324,7 +338,7 @@ class WindowedTexts:
 
 
 def list_items(texts: Texts) -> list[tuple[str, ...]]:
-    """Each item's one or two texts."""
+    """Lists each item's one or two texts."""
     pairs = [""] * len(texts) if texts.pairs is None else texts.pairs
     return [
         (text, pair) if pair else (text,) for text, pair in zip(texts.texts, pairs, strict=True)
@@ -350,7 +364,7 @@ def is_invisible(text: str) -> bool:
 
 
 def split_at_spaces(text: str) -> Iterator[tuple[int, int]]:
-    """Ranges of up to `CHUNK_CHARACTERS`. Each starts with a space, if there is one near."""
+    """Yields ranges of up to `CHUNK_CHARACTERS`. Each starts with a space, if there is one near."""
     start = 0
     while start < len(text):
         stop = start + CHUNK_CHARACTERS
