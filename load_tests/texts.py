@@ -40,16 +40,20 @@ def read_split(name: Name, data: Path, split: str) -> pd.DataFrame:
     return pd.read_csv(file).rename(columns={"category": "label"})
 
 
-def novelty_scores(model: seqserve.Model, table: pd.DataFrame) -> str:
-    answers = model.classify(table["text"], top_k=1)["predictions"]
+def score_answers(model: seqserve.Model, table: pd.DataFrame) -> str:
+    """Scores the labels and their probabilities, and the novelty if some texts are out of scope."""
     strange = (table["label"] == "oos").to_numpy()
-    right = np.array([each["label"] for each in answers]) == table["label"].to_numpy()
+    scores = model.evaluate(table[~strange])
+    names = ("accuracy", "macro_f1", "log_loss", "calibration_error")
+    found = ", ".join(f"{name} {scores[name]:.4f}" for name in names if name in scores)
+    if not strange.any():
+        return found
+    answers = model.classify(table["text"], top_k=1)["predictions"]
     auroc = roc_auc_score(strange, [each["novelty"] for each in answers])
     warned = np.array(["unlike" in str(each.get("warnings")) for each in answers])
     return (
-        f"accuracy {right[~strange].mean():.4f}, novelty AUROC {auroc:.4f}, warnings for "
-        f"{warned[strange].mean():.1%} of out-of-scope rows and {warned[~strange].mean():.1%} "
-        "of the others"
+        f"{found}, novelty AUROC {auroc:.4f}, warnings for {warned[strange].mean():.1%} of "
+        f"out-of-scope rows and {warned[~strange].mean():.1%} of the others"
     )
 
 
@@ -74,12 +78,7 @@ def main(
         )
         spent = f"{time.perf_counter() - start:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
         model = seqserve.load(bundle.folder, device="cpu", precision="int8")
-        table = read_split(name, data, split)
-        if name == "clinc150":
-            found = novelty_scores(model, table)
-        else:
-            scores = model.evaluate(table)
-            found = f"accuracy {scores['accuracy']:.4f}, macro F1 {scores['macro_f1']:.4f}"
+        found = score_answers(model, read_split(name, data, split))
         print(
             f"{name} in INT8 (the default is {bundle.manifest.precision}): {found}, after {spent}"
         )
