@@ -173,7 +173,8 @@ class Scheduler:
         self._depth = 0  # requests in all lanes
         self._busy = False
         self._seconds, self._tokens = runner.seconds, float(runner.tokens)  # of recent runs
-        self._item_tokens = float(runner.tokens)  # of a recent item
+        # Of a recent item, and of one in a batch, so that a long recording does not shrink batches.
+        self._item_tokens = self._light_tokens = float(runner.tokens)
         self._learn(0, 0)
 
     def is_full(self, items: int, preparing: int) -> bool:
@@ -191,7 +192,7 @@ class Scheduler:
         if plan.rows is None:  # every item was skipped
             return 0.0
         lane = self._choose_lane(plan.cost)
-        self._learn_items(plan.cost, items)
+        self._item_tokens = average(self._item_tokens, plan.cost / items)
         if self._depth >= self._settings.max_queue or self._is_long(lane):
             raise OverloadedError
         lane.add(job := Job(plan=plan, tokens=plan.cost))
@@ -213,7 +214,7 @@ class Scheduler:
         request = self._join(job, items)
         job.items += len(items)
         job.body_bytes += body_bytes
-        self._lanes[0].reprice(job, int(job.items * self._item_tokens))
+        self._lanes[0].reprice(job, int(job.items * self._light_tokens))
         if alone or not self._has_room(job, 1, 0):
             self._close(job)
         outcome: Outcome | None = await self._wait(request)
@@ -259,7 +260,7 @@ class Scheduler:
     def _has_room(self, job: Job, items: int, body_bytes: int) -> bool:
         items += job.items
         is_light = items <= LIGHT_ITEMS and job.body_bytes + body_bytes <= LIGHT_BYTES
-        return is_light and items * self._item_tokens <= self._budget
+        return is_light and items * self._light_tokens <= self._budget
 
     def _stop_joining(self, job: Job) -> None:
         if job.question and self._open.get(job.question.key) is job:
@@ -302,7 +303,9 @@ class Scheduler:
         if job.numbers > most:
             return None
         plan = route.plan(task, inputs, options)
-        self._learn_items(plan.cost, count)
+        if plan.cost:
+            self._item_tokens = average(self._item_tokens, plan.cost / count)
+            self._light_tokens = average(self._light_tokens, plan.cost / count)
         return plan
 
     def _refuse_faulty(self, job: Job) -> bool:
@@ -323,17 +326,17 @@ class Scheduler:
         requests = [each for each in job.requests if not each.done.done()]
         is_lone = len(job.requests) == 1
         self._remove(job)
-        if is_lone:
-            for done in (each.done for each in requests):
-                done.set_exception(error) if error else done.set_result(None)
-            return
+        if is_lone and requests:
+            done = requests[0].done
+            return done.set_exception(error) if error else done.set_result(None)
         if error and not isinstance(error, InputError | OverloadedError):
-            log.error("A batch failed, so its requests are tried apart.", exc_info=error)
+            log.error("A batch failed. Any requests that wait are tried apart.", exc_info=error)
         for half in filter(None, (requests[: len(requests) // 2], requests[len(requests) // 2 :])):
             self._lanes[0].add(own := Job(job.question, requests=half, waiting=len(half)))
             for request in half:
                 request.job = own
             self._close(own)
+        return None
 
     def _finish(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         assert job.plan
@@ -406,7 +409,7 @@ class Scheduler:
             if not wide:  # a process that was paused must not pass for a slow model
                 self._learn(min(seconds, 4 * expected + INLINE_SECONDS), tokens)
             self._monitor.record_run(seconds, count)
-            if job.lane and error:
+            if error:
                 self._retry(job, error)
             elif job.lane and not plan.rows:
                 self._finish(job, loop)
@@ -421,10 +424,6 @@ class Scheduler:
         else:
             loop.run_in_executor(self._thread, compute).add_done_callback(end_on_thread)
 
-    def _learn_items(self, tokens: int, items: int) -> None:
-        if tokens:
-            self._item_tokens = MEMORY * self._item_tokens + (1 - MEMORY) * tokens / items
-
     def _learn(self, seconds: float, tokens: int) -> None:
         """Updates the model's speed, and the budget that follows from it."""
         self._seconds = self._seconds * MEMORY + seconds
@@ -432,6 +431,10 @@ class Scheduler:
         self._token_seconds = self._seconds / self._tokens
         timely = max(MIN_BUDGET, int(RUN_SECONDS / self._token_seconds))
         self._budget = min(self._device_budget or timely, self._most_tokens)
+
+
+def average(recent: float, newest: float) -> float:
+    return MEMORY * recent + (1 - MEMORY) * newest
 
 
 def renumber(message: str, place: int, part: slice) -> str:
