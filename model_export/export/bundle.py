@@ -44,8 +44,9 @@ from ..graph.framing import Framing
 from ..graph.fused import LinearPlan, pack_matrix
 from ..graph.graph import CACHE_LINE, Graph, StoredOffsets, digest_array
 from ..kinds import build_network, make_framing
+from ..models.chronos import Chronos2, ZeroShot
 from ..models.network import Network
-from .calibration import find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
+from .calibration import FINE_ABOVE, find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
 from .release import announce_release, find_reason_to_hold
 from .verify import ExportError, Reference
 
@@ -167,8 +168,7 @@ def export_bundle(
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
         draft.add(remove_dead_work(network, ranges)[0], CpuGraph("fp32"), "cpu", "fp32", stored)
         lean, lean_ranges = remove_dead_work(network, ranges, NEGLIGIBLE)
-        # A tagger decides every word, so far more of its texts hold a close decision.
-        plan = plan_int8(lean_ranges, fine=task.serves == "tagger")
+        plan = plan_int8(lean_ranges, choose_rounding_limit(network, task))
         draft.add(lean, CpuGraph("int8", plan), "cpu", "int8")
         draft.add(network, CudaGraph("fp16", find_fp16_overflows(ranges)), "cuda", "fp16", stored)
         if cuda_int8:
@@ -192,6 +192,14 @@ def export_bundle(
     progress.print(f"The default on a CPU is {manifest.precision}: {manifest.precision_reason}.")
     announce_release(bundle, force=promote)
     return bundle
+
+
+def choose_rounding_limit(network: Network, task: Task) -> float:
+    """Chooses the error, as a share of a layer's output, past which it gets finer weights."""
+    if task.serves == "tagger":  # it decides every word, so far more texts hold a close decision
+        return 0
+    # Even so, Chronos-2's rounding is a fortieth of its forecasts' own uncertainty.
+    return 0.03 if isinstance(network, Chronos2 | ZeroShot) else FINE_ABOVE
 
 
 def keep_validation(new: Manifest, old: Manifest) -> Manifest:

@@ -63,27 +63,27 @@ def find_fp16_overflows(ranges: Ranges) -> set[nn.Module]:
     return {layer for layer, peak in peaks.items() if peak > FP16_LIMIT}
 
 
-def plan_int8(ranges: Ranges, *, fine: bool = False) -> dict[nn.Module, LinearPlan]:
+def plan_int8(ranges: Ranges, fine_above: float = FINE_ABOVE) -> dict[nn.Module, LinearPlan]:
     """Chooses for each wide layer the cheapest form that rounds the samples well.
 
-    With `fine`, each of them gets the finer weights.
+    A layer whose error would pass `fine_above` gets the finer weights.
     """
     return {
-        layer: plan_layer(layer.weight.detach(), seen, fine=fine)
+        layer: plan_layer(layer.weight.detach(), seen, fine_above)
         for layer, seen in ranges.items()
         if isinstance(layer, nn.Linear) and layer.in_features >= NARROWEST_PLANNED
     }
 
 
-def plan_layer(weight: Tensor, seen: Range, *, fine: bool) -> LinearPlan:
-    tokens = torch.cat(seen.tokens)
+def plan_layer(weight: Tensor, seen: Range, fine_above: float) -> LinearPlan:
+    tokens, fine = torch.cat(seen.tokens), not fine_above
     plain, *smoothed = (
         (estimate_rounding_error(weight, tokens, each, fine=fine), each)
         for each in (None, *list_smoothings(seen.inputs, weight.abs().amax(0)))
     )
     best = min(smoothed, key=itemgetter(0))
     error, smoothing = best if best[0] <= SMOOTHING_GAIN * plain[0] else plain
-    if error <= FINE_ABOVE:
+    if error <= fine_above:
         return LinearPlan(smoothing, fine)
     error = estimate_rounding_error(weight, tokens, smoothing, fine=True)
     return LinearPlan(smoothing, fine=True, exact=error > EXACT_ABOVE)
