@@ -70,6 +70,9 @@ def forecast(model, *items, horizon=6, **options):
         (wave(500), 6, [("large", 1, 96, 1)]),
         (priced([1.0, 2] * 10, [1] * 6), 6, [("large", 1, 20, 2)]),
         (priced([1.0] * 20, [1] * 6), 6, [("small", 1, 20, 1)]),
+        (dated(500, "D"), 6, [("large", 1, 48, 1)]),
+        (dated(500, "12h"), 6, [("large", 1, 48, 2)]),
+        (dated(500, "D") | {"values": wave(450) + [None] * 50}, 6, [("large", 1, 96, 1)]),
         (dated(500, "D"), 50, [("large", 1, 500, 1), ("large", 1, 48, 1)]),
         (wave(20), 5000, [("large", 1, 20, 1), ("large", 1, 1, 1)]),
     ],
@@ -81,7 +84,7 @@ def test_a_series_takes_only_the_runs_that_it_needs(model, runs, item, horizon, 
     lines = np.array([each["y"] if isinstance(each, dict) else each for each in paths])
     assert lines.shape == (len(LEVELS), horizon)
     assert (np.diff(lines, axis=0) >= 0).all()
-    assert "warnings" not in answer
+    assert "warnings" not in answer or None in item["values"]
 
 
 @pytest.mark.parametrize("horizon", [6, 40])
@@ -89,6 +92,7 @@ def test_an_answer_does_not_depend_on_which_networks_its_batch_takes(model, hori
     items = [wave(1), wave(30), wave(60), wave(300), [None] * 20 + wave(9)]
     items += [priced(past, [2] * horizon) for past in ([1.0, 2] * 10, [1.0] * 30, [3.0, 1] * 90)]
     items += [dated(steps, "h") for steps in (30, 90, 400)]
+    items += [dated(steps, step) for steps in (20, 60, 800) for step in ("12h", "D")]
     alone = [forecast(model, item, horizon=horizon)[0] for item in items]
     assert forecast(model, *items, horizon=horizon) == alone
 
@@ -129,10 +133,30 @@ def test_later_steps_keep_the_cycle_and_follow_the_coarse_trend_and_band():
 def test_the_coarse_level_counts_for_more_after_the_first_steps():
     fine, coarse = np.zeros((1, 4, 100, 1)), np.full((1, 4, 9, 1), 10.0)
     low, median, high, mean = pull_to_coarse(fine, coarse, 12, (0.1, 0.5, 0.9))[0, :, :, 0]
-    assert median[[0, -1]] == pytest.approx([5, 10], abs=0.05)
+    assert median[[0, -1]] == pytest.approx([2.5, 9], abs=0.05)
     assert (np.diff(median) >= 0).all()
     assert mean == pytest.approx(median)
     assert high - low == pytest.approx(median)  # the band shows that the two disagree
+
+
+@pytest.mark.parametrize(("frequency", "cycle"), [("D", 364), ("B", 260), ("h", 168)])
+def test_a_peak_of_earlier_cycles_lifts_the_forecast_from_beyond_the_context(
+    model, frequency, cycle
+):
+    item, peak = dated(cycle + 40, frequency), np.zeros(cycle + 40)
+    peak[32:56] = 14  # seen once, so the calendar leaves it alone
+    low, high = (forecast(model, item | {"values": item["values"] + x})[0] for x in (-peak, peak))
+    gaps = np.subtract(*(list(each["quantiles"].values()) for each in (high, low)))
+    assert (gaps > 0).all()
+
+
+def test_weekends_are_marked_on_the_wall_clock(model, monkeypatch):
+    seen, run = [], model.run_graph
+    monkeypatch.setattr(model, "run_graph", lambda inputs: seen.append(inputs) or run(inputs))
+    times = pd.date_range("2024-01-01", periods=206, freq="12h", tz="Asia/Tokyo")
+    forecast(model, {"values": wave(200), "timestamps": [each.isoformat() for each in times[:200]]})
+    marks = np.concatenate([seen[0][name][0, :, 1] for name in ("values", "future")])
+    assert ((marks > 0) == (times[-54:].day_of_week >= 5)).all()
 
 
 def test_the_service_answers_as_the_library_does(bundle, model):

@@ -1,6 +1,7 @@
 """Runs `zero-shot`: a small network for short series, and Chronos-2 for the others.
 
 Where Chronos-2's context or horizon does not reach, it also forecasts a coarser copy of the series.
+Its forecast is then drawn towards what the series held at the same time in earlier cycles.
 """
 
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from pydantic import PositiveInt
 
 from ..core.arrays import Array, Floats, largest_sizes
 from ..core.panel import Panel
+from ..core.times import DAY
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
@@ -24,6 +26,17 @@ BLENDED_STEPS = 1024  # the classical methods see no more, and only harm a longe
 COARSE_STEPS = 12  # that one step of the coarser copy averages
 LEAST_DAYS = 28  # a context that covers less has seen too few weeks
 DISAGREEMENT = 0.5  # the share of a pull towards the coarser copy that widens the 80% band
+FINE_SHARE = 0.75  # of its level that a fine forecast keeps over each coarse step
+# The shares by which a band is widened, without and with covariates that are known in advance.
+WIDENING, KNOWN_WIDENING = 0.15, 0.05
+LEAN_DAYS = 14, 21  # that a series must cover, and half the context too, for that half to do
+WEEKEND = np.array([0, 0, 1, 1.5, 0, 0, 0])  # from Thursday, which 1 January 1970 was
+SEASONS, LONG_CYCLES = 8, 16  # that a seasonal median spans
+SEASON_WEIGHT, LONG_CYCLE_WEIGHT = 0.45, 0.6  # before a median's doubts are taken off
+HALF_TRUSTED = 6  # the values of a median that counts half
+MARKS = 0.1, 0.2, 0.5, 0.8, 0.9
+
+Cycle = tuple[float, int, Array]  # its weight, its steps, and the lags of its median
 
 
 class ZeroShotContract(ChronosContract):
@@ -57,6 +70,25 @@ class Histories:
         """Gives the values with NaN for the padding."""
         own = np.arange(self.values.shape[1]) < self.lengths[:, None]
         return np.where(own[..., None], self.values, np.nan)
+
+    def keep_newest(self, steps: int) -> "Histories":
+        lengths = self.lengths.clip(max=steps)
+        places = (self.lengths - lengths)[:, None, None] + np.arange(lengths.max())[:, None]
+        return Histories(np.take_along_axis(self.values, places, 1), lengths, self.future)
+
+    def add_weekends(self, windows: Windows) -> "Histories":
+        """Adds a channel that marks Saturdays and Sundays, if the steps go round the clock."""
+        panel, following = windows.panel, windows.continue_times(self.future.shape[1])
+        if not (following and panel.times) or following.frequency.hours:
+            return self
+        rows = (windows.origins - self.lengths)[:, None] + np.arange(self.values.shape[1])
+        past = panel.times.wall.view(np.int64).take(rows, mode="clip") // DAY
+        coming = np.floor(following.days).astype(np.int64)
+        values, future = (
+            np.dstack([own, WEEKEND[days % 7]])
+            for own, days in ((self.values, past), (self.future, coming))
+        )
+        return Histories(values, self.lengths, future)
 
     def coarsen(self, factor: int, context: int) -> "Histories":
         """Averages each `factor` steps, counted from the origin in both directions."""
@@ -105,6 +137,16 @@ class ZeroShotTask(ChronosTask):
         too_fine = self.is_too_fine(panel, lengths) & (horizon >= COARSE_STEPS)
         return np.asarray(too_fine | (horizon > self.contract.horizon))
 
+    def is_lean(self, panel: Panel, histories: Histories, horizon: int) -> Array:
+        """Marks the series that need only half the context, unless they have covariates."""
+        half, days, lengths = self.contract.context // 2, step_days(panel), histories.lengths
+        if not (days < 7 and half * days >= LEAN_DAYS[1] and 4 * horizon <= half):
+            return np.zeros(len(lengths), bool)
+        newest = histories.keep_newest(half)
+        known = (~np.isnan(newest.own_values()[..., : panel.values.shape[1]])).sum(1).min(1)
+        long = (lengths > self.contract.short) & (lengths * days >= LEAN_DAYS[0])
+        return np.asarray(long & (2 * known > newest.lengths))
+
     def tokens(self, windows: Windows, horizon: int) -> Array:
         lengths, targets = windows.lengths, windows.panel.values.shape[1]
         small = self.is_short(windows.panel, lengths, horizon) & (self.channels(windows) == targets)
@@ -123,7 +165,7 @@ class ZeroShotTask(ChronosTask):
 
     def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
         """Runs together the windows that take the same network and the same covariates."""
-        panel, targets = windows.panel, windows.panel.values.shape[1]
+        whole, panel, targets = windows, windows.panel, windows.panel.values.shape[1]
         coarse = self.needs_coarse(panel, windows.lengths, horizon)
         if not coarse.any():
             windows = keep_newest(windows, self.contract.context)
@@ -134,20 +176,24 @@ class ZeroShotTask(ChronosTask):
         if values.shape[2] > targets:  # a covariate that never changed can teach nothing
             own = histories.own_values()[..., targets:]
             used[:, targets:] = np.fmax.reduce(own, 1) > np.fmin.reduce(own, 1)
-        small = self.is_short(panel, lengths, horizon) & ~used[:, targets:].any(1)
+        plain = ~used[:, targets:].any(1)
+        small = self.is_short(panel, lengths, horizon) & plain
         if small.all() and used.all():
             return (yield from self.run_once(panel, histories, True, allow_negative))[0]
 
         found = np.empty((len(windows), len(self.spec.levels) + 1, horizon, targets))
-        kinds, left = np.column_stack([small, coarse, used]), np.arange(len(windows))
+        lean = self.is_lean(panel, histories, horizon) & plain & ~coarse
+        kinds, left = np.column_stack([small, coarse, lean, used]), np.arange(len(windows))
         while len(left):
             alike = (kinds[left] == kinds[left[0]]).all(1)
             rows, left, first = left[alike], left[~alike], left[0]
             part = histories.take(rows, used[first])
             if small[first]:
                 found[rows] = (yield from self.run_once(panel, part, True, allow_negative))[0]
-            else:
-                found[rows] = yield from self.run_large(panel, part, coarse[first], allow_negative)
+                continue
+            lines = yield from self.run_large(whole.take(rows), part, coarse[first], lean[first])
+            recent = part.keep_newest(self.contract.context).own_values()[..., :targets]
+            found[rows] = lines if allow_negative else round_to_zero(lines, recent)
         return found
 
     def run_once(
@@ -177,26 +223,45 @@ class ZeroShotTask(ChronosTask):
         return lines[..., :targets], outputs["seasons"][:, :targets]
 
     def run_large(
-        self, panel: Panel, part: Histories, coarse: bool, allow_negative: bool
+        self, windows: Windows, part: Histories, coarse: bool, lean: bool
     ) -> Runs[Floats]:
-        contract, horizon = self.contract, part.future.shape[1]
-        lines, seasons = yield from self.run_once(panel, part, False, allow_negative or coarse)
+        """Forecasts `part` with Chronos-2, with no floor. `windows` have its whole histories."""
+        contract, panel, levels = self.contract, windows.panel, self.spec.levels
+        horizon, known = part.future.shape[1], ~np.isnan(part.future).all((1, 2))
+        read = part.keep_newest(contract.context // 2) if lean else part
+        if lean and step_days(panel) < 1:
+            read = read.add_weekends(windows)
+        lines, seasons = yield from self.run_once(panel, read, False, True, alone=lean)
         if coarse:
-            factor, levels = choose_factor(panel, horizon, contract.horizon), self.spec.levels
+            factor = choose_factor(panel, horizon, contract.horizon)
             copy = part.coarsen(factor, contract.context // 2)
             rough, _ = yield from self.run_once(panel, copy, False, True, alone=True)
-            with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
-                if (rows := self.is_too_fine(panel, part.lengths)).any():
-                    lines[rows] = pull_to_coarse(lines[rows], rough[rows], factor, levels)
-                if horizon > contract.horizon:
-                    cycles = choose_cycles(panel, seasons, contract.horizon)
-                    later = continue_lines(lines, rough, factor, levels, cycles, horizon)
-                    lines = np.concatenate([lines, later], axis=2)
-        if allow_negative:
-            return lines
-        old = np.arange(part.values.shape[1]) < part.lengths[:, None] - contract.context
-        recent = np.where(old[..., None], np.nan, part.own_values())[..., : lines.shape[3]]
-        return round_to_zero(lines, recent)
+        with np.errstate(invalid="ignore", over="ignore", divide="ignore"):  # refused later
+            # The graph widens a band only where it is told nothing of the future.
+            weekends = read.values.shape[2] > part.values.shape[2]
+            shares = np.where(known, KNOWN_WIDENING, WIDENING * weekends)[:, None, None, None]
+            lines = lines + shares * split_median(lines, levels)[1]
+            if coarse and (rows := self.is_too_fine(panel, part.lengths)).any():
+                lines[rows] = pull_to_coarse(lines[rows], rough[rows], factor, levels)
+            # Earlier cycles know nothing of a coming promotion, so there they count half.
+            self.pull_to_cycles(windows, lines, np.where(known, 0.5, 1))
+            if horizon > contract.horizon:
+                cycles = choose_cycles(panel, seasons, contract.horizon)
+                later = continue_lines(lines, rough, factor, levels, cycles, horizon)
+                lines = np.concatenate([lines, later], axis=2)
+        return lines
+
+    def pull_to_cycles(self, windows: Windows, lines: Floats, shares: Floats) -> None:
+        """Moves in place the `lines` of daily or finer series that are too long for the blend."""
+        panel, lengths = windows.panel, windows.lengths
+        if not (0 < step_days(panel) < 7 and (cycles := list_cycles(panel, self.spec.context))):
+            return
+        histories = windows.targets(int(lengths.max()))
+        marks = lines[:, [self.spec.levels.index(level) for level in MARKS]]
+        for row in np.flatnonzero(lengths > self.contract.short):
+            for channel, history in enumerate(histories[row, : lengths[row]].T):
+                shifts = find_seasonal_shifts(history, marks[row, ..., channel], cycles)
+                lines[row, ..., channel] += shares[row] * shifts
 
 
 def step_days(panel: Panel) -> float:
@@ -252,18 +317,71 @@ def add_variance(offsets: Floats, variances: Floats, levels: Levels) -> Floats:
 def pull_to_coarse(fine: Floats, coarse: Floats, factor: int, levels: Levels) -> Floats:
     """Shifts `fine` [rows, levels and mean, steps, channels] to the level of the coarse forecast.
 
-    The first coarse step counts half, and the next ones ever more: the newest values know best
-    what comes right after them. The band widens where the two forecasts disagree.
+    The first coarse step counts a quarter, and the next ones ever more: the newest values know
+    best what comes right after them. The band widens where the two forecasts disagree.
     """
     median, offsets = split_median(fine, levels)
     if not (whole := fine.shape[2] // factor):
         return fine
     own = average_steps(median[:, 0, : whole * factor], factor)
     gaps = split_median(coarse, levels)[0][:, :, :whole] - own[:, None]
-    weights = 1 - 0.5 ** np.arange(1, whole + 1)
+    weights = 1 - FINE_SHARE ** np.arange(1, whole + 1)
     shifts = interpolate_steps(weights[:, None] * gaps, factor, fine.shape[2])
     doubts = DISAGREEMENT * shifts * normal_scores(levels) / normal_scores((0.9,))
     return np.asarray(median + shifts + add_variance(offsets, doubts**2, levels))
+
+
+def list_cycles(panel: Panel, history: int) -> list[Cycle]:
+    """Lists up to two cycles, the longer first.
+
+    Days have the year and the week. Finer steps have the two longest of week, day and hour that
+    fit twice into `history` steps.
+    """
+    days, lags = step_days(panel), np.arange(1, LONG_CYCLES + 1)
+    whole = {round(n) for n in np.array([1 / 24, 1, 7]) / days if abs(n - round(n)) < 1e-6}
+    sizes = sorted(n for n in {*whole, calendar_season(panel)} if 1 < n <= history // 2)
+    cycles = [(size, size * lags) for size in reversed(sizes)]
+    if sizes and days >= 1:  # the same weekday in earlier years, and in the weeks beside it
+        weeks = np.rint(lags * 365.25 / 7).astype(int)[:, None] + [-1, 0, 1]
+        cycles.insert(0, (52 * sizes[-1], sizes[-1] * weeks.ravel()))
+    found = [(LONG_CYCLE_WEIGHT, size, own) for size, own in cycles[:1]]
+    return found + [(SEASON_WEIGHT, size, own[:SEASONS]) for size, own in cycles[1:2]]
+
+
+def find_lagged_medians(history: Floats, steps: Array, lags: Array) -> tuple[Floats, Array]:
+    """Finds for each of `steps` the median and the count of the values `lags` before it."""
+    places = steps[:, None] - lags
+    inside = (places >= 0) & (places < len(history))
+    ordered = np.sort(np.where(inside, history.take(places, mode="clip"), np.nan))
+    counts = np.count_nonzero(~np.isnan(ordered), 1)
+    return np.take_along_axis(ordered, (counts[:, None] - [1, 0]).clip(0) // 2, 1).mean(1), counts
+
+
+def average_known(values: Floats) -> float:
+    return float(np.nansum(values) / np.count_nonzero(~np.isnan(values)))
+
+
+def find_seasonal_shifts(history: Floats, marks: Floats, cycles: list[Cycle]) -> Floats:
+    """Finds how far to move one channel's forecast towards the medians of its earlier cycles.
+
+    `marks` is the forecast at `MARKS`. A median never draws it past the inner two, and counts for
+    less as its own recent errors outgrow the outer band. Errors that lie to one side count twice,
+    since the level has moved.
+    """
+    lowest, low, median, high, highest = marks
+    horizon, season, shifts = len(median), cycles[-1][1], np.zeros(len(median))
+    expected_error = (highest - lowest) / 3.2  # of a normal distribution with this band
+    recent = history[-max(horizon, SEASONS * season) :]
+    for weight, size, lags in cycles:
+        steps = len(history) + np.arange(-len(recent), min(horizon, size))
+        medians, counts = find_lagged_medians(history, steps, lags)
+        errors = recent - medians[: len(recent)]
+        error = average_known(np.abs(errors)) + abs(average_known(errors[-2 * season :]))
+        medians, counts = (np.resize(each[len(recent) :], horizon) for each in (medians, counts))
+        trust = counts / (counts + HALF_TRUSTED) / (1 + 0.3 * (error / expected_error) ** 2)
+        shift = weight * trust * (medians.clip(low, high) - median)
+        shifts += np.where(np.isfinite(shift), shift, 0)
+    return shifts
 
 
 def continue_lines(
