@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, cast
@@ -15,11 +16,10 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from seqserve import load
+from seqserve import Model, load
 from seqserve.core.arrays import Floats
 from seqserve.forecaster.task import ForecastTask
 from seqserve.model_export import train_forecaster
-from seqserve.runtime.bundle import PrecisionChoice
 
 BAND = ["q0.1", "point", "q0.9"]
 HEADER = (
@@ -103,17 +103,12 @@ def read_tasks(data: Path) -> dict[str, RollingTask]:
     return tasks | {"us_births_1D-365": replace(year, published=np.nan)}
 
 
-def served(path: Path, task: RollingTask, precision: PrecisionChoice) -> Forecaster:
-    model = load(path, device="cpu", precision=precision, threads=1)
+def forecast_served(model: Model, task: RollingTask, table: pd.DataFrame) -> Floats:
     options: dict[str, Any] = {"target": "y", "future": list(task.known)}
     if cast(ForecastTask, model.task).spec.columns:  # a trained model knows its columns
         options = {}
-
-    def forecast(table: pd.DataFrame) -> Floats:
-        with warnings.catch_warnings(action="ignore"):
-            return model.predict(table, horizon=task.horizon, **options)[BAND].to_numpy()
-
-    return forecast
+    with warnings.catch_warnings(action="ignore"):
+        return model.predict(table, horizon=task.horizon, **options)[BAND].to_numpy()
 
 
 def trained(task: RollingTask, table: pd.DataFrame, out: Path, seed: int) -> Path:
@@ -133,7 +128,8 @@ def report(data: Path, names: list[str], kind: str, arguments: argparse.Namespac
         table, path = task.read(data, earlier=arguments.earlier), arguments.zero_shot
         if kind == "trained":
             path = trained(task, table, arguments.out / name, arguments.seed)
-        scores = task.score(table, served(path, task, arguments.precision), arguments.sample)
+        model = load(path, device="cpu", precision=arguments.precision, threads=1)
+        scores = task.score(table, partial(forecast_served, model, task), arguments.sample)
         mase, naive, coverage, seconds = scores.mean()
         published = "" if np.isnan(task.published) else f"{task.published:.3f}"
         if published:
