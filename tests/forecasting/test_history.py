@@ -153,6 +153,18 @@ def test_empty_last_cells_mark_a_target_or_a_stopped_column(chronos2_bundle):
         assert len(model.predict(table, target=["sales", "price"], horizon=3)) == 6
 
 
+def test_a_price_that_ends_before_its_forecast_drivers_is_the_target(chronos2_bundle):
+    model = seqserve.load(chronos2_bundle)
+    drivers = {"Grid load forecast": np.arange(30) % 5, "wind": np.arange(30) % 3}
+    table = monthly([*noise(27), None, None, None], "Price").assign(**drivers)
+    flagged = model.predict(table, target="Price", future=list(drivers), horizon=3)
+    with pytest.warns(UserWarning, match="so the forecast starts with them"):
+        found = model.predict(table, horizon=3)
+    pd.testing.assert_frame_equal(found[["time", "point"]], flagged[["time", "point"]])
+    with pytest.warns(UserWarning, match=r"no value in \['Price'\].*--target"):
+        assert len(model.predict(table.assign(gas_price=np.arange(30) % 4), horizon=3)) == 12
+
+
 def test_last_rows_with_no_target_are_the_future(chronos2_bundle):
     model = seqserve.load(chronos2_bundle)
     table = monthly([*noise(27), None, None, None]).assign(heat=np.arange(30) % 5, id="a")

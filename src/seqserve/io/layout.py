@@ -49,8 +49,9 @@ OUTCOME_NAME = re.compile(
 )
 COVARIATE_NAME = re.compile(
     r"price|promo|discount|holiday|event|campaign|spend|budget|open|closed|weekend"
-    r"|temp|humid|wind|rain|precip|weather"
+    r"|temp|humid|wind|rain|precip|weather|forecast"
 )
+PRICE_NAME = re.compile(r"^(?!.*forecast).*price")
 # A year or a month as a column's name: 2023, X2023 from R, 2023 [YR2023], 202301.
 YEAR_NAME = re.compile(
     r"([XY]|YR)?((?:1[6-9]|20)\d\d(?:(?:0[1-9]|1[0-2])(?:[0-3]\d)?)?)(?:\.0| \[YR\d+])?"
@@ -287,11 +288,13 @@ def infer_columns(table: Table, reading: Reading, model: Columns | None) -> Colu
 def find_likely_target(names: Names) -> str | None:
     """Finds the one column that is named as an outcome, if all others are named as covariates.
 
-    Empty last cells alone cannot tell a target from a product or a sensor that stopped.
+    Empty last cells alone cannot tell a target from a product or a sensor that stopped. A price
+    is the outcome only where it has nothing else to explain.
     """
     rest = [name for name in names if not COVARIATE_NAME.search(simplify_name(name))]
-    outcomes = [name for name in rest if OUTCOME_NAME.search(simplify_name(name))]
-    return outcomes[0] if len(outcomes) == len(rest) == 1 < len(names) else None
+    pattern = OUTCOME_NAME if rest else PRICE_NAME
+    outcomes = [name for name in rest or names if pattern.search(simplify_name(name))]
+    return outcomes[0] if len(rest) <= len(outcomes) == 1 < len(names) else None
 
 
 def find_series(table: Table, time: Names, taken: Names) -> Names:
