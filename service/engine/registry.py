@@ -69,7 +69,9 @@ class Registry:
             if listing.is_imported and (listing.manifest.source or {}).get("name") == name:
                 return listing
         if name in self._folder.paths:
-            raise NotReadyError(f"No version of {name} has loaded yet. The log says why.")
+            raise NotReadyError(
+                f"{name} has not loaded yet. If it has failed to, the log says why."
+            )
         known = ", ".join(current) or "none"
         raise UnknownModelError(
             f"model: there is no {quote_value(name)}. The known models: {known}."

@@ -1,6 +1,7 @@
 """JSON and query strings: decoding and validating them with clear messages, and writing JSON."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -11,7 +12,13 @@ import msgspec
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
+from seqserve.core.errors import (
+    OWN_CHECK,
+    InputError,
+    TooLargeError,
+    quote_value,
+    stop_if_abandoned,
+)
 
 from ..engine.limits import SLICE_NUMBERS
 
@@ -19,6 +26,7 @@ MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request h
 MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes
 MAX_FINDINGS = 5
 MAX_FIELDS = 64
+HALF_PAIR = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.I)  # of UTF-16 surrogates
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -60,9 +68,11 @@ def decode_object(body: bytes) -> dict[str, Any]:
         place = place.strip("`").replace("$[...]", find_failing_field(body), 1)
         raise InputError(f"{place or '$'}: {cause}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        hint = "Write a missing value as null, not as NaN or Infinity."
-        if b"NaN" not in body and b"Infinity" not in body:
-            hint = "Send JSON in UTF-8, or CSV with `Content-Type: text/csv`."
+        hint = "Send JSON in UTF-8, or CSV with `Content-Type: text/csv`."
+        if b"NaN" in body or b"Infinity" in body:
+            hint = "Write a missing value as null, not as NaN or Infinity."
+        if half := HALF_PAIR.search(body):
+            hint = f"{half[0].decode()} is half of a character. Was a text cut within an emoji?"
         raise MalformedError(f"The body is not valid JSON ({error}). {hint}") from None
     if not isinstance(document, dict):
         raise InputError(f"The body is {quote_value(document)}. It takes an object: see /docs.")
@@ -136,7 +146,9 @@ def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = Tru
         elif finding["type"] == "missing":
             messages.append(f"{place}: this field is required.")
         else:
-            messages.append(f"{place}: got {quote_value(finding['input'])}. {finding['msg']}.")
+            why = finding["msg"].removeprefix(OWN_CHECK)
+            why = why[:1].upper() + why[1:]
+            messages.append(f"{place}: got {quote_value(finding['input'])}. {why}.")
     raise InputError(" ".join(messages))
 
 

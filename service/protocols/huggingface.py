@@ -13,6 +13,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
 from seqserve.core.record import validate_record
 from seqserve.encoder.candidates import normalize, sigmoid, softmax
+from seqserve.encoder.tokens import WINDOW_ADVICE
 from seqserve.io.answers import SKIP_ADVICE, Answers, WarningSummary
 from seqserve.model import Model
 from seqserve.runtime.plan import BATCH_TOKENS
@@ -149,7 +150,12 @@ class Session:
             message = re.sub("^texts", noun, str(error).removesuffix(f" {SKIP_ADVICE}"))
             raise type(error)(message.replace("`prompt`", "`prompt_name`")) from None
         self.call.record_outcome(self.outcome)
-        self.warnings.add(Answers(replace(self.outcome.roster, list_name=noun), []))
+        notices = [  # nor do they have a `window`
+            replace(each, texts=[text.removesuffix(WINDOW_ADVICE) for text in each.texts])
+            for each in self.outcome.roster.notices
+        ]
+        roster = replace(self.outcome.roster, list_name=noun, notices=notices)
+        self.warnings.add(Answers(roster, []))
         return self.outcome.find_groups()[0]
 
     async def embed(self, texts: Sequence[object], noun: str, **options: Any) -> Array:

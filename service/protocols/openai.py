@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, SkipValidation
 
 from seqserve.core.errors import InputError
 from seqserve.encoder.embed import EMBED
+from seqserve.encoder.tokens import WINDOW_ADVICE
 
 from ..engine.folder import Listing
 from ..engine.limits import Outcome, Question
@@ -92,7 +93,7 @@ def write_reply(outcome: Outcome, loaded: LoadedModel, packed: bool) -> bytes:
     warnings: dict[int, list[str]] = {}
     for notice in outcome.roster.notices:
         for place, text in zip(notice.places.tolist(), notice.texts, strict=True):
-            warnings.setdefault(place, []).append(text)
+            warnings.setdefault(place, []).append(text.removesuffix(WINDOW_ADVICE))
 
     def entry(index: int) -> msgspec.Raw:
         """Encodes one entry at once, so that only one vector is Python objects at a time."""

@@ -206,6 +206,7 @@ def test_tei_embeds(client):
         np.testing.assert_allclose(answer(reply), expected, atol=1e-6)
     long = client.post("/embed", json={"inputs": ["a", "film " * 99]})
     assert "inputs[1]: The text was truncated" in long.headers["seqserve-warnings"]
+    assert "`window`" not in long.headers["seqserve-warnings"]  # which this protocol refuses
     assert len(embed(client, ["inputs", {"text": "a", "id": "inputs"}])) == 2
 
 

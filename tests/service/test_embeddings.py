@@ -51,7 +51,9 @@ def test_the_openai_client_gets_the_same_vectors(create, client, options):
     alone = create(model="reviews", input=TEXTS[1], dimensions=expected.shape[1], **options)
     assert alone.data[0].embedding == reply.data[1].embedding
     assert 8 <= alone.usage.prompt_tokens < reply.usage.total_tokens
-    assert "truncated" in create(model="reviews", input="film " * 300).data[0].warnings[0]
+    warning = create(model="reviews", input="film " * 300).data[0].warnings[0]
+    assert "truncated" in warning
+    assert "`window`" not in warning  # which this protocol refuses
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,8 @@ def test_a_refusal_names_the_cause(client, route, body, status, said):
     [
         (b'{"texts": ["a"', JSON, 400, "not valid JSON"),
         (b'{"texts": ["\xff"]}', JSON, 400, "UTF-8"),
+        (rb'{"texts": ["\ud83d\ude42 \ud83d"]}', JSON, 400, "half of a character"),
+        (b'{"texts": ["a"], "candidate_labels": ["b", "b"]}', JSON, 422, "]. The label 'b' is"),
         (b'{"sequences": [[NaN]]}', JSON, 400, "null"),
         (b"[" * 100_000, JSON, 422, "nested"),
         (b'{"texts": ' + b"[" * 100_000, JSON, 422, "nested"),

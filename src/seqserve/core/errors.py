@@ -6,6 +6,8 @@ from threading import Event
 
 from pydantic import ValidationError
 
+OWN_CHECK = "Value error, "  # Pydantic puts it before the messages of our validators
+
 
 class InputError(ValueError):
     """A mistake in a request, a file or a setting: HTTP 422, or exit status 2."""
@@ -36,9 +38,9 @@ def stop_if_abandoned() -> None:
 def describe_invalid(error: ValidationError) -> str:
     """Puts Pydantic's findings on one line."""
     return "; ".join(
-        f"{'.'.join(map(str, found['loc']))}: {found['msg']}".removeprefix(": ")
+        f"{'.'.join(map(str, found['loc']))}: {found['msg'].removeprefix(OWN_CHECK)}"
         for found in error.errors()
-    )
+    ).removeprefix(": ")
 
 
 _brief = reprlib.Repr()

@@ -24,6 +24,7 @@ CHUNK_CHARACTERS = 20_000  # tokenized at once, since the tokenizer takes 100s o
 USUAL_CHARACTERS, MOST_CHARACTERS = 4, 16  # in a token
 MIN_WINDOW = 8  # tokens
 STRIDE_SHARE = 0.75  # of a window, by default
+WINDOW_ADVICE = " With `window`, it reads them all."
 MAX_SPANS = 64  # an explanation of a longer text hides several words at a time
 INVISIBLE_CATEGORIES = {"Cc", "Cf", "Mn", "Me", "Zs", "Zl", "Zp"}
 BLANK_GLYPHS = "\u115f\u1160\u2800\u3164\uffa0"  # Hangul fillers, and Braille with no dots
@@ -114,7 +115,7 @@ class TextEncoder:
             passages = {new: passages[old] for new, old in enumerate(kept) if old in passages}
         if not whole:
             message = f"The text was truncated: the model reads {limit} tokens."
-            texts.warn("truncated", too_long, f"{message} With `window`, it reads them all.")
+            texts.warn("truncated", too_long, message + WINDOW_ADVICE)
         elif passages:
             texts.warn(
                 "truncated",

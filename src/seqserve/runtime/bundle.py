@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -123,7 +123,7 @@ def read_releases(model: Path) -> Releases:
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
-    manifest: Manifest
+    manifest: Manifest = field(repr=False)  # pages of it would fill a notebook
 
     @cached_property
     def name(self) -> str:
