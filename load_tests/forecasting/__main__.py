@@ -33,7 +33,7 @@ from seqserve.task import Scores
 
 from . import rolling
 from .cases import CASES, HEADLINE, USUAL, Case
-from .peers import CHECKED, PEERS, score_peer
+from .peers import CHECKED, PEERS, report_mlforecast, score_peer
 
 ANCHORS = ("auto_theta", "auto_ets", "tirex", "chronos_bolt_small")
 SCORES = ("mase", "wql", "coverage", "mean_bias", "mse", "mae")
@@ -49,8 +49,8 @@ def backtest_of(
     return cast(Backtest, read_holdout(model.task, history, Reading(stride=stride, **flags), asked))
 
 
-def linear_part(model: Model) -> TorchModel:
-    """The same model with none of the Transformer's correction to the median."""
+def drop_transformer(model: Model) -> TorchModel:
+    """Gives the same model with none of the Transformer's correction to the median."""
     network = cast(Forecaster, load_network(model.bundle))
     network.head.readout.scale_correction(0)
     return TorchModel(network, model.task)
@@ -73,8 +73,9 @@ def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tu
         note = f"{model.session.precision}, {len(backtest.windows):,} windows{note}"
         yield kind, score_model(model, backtest) | {"notes": note}
         if kind == "trained" and arguments.ablation:
-            yield "its linear model", score_model(linear_part(model), backtest) | {"notes": "fp32"}
-    if arguments.statsforecast and name in CHECKED:
+            scores = score_model(drop_transformer(model), backtest)
+            yield "without the Transformer", scores | {"notes": "fp32"}
+    if arguments.statsforecast and arguments.kinds and name in CHECKED:
         for peer in PEERS:
             scores = score_peer(arguments.statsforecast, peer, history, backtest)
             yield f"{peer} (run)", scores | {"notes": "StatsForecast, scored here"}
@@ -112,14 +113,15 @@ def report(data: Path, names: list[str], arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--only", choices=["zero-shot", "trained"])
+    parser.add_argument("--only", choices=["zero-shot", "trained", "mlforecast"])
     parser.add_argument("--earlier", action="store_true", help="scores the windows before the test")
     parser.add_argument("--sample", type=int, metavar="N", help="forecasts of each rolling task")
-    parser.add_argument("--ablation", action="store_true", help="scores the linear part alone too")
+    parser.add_argument("--ablation", action="store_true", help="scores it with no Transformer too")
     parser.add_argument("--zero-shot", type=Path, help="a bundle to use, instead of importing one")
     parser.add_argument("--statsforecast", type=Path, metavar="PYTHON", help="one that has it")
+    parser.add_argument("--mlforecast", type=Path, metavar="PYTHON", help="one that has it")
     parser.add_argument("--precision", choices=["int8", "fp32", "auto"], default="int8")
-    parser.add_argument("--out", type=Path, help="keeps the models and StatsForecast's forecasts")
+    parser.add_argument("--out", type=Path, help="keeps the models and the peers' forecasts")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if not os.environ.get("SEQSERVE_DATA"):
@@ -131,7 +133,7 @@ def main() -> None:
     cases = [name for name in asked if name in CASES]
     if arguments.earlier and not all(CASES[name].season for name in cases):
         parser.error("--earlier takes only panels and rolling tasks, as in m3_monthly rolling")
-    arguments.kinds = [arguments.only] if arguments.only else ["zero-shot", "trained"]
+    arguments.kinds = [kind for kind in ("zero-shot", "trained") if arguments.only in (None, kind)]
     with TemporaryDirectory() as scratch:
         arguments.out = arguments.out or Path(scratch)
         arguments.zero_shot = arguments.zero_shot or arguments.out / "zero-shot"
@@ -142,6 +144,8 @@ def main() -> None:
         if names := [name for name in tasks if name in asked or "rolling" in asked]:
             for kind in arguments.kinds:
                 rolling.report(data, names, kind, arguments)
+            if arguments.mlforecast:
+                report_mlforecast(data, names, arguments)
 
 
 if __name__ == "__main__":
