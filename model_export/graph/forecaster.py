@@ -32,6 +32,7 @@ from .guides import (
     standardize,
     take_newest_steps,
 )
+from .profiles import PROFILE_FEATURES, PROFILES
 
 TAIL_STEPS, SAMPLED_CHANNELS = 2048, 200
 CHANCE = 3.5  # standard errors by which a dip must beat noise
@@ -328,7 +329,7 @@ class ForecasterFraming(Framing):
         self.log_unit = np.array([contract.log_unit]) if contract.log_unit else None
         self.cycle_days = np.array([CYCLE_DAYS[name] for name in contract.calendar], np.float64)
         self.sizes = {
-            "context": contract.context,
+            "context": contract.window,
             "horizon": contract.horizon,
             "season": (contract.seasonal and contract.season) or 1,
             "past_columns": len(past),
@@ -355,7 +356,8 @@ class ForecasterFraming(Framing):
         guides = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
         regressions = REGRESSIONS if classical else SEASONAL_REGRESSIONS
         of_covariates = TRACK_FEATURES * known + regressions if known else 0
-        return len(guides) + 2 * len(self.cycle_days) + of_covariates
+        of_profiles = PROFILE_FEATURES if self.contract.profile else 0
+        return len(guides) + 2 * len(self.cycle_days) + of_covariates + of_profiles
 
     def _declare_ports(self) -> tuple[dict[str, Port], dict[str, Port]]:
         contract, horizon = self.contract, self.contract.horizon
@@ -440,6 +442,10 @@ class ForecasterFraming(Framing):
             self.log_unit,
             **self.sizes,
         )
+        if profile := self.contract.profile:
+            operands = inputs["values"], inputs["lengths"], future, *scaling[:2], self.log_unit
+            sizes = {"context": self.contract.context, "season": self.sizes["season"]}
+            (future,) = call(PROFILES, *operands, **sizes, **profile.model_dump(exclude={"window"}))
         framed = {"history": history, "future": future}
         if len(self.tracks):
             framed["covariates"] = covariates

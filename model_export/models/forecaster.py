@@ -1,4 +1,4 @@
-"""The forecaster: patches of the history, the encoder, and a head that makes future patches."""
+"""The forecaster: a linear model, a network on single steps, and a Transformer on patches."""
 
 from abc import ABC, abstractmethod
 from typing import Literal, cast
@@ -18,6 +18,8 @@ from .blocks import Attention, FeedForward
 from .config import EncoderConfig
 from .encoder import Encoder
 from .network import Network
+
+FIRST_DISTANCE = 0.3  # the log distances of an untrained band
 
 
 def make_linear(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -49,11 +51,7 @@ class Readout(nn.Module):
         for each in (self.steps.weight, self.steps.bias, self.choice.weight):
             nn.init.zeros_(each)  # training starts from the linear model
         with torch.no_grad():
-            self.steps.bias.view(patch, 3)[:, 1:] = 0.3
-
-    def linear(self, future: Tensor) -> Tensor:
-        """Computes the median without the correction, from [batch, horizon, features]."""
-        return (self.fixed.flatten(0, 1)[: future.shape[1]] * future).sum(2)
+            self.steps.bias.view(patch, 3)[:, 1:] = FIRST_DISTANCE
 
     @torch.no_grad()
     def scale_correction(self, share: float) -> None:
@@ -79,6 +77,59 @@ class Readout(nn.Module):
         tokens = graph.feed_forward(self.feed_forward, tokens, None)
         fixed = self.fixed.flatten(0, 1)[steps.start : steps.stop]
         return graph.readout(joined, tokens, fixed, future, self.patch)
+
+
+def make_curves(horizon: int) -> Tensor:
+    """Makes four curves [horizon, 4]. Each weight changes along the horizon as a sum of them."""
+    steps = torch.arange(horizon)
+    shapes = torch.ones(horizon), (-steps / 2).exp(), (-steps / 12).exp(), steps / horizon
+    return torch.stack(shapes, 1)
+
+
+ALL = slice(None)
+STEP_CHOICE = 0.3  # slows its changes to the weights, which have more effect than an offset
+
+
+class StepNetwork(nn.Module):
+    """Corrects the linear model at each step, from that step's own features and its distance.
+
+    Like `Readout`, it gives a change to the features' weights, an offset and two log distances.
+    """
+
+    curves: Tensor
+
+    def __init__(self, horizon: int, features: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("curves", make_curves(horizon))
+        self.positions = nn.Linear(self.curves.shape[1], width, bias=False)
+        self.first, self.second = nn.Linear(features, width), nn.Linear(width, width)
+        self.last = nn.Linear(width, 3 + features)
+        self.scale_outputs(ALL, 0)
+
+    @torch.no_grad()
+    def scale_outputs(self, outputs: slice, share: float) -> None:
+        self.last.weight[outputs] *= share
+        self.last.bias[outputs] *= share
+
+    def scale_correction(self, share: float) -> None:
+        for outputs in (slice(1), slice(3, None)):
+            self.scale_outputs(outputs, share)
+
+    def forward(self, future: Tensor, steps: Tensor | slice = ALL) -> Tensor:
+        """Reads [..., features] out as [..., 3]. By default `future` holds whole horizons."""
+        x = (self.first(future) + self.positions(self.curves[steps])).relu()
+        x = self.last(self.second(x).relu())
+        guided = STEP_CHOICE * (x[..., 3:] * future).sum(-1, keepdim=True)
+        return cast(Tensor, x[..., :3] + functional.pad(guided, (0, 2)))
+
+    def emit(self, graph: Graph, future: Value) -> Value:
+        x = graph.linear(self.first, future, exact=True)
+        x = graph.op("Relu", graph.add_positions(self.positions(self.curves), x))
+        x = graph.linear(self.second, x, activation="relu", exact=True)
+        scales = torch.tensor([1] * 3 + [STEP_CHOICE] * self.first.in_features)
+        last = make_linear(scales[:, None] * self.last.weight, scales * self.last.bias)
+        unchanged = torch.zeros(len(self.curves), self.first.in_features)
+        return graph.readout(last, x, unchanged, future, 1)
 
 
 class Head(nn.Module, ABC):
@@ -212,6 +263,7 @@ class ForecasterConfig(Record):
     covariate_features: NonNegativeInt = 0
     static_features: NonNegativeInt = 0
     future_features: PositiveInt
+    step_network: NonNegativeInt = 0  # its width, or 0 for none
     dropout: float = Field(0.0, ge=0, lt=1)  # of whole patches, and in the head
 
     @property
@@ -256,6 +308,17 @@ class Forecaster(Network):
             None, (self.covariates, self.channels, self.static)
         ):  # until they prove useful
             nn.init.zeros_(quiet.get_parameter("weight"))
+        sizes = config.horizon, config.future_features, config.step_network
+        self.steps = StepNetwork(*sizes) if config.step_network else None
+
+    def apply_linear_model(self, future: Tensor, steps: Tensor | slice = ALL) -> Tensor:
+        """Computes the median with no correction, from [..., features]."""
+        weights = self.head.readout.fixed.flatten(0, 1)[: self.config.horizon]
+        return (weights[steps] * future).sum(-1)
+
+    def apply_step_models(self, future: Tensor) -> Tensor:
+        """Computes the median without the Transformer's correction."""
+        return self.apply_linear_model(future) + (self.steps(future)[..., 0] if self.steps else 0)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         config, x = self.config, inputs["history"]
@@ -274,10 +337,12 @@ class Forecaster(Network):
         future = functional.pad(inputs["future"], (0, 0, 0, extra)).unflatten(1, shape)
         known = self.future_stem(self.future(future).flatten(2))
         teacher = inputs.get("teacher")
+        added = self.steps(inputs["future"]) if self.steps else known.new_zeros(3)
         if teacher is not None:
+            teacher = teacher - added[..., 0]  # the decoder reads back only the head's part
             teacher = functional.pad(teacher, (0, extra)).unflatten(1, shape)
         forecast = cast(Tensor, self.head(memory, known, future, teacher))
-        return {"forecast": forecast.flatten(1, 2)[:, : config.horizon]}
+        return {"forecast": forecast.flatten(1, 2)[:, : config.horizon] + added}
 
     def emit(self, graph: Graph) -> None:
         config = self.config
@@ -307,6 +372,8 @@ class Forecaster(Network):
         size = config.horizon * config.future_features
         known = graph.patch_linear(self.join_future_layers(), future, size, exact=True)
         forecast = self.head.emit(graph, memory, known, future)
+        if self.steps:
+            forecast = graph.op("Add", forecast, self.steps.emit(graph, future))
         graph.output("forecast", forecast, ["batch", config.horizon, 3])
 
     def join_future_layers(self) -> nn.Linear:

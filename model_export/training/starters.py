@@ -31,8 +31,9 @@ from ..models.network import Network
 from ..pretrained.checkpoint import open_checkpoint
 from ..pretrained.importing import read_pretrained
 from ..report.page import write_report
-from .forecast.calibration import calibrate, fit_fixed_weights
+from .forecast.calibration import calibrate
 from .forecast.objective import ForecastObjective, add_targets
+from .forecast.steps import StepSample, fit_fixed_weights
 from .loop import Batch, Objective, as_batch, fit
 from .series.data import SeriesData
 from .series.trainer import SeriesTrainer
@@ -170,7 +171,7 @@ class SeasonalTrainer(Trainer):
 
     def train(self, out: Path) -> Trained:
         network, objective = self.network, self.objective
-        fit_fixed_weights(network, objective, TRAINING.seed)
+        fit_fixed_weights(network, StepSample(network, objective, TRAINING.seed))
         log = fit(network, objective, TRAINING)
         windows = sum(len(batch["target"]) for batch in objective.validation)
         contract = override(CONTRACT, {"calibration": calibrate(network, objective, windows)})

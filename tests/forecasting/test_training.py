@@ -55,6 +55,7 @@ def random_network(head):
         "patch": 4,
         "covariate_features": 3,
         "future_features": 5,
+        "step_network": 8,
     }
     network = Forecaster(ForecasterConfig(encoder=encoder, head=head, channels=2, **sizes))
     for tensor in network.state_dict().values():
@@ -197,6 +198,44 @@ def test_covariates_lower_the_backtest_error(shops_bundle):
     # Without them, no forecast can beat 0.63 of seasonal naive's error on these series.
     assert scores["mase"] < 0.5 * scores["baselines"]["seasonal_naive"]["mase"]
     assert 0.7 < scores["coverage"] < 0.9
+
+
+@pytest.fixture(scope="module")
+def offices(tmp_path_factory):
+    """Hourly loads that are 0 at weekends, with odd days, and a model of all but two weeks."""
+    rng, shape = np.random.default_rng(0), (4, 12, 7, 24)  # offices, weeks, days, hours
+    usual = rng.uniform(50, 150, (4, 1, 7, 24)) * (np.arange(7) < 5)[:, None]
+    odd = np.where(rng.random((4, 12, 7, 1)) < 0.1, 0.3, 1)
+    odd[:, -2:] = 1
+    loads = (usual * odd * rng.normal(1, 0.05, shape)).reshape(4, -1)
+    times = pd.date_range("2024-01-01", periods=loads.shape[1], freq="h")
+    table = pd.DataFrame(
+        {"id": np.repeat(list("abcd"), len(times)), "ds": np.tile(times, 4), "y": loads.ravel()}
+    )
+    out = tmp_path_factory.mktemp("offices") / "model"
+    bundle = train_forecaster(table[table.ds < times[-336]], out, horizon=24, epochs=1)
+    return seqserve.load(bundle.folder), table
+
+
+@pytest.mark.filterwarnings("ignore:.*Only the newest")
+def test_hourly_series_follow_their_usual_week_within_the_band(offices):
+    model, table = offices
+    days = pd.date_range(end=table.ds.max().floor("D"), periods=14)
+    made = pd.concat(model.predict(table[table.ds < day]) for day in days)
+    made["y"] = np.concatenate([table.y[table.ds.dt.floor("D") == day] for day in days])
+    working = made[made.y > 0]
+    # The noise alone gives 0.04, and a copy of last week 0.056 or more.
+    assert (working.point / working.y - 1).abs().mean() < 0.055
+    assert 0.7 < working.y.between(working["q0.1"], working["q0.9"]).mean() < 0.97
+    assert made.point[made.y == 0].mean() < 1
+
+
+def test_a_gap_longer_than_the_networks_window_keeps_the_last_value(offices):
+    model, table = offices
+    panel = panel_of(np.r_[table.y[:100], np.full(400, np.nan)])
+    window = Windows.from_origins(panel, np.array([0]), np.array([500]), model.task.spec.context)
+    quantiles = model.session.run(next(model.task.runs(window, 24)).inputs)["quantiles"]
+    np.testing.assert_allclose(quantiles, table.y[99])
 
 
 def test_holes_constants_and_uneven_times_train_a_mixed_decoder(tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from seqserve.core.panel import Columns
 from seqserve.forecaster.covariates import Covariate
-from seqserve.forecaster.trained import Calibration, ForecasterContract
+from seqserve.forecaster.trained import Calibration, ForecasterContract, Profile
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -49,6 +49,13 @@ CONTRACTS |= {
     "classical": ForecasterContract(
         context=60, horizon=18, season=12, classical=True, floored=True
     ),
+    "long": ForecasterContract(
+        context=100,
+        horizon=25,
+        season=3,
+        profile=Profile(period=21, cycles=4, window=18),
+        **PAIR,
+    ),
     "sales": ForecasterContract(
         context=30,
         horizon=5,
@@ -57,6 +64,7 @@ CONTRACTS |= {
         static=(HEAT.model_copy(update={"codes": (1, 2)}), PROMOTION),
         classical=True,
         log_unit=0.5,
+        profile=Profile(period=4, cycles=7, window=30),
         **PAIR,
     ),
 }
@@ -176,7 +184,13 @@ def test_an_item_has_the_same_bits_alone_and_without_padding(contract):
 
 @pytest.mark.parametrize(
     ("name", "head"),
-    [("found", "linear"), ("weeks", "last"), ("known", "decoder"), ("sales", "linear")],
+    [
+        ("found", "linear"),
+        ("weeks", "last"),
+        ("known", "decoder"),
+        ("sales", "linear"),
+        ("long", "linear"),
+    ],
 )
 def test_every_whole_graph_gives_what_torch_does(name, head, tmp_path):
     contract = CONTRACTS[name]
@@ -186,7 +200,7 @@ def test_every_whole_graph_gives_what_torch_does(name, head, tmp_path):
     )
     config = ForecasterConfig(
         encoder=encoder,
-        context=contract.context,
+        context=contract.window,
         horizon=contract.horizon,
         patch=6,
         head=head,
@@ -232,6 +246,20 @@ def test_a_constant_is_forecast_exactly_and_a_line_by_its_trend(native):
     _, (base, unit, _) = ForecasterFraming(CONTRACTS["no season"]).frame(inputs)
     trend = base[1] + unit[1] * found["future"][1, :, GUIDES.index("trend")]
     np.testing.assert_allclose(trend - 1e9, np.arange(30, 41), rtol=1e-5)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_profile_ignores_one_odd_week_and_shows_the_present_surprise(native):
+    contract = CONTRACTS["long"]
+    week = np.random.default_rng(0).normal(size=21)
+    values = np.resize(week, 105)
+    values[42:63] += 50
+    values[-8:] += 1
+    inputs = {"values": np.tile(values[None, :, None], 2), "lengths": np.int32([105])}
+    _, (base, unit, _) = ForecasterFraming(contract).frame(inputs)
+    median, _, *surprises = unit[0] * run(contract, inputs, native)["future"][0, :, -10:-5].T
+    np.testing.assert_allclose((base[0] + median)[:13], week[:13], atol=1e-5)
+    np.testing.assert_allclose(surprises, 1, atol=1e-5)
 
 
 def seasons(values, lengths, usual=0, context=200, native=True):

@@ -1,4 +1,4 @@
-"""What is fitted without gradients: the linear model before training, and the band after it."""
+"""Calibrates a trained forecaster's band on the validation part."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,93 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from seqserve.core.arrays import Array, Floats
+from seqserve.core.arrays import Floats
 from seqserve.forecaster.quantiles import level_mass
 from seqserve.forecaster.trained import LEVELS, LOWER_LEVELS, Calibration
 
-from ...graph.guides import CLASSICAL_GUIDES, GUIDES
-from ...models.forecaster import Forecaster
 from ...models.network import Network
 from ..loop import Batch, as_batch
-from .objective import BAND_TAIL, ForecastObjective, compute_losses, join_labels, split_output
-
-WINDOWS = 10_000
-DESIGN_CELLS = 12_000_000  # bounds time and memory
-ROUNDS = 6
-RIDGE = 10.0  # in training values
-SMALLEST_ERROR = 0.1  # below it the loss is quadratic
-CLASSICAL = [len(GUIDES) + CLASSICAL_GUIDES.index(name) for name in ("theta", "damped")]
-CLEAR_GAIN = 0.04  # over the classical forecasts; a model that gains this much keeps half
-LEAST_TRUST = 0.3
-
-
-def make_curves(horizon: int) -> Array:
-    """Makes four curves [horizon, 4]. Each weight changes along the horizon as a sum of them."""
-    steps = np.arange(horizon)
-    shapes = np.ones(horizon), np.exp(-steps / 2), np.exp(-steps / 12), steps / horizon
-    return np.stack(shapes, axis=1, dtype=np.float32)
-
-
-def fit_fixed_weights(
-    network: Forecaster, objective: ForecastObjective, seed: int, *, classical: bool = False
-) -> None:
-    """Fits the readout's fixed weights: a linear model that the network then learns to correct.
-
-    It minimizes the absolute error, by reweighted least squares on a sample of the training steps.
-
-    With `classical` guides, a small file stays near their mean, and else near seasonal naive.
-    """
-    rng, shapes = np.random.default_rng(seed), make_curves(network.config.horizon)
-    size = shapes.shape[1] * network.config.future_features
-    samples, batches = [], min(WINDOWS, 8 * objective.values) // objective.batch_rows + 1
-    for _ in range(batches):
-        batch = objective.draw(rng)
-        counted = rng.permutation(np.argwhere(batch["weight"]))
-        rows, steps = counted[: DESIGN_CELLS // size // batches + 1].T
-        terms = shapes[steps, :, None] * batch["future"][rows, steps, None]
-        samples.append(
-            (terms.reshape(-1, size), *(batch[n][rows, steps] for n in ("target", "weight")))
-        )
-    design, target, weight = map(np.concatenate, zip(*samples, strict=True))
-    ridge = np.eye(size) * (RIDGE * len(target) / objective.values + 1e-3)
-    prior, found = np.zeros((2, size), np.float32)
-    if classical:
-        prior[CLASSICAL] = 1 / len(CLASSICAL)
-    target = target - design @ prior
-    for _ in range(ROUNDS):
-        weighted = design.T * (weight / np.abs(target - design @ found).clip(SMALLEST_ERROR))
-        found = np.linalg.solve(weighted @ design + ridge, weighted @ target).astype(np.float32)
-    weights = shapes @ (prior + found).reshape(shapes.shape[1], -1)
-    network.head.readout.fixed.flatten(0, 1)[: len(weights)] = torch.from_numpy(weights)
-
-
-def choose_network_weight(network: Forecaster, objective: ForecastObjective) -> float:
-    """Chooses how much of the way from the classical forecasts to the network's own to go.
-
-    A small gain on validation is often a pattern of those years alone, and a mean of the two then
-    does better later. A large gain is kept whole.
-    """
-    if not objective.validation:
-        return 1.0
-    forecast, held = torch.cat(objective.forecasts(network)), objective.join_validation()
-    own = compute_losses(forecast, held)[1].item()
-    forecast[..., 0] = torch.cat(
-        [each["future"][..., CLASSICAL].mean(2) for each in objective.validation]
-    )
-    classical = compute_losses(forecast, held)[1].item()
-    gain = max(0, 1 - own / classical) if classical else 0
-    return max(LEAST_TRUST, gain**2 / (gain**2 + CLEAR_GAIN**2))
-
-
-@torch.no_grad()
-def lean_to_classical(network: Forecaster, trust: float) -> None:
-    if trust == 1:  # the network may have no such guides
-        return
-    readout = network.head.readout
-    readout.scale_correction(trust)
-    readout.fixed *= trust
-    readout.fixed[..., CLASSICAL] += (1 - trust) / len(CLASSICAL)
-
+from .objective import BAND_TAIL, ForecastObjective, join_labels, split_output
 
 NARROWEST = 1e-3
 PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
@@ -103,6 +23,7 @@ MOST_NEIGHBOURS = 1 / 8  # of the horizon, on each side
 THINNEST_STEP = 0.1  # of the fullest step's errors, for a step to be measured
 CENSORED_ROUNDS, FEWEST_UNCENSORED = 4, 20
 STRETCHES = np.geomspace(0.5, 2, 15)  # that may be needed for the means to add up
+FULL_LEVERAGE = 0.25  # the percent by which the means move, for each percent of width
 
 
 @dataclass(frozen=True)
@@ -139,11 +60,14 @@ class BandScores:
         return usual
 
 
-def calibrate(network: Network, objective: ForecastObjective, windows: float) -> Calibration:
+def calibrate(
+    network: Network, objective: ForecastObjective, windows: float, *, long: bool = False
+) -> Calibration:
     """Sets the quantiles, step by step, from the errors at held-out origins.
 
     `windows` counts the held-out horizons that do not overlap, since the errors within one rise and
     fall together. Few of them move the band only part way from the one that fits training.
+    In `long` series they may only widen it: smaller errors than in training show a calm spell.
     """
     rng = np.random.default_rng(0)
     training = [
@@ -153,7 +77,8 @@ def calibrate(network: Network, objective: ForecastObjective, windows: float) ->
     if not objective.validation:
         return prior
     scores = score_band(network, objective.validation)
-    return fit_calibration(scores, windows, prior, trust=weigh_held_out(windows))
+    found = fit_calibration(scores, windows, prior, trust=weigh_held_out(windows))
+    return stretch_band(found, np.divide(prior.widths, found.widths).clip(1)) if long else found
 
 
 def carry_over_widths(
@@ -176,6 +101,7 @@ def match_totals(
     """Stretches the band of mostly-zero series until the means add up to the held-out values.
 
     Their median lies below 0, so a band of the usual width can still hold too little above it.
+    Where the zeros are nights or weekends, the width hardly moves the means, and it is left alone.
     """
     if not objective.validation:
         return calibration
@@ -194,8 +120,11 @@ def match_totals(
     offsets = width * factors * np.where(factors < 0, below, above)  # [values, levels]
     mass, sold = unit * level_mass(np.array(LEVELS)), (unit * (actual - floor)).sum()
     totals = [(mass * (median + each * offsets - floor).clip(0)).sum() for each in STRETCHES]
-    found = np.interp(sold, totals, STRETCHES) if sold > 0 else 1
-    return stretch_band(calibration, found ** weigh_held_out(windows))
+    if not (sold > 0 and totals[-1] > totals[0]):
+        return calibration
+    leverage = np.log(totals[-1] / max(totals[0], 1e-9 * sold)) / np.ptp(np.log(STRETCHES))
+    trust = weigh_held_out(windows) * min(leverage / FULL_LEVERAGE, 1) ** 2
+    return stretch_band(calibration, np.interp(sold, totals, STRETCHES) ** trust)
 
 
 def weigh_held_out(windows: float) -> float:

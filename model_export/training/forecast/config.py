@@ -22,7 +22,7 @@ from seqserve.forecaster.covariates import (
     static_values,
     step_gaps,
 )
-from seqserve.forecaster.trained import ForecasterContract
+from seqserve.forecaster.trained import ForecasterContract, Profile
 
 from ...graph.forecaster import ForecasterFraming
 from ...models.config import EncoderConfig
@@ -36,8 +36,10 @@ TOKENS = 14
 SHORT_CONTEXT, SHORT_TOKENS = 168, 5  # up to so many steps, a smaller network does as well
 WHOLE_STEPS = 120  # a series up to this long is read whole
 SMALL_FILE = 5000  # values
-LARGE_FILE = 150_000  # values, from which a wider model pays
+LARGE_FILE, LARGE_WINDOWS = 150_000, 400  # in values and in windows: a wider model then pays
+STEP_NETWORK = 32  # its width
 FEWEST_CYCLES = 3  # of a calendar cycle in training; fewer would be learned by heart
+PROFILE_WEEKS, PROFILE_SEASONS = 8, 28
 SPARSE_SHARE = 0.1  # of the values that are 0
 
 
@@ -54,36 +56,58 @@ class ModelSettings(Record):
     refit: bool = True  # on the validation part too, at the end
 
 
-def is_large(values: int, context: int) -> bool:
-    return values > LARGE_FILE and context > SHORT_CONTEXT
+def is_large(values: int, window: int) -> bool:
+    return values > max(LARGE_FILE, LARGE_WINDOWS * window) and window > SHORT_CONTEXT
 
 
-def choose_training(values: int, context: int) -> TrainingConfig:
+def has_step_network(values: int, contract: ForecasterContract) -> bool:
+    return contract.profile is not None and values > SMALL_FILE
+
+
+def choose_training(values: int, contract: ForecasterContract) -> TrainingConfig:
     """Chooses the training settings. A small file gets fewer steps, since it is soon overfitted.
 
     Much of a step's time does not depend on its batch, so short windows come in large ones.
     """
-    if is_large(values, context):
-        epochs, size, rate = 12, 128, 3e-3
+    if is_large(values, contract.window):
+        epochs, size, rate = 6, 128, 3e-3
+    elif has_step_network(values, contract):  # which leaves the Transformer little to learn
+        epochs, size, rate = 3, 128, 2e-3
     elif values <= SMALL_FILE:
         epochs, size, rate = 6, 64, 1e-3
     else:
-        epochs, size, rate = 6, 256 if context <= SHORT_CONTEXT else 128, 2e-3
+        epochs, size, rate = 6, 256 if contract.window <= SHORT_CONTEXT else 128, 2e-3
     return TrainingConfig(
         epochs=epochs, batch_size=size, learning_rate=rate, weight_decay=0.05, patience=4
     )
 
 
-def choose_context(lengths: Array, season: int, horizon: int) -> int:
+def choose_window(usual: int, season: int, horizon: int) -> int:
     """Chooses two weeks of a daily cycle, and at most half of a usual series unless that is short.
 
     The classical forecasts of a short series need all of it.
     """
     longest = max(720, min(8 * season, 2048))
     wanted = min(max(TOKENS * season, 2 * horizon, 96), longest)
-    lengths = np.sort(lengths)
-    usual = int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
     return max(min(wanted, max(usual // 2, min(usual, WHOLE_STEPS))), 2 * season, 8)
+
+
+def find_usual_length(lengths: Array) -> int:
+    """Finds the length of the series that the median step belongs to."""
+    lengths = np.sort(lengths)
+    return int(lengths[np.searchsorted(lengths.cumsum(), lengths.sum() / 2)])
+
+
+def choose_profile(steps: int, window: int, season: int, step_days: float) -> Profile:
+    """Chooses the cycles of the median profile within `steps`: weeks, or days, or seasons."""
+    if not step_days:  # without dates, a season such as 24 or 96 is taken for a day
+        step_days = 1 if season % 24 else 1 / season
+    for days in (7, 1):
+        period = round(days / step_days)
+        if season < period <= steps // FEWEST_CYCLES and period % season == 0:
+            return Profile(period=period, cycles=min(steps // period, PROFILE_WEEKS), window=window)
+    cycles = min(max(steps // season, 1), PROFILE_SEASONS)
+    return Profile(period=season, cycles=cycles, window=window)
 
 
 def choose_patch(context: int, horizon: int, season: int) -> int:
@@ -113,8 +137,8 @@ def choose_calendar_cycles(panel: Panel, horizon: int) -> tuple[Cycle, ...]:
 def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContract:
     """Makes the contract from the training part alone, so that nothing later shapes the model."""
     panel, columns, horizon, season = data.training, data.columns, data.horizon, data.season
-    lengths = data.cuts.validation - data.panel.starts
-    context = data.asked.context or choose_context(lengths, season, horizon)
+    usual = find_usual_length(data.cuts.validation - data.panel.starts)
+    context = window = data.asked.context or choose_window(usual, season, horizon)
     if not 2 <= context <= MAX_CONTEXT:
         raise InputError(f"The context is {context:,} steps. It takes 2 to {MAX_CONTEXT:,}.")
     frequency = panel.frequency
@@ -122,10 +146,16 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
     past = [name for name in columns.past if name not in columns.static]
     static = {n: static_values(panel.past[n], panel.starts, panel.stops) for n in columns.static}
     country, step_days = data.asked.holidays, frequency.days if frequency else 0
+    season, profile = season if season < window else 1, None
+    if usual > WHOLE_STEPS:
+        steps = data.asked.context or min(usual, MAX_CONTEXT)
+        profile = choose_profile(steps, window, season, step_days)
+        context = max(window, profile.period * profile.cycles)
     return ForecasterContract(
         context=context,
         horizon=horizon,
-        season=season if season < context else 1,
+        season=season,
+        profile=profile,
         frequency=frequency and str(frequency),
         columns=columns,
         mean=tuple(each.mean for each in targets),
@@ -163,7 +193,7 @@ def design_network(
     contract: ForecasterContract, values: int, model: ModelSettings, settings: Settings
 ) -> ForecasterConfig:
     """Chooses the network's sizes. `values` counts those in the training part."""
-    context, horizon = contract.context, contract.horizon
+    context, horizon = contract.window, contract.horizon
     patch = min(model.patch or choose_patch(context, horizon, contract.season or 1), context)
     large = is_large(values, context)
     width, layers = 64 if large else 32, 2 if context > SHORT_CONTEXT else 1
@@ -185,6 +215,7 @@ def design_network(
         covariate_features=framing.covariate_features,
         static_features=len(framing.static_tracks),
         future_features=framing.future_features,
+        step_network=STEP_NETWORK * has_step_network(values, contract),
     )
     if config.head == "decoder" and config.patches > MAX_DECODED:
         raise InputError(

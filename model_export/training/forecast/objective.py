@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from seqserve.core.arrays import Array, Floats, Tensors, largest_sizes, mean_ranges
@@ -25,9 +26,9 @@ from ...models.network import Network
 from ..loop import Batch, Objective, as_batch, in_groups, to_device
 
 
-def append_blank_row(rows: Floats) -> Floats:
-    """Adds a last row of NaN, which the index -1 then stands for."""
-    return np.concatenate([rows, np.full((1, *rows.shape[1:]), np.nan)])
+def append_blank_rows(rows: Floats, count: int = 1) -> Floats:
+    """Adds last rows of NaN, which the index -1 then stands for."""
+    return np.concatenate([rows, np.full((count, *rows.shape[1:]), np.nan)])
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class Part:
 class TrainingWindows:
     def __init__(self, panel: Panel, cuts: Cuts, context: int, horizon: int) -> None:
         self.context, self.horizon, self.starts = context, horizon, panel.starts
-        self.values = append_blank_row(panel.values)
+        self.values = np.asfortranarray(append_blank_rows(panel.values, context))
         self.channels = panel.values.shape[1]
+        negative = np.pad(panel.values < 0, ((1, 0), (0, 0)))
+        self.negatives = negative.cumsum(0, np.int32)  # the count before each row
         self.training = self.part(self.starts + 1, cuts.train, cuts.train)
         last = np.maximum(cuts.validation - horizon, cuts.train)
         self.validation = self.part(cuts.train, last + 1, cuts.validation)
@@ -63,13 +66,6 @@ class TrainingWindows:
 
     def series_of(self, origins: Array) -> Array:
         return np.searchsorted(self.starts, origins, "right") - 1
-
-    def rows(self, part: Part, origins: Array) -> Array:
-        """Gives each window's rows of the panel, context then horizon; -1 outside its part."""
-        series = self.series_of(origins)
-        rows = origins[:, None] + np.arange(-self.context, self.horizon)
-        inside = (rows >= self.starts[series, None]) & (rows < part.stops[series, None])
-        return np.where(inside, rows, -1)
 
 
 def measure_error_scales(panel: Panel, stops: Array, season: int) -> Floats:
@@ -146,6 +142,9 @@ def compute_losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     return error + band, error
 
 
+SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of a network's correction
+
+
 class ForecastObjective(Objective):
     validation: list[Batch]
     batch_rows: int
@@ -176,17 +175,22 @@ class ForecastObjective(Objective):
         assert isinstance(network, Forecaster)
         if not self.validation:
             return None
-        forecast, held = torch.cat(self.forecasts(network)), self.join_validation()
         futures = (to_device(each, network)["future"] for each in self.validation)
-        linear = torch.cat([network.head.readout.linear(each).cpu() for each in futures])
-        correction = forecast[..., 0] - linear
+        plain = torch.cat([network.apply_step_models(each).cpu() for each in futures])
+        return self.score_shares(torch.cat(self.forecasts(network)), plain, self.shares)
+
+    def score_shares(
+        self, forecast: Tensor, plain: Tensor, shares: Sequence[float]
+    ) -> dict[str, float]:
+        """Finds the best share of the way from `plain` medians to the validation `forecast`'s."""
+        correction, held = forecast[..., 0] - plain, self.join_validation()
 
         def scores(share: float) -> tuple[float, float, float]:
-            forecast[..., 0] = linear + share * correction
+            forecast[..., 0] = plain + share * correction
             loss, error = compute_losses(forecast, held)
             return error.item(), loss.item(), share
 
-        _, loss, share = min(map(scores, self.shares))
+        _, loss, share = min(map(scores, shares))
         return {"loss": loss, "correction": share}
 
     def join_validation(self) -> Batch:
@@ -218,8 +222,8 @@ class FileObjective(ForecastObjective):
         self.windows = windows = TrainingWindows(panel, cuts, context, horizon)
         scaled = replace(panel, values=contract.scale_values(panel.values))
         self.scales = measure_error_scales(scaled, cuts.train, self.season)
-        self.covariates = append_blank_row(stack_covariates(contract, panel))
-        self.days = append_blank_row(panel_days(panel))
+        self.covariates = append_blank_rows(stack_covariates(contract, panel), context)
+        self.days = append_blank_rows(panel_days(panel))
         if contract.static:
             self.static = static_inputs(
                 contract, Windows.from_newest(panel, cuts.validation, len(panel.values))
@@ -233,7 +237,7 @@ class FileObjective(ForecastObjective):
         drawn = min(self.count(windows.training), MOST_WINDOWS / self.together)
         self.steps_per_epoch = max(FEWEST_BATCHES, math.ceil(drawn / self.size))
 
-        rows = min(VALIDATION_ROWS, VALIDATION_VALUES // (context + horizon) + 1)
+        rows = min(VALIDATION_ROWS, VALIDATION_VALUES // (contract.window + horizon) + 1)
         count = self.count(windows.validation)
         wanted = min(count, rows // self.together + 1)
         chosen = np.random.default_rng(0).choice(count, wanted, replace=False)
@@ -255,20 +259,23 @@ class FileObjective(ForecastObjective):
         contract, windows, context = self.contract, self.windows, self.contract.context
         places = chosen[:, None] * self.together + np.arange(self.together)
         origins, channels = part.origins[places[:, 0] // self.channels], places % self.channels
-        rows, series = windows.rows(part, origins), windows.series_of(origins)
-        dated = np.ones((len(rows), 1), bool)
+        series, steps = windows.series_of(origins), np.arange(windows.horizon)
+        lengths = np.minimum(origins - windows.starts[series], context)
+        ahead = origins[:, None] + steps
+        ahead[ahead >= part.stops[series, None]] = -1
+        dated = np.ones((len(origins), 1), bool)
         if rng:
-            start, end, calendar = rng.random((3, len(rows), 1)) / SHORTENED
-            steps = np.arange(-context, windows.horizon)
-            rows[steps < -(context ** start.clip(max=1)) - 1] = -1
+            start, end, calendar = rng.random((3, len(origins), 1)) / SHORTENED
+            lengths = np.minimum(lengths, context ** start[:, 0].clip(max=1) + 1).astype(np.int64)
             if contract.future:
-                rows[steps > end * windows.horizon] = -1
+                ahead[steps > end * windows.horizon] = -1
             dated = calendar > 1
-        past, ahead = rows[:, :context], rows[:, context:]
-        values = windows.values[rows[:, :, None], channels[:, None]]
-        raw = {"values": values[:, :context], "lengths": np.full(len(rows), context, np.int32)}
+        # As in a request, each history starts at step 0, and what follows its length is not read.
+        firsts = origins - lengths
+        values = sliding_window_view(windows.values, context, 0)[firsts[:, None], channels]
+        raw = {"values": values.mT, "lengths": lengths.astype(np.int32)}
         if self.covariates.shape[1]:
-            raw["covariates"] = self.covariates[past]
+            raw["covariates"] = sliding_window_view(self.covariates, context, 0).mT[firsts]
         if contract.static:
             raw["static"] = self.static[series]
         if contract.known:
@@ -279,14 +286,15 @@ class FileObjective(ForecastObjective):
         if len(contract.mean) > 1:
             inputs["channels"] = channels.reshape(-1, 1).astype(np.int32)
         if contract.mixed:
-            inputs["groups"] = np.arange(len(rows), dtype=np.int32).repeat(self.together)
-        actual = contract.scale_values(values[:, context:]).mT.reshape(-1, windows.horizon)
+            inputs["groups"] = np.arange(len(origins), dtype=np.int32).repeat(self.together)
+        actual = windows.values[ahead[:, None], channels[..., None]].reshape(-1, windows.horizon)
         if contract.sparse:
-            negative = (values[:, :context] < 0).any(1).reshape(-1, 1)
+            negatives = windows.negatives[np.stack([firsts, origins])[..., None], channels]
+            negative = (negatives[1] > negatives[0]).reshape(-1, 1)
             inputs["floor"] = in_graph_units(np.where(negative, -np.inf, 0), scaling)
             inputs["unit"] = scaling.unit.astype(np.float32)
         scale = self.scales[series[:, None], channels].reshape(-1, 1)
-        return add_targets(inputs, actual, scaling, scale)
+        return add_targets(inputs, contract.scale_values(actual), scaling, scale)
 
 
 def weigh_origins(windows: TrainingWindows) -> Floats:

@@ -26,19 +26,12 @@ from seqserve.task import Scores
 
 from ...export.bundle import load_network
 from ...export.verify import TorchModel
-from ...models.forecaster import Forecaster
+from ...models.forecaster import ALL, Forecaster
 from ...report.sections import Validation
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
 from ..trainer import Trained
-from .calibration import (
-    calibrate,
-    carry_over_widths,
-    choose_network_weight,
-    fit_fixed_weights,
-    lean_to_classical,
-    match_totals,
-)
+from .calibration import calibrate, carry_over_widths, match_totals
 from .config import (
     ModelSettings,
     choose_training,
@@ -49,7 +42,15 @@ from .config import (
     use_log_scale,
 )
 from .data import ForecastData, PanelTrainer
-from .objective import FileObjective
+from .objective import SHARES, FileObjective
+from .steps import (
+    StepSample,
+    choose_network_weight,
+    choose_step_share,
+    fit_fixed_weights,
+    fit_step_network,
+    lean_to_classical,
+)
 
 ZERO_SHOT = "zero-shot"
 # A forecast costs it thousands of ours, in proportion to the values that it reads.
@@ -124,7 +125,6 @@ def write_verdicts(
     ]
 
 
-SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of the network's correction
 CONTINUED_RATE = 0.25  # of the usual learning rate
 REFIT_EPOCHS, REFIT_RATE = 1 / 3, 0.5  # of those before it
 CLEARLY_LOWER = 0.98  # of the plain form's validation error, for another form to be taken
@@ -133,6 +133,7 @@ CLEARLY_LOWER = 0.98  # of the plain form's validation error, for another form t
 class ForecastTrainer(PanelTrainer):
     network: Forecaster
     objective: FileObjective
+    step_share: float | None = None  # of the step network's correction, once validation has chosen
 
     def __init__(
         self,
@@ -149,7 +150,7 @@ class ForecastTrainer(PanelTrainer):
         self.data = data = ForecastData(table, reading, asked, spec, covariates=covariates)
         values = data.training_values()
         contract = describe_data(data, model)
-        config = choose_training(values, (earlier.contract if earlier else contract).context)
+        config = choose_training(values, earlier.contract if earlier else contract)
         defaults = {"learning_rate": CONTINUED_RATE * config.learning_rate} if base else {}
         self.config = override(config, defaults | settings["training"])
         torch.manual_seed(self.config.seed)
@@ -174,7 +175,7 @@ class ForecastTrainer(PanelTrainer):
         holdout = data.backtest(self.objective.contract.context, self.objective.season)
         if not self.source:
             self.choose_form(holdout)
-            self.fit_linear(self.objective)
+            self.fit_step_models(self.objective)
             self.objective.shares = SHARES
         objective = self.objective
         log = fit(network, objective, self.config, resume_in=out, keep_resume_file=True)
@@ -190,7 +191,9 @@ class ForecastTrainer(PanelTrainer):
         if share * trust < 1:
             progress.print(f"Validation keeps {share * trust:.0%} of the network's correction.")
         windows, sparse = data.validation_steps / data.horizon, objective.contract.sparse
-        calibration = calibrate(validated, objective, windows)
+        calibration = calibrate(
+            validated, objective, windows, long=bool(objective.contract.profile)
+        )
         if sparse:
             calibration = match_totals(calibration, validated, objective, windows)
         found = {
@@ -216,9 +219,18 @@ class ForecastTrainer(PanelTrainer):
         contract = override(contract, {"calibration": calibration})
         return Trained(TrainedTask(contract), holdout, log, facts, model)
 
-    def fit_linear(self, objective: FileObjective) -> None:
-        classical = objective.contract.classical
-        fit_fixed_weights(self.network, objective, self.config.seed, classical=classical)
+    def fit_linear(self, objective: FileObjective) -> StepSample:
+        sample = StepSample(self.network, objective, self.config.seed)
+        fit_fixed_weights(self.network, sample, classical=objective.contract.classical)
+        return sample
+
+    def fit_step_models(self, objective: FileObjective) -> None:
+        network, sample = self.network, self.fit_linear(objective)
+        if network.steps:
+            network.steps.scale_outputs(ALL, 0)
+            fit_step_network(network, sample, self.config)
+            self.step_share = self.step_share or choose_step_share(network, objective)
+            network.steps.scale_correction(self.step_share)
 
     def choose_form(self, holdout: Backtest | None) -> None:
         """Takes the log scale, or drops the season, where the linear model then does better."""
@@ -257,7 +269,7 @@ class ForecastTrainer(PanelTrainer):
             self.objective.contract, replace(cuts, train=cuts.validation)
         )
         if not self.source:
-            self.fit_linear(objective)
+            self.fit_step_models(objective)
         changes = {
             "epochs": math.ceil(REFIT_EPOCHS * config.epochs),
             "learning_rate": REFIT_RATE * config.learning_rate,

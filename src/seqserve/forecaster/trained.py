@@ -44,6 +44,14 @@ class Calibration(Record):
         return np.array(self.widths)[np.arange(horizon) * len(self.widths) // horizon]
 
 
+class Profile(Record):
+    """The median of a long history's newest `cycles`, each of `period` steps, as a guide."""
+
+    period: PositiveInt
+    cycles: PositiveInt
+    window: PositiveInt  # the newest steps of the context, which are all that the network reads
+
+
 class ForecasterContract(Contract):
     """What a trained forecaster's bundle says about its inputs and its bands."""
 
@@ -63,12 +71,18 @@ class ForecasterContract(Contract):
     mixed: bool = False  # the channels attend to each other
     seasonal: bool = True  # if not, the season serves only the baselines and MASE
     classical: bool = False  # it reads classical forecasts, and its band follows recent errors
+    profile: Profile | None = None
     floored: bool = False  # a series that was never negative gets no negative forecast
     sparse: bool = False  # trained on many zeros: whatever it forecasts below 0 stands for 0
     log_unit: PositiveFloat | None = None  # if set, it reads asinh(value / log_unit)
     calibration: Calibration = Calibration()
     seen: TrainedRows | None = None
     example: Any = None
+
+    @property
+    def window(self) -> int:
+        """The steps that the network reads."""
+        return self.profile.window if self.profile else self.context
 
     @property
     def known(self) -> tuple[Covariate, ...]:
@@ -145,7 +159,7 @@ class TrainedTask(ForecastTask):
             covariates={c.name: c for c in (*contract.past, *contract.future, *contract.static)},
             training_scale=(contract.mean, contract.std) if contract.mean else None,
         )
-        self.channel_tokens = -(-(contract.context + contract.horizon) // TOKEN_STEPS)
+        self.channel_tokens = -(-(contract.window + contract.horizon) // TOKEN_STEPS)
 
     def probes(self) -> list[object]:
         example = self.contract.example
@@ -192,6 +206,8 @@ class TrainedTask(ForecastTask):
         contract, panel, lengths = self.contract, windows.panel, windows.lengths.astype(np.int32)
         steps = max(lengths.tolist())
         inputs = {"values": windows.targets(steps), "lengths": lengths}
+        if contract.profile:
+            inputs["values"] = bridge_long_gaps(inputs["values"], lengths, contract.window)
         if contract.season is None:
             inputs["calendar_season"] = np.full(len(windows), calendar_season(panel), np.int32)
         if contract.static:
@@ -262,6 +278,18 @@ class TrainedTask(ForecastTask):
             rolled = contract.unscale_values(contract.scale_values(medians)[:, None] + offsets)
         rolled[:, :, :reach] = first
         return np.sort(rolled, axis=1)
+
+
+def bridge_long_gaps(values: Floats, lengths: Array, window: int) -> Floats:
+    """Moves a channel's newest value up to the network's window, if that would hold none."""
+    if not np.isnan(values[np.arange(len(values)), lengths - 1]).any():
+        return values
+    steps = np.arange(values.shape[1])[:, None]
+    newest = np.where(~np.isnan(values) & (steps < lengths[:, None, None]), steps, 0).max(1)
+    item, channel = np.nonzero(newest < (lengths - window)[:, None])
+    values = values.copy()
+    values[item, lengths[item] - window, channel] = values[item, newest[item, channel], channel]
+    return values
 
 
 def hide_dates(windows: Windows, days: Floats) -> Floats:
