@@ -26,7 +26,7 @@ class Tracker {
     std::vector<double> values(std::min(size, kSeasonSteps));
     for (size_t i = 0; i < values.size(); ++i) values[i] = history[size - values.size() + i];
     pull_in(values);
-    const size_t found = classical::find_season(values.data(), values.size(),
+    const size_t found = classical::find_season(values.data(), values.size(), 1,
                                                 2 * usual <= values.size() ? usual : 0);
     if (found > 1) season_ = found;
   }

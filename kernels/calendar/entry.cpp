@@ -4,7 +4,6 @@
 
 #include "calendar/effects.h"
 #include "forecast/seasons.h"
-#include "isa.h"
 
 #define SEQSERVE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -280,10 +279,8 @@ SEQSERVE_EXPORT void seqserve_find_seasons(const int64_t* sizes, const int64_t* 
                                            const double* values, int64_t* seasons) {
   const size_t channels = sizes[1];
   for (int64_t i = 0; i < sizes[0]; ++i) {
-    const int32_t steps = offsets[i + 1] - offsets[i];
-    const forecast::Padded own = {values + offsets[i] * channels, &steps, 1, size_t(steps),
-                                  channels};
-    seasons[i] = forecast::item_season(active_isa(), own, 0, steps, 0);
+    const size_t steps = offsets[i + 1] - offsets[i];
+    seasons[i] = forecast::vote_on_season(values + offsets[i] * channels, steps, channels, nullptr);
   }
 }
 

@@ -7,7 +7,6 @@
 namespace seqserve::classical {
 namespace {
 
-constexpr size_t kLongest = 366;
 constexpr double kOutlier = 4, kLeastUnexplained = 1e-3, kPhaseCost = 2;
 constexpr double kCommonCost = 3, kRareCost = 12, kClearRatio = 1.2, kClearMargin = 10;
 
@@ -63,7 +62,7 @@ SEQSERVE_WIDE int32_t choose_season(const Window& window, int32_t calendar, doub
   const double scale = 1 / (measure_surprises(window, z) + 1e-12);
   size_t best = 1;
   double best_gain = 0, calendar_gain = 0;
-  for (size_t season = 2; season <= kLongest && 2 * season <= window.count; ++season) {
+  for (size_t season = 2; season <= kLongestSeason && 2 * season <= window.count; ++season) {
     const double share = sum_explained_squares(z, window.size, season) * scale - kLeastUnexplained;
     const double freedom = window.count - 1 - season / 2.0, cost = kPhaseCost * (season - 1);
     const bool common = season == 4 || season == 7 || season == 12 || season == 24 || season == 52;
@@ -81,9 +80,9 @@ SEQSERVE_WIDE int32_t choose_season(const Window& window, int32_t calendar, doub
 
 }  // namespace
 
-int32_t find_season(const double* values, size_t steps, int32_t calendar) {
+int32_t find_season(const double* values, size_t steps, size_t stride, int32_t calendar) {
   Window window(steps);
-  window.read(values, steps, 1);
+  window.read(values, steps, stride);
   return choose_season(window, calendar, Arrays(1, 2 * steps)[0]);
 }
 

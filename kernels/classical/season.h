@@ -6,7 +6,9 @@
 
 namespace seqserve::classical {
 
+constexpr size_t kLongestSeason = 366;
+
 // 1 where there is none. `calendar` is the season that the frequency suggests, or 0.
-int32_t find_season(const double* values, size_t steps, int32_t calendar);
+int32_t find_season(const double* values, size_t steps, size_t stride, int32_t calendar);
 
 }  // namespace seqserve::classical

@@ -49,6 +49,7 @@ class Channels {
         items(values_.sizes[0]),
         channels(values_.sizes[2]) {}
 
+  size_t length(size_t item) const { return std::min(batch_.length(item), window_); }
   size_t most_steps() const { return std::min(batch_.tokens, window_); }
 
   // Calls visit(first, count) on pieces of the rows, in any order. A row is an item's channel.
@@ -58,25 +59,25 @@ class Channels {
   }
 
   void read(size_t item, size_t channel, Window& window) const {
-    const size_t length = batch_.length(item), kept = std::min(length, window_);
-    window.read(at(item, length - kept, channel), kept, channels);
+    window.read(oldest(item, channel), length(item), channels);
   }
 
   // Whether any step in the window is below zero.
   bool any_negative(size_t item, size_t channel) const {
-    const size_t length = batch_.length(item);
+    const double* first = oldest(item, channel);
     Mask found = {};
-    for (size_t t = length - std::min(length, window_); t < length; t += 4) {
-      found |= gather(at(item, t, channel), channels, length - t) < 0;
+    for (size_t t = 0, steps = length(item); t < steps; t += 4) {
+      found |= gather(first + t * channels, channels, steps - t) < 0;
     }
     return any(found);
   }
 
- private:
-  const double* at(size_t item, size_t step, size_t channel) const {
+  const double* oldest(size_t item, size_t channel) const {
+    const size_t step = batch_.length(item) - length(item);
     return values_.as<double>() + (item * batch_.tokens + step) * channels + channel;
   }
 
+ private:
   const ort::Tensor values_;
   const Batch batch_;
   const Machine& machine_;

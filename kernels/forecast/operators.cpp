@@ -4,7 +4,6 @@
 
 #include "forecast/bands.h"
 #include "forecast/frame.h"
-#include "forecast/seasons.h"
 
 namespace seqserve::ort {
 namespace {
@@ -20,37 +19,15 @@ Padded read_values(const Call& call) {
 // An input may have one row that serves every item, as its default does.
 size_t given_rows(const Tensor& tensor, size_t items) { return tensor.sizes[0] == 1 ? 1 : items; }
 
-const int32_t* read_seasons(const Tensor& tensor, size_t rows, int32_t least) {
+const int32_t* read_seasons(const Tensor& tensor, size_t rows) {
   const int32_t* seasons = tensor.expect({rows}).as<int32_t>();
   for (size_t row = 0; seasons && row < rows; ++row) {
-    if (seasons[row] < least) {
+    if (seasons[row] < 1) {
       fail(tensor.name + ("[" + std::to_string(row)) + "] is " + std::to_string(seasons[row]) +
-           ", but must be at least " + std::to_string(least));
+           ", but must be at least 1");
     }
   }
   return seasons;
-}
-
-Kernel season(const Node& node) {
-  return [context = node.count("context")](const Call& call) {
-    const Padded values = read_values(call);
-    const auto per_item = [&](const char* name) {
-      const Tensor tensor = call.input(name);
-      const size_t rows = given_rows(tensor, values.items);
-      const int32_t* seasons = read_seasons(tensor, rows, 0);
-      return [=](size_t item) { return seasons[rows == 1 ? 0 : item]; };
-    };
-    const auto given = per_item("season"), calendar = per_item("calendar_season");
-    int32_t* seasons = call.output<int32_t>(0, {values.items});
-    call.machine.each_piece(values.items, 4, [&](size_t first, size_t count) {
-      for (size_t item = first; item < first + count; ++item) {
-        seasons[item] =
-            given(item)
-                ? given(item)
-                : int32_t(item_season(call.machine.isa, values, item, context, calendar(item)));
-      }
-    });
-  };
 }
 
 // Completes `frame` and `in` with the covariates and the calendar.
@@ -98,7 +75,7 @@ Kernel frame(const Node& node) {
     FrameInputs in = {};
     in.values = read_values(call);
     const size_t items = in.values.items, targets = in.values.columns, rows = items * targets;
-    in.seasons = read_seasons(call.input("seasons"), items, 1);
+    in.seasons = read_seasons(call.input("seasons"), items);
     in.log_unit = call.input("log_unit").expect({1}).as<double>();
     read_covariates(call, frame, in);
     frame.run(call.machine, in,
@@ -162,10 +139,6 @@ Kernel bands(const Node&) {
 }
 
 const Register registered({
-    {"ForecastSeasonV1",
-     {{"values", kDouble}, {"lengths", kInt32}, {"season", kInt32}, {"calendar_season", kInt32}},
-     season,
-     {kInt32}},
     {"ForecastFrameV1",
      {{"values", kDouble},
       {"lengths", kInt32},

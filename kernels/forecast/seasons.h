@@ -1,13 +1,13 @@
-// Finds the length of a series' cycle. model_export/graph/forecaster.py explains how.
+// Finds the one cycle of an item's channels. model_export/graph/forecaster.py explains how.
 #pragma once
 
-#include "forecast/window.h"
+#include <cstddef>
+#include <cstdint>
 
 namespace seqserve::forecast {
 
-// The cycle that the newest `context` steps of an item show, or 1. Where they are too few to show
-// one, it is `calendar_season`, unless that is 0.
-size_t item_season(const Primitives&, const Padded& values, size_t item, size_t context,
-                   size_t calendar_season);
+// The commonest cycle of values [steps][channels], or 1. `found` has each channel's own, from 1 to
+// 366, or is null if they are yet to be found.
+size_t vote_on_season(const double* values, size_t steps, size_t channels, const int32_t* found);
 
 }  // namespace seqserve::forecast

@@ -351,7 +351,7 @@ def forecast_classically(
 ) -> list[Value]:
     """Gives forecasts and errors, both [batch, methods, horizon, channels] in the user's units.
 
-    No graph has this operator. It lets the tests see each method's native code alone.
+    `zero-shot` takes its small network's guide from them.
 
     `seasons` is int32 [batch or 1, channels or 1]. A channel with no known value gets zeros, and so
     do all errors when `backtest` is 0.

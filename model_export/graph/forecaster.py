@@ -11,7 +11,7 @@ from seqserve.forecaster.covariates import CYCLE_DAYS, Covariate
 from seqserve.forecaster.trained import LEVELS, ForecasterContract
 
 from .builder import Builder, Expr, Operator, Port, Value, concat
-from .classical import FLOOR, NEGATIVE_INPUT, Window
+from .classical import CHOOSE_SEASON, FLOOR, LONGEST, NEGATIVE_INPUT, Window
 from .framing import Call, Framing, Inner, T, declare_series_inputs
 from .guides import (
     CLASSICAL_GUIDES,
@@ -29,128 +29,51 @@ from .guides import (
     make_track_features,
     regress_on_covariates,
     spread_per_item,
-    standardize,
     take_newest_steps,
 )
 from .profiles import PROFILE_FEATURES, PROFILES
 
-TAIL_STEPS, SAMPLED_CHANNELS = 2048, 200
-CHANCE = 3.5  # standard errors by which a dip must beat noise
-CLEAR, SHALLOWEST = 0.02, 0.9  # a dip that needs no such proof, and one that is too slight to use
-NEAR_BEST = 0.15  # a cycle wins over its multiples unless their dip is this much deeper
-FEW_CYCLES = 5
-ROUNDING = 1e-9
-NEVER = 1e30  # more than any lag, ratio or variance
+FEW_STEPS, FEW_CYCLES = 64, 5
+ROUNDING = 1e-9  # of a window's range
 
 
 def choose_item_seasons(
     graph: Builder,
     values: Value,
     lengths: Value,
+    found: Value,
     season: Value,
     calendar_season: Value,
     *,
     context: int,
 ) -> list[Value]:
-    """Gives each item's `season`, or where that is 0, the cycle that its values show: int32.
+    """Gives each item's `season`, or where that is 0, the commonest cycle of its channels: int32.
 
-    A few noisy cycles prove nothing either way, so such a series keeps its `calendar_season`.
+    `found` is what `choose_season` gives with no calendar. It needs evidence against noise, which
+    a few steps cannot give. So a short channel that repeats exactly counts as a cycle too, and a
+    series with a few noisy cycles keeps its `calendar_season`.
     """
-    size = max(4, min(context, TAIL_STEPS))
     length = spread_per_item(graph, lengths).at_most(context)
-    tail = take_newest_steps(graph, values, lengths, size).slice(0, SAMPLED_CHANNELS, axis=1)
-    found = find_cycle(tail, length.at_most(size), size)
+    own = Expr(graph, found).cast().unsqueeze(2)
+    repeat = find_repeat(Window(graph, values, lengths, min(context, FEW_STEPS)))
+    own = (own.equals(1) & (length <= FEW_STEPS)).where(repeat, own).transpose(0, 2, 1)
+    voted = (own > 1).cast().scatter(own - 1, LONGEST).op("ArgMax", axis=-1).cast() + 1
     given, usual = spread_per_item(graph, season), spread_per_item(graph, calendar_season)
     few_cycles = (usual < length) & (length < FEW_CYCLES * usual)
-    chosen = (given > 0).where(given, (found.equals(1) & few_cycles).where(usual, found))
+    chosen = (given > 0).where(given, (voted.equals(1) & few_cycles).where(usual, voted))
     return [chosen.op("Squeeze", [1, 2]).cast(np.int32).value]
 
 
-def find_cycle(tail: Expr, steps: Expr, size: int) -> Expr:
-    """Finds the cycle in the newest `steps` of [batch, channels, size], or gives 1."""
-    # Levels show a cycle under noise; differences show one under a wandering level.
-    levels = LagVariances(tail, steps, size)
-    changes = LagVariances(tail - tail.at(np.arange(size) - 1), (steps - 1).at_least(0), size)
-    of_levels = levels.deepest_dip(levels.variance, levels.pairs, steps)
-    # Differencing inflates the variance at the first lag.
-    tamed = changes.lags.equals(1).where(changes.median(), NEVER).at_most(changes.variance)
-    of_changes = changes.deepest_dip(tamed, changes.pairs / 1.5, steps)
-    # A wandering level can make a multiple of the cycle look best.
-    multiple = (of_changes > 1) & (of_levels % of_changes).equals(0)
-    found = (multiple | of_levels.equals(1)).where(of_changes, of_levels)
-    straight = levels.real.where(levels.variance, 0).max() < 10 * ROUNDING
-    return (straight | (steps < 4)).where(1, found)
-
-
-class LagVariances:
-    """The variance of the changes over each lag, pooled over channels, and its count of pairs.
-
-    Each is [batch, 1, lags]. Only an item's first `count` lags are real.
-    """
-
-    def __init__(self, values: Expr, steps: Expr, size: int) -> None:
-        self.size, self.count = 2 * size // 3 + 1, 2 * steps // 3 + 1
-        self.lags = values.wrap_term(np.arange(1, self.size + 1))
-        self.real = self.lags <= self.count
-        pairs, total, squared = sum_lagged_differences(
-            standardize(values, size)[0], size, self.size
-        )
-        pairs = pairs.op("Round").at_least(1)
-        pooled = (squared - total * total / pairs).sum(1) / (pairs - 1).sum(1).at_least(1)
-        self.variance = pooled.at_least(ROUNDING)
-        channels = Expr(values.graph, values.graph.size(values.value, 1)).cast()
-        self.pairs = pairs.sum(1) / channels * channels.sqrt()
-
-    def median(self) -> Expr:
-        graph, variance = self.lags.graph, self.real.where(self.variance, NEVER)
-        ordered = Expr(graph, graph.node("TopK", [variance.value, [self.size]], 2, largest=0)[0])
-        return (ordered.at((self.count - 1) // 2) + ordered.at(self.count // 2)) / 2
-
-    def deepest_dip(self, variance: Expr, pairs: Expr, steps: Expr) -> Expr:
-        graph, lags, first = variance.graph, self.lags, variance.slice(0, 1)
-        usual = Expr(graph, graph.op("CumSum", variance.value, 2)) / lags
-        ratio = variance / usual
-        error = ((usual / first).sqrt().at_least(1) / pairs).sqrt()  # smooth values prove less
-        before, after = variance.at(lags - 2), variance.at(lags.at_most(self.size - 1))
-        dips = (variance < before) & (variance <= after) & (lags < self.count) & (pairs > 3)
-        dips &= ratio < (1 - CHANCE * error).at_least(CLEAR).at_most(SHALLOWEST)
-        # A random walk has dips at long lags too, but they never come down to its single steps.
-        dips &= (variance < 1.5 * first) | (ratio < CLEAR) | (2 * FEW_CYCLES * lags <= steps)
-
-        def find_shortest_lag(chosen: Expr) -> Expr:
-            lag = (dips & chosen).where(lags, NEVER).min()
-            return (lag < NEVER).where(lag, 1)
-
-        least = dips.where(ratio * (1 + CHANCE * error), NEVER).min()
-        best = find_shortest_lag(ratio <= least + 1e-4)
-        return find_shortest_lag(
-            (best % lags).equals(0) & (ratio <= ratio.at(best - 1) + NEAR_BEST)
-        )
-
-
-def sum_lagged_differences(x: Expr, steps: int, lags: int) -> tuple[Expr, Expr, Expr]:
-    """Gives for each lag the count of pairs of values, their differences' sum, and its squares'."""
-    length = 1 << (steps + lags).bit_length()  # so that no lag wraps around
-
-    def spectrum(signal: Expr) -> tuple[Expr, Expr]:
-        padded = signal.op("Pad", [0, 0, 0, 0, 0, length - steps])
-        both = padded.unsqueeze(3).op("DFT")
-        return both.slice(0, 1), both.slice(1, 2)
-
-    def inverse(real: Expr, imaginary: Expr) -> Expr:
-        signal = concat([real, imaginary]).op("DFT", inverse=1)
-        return signal.slice(0, 1).op("Squeeze", [3]).slice(1, lags + 1)
-
-    def dot(a: tuple[Expr, Expr], b: tuple[Expr, Expr]) -> Expr:
-        return a[0] * b[0] + a[1] * b[1]
-
-    ones, values, squares = map(spectrum, (x.mark_seen(), x.fill_missing(), (x * x).fill_missing()))
-    zero = 0 * ones[0]
-    return (
-        inverse(dot(ones, ones), zero),
-        inverse(zero, 2 * (values[1] * ones[0] - values[0] * ones[1])),
-        inverse(2 * (dot(squares, ones) - dot(values, values)), zero),
+def find_repeat(window: Window) -> Expr:
+    """Finds the shortest lag at which each channel repeats itself exactly, or 1."""
+    x, lags = (window.known > 0).where(window.x, np.nan), np.arange(1, FEW_STEPS // 2 + 1)
+    earlier = (window.last - window.age - lags[:, None]).op("Reshape", [-1])
+    changes = x.unsqueeze(2) - x.at(earlier).op("Reshape", [0, 0, len(lags), -1])
+    distance, pairs = (
+        each.sum().op("Squeeze", [-1])
+        for each in (abs(changes).fill_missing(), changes.mark_seen())
     )
+    return ((distance < ROUNDING) & (pairs >= lags)).cast().op("ArgMax", axis=-1).cast() + 1
 
 
 HISTORY_FEATURES = 3
@@ -288,7 +211,7 @@ def make_quantiles(
     return [quantiles.value]
 
 
-SEASON = Operator("ForecastSeasonV1", choose_item_seasons)
+SEASON = Operator("ItemSeasonV1", choose_item_seasons)
 FRAME = Operator("ForecastFrameV1", frame_windows)
 CHANNELS = Operator("ForecastChannelsV1", number_channels)
 STATIC = Operator("ForecastStaticV1", encode_static)
@@ -423,8 +346,11 @@ class ForecasterFraming(Framing):
     def _choose_seasons(self, call: Call[T], inputs: Mapping[str, T]) -> T | None:
         if self.contract.season:
             return None
-        operands = (inputs[name] for name in SEASON.inputs)
-        return call(SEASON, *operands, context=self.contract.context)[0]
+        history, context = (inputs["values"], inputs["lengths"]), self.contract.context
+        # With no calendar: this network does better with no season than with a doubtful one.
+        (found,) = call(CHOOSE_SEASON, *history, np.zeros(1, np.int32), window=context)
+        hints = inputs["season"], inputs["calendar_season"]
+        return call(SEASON, *history, found, *hints, context=context)[0]
 
     def _frame(
         self, call: Call[T], inputs: Mapping[str, T], seasons: T | None

@@ -8,6 +8,7 @@ import pytest
 from seqserve.model_export.graph.blend import apply_blend, tabulate_levels
 from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.classical import CHOOSE_SEASON, CLASSICAL_FORECASTS, FLOOR
+from seqserve.model_export.graph.forecaster import SEASON
 
 LEVELS = tuple(level / 10 for level in range(1, 10))
 HORIZON = 20
@@ -114,6 +115,70 @@ def test_an_item_has_the_same_bits_alone():
             values[one, : max(length, 1)], lengths[one], calendar[one], network=network[one]
         )
         np.testing.assert_array_equal(alone, together[one])
+
+
+def test_an_overflowing_item_leaves_nothing_behind_for_the_next():
+    values, lengths, calendar = assorted(4, 1)
+    network = stand_in(values, lengths)
+    wanted = blend(values, lengths, calendar, network=network)
+    values, lengths = values.repeat(2, 0), lengths.repeat(2)
+    values[::2], lengths[::2] = np.resize([[1e308], [-1e308], [1e-300]], values[0].shape), 150
+    found = blend(values, lengths, calendar.repeat(2), network=network.repeat(2, 0))
+    np.testing.assert_array_equal(found[1::2], wanted)
+
+
+@pytest.mark.parametrize(("season", "horizon"), [(2, 1), (3, 6), (5, 7), (52, 61)])
+def test_seasons_and_horizons_need_not_fill_the_lanes(season, horizon):
+    values, lengths, _ = assorted(season, 1)
+    operands = values, lengths, np.array([[season]], np.int32)
+    forecast = partial(CLASSICAL_FORECASTS.run, *operands, window=149, horizon=horizon, backtest=48)
+    assert_close(np.hstack(forecast()), np.hstack(forecast(native=False)))
+
+
+def item_seasons(values, lengths, calendar=(0,), given=(0,), native=True):
+    (found,) = CHOOSE_SEASON.run(values, lengths, np.zeros(1, np.int32), window=120)
+    hints = np.array(given, np.int32), np.array(calendar, np.int32)
+    return SEASON.run(values, lengths, found, *hints, context=120, native=native)[0].tolist()
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_items_season_equals_its_bodys(channels):
+    values, lengths, calendar = map(
+        np.concatenate, zip(*(assorted(n, channels) for n in range(5)), strict=True)
+    )
+    operands = values, lengths, calendar, np.resize([0, 0, 0, 0, 9], len(lengths))
+    assert len(set(item_seasons(*operands))) > 4
+    assert item_seasons(*operands) == item_seasons(*operands, native=False)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_an_item_takes_the_commonest_cycle_or_an_exact_repeat(native):
+    rng = np.random.default_rng(0)
+    cycles = [np.resize(rng.normal(size=period), 100) for period in (1, 1, 1, 5, 17, 17)]
+    values = np.column_stack(cycles)[None] + rng.normal(0, 0.01, (100, 6))
+    assert item_seasons(values, np.int32([100]), native=native) == [17]
+    short = padded([1, 2, 3] * 2, [1, 5, 1, np.nan, 1, 5], list(range(12)) * 2, [4] * 9, [1, 2, 1])
+    assert item_seasons(*short, native=native) == [3, 2, 12, 1, 1]
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_short_series_with_no_cycle_keeps_the_season_of_its_calendar(native):
+    lines = padded(*map(np.arange, [12, 13, 59, 60]))
+    assert item_seasons(*lines, calendar=[12], native=native) == [1, 12, 12, 1]
+
+
+def test_cycles_of_any_length_are_found_despite_holes():
+    rng, periods = np.random.default_rng(0), np.arange(2, 70)
+    values = np.stack([np.resize(rng.normal(size=period), 280) for period in periods])
+    values[::2][rng.random(values[::2].shape) < 0.1] = np.nan
+    found = [season_of(each) for each in values]
+    assert found[1:] == periods[1:].tolist()
+    assert found[0] in (2, 4)  # a multiple forecasts the same
+
+
+def test_a_negative_season_is_refused():
+    with pytest.raises(Exception, match=r"calendar_season\[0\] is -1"):
+        item_seasons(*padded([0] * 5), calendar=[-1])
 
 
 def test_the_calendar_wins_unless_the_values_clearly_show_another_season():

@@ -13,11 +13,11 @@ from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.forecaster import FRAME, SEASON, ForecasterFraming
+from seqserve.model_export.graph.forecaster import FRAME, ForecasterFraming
 from seqserve.model_export.graph.guides import GUIDES
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.runtime.format1 import found_season, network_inputs
+from seqserve.runtime.format1 import network_inputs
 from seqserve.runtime.session import Session
 
 PRICE, HEAT = Covariate(name="price", mean=3, std=2), Covariate(name="heat", mean=-1, std=0.5)
@@ -262,28 +262,6 @@ def test_a_profile_ignores_one_odd_week_and_shows_the_present_surprise(native):
     np.testing.assert_allclose(surprises, 1, atol=1e-5)
 
 
-def seasons(values, lengths, usual=0, context=200, native=True):
-    given = (np.array([each], np.int32) for each in (0, usual))
-    return SEASON.run(values, np.int32(lengths), *given, context=context, native=native)[0].tolist()
-
-
-@pytest.mark.parametrize("channels", [1, 3])
-def test_seasons_are_found_as_numpy_finds_them(channels):
-    inputs = make_inputs(ForecasterContract(context=200, horizon=1), items=100)
-    values, lengths = inputs["values"][..., :channels], inputs["lengths"]
-    lengths[5:50] //= 4
-    histories = [each[:n][-200:] for each, n in zip(values, lengths, strict=True)]
-    wanted = [found_season([each]) for each in histories]
-    assert len(set(wanted)) > 10
-    assert seasons(values, lengths) == seasons(values, lengths, native=False) == wanted
-
-
-@pytest.mark.parametrize("native", [True, False])
-def test_a_short_series_with_no_cycle_keeps_the_season_of_its_calendar(native):
-    lines = np.tile(np.arange(60.0)[:, None], (4, 1, 1))
-    assert seasons(lines, [12, 13, 59, 60], usual=12, native=native) == [1, 12, 12, 1]
-
-
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -297,8 +275,3 @@ def test_inputs_that_do_not_fit_are_refused(name, change, message):
     inputs = make_inputs(CONTRACTS["known"])
     with pytest.raises(Exception, match=f"{FRAME.name}: {message}"):
         run(CONTRACTS["known"], inputs | {name: change(inputs[name])})
-
-
-def test_a_negative_season_is_refused():
-    with pytest.raises(Exception, match=r"calendar_season\[0\] is -1"):
-        seasons(np.zeros((1, 5, 1)), [5], usual=-1)

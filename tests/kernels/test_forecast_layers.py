@@ -6,8 +6,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from seqserve.model_export.graph.forecaster import SEASON
-
 from .running import build, error, load
 
 ITEMS = 150  # several blocks of rows
@@ -60,18 +58,3 @@ def test_readout(steps, each_isa):
         return graph.readout(layer, x, fixed, future, 4)
 
     check(emit, {"x": x.numpy(), "future": future.numpy()}, expected, each_isa)
-
-
-def test_every_instruction_set_finds_a_season(each_isa):
-    rng, periods = np.random.default_rng(0), np.arange(2, 70)
-    values = np.stack([np.resize(rng.normal(size=period), 300) for period in periods])[..., None]
-    values[::2][rng.random(values[::2].shape) < 0.1] = np.nan
-    inputs = {"values": values, "lengths": np.full(len(periods), 290, np.int32)}
-
-    def emit(graph, values, lengths):
-        none = np.zeros(1, np.int32)
-        seasons = graph.call(SEASON, values, lengths, none, none, context=280)[0]
-        return graph.cast(seasons, np.float32)
-
-    for _ in each_isa():
-        np.testing.assert_array_equal(load(build(emit, inputs))(inputs), periods)

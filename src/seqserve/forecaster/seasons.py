@@ -1,7 +1,7 @@
 """The season of a data set, from its calendar and its values.
 
-The finder is format 1's, the NumPy form of `ForecastSeasonV1`. It needs no graph and no kernels,
-and being frozen, it scales MASE alike in every release.
+The finder is format 1's. It needs no graph and no kernels, and being frozen, it scales MASE alike
+in every release.
 """
 
 import numpy as np
