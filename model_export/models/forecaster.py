@@ -380,4 +380,5 @@ class Forecaster(Network):
         """Makes one layer on a patch's features of `future`, then `future_stem`."""
         by_step = self.future_stem.weight.unflatten(1, (self.config.patch, STEP_WIDTH))
         bias = self.future_stem.bias + (by_step @ self.future.bias).sum(1)
-        return make_linear((by_step @ self.future.weight).flatten(1), bias)
+        used = by_step[:, : self.config.horizon]  # a longer patch would only read zeros
+        return make_linear((used @ self.future.weight).flatten(1), bias)
