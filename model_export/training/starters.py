@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from seqserve.core.arrays import Array, Floats, Tensors
+from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel
@@ -319,6 +320,7 @@ def make_zero_shot(source: str, out: Path) -> Bundle:
     if not isinstance(large, Chronos2):
         raise InputError(f"{source} is a {large.kind}, and `zero-shot` is made from Chronos-2.")
     network, contract = assemble_zero_shot(large, task.contract)
+    progress.print("Training its small network on generated series")
     train_small(network.small, contract)
     facts = checkpoint.source()
     return export_bundle(network, ZeroShotTask(contract), out, source=facts, report=write_report)
