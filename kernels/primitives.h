@@ -81,6 +81,7 @@ struct Operand {
   size_t stride;  // bytes
   const float* step;
   const float* zero;
+  const size_t* index = nullptr;  // of the rows, if they are floats. Optional
   // Optional, for sparse rows: the quads in use, row after row, and where each row's end.
   const UsedQuad* quads = nullptr;
   const size_t* quad_ends = nullptr;
@@ -147,28 +148,36 @@ struct AttentionTile {
   const Int8Keys* int8_keys = nullptr;  // for `attend_int8`, in place of the other keys
 };
 
-constexpr size_t kFiringOverhang = 17;  // steps past the end that a filter bank reads and ignores
+constexpr size_t kFiringTile = 192;     // the most steps that a filter bank holds at once
+constexpr size_t kFiringOverhang = 64;  // steps past the end that it reads and ignores
 constexpr size_t kFinestRamp = 64;      // the most levels that a threshold's ramp has in INT16
+constexpr size_t kSquad = 4;            // filters whose terms are stored side by side
 
-// One input of a panel of filters: at step t it is series[offset + t].
-struct FilterTap {
-  size_t offset;
-  const float* weights;  // [kPanel]
+// One weight of a filter. An input is a tap on a channel.
+struct FilterTerm {
+  uint32_t input;
+  float weight;
 };
 
-// Up to kPanel filters of a bank, on one series.
-struct FilterPanel {
-  const float* series;
-  const FilterTap* taps;
-  size_t tap_count;
-  const float* bias;        // [kPanel]
-  bool biased;              // some of it is not zero
-  const float* thresholds;  // [levels][kPanel]
-  size_t levels;
-  float ramp;      // in INT16: how far above its threshold a response fires fully
-  float* scratch;  // [4][levels][kPanel], aligned to a line
-  float* rates;    // [levels][stride], of which the first `filters` are written
-  size_t stride, filters;
+// The filters of one dilation. Arrays have room for `stride` of them, a multiple of kPanel.
+struct FilterBank {
+  size_t filters, inputs, levels, stride;
+  const FilterTerm* terms;  // for each squad [one or more][kSquad], filled up with zeros
+  const size_t* starts;     // of each squad's terms, and then their end
+  const float* bias;
+  const float* thresholds;      // [levels][stride]
+  const uint32_t *feet, *tops;  // the same in INT16: the ends of each ramp, in both halves
+  float ramp;
+};
+
+// One series in a filter bank. At step t, input i is values[offsets[i] + t].
+struct FiredSeries {
+  const float* values;
+  const size_t* offsets;
+  size_t length;
+  float *unfolded, *sums;  // aligned scratch: [inputs][kFiringTile], [levels][kPanel][kPanel]
+  float* totals;           // more scratch, of zeros: [levels][stride]
+  float* rates;            // [levels][filters]
 };
 
 // Window i is values[i, i + taps). Each array may be read for kSearchSlack floats past its end.
@@ -210,10 +219,11 @@ struct Primitives {
   void (*attend)(const Scoring&, const AttentionTile&, size_t head, size_t heads, float* scratch);
   void (*quantize_keys)(ConstRows k, ConstRows v, size_t width, const Int8Keys&);
   decltype(attend) attend_int8;
-  // `in` is [rows][width], with at least one row. Either output may be null.
-  void (*pool)(const float* in, size_t rows, size_t width, float* mean, float* max);
-  // The mean of clamp(response - threshold, 0, 1) over `length` steps.
-  void (*count_firing)(const FilterPanel&, size_t length);
+  // `in` is [rows][width]. Each run of `span` rows gives a row of `out`: mean, maximum, or both.
+  void (*pool)(const float* in, size_t rows, size_t span, size_t width, bool mean, bool max,
+               float* out);
+  // The mean of clamp(response - threshold, 0, 1) over the steps.
+  void (*count_firing)(const FilterBank&, const FiredSeries&);
   // The mean of clamp(round(response) - threshold, 0, ramp) / ramp.
   decltype(count_firing) count_firing_int16;
   // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out

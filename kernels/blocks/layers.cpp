@@ -1,43 +1,53 @@
 #include "blocks/layers.h"
 
-#include <cstring>
-
 namespace seqserve {
 namespace {
 
 constexpr size_t kTaskFloats = size_t{1} << 14;  // a light pass over fewer is not worth a thread
 
-// Lays the taps of `count` steps from `first` on side by side, which makes a convolution a product.
-// `Width` is a constant where steps are so narrow that a call to copy one would be most of the
-// time.
-template <class Width>
-void unfold_steps(const Linear& layer, const float* steps, ptrdiff_t length, ptrdiff_t first,
-                  ptrdiff_t count, Width width, Rows out) {
-  const auto taps = ptrdiff_t(layer.taps);
-  for (ptrdiff_t tap = 0; tap < taps; ++tap) {
-    const ptrdiff_t start = first + (tap - taps / 2) * ptrdiff_t(layer.dilation);
-    const ptrdiff_t begin = std::clamp<ptrdiff_t>(-start, 0, count);
-    const ptrdiff_t end = std::clamp(length - start, begin, count);
-    float* const to = out.base + tap * width;
-    const size_t bytes = width * sizeof(float), stride = out.stride;
-    for (ptrdiff_t r = 0; r < begin; ++r) std::memset(to + r * stride, 0, bytes);
-    for (ptrdiff_t r = begin; r < end; ++r)
-      std::memcpy(to + r * stride, steps + (start + r) * width, bytes);
-    for (ptrdiff_t r = end; r < count; ++r) std::memset(to + r * stride, 0, bytes);
+// The windows of a block's steps, as overlapping rows, which makes a convolution a product.
+//
+// Steps that lie one dilation apart are copied side by side, with zeros beyond an item's ends. So
+// most steps are copied once, however many taps read them.
+class Windows {
+ public:
+  Windows(const Linear& layer, const Batch& batch, const float* x, const RealRows& real,
+          size_t first, size_t count)
+      : width_(layer.matrix.inputs / layer.taps),
+        steps_(count * (layer.taps + 1) * width_),
+        starts_(count) {
+    const size_t dilation = layer.dilation, half = layer.taps / 2;
+    for (size_t r = 0, size, copied = 0; r < count; r += size) {
+      const size_t item = real[first + r] / batch.tokens, begin = real[first + r] % batch.tokens;
+      const size_t length = batch.length(item);
+      size = std::min(count - r, length - begin);
+      const size_t phases = std::min(dilation, size), own = (size + dilation - 1) / dilation;
+      const size_t height = own + 2 * half;
+      for (size_t i = 0, row = 0; row < own; ++row) {
+        for (size_t phase = 0; phase < phases && i < size; ++phase) {
+          starts_[r + i++] = copied + phase * height + row;
+        }
+      }
+      for (size_t row = 0, run = 1; row < height; row += run) {
+        for (size_t phase = 0; phase < phases; ++phase) {
+          const size_t step = begin + phase + (row - half) * dilation;  // or wraps far past the end
+          run = step < length && dilation == 1 ? std::min(height - row, length - step) : 1;
+          float* to = &steps_[(copied + phase * height + row) * width_];
+          step < length ? std::copy_n(x + (item * batch.tokens + step) * width_, run * width_, to)
+                        : std::fill_n(to, width_, 0.f);
+        }
+      }
+      copied += phases * height;
+    }
   }
-}
 
-void unfold(const Linear& layer, const Batch& batch, const float* x, size_t item, size_t first,
-            size_t count, Rows out) {
-  const size_t width = layer.matrix.inputs / layer.taps;
-  const auto run = [&](auto size) {
-    unfold_steps(layer, x + item * batch.tokens * width, batch.length(item), first, count, size,
-                 out);
-  };
-  if (width == 1) return run(std::integral_constant<size_t, 1>{});
-  if (width == 2) return run(std::integral_constant<size_t, 2>{});
-  run(width);
-}
+  ConstRows rows() const { return {steps_.data(), width_, starts_.data()}; }
+
+ private:
+  const size_t width_;
+  const ScratchArray<float> steps_;
+  const ScratchArray<size_t> starts_;
+};
 
 }  // namespace
 
@@ -47,20 +57,14 @@ void Linear::run(const Machine& machine, const Batch& batch, const float* x, flo
   Blocking blocking(matrix.bytes());
   if (matrix.bytes() <= 4096) blocking.rows *= 2;  // or a task would cost less than its dispatch
   blocking.each(machine, real.count, [&](const Machine& inner, size_t first, size_t count) {
-    const ScratchRows unfolded(taps > 1 ? count : 0, matrix.inputs);
-    for (size_t r = 0; taps > 1 && r < count;) {
-      const size_t item = real[first + r] / batch.tokens, step = real[first + r] % batch.tokens;
-      const size_t size = std::min(count - r, batch.length(item) - step);
-      unfold(*this, batch, x, item, step, size, unfolded.rows().from(r));
-      r += size;
-    }
+    const Windows windows(*this, batch, x, real, first, taps > 1 ? count : 0);
     const ScratchArray<size_t> steps(positions ? count : 0);
     for (size_t r = 0, step = 0; positions && r < count; ++r) {
       const bool follows = r && real[first + r] == real[first + r - 1] + 1;
       steps[r] = step =
           follows && step + 1 < batch.tokens ? step + 1 : real[first + r] % batch.tokens;
     }
-    const ConstRows in = taps > 1 ? unfolded.rows() : real.of(x, matrix.inputs).from(first);
+    const ConstRows in = taps > 1 ? windows.rows() : real.of(x, matrix.inputs).from(first);
     const Rows out = real.of(y, matrix.outputs).from(first);
     Projector(inner, in, count, matrix.inputs)
         .apply(matrix, out, {positions, matrix.outputs, steps.data()});
@@ -103,17 +107,14 @@ void FeedForward::run(const Machine& machine, const Batch& batch, const float* x
 void Pool::run(const Machine& machine, const Batch& batch, const float* x, size_t width,
                float* y) const {
   const size_t size = span ? span : batch.tokens, each = runs(batch.tokens);
-  const size_t task = kTaskFloats / std::max<size_t>(size * width, 1) + 1;
-  machine.each_piece(batch.items * each, task, [&](size_t first, size_t count) {
-    for (size_t run = first; run < first + count; ++run) {
-      const size_t item = run / each, start = run % each * size, length = batch.length(item);
-      float* out = y + run * output_width(width);
-      if (start >= length) {
-        std::fill_n(out, output_width(width), 0.f);
-        continue;
-      }
-      machine.isa.pool(x + (item * batch.tokens + start) * width, std::min(size, length - start),
-                       width, mean ? out : nullptr, max ? out + mean * width : nullptr);
+  const size_t task = kTaskFloats / std::max<size_t>(batch.tokens * width, 1) + 1,
+               row = output_width(width);
+  machine.each_piece(batch.items, task, [&](size_t first, size_t count) {
+    for (size_t item = first; item < first + count; ++item) {
+      const size_t length = batch.length(item), real = length ? runs(length) : 0;
+      float* out = y + item * each * row;
+      machine.isa.pool(x + item * batch.tokens * width, length, size, width, mean, max, out);
+      std::fill(out + real * row, out + each * row, 0.f);
     }
   });
 }

@@ -35,7 +35,7 @@ Projector::Projector(const Machine& machine, ConstRows input, size_t rows, size_
       rows_(rows),
       width_(width),
       norm_(norm),
-      floats_(norm || input.index ? rows : 0, width),
+      floats_(norm ? rows : 0, width),
       level_stride_(row_bytes(width)),
       levels_(rows * (level_stride_ + 2 * sizeof(float))) {}
 
@@ -47,21 +47,18 @@ Projector::Projector(const Machine& machine, Rows input, size_t rows, size_t wid
 }
 
 void Projector::prepare_strip(size_t first, size_t count) const {
-  const Rows own = floats_.rows().from(first);
   machine_.isa.activate(activation_, false, activated_.from(first), {}, count, width_);
-  if (norm_) return machine_.isa.normalize(*norm_, input_.from(first), own, count);
-  for (size_t r = 0; input_.index && r < count; ++r) std::copy_n(input_[first + r], width_, own[r]);
+  if (norm_) machine_.isa.normalize(*norm_, input_.from(first), floats_.rows().from(first), count);
 }
 
 Operand Projector::floats() {
-  const bool moves = norm_ || input_.index;  // a product reads evenly spaced rows
-  if (moves || activation_ != Activation::kNone) {
+  if (norm_ || activation_ != Activation::kNone) {
     machine_.each_piece(rows_, piece(),
                         [&](size_t first, size_t count) { prepare_strip(first, count); });
   }
-  if (moves) input_ = floats_.rows();
+  if (norm_) input_ = floats_.rows();
   norm_ = nullptr, activation_ = Activation::kNone;
-  return {input_.base, input_.stride * sizeof(float), nullptr, nullptr};
+  return {input_.base, input_.stride * sizeof(float), nullptr, nullptr, input_.index};
 }
 
 Operand Projector::levels(const Matrix& matrix) {

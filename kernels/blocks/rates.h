@@ -9,8 +9,8 @@ namespace seqserve {
 
 // For each threshold and filter, the mean over real steps of clamp(response - threshold, 0, 1).
 //
-// A filter reads few channels. An input that no filter of a panel reads is skipped, so filters
-// that read the same channels should be neighbours.
+// Weights that are zero are skipped. A squad of filters takes as long as its fullest one, so
+// filters with equally many weights should be neighbours.
 class FiringRates {
  public:
   // `filters` are in fp32, and `thresholds` is [levels][filters]. With a `ramp`, responses are
@@ -21,22 +21,13 @@ class FiringRates {
   void run(const Machine&, const Batch&, const float* x, float* y) const;
 
  private:
-  // An input that some filter of a panel reads.
-  struct Line {
-    size_t tap, channel;
-    const float* weights;  // [kPanel]
-  };
-
-  struct Panel {
-    size_t first_line, lines;
-    bool biased;
-    std::vector<float> thresholds;  // [levels][kPanel]
-  };
-
   Linear filters_;
-  size_t levels_, ramp_, channels_;
-  std::vector<Line> lines_;
-  std::vector<Panel> panels_;
+  size_t levels_, ramp_, stride_;
+  // See FilterBank.
+  std::vector<FilterTerm> terms_;
+  std::vector<size_t> starts_ = {0};
+  std::vector<float> thresholds_;
+  std::vector<uint32_t> feet_, tops_;
 };
 
 }  // namespace seqserve

@@ -48,14 +48,9 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   std::memcpy(to, &levels, sizeof levels);
 }
 
-// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes.
 SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
   return Shorts(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)));
-}
-
-SEQSERVE_INLINE Ints add_pair(Halves pair) {
-  const __m256i x = __m256i(pair), zero = {};
-  return Ints(_mm256_unpacklo_epi16(x, zero)) + Ints(_mm256_unpackhi_epi16(x, zero));
 }
 
 #ifdef SEQSERVE_VNNI

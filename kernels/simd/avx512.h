@@ -65,14 +65,9 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   _mm512_storeu_si512(to, _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(low, high)));
 }
 
-// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes.
 SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
   return Shorts(_mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b)));
-}
-
-SEQSERVE_INLINE Ints add_pair(Halves pair) {
-  const __m512i x = __m512i(pair), zero = {};
-  return Ints(_mm512_unpacklo_epi16(x, zero)) + Ints(_mm512_unpackhi_epi16(x, zero));
 }
 
 #ifdef SEQSERVE_VNNI

@@ -10,12 +10,15 @@ SEQSERVE_INLINE Floats max(Floats a, Floats b);
 SEQSERVE_INLINE Floats floor(Floats x);
 
 inline Floats load_some(const float* from, size_t count, float fill) {
+  if (count == kLanes) return load(from);
+  if (count == 0) return splat(fill);
   Floats x = splat(fill);
   for (size_t lane = 0; lane < count; ++lane) x[lane] = from[lane];
   return x;
 }
 
 inline void store_some(float* to, Floats x, size_t count) {
+  if (count == kLanes) return store(to, x);
   for (size_t lane = 0; lane < count; ++lane) to[lane] = x[lane];
 }
 

@@ -27,13 +27,9 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   vst1q_u8(to, vreinterpretq_u8_s8(vqmovn_high_s16(vqmovn_s16(low), high)));
 }
 
-// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes.
 SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
   return Shorts(vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b)));
-}
-
-SEQSERVE_INLINE Ints add_pair(Halves pair) {
-  return Ints(vaddl_u16(vget_low_u16(uint16x8_t(pair)), vget_high_u16(uint16x8_t(pair))));
 }
 
 #define SEQSERVE_DOT

@@ -36,14 +36,10 @@ SEQSERVE_INLINE void store_levels(uint8_t* to, const Floats (&x)[4]) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
-// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes. `add_pair` gives a + b.
+// Rounds two vectors, neither above INT16_MAX, into one of 16-bit lanes.
 SEQSERVE_INLINE Shorts round_pair(Floats a, Floats b) {
   const auto whole = [](Floats x) { return Words(max(x, splat(INT16_MIN)) + kRounder); };
   return Shorts((whole(a) & 0xffff) | whole(b) << 16);
-}
-
-SEQSERVE_INLINE Ints add_pair(Halves pair) {
-  return Ints((Words(pair) & 0xffff) + (Words(pair) >> 16));
 }
 
 SEQSERVE_INLINE Halves pair_products(Words levels, Words weights) {

@@ -87,18 +87,21 @@ SEQSERVE_FLAT void int8_tile(const Strip& strip, size_t row) {
 
 template <size_t rows>
 SEQSERVE_FLAT void fp32_tile(const Strip& strip, size_t row) {
-  const size_t stride = strip.input.stride / sizeof(float);
-  const float* x = static_cast<const float*>(strip.input.data) + row * stride;
+  const ConstRows in = {static_cast<const float*>(strip.input.data),
+                        strip.input.stride / sizeof(float), strip.input.index};
+  const float* x[rows];
+  each_cell<rows, 1>([&](size_t r, size_t) { x[r] = in[row + r]; });
   const uint8_t *panel = strip.weights, *const end = panel + strip.panel_bytes;
   Floats sums[rows][kTileVectors] = {};
   uintptr_t ahead = strip.ahead;
+  size_t input = 0;
   do {
     prefetch(ahead);
     ahead += strip.ahead_step;
     each_cell<rows, kTileVectors>([&](size_t r, size_t v) {
-      sums[r][v] = fma(splat(x[r * stride]), load(panel + strip.offset(v)), sums[r][v]);
+      sums[r][v] = fma(splat(x[r][input]), load(panel + strip.offset(v)), sums[r][v]);
     });
-    ++x, panel += kLine;
+    ++input, panel += kLine;
   } while (panel < end);
   const float* bias = strip.bias + strip.column;
   write_tile<rows>(strip, row,

@@ -3,8 +3,8 @@
 
 #include "tiles/attention.h"
 #include "tiles/correlate.h"
+#include "tiles/firing.h"
 #include "tiles/gemm.h"
-#include "tiles/int16_firing.h"
 #include "tiles/int8_attention.h"
 #include "tiles/nearest.h"
 #include "tiles/quantize.h"

@@ -86,21 +86,30 @@ void rotate(const Scoring& scoring, const float* turns, const int32_t* positions
   }
 }
 
-void pool(const float* in, size_t rows, size_t width, float* mean, float* highest) {
-  each_vector(width, [=](auto part) {
-    Floats sum = {}, high = splat(-kInfinity);
-    const float* row = in;
-    size_t left = rows;
-    for (; left >= 4; left -= 4, row += 4 * width) {
-      const Floats a = part.read(row), b = part.read(row + width);
-      const Floats c = part.read(row + 2 * width), d = part.read(row + 3 * width);
-      sum += (a + b) + (c + d);
-      high = max(high, max(max(a, b), max(c, d)));
+SEQSERVE_FLAT void pool(const float* in, size_t total, size_t span, size_t width, bool mean,
+                        bool highest, float* out) {
+  const auto pool_runs = [&](size_t rows) {
+    for (; total >= rows && total;
+         total -= rows, in += rows * width, out += (mean + highest) * width) {
+      each_vector(width, [=](auto part) {
+        Floats sum = {}, high = splat(-kInfinity);
+        const float* row = in;
+        size_t left = rows;
+        for (; left >= 4; left -= 4, row += 4 * width) {
+          const Floats a = part.read(row), b = part.read(row + width);
+          const Floats c = part.read(row + 2 * width), d = part.read(row + 3 * width);
+          sum += (a + b) + (c + d);
+          high = max(high, max(max(a, b), max(c, d)));
+        }
+        for (; left; --left, row += width) sum += part.read(row), high = max(high, part.read(row));
+        if (mean) part.write(out, sum / float(rows));
+        if (highest) part.write(out + mean * width, high);
+      });
     }
-    for (; left; --left, row += width) sum += part.read(row), high = max(high, part.read(row));
-    if (mean) part.write(mean, sum / float(rows));
-    if (highest) part.write(highest, high);
-  });
+  };
+  // The usual spans are constants, so that their loops and divisions go.
+  span == 2 ? pool_runs(2) : span == 4 ? pool_runs(4) : pool_runs(span);
+  pool_runs(total);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ from seqserve.model_export.graph.fused import LinearPlan
 from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.blocks import Attention, ChannelAttention, FeedForward
 from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.models.filters import Filters
 from seqserve.model_export.models.series import StretchedPositions
 from seqserve.model_export.models.stems import Differences, convolve
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
@@ -139,3 +140,35 @@ def test_a_lone_channel_attends_through_one_layer_of_low_rank(channels, each_isa
         assert error(real(y, lengths), real(expected, lengths)) < 0.03
     run, first = load(graph), {name: each[:channels] for name, each in inputs.items()}
     assert np.array_equal(run(first), run(inputs)[:channels])
+
+
+@each_precision
+@pytest.mark.parametrize("channels", [2, 11])
+def test_filters_skip_their_zeros_at_any_length(channels, precision, tolerance, each_isa):
+    """Filters have from no weight to all of them, and lengths end in every size of tile."""
+    filters, lengths = Filters(channels, 21, dilation=3), [400, *range(193, 0, -16), 64, 96]
+    shares = torch.linspace(0, 1, 21)[:, None, None]
+    filters.layer.weight *= 3 * (torch.rand_like(filters.layer.weight) < shares)
+    filters.thresholds.normal_()
+    inputs = batch(lengths, 2 * channels)
+    expected = filters(*tensors(inputs).values()).numpy()
+    graph = build(filters.emit, inputs, precision)
+    for y in answers(graph, inputs, each_isa):
+        assert error(y, expected) < tolerance
+    for _ in each_isa():
+        run = load(graph)
+        for row, (length, rates) in enumerate(zip(lengths, run(inputs), strict=True)):
+            alone = {"x": inputs["x"][[row], :length], "lengths": inputs["lengths"][[row]]}
+            assert np.array_equal(run(alone)[0], rates)
+
+
+@each_precision
+@pytest.mark.parametrize(("taps", "dilation"), [(9, 1), (3, 9), (5, 95), (3, 1000)])
+def test_a_convolution_reads_only_its_own_item(taps, dilation, precision, tolerance, each_isa):
+    layer, lengths = nn.Conv1d(24, 5, taps, dilation=dilation), [96, 300, 1, 10, 2]
+    inputs = batch(lengths, 24)
+    padding = np.arange(300) >= inputs["lengths"][:, None]
+    expected = convolve(layer, torch.tensor(inputs["x"] * ~padding[..., None])).numpy()
+    graph = build(lambda graph, x, lengths: graph.convolution(layer, x, lengths), inputs, precision)
+    for y in answers(graph, inputs, each_isa):
+        assert error(real(y, lengths), real(expected, lengths)) < tolerance

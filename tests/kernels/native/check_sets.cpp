@@ -123,6 +123,10 @@ void check_blocks(size_t width, size_t burst) {
       [=](const Machine &machine, const Batch &batch, const float *x,
           float *y) { Pool{true, true, 0}.run(machine, batch, x, width, y); });
   const Linear filters = {random_matrix(3 * width, width, 0), 3};
+  auto *weights =
+      static_cast<float *>(const_cast<void *>(filters.matrix.weights));
+  for (size_t i = 0; i < 3 * width * width; ++i)
+    weights[i] *= float(engine() % 2); // zeros, which are skipped
   check("rates", 0, width,
         whole(FiringRates{filters, random_numbers(2 * width, 1), 2}));
   Numbers &feet = kept.emplace_back(2 * width);
