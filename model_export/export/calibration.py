@@ -6,16 +6,13 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
-from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.fused import BURST, PANEL, QUAD, LinearPlan, pad_to, quantize
+from ..graph.fused import BURST, QUAD, LinearPlan, pad_to, quantize
 from ..models.blocks import FeedForward
 from ..models.chronos import ResidualMlp
-from ..models.filters import THRESHOLDS, FilterBank, Filters
 from ..models.network import Network
 
 FP16_LIMIT = 16_000.0  # a quarter of the largest fp16, leaving room for unseen inputs
@@ -142,11 +139,7 @@ def remove_dead_work(
     own = {twin: ranges[layer] for layer, twin in twins if layer in ranges}
     with torch.no_grad():
         for module in copy.modules():
-            if isinstance(module, FilterBank):
-                group_filters(module)
-            elif (
-                negligible and isinstance(module, FeedForward | ResidualMlp) and module.down in own
-            ):
+            if negligible and isinstance(module, FeedForward | ResidualMlp) and module.down in own:
                 own[module.down] = trim_units(module.up, module.down, own[module.down], negligible)
     return copy, own
 
@@ -177,31 +170,3 @@ def trim_units(up: nn.Linear, down: nn.Linear, seen: Range, negligible: float) -
         up.bias = nn.Parameter(up.bias[kept])
     up.out_features = down.in_features = len(kept)
     return Range(seen.inputs[kept], seen.output, [each[:, kept] for each in seen.tokens])
-
-
-def group_filters(bank: FilterBank) -> None:
-    """Puts filters that read the same inputs side by side, and moves the head's weights along."""
-    groups = cast(list[Filters], bank.groups)
-    orders = torch.stack([order_for_panels(group.layer.weight) for group in groups])
-    for group, order in zip(groups, orders, strict=True):
-        group.layer.weight = nn.Parameter(group.layer.weight[order])
-        group.thresholds = group.thresholds[:, order]
-    by_group = bank.head.weight.unflatten(1, (len(groups), THRESHOLDS, -1))
-    bank.head.weight = nn.Parameter(by_group.take_along_dim(orders[None, :, None], 3).flatten(1))
-
-
-def order_for_panels(weight: Tensor) -> Tensor:
-    """Orders filters [filters, inputs, taps] so that each `PANEL` neighbours read few inputs.
-
-    The kernel skips what no filter of a panel reads. Each panel starts with the filter that reads
-    the most, and takes those that add the fewest inputs, the widest of them first.
-    """
-    reads = weight.ne(0).any(2).numpy()
-    counts, left, order = reads.sum(1), list(range(len(reads))), []
-    for place in range(len(reads)):
-        if place % PANEL == 0:
-            read = reads[left[counts[left].argmax()]]
-        added = (reads[left] & ~read).sum(1)
-        order.append(left.pop(int(np.lexsort((-counts[left], added))[0])))
-        read = read | reads[order[-1]]
-    return torch.tensor(order)

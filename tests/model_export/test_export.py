@@ -15,7 +15,6 @@ from seqserve.model_export.export.calibration import plan_int8, record_ranges, r
 from seqserve.model_export.export.verify import ExportError
 from seqserve.model_export.models.blocks import FeedForward
 from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.filters import FilterBank
 from seqserve.model_export.pretrained.checkpoint import open_checkpoint
 from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.runtime.bundle import open_bundle, versions
@@ -134,17 +133,3 @@ def test_dead_units_are_dropped_and_busy_ones_share_quads():
     used, before = ((each > 0).view(40, -1, 4).any(2).sum() for each in (hidden, plain))
     assert used < 0.9 * before
     torch.testing.assert_close(ranges[lean.down].inputs, hidden.amax(0))
-
-
-@torch.no_grad()
-def test_filters_that_read_the_same_inputs_share_a_panel():
-    torch.manual_seed(0)
-    bank = FilterBank(channels=1, filters=64, dilations=(1, 3), classes=3)
-    for group in bank.groups:
-        group.layer.weight[0::2, 0] = group.layer.weight[1::2, 1] = 0
-        group.thresholds.normal_()
-    grouped, _ = remove_dead_work(bank, {}, 0)
-    inputs = torch.randn(2, 30, 2), torch.tensor([30, 11])
-    torch.testing.assert_close(grouped(*inputs), bank(*inputs))
-    read_by_panel = grouped.groups[1].layer.weight.view(2, 16, 2, -1).ne(0).any(3).any(1)
-    assert read_by_panel.sum(1).tolist() == [1, 1]

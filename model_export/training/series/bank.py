@@ -27,6 +27,7 @@ from .data import ScaledSeries, SeriesData
 SAMPLED_ITEMS, SAMPLED_STEPS = 24, 512  # for the thresholds
 RAMP = 0.1  # of a response's interquartile range
 LEVEL_SHARE = 0.25  # of the filters; the others sum to zero, and so ignore the level
+USED_TAPS = 4  # of a filter's taps on one channel; all nine are no more accurate
 MOST_MIXED = 9  # channels in one filter
 CHUNK_STEPS = 2048  # a chunk's responses stay in the cache
 PENALTIES = np.geomspace(1e-3, 10, 13)
@@ -34,11 +35,16 @@ INTERCEPT = 100.0  # a constant feature this large is hardly penalised
 
 
 def draw_weights(filters: int, channels: int, rng: np.random.Generator) -> Tensor:
-    """Draws weights [filters, 2 * channels, taps] on a few channels' values or differences."""
-    weights = rng.normal(size=(filters, 2, channels, TAPS))
+    """Draws weights [filters, 2 * channels, taps] on a few channels' values or differences.
+
+    The kernel skips zeros, and is fastest where neighbours have equally many.
+    """
+    shape = filters, 2, channels, TAPS
+    used = rng.random(shape).argsort(-1) < USED_TAPS
+    weights = rng.normal(size=shape) * used
     centred = rng.random(filters) >= LEVEL_SHARE
-    weights[centred] -= weights[centred].mean(-1, keepdims=True)
-    counts = (min(channels, MOST_MIXED) + 1) ** rng.random((filters, 1))
+    weights[centred] -= (used * weights.sum(-1, keepdims=True) / USED_TAPS)[centred]
+    counts = (min(channels, MOST_MIXED) + 1) ** np.sort(rng.random((filters, 1)), 0)
     ranks = rng.random((filters, channels)).argsort(1)
     weights *= (ranks < counts.astype(int))[:, None, :, None]
     weights[0::2, 0] = weights[1::2, 1] = 0

@@ -21,6 +21,7 @@ BANK_DILATIONS = 8
 FEWEST_FILTERS, MOST_FILTERS, CLASS_FILTERS = 512, 2048, 128  # only many classes gain from more
 FITTED = {"channels", "classes", "encoder", "prototypes", "signature_dilations"}
 SMALL_SET = 2000  # items
+LIGHT_SET = 1000  # with fewer items, the bank is always kept, and does most of the work
 SPLICED = 0.4  # of the windows of recordings
 FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
 BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
@@ -65,11 +66,17 @@ def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
         filters=min(max(FEWEST_FILTERS, wanted_filters), MOST_FILTERS),
         filter_dilations=sorted(set(spread.astype(int).tolist())),
     )
+    is_small = data.kind is Classes and not data.window and len(data.sequences) < LIGHT_SET
+    if is_light := is_small and not given and not settings["encoder"]:
+        dilations = (1, 3, 9) if steps > 40 else (1, 2)
+        config = override(config, {"stem_width": 48, "dilations": dilations})
     config = override(config, given)
     positions = steps / config.stride if config.stem == "convolution" else steps
     config = override(config, {"patch": max(1, round(positions / TOKENS))} | given)
     longest = math.ceil(data.lengths.max() / config.token_steps) * config.bands
-    encoder = EncoderConfig(ff_width=128, dropout=0.0, max_tokens=max(256, 2 * longest))
+    encoder = EncoderConfig(
+        layers=1 if is_light else 2, ff_width=128, dropout=0.0, max_tokens=max(256, 2 * longest)
+    )
     return override(config, {"encoder": override(encoder, settings["encoder"])})
 
 
