@@ -321,7 +321,7 @@ class CpuGraph(Graph):
         up, down = factor_low_rank(weight, block.norm.weight)
         bias = None if block.value.bias is None else block.out(block.value.bias)
         smoothing = self.plan.get(block.value, LinearPlan()).smoothing
-        inputs = {
+        inputs: dict[str, Argument] = {
             "norm": self.constant(stack_norm_terms(block.norm)),
             "up": self._store_matrix(up, None, LinearPlan(smoothing)),
             "down": self._store_matrix(down, bias, LinearPlan()),
