@@ -9,6 +9,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -35,7 +36,8 @@ from .objective import FALSE_ALARMS, TextSet, embed_with, encode_texts, fit_text
 
 TAUGHT_TOKENS = 200_000  # of the texts that exits learn from
 UNITS, BATCH, MOST_UPDATES, MOST_EPOCHS = 256, 128, 800, 40
-NOISE = 0.8  # on an exit's inputs in training, in their standard deviations
+NOISE = 0.5  # on an exit's inputs in training, in their standard deviations
+SOFTENING = 2  # of the probabilities that it learns, so that their tails teach it too
 
 MARGINS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 8)  # between the logs of the two best probabilities
 FAMILIAR_SHARES = (0.8, 0.7, 0.5)  # of all texts: those that may leave at one exit
@@ -46,6 +48,7 @@ ALLOWED_FALLS = {"accuracy": 0.0, "macro_f1": 0.005}
 ALLOWED_RISES = {"log_loss": 0.02, "calibration_error": 0.01}
 MISSED_SHARE = 1 / 3  # of the strangest texts, which may leave early
 LEAST_SAVING, LEAST_SAVING_AN_EXIT = 0.2, 0.02  # shares of the whole network's work
+CAUTION = 1.2  # times the least work that passes: spent on a wider margin, for harder texts to come
 FP32_COST = 3  # of an exit's weight, beside an INT8 one in a layer
 
 
@@ -92,7 +95,7 @@ class Judge:
         )
 
     def choose_thresholds(self, verdicts: Sequence[Verdict], costs: Array) -> Trial | None:
-        """Finds the least work that loses nothing. `costs` are each text's at each exit."""
+        """Finds thresholds that lose nothing for little work. `costs` are each text's at each exit."""
         best = np.stack([each.logits.topk(2).values.numpy() for each in verdicts])
         distances = np.stack([each.distance[:, 0].numpy() for each in verdicts])
         trials = []
@@ -103,8 +106,11 @@ class Judge:
             taken = np.where(sure.any(0), sure.argmax(0), len(verdicts))
             work = float(costs[taken, np.arange(len(taken))].sum())
             trials.append(Trial(margin, limits.tolist(), taken, work))
-        trials.sort(key=lambda trial: trial.work)
-        return next(filter(partial(self.accepts, verdicts), trials), None)
+        accepts = partial(self.accepts, verdicts)
+        if not (least := next(filter(accepts, sorted(trials, key=attrgetter("work"))), None)):
+            return None
+        near = (trial for trial in trials if trial.work <= CAUTION * least.work)
+        return next(filter(accepts, near))  # the strictest come first
 
 
 def add_exits(
@@ -150,6 +156,7 @@ def add_exits(
     whole = logits[count:].numpy() if held_logits is None else held_logits[short[validation]]
     judge = Judge(task, whole, distances[count:].numpy(), items.targets[held], items.lengths[held])
 
+    shares = (logits[:count] / (SOFTENING * contract.temperature)).softmax(1)
     exits: list[Exit] = []
     verdicts: list[Verdict] = []
     chosen, earlier = None, torch.zeros_like(logits)
@@ -157,7 +164,7 @@ def add_exits(
         torch.manual_seed(layers)
         config = ExitConfig(layers=layers, units=UNITS, tokens=int(judge.lengths.max()))
         exit = Exit(config, encoder.width, len(contract.labels))
-        teach_exit(exit, summary[:count], (logits[:count] / contract.temperature).softmax(1))
+        teach_exit(exit, summary[:count], shares)
         votes = calibrate_exit(exit, summary, earlier, distances[:count], quantiles, judge)
         verdict = exit(summary[count:], torch.tensor(judge.lengths), earlier[count:])
         costs = estimate_costs(network, [*exits, exit], judge.lengths)
