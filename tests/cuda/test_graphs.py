@@ -139,12 +139,20 @@ def test_every_family_matches_fp32(any_bundle):
     assert graph.error < 0.02
 
 
-def text_network(**encoder):
+def text_network(exits=(), **encoder):
     torch.manual_seed(0)
-    config = TextConfig(encoder=EncoderConfig(**encoder), vocabulary=20, classes=3, pooling="first")
+    design = {"vocabulary": 20, "classes": 3, "pooling": "first", "exits": exits}
+    config = TextConfig(encoder=EncoderConfig(**encoder), **design)
     ids = np.random.default_rng(0).integers(20, size=(1, 29), dtype=np.int32)
     rows = [Rows({"ids": ids[:, :n], "lengths": np.int32([n])}, 1, n) for n in (7, 20, 29, 3)]
     return TextClassifier(config).eval(), rows
+
+
+def test_early_exits_stay_on_the_device(cuda_kernels, tmp_path):
+    network, rows = text_network([{"layers": layers, "units": 8} for layers in (0, 1)], layers=2)
+    network.emit(graph := CudaGraph("fp16"))
+    graph.save(path := tmp_path / "graph.onnx")
+    assert not without_kernels(path, rows, cuda_kernels)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
