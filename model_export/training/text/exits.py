@@ -95,7 +95,7 @@ class Judge:
         )
 
     def choose_thresholds(self, verdicts: Sequence[Verdict], costs: Array) -> Trial | None:
-        """Finds thresholds that lose nothing for little work. `costs` are each text's at each exit."""
+        """Finds thresholds that lose nothing for little work, given `estimate_costs`."""
         best = np.stack([each.logits.topk(2).values.numpy() for each in verdicts])
         distances = np.stack([each.distance[:, 0].numpy() for each in verdicts])
         trials = []
