@@ -71,7 +71,7 @@ def forecast(model, *items, horizon=6, **options):
         (priced([1.0, 2] * 10, [1] * 6), 6, [("large", 1, 20, 2)]),
         (priced([1.0] * 20, [1] * 6), 6, [("small", 1, 20, 1)]),
         (dated(500, "D"), 6, [("large", 1, 48, 1)]),
-        (dated(500, "12h"), 6, [("large", 1, 48, 2)]),
+        (dated(500, "12h"), 6, [("large", 1, 96, 1)]),
         (dated(500, "D") | {"values": wave(450) + [None] * 50}, 6, [("large", 1, 96, 1)]),
         (dated(500, "D"), 50, [("large", 1, 500, 1), ("large", 1, 48, 1)]),
         (wave(20), 5000, [("large", 1, 20, 1), ("large", 1, 1, 1)]),
@@ -148,15 +148,6 @@ def test_a_peak_of_earlier_cycles_lifts_the_forecast_from_beyond_the_context(
     low, high = (forecast(model, item | {"values": item["values"] + x})[0] for x in (-peak, peak))
     gaps = np.subtract(*(list(each["quantiles"].values()) for each in (high, low)))
     assert (gaps > 0).all()
-
-
-def test_weekends_are_marked_on_the_wall_clock(model, monkeypatch):
-    seen, run = [], model.run_graph
-    monkeypatch.setattr(model, "run_graph", lambda inputs: seen.append(inputs) or run(inputs))
-    times = pd.date_range("2024-01-01", periods=206, freq="12h", tz="Asia/Tokyo")
-    forecast(model, {"values": wave(200), "timestamps": [each.isoformat() for each in times[:200]]})
-    marks = np.concatenate([seen[0][name][0, :, 1] for name in ("values", "future")])
-    assert ((marks > 0) == (times[-54:].day_of_week >= 5)).all()
 
 
 def test_the_service_answers_as_the_library_does(bundle, model):

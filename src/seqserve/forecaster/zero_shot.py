@@ -11,7 +11,6 @@ from pydantic import PositiveInt
 
 from ..core.arrays import Array, Floats, largest_sizes
 from ..core.panel import Panel
-from ..core.times import DAY
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
@@ -27,10 +26,7 @@ COARSE_STEPS = 12  # that one step of the coarser copy averages
 LEAST_DAYS = 28  # a context that covers less has seen too few weeks
 DISAGREEMENT = 0.5  # the share of a pull towards the coarser copy that widens the 80% band
 FINE_SHARE = 0.75  # of its level that a fine forecast keeps over each coarse step
-# The shares by which a band is widened, without and with covariates that are known in advance.
-WIDENING, KNOWN_WIDENING = 0.15, 0.05
-LEAN_DAYS = 14, 21  # that a series must cover, and half the context too, for that half to do
-WEEKEND = np.array([0, 0, 1, 1.5, 0, 0, 0])  # from Thursday, which 1 January 1970 was
+KNOWN_WIDENING = 0.05  # of a band with known covariates; the graph widens the others
 SEASONS, LONG_CYCLES = 8, 16  # that a seasonal median spans
 SEASON_WEIGHT, LONG_CYCLE_WEIGHT = 0.45, 0.6  # before a median's doubts are taken off
 HALF_TRUSTED = 6  # the values of a median that counts half
@@ -75,20 +71,6 @@ class Histories:
         lengths = self.lengths.clip(max=steps)
         places = (self.lengths - lengths)[:, None, None] + np.arange(lengths.max())[:, None]
         return Histories(np.take_along_axis(self.values, places, 1), lengths, self.future)
-
-    def add_weekends(self, windows: Windows) -> "Histories":
-        """Adds a channel that marks Saturdays and Sundays, if the steps go round the clock."""
-        panel, following = windows.panel, windows.continue_times(self.future.shape[1])
-        if not (following and panel.times) or following.frequency.hours:
-            return self
-        rows = (windows.origins - self.lengths)[:, None] + np.arange(self.values.shape[1])
-        past = panel.times.wall.view(np.int64).take(rows, mode="clip") // DAY
-        coming = np.floor(following.days).astype(np.int64)
-        values, future = (
-            np.dstack([own, WEEKEND[days % 7]])
-            for own, days in ((self.values, past), (self.future, coming))
-        )
-        return Histories(values, self.lengths, future)
 
     def coarsen(self, factor: int, context: int) -> "Histories":
         """Averages each `factor` steps, counted from the origin in both directions."""
@@ -138,14 +120,13 @@ class ZeroShotTask(ChronosTask):
         return np.asarray(too_fine | (horizon > self.contract.horizon))
 
     def is_lean(self, panel: Panel, histories: Histories, horizon: int) -> Array:
-        """Marks the series that need only half the context, unless they have covariates."""
-        half, days, lengths = self.contract.context // 2, step_days(panel), histories.lengths
-        if not (days < 7 and half * days >= LEAN_DAYS[1] and 4 * horizon <= half):
+        """Marks the daily series that need only half the context, unless they have covariates."""
+        half, lengths = self.contract.context // 2, histories.lengths
+        if not (1 <= step_days(panel) < 7 and 4 * horizon <= half):
             return np.zeros(len(lengths), bool)
         newest = histories.keep_newest(half)
         known = (~np.isnan(newest.own_values()[..., : panel.values.shape[1]])).sum(1).min(1)
-        long = (lengths > self.contract.short) & (lengths * days >= LEAN_DAYS[0])
-        return np.asarray(long & (2 * known > newest.lengths))
+        return np.asarray((lengths > half) & (2 * known > half))
 
     def tokens(self, windows: Windows, horizon: int) -> Array:
         lengths, targets = windows.lengths, windows.panel.values.shape[1]
@@ -229,18 +210,13 @@ class ZeroShotTask(ChronosTask):
         contract, panel, levels = self.contract, windows.panel, self.spec.levels
         horizon, known = part.future.shape[1], ~np.isnan(part.future).all((1, 2))
         read = part.keep_newest(contract.context // 2) if lean else part
-        if lean and step_days(panel) < 1:
-            read = read.add_weekends(windows)
         lines, seasons = yield from self.run_once(panel, read, False, True, alone=lean)
         if coarse:
             factor = choose_factor(panel, horizon, contract.horizon)
             copy = part.coarsen(factor, contract.context // 2)
             rough, _ = yield from self.run_once(panel, copy, False, True, alone=True)
         with np.errstate(invalid="ignore", over="ignore", divide="ignore"):  # refused later
-            # The graph widens a band only where it is told nothing of the future.
-            weekends = read.values.shape[2] > part.values.shape[2]
-            shares = np.where(known, KNOWN_WIDENING, WIDENING * weekends)[:, None, None, None]
-            lines = lines + shares * split_median(lines, levels)[1]
+            lines[known] += KNOWN_WIDENING * split_median(lines[known], levels)[1]
             if coarse and (rows := self.is_too_fine(panel, part.lengths)).any():
                 lines[rows] = pull_to_coarse(lines[rows], rough[rows], factor, levels)
             # Earlier cycles know nothing of a coming promotion, so there they count half.
