@@ -52,7 +52,7 @@ def read_texts(name: Name, data: Path) -> tuple[list[Any], Array | None]:
     return [{"text": text} for text in table["sentence"]], table["label"].to_numpy()
 
 
-def prepare_files(name: Name, data: Path, bundle: Path, peers: Path | None) -> None:
+def prepare_files(name: Name, data: Path, bundle: Path, peers: Path) -> None:
     """Makes the bundle and the peers' files, unless they are there."""
     from seqserve.model_export import import_model, train_classifier
 
@@ -64,7 +64,7 @@ def prepare_files(name: Name, data: Path, bundle: Path, peers: Path | None) -> N
         train_classifier(some, bundle, base=SOURCES[name], epochs=1)
     elif not holds_bundle(bundle):
         import_model(SOURCES[name], bundle)
-    if name in LONG_SERIES or not peers or (peers / "openvino-INT8.xml").exists():
+    if name in LONG_SERIES or (peers / "openvino-INT8.xml").exists():
         return
     peers.mkdir(exist_ok=True)
     sentences = text_peers.samples(bundle, read_texts(name, data)[0])
@@ -83,6 +83,7 @@ def main(
         int, typer.Option(help="Time nothing, and compare INT8 with fp32 on this many texts.")
     ] = 0,
     full: Annotated[bool, typer.Option("--full", help="Add texts' accuracy and memory.")] = False,
+    batches: Annotated[int, typer.Option(min=1, help="Of 32 texts, for each text figure.")] = 3,
     seconds: Annotated[float, typer.Option(help="Of timing, for each Chronos figure.")] = 1,
 ) -> None:
     """Prints a line of JSON for each model. Each `speedup` is our ratio to the fastest peer."""
@@ -91,19 +92,18 @@ def main(
 
     for name in names or Name:
         bundle, peers = files / name, files / f"{name}-peers"
-        prepare_files(name, data, bundle, None if fidelity else peers)
+        prepare_files(name, data, bundle, peers)
         if prepare:
             continue
         if name in LONG_SERIES:
             found = chronos.compare(SOURCES[name], bundle, data, LONG_SERIES[name], seconds)
-        elif fidelity:
-            found = texts.measure_fidelity(
-                SOURCES[name], bundle, read_texts(name, data)[0], fidelity
-            )
         else:
-            items, truth = read_texts(name, data)
-            recipes = text_peers.recipes(bundle, peers)
-            found = texts.compare(bundle, items, recipes, truth if full else None)
+            (items, truth), recipes = read_texts(name, data), text_peers.recipes(bundle, peers)
+            if fidelity:
+                some = items[:: max(1, len(items) // fidelity)][:fidelity]
+                found = texts.measure_fidelity(SOURCES[name], bundle, some, recipes)
+            else:
+                found = texts.compare(bundle, items, recipes, truth if full else None, batches)
         print(json.dumps({name: found}), flush=True)
 
 

@@ -46,7 +46,7 @@ def read_sentences(bundle: Path, items: Sequence[object]) -> list[Rows]:
     return open_task(open_bundle(bundle)).first_rows(items)
 
 
-def padded(sentences: Sequence[Array]) -> Tensors:
+def padded(sentences: Sequence[Array] | Array) -> Tensors:
     lengths = np.array([len(each) for each in sentences], np.int32)
     return {"ids": stack([each[None] for each in sentences]), "lengths": lengths}
 

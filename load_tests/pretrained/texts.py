@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 import seqserve
 from seqserve.core.arrays import Array, Tensors
+from seqserve.encoder.entities import EntityOptions, find_words, join_entities
 from seqserve.runtime.bundle import Precision
 
 from ..operators import open_model, profile
@@ -20,7 +21,7 @@ from ..timing import interleave, turn
 from .text_peers import Reference, Run, padded, read_sentences
 
 OURS = "seqserve"
-BATCH, TIMED_BATCHES = 32, 3
+BATCH = 32
 PRECISIONS: tuple[Precision, ...] = ("fp32", "int8")
 CHECKED_TEXTS = 10
 PEER_BATCHES = (1, 8, 32)
@@ -78,36 +79,56 @@ def best_recipes(
     return {name: (run, size) for _, name, run, size in best.values()}
 
 
-def name_output(model: seqserve.Model) -> str:
-    return "embedding" if model.task.serves == "embedder" else "logits"
+def run_graph(model: seqserve.Model) -> Run:
+    """Gives our graph the form of a peer: ids and lengths in, and one array out."""
+    output = "embedding" if model.task.serves == "embedder" else "logits"
+    return lambda batch: model.session.run(add_types(model, batch))[output]
 
 
-def measure_fidelity(source: str, bundle: Path, texts: Sequence[Any], count: int) -> dict[str, Any]:
-    """Compares fp32 with `transformers` on a few texts, and INT8 with fp32 on `count` of them."""
-    texts = texts[:: max(1, len(texts) // count)][:count]
+def add_types(model: seqserve.Model, batch: Tensors) -> Tensors:
+    return batch | ({"types": 0 * batch["ids"]} if model.task.contract.types else {})
+
+
+def measure_fidelity(
+    source: str, bundle: Path, texts: Sequence[Any], recipes: Iterable[tuple[str, str, Run]]
+) -> dict[str, Any]:
+    """Compares our fp32 with `transformers` on a few texts, and everyone's INT8 with it on all.
+
+    Each text runs alone, since ONNX Runtime rounds a whole batch to one scale.
+    """
     exact, fast = (seqserve.load(bundle, precision=each, threads=1) for each in PRECISIONS)
+    alone = [padded(rows.inputs["ids"]) for rows in exact.task.first_rows(texts)]
+    expected = [run_graph(exact)(each)[0] for each in alone]
     reference, tokenizer = Reference(source, bundle).eval(), AutoTokenizer.from_pretrained(source)
-    few, errors = texts[:: max(1, len(texts) // CHECKED_TEXTS)], []
-    for item, rows in zip(few, exact.task.first_rows(few), strict=True):
-        ids = tokenizer(item["text"], item.get("pair"), return_tensors="pt").input_ids
-        expected = reference(ids, torch.tensor(ids.shape[1:])).detach().numpy()
-        errors.append(np.abs(exact.session.run(rows.inputs)[name_output(exact)] - expected).max())
-    found = {"off_transformers": float(max(errors)), "texts": len(texts)}
-    route = exact.main_route
-    replies = (model.ask(route.name, texts)[route.reply_field] for model in (exact, fast))
-    if route.name == "embed":
-        one, other = (np.array([each["vector"] for each in reply]) for reply in replies)
-        cosines = (one * other).sum(1)
-        found |= {"mean_cosine": float(cosines.mean()), "least_cosine": float(cosines.min())}
+    errors = []
+    for at in range(0, len(texts), max(1, len(texts) // CHECKED_TEXTS)):
+        ids = tokenizer(texts[at]["text"], texts[at].get("pair"), return_tensors="pt").input_ids
+        theirs = reference(ids, torch.tensor(ids.shape[1:])).detach().numpy()[0]
+        errors.append(np.abs(expected[at] - theirs).max())
+    found: dict[str, Any] = {"off_transformers": float(max(errors)), "texts": len(texts)}
+    for peer, name, run in [(OURS, "INT8", run_graph(fast)), *recipes]:
+        actual = [run(each)[0].copy() for each in alone]
+        found[f"{peer}: {name}"] = measure_agreement(exact.task, texts, expected, actual)
+    return found
+
+
+def measure_agreement(
+    task: Any, texts: Sequence[Any], expected: Sequence[Array], actual: Sequence[Array]
+) -> dict[str, float]:
+    """Compares each text's vector, label or entities, given its two outputs."""
+    if task.serves == "embedder":
+        cosines = np.sum(np.multiply(expected, actual), 1)
+        found = {"mean_cosine": float(cosines.mean()), "least_cosine": float(cosines.min())}
         return found | {"cosine_above_0.99": float(np.mean(cosines > 0.99))}
-    same = [drop_scores(one) == drop_scores(other) for one, other in zip(*replies, strict=True)]
-    return found | {"same_answer": float(np.mean(same))}
-
-
-def drop_scores(answer: Any) -> object:
-    if isinstance(answer, list):
-        return [(each["start"], each["end"], each["label"]) for each in answer]
-    return answer["label"]
+    found = {"logit_error": float(np.abs(np.vstack(expected) - np.vstack(actual)).mean())}
+    if task.serves == "classifier":
+        return found | {"same_answer": np.mean(np.argmax(expected, 1) == np.argmax(actual, 1))}
+    words = find_words(*task.encode_all(task.parse(texts), EntityOptions()))
+    one, other = (
+        set(map(tuple, join_entities(words, np.vstack(x)[words.tokens], task.contract.labels)[0]))
+        for x in (expected, actual)
+    )
+    return found | {"same_answer": 1 - len({span[0] for span in one ^ other}) / len(texts)}
 
 
 def compare(
@@ -115,20 +136,18 @@ def compare(
     texts: Sequence[object],
     recipes: Iterable[tuple[str, str, Run]],
     truth: Array | None,
+    batches: int,
 ) -> dict[str, Any]:
     """Times a few batches, spread over the texts by length. `truth` adds each peer's accuracy."""
     model = open_model(bundle)
-    items, output = read_sentences(bundle, texts), name_output(model)
+    items = read_sentences(bundle, texts)
     sentences = [rows.inputs["ids"][0] for rows in items]
     by_length = np.argsort([len(each) for each in sentences], kind="stable")
-    middles = (np.arange(TIMED_BATCHES) + 0.5) * len(sentences) // TIMED_BATCHES
+    middles = (np.arange(batches) + 0.5) * len(sentences) // batches
     timed = by_length[middles.astype(int)[:, None] + np.arange(BATCH) - BATCH // 2]
 
-    def our_inputs(batch: Tensors) -> Tensors:
-        return batch | ({"types": 0 * batch["ids"]} if model.task.contract.types else {})
-
-    forms = best_recipes(recipes, sentences, timed[TIMED_BATCHES // 2])
-    forms[OURS] = lambda batch: model.session.run(our_inputs(batch))[output], BATCH
+    forms = best_recipes(recipes, sentences, timed[batches // 2])
+    forms[OURS] = run_graph(model), BATCH
     jobs = {name: job(run, sentences, timed.ravel(), size) for name, (run, size) in forms.items()}
     for each in jobs.values():  # a peer prepares for each new shape
         each()
@@ -137,7 +156,7 @@ def compare(
         "speedup": round(rates[OURS] / max(rates[name] for name in rates.keys() - {OURS}), 2),
         "sentences_a_second": {name: round(rate, 1) for name, rate in rates.items()},
     }
-    runs = [our_inputs(batch) for batch in jobs[OURS].batches]
+    runs = [add_types(model, batch) for batch in jobs[OURS].batches]
     found |= profile(model, runs, [items[at] for at in timed.ravel()])
     if truth is not None:
         whole = {name: job(run, sentences, by_length, size) for name, (run, size) in forms.items()}
