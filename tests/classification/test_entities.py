@@ -175,6 +175,15 @@ def test_a_tagger_starts_from_other_models_and_they_from_it(tagger, tmp_path):
     assert train_classifier(table, tmp_path / "other", base=tagger).manifest.task == "classifier"
 
 
+@pytest.mark.parametrize(("head", "layers"), [("ForSequenceClassification", 2), ("", 3)])
+def test_only_a_classifier_of_whole_texts_loses_its_top_layers(tmp_path, head, layers):
+    kind = getattr(transformers, f"AutoModel{head}")
+    source = save_text_model(tmp_path / "source", "modernbert", kind, num_hidden_layers=3)
+    file = write_records(tmp_path / "marked.jsonl", 20, 4)
+    manifest = train_tagger(file, tmp_path / "model", base=source, epochs=1).manifest
+    assert manifest.architecture["config"]["encoder"]["layers"] == layers
+
+
 WORDS = ["#1", "Ada", "left", "New", "York", "Lima"]
 BIO = ["O", "B-person", "O", "B-city", "I-city", "B-city"]
 TEXT, SPANS = " ".join(WORDS), [(3, 6, "person"), (12, 20, "city"), (21, 25, "city")]

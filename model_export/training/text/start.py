@@ -129,7 +129,8 @@ def start_tagger(
 ) -> Start:
     """Puts a head for these labels on an encoder. A tagger that has all their tags keeps its own.
 
-    Its windows are no longer than the training texts, since it has learned no longer ones.
+    Its windows are no longer than the training texts, since it has learned no longer ones. A
+    checkpoint that classifies whole texts loses its top third, which has forgotten single words.
     """
     tags = (OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI"))
     start = start_encoder(base, items, tags, settings, open_text_bundle, tagger=True)
@@ -137,7 +138,13 @@ def start_tagger(
     if start.task.serves == "tagger" and set(tags) <= set(old.labels):
         return replace(start, new_head=False)
     bare = {"pooling": None, "pooler": None, "pooler_width": None, "pooler_norm": False}
-    changes = bare | {"classes": len(tags), "prototypes": 0, "normalize": False}
+    changes: dict[str, Any] = bare | {"classes": len(tags), "prototypes": 0, "normalize": False}
+    origin, encoder = (start.source or {}).get("architecture", ""), start.network.config.encoder
+    if start.new_head and origin.endswith("ForSequenceClassification"):
+        layers = encoder.layers - encoder.layers // 3
+        changes["encoder"] = override(
+            encoder, {"layers": layers, "windows": encoder.windows[:layers]}
+        )
     network = TextClassifier(start.network.config.model_copy(update=changes))
     copy_weights(start.network, network, skip="head.")
     network.words.requires_grad_(start.network.words.requires_grad)

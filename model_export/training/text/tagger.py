@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from seqserve.core.arrays import Array, Tensors
@@ -45,7 +45,9 @@ UNTAGGED = -100  # a token that starts no word, or that another window answers f
 TUNING_RATE, SCRATCH_RATE = 1.5e-4, 2e-3
 BATCH_TOKENS, TRAINING_TOKENS = 256, 160_000  # a file with more still gets one whole epoch
 PLAIN_SHARE = 1 / 3  # an epoch's rows without an entity, for each row with one
-FROZEN_SHARE = 1 / 3  # of a pretrained encoder's layers, from the first
+FROZEN_SHARE = 1 / 4  # of a pretrained encoder's layers, from the first
+HEAD_WORDS = 20_000  # that a new head is first fitted on
+HEAD_PENALTY = 30.0  # on its squared weights, beside the loss summed over words
 SHIFTS = np.arange(-3, 3.1, 0.25)  # tried on the logit of the tag O
 FEWEST_ENTITIES = 50  # among the validation texts, to choose a shift by
 
@@ -146,6 +148,27 @@ class TaggingObjective(Objective):
         return {"loss": loss.item(), "entity_f1": held.score_words(logits)}
 
 
+def fit_softmax(head: nn.Linear, features: Tensor, tags: Tensor) -> None:
+    """Fits `head` by L-BFGS. The features are standardized, so one penalty suits any encoder."""
+    centre, spread = features.mean(0), features.std(0, correction=0).clamp(min=1e-3)
+    inputs = (features - centre) / spread
+    priors = (tags.bincount(minlength=head.out_features) + 1).log().log_softmax(0)
+    head.load_state_dict({"weight": torch.zeros_like(head.weight), "bias": priors})
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=40, line_search_fn="strong_wolfe")
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        # A tag that no word has would send its bias to minus infinity.
+        penalty = HEAD_PENALTY * head.weight.square().sum() + (head.bias - priors).square().mean()
+        loss = functional.cross_entropy(head(inputs), tags) + penalty / len(tags)
+        torch.autograd.backward(loss)
+        return loss
+
+    optimizer.step(step)
+    with torch.no_grad():
+        head.bias.sub_(head.weight.div_(spread) @ centre)
+
+
 class TaggerTrainer(Trainer):
     network: TextClassifier
     objective: TaggingObjective
@@ -176,8 +199,6 @@ class TaggerTrainer(Trainer):
         self.network, self.task, self.source = start.network, start.task, start.source
         training = TaggedRows(self.task, *learned)
         validation = TaggedRows(self.task, *held) if self.holdout else None
-        if start.new_head:
-            self.start_at_priors(training)
         if self.source:
             self.freeze_lowest_layers()
 
@@ -195,13 +216,20 @@ class TaggerTrainer(Trainer):
         self.config = override(
             config, recipe | {"epochs": min(max(1, epochs), MOST_EPOCHS)} | given
         )
+        if start.new_head:
+            self.fit_head()
 
-    @torch.no_grad()
-    def start_at_priors(self, training: TaggedRows) -> None:
-        """Makes a new head give each tag's share: a random one's errors would undo the encoder."""
-        counts = np.bincount(training.targets[training.words.tokens], minlength=len(training.tags))
-        self.network.head.weight.mul_(0.1)
-        self.network.head.bias.copy_(torch.from_numpy(np.log((counts + 1) / (counts.sum() + 1))))
+    def fit_head(self) -> None:
+        """Fits a new head on the frozen encoder, which an unfitted one's errors would undo."""
+        network, features, tags = self.network.to(self.config.device).eval(), [], []
+        with torch.no_grad():
+            for batch in self.objective.batches(np.random.default_rng(self.config.seed)):
+                tagged = batch["targets"] != UNTAGGED
+                features.append(network.features(to_device(batch, network)).cpu()[tagged])
+                tags.append(batch["targets"][tagged])
+                if sum(map(len, tags)) >= HEAD_WORDS:
+                    break
+        fit_softmax(network.cpu().head, torch.cat(features), torch.cat(tags))
 
     def freeze_lowest_layers(self) -> None:
         """Freezes them and all below them, so that no gradient is computed there."""
