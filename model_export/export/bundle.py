@@ -168,7 +168,7 @@ def export_bundle(
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
         draft.add(remove_dead_work(network, ranges)[0], CpuGraph("fp32"), "cpu", "fp32", stored)
         lean, lean_ranges = remove_dead_work(network, ranges, NEGLIGIBLE)
-        plan = plan_int8(lean_ranges, choose_rounding_limit(network, task))
+        plan = plan_int8(lean_ranges, choose_rounding_limit(network))
         draft.add(lean, CpuGraph("int8", plan), "cpu", "int8")
         draft.add(network, CudaGraph("fp16", find_fp16_overflows(ranges)), "cuda", "fp16", stored)
         if cuda_int8:
@@ -194,10 +194,8 @@ def export_bundle(
     return bundle
 
 
-def choose_rounding_limit(network: Network, task: Task) -> float:
+def choose_rounding_limit(network: Network) -> float:
     """Chooses the error, as a share of a layer's output, past which it gets finer weights."""
-    if task.serves == "tagger":  # it decides every word, so far more texts hold a close decision
-        return 0
     # Even so, Chronos-2's rounding is a fortieth of its forecasts' own uncertainty.
     return 0.03 if isinstance(network, Chronos2 | ZeroShot) else FINE_ABOVE
 
