@@ -125,7 +125,7 @@ def measure_agreement(
         return found | {"same_answer": np.mean(np.argmax(expected, 1) == np.argmax(actual, 1))}
     words = find_words(*task.encode_all(task.parse(texts), EntityOptions()))
     one, other = (
-        set(map(tuple, join_entities(words, np.vstack(x)[words.tokens], task.contract.labels)[0]))
+        set(map(tuple, join_entities(words, np.vstack(x)[words.tokens], task.contract)[0]))
         for x in (expected, actual)
     )
     return found | {"same_answer": 1 - len({span[0] for span in one ^ other}) / len(texts)}

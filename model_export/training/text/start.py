@@ -150,7 +150,7 @@ def start_tagger(
     network.words.requires_grad_(start.network.words.requires_grad)
     longest = len(tokenizer.encode(max((item["text"] for item in items), key=len)))
     size = min(old.max_tokens, max(SHORTEST_WINDOW, longest))
-    contract = TextContract(labels=tags, max_tokens=size, types=old.types)
+    contract = TextContract(labels=tags, max_tokens=size, types=old.types, strict_tags=True)
     return Start(network, TextInput(contract, ENTITIES, tokenizer), source=start.source)
 
 

@@ -59,7 +59,7 @@ class TaggedRows(TrainingSet):
         inputs = task.parse(items)
         groups = task.encode_all(inputs, EntityOptions())
         inputs.roster.raise_first()
-        (self.encoded,) = groups
+        (self.encoded,), self.contract = groups, task.contract
         self.tags, self.lengths = task.contract.labels, self.encoded.widths
         self.offsets, self.words = offsets_of(self.lengths), find_words(self.encoded)
         self.labels = list_entity_labels(self.tags)
@@ -114,7 +114,7 @@ class TaggedRows(TrainingSet):
 
     def score_words(self, logits: Array) -> float:
         """Gives the entity F1 of these logits."""
-        found, _ = join_entities(self.words, logits, self.tags)
+        found, _ = join_entities(self.words, logits, self.contract)
         return micro_f1(EntityRows(self.labels, self.count, self.spans, found))
 
 

@@ -15,15 +15,17 @@ from ..core.items import Inputs, Texts
 from ..core.panel import offsets_of, ranges
 from ..core.record import option
 from ..io.answers import Answer, Answers, Observations
-from ..io.entities import group_tags, list_entity_labels
+from ..io.entities import OUTSIDE, group_tags, list_entity_labels
 from ..runtime.plan import Plan, Runs, blocks
 from ..task import AnswerSchema, Facts, Route, list_names
 from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups
+from .text import TextContract
 from .windows import WindowOptions
 
 SPACE, MARK, LETTER, SYMBOL = range(4)  # kinds of character
 JOINERS = "\u00ad\u200c\u200d"  # invisible, and inside a word
 UNSPACED_SCRIPTS = ("THAI", "LAO", "KHMER", "MYANMAR")  # beside the wide ones of East Asia
+SURELY_OUTSIDE = 5.0  # a word whose logit for O leads by this is in no entity
 ENTITY_NUMBERS, USUAL_SPACING = 5, 50  # in a reply; the characters from one entity to the next
 
 
@@ -109,12 +111,35 @@ def find_words(encoded: Encoded) -> Words:
     return Words(owners[heads], starts[edges[:-1]] - origins, ends - origins, tokens[heads])
 
 
-def join_entities(words: Words, logits: Array, tags: Sequence[str]) -> tuple[Array, Floats]:
+def decode_tags(logits: Array, tags: Sequence[str], owners: Array) -> Array:
+    """Gives the words' likeliest tags in which `I-x` follows only `B-x` or `I-x`, by Viterbi.
+
+    Words that are surely outside cut the texts into short runs, which advance side by side.
+    """
+    allowed = [[tag[:2] != "I-" or tag[2:] == last[2:] for last in tags] for tag in tags]
+    moves, outside = np.where(allowed, 0, -np.inf), tags.index(OUTSIDE)
+    rivals = np.delete(logits, outside, 1).max(1)
+    unsure = np.flatnonzero(logits[:, outside] - rivals < SURELY_OUTSIDE)
+    begins = (np.diff(unsure, prepend=-2) > 1) | (np.diff(owners[unsure], prepend=-1) != 0)
+    depths = unsure - unsure[begins][begins.cumsum() - 1]
+    steps = np.split(unsure[depths.argsort(kind="stable")], np.bincount(depths).cumsum()[:-1])
+    best = logits.astype(np.float64)  # of any path to each tag of each word
+    best[steps[0]] += moves[:, outside]
+    for places in steps[1:]:
+        best[places] += (best[places - 1, None] + moves).max(2)
+    chosen = best.argmax(1)
+    for places in reversed(steps[1:]):
+        chosen[places - 1] = (best[places - 1] + moves[chosen[places]]).argmax(1)
+    return np.asarray(chosen)
+
+
+def join_entities(words: Words, logits: Array, contract: TextContract) -> tuple[Array, Floats]:
     """Gives each entity's text, start, end and label, [entities, 4], and its confidence."""
-    shares = 1 / np.exp(logits - logits.max(1, keepdims=True), dtype=np.float64).sum(
-        1
-    )  # of the best
-    firsts, stops, labels = group_tags(tags, logits.argmax(1), words.owners)
+    tags = contract.labels
+    chosen = decode_tags(logits, tags, words.owners) if contract.strict_tags else logits.argmax(1)
+    odds = np.exp(logits - logits.max(1, keepdims=True), dtype=np.float64)
+    shares = odds[np.arange(len(chosen)), chosen] / odds.sum(1)
+    firsts, stops, labels = group_tags(tags, chosen, words.owners)
     counts = stops - firsts
     entity_of = np.arange(len(counts)).repeat(counts)
     sums = np.bincount(entity_of, shares[ranges(firsts, stops)], len(counts))
@@ -188,7 +213,9 @@ def find_entities(task: Input, options: EntityOptions, encoded: Encoded) -> Runs
         real = np.arange(found.shape[1]) < encoded.widths[block, None]
         logits[ranges(offsets[block], offsets[block + 1])] = found[real]
     words, texts = find_words(encoded), cast(Texts, encoded.items)
-    spans, confidence = join_entities(words, logits[words.tokens], tags)
+    spans, confidence = join_entities(
+        words, logits[words.tokens], cast(TextContract, task.contract)
+    )
     kept = confidence >= (options.min_confidence or 0)
     labels = list_entity_labels(tags)
     return Entities(texts.places, texts.texts, labels, spans[kept], confidence[kept])
