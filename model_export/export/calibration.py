@@ -73,15 +73,15 @@ def plan_int8(ranges: Ranges, fine_above: float = FINE_ABOVE) -> dict[nn.Module,
 
 
 def plan_layer(weight: Tensor, seen: Range, fine_above: float) -> LinearPlan:
-    tokens, fine = torch.cat(seen.tokens), not fine_above
+    tokens = torch.cat(seen.tokens)
     plain, *smoothed = (
-        (estimate_rounding_error(weight, tokens, each, fine=fine), each)
+        (estimate_rounding_error(weight, tokens, each, fine=False), each)
         for each in (None, *list_smoothings(seen.inputs, weight.abs().amax(0)))
     )
     best = min(smoothed, key=itemgetter(0))
     error, smoothing = best if best[0] <= SMOOTHING_GAIN * plain[0] else plain
     if error <= fine_above:
-        return LinearPlan(smoothing, fine)
+        return LinearPlan(smoothing)
     error = estimate_rounding_error(weight, tokens, smoothing, fine=True)
     return LinearPlan(smoothing, fine=True, exact=error > EXACT_ABOVE)
 
