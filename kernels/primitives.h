@@ -19,7 +19,6 @@ constexpr size_t kBurst = 4;         // INT8 input channels are padded to this m
 constexpr size_t kBiasMargin = 16;   // floats repeated at each end of a row of relative biases
 constexpr size_t kMostQueries = 64;  // the largest tile of queries on any instruction set
 constexpr size_t kMostRows = 192;    // of one product
-constexpr size_t kLagBlock = 32;     // lags that a correlation may compute at once
 constexpr int32_t kKeyBlock = 64;    // keys whose scores are held at once
 constexpr float kLog2E = 1.44269504f;
 
@@ -226,9 +225,6 @@ struct Primitives {
   void (*count_firing)(const FilterBank&, const FiredSeries&);
   // The mean of clamp(round(response) - threshold, 0, ramp) / ramp.
   decltype(count_firing) count_firing_int16;
-  // out[lag] = the sum of a[t] * b[t + lag]. b ends in kLagBlock zeros beyond its `steps`, and out
-  // has room for `lags` rounded up to kLagBlock.
-  void (*correlate)(const double* a, const double* b, size_t steps, size_t lags, double* out);
   Nearest (*find_nearest)(const WindowSearch&);
   // Multiply-adds on registers alone, to measure the core's limit. Returns how many it did.
   double (*peak)(bool quantized, size_t rounds);

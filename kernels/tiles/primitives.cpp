@@ -2,7 +2,6 @@
 #include SEQSERVE_LAYER
 
 #include "tiles/attention.h"
-#include "tiles/correlate.h"
 #include "tiles/firing.h"
 #include "tiles/gemm.h"
 #include "tiles/int8_attention.h"
@@ -33,7 +32,6 @@ extern const Primitives SEQSERVE_ISA = {
     pool,
     count_firing,
     count_firing_int16,
-    correlate,
     find_nearest,
     peak,
 };
