@@ -24,6 +24,7 @@ from seqserve.model_export.training import starters
 from seqserve.runtime.bundle import FORMAT_VERSION
 from tests import checkpoints, tiny
 from tests.classification.test_entities import write_records
+from tests.model_export.test_exits import SIZES, TEXTS, make_tickets
 
 ENCODER = "[encoder]\nwidth = 16\nheads = 2\nff_width = 32\nlayers = 1\nmax_tokens = 64\n"
 # Like the tagger's training texts. On others a tag may be a near tie, which rounding can flip.
@@ -65,6 +66,22 @@ def make_bundles(work, out):
     make_zero_shot(work / "chronos-2", out / "zero-shot")
     make_tagger(work, out / "tagger")
     make_deberta(work, out / "deberta")
+    make_exits(out / "exits")
+    make_hourly(out / "hourly")
+
+
+def make_exits(out):
+    config = SIZES | {"training": {"learning_rate": 4e-3, "batch_size": 64}}
+    train_classifier(make_tickets(2400, seed=0), out, config=config, epochs=2)
+
+
+def make_hourly(out):
+    """Twelve weeks of four series are enough for median profiles and the step network."""
+    rng, times = np.random.default_rng(0), pd.date_range("2024-01-01", periods=12 * 168, freq="h")
+    loads = rng.uniform(50, 150, (4, 1, 168)) * rng.normal(1, 0.05, (4, 12, 168))
+    table = pd.DataFrame(loads.reshape(4, -1).T, times).melt(var_name="id", ignore_index=False)
+    encoder = {"width": 16, "heads": 2, "ff_width": 32, "layers": 1}
+    train_forecaster(table, out, config={"encoder": encoder}, horizon=6, epochs=1)
 
 
 def make_deberta(work, out):
@@ -88,7 +105,7 @@ def make_zero_shot(checkpoint, out):
 def store_answers(folder):
     models = {each: seqserve.load(folder, precision=each) for each in ("fp32", "int8")}
     task = models["fp32"].task
-    items = NAMED if task.serves == "tagger" else task.probes()[:3]
+    items = {"tagger": NAMED, "exits": TEXTS[1:4]}.get(folder.name) or task.probes()[:3]
     answers = {precision: ask(model, items) for precision, model in models.items()}
     (folder / "answers.json").write_text(json.dumps({"items": items, **answers}) + "\n")
 
