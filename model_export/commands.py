@@ -228,6 +228,8 @@ def print_trained(bundle: Bundle, test: Path | None, reading: Reading) -> None:
     from seqserve.evaluate.scoring import read_holdout, score_model
     from seqserve.model import load
 
+    if validated := bundle.manifest.validation_scores:
+        progress.print(f"On the validation part:\n{describe(validated)}")
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
@@ -262,9 +264,7 @@ def forecaster(
         print_findings(trainer.check())
         return
     bundle = trainer.run(out, promote=promote)
-    if scores := bundle.manifest.validation_scores:
-        progress.print(f"On the validation part:\n{describe(scores)}")
-    results.print(bundle.folder)
+    print_trained(bundle, None, reading)
     if asked.split and parse_split(asked.split)[2] > 0:
         model = load(bundle.folder, device="cpu")
         try:

@@ -169,10 +169,10 @@ def test_a_tagger_starts_from_other_models_and_they_from_it(tagger, tmp_path):
     again = train_tagger(file, tmp_path / "again", base=tagger, epochs=1)
     assert seqserve.load(again.folder).evaluate(file)["entity_f1"] > 0.9  # it kept its head
     source = save_text_model(tmp_path / "source", "deberta-v2")
-    history = train_tagger(file, tmp_path / "new", base=source, epochs=2).manifest.training[
-        "history"
-    ]
-    assert history[1]["train_loss"] < history[0]["train_loss"]
+    more = write_records(tmp_path / "more.jsonl", 400, 4)  # a new head is fitted before any epoch
+    new = train_tagger(more, tmp_path / "new", base=source, epochs=2).manifest
+    first, second = new.training["history"]
+    assert second["train_loss"] < first["train_loss"] and new.validation_scores["entity_f1"] > 0
     table = pd.DataFrame({"text": CORPUS[3:11], "label": ["a", "b"] * 4})
     assert train_classifier(table, tmp_path / "other", base=tagger).manifest.task == "classifier"
 

@@ -41,7 +41,7 @@ def visit(browser, model):
     ("kind", "sections"),
     [
         ("series", ["scores", "training", "classes", "mistakes"]),
-        ("text", ["scores", "training", "classes", "mistakes"]),
+        ("text", ["scores", "training", "classes", "mistakes", "exits"]),
         ("forecaster", ["scores", "training", "backtest", "mistakes"]),
         ("chronos", ["scores"]),
         ("chronos2", ["scores"]),

@@ -18,7 +18,7 @@ from tests import tiny
 ENCODER = {"width": 16, "heads": 2, "ff_width": 16, "layers": 1}
 QUICK = {
     "encoder": ENCODER,
-    "model": {"filters": 32, "dilations": [1]},
+    "model": {"filters": 256, "dilations": [1]},
     "training": {"batch_size": 512, "novelty": False},
 }
 CLASSIFIER = SequenceClassifier(epochs=1, config=QUICK)
