@@ -46,11 +46,13 @@ from ..graph.graph import CACHE_LINE, Graph, StoredOffsets, digest_array
 from ..kinds import build_network, make_framing
 from ..models.chronos import Chronos2, ZeroShot
 from ..models.network import Network
+from ..models.text import TextConfig
 from .calibration import FINE_ABOVE, find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
 from .release import announce_release, find_reason_to_hold
 from .verify import ExportError, Reference
 
 CHECKED_ITEMS = 18
+COARSE_LIMIT = 0.03  # in place of `FINE_ABOVE`, for networks whose answers bear more rounding
 # The largest error that rounding explains. Beyond it, the graph is wrong.
 # INT8 only has to be finite here: `choose_precision` judges it.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
@@ -197,7 +199,12 @@ def export_bundle(
 def choose_rounding_limit(network: Network) -> float:
     """Chooses the error, as a share of a layer's output, past which it gets finer weights."""
     # Even so, Chronos-2's rounding is a fortieth of its forecasts' own uncertainty.
-    return 0.03 if isinstance(network, Chronos2 | ZeroShot) else FINE_ABOVE
+    if isinstance(network, Chronos2 | ZeroShot):
+        return COARSE_LIMIT
+    # An embedder's mean over tokens averages their errors, and it decides no close labels.
+    config = network.config
+    averages = isinstance(config, TextConfig) and not config.classes and config.pooling == "mean"
+    return COARSE_LIMIT if averages else FINE_ABOVE
 
 
 def keep_validation(new: Manifest, old: Manifest) -> Manifest:
