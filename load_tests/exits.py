@@ -1,4 +1,4 @@
-"""A trained text classifier with its early exits, without them, and in OpenVINO.
+"""A trained text classifier with its early exits, without them, and in the peers' INT8.
 
 Each is timed on one thread over the whole call, from a list of texts to their answers.
 """
@@ -30,7 +30,7 @@ from .timing import interleave, turn
 PEER_BATCHES = (8, 32, 128)
 CALIBRATION_TEXTS, TRIED_TEXTS, LONE_TEXTS = 32, 256, 128
 
-Call = Callable[[Sequence[str]], object]
+Call = Callable[[Sequence[str]], Any]
 
 
 def skip_exits(model: seqserve.Model) -> seqserve.Model:
@@ -61,36 +61,42 @@ def spread(texts: Sequence[str], count: int) -> list[str]:
     return [texts[n] for n in np.random.default_rng(0).permutation(len(texts))[:count]]
 
 
-def open_peer(model: seqserve.Model, training: Sequence[str], folder: Path) -> tuple[str, Any]:
-    """Converts the weights unless that was done, and gives OpenVINO's fastest form."""
+def open_peers(model: seqserve.Model, training: Sequence[str], folder: Path) -> dict[str, Call]:
+    """Converts the weights unless that was done, and gives each peer's fastest form."""
     from .pretrained import text_peers  # it reads the CPU's features at its import
 
+    folder.mkdir(exist_ok=True)
+    bundle, task = model.bundle.folder, cast(TextInput, model.task)
+    samples = text_peers.samples(bundle, spread(training, CALIBRATION_TEXTS))
     if not (folder / "openvino-INT8.xml").exists():
-        folder.mkdir(exist_ok=True)
-        bundle = model.bundle.folder
-        samples = text_peers.samples(bundle, spread(training, CALIBRATION_TEXTS))
         text_peers.convert_openvino(text_peers.Trained(bundle).eval(), samples, folder)
-    task, texts = cast(TextInput, model.task), spread(training, TRIED_TEXTS)
-    calls = {
-        f"{form}, batches of {size}": partial(classify_in_peer, task, run, size)
-        for _, form, run in text_peers.openvino_recipes(folder)
-        for size in PEER_BATCHES
+    if not (folder / "Attention.onnx").exists():
+        with text_peers.quietly():
+            text_peers.write_fused_forms(bundle, folder)
+    forms: dict[str, list[Call]] = {}
+    for peer, _, run in text_peers.recipes(bundle, folder):
+        calls = (partial(classify_in_peer, task, run, size) for size in PEER_BATCHES)
+        forms.setdefault(peer, []).extend(calls)
+    texts = spread(training, TRIED_TEXTS)
+    return {
+        peer: min(calls, key=lambda call: min(turn(partial(call, texts)) for _ in range(2)))
+        for peer, calls in forms.items()
     }
-    jobs = {name: partial(call, texts) for name, call in calls.items()}
-    best = min(jobs, key=lambda name: min(turn(jobs[name]) for _ in range(2)))
-    return best, calls[best]
 
 
-def time_calls(calls: dict[str, Call], requests: list[list[str]]) -> dict[str, float]:
-    """Gives the µs for a text in each call, and our ratio to OpenVINO."""
+def time_calls(
+    ours: dict[str, Call], peers: dict[str, Call], requests: list[list[str]]
+) -> dict[str, float]:
+    """Gives the µs for a text in each call, and our ratio to the fastest peer."""
 
     def ask_all(call: Call) -> list[object]:
         return list(map(call, requests))
 
-    seconds = interleave({name: partial(ask_all, call) for name, call in calls.items()}, 0)
+    jobs = {name: partial(ask_all, call) for name, call in (ours | peers).items()}
+    seconds = interleave(jobs, 0)
     count = sum(map(len, requests))
     found = {name: round(1e6 * each / count) for name, each in seconds.items()}
-    return found | {"speedup": round(seconds["OpenVINO"] / seconds["exits"], 2)}
+    return found | {"speedup": round(min(seconds[peer] for peer in peers) / seconds["exits"], 2)}
 
 
 def main(
@@ -100,25 +106,26 @@ def main(
     texts: Annotated[int, typer.Option(help="Of the test split, to time.")] = 800,
     scores: Annotated[bool, typer.Option("--scores", help="Score the split instead.")] = False,
 ) -> None:
-    """Prints lines of JSON. OpenVINO's files are kept beside the model's folder."""
+    """Prints lines of JSON. The peers' files are kept beside the model's folder."""
     print(f"{cpu_name()}, kernels on {kernels.active_isa()}; {hold_peers()}.", file=sys.stderr)
     model = seqserve.load(folder, device="cpu", precision="int8", threads=1)
     training, test = (read_split(name, data, split) for split in ("train", "test"))
-    form, peer = open_peer(model, list(training["text"]), folder.with_name(f"{folder.name}-peers"))
-    print(json.dumps({"OpenVINO": form, "exits": model.task.contract.exits_reason}))
+    peers = open_peers(model, list(training["text"]), folder.with_name(f"{folder.name}-peers"))
+    print(json.dumps({"exits": model.task.contract.exits_reason}))
     ours, known = {"exits": model, "whole": skip_exits(model)}, test.query("label != 'oos'")
     if scores:
         print(json.dumps({key: score_answers(each, test) for key, each in ours.items()}))
-        labels = [label for label, _ in peer(list(known["text"]))]
-        print(json.dumps({"OpenVINO": f"accuracy {np.mean(known['label'] == labels):.4f}"}))
+        for peer, call in peers.items():
+            labels = [label for label, _ in call(list(known["text"]))]
+            print(json.dumps({peer: f"accuracy {np.mean(known['label'] == labels):.4f}"}))
         return
-    calls = {key: each.classify for key, each in ours.items()} | {"OpenVINO": peer}
+    calls: dict[str, Call] = {key: each.classify for key, each in ours.items()}
     some = spread(list(known["text"]), texts)
     cases = {"one call": [some], "a call for each": [[text] for text in some[:LONE_TEXTS]]}
     if len(known) < len(test):
         cases["one call, with out-of-scope texts"] = [spread(list(test["text"]), texts)]
     for case, requests in cases.items():
-        print(json.dumps({case: time_calls(calls, requests)}), flush=True)
+        print(json.dumps({case: time_calls(calls, peers, requests)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from seqserve.core.arrays import Array, Tensors
 from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.builder import IR_VERSION, OPSET
+from seqserve.model_export.graph.graph import emit_pool
 from seqserve.model_export.models.text import TextClassifier
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, stack
@@ -125,12 +126,16 @@ def convert(source: str, bundle: Path, sentences: Sequence[Array], folder: Path)
 def convert_distilbert(source: str, bundle: Path, folder: Path) -> None:
     from ctranslate2.converters import TransformersConverter
 
+    write_fused_forms(bundle, folder)
+    converted = str(folder / "ctranslate2")
+    TransformersConverter(source).convert(converted, quantization="int8", force=True)
+
+
+def write_fused_forms(bundle: Path, folder: Path) -> None:
     network = cast(TextClassifier, load_network(open_bundle(bundle)))
     for form in FUSED_FORMS:
         onnx.save(fused_by_hand(network, form), folder / "fp32.onnx")
         quantize(folder / "fp32.onnx", folder / f"{form}.onnx")
-    converted = str(folder / "ctranslate2")
-    TransformersConverter(source).convert(converted, quantization="int8", force=True)
 
 
 def quantize(fp32: Path, int8: Path) -> None:
@@ -139,12 +144,15 @@ def quantize(fp32: Path, int8: Path) -> None:
 
 
 def fused_by_hand(network: TextClassifier, form: Any) -> onnx.ModelProto:
-    """ONNX Runtime's optimizer finds no attention to fuse in this model."""
-    assert network.pooler
+    """Writes DistilBERT or a classifier on MiniLM with ONNX Runtime's own fused operators."""
     graph = StockGraph(form, masked=True)
-    x = graph.encode(network.encoder, graph.op("Gather", network.words, "ids"))
-    x = graph.linear(network.pooler, graph.op("Gather", x, 0, axis=1))
-    logits = graph.linear(network.head, graph.op("Relu", x))
+    words = network.words if network.types is None else network.words + network.types[0]
+    x = graph.encode(network.encoder, graph.op("Gather", words.detach(), "ids"))
+    if network.pooler:
+        x = graph.op("Relu", graph.linear(network.pooler, graph.op("Gather", x, 0, axis=1)))
+    else:
+        x = graph.op("LpNormalization", emit_pool(graph, x, "lengths", "mean", 0))
+    logits = graph.linear(network.head, x)
     inputs = [
         helper.make_tensor_value_info(name, onnx.TensorProto.INT32, shape)
         for name, shape in {"ids": ["batch", "tokens"], "lengths": ["batch"]}.items()
