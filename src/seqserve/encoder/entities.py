@@ -19,7 +19,6 @@ from ..io.entities import OUTSIDE, group_tags, list_entity_labels
 from ..runtime.plan import Plan, Runs, blocks
 from ..task import AnswerSchema, Facts, Route, list_names
 from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups
-from .text import TextContract
 from .windows import WindowOptions
 
 SPACE, MARK, LETTER, SYMBOL = range(4)  # kinds of character
@@ -133,7 +132,7 @@ def decode_tags(logits: Array, tags: Sequence[str], owners: Array) -> Array:
     return np.asarray(chosen)
 
 
-def join_entities(words: Words, logits: Array, contract: TextContract) -> tuple[Array, Floats]:
+def join_entities(words: Words, logits: Array, contract: EncoderContract) -> tuple[Array, Floats]:
     """Gives each entity's text, start, end and label, [entities, 4], and its confidence."""
     tags = contract.labels
     chosen = decode_tags(logits, tags, words.owners) if contract.strict_tags else logits.argmax(1)
@@ -213,9 +212,7 @@ def find_entities(task: Input, options: EntityOptions, encoded: Encoded) -> Runs
         real = np.arange(found.shape[1]) < encoded.widths[block, None]
         logits[ranges(offsets[block], offsets[block + 1])] = found[real]
     words, texts = find_words(encoded), cast(Texts, encoded.items)
-    spans, confidence = join_entities(
-        words, logits[words.tokens], cast(TextContract, task.contract)
-    )
+    spans, confidence = join_entities(words, logits[words.tokens], task.contract)
     kept = confidence >= (options.min_confidence or 0)
     labels = list_entity_labels(tags)
     return Entities(texts.places, texts.texts, labels, spans[kept], confidence[kept])

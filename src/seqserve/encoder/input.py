@@ -55,6 +55,7 @@ class EncoderContract(Contract):
     temperature: PositiveFloat = 1.0  # divides the logits
     thresholds: tuple[float, ...] = ()  # a multi-label model has one for each label
     target: Target | None = None  # a regressor has one
+    strict_tags: bool = False  # a tagger learned that a B tag opens every entity
     embedding_width: int = 0  # export sets it; 0 for a graph that gives no `embedding`
     # Evenly spaced quantiles of the graph's `distance` on validation items; empty if it has none.
     novelty: tuple[float, ...] = ()

@@ -54,7 +54,6 @@ class TextContract(EncoderContract):
     numbered: bool = False  # a data file may give a label as its place in `labels`
     prompts: dict[str, str] = Field({})  # by name: what an embedder learned to read before a text
     default_prompt: str | None = None
-    strict_tags: bool = False  # a tagger learned that a B tag opens every entity
 
     def describe(self) -> Facts:
         named = [name + " (the default)" * (name == self.default_prompt) for name in self.prompts]
