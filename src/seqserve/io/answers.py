@@ -18,7 +18,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.errors import InputError, TooLargeError
-from ..core.items import Roster
+from ..core.items import Roster, find_rows
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -112,7 +112,7 @@ class Answers:
     def _within(self, places: Array, start: int, stop: int) -> slice:
         if stop - start == self.roster.count:
             return slice(None)
-        return slice(*places.searchsorted([start, stop]).tolist())
+        return find_rows(places, slice(start, stop))
 
     @property
     def has_warnings(self) -> bool:
