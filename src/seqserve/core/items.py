@@ -47,7 +47,6 @@ class Roster:
     errors: dict[int, str] = field(default_factory=dict)  # each names its item
     layout: str = ""  # which column of a table was taken for what, for a person to check
     carried: PassthroughColumns | None = None
-    likely_target: str | None = None  # of guessed targets, if the rest are named as covariates
 
     def name(self, place: int, noun: str = "Item") -> str:
         """How a message refers to an item."""

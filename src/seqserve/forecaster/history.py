@@ -582,24 +582,6 @@ def blank_launch_zeros(panel: Panel, stops: Array) -> Panel:
     return replace(panel, values=np.where(early, np.nan, panel.values))
 
 
-def split_by_target(panel: Panel, closed: str | None) -> list[Panel]:
-    """Leaves only the likely target to each series in which all other channels outlast it.
-
-    Those channels become its covariates.
-    """
-    names, target = panel.names or (), panel.roster.likely_target
-    if target is None or panel.future.keys() - {closed}:
-        return [panel]
-    place, ends = names.index(target), find_ends(panel, ~np.isnan(panel.values))
-    marked = (ends[:, place] > 0) & (ends[:, place] < np.delete(ends, place, 1).min(1))
-    if not marked.any():
-        return [panel]
-    own = panel.take(np.flatnonzero(marked))
-    others = {name: own.values[:, n].copy() for n, name in enumerate(names) if n != place}
-    own = replace(own, values=own.values[:, [place]], names=(target,), past=others | own.past)
-    return [own] if marked.all() else [panel.take(np.flatnonzero(~marked)), own]
-
-
 def split_future_rows(
     panel: Panel, horizon: int, fixed_roles: bool, closed: str | None
 ) -> list[Panel]:

@@ -34,7 +34,6 @@ from .history import (
     check_levels,
     check_windows,
     parse_histories,
-    split_by_target,
     split_future_rows,
     warn_of_early_ends,
     warn_of_stopped_channels,
@@ -214,7 +213,7 @@ class ForecastTask(Task):
         covariates = spec.columns.future + spec.columns.past if spec.columns else reading.target
         has_future = reading.future or reading.future_file or covariates
         keep = spec.context + 1 + (MAX_HORIZON if has_future else 0)
-        pieces = read_series(source, reading, spec.columns, spec.frequency, keep)
+        pieces = read_series(source, reading, spec.columns, spec.frequency, keep, closed=closed)
         if column:
             return (take_countries(each, spec, column in kept) for each in pieces)
         return (add_countries(each, [], holidays) for each in pieces) if holidays else pieces
@@ -302,11 +301,7 @@ def check_panel(
     horizon = options.horizon or spec.horizon
     longest = reach_period_end(panel, horizon, per)
     fixed_roles = spec.columns is not None
-    for whole in (
-        each
-        for own in split_by_target(panel, closed)
-        for each in split_future_rows(own, longest, fixed_roles, closed)
-    ):
+    for whole in split_future_rows(panel, longest, fixed_roles, closed):
         warn_of_early_ends(whole)
         warn_of_stopped_channels(whole, fixed_roles)
         for part, steps in (

@@ -19,6 +19,7 @@ from ..core.grid import SHARED_FREQUENCY, arrange, split_by_offset
 from ..core.items import Id, Inputs, PassthroughColumns, Roster
 from ..core.panel import Columns, Panel, offsets_of, ranges
 from ..core.times import Times
+from ..core.windows import find_ends
 from .cells import item_ids, keys, labels
 from .formats.reading import read_table
 from .layout import Layout, find_likely_target, open_series
@@ -541,6 +542,22 @@ class Dataset:
         return " ".join([read, self.layout.describe(self.panel.frequency), *doubts])
 
 
+def split_by_target(panel: Panel, target: str) -> list[Panel]:
+    """Leaves only `target` to each series in which all other channels outlast it.
+
+    Those channels become its covariates.
+    """
+    names = panel.names or ()
+    place, ends = names.index(target), find_ends(panel, ~np.isnan(panel.values))
+    marked = (ends[:, place] > 0) & (ends[:, place] < np.delete(ends, place, 1).min(1))
+    if not marked.any():
+        return [panel]
+    own = panel.take(np.flatnonzero(marked))
+    others = {name: own.values[:, n].copy() for n, name in enumerate(names) if n != place}
+    own = replace(own, values=own.values[:, [place]], names=(target,), past=others | own.past)
+    return [own] if marked.all() else [panel.take(np.flatnonzero(~marked)), own]
+
+
 def read_series(
     source: Source,
     reading: Reading,
@@ -548,10 +565,12 @@ def read_series(
     frequency: Frequency | None = None,
     keep: int | None = None,
     repeats: bool = False,
+    closed: str | None = None,
 ) -> Iterator[Inputs[Panel]]:
     """Yields the series in pieces of bounded size, each with at least its newest `keep` steps.
 
-    `columns` and `frequency` are those that a trained model had. `repeats` is `arrange`'s.
+    `columns` and `frequency` are those that a trained model had. `repeats` is `arrange`'s, and
+    leaves every channel a target. `closed` is a column of `reading.future` that is no covariate.
     """
     future = reading.future_file
     if future and not columns and not reading.future:
@@ -559,13 +578,15 @@ def read_series(
     reader = PanelReader(source, reading, columns)
     later = future and read_future(future, reading, reader.layout.columns)
     untold = isinstance(source, Path)
-    target = None if reading.target or columns else find_likely_target(reader.layout.own.targets)
+    settled = repeats or columns or reading.target or {*reader.layout.own.future} - {closed}
+    target = None if settled else find_likely_target(reader.layout.own.targets)
     for panel in reader.panels(keep):
         if future and later and len(panel):
             panel = append_later_rows(panel, later, future)
         groups = place_on_grids(panel, reading, frequency, keep, repeats)
         panel.roster.layout = reader.layout.describe(groups[0].frequency if groups else None)
-        panel.roster.likely_target = target
+        if target:
+            groups = [part for group in groups for part in split_by_target(group, target)]
         if untold and groups:
             progress.print(panel.roster.layout)
             untold = False
