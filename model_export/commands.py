@@ -252,7 +252,7 @@ def forecaster(
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
     from seqserve.cli.evaluate import describe
     from seqserve.evaluate.scoring import read_holdout, score_model
-    from seqserve.forecaster.split import parse_split
+    from seqserve.forecaster.dataset import parse_split
     from seqserve.model import load
 
     from .api import choose_forecast_trainer

@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 
 import seqserve
-from seqserve.anomalies.evaluation import score_windows
-from seqserve.anomalies.metrics import join_flags, score_alarms
-from seqserve.anomalies.options import DEFAULT_LEVEL, Labelling
+from seqserve.anomalies.evaluation import join_flags, score_alarms, score_windows
+from seqserve.anomalies.route import DEFAULT_LEVEL, Labelling
 from seqserve.core.arrays import Array, Floats
 from seqserve.io.options import Reading
 

@@ -23,7 +23,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from typer import Option
 
-from seqserve.anomalies.options import AnomalyOptions
+from seqserve.anomalies.route import AnomalyOptions
 from seqserve.cli.flags import Flags, ModelPath, with_flags
 from seqserve.core.errors import InputError
 from seqserve.model import Model, load

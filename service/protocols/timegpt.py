@@ -13,8 +13,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from seqserve.anomalies.answers import Findings
-from seqserve.anomalies.options import AnomalyOptions
-from seqserve.anomalies.route import ANOMALIES
+from seqserve.anomalies.route import ANOMALIES, AnomalyOptions
 from seqserve.core.arrays import Array, reduce_ranges
 from seqserve.core.calendar import LAST, find_habits, shift
 from seqserve.core.errors import InputError, TooLargeError, quote_value

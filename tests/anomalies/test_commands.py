@@ -11,7 +11,7 @@ import pytest
 import seqserve
 from load_tests.anomalies import seasonal_noise
 from seqserve import InputError
-from seqserve.anomalies.metrics import Labelled, best_threshold, score_at
+from seqserve.anomalies.evaluation import Labelled, best_threshold, score_at
 from tests.tiny import command
 
 

@@ -13,8 +13,8 @@ import seqserve
 from seqserve import InputError
 from seqserve.evaluate.baselines import croston
 from seqserve.evaluate.metrics import DECILES
+from seqserve.forecaster.dataset import find_usual_season
 from seqserve.forecaster.quantiles import moments, sum_over_horizon
-from seqserve.forecaster.seasons import find_usual_season
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from tests.tiny import command

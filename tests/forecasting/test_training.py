@@ -17,7 +17,7 @@ from seqserve import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel, offsets_of
 from seqserve.core.windows import Windows
-from seqserve.forecaster.split import training_cuts
+from seqserve.forecaster.dataset import training_cuts
 from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset

@@ -13,10 +13,15 @@ from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, stride_within
 from seqserve.evaluate.learned import digest_steps
 from seqserve.forecaster.covariates import is_given, static_values
-from seqserve.forecaster.history import blank_launch_zeros, blank_missing_codes, check_magnitudes
-from seqserve.forecaster.seasons import find_usual_season
-from seqserve.forecaster.spec import ForecasterSpec, Training
-from seqserve.forecaster.split import TrainedRows, fingerprint, training_cuts
+from seqserve.forecaster.dataset import (
+    blank_launch_zeros,
+    blank_missing_codes,
+    check_magnitudes,
+    find_usual_season,
+    fingerprint,
+    training_cuts,
+)
+from seqserve.forecaster.spec import ForecasterSpec, TrainedRows, Training
 from seqserve.io.options import Reading, Source
 from seqserve.io.series import read_dataset
 from seqserve.io.table import quote_names, simplify_name

@@ -16,7 +16,7 @@ from seqserve.core.panel import Panel, ranges
 from seqserve.core.windows import Windows
 from seqserve.evaluate.baselines import seasonal_errors
 from seqserve.forecaster.covariates import panel_days, step_gaps
-from seqserve.forecaster.split import Cuts
+from seqserve.forecaster.dataset import Cuts
 from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS, ForecasterContract, static_inputs
 
 from ...graph.forecaster import LOG_DISTANCE, ForecasterFraming, Scaling

@@ -14,8 +14,8 @@ from seqserve.core.errors import BundleError, InputError
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.baselines import DESCRIPTIONS
 from seqserve.evaluate.scoring import score_model
+from seqserve.forecaster.dataset import Cuts
 from seqserve.forecaster.spec import Training
-from seqserve.forecaster.split import Cuts
 from seqserve.forecaster.task import ForecastTask
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.io.options import Reading, Source

@@ -12,11 +12,37 @@ from ..core.panel import Panel, offsets_of, ranges
 from ..core.times import Times
 from ..io.answers import Answer, AnswerGroup
 from ..task import AnswerSchema
-from .detector import KINDS, NO_TIME, Detections
-from .options import AnomalyOptions
 from .state import MAX_ROWS, as_times
 
 Line = list[float | None] | list[list[float | None]] | dict[str, list[float | None]]
+
+
+KINDS = ("spike", "shape", "shift", "flat", "missing")
+
+
+EVENT = np.dtype(
+    [
+        *(("series", float), ("open", float)),
+        *(("start", float), ("start_time", float, 2), ("end", float), ("end_time", float, 2)),
+        *((name, float) for name in ("score", "channel", "kind", "value", "expected")),
+    ]
+)
+
+
+NO_TIME = -1e300  # of a step that came without one
+
+
+@dataclass(frozen=True, slots=True)
+class Detections:
+    """What the detector found. The first four have a row for each of the panel's."""
+
+    scores: Floats  # NaN for a missing value, and where there is too little history
+    causes: Array  # the most surprising channel
+    expected: Floats  # [rows, channels]
+    reach: Floats  # [rows, channels]: from there to either edge of the band
+    events: Array  # of `EVENT`, by series and then by start
+    earlier: Array  # [series]: the rows that its state had read
+    states: list[str] | None
 
 
 class Event(BaseModel):
@@ -62,10 +88,10 @@ class Findings(AnswerGroup):
     states: list[str] | None
 
     @classmethod
-    def of(cls, panel: Panel, found: Detections, options: AnomalyOptions) -> Self:
+    def of(cls, panel: Panel, found: Detections, level: float, last: int | None) -> Self:
         given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
         edges = given.searchsorted(panel.offsets)
-        counts = np.diff(edges).clip(max=min(options.last or MAX_ROWS, MAX_ROWS))
+        counts = np.diff(edges).clip(max=min(last or MAX_ROWS, MAX_ROWS))
         rows = given[ranges(edges[1:] - counts, edges[1:])]
         firsts, events = found.earlier + np.diff(edges) - counts, found.events
         for name, most in {"kind": len(KINDS), "channel": panel.values.shape[1]}.items():
@@ -73,12 +99,12 @@ class Findings(AnswerGroup):
         events["score"] = np.nan_to_num(events["score"]).clip(0, 1)
         events["end"] = events["end"].clip(0, 2 * MAX_ROWS)
         events["start"] = events["start"].clip(0, events["end"])
-        if options.last:
+        if last:
             first = firsts[events["series"].astype(int)]
             events = events[(events["end"] > first) | (events["start"] >= first)]
         scores = found.scores[rows]
         arrays = found.causes[rows], found.expected[rows], found.reach[rows], events, found.states
-        return cls(panel, rows, offsets_of(counts), firsts, scores, scores > options.level, *arrays)
+        return cls(panel, rows, offsets_of(counts), firsts, scores, scores > level, *arrays)
 
     @property
     def places(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..anomalies.options import AnomalyOptions
+from ..anomalies.route import AnomalyOptions
 from ..core.console import progress
 from ..core.errors import InputError
 from ..io.answers import Answers, WarningSummary

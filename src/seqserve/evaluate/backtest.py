@@ -14,10 +14,18 @@ from ..core.errors import InputError
 from ..core.panel import Panel, ranges
 from ..core.windows import Windows, last_origins
 from ..forecaster.calendar import COUNTRY, check_region
-from ..forecaster.history import blank_missing_codes, check_magnitudes, examine_histories
-from ..forecaster.seasons import find_usual_season
-from ..forecaster.spec import Backtesting, Extras, Forecaster, ForecasterSpec
-from ..forecaster.split import VALIDATION_SHARE, TrainedRows, cut, fingerprint, parse_split
+from ..forecaster.dataset import (
+    VALIDATION_SHARE,
+    blank_missing_codes,
+    check_magnitudes,
+    cut,
+    find_usual_season,
+    fingerprint,
+    parse_split,
+)
+from ..forecaster.history import examine_histories
+from ..forecaster.spec import Backtesting, ForecasterSpec, ForecastOptions, TrainedRows
+from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..io.series import Dataset, read_dataset
 from ..runtime.plan import Plan, Rows
@@ -113,7 +121,7 @@ class Backtest:
 
     def sample(self, task: Task, count: int) -> list[Rows]:
         """Gives the graph's inputs for at most `count` windows, a row each."""
-        return cast(Forecaster, task).rows_of_each(self.spread(count), self.horizon)
+        return cast(ForecastTask, task).rows_of_each(self.spread(count), self.horizon)
 
     def pieces(self) -> Iterator[Windows]:
         """Yields all windows, in pieces of bounded size."""
@@ -139,19 +147,16 @@ class Backtest:
         return NumberRows(self.actual(windows), point, point, deciles, band, unit, scale)
 
     def forecast(self, model: Runner, windows: Windows) -> NumberRows:
-        task, windows = cast(Forecaster, model.task), examine_histories(windows)
-        tokens = task.tokens(windows, self.horizon)
-        extras = Extras(moments=True, allow_negative=self.allow_negative)
-        runs = task.quantiles(windows, tokens, self.horizon, DECILES, extras)
-        lines = model.run(Plan(runs, int(tokens.sum()))).swapaxes(0, 1)
+        task, windows = cast(ForecastTask, model.task), examine_histories(windows)
+        asked = ForecastOptions(quantiles=[*DECILES], mean=True, allow_negative=self.allow_negative)
+        lines = model.run(Plan(task.forecast(windows, self.horizon, asked))).swapaxes(0, 1)
         if not np.isfinite(lines).all():
             raise InputError("A forecast overflows. Shorten the horizon, or rescale the values.")
-        deciles, mean = lines[: len(DECILES)], lines[len(DECILES)]
-        return replace(self.tabulate(windows, deciles[DECILES.index(0.5)], deciles), mean=mean)
+        return replace(self.tabulate(windows, lines[0], lines[1:-2]), mean=lines[-2])
 
     def forecast_all(self, model: Runner) -> Iterator[tuple[Windows, NumberRows]]:
         for windows in self.pieces():
-            cast(Forecaster, model.task).check(windows, self.horizon).roster.raise_first()
+            cast(ForecastTask, model.task).check(windows, self.horizon).roster.raise_first()
             yield windows, self.forecast(model, windows)
 
 

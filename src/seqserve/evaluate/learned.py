@@ -11,7 +11,8 @@ from ..core.arrays import Array
 from ..core.console import progress
 from ..core.errors import InputError, quote_value
 from ..core.panel import Panel
-from ..forecaster.spec import Backtesting, Forecaster, ForecasterSpec
+from ..forecaster.spec import Backtesting, ForecasterSpec
+from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..io.recordings import Sequences
 from ..io.series import Dataset
@@ -114,7 +115,7 @@ def digest_steps(panel: Panel) -> Array:
 
 def keep_unlearned_steps(backtest: Backtest, model: Pipeline, learned: Array | None) -> Backtest:
     """Narrows a backtest to the steps after those that a model, or `learned`, recognises."""
-    panel, spans, seen = backtest.panel, backtest.spans, cast(Forecaster, model.task).spec.seen
+    panel, spans, seen = backtest.panel, backtest.spans, cast(ForecastTask, model.task).spec.seen
     ends = find_learned_ends(panel, read_learned(model.bundle), seen)
     starts = np.max([spans.starts, ends, find_learned_ends(panel, learned, None)], 0)
     return replace(backtest, spans=replace(spans, starts=np.minimum(starts, spans.stops)))
@@ -127,7 +128,7 @@ def read_shared_backtest(
 
     The first trained model says what the columns are for. Each reads its own covariates.
     """
-    specs = {name: cast(Forecaster, model.task).spec for name, model in models.items()}
+    specs = {name: cast(ForecastTask, model.task).spec for name, model in models.items()}
     trained = [spec for spec in specs.values() if spec.columns] or list(specs.values())
     dataset = read_test_data(source, reading, asked, trained[0])
     progress.print(dataset.describe())

@@ -57,6 +57,11 @@ NO_HOLIDAY = (0, 0, 0, -1)  # as `Holidays.columns` has it
 FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 
 
+def calendar_season(panel: Panel) -> int:
+    """Gives the steps in the cycle that the frequency suggests, or 0."""
+    return (panel.frequency and panel.frequency.season) or 0
+
+
 @dataclass(frozen=True)
 class Effects:
     """What the calendar adds to each coming step, or the logarithm of its factor."""

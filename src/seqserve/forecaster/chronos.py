@@ -13,10 +13,15 @@ from ..core.record import Record
 from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature
+from .calendar import calendar_season
 from .quantiles import level_mass, moments
-from .seasons import calendar_season
-from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
-from .split import TrainedRows
+from .spec import (
+    ForecasterSpec,
+    TrainedRows,
+    describe_forecast,
+    describe_history,
+    history_signature,
+)
 from .task import ForecastTask
 
 DEFAULT_HORIZON = 64

@@ -4,6 +4,7 @@ A component is what the median loses when the model is run without it, so they a
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +14,9 @@ from ..core.panel import Panel
 from ..core.windows import Windows
 from ..runtime.kernels import call_native
 from ..runtime.plan import Runs
-from .calendar import WITHOUT_HOLIDAYS, copy_histories, learn_effects
+from .calendar import WITHOUT_HOLIDAYS, calendar_season, copy_histories, learn_effects
 from .planning import CLOSED
-from .seasons import calendar_season
-from .spec import Forecaster
+from .spec import ForecasterSpec, ForecastOptions
 
 OWN_NAMES = ("level", "season", "calendar", "holidays")
 MAX_EXPLAINED = 32  # covariates, each of which costs a run
@@ -27,34 +27,39 @@ def name_components(panel: Panel, closed: str | None) -> list[str]:
     return [*OWN_NAMES, *(f"{name} (covariate)" if name in OWN_NAMES else name for name in names)]
 
 
-def count_runs(task: Forecaster, panel: Panel) -> int:
-    return 1 + bool(task.spec.country) + len(panel.future)
+def count_runs(spec: ForecasterSpec, panel: Panel) -> int:
+    return 1 + bool(spec.country) + len(panel.future)
 
 
 def split_forecast(
-    task: Forecaster, windows: Windows, horizon: int, allow_negative: bool, closed: str | None
+    spec: ForecasterSpec,
+    runs: Callable[[Windows, int, bool], Runs[Floats]],
+    windows: Windows,
+    horizon: int,
+    options: ForecastOptions,
 ) -> Runs[Floats]:
     """Gives [windows, components, horizon, channels]. The caller lets `level` take any rest."""
-    effects, middle = learn_effects(windows, horizon, task.spec), task.spec.levels.index(0.5)
+    effects, middle = learn_effects(windows, horizon, spec), spec.levels.index(0.5)
     plain = effects.remove(windows) if effects else copy_histories(windows, horizon)
-    panel, names = plain.panel, name_components(plain.panel, closed)
-    allow_negative |= horizon > task.spec.reach  # as for the forecast itself
+    panel, names = plain.panel, name_components(plain.panel, options.closed)
+    closed = options.closed
+    allow_negative = options.allow_negative or horizon > spec.reach  # as for the forecast itself
 
     def forecast() -> Runs[Floats]:
-        return (yield from task.runs(plain, horizon, allow_negative))[:, middle, None]
+        return (yield from runs(plain, horizon, allow_negative))[:, middle, None]
 
     median = yield from forecast()
     found = np.zeros((len(windows), len(names), *median.shape[2:]))
     if effects:
         dated, whole = effects.restore(median, holidays=False), effects.restore(median)
         found[:, 2:4] = np.hstack([dated - median, whole - dated])
-    if task.spec.country:  # the network has learned holidays of its own
+    if spec.country:  # the network has learned holidays of its own
         panel.static[WITHOUT_HOLIDAYS] = np.ones(len(windows), bool)
         found[:, 3:4] += median - (median := (yield from forecast()))
     for place, (name, column) in enumerate(panel.future.items(), len(OWN_NAMES)):
         panel.ahead[name] = find_usual(plain, column)[:, None].repeat(horizon, 1)
         found[:, place, None] = median - (median := (yield from forecast()))
-    found[:, 0] = find_level(plain, median[:, 0], task.spec.season)
+    found[:, 0] = find_level(plain, median[:, 0], spec.season)
     found[:, 1] = median[:, 0] - found[:, 0]
     if closed:
         place = list(panel.future).index(closed) + len(OWN_NAMES) if closed in panel.future else -1

@@ -31,10 +31,9 @@ from ..core.windows import Windows, find_ends, last_origins
 from ..io.options import Stepping
 from ..io.sequences import parse_sequences, select_channels
 from ..runtime.plan import blocks
-from .calendar import has_calendar
+from .calendar import calendar_season, has_calendar
 from .covariates import is_given
-from .seasons import calendar_season
-from .spec import Forecaster, ForecasterSpec
+from .spec import ForecasterSpec
 
 MAX_FORECAST_VALUES = 500_000  # steps times channels in one item's forecast
 BLOCK_VALUES = 500_000  # of the histories that are examined at once
@@ -187,9 +186,9 @@ def check_levels(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
             )
 
 
-def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) -> Windows:
+def check_windows(spec: ForecasterSpec, panel: Panel, horizon: int, truncate: bool) -> Windows:
     """Warns and refuses, and returns the newest steps of each series that can be forecast."""
-    spec, channels = task.spec, panel.values.shape[1]
+    channels = panel.values.shape[1]
     windows = Windows.from_newest(panel, last_origins(panel), spec.context)
     if horizon * channels > MAX_FORECAST_VALUES:
         return windows.refuse(
@@ -211,7 +210,7 @@ def check_windows(task: Forecaster, panel: Panel, horizon: int, truncate: bool) 
         )
     if panel.times is not None and len(windows):
         windows = check_times(windows, horizon, spec.frequency)
-    return task.check(windows, horizon) if len(windows) else windows
+    return windows
 
 
 def check_length(windows: Windows, context: int, truncate: bool) -> Windows:
@@ -250,19 +249,6 @@ def check_values(windows: Windows) -> Windows:
         return f"{name} has no value in its newest {lengths[index]} step(s). Give at least one."
 
     return windows.refuse(np.asarray(~(sizes <= LARGEST).all(axis=1)), fault)
-
-
-def check_magnitudes(panel: Panel) -> None:
-    """Refuses a value that is too large in any row. Training takes targets with no value."""
-    columns = {panel.channel(place): each for place, each in enumerate(panel.values.T)}
-    columns |= {
-        f"channel {quote_value(n)}": each for n, each in (panel.past | panel.future).items()
-    }
-    for name, column in columns.items():
-        if column.dtype != object:
-            huge = largest_sizes(column, panel.starts, panel.stops) > LARGEST
-            panel.refuse(huge, describe_too_large(name))
-    panel.roster.raise_first()
 
 
 def describe_too_large(channel: str) -> str:
@@ -567,19 +553,6 @@ def warn_of_stopped_channels(panel: Panel, fixed_roles: bool) -> None:
         )
 
     panel.warn("stopped channel", np.asarray(gaps.any(1)), describe)
-
-
-def blank_missing_codes(panel: Panel) -> Panel:
-    return mask_missing_codes(Windows.from_newest(panel, panel.stops, len(panel.values))).panel
-
-
-def blank_launch_zeros(panel: Panel, stops: Array) -> Panel:
-    """Makes the zeros before each launch missing. Only the rows before `stops` decide."""
-    readable = examine_histories(Windows.from_newest(panel, stops, len(panel.values))).readable
-    if readable is None:
-        return panel
-    early = np.arange(len(panel.values))[:, None] < readable[:, 0].repeat(panel.lengths, 0)
-    return replace(panel, values=np.where(early, np.nan, panel.values))
 
 
 def split_future_rows(

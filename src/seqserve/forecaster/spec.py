@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from ..core.arrays import Array, Floats
 from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.record import Record, option
-from ..core.windows import Windows
 from ..io.options import Reading, Stepping
-from ..runtime.plan import Rows, Runs
 from ..task import Facts, Options, Signature, Whole, list_names
 from .covariates import Covariate
-from .split import TrainedRows
 
 MAX_HORIZON = 10_000
 MAX_QUANTILES = 999
@@ -85,6 +81,11 @@ class ForecastOptions(Planning, Stepping, Options):
     def levels(self) -> tuple[float, ...]:
         return DEFAULT_QUANTILES if self.quantiles is None else tuple(self.quantiles)
 
+    @property
+    def needs_mean(self) -> bool:
+        """Whether each step's mean and deviation are needed, to be shown or added up."""
+        return self.mean or self.total or self.totals or self.per is not None
+
 
 class Backtesting(Record):
     """How a table is cut into forecasts and scored, in `train forecaster` and in `evaluate`."""
@@ -103,6 +104,14 @@ class Backtesting(Record):
 class Training(Backtesting):
     horizon: Horizon = Field(description="Steps to forecast.", json_schema_extra={"metavar": "N"})
     context: int | None = option("Steps to read. By default it follows the season.", "N")
+
+
+class TrainedRows(Record):
+    """Lets `evaluate` recognise the training file, and keep to the steps that training left."""
+
+    fingerprint: str  # of the start of the first series
+    steps: int  # of that series, in training and validation
+    split: str | None = None
 
 
 TrainingScale = tuple[tuple[float, ...], tuple[float, ...]]  # each target's mean and deviation
@@ -126,40 +135,6 @@ class ForecasterSpec:
     training_scale: TrainingScale | None = None
     country: str | None = None  # whose holidays the network was trained with
     covariates: dict[str, Covariate] = field(default_factory=dict)  # as training saw them
-
-
-@dataclass(frozen=True, slots=True)
-class Extras:
-    """What is asked of a forecast besides its quantiles."""
-
-    moments: bool = False  # the mean and the standard deviation
-    total: bool = False  # the sum over the horizon; it needs `moments`
-    allow_negative: bool = False
-    minimum: float | None = None
-    maximum: float | None = None
-
-
-class Forecaster(Protocol):
-    """A `ForecastTask`, for the code that cannot import it."""
-
-    spec: ForecasterSpec
-
-    def tokens(self, windows: Windows, horizon: int) -> Array: ...
-
-    def check(self, windows: Windows, horizon: int) -> Windows: ...
-
-    def runs(self, windows: Windows, horizon: int, allow_negative: bool) -> Runs[Floats]: ...
-
-    def rows_of_each(self, windows: Windows, horizon: int) -> list[Rows]: ...
-
-    def quantiles(
-        self,
-        windows: Windows,
-        tokens: Array,
-        horizon: int,
-        levels: tuple[float, ...],
-        extras: Extras,
-    ) -> Runs[Floats]: ...
 
 
 def history_signature(columns: Columns | None, frequency: Frequency | None) -> Signature:

@@ -54,13 +54,11 @@ from .quantiles import (
     sum_in_order,
     sum_over_horizon,
 )
-from .spec import MAX_HORIZON, Backtesting, Extras, ForecasterSpec, ForecastOptions, Planning
+from .spec import MAX_HORIZON, Backtesting, ForecasterSpec, ForecastOptions, Planning
 from .totals import add_totals, count_totals
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-NO_EXTRAS = Extras()
 
 
 class ForecastTask(Task):
@@ -93,36 +91,33 @@ class ForecastTask(Task):
         """Gives this kind of model's own warnings and refusals. Returns the windows left."""
         return windows
 
-    def quantiles(
-        self,
-        windows: Windows,
-        tokens: Array,
-        horizon: int,
-        levels: tuple[float, ...],
-        extras: Extras = NO_EXTRAS,
-    ) -> Runs[Floats]:
-        """Forecasts [windows, levels, horizon, channels], in blocks of similar `tokens`.
+    def forecast(self, windows: Windows, horizon: int, options: ForecastOptions) -> Runs[Floats]:
+        """Forecasts [windows, lines, horizon, channels], in blocks of similar cost.
 
-        `extras` may add two lines after the levels, and a step after the horizon.
+        The lines are the median and the asked levels, then any mean and deviation. A `total` is
+        one more step.
         """
-        lines, steps = len(levels) + 2 * extras.moments, horizon + extras.total
         if len(windows) == 1:
-            own = yield from self.bounded_runs(windows, horizon, extras)
-            return self.derive_lines(windows, own, levels, extras)
+            own = yield from self.bounded_runs(windows, horizon, options)
+            return self.derive_lines(windows, own, options)
+        lines = 1 + len(options.levels) + 2 * options.needs_mean
+        steps = horizon + (options.total and not options.per)
         found = np.empty((len(windows), lines, steps, windows.panel.values.shape[1]))
-        for block, _ in blocks(tokens, self.block_tokens):
+        for block, _ in blocks(self.tokens(windows, horizon), self.block_tokens):
             part = windows.take(block)
-            own = yield from self.bounded_runs(part, horizon, extras)
-            found[block] = self.derive_lines(part, own, levels, extras)
+            own = yield from self.bounded_runs(part, horizon, options)
+            found[block] = self.derive_lines(part, own, options)
         return found
 
-    def bounded_runs(self, windows: Windows, horizon: int, extras: Extras) -> Runs[Floats]:
+    def bounded_runs(
+        self, windows: Windows, horizon: int, options: ForecastOptions
+    ) -> Runs[Floats]:
         """Forecasts the histories without their calendar, puts that back, and applies the bounds.
 
         The graph applies the floor at zero. Only a rollout, whose band is made outside the graph
         from runs that may go below zero, and what the calendar has changed are cut off here.
         """
-        rolls, allow_negative = horizon > self.spec.reach, extras.allow_negative
+        rolls, allow_negative = horizon > self.spec.reach, options.allow_negative
         effects = learn_effects(windows, horizon, self.spec)
         plain = effects.remove(windows) if effects else windows
         own = bare = yield from self.runs(plain, horizon, allow_negative or rolls)
@@ -135,19 +130,18 @@ class ForecastTask(Task):
             # A meter's forecast that starts too low is lifted whole, so that it keeps its slope.
             median = own[bounded, self.spec.levels.index(0.5), None, :1]
             own[bounded] = (own[bounded] + (least - median).clip(0)).clip(least, most)
-        return apply_plans(windows, own, self.spec.levels, extras)
+        return apply_plans(windows, own, self.spec.levels, options)
 
-    def derive_lines(
-        self, windows: Windows, own: Floats, levels: tuple[float, ...], extras: Extras
-    ) -> Floats:
+    def derive_lines(self, windows: Windows, own: Floats, options: ForecastOptions) -> Floats:
         """Turns the model's own quantiles into the asked levels, moments and total."""
         spec, count = self.spec, len(self.spec.levels)
-        if not extras.moments:
+        levels = (0.5, *options.levels)
+        if not options.needs_mean:
             return interpolate_levels(own, spec.levels, levels)
         with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
             mean = own[:, count:] if spec.gives_mean else None
             own = np.hstack([own[:, :count], moments(own[:, :count], spec.levels, mean)])
-            if extras.total:
+            if options.total and not options.per:
                 positive = never_negative(windows) & (own >= 0).all((1, 2), keepdims=True)
                 own = np.concatenate([own, sum_over_horizon(own, spec.levels, positive)], axis=2)
         return np.hstack([interpolate_levels(own, spec.levels, levels), own[:, count:]])
@@ -219,10 +213,10 @@ class ForecastTask(Task):
         return (add_countries(each, [], holidays) for each in pieces) if holidays else pieces
 
 
-def apply_plans(windows: Windows, own: Floats, levels: Levels, extras: Extras) -> Floats:
+def apply_plans(windows: Windows, own: Floats, levels: Levels, options: ForecastOptions) -> Floats:
     """Cuts [windows, levels and any mean, steps, channels] off at the bounds, and closes steps."""
-    if (extras.minimum, extras.maximum) != (None, None):
-        count, least, most = len(levels), extras.minimum, extras.maximum
+    if (options.minimum, options.maximum) != (None, None):
+        count, least, most = len(levels), options.minimum, options.maximum
         cut = np.clip(own[:, :count], least, most)
         with np.errstate(invalid="ignore"):  # the route refuses what overflows
             lost = level_mass(np.array(levels))[:, None, None] * (cut - own[:, :count])
@@ -287,7 +281,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) ->
         return Answers(inputs.roster, [each for each in found if len(each.places)])
 
     cost = sum(
-        sum(tokens.tolist()) * (1 + (options.explain and count_runs(task, windows.panel)))
+        sum(tokens.tolist()) * (1 + (options.explain and count_runs(task.spec, windows.panel)))
         for windows, _, tokens in groups
     )
     return Plan(runs(), cost)
@@ -313,7 +307,8 @@ def check_panel(
             own = take_closed(part, closed, steps, spec.columns) if closed else part
             if not len(own):
                 continue
-            windows = check_windows(task, own, steps, options.truncate)
+            windows = check_windows(spec, own, steps, options.truncate)
+            windows = task.check(windows, steps) if len(windows) else windows
             if COUNTRY in part.static and not spec.country:
                 warn_of_unused_holidays(windows)
             yield windows, steps
@@ -323,9 +318,7 @@ def forecast(
     task: ForecastTask, windows: Windows, tokens: Array, horizon: int, options: ForecastOptions
 ) -> Runs[Forecasts]:
     per, levels, total = options.per, (0.5, *options.levels), options.total
-    limits = options.allow_negative, options.minimum, options.maximum
-    extras = Extras(options.mean or total or bool(per), total and not per, *limits)
-    values = yield from task.quantiles(windows, tokens, horizon, levels, extras)
+    values = yield from task.forecast(windows, horizon, options)
     if not is_plain(values):
         finite = np.asarray(np.isfinite(values).all(axis=(1, 2, 3)))
         message = "its forecast overflows. Shorten the horizon, or rescale the values."
@@ -334,7 +327,7 @@ def forecast(
     parts = np.empty((len(windows), len(names), horizon, values.shape[3]))
     for block, _ in blocks(tokens, task.block_tokens) if names else ():
         own = windows.take(block)
-        parts[block] = yield from split_forecast(task, own, horizon, limits[0], options.closed)
+        parts[block] = yield from split_forecast(task.spec, task.runs, own, horizon, options)
     if per and len(windows):
         windows, values, firsts = sum_periods(windows, values, levels, per, total=total)
         parts = (

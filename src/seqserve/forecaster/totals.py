@@ -14,8 +14,8 @@ from ..core.items import PassthroughColumns, Roster
 from ..core.windows import Windows
 from ..io.answers import Answers
 from .answers import Forecasts
+from .calendar import calendar_season
 from .quantiles import pool_errors, sum_over_horizon
-from .seasons import calendar_season
 from .spec import ForecastOptions
 
 TOTAL = "total"

@@ -13,11 +13,22 @@ from ..core.record import Record
 from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Contract, Facts, Signature, make_wave
-from .calendar import COUNTRY, NO_HOLIDAY, WITHOUT_CALENDAR, WITHOUT_HOLIDAYS, Holidays
+from .calendar import (
+    COUNTRY,
+    NO_HOLIDAY,
+    WITHOUT_CALENDAR,
+    WITHOUT_HOLIDAYS,
+    Holidays,
+    calendar_season,
+)
 from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
-from .seasons import calendar_season
-from .spec import ForecasterSpec, describe_forecast, describe_history, history_signature
-from .split import TrainedRows
+from .spec import (
+    ForecasterSpec,
+    TrainedRows,
+    describe_forecast,
+    describe_history,
+    history_signature,
+)
 from .task import ForecastTask
 
 LOWER_LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.25, 0.3, 0.4)

@@ -14,9 +14,9 @@ from ..core.panel import Panel
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
+from .calendar import calendar_season
 from .chronos import MAX_TOKENS, ChronosContract, ChronosTask, append_covariates
 from .quantiles import Levels, normal_scores, sum_in_order
-from .seasons import calendar_season
 from .spec import MAX_HORIZON
 
 # Runs are sized and timed in tokens, so those of the two networks must cost about the same.

@@ -21,7 +21,7 @@ from ..encoder.predictions import LabelSetPredictions, Predictions
 from ..encoder.regress import Estimates
 from ..evaluate.baselines import NaiveForecaster, seasonal_errors
 from ..forecaster.answers import Forecasts
-from ..forecaster.seasons import calendar_season
+from ..forecaster.calendar import calendar_season
 from ..io.answers import Answers
 from ..io.cells import join_labels
 from .pairs import ANSWERS, TEXT, encode_times, make_storable, name_clock

@@ -50,8 +50,8 @@ class Plan(Generic[Result]):
 
     rows: Rows | None  # what is left of the current block
 
-    def __init__(self, runs: Runs[Result], cost: int) -> None:
-        self.cost = cost  # tokens over all of its runs
+    def __init__(self, runs: Runs[Result], cost: int = 0) -> None:
+        self.cost = cost  # tokens over all of its runs, for the service's queue
         self._runs = runs
         self._outputs: list[Tensors] = []
         self._advance(None)

@@ -2,14 +2,17 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.errors import InputError
+from ..core.arrays import LARGEST, Array, largest_sizes
+from ..core.errors import InputError, quote_value
 from ..core.panel import Panel
-from ..core.record import Record
+from ..core.windows import Windows
+from ..runtime.format1 import SAMPLED_ROWS, found_season, lag_variances, newest_rows
+from .calendar import calendar_season
+from .history import describe_too_large, examine_histories, mask_missing_codes
 
 VALIDATION_SHARE = 0.15
 FINGERPRINT_STEPS = 16
@@ -22,14 +25,6 @@ class Cuts:
     train: Array
     validation: Array
     test: Array
-
-
-class TrainedRows(Record):
-    """Lets `evaluate` recognise the training file, and keep to the steps that training left."""
-
-    fingerprint: str  # of the start of the first series
-    steps: int  # of that series, in training and validation
-    split: str | None = None
 
 
 def fingerprint(panel: Panel) -> str:
@@ -81,3 +76,50 @@ def training_cuts(panel: Panel, split: str | None, horizon: int) -> Cuts:
     held = np.minimum((VALIDATION_SHARE * steps).round().astype(np.int64).clip(horizon), steps // 3)
     train = np.where(given.validation > given.train, given.train, given.train - held)
     return Cuts(train, given.validation, given.test)
+
+
+CLEARLY_LESS = 0.4  # of the variance over the calendar's season, for another to overrule it
+
+
+def find_usual_season(panel: Panel, stops: Array) -> int:
+    """Finds a data set's season, for training and for MASE, from each series' rows up to `stops`.
+
+    The calendar's own wins, unless the values clearly show another that is no multiple of it.
+    """
+    filled = np.flatnonzero(stops > panel.starts)
+    sample = filled[:: len(filled) // SAMPLED_ROWS + 1]
+    series = [panel.values[panel.starts[each] : stops[each]] for each in sample]
+    found, calendar = found_season(series), calendar_season(panel)
+    if not calendar:
+        return found
+    if found == 1 or (calendar > 1 and found % calendar == 0):
+        return calendar
+    variance, _ = lag_variances(newest_rows(series))
+    rival = variance[calendar - 1] if calendar <= len(variance) else variance[0]
+    return found if variance[found - 1] < CLEARLY_LESS * rival else calendar
+
+
+def check_magnitudes(panel: Panel) -> None:
+    """Refuses a value that is too large in any row. Training takes targets with no value."""
+    columns = {panel.channel(place): each for place, each in enumerate(panel.values.T)}
+    columns |= {
+        f"channel {quote_value(n)}": each for n, each in (panel.past | panel.future).items()
+    }
+    for name, column in columns.items():
+        if column.dtype != object:
+            huge = largest_sizes(column, panel.starts, panel.stops) > LARGEST
+            panel.refuse(huge, describe_too_large(name))
+    panel.roster.raise_first()
+
+
+def blank_missing_codes(panel: Panel) -> Panel:
+    return mask_missing_codes(Windows.from_newest(panel, panel.stops, len(panel.values))).panel
+
+
+def blank_launch_zeros(panel: Panel, stops: Array) -> Panel:
+    """Makes the zeros before each launch missing. Only the rows before `stops` decide."""
+    readable = examine_histories(Windows.from_newest(panel, stops, len(panel.values))).readable
+    if readable is None:
+        return panel
+    early = np.arange(len(panel.values))[:, None] < readable[:, 0].repeat(panel.lengths, 0)
+    return replace(panel, values=np.where(early, np.nan, panel.values))
