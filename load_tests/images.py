@@ -26,7 +26,7 @@ def main(
     """Compares logits on every image, then times one image on one thread, taking turns."""
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    pictures = [Image.open(images / file).convert("RGB") for file in find_images(images)]
+    pictures = [Image.open(images / file).convert("RGB") for file in find_images(images).ids]
     processor = transformers.ViTImageProcessorPil.from_pretrained(source)
     values = processor(pictures, return_tensors="pt")["pixel_values"]
     network = transformers.ViTForImageClassification.from_pretrained(source)

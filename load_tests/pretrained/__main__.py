@@ -44,7 +44,7 @@ TUNING_SENTENCES = 300  # MiniLM has no head of its own, and gets one from a sho
 def read_texts(name: Name, data: Path) -> tuple[list[Any], Array | None]:
     """Reads real inputs for a text model, and for a sentiment model their classes."""
     if name is Name.NER:
-        return read_marked_texts(data / "text/wnut17/test.conll.gz", Reading()).items, None
+        return list(read_marked_texts(data / "text/wnut17/test.conll.gz", Reading())), None
     if name in (Name.MPNET, Name.NLI):
         pairs = pd.read_csv(data / "text/stsb/test.csv.gz", names=["text", "pair", "score"])
         return pairs[["text", "pair"] if name is Name.NLI else ["text"]].to_dict("records"), None

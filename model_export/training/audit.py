@@ -12,6 +12,7 @@ from torch import Tensor
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.core.items import list_ids
 from seqserve.encoder.predictions import JOINER
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text, read_labelled_texts
@@ -48,14 +49,12 @@ class Featured:
 def featurize_texts(
     table: Source, reading: Reading, kind: type[Targets], base: str | None
 ) -> Featured:
-    data = read_labelled_texts(table, reading, multi_label=kind.multi_label)
-    progress.print("\n".join(data.notes))
-    if not data.items:
+    items = read_labelled_texts(table, reading, multi_label=kind.multi_label)
+    progress.print("\n".join(items.notes))
+    if not items:
         raise InputError("No row has both a text and a label.")
-    targets, items = kind(data.labels), data.items
-    shown: dict[str, list[Any]] = {
-        key: [item[key] for item in items] for key in ("text", "pair") if key in items[0]
-    }
+    targets = kind(items.labels.tolist())
+    shown = {name: cells.tolist() for name, cells in items.columns.items()}
     whole = [" ".join(parts) for parts in zip(*shown.values(), strict=True)]
     if base is None:
         try:
@@ -70,9 +69,9 @@ def featurize_texts(
         start = start_text_model(base, items, targets, read_settings())
         encoded = encode_texts(start.task, items, targets.values)
         features = embed_texts(start.network, encoded, np.arange(len(items))).mean
-    names: dict[str, list[Any]] = {"row": list(data.rows)}
-    if "id" in items[0]:
-        names["id"] = [item["id"] for item in items]
+    names: dict[str, list[Any]] = {"row": items.rows.tolist()}
+    if ids := list_ids(items.ids):
+        names["id"] = ids
     report_copies(copies := group_texts(items, targets.strata))
     return Featured(features, targets, copies, names, shown)
 

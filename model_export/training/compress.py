@@ -18,7 +18,7 @@ from torch.nn import functional
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, quote_value
-from seqserve.core.items import Inputs
+from seqserve.core.items import Corpus, Examples, Inputs
 from seqserve.core.resampling import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import NO_EXIT, Input
@@ -425,7 +425,7 @@ class TextLessons(Lessons):
 
     def group_copies(self) -> Array:
         ids = [rows.inputs["ids"][0].tolist() for rows in self.items.rows]
-        texts = [{"text": text} for text in self.task.tokenizer.decode_batch(ids)]
+        texts = Corpus.from_texts(self.task.tokenizer.decode_batch(ids))
         return group_texts(texts, self.items.targets)
 
     def make_augmentation(self, training: Array) -> Augment:
@@ -632,7 +632,7 @@ class StudentTrainer(Trainer):
         origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
         self.facts = {"items": len(training), "teacher": origin}
 
-    def learned_items(self) -> Iterable[object]:
+    def learned_items(self) -> Examples:
         return self.items
 
     def train(self, out: Path) -> Trained:

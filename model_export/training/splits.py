@@ -8,7 +8,7 @@ number of others.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 from scipy.sparse import coo_array, csr_array
@@ -16,6 +16,7 @@ from scipy.sparse.csgraph import connected_components
 
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import progress
+from seqserve.core.items import Corpus
 
 from .loop import in_groups
 
@@ -146,10 +147,10 @@ def pair_neighbours(order: Array) -> Array:
     return np.column_stack([order[:-1], order[1:]])
 
 
-def group_texts(items: Sequence[Mapping[str, str]], strata: Array) -> Array:
+def group_texts(items: Corpus, strata: Array) -> Array:
     """Groups texts that differ only in case, spacing and punctuation, or little in a template."""
-    texts = [f"{item['text']} {item.get('pair', '')}" for item in items]
-    texts = [unicodedata.normalize("NFKC", text).casefold() for text in texts]
+    joined = items.texts + " " + ("" if items.pairs is None else items.pairs)
+    texts = [unicodedata.normalize("NFKC", text).casefold() for text in joined]
     equal = group_equal("".join(WORD.findall(text)) or text.strip() for text in texts)
     firsts = np.unique(equal, return_index=True)[1]
     counts, lengths = count_words([texts[index] for index in firsts])

@@ -15,6 +15,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
+from seqserve.core.items import Examples
 from seqserve.encoder.input import INTERVAL_LEVEL, Target
 from seqserve.evaluate.items import (
     LabelledItems,
@@ -148,7 +149,7 @@ class Targets(ABC):
 
     @abstractmethod
     def calibrate(
-        self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
+        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
     ) -> Calibration:
         """Calibrates and scores held-out logits, which are to be multiplied by `scale`.
 
@@ -203,7 +204,7 @@ class Classes(Targets):
         return {"accuracy": 1 - self.error(logits, indices)}
 
     def calibrate(
-        self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
+        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
     ) -> Calibration:
         fields = {"temperature": 1 / scale}
         if not len(indices):
@@ -257,7 +258,7 @@ class Numbers(Targets):
         return {"rmse": self.error(logits, indices)}
 
     def calibrate(
-        self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
+        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
     ) -> Calibration:
         low, high = (self.bound(each) for each in (self.truth.min(), self.truth.max()))
         if low is None and self.truth.min() >= 0:
@@ -372,7 +373,7 @@ class LabelSets(Targets):
         return {"macro_f1": 1 - self.error(logits, indices)}
 
     def calibrate(
-        self, logits: Array, indices: Array, items: Sequence[object], scale: float, *, refit: bool
+        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
     ) -> Calibration:
         rows, thresholds = self.choose_labels(scale * logits, indices)
         fields = {"temperature": 1 / scale, "thresholds": tuple(thresholds.round(2).tolist())}

@@ -13,6 +13,7 @@ import torch
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import results
+from seqserve.core.items import Examples
 from seqserve.evaluate.learned import digest_items
 from seqserve.evaluate.scoring import Holdout
 from seqserve.io.options import Reading, Source
@@ -200,7 +201,7 @@ class Trainer(ABC):
         """Runs `--check`. It spoils the weights, so the trainer cannot be run afterwards."""
         return self.check_data(test) + check_learning(self.network, self.objective, self.config)
 
-    def learned_items(self) -> Iterable[object] | None:
+    def learned_items(self) -> Examples | None:
         """Lists all that it trains or calibrates on, as a holdout would. None if unknown."""
         return None
 

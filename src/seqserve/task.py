@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, S
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from .core.items import Inputs
+from .core.items import Examples, Inputs
 from .core.record import Record
 from .io.answers import Answer, Answers
 from .io.options import Reading, Source, Stepping
@@ -116,6 +116,10 @@ class Reader(ABC):
 
     def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Any]]:
         """Parses any number of items, in bounded memory."""
+        if isinstance(items, Examples):
+            for first in range(0, len(items), self.piece_items):
+                yield self.parse(items[first : first + self.piece_items], first)
+            return
         remaining, done = iter(items), 0
         while piece := list(islice(remaining, self.piece_items)):
             yield self.parse(piece, done)

@@ -226,7 +226,8 @@ def lines(form, tags=BIO):
 )
 def test_each_form_of_file_reads_alike(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
-    assert read_marked_texts(tmp_path / name, Reading()) == ([{"text": TEXT}], [SPANS])
+    found = read_marked_texts(tmp_path / name, Reading())
+    assert (list(found), list(found.labels)) == ([{"text": TEXT}], [SPANS])
 
 
 def test_a_table_holds_spans_too(tagger, tmp_path):

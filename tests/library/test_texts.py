@@ -29,7 +29,7 @@ def lines(pattern):
 def test_each_layout_gives_the_same_examples(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     found = read_labelled_texts(tmp_path / name, Reading())
-    assert ([item["text"] for item in found.items], found.labels) == (TEXTS, LABELS)
+    assert (list(found.texts), list(found.labels)) == (TEXTS, LABELS)
     assert holds_text(tmp_path / name, Reading())
 
 
@@ -52,7 +52,7 @@ def test_a_text_file_has_one_text_a_line(tmp_path):
 def test_rows_without_text_or_label_are_reported(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\nfine work,pos\n,neg\nno verdict,\npoor work,neg\n")
     found = read_labelled_texts(tmp_path / "a.csv", Reading())
-    assert found.labels == ["pos", "neg"]
+    assert list(found.labels) == ["pos", "neg"]
     assert "Left out 2 row(s)" in found.notes[-1]
 
 
@@ -75,4 +75,4 @@ def test_a_json_key_with_no_name_is_an_unnamed_column(tmp_path):
     with pytest.raises(InputError, match="--label"):
         read_labelled_texts(tmp_path / "a.jsonl", Reading())
     (tmp_path / "a.jsonl").write_text('{"": "fine work", "label": "pos"}\n')
-    assert read_labelled_texts(tmp_path / "a.jsonl", Reading()).items == [{"text": "fine work"}]
+    assert list(read_labelled_texts(tmp_path / "a.jsonl", Reading())) == [{"text": "fine work"}]

@@ -59,7 +59,7 @@ def test_a_rare_spelling_joins_its_class_and_is_reported(tmp_path):
     rows = "".join(f"a film number {n},{label}\n" for n, label in enumerate(labels))
     (file := tmp_path / "a.csv").write_text("text,label\n" + rows)
     found = read_labelled_texts(file, Reading())
-    assert found.labels == ["good"] * 5 + ["bad"] * 3
+    assert list(found.labels) == ["good"] * 5 + ["bad"] * 3
     assert "Reading 'GOOD' as 'good'." in found.notes
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from seqserve.core.items import Corpus
 from seqserve.io.recordings import Recordings, cut_windows
 from seqserve.model_export import train_classifier
 from seqserve.model_export.training.series.data import SeriesData
@@ -25,7 +26,7 @@ def sentences(count, length, seed=0):
 
 
 def groups_of(texts):
-    return group_texts([{"text": text} for text in texts], np.arange(len(texts)) % 2)
+    return group_texts(Corpus.from_texts(texts), np.arange(len(texts)) % 2)
 
 
 def change_words(text, places):

@@ -8,6 +8,7 @@ import transformers
 
 import seqserve
 from seqserve import InputError
+from seqserve.core.items import Corpus
 from seqserve.model_export import train_classifier, train_regressor
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.pretrained.checkpoint import UnreachableError, open_checkpoint
@@ -216,7 +217,7 @@ def test_texts_that_the_english_encoder_lacks_get_the_multilingual_one(tmp_path,
 )
 def test_languages_are_told_from_english(english, texts):
     try:
-        assert start.is_english([{"text": text} for text in texts]) == english
+        assert start.is_english(Corpus.from_texts(texts)) == english
     except UnreachableError:
         pytest.skip("the hub is out of reach")
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from operator import attrgetter
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import format_score, progress
+from seqserve.core.items import Corpus
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.novelty import THRESHOLD
 from seqserve.encoder.text import TextInput
@@ -192,8 +194,8 @@ def add_exits_from_data(network: TextClassifier, task: TextInput, data: Labelled
     labels = np.array([places.get(each, -1) for each in respell(data.labels, list(places))])
     if not len(known := np.flatnonzero(labels >= 0)):
         return task  # export says what is wrong with the labels
-    texts, labels = data.take(known).items, labels[known]
-    groups = group_texts(texts, labels)  # type: ignore[arg-type]
+    texts, labels = cast(Corpus, data.items).take(known), labels[known]
+    groups = group_texts(texts, labels)
     split = stratified_split(labels, min(1 / 3, MOST_HELD / len(labels)), 0, groups)
     return add_exits(network, task, encode_texts(task, texts, labels), *split)
 

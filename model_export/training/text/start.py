@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
+from seqserve.core.items import Corpus
 from seqserve.core.record import Record
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.entities import ENTITIES
@@ -68,7 +70,7 @@ class Start:
 
 def choose_base(
     base: str | None,
-    items: Sequence[Mapping[str, str]],
+    items: Corpus,
     settings: Settings,
     english: str | None = None,
 ) -> str | None:
@@ -90,14 +92,14 @@ def choose_base(
     return name
 
 
-def choose_encoder(items: Sequence[Mapping[str, str]], english: str | None = None) -> str:
+def choose_encoder(items: Corpus, english: str | None = None) -> str:
     """Downloads the English encoder, or the multilingual one if enough of the texts need it."""
     name = (english or ENGLISH) if is_english(items) else MULTILINGUAL
     open_checkpoint(name).fetch_weights()
     return name
 
 
-def is_english(items: Sequence[Mapping[str, str]]) -> bool:
+def is_english(items: Corpus) -> bool:
     """Whether nearly all of the texts are in English. Very short ones count for less.
 
     A foreign text has next to none of the commonest English words, and most of its letters are in
@@ -107,7 +109,7 @@ def is_english(items: Sequence[Mapping[str, str]]) -> bool:
     english = set(vocabulary.read_text("utf-8").split())
     foreign = total = 0
     for index in np.random.default_rng(0).permutation(len(items))[:2000]:
-        for text in filter(None, map(items[index].get, ("text", "pair"))):
+        for text in filter(None, (column[index] for column in items.columns.values())):
             text = unicodedata.normalize("NFKC", text[:1000]).lower()
             words = LETTERS.findall(NOT_PROSE.sub(" ", text))
             letters = sum(map(len, words))
@@ -119,13 +121,13 @@ def is_english(items: Sequence[Mapping[str, str]]) -> bool:
 
 
 def start_text_model(
-    base: str | None, items: Sequence[Mapping[str, str]], targets: Targets, settings: Settings
+    base: str | None, items: Corpus, targets: Targets, settings: Settings
 ) -> Start:
     return start_encoder(base, items, targets.names, settings, partial(start_from_bundle, targets))
 
 
 def start_tagger(
-    base: str | None, items: Sequence[Mapping[str, str]], labels: Sequence[str], settings: Settings
+    base: str | None, items: Corpus, labels: Sequence[str], settings: Settings
 ) -> Start:
     """Puts a head for these labels on an encoder. A tagger that has all their tags keeps its own.
 
@@ -148,7 +150,7 @@ def start_tagger(
     network = TextClassifier(start.network.config.model_copy(update=changes))
     copy_weights(start.network, network, skip="head.")
     network.words.requires_grad_(start.network.words.requires_grad)
-    longest = len(tokenizer.encode(max((item["text"] for item in items), key=len)))
+    longest = len(tokenizer.encode(max(items.texts, key=len)))
     size = min(old.max_tokens, max(SHORTEST_WINDOW, longest))
     contract = TextContract(labels=tags, max_tokens=size, types=old.types, strict_tags=True)
     return Start(network, TextInput(contract, ENTITIES, tokenizer), source=start.source)
@@ -156,7 +158,7 @@ def start_tagger(
 
 def start_encoder(
     base: str | None,
-    items: Sequence[Mapping[str, str]],
+    items: Corpus,
     labels: Sequence[str],
     settings: Settings,
     open_bundle: Callable[[Path], Start],
@@ -186,7 +188,7 @@ def start_encoder(
     return start
 
 
-def learn_tokenizer(items: Sequence[Mapping[str, str]], size: int) -> Tokenizer:
+def learn_tokenizer(items: Corpus, size: int) -> Tokenizer:
     """Learns byte pairs within words. Each Chinese character is a word of its own."""
     tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.Sequence(
@@ -196,20 +198,20 @@ def learn_tokenizer(items: Sequence[Mapping[str, str]], size: int) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=size, min_frequency=2, special_tokens=SPECIAL_TOKENS, show_progress=False
     )
-    texts = (item[key] for item in items for key in ("text", "pair") if key in item)
+    texts = chain.from_iterable(items.columns.values())
     tokenizer.train_from_iterator(texts, trainer)
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
     return tokenizer
 
 
 def start_from_scratch(
-    items: Sequence[Mapping[str, str]],
+    items: Corpus,
     labels: Sequence[str],
     settings: TextSettings,
     encoder: EncoderConfig,
 ) -> Start:
     tokenizer = learn_tokenizer(items, settings.vocabulary)
-    paired = "pair" in items[0]
+    paired = items.pairs is not None
     config = TextConfig(
         encoder=encoder,
         vocabulary=tokenizer.get_vocab_size(),

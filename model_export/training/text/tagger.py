@@ -1,7 +1,7 @@
 """Trains a tagger: a pretrained encoder, with a head that tags each word as part of an entity."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch.nn import functional
 
 from seqserve.core.arrays import Array, Tensors
 from seqserve.core.console import progress
+from seqserve.core.items import Corpus
 from seqserve.core.panel import offsets_of
 from seqserve.encoder.entities import EntityOptions, find_words, join_entities
 from seqserve.encoder.text import TextInput
 from seqserve.evaluate.items import LabelledItems, number_spans
 from seqserve.evaluate.metrics import EntityRows, micro_f1
-from seqserve.io.entities import OUTSIDE, Span, list_entity_labels, read_marked_texts
+from seqserve.io.entities import OUTSIDE, list_entity_labels, read_marked_texts
 from seqserve.io.options import Reading, Source
 from seqserve.runtime.plan import blocks
 
@@ -55,7 +56,7 @@ FEWEST_ENTITIES = 50  # among the validation texts, to choose a shift by
 class TaggedRows(TrainingSet):
     """Texts in the windows that the served model reads, with a tag for each word's first token."""
 
-    def __init__(self, task: TextInput, items: Sequence[object], spans: list[list[Span]]) -> None:
+    def __init__(self, task: TextInput, items: Corpus) -> None:
         inputs = task.parse(items)
         groups = task.encode_all(inputs, EntityOptions())
         inputs.roster.raise_first()
@@ -63,7 +64,7 @@ class TaggedRows(TrainingSet):
         self.tags, self.lengths = task.contract.labels, self.encoded.widths
         self.offsets, self.words = offsets_of(self.lengths), find_words(self.encoded)
         self.labels = list_entity_labels(self.tags)
-        self.spans, self.count = number_spans(spans, self.labels), len(items)
+        self.spans, self.count = number_spans(items.labels.tolist(), self.labels), len(items)
         self.targets = np.full(self.offsets[-1], UNTAGGED)
         self.targets[self.words.tokens] = self.tag_words()
 
@@ -175,7 +176,8 @@ class TaggerTrainer(Trainer):
 
     def __init__(self, table: Source, reading: Reading, settings: Settings, base: str | None):
         self.name, self.parent = source_name(table), open_parent(base)
-        self.items, spans = read_marked_texts(table, reading)
+        self.items = read_marked_texts(table, reading)
+        spans = self.items.labels
         given = settings["training"]
         check_device(config := override(TrainingConfig(), given))
         # Each text is filed under its rarest label, so that every label keeps a text to learn from.
@@ -188,17 +190,15 @@ class TaggerTrainer(Trainer):
         strata = np.array([max((rarity[span.label] for span in each), default=0) for each in spans])
         share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(spans))
         parts = stratified_split(strata, share, config.seed, group_texts(self.items, strata))
-        learned, held = (
-            ([self.items[n] for n in part], [spans[n] for n in part]) for part in parts
-        )
-        self.holdout = LabelledItems(*held) if any(held[1]) else None
+        learned, held = map(self.items.take, parts)
+        self.holdout = LabelledItems(held, held.labels.tolist()) if any(held.labels) else None
 
         torch.manual_seed(config.seed)
         base = choose_base(base, self.items, settings, TAGGING)
-        start = start_tagger(base, learned[0], labels.tolist(), settings)
+        start = start_tagger(base, learned, labels.tolist(), settings)
         self.network, self.task, self.source = start.network, start.task, start.source
-        training = TaggedRows(self.task, *learned)
-        validation = TaggedRows(self.task, *held) if self.holdout else None
+        training = TaggedRows(self.task, learned)
+        validation = TaggedRows(self.task, held) if self.holdout else None
         if self.source:
             self.freeze_lowest_layers()
 
@@ -255,5 +255,5 @@ class TaggerTrainer(Trainer):
         best = (steadied - 1e-6 * np.abs(SHIFTS)).argmax()
         self.network.head.bias[held.tags.index(OUTSIDE)] += SHIFTS[best]
 
-    def learned_items(self) -> list[object]:
-        return list(self.items)
+    def learned_items(self) -> Corpus:
+        return self.items

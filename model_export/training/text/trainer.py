@@ -16,6 +16,7 @@ import torch
 from seqserve.core.arrays import Array
 from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
+from seqserve.core.items import Corpus
 from seqserve.encoder.text import TextContract, TextInput
 from seqserve.io import texts
 from seqserve.io.options import Reading, Source
@@ -83,24 +84,24 @@ class TextTrainer(Trainer):
     def __init__(
         self,
         name: str,
-        data: texts.LabelledTexts,
+        data: Corpus,
         settings: Settings,
         base: str | None = None,
         kind: type[Targets] = Classes,
     ) -> None:
-        self.name, self.items, self.labels = name, data.items, data.labels
-        self.targets = targets = kind(data.labels)
+        self.name, self.items = name, data
+        self.targets = targets = kind(data.labels.tolist())
         given = settings["training"]
         check_device(config := override(TrainingConfig(), given))
         self.seed, self.allowance = config.seed, GPU_BUDGETS if config.device == "cuda" else 1
-        self.groups = group_texts(data.items, targets.strata)
+        self.groups = group_texts(data, targets.strata)
         self.copies = report_copies(self.groups)
         self.most_held = VALIDATION_ITEMS * (3 if targets.multi_label else 1)  # for thresholds
-        base = choose_base(base, data.items, settings)
+        base = choose_base(base, data, settings)
         training, validation = self.split()
 
         torch.manual_seed(config.seed)
-        start = start_text_model(base, [data.items[n] for n in training], targets, settings)
+        start = start_text_model(base, data.take(training), targets, settings)
         self.network, self.task, self.source = start.network, start.task, start.source
         targets.renumber(self.task.contract.labels)
         wanted = override(TextSettings(), settings["model"]).exits
@@ -108,8 +109,8 @@ class TextTrainer(Trainer):
         self.fits_head = bool(base) and start.new_head
         unasked = self.fits_head and not given.keys() & {"epochs", "learning_rate"}
         # An encoder that was pretrained on single texts has yet to learn to compare two.
-        self.starts_frozen = unasked and "pair" not in data.items[0]
-        some = data.items[:: math.ceil(len(data.items) / 500)]
+        self.starts_frozen = unasked and data.pairs is None
+        some = data[:: math.ceil(len(data) / 500)]
         tokens = float(encode_texts(self.task, some, targets.values).lengths.mean())
         if unasked:
             self.most_held = min(self.most_held, max(FEWEST_HELD, int(HELD_TOKENS / tokens)))
@@ -146,7 +147,7 @@ class TextTrainer(Trainer):
         name = source_name(table)
         data = texts.read_labelled_texts(table, reading, multi_label=kind.multi_label)
         progress.print("\n".join(data.notes))
-        if not data.items:
+        if not data:
             raise InputError(f"No row of {name} has both a text and a label.")
         return cls(name, data, settings, base, kind)
 
@@ -166,8 +167,7 @@ class TextTrainer(Trainer):
         order = np.lexsort([np.random.default_rng(self.seed).random(total), strata])
         ranks = np.arange(total) - (sizes.cumsum() - sizes).repeat(sizes)
         kept = np.sort(order[ranks < quotas.repeat(sizes)])
-        self.items, self.labels = [self.items[n] for n in kept], [self.labels[n] for n in kept]
-        self.groups = self.groups[kept]
+        self.items, self.groups = self.items.take(kept), self.groups[kept]
         self.targets.keep(kept)
         progress.print(
             f"Training on {len(kept):,} of the {total:,} texts, to bound the time. "
@@ -185,7 +185,7 @@ class TextTrainer(Trainer):
             novelty = add_detector(self.network, self.encoded, targets.strata, training, held)
             fitted = Fitted(held, logits, novelty)
         held, logits, refit = fitted.held, fitted.logits, fitted.folds is not None
-        items, scale = [self.items[n] for n in held], targets.best_scale(logits, held)
+        items, scale = self.items.take(held), targets.best_scale(logits, held)
         calibration = targets.calibrate(logits, held, items, scale, refit=refit)
         calibration.report(targets)
         fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
@@ -296,17 +296,17 @@ class TextTrainer(Trainer):
             best = logits
         return best
 
-    def learned_items(self) -> list[object]:
-        return list(self.items)
+    def learned_items(self) -> Corpus:
+        return self.items
 
     def check_data(self, test: TestFile | None) -> list[Finding]:
         tested = []
         if test:
             found = texts.read_labelled_texts(*test, multi_label=self.targets.multi_label)
-            tested = list(map(name_item, found.items, found.labels))
-        items = list(map(name_item, self.items, self.labels))
-        return check_duplicates({"training": items, "test": tested})
+            tested = name_items(found)
+        return check_duplicates({"training": name_items(self.items), "test": tested})
 
 
-def name_item(item: dict[str, str], label: str) -> Item:
-    return Item(quote_value(item["text"]), (item["text"], item.get("pair")), label)
+def name_items(items: Corpus) -> list[Item]:
+    contents = zip(*items.columns.values(), strict=True)
+    return list(map(Item, map(quote_value, items.texts), contents, items.labels))

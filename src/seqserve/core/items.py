@@ -1,9 +1,10 @@
 """The items of one request, or of one piece of a file, held as columns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 from uuid import UUID
 
 import numpy as np
@@ -152,6 +153,73 @@ class Texts(Items):
         return {"text": self.texts[index], "pair": pair} if pair else self.texts[index]
 
 
+class Examples(Sequence[Any]):
+    """A whole source's items as columns, to train or score on.
+
+    A task's `parse_in_pieces` takes the columns as they are. An index gives one item as a request
+    would hold it, as a report or a timing needs.
+    """
+
+    ids: Array  # [items] of `Id`
+    labels: Array  # [items]: of str, of a tagger's lists of spans, or of None
+    id_type: Any  # the Arrow type that the ids were stored in, or None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.take(index) if isinstance(index, slice) else self.to_item(index)
+
+    def take(self, indices: Array | slice) -> Self:
+        """Gives the items at these indices. Every field of a subclass that is an array is cut."""
+        record: Any = self
+        named = ((each.name, getattr(self, each.name)) for each in fields(record))
+        columns = {name: each[indices] for name, each in named if isinstance(each, np.ndarray)}
+        return cast(Self, replace(record, **columns))
+
+    @abstractmethod
+    def to_item(self, index: int) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus(Examples):
+    """Texts, or pairs of texts, with their labels."""
+
+    texts: Array
+    labels: Array
+    ids: Array
+    rows: Array  # each text's number in its source
+    pairs: Array | None = None
+    id_type: Any = None
+    notes: Sequence[str] = ()  # the columns chosen, and the rows left out
+
+    @classmethod
+    def from_texts(cls, texts: Iterable[str]) -> Self:
+        """Makes a corpus with no labels or ids."""
+        column = np.fromiter(texts, object)
+        nothing = np.full(len(column), None)
+        return cls(column, nothing, nothing, np.arange(1, len(column) + 1))
+
+    @property
+    def columns(self) -> dict[str, Array]:
+        """The `text`, and the `pair` if there is one."""
+        return {"text": self.texts} | ({} if self.pairs is None else {"pair": self.pairs})
+
+    def to_item(self, index: int) -> dict[str, Any]:
+        item = {name: column[index] for name, column in self.columns.items()}
+        return item if self.ids[index] is None else item | {"id": self.ids[index]}
+
+    def to_texts(self, first: int) -> Texts:
+        roster = Roster(len(self), list_ids(self.ids), "texts", first)
+        return Texts(roster=roster, places=np.arange(len(self)), texts=self.texts, pairs=self.pairs)
+
+
+def list_ids(ids: Array) -> list[Id] | None:
+    """Lists a column of ids for a roster: None if no item has one."""
+    listed: list[Id] = ids.tolist()
+    return None if listed.count(None) == len(listed) else listed
+
+
 Group = TypeVar("Group", bound=Items, covariant=True)
 
 
@@ -193,3 +261,10 @@ def parse_id(given: object) -> Id:
     if given is None or type(given) is str or (type(given) is int and abs(given) < MAX_ID_NUMBER):
         return given
     raise InputError(f"`id` is {quote_value(given)}. It takes a string or a whole number.")
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError("the text holds half of a surrogate pair. Send valid Unicode.") from None

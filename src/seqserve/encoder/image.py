@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
 from ..core.arrays import Array
 from ..core.errors import InputError, TooLargeError
-from ..core.items import Inputs, Items, Roster, parse_items
+from ..core.items import Examples, Inputs, Items, Roster, parse_items
 from ..io.options import Reading, Source
 from ..task import Facts
 from .input import Encoded, EncoderContract, Input
@@ -40,6 +40,19 @@ class Images(Items):
 
     def count_bytes(self) -> int:
         return self.pixels.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFiles(Examples):
+    """Images on disk, which are decoded piece by piece."""
+
+    folder: Path
+    ids: Array  # their paths within the folder
+    labels: Array
+    id_type = None
+
+    def to_item(self, index: int) -> dict[str, Any]:
+        return {"image": self.folder / self.ids[index], "id": self.ids[index]}
 
 
 class ImageInput(Input):
@@ -102,14 +115,16 @@ class ImageInput(Input):
         if not isinstance(source, Path):
             raise InputError("This model takes images, not a table. Give them in a list.")
         if source.is_dir():
-            return self.parse_in_pieces(find_images(source).values())
+            return self.parse_in_pieces(find_images(source))
         return self.parse_in_pieces([{"image": source, "id": source.name}])
 
 
-def find_images(folder: Path) -> dict[Path, dict[str, object]]:
-    """Makes an item of each image, by its path within the folder."""
+def find_images(folder: Path) -> ImageFiles:
+    """Lists a folder's images. One in a subfolder has that folder's name as its label."""
     from ..io.formats.streams import list_files
 
     if not (files := list_files(folder, SUFFIXES)):
         raise InputError(f"{folder} has no images ({', '.join(SUFFIXES)}).")
-    return {file: {"image": folder / file, "id": file.as_posix()} for file in files}
+    labels = [file.parts[0] if len(file.parts) > 1 else None for file in files]
+    ids = [file.as_posix() for file in files]
+    return ImageFiles(folder, np.array(ids, object), np.array(labels, object))

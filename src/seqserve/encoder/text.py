@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 from ..core.arrays import Tensors
 from ..core.errors import InputError, quote_value
-from ..core.items import Inputs, Roster, Texts, parse_items
+from ..core.items import Corpus, Inputs, Roster, Texts, check_unicode, parse_items
 from ..io.options import Reading, Source
 from ..task import Facts, Route, list_names
 from .input import Encoded, EncoderContract, Input
@@ -96,6 +96,9 @@ class TextInput(Input):
         stored.save(str(folder / TOKENIZER), pretty=False)
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Texts]:
+        if isinstance(items, Corpus):
+            given = items.to_texts(first)
+            return Inputs(given.roster, [given])
         roster = Roster(len(items), list_name="texts", first=first)
         if not (parsed := dict(parse_items(items, roster, parse_text))):
             return Inputs(roster, [])
@@ -139,8 +142,5 @@ def parse_text(item: object) -> tuple[str, str]:
             f"the item is {quote_value(item)}. "
             'It takes a string, or {"text": ..., "pair": ..., "id": ...}.'
         )
-    try:
-        (text + (pair or "")).encode()
-    except UnicodeError:
-        raise InputError("the text holds half of a surrogate pair. Send valid Unicode.") from None
+    check_unicode(text + (pair or ""))
     return text, pair or ""

@@ -11,6 +11,7 @@ import numpy as np
 from ..core.arrays import LARGEST, Array, Floats
 from ..core.console import progress
 from ..core.errors import InputError, quote_value
+from ..core.items import Corpus, Examples
 from ..encoder.image import find_images
 from ..encoder.input import Target
 from ..encoder.series import SeriesInput
@@ -18,7 +19,6 @@ from ..io.cells import join_labels, normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
-from ..io.recordings import Sequences
 from ..kinds import ROUTES
 from ..runtime.plan import Rows
 from ..task import Runner, Task
@@ -31,22 +31,18 @@ ItemRows = LabelRows | NumberRows | EntityRows
 
 @dataclass(frozen=True)
 class LabelledItems:
-    """`Sequences`, or items as a request would give them, and the cells of their label column."""
+    """Items as columns, and the cells of their label column."""
 
-    items: Sequence[object]
+    items: Examples
     labels: Sequence[Any]  # a tagger's are lists of spans, and an embedder has none
     before_refit: ItemRows | None = None  # the answers from before training learned these too
-    id_type: Any = None  # the Arrow type that the ids were stored in
 
     def __post_init__(self) -> None:
         if len(self.items) == 0:
             raise InputError("There are no labelled items to score. Give a file that has some.")
 
     def take(self, indices: Array) -> "LabelledItems":
-        labels = [self.labels[index] for index in indices]
-        if isinstance(self.items, Sequences):
-            return LabelledItems(self.items.take(indices), labels)
-        return LabelledItems([self.items[index] for index in indices], labels)
+        return LabelledItems(self.items.take(indices), [self.labels[index] for index in indices])
 
     def spread(self, count: int) -> list[object]:
         """Picks at most `count` items, evenly from the first to the last."""
@@ -61,10 +57,11 @@ class LabelledItems:
 def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
     if task.serves == "embedder":
         pieces = (texts for inputs in task.read(source, reading) for texts in inputs.groups)
-        items = [text for texts in pieces for text in texts.texts if text.strip()]
+        items = Corpus.from_texts(text for each in pieces for text in each.texts if text.strip())
         return LabelledItems(items[:: max(1, -(-len(items) // MOST_EMBEDDED))], ())
     if task.serves == "tagger":
-        return LabelledItems(*read_marked_texts(source, reading))
+        marked = read_marked_texts(source, reading)
+        return LabelledItems(marked, marked.labels.tolist())
     found = READERS[task.field](task, source, reading)
     if task.serves == "regressor":
         parse_targets(found.labels)  # refuses a column of words before any model runs
@@ -74,8 +71,7 @@ def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
 def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
     expected = cast(SeriesInput, task).describe_expected()
     found = read_labelled(source, reading, expected)
-    carried = None if found.window else found.recordings.roster.carried
-    return LabelledItems(found, found.labels.tolist(), id_type=carried and carried.id_type)
+    return LabelledItems(found, found.labels.tolist())
 
 
 def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
@@ -90,21 +86,20 @@ def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
         progress.print(f"The labels count from 0 through {quote_value(list(known))}.")
         sets = [[by_number[label] for label in each] for each in sets]
     labels = list(map(join_labels if multi_label else "".join, sets))
-    return LabelledItems(texts.items, labels, id_type=texts.id_type)
+    return LabelledItems(texts, labels)
 
 
 def read_images(task: Task, source: Source, reading: Reading) -> LabelledItems:
     if not isinstance(source, Path):
         raise InputError("This model takes images, not a table. Give a folder of them.")
-    found = find_images(source) if source.is_dir() else {}
-    items = {file: item for file, item in found.items() if len(file.parts) > 1}
-    if not items:
+    found = find_images(source) if source.is_dir() else None
+    if not found or not (found := found.take(found.labels.astype(bool))):
         raise InputError(
             f"{source} has no images in class folders. Put each class's files in a folder "
             "named after the class."
         )
-    labels = [find_full_label(file.parts[0], task.contract.labels) for file in items]
-    return LabelledItems(list(items.values()), labels)
+    labels = [find_full_label(name, task.contract.labels) for name in found.labels]
+    return LabelledItems(found, labels)
 
 
 def find_full_label(name: str, labels: Sequence[str]) -> str:

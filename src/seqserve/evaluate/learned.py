@@ -1,6 +1,6 @@
 """What a model has learned, by its stored digests, and the rows on which comparing it is fair."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple, cast
@@ -10,6 +10,7 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.console import progress
 from ..core.errors import InputError, quote_value
+from ..core.items import Corpus, Examples
 from ..core.panel import Panel
 from ..forecaster.spec import Backtesting, ForecasterSpec
 from ..forecaster.task import ForecastTask
@@ -28,7 +29,7 @@ from .backtest import (
     read_test_data,
 )
 from .items import read_items
-from .scoring import Holdout, list_ids
+from .scoring import Holdout
 
 MOST_DIGESTS = 100_000  # a larger table keeps a sample, and the end of each series
 OVERLAP = "{} trained on these rows, which flatters the scores. {}"
@@ -43,12 +44,12 @@ class SharedRows(NamedTuple):
     trained_on: list[str]  # the models that are known to have
 
 
-def digest_items(items: Iterable[object]) -> Array:
+def digest_items(items: Examples) -> Array:
     """Digests texts and series as a holdout has them. An id or a label changes nothing."""
     if isinstance(items, Sequences):
         contents = map(encode_values, items.arrays)
     else:
-        contents = map(encode_text, cast(Iterable[Mapping[str, str]], items))
+        contents = map(encode_text, *cast(Corpus, items).columns.values())
     found = (blake2b(each, digest_size=DIGEST.itemsize).digest() for each in contents)
     return np.frombuffer(b"".join(found), DIGEST)
 
@@ -59,11 +60,11 @@ def encode_values(values: Array) -> bytes:
         return bytes(np.nan_to_num(values.astype("<f4") + 0).tobytes())
 
 
-def encode_text(item: Mapping[str, str]) -> bytes:
-    return f"{item['text'].strip()}\0{item.get('pair', '').strip()}".encode()
+def encode_text(text: str, pair: str = "") -> bytes:
+    return f"{text.strip()}\0{pair.strip()}".encode()
 
 
-def find_unlearned_items(items: Sequence[object], bundle: Bundle, learned: Array | None) -> Array:
+def find_unlearned_items(items: Examples, bundle: Bundle, learned: Array | None) -> Array:
     """Finds the places of the items that are neither in a bundle's digests nor in `learned`."""
     if bundle.manifest.training and LEARNED not in bundle.manifest.checksums:
         return np.arange(0)  # it may have learned any of them
@@ -85,7 +86,7 @@ def read_shared_items(
                 f"Only one of {first} and {name} gives an item several labels. "
                 "Compare models of one kind."
             )
-        if list_ids(found[name].items) != list_ids(found[first].items):
+        if not np.array_equal(found[name].items.ids, found[first].items.ids):
             raise InputError(
                 f"{first} and {name} cut the table into different items. "
                 "Give all of them the same with --id or --window."

@@ -1,16 +1,16 @@
 """`evaluate`: one model's scores beside the baselines, in detail, and row by row."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..core.arrays import Array
 from ..core.errors import InputError
-from ..core.items import Id, Roster
+from ..core.items import Corpus, Roster, list_ids
 from ..core.panel import Panel
 from ..core.windows import Windows
 from ..encoder.predictions import JOINER
@@ -19,7 +19,6 @@ from ..forecaster.task import ForecastTask
 from ..io.answers import id_column
 from ..io.entities import list_entity_labels
 from ..io.options import Reading, Source
-from ..io.recordings import Sequences
 from ..pipeline import Pipeline
 from ..runtime.bundle import read_learned
 from ..task import Route, Runner, Scores, Task
@@ -156,20 +155,14 @@ def detail_labels(rows: LabelRows | EntityRows) -> Scores:
     return {"by_class": to_records(columns, present), "confusion": confusion}
 
 
-def list_ids(items: Sequence[object]) -> list[Id]:
-    if isinstance(items, Sequences):
-        return items.ids
-    return [item.get("id") if isinstance(item, Mapping) else None for item in items]
-
-
 def format_items(labelled: LabelledItems, rows: ItemRows) -> "pa.Table":
     """Makes the table of `--output`, with a row for each item, or each entity."""
     from ..io.table import as_arrow, restore_type, table_of, text_array, texts_at
 
     items = labelled.items
-    ids, fields = list_ids(items), cast(Sequence[Mapping[str, Any]], items)
-    roster = Roster(len(ids), None if set(ids) == {None} else ids)
-    columns: dict[str, Any] = {"id": restore_type(id_column(roster), labelled.id_type)}
+    roster = Roster(len(items), list_ids(items.ids))
+    texts = items.columns if isinstance(items, Corpus) else {}
+    columns: dict[str, Any] = {"id": restore_type(id_column(roster), items.id_type)}
     if isinstance(rows, EntityRows):
         both = np.concatenate([rows.actual, rows.predicted])
         spans, which = np.unique(both, return_inverse=True, axis=0)
@@ -177,11 +170,10 @@ def format_items(labelled: LabelledItems, rows: ItemRows) -> "pa.Table":
         actual, predicted = (np.isin(np.arange(len(spans)), each) for each in sides)
         owners, starts, ends, labels = np.ascontiguousarray(spans.T)
         columns = {"id": columns["id"].take(as_arrow(owners)), "start": starts, "end": ends}
-        columns["text"] = text_array([fields[n]["text"][a:b] for n, a, b, _ in spans.tolist()])
+        columns["text"] = text_array([texts["text"][n][a:b] for n, a, b, _ in spans.tolist()])
         columns |= {"label": texts_at(rows.labels, labels), "actual": actual}
         return table_of(columns | {"predicted": predicted, "correct": actual & predicted})
-    for name in filter(fields[0].__contains__, ("text", "pair")):
-        columns[name] = text_array([item[name] for item in fields])
+    columns |= {name: text_array(cells.tolist()) for name, cells in texts.items()}
     if isinstance(rows, NumberRows):
         columns |= {"actual": rows.actual, "value": rows.point, "error": rows.error}
         if rows.band is not None:

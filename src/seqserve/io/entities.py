@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.errors import InputError, quote_value
+from ..core.items import Corpus, check_unicode
 from .options import Reading, Source
 
 OUTSIDE = "O"
@@ -23,11 +24,6 @@ class Span(NamedTuple):
     start: int
     end: int  # the character after its last
     label: str
-
-
-class MarkedTexts(NamedTuple):
-    items: list[dict[str, Any]]  # as a request gives them
-    spans: list[list[Span]]  # of each item, in order
 
 
 def split_tag(tag: str) -> tuple[str, str]:
@@ -66,8 +62,11 @@ def join_words(words: Sequence[str], tags: Sequence[str]) -> tuple[str, list[Spa
     return " ".join(words), [Span(starts[a], starts[b] - 1, names[n]) for a, b, n in found]
 
 
-def read_marked_texts(source: Source, reading: Reading) -> MarkedTexts:
-    """Reads a CoNLL file, or the records of a JSON file, a Parquet file or a data frame."""
+def read_marked_texts(source: Source, reading: Reading) -> Corpus:
+    """Reads a CoNLL file, or the records of a JSON file, a Parquet file or a data frame.
+
+    Each text's label is the list of its spans, in order.
+    """
     from .formats.json import JSON_SUFFIXES, json_values  # these load Arrow
     from .formats.reading import COLUMNAR, read_table
     from .formats.streams import find_format
@@ -82,19 +81,20 @@ def read_marked_texts(source: Source, reading: Reading) -> MarkedTexts:
         table = read_table(source, reading)
         cells = zip(*(column.to_pylist() for column in table.columns.values()), strict=True)
         records = enumerate((dict(zip(table.names, row, strict=True)) for row in cells), 1)
-    name, found = source if isinstance(source, Path) else "the table", MarkedTexts([], [])
+    name, found = source if isinstance(source, Path) else "the table", []
     for number, record in records:
         try:
             text, spans = parse_record(record, reading)
+            check_unicode(text)
         except InputError as error:
             raise InputError(f"Record {number:,} of {name}: {error}") from None
         id = record.get("id")
         if text.strip():
-            found.items.append({"text": text} | ({"id": id} if type(id) in (str, int) else {}))
-            found.spans.append(spans)
-    if not any(found.spans):
+            found.append((text, spans, id if type(id) in (str, int) else None, number))
+    if not any(spans for _, spans, _, _ in found):
         raise InputError(f"No text of {name} has an entity marked.")
-    return found
+    texts, labels, ids, rows = (np.fromiter(column, object) for column in zip(*found, strict=True))
+    return Corpus(texts, labels, ids, rows)
 
 
 def is_tag(cell: str) -> bool:

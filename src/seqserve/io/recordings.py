@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
-from ..core.items import Id, PassthroughColumns, Roster
+from ..core.items import Examples, Id, PassthroughColumns, Roster, list_ids
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.resampling import resample_ranges
 from .options import WINDOWS_A_STEP
@@ -187,7 +187,7 @@ def join_alike(pieces: Iterable[Recordings]) -> Iterator[Recordings]:
 
 
 @dataclass(frozen=True, eq=False)
-class Sequences(Sequence[Any]):
+class Sequences(Examples):
     """A model's items: whole recordings, or windows of them.
 
     Windows may overlap, so their steps are copied only when a panel is made.
@@ -205,18 +205,8 @@ class Sequences(Sequence[Any]):
         begins = np.zeros(len(recordings), np.int64)
         return cls(recordings, recordings.places, begins, recordings.lengths, recordings.labels)
 
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def __getitem__(self, index: Any) -> Any:
-        """Gives one item as a request would send it, as for a report; or a slice of them."""
-        if isinstance(index, slice):
-            return self.take(index)
+    def to_item(self, index: int) -> dict[str, Any]:
         return {"values": self.arrays[index], "id": self.names[index]}
-
-    def take(self, indices: Array | slice) -> Self:
-        columns = ("sources", "begins", "ends", "labels")
-        return replace(self, **{name: getattr(self, name)[indices] for name in columns})
 
     @cached_property
     def arrays(self) -> list[Floats]:
@@ -236,22 +226,26 @@ class Sequences(Sequence[Any]):
         return np.asarray(np.rint(steps * self.recordings.paces[self.sources]).astype(np.int64))
 
     @cached_property
-    def ids(self) -> list[Id]:
+    def ids(self) -> Array:  # type: ignore[override]
         """Each recording's id, or None. That of a window ends in its steps, as in `pump:0-256`."""
         given = self.recordings.roster.ids
-        ids = [None] * len(self) if given is None else [given[n] for n in self.sources.tolist()]
+        ids = np.full(len(self), None) if given is None else np.array(given, object)[self.sources]
         if not self.window:
-            return list(ids)
+            return ids
         begins, ends = (self.count_given(each).tolist() for each in (self.begins, self.ends))
         spans = zip(ids, begins, ends, strict=True)
-        return [
-            f"{begin}-{end}" if id is None else f"{id}:{begin}-{end}" for id, begin, end in spans
-        ]
+        named = (f"{a}-{b}" if id is None else f"{id}:{a}-{b}" for id, a, b in spans)
+        return np.fromiter(named, object)
+
+    @cached_property
+    def id_type(self) -> Any:
+        carried = self.recordings.roster.carried
+        return carried.id_type if carried and not self.window else None
 
     def to_panel(self, first: int) -> Panel:
         """Copies the items into a panel. One with a bad cell is only in its roster."""
         whole, count = self.recordings, len(self)
-        roster = Roster(count, None if self.ids.count(None) == count else self.ids, first=first)
+        roster = Roster(count, list_ids(self.ids), first=first)
         if whole.roster.carried:
             rows = self.sources
             if (offsets := whole.carried_offsets) is not None:  # an item has its last step's cells

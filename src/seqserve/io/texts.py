@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..core.console import progress
 from ..core.errors import InputError
-from ..core.items import Roster, Texts
+from ..core.items import Corpus, Roster, Texts
 from .cells import item_ids, join_label_columns, join_labels, labels, split_labels, strings, unify
 from .formats.delimited import COMMENT
 from .formats.header import SAMPLE_ROWS, TITLE_ROWS
@@ -38,15 +36,6 @@ TEXT_NAME = re.compile(
     rf"(?i)(\w+[ _]){{0,2}}({'|'.join(TEXTS)}|feedback|body|description|question|answer|response"
     r"|title|subject|note|query|headline)s?|\w+"
 )
-
-
-@dataclass(frozen=True)
-class LabelledTexts:
-    items: list[dict[str, str]]
-    labels: list[str]
-    notes: list[str]  # the columns chosen, and the rows left out
-    rows: Sequence[int] = ()  # each item's number in the file
-    id_type: Any = None  # the Arrow type that the ids were stored in
 
 
 def holds_text(source: Source, reading: Reading) -> bool:
@@ -186,7 +175,7 @@ def check_header(table: Table, name: str, reading: Reading) -> None:
 
 def read_labelled_texts(
     source: Source, reading: Reading, *, multi_label: bool = False, known: Sequence[str] = ()
-) -> LabelledTexts:
+) -> Corpus:
     """Reads texts and their labels, which with `multi_label` are joined sets.
 
     `known` are a model's labels.
@@ -207,19 +196,18 @@ def read_labelled_texts(
     paired = f", paired with {columns.pair[0]!r}" if columns.pair else ""
     notes = [f"Texts are in {columns.text[0]!r}{paired}, and labels in {quote_names(label)}."]
     notes += table.remarks.sentences()
-    cells: dict[str, list[Any]] = {"text": strings(table[columns.text[0]])}
-    if columns.pair:
-        cells["pair"] = strings(table[columns.pair[0]])
-    if ids := item_ids(table, columns.id, 0):
-        cells["id"] = ids
-    items = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
     names = given if multi_label else unify((name and name.strip() for name in given), notes.append)
-    usable = np.array(
-        [bool(text.strip() and name) for text, name in zip(cells["text"], names, strict=True)]
-    )
-    if not usable.all():
-        rows = table.rows[~usable]
-        notes.append(f"Left out {len(rows)} row(s) with no text or no label: {quote_names(rows)}.")
-    kept = list(compress(items, usable)), list(compress(names, usable))
     back = choose_kept_columns(table, reading, columns.id)
-    return LabelledTexts(*kept, notes, table.rows[usable].tolist(), back and back.id_type)
+    corpus = Corpus(
+        texts=np.array(strings(table[columns.text[0]]), object),
+        labels=np.array(names, object),
+        ids=np.array(item_ids(table, columns.id, 0) or [None] * len(table), object),
+        rows=table.rows,
+        pairs=np.array(strings(table[columns.pair[0]]), object) if columns.pair else None,
+        id_type=back and back.id_type,
+        notes=notes,
+    )
+    usable = np.fromiter(map(str.strip, corpus.texts), bool) & corpus.labels.astype(bool)
+    if len(rows := table.rows[~usable]):
+        notes.append(f"Left out {len(rows)} row(s) with no text or no label: {quote_names(rows)}.")
+    return corpus.take(usable)
