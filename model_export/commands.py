@@ -224,17 +224,17 @@ def require_files(*paths: Path | None) -> None:
 
 
 def print_trained(bundle: Bundle, test: Path | None, reading: Reading) -> None:
-    from seqserve.cli.evaluate import describe
+    from seqserve.cli.output import describe_scores
     from seqserve.evaluate.scoring import read_holdout, score_model
     from seqserve.model import load
 
     if validated := bundle.manifest.validation_scores:
-        progress.print(f"On the validation part:\n{describe(validated)}")
+        progress.print(f"On the validation part:\n{describe_scores(validated)}")
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
         scores = score_model(model, read_holdout(model.task, test, reading))
-        results.print(describe(scores | {"precision": model.session.precision}))
+        results.print(describe_scores(scores | {"precision": model.session.precision}))
 
 
 @app.command()
@@ -250,7 +250,7 @@ def forecaster(
     promote: Promote = False,
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
-    from seqserve.cli.evaluate import describe
+    from seqserve.cli.output import describe_scores
     from seqserve.evaluate.scoring import read_holdout, score_model
     from seqserve.forecaster.dataset import parse_split
     from seqserve.model import load
@@ -272,7 +272,7 @@ def forecaster(
         except InputError as error:  # the model is made, so this is no failure
             progress.print(f"The test part cannot be scored. {error}")
         else:
-            progress.print(f"On the test part:\n{describe(scores)}")
+            progress.print(f"On the test part:\n{describe_scores(scores)}")
 
 
 def import_(
@@ -403,27 +403,25 @@ def audit(
     import msgspec
     import pyarrow as pa
 
-    from seqserve.cli.output import check_apart, choose_writer, open_output
-    from seqserve.io.writing import FORMATS
+    from seqserve.cli.output import check_output, open_output
+    from seqserve.io.writing import BY_SUFFIX
 
-    choose_writer(output)  # it refuses an unknown kind of file before the work
+    suffix = check_output(output, file)
     if not file.exists():
         raise InputError(f"{file} does not exist. Check the path.")
-    check_apart(output, file)
 
     from .training.audit import audit_labels
     from .training.targets import Classes, LabelSets
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
     table = pa.table(audit_labels(file, reading, LabelSets if multi_label else Classes, base))
-    suffix = (output and output.suffix.lower()) or ".csv"
     with open_output(output) as stream:
         if suffix == ".json":
             stream.write(msgspec.json.encode(table.to_pylist()) + b"\n")
         elif suffix == ".jsonl":
             stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
         else:
-            next(each for each in FORMATS if each.suffix == suffix).write(stream, [table])
+            BY_SUFFIX[suffix].write(stream, [table])
         stream.flush()
 
 

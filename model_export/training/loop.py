@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from seqserve.core.arrays import Array, Tensors
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.io.answers import replace_file
+from seqserve.io.writing import replace_file
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import available_cpus
 

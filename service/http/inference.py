@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Inputs
-from seqserve.io.answers import WarningSummary, answer_tables
+from seqserve.io.answers import WarningSummary, answer_tables, skip_empty
 from seqserve.io.options import ARROW, CSV, TABLE_TYPES, Body, Reading
 from seqserve.model import Model
 from seqserve.task import Route
@@ -165,7 +165,7 @@ def write_json_reply(outcome: Outcome, model: Model, route: Route, echo: range =
 
 def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     """The answers as a table. Headers name the model, and sum up warnings and skipped items."""
-    from seqserve.io.writing import BY_MEDIA_TYPE, skip_empty
+    from seqserve.io.writing import BY_MEDIA_TYPE
 
     format = BY_MEDIA_TYPE[media_type]
     summary = WarningSummary()

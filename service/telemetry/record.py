@@ -20,7 +20,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from seqserve.core.errors import InputError
-from seqserve.io.answers import replace_file
+from seqserve.io.writing import replace_file
 from seqserve.live.answers import Served, Source, tabulate_answers
 from seqserve.live.pairs import ANSWERS
 from seqserve.live.store import RefusedError, Store, UnreachableError

@@ -10,7 +10,7 @@ import numpy as np
 
 from .core.errors import InputError
 from .core.record import validate_record
-from .io.answers import WarningSummary
+from .io.answers import WarningSummary, join_as_frame
 from .io.arguments import Data, as_source, split_keywords
 from .io.options import Source, is_table
 from .pipeline import Pipeline
@@ -132,8 +132,6 @@ class Answering(ABC):
         `keep` names columns to copy to it, and `route` another of the model's routes, such as
         "anomalies". Other keywords are the route's options, such as `on_error`, and reading flags.
         """
-        from .io.writing import join_as_frame
-
         if not is_table(table):
             raise InputError("`predict` takes a pandas, polars or Arrow table.")
         named = {"horizon": horizon, "quantiles": quantiles, "top_k": top_k}
@@ -189,7 +187,6 @@ class Model(Pipeline, Answering):
     def backtest(self, data: Data, **keywords: Any) -> Any:
         """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
         from .evaluate.scoring import Output
-        from .io.writing import join_as_frame
 
         tables: list[Any] = []
         self._evaluate(data, keywords, Output(tables.extend, spelled=False))

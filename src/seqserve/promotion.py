@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from .core.errors import BundleError, InputError, quote_value
 from .evaluate.compare import Comparison
-from .io.answers import replace_file
 from .io.arguments import Data
+from .io.writing import replace_file
 from .model import compare, load
 from .runtime.bundle import (
     MANIFEST,

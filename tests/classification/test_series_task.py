@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
-from seqserve.cli.evaluate import describe
+from seqserve.cli.output import describe_scores
 from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_framed
@@ -132,7 +132,9 @@ def test_predict_labels_a_recording_window_by_window(series_bundle, tmp_path):
 
 
 def test_large_scores_are_printed_in_full_and_in_line():
-    header, row, _ = describe({"mse": 1.755e14, "baselines": {"naive": {"mse": 0.5}}}).split("\n")
+    header, row, _ = describe_scores({"mse": 1.755e14, "baselines": {"naive": {"mse": 0.5}}}).split(
+        "\n"
+    )
     assert row.split() == ["mse", "175,500,000,000,000", "0.5000"]
     assert len(header) == len(row)
 

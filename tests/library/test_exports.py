@@ -16,7 +16,6 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
-from seqserve.io.formats import reading
 from tests import tiny
 from tests.tiny import command, reviews
 
@@ -405,7 +404,7 @@ def by_id(rows):
     "names", [("north", "south", "a/b c"), (2, 10, 7)], ids=["words", "numbers"]
 )
 def test_a_partitioned_folder_is_one_table(predict, tmp_path, monkeypatch, cells, keys, names):
-    monkeypatch.setattr(reading, "PIECE_CELLS", cells)
+    monkeypatch.setattr("seqserve.io.table.PIECE_CELLS", cells)
     table = shops(names)
     parts = table.assign(year=table["date"].dt.year) if "year" in keys else table
     parts.to_parquet(tmp_path, partition_cols=keys, index=False)

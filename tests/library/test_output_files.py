@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from seqserve.io.answers import replace_file
+from seqserve.io.writing import replace_file
 from seqserve.runtime.bundle import stage_bundle
 
 

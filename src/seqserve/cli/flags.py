@@ -14,7 +14,6 @@ from typer import Argument, Option
 from ..core.errors import InputError
 from ..core.record import SomeRecord, validate_record
 from ..io.arguments import spool_pipe
-from ..runtime.bundle import DeviceChoice, PrecisionChoice
 
 # The groups of flags in `--help`, in the order that it shows them after the general ones.
 FORECAST_PANEL = "For forecasters"
@@ -38,14 +37,9 @@ FIELD_PANELS = {
 }
 
 ModelPath = Annotated[Path, Argument(metavar="MODELS/NAME")]
-File = Annotated[
-    Path,
-    Argument(
-        metavar="FILE", callback=spool_pipe, help="A file, a folder, or - for standard input."
-    ),
-]
-Precision = Annotated[PrecisionChoice, Option(help="`auto` is the bundle's default.")]
-Device = Annotated[DeviceChoice, Option(help="`auto` takes a GPU if there is one.")]
+FILE_HELP = "A file, a folder, or - for standard input."
+File = Annotated[Path, Argument(metavar="FILE", callback=spool_pipe, help=FILE_HELP)]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 Given = dict[str, Any]  # the flags that were used, by the names of their fields
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from ..core.console import results
 from ..kinds import describe_signature, kind_of
@@ -15,7 +15,9 @@ from ..runtime import kernels
 from ..runtime import session as runtime
 from ..runtime.bundle import Bundle, GraphEntry, versions
 from ..served import choose_versions, find_served, open_served
+from .flags import AsJson
 
+OptionalModel = Annotated[Path | None, Argument(metavar="[MODELS/NAME]")]
 MOST_SCORES = 4  # of a graph, for a person
 RULES = {
     "newest": "until a newer one passes its checks",
@@ -23,10 +25,7 @@ RULES = {
 }
 
 
-def info(
-    model: Annotated[Path | None, Argument(metavar="[MODELS/NAME]")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+def info(model: OptionalModel = None, as_json: AsJson = False) -> None:
     """Show the CPU, kernels and providers in use, or check a model and show what it takes."""
     if bundle := open_served(model) if model else None:
         bundle.verify()

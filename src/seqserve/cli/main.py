@@ -38,22 +38,14 @@ TRAIN_EXTRA = {
 def import_command(name: str) -> Callable[..., None] | typer.Typer:
     """Imports one command's function, or its group, and nothing that only the others need."""
     match name:
-        case "evaluate":
-            from .evaluate import evaluate
+        case "predict" | "anomalies" | "evaluate" | "compare" | "promote" | "rollback":
+            from .commands import MODEL_COMMANDS
 
-            return evaluate
-        case "predict" | "anomalies":
-            from .predict import anomalies, predict
-
-            return {"predict": predict, "anomalies": anomalies}[name]
+            return MODEL_COMMANDS[name]
         case "info":
             from .info import info
 
             return info
-        case "compare" | "promote" | "rollback":
-            from .versions import compare, promote, rollback
-
-            return {"compare": compare, "promote": promote, "rollback": rollback}[name]
         case "serve":
             from ..service.process.command import serve
 

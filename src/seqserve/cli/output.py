@@ -1,88 +1,72 @@
-"""Writes answers as they come: as a table, as JSON Lines, or as the service's reply."""
+"""What the commands put out: answers as they come, plots, and scores as text."""
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
-from typer import Option
+import numpy as np
+import pyarrow as pa
 
+from ..core.arrays import Array
+from ..core.console import align_columns, format_score
 from ..core.errors import InputError
-from ..io.answers import Answers, answer_tables, replace_file
-from ..io.writing import FORMATS, TableFormat
+from ..io.answers import Answers, answer_tables
+from ..io.writing import BY_SUFFIX, replace_file
+from ..task import Scores
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Takes a stream, a reply whose list is empty, and the answers.
-Writer = Callable[[BinaryIO, dict[str, Any], Iterable[Answers]], None]
-Choice = TypeVar("Choice")
-
-RECORDS_AT_ONCE = 1024
+SUFFIXES = (*BY_SUFFIX, ".jsonl", ".json")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+RECORDS_AT_ONCE = 1024
+SHOWN_ROWS = 12  # of a table of scores; `--json` has them all
+MATRIX_CLASSES = 12  # with more, the commonest mistakes are listed instead
+NAME_LENGTH = 40
+
+
+def check_output(path: Path | None, *inputs: Path | None, takes: Collection[str] = SUFFIXES) -> str:
+    """Refuses an output of an unknown kind, or one that is an input too. Gives its suffix."""
+    suffix = (path and path.suffix.lower()) or ".csv"
+    if suffix not in takes:
+        raise InputError(f"--output cannot write {suffix} files. Use {', '.join(takes)}.")
+    if path and path.resolve() in (each.resolve() for each in inputs if each):
+        raise InputError(f"--output would replace the input {path}. Choose another name.")
+    return suffix
 
 
 def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
     return nullcontext(sys.stdout.buffer) if path is None else replace_file(path)
 
 
-def write_table(
-    format: TableFormat, stream: BinaryIO, _: dict[str, Any], pieces: Iterable[Answers]
+def write_rows(path: Path, tables: Iterable[pa.Table]) -> None:
+    with replace_file(path) as stream:
+        BY_SUFFIX[check_output(path)].write(stream, tables)
+
+
+def write_answers(
+    stream: BinaryIO, suffix: str, reply: dict[str, Any], pieces: Iterable[Answers]
 ) -> None:
-    format.write(stream, answer_tables(pieces, format.spelled))
-
-
-def json_records(pieces: Iterable[Answers]) -> Iterator[bytes]:
-    for answers in pieces:
-        for start in range(0, len(answers), RECORDS_AT_ONCE):
-            yield from map(msgspec.json.encode, answers.records(start, start + RECORDS_AT_ONCE))
-
-
-def write_json_lines(stream: BinaryIO, _: dict[str, Any], pieces: Iterable[Answers]) -> None:
-    stream.writelines(record + b"\n" for record in json_records(pieces))
-
-
-def write_reply(stream: BinaryIO, reply: dict[str, Any], pieces: Iterable[Answers]) -> None:
-    stream.write(msgspec.json.encode(reply).removesuffix(b"]}"))
-    for place, record in enumerate(json_records(pieces)):
-        stream.write((b",\n" if place else b"\n") + record)
-    stream.write(b"\n]}\n")
-
-
-WRITERS: dict[str, Writer] = {
-    **{format.suffix: partial(write_table, format) for format in FORMATS},
-    ".jsonl": write_json_lines,
-    ".json": write_reply,
-}
-
-
-Output = Annotated[
-    Path | None, Option(metavar="FILE", help=f"Takes {', '.join(WRITERS)}. By default, prints CSV.")
-]
-
-
-def choose_by_suffix(path: Path | None, choices: Mapping[str, Choice]) -> Choice:
-    suffix = (path and path.suffix.lower()) or ".csv"
-    if suffix not in choices:
-        raise InputError(f"--output cannot write {suffix} files. Use {', '.join(choices)}.")
-    return choices[suffix]
-
-
-def choose_writer(path: Path | None) -> Writer:
-    return choose_by_suffix(path, WRITERS)
-
-
-def choose_format(path: Path) -> TableFormat:
-    return choose_by_suffix(path, {format.suffix: format for format in FORMATS})
-
-
-def check_apart(output: Path | None, *inputs: Path | None) -> None:
-    if output and output.resolve() in (each.resolve() for each in inputs if each):
-        raise InputError(f"--output would replace the input {output}. Choose another name.")
+    """Writes a table, JSON Lines, or the service's `reply`, whose last field is an empty list."""
+    records = (
+        msgspec.json.encode(record)
+        for answers in pieces
+        for start in range(0, len(answers), RECORDS_AT_ONCE)
+        for record in answers.records(start, start + RECORDS_AT_ONCE)
+    )
+    if format := BY_SUFFIX.get(suffix):
+        format.write(stream, answer_tables(pieces, format.spelled))
+    elif suffix == ".jsonl":
+        stream.writelines(record + b"\n" for record in records)
+    else:
+        stream.write(msgspec.json.encode(reply).removesuffix(b"]}"))
+        for place, record in enumerate(records):
+            stream.write((b",\n" if place else b"\n") + record)
+        stream.write(b"\n]}\n")
 
 
 def save_figure(path: Path, figure: "Figure") -> None:
@@ -91,3 +75,68 @@ def save_figure(path: Path, figure: "Figure") -> None:
     with warnings.catch_warnings(), replace_file(path) as file:
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+
+
+def describe_scores(scores: Scores) -> str:
+    """Lays out a row for each score and a column for each baseline, then the other facts."""
+    columns = {"model": scores, **scores["baselines"]}
+    names = [name for name, value in scores.items() if value is None or type(value) is float]
+    cells = {
+        name: [format_score(column[name]) if name in column else "" for column in columns.values()]
+        for name in names
+    }
+    lines = align_columns([["", *columns], *([name, *row] for name, row in cells.items())])
+    shown = {*names, "baselines", "notes"}
+    facts = (f"{name}: {value}" for name, value in scores.items() if name not in shown)
+    return "\n".join([*lines, ", ".join(facts), *scores.get("notes", ())])
+
+
+def describe_details(details: Scores) -> Iterator[str]:
+    """Yields a paragraph for each table of details."""
+    if records := details.get("by_series"):
+        order = np.argsort([-(record["mase"] or 0) for record in records], kind="stable")
+        yield list_records(
+            "By series:", "The {} of {} series with the highest MASE:", records, order
+        )
+    if records := details.get("by_version"):
+        order = np.arange(len(records))[::-1]
+        yield list_records("By version:", "The newest {} of {} versions:", records, order)
+    if records := details.get("by_step"):
+        order = np.linspace(0, len(records) - 1, SHOWN_ROWS).round().astype(int)
+        yield list_records(
+            "By step of the horizon:", "{} of the horizon's {} steps:", records, order
+        )
+    if records := details.get("by_class"):
+        order = np.argsort([record["f1"] for record in records], kind="stable")
+        yield list_records("By class:", "The {} of {} classes with the lowest F1:", records, order)
+    if found := details.get("confusion"):
+        yield describe_confusion(list(map(format_cell, found["labels"])), np.array(found["matrix"]))
+
+
+def list_records(title: str, cut_title: str, records: list[Scores], order: Array) -> str:
+    """Lays out all records, or the first of `order` if they are many."""
+    if len(records) > SHOWN_ROWS:
+        title = cut_title.format(SHOWN_ROWS, f"{len(records):,}")
+        records = [records[index] for index in order[:SHOWN_ROWS]]
+    rows = ([format_cell(value) for value in record.values()] for record in records)
+    return "\n".join([title, *align_columns([list(records[0]), *rows])])
+
+
+def format_cell(value: object) -> str:
+    if value is None or isinstance(value, float):
+        return format_score(value)
+    return " ".join(str(value).split())[:NAME_LENGTH]
+
+
+def describe_confusion(labels: list[str], matrix: Array) -> str:
+    if len(labels) <= MATRIX_CLASSES:
+        title, header = "Confusion matrix, with a row for each true class:", ["", *labels]
+        rows = [[label, *map(str, row)] for label, row in zip(labels, matrix, strict=True)]
+    else:
+        title, header = "The commonest mistakes:", ["actual", "predicted", "items"]
+        np.fill_diagonal(matrix, 0)
+        commonest = np.argwhere(matrix)[np.argsort(-matrix[matrix > 0], kind="stable")[:SHOWN_ROWS]]
+        rows = [
+            [labels[true], labels[given], str(matrix[true, given])] for true, given in commonest
+        ]
+    return "\n".join([title, *align_columns([header, *rows])])

@@ -1,27 +1,30 @@
-"""A route's answers as arrays, and how they leave: as JSON, as a table, and into a file."""
+"""A route's answers as arrays, and how they leave: as JSON, as a table or as a data frame."""
 
 import json
 import math
-import os
-import shutil
-import uuid
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.arrays import Array
-from ..core.errors import InputError, TooLargeError
+from ..core.errors import TooLargeError
 from ..core.items import Roster, find_rows
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from .options import is_table
+from .table import (
+    as_arrow,
+    cell_bytes,
+    mask_nulls,
+    restore_type,
+    simplify_type,
+    table_of,
+    text_array,
+)
 
 Answer = dict[str, Any]  # one entry of a reply's list, ready for JSON
 
@@ -95,9 +98,7 @@ class Answers:
         for place in roster.errors.keys() & range(start, stop) if roster.errors else ():
             records[place - start] = {"error": roster.errors[place]}
         if roster.carried and roster.carried.kept:
-            from .passthrough import kept_records
-
-            kept = zip(kept_records(roster.carried, start, stop), records, strict=True)
+            kept = zip(list_kept_cells(roster.carried.kept, start, stop), records, strict=True)
             records = [{"kept": cells, **record} for cells, record in kept]
         if roster.ids is None:
             return records
@@ -119,49 +120,48 @@ class Answers:
         skipped = list(self.roster.errors)
         return any(not np.isin(notice.places, skipped).all() for notice in self.roster.notices)
 
-    def table(self, *, spelled: bool = False) -> "pa.Table":
+    def table(self, *, spelled: bool = False) -> pa.Table:
         """The rows of the answered items, in order, with a column `warnings` if any has one.
 
         `spelled` is for text files: times are then the strings that a JSON reply has.
         """
-        import pyarrow as pa
-
         return pa.concat_tables(self.table_slices(spelled, self.has_warnings))
 
     def table_slices(
         self, spelled: bool, with_warnings: bool, max_bytes: float = math.inf
-    ) -> Iterator["pa.Table"]:
+    ) -> Iterator[pa.Table]:
         """The table a few rows at a time, since each row repeats its item's id and kept cells.
 
-        `max_bytes` is the most that those may come to.
+        `max_bytes` is the most that those may come to. The id and the kept columns come before the
+        answers, and the id's parts and the warnings after them.
         """
-        from .passthrough import add_passthrough
-        from .table import as_arrow, cell_bytes
-
         (body, items), carried = self._answer_rows(spelled), self.roster.carried
-        ids, warnings = id_column(self.roster), self._warning_cells() if with_warnings else None
-        repeated = [ids, *(carried.kept | carried.id_parts if carried else {}).values()]
-        sizes = sum(map(cell_bytes, repeated), np.zeros(len(ids), np.int64))
-        if (size := int(sizes @ np.bincount(items, minlength=len(ids)))) > max_bytes:
+        kept, id_parts = (carried.kept, carried.id_parts) if carried else ({}, {})
+        repeated = {"id": id_column(self.roster)}
+        for name, cells in (kept | id_parts).items():
+            while name in (*repeated, *body.column_names) or (with_warnings and name == "warnings"):
+                name = f"input_{name}"
+            repeated[name] = cells
+        sizes = sum(map(cell_bytes, repeated.values()), np.zeros(len(self), np.int64))
+        if (size := int(sizes @ np.bincount(items, minlength=len(self)))) > max_bytes:
             raise TooLargeError(
                 f"Each row of a table repeats its item's id and kept cells, which would take "
                 f"{size:,} bytes. Shorten them, or ask for JSON."
             )
-        sizes += 0 if warnings is None else cell_bytes(warnings)
+        if with_warnings:
+            repeated["warnings"] = self._warning_cells()
+            sizes += cell_bytes(repeated["warnings"])
         step = max(1, SLICE_BYTES // (int(sizes.max(initial=0)) + 32))
         for start in range(0, max(1, len(items)), step):
-            places = items[start : start + step]
-            table = body.slice(start, len(places)).add_column(0, "id", ids.take(as_arrow(places)))
-            if warnings is not None:
-                table = table.append_column("warnings", warnings.take(as_arrow(places)))
-            yield add_passthrough(table, carried, places) if carried else table
+            places = as_arrow(items[start : start + step])
+            table = body.slice(start, len(places))
+            for number, (name, cells) in enumerate(repeated.items()):
+                position = number if number <= len(kept) else table.num_columns
+                table = table.add_column(position, name, cells.take(places))
+            yield table
 
-    def _answer_rows(self, spelled: bool) -> tuple["pa.Table", Array]:
+    def _answer_rows(self, spelled: bool) -> tuple[pa.Table, Array]:
         """The groups' own columns in the order of the items, and each row's place in the roster."""
-        import pyarrow as pa
-
-        from .table import as_arrow, table_of
-
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if not parts:
             return table_of({}), np.zeros(0, np.int64)
@@ -181,10 +181,8 @@ class Answers:
         table = pa.concat_tables(tables, promote_options="default")
         return table.take(as_arrow(order)), items[order]
 
-    def _warning_cells(self) -> "pa.Array":
+    def _warning_cells(self) -> pa.Array:
         """Each item's warnings as one text, or null."""
-        from .table import mask_nulls, text_array
-
         texts = np.full(len(self), "", object)
         for notice in self.roster.notices:
             texts[notice.places] += " " + np.array(notice.texts, object)
@@ -199,7 +197,7 @@ class Answers:
 
 def answer_tables(
     pieces: Iterable[Answers], spelled: bool, max_bytes: float = math.inf
-) -> Iterator["pa.Table"]:
+) -> Iterator[pa.Table]:
     """Slices of one table for all the pieces.
 
     A stream that is too long to look through always has the column `warnings`.
@@ -212,10 +210,8 @@ def answer_tables(
         yield from answers.table_slices(spelled, with_warnings, max_bytes)
 
 
-def id_column(roster: Roster) -> "pa.Array":
+def id_column(roster: Roster) -> pa.Array:
     """The ids in the type that they came in. Where no item has one, items are numbered from 1."""
-    from .table import as_arrow, mask_nulls, restore_type, text_array
-
     kinds = set(map(type, roster.ids or ())) - {type(None)}
     if roster.ids is None or (roster.list_name and not kinds):
         return as_arrow(np.arange(roster.first + 1, roster.first + roster.count + 1))
@@ -226,6 +222,41 @@ def id_column(roster: Roster) -> "pa.Array":
     else:
         column = text_array(list(map(str, roster.ids)))
     return restore_type(mask_nulls(column, given), roster.carried and roster.carried.id_type)
+
+
+def list_kept_cells(kept: dict[str, pa.Array], start: int, stop: int) -> list[dict[str, object]]:
+    """Lists the kept cells of the items [start, stop), for JSON."""
+    columns = (simplify_type(each[start:stop]) for each in kept.values())
+    cells = (
+        each.cast(pa.string()) if pa.types.is_temporal(each.type) else each for each in columns
+    )
+    return list(table_of(dict(zip(kept, cells, strict=True))).to_pylist())
+
+
+def join_as_frame(tables: Iterable[pa.Table], given: Any) -> Any:
+    """Joins the tables, in the library that `given` is from, or in pandas if it is no table."""
+    import narwhals
+
+    joined = pa.concat_tables(skip_empty(tables), promote_options="permissive")
+    if isinstance(given, pa.Table | pa.RecordBatch):
+        return joined
+    if is_table(given) and not hasattr(given, "index"):
+        library = narwhals.get_native_namespace(narwhals.from_native(given, allow_series=True))
+        return narwhals.from_arrow(joined, backend=library).to_native()
+    import pandas
+
+    frame = joined.to_pandas()
+    for name, column in zip(joined.column_names, joined.columns, strict=True):
+        if column.null_count and pa.types.is_integer(column.type):  # as floats they lose digits
+            frame[name] = pandas.array(column.to_pylist())
+    return frame
+
+
+def skip_empty(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Leaves out the pieces whose items were all skipped. If all are, one empty table is left."""
+    filled = filter(len, tables)
+    first = next(filled, pa.Table.from_arrays([text_array([])], ["id"]))
+    return chain([first], filled)
 
 
 class WarningSummary:
@@ -276,28 +307,3 @@ class WarningSummary:
                 f"Skipped {self._skipped_count:,} item(s). {' '.join(self._skipped)}{rest}"
             )
         return lines
-
-
-@contextmanager
-def replace_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a stream that replaces the file when it closes. Permissions and links are kept."""
-    if path.exists() and not path.is_file():  # a pipe or a device
-        with path.open("wb") as stream:
-            yield stream
-        return
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise InputError(f"There is no folder {path.parent}. Make it, or choose another name.")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as stream:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield stream
-        partial.replace(target)
-    except OSError as error:
-        if error.filename in (None, str(partial)):
-            error.filename = str(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, cast
 
 from ..core.errors import InputError, quote_value
 from ..core.record import SomeRecord, validate_record
-from .options import Frame, Reading, Source, is_table
+from .options import Frame, NamedFrame, Reading, Source, is_table
 
 SECOND_FILES = ("test", "future_file")
 PIPED_JSON = {".jsonl": rb'\{\s?".*}\r?\n\{', ".json": rb'\s*(\{\s*"|\[\s*[\[{"])'}
@@ -74,7 +74,5 @@ def validate_with_tables(record: type[SomeRecord], given: dict[str, Any]) -> Som
     names = [name for name in SECOND_FILES if is_table(given.get(name))]
     if not names:
         return validate_record(record, given)
-    from .formats.frames import as_body
-
     checked = validate_record(record, given | dict.fromkeys(names))
-    return checked.model_copy(update={name: as_body(given[name], name) for name in names})
+    return checked.model_copy(update={name: NamedFrame(given[name], name) for name in names})

@@ -24,7 +24,7 @@ class Body:
     media_type: str = CSV  # one of TABLE_TYPES
     charset: str | None = None
     limit: int = 256 << 20  # bytes that Parquet, Arrow or Excel may unpack to
-    name: str = "the table"
+    name: str = "The table"  # in messages
 
     def __str__(self) -> str:
         return self.name
@@ -37,7 +37,18 @@ class Frame(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
 
-Source: TypeAlias = Path | Body | Frame
+@dataclass(frozen=True, slots=True)
+class NamedFrame:
+    """A data frame in place of a second file. Messages call it by its keyword, such as `test`."""
+
+    frame: Frame
+    keyword: str
+
+    def __str__(self) -> str:
+        return f"`{self.keyword}`"
+
+
+Source: TypeAlias = Path | Body | Frame | NamedFrame
 
 
 def is_table(value: object) -> bool:

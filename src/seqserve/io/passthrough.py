@@ -12,7 +12,7 @@ from ..core.items import PassthroughColumns
 from .cells import get_flat_column
 from .options import Reading
 from .roles import Names, role_columns
-from .table import Table, as_arrow, restore_type, simplify_type
+from .table import Table, as_arrow, restore_type
 
 
 @dataclass(frozen=True)
@@ -62,30 +62,6 @@ def take_carried(carried: PassthroughColumns, rows: Array) -> PassthroughColumns
     indices, groups = as_arrow(rows), (carried.kept, carried.id_parts)
     kept, id_parts = ({name: cells.take(indices) for name, cells in g.items()} for g in groups)
     return replace(carried, kept=kept, id_parts=id_parts)
-
-
-def add_passthrough(answers: pa.Table, carried: PassthroughColumns, places: Array) -> pa.Table:
-    """Adds the kept columns after `id`, and the id's parts after the answers, before `warnings`.
-
-    One with the name of an answer's column, such as `label`, comes back as `input_label`.
-    """
-    carried, after = take_carried(carried, places), answers.column_names.count("warnings")
-    for place, (name, cells) in enumerate((carried.kept | carried.id_parts).items(), 1):
-        place = place if name in carried.kept else answers.num_columns - after
-        while name in answers.column_names:
-            name = f"input_{name}"
-        answers = answers.add_column(place, name, cells)
-    return answers
-
-
-def kept_records(carried: PassthroughColumns, start: int, stop: int) -> list[dict[str, object]]:
-    """The kept cells of the items [start, stop), for JSON."""
-    columns = (simplify_type(each[start:stop]) for each in carried.kept.values())
-    cells = (
-        (each.cast(pa.string()) if pa.types.is_temporal(each.type) else each).to_pylist()
-        for each in columns
-    )
-    return [dict(zip(carried.kept, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
 def newest_rows(offsets: Array, moments: Array | None) -> Array:

@@ -6,12 +6,12 @@ Python scalar as an argument) import pandas, which takes longer than reading mos
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Self
+from typing import Self, TypeVar
 from unicodedata import normalize
 from uuid import UUID
 
@@ -25,6 +25,8 @@ from ..core.errors import InputError, TooLargeError
 FLOAT_DIGITS = 15  # that a float, and so a spreadsheet, holds exactly
 HEX_MARK = "\\x"  # starts the text for bytes that are no text, as in PostgreSQL
 NOT_PLAIN_TEXT = r"^\\x|[\x00-\x08\x0b\x0c\x0e-\x1f]"
+
+Part = TypeVar("Part")
 
 
 def as_numpy(array: pa.Array | pa.ChunkedArray, null: float = np.nan) -> Array:
@@ -125,24 +127,19 @@ def simplify_type(column: pa.Array) -> pa.Array:
 
 
 def spell_bytes(column: pa.Array) -> pa.Array:
-    """Cells that hold UTF-8 text as that text, and the others in hexadecimal."""
-    unusual = pc.match_substring_regex(column, NOT_PLAIN_TEXT)
-    if not unusual.true_count:
+    """Spells the cells that hold UTF-8 text as that text, and the others in hexadecimal."""
+    if not pc.match_substring_regex(column, NOT_PLAIN_TEXT).true_count:
         with suppress(pa.ArrowInvalid):
             return column.cast(pa.large_string())
 
-    def spell(cell: bytes, is_unusual: bool) -> str:
+    def spell(cell: bytes) -> str:
         with suppress(UnicodeDecodeError):
-            if not is_unusual:
-                return cell.decode()
+            if not re.search(NOT_PLAIN_TEXT, text := cell.decode()):
+                return text
         return HEX_MARK + cell.hex()
 
     distinct = column.dictionary_encode()
-    cells, flags = (
-        distinct.dictionary,
-        pc.match_substring_regex(distinct.dictionary, NOT_PLAIN_TEXT),
-    )
-    return text_array(list(map(spell, cells.to_pylist(), flags.to_pylist()))).take(distinct.indices)
+    return text_array(list(map(spell, distinct.dictionary.to_pylist()))).take(distinct.indices)
 
 
 def restore_type(column: pa.Array, kind: pa.DataType | None) -> pa.Array:
@@ -210,8 +207,8 @@ class Table:
     A text file's cells are strings as they were spelled, and an empty cell is null.
     """
 
-    columns: dict[str, pa.Array]
-    rows: Array  # each row's number in the file, for messages
+    columns: dict[str, pa.Array] = field(default_factory=dict)
+    rows: Array = field(default_factory=lambda: np.arange(0))  # their numbers in the file
     header: bool = True  # without one, the columns are named "1", "2", ...
     decimal: str | None = None  # the mark that the first rows or the separator suggest
     decimal_stated: bool = False  # by the user, so that no cell overrules it
@@ -274,6 +271,19 @@ class Table:
                 f"There is no column {name!r}. The columns are {quote_names(self.names)}."
             )
         return found
+
+
+def gather_parts(parts: Iterable[Part], count_cells: Callable[[Part], int]) -> Iterator[list[Part]]:
+    """Gathers small parts into pieces: each has a fixed cost, and the first shows the layout."""
+    held, cells = [], 0
+    for part in parts:
+        held.append(part)
+        cells += count_cells(part)
+        if 2 * cells > PIECE_CELLS:
+            yield held
+            held, cells = [], 0
+    if held:
+        yield held
 
 
 def join_tables(pieces: Sequence[Table]) -> Table:

@@ -1,14 +1,14 @@
 """Turns a table as it was published into plain rows: no notes, no grids, no bookkeeping."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from ..core.arrays import Array
 from ..core.errors import InputError
 from .cells import encode_cells, row_ids, strings
 from .numbers import blank_missing, holds_numbers, is_number, match_cells, numbers
@@ -45,8 +45,8 @@ class Grid:
     """A table in which one part of each time stands down a column, and the other across."""
 
     down: str
-    across: dict[str, str]  # each column's part
-    parts: tuple[str, str]  # what is down and what is across, such as `year` and `month`
+    part: Literal["year", "month", "date"]  # what stands down; quarters count as months
+    across: Mapping[str, Any]  # each column's time of day, or its months from `count_months`
 
 
 def tidy_pieces(pieces: Iterator[Table], reading: Reading, lone: bool) -> Iterator[Table]:
@@ -145,15 +145,21 @@ def keep_finest_periods(table: Table) -> Table:
     return table.take(np.flatnonzero(~np.any([kinds[kind] for kind in others], axis=0)))
 
 
-def name_parts(names: Sequence[str]) -> tuple[str, dict[str, str]]:
-    """Which of these names are months or quarters, and the number of each. Else nothing."""
-    months = {name: MONTH_NUMBERS.get(name.lower().rstrip("."), 0) for name in names}
-    quarters = {name: int(match[1]) for name in names if (match := QUARTER.fullmatch(name))}
-    for part, found, least in (("month", months, 12), ("quarter", quarters, 4)):
-        found = {name: number for name, number in found.items() if number}
-        if len(found) == len(set(found.values())) == least:
-            return part, {name: str(number) for name, number in found.items()}
-    return "", {}
+def count_months(names: Sequence[str]) -> dict[str, int]:
+    """Counts the months before each of a whole year's months or quarters. Else gives nothing."""
+    months = {name: MONTH_NUMBERS.get(name.lower().rstrip("."), 0) - 1 for name in names}
+    quarters = {name: 3 * int(found[1]) - 3 for name in names if (found := QUARTER.fullmatch(name))}
+    for counts, needed in ((months, 12), (quarters, 4)):
+        counts = {name: count for name, count in counts.items() if count >= 0}
+        if len(counts) == len(set(counts.values())) == needed:
+            return counts
+    return {}
+
+
+def count_years(names: Iterable[str]) -> dict[str, int]:
+    """Counts the months from 1970 to each name that is a year."""
+    years = (name for name in names if re.fullmatch(YEAR, name))
+    return {name: 12 * (int(name.lstrip("FY ")[:4]) - 1970) for name in years}
 
 
 def find_grid(table: Table) -> Grid | None:
@@ -161,50 +167,56 @@ def find_grid(table: Table) -> Grid | None:
     names, edge = table.names, table.names[:8]
     if not 3 <= len(names) <= 400:
         return None
-    part, across = name_parts(names)
+    months = count_months(names)
     numbered = {name: found[1] for name in names if (found := re.fullmatch(r"M?0?(\d+)", name))}
-    if not across and list(numbered.values()) == list(map(str, range(1, 13))):
-        part, across, edge = "month", numbered, list(filter(None, [table.match("year")]))
-    for name in other_columns(table.select(edge), across) if across else ():
+    if not months and list(numbered.values()) == list(map(str, range(1, 13))):
+        months = {name: count for count, name in enumerate(numbered)}
+        edge = list(filter(None, [table.match("year")]))
+    for name in other_columns(table.select(edge), months) if months else ():
         cells = strings(table[name][:20])
         if 2 * sum(bool(re.fullmatch(YEAR, cell)) for cell in cells) > len(cells):
-            return Grid(name, across, ("year", part))
-    years = {name: name for name in names if re.fullmatch(YEAR, name) and not looks_like_date(name)}
+            return Grid(name, "year", months)
+    years = {name: count for name, count in count_years(names).items() if not looks_like_date(name)}
     for name in other_columns(table.select(edge), years) if len(years) > 1 else ():
-        if part := name_parts(list(dict.fromkeys(strings(table[name][:200]))))[0]:
-            return Grid(name, years, (part, "year"))
+        if count_months(strings(table[name][:200])):
+            return Grid(name, "month", years)
     clocks = {name: name for name in names if CLOCK.fullmatch(name)}
     hours = {name: int(found[1]) for name in names if (found := HOUR.fullmatch(name))}
     if len(hours) == 24:  # hour 1 is the one that starts at midnight, unless there is an hour 0
         clocks = {name: f"{hour - min(hours.values()):02}:00" for name, hour in hours.items()}
     for name in other_columns(table.select(edge), clocks) if len(clocks) >= 12 else ():
         if holds_dates(name, table[name]):
-            return Grid(name, clocks, ("date", "time"))
+            return Grid(name, "date", clocks)
     return None
 
 
 def unfold_grid(table: Table, grid: Grid) -> Table:
     """Makes a row of each filled cell of a grid. Its totals, down or across, are left out."""
-    steps, (down, across) = list(grid.across), grid.parts
-    codes, distinct = encode_cells(table[grid.down])
+    steps, (codes, distinct) = list(grid.across), encode_cells(table[grid.down])
     texts = [*strings(distinct), ""]
-    if down == "year":
-        known = [bool(re.fullmatch(YEAR, text)) for text in texts]
-    elif down == "date":
-        known = [bool(re.search(r"\d", text)) for text in texts]
+    if grid.part == "date":
+        down = {text: 0 for text in texts if re.search(r"\d", text)}
     else:
-        known = list(map(name_parts(texts)[1].__contains__, texts))
-    kept = np.array(known)[codes]
+        down = count_years(texts) if grid.part == "year" else count_months(texts)
+    kept = np.array([text in down for text in texts])[codes]
     if not kept.all():
         warn_of_notes(table, int(kept.argmin()))
     table, codes = table.take(np.flatnonzero(kept)), codes[kept]
-    values = numbers(table, steps)
+    values, across = numbers(table, steps), grid.across
     rows, places = np.nonzero(~np.isnan(values))
-    times = {down: (texts, codes[rows]), across: (list(grid.across.values()), places)}
-    if down == "date":
-        columns = {part: texts_at(*each) for part, each in times.items()}
+    if grid.part == "date":
+        columns = {
+            "date": texts_at(texts, codes[rows]),
+            "time": texts_at([*across.values()], places),
+        }
     else:
-        columns = {"date": first_days(times, across if down == "year" else down)}
+        if grid.part == "year":
+            across = wrap_fiscal_year(across, texts)
+        else:
+            down = wrap_fiscal_year(down, steps)
+        months = np.array([down.get(text, 0) for text in texts])[codes[rows]]
+        months += np.array([*across.values()])[places]
+        columns = {"date": as_arrow(months.astype("M8[M]").astype("M8[s]"))}
     before = table.names[: table.names.index(steps[0])]
     others = other_columns(table, (grid.down, *steps))
     labels = table.select(
@@ -216,22 +228,17 @@ def unfold_grid(table: Table, grid: Grid) -> Table:
     return replace(labels, columns=labels.columns | columns, wanted_types={})
 
 
-def first_days(times: dict[str, tuple[list[str], Array]], part: str) -> pa.Array:
-    """The first day of each month or quarter. `times` has each part's texts, and their places."""
-    (years, year_places), (texts, places) = times["year"], times[part]
-    named = name_parts(texts)[1]
-    counts = np.array([int(named.get(text, text if text.isdecimal() else 0)) for text in texts])
-    starts = np.array([int(found[0]) if (found := re.search(r"\d{4}", y)) else 0 for y in years])
-    order = counts[counts > 0]
-    wraps = part == "month" and order[0] > 1 and (np.diff(order) % 12 == 1).all()
-    if wraps and not any(re.search(r"\d[-/]\d", year) for year in years):
+def wrap_fiscal_year(months: Mapping[str, int], years: Sequence[str]) -> dict[str, int]:
+    """Moves January and what follows to the next year, where twelve months start later."""
+    counts = list(months.values())
+    if len(counts) < 12 or not counts[0] or (np.diff(counts) % 12 != 1).any():
+        return dict(months)
+    if not any(re.search(r"\d[-/]\d", year) for year in years):
         raise InputError(
-            f"The months start with {texts[counts.nonzero()[0][0]]!r}, so it is unclear which "
-            "calendar year each is in. Write the years as in 2023/24."
+            f"The months start with {next(iter(months))!r}, so it is unclear which calendar year "
+            "each is in. Write the years as in 2023/24."
         )
-    months = (counts - 1) * (3 if part == "quarter" else 1) + 12 * (wraps & (counts < order[0]))
-    first = (12 * (starts[year_places] - 1970) + months[places]).astype("M8[M]")
-    return as_arrow(first.astype("M8[s]"))
+    return {name: count + 12 * (count < counts[0]) for name, count in months.items()}
 
 
 def drop_empty_series(table: Table, steps: Sequence[str], id: Sequence[str]) -> Table:

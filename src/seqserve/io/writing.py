@@ -1,16 +1,20 @@
-"""Writes tables of answers as CSV, Excel, Parquet or Arrow, or as the caller's kind of data frame.
+"""Writes tables of answers as CSV, Excel, Parquet or Arrow, and replaces files whole.
 
 CSV and Excel are written here, a column at a time. Arrow's own CSV writer quotes every string and
 is slow on floats, and the libraries for Excel run Python for each cell.
 """
 
+import os
 import re
+import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from html import escape
 from itertools import chain, groupby
+from pathlib import Path
 from typing import Any, BinaryIO
 from zipfile import ZIP_DEFLATED, ZipFile
 
@@ -22,7 +26,8 @@ import pyarrow.compute as pc
 from ..core.arrays import Array
 from ..core.errors import InputError, quote_value, stop_if_abandoned
 from ..core.times import Times
-from .options import ARROW, CSV, EXCEL, PARQUET, is_table
+from .answers import skip_empty
+from .options import ARROW, CSV, EXCEL, PARQUET
 from .table import FLOAT_DIGITS, as_arrow, as_numpy, is_text, simplify_type, text_array, with_nulls
 
 BATCH_CELLS = 131_072  # that are turned into text at once
@@ -256,21 +261,19 @@ def excel_text(cell: object) -> str:
     return f'<c t="inlineStr"><is><t xml:space="preserve">{text}</t></is></c>'
 
 
-# Parquet, Arrow and data frames
+# Parquet and Arrow
 
 
 def write_columnar(
     open_writer: Callable[[BinaryIO, pa.Schema], Any], stream: BinaryIO, tables: Iterable[pa.Table]
 ) -> None:
-    with ExitStack() as stack:
-        writer = schema = None
-        for table in tables:
+    remaining = iter(tables)
+    first = next(remaining)
+    with open_writer(stream, first.schema) as writer:
+        for table in chain([first], remaining):
             stop_if_abandoned()
-            if writer is None:
-                schema = table.schema
-                writer = stack.enter_context(open_writer(stream, schema))
             try:
-                writer.write_table(table.cast(schema))
+                writer.write_table(table.cast(first.schema))
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 raise InputError(
                     "The items have ids or times of several kinds, and a column holds one. "
@@ -286,32 +289,6 @@ def write_parquet(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
 
 def write_arrow(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
     write_columnar(pa.ipc.new_stream, stream, tables)
-
-
-def join_as_frame(tables: Iterable[pa.Table], given: Any) -> Any:
-    """Joins the tables, in the library that `given` is from, or in pandas if it is no table."""
-    import narwhals
-
-    joined = pa.concat_tables(skip_empty(tables), promote_options="permissive")
-    if isinstance(given, pa.Table | pa.RecordBatch):
-        return joined
-    if is_table(given) and not hasattr(given, "index"):
-        library = narwhals.get_native_namespace(narwhals.from_native(given, allow_series=True))
-        return narwhals.from_arrow(joined, backend=library).to_native()
-    import pandas
-
-    frame = joined.to_pandas()
-    for name, column in zip(joined.column_names, joined.columns, strict=True):
-        if column.null_count and pa.types.is_integer(column.type):  # as floats they lose digits
-            frame[name] = pandas.array(column.to_pylist())
-    return frame
-
-
-def skip_empty(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Leaves out the pieces whose items were all skipped. If all are, one empty table is left."""
-    filled = filter(len, tables)
-    first = next(filled, pa.Table.from_arrays([text_array([])], ["id"]))
-    return chain([first], filled)
 
 
 @dataclass(frozen=True)
@@ -331,4 +308,30 @@ FORMATS = (
     TableFormat(".arrows", ARROW, write_arrow),
     TableFormat(".xlsx", EXCEL, write_excel),
 )
+BY_SUFFIX = {each.suffix: each for each in FORMATS}
 BY_MEDIA_TYPE = {each.media_type: each for each in FORMATS}
+
+
+@contextmanager
+def replace_file(path: Path) -> Iterator[BinaryIO]:
+    """Opens a stream that replaces the file when it closes. Permissions and links are kept."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Make it, or choose another name.")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as stream:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield stream
+        partial.replace(target)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,32 +1,21 @@
 """Excel workbooks: which sheet holds the table, and its cells as text."""
 
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 from unicodedata import normalize
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 from ...core.errors import InputError, quote_value, stop_if_abandoned
 from ..options import Body
 from ..roles import TEXTS
 from ..table import Table, quote_names, simplify_name
 from .header import SAMPLE_ROWS, STARTS_AS_NUMBER, Row, find_heading, pieces_from_rows
-from .streams import check_size, open_seekable, source_name
+from .streams import check_size, explain_damage, open_seekable
 
-DAMAGE = (
-    BadZipFile,
-    LookupError,
-    SyntaxError,
-    ValueError,
-    TypeError,
-    OSError,
-    EOFError,
-    zlib.error,
-)
 OTHER_ARCHIVES = {  # by a file in them
     "word/document.xml": "a Word document",
     "ppt/presentation.xml": "a PowerPoint presentation",
@@ -34,6 +23,7 @@ OTHER_ARCHIVES = {  # by a file in them
     "content.xml": "an OpenDocument file",
     "Index/Document.iwa": "an Apple Numbers or Pages file",
 }
+SETTINGS = "xl/workbook.xml"
 CELL_BYTES = 8  # what an empty cell counts for, since a sheet need not store it
 TABLE_ROWS = 20  # a sheet with this many rows is a table, even with no numbers
 
@@ -45,25 +35,20 @@ def shown_value(cell: Any) -> object:
     return cell.value
 
 
-@dataclass
 class Workbook:
-    source: Path | Body
-    file: IO[bytes]
-    blank: Table
-    size: int = 0  # bytes of the cells read so far; many cells may share one stored string
-
-    def __post_init__(self) -> None:
-        with ZipFile(self.file) as archive:
-            check_size(self.source, sum(entry.file_size for entry in archive.infolist()))
-            if "[Content_Types].xml" not in (names := archive.namelist()) or any(
-                name in OTHER_ARCHIVES for name in names
-            ):
-                kind = next(filter(None, map(OTHER_ARCHIVES.get, names)), "a zip archive")
-                advice = "Save its table as CSV or .xlsx."
-                raise InputError(f"{source_name(self.source)} is {kind}. {advice}")
+    def __init__(self, source: Path | Body, file: IO[bytes], blank: Table) -> None:
+        self.source, self.file, self.blank = source, file, blank
+        self.size = 0  # bytes of the cells read so far; many cells may share one stored string
+        with ZipFile(file) as archive:
+            check_size(source, sum(entry.file_size for entry in archive.infolist()))
+            names = archive.namelist()
+            other = next(filter(None, map(OTHER_ARCHIVES.get, names)), None)
+            if other or "[Content_Types].xml" not in names:
+                kind = other or "a zip archive"
+                raise InputError(f"{source} is {kind}. Save its table as CSV or .xlsx.")
             # XlsxWriter stores 0 for each formula, and asks Excel to work them out.
-            parts = (archive.read(name) for name in names if name == "xl/workbook.xml")
-            self.uncalculated = any(b'fullCalcOnLoad="1"' in part for part in parts)
+            settings = archive.read(SETTINGS) if SETTINGS in names else b""
+            self.uncalculated = b'fullCalcOnLoad="1"' in settings
         self.book, self.results = self.load(results=False), None
 
     def load(self, *, results: bool) -> Any:
@@ -123,29 +108,24 @@ class Workbook:
         return 2 if has_texts or len(filled) >= TABLE_ROWS else int(bool(filled))
 
     def choose_sheet(self, asked: str | None) -> str:
-        """The sheet that was asked for, else the one that it opens on, or the only table."""
+        """Chooses the sheet that was asked for, else the one that opens, or the only table."""
         names: list[str] = [sheet.title for sheet in self.book.worksheets]
         shown = [name for name in names if self.book[name].sheet_state == "visible"] or names
         opened = getattr(self.book.active, "title", None)
         if asked:
-            fitting = (
-                [asked]
-                if asked in names
-                else [n for n in names if simplify_name(n) == simplify_name(asked)]
-            )
-            if not fitting:
-                raise InputError(
-                    f"There is no sheet {quote_value(asked)}. It has {quote_names(names)}."
-                )
+            alike = [name for name in names if simplify_name(name) == simplify_name(asked)]
+            fitting = [asked] if asked in names else alike
         elif len(shown) == 1:
             fitting = shown
         elif opened in shown and self.rank_sheet(opened) == 2:
             fitting = [opened]
         else:
-            ranks = {name: self.rank_sheet(name) for name in shown}
-            best = max(ranks.values())
-            fitting = [name for name in shown if ranks[name] == best]
-            fitting = [opened] if opened in fitting else fitting
+            ranks = {name: (self.rank_sheet(name), name == opened) for name in shown}
+            fitting = [name for name in shown if ranks[name] == max(ranks.values())]
+        if not fitting:
+            raise InputError(
+                f"There is no sheet {quote_value(asked)}. It has {quote_names(names)}."
+            )
         if len(fitting) > 1:
             raise InputError(
                 f"The sheets {quote_names(fitting)} hold tables. Choose one with --sheet."
@@ -159,17 +139,10 @@ class Workbook:
 def read_workbook(
     source: Path | Body, sheet: str | None, header: bool | None, blank: Table
 ) -> Iterator[Table]:
-    blank = replace(blank, decimal=blank.decimal or ".")
-    with open_seekable(source) as file:
-        try:
-            book = Workbook(source, file, blank)
-            rows = book.read_rows(book.choose_sheet(sheet))
-            sample = list(islice(rows, SAMPLE_ROWS))
-            if heading := find_heading(sample, header, blank):
-                yield from pieces_from_rows(chain(sample[heading.first_line - 1 :], rows), heading)
-        except InputError:
-            raise
-        except DAMAGE as error:
-            raise InputError(
-                f"{source_name(source)} is not a whole workbook ({error}). Save it again."
-            ) from None
+    blank, fault = replace(blank, decimal=blank.decimal or "."), f"{source} is not a whole workbook"
+    with open_seekable(source) as file, explain_damage(fault, "Save it again."):
+        book = Workbook(source, file, blank)
+        rows = book.read_rows(book.choose_sheet(sheet))
+        sample = list(islice(rows, SAMPLE_ROWS))
+        if heading := find_heading(sample, header, blank):
+            yield from pieces_from_rows(chain(sample[heading.first_line - 1 :], rows), heading)

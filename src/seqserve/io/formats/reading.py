@@ -11,12 +11,13 @@ import pyarrow as pa
 
 from ...core.errors import InputError, TooLargeError, stop_if_abandoned
 from ..numbers import blank_words, is_number
-from ..options import Body, Reading, Source
+from ..options import Body, NamedFrame, Reading, Source
 from ..table import (
     MAX_BODY_COLUMNS,
-    PIECE_CELLS,
+    MAX_COLUMNS,
     Table,
     as_arrow,
+    gather_parts,
     join_tables,
     quote_names,
     text_array,
@@ -58,18 +59,18 @@ def read_pieces(
     With `lone`, the table may be a single column of numbers, so that `1,234` is not two. With
     `name_files`, a folder that has no partitions gets a column of its files' names.
     """
-    blank = Table({}, np.arange(0), decimal=reading.decimal, decimal_stated=bool(reading.decimal))
-    blank = replace(blank, missing=reading.na)
+    decimal, most = reading.decimal, MAX_BODY_COLUMNS if isinstance(source, Body) else MAX_COLUMNS
+    blank = Table(
+        decimal=decimal, decimal_stated=bool(decimal), missing=reading.na, most_columns=most
+    )
     pieces: Iterable[Table]
-    if not isinstance(source, Path | Body):
-        pieces = [from_frame(source, blank)]
-    elif isinstance(source, Body):
-        blank = replace(blank, most_columns=MAX_BODY_COLUMNS)
+    if isinstance(source, Path) and source.is_dir():
+        files = filter(len, read_folder(source, reading, header, lone, blank, name_files))
+        pieces = map(join_tables, gather_parts(files, lambda each: len(each) * len(each.columns)))
+    elif isinstance(source, Path | Body):
         pieces = read_file(source, reading, header, lone, blank)
-    elif source.is_dir():
-        pieces = join_small(read_folder(source, reading, header, lone, blank, name_files))
     else:
-        pieces = read_file(source, reading, header, lone, blank)
+        pieces = [from_frame(source.frame if isinstance(source, NamedFrame) else source, blank)]
     words, rows = [word for word in reading.na if not is_number(word)], 0
     for piece in filter(len, pieces):
         stop_if_abandoned()
@@ -77,7 +78,7 @@ def read_pieces(
         check_rows(source, rows)
         yield blank_words(piece, words) if words else piece
     if not rows:
-        name = source if isinstance(source, Path) else "The table"
+        name = source if isinstance(source, Path | Body | NamedFrame) else "The table"
         advice = blank.remarks.explain() or " Check that it was saved whole."
         raise InputError(f"{name} has no rows of data.{advice}")
 
@@ -178,16 +179,3 @@ def read_folder(
         except InputError as error:
             named = str(error).startswith(str(folder / file))
             raise error if named else InputError(f"{folder / file}: {error}") from None
-
-
-def join_small(pieces: Iterable[Table]) -> Iterator[Table]:
-    """Joins small pieces, since each has a fixed cost and the first must show the layout."""
-    held, cells = [], 0
-    for piece in filter(len, pieces):
-        held.append(piece)
-        cells += len(piece) * len(piece.columns)
-        if 2 * cells > PIECE_CELLS:
-            yield join_tables(held)
-            held, cells = [], 0
-    if held:
-        yield join_tables(held)

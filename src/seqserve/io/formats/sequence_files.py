@@ -1,15 +1,11 @@
 """Files of sequences that are no tables: `.ts`, ARFF, `.npz`, `.npy`, MATLAB and WAV."""
 
 import re
-import struct
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
-from tokenize import TokenError
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -19,7 +15,7 @@ from ..cells import label_text
 from ..numbers import is_missing
 from ..options import Expected
 from ..recordings import Recordings, split_runs
-from .streams import open_text
+from .streams import explain_damage, open_text
 
 Lines = Iterator[tuple[int, str]]
 Case = tuple[Floats, str | None]  # one line of an archive's file: [steps, channels], and its label
@@ -37,10 +33,6 @@ MAX_UNPACKED_BYTES = 4 << 30
 VALUE_KEYS = ("x", "values", "data", "sequences", "arr_0")
 LABEL_KEYS = ("y", "labels", "label", "target", "arr_1")
 RECORD_NUMBER = re.compile(r"^[A-Za-z]\d+_")  # X105_DE_time and X106_DE_time are one channel
-DAMAGE: tuple[type[Exception], ...] = (
-    *(ValueError, TypeError, LookupError, EOFError, OSError, MemoryError, OverflowError),
-    *(SyntaxError, TokenError, RuntimeError, BadZipFile, struct.error, zlib.error),
-)
 
 
 def read_content_lines(path: Path, encoding: str | None) -> Lines:
@@ -214,18 +206,6 @@ def parse_arff(path: Path, expected: Expected) -> Iterator[Case]:
         yield parse_case(channels, where), None if label == "?" else label
 
 
-@contextmanager
-def explain_damage(path: Path, fix: str, *others: type[Exception]) -> Iterator[None]:
-    """Turns whatever a library raises for a damaged file into a message."""
-    faults = DAMAGE + others
-    try:
-        yield
-    except faults as error:
-        if isinstance(error, InputError | FileNotFoundError):
-            raise
-        raise InputError(f"{path} cannot be read ({str(error)[:120]}). {fix}") from None
-
-
 def as_floats(array: Array, where: object) -> Floats:
     if array.dtype.kind not in "biuf" or array.size == 0:
         raise InputError(f"{where} holds {array.dtype} {array.shape}. It takes real numbers.")
@@ -254,7 +234,8 @@ def shape_items(array: Array, path: Path, expected: Expected) -> Floats:
 
 
 def read_npz(path: Path, expected: Expected) -> list[Recordings]:
-    with explain_damage(path, "Save plain arrays with numpy.savez(file, X=values, y=labels)."):
+    fix = "Save plain arrays with numpy.savez(file, X=values, y=labels)."
+    with explain_damage(f"{path} cannot be read", fix):
         with ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} unpacks to over 4 GiB. Split it, or use a folder.")
@@ -285,7 +266,8 @@ def read_npz(path: Path, expected: Expected) -> list[Recordings]:
 
 def read_npy(path: Path, expected: Expected) -> list[Recordings]:
     """Reads one recording; or, where the shape cannot be one, an item a row."""
-    with explain_damage(path, "Save a plain array with numpy.save."), path.open("rb") as file:
+    fix = "Save a plain array with numpy.save."
+    with explain_damage(f"{path} cannot be read", fix), path.open("rb") as file:
         array = np.lib.format.read_array(file)
     count = len(expected.channels)
     if array.ndim == 1:
@@ -297,10 +279,10 @@ def read_npy(path: Path, expected: Expected) -> list[Recordings]:
 
 def read_mat(path: Path, expected: Expected) -> list[Recordings]:
     """Reads one recording, whose channels are the longest numeric variables."""
-    from scipy.io import loadmat, matlab
+    from scipy.io import loadmat
 
     fix = "Save it from MATLAB with the -v7 option."
-    with path.open("rb") as file, explain_damage(path, fix, matlab.MatReadError):
+    with path.open("rb") as file, explain_damage(f"{path} cannot be read", fix):
         variables = loadmat(file)
     arrays = {
         name: put_steps_first(each, Expected())
@@ -328,7 +310,7 @@ def read_wav(path: Path, expected: Expected) -> list[Recordings]:
     from scipy.io import wavfile
 
     fix = "Save it as PCM or floating-point WAV."
-    with explain_damage(path, fix, UnboundLocalError, ZeroDivisionError), warnings.catch_warnings():
+    with explain_damage(f"{path} cannot be read", fix), warnings.catch_warnings():
         warnings.simplefilter("ignore", wavfile.WavFileWarning)  # about chunks of metadata
         rate, samples = wavfile.read(path)
     values = as_floats(samples, path).reshape(len(samples), -1)

@@ -7,13 +7,12 @@ import io
 import json
 import lzma
 import re
-import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 import chardetng_py
 import pyarrow as pa
@@ -30,6 +29,8 @@ UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
 }
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+NOT_DATA = re.compile("(?i)metadata|readme|licen[cs]e")
+REPACK = "Compress it again."
 BODY_SUFFIXES = {PARQUET: ".parquet", ARROW: ".arrow", EXCEL: ".xlsx", TEXT: ".txt"}
 BINARY_FORMATS = {
     rb"PAR1\x15": ".parquet",
@@ -71,8 +72,15 @@ TELLING = re.compile(
 )
 
 
-def source_name(source: Path | Body) -> str:
-    return str(source) if isinstance(source, Path) else "The table"
+@contextmanager
+def explain_damage(fault: str, fix: str) -> Iterator[None]:
+    """Turns whatever a library raises for a damaged file into a message."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or (isinstance(error, OSError) and error.filename):
+            raise  # it has its message, or the file could not be opened
+        raise InputError(f"{fault} ({str(error)[:200]}). {fix}") from None
 
 
 def check_size(source: Path | Body, size: int) -> None:
@@ -95,48 +103,39 @@ def list_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def format_suffix(source: Path | Body) -> str:
-    """The format that the name or the media type gives, as a suffix: `.csv` for `sales.csv.gz`."""
+    """Gives the format that the name or the media type states: `.csv` for `sales.csv.gz`."""
     if isinstance(source, Body):
         return BODY_SUFFIXES.get(source.media_type, ".csv")
     if source.suffix.lower() == ".zip":
-        with report_archive_errors(source), ZipFile(source) as archive:
-            return PurePath(find_member(archive, source)).suffix.lower()
+        with open_member(source) as member:
+            return PurePath(member.name).suffix.lower()
     inner = source.with_suffix("") if source.suffix.lower() in COMPRESSED else source
     return inner.suffix.lower()
 
 
 def find_format(source: Path | Body) -> str:
-    """The format, as a suffix. The first bytes count before the name, which is often wrong."""
+    """Finds the format, as a suffix. The first bytes count before the name, which may be wrong."""
     with open_bytes(source) as file:
         start = file.read(64)
     for magic, kind in FOREIGN_FORMATS.items():
         if re.match(magic, start, re.DOTALL):
-            raise InputError(f"{source_name(source)} is {kind}. Save its table as CSV or .xlsx.")
+            raise InputError(f"{source} is {kind}. Save its table as CSV or .xlsx.")
     found = (suffix for magic, suffix in BINARY_FORMATS.items() if re.match(magic, start))
     return next(found, None) or format_suffix(source)
 
 
-def find_member(archive: ZipFile, path: Path) -> str:
-    """The one data file in an archive. Publishers pack notes and metadata beside it."""
-    names = [each.filename for each in archive.infolist() if not each.is_dir()]
-    names = [name for name in names if not PurePath(name).name.startswith(".")]
-    data = [name for name in names if not re.search("(?i)metadata|readme|licen[cs]e", name)]
-    if len(data or names) != 1:
-        raise InputError(
-            f"{path} holds {quote_names(names) or 'no file'}. Unpack it, and give one."
-        )
-    return (data or names)[0]
-
-
 @contextmanager
-def report_archive_errors(path: Path) -> Iterator[None]:
-    """Turns the errors of a damaged archive into a message."""
-    try:
-        yield
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, BadZipFile, RuntimeError) as error:
-        if getattr(error, "errno", None):  # the disk's fault, not the file's
-            raise
-        raise InputError(f"{path} cannot be unpacked ({error}). Compress it again.") from None
+def open_member(path: Path) -> Iterator[IO[bytes]]:
+    """Opens the one data file in a zip archive. Publishers pack notes and metadata beside it."""
+    with explain_damage(f"{path} cannot be unpacked", REPACK), ZipFile(path) as archive:
+        names = [each.filename for each in archive.infolist() if not each.is_dir()]
+        names = [name for name in names if not PurePath(name).name.startswith(".")]
+        data = [name for name in names if not NOT_DATA.search(name)] or names
+        if len(data) != 1:
+            found = quote_names(names) or "no file"
+            raise InputError(f"{path} holds {found}. Unpack it, and give one.")
+        with archive.open(data[0]) as member:
+            yield member
 
 
 def find_unpacker(start: bytes) -> Callable[[IO[bytes]], Any] | None:
@@ -164,15 +163,13 @@ def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
             )
         yield BodyStream(source.data)
         return
-    with ExitStack() as stack:
-        file = stack.enter_context(source.open("rb"))
+    with source.open("rb") as file:
         if unpack := find_unpacker(file.peek(16)):
-            stack.enter_context(report_archive_errors(source))
-            yield stack.enter_context(unpack(file))
+            with explain_damage(f"{source} cannot be unpacked", REPACK), unpack(file) as unpacked:
+                yield unpacked
         elif source.suffix.lower() == ".zip":
-            stack.enter_context(report_archive_errors(source))
-            archive = stack.enter_context(ZipFile(file))
-            yield stack.enter_context(archive.open(find_member(archive, source)))
+            with open_member(source) as member:
+                yield member
         else:
             yield file
 
@@ -206,7 +203,7 @@ def detect_encoding(source: Path | Body) -> str:
     # No spreadsheet saves ISO 8859, so that is likely a wrong guess.
     if found.startswith("ISO-8859") or (foreign and found == "windows-1252"):
         raise InputError(
-            f"{source_name(source)} is not UTF-8 text, and its encoding cannot be told. Save it as "
+            f"{source} is not UTF-8 text, and its encoding cannot be told. Save it as "
             "CSV UTF-8, or name its encoding with --encoding."
         )
     return CODECS.get(found, found)
@@ -237,6 +234,6 @@ def open_text(
                 yield text
         except UnicodeError:
             raise InputError(
-                f"{source_name(source)} is not {encoding.upper()} text. Save it as CSV UTF-8, or "
+                f"{source} is not {encoding.upper()} text. Save it as CSV UTF-8, or "
                 "name its encoding with --encoding."
             ) from None
