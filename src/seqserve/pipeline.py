@@ -103,7 +103,8 @@ class Pipeline:
     ) -> Iterator[Answers]:
         """Answers piece by piece, so a file may be larger than memory."""
         options, reading = options.share_flags(reading)
-        pieces = route.reader(self.task).with_options(reading).read(source, reading)
+        reader = route.reader(self.task).with_options(options).with_options(reading)
+        pieces = reader.read(source, reading)
         pieces = map(require_kept, pieces) if reading.keep else pieces
         return self.answer_pieces(route, pieces, options, totals)
 

@@ -1,25 +1,28 @@
-"""Anomaly scores and events as arrays, as JSON and as the columns of a table."""
+"""Anomaly scores and events as arrays, as JSON, as the columns of a table, and as a figure."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from itertools import islice, pairwise
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from pydantic import BaseModel, Field
 
 from ..core.arrays import Array, Floats
-from ..core.panel import Panel, offsets_of, ranges
+from ..core.panel import Panel, ranges
 from ..core.times import Times
-from ..io.answers import Answer, AnswerGroup
+from ..forecaster.answers import ACCENT, INK, MAX_PANELS, set_title, stack_panels
+from ..io.answers import Answer, AnswerGroup, Answers
 from ..task import AnswerSchema
-from .state import MAX_ROWS, as_times
+from .state import unpack_times
 
-Line = list[float | None] | list[list[float | None]] | dict[str, list[float | None]]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-
+ALARM = "#dc2626"
 KINDS = ("spike", "shape", "shift", "flat", "missing")
-
-
+# `Event` in entry.cpp. `start` and `end` count the series' rows, and a time is as in `pack_times`.
 EVENT = np.dtype(
     [
         *(("series", float), ("open", float)),
@@ -27,22 +30,9 @@ EVENT = np.dtype(
         *((name, float) for name in ("score", "channel", "kind", "value", "expected")),
     ]
 )
-
-
 NO_TIME = -1e300  # of a step that came without one
 
-
-@dataclass(frozen=True, slots=True)
-class Detections:
-    """What the detector found. The first four have a row for each of the panel's."""
-
-    scores: Floats  # NaN for a missing value, and where there is too little history
-    causes: Array  # the most surprising channel
-    expected: Floats  # [rows, channels]
-    reach: Floats  # [rows, channels]: from there to either edge of the band
-    events: Array  # of `EVENT`, by series and then by start
-    earlier: Array  # [series]: the rows that its state had read
-    states: list[str] | None
+Line = list[float | None] | list[list[float | None]] | dict[str, list[float | None]]
 
 
 class Event(BaseModel):
@@ -79,32 +69,13 @@ class Findings(AnswerGroup):
     rows: Array  # [steps] of the panel
     offsets: Array  # [series + 1]: where each one's steps start
     firsts: Array  # [series]: its steps before those
-    scores: Floats  # [steps], as are the next two
+    scores: Floats  # [steps], as are the next two. NaN where a step has none
     flags: Array
-    causes: Array
+    causes: Array  # the most surprising channel
     expected: Floats  # [steps, channels], as is the next
-    reach: Floats
-    events: Array  # of `detector.EVENT`
+    reach: Floats  # from there to either edge of the band
+    events: Array  # of `EVENT`, by series and then by start
     states: list[str] | None
-
-    @classmethod
-    def of(cls, panel: Panel, found: Detections, level: float, last: int | None) -> Self:
-        given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
-        edges = given.searchsorted(panel.offsets)
-        counts = np.diff(edges).clip(max=min(last or MAX_ROWS, MAX_ROWS))
-        rows = given[ranges(edges[1:] - counts, edges[1:])]
-        firsts, events = found.earlier + np.diff(edges) - counts, found.events
-        for name, most in {"kind": len(KINDS), "channel": panel.values.shape[1]}.items():
-            events[name] = events[name].clip(0, most - 1)  # an open event is from the caller
-        events["score"] = np.nan_to_num(events["score"]).clip(0, 1)
-        events["end"] = events["end"].clip(0, 2 * MAX_ROWS)
-        events["start"] = events["start"].clip(0, events["end"])
-        if last:
-            first = firsts[events["series"].astype(int)]
-            events = events[(events["end"] > first) | (events["start"] >= first)]
-        scores = found.scores[rows]
-        arrays = found.causes[rows], found.expected[rows], found.reach[rows], events, found.states
-        return cls(panel, rows, offsets_of(counts), firsts, scores, scores > level, *arrays)
 
     @property
     def places(self) -> Array:
@@ -136,19 +107,15 @@ class Findings(AnswerGroup):
     def records(self, part: slice) -> list[Answer]:
         start, stop, _ = part.indices(len(self.panel))
         steps = slice(self.offsets[start], self.offsets[stop])
-        lists = {"scores": to_list(self.scores[steps]), "flags": self.flags[steps].tolist()}
-        cutters = {name: each.__getitem__ for name, each in lists.items()}
-        cutters |= {
-            name: make_step_slicer(line, self.panel) for name, line in self.lines(steps).items()
-        }
+        lists: dict[str, Any] = {"scores": to_list(self.scores[steps])}
+        lists["flags"] = self.flags[steps].tolist()
+        lists |= {name: list_line(line, self.panel) for name, line in self.lines(steps).items()}
         if labels := self.time_labels(self.offsets[start : stop + 1]):
-            cutters["timestamps"] = labels.__getitem__
+            lists["timestamps"] = labels
         edges = (self.offsets[start : stop + 1] - steps.start).tolist()
-        parts = list(map(slice, edges[:-1], edges[1:]))
-        fields = {name: map(cut, parts) for name, cut in cutters.items()}
-        records: list[Answer] = [
-            dict(zip(fields, values, strict=True), first=first, events=[])
-            for first, *values in zip(self.firsts[part].tolist(), *fields.values(), strict=True)
+        records = [
+            {**cut_lists(lists, slice(*own)), "first": first, "events": []}
+            for own, first in zip(pairwise(edges), self.firsts[part].tolist(), strict=True)
         ]
         for each in self.events[slice(*self.events["series"].searchsorted([start, stop]))]:
             record = records[int(each["series"]) - start]
@@ -173,7 +140,7 @@ class Findings(AnswerGroup):
             if kind != "missing" and 0 <= step - record["first"] < len(record["timestamps"]):
                 event[name] = record["timestamps"][step - record["first"]]
             else:
-                time = as_times(found[name][None], panel.times)
+                time = unpack_times(found[name][None], panel.times)
                 (event[name],) = self.format_times(time, np.zeros(1, int))
         return event
 
@@ -221,9 +188,46 @@ def to_list(numbers: Floats) -> list[Any]:
     return list((np.where(missing, None, numbers) if missing.any() else numbers).tolist())  # type: ignore[call-overload]
 
 
-def make_step_slicer(line: Floats, panel: Panel) -> Callable[[slice], Any]:
-    """Makes a function that gives a range of [steps, channels] in the request's form."""
-    if panel.form != "named":
-        return to_list(line[:, 0] if panel.form == "flat" else line).__getitem__
-    channels = dict(zip(panel.names or (), to_list(line.T), strict=True))
-    return lambda steps: {name: each[steps] for name, each in channels.items()}
+def list_line(line: Floats, panel: Panel) -> list[Any] | dict[str, Any]:
+    """Lists [steps, channels] in the request's form."""
+    if panel.form == "named":
+        return dict(zip(panel.names or (), to_list(line.T), strict=True))
+    return to_list(line[:, 0] if panel.form == "flat" else line)
+
+
+def cut_lists(lists: dict[str, Any], steps: slice) -> dict[str, Any]:
+    """Cuts each list to these steps, also those of named channels."""
+    return {
+        name: cut_lists(each, steps) if type(each) is dict else each[steps]
+        for name, each in lists.items()
+    }
+
+
+def draw_channel(axes: "Axes", found: Findings, index: int, channel: int) -> None:
+    """Draws one channel with its band and its series' events. Dots mark the flags it caused."""
+    panel, steps = found.panel, slice(*found.offsets[index : index + 2])
+    rows = found.rows[steps]
+    values, lines = panel.values[rows, channel], found.lines(steps)
+    numbers = found.firsts[index] + np.arange(len(rows))
+    times = numbers + 1 if panel.times is None else panel.times.wall[rows]
+    low, high = lines["low"][:, channel], lines["high"][:, channel]
+    axes.plot(times, values, color=INK, linewidth=0.7, label="series")
+    axes.fill_between(times, low, high, color=ACCENT, alpha=0.2, linewidth=0, label="band")
+    caused = found.flags[steps] & (found.causes[steps] == channel)
+    axes.plot(times[caused], values[caused], ".", color=ALARM, label="flagged")
+    starts, ends = found.event_steps()
+    own = (found.events["series"] == index) & (ends > starts)
+    for start, end in zip(starts[own], ends[own], strict=True):
+        first, last = times[start - steps.start], times[end - 1 - steps.start]
+        axes.axvspan(first, last, color=ALARM, alpha=0.15, zorder=0)
+    set_title(axes, panel, index, channel)
+
+
+def draw_findings(pieces: Iterable[Answers], _: object) -> "Figure":
+    """Draws a panel for each of the first channels."""
+    panels = (
+        (draw_channel, (found, index, channel))
+        for found in cast(list[Findings], next(iter(pieces)).groups)
+        for index, channel in np.ndindex(len(found.panel), found.panel.values.shape[1])
+    )
+    return stack_panels(list(islice(panels, MAX_PANELS)), ["series", "band", "flagged"])

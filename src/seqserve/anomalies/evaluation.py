@@ -1,4 +1,4 @@
-"""Scores alarms against labelled windows, and gives two simple detectors to compare with.
+"""`evaluate --windows`: scores alarms against labelled windows, beside two simple detectors.
 
 `nab` is the standard profile of the Numenta Anomaly Benchmark (Lavin and Ahmad, 2015).
 """
@@ -18,7 +18,7 @@ import pyarrow as pa
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, quote_value
 from ..core.times import Times
-from ..forecaster.calendar import calendar_season
+from ..forecaster.calendar import calendar_season, find_seasons
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..io.cells import strings
@@ -27,7 +27,6 @@ from ..io.formats.streams import format_suffix, list_files, open_text
 from ..io.options import Reading, Source
 from ..io.table import as_arrow, quote_names, text_array, texts_at
 from ..io.times.columns import table_times
-from ..runtime.format1 import found_season
 from ..task import Runner, Scores
 from .answers import Findings
 from .route import AnomalyOptions, HistoryReader, Labelling, plan
@@ -140,7 +139,7 @@ def rolling_z(values: Floats) -> Floats:
 
 def seasonal_naive(values: Floats, calendar: int) -> Floats:
     """Applies `rolling_z` to the change over one season: the calendar's, or the first steps'."""
-    season = calendar or found_season([values[: max(probation(len(values)), 3)]])
+    season = calendar or find_seasons(values, np.array([0, probation(len(values))]))[0]
     changes = np.full(values.shape, np.nan)
     changes[season:] = values[season:] - values[:-season]
     return rolling_z(changes)

@@ -1,36 +1,51 @@
 """The route `anomalies`: it reads whole histories, and runs `kernels/anomalies` on them."""
 
-import ctypes
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
-from ..core.arrays import LARGEST, Array, Floats, largest_sizes
-from ..core.errors import InputError, stop_if_abandoned
+from ..core.arrays import Array, Floats
+from ..core.errors import stop_if_abandoned
 from ..core.frequency import Frequency
 from ..core.grid import arrange
 from ..core.items import Inputs
-from ..core.panel import Panel, ranges
+from ..core.panel import Panel, offsets_of, ranges
 from ..core.record import Record, option
 from ..core.times import DAY
 from ..core.windows import Windows, last_origins
-from ..forecaster.history import check_values, describe_too_large, parse_with_roles
+from ..forecaster.history import check_values, parse_with_roles, split_off_field, take_whole
 from ..forecaster.spec import ForecastOptions
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..io.options import Reading, Source, Stepping
-from ..runtime.kernels import native_functions
+from ..runtime.kernels import call_native
 from ..runtime.plan import Plan, Runs
 from ..task import Count, Options, Reader, Route
-from .answers import EVENT, Anomalies, Detections, Findings
-from .state import MEMORY_STEPS, Resumed, State, as_numbers, encode_states, resume
+from .answers import EVENT, KINDS, Anomalies, Findings, draw_findings
+from .state import (
+    MAX_ROWS,
+    NO_COVARIATES,
+    Resumed,
+    encode_states,
+    pack_times,
+    require_detector,
+    resume,
+    stack_states,
+)
 
 DEFAULT_LEVEL = 0.9999
 LEVEL = "Flag the steps that score above this. Of normal steps, about 1 - level do."
+STATE_NUMBERS = 2000  # what a channel's state counts for in the size of a reply
+DIRECTIONS = {"both": 0, "up": 1, "down": -1}
+LONGEST_SEASON = 2016
+CALL_CELLS = 200_000  # values in one native call, so that abandoned work stops soon
+# Of a run of the forecaster. Longer ones cost more and guide no better.
+GUIDE_HORIZON, GUIDE_CONTEXT, FIRST_GUIDED = 64, 512, 12
 
 Level = Annotated[float, Field(ge=0.5, lt=1)]
 
@@ -56,30 +71,8 @@ class Labelling(Record):
     level: Level = option(f"With --windows. {LEVEL}", "LEVEL", DEFAULT_LEVEL)
 
 
-# `Event` in entry.cpp. `start` and `end` count the series' rows, and a time is as in `as_numbers`.
-DIRECTIONS = {"both": 0, "up": 1, "down": -1}
-LONGEST_SEASON = 2016
-CALL_CELLS = 200_000  # values in one native call, so that abandoned work stops soon
-# Of a run of the forecaster. Longer ones cost more and guide no better.
-GUIDE_HORIZON, GUIDE_CONTEXT, FIRST_GUIDED = 64, 512, 12
-
-
-def load_detector() -> ctypes.CDLL:
-    library = native_functions()
-    if library is None or not hasattr(library, "seqserve_detect"):
-        raise InputError(
-            "Anomaly scores need the compiled kernels, which did not load. Install seqserve again "
-            "on this machine; `seqserve info` shows whether they load."
-        )
-    return library
-
-
-def count_state_numbers(channels: int) -> int:
-    return int(load_detector().seqserve_state_numbers(ctypes.c_int64(channels)))
-
-
-def calendar_steps(frequency: Frequency | None) -> tuple[float, float, float]:
-    """A short season and a long one, or 0; and the steps for which a new level stays an event."""
+def choose_time_scales(frequency: Frequency | None) -> tuple[float, float, float]:
+    """Gives a short season and a long one, or 0, and how long a new level stays an event."""
     if frequency is None or not frequency.days:
         return 0, 0, 288
     day = 1 / frequency.days
@@ -91,84 +84,102 @@ def calendar_steps(frequency: Frequency | None) -> tuple[float, float, float]:
     return frequency.season or 0, next(fitting, 0), hold
 
 
-def detect(
-    panel: Panel, options: AnomalyOptions, season: int | None, guides: Floats | None
-) -> Detections:
-    """Scores every step of a panel with the native detector.
-
-    `season` is a trained model's, and `guides` are from `forecast_changes`.
-    """
-    (rows, channels), count = panel.values.shape, len(panel)
-    usual, cycle, hold = calendar_steps(panel.frequency)
-    asked = DIRECTIONS[options.direction], options.level, min(options.reference or 0, 2**53)
-    settings = np.array([season or usual, cycle, hold, channels, *asked], float)
-    numbers, codes, earlier = None, None, np.zeros(count, np.int64)
-    if options.state or isinstance(panel, Resumed):
-        numbers, codes = unpack_states(panel)
-        earlier = numbers[:, 0].astype(np.int64)
-    times = None if panel.times is None else as_numbers(panel.times)
+def run_detector(
+    panel: Panel, settings: Floats, guides: Floats | None, states: tuple[Floats, Array] | None
+) -> tuple[Array, ...]:
+    """Gives each row's score, expected, reach and cause, and the events. Updates `states`."""
+    rows, channels = panel.values.shape
+    times = None if panel.times is None else pack_times(panel.times)
     inputs = np.ascontiguousarray(panel.values, float), guides, times, panel.given
-    scores, causes = np.empty(rows), np.empty(rows, np.int64)
-    expected, reach = np.empty((2, rows, channels))
+    outputs = np.empty(rows), *np.empty((2, rows, channels)), np.empty(rows, np.int64)
     events, offsets = [], np.ascontiguousarray(panel.offsets, np.int64)
     firsts = np.flatnonzero(np.diff(panel.starts * channels // CALL_CELLS, prepend=-1)).tolist()
-    for first, stop in zip(firsts, [*firsts[1:], count], strict=True):
+    for first, stop in pairwise([*firsts, len(panel)]):
         stop_if_abandoned()
         # Flags and gaps each make at most an event in six steps, besides one that was open.
         found = np.empty((offsets[stop] - offsets[first]) // 3 + 4 * (stop - first), EVENT)
-        kept = [None if each is None else each[first:] for each in (numbers, codes)]
-        arrays = offsets[first:], settings, *kept, *inputs, scores, expected, reach, causes, found
-        pointers = [ctypes.c_void_p(None if each is None else each.ctypes.data) for each in arrays]
-        sizes = ctypes.c_int64(stop - first), ctypes.c_int64(len(found))
-        events.append(found[: load_detector().seqserve_detect(*sizes, *pointers)])
+        kept = [each[first:] for each in states] if states else [None, None]
+        arrays = offsets[first:], settings, *kept, *inputs, *outputs, found
+        events.append(found[: call_native("detect", stop - first, len(found), *arrays)])
         events[-1]["series"] += first
-    joined = np.concatenate(events)
-    joined = joined[np.lexsort((joined["start"], joined["series"]))]
-    states = None if numbers is None or codes is None else encode_states(panel, numbers, codes)
-    return Detections(scores, causes, expected, reach, joined, earlier, states)
+    return *outputs, tidy_events(np.concatenate(events), channels)
 
 
-def unpack_states(panel: Panel) -> tuple[Floats, Array]:
-    """A row of numbers and one of codes for each series. A new one has zeros."""
-    channels = panel.values.shape[1]
-    size = count_state_numbers(channels)
-    numbers = np.zeros((len(panel), size))
-    codes = np.zeros((len(panel), channels * MEMORY_STEPS), np.uint16)
-    if isinstance(panel, Resumed):
-        for index, place in enumerate(panel.places.tolist()):
-            body = panel.states[place].body
-            numbers[index] = np.frombuffer(body, float, size)
-            codes[index] = np.frombuffer(body, np.uint16, offset=8 * size)
-    return numbers, codes
+def tidy_events(events: Array, channels: int) -> Array:
+    """Sorts events, and keeps their fields in range: an open one comes from the caller's state."""
+    events = events[np.lexsort((events["start"], events["series"]))]
+    events["score"] = np.nan_to_num(events["score"])
+    limits = {"kind": len(KINDS) - 1, "channel": channels - 1, "score": 1, "end": 2 * MAX_ROWS}
+    for name, most in limits.items():
+        events[name] = events[name].clip(0, most)
+    events["start"] = events["start"].clip(0, events["end"])
+    return events
 
 
-def guide_horizon(task: ForecastTask) -> int:
+def find_anomalies(
+    task: ForecastTask, panel: Panel, options: AnomalyOptions, guides: Floats | None = None
+) -> Findings:
+    """Scores every step, and keeps those asked for. `forecast_changes` gives the `guides`."""
+    require_detector()
+    if panel.future:  # a table's last rows may hold nothing but coming covariates
+        stops = last_origins(panel)
+        guides = None if guides is None else guides[ranges(panel.starts, stops)]
+        panel = panel.cut_series(panel.starts, stops)
+    season = task.spec.season if panel.frequency in (None, task.spec.frequency) else None
+    usual, cycle, hold = choose_time_scales(panel.frequency)
+    asked = DIRECTIONS[options.direction], options.level, min(options.reference or 0, 2**53)
+    settings = np.array([season or usual, cycle, hold, panel.values.shape[1], *asked], float)
+    states = stack_states(panel) if options.state or isinstance(panel, Resumed) else None
+    earlier = states[0][:, 0].astype(np.int64) if states else 0  # the rows that each has read
+    *by_row, events = run_detector(panel, settings, guides, states)
+
+    given = np.arange(len(panel.values)) if panel.given is None else np.flatnonzero(panel.given)
+    edges = given.searchsorted(panel.offsets)
+    counts = np.diff(edges).clip(max=min(options.last or MAX_ROWS, MAX_ROWS))
+    rows, firsts = given[ranges(edges[1:] - counts, edges[1:])], earlier + np.diff(edges) - counts
+    scores, expected, reach, causes = (each[rows] for each in by_row)
+    if options.last:
+        first = firsts[events["series"].astype(int)]
+        events = events[(events["end"] > first) | (events["start"] >= first)]
+    unscored = np.isnan(expected[counts.cumsum() - 1]).all(1)
+    panel.warn("unscored", unscored, "There is too little history: scores begin after 10 values.")
+    if options.reference:
+        message = "Every step so far is in the `reference`, and those get no score."
+        panel.warn("reference", firsts + counts <= options.reference, message)
+    steps = scores, scores > options.level, causes, expected, reach
+    texts = list(encode_states(panel, *states)) if states else None
+    return Findings(panel, rows, offsets_of(counts), firsts, *steps, events, texts)
+
+
+def choose_guide_horizon(task: ForecastTask) -> int:
     return max(2, min(task.spec.reach, GUIDE_HORIZON))
 
 
-def guide_context(task: ForecastTask) -> int:
+def choose_guide_context(task: ForecastTask) -> int:
     return min(task.spec.context, max(GUIDE_CONTEXT, 3 * (task.spec.season or 0)))
 
 
-def guide_windows(task: ForecastTask, panel: Panel, stops: Array) -> Windows:
-    """A window for each run of the forecaster, up to each series' stop.
+def cut_guide_windows(task: ForecastTask, panel: Panel) -> Windows:
+    """Makes a window for each run of the forecaster, up to each series' last value.
 
     The runs overlap by a step, and count from a series' first. So a step's guide depends neither
     on later values nor on the batch.
     """
-    stride = guide_horizon(task) - 1
+    stride, stops = choose_guide_horizon(task) - 1, last_origins(panel)
     runs = np.maximum(-((panel.starts + FIRST_GUIDED + 1 - stops) // stride), 0)
     series = np.arange(len(panel)).repeat(runs)
     origins = panel.starts[series] + FIRST_GUIDED + stride * ranges(np.zeros_like(runs), runs)
     # Without `ahead`, the coming covariates are read from the panel's own rows.
-    windows = Windows.from_origins(replace(panel, ahead={}), series, origins, guide_context(task))
+    windows = Windows.from_origins(
+        replace(panel, ahead={}), series, origins, choose_guide_context(task)
+    )
     seen = np.pad((~np.isnan(panel.values)).cumsum(0), ((1, 0), (0, 0)))
     return windows.take(np.flatnonzero((seen[origins] > seen[windows.starts]).all(1)))
 
 
 def forecast_changes(task: ForecastTask, windows: Windows) -> Runs[Floats]:
-    """[rows, channels]: the change into each step that the forecaster expects, or NaN."""
-    panel, horizon = windows.panel, guide_horizon(task)
+    """Gives [rows, channels]: the change into each step that the forecaster expects, or NaN."""
+    panel, horizon = windows.panel, choose_guide_horizon(task)
     changes = np.full(panel.values.shape, np.nan)
     if len(windows):
         medians = (yield from task.forecast(windows, horizon, ForecastOptions(quantiles=[])))[:, 0]
@@ -178,9 +189,6 @@ def forecast_changes(task: ForecastTask, windows: Windows) -> Runs[Floats]:
     return np.where(np.abs(changes) < 1e101, changes, np.nan)
 
 
-STATE_NUMBERS = 2000  # what a channel's state counts for in the size of a reply
-
-
 class HistoryReader(Reader):
     """Reads whole histories, where a forecast needs only their newest steps."""
 
@@ -188,21 +196,15 @@ class HistoryReader(Reader):
         self.spec = task.spec
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
-        items, texts = split_states(items)
-        given = parse_with_roles(items, self.spec, first)
-        steps = self.stepping.steps()
-        states: dict[int, State] = {}
-        for place, text in texts.items():
-            try:
-                states[place] = State.decode(text)
-            except InputError as error:
-                given.roster.refuse(place, str(error))
+        items, states = split_off_field(items, "state")
+        given, steps = parse_with_roles(items, self.spec, first), self.stepping.steps()
+        resumed = [place for place, text in states.items() if text is not None]
         panels: list[Panel] = []
         for panel in given.groups:
-            if texts:
-                resumed = panel.take(np.flatnonzero(np.isin(panel.places, list(states))))
-                panels += resume(check_states(resumed, states), states, steps)
-                panel = panel.take(np.flatnonzero(~np.isin(panel.places, list(texts))))
+            if resumed:
+                has_state = np.isin(panel.places, resumed)
+                panels += resume(panel.take(np.flatnonzero(has_state)), states, steps)
+                panel = panel.take(np.flatnonzero(~has_state))
             panels += arrange(panel, expected=self.spec.frequency, repeats=True, **steps)
         return Inputs(given.roster, panels)
 
@@ -216,37 +218,7 @@ class HistoryReader(Reader):
         return read_series(source, reading, self.spec.columns, self.spec.frequency, repeats=True)
 
 
-def split_states(items: Sequence[object]) -> tuple[Sequence[object], dict[int, object]]:
-    """The items without their `state`, and those states by place."""
-    if isinstance(items, np.ndarray):
-        return items, {}
-    bare, states = list(items), {}
-    for place, item in enumerate(bare):
-        if type(item) is not list and isinstance(item, Mapping) and "state" in item:
-            bare[place] = {key: value for key, value in item.items() if key != "state"}
-            if item["state"] is not None:
-                states[place] = item["state"]
-    return bare, states
-
-
-def check_states(panel: Panel, states: Mapping[int, State]) -> Panel:
-    """The series whose states fit them."""
-    size = count_state_numbers(panel.values.shape[1])
-    faults = [states[place].check_fit(panel, size) or "" for place in panel.places.tolist()]
-    panel = panel.refuse(np.array(list(map(bool, faults))), faults.__getitem__)
-    return refuse_covariates(panel)
-
-
-def refuse_covariates(panel: Panel) -> Panel:
-    message = "a `state` does not hold covariates that are known in advance. Use `last` instead."
-    return panel.refuse(bool(panel.future), message)
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-def reply_numbers(_: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> int:
+def count_numbers(_: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> int:
     """Counts a request's cost in numbers. With `last`, values that are only read count too."""
     total = 0
     for panel in inputs.groups:
@@ -259,60 +231,36 @@ def reply_numbers(_: ForecastTask, inputs: Inputs[Panel], options: AnomalyOption
 
 
 def plan(task: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> Plan[Answers]:
-    """The network runs only for series with covariates that are known in advance."""
-    found, guided = [], []
+    """Plans the scores. The network runs only for series with covariates known in advance."""
+    found, guided, cost = [], [], 0
     for panel in filter(len, (check_panel(task, each, options) for each in inputs.groups)):
         if panel.future and task.spec.reads_covariates:
-            windows = guide_windows(task, panel, last_origins(panel))
-            guided.append((panel, windows, task.tokens(windows, guide_horizon(task))))
+            windows = cut_guide_windows(task, panel)
+            guided.append((panel, windows))
+            cost += int(task.tokens(windows, choose_guide_horizon(task)).sum())
         elif not (inputs.roster.errors and options.on_error == "fail"):
-            found.append(find_anomalies(task, panel, options, None))
+            found.append(find_anomalies(task, panel, options))
 
     def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
-        for panel, windows, _ in guided:
+        for panel, windows in guided:
             guides = yield from forecast_changes(task, windows)
             found.append(find_anomalies(task, panel, options, guides))
         return Answers(inputs.roster, found)
 
-    return Plan(runs(), sum(int(tokens.sum()) for *_, tokens in guided))
+    return Plan(runs(), cost)
 
 
 def check_panel(task: ForecastTask, panel: Panel, options: AnomalyOptions) -> Panel:
     """Refuses the series that cannot be scored, and gives the others."""
-    if isinstance(panel, Resumed):  # whose new steps may all be missing
-        huge = largest_sizes(panel.values, panel.starts, panel.stops) > LARGEST
-        return panel.refuse(
-            np.asarray(huge.any(1)), lambda at: describe_too_large(panel.channel(huge[at].argmax()))
-        )
-    panel = refuse_covariates(panel) if options.state else panel
-    windows = check_values(Windows.from_newest(panel, last_origins(panel), len(panel.values)))
+    panel = panel.refuse(options.state and bool(panel.future), NO_COVARIATES)
+    # The new steps after a state may all be missing.
+    windows = check_values(take_whole(panel), allow_empty=isinstance(panel, Resumed))
     if panel.future and len(windows):
-        newest = Windows.from_origins(panel, windows.series, windows.origins, guide_context(task))
-        windows = task.check(newest, guide_horizon(task))
+        newest = Windows.from_origins(
+            panel, windows.series, windows.origins, choose_guide_context(task)
+        )
+        windows = task.check(newest, choose_guide_horizon(task))
     return panel if len(windows) == len(panel) else panel.take(windows.series)
-
-
-def find_anomalies(
-    task: ForecastTask, panel: Panel, options: AnomalyOptions, guides: Floats | None
-) -> Findings:
-    if panel.future:  # a table's last rows may hold nothing but coming covariates
-        stops = last_origins(panel)
-        guides = None if guides is None else guides[ranges(panel.starts, stops)]
-        panel = panel.cut_series(panel.starts, stops)
-    season = task.spec.season if panel.frequency in (None, task.spec.frequency) else None
-    found = Findings.of(panel, detect(panel, options, season, guides), options.level, options.last)
-    unscored = np.isnan(found.expected[found.offsets[1:] - 1]).all(1)
-    panel.warn("unscored", unscored, "There is too little history: scores begin after 10 values.")
-    if options.reference:
-        message = "Every step so far is in the `reference`, and those get no score."
-        panel.warn("reference", found.firsts + np.diff(found.offsets) <= options.reference, message)
-    return found
-
-
-def draw_findings(pieces: Iterable[Answers], _: object) -> "Figure":
-    from .plot import figure_of  # matplotlib is slow to import, and optional
-
-    return figure_of(next(iter(pieces)))
 
 
 ANOMALIES = Route(
@@ -323,7 +271,7 @@ ANOMALIES = Route(
     reply_field="anomalies",
     options=AnomalyOptions,
     answer_schema=Anomalies,
-    reply_numbers=reply_numbers,
+    reply_numbers=count_numbers,
     plan=plan,
     names_channels=True,
     reader=HistoryReader,

@@ -6,12 +6,11 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import lru_cache
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from ..core.panel import Panel, offsets_of, ranges
 from ..core.record import Record
 from ..core.times import DAY
 from ..core.windows import Windows
-from ..runtime.kernels import call_native
+from ..runtime.kernels import call_native, load_library
 from .covariates import Covariate
 from .spec import ForecasterSpec
 
@@ -60,6 +59,15 @@ FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 def calendar_season(panel: Panel) -> int:
     """Gives the steps in the cycle that the frequency suggests, or 0."""
     return (panel.frequency and panel.frequency.season) or 0
+
+
+def find_seasons(values: Floats, offsets: Array) -> Array:
+    """Finds each series' cycle in its values, as the graphs do. It is 1 where there is none."""
+    seasons = np.ones(len(offsets) - 1, np.int64)
+    if load_library():
+        sizes = np.array([len(seasons), values.shape[1]])
+        call_native("find_seasons", sizes, offsets, np.ascontiguousarray(values, float), seasons)
+    return seasons
 
 
 @dataclass(frozen=True)
@@ -128,18 +136,22 @@ def leaves_dates_to_covariates(panel: Panel) -> bool:
     return bool(panel.future and panel.frequency and panel.frequency.unit == "us")
 
 
+def list_countries(windows: Windows, default: str | None = None) -> Array:
+    """Gives the code of the country whose holidays each window takes, or an empty string."""
+    if COUNTRY in windows.panel.static:
+        return np.asarray(windows.panel.static[COUNTRY][windows.series])
+    return np.full(len(windows), default or "", object)
+
+
 def has_calendar(windows: Windows, country: str | None = None) -> Array:
     """Marks the windows whose series is dated, fine and long enough to show a calendar."""
     panel, frequency = windows.panel, windows.panel.frequency
     if not (frequency and panel.times and panel.times.dated and count_learned_steps(frequency)):
         return np.zeros(len(windows), bool)
     steps = (windows.origins - panel.offsets[windows.series]).clip(max=MOST_STEPS)
-    least: Array | float = np.inf if leaves_dates_to_covariates(panel) else LEAST_DAYS
-    if COUNTRY in panel.static:
-        least = np.where(panel.static[COUNTRY][windows.series] != "", LEAST_HOLIDAY_DAYS, least)
-    elif country:
-        least = LEAST_HOLIDAY_DAYS
-    found = steps * frequency.days >= (7 * LEAST_WEEKS if frequency.days == 7 else least)
+    least = np.inf if leaves_dates_to_covariates(panel) else LEAST_DAYS
+    needed = np.where(list_countries(windows, country) != "", LEAST_HOLIDAY_DAYS, least)
+    found = steps * frequency.days >= (7 * LEAST_WEEKS if frequency.days == 7 else needed)
     if windows.bounds is not None:  # a meter's readings add up all earlier effects
         found &= np.isinf(windows.bounds[:, 0]).all(1)
     return np.asarray(found)
@@ -156,6 +168,9 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     able = has_calendar(windows, spec.country)
     if not able.any() or not (following := windows.continue_times(horizon)):
         return None
+    if not load_library():
+        windows.warn("no calendar", able, NO_KERNELS)
+        return None
 
     step, values = 7 if frequency.days == 7 else 1, np.asarray(panel.values, float)
     wall, firsts = panel.times.wall.view(np.int64), panel.offsets[windows.series]
@@ -165,11 +180,10 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
         cuts = wall[windows.origins - 1] // DAY
     countries, holidays, first_day = np.full(len(windows), -1), np.zeros((0, 3, 0), np.uint16), 0
     if (spec.country or COUNTRY in panel.static) and able.any():
-        codes = np.full(len(windows), spec.country, object)
-        codes = panel.static[COUNTRY][windows.series] if COUNTRY in panel.static else codes
+        codes = list_countries(windows, spec.country)
         oldest = np.minimum(wall[windows.starts] // DAY, cuts - MOST_DAYS)
         days = np.maximum(oldest, wall[firsts] // DAY)[able].min(), coming[able].max()
-        countries, holidays, first_day = tabulate_holidays(codes, *days, step)
+        countries, holidays, first_day = tabulate_holidays(codes, np.array(days), step)
 
     # These three are `Settings`, `Window` and `Column` in kernels/calendar/entry.cpp.
     known = [np.asarray(each, float) for each in known[:MOST_COVARIATES]]
@@ -187,8 +201,7 @@ def learn_effects(windows: Windows, horizon: int, spec: ForecasterSpec) -> Effec
     inputs = [None if each is None else np.ascontiguousarray(each, np.int64) for each in whole]
     plain = np.empty((windows.lengths.sum(), shape[2]))
     ahead, facts = np.zeros((2, *shape)), np.zeros((3, shape[0], 1, shape[2]), bool)
-    if not call_native("learn_calendar", *inputs, holidays, MISSING_CODES, plain, ahead, facts):
-        windows.warn("no calendar", able, NO_KERNELS)
+    call_native("learn_calendar", *inputs, holidays, MISSING_CODES, plain, ahead, facts)
     return Effects(plain, *ahead, *facts) if facts.any() else None
 
 
@@ -208,7 +221,7 @@ class Holidays(Record):
         """Turns days since 1970 [...] into [..., covariates]. An undated step's are missing."""
         dated = ~np.isnan(days)
         first = np.floor(np.where(dated, days, 0)).astype(np.int64)
-        dates, names = self.list_around(first[dated])
+        dates, names = list_holidays(self.country, first[dated])
         # The holidays before each of four edges: of the step before, this step and the next.
         counts = dates.searchsorted(first[..., None] + self.span * np.arange(-1, 3))
         after, during, before = np.moveaxis(np.diff(counts) > 0, -1, 0)
@@ -217,14 +230,6 @@ class Holidays(Record):
         )
         which = np.where(during, places[counts[..., 1]], -1)
         return np.where(dated[..., None], np.stack([during, before, after, which], -1), np.nan)
-
-    def list_around(self, days: Array) -> tuple[Array, Array]:
-        """Lists the dates and names of the holidays in these days' years, and a year each way."""
-        edges = np.array([days.min(), days.max()] if days.size else [0, 0])
-        first, last = (edges.astype("M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
-        years = [list_holidays(self.country, year) for year in range(first - 1, last + 2)]
-        dates, names = zip(*years, strict=True)
-        return np.concatenate(dates), np.concatenate(names)
 
 
 def open_calendar(country: str, year: int | None = None) -> "HolidayBase":
@@ -249,9 +254,23 @@ def open_calendar(country: str, year: int | None = None) -> "HolidayBase":
         ) from None
 
 
+def find_years(days: Array) -> tuple[int, int]:
+    """Finds the first and the last year of some days since 1970."""
+    edges = np.array([days.min(), days.max()] if days.size else [0, 0], "M8[D]")
+    first, last = (edges.astype("M8[Y]").astype(int) + 1970).clip(*YEARS).tolist()
+    return first, last
+
+
+def list_holidays(country: str, days: Array) -> tuple[Array, Array]:
+    """Lists the holidays in these days' years, and a year each way: rising days, and names."""
+    first, last = find_years(days)
+    years = [list_year(country, year) for year in range(first - 1, last + 2)]
+    dates, names = zip(*years, strict=True)
+    return np.concatenate(dates), np.concatenate(names)
+
+
 @lru_cache(maxsize=1024)
-def list_holidays(country: str, year: int) -> tuple[Array, Array]:
-    """Lists holidays as rising days since 1970, with their names as the calendar spells them."""
+def list_year(country: str, year: int) -> tuple[Array, Array]:
     found = open_calendar(country, year)
     dates = sorted(found)
     return np.array(dates, "M8[D]").astype(np.int64), np.array([found[d] for d in dates], object)
@@ -304,18 +323,6 @@ def check_region(country: str) -> None:
             )
 
 
-def split_off_countries(items: Sequence[object]) -> tuple[Sequence[object], list[object]]:
-    """Takes `holidays` out of a request's items. The list is empty if none has it."""
-    if isinstance(items, np.ndarray) or not any(map(has_country, items)):
-        return items, []
-    own: list[Any] = [dict(item) if has_country(item) else item for item in items]  # type: ignore[call-overload]
-    return own, [item.pop("holidays") if has_country(item) else None for item in own]
-
-
-def has_country(item: object) -> bool:
-    return type(item) is dict and "holidays" in item
-
-
 def take_countries(inputs: Inputs[Panel], spec: ForecasterSpec, keep: bool) -> Inputs[Panel]:
     """Reads the countries from a table's first kept column, which is then no covariate."""
     carried = inputs.roster.carried
@@ -355,13 +362,13 @@ def is_country(text: str) -> bool:
     return text.upper().partition("-")[0] in holidays.list_supported_countries()
 
 
-def tabulate_holidays(codes: Array, first: int, last: int, step: int) -> tuple[Array, Array, int]:
-    """Tabulates the holidays of these countries, in whole years around two days since 1970.
+def tabulate_holidays(codes: Array, days: Array, step: int) -> tuple[Array, Array, int]:
+    """Tabulates the holidays of these countries, in whole years around some days since 1970.
 
     Gives each code's row or -1, the table [countries, groupings, days], and its first day.
     """
-    years = (np.array([first, last], "M8[D]").astype("M8[Y]").astype(int) + 1970).clip(*YEARS)
-    start, stop = (years + np.array([-1970, -1969])).astype("M8[Y]").astype("M8[D]").view(np.int64)
+    first, last = find_years(days)
+    start, stop = np.array([f"{first}-01-01", f"{last + 1}-01-01"], "M8[D]").view(np.int64)
     rows = {code: row for row, code in enumerate(set(codes.tolist()) - {""})}
     table = np.empty((len(rows), 3, stop - start), np.uint16)
     for code, row in rows.items():
@@ -389,7 +396,7 @@ def find_nearest_holidays(country: str, days: Array, step: int) -> tuple[Array, 
 
     A day off in place of a holiday has that one's number, and no days around it.
     """
-    dates, spelled = Holidays(country=country).list_around(days)
+    dates, spelled = list_holidays(country, days)
     if not len(dates):
         return 0 * days, 0 * days
     plain = [strip_labels(each, country) for each in spelled]
@@ -414,9 +421,8 @@ def describe_holidays(country: str, days: Floats, step_days: float) -> Holidays:
     if np.isnan(days).any():
         raise InputError("--holidays needs dates. Name their column with --time.")
     check_region(country)
-    calendar = Holidays(country=country, span=max(1, round(step_days)))
-    dates, names = calendar.list_around(np.floor(days).astype(np.int64))
+    dates, names = list_holidays(country, np.floor(days).astype(np.int64))
     inside = names[(dates > days.min() - 1) & (dates <= days.max())]
     counts = Counter(sorted(name for spelled in inside for name in strip_labels(spelled, country)))
     common = tuple(name for name, count in counts.most_common(MAX_NAMES) if count > 1)
-    return calendar.model_copy(update={"names": common})
+    return Holidays(country=country, span=max(1, round(step_days)), names=common)

@@ -12,19 +12,17 @@ from ..core.panel import Columns
 from ..core.record import Record
 from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
-from ..task import Contract, Facts, Signature
+from ..task import Facts
 from .calendar import calendar_season
 from .quantiles import level_mass, moments
-from .spec import (
-    ForecasterSpec,
-    TrainedRows,
-    describe_forecast,
-    describe_history,
-    history_signature,
-)
+from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
 
 DEFAULT_HORIZON = 64
+BACKTEST_FORECASTS = 1000
+PATHS = np.arange(1, 10) / 10  # a long horizon continues from each of these quantiles
+MAX_SERIES_TOKENS = 131_072  # Chronos-2 reads all channels of a series in one run
+MAX_TOKENS = 2_000_000  # of one item, over all its runs
 
 
 class Tuning(Record):
@@ -37,7 +35,7 @@ class Tuning(Record):
     seen: TrainedRows
 
 
-class ChronosContract(Contract):
+class ChronosContract(ForecastContract):
     """What a Chronos bundle says about its inputs."""
 
     family: Literal["bolt", "2"]
@@ -51,23 +49,21 @@ class ChronosContract(Contract):
     floored: bool = False  # as in `ForecasterSpec`
     tuning: Tuning | None = None
 
-    def input_signature(self) -> Signature:
-        tuning = self.tuning
-        return history_signature(tuning.columns, tuning.frequency) if tuning else Signature()
+    def make_spec(self) -> ForecasterSpec:
+        return ForecasterSpec(
+            levels=self.quantiles,
+            context=self.context,
+            reach=self.horizon,
+            backtest_forecasts=BACKTEST_FORECASTS,
+            gives_mean=self.blend,
+            floored=self.floored,
+            reads_covariates=self.family != "bolt",
+            **dict(self.tuning or {"horizon": min(self.horizon, DEFAULT_HORIZON)}),
+        )
 
     def describe(self) -> Facts:
-        tuning = self.tuning
-        columns, frequency = (tuning.columns, tuning.frequency) if tuning else (None, None)
-        horizon = tuning.horizon if tuning else min(DEFAULT_HORIZON, self.horizon)
         blend = "with classical forecasts" if self.blend else "none: the network answers alone"
-        history = describe_history(columns, frequency, self.context)
-        return history | describe_forecast(horizon, self.quantiles) | {"blend": blend}
-
-
-BACKTEST_FORECASTS = 1000
-PATHS = np.arange(1, 10) / 10  # a long horizon continues from each of these quantiles
-MAX_SERIES_TOKENS = 131_072  # Chronos-2 reads all channels of a series in one run
-MAX_TOKENS = 2_000_000  # of one item, over all its runs
+        return super().describe() | {"blend": blend}
 
 
 class ChronosTask(ForecastTask):
@@ -79,17 +75,6 @@ class ChronosTask(ForecastTask):
     def __init__(self, contract: ChronosContract) -> None:
         super().__init__(contract)
         self.bolt = contract.family == "bolt"
-        tuning = dict(contract.tuning or {"horizon": min(contract.horizon, DEFAULT_HORIZON)})
-        self.spec = ForecasterSpec(
-            levels=contract.quantiles,
-            context=contract.context,
-            reach=contract.horizon,
-            backtest_forecasts=BACKTEST_FORECASTS,
-            gives_mean=contract.blend,
-            floored=contract.floored,
-            reads_covariates=not self.bolt,
-            **tuning,
-        )
 
     def probes(self) -> list[object]:
         if self.spec.columns:

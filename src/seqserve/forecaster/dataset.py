@@ -1,4 +1,4 @@
-"""Cuts each series by time into training, validation and test parts."""
+"""Prepares a whole data set for training or a backtest: its values, its season and its splits."""
 
 import hashlib
 import math
@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..core.arrays import LARGEST, Array, largest_sizes
-from ..core.errors import InputError, quote_value
-from ..core.panel import Panel
+from ..core.arrays import Array
+from ..core.errors import InputError
+from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows
-from ..runtime.format1 import SAMPLED_ROWS, found_season, lag_variances, newest_rows
-from .calendar import calendar_season
-from .history import describe_too_large, examine_histories, mask_missing_codes
+from .calendar import calendar_season, find_seasons
+from .history import check_values, examine_histories, mask_missing_codes, take_targets, take_whole
 
 VALIDATION_SHARE = 0.15
 FINGERPRINT_STEPS = 16
+SAMPLED_CHANNELS, SEARCHED_STEPS = 200, 1024  # in which a season is looked for
+LEAST_VOTES = 0.15  # of the series must show a season
+CLEARLY_LESS = 0.4  # of the variance over the calendar's season, for another to overrule it
 
 
 @dataclass(frozen=True)
@@ -78,38 +80,32 @@ def training_cuts(panel: Panel, split: str | None, horizon: int) -> Cuts:
     return Cuts(train, given.validation, given.test)
 
 
-CLEARLY_LESS = 0.4  # of the variance over the calendar's season, for another to overrule it
-
-
 def find_usual_season(panel: Panel, stops: Array) -> int:
     """Finds a data set's season, for training and for MASE, from each series' rows up to `stops`.
 
     The calendar's own wins, unless the values clearly show another that is no multiple of it.
     """
     filled = np.flatnonzero(stops > panel.starts)
-    sample = filled[:: len(filled) // SAMPLED_ROWS + 1]
-    series = [panel.values[panel.starts[each] : stops[each]] for each in sample]
-    found, calendar = found_season(series), calendar_season(panel)
-    if not calendar:
-        return found
-    if found == 1 or (calendar > 1 and found % calendar == 0):
-        return calendar
-    variance, _ = lag_variances(newest_rows(series))
-    rival = variance[calendar - 1] if calendar <= len(variance) else variance[0]
-    return found if variance[found - 1] < CLEARLY_LESS * rival else calendar
+    sample = filled[:: len(filled) * panel.values.shape[1] // SAMPLED_CHANNELS + 1]
+    windows = Windows.from_origins(panel, sample, stops[sample], SEARCHED_STEPS)
+    rows, calendar = ranges(windows.starts, windows.origins), calendar_season(panel)
+    seasons = find_seasons(panel.values[rows], offsets_of(windows.lengths))
+    votes = np.bincount(seasons, seasons > 1, 2)
+    if votes.max() <= LEAST_VOTES * len(sample):
+        return calendar or 1
+    found = int(votes.argmax())
+    if not calendar or (calendar > 1 and found % calendar == 0):
+        return calendar or found
+    values = np.ma.masked_invalid(take_targets(windows))
+    rival = calendar if 3 * calendar <= 2 * values.shape[1] else 1
+    own, usual = ((values[:, lag:] - values[:, :-lag]).var(1) for lag in (found, rival))
+    clear = (own < CLEARLY_LESS * usual).compressed()
+    return found if 2 * clear.sum() > len(clear) else calendar
 
 
 def check_magnitudes(panel: Panel) -> None:
     """Refuses a value that is too large in any row. Training takes targets with no value."""
-    columns = {panel.channel(place): each for place, each in enumerate(panel.values.T)}
-    columns |= {
-        f"channel {quote_value(n)}": each for n, each in (panel.past | panel.future).items()
-    }
-    for name, column in columns.items():
-        if column.dtype != object:
-            huge = largest_sizes(column, panel.starts, panel.stops) > LARGEST
-            panel.refuse(huge, describe_too_large(name))
-    panel.roster.raise_first()
+    check_values(take_whole(panel), allow_empty=True).roster.raise_first()
 
 
 def blank_missing_codes(panel: Panel) -> Panel:

@@ -6,9 +6,10 @@ answer.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,12 +32,13 @@ from ..core.windows import Windows, find_ends, last_origins
 from ..io.options import Stepping
 from ..io.sequences import parse_sequences, select_channels
 from ..runtime.plan import blocks
-from .calendar import calendar_season, has_calendar
+from .calendar import COUNTRY, calendar_season, count_learned_steps, has_calendar, list_countries
 from .covariates import is_given
 from .spec import ForecasterSpec
 
 MAX_FORECAST_VALUES = 500_000  # steps times channels in one item's forecast
 BLOCK_VALUES = 500_000  # of the histories that are examined at once
+TOO_LARGE = f"holds a value beyond ±{LARGEST:g}. Rescale it."
 
 CODE_DISTANCE = 3  # of a code for a missing value from the other values, in their ranges
 
@@ -55,13 +57,30 @@ METER_STEPS = 36  # without a fall; fewer are common in anything that grows
 PERCENT_NAME = re.compile(r"%|percent|prozent|pourcent|porcent|(?<![a-z])pct(?![a-z])", re.I)
 
 
+def count_kept_steps(spec: ForecasterSpec) -> int:
+    """Counts the newest steps to keep of a series. The calendar may read more than the model."""
+    return max(spec.context, count_learned_steps(spec.frequency))
+
+
+def split_off_field(items: Sequence[Any], name: str) -> tuple[Sequence[object], dict[int, object]]:
+    """Takes a field out of the items that have it. Gives those bare, and its values by place."""
+    if isinstance(items, np.ndarray):
+        return items, {}
+    bare, found = list(items), {}
+    for place, item in enumerate(items):
+        if type(item) is not list and isinstance(item, (dict, Mapping)) and name in item:
+            bare[place] = dict(item)
+            found[place] = bare[place].pop(name)
+    return bare, found
+
+
 def parse_histories(
     items: Sequence[object], spec: ForecasterSpec, first: int, stepping: Stepping
 ) -> Inputs[Panel]:
     """Turns sequences into panels of targets and covariates, on their grids of time."""
-    given, panels = parse_with_roles(items, spec, first), []
+    given, panels, keep = parse_with_roles(items, spec, first), [], count_kept_steps(spec)
     for panel in given.groups:
-        panels += arrange(panel, expected=spec.frequency, keep=spec.context, **stepping.steps())
+        panels += arrange(panel, expected=spec.frequency, keep=keep, **stepping.steps())
     return Inputs(given.roster, panels)
 
 
@@ -132,12 +151,13 @@ def check_static(panel: Panel, columns: Columns) -> Columns:
         panel.warn(
             "unused", True, f"The model does not use {quote_value(sorted(unused))} in `static`."
         )
+    fits_unnamed = panel.names is None and panel.values.shape[1] == len(columns.channels)
     given = {name: panel.static[name] for name in columns.static if name in panel.static}
     for name in columns.static:
         kind = object if name in columns.categorical else np.float64
         if name in given:
             given[name] = cast_cells(given[name], kind, f"static[{quote_value(name)}]")
-        elif name not in (*(panel.names or ()), *panel.past) and not fits_unnamed(panel, columns):
+        elif name not in (*(panel.names or ()), *panel.past) and not fits_unnamed:
             raise InputError(
                 f"the model takes {quote_value(name)}. "
                 f'Add "static": {{{quote_value(name)}: ...}}, with null if it is not known.'
@@ -146,10 +166,6 @@ def check_static(panel: Panel, columns: Columns) -> Columns:
     roles = ("past", "categorical", "channels")
     rest = {role: tuple(n for n in getattr(columns, role) if n not in given) for role in roles}
     return columns.model_copy(update=rest)
-
-
-def fits_unnamed(panel: Panel, columns: Columns) -> bool:
-    return panel.names is None and panel.values.shape[1] == len(columns.channels)
 
 
 def read_categories(panel: Panel, name: str) -> Array:
@@ -178,12 +194,34 @@ def cast_cells(cells: Array, kind: DTypeLike, where: str) -> Array:
     return np.full(cells.shape, None)
 
 
-def check_levels(asked: tuple[float, ...], own: tuple[float, ...]) -> None:
-    for level in asked:
-        if not own[0] <= level <= own[-1]:
-            raise InputError(
-                f"`quantiles` has {quote_value(level)}. This model gives {own[0]} to {own[-1]}."
-            )
+def take_whole(panel: Panel) -> Windows:
+    """Makes a window of each series' whole history."""
+    return Windows.from_newest(panel, last_origins(panel), len(panel.values))
+
+
+def take_newest(windows: Windows, column: Floats, steps: int) -> Floats:
+    """Takes [windows, steps, ...] of a column up to each origin, with NaN before each start."""
+    rows = windows.origins[:, None] + np.arange(-steps, 0)
+    found = column.take(rows, 0, mode="clip")
+    found[rows < windows.starts[:, None]] = np.nan
+    return found
+
+
+def take_targets(windows: Windows, most: int | None = None) -> Floats:
+    """Takes the readable values, or the newest `most` of them, as `take_newest` does."""
+    steps = most or int(windows.lengths.max())
+    values = take_newest(windows, windows.panel.values, steps)
+    if windows.readable is not None:
+        rows = windows.origins[:, None, None] + np.arange(-steps, 0)[:, None]
+        values[(rows < windows.readable[:, :1]) | (rows >= windows.readable[:, 1:])] = np.nan
+    return values
+
+
+def find_medians(values: Floats) -> tuple[Floats, Array]:
+    """Finds the median and the count of each row's known values, faster than `np.nanmedian`."""
+    counts = np.count_nonzero(~np.isnan(values), 1)
+    middles = (counts[:, None] - [1, 0]).clip(0) // 2
+    return np.take_along_axis(np.sort(values), middles, 1).mean(1), counts
 
 
 def check_windows(spec: ForecasterSpec, panel: Panel, horizon: int, truncate: bool) -> Windows:
@@ -210,6 +248,13 @@ def check_windows(spec: ForecasterSpec, panel: Panel, horizon: int, truncate: bo
         )
     if panel.times is not None and len(windows):
         windows = check_times(windows, horizon, spec.frequency)
+    if COUNTRY in panel.static and not spec.country:
+        message = (
+            "`holidays` went unused. It needs dates, and two months of days or hours, or two years "
+            "of weeks."
+        )
+        unused = (list_countries(windows) != "") & ~has_calendar(windows)
+        windows.warn("unused holidays", unused, message)
     return windows
 
 
@@ -226,33 +271,31 @@ def check_length(windows: Windows, context: int, truncate: bool) -> Windows:
     )
 
 
-def check_values(windows: Windows) -> Windows:
+def check_values(windows: Windows, *, allow_empty: bool = False) -> Windows:
     """Refuses a value that is too large anywhere, and a target with no value."""
     panel = windows.panel
-    for name, column in (*panel.past.items(), *panel.future.items()):
-        if column.dtype != object and not is_plain(column):
-            stops = panel.stops[windows.series]
-            huge = largest_sizes(column, windows.starts, stops) > LARGEST
-            windows = windows.refuse(huge, describe_too_large(f"channel {quote_value(name)}"))
-    for name, coming in panel.ahead.items():
-        if coming.dtype != object:
-            huge = np.asarray((np.abs(coming[windows.series]) > LARGEST).any(axis=1))
-            windows = windows.refuse(huge, describe_too_large(f"channel {quote_value(name)}"))
+    for name, column in (panel.past | panel.future).items():
+        if column.dtype == object:
+            continue
+        too_large = f"channel {quote_value(name)} {TOO_LARGE}"
+        if not is_plain(column):
+            sizes = largest_sizes(column, windows.starts, panel.stops[windows.series])
+            windows = windows.refuse(sizes > LARGEST, too_large)
+        if name in panel.ahead:
+            sizes = np.abs(panel.ahead[name][windows.series])
+            windows = windows.refuse(np.asarray((sizes > LARGEST).any(1)), too_large)
     if is_plain(panel.values):
         return windows
     sizes, lengths = largest_sizes(panel.values, windows.starts, windows.origins), windows.lengths
+    huge, empty = sizes > LARGEST, np.isnan(sizes) & (not allow_empty)
 
-    def fault(index: int) -> str:
-        if (huge := sizes[index] > LARGEST).any():
-            return describe_too_large(panel.channel(int(huge.argmax())))
-        name = panel.channel(int(np.isnan(sizes[index]).argmax()))
+    def describe(index: int) -> str:
+        if huge[index].any():
+            return f"{panel.channel(int(huge[index].argmax()))} {TOO_LARGE}"
+        name = panel.channel(int(empty[index].argmax()))
         return f"{name} has no value in its newest {lengths[index]} step(s). Give at least one."
 
-    return windows.refuse(np.asarray(~(sizes <= LARGEST).all(axis=1)), fault)
-
-
-def describe_too_large(channel: str) -> str:
-    return f"{channel} holds a value beyond ±{LARGEST:g}. Rescale it."
+    return windows.refuse(np.asarray((huge | empty).any(1)), describe)
 
 
 def check_known_ahead(windows: Windows, name: str, horizon: int) -> Windows:
@@ -372,8 +415,7 @@ def examine_histories(windows: Windows) -> Windows:
         capped = percent[channel] & (highest <= 100)
         bounds[index, 0, channel] = np.where(is_meter(x), highest, -np.inf)
         bounds[index, 1, channel] = np.where(capped, 100, np.inf)
-    warn_of_newest(windows, lone | (readable[:, 1] < origins[:, None]))
-    warn_of_zeros(windows, zeros)
+    warn_of_endings(windows, lone | (readable[:, 1] < origins[:, None]), zeros)
     hides = (readable[:, 1] - readable[:, 0] < windows.lengths[:, None]).any()
     return replace(
         windows,
@@ -405,6 +447,12 @@ def zero_trial_sales(x: Floats) -> Floats:
     return np.where(early & trials[:, None], 0, x)
 
 
+def count_zero_runs(x: Floats) -> Array:
+    """Counts, at each step, the zeros since the newest other value."""
+    zeros = (x == 0).cumsum(1)
+    return np.asarray(zeros - np.maximum.accumulate(zeros * (np.abs(x) > 0), 1))
+
+
 def count_launched_steps(x: Floats, season: int) -> tuple[Array, Array]:
     """Counts each row's steps from its launch on, or all of them where it has no launch.
 
@@ -416,8 +464,7 @@ def count_launched_steps(x: Floats, season: int) -> tuple[Array, Array]:
     steps, sold, zero = np.arange(x.shape[1]), np.abs(x) > 0, x == 0
     launched = steps >= sold.argmax(1)[:, None]
     before, after, sales = (zero & ~launched).sum(1), (zero & launched).sum(1), sold.sum(1)
-    zeros = (zero & launched).cumsum(1)
-    longest = (zeros - np.maximum.accumulate(zeros * sold, 1)).max(1)
+    longest = (count_zero_runs(x) * launched).max(1)
     factorials = np.log(np.arange(x.shape[1] + 1).clip(1)).cumsum()  # their logarithms
     chance = factorials[sales + after] - factorials[after]
     chance -= factorials[sales + after + before] - factorials[after + before]
@@ -458,11 +505,10 @@ def is_far_off(x: Floats, season: int) -> Array:
 
 def count_sudden_zeros(x: Floats) -> Array:
     """Counts the zeros that end each row, if they far outlast any before and are no chance."""
-    sold, zeros = np.abs(x) > 0, (x == 0).cumsum(1)
-    runs = zeros - np.maximum.accumulate(zeros * sold, 1)
+    sold, runs = np.abs(x) > 0, count_zero_runs(x)
     run, sales = runs[:, -1], sold.sum(1)
-    longest = (runs[:, :-1] * sold[:, 1:]).max(1, initial=0)
-    share = (zeros[:, -1] - run + 1) / (zeros[:, -1] - run + sales + 2)
+    longest, earlier = (runs[:, :-1] * sold[:, 1:]).max(1, initial=0), (x == 0).sum(1) - run
+    share = (earlier + 1) / (earlier + sales + 2)
     sudden = (run > np.maximum(2 * longest, 1)) & (share**run < ZEROS_CHANCE)
     return np.where(sudden & (sales >= RECENT_STEPS // 2), run, 0)
 
@@ -481,38 +527,37 @@ def mark_percentages(names: tuple[str, ...], signed: tuple[str, ...]) -> Array:
     return np.array([name in signed or bool(PERCENT_NAME.search(name)) for name in names])
 
 
-def warn_of_newest(windows: Windows, doubted: Array) -> None:
-    """Warns of the newest values that `doubted`, bool [windows, channels], marks."""
+def locate_value(panel: Panel, row: int, channel: int) -> tuple[str, str | None]:
+    """Gives the words that name a value's channel, if there are several, and its time."""
+    which = f" of {panel.channel(channel)}" if panel.values.shape[1] > 1 else ""
+    return which, None if panel.times is None else panel.times.label(row)
+
+
+def warn_of_endings(windows: Windows, doubted: Array, zeros: Array) -> None:
+    """Warns of `doubted` newest values and of runs of so many `zeros`, both [windows, channels]."""
     panel = windows.panel
 
-    def describe(index: int) -> str:
+    def describe_newest(index: int) -> str:
         channel, row = int(doubted[index].argmax()), int(windows.origins[index]) - 1
-        when = "" if panel.times is None else f" at {panel.times.label(row)}"
-        which = f" of {panel.channel(channel)}" if doubted.shape[1] > 1 else ""
+        which, time = locate_value(panel, row, channel)
+        when = f" at {time}" if time else ""
         return (
             f"The last value{which}, {panel.values[row, channel]:g}{when}, is far from those "
             "before it. It counts as an outlier or an unfinished period until another confirms it."
         )
 
-    windows.warn("far-off newest value", np.asarray(doubted.any(1)), describe)
-
-
-def warn_of_zeros(windows: Windows, counts: Array) -> None:
-    """Warns of the runs of zeros whose lengths are `counts`, [windows, channels]."""
-    panel = windows.panel
-
-    def describe(index: int) -> str:
-        channel, count = int(counts[index].argmax()), int(counts[index].max())
-        since = int(windows.origins[index]) - count
-        when = "" if panel.times is None else f", from {panel.times.label(since)} on,"
-        which = f" of {panel.channel(channel)}" if counts.shape[1] > 1 else ""
+    def describe_zeros(index: int) -> str:
+        channel, count = int(zeros[index].argmax()), int(zeros[index].max())
+        which, time = locate_value(panel, int(windows.origins[index]) - count, channel)
+        when = f", from {time} on," if time else ""
         return (
             f"The last {count} values{which}{when} are a sudden run of zeros, and the forecast "
             "takes them as real. If they are a closure, a stock-out or a gap in the data, leave "
             "them empty or mark them with `closed`."
         )
 
-    windows.warn("sudden zeros", np.asarray(counts.any(1)), describe)
+    windows.warn("far-off newest value", np.asarray(doubted.any(1)), describe_newest)
+    windows.warn("sudden zeros", np.asarray(zeros.any(1)), describe_zeros)
 
 
 def warn_of_early_ends(panel: Panel) -> None:

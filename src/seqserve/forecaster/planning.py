@@ -1,7 +1,8 @@
-"""What a planner adds to a request: closed steps, and sums over calendar periods."""
+"""What a planner adds to a request: closed steps, sums over calendar periods, and components."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -12,16 +13,19 @@ from ..core.frequency import Frequency
 from ..core.grid import Following
 from ..core.panel import Columns, Panel
 from ..core.times import MOMENT, Times
-from ..core.windows import Windows, last_origins
-from .calendar import copy_histories
-from .history import check_known_ahead
-from .quantiles import Levels, sum_over_horizon
-from .spec import MAX_HORIZON, Period
+from ..core.windows import Windows
+from ..runtime.plan import Runs
+from .calendar import WITHOUT_HOLIDAYS, calendar_season, copy_histories, find_seasons, learn_effects
+from .history import check_known_ahead, find_medians, take_newest, take_targets, take_whole
+from .quantiles import sum_in_order, sum_over_horizon
+from .spec import MAX_HORIZON, ForecasterSpec, ForecastOptions, Period
 
 CLOSED = "closed steps ahead"  # the key in `Panel.static` of bool [series, horizon]
 CLOSED_WORDS = {"1": 1, "true": 1, "yes": 1, "y": 1, "0": 0, "false": 0, "no": 0, "n": 0}
 PERIOD_DAYS = {"W": 7, "M": 31, "Q": 92, "Y": 366}  # at most
 PERIOD_MONTHS = {"M": 1, "Q": 3, "Y": 12}
+OWN_NAMES = ("level", "season", "calendar", "holidays")  # of components
+MAX_EXPLAINED = 32  # covariates, each of which costs a run
 
 
 def add_closed_column(columns: Columns | None, name: str | None) -> Columns | None:
@@ -37,7 +41,7 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
 
     The column is then no covariate, unless the model's own `columns` have it.
     """
-    windows = Windows.from_newest(panel, last_origins(panel), len(panel.values))
+    windows = take_whole(panel)
     name = next((each for each in panel.future if each.casefold() == name.casefold()), name)
     for other in panel.future.keys() - {name}:
         windows = check_known_ahead(windows, other, horizon)
@@ -105,7 +109,7 @@ def split_by_periods(
     panel: Panel, horizon: int, per: Period, closed: str | None
 ) -> Iterator[tuple[Panel, int]]:
     """Yields series that end together, and the steps up to the end of their last period."""
-    windows = Windows.from_newest(panel, last_origins(panel), 1)
+    windows = take_whole(panel)
     most, frequency = reach_period_end(panel, horizon, per), panel.frequency
     following = (
         frequency and 0 < frequency.days <= PERIOD_DAYS[per] and windows.continue_times(most + 1)
@@ -131,12 +135,10 @@ def split_by_periods(
 
 
 def sum_periods(
-    windows: Windows, lines: Floats, levels: Levels, per: Period, *, total: bool
-) -> tuple[PeriodWindows, Floats, Array]:
-    """Turns the steps' quantiles, mean and deviation into each period's, and any `total`.
-
-    Also gives each period's first step. The windows end together.
-    """
+    windows: Windows, lines: Floats, components: Floats, per: Period, options: ForecastOptions
+) -> tuple[PeriodWindows, Floats, Floats]:
+    """Turns the steps' lines and components into each period's. The windows end together."""
+    levels, total = (0.5, *options.levels), options.total
     panel, following = windows.panel, windows.continue_times(lines.shape[2])
     assert following and panel.times
     wall = following.times.wall.reshape(-1, following.horizon)[following.which[0]]
@@ -154,5 +156,80 @@ def sum_periods(
     if CLOSED not in panel.static:
         message = f"Missing values in the period from {periods[0]} count as 0 in its sum."
         windows.warn("missing in period", np.asarray(holes.any(1)), message)
+    sums = [sum_in_order(each, 2) for each in np.split(components, firsts[1:], 2)]
     own = {each.name: getattr(windows, each.name) for each in fields(Windows)}
-    return PeriodWindows(**own, per=per, periods=periods), found, firsts
+    return PeriodWindows(**own, per=per, periods=periods), found, np.concatenate(sums, 2)
+
+
+def name_components(panel: Panel, closed: str | None) -> list[str]:
+    names = [*panel.future, *[closed or ""] * (closed is not None and closed not in panel.future)]
+    return [*OWN_NAMES, *(f"{name} (covariate)" if name in OWN_NAMES else name for name in names)]
+
+
+def split_forecast(
+    spec: ForecasterSpec,
+    runs: Callable[[Windows, int, bool], Runs[Floats]],
+    windows: Windows,
+    horizon: int,
+    options: ForecastOptions,
+) -> Runs[Floats]:
+    """Gives [windows, components, horizon, channels]. The caller lets `level` take any rest.
+
+    A component is what the median loses when the model is run without it, so they add up exactly.
+    """
+    effects, middle = learn_effects(windows, horizon, spec), spec.levels.index(0.5)
+    plain = effects.remove(windows) if effects else copy_histories(windows, horizon)
+    panel, names = plain.panel, name_components(plain.panel, options.closed)
+    closed = options.closed
+    allow_negative = options.allow_negative or horizon > spec.reach  # as for the forecast itself
+
+    def forecast() -> Runs[Floats]:
+        return (yield from runs(plain, horizon, allow_negative))[:, middle, None]
+
+    median = yield from forecast()
+    found = np.zeros((len(windows), len(names), *median.shape[2:]))
+    if effects:
+        dated, whole = effects.restore(median, holidays=False), effects.restore(median)
+        found[:, 2:4] = np.hstack([dated - median, whole - dated])
+    if spec.country:  # the network has learned holidays of its own
+        panel.static[WITHOUT_HOLIDAYS] = np.ones(len(windows), bool)
+        found[:, 3:4] += median - (median := (yield from forecast()))
+    for place, (name, column) in enumerate(panel.future.items(), len(OWN_NAMES)):
+        panel.ahead[name] = find_usual(plain, column)[:, None].repeat(horizon, 1)
+        found[:, place, None] = median - (median := (yield from forecast()))
+    found[:, 0] = find_level(plain, median[:, 0], spec.season)
+    found[:, 1] = median[:, 0] - found[:, 0]
+    if closed:
+        place = list(panel.future).index(closed) + len(OWN_NAMES) if closed in panel.future else -1
+        found[:, place] -= panel.static[CLOSED][..., None] * found.cumsum(1)[:, -1]
+    return found
+
+
+def find_usual(windows: Windows, column: Array) -> Array:
+    """Finds each window's median of a covariate, or its commonest category."""
+    if column.dtype == object:
+        parts = np.split(column, windows.starts[1:])
+        return np.array([Counter(each.tolist()).most_common(1)[0][0] for each in parts], object)
+    return find_medians(take_newest(windows, column, int(windows.lengths.max())))[0]
+
+
+def find_level(windows: Windows, median: Floats, season: int | None) -> Floats:
+    """Averages the season around each step of a forecast, reaching into the history if need be."""
+    panel, horizon, level = windows.panel, median.shape[1], median.copy()
+    seasons = np.full(len(windows), season or calendar_season(panel))
+    if not seasons[0]:
+        seasons = find_seasons(panel.values, panel.offsets)
+    for steps in set(seasons.tolist()) - {1}:
+        chosen = np.flatnonzero(seasons == steps)
+        path = np.hstack([take_targets(windows.take(chosen), 2 * steps), median[chosen]])
+        sums, counts = (
+            np.pad(x.cumsum(1), ((0, 0), (1, 0), (0, 0)))
+            for x in (np.nan_to_num(path), ~np.isnan(path))
+        )
+        counts = counts[:, steps:] - counts[:, :-steps]
+        means = (sums[:, steps:] - sums[:, :-steps]) / counts.clip(1)
+        slope = (means[:, -1] - means[:, -1 - steps]) / steps * (2 * counts[:, -1 - steps] > steps)
+        wanted, last = 2 * steps + np.arange(horizon) - (steps - 1) / 2, steps + horizon
+        firsts = wanted.astype(int).clip(min(2 * steps, last), last)
+        level[chosen] = means[:, firsts] + slope[:, None] * (wanted - firsts)[:, None]
+    return level

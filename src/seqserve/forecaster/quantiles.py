@@ -113,3 +113,26 @@ def sum_over_horizon(
     zero_chance = (always_zero * rising).max(1, keepdims=True) ** effective_steps
     found[:, :-2] = np.where(rising <= zero_chance, 0, found[:, :-2])
     return found
+
+
+def is_never_negative(history: Floats) -> Array:
+    """Marks the channels of [windows, steps, channels] with no value below zero, to suit lines."""
+    return np.asarray(~(history < 0).any(1))[:, None, None]
+
+
+def floor_at_zero(lines: Floats, history: Floats) -> Floats:
+    """Applies the graphs' floor to lines that were made outside a graph.
+
+    A band or a shift that starts from floored quantiles would be too narrow, so the runs that
+    such lines come from are asked to `allow_negative`.
+    """
+    return np.where(is_never_negative(history) & (lines < 0), 0, lines)
+
+
+def apply_bounds(own: Floats, levels: Levels, least: float | None, most: float | None) -> Floats:
+    """Cuts a model's quantiles off at the bounds. Any mean after them loses what they do."""
+    count = len(levels)
+    cut = np.clip(own[:, :count], least, most)
+    with np.errstate(invalid="ignore"):  # the route refuses what overflows
+        lost = level_mass(np.array(levels))[:, None, None] * (cut - own[:, :count])
+    return np.hstack([cut, np.clip(own[:, count:] + sum_in_order(lost, 1), least, most)])

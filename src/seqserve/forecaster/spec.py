@@ -1,17 +1,17 @@
 """What a caller may ask of a forecaster, and what shared code needs to know about one."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from ..core.frequency import Frequency
 from ..core.panel import Columns
 from ..core.record import Record, option
-from ..io.options import Reading, Stepping
-from ..task import Facts, Options, Signature, Whole, list_names
+from ..io.options import Stepping
+from ..task import Contract, Facts, Options, Signature, Whole, list_names
 from .covariates import Covariate
 
 MAX_HORIZON = 10_000
@@ -25,9 +25,7 @@ Levels = Annotated[list[Level], Field(max_length=MAX_QUANTILES)]
 Period = Literal["W", "M", "Q", "Y"]
 
 
-class Planning(Record):
-    """The options that may name a column, which must then be read too."""
-
+class ForecastOptions(Stepping, Options):
     holidays: str | None = option(
         "A country whose holidays matter, such as CZ or DE-BY, or a table's column of them.",
         "COUNTRY",
@@ -35,13 +33,6 @@ class Planning(Record):
     closed: str | None = option(
         "A 0/1 column of steps that teach nothing, and are forecast as 0.", "COLUMN"
     )
-
-
-class PlannedReading(Planning, Reading):
-    pass
-
-
-class ForecastOptions(Planning, Stepping, Options):
     horizon: Horizon | None = option("Steps to forecast. By default the model's own.", "N")
     quantiles: Levels | None = option(
         "Levels within the range of the model's own. By default 0.1, 0.5 and 0.9.",
@@ -72,10 +63,6 @@ class ForecastOptions(Planning, Stepping, Options):
         if minimum is not None and maximum is not None and minimum > maximum:
             raise ValueError("`minimum` is above it")
         return maximum
-
-    def share_flags(self, reading: Reading) -> tuple[Self, Reading]:
-        own: dict[str, Any] = {"holidays": self.holidays, "closed": self.closed}
-        return self, PlannedReading.model_construct(**dict(reading), **own)
 
     @property
     def levels(self) -> tuple[float, ...]:
@@ -137,40 +124,43 @@ class ForecasterSpec:
     covariates: dict[str, Covariate] = field(default_factory=dict)  # as training saw them
 
 
-def history_signature(columns: Columns | None, frequency: Frequency | None) -> Signature:
-    step = str(frequency) if frequency else None
-    if not columns:
-        return Signature(step=step)
-    return Signature(
-        channels=columns.channels,
-        past=frozenset(columns.past),
-        future=frozenset(columns.future),
-        static=frozenset(columns.static),
-        categorical=frozenset(columns.categorical),
-        step=step,
-    )
+class ForecastContract(Contract):
+    """What a forecaster's bundle stores. Shared code reads it as a `ForecasterSpec`."""
 
+    @abstractmethod
+    def make_spec(self) -> ForecasterSpec: ...
 
-def describe_history(columns: Columns | None, frequency: Frequency | None, context: int) -> Facts:
-    facts = {"targets": "any channels"}
-    if columns:
-        roles = {
-            "targets": columns.targets,
-            "covariates": columns.past,
-            "known ahead": columns.future,
-            "static": columns.static,
-            "as text": columns.categorical,
-            "id columns": columns.id,
-            "time columns": columns.time,
+    def input_signature(self) -> Signature:
+        spec = self.make_spec()
+        step = str(spec.frequency) if spec.frequency else None
+        if not (columns := spec.columns):
+            return Signature(step=step)
+        return Signature(
+            channels=columns.channels,
+            past=frozenset(columns.past),
+            future=frozenset(columns.future),
+            static=frozenset(columns.static),
+            categorical=frozenset(columns.categorical),
+            step=step,
+        )
+
+    def describe(self) -> Facts:
+        spec, facts = self.make_spec(), {"targets": "any channels"}
+        if columns := spec.columns:
+            roles = {
+                "targets": columns.targets,
+                "covariates": columns.past,
+                "known ahead": columns.future,
+                "static": columns.static,
+                "as text": columns.categorical,
+                "id columns": columns.id,
+                "time columns": columns.time,
+            }
+            facts = {role: list_names(names) for role, names in roles.items() if names}
+        if spec.frequency:
+            facts["frequency"] = str(spec.frequency)
+        return facts | {
+            "history": f"it reads the newest {spec.context:,} steps",
+            "gives": f"a point forecast, and quantiles from {spec.levels[0]} to {spec.levels[-1]}",
+            "horizon": f"{spec.horizon:,} steps, unless a request names another",
         }
-        facts = {role: list_names(names) for role, names in roles.items() if names}
-    if frequency:
-        facts["frequency"] = str(frequency)
-    return facts | {"history": f"it reads the newest {context:,} steps"}
-
-
-def describe_forecast(horizon: int, levels: Sequence[float]) -> Facts:
-    return {
-        "gives": f"a point forecast, and quantiles from {levels[0]} to {levels[-1]}",
-        "horizon": f"{horizon:,} steps, unless a request names another",
-    }

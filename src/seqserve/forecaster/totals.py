@@ -275,7 +275,7 @@ class Totals:
             message = f"It leaves out {len(ids):,} series that {why}: {quote_value(ids)}."
             windows.warn(why, np.array([name in concerned for name in names]), message)
         lines = forecast_sums([totals[name] for name in names], options)
-        return Answers(roster, [Forecasts.of(windows, lines, options, None)])
+        return Answers(roster, [Forecasts(windows, lines, options, None)])
 
     def keep_id_parts(self, names: list[str]) -> PassthroughColumns | None:
         """Gives each total the parts of the id that its series share, and empty cells otherwise."""

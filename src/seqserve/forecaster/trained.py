@@ -1,34 +1,29 @@
 """Runs the forecasters that `seqserve train forecaster` makes: their contract and their task."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ..core.arrays import Array, Floats, Tensors
-from ..core.frequency import Frequency, parse_frequency
+from ..core.frequency import parse_frequency
 from ..core.panel import Columns
 from ..core.record import Record
 from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
-from ..task import Contract, Facts, Signature, make_wave
+from ..task import make_wave
 from .calendar import (
-    COUNTRY,
     NO_HOLIDAY,
     WITHOUT_CALENDAR,
     WITHOUT_HOLIDAYS,
     Holidays,
     calendar_season,
+    list_countries,
 )
 from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
-from .spec import (
-    ForecasterSpec,
-    TrainedRows,
-    describe_forecast,
-    describe_history,
-    history_signature,
-)
+from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
 
 LOWER_LEVELS = (0.01, 0.025, 0.05, 0.1, 0.2, 0.25, 0.3, 0.4)
@@ -63,7 +58,7 @@ class Profile(Record):
     window: PositiveInt  # the newest steps of the context, which are all that the network reads
 
 
-class ForecasterContract(Contract):
+class ForecasterContract(ForecastContract):
     """What a trained forecaster's bundle says about its inputs and its bands."""
 
     context: PositiveInt
@@ -107,16 +102,22 @@ class ForecasterContract(Contract):
     def unscale_values(self, values: Floats) -> Floats:
         return np.sinh(values) * self.log_unit if self.log_unit else values
 
-    @property
-    def parsed_frequency(self) -> Frequency | None:
-        return parse_frequency(self.frequency) if self.frequency else None
-
-    def input_signature(self) -> Signature:
-        return history_signature(self.columns, self.parsed_frequency)
-
-    def describe(self) -> Facts:
-        history = describe_history(self.columns, self.parsed_frequency, self.context)
-        return history | describe_forecast(self.horizon, LEVELS)
+    def make_spec(self) -> ForecasterSpec:
+        return ForecasterSpec(
+            LEVELS,
+            self.context,
+            horizon=self.horizon,
+            reach=self.horizon,
+            backtest_forecasts=100_000,
+            columns=self.columns,
+            frequency=parse_frequency(self.frequency) if self.frequency else None,
+            season=self.season,
+            seen=self.seen,
+            floored=self.floored,
+            country=self.holidays.country if self.holidays else None,
+            covariates={each.name: each for each in (*self.past, *self.future, *self.static)},
+            training_scale=(self.mean, self.std) if self.mean else None,
+        )
 
     def make_example(self) -> Any:
         """Makes up a history. Categories and static values are left out: they may name someone."""
@@ -153,24 +154,9 @@ class TrainedTask(ForecastTask):
     Contract = ForecasterContract
     contract: ForecasterContract
 
-    def __init__(self, contract: ForecasterContract) -> None:
-        super().__init__(contract)
-        self.spec = ForecasterSpec(
-            LEVELS,
-            contract.context,
-            horizon=contract.horizon,
-            reach=contract.horizon,
-            backtest_forecasts=100_000,
-            columns=contract.columns,
-            frequency=contract.parsed_frequency,
-            season=contract.season,
-            seen=contract.seen,
-            floored=contract.floored,
-            country=contract.holidays.country if contract.holidays else None,
-            covariates={c.name: c for c in (*contract.past, *contract.future, *contract.static)},
-            training_scale=(contract.mean, contract.std) if contract.mean else None,
-        )
-        self.channel_tokens = -(-(contract.window + contract.horizon) // TOKEN_STEPS)
+    @cached_property
+    def channel_tokens(self) -> int:
+        return -(-(self.contract.window + self.contract.horizon) // TOKEN_STEPS)
 
     def probes(self) -> list[object]:
         example = self.contract.example
@@ -314,11 +300,10 @@ def hide_dates(windows: Windows, days: Floats) -> Floats:
 def flag_holidays(holidays: Holidays, windows: Windows, days: Floats) -> Floats:
     """Makes the columns of each series' own country. One that has lost its holidays gets none."""
     static, columns = windows.panel.static, holidays.columns(days)
-    if COUNTRY in static:
-        countries = static[COUNTRY][windows.series]
-        for country in set(countries.tolist()) - {holidays.country.upper()}:
-            other = holidays.model_copy(update={"country": country})
-            columns[countries == country] = other.columns(days[countries == country])
+    countries = list_countries(windows, own := holidays.country.upper())
+    for country in set(countries.tolist()) - {own}:
+        other = holidays.model_copy(update={"country": country})
+        columns[countries == country] = other.columns(days[countries == country])
     if WITHOUT_HOLIDAYS in static:
         columns[static[WITHOUT_HOLIDAYS][windows.series]] = NO_HOLIDAY
     return columns

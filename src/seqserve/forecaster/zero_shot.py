@@ -16,8 +16,9 @@ from ..runtime.plan import Rows, Runs
 from ..task import Facts
 from .calendar import calendar_season
 from .chronos import MAX_TOKENS, ChronosContract, ChronosTask, append_covariates
-from .quantiles import Levels, normal_scores, sum_in_order
-from .spec import MAX_HORIZON
+from .history import find_medians, take_targets
+from .quantiles import Levels, floor_at_zero, normal_scores, sum_in_order
+from .spec import MAX_HORIZON, ForecasterSpec
 
 # Runs are sized and timed in tokens, so those of the two networks must cost about the same.
 SMALL_TOKENS, LARGE_TOKENS = 4, 32  # for a whole channel; for each patch
@@ -41,6 +42,9 @@ class ZeroShotContract(ChronosContract):
     short: PositiveInt  # the most steps that the small network takes
     history: PositiveInt  # steps that a coarser copy may draw on
 
+    def make_spec(self) -> ForecasterSpec:
+        return replace(super().make_spec(), context=self.history, reach=MAX_HORIZON)
+
     def describe(self) -> Facts:
         return super().describe() | {
             "history": f"it reads the newest {self.context:,} steps, or {self.history:,} coarsely",
@@ -61,11 +65,6 @@ class Histories:
         lengths = self.lengths[rows]
         values, future = self.values[rows, : lengths.max()], self.future[rows]
         return Histories(values.compress(channels, 2), lengths, future.compress(channels, 2))
-
-    def own_values(self) -> Floats:
-        """Gives the values with NaN for the padding."""
-        own = np.arange(self.values.shape[1]) < self.lengths[:, None]
-        return np.where(own[..., None], self.values, np.nan)
 
     def keep_newest(self, steps: int) -> "Histories":
         lengths = self.lengths.clip(max=steps)
@@ -88,10 +87,6 @@ class ZeroShotTask(ChronosTask):
     Contract = ZeroShotContract
     contract: ZeroShotContract
     most_tokens = MAX_TOKENS * LARGE_TOKENS
-
-    def __init__(self, contract: ZeroShotContract) -> None:
-        super().__init__(contract)
-        self.spec = replace(self.spec, context=contract.history, reach=MAX_HORIZON)
 
     def probes(self) -> list[object]:
         """Adds items with a covariate, so that Chronos-2 also meets short series."""
@@ -119,18 +114,19 @@ class ZeroShotTask(ChronosTask):
         too_fine = self.is_too_fine(panel, lengths) & (horizon >= COARSE_STEPS)
         return np.asarray(too_fine | (horizon > self.contract.horizon))
 
-    def is_lean(self, panel: Panel, histories: Histories, horizon: int) -> Array:
+    def is_lean(self, windows: Windows, horizon: int) -> Array:
         """Marks the daily series that need only half the context, unless they have covariates."""
-        half, lengths = self.contract.context // 2, histories.lengths
-        if not (1 <= step_days(panel) < 7 and 4 * horizon <= half):
-            return np.zeros(len(lengths), bool)
-        newest = histories.keep_newest(half)
-        known = (~np.isnan(newest.own_values()[..., : panel.values.shape[1]])).sum(1).min(1)
-        return np.asarray((lengths > half) & (2 * known > half))
+        half = self.contract.context // 2
+        if not (1 <= step_days(windows.panel) < 7 and 4 * horizon <= half):
+            return np.zeros(len(windows), bool)
+        known = (~np.isnan(take_targets(windows, half))).sum(1).min(1)
+        return np.asarray((windows.lengths > half) & (2 * known > half))
 
     def tokens(self, windows: Windows, horizon: int) -> Array:
         lengths, targets = windows.lengths, windows.panel.values.shape[1]
         small = self.is_short(windows.panel, lengths, horizon) & (self.channels(windows) == targets)
+        if small.all():
+            return np.full(len(windows), SMALL_TOKENS * targets)
         runs = 1 + self.needs_coarse(windows.panel, lengths, horizon)
         large = LARGE_TOKENS * runs * self.run_tokens(windows, horizon)
         return np.asarray(np.where(small, SMALL_TOKENS * targets, large))
@@ -155,7 +151,8 @@ class ZeroShotTask(ChronosTask):
         histories = Histories(values, lengths, future)
         used = np.ones(values[:, 0].shape, bool)
         if values.shape[2] > targets:  # a covariate that never changed can teach nothing
-            own = histories.own_values()[..., targets:]
+            padding = np.arange(values.shape[1]) >= lengths[:, None]
+            own = np.where(padding[..., None], np.nan, values[..., targets:])
             used[:, targets:] = np.fmax.reduce(own, 1) > np.fmin.reduce(own, 1)
         plain = ~used[:, targets:].any(1)
         small = self.is_short(panel, lengths, horizon) & plain
@@ -163,7 +160,7 @@ class ZeroShotTask(ChronosTask):
             return (yield from self.run_once(panel, histories, True, allow_negative))[0]
 
         found = np.empty((len(windows), len(self.spec.levels) + 1, horizon, targets))
-        lean = self.is_lean(panel, histories, horizon) & plain & ~coarse
+        lean = self.is_lean(windows, horizon) & plain & ~coarse
         kinds, left = np.column_stack([small, coarse, lean, used]), np.arange(len(windows))
         while len(left):
             alike = (kinds[left] == kinds[left[0]]).all(1)
@@ -173,7 +170,7 @@ class ZeroShotTask(ChronosTask):
                 found[rows] = (yield from self.run_once(panel, part, True, allow_negative))[0]
                 continue
             lines = yield from self.run_large(whole.take(rows), part, coarse[first], lean[first])
-            recent = part.keep_newest(self.contract.context).own_values()[..., :targets]
+            recent = take_targets(keep_newest(windows.take(rows), self.contract.context))
             found[rows] = lines if allow_negative else round_to_zero(lines, recent)
         return found
 
@@ -328,9 +325,7 @@ def find_lagged_medians(history: Floats, steps: Array, lags: Array) -> tuple[Flo
     """Finds for each of `steps` the median and the count of the values `lags` before it."""
     places = steps[:, None] - lags
     inside = (places >= 0) & (places < len(history))
-    ordered = np.sort(np.where(inside, history.take(places, mode="clip"), np.nan))
-    counts = np.count_nonzero(~np.isnan(ordered), 1)
-    return np.take_along_axis(ordered, (counts[:, None] - [1, 0]).clip(0) // 2, 1).mean(1), counts
+    return find_medians(np.where(inside, history.take(places, mode="clip"), np.nan))
 
 
 def average_known(values: Floats) -> float:
@@ -379,12 +374,12 @@ def continue_lines(
 
 
 def round_to_zero(lines: Floats, history: Floats) -> Floats:
-    """Applies the floor at zero to [rows, levels and mean, steps, channels].
+    """Applies the floor, and rounds to 0 each quantile under half of the least value besides 0.
 
-    Chronos-2 never says exactly 0, so its band would miss every zero. Where a history has zeros,
-    a quantile under half of its least other value is 0 too.
+    That is only where a history has zeros. Chronos-2 never says exactly 0, so its band would miss
+    every one of them.
     """
     least, step = (np.fmin.reduce(x, 1) for x in (history, np.where(history > 0, history, np.inf)))
-    limits = np.where(least < 0, -np.inf, np.where(least == 0, step / 2, 0))[:, None, None]
-    is_quantile = np.arange(lines.shape[1])[:, None, None] < lines.shape[1] - 1
-    return np.where(lines < np.where(is_quantile, limits, limits.clip(max=0)), 0, lines)
+    quantiles = lines[:, :-1]
+    quantiles[quantiles < np.where(least == 0, step / 2, -np.inf)[:, None, None]] = 0
+    return floor_at_zero(lines, history)

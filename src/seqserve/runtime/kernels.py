@@ -3,8 +3,11 @@
 import ctypes
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from ..core.arrays import Array
 from ..core.errors import InputError
@@ -13,37 +16,26 @@ LIBRARY = "libseqserve_kernels.so"
 
 
 @cache
-def _library() -> tuple[Path, ctypes.CDLL] | None:
+def load_library() -> ctypes.CDLL | None:
     # An editable install keeps built files in a second folder.
     for folder in sys.modules["seqserve"].__path__:
-        path = Path(folder, LIBRARY)
-        try:
-            library = ctypes.CDLL(str(path))
-        except OSError:
-            continue
-        library.seqserve_supported_isas.restype = ctypes.c_char_p
-        return path, library
+        with suppress(OSError):
+            library = ctypes.CDLL(str(Path(folder, LIBRARY)))
+            library.seqserve_supported_isas.restype = ctypes.c_char_p
+            return library
     return None
 
 
-def native_functions() -> ctypes.CDLL | None:
-    """Gives the library itself, for the routines that run outside a graph."""
-    found = _library()
-    return found[1] if found else None
-
-
-def call_native(name: str, *arrays: Array | None) -> bool:
-    """Calls a routine that takes only dense arrays. False if the library did not load."""
-    if library := native_functions():
-        addresses = (None if each is None else each.ctypes.data for each in arrays)
-        getattr(library, f"seqserve_{name}")(*map(ctypes.c_void_p, addresses))
-    return library is not None
+def call_native(name: str, *arguments: Array | int | None) -> int:
+    """Calls a routine outside any graph, with counts and dense arrays. The library must load."""
+    words = (each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments)
+    return int(getattr(load_library(), f"seqserve_{name}")(*map(ctypes.c_void_p, words)))
 
 
 def supported_isas() -> list[str]:
-    """The instruction sets that both this CPU and this build have, the fastest last."""
-    found = _library()
-    return found[1].seqserve_supported_isas().decode().split() if found else []
+    """Lists the instruction sets that both this CPU and this build have, the fastest last."""
+    library = load_library()
+    return library.seqserve_supported_isas().decode().split() if library else []
 
 
 def active_isa() -> str:
@@ -62,6 +54,6 @@ def active_isa() -> str:
 
 def library_path() -> Path | None:
     """The library to register with ONNX Runtime, or None where it is absent or cannot load."""
-    found = _library()
-    active_isa()
-    return found[0] if found else None
+    library = load_library()
+    active_isa()  # refuses a bad SEQSERVE_ISA before ONNX Runtime meets it
+    return Path(library._name) if library else None

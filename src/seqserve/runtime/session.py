@@ -81,7 +81,7 @@ class Session:
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: Tensors) -> Tensors:
-        # Python's wrapper repeats the native checks, at a tenth of a small graph's time.
+        # Python's wrapper repeats the native checks, at 4% of a lone small classification.
         outputs = self._session._sess.run(self._outputs, inputs, None)
         return dict(zip(self._outputs, outputs, strict=True))
 
