@@ -12,7 +12,7 @@ import typer
 from seqserve import Model, load
 from seqserve.core.arrays import Floats
 from seqserve.core.console import progress
-from seqserve.encoder.novelty import WARNING
+from seqserve.encoder.series import SeriesInput
 from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
@@ -25,7 +25,9 @@ GRAVITY = 9.81  # from g to m/s²
 
 def flagged_share(model: Model, windows: Floats) -> float:
     found = model.classify(windows)["predictions"]
-    return float(np.mean([WARNING in " ".join(each.get("warnings", ())) for each in found]))
+    return float(
+        np.mean([SeriesInput.novelty_warning in each.get("warnings", ()) for each in found])
+    )
 
 
 def windows_of(model: Model, folder: Path) -> dict[str, Floats]:

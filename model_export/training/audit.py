@@ -13,7 +13,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.items import list_ids
-from seqserve.encoder.predictions import JOINER
+from seqserve.encoder.classify import JOINER
 from seqserve.io.options import Reading, Source
 from seqserve.io.texts import holds_text, read_labelled_texts
 

@@ -19,7 +19,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Corpus, Examples, Inputs
-from seqserve.core.resampling import fill_gaps
+from seqserve.core.signals import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import NO_EXIT, Input
 from seqserve.encoder.series import SeriesInput

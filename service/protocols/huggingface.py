@@ -13,7 +13,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
 from seqserve.core.record import validate_record
 from seqserve.encoder.candidates import normalize, sigmoid, softmax
-from seqserve.encoder.tokens import WINDOW_ADVICE
+from seqserve.encoder.text import WINDOW_ADVICE
 from seqserve.io.answers import SKIP_ADVICE, Answers, WarningSummary
 from seqserve.model import Model
 from seqserve.runtime.plan import BATCH_TOKENS

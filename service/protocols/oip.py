@@ -12,8 +12,8 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, quote_value
+from seqserve.encoder.classify import Predictions
 from seqserve.encoder.embed import EMBED, Embeddings
-from seqserve.encoder.predictions import Predictions
 from seqserve.forecaster.answers import Forecasts
 from seqserve.io.answers import SKIP_ADVICE, AnswerGroup
 from seqserve.task import Route

@@ -26,7 +26,7 @@ from .core.arrays import Array
 from .core.errors import InputError, TooLargeError, quote_value
 from .core.panel import Columns, offsets_of
 from .core.record import Record, validate_record
-from .encoder.pixels import image_from_array
+from .encoder.image import image_from_array
 from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
 from .io.cells import keys, row_codes

@@ -8,7 +8,7 @@ import pytest
 from scipy.io import wavfile
 
 from seqserve import InputError, load
-from seqserve.core.resampling import resample
+from seqserve.core.signals import resample
 from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export import train_classifier
 from tests.servers import serve

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 import seqserve
 from seqserve.encoder.embed import EMBED
-from seqserve.encoder.input import ItemAnswers, plan_groups
+from seqserve.encoder.input import ItemAnswers, plan_items
 from tests.tiny import command
 
 STORED = Path(__file__).parents[1] / "released"
@@ -40,18 +41,17 @@ class Classes(ItemAnswers):
         return 1, {"number": self.numbers}
 
 
-def plan_classes(task, inputs, options):
-    def answer(encoded):
-        outputs = yield from task.run_rows(encoded, ["logits"])
-        return Classes(encoded.items.places, outputs["logits"].argmax(1))
-
-    return plan_groups(inputs, task.encode_all(inputs, options), answer)
+def find_classes(task, encoded, options):
+    outputs = yield from task.run_rows(encoded, ["logits"])
+    return Classes(encoded.items.places, outputs["logits"].argmax(1))
 
 
 @pytest.mark.parametrize("name", ["series", "text", "image"])
 def test_a_new_head_works_on_every_input(name):
     model = seqserve.load(STORED / "format-2" / name)
-    model.routes["number"] = replace(EMBED, name="number", reply_field="found", plan=plan_classes)
+    model.routes["number"] = replace(
+        EMBED, name="number", reply_field="found", plan=partial(plan_items, find_classes)
+    )
     items, labels = model.task.probes()[:2], model.task.contract.labels
     found = [labels[each["number"]] for each in model.ask("number", items)["found"]]
     assert found == [each["label"] for each in model.classify(items)["predictions"]]

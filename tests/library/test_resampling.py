@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from seqserve.core.resampling import resample
+from seqserve.core.signals import resample
 
 
 def tones(steps):

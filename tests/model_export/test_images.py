@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 import seqserve
 from seqserve import InputError
-from seqserve.encoder.pixels import draw_picture, read_pixels
+from seqserve.encoder.image import draw_picture, read_pixels
 from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from tests.checkpoints import scramble

@@ -11,7 +11,7 @@ from torch import Tensor
 from seqserve.core.arrays import LARGEST, Array, Floats, Tensors
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.core.resampling import fill_gaps
+from seqserve.core.signals import fill_gaps
 from seqserve.encoder.series import Statistics
 from seqserve.evaluate.items import respell
 from seqserve.io.labelled import read_for_training

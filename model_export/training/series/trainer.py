@@ -10,7 +10,7 @@ import torch
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.core.resampling import fill_gaps
+from seqserve.core.signals import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values

@@ -16,6 +16,7 @@ MAX_ID_NUMBER = 10**40  # a UUID as a number has 39 digits
 
 Id = str | int | None
 Message = str | Callable[[int], str]  # the same for every item, or made from an item's index
+Columnar = TypeVar("Columnar")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +82,14 @@ def find_rows(places: Array, part: slice) -> slice:
     return slice(*places.searchsorted([part.start, part.stop]).tolist())
 
 
+def take_columns(record: Columnar, indices: Array | slice) -> Columnar:
+    """Copies a dataclass, with every field that is an array cut to these indices."""
+    given: Any = record
+    named = ((each.name, getattr(record, each.name)) for each in fields(given))
+    columns = {name: each[indices] for name, each in named if isinstance(each, np.ndarray)}
+    return cast(Columnar, replace(given, **columns))
+
+
 @dataclass(slots=True, kw_only=True)
 class Items:
     """Some of a roster's items, all of one shape. Checks are masks over them."""
@@ -102,8 +111,7 @@ class Items:
         return None if self.roster.ids is None else self.roster.ids[self.places[index]]
 
     def take(self, indices: Array) -> Self:
-        """The items at these indices. A subclass adds its own columns."""
-        return replace(self, places=self.places[indices])
+        return take_columns(self, indices)
 
     def count_bytes(self) -> int:
         """Estimates the memory that the items hold."""
@@ -141,9 +149,9 @@ class Texts(Items):
     texts: Array  # [items] of str
     pairs: Array | None = None  # [items] of str; empty where an item has no second text
 
-    def take(self, indices: Array) -> Self:
-        pairs = None if self.pairs is None else self.pairs[indices]
-        return replace(self, places=self.places[indices], texts=self.texts[indices], pairs=pairs)
+    def refuse_pairs(self, reason: str) -> Self:
+        paired = self.pairs is not None and self.pairs != ""
+        return self.refuse(paired, f"{reason}. Leave out its `pair`.")
 
     def count_bytes(self) -> int:
         return sum(map(len, self.texts)) + 64 * len(self)
@@ -171,11 +179,7 @@ class Examples(Sequence[Any]):
         return self.take(index) if isinstance(index, slice) else self.to_item(index)
 
     def take(self, indices: Array | slice) -> Self:
-        """Gives the items at these indices. Every field of a subclass that is an array is cut."""
-        record: Any = self
-        named = ((each.name, getattr(self, each.name)) for each in fields(record))
-        columns = {name: each[indices] for name, each in named if isinstance(each, np.ndarray)}
-        return cast(Self, replace(record, **columns))
+        return take_columns(self, indices)
 
     @abstractmethod
     def to_item(self, index: int) -> dict[str, Any]: ...

@@ -1,26 +1,24 @@
 """Labels that come with a request, scored with no training by an NLI model or an embedder.
 
-Either one is made to look like a classifier of those labels: its task gets their contract, and each
-run of its graph gives their logits. So windows, segments and explanations need no code here.
+Either one is made to look like a classifier of those labels: its task gets their contract, and its
+runs give their logits. So windows, segments and explanations need no code here.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import replace
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..core.arrays import Array, Floats, Tensors
 from ..core.errors import InputError, quote_value
-from ..core.items import Inputs, Texts
+from ..core.items import Texts
 from ..core.panel import offsets_of, pad_rows
-from ..runtime.plan import Rows, Runs
-from .input import Encoded, Input
-from .tokens import TextEncoder, join_lists
+from ..runtime.plan import Runs, blocks
+from .input import NO_EXIT, Encoded, Gather, Input
+from .text import TextInput, join_lists
 from .windows import WindowOptions
 
 HYPOTHESIS = "This example is {}."  # as in transformers' pipeline
@@ -28,8 +26,6 @@ PHRASINGS = ("{}", "Topic: {}", "{}?")  # an embedder reads a label in each, and
 SHARPNESS = 20  # cosines times this are logits, as in sentence-transformers' training
 NEIGHBOURS, CROWDING = 5, 0.2  # a label loses this share of its mean cosine with its nearest ones
 CACHED_SETS = 8  # of labels, whose vectors each model keeps
-
-Result = TypeVar("Result")
 
 _vectors: WeakKeyDictionary[Input, dict[tuple[str, ...], tuple[Floats, Floats]]]
 _vectors = WeakKeyDictionary()
@@ -40,97 +36,79 @@ def find_entailment(labels: Sequence[str]) -> int | None:
     return next((n for n, name in enumerate(labels) if name.lower().startswith("entail")), None)
 
 
-class Candidates(ABC):
-    """One request's labels. `task` is the model's own, as a classifier of them."""
+class Candidates(TextInput):
+    """A model's task for one request, as a classifier of that request's labels."""
 
-    def __init__(self, task: Input, labels: Sequence[str], independent: bool) -> None:
-        self.model, self.task, self.independent = task, copy(task), independent
+    def __init__(self, model: TextInput, labels: Sequence[str], independent: bool) -> None:
+        vars(self).update(vars(model))  # it shares the tokenizer
+        self.model = model
         changes = {"labels": tuple(labels), "thresholds": (0.5,) * len(labels) * independent}
-        self.task.contract = task.contract.model_copy(update=changes | {"temperature": 1.0})
-
-    def select(self, inputs: Inputs[Texts]) -> Inputs[Texts]:
-        """Refuses the texts that this model cannot label."""
-        return inputs
+        self.contract = model.contract.model_copy(update=changes | {"temperature": 1.0})
 
     @abstractmethod
-    def count_tokens(self, rows: int, tokens: int) -> int:
-        """Counts the tokens that the model reads for rows that hold `tokens` of their own."""
+    def find_logits(self, encoded: Encoded) -> Runs[Floats]:
+        """Runs the texts' rows, and gives [rows, labels]."""
 
-    @abstractmethod
-    def find_logits(self, rows: Rows, items: Texts) -> Runs[Floats]:
-        """Runs a block of texts' rows, and gives [rows, labels]."""
-
-    def intercept(
-        self, answer: Callable[[Encoded], Runs[Result]], encoded: Encoded
-    ) -> Runs[Result]:
-        """Follows a head's runs, and gives it the labels' outputs in place of the graph's own."""
-        runs, outputs = answer(encoded), cast(Tensors, None)
-        while True:
-            try:
-                rows = runs.send(outputs)
-            except StopIteration as done:
-                return cast(Result, done.value)
-            logits = yield from self.find_logits(rows, cast(Texts, encoded.items))
-            shares = sigmoid(logits) if self.independent else softmax(logits)
-            outputs = {"logits": logits, "probabilities": shares}
+    def run_rows(
+        self, encoded: Encoded, names: Collection[str], depth: int = NO_EXIT
+    ) -> Runs[Tensors]:
+        logits = yield from self.find_logits(encoded)
+        shares = sigmoid(logits) if self.contract.thresholds else softmax(logits)
+        return {"logits": logits, "probabilities": shares}
 
 
 class Hypotheses(Candidates):
     """An NLI model reads each text with each label's hypothesis, and says whether that follows."""
 
-    def __init__(self, task: Any, labels: Sequence[str], template: str, independent: bool) -> None:
-        super().__init__(task, labels, independent)
-        own: TextEncoder = task.encoder
+    def __init__(
+        self, model: TextInput, labels: Sequence[str], template: str, independent: bool
+    ) -> None:
+        super().__init__(model, labels, independent)
         # A pair's tokens are those of its first text alone, and then an ending.
-        found = own.tokenizer.encode_batch_fast([("", each) for each in phrase(labels, template)])
-        start = len(own.tokenizer.encode(""))
+        pairs = [("", each) for each in phrase_labels(labels, template)]
+        found, start = self.tokenizer.encode_batch_fast(pairs), len(self.tokenizer.encode(""))
         self.lengths = np.array([len(each) - start for each in found], np.int32)
-        if (longest := int(self.lengths.max())) > own.max_tokens // 2:
+        longest, most = int(self.lengths.max()), self.contract.max_tokens
+        if longest > most // 2:
             label = quote_value(labels[int(self.lengths.argmax())])
             raise InputError(
                 f"The label {label} takes {longest:,} tokens in its hypothesis. It may take "
-                f"{own.max_tokens // 2:,}, half of what the model reads."
+                f"{most // 2:,}, half of what the model reads."
             )
+        self.contract = self.contract.model_copy(update={"max_tokens": most - longest})
+        columns = {"ids": join_lists(each.ids[start:] for each in found)}
+        if self.contract.types:
+            columns["types"] = join_lists(each.type_ids[start:] for each in found)
         firsts = offsets_of(self.lengths)[:-1]
-        self.endings = {
-            name: pad_rows(
-                join_lists(getattr(each, field)[start:] for each in found), firsts, longest
-            )
-            for name, field in zip(own.names, ("ids", "type_ids"), strict=False)
-        }
-        shorter = cast(Any, self.task).encoder = copy(own)
-        shorter.max_tokens -= longest
+        self.endings = {name: pad_rows(each, firsts, longest) for name, each in columns.items()}
 
-    def select(self, inputs: Inputs[Texts]) -> Inputs[Texts]:
-        message = "an NLI model pairs each text with a label. Leave out its `pair`."
-        single = (
-            texts if texts.pairs is None else texts.refuse(texts.pairs != "", message)
-            for texts in inputs.groups
-        )
-        return replace(inputs, groups=list(filter(len, single)))
+    def encode(self, texts: Texts, options: WindowOptions) -> Encoded:
+        texts = texts.refuse_pairs("an NLI model pairs each text with a label")
+        return super().encode(texts, options)
 
-    def count_tokens(self, rows: int, tokens: int) -> int:
-        return tokens * len(self.lengths) + rows * int(self.lengths.sum())
+    def count_tokens(self, widths: Array) -> int:
+        return int(widths.sum()) * len(self.lengths) + len(widths) * int(self.lengths.sum())
 
-    def find_logits(self, rows: Rows, items: Texts) -> Runs[Floats]:
-        widths = np.add.outer(rows.inputs["lengths"], self.lengths).ravel()
-        pairs = Encoded(items, widths, partial(self.join_pairs, rows.inputs))
+    def find_logits(self, encoded: Encoded) -> Runs[Floats]:
+        widths = np.add.outer(encoded.widths, self.lengths).ravel()
+        pairs = Encoded(encoded.items, widths, partial(self.join_pairs, encoded.inputs))
         logits = (yield from self.model.run_rows(pairs, ["logits"]))["logits"].astype(np.float64)
         names = self.model.contract.labels
         yes = cast(int, find_entailment(names))
         denials = (n for n, name in enumerate(names) if name.lower().startswith("contradict"))
         no = next(denials, -1 if yes == 0 else 0)
-        scores = logits[:, yes] - logits[:, no] if self.independent else logits[:, yes]
-        return np.asarray(scores / self.model.contract.temperature).reshape(rows.count, -1)
+        scores = logits[:, yes] - logits[:, no] if self.contract.thresholds else logits[:, yes]
+        return np.asarray(scores / self.model.contract.temperature).reshape(-1, len(self.lengths))
 
-    def join_pairs(self, texts: Tensors, pairs: Array) -> Tensors:
+    def join_pairs(self, gather: Gather, pairs: Array) -> Tensors:
         """Makes the graph's inputs for these pairs, which are numbered text by text."""
         text, label = np.divmod(pairs, len(self.lengths))
-        own = texts["lengths"][text]
+        texts = gather(text)
+        own = texts["lengths"]
         inputs = {"lengths": own + self.lengths[label]}
         steps = np.arange(inputs["lengths"].max())
         for name, endings in self.endings.items():
-            first = texts[name][text[:, None], steps.clip(max=texts[name].shape[1] - 1)]
+            first = texts[name].take(steps, axis=1, mode="clip")
             second = endings[label[:, None], (steps - own[:, None]).clip(0, endings.shape[1] - 1)]
             inputs[name] = np.where(steps < own[:, None], first, second)
         return inputs
@@ -139,36 +117,39 @@ class Hypotheses(Candidates):
 class LabelVectors(Candidates):
     """An embedder gives each text the label whose vector is nearest to its own."""
 
-    def __init__(self, task: Input, labels: Sequence[str], templates: Sequence[str]) -> None:
-        super().__init__(task, labels, independent=False)
+    def __init__(self, model: TextInput, labels: Sequence[str], templates: Sequence[str]) -> None:
+        super().__init__(model, labels, independent=False)
         self.key = (*labels, "", *templates)  # no label is empty
-        self.known = _vectors.setdefault(task, {}).get(self.key)
-        self.encoded: list[Encoded] = []
+        self.known = _vectors.setdefault(model, {}).get(self.key)
+        self.phrases: list[Encoded] = []
         if self.known is None:
-            phrases = [each for template in templates for each in phrase(labels, template)]
-            self.encoded = task.encode_all(task.parse(phrases), WindowOptions(window=False))
+            phrases = [each for template in templates for each in phrase_labels(labels, template)]
+            self.phrases = model.encode_all(model.parse(phrases), WindowOptions(window=False))
 
-    def count_tokens(self, rows: int, tokens: int) -> int:
-        return tokens + sum(each.cost for each in self.encoded)
+    def count_tokens(self, widths: Array) -> int:
+        return int(widths.sum() + sum(each.widths.sum() for each in self.phrases))
 
-    def find_logits(self, rows: Rows, items: Texts) -> Runs[Floats]:
+    def find_logits(self, encoded: Encoded) -> Runs[Floats]:
         if self.known is None:
             self.known = yield from self.embed_labels()
             if len(cache := _vectors[self.model]) >= CACHED_SETS:
                 cache.clear()
             cache[self.key] = self.known
         vectors, crowding = self.known
-        texts = normalize((yield rows)["embedding"])
-        # Unlike a matrix product, einsum gives a row the same bits in any batch.
-        return np.asarray(SHARPNESS * (np.einsum("tw,lw->tl", texts, vectors) - crowding))
+        cosines = np.empty((len(encoded.widths), len(vectors)))
+        for block, width in blocks(encoded.widths, self.block_tokens):
+            texts = normalize((yield encoded.rows(block, width))["embedding"])
+            # Unlike a matrix product, einsum gives a row the same bits in any batch.
+            cosines[block] = np.einsum("tw,lw->tl", texts, vectors)
+        return SHARPNESS * (cosines - crowding)
 
     def embed_labels(self) -> Runs[tuple[Floats, Floats]]:
         """Gives each label's vector, and what it loses for lying among similar labels.
 
         Such a label is near to many texts, and would otherwise take those of its neighbours.
         """
-        found = (yield from self.model.run_rows(self.encoded[0], ["embedding"]))["embedding"]
-        count = len(self.task.contract.labels)
+        found = (yield from self.model.run_rows(self.phrases[0], ["embedding"]))["embedding"]
+        count = len(self.contract.labels)
         vectors = normalize(normalize(found).reshape(-1, count, found.shape[1]).sum(0))
         nearest = np.sort(vectors @ vectors.T)[:, -1 - NEIGHBOURS : -1]
         return vectors, CROWDING * nearest.mean(1)
@@ -177,9 +158,9 @@ class LabelVectors(Candidates):
 def make_candidates(
     task: Input, labels: Sequence[str], template: str | None, multi_label: bool
 ) -> Candidates:
-    if task.field == "texts" and find_entailment(task.contract.labels) is not None:
+    if isinstance(task, TextInput) and find_entailment(task.contract.labels) is not None:
         return Hypotheses(task, labels, template or HYPOTHESIS, multi_label or len(labels) == 1)
-    if task.contract.labels:
+    if task.contract.labels or not isinstance(task, TextInput):
         raise InputError(
             "`candidate_labels` needs an NLI model or an embedder. This model has labels of its "
             f"own: {quote_value(list(task.contract.labels))}."
@@ -192,7 +173,7 @@ def make_candidates(
     return LabelVectors(task, labels, [template] if template else PHRASINGS)
 
 
-def phrase(labels: Sequence[str], template: str) -> list[str]:
+def phrase_labels(labels: Sequence[str], template: str) -> list[str]:
     """Puts each label in the template, with `card_arrival` as "card arrival"."""
     return [template.replace("{}", label.replace("_", " ").strip()) for label in labels]
 

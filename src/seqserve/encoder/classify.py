@@ -3,41 +3,39 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import compress
+from operator import itemgetter
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
-from ..core.arrays import Floats
+from ..core.arrays import Array, Floats
 from ..core.errors import InputError, TooLargeError, quote_value
 from ..core.items import Inputs, Items
 from ..core.record import option
-from ..io.answers import Answer, Answers
+from ..io.answers import Answer, Answers, Observations
 from ..io.options import Reading
 from ..runtime.plan import Plan, Run, Runs
-from ..task import Count, Facts, Route, list_names
+from ..task import AnswerSchema, Count, Facts, Route, list_names
 from . import novelty
 from .candidates import find_entailment, make_candidates
-from .explain import SpanScores, count_explaining_tokens, explain_labels
-from .input import ANY_EXIT, Encoded, EncoderContract, Input, plan_groups, refuse_faulty
-from .predictions import (
-    LabelSetPredictions,
-    Prediction,
-    Predictions,
-    find_label_segments,
-    make_record,
-)
-from .tokens import is_invisible
+from .explain import explain_label, list_explained_widths
+from .input import ANY_EXIT, Encoded, EncoderContract, Input, ItemAnswers, plan_items, refuse_faulty
+from .novelty import NOVELTY, Novelty, judge_novelty, sample_rows
+from .text import is_invisible
 from .windows import Cuts, Segment, WindowOptions
 
+JOINER = "|"  # between the labels in a table's cell
 OUTPUTS = ("probabilities", "logits", "layers", *novelty.OUTPUTS)
 CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
 MAX_EXPLAINED_ITEMS = 256
 MAX_CANDIDATES = 1000
 LONE_OPTIONS = frozenset({"top_k", "min_confidence", "truncate", "on_error", "explain"})
 MAX_PAIRS = 200_000  # of a text's window and a label, in one request to an NLI model
+
+by_probability = itemgetter(1)
 
 
 def list_labels(given: object) -> object:
@@ -110,11 +108,178 @@ class ClassifyOptions(WindowOptions):
         return (MAX_EXPLAINED_ITEMS, "explain") if self.explain else None
 
 
+class Importance(BaseModel, extra="forbid", defer_build=True):
+    start: int
+    end: int
+    score: float
+
+
+class LabelledSegment(BaseModel, extra="forbid", defer_build=True):
+    start: int
+    end: int = Field(description="The step or character after its last one.")
+    label: str | None
+    confidence: float
+    start_time: str | float | None = Field(None, description="A timestamp, or else in seconds.")
+    end_time: str | float | None = None
+    field: str | None = Field(None, description="`pair`, if its characters are counted there.")
+
+
+class Prediction(AnswerSchema):
+    label: str | None = Field(description="Null below `min_confidence`, and for an empty text.")
+    labels: list[str] | None = Field(
+        None, description="Of a multi-label model: those that reach their thresholds."
+    )
+    confidence: float
+    probabilities: dict[str, float]
+    novelty: float | None = NOVELTY
+    segments: list[LabelledSegment] | None = None
+    importance: list[Importance] | None = None
+
+
+def make_record(
+    labels: Sequence[str], shares: list[float], top_k: int | None, min_confidence: float
+) -> Answer:
+    ranked = sorted(zip(labels, shares, strict=True), key=by_probability, reverse=True)
+    label, confidence = ranked[0]
+    given = None if confidence < min_confidence else label
+    return {"label": given, "confidence": confidence, "probabilities": dict(ranked[:top_k])}
+
+
+@dataclass(slots=True)
+class Predictions(ItemAnswers):
+    labels: Sequence[str]
+    own_labels: bool  # they are the model's, and not a caller's
+    probabilities: Floats  # [items, labels]
+    logits: Array
+    top_k: int | None
+    min_confidence: float
+    thresholds: Sequence[float]  # of a multi-label model: one for each label
+    blank: Array  # bool [items]: texts with nothing to read, which get no label
+    importance: Sequence[list[Answer]]  # this and the next: for each item, or empty
+    segments: Sequence[list[Segment]]
+    tabulated: bool  # a table has a row for each segment
+    novelty: Novelty
+
+    def records(self, part: slice) -> list[Answer]:
+        labels, top_k, least = self.labels, self.top_k, self.min_confidence
+        answers = zip(self.probabilities[part].tolist(), self.blank[part].tolist(), strict=True)
+        records = [
+            make_record(labels, shares, top_k, math.inf if blank else least)
+            for shares, blank in answers
+        ]
+        self.novelty.add_to(records, part)
+        for record, segments in zip(records, self.segments[part], strict=False):
+            if segments:
+                record["segments"] = segments
+        for record, spans in zip(records, self.importance[part], strict=False):
+            record["importance"] = spans
+        return records
+
+    def columns(self, *, spelled: bool) -> tuple[int | Array, dict[str, Any]]:
+        """Gives a row for each item, or one for each segment that repeats its item's answer."""
+        import pyarrow as pa
+
+        if not (self.tabulated and any(self.segments)):
+            return 1, self.item_columns(slice(None))
+        parts = [found or [{}] for found in self.segments]
+        counts = np.array([len(found) for found in parts])
+        columns = self.item_columns(np.arange(len(parts)).repeat(counts))
+        flat = [segment for found in parts for segment in found]
+        for key in dict.fromkeys(key for segment in flat for key in segment):
+            columns[f"segment_{key}"] = pa.array([segment.get(key) for segment in flat])
+        return counts, columns
+
+    def item_columns(self, items: slice | Array) -> dict[str, Any]:
+        """A probability for each class, or with `top_k` a label and one for each rank."""
+        import pyarrow as pa
+
+        from ..io.table import as_arrow, text_array
+
+        labels, shares = self.labels, self.probabilities[items]
+        confidence = shares.max(1)
+        choices = pa.concat_arrays([text_array(labels), pa.nulls(1, pa.large_string())])
+        unlabelled = (confidence < self.min_confidence) | self.blank[items]
+        given = np.where(unlabelled, len(labels), shares.argmax(1))
+        columns = {"label": choices.take(as_arrow(given)), "confidence": confidence}
+        if self.top_k is None:
+            names = (f"probability_{label}" for label in self.labels)
+            columns |= dict(zip(names, shares.T, strict=True))
+        else:
+            ranked = np.argsort(-shares, axis=1, kind="stable")[:, : self.top_k]
+            for rank, classes in enumerate(ranked.T, 1):
+                named = np.where(self.blank[items], len(labels), classes)
+                columns[f"label_{rank}"] = choices.take(as_arrow(named))
+                columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
+        return columns | self.novelty.columns(items)
+
+    def spell_labels(self, part: slice) -> list[str]:
+        """Gives each item's answer as one text, which is empty for a blank item."""
+        found = zip(self.probabilities[part].argmax(1).tolist(), self.blank[part], strict=True)
+        return ["" if blank else self.labels[place] for place, blank in found]
+
+    def given_classes(self) -> Array:
+        """The classes that were answered, one entry for each time."""
+        return np.asarray(self.probabilities.argmax(1)[~self.blank])
+
+    def observe(self, seen: Observations) -> None:
+        # Metrics need no key, so they never show a caller's text.
+        for place in self.given_classes().tolist() if self.own_labels else ():
+            seen.classes[self.labels[place]] = seen.classes.get(self.labels[place], 0) + 1
+        seen.confidence = [max(shares) for shares in sample_rows(self.probabilities)]
+        self.novelty.observe(seen)
+
+
+class LabelSetPredictions(Predictions):
+    """A multi-label model's answers: each label whose probability reaches its own threshold.
+
+    `label` and `confidence` are those of the likeliest label that an item has.
+    """
+
+    def mark_labels(self, part: slice | Array = slice(None)) -> Array:
+        """Marks the labels that each item has: bool [items, labels]."""
+        return np.asarray((self.probabilities[part] >= self.thresholds) & ~self.blank[part, None])
+
+    def rank_labels(self, part: slice) -> list[list[str]]:
+        """Lists each item's labels, the likeliest first."""
+        chosen = self.mark_labels(part)
+        items, classes = np.nonzero(chosen)
+        order = np.lexsort((-self.probabilities[part][chosen], items))
+        names = np.array(self.labels, object)[classes[order]].tolist()
+        starts = np.searchsorted(items, np.arange(len(chosen) + 1)).tolist()
+        return list(map(names.__getitem__, map(slice, starts, starts[1:])))
+
+    def spell_labels(self, part: slice) -> list[str]:
+        return list(map(JOINER.join, self.rank_labels(part)))
+
+    def records(self, part: slice) -> list[Answer]:
+        shares = self.probabilities[part]
+        firsts = (shares + self.mark_labels(part)).argmax(1)  # with no label, the likeliest
+        confidence = shares[np.arange(len(firsts)), firsts].tolist()
+        found = zip(super().records(part), self.rank_labels(part), confidence, strict=True)
+        return [
+            {"labels": names, **record, "label": names[0] if names else None, "confidence": share}
+            for record, names, share in found
+        ]
+
+    def item_columns(self, items: slice | Array) -> dict[str, Any]:
+        from ..io.table import texts_at
+
+        columns = super().item_columns(items)
+        del columns["label"], columns["confidence"]
+        chosen = self.mark_labels(items)
+        packed = np.packbits(chosen, 1)
+        _, firsts, codes = np.unique(packed, return_index=True, return_inverse=True, axis=0)
+        names = np.array(self.labels, object)
+        cells = [JOINER.join(names[chosen[first]]) for first in firsts]
+        return {"labels": texts_at(cells, codes), **columns}
+
+    def given_classes(self) -> Array:
+        return np.nonzero(self.mark_labels())[1]
+
+
 def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
-    candidates = None
     if labels := options.candidate_labels:
-        candidates = make_candidates(task, labels, options.hypothesis_template, options.multi_label)
-        task, inputs = candidates.task, candidates.select(inputs)
+        task = make_candidates(task, labels, options.hypothesis_template, options.multi_label)
     elif not task.contract.labels:
         raise InputError("An embedder has no labels. Call `embed`, or give `candidate_labels`.")
     elif options.hypothesis_template or options.multi_label:
@@ -124,59 +289,49 @@ def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Ans
         raise InputError(
             f"`normal` is {quote_value(options.normal)}. The model's labels are {known}."
         )
-    groups = task.encode_all(inputs, options)
-    explaining = sum(map(count_explaining_tokens, groups)) if options.explain else 0
-    answer = partial(classify, task, options)
-    if candidates is None:
-        return plan_groups(inputs, groups, answer, explaining)
-    rows, own = sum(len(each.widths) for each in groups), sum(each.cost for each in groups)
-    more = candidates.count_tokens(rows, own + explaining) - own
-    return plan_groups(inputs, groups, partial(candidates.intercept, answer), more)
+    if options.explain:
+        return plan_items(classify, task, inputs, options, list_explained_widths)
+    return plan_items(classify, task, inputs, options)
 
 
-def classify(task: Input, options: ClassifyOptions, encoded: Encoded) -> Runs[Predictions]:
-    labels, cuts = task.contract.labels, encoded.cuts
+def classify(task: Input, encoded: Encoded, options: ClassifyOptions) -> Runs[Predictions]:
+    contract, cuts, least = task.contract, encoded.cuts, options.min_confidence or 0
     outputs = rows = yield from task.run_rows(encoded, OUTPUTS, ANY_EXIT)
     if cuts:
         outputs = cuts.merge(rows)
-        apply_verdicts(outputs["probabilities"], rows["probabilities"], cuts, task, options)
+        apply_verdicts(outputs["probabilities"], rows["probabilities"], cuts, contract, options)
     faulty = np.asarray(~np.isfinite(outputs["logits"]).all(axis=1))
-    importance: list[SpanScores] = []
-    if options.explain:
-        importance = yield from explain_labels(
-            encoded, rows, outputs["probabilities"], task.contract
-        )
-        finite = [np.isfinite([score for _, score in spans]).all() for spans in importance]
-        faulty |= ~np.array(finite, bool)
-        importance = [spans for spans, bad in zip(importance, faulty, strict=True) if not bad]
+    importance = []
+    for index, label in enumerate(outputs["probabilities"].argmax(1) if options.explain else ()):
+        spans = yield from explain_label(task, encoded, rows, index, label)
+        faulty[index] |= not all(math.isfinite(span["score"]) for span in spans)
+        if not faulty[index]:
+            importance.append(spans)
     items, outputs = refuse_faulty(encoded.items, outputs, faulty)
-    shares, least, segments = outputs["probabilities"], options.min_confidence or 0, []
-    thresholds = np.maximum(task.contract.thresholds, least) if task.contract.thresholds else None
+    shares, segments = outputs["probabilities"], []
+    thresholds = [max(each, least) for each in contract.thresholds]
     if cuts:
-        answered, windows = np.flatnonzero(~faulty).tolist(), rows["probabilities"]
-        if thresholds is None:
-            segments = [cuts.find_segments(each, windows, labels, least) for each in answered]
-            verdicts = [[labels[each]] for each in shares.argmax(1)]
-        else:
-            segments = [find_label_segments(cuts, n, windows, labels, thresholds) for n in answered]
-            verdicts = [list(compress(labels, each)) for each in shares >= thresholds]
+        segments = [
+            find_segments(cuts, index, rows["probabilities"], contract.labels, thresholds, least)
+            for index in np.flatnonzero(~faulty).tolist()
+        ]
         if options.normal is None:
-            warn_of_other_labels(items, segments, verdicts, cuts.unit)
-    found = (
+            warn_of_other_labels(items, segments, shares, contract.labels, thresholds, cuts.unit)
+    return (LabelSetPredictions if thresholds else Predictions)(
         items.places,
-        labels,
-        options.candidate_labels is None,
-        shares,
-        outputs["logits"],
-        options.top_k,
-        least,
-        np.zeros(len(items), bool) if encoded.blank is None else encoded.blank[~faulty],
-        importance,
-        segments,
-        bool(cuts and cuts.tabulated),
-        novelty.judge_novelty(task, items, outputs),
+        labels=contract.labels,
+        own_labels=options.candidate_labels is None,
+        probabilities=shares,
+        logits=outputs["logits"],
+        top_k=options.top_k,
+        min_confidence=least,
+        thresholds=thresholds,
+        blank=np.zeros(len(items), bool) if encoded.blank is None else encoded.blank[~faulty],
+        importance=importance,
+        segments=segments,
+        tabulated=bool(cuts and cuts.tabulated),
+        novelty=judge_novelty(task, items, outputs),
     )
-    return Predictions(*found) if thresholds is None else LabelSetPredictions(*found, thresholds)
 
 
 def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions) -> Answer | None:
@@ -194,16 +349,16 @@ def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions)
     if "distance" in outputs:
         record["novelty"] = float(task.score_novelty(distance := outputs["distance"].item()))
         if distance > novelty.THRESHOLD:
-            record["warnings"] = [novelty.WARNING + task.novelty_hint]
+            record["warnings"] = [task.novelty_warning]
     return record
 
 
 def apply_verdicts(
-    shares: Floats, windows: Floats, cuts: Cuts, task: Input, options: ClassifyOptions
+    shares: Floats, windows: Floats, cuts: Cuts, contract: EncoderContract, options: ClassifyOptions
 ) -> None:
     """Changes `shares`, each item's mean over its `windows`, where a part of it must decide."""
-    normal = None if options.normal is None else task.contract.labels.index(options.normal)
-    if task.contract.thresholds:  # an item has every label that a part of it has
+    normal = None if options.normal is None else contract.labels.index(options.normal)
+    if contract.thresholds:  # an item has every label that a part of it has
         shares[:] = cuts.reduce(np.maximum, windows)
         if normal is not None:
             shares[:, normal] = cuts.reduce(np.minimum, windows[:, normal])
@@ -217,12 +372,41 @@ def apply_verdicts(
             shares[index] = windows[rows][(classes[rows] == label) & (alarms[rows] > 0)].mean(0)
 
 
+def find_segments(
+    cuts: Cuts,
+    index: int,
+    shares: Floats,
+    labels: Sequence[str],
+    thresholds: Sequence[float],
+    min_confidence: float,
+) -> list[Segment]:
+    """Finds an item's segments. With `thresholds`, each label has its own, which may overlap."""
+    shares = shares[cuts.rows_of(index)]
+    if not thresholds:
+        return cuts.find_segments(index, shares, labels, min_confidence)
+    found = (
+        segment
+        for n in np.flatnonzero((shares >= thresholds).any(0)).tolist()
+        for segment in cuts.find_segments(index, shares[:, [n]], [labels[n]], thresholds[n])
+    )
+    return sorted((each for each in found if each["label"] is not None), key=itemgetter("start"))
+
+
 def warn_of_other_labels(
-    items: Items, segments: Sequence[list[Segment] | None], verdicts: Sequence[list[str]], unit: str
+    items: Items,
+    segments: Sequence[list[Segment]],
+    shares: Floats,
+    labels: Sequence[str],
+    thresholds: Sequence[float],
+    unit: str,
 ) -> None:
     """Warns of items with a part whose label differs, since a mean may hide a fault there."""
+    if thresholds:
+        verdicts = [list(compress(labels, each)) for each in shares >= thresholds]
+    else:
+        verdicts = [[labels[each]] for each in shares.argmax(1)]
     others = [
-        [each for each in found or () if each["label"] not in (*verdict, None)]
+        [each for each in found if each["label"] not in (*verdict, None)]
         for found, verdict in zip(segments, verdicts, strict=True)
     ]
 

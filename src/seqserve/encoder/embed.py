@@ -1,7 +1,6 @@
 """The head that gives the vector that a model makes of each item."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..core.record import option
 from ..io.answers import Answer, Answers
 from ..runtime.plan import Plan, Runs
 from ..task import AnswerSchema, Facts, Route
-from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups, refuse_faulty
+from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_items, refuse_faulty
 from .windows import WindowOptions
 
 
@@ -56,11 +55,10 @@ def plan(task: Input, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answe
         raise InputError(
             "This version of the model gives no embeddings. `seqserve export` makes one that does."
         )
-    groups = task.encode_all(inputs, choose_options(task, options))
-    return plan_groups(inputs, groups, partial(embed, task))
+    return plan_items(embed, task, inputs, choose_options(task, options))
 
 
-def embed(task: Input, encoded: Encoded) -> Runs[Embeddings]:
+def embed(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Embeddings]:
     outputs = rows = yield from task.run_rows(encoded, ["embedding"])
     if cuts := encoded.cuts:
         outputs = cuts.merge(rows | {"length": np.linalg.norm(rows["embedding"], axis=1)[:, None]})

@@ -3,7 +3,6 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any, Self, cast
 
@@ -18,7 +17,7 @@ from ..io.answers import Answer, Answers, Observations
 from ..io.entities import OUTSIDE, group_tags, list_entity_labels
 from ..runtime.plan import Plan, Runs, blocks
 from ..task import AnswerSchema, Facts, Route, list_names
-from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups
+from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_items
 from .windows import WindowOptions
 
 SPACE, MARK, LETTER, SYMBOL = range(4)  # kinds of character
@@ -195,16 +194,11 @@ class Entities(ItemAnswers):
 
 
 def plan(task: Input, inputs: Inputs[Texts], options: EntityOptions) -> Plan[Answers]:
-    message = "entities are found in one text. Leave out its `pair`."
-    single = (
-        texts if texts.pairs is None else texts.refuse(texts.pairs != "", message)
-        for texts in inputs.groups
-    )
-    groups = task.encode_all(Inputs(inputs.roster, list(filter(len, single))), options)
-    return plan_groups(inputs, groups, partial(find_entities, task, options))
+    single = [texts.refuse_pairs("entities are found in one text") for texts in inputs.groups]
+    return plan_items(find_entities, task, Inputs(inputs.roster, single), options)
 
 
-def find_entities(task: Input, options: EntityOptions, encoded: Encoded) -> Runs[Entities]:
+def find_entities(task: Input, encoded: Encoded, options: EntityOptions) -> Runs[Entities]:
     tags, offsets = task.contract.labels, offsets_of(encoded.widths)
     logits = np.empty((offsets[-1], len(tags)), np.float32)
     for block, width in blocks(encoded.widths, task.block_tokens):

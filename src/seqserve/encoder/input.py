@@ -1,9 +1,10 @@
 """Where inputs and heads meet: an encoder's contract, items as a graph's rows, and their runs."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from pydantic import PositiveFloat
 from ..core.arrays import Array, Floats, Tensors
 from ..core.errors import InputError
 from ..core.items import Inputs, Items
+from ..core.panel import pad_rows
 from ..core.record import Record
 from ..io.answers import AnswerGroup, Answers
 from ..runtime.plan import Plan, Rows, Runs, blocks
@@ -78,18 +80,16 @@ class EncoderContract(Contract):
         return replace(rows, inputs=inputs, key=(rows.key, "depth"))
 
 
+Gather = Callable[[Array], Tensors]  # gives a graph's inputs for the rows at these indices
+
+
 @dataclass(frozen=True, slots=True)
 class Occlusion:
-    """The parts of one item, and how to hide each."""
+    """The spans of one row, and copies of the row that each have one of them hidden."""
 
-    spans: Sequence[tuple[int, int]]  # [start, end) in steps or characters
-    # Takes a span's place and a way. Gives one row: the item without that span, and no wider.
-    hide: Callable[[int, int], Tensors]
-    ways: int = 1  # a span's score is the mean over these
-
-    @property
-    def trials(self) -> int:
-        return len(self.spans) * self.ways
+    spans: Sequence[tuple[int, int]]  # [start, end) in the caller's steps or characters
+    hide: Gather  # the copies go span by span
+    ways: int = 1  # copies for each span, whose score is the mean over them
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,24 +98,33 @@ class Encoded:
 
     items: Items
     widths: Array  # [rows]: tokens
-    inputs: Callable[[Array], Tensors]  # the graph's, for the rows at these indices
-    occlusion: Callable[[int], Occlusion] | None = None  # for the row at this index
+    inputs: Gather
+    occlude: Callable[[int], Occlusion] | None = None  # the row at this index
     cuts: Cuts | None = None
     blank: Array | None = None  # bool [items]: texts with nothing to read, which get no label
-    paired: Array | None = None  # bool [items], with `cuts`: those that are a pair of texts
     # For each token of the texts that is read: its text, its place among the tokens of all rows
     # end to end, and its characters [tokens, 2]. Where windows overlap, the more central has it.
     locate_tokens: Callable[[], tuple[Array, Array, Array]] | None = None
-
-    @property
-    def cost(self) -> int:
-        return int(sum(self.widths.tolist()))
+    key: Hashable = None  # of its `Rows`
 
     def first_row(self, index: int) -> int:
         return int(self.cuts.offsets[index]) if self.cuts else index
 
     def rows(self, indices: Array, width: int) -> Rows:
-        return Rows(self.inputs(indices), len(indices), width)
+        return Rows(self.inputs(indices), len(indices), width, self.key)
+
+
+def gather_ranges(columns: Tensors, starts: Array, lengths: Array) -> Gather:
+    """Makes a row of each range of these columns. `lengths` are int32, as a graph takes them."""
+
+    def gather(indices: Array) -> Tensors:
+        firsts, own = starts[indices], lengths[indices]
+        width = max(own.tolist())
+        rows = {name: pad_rows(column, firsts, width) for name, column in columns.items()}
+        rows["lengths"] = own
+        return rows
+
+    return gather
 
 
 class Input(Task):
@@ -124,7 +133,9 @@ class Input(Task):
     name: ClassVar[str]  # "text" makes the kind "text_classifier" with the head `CLASSIFY`
     truncates: ClassVar[bool] = False  # where one row is wanted, a long item is cut to its start
     unit_vectors: ClassVar[bool] = False  # the mean of its windows' vectors keeps their length
-    novelty_hint: ClassVar[str] = ""  # ends the warning about an unusual item
+    novelty_warning: ClassVar[str] = (
+        "It is unlike the training data, so its answer may be wrong however confident it looks."
+    )
     contract: EncoderContract
 
     def __init__(self, contract: EncoderContract, head: Route) -> None:
@@ -158,14 +169,18 @@ class Input(Task):
         if options.prompt_name and self.field != "texts":
             raise InputError(f"`prompt` is for texts, not {self.field}.")
 
-    def estimate_windows(self, items: Any, options: WindowOptions) -> int:
-        """Estimates the rows that a group will take, from its shapes alone."""
-        return len(items)
+    def count_extra_rows(self, items: Any, options: WindowOptions) -> int:
+        """Estimates a group's windows after each item's first, from its shapes alone."""
+        return 0
 
     def count_rows(self, inputs: Inputs[Any], options: WindowOptions) -> int:
         """Counts a request's items, with a long one counted once for each window."""
-        added = (self.estimate_windows(items, options) - len(items) for items in inputs.groups)
-        return inputs.roster.count + sum(added)
+        extra = (self.count_extra_rows(items, options) for items in inputs.groups)
+        return inputs.roster.count + sum(extra)
+
+    def count_tokens(self, widths: Array) -> int:
+        """Counts the tokens that the model reads for rows of these widths."""
+        return int(sum(widths.tolist()))
 
     def encode_all(self, inputs: Inputs[Any], options: WindowOptions) -> list[Encoded]:
         """Encodes every group, and keeps those that still have items after their checks."""
@@ -213,21 +228,26 @@ class ItemAnswers(AnswerGroup):
         return self.item_places
 
 
-def plan_groups(
+def plan_items(
+    answer: Callable[[Any, Encoded, Any], Runs[AnswerGroup]],
+    task: Input,
     inputs: Inputs[Any],
-    groups: Sequence[Encoded],
-    answer: Callable[[Encoded], Runs[AnswerGroup]],
-    extra_cost: int = 0,
+    options: WindowOptions,
+    list_widths: Callable[[Encoded], Array] = attrgetter("widths"),
 ) -> Plan[Answers]:
-    """Plans to answer each group in turn. `extra_cost` counts the tokens of any further runs."""
+    """Plans a head: `answer` takes the task, each encoded group in turn, and the options.
+
+    `list_widths` gives the width of every row that `answer` will run.
+    """
+    groups = task.encode_all(inputs, options)
 
     def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         answered = []
         for encoded in groups:
-            answered.append((yield from answer(encoded)))
+            answered.append((yield from answer(task, encoded, options)))
         return Answers(inputs.roster, [each for each in answered if len(each.places)])
 
-    return Plan(runs(), sum(encoded.cost for encoded in groups) + extra_cost)
+    return Plan(runs(), sum(task.count_tokens(list_widths(each)) for each in groups))
 
 
 def refuse_faulty(items: Items, outputs: Tensors, faulty: Array) -> tuple[Items, Tensors]:

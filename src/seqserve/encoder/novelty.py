@@ -12,7 +12,6 @@ from ..io.answers import SAMPLED_ITEMS, Answer, Observations
 from .input import Input
 
 THRESHOLD = 1.0  # training scales a graph's `distance` so that the warning starts here
-WARNING = "It is unlike the training data, so its answer may be wrong however confident it looks."
 NOVELTY: Any = Field(None, description="The share of validation items that looked less unusual.")
 OUTPUTS = ("distance", "levels")  # of a graph, that `judge_novelty` reads
 
@@ -48,7 +47,7 @@ def judge_novelty(task: Input, items: Items, outputs: Tensors) -> Novelty:
     distances = outputs["distance"][:, 0]
     unusual = distances > THRESHOLD
     if flagged := int(np.count_nonzero(unusual)):
-        items.warn("novel", unusual, WARNING + task.novelty_hint)
+        items.warn("novel", unusual, task.novelty_warning)
     return Novelty(task.score_novelty(distances), flagged, outputs.get("levels"))
 
 

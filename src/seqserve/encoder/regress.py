@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from ..core.arrays import Floats
-from ..core.items import Inputs
-from ..io.answers import Answer, Answers, Observations
-from ..runtime.plan import Plan, Runs
+from ..core.items import Inputs, Texts
+from ..io.answers import Answer, Observations
+from ..runtime.plan import Runs
 from ..task import AnswerSchema, Facts, Route
-from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_groups, refuse_faulty
+from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_items, refuse_faulty
 from .novelty import NOVELTY, OUTPUTS, Novelty, judge_novelty
 from .windows import WindowOptions
 
@@ -48,16 +48,13 @@ class Estimates(ItemAnswers):
         self.novelty.observe(seen)
 
 
-def plan(task: Input, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answers]:
-    return plan_groups(inputs, task.encode_all(inputs, options), partial(regress, task))
-
-
-def regress(task: Input, encoded: Encoded) -> Runs[Estimates]:
+def regress(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Estimates]:
     outputs = rows = yield from task.run_rows(encoded, ("value", *OUTPUTS))
     if cuts := encoded.cuts:
         outputs = cuts.merge(rows)
-        if (paired := encoded.paired) is not None:
+        if isinstance(texts := encoded.items, Texts) and texts.pairs is not None:
             # A pair scores as its best window does, as a passage does for a query in search.
+            paired = texts.pairs != ""
             outputs["value"][paired] = cuts.reduce(np.maximum, rows["value"])[paired]
     items, outputs = refuse_faulty(encoded.items, outputs, ~np.isfinite(outputs["value"][:, 0]))
     values, target = outputs["value"][:, 0], task.contract.target
@@ -83,6 +80,6 @@ REGRESS = Route(
     options=WindowOptions,
     answer_schema=Estimate,
     reply_numbers=count_numbers,
-    plan=plan,
+    plan=partial(plan_items, regress),
     describe=describe_value,
 )

@@ -1,9 +1,9 @@
-"""The input for sequences of numbers: their checks, resampling, windows and hidden spans."""
+"""The input for sequences of numbers: their contract, checks, resampling and windows."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -12,20 +12,18 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from ..core.arrays import LARGEST, Array, Floats, Tensors, is_plain, largest_sizes, sum_ranges
 from ..core.errors import InputError
 from ..core.items import Inputs
-from ..core.panel import Panel, pad_rows
+from ..core.panel import Panel
 from ..core.record import Record
-from ..core.resampling import fill_gaps, resample_ranges
-from ..core.times import Times
+from ..core.signals import Signals, resample_panel
 from ..io.options import WINDOWS_A_STEP, Expected, Reading, Source
 from ..io.sequences import parse_plain, parse_sequences, select_channels
 from ..task import Facts, Signature, list_names, make_wave
-from .input import Encoded, EncoderContract, Input, Occlusion
-from .windows import Cuts, Segment, WindowOptions, cut_windows
+from .explain import occlude_steps
+from .input import Encoded, EncoderContract, Input, Occlusion, gather_ranges
+from .windows import Cuts, WindowOptions
 
 STEPS_PER_TOKEN = 4  # the stem's work on this many steps costs about as much as one token
-EXPLAINED_SPANS = 32
 EXAMPLE_STEPS = 4096
-PANEL_FIELDS = tuple(each.name for each in fields(Panel))
 
 
 class Statistics(Record, defer_build=True):
@@ -87,88 +85,123 @@ class SeriesContract(Statistics, EncoderContract):
         scales = zip(self.mean, self.amplitude, strict=True)
         return plain_values(np.column_stack([make_wave(steps, 16, *scale) for scale in scales]))
 
+    @property
+    def usual_lengths(self) -> tuple[float, int]:
+        """The fewest and the most steps of a row that gets no warning."""
+        return self.min_steps / 2, min(2 * self.max_steps, self.step_limit)
 
-@dataclass(slots=True, kw_only=True)
-class Signals(Panel):
-    """Sequences with their sample rate and their own times."""
+    def choose_windows(self, window: bool | int | None, pace: float = 1) -> tuple[int, float]:
+        """Gives the steps in a window, and the most that an item may have to be read whole.
 
-    sample_rate: float | None = None  # a request's option wins over it
-    are_windows: bool = False  # the reader has already cut its recordings
-    stamps: Mapping[int, Sequence[Any] | Times] = field(default_factory=dict)  # by roster place
-
-    @classmethod
-    def of(cls, panel: Panel, **extras: Any) -> Self:
-        return cls(**{name: getattr(panel, name) for name in PANEL_FIELDS}, **extras)
-
-    def add_times(self, index: int, segments: list[Segment], rate: float | None) -> None:
-        """Adds the timestamps of each segment's first and last step, or its edges in seconds."""
-        starts, ends = ([each[key] for each in segments] for key in ("start", "end"))
-        if (stamps := self.stamps.get(int(self.places[index]))) is not None:
-            times = format_stamps(stamps, starts), format_stamps(stamps, [end - 1 for end in ends])
-        elif rate:
-            times = [start / rate for start in starts], [end / rate for end in ends]
-        else:
-            return
-        for segment, start, end in zip(segments, *times, strict=True):
-            segment.update(start_time=start, end_time=end)
-
-
-def format_stamps(stamps: Sequence[Any] | Times, steps: list[int]) -> list[Any]:
-    if isinstance(stamps, Times):
-        return stamps[np.array(steps)].labels(days=True)
-    by_place = getattr(stamps, "iloc", stamps)  # a pandas column goes by its index
-    given = (by_place[step] for step in steps)
-    return [each if type(each) in (str, int, float) else str(each) for each in given]
+        `window` is the option, in the caller's steps, of which `pace` make one of the model's.
+        """
+        size = self.window or self.max_steps
+        if window is False:
+            return size, math.inf
+        if window is not None and window is not True:
+            size = max(1, round(window / pace))
+        return size, 0 if window or self.per_step else self.window or self.step_limit
 
 
 class SeriesInput(Input):
     name = "series"
     field = "sequences"
-    novelty_hint = " Check its units, its sensors and the order of its channels."
+    novelty_warning = (
+        f"{Input.novelty_warning} Check its units, its sensors and the order of its channels."
+    )
     Contract = SeriesContract
     contract: SeriesContract
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Signals]:
         stamps: dict[int, Sequence[Any]] = {}
-        return self.match_channels(
-            parse_sequences(items, first, dated=False, stamps=stamps), stamps
-        )
+        given = parse_sequences(items, first, dated=False, stamps=stamps)
+        format_steps = partial(format_stamps, stamps)
+        panels = filter(self.match_channels, given.groups)
+        groups = [Signals.from_panel(each, format_steps=format_steps) for each in panels]
+        return Inputs(given.roster, groups)
 
     def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Signals]]:
         """Parses items, or takes labelled sequences as panels whose channels go by position."""
         if not hasattr(items, "to_panels"):  # asking for the class would load Arrow
             return super().parse_in_pieces(items)
-        panels = (replace(panel, names=None) for panel in items.to_panels())
-        return (self.match_channels(Inputs(panel.roster, [panel]), {}) for panel in panels)
+        panels = (
+            replace(panel, names=None, sample_rate=None, are_windows=False)
+            for panel in items.to_panels()
+        )
+        return (Inputs(each.roster, [each] if self.match_channels(each) else []) for each in panels)
 
-    def match_channels(
-        self, given: Inputs[Panel], stamps: Mapping[int, Sequence[Any]]
-    ) -> Inputs[Signals]:
-        """Gives each panel the model's channels, or refuses it."""
-        panels = []
-        unnamed = self.contract.channels == ("value",)  # such a lone channel takes any name
-        for panel in given.groups:
-            try:
-                if not (unnamed and panel.values.shape[1] == 1):
-                    panel.values = select_channels(panel, self.contract.channels)
-            except InputError as error:
-                panel.refuse(True, str(error))
-            else:
-                panels.append(Signals.of(panel, stamps=stamps))
-        return Inputs(given.roster, panels)
+    def match_channels(self, panel: Panel) -> bool:
+        """Gives a panel the model's channels, or else refuses its items and gives False."""
+        channels = self.contract.channels
+        try:
+            if channels != ("value",) or panel.values.shape[1] != 1:  # that one takes any name
+                panel.values = select_channels(panel, channels)
+        except InputError as error:
+            panel.refuse(True, str(error))
+            return False
+        return True
 
     def check_options(self, options: WindowOptions) -> None:
         """Refuses nothing, since every option applies to sequences."""
 
     def encode(self, panel: Signals, options: WindowOptions) -> Encoded:
-        return encode_signals(self.contract, panel, options)
+        contract, rate = self.contract, options.sample_rate or panel.sample_rate
+        window = False if panel.are_windows else options.wanted_window
+        if not is_plain(panel.values):
+            panel = check_values(panel)
+        pace = rate / contract.sample_rate if rate and contract.sample_rate else 1
+        if options.sample_rate and not contract.sample_rate:
+            message = "It was not resampled: the model was trained with no --sample-rate."
+            panel.warn("rate", True, message)
+        if not options.truncate and not window and (window is False or not contract.window):
+            panel = refuse_long(panel, contract.step_limit * pace)
+        given = panel
+        if rate and contract.sample_rate and pace != 1:
+            panel = resample_panel(panel, rate, contract.sample_rate)
+            message = f"Resampled from {rate:g} to {contract.sample_rate:g} Hz."
+            panel.warn("resampled", True, message)
+        if type(window) is int and window > (most := int(contract.step_limit * pace)):
+            raise InputError(f"`window` is {window:,}, and the model reads up to {most:,} steps.")
+
+        size, longest_whole = contract.choose_windows(window, pace)
+        starts, lengths, cuts = panel.starts, panel.lengths, None
+        windowed = lengths > longest_whole
+        is_cut = np.count_nonzero(windowed) > 0
+        sizes = np.where(windowed, lengths.clip(max=size), lengths) if is_cut else lengths
+        sizes = check_lengths(contract, panel, sizes)
+        if is_cut and contract.per_step:
+            starts = panel.stops - sizes
+        elif is_cut:
+            strides = sizes // WINDOWS_A_STEP
+            if options.stride:
+                strides[:] = min(round(options.stride / pace), lengths.max())
+            cuts = Cuts(
+                np.where(windowed, lengths, sizes),
+                sizes,
+                strides.clip(1),
+                windowed=windowed,
+                locate=partial(locate_steps, given, given.lengths / lengths, rate),
+                unit="step",
+                tabulated=bool(window or contract.window),
+            )
+            starts, sizes = starts[cuts.owners] + cuts.starts, cuts.sizes
+        sizes, token_steps = sizes.astype(np.int32), min(contract.token_steps, STEPS_PER_TOKEN)
+
+        def occlude(row: int) -> Occlusion:
+            index, first = (cuts.owners[row], cuts.starts[row]) if cuts else (row, 0)
+            values = panel.values[starts[row] : starts[row] + sizes[row]]
+            own_pace = (given.stops[index] - given.starts[index]) / lengths[index]
+            return occlude_steps(values, contract.mean, first, own_pace)
+
+        inputs = gather_ranges({"values": panel.values}, starts, sizes)
+        return Encoded(panel, (sizes + token_steps - 1) // token_steps, inputs, occlude, cuts)
 
     def encode_usual(self, item: object) -> Tensors | None:
         contract, values = self.contract, item if type(item) is np.ndarray else parse_plain(item)
         if values is None or values.dtype.kind != "f" or not 0 < values.ndim < 3:
             return None
         steps, channels = len(values), len(contract.channels)
-        least, most = find_usual_lengths(contract)
+        least, most = contract.usual_lengths
         if not least <= steps <= min(most, contract.window or most) or contract.per_step:
             return None
         values = np.asarray(values, np.float64)
@@ -176,16 +209,13 @@ class SeriesInput(Input):
             return None
         return {"values": values.reshape(1, steps, -1), "lengths": np.array([steps], np.int32)}
 
-    def estimate_windows(self, panel: Signals, options: WindowOptions) -> int:
-        contract, window = self.contract, choose_window(panel, options)
-        size = contract.window or contract.max_steps
-        longest_whole = size if window or contract.window else contract.step_limit
-        if window is not True and window:
-            longest_whole = size = window
-        if window is False or contract.per_step or len(panel.values) <= longest_whole:
-            return len(panel)
-        beyond = int((panel.lengths[panel.lengths > longest_whole] - size).sum())
-        return len(panel) + beyond // (options.stride or max(1, size // WINDOWS_A_STEP))
+    def count_extra_rows(self, panel: Signals, options: WindowOptions) -> int:
+        size, longest_whole = self.contract.choose_windows(options.wanted_window)
+        longest = max(size, longest_whole)
+        if panel.are_windows or self.contract.per_step or len(panel.values) <= longest:
+            return 0
+        beyond = int((panel.lengths[panel.lengths > longest] - size).sum())
+        return beyond // (options.stride or max(1, size // WINDOWS_A_STEP))
 
     def probes(self) -> list[object]:
         contract, rng = self.contract, np.random.default_rng(0)
@@ -215,22 +245,13 @@ class SeriesInput(Input):
         """Reads each window as an item, or with `segments` each whole recording."""
         from ..io.labelled import read_for_model  # Arrow loads only when a table is read
 
-        if reading.segments or (self.contract.per_step and not (reading.window or reading.stride)):
-            yield from self.read_whole(source, reading)
-            return
-        cut = bool(reading.window or self.contract.window)
-        for panel in read_for_model(source, reading, self.describe_expected()):
-            yield Inputs(panel.roster, [Signals.of(panel, are_windows=cut)])
+        by_step = self.contract.per_step and not (reading.window or reading.stride)
+        whole = reading.segments or by_step
+        for panel in read_for_model(source, reading, self.describe_expected(), whole=whole):
+            yield Inputs(panel.roster, [panel])
 
     def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:
-        return self.read_whole(table, Reading())
-
-    def read_whole(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
-        from ..io.labelled import read_whole
-
-        for panel, rate, stamps in read_whole(source, reading, self.describe_expected()):
-            signals = Signals.of(panel, sample_rate=rate, stamps=stamps)
-            yield Inputs(panel.roster, [signals])
+        return self.read(table, Reading(segments=True))
 
 
 def plain_values(values: Floats) -> list[Any]:
@@ -238,98 +259,27 @@ def plain_values(values: Floats) -> list[Any]:
     return list((values[:, 0] if values.shape[1] == 1 else values).tolist())
 
 
-def encode_signals(contract: SeriesContract, panel: Signals, options: WindowOptions) -> Encoded:
-    rate = options.sample_rate or panel.sample_rate
-    window = choose_window(panel, options)
-    if not is_plain(panel.values):
-        panel = check_values(panel)
-    pace = 1.0  # the caller's steps in one of the model's
-    if rate and contract.sample_rate:
-        pace = rate / contract.sample_rate
-    elif options.sample_rate:
-        panel.warn(
-            "rate", True, "It was not resampled: the model was trained with no --sample-rate."
-        )
-    if not options.truncate and not window and (window is False or not contract.window):
-        panel = refuse_long(panel, contract.step_limit * pace)
-    given = lengths = panel.lengths
-    if rate and contract.sample_rate and pace != 1:
-        values, offsets = resample_ranges(
-            panel.values, panel.starts, panel.stops, rate, contract.sample_rate
-        )
-        panel = replace(panel, values=values, offsets=offsets)
-        panel.warn("resampled", True, f"Resampled from {rate:g} to {contract.sample_rate:g} Hz.")
-        lengths = panel.lengths
-
-    sizes, windowed = choose_sizes(contract, lengths, window, pace)
-    sizes = check_lengths(contract, panel, sizes)
-    if contract.per_step and windowed is not None:
-        return encode_ranges(contract, panel, panel.stops - sizes, sizes)
-    if windowed is None and pace == 1:
-        return encode_ranges(contract, panel, panel.starts, sizes)
-
-    windowed = np.zeros(len(panel), bool) if windowed is None else windowed
-    strides = sizes // WINDOWS_A_STEP
-    if options.stride:
-        strides = np.full_like(sizes, min(round(options.stride / pace), lengths.max(initial=1)))
-    spans = cut_windows(np.where(windowed, lengths, sizes), sizes, strides.clip(1))
-    owners = spans.owners
-    paces = (given / lengths)[owners]
-    ends = np.rint(spans.borders() * paces).astype(np.int64)
-    add_times, tabulated = partial(panel.add_times, rate=rate), bool(window or contract.window)
-    cuts = Cuts(spans, ends, windowed, "step", add_times, tabulated)
-    encoded = encode_ranges(contract, panel, panel.starts[owners] + spans.starts, spans.lengths)
-
-    def occlusion(row: int) -> Occlusion:
-        assert encoded.occlusion
-        found = encoded.occlusion(row)
-        own = np.rint((np.array(found.spans) + spans.starts[row]) * paces[row]).astype(int)
-        return replace(found, spans=[(start, end) for start, end in own.tolist()])
-
-    return replace(encoded, occlusion=occlusion, cuts=cuts)
+def format_stamps(stamps: Mapping[int, Any], place: int, steps: Array) -> list[Any] | None:
+    """Gives the timestamps that a request has for these steps of an item, fit for JSON."""
+    if place not in stamps:
+        return None
+    by_step = getattr(stamps[place], "iloc", stamps[place])  # a pandas column goes by its index
+    given = (by_step[step] for step in steps.tolist())
+    return [each if type(each) in (str, int, float) else str(each) for each in given]
 
 
-def choose_window(panel: Signals, options: WindowOptions) -> bool | int | None:
-    """The option `window` as it applies to these items. None leaves it to their lengths."""
-    if panel.are_windows:
-        return False
-    return options.window or options.in_windows or options.window
-
-
-def encode_ranges(contract: SeriesContract, panel: Signals, starts: Array, sizes: Array) -> Encoded:
-    """Makes a row of each range of the panel's steps."""
-    lengths, token_steps = sizes.astype(np.int32), min(contract.token_steps, STEPS_PER_TOKEN)
-
-    def inputs(indices: Array) -> Tensors:
-        own = lengths[indices]
-        return {
-            "values": pad_rows(panel.values, starts[indices], max(own.tolist())),
-            "lengths": own,
-        }
-
-    def occlusion(row: int) -> Occlusion:
-        return occlude_steps(panel.values[starts[row] : starts[row] + lengths[row]], contract.mean)
-
-    return Encoded(panel, (lengths + token_steps - 1) // token_steps, inputs, occlusion)
-
-
-def choose_sizes(
-    contract: SeriesContract, lengths: Array, window: bool | int | None, pace: float
-) -> tuple[Array, Array | None]:
-    """The steps in each item's rows, and which items are read in windows: None if none is."""
-    if window is False:
-        return lengths, None
-    size = contract.window or contract.max_steps
-    if window is not None and window is not True:
-        if window > (most := int(contract.step_limit * pace)):
-            raise InputError(f"`window` is {window:,}, and the model reads up to {most:,} steps.")
-        size = max(1, round(window / pace))
-    windowed = lengths > (
-        0 if window or contract.per_step else contract.window or contract.step_limit
-    )
-    if not np.count_nonzero(windowed):
-        return lengths, None
-    return np.where(windowed, lengths.clip(max=size), lengths), windowed
+def locate_steps(
+    given: Signals, paces: Floats, rate: float | None, index: int, edges: Array
+) -> dict[str, list[Any]]:
+    """Places an item's segments in the caller's steps, and in its timestamps or else in seconds."""
+    edges, place = np.rint(edges * paces[index]).astype(int), int(given.places[index])
+    starts, ends = edges[:-1], edges[1:]
+    found = {"start": starts.tolist(), "end": ends.tolist()}
+    if given.format_steps and (firsts := given.format_steps(place, starts)):
+        found |= {"start_time": firsts, "end_time": given.format_steps(place, ends - 1)}
+    elif rate:
+        found |= {"start_time": (starts / rate).tolist(), "end_time": (ends / rate).tolist()}
+    return found
 
 
 def refuse_long(panel: Signals, limit: float) -> Signals:
@@ -343,14 +293,10 @@ def refuse_long(panel: Signals, limit: float) -> Signals:
     )
 
 
-def find_usual_lengths(contract: SeriesContract) -> tuple[float, int]:
-    return contract.min_steps / 2, min(2 * contract.max_steps, contract.step_limit)
-
-
 def check_lengths(contract: SeriesContract, panel: Signals, sizes: Array) -> Array:
     """Warns of unusual lengths, and cuts those past the limit."""
     limit, listed = contract.step_limit, sizes.tolist()
-    shortest, longest = find_usual_lengths(contract)
+    shortest, longest = contract.usual_lengths
     if not listed or (shortest <= min(listed) and max(listed) <= longest):
         return sizes
     seen = " to ".join(map(str, sorted({contract.min_steps, contract.max_steps})))
@@ -382,35 +328,3 @@ def check_values(panel: Signals) -> Signals:
         return f"a value has size {sizes[index]:g}. The limit is {LARGEST:g}."
 
     return panel.refuse(~(sizes <= LARGEST), fault)
-
-
-def bridge_span(values: Array, start: int, end: int, usual: Sequence[float]) -> Array:
-    """Draws a straight line between the levels on the two sides of a span: [steps, channels]."""
-    reach = (end - start) // 4 + 1
-    sides = [values[max(0, start - reach) : start], values[end : end + reach]]
-    anchors = [side.mean(0) for side in sides if len(side)] or [np.array(usual)]
-    return np.linspace(anchors[0], anchors[-1], end - start + 2)[1:-1]
-
-
-def occlude_steps(given: Array, usual: Sequence[float]) -> Occlusion:
-    """Hides each span in two ways: by a line, and by its mirror image in that line.
-
-    The line alone would miss an event that the model assumes to be there when it sees nothing.
-    `usual` is each channel's mean in training.
-    """
-    values = fill_gaps(given, usual)
-    steps = len(values)
-    edges = np.linspace(0, steps, min(steps, EXPLAINED_SPANS) + 1).round().astype(int).tolist()
-    spans = list(pairwise(edges))
-
-    def hide(place: int, way: int) -> Tensors:
-        start, end = spans[place]
-        margin = (end - start) // 2  # so that an event on the border goes entirely
-        start, end = max(0, start - margin), min(steps, end + margin)
-        hidden, line = values.copy(), bridge_span(values, start, end, usual)
-        hidden[start:end] = line + way * (line - values[start:end])
-        # The whole item is the reference for scaling, so that only the span changes.
-        lengths = np.array([steps], np.int32)
-        return {"values": hidden[None], "lengths": lengths, "reference": values[None]}
-
-    return Occlusion(spans, hide, ways=2)

@@ -1,7 +1,6 @@
 """Long recordings and texts, read in windows: one answer for each, and its runs of equal labels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -9,7 +8,7 @@ from pydantic import Field, PositiveFloat, StrictBool
 
 from ..core.arrays import Array, Floats, Tensors
 from ..core.errors import TooLargeError
-from ..core.panel import offsets_of, ranges
+from ..core.panel import offsets_of
 from ..core.record import option
 from ..io.options import Reading
 from ..task import Count, Options
@@ -40,6 +39,11 @@ class WindowOptions(Options):
         return bool(self.stride if self.window is None else self.window)
 
     @property
+    def wanted_window(self) -> bool | int | None:
+        """`window`, or true where another option needs windows."""
+        return self.window or self.in_windows or self.window
+
+    @property
     def needs_places(self) -> bool:
         """Whether the head must know where each token of every item lies in the caller's text."""
         return False
@@ -57,58 +61,45 @@ class WindowOptions(Options):
         return options, reading.model_copy(update={"segments": True})
 
 
-@dataclass(frozen=True, slots=True)
-class Spans:
-    """The steps or tokens that each row of a graph's run reads. An item has a row a window."""
-
-    starts: Array  # [rows], within the item
-    lengths: Array  # [rows]
-    offsets: Array  # [items + 1]: each item's first row
-    lags: Array  # [items]: the rows from a window to the first that does not overlap it
-
-    @property
-    def owners(self) -> Array:
-        """[rows]: the item of each."""
-        return np.arange(len(self.offsets) - 1).repeat(np.diff(self.offsets))
-
-    def borders(self) -> Array:
-        """[rows]: where each window hands over to the next, in the middle of their overlap."""
-        ends = self.starts + self.lengths
-        borders = (ends + np.roll(self.starts, -1)) // 2
-        lasts = self.offsets[1:] - 1
-        borders[lasts] = ends[lasts]
-        return np.asarray(borders)
-
-
-def cut_windows(lengths: Array, sizes: Array, strides: Array) -> Spans:
-    """Cuts windows of `sizes`, one every `strides`; all are [items]. The last ends its item."""
-    counts = -(-(lengths - sizes) // strides) + 1
-    if counts.sum() > MAX_WINDOWS + len(counts):
-        raise TooLargeError(
-            f"The items make {counts.sum():,} windows, and the limit is {MAX_WINDOWS:,}. "
-            "Make `window` or `stride` larger, or send less at once."
-        )
-    turns = ranges(np.zeros_like(counts), counts)
-    starts = np.minimum(turns * strides.repeat(counts), (lengths - sizes).repeat(counts))
-    return Spans(starts, sizes.repeat(counts), offsets_of(counts), -(-sizes // strides))
-
-
-@dataclass(frozen=True, slots=True)
 class Cuts:
-    """The windows of a group's items, which are the rows of its runs. Each item has one or more."""
+    """The windows of a group's items, which are the rows of its runs. Each item has one or more.
 
-    spans: Spans
-    ends: Array  # [rows]: the end of the part that each window labels, in the caller's own units
-    windowed: Array  # bool [items]; the others are one row as a whole, and have no segments
-    unit: str  # what `ends` counts: "step" or "character"
-    # Adds keys, such as times, to the segments of the item at an index.
-    annotate: Callable[[int, list[Segment]], None]
-    tabulated: bool  # a table of answers has a row for each segment, and not one for each item
+    `lengths`, `sizes` and `strides` are [items], in the model's steps or tokens. An item's last
+    window ends with it. One that is not `windowed` is a single row, and has no segments.
 
-    @property
-    def offsets(self) -> Array:
-        """[items + 1]: each item's first row."""
-        return self.spans.offsets
+    `locate` takes an item's index and the edges of its segments. It gives the segments' `start`,
+    `end` and any other fields as columns, in the caller's own `unit`: "step" or "character".
+    If `tabulated`, a table of answers has a row for each segment, and not one for each item.
+    """
+
+    def __init__(
+        self,
+        lengths: Array,
+        sizes: Array,
+        strides: Array,
+        *,
+        windowed: Array,
+        locate: Callable[[int, Array], dict[str, list[Any]]],
+        unit: str,
+        tabulated: bool,
+    ) -> None:
+        self.windowed, self.locate, self.unit, self.tabulated = windowed, locate, unit, tabulated
+        counts = -(-(lengths - sizes) // strides) + 1
+        if counts.sum() > MAX_WINDOWS + len(counts):
+            raise TooLargeError(
+                f"The items make {counts.sum():,} windows, and the limit is {MAX_WINDOWS:,}. "
+                "Make `window` or `stride` larger, or send less at once."
+            )
+        self.offsets = offsets_of(counts)  # each item's first row
+        self.lags = -(-sizes // strides)  # rows from a window to the first that it does not overlap
+        # The rest are [rows]: each one's item, and its range within that.
+        self.owners = owners = np.arange(len(counts)).repeat(counts)
+        turns = np.arange(len(owners)) - self.offsets[owners]
+        self.starts = np.minimum(turns * strides[owners], (lengths - sizes)[owners])
+        self.sizes = sizes[owners]
+        # A window hands over to the next in the middle of their overlap.
+        self.borders = (self.starts + self.sizes + np.roll(self.starts, -1)) // 2
+        self.borders[self.offsets[1:] - 1] = lengths
 
     def rows_of(self, index: int) -> slice:
         return slice(*self.offsets[index : index + 2].tolist())
@@ -118,14 +109,14 @@ class Cuts:
         return np.asarray(how.reduceat(output, self.offsets[:-1], dtype=np.float64))
 
     def merge(self, outputs: Tensors) -> Tensors:
-        """Each item's outputs: the mean over its windows, or for `distance` the worst stretch."""
+        """Averages the outputs of each item's windows. For `distance`, takes the worst stretch."""
         counts = np.diff(self.offsets)[:, None]
         merged = {name: self.reduce(np.add, output) / counts for name, output in outputs.items()}
         if "distance" in outputs:
             # Among many windows one is always odd, so it takes two that lie end to end.
-            distances, owners = outputs["distance"], self.spans.owners
+            distances, owners = outputs["distance"], self.owners
             firsts, lasts = self.offsets[owners], self.offsets[owners + 1] - 1
-            lags = np.minimum(self.spans.lags[owners], lasts - firsts)
+            lags = np.minimum(self.lags[owners], lasts - firsts)
             rows = np.minimum(np.arange(len(distances)), lasts - lags)
             lasting = np.minimum(distances[rows], distances[rows + lags])
             merged["distance"] = self.reduce(np.maximum, lasting)
@@ -133,24 +124,24 @@ class Cuts:
 
     def find_segments(
         self, index: int, shares: Floats, labels: Sequence[str], min_confidence: float
-    ) -> list[Segment] | None:
-        """Finds the runs of an item's windows that have one label. `shares` are [rows, labels].
+    ) -> list[Segment]:
+        """Finds the runs of an item's windows that have one label. `shares` are [windows, labels].
 
         Windows below `min_confidence` merge into a null label.
         """
         if not self.windowed[index]:
-            return None
-        rows = self.rows_of(index)
-        confidence = shares[rows].max(1)
-        classes = np.where(confidence < min_confidence, -1, shares[rows].argmax(1))
+            return []
+        confidence = shares.max(1)
+        classes = np.where(confidence < min_confidence, -1, shares.argmax(1))
         firsts = np.flatnonzero(np.diff(classes, prepend=-2))
         counts = np.diff(firsts, append=len(classes))
-        means = np.add.reduceat(confidence, firsts) / counts
-        edges = [0, *self.ends[rows][firsts + counts - 1].tolist()]
-        names = [None if each < 0 else labels[each] for each in classes[firsts].tolist()]
-        segments: list[Segment] = [
-            {"start": start, "end": end, "label": name, "confidence": mean}
-            for start, end, name, mean in zip(edges, edges[1:], names, means.tolist(), strict=False)
-        ]
-        self.annotate(index, segments)
-        return segments
+        ends = self.borders[self.rows_of(index)][firsts + counts - 1]
+        places = self.locate(index, np.append(0, ends))
+        columns = {
+            "start": places.pop("start"),
+            "end": places.pop("end"),
+            "label": [None if each < 0 else labels[each] for each in classes[firsts].tolist()],
+            "confidence": (np.add.reduceat(confidence, firsts) / counts).tolist(),
+            **places,
+        }
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

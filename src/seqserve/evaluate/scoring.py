@@ -13,7 +13,7 @@ from ..core.errors import InputError
 from ..core.items import Corpus, Roster, list_ids
 from ..core.panel import Panel
 from ..core.windows import Windows
-from ..encoder.predictions import JOINER
+from ..encoder.classify import JOINER
 from ..forecaster.spec import Backtesting
 from ..forecaster.task import ForecastTask
 from ..io.answers import id_column

@@ -15,7 +15,8 @@ from ..core.arrays import Array
 from ..core.console import progress
 from ..core.errors import InputError, TooLargeError
 from ..core.items import Id
-from ..core.panel import Panel, offsets_of
+from ..core.panel import offsets_of
+from ..core.signals import Signals
 from ..core.times import Times
 from .cells import item_ids, join_label_columns, keys, labels, row_ids, unify
 from .formats.reading import holds_parts, read_pieces, read_table
@@ -110,7 +111,7 @@ def choose_windows(
 def read_labelled(source: Source, reading: Reading, expected: Expected) -> Sequences:
     """Reads a trained model's labelled items, to score it on."""
     expected = replace(expected, on_note=cache(progress.print))
-    pieces = read_resampled(source, reading, expected)
+    pieces = read_recordings(source, reading, expected)
     if not (parts := [cut_for_model(each, source, reading, expected) for each in pieces]):
         raise InputError("There are no labelled items to score. Give a file that has some.")
     firsts = offsets_of([len(part.recordings) for part in parts])
@@ -123,48 +124,35 @@ def read_labelled(source: Source, reading: Reading, expected: Expected) -> Seque
     return Sequences(whole, sources, begins, ends, given, parts[0].window)
 
 
-def read_for_model(source: Source, reading: Reading, expected: Expected) -> Iterator[Panel]:
-    """Yields the items to answer, in bounded panels, cut into windows as the training data was."""
+def read_for_model(
+    source: Source, reading: Reading, expected: Expected, *, whole: bool
+) -> Iterator[Signals]:
+    """Yields the items to answer, in bounded panels.
+
+    Unless the recordings are to stay `whole`, they are cut into windows as the training data was.
+    """
     done, notes = 0, list[str]()
     note = progress.print if isinstance(source, Path) else notes.append
     expected = replace(expected, labelled=False, on_note=cache(note))
-    for whole in read_resampled(source, reading, expected):
-        items = cut_for_model(whole, source, reading, expected)
+    for piece in read_recordings(source, reading, expected):
+        if whole:
+            items = Sequences.from_recordings(piece.select_channels(expected.channels))
+        else:
+            items = cut_for_model(piece, source, reading, expected)
         for panel in items.to_panels(done):
             panel.roster.layout = " ".join(notes)
             yield panel
         done += len(items)
 
 
-def read_whole(
-    source: Source, reading: Reading, expected: Expected
-) -> Iterator[tuple[Panel, float | None, dict[int, Times]]]:
-    """Yields whole recordings with the model's channels, their rate, and their times by place."""
-    if isinstance(source, Path):
-        expected = replace(expected, on_note=cache(progress.print))
-    for whole in read_recordings(source, reading, replace(expected, labelled=False)):
-        items = Sequences.from_recordings(whole.select_channels(expected.channels))
-        for panel in items.to_panels(whole.roster.first):
-            times, offsets = {}, whole.offsets[panel.roster.first - whole.roster.first :]
-            if whole.times is not None:
-                times = {n: whole.times[offsets[n] : offsets[n + 1]] for n in panel.places.tolist()}
-            yield panel, whole.sample_rate, times
-
-
-def read_resampled(source: Source, reading: Reading, expected: Expected) -> Iterator[Recordings]:
-    """Yields recordings with a model's channels and sample rate."""
-    for piece in read_recordings(source, reading, expected):
-        yield piece.select_channels(expected.channels).resample(
-            expected.sample_rate, expected.on_note
-        )
-
-
 def cut_for_model(
     whole: Recordings, source: Source, reading: Reading, expected: Expected
 ) -> Sequences:
-    """Cuts the windows that the flags ask for, in the source's steps, or else the model's."""
+    """Gives recordings a model's channels and rate, and cuts the flags' windows or the model's."""
+    whole = whole.select_channels(expected.channels)
+    whole = whole.resample(expected.sample_rate, expected.on_note)
     window, stride = (
-        steps and max(1, round(steps / whole.paces.item(0)))
+        steps and max(1, round(steps / whole.paces.item(0)))  # the flags count the source's steps
         for steps in (reading.window, reading.stride)
     )
     window = window or expected.window

@@ -12,7 +12,7 @@ from ..core.arrays import Array, Floats
 from ..core.errors import InputError
 from ..core.items import Examples, Id, PassthroughColumns, Roster, list_ids
 from ..core.panel import Panel, offsets_of, ranges
-from ..core.resampling import resample_ranges
+from ..core.signals import Signals, resample_panel
 from .options import WINDOWS_A_STEP
 from .passthrough import take_carried
 from .table import PIECE_CELLS, quote_names, simplify_name
@@ -105,24 +105,14 @@ class Recordings(Panel):
         if not rate or not self.sample_rate or rate == self.sample_rate:
             return self
         on_note(f"Resampling from {self.sample_rate:g} to {rate:g} Hz.")
-        pace = self.sample_rate / rate
-        values, offsets = resample_ranges(
-            self.values, self.starts, self.stops, self.sample_rate, rate
-        )
-        counts, step_labels = np.diff(offsets), self.step_labels
-        if step_labels is not None:
+        found, pace = resample_panel(self, self.sample_rate, rate), self.sample_rate / rate
+        found.sample_rate, found.paces = rate, np.full(len(self), pace)
+        if self.step_labels is not None:
+            counts = found.lengths
             steps = (pace * ranges(np.zeros_like(counts), counts)).astype(np.int64)
             rows = np.minimum(self.starts.repeat(counts) + steps, self.stops.repeat(counts) - 1)
-            step_labels = step_labels[rows]
-        return replace(
-            self,
-            values=values,
-            offsets=offsets,
-            step_labels=step_labels,
-            times=None,
-            sample_rate=rate,
-            paces=np.full(len(self), pace),
-        )
+            found.step_labels = self.step_labels[rows]
+        return found
 
     def check_labels(self, *, windowed: bool) -> None:
         """Refuses a bad cell, a recording with no label, and several labels without windows."""
@@ -242,7 +232,7 @@ class Sequences(Examples):
         carried = self.recordings.roster.carried
         return carried.id_type if carried and not self.window else None
 
-    def to_panel(self, first: int) -> Panel:
+    def to_panel(self, first: int) -> Signals:
         """Copies the items into a panel. One with a bad cell is only in its roster."""
         whole, count = self.recordings, len(self)
         roster = Roster(count, list_ids(self.ids), first=first)
@@ -253,19 +243,26 @@ class Sequences(Examples):
                 ends = firsts + self.count_given(self.ends) - 1
                 rows = ends.clip(firsts, lasts) if self.window else lasts
             roster.carried = take_carried(whole.roster.carried, rows)
-        starts = whole.starts[self.sources]
-        steps = ranges(starts + self.begins, starts + self.ends)
-        panel = Panel(
+        starts, lengths = whole.starts[self.sources] + self.begins, self.ends - self.begins
+
+        def format_steps(place: int, steps: Array) -> list[Any] | None:
+            times = whole.times
+            return None if times is None else times[starts[place] + steps].labels(days=True)
+
+        panel = Signals(
             roster=roster,
             places=np.arange(count),
-            values=whole.values[steps],
-            offsets=offsets_of(self.ends - self.begins),
+            values=whole.values[ranges(starts, starts + lengths)],
+            offsets=offsets_of(lengths),
             names=whole.names,
+            sample_rate=whole.sample_rate,
+            are_windows=bool(self.window),
+            format_steps=format_steps,
         )
         faults = whole.faults or {}
         return panel.refuse(np.isin(self.sources, list(faults)), lambda n: faults[self.sources[n]])
 
-    def to_panels(self, first: int = 0) -> Iterator[Panel]:
+    def to_panels(self, first: int = 0) -> Iterator[Signals]:
         """Yields panels of bounded size. `first` counts the items that came before these."""
         sizes = (self.ends - self.begins).cumsum() * self.recordings.values.shape[1]
         edges = np.flatnonzero(np.diff(sizes // PIECE_CELLS)) + 1

@@ -17,7 +17,7 @@ from ..core.arrays import Array, Floats
 from ..core.items import Inputs, Roster, Texts
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows
-from ..encoder.predictions import LabelSetPredictions, Predictions
+from ..encoder.classify import LabelSetPredictions, Predictions
 from ..encoder.regress import Estimates
 from ..evaluate.baselines import NaiveForecaster, seasonal_errors
 from ..forecaster.answers import Forecasts

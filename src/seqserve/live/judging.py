@@ -19,7 +19,7 @@ from ..core.arrays import Array, Floats
 from ..core.console import align_columns, format_score
 from ..core.errors import InputError
 from ..core.times import Times
-from ..encoder.predictions import JOINER
+from ..encoder.classify import JOINER
 from ..evaluate import compare, metrics
 from ..evaluate.compare import Clusters
 from ..evaluate.metrics import Totals

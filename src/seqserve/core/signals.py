@@ -1,18 +1,37 @@
-"""Fills a signal's gaps, and changes its sample rate."""
+"""Sampled signals: their panel, filling their gaps, and changing their sample rate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from .arrays import Array, Floats
 from .errors import InputError, TooLargeError, stop_if_abandoned
-from .panel import offsets_of
+from .panel import Panel, offsets_of
 
 MAX_ADDED_VALUES = 30_000_000  # by upsampling one request, or one piece of a file
 MAX_RATIO = 5000  # between two rates
 BLOCK_VALUES = 2**18  # in one transform
 MARGIN_STEPS = 16  # of the coarser grid, by which blocks overlap so that no seam shows
+PANEL_FIELDS = tuple(each.name for each in fields(Panel))
+
+SomePanel = TypeVar("SomePanel", bound=Panel)
+
+
+@dataclass(slots=True, kw_only=True)
+class Signals(Panel):
+    """The sequences that an encoder reads, with their sample rate and their own times."""
+
+    sample_rate: float | None = None  # a request's option wins over it
+    are_windows: bool = False  # the reader has already cut its recordings
+    # Takes an item's place in the roster and some of its steps. Gives their timestamps, or None.
+    format_steps: Callable[[int, Array], list[Any] | None] | None = None
+
+    @classmethod
+    def from_panel(cls, panel: Panel, **extras: Any) -> Self:
+        return cls(**{name: getattr(panel, name) for name in PANEL_FIELDS}, **extras)
 
 
 def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
@@ -65,12 +84,10 @@ def resample_block(values: Floats, steps: int) -> Floats:
         return np.asarray(changed * (steps / len(values)) + first)
 
 
-def resample_ranges(
-    values: Floats, starts: Array, stops: Array, given: float, wanted: float
-) -> tuple[Floats, Array]:
-    """Each range of rows from the `given` rate to the `wanted` one: the values, and offsets."""
-    lengths, change = stops - starts, f"from {given:g} Hz to the model's {wanted:g} Hz"
-    if int(lengths.sum()) * values.shape[1] * (wanted / given - 1) > MAX_ADDED_VALUES:
+def resample_panel(panel: SomePanel, given: float, wanted: float) -> SomePanel:
+    """Resamples each series from the `given` rate to the `wanted` one."""
+    change = f"from {given:g} Hz to the model's {wanted:g} Hz"
+    if panel.values.size * (wanted / given - 1) > MAX_ADDED_VALUES:
         raise TooLargeError(
             f"Resampling {change} would add more than {MAX_ADDED_VALUES:,} values. "
             "Check `sample_rate`, or send less at once."
@@ -80,8 +97,8 @@ def resample_ranges(
             f"Resampling {change} changes the rate more than {MAX_RATIO:,} times. "
             "Check `sample_rate`: it is in steps a second, not seconds a step."
         )
-    offsets = offsets_of(np.rint(lengths * (wanted / given)).astype(np.int64).clip(min=1))
-    found = np.empty((offsets[-1], values.shape[1]))
-    for start, stop, (first, last) in zip(starts, stops, pairwise(offsets.tolist()), strict=True):
-        found[first:last] = resample(values[start:stop], last - first)
-    return found, offsets
+    offsets = offsets_of(np.rint(panel.lengths * (wanted / given)).astype(np.int64).clip(min=1))
+    values = np.empty((offsets[-1], panel.values.shape[1]))
+    for old, new in zip(pairwise(panel.offsets), pairwise(offsets.tolist()), strict=True):
+        values[slice(*new)] = resample(panel.values[slice(*old)], new[1] - new[0])
+    return replace(panel, values=values, offsets=offsets, times=None)
