@@ -23,7 +23,6 @@ from .export.bundle import export_bundle, load_network
 from .models.text import TextClassifier
 from .pretrained.checkpoint import open_checkpoint
 from .pretrained.importing import read_pretrained
-from .report.page import write_report
 from .training.chronos import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer
 from .training.series.trainer import SeriesTrainer
@@ -193,7 +192,6 @@ def import_model(
         holdout=holdout,
         source=checkpoint.source(),
         promote=promote,
-        report=write_report,
     )
 
 
@@ -226,5 +224,4 @@ def export_model(
         origin=bundle,
         promote=promote,
         cuda_int8=cuda_int8 or ("cuda", "int8") in graphs,
-        report=write_report,
     )

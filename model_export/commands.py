@@ -225,7 +225,7 @@ def require_files(*paths: Path | None) -> None:
 
 def print_trained(bundle: Bundle, test: Path | None, reading: Reading) -> None:
     from seqserve.cli.output import describe_scores
-    from seqserve.evaluate.scoring import read_holdout, score_model
+    from seqserve.evaluate.scoring import read_holdout
     from seqserve.model import load
 
     if validated := bundle.manifest.validation_scores:
@@ -233,7 +233,7 @@ def print_trained(bundle: Bundle, test: Path | None, reading: Reading) -> None:
     results.print(bundle.folder)
     if test:
         model = load(bundle.folder)
-        scores = score_model(model, read_holdout(model.task, test, reading))
+        scores = read_holdout(model.task, test, reading).score(model)
         results.print(describe_scores(scores | {"precision": model.session.precision}))
 
 
@@ -251,7 +251,7 @@ def forecaster(
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
     from seqserve.cli.output import describe_scores
-    from seqserve.evaluate.scoring import read_holdout, score_model
+    from seqserve.evaluate.scoring import read_holdout
     from seqserve.forecaster.dataset import parse_split
     from seqserve.model import load
 
@@ -268,7 +268,7 @@ def forecaster(
     if asked.split and parse_split(asked.split)[2] > 0:
         model = load(bundle.folder, device="cpu")
         try:
-            scores = score_model(model, read_holdout(model.task, file, reading, asked))
+            scores = read_holdout(model.task, file, reading, asked).score(model)
         except InputError as error:  # the model is made, so this is no failure
             progress.print(f"The test part cannot be scored. {error}")
         else:

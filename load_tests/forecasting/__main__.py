@@ -19,7 +19,7 @@ import pandas as pd
 
 from seqserve import Model, load
 from seqserve.evaluate.backtest import Backtest
-from seqserve.evaluate.scoring import read_holdout, score_model
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
 from seqserve.model_export import train_forecaster
@@ -71,9 +71,9 @@ def measure(name: str, data: Path, arguments: argparse.Namespace) -> Iterator[tu
         model = load(path, device="cpu", precision=arguments.precision, threads=1)
         backtest = backtest_of(model, case, history, test, stride)
         note = f"{model.session.precision}, {len(backtest.windows):,} windows{note}"
-        yield kind, score_model(model, backtest) | {"notes": note}
+        yield kind, backtest.score(model) | {"notes": note}
         if kind == "trained" and arguments.ablation:
-            scores = score_model(drop_transformer(model), backtest)
+            scores = backtest.score(drop_transformer(model))
             yield "without the Transformer", scores | {"notes": "fp32"}
     if arguments.statsforecast and arguments.kinds and name in CHECKED:
         for peer in PEERS:

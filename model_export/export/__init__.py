@@ -1,1 +1,1 @@
-"""From a torch network to a verified bundle."""
+"""Turns a network into a verified bundle with its report, and checks it before its release."""

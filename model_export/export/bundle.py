@@ -2,8 +2,6 @@
 
 import json
 import math
-import sys
-from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import pairwise
@@ -17,56 +15,35 @@ from torch import nn
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.panel import offsets_of
-from seqserve.evaluate.items import LabelledItems, predict_column, predict_items
-from seqserve.evaluate.metrics import EntityRows, LabelRows, count_labels, mean_cosine
-from seqserve.evaluate.scoring import Holdout, score_items, score_model
-from seqserve.model import Model
+from seqserve.evaluate.scoring import Holdout
 from seqserve.runtime.bundle import (
     LEARNED,
     REPORT,
     WEIGHTS,
     Bundle,
-    Device,
-    GraphEntry,
     Manifest,
-    Precision,
     checksum,
     publish,
     stage_bundle,
 )
-from seqserve.runtime.session import Session
-from seqserve.task import Runner, Scores, Task
+from seqserve.task import Runner, Task
 
 from ..graph.builder import as_array
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
-from ..graph.framing import Framing
 from ..graph.fused import LinearPlan, pack_matrix
-from ..graph.graph import CACHE_LINE, Graph, StoredOffsets, digest_array
+from ..graph.graph import CACHE_LINE, StoredOffsets, digest_array
 from ..kinds import build_network, make_framing
 from ..models.chronos import Chronos2, ZeroShot
 from ..models.network import Network
 from ..models.text import TextConfig
 from .calibration import FINE_ABOVE, find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
 from .release import announce_release, find_reason_to_hold
-from .verify import ExportError, Reference
+from .report import write_report
+from .verify import Draft, Reference
 
 CHECKED_ITEMS = 18
 COARSE_LIMIT = 0.03  # in place of `FINE_ABOVE`, for networks whose answers bear more rounding
-# The largest error that rounding explains. Beyond it, the graph is wrong.
-# INT8 only has to be finite here: `choose_precision` judges it.
-TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
-# What INT8 may cost on validation data: a fall in a score, or a rise in an error as a share of it.
-CLASS_FALLS = {"accuracy": 0.005, "macro_f1": 0.02}
-LABEL_SET_FALLS = {"micro_f1": 0.01, "macro_f1": 0.03}
-ENTITY_FALLS = {"entity_f1": 0.01}
-FORECAST_RISES = {"mase": 0.01, "mae": 0.01, "pinball": 0.01}
-RMSE_RISE = {"rmse": 0.02}
-LEAST_COSINE = 0.99  # between a text's vectors in INT8 and in fp32, on average
-# Without answers to score, INT8 is judged by its mean distance from torch on the probes.
-PROBE_TOLERANCE = 0.05
-# The share of a layer's strength that its dead units may take with them: less than rounding does.
-NEGLIGIBLE = 2e-3
 PANELS = "_panels"  # ends the stored name of a matrix that is laid out as the fp32 kernels read it
 
 
@@ -129,7 +106,6 @@ def export_bundle(
     origin: Bundle | None = None,
     promote: bool = False,
     cuda_int8: bool = False,
-    report: Callable[[Path, Manifest, "Draft"], None] | None = None,
 ) -> Bundle:
     """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32.
 
@@ -168,8 +144,8 @@ def export_bundle(
             np.unique(np.concatenate(digests)).tofile(folder / LEARNED)
         stored = store_network(network, folder / WEIGHTS)
         draft = Draft(Bundle(folder, manifest), network, framing, reference, holdout)
-        draft.add(remove_dead_work(network, ranges)[0], CpuGraph("fp32"), "cpu", "fp32", stored)
-        lean, lean_ranges = remove_dead_work(network, ranges, NEGLIGIBLE)
+        draft.add(network, CpuGraph("fp32"), "cpu", "fp32", stored)
+        lean, lean_ranges = remove_dead_work(network, ranges)
         plan = plan_int8(lean_ranges, choose_rounding_limit(network))
         draft.add(lean, CpuGraph("int8", plan), "cpu", "int8")
         draft.add(network, CudaGraph("fp16", find_fp16_overflows(ranges)), "cuda", "fp16", stored)
@@ -187,8 +163,7 @@ def export_bundle(
                 Bundle(folder, manifest), candidate, holdout, inherited, origin
             )
             manifest = manifest.model_copy(update={"held_because": why})
-        if report:
-            report(folder / REPORT, manifest, draft)
+        write_report(folder / REPORT, manifest, draft)
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
         bundle = publish(folder, manifest.model_copy(update={"checksums": checksums}))
     progress.print(f"The default on a CPU is {manifest.precision}: {manifest.precision_reason}.")
@@ -216,115 +191,3 @@ def keep_validation(new: Manifest, old: Manifest) -> Manifest:
     )
     kept = old.model_dump(include={"precision", "precision_reason", "checked_on"})
     return new.model_copy(update=kept | {"graphs": graphs})
-
-
-def find_int8_harm(fp32: Scores, int8: Scores, labels: int) -> str | None:
-    """Says how INT8 is measurably worse, as in "accuracy falls from 0.950 to 0.910", or gives None.
-
-    `labels` counts a classifier's true labels, of which INT8 may always miss one more.
-    """
-    if (cosine := int8.get("cosine_to_fp32")) is not None:
-        return f"the mean cosine to fp32 is {cosine:.3f}" if cosine < LEAST_COSINE else None
-    if not fp32.keys() & {"accuracy", "entity_f1"}:
-        for name, allowed in (RMSE_RISE if "rmse" in fp32 else FORECAST_RISES).items():
-            if fp32[name] is not None and int8[name] > fp32[name] * (1 + allowed):
-                shown = "the RMSE" if name == "rmse" else name.upper()
-                return f"{shown} rises from {fp32[name]:.4g} to {int8[name]:.4g}"
-        return None
-    falls = LABEL_SET_FALLS if "micro_f1" in fp32 else CLASS_FALLS
-    falls = ENTITY_FALLS if "entity_f1" in fp32 else falls
-    first = next(iter(falls))
-    for name, allowed in falls.items():
-        if (fp32[first] - int8[first]) * labels >= 1.5 and fp32[name] - int8[name] > allowed:
-            return f"{name} falls from {fp32[name]:.3f} to {int8[name]:.3f}"
-    return None
-
-
-class Draft:
-    """The graphs of a bundle that is not yet published, each verified as it is added."""
-
-    def __init__(
-        self,
-        staged: Bundle,
-        network: Network,
-        framing: Framing,
-        reference: Reference,
-        holdout: Holdout | None,
-    ) -> None:
-        self.staged, self.network, self.framing = staged, network, framing
-        self.reference, self.holdout = reference, holdout
-        self.graphs: list[GraphEntry] = []
-        self.models: dict[Precision, Model] = {}  # the CPU graphs
-        self.rows: dict[Precision, Any] = {}  # their answers to the holdout's items
-
-    def add(
-        self,
-        network: Network,
-        graph: Graph,
-        device: Device,
-        precision: Precision,
-        stored: StoredOffsets | None = None,
-    ) -> None:
-        """Writes and verifies a graph. Without `stored`, its own two files hold all of it."""
-        progress.print(f"Exporting and verifying the {precision} graph for {device}")
-        path = self.staged.folder / f"{device}-{precision}.onnx"
-        self.framing.emit(graph, network.emit)
-        graph.save(path, stored)
-        # A CUDA graph is checked on the CPU too, so that exporting needs no GPU.
-        session = Session(path, precision, use_kernels=device == "cpu")
-        error = self.reference.error(session.run)
-        if not error <= TOLERANCES[precision]:
-            raise ExportError(f"{path.name} differs from torch by {error:.2g}.")
-        if session.uses_kernels:
-            self.reference.check_batch_independence(session.run, path.name)
-        scores = None
-        if device == "cpu":
-            self.models[precision] = Model(self.staged, session)
-            scores = self.holdout and self.score(self.holdout, precision)
-        entry = GraphEntry(
-            device=device,
-            precision=precision,
-            file=path.name,
-            operators=tuple(graph.operators()),
-            error=error,
-            scores=scores,
-            shares_weights=stored is not None,
-        )
-        self.graphs.append(entry)
-
-    def score(self, holdout: Holdout, precision: Precision) -> Scores:
-        """Scores a CPU graph. An embedder has no right answers, so fp32's stand in for them."""
-        model, rows = self.models[precision], self.rows
-        if not isinstance(holdout, LabelledItems):
-            return score_model(model, holdout)
-        if model.task.serves == "embedder":
-            rows[precision] = predict_column(model, holdout.items, "vectors")
-            cosine = mean_cosine(rows["fp32"], rows[precision])
-            return {"cosine_to_fp32": cosine, "items": len(holdout.items), "baselines": {}}
-        rows[precision] = predict_items(model, holdout)
-        scores = score_items(model.task, rows[precision])
-        return scores | {"seen_in_training": True} if holdout.before_refit else scores
-
-    def choose_precision(self) -> tuple[Precision, str]:
-        if self.holdout:
-            fp32, int8 = (graph.scores or {} for graph in self.graphs if graph.device == "cpu")
-            rows = self.rows.get("fp32")
-            labels = (
-                int(count_labels(rows)[0].sum()) if isinstance(rows, LabelRows | EntityRows) else 0
-            )
-            if harm := find_int8_harm(fp32, int8, labels):
-                return "fp32", f"with INT8, {harm} on the validation data"
-            return "int8", "it does as well as fp32 on the validation data"
-        reference, run = self.reference, self.models["int8"].session.run
-        task, advice = self.staged.manifest.task, "(--data checks real inputs)"
-        if task == "embedder":
-            both = reference.outputs, reference.run_batched(run)
-            cosine = mean_cosine(*(np.concatenate([x["embedding"] for x in each]) for each in both))
-            passes = cosine >= LEAST_COSINE
-            found = f"vectors have a mean cosine of {cosine:.4f} to fp32's"
-        else:
-            error = reference.mean_error(run)
-            outputs = "forecasts" if task == "forecaster" else "logits"
-            passes = error <= PROBE_TOLERANCE
-            found = f"{outputs} differ from fp32's by {error:.1%} of their mean size"
-        return "int8" if passes else "fp32", f"on built-in probes, INT8's {found} {advice}"

@@ -120,18 +120,18 @@ def estimate_rounding_error(
 
 
 NARROWEST_REWRITTEN = 512  # hidden units; only large pretrained layers have idle ones
+# The share of a layer's strength that its dead units may take with them: less than rounding does.
+NEGLIGIBLE = 2e-3
 UNIT_MULTIPLE = 64  # that a rewritten layer keeps, so that no tile is partly empty
 
 
 def remove_dead_work(
-    network: Network, ranges: Ranges, negligible: float = 0
+    network: Network, ranges: Ranges, negligible: float = NEGLIGIBLE
 ) -> tuple[Network, Ranges]:
     """Makes a copy that gives the same answers with less work, and gives its layers' ranges.
 
-    Only the graphs are made from the copy. It shares each tensor that it does not change.
-
+    Only the INT8 graphs are made from the copy. It shares each tensor that it does not change.
     `negligible` is the share of a layer's strength that may be dropped with its weakest units.
-    With 0, every unit keeps its place, so that a graph can map the stored matrices.
     """
     shared = {id(each): each for each in chain(network.parameters(), network.buffers())}
     copy = deepcopy(network, shared)
@@ -139,7 +139,7 @@ def remove_dead_work(
     own = {twin: ranges[layer] for layer, twin in twins if layer in ranges}
     with torch.no_grad():
         for module in copy.modules():
-            if negligible and isinstance(module, FeedForward | ResidualMlp) and module.down in own:
+            if isinstance(module, FeedForward | ResidualMlp) and module.down in own:
                 own[module.down] = trim_units(module.up, module.down, own[module.down], negligible)
     return copy, own
 

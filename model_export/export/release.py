@@ -5,20 +5,25 @@ Changed inputs and lost labels need no scores: `seqserve.served` finds those by 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
+import numpy as np
 from scipy.stats import fisher_exact
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.evaluate.compare import Trial, compare_unlearned
-from seqserve.evaluate.metrics import HIGHER_IS_BETTER
+from seqserve.evaluate.backtest import Backtest, find_learned_ends
+from seqserve.evaluate.compare import Change, measure_changes
+from seqserve.evaluate.items import LabelledItems, digest_items
+from seqserve.evaluate.metrics import HIGHER_IS_BETTER, Clusters
 from seqserve.evaluate.scoring import Holdout
+from seqserve.forecaster.task import ForecastTask
 from seqserve.kinds import signature_of
 from seqserve.model import Model, load
 from seqserve.promotion import promote
-from seqserve.runtime.bundle import Bundle, Manifest, read_releases
+from seqserve.runtime.bundle import LEARNED, Bundle, Manifest, read_learned, read_releases
 from seqserve.served import PIN, choose_versions, find_served
 from seqserve.task import Runner, Scores
 
@@ -30,10 +35,7 @@ FEWEST_MISTAKES = 5  # of the baseline, for it to be beaten
 CHANCE = 0.01
 SHRUNK = 0.25  # of the served version's training items
 # A model that is tuned on fewer items may forget the rest, so its validation rows must clear it.
-FEW_TO_TUNE, FEW_A_LABEL = (
-    0.5,
-    20,
-)  # of the served version's items; or else items a label
+FEW_TO_TUNE, FEW_A_LABEL = 0.5, 20  # of the served version's items; or else items a label
 CHECKED_ROWS, CHECKED_A_LABEL = 50, 3
 PROVEN_FALL, UNLIKE = 0.05, 0.15  # falls in a share of right answers; an error may rise twice that
 
@@ -109,6 +111,56 @@ def divide(error: float, baseline: float) -> float:
     return error / baseline if baseline > 0 else 0.0
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A new model against the served one, on the rows of a holdout that neither has learned."""
+
+    change: Change  # in the deciding score
+    clusters: Clusters
+    count: int  # of items or steps
+    unlearned: float  # their share of the holdout
+
+    @property
+    def is_clearly_worse(self) -> bool:
+        """Whether even the kind end of the interval is beyond an ordinary retrain's noise."""
+        change, margin = self.change, 1 / self.clusters.count
+        if change.interval is None:
+            return False
+        if change.name in HIGHER_IS_BETTER:
+            return -change.interval[1] > ORDINARY_FALL / 2 + margin
+        return change.interval[0] > change.old * (ORDINARY_RISE + 3 * margin)
+
+
+def make_trial(old: Clusters, new: Clusters, count: int, total: int) -> Trial:
+    changes = measure_changes([old.rescore, new.rescore], new.count)
+    return Trial(changes[0, 1][0], new, count, count / total)
+
+
+def try_items(
+    holdout: LabelledItems, candidate: Runner, served: Model, learned: Array | None
+) -> Trial | None:
+    manifest, kept = served.bundle.manifest, np.ones(len(holdout.items), bool)
+    if known := [each for each in (read_learned(served.bundle), learned) if each is not None]:
+        kept = ~np.isin(digest_items(holdout.items), np.concatenate(known))
+    if not kept.any() or (manifest.training and LEARNED not in manifest.checksums):
+        return None  # without digests, it may have learned any of them
+    old, new = holdout.cluster(served, kept), holdout.cluster(candidate, kept, holdout.before_refit)
+    return make_trial(old, new, int(kept.sum()), len(kept))
+
+
+def try_steps(
+    holdout: Backtest, candidate: Runner, served: Model, learned: Array | None
+) -> Trial | None:
+    panel, spans, spec = holdout.panel, holdout.spans, cast(ForecastTask, served.task).spec
+    ends = find_learned_ends(panel, read_learned(served.bundle), spec.seen)
+    starts = np.max([spans.starts, ends, find_learned_ends(panel, learned, None)], 0)
+    left = replace(holdout, spans=replace(spans, starts=np.minimum(starts, spans.stops)))
+    if not len(left.windows):
+        return None
+    old, new = left.for_model(panel, spec.context).cluster(served), left.cluster(candidate)
+    return make_trial(old, new, *(int((x.stops - x.starts).sum()) for x in (left.spans, spans)))
+
+
 def find_reason_to_hold(
     staged: Bundle,
     candidate: Runner,
@@ -137,11 +189,18 @@ def find_reason_to_hold(
     served = load(model / version, device="cpu")
     if signature_of(staged).change_from(signature_of(served.bundle)):
         return judge_standings(new, None, None, version) if new else None
-    trial = try_comparison(holdout, candidate, served, learned) if holdout else None
-    if trial and is_clearly_worse(trial):
+    trial = None
+    try:
+        if isinstance(holdout, Backtest):
+            trial = try_steps(holdout, candidate, served, learned)
+        elif holdout:
+            trial = try_items(holdout, candidate, served, learned)
+    except InputError as error:
+        progress.print(f"Version {version} cannot answer the same rows. {error}")
+    if trial and trial.is_clearly_worse:
         return (
-            f"it is clearly worse than version {version} on {trial.rows} that neither has learned: "
-            f"{trial.name} {trial.candidate:.4g} against {trial.served:.4g}"
+            f"it is clearly worse than version {version} on {trial.clusters} that neither has "
+            f"learned: {trial.change.name} {trial.change.new:.4g} against {trial.change.old:.4g}"
         )
     old = read_standing(served.bundle.manifest)
     why = judge_standings(new, old, trial, version) if new else None
@@ -152,26 +211,6 @@ def find_reason_to_hold(
     if new and new.loses_to_baseline and not why:
         progress.print(f"It is not held back, since version {version} was no better on this table.")
     return why
-
-
-def try_comparison(
-    holdout: Holdout, candidate: Runner, served: Model, learned: Array | None
-) -> Trial | None:
-    try:
-        return compare_unlearned(holdout, candidate, served, learned)
-    except InputError as error:
-        progress.print(f"Version {served.bundle.version} cannot answer the same rows. {error}")
-        return None
-
-
-def is_clearly_worse(trial: Trial) -> bool:
-    """Whether even the kind end of the interval is beyond an ordinary retrain's noise."""
-    if trial.interval is None:
-        return False
-    low, high = trial.interval
-    if trial.name in HIGHER_IS_BETTER:
-        return -high > ORDINARY_FALL / 2 + 1 / trial.clusters
-    return low > trial.served * (ORDINARY_RISE + 3 / trial.clusters)
 
 
 def judge_standings(
@@ -244,13 +283,13 @@ def rules_out_forgetting(trial: Trial, old: Standing | None, labels: int) -> boo
 
     Its own mistakes are not, so winning on a file of corrections proves nothing about the rest.
     """
-    if trial.interval is None or trial.count < max(CHECKED_ROWS, CHECKED_A_LABEL * labels):
+    name, served, interval = trial.change.name, trial.change.old, trial.change.interval
+    if interval is None or trial.count < max(CHECKED_ROWS, CHECKED_A_LABEL * labels):
         return False
-    low, high = trial.interval
-    usual = old.score if old and old.name == trial.name else trial.served
-    if trial.name in HIGHER_IS_BETTER:
-        return low > -PROVEN_FALL and trial.served > usual - UNLIKE
-    return high < trial.served * 2 * PROVEN_FALL and trial.served < usual * (1 + 2 * UNLIKE)
+    usual = old.score if old and old.name == name else served
+    if name in HIGHER_IS_BETTER:
+        return interval[0] > -PROVEN_FALL and served > usual - UNLIKE
+    return interval[1] < served * 2 * PROVEN_FALL and served < usual * (1 + 2 * UNLIKE)
 
 
 def describe_hold(bundle: Bundle) -> str | None:

@@ -31,7 +31,6 @@ from ..models.forecaster import Forecaster, ForecasterConfig
 from ..models.network import Network
 from ..pretrained.checkpoint import open_checkpoint
 from ..pretrained.importing import read_pretrained
-from ..report.page import write_report
 from .forecast.calibration import calibrate
 from .forecast.objective import ForecastObjective, add_targets
 from .forecast.steps import StepSample, fit_fixed_weights
@@ -323,4 +322,4 @@ def make_zero_shot(source: str, out: Path) -> Bundle:
     progress.print("Training its small network on generated series")
     train_small(network.small, contract)
     facts = checkpoint.source()
-    return export_bundle(network, ZeroShotTask(contract), out, source=facts, report=write_report)
+    return export_bundle(network, ZeroShotTask(contract), out, source=facts)

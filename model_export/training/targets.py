@@ -271,7 +271,7 @@ class Numbers(Targets):
         target = target.model_copy(update={"errors": interval_errors(values, truth)})
         rows = tabulate_numbers(truth, values, target)
         holdout = LabelledItems(items, list(map(repr, truth.tolist())), rows if refit else None)
-        return Calibration({"target": target}, holdout, score_regressor(rows, self.mean))
+        return Calibration({"target": target}, holdout, score_regressor(rows))
 
     def bound(self, extreme: float) -> float | None:
         """Returns `extreme` if many targets pile up on it, as on a rating's top mark."""

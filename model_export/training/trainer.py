@@ -14,7 +14,7 @@ import torch
 from seqserve.core.arrays import Array
 from seqserve.core.console import results
 from seqserve.core.items import Examples
-from seqserve.evaluate.learned import digest_items
+from seqserve.evaluate.items import digest_items
 from seqserve.evaluate.scoring import Holdout
 from seqserve.io.options import Reading, Source
 from seqserve.io.table import quote_names
@@ -24,7 +24,6 @@ from seqserve.task import Runner, Task
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
-from ..report.page import write_report
 from .loop import (
     Batch,
     DivergedError,
@@ -234,7 +233,6 @@ class Trainer(ABC):
             learned=self.digest_learned(),
             inherited=read_learned(self.parent) if self.parent else None,
             before_refit=trained.before_refit,
-            report=write_report,
         )
 
     def run(self, out: Path, *, promote: bool = False) -> Bundle:

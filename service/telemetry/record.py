@@ -21,10 +21,9 @@ import pyarrow as pa
 
 from seqserve.core.errors import InputError
 from seqserve.io.writing import replace_file
-from seqserve.live.answers import Served, Source, tabulate_answers
-from seqserve.live.pairs import ANSWERS
+from seqserve.live.answers import Served, tabulate_answers
+from seqserve.live.pairs import ANSWERS, score_versions
 from seqserve.live.store import RefusedError, Store, UnreachableError
-from seqserve.live.tallies import score_versions
 from seqserve.task import Scores
 
 from ..engine.folder import Listing
@@ -111,13 +110,12 @@ class RecordWriter:
         if self._queue_bytes > MAX_QUEUE_BYTES:
             self._overflowed[0] += outcome.items
             return
-        source = Source(
-            loaded.name, loaded.version, loaded.model.task.contract, loaded.model.task.season
-        )
+        task = loaded.model.task
+        source = loaded.name, loaded.version, task.contract, task.season
         size = REQUEST_BYTES + 8 * outcome.numbers
         for inputs, answers in zip(outcome.inputs, outcome.answers, strict=False):  # not the totals
             own = share if outcome.light else (0, len(answers), request)
-            self._queue.append(Served(source, time.time(), inputs, answers, [own]))
+            self._queue.append(Served(*source, time.time(), inputs, answers, [own]))
             size += 2 * sum(each.count_bytes() for each in inputs.groups)
         self._queue_bytes += size
         if self._queue_bytes > MAX_QUEUE_BYTES // 4:
@@ -266,5 +264,5 @@ class RecordWriter:
         if time.monotonic() >= self._score_at:
             self._score_at = time.monotonic() + SCORE_SECONDS
             if (changes := self._store.count_changes()) != self._changes:
-                self.scores = score_versions(self._store.read_live_tallies())
+                self.scores = score_versions(self._store.read_tallies())
                 self._changes = changes

@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .core.errors import BundleError, InputError, quote_value
-from .evaluate.compare import Comparison
 from .io.arguments import Data
 from .io.writing import replace_file
 from .model import compare, load
@@ -23,11 +22,10 @@ from .runtime.bundle import (
 )
 from .served import PIN, find_automatic, find_change, find_damage, refuse_pin
 
-if TYPE_CHECKING:
-    from .live.judging import LiveComparison
-
 LOCK = ".release.lock"
 MOST_REMEMBERED = 100  # promotions that can be rolled back
+
+Show = Callable[[Any], object]  # takes a comparison, which prints as a table
 
 
 class NotBetterError(InputError):
@@ -41,7 +39,7 @@ def promote(
     if_better: Data | None = None,
     canary: float | None = None,
     follow: bool = False,
-    show: "Callable[[Comparison | LiveComparison], object] | None" = None,
+    show: Show | None = None,
     **keywords: Any,
 ) -> str:
     """Serves this version of `MODELS/NAME`, to all requests or to the share `canary` of them.
@@ -77,10 +75,7 @@ def promote(
             "Promote it without --canary, or serve it under another name."
         )
     if if_better is not None:
-        comparison = compare_versions(if_better, folder, rival[0], version, keywords)
-        if show:
-            show(comparison)
-        require_win(folder, version, comparison)
+        require_win(if_better, folder, rival[0], version, keywords, show or (lambda _: None))
 
     with lock_releases(folder):
         history = list_served(folder, before=version)
@@ -145,38 +140,31 @@ def list_served(model: Path, before: str | None = None) -> list[str]:
     return history
 
 
-def compare_versions(
-    data: Data, model: Path, served: str, candidate: str, keywords: dict[str, Any]
-) -> "Comparison | LiveComparison":
-    from .live.judging import compare_recorded
+def require_win(
+    data: Data, model: Path, served: str, version: str, keywords: dict[str, Any], show: Show
+) -> None:
+    """Raises unless the version wins on rows that neither learned, and takes a loser back."""
+    from .live.judging import compare_recorded  # it loads pandas and the drivers
     from .live.store import is_record
 
-    if not is_record(data):
-        return compare(data, [model / served, model / candidate], **keywords)
-    if keywords:
-        raise InputError(
-            f"{quote_value(sorted(keywords))} do not apply to a record. Leave them out."
-        )
-    return compare_recorded(str(data), model.name, served, candidate)
-
-
-def require_win(model: Path, version: str, comparison: "Comparison | LiveComparison") -> None:
-    """Raises unless the candidate won on rows that neither learned, and takes a loser back."""
-    if not isinstance(comparison, Comparison):
-        if comparison.verdict == "better":
-            return
-        why = comparison.sentence()
-        if comparison.verdict == "unclear":  # a canary stays, since more actuals may settle it
+    if is_record(data):
+        if keywords:
+            names = quote_value(sorted(keywords))
+            raise InputError(f"{names} do not apply to a record. Leave them out.")
+        show(live := compare_recorded(str(data), model.name, served, version))
+        wins, why = live.verdict == "better", live.sentence()
+        if live.verdict == "unclear":  # a canary stays, since more actuals may settle it
             raise NotBetterError(f"Version {version} is not promoted yet. {why}")
-    elif comparison.trained_on:
-        why = (
-            f"{' and '.join(comparison.trained_on)} trained on these rows, so they prove nothing. "
-            "Give rows that neither version has learned."
-        )
-    elif comparison.beats(1, 0):
-        return
     else:
-        why = comparison.sentence(comparison.differences[0])
+        show(found := compare(data, [model / served, model / version], **keywords))
+        wins, why = found.beats(1, 0) and not found.trained_on, found.sentence(found.differences[0])
+        if found.trained_on:
+            why = (
+                f"{' and '.join(found.trained_on)} trained on these rows, so they prove nothing. "
+                "Give rows that neither version has learned."
+            )
+    if wins:
+        return
     with lock_releases(model):
         releases, history = read_releases(model), list_served(model, before=version)
         is_canary = releases.canary and releases.canary.version == version

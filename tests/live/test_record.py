@@ -11,9 +11,8 @@ import pyarrow as pa
 import pytest
 
 import seqserve
-from seqserve.live.pairs import ACTUALS, ANSWERS
+from seqserve.live.pairs import ACTUALS, ANSWERS, score_versions
 from seqserve.live.store import Store
-from seqserve.live.tallies import score_versions
 from tests import tiny
 from tests.databases import run_postgres
 from tests.servers import serve, wait_until
@@ -316,7 +315,7 @@ def test_live_scores_forget_what_is_a_week_older_than_the_newest(tmp_path):
         if actual != "corrected":
             store.add_answers(pa.Table.from_pylist([row], ANSWERS))
         store.add_actuals(pa.Table.from_pylist([row | {"label": actual}], ACTUALS))
-        live = score_versions(store.read_live_tallies())["m", "1"]
+        live = score_versions(store.read_tallies())["m", "1"]
         return live["pairs"], live["accuracy"]
 
     with closing(store):

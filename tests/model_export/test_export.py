@@ -10,9 +10,9 @@ from torch import nn
 import seqserve
 from seqserve.kinds import open_task
 from seqserve.model_export import import_model
-from seqserve.model_export.export.bundle import export_bundle, find_int8_harm, load_network
+from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges, remove_dead_work
-from seqserve.model_export.export.verify import ExportError
+from seqserve.model_export.export.verify import ExportError, find_int8_harm
 from seqserve.model_export.models.blocks import FeedForward
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.pretrained.checkpoint import open_checkpoint

@@ -10,8 +10,7 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.panel import Columns, Panel
 from seqserve.core.windows import last_origins
-from seqserve.evaluate.backtest import Backtest, Spans, stride_within
-from seqserve.evaluate.learned import digest_steps
+from seqserve.evaluate.backtest import Backtest, Spans, digest_steps, stride_within
 from seqserve.forecaster.covariates import is_given, static_values
 from seqserve.forecaster.dataset import (
     blank_launch_zeros,

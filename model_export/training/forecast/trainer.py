@@ -13,7 +13,6 @@ from seqserve.core.console import progress
 from seqserve.core.errors import BundleError, InputError
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.baselines import DESCRIPTIONS
-from seqserve.evaluate.scoring import score_model
 from seqserve.forecaster.dataset import Cuts
 from seqserve.forecaster.spec import Training
 from seqserve.forecaster.task import ForecastTask
@@ -25,9 +24,9 @@ from seqserve.runtime.bundle import Bundle, holds_bundle
 from seqserve.task import Scores
 
 from ...export.bundle import load_network
+from ...export.sections import Validation
 from ...export.verify import TorchModel
 from ...models.forecaster import ALL, Forecaster
-from ...report.sections import Validation
 from ..loop import TrainingLog, fit
 from ..settings import Settings, override, refuse_design_changes
 from ..trainer import Trained
@@ -64,7 +63,7 @@ def validate(
 
     `models` is the folder that may hold `zero-shot`.
     """
-    scores = score_model(model, backtest)
+    scores = backtest.score(model)
     rivals = score_beside_zero_shot(data, model, models / ZERO_SHOT)
     scores["notes"] += write_verdicts(scores, rivals, sparse=model.task.contract.sparse)
     own = {each.name: getattr(backtest, each.name) for each in fields(backtest)}
@@ -87,7 +86,7 @@ def score_beside_zero_shot(
         if not isinstance(rival.task, ForecastTask) or rival.task.spec.columns:
             return None
         theirs = replace(ours, context=rival.task.spec.context)
-        return score_model(model, ours), score_model(rival, theirs)
+        return ours.score(model), theirs.score(rival)
     except (BundleError, InputError):
         return None
 
@@ -259,7 +258,7 @@ class ForecastTrainer(PanelTrainer):
 
     def linear_error(self, holdout: Backtest, contract: ForecasterContract) -> float:
         self.fit_linear(self.make_objective(contract, self.data.cuts))
-        return score_model(TorchModel(self.network, TrainedTask(contract)), holdout)["mase"] or 0.0
+        return holdout.score(TorchModel(self.network, TrainedTask(contract)))["mase"] or 0.0
 
     def refit(self, out: Path) -> TrainingLog:
         """Goes on with the validation part too, since the newest rows matter most."""

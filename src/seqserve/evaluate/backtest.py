@@ -1,17 +1,19 @@
-"""Rolling-origin backtests: which steps are forecast, and the rows that a forecaster gives."""
+"""Rolling-origin backtests: which steps are forecast, and a forecaster's scores on them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.arrays import Array, Floats, mean_ranges
 from ..core.console import progress
 from ..core.errors import InputError
-from ..core.panel import Panel, ranges
+from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows, last_origins
 from ..forecaster.calendar import COUNTRY, check_region
 from ..forecaster.dataset import (
@@ -26,15 +28,33 @@ from ..forecaster.dataset import (
 from ..forecaster.history import examine_histories
 from ..forecaster.spec import Backtesting, ForecasterSpec, ForecastOptions, TrainedRows
 from ..forecaster.task import ForecastTask
+from ..io.answers import id_column
 from ..io.options import Reading, Source
 from ..io.series import Dataset, read_dataset
+from ..io.table import as_arrow, table_of, texts_at
+from ..io.writing import time_column
 from ..runtime.plan import Plan, Rows
 from ..task import Runner, Scores, Task
+from . import metrics
 from .baselines import make_baselines, seasonal_errors
-from .metrics import DECILES, POINT_METRICS, NumberRows, Totals
+from .metrics import (
+    DECILES,
+    FORECAST_METRICS,
+    POINT_METRICS,
+    WANTED_CLUSTERS,
+    Clusters,
+    NumberRows,
+    Totals,
+    to_records,
+)
+from .summary import write_notes
 
 VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channels
+DETAILED = (*POINT_METRICS, metrics.wql, metrics.coverage)
+COMPARED = (metrics.mase, metrics.mae, metrics.mse, metrics.smape, metrics.wql)
+FEWEST_BLOCKS = 6  # of time, even if they must be shorter than the horizon
 DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
+MOST_DIGESTS = 100_000  # a larger table keeps a sample, and the end of each series
 MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -154,10 +174,137 @@ class Backtest:
             raise InputError("A forecast overflows. Shorten the horizon, or rescale the values.")
         return replace(self.tabulate(windows, lines[0], lines[1:-2]), mean=lines[-2])
 
-    def forecast_all(self, model: Runner) -> Iterator[tuple[Windows, NumberRows]]:
+    def forecast_all(self, model: Runner, pooled: Totals) -> Iterator[tuple[Windows, NumberRows]]:
+        """Forecasts piece by piece, so the rows need not fit in memory, and adds them up."""
         for windows in self.pieces():
             cast(ForecastTask, model.task).check(windows, self.horizon).roster.raise_first()
-            yield windows, self.forecast(model, windows)
+            pooled.add(rows := self.forecast(model, windows))
+            yield windows, rows
+
+    def describe(self, pooled: Totals) -> Scores:
+        """Gives a model's scores, the baselines', the settings and a verdict in sentences."""
+        scores = pooled.pool() | {"baselines": self.baseline_scores, "windows": len(self.windows)}
+        scores |= {name: getattr(self, name) for name in ("horizon", "stride", "season", "scaled")}
+        return scores | {"notes": write_notes(scores) + self.notes}
+
+    def score(self, model: Runner) -> Scores:
+        deque(self.forecast_all(model, pooled := Totals(FORECAST_METRICS)), maxlen=0)
+        return self.describe(pooled)
+
+    def evaluate(
+        self, model: Runner, write: Callable[..., object] | None = None, spelled: bool = False
+    ) -> tuple[Scores, Scores]:
+        """Gives the scores, and those of each series and step. It may `write` the forecasts."""
+        panel, steps, channels = self.panel, np.arange(self.horizon), name_channels(self.panel)
+        pooled, by_step = Totals(FORECAST_METRICS), Totals(DETAILED, len(steps))
+        by_series = Totals(DETAILED, len(panel) * len(channels))
+
+        def add_pieces() -> Iterator[tuple[Windows, NumberRows]]:
+            for windows, rows in self.forecast_all(model, pooled):
+                by_step.add(rows, steps[:, None])
+                by_series.add(rows, group_by_series(windows))
+                yield windows, rows
+
+        pieces = add_pieces()
+        if write:
+            write(format_forecasts(panel, pieces, spelled=spelled))
+        deque(pieces, maxlen=0)
+        ids = id_column(replace(panel.roster, carried=None)).to_pylist()  # in types that JSON has
+        counts = np.bincount(self.windows.series, minlength=len(panel)).repeat(len(channels))
+        series = {
+            "id": [ids[place] for place in panel.places.repeat(len(channels)).tolist()],
+            "channel": channels * len(panel),
+            "windows": counts,
+        }
+        return self.describe(pooled), {
+            "by_series": to_records(series | by_series.by_group(), counts > 0),
+            "by_step": to_records({"step": steps + 1} | by_step.by_group()),
+        }
+
+    def cluster(self, model: Runner) -> Clusters:
+        """Makes a cluster of each series or, if they are few, of each block of time."""
+        spans, horizon, windows = self.spans, self.horizon, self.windows
+        ends = np.minimum(windows.origins + horizon, spans.stops[windows.series])
+        steps = np.zeros_like(spans.starts)  # [series]: up to the end of the last window
+        np.maximum.at(steps, windows.series, ends - spans.starts[windows.series])
+        blocks = count_blocks(steps, horizon)
+        lengths, firsts, count = steps / blocks.clip(1), offsets_of(blocks), int(blocks.sum())
+
+        pooled, by_block = Totals(FORECAST_METRICS), Totals(COMPARED, count)
+        # Within one series, the MAE ranks models as the MASE does, and it is always defined.
+        by_series = Totals([metrics.mae], len(steps) * self.panel.values.shape[1])
+        for piece, rows in self.forecast_all(model, pooled):
+            series = piece.series[:, None]
+            elapsed = piece.origins[:, None] + np.arange(horizon) - spans.starts[series]
+            block = np.minimum(elapsed // lengths[series], blocks[series] - 1).astype(np.int64)
+            by_block.add(rows, (firsts[series] + block)[..., None])
+            by_series.add(rows, group_by_series(piece))
+
+        name, caveats = "blocks of time" if (blocks > 1).any() else "series", []
+        if (lengths[blocks > 1] < horizon).any():
+            caveats.append(
+                "The test part is only a few horizons long, so the intervals may be too narrow. "
+                "Give more series, or a longer test part."
+            )
+        scores, losses = self.describe(pooled), by_series.by_group()["mae"]
+        return Clusters(count, name, by_block.pool, scores, losses, caveats)
+
+
+def count_blocks(steps: Array, horizon: int) -> Array:
+    """[series]: the blocks of time that each one's tested steps are cut into; 0 if it has none.
+
+    Errors less than a horizon apart share their causes, so a block is at least that long if it can.
+    """
+    series = max(1, int(np.count_nonzero(steps)))
+    counts = (steps // horizon).clip(1, -(-WANTED_CLUSTERS // series))
+    if counts[steps > 0].sum() < FEWEST_BLOCKS:
+        counts = counts.clip(-(-FEWEST_BLOCKS // series))
+    return np.asarray(np.minimum(counts, steps))
+
+
+def name_channels(panel: Panel) -> list[str]:
+    return list(panel.names or map(str, range(1, panel.values.shape[1] + 1)))
+
+
+def group_by_series(windows: Windows) -> Array:
+    """Numbers the rows so that each channel of a series is a group: [windows, 1, channels]."""
+    channels = windows.panel.values.shape[1]
+    return np.asarray(windows.series[:, None, None] * channels + np.arange(channels))
+
+
+def format_forecasts(
+    panel: Panel, pieces: Iterable[tuple[Windows, NumberRows]], *, spelled: bool
+) -> Iterator[pa.Table]:
+    """Makes the tables of `--output`, with a row for each known value of each forecast.
+
+    `cutoff` is the last time that a forecast read. Without times, it and `time` count steps.
+    """
+    ids, times = id_column(panel.roster), panel.times
+    days = bool(times and times.dated and (times.wall == times.wall.astype("M8[D]")).all())
+
+    def format_times(rows: Array, series: Array) -> pa.Array:
+        if times is None:
+            return as_arrow(rows - panel.starts[series] + 1)
+        _, firsts, which = np.unique(times.ticks[rows], return_index=True, return_inverse=True)
+        distinct = times[rows[firsts]]
+        labels = distinct.labels(days=days) if spelled else None
+        return time_column(distinct, labels).take(as_arrow(which))
+
+    for windows, found in pieces:
+        assert found.mean is not None and found.deciles is not None
+        window, channel, step = np.nonzero(~np.isnan(found.actual.swapaxes(1, 2)))
+        series, origins = windows.series[window], windows.origins[window]
+        lines = {"actual": found.actual, "point": found.point, "mean": found.mean}
+        lines |= {f"q{level}": line for level, line in zip(DECILES, found.deciles, strict=True)}
+        columns = {
+            "id": ids.take(as_arrow(panel.places[series])),
+            "channel": texts_at(name_channels(panel), channel),
+            "cutoff": format_times(origins - 1, series),
+            "step": step + 1,
+            "time": format_times(origins + step, series),
+            **{name: line[window, step, channel] for name, line in lines.items()},
+        }
+        yield table_of(columns)
 
 
 def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecasts: int) -> int:
@@ -181,17 +328,14 @@ def read_backtest(
     dataset = read_test_data(source, reading, asked, spec)
     progress.print(dataset.describe())
     panel, seen, split, notes = dataset.panel, spec.seen, asked.split, []
-    ends, spans = find_learned_ends(panel, learned, seen), None
-    if dataset.test_starts is None:
-        # A split counts rows from the start, so it only holds for a table that starts alike.
-        starts_alike = seen and seen.fingerprint == fingerprint(panel)
-        own = seen.split if seen and starts_alike and not split else None
-        if own and parse_split(own)[2] > 0 and panel.starts[0] < ends[0] < last_origins(panel)[0]:
-            split = own
-            notes.append(
-                f"This is the test part of the split {split}, which the model was trained with."
-            )
-        spans = choose_test_spans(panel, split, asked.horizon or spec.horizon, ends)
+    ends = find_learned_ends(panel, learned, seen)
+    # A split counts rows from the start, so it only holds for a table that starts alike.
+    own = seen.split if seen and seen.fingerprint == fingerprint(panel) else None
+    has_more = panel.starts[0] < ends[0] < last_origins(panel)[0]
+    if own and not split and asked.test is None and has_more and parse_split(own)[2] > 0:
+        split = own
+        notes.append(f"This is the test part of the split {own}, which the model was trained with.")
+    spans = choose_test_spans(panel, split, asked.horizon or spec.horizon, ends)
     backtest = plan_backtest(dataset, reading, asked, spec, spans)
     if (backtest.spans.starts < np.minimum(ends, backtest.spans.stops)).any():
         notes.append(
@@ -215,18 +359,11 @@ def read_test_data(
 
 
 def plan_backtest(
-    dataset: Dataset,
-    reading: Reading,
-    asked: Backtesting,
-    spec: ForecasterSpec,
-    spans: Spans | None,
+    dataset: Dataset, reading: Reading, asked: Backtesting, spec: ForecasterSpec, spans: Spans
 ) -> Backtest:
     """Chooses the season and the stride. It forecasts a test file's steps, or else `spans`."""
-    panel, notes = dataset.panel, list[str]()
-    if dataset.test_starts is None:
-        horizon = asked.horizon or spec.horizon
-        assert spans
-    else:
+    panel, horizon, notes = dataset.panel, asked.horizon or spec.horizon, list[str]()
+    if dataset.test_starts is not None:
         spans = Spans(dataset.test_starts, dataset.test_starts, panel.stops)
         longest = int((spans.stops - spans.starts).max())
         horizon = asked.horizon or (min(longest, spec.horizon) if spec.columns else longest)
@@ -284,6 +421,13 @@ def mix_digests(columns: Iterable[Array]) -> Array:
         digests = (digests ^ column) * MIXER
         digests ^= digests >> np.uint64(29)
     return np.asarray(digests)
+
+
+def digest_steps(panel: Panel) -> Array:
+    """Digests a training table, so that `find_learned_ends` recognises any stretch of it."""
+    digests, rows = digest_runs(panel)
+    is_last = np.diff(panel.offsets.searchsorted(rows, "right"), append=len(panel) + 1) > 0
+    return np.asarray(digests[is_last | (digests % (len(rows) // MOST_DIGESTS + 1) == 0)])
 
 
 def find_learned_ends(panel: Panel, learned: Array | None, seen: TrainedRows | None) -> Array:

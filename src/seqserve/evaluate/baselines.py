@@ -26,13 +26,15 @@ DESCRIPTIONS = {
 
 
 def make_baselines(panel: Panel, season: int) -> dict[str, Baseline]:
+    firsts = panel.starts.repeat(panel.lengths)
+    rates = np.column_stack([croston(channel, firsts) for channel in panel.values.T])
     return {
         "naive": NaiveForecaster(panel.values, 1),
         "seasonal_naive": NaiveForecaster(panel.values, season),
         "mean": MeanForecaster(panel, len(panel.values)),
         "recent_mean": MeanForecaster(panel, max(season, RECENT_STEPS)),
         "zero": lambda windows, _: np.zeros((len(windows), 1, panel.values.shape[1])),
-        "croston": CrostonForecaster(panel),
+        "croston": lambda windows, _: rates[windows.origins - 1, None],
     }
 
 
@@ -78,19 +80,11 @@ class MeanForecaster:
         return np.where(counts[:, None] > 0, means[:, None], self.naive(windows, 1))
 
 
-class CrostonForecaster:
-    """The smoothed size of the values that are not zero, over the smoothed time between them."""
-
-    def __init__(self, panel: Panel) -> None:
-        firsts = panel.starts.repeat(panel.lengths)
-        self.rates = np.column_stack([croston(channel, firsts) for channel in panel.values.T])
-
-    def __call__(self, windows: Windows, horizon: int) -> Floats:
-        return np.asarray(self.rates[windows.origins - 1, None])
-
-
 def croston(values: Floats, firsts: Array) -> Floats:
-    """Gives Croston's forecast after each row. `firsts` has the first row of each row's series."""
+    """Gives Croston's forecast after each row. `firsts` has the first row of each row's series.
+
+    It is the smoothed size of the values that are not zero, over the smoothed time between them.
+    """
     known = ~np.isnan(values)
     sold = known & (values != 0)
     rows, clock = np.flatnonzero(sold), np.pad(known.cumsum(), (1, 0))

@@ -1,9 +1,8 @@
 """`compare`: several models scored on the same rows, and whether one beats another."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import NormalDist
 from time import perf_counter
@@ -12,34 +11,87 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from ..core.arrays import Array, Floats
-from ..core.console import align_columns, format_score
-from ..core.errors import InputError
-from ..core.panel import offsets_of
+from ..core.console import align_columns, format_score, progress
+from ..core.errors import InputError, quote_value
+from ..core.panel import Panel
+from ..forecaster.spec import Backtesting, ForecasterSpec
 from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
+from ..io.series import Dataset
 from ..pipeline import Pipeline
+from ..runtime.bundle import read_learned
 from ..runtime.plan import Plan, Result
-from ..task import Runner, Scores, Task
-from . import metrics
-from .backtest import Backtest
-from .items import ItemRows, predict_items
-from .learned import (
-    find_unlearned_items,
-    keep_unlearned_steps,
-    read_shared_backtest,
-    read_shared_items,
-)
-from .metrics import FORECAST_METRICS, HIGHER_IS_BETTER, EntityRows, LabelRows, Totals
-from .scoring import Holdout, describe_backtest, group_by_series, score_items
+from ..task import Scores
+from .backtest import Spans, choose_test_spans, find_learned_ends, plan_backtest, read_test_data
+from .items import digest_items, read_items
+from .metrics import HIGHER_IS_BETTER, Rescore
+from .scoring import Holdout
 
 DRAWS = 1000
 LEVEL = 0.95
 FEWEST_CLUSTERS = 5  # below this, the same model wins in all of them too often by chance
-WANTED_CLUSTERS = 20  # with fewer series, each is cut into blocks of time
-FEWEST_BLOCKS = 6  # even if they must be shorter than the horizon
-COMPARED = (metrics.mase, metrics.mae, metrics.mse, metrics.smape, metrics.wql)
+VERBS = {"better": "beats", "worse": "loses to", "unclear": "cannot be told from"}
+OVERLAP = "{} trained on these rows, which flatters the scores. {}"
+UNKNOWN = "It cannot be told whether {} trained on these rows."
 
 Verdict = Literal["better", "worse", "unclear"]
+# A holdout of the same rows for each model, notes on them, and the models that have learned them.
+SharedRows = tuple[Sequence[Holdout], list[str], list[str]]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One score of two models on the same rows. `compare` and every release check rest on it."""
+
+    name: str
+    old: float
+    new: float
+    interval: list[float] | None  # of new minus old
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.interval is None or self.interval[0] <= 0 <= self.interval[1]:
+            return "unclear"
+        return "better" if (self.interval[0] > 0) == (self.name in HIGHER_IS_BETTER) else "worse"
+
+
+def measure_changes(
+    models: Sequence[Rescore], count: int, fewest: int | None = None
+) -> dict[tuple[int, int], list[Change]]:
+    """Bootstraps all models on the same seeded draws of `count` clusters.
+
+    Gives the changes in each pair of models, by their places, with the deciding score first.
+    `fewest` counts the clusters of the model that has rows in the fewest, if not all have.
+    """
+    rng, weights = np.random.default_rng(0), np.ones(count)
+    whole = [rescore(weights) for rescore in models]
+    names = [name for name in whole[0] if all(each[name] is not None for each in whole)]
+    draws = np.empty((len(models), len(names), DRAWS))
+    for draw in range(DRAWS):
+        weights = np.bincount(rng.integers(count, size=count), minlength=count).astype(np.float64)
+        for place, rescore in enumerate(models):
+            scores = rescore(weights)
+            draws[place, :, draw] = [scores[name] for name in names]  # None becomes NaN
+    changes: dict[tuple[int, int], list[Change]] = {}
+    for old, new in combinations(range(len(models)), 2):
+        for name, differences in zip(names, draws[new] - draws[old], strict=True):
+            before, after = whole[old][name], whole[new][name]
+            interval = find_interval(after - before, differences, fewest or count)
+            changes.setdefault((old, new), []).append(Change(name, before, after, interval))
+    return changes
+
+
+def find_interval(difference: float, draws: Floats, clusters: int) -> list[float] | None:
+    """Takes the draws' percentiles, widened for few clusters as Student's t widens the normal."""
+    draws = draws[np.isfinite(draws)]
+    if clusters < FEWEST_CLUSTERS or not len(draws):
+        return None
+    tail, freedom = (1 - LEVEL) / 2, clusters - 1
+    z = NormalDist().inv_cdf(1 - tail)
+    t_over_z = 1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2)
+    widening = t_over_z * (clusters / freedom) ** 0.5
+    ends = np.quantile(draws, [tail, 1 - tail])
+    return list((difference + widening * (ends - difference)).tolist())
 
 
 @dataclass(frozen=True)
@@ -67,31 +119,24 @@ class Comparison:
     notes: list[str]
     trained_on: list[str]  # the models that are known to have learned the scored rows
 
-    def difference(self, one: int, other: int) -> Difference:
-        """Finds the difference of the models at these places in `models`, in either order."""
-        places = range(len(self.models))
-        pair = {self.models[places[each]]["name"] for each in (one, other)}
-        return next(each for each in self.differences if {each.model, each.against} == pair)
-
     def beats(self, one: int, other: int) -> bool:
         """Whether the model at the place `one` is better than that at `other`, beyond chance."""
-        found = self.difference(one, other)
-        return found.verdict == ("better" if found.model == self.models[one]["name"] else "worse")
+        winner, loser = self.models[one]["name"], self.models[other]["name"]
+        wins = (winner, loser, "better"), (loser, winner, "worse")
+        return any((each.model, each.against, each.verdict) in wins for each in self.differences)
 
     def sentence(self, found: Difference) -> str:
-        verb = {"better": "beats", "worse": "loses to", "unclear": "cannot be told from"}
         return (
-            f"{found.model} {verb[found.verdict]} {found.against} in {self.decided_by}. "
+            f"{found.model} {VERBS[found.verdict]} {found.against} in {self.decided_by}. "
             f"It wins {found.won:.0%} of the {self.won_of}, and loses {found.lost:.0%}."
         )
 
     def __repr__(self) -> str:
         first = self.models[0]
         names = [name for name, value in first.items() if type(value) is float]
+        names.remove("per_second")
         rows = [["", *(each["name"] for each in self.models)]]
-        for name in names:
-            if name != "per_second":
-                rows.append([name, *(format_score(each.get(name)) for each in self.models)])
+        rows += [[name, *(format_score(each.get(name)) for each in self.models)] for name in names]
         speeds = (f"{each['per_second']:,.0f}" for each in self.models)
         rows.append([f"{self.counted} a second", *speeds])
         rows.append(["precision", *(each["precision"] for each in self.models)])
@@ -99,7 +144,7 @@ class Comparison:
         for found in self.differences:
             rows = [["", "difference", f"{LEVEL:.0%} interval"]]
             for name, each in found.scores.items():
-                ends = " to ".join(map(format_signed, each["interval"] or ())) or "undefined"
+                ends = format_interval(each["interval"])
                 rows.append([f"  {name}", format_signed(each["difference"]), ends])
             lines += ["", self.sentence(found), *align_columns(rows)]
         horizon = f" of {first['horizon']} steps" if "horizon" in first else ""
@@ -113,112 +158,8 @@ def format_signed(value: float) -> str:
     return f"{'+' * (value > 0)}{format_score(value)}"
 
 
-@dataclass(frozen=True)
-class Clusters:
-    """One model's rows, in groups that are about independent. The bootstrap draws whole groups."""
-
-    count: int
-    name: str  # of the groups, such as "series"
-    rescore: Callable[[Floats], Scores]  # from each group's weight; the deciding score is first
-    scores: Scores  # as `evaluate` gives them
-    losses: Floats  # of each series or item; NaN where nothing was scored
-    caveats: Sequence[str] = ()
-
-    def __str__(self) -> str:
-        return f"{self.count:,} {self.name}"
-
-
-def cluster_items(task: Task, rows: ItemRows, kept: Array | None = None) -> Clusters:
-    """Makes a cluster of each `kept` item. Windows resemble their neighbours, and go in runs."""
-    if isinstance(rows, LabelRows):
-        score, losses = partial(metrics.score_labels, rows), rows.mistakes
-    elif isinstance(rows, EntityRows):
-        score, losses = partial(metrics.score_entities, rows), rows.mistakes
-    else:
-        score, losses = partial(metrics.score_errors, rows), np.abs(rows.error)
-    places = np.arange(len(losses)) if kept is None else kept
-    name, count = "items", len(places)
-    if getattr(task.contract, "window", None):
-        name, count = "runs of windows", min(WANTED_CLUSTERS, count)
-
-    def rescore(weights: Floats) -> Scores:
-        of_items = np.zeros(len(losses))
-        of_items[places] = weights[np.arange(len(places)) * count // len(places)]
-        return score(of_items)
-
-    return Clusters(count, name, rescore, score_items(task, rows), losses)
-
-
-def cluster_backtest(model: Runner, backtest: Backtest) -> Clusters:
-    """Runs a backtest, and makes a cluster of each series or, if they are few, of each block."""
-    spans, horizon, windows = backtest.spans, backtest.horizon, backtest.windows
-    ends = np.minimum(windows.origins + horizon, spans.stops[windows.series])
-    steps = np.zeros_like(spans.starts)  # [series]: up to the end of the last window
-    np.maximum.at(steps, windows.series, ends - spans.starts[windows.series])
-    blocks = count_blocks(steps, horizon)
-    lengths, firsts, count = steps / blocks.clip(1), offsets_of(blocks), int(blocks.sum())
-
-    pooled, by_block = Totals(FORECAST_METRICS), Totals(COMPARED, count)
-    # Within one series, the MAE ranks models as the MASE does, and it is always defined.
-    by_series = Totals([metrics.mae], len(steps) * backtest.panel.values.shape[1])
-    for piece, rows in backtest.forecast_all(model):
-        series = piece.series[:, None]
-        elapsed = piece.origins[:, None] + np.arange(horizon) - spans.starts[series]
-        block = np.minimum(elapsed // lengths[series], blocks[series] - 1).astype(np.int64)
-        pooled.add(rows)
-        by_block.add(rows, (firsts[series] + block)[..., None])
-        by_series.add(rows, group_by_series(piece))
-
-    name, caveats = "blocks of time" if (blocks > 1).any() else "series", []
-    if (lengths[blocks > 1] < horizon).any():
-        caveats.append(
-            "The test part is only a few horizons long, so the intervals may be too narrow. "
-            "Give more series, or a longer test part."
-        )
-    scores = describe_backtest(backtest, pooled.pool())
-    return Clusters(count, name, by_block.pool, scores, by_series.by_group()["mae"], caveats)
-
-
-def count_blocks(steps: Array, horizon: int) -> Array:
-    """[series]: the blocks of time that each one's tested steps are cut into; 0 if it has none.
-
-    Errors less than a horizon apart share their causes, so a block is at least that long if it can.
-    """
-    series = max(1, int(np.count_nonzero(steps)))
-    counts = (steps // horizon).clip(1, -(-WANTED_CLUSTERS // series))
-    if counts[steps > 0].sum() < FEWEST_BLOCKS:
-        counts = counts.clip(-(-FEWEST_BLOCKS // series))
-    return np.asarray(np.minimum(counts, steps))
-
-
-def bootstrap_scores(models: Sequence[Clusters]) -> tuple[list[str], Floats]:
-    """Scores every model on all clusters, and then on the same seeded draws of them.
-
-    Gives the names of the scores that are defined, and [models, scores, 1 + draws].
-    """
-    rng, count = np.random.default_rng(0), models[0].count
-    weights = np.ones(count)
-    names = [name for name, value in models[0].rescore(weights).items() if value is not None]
-    found = np.empty((len(models), len(names), 1 + DRAWS))
-    for draw in range(1 + DRAWS):
-        for place, model in enumerate(models):
-            scores = model.rescore(weights)
-            found[place, :, draw] = [scores[name] for name in names]  # None becomes NaN
-        weights = np.bincount(rng.integers(count, size=count), minlength=count).astype(np.float64)
-    return names, found
-
-
-def find_interval(difference: float, draws: Floats, clusters: int) -> list[float] | None:
-    """Takes the draws' percentiles, widened for few clusters as Student's t widens the normal."""
-    draws = draws[np.isfinite(draws)]
-    if clusters < FEWEST_CLUSTERS or not len(draws):
-        return None
-    tail, freedom = (1 - LEVEL) / 2, clusters - 1
-    z = NormalDist().inv_cdf(1 - tail)
-    t_over_z = 1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2)
-    widening = t_over_z * (clusters / freedom) ** 0.5
-    ends = np.quantile(draws, [tail, 1 - tail])
-    return list((difference + widening * (ends - difference)).tolist())
+def format_interval(ends: list[float] | None) -> str:
+    return " to ".join(map(format_signed, ends)) if ends else "undefined"
 
 
 def check_comparable(models: Sequence[Pipeline]) -> None:
@@ -262,21 +203,15 @@ def compare_models(
 ) -> Comparison:
     """Compares models that passed `check_comparable`. `asked` is their route's `evaluation`."""
     models = dict(zip(name_models(loaded), loaded, strict=True))
-    if isinstance(loaded[0].task, ForecastTask):
-        counted, won_of = "windows", "series"
-        holdouts, notes, trained_on = read_shared_backtest(models, source, reading, asked)
-    else:
-        counted = won_of = "items"
-        holdouts, notes, trained_on = read_shared_items(models, source, reading)
+    is_backtest = isinstance(loaded[0].task, ForecastTask)
+    counted, won_of = ("windows", "series") if is_backtest else ("items", "items")
+    read_shared = read_shared_backtest if is_backtest else read_shared_items
+    holdouts, notes, trained_on = read_shared(models, source, reading, asked)
 
     clusters, entries = [], []
     for (name, model), holdout in zip(models.items(), holdouts, strict=True):
-        timed = TimedModel(model)
         try:
-            if isinstance(holdout, Backtest):
-                clusters.append(cluster_backtest(timed, holdout))
-            else:
-                clusters.append(cluster_items(model.task, predict_items(timed, holdout)))
+            clusters.append(holdout.cluster(timed := TimedModel(model)))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
         scores = clusters[-1].scores
@@ -285,72 +220,134 @@ def compare_models(
         entries.append(who | scores | facts | {"precision": model.session.precision})
 
     first, names, differences = clusters[0], list(models), []
-    compared, draws = bootstrap_scores(clusters)
-    for other, one in combinations(range(len(models)), 2):
-        changes: dict[str, Scores] = {
-            name: {"difference": float(x[0]), "interval": find_interval(x[0], x[1:], first.count)}
-            for name, x in zip(compared, draws[one] - draws[other], strict=True)
-        }
-        verdict = decide_verdict(compared[0], changes[compared[0]]["interval"])
-        won, lost = count_wins(clusters[one].losses, clusters[other].losses)
-        differences.append(Difference(names[one], names[other], verdict, won, lost, changes))
+    changes = measure_changes([each.rescore for each in clusters], first.count)
+    for (old, new), own in changes.items():
+        scores = {x.name: {"difference": x.new - x.old, "interval": x.interval} for x in own}
+        gains = clusters[old].losses - clusters[new].losses
+        won, lost = (float(np.mean(side[~np.isnan(gains)])) for side in (gains > 0, gains < 0))
+        differences.append(Difference(names[new], names[old], own[0].verdict, won, lost, scores))
     if first.count < FEWEST_CLUSTERS:
         notes.append(f"An interval takes {FEWEST_CLUSTERS} {first.name} or more. Give more rows.")
     notes += first.caveats
+    deciding = changes[0, 1][0].name
     return Comparison(
-        entries, differences, compared[0], counted, won_of, str(first), notes, trained_on
+        entries, differences, deciding, counted, won_of, str(first), notes, trained_on
     )
 
 
-def decide_verdict(score: str, interval: list[float] | None) -> Verdict:
-    if interval is None or interval[0] <= 0 <= interval[1]:
-        return "unclear"
-    return "better" if (interval[0] > 0) == (score in HIGHER_IS_BETTER) else "worse"
+def read_shared_items(
+    models: Mapping[str, Pipeline], source: Source, reading: Reading, asked: object
+) -> SharedRows:
+    """Reads the items that no model trained on, or if there are none, all of them."""
+    found = {name: read_items(model.task, source, reading) for name, model in models.items()}
+    multi_label = {n: bool(getattr(m.task.contract, "thresholds", ())) for n, m in models.items()}
+    first, used, unknown = next(iter(models)), {}, []
+    for name, model in models.items():
+        if multi_label[name] != multi_label[first]:
+            raise InputError(
+                f"Only one of {first} and {name} gives an item several labels. "
+                "Compare models of one kind."
+            )
+        if not np.array_equal(found[name].items.ids, found[first].items.ids):
+            raise InputError(
+                f"{first} and {name} cut the table into different items. "
+                "Give all of them the same with --id or --window."
+            )
+        if (learned := read_learned(model.bundle)) is not None:
+            used[name] = np.isin(digest_items(found[name].items), learned)
+        if learned is None or model.bundle.manifest.source:
+            unknown.append(name)
+    count, names = len(found[first].items), [name for name, mask in used.items() if mask.any()]
+    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0))
+    notes = [UNKNOWN.format(", ".join(unknown))] if unknown else []
+    if not len(kept):
+        overlap = OVERLAP.format(", ".join(names), "Compare on items that none has seen.")
+        return list(found.values()), [overlap, *notes], names
+    if names:
+        left_out = f"Left out {count - len(kept):,} item(s) that {' or '.join(names)} trained on."
+        notes.insert(0, left_out)
+    return [each.take(kept) for each in found.values()], notes, []
 
 
-def count_wins(own: Floats, theirs: Floats) -> tuple[float, float]:
-    """Gives the shares of the scored series or items that were won and lost. The rest are ties."""
-    scored = np.count_nonzero(~np.isnan(own))
-    return float((own < theirs).sum() / scored), float((own > theirs).sum() / scored)
+def read_shared_backtest(
+    models: Mapping[str, Pipeline], source: Source, reading: Reading, asked: Backtesting
+) -> SharedRows:
+    """Reads a backtest with the same origins, targets and MASE denominators for each forecaster.
 
-
-@dataclass(frozen=True)
-class Trial:
-    """A new model against the served one, in the deciding score, on rows that neither learned."""
-
-    name: str  # of the score
-    served: float
-    candidate: float
-    interval: list[float] | None  # of the candidate's score minus the served one's
-    clusters: int
-    rows: str  # what was resampled, such as "80 items"
-    count: int  # of items or steps
-    unlearned: float  # their share of the holdout
-
-
-def compare_unlearned(
-    holdout: Holdout, candidate: Runner, served: Pipeline, learned: Array | None
-) -> Trial | None:
-    """Compares two models on a trainer's holdout. Gives None if they have learned all of it.
-
-    `learned` has the digests of what the candidate learned before its holdout was set aside.
+    The first trained model says what the columns are for. Each reads its own covariates.
     """
-    if isinstance(holdout, Backtest):
-        left = keep_unlearned_steps(holdout, served, learned)
-        if not len(left.windows):
-            return None
-        own = left.for_model(left.panel, cast(ForecastTask, served.task).spec.context)
-        before, after = cluster_backtest(served, own), cluster_backtest(candidate, left)
-        kept, total = (int((x.spans.stops - x.spans.starts).sum()) for x in (left, holdout))
-    else:
-        places = find_unlearned_items(holdout.items, served.bundle, learned)
-        if not len(places):
-            return None
-        before = cluster_items(served.task, predict_items(served, holdout), places)
-        rows = holdout.before_refit or predict_items(candidate, holdout)
-        after = cluster_items(candidate.task, rows, places)
-        kept, total = len(places), len(holdout.items)
-    names, draws = bootstrap_scores([before, after])
-    old, new = draws[:, 0]
-    interval = find_interval(new[0] - old[0], (new - old)[1:], after.count)
-    return Trial(names[0], old[0], new[0], interval, after.count, str(after), kept, kept / total)
+    specs = {name: cast(ForecastTask, model.task).spec for name, model in models.items()}
+    trained = [spec for spec in specs.values() if spec.columns] or list(specs.values())
+    dataset = read_test_data(source, reading, asked, trained[0])
+    progress.print(dataset.describe())
+    panel, panels, ends = dataset.panel, {}, {}
+    for name, spec in specs.items():
+        panels[name] = panel
+        if (spec.columns, spec.frequency) != (trained[0].columns, trained[0].frequency):
+            panels[name] = read_own_panel(name, dataset, source, reading, asked, spec)
+        ends[name] = find_learned_ends(panel, read_learned(models[name].bundle), spec.seen)
+
+    shortest, notes = min(spec.horizon for spec in trained), []
+    spans, horizon = choose_unlearned_spans(panel, asked, shortest, np.max([*ends.values()], 0))
+    if asked.test is None and horizon < shortest:
+        notes.append(f"Only {horizon} step(s) are new to every model, so that is the horizon.")
+        shortest = horizon
+    shared = replace(
+        trained[0],
+        context=min(spec.context for spec in specs.values()),
+        horizon=shortest,
+        backtest_forecasts=min(spec.backtest_forecasts for spec in specs.values()),
+    )
+    common = plan_backtest(dataset, reading, asked, shared, spans)
+    series, origins = common.windows.series, common.windows.origins
+    used = [name for name, rows in ends.items() if (origins < rows[series]).any()]
+    unknown = [name for name, rows in ends.items() if (rows == panel.starts).all()]
+    if clean := [name for name in ends if name not in (*used, *unknown)]:
+        notes.append(f"The rows come after those that {', '.join(clean)} trained on.")
+    if used:
+        advice = "Train with --split, or compare on newer rows."
+        notes.append(OVERLAP.format(", ".join(used), advice))
+    if unknown:
+        notes.append(UNKNOWN.format(", ".join(unknown)))
+    backtests = [common.for_model(panels[name], spec.context) for name, spec in specs.items()]
+    return backtests, [*common.notes, *notes], used
+
+
+def read_own_panel(
+    name: str,
+    lead: Dataset,
+    source: Source,
+    reading: Reading,
+    asked: Backtesting,
+    spec: ForecasterSpec,
+) -> Panel:
+    """Reads the lead model's series and targets, with the covariates that `spec` names."""
+    if not lead.layout.steps:
+        own = lead.layout.own
+        roles = {"id": ",".join(own.id), "time": ",".join(own.time), "target": own.targets}
+        roles |= {} if spec.columns else {"future": own.future}
+        reading = reading.model_copy(update={role: each for role, each in roles.items() if each})
+    panel, first = read_test_data(source, reading, asked, spec).panel, lead.panel
+    alike = np.array_equal(panel.offsets, first.offsets)
+    if not (alike and np.array_equal(panel.values, first.values, equal_nan=True)):
+        raise InputError(
+            f"{name} forecasts {quote_value(panel.names)} in steps of {panel.frequency}, and "
+            f"another model {quote_value(first.names)} in steps of {first.frequency}. "
+            "Compare models that forecast the same columns."
+        )
+    return panel
+
+
+def choose_unlearned_spans(
+    panel: Panel, asked: Backtesting, horizon: int, ends: Array
+) -> tuple[Spans, int]:
+    """Chooses the rows after the learned `ends`, and a horizon that fits in them.
+
+    With a split, or with no such rows, it takes those that `evaluate` would.
+    """
+    usual = choose_test_spans(panel, asked.split, asked.horizon or horizon, panel.starts)
+    starts = np.minimum(np.where(ends > panel.starts, ends, usual.starts), usual.stops)
+    longest = int((usual.stops - starts).max())
+    if asked.split or (ends == panel.starts).all() or longest < (asked.horizon or 1):
+        return usual, horizon
+    return Spans(starts, starts, usual.stops), asked.horizon or min(horizon, longest)

@@ -1,8 +1,9 @@
-"""Labelled items: reading them, and running a classifier or regressor to get their rows."""
+"""Labelled items: reading them, and scoring a classifier, a regressor or a tagger on them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from hashlib import blake2b
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,22 +12,30 @@ import numpy as np
 from ..core.arrays import LARGEST, Array, Floats
 from ..core.console import progress
 from ..core.errors import InputError, quote_value
-from ..core.items import Corpus, Examples
+from ..core.items import Corpus, Examples, Roster, list_ids
+from ..encoder.classify import JOINER
 from ..encoder.image import find_images
 from ..encoder.input import Target
 from ..encoder.series import SeriesInput
+from ..io.answers import id_column
 from ..io.cells import join_labels, normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
+from ..io.recordings import Sequences
+from ..io.table import as_arrow, restore_type, table_of, text_array, texts_at
+from ..io.texts import read_labelled_texts
 from ..kinds import ROUTES
+from ..runtime.bundle import DIGEST
 from ..runtime.plan import Rows
-from ..task import Runner, Task
-from .metrics import EntityRows, LabelRows, NumberRows
+from ..task import Runner, Scores, Task
+from . import metrics
+from .metrics import WANTED_CLUSTERS, Clusters, EntityRows, LabelRows, NumberRows, weigh_rows
 
 MOST_EMBEDDED = 2000  # texts of a file that an embedder's INT8 graph is checked on
 
 ItemRows = LabelRows | NumberRows | EntityRows
+Columns = dict[str, Any]  # of NumPy or Arrow
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,40 @@ class LabelledItems:
         """Gives the graph's inputs for at most `count` items, a row each."""
         return task.first_rows(self.spread(count))
 
+    def predict(self, model: Runner) -> ItemRows:
+        """Runs a model, and puts its answers beside the right ones."""
+        return SCORINGS[model.task.serves].predict(model, self)
+
+    def score(self, model: Runner, rows: ItemRows | None = None) -> Scores:
+        """Gives a model's scores and the baselines'. It is not run if its `rows` are given."""
+        return SCORINGS[model.task.serves].score(rows or self.predict(model))
+
+    def evaluate(
+        self, model: Runner, write: Callable[..., object] | None = None, spelled: bool = False
+    ) -> tuple[Scores, Scores]:
+        """Gives the scores and their details, and may `write` each answer beside the right one."""
+        scoring, rows, items = SCORINGS[model.task.serves], self.predict(model), self.items
+        if write:
+            ids = id_column(Roster(len(items), list_ids(items.ids)))
+            texts = items.columns if isinstance(items, Corpus) else {}
+            columns = {"id": restore_type(ids, items.id_type)}
+            columns |= {name: text_array(cells.tolist()) for name, cells in texts.items()}
+            write(iter([table_of(scoring.format(rows, columns))]))
+        return scoring.score(rows), scoring.detail(rows) if scoring.detail else {}
+
+    def cluster(
+        self, model: Runner, kept: Array | None = None, rows: ItemRows | None = None
+    ) -> Clusters:
+        """Makes a cluster of each `kept` item. Windows resemble their neighbours, so go in runs."""
+        scoring, rows = SCORINGS[model.task.serves], rows or self.predict(model)
+        counts = np.ones(len(self.items), bool) if kept is None else kept
+        name, count = "items", (total := int(counts.sum()))
+        if getattr(model.task.contract, "window", None):
+            name, count = "runs of windows", min(WANTED_CLUSTERS, total)
+        clusters = (counts.cumsum() - 1).clip(0) * count // total
+        rescore = weigh_rows(scoring.compare, rows, clusters, counts)
+        return Clusters(count, name, rescore, scoring.score(rows), rows.losses)
+
 
 def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
     if task.serves == "embedder":
@@ -75,8 +118,6 @@ def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
 
 
 def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
-    from ..io.texts import read_labelled_texts
-
     known, multi_label = task.contract.labels, bool(task.contract.thresholds)
     texts = read_labelled_texts(source, reading, multi_label=multi_label, known=known)
     progress.print("\n".join(texts.notes))
@@ -128,67 +169,132 @@ def predict_column(model: Runner, items: Sequence[object], name: str) -> Floats:
     return np.asarray(np.concatenate(parts, dtype=np.float64)[np.concatenate(places).argsort()])
 
 
-def predict_items(model: Runner, labelled: LabelledItems) -> ItemRows:
-    """Runs a model on labelled items, and puts its answers beside the right ones."""
-    if model.task.serves == "tagger":
-        return predict_entities(model, labelled)
-    if model.task.serves != "regressor":
-        return predict_labels(model, labelled)
+def predict_labels(model: Runner, labelled: LabelledItems) -> LabelRows:
+    """Runs a classifier. Labels that it does not know count as mistakes."""
+    known, thresholds = list(model.task.contract.labels), model.task.contract.thresholds
+    sets = list(map(split_labels, labelled.labels)) if thresholds else []
+    given = order_labels(chain(*sets)) if thresholds else list(dict.fromkeys(labelled.labels))
+    meant, unknown = match_labels(given, known)
+    labels, padding = known + unknown, ((0, 0), (0, len(unknown)))
+    shares = predict_column(model, labelled.items, "probabilities")
+    if thresholds:
+        actual = mark_labels([[meant[label] for label in each] for each in sets], labels)
+        return LabelRows(labels, actual, np.pad(shares >= thresholds, padding), None, unknown)
+    places = {label: place for place, label in enumerate(labels)}
+    actual = np.array([places[meant[label]] for label in labelled.labels])
+    return LabelRows(labels, actual, shares.argmax(1), np.pad(shares, padding), unknown)
+
+
+def format_labels(rows: LabelRows, columns: Columns) -> Columns:
+    if rows.multi_label:
+        for name, marks in (("actual", rows.actual), ("labels", rows.predicted)):
+            cells = [JOINER.join(compress(rows.labels, each)) for each in marks.tolist()]
+            columns[name] = text_array(cells)
+        return columns | {"correct": rows.losses == 0}
+    return columns | {
+        "actual": texts_at(rows.labels, rows.actual),
+        "label": texts_at(rows.labels, rows.predicted),
+        "correct": rows.losses == 0,
+        "confidence": rows.confidence,
+        "actual_probability": rows.actual_probability,
+    }
+
+
+def detail_labels(rows: LabelRows | EntityRows) -> Scores:
+    """Gives each label's scores. Classes that neither occur nor are predicted are left out."""
+    records = metrics.score_each_label(rows)
+    if isinstance(rows, EntityRows) or rows.multi_label:
+        return {"by_class": records}
+    present, matrix = metrics.confusion_matrix(rows)
+    confusion = {"labels": [rows.labels[each] for each in present], "matrix": matrix.tolist()}
+    return {"by_class": [records[each] for each in present], "confusion": confusion}
+
+
+def predict_values(model: Runner, labelled: LabelledItems) -> NumberRows:
     values = predict_column(model, labelled.items, "values")
     return tabulate_numbers(parse_targets(labelled.labels), values, model.task.contract.target)
 
 
 def tabulate_numbers(actual: Floats, values: Floats, target: Target) -> NumberRows:
-    intervals = target.intervals(values)
-    return NumberRows(actual, values, band=None if intervals is None else intervals.T.copy())
+    band = None if (intervals := target.intervals(values)) is None else intervals.T.copy()
+    return NumberRows(actual, values, band=band, training_mean=target.mean)
 
 
-def predict_labels(model: Runner, labelled: LabelledItems) -> LabelRows:
-    """Runs a classifier. Labels that it does not know come last, and count as mistakes."""
-    known, thresholds = list(model.task.contract.labels), model.task.contract.thresholds
-    sets = list(map(split_labels, labelled.labels)) if thresholds else []
-    given = order_labels(chain(*sets)) if thresholds else list(dict.fromkeys(labelled.labels))
-    meant = match_labels(given, known)
-    labels = list(dict.fromkeys([*known, *meant.values()]))
-    shares = predict_column(model, labelled.items, "probabilities")
-    unknown = (0, 0), (0, len(labels) - len(known))
-    if thresholds:
-        actual = mark_labels([[meant[label] for label in each] for each in sets], labels)
-        return LabelRows(labels, actual, np.pad(shares >= thresholds, unknown))
-    places = {label: place for place, label in enumerate(labels)}
-    actual = np.array([places[meant[label]] for label in labelled.labels])
-    return LabelRows(labels, actual, shares.argmax(1), np.pad(shares, unknown))
+def format_values(rows: NumberRows, columns: Columns) -> Columns:
+    band = {} if rows.band is None else {"low": rows.band[0], "high": rows.band[1]}
+    return columns | {"actual": rows.actual, "value": rows.point, "error": rows.error} | band
 
 
 def predict_entities(model: Runner, labelled: LabelledItems) -> EntityRows:
-    """Runs a tagger. Labels that it does not know come last, and their entities are missed."""
-    known = list_entity_labels(model.task.contract.labels)
-    meant = match_labels(order_labels(x.label for each in labelled.labels for x in each), known)
-    labels = list(dict.fromkeys([*known, *meant.values()]))
+    """Runs a tagger. The entities of labels that it does not know are missed."""
+    known = list(list_entity_labels(model.task.contract.labels))
+    meant, unknown = match_labels(order_labels(x.label for x in chain(*labelled.labels)), known)
     spans = [[x._replace(label=meant[x.label]) for x in each] for each in labelled.labels]
     found = [
         np.column_stack([places[group.spans[:, 0]], group.spans[:, 1:]])
         for places, group in answer_groups(model, labelled.items)
     ]
-    return EntityRows(labels, len(spans), number_spans(spans, labels), np.concatenate(found))
+    actual = number_spans(spans, labels := known + unknown)
+    return EntityRows(labels, len(spans), actual, np.concatenate(found), unknown)
 
 
-def number_spans(spans: Sequence[Sequence[Span]], labels: Sequence[str]) -> Array:
-    """Turns each item's spans into rows of `EntityRows`."""
-    places = {label: place for place, label in enumerate(labels)}
-    rows = [(n, x.start, x.end, places[x.label]) for n, each in enumerate(spans) for x in each]
-    return np.array(rows, np.int64).reshape(-1, 4)
+def format_entities(rows: EntityRows, columns: Columns) -> Columns:
+    """Makes a row for each entity that is actual or predicted."""
+    both = np.concatenate([rows.actual, rows.predicted])
+    spans, which = np.unique(both, return_inverse=True, axis=0)
+    sides = np.split(which.ravel(), [len(rows.actual)])
+    actual, predicted = (np.isin(np.arange(len(spans)), each) for each in sides)
+    owners, starts, ends, labels = np.ascontiguousarray(spans.T)
+    texts = columns["text"].to_pylist()
+    return {
+        "id": columns["id"].take(as_arrow(owners)),
+        "start": starts,
+        "end": ends,
+        "text": text_array([texts[n][start:end] for n, start, end, _ in spans.tolist()]),
+        "label": texts_at(rows.labels, labels),
+        "actual": actual,
+        "predicted": predicted,
+        "correct": actual & predicted,
+    }
 
 
-def match_labels(given: Sequence[str], known: Sequence[str]) -> dict[str, str]:
-    """Maps a file's labels to the model's spelling, and refuses a file that shares none."""
-    meant = dict(zip(given, respell(given, known), strict=True))
-    if given and set(known).isdisjoint(meant.values()):
+@dataclass(frozen=True)
+class Scoring:
+    """How one kind of model is scored. Each function but the first takes the rows of `predict`."""
+
+    predict: Callable[[Runner, LabelledItems], ItemRows]
+    score: Callable[[Any], Scores]
+    compare: Callable[..., Scores]  # the scores that a bootstrap draws, given the items' weights
+    format: Callable[[Any, Columns], Columns]  # for `--output`, given the items' ids and texts
+    detail: Callable[[Any], Scores] | None = None
+
+
+SCORINGS = {
+    "classifier": Scoring(
+        predict_labels, metrics.score_classifier, metrics.score_labels, format_labels, detail_labels
+    ),
+    "regressor": Scoring(
+        predict_values, metrics.score_regressor, metrics.score_errors, format_values
+    ),
+    "tagger": Scoring(
+        predict_entities,
+        metrics.score_tagger,
+        metrics.score_entities,
+        format_entities,
+        detail_labels,
+    ),
+}
+
+
+def match_labels(given: Sequence[str], known: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Maps a file's labels to the model's spelling, and lists those that the model lacks."""
+    meant, own = dict(zip(given, respell(given, known), strict=True)), set(known)
+    if given and own.isdisjoint(meant.values()):
         raise InputError(
             f"The file's labels are {quote_value(order_labels(given))}, and the model's are "
             f"{quote_value(known)}. Spell them as the model does."
         )
-    return meant
+    return meant, [label for label in meant.values() if label not in own]
 
 
 def mark_labels(sets: Sequence[Sequence[str]], labels: Sequence[str]) -> Array:
@@ -198,6 +304,13 @@ def mark_labels(sets: Sequence[Sequence[str]], labels: Sequence[str]) -> Array:
     items = np.arange(len(sets)).repeat([len(each) for each in sets])
     found[items, [places[label] for each in sets for label in each]] = True
     return found
+
+
+def number_spans(spans: Sequence[Sequence[Span]], labels: Sequence[str]) -> Array:
+    """Turns each item's spans into rows of `EntityRows`."""
+    places = {label: place for place, label in enumerate(labels)}
+    rows = [(n, x.start, x.end, places[x.label]) for n, each in enumerate(spans) for x in each]
+    return np.array(rows, np.int64).reshape(-1, 4)
 
 
 def order_labels(labels: Iterable[str]) -> list[str]:
@@ -226,3 +339,23 @@ def parse_targets(labels: Sequence[str]) -> Floats:
             f"A target is {quote_value(labels[bad[0]])}. It takes sizes up to {LARGEST:g}."
         )
     return values
+
+
+def digest_items(items: Examples) -> Array:
+    """Digests texts and series as a holdout has them. An id or a label changes nothing."""
+    if isinstance(items, Sequences):
+        contents = map(encode_values, items.arrays)
+    else:
+        contents = map(encode_text, *cast(Corpus, items).columns.values())
+    found = (blake2b(each, digest_size=DIGEST.itemsize).digest() for each in contents)
+    return np.frombuffer(b"".join(found), DIGEST)
+
+
+def encode_values(values: Array) -> bytes:
+    """Uses single precision, so that a trip through CSV changes nothing."""
+    with np.errstate(over="ignore"):
+        return bytes(np.nan_to_num(values.astype("<f4") + 0).tobytes())
+
+
+def encode_text(text: str, pair: str = "") -> bytes:
+    return f"{text.strip()}\0{pair.strip()}".encode()

@@ -4,9 +4,10 @@ Nothing here runs a model, so the rows may as well come from training or from a 
 Where a function takes `weights`, each row counts that often, which is how a bootstrap draws.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ..task import Scores
 DECILES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 CONFIDENCE_BINS = 10
 HIGHER_IS_BETTER = ("accuracy", "macro_f1", "micro_f1", "entity_f1")
+WANTED_CLUSTERS = 20  # with fewer series, each is cut into blocks of time
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,15 @@ class NumberRows:
     band: Floats | None = None  # [2, ...]: the ends of the interval whose coverage is scored
     unit: Floats | float = 1.0  # what errors are measured in
     scale: Floats | float = np.nan  # what MASE divides by
+    training_mean: float = 0.0  # a regressor's baseline
 
     @cached_property
     def error(self) -> Floats:
         return self.point - self.actual
+
+    @cached_property
+    def losses(self) -> Floats:
+        return np.abs(self.error)
 
     @cached_property
     def quantile_loss(self) -> Floats:
@@ -57,20 +64,20 @@ def mse(rows: NumberRows) -> Ratio:
 
 
 def mae(rows: NumberRows) -> Ratio:
-    return np.abs(rows.error) / rows.unit, None
+    return rows.losses / rows.unit, None
 
 
 def mase(rows: NumberRows) -> Ratio:
-    return np.abs(rows.error) / rows.scale, None
+    return rows.losses / rows.scale, None
 
 
 def smape(rows: NumberRows) -> Ratio:
     sizes = np.abs(rows.actual) + np.abs(rows.point)
-    return 200 * np.abs(rows.error) / np.maximum(sizes, 1e-300), None
+    return 200 * rows.losses / np.maximum(sizes, 1e-300), None
 
 
 def wape(rows: NumberRows) -> Ratio:
-    return np.abs(rows.error), np.abs(rows.actual)
+    return rows.losses, np.abs(rows.actual)
 
 
 def bias(rows: NumberRows) -> Ratio:
@@ -96,7 +103,8 @@ def wql(rows: NumberRows) -> Ratio:
 
 
 def coverage(rows: NumberRows) -> Ratio:
-    assert rows.band is not None
+    if rows.band is None:
+        return np.full(rows.actual.shape, np.nan), None
     inside = (rows.band[0] <= rows.actual) & (rows.actual <= rows.band[1])
     return np.where(np.isnan(rows.actual), np.nan, inside), None
 
@@ -142,12 +150,12 @@ def score_errors(rows: NumberRows, weights: Floats | None = None) -> Scores:
     return {"rmse": float(np.sqrt(squared)), "mae": float(absolute)}
 
 
-def score_regressor(rows: NumberRows, training_mean: float) -> Scores:
-    """Gives all of a regressor's scores, beside those of always answering `training_mean`."""
+def score_regressor(rows: NumberRows) -> Scores:
+    """Gives all of a regressor's scores, beside those of always answering the training mean."""
     scores = score_errors(rows)
     if rows.band is not None:
         scores["coverage"] = float(coverage(rows)[0].mean())
-    constant = NumberRows(rows.actual, np.array(training_mean))
+    constant = NumberRows(rows.actual, np.array(rows.training_mean))
     return scores | {"items": len(rows.actual), "baselines": {"mean": score_errors(constant)}}
 
 
@@ -159,17 +167,18 @@ class LabelRows:
     labels, they are bool [items, labels].
     """
 
-    labels: Sequence[str]  # the model's, then any that only the data has
+    labels: Sequence[str]  # the model's, then the `unknown` ones, which only the data has
     actual: Array
     predicted: Array
     probabilities: Floats | None = None  # [items, labels]
+    unknown: Sequence[str] = ()
 
     @property
     def multi_label(self) -> bool:
         return self.actual.ndim == 2
 
     @cached_property
-    def mistakes(self) -> Array:
+    def losses(self) -> Array:
         """[items]: how many of its labels are missed or wrongly given; 0 or 1 for a class."""
         wrong = self.actual != self.predicted
         return np.asarray(wrong.sum(1) if self.multi_label else wrong, np.int64)
@@ -201,10 +210,11 @@ class EntityRows:
     `actual` and `predicted` are int [entities, 4]: the item, the start, the end and the label.
     """
 
-    labels: Sequence[str]  # the model's, then any that only the data has
+    labels: Sequence[str]  # the model's, then the `unknown` ones, which only the data has
     items: int
     actual: Array
     predicted: Array
+    unknown: Sequence[str] = ()
 
     @cached_property
     def hits(self) -> Array:
@@ -217,7 +227,7 @@ class EntityRows:
         return [(each[:, 0], each[:, 3]) for each in (self.actual, self.predicted, self.hits)]
 
     @property
-    def mistakes(self) -> Array:
+    def losses(self) -> Array:
         """[items]: how many of its entities are missed or wrongly given."""
         actual, predicted, hits = (np.bincount(n, minlength=self.items) for n, _ in self.mentions)
         return actual + predicted - 2 * hits
@@ -233,7 +243,7 @@ def count_labels(rows: LabelRows | EntityRows, weights: Floats | None = None) ->
 
 def accuracy(rows: LabelRows, weights: Floats | None = None) -> float:
     """The share of items with no mistake among their labels."""
-    return float(np.average(rows.mistakes == 0, weights=weights))
+    return float(np.average(rows.losses == 0, weights=weights))
 
 
 def macro_f1(rows: LabelRows | EntityRows, weights: Floats | None = None) -> float:
@@ -256,7 +266,7 @@ def reliability(rows: LabelRows) -> tuple[Array, Floats, Floats]:
     """The count, mean confidence and accuracy of each band of confidence that has items."""
     bands = np.minimum(rows.confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
     _, bands, counts = np.unique(bands, return_inverse=True, return_counts=True)
-    confidence, right = (np.bincount(bands, each) for each in (rows.confidence, rows.mistakes == 0))
+    confidence, right = (np.bincount(bands, each) for each in (rows.confidence, rows.losses == 0))
     return counts, confidence / counts, right / counts
 
 
@@ -276,15 +286,24 @@ def confusion_matrix(rows: LabelRows, largest: int | None = None) -> tuple[Array
     return present, np.bincount(actual * size + predicted, minlength=size**2).reshape(size, size)
 
 
-def score_each_label(rows: LabelRows | EntityRows) -> dict[str, Array]:
-    """Gives `items`, `precision`, `recall` and `f1` for each label. What is undefined is 0."""
+def score_each_label(rows: LabelRows | EntityRows) -> list[Scores]:
+    """Gives a record for each of the rows' labels. A score that is undefined is 0."""
     actual, predicted, hits = count_labels(rows)
-    return {
+    columns = {
+        "label": rows.labels,
         "items": actual,
         "precision": hits / predicted.clip(1),
         "recall": hits / actual.clip(1),
         "f1": 2 * hits / (actual + predicted).clip(1),
     }
+    return to_records(columns)
+
+
+def to_records(columns: Mapping[str, Any], kept: Array | slice = slice(None)) -> list[Scores]:
+    """Turns the `kept` rows of some columns into a JSON list, with None for NaN."""
+    lists = (np.array(column, object)[kept].tolist() for column in columns.values())
+    cells = ([cell if cell == cell else None for cell in each] for each in lists)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
 def score_labels(rows: LabelRows, weights: Floats | None = None) -> Scores:
@@ -293,17 +312,23 @@ def score_labels(rows: LabelRows, weights: Floats | None = None) -> Scores:
     return {metric.__name__: metric(rows, weights) for metric in metrics}
 
 
-def score_classifier(rows: LabelRows) -> Scores:
-    """Gives all of a classifier's scores, beside those of a constant answer."""
-    scores = score_labels(rows)
+def score_constant(rows: LabelRows, weights: Floats | None = None) -> dict[str, Scores]:
+    """Gives a classifier's `baselines`: the scores of one answer for every item."""
     if rows.multi_label:
         name, constant = "every_label", np.ones_like(rows.actual)
     else:
-        name, constant = "majority", np.full_like(rows.actual, np.bincount(rows.actual).argmax())
+        commonest = np.bincount(rows.actual, weights).argmax()
+        name, constant = "majority", np.full_like(rows.actual, commonest)
+    return {name: score_labels(LabelRows(rows.labels, rows.actual, constant), weights)}
+
+
+def score_classifier(rows: LabelRows) -> Scores:
+    """Gives all of a classifier's scores, beside those of a constant answer."""
+    scores = score_labels(rows)
     if rows.probabilities is not None:
         scores |= {"log_loss": log_loss(rows), "calibration_error": calibration_error(rows)}
-    baselines = {name: score_labels(LabelRows(rows.labels, rows.actual, constant))}
-    return scores | {"items": len(rows.actual), "baselines": baselines}
+    scores |= {"items": len(rows.actual), "baselines": score_constant(rows)}
+    return scores | ({"unknown_labels": rows.unknown} if rows.unknown else {})
 
 
 def score_entities(rows: EntityRows, weights: Floats | None = None) -> Scores:
@@ -318,11 +343,40 @@ def score_entities(rows: EntityRows, weights: Floats | None = None) -> Scores:
 
 
 def score_tagger(rows: EntityRows) -> Scores:
-    counts = {"items": rows.items, "entities": len(rows.actual)}
-    return score_entities(rows) | counts | {"baselines": {"no_entities": {"entity_f1": 0.0}}}
+    scores = score_entities(rows) | {"items": rows.items, "entities": len(rows.actual)}
+    scores["baselines"] = {"no_entities": {"entity_f1": 0.0}}
+    return scores | ({"unknown_labels": rows.unknown} if rows.unknown else {})
 
 
 def mean_cosine(actual: Array, predicted: Array) -> float:
     """The mean cosine between two sets of vectors, each [items, width]."""
     one, other = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (actual, predicted))
     return float((one * other).sum(1).mean())
+
+
+Rescore = Callable[[Floats], Scores]  # from each cluster's weight; the deciding score is first
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """One model's rows, in groups that are about independent. The bootstrap draws whole groups."""
+
+    count: int
+    name: str  # of the groups, such as "series"
+    rescore: Rescore
+    scores: Scores  # as `evaluate` gives them
+    losses: Floats  # of each series or item; NaN where nothing was scored
+    caveats: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return f"{self.count:,} {self.name}"
+
+
+def weigh_rows(score: Callable[..., Scores], rows: Any, clusters: Array, counts: Array) -> Rescore:
+    """Scores rows by the weights of their `clusters`. Each row stands for `counts` items."""
+
+    def rescore(weights: Floats) -> Scores:
+        drawn = weights[clusters] * counts
+        return score(rows, drawn) if drawn.any() else dict.fromkeys(score(rows))
+
+    return rescore

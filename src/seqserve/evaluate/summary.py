@@ -1,13 +1,16 @@
-"""Puts validation scores into words, for the reports: a verdict, and what each score means."""
+"""Puts scores into words: a backtest's notes, a report's verdict, and what each score means."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ..runtime.bundle import GraphEntry
+from ..task import Scores
 from . import baselines
 
 FEW_ITEMS = 100
+LARGE_BIAS = 0.1  # of the actual values' sum
+LEAST_COVERAGE, MOST_COVERAGE = 0.7, 0.9
+FEWEST_STEPS = 50  # with fewer, an exact band often falls outside those
 BASELINES = baselines.DESCRIPTIONS | {
     "majority": "always giving the commonest label",
     "every_label": "giving every label to every item",
@@ -96,7 +99,7 @@ class Summary:
     baseline: str | None  # what the best one does
 
 
-def summarize_scores(scores: Mapping[str, Any], *, sparse: bool = False) -> Summary:
+def summarize_scores(scores: Scores, *, sparse: bool = False) -> Summary:
     """Judges the scores against the best baseline's. It uses only numbers, so no data shows.
 
     A `sparse` forecaster's series are mostly zero, as is their median, so its mean is judged.
@@ -132,9 +135,7 @@ def summarize_scores(scores: Mapping[str, Any], *, sparse: bool = False) -> Summ
     return Summary(verdict, describe_basis(scores, baseline), rows, key, baseline)
 
 
-def write_verdict(
-    scores: Mapping[str, Any], key: str, rival: float | None, baseline: str | None
-) -> str:
+def write_verdict(scores: Scores, key: str, rival: float | None, baseline: str | None) -> str:
     own = scores[key]
     if rival is None:
         return "This version has validation scores, but no baseline to judge them by."
@@ -150,7 +151,7 @@ def write_verdict(
     return f"This model does better than {baseline}."
 
 
-def describe_basis(scores: Mapping[str, Any], baseline: str | None) -> str:
+def describe_basis(scores: Scores, baseline: str | None) -> str:
     if "windows" in scores:
         units = "training z-scores" if scores.get("scaled") else "the data's units"
         parts = [
@@ -184,3 +185,35 @@ def compare_graphs(graph: GraphEntry, fp32: GraphEntry, key: str) -> str:
     if abs(change) < 0.05:
         return "the same"
     return f"{abs(change):.1f}{unit} {'worse' if (change > 0) == (key in ERRORS) else 'better'}"
+
+
+def write_notes(scores: Scores) -> list[str]:
+    """Says where a backtest's scores fall short, in plain sentences."""
+    notes = list(describe_losses(scores))
+    notes = notes or ["The model is no worse than any baseline in MSE, MAE and MASE."]
+    of_points, of_means = shares = scores["bias"], scores["mean_bias"]
+    if of_points is not None and max(abs(of_points), abs(of_means)) > LARGE_BIAS:
+        points, means = (f"{abs(x):.0%} too {'high' if x > 0 else 'low'}" for x in shares)
+        advice = " To add forecasts up, ask for `mean` (--mean)." * (abs(of_means) < abs(of_points))
+        notes.append(f"Added up, the forecasts are {points}, and their means {means}.{advice}")
+    if scores["windows"] * scores["horizon"] >= FEWEST_STEPS:
+        held = f"The 80% band held {scores['coverage']:.0%} of the values"
+        if scores["coverage"] < LEAST_COVERAGE:
+            notes.append(f"{held}: it is too narrow.")
+        if scores["coverage"] > MOST_COVERAGE:
+            notes.append(f"{held}: it is too wide, or many lie on its edge, as zeros do.")
+    return notes
+
+
+def describe_losses(scores: Scores) -> Iterator[str]:
+    for name, theirs in scores["baselines"].items():
+        lost = [
+            f"{key.upper()} {scores[key]:.4g} against {theirs[key]:.4g}"
+            for key in ("mse", "mae", "mase")
+            if scores[key] is not None and scores[key] > theirs[key]
+        ]
+        message = f"The model loses to {BASELINES[name]}: {', '.join(lost)}."
+        if scores["mean_mse"] <= theirs["mse"] < scores["mse"]:
+            message += f" The model's `mean` has the lower MSE, {scores['mean_mse']:.4g}."
+        if lost:
+            yield message

@@ -29,7 +29,7 @@ from ..io.table import Table, is_nested, quote_names
 from ..io.times.columns import table_times
 from ..io.times.finding import find_time
 from .answers import LONE_ID
-from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, make_storable, name_clock
+from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, fill_table, make_storable, name_clock
 
 USUAL_IDS = ("id", *SERIES_IDS, *TEXT_IDS)
 USUAL_VALUES = ("actual", "value", "y", "target")
@@ -69,15 +69,9 @@ def read_actuals(
         ids, others = read_ids(table, names), table.select(other_columns(table, names))
         read = read_values if subject.route == "regress" else read_labels
         columns, known = read(others, reading, subject)
-    count = len(known)
     columns |= {"model": subject.name, "id": ids, "received": time.time()}
-    cells = (columns.get(f.name, "" if f.type == TEXT else 0.0) for f in ACTUALS)
-    arrays = [
-        pa.repeat(pa.scalar(each, kind), count) if isinstance(each, str | float) else each
-        for each, kind in zip(cells, ACTUALS.types, strict=True)
-    ]
-    rows = pa.table(arrays, schema=ACTUALS).filter(known)
-    return ActualIndex(rows).drop_repeats(), count - len(rows)
+    rows = fill_table(ACTUALS, columns, len(known)).filter(known)
+    return ActualIndex(rows).drop_repeats(), len(known) - len(rows)
 
 
 def read_ids(table: Table, names: Names) -> pa.Array:

@@ -19,32 +19,26 @@ from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows
 from ..encoder.classify import LabelSetPredictions, Predictions
 from ..encoder.regress import Estimates
+from ..evaluate.backtest import name_channels
 from ..evaluate.baselines import NaiveForecaster, seasonal_errors
 from ..forecaster.answers import Forecasts
 from ..forecaster.calendar import calendar_season
 from ..io.answers import Answers
 from ..io.cells import join_labels
-from .pairs import ANSWERS, TEXT, encode_times, make_storable, name_clock
+from .pairs import ANSWERS, TEXT, encode_times, fill_table, make_storable, name_clock
 
 SCALE_STEPS = 256  # of a history, or two seasons if longer: what the baselines and MASE read
 LONE_ID = "1"  # as the reply names a table that is one series with no id
 
 
 @dataclass(slots=True)
-class Source:
-    """What the record needs to know of one version of a model. It holds no weights."""
-
-    model: str
-    version: str
-    contract: Any
-    season: int | None = None
-
-
-@dataclass(slots=True)
 class Served:
     """The answers to one piece of a request, or to several small requests that ran as one."""
 
-    source: Source
+    model: str
+    version: str
+    contract: Any  # not the model, whose weights a queue must not keep alive
+    season: int | None
     answered: float
     inputs: Inputs[Any]
     answers: Answers
@@ -56,7 +50,7 @@ class Served:
 class Batch:
     """Groups of answers that have one shape, and a cell for each of their items."""
 
-    source: Source
+    source: Served  # the first of them
     groups: list[Any] = field(default_factory=list)
     answered: list[float] = field(default_factory=list)
     requests: list[str | None] = field(default_factory=list)
@@ -74,9 +68,9 @@ def tabulate_answers(served: Iterable[Served], *, with_inputs: bool) -> pa.Table
         for group in each.answers.groups:
             if (shape := describe_shape(group)) is None:
                 continue
-            key = each.source.model, each.source.version, id(each.source.contract), shape
+            key = each.model, each.version, id(each.contract), shape
             if (batch := batches.get(key)) is None:
-                batch = batches[key] = Batch(each.source)
+                batch = batches[key] = Batch(each)
             is_dated = isinstance(group, Forecasts) and group.windows.panel.times is not None
             requests, ids = name_items(each, is_dated)
             if len(places := group.places) < len(ids):
@@ -119,12 +113,11 @@ def name_items(served: Served, is_dated: bool) -> tuple[list[Any], list[str]]:
 
 
 def tabulate_batch(batch: Batch) -> pa.Table:
-    first, count = batch.groups[0], len(batch.ids)
+    first, count, channels = batch.groups[0], len(batch.ids), 1
     if isinstance(first, Forecasts):
-        columns = tabulate_forecasts(batch)
+        columns, channels = tabulate_forecasts(batch), first.values.shape[3]
     else:
         columns = (tabulate_labels if isinstance(first, Predictions) else tabulate_values)(batch)
-    channels = first.values.shape[3] if isinstance(first, Forecasts) else 1
     items = np.arange(count).repeat(channels)
     columns |= {
         "answered": pa.array(batch.answered).take(items),
@@ -136,12 +129,7 @@ def tabulate_batch(batch: Batch) -> pa.Table:
     if batch.inputs:  # a forecast's input goes with its first channel
         places = np.where(np.arange(len(items)) % channels, count, items)
         columns["input"] = pa.array([*batch.inputs, b""], TEXT).take(places)
-    arrays = []
-    for name, kind in zip(ANSWERS.names, ANSWERS.types, strict=True):
-        cells = columns.get(name, 0.0 if pa.types.is_floating(kind) else "")
-        is_constant = isinstance(cells, str | float)
-        arrays.append(pa.repeat(pa.scalar(cells, kind), len(items)) if is_constant else cells)
-    table = pa.table(arrays, schema=ANSWERS)
+    table = fill_table(ANSWERS, columns, len(items))
     return table.drop_null() if table["request"].null_count else table
 
 
@@ -183,12 +171,8 @@ def join_histories(groups: Sequence[Forecasts], steps: int) -> Windows:
     starts = np.concatenate([group.windows.starts for group in groups]) + shifts
     starts = np.maximum(starts, origins - steps)
     values = (panels[0] if len(panels) == 1 else np.concatenate(panels))[ranges(starts, origins)]
-    roster, places, offsets = (
-        Roster(len(starts)),
-        np.arange(len(starts)),
-        offsets_of(origins - starts),
-    )
-    panel = Panel(roster=roster, places=places, values=values, offsets=offsets)
+    count, offsets = len(starts), offsets_of(origins - starts)
+    panel = Panel(roster=Roster(count), places=np.arange(count), values=values, offsets=offsets)
     return Windows.from_newest(panel, panel.stops, steps)
 
 
@@ -217,8 +201,8 @@ def tabulate_forecasts(batch: Batch) -> dict[str, Any]:
         times[..., None], point, newest, seasonal(past, horizon), *quantiles
     )
     grid = np.stack(lines, -1).swapaxes(1, 2).reshape(count * channels, horizon, -1)
-    names = first.windows.panel.names or map(str, range(1, channels + 1))
-    targets = make_storable(pa.array(list(names))).take(np.tile(np.arange(channels), count))
+    names = name_channels(first.windows.panel)
+    targets = make_storable(pa.array(names)).take(np.tile(np.arange(channels), count))
     return {
         "channel": targets if channels > 1 else "",
         "clock": clock,
@@ -238,27 +222,28 @@ def encode_inputs(served: Served, group: Any) -> list[bytes]:
     else:
         by_place: dict[int, object] = defaultdict(dict)
         for own in served.inputs.groups:
-            by_place.update(zip(own.places.tolist(), list_items(own, served.source), strict=False))
+            listed = list_items(own, served.contract)
+            by_place.update(zip(own.places.tolist(), listed, strict=False))
         items = map(by_place.__getitem__, group.places.tolist())
     options = orjson.OPT_SERIALIZE_NUMPY
     return [orjson.dumps(item, np.ndarray.tolist, options) if item else b"" for item in items]
 
 
-def list_items(items: object, source: Source) -> Iterator[object]:
+def list_items(items: object, contract: Any) -> Iterator[object]:
     if isinstance(items, Texts):
         for index, text in enumerate(items.texts):
             pair = None if items.pairs is None else items.pairs[index]
             yield {"text": text, "pair": pair} if pair else {"text": text}
     elif isinstance(items, Panel):
         for steps in np.split(items.values, items.stops[:-1]):
-            yield dict(zip(source.contract.channels, steps.T, strict=True))
+            yield dict(zip(contract.channels, steps.T, strict=True))
 
 
 def list_histories(group: Forecasts) -> Iterator[object]:
     """Yields each history's columns. Without times, `time` counts up to 0."""
     windows, panel = group.windows, group.windows.panel
-    names = panel.names or [str(number + 1) for number in range(panel.values.shape[1])]
-    columns = dict(zip(names, panel.values.T, strict=True)) | panel.past | panel.future
+    targets = dict(zip(name_channels(panel), panel.values.T, strict=True))
+    columns = targets | panel.past | panel.future
     is_timed = panel.times is not None and windows.continue_times(group.values.shape[2])
     times = encode_times(panel.times) if panel.times is not None and is_timed else None
     for series, origin in zip(windows.series.tolist(), windows.origins.tolist(), strict=True):

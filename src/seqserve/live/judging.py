@@ -1,11 +1,9 @@
 """What the commands read from the record: scores, a canary's verdict, and data to train on."""
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +13,49 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..core.arrays import Array, Floats
+from ..core.arrays import Array
 from ..core.console import align_columns, format_score
 from ..core.errors import InputError
 from ..core.times import Times
 from ..encoder.classify import JOINER
-from ..evaluate import compare, metrics
-from ..evaluate.compare import Clusters
-from ..evaluate.metrics import Totals
+from ..evaluate.compare import (
+    LEVEL,
+    VERBS,
+    Change,
+    Verdict,
+    format_interval,
+    measure_changes,
+)
+from ..evaluate.metrics import (
+    WANTED_CLUSTERS,
+    Rescore,
+    Totals,
+    mae,
+    mase,
+    mse,
+    score_labels,
+    weigh_rows,
+)
 from ..evaluate.scoring import Output
 from ..io.cells import END
 from ..io.table import as_numpy, one_array
 from ..task import Scores
-from .pairs import TEXT, ActualIndex, decode_times, join_actuals
-from .store import Store
-from .tallies import (
+from .pairs import (
+    TEXT,
+    ActualIndex,
+    decode_times,
     group_rows,
+    holds_forecasts,
+    holds_labels,
+    join_actuals,
+    merge_tallies,
     score_tallies,
     score_versions,
     tally_pairs,
     to_label_rows,
     to_number_rows,
 )
+from .store import Store
 
 FEWEST_PAIRS = 30  # of each version, for a verdict
 MOST_CLUSTERS = 1000  # more ids than this share them
@@ -70,83 +89,75 @@ class Recorded:
 
 def evaluate_recorded(record: Recorded, output: Output | None = None) -> tuple[Scores, Scores]:
     """Gives the scores of all that was served, and those of each version and step."""
-    parts, counts = [], np.zeros(2, np.int64)
-    kinds: set[str] = set()
-
-    def tally_pages() -> Iterator[pa.Table]:
-        for answers, actuals in record.read_pages(inputs=bool(output)):
-            rows = join_actuals(answers, actuals, outer=bool(output))
-            pairs = rows.filter(rows["received"].is_valid())
-            parts.append(tally_pairs(pairs))
-            counts[:] += len(answers), len(answers) - len(pairs["answer_row"].unique())
-            kinds.update(answers["clock"].unique().to_pylist())
-            yield rows
-
+    parts, tables, clocks = list[pa.Table](), list[pa.Table](), set[str]()
+    count = paired = 0
+    for answers, actuals in record.read_pages(inputs=bool(output)):
+        count += len(answers)
+        clocks.update(answers["clock"].unique().to_pylist())
+        for pairs in join_actuals(answers, actuals):
+            parts += tally_pairs(pairs)
+            paired += len(pairs["answer_row"].unique())
+        if output:
+            tables += map(format_rows, join_actuals(answers, actuals, outer=True))
     if output:
-        pages = [format_rows(rows, output.spelled) for rows in tally_pages()]
-        output.write(iter([join_pages(pages)]))
-    else:
-        deque(tally_pages(), maxlen=0)
-    facts: Scores = {"answers": int(counts[0]), "without_actuals": int(counts[1])}
-    sums, labels = map(pa.concat_tables, zip(*parts, strict=True))
-    if not len(sums) and not len(labels):
-        advice = " Times with an offset join only to times with one." * bool(kinds - {"", "number"})
-        note = f"No answer has an actual yet. Send them to /feedback, by the answers' ids.{advice}"
+        rows = join_rows(tables)
+        output.write(iter([spell_times(rows) if output.spelled else rows]))
+    facts = {"answers": count, "without_actuals": count - paired}
+    if not (tallies := list(merge_tallies(parts).values())):
+        note = "No answer has an actual yet. Send them to /feedback, by the answers' ids."
+        if clocks - {"", "number"}:
+            note += " Times with an offset join only to times with one."
         return {"pairs": 0, "baselines": {}, **facts, "notes": [note]}, {}
-    scores = score_tallies((sums, labels))
+    scores = score_tallies(tallies[-1])
     by_version = [
         {"version": version} | {k: v for k, v in own.items() if k not in ("baselines", "by_step")}
-        for (_, version), own in score_versions((sums, labels)).items()
+        for (_, version), own in score_versions(tallies).items()
     ]
-    details = {"by_version": by_version, "by_step": scores.pop("by_step", None)}
-    return scores | facts, {name: found for name, found in details.items() if found}
+    by_step = {"by_step": scores.pop("by_step")} if "by_step" in scores else {}
+    return scores | facts, {"by_version": by_version} | by_step
 
 
-def join_pages(pages: list[pa.Table]) -> pa.Table:
-    """Joins tables whose columns may differ. Times of several kinds become text."""
-    if len({page["time"].type for page in pages if "time" in page.column_names}) > 1:
-        pages = list(map(spell_times, pages))
-    return pa.concat_tables(pages, promote_options="permissive")
+def join_rows(tables: list[pa.Table]) -> pa.Table:
+    """Joins tables whose columns may differ. Times or actuals of several kinds become text."""
+    for name in ("time", "actual"):
+        if len({table[name].type for table in tables if name in table.column_names}) > 1:
+            tables = [spell_times(table, name) for table in tables]
+    rows = pa.concat_tables(tables, promote_options="permissive")
+    return rows.select(sorted(rows.column_names, key=lambda n: float(n[1:]) if n[0] == "q" else 0))
 
 
-def spell_times(table: pa.Table) -> pa.Table:
-    if "time" not in table.column_names:
+def spell_times(table: pa.Table, name: str = "time") -> pa.Table:
+    """Turns a column into text, if the table has it. Times are spelled as in a reply."""
+    if name not in table.column_names:
         return table
-    times = one_array(table["time"]).dictionary_encode()
-    if pa.types.is_timestamp((texts := times.dictionary).type):  # as a reply spells them
+    cells = one_array(table[name]).dictionary_encode()
+    if pa.types.is_timestamp((texts := cells.dictionary).type):
         moments, zone = as_numpy(texts), UTC if texts.type.tz else None
         texts = pa.array(Times(moments, moments, zone).labels(days=True), TEXT)
-    texts = texts.cast(TEXT).take(times.indices)
-    return table.set_column(table.column_names.index("time"), "time", texts)
+    texts = texts.cast(TEXT).take(cells.indices)
+    return table.set_column(table.column_names.index(name), name, texts)
 
 
 def spell_labels(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.replace_substring(pc.utf8_rtrim(cells, END), END, JOINER)
 
 
-def format_rows(rows: pa.Table, spelled: bool) -> pa.Table:
-    """Makes the table of `--output`. An answer with no actual yet has an empty cell there."""
-    clocks = rows["clock"].unique().to_pylist()
-    if len(clocks) > 1:
-        parts = (rows.filter(pc.equal(rows["clock"], clock)) for clock in clocks)
-        return join_pages([format_rows(part, spelled) for part in parts])
+def format_rows(rows: pa.Table) -> pa.Table:
+    """Makes a table of `--output`. An answer with no actual yet has an empty cell there."""
     columns: dict[str, Any] = {name: rows[name] for name in ("id", "version", "request")}
     columns["answered"] = decode_times(as_numpy(rows["answered"]) * 1e6, "utc")
-    if clocks != [""]:
+    levels = {name: rows[name] for name in rows.column_names if name[0] == "q"}
+    if holds_forecasts(rows):
         columns |= {"channel": rows["target"], "step": rows["step"]}
-        columns["time"] = decode_times(as_numpy(rows["time"]), clocks[0])
-        levels = sorted((n for n in rows.column_names if n[0] == "q"), key=lambda n: float(n[1:]))
-        columns |= {name: rows[name] for name in ("actual", "point", *levels)}
-        return spell_times(pa.table(columns)) if spelled else pa.table(columns)
+        columns["time"] = decode_times(as_numpy(rows["time"]), rows["clock"][0].as_py())
+        return pa.table(columns | {"actual": rows["actual"], "point": rows["point"]} | levels)
     inputs = [orjson.loads(each or "{}") for each in rows["input"].to_pylist()]
     for name in ("text", "pair"):
         if any(isinstance(each.get(name), str) for each in inputs):
             columns[name] = pa.array([each.get(name) for each in inputs], pa.string())
-    if "point" in rows.column_names:
-        names = {"actual": "actual", "value": "point", "low": "q0.05", "high": "q0.95"}
-        return pa.table(
-            columns | {n: rows[own] for n, own in names.items() if own in rows.schema.names}
-        )
+    if not holds_labels(rows):
+        band = dict(zip(("low", "high"), levels.values(), strict=False))
+        return pa.table(columns | {"actual": rows["actual"], "value": rows["point"]} | band)
     columns |= {"actual": spell_labels(rows["actual_label"]), "label": spell_labels(rows["label"])}
     correct = pc.equal(rows["actual_label"], rows["label"])
     return pa.table(columns | {"correct": correct, "confidence": rows["confidence"]})
@@ -161,19 +172,18 @@ def read_examples(record: Recorded) -> pa.Table:
     steps: list[pd.DataFrame] = []
     clocks: set[str] = set()
     for answers, actuals in record.read_pages(inputs=True):
-        pairs = join_actuals(answers, actuals)
-        is_item = pc.equal(pairs["clock"], "")
-        labelled = pairs.filter(pc.and_(is_item, pc.not_equal(pairs["input"], "")))
-        name, truths = "label", spell_labels(labelled["actual_label"])
-        if "point" in labelled.column_names:
-            name, truths = "target", labelled["actual"]
-        cells = (column.to_pylist() for column in (labelled["id"], labelled["input"], truths))
-        for id, item, truth in zip(*cells, strict=True):
-            items[id] = {"id": id} | orjson.loads(item) | {name: truth}
-        histories = answers.filter((pc.field("clock") != "") & (pc.field("input") != ""))
-        if len(histories):
+        answers = answers.filter((pc.field("clock") != "") | (pc.field("input") != ""))
+        coming = []
+        for pairs in join_actuals(answers, actuals):
+            if holds_forecasts(pairs):
+                own = pairs.select(["id", "time", "target", "actual"]).to_pandas()
+                own = own.groupby(["id", "time", "target"])["actual"].last()
+                coming.append(own.unstack().reset_index())
+            else:
+                items.update(list_examples(pairs))
+        if len(histories := answers.filter((pc.field("clock") != "") & (pc.field("input") != ""))):
             clocks.update(histories["clock"].unique().to_pylist())
-            steps.append(merge_steps(histories, pairs.filter(pc.invert(is_item))))
+            steps.append(merge_steps([tabulate_histories(histories), *coming]))
     if items:
         frame = pd.DataFrame(list(items.values()))
         lists = [name for name, cell in frame.iloc[0].items() if isinstance(cell, list)]
@@ -185,13 +195,26 @@ def read_examples(record: Recorded) -> pa.Table:
         )
     if len(clocks) > 1:
         raise InputError("The recorded series have several kinds of time, and a table holds one.")
-    frame = pd.concat(steps).groupby(["id", "time"], as_index=False).last()
+    frame = merge_steps(steps)
     table = pa.Table.from_pandas(frame, preserve_index=False)
     return table.set_column(1, "time", decode_times(frame["time"].to_numpy(), clocks.pop()))
 
 
-def merge_steps(answers: pa.Table, pairs: pa.Table) -> pd.DataFrame:
-    """Makes a row for each id and time. Actuals win over histories, and later ones over earlier."""
+def list_examples(pairs: pa.Table) -> Iterator[tuple[str, dict[str, Any]]]:
+    name, truths = "target", pairs["actual"]
+    if holds_labels(pairs):
+        name, truths = "label", spell_labels(pairs["actual_label"])
+    cells = (column.to_pylist() for column in (pairs["id"], pairs["input"], truths))
+    for id, item, truth in zip(*cells, strict=True):
+        yield id, {"id": id} | orjson.loads(item) | {name: truth}
+
+
+def merge_steps(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """Makes a row for each id and time, in which later frames win over earlier ones."""
+    return pd.concat(frames).groupby(["id", "time"], as_index=False).last()
+
+
+def tabulate_histories(answers: pa.Table) -> pd.DataFrame:
     items = list(map(orjson.loads, answers["input"].to_pylist()))
     names = dict.fromkeys(name for item in items for name in item["columns"])
     lengths = [len(item["time"]) for item in items]
@@ -202,9 +225,7 @@ def merge_steps(answers: pa.Table, pairs: pa.Table) -> pd.DataFrame:
     for name in names:
         own = (item["columns"].get(name, [None] * len(item["time"])) for item in items)
         columns[f"input_{name}" if name in columns else name] = [x for each in own for x in each]
-    actuals = pairs.select(["id", "time", "target", "actual"]).to_pandas()
-    wide = actuals.groupby(["id", "time", "target"])["actual"].last().unstack().reset_index()
-    return pd.concat([pd.DataFrame(columns), wide]).groupby(["id", "time"], as_index=False).last()
+    return pd.DataFrame(columns)
 
 
 # A canary against the served version
@@ -215,29 +236,29 @@ class LiveComparison:
     """Two versions on what each answered while both were serving. The candidate is second."""
 
     versions: tuple[str, str]
-    pairs: tuple[int, int]  # of answers and actuals
-    scores: dict[str, tuple[float, float]]  # the deciding one first
-    interval: list[float] | None  # of the candidate's deciding score minus the other's
-    verdict: compare.Verdict
+    pairs: list[int]  # of answers and actuals
+    changes: list[Change]  # the deciding one first; none if the pairs are too few
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.changes[0].verdict if self.changes else "unclear"
 
     def sentence(self) -> str:
         served, candidate = self.versions
-        if self.interval is None:
+        if not self.changes or not self.changes[0].interval:
             return (
                 f"While both were serving, version {candidate} got {self.pairs[1]:,} actuals and "
                 f"version {served} got {self.pairs[0]:,}, which is too few to tell them apart."
             )
-        verb = {"better": "beats", "worse": "loses to", "unclear": "cannot be told from"}
-        low, high = map(compare.format_signed, self.interval)
-        deciding = next(iter(self.scores))
+        name, interval = self.changes[0].name, format_interval(self.changes[0].interval)
         return (
-            f"Version {candidate} {verb[self.verdict]} version {served} in {deciding}"
-            f": the {compare.LEVEL:.0%} interval of the difference is {low} to {high}."
+            f"Version {candidate} {VERBS[self.verdict]} version {served} in {name}: "
+            f"the {LEVEL:.0%} interval of the difference is {interval}."
         )
 
     def __repr__(self) -> str:
         rows = [["version", *self.versions], ["actuals", *(f"{n:,}" for n in self.pairs)]]
-        rows += [[name, *map(format_score, both)] for name, both in self.scores.items()]
+        rows += [[x.name, format_score(x.old), format_score(x.new)] for x in self.changes]
         return "\n".join([*align_columns(rows), "", self.sentence()])
 
 
@@ -249,36 +270,23 @@ def compare_recorded(address: str | Path, model: str, served: str, canary: str) 
         for version, start in starts.items():
             own = as_numpy(answers["answered"].filter(pc.equal(answers["version"], version)))
             starts[version] = own.min(initial=start)
-        pairs = join_actuals(answers, actuals)
-        parts.append(pairs.select([name for name in JUDGED if name in pairs.column_names]))
+        for pairs in join_actuals(answers, actuals):
+            parts.append(pairs.select([name for name in JUDGED if name in pairs.column_names]))
+    if not parts:
+        return LiveComparison(versions, [0, 0], [])
     pairs = pa.concat_tables(parts, promote_options="default")
     pairs = keep_comparable(pairs, max(starts.values()), versions)
     sides = [as_numpy(pc.equal(pairs["version"], version)) for version in versions]
-    counts = int(sides[0].sum()), int(sides[1].sum())
-    if min(counts) < FEWEST_PAIRS:
-        return LiveComparison(versions, counts, {}, None, "unclear")
+    if min(counts := [int(side.sum()) for side in sides]) < FEWEST_PAIRS:
+        return LiveComparison(versions, counts, [])
     clusters = cluster_pairs(pairs)
-    total = int(clusters.max()) + 1
-    models = [make_clusters(pairs.filter(side), clusters[side], total) for side in sides]
-    names, draws = compare.bootstrap_scores(models)
-    scores = {
-        name: (float(old), float(new))
-        for name, old, new in zip(names, *draws[:, :, 0], strict=True)
-        if np.isfinite(new)
-    }
-    deciding = names.index(name := next(iter(scores)))
-    change = draws[1, deciding] - draws[0, deciding]
-    fewest = min(len(np.unique(clusters[side])) for side in sides)
-    interval = compare.find_interval(change[0], change[1:], fewest)
-    return LiveComparison(
-        versions, counts, scores, interval, compare.decide_verdict(name, interval)
-    )
+    total, fewest = int(clusters.max()) + 1, min(len(np.unique(clusters[side])) for side in sides)
+    models = [score_clusters(pairs.filter(side), clusters[side], total) for side in sides]
+    return LiveComparison(versions, counts, measure_changes(models, total, fewest)[0, 1])
 
 
 def keep_comparable(pairs: pa.Table, since: float, versions: tuple[str, str]) -> pa.Table:
     """Keeps what was answered once both were serving, and any step that both of them answered."""
-    if not len(pairs):
-        return pairs
     _, steps = group_rows(pairs.select(["id", "time"]))
     both = np.ones(steps.max() + 1, bool)
     for version in versions:
@@ -289,26 +297,20 @@ def keep_comparable(pairs: pa.Table, since: float, versions: tuple[str, str]) ->
 def cluster_pairs(pairs: pa.Table) -> Array:
     """Numbers groups that are about independent: ids, or blocks of time if the series are few."""
     ids, codes = group_rows(pairs.select(["id"]))
-    if len(ids) < compare.WANTED_CLUSTERS:
+    if len(ids) < WANTED_CLUSTERS:
         times, ranks = np.unique(as_numpy(pairs["time"]), return_inverse=True)
-        blocks = -(-compare.WANTED_CLUSTERS // len(ids))
+        blocks = -(-WANTED_CLUSTERS // len(ids))
         codes = np.unique(codes * blocks + ranks * blocks // len(times), return_inverse=True)[1]
     return codes % MOST_CLUSTERS
 
 
-def make_clusters(pairs: pa.Table, clusters: Array, count: int) -> Clusters:
+def score_clusters(pairs: pa.Table, clusters: Array, count: int) -> Rescore:
+    """Adds up one version's pairs by cluster, so that a draw need not read them again."""
     if pairs["actual_label"][0].as_py():
         keys = pairs.select(["actual_label", "label"]).append_column("cluster", pa.array(clusters))
         cells, codes = group_rows(keys)
-        rows, sizes = to_label_rows(cells["actual_label"], cells["label"]), np.bincount(codes)
-        score, own = partial(metrics.score_labels, rows), as_numpy(cells["cluster"])
-
-        def rescore(weights: Floats) -> Scores:
-            drawn = weights[own] * sizes
-            return score(drawn) if drawn.any() else dict.fromkeys(score(None))
-
-        return Clusters(count, "ids", rescore, {}, np.zeros(0))
-    is_forecast = bool(pairs["clock"][0].as_py())
-    wanted = (metrics.mase, metrics.mae, metrics.mse) if is_forecast else (metrics.mse, metrics.mae)
+        rows = to_label_rows(cells["actual_label"], cells["label"])
+        return weigh_rows(score_labels, rows, as_numpy(cells["cluster"]), np.bincount(codes))
+    wanted = (mase, mae, mse) if holds_forecasts(pairs) else (mse, mae)
     (totals := Totals(wanted, count)).add(to_number_rows(pairs), clusters)
-    return Clusters(count, "ids", totals.pool, {}, np.zeros(0))
+    return totals.pool

@@ -1,12 +1,16 @@
-"""The rows of answers and of actuals, and the join that pairs them.
+"""The record's rows: answers, actuals, the pairs that they make, and tallies of those pairs.
 
 An answer is one row, however long its horizon: a row for each step would cost more to store than a
 small model takes to run. Its `steps` hold little-endian float64 [steps, LINES + levels].
+
+Tallies add up, so the record keeps running ones, and a correction subtracts what it replaces.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +19,23 @@ import pyarrow.compute as pc
 from ..core.arrays import LARGEST, Array
 from ..core.panel import ranges
 from ..core.times import Times
+from ..evaluate import metrics
+from ..evaluate.items import mark_labels
+from ..evaluate.metrics import POINT_METRICS, LabelRows, NumberRows, Totals
+from ..io.cells import END, split_labels
 from ..io.table import as_numpy, one_array
+from ..task import Scores
 
 TEXT, NUMBER = pa.large_string(), pa.float64()
 SERIES = ["model", "id", "channel", "clock"]  # with the time, what an answer and its actual share
 LINES = ("time", "point", "naive", "seasonal_naive")  # a regressor's baselines are its mean
 MAX_KEY_BYTES = 600  # PostgreSQL indexes at most 2,700 bytes of a row
+MODEL = "model"  # the `forecaster` that is no baseline
+FORECAST_BASELINES = {"naive": "naive", "seasonal_naive": "seasonal_naive"}  # and their lines
+DAY_SECONDS = 86_400
+# Pairs of very different sizes are summed apart. Or else, once a slip such as 1e12 was corrected,
+# its rounding error would outweigh all the others.
+BITS_A_MAGNITUDE = 8
 
 ANSWERS = pa.schema(
     {
@@ -46,10 +61,40 @@ ACTUALS = pa.schema(
         "received": NUMBER,  # Unix time; a correction keeps it
     }
 )
+WHOSE = {"model": TEXT, "version": TEXT, "day": pa.int64()}
+SUMS = pa.schema(
+    WHOSE
+    | dict.fromkeys(("forecaster", "score"), TEXT)
+    | dict.fromkeys(("step", "magnitude", "pairs"), pa.int64())
+    | dict.fromkeys(("numerator", "denominator"), NUMBER)
+)
+COUNTS = pa.schema(WHOSE | {"actual": TEXT, "label": TEXT, "pairs": pa.int64()})
+TALLIES = {"seqserve_sums": SUMS, "seqserve_counts": COUNTS}  # of numbers, and of labels
+AMOUNTS = ("pairs", "numerator", "denominator")  # a tally's other columns are its key
+
+
+def fill_table(schema: pa.Schema, columns: Mapping[str, Any], count: int) -> pa.Table:
+    """Makes `count` rows. A lone text or number is repeated, and an absent column is blank."""
+    arrays = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        cells = columns.get(name, 0.0 if kind == NUMBER else "")
+        is_constant = isinstance(cells, str | float)
+        arrays.append(pa.repeat(pa.scalar(cells, kind), count) if is_constant else cells)
+    return pa.table(arrays, schema=schema)
+
+
+def group_rows(keys: pa.Table) -> tuple[pa.Table, Array]:
+    """Gives the distinct rows, and each row's place among them."""
+    codes = np.zeros(len(keys), np.int64)
+    for column in keys.columns:
+        own = one_array(column).dictionary_encode()
+        merged = pa.array(codes * len(own.dictionary) + as_numpy(own.indices))
+        codes = as_numpy(merged.dictionary_encode().indices).astype(np.int64)
+    return keys.take(np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))), codes
 
 
 def name_clock(times: Times | None) -> str:
-    """Times join only to their own kind, since 09:00 in an unknown zone is not 09:00 UTC."""
+    """Names a kind of time. Only like kinds join: 09:00 in an unknown zone is not 09:00 UTC."""
     if times is None or not times.dated:
         return "number"
     return "local" if times.zone is None and not times.epoch else "utc"
@@ -127,42 +172,157 @@ class ActualIndex:
         return given, before.filter(changed & (rows >= 0)), changed
 
 
-def unpack_steps(answers: pa.Table) -> Iterator[tuple[Array, Array, dict[str, Array]]]:
-    """For each set of levels, yields each step's row among the answers, its number, and lines."""
-    kinds = one_array(answers["levels"]).dictionary_encode()
-    for code, levels in enumerate(kinds.dictionary.to_pylist()):
-        rows = np.flatnonzero(as_numpy(kinds.indices) == code)
-        if not levels:
-            yield rows, np.ones(len(rows), np.int64), {"time": np.zeros(len(rows))}
-            continue
-        names = [*LINES, *(f"q{level}" for level in json.loads(levels))]
-        blobs = one_array(answers["steps"].take(rows))
-        counts = as_numpy(pc.binary_length(blobs)) // (8 * len(names))
-        grid = np.frombuffer(blobs.buffers()[2], "<f8", counts.sum() * len(names))
-        lines = dict(zip(names, grid.reshape(-1, len(names)).T, strict=True))
-        yield rows.repeat(counts), ranges(np.ones_like(counts), counts + 1), lines
+def unpack_steps(answers: pa.Table, levels: str) -> tuple[Array, dict[str, Array]]:
+    """Gives the count of each answer's steps, and the lines of all steps. A label has one step."""
+    if not levels:
+        return np.ones(len(answers), np.int64), {"time": np.zeros(len(answers))}
+    names = [*LINES, *(f"q{level}" for level in json.loads(levels))]
+    blobs = one_array(answers["steps"])
+    counts = as_numpy(pc.binary_length(blobs)) // (8 * len(names))
+    grid = np.frombuffer(blobs.buffers()[2], "<f8", counts.sum() * len(names))
+    return counts, dict(zip(names, grid.reshape(-1, len(names)).T, strict=True))
 
 
-def join_actuals(answers: pa.Table, index: ActualIndex, *, outer: bool = False) -> pa.Table:
-    """Makes a row for each step of an answer that has an actual, or with `outer` for every step.
+def join_actuals(
+    answers: pa.Table, index: ActualIndex, *, outer: bool = False
+) -> Iterator[pa.Table]:
+    """Yields a row for each step of an answer that has an actual, or with `outer` for every step.
 
+    Each table has one clock and one set of levels, so it holds labels, values or forecasts alone.
     It has the answer's columns, `step`, the lines, `actual` or `actual_label`, and `received`.
     """
-    series, parts = index.find_series(answers), []
+    series = index.find_series(answers)
+    kinds, codes = group_rows(answers.select(["clock", "levels"]))
     described = answers.drop_columns(["steps", "levels", "first_time", "last_time"])
-    is_label = as_numpy(pc.binary_length(answers["levels"])) == 0
-    has_label = np.append(as_numpy(pc.binary_length(index.actuals["label"])) > 0, False)
-    for rows, steps, lines in unpack_steps(answers):
+    actuals = index.actuals.select(["value", "label", "received"])
+    has_label = np.append(as_numpy(pc.binary_length(actuals["label"])) > 0, False)
+    for code, levels in enumerate(kinds["levels"].to_pylist()):
+        rows = np.flatnonzero(codes == code)
+        counts, lines = unpack_steps(answers.select(["steps"]).take(rows), levels)
+        rows, steps = rows.repeat(counts), ranges(np.ones_like(counts), counts + 1)
         found = index.find_rows(series[rows], lines["time"])
-        found[has_label[found] != is_label[rows]] = -1  # a later version is another kind of model
-        if "point" in lines:
+        found[has_label[found] == bool(levels)] = -1  # a later version is another kind of model
+        if levels:
             found[~(np.abs(lines["point"]) <= LARGEST)] = -1  # its square would overflow
-        kept = slice(None) if outer else np.flatnonzero(found >= 0)
-        actuals = index.actuals.select(["value", "label", "received"])
-        actuals = actuals.take(pa.array(found[kept], mask=found[kept] < 0))
-        columns = {"answer_row": rows[kept], "actual_row": found[kept], "step": steps[kept]}
-        columns |= {name: line[kept] for name, line in lines.items()}
-        columns |= dict(zip(("actual", "actual_label", "received"), actuals.columns, strict=True))
+        if not len(kept := np.flatnonzero(outer | (found >= 0))):
+            continue
         own = described.take(rows[kept])
-        parts.append(pa.table(dict(zip(own.column_names, own.columns, strict=True)) | columns))
-    return pa.concat_tables(parts, promote_options="default")
+        known = actuals.take(pa.array(found[kept], mask=found[kept] < 0))
+        columns = {"answer_row": rows, "actual_row": found, "step": steps, **lines}
+        yield pa.table(
+            [*own.columns, *known.columns, *(each[kept] for each in columns.values())],
+            [*own.column_names, "actual", "actual_label", "received", *columns],
+        )
+
+
+def holds_forecasts(pairs: pa.Table) -> bool:
+    return bool(pairs["clock"][0].as_py())
+
+
+def holds_labels(pairs: pa.Table) -> bool:
+    return "point" not in pairs.column_names
+
+
+def to_number_rows(pairs: pa.Table) -> NumberRows:
+    ends = ("q0.1", "q0.9") if holds_forecasts(pairs) else ("q0.05", "q0.95")
+    has_band = {*ends} <= {*pairs.column_names}
+    scale = as_numpy(pairs["scale"])
+    return NumberRows(
+        as_numpy(pairs["actual"]),
+        as_numpy(pairs["point"]),
+        band=np.array([as_numpy(pairs[end]) for end in ends]) if has_band else None,
+        scale=np.where(scale > 0, scale, np.nan),
+    )
+
+
+def to_label_rows(actual: pa.ChunkedArray, given: pa.ChunkedArray) -> LabelRows:
+    cells = pa.concat_arrays([one_array(actual), one_array(given)]).dictionary_encode()
+    labels, codes = cells.dictionary.to_pylist(), as_numpy(cells.indices).reshape(2, -1)
+    if not any(label.endswith(END) for label in labels):
+        return LabelRows(labels, codes[0], codes[1])
+    sets = [split_labels(cell.removesuffix(END) + END) for cell in labels]
+    labels = sorted({label for each in sets for label in each})
+    marks = mark_labels(sets, labels)
+    return LabelRows(labels, marks[codes[0]], marks[codes[1]])
+
+
+def tally_pairs(pairs: pa.Table, sign: int = 1) -> Iterator[pa.Table]:
+    """Tallies a table of `join_actuals`, each pair on the day on which its later half came."""
+    scored = np.maximum(as_numpy(pairs["answered"]), as_numpy(pairs["received"]))
+    pairs = pairs.append_column("day", pa.array((scored // DAY_SECONDS).astype(np.int64)))
+    if holds_labels(pairs):
+        cells, codes = group_rows(pairs.select([*WHOSE, "actual_label", "label"]))
+        yield pa.table([*cells.columns, sign * np.bincount(codes)], schema=COUNTS)
+        return
+    rows = to_number_rows(pairs)
+    _, bits = np.frexp(np.maximum(np.abs(rows.actual), np.abs(rows.point)))
+    magnitudes = pa.array(bits.astype(np.int64) // BITS_A_MAGNITUDE)
+    cells, codes = group_rows(pairs.select([*WHOSE, "step"]).append_column("magnitude", magnitudes))
+    shared = {name: cells[name] for name in cells.column_names}
+    shared["pairs"] = sign * np.bincount(codes)
+    baselines = FORECAST_BASELINES if holds_forecasts(pairs) else {"mean": "naive"}
+    for forecaster, line in {MODEL: "point", **baselines}.items():
+        wanted = (*POINT_METRICS, metrics.coverage) if forecaster == MODEL else POINT_METRICS
+        totals = Totals(wanted, len(cells))
+        totals.add(replace(rows, point=as_numpy(pairs[line])), codes)
+        for score, top, bottom in zip(totals.names, *sign * totals.sums, strict=True):
+            own = shared | {"forecaster": forecaster, "score": score}
+            yield fill_table(SUMS, own | {"numerator": top, "denominator": bottom}, len(cells))
+
+
+def add_amounts(tallies: pa.Table, key: list[str]) -> pa.Table:
+    amounts = [name for name in AMOUNTS if name in tallies.column_names]
+    totals = tallies.group_by(key, use_threads=False).aggregate([(n, "sum") for n in amounts])
+    return totals.rename_columns(key + amounts)
+
+
+def merge_tallies(parts: Sequence[pa.Table]) -> dict[str, pa.Table]:
+    """Adds up the rows that share a key. Gives the tables that have any rows, by their names."""
+    found = {}
+    for table, schema in TALLIES.items():
+        if own := [each for each in parts if each.schema == schema]:
+            key = [name for name in schema.names if name not in AMOUNTS]
+            found[table] = add_amounts(pa.concat_tables(own), key)
+    return found
+
+
+def divide_sums(sums: pa.Table, key: str) -> dict[Any, Scores]:
+    """Gives the scores for each value of the column `key`, and how many `pairs` they rest on."""
+    found: dict[Any, Scores] = {}
+    order = [metric.__name__ for metric in POINT_METRICS]
+    for row in add_amounts(sums, [key, "score"]).to_pylist():
+        score = row["numerator"] / row["denominator"] if row["denominator"] > 0 else None
+        scores = found.setdefault(row[key], dict.fromkeys(order))
+        scores |= {row["score"]: score, "pairs": row["pairs"]}
+    return found
+
+
+def score_tallies(tallies: pa.Table) -> Scores:
+    """Pools sums or counts of one model. Gives scores, `pairs`, `baselines` and any `by_step`."""
+    if tallies.schema == COUNTS:
+        rows = to_label_rows(tallies["actual"], tallies["label"])
+        weights = as_numpy(tallies["pairs"])
+        facts = {"pairs": int(weights.sum()), "baselines": metrics.score_constant(rows, weights)}
+        return metrics.score_labels(rows, weights) | facts
+    found = divide_sums(tallies, "forecaster")
+    if is_regressor := "mean" in found:
+        for name, each in found.items():
+            del each["mase"]
+            found[name] = {"rmse": max(each["mse"] or 0, 0) ** 0.5} | each
+    scores = found.pop(MODEL) | {"baselines": found}
+    for each in found.values():
+        del each["pairs"]
+    if not is_regressor:
+        steps = divide_sums(tallies.filter(pc.equal(tallies["forecaster"], MODEL)), "step")
+        scores["by_step"] = [{"step": step} | steps[step] for step in sorted(steps)]
+    return scores
+
+
+def score_versions(tables: Sequence[pa.Table]) -> dict[tuple[str, str], Scores]:
+    """Scores each model and version of some tallies apart."""
+    found = {}
+    for tallies in tables:
+        names, codes = group_rows(tallies.select(["model", "version"]))
+        for code, own in enumerate(names.to_pylist()):
+            found[own["model"], own["version"]] = score_tallies(tallies.filter(codes == code))
+    return dict(sorted(found.items(), key=lambda each: (each[0][0], int(each[0][1]))))

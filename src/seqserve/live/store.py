@@ -18,18 +18,26 @@ import adbc_driver_postgresql.dbapi
 import adbc_driver_sqlite.dbapi
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from adbc_driver_manager import DataError, Error, IntegrityError
 
 from ..core.errors import InputError
-from .pairs import ACTUALS, ANSWERS, SERIES, ActualIndex, join_actuals
-from .tallies import COUNTS, SUMS, Tallies, tally_pairs
+from .pairs import (
+    ACTUALS,
+    AMOUNTS,
+    ANSWERS,
+    DAY_SECONDS,
+    SERIES,
+    TALLIES,
+    ActualIndex,
+    join_actuals,
+    merge_tallies,
+    tally_pairs,
+)
 
 SCHEMA_VERSION = 1
 PAGE_ROWS = 16_384  # of answers that are read, or deleted, at once
 LOCK_SECONDS = 20
 LIVE_DAYS = 7  # live scores cover these, up to the last day on which a version was scored
-DAY_SECONDS = 86_400
 URL = re.compile(r"postgres(ql)?://")
 PASSWORD = re.compile(r"(?<=://)[^/:]*:(.*)@|password=([^&]*)")
 SQLITE_MAGIC = b"SQLite format 3\0"
@@ -60,11 +68,10 @@ INDEXES = (
     "seqserve_answers_by_id ON seqserve_answers (id, model, last_time)",
     "seqserve_actuals_by_age ON seqserve_actuals (received)",
 )
-TALLIES = {"seqserve_sums": SUMS, "seqserve_counts": COUNTS}
-AMOUNTS = ("pairs", "numerator", "denominator")  # a tally's other columns are its key
 SAME_SERIES = " AND ".join(f"a.{name} = t.{name}" for name in SERIES)
-SAME_STEP = f"{SAME_SERIES} AND t.time >= a.first_time AND t.time <= a.last_time"
-NO_INPUT = "CAST('' AS TEXT)"
+ANSWER_COLUMNS = ", ".join(f"a.{name}" for name in ANSWERS.names)
+WITHOUT_INPUT = ANSWER_COLUMNS.replace("a.input", "CAST('' AS TEXT)")
+COUNT_CHANGE = "UPDATE seqserve_schema SET changes = changes + 1"
 
 SQLITE = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
 SQLITE_SETTINGS = (
@@ -106,8 +113,11 @@ def is_record(source: object) -> bool:
         return file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
 
 
-def select_columns(schema: pa.Schema, table: str, **instead: str) -> str:
-    return ", ".join(instead.get(name, f"{table}.{name}") for name in schema.names)
+def is_blank(path: Path) -> bool:
+    """Whether a new record may be made here. Another worker may just have begun to."""
+    if not path.parent.is_dir():
+        raise InputError(f"The folder {path.parent} does not exist. Make it for the record.")
+    return not path.exists() or (path.is_file() and not path.stat().st_size) or is_record(path)
 
 
 class Store:
@@ -163,14 +173,14 @@ class Store:
             self._create_tables()
         if not self._has_tables():
             raise InputError(f"{self} holds no record. Name the file or URL of `serve --record`.")
-        if (version := self._read_value("SELECT version FROM seqserve_schema")) != SCHEMA_VERSION:
+        if (version := self._run("SELECT version FROM seqserve_schema")) != SCHEMA_VERSION:
             raise InputError(f"{self} is a record of version {version}. Upgrade seqserve.")
         self._connection.adbc_connection.set_autocommit(False)
 
     def _has_tables(self) -> bool:
         if self.is_remote:
-            return bool(self._read_value("SELECT to_regclass('seqserve_schema') IS NOT NULL"))
-        return bool(self._read_value("SELECT 1 FROM sqlite_master WHERE name = 'seqserve_schema'"))
+            return bool(self._run("SELECT to_regclass('seqserve_schema') IS NOT NULL"))
+        return bool(self._run("SELECT 1 FROM sqlite_master WHERE name = 'seqserve_schema'"))
 
     def _create_tables(self) -> None:
         """Makes the tables, while other workers may be doing the same."""
@@ -215,13 +225,8 @@ class Store:
             )
             raise kind(f"The record {self} cannot be used: {cause}") from None
 
-    def _run(self, sql: str, *values: object) -> int:
-        with self._connection.cursor() as cursor:
-            cursor.execute(sql, values or None)
-            cursor.fetch_arrow_table()
-            return int(cursor.rowcount)
-
-    def _read_value(self, sql: str, *values: object) -> Any:
+    def _run(self, sql: str, *values: object) -> Any:
+        """Runs a statement, and gives the first cell of its result, or None."""
         with self._connection.cursor() as cursor:
             rows = cursor.execute(sql, values or None).fetchall()
         return rows[0][0] if rows else None
@@ -244,42 +249,36 @@ class Store:
     def _upsert(self, table: str, rows: pa.Table, key: list[str], changes: list[str]) -> None:
         self._stage(rows)
         self._run(
-            f"INSERT INTO {table} ({', '.join(rows.column_names)}) SELECT * FROM staged WHERE true "
+            f"INSERT INTO {table} SELECT * FROM staged WHERE true "
             f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {', '.join(changes)}"
         )
 
-    def _add_tallies(self, parts: list[Tallies]) -> None:
-        for (table, schema), own in zip(TALLIES.items(), zip(*parts, strict=True), strict=False):
-            if len(rows := pa.concat_tables(own)):
-                amounts = [name for name in schema.names if name in AMOUNTS]
-                key = [name for name in schema.names if name not in AMOUNTS]
-                rows = rows.group_by(key, use_threads=False).aggregate(
-                    [(n, "sum") for n in amounts]
-                )
-                changes = [f"{name} = {table}.{name} + excluded.{name}" for name in amounts]
-                self._upsert(table, rows.rename_columns(key + amounts), key, changes)
-                newest = rows.group_by(["model", "version"]).aggregate([("day", "max")])
-                for own in newest.to_pylist():
-                    older = f"model = $1 AND version = $2 AND day + {LIVE_DAYS} <= $3"
-                    self._run(f"DELETE FROM {table} WHERE {older}", *own.values())
-                if pc.min(rows["pairs_sum"]).as_py() < 0:
-                    self._run(f"DELETE FROM {table} WHERE pairs = 0")
-                self._run("UPDATE seqserve_schema SET changes = changes + 1")
+    def _add_tallies(self, parts: list[pa.Table]) -> None:
+        """Adds to the running tallies, and deletes those that no longer count."""
+        for table, rows in merge_tallies(parts).items():
+            key = [name for name in rows.column_names if name not in AMOUNTS]
+            changes = [f"{n} = {table}.{n} + excluded.{n}" for n in rows.column_names[len(key) :]]
+            self._upsert(table, rows, key, changes)
+            own = f"FROM {table} WHERE model = $1 AND version = $2"
+            for each in rows.group_by(["model", "version"]).aggregate([]).to_pylist():
+                is_old = f"day + {LIVE_DAYS} <= (SELECT MAX(day) {own})"
+                self._run(f"DELETE {own} AND (pairs = 0 OR {is_old})", *each.values())
+            self._run(COUNT_CHANGE)
 
     def _read_actuals_of(self, first: int, last: int) -> pa.Table:
         """Reads the actuals of the answers with these numbers."""
         return self._read(
             ACTUALS,
-            f"SELECT {select_columns(ACTUALS, 't')} FROM ("
-            f"SELECT {', '.join(SERIES)}, MIN(first_time) AS first_time, "
-            "MAX(last_time) AS last_time "
+            f"SELECT t.* FROM (SELECT {', '.join(SERIES)}, "
+            "MIN(first_time) AS first_time, MAX(last_time) AS last_time "
             f"FROM seqserve_answers WHERE number BETWEEN $1 AND $2 GROUP BY {', '.join(SERIES)}"
-            f") a CROSS JOIN seqserve_actuals t WHERE {SAME_STEP}",
+            f") a CROSS JOIN seqserve_actuals t "
+            f"WHERE {SAME_SERIES} AND t.time BETWEEN a.first_time AND a.last_time",
             *(first, last),
         )
 
     def _read_last_number(self) -> int:
-        return int(self._read_value("SELECT MAX(number) FROM seqserve_answers") or 0)
+        return int(self._run("SELECT MAX(number) FROM seqserve_answers") or 0)
 
     def add_answers(self, answers: pa.Table, *, again: bool = False) -> bool:
         """Stores answers. With `again` they may be there already, and it says if they were new."""
@@ -287,46 +286,45 @@ class Store:
             key = answers.select(["id", "model", "last_time", "answered"]).slice(0, 1).to_pylist()
             same = "id = $1 AND model = $2 AND last_time = $3 AND answered = $4"
             sql = f"SELECT 1 FROM seqserve_answers WHERE {same} LIMIT 1"
-            if again and self._read_value(sql, *key[0].values()):
+            if again and self._run(sql, *key[0].values()):
                 return False
             first = self._read_last_number() + 1
             numbers = pa.array(np.arange(first, first + len(answers)))
             with self._connection.cursor() as cursor:
                 rows = answers.add_column(0, "number", numbers)
                 cursor.adbc_ingest("seqserve_answers", rows, "append")
-            if self._read_value("SELECT MAX(received) FROM seqserve_actuals") and len(
+            if self._run("SELECT MAX(received) FROM seqserve_actuals") and len(
                 actuals := self._read_actuals_of(first, first + len(answers) - 1)
             ):
-                self._add_tallies([tally_pairs(join_actuals(answers, ActualIndex(actuals)))])
+                joined = join_actuals(answers, ActualIndex(actuals))
+                self._add_tallies([each for pairs in joined for each in tally_pairs(pairs)])
         return True
 
     def add_actuals(self, actuals: pa.Table) -> int:
         """Stores or corrects actuals, none of them repeated. Counts those that have an answer."""
         spans = actuals.group_by(SERIES, use_threads=False)
         spans = spans.aggregate([("time", "min"), ("time", "max")])
-        within = "{0} >= {2}.time_min AND {1} <= {2}.time_max"
         with self._transaction(write=True):
             self._stage(spans)
             stored = self._read(
                 ACTUALS,
-                f"SELECT {select_columns(ACTUALS, 't')} "
-                "FROM staged a CROSS JOIN seqserve_actuals t "
-                f"WHERE {SAME_SERIES} AND {within.format('t.time', 't.time', 'a')}",
+                "SELECT t.* FROM staged a CROSS JOIN seqserve_actuals t "
+                f"WHERE {SAME_SERIES} AND t.time BETWEEN a.time_min AND a.time_max",
             )
             new, old, changed = ActualIndex(stored).find_corrections(actuals)
             given, replaced = ActualIndex(new), ActualIndex(old)
-            parts, matched = [], np.zeros(len(new), bool)
+            parts, matched = list[pa.Table](), np.zeros(len(new), bool)
             for answers in self._read_batches(
                 ANSWERS,
-                f"SELECT {select_columns(ANSWERS, 'a', input=NO_INPUT)} "
-                f"FROM staged t CROSS JOIN seqserve_answers a "
-                f"WHERE {SAME_SERIES} AND {within.format('a.last_time', 'a.first_time', 't')}",
+                f"SELECT {WITHOUT_INPUT} FROM staged t CROSS JOIN seqserve_answers a "
+                f"WHERE {SAME_SERIES} AND a.last_time >= t.time_min AND a.first_time <= t.time_max",
             ):
-                pairs = join_actuals(answers, given)
-                matched[rows := pairs["actual_row"].to_numpy()] = True
-                parts.append(tally_pairs(pairs.filter(changed[rows])))
-                if len(old):
-                    parts.append(tally_pairs(join_actuals(answers, replaced), sign=-1))
+                for pairs in join_actuals(answers, given):
+                    matched[rows := pairs["actual_row"].to_numpy()] = True
+                    if changed[rows].any():
+                        parts += tally_pairs(pairs.filter(changed[rows]))
+                for pairs in join_actuals(answers, replaced) if len(old) else ():
+                    parts += tally_pairs(pairs, sign=-1)
             self._add_tallies(parts)
             if changed.any():
                 changes = ["value = excluded.value", "label = excluded.label"]
@@ -337,43 +335,33 @@ class Store:
     def delete_older(self, moment: float) -> bool:
         """Deletes a page of what came before this Unix time. Says whether more may be left."""
         with self._transaction(write=True):
-            first = self._read_value("SELECT MIN(number) FROM seqserve_answers") or 0
+            first = self._run("SELECT MIN(number) FROM seqserve_answers") or 0
             self._run(
                 "DELETE FROM seqserve_answers WHERE number < $1 AND answered < $2",
                 *(first + PAGE_ROWS, moment),
             )
             sql = "SELECT answered FROM seqserve_answers ORDER BY number LIMIT 1"
-            if (self._read_value(sql) or moment) < moment:
+            if (self._run(sql) or moment) < moment:
                 return True
             sql = "SELECT received FROM seqserve_actuals ORDER BY received LIMIT 1 OFFSET $1"
-            until = min(self._read_value(sql, PAGE_ROWS) or moment, moment)
+            until = min(self._run(sql, PAGE_ROWS) or moment, moment)
             self._run("DELETE FROM seqserve_actuals WHERE received <= $1", until)
             # A day's tallies go with its last row.
             day = int(moment // DAY_SECONDS)
             for table in TALLIES:
-                if self._read_value(f"SELECT 1 FROM {table} WHERE day < $1 LIMIT 1", day):
+                if self._run(f"SELECT 1 FROM {table} WHERE day < $1 LIMIT 1", day):
                     self._run(f"DELETE FROM {table} WHERE day < $1", day)
-                    self._run("UPDATE seqserve_schema SET changes = changes + 1")
+                    self._run(COUNT_CHANGE)
         return until < moment
 
     def count_changes(self) -> int:
         """Counts the changes to the tallies so far."""
         with self._transaction():
-            return int(self._read_value("SELECT changes FROM seqserve_schema"))
+            return int(self._run("SELECT changes FROM seqserve_schema"))
 
-    def read_live_tallies(self) -> Tallies:
+    def read_tallies(self) -> list[pa.Table]:
         with self._transaction():
-            sums, counts = (
-                self._read(
-                    schema,
-                    f"SELECT {select_columns(schema, 't')} FROM (SELECT model, version, "
-                    f"MAX(day) AS day FROM {table} GROUP BY model, version) a CROSS JOIN {table} t "
-                    f"WHERE t.model = a.model AND t.version = a.version "
-                    f"AND t.day > a.day - {LIVE_DAYS}",
-                )
-                for table, schema in TALLIES.items()
-            )
-        return sums, counts
+            return [self._read(each, f"SELECT * FROM {table}") for table, each in TALLIES.items()]
 
     def read_channels(self, model: str, id: str) -> dict[str, str]:
         """Gives the `channel` of each target that was lately forecast for this id."""
@@ -388,9 +376,9 @@ class Store:
 
     def read_pages(self, model: str, *, inputs: bool) -> Iterator[tuple[pa.Table, pa.Table]]:
         """Yields a model's answers a page at a time, oldest first, with their actuals."""
-        columns = select_columns(ANSWERS, "a", **({} if inputs else {"input": NO_INPUT}))
+        columns = ANSWER_COLUMNS if inputs else WITHOUT_INPUT
         with self._transaction():
-            start = self._read_value("SELECT MIN(number) FROM seqserve_answers") or 1
+            start = self._run("SELECT MIN(number) FROM seqserve_answers") or 1
             end = self._read_last_number()
         for first in range(start, end + 1, PAGE_ROWS):
             last = min(first + PAGE_ROWS - 1, end)
@@ -404,10 +392,3 @@ class Store:
                 actuals = self._read_actuals_of(first, last) if len(answers) else None
             if actuals is not None:
                 yield answers, actuals
-
-
-def is_blank(path: Path) -> bool:
-    """Whether a new record may be made here. Another worker may just have begun to."""
-    if not path.parent.is_dir():
-        raise InputError(f"The folder {path.parent} does not exist. Make it for the record.")
-    return not path.exists() or (path.is_file() and not path.stat().st_size) or is_record(path)

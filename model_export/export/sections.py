@@ -2,7 +2,7 @@
 
 import math
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from io import BytesIO
 from typing import Any
@@ -15,6 +15,7 @@ from seqserve.core.arrays import Array, Floats, Tensors
 from seqserve.core.windows import Windows
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.metrics import (
+    EntityRows,
     LabelRows,
     NumberRows,
     confusion_matrix,
@@ -25,8 +26,11 @@ from seqserve.evaluate.metrics import (
 from seqserve.forecaster.calendar import HOLIDAY_NAME
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.trained import MEDIAN, TrainedTask
+from seqserve.runtime.bundle import Precision
 from seqserve.runtime.plan import Plan, Rows, Runs
 from seqserve.task import Runner, Scores, Task
+
+from .verify import Draft
 
 MOST_POINTS = 600  # a longer line keeps each stretch's lowest and highest point
 HEAT = np.array([(245, 248, 255), (147, 184, 250), (37, 99, 235), (15, 23, 72)])
@@ -117,19 +121,34 @@ PAIRS, MISTAKES, CHANNELS, CHARACTERS = 10, 6, 4, 400
 MIN_CONFIDENCES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 STYLES = ("first", "second", "third", "plain")
 
+Section = dict[str, Any]  # for a template
 
-def build_class_section(rows: LabelRows, items: Sequence[object], task: Task) -> dict[str, Any]:
-    labels, wrong = rows.labels, rows.mistakes > 0
-    support, precision, recall, f1 = score_each_label(rows).values()
-    present = np.union1d(rows.actual, rows.predicted)
+
+def build_section(draft: Draft, precision: Precision) -> Section:
+    """Builds the section on the validation data, from before any refit. It names its `template`."""
+    holdout, model = draft.holdout, draft.models[precision]
+    if isinstance(holdout, Backtest):
+        scores = next(each.scores for each in draft.graphs if each.precision == precision)
+        return build_forecast_section(holdout, model, scores)
+    if not (holdout and (build := ITEM_SECTIONS.get(model.task.serves))):
+        return {}
+    rows = holdout.before_refit or draft.rows[precision]
+    shared = {"refit": holdout.before_refit is not None, "scores": holdout.score(model, rows)}
+    return shared | build(rows, holdout.items, model.task)
+
+
+def build_class_section(rows: LabelRows, items: Sequence[object], task: Task) -> Section:
+    labels, wrong, records = rows.labels, rows.losses > 0, score_each_label(rows)
+    if rows.multi_label:
+        own = zip(records, task.contract.thresholds, strict=False)  # of the model's own labels
+        return {"template": "label_sets", "rows": list(own)}
+    present = [records[each] for each in np.union1d(rows.actual, rows.predicted)]
     mistakes = np.stack([rows.actual, rows.predicted], 1)[wrong]
     pairs, counts = np.unique(mistakes, axis=0, return_counts=True)
     confident = ((least, rows.confidence >= least) for least in MIN_CONFIDENCES)
     return {
-        "rows": [
-            (labels[each], precision[each], recall[each], f1[each], int(support[each]))
-            for each in sorted(present, key=lambda each: f1[each])
-        ],
+        "template": "classes",
+        "rows": sorted(present, key=lambda each: each["f1"]),
         "pairs": [
             (*(labels[each] for each in pairs[place]), int(counts[place]))
             for place in np.argsort(-counts, kind="stable")[:PAIRS]
@@ -198,12 +217,11 @@ def describe_item(item: object, task: Task) -> dict[str, Any]:
     return shown
 
 
-def build_label_set_section(rows: LabelRows, task: Task) -> dict[str, Any]:
-    columns = rows.labels, task.contract.thresholds, *score_each_label(rows).values()
-    return {"rows": list(zip(*columns, strict=False))}  # of the model's own labels
+def build_entity_section(rows: EntityRows, items: Sequence[object], task: Task) -> Section:
+    return {"template": "entities", "rows": score_each_label(rows)}
 
 
-def build_estimate_section(rows: NumberRows, items: Sequence[object], task: Task) -> dict[str, Any]:
+def build_estimate_section(rows: NumberRows, items: Sequence[object], task: Task) -> Section:
     truth, values = rows.actual, rows.point
     shown = np.argsort(values)[:: -(-len(values) // MOST_POINTS)]
     lines = [
@@ -216,18 +234,19 @@ def build_estimate_section(rows: NumberRows, items: Sequence[object], task: Task
             Line(values[shown], low, "second", "interval"),
             Line(values[shown], high, "second"),
         ]
-    return {
-        "chart": Chart("True value by answer", "answer", lines),
-        "mistakes": [
-            {
-                "truth": truth[n],
-                "answer": values[n],
-                "item": describe_item(items[n], task),
-            }
-            for n in np.argsort(-np.abs(values - truth), kind="stable")[:MISTAKES]
-        ],
-    }
+    mistakes = [
+        {"truth": truth[n], "answer": values[n], "item": describe_item(items[n], task)}
+        for n in np.argsort(-rows.losses, kind="stable")[:MISTAKES]
+    ]
+    chart = Chart("True value by answer", "answer", lines)
+    return {"template": "estimates", "chart": chart, "mistakes": mistakes}
 
+
+ITEM_SECTIONS: dict[str, Callable[..., Section]] = {
+    "classifier": build_class_section,
+    "regressor": build_estimate_section,
+    "tagger": build_entity_section,
+}
 
 FORECASTS = 200  # windows times channels
 MOST_COVARIATES = 40
@@ -286,12 +305,8 @@ class CovariateTrials:
         elif np.isin(coming[~np.isnan(coming)], (0, 1)).all():
             changes = [("1 in place of 0", forecast_medians(1) - forecast_medians(0))]
         else:
-            changes = [
-                (
-                    f"{covariate.std:.3g} higher",
-                    forecast_medians(coming + covariate.std) - self.usual,
-                )
-            ]
+            higher = forecast_medians(coming + covariate.std)
+            changes = [(f"{covariate.std:.3g} higher", higher - self.usual)]
         return [(name, float(change.sum() / size)) for name, change in changes]
 
 
@@ -329,9 +344,7 @@ class Validation(Backtest):
     refit: bool  # the final model has seen them
 
 
-def build_forecast_section(
-    backtest: Backtest, model: Runner, scores: Scores | None
-) -> dict[str, Any]:
+def build_forecast_section(backtest: Backtest, model: Runner, scores: Scores | None) -> Section:
     """Scores and charts from before any refit. `scores` are those of `model`, the final one."""
     if isinstance(backtest, Validation):
         model, scores = backtest.model, backtest.scores
@@ -339,6 +352,7 @@ def build_forecast_section(
     examples, mistakes = backtest.forecast(model, shown), backtest.forecast(model, worst)
     channels, furthest = examples.actual.shape[2], find_worst_channels(mistakes)
     return {
+        "template": "forecasts",
         "scores": scores,
         "refit": isinstance(backtest, Validation) and backtest.refit,
         "effects": measure_covariate_effects(backtest, model),
@@ -358,7 +372,7 @@ def find_worst_channels(found: NumberRows) -> list[int]:
     """Finds each window's channel whose error is largest for the width of its band."""
     assert found.band is not None
     widths = (found.band[1] - found.band[0]).sum(1).clip(1e-12)
-    return list((np.nansum(np.abs(found.error), 1) / widths).argmax(1).tolist())
+    return list((np.nansum(found.losses, 1) / widths).argmax(1).tolist())
 
 
 def draw_forecast(windows: Windows, found: NumberRows, index: int, channel: int) -> Chart:

@@ -15,16 +15,13 @@ from torch import Tensor, nn
 from seqserve.encoder.input import Input
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.items import LabelledItems
-from seqserve.evaluate.metrics import EntityRows, NumberRows, score_each_label
-from seqserve.evaluate.scoring import Holdout, score_items
+from seqserve.evaluate.scoring import Holdout
 from seqserve.evaluate.summary import TERMS, compare_graphs, format_number, summarize_scores
 from seqserve.model import Model
 from seqserve.runtime.bundle import Manifest, Precision, find_next_version
 from seqserve.runtime.plan import Rows
-from seqserve.task import Scores, Task
+from seqserve.task import Task
 
-from ..export.bundle import Draft
-from ..export.verify import run_framed
 from ..graph.framing import Framing
 from ..graph.graph import Layout
 from ..models.blocks import Attention, RelativeBias
@@ -32,13 +29,11 @@ from ..models.network import Network
 from .sections import (
     Chart,
     Line,
-    build_class_section,
-    build_estimate_section,
-    build_forecast_section,
-    build_label_set_section,
+    build_section,
     describe_item,
     draw_heat_map,
 )
+from .verify import Draft, run_framed
 
 FEWEST_RUNS, MOST_RUNS, SECONDS = 3, 50, 0.2
 MOST_PIXELS = 96  # a side
@@ -118,8 +113,6 @@ def draw_attention_maps(network: Network, framing: Framing, rows: Rows) -> list[
     return list(layers.values())
 
 
-# A report has one of these at most.
-SECTIONS = ("classes", "label_sets", "entities", "estimates", "forecasts")
 templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
@@ -136,9 +129,8 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
     item, rows = choose_shown_item(model.task, holdout)
     training = manifest.training or {}
     settings = {"architecture": manifest.architecture, "training": training.get("config")}
-    scores = next(each.scores for each in manifest.graphs if each.precision == manifest.precision)
-    sections = build_sections(holdout, model, draft.rows, scores)
-    shown = next((each["scores"] for each in sections.values()), manifest.validation_scores) or {}
+    section = build_section(draft, manifest.precision)
+    shown = section.get("scores") or manifest.validation_scores or {}
     summary = summarize_scores(shown, sparse=bool(manifest.contract.get("sparse")))
     page = templates.get_template("report.html").render(
         name=model.bundle.name,
@@ -148,33 +140,13 @@ def write_report(path: Path, manifest: Manifest, draft: Draft) -> None:
         parameters=sum(each.numel() for each in network.parameters()),
         training=training,
         curves=draw_curves(training),
-        **dict.fromkeys(SECTIONS) | sections,
+        section=section,
         layers=draw_attention_maps(network, draft.framing, rows),
         item=describe_item(item, model.task) if isinstance(model.task, Input) else None,
         graphs=describe_graphs(path.parent, manifest, models, rows, summary.key),
         settings=json.dumps(settings, indent=2, ensure_ascii=False),
     )
     path.write_text(page, encoding="utf-8", errors="replace")
-
-
-def build_sections(
-    holdout: Holdout | None, model: Model, answers: Mapping[Precision, Any], scores: Scores | None
-) -> dict[str, Any]:
-    """Builds the section of validation scores for this kind of model, from before any refit."""
-    if holdout is None or model.task.serves == "embedder":
-        return {}
-    if isinstance(holdout, Backtest):
-        return {"forecasts": build_forecast_section(holdout, model, scores)}
-    task, rows = model.task, holdout.before_refit or answers[model.session.precision]
-    shared = {"refit": holdout.before_refit is not None, "scores": score_items(task, rows)}
-    if isinstance(rows, NumberRows):
-        return {"estimates": shared | build_estimate_section(rows, holdout.items, task)}
-    if isinstance(rows, EntityRows):
-        by_label = zip(rows.labels, *score_each_label(rows).values(), strict=True)
-        return {"entities": shared | {"rows": list(by_label)}}
-    if rows.multi_label:
-        return {"label_sets": shared | build_label_set_section(rows, task)}
-    return {"classes": shared | build_class_section(rows, holdout.items, task)}
 
 
 def choose_shown_item(task: Task, holdout: Holdout | None) -> tuple[object, Rows]:

@@ -1,1 +1,0 @@
-"""`report.html`: what a bundle's model learned, in one self-contained page."""
