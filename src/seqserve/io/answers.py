@@ -57,11 +57,11 @@ class AnswerGroup(ABC):
 
     @abstractmethod
     def records(self, part: slice) -> list[Answer]:
-        """JSON for a range of this group's items, without their ids and warnings."""
+        """Makes JSON for a range of this group's items, without their ids and warnings."""
 
     @abstractmethod
     def columns(self, *, spelled: bool) -> tuple[int | Array, dict[str, Any]]:
-        """The rows that each item has in a table, and the NumPy or Arrow columns after `id`.
+        """Gives the rows that each item has in a table, and the NumPy or Arrow columns.
 
         With `spelled`, times are the strings that a JSON reply has.
         """
@@ -81,7 +81,7 @@ class Answers:
         return self.roster.count
 
     def records(self, start: int = 0, stop: int | None = None) -> list[Answer]:
-        """JSON for the items [start, stop). A skipped item has an `error` for its answer."""
+        """Makes JSON for the items [start, stop). A skipped item has an `error` for its answer."""
         roster = self.roster
         stop = roster.count if stop is None else min(stop, roster.count)
         if len(self.groups) == 1 and not roster.errors:
@@ -121,7 +121,7 @@ class Answers:
         return any(not np.isin(notice.places, skipped).all() for notice in self.roster.notices)
 
     def table(self, *, spelled: bool = False) -> pa.Table:
-        """The rows of the answered items, in order, with a column `warnings` if any has one.
+        """Lays out the answered items in order, with a column `warnings` if any has one.
 
         `spelled` is for text files: times are then the strings that a JSON reply has.
         """
@@ -130,7 +130,7 @@ class Answers:
     def table_slices(
         self, spelled: bool, with_warnings: bool, max_bytes: float = math.inf
     ) -> Iterator[pa.Table]:
-        """The table a few rows at a time, since each row repeats its item's id and kept cells.
+        """Yields the table in slices, since each row repeats its item's id and kept cells.
 
         `max_bytes` is the most that those may come to. The id and the kept columns come before the
         answers, and the id's parts and the warnings after them.
@@ -161,7 +161,7 @@ class Answers:
             yield table
 
     def _answer_rows(self, spelled: bool) -> tuple[pa.Table, Array]:
-        """The groups' own columns in the order of the items, and each row's place in the roster."""
+        """Joins the groups' columns in the items' order. Also gives each row's item."""
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if not parts:
             return table_of({}), np.zeros(0, np.int64)
@@ -182,7 +182,7 @@ class Answers:
         return table.take(as_arrow(order)), items[order]
 
     def _warning_cells(self) -> pa.Array:
-        """Each item's warnings as one text, or null."""
+        """Joins each item's warnings as one text, or null."""
         texts = np.full(len(self), "", object)
         for notice in self.roster.notices:
             texts[notice.places] += " " + np.array(notice.texts, object)
@@ -198,7 +198,7 @@ class Answers:
 def answer_tables(
     pieces: Iterable[Answers], spelled: bool, max_bytes: float = math.inf
 ) -> Iterator[pa.Table]:
-    """Slices of one table for all the pieces.
+    """Yields slices of one table for all the pieces.
 
     A stream that is too long to look through always has the column `warnings`.
     """
@@ -211,7 +211,7 @@ def answer_tables(
 
 
 def id_column(roster: Roster) -> pa.Array:
-    """The ids in the type that they came in. Where no item has one, items are numbered from 1."""
+    """Gives the ids in the type that they came in. If there are none, it numbers from 1."""
     kinds = set(map(type, roster.ids or ())) - {type(None)}
     if roster.ids is None or (roster.list_name and not kinds):
         return as_arrow(np.arange(roster.first + 1, roster.first + roster.count + 1))

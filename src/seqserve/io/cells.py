@@ -30,15 +30,14 @@ RUN_SAMPLE = 1024  # rows that show whether equal cells come in runs
 
 
 def encode_cells(column: pa.Array) -> tuple[Array, pa.Array]:
-    """Each row's place among the distinct cells, or -1 for a null; and those, in the order met."""
+    """Numbers the distinct cells in the order met. Gives each row's number, or -1, and those."""
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     if column.null_count == len(column):
         return np.full(len(column), -1, np.int32), pa.nulls(0, pa.string())
     runs = None
-    if not column.null_count and len(column) > RUN_SAMPLE > 4 * len(
-        find_run_starts(column[:RUN_SAMPLE])
-    ):
+    is_long = len(column) > RUN_SAMPLE and not column.null_count
+    if is_long and 4 * len(find_run_starts(column[:RUN_SAMPLE])) < RUN_SAMPLE:
         starts = find_run_starts(column)  # comparing neighbours is three times as fast as hashing
         runs, column = np.diff(starts, append=len(column)), column.take(as_arrow(starts))
     encoded = column.dictionary_encode()
@@ -69,7 +68,7 @@ def get_flat_column(table: Table, name: str) -> pa.Array:
 
 
 def row_codes(table: Table, names: Sequence[str]) -> Array:
-    """Numbers from 0, in the order met, that are equal where rows are equal in these columns."""
+    """Numbers the rows from 0 in the order met, alike where they are equal in these columns."""
     codes = np.zeros(len(table), np.int32)
     for name in names:
         own, distinct = encode_cells(get_flat_column(table, name))
@@ -89,8 +88,8 @@ def is_unique(table: Table, *names: str) -> bool:
     return all(count_distinct(part, *names) == len(part) for part in parts)
 
 
-def distinct_ids(distinct: pa.Array) -> list[Id]:
-    """Strings and whole numbers keep their type. Anything else becomes text."""
+def list_ids(distinct: pa.Array) -> list[Id]:
+    """Lists cells as ids. Strings and whole numbers keep their type, and the rest become text."""
     cells = distinct.to_pylist()
     if is_text(distinct) or pa.types.is_signed_integer(distinct.type):
         return list(cells)
@@ -100,15 +99,15 @@ def distinct_ids(distinct: pa.Array) -> list[Id]:
 
 
 def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
-    """Each row's place among the distinct ids, and those. Several columns are joined by slashes.
+    """Gives each row's place among the distinct ids, and those. Slashes join several columns.
 
     The id is None where a cell is empty.
     """
     if len(names) == 1:
         codes, distinct = encode_cells(get_flat_column(table, names[0]))
         if not table[names[0]].null_count:
-            return codes, distinct_ids(distinct)
-        return np.where(codes < 0, len(distinct), codes), [*distinct_ids(distinct), None]
+            return codes, list_ids(distinct)
+        return np.where(codes < 0, len(distinct), codes), [*list_ids(distinct), None]
     codes = row_codes(table, names)
     firsts = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
     examples = table.select(names).take(firsts)
@@ -140,7 +139,7 @@ def item_ids(table: Table, names: Sequence[str], done: int) -> list[Id] | None:
 
 
 def labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Array:
-    """[rows] of str, or None where a cell is empty. `unified` respells slips of the pen."""
+    """Reads each row's label, or None for an empty cell. `unified` respells slips of the pen."""
     codes, ids = keys(table, names)
     texts = [None if id in (None, "") else label_text(id) for id in ids]
     if unified:
@@ -162,7 +161,7 @@ SLIP_SHARE = 1 / 3  # of the usual spelling's count; a commoner spelling is a cl
 WHOLE = re.compile(r"(-?\d+)[.,]0+")
 SCIENTIFIC = re.compile(r"-?\d\.\d+e[+-]\d+")  # how the archive's .txt files spell a class number
 
-Tell = Callable[[str], object]
+OnNote = Callable[[str], object]
 
 
 def normalize_label(label: str) -> tuple[float, str]:
@@ -177,7 +176,7 @@ def normalize_label(label: str) -> tuple[float, str]:
 
 
 def label_text(label: object) -> str:
-    """A label that was stored as a number, as people write it: 2.0 is "2"."""
+    """Spells a label that was stored as a number as people write it: 2.0 is "2"."""
     if isinstance(label, bytes):
         return label.decode(errors="replace")
     if isinstance(label, str) and SCIENTIFIC.fullmatch(label):
@@ -185,8 +184,10 @@ def label_text(label: object) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
-def find_respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) -> dict[str, str]:
-    """What each slip stands for: `1.0` beside `1`, `TRUE` beside `true`, a rare `Walk`."""
+def find_respellings(
+    counts: Mapping[str, int], on_note: OnNote = lambda note: None
+) -> dict[str, str]:
+    """Finds what each slip stands for: `1.0` beside `1`, `TRUE` beside `true`, a rare `Walk`."""
     usual: dict[str, str] = {}
     slips = {}
     for cell, count in Counter(counts).most_common():
@@ -199,14 +200,14 @@ def find_respellings(counts: Mapping[str, int], tell: Tell = lambda note: None) 
         if meant != cell and (rare or same):
             slips[cell] = meant
     for cell, meant in list(slips.items())[:5]:
-        tell(f"Reading {cell[:40]!r} as {meant[:40]!r}.")
+        on_note(f"Reading {cell[:40]!r} as {meant[:40]!r}.")
     return slips
 
 
-def unify(cells: Iterable[Any], tell: Tell = lambda note: None) -> list[Any]:
-    """The cells with their slips respelled. Those that are None stay so."""
+def unify(cells: Iterable[Any], on_note: OnNote = lambda note: None) -> list[Any]:
+    """Respells the slips among these cells. Those that are None stay so."""
     cells = list(cells)
-    slips = find_respellings(Counter(filter(None, cells)), tell)
+    slips = find_respellings(Counter(filter(None, cells)), on_note)
     return list(map(slips.get, cells, cells))
 
 

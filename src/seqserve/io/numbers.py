@@ -49,7 +49,7 @@ LONGEST = 64  # characters in a number with such marks
 
 
 def compile_spelling(decimal: str, thousands: str) -> re.Pattern[str]:
-    """The pattern of a number with these marks. It suits Arrow's regular expressions too."""
+    """Compiles the pattern of a number with these marks. Arrow can match it too."""
     grouped = rf"[1-9]\d{{0,2}}(?:[{thousands}{SPACES}]\d{{3}})+"
     lakhs = r"|[1-9]\d?(?:,\d\d)+,\d{3}" if thousands == "," else ""  # 12,34,567
     whole = rf"(?:\d+|{grouped}{lakhs})"
@@ -80,7 +80,7 @@ def is_missing(cell: str) -> bool:
 
 
 def find_decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark of the first cell that only one mark explains: `1,5` does, `1,500` does not."""
+    """Finds the first cell that only one mark explains, as `1,5` and unlike `1,500`."""
     for cell in cells:
         if not cell.isdigit():
             bare = strip_signs(cell)
@@ -114,7 +114,7 @@ def record_faults(faults: dict[int, str], items: Array) -> OnFault:
 
 
 def numbers(table: Table, names: Sequence[str], on_fault: OnFault = raise_first) -> Floats:
-    """[rows, names], with NaN where a cell is missing or bad. It may be a read-only view."""
+    """Reads [rows, names], with NaN where a cell is missing or bad. It may be a read-only view."""
     columns = [table[name] for name in names]
     if len(columns) > MANY_COLUMNS and len({column.type for column in columns}) == 1:
         whole = convert_column(pa.concat_arrays(columns), table, names[0])
@@ -199,7 +199,9 @@ def parse_spellings(cells: pa.Array, table: Table, name: str) -> tuple[Floats, A
         kinds[signed] = list(map(classify_cell, texts))
         cells = pc.replace_with_mask(cells, mask, text_array(list(map(strip_signs, texts))))
     fits = {mark: match_cells(cells, spelling.pattern) for mark, spelling in SPELLINGS.items()}
-    mark = table.decimal if table.decimal_stated else find_shown_mark(fits) or table.decimal
+    mark, telling = table.decimal, np.flatnonzero(fits["."] != fits[","])
+    if len(telling) and not table.decimal_stated:  # the first cell that only one mark explains
+        mark = "." if fits["."][telling[0]] else ","
     mark = mark or guess_mark(cells.filter(as_arrow(fits["."])), table, name)
     if match_cells(cells, ".*[.,].*")[fits[mark]].any():
         table.remarks.choices["decimal mark"] = repr(mark)
@@ -221,14 +223,8 @@ def parse_with_mark(cells: pa.Array, mark: str) -> Floats:
     return as_numpy(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
 
 
-def find_shown_mark(fits: dict[str, Array]) -> str | None:
-    """The mark of the first cell that only one mark explains."""
-    telling = np.flatnonzero(fits["."] != fits[","])
-    return None if not len(telling) else "." if fits["."][telling[0]] else ","
-
-
 def guess_mark(cells: pa.Array, table: Table, name: str) -> str:
-    """The decimal mark, where every point or comma may mark thousands too."""
+    """Guesses the decimal mark, where every point or comma may mark thousands too."""
     marked = {mark: as_numpy(pc.match_substring(cells, mark)) for mark in SPELLINGS}
     seen = "," if marked[","].any() else "."
     if not marked[seen].any():
@@ -260,7 +256,7 @@ def guess_mark(cells: pa.Array, table: Table, name: str) -> str:
 
 
 def first_cells(column: pa.Array, count: int) -> list[str]:
-    """The first cells of a column of text that are not missing, nor markers."""
+    """Lists the first cells of a column of text that are not missing, nor markers."""
 
     def list_filled(cells: pa.Array) -> list[str]:
         texts = (cell.strip() for cell in cells[: 2 * count].to_pylist() if cell)

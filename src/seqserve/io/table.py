@@ -30,7 +30,7 @@ Part = TypeVar("Part")
 
 
 def as_numpy(array: pa.Array | pa.ChunkedArray, null: float = np.nan) -> Array:
-    """Numbers, booleans or timestamps; `null` stands for a missing number. May be read-only."""
+    """Converts numbers, booleans or timestamps, with `null` for a null. It may be read-only."""
     array = one_array(array)
     if pa.types.is_boolean(array.type):
         return as_numpy(array.cast(pa.uint8()), 0).view(bool)
@@ -47,25 +47,25 @@ def as_numpy(array: pa.Array | pa.ChunkedArray, null: float = np.nan) -> Array:
 
 
 def as_arrow(array: Array) -> pa.Array:
-    """A flat array of numbers, booleans or datetime64."""
+    """Converts a flat array of numbers, booleans or datetime64."""
     data = np.packbits(array, bitorder="little") if array.dtype == bool else array
     buffer = pa.py_buffer(np.ascontiguousarray(data).view(np.uint8))
     return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, buffer])
 
 
 def with_nulls(numbers: Array) -> pa.Array:
-    """A flat array of floats, with a null for each NaN."""
+    """Converts a flat array of floats, with a null for each NaN."""
     return mask_nulls(as_arrow(numbers), ~np.isnan(numbers))
 
 
 def mask_nulls(column: pa.Array, valid: Array) -> pa.Array:
-    """A column from `as_arrow` or `text_array`, with a null where `valid` is false."""
+    """Puts a null where `valid` is false, in a column from `as_arrow` or `text_array`."""
     buffers = [as_arrow(valid).buffers()[1], *column.buffers()[1:]]
     return pa.Array.from_buffers(column.type, len(column), buffers)
 
 
 def cell_bytes(column: pa.Array) -> Array:
-    """int64 [cells]: the size of each text, or 16 for a cell of any other type."""
+    """Counts the bytes of each text, or 16 for a cell of any other type."""
     if is_text(column) or is_bytes(column.type):
         return as_numpy(pc.binary_length(column), 0).astype(np.int64)
     return np.full(len(column), 16)
@@ -143,7 +143,7 @@ def spell_bytes(column: pa.Array) -> pa.Array:
 
 
 def restore_type(column: pa.Array, kind: pa.DataType | None) -> pa.Array:
-    """The column in the type that it was stored in, or unchanged if its cells do not fit that."""
+    """Converts a column to the type that it was stored in, if its cells fit that."""
     if kind is None or kind == column.type:
         return column
 
@@ -180,7 +180,7 @@ class Remarks:
         self.warnings.setdefault(kind, message)
 
     def find_affected(self, kind: str, rows: Array, offsets: Array) -> Array:
-        """Which items get this warning. `offsets` says which of the file's `rows` each one has."""
+        """Marks the items with this warning. `offsets` says which of the `rows` each one has."""
         if kind in self.rows:
             counts = np.append(0, np.isin(rows, np.concatenate(self.rows[kind])).cumsum())
             return np.diff(counts[offsets]) > 0
@@ -190,7 +190,7 @@ class Remarks:
         return [f"{name}: {choice}" for name, choice in self.choices.items()]
 
     def sentences(self) -> list[str]:
-        """The warnings, after any choice that a user may want to change."""
+        """Lists the warnings, after any choice that a user may want to change."""
         named = [name for name in ("sheet", "encoding") if name in self.choices]
         read = [f"Reading the {name} {self.choices[name]}." for name in named]
         return [*read, *self.warnings.values()]
@@ -230,7 +230,7 @@ class Table:
         return len(self.rows)
 
     def __getitem__(self, name: str) -> pa.Array:
-        """A later piece of a file may lack a column, which is then empty."""
+        """Gives a column. A later piece of a file may lack it, and then it is empty."""
         if name in self.columns:
             return self.columns[name]
         return pa.nulls(len(self), pa.string())
@@ -260,7 +260,7 @@ class Table:
         return {simplify_name(name): name for name in reversed(self.columns)}
 
     def match(self, *names: str) -> str | None:
-        """The column with the first of these names that is there, in any case and spacing."""
+        """Finds the first of these names that is a column's, in any case and spacing."""
         loose = self._by_simple_name
         found = (name if name in self.columns else loose.get(simplify_name(name)) for name in names)
         return next(filter(None, found), None)
@@ -336,7 +336,7 @@ def check_width(width: int, most: int = MAX_COLUMNS) -> None:
 
 
 def column_names(cells: list[str]) -> list[str]:
-    """A header's cells as names. An empty one becomes its position, from 1."""
+    """Makes names of a header's cells. An empty one becomes its position, from 1."""
     check_width(len(cells))
     names = [cell or str(position) for position, cell in enumerate(cells, 1)]
     if cells[:1] == [""] and "1" in cells:  # pandas' row numbers, beside numbered columns
@@ -354,5 +354,5 @@ def quote_names(names: Iterable[object], limit: int = 12) -> str:
 
 
 def simplify_name(name: object) -> str:
-    """A column name without its case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "", normalize("NFKC", str(name)).casefold())
+    """Strips a column's name of its case, spaces and underscores."""
+    return "".join(normalize("NFKC", str(name)).casefold().split()).replace("_", "")

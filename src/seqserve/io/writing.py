@@ -1,7 +1,7 @@
 """Writes tables of answers as CSV, Excel, Parquet or Arrow, and replaces files whole.
 
 CSV and Excel are written here, a column at a time. Arrow's own CSV writer quotes every string and
-is slow on floats, and the libraries for Excel run Python for each cell.
+is slower, and the libraries for Excel run Python for each cell.
 """
 
 import os
@@ -35,7 +35,7 @@ SEPARATOR, NOTHING = text_array([",", ""])
 
 
 def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
-    """Times as real dates or numbers; or, given their JSON `labels`, those as strings."""
+    """Makes a column of real dates or numbers; or, given the times' JSON `labels`, of those."""
     if labels is not None:
         return text_array([str(label) for label in labels])
     times = times.as_given()
@@ -46,8 +46,8 @@ def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
     return as_arrow(numbers.astype(np.int64) if whole else numbers)
 
 
-def column_batches(table: pa.Table) -> Iterator[list[pa.Array]]:
-    """The table's columns a few rows at a time, as numbers, times or text."""
+def split_batches(table: pa.Table) -> Iterator[list[pa.Array]]:
+    """Yields the table's columns a few rows at a time, as numbers, times or text."""
     for batch in table.to_batches(max(1, BATCH_CELLS // table.num_columns)):
         stop_if_abandoned()
         if len(batch):
@@ -55,12 +55,12 @@ def column_batches(table: pa.Table) -> Iterator[list[pa.Array]]:
 
 
 def join_cells(*parts: pa.Array | pa.Scalar) -> pa.Array:
-    """Each row's texts end to end. It is null where any of them is."""
+    """Joins each row's texts end to end. A row is null where any of them is."""
     return pc.binary_join_element_wise(*parts, NOTHING)
 
 
-def text_buffers(texts: pa.Array) -> tuple[Array, Array]:
-    """A `large_string` array's offsets [cells + 1], from 0, and its bytes."""
+def get_buffers(texts: pa.Array) -> tuple[Array, Array]:
+    """Gives a `large_string` array's offsets [cells + 1], from 0, and its bytes."""
     _, offsets, data = texts.buffers()
     edges = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
     return edges - edges[0], np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
@@ -83,26 +83,26 @@ COMMA, NEWLINE = b",\n"
 def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
     for number, table in enumerate(tables):
         if number == 0:
-            stream.write(",".join(map(csv_cell, table.column_names)).encode() + b"\n")
-        for columns in column_batches(table):
-            stream.write(csv_lines(columns))
+            stream.write(",".join(map(spell_csv_cell, table.column_names)).encode() + b"\n")
+        for columns in split_batches(table):
+            stream.write(spell_csv_lines(columns))
 
 
-def csv_lines(columns: list[pa.Array]) -> memoryview:
+def spell_csv_lines(columns: list[pa.Array]) -> memoryview:
     parts: list[pa.Array | pa.Scalar] = []
     for are_floats, run in groupby(columns, lambda each: pa.types.is_floating(each.type)):
         if are_floats:
-            parts.append(csv_numbers(list(run)))
+            parts.append(spell_csv_numbers(list(run)))
         else:
-            parts += (part for each in run for part in (csv_texts(each), SEPARATOR))
-    ends, text = text_buffers(join_cells(*parts))
+            parts += (part for each in run for part in (spell_csv_texts(each), SEPARATOR))
+    ends, text = get_buffers(join_cells(*parts))
     text = text.copy()
     text[ends[1:] - 1] = NEWLINE  # in place of each row's last comma
     return text.data
 
 
-def csv_numbers(columns: list[pa.Array]) -> pa.Array:
-    """Each row's numbers in these neighbouring columns, with a comma after each."""
+def spell_csv_numbers(columns: list[pa.Array]) -> pa.Array:
+    """Spells each row's numbers in these neighbouring columns, with a comma after each."""
     numbers = np.stack([as_numpy(each) for each in columns], axis=1, dtype=np.float64)
     listed = orjson.dumps(numbers.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
     if not np.isfinite(numbers).all():
@@ -115,22 +115,22 @@ def csv_numbers(columns: list[pa.Array]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(numbers), buffers)
 
 
-def csv_texts(column: pa.Array) -> pa.Array:
+def spell_csv_texts(column: pa.Array) -> pa.Array:
     if is_text(column) and not column.null_count:
         column = column.cast(pa.large_string())
         if not needs_escaping(column):
             return column
-    return map_distinct(column, csv_cell)
+    return map_distinct(column, spell_csv_cell)
 
 
 def needs_escaping(texts: pa.Array) -> bool:
-    """Whether `csv_cell` might change any of these."""
-    offsets, data = text_buffers(texts)
+    """Whether `spell_csv_cell` might change any of these."""
+    offsets, data = get_buffers(texts)
     firsts, whole = data[offsets[offsets < len(data)]].tobytes(), data.tobytes()
     return not firsts.isalnum() or any(mark in whole for mark in b'",\r\n')
 
 
-def csv_cell(cell: object) -> str:
+def spell_csv_cell(cell: object) -> str:
     """Quotes a cell if it needs it. One that a spreadsheet would run gets an apostrophe first."""
     if not isinstance(cell, str):
         return "" if cell is None else str(cell)
@@ -193,17 +193,17 @@ def write_excel(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
             for number, table in enumerate(tables):
                 rows += len(table)
                 if number == 0:
-                    names = "".join(map(excel_text, table.column_names))
-                    sheet.write(f"{excel_widths(table)}<sheetData><row>{names}</row>".encode())
-                for columns in column_batches(table):
+                    names = "".join(map(spell_excel_text, table.column_names))
+                    sheet.write(f"{widen_times(table)}<sheetData><row>{names}</row>".encode())
+                for columns in split_batches(table):
                     check_excel_size(rows, len(columns), size)
-                    lines = join_cells(ROW_START, *map(excel_cells, columns), ROW_END)
-                    size += sheet.write(text_buffers(lines)[1].data)
+                    lines = join_cells(ROW_START, *map(spell_excel_cells, columns), ROW_END)
+                    size += sheet.write(get_buffers(lines)[1].data)
             sheet.write(b"</sheetData></worksheet>")
 
 
-def excel_widths(table: pa.Table) -> str:
-    """The XML that widens the columns of times. Excel shows a date that does not fit as ####."""
+def widen_times(table: pa.Table) -> str:
+    """Makes the XML that widens columns of times. Excel shows a date that does not fit as ####."""
     columns = "".join(
         f'<col min="{place}" max="{place}" width="{TIME_WIDTH}" customWidth="1"/>'
         for place, field in enumerate(table.schema, 1)
@@ -212,7 +212,7 @@ def excel_widths(table: pa.Table) -> str:
     return columns and f"<cols>{columns}</cols>"
 
 
-def check_excel_size(rows: int, columns: int = 1, size: int = 0) -> None:
+def check_excel_size(rows: int, columns: int, size: int) -> None:
     if rows > EXCEL_ROWS or columns > EXCEL_COLUMNS or size > SHEET_BYTES:
         raise InputError(
             f"Excel holds {EXCEL_ROWS:,} rows, {EXCEL_COLUMNS:,} columns and 2 GB, and there is "
@@ -220,8 +220,8 @@ def check_excel_size(rows: int, columns: int = 1, size: int = 0) -> None:
         )
 
 
-def excel_cells(column: pa.Array) -> pa.Array:
-    """Each cell's XML. A number or a time that Excel would change is written as text."""
+def spell_excel_cells(column: pa.Array) -> pa.Array:
+    """Makes each cell's XML. A number or a time that Excel would change is written as text."""
     kind = column.type
     if pa.types.is_boolean(kind):
         start, numbers = AS_FLAG, as_numpy(column.cast(pa.float64()))
@@ -235,7 +235,7 @@ def excel_cells(column: pa.Array) -> pa.Array:
         most = 10.0**FLOAT_DIGITS if pa.types.is_integer(kind) else np.inf
         numbers = np.where(np.abs(numbers) < most, numbers, np.nan)
     else:
-        return map_distinct(column, excel_text)
+        return map_distinct(column, spell_excel_text)
     exact = ~np.isnan(numbers)
     values = with_nulls(numbers)
     values = values.cast(pa.int64()) if pa.types.is_integer(kind) else values
@@ -243,11 +243,13 @@ def excel_cells(column: pa.Array) -> pa.Array:
     if exact.all():
         return cells
     others = as_arrow(~exact)
-    return pc.replace_with_mask(cells, others, map_distinct(column.filter(others), excel_text))
+    return pc.replace_with_mask(
+        cells, others, map_distinct(column.filter(others), spell_excel_text)
+    )
 
 
-def excel_text(cell: object) -> str:
-    """The XML of a cell that holds text, and so never a formula."""
+def spell_excel_text(cell: object) -> str:
+    """Makes the XML of a cell that holds text, and so never a formula."""
     if cell is None or cell != cell:
         return "<c/>"
     text = cell.isoformat() if isinstance(cell, datetime) else str(cell)

@@ -31,9 +31,9 @@ from .header import (
     Row,
     count_empty_rows,
     find_heading,
-    from_columns,
+    gather_rows,
     is_header,
-    pieces_from_rows,
+    name_columns,
     strip_cells,
     trim_row,
 )
@@ -57,62 +57,6 @@ FIRST_BLOCKS = 4  # read as one, since the first piece shows the layout
 NARROW_COLUMNS = 500  # a wider table has larger blocks, as each costs a call for each column
 
 csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # its default refuses a long text
-
-
-def find_separator(lines: list[str]) -> str:
-    """The separator that splits most rows; among equals, the one that splits them evenly."""
-
-    def fit(separator: str) -> tuple[int, int]:
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        return widths.total(), max(widths.values(), default=0)
-
-    fits = {separator: fit(separator) for separator in SEPARATORS}
-    best = max(fits, key=fits.__getitem__)
-    records = sum(1 for _ in csv.reader(lines, delimiter=best, skipinitialspace=True))
-    if 2 * fits[best][0] >= records > 0:
-        return NO_SEPARATOR if best != "\t" and is_under_one_name(lines, best) else best
-    last = lines[-1].split() if lines else []
-    numeric = any(map(is_number, last)) and all(is_number(c) or is_missing(c) for c in last)
-    return " " if len(last) > 1 and numeric else NO_SEPARATOR
-
-
-def is_under_one_name(lines: list[str], separator: str) -> bool:
-    """Whether the separators below a lone name mark decimals, or belong to sentences."""
-    name, *cells = (line.strip() for line in lines)
-    if len(next(csv.reader([name], delimiter=separator))) > 1 or is_number(name):
-        return False
-    if simplify_name(name) in TEXTS and not {*map(simplify_name, cells[0].split(separator))} & {
-        *TEXTS
-    }:
-        return True
-    splits = re.compile(rf"[{separator}](\S| [-+]?\d)")
-    sentences = separator != "|" and not any(map(splits.search, cells))
-    return sentences or all(is_number(cell) or is_missing(cell) for cell in cells)
-
-
-def is_column_of_numbers(lines: list[str], separator: str, decimal: str | None) -> bool:
-    """Whether lines such as `1,234`, `12,5` or `1 234` are one number each, and not two."""
-    cells = [cell for line in lines if not is_missing(cell := line.strip())]
-    if cells and not is_number(cells[0]):
-        name = cells.pop(0)
-        if separator == ",":  # a unit after the comma, as in `Sales, USD`, is no second name
-            unit = name.partition(",")[2]
-            if not (unit.startswith(" ") or CURRENCY.fullmatch(unit)):
-                return False
-        elif re.search(r"\d", name) or len({len(cell.split()) for cell in (name, *cells)}) == 1:
-            return False
-    cells = list(map(strip_signs, cells))
-    spellings = [SPELLINGS[decimal]] if decimal else SPELLINGS.values()
-    if not cells or not any(all(map(spelling.fullmatch, cells)) for spelling in spellings):
-        return False
-    firsts = [cell.partition(separator)[0] for cell in cells]
-    if decimal or len(firsts) < 3 or not all(map(str.isdecimal, firsts)):
-        return True
-    if all(map(SPELLINGS["."].fullmatch, cells)) and len(cells) < COUNTED_STEPS:
-        return True
-    counts_up = all(int(after) == int(before) + 1 for before, after in pairwise(firsts))
-    return not (counts_up and (firsts[0] in ("0", "1") or len(firsts[0]) > 3))  # steps or years
 
 
 def read_delimited(
@@ -145,23 +89,96 @@ def read_delimited(
         if heading.names and heading.width > 1:
             above = [text for text in head[: line - 1] if text.replace(separator, "").strip()]
             blocks = drop_furniture(blocks, above[-1], bool(comments), blank.remarks)
-        for block in blocks:
-            if (columns := parse_block(block, heading, separator, quoted)) is None:
-                lines = chain.from_iterable(map(io.StringIO, chain([block], blocks)))
-                yield from pieces_from_rows(split_rows(lines, line, separator, quoted), heading)
-                return
-            count = len(columns[0])
-            piece = from_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
-            empty = []
-            if len(piece) < count:
-                texts, left_out = block.split("\n"), np.setdiff1d(range(count), piece.rows - line)
-                empty = [line + n for n in left_out.tolist() if separator in texts[n]]
-            yield count_empty_rows(piece, empty)
-            line += count
+        yield from parse_blocks(blocks, heading, quoted)
+
+
+def parse_blocks(blocks: Iterator[str], heading: Heading, quoted: bool) -> Iterator[Table]:
+    """Makes a piece of each block that Arrow can parse, and then splits the rest row by row."""
+    line, separator = heading.first_line, heading.blank.separator
+    for block in blocks:
+        if (columns := parse_block(block, heading, quoted)) is None:
+            lines = chain.from_iterable(map(io.StringIO, chain([block], blocks)))
+            yield from gather_rows(split_rows(lines, line, separator, quoted), heading)
+            return
+        count, empty = len(columns[0]), []
+        piece = name_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
+        if len(piece) < count:
+            texts, left_out = block.split("\n"), np.setdiff1d(range(count), piece.rows - line)
+            empty = [line + n for n in left_out.tolist() if separator in texts[n]]
+        yield count_empty_rows(piece, empty)
+        line += count
+
+
+def choose_separator(lines: list[str], lone: bool, blank: Table) -> str:
+    separator = find_separator(lines)
+    if not (lone and separator in ", " and is_column_of_numbers(lines, separator, blank.decimal)):
+        return separator
+    if separator == "," and not blank.decimal and all(line.count(",") == 1 for line in lines):
+        blank.remarks.warn(
+            "columns",
+            f"Each line, such as {lines[-1].strip()!r}, was read as one number. If it is two, put "
+            "a header such as `a,b` above them; --decimal names the decimal mark.",
+        )
+    return NO_SEPARATOR
+
+
+def find_separator(lines: list[str]) -> str:
+    """Finds the separator that splits most rows; among equals, the one that splits them evenly."""
+
+    def fit(separator: str) -> tuple[int, int]:
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        return widths.total(), max(widths.values(), default=0)
+
+    fits = {separator: fit(separator) for separator in SEPARATORS}
+    best = max(fits, key=fits.__getitem__)
+    records = sum(1 for _ in csv.reader(lines, delimiter=best, skipinitialspace=True))
+    if 2 * fits[best][0] >= records > 0:
+        return NO_SEPARATOR if best != "\t" and is_under_one_name(lines, best) else best
+    last = lines[-1].split() if lines else []
+    numeric = any(map(is_number, last)) and all(is_number(c) or is_missing(c) for c in last)
+    return " " if len(last) > 1 and numeric else NO_SEPARATOR
+
+
+def is_under_one_name(lines: list[str], separator: str) -> bool:
+    """Whether the separators below a lone name mark decimals, or belong to sentences."""
+    name, *cells = (line.strip() for line in lines)
+    if len(next(csv.reader([name], delimiter=separator))) > 1 or is_number(name):
+        return False
+    below = map(simplify_name, cells[0].split(separator))
+    if simplify_name(name) in TEXTS and not any(cell in TEXTS for cell in below):
+        return True
+    splits = re.compile(rf"[{separator}](\S| [-+]?\d)")
+    sentences = separator != "|" and not any(map(splits.search, cells))
+    return sentences or all(is_number(cell) or is_missing(cell) for cell in cells)
+
+
+def is_column_of_numbers(lines: list[str], separator: str, decimal: str | None) -> bool:
+    """Whether lines such as `1,234`, `12,5` or `1 234` are one number each, and not two."""
+    cells = [cell for line in lines if not is_missing(cell := line.strip())]
+    if cells and not is_number(cells[0]):
+        name = cells.pop(0)
+        if separator == ",":  # a unit after the comma, as in `Sales, USD`, is no second name
+            unit = name.partition(",")[2]
+            if not (unit.startswith(" ") or CURRENCY.fullmatch(unit)):
+                return False
+        elif re.search(r"\d", name) or len({len(cell.split()) for cell in (name, *cells)}) == 1:
+            return False
+    cells = list(map(strip_signs, cells))
+    spellings = [SPELLINGS[decimal]] if decimal else SPELLINGS.values()
+    if not cells or not any(all(map(spelling.fullmatch, cells)) for spelling in spellings):
+        return False
+    firsts = [cell.partition(separator)[0] for cell in cells]
+    if decimal or len(firsts) < 3 or not all(map(str.isdecimal, firsts)):
+        return True
+    if all(map(SPELLINGS["."].fullmatch, cells)) and len(cells) < COUNTED_STEPS:
+        return True
+    counts_up = all(int(after) == int(before) + 1 for before, after in pairwise(firsts))
+    return not (counts_up and (firsts[0] in ("0", "1") or len(firsts[0]) > 3))  # steps or years
 
 
 def read_head(file: IO[str]) -> tuple[list[str], list[str]]:
-    """The first lines, and those of them down to the last comment above the table.
+    """Reads the first lines, and those of them down to the last comment above the table.
 
     The comments are blank in the first list, so that each row keeps its number.
     """
@@ -180,7 +197,7 @@ def read_head(file: IO[str]) -> tuple[list[str], list[str]]:
 
 
 def uncomment_header(comment: str, head: list[str], separator: str) -> str | None:
-    """The header, if it starts with `#`, as NumPy's does and as `#,name,value` does."""
+    """Gives the header, if it starts with `#`, as NumPy's does and as `#,name,value` does."""
     names = re.sub(r"^#\s*(?=\w)(?!of )", "", comment)
     lines = [names, *filter(str.strip, head)]
     first, *rows = (trim_row(cells) for _, cells in split_rows(lines, 1, separator, True, False))
@@ -218,19 +235,6 @@ def drop_furniture(
         yield block
 
 
-def choose_separator(lines: list[str], lone: bool, blank: Table) -> str:
-    separator = find_separator(lines)
-    if not (lone and separator in ", " and is_column_of_numbers(lines, separator, blank.decimal)):
-        return separator
-    if separator == "," and not blank.decimal and all(line.count(",") == 1 for line in lines):
-        blank.remarks.warn(
-            "columns",
-            f"Each line, such as {lines[-1].strip()!r}, was read as one number. If it is two, put "
-            "a header such as `a,b` above them; --decimal names the decimal mark.",
-        )
-    return NO_SEPARATOR
-
-
 def read_blocks(start: str, file: IO[str], width: int = 1) -> Iterator[str]:
     """Yields blocks of whole lines. Only the file's last block may end in a blank one."""
     size = BLOCK_CHARACTERS * min(1 + width // NARROW_COLUMNS, 16)
@@ -259,18 +263,15 @@ def has_quoting(source: Path | Body, encoding: str | None, separator: str) -> bo
     return True
 
 
-def parse_block(
-    block: str, heading: Heading, separator: str, quoted: bool
-) -> list[pa.Array] | None:
+def parse_block(block: str, heading: Heading, quoted: bool) -> list[pa.Array] | None:
     """Parses a block with Arrow; None unless each line is one row, as wide as the first."""
-    has_quotes = quoted and '"' in block
+    separator, has_quotes = heading.blank.separator, quoted and '"' in block
     if separator == " " or not separator.isascii():
         return None
     if has_quotes:
         last_line = block[block.rfind("\n", 0, -1) + 1 :]
         if f'{separator} "' in block or last_line.count('"') % 2:
             return None
-    check_width(heading.width)
     data, names = block.encode(), list(map(str, range(heading.width)))
     wanted = heading.blank.wanted_types
     types = dict.fromkeys(names, pa.string())
@@ -284,17 +285,14 @@ def parse_block(
                 delimiter=separator, quote_char=has_quotes and '"', ignore_empty_lines=False
             ),
             arrow_csv.ConvertOptions(
-                check_utf8=False,
-                column_types=types,
-                null_values=[""],
-                strings_can_be_null=True,
+                check_utf8=False, column_types=types, null_values=[""], strings_can_be_null=True
             ),
         )
     except pa.ArrowInvalid:
         if not wanted:
             return None
         wanted.clear()  # a cell is spelled in some other way, so the rest stay text
-        return parse_block(block, heading, separator, quoted)
+        return parse_block(block, heading, quoted)
     if has_quotes and len(table) != block.count("\n", 0, -1) + 1:
         return None
     columns = list(map(one_array, table.columns))

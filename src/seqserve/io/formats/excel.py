@@ -13,7 +13,7 @@ from ...core.errors import InputError, quote_value, stop_if_abandoned
 from ..options import Body
 from ..roles import TEXTS
 from ..table import Table, quote_names, simplify_name
-from .header import SAMPLE_ROWS, STARTS_AS_NUMBER, Row, find_heading, pieces_from_rows
+from .header import SAMPLE_ROWS, STARTS_AS_NUMBER, Row, find_heading, gather_rows
 from .streams import check_size, explain_damage, open_seekable
 
 OTHER_ARCHIVES = {  # by a file in them
@@ -28,8 +28,8 @@ CELL_BYTES = 8  # what an empty cell counts for, since a sheet need not store it
 TABLE_ROWS = 20  # a sheet with this many rows is a table, even with no numbers
 
 
-def shown_value(cell: Any) -> object:
-    """A cell's value, with the leading zeros of a format such as 00000 for postal codes."""
+def read_shown(cell: Any) -> object:
+    """Reads a cell's value, with the leading zeros of a format such as 00000 for postal codes."""
     if type(cell.value) is int and cell.has_style and not cell.number_format.strip("0"):
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value
@@ -67,18 +67,18 @@ class Workbook:
                 (twin := self.results[name]).reset_dimensions()
                 results = twin.iter_rows(min_row=line)
             if results is None:
-                values = list(map(shown_value, row))
+                values = list(map(read_shown, row))
             else:
                 pairs = zip(row, next(results), strict=False)
-                values = [self.stored_value(cell, result, warn) for cell, result in pairs]
+                values = [self.read_stored(cell, result, warn) for cell, result in pairs]
             cells = list(map(self.spell_cell, values))
             self.size += CELL_BYTES * (1 + len(cells)) + sum(map(len, cells))
             check_size(self.source, self.size)
             yield line, cells
 
-    def stored_value(self, cell: Any, result: Any, warn: bool) -> object:
+    def read_stored(self, cell: Any, result: Any, warn: bool) -> object:
         if cell.data_type != "f" or result.data_type == "str":  # a stored "" stays so
-            return shown_value(result)
+            return read_shown(result)
         self.uncalculated &= not result.value
         if result.value is not None and not self.uncalculated:
             return result.value
@@ -145,4 +145,4 @@ def read_workbook(
         rows = book.read_rows(book.choose_sheet(sheet))
         sample = list(islice(rows, SAMPLE_ROWS))
         if heading := find_heading(sample, header, blank):
-            yield from pieces_from_rows(chain(sample[heading.first_line - 1 :], rows), heading)
+            yield from gather_rows(chain(sample[heading.first_line - 1 :], rows), heading)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ...core.arrays import Array
 from ...core.errors import InputError
-from ..numbers import find_decimal_mark, is_missing, is_number
+from ..numbers import NO_TEXT, find_decimal_mark, is_missing, is_number
 from ..table import (
     Table,
     as_arrow,
@@ -24,6 +24,11 @@ from ..table import (
     text_array,
 )
 
+Row = tuple[int, list[str]]  # its line in the file, and its cells
+
+SAMPLE_ROWS = 100
+BATCH_CELLS = 200_000  # held as Python strings at once
+MAX_HEADER_ROWS = 3
 TITLE_ROWS = 12  # how far down a table may start
 USUAL_NAMES = frozenset({"label", "class", "target", "y", "id", "uniqueid", "name", "series"})
 NAMES_ONLY = frozenset({"label", "text", "sentence", "review", "id"})  # hardly ever a cell of data
@@ -42,6 +47,10 @@ def has_number(cells: Iterable[str]) -> bool:
     return any(map(is_number, cells))
 
 
+def has_plain_names(cells: Iterable[str]) -> bool:
+    return not NAMES_ONLY.isdisjoint(map(simplify_name, cells))
+
+
 def has_times(cells: list[str]) -> bool:
     """Whether a row's numbers are years or months across, in either order."""
     counted = [cell for cell in cells if is_number(cell)]
@@ -57,7 +66,7 @@ def has_times(cells: list[str]) -> bool:
 
 
 def find_names_under_preamble(rows: list[list[str]]) -> int:
-    """The header's place under an instrument's notes, which have other widths; else 0."""
+    """Finds the header under an instrument's notes, which have other widths. Else gives 0."""
     usual = trim_row(list(rows[3 * len(rows) // 4])) if rows else []
     numeric = [bool(STARTS_AS_NUMBER.match(cell)) for cell in usual]
     if len(usual) < 2 or not any(numeric):
@@ -70,17 +79,14 @@ def find_names_under_preamble(rows: list[list[str]]) -> int:
     )
     for place in range(max(1, data - MAX_HEADER_ROWS), data):
         is_full = count_filled(rows[place]) == len(usual) and len(usual) not in widths[:place]
-        if (
-            is_full
-            and not has_number(chain(*rows[place:data]))
-            and has_number(chain(*rows[:place]))
-        ):
+        notes, names = chain(*rows[:place]), chain(*rows[place:data])
+        if is_full and not has_number(names) and has_number(notes):
             return place
     return 0
 
 
 def count_title_rows(rows: list[list[str]]) -> int:
-    """How many of these rows are titles, notes or blank, and stand above the table."""
+    """Counts the first rows that are titles, notes or blank, and stand above the table."""
     if start := find_names_under_preamble(rows):
         return start
     for index in range(1, min(TITLE_ROWS, len(rows) - 1)):
@@ -102,11 +108,7 @@ def count_title_rows(rows: list[list[str]]) -> int:
 
 def is_header(first: list[str], below: list[list[str]]) -> bool:
     counted = [cell for cell in first if is_number(cell)]
-    if (
-        not counted
-        or simplify_name(first[0]) in USUAL_NAMES
-        or simplify_name(first[-1]) in USUAL_NAMES
-    ):
+    if not counted or USUAL_NAMES & {simplify_name(first[0]), simplify_name(first[-1])}:
         return True
     for start in (0, 1):  # the names 0, 1, 2, ... of a saved array
         steps = [str(step) for step in range(start, start + len(counted))]
@@ -142,9 +144,7 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
         return False
     if any(cell in cells for cell, cells in pairs):
         return False  # an id or a label, which comes again
-    if NAMES_ONLY & set(map(simplify_name, words)) and not NAMES_ONLY & set(
-        map(simplify_name, first)
-    ):
+    if has_plain_names(words) and not has_plain_names(first):
         return True
     named = (cells for cell, cells in pairs if cells and not is_missing(cell))
     return any(all(is_number(cell) or DATE.match(cell) for cell in cells) for cells in named)
@@ -154,7 +154,7 @@ def join_headers(upper: list[str], lower: list[str]) -> list[str]:
     """Makes one name for each column, from names above units, or from groups above names."""
     pairs = list(zip_longest(upper, lower, fillvalue=""))
     choices = [[top or low for top, low in pairs], [low or top for top, low in pairs]]
-    if count_filled(upper) < count_filled(lower) or NAMES_ONLY & set(map(simplify_name, lower)):
+    if count_filled(upper) < count_filled(lower) or has_plain_names(lower):
         del choices[0]  # the upper row holds groups
     for names in choices:
         if len(set(filter(None, names))) == count_filled(names):
@@ -162,13 +162,6 @@ def join_headers(upper: list[str], lower: list[str]) -> list[str]:
     tops: list[str] = [top for top, _ in pairs]
     groups: Iterable[str] = accumulate(tops, lambda left, top: top or left)  # merged cells
     return [f"{group} {low}".strip() for group, (_, low) in zip(groups, pairs, strict=True)]
-
-
-Row = tuple[int, list[str]]  # its line in the file, and its cells
-
-SAMPLE_ROWS = 100
-BATCH_CELLS = 200_000  # held as Python strings at once
-MAX_HEADER_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -187,9 +180,8 @@ def find_heading(sample: list[Row], header: bool | None, blank: Table) -> Headin
     check_width(max((len(cells) for _, cells in sample), default=0), blank.most_columns)
     sample = [(line, [cell.strip() for cell in cells]) for line, cells in sample]
     empty = [line for line, cells in sample if is_empty_row(cells, blank)]
-    sample = [
-        row for row in sample[count_title_rows([cells for _, cells in sample]) :] if any(row[1])
-    ]
+    titles = count_title_rows([cells for _, cells in sample])
+    sample = [(line, cells) for line, cells in sample[titles:] if any(cells)]
     rows = [trim_row(list(cells)) for _, cells in sample]
     if not rows:
         return None
@@ -233,9 +225,8 @@ def find_locale(rows: list[list[str]], blank: Table) -> Table:
 
 def has_more_names(names: list[str], rows: list[list[str]]) -> bool:
     """Whether the header goes on. Under two rows, pandas writes a third with the index's name."""
-    if len(rows) > 1 and len(names) > 1 and is_second_header(names, rows[1], rows[2:]):
-        return is_second_header(names, rows[0], rows[2:])
-    return len(names) > 1 and is_second_header(names, rows[0], rows[1:])
+    has_third = len(rows) > 1 and is_second_header(names, rows[1], rows[2:])
+    return len(names) > 1 and is_second_header(names, rows[0], rows[1 + has_third :])
 
 
 def is_empty_row(cells: list[str], blank: Table) -> bool:
@@ -244,6 +235,7 @@ def is_empty_row(cells: list[str], blank: Table) -> bool:
 
 
 def trim_row(cells: list[str]) -> list[str]:
+    """Removes the empty cells at the end of a row, in place."""
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
@@ -253,12 +245,10 @@ def strip_cells(cells: pa.Array) -> pa.Array:
     """Removes the spaces around the cells. An empty one becomes null."""
     cells = pc.utf8_trim_whitespace(cells)
     filled = as_numpy(pc.binary_length(cells), 1) > 0
-    return (
-        cells if filled.all() else pc.if_else(as_arrow(filled), cells, pa.nulls(1, cells.type)[0])
-    )
+    return cells if filled.all() else pc.if_else(as_arrow(filled), cells, NO_TEXT)
 
 
-def pieces_from_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
+def gather_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
     """Gathers rows, which may differ in length, into pieces of bounded size."""
     batch: list[Row] = []
     empty: list[int] = []
@@ -270,10 +260,10 @@ def pieces_from_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
             batch.append((line, cells))
             size += len(cells) or 1
             if size >= BATCH_CELLS and cells:
-                yield count_empty_rows(from_rows(batch, heading), empty)
+                yield count_empty_rows(transpose_rows(batch, heading), empty)
                 batch, empty, size = [], [], 0
     if batch:
-        yield count_empty_rows(from_rows(batch, heading), empty)
+        yield count_empty_rows(transpose_rows(batch, heading), empty)
 
 
 def count_empty_rows(table: Table, lines: list[int]) -> Table:
@@ -285,7 +275,7 @@ def count_empty_rows(table: Table, lines: list[int]) -> Table:
     return replace(table, skipped=skipped) if skipped.any() else table
 
 
-def from_rows(batch: list[Row], heading: Heading) -> Table:
+def transpose_rows(batch: list[Row], heading: Heading) -> Table:
     lines, rows = zip(*batch, strict=True)
     lengths = np.array(list(map(len, rows)))
     width = max(int(lengths.max()), len(heading.names or ()), 1)
@@ -296,10 +286,10 @@ def from_rows(batch: list[Row], heading: Heading) -> Table:
     indices = np.where(places < lengths, lengths.cumsum() - lengths + places, len(cells) - 1)
     cells = cells.take(as_arrow(indices.ravel()))  # column after column
     columns = [cells.slice(place * len(rows), len(rows)) for place in range(width)]
-    return from_columns(columns, np.array(lines), heading)
+    return name_columns(columns, np.array(lines), heading)
 
 
-def from_columns(columns: list[pa.Array], lines: Array, heading: Heading) -> Table:
+def name_columns(columns: list[pa.Array], lines: Array, heading: Heading) -> Table:
     """Names the columns, and leaves out blank rows."""
     while len(columns) > len(heading.names or "1") and columns[-1].null_count == len(lines):
         columns.pop()

@@ -21,8 +21,21 @@ BARE_NAMES: dict[type, str] = {list: "values", str: "text"}  # of the column of 
 PIECE_RECORDS = 10_000
 
 
-def json_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
-    """Each line's number and value."""
+def json_values(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Gives each record's number and value. JSON Lines are often saved as `.json` too."""
+    if format_suffix(path) not in JSON_LINES:
+        with open_text(path, encoding) as file:
+            text = file.read()
+        try:
+            return enumerate(find_records(json.loads(text)), 1)
+        except (ValueError, RecursionError) as error:
+            if getattr(error, "msg", None) != "Extra data":
+                fix = "Check that it was saved whole."
+                raise InputError(f"{path} is not JSON ({error}). {fix}") from None
+    return parse_lines(path, encoding)
+
+
+def parse_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
     with open_text(path, encoding) as file:
         for line, text in enumerate(file, 1):
             if text.strip():
@@ -34,28 +47,18 @@ def json_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, A
                     ) from None
 
 
-def json_document(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """Each record's number and value. JSON Lines are often saved as `.json` too."""
-    with open_text(path, encoding) as file:
-        text = file.read()
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        if getattr(error, "msg", None) == "Extra data":
-            return json_lines(path, encoding)
-        raise InputError(f"{path} is not JSON ({error}). Check that it was saved whole.") from None
-    return enumerate(records_of(document), 1)
-
-
-def records_of(document: Any) -> list[Any]:
+def find_records(document: Any) -> list[Any]:
     """Finds the records in a list, a list under a key such as `data`, or pandas' columns."""
     if isinstance(document, list):
-        return [each if isinstance(each, dict) else as_record(each) for each in document]
+        return [
+            each if isinstance(each, dict) else {BARE_NAMES.get(type(each), "y"): each}
+            for each in document
+        ]
     if not isinstance(document, dict) or not document:
         return []
     for name in REQUEST_LISTS:
         if isinstance(document.get(name), list):
-            return records_of(document[name])
+            return find_records(document[name])
     lists = [each for each in document.values() if isinstance(each, list)]
     if len(lists) == 1 and all(isinstance(each, dict) for each in lists[0]):
         return list(lists[0])
@@ -65,15 +68,11 @@ def records_of(document: Any) -> list[Any]:
     if len(lists) == len(document) and len(set(map(len, lists))) == 1:
         return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
     if all(isinstance(each, dict) for each in document.values()):
-        return records_by_index(document)
+        return join_by_index(document)
     return [document]
 
 
-def as_record(value: Any) -> dict[str, Any]:
-    return {BARE_NAMES.get(type(value), "y"): value}
-
-
-def records_by_index(columns: dict[str, dict[str, Any]]) -> list[Any]:
+def join_by_index(columns: dict[str, dict[str, Any]]) -> list[Any]:
     """Makes records of {column: {index: cell}}. An index that does not count rows holds times."""
     records: dict[str, dict[str, Any]] = {}
     for name, cells in columns.items():
@@ -84,12 +83,8 @@ def records_by_index(columns: dict[str, dict[str, Any]]) -> list[Any]:
     return [{"time": index} | record for index, record in records.items()]
 
 
-def json_values(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    return (json_lines if format_suffix(path) in JSON_LINES else json_document)(path, encoding)
-
-
 def request_items(source: object, encoding: str | None) -> Iterator[Any] | None:
-    """The sequences of a JSON file that spells them as a request does; None for a table."""
+    """Gives the items of a JSON file that spells them as a request does; None for a table."""
     if not isinstance(source, Path) or format_suffix(source) not in JSON_SUFFIXES:
         return None
     items = (item for _, item in json_values(source, encoding))

@@ -120,7 +120,7 @@ def holds_parts(folder: Path) -> bool:
 
 
 def list_parts(folder: Path) -> list[Path]:
-    """A folder's data files, with 2 before 10. Spark's own, such as `_temporary`, are left out."""
+    """Lists a folder's data files, with 2 before 10, and without Spark's, such as `_temporary`."""
     if (folder / "_delta_log").exists() or any(folder.glob("metadata/*.metadata.json")):
         raise InputError(
             f"{folder} is a Delta or Iceberg table, whose files include deleted rows. "
@@ -141,7 +141,7 @@ def list_parts(folder: Path) -> list[Path]:
 
 
 def read_partitions(files: Sequence[Path]) -> dict[str, pa.Array]:
-    """A column for each key of folders such as `store=12`, with a cell for each file."""
+    """Makes a column of each key of folders such as `store=12`, with a cell for each file."""
     pairs = [dict(p.split("=", 1) for p in file.parent.parts if "=" in p) for file in files]
     columns = {}
     for key in dict.fromkeys(key for each in pairs for key in each):
@@ -157,7 +157,7 @@ def read_partitions(files: Sequence[Path]) -> dict[str, pa.Array]:
 def read_folder(
     folder: Path, reading: Reading, header: bool | None, lone: bool, blank: Table, name_files: bool
 ) -> Iterator[Table]:
-    """The files one after another, as one table with their Hive partitions as columns."""
+    """Reads the files one after another, with their Hive partitions as columns."""
     files = list_parts(folder)
     keys = read_partitions(files)
     if name_files and not keys and len(files) > 1 and not PART_NAME.match(files[0].name):
