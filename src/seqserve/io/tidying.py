@@ -176,8 +176,9 @@ def find_grid(table: Table) -> Grid | None:
         cells = strings(table[name][:20])
         if 2 * sum(bool(re.fullmatch(YEAR, cell)) for cell in cells) > len(cells):
             return Grid(name, "year", months)
-    years = {name: count for name, count in count_years(names).items() if not looks_like_date(name)}
-    for name in other_columns(table.select(edge), years) if len(years) > 1 else ():
+    years = count_years(names)
+    are_years = len(set(years.values())) == len(years) > 1  # unlike 2024-01 and 2024-02
+    for name in other_columns(table.select(edge), years) if are_years else ():
         if count_months(strings(table[name][:200])):
             return Grid(name, "month", years)
     clocks = {name: name for name in names if CLOCK.fullmatch(name)}
