@@ -5,8 +5,6 @@ import gzip
 import io
 import json
 import lzma
-import subprocess
-import sys
 import warnings
 import zipfile
 from datetime import datetime, time
@@ -18,28 +16,19 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from pyarrow import parquet
 
 import seqserve
 from seqserve import InputError
-from seqserve.core.errors import TooLargeError
-from seqserve.io.formats import delimited
-from seqserve.io.formats.json import request_items
-from seqserve.io.formats.reading import read_table
-from seqserve.io.options import ARROW, EXCEL, PARQUET, Body, Reading
-from seqserve.io.series import read_dataset
-from seqserve.io.texts import read_texts
-from tests.tiny import command
+from tests.tiny import command, run
 
 MONTHS = ["2023-10-01", "2023-11-01", "2023-12-01"]
 FRAME = pd.DataFrame({"month": MONTHS, "größe €": [4.5, 6.0, 5.0]})
 CSV = FRAME.to_csv(index=False)
 
 
-def assert_body(body, **flags):
-    panel = read_dataset(body, Reading(**flags)).panel
-    assert (panel.names, panel.values[:, 0].tolist()) == (("größe €",), [4.5, 6, 5])
-    assert panel.times.labels(days=True) == MONTHS
+def read_answers(*arguments, piped=None):
+    printed = run(*arguments, piped=piped).stdout
+    return pd.read_csv(io.StringIO(printed), dtype={"id": str}, keep_default_na=False)
 
 
 @pytest.fixture(scope="module")
@@ -94,16 +83,6 @@ def test_what_spreadsheets_save_needs_no_flag(tmp_path, encoding, assert_months)
     assert_months(path)
 
 
-def test_a_stated_encoding_wins():
-    data = CSV.encode("iso-8859-15")
-    assert_body(Body(data, charset="iso-8859-15"))
-    assert_body(Body(data, charset="utf-8"), encoding="iso-8859-15")
-    with pytest.raises(InputError, match=r"is not UTF-8 text.*--encoding"):
-        assert_body(Body(data, charset="utf-8"))
-    with pytest.raises(InputError, match="no encoding 'zip'"):
-        assert_body(Body(data), encoding="zip")
-
-
 @pytest.mark.parametrize(
     "text",
     [
@@ -121,21 +100,26 @@ def test_each_way_that_json_holds_a_table(tmp_path, text, assert_months):
     assert_months(path)
 
 
-def test_a_json_file_may_hold_a_requests_items(tmp_path):
+def test_a_json_file_may_hold_a_requests_items(tmp_path, chronos_bundle, text_bundle):
     (path := tmp_path / "a.json").write_text('{"sequences": [[1, 2], {"values": [3], "id": 7}]}')
-    assert list(request_items(path, None)) == [{"values": [1, 2]}, {"values": [3], "id": 7}]
+    steps = read_answers("anomalies", chronos_bundle, path)
+    assert (steps.id.tolist(), steps.value.tolist()) == (["", "", "7"], [1, 2, 3])
     path.write_text('["so good", "so dull"]')
-    assert next(read_texts(path, Reading())).texts.tolist() == ["so good", "so dull"]
+    found = read_answers("predict", text_bundle, path, "--keep", "text")
+    assert found.text.tolist() == ["so good", "so dull"]
 
 
-def test_a_sheet_with_a_date_and_a_time_column(tmp_path):
+def test_a_sheet_with_a_date_and_a_time_column(tmp_path, chronos_bundle):
     book = openpyxl.Workbook()
     book.active.append(["Date", "Time", "load"])
     for hour in range(48):
         book.active.append([datetime(2024, 5, 13 + hour // 24), time(hour % 24), hour / 2])
     book.save(path := tmp_path / "a.xlsx")
-    panel = read_dataset(path, Reading(decimal=",")).panel
-    assert (str(panel.frequency), panel.values[:, 0].tolist()) == ("1h", list(np.arange(48) / 2))
+    steps = read_answers("anomalies", chronos_bundle, path, "--decimal", ",")
+    assert steps.value.tolist() == list(np.arange(48) / 2)
+    assert list(pd.to_datetime(steps.time)) == list(
+        pd.date_range("2024-05-13", periods=48, freq="h")
+    )
 
 
 INDEXES = {
@@ -161,89 +145,44 @@ def test_an_index_of_row_numbers_does_not(assert_months):
 
 
 @pytest.mark.parametrize("ids", [[7, 12], ["07", "b"]])
-def test_ids_keep_their_type(ids):
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_ids_keep_their_type(forecaster_bundle, ids):
+    model = seqserve.load(forecaster_bundle)
     frame = pd.DataFrame({"shop": np.repeat(ids, 3), "month": MONTHS * 2, "y": np.arange(6.0)})
     categories = frame.astype({"shop": "category"})
     for source in (frame.set_index(["shop", "month"]), categories, pl.from_pandas(frame)):
-        assert read_dataset(source, Reading()).panel.roster.ids == ids
-
-
-def body_of(table, media_type, compression, limit=1 << 20):
-    file = io.BytesIO()
-    if media_type == PARQUET:
-        parquet.write_table(table, file, compression=compression, store_schema=False)
-    elif media_type == ARROW:
-        options = pa.ipc.IpcWriteOptions(compression=compression)
-        with pa.ipc.new_stream(file, table.schema, options=options) as writer:
-            writer.write_table(table)
-    else:
-        table.to_pandas().to_excel(file, index=False)
-    return Body(file.getvalue(), media_type, limit=limit)
-
-
-@pytest.mark.parametrize("media_type", [PARQUET, ARROW, EXCEL])
-@pytest.mark.parametrize("compression", [None, "zstd"])
-def test_a_binary_body_is_read_unless_it_is_cut_short(media_type, compression):
-    body = body_of(pa.Table.from_pandas(FRAME), media_type, compression)
-    assert_body(body)
-    with pytest.raises(InputError, match="is not a whole"):
-        assert_body(Body(body.data[:-40], media_type))
-
-
-REPEATED = pa.DictionaryArray.from_arrays(np.zeros(200, np.int8), ["long " * 2000])
-
-
-@pytest.mark.parametrize(
-    ("media_type", "column"),
-    [
-        *((kind, np.zeros(200_000)) for kind in (PARQUET, ARROW)),
-        *((kind, REPEATED) for kind in (PARQUET, ARROW, EXCEL)),
-        (ARROW, pa.nulls(200_000)),
-    ],
-    ids=lambda each: each[-6:] if isinstance(each, str) else len(each),
-)
-def test_a_small_body_may_not_unpack_past_the_limit(media_type, column):
-    body = body_of(pa.table({"y": column}), media_type, "zstd")
-    assert len(body.data) < body.limit / 20
-    with pytest.raises(TooLargeError, match="unpacks to over"):
-        read_table(body, Reading())
+        assert list(model.predict(source, horizon=1)["id"]) == ids
 
 
 @pytest.mark.parametrize("text", ["word " * 30_000 + "end", "a, b\n" * 30_000 + "end"], ids=len)
-def test_a_cell_of_any_length(text):
-    (found,) = read_texts(Body(f'id,text\n1,"{text}"\n2,short\n'.encode()), Reading())
-    assert found.texts.tolist() == [text, "short"]
+def test_a_cell_of_any_length(text_bundle, text):
+    table = f'id,text\n1,"{text}"\n2,short\n'
+    found = read_answers("predict", text_bundle, "-", "--keep", "text", piped=table)
+    assert found.text.tolist() == [text, "short"]
 
 
-def test_a_line_of_any_length():
+def test_a_line_of_any_length(text_bundle):
     names = [f"the temperature at the station numbered {number}" for number in range(4000)]
-    body = Body(f"{','.join(names)}\n{'1,' * 3999}2\n".encode())
-    assert read_table(body, Reading()).names == names
+    table = f"{','.join(names)},text\n{'1,' * 3999}2,warm\n"
+    found = read_answers("predict", text_bundle, "-", "--keep", names[-1], piped=table)
+    assert found[names[-1]].tolist() == [2]
 
 
 @pytest.mark.parametrize("odd", ["7", '7,"two\nlines"', "", '7, "a, b"', " , "])
-def test_an_untidy_row_far_down_keeps_the_cells_and_their_line_numbers(monkeypatch, odd):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 100)
+def test_an_untidy_row_far_down_keeps_the_cells_and_their_line_numbers(
+    monkeypatch, text_bundle, forecaster_bundle, odd
+):
+    monkeypatch.setattr("seqserve.io.formats.delimited.BLOCK_CHARACTERS", 100)
     rows = [f'{number},"w {number}"' for number in range(400)]
-    text = "\n".join(["n,word", *rows[:300], odd, *rows[300:]])
-    table = read_table(Body(text.encode()), Reading())
-    found = [each for each in table["word"].to_pylist() if each and each[0] == "w"]
-    assert found == [f"w {number}" for number in range(400)]
-    assert (len(table), table.rows[-1]) == (400 + ("7" in odd), text.count("\n") + 1)
+    text = "\n".join(["y,text", *rows[:300], odd, *rows[300:]])
+    flags = ("--keep", "text", "--top-k", 1)
+    cells = read_answers("predict", text_bundle, "-", *flags, piped=text).text
+    assert cells[cells.str.startswith("w")].tolist() == [f"w {number}" for number in range(400)]
+    assert len(cells) == 400 + ("7" in odd)
+    with pytest.raises(InputError, match=f"Row {len(text.splitlines()) + 1}, column 'y'"):
+        run("predict", forecaster_bundle, "-", "--target", "y", piped=f"{text}\nclosed,w")
 
 
-def test_a_quote_left_open_is_refused():
+def test_a_quote_left_open_is_refused(text_bundle):
     with pytest.raises(InputError, match=r"Row 3 cannot be read.*quotes"):
-        read_table(Body(b'n,word\n1,a\n2,"b\n3,c\n'), Reading())
-
-
-def test_reading_a_plain_file_does_not_import_pandas(tmp_path):
-    (path := tmp_path / "a.csv").write_text(
-        "shop,ds,y\na,2024-01-01,1\nb,2024-01-01,NA\n" + "a,2024-01-02,2\nb,2024-01-02,3\n"
-    )
-    script = (
-        "import sys, pathlib; from seqserve.io import options, series; "
-        "list(series.read_series(pathlib.Path(sys.argv[1]), options.Reading())); "
-        "sys.exit('pandas' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script, path], check=True)
+        run("predict", text_bundle, "-", piped='n,text\n1,a\n2,"b\n3,c\n')

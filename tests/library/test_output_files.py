@@ -10,6 +10,7 @@ import pytest
 
 from seqserve.io.writing import replace_file
 from seqserve.runtime.bundle import stage_bundle
+from tests.tiny import command
 
 
 def test_two_writers_at_once_never_mix(tmp_path):
@@ -23,13 +24,13 @@ def test_two_writers_at_once_never_mix(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_the_mode_and_a_link_are_kept(tmp_path):
+def test_the_mode_and_a_link_are_kept(forecaster_bundle, tmp_path):
     (target := tmp_path / "private.csv").touch(0o600)
     (link := tmp_path / "latest.csv").symlink_to(target)
-    with replace_file(link) as stream:
-        stream.write(b"new")
+    arguments = ("predict", forecaster_bundle, forecaster_bundle.with_suffix(".csv"))
+    command(*arguments, "--output", link)
     assert link.is_symlink()
-    assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", 0o600)
+    assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == (command(*arguments), 0o600)
 
 
 @pytest.mark.parametrize(("flag", "name"), [("--output", "out.csv"), ("--plot", "plot.png")])

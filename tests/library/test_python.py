@@ -51,6 +51,8 @@ def test_a_table_stands_for_the_test_file(forecaster_bundle):
     assert found["mae"] == model.evaluate(table, split="188,0,12")["mae"]
     with pytest.raises(InputError, match="`test` starts before the history ends"):
         model.evaluate(table, test=table[188:])
+    with pytest.raises(InputError, match="`test` has no rows"):
+        model.evaluate(table, test=table[:0])
     assert model.evaluate((table[["date"]], table.sales))["mae"] == model.evaluate(table)["mae"]
 
 

@@ -1,34 +1,46 @@
 """A table as a spreadsheet or a person wrote it gives what the clean one does."""
 
+import io
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from seqserve import InputError
 from seqserve.io.cells import unify
 from seqserve.io.labelled import read_for_training
-from seqserve.io.options import Body, Reading
-from seqserve.io.series import read_dataset
-from seqserve.io.texts import read_labelled_texts
+from seqserve.io.options import Reading
+from tests.tiny import command, run
 
 
-def panel_of(text, **flags):
-    return read_dataset(Body(text.encode()), Reading(**flags)).panel
+@pytest.fixture
+def read(chronos_bundle):
+    """Each step of a text's series as it was read: `anomalies` gives the values back."""
+
+    def read(text, *flags):
+        printed = run("anomalies", chronos_bundle, "-", *flags, piped=text).stdout
+        return pd.read_csv(io.StringIO(printed))
+
+    return read
+
+
+def by_channel(steps):
+    return {name: own.tolist() for name, own in steps.groupby("channel", sort=False)["value"]}
 
 
 @pytest.mark.parametrize(
     "cell",
     ["\N{MINUS SIGN}1200.5", "(1200.5)", "1200.5-", '"-$1,200.50"', '"($1,200.50)"', "-1200.5 %"],
 )
-def test_a_negative_number_in_any_dress(cell):
-    panel = panel_of(f"date,cash\n2024-01-13,{cell}\n2024-01-14,{cell}\n")
-    assert panel.values.tolist() == [[-1200.5]] * 2
+def test_a_negative_number_in_any_dress(read, cell):
+    steps = read(f"date,cash\n2024-01-13,{cell}\n2024-01-14,{cell}\n")
+    assert steps.value.tolist() == [-1200.5] * 2
 
 
-def test_a_spreadsheets_day_numbers_are_dates_in_a_date_column_only():
+def test_a_spreadsheets_day_numbers_are_dates_in_a_date_column_only(read):
     rows = "\n45304.5,1\n45304.5416666667,2\n"
-    labels = panel_of("date,y" + rows).times.labels()
-    assert labels == ["2024-01-13T12:00:00", "2024-01-13T13:00:00"]
-    assert not panel_of("step,y" + rows).times.dated
+    assert read("date,y" + rows).time.tolist() == ["2024-01-13T12:00:00", "2024-01-13T13:00:00"]
+    assert read("step,y" + rows).time[0] == 45304.5
 
 
 @pytest.mark.parametrize(
@@ -39,28 +51,30 @@ def test_a_spreadsheets_day_numbers_are_dates_in_a_date_column_only():
         "2024-04,2024-03,2024-02,2024-01,note,name\n4,3,2,1,ok,a\n8,7,6,5,ok,b\n",
     ],
 )
-def test_one_series_a_row_with_its_columns_in_any_order(text):
-    panel = panel_of(text)
-    assert panel.roster.ids == ["a", "b"]
-    assert panel.values.reshape(2, 4).tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+def test_one_series_a_row_with_its_columns_in_any_order(read, text):
+    steps = read(text)
+    assert ("".join(steps.id), steps.value.tolist()) == ("aaaabbbb", [1, 2, 3, 4, 5, 6, 7, 8])
 
 
-@pytest.mark.parametrize(
-    ("header", "first"),
-    [("t3,t1,t2", [2.5, 3.5, 1.5]), ("t-3,t-2,t-1", [1.5, 2.5, 3.5])],
-)
-def test_numbered_steps_are_read_in_the_order_of_time(header, first, tmp_path):
-    (file := tmp_path / "a.csv").write_text(f"{header},label\n1.5,2.5,3.5,a\n4,5,6,b\n")
-    assert read_for_training(file, Reading()).arrays[0][:, 0].tolist() == first
+def test_numbered_steps_are_read_in_the_order_of_time(series_bundle, tmp_path):
+    def classify(table):
+        table.to_csv(file := tmp_path / "a.csv", index=False)
+        return command("predict", series_bundle, file)
+
+    table = pd.DataFrame(np.sin(np.arange(128) / 3).reshape(2, 64)).add_prefix("t")
+    expected = classify(table)
+    assert classify(table.sample(frac=1, axis=1, random_state=0)) == expected
+    assert classify(table.set_axis([f"t-{64 - n}" for n in range(64)], axis=1)) == expected
+    assert classify(table.iloc[:, ::-1].set_axis(table.columns, axis=1)) != expected
 
 
-def test_a_rare_spelling_joins_its_class_and_is_reported(tmp_path):
-    labels = ["good"] * 3 + ["GOOD", "good."] + ["bad"] * 3
+def test_a_rare_spelling_joins_its_class_and_is_reported(text_bundle, tmp_path):
+    labels = ["praise"] * 3 + ["PRAISE", "praise."] + ["complaint"] * 3
     rows = "".join(f"a film number {n},{label}\n" for n, label in enumerate(labels))
-    (file := tmp_path / "a.csv").write_text("text,label\n" + rows)
-    found = read_labelled_texts(file, Reading())
-    assert list(found.labels) == ["good"] * 5 + ["bad"] * 3
-    assert "Reading 'GOOD' as 'good'." in found.notes
+    output = tmp_path / "out.csv"
+    done = run("evaluate", text_bundle, "-", "--output", output, piped="text,label\n" + rows)
+    assert pd.read_csv(output).actual.tolist() == ["praise"] * 5 + ["complaint"] * 3
+    assert "Reading 'PRAISE' as 'praise'." in done.stderr
 
 
 @pytest.mark.parametrize("labels", [["a"] * 9 + ["A"], ["us"] * 5 + ["US"] * 4 + [None]])
@@ -72,9 +86,10 @@ def test_classes_that_differ_in_case_alone_stay_apart(labels):
     ("labels", "classes"),
     [(["0", "1", "0.0", "1.0"], "0101"), (["true", "False", "true", "TRUE"], ["true", "False"])],
 )
-def test_one_label_spelled_two_ways_is_one_class(labels, classes):
+def test_one_label_spelled_two_ways_is_one_class(labels, classes, tmp_path):
     rows = "".join(f"{label},0.5,1.5,2.5\n" for label in labels)
-    found = read_for_training(Body(f"label,t1,t2,t3\n{rows}".encode()), Reading())
+    (file := tmp_path / "a.csv").write_text(f"label,t1,t2,t3\n{rows}")
+    found = read_for_training(file, Reading())
     assert set(found.labels) == set(classes)
 
 
@@ -93,27 +108,25 @@ def test_one_label_spelled_two_ways_is_one_class(labels, classes):
         (["4,5", "", "6,5", "7,5"], [4.5, np.nan, 6.5, 7.5], False),
     ],
 )
-def test_a_pasted_column(header, cells, values, doubted):
-    panel = panel_of(header + "\n".join(cells) + "\n")
-    np.testing.assert_array_equal(panel.values, np.array(values)[:, None])
-    warnings = " ".join(notice.texts[0] for notice in panel.roster.notices)
-    assert ("marks decimals, say so with --decimal" in warnings) == doubted
+def test_a_pasted_column(read, header, cells, values, doubted):
+    steps = read(header + "\n".join(cells) + "\n")
+    np.testing.assert_array_equal(steps.value, values)
+    assert ("marks decimals, say so with --decimal" in steps.warnings[0]) == doubted
 
 
-def test_a_stated_decimal_mark_settles_it():
-    assert panel_of("2,480\n2,515\n", decimal=",").values.tolist() == [[2.48], [2.515]]
-    assert panel_of("940\n1.020\n", decimal=".").values.tolist() == [[940], [1.02]]
+def test_a_stated_decimal_mark_settles_it(read):
+    assert read("2,480\n2,515\n", "--decimal", ",").value.tolist() == [2.48, 2.515]
+    assert read("940\n1.020\n", "--decimal", ".").value.tolist() == [940, 1.02]
     table = "t;y\n1;2,480\n2;2,515\n"
     with pytest.raises(InputError, match="--decimal"):
-        panel_of(table)
-    panel = panel_of(table, decimal=".")
-    assert (panel.values.tolist(), panel.roster.notices) == ([[2480], [2515]], [])
+        read(table)
+    assert read(table, "--decimal", ".").equals(read("t,y\n1,2480\n2,2515\n"))
 
 
-def test_two_columns_stay_two_where_the_first_counts_the_steps():
-    assert panel_of("1,48\n2,515\n3,39\n").values.tolist() == [[48], [515], [39]]
+def test_two_columns_stay_two_where_the_first_counts_the_steps(read):
+    assert read("1,48\n2,515\n3,39\n").value.tolist() == [48, 515, 39]
     steps = "".join(f"{step},{480 + step}\n" for step in range(1, 9))
-    assert panel_of(steps).values[:, 0].tolist() == list(range(481, 489))
+    assert read(steps).value.tolist() == list(range(481, 489))
 
 
 @pytest.mark.parametrize(
@@ -127,16 +140,27 @@ def test_two_columns_stay_two_where_the_first_counts_the_steps():
         ("date,load,heat\nUTC,MW,MW", ("load", "heat")),
     ],
 )
-def test_a_header_of_several_rows(header, names):
-    panel = panel_of(f"{header}\n2024-01-13,1,2\n2024-01-14,3,4\n")
-    assert (panel.names, panel.values.tolist()) == (names, [[1, 2], [3, 4]])
+def test_a_header_of_several_rows(read, header, names):
+    found = by_channel(read(f"{header}\n2024-01-13,1,2\n2024-01-14,3,4\n"))
+    assert (tuple(found), list(found.values())) == (names, [[1, 3], [2, 4]])
 
 
-def test_groups_tell_repeated_names_apart():
-    panel = panel_of("When,north,,south,\ndate,min,max,min,max\n2024-01-13,1,2,3,4\n")
-    assert panel.names == ("north min", "north max", "south min", "south max")
+def test_groups_tell_repeated_names_apart(read):
+    steps = read("When,north,,south,\ndate,min,max,min,max\n2024-01-13,1,2,3,4\n")
+    assert list(by_channel(steps)) == ["north min", "north max", "south min", "south max"]
 
 
-def test_a_bad_first_row_is_no_header():
+def test_a_bad_first_row_is_no_header(read):
     with pytest.raises(InputError, match="Row 2, column 'y' holds 'closed'"):
-        panel_of("id,y\na,closed\na,2\na,3\n")
+        read("id,y\na,closed\na,2\na,3\n")
+
+
+@pytest.mark.parametrize("below", ["", "999,1,2\n"], ids=["plain", "a number below the months"])
+def test_fiscal_months_down_a_grid_run_into_the_next_year(read, below):
+    months = pd.date_range("2021-04-01", periods=24, freq="MS")
+    rows = "".join(f"{month:%b},{n},{n + 12}\n" for n, month in enumerate(months[:12])) + below
+    steps = read("Month,2021/22,2022/23\n" + rows)
+    assert pd.to_datetime(steps.time).tolist() == months.tolist()
+    assert steps.value.tolist() == list(range(24))
+    with pytest.raises(InputError, match="The months start with 'Apr'"):
+        read("Month,2021,2022\n" + rows)
