@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from seqserve.io.options import Reading
+from seqserve.model_export.api import make_job
 from seqserve.model_export.training.audit import audit_labels
 from seqserve.model_export.training.targets import Classes
 
@@ -33,7 +33,8 @@ def main(
         table.loc[wrong.tolist(), "label"] = [
             rng.choice(names[names != each]) for each in table["label"][wrong]
         ]
-        listed = audit_labels(table.reset_index(names="id"), Reading(), Classes, base)["id"]
+        job = make_job(table.reset_index(names="id"), {}, None, base)
+        listed = audit_labels(job, Classes)["id"]
         counts.append(len(set(listed[:LISTED]) & set(wrong)))
     print(f"Of {PLANTED} planted labels, the first {LISTED} rows have: {counts}")
 

@@ -17,10 +17,10 @@ from seqserve.io.options import Reading
 from seqserve.io.recordings import Recordings, Sequences
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series import SeriesClassifier
-from seqserve.model_export.training.series.config import model_config
 from seqserve.model_export.training.series.data import SeriesData
-from seqserve.model_export.training.series.trainer import SeriesTrainer
+from seqserve.model_export.training.series.trainer import SeriesTrainer, model_config
 from seqserve.model_export.training.settings import Settings, read_settings
+from seqserve.model_export.training.trainer import Job
 from seqserve.runtime.session import Session
 
 from .accuracy.generated import two_events
@@ -93,7 +93,7 @@ def accuracy(
         print(f"| Config | {data} | Batch difference |\n|---|---|---|")
         for name, settings in configs(names):
             settings["training"] |= training
-            bundle = SeriesTrainer.from_table(train, Reading(), settings, None).run(work / name)
+            bundle = SeriesTrainer(Job(train, Reading(), settings)).run(work / name)
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
             holdout = read_items(model.task, test, Reading())
             difference = batch_difference(model, holdout.spread(64))
@@ -106,7 +106,7 @@ def accuracy(
 def export_untrained(settings: Settings, steps: int, path: Path) -> None:
     """With the sizes that training on sequences of this length would give it."""
     data = SeriesData(
-        "", Sequences.from_recordings(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
+        Sequences.from_recordings(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
     )
     torch.manual_seed(0)
     SeriesClassifier(model_config(data, settings)).eval().emit(graph := CpuGraph("int8"))

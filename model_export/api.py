@@ -26,27 +26,34 @@ from .pretrained.importing import read_pretrained
 from .training.chronos import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer
 from .training.series.trainer import SeriesTrainer
-from .training.settings import Config, Settings, override, read_settings
+from .training.settings import Config, override, read_settings
 from .training.targets import Classes, LabelSets, Numbers, Targets
 from .training.text.exits import add_exits_from_data, drop_exits
 from .training.text.tagger import TaggerTrainer
 from .training.text.trainer import TextTrainer
-from .training.trainer import Trainer, open_parent
+from .training.trainer import Job, Trainer
 
 AnyPath = str | PathLike[str]
 
 
-def choose_forecast_trainer(
-    table: Source, reading: Reading, asked: Training, settings: Settings, base: str | None
-) -> Trainer:
-    parent = open_parent(base)
-    trainer: Trainer
-    if base and (parent is None or parent.manifest.kind in ("chronos", "zero_shot")):
-        trainer = ChronosTrainer(table, reading, asked, settings, base)
-    else:
-        trainer = ForecastTrainer(table, reading, asked, settings, parent)
-    trainer.parent = parent
-    return trainer
+def make_job(
+    table: Source,
+    reading: dict[str, Any],
+    config: Config | None,
+    base: AnyPath | None,
+    **flags: object,
+) -> Job:
+    settings = read_settings(config, **flags)
+    return Job(table, override(Reading(), reading), settings, str(base) if base else None)
+
+
+def choose_trainer(job: Job, kind: type[Targets]) -> Trainer:
+    return (TextTrainer if holds_text(job.table, job.reading) else SeriesTrainer)(job, kind)
+
+
+def choose_forecast_trainer(job: Job, asked: Training) -> Trainer:
+    is_ours = job.parent and job.parent.manifest.kind not in ("chronos", "zero_shot")
+    return (ChronosTrainer if job.base and not is_ours else ForecastTrainer)(job, asked)
 
 
 def train_forecaster(
@@ -71,20 +78,9 @@ def train_forecaster(
     """
     own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
     asked = validate_record(Training, own | {"horizon": horizon, "context": context})
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
     table = as_source(file, "y")
-    start = str(base) if base else None
-    trainer = choose_forecast_trainer(table, override(Reading(), reading), asked, settings, start)
-    return trainer.run(Path(out), promote=promote)
-
-
-def choose_trainer(
-    table: Source, reading: Reading, settings: Settings, base: str | None, kind: type[Targets]
-) -> Trainer:
-    family = TextTrainer if holds_text(table, reading) else SeriesTrainer
-    trainer = family.from_table(table, reading, settings, base, kind)
-    trainer.parent = open_parent(base)
-    return trainer
+    job = make_job(table, reading, config, base, epochs=epochs, seed=seed, device=device)
+    return choose_forecast_trainer(job, asked).run(Path(out), promote=promote)
 
 
 def train_classifier(
@@ -107,11 +103,9 @@ def train_classifier(
     `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, `sample_rate`,
     and `target` for `--channel`. With `promote`, a version that would be held back is served.
     """
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    options, start = override(Reading(), reading), str(base) if base else None
+    job = make_job(as_source(file), reading, config, base, epochs=epochs, seed=seed, device=device)
     kind = LabelSets if multi_label else Classes
-    trainer = choose_trainer(as_source(file), options, settings, start, kind)
-    return trainer.run(Path(out), promote=promote)
+    return choose_trainer(job, kind).run(Path(out), promote=promote)
 
 
 def train_regressor(
@@ -129,11 +123,9 @@ def train_regressor(
     **reading: Any,
 ) -> Bundle:
     """Does what `train_classifier` does, for a model that predicts the column `target`."""
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    columns = {"label": target or reading.get("label"), "target": channel}
-    options, start = override(Reading(), reading | columns), str(base) if base else None
-    trainer = choose_trainer(as_source(file), options, settings, start, Numbers)
-    return trainer.run(Path(out), promote=promote)
+    reading |= {"label": target or reading.get("label"), "target": channel}
+    job = make_job(as_source(file), reading, config, base, epochs=epochs, seed=seed, device=device)
+    return choose_trainer(job, Numbers).run(Path(out), promote=promote)
 
 
 def train_tagger(
@@ -152,9 +144,8 @@ def train_tagger(
 
     `file` is a CoNLL file, or a JSON Lines file or a table with a text and its spans in each row.
     """
-    settings = read_settings(config, epochs=epochs, seed=seed, device=device)
-    options, start = override(Reading(), reading), str(base) if base else None
-    return TaggerTrainer(as_source(file), options, settings, start).run(Path(out), promote=promote)
+    job = make_job(as_source(file), reading, config, base, epochs=epochs, seed=seed, device=device)
+    return TaggerTrainer(job).run(Path(out), promote=promote)
 
 
 def read_check_data(task: Task, data: Data | None) -> Holdout | None:

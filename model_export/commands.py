@@ -4,23 +4,29 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
+import pyarrow as pa
 from pydantic import NonNegativeInt, PositiveInt
 from typer import Argument, Option, Typer
 
 from seqserve.cli.flags import ENCODER_PANEL, TRAINING_PANEL, File, Flags, ModelPath, with_flags
+from seqserve.cli.output import check_output, describe_scores, open_output
 from seqserve.core.console import progress, results
 from seqserve.core.errors import InputError
 from seqserve.core.record import Record, option
+from seqserve.evaluate.scoring import read_holdout
+from seqserve.forecaster.dataset import parse_split
 from seqserve.forecaster.spec import Training
 from seqserve.io.entities import read_marked_texts
 from seqserve.io.options import Reading
+from seqserve.io.writing import BY_SUFFIX
+from seqserve.model import load
 from seqserve.runtime.bundle import Bundle
 
-from .training.settings import Settings, read_settings
+from .training.settings import read_settings
 
 if TYPE_CHECKING:
-    from .training.compress import Recipe
-    from .training.targets import Targets
+    from .training.trainer import Job, Trainer
 
 # The reading flags that apply to a file of labelled items.
 LABELLED = (
@@ -106,8 +112,14 @@ class Fitting(Record):
     seed: NonNegativeInt | None = option("0 by default.", "N")
     device: str | None = option("Where to train.", "cpu|cuda")
 
-    def read_settings(self) -> Settings:
-        return read_settings(self.config, epochs=self.epochs, seed=self.seed, device=self.device)
+    def make_job(self, file: Path, reading: Reading, base: str | None, test: Path | None) -> "Job":
+        from .training.trainer import Job
+
+        for path in filter(None, (file, test)):
+            if not path.exists():  # said now, and not after training
+                raise InputError(f"{path} does not exist. Check the path.")
+        settings = read_settings(self.config, **self.model_dump(exclude={"config"}))
+        return Job(file, reading, settings, base)
 
 
 class Sizes(Record):
@@ -137,12 +149,12 @@ def classifier(
     promote: Promote = False,
 ) -> None:
     """Train a classifier on sequences or texts: a file, or a folder with one folder a class."""
+    from .api import choose_trainer
     from .training.targets import Classes, LabelSets
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
-    settings = fitting.read_settings()
-    kind = LabelSets if multi_label else Classes
-    train(kind, file, out, reading, settings, base, test, check=check, promote=promote)
+    job = fitting.make_job(file, reading, base, test)
+    train(choose_trainer(job, LabelSets if multi_label else Classes), out, test, check, promote)
 
 
 @app.command()
@@ -162,11 +174,12 @@ def regressor(
     promote: Promote = False,
 ) -> None:
     """Train a model that gives a number and its interval for each sequence or text."""
+    from .api import choose_trainer
     from .training.targets import Numbers
 
     columns = {"label": target or reading.label, "target": tuple(channel or ())}
-    reading, settings = reading.model_copy(update=columns), fitting.read_settings()
-    train(Numbers, file, out, reading, settings, base, test, check=check, promote=promote)
+    job = fitting.make_job(file, reading.model_copy(update=columns), base, test)
+    train(choose_trainer(job, Numbers), out, test, check, promote)
 
 
 @app.command()
@@ -181,60 +194,12 @@ def tagger(
     promote: Promote = False,
 ) -> None:
     """Train a model that finds entities, on a CoNLL file or on JSON Lines with spans."""
-    require_files(file, test)
-    settings = fitting.read_settings()
-
     from .training.text.tagger import TaggerTrainer
 
+    job = fitting.make_job(file, reading, base, test)
     if test:
         read_marked_texts(test, reading)  # refused now, and not after training
-    trainer = TaggerTrainer(file, reading, settings, base)
-    print_trained(trainer.run(out, promote=promote), test, reading)
-
-
-def train(
-    kind: type["Targets"],
-    file: Path,
-    out: Path,
-    reading: Reading,
-    settings: Settings,
-    base: str | None,
-    test: Path | None,
-    *,
-    check: bool,
-    promote: bool,
-) -> None:
-    require_files(file, test)
-
-    from .api import choose_trainer
-    from .training.trainer import print_findings
-
-    trainer = choose_trainer(file, reading, settings, base, kind)
-    reading = reading.model_copy(update={"stride": None})  # test windows do not overlap
-    if check:
-        print_findings(trainer.check((test, reading) if test else None))
-        return
-    print_trained(trainer.run(out, promote=promote), test, reading)
-
-
-def require_files(*paths: Path | None) -> None:
-    for path in filter(None, paths):
-        if not path.exists():  # said now, and not after training
-            raise InputError(f"{path} does not exist. Check the path.")
-
-
-def print_trained(bundle: Bundle, test: Path | None, reading: Reading) -> None:
-    from seqserve.cli.output import describe_scores
-    from seqserve.evaluate.scoring import read_holdout
-    from seqserve.model import load
-
-    if validated := bundle.manifest.validation_scores:
-        progress.print(f"On the validation part:\n{describe_scores(validated)}")
-    results.print(bundle.folder)
-    if test:
-        model = load(bundle.folder)
-        scores = read_holdout(model.task, test, reading).score(model)
-        results.print(describe_scores(scores | {"precision": model.session.precision}))
+    train(TaggerTrainer(job), out, test, check=False, promote=promote)
 
 
 @app.command()
@@ -250,22 +215,11 @@ def forecaster(
     promote: Promote = False,
 ) -> None:
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
-    from seqserve.cli.output import describe_scores
-    from seqserve.evaluate.scoring import read_holdout
-    from seqserve.forecaster.dataset import parse_split
-    from seqserve.model import load
-
     from .api import choose_forecast_trainer
-    from .training.trainer import print_findings
 
-    settings = fitting.read_settings()
-    trainer = choose_forecast_trainer(file, reading, asked, settings, base)
-    if check:
-        print_findings(trainer.check())
-        return
-    bundle = trainer.run(out, promote=promote)
-    print_trained(bundle, None, reading)
-    if asked.split and parse_split(asked.split)[2] > 0:
+    trainer = choose_forecast_trainer(fitting.make_job(file, reading, base, None), asked)
+    bundle = train(trainer, out, None, check, promote)
+    if bundle and asked.split and parse_split(asked.split)[2] > 0:
         model = load(bundle.folder, device="cpu")
         try:
             scores = read_holdout(model.task, file, reading, asked).score(model)
@@ -273,6 +227,25 @@ def forecaster(
             progress.print(f"The test part cannot be scored. {error}")
         else:
             progress.print(f"On the test part:\n{describe_scores(scores)}")
+
+
+def train(
+    trainer: "Trainer", out: Path, test: Path | None, check: bool, promote: bool
+) -> Bundle | None:
+    """Runs `--check`, or else trains and prints the scores."""
+    reading = trainer.job.reading.model_copy(update={"stride": None})  # test windows do not overlap
+    if check:
+        trainer.check(test, reading)
+        return None
+    bundle = trainer.run(out, promote=promote)
+    if validated := bundle.manifest.validation_scores:
+        progress.print(f"On the validation part:\n{describe_scores(validated)}")
+    results.print(bundle.folder)
+    if test:
+        model = load(bundle.folder)
+        scores = read_holdout(model.task, test, reading).score(model)
+        results.print(describe_scores(scores | {"precision": model.session.precision}))
+    return bundle
 
 
 def import_(
@@ -328,10 +301,10 @@ def distill(
     promote: Promote = False,
 ) -> None:
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
-    from .training.compress import DISTILL
+    from .training.compress import DISTILL, compress_model
 
-    settings = fitting.read_settings()
-    compress(DISTILL, model, file, out, reading, settings, test, unlabelled, promote=promote)
+    job = fitting.make_job(file, reading, str(model), test)
+    compress_model(job, DISTILL, out, test, unlabelled, promote)
 
 
 @with_flags
@@ -349,42 +322,11 @@ def prune(
 
     Without --layers, --heads or --ff-width, about a third of the heads and units go.
     """
-    from .training.compress import PRUNE
+    from .training.compress import PRUNE, compress_model
 
-    settings = fitting.read_settings()
-    settings["encoder"] |= sizes.model_dump(exclude_none=True)
-    compress(PRUNE, model, file, out, reading, settings, test, promote=promote)
-
-
-def compress(
-    recipe: "Recipe",
-    model: Path,
-    file: Path,
-    out: Path,
-    reading: Reading,
-    settings: Settings,
-    test: Path | None,
-    unlabelled: Path | None = None,
-    *,
-    promote: bool,
-) -> None:
-    from .training.compress import StudentTrainer, compare, open_teacher, read_labelled
-
-    teacher = open_teacher(model)
-    labelled = read_labelled(teacher, file, reading)
-    without_label = reading.model_copy(update={"label": None})
-    more = teacher.task.read(unlabelled, without_label) if unlabelled else ()
-    without_overlap = reading.model_copy(update={"stride": None})
-    scored = read_labelled(teacher, test, without_overlap) if test else None
-    trainer = StudentTrainer(teacher, labelled, more, recipe, settings)
-    bundle = trainer.run(out, promote=promote)
-    results.print(bundle.folder)
-    results.print(compare(teacher.bundle, bundle, scored or trainer.holdout))
-    if trainer.holdout and not scored:
-        progress.print(
-            "These scores are from held-out items of FILE. If the first model was trained on them, "
-            "they flatter it: --test gives a fair comparison."
-        )
+    job = fitting.make_job(file, reading, str(model), test)
+    job.settings["encoder"] |= sizes.model_dump(exclude_none=True)
+    compress_model(job, PRUNE, out, test, None, promote)
 
 
 @with_flags
@@ -400,21 +342,13 @@ def audit(
     channel: Channels = None,
 ) -> None:
     """List a file's rows by how doubtful their label is, from out-of-fold predictions."""
-    import msgspec
-    import pyarrow as pa
-
-    from seqserve.cli.output import check_output, open_output
-    from seqserve.io.writing import BY_SUFFIX
-
-    suffix = check_output(output, file)
-    if not file.exists():
-        raise InputError(f"{file} does not exist. Check the path.")
-
     from .training.audit import audit_labels
     from .training.targets import Classes, LabelSets
 
+    suffix = check_output(output, file)
     reading = reading.model_copy(update={"target": tuple(channel or ())})
-    table = pa.table(audit_labels(file, reading, LabelSets if multi_label else Classes, base))
+    job = Fitting().make_job(file, reading, base, None)
+    table = pa.table(audit_labels(job, LabelSets if multi_label else Classes))
     with open_output(output) as stream:
         if suffix == ".json":
             stream.write(msgspec.json.encode(table.to_pylist()) + b"\n")

@@ -18,7 +18,6 @@ from seqserve.model_export.models.stems import (
 )
 from seqserve.model_export.training.loop import Batch, rate_factor
 from seqserve.model_export.training.series.data import ScaledSeries
-from seqserve.model_export.training.series.objective import SeriesObjective
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 
 WIDTH = 64
@@ -74,7 +73,7 @@ def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float
     """Trains on every item, with the run's scaling, augmentation, loss, epochs and schedule."""
     data, config = run.data, run.config
     everything = np.arange(len(data.sequences))
-    objective = SeriesObjective(run.start.scaled, data.targets, everything, everything[:0], config)
+    objective = run.make_objective(everything, everything[:0])
     network = NETWORKS[kind](
         len(data.channels), len(data.targets.names), int(np.median(data.lengths))
     )
@@ -96,6 +95,5 @@ def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float
     def answer(batch: Batch) -> Tensor:
         return cast(Tensor, network(batch["values"], batch["lengths"]))
 
-    with torch.no_grad():
-        logits = test.apply(answer, np.arange(len(test.targets)), len(data.targets.names), 16_384)
+    logits = test.apply(answer, np.arange(len(test.targets)), 16_384)
     return float(np.mean(logits.argmax(1).numpy() == test.targets))

@@ -24,6 +24,7 @@ from seqserve.model_export.graph.framing import scale_item
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 from seqserve.model_export.training.settings import read_settings
+from seqserve.model_export.training.trainer import Job
 
 from ..workers import Ask
 from .generated import EVENT_PLACES
@@ -50,12 +51,12 @@ class Trial:
 
     def run(self, seed: int) -> SeriesTrainer:
         reading, settings = Reading(**self.reading), read_settings(seed=seed)
-        return SeriesTrainer.from_table(self.train, reading, settings, None)
+        return SeriesTrainer(Job(self.train, reading, settings))
 
     @cached_property
     def test_set(self) -> tuple[list[Array], Array]:
         """Each item's values in the user's units, and the classes."""
-        contract = self.run(0).start.contract
+        contract = self.run(0).contract
         found = read_labelled(
             self.test, Reading(), SeriesInput(contract, CLASSIFY).describe_expected()
         )
@@ -88,7 +89,7 @@ class Trial:
     def network(self, kind: str, seed: int) -> float:
         def measure() -> float:
             (values, targets), run = self.test_set, self.run(seed)
-            scaled = [scale_item(each, run.start.contract) for each in values]
+            scaled = [scale_item(each, run.contract) for each in values]
             return network_accuracy(kind, run, ScaledSeries(scaled, targets))
 
         return float(self.kept(f"{kind}-{seed}", measure))

@@ -24,7 +24,7 @@ BATCH = 64
 
 def compare(trial: Trial, ours: Ask, aeon: Ask | None, seconds: float) -> dict[str, Any]:
     items, classes = trial.test_set
-    truth = np.array(trial.run(0).start.contract.labels)[classes]
+    truth = np.array(trial.run(0).contract.labels)[classes]
     np.savez(arrays := trial.folder / "items.npz", *items)
     labels = ours("open", trial.train, trial.folder / OURS, arrays)
     accuracy = {OURS: float(np.mean(labels == truth))}

@@ -1,7 +1,7 @@
 """`seqserve audit`: ranks items by how strongly a model that never saw them doubts their label."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +14,19 @@ from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.items import list_ids
 from seqserve.encoder.classify import JOINER
-from seqserve.io.options import Reading, Source
-from seqserve.io.texts import holds_text, read_labelled_texts
+from seqserve.io.texts import holds_text
 
 from ..pretrained.checkpoint import UnreachableError
-from .series.bank import draw_groups, measure_features
+from .heads import predict_out_of_fold
+from .series.bank import BankFit
 from .series.data import FEWEST_RECORDINGS, SeriesData, read_series
 from .series.trainer import start_fresh
-from .settings import read_settings
 from .splits import group_texts, report_copies, stratified_folds
 from .targets import Targets
-from .text.head import predict_out_of_fold
-from .text.objective import embed_texts, encode_texts
+from .text.objective import MEAN, embed_texts, encode_texts
 from .text.start import SCRATCH, choose_encoder, start_text_model
+from .text.trainer import read_corpus
+from .trainer import Job
 
 FOLDS = 5
 SMALL_FILE = 1000  # items; it gets twice the folds, since each item counts
@@ -35,8 +35,7 @@ HASHED_FEATURES = 4096
 STRETCH = 8  # neighbouring windows that stay in one fold
 
 
-@dataclass(frozen=True)
-class Featured:
+class Featured(NamedTuple):
     """A labelled file as fixed features, on which heads can be cross-validated in seconds."""
 
     features: Tensor  # [items, width]
@@ -46,13 +45,8 @@ class Featured:
     after: dict[str, list[Any]]  # and those that show it
 
 
-def featurize_texts(
-    table: Source, reading: Reading, kind: type[Targets], base: str | None
-) -> Featured:
-    items = read_labelled_texts(table, reading, multi_label=kind.multi_label)
-    progress.print("\n".join(items.notes))
-    if not items:
-        raise InputError("No row has both a text and a label.")
+def featurize_texts(job: Job, kind: type[Targets]) -> Featured:
+    items, base = read_corpus(job, kind), job.base
     targets = kind(items.labels.tolist())
     shown = {name: cells.tolist() for name, cells in items.columns.items()}
     whole = [" ".join(parts) for parts in zip(*shown.values(), strict=True)]
@@ -66,9 +60,9 @@ def featurize_texts(
         features = featurize_letters(whole)
     else:
         progress.print(f"Comparing the texts by their embeddings from {base}.")
-        start = start_text_model(base, items, targets, read_settings())
+        start = start_text_model(replace(job, base=base), items, targets)
         encoded = encode_texts(start.task, items, targets.values)
-        features = embed_texts(start.network, encoded, np.arange(len(items))).mean
+        features = embed_texts(start.network, encoded, np.arange(len(items)))[:, MEAN]
     names: dict[str, list[Any]] = {"row": items.rows.tolist()}
     if ids := list_ids(items.ids):
         names["id"] = ids
@@ -88,19 +82,15 @@ def featurize_letters(texts: list[str]) -> Tensor:
     return torch.from_numpy(folded)
 
 
-@torch.no_grad()
-def featurize_series(table: Source, reading: Reading, kind: type[Targets]) -> Featured:
+def featurize_series(job: Job, kind: type[Targets]) -> Featured:
     """Computes the rates of a filter bank, each on one scale."""
-    data = read_series(table, reading, kind=kind)
+    if job.base:
+        raise InputError("--from is for texts, and this file holds sequences. Leave it out.")
+    data = read_series(job, kind)
     everything = np.arange(len(data.sequences))
-    start = start_fresh(data, everything, read_settings())
-    network = start.network
-    network.reset_bank(start.filters)
-    bank = network.bank
-    assert bank
-    draw_groups(bank.groups, network.differences, start.scaled, everything, seed=0)
-    width = bank.head.in_features
-    rates = measure_features(bank.rates, width, network.differences, start.scaled, everything)
+    network, sizes, _, items = start_fresh(data, everything, job.settings)
+    network.reset_bank(sizes.filters)
+    rates = BankFit(network, items, everything, seed=0).measure_rates(everything)
     spread = rates.std(0)
     names: dict[str, list[Any]] = {"id": data.sequences.names}
     if data.window:
@@ -120,19 +110,15 @@ def group_windows(data: SeriesData) -> Array:
     return np.asarray(data.sources * (stretches.max() + 1) + stretches)
 
 
-def audit_labels(
-    table: Source, reading: Reading, kind: type[Targets], base: str | None
-) -> dict[str, list[Any]]:
+def audit_labels(job: Job, kind: type[Targets]) -> dict[str, list[Any]]:
     """Audits a file. Gives columns with a row for each item, the most doubtful first."""
-    if holds_text(table, reading):
-        data = featurize_texts(table, reading, kind, base)
-    elif base:
-        raise InputError("--from is for texts, and this file holds sequences. Leave it out.")
-    else:
-        data = featurize_series(table, reading, kind)
-    targets, everything = data.targets, np.arange(len(data.groups))
-    logits = predict_out_of_fold(data.features, targets.values, targets, choose_folds(data))
-    logits = logits.astype(np.float64) * targets.best_scale(logits, everything)
+    featurize = featurize_texts if holds_text(job.table, job.reading) else featurize_series
+    features, targets, groups, before, after = featurize(job, kind)
+    if (different := len(np.unique(groups))) < 4:
+        raise InputError(f"There are {different} different items: too few to compare.")
+    folds = stratified_folds(targets.strata, FOLDS * (1 + (len(groups) < SMALL_FILE)), 0, groups)
+    logits = predict_out_of_fold(features, targets.values, targets, folds)
+    logits = logits.astype(np.float64) * targets.best_scale(logits, np.arange(len(groups)))
     given, suggested, odds = (doubt_sets if targets.multi_label else doubt_classes)(logits, targets)
     doubt = expit(odds)
     count = np.count_nonzero(doubt > LIKELY_WRONG)
@@ -142,23 +128,14 @@ def audit_labels(
     )
     verdicts = {"label": given, "suggested": suggested, "doubt": doubt.round(4).tolist()}
     order = np.argsort(-odds, kind="stable").tolist()
-    columns = data.before | verdicts | data.after
+    columns = before | verdicts | after
     return {name: [cells[index] for index in order] for name, cells in columns.items()}
-
-
-def choose_folds(data: Featured) -> list[Array]:
-    if (different := len(np.unique(data.groups))) < 4:
-        raise InputError(f"There are {different} different items: too few to compare.")
-    count = FOLDS * (2 if len(data.groups) < SMALL_FILE else 1)
-    return stratified_folds(data.targets.strata, count, 0, data.groups)
 
 
 def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:
     """Gives the label, the model's answer, and the log-odds of the likeliest other against it."""
-    names, own = (
-        np.array(targets.names, object),
-        np.eye(logits.shape[1], dtype=bool)[targets.values],
-    )
+    names = np.array(targets.names, object)
+    own = np.eye(len(names), dtype=bool)[targets.values]
     odds = np.where(own, -np.inf, logits).max(1) - logits[own]
     return names[targets.values].tolist(), names[logits.argmax(1)].tolist(), odds
 

@@ -9,17 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqserve.core.arrays import Array
+from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.evaluate.backtest import Backtest, Spans
 from seqserve.evaluate.metrics import mase
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.spec import Training
-from seqserve.io.options import Reading, Source
+from seqserve.io.options import Reading
 from seqserve.kinds import open_task
-from seqserve.runtime.bundle import holds_bundle
-from seqserve.served import open_served
 from seqserve.task import Task
 
 from ..export.bundle import load_network
@@ -27,20 +25,39 @@ from ..export.verify import TorchModel
 from ..graph.builder import Operator
 from ..graph.chronos import ChronosFraming
 from ..models.chronos import Chronos, ZeroShot
-from ..models.network import Network
 from ..pretrained.checkpoint import open_checkpoint
 from ..pretrained.importing import read_pretrained
-from .forecast.data import ForecastData, PanelTrainer
+from .forecast.data import ForecastData
 from .loop import Batch, Objective, as_batch, fit, in_groups, to_device
-from .settings import Settings, TrainingConfig, override, refuse_design_changes
-from .trainer import Trained
+from .settings import TrainingConfig, override, refuse_design_changes
+from .trainer import Finding, Job, Trained, Trainer
 
 EPOCH_BATCHES = 50  # a larger file is sampled
 VALIDATION_ROWS = 256
 LARGEST_TARGET = 20.0  # in the history's standard deviations; after a flat one, any jump is huge
+TRAINING = TrainingConfig(epochs=6, batch_size=16, learning_rate=3e-5, patience=2)
+CONTEXT = 512  # a quarter of the work of the 2,048 steps that the checkpoints can read
+COMPARED_ROWS = 128
 
 
-class ChronosObjective(Objective):
+def scale_target(
+    actual: Floats, scaling: Floats, contract: ChronosContract
+) -> tuple[Floats, Floats]:
+    """Gives `actual` [rows, steps] in the network's units, and each row's unit [rows, 1]."""
+    centre, scale = np.hsplit(scaling.reshape(-1, 2), 2)
+    target = ((actual - centre) / scale).clip(-LARGEST_TARGET, LARGEST_TARGET)
+    return np.arcsinh(target) if contract.arcsinh else target, scale
+
+
+def compute_pinball(outputs: Batch, target: Tensor, contract: ChronosContract) -> Tensor:
+    """Computes the loss of pretraining, for each value of `target` [rows, steps]."""
+    levels = target.new_tensor(contract.quantiles)[:, None]
+    patches = torch.unflatten(outputs["quantiles"].float(), 2, (len(levels), -1))
+    errors = target[:, None] - patches.transpose(1, 2).flatten(2)[..., : target.shape[1]]
+    return torch.maximum(levels * errors, (levels - 1) * errors).mean(1)
+
+
+class ChronosObjective(Objective[Chronos]):
     """Chronos's batches and loss. A batch has about `batch_size` rows, one for each channel."""
 
     def __init__(
@@ -73,9 +90,7 @@ class ChronosObjective(Objective):
             rows = rng.choice(len(actual), self.batch_size, False)
             raw, actual = {name: each[rows] for name, each in raw.items()}, actual[rows]
         arrays, scaling = self.framing.frame(Operator.run, raw)
-        centre, scale = np.hsplit(scaling.reshape(-1, 2), 2)
-        target = ((actual - centre) / scale).clip(-LARGEST_TARGET, LARGEST_TARGET)
-        target = np.arcsinh(target) if self.task.contract.arcsinh else target
+        target, _ = scale_target(actual, scaling, self.task.contract)
         arrays["target"] = np.nan_to_num(target).astype(np.float32)
         arrays["counted"] = ~np.isnan(target)
         return as_batch(arrays)
@@ -85,18 +100,12 @@ class ChronosObjective(Objective):
             chosen = rng.integers(len(self.training.windows), size=self.batch_windows)
             yield self.batch(self.training, chosen, rng)
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        """Computes the pinball loss, as in pretraining."""
-        target, counted = batch["target"][:, None], batch["counted"][:, None]
-        levels = target.new_tensor(self.task.contract.quantiles)[:, None]
-        patches = network(batch)["quantiles"].float()  # [rows, tokens, levels * steps]
-        quantiles = patches.reshape(*patches.shape[:2], len(levels), -1).transpose(1, 2).flatten(2)
-        errors = target - quantiles[..., : target.shape[2]]
-        losses: Tensor = torch.maximum(levels * errors, (levels - 1) * errors) * counted
-        return losses.mean(1).sum() / counted.sum().clamp(min=1)
+    def loss(self, network: Chronos, batch: Batch) -> Tensor:
+        losses = compute_pinball(network(batch), batch["target"], self.task.contract)
+        return (losses * batch["counted"]).sum() / batch["counted"].sum().clamp(min=1)
 
     @torch.no_grad()
-    def validate(self, network: Network) -> dict[str, float] | None:
+    def validate(self, network: Chronos) -> dict[str, float] | None:
         if not self.validation:
             return None
         losses = [self.loss(network, to_device(each, network)).item() for each in self.validation]
@@ -104,73 +113,70 @@ class ChronosObjective(Objective):
         return {"loss": float(np.average(losses, weights=weights))}
 
 
-TRAINING = TrainingConfig(epochs=6, batch_size=16, learning_rate=3e-5, patience=2)
-CONTEXT = 512  # a quarter of the work of the 2,048 steps that the checkpoints can read
-COMPARED_ROWS = 128
-
-
-def open_chronos(base: str) -> tuple[Chronos, ChronosContract, dict[str, Any] | None]:
+def open_chronos(job: Job) -> tuple[Chronos, ChronosContract, dict[str, Any] | None]:
     """Opens a bundle or a checkpoint. Gives its network, its contract and its origin."""
     task: Task
-    if holds_bundle(Path(base)):
-        bundle = open_served(base)
+    if bundle := job.parent:
         network, task, source = load_network(bundle), open_task(bundle), bundle.manifest.source
     else:
-        checkpoint = open_checkpoint(base)
+        checkpoint = open_checkpoint(str(job.base))
         (network, task), source = read_pretrained(checkpoint), checkpoint.source()
     if isinstance(network, ZeroShot):  # only its Chronos-2 is tuned
         fields = task.contract.model_dump(include=set(ChronosContract.model_fields))
         return network.large, ChronosContract.model_validate(fields), source
     if not isinstance(network, Chronos):
         raise InputError(
-            f"{base} is a {network.kind}. --from takes Chronos, or a forecaster that "
+            f"{job.base} is a {network.kind}. --from takes Chronos, or a forecaster that "
             "`seqserve train` made."
         )
     return network, task.contract, source
 
 
-class ChronosTrainer(PanelTrainer):
-    def __init__(
-        self, table: Source, reading: Reading, asked: Training, settings: Settings, base: str
-    ) -> None:
-        refuse_design_changes(settings)
-        self.base, self.config = base, override(TRAINING, settings["training"])
-        self.network, contract, self.source = open_chronos(base)
-        self.data = data = ForecastData(table, reading, asked, covariates=contract.family != "bolt")
-        self.season, context = data.season, asked.context
-        if context and context > contract.context:
-            raise InputError(f"{base} reads {contract.context:,} steps at most. Lower --context.")
+class ChronosTrainer(Trainer):
+    def __init__(self, job: Job, asked: Training) -> None:
+        refuse_design_changes(job.settings)
+        self.job, self.config = job, override(TRAINING, job.settings["training"])
+        self.network, contract, self.source = open_chronos(job)
+        self.data = data = ForecastData(job, asked, None, covariates=contract.family != "bolt")
+        if (asked.context or 0) > contract.context:
+            raise InputError(
+                f"{job.base} reads {contract.context:,} steps at most. Lower --context."
+            )
         tuning = Tuning(
             horizon=data.horizon,
             columns=data.columns,
             frequency=data.panel.frequency,
-            season=self.season,
+            season=data.season,
             seen=data.describe_trained_rows(),
         )
-        context = context or min(CONTEXT, contract.context)
+        context = asked.context or min(CONTEXT, contract.context)
         changes = {"context": context, "tuning": tuning, "floored": not asked.allow_negative}
         self.contract = override(contract, changes)
         horizon = min(data.horizon, contract.horizon)
         panel, cuts = data.panel, data.cuts
         training, self.validation = (
-            Backtest(panel, Spans(cuts.train, starts, stops), context, horizon, self.season, 1)
+            Backtest(panel, Spans(cuts.train, starts, stops), context, horizon, data.season, 1)
             for starts, stops in ((panel.starts + 1, cuts.train), (cuts.train, cuts.validation))
         )
         task = ChronosTask(self.contract)
         self.objective = ChronosObjective(task, training, self.validation, self.config.batch_size)
 
+    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
+        return self.data.check()
+
     def train(self, out: Path) -> Trained:
         before = self.objective.validate(self.network)
-        log = fit(self.network, self.objective, self.config, resume_in=out)
+        log = fit(self.network, self.objective, self.config, out)
         if before:
             after = log.best["loss"]
             progress.print(f"The validation loss went from {before['loss']:.4f} to {after:.4f}.")
             if after >= before["loss"]:
                 progress.print("Fine-tuning did not help, so the starting weights are kept.")
-                self.network = open_chronos(self.base)[0]
+                self.network = open_chronos(self.job)[0]
             self.contract = override(self.contract, {"blend": self.blending_helps()})
-        holdout = self.data.backtest(self.contract.context, self.season)
-        return Trained(ChronosTask(self.contract), holdout, log, self.data.facts())
+        holdout = self.data.backtest(self.contract.context, self.data.season)
+        task, facts = ChronosTask(self.contract), {"series": len(self.data.panel)}
+        return self.conclude(task, log, facts, holdout, self.data.digest_learned())
 
     def blending_helps(self) -> bool:
         """Whether the classical forecasts still lower the validation error of the tuned network."""

@@ -1,7 +1,7 @@
 """The one training loop: batches, AdamW, warm-up and decay, early stopping, and resuming."""
 
 import hashlib
-import json
+import io
 import math
 import signal
 import threading
@@ -10,16 +10,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from pickle import UnpicklingError
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from rich.progress import Progress
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from rich.progress import Progress, track
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Array, Tensors
@@ -33,11 +32,10 @@ from ..models.network import Network
 from .settings import TrainingConfig
 
 Batch = dict[str, Tensor]
-Augment = Callable[[Batch, np.random.Generator], Batch]
+SomeNetwork = TypeVar("SomeNetwork", bound=Network)
 
-# How many batches are sorted together. A larger pool saves more padding, but where length tells
-# the classes apart, a series model's batch norm would see one class at a time.
-TEXT_POOL, SERIES_POOL = 32, 3
+RESUME_PREFIX = ".checkpoint-"
+SAVE_SECONDS = 30.0  # the most that a crash loses
 
 
 def as_batch(arrays: Tensors) -> Batch:
@@ -70,108 +68,48 @@ class TrainingSet(ABC):
     def by_length(self, indices: Array) -> Array:
         return indices[np.argsort(self.lengths[indices], kind="stable")]
 
-    def epoch(
-        self, groups: Sequence[Array], pool: int, rng: np.random.Generator, augment: Augment | None
-    ) -> Iterator[Batch]:
-        """Yields a batch for each group, in random order, after redealing each `pool` by length."""
-        buckets: list[Array] = []
-        for start in range(0, len(groups), pool):
-            pooled = groups[start : start + pool]
-            ends = np.cumsum([len(group) for group in pooled])
-            buckets += np.split(self.by_length(np.concatenate(pooled)), ends[:-1])
-        for index in rng.permutation(len(buckets)):
-            batch = self.batch(buckets[index])
-            yield augment(batch, rng) if augment else batch
+    @torch.no_grad()
+    def apply(
+        self, function: Callable[[Batch], Tensor], indices: Array, budget: int, label: str = ""
+    ) -> Tensor:
+        """Gives `function`'s row for each item, from batches whose lengths add up to `budget`.
+
+        With a `label`, a terminal shows the progress.
+        """
+        if not len(indices):  # any item tells the shape of a row
+            return self.apply(function, np.zeros(1, int), budget)[:0]
+        order = np.argsort(self.lengths[indices], kind="stable")
+        batch_of = self.lengths[indices[order]].cumsum(dtype=np.int64) // budget
+        groups: Iterable[Array] = np.split(order, np.flatnonzero(np.diff(batch_of)) + 1)
+        if label and progress.is_terminal:
+            groups = track(groups, label, console=progress, transient=True)
+        results = torch.empty(0)
+        for group in groups:
+            rows = function(self.batch(indices[group])).cpu()
+            if not len(results):
+                results = torch.empty(len(indices), *rows.shape[1:])
+            results[group] = rows
+        return results
 
 
 class EncodedSet(TrainingSet):
-    """Items as a task encodes them for its graph."""
+    """Items as a task encodes them for its graph. A long text has a row for each of its windows."""
 
     def __init__(self, rows: Sequence[Rows], targets: Array) -> None:
-        self.rows, self.targets = rows, targets
-        self.lengths = np.array([each.inputs.get("lengths", [0])[0] for each in rows])
+        self.rows, self.targets, self.input_names = rows, targets, list(rows[0].inputs)
+        self.windows = np.array([each.count for each in rows])
+        self.lengths = self.windows * [each.inputs.get("lengths", [0])[0] for each in rows]
 
     def inputs(self, indices: Array) -> Tensors:
         arrays = collate([self.rows[index] for index in indices])
-        return {name: np.array(array) for name, array in arrays.items()}  # torch wants writable
+        arrays = {name: np.array(array) for name, array in arrays.items()}  # torch wants writable
+        return arrays | {"windows": self.windows[indices]}
+
+    def graph_inputs(self, batch: Batch) -> Tensors:
+        return {name: batch[name].cpu().numpy() for name in self.input_names}
 
 
-PREFIX = ".checkpoint-"
-
-Groups = dict[str, dict[str, Tensor]]
-
-
-def fingerprint_run(description: object, tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256(repr(description).encode())
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]
-
-
-class ResumeFile:
-    """One hidden file in `MODELS/NAME`. Another run has another fingerprint, and never finds it."""
-
-    def __init__(self, folder: Path, run: str) -> None:
-        self.path = folder / f"{PREFIX}{run}.safetensors"
-
-    def save(self, groups: Groups, state: dict[str, Any]) -> None:
-        tensors = {
-            f"{group}/{name}": tensor.detach().cpu().contiguous()
-            for group, named in groups.items()
-            for name, tensor in named.items()
-        }
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with replace_file(self.path) as stream:
-            stream.write(save(tensors, {"state": json.dumps(state)}))
-
-    def load(self) -> tuple[Groups, dict[str, Any]] | None:
-        if not self.path.exists():
-            return None
-        groups: Groups = {}
-        try:
-            with safe_open(self.path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    group, name = key.split("/", 1)
-                    groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
-                return groups, json.loads(file.metadata()["state"])
-        except SafetensorError:
-            progress.print(f"{self.path} is damaged, so training starts from the beginning.")
-            return None
-
-
-def clear_resume_files(folder: Path) -> None:
-    for path in [*folder.glob(f"{PREFIX}*"), *folder.glob(".*.partial")]:
-        path.unlink(missing_ok=True)
-
-
-@contextmanager
-def defer_interrupt() -> Iterator[threading.Event]:
-    """Makes the first Ctrl-C only set the event, so that the update in hand can finish."""
-    asked = threading.Event()
-    in_main = threading.current_thread() is threading.main_thread()
-    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield asked
-        return
-
-    def note(*_: object) -> None:
-        asked.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-SAVE_SECONDS = 30.0  # the most that a crash loses
-
-
-class DivergedError(InputError):
-    """A loss or a gradient is not finite."""
-
-
-class Objective(ABC):
+class Objective(ABC, Generic[SomeNetwork]):
     """The data and the loss of one training run."""
 
     steps_per_epoch: int  # batches
@@ -182,16 +120,46 @@ class Objective(ABC):
         """Yields one epoch. All its randomness comes from `rng`."""
 
     @abstractmethod
-    def loss(self, network: Network, batch: Batch) -> Tensor: ...
+    def loss(self, network: SomeNetwork, batch: Batch) -> Tensor: ...
 
-    def predict(self, network: Network, batch: Batch) -> Batch:
+    def predict(self, network: SomeNetwork, batch: Batch) -> Batch:
         """Gives the network's outputs, with a row for each of the batch's items."""
         outputs: Batch = network(batch)
         return outputs
 
-    @abstractmethod
-    def validate(self, network: Network) -> dict[str, float] | None:
-        """Scores held-out data, with the `loss` that early stopping follows."""
+    def validate(self, network: SomeNetwork) -> dict[str, float] | None:
+        """Scores held-out data, if there is any, with the `loss` that early stopping follows."""
+        return None
+
+
+class ItemObjective(Objective[SomeNetwork]):
+    """An objective whose batches are the `training` items of a set, grouped by length."""
+
+    pool = 32  # batches that are sorted together; a larger pool saves more padding
+
+    def __init__(self, items: TrainingSet, training: Array, batch_size: int) -> None:
+        self.items, self.training, self.batch_size = items, training, batch_size
+        self.steps_per_epoch = math.ceil(len(training) / batch_size)
+
+    def draw_groups(self, rng: np.random.Generator) -> list[Array]:
+        """Draws one epoch's items, in groups of each batch's size."""
+        return in_groups(rng.permutation(self.training), self.batch_size)
+
+    def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        return batch
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
+        groups, buckets = self.draw_groups(rng), []
+        for start in range(0, len(groups), self.pool):
+            pooled = groups[start : start + self.pool]
+            ends = np.cumsum([len(group) for group in pooled])
+            buckets += np.split(self.items.by_length(np.concatenate(pooled)), ends[:-1])
+        for index in rng.permutation(len(buckets)):
+            yield self.augment(self.items.batch(buckets[index]), rng)
+
+
+class DivergedError(InputError):
+    """A loss or a gradient is not finite."""
 
 
 @dataclass
@@ -206,11 +174,6 @@ class TrainingLog:
     def extend(self, later: "TrainingLog") -> None:
         self.best_epoch = len(self.epochs) + later.best_epoch
         self.epochs += later.epochs
-
-    def describe(self, config: TrainingConfig) -> dict[str, Any]:
-        """Gives the settings and the history, for the manifest's `training`."""
-        settings = config.model_dump(mode="json")
-        return {"config": settings, "history": self.epochs, "best_epoch": self.best_epoch}
 
 
 def rate_factor(step: int, steps: int, config: TrainingConfig) -> float:
@@ -237,7 +200,7 @@ def check_device(config: TrainingConfig) -> None:
 class TrainingState:
     """Everything that changes during training, and so everything that a resume file holds."""
 
-    def __init__(self, network: Network, objective: Objective, config: TrainingConfig) -> None:
+    def __init__(self, network: Network, objective: Objective[Any], config: TrainingConfig) -> None:
         check_device(config)
         self.network, self.objective, self.config = network.to(config.device), objective, config
         self.trainable = [each for each in network.parameters() if each.requires_grad]
@@ -305,7 +268,8 @@ class TrainingState:
             self.network.load_state_dict(self.mean)
         with torch.no_grad():
             scores = self.objective.validate(self.network.eval())
-        log.epochs.append({"train_loss": float(np.mean(self.losses)), **(scores or {})})
+        found = {"train_loss": float(np.mean(self.losses)), **(scores or {})}
+        log.epochs.append({name: float(value) for name, value in found.items()})
         self.losses = []
         if scores is None or not self.objective.restore_best:
             log.best_epoch = epoch
@@ -317,80 +281,107 @@ class TrainingState:
         epochs, patience = len(self.log.epochs), self.config.patience or math.inf
         return epochs == self.config.epochs or epochs - self.log.best_epoch >= patience
 
-    def identity(self) -> str:
-        """Hashes the settings, the starting weights and the first batches."""
-        data = [tensor for batch in islice(self.batches(1), 32) for tensor in batch.values()]
+    def name_resume_file(self) -> str:
+        """Hashes the settings, starting weights and first batches, so no other run finds it."""
         settings = self.config, self.network.architecture(), self.objective.steps_per_epoch
-        return fingerprint_run(settings, [*self.network.state_dict().values(), *data])
+        data = [tensor for batch in islice(self.batches(1), 32) for tensor in batch.values()]
+        digest = hashlib.sha256(repr(settings).encode())
+        for tensor in (*self.network.state_dict().values(), *data):
+            digest.update(tensor.cpu().numpy().tobytes())
+        return f"{RESUME_PREFIX}{digest.hexdigest()[:16]}.pt"
 
-    def save(self, file: ResumeFile) -> None:
-        random = {"cpu": torch.get_rng_state()}
-        if self.config.device == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state()
-        groups = {"weights": self.network.state_dict(), "best": self.best, "mean": self.mean}
-        state = {"done": self.done, "losses": self.losses, "history": asdict(self.log)}
-        moments = {f"adamw{n}": each for n, each in self.optimizer.state_dict()["state"].items()}
-        file.save({**groups, **moments, "random": random}, state)
+    def save(self, path: Path) -> None:
+        state = {
+            "progress": (self.done, self.losses, vars(self.log), self.best, self.mean),
+            "network": self.network.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state() if self.config.device == "cuda" else None,
+        }
+        torch.save(state, buffer := io.BytesIO())  # torch's own writer would not name a full disk
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replace_file(path) as stream:
+            stream.write(buffer.getbuffer())
 
-    def restore(self, groups: Groups, state: dict[str, Any]) -> None:
-        self.done, self.losses = state["done"], state["losses"]
-        self.log = TrainingLog(**state["history"])
-        self.network.load_state_dict(groups["weights"])
-        self.best = groups.get("best", {})
-        self.mean = to_device(groups.get("mean", {}), self.network)
-        moments = {int(key[5:]): each for key, each in groups.items() if key.startswith("adamw")}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        torch.set_rng_state(groups["random"]["cpu"])
+    def restore(self, path: Path) -> None:
+        try:
+            state = torch.load(path, "cpu", weights_only=True)
+        except (RuntimeError, UnpicklingError, EOFError, OSError):
+            progress.print(f"{path} is damaged, so training starts from the beginning.")
+            return
+        self.done, self.losses, log, self.best, mean = state["progress"]
+        self.log, self.mean = TrainingLog(**log), to_device(mean, self.network)
+        self.network.load_state_dict(state["network"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        torch.set_rng_state(state["random"])
         if self.config.device == "cuda":
-            torch.cuda.set_rng_state(groups["random"]["cuda"])
+            torch.cuda.set_rng_state(state["cuda_random"])
         progress.print(f"Resuming after update {self.done:,} of {self.updates:,}.")
 
 
+def clear_resume_files(folder: Path) -> None:
+    for path in [*folder.glob(f"{RESUME_PREFIX}*"), *folder.glob(".*.partial")]:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def defer_interrupt() -> Iterator[threading.Event]:
+    """Makes the first Ctrl-C only set the event, so that the update in hand can finish."""
+    asked = threading.Event()
+    in_main = threading.current_thread() is threading.main_thread()
+    if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield asked
+        return
+
+    def note(*_: object) -> None:
+        asked.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def fit(
-    network: Network,
-    objective: Objective,
-    config: TrainingConfig,
-    *,
-    resume_in: Path | None = None,
-    keep_resume_file: bool = False,
+    network: Network, objective: Objective[Any], config: TrainingConfig, out: Path | None = None
 ) -> TrainingLog:
     """Trains in place, and leaves the network on the CPU, in eval mode, with its best weights.
 
-    With a folder to `resume_in`, a run that was stopped and is called the same way ends as if it
-    had never stopped. `keep_resume_file` is for a run that more work follows.
+    It keeps its progress in a hidden file in `out`, until `clear_resume_files`. A run that was
+    stopped and is called the same way then ends as if it had never stopped.
     """
     torch.set_num_threads(min(torch.get_num_threads(), available_cpus()))  # it ignores CPU quotas
     run = TrainingState(network, objective, config)
-    file = ResumeFile(resume_in, run.identity()) if resume_in else None
+    file = out / run.name_resume_file() if out else None
     torch.manual_seed(config.seed)
-    if file and (stored := file.load()):
-        run.restore(*stored)
-    saved = said = time.monotonic()
+    if file and file.exists():
+        run.restore(file)
+    saved = time.monotonic()
     with Progress(console=progress) as bar, defer_interrupt() as interrupt:
         task = bar.add_task("training", total=run.updates, completed=run.done)
-        while not run.over:
+        while not run.over and not interrupt.is_set():
             network.train()
             for batches in run.remaining_updates():
                 run.update(batches)
                 bar.advance(task)
-                if not progress.is_terminal and time.monotonic() - said > SAVE_SECONDS:
-                    progress.print(f"Update {run.done:,} of {run.updates:,}")  # a log has no bar
-                    said = time.monotonic()
-                stop = interrupt.is_set()
-                if file and (stop or time.monotonic() - saved > SAVE_SECONDS):
-                    run.save(file)
+                if interrupt.is_set():
+                    break
+                if time.monotonic() - saved > SAVE_SECONDS:
+                    if not progress.is_terminal:  # a log has no bar
+                        progress.print(f"Update {run.done:,} of {run.updates:,}")
+                    if file:
+                        run.save(file)
                     saved = time.monotonic()
-                if stop:
-                    progress.print("Stopped. Run the same command to resume." if file else "")
-                    raise KeyboardInterrupt
-            run.end_epoch()
-            loss = run.log.epochs[-1]["train_loss"]
-            bar.update(task, description=f"epoch {len(run.log.epochs)}, loss {loss:.4f}")
-    if file and (keep_resume_file or interrupt.is_set()):
+            else:
+                run.end_epoch()
+                loss = run.log.epochs[-1]["train_loss"]
+                bar.update(task, description=f"epoch {len(run.log.epochs)}, loss {loss:.4f}")
+    if file:
         run.save(file)
-    elif resume_in:
-        clear_resume_files(resume_in)
     if interrupt.is_set():
+        progress.print("Stopped. Run the same command to resume." if file else "")
         raise KeyboardInterrupt
     if run.best:
         network.load_state_dict(run.best)

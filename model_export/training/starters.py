@@ -15,10 +15,10 @@ from seqserve.core.errors import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel
 from seqserve.evaluate.backtest import Backtest, Spans
-from seqserve.forecaster.chronos import ChronosContract
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
 from seqserve.forecaster.zero_shot import ZeroShotContract, ZeroShotTask
-from seqserve.io.recordings import Recordings, Sequences
+from seqserve.io.arguments import as_source
+from seqserve.io.options import Reading
 from seqserve.runtime.bundle import Bundle
 
 from ..export.bundle import export_bundle
@@ -28,17 +28,16 @@ from ..graph.forecaster import ForecasterFraming
 from ..models.chronos import Chronos2, GuidedChronos, ZeroShot, ZeroShotConfig
 from ..models.config import EncoderConfig
 from ..models.forecaster import Forecaster, ForecasterConfig
-from ..models.network import Network
 from ..pretrained.checkpoint import open_checkpoint
 from ..pretrained.importing import read_pretrained
+from .chronos import compute_pinball, scale_target
 from .forecast.calibration import calibrate
 from .forecast.objective import ForecastObjective, add_targets
-from .forecast.steps import StepSample, fit_fixed_weights
+from .forecast.trainer import fit_fixed_weights
 from .loop import Batch, Objective, as_batch, fit
-from .series.data import SeriesData
 from .series.trainer import SeriesTrainer
 from .settings import Settings, TrainingConfig, override
-from .trainer import Trained, Trainer
+from .trainer import Job, Trained
 
 WAVE_PERIOD, WAVE_STEPS, WAVE_NOISE = 16, 64, 0.2
 WAVE_ITEMS = 1200
@@ -59,10 +58,10 @@ def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
 
 
 def make_waves(out: Path) -> Bundle:
-    values, labels = generate_waves(WAVE_ITEMS, seed=0)
-    waves = Recordings.from_arrays([each[:, None] for each in values], labels)
-    data = SeriesData("generated waves", Sequences.from_recordings(waves))
-    return SeriesTrainer(data, WAVE_SETTINGS).run(out)
+    job = Job(as_source(generate_waves(WAVE_ITEMS, seed=0)), Reading(), WAVE_SETTINGS)
+    trained = SeriesTrainer(job).train(out)
+    trained.facts["file"] = "generated waves"
+    return trained.export(out)
 
 
 CONTRACT = ForecasterContract(context=384, horizon=24, floored=True)
@@ -116,6 +115,7 @@ def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
 
 
 class GeneratedObjective(ForecastObjective):
+    contract = CONTRACT
     steps_per_epoch = 150
     batch_rows = TRAINING.batch_size
     values = 10**6
@@ -148,7 +148,7 @@ class GeneratedObjective(ForecastObjective):
         return add_targets(inputs, actual, scaling, scale)
 
 
-def generated_backtest(count: int, season: int) -> Backtest:
+def generate_backtest(count: int, season: int) -> Backtest:
     panel = Panel(
         roster=Roster(count),
         places=np.arange(count),
@@ -160,27 +160,15 @@ def generated_backtest(count: int, season: int) -> Backtest:
     return Backtest(panel, spans, CONTRACT.context, CONTRACT.horizon, season, stride=1)
 
 
-class SeasonalTrainer(Trainer):
-    network: Forecaster
-    objective: GeneratedObjective
-
-    def __init__(self) -> None:
-        torch.manual_seed(TRAINING.seed)
-        self.network, self.objective = Forecaster(NETWORK), GeneratedObjective()
-        self.config = TRAINING
-
-    def train(self, out: Path) -> Trained:
-        network, objective = self.network, self.objective
-        fit_fixed_weights(network, StepSample(network, objective, TRAINING.seed))
-        log = fit(network, objective, TRAINING)
-        windows = sum(len(batch["target"]) for batch in objective.validation)
-        contract = override(CONTRACT, {"calibration": calibrate(network, objective, windows)})
-        holdout = generated_backtest(count=100, season=12)
-        return Trained(TrainedTask(contract), holdout, log, {"file": "generated series"})
-
-
 def make_seasonal(out: Path) -> Bundle:
-    return SeasonalTrainer().run(out)
+    torch.manual_seed(TRAINING.seed)
+    network, objective = Forecaster(NETWORK), GeneratedObjective()
+    fit_fixed_weights(network, objective, TRAINING.seed)
+    log = fit(network, objective, TRAINING)
+    calibration = calibrate(network, objective, len(objective.held["target"]))
+    task = TrainedTask(override(CONTRACT, {"calibration": calibration}))
+    holdout = generate_backtest(count=100, season=12)
+    return Trained(network, task, TRAINING, log, {"file": "generated series"}, holdout).export(out)
 
 
 # `zero-shot`. Its settings were chosen on origins before the test windows of public sets.
@@ -238,7 +226,7 @@ def generate_short(rng: np.random.Generator, rows: int, steps: int) -> tuple[Flo
     return x, seasons[:, 0]
 
 
-class ShortSeriesObjective(Objective):
+class ShortSeriesObjective(Objective[GuidedChronos]):
     """The pinball loss on generated series. Each is new, so nothing needs holding out."""
 
     steps_per_epoch = 100
@@ -266,50 +254,16 @@ class ShortSeriesObjective(Objective):
             "small": np.ones(1, bool),
         }
         inputs, scaling = self.framing.frame(Operator.run, raw)
-        centre, scale = np.hsplit(scaling[:, 0], 2)
-        target = ((actual - centre) / scale).clip(-20, 20)
-        target = np.arcsinh(target) if self.contract.arcsinh else target
+        target, scale = scale_target(actual, scaling, self.contract)
         # As in MASE, so that each series and each step ahead weighs about the same.
         usual = np.abs(np.diff(x[:, :steps])).mean(1, keepdims=True) / scale + 0.1
         weight = 1 / (usual * np.sqrt(np.arange(1, horizon + 1)))
         inputs["target"], inputs["weight"] = np.array([target, weight], np.float32)
         return as_batch(inputs)
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        target = batch["target"][:, None]
-        levels = target.new_tensor(self.contract.quantiles)[:, None]
-        patches = network(batch)["quantiles"].unflatten(2, (len(levels), -1))
-        errors = target - patches.transpose(1, 2).flatten(2)[..., : target.shape[2]]
-        return (
-            torch.maximum(levels * errors, (levels - 1) * errors).mean(1) * batch["weight"]
-        ).mean()
-
-    def validate(self, network: Network) -> None:
-        return None
-
-
-def train_small(network: GuidedChronos, contract: ZeroShotContract) -> None:
-    """Trains from a normal band around the guide."""
-    band = torch.tensor([0.4 * NormalDist().inv_cdf(level) for level in contract.quantiles])
-    with torch.no_grad():
-        for weights in (*network.head.down.parameters(), network.head.skip.weight):
-            weights.zero_()
-        network.head.skip.bias.copy_(band.repeat_interleave(contract.patch))
-    fit(network, ShortSeriesObjective(contract), SMALL_TRAINING)
-
-
-def assemble_zero_shot(large: Chronos2, own: ChronosContract) -> tuple[ZeroShot, ZeroShotContract]:
-    """Puts an untrained small network beside Chronos-2, whose contract is `own`."""
-    context = min(LARGE_CONTEXT, own.context)
-    sizes = {"context": context, "short": min(SHORT_STEPS, context // 2), "history": HISTORY_STEPS}
-    config = ZeroShotConfig(
-        large=large.config,
-        small=large.config.model_copy(update={"encoder": SMALL_ENCODER}),
-        median=own.quantiles.index(0.5),
-        widening=WIDENING,
-    )
-    torch.manual_seed(SMALL_TRAINING.seed)
-    return ZeroShot(config, large), ZeroShotContract.model_validate(own.model_dump() | sizes)
+    def loss(self, network: GuidedChronos, batch: Batch) -> Tensor:
+        losses = compute_pinball(network(batch), batch["target"], self.contract)
+        return (losses * batch["weight"]).mean()
 
 
 def make_zero_shot(source: str, out: Path) -> Bundle:
@@ -318,8 +272,24 @@ def make_zero_shot(source: str, out: Path) -> Bundle:
     large, task = read_pretrained(checkpoint)
     if not isinstance(large, Chronos2):
         raise InputError(f"{source} is a {large.kind}, and `zero-shot` is made from Chronos-2.")
-    network, contract = assemble_zero_shot(large, task.contract)
+    context = min(LARGE_CONTEXT, task.contract.context)
+    sizes = {"context": context, "short": min(SHORT_STEPS, context // 2), "history": HISTORY_STEPS}
+    contract = ZeroShotContract.model_validate(task.contract.model_dump() | sizes)
+    config = ZeroShotConfig(
+        large=large.config,
+        small=large.config.model_copy(update={"encoder": SMALL_ENCODER}),
+        median=contract.quantiles.index(0.5),
+        widening=WIDENING,
+    )
+    torch.manual_seed(SMALL_TRAINING.seed)
+    network = ZeroShot(config, large)
     progress.print("Training its small network on generated series")
-    train_small(network.small, contract)
+    head = network.small.head  # it starts from a normal band around the guide
+    band = torch.tensor([0.4 * NormalDist().inv_cdf(level) for level in contract.quantiles])
+    with torch.no_grad():
+        for weights in (*head.down.parameters(), head.skip.weight):
+            weights.zero_()
+        head.skip.bias.copy_(band.repeat_interleave(contract.patch))
+    fit(network.small, ShortSeriesObjective(contract), SMALL_TRAINING)
     facts = checkpoint.source()
     return export_bundle(network, ZeroShotTask(contract), out, source=facts)

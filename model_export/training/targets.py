@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -24,46 +23,31 @@ from seqserve.evaluate.items import (
     parse_targets,
     tabulate_numbers,
 )
-from seqserve.evaluate.metrics import LabelRows, macro_f1, score_classifier, score_regressor
+from seqserve.evaluate.metrics import (
+    LabelRows,
+    NumberRows,
+    macro_f1,
+    score_classifier,
+    score_regressor,
+)
 from seqserve.io.cells import join_labels, split_labels, unify
-from seqserve.task import Scores
 
 MAX_CLASSES = 5000
+MOST_CELLS = 500_000_000  # items times labels
+MOST_STRATA, STRATUM_ITEMS = 8, 25
+PILED_SHARE = 0.02  # of the targets at their least or greatest value, which makes that a bound
+MOST_BANDS, BAND_ITEMS = 6, 100  # of predicted values, each with an interval of its own
+THRESHOLDS = np.linspace(0.05, 0.95, 91)
+TRUSTED_ITEMS = 20  # with so many validation items of a label, they and the model count equally
 
-
-def encode_labels(labels: Sequence[str]) -> tuple[tuple[str, ...], Array]:
-    """Gives the distinct labels, and each item's index among them (int64)."""
-    names = order_labels(labels)
-    if len(names) < 2:
-        raise InputError(
-            f"The only label is {quote_value(names)}. A classifier needs examples of at least two."
-        )
-    if len(names) > MAX_CLASSES or (len(labels) > 20 and len(names) > 0.8 * len(labels)):
-        raise InputError(
-            f"{len(labels):,} items have {len(names):,} different labels, such as "
-            f"{quote_value(names[:4])}. These look like measurements or ids, not classes. "
-            "Name the column of classes with --label."
-        )
-    indices = {name: index for index, name in enumerate(names)}
-    return tuple(names), np.array([indices[label] for label in labels], np.int64)
+Loss = Callable[[Tensor, Tensor], Tensor]  # takes a batch's logits and its `targets`
+Fields = dict[str, Any]
 
 
 def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
     """Weighs the classes, with a mean of 1 over the items. Power 1 gives each the same total."""
     weights = np.bincount(targets, minlength=classes).clip(1) ** -float(power)
     return np.asarray(weights / weights[targets].mean())
-
-
-class ClassLoss:
-    """Cross-entropy with label smoothing, in which the rare classes among `targets` weigh more."""
-
-    def __init__(self, targets: Array, classes: int, smoothing: float, power: float = 0.5) -> None:
-        self.weights = torch.tensor(class_weights(targets, classes, power), dtype=torch.float32)
-        self.smoothing = smoothing
-
-    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
-        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=self.smoothing)
-        return (losses * self.weights.to(targets.device)[targets]).mean()
 
 
 def smoothed_log_loss(logits: Array, targets: Array) -> float:
@@ -84,31 +68,10 @@ def find_scale(misfit: Callable[[float], float]) -> float:
     return float(np.exp(found.x))
 
 
-Loss = Callable[[Tensor, Tensor], Tensor]  # takes a batch's logits and its `targets`
-
-MOST_STRATA, STRATUM_ITEMS = 8, 25
-PILED_SHARE = 0.02  # of the targets at their least or greatest value, which makes that a bound
-MOST_BANDS, BAND_ITEMS = 6, 100  # of predicted values, each with an interval of its own
-
-
-@dataclass(frozen=True)
-class Calibration:
-    fields: dict[str, Any]  # of the contract
+class Calibration(NamedTuple):
+    fields: Fields  # of the contract
+    facts: Fields  # for the manifest's `training`
     holdout: LabelledItems | None
-    scores: Scores | None  # on the held-out items
-
-    def report(self, targets: "Targets") -> None:
-        if not (scores := self.scores):
-            progress.print("There are too few different items to hold any out for validation.")
-            return
-        name, (baseline,) = targets.headline, scores["baselines"].values()
-        progress.print(
-            f"Validation {name if len(name) > 4 else name.upper()}: {format_score(scores[name])} "
-            f"on {scores['items']:,} held-out items. "
-            f"A constant answer gets {format_score(baseline[name])}."
-        )
-        if scores[name] == baseline[name]:
-            progress.print("The model has learned nothing yet. --check looks for the cause.")
 
 
 class Targets(ABC):
@@ -121,6 +84,7 @@ class Targets(ABC):
     usual_weights: ClassVar[dict[int, tuple[float, ...]]]
 
     names: tuple[str, ...]  # of the outputs
+    cells: Array  # [items]: each target as a label column spells it
     values: Array  # [items, ...]: a batch's `targets`
     strata: Array  # int [items], from 0: the groups for a split and for the novelty detector
 
@@ -145,16 +109,46 @@ class Targets(ABC):
         """Measures what the user loses: the share of wrong labels, or the RMSE."""
 
     @abstractmethod
-    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]: ...
+    def answer(
+        self, logits: Array, indices: Array, scale: float
+    ) -> tuple[Fields, LabelRows | NumberRows]:
+        """Gives the contract's fields that suit `scale` times these logits, and their answers."""
 
-    @abstractmethod
+    def plain_loss(self) -> Loss:
+        """Makes the loss with no smoothing, in which all items weigh the same."""
+        return self.loss(np.arange(len(self.values)), smoothing=0, balance=0)
+
+    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
+        return {self.headline: 1 - self.error(logits, indices)}
+
+    def list_present(self) -> list[str]:
+        """Lists the labels that the items have. A head that `--from` kept may have more."""
+        places = np.nonzero(self.values)[1] if self.multi_label else self.values
+        return [self.names[place] for place in np.unique(places)]
+
     def calibrate(
         self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
     ) -> Calibration:
-        """Calibrates and scores held-out logits, which are to be multiplied by `scale`.
+        """Calibrates on held-out `items`, and tells the user their score.
 
         With `refit`, the network goes on to train on these items too.
         """
+        fields, rows = self.answer(logits, indices, scale)
+        facts: Fields = {"labels": self.list_present()} if isinstance(rows, LabelRows) else {}
+        if not len(indices):
+            progress.print("There are too few different items to hold any out for validation.")
+            return Calibration(fields, facts, None)
+        scores = score_classifier(rows) if isinstance(rows, LabelRows) else score_regressor(rows)
+        name, (baseline,) = self.headline, scores["baselines"].values()
+        progress.print(
+            f"Validation {name if len(name) > 4 else name.upper()}: {format_score(scores[name])} "
+            f"on {scores['items']:,} held-out items. "
+            f"A constant answer gets {format_score(baseline[name])}."
+        )
+        if scores[name] == baseline[name]:
+            progress.print("The model has learned nothing yet. --check looks for the cause.")
+        holdout = LabelledItems(items, self.cells[indices].tolist(), rows if refit else None)
+        return Calibration(fields, facts | {"validation": scores}, holdout)
 
     def renumber(self, names: Sequence[str]) -> None:  # noqa: B027
         """Adopts the label order of a model that has these labels, and perhaps others."""
@@ -162,6 +156,7 @@ class Targets(ABC):
     def keep(self, indices: Array) -> None:
         """Keeps only these items."""
         self.values, self.strata = self.values[indices], self.strata[indices]
+        self.cells = self.cells[indices]
 
     def least_misfit(self, logits: Array, indices: Array) -> float:
         """Measures the misfit of held-out logits at their best scale."""
@@ -179,15 +174,35 @@ class Classes(Targets):
     usual_weights: ClassVar = {1: (1.4,), 2: (0.8, 0.7)}
 
     def __init__(self, labels: Sequence[str], name: str = "value") -> None:
-        self.names, self.values = encode_labels(labels)
-        self.strata = self.values
+        self.names = names = tuple(order_labels(labels))
+        if len(names) < 2:
+            raise InputError(
+                f"The only label is {quote_value(list(names))}. "
+                "A classifier needs examples of at least two."
+            )
+        if len(names) > MAX_CLASSES or (len(labels) > 20 and len(names) > 0.8 * len(labels)):
+            raise InputError(
+                f"{len(labels):,} items have {len(names):,} different labels, such as "
+                f"{quote_value(list(names[:4]))}. These look like measurements or ids, not "
+                "classes. Name the column of classes with --label."
+            )
+        places = {label: place for place, label in enumerate(names)}
+        self.cells = np.array(labels, object)
+        self.values = self.strata = np.array([places[label] for label in labels], np.int64)
 
     def renumber(self, names: Sequence[str]) -> None:
         self.values = np.array([names.index(name) for name in self.names])[self.values]
         self.names = tuple(names)
 
     def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
-        return ClassLoss(self.values[indices], len(self.names), smoothing, balance)
+        """Makes a cross-entropy with label smoothing, in which rare classes weigh more."""
+        weights = torch.tensor(class_weights(self.values[indices], len(self.names), balance))
+
+        def error(logits: Tensor, targets: Tensor) -> Tensor:
+            losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
+            return (losses * weights.to(targets.device, torch.float32)[targets]).mean()
+
+        return error
 
     def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
         classes = self.values[indices]
@@ -200,21 +215,10 @@ class Classes(Targets):
     def error(self, logits: Array, indices: Array) -> float:
         return float((logits.argmax(1) != self.values[indices]).mean())
 
-    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
-        return {"accuracy": 1 - self.error(logits, indices)}
-
-    def calibrate(
-        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
-    ) -> Calibration:
-        fields = {"temperature": 1 / scale}
-        if not len(indices):
-            return Calibration(fields, None, None)
-        truth = self.values[indices]
+    def answer(self, logits: Array, indices: Array, scale: float) -> tuple[Fields, LabelRows]:
         shares = softmax(scale * logits, axis=1)
-        rows = LabelRows(self.names, truth, shares.argmax(1), shares)
-        labels = [self.names[each] for each in truth]
-        holdout = LabelledItems(items, labels, rows if refit else None)
-        return Calibration(fields, holdout, score_classifier(rows))
+        rows = LabelRows(self.names, self.values[indices], shares.argmax(1), shares)
+        return {"temperature": 1 / scale}, rows
 
 
 class Numbers(Targets):
@@ -224,7 +228,8 @@ class Numbers(Targets):
     usual_weights: ClassVar = {1: (1.0,), 2: (0.5, 0.5)}
 
     def __init__(self, labels: Sequence[str], name: str = "value") -> None:
-        self.names, self.truth = (name,), parse_targets(labels)
+        self.names, self.cells = (name,), np.array(labels, object)
+        self.truth = parse_targets(labels)
         self.mean, self.std = float(self.truth.mean()), float(self.truth.std())
         if np.ptp(self.truth) == 0:
             raise InputError(
@@ -257,21 +262,16 @@ class Numbers(Targets):
     def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
         return {"rmse": self.error(logits, indices)}
 
-    def calibrate(
-        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
-    ) -> Calibration:
+    def answer(self, logits: Array, indices: Array, scale: float) -> tuple[Fields, NumberRows]:
         low, high = (self.bound(each) for each in (self.truth.min(), self.truth.max()))
         if low is None and self.truth.min() >= 0:
             low = 0.0
         target = Target(mean=self.mean, std=self.std * scale, low=low, high=high)
-        if not len(indices):
-            return Calibration({"target": target}, None, None)
         truth = self.truth[indices]
         values = (target.mean + target.std * logits[:, 0].astype(np.float64)).clip(*target.bounds)
-        target = target.model_copy(update={"errors": interval_errors(values, truth)})
-        rows = tabulate_numbers(truth, values, target)
-        holdout = LabelledItems(items, list(map(repr, truth.tolist())), rows if refit else None)
-        return Calibration({"target": target}, holdout, score_regressor(rows))
+        if len(indices):
+            target = target.model_copy(update={"errors": interval_errors(values, truth)})
+        return {"target": target}, tabulate_numbers(truth, values, target)
 
     def bound(self, extreme: float) -> float | None:
         """Returns `extreme` if many targets pile up on it, as on a rating's top mark."""
@@ -297,11 +297,6 @@ def interval_errors(values: Floats, truth: Floats) -> tuple[tuple[float, float, 
     return tuple(found)
 
 
-MOST_CELLS = 500_000_000  # items times labels
-THRESHOLDS = np.linspace(0.05, 0.95, 91)
-TRUSTED_ITEMS = 20  # with so many validation items of a label, they and the model count equally
-
-
 class LabelSets(Targets):
     serves, headline = "classifier", "macro_f1"
     multi_label = True
@@ -323,6 +318,7 @@ class LabelSets(Targets):
                 f"{len(sets):,} items have {count:,} different labels, such as "
                 f"{quote_value(self.names[:4])}: too many. Name the column of labels with --label."
             )
+        self.cells = np.array(list(map(join_labels, sets)), object)
         self.values = mark_labels(sets, self.names)
         # An item goes with its rarest label, so that a split leaves none of those out.
         rarity = self.values * (1 / self.values.sum(0, dtype=np.float32))
@@ -360,28 +356,14 @@ class LabelSets(Targets):
         doubt = 0.5 / (len(indices) + 1)
         return float(-(log_expit(margins) - doubt * margins).sum())
 
-    def choose_labels(self, logits: Array, indices: Array) -> tuple[LabelRows, Floats]:
-        """Gives the answers at each label's best threshold, and those thresholds."""
-        shares, truth = expit(logits.astype(np.float64)), self.values[indices]
-        thresholds = np.array(list(map(best_threshold, shares.T, truth.T)))
-        return LabelRows(self.names, truth, shares >= thresholds), thresholds
-
     def error(self, logits: Array, indices: Array) -> float:
-        return 1 - macro_f1(self.choose_labels(logits, indices)[0])
+        return 1 - macro_f1(self.answer(logits, indices, 1)[1])
 
-    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
-        return {"macro_f1": 1 - self.error(logits, indices)}
-
-    def calibrate(
-        self, logits: Array, indices: Array, items: Examples, scale: float, *, refit: bool
-    ) -> Calibration:
-        rows, thresholds = self.choose_labels(scale * logits, indices)
+    def answer(self, logits: Array, indices: Array, scale: float) -> tuple[Fields, LabelRows]:
+        shares, truth = expit((scale * logits).astype(np.float64)), self.values[indices]
+        thresholds = np.array(list(map(best_threshold, shares.T, truth.T)))
         fields = {"temperature": 1 / scale, "thresholds": tuple(thresholds.round(2).tolist())}
-        if not len(indices):
-            return Calibration(fields, None, None)
-        cells = [join_labels(np.array(self.names)[each]) for each in rows.actual]
-        holdout = LabelledItems(items, cells, rows if refit else None)
-        return Calibration(fields, holdout, score_classifier(rows))
+        return fields, LabelRows(self.names, truth, shares >= thresholds)
 
 
 def best_threshold(shares: Floats, truth: Array) -> float:

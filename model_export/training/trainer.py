@@ -1,20 +1,18 @@
-"""The interface of every trainer, the steps that they share, and `--check`."""
+"""What every trainer takes and gives, and `--check`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import results
-from seqserve.core.items import Examples
-from seqserve.evaluate.items import digest_items
 from seqserve.evaluate.scoring import Holdout
 from seqserve.io.options import Reading, Source
 from seqserve.io.table import quote_names
@@ -33,8 +31,7 @@ from .loop import (
     clear_resume_files,
     to_device,
 )
-from .settings import TrainingConfig, override
-from .targets import Targets
+from .settings import Settings, TrainingConfig, override
 
 UPDATES, UPDATES_BETWEEN_LOOKS = 200, 10
 LEARNED_SHARE = 0.95  # of a classifier's batch
@@ -42,31 +39,128 @@ LEARNED_LOSS = 0.5  # of the first loss, for any other model
 
 
 @dataclass(frozen=True)
-class Finding:
+class Job:
+    """What the user asks to train on, and how."""
+
+    table: Source
+    reading: Reading
+    settings: Settings
+    base: str | None = None  # `--from`
+
+    @property
+    def name(self) -> str:
+        """Names the training data, for messages and the manifest."""
+        return self.table.name if isinstance(self.table, Path) else "a data frame"
+
+    @cached_property
+    def parent(self) -> Bundle | None:
+        """The version that `base` names, if that is one of our models and not a checkpoint."""
+        return open_served(self.base) if self.base and holds_bundle(Path(self.base)) else None
+
+
+@dataclass
+class Trained:
+    """A finished network, and all else that its bundle needs. It can be pickled."""
+
+    network: Network
+    task: Task  # calibrated
+    config: TrainingConfig
+    log: TrainingLog
+    facts: dict[str, Any]  # about the data, for the manifest's `training`
+    holdout: Holdout | None  # validation data, on which export chooses the precision
+    learned: Array | None = None  # digests of all that it trained or calibrated on
+    source: dict[str, Any] | None = None  # where the first weights came from
+    parent: Bundle | None = None  # the version that it started from, and whose data it has learned
+    before_refit: Runner | None = None  # a forecaster that has not learned `holdout` yet
+
+    def __post_init__(self) -> None:
+        self.inherited = read_learned(self.parent) if self.parent else None  # its folder may go
+
+    def export(self, out: Path, *, promote: bool = False) -> Bundle:
+        """Adds a verified version to `out` (`MODELS/NAME`)."""
+        log, parent, config = self.log, self.parent, self.config.model_dump(mode="json")
+        training = {"config": config, "history": log.epochs, "best_epoch": log.best_epoch}
+        if parent:
+            training["parent"] = f"{parent.name}/{parent.version}"
+        bundle = export_bundle(
+            self.network,
+            self.task,
+            out,
+            holdout=self.holdout,
+            training=training | self.facts,
+            source=self.source,
+            learned=self.learned,
+            inherited=self.inherited,
+            before_refit=self.before_refit,
+            promote=promote,
+        )
+        clear_resume_files(out)
+        return bundle
+
+
+class Finding(NamedTuple):
     subject: str
     found: str
     advice: str = ""  # only a problem has any
 
 
-def problem_if(subject: str, found: str, advice: str) -> Finding:
-    """Reports a problem if anything was found, and otherwise that there is none."""
-    return Finding(subject, found, advice) if found else Finding(subject, "none")
-
-
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     name: str
     content: Hashable
     label: str | None = None
 
 
-def print_findings(findings: Sequence[Finding]) -> None:
-    for each in findings:
-        results.print(f"{'PROBLEM' if each.advice else 'ok':<8}{each.subject}: {each.found}")
-        if each.advice:
-            results.print(f"{'':<8}{each.advice}")
-    problems = sum(bool(each.advice) for each in findings)
-    results.print(f"Problems found: {problems or 'none'}. Leave out --check to train.")
+class Trainer(ABC):
+    """One training run. Its constructor reads and splits the data, and sets the attributes below.
+
+    A new kind of model needs a subclass, and an `Objective` that gives its batches and its loss.
+    """
+
+    job: Job
+    network: Network
+    objective: Objective[Any]
+    config: TrainingConfig
+    source: dict[str, Any] | None = None  # where the first weights came from
+
+    @abstractmethod
+    def train(self, out: Path) -> Trained:
+        """Fits and calibrates `network`. An interrupted run keeps its progress in `out`."""
+
+    def conclude(
+        self,
+        task: Task,
+        log: TrainingLog,
+        facts: dict[str, Any],
+        holdout: Holdout | None,
+        learned: Array,
+    ) -> Trained:
+        facts, source, parent = {"file": self.job.name} | facts, self.source, self.job.parent
+        return Trained(
+            self.network, task, self.config, log, facts, holdout, learned, source, parent
+        )
+
+    def run(self, out: Path, *, promote: bool = False) -> Bundle:
+        return self.train(out).export(out, promote=promote)
+
+    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
+        """Looks for faults in the data, and in any test file, which is read with `reading`."""
+        return []
+
+    def check(self, test: Path | None, reading: Reading) -> None:
+        """Runs `--check`. It spoils the weights, so the trainer cannot be run afterwards."""
+        findings = self.check_data(test, reading)
+        findings += check_learning(self.network, self.objective, self.config)
+        for each in findings:
+            results.print(f"{'PROBLEM' if each.advice else 'ok':<8}{each.subject}: {each.found}")
+            if each.advice:
+                results.print(f"{'':<8}{each.advice}")
+        problems = sum(bool(each.advice) for each in findings)
+        results.print(f"Problems found: {problems or 'none'}. Leave out --check to train.")
+
+
+def problem_if(subject: str, found: str, advice: str) -> Finding:
+    """Reports a problem if anything was found, and otherwise that there is none."""
+    return Finding(subject, found, advice) if found else Finding(subject, "none")
 
 
 def check_duplicates(splits: Mapping[str, Sequence[Item]]) -> list[Finding]:
@@ -105,7 +199,9 @@ def check_constants(constant: Iterable[str], flag: str) -> Finding:
     return problem_if("Constant channels", quote_names(constant), advice)
 
 
-def check_learning(network: Network, objective: Objective, config: TrainingConfig) -> list[Finding]:
+def check_learning(
+    network: Network, objective: Objective[Any], config: TrainingConfig
+) -> list[Finding]:
     """Overfits one batch, which any working model can. It spoils the network's weights.
 
     A classifier is judged by its accuracy on the batch's `targets`.
@@ -156,92 +252,3 @@ def judge_overfit(outputs: Batch, batch: Batch, losses: Sequence[float]) -> list
             "Check that the items differ, and that the right columns were read.",
         ),
     ]
-
-
-TestFile = tuple[Path, Reading]
-
-
-def source_name(table: Source) -> str:
-    """Names the training data, for messages and the manifest."""
-    return table.name if isinstance(table, Path) else "a data frame"
-
-
-@dataclass(frozen=True)
-class Trained:
-    """What a bundle needs besides the network."""
-
-    task: Task  # calibrated
-    holdout: Holdout | None  # validation data, on which export chooses the precision
-    log: TrainingLog
-    facts: dict[str, Any]  # about the data, for the manifest's `training`
-    before_refit: Runner | None = None  # a forecaster that has not learned `holdout` yet
-
-
-class Trainer(ABC):
-    """One training run. Its constructor splits the data and sets the attributes below.
-
-    A new kind of model needs a subclass, and an `Objective` that gives its batches and its loss.
-    """
-
-    network: Network
-    objective: Objective
-    config: TrainingConfig
-    source: dict[str, Any] | None = None  # where the first weights came from
-    parent: Bundle | None = None  # the version that it started from, and whose data it has learned
-
-    @abstractmethod
-    def train(self, out: Path) -> Trained:
-        """Fits and calibrates `network`. An interrupted run keeps its progress in `out`."""
-
-    def check_data(self, test: TestFile | None) -> list[Finding]:
-        return []
-
-    def check(self, test: TestFile | None = None) -> list[Finding]:
-        """Runs `--check`. It spoils the weights, so the trainer cannot be run afterwards."""
-        return self.check_data(test) + check_learning(self.network, self.objective, self.config)
-
-    def learned_items(self) -> Examples | None:
-        """Lists all that it trains or calibrates on, as a holdout would. None if unknown."""
-        return None
-
-    def digest_learned(self) -> Array | None:
-        items = self.learned_items()
-        return None if items is None else digest_items(items)
-
-    def list_trained_labels(self, task: Task) -> list[str]:
-        """Lists the labels that the data has. A head that was kept with `--from` may have more."""
-        targets = getattr(self, "targets", None)
-        if not isinstance(targets, Targets):
-            return list(task.contract.labels)
-        places = np.nonzero(targets.values)[1] if targets.multi_label else targets.values
-        return [targets.names[place] for place in np.unique(places)]
-
-    def exporter(self, trained: Trained) -> Callable[..., Bundle]:
-        """Gives `export_bundle` with all but `out` and `promote` filled in. It can be pickled."""
-        training = trained.log.describe(self.config) | trained.facts
-        if self.parent:
-            training["parent"] = f"{self.parent.name}/{self.parent.version}"
-        if trained.task.serves == "classifier":
-            training["labels"] = self.list_trained_labels(trained.task)
-        return partial(
-            export_bundle,
-            self.network,
-            trained.task,
-            holdout=trained.holdout,
-            training=training,
-            source=self.source,
-            learned=self.digest_learned(),
-            inherited=read_learned(self.parent) if self.parent else None,
-            before_refit=trained.before_refit,
-        )
-
-    def run(self, out: Path, *, promote: bool = False) -> Bundle:
-        """Trains, and adds a verified version to `out` (`MODELS/NAME`)."""
-        bundle = self.exporter(self.train(out))(out, promote=promote)
-        clear_resume_files(out)
-        return bundle
-
-
-def open_parent(base: str | None) -> Bundle | None:
-    """Opens what `--from` names, if that is one of our models and not a checkpoint."""
-    return open_served(base) if base and holds_bundle(Path(base)) else None

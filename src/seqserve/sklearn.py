@@ -21,10 +21,9 @@ from .core.console import silence_progress
 from .evaluate.items import predict_column
 from .io.arguments import as_source
 from .io.cells import label_text
-from .io.options import Reading
-from .model_export.api import choose_trainer
+from .model_export.api import choose_trainer, make_job
 from .model_export.export.release import describe_hold
-from .model_export.training.settings import Config, read_settings
+from .model_export.training.settings import Config
 from .model_export.training.targets import Classes, Numbers, Targets
 from .runtime.bundle import Bundle
 
@@ -66,7 +65,7 @@ class SequenceEstimator(BaseEstimator):
         """
         check_is_fitted(self)
         with nullcontext() if self.verbose else silence_progress():
-            bundle = self._export(Path(out), promote=promote)
+            bundle = self._trained.export(Path(out), promote=promote)
         if not self.verbose and (notice := describe_hold(bundle)):
             warnings.warn(notice, stacklevel=2)
         return bundle
@@ -77,15 +76,11 @@ class SequenceEstimator(BaseEstimator):
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        settings = read_settings(
-            self.config, epochs=self.epochs, seed=int(seed), device=self.device
-        )
-        table, base = as_source((items, y)), self.base and str(self.base)
+        flags = {"epochs": self.epochs, "seed": int(seed), "device": self.device}
+        job = make_job(as_source((items, y)), {}, self.config, self.base, **flags)
         with nullcontext() if self.verbose else silence_progress(), TemporaryDirectory() as folder:
-            trainer = choose_trainer(table, Reading(), settings, base or None, self._targets)
-            trained = trainer.train(Path(folder))
-        self.model_ = Preview(trainer.network, trained.task)
-        self._export = trainer.exporter(trained)
+            self._trained = choose_trainer(job, self._targets).train(Path(folder))
+        self.model_ = Preview(self._trained.network, self._trained.task)
         return self
 
     def _check_items(self, X: Any, *, reset: bool = False) -> Sequence[Any]:

@@ -65,7 +65,7 @@ def trained(objective, checkpoint=None, dropout=0.0, **settings):
         Line(dropout),
         TrainingConfig(**{"epochs": 5, "learning_rate": 0.1} | settings),
     )
-    history = loop.fit(network, objective, config, resume_in=checkpoint)
+    history = loop.fit(network, objective, config, checkpoint)
     return weights(network), history
 
 
@@ -118,7 +118,6 @@ def test_a_stopped_run_ends_as_if_it_had_never_stopped(tmp_path, monkeypatch, ev
     assert rest.calls in (9, 10)
     assert torch.equal(resumed, whole)
     assert history == whole_history
-    assert not list(tmp_path.iterdir())
 
 
 def test_other_settings_do_not_resume(tmp_path, monkeypatch):
@@ -127,6 +126,15 @@ def test_other_settings_do_not_resume(tmp_path, monkeypatch):
         trained(Points(at=11, event=crash), tmp_path)
     trained(other := Points(), tmp_path, seed=1)
     assert other.calls == 20
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.99])
+def test_a_damaged_resume_file_is_reported_and_passed_over(tmp_path, capsys, kept):
+    whole = trained(Points(), tmp_path)[0]
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
+    assert torch.equal(trained(Points(), tmp_path)[0], whole)
+    assert "is damaged" in capsys.readouterr().err
 
 
 def test_a_diverging_run_says_what_to_do(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import resource
 import signal
+import tomllib
 
 import numpy as np
 import pandas as pd
@@ -14,16 +15,17 @@ from load_tests.accuracy.generated import two_events
 from load_tests.accuracy.trial import points_at_events
 from seqserve import InputError, load
 from seqserve.cli.main import explain
-from seqserve.io.recordings import Recordings, Sequences, cut_windows
+from seqserve.io.recordings import Recordings, cut_windows
 from seqserve.model_export import train_classifier
 from seqserve.model_export.models.series import StretchedPositions
 from seqserve.model_export.training import loop
-from seqserve.model_export.training.series.bank import fit_ridge
-from seqserve.model_export.training.series.config import SeriesTraining
-from seqserve.model_export.training.series.data import ScaledSeries, SeriesData
-from seqserve.model_export.training.series.objective import Augmentation
-from seqserve.model_export.training.series.trainer import SeriesTrainer
-from seqserve.model_export.training.settings import read_settings
+from seqserve.model_export.training.heads import fit_ridge
+from seqserve.model_export.training.series.data import (
+    Augmentation,
+    ScaledSeries,
+    SeriesData,
+    SeriesTraining,
+)
 from seqserve.model_export.training.splits import stratified_split
 from seqserve.model_export.training.starters import generate_waves, make_waves
 from seqserve.model_export.training.targets import Classes
@@ -56,7 +58,7 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
     rng = np.random.default_rng(0)
     whole = Recordings.from_grid(rng.normal(size=(2 * recordings, 400, 1)), list("ab" * recordings))
     windows = cut_windows(whole, 40, 10, labelled=True)
-    data = SeriesData("recordings", windows)
+    data = SeriesData(windows)
     training, validation = data.split(0.2, seed=0)
     first, second = (
         {(windows.sources[n], windows.begins[n] + step) for n in part for step in range(40)}
@@ -68,12 +70,12 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
     assert len(shared) == (2 if recordings == 1 else 0)
 
 
-def test_statistics_come_from_the_training_part_alone():
-    ramps = Recordings.from_arrays([np.arange(8.0)[:, None] + n**2 for n in range(10)], [*"ab" * 5])
-    run = SeriesTrainer(SeriesData("ramps", Sequences.from_recordings(ramps)), read_settings())
-    means = ramps.values.reshape(10, 8).mean(1)
-    assert run.start.contract.mean[0] == pytest.approx(means[run.training].mean())
-    assert run.start.contract.mean[0] != pytest.approx(means.mean())
+def test_statistics_come_from_the_training_part_alone(tmp_path):
+    levels = 2.0 ** np.arange(10)  # so that a sum of them shows which ones it has
+    values = levels[:, None] + np.random.default_rng(0).permuted([np.arange(-4, 5)] * 10, axis=1)
+    bundle = train(tmp_path, values, [*"ab" * 5], SMALL + NO_BANK, epochs=1)
+    total = 8 * bundle.manifest.contract["mean"][0]
+    assert total == pytest.approx(round(total)) and round(total).bit_count() == 8
 
 
 def test_the_temperature_undoes_overconfidence():
@@ -89,17 +91,19 @@ def test_class_weights_move_answers_towards_a_rare_class():
     torch.manual_seed(0)
     rates = torch.randn(200, 3) + torch.tensor(targets)[:, None]
     classes, indices = Classes(targets.astype(str)), np.arange(200)
-    fits = (fit_ridge(rates, *classes.least_squares(indices, power)) for power in (0, 0.5, 1))
-    found = [ridge(rates[190:]).argmax(1).sum() for ridge in fits]
+    head, found = torch.nn.Linear(3, 2), []
+    for power in (0, 0.5, 1):
+        fit_ridge(head, rates, *classes.least_squares(indices, power))
+        found.append(head(rates[190:]).argmax(1).sum())
     assert found[0] < found[1] <= found[2]
 
 
 def test_left_out_scores_are_not_those_of_the_fit():
     torch.manual_seed(0)
     rates, targets = torch.randn(60, 400), np.arange(60) % 2  # nothing to learn, much to memorise
-    ridge = fit_ridge(rates, np.eye(2)[targets], np.ones(60))
-    assert (ridge(rates).argmax(1).numpy() == targets).mean() > 0.95
-    assert (ridge.left_out.argmax(1).numpy() == targets).mean() < 0.65
+    left_out = fit_ridge(head := torch.nn.Linear(400, 2), rates, np.eye(2)[targets], np.ones(60))
+    assert (head(rates).argmax(1).numpy() == targets).mean() > 0.95
+    assert (left_out.argmax(1) == targets).mean() < 0.65
 
 
 @pytest.mark.parametrize("roughness", [0.1, 1.4])
@@ -165,7 +169,7 @@ def test_other_settings_export_verified_graphs_for_unequal_lengths(tmp_path, set
     values[::2, 17:] = np.nan
     bundle = train(tmp_path, values, np.arange(12) % 3, SMALL + settings, epochs=2)
     assert bundle.manifest.graphs[0].error < 1e-4
-    given, config = read_settings(tmp_path / "config.toml"), bundle.manifest.architecture["config"]
+    given, config = tomllib.loads(SMALL + settings), bundle.manifest.architecture["config"]
     assert given["model"].items() <= config.items()
     assert given["encoder"].items() <= config["encoder"].items()
 

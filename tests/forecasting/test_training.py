@@ -27,8 +27,8 @@ from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.model_export.training.forecast.calibration import BandScores, fit_calibration
-from seqserve.model_export.training.forecast.objective import FileObjective
+from seqserve.model_export.training.forecast.calibration import fit_calibration
+from seqserve.model_export.training.forecast.objective import FileObjective, Part
 from seqserve.model_export.training.starters import make_seasonal
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.session import Session
@@ -123,14 +123,14 @@ def test_the_validation_part_is_in_no_training_batch():
     objective = objective_of(contract, panel_of(values, values), "200,50,0")
     for batch in objective.batches(np.random.default_rng(0)):
         assert (batch["target"] * batch["weight"]).abs().max() < 100
-    assert objective.join_validation()["target"].max() > 1e5
+    assert objective.held["target"].max() > 1e5
 
 
 def test_training_and_serving_give_the_graph_the_same_inputs(shops, shops_bundle):
     task = seqserve.load(shops_bundle).task
     panel = read_dataset(shops, Reading(future="promo")).panel
     objective = objective_of(task.contract, panel, "150,50,0")
-    trained = objective.arrays(objective.windows.validation, np.array([3]))
+    trained = objective.frame(Part(np.array([153]), panel.stops), np.array([0]))
     window = Windows.from_origins(panel, np.array([0]), np.array([153]), task.contract.context)
     served, _ = objective.framing.frame(next(task.runs(window, 7)).inputs)
     assert served.keys() == {"history", "covariates", "future"}
@@ -177,7 +177,7 @@ def test_windows_are_never_all_held():
 def test_calibration_reaches_each_level_at_each_step():
     rng = np.random.default_rng(0)
     scores = 3 * rng.normal(size=(4000, 8)) * np.arange(1, 9)
-    calibration = fit_calibration(BandScores(scores), 4000, Calibration(), trust=1)
+    calibration = fit_calibration(scores[None], 4000, Calibration(), trust=1)
     edges = np.multiply.outer(calibration.above, calibration.stretch(8))
     exceeded = (scores > edges[:, None]).mean(1)
     np.testing.assert_allclose(exceeded[3], 0.1, atol=0.02)
@@ -187,7 +187,7 @@ def test_calibration_reaches_each_level_at_each_step():
 def test_steps_past_a_short_validation_part_keep_the_last_width():
     scores = 3 * np.random.default_rng(0).normal(size=(4000, 6))
     scores[:, 4:] = np.nan
-    widths = fit_calibration(BandScores(scores), 4000, Calibration(), trust=1).widths
+    widths = fit_calibration(scores[None], 4000, Calibration(), trust=1).widths
     assert widths == pytest.approx([3 * 1.2816] * 6, rel=0.05)
 
 

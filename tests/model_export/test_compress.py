@@ -12,10 +12,9 @@ from seqserve.model_export.training.compress import (
     PRUNE,
     UNLABELLED,
     build_student,
-    list_blocks,
-    prune_into,
     splice,
 )
+from seqserve.model_export.training.pruning import list_blocks, prune_into
 from seqserve.runtime.bundle import open_bundle
 from tests import tiny
 

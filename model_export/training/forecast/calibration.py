@@ -1,8 +1,5 @@
 """Calibrates a trained forecaster's band on the validation part."""
 
-from dataclasses import dataclass
-from typing import Self
-
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -11,9 +8,9 @@ from seqserve.core.arrays import Floats
 from seqserve.forecaster.quantiles import level_mass
 from seqserve.forecaster.trained import LEVELS, LOWER_LEVELS, Calibration
 
-from ...models.network import Network
+from ...models.forecaster import Forecaster
 from ..loop import Batch, as_batch
-from .objective import BAND_TAIL, ForecastObjective, join_labels, split_output
+from .objective import BAND_TAIL, ForecastObjective, forecast_batches, join_labels, split_output
 
 NARROWEST = 1e-3
 PRIOR_WINDOWS = 30  # what the training errors weigh, in held-out windows
@@ -26,48 +23,12 @@ STRETCHES = np.geomspace(0.5, 2, 15)  # that may be needed for the means to add 
 FULL_LEVERAGE = 0.25  # the percent by which the means move, for each percent of width
 
 
-@dataclass(frozen=True)
-class BandScores:
-    """Errors [windows, horizon], on a scale where -1 and 1 are the edges of the network's band."""
-
-    errors: Floats  # NaN where there is no value
-    floors: Floats | None = None  # where 0 lies, for a model of mostly-zero series
-
-    @property
-    def count(self) -> int:
-        return int(np.count_nonzero(~np.isnan(self.errors)))
-
-    def steps(self, steps: slice) -> Self:
-        floors = None if self.floors is None else self.floors[:, steps]
-        return type(self)(self.errors[:, steps], floors)
-
-    def divide_by(self, widths: Floats) -> Self:
-        floors = None if self.floors is None else self.floors / widths
-        return type(self)(self.errors / widths, floors)
-
-    def quantile(self, level: float, usual: float) -> float:
-        """Finds a quantile of the errors, or gives `usual` where they say nothing.
-
-        A forecast that stops at its floor shows nothing of how far below it the quantile lies, so
-        only the others count. Which those are depends on the answer, hence the rounds.
-        """
-        seen = ~np.isnan(self.errors)
-        if self.floors is None:
-            return float(np.quantile(self.errors[seen], level)) if seen.any() else usual
-        for _ in range(CENSORED_ROUNDS):
-            if len(free := self.errors[seen & (self.floors < usual)]) >= FEWEST_UNCENSORED:
-                usual = float(np.quantile(free, level))
-        return usual
-
-
-def calibrate(
-    network: Network, objective: ForecastObjective, windows: float, *, long: bool = False
-) -> Calibration:
+def calibrate(network: Forecaster, objective: ForecastObjective, windows: float) -> Calibration:
     """Sets the quantiles, step by step, from the errors at held-out origins.
 
     `windows` counts the held-out horizons that do not overlap, since the errors within one rise and
     fall together. Few of them move the band only part way from the one that fits training.
-    In `long` series they may only widen it: smaller errors than in training show a calm spell.
+    In long series they may only widen it: smaller errors than in training show a calm spell.
     """
     rng = np.random.default_rng(0)
     training = [
@@ -78,11 +39,13 @@ def calibrate(
         return prior
     scores = score_band(network, objective.validation)
     found = fit_calibration(scores, windows, prior, trust=weigh_held_out(windows))
-    return stretch_band(found, np.divide(prior.widths, found.widths).clip(1)) if long else found
+    if objective.contract.profile:
+        found = stretch_band(found, np.divide(prior.widths, found.widths).clip(1))
+    return match_totals(found, network, objective, windows) if objective.contract.sparse else found
 
 
 def carry_over_widths(
-    calibration: Calibration, before: Network, after: Network, objective: ForecastObjective
+    calibration: Calibration, before: Forecaster, after: Forecaster, objective: ForecastObjective
 ) -> Calibration:
     """Gives the network `after` a refit the mean width that the band had at each step.
 
@@ -90,13 +53,13 @@ def carry_over_widths(
     """
     if not objective.validation:
         return calibration
-    old, new = (torch.cat(objective.forecasts(each))[..., 1:] for each in (before, after))
+    old, new = (forecast_batches(each, objective.validation)[..., 1:] for each in (before, after))
     change = old.logsumexp(2) - new.logsumexp(2)
     return stretch_band(calibration, change.mean(0).exp().numpy())
 
 
 def match_totals(
-    calibration: Calibration, network: Network, objective: ForecastObjective, windows: float
+    calibration: Calibration, network: Forecaster, objective: ForecastObjective, windows: float
 ) -> Calibration:
     """Stretches the band of mostly-zero series until the means add up to the held-out values.
 
@@ -105,9 +68,9 @@ def match_totals(
     """
     if not objective.validation:
         return calibration
-    held = objective.join_validation()
+    held = objective.held
     counted = (held["weight"] > 0) & held["floor"].isfinite()
-    outputs = split_output(torch.cat(objective.forecasts(network)), held)
+    outputs = split_output(forecast_batches(network, objective.validation), held)
     median, below, above, actual, floor, unit, width = (
         each.expand_as(counted)[counted][:, None].double().numpy()
         for each in (
@@ -136,44 +99,56 @@ def stretch_band(calibration: Calibration, factors: ArrayLike) -> Calibration:
     return calibration.model_copy(update={"widths": tuple(widths.tolist())})
 
 
-@torch.no_grad()
-def score_band(network: Network, batches: list[Batch]) -> BandScores:
+def score_band(network: Forecaster, batches: list[Batch]) -> Floats:
+    """Places the targets on a scale where -1 and 1 are the edges of the network's band.
+
+    Gives [1, windows, horizon], with NaN where there is no value. For mostly-zero series, a second
+    entry says where 0 lies.
+    """
     labels = join_labels(batches)
-    forecast = torch.cat([network(each)["forecast"] for each in batches])
-    median, below, above = split_output(forecast, labels)
+    median, below, above = split_output(forecast_batches(network, batches), labels)
+    errors = torch.stack([labels[name] - median for name in ("target", "floor") if name in labels])
+    scores = errors / torch.where(errors < 0, below, above)
+    return torch.where(labels["weight"] > 0, scores, torch.nan).double().numpy()
 
-    def scores(name: str) -> Floats:
-        error = labels[name] - median
-        found = error / torch.where(error < 0, below, above)
-        return torch.where(labels["weight"] > 0, found, torch.nan).double().numpy()
 
-    return BandScores(scores("target"), scores("floor") if "floor" in labels else None)
+def find_quantile(scores: Floats, level: float, usual: float) -> float:
+    """Finds a quantile of `score_band`'s errors, or gives `usual` where they say nothing.
+
+    A forecast that stops at its floor shows nothing of how far below it the quantile lies, so
+    only the others count. Which those are depends on the answer, hence the rounds.
+    """
+    errors, *floors = scores[:, ~np.isnan(scores[0])]
+    if not floors:
+        return float(np.quantile(errors, level)) if len(errors) else usual
+    for _ in range(CENSORED_ROUNDS):
+        if len(free := errors[floors[0] < usual]) >= FEWEST_UNCENSORED:
+            usual = float(np.quantile(free, level))
+    return usual
 
 
 def fit_calibration(
-    scores: BandScores, windows: float, prior: Calibration, *, trust: float
+    scores: Floats, windows: float, prior: Calibration, *, trust: float
 ) -> Calibration:
     """Moves the band `trust` of the way from `prior` to the one that fits these errors."""
-    horizon = scores.errors.shape[1]
+    horizon = scores.shape[2]
     reach = int(min(STEP_ERRORS / (2 * windows + 1), MOST_NEIGHBOURS * horizon))
     # Neighbouring steps share most of their errors, so a few of them stand for the rest.
     knots = np.unique([*range(0, horizon, reach // 2 + 1), horizon - 1])
-    near = {step: scores.steps(slice(max(0, step - reach), step + reach + 1)) for step in knots}
+    near = {step: scores[..., max(0, step - reach) : step + reach + 1] for step in knots}
+    counts = {step: np.count_nonzero(~np.isnan(each[0])) for step, each in near.items()}
     # Short series hold out less than a horizon. The steps past that keep the last width measured.
-    enough = max(each.count for each in near.values()) * THINNEST_STEP
+    enough = max(counts.values()) * THINNEST_STEP
     sizes = {
-        step: each.quantile(1 - BAND_TAIL, 1) - each.quantile(BAND_TAIL, -1)
+        step: find_quantile(each, 1 - BAND_TAIL, 1) - find_quantile(each, BAND_TAIL, -1)
         for step, each in near.items()
-        if each.count >= enough
+        if counts[step] >= enough
     }
     widths = np.interp(np.arange(horizon), list(sizes), list(sizes.values())).clip(NARROWEST) / 2
-    pooled = scores.divide_by(widths)
-    below = [
-        -pooled.quantile(*each) for each in zip(LOWER_LEVELS, np.negative(prior.below), strict=True)
-    ]
+    pooled = scores / widths
+    below = [-find_quantile(pooled, level, -prior.below[n]) for n, level in enumerate(LOWER_LEVELS)]
     above = [
-        pooled.quantile(1 - level, usual)
-        for level, usual in zip(LOWER_LEVELS, prior.above, strict=True)
+        find_quantile(pooled, 1 - level, prior.above[n]) for n, level in enumerate(LOWER_LEVELS)
     ]
 
     def blend(fitted: ArrayLike, own: ArrayLike) -> tuple[float, ...]:

@@ -3,7 +3,9 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,50 +24,24 @@ from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS, ForecasterContrac
 from ...graph.forecaster import LOG_DISTANCE, ForecasterFraming, Scaling
 from ...graph.guides import LIMIT
 from ...models.forecaster import Forecaster
-from ...models.network import Network
 from ..loop import Batch, Objective, as_batch, in_groups, to_device
+
+TEACHER_DROPOUT = 0.5
+BAND_TAIL = 0.1
+FARTHEST = 1e6  # of a target, in the graph's units
+FACTORS = (*(-each for each in USUAL_FACTORS), 0.0, *reversed(USUAL_FACTORS))  # one for each level
+SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of a network's correction
+
+VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
+VALIDATION_ROWS = 4000
+FEWEST_BATCHES, MOST_WINDOWS = 10, 16_000  # in an epoch; a larger file is sampled
+SHORTENED = 0.1  # the share of windows that lose their start, their end, or their calendar
+MAX_WEIGHT = 2.0  # a short window has a large unit, and would drown the others
 
 
 def append_blank_rows(rows: Floats, count: int = 1) -> Floats:
     """Adds last rows of NaN, which the index -1 then stands for."""
     return np.concatenate([rows, np.full((count, *rows.shape[1:]), np.nan)])
-
-
-@dataclass(frozen=True)
-class Part:
-    """The training or the validation part, in rows of the panel."""
-
-    origins: Array
-    stops: Array  # for each series, where the part ends
-
-
-class TrainingWindows:
-    def __init__(self, panel: Panel, cuts: Cuts, context: int, horizon: int) -> None:
-        self.context, self.horizon, self.starts = context, horizon, panel.starts
-        self.values = np.asfortranarray(append_blank_rows(panel.values, context))
-        self.channels = panel.values.shape[1]
-        negative = np.pad(panel.values < 0, ((1, 0), (0, 0)))
-        self.negatives = negative.cumsum(0, np.int32)  # the count before each row
-        self.training = self.part(self.starts + 1, cuts.train, cuts.train)
-        last = np.maximum(cuts.validation - horizon, cuts.train)
-        self.validation = self.part(cuts.train, last + 1, cuts.validation)
-        if len(self.training.origins) < 3:
-            raise InputError(
-                "The training part has too few values to learn from. Give a longer series, or "
-                "forecast this one with a pretrained model."
-            )
-
-    def part(self, firsts: Array, lasts: Array, stops: Array) -> Part:
-        """Finds the origins in [first, last) with a value both to read and to forecast."""
-        counts = np.concatenate([[0], (~np.isnan(self.values).all(1)).cumsum()])
-        origins = ranges(firsts, np.minimum(lasts, stops).clip(firsts))
-        series = self.series_of(origins)
-        before = counts[origins] - counts[np.maximum(origins - self.context, self.starts[series])]
-        after = counts[np.minimum(origins + self.horizon, stops[series])] - counts[origins]
-        return Part(origins[(before > 0) & (after > 0)], stops)
-
-    def series_of(self, origins: Array) -> Array:
-        return np.searchsorted(self.starts, origins, "right") - 1
 
 
 def measure_error_scales(panel: Panel, stops: Array, season: int) -> Floats:
@@ -78,12 +54,6 @@ def measure_error_scales(panel: Panel, stops: Array, season: int) -> Floats:
     spread = mean_ranges(np.abs(values - means), starts, stops)
     scale = np.fmax(seasonal_errors(panel, stops, season), 0.01 * spread)
     return np.where(scale > 1e-14 * largest_sizes(values, starts, stops), scale, np.inf)
-
-
-TEACHER_DROPOUT = 0.5
-BAND_TAIL = 0.1
-FARTHEST = 1e6  # of a target, in the graph's units
-FACTORS = (*(-each for each in USUAL_FACTORS), 0.0, *reversed(USUAL_FACTORS))  # one for each level
 
 
 def add_targets(
@@ -142,10 +112,8 @@ def compute_losses(forecast: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     return error + band, error
 
 
-SHARES = tuple(tenths / 10 for tenths in range(1, 11))  # of a network's correction
-
-
-class ForecastObjective(Objective):
+class ForecastObjective(Objective[Forecaster]):
+    contract: ForecasterContract
     validation: list[Batch]
     batch_rows: int
     values: int  # distinct ones in the training part
@@ -162,39 +130,41 @@ class ForecastObjective(Objective):
             shown = rng.random((len(arrays["target"]), 1)) >= TEACHER_DROPOUT
             yield as_batch(arrays | {"teacher": arrays["target"].clip(-LIMIT, LIMIT) * shown})
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
+    def loss(self, network: Forecaster, batch: Batch) -> Tensor:
         return compute_losses(network(batch)["forecast"], batch)[0]
 
-    @torch.no_grad()
-    def forecasts(self, network: Network) -> list[Tensor]:
-        """Forecasts the validation batches."""
-        return [network(to_device(each, network))["forecast"].cpu() for each in self.validation]
+    @cached_property
+    def held(self) -> Batch:
+        """The labels of all validation batches."""
+        return join_labels(self.validation)
 
-    def validate(self, network: Network) -> dict[str, float] | None:
+    def validate(self, network: Forecaster) -> dict[str, float] | None:
         """Scores the best share of the correction. On a small file, a part of it does best."""
-        assert isinstance(network, Forecaster)
         if not self.validation:
             return None
         futures = (to_device(each, network)["future"] for each in self.validation)
         plain = torch.cat([network.apply_step_models(each).cpu() for each in futures])
-        return self.score_shares(torch.cat(self.forecasts(network)), plain, self.shares)
+        return self.score_shares(network, plain, self.shares)
 
     def score_shares(
-        self, forecast: Tensor, plain: Tensor, shares: Sequence[float]
+        self, network: Forecaster, plain: Tensor, shares: Sequence[float]
     ) -> dict[str, float]:
-        """Finds the best share of the way from `plain` medians to the validation `forecast`'s."""
-        correction, held = forecast[..., 0] - plain, self.join_validation()
+        """Finds the best share of the way from `plain` medians to the network's, on validation."""
+        forecast = forecast_batches(network, self.validation)
+        correction = forecast[..., 0] - plain
 
         def scores(share: float) -> tuple[float, float, float]:
             forecast[..., 0] = plain + share * correction
-            loss, error = compute_losses(forecast, held)
+            loss, error = compute_losses(forecast, self.held)
             return error.item(), loss.item(), share
 
         _, loss, share = min(map(scores, shares))
         return {"loss": loss, "correction": share}
 
-    def join_validation(self) -> Batch:
-        return join_labels(self.validation)
+
+@torch.no_grad()
+def forecast_batches(network: Forecaster, batches: Sequence[Batch]) -> Tensor:
+    return torch.cat([network(to_device(each, network))["forecast"].cpu() for each in batches])
 
 
 def join_labels(batches: Sequence[Batch]) -> Batch:
@@ -202,11 +172,11 @@ def join_labels(batches: Sequence[Batch]) -> Batch:
     return {name: torch.cat([each[name] for each in batches]) for name in names}
 
 
-VALIDATION_VALUES = 2_000_000  # steps of all validation windows together
-VALIDATION_ROWS = 4000
-FEWEST_BATCHES, MOST_WINDOWS = 10, 16_000  # in an epoch; a larger file is sampled
-SHORTENED = 0.1  # the share of windows that lose their start, their end, or their calendar
-MAX_WEIGHT = 2.0  # a short window has a large unit, and would drown the others
+class Part(NamedTuple):
+    """The training or the validation part, in rows of the panel."""
+
+    origins: Array
+    stops: Array  # for each series, where the part ends
 
 
 class FileObjective(ForecastObjective):
@@ -216,10 +186,20 @@ class FileObjective(ForecastObjective):
         self, contract: ForecasterContract, panel: Panel, cuts: Cuts, batch_size: int
     ) -> None:
         assert contract.season
-        self.contract, self.season = contract, contract.season
-        self.framing = ForecasterFraming(contract)
+        self.contract, self.season, self.starts = contract, contract.season, panel.starts
+        self.framing, self.channels = ForecasterFraming(contract), panel.values.shape[1]
         context, horizon = contract.context, contract.horizon
-        self.windows = windows = TrainingWindows(panel, cuts, context, horizon)
+        self.targets = np.asfortranarray(append_blank_rows(panel.values, context))
+        # The count of negative values before each row.
+        self.negatives = np.pad(panel.values < 0, ((1, 0), (0, 0))).cumsum(0, np.int32)
+        self.training = self.find_part(panel.starts + 1, cuts.train, cuts.train)
+        last = np.maximum(cuts.validation - horizon, cuts.train)
+        validation = self.find_part(cuts.train, last + 1, cuts.validation)
+        if len(origins := self.training.origins) < 3:
+            raise InputError(
+                "The training part has too few values to learn from. Give a longer series, or "
+                "forecast this one with a pretrained model."
+            )
         scaled = replace(panel, values=contract.scale_values(panel.values))
         self.scales = measure_error_scales(scaled, cuts.train, self.season)
         self.covariates = append_blank_rows(stack_covariates(contract, panel), context)
@@ -228,39 +208,49 @@ class FileObjective(ForecastObjective):
             self.static = static_inputs(
                 contract, Windows.from_newest(panel, cuts.validation, len(panel.values))
             )
-        self.chances = weigh_origins(windows).cumsum()
-        self.channels = windows.channels
-        self.values = len(windows.training.origins) * self.channels
+        # Later origins are drawn more, since early ones have less history than any request will.
+        # Each series is drawn equally often, or a long one would drown the rest.
+        series, lengths = self.find_series(origins), cuts.train - panel.starts
+        self.chances = ((origins - panel.starts[series]) / lengths[series] ** 2).cumsum()
+        self.values = len(origins) * self.channels
         self.together = self.channels if contract.mixed else 1
         self.size = math.ceil(batch_size / self.together)  # windows in a batch
         self.batch_rows = self.size * self.together
-        drawn = min(self.count(windows.training), MOST_WINDOWS / self.together)
+        drawn = min(self.values, MOST_WINDOWS) / self.together
         self.steps_per_epoch = max(FEWEST_BATCHES, math.ceil(drawn / self.size))
 
         rows = min(VALIDATION_ROWS, VALIDATION_VALUES // (contract.window + horizon) + 1)
-        count = self.count(windows.validation)
+        count = len(validation.origins) * self.channels // self.together
         wanted = min(count, rows // self.together + 1)
         chosen = np.random.default_rng(0).choice(count, wanted, replace=False)
         groups = in_groups(chosen, 2 * self.size)
-        self.validation = [as_batch(self.arrays(windows.validation, group)) for group in groups]
+        self.validation = [as_batch(self.frame(validation, group)) for group in groups]
 
-    def count(self, part: Part) -> int:
-        return int(len(part.origins) * self.channels // self.together)
+    def find_part(self, firsts: Array, lasts: Array, stops: Array) -> Part:
+        """Finds the origins in [first, last) with a value both to read and to forecast."""
+        counts = np.concatenate([[0], (~np.isnan(self.targets).all(1)).cumsum()])
+        origins = ranges(firsts, np.minimum(lasts, stops).clip(firsts))
+        series = self.find_series(origins)
+        before = counts[np.maximum(origins - self.contract.context, self.starts[series])]
+        after = counts[np.minimum(origins + self.contract.horizon, stops[series])]
+        return Part(origins[(before < counts[origins]) & (counts[origins] < after)], stops)
+
+    def find_series(self, origins: Array) -> Array:
+        return np.searchsorted(self.starts, origins, "right") - 1
 
     def draw(self, rng: np.random.Generator) -> Tensors:
-        part = self.windows.training
         origins = self.chances.searchsorted(self.chances[-1] * rng.random(self.size))
         each = self.channels // self.together
-        arrays = self.arrays(part, origins * each + rng.integers(each, size=self.size), rng)
+        arrays = self.frame(self.training, origins * each + rng.integers(each, size=self.size), rng)
         return arrays | {"weight": arrays["weight"].clip(max=MAX_WEIGHT)}
 
-    def arrays(self, part: Part, chosen: Array, rng: np.random.Generator | None = None) -> Tensors:
+    def frame(self, part: Part, chosen: Array, rng: np.random.Generator | None = None) -> Tensors:
         """Frames the chosen windows. With `rng`, some are cut down to a sparing request's."""
-        contract, windows, context = self.contract, self.windows, self.contract.context
+        contract, context, horizon = self.contract, self.contract.context, self.contract.horizon
         places = chosen[:, None] * self.together + np.arange(self.together)
         origins, channels = part.origins[places[:, 0] // self.channels], places % self.channels
-        series, steps = windows.series_of(origins), np.arange(windows.horizon)
-        lengths = np.minimum(origins - windows.starts[series], context)
+        series, steps = self.find_series(origins), np.arange(horizon)
+        lengths = np.minimum(origins - self.starts[series], context)
         ahead = origins[:, None] + steps
         ahead[ahead >= part.stops[series, None]] = -1
         dated = np.ones((len(origins), 1), bool)
@@ -268,11 +258,11 @@ class FileObjective(ForecastObjective):
             start, end, calendar = rng.random((3, len(origins), 1)) / SHORTENED
             lengths = np.minimum(lengths, context ** start[:, 0].clip(max=1) + 1).astype(np.int64)
             if contract.future:
-                ahead[steps > end * windows.horizon] = -1
+                ahead[steps > end * horizon] = -1
             dated = calendar > 1
         # As in a request, each history starts at step 0, and what follows its length is not read.
         firsts = origins - lengths
-        values = sliding_window_view(windows.values, context, 0)[firsts[:, None], channels]
+        values = sliding_window_view(self.targets, context, 0)[firsts[:, None], channels]
         raw = {"values": values.mT, "lengths": lengths.astype(np.int32)}
         if self.covariates.shape[1]:
             raw["covariates"] = sliding_window_view(self.covariates, context, 0).mT[firsts]
@@ -287,25 +277,14 @@ class FileObjective(ForecastObjective):
             inputs["channels"] = channels.reshape(-1, 1).astype(np.int32)
         if contract.mixed:
             inputs["groups"] = np.arange(len(origins), dtype=np.int32).repeat(self.together)
-        actual = windows.values[ahead[:, None], channels[..., None]].reshape(-1, windows.horizon)
+        actual = self.targets[ahead[:, None], channels[..., None]].reshape(-1, horizon)
         if contract.sparse:
-            negatives = windows.negatives[np.stack([firsts, origins])[..., None], channels]
+            negatives = self.negatives[np.stack([firsts, origins])[..., None], channels]
             negative = (negatives[1] > negatives[0]).reshape(-1, 1)
             inputs["floor"] = in_graph_units(np.where(negative, -np.inf, 0), scaling)
             inputs["unit"] = scaling.unit.astype(np.float32)
         scale = self.scales[series[:, None], channels].reshape(-1, 1)
         return add_targets(inputs, contract.scale_values(actual), scaling, scale)
-
-
-def weigh_origins(windows: TrainingWindows) -> Floats:
-    """Weighs how often to draw each training origin: later ones more, and each series alike.
-
-    Early origins have less history than any request will, and a long series would drown the rest.
-    """
-    part = windows.training
-    series = windows.series_of(part.origins)
-    starts, lengths = windows.starts[series], (part.stops - windows.starts)[series]
-    return np.asarray((part.origins - starts) / lengths**2)
 
 
 def stack_covariates(contract: ForecasterContract, panel: Panel) -> Floats:

@@ -1,11 +1,11 @@
-"""Trains a series model: its start, the encoder, the filter bank, calibration and the detector."""
+"""Trains a series model: its sizes, its start, the encoder, the filter bank and their blend."""
 
-from dataclasses import dataclass
+import math
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
@@ -14,75 +14,121 @@ from seqserve.core.signals import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
+from seqserve.evaluate.items import digest_items
 from seqserve.io.labelled import read_labelled
-from seqserve.io.options import Reading, Source
-from seqserve.io.recordings import Sequences, default_channels
+from seqserve.io.options import Reading
+from seqserve.io.recordings import default_channels
 from seqserve.io.table import quote_names
 from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
-from seqserve.runtime.bundle import Bundle, holds_bundle
-from seqserve.served import open_served
+from seqserve.runtime.bundle import Bundle
 
 from ...export.bundle import load_network
+from ...models.config import EncoderConfig
+from ...models.filters import TAPS
 from ...models.network import copy_weights
 from ...models.series import SeriesClassifier, SeriesConfig
-from ..loop import TrainingLog, fit
+from ..loop import fit
 from ..settings import Settings, override
 from ..splits import report_copies
-from ..targets import Classes, Targets
-from ..trainer import Finding, TestFile, Trained, Trainer
-from .bank import BankFit, add_detector, bank_adds_nothing, fit_weights
-from .config import SeriesTraining, model_config, training_config
-from .data import ScaledSeries, SeriesData, check_data, read_series
-from .objective import SeriesObjective, encoder_logits
+from ..targets import Classes, Numbers, Targets
+from ..trainer import Finding, Job, Trained, Trainer
+from .bank import BankFit, add_detector
+from .data import ScaledSeries, SeriesData, SeriesObjective, SeriesTraining, check_data, read_series
 
+# What the stem's residual convolutions read of a usual item. Long ones lose by a coarser stride.
+STEM_POSITIONS, MOST_POSITIONS, HARMLESS_STRIDE = 64, 128, 4
+TOKENS = 24
+BANK_DILATIONS = 8
+FEWEST_FILTERS, MOST_FILTERS, CLASS_FILTERS = 512, 2048, 128  # only many classes gain from more
+FITTED = {"channels", "classes", "encoder", "prototypes", "signature_dilations"}
+SMALL_SET = 2000  # items
+LIGHT_SET = 1000  # with fewer items, the bank is always kept, and does most of the work
+SPLICED = 0.4  # of the windows of recordings
+FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
+BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
+HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
+USUAL_SPREAD = 0.4  # how far (as a log) a data set's blend tends to lie from the usual one
+DECISIVE_ITEMS = 200  # this many validation items can show that the bank adds nothing
 EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
+NAMED_CHANNELS = 40
 
 
-@dataclass(frozen=True)
-class Start:
-    network: SeriesClassifier  # with no bank yet
-    filters: int  # that its bank is to have
-    contract: SeriesContract
-    scaled: ScaledSeries
-
-
-def open_base(base: str) -> Bundle:
-    if holds_bundle(Path(base)) and kind_of(bundle := open_served(base)).task is SeriesInput:
-        return bundle
-    raise InputError(
-        f"{base} is not a series classifier's bundle, and this file holds sequences of numbers. "
-        "Give --from a MODELS/NAME that was trained on such a file, or name a text column with "
-        "--text."
+def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
+    """Chooses the sizes from the shape of the data alone."""
+    given, steps = settings["model"], data.usual_steps
+    if fixed := given.keys() & FITTED:
+        raise InputError(f"`{min(fixed)}` cannot be set under [model]. Remove it.")
+    spread = np.geomspace(1, max(1, (steps - 1) / (TAPS - 1)), BANK_DILATIONS)
+    outputs = len(data.targets.names)
+    wanted_filters = CLASS_FILTERS * (outputs // len(data.channels))  # each reads every channel
+    wanted_stride = min(math.ceil(steps / STEM_POSITIONS), HARMLESS_STRIDE)
+    config = SeriesConfig(
+        channels=len(data.channels),
+        classes=outputs,
+        stride=max(wanted_stride, math.ceil(steps / MOST_POSITIONS)),
+        dilations=(1, 2, 4, 8) if steps > 40 else (1, 2),
+        filters=min(max(FEWEST_FILTERS, wanted_filters), MOST_FILTERS),
+        filter_dilations=sorted(set(spread.astype(int).tolist())),
     )
-
-
-def make_contract(data: SeriesData, statistics: Statistics, config: SeriesConfig) -> SeriesContract:
-    example = fill_gaps(data.sequences.arrays[0], statistics.mean)
-    return SeriesContract(
-        **statistics.model_dump(),
-        labels=data.targets.names,
-        target=Target() if data.kind.serves == "regressor" else None,
-        channels=data.channels,
-        min_steps=int(data.lengths.min()),
-        max_steps=int(data.lengths.max()),
-        step_limit=config.encoder.max_tokens // config.bands * config.token_steps,
-        token_steps=config.token_steps,
-        window=data.window,
-        per_step=data.per_step,
-        columns=dict(data.columns),
-        sample_rate=data.sequences.recordings.sample_rate,
-        example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
+    is_small = data.kind is Classes and not data.window and len(data.sequences) < LIGHT_SET
+    if is_light := is_small and not given and not settings["encoder"]:
+        dilations = (1, 3, 9) if steps > 40 else (1, 2)
+        config = override(config, {"stem_width": 48, "dilations": dilations})
+    config = override(config, given)
+    positions = steps / config.stride if config.stem == "convolution" else steps
+    config = override(config, {"patch": max(1, round(positions / TOKENS))} | given)
+    longest = math.ceil(data.lengths.max() / config.token_steps) * config.bands
+    encoder = EncoderConfig(
+        layers=1 if is_light else 2, ff_width=128, dropout=0.0, max_tokens=max(256, 2 * longest)
     )
+    return override(config, {"encoder": override(encoder, settings["encoder"])})
+
+
+def item_cost(data: SeriesData) -> float:
+    """The time that the default model takes to train on one item, in steps of its stem."""
+    steps, padding = data.usual_steps, 1.0 if np.ptp(data.lengths) == 0 else 1.8
+    first = steps * (0.15 + 0.015 * len(data.channels))
+    return padding * (first + 1.5 * min(steps, MOST_POSITIONS)) + 150
+
+
+def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
+    items = len(data.sequences)
+    small = items < SMALL_SET
+    given = settings["training"]
+    # Labels that change within a recording give mixed windows already, each with its last step's.
+    is_unmixed = data.kind is Classes and data.sequences.recordings.step_labels is None
+    config = SeriesTraining(
+        batch_size=16 if items < 400 else 32,
+        learning_rate=3e-3,
+        weight_decay=0.05,
+        validation=0.2 if small else min(0.1, SMALL_SET / items),
+        refit=small,
+        average=0.2 if small else 0.0,
+        patience=None if small else 8,
+        splicing=SPLICED if data.window and is_unmixed else 0,
+    )
+    config = override(config, given)
+    wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / math.ceil(items / config.batch_size))
+    affordable = max(3, BUDGET / (items * item_cost(data)))
+    epochs = min(wanted, affordable, MOST_EPOCHS)
+    return override(config, {"epochs": round(epochs)} | given)
+
+
+# The network, which has no bank yet; the sizes that it is to have; its scaling; and the items.
+Start = tuple[SeriesClassifier, SeriesConfig, Statistics, ScaledSeries]
+
+
+def find_step_limit(config: SeriesConfig) -> int:
+    return config.encoder.max_tokens // config.bands * config.token_steps
 
 
 def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:
-    config = model_config(data, settings)
-    contract = make_contract(data, data.statistics(training), config)
-    scaled = data.scale_items(contract, contract.step_limit)
+    config, statistics = model_config(data, settings), data.statistics(training)
+    scaled = data.scale_items(statistics, find_step_limit(config))
     network = SeriesClassifier(override(config, {"filters": 0}))
     changes = scaled.differences(training)[0]
     network.differences.gain.copy_(torch.tensor(1 / np.where(changes > 1e-6, changes, 1)))
-    return Start(network, config.filters, contract, scaled)
+    return network, config, statistics, scaled
 
 
 def start_from(base: Bundle, data: SeriesData, settings: Settings) -> Start:
@@ -102,135 +148,133 @@ def start_from(base: Bundle, data: SeriesData, settings: Settings) -> Start:
                 network.head.weight[index] = old.head.weight[known.labels.index(label)]
                 network.head.bias[index] = old.head.bias[known.labels.index(label)]
     statistics = Statistics(mean=known.mean, std=known.std, amplitude=known.amplitude)
-    contract = make_contract(data, statistics, config)
-    return Start(network, config.filters, contract, data.scale_items(contract, contract.step_limit))
+    return network, config, statistics, data.scale_items(statistics, find_step_limit(config))
 
 
-HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
-NAMED_CHANNELS = 40
+def fit_blend(parts: list[Array], targets: Targets, indices: Array) -> tuple[Array, Array]:
+    """Fits a weight for each part's logits, and gives the weights and the weighted sum.
+
+    A few validation items move them only a little from the usual ones.
+    """
+    usual = np.log(targets.usual_weights[len(parts)])
+    stacked = np.stack(parts, -1)
+
+    def loss(logs: Array) -> float:
+        doubt = np.square((logs - usual) / USUAL_SPREAD).sum() / 2
+        return targets.misfit(stacked @ np.exp(logs), indices) + float(doubt)
+
+    weights = np.exp(minimize(loss, usual, bounds=[(-8, 4)] * len(parts)).x)
+    return weights, stacked @ weights
 
 
 class SeriesTrainer(Trainer):
     network: SeriesClassifier
+    objective: SeriesObjective
     config: SeriesTraining
 
-    def __init__(self, data: SeriesData, settings: Settings, base: Bundle | None = None) -> None:
-        self.data, self.config = data, training_config(data, settings)
+    def __init__(self, job: Job, kind: type[Targets] = Classes) -> None:
+        parent, settings = job.parent, job.settings
+        if job.base and not (parent and kind_of(parent).task is SeriesInput):
+            raise InputError(
+                f"{job.base} is not a series classifier's bundle, and this file holds sequences of "
+                "numbers. Give --from a MODELS/NAME that was trained on such a file, or name a "
+                "text column with --text."
+            )
+        data = read_series(job, kind, parent.manifest.contract["channels"] if parent else ())
+        self.job, self.data, self.config = job, data, training_config(data, settings)
         self.training, self.validation = data.split(self.config.validation, self.config.seed)
-        self.keep_bank = "filters" in settings["model"]
         torch.manual_seed(self.config.seed)
-        if base:
-            self.start = start_from(base, data, settings)
-            self.source = {"name": base.name, "revision": base.version}
+        if parent:
+            start = start_from(parent, data, settings)
+            self.source = {"name": parent.name, "revision": parent.version}
         else:
-            self.start = start_fresh(data, self.training, settings)
-        self.network = self.start.network
-        self.objective = SeriesObjective(
-            self.start.scaled, data.targets, self.training, self.validation, self.config
+            start = start_fresh(data, self.training, settings)
+        self.network, self.sizes, statistics, self.scaled = start
+        example = fill_gaps(data.sequences.arrays[0], statistics.mean)
+        self.contract = SeriesContract(
+            **statistics.model_dump(),
+            labels=data.targets.names,
+            target=Target() if kind is Numbers else None,
+            channels=data.channels,
+            min_steps=int(data.lengths.min()),
+            max_steps=int(data.lengths.max()),
+            step_limit=find_step_limit(self.sizes),
+            token_steps=self.sizes.token_steps,
+            window=data.window,
+            per_step=data.per_step,
+            columns=job.reading.model_dump(include={"label", "id", "time"}, exclude_none=True),
+            sample_rate=data.sequences.recordings.sample_rate,
+            example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
         )
-        progress.print(self.summary())
+        self.objective = self.make_objective(self.training, self.validation)
+        self.print_summary()
         self.copies = report_copies(data.copies)
 
-    @classmethod
-    def from_table(
-        cls,
-        table: Source,
-        reading: Reading,
-        settings: Settings,
-        base: str | None,
-        kind: type[Targets] = Classes,
-    ) -> Self:
-        bundle = open_base(base) if base else None
-        channels = bundle.manifest.contract["channels"] if bundle else ()
-        return cls(read_series(table, reading, channels, kind), settings, bundle)
+    def make_objective(self, training: Array, validation: Array) -> SeriesObjective:
+        return SeriesObjective(self.scaled, self.data.targets, training, validation, self.config)
 
-    def summary(self) -> str:
-        data, limit = self.data, self.start.contract.step_limit
+    def print_summary(self) -> None:
+        data, limit = self.data, self.contract.step_limit
         steps = " to ".join(f"{each:,}" for each in sorted({*np.sort(data.lengths)[[0, -1]]}))
-        cut = np.count_nonzero(data.lengths > limit)
         classes = f" and {len(data.targets.names)} classes" if data.kind is Classes else ""
-        lines = [
+        progress.print(
             f"{len(data.sequences):,} {'windows' if data.window else 'sequences'} "
             f"of {steps} steps, {len(data.channels)} channel(s){classes}; "
             f"{len(self.validation):,} are held out for validation."
-        ]
+        )
         if data.channels != default_channels(len(data.channels)):
             names = quote_names(data.channels, NAMED_CHANNELS)
-            lines.append(f"The channels, in the order that a request gives them: {names}.")
-        if cut:
+            progress.print(f"The channels, in the order that a request gives them: {names}.")
+        if cut := np.count_nonzero(data.lengths > limit):
             remedy = "train without --from" if self.source else "raise `max_tokens`"
-            lines.append(f"{cut:,} are cut to {limit:,} steps. To read them whole, {remedy}.")
-        return "\n".join(lines)
+            progress.print(f"{cut:,} are cut to {limit:,} steps. To read them whole, {remedy}.")
 
     def train(self, out: Path) -> Trained:
-        config, indices, targets = self.config, self.training, self.data.targets
-        refit = config.refit and len(self.validation) > 0 and config.epochs > 1
+        network, data, config, held = self.network, self.data, self.config, self.validation
+        refit = config.refit and len(held) > 0 and config.epochs > 1
         epochs = max(1, round(HELD_OUT_EPOCHS * config.epochs)) if refit else config.epochs
-        log = self.fit_encoder(indices, self.validation, out, epochs=epochs, refit=refit)
-        bank, weights, logits = self.blend()
-        held, scale = self.validation, float(weights[0])
-        calibration = targets.calibrate(
-            logits, held, self.data.sequences.take(held), scale, refit=refit
+        self.objective.restore_best = not refit
+        log = fit(network, self.objective, override(config, {"epochs": epochs}), out)
+        bank, weights, logits = self.add_bank()
+        fields, facts, holdout = data.targets.calibrate(
+            logits / weights[0], held, data.sequences.take(held), float(weights[0]), refit=refit
         )
-        calibration.report(targets)
+        indices = np.arange(len(data.sequences)) if refit else self.training
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
-            indices = np.arange(len(self.data.sequences))
-            log.extend(self.fit_encoder(indices, indices[:0], out, epochs=config.epochs - epochs))
+            rest = override(config, {"epochs": config.epochs - epochs})
+            log.extend(fit(network, self.make_objective(indices, held[:0]), rest, out))
             if bank:
-                bank.fit(indices)
+                bank.fit(data, indices, config)
         if bank:
-            bank.install(weights[1] / weights[0])
-
-        facts: dict[str, object] = {
-            "file": self.data.name,
-            "items": len(indices),
-            "copies": self.copies,
-        }
-        if calibration.scores:
-            facts["validation"] = calibration.scores
-        fields = dict(calibration.fields)
+            bank.scale_logits(weights[1] / weights[0])
         if config.novelty:
-            scaled = self.start.scaled
-            fields["novelty"] = add_detector(self.network, self.data, scaled, held, config.seed)
-        contract = override(self.start.contract, fields)
-        task = SeriesInput(contract, MAIN_ROUTES[targets.serves])
-        return Trained(task, calibration.holdout, log, facts)
+            fields["novelty"] = add_detector(network, data, self.scaled, held, config.seed)
+        task = SeriesInput(override(self.contract, fields), MAIN_ROUTES[data.kind.serves])
+        facts |= {"items": len(indices), "copies": self.copies}
+        return self.conclude(task, log, facts, holdout, digest_items(data.sequences))
 
-    def fit_encoder(
-        self, training: Array, validation: Array, out: Path, **changes: int
-    ) -> TrainingLog:
-        config = override(self.config, changes)
-        objective = SeriesObjective(
-            self.start.scaled, self.data.targets, training, validation, config
-        )
-        return fit(self.network, objective, config, resume_in=out, keep_resume_file=True)
+    def add_bank(self) -> tuple[BankFit | None, Array, Array]:
+        """Adds the bank, unless validation shows that it costs time and prevents no mistake.
 
-    def blend(self) -> tuple[BankFit | None, Array, Array]:
-        """Adds the bank. Gives it, the weight of each part, and the network's held-out logits."""
-        network, indices, scaled = self.network, self.validation, self.start.scaled
-        targets, bank = self.data.targets, None
-        parts = [encoder_logits(network, scaled, indices).numpy()]
-        if self.start.filters:
+        Gives it, the weight of each part, and the weighted held-out logits.
+        """
+        network, held, targets = self.network, self.validation, self.data.targets
+        alone = self.objective.predict_held_out(network).numpy()
+        if self.sizes.filters:
             progress.print("Fitting the filter bank")
-            network.reset_bank(self.start.filters)
-            bank = BankFit(network, self.data, scaled, self.training, self.config)
-            parts.append(bank.logits(indices))
-            blended = np.stack(parts, -1) @ fit_weights(parts, targets, indices)
-            if not self.keep_bank and bank_adds_nothing(parts[0], blended, targets, indices):
-                progress.print("The filter bank prevents no mistake, so it is left out.")
-                network.reset_bank(0)
-                bank, parts = None, parts[:1]
-        weights = fit_weights(parts, targets, indices)
-        return bank, weights, np.stack(parts, -1) @ weights / weights[0]
+            network.reset_bank(self.sizes.filters)
+            bank = BankFit(network, self.scaled, self.training, self.config.seed)
+            bank.fit(self.data, self.training, self.config)
+            own = bank.bank.head(bank.measure_rates(held)).numpy()
+            weights, blended = fit_blend([alone, own], targets, held)
+            may_go = len(held) >= DECISIVE_ITEMS and "filters" not in self.job.settings["model"]
+            if not may_go or targets.error(blended, held) < targets.error(alone, held):
+                return bank, weights, blended
+            progress.print("The filter bank prevents no mistake, so it is left out.")
+            network.reset_bank(0)
+        return None, *fit_blend([alone], targets, held)
 
-    def learned_items(self) -> Sequences:
-        return self.data.sequences
-
-    def check_data(self, test: TestFile | None) -> list[Finding]:
-        tested = (
-            read_labelled(*test, SeriesInput(self.start.contract, CLASSIFY).describe_expected())
-            if test
-            else None
-        )
-        return check_data(self.data, tested)
+    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
+        expected = SeriesInput(self.contract, CLASSIFY).describe_expected()
+        return check_data(self.data, read_labelled(test, reading, expected) if test else None)

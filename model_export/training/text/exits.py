@@ -6,11 +6,10 @@ the exit is sure of its label and expects it to be familiar, so strange texts go
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from operator import attrgetter
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -31,10 +30,11 @@ from ...graph.graph import Graph
 from ...models.encoder import Span
 from ...models.exits import Exit, ExitConfig, Verdict
 from ...models.text import TextClassifier
+from ..loop import EncodedSet
 from ..settings import override
 from ..splits import group_texts, stratified_sample, stratified_split
 from ..targets import find_scale, smoothed_log_loss
-from .objective import FALSE_ALARMS, TextSet, embed_with, encode_texts, fit_text_novelty, open_int8
+from .objective import FALSE_ALARMS, FIRST, embed_in_int8, encode_texts, fit_text_novelty
 
 TAUGHT_TOKENS = 200_000  # of the texts that exits learn from
 UNITS, BATCH, MOST_UPDATES, MOST_EPOCHS = 256, 128, 800, 40
@@ -54,8 +54,7 @@ CAUTION = 1.2  # times the least work that passes: spent on a wider margin, for 
 FP32_COST = 3  # of an exit's weight, beside an INT8 one in a layer
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """What one choice of thresholds does to the validation texts."""
 
     margin: float
@@ -118,7 +117,7 @@ class Judge:
 def add_exits(
     network: TextClassifier,
     task: TextInput,
-    items: TextSet,
+    items: EncodedSet,
     training: Array,
     validation: Array,
     held_logits: Array | None = None,
@@ -201,7 +200,7 @@ def add_exits_from_data(network: TextClassifier, task: TextInput, data: Labelled
 
 
 def read_summaries(
-    network: TextClassifier, items: TextSet, indices: Array, stops: Sequence[int]
+    network: TextClassifier, items: EncodedSet, indices: Array, stops: Sequence[int]
 ) -> Sequence[Tensor]:
     """Gives what an exit after each of so many layers reads of these texts, then their vectors."""
 
@@ -214,8 +213,7 @@ def read_summaries(
         parts.append(network.emit_heads(graph, rows, start)["embedding"])
         graph.output("embedding", graph.op("Concat", *parts, axis=1), ["batch", "all"])
 
-    with open_int8(network, emit, items, indices) as embed_rows:
-        found = embed_with(embed_rows, items, indices).first
+    found = embed_in_int8(network, items, indices, emit)[:, FIRST]
     widths = [2 * network.config.encoder.width] * len(stops)
     return found.split_with_sizes([*widths, network.width], 1)
 

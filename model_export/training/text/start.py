@@ -2,12 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -22,8 +20,7 @@ from seqserve.encoder.entities import ENTITIES
 from seqserve.encoder.text import TextContract, TextInput
 from seqserve.io.entities import OUTSIDE
 from seqserve.kinds import open_task
-from seqserve.runtime.bundle import holds_bundle
-from seqserve.served import open_served
+from seqserve.task import Route
 
 from ...export.bundle import load_network
 from ...models.config import EncoderConfig
@@ -31,14 +28,16 @@ from ...models.network import copy_weights
 from ...models.text import TextClassifier, TextConfig, TextPooling
 from ...pretrained.checkpoint import UnreachableError, open_checkpoint
 from ...pretrained.text import import_backbone, import_text_model, is_tagger
-from ..settings import Settings, override
+from ..settings import override
 from ..targets import Targets
+from ..trainer import Job
 from .exits import drop_exits
 
 SCRATCH = "scratch"  # as `--from`, never downloads anything
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 TAGGING = "cross-encoder/nli-deberta-v3-xsmall"  # for English; unlike MiniLM, it reads capitals
+TUNED_WIDTH = 384  # of the encoder that the tuning rates were chosen on
 SHORTEST_WINDOW = 64  # of a tagger, in tokens
 LETTERS = re.compile(r"[^\W\d_]{2,}")
 NOT_PROSE = re.compile(r"[!-~]*[/@0-9_][!-~]*")  # addresses, handles and codes
@@ -60,26 +59,24 @@ class TextSettings(Record):
     exits: bool = True  # tries early exits
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(NamedTuple):
     network: TextClassifier
     task: TextInput
-    new_head: bool = True
     source: dict[str, Any] | None = None
+    new_head: bool = True
+
+    def adapt_rate(self, rate: float) -> float:
+        """Lowers a tuning rate for a wider encoder, which needs smaller steps."""
+        return float(rate * min(1, TUNED_WIDTH / self.network.config.encoder.width) ** 1.5)
 
 
-def choose_base(
-    base: str | None,
-    items: Corpus,
-    settings: Settings,
-    english: str | None = None,
-) -> str | None:
-    """Names what training starts from, given `--from`. None is from scratch."""
-    if base is not None:
-        return None if base == SCRATCH else base
-    if settings["encoder"] or "vocabulary" in settings["model"]:
+def choose_base(job: Job, items: Corpus, english: str | None = None) -> Job:
+    """Gives the job with the `base` that training starts from. None is from scratch."""
+    if job.base is not None:
+        return replace(job, base=None) if job.base == SCRATCH else job
+    if job.settings["encoder"] or "vocabulary" in job.settings["model"]:
         progress.print("Training from scratch, since the settings give the model's own sizes.")
-        return None
+        return job
     try:
         name = choose_encoder(items, english)
     except UnreachableError as error:
@@ -89,7 +86,7 @@ def choose_base(
             f"usually far less accurate.\n{error}"
         ) from error
     progress.print(f"Starting from {name}. --from names another, and --from {SCRATCH} none.")
-    return name
+    return replace(job, base=name)
 
 
 def choose_encoder(items: Corpus, english: str | None = None) -> str:
@@ -120,88 +117,79 @@ def is_english(items: Corpus) -> bool:
     return foreign <= FOREIGN_SHARE * total
 
 
-def start_text_model(
-    base: str | None, items: Corpus, targets: Targets, settings: Settings
-) -> Start:
-    return start_encoder(base, items, targets.names, settings, partial(start_from_bundle, targets))
+def start_text_model(job: Job, items: Corpus, targets: Targets) -> Start:
+    """Puts a head for these targets on an encoder. A bundle keeps its own if that suits them."""
+    start = open_encoder(job, items, targets.names)
+    old = start.task.contract
+    alike = start.task.serves == targets.serves and bool(old.thresholds) == targets.multi_label
+    if start.new_head or (alike and set(targets.names) <= set(old.labels)):
+        return start
+    pooling = start.network.config.pooling or "mean"  # a tagger has none
+    contract = TextContract(labels=targets.names, max_tokens=old.max_tokens, types=old.types)
+    return replace_head(start, {"normalize": True, "pooling": pooling}, contract, CLASSIFY)
 
 
-def start_tagger(
-    base: str | None, items: Corpus, labels: Sequence[str], settings: Settings
-) -> Start:
+def start_tagger(job: Job, items: Corpus, labels: Sequence[str]) -> Start:
     """Puts a head for these labels on an encoder. A tagger that has all their tags keeps its own.
 
     Its windows are no longer than the training texts, since it has learned no longer ones. A
     checkpoint that classifies whole texts loses its top third, which has forgotten single words.
     """
     tags = (OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI"))
-    start = start_encoder(base, items, tags, settings, open_text_bundle, tagger=True)
-    old, tokenizer = start.task.contract, start.task.tokenizer
+    start = open_encoder(job, items, tags, tagger=True)
+    old = start.task.contract
     if start.task.serves == "tagger" and set(tags) <= set(old.labels):
-        return replace(start, new_head=False)
-    bare = {"pooling": None, "pooler": None, "pooler_width": None, "pooler_norm": False}
-    changes: dict[str, Any] = bare | {"classes": len(tags), "prototypes": 0, "normalize": False}
+        return start._replace(new_head=False)
+    changes: dict[str, Any] = dict.fromkeys(("pooling", "pooler", "pooler_width"))
+    changes |= {"pooler_norm": False, "normalize": False}
     origin, encoder = (start.source or {}).get("architecture", ""), start.network.config.encoder
     if start.new_head and origin.endswith("ForSequenceClassification"):
         layers = encoder.layers - encoder.layers // 3
         changes["encoder"] = override(
             encoder, {"layers": layers, "windows": encoder.windows[:layers]}
         )
+    longest = len(start.task.tokenizer.encode(max(items.texts, key=len)))
+    size = min(old.max_tokens, max(SHORTEST_WINDOW, longest))
+    contract = TextContract(labels=tags, max_tokens=size, types=old.types, strict_tags=True)
+    return replace_head(start, changes, contract, ENTITIES)
+
+
+def replace_head(
+    start: Start, changes: dict[str, Any], contract: TextContract, route: Route
+) -> Start:
+    """Gives the encoder a new head for the contract's labels, and `changes` to its config."""
+    changes = changes | {"classes": len(contract.labels), "prototypes": 0}
     network = TextClassifier(start.network.config.model_copy(update=changes))
     copy_weights(start.network, network, skip="head.")
     network.words.requires_grad_(start.network.words.requires_grad)
-    longest = len(tokenizer.encode(max(items.texts, key=len)))
-    size = min(old.max_tokens, max(SHORTEST_WINDOW, longest))
-    contract = TextContract(labels=tags, max_tokens=size, types=old.types, strict_tags=True)
-    return Start(network, TextInput(contract, ENTITIES, tokenizer), source=start.source)
+    return Start(network, TextInput(contract, route, start.task.tokenizer), start.source)
 
 
-def start_encoder(
-    base: str | None,
-    items: Corpus,
-    labels: Sequence[str],
-    settings: Settings,
-    open_bundle: Callable[[Path], Start],
-    *,
-    tagger: bool = False,
-) -> Start:
-    chosen = override(TextSettings(), settings["model"])
-    if base is None:
-        return start_from_scratch(
-            items, labels, chosen, override(SMALL_ENCODER, settings["encoder"])
-        )
-    if settings["encoder"]:
+def open_encoder(job: Job, items: Corpus, labels: Sequence[str], *, tagger: bool = False) -> Start:
+    """Opens one of our bundles or a checkpoint, or with no `base` makes a small model."""
+    chosen, sizes = override(TextSettings(), job.settings["model"]), job.settings["encoder"]
+    if job.base is None:
+        return start_from_scratch(items, labels, chosen, override(SMALL_ENCODER, sizes))
+    if sizes:
         raise InputError(
             "With --from, the encoder is the one it names. Remove the [encoder] table."
         )
-    if holds_bundle(Path(base)):
-        start = open_bundle(Path(base))
+    if bundle := job.parent:
+        network, task = load_network(bundle), open_task(bundle)
+        if not isinstance(network, TextClassifier) or not isinstance(task, TextInput):
+            raise InputError(f"{job.base} is a {bundle.manifest.kind}, and this file holds texts.")
+        network.set_detector(None)  # training fits both anew
+        start = Start(network, drop_exits(network, task), bundle.manifest.source, new_head=False)
     else:
-        checkpoint = open_checkpoint(base)
+        checkpoint = open_checkpoint(job.base)
         if tagger and is_tagger(checkpoint):
             network, task = import_text_model(checkpoint)
         else:
             network, task = import_backbone(checkpoint, labels, chosen.pooling)
-        start = Start(network, task, source=checkpoint.source())
+        start = Start(network, task, checkpoint.source())
     if start.source:  # tokens that the file lacks would fall out of step with the trained ones
         start.network.words.requires_grad_(chosen.train_embeddings)
     return start
-
-
-def learn_tokenizer(items: Corpus, size: int) -> Tokenizer:
-    """Learns byte pairs within words. Each Chinese character is a word of its own."""
-    tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)]
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size, min_frequency=2, special_tokens=SPECIAL_TOKENS, show_progress=False
-    )
-    texts = chain.from_iterable(items.columns.values())
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
-    return tokenizer
 
 
 def start_from_scratch(
@@ -223,29 +211,17 @@ def start_from_scratch(
     return Start(TextClassifier(config), TextInput(contract, CLASSIFY, tokenizer))
 
 
-def open_text_bundle(path: Path) -> Start:
-    bundle = open_served(path)
-    network, task = load_network(bundle), open_task(bundle)
-    if not isinstance(network, TextClassifier) or not isinstance(task, TextInput):
-        raise InputError(f"{path} is a {bundle.manifest.kind}, and this file holds texts.")
-    network.set_detector(None)  # training fits both anew
-    task = drop_exits(network, task)
-    return Start(network, task, False, bundle.manifest.source)
-
-
-def start_from_bundle(targets: Targets, path: Path) -> Start:
-    """Starts from one of our bundles. Its head stays if it suits these targets and their labels."""
-    start = open_text_bundle(path)
-    network, task = start.network, start.task
-    old, labels = task.contract, targets.names
-    alike = task.serves == targets.serves and bool(old.thresholds) == targets.multi_label
-    if alike and set(labels) <= set(old.labels):
-        return start
-    pooling = network.config.pooling or "mean"  # a tagger has none
-    changes = {"classes": len(labels), "prototypes": 0, "normalize": True, "pooling": pooling}
-    relabelled = TextClassifier(override(network.config, changes))
-    copy_weights(network, relabelled, skip="head.")
-    fields = old.model_dump(include={"max_tokens", "types"})
-    contract = TextContract(labels=labels, **fields)
-    task = TextInput(contract, CLASSIFY, task.tokenizer)
-    return Start(relabelled, task, source=start.source)
+def learn_tokenizer(items: Corpus, size: int) -> Tokenizer:
+    """Learns byte pairs within words. Each Chinese character is a word of its own."""
+    tokenizer = Tokenizer(models.BPE(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.BertNormalizer(strip_accents=False)]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, min_frequency=2, special_tokens=SPECIAL_TOKENS, show_progress=False
+    )
+    texts = chain.from_iterable(items.columns.values())
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    return tokenizer

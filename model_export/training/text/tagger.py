@@ -1,13 +1,12 @@
 """Trains a tagger: a pretrained encoder, with a head that tags each word as part of an entity."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from seqserve.core.arrays import Array, Tensors
@@ -16,18 +15,16 @@ from seqserve.core.items import Corpus
 from seqserve.core.panel import offsets_of
 from seqserve.encoder.entities import EntityOptions, find_words, join_entities
 from seqserve.encoder.text import TextInput
-from seqserve.evaluate.items import LabelledItems, number_spans
+from seqserve.evaluate.items import LabelledItems, digest_items, number_spans
 from seqserve.evaluate.metrics import EntityRows, micro_f1
 from seqserve.io.entities import OUTSIDE, list_entity_labels, read_marked_texts
-from seqserve.io.options import Reading, Source
 from seqserve.runtime.plan import blocks
 
-from ...models.network import Network
 from ...models.text import TextClassifier
+from ..heads import fit_head
 from ..loop import (
-    TEXT_POOL,
     Batch,
-    Objective,
+    ItemObjective,
     TrainingSet,
     as_batch,
     check_device,
@@ -35,12 +32,12 @@ from ..loop import (
     in_groups,
     to_device,
 )
-from ..settings import Settings, TrainingConfig, override
+from ..settings import TrainingConfig, override
 from ..splits import group_texts, stratified_split
-from ..trainer import Trained, Trainer, open_parent, source_name
+from ..trainer import Job, Trained, Trainer
 from .objective import SCORED_TOKENS
 from .start import TAGGING, choose_base, start_tagger
-from .trainer import GPU_BUDGETS, MOST_EPOCHS, TUNED_WIDTH, VALIDATION_ITEMS, VALIDATION_SHARE
+from .trainer import GPU_BUDGETS, MOST_EPOCHS, VALIDATION_ITEMS, VALIDATION_SHARE
 
 UNTAGGED = -100  # a token that starts no word, or that another window answers for
 TUNING_RATE, SCRATCH_RATE = 1.5e-4, 2e-3
@@ -48,7 +45,6 @@ BATCH_TOKENS, TRAINING_TOKENS = 256, 160_000  # a file with more still gets one 
 PLAIN_SHARE = 1 / 3  # an epoch's rows without an entity, for each row with one
 FROZEN_SHARE = 1 / 4  # of a pretrained encoder's layers, from the first
 HEAD_WORDS = 20_000  # that a new head is first fitted on
-HEAD_PENALTY = 30.0  # on its squared weights, beside the loss summed over words
 SHIFTS = np.arange(-3, 3.1, 0.25)  # tried on the logit of the tag O
 FEWEST_ENTITIES = 50  # among the validation texts, to choose a shift by
 
@@ -104,7 +100,7 @@ class TaggedRows(TrainingSet):
         return np.asarray(np.logical_or.reduceat(named, self.offsets[:-1]))
 
     @torch.no_grad()
-    def predict_words(self, network: Network) -> Array:
+    def predict_words(self, network: TextClassifier) -> Array:
         """Gives the logits [words, tags]."""
         logits = np.zeros((len(self.targets), len(self.tags)), np.float32)
         for block, _ in blocks(self.lengths, SCORED_TOKENS):
@@ -119,29 +115,28 @@ class TaggedRows(TrainingSet):
         return micro_f1(EntityRows(self.labels, self.count, self.spans, found))
 
 
-class TaggingObjective(Objective):
+class TaggingObjective(ItemObjective[TextClassifier]):
     """Rows without an entity teach little, so each epoch reads only a fresh sample of them."""
 
     restore_best = False  # the validation loss rises while the F1 still does
 
     def __init__(self, training: TaggedRows, validation: TaggedRows | None, size: int) -> None:
-        self.training, self.validation, self.batch_size = training, validation, size
         named = training.has_entity()
-        self.named, self.plain = np.flatnonzero(named), np.flatnonzero(~named)
-        self.sampled = min(len(self.plain), math.ceil(PLAIN_SHARE * len(self.named)))
-        self.steps_per_epoch = math.ceil((len(self.named) + self.sampled) / size)
+        super().__init__(training, np.flatnonzero(named), size)
+        self.validation, self.plain = validation, np.flatnonzero(~named)
+        self.sampled = min(len(self.plain), math.ceil(PLAIN_SHARE * len(self.training)))
+        self.steps_per_epoch = math.ceil((len(self.training) + self.sampled) / size)
 
-    def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        rows = np.concatenate([self.named, rng.permutation(self.plain)[: self.sampled]])
-        groups = in_groups(rng.permutation(rows), self.batch_size)
-        return self.training.epoch(groups, TEXT_POOL, rng, augment=None)
+    def draw_groups(self, rng: np.random.Generator) -> list[Array]:
+        rows = np.concatenate([self.training, rng.permutation(self.plain)[: self.sampled]])
+        return in_groups(rng.permutation(rows), self.batch_size)
 
-    def loss(self, network: Network, batch: Batch) -> Tensor:
+    def loss(self, network: TextClassifier, batch: Batch) -> Tensor:
         logits, targets = network(batch)["logits"].flatten(0, 1), batch["targets"].flatten()
         total = functional.cross_entropy(logits, targets, ignore_index=UNTAGGED, reduction="sum")
         return total / (targets != UNTAGGED).sum().clamp(min=1)
 
-    def validate(self, network: Network) -> dict[str, float] | None:
+    def validate(self, network: TextClassifier) -> dict[str, float] | None:
         if (held := self.validation) is None:
             return None
         logits, targets = held.predict_words(network), held.targets[held.words.tokens]
@@ -149,36 +144,13 @@ class TaggingObjective(Objective):
         return {"loss": loss.item(), "entity_f1": held.score_words(logits)}
 
 
-def fit_softmax(head: nn.Linear, features: Tensor, tags: Tensor) -> None:
-    """Fits `head` by L-BFGS. The features are standardized, so one penalty suits any encoder."""
-    centre, spread = features.mean(0), features.std(0, correction=0).clamp(min=1e-3)
-    inputs = (features - centre) / spread
-    priors = (tags.bincount(minlength=head.out_features) + 1).log().log_softmax(0)
-    head.load_state_dict({"weight": torch.zeros_like(head.weight), "bias": priors})
-    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=40, line_search_fn="strong_wolfe")
-
-    def step() -> Tensor:
-        optimizer.zero_grad()
-        # A tag that no word has would send its bias to minus infinity.
-        penalty = HEAD_PENALTY * head.weight.square().sum() + (head.bias - priors).square().mean()
-        loss = functional.cross_entropy(head(inputs), tags) + penalty / len(tags)
-        torch.autograd.backward(loss)
-        return loss
-
-    optimizer.step(step)
-    with torch.no_grad():
-        head.bias.sub_(head.weight.div_(spread) @ centre)
-
-
 class TaggerTrainer(Trainer):
     network: TextClassifier
     objective: TaggingObjective
 
-    def __init__(self, table: Source, reading: Reading, settings: Settings, base: str | None):
-        self.name, self.parent = source_name(table), open_parent(base)
-        self.items = read_marked_texts(table, reading)
-        spans = self.items.labels
-        given = settings["training"]
+    def __init__(self, job: Job) -> None:
+        self.items = read_marked_texts(job.table, job.reading)
+        spans, given = self.items.labels, job.settings["training"]
         check_device(config := override(TrainingConfig(), given))
         # Each text is filed under its rarest label, so that every label keeps a text to learn from.
         labels, counts = np.unique(
@@ -194,32 +166,31 @@ class TaggerTrainer(Trainer):
         self.holdout = LabelledItems(held, held.labels.tolist()) if any(held.labels) else None
 
         torch.manual_seed(config.seed)
-        base = choose_base(base, self.items, settings, TAGGING)
-        start = start_tagger(base, learned, labels.tolist(), settings)
-        self.network, self.task, self.source = start.network, start.task, start.source
+        self.job = job = choose_base(job, self.items, TAGGING)
+        start = start_tagger(job, learned, labels.tolist())
+        self.network, self.task, self.source, new_head = start
         training = TaggedRows(self.task, learned)
         validation = TaggedRows(self.task, held) if self.holdout else None
-        if self.source:
+        if self.source and not self.network.words.requires_grad:  # else every layer is tuned
             self.freeze_lowest_layers()
 
-        tokens, encoder = training.lengths.mean(), self.network.config.encoder
-        rate = TUNING_RATE * min(1, TUNED_WIDTH / encoder.width) ** 1.5
+        tokens = training.lengths.mean()
         recipe: dict[str, Any] = {
-            "learning_rate": rate if self.source else SCRATCH_RATE,
+            "learning_rate": start.adapt_rate(TUNING_RATE) if self.source else SCRATCH_RATE,
             "batch_size": int(np.clip(BATCH_TOKENS / tokens, 4, 16)),
             "schedule": "linear",
         }
         size = override(config, recipe | given).batch_size
         self.objective = TaggingObjective(training, validation, size)
-        budget = TRAINING_TOKENS * (GPU_BUDGETS if config.device == "cuda" or not base else 1)
+        budget = TRAINING_TOKENS * (GPU_BUDGETS if config.device == "cuda" or not job.base else 1)
         epochs = round(budget / (self.objective.steps_per_epoch * size * tokens))
         self.config = override(
             config, recipe | {"epochs": min(max(1, epochs), MOST_EPOCHS)} | given
         )
-        if start.new_head:
-            self.fit_head()
+        if new_head:
+            self.fit_new_head()
 
-    def fit_head(self) -> None:
+    def fit_new_head(self) -> None:
         """Fits a new head on the frozen encoder, which an unfitted one's errors would undo."""
         network, features, tags = self.network.to(self.config.device).eval(), [], []
         with torch.no_grad():
@@ -229,22 +200,25 @@ class TaggerTrainer(Trainer):
                 tags.append(batch["targets"][tagged])
                 if sum(map(len, tags)) >= HEAD_WORDS:
                     break
-        fit_softmax(network.cpu().head, torch.cat(features), torch.cat(tags))
+        # Each tag gets one average word, or one that no word has would be ruled out for good.
+        words, count = torch.cat(features), network.head.out_features
+        words = torch.cat([words, words.mean(0).expand(count, -1)])
+        values = torch.cat([*tags, torch.arange(count)]).numpy()
+        fit_head(network.cpu().head, words, values, functional.cross_entropy)
 
     def freeze_lowest_layers(self) -> None:
         """Freezes them and all below them, so that no gradient is computed there."""
         layers = self.network.encoder.layers
-        if self.network.words.requires_grad:  # `train_embeddings` asks for every layer
-            return
         for name, tensor in self.network.named_parameters():
             tensor.requires_grad_(name.startswith(("head.", "pooler.")))
         layers[int(FROZEN_SHARE * len(layers)) :].requires_grad_(True)
 
     def train(self, out: Path) -> Trained:
-        log = fit(self.network, self.objective, self.config, resume_in=out, keep_resume_file=True)
+        log = fit(self.network, self.objective, self.config, out)
         if (held := self.objective.validation) and len(held.spans) >= FEWEST_ENTITIES:
             self.balance_head(held)
-        return Trained(self.task, self.holdout, log, {"file": self.name, "items": len(self.items)})
+        facts = {"items": len(self.items)}
+        return self.conclude(self.task, log, facts, self.holdout, digest_items(self.items))
 
     @torch.no_grad()
     def balance_head(self, held: TaggedRows) -> None:
@@ -254,6 +228,3 @@ class TaggerTrainer(Trainer):
         steadied = np.convolve(scores, np.hanning(9), "same")  # single entities make it jagged
         best = (steadied - 1e-6 * np.abs(SHIFTS)).argmax()
         self.network.head.bias[held.tags.index(OUTSIDE)] += SHIFTS[best]
-
-    def learned_items(self) -> Corpus:
-        return self.items

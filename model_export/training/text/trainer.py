@@ -5,26 +5,29 @@ encoder too is worth its time. Budgets are in tokens, so a run is the same on ev
 """
 
 import math
+import re
 from copy import deepcopy
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Corpus
-from seqserve.encoder.text import TextContract, TextInput
-from seqserve.io import texts
-from seqserve.io.options import Reading, Source
+from seqserve.encoder.text import TextInput
+from seqserve.evaluate.items import digest_items
+from seqserve.io.options import Reading
+from seqserve.io.texts import read_labelled_texts
 from seqserve.kinds import MAIN_ROUTES
 
 from ...models.text import TextClassifier
+from ..heads import fit_head, predict_out_of_fold
 from ..loop import TrainingLog, check_device, fit
-from ..settings import Settings, TrainingConfig, override
+from ..settings import TrainingConfig, override
 from ..splits import (
     group_texts,
     report_copies,
@@ -33,13 +36,15 @@ from ..splits import (
     stratified_split,
 )
 from ..targets import Classes, Targets
-from ..trainer import Finding, Item, TestFile, Trained, Trainer, check_duplicates, source_name
+from ..trainer import Finding, Item, Job, Trained, Trainer, check_duplicates
 from .exits import add_exits
-from .head import FrozenHead, fit_head
 from .objective import (
+    FIRST,
+    MEAN,
     TextObjective,
     add_detector,
     apply_head,
+    embed_in_torch,
     embed_texts,
     encode_texts,
     fit_text_novelty,
@@ -51,7 +56,6 @@ VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 1000  # whichever is fewer
 FEWEST_HELD, HELD_TOKENS = 200, 100_000  # long texts get fewer validation items
 FEWEST_STEPS, MOST_EPOCHS = 300, 20  # a small file gets more epochs
 ENOUGH_STEPS = 400  # tuning takes one epoch where that has so many
-TUNED_WIDTH = 384  # of the encoder that the tuning rate was chosen on
 BATCH_TOKENS = 2048  # long texts are tuned in smaller batches
 
 FROM_SCRATCH = TrainingConfig(epochs=4, learning_rate=1e-3, weight_decay=0.1)
@@ -65,52 +69,53 @@ HEAD_ITEMS = 6000  # the most that a head is fitted on before tuning that was as
 FEWEST_JUDGES, FEWEST_MISTAKES = 30, 5  # different validation texts, to choose anything by
 # What tuning must add to the validation items' log-likelihood: in all, and for each item.
 LEAST_GAIN, LEAST_GAIN_AN_ITEM = 5.0, 0.01
+WORD_BREAK = re.compile(r"[_\-./]+|(?<=[a-z])(?=[A-Z])")
+NAMED_ITEMS = 50  # for each label; beside more, its name makes no difference
 
 
-@dataclass(frozen=True)
-class Fitted:
-    """What fitting leaves to calibrate by: logits for `held` texts, from a fit without them."""
+class Fitted(NamedTuple):
+    """What fitting leaves to calibrate by."""
 
-    held: Array
-    logits: Array
+    folds: list[Array]  # of the validation texts
+    logits: Array  # [texts, outputs]: each fold's come from a fit without it, and others are 0
     novelty: tuple[float, ...]
-    folds: list[Array] | None = None  # of `held`, if the network has since learned those too
+    refit: bool = False  # the network has since learned the folds too
+
+
+def read_corpus(job: Job, kind: type[Targets]) -> Corpus:
+    items = read_labelled_texts(job.table, job.reading, multi_label=kind.multi_label)
+    progress.print("\n".join(items.notes))
+    if not items:
+        raise InputError(f"No row of {job.name} has both a text and a label.")
+    return items
 
 
 class TextTrainer(Trainer):
     network: TextClassifier
     objective: TextObjective
 
-    def __init__(
-        self,
-        name: str,
-        data: Corpus,
-        settings: Settings,
-        base: str | None = None,
-        kind: type[Targets] = Classes,
-    ) -> None:
-        self.name, self.items = name, data
-        self.targets = targets = kind(data.labels.tolist())
-        given = settings["training"]
-        check_device(config := override(TrainingConfig(), given))
-        self.seed, self.allowance = config.seed, GPU_BUDGETS if config.device == "cuda" else 1
-        self.groups = group_texts(data, targets.strata)
+    def __init__(self, job: Job, kind: type[Targets] = Classes) -> None:
+        self.items = items = read_corpus(job, kind)
+        self.targets = targets = kind(items.labels.tolist())
+        given = job.settings["training"]
+        self.config = override(TrainingConfig(), given)  # its seed and its device are final
+        check_device(self.config)
+        self.allowance = GPU_BUDGETS if self.config.device == "cuda" else 1
+        self.groups = group_texts(items, targets.strata)
         self.copies = report_copies(self.groups)
         self.most_held = VALIDATION_ITEMS * (3 if targets.multi_label else 1)  # for thresholds
-        base = choose_base(base, data, settings)
+        self.job = job = choose_base(job, items)
         training, validation = self.split()
 
-        torch.manual_seed(config.seed)
-        start = start_text_model(base, data.take(training), targets, settings)
-        self.network, self.task, self.source = start.network, start.task, start.source
+        torch.manual_seed(self.config.seed)
+        start = start_text_model(job, items.take(training), targets)
+        self.network, self.task, self.source, new_head = start
         targets.renumber(self.task.contract.labels)
-        wanted = override(TextSettings(), settings["model"]).exits
-        self.tries_exits = wanted and isinstance(targets, Classes)
-        self.fits_head = bool(base) and start.new_head
+        self.fits_head = bool(job.base) and new_head
         unasked = self.fits_head and not given.keys() & {"epochs", "learning_rate"}
         # An encoder that was pretrained on single texts has yet to learn to compare two.
-        self.starts_frozen = unasked and data.pairs is None
-        some = data[:: math.ceil(len(data) / 500)]
+        self.starts_frozen = unasked and items.pairs is None
+        some = items[:: math.ceil(len(items) / 500)]
         tokens = float(encode_texts(self.task, some, targets.values).lengths.mean())
         if unasked:
             self.most_held = min(self.most_held, max(FEWEST_HELD, int(HELD_TOKENS / tokens)))
@@ -119,10 +124,9 @@ class TextTrainer(Trainer):
             training, validation = self.split()
 
         recipe = FROM_SCRATCH
-        if base:  # wider encoders need smaller steps
-            narrowness = min(1, TUNED_WIDTH / self.network.config.encoder.width)
+        if job.base:
             size = int(np.clip(BATCH_TOKENS / tokens, 4, TUNING.batch_size))
-            rate = TUNING.learning_rate * narrowness**1.5
+            rate = start.adapt_rate(TUNING.learning_rate)
             recipe = override(TUNING, {"learning_rate": rate, "batch_size": size})
         self.encoded = encode_texts(self.task, self.items, targets.values)
         size = override(recipe, given).batch_size
@@ -131,31 +135,15 @@ class TextTrainer(Trainer):
         self.objective.restore_best = len(np.unique(self.groups[validation])) >= FEWEST_JUDGES
         steps = self.objective.steps_per_epoch
         epochs = max(recipe.epochs, min(MOST_EPOCHS, FEWEST_STEPS // steps))
-        if base and steps >= ENOUGH_STEPS:
+        if job.base and steps >= ENOUGH_STEPS:
             epochs = 1
         self.config = override(recipe, {"epochs": epochs, "patience": max(2, epochs // 2)} | given)
-
-    @classmethod
-    def from_table(
-        cls,
-        table: Source,
-        reading: Reading,
-        settings: Settings,
-        base: str | None,
-        kind: type[Targets] = Classes,
-    ) -> Self:
-        name = source_name(table)
-        data = texts.read_labelled_texts(table, reading, multi_label=kind.multi_label)
-        progress.print("\n".join(data.notes))
-        if not data:
-            raise InputError(f"No row of {name} has both a text and a label.")
-        return cls(name, data, settings, base, kind)
 
     def split(self) -> tuple[Array, Array]:
         enough = FEWEST_JUDGES / len(np.unique(self.groups))  # different texts
         share = np.clip(enough, VALIDATION_SHARE, 2 * VALIDATION_SHARE)
         share = min(share, self.most_held / len(self.items))
-        return stratified_split(self.targets.strata, share, self.seed, self.groups)
+        return stratified_split(self.targets.strata, share, self.config.seed, self.groups)
 
     def keep_sample(self, count: int) -> None:
         """Goes on with about `count` of the texts. Rare classes are thinned last."""
@@ -164,7 +152,7 @@ class TextTrainer(Trainer):
             return
         sizes = np.bincount(strata)
         quotas = np.maximum(sizes * count / total, min(RARE_ITEMS, count / len(sizes)))
-        order = np.lexsort([np.random.default_rng(self.seed).random(total), strata])
+        order = np.lexsort([np.random.default_rng(self.config.seed).random(total), strata])
         ranks = np.arange(total) - (sizes.cumsum() - sizes).repeat(sizes)
         kept = np.sort(order[ranks < quotas.repeat(sizes)])
         self.items, self.groups = self.items.take(kept), self.groups[kept]
@@ -175,69 +163,85 @@ class TextTrainer(Trainer):
         )
 
     def train(self, out: Path) -> Trained:
-        targets, log = self.targets, TrainingLog()
-        if self.starts_frozen:
-            fitted = self.fit_frozen_then_tune(log, out)
-        else:
-            log.extend(self.fit_network(out))
-            training, held = self.objective.training, self.objective.validation
-            logits = self.objective.validation_logits(self.network)
-            novelty = add_detector(self.network, self.encoded, targets.strata, training, held)
-            fitted = Fitted(held, logits, novelty)
-        held, logits, refit = fitted.held, fitted.logits, fitted.folds is not None
-        items, scale = self.items.take(held), targets.best_scale(logits, held)
-        calibration = targets.calibrate(logits, held, items, scale, refit=refit)
-        calibration.report(targets)
-        fields = self.task.contract.model_dump(exclude={"target"}) | calibration.fields
-        contract = TextContract.model_validate(fields | {"novelty": fitted.novelty})
+        targets, log, everything = self.targets, TrainingLog(), np.arange(len(self.items))
+        fit_network = self.fit_frozen_then_tune if self.starts_frozen else self.tune_on_all
+        folds, logits, novelty, refit = fit_network(log, out)
+        held = join_folds(folds)
+        scale = targets.best_scale(logits[held], held)
+        fields, facts, holdout = targets.calibrate(
+            logits[held], held, self.items.take(held), scale, refit=refit
+        )
+        contract = override(self.task.contract, fields | {"novelty": novelty})
         task = TextInput(contract, MAIN_ROUTES[targets.serves], self.task.tokenizer)
-        if self.tries_exits:
-            task = self.fit_exits(task, fitted)
-        count = len(self.items) - (0 if refit else len(held))
-        facts: dict[str, object] = {"file": self.name, "items": count, "copies": self.copies}
-        if calibration.scores:
-            facts["validation"] = calibration.scores
-        return Trained(task, calibration.holdout, log, facts)
+        facts |= {"items": len(everything) - (0 if refit else len(held)), "copies": self.copies}
+        wanted = override(TextSettings(), self.job.settings["model"]).exits
+        if wanted and isinstance(targets, Classes):
+            if len(folds) > 1:  # where they cover a file, two thirds are left to learn from
+                held = np.concatenate(folds[: max(1, len(everything) // (3 * len(folds[0])))])
+            training = np.delete(everything, held)
+            task = add_exits(self.network, task, self.encoded, training, held, logits[held])
+        return self.conclude(task, log, facts, holdout, digest_items(self.items))
 
-    def fit_network(self, out: Path) -> TrainingLog:
-        network, training, targets = self.network, self.objective.training, self.targets
+    def tune_on_all(self, log: TrainingLog, out: Path) -> Fitted:
+        network, targets = self.network, self.targets
+        training, held = self.objective.training, self.objective.validation
         if self.fits_head:  # a random head's first gradients would undo the pretraining
             progress.print("Fitting a new head on the frozen encoder")
             some = stratified_sample(training, targets.strata, HEAD_ITEMS / len(training))
-            features = embed_texts(network, self.encoded, some, self.config.device).mean
-            fit_head(network.head, features, targets.values[some], targets)
-        return fit(network, self.objective, self.config, resume_in=out)
-
-    def fit_exits(self, task: TextInput, fitted: Fitted) -> TextInput:
-        """Tries early exits. Where the folds cover a file, they leave two thirds to learn from."""
-        held, everything = fitted.held, np.arange(len(self.items))
-        if folds := fitted.folds:
-            held = np.concatenate(folds[: max(1, len(everything) // (3 * len(folds[0])))])
-        logits = fitted.logits[np.searchsorted(fitted.held, held)]
-        return add_exits(
-            self.network, task, self.encoded, np.delete(everything, held), held, logits
+            vectors = embed_texts(network, self.encoded, some, self.config.device)
+            fit_head(network.head, vectors[:, MEAN], targets.values[some], targets.plain_loss())
+        log.extend(fit(network, self.objective, self.config, out))
+        return self.finish_tuning(
+            held, apply_head(network, embed_in_torch(network, self.encoded, held))
         )
+
+    def finish_tuning(self, held: Array, held_logits: Array) -> Fitted:
+        """Adds the detector to a network that has learned all texts but those `held`."""
+        logits = np.zeros((len(self.items), held_logits.shape[1]), np.float32)
+        logits[held], training = held_logits, np.delete(np.arange(len(logits)), held)
+        novelty = add_detector(self.network, self.encoded, self.targets.strata, training, held)
+        return Fitted([held], logits, novelty)
 
     def fit_frozen_then_tune(self, log: TrainingLog, out: Path) -> Fitted:
         network, targets, everything = self.network, self.targets, np.arange(len(self.items))
         progress.print(f"Fitting a head on the frozen encoder, from {len(everything):,} texts")
-        features = embed_texts(network, self.encoded, everything, self.config.device)
+        vectors = embed_texts(network, self.encoded, everything, self.config.device)
         folds = self.choose_folds()
-        head = FrozenHead(network, self.task, features.mean, targets, folds)
-        if folds and self.can_show_gain(head.logits[held := folds[0]], held):
-            training = np.delete(everything, held)
-            head.install(without=held)
-            logits = self.tune(training, held, head.logits[held], log, out)
-            if logits is not None:
-                novelty = add_detector(network, self.encoded, targets.strata, training, held)
-                return Fitted(held, logits, novelty)
+        features, values, logits = self.choose_examples(vectors[:, MEAN], folds)
+        if folds and self.can_show_gain(logits[held := folds[0]], held):
+            others = np.delete(np.arange(len(values)), held)
+            fit_head(network.head, features[others], values[others], targets.plain_loss())
+            tuned = self.tune(np.delete(everything, held), held, logits[held], log, out)
+            if tuned is not None:
+                return self.finish_tuning(held, tuned)
         progress.print("The encoder stays frozen. With --epochs, it is tuned in any case.")
-        head.install(without=everything[:0])
-        novelty = ()
+        fit_head(network.head, features, values, targets.plain_loss())
+        novelty: tuple[float, ...] = ()
         if folds:
-            detector, novelty = fit_text_novelty(features.first, targets.strata, folds)
+            detector, novelty = fit_text_novelty(vectors[:, FIRST], targets.strata, folds)
             network.set_detector(detector)
-        return Fitted(head.held, head.logits[head.held], novelty, folds)
+        return Fitted(folds, logits, novelty, refit=True)
+
+    def choose_examples(self, features: Tensor, folds: list[Array]) -> tuple[Tensor, Array, Array]:
+        """Gives the features and values to fit a head on, and the texts' out-of-fold logits.
+
+        Each label's name serves as one more example of it, where that lowers the folds' loss:
+        `card_lost` says as much as an example, and `3` nothing.
+        """
+        targets, count = self.targets, len(self.targets.names)
+        choices = [(features, targets.values)]
+        if targets.serves == "classifier" and len(features) <= NAMED_ITEMS * count:
+            names = [WORD_BREAK.sub(" ", name).strip() or name for name in targets.names]
+            own = np.eye(count, dtype=bool) if targets.multi_label else np.arange(count)
+            encoded = encode_texts(self.task, names, own)
+            named = embed_in_torch(self.network, encoded, np.arange(count))[:, MEAN]
+            choices.append((torch.cat([features, named]), np.concatenate([targets.values, own])))
+        tried = [predict_out_of_fold(*choice, targets, folds) for choice in choices]
+        if len(held := join_folds(folds)):
+            best = int(np.argmin([targets.least_misfit(each[held], held) for each in tried]))
+        else:
+            best = -all(len(name) > 2 and name[-1].isalpha() for name in targets.names)
+        return *choices[best], tried[best]
 
     def choose_folds(self) -> list[Array]:
         """Draws folds until they hold enough validation items. A small file has all in them."""
@@ -249,7 +253,7 @@ class TextTrainer(Trainer):
         swamping = np.bincount(groups)[groups] > max(FEWEST_JUDGES, total / count)  # a fold
         if not len(spare := np.flatnonzero(~only & ~swamping)):
             return []
-        folds = stratified_folds(strata[spare], count, self.seed, groups[spare])
+        folds = stratified_folds(strata[spare], count, self.config.seed, groups[spare])
         needed = max(1, round(count * self.most_held / total))
         return [spare[fold] for fold in folds[:needed] if len(fold) < total]
 
@@ -271,15 +275,13 @@ class TextTrainer(Trainer):
         for number, (budget, most_epochs) in enumerate(STAGES):
             progress.print("Tuning it further" if number else "Trying whether tuning it helps")
             passes = self.allowance * budget / self.encoded.lengths[training].sum()
-            some = stratified_sample(training, targets.strata, passes, self.seed + number)
+            some = stratified_sample(training, targets.strata, passes, self.config.seed + number)
             epochs = int(np.clip(passes, 1, min(most_epochs, self.config.epochs)))
             config = override(self.config, {"epochs": epochs})
             objective = TextObjective(self.encoded, targets, some, held[:0], config.batch_size)
             before = deepcopy(network.state_dict())
-            stage = fit(network, objective, config, resume_in=out, keep_resume_file=True)
-            logits = apply_head(
-                network, embed_texts(network, self.encoded, held, config.device).mean
-            )
+            stage = fit(network, objective, config, out)
+            logits = apply_head(network, embed_texts(network, self.encoded, held, config.device))
             rival = frozen if best is None else best
             old, new = (score_logits(each, targets, held) for each in (rival, logits))
             changes = (
@@ -296,15 +298,16 @@ class TextTrainer(Trainer):
             best = logits
         return best
 
-    def learned_items(self) -> Corpus:
-        return self.items
-
-    def check_data(self, test: TestFile | None) -> list[Finding]:
-        tested = []
+    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
+        splits = {"training": name_items(self.items)}
         if test:
-            found = texts.read_labelled_texts(*test, multi_label=self.targets.multi_label)
-            tested = name_items(found)
-        return check_duplicates({"training": name_items(self.items), "test": tested})
+            found = read_labelled_texts(test, reading, multi_label=self.targets.multi_label)
+            splits["test"] = name_items(found)
+        return check_duplicates(splits)
+
+
+def join_folds(folds: list[Array]) -> Array:
+    return np.sort(np.concatenate([np.zeros(0, int), *folds]))
 
 
 def name_items(items: Corpus) -> list[Item]:
