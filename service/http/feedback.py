@@ -118,7 +118,7 @@ class Feedback:
             return registry.find_named(name or next(iter(registry.current)))
         if reading.label or table.match("label", "labels"):
             return registry.find_fitting("classify", None)
-        from seqserve.io.times.finding import find_time
+        from seqserve.io.time_finding import find_time
 
         is_timed = reading.time or find_time(table.columns)
         return registry.find_fitting("forecast" if is_timed else "regress", None)

@@ -25,8 +25,8 @@ from ..io.cells import strings
 from ..io.formats.reading import TABLE_SUFFIXES, read_table
 from ..io.formats.streams import format_suffix, list_files, open_text
 from ..io.options import Reading, Source
-from ..io.table import as_arrow, quote_names, text_array, texts_at
-from ..io.times.columns import table_times
+from ..io.table import Table, as_arrow, quote_names, text_array, texts_at
+from ..io.time_columns import table_times
 from ..task import Runner, Scores
 from .answers import Findings
 from .route import AnomalyOptions, HistoryReader, Labelling, plan
@@ -285,7 +285,7 @@ def covered_steps(
     if not windows:
         return []
     cells = text_array([each for window in windows for each in window])
-    ends = table_times({"--windows": cells}, reading, lambda cell: cell // 2 + 1)
+    ends = table_times(Table({"--windows": cells}, np.arange(len(cells)) // 2 + 1), reading)
     if ends.dated != times.dated:
         ends, times = ends.as_given(), times.as_given()
     if ends.dated != times.dated:

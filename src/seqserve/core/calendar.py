@@ -23,17 +23,23 @@ from .frequency import (
     Frequency,
     divides_month,
 )
-from .times import DAY, DURATION, HOUR, MOMENT, SECOND, Times, has_rules, zone_offsets
+from .times import DAY, HOUR, SECOND, Times
 
 CYCLE_DAYS, CYCLE_MONTHS = 146_097, 4800
 # The anchors, in order of preference. The anchor `FIXED + n` is n days after the first.
 FIRST, LAST, FIRST_WEEKDAY, LAST_WEEKDAY, FIXED = range(5)
 MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
+WEEKDAY_ANCHORS = 1 << FIRST_WEEKDAY | 1 << LAST_WEEKDAY
+JITTER = 0.3  # of a step: how far a late reading, or a week cut short by a holiday, may be off
+MAX_SHIFTS = 3  # in a working day
+MONTH = 30.44 * DAY
+EPOCH = np.datetime64("1970-01-01")
+ONE_SERIES = np.zeros(1, np.intp)  # as the `starts` of a function for many
 
 
 def weekday_of(days: Array) -> Array:
     """Gives each date's day of the week, from 0 for Monday."""
-    return np.asarray((days + 3) % 7)
+    return np.asarray(days + 3 - (days + 3) // 7 * 7)  # much quicker than a remainder
 
 
 @cache
@@ -81,22 +87,27 @@ def anchor_bits(days: Array) -> Array:
     return _day_anchors().take(days, mode="wrap")
 
 
-def lowest_bit(bits: Array) -> Array:
-    return np.asarray(np.bitwise_count((bits - 1) & ~bits))
+def find_shared_anchors(times: Times, starts: Array) -> Array:
+    """[series]: a bit for each anchor on which all of its dates fall."""
+    return np.asarray(np.bitwise_and.reduceat(anchor_bits(times.days), starts))
+
+
+def is_anchored(times: Times, starts: Array) -> Array:
+    """[series]: whether its dates keep to one day of the month, or to the month's end."""
+    return np.asarray(find_shared_anchors(times, starts) & ~WEEKDAY_ANCHORS, bool)
+
+
+def collect_weekdays(days: Array, starts: Array) -> Array:
+    """[series]: a bit for each day of the week on which it has a row."""
+    return np.asarray(np.bitwise_or.reduceat(1 << weekday_of(days), starts))
 
 
 def find_usual_anchor(days: Array) -> int:
-    """The anchor of dates that do not all share one."""
+    """Finds the anchor of dates that do not all share one."""
     shares = (anchor_bits(days)[:, None] >> np.arange(FIXED) & 1).mean(axis=0)
     if shares.max() >= MOSTLY:
         return int(shares.argmax())
     return FIXED + int(np.sort(day_of_month(days))[len(days) // 2]) - 1
-
-
-JITTER = 0.3  # of a step: how far a late reading, or a week cut short by a holiday, may be off
-BLOCK = 32_768  # rows whose temporary arrays stay in the cache
-KEPT_MONTHS = 2048  # the longest series whose anchors are kept from one call to the next
-EPOCH = np.datetime64("1970-01-01")
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,62 +123,40 @@ def fit(frequency: Frequency, times: Times, offsets: Array) -> Fit:
     lengths, steps = offsets[1:] - offsets[:-1], np.ones(len(times), np.int64)
     if frequency.unit == "irregular" or times.dated == (frequency.unit == "number"):
         return Fit(steps, np.full(len(lengths), frequency.unit == "irregular"), lengths - 1)
-    rows, gaps, strays = find_odd_gaps(frequency, times)
-    series = offsets.searchsorted(rows, "right") - 1
-    within = rows != offsets[series]
-    rows, gaps, series = rows[within], gaps[within], series[within]
+    units, strays = count_units(frequency, times)
+    between, count = units[1:] - units[:-1], 1 if frequency.hours else frequency.count
+    odd = between != (28 if frequency == RETAIL else int(count) if times.dated else count)
+    odd[offsets[1:-1] - 1] = False
+    rows = odd.nonzero()[0] + 1  # only these few are not exactly one step after the row before
+    gaps, series = between[rows - 1] / count, offsets.searchsorted(rows, "right") - 1
     whole = np.rint(gaps * DAY / MONTH if frequency == RETAIL else gaps)
     wrong = gaps % 7 > 0 if frequency == RETAIL else np.abs(gaps - whole) > JITTER
     wrong |= (whole < 1) | (whole >= 1e12)
     whole[wrong] = 1
     steps[rows] = whole
     allowed = 1 - MOSTLY if frequency.unit == "month part" else 0
-    fits = np.diff(strays.searchsorted(offsets)) <= allowed * lengths
+    fits = np.diff(np.flatnonzero(strays).searchsorted(offsets)) <= allowed * lengths
     fits[series[wrong]] = False
     return Fit(steps, fits, lengths - 1 - np.bincount(series[whole > 1], minlength=len(lengths)))
 
 
-def find_odd_gaps(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]:
-    """The rows that are not exactly one step after the row before, and how many steps they are.
-
-    Last, the rows that fall where the calendar has no step.
-    """
-    count = 1 if frequency.hours else frequency.count
-    rows, gaps, strays = [], [], [np.empty(0, np.intp)]
-    for start in range(0, len(times), BLOCK):
-        units, off = count_units(frequency, times[start : start + BLOCK + 1])
-        between = units[1:] - units[:-1]
-        single = 28 if frequency == RETAIL else int(count) if times.dated else count
-        odd = (between != single).nonzero()[0]
-        rows.append(start + 1 + odd)
-        gaps.append(between[odd] / count)
-        if off is not None:
-            strays.append(start + off[:BLOCK].nonzero()[0])
-    return np.concatenate(rows), np.concatenate(gaps), np.concatenate(strays)
-
-
-def local_days(times: Times) -> Array:
-    return times.wall.view(np.int64) // DAY
-
-
-def count_units(frequency: Frequency, times: Times) -> tuple[Array, Array | None]:
-    """Each time as a count of units, and which times fall where the calendar has no step."""
+def count_units(frequency: Frequency, times: Times) -> tuple[Array, Array | bool]:
+    """Gives each time as a count of units, and whether it falls where the calendar has no step."""
     if frequency.unit in ("number", "us") and not frequency.hours:
-        return times.ticks, None
-    days = local_days(times)
+        return times.ticks, False
+    days = times.days
     if frequency.unit in ("day", "retail"):
-        return days, None
+        return days, False
     if frequency.unit == "month":
-        return month_of(days), None
+        return month_of(days), False
     if frequency.unit == "month part":
-        return nearest_month_part(frequency, days)
+        return find_month_part(frequency, days)
     is_open = np.array([day == "1" for day in frequency.week])
-    weeks = (days + 3) // 7
-    weekdays = days + 3 - 7 * weeks  # much quicker than a remainder
+    weeks, weekdays = (days + 3) // 7, weekday_of(days)
     workdays, closed = weeks * is_open.sum() + is_open.cumsum()[weekdays], ~is_open[weekdays]
     if not frequency.hours:
         return workdays, closed
-    slots, clocks = frequency.slots, times.wall.view(np.int64) - days * DAY
+    slots, clocks = frequency.slots, times.clocks
     slot = slots.searchsorted(clocks).clip(max=len(slots) - 1)
     return workdays * len(slots) + slot, closed | (slots[slot] != clocks)
 
@@ -177,8 +166,8 @@ def month_part_day(frequency: Frequency, parts: Array) -> Array:
     return anchor_day(months, FIXED - 1 + np.array(frequency.dates)[part])
 
 
-def nearest_month_part(frequency: Frequency, days: Array) -> tuple[Array, Array]:
-    """The nearest half or third of a month, and whether a date misses it by more than a weekend."""
+def find_month_part(frequency: Frequency, days: Array) -> tuple[Array, Array]:
+    """Finds the nearest part of a month, and whether a date misses it by over a weekend."""
     count = len(frequency.dates)
     near = count * month_of(days)[..., None] + np.arange(-1, count + 1)
     parts = near[..., 0] + np.abs(month_part_day(frequency, near) - days[..., None]).argmin(-1)
@@ -203,7 +192,7 @@ def _retail_calendars() -> Array:
 
 
 def retail_day(calendars: Array, periods: Array, weekday: Array) -> Array:
-    """The day on which each period is dated. The arrays broadcast."""
+    """Gives the day on which each period is dated. The arrays broadcast."""
     months, month, offset, first, second = np.moveaxis(_retail_calendars()[calendars], -1, 0)
     cycles, within = np.divmod(periods, np.where(months, months, 12))
     start = offset + np.where(months, anchor_day(month + months * cycles, FIRST), 364 * cycles)
@@ -212,7 +201,7 @@ def retail_day(calendars: Array, periods: Array, weekday: Array) -> Array:
 
 
 def shift_retail(calendars: Array, days: Array, steps: Array | int) -> Array:
-    """The date of the period that is `steps` after the one nearest to each day."""
+    """Gives the date of the period that is `steps` after the one nearest to each day."""
     length = np.where(_retail_calendars()[calendars, 0], CYCLE_DAYS / CYCLE_MONTHS, 364 / 12)
     weekday = weekday_of(days)
     periods = np.rint((days - retail_day(calendars, np.array(0), weekday)) / length)
@@ -221,48 +210,25 @@ def shift_retail(calendars: Array, days: Array, steps: Array | int) -> Array:
 
 @lru_cache(256)
 def find_retail_calendar(days: bytes) -> int:
-    """The likeliest of the calendars that fit the longest run of a series' newest dates."""
+    """Finds the likeliest calendar that fits the longest run of a series' newest dates."""
     newest = np.frombuffer(days, np.int64)[:-100:-1]
     fits = shift_retail(np.arange(len(_retail_calendars()))[:, None], newest, 0) == newest
     return int(fits.cumprod(1).sum(1).argmax())
 
 
-def shared_anchors(times: Times, offsets: Array) -> Array:
-    """[series]: a bit for each anchor on which all of a series' dates fall."""
-    if len(offsets) == 2 and len(times) <= KEPT_MONTHS:
-        return find_own_anchors(times.wall.tobytes())
-    wall = times.wall.view(np.int64)
-    if len(wall) <= BLOCK:
-        return np.asarray(np.bitwise_and.reduceat(anchor_bits(wall // DAY), offsets[:-1]))
-    firsts = np.unique(offsets.searchsorted(np.arange(0, len(wall), BLOCK), "right") - 1).tolist()
-    parts = []
-    for first, stop in zip(firsts, [*firsts[1:], len(offsets) - 1], strict=True):
-        bits = anchor_bits(wall[offsets[first] : offsets[stop]] // DAY)
-        parts.append(np.bitwise_and.reduceat(bits, offsets[first:stop] - offsets[first]))
-    return np.concatenate(parts)
-
-
-@lru_cache(64)
-def find_own_anchors(wall: bytes) -> Array:
-    """Caches `shared_anchors` of one series, which a request needs twice. Leave it unchanged."""
-    days = np.frombuffer(wall, np.int64) // DAY
-    return np.asarray(np.bitwise_and.reduce(anchor_bits(days), keepdims=True))
-
-
 def find_habits(frequency: Frequency, times: Times, offsets: Array) -> Array | None:
     """[series]: what a frequency leaves to each series: its anchor, calendar or median gap."""
-    if frequency == RETAIL:
-        each_days = np.split(local_days(times), offsets[1:-1])
-        return np.array([find_retail_calendar(days.tobytes()) for days in each_days])
     if frequency.unit == "month":
-        shared = shared_anchors(times, offsets)
-        if len(shared) == 1 and (bits := shared.item()):
+        shared = find_shared_anchors(times, offsets[:-1])
+        if len(shared) == 1 and (bits := shared.item()):  # quicker for a small request
             return np.array([(bits & -bits).bit_length() - 1])
-        anchors = lowest_bit(shared).astype(np.int64)
+        anchors = np.bitwise_count((shared - 1) & ~shared)  # the lowest bit
         for series in (shared == 0).nonzero()[0].tolist():
-            days = local_days(times[offsets[series] : offsets[series + 1]])
-            anchors[series] = find_usual_anchor(days)
-        return anchors
+            anchors[series] = find_usual_anchor(times[offsets[series] : offsets[series + 1]].days)
+        return np.asarray(anchors)
+    if frequency.unit == "retail":
+        each_days = np.split(times.days, offsets[1:-1])
+        return np.array([find_retail_calendar(days.tobytes()) for days in each_days])
     if frequency.unit != "irregular":
         return None
     gaps = [np.diff(each) for each in np.split(times.ticks, offsets[1:-1])]
@@ -273,41 +239,43 @@ def find_habits(frequency: Frequency, times: Times, offsets: Array) -> Array | N
 
 
 def shift(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Times:
-    """The times that lie `steps` after `start`. The arrays broadcast."""
+    """Gives the times that lie `steps` after `start`. The arrays broadcast."""
     if not start.dated:
-        return Times.from_naive(
-            start.instants + steps * (frequency.count if habit is None else habit)
+        return Times.from_naive(start.ticks + steps * (frequency.count if habit is None else habit))
+    count = int(frequency.count)
+    if frequency.is_elapsed:
+        return start.move_to(
+            start.ticks + steps * (count if habit is None else habit), on_wall=False
         )
-    if not is_elapsed(frequency):
-        return at_wall(start, shift_wall(frequency, start, steps, habit))
-    elapsed = steps * (int(frequency.count) if habit is None else habit)
-    return at_instants(start, start.instants + elapsed.view(DURATION))
-
-
-def at_wall(near: Times, ticks: Array) -> Times:
-    """The times at which the clock of `near` shows these ticks."""
-    instants = wall = ticks.view(MOMENT)
-    if near.zone is not None:
-        instants = wall - offsets_at(near, wall - (near.wall - near.instants))
-    return Times(instants, wall, near.zone, near.epoch)
-
-
-def at_instants(near: Times, instants: Array) -> Times:
-    """Puts these instants on the clock of `near`."""
-    wall = instants if near.zone is None else instants + offsets_at(near, instants)
-    return Times(instants, wall, near.zone, near.epoch)
+    days, clocks = start.days, start.clocks
+    if frequency.unit == "day":
+        days = days + steps * count
+    elif habit is not None and frequency == RETAIL:
+        days = shift_retail(habit, days, steps)
+    elif habit is not None:
+        days = anchor_day(month_of(days) + steps * count, habit)
+    elif frequency.unit == "month part":
+        days = month_part_day(frequency, find_month_part(frequency, days)[0] + steps)
+    else:
+        workdays = steps * count
+        if frequency.hours:
+            slots = frequency.slots
+            workdays, slot = np.divmod(slots.searchsorted(clocks) + steps, len(slots))
+            clocks = slots[slot]
+        days = np.busday_offset(EPOCH + days, workdays, weekmask=frequency.week).view(np.int64)
+    return start.move_to(days * DAY + clocks, on_wall=True)
 
 
 def floor_times(frequency: Frequency, times: Times, offsets: Array, first: int) -> Times:
-    """The start of the period that holds each time. `first` is a period's weekday or month."""
+    """Gives the start of the period that holds each time. `first` is its weekday or month."""
     count, unit = int(frequency.count), frequency.unit
     if unit == "number":
         return Times.from_naive(np.floor(times.instants / frequency.count + 1e-9) * frequency.count)
     if unit == "us" and not frequency.hours:  # aligned with the clock of each series' first row
         zone = (times.wall - times.instants)[offsets[:-1]].repeat(np.diff(offsets))
         past = (times.instants + zone).view(np.int64) % count
-        return at_instants(times, times.instants - past.view(DURATION))
-    days = local_days(times)
+        return times.move_to(times.ticks - past, on_wall=False)
+    days = times.days
     if unit == "day":
         days = days - (days + 3 - first) % count
     elif unit == "month":
@@ -316,96 +284,51 @@ def floor_times(frequency: Frequency, times: Times, offsets: Array, first: int) 
     elif unit == "weekday" and count == 1:
         days = np.busday_offset(EPOCH + days, 0, "backward", frequency.week).view(np.int64)
     elif unit == "month part" and frequency.dates[0] == 1:
-        parts = nearest_month_part(frequency, days)[0]
+        parts = find_month_part(frequency, days)[0]
         days = month_part_day(frequency, parts - (month_part_day(frequency, parts) > days))
     else:
         raise InputError(
             f"Rows cannot be aggregated to {frequency}. Use s, min, h, D, B, W, SMS, TM, M, Q or Y."
         )
-    return at_wall(times, days * DAY)
-
-
-def is_elapsed(frequency: Frequency) -> bool:
-    """Whether a step is a length of time, whatever the wall clock does."""
-    return frequency.unit in ("us", "irregular") and not frequency.hours
-
-
-def shift_wall(frequency: Frequency, start: Times, steps: Array, habit: Array | None) -> Array:
-    wall, count = start.wall.view(np.int64), int(frequency.count)
-    if frequency.unit == "day":
-        return np.asarray(wall + steps * (count * DAY))
-    days, clocks = np.divmod(wall, DAY)
-    if habit is not None and frequency == RETAIL:
-        later = shift_retail(habit, days, steps)
-    elif habit is not None:
-        later = anchor_day(month_of(days) + steps * count, habit)
-    elif frequency.unit == "month part":
-        later = month_part_day(frequency, nearest_month_part(frequency, days)[0] + steps)
-    else:
-        workdays = steps * count
-        if frequency.hours:
-            slots = frequency.slots
-            workdays, slot = np.divmod(slots.searchsorted(clocks) + steps, len(slots))
-            clocks = slots[slot]
-        later = np.busday_offset(EPOCH + days, workdays, weekmask=frequency.week).view(np.int64)
-    return np.asarray(later * DAY + clocks)
-
-
-def offsets_at(start: Times, instants: Array) -> Array:
-    """The wall clock minus UTC at these instants; that of `start` where no rules are known."""
-    if start.zone is not None and has_rules(start.zone):
-        return zone_offsets(start.zone, instants)
-    return np.asarray(start.wall - start.instants)
-
-
-MONTH = 30.44 * DAY
-WEEKDAY_ANCHORS = 1 << FIRST_WEEKDAY | 1 << LAST_WEEKDAY
-MAX_SHIFTS = 3  # in a working day
+    return times.move_to(days * DAY, on_wall=True)
 
 
 def find_even_frequency(times: Times, offsets: Array) -> Frequency | None:
-    """The frequency, if all series are sorted and have it with no hole.
+    """Finds the frequency, if all series are sorted and have it with no hole.
 
     Each series of two rows or more would get the same from `infer_frequency`.
     """
-    least, most = gap_range(times.ticks, offsets)
-    if not 0 < least <= most:
+    if len(times) < len(offsets):  # no series has two rows
+        return None
+    least, most = find_gap_range(times.ticks, offsets)
+    if least <= 0:
         return None
     if not times.dated:
         return Frequency("number", round_gap(least)) if least == most else None
     if most < 0.8 * DAY:
         return Frequency("us", least) if least == most else None
     if times.zone is not None:
-        least, most = gap_range(times.wall.view(np.int64), offsets)
+        least, most = find_gap_range(times.wall.view(np.int64), offsets)
     if most < 25 * DAY:
         whole_days = least == most > 0 and least % DAY == 0
         return Frequency("day", least // DAY) if whole_days else None
     count = round(most / MONTH)
     if count > 12 or least < count * MONTH - 3.5 * DAY or most > count * MONTH + 3.5 * DAY:
         return None
-    anchored = np.count_nonzero(shared_anchors(times, offsets) & ~WEEKDAY_ANCHORS)
-    return Frequency("month", count) if anchored == len(offsets) - 1 else None
+    anchored = np.count_nonzero(is_anchored(times, offsets[:-1])) == len(offsets) - 1
+    return Frequency("month", count) if anchored else None
 
 
-def gap_range(ticks: Array, offsets: Array) -> tuple[float, float]:
-    """The least and the greatest gap within a series."""
-    least, most = np.inf, -np.inf
-    for start in range(0, len(ticks) - 1, BLOCK):
-        block = ticks[start : start + BLOCK + 1]
-        gaps = block[1:] - block[:-1]
-        if len(offsets) > 2:
-            first, stop = offsets.searchsorted((start + 1, start + len(block)))
-            within = np.ones(len(gaps), bool)
-            within[offsets[first:stop] - start - 1] = False
-            if not within.any():
-                continue
-            gaps[~within] = gaps[within.argmax()]
-        least, most = min(least, gaps.item(gaps.argmin())), max(most, gaps.item(gaps.argmax()))
-    return least, most
+def find_gap_range(ticks: Array, offsets: Array) -> tuple[float, float]:
+    """Finds the least and the greatest gap within a series."""
+    gaps = ticks[1:] - ticks[:-1]
+    if len(offsets) > 2:  # between two series, put the first gap of the longest
+        gaps[offsets[1:-1] - 1] = gaps[offsets[np.diff(offsets).argmax()]]
+    return gaps.item(gaps.argmin()), gaps.item(gaps.argmax())
 
 
 def infer_frequency(times: Times) -> Frequency | None:
-    """The frequency of sorted, distinct times. One time has none."""
+    """Infers the frequency of sorted, distinct times. One time has none."""
     if len(times) < 2:
         return None
     offsets = np.array([0, len(times)])
@@ -420,22 +343,24 @@ def infer_frequency(times: Times) -> Frequency | None:
 
 
 def match_common_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Frequency, Array]]:
-    """Common frequencies, each with a mask of series to which `infer_frequency` would give it.
+    """Yields common frequencies, each with the series to which `infer_frequency` would give it.
 
     This spares a table of many short series with holes an inference for each.
     """
-    if not times.dated or times.zone is not None or (times.ticks % HOUR).any():
+    if not times.dated or times.zone is not None:
         return
-    (days, hours), starts = np.divmod(times.ticks // HOUR, 24), offsets[:-1]
+    days, starts = times.days, offsets[:-1]
     gaps, spans = np.diff(offsets) - 1, days[offsets[1:] - 1] - days[starts]
-    if hours.any():  # with every hour and no whole day left out, these are no working hours
+    if (clocks := times.clocks).any():
+        if (clocks % HOUR).any():
+            return
         found = fit(hourly := Frequency("us", HOUR), times, offsets)
-        shown = np.bitwise_count(np.bitwise_or.reduceat(1 << hours, starts)) == 24
+        # With every hour and no whole day left out, these are no working hours.
+        shown = np.bitwise_count(np.bitwise_or.reduceat(1 << clocks // HOUR, starts)) == 24
         shown &= np.maximum.reduceat(found.steps, starts) < 24
         yield hourly, shown & (2 * found.singles > gaps)
         return
-    weekdays = np.bitwise_or.reduceat(1 << weekday_of(days), starts)
-    anchored = shared_anchors(times, offsets) & ~WEEKDAY_ANCHORS > 0
+    weekdays, anchored = collect_weekdays(days, starts), is_anchored(times, starts)
     for frequency, shown in (
         (Frequency("day"), weekdays == 0b1111111),
         # With so many rows, some are one day apart and some a weekend.
@@ -455,24 +380,24 @@ def match_common_frequencies(times: Times, offsets: Array) -> Iterator[tuple[Fre
                 return
 
 
-def coarsest_frequency(times: Times) -> Frequency:
-    """The longest usual step that all the sorted times lie on, however few they are."""
+def find_coarsest_frequency(times: Times) -> Frequency:
+    """Finds the longest usual step that all the sorted times lie on, however few they are."""
     if not times.dated:
         return IRREGULAR if (times.ticks % 1).any() else Frequency("number")
-    if not np.ptp(times.wall.view(np.int64) % DAY):
-        if shared_anchors(times, np.array([0, len(times)]))[0] & ~WEEKDAY_ANCHORS:
+    if not np.ptp(times.clocks):
+        if is_anchored(times, ONE_SERIES)[0]:
             return Frequency("month")
-        return Frequency("day", 1 if (np.diff(local_days(times)) % 7).any() else 7)
+        return Frequency("day", 1 if (np.diff(times.days) % 7).any() else 7)
     step = int(np.gcd.reduce(np.diff(times.ticks), initial=HOUR))
     return Frequency("us", step) if step % (300 * SECOND) == 0 else IRREGULAR
 
 
 def guess_frequencies(times: Times) -> Iterator[Frequency]:
-    """Frequencies that the times may have, the likeliest first."""
+    """Yields frequencies that the times may have, the likeliest first."""
     if not times.dated:
         yield from guess_multiples(Frequency("number"), times)
         return
-    days = local_days(times)
+    days = times.days
     gaps = days[1:] - days[:-1]
     least = int(gaps.min())
     if least < 1 or np.median(np.diff(times.ticks)) < 0.8 * DAY:
@@ -481,7 +406,7 @@ def guess_frequencies(times: Times) -> Iterator[Frequency]:
         return
     weekly = not (gaps % 7).any()
     fixed = len(gaps) > 3 and least == gaps.max() < 100  # 30 days each time is no month
-    anchored = shared_anchors(times, np.array([0, len(times)]))[0] & ~WEEKDAY_ANCHORS
+    anchored = is_anchored(times, ONE_SERIES)[0]
     if weekly and not anchored and least == 28 and (gaps == 35).mean() >= 0.15:
         yield RETAIL
     elif least >= 25 and (anchored or (not fixed and (len(gaps) <= 2 or not weekly))):
@@ -495,7 +420,7 @@ def guess_frequencies(times: Times) -> Iterator[Frequency]:
 
 
 def guess_multiples(one: Frequency, times: Times) -> Iterator[Frequency]:
-    """The median gap and the least, in units of `one`."""
+    """Yields the median gap and the least, in units of `one`."""
     gaps = np.sort(np.diff(count_units(one, times)[0]))
     for gap in dict.fromkeys(gaps[[(len(gaps) - 1) // 2, 0]].tolist()):
         count = gap
@@ -513,7 +438,7 @@ def round_gap(gap: float) -> float:
 
 
 def guess_month_parts(days: Array, count: int) -> Iterator[Frequency]:
-    """Halves or thirds of months: on the usual dates, and then on the commonest ones."""
+    """Yields halves or thirds of months: on the usual dates, and then on the commonest ones."""
     ends = (anchor_bits(days) >> LAST & 1).astype(bool)
     counts = np.bincount(np.where(ends, 31, day_of_month(days)), minlength=32)
     commonest = []
@@ -526,45 +451,45 @@ def guess_month_parts(days: Array, count: int) -> Iterator[Frequency]:
             yield Frequency("month part", dates=dates)
 
 
-def skipped_weekdays(days: Array) -> Array:
+def count_skipped_weekdays(days: Array) -> Array:
     """[7]: how often the dates pass over each day of the week; 0 if they ever fall on it."""
     first, last = int(days[0]), int(days[-1])
     passed = (last + 3 - np.arange(7)) // 7 - (first + 2 - np.arange(7)) // 7
     return np.where(np.bincount(weekday_of(days), minlength=7) > 0, 0, passed)
 
 
-def week_without(closed: Array) -> str:
+def format_week(closed: Array) -> str:
     return "".join("0" if each else "1" for each in closed.tolist())
 
 
 def guess_working_days(days: Array, least: int) -> str:
-    """The week of dates that are `least` days apart or more.
+    """Guesses the week of dates that are `least` days apart or more.
 
     One other than Monday to Friday must show four times over.
     """
-    skipped = skipped_weekdays(days)
+    skipped = count_skipped_weekdays(days)
     closed = skipped >= 4
     open_days = days[-1] - days[0] + 1 - skipped[closed].sum()
     weekends = least == 1 and skipped[5:].all()
     if (closed[:5].any() or not weekends) and len(days) >= 0.9 * open_days:
-        return week_without(closed)
+        return format_week(closed)
     return WEEKDAYS if weekends else EVERY_DAY
 
 
 def guess_working_hours(times: Times, days: Array) -> Iterator[Frequency]:
-    """Steps at the same times of day, day after day, with nights or weekends left out."""
+    """Yields steps at the same times of day, day after day, with nights or weekends left out."""
     gaps = np.sort(np.diff(times.ticks))
     step = int(gaps[(len(gaps) - 1) // 2])
     if step % SECOND or gaps[-1] < 1.5 * step:
         return
-    slots, counts = np.unique(times.wall.view(np.int64) - days * DAY, return_counts=True)
+    slots, counts = np.unique(times.clocks, return_counts=True)
     if counts.min() < 2 or len(slots) < 2 or np.diff(slots).min() < step or (slots % SECOND).any():
         return
     shifts = np.split(slots, np.flatnonzero(np.diff(slots) != step) + 1)
     days, idle = np.unique(days), DAY - len(slots) * step
     if len(shifts) > MAX_SHIFTS or (0 < idle < 4 * HOUR and len(days) < 7):  # may be chance holes
         return
-    skipped = skipped_weekdays(days)
+    skipped = count_skipped_weekdays(days)
     closed = skipped >= 2
     if idle > 0:  # an office: one weekend is enough
         closed[5:] = skipped[5:] > 0
@@ -574,4 +499,4 @@ def guess_working_hours(times: Times, days: Array) -> Iterator[Frequency]:
     whole_days = max(open_days - 1, 1)  # the first and the last may be parts
     if (idle > 0 or closed.any()) and len(times) >= 0.75 * whole_days * len(slots):
         hours = tuple((int(shift[0]), int(shift[-1])) for shift in shifts)
-        yield Frequency("us", step, week_without(closed), hours)
+        yield Frequency("us", step, format_week(closed), hours)

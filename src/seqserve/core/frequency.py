@@ -52,6 +52,11 @@ class Frequency:
         return count + {"day": "D", "weekday": "B", "month": "M", "number": "step"}[self.unit]
 
     @property
+    def is_elapsed(self) -> bool:
+        """Whether a step is a length of time, whatever the wall clock does."""
+        return self.unit in ("us", "irregular") and not self.hours
+
+    @property
     def slots(self) -> Array:
         """The times of day at which working hours have a step."""
         step = int(self.count)
@@ -127,7 +132,7 @@ def parse_frequency(text: str) -> Frequency:
 
 
 def parse_period_start(text: str) -> int:
-    """The weekday or the month, from 0, on which the periods of a frequency start.
+    """Gives the weekday or the month, from 0, on which the periods of a frequency start.
 
     As in pandas, `W-SAT` and `Q-MAR` name the end, and `QS-APR` names the start.
     """

@@ -3,29 +3,18 @@
 What happens to a series depends on its own rows alone, except in a data set.
 """
 
+import re
 from dataclasses import dataclass, replace
-from datetime import UTC, timezone
-from functools import cached_property, lru_cache
+from datetime import UTC, timedelta, timezone
+from functools import cache, cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
 
+from . import calendar
 from .arrays import Array, Floats
-from .calendar import (
-    coarsest_frequency,
-    find_even_frequency,
-    find_habits,
-    fit,
-    infer_frequency,
-    is_elapsed,
-    local_days,
-    match_common_frequencies,
-    month_of,
-    shift,
-    weekday_of,
-)
+from .calendar import find_habits, fit, shift
 from .errors import InputError, TooLargeError
-from .events import aggregate_rows, refuse_transactions
 from .frequency import ALIASES, IRREGULAR, Frequency, parse_frequency, parse_period_start
 from .panel import Panel, offsets_of, ranges
 from .times import DAY, HOUR, MOMENT, Times, has_rules
@@ -36,9 +25,16 @@ MAX_FILLED_CELLS = 30_000_000  # in the steps that have no row, their times incl
 TIME_CELLS = 4  # what making one such step's time costs, in cells
 REPEATED_SHARE = 0.1  # of a series' rows. More suggest several series, or transactions
 OPEN_ALIASES = ("sm", "tm", "bh")  # these leave the dates or the hours to the data
+DAILY, MONTHLY = ALIASES["d"], ALIASES["m"]
 SHARED_FREQUENCY = "shared frequency"  # a kind of warning
-
-Choices = dict[Frequency | None, list[int]]  # the series that have each frequency
+EVENT_NAME = re.compile(
+    "amount|total|paid|payment|quantity|qty|revenue|sales|spen[dt]|receipt|invoice|order|"
+    "transaction|purchase|betrag|umsatz",
+    re.IGNORECASE,
+)
+LATE_ROWS = 5  # a period that usually has this many rows still to come is unfinished
+LAST_MOMENT = np.datetime64("9999-12-30", "us").astype(np.int64).item()
+KEPT_HORIZON = 256  # the longest whose times are kept from one call to the next
 
 
 def arrange(
@@ -72,19 +68,14 @@ def arrange(
     if panel.times.epoch and wanted and wanted.unit == "number":  # steps counted in its units
         panel = replace(panel, times=panel.times.as_given())
     if aggregate and stated:
-        if (dated := times_of(panel).dated) == (stated.unit == "number"):
-            kind, example = ("dates", "D") if dated else ("numbers", "7step")
-            panel.refuse(True, f"its times are {kind}, which take a frequency such as {example}.")
-            return []
-        start = parse_period_start(frequency or "")
-        panel = aggregate_rows(sort_rows(panel)[0], stated, aggregate, start)
+        panel = aggregate_rows(panel, stated, aggregate, parse_period_start(frequency or ""))
         fill = 0 if fill is None and aggregate in ("sum", "count") else fill
         panel = fill_holes(panel, keep, fill, in_table, MAX_FILLED_CELLS)
         if len(panel) and not panel.future:  # an unfinished period has no value
             empty = np.isnan(panel.values[panel.stops - 1]).all(1) & (panel.lengths > 1)
             panel = panel.cut_series(panel.starts, panel.stops - empty)
         return [panel] if len(panel) else []
-    even = find_even_frequency(times_of(panel), panel.offsets)
+    even = calendar.find_even_frequency(times_of(panel), panel.offsets)
     if even and (
         even == wanted
         if wanted
@@ -102,18 +93,13 @@ def arrange(
     else:
         choices = choose_frequencies(panel, expected, fill is not None)
     panels, room = [], MAX_FILLED_CELLS
-    for chosen, series in choices.items():
-        part = panel if len(series) == len(panel) else panel.take(np.array(sorted(series)))
+    for chosen, part in panel.group_by(choices).items():
         if chosen == IRREGULAR and fill is not None:
-            part = part.refuse(
-                True, "its times are irregular. Name the steps to fill with --frequency."
-            )
-        elif chosen == IRREGULAR != wanted and not repeats:
-            days = has_dates_only(part)
-            part.warn("sparse", days, "If the days with no row stand for none, use --fill 0.")
-            part = refuse_transactions(part, ~days)
-        panels.append(fill_holes(replace(part, frequency=chosen), keep, fill, in_table, room))
-        room -= max(len(panels[-1].values) - len(part.values), 0) * row_cells(panel)
+            part.refuse(True, "its times are irregular. Name the steps to fill with --frequency.")
+            continue
+        own = check_irregular(part) if chosen == IRREGULAR != wanted and not repeats else part
+        panels.append(fill_holes(replace(own, frequency=chosen), keep, fill, in_table, room))
+        room -= max(len(panels[-1].values) - len(own.values), 0) * count_row_cells(panel)
     return [each for each in panels if len(each)] + by_row
 
 
@@ -124,13 +110,6 @@ def times_of(panel: Panel, series: int | None = None) -> Times:
     return panel.times[panel.offsets[series] : panel.offsets[series + 1]]
 
 
-def has_dates_only(panel: Panel) -> Array:
-    """[series]: whether its times are dates with no time of day."""
-    times = times_of(panel)
-    timed = times.wall.view(np.int64) % DAY > 0 if times.dated else np.ones(len(times), bool)
-    return np.asarray(~np.logical_or.reduceat(timed, panel.starts))
-
-
 def split_by_offset(panel: Panel) -> list[Panel]:
     """Gives back its own offset from UTC to each series that has one throughout.
 
@@ -139,14 +118,13 @@ def split_by_offset(panel: Panel) -> list[Panel]:
     times = panel.times
     if times is None or times.zone != UTC or not len(panel):
         return [panel]
-    offsets = times.wall - times.instants
+    offsets = times.wall.view(np.int64) - times.ticks
     own = np.minimum.reduceat(offsets, panel.starts)
-    own[own != np.maximum.reduceat(offsets, panel.starts)] = np.timedelta64(0)
-    panels = []
-    for offset in np.unique(own):
-        part = panel if (own == offset).all() else panel.take(np.flatnonzero(own == offset))
-        panels.append(replace(part, times=replace(times_of(part), zone=timezone(offset.item()))))
-    return panels
+    own[own != np.maximum.reduceat(offsets, panel.starts)] = 0
+    return [
+        replace(part, times=replace(times_of(part), zone=timezone(timedelta(microseconds=offset))))
+        for offset, part in panel.group_by(own.tolist()).items()
+    ]
 
 
 def sort_rows(panel: Panel) -> tuple[Panel, Array]:
@@ -233,9 +211,9 @@ def repeats_clock_change(panel: Panel, repeats: Array) -> Array:
     first = np.r_[True, (np.diff(ticks) > 100 * DAY) | (np.diff(series) > 0)]
     before = np.maximum(rows - 2, panel.starts[series])
     likely = (
-        (weekday_of(days) == 6)
+        (calendar.weekday_of(days) == 6)
         & (clocks <= 5 * HOUR)
-        & np.isin(month_of(days) % 12 + 1, (3, 4, 9, 10, 11))
+        & np.isin(calendar.month_of(days) % 12 + 1, (3, 4, 9, 10, 11))
         & (ticks - ticks[first][first.cumsum() - 1] < HOUR)
         & (times.ticks[before] < ticks)
         & (times.ticks[before] >= ticks - HOUR)
@@ -243,112 +221,211 @@ def repeats_clock_change(panel: Panel, repeats: Array) -> Array:
     return np.isin(np.arange(len(panel)), series[~likely], invert=True)
 
 
-def infer_frequencies(panel: Panel, wanted: Array, sparse: bool = False) -> Choices:
-    """The own frequency of each `wanted` series. Those with the same times share the work.
+def infer_frequencies(panel: Panel, choices: Array, wanted: Array, sparse: bool = False) -> Array:
+    """Puts its own frequency in `choices` for each `wanted` series.
 
-    `sparse` series may leave out most of their steps.
+    `sparse` series may leave out most of their steps. Those with the same times share the work.
     """
-    choices: Choices = {}
     if np.count_nonzero(wanted) > 8:
-        for frequency, shown in match_common_frequencies(times_of(panel), panel.offsets):
-            if (shown := shown & wanted).any():
-                own = ALIASES["d"] if sparse and frequency == IRREGULAR else frequency
-                choices.setdefault(own, []).extend(np.flatnonzero(shown).tolist())
-                wanted = wanted & ~shown
+        for frequency, shown in calendar.match_common_frequencies(times_of(panel), panel.offsets):
+            choices[shown & wanted] = DAILY if sparse and frequency == IRREGULAR else frequency
+            wanted = wanted & ~shown
     known: dict[bytes, Frequency | None] = {}
     for series in np.flatnonzero(wanted).tolist():
         times = times_of(panel, series)
         key = times.instants.tobytes() + (b"" if times.zone is None else times.wall.tobytes())
         if key not in known:
-            known[key] = found = infer_frequency(times)
+            known[key] = found = calendar.infer_frequency(times)
             if sparse and found and (found == IRREGULAR or (not found.season and len(times) < 5)):
-                known[key] = coarsest_frequency(times)
-        choices.setdefault(known[key], []).append(series)
+                known[key] = calendar.find_coarsest_frequency(times)
+        choices[series] = known[key]
     return choices
 
 
-def apply_stated(panel: Panel, stated: Frequency, is_open: bool) -> Choices:
+def apply_stated(panel: Panel, stated: Frequency, is_open: bool) -> Array:
     """Gives each series the stated frequency; if that `is_open`, with its own dates or hours."""
-    lone = (panel.lengths == 1) & (stated == IRREGULAR)  # one time has no gap to repeat
-    inferred = lone | is_open
-    choices: Choices = {stated: np.flatnonzero(~inferred).tolist()}
 
-    def kind(frequency: Frequency) -> object:
-        return frequency.unit, frequency.count, bool(frequency.hours), len(frequency.dates)
-
-    for own, series in infer_frequencies(panel, inferred).items():
-        alike = not is_open or (own and kind(own) == kind(stated))
-        choices.setdefault(own if alike else stated, []).extend(series)
-    return {frequency: series for frequency, series in choices.items() if series}
-
-
-def takes_steps(frequency: Frequency, panel: Panel) -> Array:
-    """[series]: whether it fits the grid, and has two rows one step apart or a single row."""
-    if frequency == IRREGULAR:
-        return panel.lengths > 1
-    found = fit(frequency, times_of(panel), panel.offsets)
-    suited = found.fits & ((found.singles > 0) | (panel.lengths == 1))
-    if frequency == ALIASES["m"] and suited.any():  # dates on one weekday are a retail calendar's
-        weekdays = np.bitwise_or.reduceat(
-            1 << weekday_of(local_days(times_of(panel))), panel.starts
+    def kind(frequency: Frequency | None) -> object:
+        return frequency and (
+            frequency.unit,
+            frequency.count,
+            not frequency.hours,
+            len(frequency.dates),
         )
-        suited &= (np.bitwise_count(weekdays) > 1) | (panel.lengths < 4)
-    return np.asarray(suited)
 
-
-def choose_frequencies(panel: Panel, expected: Frequency | None, sparse: bool) -> Choices:
-    """Gives each series the expected frequency if it suits, and else its own."""
-    suited = takes_steps(expected, panel) if expected else np.zeros(len(panel), bool)
-    choices = infer_frequencies(panel, ~suited, sparse)
-    if suited.any():
-        choices.setdefault(expected, []).extend(np.flatnonzero(suited).tolist())
+    lone = (panel.lengths == 1) & (stated == IRREGULAR)  # one time has no gap to repeat
+    choices = infer_frequencies(panel, np.full(len(panel), stated), lone | is_open)
+    if is_open:
+        choices[[kind(own) != kind(stated) for own in choices]] = stated
     return choices
+
+
+def choose_frequencies(panel: Panel, expected: Frequency | None, sparse: bool) -> Array:
+    """Gives each series the expected frequency if it suits, and else its own.
+
+    It suits one that fits its grid, and has two rows one step apart or a single row.
+    """
+    times, lengths = times_of(panel), panel.lengths
+    suited = (lengths > 1) & (expected == IRREGULAR)
+    if expected and expected != IRREGULAR:
+        found = fit(expected, times, panel.offsets)
+        suited = found.fits & ((found.singles > 0) | (lengths == 1))
+    if expected == MONTHLY and suited.any():  # dates on one weekday are a retail calendar's
+        weekdays = np.bitwise_count(calendar.collect_weekdays(times.days, panel.starts))
+        suited &= (weekdays > 1) | (lengths < 4)
+    return infer_frequencies(panel, np.full(len(panel), expected), ~suited, sparse)
 
 
 def share_frequency(
     panel: Panel, expected: Frequency | None, sparse: bool, training: bool
-) -> Choices:
+) -> Array:
     """Gives each series of a data set the frequency that a forecast of it would have.
 
     In `training`, the model will expect the longest series' frequency. A series that shows no
     clear frequency takes that one too, if it fits. Each that does not keep its own is warned.
     """
-    choices = alone = choose_frequencies(panel, expected, sparse)
-    longest = int(panel.lengths.argmax())
-    usual = next(own for own, members in alone.items() if longest in members)
-    if len(alone) == 1 or usual is None:
+    alone = choose_frequencies(panel, expected, sparse)
+    usual = alone[panel.lengths.argmax()]
+    if usual is None or (alone == usual).all():
         return alone
     fits = fit(usual, times_of(panel), panel.offsets).fits
-    if training:
-        if usual.unit == "weekday" and not fits.all():  # only some of the shops close on those days
-            usual = ALIASES["d"]
-            fits = fit(usual, times_of(panel), panel.offsets).fits
-        choices = choose_frequencies(panel, usual, sparse)
-    shared: Choices = {usual: []}
-    for own, members in choices.items():
-        for series in members:
-            joins = own == usual or (fits[series] and not is_clear(own, usual, panel, series))
-            shared.setdefault(usual if joins else own, []).append(series)
-    others = {n: own for own, members in alone.items() if own not in (usual, None) for n in members}
+    if training and usual.unit == "weekday" and not fits.all():  # only some shops close then
+        usual, fits = DAILY, fit(DAILY, times_of(panel), panel.offsets).fits
+    choices = choose_frequencies(panel, usual, sparse) if training else alone.copy()
+    for series in np.flatnonzero(fits & (choices != usual)).tolist():
+        if not is_clear(choices[series], usual, times_of(panel, series)):
+            choices[series] = usual
     panel.warn(
         SHARED_FREQUENCY,
-        np.isin(np.arange(len(panel)), list(others.keys() & shared[usual])),
-        lambda n: f"has steps of {others[n]} alone, and is read in the table's steps of {usual}",
+        (choices == usual) & (alone != usual) & alone.astype(bool),
+        lambda n: f"has steps of {alone[n]} alone, and is read in the table's steps of {usual}",
     )
-    return shared
+    return choices
 
 
-def is_clear(own: Frequency | None, usual: Frequency, panel: Panel, series: int) -> bool:
+def is_clear(own: Frequency | None, usual: Frequency, times: Times) -> bool:
     """Whether a series shows its own frequency, and is not the usual one with holes by chance."""
     if own is None or own == IRREGULAR:
         return False
-    times = times_of(panel, series)
     singles = fit(own, times, np.array([0, len(times)])).singles[0]
     needed = 7 if own.season is None else 2 if own.days >= 20 * usual.days else 3
     return bool(singles >= max(needed, 0.75 * (len(times) - 1)))
 
 
-def row_cells(panel: Panel) -> int:
+def check_irregular(panel: Panel) -> Panel:
+    """Warns of scattered days, and refuses scattered moments that are events and not readings."""
+    times = times_of(panel)
+    if not times.dated:
+        return panel
+    timed = np.logical_or.reduceat(times.clocks > 0, panel.starts)
+    panel.warn("sparse", ~timed, "If the days with no row stand for none, use --fill 0.")
+    named = any(map(EVENT_NAME.search, (*(panel.names or ()), *panel.past)))
+    events = timed & (panel.lengths >= (8 if named else 100))
+    for series in np.flatnonzero(events).tolist():
+        rows = slice(*panel.offsets[series : series + 2])
+        frequent = 3 * np.ptp(times.ticks[rows]) <= DAY * (rows.stop - rows.start)
+        events[series] = (named or frequent) and any(
+            holds_amounts(channel, named) for channel in panel.values[rows].T
+        )
+    return panel.refuse(
+        events,
+        "its rows look like transactions: their times are irregular, and a value says little about "
+        "the next. Add them up with --aggregate sum and --frequency, such as D, or forecast the "
+        "next rows with --frequency irregular.",
+    )
+
+
+def holds_amounts(values: Floats, named: bool) -> bool:
+    """Whether values are unrelated to their neighbours, and `named` or scattered as amounts are."""
+    values = values[np.isfinite(values)]
+    if len(values) < 8 or not (largest := np.abs(values).max()):
+        return False
+    values = values / largest
+    unrelated = np.square(np.diff(values)).mean() > (1 if named else 1.5) * values.var()
+    return bool(unrelated and (named or (values.min() > 0 and values.std() > 0.3 * values.mean())))
+
+
+def aggregate_rows(panel: Panel, frequency: Frequency, how: str, first: int) -> Panel:
+    """Makes one row of each series' rows in a period, dated at the period's start.
+
+    The values become their `sum`, `mean`, `count` or `last`; covariates their mean, or their last
+    text. An unfinished last period gets no value. `first` is a period's first weekday or month.
+    """
+    if (dated := times_of(panel).dated) == (frequency.unit == "number"):
+        kind, example = ("dates", "D") if dated else ("numbers", "7step")
+        return panel.refuse(
+            True, f"its times are {kind}, which take a frequency such as {example}."
+        )
+    panel, _ = sort_rows(panel)
+    floors = calendar.floor_times(frequency, times_of(panel), panel.offsets, first)
+    keys = floors.instants if frequency.is_elapsed else floors.wall
+    opens = np.r_[True, keys[1:] != keys[:-1]]
+    opens[panel.starts] = True
+    firsts = np.flatnonzero(opens)
+
+    def reduce_covariates(columns: dict[str, Array]) -> dict[str, Array]:
+        return {
+            name: reduce_rows(column, firsts, "last" if column.dtype == object else "mean")
+            for name, column in columns.items()
+        }
+
+    periods = replace(
+        panel,
+        values=reduce_rows(panel.values, firsts, how),
+        offsets=offsets_of(np.add.reduceat(opens, panel.starts, dtype=np.int64)),
+        past=reduce_covariates(panel.past),
+        future=reduce_covariates(panel.future),
+        times=(times := floors[firsts]),
+        frequency=frequency,
+    )
+    anchor = np.array(calendar.FIRST) if frequency.unit == "month" else None
+    ends = shift(frequency, times, np.ones(len(times), np.int64), anchor)
+    unfinished, last = find_unfinished(panel, opens.cumsum() - 1, ends)
+    periods.values[last[unfinished]] = np.nan
+    message = "The period from {} is unfinished, so it was left out."
+    periods.warn("unfinished", unfinished, lambda series: message.format(times.label(last[series])))
+    return periods
+
+
+def reduce_rows(column: Array, firsts: Array, how: str) -> Array:
+    """Reduces the rows from each of `firsts` to the next, without their missing values."""
+    seen = np.not_equal(column, np.array(None)) if column.dtype == object else ~np.isnan(column)
+    if how == "last":
+        rows = np.arange(len(column)).reshape(-1, *[1] * (column.ndim - 1))
+        newest = np.maximum.reduceat(np.where(seen, rows, 0), firsts)
+        return np.take_along_axis(column, np.maximum(newest, rows[firsts]), 0)
+    counts = np.add.reduceat(seen, firsts, dtype=np.float64)
+    counts[counts == 0] = np.nan
+    if how == "count":
+        return np.asarray(counts)
+    sums = np.add.reduceat(np.where(seen, column, 0), firsts)
+    return np.asarray(sums / (counts if how == "mean" else np.sign(counts)))
+
+
+def find_unfinished(panel: Panel, periods: Array, ends: Times) -> tuple[Array, Array]:
+    """[series]: whether its last period with a value is unfinished, and that period.
+
+    It is if its rows stop earlier than in nearly all the periods before it, or if those had several
+    later rows each. `periods` has each row's period, and `ends` each period's end.
+    """
+    starts, lengths = panel.starts, panel.lengths
+    seen = ~np.isnan(panel.values).all(1)
+    left = ends.ticks[periods] - times_of(panel).ticks
+    newest = np.maximum.reduceat(np.where(seen, np.arange(len(periods)), 0), starts).clip(starts)
+    last = periods[newest]
+    earlier = seen & (periods < last.repeat(lengths))
+    later = earlier & (left < left[newest].repeat(lengths))
+
+    def count_periods(rows: Array) -> Array:
+        has_one = np.bincount(periods[rows], minlength=len(ends)) > 0
+        return np.add.reduceat(has_one, periods[starts], dtype=np.int64)
+
+    before = count_periods(earlier)
+    many = np.add.reduceat(later, starts, dtype=np.int64) > LATE_ROWS * before
+    return (count_periods(later) > 0.95 * before) | many, last
+
+
+def count_row_cells(panel: Panel) -> int:
     return int(panel.values.shape[1]) + len(panel.past) + len(panel.future) + TIME_CELLS
 
 
@@ -400,7 +477,7 @@ def fill_holes(
         steps[panel.starts] = 1
         spans = np.add.reduceat(steps, panel.starts)
     holes = spans - lengths
-    if (total := int(holes.sum())) * row_cells(panel) > room:
+    if (total := int(holes.sum())) * count_row_cells(panel) > room:
         raise TooLargeError(
             f"{total:,} steps of {frequency} have no row, which is too many to fill. Send fewer "
             "series at a time, or choose a longer frequency or `irregular`."
@@ -414,8 +491,8 @@ def fill_holes(
         "{} step(s) of {} have no row, and count as missing values. If they stand for none, as "
         "days without sales do, use --fill 0."
     )
-    step = str(frequency)
-    panel.warn("holes", holes > 0, lambda series: message.format(holes[series], step))
+    describe = cache(lambda count: message.format(count, frequency))
+    panel.warn("holes", holes > 0, lambda series: describe(holes.item(series)))
     return panel
 
 
@@ -439,11 +516,8 @@ def insert_rows(panel: Panel, frequency: Frequency, steps: Array, spans: Array) 
     holes = before + np.arange(1, len(before) + 1)
     given = np.ones(offsets[-1], bool)
     given[holes] = False
-    holed = np.flatnonzero(spans > panel.lengths)
-    own = times[ranges(panel.starts[holed], panel.stops[holed])]
-    habit = find_habits(frequency, own, offsets_of(panel.lengths[holed]))
-    if habit is not None:
-        habit = np.repeat(habit, (spans - panel.lengths)[holed])
+    if (habit := find_habits(frequency, times, panel.offsets)) is not None:
+        habit = habit.repeat(spans - panel.lengths)
     made = shift(frequency, times[before], ranges(np.ones_like(missing), missing + 1), habit)
 
     def widen(column: Array, filling: Array | None = None) -> Array:
@@ -468,10 +542,6 @@ def insert_rows(panel: Panel, frequency: Frequency, steps: Array, spans: Array) 
     )
 
 
-LAST_MOMENT = np.datetime64("9999-12-30", "us").astype(np.int64).item()
-KEPT_HORIZON = 256  # the longest whose times are kept from one call to the next
-
-
 @dataclass(frozen=True)
 class Following:
     """The times of forecasts, made once for each distinct last time and habit."""
@@ -489,7 +559,7 @@ class Following:
         return many
 
     def labels(self) -> list[list[Any]]:
-        """For each case, its times as ISO 8601 strings or as numbers. Copy before changing."""
+        """Gives each case's times as ISO 8601 strings or as numbers. Copy before changing."""
         return self._labels
 
     @cached_property
@@ -501,13 +571,13 @@ class Following:
     def _labels(self) -> list[list[Any]]:
         times, horizon, days = self.times, self.horizon, self.frequency.unit != "us"
         # Offsets name no zone. Elapsed steps are then in UTC, but a midnight must keep its date.
-        local = not is_elapsed(self.frequency) and not has_rules(times.zone)
+        local = not self.frequency.is_elapsed and not has_rules(times.zone)
         labels = times.labels(days=days, local=local, starts=np.arange(0, len(times), horizon))
         return [labels[start : start + horizon] for start in range(0, len(labels), horizon)]
 
 
 def continue_times(panel: Panel, series: Array, origins: Array, horizon: int) -> Following | None:
-    """The times of the `horizon` steps after the panel's row `origins[i] - 1`, in `series[i]`."""
+    """Gives the times of the `horizon` steps after the row `origins[i] - 1` of `series[i]`."""
     times, frequency = panel.times, panel.frequency
     if times is None or frequency is None:
         return None
@@ -536,7 +606,7 @@ def is_constant(column: Array) -> bool:
 def follow_one(
     frequency: Frequency, tick: float, dated: bool, epoch: int, habit: float | None, horizon: int
 ) -> Following:
-    """The times after one series, cached because requests mostly end at the same few times."""
+    """Follows one series. It is cached, since requests mostly end at the same few times."""
     last = np.array([tick], MOMENT if dated else np.float64)
     habits = None if habit is None else np.array([habit])
     return follow_cases(
@@ -547,7 +617,7 @@ def follow_one(
 def follow_cases(
     frequency: Frequency, last: Times, habit: Array | None, which: Array, horizon: int
 ) -> Following:
-    """The times after each distinct case. `last` and `habit` have a row for each."""
+    """Gives the times after each distinct case. `last` and `habit` have a row for each."""
     late = np.zeros(len(last), bool)
     if last.dated:
         step = frequency.days * DAY if habit is None or frequency.days else habit
@@ -560,7 +630,7 @@ def follow_cases(
 
 
 def find_distinct(columns: list[Array | None]) -> tuple[Array, Array]:
-    """A row for each distinct combination of the columns, and which of those each row equals."""
+    """Finds a row for each distinct combination of cells, and which of those each row equals."""
     keys = [column for column in columns if column is not None]
     order = np.lexsort(keys)
     new = np.arange(len(order)) == 0

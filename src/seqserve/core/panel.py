@@ -1,7 +1,8 @@
 """Many series in a few arrays: their steps end to end, and the offset at which each starts."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,6 +16,7 @@ from .times import Times
 
 MANY_ROWS = 10_000
 
+Key = TypeVar("Key", bound=Hashable)
 Form = Literal["flat", "steps", "named"]  # how a request spelled the values, and so its answer
 
 
@@ -96,6 +98,15 @@ class Panel(Items):
         taken.ahead = {name: coming[indices] for name, coming in self.ahead.items()}
         taken.static = {name: cells[indices] for name, cells in self.static.items()}
         return taken
+
+    def group_by(self, keys: Iterable[Key]) -> dict[Key, Self]:
+        """Makes a panel for each distinct key, in the order met. `keys` has one for each series."""
+        groups: dict[Key, list[int]] = {}
+        for index, key in enumerate(keys):
+            groups.setdefault(key, []).append(index)
+        if len(groups) == 1:
+            return dict.fromkeys(groups, self)
+        return {key: self.take(np.array(indices)) for key, indices in groups.items()}
 
     def count_bytes(self) -> int:
         return self.values.nbytes

@@ -32,6 +32,11 @@ class Times:
         return cls(moments, moments)
 
     @classmethod
+    def in_zone(cls, instants: Array, zone: tzinfo | None, epoch: int = 0) -> Self:
+        wall = instants if zone is None else instants + zone_offsets(zone, instants)
+        return cls(instants, wall, zone, epoch)
+
+    @classmethod
     def join(cls, parts: "list[Times]") -> "Times":
         if len(parts) == 1:
             return parts[0]
@@ -57,9 +62,33 @@ class Times:
         """The instants as int64 microseconds, or the numbers."""
         return self.instants.view(np.int64) if self.dated else self.instants
 
+    @property
+    def days(self) -> Array:
+        """Whole days since 1970 on the wall clock."""
+        return self.wall.view(np.int64) // DAY
+
+    @property
+    def clocks(self) -> Array:
+        """Microseconds since midnight on the wall clock."""
+        return np.asarray(self.wall.view(np.int64) - self.days * DAY)  # a remainder is slower
+
     def wall_days(self) -> Floats:
         """Days since 1970 on the wall clock; NaN for times that are no dates."""
         return self.wall.view(np.int64) / DAY if self.dated else np.full(len(self), np.nan)
+
+    def move_to(self, ticks: Array, *, on_wall: bool) -> Self:
+        """Gives the times with these ticks, in UTC or `on_wall`, in the same zone.
+
+        Where the zone has no rules, each keeps the offset of the time that it broadcasts with.
+        """
+        moments = ticks.view(MOMENT)
+        if self.zone is None:
+            return type(self)(moments, moments, None, self.epoch)
+        offsets = self.wall - self.instants
+        if has_rules(self.zone):
+            offsets = zone_offsets(self.zone, moments - offsets if on_wall else moments)
+        instants, wall = (moments - offsets, moments) if on_wall else (moments, moments + offsets)
+        return type(self)(instants, wall, self.zone, self.epoch)
 
     def as_given(self) -> "Times":
         """Turns Unix times back into their numbers, and leaves any others as they are."""

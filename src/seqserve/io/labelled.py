@@ -37,7 +37,7 @@ from .roles import (
 )
 from .sequences import MAX_CHANNELS, parse_values
 from .table import Table, as_numpy, join_tables, quote_names
-from .times.columns import table_times
+from .time_columns import table_times
 
 RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav")
 NUMBERED = re.compile(r"(.*?)(\d+)")
@@ -416,7 +416,7 @@ def read_step_times(table: Table, reading: Reading) -> Times:
     """Reads the times. Plain numbers stay as they are, however much they look like dates."""
     name, *others = table.names
     if others or reading.date_format or not holds_numbers(table[name]):
-        return table_times(table.columns, reading, table.rows.item)
+        return table_times(table, reading)
     steps = numbers(table, [name])[:, 0]
     if np.isnan(steps).any():
         raise InputError(f"Row {table.rows[np.isnan(steps).argmax()]} has no {name!r}. Fill it in.")

@@ -27,17 +27,9 @@ from .roles import (
 )
 from .table import Remarks, Table, as_arrow, is_nested, quote_names, simplify_name
 from .tidying import drop_empty_series, tidy_pieces
-from .times.columns import find_parts, time_part
-from .times.finding import (
-    STEP_NAMES,
-    TIME_NAMES,
-    find_restated_times,
-    find_time,
-    holds_dates,
-    looks_like_date,
-    with_clock,
-)
-from .times.texts import MONTH_DOT_YEAR
+from .time_columns import find_parts, holds_dates, time_part
+from .time_finding import STEP_NAMES, TIME_NAMES, find_restated_times, find_time, with_clock
+from .times import MONTH_DOT_YEAR, looks_like_date
 
 ROW_COLUMNS = Columns(targets=("y",), channels=("y",))
 MAX_CATEGORIES = 64

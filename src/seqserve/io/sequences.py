@@ -17,8 +17,8 @@ from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Roster, parse_items
 from ..core.panel import Form, Panel
 from ..core.times import Times
-from .times.dates import CellError
-from .times.texts import parse_cells
+from .dates import CellError
+from .times import parse_cells
 
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
@@ -135,7 +135,7 @@ def holds_times(index: Any) -> bool:
     if index.dtype.kind != "O" or getattr(index, "nlevels", 1) > 1:
         return False
     from .formats.frames import pandas_column  # these load Arrow, which JSON does without
-    from .times.columns import holds_dates
+    from .time_columns import holds_dates
 
     return holds_dates("time", pandas_column(index))
 

@@ -28,7 +28,7 @@ from .options import Reading, Source
 from .passthrough import CarriedNames, choose_kept_columns, copy_kept_cells, newest_rows
 from .roles import known_columns
 from .table import Table, is_text, join_tables, quote_names, simplify_name
-from .times.columns import header_times, read_series_times
+from .time_columns import SeriesTimes, header_times
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +67,10 @@ class SeriesRows:
             return self, None
         starts = np.flatnonzero(np.r_[True, self.series[1:] != self.series[:-1]])
         offsets = np.r_[starts, len(self)]
-        times, kept, bad = read_series_times(
-            self.table.select(columns.time), offsets, self.values, reading
-        )
-        for index, fault in bad.items():
-            faults.setdefault(int(self.series[starts[index]]), fault)
+        reader = SeriesTimes(self.table.select(columns.time), offsets, reading)
+        times, kept = reader.read(self.values)
+        for index in reader.errors:
+            faults.setdefault(int(self.series[starts[index]]), reader.describe(index))
         return (self, times) if kept.all() else (self.take(np.flatnonzero(kept)), times[kept])
 
     def keep_newest(self, times: Times | None, keep: int) -> "SeriesRows":

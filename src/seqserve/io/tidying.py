@@ -11,12 +11,13 @@ import pyarrow as pa
 
 from ..core.errors import InputError
 from .cells import encode_cells, row_ids, strings
+from .dates import MONTH_NUMBERS
 from .numbers import blank_missing, holds_numbers, is_number, match_cells, numbers
 from .options import Reading
 from .roles import other_columns
 from .table import Table, as_arrow, as_numpy, is_text, quote_names, texts_at
-from .times.dates import MONTH_NUMBERS
-from .times.finding import holds_dates, looks_like_date
+from .time_columns import holds_dates
+from .times import looks_like_date
 
 # An export is known by the first names. The others describe the query or the cell, not the series.
 BOOKKEEPING = {

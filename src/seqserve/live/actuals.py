@@ -26,8 +26,8 @@ from ..io.roles import (
     role_columns,
 )
 from ..io.table import Table, is_nested, quote_names
-from ..io.times.columns import table_times
-from ..io.times.finding import find_time
+from ..io.time_columns import table_times
+from ..io.time_finding import find_time
 from .answers import LONE_ID
 from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, fill_table, make_storable, name_clock
 
@@ -187,7 +187,7 @@ def read_steps(
         by_column = {table.match(target): name for target, name in known.items()}
         own_names = [by_column.get(name, name if len(targets) > 1 else "") for name in targets]
         names = pa.array(own_names, TEXT).take(np.tile(np.arange(len(targets)), len(table)))
-    moments = table_times(table.select(times).columns, reading, table.rows.__getitem__)
+    moments = table_times(table.select(times), reading)
     columns = {
         "channel": make_storable(names),
         "clock": name_clock(moments),

@@ -4,6 +4,7 @@ The caller's table is left unchanged. A request's body is measured before it is 
 """
 
 import json
+import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -29,12 +30,12 @@ from ..table import (
     one_array,
     simplify_type,
 )
-from ..times.columns import period_starts, unwrap_column
-from ..times.finding import holds_dates
+from ..time_columns import holds_dates
 from .streams import check_size, explain_damage, open_seekable
 
 UNNAMED_INDEX = "__index_level_"  # how Arrow and Parquet name one of pandas'
 NOT_A_TIME = np.iinfo(np.int64).min
+OLD_PERIODS = {"A": "Y", "H": "h", "T": "min", "S": "s"}  # as pandas 1 named them in files
 LONE_NAME = "y"  # of a Series that has none
 VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 PLAIN_TYPES = VIEWS | {pa.float16(): pa.float64()}  # what each of these is read as
@@ -92,7 +93,7 @@ def split_arrow(table: pa.Table | pa.RecordBatch) -> tuple[Columns, Columns]:
     for field, column in zip(table.schema, table.columns, strict=True):
         notes = field.metadata or {}
         if notes.get(b"ARROW:extension:name") == b"pandas.period":  # pandas is not loaded
-            column = period_starts(column, json.loads(notes[b"ARROW:extension:metadata"])["freq"])
+            column = find_period_starts(column, notes[b"ARROW:extension:metadata"])
         if not field.name.startswith(UNNAMED_INDEX):
             own.append((field.name, flatten_column(column)))
         elif not pa.types.is_integer(column.type):
@@ -150,8 +151,10 @@ def flatten_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Makes one array of a column, with no dictionary or other wrapping."""
     kind = column.type
     if isinstance(kind, pa.ExtensionType):  # such as pandas' periods
-        column = one_array(unwrap_column(column))
-        return getattr(column, "storage", column)
+        stored = one_array(column).storage
+        if kind.extension_name == "pandas.period":
+            return find_period_starts(stored, kind.__arrow_ext_serialize__())
+        return stored
     if pa.types.is_dictionary(kind):
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
         parts = [flatten_column(chunk.dictionary).take(chunk.indices) for chunk in chunks]
@@ -161,6 +164,20 @@ def flatten_column(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     elif pa.types.is_null(kind):
         return pa.nulls(len(column), pa.string())
     return one_array(column)
+
+
+def find_period_starts(ordinals: pa.Array | pa.ChunkedArray, metadata: bytes) -> pa.Array:
+    """Finds the first moments of pandas' periods, which a file stores as counts from 1970."""
+    import pandas as pd
+
+    frequency = json.loads(metadata)["freq"]
+    alias = re.sub(r"(?<![^\d])[AHTS]\b", lambda old: OLD_PERIODS[old[0]], frequency)
+    try:
+        counts = ordinals.fill_null(pd.NaT.value).to_numpy()
+        return pa.array(pd.PeriodIndex.from_ordinals(counts, freq=alias).to_timestamp())
+    except (ValueError, OverflowError):
+        message = f"Periods of {quote_value(frequency)} are not known. Save them as timestamps."
+        raise InputError(message) from None
 
 
 def labelled_table(items: Any, answers: Any, name: str = "label") -> pa.Table:

@@ -1,11 +1,10 @@
 """Times written as text: a day, perhaps a clock, and perhaps a zone.
 
-Tables and requests share these functions, which need neither Arrow nor pandas for usual spellings.
+Tables and requests share these functions, which need no pandas for usual spellings.
 """
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import lru_cache
 from numbers import Real
@@ -14,21 +13,22 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
 
-from ...core.arrays import Array
-from ...core.calendar import weekday_of
-from ...core.errors import InputError, quote_value
-from ...core.times import DAY, HOUR, MOMENT, SECOND, Times, zone_offsets
-from ..numbers import MISSING
+from ..core.arrays import Array
+from ..core.calendar import weekday_of
+from ..core.errors import InputError, quote_value
+from ..core.times import DAY, DURATION, HOUR, MOMENT, SECOND, Times, zone_offsets
 from .dates import (
+    FISCAL_YEARS,
+    NO_TIME,
     CellError,
-    as_times,
+    SpellingError,
+    add_clocks,
     expand_years,
     is_day,
-    make_spelling_error,
-    no_time,
     parse_days,
     parse_numbers,
 )
+from .numbers import is_missing
 
 CLOCK = re.compile(
     r"(\d\d?)(?::(\d\d)(?::(\d\d)(?:[.,](\d{1,9}))?)?)? ?(?:([ap])\.?m\.?)?", re.IGNORECASE
@@ -36,11 +36,33 @@ CLOCK = re.compile(
 CLOCK_START = re.compile(r"(?<![\d:])\d\d?(?::\d\d| ?[AaPp]\.?[Mm]\b)")
 # A clock alone, as programs write it: after a count of days, or after Excel's day 0 or 1.
 ON_DAY = re.compile(r"(?:(\d) days?,? |1899-12-3[01][T ]|(1900-01-01)[T ])?(.*)", re.DOTALL)
+OFFSET = re.compile(r"(?:UTC|GMT)?([+-])([01]?\d|2[0-3])(?::?([0-5]\d))?")
+SUFFIX = re.compile(rf" ?(?P<zone>{OFFSET.pattern}|Z|(?<![A-Z])(?![AP]M)[A-Z]{{3,5}})$")
+HOURS = {
+    **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1},
+    **{"MESZ": 2, "EET": 2, "EEST": 3, "MSK": 3, "SAST": 2, "HKT": 8, "SGT": 8, "JST": 9},
+    **{"KST": 9, "AWST": 8, "ACST": 9.5, "ACDT": 10.5, "AEST": 10, "AEDT": 11, "NZST": 12},
+    **{"NZDT": 13, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
+    **{"AKST": -9, "AKDT": -8, "HST": -10, "ADT": -3},
+}
+# Several countries use these. Each has one meaning beside its partner of the other season.
+PAIRED = {"CST": ("CDT", -6), "AST": ("ADT", -4), "IST": ("GMT", 1)}
+ONE_DAY = np.timedelta64(1, "D")
+LONGEST = 64  # characters in a time
+NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][+-]?\d+)?")
+MONTH_DOT_YEAR = re.compile(r"0?[01]\d\.(19|20)\d\d")
+# ISO 8601 with no colons, or with the hour alone.
+BARE_CLOCK = re.compile(r"(\d{4}-?\d\d-?\d\d)[T _](\d\d?)(\d\d)?(\d\d)?(?=$|[Z+.-])")
+SEASON_NOTE = re.compile(r" \([A-Z]{3,5}\)$")  # (CEST), which some put only beside a clock change
+GUESSED = ("ISO8601", "mixed")  # pandas' names for no one format
+ISO_BLOCK = 500  # for more, NumPy lets go of the GIL, and then crashes on a bad date
+ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+ISO_SHAPE = re.compile(rb"0000-00(?:-00(?:[T ]00:00(?::00(?:\.0{1,6})?)?(Z|[+-]00:00)?)?)?(\n?)")
 ROUNDINGS = ((SECOND, 10_000), (60 * SECOND, SECOND))  # a unit, and how far off it a time may be
 
 
 def parse_clock(text: str) -> int | None:
-    """Microseconds since midnight. 24:00 is the next midnight."""
+    """Gives the microseconds since midnight. 24:00 is the next midnight."""
     if (found := CLOCK.fullmatch(text)) is None:
         return None
     hours, minutes, seconds = (int(each or 0) for each in found.group(1, 2, 3))
@@ -55,15 +77,24 @@ def parse_clock(text: str) -> int | None:
 
 def parse_clocks(texts: list[str]) -> Array:
     """Reads a column of clocks alone. Of a span such as `08:00 - 09:00`, the start."""
+    if all(map(NUMBER.fullmatch, texts)):
+        return parse_clock_numbers(as_floats(texts))
     found = [each for each in map(ON_DAY.fullmatch, texts) if each]
+    clocks = [parse_clock(each[3].partition("-")[0].strip()) for each in found]
     dateless = all(each[2] for each in found)  # strptime's date for a clock with none
-    clocks = []
-    for position, each in enumerate(found):
-        clock = parse_clock(each[3].partition("-")[0].strip())
-        if clock is None:
-            raise make_spelling_error(position, texts[position])
-        clocks.append(clock + DAY * int(each[1] or bool(each[2] and not dateless)))
-    return np.array(clocks)
+    days = [int(each[1] or bool(each[2] and not dateless)) for each in found]
+    return np.asarray(require_all(clocks, texts) + DAY * np.array(days))
+
+
+def require_all(found: list[int | None], texts: list[str]) -> Array:
+    """Refuses the first text in which nothing was found."""
+    if None in found:
+        raise SpellingError(found.index(None), texts[found.index(None)])
+    return np.array(found)
+
+
+def as_floats(texts: list[str]) -> Array:
+    return np.array([float(text.replace(",", ".")) for text in texts])
 
 
 def parse_clock_numbers(numbers: Array) -> Array:
@@ -76,7 +107,7 @@ def parse_clock_numbers(numbers: Array) -> Array:
         hours, minutes = np.divmod(numbers, 100)
         clocks = np.where(minutes < 60, 3600 * hours + 60 * minutes, -1)
     if (wrong := ~((clocks >= 0) & (clocks <= 86_400) | (numbers == 25))).any():
-        raise make_spelling_error(wrong.argmax(), numbers[wrong.argmax()].item())
+        raise SpellingError(wrong.argmax(), numbers[wrong.argmax()].item())
     return np.asarray(np.rint(clocks * 1000).astype(np.int64) * 1000)
 
 
@@ -94,27 +125,11 @@ def round_times(times: Times, starts: Array) -> Times:
         near = pending & ~np.logical_or.reduceat(merged | (np.abs(whole - exact) > slack), starts)
         ticks = np.where(near.repeat(np.diff(starts, append=len(exact))), whole, ticks)
         pending &= ~near
-    instants = ticks.view(MOMENT)
-    wall = instants if times.zone is None else instants + (times.wall - times.instants)
-    return replace(times, instants=instants, wall=wall)
+    return times.move_to(ticks, on_wall=False)
 
 
-OFFSET = re.compile(r"(?:UTC|GMT)?([+-])([01]?\d|2[0-3])(?::?([0-5]\d))?")
-SUFFIX = re.compile(rf" ?(?P<zone>{OFFSET.pattern}|Z|(?<![A-Z])(?![AP]M)[A-Z]{{3,5}})$")
-HOURS = {
-    **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "MEZ": 1},
-    **{"MESZ": 2, "EET": 2, "EEST": 3, "MSK": 3, "SAST": 2, "HKT": 8, "SGT": 8, "JST": 9},
-    **{"KST": 9, "AWST": 8, "ACST": 9.5, "ACDT": 10.5, "AEST": 10, "AEDT": 11, "NZST": 12},
-    **{"NZDT": 13, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
-    **{"AKST": -9, "AKDT": -8, "HST": -10, "ADT": -3},
-}
-# Several countries use these. Each has one meaning beside its partner of the other season.
-PAIRED = {"CST": ("CDT", -6), "AST": ("ADT", -4), "IST": ("GMT", 1)}
-ONE_DAY = np.timedelta64(1, "D")
-SUNDAY = 6
-
-
-def offset_minutes(suffix: str, others: set[str]) -> int | None:
+def parse_offset(suffix: str, others: set[str]) -> int | None:
+    """Gives a zone's minutes from UTC. `others` are the suffixes of the series' other times."""
     if found := OFFSET.fullmatch(suffix):
         return int(f"{found[1]}1") * (60 * int(found[2]) + int(found[3] or 0))
     partner, paired = PAIRED.get(suffix, (None, 0))
@@ -123,21 +138,18 @@ def offset_minutes(suffix: str, others: set[str]) -> int | None:
 
 
 def apply_suffixes(wall: Array, suffixes: list[str], texts: list[str]) -> Times:
-    """Times that each end in an offset or an abbreviation, or that all end in none."""
+    """Makes times that each end in an offset or an abbreviation, or that all end in none."""
     distinct = set(suffixes)
-    minutes = {suffix: offset_minutes(suffix, distinct) for suffix in distinct}
+    minutes = {suffix: parse_offset(suffix, distinct) for suffix in distinct}
     if None not in minutes.values():
         return apply_offsets(wall, np.array([minutes[suffix] for suffix in suffixes]))
     if len(distinct) == 1:  # one clock throughout, whichever it is
         return Times.from_naive(wall)
     at = next(place for place, suffix in enumerate(suffixes) if minutes[suffix] is None)
     if not suffixes[at]:
-        raise CellError(at, f"is {texts[at]!r}, with no offset. Give all times one, or none.")
-    raise CellError(
-        at,
-        f"is {texts[at]!r}, and the offset of {suffixes[at]} is not known. Write offsets such as "
-        "+02:00, or leave them out and state --time-zone.",
-    )
+        raise SpellingError(at, texts[at], "with no offset. Give all times one, or none.")
+    advice = "Write offsets such as +02:00, or leave them out and state --time-zone."
+    raise SpellingError(at, texts[at], f"and the offset of {suffixes[at]} is not known. {advice}")
 
 
 def apply_offsets(wall: Array, minutes: Array) -> Times:
@@ -148,17 +160,13 @@ def apply_offsets(wall: Array, minutes: Array) -> Times:
 
 def find_zone(name: str) -> tzinfo:
     if name == "UTC" or OFFSET.fullmatch(name):
-        return timezone(timedelta(minutes=offset_minutes(name, set()) or 0))
+        return timezone(timedelta(minutes=parse_offset(name, set()) or 0))
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise InputError(
             f"There is no time zone {quote_value(name)}. Try Europe/Berlin or UTC."
         ) from None
-
-
-def in_zone(instants: Array, zone: tzinfo) -> Times:
-    return Times(instants, instants + zone_offsets(zone, instants), zone)
 
 
 def localize(times: Times, name: str | None, starts: Array) -> tuple[Times, Array]:
@@ -170,10 +178,10 @@ def localize(times: Times, name: str | None, starts: Array) -> tuple[Times, Arra
         return times, starts[:0]
     zone, wall = find_zone(name), times.wall
     if times.zone is not None or times.epoch:
-        return replace(in_zone(times.instants, zone), epoch=times.epoch), starts[:0]
+        return Times.in_zone(times.instants, zone, times.epoch), starts[:0]
     # Near a clock change, the offset is that of the day before or that of the day after.
     early, late = (wall - zone_offsets(zone, wall + days) for days in (-ONE_DAY, ONE_DAY))
-    early_fits, late_fits = (in_zone(each, zone).wall == wall for each in (early, late))
+    early_fits, late_fits = (Times.in_zone(each, zone).wall == wall for each in (early, late))
     is_late, stops = ~early_fits, np.r_[starts[1:], len(wall)]
     twice = np.flatnonzero(early_fits & late_fits & (early != late))
     cuts = np.flatnonzero(np.diff(starts.searchsorted(twice, "right"))) + 1
@@ -198,34 +206,17 @@ def count_from_midnight(days: Array, clocks: Array, name: str | None) -> Array:
     np.bitwise_or.at(hours, which, 1 << (clocks // HOUR).clip(0, 25))
     counted = ((hours >> 25 > 0) | (hours == 2**24 - 2))[which]
     if not name:
-        wall = clocks - HOUR * (counted & (weekday_of(days) == SUNDAY) & (clocks > 2 * HOUR))
+        wall = clocks - HOUR * (counted & (weekday_of(days) == 6) & (clocks > 2 * HOUR))
     else:
         zone, midnights = find_zone(name), (days * DAY).view(MOMENT)
         starts = midnights - zone_offsets(zone, midnights - ONE_DAY)
-        counts = in_zone(starts + clocks.view("m8[us]"), zone).wall - midnights
+        counts = Times.in_zone(starts + clocks.view(DURATION), zone).wall - midnights
         changes = zone_offsets(zone, starts) != zone_offsets(zone, starts + ONE_DAY)
         wall = np.where(counted & changes, counts.view(np.int64), clocks)
     if (clocks > DAY).any() and (late := counted & (wall > DAY)).any():
         advice = "Correct it, or check --time-zone."
         raise CellError(late.argmax(), f"is hour 25 of a day with no change of clocks. {advice}")
     return np.asarray(wall)
-
-
-def make_skipped_time_error(times: Times, row: int) -> CellError:
-    return CellError(
-        row,
-        f"is {Times.from_naive(times.wall).label(row)}, which the clocks of {times.zone} skip. "
-        "Check the zone, or give each time its offset.",
-    )
-
-
-LONGEST = 64  # characters in a time
-NUMBER = re.compile(r"[+-]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][+-]?\d+)?")
-MONTH_DOT_YEAR = re.compile(r"0?[01]\d\.(19|20)\d\d")
-# ISO 8601 with no colons, or with the hour alone.
-BARE_CLOCK = re.compile(r"(\d{4}-?\d\d-?\d\d)[T _](\d\d?)(\d\d)?(\d\d)?(?=$|[Z+.-])")
-SEASON_NOTE = re.compile(r" \([A-Z]{3,5}\)$")  # (CEST), which some put only beside a clock change
-GUESSED = ("ISO8601", "mixed")  # pandas' names for no one format
 
 
 def parse_iso(data: bytes, count: int) -> Times | None:
@@ -254,7 +245,7 @@ def parse_iso(data: bytes, count: int) -> Times | None:
     suffixes = np.ndarray(count, f"S{suffix}", data, local, width)
     runs = np.flatnonzero(np.r_[True, suffixes[1:] != suffixes[:-1]])
     distinct, which = np.unique(suffixes[runs], return_inverse=True)
-    minutes = [offset_minutes(each.decode(), set()) for each in distinct]
+    minutes = [parse_offset(each.decode(), set()) for each in distinct]
     if None in minutes:
         return None
     return apply_offsets(wall, np.array(minutes)[which].repeat(np.diff(runs, append=count)))
@@ -268,21 +259,20 @@ def parse_texts(cells: list[str], unit: str = "", date_format: str | None = None
     texts = [cell.strip() for cell in cells]
     for position, text in enumerate(texts):
         if len(text) > LONGEST:
-            raise make_spelling_error(position, text)
-        if text.lower() in MISSING or text == "NaT":
-            raise no_time(position)
+            raise SpellingError(position, text)
+        if is_missing(text) or text == "NaT":
+            raise CellError(position, NO_TIME)
     if date_format and date_format not in GUESSED:
         return parse_format(texts, date_format)
-    if NUMBER.fullmatch(texts[0]) and not MONTH_DOT_YEAR.fullmatch(texts[0]):
-        for position in (at for at, text in enumerate(texts) if not NUMBER.fullmatch(text)):
-            raise make_spelling_error(position, texts[position])
-        times = parse_numbers(np.array([float(text.replace(",", ".")) for text in texts]), unit)
-        if times.dated or unit != "month" or "." not in texts[0]:
-            return times
+    if not NUMBER.fullmatch(texts[0]) or MONTH_DOT_YEAR.fullmatch(texts[0]):
+        return parse_words(texts, unit)
+    for position in (at for at, text in enumerate(texts) if not NUMBER.fullmatch(text)):
+        raise SpellingError(position, texts[position])
+    times = parse_numbers(as_floats(texts), unit)
+    if not times.dated and unit == "month" and "." in texts[0]:
         with suppress(CellError):  # 2024.1 for January, and 2024.10 for October
             return parse_words(texts, unit)
-        return times
-    return parse_words(texts, unit)
+    return times
 
 
 @lru_cache(4096)
@@ -303,19 +293,16 @@ def parse_words(texts: list[str], unit: str) -> Times:
     days, clocks, suffixes = map(list, zip(*map(split_time, texts), strict=True))
     places = {day: place for place, day in enumerate(dict.fromkeys(days))}
     try:
-        found = parse_days(list(places), unit)
-    except CellError as error:
+        template, distinct = parse_days(list(places), unit)
+    except SpellingError as error:
         at = days.index(list(places)[error.position])
-        raise CellError(at, str(error).replace(repr(days[at]), repr(texts[at]), 1)) from None
-    since_midnight = {clock: parse_clock(clock or "0") for clock in dict.fromkeys(clocks)}
-    for clock, time in since_midnight.items():
-        if time is None:
-            raise make_spelling_error(clocks.index(clock), texts[clocks.index(clock)])
-    own_days = found.days[[places[day] for day in days]]
-    if found.fiscal:  # its first day is not known, so it is a number, as other years are
-        return Times.from_naive(own_days.astype("M8[D]").astype("M8[Y]").astype(np.int64) + 1970.0)
-    wall = as_times(own_days, np.array([since_midnight[clock] for clock in clocks])).wall
-    return apply_suffixes(wall, suffixes, texts)
+        raise SpellingError(at, texts[at], error.reason) from None
+    known = {clock: parse_clock(clock or "0") for clock in set(clocks)}
+    own_clocks = require_all([known[clock] for clock in clocks], texts)
+    own_days = distinct[[places[day] for day in days]]
+    if template in FISCAL_YEARS:  # its first day is not known, so it is a number as other years are
+        return Times.from_naive(own_days.astype("M8[Y]").astype(np.int64) + 1970.0)
+    return apply_suffixes(add_clocks(own_days, own_clocks).wall, suffixes, texts)
 
 
 def parse_format(texts: list[str], date_format: str) -> Times:
@@ -332,7 +319,7 @@ def parse_format(texts: list[str], date_format: str) -> Times:
             message = f"The date format {quote_value(date_format)} is not valid: {error}."
             raise InputError(message) from None
         at = len(moments)
-        raise CellError(at, f"is {texts[at]!r}, which does not fit {date_format!r}.") from None
+        raise SpellingError(at, texts[at], f"which does not fit {date_format!r}.") from None
     wall = np.array([each.replace(tzinfo=None) for each in moments], MOMENT)
     if "%y" in layout:
         years, month = np.array([each.year for each in moments]), wall.astype("M8[M]")
@@ -364,12 +351,6 @@ def looks_like_date(cell: object) -> bool:
     return is_day(split_time(text)[0])
 
 
-FIRST_MOMENT, LAST_MOMENT = -62_135_596_800 * SECOND, 253_402_300_800 * SECOND  # years 1 to 9999
-ISO_BLOCK = 500  # for more, NumPy lets go of the GIL, and then crashes on a bad date
-ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-ISO_SHAPE = re.compile(rb"0000-00(?:-00(?:[T ]00:00(?::00(?:\.0{1,6})?)?(Z|[+-]00:00)?)?)?(\n?)")
-
-
 def parse_cells(cells: Any) -> Times:
     """Reads an item's `timestamps`: strings, numbers, or dates of Python, NumPy or pandas."""
     if type(cells) is list and type(cells[0]) is str:
@@ -381,14 +362,13 @@ def parse_cells(cells: Any) -> Times:
     if getattr(dtype, "kind", "") == "M":
         moments = np.asarray(cells, MOMENT)  # in UTC
         if (missing := np.isnat(moments)).any():
-            raise no_time(missing.argmax())
-        zone = getattr(dtype, "tz", None)
-        return Times.from_naive(moments) if zone is None else in_zone(moments, zone)
+            raise CellError(missing.argmax(), NO_TIME)
+        return Times.in_zone(moments, getattr(dtype, "tz", None))
     cells = cells.tolist() if isinstance(cells, np.ndarray) else list(cells)
     if set(map(type, cells)) <= {int, float} and -(2**63) < min(cells) <= max(cells) < 2**63:
         return parse_numbers(np.array(cells, np.float64))
     for position, cell in enumerate(cells):
         if isinstance(cell, list | dict | bool) or (type(cell) is int and abs(cell) >= 2**63):
-            raise make_spelling_error(position, cell)
+            raise SpellingError(position, cell)
         cells[position] = f"{cell:.17g}" if isinstance(cell, Real) else str(cell)
     return parse_texts(cells)

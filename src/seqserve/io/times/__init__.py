@@ -1,1 +1,0 @@
-"""Times as people and programs write them, read into `Times`."""
