@@ -15,7 +15,7 @@ class Replica:
         self._settings = settings
 
     def __serve_build_asgi_app__(self) -> Any:
-        from .http.app import Service  # its metrics hold locks, which Ray cannot send to a replica
+        from .app import Service  # its metrics hold locks, which Ray cannot send to a replica
 
         return Service(self._settings)
 

@@ -1,1 +1,1 @@
-"""The scheduler and the registry of models. No HTTP."""
+"""The registry of models, their queues, limits and metrics. No HTTP."""

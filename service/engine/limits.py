@@ -7,7 +7,6 @@ A request is light when each of its steps is cheaper than a hand-over to a threa
 run on the event loop, and it may join a batch. Any other is prepared on the model's own threads.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -16,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from seqserve.core.arrays import Array
-from seqserve.core.errors import InputError, TooLargeError, stop_if_abandoned
+from seqserve.core.errors import InputError, TooLargeError
 from seqserve.core.items import Inputs, Items, Roster, find_rows
 from seqserve.io.answers import Answer, Answers
 from seqserve.io.options import EXCEL
@@ -158,21 +157,6 @@ def check_json_size(group: Items, numbers: int, lists: int) -> None:
         )
 
 
-class ReplyBuffer(io.BytesIO):
-    """The body of a reply, which refuses to grow past the limit."""
-
-    refused = False  # a writer that is cleaning up may then write again
-
-    def write(self, data: Any) -> int:
-        if self.tell() > MAX_REPLY_BYTES and not self.refused:
-            self.refused = True
-            raise TooLargeError(
-                f"The reply is over {MAX_REPLY_BYTES:,} bytes. Split the request, or ask for "
-                "Parquet, which is the smallest."
-            )
-        return super().write(data)
-
-
 @dataclass(slots=True)
 class Timing:
     """Of one request's time with the scheduler, in seconds."""
@@ -197,7 +181,7 @@ class Outcome:
     part: slice  # its own places among the items of all pieces
     records: list[Answer] = field(default_factory=list)  # of the batch, once a reply needs them
     sizes: Sequence[Array] = ()  # as `check_cost` gives them, unless the request is light
-    has_actuals: bool = True  # sums over periods have none: an actual is that of one step
+    has_actuals: bool = True  # false for sums over periods, and for windows of a backtest
 
     @property
     def items(self) -> int:
@@ -213,17 +197,24 @@ class Outcome:
         found = ((group, find_rows(group.places, self.part)) for group in self.answers[0].groups)
         return [(group, rows) for group, rows in found if rows.stop > rows.start]
 
+    def list_warnings(self) -> dict[int, list[str]]:
+        """Lists a list's own warnings, by the place of their item."""
+        warnings: dict[int, list[str]] = {}
+        for notice in self.roster.notices:
+            for place, text in zip(notice.places.tolist(), notice.texts, strict=True):
+                warnings.setdefault(place, []).append(text)
+        return warnings
+
     def list_records(self) -> list[Answer]:
         """Gives the entries of a light request's JSON reply."""
         if not self.records:
             self.records += self.answers[0].records()
         return self.records[self.part]
 
-    def record_slices(self) -> Iterator[list[Answer]]:
-        """The entries of a JSON reply, a few at a time. A large one comes alone."""
+    def slice_records(self) -> Iterator[list[Answer]]:
+        """Yields the entries of a JSON reply, a few at a time. A large one comes alone."""
         for piece, sizes in zip(self.answers, self.sizes, strict=True):
             large = sizes > SLICE_NUMBERS
             cuts = (np.diff(sizes.cumsum() // SLICE_NUMBERS) > 0) | large[:-1]
             for start, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(piece)]):
-                stop_if_abandoned()
                 yield piece.records(start, stop)

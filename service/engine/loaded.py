@@ -2,8 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from seqserve.runtime.bundle import open_bundle
 from seqserve.task import Options, Route
 
 from ..settings import EngineSettings
+from . import metrics
 from .limits import (
     JSON,
     LIGHT_ITEMS,
@@ -34,7 +36,7 @@ from .limits import (
     check_cost,
     check_values,
 )
-from .scheduler import Cores, Monitor, Scheduler, warm_up
+from .scheduler import Cores, Scheduler
 
 HELPER_THREADS = 2  # for quick work, and as many again for slow work, so that it stalls no other
 SLOW_BYTES = 2**20  # of a table's body. One in Excel is slow at any size
@@ -47,9 +49,7 @@ T = TypeVar("T")
 
 
 class LoadedModel:
-    def __init__(
-        self, folder: Path, settings: EngineSettings, monitor: Monitor, cores: Cores
-    ) -> None:
+    def __init__(self, folder: Path, settings: EngineSettings, cores: Cores) -> None:
         """Verifies, loads and warms `MODELS/NAME/VERSION`. This blocks."""
         open_bundle(folder).verify()
         self.model = model = load(
@@ -58,9 +58,8 @@ class LoadedModel:
         self.name, self.version = model.bundle.name, model.bundle.version
         self.field = model.task.field
         self.last_used = perf_counter()
-        self._monitor = monitor
         self.max_items = settings.max_items
-        self._scheduler = Scheduler(model, warm_up(model, settings), settings, monitor, cores)
+        self._scheduler = Scheduler(model, settings, cores)
         self._helpers = ThreadPoolExecutor(HELPER_THREADS, f"prepare-{self.name}")
         self._slow_helpers = ThreadPoolExecutor(HELPER_THREADS, f"slow-{self.name}")
         self._preparing = 0  # requests that are with the helpers
@@ -69,7 +68,7 @@ class LoadedModel:
 
     @property
     def idle(self) -> bool:
-        return not (self._held_items or self._preparing)
+        return not (self._held_items or self._preparing or self._scheduler.depth)
 
     def check_room(self, items: int = 1) -> None:
         """Refuses before work is spent on a request."""
@@ -89,12 +88,20 @@ class LoadedModel:
             abandoned.set()
             self._preparing -= 1
 
+    @contextmanager
+    def _hold(self, items: int = 0, numbers: int = 0) -> Iterator[None]:
+        """Counts a large request's items and its reply's numbers, while the block lasts."""
+        self._held_items += items
+        self._held_numbers += numbers
+        try:
+            yield
+        finally:
+            self._held_items -= items
+            self._held_numbers -= numbers
+            self.last_used = perf_counter()
+
     async def answer_items(
-        self,
-        question: Question,
-        items: Sequence[object],
-        body_bytes: int,
-        reply_type: str | None = None,
+        self, question: Question, items: Sequence[object], body_bytes: int, reply_type: str | None
     ) -> Outcome:
         """Answers items in the forms that a JSON request has, or an array with one a row.
 
@@ -104,17 +111,14 @@ class LoadedModel:
         question.check_count(count, self.field, self.max_items)
         task.check_request(items)
         self.check_room(count)
-        self._held_items += count
-        try:
-            if count <= LIGHT_ITEMS and body_bytes <= task.quick_bytes and not question.multiplies:
-                alone = reply_type not in (JSON, None)  # a table is written from a whole piece
-                if outcome := await self._scheduler.answer(question, items, body_bytes, alone):
-                    return outcome
-            parse = question.route.reader(task).with_options(question.options).parse
-            return await self._answer(question, [await self.off_loop(parse, items)], reply_type)
-        finally:
-            self._held_items -= count
+        if count <= LIGHT_ITEMS and body_bytes <= task.quick_bytes and not question.multiplies:
             self.last_used = perf_counter()
+            alone = reply_type not in (JSON, None)  # a table is written from a whole piece
+            if outcome := await self._scheduler.answer(question, items, body_bytes, alone):
+                return outcome
+        parse = question.route.reader(task).with_options(question.options).parse
+        with self._hold(count):
+            return await self._answer(question, [await self.off_loop(parse, items)], reply_type)
 
     async def answer_table(
         self, question: Question, table: Body, reading: Reading, reply_type: str
@@ -131,24 +135,13 @@ class LoadedModel:
         count = sum(inputs.roster.count for inputs in pieces)
         question.check_count(count, self.field, self.max_items)
         self.check_room(count)
-        self._held_items += count
-        try:
+        with self._hold(count):
             return await self._answer(question, pieces, reply_type)
-        finally:
-            self._held_items -= count
-            self.last_used = perf_counter()
 
-    async def write_reply(self, outcome: Outcome, write: Callable[..., T], *arguments: object) -> T:
-        """Calls `write(outcome, ...)`, on the event loop only for a light request."""
-        if outcome.light:
-            return write(outcome, *arguments)
-        self._held_numbers += outcome.numbers
-        try:
-            return await self.off_loop(
-                write, outcome, *arguments, slow=outcome.numbers > SLOW_NUMBERS
-            )
-        finally:
-            self._held_numbers -= outcome.numbers
+    async def write_reply(self, outcome: Outcome, write: Callable[[], T]) -> T:
+        """Calls `write` on a thread, and holds the reply's numbers meanwhile."""
+        with self._hold(numbers=outcome.numbers):
+            return await self.off_loop(write, slow=outcome.numbers > SLOW_NUMBERS)
 
     def _read(self, route: Route, table: Body, reading: Reading) -> list[Inputs[Any]]:
         """Reads the table's pieces, and stops once they pass the limit on items."""
@@ -175,11 +168,8 @@ class LoadedModel:
         if add_totals:
             options = options.model_copy(update={"mean": True})
         timing = Timing(perf_counter())
-        self._held_numbers += numbers
-        try:
+        with self._hold(numbers=numbers):
             answers = [await self._run(route, inputs, options, timing) for inputs in pieces]
-        finally:
-            self._held_numbers -= numbers
         if add_totals:
             added = add_totals(partial(lambda done, _: iter(done), answers), options)
             answers = await self.off_loop(list, added, slow=numbers > SLOW_NUMBERS)
@@ -200,5 +190,5 @@ class LoadedModel:
         timing.waiting += now - queued - compute
         timing.queued = now - timing.waiting - timing.compute
         answers = self.model.finish(plan, options)
-        self._monitor.record_answers(self.version, await self.off_loop(answers.observations))
+        metrics.count_answers(self.name, self.version, await self.off_loop(answers.observations))
         return answers

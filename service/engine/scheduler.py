@@ -16,15 +16,16 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from time import monotonic, perf_counter
-from typing import Any, Protocol
+from typing import Any
 
 from seqserve.core.errors import InputError
 from seqserve.core.items import Inputs
-from seqserve.io.answers import SKIP_ADVICE, Answer, Answers, Observations
+from seqserve.io.answers import SKIP_ADVICE, Answer, Answers
 from seqserve.model import Model, load
 from seqserve.runtime.plan import BATCH_TOKENS, Plan, Run
 
 from ..settings import EngineSettings
+from . import metrics
 from .limits import (
     LIGHT_BYTES,
     LIGHT_ITEMS,
@@ -41,6 +42,12 @@ log = logging.getLogger(__name__)
 
 CELL_BYTES = 8
 MARGIN_SECONDS = 0.002  # bridges the gaps between a busy worker's short runs
+RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
+MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
+INLINE_SECONDS = 0.002  # a run this short costs less on the event loop than handed to a thread
+BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
+LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a last lane has the rest
+MEMORY = 0.9  # how much of a running average carries over to the next
 
 
 class Cores:
@@ -69,30 +76,6 @@ class Cores:
 
     def release(self) -> None:
         self._busy_until[self._worker] = 0
-
-
-class Monitor(Protocol):
-    """What the engine reports about each model. The metrics implement it."""
-
-    def count_load(self, *, succeeded: bool) -> None: ...
-
-    def set_serving(self, summary: dict[str, Any] | None) -> None:
-        """A listing's summary and release: what now answers requests that name no version."""
-
-    def add_depth(self, change: int) -> None:
-        """Requests joined or left the queue."""
-
-    def record_run(self, seconds: float, rows: int) -> None: ...
-
-    def record_answers(self, version: str, seen: Observations) -> None: ...
-
-
-RUN_SECONDS = 0.010  # the budget aims at this, so that a turn comes round soon
-MIN_BUDGET = 256  # tokens; below this a wide model spends its time reading weights
-INLINE_SECONDS = 0.002  # a run this short costs less on the event loop than handed to a thread
-BURST = 32  # requests that may wait even on a model too slow for `queue_seconds`
-LANE_RUNS = (1, 8, 64)  # the most runs that a request in each lane needs; a last lane has the rest
-MEMORY = 0.9  # how much of a running average carries over to the next
 
 
 @dataclass(slots=True, eq=False)
@@ -146,40 +129,34 @@ class Lane:
         job.tokens = tokens
 
 
-@dataclass(frozen=True)
-class Runner:
-    """How a model runs, as warm-up found it."""
-
-    seconds: float  # that it took for
-    tokens: int
-    wide: Run | None = None  # the same graph on every core, for a model that gains by it
-
-
 class Scheduler:
-    def __init__(
-        self, model: Model, runner: Runner, settings: EngineSettings, monitor: Monitor, cores: Cores
-    ) -> None:
-        self._model, self._run_wide = model, runner.wide
+    def __init__(self, model: Model, settings: EngineSettings, cores: Cores) -> None:
+        """Makes the model's first runs, which fault in its weights and measure its speed."""
+        probes = model.task.probes()
+        time_runs(model, probes)
+        seconds, tokens = time_runs(model, probes[:1])
+        self._model, self._name = model, model.bundle.name
+        self._run_wide = open_wide_session(model, settings, probes)
         self._cores = cores
         self._device_budget = model.session.batch_tokens  # a GPU's, which needs no learning
         self._most_tokens = settings.batch_tokens or self._device_budget or BATCH_TOKENS
         self._settings = settings
-        self._monitor = monitor
-        self._thread = ThreadPoolExecutor(1, f"run-{model.bundle.name}")
+        self._thread = ThreadPoolExecutor(1, f"run-{self._name}")
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
         self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
         self._turns = deque(self._lanes)  # the next to run is first
         self._open: dict[str, Job] = {}  # the batch that each question's requests may join
-        self._depth = 0  # requests in all lanes
+        self.depth = 0  # requests in all lanes
+        self._depth_gauge = metrics.DEPTH.cells(self._name)  # which the model's versions share
         self._busy = False
-        self._seconds, self._tokens = runner.seconds, float(runner.tokens)  # of recent runs
+        self._seconds, self._tokens = seconds, float(tokens)  # of recent runs
         # Of a recent item, and of one in a batch, so that a long recording does not shrink batches.
-        self._item_tokens = self._light_tokens = float(runner.tokens)
+        self._item_tokens = self._light_tokens = float(tokens)
         self._learn(0, 0)
 
     def is_full(self, items: int, preparing: int) -> bool:
         """Whether this many items of the recent size would be refused once they were prepared."""
-        if not (waiting := self._depth + preparing):
+        if not (waiting := self.depth + preparing):
             return False
         lane = self._choose_lane(items * min(self._item_tokens, self._budget))
         return waiting >= self._settings.max_queue or self._is_long(lane, preparing)
@@ -193,7 +170,7 @@ class Scheduler:
             return 0.0
         lane = self._choose_lane(plan.cost)
         self._item_tokens = average(self._item_tokens, plan.cost / items)
-        if self._depth >= self._settings.max_queue or self._is_long(lane):
+        if self.depth >= self._settings.max_queue or self._is_long(lane):
             raise OverloadedError
         lane.add(job := Job(plan=plan, tokens=plan.cost))
         await self._wait(self._join(job, ()))
@@ -230,13 +207,13 @@ class Scheduler:
         return request
 
     async def _wait(self, request: Request) -> Any:
-        self._depth += 1
-        self._monitor.add_depth(1)
+        self.depth += 1
+        self._depth_gauge[0] += 1
         try:
             return await request.done
         finally:
-            self._depth -= 1
-            self._monitor.add_depth(-1)
+            self.depth -= 1
+            self._depth_gauge[0] -= 1
             request.job.waiting -= 1
             if not request.job.waiting:
                 self._remove(request.job)
@@ -359,7 +336,7 @@ class Scheduler:
         return self._remove(job)
 
     def _observe(self, answers: Answers) -> None:
-        self._monitor.record_answers(self._model.bundle.version, answers.observations())
+        metrics.count_answers(self._name, self._model.bundle.version, answers.observations())
 
     # Runs
 
@@ -408,7 +385,8 @@ class Scheduler:
             job.compute += seconds
             if not wide:  # a process that was paused must not pass for a slow model
                 self._learn(min(seconds, 4 * expected + INLINE_SECONDS), tokens)
-            self._monitor.record_run(seconds, count)
+            metrics.COMPUTE.observe(seconds, self._name)
+            metrics.BATCH.observe(count, self._name)
             if error:
                 self._retry(job, error)
             elif job.lane and not plan.rows:
@@ -442,25 +420,23 @@ def renumber(message: str, place: int, part: slice) -> str:
     return message.replace(f"[{place}]", f"[{place - part.start}]", 1)
 
 
-def warm_up(model: Model, settings: EngineSettings) -> Runner:
-    """Makes a model's first runs, which fault in its weights and measure its speed."""
-    probes = model.task.probes()
-    time_runs(model, probes)
-    seconds, tokens = time_runs(model, probes[:1])
-    session, lone_threads = model.session, settings.lone_threads or 0
-    has_spare_cores = session.device == "cpu" and lone_threads > (settings.threads or lone_threads)
-    if has_spare_cores and any(time_runs(model, [each])[0] > INLINE_SECONDS for each in probes):
-        # ONNX Runtime fixes a session's threads, so this takes a second session.
-        folder = model.bundle.folder
-        wide = load(folder, device="cpu", precision=session.precision, threads=lone_threads)
-        time_runs(wide, probes[:1])
-        return Runner(seconds, tokens, wide.run_graph)
-    return Runner(seconds, tokens)
+def open_wide_session(model: Model, settings: EngineSettings, probes: list[object]) -> Run | None:
+    """Opens the same graph on every core, for a model that gains by it.
+
+    ONNX Runtime fixes a session's threads, so this takes a second session.
+    """
+    session, threads = model.session, settings.lone_threads or 0
+    has_spare_cores = session.device == "cpu" and threads > (settings.threads or threads)
+    if not (has_spare_cores and any(time_runs(model, [p])[0] > INLINE_SECONDS for p in probes)):
+        return None
+    wide = load(model.bundle.folder, device="cpu", precision=session.precision, threads=threads)
+    time_runs(wide, probes[:1])
+    return wide.run_graph
 
 
 def time_runs(model: Model, items: Sequence[object]) -> tuple[float, int]:
-    """The seconds and the tokens of these items' runs."""
-    route = model.routes[model.task.route]
+    """Runs these items, and gives the seconds and the tokens that they took."""
+    route = model.main_route
     options = route.options()
     plan = model.plan(route, model.task.parse(items), options)
     start = perf_counter()

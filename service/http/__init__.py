@@ -1,1 +1,1 @@
-"""The ASGI application: routes, request bodies, problem documents and the page."""
+"""A request from its head to its reply, our own routes, and the page."""

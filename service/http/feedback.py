@@ -8,19 +8,12 @@ from pydantic import Field, SkipValidation, create_model
 from seqserve.core.errors import InputError, quote_value
 from seqserve.io.options import TABLE_TYPES, TEXT, Body, Reading
 
-from ..engine.folder import Listing
 from ..engine.limits import JSON
-from ..engine.registry import Registry
-from ..protocols.decoding import (
-    Message,
-    decode_object,
-    decode_query,
-    encode,
-    validate,
-    validate_parameters,
-)
+from ..engine.registry import Listing, Registry
 from ..settings import HttpSettings
-from .gateway import JSON_HEADERS, Exchange, HttpError, Reply
+from .calls import JSON_HEADERS, Call, Reply
+from .decoding import Message, decode_object, decode_query, encode, validate, validate_parameters
+from .gateway import HttpError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -74,7 +67,7 @@ class Feedback:
         self._table_limit = 4 * settings.body_limit(table=True)
         self._turn = asyncio.Semaphore(2)  # a parsed table is several times its body
 
-    async def __call__(self, call: Exchange) -> Reply:
+    async def __call__(self, call: Call) -> Reply:
         if b"content-type" not in call.headers or call.media_type not in BODY_TYPES:
             stated = quote_value(call.media_type) if b"content-type" in call.headers else "missing"
             raise HttpError(415, f"Content-Type is {stated}. Send one of: {', '.join(BODY_TYPES)}.")
@@ -101,9 +94,9 @@ class Feedback:
             )
             matched = await writer.add_actuals(rows)
         reply = {"model": listing.name, "stored": len(rows), "matched": matched, "empty": empty}
-        return [encode(reply)], JSON_HEADERS
+        return encode(reply), JSON_HEADERS
 
-    def _read(self, call: Exchange, reading: Reading) -> tuple[str | None, "Table"]:
+    def _read(self, call: Call, reading: Reading) -> tuple[str | None, "Table"]:
         from seqserve.io.formats.reading import read_table
 
         if call.media_type != JSON:

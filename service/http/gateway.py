@@ -1,32 +1,40 @@
-"""One request to a model, straight on ASGI, and the problem documents that refuse one.
+"""What surrounds a request to a model: its key, its body, its deadline, its refusal and its log.
 
-FastAPI's routing and body handling cost more than a small model's run, so the model routes come
-through here: the key, the body's size, the deadline, the reply, and its metrics and log line.
+This speaks ASGI, since FastAPI's routing and body handling cost more than a small model's run.
 """
 
 import asyncio
+import itertools
 import logging
 import math
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from email.message import Message
 from functools import lru_cache
 from hashlib import sha256
 from http import HTTPStatus
 from pathlib import Path
 from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
-import msgspec
 from starlette.types import Receive, Scope, Send
 
 from seqserve.core.errors import InputError, TooLargeError, quote_value
 from seqserve.io.options import TABLE_TYPES
 
+from ..engine import metrics
 from ..engine.limits import JSON, NotReadyError, OverloadedError, UnknownModelError
-from ..protocols.decoding import MalformedError
+from ..engine.registry import Registry
+from ..engine.scheduler import Cores
 from ..settings import HttpSettings
-from ..telemetry.calls import Call, Recorder
+from .calls import Call, Handler, Headers, Reply, Tracing
+from .decoding import MalformedError, encode
+
+if TYPE_CHECKING:
+    from ..telemetry.record import RecordWriter
 
 MEDIA_TYPE = "application/problem+json"
 CLIENT_LEFT = 499  # as in nginx: counted and logged, never sent
@@ -59,7 +67,7 @@ class HttpError(Exception):
         self.detail = detail
         self.headers = {"content-type": MEDIA_TYPE, **(headers or EXTRA_HEADERS.get(status, {}))}
 
-    def document(self, path: str) -> bytes:
+    def write_document(self, path: str) -> bytes:
         """Writes the problem document, with the cause repeated where this path's clients look."""
         status, detail, title = self.status, self.detail, HTTPStatus(self.status).phrase
         fields = {"type": "about:blank", "title": title, "status": status, "detail": detail}
@@ -75,18 +83,24 @@ class HttpError(Exception):
             fields |= {"error": detail}
         elif HUGGING_FACE_PATHS.fullmatch(path):
             fields |= {"error": detail, "error_type": TEI_TYPES.get(status, "Validation")}
-        return msgspec.json.encode(fields)
+        return encode(fields)
 
 
-def as_http_error(error: Exception, request_id: str) -> HttpError:
-    """The refusal for any error. One that no input explains is logged, and is a 500."""
-    status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), None)
-    if faulty := status is None and not isinstance(error, HttpError):
+def encode_headers(headers: dict[str, str]) -> Headers:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
+def to_http_error(error: Exception, request_id: str) -> HttpError:
+    """Makes the refusal for any error. One that no input explains is logged, and is a 500."""
+    if status := next((code for kind, code in STATUSES.items() if isinstance(error, kind)), None):
+        refusal = HttpError(status, str(error))
+    elif isinstance(error, HttpError):
+        refusal = error
+    else:
         log.error("A request failed.", exc_info=error, extra={"fields": {"request_id": request_id}})
+        refusal = HttpError(500, f"A fault in the service. The log has it as {request_id}.")
     error.__traceback__ = error.__context__ = None  # their frames hold the parsed body
-    if faulty:
-        return HttpError(500, f"A fault in the service. The log has it as {request_id}.")
-    return error if isinstance(error, HttpError) else HttpError(status or 500, str(error))
+    return refusal
 
 
 # API keys
@@ -114,7 +128,6 @@ class Keys:
         self._file = settings.api_key_file
         self.required = bool(self._fixed or self._file)
         self._read_at = perf_counter()
-        self._listed: list[str] = []
         self._use(read_keys(self._file) if self._file else [])
 
     def check(self, headers: Mapping[bytes, bytes]) -> None:
@@ -151,27 +164,26 @@ class Keys:
 # Content-Type, Content-Encoding and Accept
 
 
-CODECS = {b"gzip": "gzip", b"x-gzip": "gzip", b"zstd": "zstd", b"identity": None}
-CODECS[b"deflate"] = "deflate"
+CODECS = {b"deflate": "deflate", b"gzip": "gzip", b"x-gzip": "gzip", b"zstd": "zstd"}
 
 
 def parse_media_type(header: str) -> tuple[str, Message]:
-    """A media type in lower case, and a message that has its parameters."""
+    """Gives a media type in lower case, and a message that has its parameters."""
     message = Message()
     message["content-type"] = header
     return header.partition(";")[0].strip().lower(), message
 
 
 @lru_cache(maxsize=64)
-def content_type(header: bytes) -> tuple[str, str | None]:
-    """The media type and the charset."""
+def parse_content_type(header: bytes) -> tuple[str, str | None]:
+    """Gives the media type and the charset."""
     media_type, message = parse_media_type(header[:256].decode("latin-1"))
     return media_type, message.get_content_charset()
 
 
 @lru_cache(maxsize=64)
 def choose_table_type(header: bytes) -> str | None:
-    """The media type of a table, if Accept prefers one to JSON. Of equals, the first listed."""
+    """Gives a table's media type, if Accept prefers one to JSON. Of equals, the first listed."""
     weights: dict[str, float] = {}
     for choice in header[:2048].decode("latin-1").split(","):
         media_type, message = parse_media_type(choice)
@@ -187,12 +199,12 @@ def choose_table_type(header: bytes) -> str | None:
     return best if best != JSON and weights[best] else None
 
 
-def codec_of(header: bytes) -> str | None:
-    if (name := header.strip().lower()) not in CODECS:
+def choose_codec(header: bytes) -> str | None:
+    if (name := header.strip().lower()) not in (*CODECS, b"identity"):
         shown = quote_value(header.decode("latin-1"))
         fix = "Send deflate, gzip or zstd, or leave it out."
         raise HttpError(415, f"Content-Encoding is {shown}. {fix}")
-    return CODECS[name]
+    return CODECS.get(name)
 
 
 def unpack_body(packed: bytes, codec: str, limit: int) -> bytes:
@@ -224,75 +236,116 @@ REFUSALS_PER_SECOND = 500
 REFUSAL_BURST = 200
 REFUSAL_TICK_SECONDS = 0.05
 
-Headers = list[tuple[bytes, bytes]]
-Reply = tuple[Sequence[bytes], Headers]  # a long body comes in several chunks
-Handler = Callable[["Exchange"], Awaitable[Reply]]
-
+REQUEST_ID = re.compile(rb"[\w.:=+/-]{1,128}")
 START, BODY = "http.response.start", "http.response.body"
-JSON_HEADERS: Headers = [(b"content-type", b"application/json")]
 
-
-class Exchange(Call):
-    """A call over HTTP. A handler finds its body whole and unpacked."""
-
-    __slots__ = ("body", "charset", "ending", "held", "media_type", "path", "query", "watcher")
-
-    def __init__(self, route: str, path: str, scope: Scope) -> None:
-        super().__init__(route, scope["method"], dict(scope["headers"]))
-        self.path = path
-        self.query: bytes = scope["query_string"]
-        stated = self.headers.get(b"content-type", b"application/json")
-        self.media_type, self.charset = content_type(stated)
-        self.body = b""
-        self.held = 0  # bytes that count against the worker's memory
-        self.watcher: asyncio.Task[None] | None = None
-        self.ending: HttpError | None = None  # why the watcher cancelled it
+Log = Callable[[str, str, dict[str, Any]], None]  # takes a level, a message and further fields
 
 
 class Gateway:
-    def __init__(self, settings: HttpSettings, keys: Keys, recorder: Recorder) -> None:
-        self._settings = settings
-        self._keys = keys
-        self._recorder = recorder
+    """What the requests of one worker share, over HTTP and gRPC."""
+
+    def __init__(self, settings: HttpSettings, access_log: Log | None, cores: Cores) -> None:
+        """Loads and warms the first models, so that it is ready when it exists. This blocks."""
+        self.settings = settings
+        self._tracing = Tracing() if settings.traces else None
+        self.keys = Keys(settings)
+        self.record: RecordWriter | None = None
+        if settings.record:
+            from ..telemetry import record  # it loads the drivers
+
+            self.record = record.RecordWriter(settings)
+        self.registry = Registry(settings, cores)
+        self._access_log = access_log
+        self._id_prefix, self._id_numbers = secrets.token_hex(6).encode(), itertools.count()
         self._held_bytes = 0
         self._most_bytes = BODIES_IN_MEMORY * settings.body_limit(table=True)
         self._unpacker = ThreadPoolExecutor(1, "unpack")
         self._next_refusal = 0.0
-        self._unwatched: dict[Exchange, tuple[Receive, float, asyncio.Task[None]]] = {}
+        self._unwatched: dict[Call, tuple[Receive, float, asyncio.Task[None]]] = {}
         self._sweep_is_due = False
 
-    async def serve(self, handler: Handler, call: Exchange, receive: Receive, send: Send) -> None:
-        self._recorder.begin(call)
+    @asynccontextmanager
+    async def run(self) -> AsyncIterator[None]:
+        """Follows the models folder and writes the record, for as long as the block lasts."""
+        reloading = asyncio.create_task(self.registry.keep_fresh())
+        metrics.WORKERS.cells()[0] = 1
+        writing = asyncio.create_task(self.record.keep_writing()) if self.record else None
+        yield
+        reloading.cancel()
+        if self.record and writing:
+            writing.cancel()
+            await self.record.drain()
+        if self._tracing:
+            self._tracing.close()
+
+    def begin_call(self, route: str, method: str, headers: dict[bytes, bytes]) -> Call:
+        id = headers.get(b"x-request-id")
+        if not (id and REQUEST_ID.fullmatch(id)):
+            id = b"%s-%x" % (self._id_prefix, next(self._id_numbers))
+        return Call(self.registry, route, method, headers, id)
+
+    def count_call(self, call: Call) -> float:
+        """Counts a request before its reply leaves, and gives its seconds."""
+        labels = call.route, call.model or "", call.version or "", call.status
+        metrics.REQUESTS.cells(*labels)[0] += 1
+        return perf_counter() - call.started
+
+    def end_call(self, call: Call, seconds: float) -> None:
+        """Records the rest, which can be done while the client reads."""
+        if (outcome := call.outcome) and (loaded := call.loaded):
+            call.items = outcome.items
+            metrics.TOTAL.observe(seconds, loaded.name, loaded.version)
+            metrics.QUEUE.observe(outcome.timing.waiting, loaded.name)
+            if self.record and call.status == 200 and call.headers.get(b"seqserve-record") != b"no":
+                self.record.add(loaded, outcome, call.id.decode())
+        if self._access_log:
+            fields = {
+                "request_id": call.id.decode(),
+                "route": call.route,
+                "status": call.status,
+                "model": call.model,
+                "version": call.version,
+                "items": call.items,
+                "ms": round(seconds * 1000, 3),
+            }
+            self._access_log("info", "request", fields)
+        if self._tracing:
+            self._tracing.record(call)
+        call.loaded = call.outcome = None
+
+    async def serve(
+        self, handler: Handler, route: str, path: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        call = self.begin_call(route, scope["method"], dict(scope["headers"]))
+        call.query = scope["query_string"]
         try:
-            chunks, headers = await self._answer(handler, call, receive)
-            size = sum(map(len, chunks))
-            if size > SMALL_BODY_BYTES and self._held_bytes > self._most_bytes:
+            body, headers = await self._answer(handler, call, receive)
+            if len(body) > SMALL_BODY_BYTES and self._held_bytes > self._most_bytes:
                 raise OverloadedError("Too many large replies are under way. Try again shortly.")
         except Exception as error:
-            chunks, headers = await self._refuse(call, as_http_error(error, call.id.decode()))
-            size = len(chunks[0])
-        seconds = self._recorder.count(call)
+            body, headers = await self._refuse(call, path, to_http_error(error, call.id.decode()))
+        seconds, size = self.count_call(call), len(body)
         if call.status != CLIENT_LEFT:
             headers = [*headers, (b"content-length", b"%d" % size), (b"x-request-id", call.id)]
-            if timing := call.timing:
-                spans = (timing.waiting * 1000, timing.compute * 1000)
+            if outcome := call.outcome:
+                spans = (outcome.timing.waiting * 1000, outcome.timing.compute * 1000)
                 headers.append((b"server-timing", b"queue;dur=%.3f, compute;dur=%.3f" % spans))
-            self._held_bytes += (unsent := size)
+            self._held_bytes += size
             try:
                 await send({"type": START, "status": call.status, "headers": headers})
-                for chunk in chunks:
-                    for start in range(0, len(chunk), SENT_BYTES):  # each waits for the client
-                        unsent -= len(part := chunk[start : start + SENT_BYTES])
-                        await send({"type": BODY, "body": part, "more_body": unsent > 0})
+                for start in range(0, size, SENT_BYTES):  # each part waits for the client
+                    stop = start + SENT_BYTES
+                    await send({"type": BODY, "body": body[start:stop], "more_body": stop < size})
             finally:
                 self._held_bytes -= size
-        self._recorder.end(call, seconds)
+        self.end_call(call, seconds)
 
-    async def _answer(self, handler: Handler, call: Exchange, receive: Receive) -> Reply:
+    async def _answer(self, handler: Handler, call: Call, receive: Receive) -> Reply:
         if call.method != "POST":
             raise HttpError(405, "This route takes POST. See /docs.", {"allow": "POST"})
-        self._keys.check(call.headers)
-        timeout = self._timeout(call.headers.get(b"x-request-timeout"))
+        self.keys.check(call.headers)
+        timeout = self._read_timeout(call.headers.get(b"x-request-timeout"))
         task = asyncio.current_task()
         assert task
         if not self._sweep_is_due:
@@ -307,7 +360,7 @@ class Gateway:
                 raise
             raise call.ending from None
         finally:
-            self._held_bytes -= call.held
+            self._held_bytes -= call.size
             call.body = b""
             self._unwatched.pop(call, None)
             if call.watcher:
@@ -318,23 +371,25 @@ class Gateway:
         """Gives a watcher to each request that has lasted. One timer serves them all."""
         lasting = perf_counter() - WATCH_AFTER_SECONDS
         for call in [call for call in self._unwatched if call.started <= lasting]:
-            call.watcher = asyncio.create_task(watch(call, *self._unwatched.pop(call)))
+            call.watcher = asyncio.create_task(watch_call(call, *self._unwatched.pop(call)))
         self._sweep_is_due = bool(self._unwatched)
         if self._sweep_is_due:
             asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, self._sweep)
 
-    def _timeout(self, given: bytes | None) -> float:
+    def _read_timeout(self, given: bytes | None) -> float:
         if given is None:
-            return self._settings.timeout
+            return self.settings.timeout
         if not re.fullmatch(rb"\d*\.?\d+", given[:32]) or not float(given[:32]):
             shown = quote_value(given.decode("latin-1"))
             raise HttpError(400, f"X-Request-Timeout is {shown}. It takes seconds, such as 0.5.")
-        return min(float(given[:32]), self._settings.timeout)
+        return min(float(given[:32]), self.settings.timeout)
 
-    async def _read_body(self, call: Exchange, receive: Receive) -> bytes:
-        limit = self._settings.body_limit(table=call.media_type in TABLE_TYPES)
+    async def _read_body(self, call: Call, receive: Receive) -> bytes:
+        if (stated := call.headers.get(b"content-type")) is not None:
+            call.media_type, call.charset = parse_content_type(stated)
+        limit = self.settings.body_limit(table=call.media_type in TABLE_TYPES)
         encoding = call.headers.get(b"content-encoding")
-        codec = encoding and codec_of(encoding)
+        codec = encoding and choose_codec(encoding)
         if int(call.headers.get(b"content-length", 0)) > limit:
             raise make_size_error(limit)
         chunks, more = [], True
@@ -344,37 +399,38 @@ class Gateway:
                 raise HttpError(CLIENT_LEFT, "")
             chunks.append(message.get("body", b""))
             self._hold(call, len(chunks[-1]))
-            if call.held > limit:
+            if call.size > limit:
                 raise make_size_error(limit)
             more = message.get("more_body", False)
         body = b"".join(chunks)
         if body and codec:
             loop = asyncio.get_running_loop()
             body = await loop.run_in_executor(self._unpacker, unpack_body, body, codec, limit)
-            self._hold(call, len(body) - call.held)
+            self._hold(call, len(body) - call.size)
         if not body:
             raise HttpError(400, "The body is empty. See /docs for what it takes.")
         return body
 
-    def _hold(self, call: Exchange, size: int) -> None:
+    def _hold(self, call: Call, size: int) -> None:
         self._held_bytes += size
-        call.held += size
-        if call.held > SMALL_BODY_BYTES and self._held_bytes > self._most_bytes:
+        call.size += size
+        if call.size > SMALL_BODY_BYTES and self._held_bytes > self._most_bytes:
             raise OverloadedError("Too many large requests are under way. Try again shortly.")
 
-    async def _refuse(self, call: Exchange, error: HttpError) -> Reply:
-        call.status, call.timing = error.status, None
+    async def _refuse(self, call: Call, path: str, error: HttpError) -> Reply:
+        call.status, call.outcome = error.status, None
         if error.status == CLIENT_LEFT:
-            return [b""], []
+            return b"", []
         if error.status == 429:
             await self._pace_refusal()
-        headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
-        return [error.document(call.path)], headers
+        return error.write_document(path), encode_headers(error.headers)
 
     async def _pace_refusal(self) -> None:
-        """Refusals leave at once, up to a rate. Past it they wait, for at most `Retry-After`:
-        clients that retry in a tight loop would otherwise take the CPU from the model. Those that
-        wait leave in groups, which costs less than waking for each."""
+        """Holds back refusals past a rate, for at most `Retry-After`.
+
+        Clients that retry in a tight loop would otherwise take the CPU from the model. Those that
+        wait leave in groups, which costs less than waking for each.
+        """
         now = perf_counter()
         earliest = now - REFUSAL_BURST / REFUSALS_PER_SECOND
         turn = max(self._next_refusal, earliest) + 1 / REFUSALS_PER_SECOND
@@ -384,7 +440,9 @@ class Gateway:
             await asyncio.sleep(tick - now)
 
 
-async def watch(call: Exchange, receive: Receive, timeout: float, task: asyncio.Task[None]) -> None:
+async def watch_call(
+    call: Call, receive: Receive, timeout: float, task: asyncio.Task[None]
+) -> None:
     """Cancels a request whose client left or whose deadline passed, which drops its work."""
     try:
         async with asyncio.timeout(call.started + timeout - perf_counter()):

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Annotated, Any, get_args
 from urllib.parse import quote
+
+from pydantic import BaseModel, Field, SkipValidation, create_model
 
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Inputs
@@ -14,37 +17,119 @@ from seqserve.io.options import ARROW, CSV, TABLE_TYPES, Body, Reading
 from seqserve.model import Model
 from seqserve.task import Route
 
-from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, Question, ReplyBuffer
+from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, Question
 from ..engine.loaded import LoadedModel
-from ..engine.registry import Registry
-from ..protocols.decoding import (
+from ..settings import HttpSettings
+from .calls import JSON_HEADERS, Call, Headers, Reply
+from .decoding import (
+    Message,
+    ReplyBuffer,
     decode_object,
     decode_query,
     encode,
+    encode_entries,
+    encode_in_parts,
     validate,
     validate_parameters,
-    write_json,
 )
-from ..settings import HttpSettings
-from .gateway import JSON_HEADERS, Exchange, Headers, HttpError, Reply, choose_table_type
-from .openapi import TableQuery, request_schema
+from .gateway import HttpError, choose_table_type, encode_headers
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
 KEPT_BYTES = 1024  # of the options of a request, that are validated only the first time
+MAX_ECHOED_ITEMS = 1_000_000  # the page lists every text of a file; a reply's bytes have a limit
+
+
+# Requests. Items are only described here: the library checks them.
+
+
+Channel = list[float | None]
+Columns = dict[str, Channel | list[str | None]]
+Values = Channel | list[Channel] | Columns
+
+
+class SequenceItem(Message):
+    values: Values = Field(description="One channel, steps of channels, or named channels.")
+    id: str | int | None = Field(None, description="Echoed in the answer.")
+    timestamps: list[str] | list[float] | None = Field(None, description="One for each step.")
+    future: Columns | None = Field(None, description="Covariates known over the horizon.")
+    static: dict[str, float | str | None] | None = Field(
+        None, description="Columns that are fixed for the series, such as its store."
+    )
+    holidays: str | None = Field(None, description="For /forecast: this series' own country.")
+    state: str | None = Field(None, description="For /anomalies: from the series' last answer.")
+
+
+class TextItem(Message):
+    text: str
+    pair: str | None = None
+    id: str | int | None = None
+
+
+class ImageItem(Message):
+    image: str = Field(description="A file in base64.")
+    id: str | int | None = None
+
+
+Sequences = Annotated[
+    list[SkipValidation[Channel | list[Channel] | SequenceItem]], Field(min_length=1)
+]
+Texts = Annotated[list[SkipValidation[str | TextItem]], Field(min_length=1)]
+Images = Annotated[list[SkipValidation[str | ImageItem]], Field(min_length=1)]
+ITEM_FIELDS = {
+    "sequences": (Sequences | None, None),
+    "texts": (Texts | None, None),
+    "images": (Images | None, Field(None, description="Files in base64, never URLs.")),
+}
+
+
+class ModelRequest(BaseModel, defer_build=True):
+    model: str | None = Field(None, description="Optional when one model fits or is the default.")
+    version: str | int | None = Field(None, description="By default the one being served.")
+
+
+@cache
+def make_request_schema(route: Route) -> type[Any]:
+    """Makes a subclass of the route's options, with the model's name and the items."""
+    items: dict[str, Any] = {field: ITEM_FIELDS[field] for field in route.item_fields}
+    name = f"{route.name.title()}Request"
+    return create_model(name, __base__=(route.options, ModelRequest), **items)
+
+
+# A request may never name a file of the server's.
+READING_FIELDS: dict[str, Any] = {
+    name: Annotated[field.annotation, field]
+    for name, field in Reading.model_fields.items()
+    if Path not in (field.annotation, *get_args(field.annotation))
+}
+TableQuery: type[Any] = create_model(
+    "TableQuery",
+    __base__=Message,
+    **READING_FIELDS,
+    future_bytes=(
+        int,
+        Field(0, ge=0, description="This many bytes at the body's end are `--future-file`."),
+    ),
+    echo=(
+        int,
+        Field(
+            0, ge=0, le=MAX_ECHOED_ITEMS, description="Return this many items as they were read."
+        ),
+    ),
+    echo_from=(int, Field(0, ge=0, le=10**9, description="The first item to echo, from 0.")),
+)
 
 
 class Inference:
     """The handler of one route."""
 
-    def __init__(self, route: Route, registry: Registry, settings: HttpSettings) -> None:
+    def __init__(self, route: Route, settings: HttpSettings) -> None:
         self._route = route
-        self._schema = request_schema(route)
+        self._schema = make_request_schema(route)
         self._schema.model_rebuild()  # so that the first request does not wait for it
         self._recall_question = lru_cache(256)(self._read_question)
-        self._registry = registry
         self._table_limit = UNPACKED_TABLE * settings.body_limit(table=True)
 
-    async def __call__(self, call: Exchange) -> Reply:
+    async def __call__(self, call: Call) -> Reply:
         echo, table_type = range(0), choose_table_type(call.headers.get(b"accept", b""))
         if call.media_type == JSON:
             loaded, outcome = await self._answer_json(call, table_type or JSON)
@@ -55,13 +140,15 @@ class Inference:
             raise HttpError(
                 415, f"Content-Type is {quote_value(call.media_type)}. Send one of: {known}."
             )
-        call.record_outcome(outcome)
         if table_type:
-            outcome.light = False
-            return await loaded.write_reply(outcome, write_table_reply, loaded.model, table_type)
-        return await loaded.write_reply(outcome, write_json_reply, loaded.model, self._route, echo)
+            write = partial(write_table_reply, outcome, loaded.model, table_type)
+        elif outcome.light:
+            return encode(loaded.model.reply(self._route, outcome.list_records())), JSON_HEADERS
+        else:
+            write = partial(write_long_reply, outcome, loaded.model, self._route, echo)
+        return await loaded.write_reply(outcome, write)
 
-    async def _answer_json(self, call: Exchange, reply_type: str) -> tuple[LoadedModel, Outcome]:
+    async def _answer_json(self, call: Call, reply_type: str) -> tuple[LoadedModel, Outcome]:
         fields, items = decode_object(call.body), []
         for field in self._route.item_fields:
             if (given := fields.get(field)) and type(given) is list:
@@ -71,8 +158,7 @@ class Inference:
         read = self._recall_question if is_short else self._read_question
         question, field = read(rest, call.query)
         loaded = await self._load(call, question.options, field, items[0])
-        call.items = len(items)
-        return loaded, await loaded.answer_items(question, items, len(call.body), reply_type)
+        return loaded, await call.answer(question, items, call.size, reply_type)
 
     def _read_question(self, body: bytes, query: bytes) -> tuple[Question, str]:
         """Validates a JSON request's options. Also gives the field that holds its items."""
@@ -88,7 +174,7 @@ class Inference:
         return Question.of(route, request), lists[0]
 
     async def _answer_table(
-        self, call: Exchange, reply_type: str
+        self, call: Call, reply_type: str
     ) -> tuple[LoadedModel, Outcome, range]:
         given: dict[str, Any] = decode_query(call.query)
         flags = {name: given.pop(name) for name in TableQuery.model_fields if name in given}
@@ -111,22 +197,23 @@ class Inference:
             table = replace(table, data=call.body[:-size])
             reading = reading.model_copy(update={"future_file": future})
         question = Question.of(self._route, request)
-        outcome = await loaded.answer_table(question, table, reading, reply_type)
+        call.outcome = outcome = await loaded.answer_table(question, table, reading, reply_type)
         return loaded, outcome, range(query.echo_from, query.echo_from + query.echo)
 
     async def _load(
-        self, call: Exchange, request: Any, field: str | None, first_item: object = None
+        self, call: Call, request: Any, field: str | None, first_item: object = None
     ) -> LoadedModel:
-        registry, route, name = self._registry, self._route.name, request.model
+        registry, route, name = call.registry, self._route.name, request.model
         if name is None and vars(request).get("candidate_labels"):
-            name = registry.for_candidates().name
+            name = registry.find_for_candidates().name
         if request.version is None:
-            listing = registry.choose(route, field, name)
-            key = call.routing_key(first_item) if listing.canary else None
-            loaded = await registry.load(listing, key=key)
-        else:
-            loaded = await registry.load_named(route, field, name, str(request.version))
-        call.goes_to(loaded)
+            return await call.load(registry.choose(route, field, name), None, first_item)
+        # Another version's route may differ from the current one's.
+        listing = registry.find_fitting(route, field) if name is None else registry.find_named(name)
+        loaded = await call.load(listing, str(request.version))
+        if route not in loaded.model.routes or field not in (None, loaded.field):
+            takes = f"`{loaded.field}` on /{loaded.model.task.route}"
+            raise InputError(f"version: version {request.version} of {loaded.name} takes {takes}.")
         return loaded
 
 
@@ -136,35 +223,22 @@ class Inference:
 MAX_WARNING_BYTES = 3000  # proxies refuse a head of over 4 KiB
 
 
-def write_json_reply(outcome: Outcome, model: Model, route: Route, echo: range = range(0)) -> Reply:
-    if outcome.light:
-        return [encode(model.reply(route, outcome.list_records()))], JSON_HEADERS
-    body = ReplyBuffer()
+def write_long_reply(outcome: Outcome, model: Model, route: Route, echo: range) -> Reply:
+    """Writes JSON, with only a slice of the answers as Python objects at a time."""
+    slices = outcome.slice_records()
     if route.bare:
-        records = [record for some in outcome.record_slices() for record in some]
-        body.write(memoryview(encode(model.reply(route, records)))[:-1])
+        reply = model.reply(route, [record for some in slices for record in some])
     else:
-        body.write(encode(model.reply(route, [])).removesuffix(b"]}"))
-        for place, records in enumerate(outcome.record_slices()):
-            body.write(b"," * bool(place))
-            if len(records) == 1:
-                write_json(body, records.pop())
-            else:
-                body.write(memoryview(encode(records))[1:-1])
-        body.write(b"]")
+        entries = (some.pop() if len(some) == 1 else encode_entries(some) for some in slices)
+        reply = model.reply(route, []) | {route.reply_field: entries}
     if echo:
-        body.write(b',"inputs":[')
-        items = (item for inputs in outcome.inputs for item in echo_items(inputs, echo))
-        for place, item in enumerate(items):
-            body.write(b"," * bool(place))
-            write_json(body, item)
-        body.write(b'],"layout":' + encode(outcome.inputs[0].roster.layout))
-    body.write(b"}")
-    return [body.getvalue()], JSON_HEADERS
+        reply["inputs"] = (item for inputs in outcome.inputs for item in echo_items(inputs, echo))
+        reply["layout"] = outcome.inputs[0].roster.layout
+    return encode_in_parts(reply), JSON_HEADERS
 
 
 def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
-    """The answers as a table. Headers name the model, and sum up warnings and skipped items."""
+    """Writes the answers as a table. Headers name the model, and sum up warnings and skips."""
     from seqserve.io.writing import BY_MEDIA_TYPE
 
     format = BY_MEDIA_TYPE[media_type]
@@ -177,7 +251,7 @@ def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
         tables = (table.replace_schema_metadata(notes) for table in skip_empty(tables))
     format.write(body := ReplyBuffer(), tables)
     content_type = f"{CSV}; charset=utf-8" if media_type == CSV else media_type
-    return [body.getvalue()], make_headers(content_type, model, summary)
+    return body.getvalue(), make_headers(content_type, model, summary)
 
 
 def make_headers(content_type: str, model: Model, summary: WarningSummary) -> Headers:
@@ -189,11 +263,11 @@ def make_headers(content_type: str, model: Model, summary: WarningSummary) -> He
     }
     if lines := summary.lines():
         headers["seqserve-warnings"] = encode_header_list(lines)
-    return [(name.encode(), value.encode()) for name, value in headers.items()]
+    return encode_headers(headers)
 
 
 def encode_header_list(lines: list[str]) -> str:
-    """A JSON list in ASCII. The longest lines are cut until it fits a header."""
+    """Encodes a JSON list in ASCII. The longest lines are cut until it fits a header."""
     width = MAX_WARNING_BYTES
     while len(text := json.dumps([line[:width] for line in lines])) > MAX_WARNING_BYTES:
         width = width * 3 // 4
@@ -201,7 +275,7 @@ def encode_header_list(lines: list[str]) -> str:
 
 
 def echo_items(inputs: Inputs[Any], wanted: range) -> Iterator[object]:
-    """The wanted items of a table as a JSON request has them; None for one that was not read."""
+    """Yields a table's wanted items as a JSON request has them, or None where one was not read."""
     found = {
         place: (group, index)
         for group in inputs.groups

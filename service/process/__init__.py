@@ -1,1 +1,1 @@
-"""The `serve` command, its settings, the supervisor, the workers and their logs."""
+"""The `serve` and `watch` commands, the processes, their connections and their logs."""

@@ -25,7 +25,8 @@ from starlette.types import ASGIApp, Message, Scope
 
 from seqserve.core.errors import InputError
 
-from ..http.gateway import Headers, HttpError
+from ..http.calls import Headers
+from ..http.gateway import HttpError
 from ..settings import Settings
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -303,7 +304,7 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
 
     def _hang_up(self, error: HttpError) -> None:
-        body = error.document("")
+        body = error.write_document("")
         headers = error.headers | {"content-length": str(len(body)), "connection": "close"}
         lines = "".join(f"\r\n{name}: {value}" for name, value in headers.items())
         self.write(STATUS_LINES[error.status] + lines.encode() + b"\r\n\r\n" + body)

@@ -1,1 +1,1 @@
-"""Translations between other products' protocols and our routes."""
+"""Other servers' protocols. Each file has one's routes, as translations of ours."""

@@ -1,30 +1,32 @@
 """Hugging Face's protocols: text-embeddings-inference's routes, and `InferenceClient`'s calls."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any, Literal
 
 import numpy as np
+from fastapi import APIRouter, Request
 from pydantic import Field, NonNegativeInt, PositiveInt, SkipValidation
 
 from seqserve.core.arrays import Array
-from seqserve.core.errors import InputError, TooLargeError, quote_value, stop_if_abandoned
+from seqserve.core.errors import InputError, TooLargeError, quote_value
 from seqserve.core.record import validate_record
 from seqserve.encoder.candidates import normalize, sigmoid, softmax
 from seqserve.encoder.text import WINDOW_ADVICE
-from seqserve.io.answers import SKIP_ADVICE, Answers, WarningSummary
-from seqserve.model import Model
+from seqserve.io.answers import Answers, WarningSummary
 from seqserve.runtime.plan import BATCH_TOKENS
 
-from ..engine.folder import Listing
-from ..engine.limits import Outcome, Question, ReplyBuffer
+from ..engine.limits import JSON, Question
 from ..engine.loaded import HELPER_THREADS, LoadedModel
-from ..engine.registry import Registry
-from ..settings import JSON_BYTES, EngineSettings
-from ..telemetry.calls import Call
-from .decoding import Message, encode, validate
+from ..engine.registry import Listing, Registry
+from ..http.calls import Call, Handler, Reply
+from ..http.decoding import Message, decode_object, validate
+from ..http.inference import make_headers
+from ..http.pages import Models, Open
+from ..settings import JSON_BYTES
 from .openai import check_dimensions
 
 SCORERS = ("classifier", "NLI model", "cross-encoder", "regressor")
@@ -44,6 +46,11 @@ TRANSFORMS: dict[str, Callable[[Array], Array]] = {
     "sigmoid": sigmoid,
     "softmax": softmax,
 }
+
+# Makes a reply, off the event loop if it is long. Its lists may be iterators or arrays.
+Document = Callable[[], object]
+
+router = APIRouter(tags=["Hugging Face"])
 
 
 # Requests
@@ -134,48 +141,33 @@ class Session:
     call: Call
     size: int  # of the body
     warnings: WarningSummary = field(default_factory=WarningSummary)
-    outcome: Outcome = field(init=False)  # of the last run
 
     async def ask(
         self, name: str, items: Sequence[object], noun: str, **options: Any
     ) -> tuple[Any, slice]:
         """Gives a route's group of answers, and these items' rows. Messages call them `noun`."""
-        route, self.call.items = self.loaded.model.routes[name], len(items)
+        route = self.loaded.model.routes[name]
         given = validate_record(route.options, {k: v for k, v in options.items() if v is not None})
         try:
-            self.outcome = await self.loaded.answer_items(
-                Question.of(route, given), items, self.size
-            )
-        except InputError as error:  # these protocols have no place for a skipped item
-            message = re.sub("^texts", noun, str(error).removesuffix(f" {SKIP_ADVICE}"))
+            outcome = await self.call.answer(Question.of(route, given), items, self.size)
+        except InputError as error:
+            message = re.sub("^texts", noun, str(error))
             raise type(error)(message.replace("`prompt`", "`prompt_name`")) from None
-        self.call.record_outcome(self.outcome)
-        notices = [  # nor do they have a `window`
+        notices = [  # these protocols have no `window`
             replace(each, texts=[text.removesuffix(WINDOW_ADVICE) for text in each.texts])
-            for each in self.outcome.roster.notices
+            for each in outcome.roster.notices
         ]
-        roster = replace(self.outcome.roster, list_name=noun, notices=notices)
-        self.warnings.add(Answers(roster, []))
-        return self.outcome.find_groups()[0]
+        self.warnings.add(Answers(replace(outcome.roster, list_name=noun, notices=notices), []))
+        return outcome.find_groups()[0]
 
     async def embed(self, texts: Sequence[object], noun: str, **options: Any) -> Array:
         group, rows = await self.ask("embed", texts, noun, **options)
         return np.asarray(group.vectors[rows])
 
 
-@dataclass(frozen=True)
-class Entries:
-    """A reply's list. It is made and written an entry at a time, off the event loop."""
-
-    make: Callable[[], Iterable[object]]
-    bare: bool = False  # the reply is its only entry
-
-    def write(self, _: Outcome) -> bytes:
-        body = ReplyBuffer()
-        for place, entry in enumerate(self.make()):
-            stop_if_abandoned()
-            body.write((b"," if place else b"") + encode(entry))
-        return body.getvalue() if self.bare else b"[%b]" % body.getvalue()
+def list_entries(entries: Iterator[object], bare: bool) -> Document:
+    """Replies with a list, or if `bare`, with its only entry."""
+    return lambda: next(entries) if bare else entries
 
 
 def is_normalized(listing: Listing) -> bool:
@@ -210,7 +202,7 @@ def rank_labels(labels: Sequence[str], scores: Array, top_k: int | None) -> list
 # text-embeddings-inference
 
 
-async def embed(session: Session, request: EmbedInputs) -> Entries:
+async def embed(session: Session, request: EmbedInputs) -> Document:
     listing, texts = session.listing, list_texts(request.inputs)
     check_dimensions(session.loaded, request.dimensions)
     is_unit = is_normalized(listing)
@@ -221,12 +213,12 @@ async def embed(session: Session, request: EmbedInputs) -> Entries:
     options = request.options | {"prompt": request.prompt_name}
     vectors = await session.embed(texts, "inputs", **options)
     kept = is_unit or request.normalize is False
-    return Entries(lambda: map(np.ndarray.tolist, vectors if kept else normalize(vectors)))
+    return lambda: vectors if kept else normalize(vectors)
 
 
 async def score_labels(
     session: Session, items: Sequence[object], asked: LabelParameters, **options: Any
-) -> Callable[[], Iterable[object]]:
+) -> Iterator[object]:
     """Ranks each item's labels. A cross-encoder's one number goes through a sigmoid."""
     listing, transform = session.listing, asked.function_to_apply
     group, rows = await session.ask(listing.main_route, items, "inputs", **options)
@@ -237,13 +229,15 @@ async def score_labels(
         own = logits
         if listing.role == "cross-encoder":
             labels, own = ["LABEL_0"], sigmoid(logits)
-    return lambda: (
-        rank_labels(labels, scores, asked.top_k)
-        for scores in (TRANSFORMS[transform](logits.astype(np.float64)) if transform else own)
-    )
+
+    def rank_each() -> Iterator[object]:
+        for scores in TRANSFORMS[transform](logits.astype(np.float64)) if transform else own:
+            yield rank_labels(labels, scores, asked.top_k)
+
+    return rank_each()
 
 
-async def predict(session: Session, request: PredictInputs) -> Entries:
+async def predict(session: Session, request: PredictInputs) -> Document:
     inputs: Any = request.inputs
     is_batch = bool(isinstance(inputs, list) and inputs and isinstance(inputs[0], list))
     rows = inputs if is_batch else [inputs if isinstance(inputs, list) else [inputs]]
@@ -254,7 +248,7 @@ async def predict(session: Session, request: PredictInputs) -> Entries:
         )
     asked = LabelParameters(function_to_apply="none" if request.raw_scores else None)
     items = [pair_texts(*row) for row in rows]
-    return Entries(await score_labels(session, items, asked, **request.options), not is_batch)
+    return list_entries(await score_labels(session, items, asked, **request.options), not is_batch)
 
 
 async def find_cosines(
@@ -263,14 +257,11 @@ async def find_cosines(
     """Embeds the query with the first of two prompts, and the texts with the second."""
     asked = await session.embed([query], "query", prompt=prompts[0], **options)
     found = await session.embed(texts, "texts", prompt=prompts[1], **options)
-    return await session.loaded.off_loop(compute_cosines, found, asked)
+    cosines = await session.loaded.off_loop(lambda: (normalize(found) * normalize(asked)).sum(1))
+    return np.asarray(cosines)
 
 
-def compute_cosines(vectors: Array, query: Array) -> Array:
-    return np.asarray((normalize(vectors) * normalize(query)).sum(1))
-
-
-async def rerank(session: Session, request: RerankInputs) -> Entries:
+async def rerank(session: Session, request: RerankInputs) -> Document:
     query, texts = request.query, request.texts
     if session.listing.role == "embedder":
         known = session.listing.manifest.contract.get("prompts", {})
@@ -291,28 +282,43 @@ async def rerank(session: Session, request: RerankInputs) -> Entries:
         text = {"text": texts[index]} if request.return_text else {}
         return {"index": index, **text, "score": float(scores[index])}
 
-    return Entries(lambda: map(describe, np.argsort(-scores, kind="stable").tolist()))
+    return lambda: map(describe, np.argsort(-scores, kind="stable").tolist())
 
 
-async def similarity(session: Session, request: SimilarityInputs) -> Entries:
+async def compare(session: Session, request: SimilarityInputs) -> Document:
     given, asked = request.inputs, request.parameters or SimilarityParameters()
     prompts = [asked.prompt_name] * 2
     cosines = await find_cosines(
         session, given.source_sentence, given.sentences, prompts, **asked.options
     )
-    return Entries(cosines.tolist)
+    return cosines.tolist
 
 
-ACTIONS: dict[str, tuple[type[Message], Callable[[Session, Any], Awaitable[Entries]]]] = {
+ACTIONS: dict[str, tuple[type[Message], Callable[[Session, Any], Awaitable[Document]]]] = {
     "embed": (EmbedInputs, embed),
     "predict": (PredictInputs, predict),
     "rerank": (RerankInputs, rerank),
-    "similarity": (SimilarityInputs, similarity),
+    "similarity": (SimilarityInputs, compare),
 }
 
 
-def describe_model(listing: Listing, settings: EngineSettings) -> dict[str, Any]:
-    """Makes the reply of `/info`."""
+@router.get("/health", name="tei_health")
+async def check_ready(gateway: Open) -> None:
+    """Ready, as text-embeddings-inference says it."""
+    gateway.registry.check_ready()
+
+
+@router.get("/models/{name}/health", include_in_schema=False)
+async def check_model(name: str, registry: Models) -> None:
+    registry.check_ready()
+    await registry.load(registry.find_named(name))
+
+
+@router.get("/info", name="tei_info")
+@router.get("/models/{name}/info", include_in_schema=False)
+async def describe_model(request: Request, registry: Models, gateway: Open) -> dict[str, Any]:
+    """A text model, as text-embeddings-inference describes it. An embedder comes first."""
+    listing = choose_model(registry, "info", request.path_params.get("name"))
     manifest, is_reranker = listing.manifest, listing.role == "cross-encoder"
     labels = ["LABEL_0"] if is_reranker else manifest.contract["labels"]
     numbers = {label: number for number, label in enumerate(labels)}
@@ -326,13 +332,13 @@ def describe_model(listing: Listing, settings: EngineSettings) -> dict[str, Any]
         "model_id": source["name"] if source.get("revision") else listing.name,
         "model_sha": source.get("revision"),
         "served_model_name": listing.name,
-        "model_dtype": DTYPES[listing.summary()["precision"]],
+        "model_dtype": DTYPES[listing.summarize()["precision"]],
         "model_type": kind,
-        "max_concurrent_requests": settings.max_queue,
+        "max_concurrent_requests": gateway.settings.max_queue,
         "max_input_length": manifest.contract["max_tokens"],
-        "max_batch_tokens": settings.batch_tokens or BATCH_TOKENS,
+        "max_batch_tokens": gateway.settings.batch_tokens or BATCH_TOKENS,
         "max_batch_requests": None,
-        "max_client_batch_size": settings.max_items,
+        "max_client_batch_size": gateway.settings.max_items,
         "auto_truncate": True,
         "tokenization_workers": HELPER_THREADS,
         "version": version("seqserve"),
@@ -344,10 +350,10 @@ def describe_model(listing: Listing, settings: EngineSettings) -> dict[str, Any]
 # InferenceClient. It never says which task it means, so the model and the body decide.
 
 
-async def run_pipeline(session: Session, fields: dict[str, Any]) -> Entries:
+async def run_pipeline(session: Session, fields: dict[str, Any]) -> Document:
     role, inputs = session.listing.role, fields.get("inputs")
     if asks_similarity(fields) and role != "tagger":
-        return await similarity(session, validate(SimilarityInputs, fields))
+        return await compare(session, validate(SimilarityInputs, fields))
     if role == "embedder" and not has_candidates(fields):
         if isinstance(fields.get("parameters"), dict | None):  # they may be here or at the top
             fields |= fields.pop("parameters", None) or {}
@@ -361,15 +367,16 @@ async def run_pipeline(session: Session, fields: dict[str, Any]) -> Entries:
     if has_candidates(fields) and "classify" in session.listing.routes:
         options = dict(validate(CandidateParameters, parameters))
         group, rows = await session.ask("classify", list_texts(inputs), "inputs", **options)
-        ranked = (rank_labels(group.labels, shares, None) for shares in group.probabilities[rows])
-        return Entries(lambda: ranked, is_lone)
+        entries = (rank_labels(group.labels, shares, None) for shares in group.probabilities[rows])
+        return list_entries(entries, is_lone)
     items = [
         pair_texts(each["text"], each.get("text_pair"))
         if isinstance(each, dict) and {"text"} <= each.keys() <= {"text", "text_pair"}
         else each
         for each in (inputs if isinstance(inputs, list) else [inputs])
     ]
-    return Entries(await score_labels(session, items, validate(LabelParameters, parameters)))
+    ranked = await score_labels(session, items, validate(LabelParameters, parameters))
+    return lambda: ranked
 
 
 def has_candidates(fields: dict[str, Any]) -> bool:
@@ -377,7 +384,7 @@ def has_candidates(fields: dict[str, Any]) -> bool:
     return isinstance(parameters, dict) and parameters.get("candidate_labels") is not None
 
 
-async def find_entities(session: Session, inputs: object, asked: EntityParameters) -> Entries:
+async def find_entities(session: Session, inputs: object, asked: EntityParameters) -> Document:
     stride, ignored = None, set(asked.ignore_labels or ())
     if asked.stride is not None:
         room = session.listing.manifest.contract["max_tokens"] - 2  # without the special tokens
@@ -394,7 +401,10 @@ async def find_entities(session: Session, inputs: object, asked: EntityParameter
             if each["label"] not in ignored
         ]
 
-    return Entries(lambda: map(translate, range(rows.start, rows.stop)), type(inputs) is str)
+    return list_entries(map(translate, range(rows.start, rows.stop)), type(inputs) is str)
+
+
+# Routes
 
 
 def choose_model(registry: Registry, action: str, name: object) -> Listing:
@@ -409,32 +419,38 @@ def choose_model(registry: Registry, action: str, name: object) -> Listing:
     return listing
 
 
-async def answer(
-    registry: Registry,
-    call: Call,
-    name: str | None,
-    action: str | None,
-    fields: dict[str, Any],
-    size: int,
-) -> tuple[bytes, Model, WarningSummary]:
+async def answer(name: str | None, action: str | None, call: Call) -> Reply:
     """Answers one of the `ACTIONS`, or with None a call of `InferenceClient`.
 
     A model is named by the path, or else by the body's `model`.
     """
+    if call.query:
+        raise InputError("This route takes its options in the body, and no query string.")
+    registry, fields = call.registry, decode_object(call.body)
     name = name or fields.pop("model", None)
     if name is None and action is None:  # a server with one model, which the body must suit
         if has_candidates(fields):
-            name = registry.for_candidates().name
+            name = registry.find_for_candidates().name
         elif "parameters" not in fields or asks_similarity(fields):
             name = choose_model(registry, "info", None).name
     listing = choose_model(registry, action or "pipeline", name)
-    call.goes_to(loaded := await registry.load(listing, key=call.routing_key()))
-    if listing.canary and listing.canary.loaded is loaded:
-        listing = listing.canary
-    session = Session(listing, loaded, call, size)
+    loaded = await call.load(listing)
+    session = Session(listing.find(loaded.version) or listing, loaded, call, call.size)
     if action is None:
-        entries = await run_pipeline(session, fields)
+        document = await run_pipeline(session, fields)
     else:
         schema, act = ACTIONS[action]
-        entries = await act(session, validate(schema, fields))
-    return await loaded.write_reply(session.outcome, entries.write), loaded.model, session.warnings
+        document = await act(session, validate(schema, fields))
+    return await call.write_json(document), make_headers(JSON, loaded.model, session.warnings)
+
+
+async def answer_either_embed(own: Handler, call: Call) -> Reply:
+    """Answers `/embed`, which is text-embeddings-inference's route if the body has `inputs`."""
+    may_be = call.media_type == JSON and b'"inputs"' in call.body
+    is_theirs = may_be and "inputs" in decode_object(call.body)
+    return await (answer(None, "embed", call) if is_theirs else own(call))
+
+
+HANDLERS = {f"/{action}": partial(answer, None, action) for action in ACTIONS}
+# `/models/NAME` stands for a server that has only that model.
+MODEL_PATH = re.compile(rf"/|/models/(.+?)(?:/({'|'.join(ACTIONS)}))?/?")

@@ -1,35 +1,40 @@
 """The Open Inference Protocol, version 2: its tensors, in JSON or binary, to items and back."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version as installed_version
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-import msgspec
 import numpy as np
+from fastapi import APIRouter, Depends, Request
 from pydantic import ConfigDict, Field, NonNegativeInt
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, quote_value
 from seqserve.encoder.classify import Predictions
-from seqserve.encoder.embed import EMBED, Embeddings
+from seqserve.encoder.embed import EMBED
 from seqserve.forecaster.answers import Forecasts
-from seqserve.io.answers import SKIP_ADVICE, AnswerGroup
-from seqserve.task import Route
+from seqserve.io.answers import AnswerGroup
 
-from ..engine.limits import LIGHT_BYTES, Outcome, Question, ReplyBuffer
+from ..engine.limits import LIGHT_BYTES, Outcome, Question
 from ..engine.loaded import LoadedModel
-from ..telemetry.calls import Call
-from .decoding import (
+from ..http.calls import JSON_HEADERS, Call, Reply
+from ..http.decoding import (
     MalformedError,
     Message,
     decode_object,
+    encode,
+    encode_in_parts,
     validate,
     validate_parameters,
-    write_json,
 )
+from ..http.pages import Models, Open
 
+INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
+HEADER_LENGTH = b"inference-header-content-length"  # of the JSON before a body's binary tensors
 DATATYPES = {
     **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
@@ -37,6 +42,7 @@ DATATYPES = {
     "BYTES": np.dtype(object),
 }
 NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+PLATFORM = "onnx_onnxv1"
 EXTENSIONS = ["binary_tensor_data", "model_configuration"]
 CELL_TYPES: dict[str, set[type]] = {"O": {str, bytes}, "f": {int, float, type(None)}}
 
@@ -72,7 +78,7 @@ class InferReply(Parameterised):
 
 
 def read_request(body: bytes, header_length: bytes | None) -> tuple[InferRequest, dict[str, Array]]:
-    """The request, and its inputs by name."""
+    """Reads a body of JSON and binary tensors. Gives the request, and its inputs by name."""
     given = b"%d" % len(body) if header_length is None else header_length
     if not (given.isdigit() and len(given) < 20 and int(given) <= len(body)):
         raise MalformedError(f"Inference-Header-Content-Length takes 0 to {len(body)} bytes.")
@@ -81,9 +87,9 @@ def read_request(body: bytes, header_length: bytes | None) -> tuple[InferRequest
     inputs = {}
     for tensor in request.inputs:
         if (size := tensor.parameters.get("binary_data_size")) is None:
-            inputs[tensor.name] = to_array(tensor, None)
+            inputs[tensor.name] = read_tensor(tensor, None)
         elif type(size) is int and 0 <= size <= len(binary):
-            inputs[tensor.name], binary = to_array(tensor, binary[:size]), binary[size:]
+            inputs[tensor.name], binary = read_tensor(tensor, binary[:size]), binary[size:]
         else:
             where = f"input {quote_value(tensor.name)}"
             raise MalformedError(
@@ -94,12 +100,12 @@ def read_request(body: bytes, header_length: bytes | None) -> tuple[InferRequest
     return request, inputs
 
 
-def to_array(tensor: Tensor, binary: memoryview | None) -> Array:
-    """A tensor's values, from its bytes or else from its `data`."""
+def read_tensor(tensor: Tensor, binary: memoryview | None) -> Array:
+    """Reads a tensor's values, from its bytes or else from its `data`."""
     where = f"input {quote_value(tensor.name)}"
     if tensor.datatype not in DATATYPES:
         raise InputError(f"{where} is {quote_value(tensor.datatype)}. Use {', '.join(DATATYPES)}.")
-    flat = from_list(tensor, where) if binary is None else from_binary(tensor, binary, where)
+    flat = read_cells(tensor, where) if binary is None else read_bytes(tensor, binary, where)
     if not 0 < flat.size == math.prod(tensor.shape):
         raise InputError(
             f"{where} has {flat.size} values and shape {quote_value(tensor.shape)}. "
@@ -108,7 +114,7 @@ def to_array(tensor: Tensor, binary: memoryview | None) -> Array:
     return flat.reshape(tensor.shape)
 
 
-def from_list(tensor: Tensor, where: str) -> Array:
+def read_cells(tensor: Tensor, where: str) -> Array:
     cells = tensor.data or []
     while cells and all(type(cell) is list for cell in cells):
         cells = [inner for cell in cells for inner in cell]
@@ -124,7 +130,7 @@ def from_list(tensor: Tensor, where: str) -> Array:
         raise InputError(f"{where} holds a number too large for {tensor.datatype}.") from None
 
 
-def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
+def read_bytes(tensor: Tensor, data: memoryview, where: str) -> Array:
     dtype = DATATYPES[tensor.datatype]
     if dtype.kind != "O":
         if len(data) % dtype.itemsize:
@@ -142,7 +148,7 @@ def from_binary(tensor: Tensor, data: memoryview, where: str) -> Array:
 
 
 def choose_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[RequestedOutput]:
-    """The outputs that were asked for, once each, or all of them."""
+    """Chooses the outputs that were asked for, once each, or all of them."""
     for asked in request.outputs or ():
         if asked.name not in outputs:
             raise InputError(
@@ -152,24 +158,28 @@ def choose_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[Req
     return list(once.values()) or [RequestedOutput(name=name) for name in outputs]
 
 
-def write_reply(
-    request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]
-) -> list[bytes]:
-    """The reply's JSON, then the bytes of each output that was asked for as binary."""
+def write_reply(request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]) -> Reply:
+    """Writes the reply's JSON, then the bytes of each output that was asked for as binary."""
     all_binary = request.parameters.get("binary_data_output") is True
-    body, blobs = ReplyBuffer(), []
-    body.write(msgspec.json.encode(head | {"outputs": []}).removesuffix(b"]}"))
-    for place, asked in enumerate(choose_outputs(request, outputs)):
+    tensors, blobs = [], []
+    for asked in choose_outputs(request, outputs):
         array = outputs[asked.name]
-        tensor = {"name": asked.name, "datatype": NAMES[array.dtype], "shape": array.shape}
-        body.write(b"," * bool(place))
+        tensor: dict[str, Any] = {
+            "name": asked.name,
+            "datatype": NAMES[array.dtype],
+            "shape": array.shape,
+        }
         if asked.parameters.get("binary_data", all_binary) is True:
             blobs.append(to_binary(array))
-            write_json(body, tensor | {"parameters": {"binary_data_size": len(blobs[-1])}})
+            tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
-            write_json(body, tensor | {"data": array.ravel()})
-    body.write(b"]}")
-    return [body.getvalue(), *blobs]
+            tensor["data"] = array.ravel()
+        tensors.append(tensor)
+    text = encode_in_parts(head | {"outputs": iter(tensors)})
+    if not blobs:
+        return text, JSON_HEADERS
+    headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text))]
+    return b"".join([text, *blobs]), headers
 
 
 def to_binary(array: Array) -> bytes:
@@ -179,116 +189,7 @@ def to_binary(array: Array) -> bytes:
     return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
 
 
-# Tensors to items, and answers to tensors
-
-
-Encoded = TypeVar("Encoded")
-Contract = dict[str, Any]
-Spec = tuple[str, str, list[int]]  # a tensor's name, datatype and shape; -1 is any length
-
-
-@dataclass(frozen=True)
-class Translation:
-    """How a route's answers become tensors. The last two take a group of that route's answers."""
-
-    options: tuple[str, ...] | None  # the parameters that it reads; None for all of its options
-    specs: Callable[[Contract], list[Spec]]
-    tensors: Callable[[Any, slice], dict[str, Array]]  # of some of the group's rows
-    parameters: Callable[[Any], dict[str, str]] = lambda group: {}  # of the reply
-
-
-def class_tensors(group: Predictions, rows: slice) -> dict[str, Array]:
-    labels = np.array(group.spell_labels(rows), object)
-    return {"probabilities": group.probabilities[rows].astype(np.float32), "label": labels}
-
-
-def embedding_tensors(group: Embeddings, rows: slice) -> dict[str, Array]:
-    return {"embedding": group.vectors[rows]}
-
-
-def forecast_tensors(group: Forecasts, rows: slice) -> dict[str, Array]:
-    values = group.values[rows]
-    return {"point": values[:, 0], "quantiles": values[:, 1 : 1 + len(group.levels)]}
-
-
-def json_tensors(group: AnswerGroup, rows: slice) -> dict[str, Array]:
-    texts = [msgspec.json.encode(each).decode() for each in group.records(rows)]
-    return {"answer": np.array(texts, object)}
-
-
-TRANSLATIONS = {
-    "classify": Translation(
-        (
-            *("truncate", "window", "stride", "normal", "sample_rate"),
-            *("candidate_labels", "hypothesis_template", "multi_label"),
-        ),
-        lambda contract: [
-            ("probabilities", "FP32", [-1, len(contract["labels"])]),
-            ("label", "BYTES", [-1]),
-        ],
-        class_tensors,
-    ),
-    "embed": Translation(
-        None,
-        lambda contract: [("embedding", "FP32", [-1, contract["embedding_width"]])],
-        embedding_tensors,
-    ),
-    "forecast": Translation(
-        ("truncate", "horizon", "quantiles"),
-        lambda _: [("point", "FP64", [-1, -1, -1]), ("quantiles", "FP64", [-1, -1, -1, -1])],
-        forecast_tensors,
-        lambda group: {"quantiles": ",".join(map(str, group.levels))},
-    ),
-}
-# Any other route gives each item's JSON.
-AS_JSON = Translation(None, lambda _: [("answer", "BYTES", [-1])], json_tensors)
-
-
-def choose_route(loaded: LoadedModel, request: InferRequest) -> Route:
-    """Gives the main route, unless the request asks a classifier for vectors, or the reverse."""
-    asked = {output.name for output in request.outputs or ()}
-    if asked == {"embedding"} and EMBED.name in loaded.model.routes:
-        return EMBED
-    return loaded.model.choose_route(request.parameters)
-
-
-def find_translation(route: Route) -> Translation:
-    return TRANSLATIONS.get(route.name, AS_JSON)
-
-
-def server_metadata() -> dict[str, Any]:
-    version = installed_version("seqserve")
-    return {"name": "seqserve", "version": version, "extensions": EXTENSIONS}
-
-
-def model_metadata(loaded: LoadedModel, versions: list[str]) -> dict[str, Any]:
-    contract = loaded.model.bundle.manifest.contract
-    inputs = [(loaded.field, *INPUTS[loaded.field].describe(contract))]
-    keys = ("name", "datatype", "shape")
-    outputs = find_translation(loaded.model.main_route).specs(contract)
-    return {
-        "name": loaded.name,
-        "versions": versions,
-        "platform": "onnx_onnxv1",
-        "inputs": [dict(zip(keys, tensor, strict=True)) for tensor in inputs],
-        "outputs": [dict(zip(keys, tensor, strict=True)) for tensor in outputs],
-    }
-
-
-def model_config(loaded: LoadedModel) -> dict[str, Any]:
-    """Describes a model as Triton does. With a `max_batch_size` of 0, `dims` include the batch."""
-    metadata = model_metadata(loaded, [])
-    config = {"name": loaded.name, "platform": metadata["platform"], "max_batch_size": 0}
-    for side in ("input", "output"):
-        config[side] = [
-            {
-                "name": each["name"],
-                "data_type": f"TYPE_{each['datatype'].replace('BYTES', 'STRING')}",
-                "dims": each["shape"],
-            }
-            for each in metadata[f"{side}s"]
-        ]
-    return config
+# Tensors to items
 
 
 def check_parameters(owner: str, given: Iterable[str], known: Sequence[str]) -> None:
@@ -302,9 +203,16 @@ def check_parameters(owner: str, given: Iterable[str], known: Sequence[str]) -> 
 def read_items(
     loaded: LoadedModel, request: InferRequest, inputs: dict[str, Array]
 ) -> tuple[Any, Question]:
-    route = choose_route(loaded, request)
+    """Takes the main route, unless the request asks a classifier for vectors, or the reverse."""
+    wants_vectors = {asked.name for asked in request.outputs or ()} == {"embedding"}
+    if wants_vectors and EMBED.name in loaded.model.routes:
+        route = EMBED
+    else:
+        route = loaded.model.choose_route(request.parameters)
     schema, field = route.options, loaded.field
-    names = find_translation(route).options or [n for n in schema.model_fields if n != "on_error"]
+    names = find_translation(route.name).options or [
+        n for n in schema.model_fields if n != "on_error"
+    ]
     check_parameters("The request", request.parameters, [*names, "binary_data_output"])
     for tensor in request.inputs:
         check_parameters(
@@ -316,10 +224,11 @@ def read_items(
         check_parameters(f"output {quote_value(asked.name)}", asked.parameters, ["binary_data"])
     given = {name: request.parameters[name] for name in names if name in request.parameters}
     question = Question.of(route, validate_parameters(schema, given))
-    read, optional = INPUTS[field].read, INPUTS[field].optional
-    if field not in inputs or not inputs.keys() <= {field, *optional}:
+    if field == "sequences" and inputs.keys() - {"lengths"} == {field}:
+        return read_sequences(inputs[field], inputs.get("lengths")), question
+    if inputs.keys() != {field}:
         raise InputError(f"The inputs are {quote_value(list(inputs))}. The model takes `{field}`.")
-    return read(inputs[field], *map(inputs.get, optional)), question
+    return (read_texts if field == "texts" else read_images)(inputs[field]), question
 
 
 def read_texts(tensor: Array) -> Sequence[object]:
@@ -359,72 +268,191 @@ def read_sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | A
     return [item[:length] for item, length in zip(tensor, lengths.flat, strict=True)]
 
 
-def describe_sequences(contract: Contract) -> tuple[str, list[int]]:
-    named = contract if "channels" in contract else contract.get("columns") or {}
-    return "FP32", [-1, -1, len(named.get("channels", ())) or -1]
+# Answers to tensors
+
+
+Encoded = TypeVar("Encoded")
+Spec = tuple[str, str, list[int]]  # a tensor's name, datatype and shape; -1 is any length
 
 
 @dataclass(frozen=True)
-class InputTensor:
-    """How the tensor that is named after a model's field becomes its items."""
+class Translation:
+    """How a route's answers become tensors. The last two take a group of that route's answers."""
 
-    read: Callable[..., Any]  # takes the tensor, and then each optional one or None
-    optional: tuple[str, ...] = ()
-    describe: Callable[[Contract], tuple[str, list[int]]] = lambda _: ("BYTES", [-1])
+    options: tuple[str, ...] | None  # the parameters that it reads; None for all of its options
+    specs: Callable[[dict[str, Any]], list[Spec]]
+    tensors: Callable[[Any, slice], dict[str, Array]]  # of some of the group's rows
+    parameters: Callable[[Any], dict[str, str]] = lambda group: {}  # of the reply
 
 
-INPUTS = {
-    "sequences": InputTensor(read_sequences, ("lengths",), describe_sequences),
-    "texts": InputTensor(read_texts),
-    "images": InputTensor(read_images),
+def make_class_tensors(group: Predictions, rows: slice) -> dict[str, Array]:
+    labels = np.array(group.spell_labels(rows), object)
+    return {"probabilities": group.probabilities[rows].astype(np.float32), "label": labels}
+
+
+def make_forecast_tensors(group: Forecasts, rows: slice) -> dict[str, Array]:
+    values = group.values[rows]
+    return {"point": values[:, 0], "quantiles": values[:, 1 : 1 + len(group.levels)]}
+
+
+def make_json_tensors(group: AnswerGroup, rows: slice) -> dict[str, Array]:
+    texts = [encode(each).decode() for each in group.records(rows)]
+    return {"answer": np.array(texts, object)}
+
+
+TRANSLATIONS = {
+    "classify": Translation(
+        (
+            *("truncate", "window", "stride", "normal", "sample_rate"),
+            *("candidate_labels", "hypothesis_template", "multi_label"),
+        ),
+        lambda contract: [
+            ("probabilities", "FP32", [-1, len(contract["labels"])]),
+            ("label", "BYTES", [-1]),
+        ],
+        make_class_tensors,
+    ),
+    "embed": Translation(
+        None,
+        lambda contract: [("embedding", "FP32", [-1, contract["embedding_width"]])],
+        lambda group, rows: {"embedding": group.vectors[rows]},
+    ),
+    "forecast": Translation(
+        ("truncate", "horizon", "quantiles"),
+        lambda _: [("point", "FP64", [-1, -1, -1]), ("quantiles", "FP64", [-1, -1, -1, -1])],
+        make_forecast_tensors,
+        lambda group: {"quantiles": ",".join(map(str, group.levels))},
+    ),
 }
+# Any other route gives each item's JSON.
+AS_JSON = Translation(None, lambda _: [("answer", "BYTES", [-1])], make_json_tensors)
 
 
-def write_tensors(
-    outcome: Outcome, loaded: LoadedModel, request: InferRequest
-) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The reply's fields and its outputs. Its `parameters` say what the tensors cannot."""
-    translate, groups = find_translation(choose_route(loaded, request)), outcome.find_groups()
+def find_translation(route: str) -> Translation:
+    return TRANSLATIONS.get(route, AS_JSON)
+
+
+def make_tensors(
+    outcome: Outcome, field: str, translate: Translation
+) -> tuple[dict[str, str], dict[str, Array]]:
+    """Gives the reply's parameters, which say what tensors cannot, and its outputs."""
+    groups = outcome.find_groups()
     parts = [translate.tensors(group, rows) for group, rows in groups]
     outputs = parts[0]
     if len(parts) > 1:
         order = np.argsort(np.concatenate([group.places[rows] for group, rows in groups]))
         outputs = {name: np.concatenate([part[name] for part in parts])[order] for name in outputs}
     parameters = translate.parameters(groups[0][0])
-    warnings = [
-        (place, f"{loaded.field}[{place}]: {text}")
-        for notice in outcome.roster.notices
-        for place, text in zip(notice.places.tolist(), notice.texts, strict=True)
-    ]
-    if warnings:
-        parameters["warnings"] = "\n".join(text for _, text in sorted(warnings))
-    head = {"model_name": loaded.name, "model_version": loaded.version, "parameters": parameters}
-    return head | ({} if request.id is None else {"id": request.id}), outputs
+    if warnings := sorted(outcome.list_warnings().items()):
+        lines = (f"{field}[{place}]: {text}" for place, own in warnings for text in sorted(own))
+        parameters["warnings"] = "\n".join(lines)
+    return parameters, outputs
 
 
 async def infer(
-    loaded: LoadedModel,
     call: Call,
-    size: int,
+    name: str,
+    version: str | None,
     read: Callable[[], tuple[InferRequest, dict[str, Array]]],
     write: Callable[[InferRequest, dict[str, Any], dict[str, Array]], Encoded],
 ) -> Encoded:
-    """Answers a request of `size` bytes. REST and gRPC differ only in `read` and `write`."""
+    """Answers a request. REST and gRPC differ only in `read` and `write`."""
 
     def parse() -> tuple[InferRequest, Any, Question]:
         request, inputs = read()
         return request, *read_items(loaded, request, inputs)
 
-    def encode(outcome: Outcome) -> Encoded:
-        return write(request, *write_tensors(outcome, loaded, request))
+    def translate() -> Encoded:
+        parameters, outputs = make_tensors(outcome, loaded.field, translation)
+        head = {
+            "model_name": loaded.name,
+            "model_version": loaded.version,
+            "parameters": parameters,
+        }
+        return write(request, head | ({} if request.id is None else {"id": request.id}), outputs)
 
-    call.goes_to(loaded)
+    loaded = await call.load(call.registry.find_named(name), version)
     loaded.check_room()
-    request, items, question = parse() if size <= LIGHT_BYTES else await loaded.off_loop(parse)
-    call.items = len(items)
-    try:
-        outcome = await loaded.answer_items(question, items, size)
-    except InputError as error:  # a tensor has no place for an item that was skipped
-        raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
-    call.record_outcome(outcome)
-    return await loaded.write_reply(outcome, encode)
+    request, items, question = parse() if call.size <= LIGHT_BYTES else await loaded.off_loop(parse)
+    translation = find_translation(question.route.name)
+    outcome = await call.answer(question, items, call.size)
+    return await call.write(translate)
+
+
+async def answer(name: str, version: str | None, call: Call) -> Reply:
+    read = partial(read_request, call.body, call.headers.get(HEADER_LENGTH))
+    return await infer(call, name, version, read, write_reply)
+
+
+# Health and metadata. Each route's `name` makes its id in OpenAPI.
+
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+
+async def load_from_path(request: Request, registry: Models) -> LoadedModel:
+    path = request.path_params
+    return await registry.load(registry.find_named(path["name"]), path.get("version"))
+
+
+Loaded = Annotated[LoadedModel, Depends(load_from_path)]
+
+
+@router.get("", name="server_metadata")
+@router.get("/", include_in_schema=False)
+async def describe_server(_: Models) -> dict[str, Any]:
+    return {"name": "seqserve", "version": installed_version("seqserve"), "extensions": EXTENSIONS}
+
+
+@router.get("/health/live", name="server_live")
+async def check_live() -> dict[str, bool]:
+    return {"live": True}
+
+
+@router.get("/health/ready", name="server_ready")
+async def check_ready(gateway: Open) -> dict[str, bool]:
+    gateway.registry.check_ready()
+    return {"ready": True}
+
+
+@router.get("/models/{name}/versions/{version}/ready", name="version_ready")
+@router.get("/models/{name}/ready", name="model_ready")
+async def check_model(request: Request, _: Loaded) -> dict[str, Any]:
+    return {"name": request.path_params["name"], "ready": True}
+
+
+@router.get("/models/{name}/versions/{version}", name="version_metadata")
+@router.get("/models/{name}", name="model_metadata")
+async def describe_model(loaded: Loaded, registry: Models) -> dict[str, Any]:
+    metadata: dict[str, Any] = {
+        "name": loaded.name,
+        "versions": registry.list_versions(loaded.name),
+    }
+    metadata["platform"] = PLATFORM
+    for side, specs in list_tensors(loaded).items():
+        metadata[f"{side}s"] = [
+            {"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in specs
+        ]
+    return metadata
+
+
+@router.get("/models/{name}/versions/{version}/config", name="version_config")
+@router.get("/models/{name}/config", name="model_config")
+async def describe_config(loaded: Loaded) -> dict[str, Any]:
+    """Describes a model as Triton does. With a `max_batch_size` of 0, `dims` include the batch."""
+    config = {"name": loaded.name, "platform": PLATFORM, "max_batch_size": 0}
+    for side, specs in list_tensors(loaded).items():
+        config[side] = [
+            {"name": name, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
+            for name, kind, shape in specs
+        ]
+    return config
+
+
+def list_tensors(loaded: LoadedModel) -> dict[str, list[Spec]]:
+    contract = loaded.model.bundle.manifest.contract
+    given: Spec = loaded.field, "BYTES", [-1]
+    if loaded.field == "sequences":
+        named = contract if "channels" in contract else contract.get("columns") or {}
+        given = loaded.field, "FP32", [-1, -1, len(named.get("channels", ())) or -1]
+    return {"input": [given], "output": find_translation(loaded.model.task.route).specs(contract)}

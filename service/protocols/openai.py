@@ -4,21 +4,21 @@ from base64 import b64encode
 from datetime import datetime
 from typing import Any, Literal
 
-import msgspec
+from fastapi import APIRouter
 from pydantic import Field, PositiveInt, SkipValidation
 
 from seqserve.core.errors import InputError
 from seqserve.encoder.embed import EMBED
 from seqserve.encoder.text import WINDOW_ADVICE
 
-from ..engine.folder import Listing
 from ..engine.limits import Outcome, Question
 from ..engine.loaded import LoadedModel
-from ..engine.registry import Registry
-from ..telemetry.calls import Call
-from .decoding import Message, decode_object, validate
+from ..engine.registry import Listing
+from ..http.calls import JSON_HEADERS, Call, Reply
+from ..http.decoding import Message, decode_object, validate
+from ..http.pages import Models
 
-PATH = "/v1/embeddings"
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 class EmbeddingsRequest(Message):
@@ -48,18 +48,17 @@ class EmbeddingsReply(Message):
     usage: EmbeddingsUsage
 
 
-async def embeddings(registry: Registry, call: Call, body: bytes) -> bytes:
-    request = validate(EmbeddingsRequest, decode_object(body))
-    texts = read_input(request.input)
-    listing = registry.choose(EMBED.name, "texts", request.model)
-    call.goes_to(loaded := await registry.load(listing, key=call.routing_key()))
-    check_dimensions(loaded, request.dimensions)
-    call.items = len(texts)
-    outcome = await loaded.answer_items(Question.of(EMBED, EMBED.options()), texts, len(body))
-    call.record_outcome(outcome)
-    return await loaded.write_reply(
-        outcome, write_reply, loaded, request.encoding_format == "base64"
-    )
+@router.get("/models", name="openai_models")
+async def list_models(registry: Models) -> dict[str, Any]:
+    """The models that /v1/embeddings takes, with the embedders first."""
+    usable = (m for m in registry.current.values() if m.field == "texts" and EMBED.name in m.routes)
+    ranked = sorted(usable, key=lambda each: each.main_route != EMBED.name)
+    return {"object": "list", "data": list(map(describe_model, ranked))}
+
+
+@router.get("/models/{name:path}", name="openai_model")
+async def find_model(name: str, registry: Models) -> dict[str, Any]:
+    return describe_model(registry.find_named(name))
 
 
 def describe_model(listing: Listing) -> dict[str, Any]:
@@ -76,36 +75,37 @@ def check_dimensions(loaded: LoadedModel, dimensions: int | None) -> None:
         )
 
 
-def read_input(given: object) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
-    if not isinstance(texts, list) or not texts or set(map(type, texts)) != {str}:
+async def answer(call: Call) -> Reply:
+    request = validate(EmbeddingsRequest, decode_object(call.body))
+    texts = [request.input] if isinstance(request.input, str) else request.input
+    if not isinstance(texts, list) or set(map(type, texts)) != {str}:
         raise InputError(
             "input: it takes a string, or a list of one or more. Token ids are not supported, "
             "since each model has its own tokenizer. LangChain's OpenAIEmbeddings sends them "
             "unless it is given `check_embedding_ctx_length=False`."
         )
-    return texts
+    loaded = await call.load(call.registry.choose(EMBED.name, "texts", request.model))
+    check_dimensions(loaded, request.dimensions)
+    outcome = await call.answer(Question.of(EMBED, EMBED.options()), texts, call.size)
+    packed = request.encoding_format == "base64"
+    return await call.write_json(lambda: make_reply(outcome, loaded.name, packed)), JSON_HEADERS
 
 
-def write_reply(outcome: Outcome, loaded: LoadedModel, packed: bool) -> bytes:
+def make_reply(outcome: Outcome, model: str, packed: bool) -> dict[str, Any]:
     ((group, rows),) = outcome.find_groups()  # any refused text has failed the request
-    vectors, tokens = group.vectors[rows], int(group.tokens[rows].sum())
-    warnings: dict[int, list[str]] = {}
-    for notice in outcome.roster.notices:
-        for place, text in zip(notice.places.tolist(), notice.texts, strict=True):
-            warnings.setdefault(place, []).append(text.removesuffix(WINDOW_ADVICE))
+    vectors, tokens = group.vectors[rows].astype("<f4"), int(group.tokens[rows].sum())
+    warnings = outcome.list_warnings()
 
-    def entry(index: int) -> msgspec.Raw:
-        """Encodes one entry at once, so that only one vector is Python objects at a time."""
-        vector = vectors[index].astype("<f4")
-        numbers = b64encode(vector.tobytes()).decode() if packed else vector.tolist()
-        fields: dict[str, Any] = {"object": "embedding", "index": index, "embedding": numbers}
+    def make_entry(index: int) -> dict[str, Any]:
+        vector = b64encode(vectors[index].tobytes()).decode() if packed else vectors[index]
+        entry = {"object": "embedding", "index": index, "embedding": vector}
         if index in warnings:
-            fields["warnings"] = warnings[index]
-        return msgspec.Raw(msgspec.json.encode(fields))
+            entry["warnings"] = [text.removesuffix(WINDOW_ADVICE) for text in warnings[index]]
+        return entry
 
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    data = list(map(entry, range(len(vectors))))
-    return msgspec.json.encode(
-        {"object": "list", "model": loaded.name, "data": data, "usage": usage}
-    )
+    data = map(make_entry, range(len(vectors)))
+    return {"object": "list", "model": model, "data": data, "usage": usage}
+
+
+HANDLERS = {"/v1/embeddings": answer}

@@ -1,14 +1,14 @@
 """The API of TimeGPT's `nixtla` client, as a translation of `/forecast` and `/anomalies`."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, ClassVar, cast
 
-import msgspec
+import fastapi
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -28,11 +28,13 @@ from seqserve.forecaster.spec import MAX_QUANTILES, ForecasterSpec, ForecastOpti
 from seqserve.forecaster.task import FORECAST, ForecastTask
 from seqserve.task import Options, Route
 
-from ..engine.limits import SLICE_NUMBERS, Outcome, Question, check_reply
+from ..engine.limits import Question, check_reply
 from ..engine.loaded import LoadedModel
-from ..engine.registry import Registry
-from ..telemetry.calls import Call
-from .decoding import Message, decode_object, validate
+from ..engine.registry import Listing, Registry
+from ..http.calls import JSON_HEADERS, Call, Reply
+from ..http.decoding import Message, decode_object, validate
+from ..http.gateway import HttpError
+from ..http.pages import Models
 
 Percent = Annotated[float, Field(ge=0, lt=100)]
 Size = Annotated[int, Field(ge=1, le=2**31)]
@@ -153,7 +155,7 @@ def add_covariates(
             "Chronos-2 or a forecaster that was trained with them."
         )
     columns = [
-        as_column(cells, index in categorical, f"X[{index}]", len(panel.values))
+        read_column(cells, index in categorical, f"X[{index}]", len(panel.values))
         for index, cells in enumerate(lists)
     ]
     if spec.columns and spec.reads_covariates:
@@ -171,7 +173,7 @@ def add_covariates(
         raise InputError("series: `X_future` has more covariates than `X`.")
     for index, cells in enumerate(given.X_future or ()):
         steps = max(len(cells) // len(panel), 1)
-        coming = as_column(cells, index in categorical, f"X_future[{index}]", steps * len(panel))
+        coming = read_column(cells, index in categorical, f"X_future[{index}]", steps * len(panel))
         panel.ahead[names[index]] = coming.reshape(len(panel), steps)
 
 
@@ -224,7 +226,7 @@ def match_covariates(
     return [names[index] for index in range(len(sent))]
 
 
-def as_column(cells: list[Any], categorical: bool, name: str, size: int) -> Array:
+def read_column(cells: list[Any], categorical: bool, name: str, size: int) -> Array:
     if len(cells) != size:
         raise InputError(f"series.{name}: it has {len(cells)} values, where {size} fit.")
     kinds = set(map(type, cells)) - {type(None)}
@@ -241,7 +243,7 @@ def as_column(cells: list[Any], categorical: bool, name: str, size: int) -> Arra
     return column
 
 
-def frequency_of(freq: str) -> Frequency | None:
+def read_frequency(freq: str) -> Frequency | None:
     """Parses pandas' or polars' spelling. With one that is not known, steps are only counted."""
     try:
         found = parse_frequency(re.sub(r"(?<=\d)m$", "min", freq))  # polars' minutes
@@ -256,7 +258,7 @@ def add_times(panel: Panel, starts: list[str] | None, freq: str | None) -> None:
     It sends no starts for numbered steps, which it calls monthly, or for a zone whose clocks
     change.
     """
-    if not freq or (starts is None and freq == "MS") or not (frequency := frequency_of(freq)):
+    if not freq or (starts is None and freq == "MS") or not (frequency := read_frequency(freq)):
         return
     panel.frequency = frequency
     if starts is None:
@@ -285,8 +287,8 @@ HISTORY_PER_STEP = 16  # an in-sample forecast reaches one step for this many be
 LONGEST_IN_SAMPLE = 64
 
 
-def in_sample_origins(steps: int, horizon: int) -> Array:
-    """The steps at which in-sample forecasts start. Each reaches the next, a step away at first."""
+def list_in_sample_origins(steps: int, horizon: int) -> Array:
+    """Lists where in-sample forecasts start. Each reaches the next, a step away at first."""
     origins = [1]
     while (stride := max(1, origins[-1] // HISTORY_PER_STEP)) < horizon:
         origins.append(origins[-1] + stride)
@@ -302,7 +304,7 @@ def cut_windows(
     """
     horizon, stride, lengths = request.h, request.step_size or request.h, panel.lengths
     if request.full_history:
-        grid = in_sample_origins(int(lengths.max()), horizon)
+        grid = list_in_sample_origins(int(lengths.max()), horizon)
         firsts = grid.searchsorted((lengths // 2).clip(1, FIRST_HISTORY))
         counts = grid.searchsorted(lengths) - firsts
         panel.refuse(counts < 1, "it has 1 step, and in-sample values need 2.")
@@ -317,7 +319,7 @@ def cut_windows(
             ),
         )
     panel.roster.raise_first()
-    context, count = spec_of(loaded).context, int(counts.sum())
+    context, count = get_spec(loaded).context, int(counts.sum())
     columns = 1 + len(panel.past) + len(panel.future)
     cells = int((counts * (np.minimum(lengths, context) + horizon)).sum()) * columns
     if count > loaded.max_items or cells > MAX_CELLS:
@@ -360,100 +362,51 @@ class Job:
     fields: Callable[[Any], Fields]  # from the route's one group of answers
 
 
-async def load(registry: Registry, name: str | None, key: bytes | None = None) -> LoadedModel:
-    """A served model by name. TimeGPT's own names stand for the default forecaster."""
-    if name and name.startswith("timegpt") and name not in registry.current:
-        name = None
-    try:
-        listing = registry.choose(FORECAST.name, "sequences", name)
-    except InputError:
-        if name or ZERO_SHOT not in registry.current:
-            raise
-        listing = registry.choose(FORECAST.name, "sequences", ZERO_SHOT)
-    return await registry.load(listing, key=key)
-
-
-def spec_of(loaded: LoadedModel) -> ForecasterSpec:
+def get_spec(loaded: LoadedModel) -> ForecasterSpec:
     return cast(ForecastTask, loaded.model.task).spec
 
 
-async def answer(registry: Registry, path: str, call: Call, body: bytes) -> list[bytes]:
-    schema, translate = CALLS[path]
-    request = validate(schema, decode_object(body))
-    request.check_supported()
-    call.goes_to(loaded := await load(registry, request.model, call.routing_key()))
-    loaded.check_room()
-    job = await loaded.off_loop(
-        lambda: translate(request, validate(Series, request.series), loaded)
-    )
-    inputs = Inputs(job.panel.roster, [job.panel])
-    outcome = await loaded.answer_inputs(Question.of(job.route, job.options), [inputs])
-    call.record_outcome(outcome)
-    if isinstance(request, CrossValidation):  # its windows are no forecasts of the future
-        call.outcome = None
-    return await loaded.write_reply(outcome, write_reply, job)
-
-
-def write_reply(outcome: Outcome, job: Job) -> list[bytes]:
-    (group,) = outcome.answers[0].groups  # any refused series has failed the request
-    chunks = list(
-        encode_json(job.fields(group) | {"weights_x": None, "feature_contributions": None})
-    )
-    return chunks if outcome.numbers > SLICE_NUMBERS else [b"".join(chunks)]
-
-
-def encode_json(value: object) -> Iterator[bytes]:
-    """Encodes arrays a slice at a time, so that a long one never holds up the event loop."""
-    if isinstance(value, dict):
-        for place, (name, inner) in enumerate(value.items()):
-            yield (b"," if place else b"{") + msgspec.json.encode(name) + b":"
-            yield from encode_json(inner)
-        yield b"}"
-    elif isinstance(value, np.ndarray):
-        for start in range(0, len(value), SLICE_NUMBERS):
-            numbers = msgspec.json.encode(value[start : start + SLICE_NUMBERS].tolist())
-            yield (b"," if start else b"[") + numbers[1:-1]
-        yield b"]"
-    else:
-        yield msgspec.json.encode(value)
-
-
 def translate_forecast(request: Forecasting, series: Series, loaded: LoadedModel) -> Job:
-    spec = spec_of(loaded)
+    spec = get_spec(loaded)
     panel = read_panel(series, request.freq, spec, range(len(series.X_future or ())))
-    return Job(FORECAST, panel, forecast_options(request, spec), partial(forecast_fields, request))
+    return Job(
+        FORECAST,
+        panel,
+        make_forecast_options(request, spec),
+        partial(make_forecast_fields, request),
+    )
 
 
 def translate_cross_validation(
     request: CrossValidation, series: Series, loaded: LoadedModel
 ) -> Job:
-    spec, past = spec_of(loaded), {*(request.hist_exog or ())}
+    spec, past = get_spec(loaded), {*(request.hist_exog or ())}
     if request.full_history:
         request = request.model_copy(update={"h": min(spec.reach, LONGEST_IN_SAMPLE)})
     else:  # here the client does not list its categorical covariates as historic, though they are
         past |= {*(series.categorical_exog or ())}
-    panel = read_panel(series, request.freq, spec, known_ahead(series, past, request, spec))
+    panel = read_panel(series, request.freq, spec, find_known_ahead(series, past, request, spec))
     histories, members, origins, stops = cut_windows(panel, request, loaded)
 
-    def fields(found: Forecasts) -> Fields:
+    def make_fields(found: Forecasts) -> Fields:
         kept = np.arange(request.h) < (stops - origins)[:, None]
         sizes = np.bincount(members, stops - origins).astype(int)
         rows = {"idxs": ranges(origins, stops), "sizes": sizes}
-        return forecast_fields(request, found, kept.ravel()) | rows
+        return make_forecast_fields(request, found, kept.ravel()) | rows
 
-    return Job(FORECAST, histories, forecast_options(request, spec), fields)
+    return Job(FORECAST, histories, make_forecast_options(request, spec), make_fields)
 
 
-def known_ahead(
+def find_known_ahead(
     series: Series, past: set[int], request: CrossValidation | OnlineDetection, spec: ForecasterSpec
 ) -> set[int] | None:
-    """The covariates that are known in advance, or None to leave that to a trained model."""
+    """Finds the covariates that are known in advance. None leaves that to a trained model."""
     if spec.columns and not request.hist_exog:
         return None
     return set(range(len(series.X or ()))) - past
 
 
-def forecast_options(request: Forecasting, spec: ForecasterSpec) -> ForecastOptions:
+def make_forecast_options(request: Forecasting, spec: ForecasterSpec) -> ForecastOptions:
     """Asks for two quantiles for each level."""
     widest = round(100 - 200 * max(spec.levels[0], 1 - spec.levels[-1]), 9)
     for level in request.level or ():
@@ -468,31 +421,33 @@ def forecast_options(request: Forecasting, spec: ForecasterSpec) -> ForecastOpti
     return ForecastOptions(horizon=request.h, quantiles=edges)
 
 
-def interval_names(levels: list[float]) -> list[str]:
+def name_intervals(levels: list[float]) -> list[str]:
     return [f"{side}-{level:.12g}" for level in levels for side in ("lo", "hi")]
 
 
-def forecast_fields(request: Forecasting, found: Forecasts, kept: Array | None = None) -> Fields:
+def make_forecast_fields(
+    request: Forecasting, found: Forecasts, kept: Array | None = None
+) -> Fields:
     lines = found.values.swapaxes(0, 1).reshape(found.values.shape[1], -1)
     median, *edges = lines if kept is None else lines[:, kept]
-    intervals = dict(zip(interval_names(request.level or []), edges, strict=True))
+    intervals = dict(zip(name_intervals(request.level or []), edges, strict=True))
     return {"mean": median, "intervals": intervals or None}
 
 
 def translate_detection(request: Detection, series: Series, loaded: LoadedModel) -> Job:
-    spec, last, known = spec_of(loaded), None, None
+    spec, last, known = get_spec(loaded), None, None
     if isinstance(request, OnlineDetection):
         last = request.detection_size
-        known = known_ahead(series, {*(request.hist_exog or ())}, request, spec)
+        known = find_known_ahead(series, {*(request.hist_exog or ())}, request, spec)
     options = AnomalyOptions(level=round(request.level / 100, 15), last=last)
     panel = read_panel(series, request.freq, spec, known)
     with suppress(InputError):  # the client sends no times, and the seasons follow from this
         panel.frequency = panel.frequency or parse_frequency(request.freq or "")
-    return Job(ANOMALIES, panel, options, partial(detection_fields, request.level))
+    return Job(ANOMALIES, panel, options, partial(make_detection_fields, request.level))
 
 
-def detection_fields(level: float, found: Findings) -> Fields:
-    """The steps that follow each series' last one with too little history."""
+def make_detection_fields(level: float, found: Findings) -> Fields:
+    """Answers the steps that follow each series' last one with too little history."""
     lines = {name: line[:, 0] for name, line in found.lines(slice(None)).items()}
     starts, stops = found.offsets[:-1], found.offsets[1:]
     unscored = np.where(np.isnan(lines["expected"]), np.arange(1, stops[-1] + 1), 0)
@@ -503,7 +458,7 @@ def detection_fields(level: float, found: Findings) -> Fields:
     edges = lines["low"][kept], lines["high"][kept]
     return {
         "mean": lines["expected"][kept],
-        "intervals": dict(zip(interval_names([level]), edges, strict=True)),
+        "intervals": dict(zip(name_intervals([level]), edges, strict=True)),
         "anomaly": found.flags[kept],
         "anomaly_score": found.scores[kept],
         "idxs": found.rows[kept],
@@ -511,9 +466,78 @@ def detection_fields(level: float, found: Findings) -> Fields:
     }
 
 
-CALLS: dict[str, tuple[type[Request], Callable[[Any, Series, LoadedModel], Job]]] = {
-    "/v2/forecast": (Forecasting, translate_forecast),
-    "/v2/cross_validation": (CrossValidation, translate_cross_validation),
-    "/v2/anomaly_detection": (Detection, translate_detection),
-    "/v2/online_anomaly_detection": (OnlineDetection, translate_detection),
+# Routes. The client describes them, so OpenAPI leaves them out.
+
+
+def choose_model(registry: Registry, name: str | None) -> Listing:
+    """Finds a served model by name. TimeGPT's own names stand for the default forecaster."""
+    if name and name.startswith("timegpt") and name not in registry.current:
+        name = None
+    try:
+        return registry.choose(FORECAST.name, "sequences", name)
+    except InputError:
+        if name or ZERO_SHOT not in registry.current:
+            raise
+        return registry.choose(FORECAST.name, "sequences", ZERO_SHOT)
+
+
+async def answer(
+    schema: type[Request], translate: Callable[[Any, Series, LoadedModel], Job], call: Call
+) -> Reply:
+    request = validate(schema, decode_object(call.body))
+    request.check_supported()
+    loaded = await call.load(choose_model(call.registry, request.model))
+    loaded.check_room()
+    job = await loaded.off_loop(
+        lambda: translate(request, validate(Series, request.series), loaded)
+    )
+    inputs = Inputs(job.panel.roster, [job.panel])
+    call.outcome = await loaded.answer_inputs(Question.of(job.route, job.options), [inputs])
+    call.outcome.has_actuals = schema is not CrossValidation
+    (group,) = call.outcome.answers[0].groups  # any refused series has failed the request
+    unset = {"weights_x": None, "feature_contributions": None}
+    return await call.write_json(lambda: job.fields(group) | unset), JSON_HEADERS
+
+
+HANDLERS = {
+    "/v2/forecast": partial(answer, Forecasting, translate_forecast),
+    "/v2/cross_validation": partial(answer, CrossValidation, translate_cross_validation),
+    "/v2/anomaly_detection": partial(answer, Detection, translate_detection),
+    "/v2/online_anomaly_detection": partial(answer, OnlineDetection, translate_detection),
 }
+LACKING = (
+    *("/usage", "/v2/finetune", "/v2/finetuned_models", "/v2/finetuned_models/{id}"),
+    *("/v2/simulate", "/v2/explain", "/v2/{task}/async"),
+)
+
+router = fastapi.APIRouter(include_in_schema=False)
+
+
+@router.get("/validate_api_key")
+async def validate_api_key(_: Models) -> dict[str, str]:
+    return {"detail": "The key is valid."}
+
+
+@router.get("/model_params")
+async def describe_model(registry: Models, model: str | None = None) -> dict[str, Any]:
+    """The client sends no more of a history than the model reads."""
+    spec = get_spec(await registry.load(choose_model(registry, model)))
+    return {"detail": {"input_size": spec.context, "horizon": spec.reach}}
+
+
+@router.get("/v2/models")
+async def list_models(registry: Models) -> dict[str, Any]:
+    listings = registry.current.values()
+    return {"models": [{"name": each.name} for each in listings if FORECAST.name in each.routes]}
+
+
+async def refuse_unsupported(request: fastapi.Request) -> None:
+    raise HttpError(
+        404,
+        f"TimeGPT's {request.url.path} is not supported. The client's forecast, cross_validation, "
+        "detect_anomalies and detect_anomalies_online are, without `jobs`.",
+    )
+
+
+for path in LACKING:
+    router.add_api_route(path, refuse_unsupported, methods=["GET", "POST", "DELETE"])

@@ -1,1 +1,1 @@
-"""Metrics and traces."""
+"""The writer of the record."""

@@ -26,11 +26,11 @@ from seqserve.live.pairs import ANSWERS, score_versions
 from seqserve.live.store import RefusedError, Store, UnreachableError
 from seqserve.task import Scores
 
-from ..engine.folder import Listing
+from ..engine import metrics
 from ..engine.limits import NotReadyError, Outcome
 from ..engine.loaded import LoadedModel
+from ..engine.registry import Listing
 from ..settings import HttpSettings
-from . import metrics
 
 WRITE_SECONDS = 0.5
 SCORE_SECONDS = 2

@@ -6,8 +6,8 @@ import httpx
 import pandas as pd
 import pytest
 
+from seqserve.service.app import Service
 from seqserve.service.engine import scheduler
-from seqserve.service.http.app import Service
 from seqserve.service.settings import HttpSettings
 from tests.service.calls import SALES, SINE, SQUARE, answer, problem
 
@@ -17,7 +17,7 @@ class Crowd:
 
     def __init__(self, folder, **settings):
         self.service = Service(HttpSettings(models=folder, threads=1, **settings))
-        (listing,) = self.service.registry.current.values()
+        (listing,) = self.service.gateway.registry.current.values()
         self.model = model = listing.loaded.model
         self.runs, run_graph = [], model.run_graph
 

@@ -8,7 +8,6 @@ from seqserve.service.engine import loaded as module
 from seqserve.service.engine.limits import OverloadedError, Question
 from seqserve.service.engine.scheduler import Cores
 from seqserve.service.settings import EngineSettings
-from seqserve.service.telemetry.metrics import of_model
 from tests.servers import PATIENCE
 
 
@@ -16,7 +15,7 @@ from tests.servers import PATIENCE
 def stuck(text_bundle):
     """A text model whose tokenizer waits at the text "wait", and the event that frees it."""
     settings, free = EngineSettings(models=text_bundle, threads=1), Event()
-    served = module.LoadedModel(text_bundle / "1", settings, of_model("stuck"), Cores())
+    served = module.LoadedModel(text_bundle / "1", settings, Cores())
     encode = served.model.task.encode
 
     def waiting(items, options):
@@ -29,7 +28,7 @@ def stuck(text_bundle):
 
 async def ask(served, texts):
     route = ROUTES["classify"]
-    outcome = await served.answer_items(Question.of(route, route.options()), texts, 5000)
+    outcome = await served.answer_items(Question.of(route, route.options()), texts, 5000, None)
     return outcome.answers[0].records()
 
 

@@ -3,11 +3,12 @@ import shutil
 import subprocess
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from seqserve.io.answers import Observations
-from seqserve.service.telemetry import metrics
-from seqserve.service.telemetry.metrics import Counts
+from seqserve.service.engine import metrics
+from seqserve.service.engine.metrics import Counts
 from tests.service.calls import SALES, SINE, SQUARE, answer
 
 
@@ -73,10 +74,10 @@ def test_promtool_finds_nothing_wrong(client):
 
 
 def test_classes_past_a_hundred_share_one_series():
-    watcher = metrics.ModelMetrics("many")
     for number in range(300):
-        watcher.record_answers("1", Observations({f"class {number}": 1}))
-    lines = [line for line in metrics.render({}).decode().splitlines() if 'model="many"' in line]
+        metrics.count_answers("many", "1", Observations({f"class {number}": 1}))
+    scraped = generate_latest(metrics.Scrape({})).decode()
+    lines = [line for line in scraped.splitlines() if 'model="many"' in line]
     assert sum("predictions" in line for line in lines) == 101
     assert 'seqserve_predictions_total{label="(other)",model="many"} 200.0' in lines
 
@@ -84,8 +85,8 @@ def test_classes_past_a_hundred_share_one_series():
 def test_counts_add_up_over_blocks_and_over_a_reused_process_id(tmp_path):
     for counts in (Counts(tmp_path), Counts(tmp_path)):
         for number in range(20):
-            counts.cells(("wide", f"line\n{number}"), 1000)[-1] += number
-        counts.cells(("level",), 1)[0] = 1
+            counts.add_series(("wide", f"line\n{number}"), 1000)[-1] += number
+        counts.add_series(("level",), 1)[0] = 1
     totals = counts.totals()
     assert [totals["wide", f"line\n{n}"].sum() for n in range(20)] == list(range(0, 40, 2))
     assert totals["level",] == [2]

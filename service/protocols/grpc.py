@@ -7,6 +7,7 @@ and would clash with a client's copy of the same messages in one process.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,28 +18,24 @@ from google.protobuf.message import DecodeError
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError
 
-from .engine.limits import NotReadyError, UnknownModelError
-from .engine.loaded import LoadedModel
-from .http.app import Service
-from .http.gateway import CLIENT_LEFT, HttpError, as_http_error
-from .protocols import oip
-from .protocols.decoding import MalformedError, validate
-from .protocols.oip import NAMES, InferRequest, choose_outputs, to_array, to_binary
-from .settings import HttpSettings
-from .telemetry.calls import Call
+from ..engine.limits import NotReadyError, UnknownModelError
+from ..engine.loaded import LoadedModel
+from ..http.calls import Call
+from ..http.decoding import MalformedError, validate
+from ..http.gateway import CLIENT_LEFT, Gateway, HttpError, to_http_error
+from . import oip
+from .oip import NAMES, InferRequest, choose_outputs, read_tensor, to_binary
 
 PACKAGE = "inference"
-MODEL = ("string name", "string version")
 PARAMETERS = "map Parameter parameters"
 
 # Each message's fields, numbered from 1 in this order; None stands for one that is left out.
 # Only the numbers and types are on the wire.
 MESSAGES: dict[str, tuple[str | None, ...]] = {
-    "Empty": (),
     "ServerLiveResponse": ("bool live",),
     "ReadyResponse": ("bool ready",),
     "ServerMetadataResponse": ("string name", "string version", "repeated string extensions"),
-    "ModelRequest": MODEL,
+    "ModelRequest": ("string name", "string version"),
     "TensorMetadata": ("string name", "string datatype", "repeated int64 shape"),
     "ModelMetadataResponse": (
         *("string name", "repeated string versions", "string platform"),
@@ -82,7 +79,7 @@ DATA_TYPES = {"TYPE_FP32": 11, "TYPE_FP64": 12, "TYPE_STRING": 13}  # of Triton'
 FieldProto = descriptor_pb2.FieldDescriptorProto
 
 
-def describe(message: Any, fields: tuple[str | None, ...]) -> None:
+def declare_fields(message: Any, fields: tuple[str | None, ...]) -> None:
     for number, declaration in enumerate(fields, 1):
         if declaration is None:
             continue
@@ -91,7 +88,7 @@ def describe(message: Any, fields: tuple[str | None, ...]) -> None:
         if marks == ["map"]:  # a repeated pair of a string and this kind
             entry = message.nested_type.add(name=f"{name.title()}Entry")
             entry.options.map_entry = True
-            describe(entry, ("string key", f"{kind} value"))
+            declare_fields(entry, ("string key", f"{kind} value"))
             marks, kind = ["repeated"], f"{message.name}.{entry.name}"
         if marks == ["repeated"]:
             field.label = FieldProto.LABEL_REPEATED
@@ -105,15 +102,15 @@ def describe(message: Any, fields: tuple[str | None, ...]) -> None:
             field.type, field.type_name = FieldProto.TYPE_MESSAGE, f".{PACKAGE}.{kind}"
 
 
-def build() -> dict[str, Any]:
-    """Each message's class, by name."""
+def build_classes() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="oip.proto", package=PACKAGE, syntax="proto3")
     for name, fields in MESSAGES.items():
-        describe(file.message_type.add(name=name), fields)
-    return dict(message_factory.GetMessages([file], descriptor_pool.DescriptorPool()))
+        declare_fields(file.message_type.add(name=name), fields)
+    built = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
+    return {name.removeprefix(f"{PACKAGE}."): each for name, each in built.items()}
 
 
-CLASSES = {name.removeprefix(f"{PACKAGE}."): each for name, each in build().items()}
+CLASSES = build_classes()
 
 
 # Tensors
@@ -122,23 +119,23 @@ CLASSES = {name.removeprefix(f"{PACKAGE}."): each for name, each in build().item
 MAX_LISTED = 9  # of any list in a request's description: one more than any schema takes
 
 
-def parameters_of(message: Any) -> dict[str, Any]:
+def read_parameters(message: Any) -> dict[str, Any]:
     chosen = ((name, each, each.WhichOneof("choice")) for name, each in message.parameters.items())
     return {name: getattr(each, kind) for name, each, kind in chosen if kind}
 
 
 def read_request(message: Any) -> tuple[InferRequest, dict[str, Array]]:
-    """The request, and its inputs by name. Their values are raw bytes, or typed lists."""
+    """Gives the request, and its inputs by name. Their values are raw bytes, or typed lists."""
     described = {
         "id": message.id,
-        "parameters": parameters_of(message),
+        "parameters": read_parameters(message),
         "inputs": [
             {"name": each.name, "datatype": each.datatype, "shape": each.shape[:MAX_LISTED]}
-            | {"parameters": parameters_of(each)}
+            | {"parameters": read_parameters(each)}
             for each in message.inputs[:MAX_LISTED]
         ],
         "outputs": [
-            {"name": each.name, "parameters": parameters_of(each)}
+            {"name": each.name, "parameters": read_parameters(each)}
             for each in message.outputs[:MAX_LISTED]
         ],
     }
@@ -150,7 +147,7 @@ def read_request(message: Any) -> tuple[InferRequest, dict[str, Array]]:
     for place, tensor in enumerate(request.inputs):
         listed = message.inputs[place].contents.ListFields()
         tensor.data = [cell for _, cells in listed for cell in cells]
-        inputs[tensor.name] = to_array(tensor, memoryview(raw[place]) if raw else None)
+        inputs[tensor.name] = read_tensor(tensor, memoryview(raw[place]) if raw else None)
     return request, inputs
 
 
@@ -179,7 +176,7 @@ CODES = {  # by the status that HTTP would give, which the metrics and the log k
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 
-Method = Callable[[Call, bytes], Awaitable[bytes]]
+Method = Callable[[Call], Awaitable[bytes]]
 
 
 def decode(name: str, data: bytes) -> Any:
@@ -193,100 +190,92 @@ def encode(message: str, /, **fields: Any) -> bytes:
     return bytes(CLASSES[message](**fields).SerializeToString())
 
 
-class Methods:
-    """Each takes a request's bytes, and gives those of its reply."""
+async def load_model(call: Call) -> LoadedModel:
+    request, registry = decode("ModelRequest", call.body), call.registry
+    return await registry.load(registry.find_named(request.name), request.version or None)
 
-    def __init__(self, service: Service, settings: HttpSettings) -> None:
-        self._service = service
-        self._registry = service.registry
-        self._timeout = settings.timeout
 
-    def handlers(self) -> dict[str, Any]:
-        methods: dict[str, Method] = {
-            "ServerLive": self._live,
-            "ServerReady": self._ready,
-            "ServerMetadata": self._server_metadata,
-            "ModelReady": self._model_ready,
-            "ModelMetadata": self._model_metadata,
-            "ModelConfig": self._model_config,
-            "ModelInfer": self._infer,
-        }
-        handler = grpc.unary_unary_rpc_method_handler
-        return {name: handler(partial(self._serve, each)) for name, each in methods.items()}
+async def check_live(call: Call) -> bytes:
+    return encode("ServerLiveResponse", live=True)
 
-    async def _serve(self, method: Method, data: bytes, context: Any) -> bytes:
-        given = context.invocation_metadata()
-        headers = {key.encode(): text.encode() for key, text in given if isinstance(text, str)}
-        recorder, call = self._service.recorder, Call("grpc", "POST", headers)
-        recorder.begin(call)
-        context.set_trailing_metadata((("x-request-id", call.id.decode()),))
-        try:
-            if method not in (self._live, self._ready):
-                self._service.keys.check(headers)
-            async with asyncio.timeout(self._timeout):
-                return await method(call, data)
-        except asyncio.CancelledError:  # its client left, or its client's deadline passed
-            call.status = CLIENT_LEFT
-            raise
-        except Exception as error:
-            if isinstance(error, TimeoutError):
-                error = HttpError(504, f"No answer within the deadline of {self._timeout:g} s.")
-            refusal = as_http_error(error, call.id.decode())
-            call.status, call.timing = refusal.status, None
-            context.set_code(CODES.get(refusal.status, grpc.StatusCode.INVALID_ARGUMENT))
-            context.set_details(refusal.detail[:MAX_DETAIL])
-            return b""
-        finally:
-            if method == self._infer:
-                recorder.end(call, recorder.count(call))
 
-    async def _load(self, name: str, version: str, key: bytes | None = None) -> LoadedModel:
-        return await self._registry.load(self._registry.find_named(name), version or None, key)
-
-    async def _live(self, call: Call, data: bytes) -> bytes:
-        return encode("ServerLiveResponse", live=True)
-
-    async def _ready(self, call: Call, data: bytes) -> bytes:
-        try:
-            self._registry.check_ready()
-        except NotReadyError:
-            return encode("ReadyResponse", ready=False)
+async def check_ready(call: Call) -> bytes:
+    with suppress(NotReadyError):
+        call.registry.check_ready()
         return encode("ReadyResponse", ready=True)
+    return encode("ReadyResponse", ready=False)
 
-    async def _server_metadata(self, call: Call, data: bytes) -> bytes:
-        return encode("ServerMetadataResponse", **oip.server_metadata())
 
-    async def _model_ready(self, call: Call, data: bytes) -> bytes:
-        request = decode("ModelRequest", data)
-        try:
-            await self._load(request.name, request.version)
-        except (NotReadyError, UnknownModelError):
-            return encode("ReadyResponse", ready=False)
+async def check_model(call: Call) -> bytes:
+    with suppress(NotReadyError, UnknownModelError):
+        await load_model(call)
         return encode("ReadyResponse", ready=True)
-
-    async def _model_metadata(self, call: Call, data: bytes) -> bytes:
-        request = decode("ModelRequest", data)
-        loaded = await self._load(request.name, request.version)
-        metadata = oip.model_metadata(loaded, self._registry.versions(loaded.name))
-        return encode("ModelMetadataResponse", **metadata)
-
-    async def _model_config(self, call: Call, data: bytes) -> bytes:
-        request = decode("ModelRequest", data)
-        config = oip.model_config(await self._load(request.name, request.version))
-        for tensor in (*config["input"], *config["output"]):
-            tensor["data_type"] = DATA_TYPES[tensor["data_type"]]
-        return encode("ModelConfigResponse", config=config)
-
-    async def _infer(self, call: Call, data: bytes) -> bytes:
-        request = decode("ModelInferRequest", data)
-        loaded = await self._load(request.model_name, request.model_version, call.routing_key())
-        return await oip.infer(loaded, call, len(data), partial(read_request, request), write_reply)
+    return encode("ReadyResponse", ready=False)
 
 
-async def start(
-    service: Service, settings: HttpSettings, address: str, connections: int, patience: float
-) -> Any:
+async def describe_server(call: Call) -> bytes:
+    return encode("ServerMetadataResponse", **await oip.describe_server(call.registry))
+
+
+async def describe_model(call: Call) -> bytes:
+    metadata = await oip.describe_model(await load_model(call), call.registry)
+    return encode("ModelMetadataResponse", **metadata)
+
+
+async def describe_config(call: Call) -> bytes:
+    config = await oip.describe_config(await load_model(call))
+    for tensor in (*config["input"], *config["output"]):
+        tensor["data_type"] = DATA_TYPES[tensor["data_type"]]
+    return encode("ModelConfigResponse", config=config)
+
+
+async def infer(call: Call) -> bytes:
+    request = decode("ModelInferRequest", call.body)
+    name, version = request.model_name, request.model_version or None
+    return await oip.infer(call, name, version, partial(read_request, request), write_reply)
+
+
+METHODS: dict[str, Method] = {
+    "ServerLive": check_live,
+    "ServerReady": check_ready,
+    "ServerMetadata": describe_server,
+    "ModelReady": check_model,
+    "ModelMetadata": describe_model,
+    "ModelConfig": describe_config,
+    "ModelInfer": infer,
+}
+
+
+async def serve(gateway: Gateway, method: Method, data: bytes, context: Any) -> bytes:
+    given, timeout = context.invocation_metadata(), gateway.settings.timeout
+    headers = {key.encode(): text.encode() for key, text in given if isinstance(text, str)}
+    call = gateway.begin_call("grpc", "POST", headers)
+    call.body, call.size = data, len(data)
+    context.set_trailing_metadata((("x-request-id", call.id.decode()),))
+    try:
+        if method not in (check_live, check_ready):
+            gateway.keys.check(headers)
+        async with asyncio.timeout(timeout):
+            return await method(call)
+    except asyncio.CancelledError:  # its client left, or its client's deadline passed
+        call.status = CLIENT_LEFT
+        raise
+    except Exception as error:
+        if isinstance(error, TimeoutError):
+            error = HttpError(504, f"No answer within the deadline of {timeout:g} s.")
+        refusal = to_http_error(error, call.id.decode())
+        call.status, call.outcome = refusal.status, None
+        context.set_code(CODES.get(refusal.status, grpc.StatusCode.INVALID_ARGUMENT))
+        context.set_details(refusal.detail[:MAX_DETAIL])
+        return b""
+    finally:
+        if method is infer:
+            gateway.end_call(call, gateway.count_call(call))
+
+
+async def start_server(gateway: Gateway, address: str, connections: int, patience: float) -> Any:
     """Listens on `HOST:PORT`, which the workers share. The server's `stop` drains it."""
+    settings = gateway.settings
     options = {
         "grpc.max_receive_message_length": settings.body_limit(table=False),
         "grpc.max_allowed_incoming_connections": connections,
@@ -296,7 +285,8 @@ async def start(
         "grpc.keepalive_timeout_ms": int(patience * 1000),
     }
     server = grpc.aio.server(options=options.items(), maximum_concurrent_rpcs=settings.max_queue)
-    methods = Methods(service, settings).handlers()
+    wrap = grpc.unary_unary_rpc_method_handler
+    methods = {name: wrap(partial(serve, gateway, each)) for name, each in METHODS.items()}
     name = f"{PACKAGE}.GRPCInferenceService"
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
     try:

@@ -1,11 +1,12 @@
 """JSON and query strings: decoding and validating them with clear messages, and writing JSON."""
 
 import codecs
+import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import parse_qs
 
 import msgspec
@@ -20,7 +21,7 @@ from seqserve.core.errors import (
     stop_if_abandoned,
 )
 
-from ..engine.limits import SLICE_NUMBERS
+from ..engine.limits import MAX_REPLY_BYTES, SLICE_NUMBERS
 
 MAX_NESTING = 8  # levels of JSON lists and objects; the deepest valid request has 5
 MAX_CONTAINERS = 2_000_000  # lists and objects in one body; each costs far more than its bytes
@@ -41,17 +42,17 @@ class MalformedError(InputError):
     """A request whose bytes cannot be decoded: HTTP 400."""
 
 
-def json_within(depth: int) -> Any:
-    """A type for any JSON of at most this depth, so that the decoder stops at the limit."""
+def make_json_type(depth: int) -> Any:
+    """Makes a type for any JSON of at most this depth, so that the decoder stops at the limit."""
     scalar = bool | int | float | str | None
     if depth == 0:
         return scalar
-    inner = json_within(depth - 1)
+    inner = make_json_type(depth - 1)
     return scalar | list[inner] | dict[str, inner]  # type: ignore[valid-type]
 
 
-_decode = msgspec.json.Decoder(json_within(MAX_NESTING)).decode
-_decode_field = msgspec.json.Decoder(json_within(MAX_NESTING - 1)).decode
+_decode = msgspec.json.Decoder(make_json_type(MAX_NESTING)).decode
+_decode_field = msgspec.json.Decoder(make_json_type(MAX_NESTING - 1)).decode
 
 
 def decode_object(body: bytes) -> dict[str, Any]:
@@ -98,8 +99,8 @@ def decode_query(query: bytes) -> dict[str, list[str]]:
 
 
 @cache
-def list_fields(schema: type[BaseModel]) -> dict[str, str | None]:
-    """The fields that hold lists, each with the JSON type of its elements."""
+def find_list_fields(schema: type[BaseModel]) -> dict[str, str | None]:
+    """Finds the fields that hold lists, each with the JSON type of its elements."""
     return {
         name: form.get("items", {}).get("type")
         for name, field in schema.model_json_schema()["properties"].items()
@@ -113,7 +114,7 @@ def validate_parameters(schema: type[Schema], given: Mapping[str, Any]) -> Schem
 
     A list is a repeated parameter, and one of numbers may also be separated by commas.
     """
-    lists, fields = list_fields(schema), {}
+    lists, fields = find_list_fields(schema), {}
     for name, value in given.items():
         values = value if isinstance(value, list) else [value]
         if name not in lists or value is None:
@@ -152,27 +153,63 @@ def validate(schema: type[Schema], fields: dict[str, Any], *, strict: bool = Tru
     raise InputError(" ".join(messages))
 
 
-encode = msgspec.json.Encoder().encode
+# Writing
 
 
-def write_json(stream: BinaryIO, value: object, levels: int = 2) -> None:
-    """Writes a large value in parts, since the encoder holds up every other thread while it runs.
+class ReplyBuffer(io.BytesIO):
+    """The body of a reply, which refuses to grow past the limit."""
 
-    Objects are taken apart down to `levels`, and lists and arrays are cut into slices.
-    """
+    refused = False  # a writer that is cleaning up may then write again
+
+    def write(self, data: Any) -> int:
+        if self.tell() > MAX_REPLY_BYTES and not self.refused:
+            self.refused = True
+            raise TooLargeError(
+                f"The reply is over {MAX_REPLY_BYTES:,} bytes. Split the request, or ask for "
+                "Parquet, which is the smallest."
+            )
+        return super().write(data)
+
+
+def to_list(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else list(value)
+
+
+encode = msgspec.json.Encoder(enc_hook=to_list).encode  # arrays and iterators become lists
+
+
+def encode_entries(entries: object) -> msgspec.Raw:
+    """Encodes a list without its brackets, so that an iterator can yield many entries at once."""
+    return msgspec.Raw(memoryview(encode(entries))[1:-1])
+
+
+def encode_in_parts(value: object) -> bytes:
+    """Gives what `encode` does. That holds up every other thread, so this calls it on parts."""
+    write_parts(body := ReplyBuffer(), value)
+    return body.getvalue()
+
+
+def write_parts(body: ReplyBuffer, value: object, levels: int = 2) -> None:
+    """Takes objects apart down to `levels`, slices lists and arrays, and follows iterators."""
     stop_if_abandoned()
     if isinstance(value, dict) and value and levels:
         for place, (name, inner) in enumerate(value.items()):
-            stream.write((b"," if place else b"{") + encode(name) + b":")
-            write_json(stream, inner, levels - 1)
-        stream.write(b"}")
+            body.write((b"," if place else b"{") + encode(name) + b":")
+            write_parts(body, inner, levels - 1)
+        body.write(b"}")
     elif isinstance(value, list | np.ndarray) and len(value):
         width = len(value[0]) if isinstance(value[0], list | np.ndarray) else 1
         step = max(1, SLICE_NUMBERS // max(1, width))
-        for start in range(0, len(value), step):
-            part = value[start : start + step]
-            stream.write(b"," if start else b"[")
-            stream.write(encode(part if isinstance(part, list) else part.tolist())[1:-1])
-        stream.write(b"]")
+        slices = (value[start : start + step] for start in range(0, len(value), step))
+        write_parts(body, map(encode_entries, slices))
+    elif isinstance(value, Iterator):
+        body.write(b"[")
+        comma = b""
+        for entry in value:
+            body.write(comma)
+            write_parts(body, entry)
+            comma = b","
+            del entry  # it may be large, and so may the next
+        body.write(b"]")
     else:
-        stream.write(encode([] if isinstance(value, np.ndarray) else value))
+        body.write(value if isinstance(value, msgspec.Raw) else encode(value))

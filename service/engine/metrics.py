@@ -15,12 +15,12 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from prometheus_client import Metric, generate_latest
+from prometheus_client import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -42,44 +42,40 @@ class Counts:
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
-        self._series: dict[Key, Cells] = {}
+        self._unshared: list[tuple[Key, Floats]] = []
         self._free: Cells = memoryview(b"").cast("d")
         self._place = 0  # of the first free cell, in the file
         self._lock = threading.Lock()
 
-    def cells(self, key: Key, size: int) -> Cells:
-        """This process's numbers for one series, which start at zero."""
-        with self._lock:
-            if key not in self._series:
-                if len(self._free) < size:
-                    self._free = memoryview(self._new_block()).cast("d")
-                self._series[key], self._free = self._free[:size], self._free[size:]
-                if self._folder:
-                    with (self._folder / f"{os.getpid()}.keys").open("a") as keys:
-                        keys.write(json.dumps([key, self._place, size]) + "\n")
-                self._place += size
-            return self._series[key]
-
-    def _new_block(self) -> mmap.mmap:
+    def add_series(self, key: Key, size: int) -> Cells:
+        """Gives this process's numbers for a new series, which start at zero."""
         if not self._folder:
-            return mmap.mmap(-1, BLOCK_BYTES)
-        with (self._folder / f"{os.getpid()}.cells").open("a+b", buffering=0) as file:
+            self._unshared.append((key, numbers := np.zeros(size)))
+            return numbers.data.cast("B").cast("d")
+        with self._lock, (self._folder / f"{os.getpid()}.keys").open("a") as keys:
+            if len(self._free) < size:
+                self._map_block(self._folder / f"{os.getpid()}.cells")
+            keys.write(json.dumps([key, self._place, size]) + "\n")
+            cells, self._free = self._free[:size], self._free[size:]
+            self._place += size
+            return cells
+
+    def _map_block(self, path: Path) -> None:
+        with path.open("a+b", buffering=0) as file:
             start = file.tell()
             file.write(bytes(BLOCK_BYTES))
             self._place = start // CELL_BYTES
-            return mmap.mmap(file.fileno(), BLOCK_BYTES, offset=start)
+            self._free = memoryview(mmap.mmap(file.fileno(), BLOCK_BYTES, offset=start)).cast("d")
 
     def totals(self, alike: Container[str] = ()) -> dict[Key, Floats]:
         """Sums over every process, past or present.
 
         The metrics in `alike` count the same things in each process, and get their largest value.
         """
-        if not self._folder:
-            return {key: np.array(cells) for key, cells in self._series.copy().items()}
+        files = self._folder.glob("*.keys") if self._folder else ()
         parts: dict[Key, list[Floats]] = defaultdict(list)
-        for path in self._folder.glob("*.keys"):
-            for key, cells in read_series(path):
-                parts[key].append(cells)
+        for key, cells in chain(self._unshared, *map(read_series, files)):
+            parts[key].append(cells)
         return {
             key: (np.max if key[0] in alike else np.sum)(each, axis=0)
             for key, each in parts.items()
@@ -95,9 +91,10 @@ class Counts:
 
 def read_series(keys: Path) -> Iterator[tuple[Key, Floats]]:
     *lines, _unfinished = keys.read_text().split("\n")
-    cells = np.asarray(np.memmap(keys.with_suffix(".cells"), np.float64))
-    for key, place, size in map(json.loads, lines):
-        yield tuple(key), cells[place : place + size]
+    if lines:
+        cells = np.asarray(np.memmap(keys.with_suffix(".cells"), np.float64))
+        for key, place, size in map(json.loads, lines):
+            yield tuple(key), cells[place : place + size]
 
 
 # The metrics
@@ -115,6 +112,8 @@ LARGEST_DRIFT = 1000  # one wild item must not swamp the sum
 
 _counts = Counts()
 _families: dict[str, "Family"] = {}
+_classes: dict[str, set[str]] = defaultdict(set)  # by model: the labels that have a series
+_serving: dict[str, list[Cells]] = {}  # by model: its cells of SERVING and CANARY that are 1
 
 
 @dataclass
@@ -129,21 +128,16 @@ class Family:
 
     def __post_init__(self) -> None:
         self.name = f"seqserve_{self.name}"
+        self.cells = cache(self._add_series)  # takes the values of the labels
         _families[self.name] = self
 
-    def cells(self, *labels: str) -> Cells:
-        return _counts.cells((self.name, *labels), len(self.buckets) + 2 if self.buckets else 1)
+    def _add_series(self, *labels: str | float) -> Cells:
+        size = len(self.buckets) + 2 if self.buckets else 1
+        return _counts.add_series((self.name, *map(str, labels)), size)
 
-
-class Histogram:
-    __slots__ = ("_buckets", "_cells")
-
-    def __init__(self, family: Family, *labels: str) -> None:
-        self._buckets, self._cells = family.buckets, family.cells(*labels)
-
-    def observe(self, value: float) -> None:
-        cells = self._cells
-        cells[bisect_left(self._buckets, value)] += 1
+    def observe(self, value: float, *labels: str) -> None:
+        cells = self.cells(*labels)
+        cells[bisect_left(self.buckets, value)] += 1
         cells[-1] += value
 
 
@@ -218,88 +212,51 @@ def forget_worker(pid: int) -> None:
     _counts.clear(pid, [name for name, family in _families.items() if family.kind == "gauge"])
 
 
-@cache
-def requests(route: str, model: str, version: str, status: int) -> Cells:
-    return REQUESTS.cells(route, model, version, str(status))
+def count_load(model: str, *, succeeded: bool) -> None:
+    LOADS.cells(model, "ok")[0] += succeeded
+    LOADS.cells(model, "failed")[0] += not succeeded
 
 
-class VersionMetrics:
-    """The series that tell a model's versions apart."""
+def show_serving(model: str, summary: dict[str, Any] | None) -> None:
+    """Sets a model's gauges from its entry at `/models`, and starts its other series at 0."""
+    for cells in _serving.pop(model, ()):
+        cells[0] = 0
+    IN_MEMORY.cells(model)[0] = bool(summary and summary["loaded"])
+    HELD.cells(model)[0] = len(summary["held"]) if summary else 0
+    if summary is None:
+        return
+    how = (summary["device"], summary["precision"], "native" if summary["kernels"] else "stock")
+    versions = [summary["version"]]
+    _serving[model] = [SERVING.cells(model, summary["version"], *how)]
+    if canary := summary["canary"]:
+        versions.append(canary["version"])
+        _serving[model].append(CANARY.cells(model, canary["version"], canary["share"]))
+    for cells in _serving[model]:
+        cells[0] = 1
 
-    def __init__(self, model: str, version: str) -> None:
-        self.total = Histogram(TOTAL, model, version)
-        self.confidence = Histogram(CONFIDENCE, model, version)
-
-
-of_version = cache(VersionMetrics)
-
-
-class ModelMetrics:
-    """One model's series, looked up once. It is the engine's `Monitor`."""
-
-    def __init__(self, model: str) -> None:
-        self.model = model
-        self.queue = Histogram(QUEUE, model)
-        self._compute = Histogram(COMPUTE, model)
-        self._batch = Histogram(BATCH, model)
-        self._depth = DEPTH.cells(model)
-        self._serving: list[Cells] = []
-        self._held = HELD.cells(model)
-        self._in_memory = IN_MEMORY.cells(model)
-        self._loaded = LOADS.cells(model, "ok")
-        self._failed = LOADS.cells(model, "failed")
-        self._drift = Histogram(DRIFT, model)
-        self._novel, self._judged = NOVEL.cells(model), JUDGED.cells(model)
-        self._classes: dict[str, Cells] = {}
-
-    def count_load(self, *, succeeded: bool) -> None:
-        (self._loaded if succeeded else self._failed)[0] += 1
-
-    def set_serving(self, summary: dict[str, Any] | None) -> None:
-        for cells in self._serving:
-            cells[0] = 0
-        self._in_memory[0] = bool(summary and summary["loaded"])
-        self._held[0] = len(summary["held"]) if summary else 0
-        if summary is None:
-            return
-        how = (summary["device"], summary["precision"], "native" if summary["kernels"] else "stock")
-        versions = [summary["version"]]
-        self._serving = [SERVING.cells(self.model, summary["version"], *how)]
-        if canary := summary["canary"]:
-            versions.append(canary["version"])
-            self._serving.append(CANARY.cells(self.model, canary["version"], str(canary["share"])))
-        for cells in self._serving:
-            cells[0] = 1
-        for version in versions:
-            of_version(self.model, version)
-            for route, status in product(summary["routes"], EXPECTED_STATUSES):
-                requests(route.removeprefix("/"), self.model, version, status)
-
-    def add_depth(self, change: int) -> None:
-        self._depth[0] += change
-
-    def record_run(self, seconds: float, rows: int) -> None:
-        self._compute.observe(seconds)
-        self._batch.observe(rows)
-
-    def record_answers(self, version: str, seen: Observations) -> None:
-        self._novel[0] += seen.novel
-        self._judged[0] += seen.judged
-        for drift in seen.drift:
-            if drift >= 0:  # not NaN
-                self._drift.observe(min(drift, LARGEST_DRIFT))
-        for confidence in seen.confidence:
-            of_version(self.model, version).confidence.observe(confidence)
-        for label, count in seen.classes.items():
-            (self._classes.get(label) or self._new_class(label))[0] += count
-
-    def _new_class(self, label: str) -> Cells:
-        label = label if len(self._classes) < MAX_CLASSES else OTHER_CLASSES
-        self._classes[label] = PREDICTIONS.cells(self.model, label)
-        return self._classes[label]
+    for family in (QUEUE, COMPUTE, BATCH, DEPTH, DRIFT, NOVEL, JUDGED):
+        family.cells(model)
+    for result in ("ok", "failed"):
+        LOADS.cells(model, result)
+    for family, version in product((TOTAL, CONFIDENCE), versions):
+        family.cells(model, version)
+    for route, version, status in product(summary["routes"], versions, EXPECTED_STATUSES):
+        REQUESTS.cells(route.removeprefix("/"), model, version, status)
 
 
-of_model = cache(ModelMetrics)
+def count_answers(model: str, version: str, seen: Observations) -> None:
+    NOVEL.cells(model)[0] += seen.novel
+    JUDGED.cells(model)[0] += seen.judged
+    for drift in seen.drift:
+        if drift >= 0:  # not NaN
+            DRIFT.observe(min(drift, LARGEST_DRIFT), model)
+    for confidence in seen.confidence:
+        CONFIDENCE.observe(confidence, model, version)
+    known = _classes[model]
+    for label, count in seen.classes.items():
+        if len(known) < MAX_CLASSES:
+            known.add(label)
+        PREDICTIONS.cells(model, label if label in known else OTHER_CLASSES)[0] += count
 
 
 def list_live_samples(live: Mapping[str, Any]) -> Iterator[tuple[Family, tuple[str, ...], float]]:
@@ -318,6 +275,8 @@ def list_live_samples(live: Mapping[str, Any]) -> Iterator[tuple[Family, tuple[s
 
 @dataclass(eq=False)
 class Scrape(Collector):
+    """Every worker's metrics, and the record's live scores."""
+
     live: Mapping[str, Mapping[str, Any]]  # by model, and then by version
 
     def collect(self) -> Iterator[Metric]:
@@ -342,7 +301,3 @@ class Scrape(Collector):
                     labels = dict(zip(family.labels, (model, version, *more), strict=True))
                     metrics[family.name].add_sample(family.name, labels, value)
         yield from metrics.values()
-
-
-def render(live: Mapping[str, Mapping[str, Any]]) -> bytes:
-    return generate_latest(Scrape(live))

@@ -1,0 +1,155 @@
+"""One request to a model, over HTTP or gRPC: the steps that every protocol takes, and its trace."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TypeVar
+
+from opentelemetry import propagate, trace
+
+from seqserve.core.errors import InputError
+from seqserve.io.answers import SKIP_ADVICE
+
+from ..engine.limits import JSON, Outcome, Question
+from ..engine.loaded import LoadedModel
+from ..engine.registry import Listing, Registry
+from .decoding import encode, encode_in_parts
+
+Headers = list[tuple[bytes, bytes]]
+Reply = tuple[bytes, Headers]
+Handler = Callable[["Call"], Awaitable[Reply]]
+T = TypeVar("T")
+
+JSON_HEADERS: Headers = [(b"content-type", b"application/json")]
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """A handler finds the body whole and unpacked. It calls `load`, `answer` and `write`."""
+
+    registry: Registry
+    route: str  # as the metrics and the log name it
+    method: str
+    headers: dict[bytes, bytes]
+    id: bytes
+    started: float = field(default_factory=perf_counter)
+    query: bytes = b""
+    media_type: str = JSON
+    charset: str | None = None
+    body: bytes = b""
+    size: int = 0  # the body's bytes, which count against the worker's memory
+    # For the metrics, the log and the record:
+    status: int = 200
+    model: str | None = None
+    version: str | None = None
+    items: int = 0
+    loaded: LoadedModel | None = None
+    outcome: Outcome | None = None  # of an answered request
+    # Of a request that has lasted:
+    watcher: asyncio.Task[None] | None = None
+    ending: Exception | None = None  # why the watcher cancelled it
+
+    async def load(
+        self, listing: Listing, version: str | None = None, first_item: object = None
+    ) -> LoadedModel:
+        key = self._choose_key(first_item) if listing.canary else None
+        self.loaded = loaded = await self.registry.load(listing, version, key)
+        self.model, self.version = loaded.name, loaded.version
+        return loaded
+
+    def _choose_key(self, first_item: object) -> bytes:
+        """Requests with the same key are on the same side of a canary."""
+        if key := self.headers.get(b"x-request-key"):
+            return key
+        item_id = first_item.get("id") if isinstance(first_item, dict) else None
+        return str(item_id).encode() if isinstance(item_id, str | int) else self.id
+
+    async def answer(
+        self, question: Question, items: Sequence[object], size: int, reply_type: str | None = None
+    ) -> Outcome:
+        """Answers a list of `size` bytes. Other servers' protocols have no `reply_type`."""
+        assert self.loaded
+        self.items = len(items)
+        try:
+            self.outcome = await self.loaded.answer_items(question, items, size, reply_type)
+        except InputError as error:
+            if reply_type:
+                raise
+            # Those protocols have no place for an item that was skipped.
+            raise type(error)(str(error).removesuffix(f" {SKIP_ADVICE}")) from None
+        return self.outcome
+
+    async def write(self, write: Callable[[], T]) -> T:
+        """Writes the reply, on the event loop only for a light request."""
+        assert self.loaded
+        assert self.outcome
+        return write() if self.outcome.light else await self.loaded.write_reply(self.outcome, write)
+
+    async def write_json(self, make: Callable[[], object]) -> bytes:
+        """Writes the document that `make` gives. It may hold arrays and iterators."""
+        assert self.outcome
+        encoder = encode if self.outcome.light else encode_in_parts
+        return await self.write(lambda: encoder(make()))
+
+
+PATHS = {"infer": "/v2/models/{name}/infer", "grpc": "/inference.GRPCInferenceService/ModelInfer"}
+
+
+class Tracing:
+    """Makes OpenTelemetry spans afterwards, from the timings that were taken anyway.
+
+    The SDK reads the standard `OTEL_*` variables: the endpoint, the sampler and the rest.
+    """
+
+    def __init__(self) -> None:
+        try:
+            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+            from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+            from opentelemetry.sdk.trace import TracerProvider
+            from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        except ImportError:
+            raise InputError("Traces need an extra. Run: pip install '.[traces]'") from None
+        named = Resource.create({"service.name": "seqserve"}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=named)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("seqserve")
+
+    def record(self, call: Call) -> None:
+        epoch = time.time() - perf_counter()
+
+        def to_nanoseconds(moment: float) -> int:
+            return int((epoch + moment) * 1e9)
+
+        method = "POST" if call.method == "POST" else "_OTHER"
+        route = PATHS.get(call.route, f"/{call.route}")
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in call.headers.items()}
+        span = self._tracer.start_span(
+            f"{method} {route}",
+            propagate.extract(headers),
+            trace.SpanKind.SERVER,
+            {
+                "http.request.method": method,
+                "http.route": route,
+                "http.response.status_code": call.status,
+                "seqserve.request_id": call.id.decode(),
+                "seqserve.items": call.items,
+            },
+            start_time=to_nanoseconds(call.started),
+        )
+        if call.model and call.version:
+            span.set_attribute("seqserve.model", call.model)
+            span.set_attribute("seqserve.version", call.version)
+        if call.status >= 500:
+            span.set_status(trace.StatusCode.ERROR)
+        if call.outcome:
+            timing = call.outcome.timing
+            inside, start = trace.set_span_in_context(span), timing.queued
+            for name, seconds in (("queue", timing.waiting), ("compute", timing.compute)):
+                part = self._tracer.start_span(name, inside, start_time=to_nanoseconds(start))
+                part.end(to_nanoseconds(start := start + seconds))
+        span.end()
+
+    def close(self) -> None:
+        self._provider.shutdown()
