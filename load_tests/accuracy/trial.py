@@ -12,7 +12,7 @@ import numpy as np
 from seqserve import Model, load
 from seqserve.core.arrays import Array
 from seqserve.encoder.classify import CLASSIFY
-from seqserve.encoder.novelty import THRESHOLD
+from seqserve.encoder.input import NOVEL_DISTANCE
 from seqserve.encoder.series import SeriesInput
 from seqserve.evaluate.items import predict_labels, read_items, respell
 from seqserve.evaluate.metrics import score_classifier
@@ -116,7 +116,7 @@ def parts_alone(model: Model, items: Sequence[object], truth: Array) -> dict[str
     found = {name: float(np.mean(each.argmax(1) == truth)) for name, each in logits.items()}
     if "bank.head.weight" not in weights:
         found["bank"] = np.nan
-    found["flagged"] = float(np.mean(outputs["distance"] > THRESHOLD))
+    found["flagged"] = float(np.mean(outputs["distance"] > NOVEL_DISTANCE))
     found["unusual"] = float(np.mean(outputs["distance"] > model.task.contract.novelty[95]))
     return found
 

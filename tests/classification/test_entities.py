@@ -13,8 +13,6 @@ import transformers
 import seqserve
 from seqserve import InputError
 from seqserve.encoder.entities import decode_tags
-from seqserve.io.entities import read_marked_texts
-from seqserve.io.options import Reading
 from seqserve.model_export import import_model, train_classifier, train_tagger
 from tests import tiny
 from tests.checkpoints import CORPUS, save_text_model
@@ -224,10 +222,11 @@ def lines(form, tags=BIO):
         ("a.json", json.dumps([{"tokens": WORDS, "ner_tags": BIO}])),
     ],
 )
-def test_each_form_of_file_reads_alike(tmp_path, name, content):
+def test_each_form_of_file_reads_alike(tagger, tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
-    found = read_marked_texts(tmp_path / name, Reading())
-    assert (list(found), list(found.labels)) == ([{"text": TEXT}], [SPANS])
+    marked = seqserve.load(tagger).backtest(tmp_path / name).query("actual")
+    found = marked[["id", "start", "end", "label", "text"]].values.tolist()
+    assert found == [[1, start, end, label, TEXT[start:end]] for start, end, label in SPANS]
 
 
 def test_a_table_holds_spans_too(tagger, tmp_path):
@@ -243,6 +242,7 @@ def test_a_table_holds_spans_too(tagger, tmp_path):
         ({"text": TEXT, "entities": [[12, 20, "city"], [16, 25, "city"]]}, "overlap"),
         ({"text": TEXT, "entities": [[21, 99, "city"]]}, "25 characters"),
         ({"text": TEXT, "entities": [OBJECTS[0] | {"text": "Eve"}]}, "and not 'Eve'"),
+        ({"text": "Ada \ud800", "entities": [[0, 3, "person"]]}, "surrogate"),
         ({"text": TEXT, "entities": []}, "No text"),
         ({"text": TEXT, "label": "spam"}, "It takes"),
         ({"tokens": WORDS, "ner_tags": np.arange(6).tolist()}, "a tag such as"),

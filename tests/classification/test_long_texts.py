@@ -104,6 +104,17 @@ def test_a_regressor_reads_it_all_and_an_embedder_when_asked():
     assert np.linalg.norm(whole[1] - whole[2]) < np.linalg.norm(whole[1] - whole[0])
 
 
+def test_a_prompt_does_not_move_the_words_of_an_explanation(tmp_path):
+    folder = shutil.copytree(STORED / "format-2/embedder", tmp_path / "embedder")
+    (file,) = folder.rglob("manifest.json")
+    manifest = json.loads(file.read_text())
+    manifest["contract"] |= {"prompts": {"query": "the "}, "default_prompt": "query"}
+    file.write_text(json.dumps(manifest))
+    (answer,) = answers(load(folder), ["a film"], candidate_labels=["good", "bad"], explain=True)
+    words = ["a film"[each["start"] : each["end"]].strip() for each in answer["importance"]]
+    assert words == ["a", "film"]
+
+
 def test_an_empty_or_invisible_text_gets_no_label(model):
     *blanks, good = found = answers(model, [*BLANKS, PRAISE], explain=True)
     json.dumps(found, allow_nan=False)

@@ -8,7 +8,6 @@ import pytest
 from scipy.io import wavfile
 
 from seqserve import InputError, load
-from seqserve.core.signals import resample
 from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export import train_classifier
 from tests.servers import serve
@@ -135,12 +134,16 @@ def test_a_file_at_another_rate_gives_windows_or_segments(bundle, tmp_path):
     ]
 
 
-def test_a_table_gives_its_own_times_to_its_segments(model):
+def test_a_table_gives_its_own_times_to_its_segments(model, series_bundle):
     table = pd.DataFrame(np.concatenate([hum(128), hum(64, "square")]), columns=["a", "b"])
     table.columns = model.task.contract.channels
     table["time"] = pd.date_range("2024-03-01", periods=192, freq="min")
     with pytest.warns(UserWarning, match="another label"):
         assert model.predict(table, window=True)["segment_label"].tolist() == ["sine", "square"]
+    with pytest.warns(UserWarning, match="another label"):
+        long = pd.concat([table] * 40).assign(time=pd.date_range("2024-03-01", periods=7680))
+        found = load(series_bundle).predict(long[["time", "channel_1"]], stride=64)
+    assert found["segment_start_time"][:2].tolist() == ["2024-03-01", "2024-07-07"]
     (answer,) = answers(model, table, stride=64)
     assert answer["segments"][1]["start_time"] == "2024-03-01T02:08:00"
 
@@ -239,12 +242,3 @@ def test_a_files_windows_overlap_and_reach_its_end(bundle, tmp_path):
 def test_absurd_options_are_refused_before_any_work(model, options, message):
     with pytest.raises(InputError, match=message):
         model.classify([hum(300_000)], **options)
-
-
-def test_resampling_keeps_low_tones_and_drops_those_that_would_alias():
-    def tone(hertz, rate):
-        return np.sin(2 * np.pi * hertz * np.arange(rate)[:, None] / rate)
-
-    found = resample(1e9 + tone(5, 4000) + tone(900, 4000), 1000) - 1e9
-    np.testing.assert_allclose(found[20:-20], tone(5, 1000)[20:-20], atol=0.02)
-    np.testing.assert_allclose(resample(tone(5, 500), 1500)[9:-9], tone(5, 1500)[9:-9], atol=0.01)

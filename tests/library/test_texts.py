@@ -2,13 +2,19 @@ import json
 
 import pytest
 
-from seqserve import InputError
+from seqserve import InputError, load
 from seqserve.io.options import Body, Reading
-from seqserve.io.texts import holds_text, read_labelled_texts, read_texts
+from seqserve.io.texts import holds_text
+from tests.tiny import command
 
 TEXTS = ["a warm, funny film", "dull from start to end", "the cast is a joy", "I left early"]
-LABELS = ["pos", "neg", "pos", "neg"]
+LABELS = ["praise", "complaint", "praise", "complaint"]
 ROWS = list(zip(TEXTS, LABELS, strict=True))
+
+
+@pytest.fixture(scope="module")
+def model(text_bundle):
+    return load(text_bundle)
 
 
 def lines(pattern):
@@ -26,10 +32,10 @@ def lines(pattern):
         ("rows.jsonl", "".join(json.dumps({"text": t, "label": k}) + "\n" for t, k in ROWS)),
     ],
 )
-def test_each_layout_gives_the_same_examples(tmp_path, name, content):
+def test_each_layout_gives_the_same_examples(model, tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    found = read_labelled_texts(tmp_path / name, Reading())
-    assert (list(found.texts), list(found.labels)) == (TEXTS, LABELS)
+    found = model.backtest(tmp_path / name)
+    assert (list(found["text"]), list(found["actual"])) == (TEXTS, LABELS)
     assert holds_text(tmp_path / name, Reading())
 
 
@@ -38,22 +44,30 @@ def test_series_are_not_taken_for_text():
     assert not holds_text(Body(table), Reading())
 
 
-def test_pairs_and_ids_are_found():
-    body = b"id,premise,hypothesis\n7,it rains,the street is wet\n"
-    (found,) = read_texts(Body(body), Reading())
-    assert (*found.texts, *found.pairs, found.id(0)) == ("it rains", "the street is wet", "7")
+def test_pairs_and_ids_are_found(model, tmp_path):
+    file = tmp_path / "a.csv"
+    file.write_text("id,premise,hypothesis,label\n7,it rains,the street is wet,praise\n")
+    (found,) = model.backtest(file)[["text", "pair", "id"]].values.tolist()
+    assert found == ["it rains", "the street is wet", "7"]
+    (answer,) = model.classify([{"text": found[0], "pair": found[1], "id": "7"}])["predictions"]
+    assert predict(model, file) == [answer]
 
 
-def test_a_text_file_has_one_text_a_line(tmp_path):
+def predict(model, file):
+    command("predict", model.bundle.folder, file, "--output", out := file.with_name("out.json"))
+    return json.loads(out.read_text())["predictions"]
+
+
+def test_a_text_file_has_one_text_a_line(model, tmp_path):
     (tmp_path / "notes.txt").write_text("\n".join(TEXTS) + "\n\n")
-    assert next(read_texts(tmp_path / "notes.txt", Reading())).texts.tolist() == TEXTS
+    assert predict(model, tmp_path / "notes.txt") == model.classify(TEXTS)["predictions"]
 
 
-def test_rows_without_text_or_label_are_reported(tmp_path):
-    (tmp_path / "a.csv").write_text("text,label\nfine work,pos\n,neg\nno verdict,\npoor work,neg\n")
-    found = read_labelled_texts(tmp_path / "a.csv", Reading())
-    assert list(found.labels) == ["pos", "neg"]
-    assert "Left out 2 row(s)" in found.notes[-1]
+def test_rows_without_text_or_label_are_reported(model, tmp_path, capsys):
+    file = tmp_path / "a.csv"
+    file.write_text("text,label\nfine work,praise\n,praise\nno verdict,\npoor work,complaint\n")
+    assert list(model.backtest(file)["actual"]) == ["praise", "complaint"]
+    assert "Left out 2 row(s)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -65,14 +79,15 @@ def test_rows_without_text_or_label_are_reported(tmp_path):
         (b"id,stars\n1,4\n2,5\n", "seems to hold texts"),
     ],
 )
-def test_an_unclear_table_asks(body, fix):
+def test_an_unclear_table_asks(model, tmp_path, body, fix):
+    (tmp_path / "a.csv").write_bytes(body)
     with pytest.raises(InputError, match=fix):
-        list(read_texts(Body(body), Reading()))
+        predict(model, tmp_path / "a.csv")
 
 
-def test_a_json_key_with_no_name_is_an_unnamed_column(tmp_path):
+def test_a_json_key_with_no_name_is_an_unnamed_column(model, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"": "a", "": "x"}\n')
     with pytest.raises(InputError, match="--label"):
-        read_labelled_texts(tmp_path / "a.jsonl", Reading())
-    (tmp_path / "a.jsonl").write_text('{"": "fine work", "label": "pos"}\n')
-    assert list(read_labelled_texts(tmp_path / "a.jsonl", Reading())) == [{"text": "fine work"}]
+        model.backtest(tmp_path / "a.jsonl")
+    (tmp_path / "a.jsonl").write_text('{"": "fine work", "label": "praise"}\n')
+    assert list(model.backtest(tmp_path / "a.jsonl")["text"]) == ["fine work"]

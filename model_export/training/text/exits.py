@@ -20,7 +20,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import format_score, progress
 from seqserve.core.items import Corpus
 from seqserve.encoder.classify import CLASSIFY
-from seqserve.encoder.novelty import THRESHOLD
+from seqserve.encoder.input import NOVEL_DISTANCE
 from seqserve.encoder.text import TextInput
 from seqserve.evaluate.items import LabelledItems, respell
 from seqserve.evaluate.metrics import LabelRows, score_classifier
@@ -102,7 +102,7 @@ class Judge:
         trials = []
         for log_odds, share in product(reversed(MARGINS), reversed(FAMILIAR_SHARES)):
             margin = log_odds * self.contract.temperature
-            limits = np.quantile(distances, share, axis=1).clip(max=THRESHOLD)
+            limits = np.quantile(distances, share, axis=1).clip(max=NOVEL_DISTANCE)
             sure = (best[..., 0] - best[..., 1] > margin) & (distances < limits[:, None])
             taken = np.where(sure.any(0), sure.argmax(0), len(verdicts))
             work = float(costs[taken, np.arange(len(taken))].sum())

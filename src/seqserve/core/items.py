@@ -149,6 +149,10 @@ class Texts(Items):
     texts: Array  # [items] of str
     pairs: Array | None = None  # [items] of str; empty where an item has no second text
 
+    @classmethod
+    def from_columns(cls, roster: Roster, texts: Array, pairs: Array | None = None) -> Self:
+        return cls(roster=roster, places=np.arange(len(texts)), texts=texts, pairs=pairs)
+
     def refuse_pairs(self, reason: str) -> Self:
         paired = self.pairs is not None and self.pairs != ""
         return self.refuse(paired, f"{reason}. Leave out its `pair`.")
@@ -212,10 +216,6 @@ class Corpus(Examples):
     def to_item(self, index: int) -> dict[str, Any]:
         item = {name: column[index] for name, column in self.columns.items()}
         return item if self.ids[index] is None else item | {"id": self.ids[index]}
-
-    def to_texts(self, first: int) -> Texts:
-        roster = Roster(len(self), list_ids(self.ids), "texts", first)
-        return Texts(roster=roster, places=np.arange(len(self)), texts=self.texts, pairs=self.pairs)
 
 
 def list_ids(ids: Array) -> list[Id] | None:

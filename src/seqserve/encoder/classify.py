@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from operator import itemgetter
 from typing import Annotated, Any, Self
 
@@ -19,16 +18,26 @@ from ..io.answers import Answer, Answers, Observations
 from ..io.options import Reading
 from ..runtime.plan import Plan, Run, Runs
 from ..task import AnswerSchema, Count, Facts, Route, list_names
-from . import novelty
 from .candidates import find_entailment, make_candidates
 from .explain import explain_label, list_explained_widths
-from .input import ANY_EXIT, Encoded, EncoderContract, Input, ItemAnswers, plan_items, refuse_faulty
-from .novelty import NOVELTY, Novelty, judge_novelty, sample_rows
+from .input import (
+    ANY_EXIT,
+    NOVEL_DISTANCE,
+    NOVELTY_FIELD,
+    NOVELTY_OUTPUTS,
+    Encoded,
+    EncoderContract,
+    Input,
+    ItemAnswers,
+    plan_items,
+    refuse_faulty,
+    sample_rows,
+)
 from .text import is_invisible
 from .windows import Cuts, Segment, WindowOptions
 
 JOINER = "|"  # between the labels in a table's cell
-OUTPUTS = ("probabilities", "logits", "layers", *novelty.OUTPUTS)
+OUTPUTS = ("probabilities", "logits", "layers", *NOVELTY_OUTPUTS)
 CONFIDENT = 0.5  # for a window to overrule `normal`, unless `min_confidence` is given
 MAX_EXPLAINED_ITEMS = 256
 MAX_CANDIDATES = 1000
@@ -131,7 +140,7 @@ class Prediction(AnswerSchema):
     )
     confidence: float
     probabilities: dict[str, float]
-    novelty: float | None = NOVELTY
+    novelty: float | None = NOVELTY_FIELD
     segments: list[LabelledSegment] | None = None
     importance: list[Importance] | None = None
 
@@ -145,7 +154,7 @@ def make_record(
     return {"label": given, "confidence": confidence, "probabilities": dict(ranked[:top_k])}
 
 
-@dataclass(slots=True)
+@dataclass
 class Predictions(ItemAnswers):
     labels: Sequence[str]
     own_labels: bool  # they are the model's, and not a caller's
@@ -156,9 +165,12 @@ class Predictions(ItemAnswers):
     thresholds: Sequence[float]  # of a multi-label model: one for each label
     blank: Array  # bool [items]: texts with nothing to read, which get no label
     importance: Sequence[list[Answer]]  # this and the next: for each item, or empty
-    segments: Sequence[list[Segment]]
-    tabulated: bool  # a table has a row for each segment
-    novelty: Novelty
+    segments: Sequence[list[Segment]] = ()
+    tabulated: bool = False  # a table has a row for each segment
+
+    def find_segments(self, cuts: Cuts, index: int, shares: Floats) -> list[Segment]:
+        """Finds the segments of an item, from its windows' probabilities."""
+        return cuts.find_segments(index, shares, self.labels, self.min_confidence)
 
     def records(self, part: slice) -> list[Answer]:
         labels, top_k, least = self.labels, self.top_k, self.min_confidence
@@ -167,7 +179,7 @@ class Predictions(ItemAnswers):
             make_record(labels, shares, top_k, math.inf if blank else least)
             for shares, blank in answers
         ]
-        self.novelty.add_to(records, part)
+        self.add_novelty(records, part)
         for record, segments in zip(records, self.segments[part], strict=False):
             if segments:
                 record["segments"] = segments
@@ -180,17 +192,17 @@ class Predictions(ItemAnswers):
         import pyarrow as pa
 
         if not (self.tabulated and any(self.segments)):
-            return 1, self.item_columns(slice(None))
+            return 1, self.tabulate_items(slice(None))
         parts = [found or [{}] for found in self.segments]
         counts = np.array([len(found) for found in parts])
-        columns = self.item_columns(np.arange(len(parts)).repeat(counts))
+        columns = self.tabulate_items(np.arange(len(parts)).repeat(counts))
         flat = [segment for found in parts for segment in found]
         for key in dict.fromkeys(key for segment in flat for key in segment):
             columns[f"segment_{key}"] = pa.array([segment.get(key) for segment in flat])
         return counts, columns
 
-    def item_columns(self, items: slice | Array) -> dict[str, Any]:
-        """A probability for each class, or with `top_k` a label and one for each rank."""
+    def tabulate_items(self, items: slice | Array) -> dict[str, Any]:
+        """Gives a probability for each class, or with `top_k` a label and one for each rank."""
         import pyarrow as pa
 
         from ..io.table import as_arrow, text_array
@@ -210,23 +222,26 @@ class Predictions(ItemAnswers):
                 named = np.where(self.blank[items], len(labels), classes)
                 columns[f"label_{rank}"] = choices.take(as_arrow(named))
                 columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
-        return columns | self.novelty.columns(items)
+        return columns | ({} if self.novelty is None else {"novelty": self.novelty[items]})
+
+    def rank_labels(self, part: slice) -> list[list[str]]:
+        """Lists each item's labels, the likeliest first. A blank item has none."""
+        found = zip(self.probabilities[part].argmax(1).tolist(), self.blank[part], strict=True)
+        return [[] if blank else [self.labels[place]] for place, blank in found]
 
     def spell_labels(self, part: slice) -> list[str]:
-        """Gives each item's answer as one text, which is empty for a blank item."""
-        found = zip(self.probabilities[part].argmax(1).tolist(), self.blank[part], strict=True)
-        return ["" if blank else self.labels[place] for place, blank in found]
+        return list(map(JOINER.join, self.rank_labels(part)))
 
-    def given_classes(self) -> Array:
-        """The classes that were answered, one entry for each time."""
+    def list_classes(self) -> Array:
+        """Lists the classes that were answered, with an entry for each time."""
         return np.asarray(self.probabilities.argmax(1)[~self.blank])
 
     def observe(self, seen: Observations) -> None:
         # Metrics need no key, so they never show a caller's text.
-        for place in self.given_classes().tolist() if self.own_labels else ():
+        for place in self.list_classes().tolist() if self.own_labels else ():
             seen.classes[self.labels[place]] = seen.classes.get(self.labels[place], 0) + 1
         seen.confidence = [max(shares) for shares in sample_rows(self.probabilities)]
-        self.novelty.observe(seen)
+        super().observe(seen)
 
 
 class LabelSetPredictions(Predictions):
@@ -240,7 +255,6 @@ class LabelSetPredictions(Predictions):
         return np.asarray((self.probabilities[part] >= self.thresholds) & ~self.blank[part, None])
 
     def rank_labels(self, part: slice) -> list[list[str]]:
-        """Lists each item's labels, the likeliest first."""
         chosen = self.mark_labels(part)
         items, classes = np.nonzero(chosen)
         order = np.lexsort((-self.probabilities[part][chosen], items))
@@ -248,8 +262,13 @@ class LabelSetPredictions(Predictions):
         starts = np.searchsorted(items, np.arange(len(chosen) + 1)).tolist()
         return list(map(names.__getitem__, map(slice, starts, starts[1:])))
 
-    def spell_labels(self, part: slice) -> list[str]:
-        return list(map(JOINER.join, self.rank_labels(part)))
+    def find_segments(self, cuts: Cuts, index: int, shares: Floats) -> list[Segment]:
+        """Finds, for each label, the runs of windows that have it. They may overlap."""
+        found = []
+        for n in np.flatnonzero((shares >= self.thresholds).any(0)).tolist():
+            runs = cuts.find_segments(index, shares[:, [n]], [self.labels[n]], self.thresholds[n])
+            found += [each for each in runs if each["label"] is not None]
+        return sorted(found, key=itemgetter("start"))
 
     def records(self, part: slice) -> list[Answer]:
         shares = self.probabilities[part]
@@ -261,10 +280,10 @@ class LabelSetPredictions(Predictions):
             for record, names, share in found
         ]
 
-    def item_columns(self, items: slice | Array) -> dict[str, Any]:
+    def tabulate_items(self, items: slice | Array) -> dict[str, Any]:
         from ..io.table import texts_at
 
-        columns = super().item_columns(items)
+        columns = super().tabulate_items(items)
         del columns["label"], columns["confidence"]
         chosen = self.mark_labels(items)
         packed = np.packbits(chosen, 1)
@@ -273,7 +292,7 @@ class LabelSetPredictions(Predictions):
         cells = [JOINER.join(names[chosen[first]]) for first in firsts]
         return {"labels": texts_at(cells, codes), **columns}
 
-    def given_classes(self) -> Array:
+    def list_classes(self) -> Array:
         return np.nonzero(self.mark_labels())[1]
 
 
@@ -308,30 +327,25 @@ def classify(task: Input, encoded: Encoded, options: ClassifyOptions) -> Runs[Pr
         if not faulty[index]:
             importance.append(spans)
     items, outputs = refuse_faulty(encoded.items, outputs, faulty)
-    shares, segments = outputs["probabilities"], []
-    thresholds = [max(each, least) for each in contract.thresholds]
-    if cuts:
-        segments = [
-            find_segments(cuts, index, rows["probabilities"], contract.labels, thresholds, least)
-            for index in np.flatnonzero(~faulty).tolist()
-        ]
-        if options.normal is None:
-            warn_of_other_labels(items, segments, shares, contract.labels, thresholds, cuts.unit)
-    return (LabelSetPredictions if thresholds else Predictions)(
+    found = (LabelSetPredictions if contract.thresholds else Predictions)(
         items.places,
         labels=contract.labels,
         own_labels=options.candidate_labels is None,
-        probabilities=shares,
+        probabilities=outputs["probabilities"],
         logits=outputs["logits"],
         top_k=options.top_k,
         min_confidence=least,
-        thresholds=thresholds,
+        thresholds=[max(each, least) for each in contract.thresholds],
         blank=np.zeros(len(items), bool) if encoded.blank is None else encoded.blank[~faulty],
         importance=importance,
-        segments=segments,
-        tabulated=bool(cuts and cuts.tabulated),
-        novelty=judge_novelty(task, items, outputs),
     )
+    if cuts:
+        answered, shares = np.flatnonzero(~faulty).tolist(), rows["probabilities"]
+        found.segments = [found.find_segments(cuts, n, shares[cuts.rows_of(n)]) for n in answered]
+        found.tabulated = cuts.tabulated
+        if options.normal is None:
+            warn_of_other_labels(items, found, cuts.unit)
+    return found.judge_novelty(task, items, outputs)
 
 
 def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions) -> Answer | None:
@@ -348,7 +362,7 @@ def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions)
     record = make_record(contract.labels, shares, options.top_k, options.min_confidence or 0)
     if "distance" in outputs:
         record["novelty"] = float(task.score_novelty(distance := outputs["distance"].item()))
-        if distance > novelty.THRESHOLD:
+        if distance > NOVEL_DISTANCE:
             record["warnings"] = [task.novelty_warning]
     return record
 
@@ -372,42 +386,11 @@ def apply_verdicts(
             shares[index] = windows[rows][(classes[rows] == label) & (alarms[rows] > 0)].mean(0)
 
 
-def find_segments(
-    cuts: Cuts,
-    index: int,
-    shares: Floats,
-    labels: Sequence[str],
-    thresholds: Sequence[float],
-    min_confidence: float,
-) -> list[Segment]:
-    """Finds an item's segments. With `thresholds`, each label has its own, which may overlap."""
-    shares = shares[cuts.rows_of(index)]
-    if not thresholds:
-        return cuts.find_segments(index, shares, labels, min_confidence)
-    found = (
-        segment
-        for n in np.flatnonzero((shares >= thresholds).any(0)).tolist()
-        for segment in cuts.find_segments(index, shares[:, [n]], [labels[n]], thresholds[n])
-    )
-    return sorted((each for each in found if each["label"] is not None), key=itemgetter("start"))
-
-
-def warn_of_other_labels(
-    items: Items,
-    segments: Sequence[list[Segment]],
-    shares: Floats,
-    labels: Sequence[str],
-    thresholds: Sequence[float],
-    unit: str,
-) -> None:
+def warn_of_other_labels(items: Items, found: Predictions, unit: str) -> None:
     """Warns of items with a part whose label differs, since a mean may hide a fault there."""
-    if thresholds:
-        verdicts = [list(compress(labels, each)) for each in shares >= thresholds]
-    else:
-        verdicts = [[labels[each]] for each in shares.argmax(1)]
     others = [
-        [each for each in found if each["label"] not in (*verdict, None)]
-        for found, verdict in zip(segments, verdicts, strict=True)
+        [each for each in segments if each["label"] not in (*labels, None)]
+        for segments, labels in zip(found.segments, found.rank_labels(slice(None)), strict=True)
     ]
 
     def message(index: int) -> str:

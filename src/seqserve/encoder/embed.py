@@ -30,7 +30,7 @@ class Embedding(AnswerSchema):
     vector: list[float]
 
 
-@dataclass(slots=True)
+@dataclass
 class Embeddings(ItemAnswers):
     vectors: Array  # float32 [items, width]
     tokens: Array  # [items]: that the model read

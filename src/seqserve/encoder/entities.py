@@ -145,7 +145,7 @@ def join_entities(words: Words, logits: Array, contract: EncoderContract) -> tup
     return np.column_stack(spans), sums / counts
 
 
-@dataclass(slots=True)
+@dataclass
 class Entities(ItemAnswers):
     texts: Array  # [items]
     labels: Sequence[str]

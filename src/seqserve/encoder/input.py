@@ -2,21 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from ..core.arrays import Array, Floats, Tensors
 from ..core.errors import InputError
 from ..core.items import Inputs, Items
 from ..core.panel import pad_rows
 from ..core.record import Record
-from ..io.answers import AnswerGroup, Answers
+from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Answers, Observations
 from ..runtime.plan import Plan, Rows, Runs, blocks
 from ..task import Contract, Facts, Route, Task
 from .windows import Cuts, WindowOptions
@@ -24,6 +24,11 @@ from .windows import Cuts, WindowOptions
 INTERVAL_LEVEL = 0.9
 # The input `depth` of a graph with early exits: the fewest layers that a row passes, or these.
 ANY_EXIT, NO_EXIT = -1, 1 << 20
+NOVEL_DISTANCE = 1.0  # training scales a graph's `distance` so that the warning starts here
+NOVELTY_OUTPUTS = ("distance", "levels")
+NOVELTY_FIELD: Any = Field(
+    None, description="The share of validation items that looked less unusual."
+)
 
 
 class Target(Record, defer_build=True):
@@ -217,15 +222,48 @@ class Input(Task):
         return found
 
 
-@dataclass(slots=True)
+@dataclass
 class ItemAnswers(AnswerGroup):
     """The base of a head's answers to one group."""
 
     item_places: Array
+    _: KW_ONLY
+    novelty: Floats | None = None  # [items]: the share of validation items that looked less unusual
+    novel: int = 0  # items that were warned of
+    levels: Floats | None = None  # [items, channels]: each one's mean, in training z-scores
 
     @property
     def places(self) -> Array:
         return self.item_places
+
+    def judge_novelty(self, task: Input, items: Items, outputs: Tensors) -> Self:
+        """Scores how unlike the training data the items are, and warns of the strangest."""
+        self.levels = outputs.get("levels")
+        if "distance" in outputs:
+            distances = outputs["distance"][:, 0]
+            self.novelty, unusual = task.score_novelty(distances), distances > NOVEL_DISTANCE
+            self.novel = int(np.count_nonzero(unusual))
+            if self.novel:
+                items.warn("novel", unusual, task.novelty_warning)
+        return self
+
+    def add_novelty(self, records: list[Answer], part: slice) -> list[Answer]:
+        if self.novelty is not None:
+            for record, score in zip(records, self.novelty[part].tolist(), strict=True):
+                record["novelty"] = score
+        return records
+
+    def observe(self, seen: Observations) -> None:
+        if self.levels is not None:
+            seen.drift = [max(map(abs, each)) for each in sample_rows(self.levels)]
+        if self.novelty is not None:
+            seen.judged += len(self.novelty)
+            seen.novel += self.novel
+
+
+def sample_rows(rows: Floats) -> list[list[float]]:
+    """Takes the few evenly spaced rows that the metrics look at."""
+    return list(rows[:: -(-len(rows) // SAMPLED_ITEMS)].tolist())
 
 
 def plan_items(

@@ -9,11 +9,19 @@ from pydantic import Field
 
 from ..core.arrays import Floats
 from ..core.items import Inputs, Texts
-from ..io.answers import Answer, Observations
+from ..io.answers import Answer
 from ..runtime.plan import Runs
 from ..task import AnswerSchema, Facts, Route
-from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_items, refuse_faulty
-from .novelty import NOVELTY, OUTPUTS, Novelty, judge_novelty
+from .input import (
+    NOVELTY_FIELD,
+    NOVELTY_OUTPUTS,
+    Encoded,
+    EncoderContract,
+    Input,
+    ItemAnswers,
+    plan_items,
+    refuse_faulty,
+)
 from .windows import WindowOptions
 
 
@@ -22,34 +30,29 @@ class Estimate(AnswerSchema):
     interval: list[float] | None = Field(
         description="Low and high: it held 90% of the validation targets. Null without any."
     )
-    novelty: float | None = NOVELTY
+    novelty: float | None = NOVELTY_FIELD
 
 
-@dataclass(slots=True)
+@dataclass
 class Estimates(ItemAnswers):
     values: Floats  # [items]
     intervals: Floats | None  # [items, 2]
-    novelty: Novelty
 
     def records(self, part: slice) -> list[Answer]:
         values = self.values[part].tolist()
         bounds = [None] * len(values) if self.intervals is None else self.intervals[part].tolist()
         records = [{"value": v, "interval": b} for v, b in zip(values, bounds, strict=True)]
-        self.novelty.add_to(records, part)
-        return records
+        return self.add_novelty(records, part)
 
     def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
         columns = {"value": self.values}
         if self.intervals is not None:
             columns["low"], columns["high"] = np.ascontiguousarray(self.intervals.T)
-        return 1, columns | self.novelty.columns()
-
-    def observe(self, seen: Observations) -> None:
-        self.novelty.observe(seen)
+        return 1, columns | ({} if self.novelty is None else {"novelty": self.novelty})
 
 
 def regress(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Estimates]:
-    outputs = rows = yield from task.run_rows(encoded, ("value", *OUTPUTS))
+    outputs = rows = yield from task.run_rows(encoded, ("value", *NOVELTY_OUTPUTS))
     if cuts := encoded.cuts:
         outputs = cuts.merge(rows)
         if isinstance(texts := encoded.items, Texts) and texts.pairs is not None:
@@ -59,7 +62,7 @@ def regress(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Estim
     items, outputs = refuse_faulty(encoded.items, outputs, ~np.isfinite(outputs["value"][:, 0]))
     values, target = outputs["value"][:, 0], task.contract.target
     intervals = target.intervals(values) if target else None
-    return Estimates(items.places, values, intervals, judge_novelty(task, items, outputs))
+    return Estimates(items.places, values, intervals).judge_novelty(task, items, outputs)
 
 
 def count_numbers(task: Input, inputs: Inputs[Any], options: WindowOptions) -> int:

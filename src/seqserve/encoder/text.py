@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt
 
 from ..core.arrays import Array, Tensors
 from ..core.errors import InputError, quote_value
-from ..core.items import Corpus, Inputs, Roster, Texts, check_unicode, parse_items
+from ..core.items import Corpus, Inputs, Roster, Texts, check_unicode, list_ids, parse_items
 from ..core.panel import offsets_of, ranges
 from ..io.options import Reading, Source
 from ..task import Facts, Route, list_names
@@ -134,8 +134,8 @@ class TextInput(Input):
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Texts]:
         if isinstance(items, Corpus):
-            given = items.to_texts(first)
-            return Inputs(given.roster, [given])
+            roster = Roster(len(items), list_ids(items.ids), "texts", first)
+            return Inputs(roster, [Texts.from_columns(roster, items.texts, items.pairs)])
         roster = Roster(len(items), list_name="texts", first=first)
         if not (parsed := dict(parse_items(items, roster, parse_text))):
             return Inputs(roster, [])

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 
+from ..core.arrays import Array
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Corpus, Roster, Texts
@@ -22,6 +24,7 @@ from .roles import (
     PROSE_LENGTH,
     TEXT_PAIRS,
     TEXTS,
+    Roles,
     find_label_sets,
     find_prose,
     find_text_label,
@@ -56,36 +59,25 @@ def holds_text(source: Source, reading: Reading) -> bool:
 
 
 def read_texts(source: Source, reading: Reading) -> Iterator[Texts]:
-    """Yields the texts in pieces of bounded size."""
-    done, warned = 0, set[str]()
-    if (
-        isinstance(source, Path | Body)
-        and not reading.text
-        and holds_lines(source, reading.encoding)
-    ):
+    """Yields the texts in pieces of bounded size. A file's warnings go to a piece's first text."""
+    if not reading.text and holds_lines(source, reading.encoding):
         pieces = read_lines(source, reading.encoding)
     else:
         pieces = read_text_columns(source, reading)
-    for texts, pairs, roster, remarks in pieces:
-        roster.first = done
-        piece = Texts(
-            roster=roster,
-            places=np.arange(len(texts)),
-            texts=np.array(texts, object),
-            pairs=None if pairs is None else np.array(pairs, object),
-        )
+    done, warned = 0, set[str]()
+    for piece, remarks in pieces:
         if not done and isinstance(source, Path) and remarks.choices.keys() & {"sheet", "encoding"}:
-            progress.print(roster.layout)
+            progress.print(piece.roster.layout)
         for kind in remarks.warnings.keys() - warned:
             piece.warn(kind, piece.places == 0, remarks.warnings[kind])
             warned.add(kind)
+        piece.roster.first, done = done, done + len(piece)
         yield piece
-        done += len(texts)
 
 
-def holds_lines(source: Path | Body, encoding: str | None) -> bool:
+def holds_lines(source: Source, encoding: str | None) -> TypeGuard[Path | Body]:
     """Whether a file or body has one text a line and no header, whatever it is called."""
-    if isinstance(source, Path) and source.is_dir():
+    if not isinstance(source, Path | Body) or (isinstance(source, Path) and source.is_dir()):
         return False
     if (suffix := find_format(source)) not in (".txt", ".csv", ""):
         return False
@@ -120,40 +112,33 @@ def looks_like_table(lines: Sequence[str]) -> bool:
     )
 
 
-TextPiece = tuple[list[str], list[str] | None, Roster, Remarks]  # its texts and their pairs first
-
-
-def read_lines(source: Path | Body, encoding: str | None) -> Iterator[TextPiece]:
+def read_lines(source: Path | Body, encoding: str | None) -> Iterator[tuple[Texts, Remarks]]:
     with open_text(source, encoding, remarks := Remarks()) as file:
         layout = f"Layout: {'; '.join(['one text a line', *remarks.describe()])}."
         lines = strip_lines(file)
-        while texts := list(islice(lines, PIECE_TEXTS)):
-            yield texts, None, Roster(len(texts), layout=layout), remarks
+        while len(texts := np.fromiter(islice(lines, PIECE_TEXTS), object)):
+            yield Texts.from_columns(Roster(len(texts), layout=layout), texts), remarks
 
 
-def read_text_columns(source: Source, reading: Reading) -> Iterator[TextPiece]:
-    columns, names, done = None, None, 0
+def read_text_columns(source: Source, reading: Reading) -> Iterator[tuple[Texts, Remarks]]:
+    roles, names, done = None, None, 0
     for table in read_pieces(source, reading):
-        columns = columns or find_text_roles(table, reading)
-        names = names or choose_kept_columns(table, reading, columns.id)
-        check_header(table, columns.text[0], reading)
-        is_lone = len(table.columns) == 1 and isinstance(source, Path | Body)
-        if (
-            is_lone
-            and table.header
-            and not reading.text
-            and simplify_name(columns.text[0]) not in TEXTS
-        ):
-            message = f"The first row, {quote_names(columns.text)}, was read as a header."
-            table.remarks.warn("header", f"{message} If it is a text, put `text` above it.")
+        roles = roles or find_text_roles(table, reading)
+        names = names or choose_kept_columns(table, reading, roles.id)
+        if table.header and not reading.text:
+            check_header(table, roles.text[0], is_file=isinstance(source, Path | Body))
         table.remarks.choices.pop("decimal mark", None)
-        layout = f"Layout: {'; '.join([columns.describe(), *table.remarks.describe()])}."
+        layout = f"Layout: {'; '.join([roles.describe(), *table.remarks.describe()])}."
         for start in range(0, len(table), PIECE_TEXTS):
             piece = table.take(slice(start, start + PIECE_TEXTS))
-            pairs = strings(piece[columns.pair[0]]) if columns.pair else None
-            ids, done = item_ids(piece, columns.id, done), done + len(piece)
+            ids, done = item_ids(piece, roles.id, done), done + len(piece)
             roster = Roster(len(piece), ids, layout=layout, carried=copy_kept_cells(piece, names))
-            yield strings(piece[columns.text[0]]), pairs, roster, table.remarks
+            yield Texts.from_columns(roster, *take_texts(piece, roles)), table.remarks
+
+
+def take_texts(table: Table, roles: Roles) -> list[Array]:
+    """Takes the column of texts, and that of their pairs if there is one."""
+    return [np.array(strings(table[name]), object) for name in (*roles.text, *roles.pair)]
 
 
 def strip_lines(file: Iterable[str]) -> Iterator[str]:
@@ -165,12 +150,17 @@ def strip_lines(file: Iterable[str]) -> Iterator[str]:
         blanks = 0 if line else blanks + 1
 
 
-def check_header(table: Table, name: str, reading: Reading) -> None:
-    if table.header and not reading.text and " " in name and len(name) > 2 * PROSE_LENGTH:
+def check_header(table: Table, name: str, *, is_file: bool) -> None:
+    """Refuses a header that may well be the first text, and warns of one that might be."""
+    row = f"The first row, {quote_names([name])},"
+    if " " in name and len(name) > 2 * PROSE_LENGTH:
         raise InputError(
-            f"The first row, {quote_names([name])}, could be a text or a column's name. "
+            f"{row} could be a text or a column's name. "
             "Put a header such as `text` above it, or name the column with --text."
         )
+    if is_file and len(table.columns) == 1 and simplify_name(name) not in TEXTS:
+        advice = "If it is a text, put `text` above it."
+        table.remarks.warn("header", f"{row} was read as a header. {advice}")
 
 
 def read_labelled_texts(
@@ -198,16 +188,17 @@ def read_labelled_texts(
     notes += table.remarks.sentences()
     names = given if multi_label else unify((name and name.strip() for name in given), notes.append)
     back = choose_kept_columns(table, reading, columns.id)
+    texts, *pairs = take_texts(table, columns)
     corpus = Corpus(
-        texts=np.array(strings(table[columns.text[0]]), object),
+        texts=texts,
         labels=np.array(names, object),
         ids=np.array(item_ids(table, columns.id, 0) or [None] * len(table), object),
         rows=table.rows,
-        pairs=np.array(strings(table[columns.pair[0]]), object) if columns.pair else None,
+        pairs=pairs[0] if pairs else None,
         id_type=back and back.id_type,
         notes=notes,
     )
-    usable = np.fromiter(map(str.strip, corpus.texts), bool) & corpus.labels.astype(bool)
+    usable = np.fromiter(map(str.strip, texts), bool) & corpus.labels.astype(bool)
     if len(rows := table.rows[~usable]):
         notes.append(f"Left out {len(rows)} row(s) with no text or no label: {quote_names(rows)}.")
     return corpus.take(usable)
