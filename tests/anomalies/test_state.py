@@ -130,6 +130,8 @@ def test_a_wrong_state_is_named(model):
     for change, message in wrong:
         with pytest.raises(InputError, match=message):
             one(model, later | change)
+    with pytest.raises(InputError, match="channel 0 holds a value beyond"):
+        one(model, {"values": [1e101], "state": one(model, [1, 2], state=True)["state"]})
 
 
 @pytest.mark.parametrize("seed", range(4))

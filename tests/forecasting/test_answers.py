@@ -3,11 +3,11 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.trained import LEVELS
 from seqserve.runtime.format1 import found_season
 
 STEPS = np.arange(96)
@@ -53,7 +53,8 @@ def test_short_and_holed_histories_get_finite_answers(sales_model, item):
 
 def test_quantiles_never_cross_and_are_interpolated(sales_model):
     noisy = WAVE + np.random.default_rng(0).normal(size=96)
-    levels = sorted({*LEVELS, 0.15})
+    levels = [0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5]
+    levels += [0.6, 0.7, 0.75, 0.8, 0.9, 0.95, 0.975, 0.99]
     answer = one(sales_model, noisy, horizon=40, quantiles=levels)
     quantiles = answer["quantiles"]
     assert (np.diff(list(quantiles.values()), axis=0) >= 0).all()
@@ -132,6 +133,8 @@ def test_covariate_mistakes_are_explained(shops, shops_bundle):
         (1, lambda noise: 1e9 + STEPS / 7),
     ],
 )
-def test_a_season_is_found_only_where_there_is_one(season, make):
+def test_a_season_is_found_only_where_there_is_one(chronos_bundle, season, make):
     values = make(np.random.default_rng(1).normal(size=96)).astype(float)
-    assert found_season([values[:, None]]) == season
+    table, split = pd.DataFrame({"y": [*values, 0]}), f"{len(values)},0,1"
+    assert seqserve.load(chronos_bundle).evaluate(table, horizon=1, split=split)["season"] == season
+    assert found_season([values[:, None]]) == season  # as bundles of format 1 find it

@@ -2,7 +2,6 @@
 
 import io
 import json
-from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
@@ -12,13 +11,10 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.evaluate.baselines import croston
-from seqserve.evaluate.metrics import DECILES
-from seqserve.forecaster.dataset import find_usual_season
-from seqserve.forecaster.quantiles import moments, sum_over_horizon
-from seqserve.io.options import Reading
-from seqserve.io.series import read_dataset
+from seqserve.forecaster.quantiles import compute_moments, sum_over_horizon
 from tests.tiny import command
 
+DECILES = tuple(tenths / 10 for tenths in range(1, 10))
 SCORES = np.array([NormalDist().inv_cdf(level) for level in DECILES])
 
 
@@ -42,7 +38,7 @@ def stores(rate=20.0, months=36):
 def total_of(quantiles, mean=None, positive=False):
     """[9, steps] -> the sum's quantiles, mean and deviation."""
     lines = quantiles[None, :, :, None]
-    lines = np.hstack([lines, moments(lines, DECILES, mean)])
+    lines = np.hstack([lines, compute_moments(lines, DECILES, mean)])
     return sum_over_horizon(lines, DECILES, np.array(positive)).ravel()
 
 
@@ -215,9 +211,10 @@ def test_the_verdict_on_rare_sales_does_not_flatter(chronos_bundle, tmp_path):
 
 
 @pytest.mark.parametrize("weeks", [60, 90, 120])
-def test_weekly_data_has_a_season_of_52_unless_it_clearly_shows_another(weeks):
-    rng, dates = np.random.default_rng(0), pd.date_range("2020-01-05", periods=weeks, freq="W")
-    panel = read_dataset(pd.DataFrame({"ds": dates, "y": 0.0}), Reading()).panel
+def test_weekly_data_has_a_season_of_52_unless_it_clearly_shows_another(blended, weeks):
+    rng = np.random.default_rng(0)
+    dates = pd.date_range("2020-01-05", periods=weeks + 1, freq="W")
     for strength, season in ((0, 52), (0.7, 52), (5, 5)):
         values = rng.normal(size=weeks) + strength * np.sin(np.arange(weeks) * 2 * np.pi / 5)
-        assert find_usual_season(replace(panel, values=values[:, None]), panel.stops) == season
+        table = pd.DataFrame({"ds": dates, "y": [*values, 0]})
+        assert blended.evaluate(table, horizon=1, split=f"{weeks},0,1")["season"] == season

@@ -85,8 +85,8 @@ class Findings(AnswerGroup):
         expected, reach = self.expected[steps], self.reach[steps]
         return {"expected": expected, "low": expected - reach, "high": expected + reach}
 
-    def event_steps(self) -> tuple[Array, Array]:
-        """The steps [start, stop) of each event. A gap with no rows has the step after it."""
+    def find_event_steps(self) -> tuple[Array, Array]:
+        """Finds the steps [start, stop) of each event. A gap with no rows has the step after it."""
         series = self.events["series"].astype(int)
         low, high = self.offsets[series], self.offsets[series + 1]
         starts, ends = (self.events[name] - self.firsts[series] + low for name in ("start", "end"))
@@ -97,7 +97,7 @@ class Findings(AnswerGroup):
         days = self.panel.frequency is not None and self.panel.frequency.days >= 1
         return times.labels(days=days, local=True, starts=starts)
 
-    def time_labels(self, edges: Array) -> list[Any] | None:
+    def label_steps(self, edges: Array) -> list[Any] | None:
         """Formats the times of the series whose steps lie between these offsets."""
         if self.panel.times is None:
             return None
@@ -110,7 +110,7 @@ class Findings(AnswerGroup):
         lists: dict[str, Any] = {"scores": to_list(self.scores[steps])}
         lists["flags"] = self.flags[steps].tolist()
         lists |= {name: list_line(line, self.panel) for name, line in self.lines(steps).items()}
-        if labels := self.time_labels(self.offsets[start : stop + 1]):
+        if labels := self.label_steps(self.offsets[start : stop + 1]):
             lists["timestamps"] = labels
         edges = (self.offsets[start : stop + 1] - steps.start).tolist()
         records = [
@@ -145,7 +145,7 @@ class Findings(AnswerGroup):
         return event
 
     def columns(self, *, spelled: bool) -> tuple[Array, dict[str, Any]]:
-        """One row for each step and channel. Where there are no times, `time` counts steps.
+        """Gives a row for each step and channel. Where there are no times, `time` counts steps.
 
         A step's rows share its score, and `cause` marks the channel that caused a flag.
         """
@@ -160,12 +160,12 @@ class Findings(AnswerGroup):
         if panel.times is None:
             times = as_arrow(ranges(self.firsts, self.firsts + counts) + 1)
         else:
-            labels = self.time_labels(self.offsets) if spelled else None
+            labels = self.label_steps(self.offsets) if spelled else None
             times = time_column(panel.times[self.rows], labels)
         names = panel.names or [str(number) for number in range(1, channels + 1)]
         numbers = {"value": panel.values[self.rows], **self.lines(everything)}
         numbers["score"] = self.scores[step]
-        kinds, (starts, stops) = np.full(len(self.rows), -1), self.event_steps()
+        kinds, (starts, stops) = np.full(len(self.rows), -1), self.find_event_steps()
         kinds[ranges(starts, stops)] = self.events["kind"].repeat(stops - starts)
         columns = {
             "channel": texts_at(names, channel),
@@ -215,7 +215,7 @@ def draw_channel(axes: "Axes", found: Findings, index: int, channel: int) -> Non
     axes.fill_between(times, low, high, color=ACCENT, alpha=0.2, linewidth=0, label="band")
     caused = found.flags[steps] & (found.causes[steps] == channel)
     axes.plot(times[caused], values[caused], ".", color=ALARM, label="flagged")
-    starts, ends = found.event_steps()
+    starts, ends = found.find_event_steps()
     own = (found.events["series"] == index) & (ends > starts)
     for start, end in zip(starts[own], ends[own], strict=True):
         first, last = times[start - steps.start], times[end - 1 - steps.start]

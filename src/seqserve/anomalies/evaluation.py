@@ -35,10 +35,11 @@ FALSE_ALARM = 0.11  # its cost, where a window earns from -1 to 1
 PROBATION_SHARE, PROBATION_STEPS = 0.15, 750
 BRIDGED_STEPS = 5  # unflagged steps in a row that an event may hold
 ROLLING_STEPS, LEAST_STEPS = 1000, 10
+EVERY_SERIES = ""
 
 
-def probation(steps: int) -> int:
-    """The first steps of a series, which are not scored."""
+def count_probation_steps(steps: int) -> int:
+    """Counts the first steps of a series, which are not scored."""
     return min(int(PROBATION_SHARE * steps), PROBATION_STEPS)
 
 
@@ -57,7 +58,7 @@ class Labelled:
     def counted(self) -> Floats:
         """The scores, with -inf where no alarm can be."""
         scores = np.where(np.isnan(self.scores), -np.inf, self.scores)
-        scores[: probation(len(scores))] = -np.inf
+        scores[: count_probation_steps(len(scores))] = -np.inf
         return scores
 
     @cached_property
@@ -90,7 +91,7 @@ def score_at(series: Sequence[Labelled], threshold: float) -> float | None:
 
 
 def best_threshold(series: Sequence[Labelled]) -> float:
-    """The one threshold for all series that scores best on them."""
+    """Finds the one threshold for all series that scores best on them."""
     scores = np.concatenate([each.counted for each in series])
     gains = np.concatenate([each.gains for each in series])
     distinct, which = np.unique(scores, return_inverse=True)
@@ -100,7 +101,7 @@ def best_threshold(series: Sequence[Labelled]) -> float:
 
 
 def join_flags(flags: Array) -> list[tuple[int, int]]:
-    """The steps [start, stop) of each event that these flags make."""
+    """Finds the steps [start, stop) of each event that these flags make."""
     flagged = np.flatnonzero(flags)
     opens = np.diff(flagged, prepend=-np.inf) > BRIDGED_STEPS + 1
     starts, lasts = flagged[opens], flagged[np.roll(opens, -1)]
@@ -123,7 +124,7 @@ def score_alarms(series: Sequence[Labelled], threshold: float) -> dict[str, Any]
     }
 
 
-def rolling_z(values: Floats) -> Floats:
+def score_rolling_z(values: Floats) -> Floats:
     """Scores each step by the furthest channel's distance from the mean of its newest steps."""
     seen = ~np.isnan(values)
     first = values[seen.argmax(0), np.arange(values.shape[1])]
@@ -137,15 +138,13 @@ def rolling_z(values: Floats) -> Floats:
     return np.asarray(np.fmax.reduce(np.where(seen & (count >= LEAST_STEPS), distance, np.nan), 1))
 
 
-def seasonal_naive(values: Floats, calendar: int) -> Floats:
-    """Applies `rolling_z` to the change over one season: the calendar's, or the first steps'."""
-    season = calendar or find_seasons(values, np.array([0, probation(len(values))]))[0]
+def score_seasonal_naive(values: Floats, calendar: int) -> Floats:
+    """Scores the change over one season, the calendar's or the first steps', as a rolling z."""
+    season = calendar or find_seasons(values, np.array([0, count_probation_steps(len(values))]))[0]
     changes = np.full(values.shape, np.nan)
     changes[season:] = values[season:] - values[:-season]
-    return rolling_z(changes)
+    return score_rolling_z(changes)
 
-
-EVERY_SERIES = ""
 
 Labels = dict[str, list[tuple[str, str]]]  # by series or file: each window's first and last time
 Alarms = dict[str, Labelled]  # of one series: the model's, then each baseline's
@@ -230,22 +229,22 @@ def label_series(
     panel, steps = found.panel, slice(*found.offsets[index : index + 2])
     rows, start = found.rows[steps], panel.starts[index]
     numbered = Times.from_naive(np.arange(1.0, len(rows) + 1))
-    covered = covered_steps(
+    covered = find_covered_steps(
         windows, numbered if panel.times is None else panel.times[rows], reading
     )
     values = panel.values[start : panel.stops[index]]
     scores: dict[str, Floats] = {
         "model": found.scores[steps],
-        "rolling_z": rolling_z(values)[rows - start],
-        "seasonal_naive": seasonal_naive(values, calendar_season(panel))[rows - start],
+        "rolling_z": score_rolling_z(values)[rows - start],
+        "seasonal_naive": score_seasonal_naive(values, calendar_season(panel))[rows - start],
     }
     return {name: Labelled(each, covered) for name, each in scores.items()}
 
 
 def read_labels(path: Path) -> Labels:
-    """A table with `start`, `end` and perhaps `id`; or JSON with [start, end] pairs by name."""
+    """Reads a table of `start`, `end` and perhaps `id`, or JSON with such pairs by name."""
     if format_suffix(path) == ".json":
-        return json_labels(path)
+        return read_json_labels(path)
     table, labels = read_table(path, Reading()), Labels()
     starts, ends = (
         strings(table[table.match(f"{name}_time") or table.find(name)]) for name in ("start", "end")
@@ -257,7 +256,7 @@ def read_labels(path: Path) -> Labels:
     return labels
 
 
-def json_labels(path: Path) -> Labels:
+def read_json_labels(path: Path) -> Labels:
     with open_text(path) as text:
         try:
             given = json.load(text)
@@ -278,10 +277,10 @@ def names_file(name: str, file: Path) -> bool:
     return any(each.as_posix().endswith(f"/{name}") for each in (file, file.with_suffix("")))
 
 
-def covered_steps(
+def find_covered_steps(
     windows: list[tuple[str, str]], times: Times, reading: Reading
 ) -> list[tuple[int, int]]:
-    """The steps [start, stop) of each window, in order. Those that overlap become one."""
+    """Finds the steps [start, stop) of each window, in order. Those that overlap become one."""
     if not windows:
         return []
     cells = text_array([each for window in windows for each in window])

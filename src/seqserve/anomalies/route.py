@@ -237,7 +237,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: AnomalyOptions) -> 
         if panel.future and task.spec.reads_covariates:
             windows = cut_guide_windows(task, panel)
             guided.append((panel, windows))
-            cost += int(task.tokens(windows, choose_guide_horizon(task)).sum())
+            cost += int(task.count_tokens(windows, choose_guide_horizon(task)).sum())
         elif not (inputs.roster.errors and options.on_error == "fail"):
             found.append(find_anomalies(task, panel, options))
 

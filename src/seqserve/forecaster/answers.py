@@ -65,7 +65,7 @@ class Forecasts(AnswerGroup):
         return self.windows.places
 
     def records(self, part: slice) -> list[Answer]:
-        names, panel = level_names(self.levels), self.windows.panel
+        names, panel = name_levels(self.levels), self.windows.panel
         records = [
             {"point": point, "quantiles": dict(zip(names, quantiles, strict=True))}
             for point, *quantiles in to_request_form(self.values[part], panel)
@@ -90,7 +90,7 @@ class Forecasts(AnswerGroup):
         return records
 
     def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
-        """One row for each channel and step. Where there are no times, `time` counts steps."""
+        """Gives a row for each channel and step. Where there are no times, `time` counts steps."""
         import pyarrow as pa
 
         from ..io.table import as_arrow, texts_at
@@ -136,12 +136,12 @@ class Forecasts(AnswerGroup):
 
 
 @lru_cache(64)
-def level_names(levels: tuple[float, ...]) -> tuple[str, ...]:
+def name_levels(levels: tuple[float, ...]) -> tuple[str, ...]:
     return tuple(map(str, levels))
 
 
 def to_request_form(values: Floats, panel: Panel) -> list[list[Any]]:
-    """[items, lines, any steps, channels] as lists, with each line in the request's form."""
+    """Lists [items, lines, any steps, channels], with each line in the request's form."""
     if panel.form == "flat":
         return list(values[..., 0].tolist())
     if panel.form == "steps":

@@ -14,7 +14,7 @@ from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
 from .calendar import calendar_season
-from .quantiles import level_mass, moments
+from .quantiles import compute_moments, level_mass
 from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
 
@@ -84,28 +84,30 @@ class ChronosTask(ForecastTask):
         together = {"values": {"a": series[1][:40], "b": series[2][:40], "c": series[3][:40]}}
         return [*series, together]
 
-    def channels(self, windows: Windows) -> int:
+    def count_channels(self, windows: Windows) -> int:
         """Counts the targets and covariates that the model reads."""
         panel = windows.panel
         covariates = 0 if self.bolt else len(panel.past) + len(panel.future)
         return int(panel.values.shape[1]) + covariates
 
-    def run_tokens(self, windows: Windows, horizon: int) -> Array:
-        """[windows]: the tokens of one path, in the longest of its runs."""
+    def count_run_tokens(self, windows: Windows, horizon: int) -> Array:
+        """Counts each window's tokens on one path, in the longest of its runs."""
         contract = self.contract
         rolled = (horizon - 1) // contract.horizon * contract.horizon
         steps = np.minimum(windows.lengths + rolled, contract.context)
         ahead = 0 if self.bolt else min(horizon, contract.horizon)
-        return np.asarray(self.channels(windows) * (-(-(steps + ahead) // contract.patch) + 1))
+        return np.asarray(
+            self.count_channels(windows) * (-(-(steps + ahead) // contract.patch) + 1)
+        )
 
-    def tokens(self, windows: Windows, horizon: int) -> Array:
+    def count_tokens(self, windows: Windows, horizon: int) -> Array:
         later_runs = (horizon - 1) // self.contract.horizon
-        return self.run_tokens(windows, horizon) * (1 + later_runs * len(PATHS))
+        return self.count_run_tokens(windows, horizon) * (1 + later_runs * len(PATHS))
 
     def check(self, windows: Windows, horizon: int) -> Windows:
-        too_much = self.tokens(windows, horizon) > self.most_tokens
+        too_much = self.count_tokens(windows, horizon) > self.most_tokens
         if not self.bolt:
-            too_much |= self.run_tokens(windows, horizon) > MAX_SERIES_TOKENS
+            too_much |= self.count_run_tokens(windows, horizon) > MAX_SERIES_TOKENS
         elif unused := [*windows.panel.past, *windows.panel.future]:
             windows.warn(
                 "unused",
@@ -116,9 +118,9 @@ class ChronosTask(ForecastTask):
         return windows.refuse(
             too_much,
             lambda each: (
-                f"{self.channels(windows)} channels of {windows.lengths[each]} steps at horizon "
-                f"{horizon} are too much work for one item. Send fewer channels or steps, or "
-                "shorten the horizon."
+                f"{self.count_channels(windows)} channels of {windows.lengths[each]} steps at "
+                f"horizon {horizon} are too much work for one item. Send fewer channels or steps, "
+                "or shorten the horizon."
             ),
         )
 
@@ -126,7 +128,7 @@ class ChronosTask(ForecastTask):
         count, targets = len(windows), windows.panel.values.shape[1]
         lengths = windows.lengths.astype(np.int32)
         values = windows.targets(max(lengths.tolist()))
-        switches = self.optional_inputs(windows, allow_negative)
+        switches = self.choose_switches(windows, allow_negative)
         if not self.bolt:
             values, known = append_covariates(windows, values, horizon)
             found = yield from self.roll_forward(values, lengths, known, horizon, switches)
@@ -138,8 +140,8 @@ class ChronosTask(ForecastTask):
         )
         return found.reshape(count, targets, -1, horizon).transpose(0, 2, 3, 1)
 
-    def optional_inputs(self, windows: Windows, allow_negative: bool) -> Tensors:
-        """The graph's optional inputs, each of one value for all rows."""
+    def choose_switches(self, windows: Windows, allow_negative: bool) -> Tensors:
+        """Chooses the graph's optional inputs, each of one value for all rows."""
         contract, panel, found = self.contract, windows.panel, {}
         if contract.floored:
             found["allow_negative"] = np.array(allow_negative)
@@ -155,13 +157,13 @@ class ChronosTask(ForecastTask):
     def roll_forward(
         self, values: Floats, lengths: Array, known: Floats | None, horizon: int, switches: Tensors
     ) -> Runs[Floats]:
-        """[rows, steps, channels] -> [rows, levels and any mean, horizon, channels].
+        """Forecasts [rows, steps, channels] as [rows, levels and any mean, horizon, channels].
 
         `known` is [rows, horizon, channels]: what Chronos-2 is told of the future, else NaN.
         """
         contract, reach = self.contract, self.contract.horizon
         coming = None if known is None else known[:, :reach]
-        outputs = yield self.rows(values, lengths, coming, switches)
+        outputs = yield self.make_rows(values, lengths, coming, switches)
         parts = [outputs["quantiles"]]
         if horizon > reach:
             paths = "quantiles" if contract.blend and not switches["alone"] else "paths"
@@ -176,7 +178,7 @@ class ChronosTask(ForecastTask):
                 given, coming = known[:, done - reach : done], known[:, done : done + reach]
                 more = np.where(np.isnan(given), more, given)
             values, lengths = extend_rows(values, lengths, more, contract.context)
-            branches = (yield self.rows(values, lengths, coming, switches))[paths]
+            branches = (yield self.make_rows(values, lengths, coming, switches))[paths]
             latest = self.merge_paths(branches.reshape(-1, len(PATHS), *branches.shape[1:]))
             parts.append(latest)
         found = (np.concatenate(parts, axis=2) if parts[1:] else parts[0])[:, :, :horizon]
@@ -188,12 +190,14 @@ class ChronosTask(ForecastTask):
         """Appends the first run's `mean`, continued at its distance from the quantiles' average."""
         if (first := mean.shape[2]) < quantiles.shape[2]:
             with np.errstate(invalid="ignore", over="ignore"):
-                average = moments(quantiles[:, :, first - 1 :], self.spec.levels, None)[:, :1]
+                average = compute_moments(quantiles[:, :, first - 1 :], self.spec.levels, None)[
+                    :, :1
+                ]
                 later = average[:, :, 1:] + (mean[:, :, -1:] - average[:, :, :1])
             mean = np.concatenate([mean, later], axis=2)
         return np.hstack([quantiles, mean])
 
-    def rows(
+    def make_rows(
         self, values: Floats, lengths: Array, future: Floats | None, switches: Tensors
     ) -> Rows:
         count, steps, channels = values.shape
@@ -206,18 +210,18 @@ class ChronosTask(ForecastTask):
         return Rows(inputs, count, channels * tokens, (channels, ahead))
 
     def merge_paths(self, branches: Floats) -> Floats:
-        """The quantiles of all paths' quantiles: [rows, paths, levels, ...] -> no paths."""
+        """Pools the paths of [rows, paths, levels, ...] into one set of quantiles."""
         levels = np.array(self.contract.quantiles)
         samples = branches.reshape(len(branches), -1, *branches.shape[3:])
         with np.errstate(invalid="ignore", over="ignore"):
             if self.bolt:
                 return np.asarray(np.quantile(samples, levels, axis=1)).swapaxes(0, 1)
             weights = np.outer(level_mass(PATHS), level_mass(levels)).ravel()
-            return weighted_quantiles(samples, weights, levels)
+            return find_weighted_quantiles(samples, weights, levels)
 
 
-def weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floats:
-    """[rows, samples, ...] -> [rows, levels, ...], on straight lines between the samples."""
+def find_weighted_quantiles(samples: Floats, weights: Floats, levels: Floats) -> Floats:
+    """Turns [rows, samples, ...] into [rows, levels, ...], on straight lines between samples."""
     order = samples.argsort(1)
     ordered, mass = np.take_along_axis(samples, order, 1), weights[order].cumsum(1)
     reached = np.stack([(mass <= level).sum(1) for level in levels], axis=1)
@@ -249,7 +253,7 @@ def append_covariates(windows: Windows, targets: Floats, horizon: int) -> tuple[
 
 
 def encode_category(cells: Array, targets: Floats, lengths: Array) -> Floats:
-    """[windows, steps and any more] of text as numbers. `targets`: [windows, steps, channels].
+    """Turns text [windows, steps and any more] into numbers, by its `targets`.
 
     With one target, a category stands for that target's smoothed mean in it. With several, it
     stands for its place in the alphabet, among those in its window. Missing is a category too.
@@ -274,7 +278,7 @@ def encode_category(cells: Array, targets: Floats, lengths: Array) -> Floats:
 
 
 def make_probe_series() -> list[list[float | None]]:
-    """Series of many kinds, to check a model without data. All but the last have 40+ steps."""
+    """Makes series of many kinds, to check a model without data. Only the last is short."""
     rng = np.random.default_rng(0)
     t = np.arange(700)
     day, week = np.sin(2 * np.pi * t / 24), np.sin(2 * np.pi * t / 168)

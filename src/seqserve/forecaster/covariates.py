@@ -17,6 +17,7 @@ Cycle = Literal["hour", "day", "week", "month", "year"]
 CYCLE_DAYS = dict(zip(get_args(Cycle), (1 / 24, 1, 7, 30.436875, 365.2425), strict=True))
 MAX_CATEGORIES = 64  # the commonest; the others count as missing
 MAX_CODES = 256
+RANGE_MARGIN = 0.05  # of a covariate's training range, by which a value may pass it
 
 
 class Covariate(Record):
@@ -73,7 +74,7 @@ def describe_static(name: str, column: Array) -> Covariate:
 
 
 def static_values(column: Array, starts: Array, stops: Array) -> Array:
-    """The newest value in each range of rows, of a column that is fixed for a series."""
+    """Takes the newest value in each range of rows, of a column that is fixed for a series."""
     rows = stops - 1
     if not is_given(column[rows]).all():
         newest = np.maximum.accumulate(np.where(is_given(column), np.arange(len(column)), 0))
@@ -81,7 +82,7 @@ def static_values(column: Array, starts: Array, stops: Array) -> Array:
     return np.asarray(column[rows])
 
 
-def static_cells(windows: Windows, name: str) -> Array:
+def take_static_cells(windows: Windows, name: str) -> Array:
     """Takes each window's static value from a request's `static`, or else from a column."""
     panel = windows.panel
     if name in panel.static:
@@ -96,7 +97,7 @@ def is_given(cells: Array) -> Array:
 
 
 def log_gaps(instants: Array) -> Floats:
-    """[..., steps]: the time since the step before, on a log scale. The first is missing."""
+    """Measures the time since each step before, on a log scale. The first is missing."""
     moments = instants.astype(np.int64) if instants.dtype.kind == "M" else instants
     gaps = np.full(moments.shape, np.nan)
     between = np.diff(moments)
@@ -105,51 +106,35 @@ def log_gaps(instants: Array) -> Floats:
 
 
 def step_gaps(panel: Panel) -> Floats:
-    """[rows]: `log_gaps` within each series."""
+    """Applies `log_gaps` within each series."""
     gaps = log_gaps(np.zeros(len(panel.values)) if panel.times is None else panel.times.instants)
     gaps[panel.starts] = np.nan
     return gaps
 
 
 def panel_days(panel: Panel) -> Floats:
-    """[rows]: days since 1970 on the wall clock, or NaN where the panel has no times."""
+    """Gives each row's days since 1970 on the wall clock, or NaN where the panel has no times."""
     return np.full(len(panel.values), np.nan) if panel.times is None else panel.times.wall_days()
-
-
-RANGE_MARGIN = 0.05  # of a covariate's training range, by which a value may pass it
 
 
 def warn_of_cells(windows: Windows, covariate: Covariate, cells: Array, column: Array) -> None:
     """Warns of values unlike training's in `cells`, [windows, steps], or its history `column`."""
-    if covariate.categories is None:
-        warn_of_range(windows, covariate, cells)
-    else:
-        warn_of_new_categories(windows, covariate, cells, column)
-
-
-def warn_of_range(windows: Windows, covariate: Covariate, values: Array) -> None:
-    if covariate.range is None:
-        return
-    low, high = covariate.range
-    beyond = np.maximum(low - values, values - high)
-    windows.warn(
-        "out of range",
-        np.asarray((beyond > RANGE_MARGIN * (high - low)).any(axis=1)),
-        lambda each: (
-            f"{quote_value(covariate.name)} is {values[each, np.nanargmax(beyond[each])]:g}, and "
-            "training saw nothing so far out. The model cannot tell what that does."
-        ),
-    )
-
-
-def warn_of_new_categories(
-    windows: Windows, covariate: Covariate, coming: Array, column: Array
-) -> None:
     name, known = covariate.name, {*(covariate.categories or ()), None}
-    if known.issuperset(column.tolist()) and known.issuperset(coming.ravel().tolist()):
+    if covariate.range:
+        low, high = covariate.range
+        beyond = np.maximum(low - cells, cells - high)
+        windows.warn(
+            "out of range",
+            np.asarray((beyond > RANGE_MARGIN * (high - low)).any(axis=1)),
+            lambda each: (
+                f"{quote_value(name)} is {cells[each, np.nanargmax(beyond[each])]:g}, and "
+                "training saw nothing so far out. The model cannot tell what that does."
+            ),
+        )
+    if covariate.categories is None or known.issuperset(column.tolist() + cells.ravel().tolist()):
         return
-    parts = zip(windows.starts, windows.origins, coming, strict=True)
-    new = [{*column[start:origin], *ahead} - known for start, origin, ahead in parts]
+    parts = zip(windows.starts, windows.origins, cells, strict=True)
+    new = [{*column[start:origin], *own} - known for start, origin, own in parts]
     windows.warn(
         "new category",
         np.array([bool(each) for each in new]),

@@ -1,6 +1,6 @@
-"""What follows from a model's quantiles: other levels, moments, and the quantiles of a sum.
+"""What follows from a model's quantiles: other levels, moments, sums, bounds and the floor.
 
-Each array is [windows, lines, steps, channels].
+Each array of lines is [windows, lines, steps, channels].
 """
 
 from functools import lru_cache
@@ -36,13 +36,13 @@ def find_neighbours(asked: Levels, own: Levels) -> tuple[Array, Array, Floats | 
 
 
 def level_mass(levels: Floats) -> Floats:
-    """The share of probability that each level stands for."""
+    """Gives the share of probability that each level stands for."""
     edges = np.concatenate([[0], levels, [1]])
     widths = edges[2:] - edges[:-2]
     return np.asarray(widths / widths.sum())
 
 
-def normal_scores(levels: Levels) -> Floats:
+def find_normal_scores(levels: Levels) -> Floats:
     return np.array([NormalDist().inv_cdf(level) for level in levels])[:, None, None]
 
 
@@ -51,7 +51,7 @@ def sum_in_order(values: Floats, axis: int) -> Floats:
     return values.cumsum(axis).take([-1], axis)
 
 
-def moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
+def compute_moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
     """Gives two lines: the mean (the quantiles' average, unless given) and the deviation."""
     mass = level_mass(np.array(levels))[:, None, None]
     median = interpolate_levels(quantiles, levels, (0.5,))
@@ -63,12 +63,12 @@ def moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
         distances[:, -1:] += (mean - median - shift).clip(0) / mass[-1]
     variance = sum_in_order(mass * np.square(distances - (mean - median)), 1)
     # The levels leave out the tails: this is the share of a normal variance that they show.
-    shown = float((mass * np.square(normal_scores(levels))).sum())
+    shown = float((mass * np.square(find_normal_scores(levels))).sum())
     return np.concatenate([mean, np.sqrt(variance / shown)], axis=1)
 
 
 def pool_errors(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> Floats:
-    """The quantiles, mean and deviation of a sum, from the sums of those of its parts.
+    """Finds the quantiles, mean and deviation of a sum, from the sums of those of its parts.
 
     Quantiles add up only where the parts move together. Otherwise errors cancel, leaving the share
     `kept` of the deviation, and the shape tends to a normal one, or a gamma where `positive`.
@@ -76,7 +76,7 @@ def pool_errors(sums: Floats, levels: Levels, kept: Floats, positive: Array) -> 
     quantiles, mean, deviation = sums[:, :-2], sums[:, -2:-1], kept * sums[:, -1:]
     # Wilson and Hilferty's cube, which is normal at a skew of 0.
     skew = np.where(positive & (mean > 0), deviation / np.maximum(3 * mean, 1e-300), 0).clip(0, 1)
-    root = normal_scores(levels) - skew
+    root = find_normal_scores(levels) - skew
     smooth = deviation * root * (1 + skew * root * (1 + skew * root / 3))
     together = kept * (quantiles - mean)
     found = mean + kept**2 * together + (1 - kept**2) * smooth

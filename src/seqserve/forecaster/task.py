@@ -43,10 +43,10 @@ from .planning import (
 )
 from .quantiles import (
     apply_bounds,
+    compute_moments,
     floor_at_zero,
     interpolate_levels,
     is_never_negative,
-    moments,
     sum_in_order,
     sum_over_horizon,
 )
@@ -55,7 +55,7 @@ from .totals import add_totals, count_totals
 
 
 class ForecastTask(Task):
-    """The task of a forecaster. A subclass writes `tokens` and `runs`."""
+    """The task of a forecaster. A subclass writes `count_tokens` and `runs`."""
 
     serves = "forecaster"
     route = "forecast"
@@ -74,12 +74,12 @@ class ForecastTask(Task):
         return self.spec.season
 
     @abstractmethod
-    def tokens(self, windows: Windows, horizon: int) -> Array:
+    def count_tokens(self, windows: Windows, horizon: int) -> Array:
         """Counts what each window costs, over all its runs."""
 
     @abstractmethod
     def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
-        """One block's quantiles: [windows, own levels, horizon, channels], rising over the levels.
+        """Forecasts one block: [windows, own levels, horizon, channels], rising over the levels.
 
         With `gives_mean`, one more line has the mean. Each window has 1 to `context` steps, and a
         value of each target.
@@ -100,7 +100,7 @@ class ForecastTask(Task):
         lines = 1 + len(options.levels) + 2 * options.needs_mean
         steps = horizon + (options.total and not options.per)
         found = np.empty((len(windows), lines, steps, windows.panel.values.shape[1]))
-        for block, _ in blocks(self.tokens(windows, horizon), self.block_tokens):
+        for block, _ in blocks(self.count_tokens(windows, horizon), self.block_tokens):
             found[block] = yield from self.forecast_block(windows.take(block), horizon, options)
         return found
 
@@ -134,7 +134,7 @@ class ForecastTask(Task):
             return interpolate_levels(own, levels, asked)
         with np.errstate(invalid="ignore", over="ignore"):  # the route refuses what overflows
             mean = own[:, count:] if self.spec.gives_mean else None
-            own = np.hstack([own[:, :count], moments(own[:, :count], levels, mean)])
+            own = np.hstack([own[:, :count], compute_moments(own[:, :count], levels, mean)])
             if options.total and not options.per:
                 positive = is_never_negative(take_targets(windows))
                 positive &= (own >= 0).all((1, 2), keepdims=True)
@@ -226,7 +226,7 @@ def plan(task: ForecastTask, inputs: Inputs[Panel], options: ForecastOptions) ->
     groups = [each for panel in inputs.groups for each in check_panel(task, panel, options)]
     for windows, horizon in groups:
         reruns = options.explain * (1 + bool(spec.country) + len(windows.panel.future))
-        cost += sum(task.tokens(windows, horizon).tolist()) * (1 + reruns)
+        cost += sum(task.count_tokens(windows, horizon).tolist()) * (1 + reruns)
 
     def runs() -> "Runs[Answers]":  # quoted, or each request would build the type
         found = []
@@ -271,7 +271,7 @@ def answer_windows(
             return []
     names = name_components(windows.panel, options.closed) if options.explain else []
     parts = np.empty((len(windows), len(names), horizon, lines.shape[3]))
-    for block, _ in blocks(task.tokens(windows, horizon), task.block_tokens) if names else ():
+    for block, _ in blocks(task.count_tokens(windows, horizon), task.block_tokens) if names else ():
         own = windows.take(block)
         parts[block] = yield from split_forecast(task.spec, task.runs, own, horizon, options)
     if options.per:

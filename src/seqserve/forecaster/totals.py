@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from tempfile import SpooledTemporaryFile
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
@@ -34,18 +34,13 @@ HAS_TOTAL_WORD = re.compile(rf"\b(?:{TOTAL_WORD})\b|[合总總総小][计計]", 
 IS_TOTAL_WORD = re.compile(rf"(?:.*/)?\W*(?:(?:grand|sub) )?(?:{TOTAL_WORD})[\W\d]*", re.I)
 
 
-@dataclass
-class Sum:
+class Sum(NamedTuple):
     """What adds up over series whose forecasts start at one time. The last axis is the channels."""
 
     lines: Floats  # [median + levels + mean + deviation, horizon]
     changes: Floats  # [CHANGES]
     sizes: Floats  # []: the root mean square of each series' own changes
     negatives: Floats  # []: the series with a forecast below zero
-
-    def add(self, other: "Sum") -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
 
 
 def add_totals(
@@ -100,7 +95,7 @@ def find_given_totals(ids: list[str], values: Floats) -> Array:
         for groups in (*groupings, np.zeros(len(ids), np.int64)):
             left = np.flatnonzero(~found)
             left = left[groups[left].argsort(kind="stable")]
-            found[left] = equals_neighbours(values[left], naming[left], groups[left])
+            found[left] = mark_sums_of_neighbours(values[left], naming[left], groups[left])
     # Subtotals that stand apart from their parts add up, together, to all the rest.
     apart = ~found & (naming > 0)
     together, rest = (np.nansum(values[each], 0) for each in (apart, ~found & ~apart))
@@ -112,7 +107,7 @@ def find_given_totals(ids: list[str], values: Floats) -> Array:
     return np.asarray(found | ((naming == 2) & ~(values < 0.95 * rest).any(1) & rest.any()))
 
 
-def equals_neighbours(values: Floats, naming: Array, groups: Array) -> Array:
+def mark_sums_of_neighbours(values: Floats, naming: Array, groups: Array) -> Array:
     """Marks each series that is the sum of a run just before or after it, or of its whole group.
 
     `groups` rise. `naming` is 2 for an id that is a word for a total, 1 for one that holds such a
@@ -180,7 +175,12 @@ class Totals:
 
     def add(self, group: Forecasts) -> None:
         windows, horizon = group.windows, group.values.shape[2]
-        self.check_alike(windows)
+        panels = (self.latest or windows).panel, windows.panel
+        if len({(each.frequency, each.names, each.values.shape[1]) for each in panels}) > 1:
+            raise InputError(
+                f"Series {quote_value(windows.id(0))} has another frequency or other channels than "
+                "the first, so they cannot be added up. Leave out --totals, or split the table."
+            )
         assert group.moments is not None
         lines, changes = np.hstack([group.values, group.moments]), take_newest_changes(windows)
         negatives = np.asarray((lines < 0).any(axis=(1, 2)), np.float64)
@@ -229,15 +229,6 @@ class Totals:
                 yield times[case], name, Sum(*(each[indices].sum(0) for each in parts))
             first += len(numbers)
 
-    def check_alike(self, windows: Windows) -> None:
-        first, panel = (self.latest or windows).panel, windows.panel
-        kinds = {(p.frequency, p.names, p.values.shape[1]) for p in (first, panel)}
-        if len(kinds) > 1:
-            raise InputError(
-                f"Series {quote_value(windows.id(0))} has another frequency or other channels than "
-                "the first, so they cannot be added up. Leave out --totals, or split the table."
-            )
-
     def forecast_totals(self, options: ForecastOptions) -> Answers | None:
         """Forecasts the totals, over the steps of the forecasts that start last."""
         assert self.latest
@@ -247,11 +238,9 @@ class Totals:
             if steps[-1] < self.latest_times[-1]:
                 partial.add(name)
             if steps[-1] >= lately:  # a series that is only late repeats its last step
-                each.lines = each.lines[
-                    :, steps.searchsorted(self.latest_times).clip(max=len(steps) - 1)
-                ]
-                if totals.setdefault(name, each) is not each:
-                    totals[name].add(each)
+                own = steps.searchsorted(self.latest_times).clip(max=len(steps) - 1)
+                part = each._replace(lines=each.lines[:, own])
+                totals[name] = Sum(*map(np.add, totals[name], part)) if name in totals else part
         left_out = [id for id, is_total in zip(self.ids, given, strict=True) if is_total]
         for id in totals.keys() & set(self.ids) - set(left_out):
             raise InputError(
@@ -292,10 +281,8 @@ class Totals:
 
 
 def forecast_sums(sums: list[Sum], options: ForecastOptions) -> Floats:
-    """Gives each sum's lines, as a task's `quantiles` does. Only the means are plain sums."""
-    lines, changes, sizes, negatives = map(
-        np.stack, zip(*(vars(s).values() for s in sums), strict=True)
-    )
+    """Gives each sum's lines, as a task's `forecast` does. Only the means are plain sums."""
+    lines, changes, sizes, negatives = map(np.stack, zip(*sums, strict=True))
     together = np.sqrt(np.square(changes).mean(1))
     kept = np.where(sizes > 0, together / np.maximum(sizes, 1e-300), 1).clip(max=1)[:, None, None]
     positive: Array = negatives[:, None, None] == 0

@@ -22,7 +22,7 @@ from .calendar import (
     calendar_season,
     list_countries,
 )
-from .covariates import Covariate, Cycle, log_gaps, panel_days, static_cells, warn_of_cells
+from .covariates import Covariate, Cycle, log_gaps, panel_days, take_static_cells, warn_of_cells
 from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
 
@@ -31,6 +31,10 @@ LEVELS = (*LOWER_LEVELS, 0.5, *(round(1 - level, 3) for level in reversed(LOWER_
 # Student's t with 5 degrees of freedom, as a share of its 0.9 quantile.
 USUAL_FACTORS = (2.28, 1.742, 1.365, 1.0, 0.623, 0.492, 0.379, 0.181)
 EXAMPLE_VALUES = 2000  # in a made-up item
+TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
+MEDIAN = LEVELS.index(0.5)
+SIDES = np.sign(np.array(LEVELS) - 0.5)[:, None, None]
+
 Factors = tuple[NonNegativeFloat, ...]
 
 
@@ -144,11 +148,6 @@ class ForecasterContract(ForecastContract):
         return item | {key: given for key, given in extras.items() if given}
 
 
-TOKEN_STEPS = 16  # reading or forecasting this many steps costs about as much as one token
-MEDIAN = LEVELS.index(0.5)
-SIDES = np.sign(np.array(LEVELS) - 0.5)[:, None, None]
-
-
 class TrainedTask(ForecastTask):
     kind = "forecaster"
     Contract = ForecasterContract
@@ -162,7 +161,7 @@ class TrainedTask(ForecastTask):
         example = self.contract.example
         return super().probes() if example is None else [example]
 
-    def tokens(self, windows: Windows, horizon: int) -> Array:
+    def count_tokens(self, windows: Windows, horizon: int) -> Array:
         runs = -(-horizon // self.contract.horizon)
         return np.full(len(windows), runs * self.channel_tokens * windows.panel.values.shape[1])
 
@@ -173,14 +172,26 @@ class TrainedTask(ForecastTask):
             lengths < max(3, contract.season or 0),
             lambda each: f"{lengths[each]} step(s) show little, so the band may be too narrow.",
         )
-        warn_of_covariates(windows, contract, horizon)
+        # A covariate is compared with training's over the horizon, or else at its newest step.
+        for each in contract.past:
+            column = windows.panel.past[each.name]
+            warn_of_cells(windows, each, column[windows.origins - 1, None], column)
+        for each in contract.static:
+            cells = take_static_cells(windows, each.name)[:, None]
+            warn_of_cells(windows, each, cells, np.empty(0, object))
+        for each in contract.future:
+            cells = windows.take_covariate(each.name, horizon)
+            warn_of_cells(windows, each, cells, windows.panel.future[each.name])
         return windows
 
     def runs(self, windows: Windows, horizon: int, allow_negative: bool = False) -> Runs[Floats]:
         reach, channels = self.contract.horizon, windows.panel.values.shape[1]
         count, width = len(windows), channels * self.channel_tokens
         steps = -(-horizon // reach) * reach
-        inputs, ahead = self.past_inputs(windows), self.future_inputs(windows, horizon, steps)
+        inputs, ahead = (
+            self.make_past_inputs(windows),
+            self.make_future_inputs(windows, horizon, steps),
+        )
         if self.contract.floored:
             inputs["allow_negative"] = np.full(count, allow_negative)
         if steps == reach:
@@ -199,7 +210,7 @@ class TrainedTask(ForecastTask):
             inputs = self.continue_inputs(inputs, medians[-1], coming.get("future"))
         return self.rolled_quantiles(np.concatenate(medians, axis=1), first)[:, :, :horizon]
 
-    def past_inputs(self, windows: Windows) -> Tensors:
+    def make_past_inputs(self, windows: Windows) -> Tensors:
         contract, panel, lengths = self.contract, windows.panel, windows.lengths.astype(np.int32)
         steps = max(lengths.tolist())
         inputs = {"values": windows.targets(steps), "lengths": lengths}
@@ -222,8 +233,8 @@ class TrainedTask(ForecastTask):
             columns += list(np.moveaxis(flag_holidays(contract.holidays, windows, days), 2, 0))
         return inputs | ({"covariates": np.stack(columns, axis=2)} if columns else {})
 
-    def future_inputs(self, windows: Windows, horizon: int, steps: int) -> Tensors:
-        """What is known in advance, over `steps` that cover the horizon with whole runs."""
+    def make_future_inputs(self, windows: Windows, horizon: int, steps: int) -> Tensors:
+        """Makes the inputs of what is known in advance, over `steps` that are whole runs."""
         contract, inputs = self.contract, {}
         if contract.known:
             inputs["future"] = np.full((len(windows), steps, len(contract.known)), np.nan)
@@ -244,7 +255,7 @@ class TrainedTask(ForecastTask):
         return inputs
 
     def continue_inputs(self, inputs: Tensors, median: Floats, future: Floats | None) -> Tensors:
-        """The next run's inputs, whose history ends with this run's forecast."""
+        """Makes the next run's inputs, whose history ends with this run's forecast."""
         context, lengths = self.contract.context, inputs["lengths"]
         values, longer = extend_rows(inputs["values"], lengths, median, context)
         later = inputs | {"values": values, "lengths": longer}
@@ -309,22 +320,8 @@ def flag_holidays(holidays: Holidays, windows: Windows, days: Floats) -> Floats:
     return columns
 
 
-def warn_of_covariates(windows: Windows, contract: ForecasterContract, horizon: int) -> None:
-    """Warns of values unlike any in training: over the horizon, or else at the newest step."""
-    panel = windows.panel
-    for each in contract.past:
-        column = panel.past[each.name]
-        warn_of_cells(windows, each, column[windows.origins - 1, None], column)
-    for each in contract.static:
-        warn_of_cells(windows, each, static_cells(windows, each.name)[:, None], np.empty(0, object))
-    for each in contract.future:
-        warn_of_cells(
-            windows, each, windows.take_covariate(each.name, horizon), panel.future[each.name]
-        )
-
-
 def static_inputs(contract: ForecasterContract, windows: Windows) -> Floats:
-    """[windows, columns]: the graph's input `static`."""
+    """Makes the graph's input `static`, [windows, columns]."""
     return np.column_stack(
-        [each.numbers(static_cells(windows, each.name)) for each in contract.static]
+        [each.numbers(take_static_cells(windows, each.name)) for each in contract.static]
     )

@@ -17,7 +17,7 @@ from ..task import Facts
 from .calendar import calendar_season
 from .chronos import MAX_TOKENS, ChronosContract, ChronosTask, append_covariates
 from .history import find_medians, take_targets
-from .quantiles import Levels, floor_at_zero, normal_scores, sum_in_order
+from .quantiles import Levels, find_normal_scores, floor_at_zero, sum_in_order
 from .spec import MAX_HORIZON, ForecasterSpec
 
 # Runs are sized and timed in tokens, so those of the two networks must cost about the same.
@@ -102,13 +102,15 @@ class ZeroShotTask(ChronosTask):
 
     def is_short(self, panel: Panel, lengths: Array, horizon: int) -> Array:
         """Marks the series for the small network, which is weaker on weekly and finer steps."""
-        most = self.contract.short // (3 if 0 < step_days(panel) <= 7 else 1)
+        most = self.contract.short // (3 if 0 < measure_step_days(panel) <= 7 else 1)
         return np.asarray((lengths <= most) & (horizon <= self.spec.horizon))
 
     def is_too_fine(self, panel: Panel, lengths: Array) -> Array:
         """Marks the series that are longer than the context, where that covers too few days."""
         context = self.contract.context
-        return np.asarray((lengths > context) & (0 < context * step_days(panel) < LEAST_DAYS))
+        return np.asarray(
+            (lengths > context) & (0 < context * measure_step_days(panel) < LEAST_DAYS)
+        )
 
     def needs_coarse(self, panel: Panel, lengths: Array, horizon: int) -> Array:
         too_fine = self.is_too_fine(panel, lengths) & (horizon >= COARSE_STEPS)
@@ -117,18 +119,20 @@ class ZeroShotTask(ChronosTask):
     def is_lean(self, windows: Windows, horizon: int) -> Array:
         """Marks the daily series that need only half the context, unless they have covariates."""
         half = self.contract.context // 2
-        if not (1 <= step_days(windows.panel) < 7 and 4 * horizon <= half):
+        if not (1 <= measure_step_days(windows.panel) < 7 and 4 * horizon <= half):
             return np.zeros(len(windows), bool)
         known = (~np.isnan(take_targets(windows, half))).sum(1).min(1)
         return np.asarray((windows.lengths > half) & (2 * known > half))
 
-    def tokens(self, windows: Windows, horizon: int) -> Array:
+    def count_tokens(self, windows: Windows, horizon: int) -> Array:
         lengths, targets = windows.lengths, windows.panel.values.shape[1]
-        small = self.is_short(windows.panel, lengths, horizon) & (self.channels(windows) == targets)
+        small = self.is_short(windows.panel, lengths, horizon) & (
+            self.count_channels(windows) == targets
+        )
         if small.all():
             return np.full(len(windows), SMALL_TOKENS * targets)
         runs = 1 + self.needs_coarse(windows.panel, lengths, horizon)
-        large = LARGE_TOKENS * runs * self.run_tokens(windows, horizon)
+        large = LARGE_TOKENS * runs * self.count_run_tokens(windows, horizon)
         return np.asarray(np.where(small, SMALL_TOKENS * targets, large))
 
     def check(self, windows: Windows, horizon: int) -> Windows:
@@ -192,7 +196,7 @@ class ZeroShotTask(ChronosTask):
         width = SMALL_TOKENS
         if not small:
             # The classical methods know nothing of a coming promotion, and lose on daily data.
-            longest = contract.short if 0 < step_days(panel) < 7 else BLENDED_STEPS
+            longest = contract.short if 0 < measure_step_days(panel) < 7 else BLENDED_STEPS
             inputs["alone"] |= (part.lengths > longest) | ~np.isnan(future).all((1, 2))
             patches = (min(steps, contract.context) + future.shape[1]) // contract.patch + 2
             width = LARGE_TOKENS * patches
@@ -227,7 +231,9 @@ class ZeroShotTask(ChronosTask):
     def pull_to_cycles(self, windows: Windows, lines: Floats, shares: Floats) -> None:
         """Moves in place the `lines` of daily or finer series that are too long for the blend."""
         panel, lengths = windows.panel, windows.lengths
-        if not (0 < step_days(panel) < 7 and (cycles := list_cycles(panel, self.spec.context))):
+        if not (
+            0 < measure_step_days(panel) < 7 and (cycles := list_cycles(panel, self.spec.context))
+        ):
             return
         histories = windows.targets(int(lengths.max()))
         marks = lines[:, [self.spec.levels.index(level) for level in MARKS]]
@@ -237,7 +243,7 @@ class ZeroShotTask(ChronosTask):
                 lines[row, ..., channel] += shares[row] * shifts
 
 
-def step_days(panel: Panel) -> float:
+def measure_step_days(panel: Panel) -> float:
     """Gives about how long a step is, or 0 where that is not known."""
     return panel.frequency.days if panel.frequency else 0
 
@@ -263,7 +269,7 @@ def choose_factor(panel: Panel, horizon: int, reach: int) -> int:
 
 def choose_cycles(panel: Panel, seasons: Array, reach: int) -> Array:
     """Chooses the steps that a long forecast repeats: a week of hours, or a year of days."""
-    days = step_days(panel)
+    days = measure_step_days(panel)
     longer = seasons * (1 if not 0 < days < 7 else 7 if days < 1 else 52)
     return np.where((seasons > 1) & (longer <= reach), longer, seasons.clip(1, reach))
 
@@ -283,7 +289,7 @@ def split_median(lines: Floats, levels: Levels) -> tuple[Floats, Floats]:
 
 def add_variance(offsets: Floats, variances: Floats, levels: Levels) -> Floats:
     """Widens each quantile's distance from the median by its own variance. The mean's stays."""
-    wider = np.sign(normal_scores(levels)) * np.sqrt(offsets[:, :-1] ** 2 + variances)
+    wider = np.sign(find_normal_scores(levels)) * np.sqrt(offsets[:, :-1] ** 2 + variances)
     return np.hstack([np.sort(wider, 1), offsets[:, -1:]])
 
 
@@ -300,7 +306,7 @@ def pull_to_coarse(fine: Floats, coarse: Floats, factor: int, levels: Levels) ->
     gaps = split_median(coarse, levels)[0][:, :, :whole] - own[:, None]
     weights = 1 - FINE_SHARE ** np.arange(1, whole + 1)
     shifts = interpolate_steps(weights[:, None] * gaps, factor, fine.shape[2])
-    doubts = DISAGREEMENT * shifts * normal_scores(levels) / normal_scores((0.9,))
+    doubts = DISAGREEMENT * shifts * find_normal_scores(levels) / find_normal_scores((0.9,))
     return np.asarray(median + shifts + add_variance(offsets, doubts**2, levels))
 
 
@@ -310,7 +316,7 @@ def list_cycles(panel: Panel, history: int) -> list[Cycle]:
     Days have the year and the week. Finer steps have the two longest of week, day and hour that
     fit twice into `history` steps.
     """
-    days, lags = step_days(panel), np.arange(1, LONG_CYCLES + 1)
+    days, lags = measure_step_days(panel), np.arange(1, LONG_CYCLES + 1)
     whole = {round(n) for n in np.array([1 / 24, 1, 7]) / days if abs(n - round(n)) < 1e-6}
     sizes = sorted(n for n in {*whole, calendar_season(panel)} if 1 < n <= history // 2)
     cycles = [(size, size * lags) for size in reversed(sizes)]

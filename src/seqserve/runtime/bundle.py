@@ -143,7 +143,7 @@ class Bundle:
                 raise BundleError(f"{path} does not match its checksum. Copy the bundle again.")
 
     def task_files(self) -> set[str]:
-        """The small files that the task reads, such as a tokenizer."""
+        """Names the small files that the task reads, such as a tokenizer."""
         large = {name for graph in self.manifest.graphs for name in graph.files}
         return self.manifest.checksums.keys() - large - {WEIGHTS, REPORT, LEARNED}
 
@@ -166,7 +166,7 @@ def unreadable_error(folder: Path, cause: object) -> BundleError:
 
 
 def versions(model: Path) -> list[str]:
-    """The version folders of `MODELS/NAME`, oldest first."""
+    """Lists the version folders of `MODELS/NAME`, oldest first."""
     names = (path.name for path in model.iterdir() if path.is_dir()) if model.is_dir() else ()
     return sorted((name for name in names if name.isascii() and name.isdigit()), key=int)
 

@@ -39,7 +39,7 @@ def supported_isas() -> list[str]:
 
 
 def active_isa() -> str:
-    """The set that a model loaded now would use; "none" without the kernels."""
+    """Names the set that a model loaded now would use; "none" without the kernels."""
     supported = supported_isas()
     if not supported:
         return "none"
@@ -53,7 +53,7 @@ def active_isa() -> str:
 
 
 def library_path() -> Path | None:
-    """The library to register with ONNX Runtime, or None where it is absent or cannot load."""
+    """Finds the library to register with ONNX Runtime, or None where it cannot load."""
     library = load_library()
     active_isa()  # refuses a bad SEQSERVE_ISA before ONNX Runtime meets it
     return Path(library._name) if library else None

@@ -146,7 +146,7 @@ def kernel_library() -> Path | None:
 
 
 def available_cpus(root: Path = Path("/")) -> int:
-    """The cores that this process may use. ONNX Runtime's own count ignores container quotas."""
+    """Counts the cores that this process may use. ONNX Runtime ignores container quotas."""
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -240,12 +240,12 @@ def choose_budget(seconds: Callable[[int], float], tokens: int) -> int:
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
     """Reads the cores that Linux's control groups allow this process, or None for no quota."""
-    quotas = (group_quota(folder) for folder in cpu_groups(root))
+    quotas = (read_group_quota(folder) for folder in list_cpu_groups(root))
     return min((quota for quota in quotas if quota is not None), default=None)
 
 
-def cpu_groups(root: Path) -> Iterator[Path]:
-    """The folders of this process's group and its visible ancestors, in cgroup v1 and v2."""
+def list_cpu_groups(root: Path) -> Iterator[Path]:
+    """Lists the folders of this process's group and its visible ancestors, in cgroup v1 and v2."""
     own: dict[str, PurePosixPath] = {}  # by the type of file system
     for line in read_if_any(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -265,7 +265,7 @@ def cpu_groups(root: Path) -> Iterator[Path]:
             yield root / mount_point.lstrip("/") / group
 
 
-def group_quota(folder: Path) -> float | None:
+def read_group_quota(folder: Path) -> float | None:
     """Reads one group's quota, in cores."""
     # v2 writes "quota period" in one file, with "max" for none. v1 has two files, and -1.
     v2 = read_if_any(folder / "cpu.max")
