@@ -70,7 +70,7 @@ class ChronosObjective(Objective[Chronos]):
             )
         self.task, self.training, self.batch_size = task, training, batch_size
         self.framing = ChronosFraming(task.contract)
-        channels = task.channels(training.windows)
+        channels = task.count_channels(training.windows)
         self.batch_windows = max(1, batch_size // channels)
         batches = math.ceil(len(training.windows) / self.batch_windows)
         self.steps_per_epoch = min(EPOCH_BATCHES, batches)
@@ -83,7 +83,7 @@ class ChronosObjective(Objective[Chronos]):
         """Makes a batch from the inputs that the service would give the graph."""
         windows = part.windows.take(chosen)
         raw, actual = next(self.task.runs(windows, part.horizon)).inputs, part.actual(windows)
-        covariates = self.task.channels(windows) - actual.shape[2]
+        covariates = self.task.count_channels(windows) - actual.shape[2]
         actual = np.pad(actual, ((0, 0), (0, 0), (0, covariates)), constant_values=np.nan)
         actual = actual.swapaxes(1, 2).reshape(-1, part.horizon)
         if self.task.bolt and len(actual) > self.batch_size:  # its channels stand alone
@@ -184,7 +184,7 @@ class ChronosTrainer(Trainer):
         for blend in (True, False):
             task = ChronosTask(override(self.contract, {"blend": blend}))
             model = TorchModel(self.network.cpu(), task)
-            count = max(8, COMPARED_ROWS // task.channels(self.validation.windows))
+            count = max(8, COMPARED_ROWS // task.count_channels(self.validation.windows))
             rows = self.validation.forecast(model, self.validation.spread(count))
             errors.append(np.nansum(mase(rows)[0]))
         helps = bool(errors[0] < errors[1])

@@ -138,3 +138,29 @@ def test_a_season_is_found_only_where_there_is_one(chronos_bundle, season, make)
     table, split = pd.DataFrame({"y": [*values, 0]}), f"{len(values)},0,1"
     assert seqserve.load(chronos_bundle).evaluate(table, horizon=1, split=split)["season"] == season
     assert found_season([values[:, None]]) == season  # as bundles of format 1 find it
+
+
+@pytest.mark.parametrize(
+    ("item", "options", "message"),
+    [
+        ({"values": {"y": [1, 2]}, "future": {"p": [1]}}, {}, "has no such channel"),
+        ({"values": {"p": [1, 2]}, "future": {"p": [1]}}, {}, "nothing is left to forecast"),
+        ({"values": {"y": [1, 2], "p": [0, 1]}, "future": {"p": ["a"]}}, {}, "must hold numbers"),
+        ({"values": {"y": [1, 2], "p": [0, 1e200]}, "future": {"p": [1]}}, {}, "'p' holds a value"),
+        ({"values": {"y": [1, 2], "p": [0, 1]}, "future": {"p": [1e200]}}, {}, "'p' holds a value"),
+        ([1.0] * 500, {"truncate": False}, "it has 500 steps"),
+    ],
+)
+def test_a_model_with_no_columns_explains_an_items_mistake(chronos2_bundle, item, options, message):
+    with pytest.raises(InputError, match=message):
+        one(seqserve.load(chronos2_bundle), item, horizon=1, **options)
+
+
+def test_components_name_a_category_and_the_closed_steps(chronos2_bundle):
+    past = {"y": WAVE[:30] + 20, "sky": ["sun", "sun", "rain"] * 10, "shut": [0] * 30}
+    item = {"values": past, "future": {"sky": ["rain"] * 3, "shut": [0, 1, 0]}}
+    answer = one(seqserve.load(chronos2_bundle), item, horizon=3, closed="shut", explain=True)
+    parts = {name: each["y"] for name, each in answer["components"].items()}
+    np.testing.assert_allclose(np.sum(list(parts.values()), 0), answer["point"]["y"], atol=1e-9)
+    assert all(parts["sky"])
+    assert np.sign(parts["shut"]).tolist() == [0, -1, 0]
