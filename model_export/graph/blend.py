@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from seqserve.core.arrays import Floats
-from seqserve.forecaster.quantiles import level_mass
+from seqserve.forecaster.quantiles import weigh_levels
 
 from .builder import Builder, Expr, Operator, Port, Value, concat
 from .classical import (
@@ -192,7 +192,7 @@ def tabulate_levels(levels: Sequence[float]) -> Floats:
     """Tabulates each level, its normal score over that of 0.9, and its share of the mean."""
     score = NormalDist().inv_cdf
     scores = [score(level) / score(0.9) for level in levels]
-    return np.array([levels, scores, level_mass(np.array(levels))])
+    return np.array([levels, scores, weigh_levels(np.array(levels))])
 
 
 def choose_seasons(call: Callable[..., list[T]], inputs: Mapping[str, T]) -> T:

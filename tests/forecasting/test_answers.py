@@ -79,7 +79,7 @@ def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all(sales_model):
     band = np.stack([walk, noise])[..., None]
     distances = np.stack([band[:, :12]] * 2, axis=1)
     first = np.linspace(-1, 1, 17)[:, None, None] * distances[:, :1]
-    highest = sales_model.task.rolled_quantiles(np.zeros_like(band), first)[:, -1]
+    highest = sales_model.task.extend_band(np.zeros_like(band), first)[:, -1]
     np.testing.assert_allclose(highest / highest[:, :1], band)
 
 

@@ -17,7 +17,7 @@ from seqserve import InputError
 from seqserve.core.items import Roster
 from seqserve.core.panel import Panel, offsets_of
 from seqserve.core.windows import Windows
-from seqserve.forecaster.dataset import training_cuts
+from seqserve.forecaster.dataset import cut_for_training
 from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
@@ -42,7 +42,7 @@ def panel_of(*series):
 
 
 def objective_of(contract, panel, split):
-    return FileObjective(contract, panel, training_cuts(panel, split, contract.horizon), 64)
+    return FileObjective(contract, panel, cut_for_training(panel, split, contract.horizon), 64)
 
 
 def random_network(head):

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from seqserve.core.arrays import Floats
-from seqserve.forecaster.quantiles import level_mass
+from seqserve.forecaster.quantiles import weigh_levels
 from seqserve.forecaster.trained import LEVELS, LOWER_LEVELS, Calibration
 
 from ...models.forecaster import Forecaster
@@ -81,7 +81,7 @@ def match_totals(
     )
     factors = calibration.factors
     offsets = width * factors * np.where(factors < 0, below, above)  # [values, levels]
-    mass, sold = unit * level_mass(np.array(LEVELS)), (unit * (actual - floor)).sum()
+    mass, sold = unit * weigh_levels(np.array(LEVELS)), (unit * (actual - floor)).sum()
     totals = [(mass * (median + each * offsets - floor).clip(0)).sum() for each in STRETCHES]
     if not (sold > 0 and totals[-1] > totals[0]):
         return calibration

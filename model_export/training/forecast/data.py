@@ -23,17 +23,17 @@ from seqserve.forecaster.covariates import (
     describe_covariate,
     describe_static,
     is_given,
-    panel_days,
-    static_values,
-    step_gaps,
+    list_days,
+    measure_step_gaps,
+    take_static_values,
 )
 from seqserve.forecaster.dataset import (
     blank_launch_zeros,
     blank_missing_codes,
     check_magnitudes,
+    cut_for_training,
     find_usual_season,
     fingerprint,
-    training_cuts,
 )
 from seqserve.forecaster.spec import ForecasterSpec, TrainedRows, Training
 from seqserve.forecaster.trained import ForecasterContract, Profile
@@ -80,10 +80,10 @@ class ForecastData:
             panel, names = replace(panel, past={}, future={}), columns.targets
             columns = Columns(id=columns.id, time=columns.time, targets=names, channels=names)
         check_magnitudes(panel)
-        seen = training_cuts(panel, asked.split, asked.horizon).validation
+        seen = cut_for_training(panel, asked.split, asked.horizon).validation
         panel = blank_launch_zeros(blank_missing_codes(panel), seen)
         self.panel, self.asked, self.horizon = panel, asked, asked.horizon
-        self.cuts = cuts = training_cuts(panel, asked.split, asked.horizon)
+        self.cuts = cuts = cut_for_training(panel, asked.split, asked.horizon)
         self.training: Panel = panel.cut_series(panel.starts, cuts.train)
         if static := find_static_columns(self.training, job.reading):
             progress.print(f"Fixed for each series: {quote_names(static)}.")
@@ -137,7 +137,7 @@ def find_static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
     """Finds the past covariates that keep one value in each series, with `--static` or without."""
     named, found = {simplify_name(name) for name in reading.static}, []
     for name, column in panel.past.items():
-        own = static_values(column, panel.starts, panel.stops).repeat(panel.lengths)
+        own = take_static_values(column, panel.starts, panel.stops).repeat(panel.lengths)
         changed = np.flatnonzero(is_given(column) & (column != own))
         if len(changed) and simplify_name(name) in named:
             series = panel.places[panel.offsets.searchsorted(changed[0], "right") - 1]
@@ -271,7 +271,9 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
     frequency = panel.frequency
     targets = list(map(describe_covariate, columns.targets, panel.values.T))
     past = [name for name in columns.past if name not in columns.static]
-    static = {n: static_values(panel.past[n], panel.starts, panel.stops) for n in columns.static}
+    static = {
+        n: take_static_values(panel.past[n], panel.starts, panel.stops) for n in columns.static
+    }
     country, step_days = data.asked.holidays, frequency.days if frequency else 0
     season, profile = season if season < window else 1, None
     if usual > WHOLE_STEPS:
@@ -289,9 +291,9 @@ def describe_data(data: ForecastData, model: ModelSettings) -> ForecasterContrac
         std=tuple(each.std for each in targets),
         past=tuple(describe_covariate(name, panel.past[name]) for name in past),
         static=tuple(describe_static(*each) for each in static.items()),
-        holidays=describe_holidays(country, panel_days(panel), step_days) if country else None,
+        holidays=describe_holidays(country, list_days(panel), step_days) if country else None,
         future=tuple(describe_covariate(name, panel.future[name]) for name in columns.future),
-        gap=describe_covariate("", step_gaps(panel)) if frequency == IRREGULAR else None,
+        gap=describe_covariate("", measure_step_gaps(panel)) if frequency == IRREGULAR else None,
         calendar=choose_calendar_cycles(panel, horizon) if model.calendar else (),
         mixed=model.channels == "mixed" and len(targets) > 1,
         classical=True,

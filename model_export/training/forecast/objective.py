@@ -17,9 +17,9 @@ from seqserve.core.errors import InputError
 from seqserve.core.panel import Panel, ranges
 from seqserve.core.windows import Windows
 from seqserve.evaluate.baselines import seasonal_errors
-from seqserve.forecaster.covariates import panel_days, step_gaps
+from seqserve.forecaster.covariates import list_days, measure_step_gaps
 from seqserve.forecaster.dataset import Cuts
-from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS, ForecasterContract, static_inputs
+from seqserve.forecaster.trained import LEVELS, USUAL_FACTORS, ForecasterContract, make_static_input
 
 from ...graph.forecaster import LOG_DISTANCE, ForecasterFraming, Scaling
 from ...graph.guides import LIMIT
@@ -203,9 +203,9 @@ class FileObjective(ForecastObjective):
         scaled = replace(panel, values=contract.scale_values(panel.values))
         self.scales = measure_error_scales(scaled, cuts.train, self.season)
         self.covariates = append_blank_rows(stack_covariates(contract, panel), context)
-        self.days = append_blank_rows(panel_days(panel))
+        self.days = append_blank_rows(list_days(panel))
         if contract.static:
-            self.static = static_inputs(
+            self.static = make_static_input(
                 contract, Windows.from_newest(panel, cuts.validation, len(panel.values))
             )
         # Later origins are drawn more, since early ones have less history than any request will.
@@ -291,8 +291,8 @@ def stack_covariates(contract: ForecasterContract, panel: Panel) -> Floats:
     """Stacks the columns of the graph's input `covariates`: [rows, columns]."""
     columns = [each.numbers(panel.past[each.name]) for each in contract.past]
     if contract.gap:
-        columns.append(step_gaps(panel))
+        columns.append(measure_step_gaps(panel))
     columns += [each.numbers(panel.future[each.name]) for each in contract.future]
     if contract.holidays:
-        columns.append(contract.holidays.columns(panel_days(panel)))
+        columns.append(contract.holidays.columns(list_days(panel)))
     return np.column_stack([np.empty((len(panel.values), 0)), *columns])

@@ -14,7 +14,7 @@ from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
 from .calendar import calendar_season
-from .quantiles import compute_moments, level_mass
+from .quantiles import compute_moments, weigh_levels
 from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
 
@@ -216,7 +216,7 @@ class ChronosTask(ForecastTask):
         with np.errstate(invalid="ignore", over="ignore"):
             if self.bolt:
                 return np.asarray(np.quantile(samples, levels, axis=1)).swapaxes(0, 1)
-            weights = np.outer(level_mass(PATHS), level_mass(levels)).ravel()
+            weights = np.outer(weigh_levels(PATHS), weigh_levels(levels)).ravel()
             return find_weighted_quantiles(samples, weights, levels)
 
 

@@ -73,7 +73,7 @@ def describe_static(name: str, column: Array) -> Covariate:
     return covariate
 
 
-def static_values(column: Array, starts: Array, stops: Array) -> Array:
+def take_static_values(column: Array, starts: Array, stops: Array) -> Array:
     """Takes the newest value in each range of rows, of a column that is fixed for a series."""
     rows = stops - 1
     if not is_given(column[rows]).all():
@@ -87,7 +87,7 @@ def take_static_cells(windows: Windows, name: str) -> Array:
     panel = windows.panel
     if name in panel.static:
         return np.asarray(panel.static[name][windows.series])
-    return static_values(panel.past[name], windows.starts, windows.origins)
+    return take_static_values(panel.past[name], windows.starts, windows.origins)
 
 
 def is_given(cells: Array) -> Array:
@@ -96,7 +96,7 @@ def is_given(cells: Array) -> Array:
     return np.asarray(~np.isnan(cells))
 
 
-def log_gaps(instants: Array) -> Floats:
+def measure_log_gaps(instants: Array) -> Floats:
     """Measures the time since each step before, on a log scale. The first is missing."""
     moments = instants.astype(np.int64) if instants.dtype.kind == "M" else instants
     gaps = np.full(moments.shape, np.nan)
@@ -105,14 +105,16 @@ def log_gaps(instants: Array) -> Floats:
     return gaps
 
 
-def step_gaps(panel: Panel) -> Floats:
-    """Applies `log_gaps` within each series."""
-    gaps = log_gaps(np.zeros(len(panel.values)) if panel.times is None else panel.times.instants)
+def measure_step_gaps(panel: Panel) -> Floats:
+    """Applies `measure_log_gaps` within each series."""
+    gaps = measure_log_gaps(
+        np.zeros(len(panel.values)) if panel.times is None else panel.times.instants
+    )
     gaps[panel.starts] = np.nan
     return gaps
 
 
-def panel_days(panel: Panel) -> Floats:
+def list_days(panel: Panel) -> Floats:
     """Gives each row's days since 1970 on the wall clock, or NaN where the panel has no times."""
     return np.full(len(panel.values), np.nan) if panel.times is None else panel.times.wall_days()
 

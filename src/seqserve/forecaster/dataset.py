@@ -69,7 +69,7 @@ def cut(panel: Panel, split: str) -> Cuts:
     return Cuts(*np.where(ends < counts, following, panel.stops))
 
 
-def training_cuts(panel: Panel, split: str | None, horizon: int) -> Cuts:
+def cut_for_training(panel: Panel, split: str | None, horizon: int) -> Cuts:
     """Cuts by the split. If it names no validation part, the training part's end becomes one."""
     given = cut(panel, split) if split else Cuts(panel.stops, panel.stops, panel.stops)
     known = np.flatnonzero(~np.isnan(panel.values).all(1))

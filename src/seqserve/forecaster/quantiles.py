@@ -35,7 +35,7 @@ def find_neighbours(asked: Levels, own: Levels) -> tuple[Array, Array, Floats | 
     return below, np.ceil(places).astype(np.intp), share if share.any() else None
 
 
-def level_mass(levels: Floats) -> Floats:
+def weigh_levels(levels: Floats) -> Floats:
     """Gives the share of probability that each level stands for."""
     edges = np.concatenate([[0], levels, [1]])
     widths = edges[2:] - edges[:-2]
@@ -53,7 +53,7 @@ def sum_in_order(values: Floats, axis: int) -> Floats:
 
 def compute_moments(quantiles: Floats, levels: Levels, mean: Floats | None) -> Floats:
     """Gives two lines: the mean (the quantiles' average, unless given) and the deviation."""
-    mass = level_mass(np.array(levels))[:, None, None]
+    mass = weigh_levels(np.array(levels))[:, None, None]
     median = interpolate_levels(quantiles, levels, (0.5,))
     distances = quantiles - median
     shift = sum_in_order(mass * distances, 1)
@@ -134,5 +134,5 @@ def apply_bounds(own: Floats, levels: Levels, least: float | None, most: float |
     count = len(levels)
     cut = np.clip(own[:, :count], least, most)
     with np.errstate(invalid="ignore"):  # the route refuses what overflows
-        lost = level_mass(np.array(levels))[:, None, None] * (cut - own[:, :count])
+        lost = weigh_levels(np.array(levels))[:, None, None] * (cut - own[:, :count])
     return np.hstack([cut, np.clip(own[:, count:] + sum_in_order(lost, 1), least, most)])

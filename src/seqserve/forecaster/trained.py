@@ -22,7 +22,14 @@ from .calendar import (
     calendar_season,
     list_countries,
 )
-from .covariates import Covariate, Cycle, log_gaps, panel_days, take_static_cells, warn_of_cells
+from .covariates import (
+    Covariate,
+    Cycle,
+    list_days,
+    measure_log_gaps,
+    take_static_cells,
+    warn_of_cells,
+)
 from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
 
@@ -208,7 +215,7 @@ class TrainedTask(ForecastTask):
                 if self.contract.season is None:  # its own forecasts must not change the season
                     inputs["season"], key = outputs["seasons"], (channels, "later")
             inputs = self.continue_inputs(inputs, medians[-1], coming.get("future"))
-        return self.rolled_quantiles(np.concatenate(medians, axis=1), first)[:, :, :horizon]
+        return self.extend_band(np.concatenate(medians, axis=1), first)[:, :, :horizon]
 
     def make_past_inputs(self, windows: Windows) -> Tensors:
         contract, panel, lengths = self.contract, windows.panel, windows.lengths.astype(np.int32)
@@ -219,17 +226,17 @@ class TrainedTask(ForecastTask):
         if contract.season is None:
             inputs["calendar_season"] = np.full(len(windows), calendar_season(panel), np.int32)
         if contract.static:
-            inputs["static"] = static_inputs(contract, windows)
+            inputs["static"] = make_static_input(contract, windows)
         columns = [
             each.numbers(windows.take_past(panel.past[each.name], steps)) for each in contract.past
         ]
         if contract.gap:
             times = np.zeros(len(panel.values)) if panel.times is None else panel.times.instants
-            columns.append(log_gaps(windows.take_past(times, steps)))
+            columns.append(measure_log_gaps(windows.take_past(times, steps)))
         for each in contract.future:
             columns.append(each.numbers(windows.take_past(panel.future[each.name], steps)))
         if contract.holidays:
-            days = windows.take_past(panel_days(panel), steps)
+            days = windows.take_past(list_days(panel), steps)
             columns += list(np.moveaxis(flag_holidays(contract.holidays, windows, days), 2, 0))
         return inputs | ({"covariates": np.stack(columns, axis=2)} if columns else {})
 
@@ -266,7 +273,7 @@ class TrainedTask(ForecastTask):
             later["covariates"], _ = extend_rows(inputs["covariates"], lengths, more, context)
         return later
 
-    def rolled_quantiles(self, medians: Floats, first: Floats) -> Floats:
+    def extend_band(self, medians: Floats, first: Floats) -> Floats:
         """Puts a band around the medians of all runs, [windows, steps, channels].
 
         `first` has the first run's quantiles, [windows, levels, reach, channels].
@@ -320,7 +327,7 @@ def flag_holidays(holidays: Holidays, windows: Windows, days: Floats) -> Floats:
     return columns
 
 
-def static_inputs(contract: ForecasterContract, windows: Windows) -> Floats:
+def make_static_input(contract: ForecasterContract, windows: Windows) -> Floats:
     """Makes the graph's input `static`, [windows, columns]."""
     return np.column_stack(
         [each.numbers(take_static_cells(windows, each.name)) for each in contract.static]
