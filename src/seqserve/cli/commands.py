@@ -19,13 +19,18 @@ from ..io.writing import BY_SUFFIX
 from ..kinds import ROUTES
 from ..model import Model, load
 from ..runtime.bundle import MANIFEST, DeviceChoice, PrecisionChoice
+from ..served import open_served
 from ..task import Options, Route
-from .flags import FILE_HELP, FORECAST_PANEL, AsJson, File, Flags, Given, ModelPath, with_flags
+from .flags import FILE_HELP, FORECAST_PANEL, File, Flags, Given, ModelPath, with_flags
 from .output import (
     SUFFIXES,
     check_output,
+    describe_bundle,
     describe_details,
+    describe_machine,
     describe_scores,
+    gather_bundle_facts,
+    gather_machine_facts,
     open_output,
     save_figure,
     write_answers,
@@ -38,6 +43,7 @@ Output = Annotated[
     Path | None,
     Option(metavar="FILE", help=f"Takes {', '.join(SUFFIXES)}. By default, prints CSV."),
 ]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 ScoredReading = Annotated[Reading, Flags(Reading, without=("future_file", "segments", "keep"))]
 ReadingFlags = Annotated[Reading, Flags(Reading)]
 Plot = Annotated[
@@ -290,6 +296,19 @@ def parse_share(text: str) -> float:
         ) from None
 
 
+def info(
+    model: Annotated[Path | None, Argument(metavar="[MODELS/NAME]")] = None, as_json: AsJson = False
+) -> None:
+    """Show the CPU, kernels and providers in use, or check a model and show what it takes."""
+    if bundle := open_served(model) if model else None:
+        bundle.verify()
+    if as_json:
+        print(json.dumps(gather_bundle_facts(bundle) if bundle else gather_machine_facts()))
+        return
+    for name, fact in (describe_bundle(bundle) if bundle else describe_machine()).items():
+        results.print(f"{name:<13} {fact}")
+
+
 MODEL_COMMANDS: dict[str, Callable[..., None]] = {
-    each.__name__: each for each in (predict, anomalies, evaluate, compare, promote, rollback)
+    each.__name__: each for each in (predict, anomalies, evaluate, compare, promote, rollback, info)
 }

@@ -39,7 +39,6 @@ FIELD_PANELS = {
 ModelPath = Annotated[Path, Argument(metavar="MODELS/NAME")]
 FILE_HELP = "A file, a folder, or - for standard input."
 File = Annotated[Path, Argument(metavar="FILE", callback=spool_pipe, help=FILE_HELP)]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 Given = dict[str, Any]  # the flags that were used, by the names of their fields
 

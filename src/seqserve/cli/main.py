@@ -38,14 +38,10 @@ TRAIN_EXTRA = {
 def import_command(name: str) -> Callable[..., None] | typer.Typer:
     """Imports one command's function, or its group, and nothing that only the others need."""
     match name:
-        case "predict" | "anomalies" | "evaluate" | "compare" | "promote" | "rollback":
+        case "predict" | "anomalies" | "evaluate" | "compare" | "promote" | "rollback" | "info":
             from .commands import MODEL_COMMANDS
 
             return MODEL_COMMANDS[name]
-        case "info":
-            from .info import info
-
-            return info
         case "serve":
             from ..service.process.command import serve
 

@@ -1,9 +1,12 @@
-"""What the commands put out: answers as they come, plots, and scores as text."""
+"""What the commands put out: answers as they come, plots, scores, and the facts of `info`."""
 
+import platform
+import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -16,6 +19,11 @@ from ..core.console import align_columns, format_score
 from ..core.errors import InputError
 from ..io.answers import Answers, answer_tables
 from ..io.writing import BY_SUFFIX, replace_file
+from ..kinds import describe_signature, kind_of
+from ..runtime import kernels
+from ..runtime import session as runtime
+from ..runtime.bundle import Bundle, GraphEntry, versions
+from ..served import choose_versions, find_served
 from ..task import Scores
 
 if TYPE_CHECKING:
@@ -27,6 +35,11 @@ RECORDS_AT_ONCE = 1024
 SHOWN_ROWS = 12  # of a table of scores; `--json` has them all
 MATRIX_CLASSES = 12  # with more, the commonest mistakes are listed instead
 NAME_LENGTH = 40
+MOST_SCORES = 4  # of a graph, for a person
+RULES = {
+    "newest": "until a newer one passes its checks",
+    "promoted": "which was promoted; newer ones wait for `seqserve promote`",
+}
 
 
 def check_output(path: Path | None, *inputs: Path | None, takes: Collection[str] = SUFFIXES) -> str:
@@ -75,6 +88,9 @@ def save_figure(path: Path, figure: "Figure") -> None:
     with warnings.catch_warnings(), replace_file(path) as file:
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)
+
+
+# Scores
 
 
 def describe_scores(scores: Scores) -> str:
@@ -140,3 +156,98 @@ def describe_confusion(labels: list[str], matrix: Array) -> str:
             [labels[true], labels[given], str(matrix[true, given])] for true, given in commonest
         ]
     return "\n".join([title, *align_columns([header, *rows])])
+
+
+# What `info` says
+
+
+def gather_machine_facts() -> dict[str, Any]:
+    listing = Path("/proc/cpuinfo")
+    named = listing.exists() and re.search(r"model name\s*: (.+)", listing.read_text())
+    supported = list(kernels.supported_isas())
+    return {
+        "seqserve": version("seqserve"),
+        "python": platform.python_version(),
+        "cpu": named[1] if named else platform.machine(),
+        "cores": runtime.available_cpus(),
+        "kernels": kernels.active_isa() if supported else None,
+        "supported_kernels": supported,
+        "runtime": list(runtime.installed_runtimes()),
+        "providers": list(runtime.providers()),
+    }
+
+
+def describe_machine() -> dict[str, object]:
+    found = gather_machine_facts()
+    facts: dict[str, object] = {
+        "seqserve": found["seqserve"],
+        "python": found["python"],
+        "cpu": f"{found['cpu']}, {found['cores']} core(s) usable",
+        "kernels": f"{found['kernels']} (this CPU runs {', '.join(found['supported_kernels'])})"
+        if found["kernels"]
+        else "not loaded, so models run on the slower portable graph",
+        "runtime": ", ".join(found["runtime"]),
+        "providers": ", ".join(found["providers"]),
+    }
+    if len(found["runtime"]) > 1:
+        facts["clash"] = (
+            "these packages overwrite each other's files; uninstall both, then install one"
+        )
+    return facts
+
+
+def gather_bundle_facts(bundle: Bundle) -> dict[str, Any]:
+    """Gathers the manifest, and which of the model's versions are served."""
+    kind, model = kind_of(bundle), bundle.folder.parent
+    return {
+        "name": bundle.name,
+        "version": bundle.version,
+        "versions": versions(model),
+        "route": f"/{kind.route.name}",
+        "routes": [f"/{name}" for name in kind.routes],
+        "field": kind.task.field,
+        **gather_release_facts(model),
+        **bundle.manifest.model_dump(mode="json"),
+    }
+
+
+def gather_release_facts(model: Path) -> dict[str, Any]:
+    choice = choose_versions(model)
+    return {"served": find_served(model, choice), **choice.summary()}
+
+
+def describe_bundle(bundle: Bundle) -> dict[str, object]:
+    manifest, known = bundle.manifest, ", ".join(versions(bundle.folder.parent))
+    facts: dict[str, object] = {"model": f"{bundle.name}, version {bundle.version} of {known}"}
+    facts |= describe_release(gather_release_facts(bundle.folder.parent))
+    facts["task"] = f"{manifest.task} ({manifest.kind})"
+    facts |= describe_signature(bundle)
+    facts["made"] = f"{manifest.created} by {manifest.producer}, format {manifest.format_version}"
+    if source := manifest.source:
+        facts["source"] = "@".join(filter(None, (source["name"], source.get("revision"))))
+    facts |= {
+        f"{each.device} {each.precision}": describe_graph(bundle, each) for each in manifest.graphs
+    }
+    facts["default"] = f"{manifest.precision} on a CPU: {manifest.precision_reason}"
+    facts["files"] = f"{len(manifest.checksums)}, and each matches its checksum"
+    return facts
+
+
+def describe_release(release: dict[str, Any]) -> dict[str, str]:
+    if release["served"] is None:
+        return {}
+    facts = {"served": f"version {release['served']}, {RULES[release['chosen']]}"}
+    if canary := release["canary"]:
+        facts["canary"] = f"version {canary['version']}, for {canary['share'] * 100:g}% of requests"
+    return facts | {
+        f"version {each['version']}": f"held back: {each['reason']}" for each in release["held"]
+    }
+
+
+def describe_graph(bundle: Bundle, graph: GraphEntry) -> str:
+    size = sum((bundle.folder / name).stat().st_size for name in graph.files)
+    scores = {name: value for name, value in (graph.scores or {}).items() if type(value) is float}
+    parts = [f"{size / 1e6:.2f} MB", f"within {graph.error:.1e} of torch"]
+    return ", ".join(
+        parts + [f"{name} {value:.4g}" for name, value in scores.items()][:MOST_SCORES]
+    )
