@@ -297,7 +297,7 @@ def join_tables(pieces: Sequence[Table]) -> Table:
     skipped = None
     if any(piece.skipped is not None for piece in pieces):
         counts = [np.zeros(len(p), np.int64) if p.skipped is None else p.skipped for p in pieces]
-        skipped = np.maximum.accumulate(np.concatenate(counts))
+        skipped = np.concatenate(counts)
     return replace(pieces[0], columns=columns, rows=rows, decimal=decimal, skipped=skipped)
 
 

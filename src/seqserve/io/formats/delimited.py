@@ -29,7 +29,6 @@ from .header import (
     STARTS_AS_NUMBER,
     Heading,
     Row,
-    count_empty_rows,
     find_heading,
     gather_rows,
     is_header,
@@ -100,12 +99,12 @@ def parse_blocks(blocks: Iterator[str], heading: Heading, quoted: bool) -> Itera
             lines = chain.from_iterable(map(io.StringIO, chain([block], blocks)))
             yield from gather_rows(split_rows(lines, line, separator, quoted), heading)
             return
-        count, empty = len(columns[0]), []
+        count = len(columns[0])
         piece = name_columns(columns, np.arange(line, line + count, dtype=np.uint32), heading)
         if len(piece) < count:
             texts, left_out = block.split("\n"), np.setdiff1d(range(count), piece.rows - line)
-            empty = [line + n for n in left_out.tolist() if separator in texts[n]]
-        yield count_empty_rows(piece, empty)
+            piece.empty_rows.extend(line + n for n in left_out.tolist() if separator in texts[n])
+        yield piece
         line += count
 
 

@@ -41,8 +41,7 @@ VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary(
 PLAIN_TYPES = VIEWS | {pa.float16(): pa.float64()}  # what each of these is read as
 VALUE_BYTES = 8  # the least that a cell takes once it is read
 
-
-Columns = list[tuple[Any, pa.Array]]  # with their names; a level of an index may have None
+Named = list[tuple[Any, pa.Array]]  # columns and their names; a level of an index may have None
 Batches = Iterator[pa.RecordBatch]
 
 
@@ -75,7 +74,7 @@ def from_frame(frame: Any, blank: Table, first: int = 1) -> Table:
     )
 
 
-def split_pandas(frame: Any) -> tuple[Columns, Columns]:
+def split_pandas(frame: Any) -> tuple[Named, Named]:
     """Gives the levels of a frame's index, except row numbers, and its columns."""
     levels = map(frame.index.get_level_values, range(frame.index.nlevels))
     meaningful = [each for each in levels if each.name is not None or each.dtype.kind not in "iu"]
@@ -86,9 +85,9 @@ def split_pandas(frame: Any) -> tuple[Columns, Columns]:
     return [(level.name, pandas_column(level)) for level in meaningful], own
 
 
-def split_arrow(table: pa.Table | pa.RecordBatch) -> tuple[Columns, Columns]:
+def split_arrow(table: pa.Table | pa.RecordBatch) -> tuple[Named, Named]:
     """Gives the unnamed index that pandas stored, except row numbers, and the other columns."""
-    index: Columns = []
+    index: Named = []
     own = []
     for field, column in zip(table.schema, table.columns, strict=True):
         notes = field.metadata or {}

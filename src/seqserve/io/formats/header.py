@@ -251,28 +251,18 @@ def strip_cells(cells: pa.Array) -> pa.Array:
 def gather_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
     """Gathers rows, which may differ in length, into pieces of bounded size."""
     batch: list[Row] = []
-    empty: list[int] = []
     size = 0
     for line, cells in rows:
         if not heading.keeps_blanks and is_empty_row(cells, heading.blank):
-            empty.append(line)
+            heading.blank.empty_rows.append(line)
         elif trim_row(cells) or heading.keeps_blanks:
             batch.append((line, cells))
             size += len(cells) or 1
             if size >= BATCH_CELLS and cells:
-                yield count_empty_rows(transpose_rows(batch, heading), empty)
-                batch, empty, size = [], [], 0
+                yield transpose_rows(batch, heading)
+                batch, size = [], 0
     if batch:
-        yield count_empty_rows(transpose_rows(batch, heading), empty)
-
-
-def count_empty_rows(table: Table, lines: list[int]) -> Table:
-    """Notes how many empty rows came before each row. `lines` are those of this piece."""
-    if not (lines or table.empty_rows):
-        return table
-    skipped = len(table.empty_rows) + np.searchsorted(lines, table.rows)
-    table.empty_rows.extend(lines)
-    return replace(table, skipped=skipped) if skipped.any() else table
+        yield transpose_rows(batch, heading)
 
 
 def transpose_rows(batch: list[Row], heading: Heading) -> Table:

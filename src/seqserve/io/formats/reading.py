@@ -102,16 +102,22 @@ def read_file(
     source: Path | Body, reading: Reading, header: bool | None, lone: bool, blank: Table
 ) -> Iterator[Table]:
     """Reads a file in pieces, by its format. Each piece starts as a copy of `blank`."""
-    suffix = find_format(source)
+    suffix, earlier = find_format(source), len(blank.empty_rows)  # those of a folder's other files
     if suffix in COLUMNAR:
-        return read_columnar(source, COLUMNAR[suffix], blank)
-    if suffix in EXCEL:
-        return read_workbook(source, reading.sheet, header, blank)
-    if suffix in JSON_SUFFIXES and isinstance(source, Path):
-        return read_json(source, reading.encoding, blank)
-    if isinstance(source, Body):
-        check_lines(source)
-    return read_delimited(source, reading.encoding, header, lone, blank)
+        pieces = read_columnar(source, COLUMNAR[suffix], blank)
+    elif suffix in EXCEL:
+        pieces = read_workbook(source, reading.sheet, header, blank)
+    elif suffix in JSON_SUFFIXES and isinstance(source, Path):
+        pieces = read_json(source, reading.encoding, blank)
+    else:
+        if isinstance(source, Body):
+            check_lines(source)
+        pieces = read_delimited(source, reading.encoding, header, lone, blank)
+    for piece in pieces:
+        if blank.empty_rows:
+            skipped = earlier + np.searchsorted(blank.empty_rows[earlier:], piece.rows)
+            piece = replace(piece, skipped=skipped) if skipped.any() else piece
+        yield piece
 
 
 def holds_parts(folder: Path) -> bool:
