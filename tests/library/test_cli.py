@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from seqserve import InputError
 from tests import tiny
 
 # As if only the base install were there.
@@ -32,6 +33,24 @@ def test_a_mistake_is_one_line_and_status_2(series_bundle, tmp_path):
         assert (done.returncode, done.stdout) == (2, "")
         (line,) = done.stderr.splitlines()
         assert message in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--future-file", "next.csv"], "is a classifier. Leave out --future-file"),
+        (["--plot", "a.png"], "is a classifier. Leave out --plot"),
+        (["--explain"], "A table has no room"),
+        (["--output", "a.doc"], "cannot write .doc files"),
+        (["--output", "a.csv"], "would replace the input"),
+        (["--output", "absent/a.csv"], "no folder absent"),
+    ],
+)
+def test_predict_refuses_flags_that_cannot_work(text_bundle, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("text\na warm film\n")
+    with pytest.raises(InputError, match=message):
+        tiny.command("predict", text_bundle, "a.csv", *flags)
 
 
 def test_evaluating_needs_no_train_extra_and_prints_only_its_result(forecaster_bundle):

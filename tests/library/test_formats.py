@@ -16,6 +16,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from pyarrow import feather
 
 import seqserve
 from seqserve import InputError
@@ -120,6 +121,40 @@ def test_a_sheet_with_a_date_and_a_time_column(tmp_path, chronos_bundle):
     assert list(pd.to_datetime(steps.time)) == list(
         pd.date_range("2024-05-13", periods=48, freq="h")
     )
+
+
+def test_arrow_as_a_file_or_a_stream(tmp_path, assert_months):
+    table = pa.table(FRAME).cast(pa.schema({"month": pa.string_view(), "größe €": pa.float16()}))
+    feather.write_feather(table, tmp_path / "a.feather")
+    with pa.ipc.new_stream(tmp_path / "a.arrows", table.schema) as writer:
+        writer.write_table(table, max_chunksize=1)
+    for path in tmp_path.iterdir():
+        assert_months(path)
+
+
+def test_a_column_may_mix_numbers_and_texts(tmp_path, assert_months):
+    assert_months(FRAME.assign(**{"größe €": [4.5, 6, "5"]}))
+    for number, cell in enumerate([4.5, 6, "5"]):
+        FRAME[number:][:1].assign(**{"größe €": cell}).to_parquet(tmp_path / f"{number}.parquet")
+    assert_months(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'{"y": [1, ', "a.json is not JSON"),
+        ("a.jsonl", b'{"y": 1}\n{"y"\n', "Line 2 of .* is not JSON"),
+        ("a.jsonl", b'{"y": 1}\n[2]\n', "Line 2 of .* is not an object"),
+        ("a.csv", b"y,y\n1,2\n3,4\n", "2 columns are named 'y'"),
+        ("a.csv", b"t,y\n1,2\n2,3\n3,4,5\n", "Row 4 has 3 cells, and the header has 2"),
+        ("a.zip", b"PK\5\6" + bytes(18), "holds no file"),
+        ("a.parquet", b"y\n1\n", "is not a whole Parquet file"),
+    ],
+)
+def test_a_broken_file_is_explained(tmp_path, assert_months, name, content, message):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        assert_months(path)
 
 
 INDEXES = {

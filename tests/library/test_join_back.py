@@ -123,3 +123,10 @@ def test_empty_rows_keep_their_numbers(request, tmp_path, kind, form):
         (file := tmp_path / "in.csv").write_text("\n".join([*lines[:3], "", *lines[3:]]))
     found = command("predict", request.getfixturevalue(f"{kind}_bundle"), file)
     assert pd.read_csv(io.StringIO(found))["id"].unique().tolist() == [2, 5, 6]
+
+
+def test_empty_rows_are_counted_through_a_folder(text_bundle, tmp_path):
+    for number in range(2):
+        (tmp_path / f"part-{number}.csv").write_text("text,note\n,\nwarm,a\n\ndull,b\n,\n")
+    found = command("predict", text_bundle, tmp_path)
+    assert pd.read_csv(io.StringIO(found))["id"].tolist() == [2, 3, 6, 7]

@@ -58,10 +58,24 @@ def test_a_binary_body_is_read_unless_it_is_cut_short(client, media_type, compre
     assert "is not a whole" in problem(post(client, data[:-40], media_type), 422)
 
 
+def repeated():
+    return pa.DictionaryArray.from_arrays(np.zeros(1100, np.int8), ["long " * 6000])
+
+
+def viewed():
+    """One text, which every cell points to."""
+    _, view, text = pa.array(["long " * 6000], pa.string_view()).buffers()
+    views = pa.py_buffer(view.to_pybytes()[:16] * 1100)
+    return pa.Array.from_buffers(pa.string_view(), 1100, [None, views, text])
+
+
 COLUMNS = {
     "zeros": lambda: np.zeros(LIMIT // 7),
     "nulls": lambda: pa.nulls(LIMIT // 7),
-    "repeated": lambda: pa.DictionaryArray.from_arrays(np.zeros(1100, np.int8), ["long " * 6000]),
+    "repeated": repeated,
+    "viewed": viewed,
+    "listed": lambda: pa.ListArray.from_arrays([0, 1100], repeated()),
+    "record": lambda: pa.StructArray.from_arrays([repeated()], ["a"]),
 }
 
 
@@ -70,7 +84,7 @@ COLUMNS = {
     [
         *((kind, "zeros") for kind in (PARQUET, ARROW)),
         *((kind, "repeated") for kind in (PARQUET, ARROW, EXCEL)),
-        (ARROW, "nulls"),
+        *((ARROW, column) for column in ("nulls", "viewed", "listed", "record")),
     ],
     ids=lambda each: each[-8:],
 )
