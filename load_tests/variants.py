@@ -109,7 +109,9 @@ def export_untrained(settings: Settings, steps: int, path: Path) -> None:
         Sequences.from_recordings(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
     )
     torch.manual_seed(0)
-    SeriesClassifier(model_config(data, settings)).eval().emit(graph := CpuGraph("int8"))
+    network, graph = SeriesClassifier(model_config(data, settings)).eval(), CpuGraph("int8")
+    sample = {"values": np.zeros((1, steps, 1), np.float32), "lengths": np.ones(1, np.int32)}
+    graph.add_network(network.emit, sample)
     graph.save(path)
 
 

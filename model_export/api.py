@@ -21,8 +21,8 @@ from seqserve.task import Task
 
 from .export.bundle import export_bundle, load_network
 from .models.text import TextClassifier
+from .pretrained import read_pretrained
 from .pretrained.checkpoint import open_checkpoint
-from .pretrained.importing import read_pretrained
 from .training.chronos import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer
 from .training.series.trainer import SeriesTrainer

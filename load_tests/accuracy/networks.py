@@ -7,15 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqserve.model_export.models.blocks import pool
-from seqserve.model_export.models.stems import (
-    Convolution,
-    PatchStem,
+from seqserve.model_export.blocks import (
     fill_padding,
     mark_padding,
+    pool,
     pool_segments,
-    shorten_lengths,
 )
+from seqserve.model_export.models.series import Convolution, PatchStem
 from seqserve.model_export.training.loop import Batch, rate_factor
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
@@ -37,10 +35,7 @@ class Cnn(nn.Module):
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         for place, layer in enumerate(self.layers):
             if place:
-                x, lengths = (
-                    pool_segments(x, lengths, self.size),
-                    shorten_lengths(lengths, self.size),
-                )
+                x, lengths = pool_segments(x, lengths, self.size)
             padding = mark_padding(x, lengths)
             x = layer(fill_padding(x, padding), padding)
         logits: Tensor = self.head(mean_and_max(x, lengths))

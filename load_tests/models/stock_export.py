@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast, get_args
 
+import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
-from seqserve.model_export.graph.builder import IR_VERSION, OPSET, Builder, Operand, Value
-from seqserve.model_export.graph.graph import emit_pool, emit_real_tokens
-from seqserve.model_export.models.blocks import Attention, Block, FeedForward
+from seqserve.model_export.blocks import Attention, Block, FeedForward
+from seqserve.model_export.graph.builder import Value
+from seqserve.model_export.graph.graph import Graph, mark_real
 from seqserve.model_export.models.encoder import Encoder, Layer
 
 CONTRIB = "com.microsoft"
@@ -37,90 +38,71 @@ class Parts:
     pooling: str = "mean"  # or "first"
 
 
-class StockGraph(Builder):
+class StockGraph(Graph):
     def __init__(self, form: Form, masked: bool) -> None:
         super().__init__()
-        self.form, self.lengths = form, "lengths" if masked else None
+        self.form = form
+        self.lengths = self.input("lengths", np.int32, ["batch"]) if masked else None
 
     def model(self, parts: Parts) -> onnx.ModelProto:
-        x = self.encode(parts.encoder, self.linear(parts.stem, "values"))
+        values = self.input("values", np.float32, ["batch", "tokens", "features"])
+        x = self.encode(parts.encoder, self.linear(parts.stem, values))
         if parts.pooling == "first":
-            x = self.op("Gather", x, 0, axis=1)
+            x = x[:, 0]
         elif self.lengths:
-            x = emit_pool(self, x, self.lengths, "mean", 0)
+            x = self.pool(x, self.lengths, "mean")
         else:
-            x = self.op("ReduceMean", x, [1], keepdims=0)
-        self.linear(parts.head, x)
-        self.nodes[-1].output[0] = "logits"
+            x = x.op("ReduceMean", [1], keepdims=0)
+        return self.finish(self.linear(parts.head, x))
 
-        inputs = [helper.make_tensor_value_info("values", FLOAT, ["batch", "tokens", "features"])]
-        if self.lengths:
-            inputs += [helper.make_tensor_value_info("lengths", onnx.TensorProto.INT32, ["batch"])]
-        output = helper.make_tensor_value_info("logits", FLOAT, ["batch", "classes"])
-        weights = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
-        graph = helper.make_graph(self.nodes, "stock", inputs, [output], weights)
-        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(CONTRIB, 1)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION)
+    def finish(self, logits: Value) -> onnx.ModelProto:
+        self.output("logits", logits, ["batch", "classes"])
+        model, constants = self.make_model("stock")
+        model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in constants.items())
+        return model
 
     def encode(self, encoder: Encoder, x: Value) -> Value:
         assert encoder.positions is not None
-        table = self.op("Slice", encoder.positions.table, [0], self.size(x, 1), [0])
         layers = cast(list[Layer], encoder.layers)
         blocks: list[Block] = [each for layer in layers for each in layer.children()]  # type: ignore[misc]
         norms = [block.norm for block in blocks]
         pre_norm = encoder.config.norm_position == "pre"
         norms = [*norms, encoder.norm] if pre_norm else [encoder.norm, *norms]
-        x = self.op("Add", x, table)
-        normed = self.op("LayerNormalization", x, *norms[0].parameters(), epsilon=norms[0].eps)
+        hidden_keys = self.lengths and mark_real(x, self.lengths).where(np.float32(0), -1e4)
+        x = self.add_positions(encoder.positions.table, x)
+        normed = self.norm(norms[0], x)
         for block, norm in zip(blocks, norms[1:], strict=True):
             if isinstance(block, Attention):
-                hidden, last = self.attend(block, normed), block.out
+                update = self.linear(block.out, self.attend(block, normed, hidden_keys))
             else:
                 assert isinstance(block, FeedForward)
-                hidden, last = self.expand(block, normed), block.down
+                update = self.linear(block.down, self.linear(block.up, normed, activation="gelu"))
             skipped = x if pre_norm else normed
-            update = self.linear(last, hidden)
             if self.form == "plain":
-                x = self.op("Add", skipped, update)
-                normed = self.op("LayerNormalization", x, *norm.parameters(), epsilon=norm.eps)
+                x = skipped + update
+                normed = self.norm(norm, x)
             else:
-                operands: list[Operand] = [update, skipped, *norm.parameters()]
+                operands, types = [update, skipped, *norm.parameters()], [np.float32] * 4
                 normed, *_, x = self.node(
-                    "SkipLayerNormalization", operands, 4, epsilon=norm.eps, domain=CONTRIB
+                    "SkipLayerNormalization", operands, types, epsilon=norm.eps, domain=CONTRIB
                 )
-                self.nodes[-1].output[1:] = ["", "", x] if pre_norm else []
+                self.nodes[-1].output[1:] = ["", "", x.name] if pre_norm else []
         return normed
 
-    def linear(self, layer: nn.Linear, x: Value) -> Value:
-        return self.op("Add", self.op("MatMul", x, layer.weight.T), layer.bias)
-
-    def expand(self, block: FeedForward, x: Value) -> Value:
-        return self.op("Gelu", self.linear(block.up, x))
-
-    def attend(self, block: Attention, x: Value) -> Value:
+    def attend(self, block: Attention, x: Value, hidden_keys: Value | None) -> Value:
         layers, heads = (block.query, block.key, block.value), block.config.heads
         if self.form == "Attention":
             weight = torch.cat([layer.weight for layer in layers]).T
             bias = torch.cat([layer.bias for layer in layers])
-            return self.op(
-                self.form, x, weight, bias, self.lengths, num_heads=heads, domain=CONTRIB
-            )
-        q, k, v = (self.linear(layer, x) for layer in layers)
+            return x.op(self.form, weight, bias, self.lengths, num_heads=heads, domain=CONTRIB)
+        q, k, v = self.project(x, *layers)
         if self.form == "MultiHeadAttention":
-            return self.op(self.form, q, k, v, None, self.lengths, num_heads=heads, domain=CONTRIB)
-
-        def split(x: Value, order: list[int]) -> Value:
-            shape = [0, 0, heads, block.config.head_size]
-            return self.op("Transpose", self.op("Reshape", x, shape), perm=order)
-
-        scores = self.op("MatMul", split(q, [0, 2, 1, 3]), split(k, [0, 2, 3, 1]))
-        scores = self.op("Mul", scores, block.scale)
-        if self.lengths:
-            hidden = self.op("Where", emit_real_tokens(self, "values", self.lengths), 0.0, -1e4)
-            scores = self.op("Add", scores, self.op("Unsqueeze", hidden, [1, 2]))
-        mixed = self.op("MatMul", self.op("Softmax", scores), split(v, [0, 2, 1, 3]))
-        mixed = self.op("Transpose", mixed, perm=[0, 2, 1, 3])
-        return self.op("Reshape", mixed, [0, 0, block.out.in_features])
+            return q.op(self.form, k, v, None, self.lengths, num_heads=heads, domain=CONTRIB)
+        q, k, v = (each.reshape(0, 0, heads, block.config.head_size) for each in (q, k, v))
+        scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) * block.scale
+        scores = scores + hidden_keys[:, None, None] if hidden_keys else scores
+        mixed = scores.op("Softmax") @ v.transpose(0, 2, 1, 3)
+        return mixed.transpose(0, 2, 1, 3).reshape(0, 0, block.out.in_features)
 
 
 def write_stock(parts: Parts, folder: Path, *, masked: bool = False) -> dict[str, Path]:

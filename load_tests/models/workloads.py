@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Tensors
+from seqserve.model_export.blocks import EncoderConfig, Layout, pool
 from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.blocks import pool
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
 
 CLASSES = 4
@@ -88,8 +86,8 @@ class Classifier(nn.Module):
         lengths = graph.input("lengths", np.int32, ["batch"])
         x = graph.linear(self.stem, values, lengths, exact=True)
         if self.pooling == "first":
-            first = graph.op("Unsqueeze", graph.op("Sub", lengths, lengths), [1])
-            x = graph.op("Squeeze", self.encoder.emit(graph, x, Layout(lengths), first), [1])
+            first = (lengths - lengths)[:, None]
+            x = self.encoder.emit(graph, x, Layout(lengths), first).squeeze(1)
         else:
             x = graph.pool(self.encoder.emit(graph, x, Layout(lengths)), lengths, "mean")
         graph.output("logits", graph.linear(self.head, x, exact=True), ["batch", CLASSES])

@@ -10,7 +10,6 @@ from typing import Any, cast
 import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
@@ -23,14 +22,12 @@ from transformers import (
 from seqserve.core.arrays import Array, Tensors
 from seqserve.kinds import open_task
 from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.graph.builder import IR_VERSION, OPSET
-from seqserve.model_export.graph.graph import emit_pool
 from seqserve.model_export.models.text import TextClassifier
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, stack
 
 from ..models.peers import onnxruntime  # type: ignore[attr-defined]  # turns all telemetry off
-from ..models.stock_export import CONTRIB, FLOAT, StockGraph
+from ..models.stock_export import FLOAT, StockGraph
 
 Run = Callable[[Tensors], Array]
 
@@ -147,21 +144,14 @@ def fused_by_hand(network: TextClassifier, form: Any) -> onnx.ModelProto:
     """Writes DistilBERT or a classifier on MiniLM with ONNX Runtime's own fused operators."""
     graph = StockGraph(form, masked=True)
     words = network.words if network.types is None else network.words + network.types[0]
-    x = graph.encode(network.encoder, graph.op("Gather", words.detach(), "ids"))
+    ids = graph.input("ids", np.int32, ["batch", "tokens"])
+    x = graph.encode(network.encoder, graph.embedding(words, ids))
     if network.pooler:
-        x = graph.op("Relu", graph.linear(network.pooler, graph.op("Gather", x, 0, axis=1)))
+        x = graph.linear(network.pooler, x[:, 0], activation="relu")
     else:
-        x = graph.op("LpNormalization", emit_pool(graph, x, "lengths", "mean", 0))
-    logits = graph.linear(network.head, x)
-    inputs = [
-        helper.make_tensor_value_info(name, onnx.TensorProto.INT32, shape)
-        for name, shape in {"ids": ["batch", "tokens"], "lengths": ["batch"]}.items()
-    ]
-    output = helper.make_tensor_value_info(logits, FLOAT, ["batch", "classes"])
-    weights = [numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
-    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(CONTRIB, 1)]
-    whole = helper.make_graph(graph.nodes, "stock", inputs, [output], weights)
-    return helper.make_model(whole, opset_imports=opsets, ir_version=IR_VERSION)
+        assert graph.lengths
+        x = graph.pool(x, graph.lengths, "mean").op("LpNormalization")
+    return graph.finish(graph.linear(network.head, x))
 
 
 def stock_runtime(path: Path) -> Run:

@@ -8,8 +8,8 @@ import torch
 
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.series import SeriesContract, SeriesInput
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.export.bundle import export_bundle
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.series import SeriesClassifier, SeriesConfig
 
 LABELS = ("sine", "square")

@@ -10,8 +10,8 @@ from operator import itemgetter
 import torch
 from torch import Tensor, nn
 
+from ..blocks import FeedForward
 from ..graph.fused import BURST, QUAD, LinearPlan, pad_to, quantize
-from ..models.blocks import FeedForward
 from ..models.chronos import ResidualMlp
 from ..models.network import Network
 

@@ -22,9 +22,8 @@ from seqserve.runtime.bundle import Manifest, Precision, find_next_version
 from seqserve.runtime.plan import Rows
 from seqserve.task import Task
 
+from ..blocks import Attention, Layout, RelativeBias
 from ..graph.framing import Framing
-from ..graph.graph import Layout
-from ..models.blocks import Attention, RelativeBias
 from ..models.network import Network
 from .sections import (
     Chart,

@@ -5,29 +5,17 @@ The classical errors come from their backtest. The network runs only once, so it
 for its error. The constants were fitted on origins before the test horizons of public panels.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
 from seqserve.core.arrays import Floats
 from seqserve.forecaster.quantiles import weigh_levels
 
-from .builder import Builder, Expr, Operator, Port, Value, concat
-from .classical import (
-    BACKTEST,
-    CHOOSE_SEASON,
-    HUGE,
-    WINDOW,
-    Methods,
-    Window,
-    divide_or_zero,
-    number_steps,
-    running_sum,
-)
-
-T = TypeVar("T")  # a value in a graph, or an array
+from .builder import Port, Value, concat, operator
+from .classical import BACKTEST, HUGE, WINDOW, Methods, Window, choose_season, divide_or_zero
 
 # Priors, where Theta's is 1.
 DAMPED_STEPS = 100  # of history, at which damped smoothing's is 1 for the first step ahead
@@ -55,7 +43,7 @@ BLEND_INPUTS = {
 }
 
 
-def fourth_power(x: Expr) -> Expr:
+def fourth_power(x: Value) -> Value:
     square = x * x
     return square * square
 
@@ -66,51 +54,51 @@ class Recent:
     It is the member for sparse and spiky series. Each array is [batch, channels, levels or 1, 1].
     """
 
-    def __init__(self, window: Window, levels: Expr, middle: int) -> None:
+    def __init__(self, window: Window, levels: Value, middle: int) -> None:
         decay = 1 - 1 / (window.count / 4).at_least(14).at_most(48)
-        newer = window.count - running_sum(window.known)
-        weights = window.known * (newer < RECENT_STEPS).cast() * decay.op("Pow", newer)
+        newer = window.count - window.known.cumsum()
+        weights = window.known * (newer < RECENT_STEPS).cast() * decay**newer
         weights = divide_or_zero(weights, weights.sum())
 
-        graph, x = window.x.graph, (weights > 0).where(window.x, HUGE)
-        ordered, order = graph.node("TopK", [x.value, graph.size(x.value, 2)], 2, largest=0)
-        below = running_sum(weights.op("GatherElements", Expr(graph, order), axis=-1))
-        reached = below.unsqueeze(2) >= levels
-        self.quantiles = reached.where(Expr(graph, ordered).unsqueeze(2), HUGE).min()
-        self.median = self.quantiles.slice(middle, middle + 1, axis=2)
+        ordered, order = (weights > 0).where(window.x, HUGE).top(window.x.size(2), largest=0)
+        reached = weights.take_along(order).cumsum()[:, :, None] >= levels
+        self.quantiles = reached.where(ordered[:, :, None], HUGE).min()
+        self.median = self.quantiles[:, :, [middle]]
 
-        distances = abs(window.x - self.median.op("Squeeze", [2]))
+        distances = abs(window.x - self.median.squeeze(2))
         lately, mean = (weights * distances).sum(), (weights * window.x).sum()
         # The whole window counts too: a long night of zeros says nothing of the next day.
         overall = divide_or_zero((window.known * distances).sum(), window.count)
         error = (lately + overall) / 2 + LEAST_ERROR
         zeros = (weights * (window.x.equals(0) & (window.low >= 0)).cast()).sum()
-        skew = (mean - self.median.op("Squeeze", [2])) / (lately + LEAST_ERROR)  # from -1 to 1
+        skew = (mean - self.median.squeeze(2)) / (lately + LEAST_ERROR)  # from -1 to 1
         prior = RECENT_PRIOR * (RECENT_FADES / window.count).at_most(1)
-        prior = prior * fourth_power((1 + zeros) * (1 + zeros) * skew.op("Exp"))
-        self.mean, self.prior, self.error = (each.unsqueeze(2) for each in (mean, prior, error))
+        prior = prior * fourth_power((1 + zeros) * (1 + zeros) * skew.exp())
+        self.mean, self.prior, self.error = (each[:, :, None] for each in (mean, prior, error))
         # Rare sales cost every forecast about this much, though they lie outside an 80% band.
-        self.least_error = (fourth_power(zeros) * error).unsqueeze(2)
+        self.least_error = (fourth_power(zeros) * error)[:, :, None]
 
 
-def weigh_members(sums: Expr, recent: Recent, count: Expr, seasonal: Expr, steps: Expr) -> Expr:
+def weigh_members(
+    sums: Value, recent: Recent, count: Value, seasonal: Value, steps: Value
+) -> Value:
     """Weighs the classical members, the network and recent values: [batch, channels, 5, horizon].
 
     `sums` has the errors of the first four, added up over the steps so far.
     """
-    usual = sums.slice(0, 2, axis=2).sum(2) / 2
+    usual = sums[:, :, :2].sum(2) / 2
     ones = 1 + 0 * usual
     damped = DAMPED_STEPS / count.at_least(16) / steps.sqrt()
     network = count / NETWORK_STEPS * seasonal.where(SEASONAL_NETWORK, 1)
     priors = concat([ones, damped, NAIVE_PRIOR * ones, network * ones], axis=2)
-    flat = recent.prior * fourth_power(usual.slice(0, 1) / recent.error) * ones
+    flat = recent.prior * fourth_power(usual[..., :1] / recent.error) * ones
     weights = concat([priors * fourth_power(usual / sums), flat], axis=2)
-    kept = weights.wrap_term(NETWORK_SHARE * (np.arange(5) == 3)[:, None])
+    kept = weights.like(NETWORK_SHARE * (np.arange(5) == 3)[:, None])
     return weights * (1 - NETWORK_SHARE) / weights.sum(2) + kept
 
 
+@operator("BlendV1")
 def blend_forecasts(
-    graph: Builder,
     values: Value,
     lengths: Value,
     quantiles: Value,
@@ -129,29 +117,23 @@ def blend_forecasts(
     `tabulate_levels` makes `levels`. `low`, `middle` and `high` are the places of 0.1, 0.5 and
     0.9. Where `alone` [batch or 1] is set, the network's quantiles pass through.
     """
-    history = Window(graph, values, lengths, window)
+    history = Window(values, lengths, window)
     count, unit, least, most = (
-        each.unsqueeze(2) for each in (history.count, history.unit, history.low, history.high)
+        each[:, :, None] for each in (history.count, history.unit, history.low, history.high)
     )
-    given = Expr(graph, quantiles).transpose(0, 3, 1, 2)
+    given = quantiles.transpose(0, 3, 1, 2)
     network = given / unit
-    lower, median, upper = (network.slice(i, i + 1, axis=2) for i in (low, middle, high))
-    steps = number_steps(median.op("Squeeze", [2])) + 1
-    methods = Methods(history, Expr(graph, seasons).cast().unsqueeze(2))
-    seasonal, misses = methods.season.unsqueeze(2) > 1, methods.errors(steps, backtest)
-    table = Expr(graph, levels).transpose(1, 0)
-    recent, scores, masses = (
-        Recent(history, table.slice(0, 1), middle),
-        table.slice(1, 2),
-        table.slice(2, 3),
-    )
+    lower, median, upper = (network[:, :, [place]] for place in (low, middle, high))
+    steps = network.count(3).cast() + 1
+    methods = Methods(history, seasons.cast()[:, :, None])
+    seasonal, misses = methods.season[:, :, None] > 1, methods.errors(steps, backtest)
+    wanted, scores, masses = (levels[row, :, None] for row in range(3))
+    recent = Recent(history, wanted, middle)
 
     network_error = (abs(upper - lower) / BAND_TO_ERROR).at_least(recent.least_error)
-    sums = running_sum(concat([misses, network_error], axis=2) + LEAST_ERROR)
+    sums = (concat([misses, network_error], axis=2) + LEAST_ERROR).cumsum()
     weights = weigh_members(sums, recent, count, seasonal, steps)
-    of_classical, of_network, of_recent = (
-        weights.slice(first, end, axis=2) for first, end in ((0, 3), (3, 4), (4, 5))
-    )
+    of_classical, of_network, of_recent = weights.split([3, 1, 1], 2)
     classical = methods.forecast(history.size - 1, steps)
     points = concat([classical, median, recent.median + 0 * median], axis=2)
     point = (weights * points).sum(2)
@@ -166,8 +148,8 @@ def blend_forecasts(
     lean = positive.where((LEAN * spread / point).at_most(MOST_LEAN), 0)
     leaning = scores * lean
     # The network's band moves halfway to the best classical method's recent errors.
-    best = sums.slice(0, 3, axis=2).op("ReduceMin", [2])
-    stretch = (best / sums.slice(3, 4, axis=2)).at_least(1 / 3).at_most(3).sqrt()
+    best = sums[:, :, :3].min(2)
+    stretch = (best / sums[:, :, 3:4]).at_least(1 / 3).at_most(3).sqrt()
     shape = OWN_BAND * stretch * of_network + LENT_BAND * of_classical.sum(2)
     result = point + shape * (network - median) + of_recent * (recent.quantiles - recent.median)
     result = result + spread * scores * (1 + leaning / 2 * (1 + leaning / 3))
@@ -179,13 +161,10 @@ def blend_forecasts(
     size = abs(least).at_least(abs(most))
     tiny = (count < 5).where((size > 0).where(TINY_BAND * size, 1) / (count * count), 0)
     result = result + scores * tiny * steps.sqrt()
-    blends = (count > 0) & (unit < np.inf) & Expr(graph, alone).op("Not").unsqueeze(1, 2, 3)
+    blends = (count > 0) & (unit < np.inf) & ~alone[:, None, None, None]
     result = blends.where(result * unit, given)
     mean = blends.where(mean * unit, (masses * given).sum(2))
-    return [result.transpose(0, 2, 3, 1).value, mean.op("Squeeze", [2]).transpose(0, 2, 1).value]
-
-
-BLEND = Operator("BlendV1", blend_forecasts)
+    return [result.transpose(0, 2, 3, 1), mean.squeeze(2).transpose(0, 2, 1)]
 
 
 def tabulate_levels(levels: Sequence[float]) -> Floats:
@@ -195,20 +174,17 @@ def tabulate_levels(levels: Sequence[float]) -> Floats:
     return np.array([levels, scores, weigh_levels(np.array(levels))])
 
 
-def choose_seasons(call: Callable[..., list[T]], inputs: Mapping[str, T]) -> T:
+def choose_seasons(inputs: Mapping[str, Any]) -> Any:
     """Gives int32 [batch, channels]: the `seasons` among the inputs, or else those found."""
     if "seasons" in inputs:
         return inputs["seasons"]
     history = inputs["values"], inputs["lengths"]
-    return call(CHOOSE_SEASON, *history, inputs["calendar_season"], window=WINDOW)[0]
+    return choose_season(*history, inputs["calendar_season"], window=WINDOW)[0]
 
 
-def apply_blend(
-    call: Callable[..., list[T]], inputs: Mapping[str, T], quantiles: T, levels: Sequence[float]
-) -> list[T]:
+def apply_blend(inputs: Mapping[str, Any], quantiles: Any, levels: Sequence[float]) -> list[Any]:
     """Blends a network's quantiles, and gives the means too. `inputs` includes `BLEND_INPUTS`."""
-    history, seasons = (inputs["values"], inputs["lengths"]), choose_seasons(call, inputs)
-    low, middle, high = map(levels.index, (0.1, 0.5, 0.9))
+    history, seasons = (inputs["values"], inputs["lengths"]), choose_seasons(inputs)
     operands = *history, quantiles, seasons, tabulate_levels(levels), inputs["alone"]
-    places = {"low": low, "middle": middle, "high": high}
-    return call(BLEND, *operands, window=WINDOW, backtest=BACKTEST, **places)
+    places = {"low": levels.index(0.1), "middle": levels.index(0.5), "high": levels.index(0.9)}
+    return blend_forecasts(*operands, window=WINDOW, backtest=BACKTEST, **places)

@@ -1,7 +1,7 @@
 """Scaling and patching before Chronos and `zero-shot`, and unscaling after them."""
 
 import json
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,58 +10,40 @@ from seqserve.forecaster.chronos import DEFAULT_HORIZON, ChronosContract
 from seqserve.forecaster.zero_shot import ZeroShotContract
 
 from .blend import BLEND_INPUTS, apply_blend, choose_seasons
-from .builder import ONE, ZERO, Builder, Operator, Port, Value
-from .classical import CLASSICAL_FORECASTS, FLOOR, NEGATIVE_INPUT, WINDOW
-from .framing import Call, Framing, Inner, T, declare_series_inputs
+from .builder import Port, Shape, Size, Value, arange, concat, operator
+from .classical import HUGE, NEGATIVE_INPUT, WINDOW, floor_at_zero, forecast_classically
+from .framing import Framing, Inner, Named, declare_series_inputs
+from .guides import inverse_sinh
 
-FLAT_SCALE = np.float64(1e-5)  # of a history that never changes
-LARGEST_SCALED = np.float64(1e30)  # fits a float32; a covariate's future can lie at any distance
+FLAT_SCALE = 1e-5  # of a history that never changes
+LARGEST_SCALED = 1e30  # fits a float32; a covariate's future can lie at any distance
 # The network's inputs, in the order that `make_patches` gives them.
 TOKEN_INPUTS = ("patches", "observed", "lengths", "separator", "groups", "queries")
 
 
-def take_steps(g: Builder, x: Value, steps: Value, wanted: Value) -> Value:
+def take_steps(x: Value, steps: Value, wanted: Value) -> Value:
     """Takes each channel's `steps` [rows, n] of x [batch, steps, channels]; NaN unless `wanted`."""
-    flat = g.op("Reshape", g.op("Transpose", x, perm=[0, 2, 1]), [-1])
-    starts = g.op("Unsqueeze", g.op("Mul", g.count(steps, 0), g.size(x, 1)), [1])
-    places = g.op("Where", wanted, g.op("Add", starts, steps), -1)
-    return g.op("Gather", g.op("Concat", flat, np.array([np.nan]), axis=0), places)
+    flat = x.transpose(0, 2, 1).reshape(-1).pad(1, value=np.nan)
+    return flat[wanted.where(steps.count(0)[:, None] * x.size(1) + steps, -1)]
 
 
-def count_future_steps(g: Builder, future: Value | None, horizon: int) -> Value:
+def count_future_steps(x: Value, future: Value | None, horizon: Size) -> Value:
     """Counts the steps of `future` as int64 [1], or gives `horizon` if it is absent or empty."""
-    if future is None:
-        return g.constant([horizon])
-    return g.op("Where", g.op("Greater", g.size(future, 0), 0), g.size(future, 1), [horizon])
+    usual = x.graph.join_sizes(horizon)
+    return (future.size(0) > 0).where(future.size(1), usual) if future else usual
 
 
-def fit_scaling(g: Builder, history: Value) -> tuple[Value, Value]:
+def fit_scaling(history: Value) -> tuple[Value, Value]:
     """Finds the mean and standard deviation of each row's known values; 0 and 1 if it has none."""
-    op = g.op
-    missing = op("IsNaN", history)
-    counts = op("ReduceSum", op("Where", missing, ZERO, ONE), [1])
-
-    def average(x: Value) -> Value:
-        return op("Div", op("ReduceSum", op("Where", missing, ZERO, x), [1]), counts)
-
-    top = op("ReduceMax", op("Where", missing, np.finfo(np.float64).min, history), [1])
-    centre = op("Add", top, average(op("Sub", history, top)))  # exact for a flat history
-    distances = op("Sub", history, centre)
-    scale = op("Sqrt", average(op("Mul", distances, distances)))
-    scale = op("Where", op("Equal", scale, ZERO), FLAT_SCALE, scale)
-    some = op("Greater", counts, ZERO)
-    return op("Where", some, centre, ZERO), op("Where", some, scale, ONE)
+    top = history.fill_missing(-HUGE).max()
+    centre = top + (history - top).mean_seen()  # exact for a flat history
+    distances = history - centre
+    scale, some = (distances * distances).mean_seen().sqrt(), history.mark_seen().sum() > 0
+    return some.where(centre, 0), some.where(scale.equals(0).where(FLAT_SCALE, scale), 1)
 
 
-def inverse_sinh(g: Builder, x: Value) -> Value:
-    """Computes asinh in float64, which ONNX Runtime's own Asinh does not take."""
-    root = g.op("Sqrt", g.op("Add", g.op("Mul", x, x), ONE))
-    size = g.op("Log", g.op("Add", g.op("Abs", x), root))
-    return g.op("Where", g.op("Less", x, ZERO), g.op("Neg", size), size)
-
-
+@operator("ChronosPatchesV1")
 def make_patches(
-    g: Builder,
     values: Value,
     lengths: Value,
     future: Value | None,
@@ -77,83 +59,55 @@ def make_patches(
     A row holds the newest `context` steps, the separator, and the steps of the future. Chronos-Bolt
     has `horizon` and `time_scale` 0: no tokens for the future, and no times in its patches.
     """
-    op = g.op
-
-    def patches_for(steps: Value) -> Value:
-        return op("Div", op("Add", steps, patch - 1), patch)
 
     def by_token(x: Value) -> Value:
-        return op("Reshape", g.cast(x, np.float32), [0, -1, patch])
+        return x.cast(np.float32).reshape(0, -1, patch)
 
-    per_item = op("Concat", g.size(values, 0), g.size(values, 2), axis=0)
-    items = op("Expand", op("Unsqueeze", g.count(values, 0), [1]), per_item)
-    groups = op("Reshape", items, [-1])
-    ends = op("Unsqueeze", op("Gather", g.cast(lengths, np.int64), groups), [1])  # [rows, 1]
-    kept, steps_ahead = op("Min", ends, context), count_future_steps(g, future, horizon)
-    past, ahead = patches_for(kept), op("Squeeze", patches_for(steps_ahead))
-    own_tokens = op("Add", past, op("Add", ahead, 1))
-    tokens = op("Range", 0, op("ReduceMax", own_tokens, keepdims=0), 1)
+    per_item = values.size(0), values.size(2)
+    groups = values.count(0)[:, None].expand(*per_item).reshape(-1)
+    ends = lengths.cast(np.int64)[groups, None]  # [rows, 1]
+    kept, steps_ahead = ends.at_most(context), count_future_steps(values, future, horizon)
+    past, ahead = ((steps + patch - 1) // patch for steps in (kept, steps_ahead.squeeze()))
+    own_tokens = past + 1 + ahead
+    most = own_tokens.op("ReduceMax", keepdims=0)
+    tokens, places = arange(most), arange(most * patch)
 
-    # [rows, tokens * patch]: each place's step, counted from the start of the separator.
-    places = op("Range", 0, op("Mul", op("Size", tokens), patch), 1)
-    offsets = op("Sub", places, op("Mul", past, patch))
-    in_history = op("And", op("Less", offsets, 0), op("GreaterOrEqual", offsets, op("Neg", kept)))
-    raw = take_steps(g, values, op("Add", ends, offsets), in_history)
-    centre, scale = fit_scaling(g, raw)
-    later = op("Sub", offsets, patch)  # counted from the start of the future
+    offsets = places - past * patch  # [rows, places]: steps from the start of the separator
+    in_history = (offsets < 0) & (offsets >= -kept)
+    raw = take_steps(values, ends + offsets, in_history)
+    centre, scale = fit_scaling(raw)
+    later = offsets - patch  # from the start of the future
     if future:
-        given = op("Mul", g.size(future, 1), op("Min", g.size(future, 0), 1))  # 0 without rows
-        in_future = op("And", op("GreaterOrEqual", later, 0), op("Less", later, given))
-        raw = op("Where", in_history, raw, take_steps(g, future, later, in_future))
+        in_future = (later >= 0) & (later < count_future_steps(values, future, 0))
+        raw = in_history.where(raw, take_steps(future, later, in_future))
 
-    missing = op("IsNaN", raw)
-    scaled = op("Where", missing, ZERO, op("Div", op("Sub", raw, centre), scale))
-    scaled = op("Clip", scaled, -LARGEST_SCALED, LARGEST_SCALED)
-    known = by_token(op("Not", missing))
-    features = [by_token(inverse_sinh(g, scaled) if arcsinh else scaled), known]
+    missing = raw.is_missing()
+    scaled = missing.where(0, (raw - centre) / scale).clip(-LARGEST_SCALED, LARGEST_SCALED)
+    known = by_token(~missing)
+    features = [by_token(inverse_sinh(scaled) if arcsinh else scaled), known]
     if time_scale:
-        times = op("Where", op("Less", later, 0), offsets, later)
-        times = op("Where", op("Less", places, op("Mul", own_tokens, patch)), times, 0)
-        features.insert(0, by_token(op("Div", g.cast(times, np.float64), np.float64(time_scale))))
-    after_history = op("And", op("GreaterOrEqual", tokens, past), op("Less", tokens, own_tokens))
-    observed = op("Or", op("Greater", op("ReduceMax", known, [2], keepdims=0), 0.0), after_history)
-    queries = op("Add", op("Add", past, 1), op("Range", 0, ahead, 1))
-    indices = op("Squeeze", own_tokens, [1]), op("Squeeze", past, [1]), groups, queries
-    scaling = op(
-        "Reshape", op("Concat", centre, scale, axis=1), op("Concat", per_item, [2], axis=0)
-    )
-    patches = op("Concat", *features, axis=2)
-    return [patches, observed, *(g.cast(each, np.int32) for each in indices), scaling]
+        times = (places < own_tokens * patch).where((later < 0).where(offsets, later), 0)
+        features.insert(0, by_token(times.cast() / time_scale))
+    observed = (known.max().squeeze(2) > 0) | ((tokens >= past) & (tokens < own_tokens))
+    indices = own_tokens.squeeze(1), past.squeeze(1), groups, past + 1 + arange(ahead)
+    scaling = concat([centre, scale]).reshape(*per_item, 2)
+    return [concat(features), observed, *(each.cast(np.int32) for each in indices), scaling]
 
 
+@operator("ChronosQuantilesV1")
 def unscale_quantiles(
-    g: Builder,
-    x: Value,
-    scaling: Value,
-    future: Value | None,
-    *,
-    levels: int,
-    horizon: int,
-    arcsinh: int,
+    x: Value, scaling: Value, future: Value | None, *, levels: int, horizon: int, arcsinh: int
 ) -> list[Value]:
     """Turns x [rows, tokens, levels * patch] into the user's [batch, levels, horizon, channels].
 
     The first output is sorted over the levels, and the second is as the network gave it.
     """
-    op = g.op
-    x = op("Transpose", op("Reshape", x, [0, 0, levels, -1]), perm=[0, 2, 1, 3])
-    x = op("Reshape", x, op("Concat", op("Shape", scaling, end=2), [levels, -1], axis=0))
-    x = g.cast(op("Slice", x, [0], count_future_steps(g, future, horizon), [3]), np.float64)
-    if arcsinh:
-        x = op("Div", op("Sub", op("Exp", x), op("Exp", op("Neg", x))), np.float64(2))
-    centre, scale = g.node("Split", [op("Unsqueeze", scaling, [3])], 2, axis=2, num_outputs=2)
-    paths = op("Transpose", op("Add", op("Mul", x, scale), centre), perm=[0, 2, 3, 1])
-    quantiles, _ = g.node("TopK", [paths, [levels]], 2, axis=1, largest=0)
-    return [quantiles, paths]
-
-
-CHRONOS_PATCHES = Operator("ChronosPatchesV1", make_patches)
-CHRONOS_QUANTILES = Operator("ChronosQuantilesV1", unscale_quantiles)
+    x = x.reshape(0, 0, levels, -1).transpose(0, 2, 1, 3).reshape(scaling.shape(end=2), levels, -1)
+    x = x[..., : count_future_steps(x, future, horizon)].cast()
+    x = (x.exp() - (-x).exp()) / 2 if arcsinh else x
+    centre, scale = scaling[..., None].split(2, 2)
+    paths = (x * scale + centre).transpose(0, 2, 3, 1)
+    return [paths.top(levels, axis=1, largest=0)[0], paths]
 
 
 class ChronosFraming(Framing):
@@ -165,20 +119,19 @@ class ChronosFraming(Framing):
             shape = ["future_batch", "future_steps", "future_channels"]
             self.inputs["future"] = Port(np.float64, shape, default=np.zeros((0, 0, 0)))
         steps = contract.horizon if self.bolt else "horizon"
-        forecast = Port(np.float64, ["batch", len(contract.quantiles), steps, "channels"])
+        forecast: Shape = ["batch", len(contract.quantiles), steps, "channels"]
         self.outputs = {"quantiles": forecast, "paths": forecast}
         if contract.floored:
             self.inputs |= NEGATIVE_INPUT
         if contract.blend:
             self.inputs |= BLEND_INPUTS
-            self.outputs["mean"] = Port(np.float64, ["batch", steps, "channels"])
+            self.outputs["mean"] = ["batch", steps, "channels"]
         self.metadata = {"levels": json.dumps(contract.quantiles)}
 
-    def frame(self, call: Call[T], inputs: Mapping[str, T]) -> tuple[dict[str, T], T]:
+    def frame(self, inputs: Named) -> tuple[Named, Any]:
         """Makes the network's inputs, and each channel's centre and scale: [batch, channels, 2]."""
         contract = self.contract
-        *tokens, scaling = call(
-            CHRONOS_PATCHES,
+        *tokens, scaling = make_patches(
             inputs["values"],
             inputs["lengths"],
             inputs.get("future"),
@@ -190,11 +143,10 @@ class ChronosFraming(Framing):
         )
         return dict(zip(TOKEN_INPUTS, tokens, strict=True)), scaling
 
-    def forecast(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> list[T]:
+    def forecast(self, network: Inner, inputs: Named) -> list[Any]:
         """Gives the network's own quantiles in the user's units: sorted, and as they came."""
-        tokens, scaling = self.frame(call, inputs)
-        return call(
-            CHRONOS_QUANTILES,
+        tokens, scaling = self.frame(inputs)
+        return unscale_quantiles(
             network(tokens)["quantiles"],
             scaling,
             inputs.get("future"),
@@ -203,22 +155,20 @@ class ChronosFraming(Framing):
             arcsinh=int(self.contract.arcsinh),
         )
 
-    def wrap_network(
-        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
-    ) -> dict[str, T]:
-        quantiles, paths = self.forecast(call, network, inputs)
+    def wrap_network(self, network: Inner, inputs: Named) -> Named:
+        quantiles, paths = self.forecast(network, inputs)
         contract, outputs = self.contract, {"quantiles": quantiles}
         if contract.blend:
-            both = apply_blend(call, inputs, quantiles, contract.quantiles)
+            both = apply_blend(inputs, quantiles, contract.quantiles)
             outputs["quantiles"], outputs["mean"] = both
         if contract.floored:
             history, allowed = (inputs["values"], inputs["lengths"]), inputs["allow_negative"]
             for name, each in outputs.items():
-                (outputs[name],) = call(FLOOR, *history, each, allowed, context=contract.context)
+                (outputs[name],) = floor_at_zero(*history, each, allowed, context=contract.context)
         return outputs | {"paths": paths}
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        _, scaling = self.frame(Operator.run, self.with_defaults(inputs))
+        _, scaling = self.frame(self.with_defaults(inputs))
         centre, scale = np.moveaxis(scaling[:, None, None], -1, 0)
         scale = np.maximum(scale, 1e-9 * np.abs(centre))  # float64 holds no finer detail
         names = (name for name in ("paths", "quantiles") if name in self.outputs)
@@ -228,11 +178,13 @@ class ChronosFraming(Framing):
 
 DAMPED = 1  # its place among the classical methods
 GUIDE_BACKTEST = 16  # recent steps on which the guide's error is measured
-WIDEST_BAND = np.float64(6)  # in such errors; a normal 80% band spans 3.2
+WIDEST_BAND = 6  # in such errors; a normal 80% band spans 3.2
 
 
+# These two do too little work to need kernels.
+@operator("FillFutureV1")
 def fill_future(
-    g: Builder, classical: Value, errors: Value, seasons: Value, future: Value, small: Value
+    classical: Value, errors: Value, seasons: Value, future: Value, small: Value
 ) -> list[Value]:
     """Gives `future` [batch, steps, channels], or with `small` the guide in its place.
 
@@ -241,40 +193,25 @@ def fill_future(
     the widest 80% band that `trim_band` allows. The third is float32 [batch]: 1 where nothing is
     known of the future, and otherwise 0.
     """
-    op, reach, small = g.op, g.size(classical, 2), g.op("Gather", small, 0)
-    steps = op("Where", op("Greater", g.size(future, 0), 0), g.size(future, 1), reach)
-    places = op("Min", op("Range", 0, op("Squeeze", steps), 1), op("Sub", reach, 1))
-    guide, error = (
-        op("Gather", op("Gather", each, DAMPED, axis=1), places, axis=1)
-        for each in (classical, errors)
-    )
-    lacking = op("Sub", op("Shape", guide), op("Shape", future))
-    given = op("Pad", future, op("Concat", [0, 0, 0], lacking, axis=0), np.float64(np.nan))
-    trimmed = op("And", small, op("Unsqueeze", op("Greater", seasons, np.int32(1)), [1]))
-    widest = op("Where", trimmed, op("Mul", error, WIDEST_BAND), np.float64(np.inf))
-    unknown = op("ReduceMin", g.cast(op("IsNaN", given), np.float32), [1, 2], keepdims=0)
-    return [op("Where", small, guide, given), widest, unknown]
+    reach, small = classical.size(2), small[0]
+    places = arange(count_future_steps(future, future, reach).squeeze()).at_most(reach - 1)
+    guide, error = (each[:, DAMPED][:, places] for each in (classical, errors))
+    given = future.pad(*(guide.shape() - future.shape()).split(3, 0), value=np.nan)
+    widest = (small & (seasons > 1)[:, None]).where(error * WIDEST_BAND, np.inf)
+    unknown = given.is_missing().cast(np.float32).op("ReduceMin", [1, 2], keepdims=0)
+    return [small.where(guide, given), widest, unknown]
 
 
-def trim_band(
-    g: Builder, quantiles: Value, guide: Value, widest: Value, *, low: int, high: int
-) -> list[Value]:
+@operator("TrimBandV1")
+def trim_band(quantiles: Value, guide: Value, widest: Value, *, low: int, high: int) -> list[Value]:
     """Draws the quantiles towards the guide, where their 80% band is wider than `widest`.
 
     The small network takes a clean cycle for noise, while the guide's errors show that it is not.
     """
-    op = g.op
-    band = op("Sub", op("Gather", quantiles, high, axis=1), op("Gather", quantiles, low, axis=1))
-    too_wide = op("Greater", band, widest)
-    share = op("Where", too_wide, op("Div", widest, band), ONE)
-    shift = op("Where", too_wide, op("Mul", guide, op("Sub", ONE, share)), ZERO)
-    share, shift = (op("Unsqueeze", each, [1]) for each in (share, shift))
-    return [op("Add", op("Mul", quantiles, share), shift)]
-
-
-# These two do too little work to need kernels.
-FILL_FUTURE = Operator("FillFutureV1", fill_future)
-TRIM_BAND = Operator("TrimBandV1", trim_band)
+    band = quantiles[:, high] - quantiles[:, low]
+    too_wide = band > widest
+    share = too_wide.where(widest / band, 1)
+    return [quantiles * share[:, None] + too_wide.where(guide * (1 - share), 0)[:, None]]
 
 
 class ZeroShotFraming(ChronosFraming):
@@ -283,33 +220,31 @@ class ZeroShotFraming(ChronosFraming):
     def __init__(self, contract: ZeroShotContract) -> None:
         super().__init__(contract)
         self.inputs["small"] = Port(np.bool_, ["small_batch"], default=np.zeros(1, np.bool_))
-        self.outputs["seasons"] = Port(np.int32, ["batch", "channels"])
+        self.outputs["seasons"] = ["batch", "channels"]
         del self.outputs["paths"]
 
-    def add_guide(self, call: Call[T], inputs: Mapping[str, T]) -> Mapping[str, T]:
+    def add_guide(self, inputs: Named) -> Named:
         """Adds the seasons and the outputs of `fill_future`, unless they are there."""
         if "seasons" in inputs:
             return inputs
-        seasons = choose_seasons(call, inputs)
+        seasons = choose_seasons(inputs)
         sizes = {"window": WINDOW, "horizon": self.horizon, "backtest": GUIDE_BACKTEST}
-        classical = call(CLASSICAL_FORECASTS, inputs["values"], inputs["lengths"], seasons, **sizes)
-        filled = call(FILL_FUTURE, *classical, seasons, inputs["future"], inputs["small"])
+        classical = forecast_classically(inputs["values"], inputs["lengths"], seasons, **sizes)
+        filled = fill_future(*classical, seasons, inputs["future"], inputs["small"])
         names = "future", "widest", "unknown"
         return {**inputs, "seasons": seasons, **dict(zip(names, filled, strict=True))}
 
-    def frame(self, call: Call[T], inputs: Mapping[str, T]) -> tuple[dict[str, T], T]:
-        inputs = self.add_guide(call, inputs)
-        tokens, scaling = super().frame(call, inputs)
+    def frame(self, inputs: Named) -> tuple[Named, Any]:
+        inputs = self.add_guide(inputs)
+        tokens, scaling = super().frame(inputs)
         return tokens | {name: inputs[name] for name in ("small", "unknown")}, scaling
 
-    def forecast(self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]) -> list[T]:
-        quantiles, paths = super().forecast(call, network, inputs)
+    def forecast(self, network: Inner, inputs: Named) -> list[Any]:
+        quantiles, paths = super().forecast(network, inputs)
         low, high = map(self.contract.quantiles.index, (0.1, 0.9))
         operands = quantiles, inputs["future"], inputs["widest"]
-        return [*call(TRIM_BAND, *operands, low=low, high=high), paths]
+        return [*trim_band(*operands, low=low, high=high), paths]
 
-    def wrap_network(
-        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
-    ) -> dict[str, T]:
-        inputs = self.add_guide(call, inputs)
-        return super().wrap_network(call, network, inputs) | {"seasons": inputs["seasons"]}
+    def wrap_network(self, network: Inner, inputs: Named) -> Named:
+        inputs = self.add_guide(inputs)
+        return super().wrap_network(network, inputs) | {"seasons": inputs["seasons"]}

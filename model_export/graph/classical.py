@@ -3,51 +3,22 @@
 These are the standard bodies of the kernels in `kernels/classical/`.
 """
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
-from .builder import Builder, Expr, Operator, Port, Term, Value, concat
+from .builder import Operand, Port, Value, arange, concat, operator, scan, stack
 
 WINDOW = 1024  # steps: two cycles of the longest season, with room to spare
 HUGE = np.finfo(np.float64).max
 
 
-def divide_or_zero(a: Expr, b: Term) -> Expr:
+def divide_or_zero(a: Value, b: Operand) -> Value:
     """Divides a by b, and gives 0 where b is not positive."""
-    return (a.wrap_term(b) > 0).where(a / b, 0)
+    return (a.like(b) > 0).where(a / b, 0)
 
 
-def running_sum(x: Expr, axis: int = -1) -> Expr:
-    return Expr(x.graph, x.graph.op("CumSum", x.value, axis))
-
-
-def number_steps(x: Expr) -> Expr:
-    """Numbers the steps of x [batch, channels, steps] from 0."""
-    return Expr(x.graph, x.graph.count(x.value, 2)).cast()
-
-
-def scan(
-    step: Callable[..., Sequence[Expr]], states: Sequence[Expr], inputs: Sequence[Expr]
-) -> list[Expr]:
-    """Runs `step(*states, *slices)` along the inputs' last axis, which each slice keeps.
-
-    It returns the new states, then any outputs. Those come back stacked on a new last axis.
-    """
-    graph = inputs[0].graph
-    inner = graph.make_inner()
-    names = [inner.make_name("scanned") for _ in (*states, *inputs)]
-    results = step(*(Expr(inner, name) for name in names))
-    values = graph.node(
-        "Scan",
-        [*(each.value for each in states), *(each.unsqueeze(-1).value for each in inputs)],
-        len(results),
-        body=inner.as_subgraph(names, [each.value for each in results]),
-        num_scan_inputs=len(inputs),
-        scan_input_axes=[-2] * len(inputs),
-        scan_output_axes=[-1] * (len(results) - len(states)),
-    )
-    return [Expr(graph, value) for value in values]
+def spread_per_item(numbers: Value) -> Value:
+    """Reshapes int32 [batch] to float64 [batch, 1, 1]."""
+    return numbers.cast()[:, None, None]
 
 
 class Window:
@@ -57,13 +28,10 @@ class Window:
     `known` is. `time` counts from the first known step, and `size` is the steps from there on.
     """
 
-    def __init__(self, graph: Builder, values: Value, lengths: Value, window: int) -> None:
-        history = Expr(graph, values).transpose(0, 2, 1)
-        ends = Expr(graph, lengths).cast().unsqueeze(1, 2)
-        steps = Expr(graph, graph.size(values, 1)).cast().at_most(window).at_least(2)
-        places = Expr(graph, graph.op("Range", 0, steps.cast(np.int64).op("Squeeze").value, 1))
-        self.age = steps - 1 - places.cast()
-        raw = history.at(ends - 1 - self.age)
+    def __init__(self, values: Value, lengths: Value, window: int) -> None:
+        steps = values.size(1).at_most(window).at_least(2)
+        self.age = (steps - 1 - arange(steps.squeeze())).cast()
+        raw = values.transpose(0, 2, 1).at(spread_per_item(lengths) - 1 - self.age)
         known = abs(raw).fill_missing(np.inf) < np.inf
         self.known = known.cast()
         self.count = self.known.sum()
@@ -74,16 +42,16 @@ class Window:
         self.low, self.high = low / self.unit, high / self.unit
         self.size = (self.known * (self.age + 1)).max()
         self.time = self.size - 1 - self.age
-        self.start, self.last = steps - self.size, steps - 1
+        self.start, self.last = steps.cast() - self.size, steps.cast() - 1
 
-    def at(self, x: Expr, time: Term) -> Expr:
+    def at(self, x: Value, time: Operand) -> Value:
         """Takes x at these times, and 0 before the window."""
         return x.at((self.start + time).at_most(self.last)).fill_missing()
 
 
-def shift_right(x: Expr) -> Expr:
+def shift_right(x: Value) -> Value:
     """Gives each step the value of the one before, and the first step 0."""
-    return concat([x.wrap_term(np.zeros(1)).broadcast(x), x.slice(0, -1)])
+    return x[..., :-1].pad(0, 0, (1, 0))
 
 
 LONGEST = 366
@@ -95,39 +63,39 @@ LEAST_UNEXPLAINED = 1e-3  # or rounding would decide between an exact cycle and 
 CLEAR_RATIO, CLEAR_MARGIN = 1.2, 10  # by which another season must beat the calendar's
 
 
-def measure_surprises(window: Window) -> Expr:
+def measure_surprises(window: Window) -> Value:
     """Measures each step's distance from a fast moving average, centred and without outliers.
 
     Plain differences would bury a smooth cycle in noise, and levels would show false ones.
     """
     used = window.known * (window.time > 0).cast()
 
-    def step(level: Expr, x: Expr, known: Expr) -> list[Expr]:
+    def step(level: Value, x: Value, known: Value) -> list[Value]:
         distance = (x - level) * known
-        return [level + distance / 2, distance.op("Squeeze", [-1])]
+        return [level + distance / 2, distance.squeeze(-1)]
 
-    def subtract_mean(z: Expr) -> Expr:
+    def subtract_mean(z: Value) -> Value:
         return z - divide_or_zero(z.sum(), window.count - 1) * used
 
     z = subtract_mean(scan(step, [window.at(window.x, 0)], [window.x, used])[1])
     limit = SURPRISE_LIMIT * divide_or_zero(abs(z).sum(), window.count - 1)
-    return subtract_mean(z.at_most(limit).at_least(0 - limit))
+    return subtract_mean(z.clip_size(limit))
 
 
-def sum_explained_squares(window: Window, z: Expr, seasons: Expr) -> Expr:
+def sum_explained_squares(window: Window, z: Value, seasons: Value) -> Value:
     """Sums the squares that a mean for each phase explains: [batch, channels, seasons]."""
 
-    def fold(season: Expr) -> list[Expr]:
-        age, x, size = (Expr(season.graph, each.value) for each in (window.age, z, window.size))
-        sums = x.scatter(age % season, LONGEST)
-        longer = (size % season > np.arange(LONGEST)).cast()
-        return [divide_or_zero(sums * sums, size // season + longer).sum().op("Squeeze", [-1])]
+    def fold(season: Value) -> list[Value]:
+        sums = z.scatter(window.age % season, LONGEST)
+        longer = (window.size % season > np.arange(LONGEST)).cast()
+        return [divide_or_zero(sums * sums, window.size // season + longer).sum().squeeze(-1)]
 
     return scan(fold, [], [seasons])[0]
 
 
+@operator("ChooseSeasonV1")
 def choose_season(
-    graph: Builder, values: Value, lengths: Value, calendar_season: Value, *, window: int
+    values: Value, lengths: Value, calendar_season: Value, *, window: int
 ) -> list[Value]:
     """Chooses each channel's season: the calendar's own, unless the values clearly show another.
 
@@ -137,26 +105,22 @@ def choose_season(
 
     The result is int32 [batch, channels]. `calendar_season` is [batch or 1], and 0 where unknown.
     """
-    recent = Window(graph, values, lengths, window)
+    recent = Window(values, lengths, window)
     z = measure_surprises(recent)
     most = (recent.age.max() // 2 + 1).at_least(2).at_most(LONGEST)
-    places = graph.op("Range", 2, (most + 1).cast(np.int64).op("Squeeze").value, 1)
-    seasons = Expr(graph, places).cast()
+    seasons = arange(most.cast(np.int64).squeeze() - 1).cast() + 2
     share = sum_explained_squares(recent, z, seasons) / ((z * z).sum() + 1e-12)
     fit = (1 + seasons / 2 - recent.count) * (1 + LEAST_UNEXPLAINED - share).log()
     gains = (2 * seasons <= recent.count).where(fit - PHASE_COST * (seasons - 1), 0)
 
-    calendar = Expr(graph, calendar_season).cast().unsqueeze(1, 2)
+    calendar = spread_per_item(calendar_season)
     calendar_gain = seasons.equals(calendar).where(gains, 0).max().at_least(0)
     costs = np.where(np.isin(np.arange(LONGEST + 1), COMMON), COMMON_COST, RARE_COST)
-    gains = concat([recent.count * 0, gains - z.wrap_term(costs).at(seasons)])  # no season gains 0
-    best = gains.op("ArgMax", axis=-1).cast() + 1
+    gains = concat([recent.count * 0, gains - z.like(costs).at(seasons)])  # no season gains 0
+    best = gains.argmax().cast() + 1
     overrules = (calendar < 1) | (gains.max() > CLEAR_RATIO * calendar_gain + CLEAR_MARGIN)
     chosen = overrules.where(best, (calendar <= recent.size).where(calendar, 1))
-    return [chosen.op("Squeeze", [-1]).cast(np.int32).value]
-
-
-CHOOSE_SEASON = Operator("ChooseSeasonV1", choose_season)
+    return [chosen.squeeze(-1).cast(np.int32)]
 
 
 CYCLE_DECAY = 0.75  # a cycle's weight beside the next one's, so that the pattern can change
@@ -165,13 +129,13 @@ OUTLIER = 3  # in mean distances
 LEAST_FACTOR = 0.05
 
 
-def detrend(window: Window, season: Expr) -> tuple[Expr, Expr]:
+def detrend(window: Window, season: Value) -> tuple[Value, Value]:
     """Gives each step's distance from the centred moving average, and its weight."""
     wide, narrow = season // 2, (season - 1) // 2
     centre = window.time.at_least(wide).at_most(window.size - 1 - wide)
 
-    def sum_around(x: Expr) -> Expr:
-        sums = running_sum(x)
+    def sum_around(x: Value) -> Value:
+        sums = x.cumsum()
         wider, narrower = (
             window.at(sums, centre + half) - window.at(sums, centre - half - 1)
             for half in (wide, narrow)
@@ -192,21 +156,20 @@ class Decomposition:
     `leverage` is how much of each step's own noise its index has absorbed.
     """
 
-    def __init__(self, window: Window, season: Expr) -> None:
+    def __init__(self, window: Window, season: Value) -> None:
         self.window = window
         self.season = season = (2 * window.count >= 3 * season).where(season, 1)
         distance, weight = detrend(window, season)
         phase = window.time.at_least(0) % season
 
-        def by_phase(x: Expr) -> Expr:
-            places = phase.cast(np.int64)
-            return (window.known * 0).op("ScatterElements", places, x, axis=-1, reduction="add")
+        def by_phase(x: Value) -> Value:
+            return x.scatter(phase, phase.size(-1))
 
         totals = by_phase(weight)
         share = divide_or_zero(weight, totals.at(phase))
         usual = by_phase(share * distance).at(phase)
         limit = OUTLIER * divide_or_zero((weight * abs(distance - usual)).sum(), weight.sum())
-        distance = usual + (distance - usual).at_most(limit).at_least(0 - limit)
+        distance = usual + (distance - usual).clip_size(limit)
         index = by_phase(share * distance)
 
         # The James-Stein estimator: a pattern that noise could explain shrinks to nothing.
@@ -217,7 +180,7 @@ class Decomposition:
         kept = (signal - noise * (share * share).sum()).at_least(0) / (signal + 1e-12)
         self.index, self.leverage = kept * index, kept * share
 
-    def at(self, time: Expr) -> tuple[Expr, Expr]:
+    def at(self, time: Value) -> tuple[Value, Value]:
         """Gives the factors and shifts at these times, which may lie past the window."""
         index, positive = self.index.at(time.at_least(0) % self.season), self.window.low > 0
         factor = (1 + divide_or_zero(index, self.window.high)).at_least(LEAST_FACTOR)
@@ -233,7 +196,7 @@ EVEN_EVIDENCE = 0.7  # the squared t statistic at which three quarters of the sl
 LEAST_SQUARES = 1e-8  # below this, smoothers differ by rounding alone
 
 
-def fit_slope(y: Expr, window: Window) -> Expr:
+def fit_slope(y: Value, window: Window) -> Value:
     """Fits the least-squares slope. An unsteady series keeps half of it, as in the first Theta."""
     known = window.known
     offsets = known * (window.time - divide_or_zero((known * window.time).sum(), window.count))
@@ -252,27 +215,27 @@ class Smoothers:
     likelihood. The values are seasonally adjusted.
     """
 
-    def __init__(self, y: Expr, window: Window) -> None:
+    def __init__(self, y: Value, window: Window) -> None:
         self.slope = fit_slope(y, window)
         started = (window.time > 0).cast()
-        least_gains = 1 / running_sum(window.known).at_least(1)  # starts as the mean so far
-        zeros = y.wrap_term(np.zeros(len(LEVEL_GAINS))).broadcast(y)
+        least_gains = 1 / window.known.cumsum().at_least(1)  # starts as the mean so far
+        zeros = y.like(np.zeros(len(LEVEL_GAINS))).broadcast(y)
         states = [zeros + window.at(y, 0), zeros, zeros]
         inputs = [y, window.known * started, self.slope * started, least_gains]
         _, _, squares, levels, trends = scan(self.step, states, inputs)
 
-        def average(states: Expr, first: int, end: int) -> Expr:
-            own = squares.slice(first, end) + LEAST_SQUARES
-            weights = (own.min() / own).op("Pow", (window.count - 1) / 2)
-            weighted = (weights / weights.sum()).unsqueeze(-1) * states.slice(first, end, axis=2)
-            return weighted.sum(2).op("Squeeze", [2])
+        def average(states: Value, first: int, end: int) -> Value:
+            own = squares[..., first:end] + LEAST_SQUARES
+            weights = (own.min() / own) ** ((window.count - 1) / 2)
+            weighted = (weights / weights.sum())[..., None] * states[:, :, first:end]
+            return weighted.sum(2).squeeze(2)
 
         self.theta_level = average(levels, 0, THETAS)
         self.damped_level = average(levels, THETAS, len(LEVEL_GAINS))
         self.damped_trend = average(trends, THETAS, len(LEVEL_GAINS))
 
     @staticmethod
-    def step(*arrays: Expr) -> list[Expr]:
+    def step(*arrays: Value) -> list[Value]:
         level, trend, squares, y, known, drift, least_gain = arrays
         damped = DAMPING * trend
         expected = level + drift + damped
@@ -290,7 +253,7 @@ LEAST_FREEDOM = 0.3
 class Methods:
     """Theta, damped smoothing and seasonal naive, fitted to a window. A longer season is 1."""
 
-    def __init__(self, window: Window, season: Expr) -> None:
+    def __init__(self, window: Window, season: Value) -> None:
         season = ((season >= 1) & (season <= window.size)).where(season, 1)
         self.window, self.season = window, season
         self.seasonal = Decomposition(window, season)
@@ -300,7 +263,7 @@ class Methods:
         fitted = (self.smooth.theta_level + window.high) * factor + shift
         self.filled = (window.known > 0).where(window.x, fitted)
 
-    def forecast(self, origins: Expr, leads: Expr) -> Expr:
+    def forecast(self, origins: Value, leads: Value) -> Value:
         """Forecasts from `origins` at `leads`, n of each: [batch, channels, methods, n]."""
         window, smooth, times = self.window, self.smooth, origins + leads
         factor, shift = self.seasonal.at(times)
@@ -311,43 +274,37 @@ class Methods:
         damped = (window.at(smooth.damped_level, origins) + drift + bend) * factor + shift
         sources = times - ((leads - 1) // self.season + 1) * self.season
         naive = window.at(self.filled, (sources >= 0).where(sources, origins))
-        return concat([each.unsqueeze(2) for each in (theta, damped, naive)], axis=2)
+        return stack((theta, damped, naive), 2)
 
-    def errors(self, steps: Expr, count: int) -> Expr:
+    def errors(self, steps: Value, count: int) -> Value:
         """Measures mean absolute errors over rolling origins: [batch, channels, methods, horizon].
 
         `steps` is 1, 2, ... horizon, and each is tried on `count` recent targets.
         """
         window = self.window
-        leads = (steps.unsqueeze(1) + np.zeros(count)).op("Reshape", [-1])
-        ages = (0 * steps.unsqueeze(1) + np.arange(count)).op("Reshape", [-1])
+        leads = (steps[:, None] + np.zeros(count)).reshape(-1)
+        ages = (0 * steps[:, None] + np.arange(count)).reshape(-1)
         targets = window.size - 1 - ages * (2 * self.season // count).at_least(1)
         origins = targets - leads
         weights = window.at(window.known, targets) * (origins >= 0).cast() * TARGET_DECAY**ages
         # The seasonal indices have seen the targets, which flatters the first two methods.
         freedom = (1 - window.at(self.seasonal.leverage, targets)).at_least(LEAST_FREEDOM)
         inflated = weights / freedom
-        scaled = concat([each.unsqueeze(2) for each in (inflated, inflated, weights)], axis=2)
+        scaled = stack((inflated, inflated, weights), 2)
         made = self.forecast(origins, leads)
-        misses = scaled * abs(made - window.at(window.x, targets).unsqueeze(2))
+        misses = scaled * abs(made - window.at(window.x, targets)[:, :, None])
         sums, totals = (
-            each.op("Reshape", [0, 0, 0, -1, count]).sum().op("Squeeze", [-1])
-            for each in (misses, weights.unsqueeze(2))
+            each.reshape(0, 0, 0, -1, count).sum().squeeze(-1)
+            for each in (misses, weights[:, :, None])
         )
         # One imagined origin, whose error grows like a random walk's, covers leads with few others.
-        first = divide_or_zero(sums, totals).slice(0, 1)
+        first = divide_or_zero(sums, totals)[..., :1]
         return (sums + first * steps.sqrt()) / (totals + 1)
 
 
+@operator("ClassicalForecastsV1")
 def forecast_classically(
-    graph: Builder,
-    values: Value,
-    lengths: Value,
-    seasons: Value,
-    *,
-    window: int,
-    horizon: int,
-    backtest: int,
+    values: Value, lengths: Value, seasons: Value, *, window: int, horizon: int, backtest: int
 ) -> list[Value]:
     """Gives forecasts and errors, both [batch, methods, horizon, channels] in the user's units.
 
@@ -356,15 +313,12 @@ def forecast_classically(
     `seasons` is int32 [batch or 1, channels or 1]. A channel with no known value gets zeros, and so
     do all errors when `backtest` is 0.
     """
-    recent = Window(graph, values, lengths, window)
-    methods = Methods(recent, Expr(graph, seasons).cast().unsqueeze(2))
-    steps = recent.x.wrap_term(np.arange(1, horizon + 1))
+    recent = Window(values, lengths, window)
+    methods = Methods(recent, seasons.cast()[:, :, None])
+    steps = recent.x.like(np.arange(1, horizon + 1))
     forecasts = methods.forecast(recent.size - 1, steps)
     results = forecasts, methods.errors(steps, backtest) if backtest else 0 * forecasts
-    return [(each * recent.unit.unsqueeze(2)).transpose(0, 2, 3, 1).value for each in results]
-
-
-CLASSICAL_FORECASTS = Operator("ClassicalForecastsV1", forecast_classically)
+    return [(each * recent.unit[:, :, None]).transpose(0, 2, 3, 1) for each in results]
 
 
 NEGATIVE_INPUT = {
@@ -372,28 +326,17 @@ NEGATIVE_INPUT = {
 }
 
 
+@operator("FloorV1")
 def floor_at_zero(
-    graph: Builder,
-    values: Value,
-    lengths: Value,
-    forecasts: Value,
-    allow_negative: Value,
-    *,
-    context: int,
+    values: Value, lengths: Value, forecasts: Value, allow_negative: Value, *, context: int
 ) -> list[Value]:
     """Keeps the forecasts of a channel that was never negative at zero or above.
 
     `forecasts` is [batch, levels, horizon, channels], or has no levels, and keeps its shape.
     Only the newest `context` steps count. `allow_negative` is [batch or 1].
     """
-    history = Expr(graph, values).transpose(0, 2, 1)
-    ages = Expr(graph, lengths).cast().unsqueeze(1, 2) - number_steps(history)
-    negatives = ((history < 0) & (ages > 0) & (ages <= context)).cast().sum().transpose(0, 2, 1)
-    free = (negatives > 0) | Expr(graph, allow_negative).unsqueeze(1, 2)  # [batch, 1, channels]
-    shape = graph.op("Concat", graph.size(values, 0), [-1], graph.size(values, 2), axis=0)
-    lines = Expr(graph, graph.op("Reshape", forecasts, shape))
-    floored = (free.op("Not") & (lines < 0)).where(0, lines)
-    return [graph.op("Reshape", floored.value, graph.op("Shape", forecasts))]
-
-
-FLOOR = Operator("FloorV1", floor_at_zero)
+    ages = spread_per_item(lengths) - values.count(1).cast()[:, None]
+    negatives = ((values < 0) & (ages > 0) & (ages <= context)).cast().sum(1)
+    free = (negatives > 0) | allow_negative[:, None, None]  # [batch, 1, channels]
+    lines = forecasts.reshape(values.size(0), -1, values.size(2))
+    return [(~free & (lines < 0)).where(0, lines).reshape(forecasts.shape())]

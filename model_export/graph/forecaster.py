@@ -1,8 +1,8 @@
 """A trained forecaster's whole graph: raw values in, and quantiles in the user's units out."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Generic, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,9 +10,16 @@ from seqserve.core.arrays import Array, Floats, Tensors
 from seqserve.forecaster.covariates import CYCLE_DAYS, Covariate
 from seqserve.forecaster.trained import LEVELS, ForecasterContract
 
-from .builder import Builder, Expr, Operator, Port, Value, concat
-from .classical import CHOOSE_SEASON, FLOOR, LONGEST, NEGATIVE_INPUT, Window
-from .framing import Call, Framing, Inner, T, declare_series_inputs
+from .builder import Port, Value, concat, operator
+from .classical import (
+    LONGEST,
+    NEGATIVE_INPUT,
+    Window,
+    choose_season,
+    floor_at_zero,
+    spread_per_item,
+)
+from .framing import Framing, Inner, Named, declare_series_inputs
 from .guides import (
     CLASSICAL_GUIDES,
     GUIDES,
@@ -28,17 +35,18 @@ from .guides import (
     inverse_sinh,
     make_track_features,
     regress_on_covariates,
-    spread_per_item,
     take_newest_steps,
 )
-from .profiles import PROFILE_FEATURES, PROFILES
+from .profiles import PROFILE_FEATURES, append_profiles
+
+T = TypeVar("T")
 
 FEW_STEPS, FEW_CYCLES = 64, 5
 ROUNDING = 1e-9  # of a window's range
 
 
+@operator("ItemSeasonV1")
 def choose_item_seasons(
-    graph: Builder,
     values: Value,
     lengths: Value,
     found: Value,
@@ -53,35 +61,34 @@ def choose_item_seasons(
     a few steps cannot give. So a short channel that repeats exactly counts as a cycle too, and a
     series with a few noisy cycles keeps its `calendar_season`.
     """
-    length = spread_per_item(graph, lengths).at_most(context)
-    own = Expr(graph, found).cast().unsqueeze(2)
-    repeat = find_repeat(Window(graph, values, lengths, min(context, FEW_STEPS)))
+    length = spread_per_item(lengths).at_most(context)
+    own = found.cast()[:, :, None]
+    repeat = find_repeat(Window(values, lengths, min(context, FEW_STEPS)))
     own = (own.equals(1) & (length <= FEW_STEPS)).where(repeat, own).transpose(0, 2, 1)
-    voted = (own > 1).cast().scatter(own - 1, LONGEST).op("ArgMax", axis=-1).cast() + 1
-    given, usual = spread_per_item(graph, season), spread_per_item(graph, calendar_season)
+    voted = (own > 1).cast().scatter(own - 1, LONGEST).argmax().cast() + 1
+    given, usual = spread_per_item(season), spread_per_item(calendar_season)
     few_cycles = (usual < length) & (length < FEW_CYCLES * usual)
     chosen = (given > 0).where(given, (voted.equals(1) & few_cycles).where(usual, voted))
-    return [chosen.op("Squeeze", [1, 2]).cast(np.int32).value]
+    return [chosen.squeeze(1, 2).cast(np.int32)]
 
 
-def find_repeat(window: Window) -> Expr:
+def find_repeat(window: Window) -> Value:
     """Finds the shortest lag at which each channel repeats itself exactly, or 1."""
     x, lags = (window.known > 0).where(window.x, np.nan), np.arange(1, FEW_STEPS // 2 + 1)
-    earlier = (window.last - window.age - lags[:, None]).op("Reshape", [-1])
-    changes = x.unsqueeze(2) - x.at(earlier).op("Reshape", [0, 0, len(lags), -1])
+    earlier = (window.last - window.age - lags[:, None]).reshape(-1)
+    changes = x[:, :, None] - x.at(earlier).reshape(0, 0, len(lags), -1)
     distance, pairs = (
-        each.sum().op("Squeeze", [-1])
-        for each in (abs(changes).fill_missing(), changes.mark_seen())
+        each.sum().squeeze(-1) for each in (abs(changes).fill_missing(), changes.mark_seen())
     )
-    return ((distance < ROUNDING) & (pairs >= lags)).cast().op("ArgMax", axis=-1).cast() + 1
+    return ((distance < ROUNDING) & (pairs >= lags)).cast().argmax().cast() + 1
 
 
 HISTORY_FEATURES = 3
 LOG_DISTANCE = 12.0  # bounds the network's logarithms
 
 
+@operator("ForecastFrameV1")
 def frame_windows(
-    graph: Builder,
     values: Value,
     lengths: Value,
     seasons: Value | None,
@@ -110,76 +117,59 @@ def frame_windows(
     tracks] and the features of the horizon [rows, horizon, n], all float32, then the base [batch,
     targets, horizon], the unit [batch, targets], and the band's widening [batch, targets].
     """
-    if log_unit:
-        values = inverse_sinh(Expr(graph, values) / Expr(graph, log_unit)).value
-    raw = take_newest_steps(graph, values, lengths, context)
-    period = (
-        spread_per_item(graph, seasons) if seasons else raw.wrap_term(np.full((1, 1, 1), season))
-    )
+    values = inverse_sinh(values / log_unit) if log_unit else values
+    raw = take_newest_steps(values, lengths, context)
+    period = spread_per_item(seasons) if seasons else raw.like(np.full((1, 1, 1), season))
     window = SeasonalWindow(raw, period, context, horizon)
     history = window.history()
 
-    def for_targets(shared: Expr) -> Expr:
-        return shared.unsqueeze(1).broadcast(history, 2)
+    def for_targets(shared: Value) -> Value:
+        return shared[:, None].broadcast(history, 2)
 
-    side, ahead = (
-        [],
-        [window.guides(Window(graph, values, lengths, context) if classical else None)],
-    )
+    side, ahead = [], [window.guides(Window(values, lengths, context) if classical else None)]
     if days and cycle_days:
-        ahead.append(for_targets(encode_calendar(Expr(graph, days), Expr(graph, cycle_days))))
+        ahead.append(for_targets(encode_calendar(days, cycle_days)))
     if covariates and tracks:
-        columns, table = take_newest_steps(graph, covariates, lengths, context), Expr(graph, tracks)
+        columns = take_newest_steps(covariates, lengths, context)
         if past_tracks:
-            past = encode_tracks(columns, table.slice(0, past_tracks, axis=0))
+            past = encode_tracks(columns, tracks[:past_tracks])
             side.append(for_targets(make_track_features(past, context)))
         if future and known_tracks:
-            so_far = columns.slice(past_columns, past_columns + known_columns, axis=1)
-            joined = concat([so_far, Expr(graph, future).transpose(0, 2, 1)])
-            rows = table.slice(past_tracks, past_tracks + known_tracks, axis=0)
-            known = encode_tracks(joined, rows, past_columns)
+            joined = concat([columns[:, past_columns:], future.transpose(0, 2, 1)])
+            known = encode_tracks(joined, tracks[past_tracks:], past_columns)
             found = for_targets(make_track_features(known, context))
-            side.append(found.slice(0, context, axis=2))
-            ahead.append(found.slice(context, context + horizon, axis=2))
+            side.append(found[:, :, :context])
             target, level = window.x / window.error, bool(classical)
-            ahead.append(
-                regress_on_covariates(target, known, period, context, horizon, with_level=level)
-            )
+            fits = regress_on_covariates(target, known, period, context, horizon, with_level=level)
+            ahead += [found[:, :, context:], fits]
 
-    framed = [flatten_rows(history), flatten_rows(concat(side or [history.slice(0, 0)]))]
-    framed.append(flatten_rows(concat(ahead)))
+    framed = map(flatten_rows, (history, concat(side or [history[..., :0]]), concat(ahead)))
     widening = window.recent_error().sqrt() if classical else 0 * window.error + 1
-    factors = (each.op("Squeeze", [2]).value for each in (window.unit(), widening))
-    return [*framed, window.base().value, *factors]
+    return [*framed, window.base(), window.unit().squeeze(2), widening.squeeze(2)]
 
 
-def flatten_rows(x: Expr) -> Value:
+def flatten_rows(x: Value) -> Value:
     """Reshapes [batch, targets, steps, features] to float32 [rows, steps, features]."""
-    graph = x.graph
-    rows = graph.op("Mul", graph.size(x.value, 0), graph.size(x.value, 1))
-    shape = graph.op("Concat", rows, graph.op("Shape", x.value, start=2), axis=0)
-    return graph.op("Reshape", x.cast(np.float32).value, shape, allowzero=1)
+    return x.cast(np.float32).reshape(x.size(0) * x.size(1), x.shape(2), allowzero=1)
 
 
-def number_channels(graph: Builder, unit: Value) -> list[Value]:
+@operator("ForecastChannelsV1")
+def number_channels(unit: Value) -> list[Value]:
     """Gives each row's place among the targets, int32 [rows, 1], and its item, int32 [rows]."""
-    items, places = graph.op("Unsqueeze", graph.count(unit, 0), [1]), graph.count(unit, 1)
-    shape = graph.op("Shape", unit)
-    return [
-        graph.op("Reshape", graph.op("Expand", graph.cast(each, np.int32), shape), flat)
-        for each, flat in ((places, [-1, 1]), (items, [-1]))
-    ]
+    places, items = unit.count(1).cast(np.int32), unit.count(0).cast(np.int32)[:, None]
+    return [places.expand(unit.shape()).reshape(-1, 1), items.expand(unit.shape()).reshape(-1)]
 
 
-def encode_static(graph: Builder, columns: Value, tracks: Value, unit: Value) -> list[Value]:
+@operator("ForecastStaticV1")
+def encode_static(columns: Value, tracks: Value, unit: Value) -> list[Value]:
     """Encodes each item's `columns` as float32 [rows, 1, tracks]; 0 where missing."""
-    encoded = encode_tracks(Expr(graph, columns).unsqueeze(2), Expr(graph, tracks))
-    shared = encoded.fill_missing().clip_size(LIMIT / 2).transpose(0, 2, 1).unsqueeze(1)
-    return [flatten_rows(shared.broadcast(Expr(graph, unit).unsqueeze(2, 3), 2))]
+    encoded = encode_tracks(columns[:, :, None], tracks)
+    shared = encoded.fill_missing().clip_size(LIMIT / 2).transpose(0, 2, 1)[:, None]
+    return [flatten_rows(shared.broadcast(unit[:, :, None, None], 2))]
 
 
+@operator("ForecastBandsV1")
 def make_quantiles(
-    graph: Builder,
     forecast: Value,
     base: Value,
     unit: Value,
@@ -193,29 +183,17 @@ def make_quantiles(
     `forecast` [rows, horizon, 3] holds the median and the log distances. A quantile lies at its
     factor times the distance below where that is negative, and else times the distance above.
     """
-    shape = graph.op("Concat", graph.op("Shape", base), [3], axis=0)
-    outputs = Expr(graph, graph.op("Reshape", forecast, shape, allowzero=1)).cast()
+    outputs = forecast.reshape(base.shape(), 3, allowzero=1).cast()
     outputs = outputs.transpose(0, 3, 2, 1)  # [batch, 3, horizon, targets]
-    scale = Expr(graph, unit).unsqueeze(1, 2)
-    naive = Expr(graph, base).transpose(0, 2, 1).unsqueeze(1)
-    median = naive + scale * outputs.slice(0, 1, axis=1)
-    logarithms = outputs.slice(1, 3, axis=1).clip_size(LOG_DISTANCE)
-    distances = logarithms.op("Exp") * Expr(graph, stretch).unsqueeze(1) * scale
-    distances *= Expr(graph, widening).unsqueeze(1, 2)
-    multiples = Expr(graph, factors).unsqueeze(1, 2)
-    sides = (Expr(graph, factors) >= 0).cast(np.int64)
-    quantiles = median + multiples * distances.op("Gather", sides, axis=1)
+    scale = unit[:, None, None]
+    median = base.transpose(0, 2, 1)[:, None] + scale * outputs[:, :1]
+    distances = outputs[:, 1:].clip_size(LOG_DISTANCE).exp() * stretch[:, None] * scale
+    distances *= widening[:, None, None]
+    quantiles = median + factors[:, None, None] * distances[:, (factors >= 0).cast(np.int64)]
     if log_unit:
-        power = quantiles.op("Exp")
-        quantiles = Expr(graph, log_unit) * (power - 1 / power) / 2
-    return [quantiles.value]
-
-
-SEASON = Operator("ItemSeasonV1", choose_item_seasons)
-FRAME = Operator("ForecastFrameV1", frame_windows)
-CHANNELS = Operator("ForecastChannelsV1", number_channels)
-STATIC = Operator("ForecastStaticV1", encode_static)
-BANDS = Operator("ForecastBandsV1", make_quantiles)
+        power = quantiles.exp()
+        quantiles = log_unit * (power - 1 / power) / 2
+    return [quantiles]
 
 
 class Scaling(NamedTuple, Generic[T]):
@@ -264,7 +242,7 @@ class ForecasterFraming(Framing):
         calibration = contract.calibration
         self.factors = calibration.factors
         self.stretch = np.asarray(calibration.stretch(contract.horizon), np.float64)
-        self.inputs, self.outputs = self._declare_ports()
+        self._declare_ports()
         self.metadata = {"levels": json.dumps(LEVELS)}
 
     @property
@@ -282,11 +260,11 @@ class ForecasterFraming(Framing):
         of_profiles = PROFILE_FEATURES if self.contract.profile else 0
         return len(guides) + 2 * len(self.cycle_days) + of_covariates + of_profiles
 
-    def _declare_ports(self) -> tuple[dict[str, Port], dict[str, Port]]:
+    def _declare_ports(self) -> None:
         contract, horizon = self.contract, self.contract.horizon
         targets = len(contract.columns.targets) if contract.columns else "targets"
-        inputs = declare_series_inputs(targets)
-        outputs = {"quantiles": Port(np.float64, ["batch", len(LEVELS), horizon, targets])}
+        self.inputs = inputs = declare_series_inputs(targets)
+        self.outputs = {"quantiles": ["batch", len(LEVELS), horizon, targets]}
         if columns := self.sizes["past_columns"] + self.sizes["known_columns"]:
             inputs["covariates"] = Port(np.float64, ["batch", "steps", columns])
         if contract.static:
@@ -301,24 +279,21 @@ class ForecasterFraming(Framing):
         if contract.season is None:
             for name in ("season", "calendar_season"):
                 inputs[name] = Port(np.int32, [f"{name}_rows"], np.zeros(1, np.int32))
-            outputs["seasons"] = Port(np.int32, ["batch"])
-        return inputs, outputs
+            self.outputs["seasons"] = ["batch"]
 
-    def wrap_network(
-        self, call: Call[T], network: Inner[T], inputs: Mapping[str, T]
-    ) -> dict[str, T]:
-        contract, seasons = self.contract, self._choose_seasons(call, inputs)
-        framed, scaling = self._frame(call, inputs, seasons)
+    def wrap_network(self, network: Inner, inputs: Named) -> Named:
+        contract, seasons = self.contract, self._choose_seasons(inputs)
+        framed, scaling = self._frame(inputs, seasons)
         if len(contract.mean) > 1:
-            framed["channels"], groups = call(CHANNELS, scaling.unit)
+            framed["channels"], groups = number_channels(scaling.unit)
             if contract.mixed:
                 framed["groups"] = groups
         forecast = network(framed)["forecast"]
-        (quantiles,) = call(BANDS, forecast, *scaling, self.factors, self.stretch, self.log_unit)
+        (quantiles,) = make_quantiles(forecast, *scaling, self.factors, self.stretch, self.log_unit)
         if contract.floored:
             allowed = np.zeros(1, np.bool_) if contract.sparse else inputs["allow_negative"]
             history = inputs["values"], inputs["lengths"]
-            (quantiles,) = call(FLOOR, *history, quantiles, allowed, context=contract.context)
+            (quantiles,) = floor_at_zero(*history, quantiles, allowed, context=contract.context)
         return {"quantiles": quantiles} | ({} if seasons is None else {"seasons": seasons})
 
     def frame(self, inputs: Tensors) -> tuple[Tensors, Scaling[Floats]]:
@@ -327,8 +302,7 @@ class ForecasterFraming(Framing):
         A row is one channel. The caller adds `channels` and `groups`.
         """
         inputs = self.with_defaults(inputs)
-        seasons = self._choose_seasons(Operator.run, inputs)
-        framed, scaling = self._frame(Operator.run, inputs, seasons)
+        framed, scaling = self._frame(inputs, self._choose_seasons(inputs))
         return framed, Scaling(*(each.reshape(scaling.unit.size, -1) for each in scaling))
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -339,26 +313,22 @@ class ForecasterFraming(Framing):
             return rows.reshape(items, 1, targets, -1).mT
 
         scale = by_step(np.where(unit > 0, unit, np.abs(base[:, :1]) + 1))
-        return {
-            "quantiles": (self.contract.scale_values(outputs["quantiles"]) - by_step(base)) / scale
-        }
+        quantiles = self.contract.scale_values(outputs["quantiles"])
+        return {"quantiles": (quantiles - by_step(base)) / scale}
 
-    def _choose_seasons(self, call: Call[T], inputs: Mapping[str, T]) -> T | None:
+    def _choose_seasons(self, inputs: Named) -> Any:
         if self.contract.season:
             return None
         history, context = (inputs["values"], inputs["lengths"]), self.contract.context
         # With no calendar: this network does better with no season than with a doubtful one.
-        (found,) = call(CHOOSE_SEASON, *history, np.zeros(1, np.int32), window=context)
+        (found,) = choose_season(*history, np.zeros(1, np.int32), window=context)
         hints = inputs["season"], inputs["calendar_season"]
-        return call(SEASON, *history, found, *hints, context=context)[0]
+        return choose_item_seasons(*history, found, *hints, context=context)[0]
 
-    def _frame(
-        self, call: Call[T], inputs: Mapping[str, T], seasons: T | None
-    ) -> tuple[dict[str, T], Scaling[T]]:
-        history, covariates, future, *scaling = call(
-            FRAME,
-            inputs["values"],
-            inputs["lengths"],
+    def _frame(self, inputs: Named, seasons: Any) -> tuple[Named, Scaling[Any]]:
+        series = inputs["values"], inputs["lengths"]
+        history, covariates, future, *scaling = frame_windows(
+            *series,
             seasons,
             inputs.get("covariates"),
             inputs.get("future"),
@@ -369,12 +339,12 @@ class ForecasterFraming(Framing):
             **self.sizes,
         )
         if profile := self.contract.profile:
-            operands = inputs["values"], inputs["lengths"], future, *scaling[:2], self.log_unit
             sizes = {"context": self.contract.context, "season": self.sizes["season"]}
-            (future,) = call(PROFILES, *operands, **sizes, **profile.model_dump(exclude={"window"}))
+            sizes |= {"period": profile.period, "cycles": profile.cycles}
+            (future,) = append_profiles(*series, future, *scaling[:2], self.log_unit, **sizes)
         framed = {"history": history, "future": future}
         if len(self.tracks):
             framed["covariates"] = covariates
         if self.contract.static:
-            (framed["static"],) = call(STATIC, inputs["static"], self.static_tracks, scaling[1])
+            (framed["static"],) = encode_static(inputs["static"], self.static_tracks, scaling[1])
         return framed, Scaling(*scaling)

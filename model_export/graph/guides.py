@@ -7,66 +7,66 @@ import math
 
 import numpy as np
 
-from .builder import Builder, Expr, Value, concat
-from .classical import Methods, Window
+from .builder import Value, concat, scan, stack
+from .classical import Methods, Window, spread_per_item
 
 LIMIT = 12.0  # of any scaled input
 LARGEST_RATIO = 1e150  # its square is finite
 
 
-def spread_per_item(graph: Builder, numbers: Value) -> Expr:
-    """Reshapes int32 [batch] to float64 [batch, 1, 1]."""
-    return Expr(graph, numbers).cast().unsqueeze(1, 2)
-
-
-def take_newest_steps(graph: Builder, values: Value, lengths: Value, count: int) -> Expr:
+def take_newest_steps(values: Value, lengths: Value, count: int) -> Value:
     """Takes the window at the end of padded [batch, steps, columns]. NaN fills a short one."""
-    places = spread_per_item(graph, lengths) + np.arange(-count, 0)
-    return Expr(graph, values).transpose(0, 2, 1).at(places)
+    places = spread_per_item(lengths) + np.arange(-count, 0)
+    return values.transpose(0, 2, 1).at(places)
 
 
-def inverse_sinh(x: Expr) -> Expr:
+def inverse_sinh(x: Value) -> Value:
     """Computes asinh: a logarithm that takes 0 and negative values too."""
     size = abs(x).at_most(LARGEST_RATIO)
     return x.is_missing().where(x, x.op("Sign") * (size + (size * size + 1).sqrt()).log())
 
 
-def take_newest_value(x: Expr, steps: int) -> Expr:
+def round_to_float32(x: Value) -> Value:
+    """Rounds to the nearest float32, and stays float64."""
+    return x.cast(np.float32).cast()
+
+
+def take_newest_value(x: Value, steps: int) -> Value:
     """Takes the last value that is not NaN, or 0."""
     return x.at((x.mark_seen() * np.arange(1, steps + 1)).max() - 1).fill_missing()
 
 
-def measure_spread(x: Expr, steps: int) -> tuple[Expr, Expr]:
+def measure_spread(x: Value, steps: int) -> tuple[Value, Value]:
     """Gives the mean, and the mean distance from it."""
     newest = take_newest_value(x, steps)  # measured from it, a constant has a spread of exactly 0
     centre = newest + (x - newest).mean_seen()
     return centre, abs(x - centre).mean_seen()
 
 
-def standardize(values: Expr, steps: int) -> tuple[Expr, Expr, Expr]:
+def standardize(values: Value, steps: int) -> tuple[Value, Value, Value]:
     """Scales the values, and gives their mean and spread too."""
     centre, spread = measure_spread(values, steps)
-    return ((values - centre) / (spread > 0).where(spread, 1)).round_to_float32(), centre, spread
+    return round_to_float32((values - centre) / (spread > 0).where(spread, 1)), centre, spread
 
 
 class Phases:
     """Groups the steps of a window and of its horizon by their place in a cycle."""
 
-    def __init__(self, period: Expr, context: int, horizon: int) -> None:
-        ages = period.wrap_term(np.arange(context)[::-1])
+    def __init__(self, period: Value, context: int, horizon: int) -> None:
+        ages = period.like(np.arange(context)[::-1])
         self.cycles_ago = ages // period
-        self.cycles_ahead = period.wrap_term(np.arange(horizon)) // period + 1
+        self.cycles_ahead = period.like(np.arange(horizon)) // period + 1
         # A slot is the age of a phase's newest step. Phases older than the window share the last.
         self.slots = context + 1
         self.past = ages % period
         self.ahead = (period * self.cycles_ahead - np.arange(1, horizon + 1)).at_most(context)
 
-    def mean(self, x: Expr, weights: Expr | float = 1, tiny: float = 1e-9) -> Expr:
+    def mean(self, x: Value, weights: Value | float = 1, tiny: float = 1e-9) -> Value:
         """Averages each slot with these weights. An empty one gives 0."""
         total = (x.fill_missing() * weights).scatter(self.past, self.slots)
         return total / ((x.mark_seen() * weights).scatter(self.past, self.slots) + tiny)
 
-    def take_newest(self, x: Expr) -> Expr:
+    def take_newest(self, x: Value) -> Value:
         """Takes the newest value of each slot, or NaN."""
         numbered = x.mark_seen() * np.arange(1, self.slots)
         return x.at(numbered.scatter(self.past, self.slots, "max") - 1)
@@ -121,35 +121,34 @@ class SeasonalWindow:
     `values` is [batch, targets, context], and `season` [batch or 1, 1, 1].
     """
 
-    def __init__(self, values: Expr, season: Expr, context: int, horizon: int) -> None:
+    def __init__(self, values: Value, season: Value, context: int, horizon: int) -> None:
         self.values, self.season, self.context, self.horizon = values, season, context, horizon
         self.x, self.centre, self.spread = standardize(values, context)
         self.phases = Phases(season, context, horizon)
         self.change = self.changes(season)
         # The spread counts as one more error, which keeps the unit of an exact cycle above 0.
-        self.error = (abs(self.change).fill_missing().sum() + 1) / (
-            self.change.mark_seen().sum() + 1
-        )
+        errors = abs(self.change).fill_missing().sum()
+        self.error = (errors + 1) / (self.change.mark_seen().sum() + 1)
         self.last = take_newest_value(self.x, context)
         cycle = self.phases.take_newest(self.x).fill_missing(self.last)
         self.naive = cycle.at(self.phases.ahead)
         self.deviation = self.x - cycle.at(self.phases.past)
 
-    def changes(self, lag: Expr | int) -> Expr:
+    def changes(self, lag: Value | int) -> Value:
         return self.x - self.x.at(np.arange(self.context) - lag)
 
-    def base(self) -> Expr:
+    def base(self) -> Value:
         """Gives the seasonal naive forecast in the user's units: [batch, targets, horizon]."""
         return self.centre + self.spread * self.naive
 
-    def unit(self) -> Expr:
+    def unit(self) -> Value:
         """Gives that forecast's mean error in the user's units, 0 for a constant.
 
         It is [batch, targets, 1].
         """
         return self.spread * self.error
 
-    def history(self) -> Expr:
+    def history(self) -> Value:
         """Gives each step's value, its change over a season, and 1 for a hole.
 
         It is [batch, targets, context, 3].
@@ -159,17 +158,17 @@ class SeasonalWindow:
             (self.change / self.error).fill_missing(),
             1 - self.x.mark_seen(),
         )
-        return concat([each.unsqueeze(3) for each in features]).clip_size(LIMIT)
+        return stack(features).clip_size(LIMIT)
 
-    def recent_error(self) -> Expr:
+    def recent_error(self) -> Value:
         """Measures the newest errors as a multiple of the unit: [batch, targets, 1]."""
         decay = 1 - 1 / self.season.at_least(LEAST_MEMORY)
-        weights = decay.op("Pow", np.arange(self.context)[::-1])
+        weights = decay ** np.arange(self.context)[::-1]
         weights = (weights > LEAST_WEIGHT).where(weights, 0) * self.change.mark_seen()
         errors = (weights * abs(self.change).fill_missing()).sum() / self.error
         return (errors + USUAL_ERRORS) / (weights.sum() + USUAL_ERRORS)
 
-    def guides(self, classical: Window | None) -> Expr:
+    def guides(self, classical: Window | None) -> Value:
         """Makes [batch, targets, horizon, guides]. `classical` holds the same values."""
         bounded = self.profiles() | self.last_values() | self.make_weekly_guides()
         guides = {name: self.in_units(each, GUIDE_SIZE) for name, each in bounded.items()}
@@ -177,16 +176,14 @@ class SeasonalWindow:
         guides |= self.constants()
         guides |= self.make_classical_guides(classical) if classical else {}
         names = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
-        return concat([(guides[name] + np.zeros(self.horizon)).unsqueeze(3) for name in names])
+        return stack([guides[name] + np.zeros(self.horizon) for name in names])
 
-    def make_classical_guides(self, window: Window) -> dict[str, Expr]:
+    def make_classical_guides(self, window: Window) -> dict[str, Value]:
         methods = Methods(window, (self.season <= window.size).where(self.season, 1))
-        made = methods.forecast(
-            window.size - 1, self.season.wrap_term(np.arange(1, self.horizon + 1))
-        )
+        made = methods.forecast(window.size - 1, window.x.like(np.arange(1, self.horizon + 1)))
 
-        def guide(method: int) -> Expr:
-            forecast = made.slice(method, method + 1, axis=2).op("Squeeze", [2]) * window.unit
+        def guide(method: int) -> Value:
+            forecast = made[:, :, method] * window.unit
             distance = (forecast - self.centre) / self.spread - self.naive
             return self.in_units((self.spread > 0).where(distance, 0), LIMIT)
 
@@ -199,14 +196,14 @@ class SeasonalWindow:
             "zero_share": (window.low < 0).where(0, zeros),
         }
 
-    def in_units(self, guide: Expr, largest: float) -> Expr:
+    def in_units(self, guide: Value, largest: float) -> Value:
         size = (guide * guide).mean_seen().sqrt()
         return guide / self.error.at_least(size / largest)
 
-    def profile(self, phases: Phases, decay: float) -> Expr:
+    def profile(self, phases: Phases, decay: float) -> Value:
         return phases.mean(self.deviation, (decay**phases.cycles_ago).at_least(LEAST_WEIGHT))
 
-    def profiles(self) -> dict[str, Expr]:
+    def profiles(self) -> dict[str, Value]:
         guides = {}
         for name, decay in DECAYS.items():
             profile = self.profile(self.phases, decay)
@@ -214,11 +211,11 @@ class SeasonalWindow:
             guides[f"{name}_shape"] = profile.at(self.phases.ahead) - level
         return guides
 
-    def last_values(self) -> dict[str, Expr]:
-        last_change = self.change.slice(self.context - 1, self.context).fill_missing()
+    def last_values(self) -> dict[str, Value]:
+        last_change = self.change[..., -1:].fill_missing()
         return {"last_value": self.last - self.naive, "last_change": last_change}
 
-    def trends(self) -> dict[str, Expr]:
+    def trends(self) -> dict[str, Value]:
         recent = self.season.at_least(4) > np.arange(self.context)[::-1]
         recent_change = recent.where(self.change, np.nan)
         return {
@@ -226,14 +223,14 @@ class SeasonalWindow:
             "recent_trend": recent_change.mean_seen() * self.phases.cycles_ahead,
         }
 
-    def make_weekly_guides(self) -> dict[str, Expr]:
+    def make_weekly_guides(self) -> dict[str, Value]:
         week = WEEK * self.season
         phases, fits = Phases(week, self.context, self.horizon), week + self.season <= self.context
         profile = self.profile(phases, DECAYS["recent"]).at(phases.ahead)
         change = self.changes(week).at(self.context - 1 - self.phases.ahead).fill_missing()
         return {"weekly_profile": fits.where(profile, 0), "weekly_change": fits.where(change, 0)}
 
-    def constants(self) -> dict[str, Expr]:
+    def constants(self) -> dict[str, Value]:
         step_error = abs(self.changes(1)).mean_seen()
         return {
             "cycle_error": self.error.log() / 2,
@@ -257,42 +254,41 @@ RIDGE = 0.05
 LEAST_VARIANCE = 1e-7
 
 
-def encode_tracks(columns: Expr, tracks: Expr, first_column: int = 0) -> Expr:
+def encode_tracks(columns: Value, tracks: Value, first_column: int = 0) -> Value:
     """Turns [batch, columns, steps] into [batch, tracks, steps]. NaN stays.
 
     Each row of `tracks` holds a column, a mean, a deviation, and a category or a kind of number.
     Near the mean, a number on a log scale has the same score as a plain one.
     """
-    column, mean, deviation, category = (tracks.slice(field, field + 1) for field in range(4))
-    places = (column - first_column).op("Squeeze", [1]).cast(np.int64)
-    raw = columns.op("Gather", places, axis=1)
+    column, mean, deviation, category = tracks.split(4, 1)
+    raw = columns[:, (column - first_column).squeeze(1).cast(np.int64)]
     logged = mean * (raw / mean).at_least(LEAST_RATIO).log()
     distance = category.equals(LOG_NUMBER).where(logged, raw - mean)
     scores = (category < 0).where(distance / deviation, raw.equals(category).cast())
-    return raw.is_missing().where(np.nan, scores.clip_size(1e6).round_to_float32())
+    return raw.is_missing().where(np.nan, round_to_float32(scores.clip_size(1e6)))
 
 
-def make_track_features(tracks: Expr, context: int) -> Expr:
+def make_track_features(tracks: Value, context: int) -> Value:
     """Turns [batch, tracks, steps] into [batch, steps, 3 * tracks]. `context` steps are past.
 
     Each track comes in training z-scores, scaled by its own past, and as a flag on its holes.
     """
-    centre, spread = measure_spread(tracks.slice(0, context), context)
+    centre, spread = measure_spread(tracks[..., :context], context)
     own = (tracks - centre) / (spread > 1e-6).where(spread, 1)
     found = concat([tracks, own, 1 - tracks.mark_seen()], axis=1)
     return found.fill_missing().clip_size(LIMIT / 2).transpose(0, 2, 1)
 
 
-def encode_calendar(days: Expr, cycle_days: Expr) -> Expr:
+def encode_calendar(days: Value, cycle_days: Value) -> Value:
     """Turns days [batch, horizon] into a sine, then a cosine, for each cycle; 0 if undated."""
-    turns = (days.unsqueeze(2) / cycle_days % 1 + 1) % 1
+    turns = (days[:, :, None] / cycle_days % 1 + 1) % 1
     angles = (math.tau * turns).cast(np.float32)
     return concat([angles.op("Sin"), angles.op("Cos")]).cast().fill_missing()
 
 
 def regress_on_covariates(
-    target: Expr, known: Expr, season: Expr, context: int, horizon: int, *, with_level: bool
-) -> Expr:
+    target: Value, known: Value, season: Value, context: int, horizon: int, *, with_level: bool
+) -> Value:
     """Regresses the target's coming surprises on those of `known`: [batch, targets, horizon, n].
 
     `target` is [batch, targets, context], and `known` [batch, tracks, context + horizon]. The fit
@@ -301,17 +297,17 @@ def regress_on_covariates(
     mean, and the recent mean of what that fit leaves over.
     """
     phases = Phases(season, context, horizon)
-    past, ahead = known.slice(0, context), known.slice(context, context + horizon)
+    past, ahead = known[..., :context], known[..., context:]
     profile = phases.mean(past, tiny=1e-30)
 
-    def change(x: Expr) -> Expr:
+    def change(x: Value) -> Value:
         return x - x.at(np.arange(context) - season)
 
-    def fit(effect: Expr, causes: Expr, coming: Expr) -> Expr:
-        used = causes.fill_missing().unsqueeze(1) * target.mark_seen().unsqueeze(2)
+    def fit(effect: Value, causes: Value, coming: Value) -> Value:
+        used = causes.fill_missing()[:, None] * target.mark_seen()[:, :, None]
         gram = used @ used.transpose(0, 1, 3, 2)
-        slopes = solve_ridge(gram, used @ effect.fill_missing().unsqueeze(3))
-        return coming.fill_missing().transpose(0, 2, 1).unsqueeze(1) @ slopes
+        slopes = solve_ridge(gram, used @ effect.fill_missing()[..., None])
+        return coming.fill_missing().transpose(0, 2, 1)[:, None] @ slopes
 
     of_changes = fit(change(target), change(past), ahead - past.at(context - 1 - phases.ahead))
     of_distances = fit(
@@ -322,30 +318,25 @@ def regress_on_covariates(
     found = [of_changes, of_distances]
     if with_level:
         effect, causes = target - target.mean_seen(), known - past.mean_seen()
-        fitted = fit(effect, causes.slice(0, context), causes)  # over the past and the horizon
-        leftover = effect - fitted.slice(0, context, axis=2).op("Squeeze", [3])
+        fitted = fit(effect, causes[..., :context], causes)  # over the past and the horizon
+        leftover = effect - fitted[:, :, :context].squeeze(3)
         weights = target.mark_seen() * LEFTOVER_DECAY ** np.arange(context)[::-1]
         level = (weights * leftover.fill_missing()).sum() / (weights.sum() + 1)
-        found.append(fitted.slice(context, context + horizon, axis=2))
-        found.append((level + np.zeros(horizon)).unsqueeze(3))
+        found.append(fitted[:, :, context:])
+        found.append((level + np.zeros(horizon))[..., None])
     return concat(found).clip_size(LIMIT)
 
 
-def solve_ridge(gram: Expr, right: Expr) -> Expr:
+def solve_ridge(gram: Value, right: Value) -> Value:
     """Solves a ridge regression, [..., n, n] and [..., n, 1], by Gauss-Jordan elimination."""
-    graph = gram.graph
-    places = Expr(graph, graph.count(gram.value, 3)).cast()
-    identity = places.unsqueeze(1).equals(places).cast()
-    gram = gram + identity * (RIDGE * gram + LEAST_VARIANCE)
+    places = gram.count(3).cast()
+    identity = places[:, None].equals(places).cast()
 
-    inner = graph.make_inner()
-    left, solved, pivot = (
-        Expr(inner, inner.make_name(name)) for name in ("left", "right", "pivot")
-    )
-    chosen = pivot.unsqueeze(1)  # [n, 1]: 1 in the pivot's row
-    column = (left * pivot).sum()
-    factors = (column - chosen) / (column * chosen).sum(-2)
-    results = [(side - factors * (side * chosen).sum(-2)).value for side in (left, solved)]
-    step = inner.as_subgraph([left.value, solved.value, pivot.value], results)
-    operands = [gram.value, right.value, identity.value]
-    return Expr(graph, graph.node("Scan", operands, 2, body=step, num_scan_inputs=1)[1])
+    def eliminate(left: Value, solved: Value, chosen: Value) -> list[Value]:
+        """`chosen` is [n, 1], with 1 in the pivot's row."""
+        column = (left * chosen.transpose(1, 0)).sum()
+        factors = (column - chosen) / (column * chosen).sum(-2)
+        return [side - factors * (side * chosen).sum(-2) for side in (left, solved)]
+
+    ridged = gram + identity * (RIDGE * gram + LEAST_VARIANCE)
+    return scan(eliminate, [ridged, right], [identity])[1]

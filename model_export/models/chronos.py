@@ -10,12 +10,22 @@ from torch import Tensor, nn
 
 from seqserve.core.record import Record
 
-from ..graph.builder import Value
-from ..graph.graph import Activation, Graph, Layout
-from .blocks import ACTIVATIONS, Attention, Block, FeedForward, make_norm, take_tokens
-from .config import EncoderConfig
+from ..blocks import (
+    ACTIVATIONS,
+    Activation,
+    Attention,
+    Block,
+    EncoderConfig,
+    FeedForward,
+    Layout,
+    make_norm,
+    take_tokens,
+)
+from ..graph.builder import Value, Values
+from ..graph.graph import Graph
 from .encoder import Encoder
 from .network import Network
+from .variants import emit_take
 
 
 class ChronosConfig(Record):
@@ -68,21 +78,11 @@ class Chronos(Network):
         layout = Layout(inputs["lengths"], inputs["observed"], inputs.get("groups"))
         return torch.where(at[..., None], self.separator, x), layout
 
-    def emit_embed(self, graph: Graph) -> tuple[Value, Layout[Value]]:
-        patches = graph.input(
-            "patches", np.float32, ["batch", "tokens", self.config.patch_features]
-        )
-        observed = graph.input("observed", np.bool_, ["batch", "tokens"])
-        lengths = graph.input("lengths", np.int32, ["batch"])
-        separator = graph.input("separator", np.int32, ["batch"])
-        grouped = self.config.encoder.channel_attention
-        groups = graph.input("groups", np.int32, ["batch"]) if grouped else None
-        positions = graph.op("Unsqueeze", graph.cast(graph.count(patches, 1), np.int32), [1])
-        at = graph.op("Equal", positions, graph.op("Unsqueeze", separator, [1, 2]))
-        x = graph.op(
-            "Where", at, self.separator, self.stem.emit(graph, patches, lengths, exact=False)
-        )
-        return x, Layout(lengths, observed, groups)
+    def emit_embed(self, graph: Graph, inputs: Values) -> tuple[Value, Layout[Value]]:
+        patches, lengths = inputs["patches"], inputs["lengths"]
+        at = patches.count(1).cast(np.int32)[:, None].equals(inputs["separator"][:, None, None])
+        x = at.where(self.separator, self.stem.emit(graph, patches, lengths, exact=False))
+        return x, Layout(lengths, inputs["observed"], inputs.get("groups"))
 
 
 class LoneAttention(Block):
@@ -115,7 +115,7 @@ class BoltDecoderLayer(nn.Module):
     def emit_reading(self, graph: Graph, x: Value, memory: Value, layout: Layout[Value]) -> Value:
         """Writes what follows the self-attention: cross attention and the feed-forward block."""
         x = graph.lone_cross_block(self.cross, x, memory, layout)
-        return graph.feed_forward(self.feed_forward, x, None)
+        return graph.feed_forward(self.feed_forward, x)
 
 
 class ChronosBolt(Chronos):
@@ -138,17 +138,15 @@ class ChronosBolt(Chronos):
             x = layer(x, memory, layout)
         return {"quantiles": self.head(self.norm(x))}
 
-    def emit(self, graph: Graph) -> None:
-        tokens, layout = self.emit_embed(graph)
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        tokens, layout = self.emit_embed(graph, inputs)
         memory = self.encoder.emit(graph, tokens, layout)
-        shape = graph.op("Concat", graph.size(memory, 0), [1, 1], axis=0)
         first, *others = cast(list[BoltDecoderLayer], self.decoder)
-        x = graph.op("Expand", first.attention(self.start), shape)  # the same for every series
-        x = first.emit_reading(graph, x, memory, layout)
+        x = graph.value(first.attention(self.start))  # the same for every series
+        x = first.emit_reading(graph, x.expand(memory.size(0), 1, 1), memory, layout)
         for layer in others:
             x = layer.emit_reading(graph, layer.attention.emit(graph, x), memory, layout)
-        x = self.head.emit(graph, graph.norm(self.norm, x), None, exact=True)
-        graph.output("quantiles", x, ["batch", 1, self.head.down.out_features])
+        return {"quantiles": self.head.emit(graph, graph.norm(self.norm, x), None, exact=True)}
 
 
 class Chronos2(Chronos):
@@ -159,15 +157,9 @@ class Chronos2(Chronos):
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"quantiles": self.head(self.encoder(*self.embed(inputs), inputs["queries"]))}
 
-    def emit_quantiles(self, graph: Graph) -> Value:
-        tokens, layout = self.emit_embed(graph)
-        queries = graph.input("queries", np.int32, ["batch", "future"])
-        x = self.encoder.emit(graph, tokens, layout, queries)
-        return self.head.emit(graph, x, None, exact=True)
-
-    def emit(self, graph: Graph) -> None:
-        shape: list[int | str] = ["batch", "future", self.head.down.out_features]
-        graph.output("quantiles", self.emit_quantiles(graph), shape)
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        x = self.encoder.emit(graph, *self.emit_embed(graph, inputs), inputs["queries"])
+        return {"quantiles": self.head.emit(graph, x, None, exact=True)}
 
 
 class GuidedChronos(Chronos2):
@@ -178,14 +170,11 @@ class GuidedChronos(Chronos2):
         guide = take_tokens(inputs["patches"][..., steps : 2 * steps], inputs["queries"])
         return {"quantiles": super().forward(inputs)["quantiles"] + guide.repeat(1, 1, levels)}
 
-    def emit_quantiles(self, graph: Graph) -> Value:
-        op, steps = graph.op, self.config.steps
-        patches = graph.input("patches", np.float32, ["batch", "tokens", 3 * steps])
-        queries = graph.cast(graph.input("queries", np.int32, ["batch", "future"]), np.int64)
-        future = op("GatherND", patches, op("Unsqueeze", queries, [2]), batch_dims=1)
-        guide = op("Slice", future, [steps], [2 * steps], [2])
-        guides = op("Tile", guide, [1, 1, self.config.quantiles])
-        return op("Add", super().emit_quantiles(graph), guides)
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        steps, levels = self.config.steps, self.config.quantiles
+        guide = emit_take(inputs["patches"], inputs["queries"])[..., steps : 2 * steps]
+        x = super().emit(graph, inputs)["quantiles"]
+        return {"quantiles": x + guide.op("Tile", [1, 1, levels])}
 
 
 class ZeroShotConfig(Record):
@@ -217,15 +206,12 @@ class ZeroShot(Network):
         shares = self.config.widening * inputs["unknown"][inputs["groups"], None, None]
         return {"quantiles": x + shares * (x - median.repeat(1, 1, sizes.quantiles))}
 
-    def emit(self, graph: Graph) -> None:
-        op, sizes = graph.op, self.config.large
-        small = op("Gather", graph.input("small", np.bool_, ["batch"]), 0)
-        emitters = (partial(each.emit_quantiles, graph) for each in (self.small, self.large))
-        x, start = graph.choose(small, *emitters), self.config.median * sizes.steps
-        median = op("Slice", x, [start], [start + sizes.steps], [2])
-        distances = op("Sub", x, op("Tile", median, [1, 1, sizes.quantiles]))
-        unknown = graph.input("unknown", np.float32, ["items"])
-        by_row = op("Gather", unknown, graph.input("groups", np.int32, ["batch"]))
-        shares = op("Unsqueeze", op("Mul", by_row, self.config.widening), [1, 2])
-        x = op("Add", x, op("Mul", distances, shares))
-        graph.output("quantiles", x, ["batch", "future", sizes.quantiles * sizes.steps])
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        def run(network: Chronos2) -> Value:
+            return network.emit(graph, inputs)["quantiles"]
+
+        x = graph.choose(inputs["small"][0], partial(run, self.small), partial(run, self.large))
+        sizes, start = self.config.large, self.config.median * self.config.large.steps
+        median = x[..., start : start + sizes.steps].op("Tile", [1, 1, sizes.quantiles])
+        shares = inputs["unknown"][inputs["groups"]] * self.config.widening
+        return {"quantiles": x + (x - median) * shares[:, None, None]}

@@ -3,25 +3,39 @@
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..graph.builder import Value
-from ..graph.graph import Graph, Layout
-from .blocks import (
+from ..blocks import (
     ChannelAttention,
+    EncoderConfig,
     FeedForward,
+    Layout,
+    Norm,
     PositionTable,
     RelativeBias,
     make_norm,
+    pool_segments,
     real_tokens,
+    shorten_lengths,
     take_tokens,
 )
-from .config import EncoderConfig
-from .stems import emit_shorten_lengths, pool_segments, shorten_lengths
-from .variants import emit_lengths, emit_take, get_lengths, make_attention
+from ..graph.builder import Value
+from ..graph.graph import Bias, Graph
+from .variants import (
+    emit_attention,
+    emit_lengths,
+    emit_take,
+    get_lengths,
+    make_attention,
+)
+
+
+def emit_segments(graph: Graph, x: Value, lengths: Value, size: int) -> tuple[Value, Value]:
+    """The twin of `pool_segments`."""
+    pooled = graph.pool(x, lengths, "mean_max", size) if size > 1 else x
+    return pooled, shorten_lengths(lengths, size)
 
 
 class ConvolutionModule(nn.Module):
@@ -40,22 +54,17 @@ class ConvolutionModule(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
-        y = self.norm(x)
-        y = (
-            self.value(y)
-            * functional.silu(self.gate(y))
-            * real_tokens(lengths, x.shape[1])[..., None]
-        )
+        y, real = self.norm(x), real_tokens(lengths, x.shape[1])[..., None]
+        y = self.value(y) * functional.silu(self.gate(y)) * real
         y = functional.silu(self.depthwise(y.mT).mT)
         return cast(Tensor, x + self.dropout(self.out(self.inner_norm(y.float()))))
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
         y = graph.norm(self.norm, x, lengths)
         gate = graph.linear(self.gate, y, lengths, activation="silu")
-        y = graph.op("Mul", graph.linear(self.value, y, lengths), gate)
-        y = graph.convolution(self.as_dense(), y, lengths, activation="silu")
-        y = graph.linear(self.out, graph.norm(self.inner_norm, y, lengths), lengths)
-        return graph.op("Add", x, y)
+        y = graph.linear(self.value, y, lengths) * gate
+        y = graph.linear(self.as_dense(), y, lengths, activation="silu")
+        return x + graph.linear(self.out, graph.norm(self.inner_norm, y, lengths), lengths)
 
     def as_dense(self) -> nn.Conv1d:
         """Puts the depthwise weights on the diagonal of an ordinary convolution."""
@@ -89,32 +98,25 @@ class ConformerLayer(nn.Module):
         return cast(Tensor, self.norm(self.feed_forward(x)))
 
     def emit(
-        self,
-        graph: Graph,
-        x: Value,
-        layout: Layout[Value],
-        bias: RelativeBias | None,
-        queries: Value | None,
+        self, graph: Graph, x: Value, layout: Layout[Value], bias: Bias, queries: Value | None
     ) -> Value:
-        lengths = emit_lengths(graph, x, layout)
+        lengths = emit_lengths(x, layout)
         x = graph.feed_forward(self.opening, x, lengths)
-        x = self.attention.emit(graph, x, layout, bias, None)
+        x = emit_attention(graph, self.attention, x, layout, bias, None)
         x = self.convolution.emit(graph, x, lengths)
         x = graph.norm(self.norm, graph.feed_forward(self.feed_forward, x, lengths), lengths)
-        return x if queries is None else emit_take(graph, x, queries)
+        return emit_take(x, queries) if queries else x
 
 
 class Merges(nn.Module):
     """Before a layer, runs of tokens become one: a linear layer on their mean and their maximum.
 
-    After the last layer each is repeated, so that a head gets as many tokens as the stem made.
     Without `merges` in the config, nothing here does anything.
     """
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.sizes = {index: size for index, size in enumerate(config.merges) if size > 1}
-        self.total = config.merged
         for index in self.sizes:
             project = nn.Linear(2 * config.width, config.width)
             with torch.no_grad():  # it starts out passing the residual stream on
@@ -130,33 +132,17 @@ class Merges(nn.Module):
     ) -> tuple[Tensor, Layout[Tensor]]:
         if not (size := self.sizes.get(index)):
             return x, layout
-        lengths = get_lengths(x, layout)
-        x = self.get_layer_before(index)(pool_segments(x, lengths, size))
-        return x, replace(layout, lengths=shorten_lengths(lengths, size))
+        x, lengths = pool_segments(x, get_lengths(x, layout), size)
+        return self.get_layer_before(index)(x), replace(layout, lengths=lengths)
 
     def emit(
         self, graph: Graph, index: int, x: Value, layout: Layout[Value]
     ) -> tuple[Value, Layout[Value]]:
         if not (size := self.sizes.get(index)):
             return x, layout
-        lengths = emit_lengths(graph, x, layout)
-        x, lengths = graph.segments(x, lengths, size), emit_shorten_lengths(graph, lengths, size)
-        return graph.linear(self.get_layer_before(index), x, lengths), replace(
-            layout, lengths=lengths
-        )
-
-    def spread(self, x: Tensor, given: Tensor) -> Tensor:
-        """Repeats each merged token, to get as many as `given` has."""
-        return x.repeat_interleave(self.total, 1)[:, : given.shape[1]] if self.sizes else x
-
-    def emit_spread(self, graph: Graph, x: Value, given: Value) -> Value:
-        if not self.sizes:
-            return x
-        return graph.op("Gather", x, graph.op("Div", graph.count(given, 1), self.total), axis=1)
-
-    def emit_places(self, graph: Graph, positions: Value) -> Value:
-        """Finds where the tokens at int32 `positions` are in the last layer."""
-        return graph.op("Div", positions, np.int32(self.total)) if self.sizes else positions
+        x, lengths = emit_segments(graph, x, emit_lengths(x, layout), size)
+        x = graph.linear(self.get_layer_before(index), x, lengths)
+        return x, replace(layout, lengths=lengths)
 
 
 class Layer(nn.Module):
@@ -173,16 +159,11 @@ class Layer(nn.Module):
         return cast(Tensor, self.feed_forward(x))
 
     def emit(
-        self,
-        graph: Graph,
-        x: Value,
-        layout: Layout[Value],
-        bias: RelativeBias | None,
-        queries: Value | None,
+        self, graph: Graph, x: Value, layout: Layout[Value], bias: Bias, queries: Value | None
     ) -> Value:
-        x = self.attention.emit(graph, x, layout, bias, queries)
-        if queries is not None:
-            mask = layout.key_mask and graph.op("GatherElements", layout.key_mask, queries, axis=1)
+        x = emit_attention(graph, self.attention, x, layout, bias, queries)
+        if queries:
+            mask = layout.key_mask and layout.key_mask.take_along(queries, 1)
             layout = Layout(None, mask, layout.groups)
         if self.channels:
             x = graph.channel_block(self.channels, x, layout)
@@ -200,7 +181,10 @@ ALL = Span()
 
 
 class Encoder(nn.Module):
-    """Encodes [batch, tokens, width], or just the tokens at `queries` (int32 [batch, n])."""
+    """Encodes [batch, tokens, width], or just the tokens at `queries` (int32 [batch, n]).
+
+    After the last layer each merged token is repeated, so that a head gets as many as were given.
+    """
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
@@ -212,22 +196,31 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(kind(config, index) for index in range(config.layers))
         self.merges = Merges(config)
         self.norm = make_norm(config)  # after the last layer with pre-norm, else before the first
+        self.entry: Norm | None = None  # a pre-norm encoder may have one before the first layer too
         self.dropout = nn.Dropout(config.dropout)
+
+    def get_outer_norms(self) -> tuple[Norm | None, Norm | None]:
+        """Gives the norms before the first layer and after the last."""
+        return (self.entry, self.norm) if self.config.norm_position == "pre" else (self.norm, None)
 
     def forward(
         self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None, span: Span = ALL
     ) -> Tensor:
-        pre_norm, given = self.config.norm_position == "pre", x
+        (first, last), merged, tokens = self.get_outer_norms(), self.config.merged, x.shape[1]
         if not span.start:
             x = self.positions(x) if self.positions else x
-            x = self.dropout(x if pre_norm else self.norm(x))
-        for index, layer in self.list_layers(span):
+            x = self.dropout(first(x) if first else x)
+        for index in range(len(self.layers))[slice(*span)]:
             x, layout = self.merges(index, x, layout)
-            x = layer(x, layout, self.bias)
+            x = self.apply_layer(index, x, layout)
         if span.stop:
             return x
-        x = self.merges.spread(self.norm(x) if pre_norm else x, given)
+        x = last(x) if last else x
+        x = x.repeat_interleave(merged, 1)[:, :tokens] if merged > 1 else x
         return x if queries is None else take_tokens(x, queries)
+
+    def apply_layer(self, index: int, x: Tensor, layout: Layout[Tensor]) -> Tensor:
+        return cast(Tensor, self.layers[index](x, layout, self.bias))
 
     def emit(
         self,
@@ -237,21 +230,23 @@ class Encoder(nn.Module):
         queries: Value | None = None,
         span: Span = ALL,
     ) -> Value:
-        pre_norm, given = self.config.norm_position == "pre", x
-        if self.positions and not span.start:
-            x = given = graph.add_positions(self.positions.table, x)
-        if not pre_norm and not span.start:
-            x = graph.norm(self.norm, x, layout.lengths)
-        # The last layer computes only the tokens that the head reads.
-        last, read = len(self.layers) - 1, queries and self.merges.emit_places(graph, queries)
-        for index, layer in self.list_layers(span):
+        (first, last), merged, given = self.get_outer_norms(), self.config.merged, x
+        if not span.start:
+            x = given = graph.add_positions(self.positions.table, x) if self.positions else x
+            x = graph.norm(first, x, layout.lengths) if first else x
+        queries = queries // merged if queries and merged > 1 else queries
+        for index in range(len(self.layers))[slice(*span)]:
             x, layout = self.merges.emit(graph, index, x, layout)
-            x = layer.emit(graph, x, layout, self.bias, read if index == last else None)
+            # The last layer computes only the tokens that the head reads.
+            read = queries if index == len(self.layers) - 1 else None
+            x = self.emit_layer(graph, index, x, layout, read)
         if span.stop:
             return x
-        if pre_norm:
-            x = graph.norm(self.norm, x, None if queries else layout.lengths)
-        return x if queries else self.merges.emit_spread(graph, x, given)
+        x = graph.norm(last, x, None if queries else layout.lengths) if last else x
+        return x[:, given.count(1) // merged] if merged > 1 and not queries else x
 
-    def list_layers(self, span: Span) -> list[tuple[int, Layer]]:
-        return list(enumerate(cast(list[Layer], self.layers)))[span.start : span.stop]
+    def emit_layer(
+        self, graph: Graph, index: int, x: Value, layout: Layout[Value], queries: Value | None
+    ) -> Value:
+        bias = self.bias.by_distance() if self.bias else None
+        return cast(Layer, self.layers[index]).emit(graph, x, layout, bias, queries)

@@ -6,19 +6,23 @@ mistakes. Training fits it in closed form (`training/series/bank.py`), and adds 
 """
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..graph.builder import Value
+from ..blocks import convolve, fill_padding, mark_padding, pool, real_tokens
+from ..graph.builder import Value, concat
 from ..graph.graph import Graph
-from .blocks import pool, real_tokens
-from .stems import convolve, fill_padding, mark_padding
 
 TAPS = 9
 THRESHOLDS = 4  # for each filter
 MOST_CHANNELS = 12  # with more, each dilation reads its own selection of this many
+
+
+def select(x: Any, selection: Tensor | None) -> Any:
+    """Takes these channels of a tensor or of a graph's value, or with None all."""
+    return x if selection is None else x[:, :, selection]
 
 
 class Filters(nn.Module):
@@ -36,7 +40,7 @@ class Filters(nn.Module):
         self.register_buffer("selection", selection)
 
     def respond(self, x: Tensor, lengths: Tensor) -> Tensor:
-        x = x if self.selection is None else x[..., self.selection]
+        x = select(x, self.selection)
         return convolve(self.layer, fill_padding(x, mark_padding(x, lengths)))
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
@@ -47,9 +51,7 @@ class Filters(nn.Module):
         return torch.cat(rates, 2)[:, 0]
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
-        if self.selection is not None:
-            x = graph.op("Gather", x, self.selection, axis=2)
-        return graph.firing_rates(self.layer, x, lengths, self.thresholds)
+        return graph.firing_rates(self.layer, select(x, self.selection), lengths, self.thresholds)
 
 
 class FilterBank(nn.Module):
@@ -70,7 +72,7 @@ class FilterBank(nn.Module):
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
         rates = [group.emit(graph, x, lengths) for group in cast(list[Filters], self.groups)]
-        return graph.linear(self.head, graph.op("Concat", *rates, axis=1), exact=True)
+        return graph.linear(self.head, concat(rates), exact=True)
 
 
 SIGNATURE_FILTERS = 16  # for each dilation
@@ -101,9 +103,8 @@ class NoveltyDetector(nn.Module):
 
     def emit(self, graph: Graph, x: Value) -> Value:
         y = graph.linear(self.whiten, x, exact=True)
-        size = graph.linear(self.total, graph.op("Mul", y, y), exact=True)
-        nearest = graph.op("ReduceMin", graph.linear(self.prototypes, y, exact=True), [1])
-        return graph.op("Relu", graph.op("Add", size, nearest))
+        size = graph.linear(self.total, y * y, exact=True)
+        return (size + graph.linear(self.prototypes, y, exact=True).min()).op("Relu")
 
 
 class Signature(nn.Module):
@@ -129,15 +130,10 @@ class Signature(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         rates = [group(x, lengths) for group in self.groups]
-        sizes = pool(
-            (x if self.selection is None else x[..., self.selection]).abs(), lengths, "mean"
-        )
+        sizes = pool(abs(select(x, self.selection)), lengths, "mean")
         return torch.cat([*rates, sizes, STILL / (sizes + STILL)], 1)
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
         rates = [group.emit(graph, x, lengths) for group in cast(list[Filters], self.groups)]
-        if self.selection is not None:
-            x = graph.op("Gather", x, self.selection, axis=2)
-        sizes = graph.pool(graph.op("Abs", x), lengths, "mean")
-        stillness = graph.op("Div", STILL, graph.op("Add", sizes, STILL))
-        return graph.op("Concat", *rates, sizes, stillness, axis=1)
+        sizes = graph.pool(abs(select(x, self.selection)), lengths, "mean")
+        return concat([*rates, sizes, STILL / (sizes + STILL)])

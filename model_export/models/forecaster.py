@@ -11,11 +11,10 @@ from torch.nn import functional
 
 from seqserve.core.record import Record
 
-from ..graph.builder import Value
+from ..blocks import Attention, EncoderConfig, FeedForward, Layout
+from ..graph.builder import Value, Values, concat
 from ..graph.forecaster import HISTORY_FEATURES
-from ..graph.graph import Graph, Layout
-from .blocks import Attention, FeedForward
-from .config import EncoderConfig
+from ..graph.graph import Graph
 from .encoder import Encoder
 from .network import Network
 
@@ -74,9 +73,9 @@ class Readout(nn.Module):
         self, graph: Graph, joined: nn.Linear, tokens: Value, future: Value, steps: range
     ) -> Value:
         """Writes `forward` for the patches that hold `steps`, but by step: [batch, steps, 3]."""
-        tokens = graph.feed_forward(self.feed_forward, tokens, None)
+        tokens = graph.feed_forward(self.feed_forward, tokens)
         fixed = self.fixed.flatten(0, 1)[steps.start : steps.stop]
-        return graph.readout(joined, tokens, fixed, future, self.patch)
+        return graph.readout(joined, tokens, fixed, future, len(steps), self.patch)
 
 
 def make_curves(horizon: int) -> Tensor:
@@ -124,12 +123,12 @@ class StepNetwork(nn.Module):
 
     def emit(self, graph: Graph, future: Value) -> Value:
         x = graph.linear(self.first, future, exact=True)
-        x = graph.op("Relu", graph.add_positions(self.positions(self.curves), x))
+        x = graph.add_positions(self.positions(self.curves), x).op("Relu")
         x = graph.linear(self.second, x, activation="relu", exact=True)
         scales = torch.tensor([1] * 3 + [STEP_CHOICE] * self.first.in_features)
         last = make_linear(scales[:, None] * self.last.weight, scales * self.last.bias)
         unchanged = torch.zeros(len(self.curves), self.first.in_features)
-        return graph.readout(last, x, unchanged, future, 1)
+        return graph.readout(last, x, unchanged, future, len(self.curves), 1)
 
 
 class Head(nn.Module, ABC):
@@ -147,10 +146,6 @@ class Head(nn.Module, ABC):
     def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
         """Writes the head, from `future` [batch, horizon, features] to [batch, horizon, 3]."""
 
-    def emit_queries(self, graph: Graph, x: Value) -> Value | None:
-        """Gives the places of the encoder's tokens that `emit` reads, or None for all."""
-        return None
-
 
 class LinearHead(Head):
     """A linear projection over all tokens."""
@@ -167,7 +162,9 @@ class LinearHead(Head):
 
     def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
         size, readout = self.project.in_features, self.readout
-        tokens = graph.patch_linear(self.project, memory, size, width=self.width, residual=known)
+        tokens = graph.add_residual(
+            known, graph.patch_linear(self.project, memory, size, width=self.width)
+        )
         return readout.emit(graph, readout.join_layers(), tokens, future, range(readout.horizon))
 
 
@@ -176,11 +173,6 @@ class LastHead(LinearHead):
 
     def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
         super().__init__(config, 1, readout)
-        self.last = tokens - 1
-
-    def emit_queries(self, graph: Graph, x: Value) -> Value:
-        shape = graph.op("Concat", graph.size(x, 0), [1], axis=0)
-        return graph.op("Expand", np.int32(self.last), shape)
 
 
 class DecoderHead(Head):
@@ -215,36 +207,31 @@ class DecoderHead(Head):
         return forecast
 
     def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
-        own, cross = self.attention, self.cross
-        history = [graph.linear(layer, memory) for layer in (cross.key, cross.value)]
-        known = graph.op("Add", known, self.positions)
+        own, cross, readout = self.attention, self.cross, self.readout
+        history = graph.linear(cross.key, memory), graph.linear(cross.value, memory)
+        known, joined = known + self.positions, readout.join_layers()
         cache: list[Value] = []
         patches: list[Value] = []
-        readout, joined = self.readout, self.readout.join_layers()
         for place in range(readout.patches):
             steps = range(readout.horizon)[place * readout.patch : (place + 1) * readout.patch]
-            x = graph.op("Slice", known, [place], [place + 1], [1])
-            ahead = graph.op("Slice", future, [steps.start], [steps.stop], [1])
+            x = known[:, place : place + 1]
             if patches:
-                median = graph.op("Gather", patches[-1], [0], axis=2)
-                median = graph.op("Reshape", median, [0, 1, self.readout.patch])
-                x = graph.op("Add", x, graph.linear(self.previous, median, exact=True))
+                median = patches[-1][:, :, [0]].reshape(0, 1, readout.patch)
+                x = x + graph.linear(self.previous, median, exact=True)
             normed = graph.norm(own.norm, x)
             new = [graph.linear(layer, normed) for layer in (own.key, own.value)]
-            cache = [
-                graph.op("Concat", *pair, axis=1) for pair in zip(cache, new, strict=False)
-            ] or new
-            x = attend(graph, own, x, normed, *cache)
-            x = attend(graph, cross, x, graph.norm(cross.norm, x), *history)
-            patches.append(readout.emit(graph, joined, x, ahead, steps))
-        return graph.op("Concat", *patches, axis=1)
+            cache = [concat(pair, 1) for pair in zip(cache, new, strict=False)] or new
+            x = x + attend(graph, own, normed, *cache)
+            x = x + attend(graph, cross, graph.norm(cross.norm, x), *history)
+            patches.append(
+                readout.emit(graph, joined, x, future[:, steps.start : steps.stop], steps)
+            )
+        return concat(patches, 1)
 
 
-def attend(graph: Graph, block: Attention, x: Value, normed: Value, k: Value, v: Value) -> Value:
+def attend(graph: Graph, block: Attention, normed: Value, k: Value, v: Value) -> Value:
     q = graph.linear(block.query, normed)
-    heads, head_size = block.config.heads, block.config.head_size
-    mixed = graph.attention(q, k, v, Layout(), heads=heads, head_size=head_size, scale=block.scale)
-    return graph.op("Add", x, graph.linear(block.out, mixed))
+    return graph.linear(block.out, graph.attention(q, k, v, Layout(), block.heads))
 
 
 HeadName = Literal["linear", "last", "decoder"]
@@ -304,10 +291,8 @@ class Forecaster(Network):
             blocks, config.horizon, config.patch, config.future_features, config.dropout
         )
         self.head = HEADS[config.head](blocks, config.tokens, readout)
-        for quiet in filter(
-            None, (self.covariates, self.channels, self.static)
-        ):  # until they prove useful
-            nn.init.zeros_(quiet.get_parameter("weight"))
+        for quiet in filter(None, (self.covariates, self.channels, self.static)):
+            nn.init.zeros_(quiet.get_parameter("weight"))  # until they prove useful
         sizes = config.horizon, config.future_features, config.step_network
         self.steps = StepNetwork(*sizes) if config.step_network else None
 
@@ -344,37 +329,25 @@ class Forecaster(Network):
         forecast = cast(Tensor, self.head(memory, known, future, teacher))
         return {"forecast": forecast.flatten(1, 2)[:, : config.horizon] + added}
 
-    def emit(self, graph: Graph) -> None:
-        config = self.config
-        x = graph.input("history", np.float32, ["batch", config.context, HISTORY_FEATURES])
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        config, x, future = self.config, inputs["history"], inputs["future"]
         if self.covariates:
-            shape: list[int | str] = ["batch", config.context, config.covariate_features]
-            side = graph.input("covariates", np.float32, shape)
-            x = graph.op("Concat", x, graph.linear(self.covariates, side, exact=True), axis=2)
+            x = concat([x, graph.linear(self.covariates, inputs["covariates"], exact=True)])
         features = self.stem.in_features // config.patch
-        size, before = config.context * features, -config.context % config.patch * features
-        # INT8 would blur the raw values.
-        x = graph.patch_linear(self.stem, x, size, before=before, exact=True)
+        before = -config.context % config.patch * features
+        x = graph.patch_linear(self.stem, x, config.context * features, before)
         if self.channels:
-            ids = graph.input("channels", np.int32, ["batch", 1])
-            x = graph.op("Add", x, graph.op("Gather", self.channels.weight, ids))
+            x = x + graph.value(self.channels.weight)[inputs["channels"]]
         if self.static:
-            fixed = graph.input("static", np.float32, ["batch", 1, config.static_features])
-            x = graph.op("Add", x, graph.linear(self.static, fixed, exact=True))
-        mixed = config.encoder.channel_attention
-        groups = graph.input("groups", np.int32, ["batch"]) if mixed else None
-        queries = self.head.emit_queries(graph, x)
-        memory = self.encoder.emit(graph, x, Layout(groups=groups), queries)
+            x = x + graph.linear(self.static, inputs["static"], exact=True)
+        last = graph.value(np.int32(config.tokens - 1)).expand(x.size(0), 1)
+        queries = last if isinstance(self.head, LastHead) else None
+        memory = self.encoder.emit(graph, x, Layout(groups=inputs.get("groups")), queries)
 
-        future = graph.input(
-            "future", np.float32, ["batch", config.horizon, config.future_features]
-        )
         size = config.horizon * config.future_features
-        known = graph.patch_linear(self.join_future_layers(), future, size, exact=True)
+        known = graph.patch_linear(self.join_future_layers(), future, size)
         forecast = self.head.emit(graph, memory, known, future)
-        if self.steps:
-            forecast = graph.op("Add", forecast, self.steps.emit(graph, future))
-        graph.output("forecast", forecast, ["batch", config.horizon, 3])
+        return {"forecast": forecast + self.steps.emit(graph, future) if self.steps else forecast}
 
     def join_future_layers(self) -> nn.Linear:
         """Makes one layer on a patch's features of `future`, then `future_stem`."""

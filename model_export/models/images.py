@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from seqserve.core.record import Record
 
-from ..graph.builder import Value
-from ..graph.graph import Graph, Layout
-from .blocks import Block, FeedForward, make_norm
-from .config import EncoderConfig
+from ..blocks import Block, EncoderConfig, FeedForward, Layout, make_norm
+from ..graph.builder import Value, Values, concat
+from ..graph.graph import Graph
 from .encoder import Encoder
 from .network import Network
 
@@ -44,23 +43,16 @@ class PatchNetwork(Network):
             self.register_buffer(name, repeated, persistent=False)
         self.stem = nn.Linear(len(self.mean), width)
 
-    def patches(self, pixels: Tensor) -> Tensor:
+    def embed_patches(self, pixels: Tensor) -> Tensor:
         """Embeds the patches row by row: [batch, patches, width]."""
         grid = pixels.reshape(-1, self.rows, self.down, self.columns, 3 * self.across)
         patches = grid.transpose(2, 3).reshape(len(grid), self.rows * self.columns, -1)
         return cast(Tensor, self.stem((patches - self.mean) / self.std))
 
-    def emit_patches(self, graph: Graph) -> Value:
-        op, height, width = graph.op, self.rows * self.down, self.columns * self.across
-        pixels = graph.cast(
-            graph.input("pixels", np.uint8, ["batch", height, width, 3]), np.float32
-        )
-        grid = op("Reshape", pixels, [0, self.rows, self.down, self.columns, -1])
-        patches = op(
-            "Reshape", op("Transpose", grid, perm=[0, 1, 3, 2, 4]), [0, -1, len(self.mean)]
-        )
-        scaled = op("Div", op("Sub", patches, self.mean), self.std)
-        return graph.linear(self.stem, scaled, exact=True)
+    def emit_patches(self, graph: Graph, pixels: Value) -> Value:
+        grid = pixels.cast(np.float32).reshape(0, self.rows, self.down, self.columns, -1)
+        patches = grid.transpose(0, 1, 3, 2, 4).reshape(0, -1, len(self.mean))
+        return graph.linear(self.stem, (patches - self.mean) / self.std, exact=True)
 
 
 class ImageClassifier(PatchNetwork):
@@ -75,18 +67,16 @@ class ImageClassifier(PatchNetwork):
         self.head = nn.Linear(config.encoder.width, config.classes)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        x = self.patches(inputs["pixels"])
+        x = self.embed_patches(inputs["pixels"])
         x = torch.cat([self.class_token.expand(len(x), -1, -1), x], 1)
         return {"logits": self.head(self.encoder(x, Layout())[:, 0])}
 
-    def emit(self, graph: Graph) -> None:
-        op, x = graph.op, self.emit_patches(graph)
-        one_each = op("Concat", graph.size(x, 0), [1], axis=0)
-        token = op("Expand", self.class_token, op("Concat", one_each, [1], axis=0))
-        first = op("Expand", np.int32(0), one_each)
-        x = self.encoder.emit(graph, op("Concat", token, x, axis=1), Layout(), first)
-        logits = graph.linear(self.head, op("Squeeze", x, [1]), exact=True)
-        graph.output("logits", logits, ["batch", self.config.classes])
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        x = self.emit_patches(graph, inputs["pixels"])
+        one_each = graph.join_sizes(x.size(0), 1)
+        x = concat([graph.value(self.class_token).expand(one_each, 1), x], 1)
+        x = self.encoder.emit(graph, x, Layout(), graph.value(np.int32(0)).expand(one_each))
+        return {"logits": graph.linear(self.head, x.squeeze(1), exact=True)}
 
 
 # The Swin Transformer for images (Liu et al. 2021): attention in shifted windows of patches.
@@ -152,19 +142,17 @@ class WindowAttention(Block):
 
         Each product is of one window's own matrices, so its bits do not depend on the batch.
         """
-        op = graph.op
-        y = graph.norm(self.norm, op("Gather", x, self.order, axis=1))
-
-        def heads(layer: nn.Linear, *last: int) -> Value:
-            split = op("Reshape", graph.linear(layer, y), [0, *self.split])
-            return op("Transpose", split, perm=[0, 1, 3, *last])
-
-        q = op("Mul", heads(self.query, 2, 4), self.config.head_size**-0.5)
-        scores = op("Add", op("MatMul", q, heads(self.key, 4, 2)), self.offsets())
-        mixed = op("MatMul", op("Softmax", scores), heads(self.value, 2, 4))
-        mixed = op("Transpose", mixed, perm=[0, 1, 3, 2, 4])
-        update = graph.linear(self.out, op("Reshape", mixed, [0, -1, self.config.width]))
-        return op("Add", x, op("Gather", update, self.order.argsort(), axis=1))
+        y = graph.norm(self.norm, x[:, self.order])
+        q, k, v = (
+            graph.linear(layer, y).reshape(0, *self.split)
+            for layer in (self.query, self.key, self.value)
+        )
+        q, k, v = q.transpose(0, 1, 3, 2, 4), k.transpose(0, 1, 3, 4, 2), v.transpose(0, 1, 3, 2, 4)
+        scores = q * self.config.head_size**-0.5 @ k + self.offsets()
+        mixed = (
+            (scores.op("Softmax") @ v).transpose(0, 1, 3, 2, 4).reshape(0, -1, self.config.width)
+        )
+        return x + graph.linear(self.out, mixed)[:, self.order.argsort()]
 
 
 class SwinLayer(nn.Module):
@@ -178,7 +166,7 @@ class SwinLayer(nn.Module):
         return cast(Tensor, self.feed_forward(self.attention(x)))
 
     def emit(self, graph: Graph, x: Value) -> Value:
-        return graph.feed_forward(self.feed_forward, self.attention.emit(graph, x), None)
+        return graph.feed_forward(self.feed_forward, self.attention.emit(graph, x))
 
 
 class PatchMerging(nn.Module):
@@ -197,8 +185,7 @@ class PatchMerging(nn.Module):
         return cast(Tensor, self.reduction(self.norm(joined)))
 
     def emit(self, graph: Graph, x: Value) -> Value:
-        gathered = graph.op("Gather", x, self.order, axis=1)
-        joined = graph.op("Reshape", gathered, [0, -1, self.reduction.in_features])
+        joined = x[:, self.order].reshape(0, -1, self.reduction.in_features)
         return graph.linear(self.reduction, graph.norm(self.norm, joined))
 
 
@@ -227,19 +214,18 @@ class SwinClassifier(PatchNetwork):
         self.head = nn.Linear(last.width, config.classes)
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        x = self.entry(self.patches(inputs["pixels"]))
+        x = self.entry(self.embed_patches(inputs["pixels"]))
         x = x if self.positions is None else x + self.positions
         for stage in self.stages:
             x = stage(x)
         return {"logits": self.head(self.norm(x).mean(1))}
 
-    def emit(self, graph: Graph) -> None:
-        x = graph.norm(self.entry, self.emit_patches(graph))
-        x = x if self.positions is None else graph.op("Add", x, self.positions)
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        x = graph.norm(self.entry, self.emit_patches(graph, inputs["pixels"]))
+        x = x if self.positions is None else x + self.positions
         for stage in cast(list[list[SwinLayer | PatchMerging]], self.stages):
             for layer in stage:
                 x = layer.emit(graph, x)
-        lengths = graph.op("Expand", np.int32(self.last_patches), graph.size(x, 0))
+        lengths = graph.value(np.int32(self.last_patches)).expand(x.size(0))
         pooled = graph.pool(graph.norm(self.norm, x), lengths, "mean")
-        logits = graph.linear(self.head, pooled, exact=True)
-        graph.output("logits", logits, ["batch", self.config.classes])
+        return {"logits": graph.linear(self.head, pooled, exact=True)}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from seqserve.core.record import Record
 
+from ..graph.builder import Values
 from ..graph.graph import Graph
 
 
@@ -21,8 +22,8 @@ class Network(nn.Module, ABC):
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def emit(self, graph: Graph) -> None:
-        """Declares the graph's inputs, nodes and outputs. Axis 0 of each is the batch."""
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        """Writes `forward` to a graph. Axis 0 of each input and output is the batch."""
 
     def architecture(self) -> dict[str, Any]:
         return {"kind": self.kind, "config": self.config.model_dump(mode="json")}

@@ -1,7 +1,7 @@
 """Token ids -> encoder -> pooling -> class scores. BERT and its relatives map onto this."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, cast
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,19 +11,81 @@ from torch import Tensor, nn
 from seqserve.core.record import Record
 from seqserve.encoder.input import ANY_EXIT
 
-from ..graph.builder import Value
-from ..graph.graph import DISTANCE_MARGIN, Activation, Graph, Layout
-from .blocks import ACTIVATIONS, Attention, Block, RelativeBias, make_norm, pool, real_tokens
-from .config import EncoderConfig
-from .encoder import ALL, Encoder, Span
-from .exits import Exit, ExitConfig, summarize_tokens
+from ..blocks import (
+    ACTIVATIONS,
+    Activation,
+    Attention,
+    Block,
+    EncoderConfig,
+    Layout,
+    RelativeBias,
+    make_norm,
+    pool,
+    real_tokens,
+)
+from ..graph.builder import Value, Values, concat
+from ..graph.graph import DISTANCE_MARGIN, Bias, Graph
+from .encoder import Encoder, Layer, Span
 from .filters import NoveltyDetector
 from .network import Network
+from .variants import get_lengths
+
+
+class ExitConfig(Record):
+    layers: NonNegativeInt  # before it; 0 reads the word table
+    units: PositiveInt
+    scale: PositiveFloat = 1.0  # turns the sum of the votes so far into logits
+    # A row leaves if its two best logits lie so far apart, and it is no stranger and no longer.
+    margin: float = 0.0
+    distance: float = 1.0
+    tokens: PositiveInt = 1
+
+
+class Verdict(NamedTuple):
+    votes: Tensor  # [batch, classes]: the sum over this exit and the earlier ones
+    logits: Tensor
+    distance: Tensor  # [batch, 1]: an estimate of the whole network's
+    sure: Tensor  # bool [batch, 1]
+
+
+class Exit(nn.Module):
+    """A small head before the last layer, which answers the texts that it is sure of.
+
+    It reads the mean of the real tokens, and then their maximum. `training/text/exits.py` fits it
+    to a finished network, which it never changes.
+    """
+
+    def __init__(self, config: ExitConfig, width: int, classes: int) -> None:
+        super().__init__()
+        self.config = config
+        self.hidden = nn.Linear(2 * width, config.units)
+        self.vote = nn.Linear(config.units, classes)
+        self.gauge = nn.Linear(config.units + 2, 1)  # reads the units and the two best logits
+
+    def forward(self, summary: Tensor, lengths: Tensor, earlier: Tensor | None) -> Verdict:
+        config, units = self.config, self.hidden(summary).relu()
+        votes = self.vote(units) if earlier is None else self.vote(units) + earlier
+        best = (logits := votes * config.scale).topk(2).values
+        distance = self.gauge(torch.cat([units, best], 1)).relu()
+        sure = (best[:, :1] - best[:, 1:] > config.margin) & (distance < config.distance)
+        return Verdict(votes, logits, distance, sure & (lengths[:, None] <= config.tokens))
+
+    def emit(self, graph: Graph, x: Value, lengths: Value, earlier: Value | None) -> list[Value]:
+        """Gives the values of a `Verdict`. None of their bits depends on the batch."""
+        config, summary = self.config, graph.pool(x, lengths, "mean_max")
+        units = graph.linear(self.hidden, summary, activation="relu", exact=True)
+        votes = graph.linear(self.vote, units, exact=True)
+        votes = votes + earlier if earlier else votes
+        best, _ = (logits := votes * config.scale).top(2)
+        distance = graph.linear(self.gauge, concat([units, best]), activation="relu", exact=True)
+        first, second = best.split(2, 1)
+        sure = (first - second > config.margin) & (distance < config.distance)
+        return [votes, logits, distance, sure & (lengths[:, None] <= config.tokens)]
+
 
 # The first attention block has no norm, and the fused block always has one. An RMS norm with this
 # gain, and its square as epsilon, changes nothing in float32.
 IDENTITY_GAIN = 2.0**13
-ONE_MORE = (0, 0, 0, 1)  # pads [batch, n] with one column
 
 
 class GatedFeedForward(Block):
@@ -43,8 +105,7 @@ class GatedFeedForward(Block):
     def emit(self, graph: Graph, x: Value, lengths: Value | None) -> Value:
         y = graph.norm(self.norm, x, lengths)
         gates = graph.linear(self.gate, y, lengths, activation=self.config.activation)
-        hidden = graph.op("Mul", gates, graph.linear(self.up, y, lengths))
-        return graph.op("Add", x, graph.linear(self.down, hidden, lengths))
+        return x + graph.linear(self.down, gates * graph.linear(self.up, y, lengths), lengths)
 
 
 class ModernLayer(nn.Module):
@@ -63,12 +124,7 @@ class ModernLayer(nn.Module):
         return cast(Tensor, self.feed_forward(self.attention(x, layout)))
 
     def emit(
-        self,
-        graph: Graph,
-        x: Value,
-        layout: Layout[Value],
-        bias: RelativeBias | None,
-        queries: Value | None,
+        self, graph: Graph, x: Value, layout: Layout[Value], bias: Bias, queries: Value | None
     ) -> Value:
         x = graph.attention_block(self.attention, x, layout, queries=queries)
         return self.feed_forward.emit(graph, x, None if queries else layout.lengths)
@@ -82,22 +138,6 @@ class ModernEncoder(Encoder):
         self.config = config
         self.entry = make_norm(config)
         self.layers.extend(ModernLayer(config, n, local_rotary_base) for n in range(config.layers))
-
-    def forward(
-        self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None, span: Span = ALL
-    ) -> Tensor:
-        return super().forward(x if span.start else self.entry(x), layout, queries, span)
-
-    def emit(
-        self,
-        graph: Graph,
-        x: Value,
-        layout: Layout[Value],
-        queries: Value | None = None,
-        span: Span = ALL,
-    ) -> Value:
-        x = x if span.start else graph.norm(self.entry, x, layout.lengths)
-        return super().emit(graph, x, layout, queries, span)
 
 
 class DebertaConfig(Record):
@@ -183,50 +223,31 @@ class DebertaEncoder(Encoder):
     def embed_distances(self, reach: int) -> Tensor:
         return cast(Tensor, self.distance_norm(self.distances[self.deberta.find_rows(reach)]))
 
-    def forward(
-        self, x: Tensor, layout: Layout[Tensor], queries: Tensor | None = None, span: Span = ALL
-    ) -> Tensor:
-        assert layout.lengths is not None and queries is None
-        if not span.start:
-            x = given = self.dropout(self.norm(self.positions(x) if self.positions else x))
-        distances, kind = self.embed_distances(x.shape[1] - 1), self.deberta.convolution_activation
-        for index, layer in self.list_layers(span):
-            x = layer(x, layout, distances)
-            if index == 0 and self.deberta.taps:
-                y = self.convolution(given.mT * real_tokens(layout.lengths, x.shape[1])[:, None]).mT
-                x = self.convolution_norm(x + (ACTIVATIONS[kind](y) if kind else y.tanh()))
-        return x
+    def apply_layer(self, index: int, x: Tensor, layout: Layout[Tensor]) -> Tensor:
+        y: Tensor = self.layers[index](x, layout, self.embed_distances(x.shape[1] - 1))
+        if index or not self.deberta.taps:
+            return y
+        real, kind = (
+            real_tokens(get_lengths(x, layout), x.shape[1]),
+            self.deberta.convolution_activation,
+        )
+        z = self.convolution(x.mT * real[:, None]).mT
+        return cast(Tensor, self.convolution_norm(y + (ACTIVATIONS[kind](z) if kind else z.tanh())))
 
-    def emit(
-        self,
-        graph: Graph,
-        x: Value,
-        layout: Layout[Value],
-        queries: Value | None = None,
-        span: Span = ALL,
+    def emit_layer(
+        self, graph: Graph, index: int, x: Value, layout: Layout[Value], queries: Value | None
     ) -> Value:
-        lengths = cast(Value, layout.lengths)
-        if not span.start:
-            x = graph.add_positions(self.positions.table, x) if self.positions else x
-            x = given = graph.norm(self.norm, x, lengths)
+        layer, kind = cast(Layer, self.layers[index]), self.deberta.convolution_activation
         distances = self.embed_distances(self.config.max_tokens + DISTANCE_MARGIN)
-        kind = self.deberta.convolution_activation
-        for index, layer in self.list_layers(span):
-            read = queries if index == len(self.layers) - 1 else None
-            block = cast(DisentangledAttention, layer.attention)
-            x = graph.disentangled_block(
-                block, x, lengths, block.project_distances(distances), read
-            )
-            own = None if read else lengths
-            x = graph.feed_forward(layer.feed_forward, x, own)
-            if index == 0 and self.deberta.taps:
-                y = graph.convolution(self.convolution, given, lengths, activation=kind)
-                y = y if kind else graph.op("Tanh", y)
-                y = (
-                    graph.op("Slice", y, [0], [1], [1]) if read else y
-                )  # only the first is ever read
-                x = graph.norm(self.convolution_norm, graph.op("Add", x, y), own)
-        return x
+        tables = cast(DisentangledAttention, layer.attention).project_distances(distances)
+        y = layer.emit(graph, x, layout, tables, queries)
+        if index or not self.deberta.taps:
+            return y
+        z = graph.linear(self.convolution, x, layout.lengths, activation=kind)
+        z = z if kind else z.op("Tanh")
+        if queries:  # only the first token is ever read
+            return graph.norm(self.convolution_norm, y + z[:, :1])
+        return graph.norm(self.convolution_norm, y + z, layout.lengths)
 
 
 TextPooling = Literal["first", "mean", "max"]
@@ -258,11 +279,9 @@ def make_unit_norm(width: int) -> nn.RMSNorm:
 def make_encoder(config: TextConfig) -> Encoder:
     if config.local_rotary_base:
         return ModernEncoder(config.encoder, config.local_rotary_base)
-    return (
-        DebertaEncoder(config.encoder, config.deberta)
-        if config.deberta
-        else Encoder(config.encoder)
-    )
+    if config.deberta:
+        return DebertaEncoder(config.encoder, config.deberta)
+    return Encoder(config.encoder)
 
 
 class TextClassifier(Network):
@@ -275,9 +294,8 @@ class TextClassifier(Network):
         self.config = config
         width = config.encoder.width
         self.words = nn.Parameter(0.02 * torch.randn(config.vocabulary, width))
-        self.types = (
-            nn.Parameter(torch.zeros(config.token_types, width)) if config.token_types else None
-        )
+        types = config.token_types
+        self.types = nn.Parameter(torch.zeros(types, width)) if types else None
         self.encoder = make_encoder(config)
         self.width = width = config.pooler_width or width  # of the embedding
         self.pooler = nn.Linear(config.encoder.width, width) if config.pooler else None
@@ -295,9 +313,8 @@ class TextClassifier(Network):
 
     def set_detector(self, detector: NoveltyDetector | None) -> None:
         self.detector = detector
-        self.config = self.config.model_copy(
-            update={"prototypes": detector.size if detector else 0}
-        )
+        size = detector.size if detector else 0
+        self.config = self.config.model_copy(update={"prototypes": size})
 
     def features(self, inputs: dict[str, Tensor]) -> Tensor:
         """Computes what the head reads: [batch, width], or unpooled [batch, tokens, width]."""
@@ -332,7 +349,7 @@ class TextClassifier(Network):
         for exit in cast(list[Exit], self.exits):
             if stop := exit.config.layers:
                 x, start = self.encode(x, inputs, Span(start, stop)), stop
-            verdicts[stop] = exit(summarize_tokens(x, lengths), lengths, votes)
+            verdicts[stop] = exit(pool(x, lengths, "mean_max"), lengths, votes)
             votes = verdicts[stop].votes
         outputs = self.apply_heads(self.finish(x, inputs, start))
         if not verdicts:
@@ -357,95 +374,72 @@ class TextClassifier(Network):
             outputs["distance"] = self.detector(embedding)
         return outputs
 
-    def emit(self, graph: Graph) -> None:
-        config, rows = self.config, self.emit_words(graph)
-        widths = {"logits": config.classes, "distance": 1, "layers": 1, "embedding": self.width}
-        if self.exits:
-            depth = graph.input("depth", np.int32, ["asked"], np.array([ANY_EXIT]))
-            depth = graph.op("Expand", depth, graph.size(rows["lengths"], 0))
-            rows["depth"] = graph.op("Unsqueeze", depth, [1])
-            answers = self.emit_exits(graph, rows, 0, cast(list[Exit], list(self.exits)))
-            parts = graph.node("Split", [answers, [*widths.values()]], len(widths), axis=1)
-            outputs = dict(zip(widths, parts, strict=True))
-            graph.output(
-                "layers", graph.cast(outputs.pop("layers"), np.int32), ["batch", 1], np.int32
-            )
-            if not self.detector:
-                del outputs["distance"]
-        else:
-            outputs = self.emit_heads(graph, rows, 0)
-        for name, value in outputs.items():
-            graph.output(name, value, ["batch", *["tokens"] * (not config.pooling), widths[name]])
-
-    def emit_words(self, graph: Graph) -> dict[str, Value]:
-        """Declares the inputs, and gives what the layers read. Each has a row for a text."""
-        ids = graph.input("ids", np.int32, ["batch", "tokens"])
-        rows = {"lengths": graph.input("lengths", np.int32, ["batch"])}
-        if self.types is not None:
-            rows["types"] = graph.input("types", np.int32, ["batch", "tokens"])
-        return rows | {"x": graph.embedding(self.words, ids)}
+    def emit(self, graph: Graph, inputs: Values) -> Values:
+        rows = inputs | {"x": graph.embedding(self.words, inputs["ids"])}
+        if not self.exits:
+            return self.emit_heads(graph, rows, 0)
+        depth = inputs.get("depth") or rows["lengths"].like([ANY_EXIT])
+        rows["depth"] = depth.expand(rows["lengths"].size(0))[:, None]
+        answers = self.emit_exits(graph, rows, 0, cast(list[Exit], list(self.exits)))
+        logits, distance, layers, embedding = answers.split(
+            [self.config.classes, 1, 1, self.width], 1
+        )
+        outputs = {"logits": logits, "layers": layers.cast(np.int32), "embedding": embedding}
+        return outputs | ({"distance": distance} if self.detector else {})
 
     def emit_layers(
-        self, graph: Graph, rows: Mapping[str, Value], span: Span, queries: Value | None = None
+        self, graph: Graph, rows: Values, span: Span, queries: Value | None = None
     ) -> Value:
+        """Writes `encode`. `rows` has the inputs, and the tokens as "x"."""
         x = rows["x"]
         if self.types is not None and not span.start:
-            x = graph.op("Add", x, graph.op("Gather", self.types, rows["types"]))
+            x = x + graph.value(self.types)[rows["types"]]
         return self.encoder.emit(graph, x, Layout(rows["lengths"]), queries, span)
 
-    def emit_exits(
-        self, graph: Graph, rows: Mapping[str, Value], start: int, exits: list[Exit]
-    ) -> Value:
+    def emit_exits(self, graph: Graph, rows: Values, start: int, exits: list[Exit]) -> Value:
         """Answers rows that have passed `start` layers, at one of these exits or at the end.
 
         The outputs lie side by side: the logits, the distance, the layers and the embedding.
         """
-        op = graph.op
 
         def join(logits: Value, distance: Value | None, layers: int) -> Value:
-            known = (
-                op("Concat", logits, distance, axis=1) if distance else op("Pad", logits, ONE_MORE)
-            )
-            return op("Pad", known, ONE_MORE, float(layers))
+            known = concat([logits, distance]) if distance else logits.pad(0, 1)
+            return known.pad(0, 1, value=layers)
 
         if not exits:
             last = self.emit_heads(graph, rows, start)
             answer = join(last["logits"], last.get("distance"), self.config.encoder.layers)
-            return op("Concat", answer, last["embedding"], axis=1)
+            return concat([answer, last["embedding"]])
         stop, depth = exits[0].config.layers, rows["depth"]
         x = self.emit_layers(graph, rows, Span(start, stop)) if stop else rows["x"]
         votes, logits, distance, sure = exits[0].emit(graph, x, rows["lengths"], rows.get("votes"))
-        unsure = op("And", op("Equal", depth, np.int32(ANY_EXIT)), op("Not", sure))
         return graph.replace_rows(
-            op("Pad", join(logits, distance, stop), [0, 0, 0, self.width]),
-            op("Or", unsure, op("Greater", depth, np.int32(stop))),
-            {**rows, "x": x, "votes": votes},
+            join(logits, distance, stop).pad(0, self.width),
+            (depth.equals(ANY_EXIT) & ~sure) | (depth > stop),
+            rows | {"x": x, "votes": votes},
             lambda staying: self.emit_exits(graph, staying, stop, exits[1:]),
         )
 
-    def emit_heads(self, graph: Graph, rows: Mapping[str, Value], start: int) -> dict[str, Value]:
+    def emit_heads(self, graph: Graph, rows: Values, start: int) -> Values:
         """Gives the whole network's outputs, for rows that have passed `start` layers."""
-        lengths, pooled = rows["lengths"], bool(self.config.pooling)
-        x, own = self.emit_pooled(graph, rows, Span(start)), None if pooled else lengths
+        lengths, mode, kind = rows["lengths"], self.config.pooling, self.config.pooler
+        if mode == "first":
+            x = self.emit_layers(graph, rows, Span(start), (lengths - lengths)[:, None]).squeeze(1)
+        else:
+            x = self.emit_layers(graph, rows, Span(start))
+            x = graph.pool(x, lengths, mode) if mode else x
         if self.pooler:
-            kind = self.config.pooler
-            fused = None if kind == "tanh" or kind == "linear" else kind
-            x = graph.linear(self.pooler, x, own, activation=fused, exact=pooled)
-            x = graph.op("Tanh", x) if kind == "tanh" else x
-        if not pooled:
+            fused, own = (
+                None if kind == "tanh" or kind == "linear" else kind,
+                None if mode else lengths,
+            )
+            x = graph.linear(self.pooler, x, own, activation=fused, exact=bool(mode))
+            x = x.op("Tanh") if kind == "tanh" else x
+        if not mode:
             x = graph.norm(self.norm, x, lengths) if self.norm else x
             return {"logits": graph.linear(self.head, x, lengths, exact=True)}
-        norms: list[nn.LayerNorm | nn.RMSNorm | None] = [self.norm, self.unit]
-        for norm in filter(None, norms):
-            x = graph.op("Squeeze", graph.norm(norm, graph.op("Unsqueeze", x, [1])), [1])
+        for norm in (self.norm, self.unit):
+            x = graph.norm(norm, x[:, None]).squeeze(1) if norm else x
         outputs = {"logits": graph.linear(self.head, x, exact=True)} if self.config.classes else {}
         outputs["embedding"] = x
         return outputs | ({"distance": self.detector.emit(graph, x)} if self.detector else {})
-
-    def emit_pooled(self, graph: Graph, rows: Mapping[str, Value], span: Span) -> Value:
-        mode, lengths = self.config.pooling, rows["lengths"]
-        if mode != "first":
-            x = self.emit_layers(graph, rows, span)
-            return graph.pool(x, lengths, mode) if mode else x
-        first = graph.op("Unsqueeze", graph.op("Sub", lengths, lengths), [1])  # zeros [batch, 1]
-        return graph.op("Squeeze", self.emit_layers(graph, rows, span, first), [1])

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -12,20 +11,27 @@ from torch.nn import functional
 
 from seqserve.core.errors import InputError
 
-from ..graph.builder import Value
-from ..graph.fused import HIDDEN_SCORE
-from ..graph.graph import Graph, Layout, emit_real_tokens
-from .blocks import Attention, RelativeBias, real_tokens
-from .config import (
+from ..blocks import (
+    HIDDEN_SCORE,
     Adjacency,
+    Attention,
     BigBird,
     EncoderConfig,
+    Heads,
+    Layout,
     Linformer,
     Performer,
     Reformer,
+    RelativeBias,
     Swin,
     VariantSettings,
+    join_heads,
+    mix_heads,
+    real_tokens,
+    split_heads,
 )
+from ..graph.builder import Value, arange, concat
+from ..graph.graph import Bias, Graph, mark_real, zero_padding
 
 
 def get_lengths(x: Tensor, layout: Layout[Tensor]) -> Tensor:
@@ -37,19 +43,17 @@ def get_lengths(x: Tensor, layout: Layout[Tensor]) -> Tensor:
     return layout.lengths
 
 
-def emit_lengths(graph: Graph, x: Value, layout: Layout[Value]) -> Value:
-    tokens = graph.cast(graph.size(x, 1), np.int32)
-    return layout.lengths or graph.op("Expand", tokens, graph.size(x, 0))
+def emit_lengths(x: Value, layout: Layout[Value]) -> Value:
+    return layout.lengths or x.size(1).cast(np.int32).expand(x.size(0))
 
 
-def emit_take(graph: Graph, x: Value, positions: Value) -> Value:
+def emit_take(x: Value, positions: Value) -> Value:
     """The twin of `take_tokens`."""
-    indices = graph.op("Unsqueeze", graph.cast(positions, np.int64), [2])
-    return graph.op("GatherND", x, indices, batch_dims=1)
+    return x.op("GatherND", positions.cast(np.int64)[:, :, None], batch_dims=1)
 
 
 class Variant(nn.Module, ABC):
-    """Stands in for a layer's `Attention`. `attend` and `emit_attend` are twins."""
+    """Stands in for a layer's `Attention`. `attend` and `emit` are twins."""
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__()
@@ -62,27 +66,10 @@ class Variant(nn.Module, ABC):
         """Attends over [batch, tokens, width], with the norm and the residual."""
 
     @abstractmethod
-    def emit_attend(
-        self, graph: Graph, x: Value, lengths: Value, bias: RelativeBias | None
-    ) -> Value: ...
+    def emit(self, graph: Graph, x: Value, lengths: Value, bias: Bias) -> Value: ...
 
     def forward(self, x: Tensor, layout: Layout[Tensor], bias: RelativeBias | None) -> Tensor:
         return self.attend(x, get_lengths(x, layout), bias)
-
-    def emit(
-        self,
-        graph: Graph,
-        x: Value,
-        layout: Layout[Value],
-        bias: RelativeBias | None,
-        queries: Value | None,
-    ) -> Value:
-        x = self.emit_attend(graph, x, emit_lengths(graph, x, layout), bias)
-        return x if queries is None else emit_take(graph, x, queries)
-
-    def emit_enter(self, graph: Graph, x: Value, lengths: Value) -> Value:
-        pre_norm = self.config.norm_position == "pre"
-        return graph.norm(self.block.norm, x, lengths) if pre_norm else x
 
 
 class Mixer(Variant):
@@ -102,13 +89,10 @@ class Mixer(Variant):
         parts = [getattr(block, name)(entered) for name in self.projections]
         return block.leave(x, block.out(self.mix(parts, lengths)))
 
-    def emit_attend(
-        self, graph: Graph, x: Value, lengths: Value, bias: RelativeBias | None
-    ) -> Value:
-        block, entered = self.block, self.emit_enter(graph, x, lengths)
+    def emit(self, graph: Graph, x: Value, lengths: Value, bias: Bias) -> Value:
+        block, entered = self.block, graph.enter(self.block, x, lengths)
         parts = [graph.linear(getattr(block, name), entered, lengths) for name in self.projections]
-        update = graph.linear(block.out, self.emit_mix(graph, parts, lengths), lengths)
-        x = graph.op("Add", x, update)
+        x = x + graph.linear(block.out, self.emit_mix(graph, parts, lengths), lengths)
         return x if self.config.norm_position == "pre" else graph.norm(block.norm, x, lengths)
 
 
@@ -123,11 +107,8 @@ def cut_groups(x: Tensor, size: int) -> Tensor:
     return functional.pad(x, (0, 0, 0, -x.shape[1] % size)).reshape(-1, size, x.shape[2])
 
 
-def emit_cut_groups(graph: Graph, x: Value, size: int) -> Value:
-    op = graph.op
-    missing = op("Mod", op("Neg", graph.size(x, 1)), [size])
-    padded = op("Pad", x, op("Concat", [0, 0, 0, 0], missing, [0], axis=0))
-    return op("Reshape", padded, op("Concat", [-1, size], graph.size(x, 2), axis=0))
+def emit_cut_groups(x: Value, size: int) -> Value:
+    return x.pad(0, -x.size(1) % size, 0).reshape(-1, size, x.size(2))
 
 
 def join_groups(groups: Tensor, like: Tensor, start: int = 0) -> Tensor:
@@ -135,12 +116,8 @@ def join_groups(groups: Tensor, like: Tensor, start: int = 0) -> Tensor:
     return groups.reshape(len(like), -1, groups.shape[2])[:, start : start + like.shape[1]]
 
 
-def emit_join_groups(graph: Graph, groups: Value, like: Value, start: int = 0) -> Value:
-    op = graph.op
-    shape = op("Concat", graph.size(like, 0), [-1], graph.size(groups, 2), axis=0)
-    return op(
-        "Slice", op("Reshape", groups, shape), [start], op("Add", graph.size(like, 1), start), [1]
-    )
+def emit_join_groups(groups: Value, like: Value, start: int = 0) -> Value:
+    return groups.reshape(like.size(0), -1, groups.size(2))[:, start : start + like.size(1)]
 
 
 def group_starts(x: Tensor, size: int) -> Tensor:
@@ -148,9 +125,8 @@ def group_starts(x: Tensor, size: int) -> Tensor:
     return torch.arange(0, x.shape[1], size, device=x.device)[:, None]
 
 
-def emit_group_starts(graph: Graph, x: Value, size: int) -> Value:
-    starts = graph.op("Range", 0, graph.op("Squeeze", graph.size(x, 1)), size)
-    return graph.op("Unsqueeze", starts, [1])
+def emit_group_starts(x: Value, size: int) -> Value:
+    return arange(x.size(1).squeeze(), size)[:, None]
 
 
 def take_by_index(x: Tensor, positions: Tensor) -> Tensor:
@@ -159,52 +135,36 @@ def take_by_index(x: Tensor, positions: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, rows.flatten()).view(len(x), -1, x.shape[2])
 
 
-@dataclass(frozen=True)
-class Softmax:
-    heads: int
-    head_size: int
-    scale: float
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
+    """The twin of `Graph.attention`. `visible` is bool [batch, keys]."""
+    q, k, v = (split_heads(each, heads.number) for each in (q, k, v))
+    return mix_heads(q, k, v, torch.where(visible, 0.0, HIDDEN_SCORE)[:, None, None], heads.scale)
 
-    def attend_dense(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-        """The twin of `Graph.attention`. `visible` is bool [batch, keys]."""
-        q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in (q, k, v))
-        mask = torch.where(visible, 0.0, HIDDEN_SCORE)[:, None, None]
-        mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
-        return mixed.transpose(1, 2).flatten(2)
 
-    def emit_dense(
-        self, graph: Graph, q: Value, k: Value, v: Value, layout: Layout[Value]
-    ) -> Value:
-        return graph.attention(
-            q, k, v, layout, heads=self.heads, head_size=self.head_size, scale=self.scale
-        )
+def attend_sparse(
+    parts: list[Tensor], lengths: Tensor, size: int, keys: Tensor, heads: Heads
+) -> Tensor:
+    """Attends from each group of `size` queries to its `keys`: [(batch,) groups, listed].
 
-    def attend_sparse(
-        self, parts: list[Tensor], lengths: Tensor, size: int, keys: Tensor
-    ) -> Tensor:
-        """Attends from each group of `size` queries to its `keys`: [(batch,) groups, listed].
+    A position outside a row, such as `NO_KEY`, is hidden.
+    """
+    q, k, v = parts
+    visible = (keys >= 0) & (keys < lengths[:, None, None])
+    places = (keys * visible).flatten(1)
+    k, v = (take_by_index(each, places).view(-1, keys.shape[-1], q.shape[2]) for each in (k, v))
+    return join_groups(attend_dense(cut_groups(q, size), k, v, visible.flatten(0, 1), heads), q)
 
-        A position outside a row, such as `NO_KEY`, is hidden.
-        """
-        q, k, v = parts
-        visible = (keys >= 0) & (keys < lengths[:, None, None])
-        places = (keys * visible).flatten(1)
-        k, v = (take_by_index(each, places).view(-1, keys.shape[-1], q.shape[2]) for each in (k, v))
-        return join_groups(self.attend_dense(cut_groups(q, size), k, v, visible.flatten(0, 1)), q)
 
-    def emit_sparse(
-        self, graph: Graph, parts: list[Value], lengths: Value, size: int, keys: Value
-    ) -> Value:
-        op, (q, k, v) = graph.op, parts
-        ends = op("Unsqueeze", graph.cast(lengths, np.int64), [1, 2])
-        visible = op("And", op("Greater", keys, NO_KEY), op("Less", keys, ends))
-        places = op("Flatten", op("Where", visible, keys, 0), axis=1)
-        shape = op("Concat", [-1], graph.size(visible, 2), graph.size(q, 2), axis=0)
-        k, v = (op("Reshape", emit_take(graph, each, places), shape) for each in (k, v))
-        layout = Layout(None, op("Flatten", visible, axis=2))
-        return emit_join_groups(
-            graph, self.emit_dense(graph, emit_cut_groups(graph, q, size), k, v, layout), q
-        )
+def emit_sparse(
+    graph: Graph, parts: list[Value], lengths: Value, size: int, keys: Value, heads: Heads
+) -> Value:
+    q, k, v = parts
+    visible = (keys > NO_KEY) & (keys < lengths.cast(np.int64)[:, None, None])
+    places = visible.where(keys, 0).op("Flatten", axis=1)
+    shape = graph.join_sizes(-1, visible.size(2), q.size(2))
+    k, v = (emit_take(each, places).reshape(shape) for each in (k, v))
+    layout = Layout(None, visible.op("Flatten", axis=2))
+    return emit_join_groups(graph.attention(emit_cut_groups(q, size), k, v, layout, heads), q)
 
 
 class SlidingAttention(Attention):
@@ -225,24 +185,14 @@ class SlidingAttention(Attention):
             return super().forward(x, layout, bias)
         q, k, v = self.project(x)
         keys, offsets = self.list_window_keys(x, get_lengths(x, layout), bias)
-        grouped = cut_groups(q.transpose(1, 2).flatten(2), self.window).unflatten(2, (heads, -1))
-        near_k, near_v = (
-            each.transpose(1, 2)
-            .index_select(1, keys.flatten())
-            .unflatten(1, keys.shape)
-            .flatten(0, 1)
-            for each in (k, v)
-        )
-        near_q, near_k, near_v = (each.transpose(1, 2) for each in (grouped, near_k, near_v))
-        mixed = functional.scaled_dot_product_attention(
-            near_q, near_k, near_v, offsets, scale=self.scale
-        )
-        mixed = join_groups(mixed.transpose(1, 2).flatten(2), x)
+        grouped = split_heads(cut_groups(join_heads(q), self.window), heads)
+        near = (join_heads(each).index_select(1, keys.flatten()) for each in (k, v))
+        near_k, near_v = (split_heads(y.view(-1, keys.shape[1], y.shape[2]), heads) for y in near)
+        mixed = join_groups(mix_heads(grouped, near_k, near_v, offsets, self.scale), x)
         if first:
             q = q[:, :, :first]
-            mask = self.score_offsets(q, k, layout, bias)
-            whole = functional.scaled_dot_product_attention(q, k, v, mask, scale=self.scale)
-            mixed = torch.cat([whole.transpose(1, 2).flatten(2), mixed[:, first:]], 1)
+            whole = mix_heads(q, k, v, self.score_offsets(q, k, layout, bias), self.scale)
+            mixed = torch.cat([whole, mixed[:, first:]], 1)
         return self.leave(x, self.out(mixed))
 
     def list_window_keys(
@@ -282,25 +232,18 @@ class SwinAttention(Variant):
         starts = group_starts(shifted, size) - self.shift
         filled = (lengths - starts).T.flatten().clamp(1, size)
         visible = (starts + torch.arange(size, device=x.device) >= 0).repeat(len(x), 1)
-        return join_groups(
-            self.block(cut_groups(shifted, size), Layout(filled, visible), bias), x, self.shift
-        )
+        windows = self.block(cut_groups(shifted, size), Layout(filled, visible), bias)
+        return join_groups(windows, x, self.shift)
 
-    def emit_attend(
-        self, graph: Graph, x: Value, lengths: Value, bias: RelativeBias | None
-    ) -> Value:
-        op, size = graph.op, self.settings.window
-        shifted = op("Pad", x, [0, self.shift, 0, 0, 0, 0]) if self.shift else x
-        starts = op("Sub", emit_group_starts(graph, shifted, size), self.shift)
-        left = op("Sub", op("Unsqueeze", graph.cast(lengths, np.int64), [1, 2]), starts)
-        filled = graph.cast(op("Clip", op("Reshape", left, [-1]), 1, size), np.int32)
-        visible = None
-        if self.shift:
-            positions = op("Expand", op("Add", starts, np.arange(size)), op("Shape", left))
-            visible = op("Flatten", op("Greater", positions, -1), axis=2)
-        windows = emit_cut_groups(graph, shifted, size)
-        windows = graph.attention_block(self.block, windows, Layout(filled, visible), bias=bias)
-        return emit_join_groups(graph, windows, x, self.shift)
+    def emit(self, graph: Graph, x: Value, lengths: Value, bias: Bias) -> Value:
+        size, shifted = self.settings.window, x.pad(0, (self.shift, 0), 0) if self.shift else x
+        starts = emit_group_starts(shifted, size) - self.shift
+        left = lengths.cast(np.int64)[:, None, None] - starts
+        filled = left.reshape(-1).clip(1, size).cast(np.int32)
+        visible = ((starts + np.arange(size)).expand(left.shape()) > -1).op("Flatten", axis=2)
+        layout = Layout(filled, visible if self.shift else None)
+        windows = graph.attention_block(self.block, emit_cut_groups(shifted, size), layout, bias)
+        return emit_join_groups(windows, x, self.shift)
 
 
 DRAWS = 256  # rows of random numbers; later blocks use them again
@@ -317,12 +260,11 @@ class BigBirdAttention(Mixer):
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
-        self.softmax = Softmax(config.heads, config.head_size, self.block.scale)
         draws = torch.randint(2**30, (DRAWS, 1 + self.settings.random_blocks))
         draws[:, 0] = 0
         self.register_buffer("draws", draws)
 
-    def keys(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def list_keys(self, x: Tensor, lengths: Tensor) -> Tensor:
         """Lists each block's keys, each once: int64 [batch, blocks, listed]."""
         size = self.settings.block
         own = group_starts(x, size) // size
@@ -333,34 +275,27 @@ class BigBirdAttention(Mixer):
         starts = blocks.masked_fill(repeated, NO_KEY)[..., None] * size
         return (starts + torch.arange(size, device=x.device)).flatten(2)
 
-    def emit_keys(self, graph: Graph, x: Value, lengths: Value) -> Value:
-        op, size = graph.op, self.settings.block
-        own = op("Div", emit_group_starts(graph, x, size), size)
-        ends = op("Unsqueeze", graph.cast(lengths, np.int64), [1, 2])
-        draws = op("Gather", self.draws, op("Mod", op("Squeeze", own, [1]), DRAWS))
-        drawn = op("Mod", draws, op("Div", op("Add", ends, size - 1), size))
-        near = op("Expand", op("Add", own, [-1, 0, 1]), op("Shape", ends))
-        blocks = op("Concat", near, drawn, axis=2)
-        same = op("Equal", op("Unsqueeze", blocks, [3]), op("Unsqueeze", blocks, [2]))
-        earlier = np.tri(3 + self.draws.shape[1], k=-1, dtype=np.float32)
-        repeats = op("ReduceSum", op("Where", same, earlier, 0.0), [3])
-        blocks = op("Where", op("Greater", repeats, 0.0), NO_KEY, op("Unsqueeze", blocks, [3]))
-        return op("Reshape", op("Add", op("Mul", blocks, size), np.arange(size)), [0, 0, -1])
+    def emit_keys(self, x: Value, lengths: Value) -> Value:
+        size, ends = self.settings.block, lengths.cast(np.int64)[:, None, None]
+        own = emit_group_starts(x, size) // size
+        drawn = own.like(self.draws)[own.squeeze(1) % DRAWS] % ((ends + (size - 1)) // size)
+        blocks = concat([(own + np.arange(-1, 2)).expand(ends.shape()), drawn])
+        earlier = x.like(np.tri(3 + self.draws.shape[1], k=-1))
+        repeats = blocks[..., None].equals(blocks[..., None, :]).where(earlier, 0).sum()
+        starts = (repeats > 0).where(NO_KEY, blocks[..., None]) * size
+        return (starts + np.arange(size)).reshape(0, 0, -1)
 
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
-        (q, k, v), size = parts, self.settings.block
-        first = self.softmax.attend_dense(q[:, :size], k, v, real_tokens(lengths, k.shape[1]))
-        rest = self.softmax.attend_sparse(parts, lengths, size, self.keys(q, lengths))
+        (q, k, v), size, heads = parts, self.settings.block, self.block.heads
+        first = attend_dense(q[:, :size], k, v, real_tokens(lengths, k.shape[1]), heads)
+        rest = attend_sparse(parts, lengths, size, self.list_keys(q, lengths), heads)
         return torch.cat([first, rest[:, size:]], 1)
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
-        op, (q, k, v), size = graph.op, parts, self.settings.block
-        first = self.softmax.emit_dense(
-            graph, op("Slice", q, [0], [size], [1]), k, v, Layout(lengths)
-        )
-        keys = self.emit_keys(graph, q, lengths)
-        rest = self.softmax.emit_sparse(graph, parts, lengths, size, keys)
-        return op("Concat", first, op("Slice", rest, [size], graph.size(q, 1), [1]), axis=1)
+        (q, k, v), size, heads = parts, self.settings.block, self.block.heads
+        first = graph.attention(q[:, :size], k, v, Layout(lengths), heads)
+        rest = emit_sparse(graph, parts, lengths, size, self.emit_keys(q, lengths), heads)
+        return concat([first, rest[:, size : q.size(1)]], 1)
 
 
 class LinformerAttention(Variant):
@@ -380,18 +315,10 @@ class LinformerAttention(Variant):
         memory = functional.linear(real.mT, self.mixtures.weight[:, : x.shape[1]]).mT
         return cast(Tensor, self.block(x, Layout(), None, memory))
 
-    def emit_attend(
-        self, graph: Graph, x: Value, lengths: Value, bias: RelativeBias | None
-    ) -> Value:
-        op = graph.op
-        mask = op("Unsqueeze", emit_real_tokens(graph, x, lengths), [2])
-        real = op("Where", mask, self.emit_enter(graph, x, lengths), 0.0)
-        missing = op("Sub", [self.config.max_tokens], graph.size(x, 1))
-        pads = op("Concat", [0, 0, 0, 0, 0], missing, axis=0)
-        across = op(
-            "Pad", op("Transpose", real, perm=[0, 2, 1]), pads
-        )  # [batch, width, max_tokens]
-        memory = op("Transpose", graph.linear(self.mixtures, across, exact=True), perm=[0, 2, 1])
+    def emit(self, graph: Graph, x: Value, lengths: Value, bias: Bias) -> Value:
+        real = zero_padding(graph.enter(self.block, x, lengths), lengths)
+        across = real.transpose(0, 2, 1).pad(0, 0, self.config.max_tokens - x.size(1))
+        memory = graph.linear(self.mixtures, across, exact=True).transpose(0, 2, 1)
         return graph.attention_block(self.block, x, Layout(), memory=memory)
 
 
@@ -418,59 +345,39 @@ class PerformerAttention(Mixer):
         self.register_buffer("features", features * math.sqrt(self.block.scale))
 
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
-        q, k, v = (each.unflatten(2, (self.config.heads, -1)).transpose(1, 2) for each in parts)
+        q, k, v = (split_heads(each, self.config.heads) for each in parts)
         real = real_tokens(lengths, k.shape[2])[:, None]
         damping = torch.where(real, -self.block.scale / 2 * k.square().sum(3), HIDDEN_SCORE)
         scores = self.features @ k.mT + damping[:, :, None]  # [batch, heads, features, tokens]
         means, masses = scores.softmax(3) @ v, scores.logsumexp(3)
         weights = functional.softmax(q @ self.features.T + masses[:, :, None], 3)
-        mixed: Tensor = weights @ means
-        return mixed.transpose(1, 2).flatten(2)
+        return join_heads(weights @ means)
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
-        op, heads, head = graph.op, self.config.heads, self.config.head_size
-        q, k, v = (op("Reshape", each, [0, 0, heads, head]) for each in parts)
-        means, masses = self.emit_sums(graph, k, v, lengths)
+        heads, head, _ = self.block.heads
+        q, k, v = (each.reshape(0, 0, heads, head) for each in parts)
+        means, masses = self.emit_sums(k, v, lengths)
         # One more number in each head carries the mass: [q, 1] . [w, mass].
-        features = op("Expand", self.features[:, None], op("Shape", means))
-        q, k, v = (
-            op("Reshape", each, [0, 0, -1])
-            for each in (
-                append_entry(graph, q, 1.0),
-                op("Concat", features, masses, axis=3),
-                append_entry(graph, means, 0.0),
-            )
-        )
-        mixed = graph.attention(q, k, v, Layout(), heads=heads, head_size=head + 1, scale=1.0)
-        mixed = op("Slice", op("Reshape", mixed, [0, 0, heads, -1]), [0], [head], [3])
-        return op("Reshape", mixed, [0, 0, -1])
+        k = concat([means.like(self.features[:, None]).expand(means.shape()), masses])
+        q, v = q.pad(0, 0, 0, 1, value=1), means.pad(0, 0, 0, 1, value=0)
+        q, k, v = (each.reshape(0, 0, -1) for each in (q, k, v))
+        mixed = graph.attention(q, k, v, Layout(), Heads(heads, head + 1, 1.0))
+        return mixed.reshape(0, 0, heads, -1)[..., :head].reshape(0, 0, -1)
 
-    def emit_sums(self, graph: Graph, k: Value, v: Value, lengths: Value) -> tuple[Value, Value]:
+    def emit_sums(self, k: Value, v: Value, lengths: Value) -> tuple[Value, Value]:
         """Gives each feature's mean value [batch, features, heads, head], and its log mass.
 
         In float64, whose range needs no shift, and where the order of a sum, which does change with
         the batch, is lost in rounding back to float32.
         """
-        op, head = graph.op, self.config.head_size
-        real = op("Unsqueeze", emit_real_tokens(graph, k, lengths), [1, 3])
-        k, v = (
-            graph.cast(op("Transpose", each, perm=[0, 2, 1, 3]), np.float64)
-            for each in (k, append_entry(graph, v, 1.0))
-        )
-        damping = op("MatMul", op("Mul", k, k), np.full((head, 1), -self.block.scale / 2))
-        k = op("Concat", k, op("Where", real, damping, np.float64(HIDDEN_SCORE)), axis=3)
-        features = functional.pad(self.features, (0, 1), value=1.0).double()
-        weights = op("Exp", op("MatMul", features, op("Transpose", k, perm=[0, 1, 3, 2])))
-        sums = op("Transpose", op("MatMul", weights, v), perm=[0, 2, 1, 3])
-        values, mass = graph.node("Split", [sums, [head, 1]], 2, axis=3)
-        mass = op("Add", mass, np.finfo(np.float64).tiny)
-        means, logs = op("Div", values, mass), op("Log", mass)
-        return graph.cast(means, np.float32), graph.cast(logs, np.float32)
-
-
-def append_entry(graph: Graph, x: Value, value: float) -> Value:
-    """Appends `value` along the last of four axes."""
-    return graph.op("Pad", x, [0, 0, 0, 0, 0, 0, 0, 1], value)
+        head, real = self.config.head_size, mark_real(k, lengths)[:, None, :, None]
+        k, v = (each.transpose(0, 2, 1, 3).cast() for each in (k, v.pad(0, 0, 0, 1, value=1)))
+        damping = real.where(k * k @ np.full((head, 1), -self.block.scale / 2), HIDDEN_SCORE)
+        features = k.like(functional.pad(self.features, (0, 1), value=1.0))
+        weights = (features @ concat([k, damping]).transpose(0, 1, 3, 2)).exp()
+        values, mass = (weights @ v).transpose(0, 2, 1, 3).split([head, 1], 3)
+        mass += np.finfo(np.float64).tiny
+        return (values / mass).cast(np.float32), mass.log().cast(np.float32)
 
 
 class ReformerAttention(Mixer):
@@ -487,7 +394,7 @@ class ReformerAttention(Mixer):
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
         del self.block.key
-        self.softmax = Softmax(1, config.head_size, self.block.scale)
+        self.one_head = Heads(1, config.head_size, self.block.scale)
         self.key_norm = nn.RMSNorm(config.head_size, config.norm_eps)
         self.hash = nn.Linear(config.head_size, self.settings.buckets, bias=False)
         directions = torch.randn(self.settings.buckets // 2, config.head_size)
@@ -495,46 +402,34 @@ class ReformerAttention(Mixer):
 
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
         heads, size = self.config.heads, self.settings.chunk
-        q, v = (each.unflatten(2, (heads, -1)).transpose(1, 2).flatten(0, 1) for each in parts)
+        q, v = (split_heads(each, heads).flatten(0, 1) for each in parts)
         lengths = lengths.repeat_interleave(heads)
-        real = real_tokens(lengths, q.shape[1])
-        order = torch.where(real, self.hash(q).argmax(2), self.settings.buckets).argsort(
-            stable=True
+        buckets = (
+            self.hash(q).argmax(2).where(real_tokens(lengths, q.shape[1]), self.settings.buckets)
         )
+        order = buckets.argsort(stable=True)
         q, v = take_by_index(q, order), take_by_index(v, order)
         keys = group_starts(q, size) + torch.arange(-size, size, device=q.device)
-        mixed = self.softmax.attend_sparse(
-            [q, self.key_norm(q.float()).to(q), v], lengths, size, keys
-        )
-        return (
-            torch.unflatten(take_by_index(mixed, order.argsort()), 0, (-1, heads))
-            .transpose(1, 2)
-            .flatten(2)
-        )
+        k = self.key_norm(q.float()).to(q)
+        mixed = attend_sparse([q, k, v], lengths, size, keys, self.one_head)
+        return join_heads(torch.unflatten(take_by_index(mixed, order.argsort()), 0, (-1, heads)))
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
-        op, size = graph.op, self.settings.chunk
-        heads, head, tokens = self.config.heads, self.config.head_size, graph.size(parts[0], 1)
-        rows = op("Concat", [-1], tokens, [head], axis=0)
-        split = (op("Reshape", each, [0, 0, heads, head]) for each in parts)
-        q, v = (op("Reshape", op("Transpose", each, perm=[0, 2, 1, 3]), rows) for each in split)
-        lengths = op("Reshape", op("Expand", op("Unsqueeze", lengths, [1]), [1, heads]), [-1])
-
-        buckets = op("ArgMax", graph.linear(self.hash, q, lengths, exact=True), axis=2, keepdims=0)
-        buckets = op("Where", emit_real_tokens(graph, q, lengths), buckets, self.settings.buckets)
-        places = graph.count(q, 1)
-        _, order = graph.node(
-            "TopK", [op("Add", op("Mul", buckets, tokens), places), tokens], 2, largest=0
-        )
-        q, v = emit_take(graph, q, order), emit_take(graph, v, order)
-        keys = op("Add", emit_group_starts(graph, q, size), np.arange(-size, size))
+        (heads, head, _), size, tokens = self.block.heads, self.settings.chunk, parts[0].size(1)
+        split = (each.reshape(0, 0, heads, head).transpose(0, 2, 1, 3) for each in parts)
+        rows = graph.join_sizes(-1, tokens, head)
+        q, v = (each.reshape(rows) for each in split)
+        lengths = lengths[:, None].expand(1, heads).reshape(-1)
+        buckets = graph.linear(self.hash, q, lengths, exact=True).argmax(keepdims=0)
+        buckets, places = mark_real(q, lengths).where(buckets, self.settings.buckets), q.count(1)
+        _, order = (buckets * tokens + places).top(tokens, largest=0)
+        q, v = emit_take(q, order), emit_take(v, order)
+        keys = emit_group_starts(q, size) + np.arange(-size, size)
         k = graph.norm(self.key_norm, q, lengths)
-        mixed = self.softmax.emit_sparse(graph, [q, k, v], lengths, size, keys)
-
-        back = op("ScatterElements", order, order, op("Expand", places, op("Shape", order)), axis=1)
-        by_head = op("Concat", [-1, heads], tokens, [head], axis=0)
-        mixed = op("Reshape", emit_take(graph, mixed, back), by_head)
-        return op("Reshape", op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+        mixed = emit_sparse(graph, [q, k, v], lengths, size, keys, self.one_head)
+        back = order.op("ScatterElements", order, places.expand(order.shape()), axis=1)
+        mixed = emit_take(mixed, back).reshape(-1, heads, tokens, head)
+        return mixed.transpose(0, 2, 1, 3).reshape(0, 0, -1)
 
 
 NOWHERE = -(2**40)  # an offset that leads out of any row
@@ -551,7 +446,6 @@ class AdjacencyAttention(Mixer):
 
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__(config, index)
-        self.softmax = Softmax(config.heads, config.head_size, self.block.scale)
         lists = enumerate(self.settings.neighbours)
         seen = [torch.tensor(sorted({node, *others})) - node for node, others in lists]
         offsets = torch.nn.utils.rnn.pad_sequence(seen, batch_first=True, padding_value=NOWHERE)
@@ -560,13 +454,12 @@ class AdjacencyAttention(Mixer):
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
         tokens = group_starts(parts[0], 1)
         keys = tokens + self.offsets[tokens[:, 0] % len(self.offsets)]
-        return self.softmax.attend_sparse(parts, lengths, 1, keys)
+        return attend_sparse(parts, lengths, 1, keys, self.block.heads)
 
     def emit_mix(self, graph: Graph, parts: list[Value], lengths: Value) -> Value:
-        op, tokens = graph.op, emit_group_starts(graph, parts[0], 1)
-        nodes = op("Mod", op("Squeeze", tokens, [1]), len(self.offsets))
-        keys = op("Add", tokens, op("Gather", self.offsets, nodes))
-        return self.softmax.emit_sparse(graph, parts, lengths, 1, keys)
+        tokens = emit_group_starts(parts[0], 1)
+        keys = tokens + tokens.like(self.offsets)[tokens.squeeze(1) % len(self.offsets)]
+        return emit_sparse(graph, parts, lengths, 1, keys, self.block.heads)
 
 
 VARIANTS: dict[type[VariantSettings], type[Variant]] = {
@@ -587,3 +480,13 @@ def make_attention(config: EncoderConfig, index: int) -> Attention | Variant:
     if config.attention is None:
         return Attention(config, rotary=rotary)
     return VARIANTS[type(config.attention)](config, index)
+
+
+def emit_attention(
+    graph: Graph, layer: Any, x: Value, layout: Layout[Value], bias: Bias, queries: Value | None
+) -> Value:
+    """Writes what `make_attention` built. With `queries`, it gives only those tokens."""
+    if isinstance(layer, Attention):
+        return graph.attention_block(layer, x, layout, bias, queries=queries)
+    y: Value = layer.emit(graph, x, emit_lengths(x, layout), bias)
+    return emit_take(y, queries) if queries else y

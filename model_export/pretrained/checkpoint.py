@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 
-from ..graph.graph import Activation
+from ..blocks import Activation
 
 HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?(@[\w./-]+)?")
 WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"

@@ -3,8 +3,8 @@
 from seqserve.core.errors import InputError
 from seqserve.forecaster.chronos import PATHS, ChronosContract, ChronosTask
 
+from ..blocks import EncoderConfig
 from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
-from ..models.config import EncoderConfig
 from .checkpoint import Checkpoint, load_weights, rename
 
 BOLT, SECOND = "ChronosBoltModelForForecasting", "Chronos2Model"

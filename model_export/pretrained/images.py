@@ -9,7 +9,7 @@ from seqserve.core.errors import InputError
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.image import ImageContract, ImageInput
 
-from ..models.config import EncoderConfig
+from ..blocks import EncoderConfig
 from ..models.images import ImageClassifier, ImageConfig, PatchConfig, SwinClassifier, SwinConfig
 from .checkpoint import Checkpoint, is_regressor, load_weights, read_labels, read_thresholds, rename
 

@@ -18,7 +18,7 @@ from seqserve.encoder.regress import REGRESS
 from seqserve.encoder.text import TextContract, TextInput
 from seqserve.task import Route
 
-from ..models.config import EncoderConfig
+from ..blocks import EncoderConfig
 from ..models.text import IDENTITY_GAIN, DebertaConfig, TextClassifier, TextConfig, TextPooling
 from .checkpoint import (
     Checkpoint,

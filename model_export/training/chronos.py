@@ -22,11 +22,10 @@ from seqserve.task import Task
 
 from ..export.bundle import load_network
 from ..export.verify import TorchModel
-from ..graph.builder import Operator
 from ..graph.chronos import ChronosFraming
 from ..models.chronos import Chronos, ZeroShot
+from ..pretrained import read_pretrained
 from ..pretrained.checkpoint import open_checkpoint
-from ..pretrained.importing import read_pretrained
 from .forecast.data import ForecastData
 from .loop import Batch, Objective, as_batch, fit, in_groups, to_device
 from .settings import TrainingConfig, override, refuse_design_changes
@@ -89,7 +88,7 @@ class ChronosObjective(Objective[Chronos]):
         if self.task.bolt and len(actual) > self.batch_size:  # its channels stand alone
             rows = rng.choice(len(actual), self.batch_size, False)
             raw, actual = {name: each[rows] for name, each in raw.items()}, actual[rows]
-        arrays, scaling = self.framing.frame(Operator.run, raw)
+        arrays, scaling = self.framing.frame(raw)
         target, _ = scale_target(actual, scaling, self.task.contract)
         arrays["target"] = np.nan_to_num(target).astype(np.float32)
         arrays["counted"] = ~np.isnan(target)

@@ -41,9 +41,9 @@ from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import find_graph
 from seqserve.task import Task
 
+from ..blocks import EncoderConfig
 from ..export.bundle import load_network
 from ..graph.framing import scale_batch
-from ..models.config import EncoderConfig
 from ..models.network import Network, copy_weights
 from ..models.series import SeriesClassifier
 from ..models.text import TextClassifier

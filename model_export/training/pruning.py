@@ -12,9 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..graph.graph import Layout
-from ..models.blocks import Attention, FeedForward
-from ..models.config import EncoderConfig
+from ..blocks import Attention, EncoderConfig, FeedForward, Layout
 from ..models.encoder import Encoder
 from ..models.network import Network, copy_weights
 from .loop import Batch

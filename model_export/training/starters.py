@@ -21,15 +21,14 @@ from seqserve.io.arguments import as_source
 from seqserve.io.options import Reading
 from seqserve.runtime.bundle import Bundle
 
+from ..blocks import EncoderConfig
 from ..export.bundle import export_bundle
-from ..graph.builder import Operator
 from ..graph.chronos import ZeroShotFraming
 from ..graph.forecaster import ForecasterFraming
 from ..models.chronos import Chronos2, GuidedChronos, ZeroShot, ZeroShotConfig
-from ..models.config import EncoderConfig
 from ..models.forecaster import Forecaster, ForecasterConfig
+from ..pretrained import read_pretrained
 from ..pretrained.checkpoint import open_checkpoint
-from ..pretrained.importing import read_pretrained
 from .chronos import compute_pinball, scale_target
 from .forecast.calibration import calibrate
 from .forecast.objective import ForecastObjective, add_targets
@@ -253,7 +252,7 @@ class ShortSeriesObjective(Objective[GuidedChronos]):
             "calendar_season": (seasons * (rng.random(rows) < 0.85)).astype(np.int32),
             "small": np.ones(1, bool),
         }
-        inputs, scaling = self.framing.frame(Operator.run, raw)
+        inputs, scaling = self.framing.frame(raw)
         target, scale = scale_target(actual, scaling, self.contract)
         # As in MASE, so that each series and each step ahead weighs about the same.
         usual = np.abs(np.diff(x[:, :steps])).mean(1, keepdims=True) / scale + 0.1

@@ -7,11 +7,9 @@ import pandas as pd
 import pytest
 import torch
 
+from seqserve.model_export.blocks import Attention, EncoderConfig, Layout
 from seqserve.model_export.export.report import compute_attention_weights
 from seqserve.model_export.export.sections import Chart, Line
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.blocks import Attention
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.runtime.bundle import REPORT, open_bundle
 from tests import tiny
 from tests.browsers import chromium

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from seqserve.model_export.blocks import EncoderConfig, Layout
 from seqserve.model_export.graph.cuda import CONTRIB, CudaGraph
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
 from tests.cuda.dispatch import attention_kernels
 from tests.cuda.exposed import run_exposed
@@ -41,7 +40,7 @@ def run_encoder(settings, inputs, folder):
     if encoder.bias:
         torch.nn.init.normal_(encoder.bias.weight)
     declared = {name: graph.input(name, x.dtype, [None] * x.ndim) for name, x in inputs.items()}
-    graph.output("y", encoder.emit(graph, "x", layout_of(declared)), [None] * 3)
+    graph.output("y", encoder.emit(graph, declared["x"], layout_of(declared)), [None] * 3)
     graph.save(folder / "graph.onnx")
     nodes, values = run_exposed(folder / "graph.onnx", inputs)
     return encoder, nodes, values
@@ -88,7 +87,8 @@ def test_every_variant_is_fused(name, tmp_path):
 @pytest.mark.parametrize("mask", [np.int32([3, 2]), np.ones((2, 3), np.int32)], ids=["1d", "2d"])
 def test_the_check_notices_a_mask_that_rules_the_kernels_out(mask):
     graph = CudaGraph("fp16")
-    graph.op("MultiHeadAttention", "x", "x", "x", None, "mask", None, num_heads=1, domain=CONTRIB)
+    x, given = graph.input("x", np.float16, None), graph.input("mask", np.int32, None)
+    x.op("MultiHeadAttention", x, x, None, given, None, num_heads=1, domain=CONTRIB)
     values = {"x": np.zeros((2, 3, 8), np.float16), "mask": mask}
     assert attention_kernels(graph.nodes, values) == ["unfused"]
 

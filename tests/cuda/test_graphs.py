@@ -13,14 +13,14 @@ import torch
 import transformers
 
 from seqserve.kinds import open_task
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.export.calibration import find_fp16_overflows, record_ranges
 from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.builder import DOMAIN
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.text import TextClassifier, TextConfig
+from seqserve.model_export.pretrained import read_pretrained
 from seqserve.model_export.pretrained.checkpoint import open_checkpoint
-from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.runtime.bundle import open_bundle
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime, session_options
@@ -127,8 +127,10 @@ def test_the_weights_are_cast_once_and_not_in_each_run(any_bundle, tmp_path):
 
 def test_the_check_notices_a_graph_that_would_fall_back(cuda_kernels, tmp_path):
     graph = CudaGraph("fp16")
-    x = graph.cast(graph.input("lengths", np.int32, ["batch"]), np.float32)
-    graph.output("y", graph.node("DynamicQuantizeLinear", [x], 3)[1], [])
+    x = graph.input("lengths", np.int32, ["batch"]).cast(np.float32)
+    graph.output(
+        "y", graph.node("DynamicQuantizeLinear", [x], [np.uint8, np.float32, np.uint8])[1], []
+    )
     graph.save(tmp_path / "graph.onnx")
     rows = [Rows({"lengths": np.ones(1, np.int32)}, 1, 1)]
     assert without_kernels(tmp_path / "graph.onnx", rows, cuda_kernels) == {"DynamicQuantizeLinear"}
@@ -150,7 +152,8 @@ def text_network(exits=(), **encoder):
 
 def test_early_exits_stay_on_the_device(cuda_kernels, tmp_path):
     network, rows = text_network([{"layers": layers, "units": 8} for layers in (0, 1)], layers=2)
-    network.emit(graph := CudaGraph("fp16"))
+    graph = CudaGraph("fp16")
+    graph.add_network(network.emit, rows[0].inputs)
     graph.save(path := tmp_path / "graph.onnx")
     assert not without_kernels(path, rows, cuda_kernels)
 
@@ -168,7 +171,7 @@ def test_early_exits_stay_on_the_device(cuda_kernels, tmp_path):
 def test_every_encoder_option(encoder, precision, cuda_kernels, tmp_path):
     network, rows = text_network(**encoder)
     graph = CudaGraph(precision)
-    network.emit(graph)
+    graph.add_network(network.emit, rows[0].inputs)
     graph.save(path := tmp_path / "graph.onnx")
     assert Reference(network, rows).error(Session(path, precision).run) < 0.02
     assert any(node.op_type == "MatMulNBits" for node in graph.nodes) == (precision == "int8")
@@ -182,7 +185,7 @@ def test_imported_families_stay_on_the_device(family, head, request, tmp_path):
     source = save_text_model(tmp_path / "source", family, kind)
     network, task = read_pretrained(open_checkpoint(str(source)))
     rows, graph = task.first_rows(task.probes()), CudaGraph("fp16")
-    network.emit(graph)
+    graph.add_network(network.emit, rows[0].inputs)
     graph.save(path := tmp_path / "graph.onnx")
     assert Reference(network, rows).error(Session(path, "fp16").run) < 0.02
     run_checked(path, rows)  # the next line skips where the list of CUDA kernels is absent
@@ -198,7 +201,7 @@ def test_a_layer_that_would_overflow_stays_in_fp32(tmp_path):
     finite = []
     for wide in ((), find_fp16_overflows(ranges)):
         graph = CudaGraph("fp16", wide)
-        network.emit(graph)
+        graph.add_network(network.emit, rows[0].inputs)
         graph.save(path := tmp_path / f"{len(finite)}.onnx")
         _, values = run_exposed(path, collate(rows))
         finite.append(all(np.isfinite(value).all() for value in values.values()))

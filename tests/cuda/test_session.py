@@ -65,12 +65,12 @@ def test_only_the_networks_products_are_refused_on_the_host(tmp_path):
     """Without the native kernels, a framing operator's body stands there, products and all."""
     graph = CudaGraph("fp16")
     x = graph.input("x", np.float32, [2, 2])
-    (framed,) = graph.call(Operator("SquareV1", lambda g, x: [g.op("MatMul", x, x)]), x)
-    graph.output("y", product := graph.op("MatMul", framed, x), [2, 2])
+    (framed,) = Operator("SquareV1", lambda x: [x @ x])(x)
+    graph.output("y", product := framed @ x, [2, 2])
     graph.save(path := tmp_path / "graph.onnx")
     assignment = StandIn(path, "fp16")._session.get_provider_graph_assignment_info()
     assert [node.op_type for part in assignment for node in part.get_nodes()] == ["MatMul"] * 2
-    assert [node.name for node in runtime.find_misplaced(assignment)] == [product]
+    assert [node.name for node in runtime.find_misplaced(assignment)] == [product.name]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.images import ImageClassifier, ImageConfig
 from seqserve.model_export.models.series import SeriesClassifier, SeriesConfig
 from seqserve.runtime.plan import Rows
@@ -15,7 +15,8 @@ from tests.model_export.test_variants import SIZES, VARIANTS
 @pytest.fixture
 def falling_back(cuda_kernels, tmp_path):  # noqa: F811
     def check(network, **inputs):
-        network.emit(graph := CudaGraph("fp16"))
+        graph = CudaGraph("fp16")
+        graph.add_network(network.emit, inputs)
         graph.save(path := tmp_path / "graph.onnx")
         return without_kernels(path, [Rows(inputs, 1, 1)], cuda_kernels)
 

@@ -22,10 +22,10 @@ from seqserve.forecaster.trained import Calibration, ForecasterContract
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from seqserve.model_export import train_forecaster
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.export.verify import run_torch
 from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
 from seqserve.model_export.training.forecast.calibration import fit_calibration
 from seqserve.model_export.training.forecast.objective import FileObjective, Part
@@ -76,7 +76,8 @@ def test_each_head_exports_and_batches(head, tmp_path):
     network, inputs = random_network(head), random_inputs(10)
     expected = run_torch(network, inputs)["forecast"]
     for precision, tolerance in {"fp32": 1e-4, "int8": 0.3}.items():
-        network.emit(graph := CpuGraph(precision))
+        graph = CpuGraph(precision)
+        graph.add_network(network.emit, inputs)
         graph.save(path := tmp_path / f"{precision}.onnx")
         stock, ours = (Session(path, precision, use_kernels=each) for each in (False, True))
         np.testing.assert_allclose(stock.run(inputs)["forecast"], expected, atol=tolerance)

@@ -1,14 +1,17 @@
 """Builds small graphs and runs them, on the kernels or on the portable bodies."""
 
 import tempfile
+from functools import partialmethod
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import nn
 
+from seqserve.model_export.blocks import Layout
+from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.graph.graph import Layout
 from seqserve.model_export.models.encoder import Encoder
 from seqserve.runtime.session import Session
 
@@ -25,11 +28,7 @@ def randomize(module):
 def build(emit, inputs, precision="fp32", plan=None):
     """`emit(graph, **values)` gives the one output. `inputs` only lend their types and ranks."""
     graph = CpuGraph(precision, plan)
-    values = {
-        name: graph.input(name, array.dtype, [f"{name}{axis}" for axis in range(array.ndim)])
-        for name, array in inputs.items()
-    }
-    graph.output("y", emit(graph, **values), None)
+    graph.add_network(lambda graph, values: {"y": emit(graph, **values)}, inputs)
     return graph
 
 
@@ -41,6 +40,11 @@ def load(graph, *, threads=1, kernels=True):
         session = Session(path, graph.precision, threads=threads, use_kernels=kernels)
     assert session.uses_kernels == kernels
     return lambda inputs: session.run(inputs)["y"]
+
+
+def choose_kernels(native):
+    """Inside this block, operators on arrays run their kernels, or else their bodies."""
+    return patch.object(Operator, "run", partialmethod(Operator.run, native=native))
 
 
 def answers(graph, inputs, each_isa):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from seqserve.model_export.graph.blend import apply_blend, tabulate_levels
-from seqserve.model_export.graph.builder import Operator
-from seqserve.model_export.graph.classical import CHOOSE_SEASON, CLASSICAL_FORECASTS, FLOOR
-from seqserve.model_export.graph.forecaster import SEASON
+from seqserve.model_export.graph.classical import choose_season, floor_at_zero, forecast_classically
+from seqserve.model_export.graph.forecaster import choose_item_seasons
+from tests.kernels.running import choose_kernels
 
 LEVELS = tuple(level / 10 for level in range(1, 10))
 HORIZON = 20
@@ -61,18 +61,19 @@ def blend(values, lengths, calendar=(0,), alone=False, native=True, network=None
         "alone": np.array([alone]),
     }
     network = stand_in(values, lengths) if network is None else network
-    quantiles, mean = apply_blend(partial(Operator.run, native=native), inputs, network, LEVELS)
+    with choose_kernels(native):
+        quantiles, mean = apply_blend(inputs, network, LEVELS)
     return np.hstack([quantiles, mean[:, None]])
 
 
 def classical(series, season):
     seasons = np.array([[season]], np.int32)
     options = {"window": 256, "horizon": HORIZON, "backtest": 48}
-    return [x[0, :, :, 0] for x in CLASSICAL_FORECASTS.run(*padded(series), seasons, **options)]
+    return [x[0, :, :, 0] for x in forecast_classically.run(*padded(series), seasons, **options)]
 
 
 def season_of(series, calendar=0):
-    return CHOOSE_SEASON.run(*padded(series), np.array([calendar], np.int32), window=1024)[0].item()
+    return choose_season.run(*padded(series), np.array([calendar], np.int32), window=1024)[0].item()
 
 
 def assert_close(actual, expected):
@@ -84,12 +85,12 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize(("seed", "channels", "window"), [(0, 1, 1024), (1, 3, 64), (2, 2, 128)])
 def test_kernels_equal_their_bodies(seed, channels, window):
     values, lengths, calendar = assorted(seed, channels)
-    choose = partial(CHOOSE_SEASON.run, values, lengths, calendar, window=window)
+    choose = partial(choose_season.run, values, lengths, calendar, window=window)
     (seasons,) = choose()
     np.testing.assert_array_equal(seasons, choose(native=False)[0])
     assert len(np.unique(seasons)) > 2
     options = {"window": window, "horizon": HORIZON, "backtest": 16}
-    forecast = partial(CLASSICAL_FORECASTS.run, values, lengths, seasons, **options)
+    forecast = partial(forecast_classically.run, values, lengths, seasons, **options)
     (points, errors), (body_points, body_errors) = forecast(), forecast(native=False)
     assert_close(np.hstack([points, errors]), np.hstack([body_points, body_errors]))
     assert_close(blend(values, lengths, calendar), blend(values, lengths, calendar, native=False))
@@ -98,7 +99,7 @@ def test_kernels_equal_their_bodies(seed, channels, window):
 @pytest.mark.parametrize("native", [True, False])
 def test_the_backtest_can_be_skipped(native):
     operands = *padded([3, 1, 4, 1, 5]), np.ones((1, 1), np.int32)
-    forecast = partial(CLASSICAL_FORECASTS.run, *operands, window=8, horizon=3)
+    forecast = partial(forecast_classically.run, *operands, window=8, horizon=3)
     points, errors = forecast(backtest=0, native=native)
     np.testing.assert_allclose(points, forecast(backtest=4)[0])
     assert not errors.any()
@@ -131,14 +132,18 @@ def test_an_overflowing_item_leaves_nothing_behind_for_the_next():
 def test_seasons_and_horizons_need_not_fill_the_lanes(season, horizon):
     values, lengths, _ = assorted(season, 1)
     operands = values, lengths, np.array([[season]], np.int32)
-    forecast = partial(CLASSICAL_FORECASTS.run, *operands, window=149, horizon=horizon, backtest=48)
+    forecast = partial(
+        forecast_classically.run, *operands, window=149, horizon=horizon, backtest=48
+    )
     assert_close(np.hstack(forecast()), np.hstack(forecast(native=False)))
 
 
 def item_seasons(values, lengths, calendar=(0,), given=(0,), native=True):
-    (found,) = CHOOSE_SEASON.run(values, lengths, np.zeros(1, np.int32), window=120)
+    (found,) = choose_season.run(values, lengths, np.zeros(1, np.int32), window=120)
     hints = np.array(given, np.int32), np.array(calendar, np.int32)
-    return SEASON.run(values, lengths, found, *hints, context=120, native=native)[0].tolist()
+    return choose_item_seasons.run(values, lengths, found, *hints, context=120, native=native)[
+        0
+    ].tolist()
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -226,7 +231,7 @@ def test_only_a_series_that_was_negative_goes_below_zero_unasked(native, shape):
     history = padded([2, np.nan], [-1, 2, 1], [2, 1], [-1, 3, 2, 1])
     forecasts = np.random.default_rng(0).normal(size=shape)
     allowed = np.array([False, False, True, False])
-    (found,) = FLOOR.run(*history, forecasts, allowed, context=3, native=native)
+    (found,) = floor_at_zero.run(*history, forecasts, allowed, context=3, native=native)
     np.testing.assert_array_equal(found[[1, 2]], forecasts[[1, 2]])
     np.testing.assert_array_equal(found[[0, 3]], forecasts[[0, 3]].clip(0))
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.blocks import EncoderConfig, Layout
 from seqserve.model_export.models.text import DebertaConfig, DebertaEncoder
 from tests.kernels.running import WholeEncoder, batch, build, error, load, real
 

@@ -8,7 +8,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from seqserve.core.errors import InputError
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.runtime import kernels
 from tests.kernels.running import WholeEncoder, batch, build, load
 

@@ -9,16 +9,16 @@ import torch
 from seqserve.core.panel import Columns
 from seqserve.forecaster.covariates import Covariate
 from seqserve.forecaster.trained import Calibration, ForecasterContract, Profile
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.export.verify import run_torch
-from seqserve.model_export.graph.builder import Operator
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.forecaster import FRAME, ForecasterFraming
+from seqserve.model_export.graph.forecaster import ForecasterFraming, frame_windows
 from seqserve.model_export.graph.guides import GUIDES
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
 from seqserve.runtime.format1 import network_inputs
 from seqserve.runtime.session import Session
+from tests.kernels.running import choose_kernels
 
 PRICE, HEAT = Covariate(name="price", mean=3, std=2), Covariate(name="heat", mean=-1, std=0.5)
 PROMOTION = Covariate(name="promotion", categories=("none", "mail", "radio"))
@@ -132,8 +132,9 @@ def run(contract, inputs, native=True):
         framed.update(given)
         return {"forecast": given["future"][..., [3, 6, 8]] + given["history"][:, -1:]}
 
-    call = partial(Operator.run, native=native)
-    return framed | framing.wrap_network(call, network, framing.with_defaults(inputs))
+    with choose_kernels(native):
+        outputs = framing.run(network, inputs)
+    return framed | outputs
 
 
 @pytest.mark.parametrize("contract", FORMAT_1.values(), ids=list(FORMAT_1))
@@ -273,5 +274,5 @@ def test_a_profile_ignores_one_odd_week_and_shows_the_present_surprise(native):
 )
 def test_inputs_that_do_not_fit_are_refused(name, change, message):
     inputs = make_inputs(CONTRACTS["known"])
-    with pytest.raises(Exception, match=f"{FRAME.name}: {message}"):
+    with pytest.raises(Exception, match=f"{frame_windows.name}: {message}"):
         run(CONTRACTS["known"], inputs | {name: change(inputs[name])})

@@ -39,7 +39,7 @@ def test_one_patch_cut_into_tokens_with_a_residual(precision, tolerance, each_is
     layer, x, residual = nn.Linear(40, 36), torch.randn(ITEMS, 5, 8), torch.randn(ITEMS, 3, 12)
 
     def emit(graph, x, residual):
-        return graph.patch_linear(layer, x, 40, width=12, residual=residual)
+        return graph.add_residual(residual, graph.patch_linear(layer, x, 40, width=12))
 
     expected = layer(x.flatten(1)).view_as(residual) + residual
     inputs = {"x": x.numpy(), "residual": residual.numpy()}
@@ -55,6 +55,6 @@ def test_readout(steps, each_isa):
     expected[..., 0] += ((changes.repeat_interleave(4, 1)[:, :steps] + fixed) * future).sum(2)
 
     def emit(graph, x, future):
-        return graph.readout(layer, x, fixed, future, 4)
+        return graph.readout(layer, x, fixed, future, steps, 4)
 
     check(emit, {"x": x.numpy(), "future": future.numpy()}, expected, each_isa)

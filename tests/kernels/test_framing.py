@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from seqserve.model_export.graph.chronos import CHRONOS_PATCHES, CHRONOS_QUANTILES
-from seqserve.model_export.graph.framing import PROBABILITIES, SCALE_SERIES
+from seqserve.model_export.graph.chronos import make_patches, unscale_quantiles
+from seqserve.model_export.graph.framing import compute_probabilities, scale_series
 
 both = pytest.mark.parametrize("native", [True, False], ids=["kernel", "body"])
 close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-6)
@@ -60,7 +60,7 @@ def test_series_are_filled_and_scaled(native, channels, measured):
     values, statistics = awkward(channels), statistics_for(channels)
     other = awkward(channels, seed=1)
     reference = {"absent": None, "empty": np.zeros((0, 0, channels)), "given": other}[measured]
-    scaled, levels = SCALE_SERIES.run(values, LENGTHS, reference, statistics, native=native)
+    scaled, levels = scale_series.run(values, LENGTHS, reference, statistics, native=native)
     source = other if measured == "given" else values
     for item, length in enumerate(LENGTHS[:-1]):
         expected = plain_scaling(values[item, :length], source[item, :length], statistics)
@@ -73,7 +73,7 @@ def test_series_are_filled_and_scaled(native, channels, measured):
 @both
 def test_probabilities_use_the_temperature(native):
     logits = np.array([[1, 2, 3], [-4000, 0, 4000]], np.float32)
-    (found,) = PROBABILITIES.run(logits, np.array(2.0), native=native)
+    (found,) = compute_probabilities.run(logits, np.array(2.0), native=native)
     odds = np.exp([0.5, 1, 1.5])
     close(found, [odds / odds.sum(), [0, 0, 1]], rtol=1e-14, atol=1e-300)
 
@@ -103,7 +103,7 @@ def plain_patches(history, future, context, patch, horizon, time_scale, arcsinh)
 )
 def test_chronos_reads_each_channels_newest_steps(native, settings, future):
     values = awkward(3)
-    *outputs, scaling = CHRONOS_PATCHES.run(values, LENGTHS, future, native=native, **settings)
+    *outputs, scaling = make_patches.run(values, LENGTHS, future, native=native, **settings)
     assert outputs[0].shape[1] == outputs[2].max()
     for row, found in enumerate(zip(*outputs, strict=True)):
         patches, observed, length, separator, group, queries = found
@@ -123,7 +123,7 @@ def test_chronos_reads_each_channels_newest_steps(native, settings, future):
 @both
 def test_a_flat_history_is_flat_whatever_its_digits(native):
     values, lengths = np.full((1, 30, 1), 0.1), np.array([30], np.int32)
-    patches, *_, scaling = CHRONOS_PATCHES.run(values, lengths, None, native=native, **BOLT)
+    patches, *_, scaling = make_patches.run(values, lengths, None, native=native, **BOLT)
     assert scaling.tolist() == [[[0.1, 1e-5]]] and not patches[..., :8].any()
 
 
@@ -135,7 +135,7 @@ def test_quantiles_return_to_the_users_units(native, arcsinh, steps):
     x, scaling = rng.normal(size=(6, 3, 5 * 4)).astype(np.float32), rng.random((2, 3, 2))
     future = None if steps is None else np.zeros((2, steps, 3) if steps else (0, 0, 0))
     settings = {"levels": 5, "horizon": 10, "arcsinh": arcsinh}
-    quantiles, paths = CHRONOS_QUANTILES.run(x, scaling, future, native=native, **settings)
+    quantiles, paths = unscale_quantiles.run(x, scaling, future, native=native, **settings)
     y = x.astype(float).reshape(2, 3, 3, 5, 4).transpose(0, 3, 2, 4, 1).reshape(2, 5, 12, 3)
     y = (np.sinh(y) if arcsinh else y) * scaling[:, None, None, :, 1] + scaling[:, None, None, :, 0]
     close(paths, y[:, :, : steps or 10], rtol=1e-13, atol=1e-13)
@@ -145,9 +145,9 @@ def test_quantiles_return_to_the_users_units(native, arcsinh, steps):
 @pytest.mark.parametrize(
     "run",
     [
-        lambda *inputs: SCALE_SERIES.run(*inputs, None, statistics_for(3)),
-        lambda *inputs: CHRONOS_PATCHES.run(*inputs, None, **BOLT)[:2],
-        lambda *inputs: CHRONOS_PATCHES.run(*inputs, None, **SECOND)[::6],
+        lambda *inputs: scale_series.run(*inputs, None, statistics_for(3)),
+        lambda *inputs: make_patches.run(*inputs, None, **BOLT)[:2],
+        lambda *inputs: make_patches.run(*inputs, None, **SECOND)[::6],
     ],
 )
 def test_an_items_bits_depend_on_neither_batch_nor_padding(run):
@@ -163,11 +163,11 @@ def test_an_items_bits_depend_on_neither_batch_nor_padding(run):
 def test_inputs_that_do_not_fit_are_refused():
     values, statistics = awkward(3), statistics_for(3)
     with pytest.raises(Exception, match=r"lengths\[0\] is 41"):
-        SCALE_SERIES.run(values, LENGTHS + 1, None, statistics)
+        scale_series.run(values, LENGTHS + 1, None, statistics)
     with pytest.raises(Exception, match="reference has shape"):
-        SCALE_SERIES.run(values, LENGTHS, values[:, :5], statistics)
+        scale_series.run(values, LENGTHS, values[:, :5], statistics)
     with pytest.raises(Exception, match="future has shape"):
-        CHRONOS_PATCHES.run(values, LENGTHS, values[:2], **SECOND)
+        make_patches.run(values, LENGTHS, values[:2], **SECOND)
     with pytest.raises(Exception, match="does not cover the horizon"):
         x = np.zeros((1, 1, 8), np.float32)
-        CHRONOS_QUANTILES.run(x, np.ones((1, 1, 2)), None, levels=2, horizon=5, arcsinh=0)
+        unscale_quantiles.run(x, np.ones((1, 1, 2)), None, levels=2, horizon=5, arcsinh=0)

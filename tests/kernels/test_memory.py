@@ -6,7 +6,7 @@ import pytest
 
 from load_tests.memory import memory_above_idle
 from load_tests.models.workloads import Classifier, Workload, long
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.blocks import EncoderConfig
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

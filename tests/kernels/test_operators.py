@@ -7,16 +7,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from seqserve.model_export.graph.fused import LinearPlan
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.blocks import (
+from seqserve.model_export.blocks import (
     ACTIVATIONS,
     Attention,
+    EncoderConfig,
     FeedForward,
+    Heads,
+    Layout,
     pool,
     real_tokens,
 )
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.graph.fused import LinearPlan
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 
 quick = settings(
@@ -57,9 +58,7 @@ def test_linear(each_isa, width, outputs, lengths, activation, precision):
 def test_convolution(each_isa, width, taps, dilation, lengths, precision):
     layer = nn.Conv1d(width, 19, taps, dilation=dilation, padding="same")
     inputs = batch(lengths, width)
-    graph = build(
-        lambda graph, x, lengths: graph.convolution(layer, x, lengths), inputs, precision[0]
-    )
+    graph = build(lambda graph, x, lengths: graph.linear(layer, x, lengths), inputs, precision[0])
     expected = real(convolve(layer, inputs).numpy(), lengths)
     for y in answers(graph, inputs, each_isa):
         assert error(real(y, lengths), expected) < precision[1]
@@ -97,7 +96,7 @@ def test_pooling(each_isa, width, lengths, mode):
 def test_segments_pool_only_real_tokens(each_isa):
     x = np.arange(10, dtype=np.float32).reshape(2, 5, 1)
     inputs = {"x": x, "lengths": np.array([5, 3], np.int32)}
-    graph = build(lambda graph, x, lengths: graph.segments(x, lengths, 2), inputs)
+    graph = build(lambda graph, x, lengths: graph.pool(x, lengths, "mean_max", 2), inputs)
     expected = [[[0.5, 1], [2.5, 3], [4, 4]], [[5.5, 6], [7, 7], [0, 0]]]
     for y in answers(graph, inputs, each_isa):
         assert y.tolist() == expected
@@ -193,8 +192,8 @@ def test_bare_attention(each_isa, heads, head_width, queries, keys):
     split = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (q, k, v))
     expected = nn.functional.scaled_dot_product_attention(*split, scale=0.5).transpose(1, 2)
     inputs = {"q": q.numpy(), "k": k.numpy(), "v": v.numpy()}
-    settings = {"heads": heads, "head_size": head_width, "scale": 0.5}
-    graph = build(lambda graph, q, k, v: graph.attention(q, k, v, Layout(), **settings), inputs)
+    settings = Heads(heads, head_width, 0.5)
+    graph = build(lambda graph, q, k, v: graph.attention(q, k, v, Layout(), settings), inputs)
     for y in answers(graph, inputs, each_isa):
         assert error(y, expected.flatten(2).numpy()) < 1e-5
 

@@ -5,13 +5,17 @@ import pytest
 import torch
 from torch import nn
 
+from seqserve.model_export.blocks import (
+    Attention,
+    ChannelAttention,
+    EncoderConfig,
+    FeedForward,
+    Layout,
+    convolve,
+)
 from seqserve.model_export.graph.fused import LinearPlan
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.blocks import Attention, ChannelAttention, FeedForward
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.filters import Filters
-from seqserve.model_export.models.series import StretchedPositions
-from seqserve.model_export.models.stems import Differences, convolve
+from seqserve.model_export.models.series import Differences, StretchedPositions
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -69,7 +73,7 @@ def test_a_layer_adds_its_residual(activation, precision, tolerance, each_isa):
     expected = x + (convolve(layer, x).relu() if activation else convolve(layer, x))
     graph = build(
         lambda graph, x, lengths: graph.add_residual(
-            x, graph.convolution(layer, x, lengths, activation=activation)
+            x, graph.linear(layer, x, lengths, activation=activation)
         ),
         inputs,
         precision,
@@ -169,6 +173,6 @@ def test_a_convolution_reads_only_its_own_item(taps, dilation, precision, tolera
     inputs = batch(lengths, 24)
     padding = np.arange(300) >= inputs["lengths"][:, None]
     expected = convolve(layer, torch.tensor(inputs["x"] * ~padding[..., None])).numpy()
-    graph = build(lambda graph, x, lengths: graph.convolution(layer, x, lengths), inputs, precision)
+    graph = build(lambda graph, x, lengths: graph.linear(layer, x, lengths), inputs, precision)
     for y in answers(graph, inputs, each_isa):
         assert error(real(y, lengths), real(expected, lengths)) < tolerance

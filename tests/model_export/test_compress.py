@@ -6,7 +6,7 @@ import torch
 
 import seqserve
 from seqserve import InputError
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.models.text import TextClassifier, TextConfig
 from seqserve.model_export.training.compress import (
     PRUNE,

@@ -12,11 +12,10 @@ import transformers
 import seqserve
 from seqserve.encoder.input import NO_EXIT
 from seqserve.model_export import export_model, import_model, train_classifier
+from seqserve.model_export.blocks import EncoderConfig
 from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.models.config import EncoderConfig
-from seqserve.model_export.models.exits import ExitConfig
-from seqserve.model_export.models.text import DebertaConfig, TextClassifier, TextConfig
+from seqserve.model_export.models.text import DebertaConfig, ExitConfig, TextClassifier, TextConfig
 from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import Session, onnxruntime
 from tests import tiny
@@ -203,7 +202,7 @@ def test_each_family_gives_torchs_answer_at_every_exit(tmp_path, norm, design):
         if config.token_types:
             inputs["types"] = rng.integers(2, size=(1, length))
         rows.append(Rows({name: np.int32(each) for name, each in inputs.items()}, 1, length))
-    network.emit(graph)
+    graph.add_network(network.emit, rows[0].inputs)
     graph.save(tmp_path / "graph.onnx")
     reference = Reference(network, rows)
     assert [each["layers"].item() for each in reference.outputs] == [0, 1, 3, 2] * 3

@@ -10,13 +10,12 @@ from torch import nn
 import seqserve
 from seqserve.kinds import open_task
 from seqserve.model_export import import_model
+from seqserve.model_export.blocks import EncoderConfig, FeedForward
 from seqserve.model_export.export.bundle import export_bundle, load_network
 from seqserve.model_export.export.calibration import plan_int8, record_ranges, remove_dead_work
 from seqserve.model_export.export.verify import ExportError, find_int8_harm
-from seqserve.model_export.models.blocks import FeedForward
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.pretrained import read_pretrained
 from seqserve.model_export.pretrained.checkpoint import open_checkpoint
-from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.runtime.bundle import open_bundle, versions
 from tests import tiny
 from tests.checkpoints import save_text_model

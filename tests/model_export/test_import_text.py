@@ -17,9 +17,8 @@ import seqserve
 from seqserve import InputError
 from seqserve.model_export import import_model
 from seqserve.model_export.export.verify import run_torch
-from seqserve.model_export.pretrained import checkpoint
+from seqserve.model_export.pretrained import checkpoint, read_pretrained
 from seqserve.model_export.pretrained.checkpoint import open_checkpoint
-from seqserve.model_export.pretrained.importing import read_pretrained
 from tests.checkpoints import CORPUS, LABELS, save_sentence_model, save_text_model
 
 PAIR = {"text": "Would you buy it again?", "pair": "The box was crushed."}

@@ -11,8 +11,8 @@ from seqserve import InputError
 from seqserve.core.items import Corpus
 from seqserve.model_export import train_classifier, train_regressor
 from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.pretrained import read_pretrained
 from seqserve.model_export.pretrained.checkpoint import UnreachableError, open_checkpoint
-from seqserve.model_export.pretrained.importing import read_pretrained
 from seqserve.model_export.training.settings import TrainingConfig
 from seqserve.model_export.training.text import start, trainer
 from tests import tiny

@@ -5,14 +5,12 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from seqserve.model_export.blocks import Attention, EncoderConfig, Layout, pool
 from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.graph.cuda import CudaGraph
-from seqserve.model_export.graph.graph import Layout
-from seqserve.model_export.models.blocks import Attention, pool
-from seqserve.model_export.models.config import EncoderConfig
 from seqserve.model_export.models.encoder import Encoder
-from seqserve.model_export.models.stems import SpectrogramStem
+from seqserve.model_export.models.series import SpectrogramStem
 from seqserve.model_export.models.variants import make_attention
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import Session
@@ -52,15 +50,12 @@ class Probe(torch.nn.Module):
         x = self.encoder(x, Layout(lengths if self.reads == "mean" else None))
         return {"y": pool(x, lengths, "mean")}
 
-    def emit(self, graph):
-        x = graph.input("x", np.float32, ["batch", "tokens", SIZES["width"]])
-        lengths = graph.input("lengths", np.int32, ["batch"])
+    def emit(self, graph, inputs):
+        x, lengths = inputs["x"], inputs["lengths"]
         if self.reads == "last":
-            last = graph.op("Unsqueeze", graph.op("Sub", lengths, np.int32(1)), [1])
-            graph.output("y", self.encoder.emit(graph, x, Layout(lengths), last), [None] * 3)
-            return
+            return {"y": self.encoder.emit(graph, x, Layout(lengths), lengths[:, None] - 1)}
         x = self.encoder.emit(graph, x, Layout(lengths if self.reads == "mean" else None))
-        graph.output("y", graph.pool(x, lengths, "mean"), [None] * 2)
+        return {"y": graph.pool(x, lengths, "mean")}
 
 
 def reference(network, lengths=LENGTHS):
@@ -71,7 +66,7 @@ def reference(network, lengths=LENGTHS):
 
 
 def session(network, graph, folder, **options):
-    network.emit(graph)
+    graph.add_network(network.emit, {"x": np.float32([[[0]]]), "lengths": np.int32([1])})
     graph.save(path := folder / f"{type(graph).__name__}-{graph.precision}.onnx")
     return Session(path, graph.precision, **options)
 

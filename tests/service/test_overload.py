@@ -9,7 +9,7 @@ import pytest
 
 from load_tests.serving import subjects
 from load_tests.serving.fixed_rate import Load
-from seqserve.model_export.models.config import EncoderConfig
+from seqserve.model_export.blocks import EncoderConfig
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, connect, problem, raw_post
 

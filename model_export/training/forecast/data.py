@@ -41,8 +41,8 @@ from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from seqserve.io.table import quote_names, simplify_name
 
+from ...blocks import EncoderConfig
 from ...graph.forecaster import ForecasterFraming
-from ...models.config import EncoderConfig
 from ...models.forecaster import ForecasterConfig, HeadName
 from ..settings import Settings, TrainingConfig, override
 from ..trainer import Finding, Item, Job, check_constants, check_duplicates, problem_if

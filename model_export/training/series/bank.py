@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from seqserve.core.arrays import Array
 
-from ...models.blocks import real_tokens
+from ...blocks import real_tokens
 from ...models.filters import TAPS, THRESHOLDS, Filters, Signature
 from ...models.series import SeriesClassifier
 from ..heads import fit_novelty, fit_ridge

@@ -20,8 +20,8 @@ from seqserve.io.recordings import Sequences
 from seqserve.io.table import quote_names
 from seqserve.runtime.plan import stack
 
+from ...blocks import real_tokens, take_tokens
 from ...graph.framing import scale_item
-from ...models.blocks import real_tokens, take_tokens
 from ...models.series import SeriesClassifier
 from ..loop import Batch, ItemObjective, TrainingSet, to_device
 from ..settings import TrainingConfig

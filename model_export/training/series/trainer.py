@@ -22,8 +22,8 @@ from seqserve.io.table import quote_names
 from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
 from seqserve.runtime.bundle import Bundle
 
+from ...blocks import EncoderConfig
 from ...export.bundle import load_network
-from ...models.config import EncoderConfig
 from ...models.filters import TAPS
 from ...models.network import copy_weights
 from ...models.series import SeriesClassifier, SeriesConfig

@@ -26,10 +26,10 @@ from seqserve.evaluate.items import LabelledItems, respell
 from seqserve.evaluate.metrics import LabelRows, score_classifier
 from seqserve.task import Scores
 
+from ...graph.builder import Values, concat
 from ...graph.graph import Graph
 from ...models.encoder import Span
-from ...models.exits import Exit, ExitConfig, Verdict
-from ...models.text import TextClassifier
+from ...models.text import Exit, ExitConfig, TextClassifier, Verdict
 from ..loop import EncodedSet
 from ..settings import override
 from ..splits import group_texts, stratified_sample, stratified_split
@@ -204,14 +204,14 @@ def read_summaries(
 ) -> Sequence[Tensor]:
     """Gives what an exit after each of so many layers reads of these texts, then their vectors."""
 
-    def emit(graph: Graph) -> None:
-        rows, start, parts = network.emit_words(graph), 0, []
+    def emit(graph: Graph, inputs: Values) -> Values:
+        rows, start, parts = inputs | {"x": graph.embedding(network.words, inputs["ids"])}, 0, []
         for stop in stops:
             if stop:
                 rows["x"], start = network.emit_layers(graph, rows, Span(start, stop)), stop
-            parts.append(graph.segments(rows["x"], rows["lengths"], 0))
+            parts.append(graph.pool(rows["x"], rows["lengths"], "mean_max"))
         parts.append(network.emit_heads(graph, rows, start)["embedding"])
-        graph.output("embedding", graph.op("Concat", *parts, axis=1), ["batch", "all"])
+        return {"embedding": concat(parts)}
 
     found = embed_in_int8(network, items, indices, emit)[:, FIRST]
     widths = [2 * network.config.encoder.width] * len(stops)

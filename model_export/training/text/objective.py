@@ -1,7 +1,7 @@
 """Texts as batches of windows, their embeddings, and the loss that trains a text model."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +17,7 @@ from seqserve.runtime.session import Session
 
 from ...export.calibration import plan_int8, record_ranges
 from ...graph.cpu import CpuGraph
-from ...graph.graph import Graph
+from ...graph.graph import Emit
 from ...models.filters import NoveltyDetector
 from ...models.text import TextClassifier
 from ..heads import fit_novelty
@@ -75,13 +75,12 @@ def embed_in_torch(network: TextClassifier, items: EncodedSet, indices: Array) -
     return items.apply(embed, indices, SCORED_TOKENS, "reading")
 
 
-def embed_in_int8(
-    network: TextClassifier, items: EncodedSet, indices: Array, emit: Callable[[Graph], None]
-) -> Tensor:
+def embed_in_int8(network: TextClassifier, items: EncodedSet, indices: Array, emit: Emit) -> Tensor:
     """Does the same for `emit`'s `embedding`, on the kernels: at least twice torch's speed."""
     with record_ranges(network) as ranges:
         embed_in_torch(network, items, indices[:: math.ceil(len(indices) / 16)])
-    emit(graph := CpuGraph("int8", plan_int8(ranges)))
+    graph = CpuGraph("int8", plan_int8(ranges))
+    graph.add_network(emit, items.rows[0].inputs)
     with TemporaryDirectory() as folder:
         graph.save(path := Path(folder, "encoder.onnx"))
         session = Session(path, "int8", threads=torch.get_num_threads())

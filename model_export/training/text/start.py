@@ -22,8 +22,8 @@ from seqserve.io.entities import OUTSIDE
 from seqserve.kinds import open_task
 from seqserve.task import Route
 
+from ...blocks import EncoderConfig
 from ...export.bundle import load_network
-from ...models.config import EncoderConfig
 from ...models.network import copy_weights
 from ...models.text import TextClassifier, TextConfig, TextPooling
 from ...pretrained.checkpoint import UnreachableError, open_checkpoint
