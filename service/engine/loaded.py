@@ -125,7 +125,7 @@ class LoadedModel:
     ) -> Outcome:
         self.check_room()
         slow = table.media_type == EXCEL or len(table.data) > SLOW_BYTES
-        pieces = await self.off_loop(self._read, question.route, table, reading, slow=slow)
+        pieces = await self.off_loop(self._read, question, table, reading, slow=slow)
         return await self.answer_inputs(question, pieces, reply_type)
 
     async def answer_inputs(
@@ -143,10 +143,11 @@ class LoadedModel:
         with self._hold(numbers=outcome.numbers):
             return await self.off_loop(write, slow=outcome.numbers > SLOW_NUMBERS)
 
-    def _read(self, route: Route, table: Body, reading: Reading) -> list[Inputs[Any]]:
+    def _read(self, question: Question, table: Body, reading: Reading) -> list[Inputs[Any]]:
         """Reads the table's pieces, and stops once they pass the limit on items."""
         pieces, count, values = [], 0, 0
-        for inputs in route.reader(self.model.task).read(table, reading):
+        reader = question.route.reader(self.model.task).with_options(question.options)
+        for inputs in reader.read(table, reading):
             pieces.append(inputs)
             check_values(values := values + sum(math.prod(each.shape) for each in inputs.groups))
             if (count := count + inputs.roster.count) > self.max_items:

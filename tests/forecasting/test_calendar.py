@@ -13,6 +13,7 @@ import pytest
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import train_forecaster
+from tests.servers import serve
 
 pytestmark = pytest.mark.filterwarnings("ignore:For ")
 
@@ -250,3 +251,15 @@ def test_components_add_up_and_show_a_promotion(shops, shops_bundle):
     assert np.ptp(found.component_level) < 10 < np.ptp(found.component_season)
     assert len(model.plot(table, explain=True).axes) == 2
     assert len(model.plot(table, per="W").axes) == 1
+
+
+def test_a_served_table_is_read_with_its_holidays_and_closed_steps(chronos_bundle, model):
+    table = series("2021-01-01", "2024-03-31", around_easter).assign(shut=0, land="CZ")
+    table.loc[table.index[-7:], "y"], table.loc[table.index[-1], "shut"] = np.nan, 1
+    options = {"horizon": 7, "holidays": "land", "closed": "shut"}
+    headers = {"content-type": "text/csv"}
+    with serve(chronos_bundle) as server:
+        body = table.to_csv(index=False)
+        reply = server.client.post("/forecast", params=options, content=body, headers=headers)
+    (answer,) = reply.json()["forecasts"]
+    assert answer["point"] == pytest.approx(model.predict(table, **options).point.tolist())
