@@ -49,10 +49,9 @@ class Pipeline:
         return self.routes[name]
 
     def reply(self, route: Route, records: list[Answer]) -> dict[str, Any]:
-        reply, field = (
-            {"model": self.bundle.name, "version": self.bundle.version},
-            route.reply_field,
-        )
+        """Makes the body of a JSON reply."""
+        reply = {"model": self.bundle.name, "version": self.bundle.version}
+        field = route.reply_field
         if not route.bare:
             return reply | {field: records}
         details = [{key: each[key] for key in each if key != field} for each in records]

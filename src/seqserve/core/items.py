@@ -51,7 +51,7 @@ class Roster:
     carried: PassthroughColumns | None = None
 
     def name(self, place: int, noun: str = "Item") -> str:
-        """How a message refers to an item."""
+        """Names an item for a message."""
         id = None if self.ids is None else self.ids[place]
         if self.list_name:
             named = "" if id is None else f" ({quote_value(id)})"
@@ -59,7 +59,7 @@ class Roster:
         return f"{noun} {self.first + place + 1 if id is None else quote_value(id)}"
 
     def refuse(self, place: int, message: str, noun: str = "Item") -> None:
-        """An item keeps its first error."""
+        """Gives an item an error, unless it has one."""
         self.errors.setdefault(place, f"{self.name(place, noun)}: {message}")
 
     def cut(self, part: slice) -> "Roster":

@@ -39,7 +39,7 @@ class Embeddings(ItemAnswers):
         return [{"vector": vector} for vector in self.vectors[part].tolist()]
 
     def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
-        """A column for each number, which every format and every library can take."""
+        """Gives a column for each number, which every format and every library can take."""
         columns = np.ascontiguousarray(self.vectors.T)
         return 1, {f"vector_{index}": column for index, column in enumerate(columns)}
 

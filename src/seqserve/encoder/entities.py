@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Self, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -57,9 +57,6 @@ class Words:
     starts: Array  # in its characters
     ends: Array
     tokens: Array  # its first, among the tokens of all rows end to end
-
-    def __getitem__(self, kept: Array) -> Self:
-        return type(self)(self.owners[kept], self.starts[kept], self.ends[kept], self.tokens[kept])
 
 
 def classify_character(character: str) -> int:

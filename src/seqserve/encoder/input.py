@@ -169,10 +169,8 @@ class Input(Task):
 
     def check_options(self, options: WindowOptions) -> None:
         """Refuses the options that mean nothing for this kind of item."""
-        if options.sample_rate:
+        if options.sample_rate and self.field != "sequences":
             raise InputError(f"`sample_rate` is for sequences, not {self.field}.")
-        if options.prompt_name and self.field != "texts":
-            raise InputError(f"`prompt` is for texts, not {self.field}.")
 
     def count_extra_rows(self, items: Any, options: WindowOptions) -> int:
         """Estimates a group's windows after each item's first, from its shapes alone."""

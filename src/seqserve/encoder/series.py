@@ -99,7 +99,7 @@ class SeriesContract(Statistics, EncoderContract):
         if window is False:
             return size, math.inf
         if window is not None and window is not True:
-            size = max(1, round(window / pace))
+            size = window if pace == 1 else max(1, round(window / pace))  # it may overflow a float
         return size, 0 if window or self.per_step else self.window or self.step_limit
 
 
@@ -140,9 +140,6 @@ class SeriesInput(Input):
             panel.refuse(True, str(error))
             return False
         return True
-
-    def check_options(self, options: WindowOptions) -> None:
-        """Refuses nothing, since every option applies to sequences."""
 
     def encode(self, panel: Signals, options: WindowOptions) -> Encoded:
         contract, rate = self.contract, options.sample_rate or panel.sample_rate

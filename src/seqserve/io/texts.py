@@ -89,10 +89,10 @@ def holds_lines(source: Source, encoding: str | None) -> TypeGuard[Path | Body]:
         return not looks_like_table(lines)
     if isinstance(source, Body) and re.match(r'\{\s*("|$)', lines[0]):
         raise InputError("The body looks like JSON. Send `Content-Type: application/json`.")
-    return not names_texts(SEPARATOR.split(lines[0][:HEADER_LENGTH]))
+    return not has_text_name(SEPARATOR.split(lines[0][:HEADER_LENGTH]))
 
 
-def names_texts(cells: Sequence[str]) -> bool:
+def has_text_name(cells: Sequence[str]) -> bool:
     return any(simplify_name(cell.strip('"')) in TEXTS for cell in cells)
 
 
@@ -103,8 +103,8 @@ def looks_like_table(lines: Sequence[str]) -> bool:
     quoted = (line for line in lines if line[0] == '"')
     return bool(
         2 * sum(bool(SEPARATOR.search(line)) for line in lines) >= len(lines)
-        or any(names_texts(SEPARATOR.split(line[:HEADER_LENGTH])) for line in lines[:TITLE_ROWS])
-        or (names_texts(spaced) and all(map(TEXT_NAME.fullmatch, spaced)))
+        or any(has_text_name(SEPARATOR.split(line[:HEADER_LENGTH])) for line in lines[:TITLE_ROWS])
+        or (has_text_name(spaced) and all(map(TEXT_NAME.fullmatch, spaced)))
         or TEXT_NAME.fullmatch(first)
         or COMMENT.match(first)
         or first.endswith("?")  # it may be a survey's question
