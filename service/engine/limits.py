@@ -16,7 +16,7 @@ import numpy as np
 
 from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError
-from seqserve.core.items import Inputs, Items, Roster, find_rows
+from seqserve.core.items import Inputs, Roster, find_rows
 from seqserve.io.answers import Answer, Answers
 from seqserve.io.options import EXCEL
 from seqserve.task import Options, Route, Task
@@ -99,8 +99,8 @@ def check_reply(numbers: int, note: str = "") -> None:
         raise TooLargeError(f"The reply would hold {numbers:,} numbers{note}. {limit}")
 
 
-def name_weight(route: Route, inputs: Inputs[Any]) -> int:
-    """How many times each number counts, for the longest name of a channel in the reply."""
+def weigh_names(route: Route, inputs: Inputs[Any]) -> int:
+    """Says how many times each number counts, for the longest name of a channel in the reply."""
     weight = 1
     for panel in inputs.groups if route.names_channels else ():
         if panel.names:
@@ -109,8 +109,7 @@ def name_weight(route: Route, inputs: Inputs[Any]) -> int:
 
 
 def count_numbers(route: Route, task: Task, inputs: Inputs[Any], options: Options) -> int:
-    """The size of the reply, in numbers."""
-    return route.reply_numbers(task, inputs, options) * name_weight(route, inputs)
+    return route.reply_numbers(task, inputs, options) * weigh_names(route, inputs)
 
 
 def check_cost(
@@ -125,7 +124,7 @@ def check_cost(
         limit = f"The limit is {MAX_CHANNELS:,}. Split the request."
         raise TooLargeError(f"The items have {channels:,} channels in all. {limit}")
     numbers = sum(count_numbers(route, task, inputs, options) for inputs in pieces)
-    named = any(name_weight(route, inputs) > 1 for inputs in pieces)
+    named = any(weigh_names(route, inputs) > 1 for inputs in pieces)
     note = f", counting each once for every {NAME_BYTES} bytes of its channel's name" * named
     check_reply(numbers, note)
     sizes, rows = [np.zeros(inputs.roster.count, np.int64) for inputs in pieces], 0
@@ -136,8 +135,13 @@ def check_cost(
             if route.measure_lines:
                 in_list, in_row = route.measure_lines(task, group, options)
                 rows = numbers // in_row
-                if reply_type == JSON:
-                    check_json_size(group, each, each // in_list)
+                lists = each // in_list
+                if reply_type == JSON and each + LIST_NUMBERS * lists > MAX_FORECAST_NUMBERS:
+                    raise TooLargeError(
+                        f"{group.roster.name(int(group.places[0]))}: its forecast would hold "
+                        f"{each:,} numbers in {lists:,} lists, which is too much for JSON. Ask for "
+                        "fewer quantiles or steps, or for a table with `Accept`."
+                    )
     most = MAX_EXCEL_ROWS if reply_type == EXCEL else MAX_FORECAST_ROWS
     if reply_type not in (JSON, None) and rows > most:
         raise TooLargeError(
@@ -145,16 +149,6 @@ def check_cost(
             "Split the request, or ask for JSON."
         )
     return sizes
-
-
-def check_json_size(group: Items, numbers: int, lists: int) -> None:
-    """Limits the JSON of each of this group's answers."""
-    if numbers + LIST_NUMBERS * lists > MAX_FORECAST_NUMBERS:
-        raise TooLargeError(
-            f"{group.roster.name(int(group.places[0]))}: its forecast would hold {numbers:,} "
-            f"numbers in {lists:,} lists, which is too much for JSON. Ask for fewer quantiles or "
-            "steps, or for a table with `Accept`."
-        )
 
 
 @dataclass(slots=True)

@@ -94,9 +94,7 @@ class Job:
     question: Question | None = None
     plan: Plan[Answers] | None = None  # a batch has none until it closes
     requests: list[Request] = field(default_factory=list)
-    waiting: int = 0  # requests whose clients are still there
     lane: "Lane | None" = None
-    tokens: int = 0  # still to run; a guess until there is a plan
     compute: float = 0.0  # seconds of its runs
     # Of a batch:
     items: int = 0
@@ -106,27 +104,20 @@ class Job:
     numbers: int = 0  # in its replies
     checking: float = 0.0  # seconds
 
+    @property
+    def is_wanted(self) -> bool:
+        return not all(each.done.done() for each in self.requests)
 
-class Lane:
-    """Jobs, first come first served."""
+    def join_lane(self, lane: "Lane", tokens: float) -> None:
+        """Goes to the end of a lane, or only changes its tokens if it is in that lane already."""
+        if self.lane is not None and self.lane is not lane:
+            del self.lane[self]
+        self.lane, lane[self] = lane, tokens
 
-    def __init__(self) -> None:
-        self.jobs: dict[Job, None] = {}
-        self.tokens = 0
 
-    def add(self, job: Job) -> None:
-        job.lane = self
-        self.jobs[job] = None
-        self.tokens += job.tokens
-
-    def remove(self, job: Job) -> None:
-        job.lane = None
-        del self.jobs[job]
-        self.tokens -= job.tokens
-
-    def reprice(self, job: Job, tokens: int) -> None:
-        self.tokens += tokens - job.tokens
-        job.tokens = tokens
+# Jobs, first come first served, each with the tokens that it has still to run. They are a guess
+# until it has a plan.
+Lane = dict[Job, float]
 
 
 class Scheduler:
@@ -143,7 +134,7 @@ class Scheduler:
         self._settings = settings
         self._thread = ThreadPoolExecutor(1, f"run-{self._name}")
         self._inline_seconds = INLINE_SECONDS if model.session.device == "cpu" else 0
-        self._lanes = [Lane() for _ in range(len(LANE_RUNS) + 1)]
+        self._lanes: list[Lane] = [{} for _ in range(len(LANE_RUNS) + 1)]
         self._turns = deque(self._lanes)  # the next to run is first
         self._open: dict[str, Job] = {}  # the batch that each question's requests may join
         self.depth = 0  # requests in all lanes
@@ -172,7 +163,8 @@ class Scheduler:
         self._item_tokens = average(self._item_tokens, plan.cost / items)
         if self.depth >= self._settings.max_queue or self._is_long(lane):
             raise OverloadedError
-        lane.add(job := Job(plan=plan, tokens=plan.cost))
+        job = Job(plan=plan)
+        job.join_lane(lane, plan.cost)
         await self._wait(self._join(job, ()))
         return job.compute
 
@@ -185,13 +177,13 @@ class Scheduler:
             self._close(job)
             job = None
         if job is None:
-            self._lanes[0].add(job := Job(question))
+            job = Job(question)
             if not alone:
                 self._open[question.key] = job
         request = self._join(job, items)
         job.items += len(items)
         job.body_bytes += body_bytes
-        self._lanes[0].reprice(job, int(job.items * self._light_tokens))
+        job.join_lane(self._lanes[0], job.items * self._light_tokens)
         if alone or not self._has_room(job, 1, 0):
             self._close(job)
         outcome: Outcome | None = await self._wait(request)
@@ -200,7 +192,6 @@ class Scheduler:
     def _join(self, job: Job, items: Sequence[object]) -> Request:
         loop = asyncio.get_running_loop()
         job.requests.append(request := Request(job, items, loop.create_future(), perf_counter()))
-        job.waiting += 1
         if not self._busy:
             self._busy = True
             loop.call_soon(self._take_turn, loop)  # requests that arrived together join first
@@ -214,23 +205,22 @@ class Scheduler:
         finally:
             self.depth -= 1
             self._depth_gauge[0] -= 1
-            request.job.waiting -= 1
-            if not request.job.waiting:
+            if request.job.lane and not request.job.is_wanted:
                 self._remove(request.job)
 
     def _choose_lane(self, tokens: float) -> Lane:
         return self._lanes[bisect_left(LANE_RUNS, tokens / self._budget)]
 
     def _is_long(self, lane: Lane, preparing: int = 0) -> bool:
-        wait, settings = lane.tokens * self._token_seconds, self._settings
-        is_crowded = len(lane.jobs) + preparing >= BURST
+        wait, settings = sum(lane.values()) * self._token_seconds, self._settings
+        is_crowded = len(lane) + preparing >= BURST
         return (is_crowded and wait > settings.queue_seconds) or wait > settings.timeout / 2
 
     def _remove(self, job: Job) -> None:
         if job.lane:
-            job.lane.remove(job)
+            del job.lane[job]
             self._stop_joining(job)
-            job.requests = []  # each points back at it
+            job.lane, job.requests = None, []  # each points back at it
 
     # Batches
 
@@ -246,7 +236,7 @@ class Scheduler:
     def _close(self, job: Job) -> None:
         """Checks a batch's items, and moves it to the lane for what it proves to cost."""
         self._stop_joining(job)
-        start, first = perf_counter(), self._lanes[0]
+        start = perf_counter()
         job.requests = [each for each in job.requests if not each.done.cancelled()]
         try:
             job.plan = plan = self._make_plan(job) if job.requests else None
@@ -255,15 +245,13 @@ class Scheduler:
         if plan is None or (len(job.requests) > 1 and plan.cost > 2 * self._budget):
             return self._retry(job, None)
         job.checking = perf_counter() - start
-        first.reprice(job, plan.cost)
-        if not self._refuse_faulty(job):
+        self._refuse_faulty(job)
+        lane = self._choose_lane(plan.cost)
+        if not job.is_wanted:
             return self._remove(job)
-        if (lane := self._choose_lane(plan.cost)) is not first:
-            if self._is_long(lane):
-                return self._retry(job, OverloadedError())
-            first.remove(job)
-            lane.add(job)
-        return None
+        if lane is not job.lane and self._is_long(lane):
+            return self._retry(job, OverloadedError())
+        return job.join_lane(lane, plan.cost)
 
     def _make_plan(self, job: Job) -> Plan[Answers] | None:
         """Plans for all of a batch's items, unless their answers would take too long to write."""
@@ -285,18 +273,17 @@ class Scheduler:
             self._light_tokens = average(self._light_tokens, plan.cost / count)
         return plan
 
-    def _refuse_faulty(self, job: Job) -> bool:
-        """Gives each request the errors of its own items. Says whether any request is left."""
+    def _refuse_faulty(self, job: Job) -> None:
+        """Gives each request the errors of its own items."""
         assert job.question
         errors = job.inputs.roster.errors
         if not errors or job.question.options.on_error == "skip":
-            return True
+            return
         for request in job.requests:
             own = [place for place in errors if request.part.start <= place < request.part.stop]
             if own and not request.done.done():
                 message = renumber(errors[min(own)], min(own), request.part)
                 request.done.set_exception(InputError(f"{message} {SKIP_ADVICE}"))
-        return not all(each.done.done() for each in job.requests)
 
     def _retry(self, job: Job, error: Exception | None) -> None:
         """Makes two batches of one that failed or was too large. A lone request gets the error."""
@@ -309,7 +296,8 @@ class Scheduler:
         if error and not isinstance(error, InputError | OverloadedError):
             log.error("A batch failed. Any requests that wait are tried apart.", exc_info=error)
         for half in filter(None, (requests[: len(requests) // 2], requests[len(requests) // 2 :])):
-            self._lanes[0].add(own := Job(job.question, requests=half, waiting=len(half)))
+            own = Job(job.question, requests=half)
+            own.join_lane(self._lanes[0], 0)
             for request in half:
                 request.job = own
             self._close(own)
@@ -323,15 +311,15 @@ class Scheduler:
             return self._remove(job)
         self._refuse_faulty(job)
         answers, errors, now = job.plan.result(), job.inputs.roster.errors, perf_counter()
-        shared = [job.inputs], [answers], job.numbers, True
         records: list[Answer] = []
         for request in job.requests:
             if not request.done.done():
-                part, waiting = request.part, now - request.arrived - job.checking - job.compute
+                part, queued = request.part, request.arrived + job.checking
                 for place in errors.keys() & range(part.start, part.stop) if errors else ():
                     errors[place] = renumber(errors[place], place, part)
-                timing = Timing(request.arrived + job.checking, waiting, job.compute)
-                request.done.set_result(Outcome(*shared, timing, part, records))
+                timing = Timing(queued, now - queued - job.compute, job.compute)
+                outcome = Outcome([job.inputs], [answers], job.numbers, True, timing, part, records)
+                request.done.set_result(outcome)
         loop.call_soon(self._observe, answers)  # after the replies have left
         return self._remove(job)
 
@@ -342,13 +330,13 @@ class Scheduler:
 
     def _take_turn(self, loop: asyncio.AbstractEventLoop) -> None:
         """Gives the next lane's first job one run of the model."""
-        self._busy = any(lane.jobs for lane in self._lanes)
+        self._busy = any(self._lanes)
         if not self._busy:
             return None
-        while not (lane := self._turns[0]).jobs:
+        while not (lane := self._turns[0]):
             self._turns.rotate(-1)
-        job = next(iter(lane.jobs))
-        if all(each.done.done() for each in job.requests):
+        job = next(iter(lane))
+        if not job.is_wanted:
             self._remove(job)
         elif job.plan is None and job.seen < len(job.requests):
             job.seen = len(job.requests)  # more may be on their way, in the next turn of the loop
@@ -367,7 +355,7 @@ class Scheduler:
         assert job.lane
         count = plan.count_next(self._budget)
         tokens = count * plan.rows.width
-        job.lane.reprice(job, max(0, job.tokens - tokens))
+        job.lane[job] = max(0, job.lane[job] - tokens)
         expected = tokens * self._token_seconds
         short = expected <= self._inline_seconds
         wide = self._run_wide if self._run_wide and not short and self._cores.are_idle() else None

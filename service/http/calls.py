@@ -89,9 +89,11 @@ class Call:
 
     async def write_json(self, make: Callable[[], object]) -> bytes:
         """Writes the document that `make` gives. It may hold arrays and iterators."""
+        return await self.write(lambda: self.encode_json(make()))
+
+    def encode_json(self, document: object) -> bytes:
         assert self.outcome
-        encoder = encode if self.outcome.light else encode_in_parts
-        return await self.write(lambda: encoder(make()))
+        return encode(document) if self.outcome.light else encode_in_parts(document)
 
 
 PATHS = {"infer": "/v2/models/{name}/infer", "grpc": "/inference.GRPCInferenceService/ModelInfer"}

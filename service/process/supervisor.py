@@ -10,10 +10,9 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import formatdate
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -33,9 +32,8 @@ from ..engine import metrics
 from ..engine.scheduler import Cores
 from ..settings import Settings
 from . import logs
-from .connections import LINUX, Listener, Shared, authority, bind, connection_limit, listen
+from .connections import LINUX, Server, bind, format_address, listen
 
-LAST_CALL_SECONDS = 0.5  # for a request that is already on its way over an open connection
 SWEEP_SECONDS = 0.5  # between two looks for stalled clients, and for the supervisor
 MAX_DEFAULT_WORKERS = 8  # past this, cores go to threads: each worker holds every model
 RETRY_SECONDS = 1.0  # before replacing a worker that died without ever being ready
@@ -81,50 +79,36 @@ def run_worker(job: Assignment, inherited: Sequence[socket.socket]) -> None:
 
 
 async def serve(service: Service, job: Assignment) -> None:
-    """Serves until SIGTERM. Then answers every connection that was accepted, by the kernel too."""
-    settings, shared, stop, grpc = job.settings, Shared(service.app), asyncio.Event(), None
-    gateway = service.gateway
-    listener, loop = Listener(job.listener, settings, shared), asyncio.get_running_loop()
+    """Serves until SIGTERM, or until the supervisor is gone, and then drains."""
+    settings, gateway, stop = job.settings, service.gateway, asyncio.Event()
+    server, loop = Server(service.app, job.listener, settings), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
 
     def sweep() -> None:
         loop.call_later(SWEEP_SECONDS, sweep)
-        shared.date = formatdate(usegmt=True).encode()
-        listener.end_stalled()
+        server.sweep()
         if os.getppid() != job.parent:
             stop.set()
 
-    async def wait_for_connections(seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while listener.count and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
-
     async with gateway.run():
+        drains: list[Callable[[], Awaitable[None]]] = [server.drain]
         if settings.grpc_port is not None:
-            from ..protocols.grpc import (
-                start_server,  # only after the fork, which gRPC does not survive
-            )
+            from ..protocols import grpc  # only after the fork, which gRPC does not survive
 
-            address = authority(job.listener.getsockname()[0], settings.grpc_port)
-            limits = (connection_limit(settings), settings.client_seconds)
-            grpc = await start_server(gateway, address, *limits)
+            address = format_address(job.listener.getsockname()[0], settings.grpc_port)
+            second = await grpc.start_server(
+                gateway, address, server.limit, settings.client_seconds
+            )
+            drains.append(lambda: second.stop(settings.timeout))
         sweep()
-        listener.listen()
+        server.listen()
         with suppress(BrokenPipeError):  # the supervisor is gone, as the next sweep will see
             job.report.send([each.summarize() for each in gateway.registry.current.values()])
         await stop.wait()
 
         gateway.registry.draining = True
         await asyncio.sleep(settings.drain_seconds if os.getppid() == job.parent else 0)
-        listener.close()
-        shared.closing = True
-        stopping = grpc and asyncio.create_task(grpc.stop(settings.timeout))
-        await wait_for_connections(LAST_CALL_SECONDS)
-        for connection in list(shared.connections):
-            connection.retire()
-        await wait_for_connections(settings.timeout + 1)
-        if stopping:  # before the application ends, which writes the last of the record
-            await stopping
+        await asyncio.gather(*(drain() for drain in drains))
 
 
 # The supervisor
@@ -216,7 +200,7 @@ class Supervisor:
 
     def _announce(self) -> None:
         settings = self._settings
-        url = f"http://{authority(*self._slots[0].listener.getsockname()[:2])}"
+        url = f"http://{format_address(*self._slots[0].listener.getsockname()[:2])}"
         fields = {"url": url, "workers": len(self._slots), "threads": settings.threads}
         if settings.grpc_port is not None:
             fields["grpc_port"] = settings.grpc_port

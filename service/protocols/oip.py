@@ -27,7 +27,6 @@ from ..http.decoding import (
     Message,
     decode_object,
     encode,
-    encode_in_parts,
     validate,
     validate_parameters,
 )
@@ -158,7 +157,9 @@ def choose_outputs(request: InferRequest, outputs: dict[str, Array]) -> list[Req
     return list(once.values()) or [RequestedOutput(name=name) for name in outputs]
 
 
-def write_reply(request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]) -> Reply:
+def write_reply(
+    call: Call, request: InferRequest, head: dict[str, Any], outputs: dict[str, Array]
+) -> Reply:
     """Writes the reply's JSON, then the bytes of each output that was asked for as binary."""
     all_binary = request.parameters.get("binary_data_output") is True
     tensors, blobs = [], []
@@ -175,7 +176,7 @@ def write_reply(request: InferRequest, head: dict[str, Any], outputs: dict[str, 
         else:
             tensor["data"] = array.ravel()
         tensors.append(tensor)
-    text = encode_in_parts(head | {"outputs": iter(tensors)})
+    text = call.encode_json(head | {"outputs": iter(tensors)})
     if not blobs:
         return text, JSON_HEADERS
     headers = [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text))]
@@ -381,7 +382,7 @@ async def infer(
 
 async def answer(name: str, version: str | None, call: Call) -> Reply:
     read = partial(read_request, call.body, call.headers.get(HEADER_LENGTH))
-    return await infer(call, name, version, read, write_reply)
+    return await infer(call, name, version, read, partial(write_reply, call))
 
 
 # Health and metadata. Each route's `name` makes its id in OpenAPI.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, cast
 
 import fastapi
 import numpy as np
@@ -42,6 +42,20 @@ Size = Annotated[int, Field(ge=1, le=2**31)]
 NO_TUNING = "A served model does not learn. Make one with `seqserve train forecaster`."
 NO_CONTRIBUTIONS = "Forecasts are not split by feature."
 APART = "Each series is read alone. Send series that move together as channels to /{}."
+# Options that the client may send, each with its default and the reason why it may not differ.
+UNSUPPORTED: dict[str, tuple[object, str]] = {
+    "clean_ex_first": (True, "Each model has one way to read covariates."),
+    "multivariate": (False, APART.format("forecast")),
+    "finetune_steps": (0, NO_TUNING),
+    "finetune_depth": (1, NO_TUNING),
+    "finetune_loss": ("default", NO_TUNING),
+    "finetuned_model_id": (None, "Pass a served model's name as `model`."),
+    "model_parameters": (None, "Models take no parameters in a request."),
+    "feature_contributions": (False, NO_CONTRIBUTIONS),
+    "feature_contributions_type": ("shapley", NO_CONTRIBUTIONS),
+    "threshold_method": ("univariate", APART.format("anomalies")),
+    "step_size": (None, "Each step is scored from all the steps before it. Leave it out."),
+}
 
 
 class Series(Message):
@@ -56,41 +70,14 @@ class Series(Message):
 
 
 class Request(Message):
-    # By name: the reason why it may not differ from its default.
-    lacking: ClassVar[dict[str, str]] = {
-        **dict.fromkeys(("finetune_steps", "finetune_depth", "finetune_loss"), NO_TUNING),
-        **dict.fromkeys(("feature_contributions", "feature_contributions_type"), NO_CONTRIBUTIONS),
-        "finetuned_model_id": "Pass a served model's name as `model`.",
-        "clean_ex_first": "Each model has one way to read covariates.",
-        "model_parameters": "Models take no parameters in a request.",
-        "multivariate": APART.format("forecast"),
-        "threshold_method": APART.format("anomalies"),
-    }
-
     series: dict[str, Any]  # a `Series`, which is too large to check on the event loop
     model: str | None = None
     freq: str | None = None
-    clean_ex_first: bool = True
-    multivariate: bool = False
-    finetune_steps: int = 0
-    finetune_depth: int = 1
-    finetune_loss: str = "default"
-    finetuned_model_id: str | None = None
-    model_parameters: dict[str, Any] | None = None
-
-    def check_supported(self) -> None:
-        for name, field in type(self).model_fields.items():
-            if name in self.lacking and (given := getattr(self, name)) not in (field.default, {}):
-                raise InputError(
-                    f"{name}: {quote_value(given)} is not supported. {self.lacking[name]}"
-                )
 
 
 class Forecasting(Request):
     h: Horizon
     level: Annotated[list[Percent], Field(max_length=MAX_QUANTILES // 2)] | None = None
-    feature_contributions: bool = False
-    feature_contributions_type: str = "shapley"
 
 
 class CrossValidation(Forecasting):
@@ -106,14 +93,8 @@ class Detection(Request):
 
 
 class OnlineDetection(Detection):
-    lacking: ClassVar[dict[str, str]] = Request.lacking | {
-        "step_size": "Each step is scored from all the steps before it. Leave it out."
-    }
-
     detection_size: PositiveInt
     h: PositiveInt  # the client must send one
-    step_size: int | None = None
-    threshold_method: str = "univariate"
     hist_exog: list[NonNegativeInt] | None = None
     refit: bool = False
 
@@ -237,10 +218,9 @@ def read_column(cells: list[Any], categorical: bool, name: str, size: int) -> Ar
             return np.array(cells, np.float64)
         except OverflowError:
             raise InputError(f"series.{name}: a number is too large.") from None
-    column = np.array(cells, object)
     if kinds - {str}:
-        column = np.array([cell if cell is None else str(cell) for cell in cells], object)
-    return column
+        cells = [cell if cell is None else str(cell) for cell in cells]
+    return np.array(cells, object)
 
 
 def read_frequency(freq: str) -> Frequency | None:
@@ -484,8 +464,12 @@ def choose_model(registry: Registry, name: str | None) -> Listing:
 async def answer(
     schema: type[Request], translate: Callable[[Any, Series, LoadedModel], Job], call: Call
 ) -> Reply:
-    request = validate(schema, decode_object(call.body))
-    request.check_supported()
+    fields = decode_object(call.body)
+    for name, (default, why) in UNSUPPORTED.items():
+        given = default if name in schema.model_fields else fields.pop(name, default)
+        if given not in (default, {}):
+            raise InputError(f"{name}: {quote_value(given)} is not supported. {why}")
+    request = validate(schema, fields)
     loaded = await call.load(choose_model(call.registry, request.model))
     loaded.check_room()
     job = await loaded.off_loop(

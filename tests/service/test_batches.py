@@ -1,14 +1,16 @@
 """Requests that arrive in one turn of the event loop, through the whole application."""
 
 import asyncio
+from threading import Event
 
 import httpx
 import pandas as pd
 import pytest
 
 from seqserve.service.app import Service
-from seqserve.service.engine import scheduler
+from seqserve.service.engine import loaded, scheduler
 from seqserve.service.settings import HttpSettings
+from tests.servers import PATIENCE
 from tests.service.calls import SALES, SINE, SQUARE, answer, problem
 
 
@@ -183,3 +185,33 @@ def test_a_run_that_fails_is_logged_and_fails_only_the_request_at_fault(series_b
     assert [answer(each)["predictions"][0]["label"] for each in (first, last)] == ["sine", "square"]
     assert "A fault in the service" in problem(bad, 500)
     assert "A batch failed" in caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 101])
+def test_a_request_that_is_slow_to_tokenize_holds_up_no_small_one(text_bundle, monkeypatch, count):
+    """With many items held, only small requests are taken."""
+    monkeypatch.setattr(loaded, "MAX_HELD_ITEMS", 100)
+    crowd, stuck, free = Crowd(text_bundle), Event(), Event()
+    encode = crowd.model.task.encode
+
+    def encode_slowly(items, options):
+        if "wait" in items.texts[0]:
+            stuck.set()
+            assert free.wait(PATIENCE)
+        return encode(items, options)
+
+    async def classify(texts):
+        return await crowd.post("/classify", {"texts": texts})
+
+    async def overtake():
+        first = asyncio.create_task(classify(["wait" + " " * 5000] * count))
+        assert await asyncio.to_thread(stuck.wait, PATIENCE)
+        statuses = [(await classify(["warm"] * n)).status_code for n in (65, 1)]
+        assert statuses == [429 if count > 100 else 200, 200]
+        assert not first.done()
+        free.set()
+        answer(await first)
+        assert len(answer(await classify(["warm"] * 65))["predictions"]) == 65
+
+    crowd.model.task.encode = encode_slowly
+    asyncio.run(overtake())

@@ -17,6 +17,14 @@ def read_reply(line, method="POST"):
         return reply.status, reply.read()
 
 
+def read_all(line):
+    return b"".join(iter(lambda: line.recv(65536), b""))
+
+
+def list_statuses(replies):
+    return list(map(int, re.findall(rb"HTTP/1.1 (\d+)", replies)))
+
+
 @pytest.mark.parametrize("cut", [0, 60, 200])
 def test_an_offer_of_http2_is_ignored_and_the_body_kept(server, cut):
     request = raw_post(BODY, H2C)
@@ -33,9 +41,41 @@ def test_pipelined_requests_are_answered_in_order(server):
     with connect(server) as line:
         last = raw_post(BODY, "x-request-id: last\r\nconnection: close\r\n")
         line.sendall(raw_post(BODY, "x-request-id: first\r\n") + last)
-        replies = b"".join(iter(lambda: line.recv(65536), b""))
+        replies = read_all(line)
     assert replies.count(b"HTTP/1.1 200") == 2
     assert replies.index(b"first") < replies.index(b"last")
+
+
+def test_a_malformed_request_is_refused_after_those_before_it(server):
+    with connect(server) as line:
+        line.sendall(raw_post(BODY) * 2 + b"hello\r\n\r\n")
+        replies = read_all(line)
+    assert list_statuses(replies) == [200, 200, 400]
+    assert replies.count(b"\r\ndate: ") == 3
+
+
+@pytest.mark.parametrize(("path", "status"), [(b"/classify", 400), (b"/models", 405)])
+def test_a_malformed_chunk_gets_one_reply(server, path, status):
+    with connect(server) as line:
+        line.sendall(b"POST %s HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n" % path)
+        for _ in range(3):
+            server.client.get("/health/live")  # by then a refusal has left
+        line.sendall(b"not a size\r\n")
+        assert list_statuses(read_all(line)) == [status]
+
+
+def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(server):
+    """As urllib does, which also asks to close the connection."""
+    with connect(server) as line:
+        line.sendall(raw_post({"texts": ["a" * 20_000_000]}, "connection: close\r\n"))
+        assert read_reply(line)[0] == 413
+
+
+def test_many_offers_of_http2_at_once(server):
+    request = b"GET /v2/none HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n"
+    with connect(server) as line:
+        line.sendall(request * 600 + b"GET http://localhost HTTP/1.0\r\n\r\n")
+        assert list_statuses(read_all(line)) == [404] * 600 + [200]
 
 
 def test_a_client_that_waits_for_100_continue(server):
@@ -69,7 +109,7 @@ def test_a_body_may_come_in_chunks_with_a_trailer(server):
 def test_http_1_0_gets_one_reply_with_a_date(server):
     with connect(server) as line:
         line.sendall(b"GET /mod%65ls HTTP/1.0\r\n\r\n")
-        reply = b"".join(iter(lambda: line.recv(65536), b""))
+        reply = read_all(line)
     assert re.match(rb"HTTP/1.1 200 OK\r\ndate: \w+, .* GMT\r\n", reply)
 
 
