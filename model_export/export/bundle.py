@@ -26,7 +26,7 @@ from seqserve.runtime.bundle import (
     publish,
     stage_bundle,
 )
-from seqserve.task import Runner, Task
+from seqserve.task import Task
 
 from ..graph.builder import as_array
 from ..graph.cpu import CpuGraph
@@ -102,7 +102,6 @@ def export_bundle(
     source: dict[str, Any] | None = None,
     learned: Array | None = None,
     inherited: Array | None = None,
-    before_refit: Runner | None = None,
     origin: Bundle | None = None,
     promote: bool = False,
     cuda_int8: bool = False,
@@ -110,9 +109,8 @@ def export_bundle(
     """Adds a version to `out` (`MODELS/NAME`). `holdout` decides between INT8 and fp32.
 
     `learned` has the digests of the training data, and `inherited` those of the model that training
-    started from. `before_refit` is the model from before it learned `holdout`. `origin` is the
-    version whose weights these are. A version that fails the release check is held back, unless
-    `promote` is set.
+    started from. `origin` is the version whose weights these are. A version that fails the release
+    check is held back, unless `promote` is set.
     """
     network = network.cpu().eval()
     probes, framing = task.probes(), make_framing(task)
@@ -158,10 +156,8 @@ def export_bundle(
         if origin and not holdout and origin.manifest.checked_on == "data":
             manifest = keep_validation(manifest, origin.manifest)
         if not promote:
-            candidate = before_refit or draft.models[manifest.precision]
-            why = find_reason_to_hold(
-                Bundle(folder, manifest), candidate, holdout, inherited, origin
-            )
+            staged, candidate = Bundle(folder, manifest), draft.models[manifest.precision]
+            why = find_reason_to_hold(staged, candidate, holdout, inherited, origin)
             manifest = manifest.model_copy(update={"held_because": why})
         write_report(folder / REPORT, manifest, draft)
         checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}

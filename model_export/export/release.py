@@ -157,7 +157,8 @@ def try_steps(
     left = replace(holdout, spans=replace(spans, starts=np.minimum(starts, spans.stops)))
     if not len(left.windows):
         return None
-    old, new = left.for_model(panel, spec.context).cluster(served), left.cluster(candidate)
+    old = left.for_model(panel, spec.context).cluster(served)
+    new = left.cluster(holdout.before_refit or candidate)
     return make_trial(old, new, *(int((x.stops - x.starts).sum()) for x in (left.spans, spans)))
 
 
@@ -170,8 +171,8 @@ def find_reason_to_hold(
 ) -> str | None:
     """Says why a staged version must not replace the served one by itself, or gives None.
 
-    `candidate` is the new model before any refit on `holdout`, and `learned` has the digests of
-    what it had learned before this run. `origin` is the version whose weights it has, if any.
+    The `candidate` is judged as it was before any refit on `holdout`. `learned` has the digests of
+    what it had learned before this run, and `origin` is the version whose weights it has, if any.
     """
     model, new = staged.folder.parent, read_standing(staged.manifest)
     try:

@@ -22,12 +22,11 @@ from seqserve.evaluate.metrics import (
     mean_cosine,
 )
 from seqserve.evaluate.scoring import Holdout
-from seqserve.kinds import ROUTES
 from seqserve.model import Model
 from seqserve.runtime.bundle import Bundle, Device, GraphEntry, Precision
 from seqserve.runtime.plan import Plan, Result, Rows, Run, collate, complete
 from seqserve.runtime.session import Session
-from seqserve.task import Route, Scores, Task
+from seqserve.task import Scores, Task
 
 from ..graph.cpu import CpuGraph
 from ..graph.framing import Framing
@@ -242,10 +241,6 @@ class Preview:
 
     def __init__(self, network: Network, task: Task) -> None:
         self.network, self.task = network.cpu().eval(), task
-
-    @property
-    def main_route(self) -> Route:
-        return ROUTES[self.task.route]
 
     @cached_property
     def session(self) -> Session:

@@ -18,7 +18,7 @@ from seqserve.io.options import Reading, Source
 from seqserve.io.table import quote_names
 from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
 from seqserve.served import open_served
-from seqserve.task import Runner, Task
+from seqserve.task import Task
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
@@ -71,7 +71,6 @@ class Trained:
     learned: Array | None = None  # digests of all that it trained or calibrated on
     source: dict[str, Any] | None = None  # where the first weights came from
     parent: Bundle | None = None  # the version that it started from, and whose data it has learned
-    before_refit: Runner | None = None  # a forecaster that has not learned `holdout` yet
 
     def __post_init__(self) -> None:
         self.inherited = read_learned(self.parent) if self.parent else None  # its folder may go
@@ -91,7 +90,6 @@ class Trained:
             source=self.source,
             learned=self.learned,
             inherited=self.inherited,
-            before_refit=self.before_refit,
             promote=promote,
         )
         clear_resume_files(out)

@@ -5,22 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, SkipValidation, create_model
 
-from seqserve.core.errors import InputError, quote_value
+from seqserve.core.errors import quote_value
 from seqserve.io.options import TABLE_TYPES, TEXT, Body, Reading
 
 from ..engine.limits import JSON
-from ..engine.registry import Listing, Registry
+from ..engine.registry import Registry
 from ..settings import HttpSettings
 from .calls import JSON_HEADERS, Call, Reply
 from .decoding import Message, decode_object, decode_query, encode, validate, validate_parameters
 from .gateway import HttpError
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from seqserve.io.table import Table
-
-    from ..telemetry.record import RecordWriter
+    from ..engine.record import RecordWriter
 
 PATH = "/feedback"
 # Any site's page may send text/plain, a form or no type at all, and the browser asks no one first.
@@ -29,7 +25,6 @@ READING_FLAGS = (
     *("id", "time", "target", "label"),
     *("date_format", "time_zone", "encoding", "decimal", "sheet", "na"),
 )
-STEP_LISTS = {"timestamps": "time", "times": "time", "values": "value"}
 
 _flags: dict[str, Any] = {
     name: (field.annotation, field)
@@ -73,76 +68,34 @@ class Feedback:
             raise HttpError(415, f"Content-Type is {stated}. Send one of: {', '.join(BODY_TYPES)}.")
         if (writer := self._writer) is None:
             raise HttpError(404, "There is no record to add to. Start the service with --record.")
-        from seqserve.live.actuals import Subject, read_actuals
+        from seqserve.io.formats.reading import read_table  # these two load Arrow
+        from seqserve.live.actuals import guess_route, read_actuals, tabulate_json
 
         flags = validate_parameters(FeedbackQuery, decode_query(call.query)).model_dump()
-        queried, loop = flags.pop("model"), asyncio.get_running_loop()
+        name, loop, registry = flags.pop("model"), asyncio.get_running_loop(), self._registry
         reading = validate(Reading, flags, strict=False)
+
+        def read_body() -> tuple[str | None, Any]:
+            if call.media_type != JSON:
+                body = Body(call.body, call.media_type, call.charset, self._table_limit)
+                return name, read_table(body, reading, header=True)
+            request = validate(FeedbackRequest, decode_object(call.body))
+            return request.model or name, read_table(tabulate_json(request.actuals), reading)
+
+        def find_channels(id: str) -> dict[str, str]:
+            search = writer.find_channels(listing.name, id)
+            return asyncio.run_coroutine_threadsafe(search, loop).result()
+
         async with self._turn:
-            named, table = await asyncio.to_thread(self._read, call, reading)
-            listing = self._choose_model(named or queried, table, reading)
+            name, table = await asyncio.to_thread(read_body)
+            if name or len(registry.current) == 1:
+                listing = registry.find_named(name or next(iter(registry.current)))
+            else:
+                listing = registry.find_fitting(guess_route(table, reading), None)
             call.model, call.items = listing.name, len(table)
-            route = "classify" if listing.main_route == "embed" else listing.main_route
-            subject = Subject(listing.name, route, listing.manifest.contract)
-
-            def find_channels(id: str) -> dict[str, str]:
-                search = writer.find_channels(listing.name, id)
-                return asyncio.run_coroutine_threadsafe(search, loop).result()
-
             rows, empty = await asyncio.to_thread(
-                read_actuals, table, reading, subject, find_channels
+                read_actuals, table, reading, listing.name, listing.manifest, find_channels
             )
             matched = await writer.add_actuals(rows)
         reply = {"model": listing.name, "stored": len(rows), "matched": matched, "empty": empty}
         return encode(reply), JSON_HEADERS
-
-    def _read(self, call: Call, reading: Reading) -> tuple[str | None, "Table"]:
-        from seqserve.io.formats.reading import read_table
-
-        if call.media_type != JSON:
-            body = Body(call.body, call.media_type, call.charset, self._table_limit)
-            return None, read_table(body, reading, header=True)
-        request = validate(FeedbackRequest, decode_object(call.body))
-        return request.model, read_table(tabulate_json(request.actuals), reading)
-
-    def _choose_model(self, name: str | None, table: "Table", reading: Reading) -> Listing:
-        registry = self._registry
-        if name or len(registry.current) == 1:
-            return registry.find_named(name or next(iter(registry.current)))
-        if reading.label or table.match("label", "labels"):
-            return registry.find_fitting("classify", None)
-        from seqserve.io.time_finding import find_time
-
-        is_timed = reading.time or find_time(table.columns)
-        return registry.find_fitting("forecast" if is_timed else "regress", None)
-
-
-def tabulate_json(actuals: object) -> "pa.Table":
-    """Makes a row of each object, or of each step where it has lists of times and values."""
-    import pyarrow as pa
-
-    from seqserve.io.formats.frames import from_cells
-
-    if not isinstance(actuals, list) or not actuals or set(map(type, actuals)) != {dict}:
-        raise InputError('actuals: it takes a list of objects, such as {"id": 7, "label": "spam"}.')
-    rows = [row for place, each in enumerate(actuals) for row in split_steps(each, place)]
-    names = dict.fromkeys(name for row in rows for name in row)
-    if len(names) > 1000:
-        raise InputError("actuals: the objects have over 1,000 different fields. Name them alike.")
-    return pa.table({name: from_cells([row.get(name) for row in rows]) for name in names})
-
-
-def split_steps(entry: dict[str, Any], place: int) -> list[dict[str, Any]]:
-    if not entry.keys() & STEP_LISTS.keys():
-        return [entry]
-    lists = {STEP_LISTS[name]: entry.pop(name) for name in STEP_LISTS if name in entry}
-    if isinstance(lists.get("value"), dict):  # named channels
-        lists |= lists.pop("value")
-    sizes = {len(each) if isinstance(each, list) else -1 for each in lists.values()}
-    if "time" not in lists or len(lists) < 2 or len(sizes) > 1 or -1 in sizes or len(entry) > 8:
-        raise InputError(
-            f"actuals[{place}]: it takes an `id`, and `timestamps` and `values` of one length."
-        )
-    return [
-        entry | dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)
-    ]

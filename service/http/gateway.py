@@ -34,7 +34,7 @@ from .calls import Call, Handler, Headers, Reply, Tracing
 from .decoding import MalformedError, encode
 
 if TYPE_CHECKING:
-    from ..telemetry.record import RecordWriter
+    from ..engine.record import RecordWriter
 
 MEDIA_TYPE = "application/problem+json"
 CLIENT_LEFT = 499  # as in nginx: counted and logged, never sent
@@ -252,7 +252,7 @@ class Gateway:
         self.keys = Keys(settings)
         self.record: RecordWriter | None = None
         if settings.record:
-            from ..telemetry import record  # it loads the drivers
+            from ..engine import record  # it loads the drivers
 
             self.record = record.RecordWriter(settings)
         self.registry = Registry(settings, cores)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from time import perf_counter
 from typing import Any, cast
@@ -39,7 +40,7 @@ from .io.series import read_future_names
 from .io.table import Table, restore_type
 from .io.writing import write_arrow
 from .kinds import ROUTES
-from .live.actuals import Subject, find_step_keys
+from .live.actuals import find_step_keys
 from .model import Answering
 from .task import Route
 
@@ -54,6 +55,7 @@ TOTALS_ADVICE = (
     "`totals` needs all series in one request, and the service did not take so many. Raise its "
     "--max-items, --max-body-bytes or --timeout, or use `seqserve.load`."
 )
+INFINITE = re.compile(r"[\[ ]-?Infinity[,\]]")
 NUMBERED = re.compile(
     r"\b(Rows? |[Ii]tem |Series |Text |(?:sequences|texts|images)\[)(\d+)(?![\d/])"
 )
@@ -67,14 +69,19 @@ class DeadlineError(ServiceError):
     """The service gave up on a request that took too long."""
 
 
+ERRORS = {413: TooLargeError, 429: ServiceError, 504: DeadlineError}
+
+Fields = dict[str, Any]  # of a request, besides its items
+Parcel = tuple[bytes, str, Fields]  # a body, its media type, and the query
+Replies = list[tuple[range, Any]]  # each part of the items, and its reply as JSON or in Arrow
+
+
 @dataclass(frozen=True)
 class Load:
     """Items that may be sent in several requests."""
 
     sizes: Array  # [items]: about how many bytes each takes
-    encode: Callable[
-        [range, dict[str, Any]], tuple[bytes, str, dict[str, Any]]
-    ]  # body, type, query
+    encode: Callable[[range, Fields], Parcel]
     rows_of: Callable[[range], Array] | None = None  # the caller's numbers of a request's rows
     has_ids: bool = False
 
@@ -131,18 +138,14 @@ class RemoteModel(Answering):
         try:
             reply = self._pool.request(method, self.url + path, body, None, headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
-            raise ServiceError(
-                f"{self.url} did not answer: {getattr(error, 'reason', error)}"
-            ) from None
+            cause = getattr(error, "reason", error)
+            raise ServiceError(f"{self.url} did not answer: {cause}") from None
         if reply.status == 200:
             return reply
         is_problem = "problem+json" in reply.headers.get("content-type", "")
         detail = reply.json()["detail"] if is_problem else f"{self.url} gave HTTP {reply.status}."
-        if reply.status in (413, 504):
-            raise (TooLargeError if reply.status == 413 else DeadlineError)(detail)
-        raise (InputError if 400 <= reply.status < 500 and reply.status != 429 else ServiceError)(
-            detail
-        )
+        usual = InputError if 400 <= reply.status < 500 else ServiceError
+        raise ERRORS.get(reply.status, usual)(detail)
 
     def _find_route(self, name: str | None, totals: bool) -> Route:
         main = self.details["route"].removeprefix("/")
@@ -152,10 +155,11 @@ class RemoteModel(Answering):
             raise InputError(f"Only forecasts add up. Leave out --totals for `{name}`.")
         return ROUTES[name]
 
-    def _send(
-        self, path: str, load: Load, part: range, fields: dict[str, Any], accept: str
-    ) -> list[tuple[range, urllib3.BaseHTTPResponse]]:
-        """Sends these items, in halves if the service finds them too many."""
+    def _send(self, path: str, load: Load, fields: Fields, accept: str, part: range) -> Replies:
+        """Sends these items, in halves if the service finds them too many.
+
+        The first reply's version is added to `fields`, so that a canary takes all parts or none.
+        """
         body, media_type, query = load.encode(part, fields)
         try:
             limit = self.details["limits"]["table_bytes" if media_type == ARROW else "json_bytes"]
@@ -169,17 +173,18 @@ class RemoteModel(Answering):
                 raise type(error)(f"{TOTALS_ADVICE} It said: {error}") from None
             if len(part) < 2:
                 raise
+            send = partial(self._send, path, load, fields, accept)
+            return send(part[: len(part) // 2]) + send(part[len(part) // 2 :])
         except InputError as error:
             raise InputError(load.renumber(str(error), part)) from None
-        else:
-            return [(part, reply)]
-        first = self._send(path, load, part[: len(part) // 2], fields, accept)
-        return first + self._send(path, load, part[len(part) // 2 :], pin(fields, first), accept)
+        if accept == ARROW:
+            fields.setdefault("version", reply.headers.get("seqserve-version"))
+            return [(part, pa.ipc.open_stream(reply.data).read_all())]
+        fields.setdefault("version", (found := orjson.loads(reply.data)).get("version"))
+        return [(part, found)]
 
-    def _send_all(
-        self, route: Route, load: Load, fields: dict[str, Any], accept: str
-    ) -> list[tuple[range, urllib3.BaseHTTPResponse]]:
-        """Sends the items in parts that fit the service's limits. One version answers them all."""
+    def _send_all(self, route: Route, load: Load, fields: Fields, accept: str) -> Replies:
+        """Sends the items in parts that fit the service's limits."""
         limits, ends = self.details["limits"], offsets_of(load.sizes)
         most_bytes = min(REQUEST_BYTES, 0.8 * limits["json_bytes"])
 
@@ -190,40 +195,33 @@ class RemoteModel(Answering):
                 start = part.stop
 
         fields = fields | {"model": self.name} | ({"version": self.version} if self.version else {})
-        send, started = partial(self._send, f"/{route.name}", load), perf_counter()
+        send, started = partial(self._send, f"/{route.name}", load, fields, accept), perf_counter()
         if fields.get("totals"):
-            return send(range(len(load.sizes)), fields, accept)
-        replies = send(next(cut_parts(0, min(FIRST_ITEMS, limits["items"]))), fields, accept)
+            return send(range(len(load.sizes)))
+        replies = send(next(cut_parts(0, min(FIRST_ITEMS, limits["items"]))))
         done, sizes = replies[-1][0].stop, [len(part) for part, _ in replies]
         most = max(sizes) if len(sizes) > 1 else limits["items"]
         most = min(most, int(done * REQUEST_SECONDS / (perf_counter() - started)))
-        fields = pin(fields, replies) if done < len(load.sizes) else fields
-        threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
-        try:
-            later = threads.map(lambda part: send(part, fields, accept), cut_parts(done, most))
-            return replies + [each for halves in later for each in halves]
-        finally:
-            threads.shutdown(cancel_futures=True)
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:  # an error cancels those that wait
+            return list(chain(replies, *threads.map(send, cut_parts(done, most))))
 
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
         route, field = self._find_route(name, totals), self.details["field"]
-        options = list_given(validate_record(route.options, given)) | (
-            {"totals": True} if totals else {}
-        )
+        options = list_given(validate_record(route.options, given), totals)
         if is_table(items):
-            whole = {"segments": True} if field == "sequences" and self._is_encoder() else {}
-            load = self._load_table(cast(Source, items), Reading(), options | whole)
-            options |= whole
+            if field == "sequences" and "forecast" not in self.routes:
+                options["segments"] = True
+            load = self._load_table(cast(Source, items), Reading(), options)
         elif isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {field}. Put this one in a list.")
         else:
             load = load_list(field, items)
         reply = {"model": self.name, "version": self.version or self.details["version"]}
         records: list[Any] = []
-        for part, sent in self._send_all(route, load, options, JSON) if len(load.sizes) else ():
-            reply = orjson.loads(sent.data)
+        replies = self._send_all(route, load, options, JSON) if len(load.sizes) else []
+        for part, reply in replies:
             for record in (own := reply[route.reply_field]):
                 if "error" in record:
                     record["error"] = load.renumber(record["error"], part)
@@ -239,23 +237,18 @@ class RemoteModel(Answering):
         if future and not reading.future and not self._find_trained_columns():
             reading = reading.model_copy(update={"future": read_future_names(future, reading)})
         reading = reading.model_copy(update={"future_file": None})
-        fields = list_given(options) | list_given(reading) | ({"totals": True} if totals else {})
+        fields = list_given(options, totals) | list_given(reading)
         later = read_table(future, reading) if future else None
         load = self._load_table(table, reading, fields, later)
-        summary, tables, counted = WarningSummary(), [], 0
-        for part, reply in self._send_all(route, load, fields, ARROW):
-            answers = pa.ipc.open_stream(reply.data).read_all()
+        summary, tables = WarningSummary(), []
+        for part, answers in self._send_all(route, load, fields, ARROW):
             if state := (answers.schema.metadata or {}).get(WarningSummary.KEY):
                 summary.merge(state, partial(load.renumber, part=part))
             answers = answers.replace_schema_metadata()
-            if not load.has_ids and counted and pa.types.is_integer(answers["id"].type):
-                answers = answers.set_column(0, "id", pc.add(answers["id"], counted))
-            counted += len(part)
+            if not load.has_ids and part.start and pa.types.is_integer(answers["id"].type):
+                answers = answers.set_column(0, "id", pc.add(answers["id"], part.start))
             tables.append(answers)
         return tables, summary
-
-    def _is_encoder(self) -> bool:
-        return "forecast" not in self.routes
 
     def _find_trained_columns(self) -> Columns | None:
         contract = self.details["contract"]
@@ -263,7 +256,7 @@ class RemoteModel(Answering):
         return Columns.model_validate(stored, strict=False) if stored else None
 
     def _load_table(
-        self, source: Source, reading: Reading, fields: dict[str, Any], future: Table | None = None
+        self, source: Source, reading: Reading, fields: Fields, future: Table | None = None
     ) -> Load:
         """Finds a table's items as the service would, so as to cut it only between them."""
         rows = to_arrow(table := read_table(source, reading))
@@ -282,11 +275,9 @@ class RemoteModel(Answering):
 
         def rows_of(part: range) -> Array:
             places = np.arange(offsets[part.start], offsets[part.stop])
-            return np.asarray(
-                places if order is None or len(places) == len(table) else order[places]
-            )
+            return places if order is None or len(places) == len(table) else order[places]
 
-        def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
+        def encode(part: range, fields: Fields) -> Parcel:
             start, stop = offsets[part.start], offsets[part.stop]
             own, is_whole = rows, stop - start == len(table)
             if not is_whole:
@@ -310,7 +301,7 @@ class RemoteModel(Answering):
             return {"id": roles.id, "text": roles.text, "pair": roles.pair}, False
         if self.details["field"] != "sequences":
             raise InputError(f"{self.name} takes a list of {self.details['field']}, not a table.")
-        if self._is_encoder():
+        if "forecast" not in self.routes:
             expected = Expected(
                 labelled=False,
                 channels=tuple(contract["channels"]),
@@ -343,36 +334,28 @@ class RemoteModel(Answering):
         source = pd.DataFrame(table, dtype=object) if isinstance(table, list) else as_source(table)
         found = read_table(source, reading := validate_record(Reading, flags))
         rows, flags = pa.table(found.columns), state_decimal(found) | flags
-        if not self._is_encoder():  # a part of the table may not show which columns are the id
-            subject = Subject(self.name, "forecast", self.details["contract"])
-            flags["id"] = ",".join(find_step_keys(found, reading, subject)[0]) or None
+        if "forecast" in self.routes:  # a part of the table may not show which columns are the id
+            ids = find_step_keys(found, reading, self.details["contract"])[0]
+            flags["id"] = ",".join(ids) or None
 
-        def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
+        def encode(part: range, fields: Fields) -> Parcel:
             return encode_table(rows.slice(part.start, len(part))), ARROW, spell_query(fields)
 
         load = Load(np.zeros(0), encode, lambda part: found.rows[part.start : part.stop], True)
-        counts = dict.fromkeys(("stored", "matched", "empty"), 0)
-        for start in range(0, len(rows), FEEDBACK_ROWS):
-            part = range(start, min(start + FEEDBACK_ROWS, len(rows)))
-            for _, reply in self._send("/feedback", load, part, flags | {"model": self.name}, JSON):
-                counts = {name: count + reply.json()[name] for name, count in counts.items()}
+        every = range(len(rows))
+        send = partial(self._send, "/feedback", load, flags | {"model": self.name}, JSON)
+        parts = (every[start:][:FEEDBACK_ROWS] for start in every[::FEEDBACK_ROWS])
+        replies = [reply for part in parts for _, reply in send(part)]
+        counts = {name: sum(x[name] for x in replies) for name in ("stored", "matched", "empty")}
         return {"model": self.name} | counts
 
 
-def pin(
-    fields: dict[str, Any], replies: list[tuple[range, urllib3.BaseHTTPResponse]]
-) -> dict[str, Any]:
-    """Adds the version that gave the first reply, so that a canary takes all parts or none."""
-    reply = replies[0][1]
-    version = reply.headers.get("seqserve-version") or reply.json().get("version")
-    return fields | {"version": version} if version else fields
+def list_given(record: Record, totals: bool = False) -> Fields:
+    given = record.model_dump(exclude_defaults=True, exclude_none=True)
+    return given | {"totals": True} if totals else given
 
 
-def list_given(record: Record) -> dict[str, Any]:
-    return record.model_dump(exclude_defaults=True, exclude_none=True)
-
-
-def spell_query(fields: dict[str, Any]) -> dict[str, Any]:
+def spell_query(fields: Fields) -> Fields:
     return {
         name: json.dumps(value) if isinstance(value, bool) else "[]" if value == [] else value
         for name, value in fields.items()
@@ -408,7 +391,7 @@ def load_list(field: str, items: Iterable[Any]) -> Load:
     packed = map(pack_id, map(PACKERS.get(field, lambda text: text), items))
     encoded = [encode_item(item, f"{field}[{place}]") for place, item in enumerate(packed)]
 
-    def encode(part: range, fields: dict[str, Any]) -> tuple[bytes, str, dict[str, Any]]:
+    def encode(part: range, fields: Fields) -> Parcel:
         listed = orjson.Fragment(b"[%b]" % b",".join(encoded[part.start : part.stop]))
         return orjson.dumps(fields | {field: listed}), JSON, {}
 
@@ -455,9 +438,7 @@ def encode_item(item: object, name: str) -> bytes:
     """Writes an item as JSON, with null for NaN. Infinity would be null too, and is refused."""
     try:
         encoded = orjson.dumps(item, to_plain, orjson.OPT_NON_STR_KEYS)
-        if b"null" in encoded and re.search(
-            r"[\[ ]-?Infinity[,\]]", json.dumps(item, default=to_plain)
-        ):
+        if b"null" in encoded and INFINITE.search(json.dumps(item, default=to_plain)):
             raise TypeError("it holds an infinite value")
     except TypeError as error:
         raise InputError(f"{name}: {error.__cause__ or error}.") from None

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from seqserve.model_export.blocks import Attention, EncoderConfig, Layout
-from seqserve.model_export.export.report import compute_attention_weights
-from seqserve.model_export.export.sections import Chart, Line
+from seqserve.model_export.export.report import Chart, Line, compute_attention_weights
 from seqserve.runtime.bundle import REPORT, open_bundle
 from tests import tiny
 from tests.browsers import chromium

@@ -15,7 +15,7 @@ from seqserve.runtime.bundle import (
     read_releases,
     stage_bundle,
 )
-from seqserve.served import choose_versions, goes_to_canary
+from seqserve.served import goes_to_canary
 from seqserve.task import Signature
 from tests import tiny
 from tests.versions import MEDIOCRE, WORSE, add_version, write_new_waves
@@ -29,8 +29,16 @@ def model(series_bundle, tmp_path):
     return tmp_path / "waves"
 
 
+def describe(model):
+    return json.loads(tiny.command("info", model, "--json"))
+
+
 def served(model):
-    return choose_versions(model).candidates[0]
+    return describe(model)["served"]
+
+
+def held(model):
+    return {each["version"]: each["reason"] for each in describe(model)["held"]}
 
 
 SALES = Signature("forecast", "sequences", ("sales", "price"), past=frozenset({"price"}), step="1D")
@@ -65,11 +73,11 @@ def test_only_versions_that_take_the_same_requests_go_live_by_themselves(
     add_version(model, 4, channels_bundle)
     add_version(model, 5, channels_bundle)
     assert served(model) == "3"
-    assert "the channels x, y, z, not value" in choose_versions(model).held["5"]
+    assert "the channels x, y, z, not value" in held(model)["5"]
     assert "held back: it takes the channels" in tiny.command("info", model)
     assert seqserve.load(model).bundle.version == "3"
     add_version(model, 6, series_bundle)
-    assert (served(model), choose_versions(model).held) == ("6", {})
+    assert (served(model), held(model)) == ("6", {})
 
     with pytest.raises(InputError, match="cannot share the requests"):
         seqserve.promote(model, 5, canary=0.1)
@@ -84,7 +92,7 @@ def test_python_the_commands_and_info_follow_a_promotion(model, series_bundle):
     assert seqserve.load(model, version=4).bundle.version == "4"
     tiny.command("promote", model, 4, "--canary", "25%")
     assert "version 4, for 25% of requests" in tiny.command("info", model)
-    found = json.loads(tiny.command("info", model, "--json"))
+    found = describe(model)
     assert (found["version"], found["served"], found["chosen"]) == ("2", "2", "promoted")
     assert found["held"] == [{"version": "3", "reason": "it is not promoted"}]
 
@@ -93,7 +101,7 @@ def test_rollback_ends_a_canary_and_then_retraces_what_was_served(model):
     seqserve.promote(model, 1)
     seqserve.promote(model, 2, canary=0.5)
     assert "canary of version 2 has ended" in tiny.command("rollback", model)
-    assert (served(model), choose_versions(model).canary) == ("1", None)
+    assert (served(model), describe(model)["canary"]) == ("1", None)
     (model / "2/cpu-fp32.onnx").write_bytes(b"damaged")
     for expected in "31":
         seqserve.rollback(model)
@@ -104,7 +112,7 @@ def test_rollback_ends_a_canary_and_then_retraces_what_was_served(model):
 
 def test_a_version_that_went_live_by_itself_is_set_against_the_one_before(model):
     assert "version 2 the rest" in seqserve.promote(model, 3, canary=0.1)
-    assert (served(model), choose_versions(model).canary.version) == ("2", "3")
+    assert (served(model), describe(model)["canary"]["version"]) == ("2", "3")
 
 
 def test_only_a_win_promotes(series_bundle, tmp_path):
@@ -113,11 +121,11 @@ def test_only_a_win_promotes(series_bundle, tmp_path):
         add_version(model, version, series_bundle, **change)
     with pytest.raises(InputError, match=r"loses to waves/2.*now version 2 answers"):
         seqserve.promote(model, 3, if_better=file)
-    assert (served(model), choose_versions(model).rule) == ("2", "newest")
+    assert (served(model), describe(model)["chosen"]) == ("2", "newest")
     seqserve.promote(model, 3, canary=0.5)
     with pytest.raises(InputError, match="now version 2 answers"):
         seqserve.promote(model, 3, if_better=file)
-    assert choose_versions(model).canary is None
+    assert describe(model)["canary"] is None
     with pytest.raises(InputError, match="cannot be told from"):
         seqserve.promote(model, 1, if_better=file)
 
@@ -149,9 +157,9 @@ def test_load_passes_over_a_damaged_version_as_the_service_does(model):
 
 def test_with_follow_later_versions_go_live_and_earlier_ones_do_not(model, series_bundle):
     tiny.command("promote", model, 1, "--follow")
-    assert (served(model), list(choose_versions(model).held)) == ("1", ["2", "3"])
+    assert (served(model), list(held(model))) == ("1", ["2", "3"])
     add_version(model, 4, series_bundle)
-    assert (served(model), choose_versions(model).held) == ("4", {})
+    assert (served(model), held(model)) == ("4", {})
     assert "Version 1 of waves is served" in seqserve.rollback(model)
 
 
@@ -183,7 +191,7 @@ def test_a_lost_state_is_an_error_and_never_means_the_newest(model):
     assert served(model) == "1"
     (model / RELEASES).write_text('{"promoted": ["../other/1"]}')
     with pytest.raises(InputError, match="Delete it"):
-        choose_versions(model)
+        seqserve.load(model)
 
 
 def test_a_deleted_version_falls_back_and_its_number_is_not_reused(model):

@@ -188,6 +188,26 @@ def test_a_canary_is_judged_from_the_record(recording, tmp_path):
     pd.testing.assert_frame_equal(again.reset_index(drop=True), table)
 
 
+def test_forecasts_of_any_clock_and_levels_are_written_and_judged(make_models, tmp_path):
+    models, table = make_models("sales", "zero-shot"), make_shops("abcd")
+    shutil.copytree(models / "zero-shot/1", models / "sales/2")
+    seqserve.promote(models / "sales", 1)
+    past, late = table[table.date < "2013"], table[table.date >= "2013"]
+    with serve(models, "--record", record := tmp_path / "record.db") as server:
+        old, new = (seqserve.connect(server.url, "sales", version=each) for each in "12")
+        replies = [old.predict(past), new.predict(past, horizon=8, quantiles=[0.25])]
+        old.forecast([{"id": "undated", "values": SALES}], horizon=1)
+        old.feedback(late)
+    scores = evaluate(models / "sales", record, "--output", file := tmp_path / "rows.parquet")
+    rows = pd.read_parquet(file)
+    assert list(rows)[-4:] == ["q0.1", "q0.25", "q0.5", "q0.9"]
+    assert set(rows.time) == {"1", *late.date.dt.strftime("%Y-%m-%d")}
+    expected = score_replies(replies[0], late)["coverage"]
+    assert [each["coverage"] for each in scores["by_version"]] == [expected, None]
+    with pytest.raises(seqserve.InputError, match="Version 2 loses to version 1 in mase"):
+        seqserve.promote(models / "sales", 2, if_better=record)
+
+
 @pytest.mark.parametrize(
     ("media_type", "body", "status", "cause"),
     [

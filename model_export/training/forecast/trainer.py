@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import cast
@@ -27,7 +27,6 @@ from seqserve.runtime.bundle import Bundle, holds_bundle
 from seqserve.task import Scores
 
 from ...export.bundle import load_network
-from ...export.sections import Validation
 from ...export.verify import TorchModel
 from ...graph.guides import CLASSICAL_GUIDES, GUIDES
 from ...models.forecaster import ALL, FIRST_DISTANCE, Forecaster, make_curves
@@ -215,8 +214,7 @@ class ForecastTrainer(Trainer):
             facts["validation"] = scores = holdout.score(model)
             rivals = score_beside_zero_shot(data, model, out.parent / ZERO_SHOT)
             scores["notes"] += write_verdicts(scores, rivals, sparse=contract.sparse)
-            own = {each.name: getattr(holdout, each.name) for each in fields(holdout)}
-            holdout = Validation(**own, model=model, scores=scores, refit=refit)
+            holdout.validated, holdout.before_refit = scores, model if refit else None
         if refit:
             log.extend(self.refit(out))
             contract = update_ranges(contract, data.panel, data.cuts.validation)
@@ -227,8 +225,7 @@ class ForecastTrainer(Trainer):
         elif refit:
             calibration = carry_over_widths(calibration, validated, network, objective)
         task = TrainedTask(override(contract, {"calibration": calibration}))
-        trained = self.conclude(task, log, facts, holdout, data.digest_learned())
-        return replace(trained, before_refit=model)
+        return self.conclude(task, log, facts, holdout, data.digest_learned())
 
     def fit_step_models(self, objective: FileObjective) -> None:
         """Fits the linear model, and then any step network, which it leaves frozen.

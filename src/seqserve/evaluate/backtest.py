@@ -83,6 +83,9 @@ class Backtest:
     scaled: bool = False
     notes: list[str] = field(default_factory=list)
     allow_negative: bool = False
+    # Training leaves its scores here, and the model from before any refit on these steps.
+    validated: Scores | None = field(default=None, init=False)
+    before_refit: Runner | None = field(default=None, init=False)
 
     @cached_property
     def windows(self) -> Windows:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ..core.arrays import LARGEST, Array
 from ..core.errors import InputError, quote_value
 from ..evaluate.items import respell
 from ..io.cells import join_label_columns, join_labels, keys, label_text, labels, split_labels
+from ..io.formats.frames import from_cells
 from ..io.numbers import holds_numbers, is_empty, numbers
 from ..io.options import Reading
 from ..io.roles import (
@@ -28,48 +28,79 @@ from ..io.roles import (
 from ..io.table import Table, is_nested, quote_names
 from ..io.time_columns import table_times
 from ..io.time_finding import find_time
+from ..runtime.bundle import Manifest
 from .answers import LONE_ID
 from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, fill_table, make_storable, name_clock
 
 USUAL_IDS = ("id", *SERIES_IDS, *TEXT_IDS)
 USUAL_VALUES = ("actual", "value", "y", "target")
 USUAL_TIMES = ("time", "timestamp", "ds", "date")
+STEP_LISTS = {"timestamps": "time", "times": "time", "values": "value"}
 
+Contract = dict[str, Any]  # as a manifest stores it
 FindChannels = Callable[[str], dict[str, str]]  # for an id: each target's `channel` in the record
 
 
-@dataclass(frozen=True)
-class Subject:
-    """The model that feedback is for."""
+def tabulate_json(actuals: object) -> pa.Table:
+    """Makes a row of each object, or of each step where it has lists of times and values."""
+    if not isinstance(actuals, list) or not actuals or set(map(type, actuals)) != {dict}:
+        raise InputError('actuals: it takes a list of objects, such as {"id": 7, "label": "spam"}.')
+    rows = [row for place, each in enumerate(actuals) for row in split_steps(each, place)]
+    names = dict.fromkeys(name for row in rows for name in row)
+    if len(names) > 1000:
+        raise InputError("actuals: the objects have over 1,000 different fields. Name them alike.")
+    return pa.table({name: from_cells([row.get(name) for row in rows]) for name in names})
 
-    name: str
-    route: str
-    contract: dict[str, Any]
 
-    def trained_columns(self, role: str) -> list[str]:
-        """Gives the columns that training took for `id`, `time` or `targets`."""
-        stored = self.contract.get("tuning") or self.contract
-        found = (stored.get("columns") or {}).get(role) or []
-        return found.split(",") if isinstance(found, str) else list(found)
+def split_steps(entry: dict[str, Any], place: int) -> list[dict[str, Any]]:
+    if not entry.keys() & STEP_LISTS.keys():
+        return [entry]
+    lists = {STEP_LISTS[name]: entry.pop(name) for name in STEP_LISTS if name in entry}
+    if isinstance(lists.get("value"), dict):  # named channels
+        lists |= lists.pop("value")
+    sizes = {len(each) if isinstance(each, list) else -1 for each in lists.values()}
+    if "time" not in lists or len(lists) < 2 or len(sizes) > 1 or -1 in sizes or len(entry) > 8:
+        raise InputError(
+            f"actuals[{place}]: it takes an `id`, and `timestamps` and `values` of one length."
+        )
+    return [
+        entry | dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)
+    ]
+
+
+def guess_route(table: Table, reading: Reading) -> str:
+    """Guesses from its columns which route's answers a table is for."""
+    if reading.label or table.match("label", "labels"):
+        return "classify"
+    return "forecast" if reading.time or find_time(table.columns) else "regress"
+
+
+def find_trained_columns(contract: Contract, role: str) -> list[str]:
+    """Gives the columns that training took for a role, such as `id`, `time` or `targets`."""
+    found = ((contract.get("tuning") or contract).get("columns") or {}).get(role) or []
+    return found.split(",") if isinstance(found, str) else list(found)
 
 
 def read_actuals(
-    table: Table, reading: Reading, subject: Subject, find_channels: FindChannels
+    table: Table, reading: Reading, model: str, manifest: Manifest, find_channels: FindChannels
 ) -> tuple[pa.Table, int]:
     """Gives the rows to store, with the last of any repeats, and counts the empty cells."""
-    if subject.route == "forecast":
-        ids, columns, known = read_steps(table, reading, subject, find_channels)
+    contract = manifest.contract
+    if manifest.task == "forecaster":
+        ids, columns, known = read_steps(table, reading, contract, find_channels)
     else:
-        names = role_columns(table, reading.id, subject.trained_columns("id"), USUAL_IDS)
+        names = role_columns(table, reading.id, find_trained_columns(contract, "id"), USUAL_IDS)
         if not (names := names or find_id_column(table, [reading.label])):
             raise InputError(
                 f"None of {quote_names(table.names)} holds the ids of the answers. "
                 "Name it with `id`."
             )
         ids, others = read_ids(table, names), table.select(other_columns(table, names))
-        read = read_values if subject.route == "regress" else read_labels
-        columns, known = read(others, reading, subject)
-    columns |= {"model": subject.name, "id": ids, "received": time.time()}
+        if manifest.task == "regressor":
+            columns, known = read_values(others, reading, contract)
+        else:
+            columns, known = read_labels(others, reading, contract, model)
+    columns |= {"model": model, "id": ids, "received": time.time()}
     rows = fill_table(ACTUALS, columns, len(known)).filter(known)
     return ActualIndex(rows).drop_repeats(), len(known) - len(rows)
 
@@ -93,17 +124,19 @@ def choose_column(table: Table, flag: str | None, usual: Names, name: str) -> st
     )
 
 
-def read_labels(table: Table, reading: Reading, subject: Subject) -> tuple[dict[str, Any], Array]:
-    known, flag = subject.contract["labels"], reading.label or table.match("actual")
-    if is_set := bool(subject.contract.get("thresholds")):
+def read_labels(
+    table: Table, reading: Reading, contract: Contract, model: str
+) -> tuple[dict[str, Any], Array]:
+    known, flag = contract["labels"], reading.label or table.match("actual")
+    if is_set := bool(contract.get("thresholds")):
         names = find_label_sets(table, flag, (), known)
         table, name = join_label_columns(table, names), names[0]
     else:
         name = choose_column(
-            table, flag, (*subject.trained_columns("label"), *TEXT_LABELS), "label"
+            table, flag, (*find_trained_columns(contract, "label"), *TEXT_LABELS), "label"
         )
     if is_nested(table[name]):
-        raise InputError(f"{subject.name} gives an item one label, and {name!r} holds lists.")
+        raise InputError(f"{model} gives an item one label, and {name!r} holds lists.")
     codes, distinct = keys(table, [name])
     cells = ["" if cell is None else label_text(cell).strip(" ") for cell in distinct]
     if is_set:
@@ -125,8 +158,8 @@ def read_numbers(table: Table, names: list[str]) -> Array:
     return values.ravel()
 
 
-def read_values(table: Table, reading: Reading, subject: Subject) -> tuple[dict[str, Any], Array]:
-    usual = ("actual", *subject.contract["labels"], *USUAL_VALUES, "label")
+def read_values(table: Table, reading: Reading, contract: Contract) -> tuple[dict[str, Any], Array]:
+    usual = ("actual", *contract["labels"], *USUAL_VALUES, "label")
     name = choose_column(table, reading.label or next(iter(reading.target), None), usual, "target")
     values = read_numbers(table, [name])
     return {"value": values}, ~np.isnan(values)
@@ -137,13 +170,13 @@ def holds_values(column: pa.Array) -> bool:
 
 
 def find_step_keys(
-    table: Table, reading: Reading, subject: Subject
+    table: Table, reading: Reading, contract: Contract
 ) -> tuple[Names, Names, str | None]:
     """Finds the columns of the id and of the time, and any that names the channel."""
-    ids = role_columns(table, reading.id, subject.trained_columns("id"), USUAL_IDS)
+    ids = role_columns(table, reading.id, find_trained_columns(contract, "id"), USUAL_IDS)
     channel = table.match("channel") if table.match("channel") not in ids else None
     free = table.select(other_columns(table, (*ids, channel, *map(table.find, reading.target))))
-    times = role_columns(table, reading.time, subject.trained_columns("time"))
+    times = role_columns(table, reading.time, find_trained_columns(contract, "time"))
     times = times or find_time(free.columns) or role_columns(free, None, usual=USUAL_TIMES)
     if not times:
         raise InputError(
@@ -151,9 +184,9 @@ def find_step_keys(
             "Name it with `time`."
         )
     if not ids:
-        values = (*subject.trained_columns("targets"), "actual", *reading.target)
+        values = (*find_trained_columns(contract, "targets"), "actual", *reading.target)
         taken = [name for name in map(table.match, values) if name]
-        covariates = map(table.match, subject.trained_columns("categorical"))
+        covariates = map(table.match, find_trained_columns(contract, "categorical"))
         free = table.select(other_columns(table, (channel, *covariates)))
         words = [n for n in other_columns(free, (*times, *taken)) if not holds_values(free[n])]
         ids = (
@@ -165,15 +198,15 @@ def find_step_keys(
 
 
 def read_steps(
-    table: Table, reading: Reading, subject: Subject, find_channels: FindChannels
+    table: Table, reading: Reading, contract: Contract, find_channels: FindChannels
 ) -> tuple[pa.Array, dict[str, Any], Array]:
     """Reads a long table, with a column for each target or with one that names the `channel`."""
-    ids, times, channel = find_step_keys(table, reading, subject)
+    ids, times, channel = find_step_keys(table, reading, contract)
     others = other_columns(table, (*ids, *times, channel))
     numeric = [name for name in others if holds_values(table[name])]
     cells = read_ids(table, ids)
 
-    trained = subject.trained_columns("targets")
+    trained = find_trained_columns(contract, "targets")
     known = {name: name if len(trained) > 1 else "" for name in trained}
     known = find_channels(cells[0].as_py()) or known
     own = table.select(numeric or others)

@@ -18,24 +18,9 @@ from ..core.console import align_columns, format_score
 from ..core.errors import InputError
 from ..core.times import Times
 from ..encoder.classify import JOINER
-from ..evaluate.compare import (
-    LEVEL,
-    VERBS,
-    Change,
-    Verdict,
-    format_interval,
-    measure_changes,
-)
-from ..evaluate.metrics import (
-    WANTED_CLUSTERS,
-    Rescore,
-    Totals,
-    mae,
-    mase,
-    mse,
-    score_labels,
-    weigh_rows,
-)
+from ..evaluate import metrics
+from ..evaluate.compare import LEVEL, VERBS, Change, Verdict, format_interval, measure_changes
+from ..evaluate.metrics import WANTED_CLUSTERS, Rescore, Totals, score_labels, weigh_rows
 from ..evaluate.scoring import Output
 from ..io.cells import END
 from ..io.table import as_numpy, one_array
@@ -59,6 +44,7 @@ from .store import Store
 
 FEWEST_PAIRS = 30  # of each version, for a verdict
 MOST_CLUSTERS = 1000  # more ids than this share them
+FORECAST_SCORES = (metrics.mase, metrics.mae, metrics.mse)  # the deciding one first
 JUDGED = (
     *("version", "id", "clock", "time", "answered"),
     *("actual", "point", "scale", "actual_label", "label"),
@@ -74,17 +60,8 @@ class Recorded:
     versions: tuple[str, ...] = ()  # all, if empty
 
     def read_pages(self, *, inputs: bool = False) -> Iterator[tuple[pa.Table, ActualIndex]]:
-        found = False
-        with closing(store := Store(self.address)):
-            for answers, actuals in store.read_pages(self.model, inputs=inputs):
-                if self.versions:
-                    answers = answers.filter(pc.is_in(answers["version"], pa.array(self.versions)))
-                if len(answers):
-                    found = True
-                    yield answers, ActualIndex(actuals)
-        if not found:
-            versions = f", version {' or '.join(self.versions)}" if self.versions else ""
-            raise InputError(f"{store} has no answers of {self.model}{versions}.")
+        with closing(Store(self.address)) as store:
+            yield from store.read_pages(self.model, self.versions, inputs=inputs)
 
 
 def evaluate_recorded(record: Recorded, output: Output | None = None) -> tuple[Scores, Scores]:
@@ -311,6 +288,6 @@ def score_clusters(pairs: pa.Table, clusters: Array, count: int) -> Rescore:
         cells, codes = group_rows(keys)
         rows = to_label_rows(cells["actual_label"], cells["label"])
         return weigh_rows(score_labels, rows, as_numpy(cells["cluster"]), np.bincount(codes))
-    wanted = (mase, mae, mse) if holds_forecasts(pairs) else (mse, mae)
+    wanted = FORECAST_SCORES if holds_forecasts(pairs) else (metrics.mse, metrics.mae)
     (totals := Totals(wanted, count)).add(to_number_rows(pairs), clusters)
     return totals.pool

@@ -191,6 +191,8 @@ def join_actuals(
     Each table has one clock and one set of levels, so it holds labels, values or forecasts alone.
     It has the answer's columns, `step`, the lines, `actual` or `actual_label`, and `received`.
     """
+    if not (outer or len(index.actuals)):
+        return
     series = index.find_series(answers)
     kinds, codes = group_rows(answers.select(["clock", "levels"]))
     described = answers.drop_columns(["steps", "levels", "first_time", "last_time"])

@@ -8,7 +8,7 @@ the live scores takes no longer as the record grows. Writers take turns, by one 
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import adbc_driver_postgresql.dbapi
 import adbc_driver_sqlite.dbapi
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from adbc_driver_manager import DataError, Error, IntegrityError
 
 from ..core.errors import InputError
@@ -71,6 +72,10 @@ INDEXES = (
 SAME_SERIES = " AND ".join(f"a.{name} = t.{name}" for name in SERIES)
 ANSWER_COLUMNS = ", ".join(f"a.{name}" for name in ANSWERS.names)
 WITHOUT_INPUT = ANSWER_COLUMNS.replace("a.input", "CAST('' AS TEXT)")
+ANSWER_SPANS = (
+    f"(SELECT {', '.join(SERIES)}, MIN(first_time) AS first_time, MAX(last_time) AS last_time "
+    f"FROM seqserve_answers WHERE number BETWEEN $1 AND $2 GROUP BY {', '.join(SERIES)})"
+)
 COUNT_CHANGE = "UPDATE seqserve_schema SET changes = changes + 1"
 
 SQLITE = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "clustered": "WITHOUT ROWID"}
@@ -265,17 +270,11 @@ class Store:
                 self._run(f"DELETE {own} AND (pairs = 0 OR {is_old})", *each.values())
             self._run(COUNT_CHANGE)
 
-    def _read_actuals_of(self, first: int, last: int) -> pa.Table:
-        """Reads the actuals of the answers with these numbers."""
-        return self._read(
-            ACTUALS,
-            f"SELECT t.* FROM (SELECT {', '.join(SERIES)}, "
-            "MIN(first_time) AS first_time, MAX(last_time) AS last_time "
-            f"FROM seqserve_answers WHERE number BETWEEN $1 AND $2 GROUP BY {', '.join(SERIES)}"
-            f") a CROSS JOIN seqserve_actuals t "
-            f"WHERE {SAME_SERIES} AND t.time BETWEEN a.first_time AND a.last_time",
-            *(first, last),
-        )
+    def _read_actuals(self, spans: str, *values: object) -> ActualIndex:
+        """Reads the actuals that lie in a table of series, each with its first and last time."""
+        within = f"{SAME_SERIES} AND t.time BETWEEN a.first_time AND a.last_time"
+        sql = f"SELECT t.* FROM {spans} a CROSS JOIN seqserve_actuals t WHERE {within}"
+        return ActualIndex(self._read(ACTUALS, sql, *values))
 
     def _read_last_number(self) -> int:
         return int(self._run("SELECT MAX(number) FROM seqserve_answers") or 0)
@@ -293,11 +292,9 @@ class Store:
             with self._connection.cursor() as cursor:
                 rows = answers.add_column(0, "number", numbers)
                 cursor.adbc_ingest("seqserve_answers", rows, "append")
-            if self._run("SELECT MAX(received) FROM seqserve_actuals") and len(
-                actuals := self._read_actuals_of(first, first + len(answers) - 1)
-            ):
-                joined = join_actuals(answers, ActualIndex(actuals))
-                self._add_tallies([each for pairs in joined for each in tally_pairs(pairs)])
+            if self._run("SELECT MAX(received) FROM seqserve_actuals"):
+                known = self._read_actuals(ANSWER_SPANS, first, first + len(answers) - 1)
+                self._add_tallies([x for p in join_actuals(answers, known) for x in tally_pairs(p)])
         return True
 
     def add_actuals(self, actuals: pa.Table) -> int:
@@ -305,25 +302,21 @@ class Store:
         spans = actuals.group_by(SERIES, use_threads=False)
         spans = spans.aggregate([("time", "min"), ("time", "max")])
         with self._transaction(write=True):
-            self._stage(spans)
-            stored = self._read(
-                ACTUALS,
-                "SELECT t.* FROM staged a CROSS JOIN seqserve_actuals t "
-                f"WHERE {SAME_SERIES} AND t.time BETWEEN a.time_min AND a.time_max",
-            )
-            new, old, changed = ActualIndex(stored).find_corrections(actuals)
+            self._stage(spans.rename_columns([*SERIES, "first_time", "last_time"]))
+            new, old, changed = self._read_actuals("staged").find_corrections(actuals)
             given, replaced = ActualIndex(new), ActualIndex(old)
             parts, matched = list[pa.Table](), np.zeros(len(new), bool)
             for answers in self._read_batches(
                 ANSWERS,
                 f"SELECT {WITHOUT_INPUT} FROM staged t CROSS JOIN seqserve_answers a "
-                f"WHERE {SAME_SERIES} AND a.last_time >= t.time_min AND a.first_time <= t.time_max",
+                f"WHERE {SAME_SERIES} "
+                "AND a.last_time >= t.first_time AND a.first_time <= t.last_time",
             ):
                 for pairs in join_actuals(answers, given):
                     matched[rows := pairs["actual_row"].to_numpy()] = True
                     if changed[rows].any():
                         parts += tally_pairs(pairs.filter(changed[rows]))
-                for pairs in join_actuals(answers, replaced) if len(old) else ():
+                for pairs in join_actuals(answers, replaced):
                     parts += tally_pairs(pairs, sign=-1)
             self._add_tallies(parts)
             if changed.any():
@@ -374,21 +367,27 @@ class Store:
             )
         return dict(reversed([*zip(*found.to_pydict().values(), strict=True)]))
 
-    def read_pages(self, model: str, *, inputs: bool) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Yields a model's answers a page at a time, oldest first, with their actuals."""
-        columns = ANSWER_COLUMNS if inputs else WITHOUT_INPUT
+    def read_pages(
+        self, model: str, versions: Sequence[str], *, inputs: bool = False
+    ) -> Iterator[tuple[pa.Table, ActualIndex]]:
+        """Yields the answers of these versions, or of all, a page at a time, with their actuals."""
+        sql = (
+            f"SELECT {ANSWER_COLUMNS if inputs else WITHOUT_INPUT} FROM seqserve_answers a "
+            "WHERE number BETWEEN $1 AND $2 AND model = $3 ORDER BY number"
+        )
         with self._transaction():
             start = self._run("SELECT MIN(number) FROM seqserve_answers") or 1
-            end = self._read_last_number()
+            end, is_found = self._read_last_number(), False
         for first in range(start, end + 1, PAGE_ROWS):
-            last = min(first + PAGE_ROWS - 1, end)
+            page = first, min(first + PAGE_ROWS - 1, end)
             with self._transaction():
-                answers = self._read(
-                    ANSWERS,
-                    f"SELECT {columns} FROM seqserve_answers a "
-                    "WHERE number BETWEEN $1 AND $2 AND model = $3 ORDER BY number",
-                    *(first, last, model),
-                )
-                actuals = self._read_actuals_of(first, last) if len(answers) else None
-            if actuals is not None:
+                answers = self._read(ANSWERS, sql, *page, model)
+                if versions:
+                    answers = answers.filter(pc.is_in(answers["version"], pa.array(versions)))
+                actuals = self._read_actuals(ANSWER_SPANS, *page) if len(answers) else None
+            if actuals:
+                is_found = True
                 yield answers, actuals
+        if not is_found:
+            named = f", version {' or '.join(versions)}" if versions else ""
+            raise InputError(f"{self} has no answers of {model}{named}.")

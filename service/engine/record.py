@@ -26,11 +26,11 @@ from seqserve.live.pairs import ANSWERS, score_versions
 from seqserve.live.store import RefusedError, Store, UnreachableError
 from seqserve.task import Scores
 
-from ..engine import metrics
-from ..engine.limits import NotReadyError, Outcome
-from ..engine.loaded import LoadedModel
-from ..engine.registry import Listing
 from ..settings import HttpSettings
+from . import metrics
+from .limits import NotReadyError, Outcome
+from .loaded import LoadedModel
+from .registry import Listing
 
 WRITE_SECONDS = 0.5
 SCORE_SECONDS = 2
@@ -85,19 +85,17 @@ class RecordWriter:
 
     def describe_live(self, listing: Listing) -> dict[str, Scores]:
         """Gives a model's live scores by version, each with its scores on validation data."""
-        found, loaded = {}, {each.version: each for each in (listing, listing.canary) if each}
-        for (model, version), scores in self.scores.items():
-            if model == listing.name:
-                stored = loaded[version].manifest.validation_scores if version in loaded else None
-                stored = stored or {}
-                names = [name for name, value in scores.items() if isinstance(value, float)]
-                if stored.get("scaled"):  # these were in z-scores
-                    names = [name for name in names if name not in ("mae", "mse")]
-                validation = {name: stored[name] for name in names if name in stored}
-                found[version] = scores | {"validation": validation}
-        return dict(list(found.items())[-MAX_VERSIONS:]) | {
-            v: found[v] for v in loaded if v in found
-        }
+        loaded = {each.version: each.manifest for each in (listing, listing.canary) if each}
+        own = {key[1]: scores for key, scores in self.scores.items() if key[0] == listing.name}
+        found = {}
+        for version in [*list(own)[-MAX_VERSIONS:], *filter(own.__contains__, loaded)]:
+            stored = (version in loaded and loaded[version].validation_scores) or {}
+            names = [name for name, value in own[version].items() if isinstance(value, float)]
+            if stored.get("scaled"):  # these were in z-scores
+                names = [name for name in names if name not in ("mae", "mse")]
+            validation = {name: stored[name] for name in names if name in stored}
+            found[version] = own[version] | {"validation": validation}
+        return found
 
     def add(self, loaded: LoadedModel, outcome: Outcome, request: str) -> None:
         """Queues the answers of a request whose reply has left."""

@@ -1,1 +1,0 @@
-"""The writer of the record."""
