@@ -211,10 +211,10 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserError:
             self._refuse(HttpError(400, "The request is not valid HTTP/1.1."))
         except httptools.HttpParserUpgrade as offer:
-            if parser.get_method() != b"CONNECT":
+            headers = [b": ".join(each) for each in self._headers if each[0] != b"upgrade"]
+            if len(headers) < len(self._headers):  # or else it is a CONNECT
                 version = parser.get_http_version().encode()
                 start = b"%s %s HTTP/%s" % (parser.get_method(), self._url, version)
-                headers = [b": ".join(each) for each in self._headers if each[0] != b"upgrade"]
                 self._parser = self._make_parser()
                 return b"\r\n".join([start, *headers, b"", data[offer.args[0] :]])
             self._refuse(HttpError(400, "This is not a proxy."))
@@ -252,7 +252,7 @@ class Connection(asyncio.Protocol):
             "headers": self._headers,
         }
         self._arriving = Request(self, scope)
-        if version != "1.0":  # which knows neither
+        if version != "1.0":  # which has neither of these
             self._arriving.keeps_alive = parser.should_keep_alive()
             self._arriving.expects_continue = self._expects_continue
         self._requests.append(self._arriving)
