@@ -97,11 +97,12 @@ def find_id_column(
     """
     if not table.header or len(table.columns) < 2:
         return ()
-    names = filter(OWN_ID.search, other_columns(table, taken))
-    counts = {name: count_distinct(table, name) for name in names if not is_nested(table[name])}
-    repeating = (name for name, count in counts.items() if 2 * count <= len(table))
-    for name in [name for name in repeating if labelled or LABEL_ID.match(simplify_name(name))]:
-        del counts[name]
+    counts = {}
+    for name in filter(OWN_ID.search, other_columns(table, taken)):
+        count = 0 if is_nested(table[name]) else count_distinct(table, name)
+        may_label = labelled or LABEL_ID.match(simplify_name(name))
+        if count > (len(table) / 2 if may_label else 0):
+            counts[name] = count
     return (max(counts, key=counts.__getitem__),) if counts else ()
 
 
@@ -114,6 +115,10 @@ def known_columns(table: Table, names: Iterable[str]) -> Names:
 def other_columns(table: Table, taken: Iterable[str | None]) -> list[str]:
     skipped = set(taken)
     return [name for name in table.names if name not in skipped]
+
+
+def drop_columns(table: Table, taken: Iterable[str | None]) -> Table:
+    return table.select(other_columns(table, taken))
 
 
 def is_counter(table: Table, name: str) -> bool:
@@ -231,15 +236,11 @@ def find_sequence_roles(table: Table, reading: Reading, expected: Expected) -> t
     if not found["label"]:
         free = other_columns(table, {*taken, *expected.channels, *reading.target})
         guess = None if expected.numeric else guess_label(table, free, expected)
-        if expected.numeric and expected.labelled:
-            raise InputError(
-                f"No column of {quote_names(table.names)} is clearly the number to predict. "
-                "Name it with --target."
-            )
         if guess is None and expected.labelled:
+            role, flag = ("number to predict", "target") if expected.numeric else ("label", "label")
             raise InputError(
-                f"No column of {quote_names(table.names)} is clearly the label. "
-                "Name it with --label."
+                f"No column of {quote_names(table.names)} is clearly the {role}. "
+                f"Name it with --{flag}."
             )
         found["label"] = (guess,) if guess else ()
     values = find_values(table, {*taken, *found["label"]}, expected)
@@ -369,11 +370,9 @@ def find_text_roles(table: Table, reading: Reading, *, labelled: bool = False) -
 def find_text_label(table: Table, reading: Reading, roles: Roles) -> Names:
     if reading.label:
         return role_columns(table, reading.label)
-    others = table.select(other_columns(table, (*roles.text, *roles.pair, *roles.id)))
-    found = (
-        tuple(others.names)
-        if len(others.names) == 1
-        else role_columns(others, None, usual=TEXT_LABELS)
+    others = drop_columns(table, (*roles.text, *roles.pair, *roles.id))
+    found = role_columns(
+        others, None, usual=others.names if len(others.names) == 1 else TEXT_LABELS
     )
     if not found:
         raise InputError(
@@ -387,7 +386,7 @@ def find_label_sets(
     table: Table, flag: str | None, taken: Collection[str | None], known: Sequence[str]
 ) -> Names:
     """Finds the columns of several labels: by --label, a model's labels, a name, or their cells."""
-    free = table.select(name for name in table.names if name not in taken)
+    free = drop_columns(table, taken)
     if flag:
         return role_columns(table, flag)
     if table.header and len(found := known_columns(free, known)) > 1:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from numbers import Real
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..core.items import Inputs, Roster, parse_items
 from ..core.panel import Form, Panel
 from ..core.times import Times
 from .dates import CellError
-from .times import parse_cells
+from .times import looks_like_date, parse_cells
 
 MAX_STEPS = 1_000_000
 MAX_CHANNELS = 4096
@@ -132,12 +132,8 @@ def holds_times(index: Any) -> bool:
     """Whether a pandas index or column has dates, periods, or strings that spell dates."""
     if index.dtype.kind == "M" or str(index.dtype).startswith("period"):
         return True
-    if index.dtype.kind != "O" or getattr(index, "nlevels", 1) > 1:
-        return False
-    from .formats.frames import pandas_column  # these load Arrow, which JSON does without
-    from .time_columns import holds_dates
-
-    return holds_dates("time", pandas_column(index))
+    cells = list(islice(index.dropna(), 5)) if index.dtype.kind == "O" else []
+    return 2 * sum(map(looks_like_date, cells)) > len(cells)
 
 
 def parse_named(values: Any) -> Series:
@@ -245,12 +241,12 @@ def parse_sequences(
     dated: bool,
     stamps: dict[int, Sequence[Any]] | None = None,
 ) -> Inputs[Panel]:
-    """A panel for each shape of item. Text channels are in `past`; all numeric ones in `values`.
+    """Makes a panel for each shape of item, with texts in `past` and all numbers in `values`.
 
     Without `dated`, timestamps are not read. `stamps` gets them as they are, by place.
     """
     roster = Roster(len(items), list_name="sequences", first=first)
-    if isinstance(items, np.ndarray) and (panel := array_panel(items, roster)):
+    if isinstance(items, np.ndarray) and (panel := make_array_panel(items, roster)):
         return Inputs(roster, [panel])
     alike: dict[Hashable, dict[int, Series]] = {}
     for place, series in parse_items(items, roster, parse_series):
@@ -291,14 +287,14 @@ def add_timestamps(panel: Panel, stamps: Sequence[Any]) -> list[Panel]:
 
 
 def join_strings(cells: Any) -> tuple[int, str] | None:
-    """A key for a list of strings, or None for anything else."""
+    """Makes a key for a list of strings, or None for anything else."""
     try:
         return (len(cells), "\n".join(cells)) if type(cells) is list else None
     except TypeError:
         return None
 
 
-def array_panel(array: Array, roster: Roster) -> Panel | None:
+def make_array_panel(array: Array, roster: Roster) -> Panel | None:
     """Makes a panel of [items, steps] or [items, steps, channels]; None if an item may be bad."""
     if array.dtype.kind not in "fiub" or array.ndim not in (2, 3) or not array.size:
         return None

@@ -27,7 +27,7 @@ from ..io.roles import (
 )
 from ..io.table import Table, is_nested, quote_names
 from ..io.time_columns import table_times
-from ..io.time_finding import find_time
+from ..io.layout import find_time
 from ..runtime.bundle import Manifest
 from .answers import LONE_ID
 from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, fill_table, make_storable, name_clock
