@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError
+from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -76,6 +77,20 @@ def test_series_of_different_frequencies_in_one_table_each_keep_their_own(model)
     indexes = [pd.date_range("2022-02-01", periods=40 - 9 * n, freq=s) for n, s in enumerate(steps)]
     found = following(model, *(index[:-3] for index in indexes))
     assert found == [index[-3:].tolist() for index in indexes]
+
+
+def test_the_layout_names_each_frequency_of_a_table(chronos_bundle, tmp_path):
+    indexes = (pd.date_range("2022-02-01", periods=9, freq=step) for step in ("MS", "D", "MS"))
+    table_of(*indexes).to_csv(path := tmp_path / "a.csv", index=False)
+    said = tiny.run("predict", chronos_bundle, path, "--horizon", 1).stderr
+    assert "frequency: 1M, 1D" in " ".join(said.split())
+
+
+def test_an_empty_column_of_closed_steps_closes_none(model):
+    table = table_of(pd.date_range("2022-02-01", periods=9))
+    assert model.predict(table.assign(shut=None), closed="shut").equals(model.predict(table))
+    with pytest.raises(InputError, match="'shut' holds lists"):
+        model.predict(table.assign(shut=[[0]] * 9), future="shut")
 
 
 def test_paydays_that_move_off_weekends_are_twice_a_month(model):

@@ -111,6 +111,7 @@ def test_a_column_is_read_as_it_was_meant(read, name, cells, meant):
         (["2006-07", "2007-08"], [2006, 2007]),
         (["1999/00", "2000/01"], [1999, 2000]),
         (["2019-2020", "2020-2021"], [2019, 2020]),
+        (["99/00", "00/01"], [1999, 2000]),
         (["FY99", "FY00"], [1999, 2000]),
         (["FY 2022-23", "FY 2023-24"], [2022, 2023]),
         ([2019, 2020], [2019, 2020]),
@@ -270,6 +271,7 @@ def test_the_finest_of_several_date_columns_is_the_time(read):
         ({"date": list(range(20210210, 20210230))}, "Row 20, column 'date' is 20210229"),
         ({"date": [1022021, 1032021]}, "--date-format"),
         ({"month": [1], "day": [2]}, "need a year"),
+        ({"year": [2021, 2021], "month": [2, 2], "day": [28, 29]}, "Row 2.* is '2021 2 29'"),
     ],
 )
 def test_a_time_that_cannot_be_read_is_named(read, columns, message):
@@ -354,6 +356,12 @@ def test_periods_are_their_starts(model, read, alias):
 def test_a_header_holds_times_or_only_counts_steps(model, names, following):
     table = pa.table({"shop": ["a"], **{name: [1.5] for name in names}})
     assert model.predict(table, horizon=1)["time"].to_pylist() == [following]
+
+
+def test_a_bad_time_in_a_header_is_named(model):
+    table = pa.table({"shop": ["a"], **{f"2024-02-{day}": [1.5] for day in (27, 28, 29)}})
+    with pytest.raises(InputError, match=r"The name of column '2024-02-27'.*does not fit"):
+        model.predict(table, date_format="%d/%m/%Y")
 
 
 FORMATS = (

@@ -31,6 +31,7 @@ FIRST, LAST, FIRST_WEEKDAY, LAST_WEEKDAY, FIXED = range(5)
 MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
 WEEKDAY_ANCHORS = 1 << FIRST_WEEKDAY | 1 << LAST_WEEKDAY
 JITTER = 0.3  # of a step: how far a late reading, or a week cut short by a holiday, may be off
+KEPT_MONTHS = 2048  # the longest series whose anchors are kept from one call to the next
 MAX_SHIFTS = 3  # in a working day
 MONTH = 30.44 * DAY
 EPOCH = np.datetime64("1970-01-01")
@@ -89,7 +90,16 @@ def anchor_bits(days: Array) -> Array:
 
 def find_shared_anchors(times: Times, starts: Array) -> Array:
     """[series]: a bit for each anchor on which all of its dates fall."""
+    if len(starts) == 1 and len(times) <= KEPT_MONTHS:
+        return find_own_anchors(times.wall.tobytes())
     return np.asarray(np.bitwise_and.reduceat(anchor_bits(times.days), starts))
+
+
+@lru_cache(64)
+def find_own_anchors(wall: bytes) -> Array:
+    """Caches one series' anchors, which a small request needs twice. Leave them unchanged."""
+    days = np.frombuffer(wall, np.int64) // DAY
+    return np.asarray(np.bitwise_and.reduce(anchor_bits(days), keepdims=True))
 
 
 def is_anchored(times: Times, starts: Array) -> Array:

@@ -509,37 +509,20 @@ def fill_new_rows(panel: Panel, fill: float) -> Panel:
 
 def insert_rows(panel: Panel, frequency: Frequency, steps: Array, spans: Array) -> Panel:
     """Moves each row to `steps` after the one before it. The series become `spans` long."""
-    times, offsets = times_of(panel), offsets_of(spans)
     after = np.flatnonzero(steps > 1)  # the rows that have holes before them
-    missing = steps[after] - 1
-    before = np.repeat(after - 1, missing)  # the row that each hole follows
+    before = np.repeat(after - 1, steps[after] - 1)  # the row that each hole follows
     holes = before + np.arange(1, len(before) + 1)
-    given = np.ones(offsets[-1], bool)
-    given[holes] = False
-    if (habit := find_habits(frequency, times, panel.offsets)) is not None:
+    if (habit := find_habits(frequency, times_of(panel), panel.offsets)) is not None:
         habit = habit.repeat(spans - panel.lengths)
-    made = shift(frequency, times[before], ranges(np.ones_like(missing), missing + 1), habit)
-
-    def widen(column: Array, filling: Array | None = None) -> Array:
-        wider = np.empty((len(given), *column.shape[1:]), column.dtype)
-        if column.ndim == 2 and column.shape[1] == 1:  # a mask is quick only in one dimension
-            wider[:, 0][given] = column[:, 0]
-        else:
-            wider[given] = column
-        wider[holes] = np.nan if filling is None and column.dtype != object else filling
-        return wider
-
-    instants = widen(times.instants, made.instants)
-    wall = instants if times.zone is None else widen(times.wall, made.wall)
-    return replace(
-        panel,
-        values=widen(panel.values),
-        offsets=offsets,
-        past={name: widen(column) for name, column in panel.past.items()},
-        future={name: widen(column) for name, column in panel.future.items()},
-        times=Times(instants, wall, times.zone, times.epoch),
-        given=given,
-    )
+    later = ranges(np.ones_like(after), steps[after])
+    made = shift(frequency, times_of(panel)[before], later, habit)
+    wide = panel.with_rows(np.insert(np.arange(len(steps)), before, before), offsets_of(spans))
+    times_of(wide).instants[holes], times_of(wide).wall[holes] = made.instants, made.wall
+    for column in (wide.values, *wide.past.values(), *wide.future.values()):
+        column[holes] = None  # which is NaN among numbers
+    wide.given = np.ones(len(wide.values), bool)
+    wide.given[holes] = False
+    return wide
 
 
 @dataclass(frozen=True)
@@ -555,12 +538,8 @@ class Following:
     def repeat(self, count: int) -> "Following":
         """Gives the times of one forecast to `count` of them."""
         many = replace(self, which=self.which.repeat(count), too_late=self.too_late.repeat(count))
-        vars(many)["_labels"] = self._labels
+        vars(many)["labels"] = self.labels
         return many
-
-    def labels(self) -> list[list[Any]]:
-        """Gives each case's times as ISO 8601 strings or as numbers. Copy before changing."""
-        return self._labels
 
     @cached_property
     def days(self) -> Floats:
@@ -568,7 +547,8 @@ class Following:
         return np.asarray(self.times.wall_days().reshape(-1, self.horizon)[self.which])
 
     @cached_property
-    def _labels(self) -> list[list[Any]]:
+    def labels(self) -> list[list[Any]]:
+        """Each case's times as ISO 8601 strings or as numbers. Copy before changing."""
         times, horizon, days = self.times, self.horizon, self.frequency.unit != "us"
         # Offsets name no zone. Elapsed steps are then in UTC, but a midnight must keep its date.
         local = not self.frequency.is_elapsed and not has_rules(times.zone)

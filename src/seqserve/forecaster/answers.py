@@ -84,7 +84,7 @@ class Forecasts(AnswerGroup):
             for record, paths in zip(records, parts, strict=True):
                 record["components"] = dict(zip(self.components, paths, strict=True))
         if following := self.windows.continue_times(self.values.shape[2]):
-            labels = following.labels()
+            labels = following.labels
             for record, case in zip(records, following.which[part].tolist(), strict=True):
                 record["timestamps"] = labels[case].copy()
         return records
@@ -101,7 +101,7 @@ class Forecasts(AnswerGroup):
         steps = np.tile(np.arange(horizon), count * channels)
         times = as_arrow(steps + 1)
         if following := self.windows.continue_times(horizon):
-            labels = [each for case in following.labels() for each in case] if spelled else None
+            labels = [each for case in following.labels for each in case] if spelled else None
             firsts = (following.which * horizon).repeat(channels * horizon)
             times = time_column(following.times, labels).take(as_arrow(firsts + steps))
         elif (own := self.windows.panel.times) is not None:  # one time shows no later ones

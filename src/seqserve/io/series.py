@@ -105,7 +105,7 @@ class PanelReader:
             panel = self.make_panel(group_rows(list(self.parse_pieces())))
             panel.roster.raise_first()
             panel.values = panel.values.copy()  # a data set outlives the call
-        panel.roster.carried = carried and PassthroughColumns({}, {}, carried.id_type)
+        panel.roster.carried = PassthroughColumns({}, {}, carried.id_type) if carried else None
         return panel
 
     def read_panels(self, keep: int | None) -> Iterator[Panel]:

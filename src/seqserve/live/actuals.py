@@ -12,6 +12,7 @@ from ..core.errors import InputError, quote_value
 from ..evaluate.items import respell
 from ..io.cells import join_label_columns, join_labels, keys, label_text, labels, split_labels
 from ..io.formats.frames import from_cells
+from ..io.layout import find_time
 from ..io.numbers import holds_numbers, is_empty, numbers
 from ..io.options import Reading
 from ..io.roles import (
@@ -27,7 +28,6 @@ from ..io.roles import (
 )
 from ..io.table import Table, is_nested, quote_names
 from ..io.time_columns import table_times
-from ..io.layout import find_time
 from ..runtime.bundle import Manifest
 from .answers import LONE_ID
 from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, fill_table, make_storable, name_clock
