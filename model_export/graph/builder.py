@@ -60,7 +60,7 @@ class Value:
     name: str
     dtype: np.dtype[Any]
 
-    __array_ufunc__ = __iter__ = None  # so that `array * value` comes here
+    __array_ufunc__ = __iter__ = None  # so that `array * value` comes here, and no loop is endless
     __add__, __radd__ = make_binary("Add"), make_binary("Add", reflected=True)
     __sub__, __rsub__ = make_binary("Sub"), make_binary("Sub", reflected=True)
     __mul__, __rmul__ = make_binary("Mul"), make_binary("Mul", reflected=True)
@@ -289,7 +289,7 @@ class Port(NamedTuple):
     """
 
     dtype: DTypeLike
-    shape: Shape
+    shape: Shape | None
     default: Array | None = None
 
 
@@ -311,11 +311,13 @@ class Builder:
     def declare(self, hint: str, dtype: DTypeLike) -> Value:
         return Value(self, f"{hint}_{next(self._numbers)}", np.dtype(dtype))
 
-    def input(self, name: str, dtype: DTypeLike, shape: Shape, default: Any = None) -> Value:
+    def input(
+        self, name: str, dtype: DTypeLike, shape: Shape | None, default: Array | None = None
+    ) -> Value:
         self.inputs[name] = Port(dtype, shape, default)
         return Value(self, name, np.dtype(dtype))
 
-    def output(self, name: str, value: Value, shape: Any = None) -> None:
+    def output(self, name: str, value: Value, shape: Shape | None = None) -> None:
         self.nodes.append(helper.make_node("Identity", [value.name], [name], name))
         self.outputs[name] = Port(value.dtype, shape)
 

@@ -165,9 +165,8 @@ class CpuGraph(Graph):
             y = body.firing_rates(layer, x, lengths, *body.read(thresholds))
             return body.finish(y, **describe_layer(layer))[0]
         bias = ramp * ((0 if layer.bias is None else layer.bias) - centres)
-        body.read_matrix(
-            layer, pack_matrix(ramp * flatten_taps(layer), bias, LinearPlan(exact=True))
-        )
+        matrix = pack_matrix(ramp * flatten_taps(layer), bias, LinearPlan(exact=True))
+        body.read_matrix(layer, matrix)
         (levels,) = body.read((ramp * (thresholds - centres)).round())
         response = body.linear(layer, x, lengths).op("Round")
         y = body.average_rates(response / ramp, levels / ramp, lengths)
@@ -188,10 +187,8 @@ class CpuGraph(Graph):
         body = Body(self, "FeedForwardBlockV1")
         x, _ = body.read_rows(x, lengths)
         self._read_block(body, block)
-        y = body.feed_forward(block, x)
-        return body.finish(
-            y, hidden_width=block.up.out_features, activation=block.config.activation
-        )[0]
+        settings = {"hidden_width": block.up.out_features, "activation": block.config.activation}
+        return body.finish(body.feed_forward(block, x), **settings)[0]
 
     def attention_block(
         self,
@@ -211,9 +208,10 @@ class CpuGraph(Graph):
             y = body.attention_block(block, x, Layout(lengths), bias, None, queries)
             return body.finish(y, **describe_heads(block.heads))[0]
         key_mask, bias, memory, queries = body.read(layout.key_mask, bias, memory, queries)
-        x, memory = (
-            (x, zero_padding(memory, lengths)) if memory else (zero_padding(x, lengths), None)
-        )
+        if memory:  # then `lengths` are its own
+            memory = zero_padding(memory, lengths)
+        else:
+            x = zero_padding(x, lengths)
         dense = not (block.causal or block.window or bias or memory or queries)
         int8 = dense and self._takes_shortcuts(block) and block.heads.width <= WIDEST_SIMPLIFIED
         return body.finish(

@@ -239,9 +239,8 @@ class ForecasterFraming(Framing):
             "known_tracks": len(tabulate_tracks(contract.known)),
             "classical": int(contract.classical),
         }
-        calibration = contract.calibration
-        self.factors = calibration.factors
-        self.stretch = np.asarray(calibration.stretch(contract.horizon), np.float64)
+        self.factors = contract.calibration.factors
+        self.stretch = np.asarray(contract.calibration.stretch(contract.horizon), np.float64)
         self._declare_ports()
         self.metadata = {"levels": json.dumps(LEVELS)}
 
@@ -282,8 +281,8 @@ class ForecasterFraming(Framing):
             self.outputs["seasons"] = ["batch"]
 
     def wrap_network(self, network: Inner, inputs: Named) -> Named:
-        contract, seasons = self.contract, self._choose_seasons(inputs)
-        framed, scaling = self._frame(inputs, seasons)
+        contract = self.contract
+        framed, scaling, seasons = self._frame(inputs)
         if len(contract.mean) > 1:
             framed["channels"], groups = number_channels(scaling.unit)
             if contract.mixed:
@@ -301,8 +300,7 @@ class ForecasterFraming(Framing):
 
         A row is one channel. The caller adds `channels` and `groups`.
         """
-        inputs = self.with_defaults(inputs)
-        framed, scaling = self._frame(inputs, self._choose_seasons(inputs))
+        framed, scaling, _ = self._frame(self.with_defaults(inputs))
         return framed, Scaling(*(each.reshape(scaling.unit.size, -1) for each in scaling))
 
     def in_network_units(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -316,17 +314,15 @@ class ForecasterFraming(Framing):
         quantiles = self.contract.scale_values(outputs["quantiles"])
         return {"quantiles": (quantiles - by_step(base)) / scale}
 
-    def _choose_seasons(self, inputs: Named) -> Any:
-        if self.contract.season:
-            return None
-        history, context = (inputs["values"], inputs["lengths"]), self.contract.context
-        # With no calendar: this network does better with no season than with a doubtful one.
-        (found,) = choose_season(*history, np.zeros(1, np.int32), window=context)
-        hints = inputs["season"], inputs["calendar_season"]
-        return choose_item_seasons(*history, found, *hints, context=context)[0]
-
-    def _frame(self, inputs: Named, seasons: Any) -> tuple[Named, Scaling[Any]]:
-        series = inputs["values"], inputs["lengths"]
+    def _frame(self, inputs: Named) -> tuple[Named, Scaling[Any], Any]:
+        """Makes the network's inputs, their scaling, and each item's season unless it is fixed."""
+        series, context = (inputs["values"], inputs["lengths"]), self.contract.context
+        seasons = None
+        if not self.contract.season:
+            # With no calendar: this network does better with no season than with a doubtful one.
+            (found,) = choose_season(*series, np.zeros(1, np.int32), window=context)
+            hints = inputs["season"], inputs["calendar_season"]
+            (seasons,) = choose_item_seasons(*series, found, *hints, context=context)
         history, covariates, future, *scaling = frame_windows(
             *series,
             seasons,
@@ -339,7 +335,7 @@ class ForecasterFraming(Framing):
             **self.sizes,
         )
         if profile := self.contract.profile:
-            sizes = {"context": self.contract.context, "season": self.sizes["season"]}
+            sizes = {"context": context, "season": self.sizes["season"]}
             sizes |= {"period": profile.period, "cycles": profile.cycles}
             (future,) = append_profiles(*series, future, *scaling[:2], self.log_unit, **sizes)
         framed = {"history": history, "future": future}
@@ -347,4 +343,4 @@ class ForecasterFraming(Framing):
             framed["covariates"] = covariates
         if self.contract.static:
             (framed["static"],) = encode_static(inputs["static"], self.static_tracks, scaling[1])
-        return framed, Scaling(*scaling)
+        return framed, Scaling(*scaling), seasons

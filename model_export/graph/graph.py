@@ -151,7 +151,7 @@ class Graph(Builder):
         return self.activate(self.multiply(layer, zero_padding(x, lengths)), activation)
 
     def multiply(self, layer: Linear, x: Value) -> Value:
-        """Convolves by a product with each step's taps: cuDNN would plan again for each shape."""
+        """Applies the weights. A convolution is a product too: cuDNN plans for each new shape."""
         x = gather_taps(layer, x) if isinstance(layer, nn.Conv1d) else x
         y = x @ flatten_taps(layer).T
         return y if layer.bias is None else y + layer.bias
@@ -182,9 +182,8 @@ class Graph(Builder):
             values = real.where(values, neutral)
             if span:
                 widths = self.join_sizes(0, -values.size(1) % span)
-                values = values.op("Pad", widths, x.like(neutral), [1]).reshape(
-                    0, -1, span, values.size(2)
-                )
+                padded = values.op("Pad", widths, x.like(neutral), [1])
+                values = padded.reshape(0, -1, span, values.size(2))
             return values.op(kind, [-2], keepdims=0)
 
         counts = reduce("ReduceSum", x.like(1), 0)

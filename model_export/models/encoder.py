@@ -23,13 +23,7 @@ from ..blocks import (
 )
 from ..graph.builder import Value
 from ..graph.graph import Bias, Graph
-from .variants import (
-    emit_attention,
-    emit_lengths,
-    emit_take,
-    get_lengths,
-    make_attention,
-)
+from .variants import emit_attention, emit_lengths, emit_take, get_lengths, make_attention
 
 
 def emit_segments(graph: Graph, x: Value, lengths: Value, size: int) -> tuple[Value, Value]:

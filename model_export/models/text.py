@@ -83,8 +83,8 @@ class Exit(nn.Module):
         return [votes, logits, distance, sure & (lengths[:, None] <= config.tokens)]
 
 
-# The first attention block has no norm, and the fused block always has one. An RMS norm with this
-# gain, and its square as epsilon, changes nothing in float32.
+# ModernBERT's first attention block has no norm, and the fused block always has one. An RMS norm
+# with this gain, and its square as epsilon, changes nothing in float32.
 IDENTITY_GAIN = 2.0**13
 
 
@@ -227,10 +227,8 @@ class DebertaEncoder(Encoder):
         y: Tensor = self.layers[index](x, layout, self.embed_distances(x.shape[1] - 1))
         if index or not self.deberta.taps:
             return y
-        real, kind = (
-            real_tokens(get_lengths(x, layout), x.shape[1]),
-            self.deberta.convolution_activation,
-        )
+        kind = self.deberta.convolution_activation
+        real = real_tokens(get_lengths(x, layout), x.shape[1])
         z = self.convolution(x.mT * real[:, None]).mT
         return cast(Tensor, self.convolution_norm(y + (ACTIVATIONS[kind](z) if kind else z.tanh())))
 
@@ -429,10 +427,8 @@ class TextClassifier(Network):
             x = self.emit_layers(graph, rows, Span(start))
             x = graph.pool(x, lengths, mode) if mode else x
         if self.pooler:
-            fused, own = (
-                None if kind == "tanh" or kind == "linear" else kind,
-                None if mode else lengths,
-            )
+            fused = None if kind == "tanh" or kind == "linear" else kind
+            own = None if mode else lengths
             x = graph.linear(self.pooler, x, own, activation=fused, exact=bool(mode))
             x = x.op("Tanh") if kind == "tanh" else x
         if not mode:

@@ -28,6 +28,7 @@ def read_pretrained(checkpoint: Checkpoint) -> tuple[Network, Task]:
             f"{checkpoint.name} is a {checkpoint.architecture} (model type {model_type}), which is "
             f"not supported. These are: {', '.join(IMPORTERS)}."
         )
+    checkpoint.config.require("quantization_config", None)
     with checkpoint.report_faults():
         network, task = importer(checkpoint)
     return network.eval(), task

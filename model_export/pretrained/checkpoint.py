@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,14 +22,15 @@ from torch import Tensor, nn
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 
-from ..blocks import Activation
+from ..blocks import Activation, EncoderConfig
 
 HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?(@[\w./-]+)?")
-WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+CONFIG, ADAPTER = "config.json", "adapter_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The file of each format of weights, by preference, and the pattern of its shards.
 WEIGHT_FILES = {WEIGHTS: "model*-of-*.safetensors", "pytorch_model.bin": "pytorch_model*-of-*.bin"}
 HUB_FILES = [  # all but the weights, which are downloaded once the rest has been accepted
-    *("config.json", ADAPTER),
+    *(CONFIG, ADAPTER),
     *("tokenizer.json", "tokenizer_config.json", "vocab.*", "merges.txt", "spm.model"),
     *("added_tokens.json", "special_tokens_map.json", "preprocessor_config.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
@@ -44,13 +45,47 @@ ACTIVATION_NAMES: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+# What `transformers` calls the width, the heads, the feed-forward width and the layers.
+USUAL_SIZES = ("hidden_size", "num_attention_heads", "intermediate_size", "num_hidden_layers")
 
 T = TypeVar("T")
 Weights = dict[str, Tensor]
+Renaming = dict[str, str | None]  # patterns of weights' names, and their replacements
 
 
 class UnreachableError(InputError):
     """The hub gave no files, and none are cached."""
+
+
+class Settings(dict[str, Any]):
+    """One JSON file of a checkpoint, which can say which of its options is not supported."""
+
+    def __init__(self, content: Mapping[str, Any], owner: str, file: str = CONFIG) -> None:
+        super().__init__(content)
+        self.owner, self.file = owner, file
+
+    def refuse(self, option: str, advice: str, value: object = None) -> InputError:
+        place = "" if self.file == CONFIG else f" in {self.file}"
+        value = self.get(option) if value is None else value
+        return InputError(f"{self.owner} has {option}={value!r}{place}. {advice}")
+
+    def require(self, option: str, *supported: object) -> None:
+        """Refuses any other value of an option. An absent one has the first value."""
+        if self.get(option, supported[0]) not in supported:
+            raise self.refuse(option, f"Only {' or '.join(map(repr, supported))} is supported.")
+
+    def look_up(self, option: str, table: Mapping[str, T], key: str) -> T:
+        """Gives the table's entry for `key`, which is what the option amounts to."""
+        if key not in table:
+            raise self.refuse(option, f"It is not supported. These are: {', '.join(table)}.", key)
+        return table[key]
+
+    def read_activation(self, option: str, default: str = "gelu") -> Activation:
+        return self.look_up(option, ACTIVATION_NAMES, self.get(option, default))
+
+    def read_encoder(self, sizes: Sequence[str] = USUAL_SIZES, **fields: Any) -> EncoderConfig:
+        width, heads, ff_width, layers = (self[option] for option in sizes)
+        return EncoderConfig(width=width, heads=heads, ff_width=ff_width, layers=layers, **fields)
 
 
 @dataclass
@@ -59,8 +94,9 @@ class Checkpoint:
     folder: Path
     revision: str | None  # the hub's commit
 
-    def read_json(self, file: str, *, optional: bool = False) -> dict[str, Any]:
-        return {} if optional and not (self.folder / file).exists() else self.read_as(dict, file)
+    def read_json(self, file: str, *, optional: bool = False) -> Settings:
+        absent = optional and not (self.folder / file).exists()
+        return Settings({} if absent else self.read_as(dict, file), self.name, file)
 
     def read_as(self, kind: type[T], file: str) -> T:
         try:
@@ -72,8 +108,8 @@ class Checkpoint:
         return content
 
     @cached_property
-    def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+    def config(self) -> Settings:
+        return self.read_json(CONFIG)
 
     @property
     def architecture(self) -> str:
@@ -87,17 +123,6 @@ class Checkpoint:
     def source(self) -> dict[str, Any]:
         return {"name": self.name, "revision": self.revision, "architecture": self.architecture}
 
-    def require(self, option: str, *supported: object) -> None:
-        """Refuses any other value of a setting. An absent one has the first value."""
-        value = self.config.get(option, supported[0])
-        if value not in supported:
-            choices = " or ".join(map(repr, supported))
-            raise InputError(f"{self.name} has {option}={value!r}. Only {choices} is supported.")
-
-    def activation(self, option: str, default: str) -> Activation:
-        self.require(option, default, *sorted(ACTIVATION_NAMES.keys() - {default}))
-        return ACTIVATION_NAMES[self.config.get(option, default)]
-
     @contextmanager
     def report_faults(self) -> Iterator[None]:
         """Reports a missing or malformed setting or tensor as the checkpoint's fault."""
@@ -108,7 +133,7 @@ class Checkpoint:
 
     def fetch_weights(self, module: str = "") -> list[Path]:
         """Downloads and lists the files of weights that `transformers` would read."""
-        self.require("transformers_weights", None, WEIGHTS, INDEX)
+        self.config.require("transformers_weights", None, WEIGHTS, INDEX)
         folder = self.folder / module
         if (folder / ADAPTER).exists():
             raise InputError(
@@ -194,7 +219,7 @@ def describe_hub_error(source: str, error: Exception) -> str:
     )
 
 
-def rename(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> dict[str, Tensor]:
+def rename(weights: Weights, rules: Renaming) -> Weights:
     """Applies every pattern to every name, in order. A replacement of None drops the tensor."""
     renamed = {}
     for name, tensor in weights.items():
@@ -208,12 +233,10 @@ def rename(weights: Mapping[str, Tensor], rules: Mapping[str, str | None]) -> di
 
 
 def load_weights(
-    network: nn.Module, weights: Mapping[str, Tensor], name: str, fresh: Collection[str] = ()
+    network: nn.Module, weights: Weights, name: str, fresh: Collection[str] = ()
 ) -> None:
     """Copies the tensors into the network. Only its `fresh` modules may go without."""
-    wanted = {
-        key: each for key, each in network.state_dict().items() if key.split(".")[0] not in fresh
-    }
+    wanted = {k: each for k, each in network.state_dict().items() if k.split(".")[0] not in fresh}
     if odd := sorted(wanted.keys() ^ weights.keys()):
         kind = "lacks" if odd[0] in wanted else "has unsupported"
         raise InputError(f"{name} {kind} weights for {odd[0]}, so it cannot be imported exactly.")
@@ -223,8 +246,7 @@ def load_weights(
                 f"{name}: {key} has shape {tuple(weights[key].shape)}, and its config.json implies "
                 f"{tuple(place.shape)}."
             )
-        with torch.no_grad():
-            place.copy_(weights[key])
+        place.copy_(weights[key])
 
 
 SINGLE, MULTIPLE = "single_label_classification", "multi_label_classification"
@@ -236,9 +258,7 @@ def read_labels(checkpoint: Checkpoint) -> tuple[str, ...]:
     given = checkpoint.config.get("id2label", {})
     names = [str(given.get(str(index), f"LABEL_{index}")) for index in range(checkpoint.outputs)]
     uses = Counter(names)
-    return tuple(
-        f"{name} ({index})" if uses[name] > 1 else name for index, name in enumerate(names)
-    )
+    return tuple(f"{name} ({n})" if uses[name] > 1 else name for n, name in enumerate(names))
 
 
 def read_thresholds(checkpoint: Checkpoint) -> tuple[float, ...]:
@@ -248,7 +268,7 @@ def read_thresholds(checkpoint: Checkpoint) -> tuple[float, ...]:
 
 
 def is_regressor(checkpoint: Checkpoint) -> bool:
-    checkpoint.require("problem_type", None, SINGLE, MULTIPLE, "regression")
+    checkpoint.config.require("problem_type", None, SINGLE, MULTIPLE, "regression")
     problem, outputs = checkpoint.config.get("problem_type"), checkpoint.outputs
     if problem == "regression" and outputs > 1:
         raise InputError(

@@ -3,9 +3,8 @@
 from seqserve.core.errors import InputError
 from seqserve.forecaster.chronos import PATHS, ChronosContract, ChronosTask
 
-from ..blocks import EncoderConfig
 from ..models.chronos import Chronos, Chronos2, ChronosBolt, ChronosConfig
-from .checkpoint import Checkpoint, load_weights, rename
+from .checkpoint import Checkpoint, Renaming, Settings, load_weights, rename
 
 BOLT, SECOND = "ChronosBoltModelForForecasting", "Chronos2Model"
 SETTINGS = {
@@ -15,7 +14,7 @@ SETTINGS = {
 }
 START_TOKEN, SEPARATOR_TOKEN = 0, 1
 
-BOLT_NAMES: dict[str, str | None] = {
+BOLT_NAMES: Renaming = {
     r"embed_tokens|^lm_head": None,
     # A lone token attends only to itself, whatever its query, key and position.
     r"^decoder.*SelfAttention\.(q|k|relative_attention_bias)\.": None,
@@ -25,8 +24,8 @@ BOLT_NAMES: dict[str, str | None] = {
     r"^decoder\.block": "decoder",
     r"^decoder\.final_layer_norm": "norm",
 }
-SECOND_NAMES: dict[str, str | None] = {r"inv_freq$": None, r"layer\.1\.": "channels."}
-COMMON_NAMES: dict[str, str | None] = {
+SECOND_NAMES: Renaming = {r"inv_freq$": None, r"layer\.1\.": "channels."}
+COMMON_NAMES: Renaming = {
     r"^input_patch_embedding": "stem",
     r"^output_patch_embedding": "head",
     r"^encoder\.block": "encoder.layers",
@@ -45,14 +44,30 @@ COMMON_NAMES: dict[str, str | None] = {
 
 
 def import_chronos(checkpoint: Checkpoint) -> tuple[Chronos, ChronosTask]:
-    bolt = checkpoint.architecture == BOLT
-    contract = read_contract(checkpoint, bolt)
+    settings, bolt = checkpoint.config, checkpoint.architecture == BOLT
+    contract = read_contract(Settings(settings["chronos_config"], checkpoint.name), bolt)
+    settings.require("is_gated_act", False)
+    settings.require("decoder_start_token_id", START_TOKEN)
+    encoder = settings.read_encoder(
+        ("d_model", "num_heads", "d_ff", "num_layers"),
+        head_width=settings["d_kv"],
+        activation=settings.read_activation("feed_forward_proj", "relu"),
+        bias=False,
+        score_scale=1.0,
+        norm="rms",
+        norm_eps=settings.get("layer_norm_epsilon", 1e-6),
+        positions="relative" if bolt else "rotary",
+        rotary_base=settings.get("rope_theta", 10_000.0),
+        relative_buckets=settings.get("relative_attention_num_buckets", 32),
+        relative_distance=settings.get("relative_attention_max_distance", 128),
+        channel_attention=not bolt,
+    )
     config = ChronosConfig(
-        encoder=read_encoder(checkpoint, bolt),
+        encoder=encoder,
         patch_features=contract.patch * (2 if bolt else 3),
         steps=contract.horizon if bolt else contract.patch,
         quantiles=len(contract.quantiles),
-        decoder_layers=checkpoint.config["num_decoder_layers"] if bolt else 0,
+        decoder_layers=settings["num_decoder_layers"] if bolt else 0,
     )
     network = ChronosBolt(config) if bolt else Chronos2(config)
     weights = rename(checkpoint.read_weights(), BOLT_NAMES if bolt else SECOND_NAMES)
@@ -65,46 +80,21 @@ def import_chronos(checkpoint: Checkpoint) -> tuple[Chronos, ChronosTask]:
     return network, ChronosTask(contract)
 
 
-def read_encoder(checkpoint: Checkpoint, bolt: bool) -> EncoderConfig:
-    config = checkpoint.config
-    checkpoint.require("is_gated_act", False)
-    checkpoint.require("quantization_config", None)
-    checkpoint.require("decoder_start_token_id", START_TOKEN)
-    return EncoderConfig(
-        width=config["d_model"],
-        heads=config["num_heads"],
-        head_width=config["d_kv"],
-        ff_width=config["d_ff"],
-        layers=config["num_layers"],
-        activation=checkpoint.activation("feed_forward_proj", "relu"),
-        bias=False,
-        score_scale=1.0,
-        norm="rms",
-        norm_eps=config.get("layer_norm_epsilon", 1e-6),
-        positions="relative" if bolt else "rotary",
-        rotary_base=config.get("rope_theta", 10_000.0),
-        relative_buckets=config.get("relative_attention_num_buckets", 32),
-        relative_distance=config.get("relative_attention_max_distance", 128),
-        channel_attention=not bolt,
-    )
-
-
-def read_contract(checkpoint: Checkpoint, bolt: bool) -> ChronosContract:
-    settings = checkpoint.config["chronos_config"]
-    patch = settings["input_patch_size"]
-    for name, value in ({"use_reg_token": False} | settings).items():
-        needed = {"use_reg_token": True, "input_patch_stride": patch, "output_patch_size": patch}
-        if name not in SETTINGS or value != needed.get(name, value):
-            raise InputError(f"{checkpoint.name} has {name}={value!r}, which is not supported.")
+def read_contract(settings: Settings, bolt: bool) -> ChronosContract:
+    patch, context = settings["input_patch_size"], settings["context_length"]
+    for option in sorted(settings.keys() - SETTINGS):
+        raise settings.refuse(option, "It is not supported.")
+    settings.setdefault("use_reg_token", False)
+    settings.require("use_reg_token", True)
+    settings.require("input_patch_stride", patch)
+    settings.require("output_patch_size", patch)
     if not set(PATHS) <= set(settings["quantiles"]):
-        raise InputError(f"{checkpoint.name} lacks some of the quantiles 0.1, 0.2, ... 0.9.")
-    context = settings["context_length"]
+        raise InputError(f"{settings.owner} lacks some of the quantiles 0.1, 0.2, ... 0.9.")
+    patches = settings.get("max_output_patches", 1)
     return ChronosContract(
         family="bolt" if bolt else "2",
         context=context,
-        horizon=settings["prediction_length"]
-        if bolt
-        else patch * settings.get("max_output_patches", 1),
+        horizon=settings["prediction_length"] if bolt else patch * patches,
         patch=patch,
         quantiles=settings["quantiles"],
         arcsinh=settings.get("use_arcsinh", False),

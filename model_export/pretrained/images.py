@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import nn
 
 from seqserve.core.errors import InputError
 from seqserve.encoder.classify import CLASSIFY
@@ -11,24 +11,58 @@ from seqserve.encoder.image import ImageContract, ImageInput
 
 from ..blocks import EncoderConfig
 from ..models.images import ImageClassifier, ImageConfig, PatchConfig, SwinClassifier, SwinConfig
-from .checkpoint import Checkpoint, is_regressor, load_weights, read_labels, read_thresholds, rename
+from .checkpoint import (
+    Checkpoint,
+    Renaming,
+    is_regressor,
+    load_weights,
+    read_labels,
+    read_thresholds,
+    rename,
+)
 
-PREPROCESSOR = "preprocessor_config.json"
+VIT, SWIN = "ViTForImageClassification", "SwinForImageClassification"
 MOST_TOKENS = 1024  # that an image costs in a batch: Swin's many patches are narrow, and merge
+
+VIT_NAMES: Renaming = {
+    r"\bpooler\.": None,  # the classifier reads the class token itself
+    r"embeddings\.cls_token": "class_token",
+    r"embeddings\.position_embeddings": "encoder.positions.table",
+    r"encoder\.layer\.": "encoder.layers.",
+    r"layernorm\.": "encoder.norm.",
+}
+SWIN_NAMES: Renaming = {
+    r"relative_position_index$": None,
+    r"embeddings\.norm": "entry",
+    r"embeddings\.position_embeddings": "positions",
+    r"encoder\.layers\.": "stages.",
+    r"\.blocks\.": ".",
+    r"downsample": "merging",
+    r"self\.relative_position_bias_table": "table",
+    r"layernorm\.": "norm.",
+}
+COMMON_NAMES: Renaming = {
+    r"^(vit|swin)\.": "",
+    r"^embeddings\.patch_embeddings\.projection": "stem",
+    r"attention\.(attention|self)": "attention",
+    r"attention\.output\.dense": "attention.out",
+    r"layernorm_before": "attention.norm",
+    r"intermediate\.dense": "feed_forward.up",
+    r"output\.dense": "feed_forward.down",
+    r"layernorm_after": "feed_forward.norm",
+    r"^classifier": "head",
+}
 
 
 def read_patching(checkpoint: Checkpoint, usual_patch: int) -> tuple[PatchConfig, ImageInput]:
     """Reads how images are resized, scaled and cut into patches."""
-    checkpoint.require("num_channels", 3)
-    checkpoint.require("qkv_bias", True)
-    checkpoint.require("quantization_config", None)
     config, classes = checkpoint.config, checkpoint.outputs
+    config.require("num_channels", 3)
+    config.require("qkv_bias", True)
     if is_regressor(checkpoint):
         raise InputError(f"{checkpoint.name} has num_labels=1: a regression is not supported.")
-    size, patch = (
-        read_size(config.get("image_size", 224)),
-        read_size(config.get("patch_size", usual_patch)),
-    )
+    size = read_size(config.get("image_size", 224))
+    patch = read_size(config.get("patch_size", usual_patch))
     if size[0] % patch[0] or size[1] % patch[1]:
         raise InputError(f"{checkpoint.name}: patches of {patch} do not tile images of {size}.")
     grid = size[0] // patch[0], size[1] // patch[1]
@@ -41,17 +75,19 @@ def read_patching(checkpoint: Checkpoint, usual_patch: int) -> tuple[PatchConfig
         resample=processor.get("resample", 2),
         tokens=min(1 + grid[0] * grid[1], MOST_TOKENS),
     )
-    patching = PatchConfig(
-        classes=classes, grid=grid, patch=patch, **read_colour_scaling(processor)
+    scaling = read_colour_scaling(processor)
+    return PatchConfig(classes=classes, grid=grid, patch=patch, **scaling), ImageInput(
+        contract, CLASSIFY
     )
-    return patching, ImageInput(contract, CLASSIFY)
 
 
-def read_image_weights(checkpoint: Checkpoint, names: dict[str, str | None]) -> dict[str, Tensor]:
-    """Reads the weights under our names, with the first convolution as a layer on patches."""
-    weights = rename(checkpoint.read_weights(), names)
+def load_image_weights(network: nn.Module, checkpoint: Checkpoint, names: Renaming) -> None:
+    """Loads the weights under our names, with the first convolution as a layer on patches."""
+    weights = rename(checkpoint.read_weights(), names | COMMON_NAMES)
     weights["stem.weight"] = weights["stem.weight"].movedim(1, -1).flatten(1)  # colour goes last
-    return weights
+    if names is VIT_NAMES:
+        weights["encoder.positions.table"] = weights["encoder.positions.table"][0]
+    load_weights(network, weights, checkpoint.name)
 
 
 def read_size(size: Any) -> tuple[Any, Any]:
@@ -63,7 +99,7 @@ def read_size(size: Any) -> tuple[Any, Any]:
 
 def read_processor(checkpoint: Checkpoint, size: tuple[int, int]) -> dict[str, Any]:
     """Reads the image processor, and refuses all but a plain resize to the model's size."""
-    processor = checkpoint.read_json(PREPROCESSOR)
+    processor = checkpoint.read_json("preprocessor_config.json")
     kind = processor.get("image_processor_type") or processor.get("feature_extractor_type", "ViT")
     unsupported = {
         "image_processor_type": not kind.startswith("ViT"),
@@ -71,10 +107,8 @@ def read_processor(checkpoint: Checkpoint, size: tuple[int, int]) -> dict[str, A
         "size": processor.get("do_resize", True) and read_size(processor.get("size", 224)) != size,
     }
     for option in filter(unsupported.get, unsupported):
-        raise InputError(
-            f"{checkpoint.name} has {option}={processor.get(option, kind)!r} in {PREPROCESSOR}. "
-            f"Only ViT's plain resize to {size[0]} by {size[1]} is supported."
-        )
+        advice = f"Only ViT's plain resize to {size[0]} by {size[1]} is supported."
+        raise processor.refuse(option, advice, processor.get(option, kind))
     return processor
 
 
@@ -87,83 +121,32 @@ def read_colour_scaling(processor: dict[str, Any]) -> dict[str, Any]:
     return {name: (np.broadcast_to(each, 3) / factor).tolist() for name, each in terms.items()}
 
 
-VIT = "ViTForImageClassification"
-
-VIT_NAMES: dict[str, str | None] = {
-    r"^vit\.": "",
-    r"^pooler\.": None,  # the classifier reads the class token itself
-    r"^embeddings\.cls_token": "class_token",
-    r"^embeddings\.position_embeddings": "encoder.positions.table",
-    r"^embeddings\.patch_embeddings\.projection": "stem",
-    r"^encoder\.layer\.": "encoder.layers.",
-    r"attention\.attention": "attention",
-    r"attention\.output\.dense": "attention.out",
-    r"layernorm_before": "attention.norm",
-    r"intermediate\.dense": "feed_forward.up",
-    r"output\.dense": "feed_forward.down",
-    r"layernorm_after": "feed_forward.norm",
-    r"^layernorm": "encoder.norm",
-    r"^classifier": "head",
-}
-
-
 def import_vit(checkpoint: Checkpoint) -> tuple[ImageClassifier, ImageInput]:
     config = checkpoint.config
     patching, task = read_patching(checkpoint, usual_patch=16)
-    encoder = EncoderConfig(
-        width=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        ff_width=config["intermediate_size"],
-        layers=config["num_hidden_layers"],
-        activation=checkpoint.activation("hidden_act", "gelu"),
+    encoder = config.read_encoder(
+        activation=config.read_activation("hidden_act"),
         norm_eps=config.get("layer_norm_eps", 1e-12),
         positions="learned",
         max_tokens=1 + patching.grid[0] * patching.grid[1],
     )
     network = ImageClassifier(ImageConfig(**dict(patching), encoder=encoder))
-    weights = read_image_weights(checkpoint, VIT_NAMES)
-    weights["encoder.positions.table"] = weights["encoder.positions.table"][0]
-    load_weights(network, weights, checkpoint.name)
+    load_image_weights(network, checkpoint, VIT_NAMES)
     return network, task
-
-
-SWIN = "SwinForImageClassification"
-
-SWIN_NAMES: dict[str, str | None] = {
-    r"^swin\.": "",
-    r"relative_position_index$": None,
-    r"^embeddings\.patch_embeddings\.projection": "stem",
-    r"^embeddings\.norm": "entry",
-    r"^embeddings\.position_embeddings": "positions",
-    r"^encoder\.layers\.": "stages.",
-    r"\.blocks\.": ".",
-    r"downsample": "merging",
-    r"self\.relative_position_bias_table": "table",
-    r"attention\.self": "attention",
-    r"attention\.output\.dense": "attention.out",
-    r"layernorm_before": "attention.norm",
-    r"intermediate\.dense": "feed_forward.up",
-    r"output\.dense": "feed_forward.down",
-    r"layernorm_after": "feed_forward.norm",
-    r"^layernorm": "norm",
-    r"^classifier": "head",
-}
 
 
 def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageInput]:
     config = checkpoint.config
     patching, task = read_patching(checkpoint, usual_patch=4)
-    window, sizes = (
-        config.get("window_size", 7),
-        zip(config["depths"], config["num_heads"], strict=True),
-    )
+    window = config.get("window_size", 7)
+    sizes = zip(config["depths"], config["num_heads"], strict=True)
     stages = [
         EncoderConfig(
             width=config["embed_dim"] << number,
             heads=heads,
             ff_width=int(config.get("mlp_ratio", 4) * (config["embed_dim"] << number)),
             layers=depth,
-            activation=checkpoint.activation("hidden_act", "gelu"),
+            activation=config.read_activation("hidden_act"),
             norm_eps=config.get("layer_norm_eps", 1e-5),
         )
         for number, (depth, heads) in enumerate(sizes)
@@ -177,5 +160,5 @@ def import_swin(checkpoint: Checkpoint) -> tuple[SwinClassifier, ImageInput]:
     network = SwinClassifier(
         SwinConfig(**dict(patching), stages=stages, window=window, absolute_positions=absolute)
     )
-    load_weights(network, read_image_weights(checkpoint, SWIN_NAMES), checkpoint.name)
+    load_image_weights(network, checkpoint, SWIN_NAMES)
     return network, task

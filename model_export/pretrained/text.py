@@ -19,9 +19,12 @@ from seqserve.encoder.text import TextContract, TextInput
 from seqserve.task import Route
 
 from ..blocks import EncoderConfig
-from ..models.text import IDENTITY_GAIN, DebertaConfig, TextClassifier, TextConfig, TextPooling
+from ..models.text import IDENTITY_GAIN, DebertaConfig, TextClassifier, TextConfig
 from .checkpoint import (
+    USUAL_SIZES,
     Checkpoint,
+    Renaming,
+    Settings,
     Weights,
     is_regressor,
     load_weights,
@@ -43,7 +46,7 @@ class Body:
 
 
 POSITIONS = "encoder.positions.table"
-BERT_NAMES: dict[str, str | None] = {
+BERT_NAMES: Renaming = {
     r"^(bert|distilbert|roberta|mpnet|deberta)\.": "",
     r"^(cls|lm_head|vocab_\w+|qa_outputs|lm_predictions|mask_predictions)\.": None,
     r"\.gamma$": ".weight",
@@ -69,35 +72,31 @@ BERT_NAMES: dict[str, str | None] = {
 MPNET_BUCKETS = 32  # `transformers` uses this many, whatever the config says
 
 
-def read_bert_encoder(checkpoint: Checkpoint, **changes: Any) -> EncoderConfig:
-    checkpoint.require("position_embedding_type", "absolute")
-    checkpoint.require("is_decoder", False)
-    checkpoint.require("add_cross_attention", False)
-    checkpoint.require("pruned_heads", {})
-    config = checkpoint.config
+def read_bert_encoder(config: Settings, **changes: Any) -> EncoderConfig:
+    config.require("position_embedding_type", "absolute")
+    config.require("is_decoder", False)
+    config.require("add_cross_attention", False)
+    config.require("pruned_heads", {})
     distilled = config["model_type"] == "distilbert"
-    settings = {
-        "width": config["dim" if distilled else "hidden_size"],
-        "heads": config["n_heads" if distilled else "num_attention_heads"],
-        "ff_width": config["hidden_dim" if distilled else "intermediate_size"],
-        "layers": config["n_layers" if distilled else "num_hidden_layers"],
-        "activation": checkpoint.activation("activation" if distilled else "hidden_act", "gelu"),
+    fields = {
+        "sizes": ("dim", "n_heads", "hidden_dim", "n_layers") if distilled else USUAL_SIZES,
+        "activation": config.read_activation("activation" if distilled else "hidden_act"),
         "norm_position": "post",
         "norm_eps": 1e-12 if distilled else config.get("layer_norm_eps", 1e-12),
         "positions": "learned",
         "max_tokens": config.get("max_position_embeddings", 512),
     }
-    return EncoderConfig(**settings | changes)
+    return config.read_encoder(**fields | changes)
 
 
-def read_bert(checkpoint: Checkpoint) -> Body:
+def read_bert(config: Settings) -> Body:
     """Reads BERT, DistilBERT, RoBERTa and XLM-R, and MPNet, which adds T5's score bias."""
-    config, family = checkpoint.config, checkpoint.config["model_type"]
-    checkpoint.require("relative_attention_num_buckets", MPNET_BUCKETS)
+    family = config["model_type"]
+    config.require("relative_attention_num_buckets", MPNET_BUCKETS)
     # These families count positions from after the padding id.
     unused = config.get("pad_token_id", 1) + 1 if "roberta" in family else 2 * (family == "mpnet")
     tokens = config.get("max_position_embeddings", 512) - unused
-    encoder = read_bert_encoder(checkpoint, max_tokens=tokens, relative_bias=family == "mpnet")
+    encoder = read_bert_encoder(config, max_tokens=tokens, relative_bias=family == "mpnet")
 
     def convert(weights: Weights) -> Weights:
         if "classifier.dense.weight" in weights:  # this head does not read the encoder's pooler
@@ -109,7 +108,7 @@ def read_bert(checkpoint: Checkpoint) -> Body:
     return Body({"encoder": encoder}, convert, head)
 
 
-DEBERTA_NAMES: dict[str, str | None] = {
+DEBERTA_NAMES: Renaming = {
     r"^embeddings\.\w+\._weight$": None,  # left over from pretraining
     r"^encoder\.rel_embeddings\.weight": "encoder.distances",
     r"^encoder\.LayerNorm": "encoder.distance_norm",
@@ -119,19 +118,17 @@ DEBERTA_NAMES: dict[str, str | None] = {
 }
 
 
-def read_deberta(checkpoint: Checkpoint) -> Body:
+def read_deberta(config: Settings) -> Body:
     """Reads DeBERTa-v2, and v3, which differs only in how it was trained."""
-    config = checkpoint.config
-    checkpoint.require("embedding_size", config["hidden_size"])
-    checkpoint.require("conv_groups", 1)
+    config.require("embedding_size", config["hidden_size"])
+    config.require("conv_groups", 1)
     given = config.get("pos_att_type") or []
     terms = {each.strip() for each in given.lower().split("|")} if isinstance(given, str) else given
     by_key, by_query = "c2p" in terms, "p2c" in terms
-    head_width = config.get("attention_head_size") or (
-        config["hidden_size"] // config["num_attention_heads"]
-    )
+    usual = config["hidden_size"] // config["num_attention_heads"]
+    head_width = config.get("attention_head_size") or usual
     encoder = read_bert_encoder(
-        checkpoint,
+        config,
         head_width=head_width,
         score_scale=(head_width * (1 + by_key + by_query)) ** -0.5,
         norm_eps=config.get("layer_norm_eps", 1e-7),
@@ -147,7 +144,7 @@ def read_deberta(checkpoint: Checkpoint) -> Body:
         buckets=max(0, config.get("position_buckets", 0)),
         distance_norm="layer_norm" in config.get("norm_rel_ebd", "").lower(),
         taps=config.get("conv_kernel_size", 0),
-        convolution_activation=None if tanh else checkpoint.activation("conv_act", "gelu"),
+        convolution_activation=None if tanh else config.read_activation("conv_act"),
     )
 
     def convert(weights: Weights) -> Weights:
@@ -156,13 +153,13 @@ def read_deberta(checkpoint: Checkpoint) -> Body:
             weights.pop(POSITIONS, None)
         return {"encoder.distances": torch.zeros(2 * deberta.span, encoder.width)} | weights
 
-    head = {"pooling": "first", "pooler": checkpoint.activation("pooler_hidden_act", "gelu")}
+    head = {"pooling": "first", "pooler": config.read_activation("pooler_hidden_act")}
     return Body({"encoder": encoder, "deberta": deberta}, convert, head)
 
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
-MODERNBERT_NAMES: dict[str, str | None] = {
+MODERNBERT_NAMES: Renaming = {
     r"^decoder\.": None,
     r"^model\.": "",
     r"^embeddings\.tok_embeddings\.weight": "words",
@@ -183,46 +180,37 @@ FUSED = {
 }
 
 
-def read_modernbert(checkpoint: Checkpoint) -> Body:
-    config = checkpoint.config
-    checkpoint.require("classifier_pooling", "cls", "mean")
+def read_modernbert(config: Settings) -> Body:
+    config.require("classifier_pooling", "cls", "mean")
     layers, every = config["num_hidden_layers"], config.get("global_attn_every_n_layers", 3)
     kinds = config.get("layer_types") or [SLIDING if n % every else FULL for n in range(layers)]
-    encoder = EncoderConfig(
-        width=config["hidden_size"],
-        heads=config["num_attention_heads"],
-        ff_width=config["intermediate_size"],
-        layers=layers,
-        activation=checkpoint.activation("hidden_activation", "gelu"),
+    encoder = config.read_encoder(
+        activation=config.read_activation("hidden_activation"),
         norm_eps=config.get("norm_eps", 1e-5),
         positions="rotary",
         max_tokens=config.get("max_position_embeddings", 8192),
-        rotary_base=read_rotary_base(checkpoint, FULL, "global_rope_theta", 160_000),
+        rotary_base=read_rotary_base(config, FULL, "global_rope_theta", 160_000),
         windows=[config.get("local_attention", 128) * (kind == SLIDING) for kind in kinds],
     )
-    local_base = read_rotary_base(checkpoint, SLIDING, "local_rope_theta", 10_000)
+    local_base = read_rotary_base(config, SLIDING, "local_rope_theta", 10_000)
 
     def convert(weights: Weights) -> Weights:
         weights = add_zero_biases(split_fused(rename(weights, MODERNBERT_NAMES)))
         gain = torch.full([encoder.width], IDENTITY_GAIN)
         return weights | {"encoder.layers.0.attention.norm.weight": gain}
 
-    head = {"pooler": checkpoint.activation("classifier_activation", "gelu"), "pooler_norm": True}
+    head = {"pooler": config.read_activation("classifier_activation"), "pooler_norm": True}
     pooling = "mean" if config.get("classifier_pooling") == "mean" else "first"
     settings = {"encoder": encoder, "local_rotary_base": local_base}
     return Body(settings, convert, head | {"pooling": pooling}, head)
 
 
-def read_rotary_base(checkpoint: Checkpoint, kind: str, older_option: str, default: float) -> float:
-    checkpoint.require("rope_scaling", None)
-    given = (checkpoint.config.get("rope_parameters") or {}).get(kind) or {}
-    if given.get("rope_type", "default") != "default":
-        raise InputError(
-            f"{checkpoint.name} has rope_type={given['rope_type']!r}. Only 'default' is supported."
-        )
-    base = given.get("rope_theta", checkpoint.config.get(older_option, default))
-    if base is None:
-        raise InputError(f"{checkpoint.name} has {older_option}=None. It takes a number.")
+def read_rotary_base(config: Settings, kind: str, older_option: str, default: float) -> float:
+    config.require("rope_scaling", None)
+    given = Settings((config.get("rope_parameters") or {}).get(kind) or {}, config.owner)
+    given.require("rope_type", "default")
+    if (base := given.get("rope_theta", config.get(older_option, default))) is None:
+        raise config.refuse(older_option, "It takes a number.")
     return float(base)
 
 
@@ -245,7 +233,7 @@ def add_zero_biases(weights: Weights) -> Weights:
     return zeros | weights
 
 
-MODULES, SHARED_SETTINGS = "modules.json", "config_sentence_transformers.json"
+MODULES = "modules.json"
 ORDER = ("Transformer", "Pooling", "Dense", "Normalize")  # the last two are optional
 POOLINGS = {"cls": "first", "mean": "mean", "max": "max"}
 DENSE_ACTIVATIONS = {"Tanh": "tanh", "Identity": "linear", "ReLU": "relu", "GELU": "gelu"}
@@ -253,11 +241,10 @@ DENSE_ACTIVATIONS = {"Tanh": "tanh", "Identity": "linear", "ReLU": "relu", "GELU
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What a checkpoint does around its encoder, such as sentence-transformers' pooling."""
+    """What is done around the encoder, such as sentence-transformers' pooling."""
 
     settings: dict[str, Any]  # fields of a `TextConfig`
-    own_head: bool = False  # the checkpoint's weights hold the layers that `settings` add
-    dense: str | None = None  # or else the folder of a Dense module does
+    dense: str | None = None  # the folder of a Dense module
     max_tokens: int | None = None  # replaces the tokenizer's limit
     lower_case: bool = False  # before the tokenizer
     pools_prompt: bool = True  # a prompt's tokens count in the pooling
@@ -279,33 +266,40 @@ def read_pipeline(checkpoint: Checkpoint) -> Pipeline:
             "Only a Transformer in the top folder and a Pooling are supported, then at most one "
             "Dense and a Normalize."
         )
-    settings = {"pooling": read_pooling(checkpoint, paths["Pooling"])}
-    dense = read_dense(checkpoint, paths["Dense"]) if "Dense" in paths else {}
+    pooling = checkpoint.read_json(f"{paths['Pooling']}/config.json")
+    settings = {"pooling": read_pooling(pooling), "normalize": "Normalize" in paths}
+    if "Dense" in paths:
+        dense = checkpoint.read_json(f"{paths['Dense']}/config.json")
+        dense.require("use_residual", False, None)
+        function = dense.get("activation_function", "Tanh").rpartition(".")[2]
+        settings["pooler"] = dense.look_up("activation_function", DENSE_ACTIVATIONS, function)
+        settings["pooler_width"] = dense["out_features"]
     own = checkpoint.read_json("sentence_bert_config.json", optional=True)
     return Pipeline(
-        {**settings, **dense, "normalize": "Normalize" in paths},
+        settings,
         dense=paths.get("Dense"),
         max_tokens=own.get("max_seq_length"),
         lower_case=own.get("do_lower_case", False),
-        pools_prompt=checkpoint.read_json(f"{paths['Pooling']}/config.json").get(
-            "include_prompt", True
-        ),
+        pools_prompt=pooling.get("include_prompt", True),
     )
+
+
+def read_pooling(config: Settings) -> str:
+    flags = (key for key, on in config.items() if key.startswith("pooling_mode_") and on)
+    older = [key[len("pooling_mode_") :].removesuffix("s").removesuffix("_token") for key in flags]
+    modes = config.get("pooling_mode") or older
+    mode = modes if isinstance(modes, str) else " and ".join(modes)
+    return config.look_up("pooling_mode", POOLINGS, mode)
 
 
 def read_prompts(checkpoint: Checkpoint, pipeline: Pipeline) -> dict[str, Any]:
     """Reads an embedder's named prompts, as fields of its contract."""
-    shared = checkpoint.read_json(SHARED_SETTINGS, optional=True)
+    shared = checkpoint.read_json("config_sentence_transformers.json", optional=True)
     if shared.get("truncate_dim"):
-        raise InputError(
-            f"{checkpoint.name} has truncate_dim={shared['truncate_dim']!r}, which is not "
-            f"supported. Remove it from {SHARED_SETTINGS}, and cut the vectors yourself."
-        )
+        raise shared.refuse("truncate_dim", "It is not supported. Remove it, and cut the vectors.")
     prompts, default = shared.get("prompts") or {}, shared.get("default_prompt_name")
     if default and default not in prompts:
-        raise InputError(
-            f"{checkpoint.name} has default_prompt_name={default!r}, and no such prompt."
-        )
+        raise shared.refuse("default_prompt_name", "There is no such prompt.")
     if pipeline.pools_prompt or not any(prompts.values()):
         return {"prompts": prompts, "default_prompt": default}
     unsupported = f"{checkpoint.name} has include_prompt=False, which is not supported"
@@ -315,35 +309,8 @@ def read_prompts(checkpoint: Checkpoint, pipeline: Pipeline) -> dict[str, Any]:
     return {}
 
 
-def read_pooling(checkpoint: Checkpoint, path: str) -> str:
-    config = checkpoint.read_json(f"{path}/config.json")
-    flags = (key for key, on in config.items() if key.startswith("pooling_mode_") and on)
-    older = [key[len("pooling_mode_") :].removesuffix("s").removesuffix("_token") for key in flags]
-    modes = config.get("pooling_mode") or older
-    mode = modes if isinstance(modes, str) else " and ".join(modes)
-    if mode not in POOLINGS:
-        raise InputError(
-            f"{checkpoint.name} has pooling_mode={mode!r}. Only one of {', '.join(POOLINGS)} is "
-            "supported."
-        )
-    return POOLINGS[mode]
-
-
-def read_dense(checkpoint: Checkpoint, path: str) -> dict[str, Any]:
-    config = checkpoint.read_json(f"{path}/config.json")
-    function = config.get("activation_function", "Tanh")
-    if (activation := DENSE_ACTIVATIONS.get(function.rpartition(".")[2])) is None:
-        raise InputError(
-            f"{checkpoint.name} has activation_function={function!r} in {path}. Only "
-            f"{', '.join(DENSE_ACTIVATIONS)} are supported."
-        )
-    if config.get("use_residual"):
-        raise InputError(f"{checkpoint.name} has use_residual=True in {path}: it is not supported.")
-    return {"pooler": activation, "pooler_width": config["out_features"]}
-
-
 # By a config.json's `model_type`.
-FAMILIES: dict[str, Callable[[Checkpoint], Body]] = {
+FAMILIES: dict[str, Callable[[Settings], Body]] = {
     **dict.fromkeys(("bert", "distilbert", "roberta", "xlm-roberta", "mpnet"), read_bert),
     "deberta-v2": read_deberta,
     "modernbert": read_modernbert,
@@ -357,16 +324,19 @@ def is_tagger(checkpoint: Checkpoint) -> bool:
 
 
 def import_text_model(checkpoint: Checkpoint) -> Imported:
+    """Imports a checkpoint with its own head. One output is a number, as a cross-encoder gives."""
     if checkpoint.architecture.endswith("ForSequenceClassification"):
-        return import_classifier(checkpoint, read_body(checkpoint))
+        if is_regressor(checkpoint):
+            return assemble_model(checkpoint, REGRESS, labels=("value",), target=Target())
+        labels, thresholds = read_labels(checkpoint), read_thresholds(checkpoint)
+        return assemble_model(
+            checkpoint, CLASSIFY, labels=labels, thresholds=thresholds, numbered=True
+        )
     if is_tagger(checkpoint):
-        body = read_body(checkpoint)
-        top = Pipeline(body.token_head | {"pooling": None}, own_head=True)
-        return assemble_model(checkpoint, body, top, ENTITIES, labels=read_labels(checkpoint))
+        return assemble_model(checkpoint, ENTITIES, labels=read_labels(checkpoint))
     if has_pipeline(checkpoint):
-        top, body = read_pipeline(checkpoint), read_body(checkpoint)
-        prompts = read_prompts(checkpoint, top)
-        return assemble_model(checkpoint, body, top, EMBED, labels=(), **prompts)
+        top = read_pipeline(checkpoint)
+        return assemble_model(checkpoint, EMBED, top, labels=(), **read_prompts(checkpoint, top))
     raise InputError(
         f"{checkpoint.name} is a {checkpoint.architecture}, not a sequence classifier, a token "
         "classifier or a sentence-transformers model. Give it a head with "
@@ -374,19 +344,8 @@ def import_text_model(checkpoint: Checkpoint) -> Imported:
     )
 
 
-def import_classifier(checkpoint: Checkpoint, body: Body) -> Imported:
-    """Imports a checkpoint with its own head. One output is a number, as a cross-encoder gives."""
-    head = Pipeline(body.sequence_head, own_head=True)
-    if is_regressor(checkpoint):
-        return assemble_model(checkpoint, body, head, REGRESS, labels=("value",), target=Target())
-    labels, thresholds = read_labels(checkpoint), read_thresholds(checkpoint)
-    return assemble_model(
-        checkpoint, body, head, CLASSIFY, labels=labels, thresholds=thresholds, numbered=True
-    )
-
-
 def import_backbone(
-    checkpoint: Checkpoint, labels: Sequence[str], pooling: TextPooling | None = None
+    checkpoint: Checkpoint, labels: Sequence[str], pooling: str | None = None
 ) -> Imported:
     """Imports a checkpoint's encoder, under an untrained head for these labels."""
     if checkpoint.config.get("model_type") not in FAMILIES:
@@ -395,34 +354,32 @@ def import_backbone(
             f"of: {', '.join(FAMILIES)}."
         )
     with checkpoint.report_faults():
-        own = default_pooling(checkpoint) if has_pipeline(checkpoint) else "mean"
+        pooling = pooling or read_own_pooling(checkpoint)
         # Vectors of length 1 make a better start for a head, and for the novelty detector.
-        top = Pipeline({"pooling": pooling or own, "normalize": True})
-        return assemble_model(
-            checkpoint, read_body(checkpoint), top, CLASSIFY, labels=tuple(labels)
-        )
+        top = Pipeline({"pooling": pooling, "normalize": True})
+        return assemble_model(checkpoint, CLASSIFY, top, labels=tuple(labels))
 
 
-def default_pooling(checkpoint: Checkpoint) -> str:
+def read_own_pooling(checkpoint: Checkpoint) -> str:
     try:
         return str(read_pipeline(checkpoint).settings["pooling"])
     except InputError:  # a new head needs only the encoder
         return "mean"
 
 
-def read_body(checkpoint: Checkpoint) -> Body:
-    checkpoint.require("quantization_config", None)
-    return FAMILIES[checkpoint.config["model_type"]](checkpoint)
-
-
 def assemble_model(
-    checkpoint: Checkpoint, body: Body, top: Pipeline, head: Route, **contract: Any
+    checkpoint: Checkpoint, head: Route, pipeline: Pipeline | None = None, **contract: Any
 ) -> Imported:
-    """Builds the model. All that can be refused without the weights is refused before them."""
-    found = read_tokenizer(checkpoint)
-    types = checkpoint.config.get(
-        "type_vocab_size", 2 * (checkpoint.config["model_type"] == "bert")
-    )
+    """Builds the model, with the checkpoint's own head unless there is a `pipeline`.
+
+    All that can be refused without the weights is refused before them.
+    """
+    checkpoint.config.require("quantization_config", None)
+    family = checkpoint.config["model_type"]
+    body, found = FAMILIES[family](checkpoint.config), read_tokenizer(checkpoint)
+    own = body.token_head | {"pooling": None} if head is ENTITIES else body.sequence_head
+    top = pipeline or Pipeline(own)
+    types = checkpoint.config.get("type_vocab_size", 2 * (family == "bert"))
     config = TextConfig(
         vocabulary=checkpoint.config["vocab_size"],
         classes=len(contract["labels"]),
@@ -441,17 +398,9 @@ def assemble_model(
     contract["max_tokens"] = int(min(config.encoder.max_tokens, top.max_tokens or found.max_tokens))
     contract["types"] = config.token_types > 0
     task = TextInput(TextContract.model_validate(contract), head, tokenizer)
-    weights = read_text_weights(checkpoint, body, top, config)
-    network = TextClassifier(config)
-    load_weights(network, weights, checkpoint.name, ["unit"] if top.own_head else ["unit", "head"])
-    return network, task
 
-
-def read_text_weights(
-    checkpoint: Checkpoint, body: Body, top: Pipeline, config: TextConfig
-) -> Weights:
     weights = body.convert(checkpoint.read_weights())
-    if not top.own_head:
+    if pipeline:
         weights = rename(weights, {r"^(pooler|norm|head)\.": None})
     elif not config.pooler:  # older token classifiers store a pooler that they never read
         weights = rename(weights, {r"^pooler\.": None})
@@ -461,4 +410,6 @@ def read_text_weights(
     if "types" in weights and not config.token_types:  # every token is of the first type
         table = POSITIONS if POSITIONS in weights else "words"
         weights[table] = weights[table] + weights.pop("types")[0].float()
-    return weights
+    network = TextClassifier(config)
+    load_weights(network, weights, checkpoint.name, ["unit", "head"] if pipeline else ["unit"])
+    return network, task

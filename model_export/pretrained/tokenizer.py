@@ -1,8 +1,7 @@
 """A checkpoint's tokenizer, as `transformers` builds it from the same files."""
 
 import struct
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -10,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from seqserve.core.errors import InputError
 
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Settings
 
 Options = dict[str, Any]  # of `tokenizer_config.json`
 
@@ -42,11 +41,9 @@ VOCABULARIES = {
     **dict.fromkeys(("xlm-roberta", "deberta-v2"), "Unigram"),
     "roberta": "BPE",
 }
-REQUIRED = {"truncation_side": "right", "split_special_tokens": False, "auto_map": None}
 
 
-@dataclass(frozen=True)
-class Tokenizing:
+class Tokenizing(NamedTuple):
     tokenizer: Tokenizer
     max_tokens: float  # `model_max_length`; infinite if there is none
     types: bool  # the model is told which sentence of a pair each token is from
@@ -54,17 +51,14 @@ class Tokenizing:
 
 def read_tokenizer(checkpoint: Checkpoint) -> Tokenizing:
     options = checkpoint.read_json("tokenizer_config.json", optional=True)
-    for option, usual in REQUIRED.items():
-        if options.get(option, usual) != usual:
-            raise InputError(
-                f"{checkpoint.name} has {option}={options[option]!r} in tokenizer_config.json. "
-                f"Only {usual!r} is supported."
-            )
+    options.require("truncation_side", "right")
+    options.require("split_special_tokens", False)
+    options.require("auto_map", None)
     family = read_family(checkpoint, options)
-    defaults = dict(zip(ROLES, SPECIAL_TOKENS[family], strict=False))
     if "added_tokens_decoder" not in options:  # the older layout
-        options |= checkpoint.read_json("special_tokens_map.json", optional=True)
-    options = defaults | options
+        options.update(checkpoint.read_json("special_tokens_map.json", optional=True))
+    for role, token in zip(ROLES, SPECIAL_TOKENS[family], strict=False):
+        options.setdefault(role, token)
     try:
         tokenizer = read_vocabulary(checkpoint, family, options)
         set_pipeline(tokenizer, family, options)
@@ -79,17 +73,12 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizing:
     return Tokenizing(tokenizer, limit, types)
 
 
-def read_family(checkpoint: Checkpoint, options: Options) -> str:
-    name = options.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
-    if not name:
-        model_type: str = checkpoint.config["model_type"]
-        return BY_MODEL_TYPE.get(model_type, model_type)
-    if (family := CLASSES.get(str(name).removesuffix("Fast"))) is None:
-        raise InputError(
-            f"{checkpoint.name} has tokenizer_class={name!r}, which is not supported. "
-            f"These are: {', '.join(CLASSES)}."
-        )
-    return family
+def read_family(checkpoint: Checkpoint, options: Settings) -> str:
+    for settings in (options, checkpoint.config):
+        if name := settings.get("tokenizer_class"):
+            return settings.look_up("tokenizer_class", CLASSES, str(name).removesuffix("Fast"))
+    model_type: str = checkpoint.config["model_type"]
+    return BY_MODEL_TYPE.get(model_type, model_type)
 
 
 def token_text(token: str | Options) -> str:
@@ -124,9 +113,7 @@ def read_sentencepiece(content: bytes, unknown: str) -> Tokenizer:
     """Reads a unigram model by the field numbers of `sentencepiece_model.proto`."""
 
     def list_fields(message: bytes) -> list[tuple[int, Any]]:
-        return [
-            (each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(message))
-        ]
+        return [(x.field_number, x.data) for x in UnknownFieldSet(Empty.FromString(message))]
 
     fields = list_fields(content)
     pieces = (dict(list_fields(message)) for number, message in fields if number == 1)
@@ -203,9 +190,8 @@ def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -
     named += extra.values() if isinstance(extra, dict) else extra
     special = {token_text(token): token for token in named}
     if "added_tokens_decoder" in options:
-        by_id = {
-            int(id): make_added_token(each) for id, each in options["added_tokens_decoder"].items()
-        }
+        listed = options["added_tokens_decoder"]
+        by_id = {int(id): make_added_token(each) for id, each in listed.items()}
     else:
         listed = checkpoint.read_json("added_tokens.json", optional=True)
         by_id = {id: make_added_token(word, special=word in special) for word, id in listed.items()}
