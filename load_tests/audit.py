@@ -33,7 +33,7 @@ def main(
         table.loc[wrong.tolist(), "label"] = [
             rng.choice(names[names != each]) for each in table["label"][wrong]
         ]
-        job = make_job(table.reset_index(names="id"), {}, None, base)
+        job = make_job(table.reset_index(names="id"), None, None, base, {})
         listed = audit_labels(job, Classes)["id"]
         counts.append(len(set(listed[:LISTED]) & set(wrong)))
     print(f"Of {PLANTED} planted labels, the first {LISTED} rows have: {counts}")

@@ -17,10 +17,9 @@ from seqserve.io.options import Reading
 from seqserve.io.recordings import Recordings, Sequences
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series import SeriesClassifier
+from seqserve.model_export.training.job import Job, Settings, read_settings
 from seqserve.model_export.training.series.data import SeriesData
 from seqserve.model_export.training.series.trainer import SeriesTrainer, model_config
-from seqserve.model_export.training.settings import Settings, read_settings
-from seqserve.model_export.training.trainer import Job
 from seqserve.runtime.session import Session
 
 from .accuracy.generated import two_events
@@ -93,7 +92,7 @@ def accuracy(
         print(f"| Config | {data} | Batch difference |\n|---|---|---|")
         for name, settings in configs(names):
             settings["training"] |= training
-            bundle = SeriesTrainer(Job(train, Reading(), settings)).run(work / name)
+            bundle = SeriesTrainer(Job(train, Reading(), settings, out=work / name)).run()
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
             holdout = read_items(model.task, test, Reading())
             difference = batch_difference(model, holdout.spread(64))

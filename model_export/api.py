@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from seqserve.core.record import validate_record
 from seqserve.encoder.text import TextInput
-from seqserve.evaluate.items import LabelledItems
 from seqserve.evaluate.scoring import Holdout, read_holdout
 from seqserve.forecaster.chronos import ChronosTask
 from seqserve.forecaster.spec import Training
@@ -25,26 +24,27 @@ from .pretrained import read_pretrained
 from .pretrained.checkpoint import open_checkpoint
 from .training.chronos import ChronosTrainer
 from .training.forecast.trainer import ForecastTrainer
+from .training.job import Config, Job, override, read_settings
 from .training.series.trainer import SeriesTrainer
-from .training.settings import Config, override, read_settings
 from .training.targets import Classes, LabelSets, Numbers, Targets
 from .training.text.exits import add_exits_from_data, drop_exits
 from .training.text.tagger import TaggerTrainer
 from .training.text.trainer import TextTrainer
-from .training.trainer import Job, Trainer
+from .training.trainer import Trainer
 
 AnyPath = str | PathLike[str]
 
 
 def make_job(
     table: Source,
-    reading: dict[str, Any],
+    out: AnyPath | None,
     config: Config | None,
     base: AnyPath | None,
+    reading: dict[str, Any],
     **flags: object,
 ) -> Job:
-    settings = read_settings(config, **flags)
-    return Job(table, override(Reading(), reading), settings, str(base) if base else None)
+    settings, folder = read_settings(config, **flags), None if out is None else Path(out)
+    return Job(table, override(Reading(), reading), settings, str(base) if base else None, folder)
 
 
 def choose_trainer(job: Job, kind: type[Targets]) -> Trainer:
@@ -79,8 +79,8 @@ def train_forecaster(
     own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
     asked = validate_record(Training, own | {"horizon": horizon, "context": context})
     table = as_source(file, "y")
-    job = make_job(table, reading, config, base, epochs=epochs, seed=seed, device=device)
-    return choose_forecast_trainer(job, asked).run(Path(out), promote=promote)
+    job = make_job(table, out, config, base, reading, epochs=epochs, seed=seed, device=device)
+    return choose_forecast_trainer(job, asked).run(promote)
 
 
 def train_classifier(
@@ -103,9 +103,10 @@ def train_classifier(
     `label`, `id`, `time`, `text`, `pair`, `window`, `stride`, `sample_rate`,
     and `target` for `--channel`. With `promote`, a version that would be held back is served.
     """
-    job = make_job(as_source(file), reading, config, base, epochs=epochs, seed=seed, device=device)
+    table = as_source(file)
+    job = make_job(table, out, config, base, reading, epochs=epochs, seed=seed, device=device)
     kind = LabelSets if multi_label else Classes
-    return choose_trainer(job, kind).run(Path(out), promote=promote)
+    return choose_trainer(job, kind).run(promote)
 
 
 def train_regressor(
@@ -124,8 +125,9 @@ def train_regressor(
 ) -> Bundle:
     """Does what `train_classifier` does, for a model that predicts the column `target`."""
     reading |= {"label": target or reading.get("label"), "target": channel}
-    job = make_job(as_source(file), reading, config, base, epochs=epochs, seed=seed, device=device)
-    return choose_trainer(job, Numbers).run(Path(out), promote=promote)
+    table = as_source(file)
+    job = make_job(table, out, config, base, reading, epochs=epochs, seed=seed, device=device)
+    return choose_trainer(job, Numbers).run(promote)
 
 
 def train_tagger(
@@ -144,8 +146,9 @@ def train_tagger(
 
     `file` is a CoNLL file, or a JSON Lines file or a table with a text and its spans in each row.
     """
-    job = make_job(as_source(file), reading, config, base, epochs=epochs, seed=seed, device=device)
-    return TaggerTrainer(job).run(Path(out), promote=promote)
+    table = as_source(file)
+    job = make_job(table, out, config, base, reading, epochs=epochs, seed=seed, device=device)
+    return TaggerTrainer(job).run(promote)
 
 
 def read_check_data(task: Task, data: Data | None) -> Holdout | None:
@@ -173,9 +176,8 @@ def import_model(
     if isinstance(task, ChronosTask) and not blend:
         task = ChronosTask(override(task.contract, {"blend": False}))
     holdout = read_check_data(task, data)
-    is_single = task.kind == "text_classifier" and not task.contract.thresholds
-    if exits and is_single and isinstance(holdout, LabelledItems):
-        task = add_exits_from_data(cast(TextClassifier, network), cast(TextInput, task), holdout)
+    if exits and holdout:
+        task = add_exits_from_data(network, task, holdout)
     return export_bundle(
         network,
         task,

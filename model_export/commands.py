@@ -2,31 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import msgspec
-import pyarrow as pa
 from pydantic import NonNegativeInt, PositiveInt
 from typer import Argument, Option, Typer
 
 from seqserve.cli.flags import ENCODER_PANEL, TRAINING_PANEL, File, Flags, ModelPath, with_flags
-from seqserve.cli.output import check_output, describe_scores, open_output
-from seqserve.core.console import progress, results
+from seqserve.core.console import results
 from seqserve.core.errors import InputError
 from seqserve.core.record import Record, option
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.dataset import parse_split
 from seqserve.forecaster.spec import Training
-from seqserve.io.entities import read_marked_texts
 from seqserve.io.options import Reading
-from seqserve.io.writing import BY_SUFFIX
-from seqserve.model import load
-from seqserve.runtime.bundle import Bundle
 
-from .training.settings import read_settings
-
-if TYPE_CHECKING:
-    from .training.trainer import Job, Trainer
+from .training.job import Job, read_settings
 
 # The reading flags that apply to a file of labelled items.
 LABELLED = (
@@ -112,14 +100,14 @@ class Fitting(Record):
     seed: NonNegativeInt | None = option("0 by default.", "N")
     device: str | None = option("Where to train.", "cpu|cuda")
 
-    def make_job(self, file: Path, reading: Reading, base: str | None, test: Path | None) -> "Job":
-        from .training.trainer import Job
-
+    def make_job(
+        self, file: Path, reading: Reading, base: str | None, out: Path | None, test: Path | None
+    ) -> Job:
         for path in filter(None, (file, test)):
             if not path.exists():  # said now, and not after training
                 raise InputError(f"{path} does not exist. Check the path.")
         settings = read_settings(self.config, **self.model_dump(exclude={"config"}))
-        return Job(file, reading, settings, base)
+        return Job(file, reading, settings, base, out, test)
 
 
 class Sizes(Record):
@@ -153,8 +141,9 @@ def classifier(
     from .training.targets import Classes, LabelSets
 
     reading = reading.model_copy(update={"target": tuple(channel or ())})
-    job = fitting.make_job(file, reading, base, test)
-    train(choose_trainer(job, LabelSets if multi_label else Classes), out, test, check, promote)
+    job = fitting.make_job(file, reading, base, out, test)
+    trainer = choose_trainer(job, LabelSets if multi_label else Classes)
+    trainer.run_command(check=check, promote=promote)
 
 
 @app.command()
@@ -178,8 +167,8 @@ def regressor(
     from .training.targets import Numbers
 
     columns = {"label": target or reading.label, "target": tuple(channel or ())}
-    job = fitting.make_job(file, reading.model_copy(update=columns), base, test)
-    train(choose_trainer(job, Numbers), out, test, check, promote)
+    job = fitting.make_job(file, reading.model_copy(update=columns), base, out, test)
+    choose_trainer(job, Numbers).run_command(check=check, promote=promote)
 
 
 @app.command()
@@ -196,10 +185,8 @@ def tagger(
     """Train a model that finds entities, on a CoNLL file or on JSON Lines with spans."""
     from .training.text.tagger import TaggerTrainer
 
-    job = fitting.make_job(file, reading, base, test)
-    if test:
-        read_marked_texts(test, reading)  # refused now, and not after training
-    train(TaggerTrainer(job), out, test, check=False, promote=promote)
+    job = fitting.make_job(file, reading, base, out, test)
+    TaggerTrainer(job).run_command(check=False, promote=promote)
 
 
 @app.command()
@@ -217,35 +204,8 @@ def forecaster(
     """Train a forecaster on a wide or long table, or on one with a series in each row."""
     from .api import choose_forecast_trainer
 
-    trainer = choose_forecast_trainer(fitting.make_job(file, reading, base, None), asked)
-    bundle = train(trainer, out, None, check, promote)
-    if bundle and asked.split and parse_split(asked.split)[2] > 0:
-        model = load(bundle.folder, device="cpu")
-        try:
-            scores = read_holdout(model.task, file, reading, asked).score(model)
-        except InputError as error:  # the model is made, so this is no failure
-            progress.print(f"The test part cannot be scored. {error}")
-        else:
-            progress.print(f"On the test part:\n{describe_scores(scores)}")
-
-
-def train(
-    trainer: "Trainer", out: Path, test: Path | None, check: bool, promote: bool
-) -> Bundle | None:
-    """Runs `--check`, or else trains and prints the scores."""
-    reading = trainer.job.reading.model_copy(update={"stride": None})  # test windows do not overlap
-    if check:
-        trainer.check(test, reading)
-        return None
-    bundle = trainer.run(out, promote=promote)
-    if validated := bundle.manifest.validation_scores:
-        progress.print(f"On the validation part:\n{describe_scores(validated)}")
-    results.print(bundle.folder)
-    if test:
-        model = load(bundle.folder)
-        scores = read_holdout(model.task, test, reading).score(model)
-        results.print(describe_scores(scores | {"precision": model.session.precision}))
-    return bundle
+    job = fitting.make_job(file, reading, base, out, None)
+    choose_forecast_trainer(job, asked).run_command(check=check, promote=promote)
 
 
 def import_(
@@ -303,8 +263,8 @@ def distill(
     """Teach a much smaller classifier to answer as this one does, and compare the two."""
     from .training.compress import DISTILL, compress_model
 
-    job = fitting.make_job(file, reading, str(model), test)
-    compress_model(job, DISTILL, out, test, unlabelled, promote)
+    job = fitting.make_job(file, reading, str(model), out, test)
+    compress_model(job, DISTILL, unlabelled, promote)
 
 
 @with_flags
@@ -324,9 +284,9 @@ def prune(
     """
     from .training.compress import PRUNE, compress_model
 
-    job = fitting.make_job(file, reading, str(model), test)
+    job = fitting.make_job(file, reading, str(model), out, test)
     job.settings["encoder"] |= sizes.model_dump(exclude_none=True)
-    compress_model(job, PRUNE, out, test, None, promote)
+    compress_model(job, PRUNE, None, promote)
 
 
 @with_flags
@@ -342,21 +302,12 @@ def audit(
     channel: Channels = None,
 ) -> None:
     """List a file's rows by how doubtful their label is, from out-of-fold predictions."""
-    from .training.audit import audit_labels
+    from .training.audit import write_audit
     from .training.targets import Classes, LabelSets
 
-    suffix = check_output(output, file)
     reading = reading.model_copy(update={"target": tuple(channel or ())})
-    job = Fitting().make_job(file, reading, base, None)
-    table = pa.table(audit_labels(job, LabelSets if multi_label else Classes))
-    with open_output(output) as stream:
-        if suffix == ".json":
-            stream.write(msgspec.json.encode(table.to_pylist()) + b"\n")
-        elif suffix == ".jsonl":
-            stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
-        else:
-            BY_SUFFIX[suffix].write(stream, [table])
-        stream.flush()
+    job = Fitting().make_job(file, reading, base, None, None)
+    write_audit(job, LabelSets if multi_label else Classes, output)
 
 
 TRAINING_COMMANDS: dict[str, Callable[..., None] | Typer] = {

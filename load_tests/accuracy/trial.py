@@ -21,10 +21,9 @@ from seqserve.io.options import Reading
 from seqserve.model_export import train_classifier
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.graph.framing import scale_item
+from seqserve.model_export.training.job import Job, read_settings
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
-from seqserve.model_export.training.settings import read_settings
-from seqserve.model_export.training.trainer import Job
 
 from ..workers import Ask
 from .generated import EVENT_PLACES

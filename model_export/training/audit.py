@@ -1,23 +1,29 @@
 """`seqserve audit`: ranks items by how strongly a model that never saw them doubts their label."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
+import msgspec
 import numpy as np
+import pyarrow as pa
 import torch
 from scipy.special import expit
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from torch import Tensor
 
+from seqserve.cli.output import check_output, open_output
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
 from seqserve.core.items import list_ids
 from seqserve.encoder.classify import JOINER
 from seqserve.io.texts import holds_text
+from seqserve.io.writing import BY_SUFFIX
 
 from ..pretrained.checkpoint import UnreachableError
 from .heads import predict_out_of_fold
+from .job import Job
 from .series.bank import BankFit
 from .series.data import FEWEST_RECORDINGS, SeriesData, read_series
 from .series.trainer import start_fresh
@@ -26,7 +32,6 @@ from .targets import Targets
 from .text.objective import MEAN, embed_texts, encode_texts
 from .text.start import SCRATCH, choose_encoder, start_text_model
 from .text.trainer import read_corpus
-from .trainer import Job
 
 FOLDS = 5
 SMALL_FILE = 1000  # items; it gets twice the folds, since each item counts
@@ -130,6 +135,19 @@ def audit_labels(job: Job, kind: type[Targets]) -> dict[str, list[Any]]:
     order = np.argsort(-odds, kind="stable").tolist()
     columns = before | verdicts | after
     return {name: [cells[index] for index in order] for name, cells in columns.items()}
+
+
+def write_audit(job: Job, kind: type[Targets], output: Path | None) -> None:
+    suffix = check_output(output, cast(Path, job.table))  # before the work
+    table = pa.table(audit_labels(job, kind))
+    with open_output(output) as stream:
+        if suffix == ".json":
+            stream.write(msgspec.json.encode(table.to_pylist()) + b"\n")
+        elif suffix == ".jsonl":
+            stream.write(msgspec.json.Encoder().encode_lines(table.to_pylist()))
+        else:
+            BY_SUFFIX[suffix].write(stream, [table])
+        stream.flush()
 
 
 def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from seqserve.evaluate.backtest import Backtest, Spans
 from seqserve.evaluate.metrics import mase
 from seqserve.forecaster.chronos import ChronosContract, ChronosTask, Tuning
 from seqserve.forecaster.spec import Training
-from seqserve.io.options import Reading
 from seqserve.kinds import open_task
 from seqserve.task import Task
 
@@ -26,10 +24,10 @@ from ..graph.chronos import ChronosFraming
 from ..models.chronos import Chronos, ZeroShot
 from ..pretrained import read_pretrained
 from ..pretrained.checkpoint import open_checkpoint
-from .forecast.data import ForecastData
-from .loop import Batch, Objective, as_batch, fit, in_groups, to_device
-from .settings import TrainingConfig, override, refuse_design_changes
-from .trainer import Finding, Job, Trained, Trainer
+from .forecast.data import ForecastData, PanelTrainer
+from .job import Job, TrainingConfig, override, refuse_design_changes
+from .loop import Batch, Objective, as_batch, in_groups, to_device
+from .trainer import Trained
 
 EPOCH_BATCHES = 50  # a larger file is sampled
 VALIDATION_ROWS = 256
@@ -131,10 +129,10 @@ def open_chronos(job: Job) -> tuple[Chronos, ChronosContract, dict[str, Any] | N
     return network, task.contract, source
 
 
-class ChronosTrainer(Trainer):
+class ChronosTrainer(PanelTrainer):
     def __init__(self, job: Job, asked: Training) -> None:
         refuse_design_changes(job.settings)
-        self.job, self.config = job, override(TRAINING, job.settings["training"])
+        self.job, self.config = job, job.configure(TRAINING)
         self.network, contract, self.source = open_chronos(job)
         self.data = data = ForecastData(job, asked, None, covariates=contract.family != "bolt")
         if (asked.context or 0) > contract.context:
@@ -160,12 +158,9 @@ class ChronosTrainer(Trainer):
         task = ChronosTask(self.contract)
         self.objective = ChronosObjective(task, training, self.validation, self.config.batch_size)
 
-    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
-        return self.data.check()
-
-    def train(self, out: Path) -> Trained:
+    def train(self) -> Trained:
         before = self.objective.validate(self.network)
-        log = fit(self.network, self.objective, self.config, out)
+        log = self.fit(self.objective)
         if before:
             after = log.best["loss"]
             progress.print(f"The validation loss went from {before['loss']:.4f} to {after:.4f}.")
@@ -175,7 +170,7 @@ class ChronosTrainer(Trainer):
             self.contract = override(self.contract, {"blend": self.blending_helps()})
         holdout = self.data.backtest(self.contract.context, self.data.season)
         task, facts = ChronosTask(self.contract), {"series": len(self.data.panel)}
-        return self.conclude(task, log, facts, holdout, self.data.digest_learned())
+        return self.conclude(task, log, facts, holdout, self.digest_learned())
 
     def blending_helps(self) -> bool:
         """Whether the classical forecasts still lower the validation error of the tuned network."""

@@ -6,7 +6,7 @@ The two differ only in their `Recipe`.
 import math
 import statistics
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -47,14 +47,14 @@ from ..graph.framing import scale_batch
 from ..models.network import Network, copy_weights
 from ..models.series import SeriesClassifier
 from ..models.text import TextClassifier
+from .job import Job, Settings, TrainingConfig, override
 from .loop import Batch, EncodedSet, ItemObjective, fit, in_groups, to_device
 from .pruning import choose_layers, prune_into, why_not_prunable
 from .series.data import SERIES_POOL, Augmentation, ScaledSeries, SeriesTraining
-from .settings import Settings, TrainingConfig, override
 from .splits import group_equal, group_series, group_texts, report_copies, stratified_split
 from .text.exits import add_exits
 from .text.objective import add_detector
-from .trainer import Job, Trained
+from .trainer import Trained
 
 UNIT_MULTIPLE = 32  # the kernels pad a layer's outputs to this
 SERIES_SETTINGS = ("stem_width", "dilations", "filters")  # others would change what it reads
@@ -321,9 +321,7 @@ def encode_accepted(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, 
     return rows
 
 
-def choose_training(
-    recipe: Recipe, width: int, items: int, given: Mapping[str, Any]
-) -> StudentTraining:
+def choose_training(job: Job, recipe: Recipe, width: int, items: int) -> StudentTraining:
     has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
     defaults = StudentTraining(
         batch_size=16 if items < 400 else 32,
@@ -333,9 +331,9 @@ def choose_training(
         mixed_precision=has_bfloat16 and width >= NARROWEST_MIXED,
         epoch_items=recipe.epoch_items,
     )
-    config = override(defaults, given)
+    config = job.configure(defaults)
     batches = math.ceil(min(items, config.epoch_items or items) / config.batch_size)
-    return override(override(config, {"epochs": math.ceil(recipe.fewest_updates / batches)}), given)
+    return job.configure(defaults, epochs=math.ceil(recipe.fewest_updates / batches))
 
 
 def batch_by_length(items: EncodedSet, indices: Array) -> list[Batch]:
@@ -346,14 +344,11 @@ def batch_by_length(items: EncodedSet, indices: Array) -> list[Batch]:
     return [items.batch(group) for group in np.split(ordered, changes)]
 
 
-def train_student(
-    job: Job, teacher: Model, recipe: Recipe, unlabelled: Path | None, out: Path
-) -> Trained:
+def train_student(job: Job, teacher: Model, recipe: Recipe, unlabelled: Path | None) -> Trained:
     labelled, task = read_labelled(teacher, job.table, job.reading), teacher.task
-    original, given = load_network(teacher.bundle), job.settings["training"]
+    original, seed = load_network(teacher.bundle), job.configure(StudentTraining()).seed
     if isinstance(original, TextClassifier):
         original.set_exits([])
-    seed = override(StudentTraining(), given).seed
     torch.manual_seed(seed)
     student = build_student(original, recipe, job.settings)
 
@@ -374,13 +369,13 @@ def train_student(
         f"{len(validation):,} are held out for validation."
     )
 
-    config = choose_training(recipe, cast(Any, student.config).encoder.width, len(training), given)
+    config = choose_training(job, recipe, cast(Any, student.config).encoder.width, len(training))
     lessons = kind(teacher, items, training, validation, config)
     samples = batch_by_length(items, np.random.default_rng(seed).permutation(training))
     mixed = config.mixed_precision and config.device == "cpu"
     with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
         inherit_weights(original, student, [lessons.frame(each) for each in samples])
-    log, bundle = fit(student, lessons, config, out), teacher.bundle
+    log, bundle = fit(student, lessons, config, job.out), teacher.bundle
     origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
     facts = {"items": len(training), "teacher": origin, "labels": list(classes)}
     holdout = labelled.take(np.array(list(known))[validation]) if len(validation) else None
@@ -390,15 +385,14 @@ def train_student(
     )
 
 
-def compress_model(
-    job: Job, recipe: Recipe, out: Path, test: Path | None, unlabelled: Path | None, promote: bool
-) -> None:
+def compress_model(job: Job, recipe: Recipe, unlabelled: Path | None, promote: bool) -> None:
     """Makes a student of the job's `base`, and prints how the two compare."""
-    teacher = open_teacher(str(job.base))
-    without_overlap = job.reading.model_copy(update={"stride": None})
-    scored = read_labelled(teacher, test, without_overlap) if test else None
-    trained = train_student(job, teacher, recipe, unlabelled, out)
-    bundle, held = trained.export(out, promote=promote), cast(LabelledItems | None, trained.holdout)
+    assert job.base and job.out
+    teacher = open_teacher(job.base)
+    scored = read_labelled(teacher, job.test, job.test_reading) if job.test else None
+    trained = train_student(job, teacher, recipe, unlabelled)
+    bundle = trained.export(job.out, promote=promote)
+    held = cast(LabelledItems | None, trained.holdout)
     results.print(bundle.folder)
     results.print(compare(teacher.bundle, bundle, scored or held))
     if held and not scored:

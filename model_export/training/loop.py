@@ -29,7 +29,7 @@ from seqserve.runtime.plan import Rows, collate
 from seqserve.runtime.session import available_cpus
 
 from ..models.network import Network
-from .settings import TrainingConfig
+from .job import TrainingConfig
 
 Batch = dict[str, Tensor]
 SomeNetwork = TypeVar("SomeNetwork", bound=Network)

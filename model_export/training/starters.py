@@ -33,10 +33,10 @@ from .chronos import compute_pinball, scale_target
 from .forecast.calibration import calibrate
 from .forecast.objective import ForecastObjective, add_targets
 from .forecast.trainer import fit_fixed_weights
+from .job import Job, Settings, TrainingConfig, override
 from .loop import Batch, Objective, as_batch, fit
 from .series.trainer import SeriesTrainer
-from .settings import Settings, TrainingConfig, override
-from .trainer import Job, Trained
+from .trainer import Trained
 
 WAVE_PERIOD, WAVE_STEPS, WAVE_NOISE = 16, 64, 0.2
 WAVE_ITEMS = 1200
@@ -57,8 +57,8 @@ def generate_waves(count: int, seed: int) -> tuple[Floats, list[str]]:
 
 
 def make_waves(out: Path) -> Bundle:
-    job = Job(as_source(generate_waves(WAVE_ITEMS, seed=0)), Reading(), WAVE_SETTINGS)
-    trained = SeriesTrainer(job).train(out)
+    job = Job(as_source(generate_waves(WAVE_ITEMS, seed=0)), Reading(), WAVE_SETTINGS, out=out)
+    trained = SeriesTrainer(job).train()
     trained.facts["file"] = "generated waves"
     return trained.export(out)
 

@@ -1,9 +1,8 @@
-"""What every trainer takes and gives, and `--check`."""
+"""What every trainer does and gives, and `--check`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from seqserve.cli.output import describe_scores
 from seqserve.core.arrays import Array
-from seqserve.core.console import results
-from seqserve.evaluate.scoring import Holdout
-from seqserve.io.options import Reading, Source
+from seqserve.core.console import progress, results
+from seqserve.evaluate.scoring import Holdout, read_holdout
 from seqserve.io.table import quote_names
-from seqserve.runtime.bundle import Bundle, holds_bundle, read_learned
-from seqserve.served import open_served
+from seqserve.model import load
+from seqserve.runtime.bundle import Bundle, read_learned
 from seqserve.task import Task
 
 from ..export.bundle import export_bundle
 from ..models.network import Network
+from .job import Job, TrainingConfig, override
 from .loop import (
     Batch,
     DivergedError,
@@ -29,33 +29,13 @@ from .loop import (
     TrainingLog,
     TrainingState,
     clear_resume_files,
+    fit,
     to_device,
 )
-from .settings import Settings, TrainingConfig, override
 
 UPDATES, UPDATES_BETWEEN_LOOKS = 200, 10
 LEARNED_SHARE = 0.95  # of a classifier's batch
 LEARNED_LOSS = 0.5  # of the first loss, for any other model
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the user asks to train on, and how."""
-
-    table: Source
-    reading: Reading
-    settings: Settings
-    base: str | None = None  # `--from`
-
-    @property
-    def name(self) -> str:
-        """Names the training data, for messages and the manifest."""
-        return self.table.name if isinstance(self.table, Path) else "a data frame"
-
-    @cached_property
-    def parent(self) -> Bundle | None:
-        """The version that `base` names, if that is one of our models and not a checkpoint."""
-        return open_served(self.base) if self.base and holds_bundle(Path(self.base)) else None
 
 
 @dataclass
@@ -121,8 +101,12 @@ class Trainer(ABC):
     source: dict[str, Any] | None = None  # where the first weights came from
 
     @abstractmethod
-    def train(self, out: Path) -> Trained:
-        """Fits and calibrates `network`. An interrupted run keeps its progress in `out`."""
+    def train(self) -> Trained:
+        """Fits and calibrates `network`."""
+
+    def fit(self, objective: Objective[Any], **changes: float) -> TrainingLog:
+        """Runs one stage of training, with `changes` to its settings. It can be resumed."""
+        return fit(self.network, objective, override(self.config, changes), self.job.out)
 
     def conclude(
         self,
@@ -137,17 +121,34 @@ class Trainer(ABC):
             self.network, task, self.config, log, facts, holdout, learned, source, parent
         )
 
-    def run(self, out: Path, *, promote: bool = False) -> Bundle:
-        return self.train(out).export(out, promote=promote)
+    def run(self, promote: bool = False) -> Bundle:
+        """Trains, and adds a verified version to the job's `out`."""
+        assert self.job.out
+        return self.train().export(self.job.out, promote=promote)
 
-    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
-        """Looks for faults in the data, and in any test file, which is read with `reading`."""
+    def run_command(self, *, check: bool, promote: bool) -> None:
+        """Runs `--check`, or else trains and prints the scores."""
+        if check:
+            self.check()
+            return
+        bundle = self.run(promote)
+        if validated := bundle.manifest.validation_scores:
+            progress.print(f"On the validation part:\n{describe_scores(validated)}")
+        results.print(bundle.folder)
+        self.print_test_scores(bundle)
+
+    def print_test_scores(self, bundle: Bundle) -> None:
+        if self.job.test:
+            model = load(bundle.folder)
+            scores = read_holdout(model.task, self.job.test, self.job.test_reading).score(model)
+            results.print(describe_scores(scores | {"precision": model.session.precision}))
+
+    def check_data(self) -> list[Finding]:
         return []
 
-    def check(self, test: Path | None, reading: Reading) -> None:
-        """Runs `--check`. It spoils the weights, so the trainer cannot be run afterwards."""
-        findings = self.check_data(test, reading)
-        findings += check_learning(self.network, self.objective, self.config)
+    def check(self) -> None:
+        """Prints what is wrong with the data or the model. It spoils the weights."""
+        findings = self.check_data() + check_learning(self.network, self.objective, self.config)
         for each in findings:
             results.print(f"{'PROBLEM' if each.advice else 'ok':<8}{each.subject}: {each.found}")
             if each.advice:

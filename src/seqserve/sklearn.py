@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from seqserve.model_export.export.verify import Preview
+from seqserve.model_export.training.job import Config
 
 from .core.arrays import Array, Floats
 from .core.console import silence_progress
@@ -23,7 +23,6 @@ from .io.arguments import as_source
 from .io.cells import label_text
 from .model_export.api import choose_trainer, make_job
 from .model_export.export.release import describe_hold
-from .model_export.training.settings import Config
 from .model_export.training.targets import Classes, Numbers, Targets
 from .runtime.bundle import Bundle
 
@@ -77,9 +76,9 @@ class SequenceEstimator(BaseEstimator):
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         flags = {"epochs": self.epochs, "seed": int(seed), "device": self.device}
-        job = make_job(as_source((items, y)), {}, self.config, self.base, **flags)
-        with nullcontext() if self.verbose else silence_progress(), TemporaryDirectory() as folder:
-            self._trained = choose_trainer(job, self._targets).train(Path(folder))
+        job = make_job(as_source((items, y)), None, self.config, self.base, {}, **flags)
+        with nullcontext() if self.verbose else silence_progress():
+            self._trained = choose_trainer(job, self._targets).train()
         self.model_ = Preview(self._trained.network, self._trained.task)
         return self
 

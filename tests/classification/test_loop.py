@@ -11,8 +11,8 @@ from seqserve.core.record import Record
 from seqserve.model_export import train_forecaster
 from seqserve.model_export.models.network import Network
 from seqserve.model_export.training import loop
+from seqserve.model_export.training.job import TrainingConfig
 from seqserve.model_export.training.loop import rate_factor
-from seqserve.model_export.training.settings import TrainingConfig
 from seqserve.model_export.training.trainer import check_learning
 from tests import tiny
 

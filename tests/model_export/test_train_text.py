@@ -13,7 +13,7 @@ from seqserve.model_export import train_classifier, train_regressor
 from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.pretrained import read_pretrained
 from seqserve.model_export.pretrained.checkpoint import UnreachableError, open_checkpoint
-from seqserve.model_export.training.settings import TrainingConfig
+from seqserve.model_export.training.job import TrainingConfig
 from seqserve.model_export.training.text import start, trainer
 from tests import tiny
 from tests.checkpoints import save_sentence_model, save_text_model

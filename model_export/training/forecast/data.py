@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from seqserve.cli.output import describe_scores
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, quote_value
@@ -15,6 +16,7 @@ from seqserve.core.panel import Columns, Panel
 from seqserve.core.record import Record
 from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, digest_steps, stride_within
+from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.calendar import describe_holidays
 from seqserve.forecaster.covariates import (
     CYCLE_DAYS,
@@ -34,18 +36,21 @@ from seqserve.forecaster.dataset import (
     cut_for_training,
     find_usual_season,
     fingerprint,
+    parse_split,
 )
 from seqserve.forecaster.spec import ForecasterSpec, TrainedRows, Training
 from seqserve.forecaster.trained import ForecasterContract, Profile
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from seqserve.io.table import quote_names, simplify_name
+from seqserve.model import load
+from seqserve.runtime.bundle import Bundle
 
 from ...blocks import EncoderConfig
 from ...graph.forecaster import ForecasterFraming
 from ...models.forecaster import ForecasterConfig, HeadName
-from ..settings import Settings, TrainingConfig, override
-from ..trainer import Finding, Item, Job, check_constants, check_duplicates, problem_if
+from ..job import Job, Settings, TrainingConfig, override
+from ..trainer import Finding, Item, Trainer, check_constants, check_duplicates, problem_if
 
 CHECKED_FORECASTS = 2000  # when export compares INT8 with fp32
 BLOCK = 48  # steps; so many changing values do not repeat by chance
@@ -92,9 +97,6 @@ class ForecastData:
         self.training_values = int(np.count_nonzero(~np.isnan(self.training.values)))
         self.validation_steps = int((cuts.validation - cuts.train).sum())
 
-    def digest_learned(self) -> Array:
-        return digest_steps(self.panel.cut_series(self.panel.starts, self.cuts.validation))
-
     def describe_trained_rows(self) -> TrainedRows:
         steps = int(self.cuts.validation[0])
         return TrainedRows(fingerprint=fingerprint(self.panel), steps=steps, split=self.asked.split)
@@ -110,27 +112,6 @@ class ForecastData:
         options = {"scaled": self.asked.scaled, "allow_negative": self.asked.allow_negative}
         backtest = Backtest(panel, spans, context, horizon, season, stride, notes=[], **options)
         return backtest if len(backtest.windows) else None
-
-    def check(self) -> list[Finding]:
-        past, future = self.training.past, self.training.future
-        targets = dict(zip(self.columns.targets, self.training.values.T, strict=True))
-        constant = [
-            name
-            for name, column in (targets | past | future).items()
-            if len({cell for cell in column.tolist() if cell is not None and cell == cell}) < 2
-        ]
-        copies = [
-            name
-            for name, column in future.items()
-            for target in targets.values()
-            if column.dtype != object and measure_correlation(column, target) > COPY_CORRELATION
-        ]
-        leaks = problem_if(
-            "Covariates that copy a target",
-            quote_names(copies),
-            "Their coming values cannot be known. Leave out their --future.",
-        )
-        return [find_repeats(self), check_constants(constant, "--target"), leaks]
 
 
 def find_static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
@@ -148,6 +129,50 @@ def find_static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:
         if not len(changed) and len(panel) > 1:
             found.append(name)
     return tuple(found)
+
+
+class PanelTrainer(Trainer):
+    """What the trainers of our own forecaster and of Chronos share."""
+
+    data: ForecastData
+
+    def digest_learned(self) -> Array:
+        panel = self.data.panel
+        return digest_steps(panel.cut_series(panel.starts, self.data.cuts.validation))
+
+    def print_test_scores(self, bundle: Bundle) -> None:
+        job, asked = self.job, self.data.asked
+        if not asked.split or parse_split(asked.split)[2] <= 0:
+            return
+        model = load(bundle.folder, device="cpu")
+        try:
+            scores = read_holdout(model.task, job.table, job.reading, asked).score(model)
+        except InputError as error:  # the model is made, so this is no failure
+            progress.print(f"The test part cannot be scored. {error}")
+        else:
+            progress.print(f"On the test part:\n{describe_scores(scores)}")
+
+    def check_data(self) -> list[Finding]:
+        data = self.data
+        past, future = data.training.past, data.training.future
+        targets = dict(zip(data.columns.targets, data.training.values.T, strict=True))
+        constant = [
+            name
+            for name, column in (targets | past | future).items()
+            if len({cell for cell in column.tolist() if cell is not None and cell == cell}) < 2
+        ]
+        copies = [
+            name
+            for name, column in future.items()
+            for target in targets.values()
+            if column.dtype != object and measure_correlation(column, target) > COPY_CORRELATION
+        ]
+        leaks = problem_if(
+            "Covariates that copy a target",
+            quote_names(copies),
+            "Their coming values cannot be known. Leave out their --future.",
+        )
+        return [find_repeats(data), check_constants(constant, "--target"), leaks]
 
 
 def measure_correlation(one: np.ndarray, other: np.ndarray) -> float:

@@ -20,7 +20,6 @@ from seqserve.forecaster.dataset import Cuts
 from seqserve.forecaster.spec import Training
 from seqserve.forecaster.task import ForecastTask
 from seqserve.forecaster.trained import ForecasterContract, TrainedTask
-from seqserve.io.options import Reading
 from seqserve.kinds import open_task
 from seqserve.model import load
 from seqserve.runtime.bundle import Bundle, holds_bundle
@@ -30,13 +29,14 @@ from ...export.bundle import load_network
 from ...export.verify import TorchModel
 from ...graph.guides import CLASSICAL_GUIDES, GUIDES
 from ...models.forecaster import ALL, FIRST_DISTANCE, Forecaster, make_curves
+from ..job import Job, Settings, override, refuse_design_changes
 from ..loop import Batch, Objective, TrainingLog, as_batch, fit
-from ..settings import Settings, override, refuse_design_changes
-from ..trainer import Finding, Job, Trained, Trainer
+from ..trainer import Trained
 from .calibration import calibrate, carry_over_widths, match_totals
 from .data import (
     ForecastData,
     ModelSettings,
+    PanelTrainer,
     choose_training,
     describe_data,
     design_network,
@@ -151,7 +151,7 @@ def lean_to_classical(network: Forecaster, trust: float) -> None:
     readout.fixed[..., CLASSICAL] += (1 - trust) / len(CLASSICAL)
 
 
-class ForecastTrainer(Trainer):
+class ForecastTrainer(PanelTrainer):
     network: Forecaster
     objective: FileObjective
     step_share: float | None = None  # of the step network's correction, once validation has chosen
@@ -167,8 +167,8 @@ class ForecastTrainer(Trainer):
         if earlier:
             contract = continue_contract(earlier.contract, contract)
         config = choose_training(values, contract)
-        defaults = {"learning_rate": CONTINUED_RATE * config.learning_rate} if parent else {}
-        self.config = override(config, defaults | settings["training"])
+        rate = config.learning_rate * (CONTINUED_RATE if parent else 1)
+        self.config = job.configure(config, learning_rate=rate)
         torch.manual_seed(self.config.seed)
         if parent:
             self.network = cast(Forecaster, load_network(parent))
@@ -185,10 +185,7 @@ class ForecastTrainer(Trainer):
     def make_objective(self, contract: ForecasterContract, cuts: Cuts) -> FileObjective:
         return FileObjective(contract, self.data.panel, cuts, self.config.batch_size)
 
-    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
-        return self.data.check()
-
-    def train(self, out: Path) -> Trained:
+    def train(self) -> Trained:
         network, data, is_new = self.network, self.data, not self.source
         holdout = data.backtest(self.objective.contract.context, self.objective.season)
         if is_new:
@@ -196,7 +193,7 @@ class ForecastTrainer(Trainer):
             self.fit_step_models(self.objective)
             self.objective.shares = SHARES
         objective, contract = self.objective, self.objective.contract
-        log = fit(network, objective, self.config, out)
+        log = self.fit(objective)
         validated, share = deepcopy(network), log.best.get("correction", 1.0)
         validated.head.readout.scale_correction(share)
         trust = choose_network_weight(validated, objective) if is_new and not contract.sparse else 1
@@ -212,11 +209,11 @@ class ForecastTrainer(Trainer):
         model = TorchModel(validated, TrainedTask(contract))
         if holdout:
             facts["validation"] = scores = holdout.score(model)
-            rivals = score_beside_zero_shot(data, model, out.parent / ZERO_SHOT)
+            rivals = score_beside_zero_shot(data, model, self.job.out)
             scores["notes"] += write_verdicts(scores, rivals, sparse=contract.sparse)
             holdout.validated, holdout.before_refit = scores, model if refit else None
         if refit:
-            log.extend(self.refit(out))
+            log.extend(self.refit())
             contract = update_ranges(contract, data.panel, data.cuts.validation)
         network.head.readout.scale_correction(share)
         lean_to_classical(network, trust)
@@ -225,7 +222,7 @@ class ForecastTrainer(Trainer):
         elif refit:
             calibration = carry_over_widths(calibration, validated, network, objective)
         task = TrainedTask(override(contract, {"calibration": calibration}))
-        return self.conclude(task, log, facts, holdout, data.digest_learned())
+        return self.conclude(task, log, facts, holdout, self.digest_learned())
 
     def fit_step_models(self, objective: FileObjective) -> None:
         """Fits the linear model, and then any step network, which it leaves frozen.
@@ -279,7 +276,7 @@ class ForecastTrainer(Trainer):
         fit_fixed_weights(self.network, objective, self.config.seed)
         return holdout.score(TorchModel(self.network, TrainedTask(contract)))["mase"] or 0.0
 
-    def refit(self, out: Path) -> TrainingLog:
+    def refit(self) -> TrainingLog:
         """Goes on with the validation part too, since the newest rows matter most."""
         progress.print("Refitting on the validation part too")
         cuts, config = self.data.cuts, self.config
@@ -288,11 +285,8 @@ class ForecastTrainer(Trainer):
         )
         if not self.source:
             self.fit_step_models(objective)
-        changes = {
-            "epochs": math.ceil(REFIT_EPOCHS * config.epochs),
-            "learning_rate": REFIT_RATE * config.learning_rate,
-        }
-        return fit(self.network, objective, override(config, changes), out)
+        epochs, rate = math.ceil(REFIT_EPOCHS * config.epochs), REFIT_RATE * config.learning_rate
+        return self.fit(objective, epochs=epochs, learning_rate=rate)
 
 
 def open_continued_task(base: Bundle, asked: Training, settings: Settings) -> TrainedTask:
@@ -319,15 +313,15 @@ def continue_contract(old: ForecasterContract, new: ForecasterContract) -> Forec
 
 
 def score_beside_zero_shot(
-    data: ForecastData, model: TorchModel, folder: Path
+    data: ForecastData, model: TorchModel, out: Path | None
 ) -> tuple[Scores, Scores] | None:
-    """Scores the trained model and `zero-shot` on the same windows, if `folder` holds that."""
+    """Scores the trained model and `zero-shot` on the same windows, if that lies beside `out`."""
     contract, panel = model.task.contract, data.panel
     steps = min(int(panel.lengths.max()), ZERO_SHOT_CONTEXT)
     affordable = ZERO_SHOT_VALUES // (steps * (1 + len(panel.past) + len(panel.future)))
     count = min(ZERO_SHOT_FORECASTS, max(affordable, 20))
     ours = data.backtest(contract.context, contract.season or 1, count)
-    if not ours or not holds_bundle(folder):
+    if not ours or not out or not holds_bundle(folder := out.parent / ZERO_SHOT):
         return None
     try:
         rival = load(folder, device="cpu")

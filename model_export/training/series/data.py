@@ -23,11 +23,11 @@ from seqserve.runtime.plan import stack
 from ...blocks import real_tokens, take_tokens
 from ...graph.framing import scale_item
 from ...models.series import SeriesClassifier
+from ..job import Job, TrainingConfig
 from ..loop import Batch, ItemObjective, TrainingSet, to_device
-from ..settings import TrainingConfig
 from ..splits import connect_pairs, group_series, stratified_split
 from ..targets import Classes, Numbers, Targets
-from ..trainer import Finding, Item, Job, check_constants, check_duplicates, problem_if
+from ..trainer import Finding, Item, check_constants, check_duplicates, problem_if
 
 FEWEST_RECORDINGS = 3  # in every class, to hold out whole recordings
 FEWEST_EXAMPLES = 3  # in a class, for `--check`

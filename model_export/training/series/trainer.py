@@ -1,7 +1,6 @@
 """Trains a series model: its sizes, its start, the encoder, the filter bank and their blend."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from seqserve.encoder.input import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
 from seqserve.evaluate.items import digest_items
 from seqserve.io.labelled import read_labelled
-from seqserve.io.options import Reading
 from seqserve.io.recordings import default_channels
 from seqserve.io.table import quote_names
 from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
@@ -27,11 +25,10 @@ from ...export.bundle import load_network
 from ...models.filters import TAPS
 from ...models.network import copy_weights
 from ...models.series import SeriesClassifier, SeriesConfig
-from ..loop import fit
-from ..settings import Settings, override
+from ..job import Job, Settings, override
 from ..splits import report_copies
 from ..targets import Classes, Numbers, Targets
-from ..trainer import Finding, Job, Trained, Trainer
+from ..trainer import Finding, Trained, Trainer
 from .bank import BankFit, add_detector
 from .data import ScaledSeries, SeriesData, SeriesObjective, SeriesTraining, check_data, read_series
 
@@ -91,10 +88,9 @@ def item_cost(data: SeriesData) -> float:
     return padding * (first + 1.5 * min(steps, MOST_POSITIONS)) + 150
 
 
-def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
+def training_config(data: SeriesData, job: Job) -> SeriesTraining:
     items = len(data.sequences)
     small = items < SMALL_SET
-    given = settings["training"]
     # Labels that change within a recording give mixed windows already, each with its last step's.
     is_unmixed = data.kind is Classes and data.sequences.recordings.step_labels is None
     config = SeriesTraining(
@@ -107,11 +103,10 @@ def training_config(data: SeriesData, settings: Settings) -> SeriesTraining:
         patience=None if small else 8,
         splicing=SPLICED if data.window and is_unmixed else 0,
     )
-    config = override(config, given)
-    wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / math.ceil(items / config.batch_size))
+    batches = math.ceil(items / job.configure(config).batch_size)
+    wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / batches)
     affordable = max(3, BUDGET / (items * item_cost(data)))
-    epochs = min(wanted, affordable, MOST_EPOCHS)
-    return override(config, {"epochs": round(epochs)} | given)
+    return job.configure(config, epochs=round(min(wanted, affordable, MOST_EPOCHS)))
 
 
 # The network, which has no bank yet; the sizes that it is to have; its scaling; and the items.
@@ -181,7 +176,7 @@ class SeriesTrainer(Trainer):
                 "text column with --text."
             )
         data = read_series(job, kind, parent.manifest.contract["channels"] if parent else ())
-        self.job, self.data, self.config = job, data, training_config(data, settings)
+        self.job, self.data, self.config = job, data, training_config(data, job)
         self.training, self.validation = data.split(self.config.validation, self.config.seed)
         torch.manual_seed(self.config.seed)
         if parent:
@@ -229,12 +224,12 @@ class SeriesTrainer(Trainer):
             remedy = "train without --from" if self.source else "raise `max_tokens`"
             progress.print(f"{cut:,} are cut to {limit:,} steps. To read them whole, {remedy}.")
 
-    def train(self, out: Path) -> Trained:
+    def train(self) -> Trained:
         network, data, config, held = self.network, self.data, self.config, self.validation
         refit = config.refit and len(held) > 0 and config.epochs > 1
         epochs = max(1, round(HELD_OUT_EPOCHS * config.epochs)) if refit else config.epochs
         self.objective.restore_best = not refit
-        log = fit(network, self.objective, override(config, {"epochs": epochs}), out)
+        log = self.fit(self.objective, epochs=epochs)
         bank, weights, logits = self.add_bank()
         fields, facts, holdout = data.targets.calibrate(
             logits / weights[0], held, data.sequences.take(held), float(weights[0]), refit=refit
@@ -242,8 +237,8 @@ class SeriesTrainer(Trainer):
         indices = np.arange(len(data.sequences)) if refit else self.training
         if refit:
             progress.print("Training on all items, now that validation has set the calibration")
-            rest = override(config, {"epochs": config.epochs - epochs})
-            log.extend(fit(network, self.make_objective(indices, held[:0]), rest, out))
+            everything = self.make_objective(indices, held[:0])
+            log.extend(self.fit(everything, epochs=config.epochs - epochs))
             if bank:
                 bank.fit(data, indices, config)
         if bank:
@@ -275,6 +270,7 @@ class SeriesTrainer(Trainer):
             network.reset_bank(0)
         return None, *fit_blend([alone], targets, held)
 
-    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
+    def check_data(self) -> list[Finding]:
+        test, reading = self.job.test, self.job.test_reading
         expected = SeriesInput(self.contract, CLASSIFY).describe_expected()
         return check_data(self.data, read_labelled(test, reading, expected) if test else None)

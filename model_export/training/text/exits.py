@@ -24,14 +24,16 @@ from seqserve.encoder.input import NOVEL_DISTANCE
 from seqserve.encoder.text import TextInput
 from seqserve.evaluate.items import LabelledItems, respell
 from seqserve.evaluate.metrics import LabelRows, score_classifier
-from seqserve.task import Scores
+from seqserve.evaluate.scoring import Holdout
+from seqserve.task import Scores, Task
 
 from ...graph.builder import Values, concat
 from ...graph.graph import Graph
 from ...models.encoder import Span
+from ...models.network import Network
 from ...models.text import Exit, ExitConfig, TextClassifier, Verdict
+from ..job import override
 from ..loop import EncodedSet
-from ..settings import override
 from ..splits import group_texts, stratified_sample, stratified_split
 from ..targets import find_scale, smoothed_log_loss
 from .objective import FALSE_ALARMS, FIRST, embed_in_int8, encode_texts, fit_text_novelty
@@ -187,8 +189,12 @@ def drop_exits(network: TextClassifier, task: TextInput) -> TextInput:
     return task
 
 
-def add_exits_from_data(network: TextClassifier, task: TextInput, data: LabelledItems) -> TextInput:
-    """Does `add_exits` for an imported classifier, with a part of `data` as validation."""
+def add_exits_from_data(network: Network, task: Task, data: Holdout) -> Task:
+    """Does `add_exits` for an import that can have any, with a part of `data` as validation."""
+    if task.kind != "text_classifier" or task.contract.thresholds:
+        return task
+    assert isinstance(network, TextClassifier) and isinstance(task, TextInput)
+    assert isinstance(data, LabelledItems)
     places = {label: place for place, label in enumerate(task.contract.labels)}
     labels = np.array([places.get(each, -1) for each in respell(data.labels, list(places))])
     if not len(known := np.flatnonzero(labels >= 0)):

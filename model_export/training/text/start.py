@@ -28,9 +28,8 @@ from ...models.network import copy_weights
 from ...models.text import TextClassifier, TextConfig, TextPooling
 from ...pretrained.checkpoint import UnreachableError, open_checkpoint
 from ...pretrained.text import import_backbone, import_text_model, is_tagger
-from ..settings import override
+from ..job import Job, override
 from ..targets import Targets
-from ..trainer import Job
 from .exits import drop_exits
 
 SCRATCH = "scratch"  # as `--from`, never downloads anything

@@ -1,8 +1,7 @@
 """Trains a tagger: a pretrained encoder, with a head that tags each word as part of an entity."""
 
 import math
-from pathlib import Path
-from typing import Any
+from collections import Counter
 
 import numpy as np
 import torch
@@ -22,19 +21,18 @@ from seqserve.runtime.plan import blocks
 
 from ...models.text import TextClassifier
 from ..heads import fit_head
+from ..job import Job, TrainingConfig
 from ..loop import (
     Batch,
     ItemObjective,
     TrainingSet,
     as_batch,
     check_device,
-    fit,
     in_groups,
     to_device,
 )
-from ..settings import TrainingConfig, override
 from ..splits import group_texts, stratified_split
-from ..trainer import Job, Trained, Trainer
+from ..trainer import Trained, Trainer
 from .objective import SCORED_TOKENS
 from .start import TAGGING, choose_base, start_tagger
 from .trainer import GPU_BUDGETS, MOST_EPOCHS, VALIDATION_ITEMS, VALIDATION_SHARE
@@ -150,15 +148,14 @@ class TaggerTrainer(Trainer):
 
     def __init__(self, job: Job) -> None:
         self.items = read_marked_texts(job.table, job.reading)
-        spans, given = self.items.labels, job.settings["training"]
-        check_device(config := override(TrainingConfig(), given))
+        if job.test:
+            read_marked_texts(job.test, job.reading)  # refused now, and not after training
+        spans, config = self.items.labels, job.configure(TrainingConfig())
+        check_device(config)
         # Each text is filed under its rarest label, so that every label keeps a text to learn from.
-        labels, counts = np.unique(
-            [span.label for each in spans for span in each], return_counts=True
-        )
-        rarity = dict(
-            zip(labels[np.argsort(-counts)].tolist(), range(1, len(labels) + 1), strict=True)
-        )
+        counts = Counter(span.label for each in spans for span in each)
+        labels = sorted(counts)
+        rarity = {each: n for n, each in enumerate(sorted(labels, key=lambda x: -counts[x]), 1)}
         strata = np.array([max((rarity[span.label] for span in each), default=0) for each in spans])
         share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(spans))
         parts = stratified_split(strata, share, config.seed, group_texts(self.items, strata))
@@ -167,7 +164,7 @@ class TaggerTrainer(Trainer):
 
         torch.manual_seed(config.seed)
         self.job = job = choose_base(job, self.items, TAGGING)
-        start = start_tagger(job, learned, labels.tolist())
+        start = start_tagger(job, learned, labels)
         self.network, self.task, self.source, new_head = start
         training = TaggedRows(self.task, learned)
         validation = TaggedRows(self.task, held) if self.holdout else None
@@ -175,18 +172,16 @@ class TaggerTrainer(Trainer):
             self.freeze_lowest_layers()
 
         tokens = training.lengths.mean()
-        recipe: dict[str, Any] = {
-            "learning_rate": start.adapt_rate(TUNING_RATE) if self.source else SCRATCH_RATE,
-            "batch_size": int(np.clip(BATCH_TOKENS / tokens, 4, 16)),
-            "schedule": "linear",
-        }
-        size = override(config, recipe | given).batch_size
+        recipe = TrainingConfig(
+            learning_rate=start.adapt_rate(TUNING_RATE) if self.source else SCRATCH_RATE,
+            batch_size=int(np.clip(BATCH_TOKENS / tokens, 4, 16)),
+            schedule="linear",
+        )
+        size = job.configure(recipe).batch_size
         self.objective = TaggingObjective(training, validation, size)
         budget = TRAINING_TOKENS * (GPU_BUDGETS if config.device == "cuda" or not job.base else 1)
         epochs = round(budget / (self.objective.steps_per_epoch * size * tokens))
-        self.config = override(
-            config, recipe | {"epochs": min(max(1, epochs), MOST_EPOCHS)} | given
-        )
+        self.config = job.configure(recipe, epochs=min(max(1, epochs), MOST_EPOCHS))
         if new_head:
             self.fit_new_head()
 
@@ -213,8 +208,8 @@ class TaggerTrainer(Trainer):
             tensor.requires_grad_(name.startswith(("head.", "pooler.")))
         layers[int(FROZEN_SHARE * len(layers)) :].requires_grad_(True)
 
-    def train(self, out: Path) -> Trained:
-        log = fit(self.network, self.objective, self.config, out)
+    def train(self) -> Trained:
+        log = self.fit(self.objective)
         if (held := self.objective.validation) and len(held.spans) >= FEWEST_ENTITIES:
             self.balance_head(held)
         facts = {"items": len(self.items)}

@@ -7,7 +7,6 @@ encoder too is worth its time. Budgets are in tokens, so a run is the same on ev
 import math
 import re
 from copy import deepcopy
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +19,13 @@ from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Corpus
 from seqserve.encoder.text import TextInput
 from seqserve.evaluate.items import digest_items
-from seqserve.io.options import Reading
 from seqserve.io.texts import read_labelled_texts
 from seqserve.kinds import MAIN_ROUTES
 
 from ...models.text import TextClassifier
 from ..heads import fit_head, predict_out_of_fold
-from ..loop import TrainingLog, check_device, fit
-from ..settings import TrainingConfig, override
+from ..job import Job, TrainingConfig, override
+from ..loop import TrainingLog, check_device
 from ..splits import (
     group_texts,
     report_copies,
@@ -36,7 +34,7 @@ from ..splits import (
     stratified_split,
 )
 from ..targets import Classes, Targets
-from ..trainer import Finding, Item, Job, Trained, Trainer, check_duplicates
+from ..trainer import Finding, Item, Trained, Trainer, check_duplicates
 from .exits import add_exits
 from .objective import (
     FIRST,
@@ -97,8 +95,7 @@ class TextTrainer(Trainer):
     def __init__(self, job: Job, kind: type[Targets] = Classes) -> None:
         self.items = items = read_corpus(job, kind)
         self.targets = targets = kind(items.labels.tolist())
-        given = job.settings["training"]
-        self.config = override(TrainingConfig(), given)  # its seed and its device are final
+        self.config = job.configure(TrainingConfig())  # its seed and its device are final
         check_device(self.config)
         self.allowance = GPU_BUDGETS if self.config.device == "cuda" else 1
         self.groups = group_texts(items, targets.strata)
@@ -112,7 +109,8 @@ class TextTrainer(Trainer):
         self.network, self.task, self.source, new_head = start
         targets.renumber(self.task.contract.labels)
         self.fits_head = bool(job.base) and new_head
-        unasked = self.fits_head and not given.keys() & {"epochs", "learning_rate"}
+        asked = job.settings["training"].keys() & {"epochs", "learning_rate"}
+        unasked = self.fits_head and not asked
         # An encoder that was pretrained on single texts has yet to learn to compare two.
         self.starts_frozen = unasked and items.pairs is None
         some = items[:: math.ceil(len(items) / 500)]
@@ -129,7 +127,7 @@ class TextTrainer(Trainer):
             rate = start.adapt_rate(TUNING.learning_rate)
             recipe = override(TUNING, {"learning_rate": rate, "batch_size": size})
         self.encoded = encode_texts(self.task, self.items, targets.values)
-        size = override(recipe, given).batch_size
+        size = job.configure(recipe).batch_size
         self.objective = TextObjective(self.encoded, targets, training, validation, size)
         # The best of many epochs on a few different texts is luck, and would flatter the score.
         self.objective.restore_best = len(np.unique(self.groups[validation])) >= FEWEST_JUDGES
@@ -137,7 +135,7 @@ class TextTrainer(Trainer):
         epochs = max(recipe.epochs, min(MOST_EPOCHS, FEWEST_STEPS // steps))
         if job.base and steps >= ENOUGH_STEPS:
             epochs = 1
-        self.config = override(recipe, {"epochs": epochs, "patience": max(2, epochs // 2)} | given)
+        self.config = job.configure(recipe, epochs=epochs, patience=max(2, epochs // 2))
 
     def split(self) -> tuple[Array, Array]:
         enough = FEWEST_JUDGES / len(np.unique(self.groups))  # different texts
@@ -162,10 +160,10 @@ class TextTrainer(Trainer):
             "With --epochs, it tunes the encoder on all of them."
         )
 
-    def train(self, out: Path) -> Trained:
+    def train(self) -> Trained:
         targets, log, everything = self.targets, TrainingLog(), np.arange(len(self.items))
         fit_network = self.fit_frozen_then_tune if self.starts_frozen else self.tune_on_all
-        folds, logits, novelty, refit = fit_network(log, out)
+        folds, logits, novelty, refit = fit_network(log)
         held = join_folds(folds)
         scale = targets.best_scale(logits[held], held)
         fields, facts, holdout = targets.calibrate(
@@ -182,7 +180,7 @@ class TextTrainer(Trainer):
             task = add_exits(self.network, task, self.encoded, training, held, logits[held])
         return self.conclude(task, log, facts, holdout, digest_items(self.items))
 
-    def tune_on_all(self, log: TrainingLog, out: Path) -> Fitted:
+    def tune_on_all(self, log: TrainingLog) -> Fitted:
         network, targets = self.network, self.targets
         training, held = self.objective.training, self.objective.validation
         if self.fits_head:  # a random head's first gradients would undo the pretraining
@@ -190,7 +188,7 @@ class TextTrainer(Trainer):
             some = stratified_sample(training, targets.strata, HEAD_ITEMS / len(training))
             vectors = embed_texts(network, self.encoded, some, self.config.device)
             fit_head(network.head, vectors[:, MEAN], targets.values[some], targets.plain_loss())
-        log.extend(fit(network, self.objective, self.config, out))
+        log.extend(self.fit(self.objective))
         return self.finish_tuning(
             held, apply_head(network, embed_in_torch(network, self.encoded, held))
         )
@@ -202,7 +200,7 @@ class TextTrainer(Trainer):
         novelty = add_detector(self.network, self.encoded, self.targets.strata, training, held)
         return Fitted([held], logits, novelty)
 
-    def fit_frozen_then_tune(self, log: TrainingLog, out: Path) -> Fitted:
+    def fit_frozen_then_tune(self, log: TrainingLog) -> Fitted:
         network, targets, everything = self.network, self.targets, np.arange(len(self.items))
         progress.print(f"Fitting a head on the frozen encoder, from {len(everything):,} texts")
         vectors = embed_texts(network, self.encoded, everything, self.config.device)
@@ -211,7 +209,7 @@ class TextTrainer(Trainer):
         if folds and self.can_show_gain(logits[held := folds[0]], held):
             others = np.delete(np.arange(len(values)), held)
             fit_head(network.head, features[others], values[others], targets.plain_loss())
-            tuned = self.tune(np.delete(everything, held), held, logits[held], log, out)
+            tuned = self.tune(np.delete(everything, held), held, logits[held], log)
             if tuned is not None:
                 return self.finish_tuning(held, tuned)
         progress.print("The encoder stays frozen. With --epochs, it is tuned in any case.")
@@ -263,24 +261,21 @@ class TextTrainer(Trainer):
         flawless = isinstance(self.targets, Classes) and mistakes < FEWEST_MISTAKES
         return len(np.unique(self.groups[held])) >= FEWEST_JUDGES and not flawless
 
-    def tune(
-        self, training: Array, held: Array, frozen: Array, log: TrainingLog, out: Path
-    ) -> Array | None:
+    def tune(self, training: Array, held: Array, frozen: Array, log: TrainingLog) -> Array | None:
         """Tunes the encoder in stages, and undoes the first that does not improve on `held`.
 
         Gives the held-out logits, or None if the encoder is as it was.
         """
-        network, targets, best = self.network, self.targets, None
+        network, targets, config, best = self.network, self.targets, self.config, None
         margin = max(LEAST_GAIN, LEAST_GAIN_AN_ITEM * len(held))
         for number, (budget, most_epochs) in enumerate(STAGES):
             progress.print("Tuning it further" if number else "Trying whether tuning it helps")
             passes = self.allowance * budget / self.encoded.lengths[training].sum()
-            some = stratified_sample(training, targets.strata, passes, self.config.seed + number)
-            epochs = int(np.clip(passes, 1, min(most_epochs, self.config.epochs)))
-            config = override(self.config, {"epochs": epochs})
+            some = stratified_sample(training, targets.strata, passes, config.seed + number)
+            epochs = int(np.clip(passes, 1, min(most_epochs, config.epochs)))
             objective = TextObjective(self.encoded, targets, some, held[:0], config.batch_size)
             before = deepcopy(network.state_dict())
-            stage = fit(network, objective, config, out)
+            stage = self.fit(objective, epochs=epochs)
             logits = apply_head(network, embed_texts(network, self.encoded, held, config.device))
             rival = frozen if best is None else best
             old, new = (score_logits(each, targets, held) for each in (rival, logits))
@@ -298,11 +293,11 @@ class TextTrainer(Trainer):
             best = logits
         return best
 
-    def check_data(self, test: Path | None, reading: Reading) -> list[Finding]:
+    def check_data(self) -> list[Finding]:
         splits = {"training": name_items(self.items)}
-        if test:
-            found = read_labelled_texts(test, reading, multi_label=self.targets.multi_label)
-            splits["test"] = name_items(found)
+        if test := self.job.test:
+            reading, several = self.job.test_reading, self.targets.multi_label
+            splits["test"] = name_items(read_labelled_texts(test, reading, multi_label=several))
         return check_duplicates(splits)
 
 

@@ -1,7 +1,9 @@
-"""The `[training]` settings, and `--config FILE.toml`: a user's changes to any default."""
+"""What a user asks of training: its data, its start, and changes to any default setting."""
 
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -10,6 +12,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, Valida
 
 from seqserve.core.errors import InputError, describe_invalid
 from seqserve.core.record import Record
+from seqserve.io.options import Reading, Source
+from seqserve.runtime.bundle import Bundle, holds_bundle
+from seqserve.served import open_served
 
 TABLES = ("model", "encoder", "training")
 
@@ -18,7 +23,37 @@ Config = str | PathLike[str] | Mapping[str, Mapping[str, Any]]  # a TOML file, o
 R = TypeVar("R", bound=Record)
 
 
+@dataclass(frozen=True)
+class Job:
+    table: Source
+    reading: Reading
+    settings: Settings
+    base: str | None = None  # `--from`
+    out: Path | None = None  # `MODELS/NAME`, where an interrupted run also keeps its progress
+    test: Path | None = None
+
+    @property
+    def name(self) -> str:
+        """Names the training data, for messages and the manifest."""
+        return self.table.name if isinstance(self.table, Path) else "a data frame"
+
+    @property
+    def test_reading(self) -> Reading:
+        return self.reading.model_copy(update={"stride": None})  # test windows do not overlap
+
+    @cached_property
+    def parent(self) -> Bundle | None:
+        """The version that `base` names, if that is one of our models and not a checkpoint."""
+        return open_served(self.base) if self.base and holds_bundle(Path(self.base)) else None
+
+    def configure(self, defaults: R, **more: object) -> R:
+        """Gives training settings: the user's, or else `more`, or else the `defaults`."""
+        return override(defaults, more | self.settings["training"])
+
+
 class TrainingConfig(Record):
+    """The `[training]` table."""
+
     epochs: PositiveInt = 20
     batch_size: PositiveInt = 32
     accumulation: PositiveInt = 1  # batches in one update
