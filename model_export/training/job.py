@@ -14,7 +14,6 @@ from seqserve.core.errors import InputError, describe_invalid
 from seqserve.core.record import Record
 from seqserve.io.options import Reading, Source
 from seqserve.runtime.bundle import Bundle, holds_bundle
-from seqserve.served import open_served
 
 TABLES = ("model", "encoder", "training")
 
@@ -44,6 +43,8 @@ class Job:
     @cached_property
     def parent(self) -> Bundle | None:
         """The version that `base` names, if that is one of our models and not a checkpoint."""
+        from seqserve.served import open_served  # `--help` does not wait for every kind of model
+
         return open_served(self.base) if self.base and holds_bundle(Path(self.base)) else None
 
     def configure(self, defaults: R, **more: object) -> R:

@@ -6,6 +6,7 @@ import pytest
 
 from seqserve import InputError
 from tests import tiny
+from tests.checkpoints import save_sentence_model
 from tests.classification.test_label_sets import complaints
 
 
@@ -14,10 +15,12 @@ def audit(table, folder, *flags):
     return pd.read_csv(io.StringIO(tiny.command("audit", file, *flags)))
 
 
-def test_wrong_labels_of_texts_come_first(tmp_path):
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_wrong_labels_of_texts_come_first(tmp_path, pretrained):
     table = tiny.reviews()
+    base = save_sentence_model(tmp_path / "e", corpus=list(table.text)) if pretrained else "scratch"
     table.loc[[3, 50], "label"] = "complaint"
-    found = audit(table, tmp_path, "--from", "scratch")
+    found = audit(table, tmp_path, "--from", base)
     assert len(found) == len(table) and found.doubt.is_monotonic_decreasing
     assert set(found.row[:2]) == {5, 52}  # below the header, counted from 1
     assert set(found.text[:2]) == set(table.text[[3, 50]])
@@ -41,3 +44,12 @@ def test_wrong_labels_of_series_come_first(tmp_path):
     assert set(pd.read_json(tmp_path / "doubts.jsonl", lines=True).id[:2]) == {11, 31}
     with pytest.raises(InputError, match="would replace the input"):
         tiny.command("audit", file, "--output", file)
+
+
+def test_a_recording_with_the_wrong_label_has_the_most_doubtful_windows(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(12) % 2
+    waves = np.sin(np.arange(120) * (0.3 + 0.6 * labels[:, None])) + rng.normal(0, 0.3, (12, 120))
+    labels[4] = 1
+    np.savez(file := tmp_path / "data.npz", X=waves, y=labels)
+    found = pd.read_csv(io.StringIO(tiny.command("audit", file, "--window", 40, "--stride", 40)))
+    assert list(found.id[:3]) == [5] * 3 and set(found.start[:3]) == {0, 40, 80}

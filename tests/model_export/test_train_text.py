@@ -14,7 +14,7 @@ from seqserve.model_export.export.bundle import load_network
 from seqserve.model_export.pretrained import read_pretrained
 from seqserve.model_export.pretrained.checkpoint import UnreachableError, open_checkpoint
 from seqserve.model_export.training.job import TrainingConfig
-from seqserve.model_export.training.text import start, trainer
+from seqserve.model_export.training.text import objective, start, trainer
 from tests import tiny
 from tests.checkpoints import save_sentence_model, save_text_model
 
@@ -134,11 +134,34 @@ def test_what_decides_a_long_text_is_learned_wherever_it_stands(tmp_path):
     assert np.mean(np.equal(labels(tmp_path / "model", texts), wanted)) >= 0.9
 
 
+def test_a_batch_too_large_to_store_learns_the_same(tmp_path, monkeypatch):
+    def train(name):
+        config = {"encoder": {"layers": 1, "dropout": 0}}
+        bundle = train_classifier(few_reviews(), tmp_path / name, config=config, epochs=3)
+        return [each["train_loss"] for each in bundle.manifest.training["history"]]
+
+    whole = train("whole")
+    monkeypatch.setattr(objective, "STORED_TOKENS", 50)
+    assert train("in parts") == pytest.approx(whole, rel=1e-4)
+
+
 def test_an_explanation_points_at_the_word_that_decides(text_bundle):
     text = "The parcel was broken."
     (answer,) = seqserve.load(text_bundle).classify([text], explain=True)["predictions"]
     top = max(answer["importance"], key=lambda span: span["score"])
     assert text[top["start"] : top["end"]] == "broken"
+
+
+def test_the_tagger_command_reads_its_test_file_first_and_scores_it(tmp_path):
+    rows = [(text.split(), text.split()[-1][:-1] in tiny.PRAISE) for text in few_reviews()["text"]]
+    tags = [["O"] * (len(words) - 1) + ["B-praise" if good else "O"] for words, good in rows]
+    table = pd.DataFrame({"tokens": [words for words, _ in rows], "tags": tags})
+    file, out = write(table, tmp_path / "tags.jsonl"), tmp_path / "model"
+    command = "train", "tagger", file, "--out", out, "--from", "scratch", "--epochs", 1, "--test"
+    with pytest.raises(InputError):
+        tiny.command(*command, write(few_reviews()[["text"]], tmp_path / "plain.jsonl"))
+    assert not out.exists()
+    assert "entity" in tiny.command(*command, file).lower()
 
 
 def few_reviews():
