@@ -98,6 +98,8 @@ def featurize_series(job: Job, kind: type[Targets]) -> Featured:
     rates = BankFit(network, items, everything, seed=0).measure_rates(everything)
     spread = rates.std(0)
     names: dict[str, list[Any]] = {"id": data.sequences.names}
+    if data.sequences.recordings.roster.ids is None:  # a window's own id has only its steps
+        names["id"] = (data.sequences.sources + 1).astype(str).tolist()
     if data.window:
         names["start"] = data.sequences.begins.tolist()
     scaled = rates / (spread + 0.1 * spread.mean() + 1e-3)
