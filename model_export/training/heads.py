@@ -19,7 +19,9 @@ QUANTILES = 101
 
 
 @torch.enable_grad()
-def fit_head(head: nn.Linear, features: Tensor, values: Array, error: Loss) -> None:
+def fit_head(
+    head: nn.Linear, features: Tensor, values: Array, error: Loss, penalty: float = PENALTY
+) -> None:
     """Fits `head` to `values` by L-BFGS, on features centred and scaled to a mean length of 1."""
     wanted = torch.tensor(values)
     centre = features.mean(0)
@@ -36,7 +38,7 @@ def fit_head(head: nn.Linear, features: Tensor, values: Array, error: Loss) -> N
     def step() -> Tensor:
         optimizer.zero_grad()
         logits = nn.functional.linear(inputs, head.weight, bias_scale * head.bias)
-        loss = len(inputs) * error(logits, wanted) + PENALTY * head.weight.square().sum()
+        loss = len(inputs) * error(logits, wanted) + penalty * head.weight.square().sum()
         torch.autograd.backward(loss)
         return loss
 

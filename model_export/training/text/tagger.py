@@ -43,6 +43,7 @@ BATCH_TOKENS, TRAINING_TOKENS = 256, 160_000  # a file with more still gets one 
 PLAIN_SHARE = 1 / 3  # an epoch's rows without an entity, for each row with one
 FROZEN_SHARE = 1 / 4  # of a pretrained encoder's layers, from the first
 HEAD_WORDS = 20_000  # that a new head is first fitted on
+HEAD_PENALTY = 30.0  # on its squared weights, for features whose variance is 1 on average
 SHIFTS = np.arange(-3, 3.1, 0.25)  # tried on the logit of the tag O
 FEWEST_ENTITIES = 50  # among the validation texts, to choose a shift by
 
@@ -199,7 +200,8 @@ class TaggerTrainer(Trainer):
         words, count = torch.cat(features), network.head.out_features
         words = torch.cat([words, words.mean(0).expand(count, -1)])
         values = torch.cat([*tags, torch.arange(count)]).numpy()
-        fit_head(network.cpu().head, words, values, functional.cross_entropy)
+        penalty = HEAD_PENALTY / words.shape[1]
+        fit_head(network.cpu().head, words, values, functional.cross_entropy, penalty)
 
     def freeze_lowest_layers(self) -> None:
         """Freezes them and all below them, so that no gradient is computed there."""
