@@ -30,7 +30,7 @@ from .core.record import Record, validate_record
 from .encoder.image import image_from_array
 from .io.answers import WarningSummary
 from .io.arguments import Data, as_source, split_keywords
-from .io.cells import keys, row_codes
+from .io.cells import encode_ids, row_codes
 from .io.formats.reading import read_table
 from .io.layout import open_series
 from .io.options import ARROW, Expected, Reading, Source, is_table
@@ -233,7 +233,7 @@ class RemoteModel(Answering):
     ) -> tuple[list[pa.Table], WarningSummary]:
         route = self._find_route(name, totals)
         options, reading = split_keywords(keywords, route.options)
-        future = reading.future_file if route.add_totals else None
+        future = reading.future_file if route.reads_future else None
         if future and not reading.future and not self._find_trained_columns():
             reading = reading.model_copy(update={"future": read_future_names(future, reading)})
         reading = reading.model_copy(update={"future_file": None})
@@ -377,7 +377,7 @@ def choose_series(table: Table, ids: Table) -> Table:
     names = [name for name in map(table.match, ids.names) if name]
     if not names or len(names) < len(ids.names):
         return table
-    wanted, (codes, own) = set(map(str, keys(ids, ids.names)[1])), keys(table, names)
+    wanted, (codes, own) = set(map(str, encode_ids(ids, ids.names)[1])), encode_ids(table, names)
     rows = np.flatnonzero(np.array([str(id) in wanted for id in own])[codes])
     return table.take(rows) if len(rows) else table
 

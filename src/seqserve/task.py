@@ -251,6 +251,8 @@ class Route:
     reader: Callable[[Any], Reader] = own_reader  # what reads its items, given the task
     # A reply lists each answer's own `reply_field` bare, and has the rest of them in `details`.
     bare: bool = False
+    reads_future: bool = False  # it takes a second table, with the coming values of covariates
+    json_only: tuple[str, ...] = ()  # options that add what a table has no room for
     command: str = "predict"  # the one that has its options as flags
     evaluation: type[Record] = Record  # the flags of `evaluate` that apply
     # Draws pieces of answers: their first series, or those with the given ids.

@@ -21,7 +21,7 @@ from ..core.times import Times
 from ..forecaster.calendar import calendar_season, find_seasons
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
-from ..io.cells import strings
+from ..io.cells import list_strings
 from ..io.formats.reading import TABLE_SUFFIXES, read_table
 from ..io.formats.streams import format_suffix, list_files, open_text
 from ..io.options import Reading, Source
@@ -247,10 +247,11 @@ def read_labels(path: Path) -> Labels:
         return read_json_labels(path)
     table, labels = read_table(path, Reading()), Labels()
     starts, ends = (
-        strings(table[table.match(f"{name}_time") or table.find(name)]) for name in ("start", "end")
+        list_strings(table[table.match(f"{name}_time") or table.find(name)])
+        for name in ("start", "end")
     )
     named = table.match("id", "unique_id", "series", "file")
-    names = strings(table[named]) if named else [EVERY_SERIES] * len(table)
+    names = list_strings(table[named]) if named else [EVERY_SERIES] * len(table)
     for name, start, end in zip(names, starts, ends, strict=True):
         labels.setdefault(name, []).append((start, end))
     return labels

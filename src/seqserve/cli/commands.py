@@ -93,13 +93,12 @@ def predict(
     loaded = load(model, device=device, precision=precision)
     route, why = loaded.choose_route(given), f"{model} is a {loaded.task.serves}."
     options = OPTIONS.make_record(route.options, given, why)
-    if reading.future_file and route.serves != "forecaster":
+    if reading.future_file and not route.reads_future:
         raise InputError(f"{why} Leave out --future-file.")
-    in_json = output and output.suffix.lower() in (".json", ".jsonl")
-    if given.get("explain") and route.serves == "classifier" and not in_json:
+    if (unfit := given.keys() & route.json_only) and check_output(output) in BY_SUFFIX:
         raise InputError(
-            "A table has no room for a classifier's explanation. Write JSON, with --output "
-            "answers.json or answers.jsonl, or leave out --explain."
+            f"A table has no room for what --{min(unfit)} adds. Write JSON, with --output "
+            f"answers.json or answers.jsonl, or leave out --{min(unfit)}."
         )
     answer_file(loaded, route, file, reading, options, output, plot, totals)
 

@@ -431,6 +431,7 @@ CLASSIFY = Route(
     answer_schema=Prediction,
     reply_numbers=count_numbers,
     plan=plan,
+    json_only=("explain",),
     answer_lone=classify_lone,
     describe=describe_labels,
 )

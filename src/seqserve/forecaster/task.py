@@ -298,4 +298,5 @@ FORECAST = Route(
     evaluation=Backtesting,
     draw=draw_forecasts,
     add_totals=add_totals,
+    reads_future=True,
 )

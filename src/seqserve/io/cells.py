@@ -1,4 +1,7 @@
-"""Whole columns as strings, ids, labels and sets of labels. Python sees only distinct values."""
+"""Whole columns as strings, ids, labels, sets of labels, and cells that go back with the answers.
+
+Python sees only distinct values.
+"""
 
 import math
 import re
@@ -14,13 +17,15 @@ import pyarrow.compute as pc
 
 from ..core.arrays import Array
 from ..core.errors import InputError
-from ..core.items import Id
+from ..core.items import Id, PassthroughColumns
+from .options import Reading
 from .table import (
     Table,
     as_arrow,
     as_numpy,
     is_nested,
     is_text,
+    restore_type,
     simplify_name,
     text_array,
     texts_at,
@@ -98,7 +103,7 @@ def list_ids(distinct: pa.Array) -> list[Id]:
     return [None if cell != cell else label_text(cell) for cell in cells]
 
 
-def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
+def encode_ids(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
     """Gives each row's place among the distinct ids, and those. Slashes join several columns.
 
     The id is None where a cell is empty.
@@ -121,7 +126,7 @@ def keys(table: Table, names: Sequence[str]) -> tuple[Array, list[Id]]:
 
 def row_ids(table: Table, names: Sequence[str]) -> Array:
     """Reads each row's id."""
-    codes, ids = keys(table, names)
+    codes, ids = encode_ids(table, names)
     return np.array(ids, object)[codes]
 
 
@@ -138,9 +143,9 @@ def item_ids(table: Table, names: Sequence[str], done: int) -> list[Id] | None:
     return list((done + 1 + np.arange(len(table)) + table.skipped).tolist())
 
 
-def labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Array:
+def spell_labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Array:
     """Reads each row's label, or None for an empty cell. `unified` respells slips of the pen."""
-    codes, ids = keys(table, names)
+    codes, ids = encode_ids(table, names)
     texts = [None if id in (None, "") else label_text(id) for id in ids]
     if unified:
         counts = zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True)
@@ -149,7 +154,7 @@ def labels(table: Table, names: Sequence[str], *, unified: bool = False) -> Arra
     return np.array(texts, object)[codes]
 
 
-def strings(column: pa.Array) -> list[str]:
+def list_strings(column: pa.Array) -> list[str]:
     """Gives every cell as it is spelled. An empty one is ""."""
     cells = column.to_pylist()
     if is_text(column) and not column.null_count:
@@ -239,7 +244,7 @@ def read_ticks(table: Table, name: str) -> Array | None:
     """Reads a column of 0 and 1, or of true and false, as bool [rows]. None for any other."""
     if is_nested(table[name]) or len(table[name][:50].unique()) > len(TICKS):
         return None
-    codes, cells = keys(table, [name])
+    codes, cells = encode_ids(table, [name])
     spelled = (normalize_label(str(cell or "")) for cell in cells)
     found = [TICKS.get(f"{number:g}" if np.isfinite(number) else text) for number, text in spelled]
     return None if None in found else np.array(found, bool)[codes]
@@ -259,7 +264,58 @@ def join_label_columns(table: Table, names: Sequence[str]) -> Table:
         codes = np.arange(len(table))
         sets = [list(map(label_text, cell or ())) for cell in column.to_pylist()]
     else:
-        codes, cells = keys(table, names)
+        codes, cells = encode_ids(table, names)
         sets = [split_labels("" if cell is None else label_text(cell)) for cell in cells]
     kept = {name: column for name, column in table.columns.items() if name not in names[1:]}
     return replace(table, columns=kept | {names[0]: texts_at(list(map(join_labels, sets)), codes)})
+
+
+def choose_kept_columns(
+    table: Table, reading: Reading, id: Sequence[str]
+) -> PassthroughColumns | None:
+    """Names what goes back with the answers, from a file's first piece. None if nothing does.
+
+    The columns have no cells yet: `copy_kept_cells` gives them those of each piece.
+    """
+    id_type = table.stored_types.get(id[0]) if len(id) == 1 else None
+    if not reading.keep and len(id) < 2 and id_type in (None, pa.int64(), pa.large_string()):
+        return None
+    kept = dict.fromkeys(name for flag in reading.keep for name in table.find_all(flag))
+    if list(id) == ["id"]:  # it comes back anyway
+        kept.pop("id", None)
+    return PassthroughColumns(kept, dict.fromkeys(id if len(id) > 1 else ()), id_type)
+
+
+def copy_kept_cells(
+    table: Table, chosen: PassthroughColumns | None, rows: Array | None = None
+) -> PassthroughColumns | None:
+    """Copies the chosen columns' cells in these rows, or in all."""
+    if chosen is None:
+        return None
+
+    def copy_cells(name: str) -> pa.Array:
+        column = get_flat_column(table, name)
+        column = column if rows is None else column.take(as_arrow(rows))
+        if pa.types.is_floating(column.type):  # NaN is an empty cell
+            column = pc.if_else(pc.is_nan(column), pa.nulls(len(column), column.type), column)
+        return restore_type(column, table.stored_types.get(name))
+
+    kept, id_parts = (
+        {name: copy_cells(name) for name in g} for g in (chosen.kept, chosen.id_parts)
+    )
+    return replace(chosen, kept=kept, id_parts=id_parts)
+
+
+def take_carried(carried: PassthroughColumns, rows: Array) -> PassthroughColumns:
+    indices, groups = as_arrow(rows), (carried.kept, carried.id_parts)
+    kept, id_parts = ({name: cells.take(indices) for name, cells in g.items()} for g in groups)
+    return replace(carried, kept=kept, id_parts=id_parts)
+
+
+def newest_rows(offsets: Array, moments: Array | None) -> Array:
+    """Finds each series' latest row, or without times its last. A series with no rows gets any."""
+    lasts = (offsets[1:] - 1).clip(0)
+    if moments is None:
+        return lasts
+    series = np.arange(len(lasts)).repeat(np.diff(offsets))
+    return np.asarray(np.lexsort((moments, series))[lasts])

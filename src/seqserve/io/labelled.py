@@ -18,13 +18,21 @@ from ..core.items import Id
 from ..core.panel import offsets_of
 from ..core.signals import Signals
 from ..core.times import Times
-from .cells import item_ids, join_label_columns, keys, labels, row_ids, unify
+from .cells import (
+    choose_kept_columns,
+    copy_kept_cells,
+    encode_ids,
+    item_ids,
+    join_label_columns,
+    row_ids,
+    spell_labels,
+    unify,
+)
 from .formats.reading import holds_parts, read_pieces, read_table
 from .formats.sequence_files import READERS
 from .formats.streams import format_suffix, list_files
-from .numbers import holds_numbers, numbers, record_faults
+from .numbers import holds_numbers, parse_numbers, record_faults
 from .options import WINDOWS_A_STEP, Body, Expected, Reading, Source
-from .passthrough import choose_kept_columns, copy_kept_cells
 from .recordings import Recordings, Sequences, cut_windows, join_alike, join_recordings
 from .roles import (
     Roles,
@@ -283,15 +291,15 @@ def read_label_sets(
 def read_labels(table: Table, roles: Roles, expected: Expected, *, unified: bool = False) -> Array:
     """Gives [rows] of str or None. A number is read as values are, and then spelled plainly."""
     if not (expected.numeric and expected.labelled and roles.label):
-        return labels(table, roles.label, unified=unified)
-    targets = numbers(table, roles.label)[:, 0]
+        return spell_labels(table, roles.label, unified=unified)
+    targets = parse_numbers(table, roles.label)[:, 0]
     return np.where(np.isnan(targets), np.array(None), targets.astype(str).astype(object))
 
 
 def read_lists(table: Table, roles: Roles) -> Iterator[Recordings]:
     """Reads cells that hold what a request's `values` would: from JSON, Parquet or a data frame."""
     column = table[roles.values[0]]
-    classes, ids = labels(table, roles.label), row_ids(table, roles.id).tolist()
+    classes, ids = spell_labels(table, roles.label), row_ids(table, roles.id).tolist()
     if found := read_plain_lists(column, classes, ids):
         return iter([found])
     cells = column.to_pylist()
@@ -349,7 +357,7 @@ def read_rows(table: Table, roles: Roles, expected: Expected, done: int = 0) -> 
         later = table.names[table.names.index(names[0]) :]
         names = [name for name in later if name not in roles.label + roles.id]
     faults: dict[int, str] = {}
-    grid = numbers(table, names, record_faults(faults, np.arange(len(table))))
+    grid = parse_numbers(table, names, record_faults(faults, np.arange(len(table))))
     groups = group_channels(names)
     return Recordings.from_grid(
         grid[:, np.array(list(groups.values())).T] if groups else grid[..., None],
@@ -362,12 +370,12 @@ def read_rows(table: Table, roles: Roles, expected: Expected, done: int = 0) -> 
 
 def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected) -> Recordings:
     """Reads one step a row. Sequences are in the order of their first rows, and steps by time."""
-    codes, ids = keys(table, roles.id)
+    codes, ids = encode_ids(table, roles.id)
     if roles.id and None in ids:
         row = table.rows[(codes == ids.index(None)).argmax()]
         raise InputError(f"Row {row} has no {quote_names(roles.id)}. Fill it in.")
     faults: dict[int, str] = {}
-    values = numbers(table, roles.values, record_faults(faults, codes))
+    values = parse_numbers(table, roles.values, record_faults(faults, codes))
     times = read_step_times(table.select(roles.time), reading) if roles.time else None
     moments = table.rows if times is None else times.instants
     rising = np.where(codes[1:] == codes[:-1], moments[1:] > moments[:-1], codes[1:] > codes[:-1])
@@ -417,7 +425,7 @@ def read_step_times(table: Table, reading: Reading) -> Times:
     name, *others = table.names
     if others or reading.date_format or not holds_numbers(table[name]):
         return table_times(table, reading)
-    steps = numbers(table, [name])[:, 0]
+    steps = parse_numbers(table, [name])[:, 0]
     if np.isnan(steps).any():
         raise InputError(f"Row {table.rows[np.isnan(steps).argmax()]} has no {name!r}. Fill it in.")
     return Times.from_naive(steps)

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
-from .cells import encode_cells, strings
+from .cells import encode_cells, list_strings
 from .table import Remarks, Table, as_arrow, as_numpy, is_text, text_array
 
 MISSING = frozenset(
@@ -113,7 +113,7 @@ def record_faults(faults: dict[int, str], items: Array) -> OnFault:
     return note
 
 
-def numbers(table: Table, names: Sequence[str], on_fault: OnFault = raise_first) -> Floats:
+def parse_numbers(table: Table, names: Sequence[str], on_fault: OnFault = raise_first) -> Floats:
     """Reads [rows, names], with NaN where a cell is missing or bad. It may be a read-only view."""
     columns = [table[name] for name in names]
     if len(columns) > MANY_COLUMNS and len({column.type for column in columns}) == 1:
@@ -195,7 +195,7 @@ def parse_spellings(cells: pa.Array, table: Table, name: str) -> tuple[Floats, A
     missing, kinds = as_numpy(cells.is_null()), np.full(len(cells), "", "U6")
     if (signed := ~missing & ~match_cells(cells, r"-?[0-9.,]+")).any():
         mask = as_arrow(signed)
-        texts = strings(cells.filter(mask))
+        texts = list_strings(cells.filter(mask))
         kinds[signed] = list(map(classify_cell, texts))
         cells = pc.replace_with_mask(cells, mask, text_array(list(map(strip_signs, texts))))
     fits = {mark: match_cells(cells, spelling.pattern) for mark, spelling in SPELLINGS.items()}
@@ -273,7 +273,7 @@ def holds_numbers(column: pa.Array) -> bool:
             if not column[:20].cast(pa.float64()).null_count:
                 return True
         if not (cells := first_cells(column, 20)):
-            return all(map(is_missing, strings(column[:20])))
+            return all(map(is_missing, list_strings(column[:20])))
         return 2 * sum(map(is_number, cells)) >= len(cells)
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
     return any(is_kind(column.type) for is_kind in kinds)

@@ -13,8 +13,8 @@ from ..core.errors import InputError
 from ..core.items import Examples, Id, PassthroughColumns, Roster, list_ids
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.signals import Signals, resample_panel
+from .cells import take_carried
 from .options import WINDOWS_A_STEP
-from .passthrough import take_carried
 from .table import PIECE_CELLS, quote_names, simplify_name
 
 SHORTEST_SHARE = 0.25  # of a window, for one at the start of a recording

@@ -13,15 +13,15 @@ from ..core.errors import InputError
 from .cells import (
     SEPARATORS,
     count_distinct,
+    encode_ids,
     is_unique,
-    keys,
     label_text,
+    list_strings,
     normalize_label,
     read_ticks,
     row_codes,
-    strings,
 )
-from .numbers import holds_numbers, is_empty, is_missing, numbers
+from .numbers import holds_numbers, is_empty, is_missing, parse_numbers
 from .options import Expected, Reading
 from .table import Table, as_arrow, as_numpy, is_nested, is_text, quote_names, simplify_name
 
@@ -79,9 +79,9 @@ class Roles:
 def role_columns(
     table: Table, flag: str | None, trained: Sequence[str] = (), usual: Iterable[str] = ()
 ) -> Names:
-    """Finds one role's columns. A flag holds one name, or several with commas between them."""
+    """Finds one role's columns: by its flag, else as in training, else by a usual name."""
     if flag:
-        return tuple(map(table.find, [flag] if table.match(flag) else flag.split(",")))
+        return table.find_all(flag)
     if found := known_columns(table, trained):
         return found
     name = table.match(*usual)
@@ -125,7 +125,7 @@ def is_counter(table: Table, name: str) -> bool:
     """Whether a column only numbers the rows, up or down."""
     if simplify_name(name) not in COUNTERS or len(table) < 2 or not holds_numbers(table[name]):
         return False
-    steps = np.diff(numbers(table, [name])[:, 0])
+    steps = np.diff(parse_numbers(table, [name])[:, 0])
     return bool(((steps > 0).all() or (steps < 0).all()) and np.median(np.abs(steps)) == 1)
 
 
@@ -193,7 +193,7 @@ def find_row_counter(table: Table) -> Names:
     """Finds the unnamed first column that pandas and R write."""
     name, *others = table.names
     if table.header and name in ("1", "Unnamed: 0", "index") and others:
-        cells = strings(table[name][:100])
+        cells = list_strings(table[name][:100])
         if all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells):
             return (name,) if name != "1" or others[0] != "2" else ()
     return ()
@@ -278,7 +278,7 @@ def guess_label(table: Table, free: list[str], expected: Expected) -> str | None
     known = set(map(normalize_label, expected.labels))
 
     def fits(name: str) -> bool:
-        cells = [] if is_nested(table[name]) else keys(table, [name])[1]
+        cells = [] if is_nested(table[name]) else encode_ids(table, [name])[1]
         texts = (label_text(cell) for cell in cells if cell is not None)
         seen = {normalize_label(text) for text in texts if not is_missing(text)}
         if known and not expected.labelled:
@@ -325,7 +325,7 @@ def find_prose(table: Table) -> list[str]:
     sample = table.select(name for name in table.names[:50] if is_text(table[name]))
     sample = sample.take(np.arange(0, len(table), max(1, len(table) // 200)))
     for name, column in sample.columns.items():
-        cells = [cell[:200] for cell in strings(column) if cell]
+        cells = [cell[:200] for cell in list_strings(column) if cell]
         letters, size = sum(map(str.isalpha, "".join(cells))), sum(map(len, cells))
         worded = sum(" " in cell or not cell.isascii() for cell in cells) > len(cells) / 2
         varied = len(set(cells)) > len(cells) / 2 or size > PROSE_LENGTH * 2 * len(cells)
@@ -402,7 +402,9 @@ def find_label_sets(
         name
         for name in free.names
         if name != "values"
-        and (is_nested(table[name]) or any(map(SEPARATORS.search, strings(table[name][:2000]))))
+        and (
+            is_nested(table[name]) or any(map(SEPARATORS.search, list_strings(table[name][:2000])))
+        )
     ]
     if len(found := tuple(joined or free.names)) != 1:
         raise InputError(

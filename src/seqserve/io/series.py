@@ -21,12 +21,18 @@ from ..core.items import Id, Inputs, PassthroughColumns, Roster
 from ..core.panel import Columns, Panel, offsets_of, ranges
 from ..core.times import Times
 from ..core.windows import find_ends
-from .cells import item_ids, keys, labels
+from .cells import (
+    choose_kept_columns,
+    copy_kept_cells,
+    encode_ids,
+    item_ids,
+    newest_rows,
+    spell_labels,
+)
 from .formats.reading import read_table
 from .layout import Layout, find_likely_target, open_series
-from .numbers import first_cells, numbers, raise_first, record_faults
+from .numbers import first_cells, parse_numbers, raise_first, record_faults
 from .options import Reading, Source
-from .passthrough import choose_kept_columns, copy_kept_cells, newest_rows
 from .roles import known_columns
 from .table import Table, is_text, join_tables, quote_names, simplify_name
 from .time_columns import SeriesTimes, header_times
@@ -133,12 +139,12 @@ class PanelReader:
 
     def parse_pieces(self) -> Iterator[SeriesRows]:
         own, known, rows = self.layout.own, dict[Id, int](), 0
-        carried = list(chain(*self.carried or ()))
+        carried = [*self.carried.kept, *self.carried.id_parts] if self.carried else []
         compacts = (
             len(own.time) == 1 and not self.reading.date_format and own.time[0] not in carried
         )
         for number, table in enumerate(self.pieces):
-            series, ids = keys(table, own.id)
+            series, ids = encode_ids(table, own.id)
             if own.id and None in ids:
                 row = table.rows[(series == ids.index(None)).argmax()]
                 raise InputError(
@@ -150,7 +156,7 @@ class PanelReader:
                 met = np.fromiter(map(known.__getitem__, ids), np.int32, len(ids))
                 self.last_piece[met], series = number, met.take(series)
             on_fault = record_faults(self.faults, series) if own.id else raise_first
-            values = numbers(table, own.channels, on_fault)
+            values = parse_numbers(table, own.channels, on_fault)
             others, types = table.select((*own.time, *own.categorical, *carried)), {}
             if compacts and (times := parse_iso_column(table[own.time[0]])) is not None:
                 others.columns[own.time[0]], types[own.time[0]] = times, times.type
@@ -211,7 +217,7 @@ class PanelReader:
         offsets = rows.series.searchsorted(np.arange(first, stop + 1, dtype=np.int32))
         named = dict(zip(columns.channels, rows.values.T, strict=True))
         for name, mine in zip(columns.categorical, own.categorical, strict=False):
-            named[name] = labels(rows.table, [mine], unified=True)
+            named[name] = spell_labels(rows.table, [mine], unified=True)
         values = rows.values
         if columns.targets != columns.channels:
             values = np.column_stack([named[name] for name in columns.targets])
@@ -238,7 +244,7 @@ class PanelReader:
                 else table.names[len(layout.labels) :] or layout.steps[:1]
             )
             places = np.arange(len(table))
-            grid = numbers(table, steps, record_faults(self.faults, done + places))
+            grid = parse_numbers(table, steps, record_faults(self.faults, done + places))
             seen = ~np.isnan(grid)
             for place in np.flatnonzero(~seen.any(1)).tolist():
                 message = f"Row {table.rows[place]} has no values. Fill it, or delete it."

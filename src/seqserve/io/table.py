@@ -272,6 +272,10 @@ class Table:
             )
         return found
 
+    def find_all(self, flag: str) -> tuple[str, ...]:
+        """Finds a flag's columns. It holds one name, or several with commas between them."""
+        return tuple(map(self.find, [flag] if self.match(flag) else flag.split(",")))
+
 
 def gather_parts(parts: Iterable[Part], count_cells: Callable[[Part], int]) -> Iterator[list[Part]]:
     """Gathers small parts into pieces: each has a fixed cost, and the first shows the layout."""

@@ -12,14 +12,23 @@ from ..core.arrays import Array
 from ..core.console import progress
 from ..core.errors import InputError
 from ..core.items import Corpus, Roster, Texts
-from .cells import item_ids, join_label_columns, join_labels, labels, split_labels, strings, unify
+from .cells import (
+    choose_kept_columns,
+    copy_kept_cells,
+    item_ids,
+    join_label_columns,
+    join_labels,
+    list_strings,
+    spell_labels,
+    split_labels,
+    unify,
+)
 from .formats.delimited import COMMENT
 from .formats.header import SAMPLE_ROWS, TITLE_ROWS
 from .formats.reading import TABLE_SUFFIXES, holds_parts, read_pieces, read_table
 from .formats.streams import find_format, format_suffix, open_text
 from .numbers import holds_numbers
 from .options import Body, Reading, Source
-from .passthrough import choose_kept_columns, copy_kept_cells
 from .roles import (
     PROSE_LENGTH,
     TEXT_PAIRS,
@@ -138,7 +147,7 @@ def read_text_columns(source: Source, reading: Reading) -> Iterator[tuple[Texts,
 
 def take_texts(table: Table, roles: Roles) -> list[Array]:
     """Takes the column of texts, and that of their pairs if there is one."""
-    return [np.array(strings(table[name]), object) for name in (*roles.text, *roles.pair)]
+    return [np.array(list_strings(table[name]), object) for name in (*roles.text, *roles.pair)]
 
 
 def strip_lines(file: Iterable[str]) -> Iterator[str]:
@@ -179,7 +188,7 @@ def read_labelled_texts(
             table = join_label_columns(table, label)
         else:
             label = find_text_label(table, reading, columns)
-        given = labels(table, label[:1] if multi_label else label).tolist()
+        given = spell_labels(table, label[:1] if multi_label else label).tolist()
         first = join_labels(split_labels(label[0])) if multi_label else label[0]
         if not table.header or reading.label or len(label) > 1 or first not in given:
             break  # otherwise that "header" is the first example

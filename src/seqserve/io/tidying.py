@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.errors import InputError
-from .cells import encode_cells, row_ids, strings
+from .cells import encode_cells, list_strings, row_ids
 from .dates import MONTH_NUMBERS
-from .numbers import blank_missing, holds_numbers, is_number, match_cells, numbers
+from .numbers import blank_missing, holds_numbers, is_number, match_cells, parse_numbers
 from .options import Reading
 from .roles import other_columns
 from .table import Table, as_arrow, as_numpy, is_text, quote_names, texts_at
@@ -79,11 +79,13 @@ def is_data(cell: pa.Array) -> bool:
     """Whether this one cell holds a number or a date."""
     if not is_text(cell):
         return not cell.null_count
-    return is_number(text := strings(cell)[0]) or looks_like_date(text)
+    return is_number(text := list_strings(cell)[0]) or looks_like_date(text)
 
 
 def warn_of_notes(table: Table, row: int) -> None:
-    text = next(filter(None, (strings(each[row : row + 1])[0] for each in table.columns.values())))
+    text = next(
+        filter(None, (list_strings(each[row : row + 1])[0] for each in table.columns.values()))
+    )
     message = f"Notes such as {text[:40]!r} in row {table.rows[row]} were left out."
     table.remarks.warn("notes", message)
 
@@ -93,7 +95,7 @@ def drop_top_notes(table: Table) -> Table:
     column = table[table.names[0]]
     if not (table.header and is_text(column)) or len(table.columns) < 2:
         return table
-    cells = strings(column[: NOTE_ROWS + 3])
+    cells = list_strings(column[: NOTE_ROWS + 3])
     count = next((row for row, cell in enumerate(cells) if re.search(r"\d", cell)), 0)
     timed = (looks_like_date(cell) or re.fullmatch(YEAR, cell) for cell in cells[count:])
     if not 2 <= count <= len(cells) - 3 or not all(timed) or not all(cells[:count]):
@@ -112,7 +114,9 @@ def drop_end_notes(table: Table) -> Table:
             break
         end -= 1
     for row in range(end, len(table)):  # notes follow a blank line, or are a lone phrase
-        texts = [text for each in columns[:NOTE_COLUMNS] if (text := strings(each[row:][:1])[0])]
+        texts = [
+            text for each in columns[:NOTE_COLUMNS] if (text := list_strings(each[row:][:1])[0])
+        ]
         lone = len(texts) == 1 and re.search("[ :]|__", texts[0])
         if texts and (lone or table.rows[row] > table.rows[row - 1] + 1):
             warn_of_notes(table, row)
@@ -125,7 +129,7 @@ def drop_total_row(table: Table) -> Table:
     column = table[table.names[0]]
     if len(table) < 3 or len(table.columns) < 2 or not is_text(column):
         return table
-    before, last = strings(column[-2:])
+    before, last = list_strings(column[-2:])
     if not (TOTAL.fullmatch(last) and (looks_like_date(before) or re.fullmatch(YEAR, before))):
         return table
     table.remarks.warn("notes", f"The row of totals, row {table.rows[-1]}, was left out.")
@@ -135,7 +139,7 @@ def drop_total_row(table: Table) -> Table:
 def keep_finest_periods(table: Table) -> Table:
     """Keeps the finest of years, quarters and months that share a column, as in the ONS's files."""
     column = table[table.names[0]]
-    if not is_text(column) or not re.fullmatch(r"\d{4}( Q\d)?", strings(column[:1])[0]):
+    if not is_text(column) or not re.fullmatch(r"\d{4}( Q\d)?", list_strings(column[:1])[0]):
         return table
     kinds = {kind: match_cells(column, pattern) for kind, pattern in PERIODS.items()}
     finest, *others = [kind for kind, rows in kinds.items() if rows.sum() > 1] or [""]
@@ -174,13 +178,13 @@ def find_grid(table: Table) -> Grid | None:
         months = {name: count for count, name in enumerate(numbered)}
         edge = list(filter(None, [table.match("year")]))
     for name in other_columns(table.select(edge), months) if months else ():
-        cells = strings(table[name][:20])
+        cells = list_strings(table[name][:20])
         if 2 * sum(bool(re.fullmatch(YEAR, cell)) for cell in cells) > len(cells):
             return Grid(name, "year", months)
     years = count_years(names)
     are_years = len(set(years.values())) == len(years) > 1  # unlike 2024-01 and 2024-02
     for name in other_columns(table.select(edge), years) if are_years else ():
-        if count_months(strings(table[name][:200])):
+        if count_months(list_strings(table[name][:200])):
             return Grid(name, "month", years)
     clocks = {name: name for name in names if CLOCK.fullmatch(name)}
     hours = {name: int(found[1]) for name in names if (found := HOUR.fullmatch(name))}
@@ -195,7 +199,7 @@ def find_grid(table: Table) -> Grid | None:
 def unfold_grid(table: Table, grid: Grid) -> Table:
     """Makes a row of each filled cell of a grid. Its totals, down or across, are left out."""
     steps, (codes, distinct) = list(grid.across), encode_cells(table[grid.down])
-    texts = [*strings(distinct), ""]
+    texts = [*list_strings(distinct), ""]
     if grid.part == "date":
         down = {text: 0 for text in texts if re.search(r"\d", text)}
     else:
@@ -204,7 +208,7 @@ def unfold_grid(table: Table, grid: Grid) -> Table:
     if not kept.all():
         warn_of_notes(table, int(kept.argmin()))
     table, codes = table.take(np.flatnonzero(kept)), codes[kept]
-    values, across = numbers(table, steps), grid.across
+    values, across = parse_numbers(table, steps), grid.across
     rows, places = np.nonzero(~np.isnan(values))
     if grid.part == "date":
         columns = {

@@ -10,10 +10,17 @@ import pyarrow as pa
 from ..core.arrays import LARGEST, Array
 from ..core.errors import InputError, quote_value
 from ..evaluate.items import respell
-from ..io.cells import join_label_columns, join_labels, keys, label_text, labels, split_labels
+from ..io.cells import (
+    encode_ids,
+    join_label_columns,
+    join_labels,
+    label_text,
+    spell_labels,
+    split_labels,
+)
 from ..io.formats.frames import from_cells
 from ..io.layout import find_time
-from ..io.numbers import holds_numbers, is_empty, numbers
+from ..io.numbers import holds_numbers, is_empty, parse_numbers
 from ..io.options import Reading
 from ..io.roles import (
     SERIES_IDS,
@@ -106,7 +113,7 @@ def read_actuals(
 
 
 def read_ids(table: Table, names: Names) -> pa.Array:
-    codes, ids = keys(table, names)
+    codes, ids = encode_ids(table, names)
     if names and None in ids:
         row = table.rows[(codes == ids.index(None)).argmax()]
         raise InputError(f"Row {row} has no {quote_names(names)}. Give the id of its answer.")
@@ -137,7 +144,7 @@ def read_labels(
         )
     if is_nested(table[name]):
         raise InputError(f"{model} gives an item one label, and {name!r} holds lists.")
-    codes, distinct = keys(table, [name])
+    codes, distinct = encode_ids(table, [name])
     cells = ["" if cell is None else label_text(cell).strip(" ") for cell in distinct]
     if is_set:
         cells = [join_labels(sorted({*respell(split_labels(cell), known)})) for cell in cells]
@@ -148,7 +155,7 @@ def read_labels(
 
 
 def read_numbers(table: Table, names: list[str]) -> Array:
-    values = numbers(table, names)
+    values = parse_numbers(table, names)
     if len(large := np.argwhere(np.abs(values) > LARGEST)):
         row, column = large[0]
         raise InputError(
@@ -213,7 +220,7 @@ def read_steps(
     targets = choose_targets(own, list(map(table.find, reading.target)), known, bool(channel))
     values, rows = read_numbers(table, targets), np.arange(len(table)).repeat(len(targets))
     if channel:
-        given = labels(table, [channel])
+        given = spell_labels(table, [channel])
         is_lone = not any(known.values()) and len(set(given)) == 1
         names = pa.array(np.where(is_lone, "", given), TEXT).fill_null("")
     else:
