@@ -250,15 +250,15 @@ class CudaGraph(Graph):
         parts: list[Value],
         layout: Layout[Value],
         bias: Bias,
-        queries: Value,
-        keys: Value,
+        positions: tuple[Value, Value],
+        whole: bool,
     ) -> Value:
         """With a window, each group of queries reads only the keys that it can reach.
 
         So memory grows with the length alone.
         """
-        if not block.window or queries is not keys or isinstance(bias, tuple):
-            return super().attend_by_position(block, parts, layout, bias, queries, keys)
+        if not (block.window and whole) or isinstance(bias, tuple):
+            return super().attend_by_position(block, parts, layout, bias, positions, whole)
         heads, first = block.heads, block.config.global_tokens
         visible = layout.key_mask or self.value(np.True_).expand(parts[1].shape(end=2))
         visible = visible & mark_real(parts[1], layout.lengths) if layout.lengths else visible

@@ -258,18 +258,18 @@ class Graph(Builder):
     ) -> Value:
         """With `queries` (int32 [batch, n]), it computes only those positions."""
         source = memory or self.enter(block, x)
-        asking = keys = source.count(1)[None]
-        if memory or queries:
-            asking = queries.cast(np.int64) if queries else x.count(1)[None]
+        asking = queries.cast(np.int64) if queries else x.count(1)[None]
+        keys = source.count(1)[None]
+        if whole := not (memory or queries):
+            q, k, v = self.project(source, block.query, block.key, block.value)
+        else:
             x = x.take_along(asking[:, :, None].expand(1, 1, x.size(2)), 1) if queries else x
             (q,) = self.project(self.enter(block, x), block.query)
             k, v = self.project(source, block.key, block.value)
-        else:
-            q, k, v = self.project(source, block.query, block.key, block.value)
         if block.rotary:
             q, k = self.rotate(block, source, (q, asking), (k, keys))
         layout = Layout(layout.lengths, layout.key_mask)
-        mixed = self.attend_by_position(block, [q, k, v], layout, bias, asking, keys)
+        mixed = self.attend_by_position(block, [q, k, v], layout, bias, (asking, keys), whole)
         return self.leave(block, x, mixed, block.out)
 
     def lone_cross_block(
@@ -310,11 +310,14 @@ class Graph(Builder):
         parts: list[Value],
         layout: Layout[Value],
         bias: Bias,
-        queries: Value,
-        keys: Value,
+        positions: tuple[Value, Value],
+        whole: bool,
     ) -> Value:
-        """Mixes q, k and v. `queries` and `keys` are their positions, each [batch or 1, n]."""
-        (q, k, v), heads = parts, block.heads
+        """Mixes q, k and v. `positions` are the queries' and the keys', each [batch or 1, n].
+
+        With `whole`, they are the same: every token attends to its own row.
+        """
+        (q, k, v), (queries, keys), heads = parts, positions, block.heads
         if isinstance(bias, tuple):
             tables = [q.like(each * heads.scale) for each in bias]
             by_head = split_heads(q, heads.number), split_heads(k, heads.number)
