@@ -19,13 +19,14 @@ from seqserve.evaluate.compare import Change, measure_changes
 from seqserve.evaluate.items import LabelledItems, digest_items
 from seqserve.evaluate.metrics import HIGHER_IS_BETTER, Clusters
 from seqserve.evaluate.scoring import Holdout
+from seqserve.evaluate.summary import find_best_baseline
 from seqserve.forecaster.task import ForecastTask
 from seqserve.kinds import signature_of
 from seqserve.model import Model, load
 from seqserve.promotion import promote
 from seqserve.runtime.bundle import LEARNED, Bundle, Manifest, read_learned, read_releases
 from seqserve.served import PIN, choose_versions, find_served
-from seqserve.task import Runner, Scores
+from seqserve.task import Runner
 
 # The noise of an ordinary retrain: a fall in a share of right answers, and a rise in an error as a
 # share of it. Each allowance below grows where few rows were scored.
@@ -81,29 +82,19 @@ def read_standing(manifest: Manifest) -> Standing | None:
     """Reads a version's stored validation scores. Gives None without any, or for an embedder."""
     if not (scores := manifest.validation_scores) or not scores["baselines"]:
         return None
-    if "windows" in scores:
-        return read_forecaster_standing(scores, sparse=bool(manifest.contract.get("sparse")))
-    name = next(each for each in ("rmse", "entity_f1", "accuracy") if each in scores)
-    (baseline,) = (each[name] for each in scores["baselines"].values())
-    own = scores[name]
-    ratio = divide(own, baseline) if name == "rmse" else divide(1 - own, 1 - baseline)
-    trained = (manifest.training or {}).get("items", 0)
-    return Standing(name, own, baseline, scores["items"], ratio, trained_items=trained)
-
-
-def read_forecaster_standing(scores: Scores, *, sparse: bool) -> Standing:
-    """Reads a backtest's scores. Mostly-zero series have a median of 0, so their mean is judged."""
-
-    def find_best(key: str) -> float:
-        return float(min(each[key] for each in scores["baselines"].values()))
-
-    count, units = scores["windows"], (scores["horizon"], scores["scaled"])
-    if sparse:
-        own, best = scores["mean_mse"] ** 0.5, find_best("mse") ** 0.5
-        return Standing("rmse", own, best, count, divide(own, best), units)
-    key = "mae" if scores["mase"] is None else "mase"
-    ratio = divide(scores[key], find_best(key))
-    return Standing("mae", scores["mae"], find_best("mae"), count, ratio, units)
+    name = next(each for each in ("rmse", "entity_f1", "accuracy", "mae") if each in scores)
+    own, best = scores[name], find_best_baseline(scores, name)[1]
+    ratio = divide(1 - own, 1 - best) if name in HIGHER_IS_BETTER else divide(own, best)
+    if "windows" not in scores:
+        trained = (manifest.training or {}).get("items", 0)
+        return Standing(name, own, best, scores["items"], ratio, trained_items=trained)
+    if manifest.contract.get("sparse"):  # such series have a median of 0, so the mean is judged
+        own, best = scores["mean_mse"] ** 0.5, find_best_baseline(scores, "mse")[1] ** 0.5
+        name, ratio = "rmse", divide(own, best)
+    elif scores["mase"] is not None:
+        ratio = divide(scores["mase"], find_best_baseline(scores, "mase")[1])
+    units = scores["horizon"], scores["scaled"]
+    return Standing(name, own, best, scores["windows"], ratio, units)
 
 
 def divide(error: float, baseline: float) -> float:
@@ -157,7 +148,7 @@ def try_steps(
     left = replace(holdout, spans=replace(spans, starts=np.minimum(starts, spans.stops)))
     if not len(left.windows):
         return None
-    old = left.for_model(panel, spec.context).cluster(served)
+    old = left.adapt_to_model(panel, spec.context).cluster(served)
     new = left.cluster(holdout.before_refit or candidate)
     return make_trial(old, new, *(int((x.stops - x.starts).sum()) for x in (left.spans, spans)))
 

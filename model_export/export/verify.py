@@ -112,22 +112,22 @@ class Reference:
         return results
 
     def error(self, run: Run) -> float:
-        return relative_error(self.run_batched(run), self.outputs)
+        return measure_error(self.run_batched(run), self.outputs)
 
     def check_batch_independence(self, run: Run, name: str) -> None:
-        error = relative_error(self.run_batched(run), self.run_alone(run))
+        error = measure_error(self.run_batched(run), self.run_alone(run))
         if not error <= BATCH_TOLERANCE:
             raise ExportError(f"{name} answers differently alone and in a batch, by {error:.2g}.")
 
 
-def flatten(outputs: Sequence[Tensors]) -> np.ndarray:
+def join_outputs(outputs: Sequence[Tensors]) -> np.ndarray:
     return np.concatenate([each[name].ravel() for each in outputs for name in sorted(each)])
 
 
-def relative_error(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+def measure_error(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
     """Measures the largest difference, relative to the outputs' scale (at least 1). NaN stays."""
-    wanted = flatten(expected)
-    return float(np.abs(flatten(actual) - wanted).max() / max(1.0, np.abs(wanted).max()))
+    wanted = join_outputs(expected)
+    return float(np.abs(join_outputs(actual) - wanted).max() / max(1.0, np.abs(wanted).max()))
 
 
 @dataclass

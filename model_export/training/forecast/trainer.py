@@ -16,6 +16,7 @@ from seqserve.core.console import progress
 from seqserve.core.errors import BundleError, InputError
 from seqserve.evaluate.backtest import Backtest
 from seqserve.evaluate.baselines import DESCRIPTIONS
+from seqserve.evaluate.summary import find_best_baseline
 from seqserve.forecaster.dataset import Cuts
 from seqserve.forecaster.spec import Training
 from seqserve.forecaster.task import ForecastTask
@@ -343,9 +344,9 @@ def write_verdicts(
     own, key = (scores["mean_mse"], "mse") if sparse else (scores["mase"], "mase")
     if own is None:
         return []
-    name, best = min(scores["baselines"].items(), key=lambda each: each[1][key])
-    figures = f"{key.upper()} {own:.4g} against {best[key]:.4g}"
-    if own >= best[key]:
+    name, best = find_best_baseline(scores, key)
+    figures = f"{key.upper()} {own:.4g} against {best:.4g}"
+    if own >= best:
         return [
             f"This model is not worth serving: it is no better than {DESCRIPTIONS[name]} "
             f"({figures}). Give it more history, more series or covariates, or use {ZERO_SHOT}."

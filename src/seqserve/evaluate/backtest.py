@@ -122,13 +122,13 @@ class Backtest:
     def baseline_scores(self) -> dict[str, Scores]:
         baselines = make_baselines(self.panel, self.season)
         totals = {name: Totals(POINT_METRICS) for name in baselines}
-        for windows in self.pieces():
+        for windows in self.cut_pieces():
             rows = self.tabulate(windows, np.zeros(()))
             for name, baseline in baselines.items():
                 totals[name].add(replace(rows, point=baseline(windows, self.horizon)))
         return {name: each.pool() for name, each in totals.items()}
 
-    def for_model(self, panel: Panel, context: int) -> "Backtest":
+    def adapt_to_model(self, panel: Panel, context: int) -> "Backtest":
         """Gives the same origins and baselines to a model with its own covariates and context."""
         own = replace(self, panel=panel, context=context, notes=[])
         own.windows = Windows.from_origins(
@@ -146,7 +146,7 @@ class Backtest:
         """Gives the graph's inputs for at most `count` windows, a row each."""
         return cast(ForecastTask, task).rows_of_each(self.spread(count), self.horizon)
 
-    def pieces(self) -> Iterator[Windows]:
+    def cut_pieces(self) -> Iterator[Windows]:
         """Yields all windows, in pieces of bounded size."""
         total = len(self.windows)
         if not total:
@@ -179,7 +179,7 @@ class Backtest:
 
     def forecast_all(self, model: Runner, pooled: Totals) -> Iterator[tuple[Windows, NumberRows]]:
         """Forecasts piece by piece, so the rows need not fit in memory, and adds them up."""
-        for windows in self.pieces():
+        for windows in self.cut_pieces():
             cast(ForecastTask, model.task).check(windows, self.horizon).roster.raise_first()
             pooled.add(rows := self.forecast(model, windows))
             yield windows, rows

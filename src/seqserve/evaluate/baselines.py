@@ -91,12 +91,12 @@ def croston(values: Floats, firsts: Array) -> Floats:
     previous = np.maximum(np.pad(rows + 1, (1, 0))[:-1], firsts[rows])
     opens = np.diff(firsts[rows], prepend=-1) > 0
     intervals = (clock[rows + 1] - clock[previous]).astype(np.float64)
-    rates = np.pad(smooth(values[rows], opens) / smooth(intervals, opens), (1, 0))
+    rates = np.pad(smooth_runs(values[rows], opens) / smooth_runs(intervals, opens), (1, 0))
     count = np.pad(sold.cumsum(), (1, 0))
     return np.where(count[1:] > count[firsts], rates[count[1:]], 0)
 
 
-def smooth(values: Floats, opens: Array) -> Floats:
+def smooth_runs(values: Floats, opens: Array) -> Floats:
     """Smooths exponentially, afresh where `opens`, as a scan over doubling distances."""
     carried = np.where(opens, 0, 1 - CROSTON_GAIN)
     levels = (1 - carried) * values

@@ -309,7 +309,7 @@ def read_shared_backtest(
         notes.append(OVERLAP.format(", ".join(used), advice))
     if unknown:
         notes.append(UNKNOWN.format(", ".join(unknown)))
-    backtests = [common.for_model(panels[name], spec.context) for name, spec in specs.items()]
+    backtests = [common.adapt_to_model(panels[name], specs[name].context) for name in specs]
     return backtests, [*common.notes, *notes], used
 
 

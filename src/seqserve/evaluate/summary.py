@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
 
 from ..runtime.bundle import GraphEntry
 from ..task import Scores
@@ -99,6 +101,14 @@ class Summary:
     baseline: str | None  # what the best one does
 
 
+def find_best_baseline(scores: Scores, key: str) -> tuple[str, Any]:
+    """Gives the name and the score of the best baseline in this score, or "" and None."""
+    theirs = key.removeprefix("mean_")  # a baseline's point is its mean too
+    rivals = [(name, each.get(theirs)) for name, each in (scores.get("baselines") or {}).items()]
+    defined = (each for each in rivals if each[1] is not None)
+    return (min if key in ERRORS else max)(defined, key=itemgetter(1), default=("", None))
+
+
 def summarize_scores(scores: Scores, *, sparse: bool = False) -> Summary:
     """Judges the scores against the best baseline's. It uses only numbers, so no data shows.
 
@@ -110,14 +120,8 @@ def summarize_scores(scores: Scores, *, sparse: bool = False) -> Summary:
     is_backtest = "windows" in scores
     key = "macro_f1" if "micro_f1" in keys else keys[0]
     key = "mean_mse" if sparse and "mean_mse" in keys else key
-    theirs, sign = key.removeprefix("mean_"), 1 if key in ERRORS else -1
-    rivals = {
-        name: each
-        for name, each in (scores.get("baselines") or {}).items()
-        if each.get(theirs) is not None
-    }
-    name = min(rivals, key=lambda name: sign * rivals[name][theirs], default="")
-    best = rivals.get(name, {})
+    name, rival = find_best_baseline(scores, key)
+    best = scores["baselines"][name] if name else {}
     baseline = BASELINES.get(name, name.replace("_", " ")) if name else None
     if name == "mean" and not is_backtest:
         baseline = "always answering the mean"
@@ -131,7 +135,7 @@ def summarize_scores(scores: Scores, *, sparse: bool = False) -> Summary:
         )
         for each in sorted(keys, key=lambda each: each != key)
     ]
-    verdict = write_verdict(scores, key, best.get(theirs), baseline)
+    verdict = write_verdict(scores, key, rival, baseline)
     return Summary(verdict, describe_basis(scores, baseline), rows, key, baseline)
 
 
