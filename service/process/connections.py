@@ -1,8 +1,8 @@
 """A worker's sockets: binding the port, accepting connections, and speaking HTTP/1.1 on them.
 
 httptools parses, and `Connection` hands each request to the application as ASGI. A general server
-such as uvicorn spends a task, a timer, an event and two writes on each request, which add about a
-fifth to a small request's CPU. It also has no way to hang up on a client that stalls.
+such as uvicorn spends a task, a timer, an event and two writes on each request, which under load
+add 15 to 20% to a small request's CPU. It also has no way to hang up on a client that stalls.
 """
 
 import asyncio
