@@ -19,7 +19,8 @@ import seqserve
 from seqserve.core.arrays import Array, Tensors
 from seqserve.core.panel import offsets_of, pad_rows
 from seqserve.encoder.input import NO_EXIT
-from seqserve.encoder.text import TextInput, join_lists
+from seqserve.encoder.text import TextInput
+from seqserve.encoder.tokens import join_lists
 from seqserve.runtime import kernels
 
 from .hardware import cpu_name, hold_peers

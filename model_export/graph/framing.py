@@ -17,7 +17,7 @@ from seqserve.core.arrays import Array, Floats, Tensors
 from seqserve.encoder.image import ImageContract
 from seqserve.encoder.input import ANY_EXIT, NO_EXIT, EncoderContract
 from seqserve.encoder.series import SeriesContract, Statistics
-from seqserve.encoder.text import TextContract
+from seqserve.encoder.tokens import TextContract
 from seqserve.runtime.plan import Rows
 
 from .builder import Port, Shape, Value, concat, operator

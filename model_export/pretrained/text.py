@@ -15,7 +15,8 @@ from seqserve.encoder.embed import EMBED
 from seqserve.encoder.entities import ENTITIES
 from seqserve.encoder.input import Target
 from seqserve.encoder.regress import REGRESS
-from seqserve.encoder.text import TextContract, TextInput
+from seqserve.encoder.text import TextInput
+from seqserve.encoder.tokens import TextContract
 from seqserve.task import Route
 
 from ..blocks import EncoderConfig

@@ -15,7 +15,7 @@ from seqserve.core.arrays import Array
 from seqserve.core.errors import InputError, TooLargeError, quote_value
 from seqserve.core.record import validate_record
 from seqserve.encoder.candidates import normalize, sigmoid, softmax
-from seqserve.encoder.text import WINDOW_ADVICE
+from seqserve.encoder.tokens import WINDOW_ADVICE
 from seqserve.io.answers import Answers, WarningSummary
 from seqserve.runtime.plan import BATCH_TOKENS
 

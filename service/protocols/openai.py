@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, SkipValidation
 
 from seqserve.core.errors import InputError
 from seqserve.encoder.embed import EMBED
-from seqserve.encoder.text import WINDOW_ADVICE
+from seqserve.encoder.tokens import WINDOW_ADVICE
 
 from ..engine.limits import Outcome, Question
 from ..engine.loaded import LoadedModel

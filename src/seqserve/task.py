@@ -25,6 +25,7 @@ MOST_LISTED = 12  # names in a line for a person
 
 Facts = dict[str, str]  # for a person, by a short heading
 Scores = dict[str, Any]
+ItemField = Literal["sequences", "texts", "images"]  # where a request has its items
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class Task(Reader):
     kind: str  # this and the next are stored in the manifest, as `kind` and `task`
     serves: str
     route: str  # the one that `predict` and `evaluate` take
-    field: ClassVar[Literal["sequences", "texts", "images"]]
+    field: ClassVar[ItemField]
     answer_column: ClassVar[str] = "label"  # the name that the y of `(X, y)` takes in a table
     Contract: ClassVar[type[Contract]]
     block_tokens = BATCH_TOKENS  # padded tokens in a block of rows; a GPU measures its own

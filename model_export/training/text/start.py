@@ -17,7 +17,8 @@ from seqserve.core.items import Corpus
 from seqserve.core.record import Record
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.entities import ENTITIES
-from seqserve.encoder.text import TextContract, TextInput
+from seqserve.encoder.text import TextInput
+from seqserve.encoder.tokens import TextContract
 from seqserve.io.entities import OUTSIDE
 from seqserve.kinds import open_task
 from seqserve.task import Route

@@ -1,7 +1,7 @@
 """Labels that come with a request, scored with no training by an NLI model or an embedder.
 
-Either one is made to look like a classifier of those labels: its task gets their contract, and its
-runs give their logits. So windows, segments and explanations need no code here.
+Either one is made to look like a classifier of those labels: a copy of its encoder gets their
+contract, and gives their logits. So windows, segments and explanations need no code here.
 """
 
 from abc import abstractmethod
@@ -14,11 +14,11 @@ import numpy as np
 
 from ..core.arrays import Array, Floats, Tensors
 from ..core.errors import InputError, quote_value
-from ..core.items import Texts
+from ..core.items import Roster, Texts
 from ..core.panel import offsets_of, pad_rows
 from ..runtime.plan import Runs, blocks
-from .input import NO_EXIT, Encoded, Gather, Input
-from .text import TextInput, join_lists
+from .input import NO_EXIT, Encoded, Encoder, Gather
+from .tokens import TextEncoder, join_lists
 from .windows import WindowOptions
 
 HYPOTHESIS = "This example is {}."  # as in transformers' pipeline
@@ -27,7 +27,7 @@ SHARPNESS = 20  # cosines times this are logits, as in sentence-transformers' tr
 NEIGHBOURS, CROWDING = 5, 0.2  # a label loses this share of its mean cosine with its nearest ones
 CACHED_SETS = 8  # of labels, whose vectors each model keeps
 
-_vectors: WeakKeyDictionary[Input, dict[tuple[str, ...], tuple[Floats, Floats]]]
+_vectors: WeakKeyDictionary[Encoder, dict[tuple[str, ...], tuple[Floats, Floats]]]
 _vectors = WeakKeyDictionary()
 
 
@@ -36,12 +36,12 @@ def find_entailment(labels: Sequence[str]) -> int | None:
     return next((n for n, name in enumerate(labels) if name.lower().startswith("entail")), None)
 
 
-class Candidates(TextInput):
-    """A model's task for one request, as a classifier of that request's labels."""
+class Candidates(TextEncoder):
+    """A model's encoder for one request, as a classifier of that request's labels."""
 
-    def __init__(self, model: TextInput, labels: Sequence[str], independent: bool) -> None:
+    def __init__(self, model: TextEncoder, labels: Sequence[str], independent: bool) -> None:
         vars(self).update(vars(model))  # it shares the tokenizer
-        self.model = model
+        self.model, self.block_tokens = model, model.block_tokens
         changes = {"labels": tuple(labels), "thresholds": (0.5,) * len(labels) * independent}
         self.contract = model.contract.model_copy(update=changes | {"temperature": 1.0})
 
@@ -61,7 +61,7 @@ class Hypotheses(Candidates):
     """An NLI model reads each text with each label's hypothesis, and says whether that follows."""
 
     def __init__(
-        self, model: TextInput, labels: Sequence[str], template: str, independent: bool
+        self, model: TextEncoder, labels: Sequence[str], template: str, independent: bool
     ) -> None:
         super().__init__(model, labels, independent)
         # A pair's tokens are those of its first text alone, and then an ending.
@@ -117,17 +117,17 @@ class Hypotheses(Candidates):
 class LabelVectors(Candidates):
     """An embedder gives each text the label whose vector is nearest to its own."""
 
-    def __init__(self, model: TextInput, labels: Sequence[str], templates: Sequence[str]) -> None:
+    def __init__(self, model: TextEncoder, labels: Sequence[str], templates: Sequence[str]) -> None:
         super().__init__(model, labels, independent=False)
         self.key = (*labels, "", *templates)  # no label is empty
         self.known = _vectors.setdefault(model, {}).get(self.key)
-        self.phrases: list[Encoded] = []
         if self.known is None:
             phrases = [each for template in templates for each in phrase_labels(labels, template)]
-            self.phrases = model.encode_all(model.parse(phrases), WindowOptions(window=False))
+            texts = Texts.from_columns(Roster(len(phrases)), np.array(phrases, object))
+            self.phrases = model.encode(texts, WindowOptions(window=False))
 
     def count_tokens(self, widths: Array) -> int:
-        return int(widths.sum() + sum(each.widths.sum() for each in self.phrases))
+        return int(widths.sum() + (0 if self.known else self.phrases.widths.sum()))
 
     def find_logits(self, encoded: Encoded) -> Runs[Floats]:
         if self.known is None:
@@ -148,7 +148,7 @@ class LabelVectors(Candidates):
 
         Such a label is near to many texts, and would otherwise take those of its neighbours.
         """
-        found = (yield from self.model.run_rows(self.phrases[0], ["embedding"]))["embedding"]
+        found = (yield from self.model.run_rows(self.phrases, ["embedding"]))["embedding"]
         count = len(self.contract.labels)
         vectors = normalize(normalize(found).reshape(-1, count, found.shape[1]).sum(0))
         nearest = np.sort(vectors @ vectors.T)[:, -1 - NEIGHBOURS : -1]
@@ -156,11 +156,11 @@ class LabelVectors(Candidates):
 
 
 def make_candidates(
-    task: Input, labels: Sequence[str], template: str | None, multi_label: bool
+    task: Encoder, labels: Sequence[str], template: str | None, multi_label: bool
 ) -> Candidates:
-    if isinstance(task, TextInput) and find_entailment(task.contract.labels) is not None:
+    if isinstance(task, TextEncoder) and find_entailment(task.contract.labels) is not None:
         return Hypotheses(task, labels, template or HYPOTHESIS, multi_label or len(labels) == 1)
-    if task.contract.labels or not isinstance(task, TextInput):
+    if task.contract.labels or not isinstance(task, TextEncoder):
         raise InputError(
             "`candidate_labels` needs an NLI model or an embedder. This model has labels of its "
             f"own: {quote_value(list(task.contract.labels))}."

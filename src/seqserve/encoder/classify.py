@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Annotated, Any, Self
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from ..core.arrays import Array, Floats
@@ -16,24 +17,24 @@ from ..core.items import Inputs, Items
 from ..core.record import option
 from ..io.answers import Answer, Answers, Observations
 from ..io.options import Reading
+from ..io.table import as_arrow, text_array, texts_at
 from ..runtime.plan import Plan, Run, Runs
 from ..task import AnswerSchema, Count, Facts, Route, list_names
 from .candidates import find_entailment, make_candidates
 from .explain import explain_label, list_explained_widths
 from .input import (
     ANY_EXIT,
-    NOVEL_DISTANCE,
     NOVELTY_FIELD,
     NOVELTY_OUTPUTS,
     Encoded,
+    Encoder,
     EncoderContract,
-    Input,
     ItemAnswers,
     plan_items,
     refuse_faulty,
     sample_rows,
 )
-from .text import is_invisible
+from .tokens import is_invisible
 from .windows import Cuts, Segment, WindowOptions
 
 JOINER = "|"  # between the labels in a table's cell
@@ -189,8 +190,6 @@ class Predictions(ItemAnswers):
 
     def columns(self, *, spelled: bool) -> tuple[int | Array, dict[str, Any]]:
         """Gives a row for each item, or one for each segment that repeats its item's answer."""
-        import pyarrow as pa
-
         if not (self.tabulated and any(self.segments)):
             return 1, self.tabulate_items(slice(None))
         parts = [found or [{}] for found in self.segments]
@@ -203,10 +202,6 @@ class Predictions(ItemAnswers):
 
     def tabulate_items(self, items: slice | Array) -> dict[str, Any]:
         """Gives a probability for each class, or with `top_k` a label and one for each rank."""
-        import pyarrow as pa
-
-        from ..io.table import as_arrow, text_array
-
         labels, shares = self.labels, self.probabilities[items]
         confidence = shares.max(1)
         choices = pa.concat_arrays([text_array(labels), pa.nulls(1, pa.large_string())])
@@ -281,8 +276,6 @@ class LabelSetPredictions(Predictions):
         ]
 
     def tabulate_items(self, items: slice | Array) -> dict[str, Any]:
-        from ..io.table import texts_at
-
         columns = super().tabulate_items(items)
         del columns["label"], columns["confidence"]
         chosen = self.mark_labels(items)
@@ -296,7 +289,7 @@ class LabelSetPredictions(Predictions):
         return np.nonzero(self.mark_labels())[1]
 
 
-def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
+def plan(task: Encoder, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Answers]:
     if labels := options.candidate_labels:
         task = make_candidates(task, labels, options.hypothesis_template, options.multi_label)
     elif not task.contract.labels:
@@ -313,7 +306,7 @@ def plan(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> Plan[Ans
     return plan_items(classify, task, inputs, options)
 
 
-def classify(task: Input, encoded: Encoded, options: ClassifyOptions) -> Runs[Predictions]:
+def classify(task: Encoder, encoded: Encoded, options: ClassifyOptions) -> Runs[Predictions]:
     contract, cuts, least = task.contract, encoded.cuts, options.min_confidence or 0
     outputs = rows = yield from task.run_rows(encoded, OUTPUTS, ANY_EXIT)
     if cuts:
@@ -348,7 +341,7 @@ def classify(task: Input, encoded: Encoded, options: ClassifyOptions) -> Runs[Pr
     return found.judge_novelty(task, items, outputs)
 
 
-def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions) -> Answer | None:
+def classify_lone(task: Encoder, run: Run, item: object, options: ClassifyOptions) -> Answer | None:
     """Answers one usual item as `plan` would, without columns, which cost more than its run."""
     contract = task.contract
     if options.explain or contract.thresholds or not options.model_fields_set <= LONE_OPTIONS:
@@ -361,8 +354,9 @@ def classify_lone(task: Input, run: Run, item: object, options: ClassifyOptions)
     (shares,) = outputs["probabilities"].tolist()
     record = make_record(contract.labels, shares, options.top_k, options.min_confidence or 0)
     if "distance" in outputs:
-        record["novelty"] = float(task.score_novelty(distance := outputs["distance"].item()))
-        if distance > NOVEL_DISTANCE:
+        score, is_unusual = task.score_novelty(outputs["distance"].item())
+        record["novelty"] = float(score)
+        if is_unusual:
             record["warnings"] = [task.novelty_warning]
     return record
 
@@ -403,7 +397,7 @@ def warn_of_other_labels(items: Items, found: Predictions, unit: str) -> None:
     items.warn("mixed", np.array([bool(each) for each in others]), message)
 
 
-def count_numbers(task: Input, inputs: Inputs[Any], options: ClassifyOptions) -> int:
+def count_numbers(task: Encoder, inputs: Inputs[Any], options: ClassifyOptions) -> int:
     labels = options.candidate_labels or task.contract.labels
     numbers = task.count_rows(inputs, options) * len(labels)
     is_nli = options.candidate_labels and find_entailment(task.contract.labels) is not None

@@ -12,7 +12,7 @@ from ..core.record import option
 from ..io.answers import Answer, Answers
 from ..runtime.plan import Plan, Runs
 from ..task import AnswerSchema, Facts, Route
-from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_items, refuse_faulty
+from .input import Encoded, Encoder, EncoderContract, ItemAnswers, plan_items, refuse_faulty
 from .windows import WindowOptions
 
 
@@ -44,13 +44,13 @@ class Embeddings(ItemAnswers):
         return 1, {f"vector_{index}": column for index, column in enumerate(columns)}
 
 
-def choose_options(task: Input, options: WindowOptions) -> WindowOptions:
+def choose_options(task: Encoder, options: WindowOptions) -> WindowOptions:
     """Truncates texts unless windows are asked for, so vectors match sentence-transformers'."""
     truncated = task.truncates and not options.in_windows
     return options.model_copy(update={"window": False}) if truncated else options
 
 
-def plan(task: Input, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answers]:
+def plan(task: Encoder, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answers]:
     if not task.contract.embedding_width:
         raise InputError(
             "This version of the model gives no embeddings. `seqserve export` makes one that does."
@@ -58,7 +58,7 @@ def plan(task: Input, inputs: Inputs[Any], options: WindowOptions) -> Plan[Answe
     return plan_items(embed, task, inputs, choose_options(task, options))
 
 
-def embed(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Embeddings]:
+def embed(task: Encoder, encoded: Encoded, options: WindowOptions) -> Runs[Embeddings]:
     outputs = rows = yield from task.run_rows(encoded, ["embedding"])
     if cuts := encoded.cuts:
         outputs = cuts.merge(rows | {"length": np.linalg.norm(rows["embedding"], axis=1)[:, None]})
@@ -73,7 +73,7 @@ def embed(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Embeddi
     return Embeddings(items.places, outputs["embedding"].astype(np.float32), tokens[~faulty])
 
 
-def count_numbers(task: Input, inputs: Inputs[Any], options: WindowOptions) -> int:
+def count_numbers(task: Encoder, inputs: Inputs[Any], options: WindowOptions) -> int:
     return task.count_rows(inputs, choose_options(task, options)) * task.contract.embedding_width
 
 

@@ -15,9 +15,10 @@ from ..core.panel import offsets_of, ranges
 from ..core.record import option
 from ..io.answers import Answer, Answers, Observations
 from ..io.entities import OUTSIDE, group_tags, list_entity_labels
+from ..io.table import as_arrow, mask_nulls, text_array, texts_at
 from ..runtime.plan import Plan, Runs, blocks
 from ..task import AnswerSchema, Facts, Route, list_names
-from .input import Encoded, EncoderContract, Input, ItemAnswers, plan_items
+from .input import Encoded, Encoder, EncoderContract, ItemAnswers, plan_items
 from .windows import WindowOptions
 
 SPACE, MARK, LETTER, SYMBOL = range(4)  # kinds of character
@@ -169,8 +170,6 @@ class Entities(ItemAnswers):
 
     def columns(self, *, spelled: bool) -> tuple[Array, dict[str, Any]]:
         """Gives a row for each entity. A text with none has one row of empty cells."""
-        from ..io.table import as_arrow, mask_nulls, text_array, texts_at
-
         owners, starts, ends, labels = np.ascontiguousarray(self.spans.T)
         counts = np.bincount(owners, minlength=len(self.texts))
         filled = (counts > 0).repeat(counts.clip(1))
@@ -190,12 +189,12 @@ class Entities(ItemAnswers):
                 seen.classes[self.labels[place]] = seen.classes.get(self.labels[place], 0) + count
 
 
-def plan(task: Input, inputs: Inputs[Texts], options: EntityOptions) -> Plan[Answers]:
+def plan(task: Encoder, inputs: Inputs[Texts], options: EntityOptions) -> Plan[Answers]:
     single = [texts.refuse_pairs("entities are found in one text") for texts in inputs.groups]
     return plan_items(find_entities, task, Inputs(inputs.roster, single), options)
 
 
-def find_entities(task: Input, encoded: Encoded, options: EntityOptions) -> Runs[Entities]:
+def find_entities(task: Encoder, encoded: Encoded, options: EntityOptions) -> Runs[Entities]:
     tags, offsets = task.contract.labels, offsets_of(encoded.widths)
     logits = np.empty((offsets[-1], len(tags)), np.float32)
     for block, width in blocks(encoded.widths, task.block_tokens):
@@ -209,7 +208,7 @@ def find_entities(task: Input, encoded: Encoded, options: EntityOptions) -> Runs
     return Entities(texts.places, texts.texts, labels, spans[kept], confidence[kept])
 
 
-def count_numbers(task: Input, inputs: Inputs[Texts], options: EntityOptions) -> int:
+def count_numbers(task: Encoder, inputs: Inputs[Texts], options: EntityOptions) -> int:
     characters = sum(len(text) for texts in inputs.groups for text in texts.texts)
     return inputs.roster.count + ENTITY_NUMBERS * characters // USUAL_SPACING
 

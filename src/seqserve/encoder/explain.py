@@ -9,7 +9,7 @@ from ..core.arrays import Array, Floats, Tensors
 from ..core.signals import fill_gaps
 from ..io.answers import Answer
 from ..runtime.plan import Runs
-from .input import NO_EXIT, Encoded, Input, Occlusion
+from .input import NO_EXIT, Encoded, Encoder, Occlusion
 
 MAX_STEP_SPANS = 32
 MAX_WORD_SPANS = 64  # an explanation of a longer text hides several words at a time
@@ -82,7 +82,7 @@ def list_explained_widths(encoded: Encoded) -> Array:
 
 
 def explain_label(
-    task: Input, encoded: Encoded, outputs: Tensors, index: int, label: int
+    task: Encoder, encoded: Encoded, outputs: Tensors, index: int, label: int
 ) -> Runs[list[Answer]]:
     """Scores the spans of an item, given the `outputs` of all rows with nothing hidden.
 

@@ -93,8 +93,6 @@ class ImageInput(Input):
         return Inputs(roster, [Images(roster=roster, places=places, pixels=pixels)])
 
     def decode(self, item: object) -> Array:
-        pass  # FIX
-
         contract = self.contract
         if isinstance(item, Mapping) and {"image"} <= item.keys() <= {"image", "id"}:
             item = item["image"]
@@ -115,8 +113,6 @@ class ImageInput(Input):
         return Encoded(images, widths, lambda indices: {"pixels": images.pixels[indices]})
 
     def probes(self) -> list[object]:
-        pass  # FIX
-
         """Makes JPEG files in base64. The first is small, as it serves as a bundle's example."""
         rng = np.random.default_rng(0)
         probes: list[object] = []

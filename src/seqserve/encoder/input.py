@@ -1,6 +1,6 @@
 """Where inputs and heads meet: an encoder's contract, items as a graph's rows, and their runs."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from ..core.panel import pad_rows
 from ..core.record import Record
 from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Answers, Observations
 from ..runtime.plan import Plan, Rows, Runs, blocks
-from ..task import Contract, Facts, Route, Task
+from ..task import Contract, Facts, ItemField, Route, Task
 from .windows import Cuts, WindowOptions
 
 INTERVAL_LEVEL = 0.9
@@ -132,24 +132,17 @@ def gather_ranges(columns: Tensors, starts: Array, lengths: Array) -> Gather:
     return gather
 
 
-class Input(Task):
-    """The task of an encoder model: it encodes one kind of item, whatever the head."""
+class Encoder(ABC):
+    """Makes the rows of a graph from one kind of item, and runs them. A head sees only this."""
 
-    name: ClassVar[str]  # "text" makes the kind "text_classifier" with the head `CLASSIFY`
+    field: ClassVar[ItemField]
     truncates: ClassVar[bool] = False  # where one row is wanted, a long item is cut to its start
     unit_vectors: ClassVar[bool] = False  # the mean of its windows' vectors keeps their length
     novelty_warning: ClassVar[str] = (
         "It is unlike the training data, so its answer may be wrong however confident it looks."
     )
     contract: EncoderContract
-
-    def __init__(self, contract: EncoderContract, head: Route) -> None:
-        super().__init__(contract)
-        self.kind, self.serves, self.route = f"{self.name}_{head.serves}", head.serves, head.name
-
-    @classmethod
-    def open(cls, contract: Any, route: Route, folder: Path) -> Self:
-        return cls(contract, route)
+    block_tokens: int
 
     @abstractmethod
     def encode(self, items: Any, options: WindowOptions) -> Encoded:
@@ -163,9 +156,12 @@ class Input(Task):
     def _novelty_curve(self) -> tuple[Floats, Floats]:
         return np.array(self.contract.novelty), np.linspace(0, 1, len(self.contract.novelty))
 
-    def score_novelty(self, distances: Any) -> Floats:
-        """Gives the share of validation items whose `distance` was less than each of these."""
-        return np.asarray(np.interp(distances, *self._novelty_curve))
+    def score_novelty(self, distances: Any) -> tuple[Any, Any]:
+        """Scores one `distance` or an array of them, and says which call for a warning.
+
+        A score is the share of validation items whose `distance` was less.
+        """
+        return np.interp(distances, *self._novelty_curve), distances > NOVEL_DISTANCE
 
     def check_options(self, options: WindowOptions) -> None:
         """Refuses the options that mean nothing for this kind of item."""
@@ -191,18 +187,6 @@ class Input(Task):
         groups = (self.encode(items, options) for items in inputs.groups)
         return [encoded for encoded in groups if len(encoded.items)]
 
-    def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
-        """Gives the first row of each item that passes its checks, by its place in the roster."""
-        by_place, options = {}, WindowOptions(window=False if self.truncates else None)
-        for encoded in self.encode_all(inputs, options):
-            for index, place in enumerate(encoded.items.places.tolist()):
-                row = encoded.first_row(index)
-                by_place[place] = encoded.rows(np.array([row]), int(encoded.widths[row]))
-        return {place: by_place[place] for place in sorted(by_place)}
-
-    def first_rows(self, items: Sequence[object]) -> list[Rows]:
-        return list(self.item_rows(self.parse(items)).values())
-
     def run_rows(
         self, encoded: Encoded, names: Collection[str], depth: int = NO_EXIT
     ) -> Runs[Tensors]:
@@ -220,6 +204,32 @@ class Input(Task):
         return found
 
 
+class Input(Encoder, Task):
+    """The task of an encoder model: it reads and encodes one kind of item, whatever the head."""
+
+    name: ClassVar[str]  # "text" makes the kind "text_classifier" with the head `CLASSIFY`
+
+    def __init__(self, contract: EncoderContract, head: Route) -> None:
+        super().__init__(contract)
+        self.kind, self.serves, self.route = f"{self.name}_{head.serves}", head.serves, head.name
+
+    @classmethod
+    def open(cls, contract: Any, route: Route, folder: Path) -> Self:
+        return cls(contract, route)
+
+    def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
+        """Gives the first row of each item that passes its checks, by its place in the roster."""
+        by_place, options = {}, WindowOptions(window=False if self.truncates else None)
+        for encoded in self.encode_all(inputs, options):
+            for index, place in enumerate(encoded.items.places.tolist()):
+                row = encoded.first_row(index)
+                by_place[place] = encoded.rows(np.array([row]), int(encoded.widths[row]))
+        return {place: by_place[place] for place in sorted(by_place)}
+
+    def first_rows(self, items: Sequence[object]) -> list[Rows]:
+        return list(self.item_rows(self.parse(items)).values())
+
+
 @dataclass
 class ItemAnswers(AnswerGroup):
     """The base of a head's answers to one group."""
@@ -234,12 +244,11 @@ class ItemAnswers(AnswerGroup):
     def places(self) -> Array:
         return self.item_places
 
-    def judge_novelty(self, task: Input, items: Items, outputs: Tensors) -> Self:
+    def judge_novelty(self, task: Encoder, items: Items, outputs: Tensors) -> Self:
         """Scores how unlike the training data the items are, and warns of the strangest."""
         self.levels = outputs.get("levels")
         if "distance" in outputs:
-            distances = outputs["distance"][:, 0]
-            self.novelty, unusual = task.score_novelty(distances), distances > NOVEL_DISTANCE
+            self.novelty, unusual = task.score_novelty(outputs["distance"][:, 0])
             self.novel = int(np.count_nonzero(unusual))
             if self.novel:
                 items.warn("novel", unusual, task.novelty_warning)
@@ -266,7 +275,7 @@ def sample_rows(rows: Floats) -> list[list[float]]:
 
 def plan_items(
     answer: Callable[[Any, Encoded, Any], Runs[AnswerGroup]],
-    task: Input,
+    task: Encoder,
     inputs: Inputs[Any],
     options: WindowOptions,
     list_widths: Callable[[Encoded], Array] = attrgetter("widths"),

@@ -16,8 +16,8 @@ from .input import (
     NOVELTY_FIELD,
     NOVELTY_OUTPUTS,
     Encoded,
+    Encoder,
     EncoderContract,
-    Input,
     ItemAnswers,
     plan_items,
     refuse_faulty,
@@ -51,7 +51,7 @@ class Estimates(ItemAnswers):
         return 1, columns | ({} if self.novelty is None else {"novelty": self.novelty})
 
 
-def regress(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Estimates]:
+def regress(task: Encoder, encoded: Encoded, options: WindowOptions) -> Runs[Estimates]:
     outputs = rows = yield from task.run_rows(encoded, ("value", *NOVELTY_OUTPUTS))
     if cuts := encoded.cuts:
         outputs = cuts.merge(rows)
@@ -65,7 +65,7 @@ def regress(task: Input, encoded: Encoded, options: WindowOptions) -> Runs[Estim
     return Estimates(items.places, values, intervals).judge_novelty(task, items, outputs)
 
 
-def count_numbers(task: Input, inputs: Inputs[Any], options: WindowOptions) -> int:
+def count_numbers(task: Encoder, inputs: Inputs[Any], options: WindowOptions) -> int:
     return 4 * task.count_rows(inputs, options)
 
 

@@ -67,7 +67,7 @@ def read_marked_texts(source: Source, reading: Reading) -> Corpus:
 
     Each text's label is the list of its spans, in order.
     """
-    from .formats.json import JSON_SUFFIXES, json_values  # these load Arrow
+    from .formats.json import JSON_SUFFIXES, json_values  # serving needs none of these
     from .formats.reading import COLUMNAR, read_table
     from .formats.streams import find_format
 
