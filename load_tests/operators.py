@@ -20,8 +20,8 @@ from seqserve.core.arrays import Tensors
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.io.options import Reading
 from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.export.kinds import make_framing
 from seqserve.model_export.export.verify import run_framed
-from seqserve.model_export.kinds import make_framing
 from seqserve.runtime.plan import Rows
 from seqserve.runtime.session import (  # type: ignore[attr-defined]
     find_graph,

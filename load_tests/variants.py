@@ -12,7 +12,7 @@ import torch
 import typer
 
 import seqserve
-from seqserve.evaluate.items import read_items
+from seqserve.evaluate.items import ClassHoldout
 from seqserve.io.options import Reading
 from seqserve.io.recordings import Recordings, Sequences
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -94,7 +94,7 @@ def accuracy(
             settings["training"] |= training
             bundle = SeriesTrainer(Job(train, Reading(), settings, out=work / name)).run()
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
-            holdout = read_items(model.task, test, Reading())
+            holdout = ClassHoldout.read(model.task, test, Reading())
             difference = batch_difference(model, holdout.spread(64))
             print(
                 f"| {name} | {model.evaluate(test)['accuracy']:.3f} | {difference:.1g} |",

@@ -14,7 +14,7 @@ from seqserve.core.arrays import Array
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import NOVEL_DISTANCE
 from seqserve.encoder.series import SeriesInput
-from seqserve.evaluate.items import predict_labels, read_items, respell
+from seqserve.evaluate.items import ClassHoldout, respell
 from seqserve.evaluate.metrics import score_classifier
 from seqserve.io.labelled import read_labelled
 from seqserve.io.options import Reading
@@ -68,8 +68,8 @@ class Trial:
             bundle = train_classifier(self.train, out, seed=seed, **self.reading)
             seconds = time.process_time() - start
             int8, fp32 = (load(out, device="cpu", precision=each) for each in ("int8", "fp32"))
-            holdout = read_items(int8.task, self.test, Reading())
-            rows = predict_labels(int8, holdout)
+            holdout = ClassHoldout.read(int8.task, self.test, Reading())
+            rows = holdout.predict(int8)
             scores = score_classifier(rows)
             found = {
                 "int8": scores["accuracy"],

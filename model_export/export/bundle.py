@@ -33,11 +33,11 @@ from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
 from ..graph.fused import LinearPlan, pack_matrix
 from ..graph.graph import CACHE_LINE, StoredOffsets, digest_array
-from ..kinds import build_network, make_framing
 from ..models.chronos import Chronos2, ZeroShot
 from ..models.network import Network
 from ..models.text import TextConfig
 from .calibration import FINE_ABOVE, find_fp16_overflows, plan_int8, record_ranges, remove_dead_work
+from .kinds import build_network, make_framing
 from .release import announce_release, find_reason_to_hold
 from .report import write_report
 from .verify import Draft, Reference

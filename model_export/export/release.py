@@ -5,26 +5,21 @@ Changed inputs and lost labels need no scores: `seqserve.served` finds those by 
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import cast
+from dataclasses import dataclass
 
-import numpy as np
 from scipy.stats import fisher_exact
 
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError
-from seqserve.evaluate.backtest import Backtest, find_learned_ends
 from seqserve.evaluate.compare import Change, measure_changes
-from seqserve.evaluate.items import LabelledItems, digest_items
 from seqserve.evaluate.metrics import HIGHER_IS_BETTER, Clusters
 from seqserve.evaluate.scoring import Holdout
 from seqserve.evaluate.summary import find_best_baseline
-from seqserve.forecaster.task import ForecastTask
 from seqserve.kinds import signature_of
 from seqserve.model import Model, load
 from seqserve.promotion import promote
-from seqserve.runtime.bundle import LEARNED, Bundle, Manifest, read_learned, read_releases
+from seqserve.runtime.bundle import Bundle, Manifest, read_releases
 from seqserve.served import PIN, choose_versions, find_served
 from seqserve.task import Runner
 
@@ -122,35 +117,20 @@ class Trial:
         return change.interval[0] > change.old * (ORDINARY_RISE + 3 * margin)
 
 
-def make_trial(old: Clusters, new: Clusters, count: int, total: int) -> Trial:
-    changes = measure_changes([old.rescore, new.rescore], new.count)
-    return Trial(changes[0, 1][0], new, count, count / total)
-
-
-def try_items(
-    holdout: LabelledItems, candidate: Runner, served: Model, learned: Array | None
+def run_trial(
+    holdout: Holdout, candidate: Runner, served: Model, learned: Array | None
 ) -> Trial | None:
-    manifest, kept = served.bundle.manifest, np.ones(len(holdout.items), bool)
-    if known := [each for each in (read_learned(served.bundle), learned) if each is not None]:
-        kept = ~np.isin(digest_items(holdout.items), np.concatenate(known))
-    if not kept.any() or (manifest.training and LEARNED not in manifest.checksums):
-        return None  # without digests, it may have learned any of them
-    old, new = holdout.cluster(served, kept), holdout.cluster(candidate, kept, holdout.before_refit)
-    return make_trial(old, new, int(kept.sum()), len(kept))
-
-
-def try_steps(
-    holdout: Backtest, candidate: Runner, served: Model, learned: Array | None
-) -> Trial | None:
-    panel, spans, spec = holdout.panel, holdout.spans, cast(ForecastTask, served.task).spec
-    ends = find_learned_ends(panel, read_learned(served.bundle), spec.seen)
-    starts = np.max([spans.starts, ends, find_learned_ends(panel, learned, None)], 0)
-    left = replace(holdout, spans=replace(spans, starts=np.minimum(starts, spans.stops)))
-    if not len(left.windows):
+    """Sets the candidate against the served model. Gives None if no rows can tell them apart."""
+    try:
+        contest = holdout.cluster_unlearned(served, candidate, learned)
+    except InputError as error:
+        progress.print(f"Version {served.bundle.version} cannot answer the same rows. {error}")
         return None
-    old = left.adapt_to_model(panel, spec.context).cluster(served)
-    new = left.cluster(holdout.before_refit or candidate)
-    return make_trial(old, new, *(int((x.stops - x.starts).sum()) for x in (left.spans, spans)))
+    if contest is None:
+        return None
+    old, new, rows, total = contest
+    deciding, *_ = measure_changes([old.rescore, new.rescore], new.count)[0, 1]
+    return Trial(deciding, new, rows, rows / total)
 
 
 def find_reason_to_hold(
@@ -181,14 +161,7 @@ def find_reason_to_hold(
     served = load(model / version, device="cpu")
     if signature_of(staged).change_from(signature_of(served.bundle)):
         return judge_standings(new, None, None, version) if new else None
-    trial = None
-    try:
-        if isinstance(holdout, Backtest):
-            trial = try_steps(holdout, candidate, served, learned)
-        elif holdout:
-            trial = try_items(holdout, candidate, served, learned)
-    except InputError as error:
-        progress.print(f"Version {version} cannot answer the same rows. {error}")
+    trial = run_trial(holdout, candidate, served, learned) if holdout else None
     if trial and trial.is_clearly_worse:
         return (
             f"it is clearly worse than version {version} on {trial.clusters} that neither has "
@@ -259,7 +232,7 @@ def judge_tuning(manifest: Manifest, served: Bundle, trial: Trial | None) -> str
     items, known = ((each.training or {}).get("items", 0) for each in (manifest, served.manifest))
     labels = len(manifest.contract.get("labels", ()))
     enough = FEW_TO_TUNE * known or FEW_A_LABEL * labels
-    if manifest.task == "forecaster" or not 0 < items < enough:
+    if not 0 < items < enough:  # a forecaster counts no items
         return None
     if trial and rules_out_forgetting(trial, read_standing(served.manifest), labels):
         return None

@@ -13,11 +13,8 @@ import torch
 
 from seqserve.core.arrays import Tensors
 from seqserve.core.console import progress
-from seqserve.evaluate.items import LabelledItems, predict_column
 from seqserve.evaluate.metrics import (
     HIGHER_IS_BETTER,
-    EntityRows,
-    LabelRows,
     count_labels,
     mean_cosine,
 )
@@ -31,24 +28,14 @@ from seqserve.task import Scores, Task
 from ..graph.cpu import CpuGraph
 from ..graph.framing import Framing
 from ..graph.graph import Graph, StoredOffsets
-from ..kinds import make_framing
 from ..models.network import Network
+from .kinds import BLUEPRINTS, Blueprint, Head, make_framing
 
 BATCH_SIZES = (1, 3, 5)
 BATCH_TOLERANCE = 1e-6
 # The largest error that rounding explains. Beyond it, the graph is wrong.
 # INT8 only has to be finite here: `choose_precision` judges it.
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.1, "int8": sys.float_info.max}
-# What INT8 may cost on validation data: a fall in a score, or a rise in an error as a share of it.
-# A kind of model is known by the first of its scores.
-INT8_COSTS = {
-    "accuracy": {"accuracy": 0.005, "macro_f1": 0.02},
-    "macro_f1": {"micro_f1": 0.01, "macro_f1": 0.03},
-    "entity_f1": {"entity_f1": 0.01},
-    "rmse": {"rmse": 0.02},
-    "mse": {"mase": 0.01, "mae": 0.01, "pinball": 0.01},
-}
-LEAST_COSINE = 0.99  # between a text's vectors in INT8 and in fp32, on average
 # Without answers to score, INT8 is judged by its mean distance from torch on the probes.
 PROBE_TOLERANCE = 0.05
 
@@ -141,7 +128,11 @@ class Draft:
     holdout: Holdout | None
     graphs: list[GraphEntry] = field(default_factory=list)
     models: dict[Precision, Model] = field(default_factory=dict)  # the CPU graphs
-    rows: dict[Precision, Any] = field(default_factory=dict)  # their answers to the holdout's items
+    answers: dict[Precision, Any] = field(default_factory=dict)  # theirs to the holdout
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return BLUEPRINTS[self.staged.manifest.kind]
 
     def add(
         self,
@@ -165,8 +156,10 @@ class Draft:
             self.reference.check_batch_independence(session.run, path.name)
         scores = None
         if device == "cpu":
-            self.models[precision] = Model(self.staged, session)
-            scores = self.holdout and self.score(self.holdout, precision)
+            self.models[precision] = model = Model(self.staged, session)
+            if self.holdout:
+                exact = self.answers.get("fp32")
+                scores, self.answers[precision] = self.holdout.score_graph(model, exact)
         entry = GraphEntry(
             device=device,
             precision=precision,
@@ -178,57 +171,44 @@ class Draft:
         )
         self.graphs.append(entry)
 
-    def score(self, holdout: Holdout, precision: Precision) -> Scores:
-        """Scores a CPU graph. An embedder has no right answers, so fp32's stand in for them."""
-        model, rows = self.models[precision], self.rows
-        if not isinstance(holdout, LabelledItems):
-            return holdout.score(model)
-        if model.task.serves == "embedder":
-            rows[precision] = predict_column(model, holdout.items, "vectors")
-            cosine = mean_cosine(rows["fp32"], rows[precision])
-            return {"cosine_to_fp32": cosine, "items": len(holdout.items), "baselines": {}}
-        rows[precision] = holdout.predict(model)
-        scores = holdout.score(model, rows[precision])
-        return scores | {"seen_in_training": True} if holdout.before_refit else scores
-
     def choose_precision(self) -> tuple[Precision, str]:
         """Chooses the default on a CPU, and says why."""
+        head = self.blueprint.head
         if self.holdout:
             fp32, int8 = (graph.scores or {} for graph in self.graphs if graph.device == "cpu")
-            rows = self.rows.get("fp32")
-            labels = count_labels(rows)[0].sum() if isinstance(rows, LabelRows | EntityRows) else 0
-            if harm := find_int8_harm(fp32, int8, labels):
+            if harm := find_int8_harm(head, fp32, int8, self.answers["fp32"]):
                 return "fp32", f"with INT8, {harm} on the validation data"
             return "int8", "it does as well as fp32 on the validation data"
-        task, expected = self.staged.manifest.task, self.reference.outputs
+        expected = self.reference.outputs
         both = expected, self.reference.run_batched(self.models["int8"].session.run)
-        if task == "embedder":
+        if head.least_cosine:
             cosine = mean_cosine(*(np.concatenate([x["embedding"] for x in each]) for each in both))
-            passes = cosine >= LEAST_COSINE
-            found = f"vectors have a mean cosine of {cosine:.4f} to fp32's"
+            passes = cosine >= head.least_cosine
+            found = f"have a mean cosine of {cosine:.4f} to fp32's"
         else:
             name = next(iter(expected[0]))
             exact, rounded = (np.concatenate([x[name].ravel() for x in each]) for each in both)
             error = np.abs(rounded - exact).mean() / max(np.abs(exact).mean(), 1e-6)
             passes = error <= PROBE_TOLERANCE
-            outputs = "forecasts" if task == "forecaster" else "logits"
-            found = f"{outputs} differ from fp32's by {error:.1%} of their mean size"
-        reason = f"on built-in probes, INT8's {found} (--data checks real inputs)"
+            found = f"differ from fp32's by {error:.1%} of their mean size"
+        reason = f"on built-in probes, INT8's {head.outputs} {found} (--data checks real inputs)"
         return "int8" if passes else "fp32", reason
 
 
-def find_int8_harm(fp32: Scores, int8: Scores, labels: int) -> str | None:
+def find_int8_harm(head: Head, fp32: Scores, int8: Scores, rows: Any) -> str | None:
     """Says how INT8 is measurably worse, as in "accuracy falls from 0.950 to 0.910", or gives None.
 
-    `labels` counts a classifier's true labels, of which INT8 may always miss one more.
+    Of the true labels in a classifier's or a tagger's `rows`, INT8 may always miss one more.
     """
-    if (cosine := int8.get("cosine_to_fp32")) is not None:
-        return f"the mean cosine to fp32 is {cosine:.3f}" if cosine < LEAST_COSINE else None
-    costs = INT8_COSTS[next(iter(fp32))]
+    if head.least_cosine:
+        cosine = int8["cosine_to_fp32"]
+        return f"the mean cosine to fp32 is {cosine:.3f}" if cosine < head.least_cosine else None
+    costs = next(each for each in head.int8_costs if each.keys() <= fp32.keys())
     first = next(iter(costs))
     for name, allowed in costs.items():
         if name in HIGHER_IS_BETTER:
-            if (fp32[first] - int8[first]) * labels >= 1.5 and fp32[name] - int8[name] > allowed:
+            missed = (fp32[first] - int8[first]) * count_labels(rows)[0].sum()
+            if missed >= 1.5 and fp32[name] - int8[name] > allowed:
                 return f"{name} falls from {fp32[name]:.3f} to {int8[name]:.3f}"
         elif fp32[name] is not None and int8[name] > fp32[name] * (1 + allowed):
             shown = "the RMSE" if name == "rmse" else name.upper()

@@ -25,14 +25,8 @@ from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import NO_EXIT, Input
 from seqserve.encoder.series import SeriesInput
 from seqserve.encoder.text import TextInput
-from seqserve.evaluate.items import (
-    LabelledItems,
-    digest_items,
-    order_labels,
-    predict_labels,
-    read_items,
-    respell,
-)
+from seqserve.evaluate.items import ClassHoldout, order_labels, respell
+from seqserve.evaluate.learned import digest_items
 from seqserve.evaluate.metrics import accuracy, macro_f1
 from seqserve.io.options import Reading, Source
 from seqserve.model import Model, load
@@ -294,16 +288,16 @@ def open_teacher(path: str) -> Model:
     return teacher
 
 
-def read_labelled(teacher: Model, file: Source, reading: Reading) -> LabelledItems:
+def read_labelled(teacher: Model, file: Source, reading: Reading) -> ClassHoldout:
     """Reads labelled items, with the labels spelled as the teacher spells them."""
-    found, known = read_items(teacher.task, file, reading), teacher.task.contract.labels
+    found, known = ClassHoldout.read(teacher.task, file, reading), teacher.task.contract.labels
     labels = respell(found.labels, known)
     if unknown := order_labels(set(labels) - set(known)):
         raise InputError(
             f"{file} has the labels {quote_value(unknown)}, and the model's are "
             f"{quote_value(list(known))}. Spell them as the model does, or remove those items."
         )
-    return LabelledItems(found.items, labels)
+    return ClassHoldout(found.items, labels)
 
 
 def encode_accepted(teacher: Model, pieces: Iterable[Inputs[Any]]) -> dict[int, Rows]:
@@ -392,7 +386,7 @@ def compress_model(job: Job, recipe: Recipe, unlabelled: Path | None, promote: b
     scored = read_labelled(teacher, job.test, job.test_reading) if job.test else None
     trained = train_student(job, teacher, recipe, unlabelled)
     bundle = trained.export(job.out, promote=promote)
-    held = cast(LabelledItems | None, trained.holdout)
+    held = cast(ClassHoldout | None, trained.holdout)
     results.print(bundle.folder)
     results.print(compare(teacher.bundle, bundle, scored or held))
     if held and not scored:
@@ -421,7 +415,7 @@ def measure_megabytes(bundle: Bundle) -> float:
     return sum((bundle.folder / name).stat().st_size for name in files) / 1e6
 
 
-def compare(before: Bundle, after: Bundle, holdout: LabelledItems | None) -> str:
+def compare(before: Bundle, after: Bundle, holdout: ClassHoldout | None) -> str:
     """Tabulates size, speed and scores of each bundle's default CPU graph, on one thread."""
     bundles = before, after
     models = [load(each.folder, device="cpu", threads=1) for each in bundles]
@@ -435,7 +429,7 @@ def compare(before: Bundle, after: Bundle, holdout: LabelledItems | None) -> str
     old, new = time_models(models, holdout.spread(256) if holdout else models[0].task.probes())
     rows.append(["ms an item", f"{old:.3g}", f"{new:.3g}", f"{old / new:.2f} times as fast"])
     if holdout:
-        answers = [predict_labels(model, holdout) for model in models]
+        answers = [holdout.predict(model) for model in models]
         for metric in (accuracy, macro_f1):
             name, (old, new) = metric.__name__, map(metric, answers)
             rows.append([name, f"{old:.4f}", f"{new:.4f}", f"{100 * (new - old):+.2f} points"])

@@ -17,7 +17,9 @@ from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Examples
 from seqserve.encoder.input import INTERVAL_LEVEL, Target
 from seqserve.evaluate.items import (
+    ClassHoldout,
     LabelledItems,
+    ValueHoldout,
     mark_labels,
     order_labels,
     parse_targets,
@@ -27,8 +29,6 @@ from seqserve.evaluate.metrics import (
     LabelRows,
     NumberRows,
     macro_f1,
-    score_classifier,
-    score_regressor,
 )
 from seqserve.io.cells import join_labels, split_labels, unify
 
@@ -78,6 +78,7 @@ class Targets(ABC):
     """Every item's target. `logits` below are [indices, outputs], for the items at `indices`."""
 
     serves: ClassVar[str]  # the kind of model that they train, as a task names it
+    Holdout: ClassVar[type[LabelledItems]]
     headline: ClassVar[str]  # the score to tell the user
     multi_label: ClassVar[bool] = False
     # The usual weight of each part's logits: an encoder's alone, or its and a filter bank's.
@@ -138,7 +139,7 @@ class Targets(ABC):
         if not len(indices):
             progress.print("There are too few different items to hold any out for validation.")
             return Calibration(fields, facts, None)
-        scores = score_classifier(rows) if isinstance(rows, LabelRows) else score_regressor(rows)
+        scores = self.Holdout.score_rows(rows)
         name, (baseline,) = self.headline, scores["baselines"].values()
         progress.print(
             f"Validation {name if len(name) > 4 else name.upper()}: {format_score(scores[name])} "
@@ -147,7 +148,7 @@ class Targets(ABC):
         )
         if scores[name] == baseline[name]:
             progress.print("The model has learned nothing yet. --check looks for the cause.")
-        holdout = LabelledItems(items, self.cells[indices].tolist(), rows if refit else None)
+        holdout = self.Holdout(items, self.cells[indices].tolist(), rows if refit else None)
         return Calibration(fields, facts | {"validation": scores}, holdout)
 
     def renumber(self, names: Sequence[str]) -> None:  # noqa: B027
@@ -171,6 +172,7 @@ class Targets(ABC):
 
 class Classes(Targets):
     serves, headline = "classifier", "accuracy"
+    Holdout = ClassHoldout
     usual_weights: ClassVar = {1: (1.4,), 2: (0.8, 0.7)}
 
     def __init__(self, labels: Sequence[str], name: str = "value") -> None:
@@ -225,6 +227,7 @@ class Numbers(Targets):
     """One number for each item. The network learns them as z-scores."""
 
     serves, headline = "regressor", "rmse"
+    Holdout = ValueHoldout
     usual_weights: ClassVar = {1: (1.0,), 2: (0.5, 0.5)}
 
     def __init__(self, labels: Sequence[str], name: str = "value") -> None:
@@ -299,6 +302,7 @@ def interval_errors(values: Floats, truth: Floats) -> tuple[tuple[float, float, 
 
 class LabelSets(Targets):
     serves, headline = "classifier", "macro_f1"
+    Holdout = ClassHoldout
     multi_label = True
     usual_weights: ClassVar = {1: (1.2,), 2: (0.7, 0.6)}
 

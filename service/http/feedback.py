@@ -68,8 +68,9 @@ class Feedback:
             raise HttpError(415, f"Content-Type is {stated}. Send one of: {', '.join(BODY_TYPES)}.")
         if (writer := self._writer) is None:
             raise HttpError(404, "There is no record to add to. Start the service with --record.")
-        from seqserve.io.formats.reading import read_table  # these two load Arrow
-        from seqserve.live.actuals import guess_route, read_actuals, tabulate_json
+        from seqserve.io.formats.reading import read_table  # these load Arrow
+        from seqserve.live.actuals import Subject, guess_route, tabulate_actuals, tabulate_json
+        from seqserve.live.answers import RECORDINGS
 
         flags = validate_parameters(FeedbackQuery, decode_query(call.query)).model_dump()
         name, loop, registry = flags.pop("model"), asyncio.get_running_loop(), self._registry
@@ -93,9 +94,10 @@ class Feedback:
             else:
                 listing = registry.find_fitting(guess_route(table, reading), None)
             call.model, call.items = listing.name, len(table)
-            rows, empty = await asyncio.to_thread(
-                read_actuals, table, reading, listing.name, listing.manifest, find_channels
-            )
+            # An embedder's recorded answers are those to `candidate_labels`.
+            read = RECORDINGS.get(listing.main_route, RECORDINGS["classify"]).read_actuals
+            subject = Subject(listing.name, listing.manifest.contract, find_channels)
+            rows, empty = await asyncio.to_thread(tabulate_actuals, read, table, reading, subject)
             matched = await writer.add_actuals(rows)
         reply = {"model": listing.name, "stored": len(rows), "matched": matched, "empty": empty}
         return encode(reply), JSON_HEADERS

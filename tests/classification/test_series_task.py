@@ -10,8 +10,8 @@ from seqserve import InputError, load
 from seqserve.cli.output import describe_scores
 from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export.export.bundle import load_network
+from seqserve.model_export.export.kinds import make_framing
 from seqserve.model_export.export.verify import run_framed
-from seqserve.model_export.kinds import make_framing
 from seqserve.runtime.plan import BATCH_TOKENS, collate
 from tests.tiny import command
 

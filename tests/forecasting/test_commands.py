@@ -15,7 +15,7 @@ from seqserve.evaluate import backtest
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.spec import Backtesting
 from seqserve.io.options import Reading
-from seqserve.model_export.export.report import find_worst_windows
+from seqserve.model_export.export.sections import find_worst_windows
 from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales
 

@@ -15,7 +15,8 @@ from seqserve.core.frequency import IRREGULAR
 from seqserve.core.panel import Columns, Panel
 from seqserve.core.record import Record
 from seqserve.core.windows import last_origins
-from seqserve.evaluate.backtest import Backtest, Spans, digest_steps, stride_within
+from seqserve.evaluate.backtest import Backtest, Spans, stride_within
+from seqserve.evaluate.learned import digest_steps
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.calendar import describe_holidays
 from seqserve.forecaster.covariates import (

@@ -13,7 +13,7 @@ from seqserve.core.signals import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import Target
 from seqserve.encoder.series import SeriesContract, SeriesInput, Statistics, plain_values
-from seqserve.evaluate.items import digest_items
+from seqserve.evaluate.learned import digest_items
 from seqserve.io.labelled import read_labelled
 from seqserve.io.recordings import default_channels
 from seqserve.io.table import quote_names

@@ -14,7 +14,8 @@ from seqserve.core.items import Corpus
 from seqserve.core.panel import offsets_of
 from seqserve.encoder.entities import EntityOptions, find_words, join_entities
 from seqserve.encoder.text import TextInput
-from seqserve.evaluate.items import LabelledItems, digest_items, number_spans
+from seqserve.evaluate.items import EntityHoldout, number_spans
+from seqserve.evaluate.learned import digest_items
 from seqserve.evaluate.metrics import EntityRows, micro_f1
 from seqserve.io.entities import OUTSIDE, list_entity_labels, read_marked_texts
 from seqserve.runtime.plan import blocks
@@ -161,7 +162,7 @@ class TaggerTrainer(Trainer):
         share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(spans))
         parts = stratified_split(strata, share, config.seed, group_texts(self.items, strata))
         learned, held = map(self.items.take, parts)
-        self.holdout = LabelledItems(held, held.labels.tolist()) if any(held.labels) else None
+        self.holdout = EntityHoldout(held, held.labels.tolist()) if any(held.labels) else None
 
         torch.manual_seed(config.seed)
         self.job = job = choose_base(job, self.items, TAGGING)

@@ -18,7 +18,7 @@ from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Corpus
 from seqserve.encoder.text import TextInput
-from seqserve.evaluate.items import digest_items
+from seqserve.evaluate.learned import digest_items
 from seqserve.io.texts import read_labelled_texts
 from seqserve.kinds import MAIN_ROUTES
 

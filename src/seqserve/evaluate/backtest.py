@@ -2,17 +2,17 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import ClassVar, cast
 
 import numpy as np
 import pyarrow as pa
 
 from ..core.arrays import Array, Floats, mean_ranges
 from ..core.console import progress
-from ..core.errors import InputError
+from ..core.errors import InputError, quote_value
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows, last_origins
 from ..forecaster.calendar import COUNTRY, check_region
@@ -26,23 +26,27 @@ from ..forecaster.dataset import (
     parse_split,
 )
 from ..forecaster.history import examine_histories
-from ..forecaster.spec import Backtesting, ForecasterSpec, ForecastOptions, TrainedRows
+from ..forecaster.spec import Backtesting, ForecasterSpec, ForecastOptions
 from ..forecaster.task import ForecastTask
 from ..io.answers import id_column
 from ..io.options import Reading, Source
 from ..io.series import Dataset, read_dataset
 from ..io.table import as_arrow, table_of, texts_at
 from ..io.writing import time_column
+from ..pipeline import Pipeline
+from ..runtime.bundle import read_learned
 from ..runtime.plan import Plan, Rows
 from ..task import Runner, Scores, Task
 from . import metrics
 from .baselines import make_baselines, seasonal_errors
+from .learned import OVERLAP, UNKNOWN, find_learned_ends
 from .metrics import (
     DECILES,
     FORECAST_METRICS,
     POINT_METRICS,
     WANTED_CLUSTERS,
     Clusters,
+    Contest,
     NumberRows,
     Totals,
     to_records,
@@ -53,9 +57,6 @@ VALUES_IN_FLIGHT = 100_000  # forecast at once: windows times steps times channe
 DETAILED = (*POINT_METRICS, metrics.wql, metrics.coverage)
 COMPARED = (metrics.mase, metrics.mae, metrics.mse, metrics.smape, metrics.wql)
 FEWEST_BLOCKS = 6  # of time, even if they must be shorter than the horizon
-DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
-MOST_DIGESTS = 100_000  # a larger table keeps a sample, and the end of each series
-MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,87 @@ class Backtest:
     # Training leaves its scores here, and the model from before any refit on these steps.
     validated: Scores | None = field(default=None, init=False)
     before_refit: Runner | None = field(default=None, init=False)
+
+    has_answers: ClassVar[bool] = True
+    counted: ClassVar[str] = "windows"  # the score that counts what was run
+    won_of: ClassVar[str] = "series"  # what has a loss of its own in `Clusters`
+
+    @staticmethod
+    def read(
+        task: Task,
+        source: Source,
+        reading: Reading,
+        asked: Backtesting | None,
+        learned: Array | None,
+    ) -> "Backtest":
+        """Reads a backtest on the steps that a model has not learned, by its digests, if it can."""
+        spec, asked = cast(ForecastTask, task).spec, asked or Backtesting()
+        dataset = read_test_data(source, reading, asked, spec)
+        progress.print(dataset.describe())
+        panel, seen, split, notes = dataset.panel, spec.seen, asked.split, []
+        ends = find_learned_ends(panel, learned, seen)
+        # A split counts rows from the start, so it only holds for a table that starts alike.
+        own = seen.split if seen and seen.fingerprint == fingerprint(panel) else None
+        has_more = panel.starts[0] < ends[0] < last_origins(panel)[0]
+        if own and not split and asked.test is None and has_more and parse_split(own)[2] > 0:
+            split = own
+            notes.append(
+                f"This is the test part of the split {own}, which the model was trained with."
+            )
+        spans = choose_test_spans(panel, split, asked.horizon or spec.horizon, ends)
+        backtest = plan_backtest(dataset, reading, asked, spec, spans)
+        if (backtest.spans.starts < np.minimum(ends, backtest.spans.stops)).any():
+            notes.append(
+                "Training or calibration used these rows, so the scores flatter the model. "
+                "Train with --split to keep a test part."
+            )
+        backtest.notes[:0] = notes
+        return backtest
+
+    @staticmethod
+    def read_shared(
+        models: Mapping[str, Pipeline], source: Source, reading: Reading, asked: Backtesting
+    ) -> tuple[Sequence["Backtest"], list[str], list[str]]:
+        """Reads a backtest with the same origins, targets and MASE denominators for each model.
+
+        The first trained model says what the columns are for. Each reads its own covariates.
+        Also gives notes on the steps, and the models that have learned them.
+        """
+        specs = {name: cast(ForecastTask, model.task).spec for name, model in models.items()}
+        trained = [spec for spec in specs.values() if spec.columns] or list(specs.values())
+        dataset = read_test_data(source, reading, asked, trained[0])
+        progress.print(dataset.describe())
+        panel, panels, ends = dataset.panel, {}, {}
+        for name, spec in specs.items():
+            panels[name] = panel
+            if (spec.columns, spec.frequency) != (trained[0].columns, trained[0].frequency):
+                panels[name] = read_own_panel(name, dataset, source, reading, asked, spec)
+            ends[name] = find_learned_ends(panel, read_learned(models[name].bundle), spec.seen)
+
+        shortest, notes = min(spec.horizon for spec in trained), []
+        spans, horizon = choose_unlearned_spans(panel, asked, shortest, np.max([*ends.values()], 0))
+        if asked.test is None and horizon < shortest:
+            notes.append(f"Only {horizon} step(s) are new to every model, so that is the horizon.")
+            shortest = horizon
+        shared = replace(
+            trained[0],
+            context=min(spec.context for spec in specs.values()),
+            horizon=shortest,
+            backtest_forecasts=min(spec.backtest_forecasts for spec in specs.values()),
+        )
+        common = plan_backtest(dataset, reading, asked, shared, spans)
+        series, origins = common.windows.series, common.windows.origins
+        used = [name for name, rows in ends.items() if (origins < rows[series]).any()]
+        unknown = [name for name, rows in ends.items() if (rows == panel.starts).all()]
+        if clean := [name for name in ends if name not in (*used, *unknown)]:
+            notes.append(f"The rows come after those that {', '.join(clean)} trained on.")
+        if used:
+            advice = "Train with --split, or compare on newer rows."
+            notes.append(OVERLAP.format(", ".join(used), advice))
+        if unknown:
+            notes.append(UNKNOWN.format(", ".join(unknown)))
+        backtests = [common.adapt_to_model(panels[name], specs[name].context) for name in specs]
+        return backtests, [*common.notes, *notes], used
 
     @cached_property
     def windows(self) -> Windows:
@@ -194,6 +276,10 @@ class Backtest:
         deque(self.forecast_all(model, pooled := Totals(FORECAST_METRICS)), maxlen=0)
         return self.describe(pooled)
 
+    def score_graph(self, model: Runner, exact: object) -> tuple[Scores, Runner]:
+        """Gives an exported graph's scores. Its answers are too many to keep, so it stands in."""
+        return self.score(model), model
+
     def evaluate(
         self, model: Runner, write: Callable[..., object] | None = None, spelled: bool = False
     ) -> tuple[Scores, Scores]:
@@ -251,6 +337,20 @@ class Backtest:
             )
         scores, losses = self.describe(pooled), by_series.by_group()["mae"]
         return Clusters(count, name, by_block.pool, scores, losses, caveats)
+
+    def cluster_unlearned(
+        self, served: Pipeline, candidate: Runner, learned: Array | None
+    ) -> Contest | None:
+        """Runs both on the steps after those in the served model's digests, and in `learned`."""
+        panel, spans, spec = self.panel, self.spans, cast(ForecastTask, served.task).spec
+        ends = find_learned_ends(panel, read_learned(served.bundle), spec.seen)
+        starts = np.max([spans.starts, ends, find_learned_ends(panel, learned, None)], 0)
+        left = replace(self, spans=replace(spans, starts=np.minimum(starts, spans.stops)))
+        if not len(left.windows):
+            return None
+        old = left.adapt_to_model(panel, spec.context).cluster(served)
+        new = left.cluster(self.before_refit or candidate)
+        return Contest(old, new, *(int((x.stops - x.starts).sum()) for x in (left.spans, spans)))
 
 
 def count_blocks(steps: Array, horizon: int) -> Array:
@@ -320,35 +420,6 @@ def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecas
     return stride
 
 
-def read_backtest(
-    source: Source,
-    reading: Reading,
-    asked: Backtesting,
-    spec: ForecasterSpec,
-    learned: Array | None = None,
-) -> Backtest:
-    """Reads a backtest on the steps that a model has not learned, by its digests, if it can."""
-    dataset = read_test_data(source, reading, asked, spec)
-    progress.print(dataset.describe())
-    panel, seen, split, notes = dataset.panel, spec.seen, asked.split, []
-    ends = find_learned_ends(panel, learned, seen)
-    # A split counts rows from the start, so it only holds for a table that starts alike.
-    own = seen.split if seen and seen.fingerprint == fingerprint(panel) else None
-    has_more = panel.starts[0] < ends[0] < last_origins(panel)[0]
-    if own and not split and asked.test is None and has_more and parse_split(own)[2] > 0:
-        split = own
-        notes.append(f"This is the test part of the split {own}, which the model was trained with.")
-    spans = choose_test_spans(panel, split, asked.horizon or spec.horizon, ends)
-    backtest = plan_backtest(dataset, reading, asked, spec, spans)
-    if (backtest.spans.starts < np.minimum(ends, backtest.spans.stops)).any():
-        notes.append(
-            "Training or calibration used these rows, so the scores flatter the model. "
-            "Train with --split to keep a test part."
-        )
-    backtest.notes[:0] = notes
-    return backtest
-
-
 def read_test_data(
     source: Source, reading: Reading, asked: Backtesting, spec: ForecasterSpec
 ) -> Dataset:
@@ -359,6 +430,31 @@ def read_test_data(
         check_region(asked.holidays)
         dataset.panel.static[COUNTRY] = np.full(len(dataset.panel), asked.holidays.upper(), object)
     return replace(dataset, panel=blank_missing_codes(dataset.panel))
+
+
+def read_own_panel(
+    name: str,
+    lead: Dataset,
+    source: Source,
+    reading: Reading,
+    asked: Backtesting,
+    spec: ForecasterSpec,
+) -> Panel:
+    """Reads the lead model's series and targets, with the covariates that `spec` names."""
+    if not lead.layout.steps:
+        own = lead.layout.own
+        roles = {"id": ",".join(own.id), "time": ",".join(own.time), "target": own.targets}
+        roles |= {} if spec.columns else {"future": own.future}
+        reading = reading.model_copy(update={role: each for role, each in roles.items() if each})
+    panel, first = read_test_data(source, reading, asked, spec).panel, lead.panel
+    alike = np.array_equal(panel.offsets, first.offsets)
+    if not (alike and np.array_equal(panel.values, first.values, equal_nan=True)):
+        raise InputError(
+            f"{name} forecasts {quote_value(panel.names)} in steps of {panel.frequency}, and "
+            f"another model {quote_value(first.names)} in steps of {first.frequency}. "
+            "Compare models that forecast the same columns."
+        )
+    return panel
 
 
 def plan_backtest(
@@ -400,53 +496,16 @@ def choose_test_spans(panel: Panel, split: str | None, horizon: int, ends: Array
     return Spans(starts, starts, stops)
 
 
-def digest_runs(panel: Panel) -> tuple[Array, Array]:
-    """Digests each run of steps, with its dates. Gives the digests, and each run's last row.
+def choose_unlearned_spans(
+    panel: Panel, asked: Backtesting, horizon: int, ends: Array
+) -> tuple[Spans, int]:
+    """Chooses the rows after the learned `ends`, and a horizon that fits in them.
 
-    Without dates, a run that keeps to one or two values could be from anywhere, and is left out.
-    The digests are stored in bundles, so they must never change.
+    With a split, or with no such rows, it takes those that `evaluate` would.
     """
-    with np.errstate(over="ignore"):  # single precision, so that a trip through CSV changes nothing
-        cells = np.nan_to_num(panel.values.astype("<f4") + 0).view("<u4").astype(np.uint64)
-    dates = panel.times.wall.view(np.uint64) if panel.times and panel.times.dated else None
-    steps = mix_digests(cells.T if dates is None else [*cells.T, dates])
-    length = UNDATED_RUN if dates is None else DATED_RUN
-    rows = ranges(np.minimum(panel.starts + length - 1, panel.stops), panel.stops)
-    if dates is None:
-        changes = np.cumsum((steps != np.roll(steps, 1)) & (steps != np.roll(steps, 2)))
-        rows = rows[changes[rows] - changes[rows - length + 1] >= length // 2]
-    return mix_digests(steps[rows - lag] for lag in range(length)), rows
-
-
-def mix_digests(columns: Iterable[Array]) -> Array:
-    digests: Any = np.uint64(1)
-    for column in columns:
-        digests = (digests ^ column) * MIXER
-        digests ^= digests >> np.uint64(29)
-    return np.asarray(digests)
-
-
-def digest_steps(panel: Panel) -> Array:
-    """Digests a training table, so that `find_learned_ends` recognises any stretch of it."""
-    digests, rows = digest_runs(panel)
-    is_last = np.diff(panel.offsets.searchsorted(rows, "right"), append=len(panel) + 1) > 0
-    return np.asarray(digests[is_last | (digests % (len(rows) // MOST_DIGESTS + 1) == 0)])
-
-
-def find_learned_ends(panel: Panel, learned: Array | None, seen: TrainedRows | None) -> Array:
-    """[series]: the row after the last that a model has learned, or the series' first row.
-
-    Where the digests cannot tell, `seen` recognises the table by the start of its first series.
-    """
-    ends, dated = panel.starts.copy(), bool(panel.times and panel.times.dated)
-    if learned is not None and len(learned):
-        digests, rows = digest_runs(panel)
-        rows = rows[np.isin(digests, learned)]
-        np.maximum.at(ends, panel.offsets.searchsorted(rows, "right") - 1, rows + 1)
-        if dated and not len(rows):  # another table, even if it too starts with zeros
-            return ends
-    if not seen or seen.fingerprint != fingerprint(panel):
-        return ends
-    stops = last_origins(panel)
-    guessed = stops - max(0, stops[0] - seen.steps)
-    return np.where((ends > panel.starts) & dated, ends, np.maximum(ends, guessed))
+    usual = choose_test_spans(panel, asked.split, asked.horizon or horizon, panel.starts)
+    starts = np.minimum(np.where(ends > panel.starts, ends, usual.starts), usual.stops)
+    longest = int((usual.stops - starts).max())
+    if asked.split or (ends == panel.starts).all() or longest < (asked.horizon or 1):
+        return usual, horizon
+    return Spans(starts, starts, usual.stops), asked.horizon or min(horizon, longest)

@@ -1,42 +1,31 @@
 """`compare`: several models scored on the same rows, and whether one beats another."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from statistics import NormalDist
 from time import perf_counter
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
-from ..core.arrays import Array, Floats
-from ..core.console import align_columns, format_score, progress
-from ..core.errors import InputError, quote_value
-from ..core.panel import Panel
-from ..forecaster.spec import Backtesting, ForecasterSpec
-from ..forecaster.task import ForecastTask
+from ..core.arrays import Floats
+from ..core.console import align_columns, format_score
+from ..core.errors import InputError
 from ..io.options import Reading, Source
-from ..io.series import Dataset
 from ..pipeline import Pipeline
-from ..runtime.bundle import read_learned
 from ..runtime.plan import Plan, Result
 from ..task import Scores
-from .backtest import Spans, choose_test_spans, find_learned_ends, plan_backtest, read_test_data
-from .items import digest_items, read_items
 from .metrics import HIGHER_IS_BETTER, Rescore
-from .scoring import Holdout
+from .scoring import HOLDOUTS
 
 DRAWS = 1000
 LEVEL = 0.95
 FEWEST_CLUSTERS = 5  # below this, the same model wins in all of them too often by chance
 VERBS = {"better": "beats", "worse": "loses to", "unclear": "cannot be told from"}
-OVERLAP = "{} trained on these rows, which flatters the scores. {}"
-UNKNOWN = "It cannot be told whether {} trained on these rows."
 
 Verdict = Literal["better", "worse", "unclear"]
-# A holdout of the same rows for each model, notes on them, and the models that have learned them.
-SharedRows = tuple[Sequence[Holdout], list[str], list[str]]
 
 
 @dataclass(frozen=True)
@@ -172,8 +161,10 @@ def check_comparable(models: Sequence[Pipeline]) -> None:
             raise InputError(
                 f"{names[0]} is {kinds[0]}, and {name} is {kind}. Compare models of one kind."
             )
-    if models[0].task.serves == "embedder":
-        raise InputError("The answers of `embed` cannot be compared. Use `evaluate`.")
+    if not HOLDOUTS[models[0].task.serves].has_answers:
+        raise InputError(
+            f"The answers of `{models[0].task.route}` cannot be compared. Use `evaluate`."
+        )
 
 
 def name_models(models: Sequence[Pipeline]) -> list[str]:
@@ -203,20 +194,18 @@ def compare_models(
 ) -> Comparison:
     """Compares models that passed `check_comparable`. `asked` is their route's `evaluation`."""
     models = dict(zip(name_models(loaded), loaded, strict=True))
-    is_backtest = isinstance(loaded[0].task, ForecastTask)
-    counted, won_of = ("windows", "series") if is_backtest else ("items", "items")
-    read_shared = read_shared_backtest if is_backtest else read_shared_items
-    holdouts, notes, trained_on = read_shared(models, source, reading, asked)
+    kind = HOLDOUTS[loaded[0].task.serves]
+    holdouts, notes, trained_on = kind.read_shared(models, source, reading, asked)
 
     clusters, entries = [], []
-    for (name, model), holdout in zip(models.items(), holdouts, strict=True):
+    for place, (name, model) in enumerate(models.items()):
         try:
-            clusters.append(holdout.cluster(timed := TimedModel(model)))
+            clusters.append(holdouts[place].cluster(timed := TimedModel(model)))
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
         scores = clusters[-1].scores
         who = {"name": name, "model": model.bundle.name, "version": model.bundle.version}
-        facts = {"count": scores[counted], "per_second": scores[counted] / timed.seconds}
+        facts = {"count": scores[kind.counted], "per_second": scores[kind.counted] / timed.seconds}
         entries.append(who | scores | facts | {"precision": model.session.precision})
 
     first, names, differences = clusters[0], list(models), []
@@ -231,123 +220,5 @@ def compare_models(
     notes += first.caveats
     deciding = changes[0, 1][0].name
     return Comparison(
-        entries, differences, deciding, counted, won_of, str(first), notes, trained_on
+        entries, differences, deciding, kind.counted, kind.won_of, str(first), notes, trained_on
     )
-
-
-def read_shared_items(
-    models: Mapping[str, Pipeline], source: Source, reading: Reading, asked: object
-) -> SharedRows:
-    """Reads the items that no model trained on, or if there are none, all of them."""
-    found = {name: read_items(model.task, source, reading) for name, model in models.items()}
-    multi_label = {n: bool(getattr(m.task.contract, "thresholds", ())) for n, m in models.items()}
-    first, used, unknown = next(iter(models)), {}, []
-    for name, model in models.items():
-        if multi_label[name] != multi_label[first]:
-            raise InputError(
-                f"Only one of {first} and {name} gives an item several labels. "
-                "Compare models of one kind."
-            )
-        if not np.array_equal(found[name].items.ids, found[first].items.ids):
-            raise InputError(
-                f"{first} and {name} cut the table into different items. "
-                "Give all of them the same with --id or --window."
-            )
-        if (learned := read_learned(model.bundle)) is not None:
-            used[name] = np.isin(digest_items(found[name].items), learned)
-        if learned is None or model.bundle.manifest.source:
-            unknown.append(name)
-    count, names = len(found[first].items), [name for name, mask in used.items() if mask.any()]
-    kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0))
-    notes = [UNKNOWN.format(", ".join(unknown))] if unknown else []
-    if not len(kept):
-        overlap = OVERLAP.format(", ".join(names), "Compare on items that none has seen.")
-        return list(found.values()), [overlap, *notes], names
-    if names:
-        left_out = f"Left out {count - len(kept):,} item(s) that {' or '.join(names)} trained on."
-        notes.insert(0, left_out)
-    return [each.take(kept) for each in found.values()], notes, []
-
-
-def read_shared_backtest(
-    models: Mapping[str, Pipeline], source: Source, reading: Reading, asked: Backtesting
-) -> SharedRows:
-    """Reads a backtest with the same origins, targets and MASE denominators for each forecaster.
-
-    The first trained model says what the columns are for. Each reads its own covariates.
-    """
-    specs = {name: cast(ForecastTask, model.task).spec for name, model in models.items()}
-    trained = [spec for spec in specs.values() if spec.columns] or list(specs.values())
-    dataset = read_test_data(source, reading, asked, trained[0])
-    progress.print(dataset.describe())
-    panel, panels, ends = dataset.panel, {}, {}
-    for name, spec in specs.items():
-        panels[name] = panel
-        if (spec.columns, spec.frequency) != (trained[0].columns, trained[0].frequency):
-            panels[name] = read_own_panel(name, dataset, source, reading, asked, spec)
-        ends[name] = find_learned_ends(panel, read_learned(models[name].bundle), spec.seen)
-
-    shortest, notes = min(spec.horizon for spec in trained), []
-    spans, horizon = choose_unlearned_spans(panel, asked, shortest, np.max([*ends.values()], 0))
-    if asked.test is None and horizon < shortest:
-        notes.append(f"Only {horizon} step(s) are new to every model, so that is the horizon.")
-        shortest = horizon
-    shared = replace(
-        trained[0],
-        context=min(spec.context for spec in specs.values()),
-        horizon=shortest,
-        backtest_forecasts=min(spec.backtest_forecasts for spec in specs.values()),
-    )
-    common = plan_backtest(dataset, reading, asked, shared, spans)
-    series, origins = common.windows.series, common.windows.origins
-    used = [name for name, rows in ends.items() if (origins < rows[series]).any()]
-    unknown = [name for name, rows in ends.items() if (rows == panel.starts).all()]
-    if clean := [name for name in ends if name not in (*used, *unknown)]:
-        notes.append(f"The rows come after those that {', '.join(clean)} trained on.")
-    if used:
-        advice = "Train with --split, or compare on newer rows."
-        notes.append(OVERLAP.format(", ".join(used), advice))
-    if unknown:
-        notes.append(UNKNOWN.format(", ".join(unknown)))
-    backtests = [common.adapt_to_model(panels[name], specs[name].context) for name in specs]
-    return backtests, [*common.notes, *notes], used
-
-
-def read_own_panel(
-    name: str,
-    lead: Dataset,
-    source: Source,
-    reading: Reading,
-    asked: Backtesting,
-    spec: ForecasterSpec,
-) -> Panel:
-    """Reads the lead model's series and targets, with the covariates that `spec` names."""
-    if not lead.layout.steps:
-        own = lead.layout.own
-        roles = {"id": ",".join(own.id), "time": ",".join(own.time), "target": own.targets}
-        roles |= {} if spec.columns else {"future": own.future}
-        reading = reading.model_copy(update={role: each for role, each in roles.items() if each})
-    panel, first = read_test_data(source, reading, asked, spec).panel, lead.panel
-    alike = np.array_equal(panel.offsets, first.offsets)
-    if not (alike and np.array_equal(panel.values, first.values, equal_nan=True)):
-        raise InputError(
-            f"{name} forecasts {quote_value(panel.names)} in steps of {panel.frequency}, and "
-            f"another model {quote_value(first.names)} in steps of {first.frequency}. "
-            "Compare models that forecast the same columns."
-        )
-    return panel
-
-
-def choose_unlearned_spans(
-    panel: Panel, asked: Backtesting, horizon: int, ends: Array
-) -> tuple[Spans, int]:
-    """Chooses the rows after the learned `ends`, and a horizon that fits in them.
-
-    With a split, or with no such rows, it takes those that `evaluate` would.
-    """
-    usual = choose_test_spans(panel, asked.split, asked.horizon or horizon, panel.starts)
-    starts = np.minimum(np.where(ends > panel.starts, ends, usual.starts), usual.stops)
-    longest = int((usual.stops - starts).max())
-    if asked.split or (ends == panel.starts).all() or longest < (asked.horizon or 1):
-        return usual, horizon
-    return Spans(starts, starts, usual.stops), asked.horizon or min(horizon, longest)

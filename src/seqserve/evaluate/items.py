@@ -1,11 +1,11 @@
 """Labelled items: reading them, and scoring a classifier, a regressor or a tagger on them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from hashlib import blake2b
 from itertools import chain, compress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
@@ -22,15 +22,24 @@ from ..io.cells import join_labels, normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
-from ..io.recordings import Sequences
 from ..io.table import as_arrow, restore_type, table_of, text_array, texts_at
 from ..io.texts import read_labelled_texts
 from ..kinds import ROUTES
-from ..runtime.bundle import DIGEST
+from ..pipeline import Pipeline
+from ..runtime.bundle import LEARNED, read_learned
 from ..runtime.plan import Rows
 from ..task import Runner, Scores, Task
 from . import metrics
-from .metrics import WANTED_CLUSTERS, Clusters, EntityRows, LabelRows, NumberRows, weigh_rows
+from .learned import OVERLAP, UNKNOWN, digest_items
+from .metrics import (
+    WANTED_CLUSTERS,
+    Clusters,
+    Contest,
+    EntityRows,
+    LabelRows,
+    NumberRows,
+    weigh_rows,
+)
 
 MOST_EMBEDDED = 2000  # texts of a file that an embedder's INT8 graph is checked on
 
@@ -39,19 +48,69 @@ Columns = dict[str, Any]  # of NumPy or Arrow
 
 
 @dataclass(frozen=True)
-class LabelledItems:
-    """Items as columns, and the cells of their label column."""
+class LabelledItems(ABC):
+    """Items as columns, and the cells of their label column. Each head has a subclass."""
 
     items: Examples
     labels: Sequence[Any]  # a tagger's are lists of spans, and an embedder has none
     before_refit: ItemRows | None = None  # the answers from before training learned these too
 
+    has_answers: ClassVar[bool] = True
+    counted: ClassVar[str] = "items"  # the score that counts what was run
+    won_of: ClassVar[str] = "items"  # what has a loss of its own in `Clusters`
+    # Both take the rows of `predict`. A bootstrap draws the second, which also takes their weights.
+    score_rows: ClassVar[Callable[..., Scores]]
+    compare_rows: ClassVar[Callable[..., Scores]]
+
     def __post_init__(self) -> None:
         if len(self.items) == 0:
             raise InputError("There are no labelled items to score. Give a file that has some.")
 
-    def take(self, indices: Array) -> "LabelledItems":
-        return LabelledItems(self.items.take(indices), [self.labels[index] for index in indices])
+    @classmethod
+    def read(cls, task: Task, source: Source, reading: Reading, *_: object) -> Self:
+        return cls(*READERS[task.field](task, source, reading))
+
+    @classmethod
+    def read_shared(
+        cls, models: Mapping[str, Pipeline], source: Source, reading: Reading, *_: object
+    ) -> tuple[Sequence[Self], list[str], list[str]]:
+        """Reads the items that no model trained on, or if there are none, all of them.
+
+        Gives a holdout for each model, notes on the items, and the models that have learned them.
+        """
+        found = {name: cls.read(model.task, source, reading) for name, model in models.items()}
+        multi_label = {n: bool(m.task.contract.thresholds) for n, m in models.items()}
+        first, used, unknown = next(iter(models)), {}, []
+        for name, model in models.items():
+            if multi_label[name] != multi_label[first]:
+                raise InputError(
+                    f"Only one of {first} and {name} gives an item several labels. "
+                    "Compare models of one kind."
+                )
+            if not np.array_equal(found[name].items.ids, found[first].items.ids):
+                raise InputError(
+                    f"{first} and {name} cut the table into different items. "
+                    "Give all of them the same with --id or --window."
+                )
+            if (learned := read_learned(model.bundle)) is not None:
+                used[name] = np.isin(digest_items(found[name].items), learned)
+            if learned is None or model.bundle.manifest.source:
+                unknown.append(name)
+        count, names = len(found[first].items), [name for name, mask in used.items() if mask.any()]
+        kept = np.flatnonzero(~np.any([np.zeros(count, bool), *used.values()], 0))
+        notes = [UNKNOWN.format(", ".join(unknown))] if unknown else []
+        if not len(kept):
+            overlap = OVERLAP.format(", ".join(names), "Compare on items that none has seen.")
+            return list(found.values()), [overlap, *notes], names
+        if names:
+            left_out = (
+                f"Left out {count - len(kept):,} item(s) that {' or '.join(names)} trained on."
+            )
+            notes.insert(0, left_out)
+        return [each.take(kept) for each in found.values()], notes, []
+
+    def take(self, indices: Array) -> Self:
+        return type(self)(self.items.take(indices), [self.labels[index] for index in indices])
 
     def spread(self, count: int) -> list[object]:
         """Picks at most `count` items, evenly from the first to the last."""
@@ -62,62 +121,212 @@ class LabelledItems:
         """Gives the graph's inputs for at most `count` items, a row each."""
         return task.first_rows(self.spread(count))
 
-    def predict(self, model: Runner) -> ItemRows:
+    @abstractmethod
+    def predict(self, model: Runner) -> Any:
         """Runs a model, and puts its answers beside the right ones."""
-        return SCORINGS[model.task.serves].predict(model, self)
 
-    def score(self, model: Runner, rows: ItemRows | None = None) -> Scores:
-        """Gives a model's scores and the baselines'. It is not run if its `rows` are given."""
-        return SCORINGS[model.task.serves].score(rows or self.predict(model))
+    def format_rows(self, rows: Any, columns: Columns) -> Columns:
+        """Makes the columns of `--output`, given those of the items' ids and texts."""
+        return columns
+
+    def detail_rows(self, rows: Any) -> Scores:
+        """Gives the scores of each label, where there are labels."""
+        return {}
+
+    @property
+    def validated(self) -> Scores | None:
+        """The scores from before any refit."""
+        return self.score_rows(self.before_refit) if self.before_refit else None
+
+    def score(self, model: Runner) -> Scores:
+        """Gives a model's scores and the baselines'."""
+        return self.score_rows(self.predict(model))
+
+    def score_graph(self, model: Runner, exact: Any) -> tuple[Scores, Any]:
+        """Gives an exported graph's scores and answers. `exact` has fp32's, once it has run."""
+        scores = self.score_rows(rows := self.predict(model))
+        return scores | ({"seen_in_training": True} if self.before_refit else {}), rows
 
     def evaluate(
         self, model: Runner, write: Callable[..., object] | None = None, spelled: bool = False
     ) -> tuple[Scores, Scores]:
         """Gives the scores and their details, and may `write` each answer beside the right one."""
-        scoring, rows, items = SCORINGS[model.task.serves], self.predict(model), self.items
+        rows, items = self.predict(model), self.items
         if write:
             ids = id_column(Roster(len(items), list_ids(items.ids)))
             texts = items.columns if isinstance(items, Corpus) else {}
             columns = {"id": restore_type(ids, items.id_type)}
             columns |= {name: text_array(cells.tolist()) for name, cells in texts.items()}
-            write(iter([table_of(scoring.format(rows, columns))]))
-        return scoring.score(rows), scoring.detail(rows) if scoring.detail else {}
+            write(iter([table_of(self.format_rows(rows, columns))]))
+        return self.score_rows(rows), self.detail_rows(rows)
 
     def cluster(
         self, model: Runner, kept: Array | None = None, rows: ItemRows | None = None
     ) -> Clusters:
         """Makes a cluster of each `kept` item. Windows resemble their neighbours, so go in runs."""
-        scoring, rows = SCORINGS[model.task.serves], rows or self.predict(model)
+        rows = rows or self.predict(model)
         counts = np.ones(len(self.items), bool) if kept is None else kept
         name, count = "items", (total := int(counts.sum()))
         if getattr(model.task.contract, "window", None):
             name, count = "runs of windows", min(WANTED_CLUSTERS, total)
         clusters = (counts.cumsum() - 1).clip(0) * count // total
-        rescore = weigh_rows(scoring.compare, rows, clusters, counts)
-        return Clusters(count, name, rescore, scoring.score(rows), rows.losses)
+        rescore = weigh_rows(self.compare_rows, rows, clusters, counts)
+        return Clusters(count, name, rescore, self.score_rows(rows), rows.losses)
+
+    def cluster_unlearned(
+        self, served: Pipeline, candidate: Runner, learned: Array | None
+    ) -> Contest | None:
+        """Runs both on the items that are neither in the served model's digests nor `learned`."""
+        manifest, kept = served.bundle.manifest, np.ones(len(self.items), bool)
+        if manifest.training and LEARNED not in manifest.checksums:
+            return None  # without digests, it may have learned any of them
+        if known := [each for each in (read_learned(served.bundle), learned) if each is not None]:
+            kept = ~np.isin(digest_items(self.items), np.concatenate(known))
+        if not kept.any():
+            return None
+        old, new = self.cluster(served, kept), self.cluster(candidate, kept, self.before_refit)
+        return Contest(old, new, int(kept.sum()), len(kept))
 
 
-def read_items(task: Task, source: Source, reading: Reading) -> LabelledItems:
-    if task.serves == "embedder":
+class ClassHoldout(LabelledItems):
+    """A classifier's items, each with one label or a set of them."""
+
+    score_rows = staticmethod(metrics.score_classifier)
+    compare_rows = staticmethod(metrics.score_labels)
+
+    def predict(self, model: Runner) -> LabelRows:
+        """Runs a classifier. Labels that it does not know count as mistakes."""
+        known, thresholds = list(model.task.contract.labels), model.task.contract.thresholds
+        sets = list(map(split_labels, self.labels)) if thresholds else []
+        given = order_labels(chain(*sets)) if thresholds else list(dict.fromkeys(self.labels))
+        meant, unknown = match_labels(given, known)
+        labels, padding = known + unknown, ((0, 0), (0, len(unknown)))
+        shares = predict_column(model, self.items, "probabilities")
+        if thresholds:
+            actual = mark_labels([[meant[label] for label in each] for each in sets], labels)
+            return LabelRows(labels, actual, np.pad(shares >= thresholds, padding), None, unknown)
+        places = {label: place for place, label in enumerate(labels)}
+        actual = np.array([places[meant[label]] for label in self.labels])
+        return LabelRows(labels, actual, shares.argmax(1), np.pad(shares, padding), unknown)
+
+    def format_rows(self, rows: LabelRows, columns: Columns) -> Columns:
+        if rows.multi_label:
+            for name, marks in (("actual", rows.actual), ("labels", rows.predicted)):
+                cells = [JOINER.join(compress(rows.labels, each)) for each in marks.tolist()]
+                columns[name] = text_array(cells)
+            return columns | {"correct": rows.losses == 0}
+        return columns | {
+            "actual": texts_at(rows.labels, rows.actual),
+            "label": texts_at(rows.labels, rows.predicted),
+            "correct": rows.losses == 0,
+            "confidence": rows.confidence,
+            "actual_probability": rows.actual_probability,
+        }
+
+    def detail_rows(self, rows: LabelRows) -> Scores:
+        """Gives each label's scores. Classes that neither occur nor are predicted are left out."""
+        records = metrics.score_each_label(rows)
+        if rows.multi_label:
+            return {"by_class": records}
+        present, matrix = metrics.confusion_matrix(rows)
+        confusion = {"labels": [rows.labels[each] for each in present], "matrix": matrix.tolist()}
+        return {"by_class": [records[each] for each in present], "confusion": confusion}
+
+
+class ValueHoldout(LabelledItems):
+    """A regressor's items, each with a number."""
+
+    score_rows = staticmethod(metrics.score_regressor)
+    compare_rows = staticmethod(metrics.score_errors)
+
+    @classmethod
+    def read(cls, task: Task, source: Source, reading: Reading, *_: object) -> Self:
+        found = super().read(task, source, reading)
+        parse_targets(found.labels)  # refuses a column of words before any model runs
+        return found
+
+    def predict(self, model: Runner) -> NumberRows:
+        values = predict_column(model, self.items, "values")
+        return tabulate_numbers(parse_targets(self.labels), values, model.task.contract.target)
+
+    def format_rows(self, rows: NumberRows, columns: Columns) -> Columns:
+        band = {} if rows.band is None else {"low": rows.band[0], "high": rows.band[1]}
+        return columns | {"actual": rows.actual, "value": rows.point, "error": rows.error} | band
+
+
+class EntityHoldout(LabelledItems):
+    """A tagger's texts, each with a list of spans."""
+
+    score_rows = staticmethod(metrics.score_tagger)
+    compare_rows = staticmethod(metrics.score_entities)
+
+    @classmethod
+    def read(cls, task: Task, source: Source, reading: Reading, *_: object) -> Self:
+        marked = read_marked_texts(source, reading)
+        return cls(marked, marked.labels.tolist())
+
+    def predict(self, model: Runner) -> EntityRows:
+        """Runs a tagger. The entities of labels that it does not know are missed."""
+        known = list(list_entity_labels(model.task.contract.labels))
+        meant, unknown = match_labels(order_labels(x.label for x in chain(*self.labels)), known)
+        spans = [[x._replace(label=meant[x.label]) for x in each] for each in self.labels]
+        found = [
+            np.column_stack([places[group.spans[:, 0]], group.spans[:, 1:]])
+            for places, group in answer_groups(model, self.items)
+        ]
+        actual = number_spans(spans, labels := known + unknown)
+        return EntityRows(labels, len(spans), actual, np.concatenate(found), unknown)
+
+    def format_rows(self, rows: EntityRows, columns: Columns) -> Columns:
+        """Makes a row for each entity that is actual or predicted."""
+        both = np.concatenate([rows.actual, rows.predicted])
+        spans, which = np.unique(both, return_inverse=True, axis=0)
+        sides = np.split(which.ravel(), [len(rows.actual)])
+        actual, predicted = (np.isin(np.arange(len(spans)), each) for each in sides)
+        owners, starts, ends, labels = np.ascontiguousarray(spans.T)
+        texts = columns["text"].to_pylist()
+        return {
+            "id": columns["id"].take(as_arrow(owners)),
+            "start": starts,
+            "end": ends,
+            "text": text_array([texts[n][start:end] for n, start, end, _ in spans.tolist()]),
+            "label": texts_at(rows.labels, labels),
+            "actual": actual,
+            "predicted": predicted,
+            "correct": actual & predicted,
+        }
+
+    def detail_rows(self, rows: EntityRows) -> Scores:
+        return {"by_class": metrics.score_each_label(rows)}
+
+
+class VectorHoldout(LabelledItems):
+    """An embedder's texts. They have no right answers, so fp32's stand in for them at export."""
+
+    has_answers = False
+
+    @classmethod
+    def read(cls, task: Task, source: Source, reading: Reading, *_: object) -> Self:
         pieces = (texts for inputs in task.read(source, reading) for texts in inputs.groups)
         items = Corpus.from_texts(text for each in pieces for text in each.texts if text.strip())
-        return LabelledItems(items[:: max(1, -(-len(items) // MOST_EMBEDDED))], ())
-    if task.serves == "tagger":
-        marked = read_marked_texts(source, reading)
-        return LabelledItems(marked, marked.labels.tolist())
-    found = READERS[task.field](task, source, reading)
-    if task.serves == "regressor":
-        parse_targets(found.labels)  # refuses a column of words before any model runs
-    return found
+        return cls(items[:: max(1, -(-len(items) // MOST_EMBEDDED))], ())
+
+    def predict(self, model: Runner) -> Floats:
+        return predict_column(model, self.items, "vectors")
+
+    def score_graph(self, model: Runner, exact: Floats | None) -> tuple[Scores, Floats]:
+        vectors = self.predict(model)
+        cosine = metrics.mean_cosine(vectors if exact is None else exact, vectors)
+        return {"cosine_to_fp32": cosine, "items": len(self.items), "baselines": {}}, vectors
 
 
-def read_series(task: Task, source: Source, reading: Reading) -> LabelledItems:
+def read_series(task: Task, source: Source, reading: Reading) -> tuple[Examples, list[str]]:
     expected = cast(SeriesInput, task).describe_expected()
     found = read_labelled(source, reading, expected)
-    return LabelledItems(found, found.labels.tolist())
+    return found, found.labels.tolist()
 
 
-def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
+def read_texts(task: Task, source: Source, reading: Reading) -> tuple[Examples, list[str]]:
     known, multi_label = task.contract.labels, bool(task.contract.thresholds)
     texts = read_labelled_texts(source, reading, multi_label=multi_label, known=known)
     progress.print("\n".join(texts.notes))
@@ -127,10 +336,10 @@ def read_texts(task: Task, source: Source, reading: Reading) -> LabelledItems:
         progress.print(f"The labels count from 0 through {quote_value(list(known))}.")
         sets = [[by_number[label] for label in each] for each in sets]
     labels = list(map(join_labels if multi_label else "".join, sets))
-    return LabelledItems(texts, labels)
+    return texts, labels
 
 
-def read_images(task: Task, source: Source, reading: Reading) -> LabelledItems:
+def read_images(task: Task, source: Source, reading: Reading) -> tuple[Examples, list[str]]:
     if not isinstance(source, Path):
         raise InputError("This model takes images, not a table. Give a folder of them.")
     found = find_images(source) if source.is_dir() else None
@@ -140,7 +349,7 @@ def read_images(task: Task, source: Source, reading: Reading) -> LabelledItems:
             "named after the class."
         )
     labels = [find_full_label(name, task.contract.labels) for name in found.labels]
-    return LabelledItems(found, labels)
+    return found, labels
 
 
 def find_full_label(name: str, labels: Sequence[str]) -> str:
@@ -169,121 +378,9 @@ def predict_column(model: Runner, items: Sequence[object], name: str) -> Floats:
     return np.asarray(np.concatenate(parts, dtype=np.float64)[np.concatenate(places).argsort()])
 
 
-def predict_labels(model: Runner, labelled: LabelledItems) -> LabelRows:
-    """Runs a classifier. Labels that it does not know count as mistakes."""
-    known, thresholds = list(model.task.contract.labels), model.task.contract.thresholds
-    sets = list(map(split_labels, labelled.labels)) if thresholds else []
-    given = order_labels(chain(*sets)) if thresholds else list(dict.fromkeys(labelled.labels))
-    meant, unknown = match_labels(given, known)
-    labels, padding = known + unknown, ((0, 0), (0, len(unknown)))
-    shares = predict_column(model, labelled.items, "probabilities")
-    if thresholds:
-        actual = mark_labels([[meant[label] for label in each] for each in sets], labels)
-        return LabelRows(labels, actual, np.pad(shares >= thresholds, padding), None, unknown)
-    places = {label: place for place, label in enumerate(labels)}
-    actual = np.array([places[meant[label]] for label in labelled.labels])
-    return LabelRows(labels, actual, shares.argmax(1), np.pad(shares, padding), unknown)
-
-
-def format_labels(rows: LabelRows, columns: Columns) -> Columns:
-    if rows.multi_label:
-        for name, marks in (("actual", rows.actual), ("labels", rows.predicted)):
-            cells = [JOINER.join(compress(rows.labels, each)) for each in marks.tolist()]
-            columns[name] = text_array(cells)
-        return columns | {"correct": rows.losses == 0}
-    return columns | {
-        "actual": texts_at(rows.labels, rows.actual),
-        "label": texts_at(rows.labels, rows.predicted),
-        "correct": rows.losses == 0,
-        "confidence": rows.confidence,
-        "actual_probability": rows.actual_probability,
-    }
-
-
-def detail_labels(rows: LabelRows | EntityRows) -> Scores:
-    """Gives each label's scores. Classes that neither occur nor are predicted are left out."""
-    records = metrics.score_each_label(rows)
-    if isinstance(rows, EntityRows) or rows.multi_label:
-        return {"by_class": records}
-    present, matrix = metrics.confusion_matrix(rows)
-    confusion = {"labels": [rows.labels[each] for each in present], "matrix": matrix.tolist()}
-    return {"by_class": [records[each] for each in present], "confusion": confusion}
-
-
-def predict_values(model: Runner, labelled: LabelledItems) -> NumberRows:
-    values = predict_column(model, labelled.items, "values")
-    return tabulate_numbers(parse_targets(labelled.labels), values, model.task.contract.target)
-
-
 def tabulate_numbers(actual: Floats, values: Floats, target: Target) -> NumberRows:
     band = None if (intervals := target.intervals(values)) is None else intervals.T.copy()
     return NumberRows(actual, values, band=band, training_mean=target.mean)
-
-
-def format_values(rows: NumberRows, columns: Columns) -> Columns:
-    band = {} if rows.band is None else {"low": rows.band[0], "high": rows.band[1]}
-    return columns | {"actual": rows.actual, "value": rows.point, "error": rows.error} | band
-
-
-def predict_entities(model: Runner, labelled: LabelledItems) -> EntityRows:
-    """Runs a tagger. The entities of labels that it does not know are missed."""
-    known = list(list_entity_labels(model.task.contract.labels))
-    meant, unknown = match_labels(order_labels(x.label for x in chain(*labelled.labels)), known)
-    spans = [[x._replace(label=meant[x.label]) for x in each] for each in labelled.labels]
-    found = [
-        np.column_stack([places[group.spans[:, 0]], group.spans[:, 1:]])
-        for places, group in answer_groups(model, labelled.items)
-    ]
-    actual = number_spans(spans, labels := known + unknown)
-    return EntityRows(labels, len(spans), actual, np.concatenate(found), unknown)
-
-
-def format_entities(rows: EntityRows, columns: Columns) -> Columns:
-    """Makes a row for each entity that is actual or predicted."""
-    both = np.concatenate([rows.actual, rows.predicted])
-    spans, which = np.unique(both, return_inverse=True, axis=0)
-    sides = np.split(which.ravel(), [len(rows.actual)])
-    actual, predicted = (np.isin(np.arange(len(spans)), each) for each in sides)
-    owners, starts, ends, labels = np.ascontiguousarray(spans.T)
-    texts = columns["text"].to_pylist()
-    return {
-        "id": columns["id"].take(as_arrow(owners)),
-        "start": starts,
-        "end": ends,
-        "text": text_array([texts[n][start:end] for n, start, end, _ in spans.tolist()]),
-        "label": texts_at(rows.labels, labels),
-        "actual": actual,
-        "predicted": predicted,
-        "correct": actual & predicted,
-    }
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How one kind of model is scored. Each function but the first takes the rows of `predict`."""
-
-    predict: Callable[[Runner, LabelledItems], ItemRows]
-    score: Callable[[Any], Scores]
-    compare: Callable[..., Scores]  # the scores that a bootstrap draws, given the items' weights
-    format: Callable[[Any, Columns], Columns]  # for `--output`, given the items' ids and texts
-    detail: Callable[[Any], Scores] | None = None
-
-
-SCORINGS = {
-    "classifier": Scoring(
-        predict_labels, metrics.score_classifier, metrics.score_labels, format_labels, detail_labels
-    ),
-    "regressor": Scoring(
-        predict_values, metrics.score_regressor, metrics.score_errors, format_values
-    ),
-    "tagger": Scoring(
-        predict_entities,
-        metrics.score_tagger,
-        metrics.score_entities,
-        format_entities,
-        detail_labels,
-    ),
-}
 
 
 def match_labels(given: Sequence[str], known: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -339,23 +436,3 @@ def parse_targets(labels: Sequence[str]) -> Floats:
             f"A target is {quote_value(labels[bad[0]])}. It takes sizes up to {LARGEST:g}."
         )
     return values
-
-
-def digest_items(items: Examples) -> Array:
-    """Digests texts and series as a holdout has them. An id or a label changes nothing."""
-    if isinstance(items, Sequences):
-        contents = map(encode_values, items.arrays)
-    else:
-        contents = map(encode_text, *cast(Corpus, items).columns.values())
-    found = (blake2b(each, digest_size=DIGEST.itemsize).digest() for each in contents)
-    return np.frombuffer(b"".join(found), DIGEST)
-
-
-def encode_values(values: Array) -> bytes:
-    """Uses single precision, so that a trip through CSV changes nothing."""
-    with np.errstate(over="ignore"):
-        return bytes(np.nan_to_num(values.astype("<f4") + 0).tobytes())
-
-
-def encode_text(text: str, pair: str = "") -> bytes:
-    return f"{text.strip()}\0{pair.strip()}".encode()

@@ -7,7 +7,7 @@ Where a function takes `weights`, each row counts that often, which is how a boo
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -370,6 +370,15 @@ class Clusters:
 
     def __str__(self) -> str:
         return f"{self.count:,} {self.name}"
+
+
+class Contest(NamedTuple):
+    """The served model and a new one, on the rows of a holdout that neither has learned."""
+
+    old: Clusters
+    new: Clusters
+    rows: int  # items or steps
+    total: int  # of them in the whole holdout
 
 
 def weigh_rows(score: Callable[..., Scores], rows: Any, clusters: Array, counts: Array) -> Rescore:

@@ -9,15 +9,22 @@ from ..anomalies.evaluation import score_windows
 from ..core.arrays import Array
 from ..core.errors import InputError
 from ..forecaster.spec import Backtesting
-from ..forecaster.task import ForecastTask
 from ..io.options import Reading, Source
 from ..pipeline import Pipeline
 from ..runtime.bundle import read_learned
 from ..task import Route, Scores, Task
-from .backtest import Backtest, read_backtest
-from .items import LabelledItems, read_items
+from .backtest import Backtest
+from .items import ClassHoldout, EntityHoldout, LabelledItems, ValueHoldout, VectorHoldout
 
 Holdout = LabelledItems | Backtest  # inputs whose right answers are known
+# How each kind of model is read, scored and compared, by what its task `serves`.
+HOLDOUTS: dict[str, type[Holdout]] = {
+    "classifier": ClassHoldout,
+    "regressor": ValueHoldout,
+    "tagger": EntityHoldout,
+    "embedder": VectorHoldout,
+    "forecaster": Backtest,
+}
 
 
 class Output(NamedTuple):
@@ -34,9 +41,7 @@ def read_holdout(
     asked: Backtesting | None = None,
     learned: Array | None = None,
 ) -> Holdout:
-    if isinstance(task, ForecastTask):
-        return read_backtest(source, reading, asked or Backtesting(), task.spec, learned)
-    return read_items(task, source, reading)
+    return HOLDOUTS[task.serves].read(task, source, reading, asked, learned)
 
 
 def choose_route(model: Pipeline, flags: Iterable[str]) -> Route:
@@ -58,7 +63,7 @@ def evaluate_model(
 
     `asked` is the route's `evaluation` record.
     """
-    if route.name == "embed":
+    if not HOLDOUTS[route.serves].has_answers:
         raise InputError(
             "An embedder has no right answers to score. To see how well its vectors tell your "
             "classes apart, run `seqserve train classifier FILE --from` it."

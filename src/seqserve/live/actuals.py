@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,9 +35,16 @@ from ..io.roles import (
 )
 from ..io.table import Table, is_nested, quote_names
 from ..io.time_columns import table_times
-from ..runtime.bundle import Manifest
-from .answers import LONE_ID
-from .pairs import ACTUALS, TEXT, ActualIndex, encode_times, fill_table, make_storable, name_clock
+from .pairs import (
+    ACTUALS,
+    LONE_ID,
+    TEXT,
+    ActualIndex,
+    encode_times,
+    fill_table,
+    make_storable,
+    name_clock,
+)
 
 USUAL_IDS = ("id", *SERIES_IDS, *TEXT_IDS)
 USUAL_VALUES = ("actual", "value", "y", "target")
@@ -45,7 +52,18 @@ USUAL_TIMES = ("time", "timestamp", "ds", "date")
 STEP_LISTS = {"timestamps": "time", "times": "time", "values": "value"}
 
 Contract = dict[str, Any]  # as a manifest stores it
-FindChannels = Callable[[str], dict[str, str]]  # for an id: each target's `channel` in the record
+Cells = tuple[dict[str, Any], Array]  # some columns of `ACTUALS`, and which rows hold an actual
+
+
+class Subject(NamedTuple):
+    """The model that feedback is for."""
+
+    name: str
+    contract: Contract
+    find_channels: Callable[[str], dict[str, str]]  # for an id: each target's recorded `channel`
+
+
+ReadActuals = Callable[[Table, Reading, Subject], Cells]
 
 
 def tabulate_json(actuals: object) -> pa.Table:
@@ -88,28 +106,24 @@ def find_trained_columns(contract: Contract, role: str) -> list[str]:
     return found.split(",") if isinstance(found, str) else list(found)
 
 
-def read_actuals(
-    table: Table, reading: Reading, model: str, manifest: Manifest, find_channels: FindChannels
+def tabulate_actuals(
+    read: ReadActuals, table: Table, reading: Reading, subject: Subject
 ) -> tuple[pa.Table, int]:
     """Gives the rows to store, with the last of any repeats, and counts the empty cells."""
-    contract = manifest.contract
-    if manifest.task == "forecaster":
-        ids, columns, known = read_steps(table, reading, contract, find_channels)
-    else:
-        names = role_columns(table, reading.id, find_trained_columns(contract, "id"), USUAL_IDS)
-        if not (names := names or find_id_column(table, [reading.label])):
-            raise InputError(
-                f"None of {quote_names(table.names)} holds the ids of the answers. "
-                "Name it with `id`."
-            )
-        ids, others = read_ids(table, names), table.select(other_columns(table, names))
-        if manifest.task == "regressor":
-            columns, known = read_values(others, reading, contract)
-        else:
-            columns, known = read_labels(others, reading, contract, model)
-    columns |= {"model": model, "id": ids, "received": time.time()}
+    columns, known = read(table, reading, subject)
+    columns |= {"model": subject.name, "received": time.time()}
     rows = fill_table(ACTUALS, columns, len(known)).filter(known)
     return ActualIndex(rows).drop_repeats(), len(known) - len(rows)
+
+
+def split_ids(table: Table, reading: Reading, contract: Contract) -> tuple[pa.Array, Table]:
+    """Gives the ids of a table with a row for each item, and its other columns."""
+    names = role_columns(table, reading.id, find_trained_columns(contract, "id"), USUAL_IDS)
+    if not (names := names or find_id_column(table, [reading.label])):
+        raise InputError(
+            f"None of {quote_names(table.names)} holds the ids of the answers. Name it with `id`."
+        )
+    return read_ids(table, names), table.select(other_columns(table, names))
 
 
 def read_ids(table: Table, names: Names) -> pa.Array:
@@ -131,9 +145,8 @@ def choose_column(table: Table, flag: str | None, usual: Names, name: str) -> st
     )
 
 
-def read_labels(
-    table: Table, reading: Reading, contract: Contract, model: str
-) -> tuple[dict[str, Any], Array]:
+def read_labels(table: Table, reading: Reading, subject: Subject) -> Cells:
+    ids, table = split_ids(table, reading, contract := subject.contract)
     known, flag = contract["labels"], reading.label or table.match("actual")
     if is_set := bool(contract.get("thresholds")):
         names = find_label_sets(table, flag, (), known)
@@ -143,7 +156,7 @@ def read_labels(
             table, flag, (*find_trained_columns(contract, "label"), *TEXT_LABELS), "label"
         )
     if is_nested(table[name]):
-        raise InputError(f"{model} gives an item one label, and {name!r} holds lists.")
+        raise InputError(f"{subject.name} gives an item one label, and {name!r} holds lists.")
     codes, distinct = encode_ids(table, [name])
     cells = ["" if cell is None else label_text(cell).strip(" ") for cell in distinct]
     if is_set:
@@ -151,7 +164,7 @@ def read_labels(
     else:
         cells = respell(cells, known)
     given = np.array([bool(cell) for cell in cells])[codes]
-    return {"label": make_storable(pa.array(cells, TEXT)).take(codes)}, given
+    return {"id": ids, "label": make_storable(pa.array(cells, TEXT)).take(codes)}, given
 
 
 def read_numbers(table: Table, names: list[str]) -> Array:
@@ -165,11 +178,12 @@ def read_numbers(table: Table, names: list[str]) -> Array:
     return values.ravel()
 
 
-def read_values(table: Table, reading: Reading, contract: Contract) -> tuple[dict[str, Any], Array]:
+def read_values(table: Table, reading: Reading, subject: Subject) -> Cells:
+    ids, table = split_ids(table, reading, contract := subject.contract)
     usual = ("actual", *contract["labels"], *USUAL_VALUES, "label")
     name = choose_column(table, reading.label or next(iter(reading.target), None), usual, "target")
     values = read_numbers(table, [name])
-    return {"value": values}, ~np.isnan(values)
+    return {"id": ids, "value": values}, ~np.isnan(values)
 
 
 def holds_values(column: pa.Array) -> bool:
@@ -204,18 +218,16 @@ def find_step_keys(
     return ids, times, channel
 
 
-def read_steps(
-    table: Table, reading: Reading, contract: Contract, find_channels: FindChannels
-) -> tuple[pa.Array, dict[str, Any], Array]:
+def read_steps(table: Table, reading: Reading, subject: Subject) -> Cells:
     """Reads a long table, with a column for each target or with one that names the `channel`."""
-    ids, times, channel = find_step_keys(table, reading, contract)
+    ids, times, channel = find_step_keys(table, reading, subject.contract)
     others = other_columns(table, (*ids, *times, channel))
     numeric = [name for name in others if holds_values(table[name])]
     cells = read_ids(table, ids)
 
-    trained = find_trained_columns(contract, "targets")
+    trained = find_trained_columns(subject.contract, "targets")
     known = {name: name if len(trained) > 1 else "" for name in trained}
-    known = find_channels(cells[0].as_py()) or known
+    known = subject.find_channels(cells[0].as_py()) or known
     own = table.select(numeric or others)
     targets = choose_targets(own, list(map(table.find, reading.target)), known, bool(channel))
     values, rows = read_numbers(table, targets), np.arange(len(table)).repeat(len(targets))
@@ -229,12 +241,13 @@ def read_steps(
         names = pa.array(own_names, TEXT).take(np.tile(np.arange(len(targets)), len(table)))
     moments = table_times(table.select(times), reading)
     columns = {
+        "id": cells.take(rows),
         "channel": make_storable(names),
         "clock": name_clock(moments),
         "time": encode_times(moments)[rows],
         "value": values,
     }
-    return cells.take(rows), columns, ~np.isnan(values)
+    return columns, ~np.isnan(values)
 
 
 def choose_targets(table: Table, named: list[str], known: dict[str, str], long: bool) -> list[str]:

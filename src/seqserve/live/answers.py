@@ -5,8 +5,9 @@ Most requests have one item, so the answers of many requests are joined before a
 
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ from ..forecaster.answers import Forecasts
 from ..forecaster.calendar import calendar_season
 from ..io.answers import Answers
 from ..io.cells import join_labels
-from .pairs import ANSWERS, TEXT, encode_times, fill_table, make_storable, name_clock
+from .actuals import ReadActuals, read_labels, read_steps, read_values
+from .pairs import ANSWERS, LONE_ID, TEXT, encode_times, fill_table, make_storable, name_clock
 
 SCALE_STEPS = 256  # of a history, or two seasons if longer: what the baselines and MASE read
-LONE_ID = "1"  # as the reply names a table that is one series with no id
+
+Columns = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -51,6 +54,7 @@ class Batch:
     """Groups of answers that have one shape, and a cell for each of their items."""
 
     source: Served  # the first of them
+    recording: "Recording"
     groups: list[Any] = field(default_factory=list)
     answered: list[float] = field(default_factory=list)
     requests: list[str | None] = field(default_factory=list)
@@ -61,17 +65,29 @@ class Batch:
         return np.concatenate([getattr(group, name) for group in self.groups])
 
 
+@dataclass(frozen=True)
+class Recording:
+    """How the record keeps one route's answers, and reads their actuals. See `RECORDINGS`."""
+
+    answers: type  # of its groups of answers
+    describe_shape: Callable[[Any], Hashable]  # gives what the groups of one batch share
+    tabulate: Callable[[Batch], tuple[Columns, int]]  # also counts the rows of each item
+    list_inputs: Callable[[Served, Any], Iterable[object]]  # of one group's items
+    read_actuals: ReadActuals
+    has_times: Callable[[Any], bool] | None = None  # then a group's one series needs no id
+
+
 def tabulate_answers(served: Iterable[Served], *, with_inputs: bool) -> pa.Table:
     """Makes the rows of forecasts, labels and estimates. Other answers have no actuals."""
     batches: dict[Hashable, Batch] = {}
     for each in served:
         for group in each.answers.groups:
-            if (shape := describe_shape(group)) is None:
+            if (recording := find_recording(type(group))) is None:
                 continue
-            key = each.model, each.version, id(each.contract), shape
+            key = each.model, each.version, id(each.contract), recording.describe_shape(group)
             if (batch := batches.get(key)) is None:
-                batch = batches[key] = Batch(each)
-            is_dated = isinstance(group, Forecasts) and group.windows.panel.times is not None
+                batch = batches[key] = Batch(each, recording)
+            is_dated = recording.has_times is not None and recording.has_times(group)
             requests, ids = name_items(each, is_dated)
             if len(places := group.places) < len(ids):
                 requests, ids = [requests[n] for n in places], [ids[n] for n in places]
@@ -80,20 +96,13 @@ def tabulate_answers(served: Iterable[Served], *, with_inputs: bool) -> pa.Table
             batch.requests += requests
             batch.ids += ids
             if with_inputs:
-                batch.inputs += encode_inputs(each, group)
+                batch.inputs += encode_inputs(recording.list_inputs(each, group))
     return pa.concat_tables([ANSWERS.empty_table(), *map(tabulate_batch, batches.values())])
 
 
-def describe_shape(group: object) -> Hashable:
-    """Gives what the groups of one batch share, or None for answers that are not recorded."""
-    if isinstance(group, Predictions):
-        return tuple(group.labels), group.min_confidence
-    if isinstance(group, Forecasts):
-        panel, shape = group.windows.panel, group.values.shape
-        following = group.windows.continue_times(shape[2])
-        clock = name_clock(following.times if following else None)
-        return shape[1:], group.levels, panel.names, calendar_season(panel), clock
-    return () if isinstance(group, Estimates) else None
+@cache
+def find_recording(answers: type) -> Recording | None:
+    return next((each for each in RECORDINGS.values() if issubclass(answers, each.answers)), None)
 
 
 def name_items(served: Served, is_dated: bool) -> tuple[list[Any], list[str]]:
@@ -113,11 +122,7 @@ def name_items(served: Served, is_dated: bool) -> tuple[list[Any], list[str]]:
 
 
 def tabulate_batch(batch: Batch) -> pa.Table:
-    first, count, channels = batch.groups[0], len(batch.ids), 1
-    if isinstance(first, Forecasts):
-        columns, channels = tabulate_forecasts(batch), first.values.shape[3]
-    else:
-        columns = (tabulate_labels if isinstance(first, Predictions) else tabulate_values)(batch)
+    (columns, channels), count = batch.recording.tabulate(batch), len(batch.ids)
     items = np.arange(count).repeat(channels)
     columns |= {
         "answered": pa.array(batch.answered).take(items),
@@ -133,7 +138,11 @@ def tabulate_batch(batch: Batch) -> pa.Table:
     return table.drop_null() if table["request"].null_count else table
 
 
-def tabulate_labels(batch: Batch) -> dict[str, Any]:
+def describe_labels(group: Predictions) -> Hashable:
+    return tuple(group.labels), group.min_confidence
+
+
+def tabulate_labels(batch: Batch) -> tuple[Columns, int]:
     first, shares, blank = batch.groups[0], batch.join("probabilities"), batch.join("blank")
     confidence = shares.max(1).astype(np.float64)
     if isinstance(first, LabelSetPredictions):
@@ -145,7 +154,7 @@ def tabulate_labels(batch: Batch) -> dict[str, Any]:
         codes = np.where(
             blank | (confidence < first.min_confidence), len(cells) - 1, shares.argmax(1)
         )
-    return {"label": make_storable(pa.array(cells)).take(codes), "confidence": confidence}
+    return {"label": make_storable(pa.array(cells)).take(codes), "confidence": confidence}, 1
 
 
 def pack_steps(grid: Floats) -> pa.Array:
@@ -155,12 +164,19 @@ def pack_steps(grid: Floats) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(grid), buffers)
 
 
-def tabulate_values(batch: Batch) -> dict[str, Any]:
+def tabulate_values(batch: Batch) -> tuple[Columns, int]:
     values, target = batch.join("values"), batch.source.contract.target
     mean = np.full(len(values), target.mean if target else 0)
     band = [] if batch.groups[0].intervals is None else [batch.join("intervals")]
     grid = np.column_stack([np.zeros(len(values)), values, mean, mean, *band])
-    return {"levels": "[0.05, 0.95]" if band else "[]", "steps": pack_steps(grid)}
+    return {"levels": "[0.05, 0.95]" if band else "[]", "steps": pack_steps(grid)}, 1
+
+
+def describe_forecasts(group: Forecasts) -> Hashable:
+    panel, shape = group.windows.panel, group.values.shape
+    following = group.windows.continue_times(shape[2])
+    clock = name_clock(following.times if following else None)
+    return shape[1:], group.levels, panel.names, calendar_season(panel), clock
 
 
 def join_histories(groups: Sequence[Forecasts], steps: int) -> Windows:
@@ -176,7 +192,7 @@ def join_histories(groups: Sequence[Forecasts], steps: int) -> Windows:
     return Windows.from_newest(panel, panel.stops, steps)
 
 
-def tabulate_forecasts(batch: Batch) -> dict[str, Any]:
+def tabulate_forecasts(batch: Batch) -> tuple[Columns, int]:
     """Makes a row for each item and channel. Without times, its steps count from 1."""
     first, values = batch.groups[0], batch.join("values")
     count, _, horizon, channels = values.shape
@@ -212,21 +228,21 @@ def tabulate_forecasts(batch: Batch) -> dict[str, Any]:
         "scale": np.nan_to_num(seasonal_errors(past.panel, past.origins, season).ravel()),
         "levels": json.dumps(first.levels),
         "steps": pack_steps(grid),
-    }
+    }, channels
 
 
-def encode_inputs(served: Served, group: Any) -> list[bytes]:
-    """Writes each item as a JSON object of texts or of columns. An image is left out."""
-    if isinstance(group, Forecasts):
-        items: Iterable[object] = list_histories(group)
-    else:
-        by_place: dict[int, object] = defaultdict(dict)
-        for own in served.inputs.groups:
-            listed = list_items(own, served.contract)
-            by_place.update(zip(own.places.tolist(), listed, strict=False))
-        items = map(by_place.__getitem__, group.places.tolist())
+def encode_inputs(items: Iterable[object]) -> list[bytes]:
     options = orjson.OPT_SERIALIZE_NUMPY
     return [orjson.dumps(item, np.ndarray.tolist, options) if item else b"" for item in items]
+
+
+def list_inputs(served: Served, group: Any) -> Iterable[object]:
+    """Lists an encoder's items as objects of texts or of columns. An image is left out."""
+    by_place: dict[int, object] = defaultdict(dict)
+    for own in served.inputs.groups:
+        listed = list_items(own, served.contract)
+        by_place.update(zip(own.places.tolist(), listed, strict=False))
+    return map(by_place.__getitem__, group.places.tolist())
 
 
 def list_items(items: object, contract: Any) -> Iterator[object]:
@@ -239,7 +255,7 @@ def list_items(items: object, contract: Any) -> Iterator[object]:
             yield dict(zip(contract.channels, steps.T, strict=True))
 
 
-def list_histories(group: Forecasts) -> Iterator[object]:
+def list_histories(served: Served, group: Forecasts) -> Iterator[object]:
     """Yields each history's columns. Without times, `time` counts up to 0."""
     windows, panel = group.windows, group.windows.panel
     targets = dict(zip(name_channels(panel), panel.values.T, strict=True))
@@ -252,3 +268,17 @@ def list_histories(group: Forecasts) -> Iterator[object]:
         found = {name: column[rows] for name, column in columns.items()}
         found |= {name: [cells[series]] * len(own) for name, cells in panel.static.items()}
         yield {"time": own, "columns": found}
+
+
+RECORDINGS = {  # by route; the others' answers have no actuals
+    "classify": Recording(Predictions, describe_labels, tabulate_labels, list_inputs, read_labels),
+    "regress": Recording(Estimates, lambda _: (), tabulate_values, list_inputs, read_values),
+    "forecast": Recording(
+        Forecasts,
+        describe_forecasts,
+        tabulate_forecasts,
+        list_histories,
+        read_steps,
+        has_times=lambda group: group.windows.panel.times is not None,
+    ),
+}

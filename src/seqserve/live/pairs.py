@@ -29,6 +29,7 @@ from ..task import Scores
 TEXT, NUMBER = pa.large_string(), pa.float64()
 SERIES = ["model", "id", "channel", "clock"]  # with the time, what an answer and its actual share
 LINES = ("time", "point", "naive", "seasonal_naive")  # a regressor's baselines are its mean
+LONE_ID = "1"  # as the reply names a table that is one series with no id
 MAX_KEY_BYTES = 600  # PostgreSQL indexes at most 2,700 bytes of a row
 MODEL = "model"  # the `forecaster` that is no baseline
 FORECAST_BASELINES = {"naive": "naive", "seasonal_naive": "seasonal_naive"}  # and their lines
