@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from seqserve.core.grid import arrange
+from seqserve.core.items import Inputs
 from seqserve.core.windows import Windows
 from seqserve.forecaster.calendar import add_countries, learn_effects
-from seqserve.forecaster.history import parse_histories
 from seqserve.forecaster.spec import ForecasterSpec
-from seqserve.io.options import Stepping
+from seqserve.io.sequences import parse_with_roles
 
 SPEC = ForecasterSpec((0.1, 0.5, 0.9), context=40_000, horizon=1, reach=1)
 PATTERNS = {
@@ -33,7 +34,8 @@ def make_windows(series, context=200, country=None):
         {"values": values.tolist(), "timestamps": days.to_numpy().astype(str).tolist()}
         for days, values in series
     ]
-    inputs = parse_histories(items, SPEC, 0, Stepping())
+    given = parse_with_roles(items, None, 0)
+    inputs = Inputs(given.roster, arrange(*given.groups))
     (panel,) = (add_countries(inputs, [], country) if country else inputs).groups
     return Windows.from_newest(panel, panel.stops, context)
 

@@ -87,6 +87,12 @@ def test_a_bad_item_names_its_cause(model, item, cause):
         model.forecast([[1, 2], item])
 
 
+def test_dates_in_an_index_are_not_dropped_for_a_few_missing_ones(model):
+    index = ["NA", "NA", "NA", "2024-01-04", "2024-01-05"]
+    with pytest.raises(InputError, match=r"timestamps\[0\] has no time"):
+        model.forecast([pd.Series([1.0, 2, 3, 4, 5], index)])
+
+
 KEYS = st.sampled_from(["values", "id", "timestamps", "future", "a"])
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=2),

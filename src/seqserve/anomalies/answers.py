@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from ..core.arrays import Array, Floats
 from ..core.panel import Panel, ranges
 from ..core.times import Times
-from ..forecaster.answers import ACCENT, INK, MAX_PANELS, set_title, stack_panels
+from ..forecaster.plot import ACCENT, INK, MAX_PANELS, set_title, stack_panels
 from ..io.answers import Answer, AnswerGroup, Answers
 from ..task import AnswerSchema
 from .state import unpack_times

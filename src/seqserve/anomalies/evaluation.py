@@ -18,7 +18,7 @@ import pyarrow as pa
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, quote_value
 from ..core.times import Times
-from ..forecaster.calendar import calendar_season, find_seasons
+from ..forecaster.history import find_seasons
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..io.cells import list_strings
@@ -236,7 +236,7 @@ def label_series(
     scores: dict[str, Floats] = {
         "model": found.scores[steps],
         "rolling_z": score_rolling_z(values)[rows - start],
-        "seasonal_naive": score_seasonal_naive(values, calendar_season(panel))[rows - start],
+        "seasonal_naive": score_seasonal_naive(values, panel.season)[rows - start],
     }
     return {name: Labelled(each, covered) for name, each in scores.items()}
 

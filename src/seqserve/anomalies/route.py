@@ -18,11 +18,12 @@ from ..core.panel import Panel, offsets_of, ranges
 from ..core.record import Record, option
 from ..core.times import DAY
 from ..core.windows import Windows, last_origins
-from ..forecaster.history import check_values, parse_with_roles, split_off_field, take_whole
+from ..forecaster.history import check_values
 from ..forecaster.spec import ForecastOptions
 from ..forecaster.task import ForecastTask
 from ..io.answers import Answers
 from ..io.options import Reading, Source, Stepping
+from ..io.sequences import parse_with_roles, split_off_field
 from ..runtime.kernels import call_native
 from ..runtime.plan import Plan, Runs
 from ..task import Count, Options, Reader, Route
@@ -197,7 +198,7 @@ class HistoryReader(Reader):
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
         items, states = split_off_field(items, "state")
-        given, steps = parse_with_roles(items, self.spec, first), self.stepping.steps()
+        given, steps = parse_with_roles(items, self.spec.columns, first), self.stepping.steps()
         resumed = [place for place, text in states.items() if text is not None]
         panels: list[Panel] = []
         for panel in given.groups:
@@ -254,7 +255,7 @@ def check_panel(task: ForecastTask, panel: Panel, options: AnomalyOptions) -> Pa
     """Refuses the series that cannot be scored, and gives the others."""
     panel = panel.refuse(options.state and bool(panel.future), NO_COVARIATES)
     # The new steps after a state may all be missing.
-    windows = check_values(take_whole(panel), allow_empty=isinstance(panel, Resumed))
+    windows = check_values(Windows.from_whole(panel), allow_empty=isinstance(panel, Resumed))
     if panel.future and len(windows):
         newest = Windows.from_origins(
             panel, windows.series, windows.origins, choose_guide_context(task)

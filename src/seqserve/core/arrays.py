@@ -38,17 +38,24 @@ def sum_ranges(rows: Array, starts: Array, stops: Array) -> Floats:
 
 
 def mean_ranges(rows: Floats, starts: Array, stops: Array) -> Floats:
-    """The mean of the values that are not missing; 0 where all are."""
+    """Averages the values of each range that are not missing; 0 where all are."""
     seen = ~np.isnan(rows)
     sums = sum_ranges(np.where(seen, rows, 0), starts, stops)
     return np.asarray(sums / sum_ranges(seen, starts, stops).clip(1))
 
 
 def largest_sizes(rows: Floats, starts: Array, stops: Array) -> Floats:
-    """The largest absolute value in each range; NaN where all are missing."""
+    """Finds the largest absolute value in each range; NaN where all are missing."""
     return reduce_ranges(np.fmax, np.abs(rows), starts, stops, np.nan)
 
 
 def is_plain(values: Floats) -> bool:
     """Whether no value is missing or beyond `LARGEST`. One pass spares most requests the checks."""
     return bool(np.vdot(values, values) <= LARGEST**2)  # False for NaN too
+
+
+def find_medians(values: Floats) -> tuple[Floats, Array]:
+    """Finds the median and the count of each row's known values, faster than `np.nanmedian`."""
+    counts = np.count_nonzero(~np.isnan(values), 1)
+    middles = (counts[:, None] - [1, 0]).clip(0) // 2
+    return np.take_along_axis(np.sort(values), middles, 1).mean(1), counts

@@ -72,12 +72,31 @@ class Panel(Items):
     def lengths(self) -> Array:
         return self.offsets[1:] - self.offsets[:-1]
 
+    @property
+    def season(self) -> int:
+        """The steps in the cycle that the frequency suggests, or 0."""
+        return (self.frequency and self.frequency.season) or 0
+
+    @property
+    def step_days(self) -> float:
+        """About how long a step is, or 0 where that is not known."""
+        return self.frequency.days if self.frequency else 0
+
     def channel(self, place: int) -> str:
-        """A channel's name, for a message."""
+        """Names a channel for a message."""
         return f"channel {quote_value(self.names[place] if self.names else place)}"
 
+    def assign_roles(self, columns: Columns, texts: dict[str, Array]) -> None:
+        """Splits `values`, which has `columns.channels`, and the `texts` between the roles."""
+        self.past, self.future = {}, {}
+        if texts or columns.channels != columns.targets:
+            named = dict(zip(columns.channels, self.values.T, strict=True)) | texts
+            self.values = np.column_stack([named[name] for name in columns.targets])
+            self.past = {name: named[name].copy() for name in columns.past}
+            self.future = {name: named[name].copy() for name in columns.future}
+
     def with_rows(self, rows: Array | slice, offsets: Array) -> Self:
-        """The same series, made of these rows."""
+        """Gives the same series, made of these rows."""
         return replace(
             self,
             values=self.values[rows],
@@ -89,7 +108,7 @@ class Panel(Items):
         )
 
     def cut_series(self, starts: Array, stops: Array) -> Self:
-        """Each series cut to the rows [start, stop)."""
+        """Cuts each series to the rows [start, stop)."""
         return self.with_rows(ranges(starts, stops), offsets_of(stops - starts))
 
     def take(self, indices: Array) -> Self:
@@ -130,7 +149,7 @@ def offsets_of(lengths: Array | list[int]) -> Array:
 
 
 def ranges(starts: Array, stops: Array) -> Array:
-    """The numbers of every [start, stop), end to end."""
+    """Lists the numbers of every [start, stop), end to end."""
     offsets = offsets_of(stops - starts)
     return np.asarray(np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], stops - starts))
 

@@ -28,7 +28,7 @@ class Times:
 
     @classmethod
     def from_naive(cls, moments: Array) -> Self:
-        """Times with no zone."""
+        """Makes times with no zone."""
         return cls(moments, moments)
 
     @classmethod
@@ -73,7 +73,7 @@ class Times:
         return np.asarray(self.wall.view(np.int64) - self.days * DAY)  # a remainder is slower
 
     def wall_days(self) -> Floats:
-        """Days since 1970 on the wall clock; NaN for times that are no dates."""
+        """Gives days since 1970 on the wall clock; NaN for times that are no dates."""
         return self.wall.view(np.int64) / DAY if self.dated else np.full(len(self), np.nan)
 
     def move_to(self, ticks: Array, *, on_wall: bool) -> Self:
@@ -150,7 +150,7 @@ def has_rules(zone: tzinfo | None) -> bool:
 
 
 def zone_offsets(zone: tzinfo, instants: Array) -> Array:
-    """The zone's wall clock minus UTC at these instants."""
+    """Gives the zone's wall clock minus UTC at these instants."""
     if not has_rules(zone):
         return np.full(instants.shape, zone.utcoffset(None), DURATION)
     if instants.ndim == 1 and instants.dtype == MOMENT and len(instants) > MANY_TIMES:

@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from .arrays import Array, reduce_ranges
+from .arrays import Array, Floats, reduce_ranges
 from .grid import Following, continue_times
 from .items import Items
 from .panel import Panel, pad_rows
@@ -54,6 +54,11 @@ class Windows(Items):
             origins=origins,
         )
 
+    @classmethod
+    def from_whole(cls, panel: Panel) -> Self:
+        """Makes a window of each series' whole history."""
+        return cls.from_newest(panel, last_origins(panel), len(panel.values))
+
     @property
     def lengths(self) -> Array:
         return np.asarray(self.origins - self.starts)
@@ -74,6 +79,9 @@ class Windows(Items):
             _following=known,
         )
 
+    def keep_newest(self, steps: int) -> Self:
+        return replace(self, starts=np.maximum(self.starts, self.origins - steps))
+
     def take_past(self, column: Array, steps: int) -> Array:
         """Takes [windows, steps, ...] of a panel's column, padded on the right with anything."""
         return pad_rows(column, self.starts, steps)
@@ -86,6 +94,22 @@ class Windows(Items):
         rows = (self.starts[:, None] + np.arange(steps))[..., None]
         inside = (rows >= self.readable[:, :1]) & (rows < self.readable[:, 1:])
         return np.where(inside, values, np.nan)
+
+    def take_newest(self, column: Floats, steps: int) -> Floats:
+        """Takes [windows, steps, ...] of a column up to each origin, with NaN before each start."""
+        rows = self.origins[:, None] + np.arange(-steps, 0)
+        found = column.take(rows, 0, mode="clip")
+        found[rows < self.starts[:, None]] = np.nan
+        return found
+
+    def take_newest_targets(self, most: int | None = None) -> Floats:
+        """Takes the readable values, or the newest `most` of them, as `take_newest` does."""
+        steps = most or int(self.lengths.max())
+        values = self.take_newest(self.panel.values, steps)
+        if self.readable is not None:
+            rows = self.origins[:, None, None] + np.arange(-steps, 0)[:, None]
+            values[(rows < self.readable[:, :1]) | (rows >= self.readable[:, 1:])] = np.nan
+        return values
 
     def take_future(self, column: Array, steps: int, stops: Array | None = None) -> Array:
         """Takes [windows, steps, ...] from each origin on, missing past the end or `stops`."""
@@ -108,7 +132,7 @@ class Windows(Items):
         return np.asarray(self.panel.stops[self.series] - self.origins)
 
     def continue_times(self, horizon: int) -> Following | None:
-        """The times of the steps after each origin, where they can be told."""
+        """Gives the times of the steps after each origin, where they can be told."""
         if self._following is None or self._following[0] != horizon:
             found = continue_times(self.panel, self.series, self.origins, horizon)
             self._following = None if found is None else (horizon, found)
@@ -125,7 +149,7 @@ def find_ends(panel: Panel, given: Array) -> Array:
 
 
 def last_origins(panel: Panel) -> Array:
-    """Where each series' history ends. Later rows only carry covariates known in advance."""
+    """Finds where each history ends. Later rows only carry covariates known in advance."""
     if not panel.future or panel.ahead:
         return panel.stops
     last = find_ends(panel, ~np.all(np.isnan(panel.values), 1))

@@ -56,20 +56,6 @@ NO_HOLIDAY = (0, 0, 0, -1)  # as `Holidays.columns` has it
 FLAGS = ("holiday", "step before a holiday", "step after a holiday")
 
 
-def calendar_season(panel: Panel) -> int:
-    """Gives the steps in the cycle that the frequency suggests, or 0."""
-    return (panel.frequency and panel.frequency.season) or 0
-
-
-def find_seasons(values: Floats, offsets: Array) -> Array:
-    """Finds each series' cycle in its values, as the graphs do. It is 1 where there is none."""
-    seasons = np.ones(len(offsets) - 1, np.int64)
-    if load_library():
-        sizes = np.array([len(seasons), values.shape[1]])
-        call_native("find_seasons", sizes, offsets, np.ascontiguousarray(values, float), seasons)
-    return seasons
-
-
 @dataclass(frozen=True)
 class Effects:
     """What the calendar adds to each coming step, or the logarithm of its factor."""

@@ -13,7 +13,6 @@ from ..core.record import Record
 from ..core.windows import Windows, extend_rows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
-from .calendar import calendar_season
 from .quantiles import compute_moments, weigh_levels
 from .spec import ForecastContract, ForecasterSpec, TrainedRows
 from .task import ForecastTask
@@ -148,7 +147,7 @@ class ChronosTask(ForecastTask):
         if contract.blend:
             season = contract.tuning.season if contract.tuning else 0
             if not season or panel.frequency not in (None, self.spec.frequency):
-                season = calendar_season(panel)
+                season = panel.season
             found["calendar_season"] = np.array(season, np.int32)
             # The classical forecasts know nothing of a coming promotion, and would water it down.
             found["alone"] = np.array(bool(panel.future) and not self.bolt)
@@ -190,9 +189,8 @@ class ChronosTask(ForecastTask):
         """Appends the first run's `mean`, continued at its distance from the quantiles' average."""
         if (first := mean.shape[2]) < quantiles.shape[2]:
             with np.errstate(invalid="ignore", over="ignore"):
-                average = compute_moments(quantiles[:, :, first - 1 :], self.spec.levels, None)[
-                    :, :1
-                ]
+                rolled = quantiles[:, :, first - 1 :]
+                average = compute_moments(rolled, self.spec.levels, None)[:, :1]
                 later = average[:, :, 1:] + (mean[:, :, -1:] - average[:, :, :1])
             mean = np.concatenate([mean, later], axis=2)
         return np.hstack([quantiles, mean])

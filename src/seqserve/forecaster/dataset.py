@@ -10,8 +10,7 @@ from ..core.arrays import Array
 from ..core.errors import InputError
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows
-from .calendar import calendar_season, find_seasons
-from .history import check_values, examine_histories, mask_missing_codes, take_targets, take_whole
+from .history import check_values, examine_histories, find_seasons, mask_missing_codes
 
 VALIDATION_SHARE = 0.15
 FINGERPRINT_STEPS = 16
@@ -88,7 +87,7 @@ def find_usual_season(panel: Panel, stops: Array) -> int:
     filled = np.flatnonzero(stops > panel.starts)
     sample = filled[:: len(filled) * panel.values.shape[1] // SAMPLED_CHANNELS + 1]
     windows = Windows.from_origins(panel, sample, stops[sample], SEARCHED_STEPS)
-    rows, calendar = ranges(windows.starts, windows.origins), calendar_season(panel)
+    rows, calendar = ranges(windows.starts, windows.origins), panel.season
     seasons = find_seasons(panel.values[rows], offsets_of(windows.lengths))
     votes = np.bincount(seasons, seasons > 1, 2)
     if votes.max() <= LEAST_VOTES * len(sample):
@@ -96,7 +95,7 @@ def find_usual_season(panel: Panel, stops: Array) -> int:
     found = int(votes.argmax())
     if not calendar or (calendar > 1 and found % calendar == 0):
         return calendar or found
-    values = np.ma.masked_invalid(take_targets(windows))
+    values = np.ma.masked_invalid(windows.take_newest_targets())
     rival = calendar if 3 * calendar <= 2 * values.shape[1] else 1
     own, usual = ((values[:, lag:] - values[:, :-lag]).var(1) for lag in (found, rival))
     clear = (own < CLEARLY_LESS * usual).compressed()
@@ -105,7 +104,7 @@ def find_usual_season(panel: Panel, stops: Array) -> int:
 
 def check_magnitudes(panel: Panel) -> None:
     """Refuses a value that is too large in any row. Training takes targets with no value."""
-    check_values(take_whole(panel), allow_empty=True).roster.raise_first()
+    check_values(Windows.from_whole(panel), allow_empty=True).roster.raise_first()
 
 
 def blank_missing_codes(panel: Panel) -> Panel:

@@ -1,18 +1,15 @@
-"""Turns sequences into the windows that a forecaster reads, with their errors and warnings.
+"""Cuts the windows that a forecaster reads from its series, with their errors and warnings.
 
-It gives the channels their roles, and hides what would mislead: codes for missing values, zeros
-before a launch and a far-off newest value. Each rule reads one series, so no batch can change an
-answer.
+It hides what would mislead: codes for missing values, zeros before a launch and a far-off newest
+value. Each rule reads one series, so no batch can change an answer.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..core.arrays import (
     LARGEST,
@@ -23,16 +20,13 @@ from ..core.arrays import (
     largest_sizes,
     reduce_ranges,
 )
-from ..core.errors import InputError, quote_value
+from ..core.errors import quote_value
 from ..core.frequency import IRREGULAR, Frequency
-from ..core.grid import arrange
-from ..core.items import Inputs
-from ..core.panel import Columns, Panel, ranges
+from ..core.panel import Panel, ranges
 from ..core.windows import Windows, find_ends, last_origins
-from ..io.options import Stepping
-from ..io.sequences import parse_sequences, select_channels
+from ..runtime.kernels import call_native, load_library
 from ..runtime.plan import blocks
-from .calendar import COUNTRY, calendar_season, count_learned_steps, has_calendar, list_countries
+from .calendar import COUNTRY, has_calendar, list_countries
 from .covariates import is_given
 from .spec import ForecasterSpec
 
@@ -55,173 +49,6 @@ JUMP = 6  # times the median recent change
 ZEROS_CHANCE = 2e-3  # of so many zeros in a row, below which they are sudden
 METER_STEPS = 36  # without a fall; fewer are common in anything that grows
 PERCENT_NAME = re.compile(r"%|percent|prozent|pourcent|porcent|(?<![a-z])pct(?![a-z])", re.I)
-
-
-def count_kept_steps(spec: ForecasterSpec) -> int:
-    """Counts the newest steps to keep of a series. The calendar may read more than the model."""
-    return max(spec.context, count_learned_steps(spec.frequency))
-
-
-def split_off_field(items: Sequence[Any], name: str) -> tuple[Sequence[object], dict[int, object]]:
-    """Takes a field out of the items that have it. Gives those bare, and its values by place."""
-    if isinstance(items, np.ndarray):
-        return items, {}
-    bare, found = list(items), {}
-    for place, item in enumerate(items):
-        if type(item) is not list and isinstance(item, (dict, Mapping)) and name in item:
-            bare[place] = dict(item)
-            found[place] = bare[place].pop(name)
-    return bare, found
-
-
-def parse_histories(
-    items: Sequence[object], spec: ForecasterSpec, first: int, stepping: Stepping
-) -> Inputs[Panel]:
-    """Turns sequences into panels of targets and covariates, on their grids of time."""
-    given, panels, keep = parse_with_roles(items, spec, first), [], count_kept_steps(spec)
-    for panel in given.groups:
-        panels += arrange(panel, expected=spec.frequency, keep=keep, **stepping.steps())
-    return Inputs(given.roster, panels)
-
-
-def parse_with_roles(items: Sequence[object], spec: ForecasterSpec, first: int) -> Inputs[Panel]:
-    """Turns sequences into panels of targets and covariates, with their rows as given."""
-    given, panels = parse_sequences(items, first, dated=True), []
-    for panel in given.groups:
-        try:
-            panels.append(apply_roles(panel, spec.columns) if spec.columns else infer_roles(panel))
-        except InputError as error:
-            panel.refuse(True, str(error))
-    return Inputs(given.roster, panels)
-
-
-def infer_roles(panel: Panel) -> Panel:
-    """Takes each numeric channel with no `future` as a target, for a model with no columns."""
-    if panel.static:
-        panel.warn("unused", True, f"The model does not use {quote_value(sorted(panel.static))}.")
-    if panel.names is None and not panel.ahead:
-        return panel
-    columns = dict(zip(panel.names or (), panel.values.T, strict=False)) | panel.past
-    for name in panel.ahead.keys() - columns.keys():
-        raise InputError(
-            f"`future` has {quote_value(name)}, and `values` has no such channel. "
-            "Give its past too: "
-            f'{{"values": {{"y": [...], {quote_value(name)}: [...]}}}}.'
-        )
-    names = tuple(name for name in panel.names or () if name not in panel.ahead)
-    if not names:
-        raise InputError("nothing is left to forecast. Add a numeric channel with no `future`.")
-    future = {name: columns[name] for name in panel.ahead}
-    return replace(
-        panel,
-        values=select_channels(panel, names),
-        names=names,
-        past={name: each for name, each in panel.past.items() if name not in future},
-        future=future,
-        ahead={name: read_future(panel, name, past) for name, past in future.items()},
-    )
-
-
-def apply_roles(panel: Panel, columns: Columns) -> Panel:
-    if panel.static or columns.static:
-        columns = check_static(panel, columns)
-    lone = len(columns.channels) == 1 == panel.values.shape[1]  # its name does not matter
-    values = panel.values if lone else select_channels(panel, columns.channels)
-    names = (lone and panel.names) or columns.targets
-    if panel.names is not None or panel.ahead:
-        known = {*names, *columns.past, *columns.future, *columns.id, *columns.time}
-        unused = {*(panel.names or ()), *panel.past} - known
-        if unused := unused | (panel.ahead.keys() - set(columns.future)):
-            panel.warn("unused", True, f"The model does not use {quote_value(sorted(unused))}.")
-    named: dict[str, Array] = {}
-    if columns.past or columns.future or columns.channels != columns.targets:
-        named = dict(zip(columns.channels, values.T, strict=True))
-        named |= {name: read_categories(panel, name) for name in columns.categorical}
-        values = np.column_stack([named[name] for name in columns.targets])
-    panel.ahead = {name: read_future(panel, name, named[name]) for name in columns.future}
-    panel.past = {name: named[name] for name in columns.past}
-    panel.future = {name: named[name] for name in columns.future}
-    panel.values, panel.names = values, names
-    return panel
-
-
-def check_static(panel: Panel, columns: Columns) -> Columns:
-    """Checks an item's `static`. Returns the columns that its `values` still have to hold."""
-    if unused := panel.static.keys() - set(columns.static):
-        panel.warn(
-            "unused", True, f"The model does not use {quote_value(sorted(unused))} in `static`."
-        )
-    fits_unnamed = panel.names is None and panel.values.shape[1] == len(columns.channels)
-    given = {name: panel.static[name] for name in columns.static if name in panel.static}
-    for name in columns.static:
-        kind = object if name in columns.categorical else np.float64
-        if name in given:
-            given[name] = cast_cells(given[name], kind, f"static[{quote_value(name)}]")
-        elif name not in (*(panel.names or ()), *panel.past) and not fits_unnamed:
-            raise InputError(
-                f"the model takes {quote_value(name)}. "
-                f'Add "static": {{{quote_value(name)}: ...}}, with null if it is not known.'
-            )
-    panel.static = given
-    roles = ("past", "categorical", "channels")
-    rest = {role: tuple(n for n in getattr(columns, role) if n not in given) for role in roles}
-    return columns.model_copy(update=rest)
-
-
-def read_categories(panel: Panel, name: str) -> Array:
-    if name in panel.past:
-        return panel.past[name]
-    if name in (panel.names or ()) and np.isnan(select_channels(panel, [name])).all():
-        return np.full(len(panel.values), None)  # nulls alone were read as numbers
-    raise InputError(
-        f"the model takes a channel {quote_value(name)} that holds strings. Name the channels: "
-        f'{{"values": {{{quote_value(name)}: ["a", "b"], ...}}}}.'
-    )
-
-
-def read_future(panel: Panel, name: str, past: Array) -> Array:
-    """Gives a covariate's future, [items, steps], of the same kind as its past."""
-    ahead = panel.ahead.get(name, np.empty((len(panel), 0), past.dtype))
-    return cast_cells(ahead, past.dtype, f"future[{quote_value(name)}]")
-
-
-def cast_cells(cells: Array, kind: DTypeLike, where: str) -> Array:
-    """Checks that cells are numbers (float64) or strings (object). Nulls suit either."""
-    if cells.dtype == kind:
-        return cells
-    if cells.dtype.kind != "f" or not np.isnan(cells).all():
-        raise InputError(f"{where} must hold {'numbers' if cells.dtype == object else 'strings'}.")
-    return np.full(cells.shape, None)
-
-
-def take_whole(panel: Panel) -> Windows:
-    """Makes a window of each series' whole history."""
-    return Windows.from_newest(panel, last_origins(panel), len(panel.values))
-
-
-def take_newest(windows: Windows, column: Floats, steps: int) -> Floats:
-    """Takes [windows, steps, ...] of a column up to each origin, with NaN before each start."""
-    rows = windows.origins[:, None] + np.arange(-steps, 0)
-    found = column.take(rows, 0, mode="clip")
-    found[rows < windows.starts[:, None]] = np.nan
-    return found
-
-
-def take_targets(windows: Windows, most: int | None = None) -> Floats:
-    """Takes the readable values, or the newest `most` of them, as `take_newest` does."""
-    steps = most or int(windows.lengths.max())
-    values = take_newest(windows, windows.panel.values, steps)
-    if windows.readable is not None:
-        rows = windows.origins[:, None, None] + np.arange(-steps, 0)[:, None]
-        values[(rows < windows.readable[:, :1]) | (rows >= windows.readable[:, 1:])] = np.nan
-    return values
-
-
-def find_medians(values: Floats) -> tuple[Floats, Array]:
-    """Finds the median and the count of each row's known values, faster than `np.nanmedian`."""
-    counts = np.count_nonzero(~np.isnan(values), 1)
-    middles = (counts[:, None] - [1, 0]).clip(0) // 2
-    return np.take_along_axis(np.sort(values), middles, 1).mean(1), counts
 
 
 def check_windows(spec: ForecasterSpec, panel: Panel, horizon: int, truncate: bool) -> Windows:
@@ -327,6 +154,15 @@ def check_times(windows: Windows, horizon: int, expected: Frequency | None) -> W
     return windows
 
 
+def find_seasons(values: Floats, offsets: Array) -> Array:
+    """Finds each series' cycle in its values, as the graphs do. It is 1 where there is none."""
+    seasons = np.ones(len(offsets) - 1, np.int64)
+    if load_library():
+        sizes = np.array([len(seasons), values.shape[1]])
+        call_native("find_seasons", sizes, offsets, np.ascontiguousarray(values, float), seasons)
+    return seasons
+
+
 def mask_missing_codes(windows: Windows) -> Windows:
     """Reads codes such as -9999 as missing, with a warning. The windows must not overlap."""
     panel = windows.panel
@@ -398,7 +234,7 @@ def examine_histories(windows: Windows) -> Windows:
     if not (suspect := jumps | ~plain | percent | stopped).any():
         return windows
 
-    channels, season = panel.values.shape[1], calendar_season(panel)
+    channels, season = panel.values.shape[1], panel.season
     readable = np.stack([starts, origins], axis=1)[..., None].repeat(channels, 2)
     bounds = np.broadcast_to([[-np.inf], [np.inf]], readable.shape).copy()
     lone, zeros = np.zeros(suspect.shape, bool), np.zeros(suspect.shape, np.int64)

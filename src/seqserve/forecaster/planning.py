@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from ..core.arrays import Array, Floats, sum_ranges
+from ..core.arrays import Array, Floats, find_medians, sum_ranges
 from ..core.errors import quote_value
 from ..core.frequency import Frequency
 from ..core.grid import Following
@@ -15,8 +15,8 @@ from ..core.panel import Columns, Panel
 from ..core.times import MOMENT, Times
 from ..core.windows import Windows
 from ..runtime.plan import Runs
-from .calendar import WITHOUT_HOLIDAYS, calendar_season, copy_histories, find_seasons, learn_effects
-from .history import check_known_ahead, find_medians, take_newest, take_targets, take_whole
+from .calendar import WITHOUT_HOLIDAYS, copy_histories, learn_effects
+from .history import check_known_ahead, find_seasons
 from .quantiles import sum_in_order, sum_over_horizon
 from .spec import MAX_HORIZON, ForecasterSpec, ForecastOptions, Period
 
@@ -41,7 +41,7 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
 
     The column is then no covariate, unless the model's own `columns` have it.
     """
-    windows = take_whole(panel)
+    windows = Windows.from_whole(panel)
     name = next((each for each in panel.future if each.casefold() == name.casefold()), name)
     for other in panel.future.keys() - {name}:
         windows = check_known_ahead(windows, other, horizon)
@@ -100,20 +100,18 @@ def find_periods(wall: Array, per: Period) -> Array:
 
 def reach_period_end(panel: Panel, horizon: int, per: Period | None) -> int:
     """Gives the most steps that it may take to finish the period in which the horizon ends."""
-    if not (per and panel.frequency and panel.frequency.days):
+    if not (per and panel.step_days):
         return horizon
-    return min(horizon + math.ceil((PERIOD_DAYS[per] + 3) / panel.frequency.days), MAX_HORIZON)
+    return min(horizon + math.ceil((PERIOD_DAYS[per] + 3) / panel.step_days), MAX_HORIZON)
 
 
 def split_by_periods(
     panel: Panel, horizon: int, per: Period, closed: str | None
 ) -> Iterator[tuple[Panel, int]]:
     """Yields series that end together, and the steps up to the end of their last period."""
-    windows = take_whole(panel)
-    most, frequency = reach_period_end(panel, horizon, per), panel.frequency
-    following = (
-        frequency and 0 < frequency.days <= PERIOD_DAYS[per] and windows.continue_times(most + 1)
-    )
+    windows = Windows.from_whole(panel)
+    most = reach_period_end(panel, horizon, per)
+    following = 0 < panel.step_days <= PERIOD_DAYS[per] and windows.continue_times(most + 1)
     if not following:
         panel.refuse(True, f"`per` needs dates, at regular steps no longer than one {per}.")
         return
@@ -210,18 +208,18 @@ def find_usual(windows: Windows, column: Array) -> Array:
     if column.dtype == object:
         parts = np.split(column, windows.starts[1:])
         return np.array([Counter(each.tolist()).most_common(1)[0][0] for each in parts], object)
-    return find_medians(take_newest(windows, column, int(windows.lengths.max())))[0]
+    return find_medians(windows.take_newest(column, int(windows.lengths.max())))[0]
 
 
 def find_level(windows: Windows, median: Floats, season: int | None) -> Floats:
     """Averages the season around each step of a forecast, reaching into the history if need be."""
     panel, horizon, level = windows.panel, median.shape[1], median.copy()
-    seasons = np.full(len(windows), season or calendar_season(panel))
+    seasons = np.full(len(windows), season or panel.season)
     if not seasons[0]:
         seasons = find_seasons(panel.values, panel.offsets)
     for steps in set(seasons.tolist()) - {1}:
         chosen = np.flatnonzero(seasons == steps)
-        path = np.hstack([take_targets(windows.take(chosen), 2 * steps), median[chosen]])
+        path = np.hstack([windows.take(chosen).take_newest_targets(2 * steps), median[chosen]])
         sums, counts = (
             np.pad(x.cumsum(1), ((0, 0), (1, 0), (0, 0)))
             for x in (np.nan_to_num(path), ~np.isnan(path))

@@ -11,22 +11,20 @@ import numpy as np
 
 from ..core.arrays import Array, Floats, is_plain
 from ..core.errors import InputError, quote_value
+from ..core.grid import arrange
 from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.windows import Windows
 from ..io.answers import Answers
 from ..io.options import Reading, Source
+from ..io.sequences import parse_with_roles, split_off_field
 from ..runtime.plan import Plan, Rows, Runs, blocks
 from ..task import Route, Task
-from .answers import Forecast, Forecasts, draw_forecasts
-from .calendar import add_countries, is_country, learn_effects, take_countries
+from .answers import Forecast, Forecasts
+from .calendar import add_countries, count_learned_steps, is_country, learn_effects, take_countries
 from .history import (
     check_windows,
-    count_kept_steps,
-    parse_histories,
     split_future_rows,
-    split_off_field,
-    take_targets,
     warn_of_early_ends,
     warn_of_stopped_channels,
 )
@@ -41,6 +39,7 @@ from .planning import (
     sum_periods,
     take_closed,
 )
+from .plot import draw_forecasts
 from .quantiles import (
     apply_bounds,
     compute_moments,
@@ -67,7 +66,9 @@ class ForecastTask(Task):
 
     def __init__(self, contract: ForecastContract) -> None:
         super().__init__(contract)
-        self.spec = contract.make_spec()
+        self.spec = spec = contract.make_spec()
+        # Of a series' newest steps. The calendar may read more than the model.
+        self.kept_steps = max(spec.context, count_learned_steps(spec.frequency))
 
     @property
     def season(self) -> int | None:
@@ -114,7 +115,7 @@ class ForecastTask(Task):
         own = yield from self.runs(plain, horizon, options.allow_negative or rolls)
         own = effects.restore(own) if effects else own
         if (rolls or effects) and spec.floored and not options.allow_negative:
-            own = floor_at_zero(own, take_targets(windows))
+            own = floor_at_zero(own, windows.take_newest_targets())
         if windows.bounds is not None:
             bounded = np.isfinite(windows.bounds).any((1, 2))
             least, most = windows.bounds[bounded, None, :1], windows.bounds[bounded, None, 1:]
@@ -136,7 +137,7 @@ class ForecastTask(Task):
             mean = own[:, count:] if self.spec.gives_mean else None
             own = np.hstack([own[:, :count], compute_moments(own[:, :count], levels, mean)])
             if options.total and not options.per:
-                positive = is_never_negative(take_targets(windows))
+                positive = is_never_negative(windows.take_newest_targets())
                 positive &= (own >= 0).all((1, 2), keepdims=True)
                 own = np.concatenate([own, sum_over_horizon(own, levels, positive)], axis=2)
         return np.hstack([interpolate_levels(own, levels, asked), own[:, count:]])
@@ -169,14 +170,18 @@ class ForecastTask(Task):
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Panel]:
         items, own = split_off_field(items, "holidays")
-        inputs = parse_histories(items, self.spec, first, self.stepping)
+        given = parse_with_roles(items, self.spec.columns, first)
+        steps, panels = self.stepping.steps(), []
+        for panel in given.groups:
+            panels += arrange(panel, expected=self.spec.frequency, keep=self.kept_steps, **steps)
+        inputs = Inputs(given.roster, panels)
         if not (self.holidays or own):
             return inputs
         cells = list(map(own.get, range(len(items)))) if own else []
         return add_countries(inputs, cells, self.holidays or self.spec.country)
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Panel]]:
-        # Arrow loads only when a table is read.
+        # The readers of tables load only when one is read.
         from ..io.formats.json import request_items
         from ..io.series import read_series
 
@@ -190,7 +195,7 @@ class ForecastTask(Task):
             reading = reading.model_copy(update={"keep": (column, *kept)})
         covariates = spec.columns.future + spec.columns.past if spec.columns else reading.target
         has_future = reading.future or reading.future_file or covariates
-        keep = count_kept_steps(spec) + 1 + (MAX_HORIZON if has_future else 0)
+        keep = self.kept_steps + 1 + (MAX_HORIZON if has_future else 0)
         pieces = read_series(source, reading, spec.columns, spec.frequency, keep, closed=closed)
         if column:
             return (take_countries(each, spec, column in kept) for each in pieces)

@@ -14,7 +14,6 @@ from ..core.items import PassthroughColumns, Roster
 from ..core.windows import Windows
 from ..io.answers import Answers
 from .answers import Forecasts
-from .calendar import calendar_season
 from .quantiles import pool_errors, sum_over_horizon
 from .spec import ForecastOptions
 
@@ -144,7 +143,7 @@ def mark_sums_of_neighbours(values: Floats, naming: Array, groups: Array) -> Arr
 
 def take_newest_changes(windows: Windows) -> Floats:
     """Takes [windows, CHANGES, channels] over a season, so that a shared one is not counted."""
-    panel, season = windows.panel, calendar_season(windows.panel) or 1
+    panel, season = windows.panel, windows.panel.season or 1
     lags = np.where(windows.lengths >= 2 * season, season, 1)[:, None]
     rows = windows.origins[:, None] + np.arange(-CHANGES, 0)
     changes = panel.values[rows.clip(0)] - panel.values[(rows - lags).clip(0)]

@@ -19,7 +19,6 @@ from .calendar import (
     WITHOUT_CALENDAR,
     WITHOUT_HOLIDAYS,
     Holidays,
-    calendar_season,
     list_countries,
 )
 from .covariates import (
@@ -195,10 +194,8 @@ class TrainedTask(ForecastTask):
         reach, channels = self.contract.horizon, windows.panel.values.shape[1]
         count, width = len(windows), channels * self.channel_tokens
         steps = -(-horizon // reach) * reach
-        inputs, ahead = (
-            self.make_past_inputs(windows),
-            self.make_future_inputs(windows, horizon, steps),
-        )
+        inputs = self.make_past_inputs(windows)
+        ahead = self.make_future_inputs(windows, horizon, steps)
         if self.contract.floored:
             inputs["allow_negative"] = np.full(count, allow_negative)
         if steps == reach:
@@ -224,7 +221,7 @@ class TrainedTask(ForecastTask):
         if contract.profile:
             inputs["values"] = bridge_long_gaps(inputs["values"], lengths, contract.window)
         if contract.season is None:
-            inputs["calendar_season"] = np.full(len(windows), calendar_season(panel), np.int32)
+            inputs["calendar_season"] = np.full(len(windows), panel.season, np.int32)
         if contract.static:
             inputs["static"] = make_static_input(contract, windows)
         columns = [
@@ -310,7 +307,7 @@ def bridge_long_gaps(values: Floats, lengths: Array, window: int) -> Floats:
 def hide_dates(windows: Windows, days: Floats) -> Floats:
     """Hides the dates of daily series that have lost their calendar, or it would count twice."""
     panel = windows.panel
-    if not (WITHOUT_CALENDAR in panel.static and panel.frequency and 1 <= panel.frequency.days < 7):
+    if not (WITHOUT_CALENDAR in panel.static and 1 <= panel.step_days < 7):
         return days
     return np.where(panel.static[WITHOUT_CALENDAR][windows.series, None], np.nan, days)
 

@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydantic import PositiveInt
 
-from ..core.arrays import Array, Floats, largest_sizes
+from ..core.arrays import Array, Floats, find_medians, largest_sizes
 from ..core.panel import Panel
 from ..core.windows import Windows
 from ..runtime.plan import Rows, Runs
 from ..task import Facts
-from .calendar import calendar_season
 from .chronos import MAX_TOKENS, ChronosContract, ChronosTask, append_covariates
-from .history import find_medians, take_targets
 from .quantiles import Levels, find_normal_scores, floor_at_zero, sum_in_order
 from .spec import MAX_HORIZON, ForecasterSpec
 
@@ -102,15 +100,13 @@ class ZeroShotTask(ChronosTask):
 
     def is_short(self, panel: Panel, lengths: Array, horizon: int) -> Array:
         """Marks the series for the small network, which is weaker on weekly and finer steps."""
-        most = self.contract.short // (3 if 0 < measure_step_days(panel) <= 7 else 1)
+        most = self.contract.short // (3 if 0 < panel.step_days <= 7 else 1)
         return np.asarray((lengths <= most) & (horizon <= self.spec.horizon))
 
     def is_too_fine(self, panel: Panel, lengths: Array) -> Array:
         """Marks the series that are longer than the context, where that covers too few days."""
         context = self.contract.context
-        return np.asarray(
-            (lengths > context) & (0 < context * measure_step_days(panel) < LEAST_DAYS)
-        )
+        return np.asarray((lengths > context) & (0 < context * panel.step_days < LEAST_DAYS))
 
     def needs_coarse(self, panel: Panel, lengths: Array, horizon: int) -> Array:
         too_fine = self.is_too_fine(panel, lengths) & (horizon >= COARSE_STEPS)
@@ -119,16 +115,15 @@ class ZeroShotTask(ChronosTask):
     def is_lean(self, windows: Windows, horizon: int) -> Array:
         """Marks the daily series that need only half the context, unless they have covariates."""
         half = self.contract.context // 2
-        if not (1 <= measure_step_days(windows.panel) < 7 and 4 * horizon <= half):
+        if not (1 <= windows.panel.step_days < 7 and 4 * horizon <= half):
             return np.zeros(len(windows), bool)
-        known = (~np.isnan(take_targets(windows, half))).sum(1).min(1)
+        known = (~np.isnan(windows.take_newest_targets(half))).sum(1).min(1)
         return np.asarray((windows.lengths > half) & (2 * known > half))
 
     def count_tokens(self, windows: Windows, horizon: int) -> Array:
         lengths, targets = windows.lengths, windows.panel.values.shape[1]
-        small = self.is_short(windows.panel, lengths, horizon) & (
-            self.count_channels(windows) == targets
-        )
+        plain = self.count_channels(windows) == targets
+        small = self.is_short(windows.panel, lengths, horizon) & plain
         if small.all():
             return np.full(len(windows), SMALL_TOKENS * targets)
         runs = 1 + self.needs_coarse(windows.panel, lengths, horizon)
@@ -138,7 +133,7 @@ class ZeroShotTask(ChronosTask):
     def check(self, windows: Windows, horizon: int) -> Windows:
         context = self.contract.context
         if windows.lengths.max() > context:
-            recent = keep_newest(windows, context)
+            recent = windows.keep_newest(context)
             sizes = largest_sizes(windows.panel.values, recent.starts, recent.origins)
             message = f"a target has no value in its newest {context} steps. Give at least one."
             windows = windows.refuse(np.asarray(np.isnan(sizes).any(axis=1)), message)
@@ -149,7 +144,7 @@ class ZeroShotTask(ChronosTask):
         whole, panel, targets = windows, windows.panel, windows.panel.values.shape[1]
         coarse = self.needs_coarse(panel, windows.lengths, horizon)
         if not coarse.any():
-            windows = keep_newest(windows, self.contract.context)
+            windows = windows.keep_newest(self.contract.context)
         lengths = windows.lengths.astype(np.int32)
         values, future = append_covariates(windows, windows.targets(lengths.max()), horizon)
         histories = Histories(values, lengths, future)
@@ -174,7 +169,7 @@ class ZeroShotTask(ChronosTask):
                 found[rows] = (yield from self.run_once(panel, part, True, allow_negative))[0]
                 continue
             lines = yield from self.run_large(whole.take(rows), part, coarse[first], lean[first])
-            recent = take_targets(keep_newest(windows.take(rows), self.contract.context))
+            recent = windows.take(rows).keep_newest(self.contract.context).take_newest_targets()
             found[rows] = lines if allow_negative else round_to_zero(lines, recent)
         return found
 
@@ -191,12 +186,12 @@ class ZeroShotTask(ChronosTask):
             "small": np.full(count, small),
             "alone": np.full(count, alone),
             "allow_negative": np.full(count, allow_negative),
-            "calendar_season": np.full(count, calendar_season(panel), np.int32),
+            "calendar_season": np.full(count, panel.season, np.int32),
         }
         width = SMALL_TOKENS
         if not small:
             # The classical methods know nothing of a coming promotion, and lose on daily data.
-            longest = contract.short if 0 < measure_step_days(panel) < 7 else BLENDED_STEPS
+            longest = contract.short if 0 < panel.step_days < 7 else BLENDED_STEPS
             inputs["alone"] |= (part.lengths > longest) | ~np.isnan(future).all((1, 2))
             patches = (min(steps, contract.context) + future.shape[1]) // contract.patch + 2
             width = LARGE_TOKENS * patches
@@ -231,9 +226,7 @@ class ZeroShotTask(ChronosTask):
     def pull_to_cycles(self, windows: Windows, lines: Floats, shares: Floats) -> None:
         """Moves in place the `lines` of daily or finer series that are too long for the blend."""
         panel, lengths = windows.panel, windows.lengths
-        if not (
-            0 < measure_step_days(panel) < 7 and (cycles := list_cycles(panel, self.spec.context))
-        ):
+        if not (0 < panel.step_days < 7 and (cycles := list_cycles(panel, self.spec.context))):
             return
         histories = windows.targets(int(lengths.max()))
         marks = lines[:, [self.spec.levels.index(level) for level in MARKS]]
@@ -241,15 +234,6 @@ class ZeroShotTask(ChronosTask):
             for channel, history in enumerate(histories[row, : lengths[row]].T):
                 shifts = find_seasonal_shifts(history, marks[row, ..., channel], cycles)
                 lines[row, ..., channel] += shares[row] * shifts
-
-
-def measure_step_days(panel: Panel) -> float:
-    """Gives about how long a step is, or 0 where that is not known."""
-    return panel.frequency.days if panel.frequency else 0
-
-
-def keep_newest(windows: Windows, steps: int) -> Windows:
-    return replace(windows, starts=np.maximum(windows.starts, windows.origins - steps))
 
 
 def average_steps(values: Floats, factor: int) -> Floats:
@@ -262,14 +246,14 @@ def average_steps(values: Floats, factor: int) -> Floats:
 
 def choose_factor(panel: Panel, horizon: int, reach: int) -> int:
     """Chooses the steps in a coarse one: whole short seasons, and enough for a single run."""
-    season = calendar_season(panel)
+    season = panel.season
     factor = season if 1 < season < COARSE_STEPS else COARSE_STEPS
     return factor * -(-horizon // (factor * reach))
 
 
 def choose_cycles(panel: Panel, seasons: Array, reach: int) -> Array:
     """Chooses the steps that a long forecast repeats: a week of hours, or a year of days."""
-    days = measure_step_days(panel)
+    days = panel.step_days
     longer = seasons * (1 if not 0 < days < 7 else 7 if days < 1 else 52)
     return np.where((seasons > 1) & (longer <= reach), longer, seasons.clip(1, reach))
 
@@ -316,9 +300,9 @@ def list_cycles(panel: Panel, history: int) -> list[Cycle]:
     Days have the year and the week. Finer steps have the two longest of week, day and hour that
     fit twice into `history` steps.
     """
-    days, lags = measure_step_days(panel), np.arange(1, LONG_CYCLES + 1)
+    days, lags = panel.step_days, np.arange(1, LONG_CYCLES + 1)
     whole = {round(n) for n in np.array([1 / 24, 1, 7]) / days if abs(n - round(n)) < 1e-6}
-    sizes = sorted(n for n in {*whole, calendar_season(panel)} if 1 < n <= history // 2)
+    sizes = sorted(n for n in {*whole, panel.season} if 1 < n <= history // 2)
     cycles = [(size, size * lags) for size in reversed(sizes)]
     if sizes and days >= 1:  # the same weekday in earlier years, and in the weeks beside it
         weeks = np.rint(lags * 365.25 / 7).astype(int)[:, None] + [-1, 0, 1]

@@ -1,9 +1,9 @@
-"""The items of `sequences`, in any of their forms, as panels."""
+"""Reads the items of `sequences`, in any of their forms, as panels whose channels have roles."""
 
 import math
 import struct
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from itertools import accumulate, chain, islice
 from numbers import Real
@@ -11,13 +11,15 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..core.arrays import Array, Floats, is_plain
 from ..core.errors import InputError, quote_value
 from ..core.items import Inputs, Roster, parse_items
-from ..core.panel import Form, Panel
+from ..core.panel import Columns, Form, Panel
 from ..core.times import Times
 from .dates import CellError
+from .numbers import is_missing
 from .times import looks_like_date, parse_cells
 
 MAX_STEPS = 1_000_000
@@ -40,7 +42,7 @@ class Series:
     static: dict[str, Array] = field(default_factory=dict)  # the same, with one cell each
 
     def shape(self) -> Hashable:
-        """Series with equal shapes fit one panel."""
+        """Gives a key that is equal for the series that fit one panel."""
         undated = self.timestamps is None
         if self.names is None and not self.future and not self.static:
             return self.form, self.values.shape[1], undated
@@ -132,7 +134,8 @@ def holds_times(index: Any) -> bool:
     """Whether a pandas index or column has dates, periods, or strings that spell dates."""
     if index.dtype.kind == "M" or str(index.dtype).startswith("period"):
         return True
-    cells = list(islice(index.dropna(), 5)) if index.dtype.kind == "O" else []
+    first = islice(index.dropna(), 40) if index.dtype.kind == "O" else ()
+    cells = [cell for cell in first if not is_missing(str(cell).strip())][:5]
     return 2 * sum(map(looks_like_date, cells)) > len(cells)
 
 
@@ -351,3 +354,121 @@ def select_channels(panel: Panel, names: Sequence[str]) -> Floats:
                 f"{quote_value(list(panel.names))}, and the model takes {quote_value(list(names))}."
             )
     return panel.values.take([places[name] for name in names], axis=1)
+
+
+def split_off_field(items: Sequence[Any], name: str) -> tuple[Sequence[object], dict[int, object]]:
+    """Takes a field out of the items that have it. Gives those bare, and its values by place."""
+    if isinstance(items, np.ndarray):
+        return items, {}
+    bare, found = list(items), {}
+    for place, item in enumerate(items):
+        if type(item) is not list and isinstance(item, (dict, Mapping)) and name in item:
+            bare[place] = dict(item)
+            found[place] = bare[place].pop(name)
+    return bare, found
+
+
+def parse_with_roles(items: Sequence[object], columns: Columns | None, first: int) -> Inputs[Panel]:
+    """Makes panels of targets and covariates, by a trained model's `columns` if it has any."""
+    given, panels = parse_sequences(items, first, dated=True), []
+    for panel in given.groups:
+        try:
+            panels.append(apply_roles(panel, columns) if columns else infer_roles(panel))
+        except InputError as error:
+            panel.refuse(True, str(error))
+    return Inputs(given.roster, panels)
+
+
+def infer_roles(panel: Panel) -> Panel:
+    """Takes each numeric channel with no `future` as a target, for a model with no columns."""
+    if panel.static:
+        panel.warn("unused", True, f"The model does not use {quote_value(sorted(panel.static))}.")
+    if panel.names is None and not panel.ahead:
+        return panel
+    columns = dict(zip(panel.names or (), panel.values.T, strict=False)) | panel.past
+    for name in panel.ahead.keys() - columns.keys():
+        raise InputError(
+            f"`future` has {quote_value(name)}, and `values` has no such channel. "
+            "Give its past too: "
+            f'{{"values": {{"y": [...], {quote_value(name)}: [...]}}}}.'
+        )
+    names = tuple(name for name in panel.names or () if name not in panel.ahead)
+    if not names:
+        raise InputError("nothing is left to forecast. Add a numeric channel with no `future`.")
+    future = {name: columns[name] for name in panel.ahead}
+    return replace(
+        panel,
+        values=select_channels(panel, names),
+        names=names,
+        past={name: each for name, each in panel.past.items() if name not in future},
+        future=future,
+        ahead={name: read_future(panel, name, past) for name, past in future.items()},
+    )
+
+
+def apply_roles(panel: Panel, columns: Columns) -> Panel:
+    """Gives the channels the roles that they had in training, and warns of any others."""
+    if panel.static or columns.static:
+        columns = check_static(panel, columns)
+    lone = len(columns.channels) == 1 == panel.values.shape[1]  # its name does not matter
+    values = panel.values if lone else select_channels(panel, columns.channels)
+    names = (lone and panel.names) or columns.targets
+    if panel.names is not None or panel.ahead:
+        known = {*names, *columns.past, *columns.future, *columns.id, *columns.time}
+        unused = {*(panel.names or ()), *panel.past} - known
+        if unused := unused | (panel.ahead.keys() - set(columns.future)):
+            panel.warn("unused", True, f"The model does not use {quote_value(sorted(unused))}.")
+    texts = {name: read_categories(panel, name) for name in columns.categorical}
+    panel.values, panel.names = values, names
+    panel.assign_roles(columns, texts)
+    panel.ahead = {name: read_future(panel, name, past) for name, past in panel.future.items()}
+    return panel
+
+
+def check_static(panel: Panel, columns: Columns) -> Columns:
+    """Checks an item's `static`. Returns the columns that its `values` still have to hold."""
+    if unused := panel.static.keys() - set(columns.static):
+        panel.warn(
+            "unused", True, f"The model does not use {quote_value(sorted(unused))} in `static`."
+        )
+    fits_unnamed = panel.names is None and panel.values.shape[1] == len(columns.channels)
+    given = {name: panel.static[name] for name in columns.static if name in panel.static}
+    for name in columns.static:
+        kind = object if name in columns.categorical else np.float64
+        if name in given:
+            given[name] = cast_cells(given[name], kind, f"static[{quote_value(name)}]")
+        elif name not in (*(panel.names or ()), *panel.past) and not fits_unnamed:
+            raise InputError(
+                f"the model takes {quote_value(name)}. "
+                f'Add "static": {{{quote_value(name)}: ...}}, with null if it is not known.'
+            )
+    panel.static = given
+    roles = ("past", "categorical", "channels")
+    rest = {role: tuple(n for n in getattr(columns, role) if n not in given) for role in roles}
+    return columns.model_copy(update=rest)
+
+
+def read_categories(panel: Panel, name: str) -> Array:
+    if name in panel.past:
+        return panel.past[name]
+    if name in (panel.names or ()) and np.isnan(select_channels(panel, [name])).all():
+        return np.full(len(panel.values), None)  # nulls alone were read as numbers
+    raise InputError(
+        f"the model takes a channel {quote_value(name)} that holds strings. Name the channels: "
+        f'{{"values": {{{quote_value(name)}: ["a", "b"], ...}}}}.'
+    )
+
+
+def read_future(panel: Panel, name: str, past: Array) -> Array:
+    """Gives a covariate's future, [items, steps], of the same kind as its past."""
+    ahead = panel.ahead.get(name, np.empty((len(panel), 0), past.dtype))
+    return cast_cells(ahead, past.dtype, f"future[{quote_value(name)}]")
+
+
+def cast_cells(cells: Array, kind: DTypeLike, where: str) -> Array:
+    """Checks that cells are numbers (float64) or strings (object). Nulls suit either."""
+    if cells.dtype == kind:
+        return cells
+    if cells.dtype.kind != "f" or not np.isnan(cells).all():
+        raise InputError(f"{where} must hold {'numbers' if cells.dtype == object else 'strings'}.")
+    return np.full(cells.shape, None)

@@ -215,21 +215,15 @@ class PanelReader:
         first, stop = int(rows.series[0]), int(rows.series[-1]) + 1
         rows, times = self.read_times(rows, self.faults)
         offsets = rows.series.searchsorted(np.arange(first, stop + 1, dtype=np.int32))
-        named = dict(zip(columns.channels, rows.values.T, strict=True))
-        for name, mine in zip(columns.categorical, own.categorical, strict=False):
-            named[name] = spell_labels(rows.table, [mine], unified=True)
-        values = rows.values
-        if columns.targets != columns.channels:
-            values = np.column_stack([named[name] for name in columns.targets])
-        values = np.ascontiguousarray(values).view()
-        values.flags.writeable = False  # they may still be the caller's own column
         roster = Roster(stop - first, self.ids[first:stop] if own.id else None, first=first)
         if self.carried:
             newest = newest_rows(offsets, times.ticks if times and self.reading.keep else None)
             roster.carried = copy_kept_cells(rows.table, self.carried, newest)
-        panel = self.start_panel(roster, values, offsets, times)
-        panel.past = {name: named[name].copy() for name in columns.past}
-        panel.future = {name: named[name].copy() for name in columns.future}
+        panel = self.start_panel(roster, rows.values, offsets, times)
+        texts = (spell_labels(rows.table, [name], unified=True) for name in own.categorical)
+        panel.assign_roles(columns, dict(zip(columns.categorical, texts, strict=False)))
+        panel.values = np.ascontiguousarray(panel.values).view()
+        panel.values.flags.writeable = False  # they may still be the caller's own column
         return refuse_respelled(self.apply_faults(panel, rows.table.rows, offsets))
 
     def read_row_panels(self) -> Iterator[Panel]:

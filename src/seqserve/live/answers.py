@@ -23,7 +23,6 @@ from ..encoder.regress import Estimates
 from ..evaluate.backtest import name_channels
 from ..evaluate.baselines import NaiveForecaster, seasonal_errors
 from ..forecaster.answers import Forecasts
-from ..forecaster.calendar import calendar_season
 from ..io.answers import Answers
 from ..io.cells import join_labels
 from .actuals import ReadActuals, read_labels, read_steps, read_values
@@ -176,7 +175,7 @@ def describe_forecasts(group: Forecasts) -> Hashable:
     panel, shape = group.windows.panel, group.values.shape
     following = group.windows.continue_times(shape[2])
     clock = name_clock(following.times if following else None)
-    return shape[1:], group.levels, panel.names, calendar_season(panel), clock
+    return shape[1:], group.levels, panel.names, panel.season, clock
 
 
 def join_histories(groups: Sequence[Forecasts], steps: int) -> Windows:
@@ -208,7 +207,7 @@ def tabulate_forecasts(batch: Batch) -> tuple[Columns, int]:
         else:
             times[own] = np.arange(1, horizon + 1)
 
-    season = calendar_season(first.windows.panel) or batch.source.season or 1
+    season = first.windows.panel.season or batch.source.season or 1
     past = join_histories(batch.groups, max(SCALE_STEPS, 2 * season))
     seasonal = NaiveForecaster(past.panel.values, season)
     newest = seasonal.values[seasonal.newest[past.origins - 1, None], np.arange(channels)]
