@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from seqserve.core.arrays import Array, Floats
 
 from ..models.filters import NoveltyDetector
-from .targets import Loss, Targets
+from .targets import Targets
 
 PENALTY = 0.05  # on a head's squared weights, beside the loss summed over items
 RIDGE_PENALTIES = np.geomspace(1e-3, 10, 13)
@@ -19,11 +19,9 @@ QUANTILES = 101
 
 
 @torch.enable_grad()
-def fit_head(
-    head: nn.Linear, features: Tensor, values: Array, error: Loss, penalty: float = PENALTY
-) -> None:
+def fit_head(head: nn.Linear, features: Tensor, values: Array, targets: Targets) -> None:
     """Fits `head` to `values` by L-BFGS, on features centred and scaled to a mean length of 1."""
-    wanted = torch.tensor(values)
+    wanted, error = torch.tensor(values), targets.plain_loss()
     centre = features.mean(0)
     spread = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
     inputs = (features - centre) / spread
@@ -38,7 +36,7 @@ def fit_head(
     def step() -> Tensor:
         optimizer.zero_grad()
         logits = nn.functional.linear(inputs, head.weight, bias_scale * head.bias)
-        loss = len(inputs) * error(logits, wanted) + penalty * head.weight.square().sum()
+        loss = len(inputs) * error(logits, wanted) + PENALTY * head.weight.square().sum()
         torch.autograd.backward(loss)
         return loss
 
@@ -59,7 +57,7 @@ def predict_out_of_fold(
     logits = np.zeros((len(targets.values), len(targets.names)), np.float32)
     for fold in folds:
         others = np.delete(np.arange(len(features)), fold)
-        fit_head(head, features[others], values[others], targets.plain_loss())
+        fit_head(head, features[others], values[others], targets)
         logits[fold] = head(features[fold]).detach().numpy()
     return logits
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from seqserve.core.arrays import Array, Tensors
@@ -21,7 +21,6 @@ from seqserve.io.entities import OUTSIDE, list_entity_labels, read_marked_texts
 from seqserve.runtime.plan import blocks
 
 from ...models.text import TextClassifier
-from ..heads import fit_head
 from ..job import Job, TrainingConfig
 from ..loop import (
     Batch,
@@ -44,7 +43,7 @@ BATCH_TOKENS, TRAINING_TOKENS = 256, 160_000  # a file with more still gets one 
 PLAIN_SHARE = 1 / 3  # an epoch's rows without an entity, for each row with one
 FROZEN_SHARE = 1 / 4  # of a pretrained encoder's layers, from the first
 HEAD_WORDS = 20_000  # that a new head is first fitted on
-HEAD_PENALTY = 30.0  # on its squared weights, for features whose variance is 1 on average
+HEAD_PENALTY = 30.0  # on its squared weights, beside the loss summed over words
 SHIFTS = np.arange(-3, 3.1, 0.25)  # tried on the logit of the tag O
 FEWEST_ENTITIES = 50  # among the validation texts, to choose a shift by
 
@@ -144,6 +143,27 @@ class TaggingObjective(ItemObjective[TextClassifier]):
         return {"loss": loss.item(), "entity_f1": held.score_words(logits)}
 
 
+def fit_softmax(head: nn.Linear, features: Tensor, tags: Tensor) -> None:
+    """Fits `head` by L-BFGS. The features are standardized, so one penalty suits any encoder."""
+    centre, spread = features.mean(0), features.std(0, correction=0).clamp(min=1e-3)
+    inputs = (features - centre) / spread
+    priors = (tags.bincount(minlength=head.out_features) + 1).log().log_softmax(0)
+    head.load_state_dict({"weight": torch.zeros_like(head.weight), "bias": priors})
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=40, line_search_fn="strong_wolfe")
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        # A tag that no word has would send its bias to minus infinity.
+        penalty = HEAD_PENALTY * head.weight.square().sum() + (head.bias - priors).square().mean()
+        loss = functional.cross_entropy(head(inputs), tags) + penalty / len(tags)
+        torch.autograd.backward(loss)
+        return loss
+
+    optimizer.step(step)
+    with torch.no_grad():
+        head.bias.sub_(head.weight.div_(spread) @ centre)
+
+
 class TaggerTrainer(Trainer):
     network: TextClassifier
     objective: TaggingObjective
@@ -197,12 +217,7 @@ class TaggerTrainer(Trainer):
                 tags.append(batch["targets"][tagged])
                 if sum(map(len, tags)) >= HEAD_WORDS:
                     break
-        # Each tag gets one average word, or one that no word has would be ruled out for good.
-        words, count = torch.cat(features), network.head.out_features
-        words = torch.cat([words, words.mean(0).expand(count, -1)])
-        values = torch.cat([*tags, torch.arange(count)]).numpy()
-        penalty = HEAD_PENALTY / words.shape[1]
-        fit_head(network.cpu().head, words, values, functional.cross_entropy, penalty)
+        fit_softmax(network.cpu().head, torch.cat(features), torch.cat(tags))
 
     def freeze_lowest_layers(self) -> None:
         """Freezes them and all below them, so that no gradient is computed there."""

@@ -187,7 +187,7 @@ class TextTrainer(Trainer):
             progress.print("Fitting a new head on the frozen encoder")
             some = stratified_sample(training, targets.strata, HEAD_ITEMS / len(training))
             vectors = embed_texts(network, self.encoded, some, self.config.device)
-            fit_head(network.head, vectors[:, MEAN], targets.values[some], targets.plain_loss())
+            fit_head(network.head, vectors[:, MEAN], targets.values[some], targets)
         log.extend(self.fit(self.objective))
         return self.finish_tuning(
             held, apply_head(network, embed_in_torch(network, self.encoded, held))
@@ -208,12 +208,12 @@ class TextTrainer(Trainer):
         features, values, logits = self.choose_examples(vectors[:, MEAN], folds)
         if folds and self.can_show_gain(logits[held := folds[0]], held):
             others = np.delete(np.arange(len(values)), held)
-            fit_head(network.head, features[others], values[others], targets.plain_loss())
+            fit_head(network.head, features[others], values[others], targets)
             tuned = self.tune(np.delete(everything, held), held, logits[held], log)
             if tuned is not None:
                 return self.finish_tuning(held, tuned)
         progress.print("The encoder stays frozen. With --epochs, it is tuned in any case.")
-        fit_head(network.head, features, values, targets.plain_loss())
+        fit_head(network.head, features, values, targets)
         novelty: tuple[float, ...] = ()
         if folds:
             detector, novelty = fit_text_novelty(vectors[:, FIRST], targets.strata, folds)
