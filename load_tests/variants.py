@@ -14,7 +14,7 @@ import typer
 import seqserve
 from seqserve.evaluate.items import ClassHoldout
 from seqserve.io.options import Reading
-from seqserve.io.recordings import Recordings, Sequences
+from seqserve.io.recordings import Recordings
 from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series import SeriesClassifier
 from seqserve.model_export.training.job import Job, Settings, read_settings
@@ -104,9 +104,7 @@ def accuracy(
 
 def export_untrained(settings: Settings, steps: int, path: Path) -> None:
     """With the sizes that training on sequences of this length would give it."""
-    data = SeriesData(
-        Sequences.from_recordings(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
-    )
+    data = SeriesData(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
     torch.manual_seed(0)
     network, graph = SeriesClassifier(model_config(data, settings)).eval(), CpuGraph("int8")
     sample = {"values": np.zeros((1, steps, 1), np.float32), "lengths": np.ones(1, np.int32)}

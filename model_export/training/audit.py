@@ -97,9 +97,9 @@ def featurize_series(job: Job, kind: type[Targets]) -> Featured:
     network.reset_bank(sizes.filters)
     rates = BankFit(network, items, everything, seed=0).measure_rates(everything)
     spread = rates.std(0)
-    names: dict[str, list[Any]] = {"id": data.sequences.names}
-    if data.sequences.recordings.roster.ids is None:  # a window's own id has only its steps
-        names["id"] = (data.sequences.sources + 1).astype(str).tolist()
+    names: dict[str, list[Any]] = {"id": data.sequences.item_names}
+    if data.sequences.roster.ids is None:  # a window's own id has only its steps
+        names["id"] = (data.sequences.places + 1).astype(str).tolist()
     if data.window:
         names["start"] = data.sequences.begins.tolist()
     scaled = rates / (spread + 0.1 * spread.mean() + 1e-3)

@@ -1,7 +1,6 @@
 """From a route's inputs to its answers, on one loaded graph."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from .core.errors import InputError
@@ -86,10 +85,7 @@ class Pipeline:
         """Answers each piece of inputs in turn. With `totals`, a last piece adds them up."""
 
         def answer_each(options: Options) -> Iterator[Answers]:
-            for inputs in pieces:
-                if totals and (carried := inputs.roster.carried):  # ids are text beside "total"
-                    inputs.roster.carried = replace(carried, id_type=None)
-                yield self.answer(route, inputs, options)
+            return (self.answer(route, inputs, options) for inputs in pieces)
 
         if not totals:
             return answer_each(options)

@@ -118,8 +118,7 @@ class Reader(ABC):
     def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Any]]:
         """Parses any number of items, in bounded memory."""
         if isinstance(items, Examples):
-            for first in range(0, len(items), self.piece_items):
-                yield self.parse(items[first : first + self.piece_items], first)
+            yield from (self.parse(part, first) for first, part in items.split(self.piece_items))
             return
         remaining, done = iter(items), 0
         while piece := list(islice(remaining, self.piece_items)):

@@ -148,7 +148,7 @@ def test_recordings_at_two_sample_rates_take_the_first(tmp_path):
     save_recording(tmp_path / "a/1.wav", np.zeros(10))
     wavfile.write(tmp_path / "a/2.wav", 16000, np.zeros(10, np.int16))
     found = read(tmp_path)
-    assert (list(map(len, found.arrays)), found.recordings.sample_rate) == ([10, 5], 8000)
+    assert (list(map(len, found.arrays)), found.sample_rate) == ([10, 5], 8000)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Novelty, abstaining, and long recordings: windows, segments and sample rates."""
 
+import json
 import shutil
 
 import numpy as np
@@ -132,6 +133,33 @@ def test_a_file_at_another_rate_gives_windows_or_segments(bundle, tmp_path):
         ["sine", "sine", 0.08],
         ["sine", "square", 0.12],
     ]
+
+
+def test_a_resampled_file_is_explained_in_its_own_steps(series_bundle, tmp_path):
+    folder = shutil.copytree(series_bundle, tmp_path / "rated")
+    manifest = json.loads((file := folder / "1/manifest.json").read_text())
+    manifest["contract"]["sample_rate"] = RATE
+    file.write_text(json.dumps(manifest))
+    signal = np.concatenate([hum(256, rate=2 * RATE), np.repeat(hum(64, "square"), 2, axis=0)])
+    wavfile.write(file := tmp_path / "fast.wav", 2 * RATE, signal[:, 0])
+    out = tmp_path / "out.json"
+    command("predict", folder, file, "--explain", "--stride", 128, "--output", out)
+    (answer,) = json.loads(out.read_text())["predictions"]
+    assert runs(answer) == [(0, 256, "sine"), (256, 384, "square")]
+    assert [each["end_time"] for each in answer["segments"]] == [0.08, 0.12]
+    assert answer["importance"][-1]["end"] - answer["importance"][0]["start"] == 128
+
+
+def test_each_window_of_a_table_is_checked_by_itself(model):
+    steps = hum(160)
+    steps[70, 0], steps[150, 1] = np.nan, 1e200
+    with pytest.warns(UserWarning, match="filled in|Skipped 1 item"):
+        table = pd.DataFrame(steps, columns=["channel_1", "channel_2"])
+        found = model.predict(table, stride=32, on_error="skip")
+    assert found["id"].tolist() == ["0-64", "32-96", "64-128"]
+    alone = answers(model, [steps[start : start + 64] for start in (0, 32, 64)])
+    assert found["confidence"].tolist() == [each["confidence"] for each in alone]
+    assert found["warnings"].notna().tolist() == [False, True, True]
 
 
 def test_a_table_gives_its_own_times_to_its_segments(model, series_bundle):

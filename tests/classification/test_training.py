@@ -61,7 +61,7 @@ def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
     data = SeriesData(windows)
     training, validation = data.split(0.2, seed=0)
     first, second = (
-        {(windows.sources[n], windows.begins[n] + step) for n in part for step in range(40)}
+        {(windows.places[n], windows.begins[n] + step) for n in part for step in range(40)}
         for part in (training, validation)
     )
     assert first.isdisjoint(second)

@@ -113,7 +113,7 @@ def test_a_copied_recording_stays_with_its_original():
     whole = Recordings.from_grid(np.r_[signals, 2 * signals].reshape(20, 200, 1), list("ab" * 10))
     windows = cut_windows(whole, 40, 40, labelled=True)
     parts = SeriesData(windows).split(0.2, seed=0)
-    training, validation = (set(windows.sources[part] % 10) for part in parts)
+    training, validation = (set(windows.places[part] % 10) for part in parts)
     assert validation and training.isdisjoint(validation)
 
 

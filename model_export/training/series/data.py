@@ -16,7 +16,7 @@ from seqserve.encoder.series import Statistics
 from seqserve.evaluate.items import respell
 from seqserve.io.labelled import read_for_training
 from seqserve.io.options import WINDOWS_A_STEP
-from seqserve.io.recordings import Sequences
+from seqserve.io.recordings import Recordings
 from seqserve.io.table import quote_names
 from seqserve.runtime.plan import stack
 
@@ -59,12 +59,12 @@ class SeriesData:
     """Labelled sequences in the user's units. `label` names the column of their targets."""
 
     def __init__(
-        self, sequences: Sequences, kind: type[Targets] = Classes, label: str | None = None
+        self, sequences: Recordings, kind: type[Targets] = Classes, label: str | None = None
     ) -> None:
         self.sequences, self.kind, self.window = sequences, kind, sequences.window
-        self.channels = sequences.recordings.channels
+        self.channels = sequences.channels
         self.targets = kind(sequences.labels.tolist(), label or "value")
-        self.lengths = np.asarray(sequences.ends - sequences.begins)
+        self.lengths = sequences.lengths
         self.usual_steps = int(np.quantile(self.lengths, 0.6))
 
     @cached_property
@@ -75,7 +75,7 @@ class SeriesData:
     @cached_property
     def sources(self) -> Array:
         """Gives each window's recording. Two count as one if most of either's are copies."""
-        recordings = self.sequences.sources
+        recordings = self.sequences.places
         _, firsts, groups = np.unique(self.copies, return_index=True, return_inverse=True)
         pairs = np.column_stack([recordings, recordings[firsts[groups]]])
         pairs, shared = np.unique(pairs, axis=0, return_counts=True)
@@ -86,7 +86,7 @@ class SeriesData:
     @property
     def per_step(self) -> bool:
         """Whether the number to predict changes within a recording."""
-        pairs = set(zip(self.sequences.sources.tolist(), self.sequences.labels, strict=True))
+        pairs = set(zip(self.sequences.places.tolist(), self.sequences.labels, strict=True))
         changes = len(pairs) > len({recording for recording, _ in pairs})
         return self.kind is Numbers and self.window is not None and changes
 
@@ -107,7 +107,7 @@ class SeriesData:
         strata = self.targets.strata
         if self.window is None:
             return stratified_split(strata, share, seed, self.copies)
-        recordings = self.sequences.sources
+        recordings = self.sequences.places
         numbers, firsts = np.unique(self.sources, return_index=True)
         classes = strata[firsts]
         if self.kind is Numbers:  # one recording may run through the whole range of them
@@ -145,13 +145,13 @@ def read_series(job: Job, kind: type[Targets], channels: Sequence[str] = ()) -> 
     )
     gaps = np.array([np.isnan(each).mean() for each in found.arrays])
     if len(empty := np.flatnonzero(gaps == 1)):
-        which = quote_names((found.names[index] for index in empty), 5)
+        which = quote_names((found.item_names[index] for index in empty), 5)
         progress.print(f"Leaving out {len(empty):,} sequence(s) with no values: {which}.")
     if holed := np.count_nonzero((gaps > 0) & (gaps < 1)):
         progress.print(f"{holed:,} sequence(s) have missing values, filled by straight lines.")
     if len(empty) == len(found):
         raise InputError(f"No sequence of {name} has both values and a label.")
-    for item, values in zip(found.names, found.arrays, strict=True):
+    for item, values in zip(found.item_names, found.arrays, strict=True):
         if (size := np.fmax.reduce(np.abs(values), axis=None)) > LARGEST:
             raise InputError(
                 f"Sequence {item} of {name}: a value has size {size:g}. The limit is {LARGEST:g}."
@@ -159,10 +159,10 @@ def read_series(job: Job, kind: type[Targets], channels: Sequence[str] = ()) -> 
     return SeriesData(found.take(gaps < 1), kind, reading.label)
 
 
-def check_data(data: SeriesData, test: Sequences | None) -> list[Finding]:
-    def list_items(found: Sequences, prefix: str = "") -> list[Item]:
+def check_data(data: SeriesData, test: Recordings | None) -> list[Finding]:
+    def list_items(found: Recordings, prefix: str = "") -> list[Item]:
         labels = respell(found.labels.tolist(), data.targets.names)
-        columns = zip(found.names, found.arrays, labels, strict=True)
+        columns = zip(found.item_names, found.arrays, labels, strict=True)
         return [Item(prefix + name, hash(each.tobytes()), label) for name, each, label in columns]
 
     items, tested = list_items(data.sequences), list_items(test, "test ") if test else []

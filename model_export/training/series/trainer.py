@@ -92,7 +92,7 @@ def training_config(data: SeriesData, job: Job) -> SeriesTraining:
     items = len(data.sequences)
     small = items < SMALL_SET
     # Labels that change within a recording give mixed windows already, each with its last step's.
-    is_unmixed = data.kind is Classes and data.sequences.recordings.step_labels is None
+    is_unmixed = data.kind is Classes and data.sequences.step_labels is None
     config = SeriesTraining(
         batch_size=16 if items < 400 else 32,
         learning_rate=3e-3,
@@ -198,7 +198,7 @@ class SeriesTrainer(Trainer):
             window=data.window,
             per_step=data.per_step,
             columns=job.reading.model_dump(include={"label", "id", "time"}, exclude_none=True),
-            sample_rate=data.sequences.recordings.sample_rate,
+            sample_rate=data.sequences.sample_rate,
             example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
         )
         self.objective = self.make_objective(self.training, self.validation)

@@ -22,7 +22,7 @@ MISSING_CODES = np.array(
 
 
 def reduce_ranges(how: np.ufunc, rows: Array, starts: Array, stops: Array, empty: float) -> Array:
-    """Reduces the rows of each [start, stop) with `how`. The ranges rise and do not overlap."""
+    """Reduces the rows of each [start, stop) with `how`. The ranges rise, and may overlap."""
     edges = np.column_stack([starts, stops]).ravel().clip(max=len(rows))
     if len(edges) and edges[-1] == len(rows) > edges[:-1].max():
         edges = edges[:-1]  # `reduceat` runs on to the end by itself

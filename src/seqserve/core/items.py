@@ -168,7 +168,7 @@ class Texts(Items):
 class Examples(Sequence[Any]):
     """A whole source's items as columns, to train or score on.
 
-    A task's `parse_in_pieces` takes the columns as they are. An index gives one item as a request
+    A task's `parse` takes the columns as they are. An index gives one item as a request
     would hold it, as a report or a timing needs.
     """
 
@@ -184,6 +184,11 @@ class Examples(Sequence[Any]):
 
     def take(self, indices: Array | slice) -> Self:
         return take_columns(self, indices)
+
+    def split(self, most: int) -> Iterator[tuple[int, Self]]:
+        """Yields parts of up to `most` items, each after the number of those before it."""
+        for first in range(0, len(self), most):
+            yield first, self.take(slice(first, first + most))
 
     @abstractmethod
     def to_item(self, index: int) -> dict[str, Any]: ...

@@ -1,37 +1,94 @@
-"""Sampled signals: their panel, filling their gaps, and changing their sample rate."""
+"""Sampled signals: their columns, filling their gaps, and changing their sample rate."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from .arrays import Array, Floats
 from .errors import InputError, TooLargeError, stop_if_abandoned
-from .panel import Panel, offsets_of
+from .items import Items
+from .panel import offsets_of
 
 MAX_ADDED_VALUES = 30_000_000  # by upsampling one request, or one piece of a file
 MAX_RATIO = 5000  # between two rates
 BLOCK_VALUES = 2**18  # in one transform
 MARGIN_STEPS = 16  # of the coarser grid, by which blocks overlap so that no seam shows
-PANEL_FIELDS = tuple(each.name for each in fields(Panel))
-
-SomePanel = TypeVar("SomePanel", bound=Panel)
 
 
-@dataclass(slots=True, kw_only=True)
-class Signals(Panel):
-    """The sequences that an encoder reads, with their sample rate and their own times."""
+@dataclass(slots=True, kw_only=True, eq=False)
+class Signals(Items):
+    """The sequences that an encoder reads. Each is the rows [start, stop) of `values`.
 
+    So windows share their steps, and taking some of the items copies none.
+    """
+
+    noun: ClassVar[str] = "Series"
+
+    values: Floats  # [rows, channels]; NaN is missing
+    starts: Array  # int64 [items]
+    stops: Array
     sample_rate: float | None = None  # a request's option wins over it
-    are_windows: bool = False  # the reader has already cut its recordings
-    # Takes an item's place in the roster and some of its steps. Gives their timestamps, or None.
-    format_steps: Callable[[int, Array], list[Any] | None] | None = None
+    window: int | None = None  # its steps, where the items are windows that a reader has cut
+    stamps: Mapping[int, Any] = field(default_factory=dict)  # a request's timestamps, by place
 
-    @classmethod
-    def from_panel(cls, panel: Panel, **extras: Any) -> Self:
-        return cls(**{name: getattr(panel, name) for name in PANEL_FIELDS}, **extras)
+    @property
+    def lengths(self) -> Array:
+        return self.stops - self.starts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(self.lengths.tolist()), self.values.shape[1]
+
+    @property
+    def pace(self) -> float:
+        """The source's steps in one of these. It is 1 unless a reader has resampled them."""
+        return 1
+
+    def take(self, indices: Array | slice) -> Self:
+        starts, stops = self.starts[indices], self.stops[indices]
+        return replace(self, places=self.places[indices], starts=starts, stops=stops)
+
+    def split_values(self) -> list[Floats]:
+        """Lists each item's [steps, channels], as a view of `values`."""
+        spans = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return [self.values[start:stop] for start, stop in spans]
+
+    def count_bytes(self) -> int:
+        return self.values.nbytes
+
+    def to_json(self, index: int) -> object:
+        return {"values": self.values[self.starts[index] : self.stops[index]]}
+
+    def format_times(self, index: int, steps: Array) -> list[Any] | None:
+        """Gives the timestamps of these steps of an item, fit for JSON, or None if it has none."""
+        if (stamps := self.stamps.get(int(self.places[index]))) is None:
+            return None
+        by_step = getattr(stamps, "iloc", stamps)  # a pandas column goes by its index
+        given = (by_step[step] for step in steps.tolist())
+        return [each if type(each) in (str, int, float) else str(each) for each in given]
+
+    def resample(self, given: float, wanted: float) -> Self:
+        """Resamples each item from the `given` rate to the `wanted` one."""
+        change = f"from {given:g} Hz to the model's {wanted:g} Hz"
+        steps, channels = self.shape
+        if steps * channels * (wanted / given - 1) > MAX_ADDED_VALUES:
+            raise TooLargeError(
+                f"Resampling {change} would add more than {MAX_ADDED_VALUES:,} values. "
+                "Check `sample_rate`, or send less at once."
+            )
+        if max(wanted / given, given / wanted) > MAX_RATIO:
+            raise InputError(
+                f"Resampling {change} changes the rate more than {MAX_RATIO:,} times. "
+                "Check `sample_rate`: it is in steps a second, not seconds a step."
+            )
+        offsets = offsets_of(np.rint(self.lengths * (wanted / given)).astype(np.int64).clip(min=1))
+        values, starts, stops = np.empty((offsets[-1], channels)), offsets[:-1], offsets[1:]
+        for old, start, stop in zip(self.split_values(), starts, stops, strict=True):
+            values[start:stop] = resample(old, int(stop - start))
+        return replace(self, values=values, starts=starts, stops=stops, sample_rate=wanted)
 
 
 def fill_gaps(values: Floats, fallback: Sequence[float] | Floats) -> Floats:
@@ -82,23 +139,3 @@ def resample_block(values: Floats, steps: int) -> Floats:
         spectrum = np.fft.rfft(np.concatenate([values, values[::-1]]) - first, axis=0)
         changed = np.fft.irfft(spectrum, 2 * steps, axis=0)[:steps]
         return np.asarray(changed * (steps / len(values)) + first)
-
-
-def resample_panel(panel: SomePanel, given: float, wanted: float) -> SomePanel:
-    """Resamples each series from the `given` rate to the `wanted` one."""
-    change = f"from {given:g} Hz to the model's {wanted:g} Hz"
-    if panel.values.size * (wanted / given - 1) > MAX_ADDED_VALUES:
-        raise TooLargeError(
-            f"Resampling {change} would add more than {MAX_ADDED_VALUES:,} values. "
-            "Check `sample_rate`, or send less at once."
-        )
-    if max(wanted / given, given / wanted) > MAX_RATIO:
-        raise InputError(
-            f"Resampling {change} changes the rate more than {MAX_RATIO:,} times. "
-            "Check `sample_rate`: it is in steps a second, not seconds a step."
-        )
-    offsets = offsets_of(np.rint(panel.lengths * (wanted / given)).astype(np.int64).clip(min=1))
-    values = np.empty((offsets[-1], panel.values.shape[1]))
-    for old, new in zip(pairwise(panel.offsets), pairwise(offsets.tolist()), strict=True):
-        values[slice(*new)] = resample(panel.values[slice(*old)], new[1] - new[0])
-    return replace(panel, values=values, offsets=offsets, times=None)

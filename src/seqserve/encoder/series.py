@@ -1,7 +1,7 @@
 """The input for sequences of numbers: their contract, checks, resampling and windows."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -14,8 +14,9 @@ from ..core.errors import InputError
 from ..core.items import Inputs
 from ..core.panel import Panel
 from ..core.record import Record
-from ..core.signals import Signals, resample_panel
+from ..core.signals import Signals
 from ..io.options import WINDOWS_A_STEP, Expected, Reading, Source
+from ..io.recordings import Recordings
 from ..io.sequences import parse_plain, parse_sequences, select_channels
 from ..task import Facts, Signature, list_names, make_wave
 from .explain import occlude_steps
@@ -113,22 +114,22 @@ class SeriesInput(Input):
     contract: SeriesContract
 
     def parse(self, items: Sequence[object], first: int = 0) -> Inputs[Signals]:
+        if isinstance(items, Recordings):  # labelled ones, which have the channels and the rate
+            batch = replace(items.to_batch(first), sample_rate=None, window=None)
+            return Inputs(batch.roster, [batch])
         stamps: dict[int, Sequence[Any]] = {}
-        given = parse_sequences(items, first, dated=False, stamps=stamps)
-        format_steps = partial(format_stamps, stamps)
-        panels = filter(self.match_channels, given.groups)
-        groups = [Signals.from_panel(each, format_steps=format_steps) for each in panels]
+        given, groups = parse_sequences(items, first, dated=False, stamps=stamps), []
+        for panel in filter(self.match_channels, given.groups):
+            signals = Signals(
+                roster=panel.roster,
+                places=panel.places,
+                values=panel.values,
+                starts=panel.starts,
+                stops=panel.stops,
+                stamps=stamps,
+            )
+            groups.append(signals)
         return Inputs(given.roster, groups)
-
-    def parse_in_pieces(self, items: Iterable[object]) -> Iterator[Inputs[Signals]]:
-        """Parses items, or takes labelled sequences as panels whose channels go by position."""
-        if not hasattr(items, "to_panels"):  # asking for the class would load Arrow
-            return super().parse_in_pieces(items)
-        panels = (
-            replace(panel, names=None, sample_rate=None, are_windows=False)
-            for panel in items.to_panels()
-        )
-        return (Inputs(each.roster, [each] if self.match_channels(each) else []) for each in panels)
 
     def match_channels(self, panel: Panel) -> bool:
         """Gives a panel the model's channels, or else refuses its items and gives False."""
@@ -141,43 +142,43 @@ class SeriesInput(Input):
             return False
         return True
 
-    def encode(self, panel: Signals, options: WindowOptions) -> Encoded:
-        contract, rate = self.contract, options.sample_rate or panel.sample_rate
-        window = False if panel.are_windows else options.wanted_window
-        if not is_plain(panel.values):
-            panel = check_values(panel)
+    def encode(self, signals: Signals, options: WindowOptions) -> Encoded:
+        contract, rate = self.contract, options.sample_rate or signals.sample_rate
+        window = False if signals.window else options.wanted_window
+        if not is_plain(signals.values):
+            signals = check_values(signals)
         pace = rate / contract.sample_rate if rate and contract.sample_rate else 1
         if options.sample_rate and not contract.sample_rate:
             message = "It was not resampled: the model was trained with no --sample-rate."
-            panel.warn("rate", True, message)
+            signals.warn("rate", True, message)
         if not options.truncate and not window and (window is False or not contract.window):
-            panel = refuse_long(panel, contract.step_limit * pace)
-        given = panel
+            signals = refuse_long(signals, contract.step_limit * pace)
+        given = signals
         if rate and contract.sample_rate and pace != 1:
-            panel = resample_panel(panel, rate, contract.sample_rate)
+            signals = signals.resample(rate, contract.sample_rate)
             message = f"Resampled from {rate:g} to {contract.sample_rate:g} Hz."
-            panel.warn("resampled", True, message)
+            signals.warn("resampled", True, message)
         if type(window) is int and window > (most := int(contract.step_limit * pace)):
             raise InputError(f"`window` is {window:,}, and the model reads up to {most:,} steps.")
 
         size, longest_whole = contract.choose_windows(window, pace)
-        starts, lengths, cuts = panel.starts, panel.lengths, None
+        starts, lengths, cuts = signals.starts, signals.lengths, None
         windowed = lengths > longest_whole
         is_cut = np.count_nonzero(windowed) > 0
         sizes = np.where(windowed, lengths.clip(max=size), lengths) if is_cut else lengths
-        sizes = check_lengths(contract, panel, sizes)
+        sizes = check_lengths(contract, signals, sizes)
         if is_cut and contract.per_step:
-            starts = panel.stops - sizes
+            starts = signals.stops - sizes
         elif is_cut:
             strides = sizes // WINDOWS_A_STEP
             if options.stride:
-                strides[:] = min(round(options.stride / pace), lengths.max())
+                strides[:] = min(round(options.stride / pace / given.pace), lengths.max())
             cuts = Cuts(
                 np.where(windowed, lengths, sizes),
                 sizes,
                 strides.clip(1),
                 windowed=windowed,
-                locate=partial(locate_steps, given, given.lengths / lengths, rate),
+                locate=partial(locate_steps, given, lengths, rate),
                 unit="step",
                 tabulated=bool(window or contract.window),
             )
@@ -186,12 +187,12 @@ class SeriesInput(Input):
 
         def occlude(row: int) -> Occlusion:
             index, first = (cuts.owners[row], cuts.starts[row]) if cuts else (row, 0)
-            values = panel.values[starts[row] : starts[row] + sizes[row]]
-            own_pace = (given.stops[index] - given.starts[index]) / lengths[index]
-            return occlude_steps(values, contract.mean, first, own_pace)
+            values = signals.values[starts[row] : starts[row] + sizes[row]]
+            steps = (given.stops[index] - given.starts[index]) * given.pace
+            return occlude_steps(values, contract.mean, first, steps / lengths[index])
 
-        inputs = gather_ranges({"values": panel.values}, starts, sizes)
-        return Encoded(panel, (sizes + token_steps - 1) // token_steps, inputs, occlude, cuts)
+        inputs = gather_ranges({"values": signals.values}, starts, sizes)
+        return Encoded(signals, (sizes + token_steps - 1) // token_steps, inputs, occlude, cuts)
 
     def encode_usual(self, item: object) -> Tensors | None:
         contract, values = self.contract, item if type(item) is np.ndarray else parse_plain(item)
@@ -206,13 +207,14 @@ class SeriesInput(Input):
             return None
         return {"values": values.reshape(1, steps, -1), "lengths": np.array([steps], np.int32)}
 
-    def count_extra_rows(self, panel: Signals, options: WindowOptions) -> int:
+    def count_extra_rows(self, signals: Signals, options: WindowOptions) -> int:
         size, longest_whole = self.contract.choose_windows(options.wanted_window)
         longest = max(size, longest_whole)
-        if panel.are_windows or self.contract.per_step or len(panel.values) <= longest:
+        if signals.window or self.contract.per_step or len(signals.values) <= longest:
             return 0
-        beyond = int((panel.lengths[panel.lengths > longest] - size).sum())
-        return beyond // (options.stride or max(1, size // WINDOWS_A_STEP))
+        beyond = int((signals.lengths[signals.lengths > longest] - size).sum())
+        stride = options.stride / signals.pace if options.stride else size // WINDOWS_A_STEP
+        return int(beyond // max(1, stride))
 
     def probes(self) -> list[object]:
         contract, rng = self.contract, np.random.default_rng(0)
@@ -240,12 +242,12 @@ class SeriesInput(Input):
 
     def read(self, source: Source, reading: Reading) -> Iterator[Inputs[Signals]]:
         """Reads each window as an item, or with `segments` each whole recording."""
-        from ..io.labelled import read_for_model  # Arrow loads only when a table is read
+        from ..io.labelled import read_for_model  # the readers load only when a table is read
 
         by_step = self.contract.per_step and not (reading.window or reading.stride)
         whole = reading.segments or by_step
-        for panel in read_for_model(source, reading, self.describe_expected(), whole=whole):
-            yield Inputs(panel.roster, [panel])
+        for signals in read_for_model(source, reading, self.describe_expected(), whole=whole):
+            yield Inputs(signals.roster, [signals])
 
     def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:
         return self.read(table, Reading(segments=True))
@@ -256,32 +258,28 @@ def plain_values(values: Floats) -> list[Any]:
     return list((values[:, 0] if values.shape[1] == 1 else values).tolist())
 
 
-def format_stamps(stamps: Mapping[int, Any], place: int, steps: Array) -> list[Any] | None:
-    """Gives the timestamps that a request has for these steps of an item, fit for JSON."""
-    if place not in stamps:
-        return None
-    by_step = getattr(stamps[place], "iloc", stamps[place])  # a pandas column goes by its index
-    given = (by_step[step] for step in steps.tolist())
-    return [each if type(each) in (str, int, float) else str(each) for each in given]
-
-
 def locate_steps(
-    given: Signals, paces: Floats, rate: float | None, index: int, edges: Array
+    given: Signals, lengths: Array, rate: float | None, index: int, edges: Array
 ) -> dict[str, list[Any]]:
-    """Places an item's segments in the caller's steps, and in its timestamps or else in seconds."""
-    edges, place = np.rint(edges * paces[index]).astype(int), int(given.places[index])
+    """Places an item's segments in the caller's steps, and in its timestamps or else in seconds.
+
+    `edges` and `lengths` count the model's steps. `rate` is that of the `given` signals.
+    """
+    steps = (given.stops[index] - given.starts[index]) * given.pace
+    edges = np.rint(edges * (steps / lengths[index])).astype(int)
     starts, ends = edges[:-1], edges[1:]
     found = {"start": starts.tolist(), "end": ends.tolist()}
-    if given.format_steps and (firsts := given.format_steps(place, starts)):
-        found |= {"start_time": firsts, "end_time": given.format_steps(place, ends - 1)}
+    if firsts := given.format_times(index, starts):
+        found |= {"start_time": firsts, "end_time": given.format_times(index, ends - 1)}
     elif rate:
+        rate *= given.pace
         found |= {"start_time": (starts / rate).tolist(), "end_time": (ends / rate).tolist()}
     return found
 
 
-def refuse_long(panel: Signals, limit: float) -> Signals:
-    lengths = panel.lengths
-    return panel.refuse(
+def refuse_long(signals: Signals, limit: float) -> Signals:
+    lengths = signals.lengths
+    return signals.refuse(
         lengths > limit,
         lambda n: (
             f"it has {lengths[n]:,} steps, and the model reads {int(limit):,}. "
@@ -290,19 +288,19 @@ def refuse_long(panel: Signals, limit: float) -> Signals:
     )
 
 
-def check_lengths(contract: SeriesContract, panel: Signals, sizes: Array) -> Array:
+def check_lengths(contract: SeriesContract, signals: Signals, sizes: Array) -> Array:
     """Warns of unusual lengths, and cuts those past the limit."""
     limit, listed = contract.step_limit, sizes.tolist()
     shortest, longest = contract.usual_lengths
     if not listed or (shortest <= min(listed) and max(listed) <= longest):
         return sizes
     seen = " to ".join(map(str, sorted({contract.min_steps, contract.max_steps})))
-    panel.warn(
+    signals.warn(
         "length",
         (sizes <= limit) & ((sizes < shortest) | (sizes > longest)),
         lambda n: f"It has {sizes[n]:,} steps, and the model was trained on {seen}.",
     )
-    panel.warn(
+    signals.warn(
         "truncated",
         sizes > limit,
         lambda n: (
@@ -313,15 +311,18 @@ def check_lengths(contract: SeriesContract, panel: Signals, sizes: Array) -> Arr
     return sizes.clip(max=limit)
 
 
-def check_values(panel: Signals) -> Signals:
+def check_values(signals: Signals) -> Signals:
     """Warns of gaps, and refuses a series with no value or with one that is too large."""
-    missing = sum_ranges(np.isnan(panel.values).sum(1), panel.starts, panel.stops).astype(int)
-    panel.warn("filled", missing > 0, lambda n: f"{missing[n]:,} missing value(s) were filled in.")
-    sizes = np.fmax.reduce(largest_sizes(panel.values, panel.starts, panel.stops), axis=1)
+    values, starts, stops = signals.values, signals.starts, signals.stops
+    gaps = sum_ranges(np.isnan(values).sum(1), starts, stops).astype(int)
+    signals.warn("filled", gaps > 0, lambda n: f"{gaps[n]:,} missing value(s) were filled in.")
+    sizes = np.fmax.reduce(largest_sizes(values, starts, stops), axis=1)
 
     def fault(index: int) -> str:
         if np.isnan(sizes[index]):
             return "every value is missing. Give at least one number."
         return f"a value has size {sizes[index]:g}. The limit is {LARGEST:g}."
 
-    return panel.refuse(~(sizes <= LARGEST), fault)
+    # A short row is padded with the steps that follow it, which must not overflow.
+    safe = np.where(np.abs(values) > LARGEST, np.nan, values)
+    return replace(signals, values=safe).refuse(~(sizes <= LARGEST), fault)

@@ -15,7 +15,7 @@ from ..core.panel import Panel, ranges
 from ..core.windows import last_origins
 from ..forecaster.dataset import fingerprint
 from ..forecaster.spec import TrainedRows
-from ..io.recordings import Sequences
+from ..io.recordings import Recordings
 from ..runtime.bundle import DIGEST
 
 DATED_RUN, UNDATED_RUN = 8, 16  # steps in a row, by which a series is recognised
@@ -27,7 +27,7 @@ UNKNOWN = "It cannot be told whether {} trained on these rows."
 
 def digest_items(items: Examples) -> Array:
     """Digests texts and series as a holdout has them. An id or a label changes nothing."""
-    if isinstance(items, Sequences):
+    if isinstance(items, Recordings):
         contents = map(encode_values, items.arrays)
     else:
         contents = map(encode_text, *cast(Corpus, items).columns.values())

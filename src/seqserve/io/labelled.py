@@ -1,4 +1,4 @@
-"""The one way in for a series classifier's data: any file, folder, body or data frame."""
+"""The one way in for a series encoder's data: any file, folder, body or data frame."""
 
 import json
 import re
@@ -16,7 +16,6 @@ from ..core.console import progress
 from ..core.errors import InputError, TooLargeError
 from ..core.items import Id
 from ..core.panel import offsets_of
-from ..core.signals import Signals
 from ..core.times import Times
 from .cells import (
     choose_kept_columns,
@@ -33,7 +32,7 @@ from .formats.sequence_files import READERS
 from .formats.streams import format_suffix, list_files
 from .numbers import holds_numbers, parse_numbers, record_faults
 from .options import WINDOWS_A_STEP, Body, Expected, Reading, Source
-from .recordings import Recordings, Sequences, cut_windows, join_alike, join_recordings
+from .recordings import Recordings, cut_windows, join_alike, join_recordings, split_runs
 from .roles import (
     Roles,
     find_label_sets,
@@ -43,7 +42,7 @@ from .roles import (
     find_sequence_roles,
     other_columns,
 )
-from .sequences import MAX_CHANNELS, parse_values
+from .sequences import MAX_CHANNELS, Series, parse_values
 from .table import Table, as_numpy, join_tables, quote_names
 from .time_columns import table_times
 
@@ -66,7 +65,7 @@ def read_for_training(
     *,
     numeric: bool = False,
     multi_label: bool = False,
-) -> Sequences:
+) -> Recordings:
     """Reads labelled items at the first one's rate. The data decide the channels and windows."""
     note = cache(progress.print)
     expected = Expected(
@@ -81,7 +80,9 @@ def read_for_training(
     if shared != first:
         note(f"Reading the channels that every recording has: {quote_names(shared)}.")
     wanted = reading.target or tuple(channels) or shared
-    whole = join_recordings([each.select_channels(wanted).resample(rate, note) for each in pieces])
+    whole = join_recordings(
+        [each.select_channels(wanted).match_rate(rate, note) for each in pieces]
+    )
     whole.names = wanted
 
     per_step = numeric and whole.step_labels is not None
@@ -116,26 +117,19 @@ def choose_windows(
     return window, reading.stride or max(1, stride)
 
 
-def read_labelled(source: Source, reading: Reading, expected: Expected) -> Sequences:
+def read_labelled(source: Source, reading: Reading, expected: Expected) -> Recordings:
     """Reads a trained model's labelled items, to score it on."""
     expected = replace(expected, on_note=cache(progress.print))
     pieces = read_recordings(source, reading, expected)
     if not (parts := [cut_for_model(each, source, reading, expected) for each in pieces]):
         raise InputError("There are no labelled items to score. Give a file that has some.")
-    firsts = offsets_of([len(part.recordings) for part in parts])
-    columns = [
-        (p.sources + first, p.begins, p.ends, p.labels)
-        for p, first in zip(parts, firsts, strict=False)
-    ]
-    sources, begins, ends, given = map(np.concatenate, zip(*columns, strict=True))
-    whole = join_recordings([part.recordings for part in parts])
-    return Sequences(whole, sources, begins, ends, given, parts[0].window)
+    return join_recordings(parts)
 
 
 def read_for_model(
     source: Source, reading: Reading, expected: Expected, *, whole: bool
-) -> Iterator[Signals]:
-    """Yields the items to answer, in bounded panels.
+) -> Iterator[Recordings]:
+    """Yields the items to answer, in batches of bounded size.
 
     Unless the recordings are to stay `whole`, they are cut into windows as the training data was.
     """
@@ -144,23 +138,24 @@ def read_for_model(
     expected = replace(expected, labelled=False, on_note=cache(note))
     for piece in read_recordings(source, reading, expected):
         if whole:
-            items = Sequences.from_recordings(piece.select_channels(expected.channels))
+            items = piece.select_channels(expected.channels)
         else:
             items = cut_for_model(piece, source, reading, expected)
-        for panel in items.to_panels(done):
-            panel.roster.layout = " ".join(notes)
-            yield panel
+        for first, part in items.split():
+            batch = part.to_batch(done + first)
+            batch.roster.layout = " ".join(notes)
+            yield batch
         done += len(items)
 
 
 def cut_for_model(
     whole: Recordings, source: Source, reading: Reading, expected: Expected
-) -> Sequences:
+) -> Recordings:
     """Gives recordings a model's channels and rate, and cuts the flags' windows or the model's."""
     whole = whole.select_channels(expected.channels)
-    whole = whole.resample(expected.sample_rate, expected.on_note)
+    whole = whole.match_rate(expected.sample_rate, expected.on_note)
     window, stride = (
-        steps and max(1, round(steps / whole.paces.item(0)))  # the flags count the source's steps
+        steps and max(1, round(steps / whole.pace))  # the flags count the source's steps
         for steps in (reading.window, reading.stride)
     )
     window = window or expected.window
@@ -301,11 +296,12 @@ def read_lists(table: Table, roles: Roles) -> Iterator[Recordings]:
     column = table[roles.values[0]]
     classes, ids = spell_labels(table, roles.label), row_ids(table, roles.id).tolist()
     if found := read_plain_lists(column, classes, ids):
-        return iter([found])
+        yield found
+        return
     cells = column.to_pylist()
     cells = list(map(json.loads, cells)) if isinstance(column.type, pa.JsonType) else cells
 
-    def parse_cell(row: int, cell: object, label: str | None, id: Id) -> Recordings:
+    def parse_cell(row: int, cell: object) -> Series:
         try:
             series = parse_values(cell)
         except InputError as error:
@@ -314,9 +310,13 @@ def read_lists(table: Table, roles: Roles) -> Iterator[Recordings]:
             raise InputError(
                 f"Row {row}: {quote_names(series.categories)} holds text. Give numbers."
             )
-        return Recordings.from_arrays([series.values], [label], [id], names=series.names)
+        return series
 
-    return join_alike(map(parse_cell, table.rows, cells, classes, ids))
+    parsed = zip(map(parse_cell, table.rows, cells), classes, ids, strict=True)
+    for run in split_runs(parsed, lambda row: row[0].values, lambda row: row[0].names):
+        series, *columns = zip(*run, strict=True)
+        arrays = [each.values for each in series]
+        yield Recordings.from_arrays(arrays, *columns, names=series[0].names)
 
 
 def read_plain_lists(column: pa.Array, classes: Array, ids: list[Id]) -> Recordings | None:
@@ -405,7 +405,7 @@ def read_steps(table: Table, roles: Roles, reading: Reading, expected: Expected)
     found.roster.carried = copy_kept_cells(
         table, choose_kept_columns(table, reading, roles.id), order
     )
-    found.carried_offsets = found.offsets
+    found.carried_offsets = offsets_of(found.lengths)
     return found
 
 

@@ -1,4 +1,4 @@
-"""A series classifier's data: recordings as a panel with labels, and the windows cut from them."""
+"""A series model's data as a source has it: recordings with labels, and windows cut from them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,26 +11,33 @@ import numpy as np
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
 from ..core.items import Examples, Id, PassthroughColumns, Roster, list_ids
-from ..core.panel import Panel, offsets_of, ranges
-from ..core.signals import Signals, resample_panel
+from ..core.panel import offsets_of, ranges
+from ..core.signals import Signals
+from ..core.times import Times
 from .cells import take_carried
 from .options import WINDOWS_A_STEP
 from .table import PIECE_CELLS, quote_names, simplify_name
 
 SHORTEST_SHARE = 0.25  # of a window, for one at the start of a recording
+ITEM_COLUMNS = ("places", "starts", "stops", "begins", "paces", "labels")
 
 Part = TypeVar("Part")
 
 
-@dataclass(slots=True, kw_only=True)
-class Recordings(Panel):
-    """Whole sequences as a source has them. `Sequences` selects among them."""
+@dataclass(kw_only=True, eq=False)
+class Recordings(Signals, Examples):
+    """Whole recordings, or windows of them. Training, `evaluate` and `predict` all read these.
 
+    The roster lists the recordings, so the windows of one have the same place, until `to_batch`.
+    """
+
+    begins: Array  # [items]: its first step, within its recording
+    paces: Array  # [items]: each one's `pace`
     labels: Array  # [items] of str; None where there is no label, or it changes
+    names: tuple[str, ...] | None = None  # of the channels
     step_labels: Array | None = None  # [rows] of str or None, where a label changes over time
-    sample_rate: float | None = None
-    paces: Array  # [items]: the source's steps in one of these; 1 unless it was resampled
-    faults: dict[int, str] | None = None  # of the items with a bad cell
+    times: Times | None = None  # [rows]
+    faults: dict[int, str] | None = None  # by place, of the recordings with a bad cell
     carried_offsets: Array | None = None  # where the roster's kept columns have a row a step
 
     @classmethod
@@ -43,14 +50,16 @@ class Recordings(Panel):
         **fields: Any,
     ) -> Self:
         """Makes recordings of these lengths from their steps [rows, channels], end to end."""
-        count = len(lengths)
+        count, offsets = len(lengths), offsets_of(lengths)
         return cls(
             roster=Roster(count, ids),
             places=np.arange(count),
-            values=values,
-            offsets=offsets_of(lengths),
-            labels=np.full(count, None) if labels is None else np.array(labels, object),
+            values=np.require(values, requirements=["C", "W"]),
+            starts=offsets[:-1],
+            stops=offsets[1:],
+            begins=np.zeros(count, np.int64),
             paces=np.ones(count),
+            labels=np.full(count, None) if labels is None else np.array(labels, object),
             **fields,
         )
 
@@ -68,19 +77,65 @@ class Recordings(Panel):
         values = (
             grid.reshape(-1, grid.shape[2]) if whole else grid[np.arange(steps) < lengths[:, None]]
         )
-        return cls.from_steps(
-            np.require(values, requirements=["C", "W"]), lengths, *columns, **fields
-        )
+        return cls.from_steps(values, lengths, *columns, **fields)
 
     @property
     def channels(self) -> tuple[str, ...]:
         return self.names or default_channels(self.values.shape[1])
 
+    @property
+    def pace(self) -> float:
+        """That of the first item. Those of one piece of a source all have the same."""
+        return float(self.paces[0])
+
+    @cached_property
+    def arrays(self) -> list[Floats]:
+        return self.split_values()
+
+    @cached_property
+    def ids(self) -> Array:  # type: ignore[override]
+        """Each recording's id, or None. That of a window ends in its steps, as in `pump:0-256`."""
+        given = self.roster.ids
+        ids = np.full(len(self), None) if given is None else np.array(given, object)[self.places]
+        if not self.window:
+            return ids
+        spans = zip(ids, *self.locate_in_source().tolist(), strict=True)
+        named = (f"{a}-{b}" if id is None else f"{id}:{a}-{b}" for id, a, b in spans)
+        return np.fromiter(named, object)
+
+    @cached_property
+    def id_type(self) -> Any:
+        return self.roster.carried.id_type if self.roster.carried and not self.window else None
+
+    @cached_property
+    def item_names(self) -> list[str]:
+        """Each item's id as text, or else its number in the source."""
+        numbers = (self.places + 1).tolist()
+        return [str(n if id is None else id) for n, id in zip(numbers, self.ids, strict=True)]
+
+    def take(self, indices: Array | slice) -> Self:
+        return replace(self, **{name: getattr(self, name)[indices] for name in ITEM_COLUMNS})
+
+    def to_item(self, index: int) -> dict[str, Any]:
+        return {"values": self.arrays[index], "id": self.item_names[index]}
+
+    def locate_in_source(self) -> Array:
+        """Gives each item's first step and its end, before any resampling: [2, items]."""
+        edges = np.array([self.begins, self.begins + self.lengths])
+        return np.asarray(np.rint(edges * self.paces).astype(np.int64))
+
+    def format_times(self, index: int, steps: Array) -> list[Any] | None:
+        if self.times is None:
+            return None
+        return self.times[self.starts[index] + steps].labels(days=True)
+
     def name(self, index: int) -> str:
+        """Names a whole recording for a message."""
         id = self.id(index)
         return f"Sequence {self.roster.first + index + 1 if id is None else id}"
 
     def raise_first(self) -> None:
+        """Refuses the first bad cell, if there is one."""
         if self.faults:
             raise InputError(self.faults[min(self.faults)])
 
@@ -100,13 +155,13 @@ class Recordings(Panel):
             f"It needs {len(wanted)}: {quote_names(wanted)}."
         )
 
-    def resample(self, rate: float | None, on_note: Callable[[str], object]) -> Self:
-        """Changes the sample rate, if both rates are known and differ."""
+    def match_rate(self, rate: float | None, on_note: Callable[[str], object]) -> Self:
+        """Resamples whole recordings, if both rates are known and differ."""
         if not rate or not self.sample_rate or rate == self.sample_rate:
             return self
         on_note(f"Resampling from {self.sample_rate:g} to {rate:g} Hz.")
-        found, pace = resample_panel(self, self.sample_rate, rate), self.sample_rate / rate
-        found.sample_rate, found.paces = rate, np.full(len(self), pace)
+        found, pace = self.resample(self.sample_rate, rate), self.sample_rate / rate
+        found.times, found.paces = None, np.full(len(self), pace)
         if self.step_labels is not None:
             counts = found.lengths
             steps = (pace * ranges(np.zeros_like(counts), counts)).astype(np.int64)
@@ -118,7 +173,7 @@ class Recordings(Panel):
         """Refuses a bad cell, a recording with no label, and several labels without windows."""
         self.raise_first()
         for index in np.flatnonzero(~self.labels.astype(bool)).tolist():
-            steps = slice(*self.offsets[index : index + 2])
+            steps = slice(self.starts[index], self.stops[index])
             if self.step_labels is None or not self.step_labels[steps].astype(bool).any():
                 raise InputError(
                     f"{self.name(index)} has no label. Give every sequence one, or remove it."
@@ -129,6 +184,40 @@ class Recordings(Panel):
                     "sequences apart with --id, or label windows by their last step with "
                     "--window STEPS."
                 )
+
+    def split(self, most: int = 0) -> Iterator[tuple[int, Self]]:
+        """Splits by the number of values, and not of items, since one may have millions."""
+        sizes = self.lengths.cumsum() * self.values.shape[1]
+        edges = np.flatnonzero(np.diff(sizes // PIECE_CELLS)) + 1
+        for start, stop in pairwise([0, *edges.tolist(), len(self)]) if len(self) else ():
+            yield start, self.take(slice(start, stop))
+
+    def to_batch(self, first: int) -> Self:
+        """Gives each item its own place in a roster, after `first` others, to be answered.
+
+        One with a bad cell gets its error there, and is left out.
+        """
+        roster = Roster(len(self), list_ids(self.ids), first=first)
+        if self.roster.carried:
+            rows = self.places
+            if (offsets := self.carried_offsets) is not None:  # an item has its last step's cells
+                firsts, lasts = offsets[rows], offsets[rows + 1] - 1
+                ends = firsts + self.locate_in_source()[1] - 1
+                rows = ends.clip(firsts, lasts) if self.window else lasts
+            roster.carried = take_carried(self.roster.carried, rows)
+        steps = slice(self.starts.min(), self.stops.max())  # so that checks scan no others
+        batch = replace(
+            self,
+            roster=roster,
+            places=np.arange(len(self)),
+            values=self.values[steps],
+            starts=self.starts - steps.start,
+            stops=self.stops - steps.start,
+            times=None if self.times is None else self.times[steps],
+            step_labels=None,
+        )
+        faults = self.faults or {}
+        return batch.refuse(np.isin(self.places, list(faults)), lambda n: faults[self.places[n]])
 
 
 def default_channels(count: int) -> tuple[str, ...]:
@@ -156,118 +245,25 @@ def join_recordings(pieces: Sequence[Recordings]) -> Recordings:
     first, *others = pieces
     if not others:
         return first
-    ids = [id for piece in pieces for id in piece.roster.ids or [None] * len(piece)]
-    joined = Recordings.from_steps(
-        np.concatenate([piece.values for piece in pieces]),
-        np.concatenate([piece.lengths for piece in pieces]),
-        np.concatenate([piece.labels for piece in pieces]),
-        None if ids.count(None) == len(ids) else ids,
-        names=first.names,
-        sample_rate=first.sample_rate,
-    )
+    ids = [id for piece in pieces for id in piece.roster.ids or [None] * piece.roster.count]
+    roster = Roster(len(ids), None if ids.count(None) == len(ids) else ids)
     if first.roster.carried:
-        joined.roster.carried = PassthroughColumns({}, {}, first.roster.carried.id_type)
-    return replace(joined, paces=np.concatenate([piece.paces for piece in pieces]))
+        roster.carried = PassthroughColumns({}, {}, first.roster.carried.id_type)
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(each, name) for each in pieces])
+        for name in ("values", *ITEM_COLUMNS)
+    }
+    counts = list(map(len, pieces))
+    columns["places"] += offsets_of([each.roster.count for each in pieces])[:-1].repeat(counts)
+    for name in ("starts", "stops"):
+        columns[name] += offsets_of([len(each.values) for each in pieces])[:-1].repeat(counts)
+    return replace(first, roster=roster, times=None, step_labels=None, **columns)
 
 
 def join_alike(pieces: Iterable[Recordings]) -> Iterator[Recordings]:
     """Joins small pieces that have the same channels and sample rate, up to a bounded size."""
     runs = split_runs(pieces, lambda each: each.values, lambda each: (each.names, each.sample_rate))
     return map(join_recordings, runs)
-
-
-@dataclass(frozen=True, eq=False)
-class Sequences(Examples):
-    """A model's items: whole recordings, or windows of them.
-
-    Windows may overlap, so their steps are copied only when a panel is made.
-    """
-
-    recordings: Recordings
-    sources: Array  # [items]: each one's recording
-    begins: Array  # [items]: the steps [begin, end) of that recording
-    ends: Array
-    labels: Array
-    window: int | None = None
-
-    @classmethod
-    def from_recordings(cls, recordings: Recordings) -> Self:
-        begins = np.zeros(len(recordings), np.int64)
-        return cls(recordings, recordings.places, begins, recordings.lengths, recordings.labels)
-
-    def to_item(self, index: int) -> dict[str, Any]:
-        return {"values": self.arrays[index], "id": self.names[index]}
-
-    @cached_property
-    def arrays(self) -> list[Floats]:
-        """Each item's [steps, channels], as a view of its recording."""
-        firsts, values = self.recordings.starts[self.sources], self.recordings.values
-        spans = zip((firsts + self.begins).tolist(), (firsts + self.ends).tolist(), strict=True)
-        return [values[start:stop] for start, stop in spans]
-
-    @cached_property
-    def names(self) -> list[str]:
-        """Each item's id as text, or else its number in the source."""
-        numbers = (self.sources + 1).tolist()
-        return [str(n if id is None else id) for n, id in zip(numbers, self.ids, strict=True)]
-
-    def count_given(self, steps: Array) -> Array:
-        """Converts a count of steps for each item to the steps of the source, before resampling."""
-        return np.asarray(np.rint(steps * self.recordings.paces[self.sources]).astype(np.int64))
-
-    @cached_property
-    def ids(self) -> Array:  # type: ignore[override]
-        """Each recording's id, or None. That of a window ends in its steps, as in `pump:0-256`."""
-        given = self.recordings.roster.ids
-        ids = np.full(len(self), None) if given is None else np.array(given, object)[self.sources]
-        if not self.window:
-            return ids
-        begins, ends = (self.count_given(each).tolist() for each in (self.begins, self.ends))
-        spans = zip(ids, begins, ends, strict=True)
-        named = (f"{a}-{b}" if id is None else f"{id}:{a}-{b}" for id, a, b in spans)
-        return np.fromiter(named, object)
-
-    @cached_property
-    def id_type(self) -> Any:
-        carried = self.recordings.roster.carried
-        return carried.id_type if carried and not self.window else None
-
-    def to_panel(self, first: int) -> Signals:
-        """Copies the items into a panel. One with a bad cell is only in its roster."""
-        whole, count = self.recordings, len(self)
-        roster = Roster(count, list_ids(self.ids), first=first)
-        if whole.roster.carried:
-            rows = self.sources
-            if (offsets := whole.carried_offsets) is not None:  # an item has its last step's cells
-                firsts, lasts = offsets[rows], offsets[rows + 1] - 1
-                ends = firsts + self.count_given(self.ends) - 1
-                rows = ends.clip(firsts, lasts) if self.window else lasts
-            roster.carried = take_carried(whole.roster.carried, rows)
-        starts, lengths = whole.starts[self.sources] + self.begins, self.ends - self.begins
-
-        def format_steps(place: int, steps: Array) -> list[Any] | None:
-            times = whole.times
-            return None if times is None else times[starts[place] + steps].labels(days=True)
-
-        panel = Signals(
-            roster=roster,
-            places=np.arange(count),
-            values=whole.values[ranges(starts, starts + lengths)],
-            offsets=offsets_of(lengths),
-            names=whole.names,
-            sample_rate=whole.sample_rate,
-            are_windows=bool(self.window),
-            format_steps=format_steps,
-        )
-        faults = whole.faults or {}
-        return panel.refuse(np.isin(self.sources, list(faults)), lambda n: faults[self.sources[n]])
-
-    def to_panels(self, first: int = 0) -> Iterator[Signals]:
-        """Yields panels of bounded size. `first` counts the items that came before these."""
-        sizes = (self.ends - self.begins).cumsum() * self.recordings.values.shape[1]
-        edges = np.flatnonzero(np.diff(sizes // PIECE_CELLS)) + 1
-        for start, stop in pairwise([0, *edges.tolist(), len(self)]) if len(self) else ():
-            yield self.take(slice(start, stop)).to_panel(first + start)
 
 
 def cut_windows(
@@ -277,7 +273,7 @@ def cut_windows(
     *,
     labelled: bool,
     per_step: bool = False,
-) -> Sequences:
+) -> Recordings:
     """Cuts recordings into windows, or without a `window` leaves them whole.
 
     With `labelled`, each window has a label, that of its last step. Without it, windows overlap by
@@ -287,7 +283,7 @@ def cut_windows(
     if labelled:
         whole.check_labels(windowed=bool(window))
     if not window:
-        return Sequences.from_recordings(whole)
+        return whole
     covering, lengths = not (labelled or per_step), whole.lengths
     stride = stride or (max(1, window // WINDOWS_A_STEP) if covering else window)
     first_ends = lengths.clip(max=max(1, int(window * SHORTEST_SHARE)) if per_step else window)
@@ -297,11 +293,11 @@ def cut_windows(
     sources = whole.places.repeat(counts)
     ends = first_ends[sources] + stride * ranges(np.zeros_like(counts), counts)
     ends = np.minimum(ends, lengths[sources])
-    labels = whole.labels[sources]
+    windows = replace(whole.take(sources), begins=(ends - window).clip(min=0), window=window)
+    windows.starts, windows.stops = windows.starts + windows.begins, windows.starts + ends
     if per_step:  # a recording's only number is that of its last step
-        labels = np.where(ends == lengths[sources], labels, np.array(None))
+        windows.labels[ends < lengths[sources]] = None
     if whole.step_labels is not None:
-        last = whole.step_labels[whole.starts[sources] + ends - 1]
-        labels = np.where(labels.astype(bool), labels, last)
-    windows = Sequences(whole, sources, (ends - window).clip(min=0), ends, labels, window)
-    return windows.take(labels.astype(bool)) if labelled else windows
+        last = whole.step_labels[windows.stops - 1]
+        windows.labels = np.where(windows.labels.astype(bool), windows.labels, last)
+    return windows.take(windows.labels.astype(bool)) if labelled else windows

@@ -17,6 +17,7 @@ import pyarrow as pa
 from ..core.arrays import Array, Floats
 from ..core.items import Inputs, Roster, Texts
 from ..core.panel import Panel, offsets_of, ranges
+from ..core.signals import Signals
 from ..core.windows import Windows
 from ..encoder.classify import LabelSetPredictions, Predictions
 from ..encoder.regress import Estimates
@@ -249,8 +250,8 @@ def list_items(items: object, contract: Any) -> Iterator[object]:
         for index, text in enumerate(items.texts):
             pair = None if items.pairs is None else items.pairs[index]
             yield {"text": text, "pair": pair} if pair else {"text": text}
-    elif isinstance(items, Panel):
-        for steps in np.split(items.values, items.stops[:-1]):
+    elif isinstance(items, Signals):
+        for steps in items.split_values():
             yield dict(zip(contract.channels, steps.T, strict=True))
 
 
