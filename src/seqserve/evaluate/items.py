@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.arrays import LARGEST, Array, Floats
 from ..core.console import progress
@@ -22,7 +23,7 @@ from ..io.cells import join_labels, normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
-from ..io.table import as_arrow, restore_type, table_of, text_array, texts_at
+from ..io.table import restore_type, text_array, texts_at
 from ..io.texts import read_labelled_texts
 from ..kinds import ROUTES
 from ..pipeline import Pipeline
@@ -157,7 +158,7 @@ class LabelledItems(ABC):
             texts = items.columns if isinstance(items, Corpus) else {}
             columns = {"id": restore_type(ids, items.id_type)}
             columns |= {name: text_array(cells.tolist()) for name, cells in texts.items()}
-            write(iter([table_of(self.format_rows(rows, columns))]))
+            write(iter([pa.table(self.format_rows(rows, columns))]))
         return self.score_rows(rows), self.detail_rows(rows)
 
     def cluster(
@@ -286,7 +287,7 @@ class EntityHoldout(LabelledItems):
         owners, starts, ends, labels = np.ascontiguousarray(spans.T)
         texts = columns["text"].to_pylist()
         return {
-            "id": columns["id"].take(as_arrow(owners)),
+            "id": columns["id"].take(owners),
             "start": starts,
             "end": ends,
             "text": text_array([texts[n][start:end] for n, start, end, _ in spans.tolist()]),

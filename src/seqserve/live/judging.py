@@ -23,7 +23,7 @@ from ..evaluate.compare import LEVEL, VERBS, Change, Verdict, format_interval, m
 from ..evaluate.metrics import WANTED_CLUSTERS, Rescore, Totals, score_labels, weigh_rows
 from ..evaluate.scoring import Output
 from ..io.cells import END
-from ..io.table import as_numpy, one_array
+from ..io.table import one_array
 from ..task import Scores
 from .pairs import (
     TEXT,
@@ -109,7 +109,7 @@ def spell_times(table: pa.Table, name: str = "time") -> pa.Table:
         return table
     cells = one_array(table[name]).dictionary_encode()
     if pa.types.is_timestamp((texts := cells.dictionary).type):
-        moments, zone = as_numpy(texts), UTC if texts.type.tz else None
+        moments, zone = np.asarray(texts), UTC if texts.type.tz else None
         texts = pa.array(Times(moments, moments, zone).labels(days=True), TEXT)
     texts = texts.cast(TEXT).take(cells.indices)
     return table.set_column(table.column_names.index(name), name, texts)
@@ -122,11 +122,11 @@ def spell_labels(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 def format_rows(rows: pa.Table) -> pa.Table:
     """Makes a table of `--output`. An answer with no actual yet has an empty cell there."""
     columns: dict[str, Any] = {name: rows[name] for name in ("id", "version", "request")}
-    columns["answered"] = decode_times(as_numpy(rows["answered"]) * 1e6, "utc")
+    columns["answered"] = decode_times(np.asarray(rows["answered"]) * 1e6, "utc")
     levels = {name: rows[name] for name in rows.column_names if name[0] == "q"}
     if holds_forecasts(rows):
         columns |= {"channel": rows["target"], "step": rows["step"]}
-        columns["time"] = decode_times(as_numpy(rows["time"]), rows["clock"][0].as_py())
+        columns["time"] = decode_times(np.asarray(rows["time"]), rows["clock"][0].as_py())
         return pa.table(columns | {"actual": rows["actual"], "point": rows["point"]} | levels)
     inputs = [orjson.loads(each or "{}") for each in rows["input"].to_pylist()]
     for name in ("text", "pair"):
@@ -245,7 +245,7 @@ def compare_recorded(address: str | Path, model: str, served: str, canary: str) 
     starts = dict.fromkeys(versions, np.inf)
     for answers, actuals in Recorded(address, model, versions).read_pages():
         for version, start in starts.items():
-            own = as_numpy(answers["answered"].filter(pc.equal(answers["version"], version)))
+            own = np.asarray(answers["answered"].filter(pc.equal(answers["version"], version)))
             starts[version] = own.min(initial=start)
         for pairs in join_actuals(answers, actuals):
             parts.append(pairs.select([name for name in JUDGED if name in pairs.column_names]))
@@ -253,7 +253,7 @@ def compare_recorded(address: str | Path, model: str, served: str, canary: str) 
         return LiveComparison(versions, [0, 0], [])
     pairs = pa.concat_tables(parts, promote_options="default")
     pairs = keep_comparable(pairs, max(starts.values()), versions)
-    sides = [as_numpy(pc.equal(pairs["version"], version)) for version in versions]
+    sides = [np.asarray(pc.equal(pairs["version"], version)) for version in versions]
     if min(counts := [int(side.sum()) for side in sides]) < FEWEST_PAIRS:
         return LiveComparison(versions, counts, [])
     clusters = cluster_pairs(pairs)
@@ -267,15 +267,15 @@ def keep_comparable(pairs: pa.Table, since: float, versions: tuple[str, str]) ->
     _, steps = group_rows(pairs.select(["id", "time"]))
     both = np.ones(steps.max() + 1, bool)
     for version in versions:
-        both &= np.bincount(steps, as_numpy(pc.equal(pairs["version"], version))) > 0
-    return pairs.filter(both[steps] | (as_numpy(pairs["answered"]) >= since))
+        both &= np.bincount(steps, np.asarray(pc.equal(pairs["version"], version))) > 0
+    return pairs.filter(both[steps] | (np.asarray(pairs["answered"]) >= since))
 
 
 def cluster_pairs(pairs: pa.Table) -> Array:
     """Numbers groups that are about independent: ids, or blocks of time if the series are few."""
     ids, codes = group_rows(pairs.select(["id"]))
     if len(ids) < WANTED_CLUSTERS:
-        times, ranks = np.unique(as_numpy(pairs["time"]), return_inverse=True)
+        times, ranks = np.unique(np.asarray(pairs["time"]), return_inverse=True)
         blocks = -(-WANTED_CLUSTERS // len(ids))
         codes = np.unique(codes * blocks + ranks * blocks // len(times), return_inverse=True)[1]
     return codes % MOST_CLUSTERS
@@ -287,7 +287,7 @@ def score_clusters(pairs: pa.Table, clusters: Array, count: int) -> Rescore:
         keys = pairs.select(["actual_label", "label"]).append_column("cluster", pa.array(clusters))
         cells, codes = group_rows(keys)
         rows = to_label_rows(cells["actual_label"], cells["label"])
-        return weigh_rows(score_labels, rows, as_numpy(cells["cluster"]), np.bincount(codes))
+        return weigh_rows(score_labels, rows, np.asarray(cells["cluster"]), np.bincount(codes))
     wanted = FORECAST_SCORES if holds_forecasts(pairs) else (metrics.mse, metrics.mae)
     (totals := Totals(wanted, count)).add(to_number_rows(pairs), clusters)
     return totals.pool

@@ -23,7 +23,7 @@ from ..evaluate import metrics
 from ..evaluate.items import mark_labels
 from ..evaluate.metrics import POINT_METRICS, LabelRows, NumberRows, Totals
 from ..io.cells import END, split_labels
-from ..io.table import as_numpy, one_array
+from ..io.table import one_array
 from ..task import Scores
 
 TEXT, NUMBER = pa.large_string(), pa.float64()
@@ -89,8 +89,8 @@ def group_rows(keys: pa.Table) -> tuple[pa.Table, Array]:
     codes = np.zeros(len(keys), np.int64)
     for column in keys.columns:
         own = one_array(column).dictionary_encode()
-        merged = pa.array(codes * len(own.dictionary) + as_numpy(own.indices))
-        codes = as_numpy(merged.dictionary_encode().indices).astype(np.int64)
+        merged = pa.array(codes * len(own.dictionary) + np.asarray(own.indices))
+        codes = np.asarray(merged.dictionary_encode().indices).astype(np.int64)
     return keys.take(np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))), codes
 
 
@@ -135,8 +135,8 @@ class ActualIndex:
         self.actuals = actuals.combine_chunks()
         series = join_keys(self.actuals).dictionary_encode()
         self._series = series.dictionary
-        self._times, times = np.unique(as_numpy(self.actuals["time"]), return_inverse=True)
-        keys = as_numpy(series.indices).astype(np.int64) * len(self._times) + times
+        self._times, times = np.unique(np.asarray(self.actuals["time"]), return_inverse=True)
+        keys = np.asarray(series.indices).astype(np.int64) * len(self._times) + times
         self._order = np.argsort(keys, kind="stable")
         self._keys = keys[self._order]
 
@@ -146,7 +146,7 @@ class ActualIndex:
 
     def find_series(self, rows: pa.Table) -> Array:
         """Numbers each row's series, or gives -1 for one that has no actual."""
-        return as_numpy(pc.index_in(join_keys(rows), self._series), -1).astype(np.int64)
+        return np.asarray(pc.index_in(join_keys(rows), self._series).fill_null(-1), np.int64)
 
     def find_rows(self, series: Array, times: Array) -> Array:
         """Gives each step's row among the actuals, or -1."""
@@ -164,10 +164,10 @@ class ActualIndex:
         Returns the given rows with the time at which each first came, the rows of these that they
         correct, and a mask of the given rows that are new or corrections.
         """
-        rows = self.find_rows(self.find_series(given), as_numpy(given["time"]))
+        rows = self.find_rows(self.find_series(given), np.asarray(given["time"]))
         before = self.actuals.take(pa.array(rows, mask=rows < 0))
         same = pc.and_(*(pc.equal(given[name], before[name]) for name in ("value", "label")))
-        changed = ~as_numpy(same)
+        changed = ~np.asarray(same.fill_null(False))
         received = pc.coalesce(before["received"], given["received"])
         given = given.set_column(ACTUALS.get_field_index("received"), "received", received)
         return given, before.filter(changed & (rows >= 0)), changed
@@ -179,7 +179,7 @@ def unpack_steps(answers: pa.Table, levels: str) -> tuple[Array, dict[str, Array
         return np.ones(len(answers), np.int64), {"time": np.zeros(len(answers))}
     names = [*LINES, *(f"q{level}" for level in json.loads(levels))]
     blobs = one_array(answers["steps"])
-    counts = as_numpy(pc.binary_length(blobs)) // (8 * len(names))
+    counts = np.asarray(pc.binary_length(blobs)) // (8 * len(names))
     grid = np.frombuffer(blobs.buffers()[2], "<f8", counts.sum() * len(names))
     return counts, dict(zip(names, grid.reshape(-1, len(names)).T, strict=True))
 
@@ -198,7 +198,7 @@ def join_actuals(
     kinds, codes = group_rows(answers.select(["clock", "levels"]))
     described = answers.drop_columns(["steps", "levels", "first_time", "last_time"])
     actuals = index.actuals.select(["value", "label", "received"])
-    has_label = np.append(as_numpy(pc.binary_length(actuals["label"])) > 0, False)
+    has_label = np.append(np.asarray(pc.binary_length(actuals["label"])) > 0, False)
     for code, levels in enumerate(kinds["levels"].to_pylist()):
         rows = np.flatnonzero(codes == code)
         counts, lines = unpack_steps(answers.select(["steps"]).take(rows), levels)
@@ -229,18 +229,18 @@ def holds_labels(pairs: pa.Table) -> bool:
 def to_number_rows(pairs: pa.Table) -> NumberRows:
     ends = ("q0.1", "q0.9") if holds_forecasts(pairs) else ("q0.05", "q0.95")
     has_band = {*ends} <= {*pairs.column_names}
-    scale = as_numpy(pairs["scale"])
+    scale = np.asarray(pairs["scale"])
     return NumberRows(
-        as_numpy(pairs["actual"]),
-        as_numpy(pairs["point"]),
-        band=np.array([as_numpy(pairs[end]) for end in ends]) if has_band else None,
+        np.asarray(pairs["actual"]),
+        np.asarray(pairs["point"]),
+        band=np.array([np.asarray(pairs[end]) for end in ends]) if has_band else None,
         scale=np.where(scale > 0, scale, np.nan),
     )
 
 
 def to_label_rows(actual: pa.ChunkedArray, given: pa.ChunkedArray) -> LabelRows:
     cells = pa.concat_arrays([one_array(actual), one_array(given)]).dictionary_encode()
-    labels, codes = cells.dictionary.to_pylist(), as_numpy(cells.indices).reshape(2, -1)
+    labels, codes = cells.dictionary.to_pylist(), np.asarray(cells.indices).reshape(2, -1)
     if not any(label.endswith(END) for label in labels):
         return LabelRows(labels, codes[0], codes[1])
     sets = [split_labels(cell.removesuffix(END) + END) for cell in labels]
@@ -251,7 +251,7 @@ def to_label_rows(actual: pa.ChunkedArray, given: pa.ChunkedArray) -> LabelRows:
 
 def tally_pairs(pairs: pa.Table, sign: int = 1) -> Iterator[pa.Table]:
     """Tallies a table of `join_actuals`, each pair on the day on which its later half came."""
-    scored = np.maximum(as_numpy(pairs["answered"]), as_numpy(pairs["received"]))
+    scored = np.maximum(np.asarray(pairs["answered"]), np.asarray(pairs["received"]))
     pairs = pairs.append_column("day", pa.array((scored // DAY_SECONDS).astype(np.int64)))
     if holds_labels(pairs):
         cells, codes = group_rows(pairs.select([*WHOSE, "actual_label", "label"]))
@@ -267,7 +267,7 @@ def tally_pairs(pairs: pa.Table, sign: int = 1) -> Iterator[pa.Table]:
     for forecaster, line in {MODEL: "point", **baselines}.items():
         wanted = (*POINT_METRICS, metrics.coverage) if forecaster == MODEL else POINT_METRICS
         totals = Totals(wanted, len(cells))
-        totals.add(replace(rows, point=as_numpy(pairs[line])), codes)
+        totals.add(replace(rows, point=np.asarray(pairs[line])), codes)
         for score, top, bottom in zip(totals.names, *sign * totals.sums, strict=True):
             own = shared | {"forecaster": forecaster, "score": score}
             yield fill_table(SUMS, own | {"numerator": top, "denominator": bottom}, len(cells))
@@ -304,7 +304,7 @@ def score_tallies(tallies: pa.Table) -> Scores:
     """Pools sums or counts of one model. Gives scores, `pairs`, `baselines` and any `by_step`."""
     if tallies.schema == COUNTS:
         rows = to_label_rows(tallies["actual"], tallies["label"])
-        weights = as_numpy(tallies["pairs"])
+        weights = np.asarray(tallies["pairs"])
         facts = {"pairs": int(weights.sum()), "baselines": metrics.score_constant(rows, weights)}
         return metrics.score_labels(rows, weights) | facts
     found = divide_sums(tallies, "forecaster")
