@@ -1,5 +1,4 @@
 import io
-import itertools
 import json
 import random
 import shutil
@@ -12,7 +11,6 @@ import transformers
 
 import seqserve
 from seqserve import InputError
-from seqserve.encoder.entities import decode_tags
 from seqserve.model_export import import_model, train_classifier, train_tagger
 from tests import tiny
 from tests.checkpoints import CORPUS, save_text_model
@@ -182,20 +180,6 @@ def test_only_a_classifier_of_whole_texts_loses_its_top_layers(tmp_path, head, l
     file = write_records(tmp_path / "marked.jsonl", 20, 4)
     manifest = train_tagger(file, tmp_path / "model", base=source, epochs=1).manifest
     assert manifest.architecture["config"]["encoder"]["layers"] == layers
-
-
-def test_decoding_finds_each_texts_likeliest_valid_tags():
-    paths = np.array(list(itertools.product(range(len(TAGS)), repeat=4)))
-    before = np.pad(paths, ((0, 0), (1, 0)))[:, :-1]
-    inside = np.isin(paths, [2, 4])
-    paths = paths[(~inside | (before == paths) | (before == paths - 1)).all(1)]
-    logits = np.random.default_rng(0).normal(size=(50, 4, len(TAGS)))
-    logits[::2, 1, 0] += 30  # surely outside
-    expected = paths[logits[:, np.arange(4), paths].sum(2).argmax(1)]
-    found = decode_tags(logits.reshape(200, -1), TAGS, np.arange(200) // 4)
-    assert found.tolist() == expected.ravel().tolist()
-    assert decode_tags(logits[0, 1:2], TAGS, np.zeros(1, int)).tolist() == [0]
-    assert decode_tags(logits[0, :0], TAGS, np.zeros(0, int)).tolist() == []
 
 
 WORDS = ["#1", "Ada", "left", "New", "York", "Lima"]

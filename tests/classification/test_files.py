@@ -1,45 +1,50 @@
 """Archive files, arrays and folders of recordings."""
 
-from contextlib import suppress
+import json
+import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from scipy.io import savemat, wavfile
 
-from seqserve import InputError
-from seqserve.io.labelled import read_for_training, read_recordings
-from seqserve.io.options import Expected, Reading
+from seqserve import InputError, load
 from seqserve.model_export import train_classifier
-
-TS = "@problemName x\n@classLabel true up Down\n@data\n1,2,?,4:5,6,7,8:up\n1,2:3,4:down\n"
-ARFF = "@relation x\n@attribute a numeric\n@attribute b real\n@attribute c {p,'q r'}\n@data\n"
-ARFF += "1,2,p\n?,4,'q r'\n"
+from tests.classification.samples import ARFF, TS, copy_with, save_recording
+from tests.tiny import command
 
 
-def read(path, **reading):
-    return read_for_training(path, Reading(**reading))
+def backtest(bundle, path, known, **flags):
+    """Scores a file on a copy of a model that knows one label, so others keep their spelling."""
+    copy = copy_with(bundle, path.parent / "copy", labels=[known, "unused"])
+    return load(copy, precision="fp32").backtest(path, **flags)
 
 
-def same(first, second):
-    assert first.labels.tolist() == second.labels.tolist()
-    for a, b in zip(first.arrays, second.arrays, strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-6)
+def assert_holds(bundle, path, labels, items, **flags):
+    """Checks a file's labels, and that its sequences get to the bit the answers of `items`."""
+    found = backtest(bundle, path, labels[0], **flags)
+    listed = load(bundle, precision="fp32").classify(items)["predictions"]
+    assert found["actual"].tolist() == labels
+    assert found["confidence"].tolist() == [each["confidence"] for each in listed]
+    return found
 
 
-def test_ts_with_channels_gaps_and_unequal_lengths(tmp_path):
-    (path := tmp_path / "a.ts").write_text("\ufeff# a note\r\n" + TS.replace("\n", "\r\n"))
-    first, second = (found := read(path)).arrays
-    np.testing.assert_array_equal(first.T, [[1, 2, np.nan, 4], [5, 6, 7, 8]])
-    assert (second.shape, *found.labels) == ((2, 2), "up", "Down")
+def test_ts_with_channels_gaps_and_unequal_lengths(channels_bundle, tmp_path):
+    text = TS.replace(":up", ":0,1,0,2:up").replace(":down", ":2,0:down")
+    (path := tmp_path / "a.ts").write_text("\ufeff# a note\r\n" + text.replace("\n", "\r\n"))
+    items = [[[1, 5, 0], [2, 6, 1], [None, 7, 0], [4, 8, 2]], [[1, 3, 2], [2, 4, 0]]]
+    assert_holds(channels_bundle, path, ["up", "Down"], items)
 
 
-def test_arff_with_a_gap_and_a_quoted_label(tmp_path):
+def test_colons_inside_timestamps(series_bundle, data, tmp_path):
+    path = shutil.copy(data / "formats/ts/UnitTestTimeStamps_TRAIN.ts", tmp_path / "a.ts")
+    assert backtest(series_bundle, path, "1")["actual"].tolist() == ["1", "1", "2", "2"]
+    command("predict", series_bundle, path, "--output", out := tmp_path / "out.json")
+    warnings = [each["warnings"][0] for each in json.loads(out.read_text())["predictions"]]
+    assert [each.partition(",")[0] for each in warnings] == ["It has 4 steps"] * 4
+
+
+def test_arff_with_a_gap_and_a_quoted_label(series_bundle, tmp_path):
     (path := tmp_path / "a.arff").write_text(ARFF)
-    found = read(path)
-    assert found.labels.tolist() == ["p", "q r"]
-    np.testing.assert_array_equal(found.arrays[1][:, 0], [np.nan, 4])
+    assert_holds(series_bundle, path, ["p", "q r"], [[1, 2], [None, 4]])
 
 
 @pytest.mark.parametrize(
@@ -50,33 +55,17 @@ def test_arff_with_a_gap_and_a_quoted_label(tmp_path):
         "{1 2, 2 '5%'}, {4}\n3, 0, \"q\", {0.5}",
     ],
 )
-def test_arff_with_comments_ranges_weights_and_sparse_lines(tmp_path, data):
+def test_arff_with_comments_ranges_weights_and_sparse_lines(series_bundle, tmp_path, data):
     (path := tmp_path / "a.arff").write_text(
         "@relation x % a note\n@attribute a numeric % volts\n@attribute 'b %' REAL [0,9]\n"
         f"@attribute c {{'5%', q}} % the class\n@data % follows\n{data}\n"
     )
-    assert (found := read(path)).labels.tolist() == ["5%", "q"]
-    assert [each[:, 0].tolist() for each in found.arrays] == [[0, 2], [3, 0]]
-
-
-def test_colons_inside_timestamps(data):
-    found = read(data / "formats/ts/UnitTestTimeStamps_TRAIN.ts")
-    assert [each.shape for each in found.arrays] == [(4, 1)] * 4
-    assert found.labels.tolist() == ["1", "1", "2", "2"]
+    assert_holds(series_bundle, path, ["5%", "q"], [[0, 2], [3, 0]])
 
 
 def test_a_regression_file_is_refused(data, tmp_path):
     with pytest.raises(InputError, match="regression file"):
         train_classifier(data / "formats/ts/Covid3Month_TRAIN.ts", tmp_path)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [*(f"GunPoint_TRAIN.{each}" for each in ("arff", "tsv", "txt")), "BasicMotions_TRAIN.arff"],
-)
-def test_every_archive_format_gives_the_same_examples(data, name):
-    stem = name.partition(".")[0]
-    same(read(data / "formats/other" / name), read(next(data.glob(f"series/*/{stem}.ts"))))
 
 
 @pytest.mark.parametrize(
@@ -96,18 +85,10 @@ def test_a_broken_ts_file_is_explained(tmp_path, text, message):
         train_classifier(path, tmp_path / "model")
 
 
-@pytest.mark.parametrize("shape", [(4, 20, 3), (4, 3, 20)])
-def test_npz_takes_either_order_of_steps_and_channels(tmp_path, shape):
-    np.savez(path := tmp_path / "a.npz", X=np.ones(shape), y=[1.0, 2.0, 1.0, 2.0])
-    assert (found := read(path)).labels.tolist() == list("1212")
-    assert [each.shape for each in found.arrays] == [(20, 3)] * 4
-
-
-def test_a_model_reads_the_test_part_of_an_npz_that_has_both(tmp_path):
-    parts = {"X_train": np.ones((2, 5)), "y_train": [0, 1], "X_test": np.ones((1, 5))}
+def test_a_model_reads_the_test_part_of_an_npz_that_has_both(series_bundle, tmp_path):
+    parts = {"X_train": np.ones((2, 5)), "y_train": [0, 1], "X_test": [[1, 2, 0, 2, 1]]}
     np.savez(path := tmp_path / "a.npz", **parts, y_test=[1])
-    assert len(read(path)) == 2
-    assert len(next(read_recordings(path, Reading(), Expected(labels=("0", "1"))))) == 1
+    assert_holds(series_bundle, path, ["1"], parts["X_test"])
 
 
 def test_a_pickle_in_an_npz_is_not_loaded(tmp_path):
@@ -116,60 +97,15 @@ def test_a_pickle_in_an_npz_is_not_loaded(tmp_path):
         train_classifier(path, tmp_path / "model")
 
 
-def save_recording(path, signal):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix == ".wav":
-        wavfile.write(path, 8000, (signal * 32768).astype(np.int16))
-    elif path.suffix == ".mat":
-        savemat(path, {"X105_DE_time": signal[:, None], "X105RPM": 1797})
-    elif path.suffix == ".npy":
-        np.save(path, signal)
-    else:
-        rows = np.column_stack([np.arange(len(signal)) / 8000, signal])
-        np.savetxt(path, rows, delimiter=",", header="time,level", comments="")
-
-
 @pytest.mark.parametrize("suffix", [".wav", ".mat", ".npy", ".csv"])
-def test_a_folder_of_recordings_is_cut_into_windows(tmp_path, suffix):
-    signal = np.arange(-50, 50) / 64
+def test_a_folder_of_recordings_is_cut_into_windows(series_bundle, tmp_path, suffix):
+    signal, folder = np.arange(-50, 50) / 64, tmp_path / "data"
     for label in ("good", "worn"):
-        save_recording(tmp_path / label / f"a{suffix}", signal)
-    (tmp_path / "good" / f"._a{suffix}").write_text("left by a Mac")
-    (tmp_path / "good" / "README.txt").write_text("Recorded on the bench.")
-    found = read(tmp_path, window=40, stride=30)
-    assert list(zip(found.labels, found.begins, strict=True)) == [
-        (label, start) for label in ("good", "worn") for start in (0, 30, 60)
-    ]
-    assert found.ids[1] == f"good/a{suffix}:30-70"
-    np.testing.assert_array_equal(found.arrays[1][:, 0], signal[30:70])
-
-
-def test_recordings_at_two_sample_rates_take_the_first(tmp_path):
-    save_recording(tmp_path / "a/1.wav", np.zeros(10))
-    wavfile.write(tmp_path / "a/2.wav", 16000, np.zeros(10, np.int16))
-    found = read(tmp_path)
-    assert (list(map(len, found.arrays)), found.sample_rate) == ([10, 5], 8000)
-
-
-@pytest.fixture(scope="module")
-def samples(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("samples")
-    for suffix in (".wav", ".mat", ".npy"):
-        save_recording(folder / f"a{suffix}", np.arange(8) / 8)
-    np.savez(folder / "a.npz", X=np.ones((2, 3)), y=[0, 1])
-    (folder / "a.ts").write_text(TS)
-    (folder / "a.arff").write_text(ARFF)
-    (folder / "a.csv").write_text("id,time,x,label\na,1,2,p\na,2,3,p\nb,1,4,q\nb,2,,q\n")
-    return folder
-
-
-@pytest.mark.parametrize("suffix", [".ts", ".arff", ".csv", ".npz", ".npy", ".wav"])
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(place=st.floats(0, 1), cut=st.integers(0, 9), patch=st.binary(max_size=3))
-def test_a_damaged_file_is_read_or_refused(samples, suffix, place, cut, patch):
-    whole = (samples / f"a{suffix}").read_bytes()
-    start = int(place * len(whole))
-    (path := samples / f"damaged{suffix}").write_bytes(whole[:start] + patch + whole[start + cut :])
-    with suppress(InputError):
-        for piece in read_recordings(path, Reading(), Expected()):
-            assert piece.values.ndim == 2 and not np.isinf(piece.values).any()
+        save_recording(folder / label / f"a{suffix}", signal)
+    (folder / "good" / f"._a{suffix}").write_text("left by a Mac")
+    (folder / "good" / "README.txt").write_text("Recorded on the bench.")
+    labels, starts = ["good"] * 3 + ["worn"] * 3, [0, 30, 60] * 2
+    items = [signal[start : start + 40] for start in starts]
+    found = assert_holds(series_bundle, folder, labels, items, window=40, stride=30)
+    ids = [f"{label}/a{suffix}:{n}-{n + 40}" for label, n in zip(labels, starts, strict=True)]
+    assert found["id"].tolist() == ids

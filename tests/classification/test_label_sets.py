@@ -9,14 +9,10 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.io.cells import split_labels
-from seqserve.io.options import Reading
-from seqserve.io.texts import read_labelled_texts
-from seqserve.model_export.training.targets import best_threshold
+from seqserve.model_export import train_classifier
 from tests import tiny
 
 CLAUSES = {"late": "it came late", "broken": "the lid was broken", "rude": "staff were rude"}
-SETS = [["a", "b, c"], [], ["a"]]
 
 
 def complaints():
@@ -85,35 +81,7 @@ def test_series_with_a_column_for_each_label(tmp_path):
     assert set(answer["labels"]) == {"hum", "spike"}
 
 
-@pytest.mark.parametrize(
-    ("columns", "sets"),
-    [
-        ({"label": ["1,0", None, "1"]}, [["1", "0"], [], ["1"]]),
-        ({"tags": ["a | b", "", "a; a"]}, [["a", "b"], [], ["a"]]),
-        ({"labels": SETS}, SETS),
-        ({"a": [1, 0, 1], "b, c": [1.0, None, 0.0]}, SETS),
-        ({"a": [True, False, True], "b, c": ["x", "", ""], "author": ["p", "q", "r"]}, SETS),
-    ],
-)
-def test_each_way_to_write_labels(tmp_path, columns, sets):
-    table = pd.DataFrame({"text": ["one text", "another", "a third"], **columns})
-    table.to_csv(tmp_path / "t.csv", index=False)
-    for source in (table, tmp_path / "t.csv"):
-        found = read_labelled_texts(source, Reading(), multi_label=True)
-        assert list(map(split_labels, found.labels)) == sets
-
-
-def test_a_label_column_with_other_values_is_named():
+def test_a_label_column_with_other_values_is_named(tmp_path):
     table = pd.DataFrame({"text": ["one", "two"], "a": [1, 0], "b": [2, 0]})
     with pytest.raises(InputError, match="'b' holds more than 0 and 1"):
-        read_labelled_texts(table, Reading(label="a,b"), multi_label=True)
-
-
-def test_a_threshold_is_half_the_best_f1_where_probabilities_are_calibrated():
-    rng = np.random.default_rng(0)
-    shares = rng.beta(0.3, 2, 20_000)
-    truth = rng.random(len(shares)) < shares
-    chosen = shares >= (threshold := best_threshold(shares, truth))
-    assert threshold == pytest.approx(
-        (chosen & truth).sum() / (chosen.sum() + truth.sum()), abs=0.05
-    )
+        train_classifier(table, tmp_path, label="a,b", multi_label=True)

@@ -37,12 +37,12 @@ def open_stored(name):
 def test_a_mistake_is_named(name, item, options, message):
     model = open_stored(name)
     with pytest.raises(InputError, match=message):
-        model.ask(model.task.route, [item], **options)
+        (model.entities if name == "tagger" else model.classify)([item], **options)
 
 
 def test_cells_with_named_channels_get_the_answers_of_a_list():
     model = open_stored("series")
-    cells = [dict.fromkeys(model.task.contract.channels, WAVE[n:]) for n in (0, 5)]
+    cells = [dict.fromkeys(model.bundle.manifest.contract["channels"], WAVE[n:]) for n in (0, 5)]
     listed = model.classify([{"values": cell} for cell in cells])
     assert model.classify(pd.DataFrame({"values": cells})) == listed
 

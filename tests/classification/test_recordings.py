@@ -9,9 +9,9 @@ import pytest
 from scipy.io import wavfile
 
 from seqserve import InputError, load
-from seqserve.encoder.classify import CLASSIFY, ClassifyOptions
 from seqserve.model_export import train_classifier
-from tests.servers import serve
+from tests.classification.samples import copy_with
+from tests.servers import serve, wait_until
 from tests.tiny import command
 
 RATE = 1600
@@ -41,6 +41,23 @@ def bundle(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(bundle):
     return load(bundle)
+
+
+@pytest.fixture(scope="module")
+def server(bundle, tmp_path_factory):
+    models = tmp_path_factory.mktemp("models")
+    shutil.copytree(bundle.parent, models / "hums")
+    with serve(models) as running:
+        yield running
+
+
+def measure_rise(server, items, *metrics):
+    """Sends items, and gives their answers and how far each of these metrics rose."""
+    before = [server.metric(f"seqserve_{name}") for name in metrics]
+    reply = server.client.post("/classify", json={"sequences": np.array(items).tolist()}).json()
+    wait_until(lambda: server.metric(f"seqserve_{metrics[0]}") > before[0], "the metrics")
+    after = [server.metric(f"seqserve_{name}") for name in metrics]
+    return reply["predictions"], np.subtract(after, before).tolist()
 
 
 def answers(model, items, **options):
@@ -74,11 +91,18 @@ def test_familiar_items_spread_over_the_range_of_novelty(model):
     [hum(64, "rattle"), hum(64) * [1, 0], hum(64) * 9.81, hum(64)[:, ::-1]],
     ids=["new fault", "dead sensor", "wrong unit", "wrong order"],
 )
-def test_an_unknown_input_is_flagged_and_counted(model, item):
-    found = model.answer(CLASSIFY, model.task.parse([hum(64), item]), ClassifyOptions())
-    known, unknown = found.records()
+def test_an_unknown_input_is_flagged_and_counted(server, item):
+    counters = "novelty_checks_total", "novel_items_total"
+    (known, unknown), counts = measure_rise(server, [hum(64), item], *counters)
     assert (flagged(known), flagged(unknown), unknown["novelty"]) == (False, True, 1)
-    assert (found.observations().judged, found.observations().novel) == (2, 1)
+    assert counts == [2, 1]
+
+
+def test_drift_is_the_mean_in_training_z_scores(server, model):
+    contract = model.bundle.manifest.contract
+    step = np.add(contract["mean"], np.multiply(contract["std"], [3, -1]))
+    _, rises = measure_rise(server, [[step] * 64], "input_drift_count", "input_drift_sum")
+    assert rises == pytest.approx([1, 3])
 
 
 def test_below_min_confidence_there_is_no_label(model):
@@ -92,7 +116,7 @@ def test_below_min_confidence_there_is_no_label(model):
 
 
 def test_a_late_fault_is_found_whatever_the_batch(model):
-    steps = 64 * (model.task.contract.step_limit // 64 + 2)
+    steps = 64 * (model.bundle.manifest.contract["step_limit"] // 64 + 2)
     item = np.concatenate([hum(steps), hum(200, "square")])
     (answer,) = answers(model, [item])
     change = assert_changes_at(answer, steps, steps + 200)
@@ -136,10 +160,7 @@ def test_a_file_at_another_rate_gives_windows_or_segments(bundle, tmp_path):
 
 
 def test_a_resampled_file_is_explained_in_its_own_steps(series_bundle, tmp_path):
-    folder = shutil.copytree(series_bundle, tmp_path / "rated")
-    manifest = json.loads((file := folder / "1/manifest.json").read_text())
-    manifest["contract"]["sample_rate"] = RATE
-    file.write_text(json.dumps(manifest))
+    folder = copy_with(series_bundle, tmp_path / "rated", sample_rate=RATE)
     signal = np.concatenate([hum(256, rate=2 * RATE), np.repeat(hum(64, "square"), 2, axis=0)])
     wavfile.write(file := tmp_path / "fast.wav", 2 * RATE, signal[:, 0])
     out = tmp_path / "out.json"
@@ -163,8 +184,9 @@ def test_each_window_of_a_table_is_checked_by_itself(model):
 
 
 def test_a_table_gives_its_own_times_to_its_segments(model, series_bundle):
-    table = pd.DataFrame(np.concatenate([hum(128), hum(64, "square")]), columns=["a", "b"])
-    table.columns = model.task.contract.channels
+    table = pd.DataFrame(
+        np.concatenate([hum(128), hum(64, "square")]), columns=["channel_1", "channel_2"]
+    )
     table["time"] = pd.date_range("2024-03-01", periods=192, freq="min")
     with pytest.warns(UserWarning, match="another label"):
         assert model.predict(table, window=True)["segment_label"].tolist() == ["sine", "square"]
@@ -176,15 +198,13 @@ def test_a_table_gives_its_own_times_to_its_segments(model, series_bundle):
     assert answer["segments"][1]["start_time"] == "2024-03-01T02:08:00"
 
 
-def test_a_table_body_takes_window_as_a_json_one_does(bundle, tmp_path):
-    shutil.copytree(bundle.parent, tmp_path / "models/hums")
+def test_a_table_body_takes_window_as_a_json_one_does(server):
     item = np.concatenate([hum(128), hum(64, "square")])
     body = pd.DataFrame(item, columns=["channel_1", "channel_2"]).to_csv(index=False)
-    with serve(tmp_path / "models") as server:
-        post, headers = server.client.post, {"content-type": "text/csv"}
-        table = post("/classify?window=true", content=body, headers=headers).json()
-        listed = post("/classify", json={"sequences": [item.tolist()], "window": True}).json()
-        asked = post("/classify?normal=sine&stride=64", content=body, headers=headers)
+    post, headers = server.client.post, {"content-type": "text/csv"}
+    table = post("/classify?window=true", content=body, headers=headers).json()
+    listed = post("/classify", json={"sequences": [item.tolist()], "window": True}).json()
+    asked = post("/classify?normal=sine&stride=64", content=body, headers=headers)
     (alarm,) = asked.json()["predictions"]
     assert table == listed
     assert_changes_at(table["predictions"][0], 128, 192)
@@ -201,7 +221,7 @@ def test_any_series_model_can_be_asked_for_windows(series_bundle):
 
 def test_a_sequence_past_the_models_limit_is_read_to_its_end(series_bundle):
     model = load(series_bundle)
-    steps = model.task.contract.step_limit + 64
+    steps = model.bundle.manifest.contract["step_limit"] + 64
     item = np.concatenate([hum(steps), hum(128, "square")])[:, 0]
     assert_changes_at(answers(model, [item])[0], steps, steps + 128)
     table = pd.DataFrame({"id": 7, "value": item})

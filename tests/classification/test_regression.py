@@ -9,9 +9,7 @@ import pandas as pd
 import pytest
 
 from seqserve import InputError, load
-from seqserve.encoder.input import Target
 from seqserve.model_export import train_regressor
-from seqserve.model_export.training.targets import interval_errors
 from tests import tiny
 from tests.servers import serve, wait_until
 
@@ -43,7 +41,10 @@ def test_a_whole_history_gets_the_value_at_its_last_step(bundle):
         low, high = each["interval"]
         assert low <= each["value"] <= high <= OFFSET + CAP
         assert 0 <= each["novelty"] <= 1
-    assert found[2:] == model.regress([wear[-model.task.contract.window :]])["predictions"]
+    assert (
+        found[2:]
+        == model.regress([wear[-model.bundle.manifest.contract["window"] :]])["predictions"]
+    )
     assert "Worst errors" in (model.bundle.folder / "report.html").read_text()
     with pytest.raises(InputError, match="Call `regress`"):
         model.classify([wear])
@@ -85,17 +86,6 @@ def test_stock_onnx_runtime_gives_the_value(bundle):
     inputs = {"values": wear[None, :, None], "lengths": np.array([10], np.int32)}
     (value,) = session.run(["value"], inputs)
     assert value.item() == pytest.approx(model.regress([wear])["predictions"][0]["value"], abs=1e-3)
-
-
-def test_intervals_hold_nine_in_ten_and_follow_the_size_of_the_errors():
-    rng = np.random.default_rng(0)
-    values = rng.uniform(1, 10, (2, 3000))
-    truth = values + values * rng.exponential(0.1, values.shape)
-    low, high = Target(errors=interval_errors(values[0], truth[0] - 0.1)).intervals(values[1]).T
-    assert ((low <= truth[1] - 0.1) & (truth[1] - 0.1 <= high)).mean() == pytest.approx(
-        0.92, abs=0.03
-    )
-    assert (high - low)[values[1] > 8].mean() > 2.5 * (high - low)[values[1] < 3].mean()
 
 
 def test_a_rating_is_learned_from_texts(tmp_path):

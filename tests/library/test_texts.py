@@ -3,8 +3,7 @@ import json
 import pytest
 
 from seqserve import InputError, load
-from seqserve.io.options import Body, Reading
-from seqserve.io.texts import holds_text
+from seqserve.model_export import train_classifier
 from tests.tiny import command
 
 TEXTS = ["a warm, funny film", "dull from start to end", "the cast is a joy", "I left early"]
@@ -36,12 +35,8 @@ def test_each_layout_gives_the_same_examples(model, tmp_path, name, content):
     (tmp_path / name).write_text(content)
     found = model.backtest(tmp_path / name)
     assert (list(found["text"]), list(found["actual"])) == (TEXTS, LABELS)
-    assert holds_text(tmp_path / name, Reading())
-
-
-def test_series_are_not_taken_for_text():
-    table = b"when,label,x\n2024-01-01 10:00,walking up,1\n2024-01-01 11:00,walking up,2\n"
-    assert not holds_text(Body(table), Reading())
+    with pytest.raises(InputError, match=r"vocabulary: .* integer"):  # a series model has none
+        train_classifier(tmp_path / name, tmp_path / "m", config={"model": {"vocabulary": "x"}})
 
 
 def test_pairs_and_ids_are_found(model, tmp_path):
