@@ -36,7 +36,7 @@ class Answering(ABC):
     def ask(
         self, name: str, items: Iterable[Any], *, totals: bool = False, **given: Any
     ) -> dict[str, Any]:
-        """The reply of the route of this name, for a list of items or one table."""
+        """Gives the reply of the route of this name, for a list of items or one table."""
 
     @abstractmethod
     def _answer_frame(
@@ -54,7 +54,7 @@ class Answering(ABC):
         on_error: OnError = "fail",
         **options: Any,
     ) -> dict[str, Any]:
-        """The reply of `POST /classify` for these sequences or texts.
+        """Labels these sequences, texts or images, and gives the reply of `POST /classify`.
 
         Its other options are `min_confidence`, `normal`, `window`, `stride` and `sample_rate`.
         An NLI model or an embedder takes `candidate_labels` and `hypothesis_template`, and the
@@ -64,15 +64,24 @@ class Answering(ABC):
         return self.ask("classify", items, **options)
 
     def regress(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
-        """The reply of `POST /regress`. It reads items with the same options as `classify`."""
+        """Predicts a number for each item, as `POST /regress`.
+
+        It reads items with the same options as `classify`.
+        """
         return self.ask("regress", items, **options)
 
     def embed(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
-        """The reply of `POST /embed`. It takes `prompt`, and reads items as `classify` does."""
+        """Gives each item's vector, as `POST /embed`.
+
+        It takes `prompt`, and reads items as `classify` does.
+        """
         return self.ask("embed", items, **options)
 
     def entities(self, items: Iterable[Any], **options: Any) -> dict[str, Any]:
-        """The reply of `POST /entities`. It also takes `min_confidence`, `window` and `stride`."""
+        """Finds the entities in each text, as `POST /entities`.
+
+        It also takes `min_confidence`, `window` and `stride`.
+        """
         return self.ask("entities", items, **options)
 
     def forecast(
@@ -88,7 +97,7 @@ class Answering(ABC):
         on_error: OnError = "fail",
         **options: Any,
     ) -> dict[str, Any]:
-        """The reply of `POST /forecast` for these sequences.
+        """Forecasts these sequences, and gives the reply of `POST /forecast`.
 
         `total` adds each one's sum over the horizon, and `totals` the sums over the ids' levels.
         Its other options are `frequency`, `aggregate` and `fill`.
@@ -109,7 +118,10 @@ class Answering(ABC):
         on_error: OnError = "fail",
         **options: Any,
     ) -> dict[str, Any]:
-        """The reply of `POST /anomalies`. It also takes `frequency`, `aggregate` and `fill`."""
+        """Finds the anomalies in each sequence, as `POST /anomalies`.
+
+        It also takes `frequency`, `aggregate` and `fill`.
+        """
         options |= {"level": level, "last": last, "direction": direction, "reference": reference}
         return self.ask("anomalies", items, state=state, on_error=on_error, **options)
 
@@ -148,7 +160,7 @@ class Model(Pipeline, Answering):
     """One graph of one bundle. Safe to call from several threads."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the graph itself, so it also loads where the bundle's folder is not."""
+        """Pickles the graph itself, so that the model loads where the bundle's folder is not."""
         device, precision = self.session.device, self.session.precision
         packed = PackedBundle.of(self.bundle, find_graph(self.bundle, device, precision))
         return unpack_model, (packed, device, precision, self.session.threads)
@@ -178,14 +190,14 @@ class Model(Pipeline, Answering):
         return route.draw(pieces, series)
 
     def evaluate(self, data: Data, **keywords: Any) -> Scores:
-        """What `seqserve evaluate --json` prints, for a path, a table or `(X, y)`.
+        """Scores the model on a path, a table or `(X, y)`, as `seqserve evaluate --json` does.
 
         The keywords are that command's flags, such as `horizon`, `split` and `label`.
         """
         return self._evaluate(data, keywords)
 
     def backtest(self, data: Data, **keywords: Any) -> Any:
-        """The rows of `evaluate --output`: in the kind of table given, or else in pandas."""
+        """Gives the rows of `evaluate --output`: in the kind of table given, or else in pandas."""
         from .evaluate.scoring import Output
 
         tables: list[Any] = []

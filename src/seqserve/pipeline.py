@@ -96,7 +96,7 @@ class Pipeline:
     def answer_table(
         self, route: Route, source: Source, reading: Reading, options: Options, totals: bool = False
     ) -> Iterator[Answers]:
-        """Answers piece by piece, so a file may be larger than memory."""
+        """Answers a table piece by piece, so a file may be larger than memory."""
         options, reading = options.share_flags(reading)
         reader = route.reader(self.task).with_options(options).with_options(reading)
         pieces = reader.read(source, reading)

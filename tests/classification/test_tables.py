@@ -46,3 +46,10 @@ def test_a_models_length_tells_a_label_from_a_first_step(series_bundle, tmp_path
     command("predict", folder, file, "--output", out := tmp_path / "out.json")
     listed = load(folder).classify([[1, 2, 1], [2, 1, 2]])
     assert json.loads(out.read_text())["predictions"] == listed["predictions"]
+
+
+@pytest.mark.parametrize("names", [["x", "y"], ["x", "y", "speed", "load"]])
+def test_a_table_that_lacks_a_channel_is_told_which_it_has(channels_bundle, names):
+    table = pd.DataFrame({name: [1.5, 2, 3] for name in names})
+    with pytest.raises(InputError, match=r"'x', 'y'.*It needs 3: 'x', 'y', 'z'"):
+        load(channels_bundle).predict(table)

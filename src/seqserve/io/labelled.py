@@ -1,4 +1,4 @@
-"""The one way in for a series encoder's data: any file, folder, body or data frame."""
+"""Reads a series model's recordings and labels from any file, folder, body or data frame."""
 
 import json
 import re
@@ -320,8 +320,10 @@ def read_lists(table: Table, roles: Roles) -> Iterator[Recordings]:
 
 
 def read_plain_lists(column: pa.Array, classes: Array, ids: list[Id]) -> Recordings | None:
-    """Takes lists of numbers, or of equally long lists of them, at once. None for anything else,
-    or if one may be at fault."""
+    """Reads lists of numbers, or of equally long lists of them, all at once.
+
+    Gives None for any other cells, or if one may be at fault.
+    """
     if not hasattr(column, "value_lengths") or column.null_count:
         return None
     flat, lengths, channels = column.flatten(), np.asarray(column.value_lengths()), 1

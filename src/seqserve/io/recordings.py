@@ -185,9 +185,9 @@ class Recordings(Signals, Examples):
                     "--window STEPS."
                 )
 
-    def split(self, most: int = 0) -> Iterator[tuple[int, Self]]:
-        """Splits by the number of values, and not of items, since one may have millions."""
-        sizes = self.lengths.cumsum() * self.values.shape[1]
+    def split(self, most: int = PIECE_CELLS) -> Iterator[tuple[int, Self]]:
+        """Yields parts of about `most` items, or fewer where they have many values."""
+        sizes = (self.lengths * self.values.shape[1]).clip(min=PIECE_CELLS // most).cumsum()
         edges = np.flatnonzero(np.diff(sizes // PIECE_CELLS)) + 1
         for start, stop in pairwise([0, *edges.tolist(), len(self)]) if len(self) else ():
             yield start, self.take(slice(start, stop))

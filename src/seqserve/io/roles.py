@@ -300,8 +300,9 @@ def guess_label(table: Table, free: list[str], expected: Expected) -> str | None
 
 def is_stepwise(table: Table, columns: Roles, reading: Reading, expected: Expected) -> bool:
     names, count = columns.values, len(expected.channels)
-    named = bool(count) and all(map(table.match, expected.channels))
-    if named or len(names) == 1:
+    named = sum(bool(table.match(channel)) for channel in expected.channels)
+    lacks_some = count > 1 and 2 * named >= len(names)  # so that the refusal names the channels
+    if 0 < named == count or lacks_some or len(names) == 1:
         return True
     numbered = sum(bool(DIGIT.search(name)) for name in names) >= 0.75 * len(names)
     if columns.id and not is_unique(table, *columns.id):
