@@ -1,6 +1,7 @@
 """One table in every format, compression, encoding and data frame library."""
 
 import bz2
+import errno
 import gzip
 import io
 import json
@@ -16,7 +17,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from pyarrow import feather
+from pyarrow import feather, parquet
 
 import seqserve
 from seqserve import InputError
@@ -75,6 +76,39 @@ def test_a_compressed_file_is_read_unless_it_is_cut_short(tmp_path, name, pack, 
     assert_months(path)
     path.write_bytes(path.read_bytes()[:-12])
     with pytest.raises(InputError, match="cannot be unpacked"):
+        assert_months(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "function"),
+    [
+        ("a.csv.gz", gzip.GzipFile, "read"),
+        ("a.zip", zipfile.ZipFile, "open"),
+        ("a.xlsx", openpyxl, "load_workbook"),
+        ("a.parquet", parquet, "ParquetFile"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("kind", "arguments", "raised", "message"),
+    [
+        (MemoryError, (), InputError, "needs more memory"),
+        (OSError, (errno.EIO, "Disk failed"), OSError, "Disk failed: .*a[.]"),
+        (OSError, (errno.EACCES, "Denied"), PermissionError, "Denied: .*a[.]"),
+        (InputError, ("Too large",), InputError, "^Too large$"),
+    ],
+)
+def test_a_sound_file_is_not_called_damaged(
+    tmp_path, monkeypatch, assert_months, name, library, function, kind, arguments, raised, message
+):
+    def fail(*_, **__):
+        raise kind(*arguments)
+
+    with pytest.raises(FileNotFoundError):
+        assert_months(path := tmp_path / name)
+    write = {".xlsx": FRAME.to_excel, ".parquet": FRAME.to_parquet}.get(path.suffix, FRAME.to_csv)
+    write(path, index=False)
+    monkeypatch.setattr(library, function, fail)
+    with pytest.raises(raised, match=message):
         assert_months(path)
 
 

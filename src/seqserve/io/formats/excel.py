@@ -139,8 +139,8 @@ class Workbook:
 def read_workbook(
     source: Path | Body, sheet: str | None, header: bool | None, blank: Table
 ) -> Iterator[Table]:
-    blank, fault = replace(blank, decimal=blank.decimal or "."), f"{source} is not a whole workbook"
-    with open_seekable(source) as file, explain_damage(fault, "Save it again."):
+    blank, fault = replace(blank, decimal=blank.decimal or "."), "is not a whole workbook"
+    with open_seekable(source) as file, explain_damage(source, fault, "Save it again."):
         book = Workbook(source, file, blank)
         rows = book.read_rows(book.choose_sheet(sheet))
         sample = list(islice(rows, SAMPLE_ROWS))

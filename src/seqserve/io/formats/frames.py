@@ -224,8 +224,8 @@ def item_columns(items: Any) -> dict[str, pa.Array]:
 
 def read_columnar(source: Path | Body, kind: str, blank: Table) -> Iterator[Table]:
     """Reads Parquet or Arrow in pieces."""
-    fault, first = f"{source} is not a whole {kind} file", 1
-    with open_seekable(source) as file, explain_damage(fault, "Save it again."):
+    fault, first = f"is not a whole {kind} file", 1
+    with open_seekable(source) as file, explain_damage(source, fault, "Save it again."):
         read_batches = read_parquet if kind == "Parquet" else read_arrow
         batches = read_batches(source, file, blank.most_columns)
         batches = check_batches(source, batches) if isinstance(source, Body) else batches

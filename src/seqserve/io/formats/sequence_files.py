@@ -235,7 +235,7 @@ def shape_items(array: Array, path: Path, expected: Expected) -> Floats:
 
 def read_npz(path: Path, expected: Expected) -> list[Recordings]:
     fix = "Save plain arrays with numpy.savez(file, X=values, y=labels)."
-    with explain_damage(f"{path} cannot be read", fix):
+    with explain_damage(path, "cannot be read", fix):
         with ZipFile(path) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} unpacks to over 4 GiB. Split it, or use a folder.")
@@ -267,7 +267,7 @@ def read_npz(path: Path, expected: Expected) -> list[Recordings]:
 def read_npy(path: Path, expected: Expected) -> list[Recordings]:
     """Reads one recording; or, where the shape cannot be one, an item a row."""
     fix = "Save a plain array with numpy.save."
-    with explain_damage(f"{path} cannot be read", fix), path.open("rb") as file:
+    with explain_damage(path, "cannot be read", fix), path.open("rb") as file:
         array = np.lib.format.read_array(file)
     count = len(expected.channels)
     if array.ndim == 1:
@@ -282,7 +282,7 @@ def read_mat(path: Path, expected: Expected) -> list[Recordings]:
     from scipy.io import loadmat
 
     fix = "Save it from MATLAB with the -v7 option."
-    with path.open("rb") as file, explain_damage(f"{path} cannot be read", fix):
+    with path.open("rb") as file, explain_damage(path, "cannot be read", fix):
         variables = loadmat(file)
     arrays = {
         name: put_steps_first(each, Expected())
@@ -310,7 +310,7 @@ def read_wav(path: Path, expected: Expected) -> list[Recordings]:
     from scipy.io import wavfile
 
     fix = "Save it as PCM or floating-point WAV."
-    with explain_damage(f"{path} cannot be read", fix), warnings.catch_warnings():
+    with explain_damage(path, "cannot be read", fix), warnings.catch_warnings():
         warnings.simplefilter("ignore", wavfile.WavFileWarning)  # about chunks of metadata
         rate, samples = wavfile.read(path)
     values = as_floats(samples, path).reshape(len(samples), -1)

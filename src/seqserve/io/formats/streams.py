@@ -2,17 +2,19 @@
 
 import bz2
 import codecs
+import errno
 import gzip
 import io
 import json
 import lzma
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import IO, Any
-from zipfile import ZipFile
+from zipfile import BadZipFile, ZipFile
 
 import chardetng_py
 import pyarrow as pa
@@ -30,7 +32,6 @@ UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 NOT_DATA = re.compile("(?i)metadata|readme|licen[cs]e")
-REPACK = "Compress it again."
 BODY_SUFFIXES = {PARQUET: ".parquet", ARROW: ".arrow", EXCEL: ".xlsx", TEXT: ".txt"}
 BINARY_FORMATS = {
     rb"PAR1\x15": ".parquet",
@@ -73,14 +74,29 @@ TELLING = re.compile(
 
 
 @contextmanager
-def explain_damage(fault: str, fix: str) -> Iterator[None]:
-    """Turns whatever a library raises for a damaged file into a message."""
+def explain_damage(
+    source: Path | Body, fault: str, fix: str, kinds: tuple[type[Exception], ...] = (Exception,)
+) -> Iterator[None]:
+    """Turns what a library raises for a damaged file into a message. Other causes keep theirs."""
     try:
         yield
-    except Exception as error:
-        if isinstance(error, InputError) or (isinstance(error, OSError) and error.filename):
-            raise  # it has its message, or the file could not be opened
-        raise InputError(f"{fault} ({str(error)[:200]}). {fix}") from None
+    except (InputError, ImportError):
+        raise
+    except MemoryError:
+        advice = f"Split it. If it is small, it is damaged. {fix}"
+        raise TooLargeError(f"{source} needs more memory than is free. {advice}") from None
+    except kinds as error:
+        # A damaged index makes a reader seek before the file's start, which gives EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            error.filename = error.filename or str(source)
+            raise
+        raise InputError(f"{source} {fault} ({str(error)[:200]}). {fix}") from None
+
+
+def explain_bad_archive(path: Path) -> AbstractContextManager[None]:
+    """Explains only an unpacker's errors, since the file is parsed while it is unpacked."""
+    kinds = (EOFError, OSError, RuntimeError, UnicodeError, zlib.error, lzma.LZMAError, BadZipFile)
+    return explain_damage(path, "cannot be unpacked", "Compress it again.", kinds)
 
 
 def check_size(source: Path | Body, size: int) -> None:
@@ -127,7 +143,7 @@ def find_format(source: Path | Body) -> str:
 @contextmanager
 def open_member(path: Path) -> Iterator[IO[bytes]]:
     """Opens the one data file in a zip archive. Publishers pack notes and metadata beside it."""
-    with explain_damage(f"{path} cannot be unpacked", REPACK), ZipFile(path) as archive:
+    with explain_bad_archive(path), ZipFile(path) as archive:
         names = [each.filename for each in archive.infolist() if not each.is_dir()]
         names = [name for name in names if not PurePath(name).name.startswith(".")]
         data = [name for name in names if not NOT_DATA.search(name)] or names
@@ -165,7 +181,7 @@ def open_bytes(source: Path | Body) -> Iterator[IO[bytes]]:
         return
     with source.open("rb") as file:
         if unpack := find_unpacker(file.peek(16)):
-            with explain_damage(f"{source} cannot be unpacked", REPACK), unpack(file) as unpacked:
+            with explain_bad_archive(source), unpack(file) as unpacked:
                 yield unpacked
         elif source.suffix.lower() == ".zip":
             with open_member(source) as member:
