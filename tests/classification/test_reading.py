@@ -164,3 +164,12 @@ def test_a_damaged_file_is_read_or_refused(samples, suffix, place, cut, patch):
     with suppress(InputError):
         for piece in read_recordings(path, Reading(), Expected()):
             assert piece.values.ndim == 2 and not np.isinf(piece.values).any()
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [(["0", "1", "0.0", "1.0"], "0101"), (["true", "False", "true", "TRUE"], ["true", "False"])],
+)
+def test_one_label_spelled_two_ways_is_one_class(labels, classes):
+    rows = "".join(f"{label},0.5,1.5,2.5\n" for label in labels)
+    assert {label for label, _ in list_examples(f"label,t1,t2,t3\n{rows}")} == set(classes)

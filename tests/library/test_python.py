@@ -12,9 +12,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.io.arguments import as_source
-from seqserve.io.labelled import read_for_training
-from seqserve.io.options import Reading
+from tests.classification.samples import copy_with
 from tests.tiny import reviews, sales
 
 
@@ -57,16 +55,17 @@ def test_a_table_stands_for_the_test_file(forecaster_bundle):
 
 
 @pytest.mark.parametrize(
-    "shapes", [[(5,)] * 3, [(5, 2)] * 3, [(4, 2), (1, 2), (7, 2)], [(3, 1)] * 3]
+    "shapes", [[(5,)] * 3, [(5, 3)] * 3, [(4, 3), (1, 3), (7, 3)], [(3, 1)] * 3]
 )
-def test_arrays_are_read_as_they_are(shapes):
+def test_arrays_are_read_as_they_are(series_bundle, channels_bundle, tmp_path, shapes):
     items = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
     items[0][1] = np.nan
-    labels = pd.Series([2.0, 1.0, 2.0], index=[7, 8, 9])
-    found = read_for_training(as_source((items, labels)), Reading())
-    assert found.labels.tolist() == ["2", "1", "2"]
-    for values, item in zip(found.arrays, items, strict=True):
-        np.testing.assert_array_equal(values, item.reshape(len(item), -1))
+    bundle = channels_bundle if shapes[0][1:] == (3,) else series_bundle
+    model = seqserve.load(copy_with(bundle, tmp_path, labels=["2", "unused"]))
+    found = model.backtest((items, pd.Series([2.0, 1.0, 2.0], index=[7, 8, 9])))
+    assert found.actual.tolist() == ["2", "1", "2"]
+    alone = model.classify(items)["predictions"]
+    assert found.confidence.tolist() == [each["confidence"] for each in alone]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqserve import InputError
-from seqserve.io.cells import unify
-from seqserve.io.labelled import read_for_training
-from seqserve.io.options import Reading
+from seqserve import InputError, load
 from tests.tiny import command, run
 
 
@@ -77,20 +74,19 @@ def test_a_rare_spelling_joins_its_class_and_is_reported(text_bundle, tmp_path):
     assert "Reading 'PRAISE' as 'praise'." in done.stderr
 
 
-@pytest.mark.parametrize("labels", [["a"] * 9 + ["A"], ["us"] * 5 + ["US"] * 4 + [None]])
-def test_classes_that_differ_in_case_alone_stay_apart(labels):
-    assert unify(labels) == labels
-
-
 @pytest.mark.parametrize(
     ("labels", "classes"),
-    [(["0", "1", "0.0", "1.0"], "0101"), (["true", "False", "true", "TRUE"], ["true", "False"])],
+    [
+        (["a"] * 9 + ["A"], ["a"] * 9 + ["A"]),
+        (["us"] * 5 + ["US"] * 4, ["us"] * 5 + ["US"] * 4),
+        (["0", "1", "0.0", "1.0"], ["0", "1", "0", "1"]),
+        (["true", "False", "true", "TRUE"], ["true", "False", "true", "true"]),
+    ],
 )
-def test_one_label_spelled_two_ways_is_one_class(labels, classes, tmp_path):
-    rows = "".join(f"{label},0.5,1.5,2.5\n" for label in labels)
-    (file := tmp_path / "a.csv").write_text(f"label,t1,t2,t3\n{rows}")
-    found = read_for_training(file, Reading())
-    assert set(found.labels) == set(classes)
+def test_only_spellings_that_surely_mean_one_class_are_joined(text_bundle, labels, classes):
+    table = pd.DataFrame({"label": ["praise", *labels]})
+    table["text"] = [f"film number {n}" for n in table.index]
+    assert load(text_bundle).backtest(table).actual.tolist() == ["praise", *classes]
 
 
 @pytest.mark.parametrize("header", ["", "sales\n", "Net sales this year\n"])
