@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from seqserve.cli.output import describe_scores
+from seqserve.cli.printing import describe_scores
 from seqserve.core.arrays import Array
 from seqserve.core.console import progress, results
 from seqserve.evaluate.scoring import Holdout, read_holdout

@@ -19,7 +19,7 @@ needs_no_gpu = pytest.mark.skipif(HAS_GPU, reason="checks what happens without a
 
 ASK = """
 import json, sys, seqserve
-from seqserve.cli.output import describe_machine
+from seqserve.cli.printing import describe_machine
 model = seqserve.load(sys.argv[1])
 found = {"device": model.session.device, "reason": model.session.reason, **describe_machine()}
 try:

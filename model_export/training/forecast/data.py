@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from seqserve.cli.output import describe_scores
+from seqserve.cli.printing import describe_scores
 from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, quote_value

@@ -22,19 +22,14 @@ from ..runtime.bundle import MANIFEST, DeviceChoice, PrecisionChoice
 from ..served import open_served
 from ..task import Options, Route
 from .flags import FILE_HELP, FORECAST_PANEL, File, Flags, Given, ModelPath, with_flags
-from .output import (
-    SUFFIXES,
-    check_output,
+from .output import SUFFIXES, check_output, open_output, save_figure, write_answers, write_rows
+from .printing import (
     describe_bundle,
     describe_details,
     describe_machine,
     describe_scores,
     gather_bundle_facts,
     gather_machine_facts,
-    open_output,
-    save_figure,
-    write_answers,
-    write_rows,
 )
 
 Precision = Annotated[PrecisionChoice, Option(help="`auto` is the bundle's default.")]
