@@ -10,9 +10,24 @@ from chronos.chronos_bolt import ChronosBoltModelForForecasting
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer, processors
 
-from seqserve.encoder.text import PROBES
-
-CORPUS = [text for text in PROBES if isinstance(text, str)]
+CORPUS = [
+    "A charming film, with a cast that clearly enjoyed making it.",
+    "Dull.",
+    "",
+    "My card was charged twice on 14 March. How do I get the second $38.20 back?",
+    "The parcel arrived late, the box was crushed, and nobody answered the phone.",
+    "not bad at all, though the last half hour drags",
+    "Shares rose 3% after the central bank left interest rates unchanged on Thursday.",
+    "WHY does the app log me out EVERY time I update it?!",
+    "Works as described. Would buy again :)",
+    "The committee will publish its findings once both laboratories have repeated the test; "
+    "until then, the older guidance stays in force, and clinics should keep their records.",
+    "Das Essen war kalt, aber der Kellner war freundlich.",
+    "送餐很快，味道也不错。",  # noqa: RUF001
+    "They trailed by two goals at half time and still won, which says more about the visitors' "
+    "defence than about any plan. I wanted to love it. I left tired, cold and a little bored, "
+    "and yet on the train home I kept thinking about that one perfect pass.",
+]
 LABELS = ["bad", "so-so", "good"]
 LEVELS = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
 BERT_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

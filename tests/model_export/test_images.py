@@ -1,7 +1,9 @@
 import base64
 import io
 import json
+import select
 import shutil
+import socket
 import struct
 import zlib
 
@@ -10,17 +12,20 @@ import pytest
 import torch
 import transformers
 from PIL import ExifTags, Image
+from safetensors.torch import load_file, save_file
 
 import seqserve
 from seqserve import InputError
-from seqserve.encoder.image import draw_picture, read_pixels
-from seqserve.io.options import Reading
 from seqserve.model_export import import_model
 from tests.checkpoints import scramble
 from tests.servers import serve
 
 LABELS = ["tabby, tabby cat", "crane", "crane"]
-PICTURES = [draw_picture(size, np.random.default_rng(5)) for size in ((60, 40), (24, 16), (9, 70))]
+RNG = np.random.default_rng(5)
+PICTURES = [
+    Image.fromarray(RNG.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize(size)
+    for size in ((60, 40), (24, 16), (9, 70))
+]
 PICTURE = PICTURES[0]
 
 
@@ -31,10 +36,6 @@ def saved(image, kind="PNG", **options):
 
 def encoded(file):
     return base64.b64encode(file).decode()
-
-
-def pixels(source):
-    return read_pixels(source, (24, 16), Image.Resampling.BILINEAR).astype(int)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +63,13 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(checkpoint, tmp_path_factory):
     return import_model(checkpoint, tmp_path_factory.mktemp("models") / "pictures").folder.parent
+
+
+@pytest.fixture(scope="module")
+def answer(model):
+    """Gives an image's probabilities in fp32, whose bits change with any one pixel."""
+    loaded = seqserve.load(model, precision="fp32")
+    return lambda image: loaded.classify([image])["predictions"][0]["probabilities"]
 
 
 def test_fp32_agrees_with_transformers(checkpoint, model):
@@ -94,10 +102,9 @@ def test_a_folder_for_each_class_is_scored(model, tmp_path):
         (tmp_path / name).parent.mkdir()
         picture.save(tmp_path / name)
     (tmp_path / "Tabby_cat" / "._a.png").write_bytes(b"a resource fork")
-    loaded = seqserve.load(model)
-    assert loaded.backtest(tmp_path).actual.tolist() == ["tabby, tabby cat", "crane (1)"]
-    (images,) = next(loaded.task.read(tmp_path, Reading())).groups
-    assert [images.id(index) for index in range(2)] == ["Tabby_cat/a.PNG", "crane (1)/b.png"]
+    rows = seqserve.load(model).backtest(tmp_path)
+    assert rows.actual.tolist() == ["tabby, tabby cat", "crane (1)"]
+    assert rows.id.tolist() == ["Tabby_cat/a.PNG", "crane (1)/b.png"]
 
 
 @pytest.mark.parametrize(
@@ -136,18 +143,63 @@ def turned():
         pytest.param(base64.urlsafe_b64encode(saved(PICTURE)).decode().rstrip("="), id="URL-safe"),
     ],
 )
-def test_every_form_gives_the_same_pixels(source):
-    np.testing.assert_array_equal(pixels(source), pixels(PICTURE))
+def test_every_form_gives_the_same_pixels(answer, source):
+    assert answer(source) == answer(PICTURE)
 
 
-def test_deep_transparent_and_large_files_look_as_in_a_viewer():
+def test_one_level_of_one_pixel_shows_in_the_answer(answer):
+    pixels = np.array(PICTURES[1])  # of the model's own size
+    pixels[5, 7, 1] ^= 1
+    assert answer(pixels) != answer(PICTURES[1])
+
+
+def test_deep_and_transparent_files_look_as_in_a_viewer(answer):
     grey = PICTURE.convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
-    np.testing.assert_array_equal(pixels(saved(deep)), pixels(grey))
-    assert (pixels(saved(Image.new("RGBA", (5, 5)))) == 255).all()
+    assert answer(saved(deep)) == answer(grey)
+    assert answer(saved(Image.new("RGBA", (5, 5)))) == answer(Image.new("RGB", (5, 5), "white"))
+
+
+def save_mirror(folder, size):
+    """Saves a ViT whose logits are the pixels over 255 and then a zero, but for a common shift.
+
+    Its norms are linear, since their epsilon is huge. The class token takes the mean of itself and
+    the one patch.
+    """
+    shape, width, gain = size[::-1], 3 * size[0] * size[1] + 1, 1e4
+    sizes = {"hidden_size": width, "num_labels": width, "image_size": shape, "patch_size": shape}
+    config = transformers.ViTConfig(
+        **sizes, num_hidden_layers=1, num_attention_heads=1, intermediate_size=1
+    )
+    config.layer_norm_eps, same = gain**2, torch.eye(width)
+    model = transformers.ViTForImageClassification(config)
+    model.save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    for name, tensor in weights.items():
+        tensor.fill_(gain if "layernorm" in name and name.endswith("weight") else 0)
+        if name.endswith(("value.weight", "attention.output.dense.weight", "classifier.weight")):
+            tensor += same
+        if name.endswith("projection.weight"):
+            tensor += 2 * same[:, :-1].view(width, *shape, 3).movedim(3, 1)
+    save_file(weights, folder / "model.safetensors")
+    size = {"height": shape[0], "width": shape[1]}
+    transformers.ViTImageProcessorPil(size=size, do_normalize=False).save_pretrained(folder)
+
+
+def test_a_large_jpeg_looks_as_in_a_viewer(tmp_path):
+    save_mirror(tmp_path, size := (6, 4))
+    mirror = seqserve.load(import_model(tmp_path, tmp_path / "model").folder, precision="fp32")
+
+    def read_pixels(image):
+        odds = mirror.classify([image])["predictions"][0]["probabilities"]
+        logits = np.log([odds[f"LABEL_{number}"] for number in range(len(odds))])
+        return 255 * (logits[:-1] - logits[-1])
+
+    expected = np.ravel(PICTURE.resize(size, Image.Resampling.BILINEAR))
+    assert read_pixels(PICTURE) == pytest.approx(expected, abs=0.1)
     for mode in ("RGB", "CMYK"):
         large = saved(PICTURE.resize((1200, 800)).convert(mode), "JPEG")
-        assert np.abs(pixels(large) - pixels(PICTURE)).mean() < 2
+        assert np.abs(read_pixels(large) - expected).mean() < 2
 
 
 def claiming(width, height):
@@ -160,7 +212,6 @@ def claiming(width, height):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("https://example.com/cat.png", "no URL or path is opened"),
         ("", "not an image"),
         (7, "takes a file in base64"),
         (np.zeros((3, 8, 8), np.float32), "takes uint8"),
@@ -172,9 +223,16 @@ def claiming(width, height):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_image_gets_a_message(source, message):
+def test_a_bad_image_gets_a_message(answer, source, message):
     with pytest.raises(InputError, match=message):
-        pixels(source)
+        answer(source)
+
+
+def test_a_url_is_never_opened(answer):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with pytest.raises(InputError, match="no URL or path is opened"):
+            answer(f"http://127.0.0.1:{server.getsockname()[1]}/cat.png")
+        assert not select.select([server], [], [], 0)[0]
 
 
 @pytest.mark.parametrize("size", [(12, 24), (12, 12)], ids=["oblong", "one window at the end"])

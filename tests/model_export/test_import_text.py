@@ -1,24 +1,22 @@
+import hashlib
 import json
 import shutil
 import struct
-from fnmatch import fnmatch
-from functools import partial
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from tempfile import TemporaryDirectory
 from threading import Thread
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 import seqserve
 from seqserve import InputError
 from seqserve.model_export import import_model
-from seqserve.model_export.export.verify import run_torch
-from seqserve.model_export.pretrained import checkpoint, read_pretrained
-from seqserve.model_export.pretrained.checkpoint import open_checkpoint
 from tests.checkpoints import CORPUS, LABELS, save_sentence_model, save_text_model
 
 PAIR = {"text": "Would you buy it again?", "pair": "The box was crushed."}
@@ -55,17 +53,17 @@ def changed(source, folder, files):
     return folder
 
 
-def assert_same_logits(source, items):
-    """Without an export, which takes far longer than the rest."""
-    network, task = read_pretrained(open_checkpoint(str(source)))
-    for rows, expected in zip(task.first_rows(items), outputs(source, items), strict=True):
-        assert run_torch(network, rows.inputs)["logits"][0] == pytest.approx(expected, abs=1e-4)
+def assert_agrees(source, items, name=None):
+    """Imports `source`, or the same under a hub `name`, and compares it with `transformers`."""
+    with TemporaryDirectory() as folder:
+        import_model(name or source, f"{folder}/model")
+        assert_answers_agree(source, f"{folder}/model", items)
 
 
-def assert_agrees(source, out, items):
+def assert_answers_agree(source, out, items):
     answers = seqserve.load(out, precision="fp32").classify(items, window=False)["predictions"]
     for answer, expected in zip(answers, reference(source, items), strict=True):
-        assert answer["probabilities"] == pytest.approx(expected, abs=1e-4)
+        assert answer["probabilities"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +75,7 @@ def bert(tmp_path_factory):
     "family", ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2"]
 )
 def test_fp32_agrees_with_transformers(family, tmp_path):
-    source = save_text_model(tmp_path / "source", family)
-    import_model(source, tmp_path / "model")
-    assert_agrees(source, tmp_path / "model", [*CORPUS, PAIR])
+    assert_agrees(save_text_model(tmp_path / "source", family), [*CORPUS, PAIR])
 
 
 @pytest.mark.hub
@@ -87,7 +83,7 @@ def test_distilbert_from_the_hub(tmp_path, data):
     bundle = import_model(DISTILBERT, tmp_path / "sentiment")
     assert len(bundle.manifest.source["revision"]) == 40
     assert (bundle.manifest.precision, bundle.manifest.checked_on) == ("int8", "probes")
-    assert_agrees(DISTILBERT, tmp_path / "sentiment", CORPUS)
+    assert_answers_agree(DISTILBERT, tmp_path / "sentiment", CORPUS)
 
     model = seqserve.load(tmp_path / "sentiment")
     rows = model.backtest(data / "text/sst2/dev.tsv")
@@ -110,6 +106,8 @@ def test_distilbert_from_the_hub(tmp_path, data):
         ({"architectures": ["GPT2Model"], "model_type": "gpt2"}, "GPT2Model"),
         ({"num_hidden_layers": 1}, "unsupported weights for encoder.layers.1"),
         ({"intermediate_size": 64}, "config.json implies"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config="),
+        ({"hidden_size": "wide"}, "lacks a valid setting or tensor"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(bert, tmp_path, change, named):
@@ -129,12 +127,10 @@ class Toucher:
         return self.path.touch, ()
 
 
-def test_pickled_weights_are_read_as_plain_tensors(bert, tmp_path):
+def test_a_pickle_of_anything_but_tensors_is_refused(bert, tmp_path):
     source = shutil.copytree(bert, tmp_path / "source")
     weights, pickled = load_file(source / "model.safetensors"), source / "pytorch_model.bin"
     (source / "model.safetensors").unlink()
-    torch.save(weights, pickled)
-    assert_same_logits(source, CORPUS[:3])
     for content in (weights | {"extra": Toucher(tmp_path / "ran")}, list(weights.values())):
         torch.save(content, pickled)
         with pytest.raises(InputError, match="holds more than tensors"):
@@ -167,20 +163,20 @@ ODD_TEXTS = [
 @pytest.mark.parametrize(
     "options",
     [
-        {"do_lower_case": False},
-        {"strip_accents": False, "tokenize_chinese_chars": False},
+        {"do_lower_case": False, "model_input_names": ["input_ids", "attention_mask"]},
+        {
+            "strip_accents": False,
+            "tokenize_chinese_chars": False,
+            "additional_special_tokens": ["<E1>"],
+        },
         {"model_max_length": 12},
-        {"model_input_names": ["input_ids", "attention_mask"]},
-        {"additional_special_tokens": ["<E1>"]},
     ],
 )
 def test_the_tokenizers_options_are_followed(bert, tmp_path, whole, options):
     source = shutil.copytree(bert, tmp_path / "saved")
     if whole:
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(source)
-    assert_same_logits(
-        changed(source, tmp_path / "s", {"tokenizer_config.json": options}), ODD_TEXTS
-    )
+    assert_agrees(changed(source, tmp_path / "s", {"tokenizer_config.json": options}), ODD_TEXTS)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
@@ -192,7 +188,7 @@ def test_added_tokens_are_followed_or_refused(tmp_path, family):
         "special_tokens_map.json": {"additional_special_tokens": ["<E1>"]},
         "tokenizer_config.json": {"add_prefix_space": True},
     }
-    assert_same_logits(changed(source, tmp_path / "good", files), ODD_TEXTS)
+    assert_agrees(changed(source, tmp_path / "good", files), ODD_TEXTS)
     gap = changed(source, tmp_path / "gap", {"added_tokens.json": {"zorblat": size + 3}})
     with pytest.raises(InputError, match="'zorblat' has the id"):
         import_model(gap, tmp_path / "model")
@@ -205,7 +201,7 @@ def test_only_the_shards_that_the_index_names_are_read(bert, tmp_path):
     (source / "model.safetensors").unlink()
     model.save_pretrained(source, max_shard_size="40KB")
     save_file({name: -each for name, each in weights.items()}, source / "model_old.safetensors")
-    assert_same_logits(source, CORPUS[:3])
+    assert_agrees(source, CORPUS[:3])
     next(source.glob("model-00001-*")).unlink()
     with pytest.raises(InputError, match="lacks the file 'model-00001"):
         import_model(source, tmp_path / "model")
@@ -218,7 +214,7 @@ def test_modernbert_with_its_other_options(tmp_path):
         "global_attn_every_n_layers": 2,
     }
     options |= dict.fromkeys(["norm_bias", "mlp_bias", "attention_bias", "classifier_bias"], True)
-    assert_same_logits(save_text_model(tmp_path / "source", "modernbert", **options), ODD_TEXTS)
+    assert_agrees(save_text_model(tmp_path / "source", "modernbert", **options), ODD_TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -231,9 +227,7 @@ def test_modernbert_with_its_other_options(tmp_path):
     ],
 )
 def test_deberta_with_its_other_options(tmp_path, options):
-    source = save_text_model(tmp_path / "source", "deberta-v2", **options)
-    import_model(source, tmp_path / "model")
-    assert_agrees(source, tmp_path / "model", ODD_TEXTS)
+    assert_agrees(save_text_model(tmp_path / "source", "deberta-v2", **options), ODD_TEXTS)
 
 
 def test_deberta_reads_a_sentencepiece_model(tmp_path):
@@ -246,7 +240,9 @@ def test_deberta_reads_a_sentencepiece_model(tmp_path):
                 bytes([10, len(text) + 7, 10, len(text), *text, 21]) + struct.pack("<f", score)
             )
     (source / "tokenizer.json").unlink()
-    tokenizer = read_pretrained(open_checkpoint(str(source)))[1].tokenizer
+    bundle = import_model(source, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(bundle.folder / "tokenizer.json"))
+    tokenizer.no_truncation()
     assert [each.ids for each in tokenizer.encode_batch(CORPUS)] == expected
 
 
@@ -279,26 +275,22 @@ def test_a_multi_label_checkpoint_gives_sigmoids(bert, tmp_path):
 )
 def test_a_sentence_model_keeps_its_own_pooling(tmp_path, family, pooling, after):
     source = save_sentence_model(tmp_path / "source", family, pooling=pooling, after=after)
-    network, task = read_pretrained(open_checkpoint(str(source)))
+    model = seqserve.load(import_model(source, tmp_path / "model").folder, precision="fp32")
     dense = load_file(source / "2_Dense/model.safetensors")
     states = outputs(source, CORPUS, transformers.AutoModel, limit=24)
-    for rows, x in zip(task.first_rows(CORPUS), states, strict=True):
+    for answer, x in zip(model.embed(CORPUS)["embeddings"], states, strict=True):
         x = {"mean_tokens": x.mean(0), "cls_token": x[0], "max_tokens": x.amax(0)}[pooling]
         x = (dense["linear.weight"] @ x + dense["linear.bias"]).tanh() if "Dense" in after else x
         x = x / x.norm() if "Normalize" in after else x
-        assert run_torch(network, rows.inputs)["embedding"][0] == pytest.approx(x, abs=1e-4)
-
-
-def test_the_vector_of_several_windows_is_still_a_unit_vector(tmp_path):
-    source = save_sentence_model(tmp_path / "source", "bert", after=["Normalize"])
-    model = seqserve.load(import_model(source, tmp_path / "model").folder)
-    (answer,) = model.embed([" ".join(CORPUS)], window=True)["embeddings"]
-    assert sum(each**2 for each in answer["vector"]) == pytest.approx(1, abs=1e-4)
-    assert "warnings" not in answer
+        assert answer["vector"] == pytest.approx(x.tolist(), abs=1e-4)
+    if "Normalize" in after:  # the vector of several windows is still a unit vector
+        (answer,) = model.embed([" ".join(CORPUS)], window=True)["embeddings"]
+        assert sum(each**2 for each in answer["vector"]) == pytest.approx(1, abs=1e-4)
+        assert "warnings" not in answer
 
 
 def test_a_sentence_model_with_other_steps_is_refused_by_name(tmp_path):
-    source = save_sentence_model(tmp_path / "source")
+    source = save_sentence_model(tmp_path / "source", after=["Dense"])
     prompted = {"default_prompt_name": "query", "prompts": {"query": "query: "}}
     cases = {
         "mean and lasttoken": {"1_Pooling/config.json": {"pooling_mode_lasttoken": True}},
@@ -307,6 +299,10 @@ def test_a_sentence_model_with_other_steps_is_refused_by_name(tmp_path):
             "1_Pooling/config.json": {"include_prompt": False},
         },
         "my.Router": {"modules.json": [{"path": "", "type": "my.Router"}]},
+        "use_residual=True": {"2_Dense/config.json": {"use_residual": True}},
+        "activation_function='Mish'": {"2_Dense/config.json": {"activation_function": "nn.Mish"}},
+        "truncate_dim=8": {"config_sentence_transformers.json": {"truncate_dim": 8}},
+        "no such prompt": {"config_sentence_transformers.json": {"default_prompt_name": "query"}},
     }
     for number, (named, files) in enumerate(cases.items()):
         with pytest.raises(InputError, match=named):
@@ -338,21 +334,62 @@ def test_an_embedder_keeps_its_prompts(tmp_path):
         model.embed(texts, prompt="question")
 
 
+class Hub(BaseHTTPRequestHandler):
+    """Its repository `owner/NAME` is the server's `folder / NAME`. One with no folder is gated."""
+
+    def do_GET(self):
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        _, owner, name, action, _, file = [*path.split("/", 5), ""][:6]
+        folder, commit = self.server.folder / name, "a" * 40
+        if not folder.is_dir():
+            self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif action == "revision":
+            self.reply(200, json.dumps({"id": f"{owner}/{name}", "sha": commit}).encode())
+        elif action == "tree":
+            files = [
+                {"type": "file", "path": x.name, "size": x.stat().st_size, "oid": digest(x)}
+                for x in folder.iterdir()
+            ]
+            self.reply(200, json.dumps(files).encode())
+        else:
+            self.server.fetched.append(file)
+            headers = {"X-Repo-Commit": commit, "ETag": digest(folder / file)}
+            self.reply(200, (folder / file).read_bytes(), headers)
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def reply(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+
+def digest(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
+
+
 @pytest.fixture
 def fetched(tmp_path, monkeypatch):
-    """The files that were downloaded. The hub's repository `owner/NAME` is `tmp_path / NAME`."""
-    names = []
-
-    def download(repository, revision, allow_patterns):
-        source, cached = tmp_path / repository.split("/")[1], tmp_path / "cache" / repository
-        cached.mkdir(parents=True, exist_ok=True)
-        for file in source.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                names.append(shutil.copy(file, cached / file.name).name)
-        return cached
-
-    monkeypatch.setattr(checkpoint, "snapshot_download", download)
-    return names
+    """The files that were asked of a local `Hub`, which serves the folders in `tmp_path`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder, hub.fetched = tmp_path, []
+        url = f"http://127.0.0.1:{hub.server_port}"
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": tmp_path / "cache",
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub.fetched
+        hub.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -374,34 +411,19 @@ def test_a_refusal_comes_before_the_weights(bert, tmp_path, fetched, files):
     assert "config.json" in fetched and "model.safetensors" not in fetched
 
 
-def test_a_pickle_is_downloaded_only_where_there_are_no_safetensors(bert, tmp_path, fetched):
+def test_a_pickle_is_downloaded_and_read_only_where_there_are_no_safetensors(
+    bert, tmp_path, fetched
+):
     source = shutil.copytree(bert, tmp_path / "both")
     torch.save(load_file(source / "model.safetensors"), source / "pytorch_model.bin")
-    read_pretrained(open_checkpoint("owner/both"))
+    import_model("owner/both", tmp_path / "model")
     assert "pytorch_model.bin" not in fetched
     (shutil.copytree(source, tmp_path / "old") / "model.safetensors").unlink()
-    read_pretrained(open_checkpoint("owner/old"))
+    assert_agrees(bert, CORPUS[:3], "owner/old")
     assert "pytorch_model.bin" in fetched
 
 
-class GatedHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo")
-        self.end_headers()
-
-
-def test_a_gated_repository_names_the_token(tmp_path, monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
-        Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        local = {
-            "endpoint": f"http://127.0.0.1:{hub.server_port}",
-            "cache_dir": tmp_path,
-            "token": False,
-        }
-        monkeypatch.setattr(checkpoint, "snapshot_download", partial(snapshot_download, **local))
-        with pytest.raises(InputError, match=r"is gated.*HF_TOKEN"):
-            import_model("owner/model", tmp_path / "model")
-        hub.shutdown()
+@pytest.mark.usefixtures("fetched")
+def test_a_gated_repository_names_the_token(tmp_path):
+    with pytest.raises(InputError, match=r"is gated.*HF_TOKEN"):
+        import_model("owner/gated", tmp_path / "model")

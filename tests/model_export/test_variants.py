@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from pydantic import ValidationError
 
+from seqserve import InputError
+from seqserve.model_export import train_classifier
 from seqserve.model_export.blocks import Attention, EncoderConfig, Layout, pool
 from seqserve.model_export.export.verify import Reference
 from seqserve.model_export.graph.cpu import CpuGraph
@@ -187,6 +188,15 @@ def test_a_spectrogram_token_is_one_patch():
     assert set(frames.tolist()) == {2, 3} and set(columns.tolist()) == {3, 4, 5, 10, 11, 12}
 
 
+SERIES = np.random.default_rng(0).normal(size=(8, 23)), ["a", "b"] * 4
+
+
+def test_the_last_patch_of_a_series_may_be_short(tmp_path):
+    config = {"encoder": SIZES, "model": {"stem": "patch", "patch": 4, "filters": 0}}
+    bundle = train_classifier(SERIES, tmp_path / "model", config=config, epochs=1)
+    assert bundle.manifest.graphs[0].error < 1e-4
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -196,8 +206,12 @@ def test_a_spectrogram_token_is_one_patch():
         ({"attention": {"kind": "graph", "neighbours": [[1], [2]]}}, "node 1 lists 2"),
         ({"merges": [1, 1, 2]}, "3 merges were given for 2 layers"),
         ({"conformer_taps": 4}, "odd"),
+        ({"attention": {"kind": "graph", "neighbours": [[0] * 257]}}, "more than 256 neighbours"),
+        ({"width": 30, "heads": 4}, "width 30 must be a multiple of heads 4"),
+        ({"head_width": 7, "positions": "rotary"}, "even head width"),
     ],
 )
-def test_a_wrong_setting_is_named(settings, message):
-    with pytest.raises(ValidationError, match=message):
-        EncoderConfig(**settings)
+def test_a_wrong_setting_is_named(settings, message, tmp_path):
+    config = {"encoder": {"layers": 2} | settings}
+    with pytest.raises(InputError, match=message):
+        train_classifier(SERIES, tmp_path / "model", config=config)
