@@ -50,7 +50,7 @@ struct Norm {
   bool bare;  // every gain is 1, and every shift 0
 };
 
-// A linear layer, packed by model_export/graph/fused.py:
+// A linear layer, packed by model_export/graph/weights.py:
 //   fp32 [panels][inputs][16]    INT8 [panels][quads][16][4]
 // Without VNNI, bytes are multiplied in pairs into 16-bit lanes. The weights are scaled so that
 // `burst` quads in a row can be added there without overflow, whatever the activations.

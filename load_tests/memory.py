@@ -11,11 +11,12 @@ from seqserve.core.arrays import Tensors
 from seqserve.runtime.session import Session
 
 
-def memory_above_idle(graph: Path, inputs: Tensors) -> float:
+def memory_above_idle(graph: Path, inputs: Tensors, *, kernels: bool = True) -> float:
     """The MB that loading the graph and running it once add to a process at its peak."""
     saved = graph.with_name("inputs.npz")
     np.savez(saved, allow_pickle=False, **inputs)
-    return float(subprocess.check_output([sys.executable, "-P", __file__, graph, saved]))
+    mode = "kernels" if kernels else "bodies"
+    return float(subprocess.check_output([sys.executable, "-P", __file__, graph, saved, mode]))
 
 
 def status_mb(field: str) -> float:
@@ -24,5 +25,6 @@ def status_mb(field: str) -> float:
 
 if __name__ == "__main__":
     idle = status_mb("VmRSS")
-    Session(Path(sys.argv[1]), "int8", threads=1).run(dict(np.load(sys.argv[2])))
+    session = Session(Path(sys.argv[1]), "int8", threads=1, use_kernels=sys.argv[3] == "kernels")
+    session.run(dict(np.load(sys.argv[2])))
     print(status_mb("VmHWM") - idle)

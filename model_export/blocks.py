@@ -242,9 +242,8 @@ def pool_segments(x: Tensor, lengths: Tensor, size: int) -> tuple[Tensor, Tensor
     peaks = from_image(functional.max_pool2d(image, (1, size), ceil_mode=True))
     counts = (lengths[:, None] - size * torch.arange(sums.shape[1], device=x.device)).clamp(0, size)
     peaks = fill_padding(peaks, None if padding is None else counts == 0)
-    return torch.cat([sums / counts.clamp(min=1)[..., None], peaks], -1), shorten_lengths(
-        lengths, size
-    )
+    means = sums / counts.clamp(min=1)[..., None]
+    return torch.cat([means, peaks], -1), shorten_lengths(lengths, size)
 
 
 def convolve(layer: nn.Conv1d, x: Tensor) -> Tensor:

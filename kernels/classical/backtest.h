@@ -1,4 +1,4 @@
-// The methods' errors over rolling origins. The twin of `Methods.errors` in graph/classical.py.
+// The methods' errors over rolling origins. The twin of `measure_errors` in graph/classical.py.
 #pragma once
 
 #include "classical/methods.h"

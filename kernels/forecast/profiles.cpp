@@ -1,5 +1,5 @@
 // Median profiles, which a trained forecaster of long series reads after its other guides. The
-// body is in model_export/graph/profiles.py.
+// body is in model_export/graph/guides.py.
 #include "forecast/window.h"
 #include "ort/operators.h"
 

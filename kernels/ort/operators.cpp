@@ -1,6 +1,6 @@
 // The operators of a Transformer. Each checks its weights once, when the session loads, and its
-// other inputs on each run. model_export/graph/cpu.py writes the nodes, and fused.py says what
-// they compute.
+// other inputs on each run. model_export/graph/cpu.py writes the nodes, and graph.py beside it says
+// what they compute.
 #include "ort/layers.h"
 
 #include "blocks/attention.h"

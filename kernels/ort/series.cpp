@@ -1,5 +1,5 @@
 // The small steps of a series classifier, which would each be many standard nodes.
-// model_export/graph/framing.py has their bodies.
+// model_export/models/series.py has their bodies.
 #include <cmath>
 
 #include "ort/layers.h"

@@ -31,8 +31,7 @@ from seqserve.task import Task
 from ..graph.builder import as_array
 from ..graph.cpu import CpuGraph
 from ..graph.cuda import CudaGraph
-from ..graph.fused import LinearPlan, pack_matrix
-from ..graph.graph import CACHE_LINE, StoredOffsets, digest_array
+from ..graph.weights import CACHE_LINE, LinearPlan, StoredOffsets, digest_array, pack_matrix
 from ..models.chronos import Chronos2, ZeroShot
 from ..models.network import Network
 from ..models.text import TextConfig

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks import FeedForward
-from ..graph.fused import BURST, QUAD, LinearPlan, pad_to, quantize
+from ..graph.weights import BURST, QUAD, LinearPlan, pad_to, quantize
 from ..models.chronos import ResidualMlp
 from ..models.network import Network
 

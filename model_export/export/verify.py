@@ -27,7 +27,8 @@ from seqserve.task import Scores, Task
 
 from ..graph.cpu import CpuGraph
 from ..graph.framing import Framing
-from ..graph.graph import Graph, StoredOffsets
+from ..graph.graph import Graph
+from ..graph.weights import StoredOffsets
 from ..models.network import Network
 from .kinds import BLUEPRINTS, Blueprint, Head, make_framing
 

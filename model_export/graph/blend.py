@@ -126,7 +126,7 @@ def blend_forecasts(
     lower, median, upper = (network[:, :, [place]] for place in (low, middle, high))
     steps = network.count(3).cast() + 1
     methods = Methods(history, seasons.cast()[:, :, None])
-    seasonal, misses = methods.season[:, :, None] > 1, methods.errors(steps, backtest)
+    seasonal, misses = methods.season[:, :, None] > 1, methods.measure_errors(steps, backtest)
     wanted, scores, masses = (levels[row, :, None] for row in range(3))
     recent = Recent(history, wanted, middle)
 

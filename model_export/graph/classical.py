@@ -276,7 +276,7 @@ class Methods:
         naive = window.at(self.filled, (sources >= 0).where(sources, origins))
         return stack((theta, damped, naive), 2)
 
-    def errors(self, steps: Value, count: int) -> Value:
+    def measure_errors(self, steps: Value, count: int) -> Value:
         """Measures mean absolute errors over rolling origins: [batch, channels, methods, horizon].
 
         `steps` is 1, 2, ... horizon, and each is tried on `count` recent targets.
@@ -317,7 +317,7 @@ def forecast_classically(
     methods = Methods(recent, seasons.cast()[:, :, None])
     steps = recent.x.like(np.arange(1, horizon + 1))
     forecasts = methods.forecast(recent.size - 1, steps)
-    results = forecasts, methods.errors(steps, backtest) if backtest else 0 * forecasts
+    results = forecasts, methods.measure_errors(steps, backtest) if backtest else 0 * forecasts
     return [(each * recent.unit[:, :, None]).transpose(0, 2, 3, 1) for each in results]
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks import Activation, Attention, Block, FeedForward, Heads, Layout, Norm, Pooling
-from .builder import Operand, Operator, Value, Values, as_array
-from .fused import COLUMNS, Body, LinearPlan, Matrix, pack_matrix, quantize_table
+from .builder import Builder, Function, Operand, Operator, Value, Values, as_array, concat
 from .graph import Bias, Graph, Linear, flatten_taps, zero_padding
+from .weights import COLUMNS, LinearPlan, Matrix, pack_matrix, quantize_table
 
 NARROWEST_INT8 = 16  # a layer with fewer inputs is no faster in INT8
 # Wider models grow outlier channels, which need the norm's gain and attention in fp32.
@@ -23,6 +23,7 @@ LOST_WITH_RANK = 0.02  # of a layer's strength; rounding two layers to INT8 lose
 
 
 def describe_layer(layer: Linear) -> dict[str, int]:
+    """Gives the attributes of a layer's node."""
     taps = dilation = 1
     if isinstance(layer, nn.Conv1d):
         (taps,), (dilation,) = layer.kernel_size, layer.dilation
@@ -33,6 +34,7 @@ def describe_layer(layer: Linear) -> dict[str, int]:
 
 
 def describe_heads(heads: Heads) -> dict[str, Any]:
+    """Gives the attributes of an attention block's node."""
     return {"heads": heads.number, "head_width": heads.width, "scale": heads.scale}
 
 
@@ -58,6 +60,75 @@ def factor_low_rank(weight: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
     noise = torch.randn(2 * basis.shape[1:], generator=torch.Generator().manual_seed(0))
     down = basis @ torch.linalg.qr(noise).Q
     return down.T @ weight, down
+
+
+def quantize_tokens(x: Value) -> tuple[Value, Value, Value]:
+    """Rounds each token to uint8 levels. Gives them, its step, and its level for zero."""
+    low, high = x.min().at_most(0), x.max().at_least(0)
+    step = ((high - low) / 255).at_least(1e-30)
+    zero = (-low / step).op("Round")
+    return (x / step + zero).op("Round").clip(0, 255).cast(np.uint8), step, zero
+
+
+def join_taps(layer: nn.Conv1d, x: Value) -> Value:
+    """Does what `gather_taps` does from slices, which a CPU copies faster."""
+    (taps,), (dilation,) = layer.kernel_size, layer.dilation
+    span = (taps - 1) * dilation
+    padded, starts = x.pad(0, (span // 2, span // 2), 0), range(0, span + 1, dilation)
+    return concat([padded[:, start : start - span or None] for start in starts])
+
+
+class Body(Function, Graph):
+    """The body of a fused operator: what `Graph` writes, on the packed weights that it has read."""
+
+    def __init__(self, outer: Builder, name: str) -> None:
+        super().__init__(outer, name)
+        self.layers: dict[nn.Module, Callable[[Value], Value]] = {}
+
+    def read_rows(self, x: Value, lengths: Value | None) -> tuple[Value, Value | None]:
+        """Reads x and `lengths`. The kernels never read padding, so here it becomes zeros."""
+        x, lengths = self.read(x, lengths)
+        return zero_padding(x, lengths), lengths
+
+    def read_norm(self, layer: Norm, terms: Tensor) -> None:
+        """Reads the gain and the shift [2, width] that `layer` has in this body."""
+        given: Value = self.read(terms)[0]
+        rms = isinstance(layer, nn.RMSNorm)
+        epsilon = float(torch.finfo(torch.float32).eps if layer.eps is None else layer.eps)
+
+        def normalize(x: Value) -> Value:
+            if rms:
+                return x / ((x * x).mean() + epsilon).sqrt() * given[0]
+            return x.op("LayerNormalization", given[0], given[1], epsilon=epsilon)
+
+        self.layers[layer] = normalize
+        self.attributes |= {"rms": int(rms), "epsilon": epsilon}
+
+    def read_matrix(self, layer: nn.Module, matrix: Matrix) -> None:
+        """Reads the three inputs that hold the weights which `layer` has in this body."""
+        panels, terms, smoothing = self.read(matrix.weights, matrix.terms, matrix.smoothing)
+        exact = panels.dtype == np.float32
+        weights = panels.transpose(1, 0, 2) if exact else panels.transpose(1, 2, 4, 0, 3)
+        weights = weights.reshape(-1, matrix.terms.shape[1])
+        # ONNX Runtime holds a copy of the weights for each of these nodes while it loads.
+        if matrix.weights.size > matrix.inputs * matrix.outputs:
+            weights = weights.op("Slice", [0, 0], [matrix.inputs, matrix.outputs])
+        scale, total, bias = (terms[row, : matrix.outputs] for row in range(3))
+
+        def multiply(x: Value) -> Any:
+            if exact:
+                return x @ weights + bias
+            levels, step, zero = quantize_tokens(x * smoothing if smoothing else x)
+            sums = levels.op("MatMulInteger", weights, dtype=np.int32).cast(np.float32)
+            return (sums - zero * total) * step * scale + bias
+
+        self.layers[layer] = multiply
+
+    def multiply(self, layer: Linear, x: Value) -> Value:
+        return self.layers[layer](join_taps(layer, x) if isinstance(layer, nn.Conv1d) else x)
+
+    def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
+        return self.layers[layer](x)
 
 
 class CpuGraph(Graph):
@@ -306,7 +377,7 @@ class CpuGraph(Graph):
         return body.finish(y, heads=heads.number, scale=heads.scale)[0]
 
     def _takes_shortcuts(self, block: Block) -> bool:
-        """Whether a block takes INT8's shortcuts: a bare norm, and attention in bytes."""
+        """Says whether a block takes INT8's shortcuts: a bare norm, and attention in bytes."""
         narrow = NARROWEST_INT8 <= block.config.width <= WIDEST_SIMPLIFIED
         planned = any(self.plan.get(layer) for layer in list_entry_layers(block))
         return self.precision == "int8" and narrow and not planned

@@ -16,15 +16,14 @@ from torch import Tensor, nn
 
 from ..blocks import Activation, Attention, Block, Heads, Layout
 from .builder import Value, Values, arange, concat
-from .fused import LinearPlan, pack_matrix
 from .graph import Bias, Graph, Linear, list_rotary_rates, mark_real, zero_padding
+from .weights import INT8_BLOCK, LinearPlan, pack_blocks, pack_matrix
 
 CONTRIB = "com.microsoft"
 ALIGNMENT = 8
 HIDDEN_SCORE = np.float16(-30_000)  # two of these added together still fit fp16
 GROUP_BITS = 16  # a run has fewer than 65,536 rows
 SMALLEST_GROUP = 32  # queries that share a window's keys; the kernel's tiles are no smaller
-INT8_BLOCK = 64  # input channels that share a weight scale
 
 
 def attend(parts: list[Value], heads: Heads, lengths: Value | None, bias: Value | None) -> Value:
@@ -40,6 +39,7 @@ def attend(parts: list[Value], heads: Heads, lengths: Value | None, bias: Value 
 
 
 def round_up(count: Value) -> Value:
+    """Rounds up to a multiple of `ALIGNMENT`."""
     return (count + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
 
 
@@ -99,14 +99,6 @@ def list_window_keys(block: Attention, tokens: Value) -> tuple[Value, Value, Val
     return starts + arange(size), keys, (is_global | (keys > first - 1)) & (keys < tokens)
 
 
-def pack_blocks(weight: Tensor) -> list[Tensor]:
-    """Packs [out, in] as uint8 [out, blocks, block] around MatMulNBits' 128, with fp16 scales."""
-    blocks = weight.detach().unflatten(1, (-1, INT8_BLOCK))
-    scales = (blocks.abs().amax(2) / 127).clamp(min=torch.finfo(torch.float16).tiny).half()
-    levels = (blocks / scales[..., None]).round().clamp(-127, 127) + 128
-    return [levels.to(torch.uint8), scales]
-
-
 class CudaGraph(Graph):
     """Writes fp16 products. With "int8" only the stored weights are INT8.
 
@@ -126,13 +118,14 @@ class CudaGraph(Graph):
         self._halves: Values = {}
         self._weights: dict[tuple[object, ...], list[Value]] = {}
 
-    def half(self, x: Value) -> Value:
-        """Casts x to fp16. A value that came from `full` is not cast there and back."""
+    def to_half(self, x: Value) -> Value:
+        """Casts x to fp16. A value that came from `to_full` is not cast there and back."""
         if x.name not in self._halves:
             self._halves[x.name] = x if x.dtype == np.float16 else x.cast(np.float16)
         return self._halves[x.name]
 
-    def full(self, half: Value) -> Value:
+    def to_full(self, half: Value) -> Value:
+        """Casts an fp16 value to fp32, and remembers where it came from."""
         x = half.cast(np.float32)
         self._halves[x.name] = half
         return x
@@ -140,7 +133,7 @@ class CudaGraph(Graph):
     def embedding(self, table: Tensor, ids: Value) -> Value:
         with self.write_to(self.at_load):
             halved = self.value(table).cast(np.float16)
-        return self.full(halved[ids])
+        return self.to_full(halved[ids])
 
     def linear(
         self,
@@ -154,7 +147,7 @@ class CudaGraph(Graph):
         x = zero_padding(x, lengths) if isinstance(layer, nn.Conv1d) else x
         if exact or layer in self.wide:
             return self.activate(self.multiply(layer, x), activation)
-        return self.full(self.activate(self.multiply(layer, self.half(x)), activation))
+        return self.to_full(self.activate(self.multiply(layer, self.to_half(x)), activation))
 
     def multiply(self, layer: Linear, x: Value) -> Value:
         if isinstance(layer, nn.Conv1d):
@@ -162,7 +155,7 @@ class CudaGraph(Graph):
         return self._multiply_together([layer], x)
 
     def project(self, x: Value, *layers: nn.Linear) -> list[Value]:
-        y = self._multiply_together(layers, self.half(x))
+        y = self._multiply_together(layers, self.to_half(x))
         return y.split(len(layers), 2) if layers[1:] else [y]
 
     def _multiply_together(self, layers: Sequence[nn.Linear], x: Value) -> Value:
@@ -201,23 +194,23 @@ class CudaGraph(Graph):
         if block.config.norm_position == "pre" or last in self.wide:
             return super().leave(block, x, hidden, last)
         kind = "SkipSimplified" if block.config.norm == "rms" else "Skip"
-        update = self.half(self.linear(last, hidden))
-        operands = self.half(x), *map(update.like, block.norm.parameters())
+        update = self.to_half(self.linear(last, hidden))
+        operands = self.to_half(x), *map(update.like, block.norm.parameters())
         fused = update.op(
             f"{kind}LayerNormalization", *operands, epsilon=block.norm.eps, domain=CONTRIB
         )
-        return self.full(fused)
+        return self.to_full(fused)
 
     def swap(self, x: Value) -> Value:
         # The Reshape moves no data. It keeps ONNX Runtime 1.32 from fusing the Transpose into the
         # next product, after which opening the graph on a CPU crashes.
-        return self.full(super().swap(self.half(x)).reshape(0, 0, -1))
+        return self.to_full(super().swap(self.to_half(x)).reshape(0, 0, -1))
 
     def rotate(self, block: Attention, source: Value, *parts: tuple[Value, Value]) -> list[Value]:
         heads, rows = block.heads, self.join_sizes(source.size(0), 1)
         rates = list_rotary_rates(block.config.rotary_base, heads.width)
         angles = source.count(1).cast(np.float32)[:, None] * rates
-        tables = [self.half(angles.op(kind)) for kind in ("Cos", "Sin")]
+        tables = [self.to_half(angles.op(kind)) for kind in ("Cos", "Sin")]
         settings = {"num_heads": heads.number, "rotary_embedding_dim": heads.width}
         return [
             x.op("RotaryEmbedding", positions.expand(rows), *tables, domain=CONTRIB, **settings)
@@ -233,16 +226,15 @@ class CudaGraph(Graph):
         heads: Heads,
         offsets: Value | None = None,
     ) -> Value:
-        parts = widen_heads([self.half(each) for each in (q, k, v)], heads, layout)
+        parts = widen_heads([self.to_half(each) for each in (q, k, v)], heads, layout)
         if not offsets:
-            return self.full(
-                narrow_heads(attend(parts, heads, layout.lengths, None), heads, layout)
-            )
+            mixed = attend(parts, heads, layout.lengths, None)
+            return self.to_full(narrow_heads(mixed, heads, layout))
         rows, columns = (round_up(size) - size for size in (parts[0].size(1), parts[1].size(1)))
         parts = [x.pad(0, more, 0) for x, more in zip(parts, (rows, columns, columns), strict=True)]
         offsets = offsets.pad(0, 0, rows, columns, value=HIDDEN_SCORE)
         mixed = attend(parts, heads, layout.lengths, offsets)[:, : q.size(1)]
-        return self.full(narrow_heads(mixed, heads, layout))
+        return self.to_full(narrow_heads(mixed, heads, layout))
 
     def attend_by_position(
         self,
@@ -253,9 +245,9 @@ class CudaGraph(Graph):
         positions: tuple[Value, Value],
         whole: bool,
     ) -> Value:
-        """With a window, each group of queries reads only the keys that it can reach.
+        """Mixes q, k and v, in memory that grows with the length alone if there is a window.
 
-        So memory grows with the length alone.
+        Each group of queries then reads only the keys that it can reach.
         """
         if not (block.window and whole) or isinstance(bias, tuple):
             return super().attend_by_position(block, parts, layout, bias, positions, whole)
@@ -280,5 +272,6 @@ class CudaGraph(Graph):
             q, k, v = parts[0][:, :first], *parts[1:]
             by_place = self.score_offsets(block, q.count(1)[None], k.count(1)[None], bias)
             offsets = self.hide_keys(visible[:, None, None], by_place)
-            mixed = concat([self.half(self.attention(q, k, v, Layout(), heads, offsets)), mixed], 1)
-        return self.full(mixed)
+            leading = self.attention(q, k, v, Layout(), heads, offsets)
+            mixed = concat([self.to_half(leading), mixed], 1)
+        return self.to_full(mixed)

@@ -26,10 +26,12 @@ from .guides import (
     LIMIT,
     LOG_NUMBER,
     NUMBER,
+    PROFILE_FEATURES,
     REGRESSIONS,
     SEASONAL_REGRESSIONS,
     TRACK_FEATURES,
     SeasonalWindow,
+    append_profiles,
     encode_calendar,
     encode_tracks,
     inverse_sinh,
@@ -37,7 +39,6 @@ from .guides import (
     regress_on_covariates,
     take_newest_steps,
 )
-from .profiles import PROFILE_FEATURES, append_profiles
 
 T = TypeVar("T")
 
@@ -121,12 +122,12 @@ def frame_windows(
     raw = take_newest_steps(values, lengths, context)
     period = spread_per_item(seasons) if seasons else raw.like(np.full((1, 1, 1), season))
     window = SeasonalWindow(raw, period, context, horizon)
-    history = window.history()
+    history, unit = window.encode_history(), window.measure_unit()
 
     def for_targets(shared: Value) -> Value:
         return shared[:, None].broadcast(history, 2)
 
-    side, ahead = [], [window.guides(Window(values, lengths, context) if classical else None)]
+    side, ahead = [], [window.make_guides(Window(values, lengths, context) if classical else None)]
     if days and cycle_days:
         ahead.append(for_targets(encode_calendar(days, cycle_days)))
     if covariates and tracks:
@@ -144,8 +145,8 @@ def frame_windows(
             ahead += [found[:, :, context:], fits]
 
     framed = map(flatten_rows, (history, concat(side or [history[..., :0]]), concat(ahead)))
-    widening = window.recent_error().sqrt() if classical else 0 * window.error + 1
-    return [*framed, window.base(), window.unit().squeeze(2), widening.squeeze(2)]
+    widening = window.measure_recent_error().sqrt() if classical else 0 * window.error + 1
+    return [*framed, window.forecast_naively(), unit.squeeze(2), widening.squeeze(2)]
 
 
 def flatten_rows(x: Value) -> Value:

@@ -20,7 +20,7 @@ from seqserve.encoder.series import SeriesContract, Statistics
 from seqserve.encoder.tokens import TextContract
 from seqserve.runtime.plan import Rows
 
-from .builder import Port, Shape, Value, concat, operator
+from .builder import Port, Shape, Value, operator
 from .graph import Emit, Graph, mark_real
 
 Named = dict[str, Any]  # values in a graph, or arrays: an `Operator` takes either
@@ -274,20 +274,3 @@ class SeriesFraming(ClassifierFraming):
         scaled, levels = scale_series(values, lengths, reference, self.statistics)
         outputs = super().wrap_network(network, {"values": scaled, "lengths": lengths})
         return outputs | {"levels": levels}
-
-
-@operator("DifferencesV1")
-def append_differences(x: Value, gain: Value) -> list[Value]:
-    """Appends each channel's change, times its `gain`, to x [batch, steps, channels]."""
-    return [concat([x, (x - concat([x[:, :1], x[:, :-1]], 1)) * gain])]
-
-
-@operator("StretchedPositionsV1")
-def add_stretched_positions(x: Value, lengths: Value, table: Value) -> list[Value]:
-    """Adds `table` [rows, width] to x, interpolated so that its ends meet each item's ends."""
-    last, ends = table.size(0).cast(np.float32) - 1, (lengths.cast(np.float32) - 1).at_least(1)
-    place = (x.count(1).cast(np.float32) * last / ends[:, None]).at_most(last)
-    below = place.op("Floor").at_most(last - 1)
-    rows = below.cast(np.int64)
-    low, high = table[rows], table[rows + 1]
-    return [x + (low + (high - low) * (place - below)[:, :, None])]

@@ -1,16 +1,13 @@
-"""What a model's `emit` writes to: each layer of a network in standard nodes, and the files."""
+"""What a model's `emit` writes to: each layer of a network in standard nodes."""
 
-import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Array, Tensors
-from seqserve.runtime.bundle import WEIGHTS
 
 from ..blocks import (
     HIDDEN_SCORE,
@@ -23,7 +20,8 @@ from ..blocks import (
     Norm,
     Pooling,
 )
-from .builder import Builder, Operand, Operator, Value, Values, concat, element_type
+from .builder import Builder, Operand, Operator, Value, Values, concat
+from .weights import StoredOffsets, write_weights
 
 Linear = nn.Linear | nn.Conv1d
 Emit = Callable[["Graph", Values], Values]  # a network's: from named inputs to named outputs
@@ -32,10 +30,6 @@ Emit = Callable[["Graph", Values], Values]  # a network's: from named inputs to 
 Bias = Tensor | Value | tuple[Tensor | Value, Tensor | Value] | None
 
 DISTANCE_MARGIN = 16  # distances past the farthest, which the kernel's spare lanes read
-INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inference can read them
-CACHE_LINE = 64  # a cache line, so that no vector load of mapped weights straddles two
-
-StoredOffsets = Mapping[bytes, int]  # of the arrays in a bundle's `WEIGHTS`, by `digest_array`
 
 
 def mark_real(x: Value, lengths: Value) -> Value:
@@ -237,9 +231,11 @@ class Graph(Builder):
     # The twins of the torch blocks.
 
     def enter(self, block: Block, x: Value, lengths: Value | None = None) -> Value:
+        """Gives what a residual block's first layers read."""
         return self.norm(block.norm, x, lengths) if block.config.norm_position == "pre" else x
 
     def leave(self, block: Block, x: Value, hidden: Value, last: nn.Linear) -> Value:
+        """Ends a residual block: adds its `last` layer's output for `hidden` to x."""
         x = x + self.linear(last, hidden)
         return x if block.config.norm_position == "pre" else self.norm(block.norm, x)
 
@@ -256,7 +252,7 @@ class Graph(Builder):
         memory: Value | None = None,
         queries: Value | None = None,
     ) -> Value:
-        """With `queries` (int32 [batch, n]), it computes only those positions."""
+        """Adds the twin of `Attention`, or just its tokens at `queries` (int32 [batch, n])."""
         source = memory or self.enter(block, x)
         asking = queries.cast(np.int64) if queries else x.count(1)[None]
         keys = source.count(1)[None]
@@ -288,6 +284,7 @@ class Graph(Builder):
     # The parts of attention.
 
     def project(self, x: Value, *layers: nn.Linear) -> list[Value]:
+        """Applies each of the layers to x."""
         return [self.linear(layer, x) for layer in layers]
 
     def swap(self, x: Value) -> Value:
@@ -298,10 +295,11 @@ class Graph(Builder):
         """Turns each [batch, n, inner] by its positions [batch or 1, n] in `source`."""
         heads, base, turned = block.heads, float(np.float32(block.config.rotary_base)), []
         for x, positions in parts:
-            angles = positions.cast()[:, None, :, None] * list_rotary_rates(base, heads.width)
+            angles = positions.cast()[:, :, None, None] * list_rotary_rates(base, heads.width)
             sin, cos = (each.op("Sin").cast(np.float32) for each in (angles, angles + np.pi / 2))
-            low, high = split_heads(x, heads.number).split(2, 3)
-            turned.append(join_heads(concat([low * cos - high * sin, high * cos + low * sin])))
+            low, high = x.reshape(0, 0, heads.number, -1).split(2, 3)
+            halves = low * cos - high * sin, high * cos + low * sin
+            turned.append(concat(halves).reshape(0, 0, -1))
         return turned
 
     def attend_by_position(
@@ -323,9 +321,8 @@ class Graph(Builder):
             by_head = split_heads(q, heads.number), split_heads(k, heads.number)
             terms = score_distances(*by_head, queries[:, None, :, None] - keys, tables)
             return self.attention(q, k, v, layout, heads, terms)
-        return self.attention(
-            q, k, v, layout, heads, self.score_offsets(block, queries, keys, bias)
-        )
+        offsets = self.score_offsets(block, queries, keys, bias)
+        return self.attention(q, k, v, layout, heads, offsets)
 
     def score_offsets(
         self, block: Attention, queries: Value, keys: Value, table: Tensor | Value | None
@@ -377,36 +374,3 @@ def flatten_taps(layer: Linear) -> Tensor:
 
 def list_rotary_rates(base: float, width: int) -> Array:
     return base ** -(np.arange(0, width, 2) / width)
-
-
-def digest_array(array: Array) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
-
-
-def write_weights(
-    constants: Mapping[str, Array], path: Path, stored: StoredOffsets | None
-) -> list[onnx.TensorProto]:
-    """Makes the initializers. Large ones go into a new file at `path`, unless they are `stored`."""
-    tensors = []
-    with path.open("wb") as file:
-        for name, array in constants.items():
-            if array.nbytes < INLINE_BYTES:
-                tensors.append(numpy_helper.from_array(array, name))
-                continue
-            if stored and (digest := digest_array(array)) in stored:
-                location, offset = WEIGHTS, stored[digest]
-            else:
-                file.write(bytes(-file.tell() % CACHE_LINE))
-                location, offset = path.name, file.tell()
-                file.write(array.tobytes())
-            tensor = onnx.TensorProto(
-                name=name,
-                dims=array.shape,
-                data_type=element_type(array.dtype),
-                data_location=onnx.TensorProto.EXTERNAL,
-            )
-            place = {"location": location, "offset": offset, "length": array.nbytes}
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
-            tensors.append(tensor)
-    return tensors

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from .builder import Value, concat, scan, stack
+from .builder import Value, concat, operator, scan, stack
 from .classical import Methods, Window, spread_per_item
 
 LIMIT = 12.0  # of any scaled input
@@ -125,7 +125,7 @@ class SeasonalWindow:
         self.values, self.season, self.context, self.horizon = values, season, context, horizon
         self.x, self.centre, self.spread = standardize(values, context)
         self.phases = Phases(season, context, horizon)
-        self.change = self.changes(season)
+        self.change = self.measure_changes(season)
         # The spread counts as one more error, which keeps the unit of an exact cycle above 0.
         errors = abs(self.change).fill_missing().sum()
         self.error = (errors + 1) / (self.change.mark_seen().sum() + 1)
@@ -134,21 +134,21 @@ class SeasonalWindow:
         self.naive = cycle.at(self.phases.ahead)
         self.deviation = self.x - cycle.at(self.phases.past)
 
-    def changes(self, lag: Value | int) -> Value:
+    def measure_changes(self, lag: Value | int) -> Value:
         return self.x - self.x.at(np.arange(self.context) - lag)
 
-    def base(self) -> Value:
+    def forecast_naively(self) -> Value:
         """Gives the seasonal naive forecast in the user's units: [batch, targets, horizon]."""
         return self.centre + self.spread * self.naive
 
-    def unit(self) -> Value:
+    def measure_unit(self) -> Value:
         """Gives that forecast's mean error in the user's units, 0 for a constant.
 
         It is [batch, targets, 1].
         """
         return self.spread * self.error
 
-    def history(self) -> Value:
+    def encode_history(self) -> Value:
         """Gives each step's value, its change over a season, and 1 for a hole.
 
         It is [batch, targets, context, 3].
@@ -160,7 +160,7 @@ class SeasonalWindow:
         )
         return stack(features).clip_size(LIMIT)
 
-    def recent_error(self) -> Value:
+    def measure_recent_error(self) -> Value:
         """Measures the newest errors as a multiple of the unit: [batch, targets, 1]."""
         decay = 1 - 1 / self.season.at_least(LEAST_MEMORY)
         weights = decay ** np.arange(self.context)[::-1]
@@ -168,12 +168,11 @@ class SeasonalWindow:
         errors = (weights * abs(self.change).fill_missing()).sum() / self.error
         return (errors + USUAL_ERRORS) / (weights.sum() + USUAL_ERRORS)
 
-    def guides(self, classical: Window | None) -> Value:
+    def make_guides(self, classical: Window | None) -> Value:
         """Makes [batch, targets, horizon, guides]. `classical` holds the same values."""
-        bounded = self.profiles() | self.last_values() | self.make_weekly_guides()
-        guides = {name: self.in_units(each, GUIDE_SIZE) for name, each in bounded.items()}
-        guides |= {name: self.in_units(each, LIMIT) for name, each in self.trends().items()}
-        guides |= self.constants()
+        bounded = self.make_profile_guides() | self.make_last_guides() | self.make_weekly_guides()
+        guides = {name: self.scale_guide(each, GUIDE_SIZE) for name, each in bounded.items()}
+        guides |= self.make_trend_guides() | self.make_constant_guides()
         guides |= self.make_classical_guides(classical) if classical else {}
         names = GUIDES + CLASSICAL_GUIDES if classical else GUIDES
         return stack([guides[name] + np.zeros(self.horizon) for name in names])
@@ -182,56 +181,57 @@ class SeasonalWindow:
         methods = Methods(window, (self.season <= window.size).where(self.season, 1))
         made = methods.forecast(window.size - 1, window.x.like(np.arange(1, self.horizon + 1)))
 
-        def guide(method: int) -> Value:
+        def make_guide(method: int) -> Value:
             forecast = made[:, :, method] * window.unit
             distance = (forecast - self.centre) / self.spread - self.naive
-            return self.in_units((self.spread > 0).where(distance, 0), LIMIT)
+            return self.scale_guide((self.spread > 0).where(distance, 0), LIMIT)
 
         zeros = self.values.equals(0).cast().sum() / window.count.at_least(1)
         return {
-            "theta": guide(0),
-            "damped": guide(1),
-            "mean": self.in_units(0 - self.naive, GUIDE_SIZE),
-            "recent_error": self.recent_error().log(),
+            "theta": make_guide(0),
+            "damped": make_guide(1),
+            "mean": self.scale_guide(0 - self.naive, GUIDE_SIZE),
+            "recent_error": self.measure_recent_error().log(),
             "zero_share": (window.low < 0).where(0, zeros),
         }
 
-    def in_units(self, guide: Value, largest: float) -> Value:
+    def scale_guide(self, guide: Value, largest: float) -> Value:
+        """Divides a guide by the unit, or by more where its size would pass `largest`."""
         size = (guide * guide).mean_seen().sqrt()
         return guide / self.error.at_least(size / largest)
 
-    def profile(self, phases: Phases, decay: float) -> Value:
+    def average_cycles(self, phases: Phases, decay: float) -> Value:
         return phases.mean(self.deviation, (decay**phases.cycles_ago).at_least(LEAST_WEIGHT))
 
-    def profiles(self) -> dict[str, Value]:
+    def make_profile_guides(self) -> dict[str, Value]:
         guides = {}
         for name, decay in DECAYS.items():
-            profile = self.profile(self.phases, decay)
+            profile = self.average_cycles(self.phases, decay)
             guides[f"{name}_level"] = level = profile.sum() / self.season
             guides[f"{name}_shape"] = profile.at(self.phases.ahead) - level
         return guides
 
-    def last_values(self) -> dict[str, Value]:
+    def make_last_guides(self) -> dict[str, Value]:
         last_change = self.change[..., -1:].fill_missing()
         return {"last_value": self.last - self.naive, "last_change": last_change}
 
-    def trends(self) -> dict[str, Value]:
+    def make_trend_guides(self) -> dict[str, Value]:
         recent = self.season.at_least(4) > np.arange(self.context)[::-1]
         recent_change = recent.where(self.change, np.nan)
         return {
-            "trend": self.change.mean_seen() * self.phases.cycles_ahead,
-            "recent_trend": recent_change.mean_seen() * self.phases.cycles_ahead,
+            name: self.scale_guide(change.mean_seen() * self.phases.cycles_ahead, LIMIT)
+            for name, change in {"trend": self.change, "recent_trend": recent_change}.items()
         }
 
     def make_weekly_guides(self) -> dict[str, Value]:
         week = WEEK * self.season
         phases, fits = Phases(week, self.context, self.horizon), week + self.season <= self.context
-        profile = self.profile(phases, DECAYS["recent"]).at(phases.ahead)
-        change = self.changes(week).at(self.context - 1 - self.phases.ahead).fill_missing()
+        profile = self.average_cycles(phases, DECAYS["recent"]).at(phases.ahead)
+        change = self.measure_changes(week).at(self.context - 1 - self.phases.ahead).fill_missing()
         return {"weekly_profile": fits.where(profile, 0), "weekly_change": fits.where(change, 0)}
 
-    def constants(self) -> dict[str, Value]:
-        step_error = abs(self.changes(1)).mean_seen()
+    def make_constant_guides(self) -> dict[str, Value]:
+        step_error = abs(self.measure_changes(1)).mean_seen()
         return {
             "cycle_error": self.error.log() / 2,
             "step_error": ((step_error + 0.01) / (self.error + 0.01)).log() / 2,
@@ -340,3 +340,67 @@ def solve_ridge(gram: Value, right: Value) -> Value:
 
     ridged = gram + identity * (RIDGE * gram + LEAST_VARIANCE)
     return scan(eliminate, [ridged, right], [identity])[1]
+
+
+# Median profiles: the guides that a trained forecaster takes from a long history.
+#
+# The other guides are means over the network's window, which a holiday or a spike moves. A median
+# of many weeks ignores both, and the recent distances from it tell how unusual the present is.
+
+
+# Of each profile. A surprise is a step's distance from the median of the cycles before it.
+PROFILE_PARTS = ("median", "spread", "newest surprise", "recent surprise", "the season's surprise")
+PROFILE_FEATURES = 2 * len(PROFILE_PARTS)
+SHORT_CYCLES = 3
+LAST = 1e300  # sorts after any value
+
+
+@operator("ForecastProfilesV1")
+def append_profiles(
+    values: Value,
+    lengths: Value,
+    future: Value,
+    base: Value,
+    unit: Value,
+    log_unit: Value | None,
+    *,
+    context: int,
+    season: int,
+    period: int,
+    cycles: int,
+) -> list[Value]:
+    """Appends to `future` the profile of `cycles` periods, and then that of three seasons.
+
+    `future`, `base` and `unit` are outputs of `frame_windows`.
+    """
+    x = take_newest_steps(values, lengths, context)
+    if log_unit:
+        x = inverse_sinh(x / log_unit)
+    ahead, scale = base.count(2).cast(), unit[:, :, None]
+    memory = max(season, LEAST_MEMORY)
+    recent = np.arange(context - memory, context)
+    weights = (memory / (memory + LEAST_MEMORY)) ** np.arange(memory)[::-1]
+    features = []
+    for lag, count in ((period, cycles), (season, SHORT_CYCLES)):
+        median, spread = take_medians(x, context - lag + ahead % lag, lag, count)
+        surprises = x.at(recent) - take_medians(x, x.like(recent - lag), lag, count)[0]
+        seen = surprises.mark_seen()
+        newest = surprises.at((seen * np.arange(1, memory + 1)).max() - 1)
+        faded = (surprises.fill_missing() * weights).sum() / (seen * weights).sum()
+        features += [median - base, spread, newest, faded, surprises.mean_seen()]
+    stacked = stack([(each + 0 * ahead) / scale for each in features])
+    scaled = (scale > 0)[..., None].where(stacked, 0).fill_missing().clip_size(LIMIT)
+    rows = scaled.cast(np.float32).reshape(future.shape(end=2), PROFILE_FEATURES, allowzero=1)
+    return [concat([future, rows])]
+
+
+def take_medians(x: Value, places: Value, period: int, cycles: int) -> tuple[Value, Value]:
+    """Takes the median of each place and those whole periods before it, and the spread around it.
+
+    Both are [batch, targets, places]. With no value, the median is NaN and the spread is 0.
+    """
+    phases = stack([x.at(places - period * age) for age in range(cycles)])
+    count = phases.mark_seen().sum()
+    ordered, _ = phases.fill_missing(LAST).top(cycles, largest=0)
+    median = (ordered.at((count + 1) // 2 - 1) + ordered.at(count // 2)) / 2
+    return median.squeeze(3), abs(phases - median).mean_seen().squeeze(3)

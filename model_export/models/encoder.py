@@ -27,7 +27,7 @@ from .variants import emit_attention, emit_lengths, emit_take, get_lengths, make
 
 
 def emit_segments(graph: Graph, x: Value, lengths: Value, size: int) -> tuple[Value, Value]:
-    """The twin of `pool_segments`."""
+    """Pools each run of `size` tokens, and counts the runs: the twin of `pool_segments`."""
     pooled = graph.pool(x, lengths, "mean_max", size) if size > 1 else x
     return pooled, shorten_lengths(lengths, size)
 
@@ -140,6 +140,8 @@ class Merges(nn.Module):
 
 
 class Layer(nn.Module):
+    """Attention along each row, optionally across channels, and a feed-forward block."""
+
     def __init__(self, config: EncoderConfig, index: int) -> None:
         super().__init__()
         self.attention = make_attention(config, index)

@@ -20,7 +20,7 @@ THRESHOLDS = 4  # for each filter
 MOST_CHANNELS = 12  # with more, each dilation reads its own selection of this many
 
 
-def select(x: Any, selection: Tensor | None) -> Any:
+def select_channels(x: Any, selection: Tensor | None) -> Any:
     """Takes these channels of a tensor or of a graph's value, or with None all."""
     return x if selection is None else x[:, :, selection]
 
@@ -40,7 +40,7 @@ class Filters(nn.Module):
         self.register_buffer("selection", selection)
 
     def respond(self, x: Tensor, lengths: Tensor) -> Tensor:
-        x = select(x, self.selection)
+        x = select_channels(x, self.selection)
         return convolve(self.layer, fill_padding(x, mark_padding(x, lengths)))
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
@@ -51,7 +51,8 @@ class Filters(nn.Module):
         return torch.cat(rates, 2)[:, 0]
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
-        return graph.firing_rates(self.layer, select(x, self.selection), lengths, self.thresholds)
+        x = select_channels(x, self.selection)
+        return graph.firing_rates(self.layer, x, lengths, self.thresholds)
 
 
 class FilterBank(nn.Module):
@@ -130,10 +131,10 @@ class Signature(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         rates = [group(x, lengths) for group in self.groups]
-        sizes = pool(abs(select(x, self.selection)), lengths, "mean")
+        sizes = pool(abs(select_channels(x, self.selection)), lengths, "mean")
         return torch.cat([*rates, sizes, STILL / (sizes + STILL)], 1)
 
     def emit(self, graph: Graph, x: Value, lengths: Value) -> Value:
         rates = [group.emit(graph, x, lengths) for group in cast(list[Filters], self.groups)]
-        sizes = graph.pool(abs(select(x, self.selection)), lengths, "mean")
+        sizes = graph.pool(abs(select_channels(x, self.selection)), lengths, "mean")
         return concat([*rates, sizes, STILL / (sizes + STILL)])

@@ -132,6 +132,8 @@ class StepNetwork(nn.Module):
 
 
 class Head(nn.Module, ABC):
+    """Turns the encoded history into one token for each future patch, and reads those out."""
+
     def __init__(self, config: EncoderConfig, tokens: int, readout: Readout) -> None:
         super().__init__()
         self.width, self.tokens, self.readout = config.width, tokens, readout
@@ -162,9 +164,8 @@ class LinearHead(Head):
 
     def emit(self, graph: Graph, memory: Value, known: Value, future: Value) -> Value:
         size, readout = self.project.in_features, self.readout
-        tokens = graph.add_residual(
-            known, graph.patch_linear(self.project, memory, size, width=self.width)
-        )
+        projected = graph.patch_linear(self.project, memory, size, width=self.width)
+        tokens = graph.add_residual(known, projected)
         return readout.emit(graph, readout.join_layers(), tokens, future, range(readout.horizon))
 
 
@@ -223,13 +224,13 @@ class DecoderHead(Head):
             cache = [concat(pair, 1) for pair in zip(cache, new, strict=False)] or new
             x = x + attend(graph, own, normed, *cache)
             x = x + attend(graph, cross, graph.norm(cross.norm, x), *history)
-            patches.append(
-                readout.emit(graph, joined, x, future[:, steps.start : steps.stop], steps)
-            )
+            ahead = future[:, steps.start : steps.stop]
+            patches.append(readout.emit(graph, joined, x, ahead, steps))
         return concat(patches, 1)
 
 
 def attend(graph: Graph, block: Attention, normed: Value, k: Value, v: Value) -> Value:
+    """Gives a block's update, from keys and values that are projected already."""
     q = graph.linear(block.query, normed)
     return graph.linear(block.out, graph.attention(q, k, v, Layout(), block.heads))
 

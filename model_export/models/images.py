@@ -123,7 +123,7 @@ class WindowAttention(Block):
             self.register_buffer(name, tensor if shift or name != "mask" else tensor[:1], False)
         self.split = [*order.shape, config.heads, config.head_size]
 
-    def offsets(self) -> Tensor:
+    def make_offsets(self) -> Tensor:
         """Gives what is added to the scores: [windows or 1, heads, area, area]."""
         return self.table[self.distances].permute(2, 0, 1) + self.mask
 
@@ -133,7 +133,7 @@ class WindowAttention(Block):
             layer(y).view(-1, *self.split).transpose(2, 3)
             for layer in (self.query, self.key, self.value)
         )
-        scores = q @ k.mT * self.config.head_size**-0.5 + self.offsets()
+        scores = q @ k.mT * self.config.head_size**-0.5 + self.make_offsets()
         mixed = (scores.softmax(-1) @ v).transpose(2, 3).reshape(x.shape)
         return self.leave(x, self.out(mixed)[:, self.order.argsort()])
 
@@ -148,10 +148,9 @@ class WindowAttention(Block):
             for layer in (self.query, self.key, self.value)
         )
         q, k, v = q.transpose(0, 1, 3, 2, 4), k.transpose(0, 1, 3, 4, 2), v.transpose(0, 1, 3, 2, 4)
-        scores = q * self.config.head_size**-0.5 @ k + self.offsets()
-        mixed = (
-            (scores.op("Softmax") @ v).transpose(0, 1, 3, 2, 4).reshape(0, -1, self.config.width)
-        )
+        scores = q * self.config.head_size**-0.5 @ k + self.make_offsets()
+        mixed = (scores.op("Softmax") @ v).transpose(0, 1, 3, 2, 4)
+        mixed = mixed.reshape(0, -1, self.config.width)
         return x + graph.linear(self.out, mixed)[:, self.order.argsort()]
 
 

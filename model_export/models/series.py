@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, cast
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
@@ -21,13 +22,18 @@ from ..blocks import (
     pool_segments,
     shorten_lengths,
 )
-from ..graph.builder import Value, Values
-from ..graph.framing import add_stretched_positions, append_differences
+from ..graph.builder import Value, Values, concat, operator
 from ..graph.graph import Graph, zero_padding
 from .encoder import Encoder, emit_segments
 from .filters import FilterBank, NoveltyDetector, Signature
 from .network import Network
 from .variants import cut_groups, emit_cut_groups
+
+
+@operator("DifferencesV1")
+def append_differences(x: Value, gain: Value) -> list[Value]:
+    """Appends each channel's change, times its `gain`, to x [batch, steps, channels]."""
+    return [concat([x, (x - concat([x[:, :1], x[:, :-1]], 1)) * gain])]
 
 
 class Differences(nn.Module):
@@ -47,6 +53,8 @@ class Differences(nn.Module):
 
 
 class Stem(nn.Module, ABC):
+    """Turns steps [batch, steps, channels] into tokens [batch, tokens, width]."""
+
     @abstractmethod
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Makes the tokens, and counts the real ones in each row."""
@@ -208,6 +216,17 @@ class SeriesConfig(Record):
     def bands(self) -> int:
         """The tokens that each run of `token_steps` becomes."""
         return -(-self.channels // self.bins) if self.stem == "spectrogram" else 1
+
+
+@operator("StretchedPositionsV1")
+def add_stretched_positions(x: Value, lengths: Value, table: Value) -> list[Value]:
+    """Adds `table` [rows, width] to x, interpolated so that its ends meet each item's ends."""
+    last, ends = table.size(0).cast(np.float32) - 1, (lengths.cast(np.float32) - 1).at_least(1)
+    place = (x.count(1).cast(np.float32) * last / ends[:, None]).at_most(last)
+    below = place.op("Floor").at_most(last - 1)
+    rows = below.cast(np.int64)
+    low, high = table[rows], table[rows + 1]
+    return [x + (low + (high - low) * (place - below)[:, :, None])]
 
 
 class StretchedPositions(nn.Module):

@@ -48,7 +48,7 @@ def emit_lengths(x: Value, layout: Layout[Value]) -> Value:
 
 
 def emit_take(x: Value, positions: Value) -> Value:
-    """The twin of `take_tokens`."""
+    """Takes the tokens at `positions` [batch, n]: the twin of `take_tokens`."""
     return x.op("GatherND", positions.cast(np.int64)[:, :, None], batch_dims=1)
 
 
@@ -120,7 +120,7 @@ def emit_join_groups(groups: Value, like: Value, start: int = 0) -> Value:
     return groups.reshape(like.size(0), -1, groups.size(2))[:, start : start + like.size(1)]
 
 
-def group_starts(x: Tensor, size: int) -> Tensor:
+def list_group_starts(x: Tensor, size: int) -> Tensor:
     """Gives the first token of each group that `cut_groups` makes: int64 [groups, 1]."""
     return torch.arange(0, x.shape[1], size, device=x.device)[:, None]
 
@@ -136,7 +136,7 @@ def take_by_index(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
-    """The twin of `Graph.attention`. `visible` is bool [batch, keys]."""
+    """Attends to the `visible` keys, bool [batch, keys]: the twin of `Graph.attention`."""
     q, k, v = (split_heads(each, heads.number) for each in (q, k, v))
     return mix_heads(q, k, v, torch.where(visible, 0.0, HIDDEN_SCORE)[:, None, None], heads.scale)
 
@@ -203,7 +203,7 @@ class SlidingAttention(Attention):
         [groups, listed], with the global tokens first, and [batch * groups, heads, window, listed].
         """
         size, reach, first = self.window, self.window // 2, self.config.global_tokens
-        starts = group_starts(x, size)
+        starts = list_group_starts(x, size)
         listed = torch.arange(first + size + 2 * reach, device=x.device)
         is_global = listed < first
         keys = torch.where(is_global, listed, starts + listed - first - reach)
@@ -229,7 +229,7 @@ class SwinAttention(Variant):
 
     def attend(self, x: Tensor, lengths: Tensor, bias: RelativeBias | None) -> Tensor:
         size, shifted = self.settings.window, functional.pad(x, (0, 0, self.shift, 0))
-        starts = group_starts(shifted, size) - self.shift
+        starts = list_group_starts(shifted, size) - self.shift
         filled = (lengths - starts).T.flatten().clamp(1, size)
         visible = (starts + torch.arange(size, device=x.device) >= 0).repeat(len(x), 1)
         windows = self.block(cut_groups(shifted, size), Layout(filled, visible), bias)
@@ -267,7 +267,7 @@ class BigBirdAttention(Mixer):
     def list_keys(self, x: Tensor, lengths: Tensor) -> Tensor:
         """Lists each block's keys, each once: int64 [batch, blocks, listed]."""
         size = self.settings.block
-        own = group_starts(x, size) // size
+        own = list_group_starts(x, size) // size
         drawn = self.draws[own[:, 0] % DRAWS] % ((lengths[:, None, None] + size - 1) // size)
         near = (own + own.new_tensor([-1, 0, 1])).expand(len(x), -1, -1)
         blocks = torch.cat([near, drawn], 2)
@@ -404,12 +404,10 @@ class ReformerAttention(Mixer):
         heads, size = self.config.heads, self.settings.chunk
         q, v = (split_heads(each, heads).flatten(0, 1) for each in parts)
         lengths = lengths.repeat_interleave(heads)
-        buckets = (
-            self.hash(q).argmax(2).where(real_tokens(lengths, q.shape[1]), self.settings.buckets)
-        )
-        order = buckets.argsort(stable=True)
+        real = real_tokens(lengths, q.shape[1])
+        order = self.hash(q).argmax(2).where(real, self.settings.buckets).argsort(stable=True)
         q, v = take_by_index(q, order), take_by_index(v, order)
-        keys = group_starts(q, size) + torch.arange(-size, size, device=q.device)
+        keys = list_group_starts(q, size) + torch.arange(-size, size, device=q.device)
         k = self.key_norm(q.float()).to(q)
         mixed = attend_sparse([q, k, v], lengths, size, keys, self.one_head)
         return join_heads(torch.unflatten(take_by_index(mixed, order.argsort()), 0, (-1, heads)))
@@ -452,7 +450,7 @@ class AdjacencyAttention(Mixer):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def mix(self, parts: list[Tensor], lengths: Tensor) -> Tensor:
-        tokens = group_starts(parts[0], 1)
+        tokens = list_group_starts(parts[0], 1)
         keys = tokens + self.offsets[tokens[:, 0] % len(self.offsets)]
         return attend_sparse(parts, lengths, 1, keys, self.block.heads)
 

@@ -76,9 +76,8 @@ def read_patching(checkpoint: Checkpoint, usual_patch: int) -> tuple[PatchConfig
         tokens=min(1 + grid[0] * grid[1], MOST_TOKENS),
     )
     scaling = read_colour_scaling(processor)
-    return PatchConfig(classes=classes, grid=grid, patch=patch, **scaling), ImageInput(
-        contract, CLASSIFY
-    )
+    patching = PatchConfig(classes=classes, grid=grid, patch=patch, **scaling)
+    return patching, ImageInput(contract, CLASSIFY)
 
 
 def load_image_weights(network: nn.Module, checkpoint: Checkpoint, names: Renaming) -> None:

@@ -81,7 +81,7 @@ def read_family(checkpoint: Checkpoint, options: Settings) -> str:
     return BY_MODEL_TYPE.get(model_type, model_type)
 
 
-def token_text(token: str | Options) -> str:
+def get_token_text(token: str | Options) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
@@ -97,12 +97,12 @@ def read_vocabulary(checkpoint: Checkpoint, family: str, options: Options) -> To
             )
         return tokenizer
     if wanted == "WordPiece" and (words := folder / "vocab.txt").exists():
-        unknown = token_text(options["unk_token"])
+        unknown = get_token_text(options["unk_token"])
         return Tokenizer(models.WordPiece.from_file(str(words), unk_token=unknown))
     if wanted == "BPE" and (merges := folder / "merges.txt").exists():
         return Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(merges)))
     if family == "deberta-v2" and (pieces := folder / "spm.model").exists():
-        return read_sentencepiece(pieces.read_bytes(), token_text(options["unk_token"]))
+        return read_sentencepiece(pieces.read_bytes(), get_token_text(options["unk_token"]))
     raise InputError(
         f"{checkpoint.name} has no tokenizer.json, and its tokenizer cannot be built without one. "
         "Save the tokenizer beside the model with `save_pretrained`."
@@ -132,7 +132,7 @@ def set_pipeline(tokenizer: Tokenizer, family: str, options: Options) -> None:
     """A class takes only the vocabulary from `tokenizer.json`. Its options decide the rest."""
     if family == "whole":
         return
-    ends = [token_text(options[role]) for role in ("sep_token", "cls_token")]
+    ends = [get_token_text(options[role]) for role in ("sep_token", "cls_token")]
     end, start = ((token, token_id(tokenizer, token)) for token in ends)
     if VOCABULARIES[family] == "WordPiece":
         tokenizer.normalizer = normalizers.BertNormalizer(
@@ -188,7 +188,7 @@ def add_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer, options: Options) -
     extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
     named = [options[role] for role in ROLES if options.get(role)]
     named += extra.values() if isinstance(extra, dict) else extra
-    special = {token_text(token): token for token in named}
+    special = {get_token_text(token): token for token in named}
     if "added_tokens_decoder" in options:
         listed = options["added_tokens_decoder"]
         by_id = {int(id): make_added_token(each) for id, each in listed.items()}

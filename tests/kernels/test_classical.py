@@ -141,9 +141,8 @@ def test_seasons_and_horizons_need_not_fill_the_lanes(season, horizon):
 def item_seasons(values, lengths, calendar=(0,), given=(0,), native=True):
     (found,) = choose_season.run(values, lengths, np.zeros(1, np.int32), window=120)
     hints = np.array(given, np.int32), np.array(calendar, np.int32)
-    return choose_item_seasons.run(values, lengths, found, *hints, context=120, native=native)[
-        0
-    ].tolist()
+    (seasons,) = choose_item_seasons.run(values, lengths, found, *hints, context=120, native=native)
+    return seasons.tolist()
 
 
 @pytest.mark.parametrize("channels", [1, 3])

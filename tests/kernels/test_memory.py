@@ -17,9 +17,12 @@ def measure(workload, folder):
 
 def test_weights_are_in_memory_once(tmp_path):
     config = EncoderConfig(width=768, heads=12, ff_width=3072, layers=4)
-    used = measure(Workload(config, (8,)), tmp_path)
+    used = measure(workload := Workload(config, (8,)), tmp_path)
     stored = (tmp_path / "model.weights").stat().st_size / 2**20
     assert 0.9 * stored < used < stored + 25
+    # Without the kernels, ONNX Runtime also holds them transposed and reshaped while it loads.
+    unpacked = memory_above_idle(tmp_path / "model.onnx", workload.inputs(), kernels=False)
+    assert unpacked < 3.4 * stored
 
 
 def test_attention_keeps_no_matrix_of_scores(tmp_path):

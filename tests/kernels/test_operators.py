@@ -17,7 +17,7 @@ from seqserve.model_export.blocks import (
     pool,
     real_tokens,
 )
-from seqserve.model_export.graph.fused import LinearPlan
+from seqserve.model_export.graph.weights import LinearPlan
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors
 
 quick = settings(

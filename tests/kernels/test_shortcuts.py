@@ -13,7 +13,7 @@ from seqserve.model_export.blocks import (
     Layout,
     convolve,
 )
-from seqserve.model_export.graph.fused import LinearPlan
+from seqserve.model_export.graph.weights import LinearPlan
 from seqserve.model_export.models.filters import Filters
 from seqserve.model_export.models.series import Differences, StretchedPositions
 from tests.kernels.running import answers, batch, build, error, load, randomize, real, tensors

@@ -1,24 +1,32 @@
-"""The fused operators' packed weights, and their bodies, which run where the kernels do not."""
+"""A graph's weights: packed as the kernels read them, and stored so that they can be mapped."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
-from torch import Tensor, nn
+from onnx import numpy_helper
+from torch import Tensor
 
 from seqserve.core.arrays import Array
+from seqserve.runtime.bundle import WEIGHTS
 
-from ..blocks import Norm
-from .builder import Builder, Function, Value, as_array
-from .graph import Graph, Linear, gather_taps, zero_padding
+from .builder import as_array, element_type
 
 PANEL = 16  # output channels stored side by side
 COLUMNS = 32  # output channels are padded to a multiple of this
 QUAD = 4  # input channels that one 32-bit lane multiplies at once
 BURST = 4  # quads whose products a CPU without VNNI adds up in 16 bits
 LANE_BUDGET = 128  # 255 * 128 fits an int16
+INT8_BLOCK = 64  # input channels that share a weight scale in `MatMulNBits`
+
+INLINE_BYTES = 1024  # smaller constants stay in the graph, where shape inference can read them
+CACHE_LINE = 64  # arrays start on one, so that no vector load of mapped weights straddles two
+
+StoredOffsets = Mapping[bytes, int]  # of the arrays in a bundle's `WEIGHTS`, by `digest_array`
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class LinearPlan:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A linear layer as the CPU kernels read it."""
+
     weights: Array  # float32 [panels, in, 16], or int8 [panels, bursts, quads a burst, 16, 4]
     terms: Array  # float32 [3, padded out]: each channel's scale, sum of weights and bias
     smoothing: Array | None  # float32 [in]: multiplies the input before it is quantized
@@ -97,59 +107,42 @@ def quantize_table(table: Array) -> tuple[Array, Array]:
     return np.rint(table / scale).astype(np.int8), scale
 
 
-def quantize_tokens(x: Value) -> tuple[Value, Value, Value]:
-    """Rounds each token to uint8 levels. Gives them, its step, and its level for zero."""
-    low, high = x.min().at_most(0), x.max().at_least(0)
-    step = ((high - low) / 255).at_least(1e-30)
-    zero = (-low / step).op("Round")
-    return (x / step + zero).op("Round").clip(0, 255).cast(np.uint8), step, zero
+def pack_blocks(weight: Tensor) -> list[Tensor]:
+    """Packs [out, in] for a GPU: uint8 [out, blocks, block] around 128, and fp16 scales."""
+    blocks = weight.detach().unflatten(1, (-1, INT8_BLOCK))
+    scales = (blocks.abs().amax(2) / 127).clamp(min=torch.finfo(torch.float16).tiny).half()
+    levels = (blocks / scales[..., None]).round().clamp(-127, 127) + 128
+    return [levels.to(torch.uint8), scales]
 
 
-class Body(Function, Graph):
-    """The body of a fused operator: what `Graph` writes, on the packed weights that it has read."""
+def digest_array(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
-    def __init__(self, outer: Builder, name: str) -> None:
-        super().__init__(outer, name)
-        self.layers: dict[nn.Module, Callable[[Value], Value]] = {}
 
-    def read_rows(self, x: Value, lengths: Value | None) -> tuple[Value, Value | None]:
-        """Reads x and `lengths`. The kernels never read padding, so here it becomes zeros."""
-        x, lengths = self.read(x, lengths)
-        return zero_padding(x, lengths), lengths
-
-    def read_norm(self, layer: Norm, terms: Tensor) -> None:
-        """Reads the gain and the shift [2, width] that `layer` has in this body."""
-        given: Value = self.read(terms)[0]
-        rms = isinstance(layer, nn.RMSNorm)
-        epsilon = float(torch.finfo(torch.float32).eps if layer.eps is None else layer.eps)
-
-        def normalize(x: Value) -> Value:
-            if rms:
-                return x / ((x * x).mean() + epsilon).sqrt() * given[0]
-            return x.op("LayerNormalization", given[0], given[1], epsilon=epsilon)
-
-        self.layers[layer] = normalize
-        self.attributes |= {"rms": int(rms), "epsilon": epsilon}
-
-    def read_matrix(self, layer: nn.Module, matrix: Matrix) -> None:
-        """Reads the three inputs that hold the weights which `layer` has in this body."""
-        panels, terms, smoothing = self.read(matrix.weights, matrix.terms, matrix.smoothing)
-        exact = panels.dtype == np.float32
-        weights = panels.transpose(1, 0, 2) if exact else panels.transpose(1, 2, 4, 0, 3)
-        weights = weights.reshape(-1, matrix.terms.shape[1])[: matrix.inputs, : matrix.outputs]
-        scale, total, bias = (terms[row, : matrix.outputs] for row in range(3))
-
-        def multiply(x: Value) -> Any:
-            if exact:
-                return x @ weights + bias
-            levels, step, zero = quantize_tokens(x * smoothing if smoothing else x)
-            sums = levels.op("MatMulInteger", weights, dtype=np.int32).cast(np.float32)
-            return (sums - zero * total) * step * scale + bias
-
-        self.layers[layer] = multiply
-
-    def multiply(self, layer: Linear, x: Value) -> Value:
-        return self.layers[layer](gather_taps(layer, x) if isinstance(layer, nn.Conv1d) else x)
-
-    def norm(self, layer: Norm, x: Value, lengths: Value | None = None) -> Value:
-        return self.layers[layer](x)
+def write_weights(
+    constants: Mapping[str, Array], path: Path, stored: StoredOffsets | None
+) -> list[onnx.TensorProto]:
+    """Makes the initializers. Large ones go into a new file at `path`, unless they are `stored`."""
+    tensors = []
+    with path.open("wb") as file:
+        for name, array in constants.items():
+            if array.nbytes < INLINE_BYTES:
+                tensors.append(numpy_helper.from_array(array, name))
+                continue
+            if stored and (digest := digest_array(array)) in stored:
+                location, offset = WEIGHTS, stored[digest]
+            else:
+                file.write(bytes(-file.tell() % CACHE_LINE))
+                location, offset = path.name, file.tell()
+                file.write(array.tobytes())
+            tensor = onnx.TensorProto(
+                name=name,
+                dims=array.shape,
+                data_type=element_type(array.dtype),
+                data_location=onnx.TensorProto.EXTERNAL,
+            )
+            place = {"location": location, "offset": offset, "length": array.nbytes}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            tensors.append(tensor)
+    return tensors
