@@ -95,7 +95,7 @@ def accuracy(
             bundle = SeriesTrainer(Job(train, Reading(), settings, out=work / name)).run()
             model = seqserve.load(bundle.folder, device="cpu", precision="int8", threads=1)
             holdout = ClassHoldout.read(model.task, test, Reading())
-            difference = batch_difference(model, holdout.spread(64))
+            difference = batch_difference(model, list(holdout.spread(64)))
             print(
                 f"| {name} | {model.evaluate(test)['accuracy']:.3f} | {difference:.1g} |",
                 flush=True,

@@ -426,7 +426,8 @@ def compare(before: Bundle, after: Bundle, holdout: ClassHoldout | None) -> str:
     rows.append(["precision", *(model.session.precision for model in models), ""])
     old, new = map(measure_megabytes, bundles)
     rows.append(["MB", f"{old:.3g}", f"{new:.3g}", f"{new / old:.0%} of the size"])
-    old, new = time_models(models, holdout.spread(256) if holdout else models[0].task.probes())
+    items = list(holdout.spread(256)) if holdout else models[0].task.probes()
+    old, new = time_models(models, items)
     rows.append(["ms an item", f"{old:.3g}", f"{new:.3g}", f"{old / new:.2f} times as fast"])
     if holdout:
         answers = [holdout.predict(model) for model in models]

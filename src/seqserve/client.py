@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from urllib.parse import quote, urlencode
 
 import numpy as np
@@ -40,7 +40,7 @@ from .io.series import read_future_names
 from .io.table import Table, restore_type
 from .io.writing import write_arrow
 from .kinds import ROUTES
-from .live.actuals import find_step_keys
+from .live.actuals import Contract, find_step_keys
 from .model import Answering
 from .task import Route
 
@@ -73,6 +73,7 @@ ERRORS = {413: TooLargeError, 429: ServiceError, 504: DeadlineError}
 
 Fields = dict[str, Any]  # of a request, besides its items
 Parcel = tuple[bytes, str, Fields]  # a body, its media type, and the query
+Roles = tuple[dict[str, Names], bool]  # columns by their flags, and whether an item is several rows
 Replies = list[tuple[range, Any]]  # each part of the items, and its reply as JSON or in Arrow
 
 
@@ -123,6 +124,9 @@ class RemoteModel(Answering):
         self._pool = urllib3.PoolManager(maxsize=16, retries=retries, timeout=timeout)
         self.details = self._request("GET", f"/models/{quote(name, safe='')}").json()
         self.routes = [route.removeprefix("/") for route in self.details["routes"]]
+        self._packing = PACKINGS[
+            "histories" if "forecast" in self.routes else self.details["field"]
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy connects anew. A pickle holds the API key."""
@@ -211,13 +215,12 @@ class RemoteModel(Answering):
         route, field = self._find_route(name, totals), self.details["field"]
         options = list_given(validate_record(route.options, given), totals)
         if is_table(items):
-            if field == "sequences" and "forecast" not in self.routes:
-                options["segments"] = True
+            options |= self._packing.list_flags
             load = self._load_table(cast(Source, items), Reading(), options)
         elif isinstance(items, str | bytes | Mapping):
             raise InputError(f"Expected a list of {field}. Put this one in a list.")
         else:
-            load = load_list(field, items)
+            load = load_list(field, map(self._packing.pack_item, items))
         reply = {"model": self.name, "version": self.version or self.details["version"]}
         records: list[Any] = []
         replies = self._send_all(route, load, options, JSON) if len(load.sizes) else []
@@ -234,7 +237,7 @@ class RemoteModel(Answering):
         route = self._find_route(name, totals)
         options, reading = split_keywords(keywords, route.options)
         future = reading.future_file if route.reads_future else None
-        if future and not reading.future and not self._find_trained_columns():
+        if future and not reading.future and not read_trained_columns(self.details["contract"]):
             reading = reading.model_copy(update={"future": read_future_names(future, reading)})
         reading = reading.model_copy(update={"future_file": None})
         fields = list_given(options, totals) | list_given(reading)
@@ -250,18 +253,17 @@ class RemoteModel(Answering):
             tables.append(answers)
         return tables, summary
 
-    def _find_trained_columns(self) -> Columns | None:
-        contract = self.details["contract"]
-        stored = (contract.get("tuning") or contract).get("columns")
-        return Columns.model_validate(stored, strict=False) if stored else None
-
     def _load_table(
         self, source: Source, reading: Reading, fields: Fields, future: Table | None = None
     ) -> Load:
         """Finds a table's items as the service would, so as to cut it only between them."""
         rows = to_arrow(table := read_table(source, reading))
+        if not (find_roles := self._packing.find_roles):
+            raise InputError(f"{self.name} takes a list of {self.details['field']}, not a table.")
         steps = {name: fields.get(name) for name in ("frequency", "aggregate", "fill")}
-        roles, stepwise = self._find_roles(table, reading.model_copy(update=steps))
+        roles, stepwise = find_roles(
+            table, reading.model_copy(update=steps), self.details["contract"]
+        )
         kept = {name for flag in reading.keep for name in role_columns(table, flag)}
         ignored = set(roles.pop("ignored", ())) - kept
         order, offsets = None, np.arange(len(table) + 1)
@@ -293,37 +295,6 @@ class RemoteModel(Answering):
         sizes = np.diff(offsets) * -(-rows.nbytes // len(table))
         return Load(sizes, encode, lambda part: table.rows[rows_of(part)], bool(roles["id"]))
 
-    def _find_roles(self, table: Table, reading: Reading) -> tuple[dict[str, Names], bool]:
-        """Gives columns by their flags or as `ignored`, and whether an item is several rows."""
-        contract = self.details["contract"]
-        if self.details["field"] == "texts":
-            roles = find_text_roles(table, reading)
-            return {"id": roles.id, "text": roles.text, "pair": roles.pair}, False
-        if self.details["field"] != "sequences":
-            raise InputError(f"{self.name} takes a list of {self.details['field']}, not a table.")
-        if "forecast" not in self.routes:
-            expected = Expected(
-                labelled=False,
-                channels=tuple(contract["channels"]),
-                labels=tuple(contract["labels"]),
-                steps=contract["max_steps"]
-                if contract["min_steps"] == contract["max_steps"]
-                else None,
-                columns=contract.get("columns", {}),
-                window=contract.get("window"),
-            )
-            if listed := find_list_roles(table, reading, expected):
-                return {"id": listed.id}, False
-            roles, stepwise = find_sequence_roles(table, reading, expected)
-            return {"id": roles.id}, stepwise
-        trained = self._find_trained_columns()
-        layout, _ = open_series(table, reading, trained)
-        if layout.steps:
-            return {"id": layout.row_id}, False
-        targets = () if trained or reading.aggregate == "count" else layout.own.targets
-        found = {"id": layout.own.id, "time": layout.own.time, "target": targets}
-        return found | {"ignored": layout.ignored}, True
-
     def feedback(self, table: Data | list[dict[str, Any]], **flags: Any) -> dict[str, Any]:
         """Sends actuals to the service's record: ids with labels, or with times and values.
 
@@ -334,8 +305,8 @@ class RemoteModel(Answering):
         source = pd.DataFrame(table, dtype=object) if isinstance(table, list) else as_source(table)
         found = read_table(source, reading := validate_record(Reading, flags))
         rows, flags = pa.table(found.columns), state_decimal(found) | flags
-        if "forecast" in self.routes:  # a part of the table may not show which columns are the id
-            ids = find_step_keys(found, reading, self.details["contract"])[0]
+        if find_keys := self._packing.find_actual_keys:  # a part may not show the id's columns
+            ids = find_keys(found, reading, self.details["contract"])[0]
             flags["id"] = ",".join(ids) or None
 
         def encode(part: range, fields: Fields) -> Parcel:
@@ -388,8 +359,7 @@ def encode_table(rows: pa.Table) -> bytes:
 
 
 def load_list(field: str, items: Iterable[Any]) -> Load:
-    packed = map(pack_id, map(PACKERS.get(field, lambda text: text), items))
-    encoded = [encode_item(item, f"{field}[{place}]") for place, item in enumerate(packed)]
+    encoded = [encode_item(pack_id(x), f"{field}[{place}]") for place, x in enumerate(items)]
 
     def encode(part: range, fields: Fields) -> Parcel:
         listed = orjson.Fragment(b"[%b]" % b",".join(encoded[part.start : part.stop]))
@@ -424,7 +394,56 @@ def pack_sequence(item: object) -> object:
     return {"timestamps": series.timestamps, **fields, "values": values}
 
 
-PACKERS = {"images": pack_image, "sequences": pack_sequence}
+def find_text_columns(table: Table, reading: Reading, contract: Contract) -> Roles:
+    roles = find_text_roles(table, reading)
+    return {"id": roles.id, "text": roles.text, "pair": roles.pair}, False
+
+
+def find_sequence_columns(table: Table, reading: Reading, contract: Contract) -> Roles:
+    expected = Expected(
+        labelled=False,
+        channels=tuple(contract["channels"]),
+        labels=tuple(contract["labels"]),
+        steps=contract["max_steps"] if contract["min_steps"] == contract["max_steps"] else None,
+        columns=contract.get("columns", {}),
+        window=contract.get("window"),
+    )
+    if listed := find_list_roles(table, reading, expected):
+        return {"id": listed.id}, False
+    roles, stepwise = find_sequence_roles(table, reading, expected)
+    return {"id": roles.id}, stepwise
+
+
+def find_history_columns(table: Table, reading: Reading, contract: Contract) -> Roles:
+    """Finds the columns of a forecaster's table. Those that it does not read are `ignored`."""
+    layout, _ = open_series(table, reading, trained := read_trained_columns(contract))
+    if layout.steps:
+        return {"id": layout.row_id}, False
+    targets = () if trained or reading.aggregate == "count" else layout.own.targets
+    found = {"id": layout.own.id, "time": layout.own.time, "target": targets}
+    return found | {"ignored": layout.ignored}, True
+
+
+def read_trained_columns(contract: Contract) -> Columns | None:
+    stored = (contract.get("tuning") or contract).get("columns")
+    return Columns.model_validate(stored, strict=False) if stored else None
+
+
+class Packing(NamedTuple):
+    """How one kind of item is sent. No task can say, as the service shows part of a contract."""
+
+    pack_item: Callable[[object], object]
+    find_roles: Callable[[Table, Reading, Contract], Roles] | None  # None if it takes no table
+    list_flags: Mapping[str, Any] = {}  # with which a table stands for a list of items
+    find_actual_keys: Callable[..., tuple[Any, ...]] | None = None  # the id's columns come first
+
+
+PACKINGS = {
+    "texts": Packing(lambda text: text, find_text_columns),
+    "images": Packing(pack_image, None),
+    "sequences": Packing(pack_sequence, find_sequence_columns, {"segments": True}),
+    "histories": Packing(pack_sequence, find_history_columns, find_actual_keys=find_step_keys),
+}
 
 
 def pack_id(item: object) -> object:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from .core.console import progress
 from .core.errors import BundleError, InputError, quote_value
-from .kinds import signature_of
+from .kinds import kind_of, signature_of
 from .runtime.bundle import MANIFEST, Bundle, Canary, Releases, open_bundle, read_releases, versions
 from .task import Signature, list_names
 
@@ -184,7 +184,7 @@ def _read_traits(folder: Path, *_stamp: int) -> Traits | None:
         signature, manifest = signature_of(bundle), bundle.manifest
     except InputError:
         return None
-    labels = manifest.contract["labels"] if manifest.task == "classifier" else ()
+    labels = manifest.contract["labels"] if kind_of(bundle).route.has_classes else ()
     trained = manifest.training.get("labels") if manifest.training else labels
     trained_labels = None if trained is None else frozenset(trained)
     return Traits(signature, frozenset(labels), trained_labels, manifest.held_because)

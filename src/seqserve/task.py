@@ -243,6 +243,8 @@ class Route:
     # A short cut for one item in Python. It takes the task, a graph, the item and the options, and
     # gives what `plan` would, or None for an item that needs `plan`.
     answer_lone: Callable[[Any, Run, object, Any], Answer | None] | None = None
+    has_classes: bool = False  # the contract's `labels` are classes, and not a target's name
+    takes_pairs: bool = True  # of texts
     names_channels: bool = False  # an answer repeats their names
     # Where one answer may be huge: the numbers in each list of its JSON, and in each row of a
     # table. It takes the task, one group of its inputs, and the options.

@@ -182,6 +182,11 @@ class Examples(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self.take(index) if isinstance(index, slice) else self.to_item(index)
 
+    @property
+    def columns(self) -> dict[str, Array]:
+        """The texts that a table of answers repeats, by their columns' names."""
+        return {}
+
     def take(self, indices: Array | slice) -> Self:
         return take_columns(self, indices)
 

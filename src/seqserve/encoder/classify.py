@@ -419,6 +419,7 @@ CLASSIFY = Route(
     name="classify",
     summary="Classify sequences, texts or images",
     serves="classifier",
+    has_classes=True,
     item_fields=("sequences", "texts", "images"),
     reply_field="predictions",
     options=ClassifyOptions,

@@ -223,6 +223,7 @@ ENTITIES = Route(
     name="entities",
     summary="Find the entities in each text",
     serves="tagger",
+    takes_pairs=False,
     item_fields=("texts",),
     reply_field="entities",
     options=EntityOptions,

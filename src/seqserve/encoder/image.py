@@ -4,7 +4,7 @@ import base64
 import binascii
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,6 +127,25 @@ class ImageInput(Input):
         if source.is_dir():
             return self.parse_in_pieces(find_images(source))
         return self.parse_in_pieces([{"image": source, "id": source.name}])
+
+    def read_labelled(self, source: Source, reading: Reading) -> ImageFiles:
+        if not isinstance(source, Path):
+            raise InputError("This model takes images, not a table. Give a folder of them.")
+        found = find_images(source) if source.is_dir() else None
+        if not found or not (found := found.take(found.labels.astype(bool))):
+            raise InputError(
+                f"{source} has no images in class folders. Put each class's files in a folder "
+                "named after the class."
+            )
+        labels = [find_full_label(name, self.contract.labels) for name in found.labels]
+        return replace(found, labels=np.array(labels, object))
+
+
+def find_full_label(name: str, labels: Sequence[str]) -> str:
+    """Finds the label that a folder means. ImageNet's have synonyms: "tabby, tabby cat"."""
+    wanted = name.replace("_", " ").casefold()
+    found = [label for label in labels if wanted in label.casefold().split(", ")]
+    return found[0] if len(found) == 1 and name not in labels else name
 
 
 def find_images(folder: Path) -> ImageFiles:

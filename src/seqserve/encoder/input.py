@@ -13,10 +13,11 @@ from pydantic import Field, PositiveFloat
 
 from ..core.arrays import Array, Floats, Tensors
 from ..core.errors import InputError
-from ..core.items import Inputs, Items
+from ..core.items import Examples, Inputs, Items
 from ..core.panel import pad_rows
 from ..core.record import Record
 from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Answers, Observations
+from ..io.options import Reading, Source
 from ..runtime.plan import Plan, Rows, Runs, blocks
 from ..task import Contract, Facts, ItemField, Route, Task
 from .windows import Cuts, WindowOptions
@@ -212,10 +213,15 @@ class Input(Encoder, Task):
     def __init__(self, contract: EncoderContract, head: Route) -> None:
         super().__init__(contract)
         self.kind, self.serves, self.route = f"{self.name}_{head.serves}", head.serves, head.name
+        self.head = head
 
     @classmethod
     def open(cls, contract: Any, route: Route, folder: Path) -> Self:
         return cls(contract, route)
+
+    @abstractmethod
+    def read_labelled(self, source: Source, reading: Reading) -> Examples:
+        """Reads all of a source's items with their labels, to score the model on."""
 
     def item_rows(self, inputs: Inputs[Any]) -> dict[int, Rows]:
         """Gives the first row of each item that passes its checks, by its place in the roster."""

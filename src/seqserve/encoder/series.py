@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from ..core.arrays import LARGEST, Array, Floats, Tensors, is_plain, largest_sizes, sum_ranges
 from ..core.errors import InputError
-from ..core.items import Inputs
+from ..core.items import Examples, Inputs
 from ..core.panel import Panel
 from ..core.record import Record
 from ..core.signals import Signals
@@ -230,8 +230,8 @@ class SeriesInput(Input):
         contract = self.contract
         return Expected(
             channels=contract.channels,
-            labels=contract.labels if self.serves == "classifier" else (),
-            numeric=self.serves != "classifier",
+            labels=contract.labels if self.head.has_classes else (),
+            numeric=not self.head.has_classes,
             multi_label=bool(contract.thresholds),
             per_step=contract.per_step,
             steps=contract.max_steps if contract.min_steps == contract.max_steps else None,
@@ -248,6 +248,11 @@ class SeriesInput(Input):
         whole = reading.segments or by_step
         for signals in read_for_model(source, reading, self.describe_expected(), whole=whole):
             yield Inputs(signals.roster, [signals])
+
+    def read_labelled(self, source: Source, reading: Reading) -> Examples:
+        from ..io.labelled import read_labelled
+
+        return read_labelled(source, reading, self.describe_expected())
 
     def read_items(self, table: Source) -> Iterator[Inputs[Signals]]:
         return self.read(table, Reading(segments=True))

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ..core.console import progress
 from ..core.errors import InputError, quote_value
 from ..core.items import Corpus, Inputs, Roster, Texts, check_unicode, list_ids, parse_items
 from ..io.options import Reading, Source
@@ -81,9 +84,23 @@ class TextInput(TextEncoder, Input):
 
         return (Inputs(texts.roster, [texts]) for texts in read_texts(source, reading))
 
+    def read_labelled(self, source: Source, reading: Reading) -> Corpus:
+        from ..io.cells import join_labels, split_labels
+        from ..io.texts import read_labelled_texts
+
+        known, multi_label = self.contract.labels, bool(self.contract.thresholds)
+        texts = read_labelled_texts(source, reading, multi_label=multi_label, known=known)
+        progress.print("\n".join(texts.notes))
+        sets = [split_labels(cell) if multi_label else [cell] for cell in texts.labels]
+        by_number = {str(place): label for place, label in enumerate(known)}
+        if self.contract.numbered and set(chain(*sets)) <= by_number.keys() - set(known):
+            progress.print(f"The labels count from 0 through {quote_value(list(known))}.")
+            sets = [[by_number[label] for label in each] for each in sets]
+        labels = list(map(join_labels if multi_label else "".join, sets))
+        return replace(texts, labels=np.array(labels, object))
+
     def probes(self) -> list[object]:
-        takes_pairs = self.serves != "tagger"
-        return [each for each in PROBES if takes_pairs or isinstance(each, str)]
+        return [each for each in PROBES if self.head.takes_pairs or isinstance(each, str)]
 
 
 def parse_text(item: object) -> tuple[str, str]:

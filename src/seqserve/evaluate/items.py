@@ -4,27 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
-from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import pyarrow as pa
 
 from ..core.arrays import LARGEST, Array, Floats
-from ..core.console import progress
 from ..core.errors import InputError, quote_value
 from ..core.items import Corpus, Examples, Roster, list_ids
 from ..encoder.classify import JOINER
-from ..encoder.image import find_images
-from ..encoder.input import Target
-from ..encoder.series import SeriesInput
+from ..encoder.input import Input, Target
 from ..io.answers import id_column
-from ..io.cells import join_labels, normalize_label, split_labels
+from ..io.cells import normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
-from ..io.labelled import read_labelled
 from ..io.options import Reading, Source
 from ..io.table import restore_type, text_array, texts_at
-from ..io.texts import read_labelled_texts
 from ..kinds import ROUTES
 from ..pipeline import Pipeline
 from ..runtime.bundle import LEARNED, read_learned
@@ -69,7 +63,8 @@ class LabelledItems(ABC):
 
     @classmethod
     def read(cls, task: Task, source: Source, reading: Reading, *_: object) -> Self:
-        return cls(*READERS[task.field](task, source, reading))
+        found = cast(Input, task).read_labelled(source, reading)
+        return cls(found, found.labels.tolist())
 
     @classmethod
     def read_shared(
@@ -113,10 +108,10 @@ class LabelledItems(ABC):
     def take(self, indices: Array) -> Self:
         return type(self)(self.items.take(indices), [self.labels[index] for index in indices])
 
-    def spread(self, count: int) -> list[object]:
+    def spread(self, count: int) -> Examples:
         """Picks at most `count` items, evenly from the first to the last."""
-        places = np.linspace(0, len(self.items) - 1, min(count, len(self.items)))
-        return [self.items[round(place)] for place in places]
+        total = len(self.items)
+        return self.items.take(np.linspace(0, total - 1, min(count, total)).round().astype(int))
 
     def sample(self, task: Task, count: int) -> list[Rows]:
         """Gives the graph's inputs for at most `count` items, a row each."""
@@ -155,9 +150,8 @@ class LabelledItems(ABC):
         rows, items = self.predict(model), self.items
         if write:
             ids = id_column(Roster(len(items), list_ids(items.ids)))
-            texts = items.columns if isinstance(items, Corpus) else {}
             columns = {"id": restore_type(ids, items.id_type)}
-            columns |= {name: text_array(cells.tolist()) for name, cells in texts.items()}
+            columns |= {name: text_array(cells.tolist()) for name, cells in items.columns.items()}
             write(iter([pa.table(self.format_rows(rows, columns))]))
         return self.score_rows(rows), self.detail_rows(rows)
 
@@ -319,48 +313,6 @@ class VectorHoldout(LabelledItems):
         vectors = self.predict(model)
         cosine = metrics.mean_cosine(vectors if exact is None else exact, vectors)
         return {"cosine_to_fp32": cosine, "items": len(self.items), "baselines": {}}, vectors
-
-
-def read_series(task: Task, source: Source, reading: Reading) -> tuple[Examples, list[str]]:
-    expected = cast(SeriesInput, task).describe_expected()
-    found = read_labelled(source, reading, expected)
-    return found, found.labels.tolist()
-
-
-def read_texts(task: Task, source: Source, reading: Reading) -> tuple[Examples, list[str]]:
-    known, multi_label = task.contract.labels, bool(task.contract.thresholds)
-    texts = read_labelled_texts(source, reading, multi_label=multi_label, known=known)
-    progress.print("\n".join(texts.notes))
-    sets = [split_labels(cell) if multi_label else [cell] for cell in texts.labels]
-    by_number = {str(place): label for place, label in enumerate(known)}
-    if task.contract.numbered and set(chain(*sets)) <= by_number.keys() - set(known):
-        progress.print(f"The labels count from 0 through {quote_value(list(known))}.")
-        sets = [[by_number[label] for label in each] for each in sets]
-    labels = list(map(join_labels if multi_label else "".join, sets))
-    return texts, labels
-
-
-def read_images(task: Task, source: Source, reading: Reading) -> tuple[Examples, list[str]]:
-    if not isinstance(source, Path):
-        raise InputError("This model takes images, not a table. Give a folder of them.")
-    found = find_images(source) if source.is_dir() else None
-    if not found or not (found := found.take(found.labels.astype(bool))):
-        raise InputError(
-            f"{source} has no images in class folders. Put each class's files in a folder "
-            "named after the class."
-        )
-    labels = [find_full_label(name, task.contract.labels) for name in found.labels]
-    return found, labels
-
-
-def find_full_label(name: str, labels: Sequence[str]) -> str:
-    """Finds the label that a folder means. ImageNet's have synonyms: "tabby, tabby cat"."""
-    wanted = name.replace("_", " ").casefold()
-    found = [label for label in labels if wanted in label.casefold().split(", ")]
-    return found[0] if len(found) == 1 and name not in labels else name
-
-
-READERS = {"sequences": read_series, "texts": read_texts, "images": read_images}
 
 
 def answer_groups(model: Runner, items: Sequence[object]) -> Iterator[tuple[Array, Any]]:
