@@ -2,12 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from seqserve.runtime.bundle import MANIFEST
-
+STORED = Path(__file__).parent / "released/format-2"
 WORSE = {"labels": ["square", "sine"]}  # of `series_bundle`: always wrong
 MEDIOCRE = {"step_limit": 1}  # it sees too little of a wave
 
@@ -15,10 +15,14 @@ MEDIOCRE = {"step_limit": 1}  # it sees too little of a wave
 def add_version(model, version, source, **contract):
     """Copies version 1 of `source` in whole, with these changes to its contract."""
     folder = shutil.copytree(source / "1", model / ".copying")
-    manifest = json.loads((folder / MANIFEST).read_text())
+    manifest = json.loads((folder / "manifest.json").read_text())
     manifest["contract"] |= contract
-    (folder / MANIFEST).write_text(json.dumps(manifest))
+    (folder / "manifest.json").write_text(json.dumps(manifest))
     folder.rename(model / str(version))
+
+
+def read_manifest(model, version=1):
+    return json.loads((model / str(version) / "manifest.json").read_text())
 
 
 def make_waves(count, seed, shapes=("sine", "square")):

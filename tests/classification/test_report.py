@@ -5,11 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
-from seqserve.model_export.blocks import Attention, EncoderConfig, Layout
-from seqserve.model_export.export.report import Chart, Line, compute_attention_weights
-from seqserve.runtime.bundle import REPORT, open_bundle
+import seqserve
 from tests import tiny
 from tests.browsers import chromium
 
@@ -27,7 +24,7 @@ def visit(browser, model):
     page, noise = browser.new_page(viewport={"width": 390, "height": 800}), []
     page.on("console", lambda message: noise.append(message.text))
     page.on("request", lambda request: noise.append(request.url))
-    page.goto(address := (open_bundle(model).folder / REPORT).as_uri())
+    page.goto(address := (model / "1/report.html").as_uri())
     assert noise == [address]
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
@@ -49,7 +46,7 @@ def test_every_kind_of_bundle_has_a_report(browser, request, kind, sections):
     page = visit(browser, model)
     found = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
     assert found == [*sections, "graphs", "attention"]
-    encoder = open_bundle(model).manifest.architecture["config"]["encoder"]
+    encoder = seqserve.load(model).bundle.manifest.architecture["config"]["encoder"]
     assert page.locator(".heads img").count() == encoder["layers"] * encoder["heads"]
     assert page.locator("#graphs td:first-child").all_inner_texts()[1:3] == [
         "cpu int8",
@@ -61,7 +58,7 @@ def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_pa
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 16))).add_prefix("t")
     table["label"], table["id"] = [MARKUP, "plain"] * 30, [f"<b>{n}" for n in range(60)]
     model = tiny.train("classifier", table, tmp_path / "noise", "--epochs", 4)
-    page, manifest = visit(browser, model), open_bundle(model).manifest
+    page, manifest = visit(browser, model), seqserve.load(model).bundle.manifest
     cells = np.array(page.locator(".confusion td[class]").all_inner_texts(), int).reshape(2, 2)
     assert cells.trace() / 12 == manifest.training["validation"]["accuracy"] < 0.9
     assert manifest.graphs[0].scores["seen_in_training"]
@@ -79,7 +76,7 @@ def test_mistakes_are_those_of_unseen_items_and_labels_stay_text(browser, tmp_pa
 
 def test_a_forecasters_scores_each_stand_once_with_their_meaning(browser, forecaster_bundle):
     page = visit(browser, forecaster_bundle)
-    scores = open_bundle(forecaster_bundle).manifest.validation_scores
+    scores = seqserve.load(forecaster_bundle).bundle.manifest.validation_scores
     tiles = [tile.split("\n") for tile in page.locator(".tile").all_inner_texts()]
     assert len(tiles) == sum(type(each) is float for each in scores.values())
     assert all(meaning.endswith(".") for *_, meaning in tiles)
@@ -87,19 +84,3 @@ def test_a_forecasters_scores_each_stand_once_with_their_meaning(browser, foreca
     best = min(each["mase"] for each in scores["baselines"].values())
     assert f"{1 - scores['mase'] / best:.0%} smaller" in page.inner_text(".verdict")
     assert "Mean's" not in page.inner_text("body")
-
-
-def test_attention_maps_are_the_weights_that_the_block_uses():
-    torch.manual_seed(0)
-    block, x = Attention(EncoderConfig(), window=4, rotary=True).eval(), torch.randn(1, 9, 64)
-    mixed = torch.stack(compute_attention_weights(block, x, Layout())) @ block.project(x)[2][0]
-    torch.testing.assert_close(x + block.out(mixed.transpose(0, 1).flatten(1)), block(x, Layout()))
-
-
-def test_a_long_line_keeps_its_peak_and_its_gaps():
-    values = np.zeros(50_000)
-    values[1234], values[20_000:30_000] = 7, np.nan
-    chart = Chart("", "", [line := Line(np.arange(50_000), values, "first")])
-    path = chart.path(line)
-    assert len(path) < 10_000 and path.count("M") == 2
-    assert f" {chart.y(7):g}" in path

@@ -10,7 +10,6 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.evaluate.compare import find_interval
 from seqserve.model_export import train_classifier, train_forecaster, train_regressor
 from tests import tiny
 
@@ -119,15 +118,3 @@ def test_models_that_cannot_be_compared_are_refused(forecaster_bundle, series_bu
         seqserve.compare(tiny.sales(), [forecaster_bundle, series_bundle])
     with pytest.raises(InputError, match="two models or more"):
         seqserve.compare(tiny.sales(), [forecaster_bundle])
-
-
-@pytest.mark.parametrize("clusters", [6, 40])
-def test_an_interval_holds_the_truth_about_95_times_in_100(clusters):
-    rng, held = np.random.default_rng(0), []
-    for sample in rng.normal(size=(600, clusters)):
-        low, high = find_interval(
-            sample.mean(), rng.choice(sample, (400, clusters)).mean(1), clusters
-        )
-        held.append(low <= 0 <= high)
-    assert 0.92 < np.mean(held) < 0.98
-    assert find_interval(1.0, np.ones(400), 4) is None

@@ -1,4 +1,4 @@
-"""The scores as functions of a table, against a worked example and scikit-learn."""
+"""The routines behind scores and intervals, against worked examples and references."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import pytest
 from sklearn import metrics as reference
 
 from seqserve.evaluate import metrics
+from seqserve.evaluate.compare import find_interval
 from seqserve.evaluate.metrics import FORECAST_METRICS, LabelRows, NumberRows, Totals
 
 
@@ -61,3 +62,15 @@ def test_scores_of_items_agree_with_scikit_learn(weighted):
             "mae": reference.mean_absolute_error(*pair, sample_weight=weights),
         }
     )
+
+
+@pytest.mark.parametrize("clusters", [6, 40])
+def test_an_interval_holds_the_truth_about_95_times_in_100(clusters):
+    rng, held = np.random.default_rng(0), []
+    for sample in rng.normal(size=(600, clusters)):
+        low, high = find_interval(
+            sample.mean(), rng.choice(sample, (400, clusters)).mean(1), clusters
+        )
+        held.append(low <= 0 <= high)
+    assert 0.92 < np.mean(held) < 0.98
+    assert find_interval(1.0, np.ones(400), 4) is None

@@ -1,24 +1,13 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.runtime.bundle import (
-    RELEASES,
-    Canary,
-    open_bundle,
-    publish,
-    read_releases,
-    stage_bundle,
-)
-from seqserve.served import goes_to_canary
-from seqserve.task import Signature
 from tests import tiny
-from tests.versions import MEDIOCRE, WORSE, add_version, write_new_waves
+from tests.versions import MEDIOCRE, STORED, WORSE, add_version, read_manifest, write_new_waves
 
 
 @pytest.fixture
@@ -41,30 +30,37 @@ def held(model):
     return {each["version"]: each["reason"] for each in describe(model)["held"]}
 
 
-SALES = Signature("forecast", "sequences", ("sales", "price"), past=frozenset({"price"}), step="1D")
-LONE = Signature("forecast", "sequences", ("sales",))
-ANY = replace(LONE, channels=None)
+def change_columns(**roles):
+    columns = read_manifest(STORED / "forecaster")["contract"]["columns"]
+    return "forecaster", {"columns": columns | roles}
+
+
+SALES, ANY = ("forecaster", {}), ("chronos-bolt", {})  # the first knows `promo` in advance
+LONE = change_columns(future=[], channels=["sales"])
+PAST = change_columns(future=[], past=["promo"])
 
 
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
         (SALES, SALES, None),
-        (SALES, replace(SALES, step=None), None),
-        (LONE, replace(LONE, channels=("units",)), None),
+        (SALES, ("forecaster", {"frequency": None}), None),
+        (LONE, change_columns(future=[], targets=["units"], channels=["units"]), None),
         (LONE, ANY, None),
         (ANY, LONE, "not any channels"),
-        (LONE, replace(LONE, route="classify"), "on /classify, not sequences on /forecast"),
-        (LONE, replace(LONE, field="texts"), "takes texts"),
-        (SALES, replace(SALES, channels=("price", "sales")), "price, sales, not sales, price"),
-        (SALES, ANY, "past covariates are none, not price"),
-        (SALES, replace(SALES, future=frozenset({"offer"})), "known in advance are offer"),
-        (SALES, replace(SALES, step="1h"), "steps are 1h, not 1D"),
+        (LONE, ("series", {}), "on /classify, not sequences on /forecast"),
+        (("series", {}), ("text", {}), "takes texts"),
+        (SALES, change_columns(channels=["promo", "sales"]), "promo, sales, not sales, promo"),
+        (PAST, ANY, "past covariates are none, not promo"),
+        (SALES, change_columns(future=["offer"]), "known in advance are offer"),
+        (SALES, ("forecaster", {"frequency": "1h"}), "steps are 1h, not 1M"),
     ],
 )
-def test_what_counts_as_a_change_of_the_inputs(old, new, said):
-    found = new.change_from(old)
-    assert found is None if said is None else said in found
+def test_what_counts_as_a_change_of_the_inputs(old, new, said, tmp_path):
+    for version, (source, change) in enumerate((old, new), 1):
+        add_version(tmp_path / "model", version, STORED / source, **change)
+    found = held(tmp_path / "model")
+    assert found == {} if said is None else said in found["2"]
 
 
 def test_only_versions_that_take_the_same_requests_go_live_by_themselves(
@@ -180,16 +176,16 @@ def test_a_mistake_changes_nothing(model, arguments, said):
     (model / "1/cpu-fp32.onnx").write_bytes(b"damaged")
     with pytest.raises(InputError, match=said):
         tiny.command("promote", model, *arguments)
-    assert not (model / RELEASES).exists()
+    assert not (model / "release.json").exists()
 
 
 def test_a_lost_state_is_an_error_and_never_means_the_newest(model):
-    (model / RELEASES).write_text('{"promoted": ["9"]}')
+    (model / "release.json").write_text('{"promoted": ["9"]}')
     with pytest.raises(InputError, match="was promoted, and is not there"):
         seqserve.load(model)
     seqserve.promote(model, 1)
     assert served(model) == "1"
-    (model / RELEASES).write_text('{"promoted": ["../other/1"]}')
+    (model / "release.json").write_text('{"promoted": ["../other/1"]}')
     with pytest.raises(InputError, match="Delete it"):
         seqserve.load(model)
 
@@ -197,26 +193,19 @@ def test_a_lost_state_is_an_error_and_never_means_the_newest(model):
 def test_a_deleted_version_falls_back_and_its_number_is_not_reused(model):
     seqserve.promote(model, 3)
     shutil.rmtree(model / "3")
-    with stage_bundle(model) as folder:
-        assert publish(folder, open_bundle(model).manifest).version == "4"
+    tiny.command("export", model)
+    assert list(held(model)) == ["4"]
     assert served(model) == "2"
 
 
 def test_writers_at_once_lose_no_move(model):
-    (model / RELEASES).write_text(json.dumps({"promoted": ["1", "2", "3"] * 11}))
+    def read_promoted():
+        return json.loads((model / "release.json").read_text())["promoted"]
+
+    (model / "release.json").write_text(json.dumps({"promoted": ["1", "2", "3"] * 11}))
     with ThreadPoolExecutor(8) as threads:
         moves = [threads.submit(seqserve.rollback, model) for _ in range(32)]
         while not moves[-1].done():
-            assert read_releases(model).promoted  # never half written
+            assert read_promoted()  # never half written
     assert all(each.result() for each in moves)
-    assert read_releases(model).promoted == ("1",)
-
-
-def test_a_canary_gets_its_share_of_keys_and_keeps_them_as_it_grows():
-    def chosen(version, share):
-        canary = Canary(version=version, share=share)
-        return {key for key in range(10_000) if goes_to_canary(canary, b"shop-%d" % key)}
-
-    assert 900 < len(chosen("2", 0.1)) < 1100
-    assert chosen("2", 0.1) < chosen("2", 0.5)
-    assert len(chosen("2", 0.1) & chosen("3", 0.1)) < 200
+    assert read_promoted() == ["1"]

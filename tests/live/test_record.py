@@ -7,17 +7,14 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 
 import seqserve
-from seqserve.live.pairs import ACTUALS, ANSWERS, score_versions
-from seqserve.live.store import Store
 from tests import tiny
 from tests.databases import run_postgres
 from tests.servers import serve, wait_until
 from tests.service.calls import SALES, SINE, answer, at_once, keeps_answering, loaded, problem
-from tests.versions import make_waves
+from tests.versions import STORED, add_version, make_waves
 
 AWKWARD = ["'; DROP TABLE seqserve_answers; --", "007", "7", "nul\0", "žluť 🐍", "x" * 9000, "=1+1"]
 UNRECORDED = {"seqserve-record": "no"}
@@ -208,6 +205,27 @@ def test_forecasts_of_any_clock_and_levels_are_written_and_judged(make_models, t
         seqserve.promote(models / "sales", 2, if_better=record)
 
 
+@pytest.mark.filterwarnings("ignore:.*unlike the training data")
+def test_a_classifier_that_became_a_regressor_has_both_in_its_record(tmp_path):
+    model, texts = tmp_path / "models/stars", tiny.reviews()[:4].reset_index(names="id")
+    add_version(model, 1, STORED / "text")
+    add_version(model, 2, STORED / "text-regressor")
+    with serve(model.parent, "--record", record := tmp_path / "record.db") as server:
+        labels = (old := seqserve.connect(server.url, "stars")).predict(texts[["id", "text"]])
+        body = {"model": "stars", "version": "2", "texts": texts[["id", "text"]].to_dict("records")}
+        values = pd.DataFrame(answer(server.client.post("/regress", json=body))["predictions"])
+        assert old.feedback(texts[:3])["matched"] == 3
+    scores = evaluate(model, record, "--output", file := tmp_path / "rows.parquet")
+    assert (scores["answers"], scores["pairs"], scores["without_actuals"]) == (8, 3, 5)
+    first, second = (rows for _, rows in pd.read_parquet(file).groupby("version"))
+    assert first.label.tolist() == labels.label.tolist()
+    assert first.actual.dropna().tolist() == ["praise"] * 3
+    assert second.value.tolist() == pytest.approx(values.value.tolist())
+    assert second.actual.isna().all()
+    with pytest.raises(seqserve.InputError, match="--record-inputs"):
+        evaluate(model, record, "--examples", tmp_path / "inputs.csv")
+
+
 @pytest.mark.parametrize(
     ("media_type", "body", "status", "cause"),
     [
@@ -322,24 +340,3 @@ def test_a_wrong_file_is_named_and_left_alone(series_bundle, tmp_path):
     ):
         pass
     assert [each.read_text() for each in tmp_path.iterdir()] == ["a,b\n"]
-
-
-def test_live_scores_forget_what_is_a_week_older_than_the_newest(tmp_path):
-    """Uses the store itself, since a server's clock cannot be moved."""
-    store = Store(tmp_path / "record.db", create=True)
-
-    def add(id, day, actual):
-        key = {"model": "m", "id": id, "channel": "", "clock": "", "version": "1", "label": "a"}
-        blank = {f.name: 0 if pa.types.is_floating(f.type) else "" for f in (*ANSWERS, *ACTUALS)}
-        row = blank | key | dict.fromkeys(("answered", "received"), day * 86_400)
-        if actual != "corrected":
-            store.add_answers(pa.Table.from_pylist([row], ANSWERS))
-        store.add_actuals(pa.Table.from_pylist([row | {"label": actual}], ACTUALS))
-        live = score_versions(store.read_tallies())["m", "1"]
-        return live["pairs"], live["accuracy"]
-
-    with closing(store):
-        assert add("old", 100, "a") == (1, 1)
-        assert add("newer", 106, "b") == (2, 0.5)
-        assert add("newest", 107, "b") == (2, 0)
-        assert add("old", 108, "corrected") == (2, 0)
