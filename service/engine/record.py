@@ -22,8 +22,9 @@ import pyarrow as pa
 from seqserve.core.errors import InputError
 from seqserve.io.writing import replace_file
 from seqserve.live.answers import Served, tabulate_answers
-from seqserve.live.pairs import ANSWERS, score_versions
+from seqserve.live.pairs import ANSWERS
 from seqserve.live.store import RefusedError, Store, UnreachableError
+from seqserve.live.tallies import score_versions
 from seqserve.task import Scores
 
 from ..settings import HttpSettings

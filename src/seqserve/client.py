@@ -129,7 +129,7 @@ class RemoteModel(Answering):
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy connects anew. A pickle holds the API key."""
+        """Pickles the arguments, the API key among them, so that a copy connects anew."""
         return RemoteModel, self._arguments
 
     def __repr__(self) -> str:

@@ -169,7 +169,7 @@ def find_change(model: Path, old: str, new: str) -> str | None:
 
 
 def read_traits(folder: Path) -> Traits | None:
-    """Gives None for a version whose manifest cannot be read."""
+    """Reads a version's traits, or gives None if its manifest cannot be read."""
     try:
         found = (folder / MANIFEST).stat()
     except OSError:

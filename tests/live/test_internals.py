@@ -4,8 +4,9 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from seqserve.live.pairs import ACTUALS, ANSWERS, score_versions
+from seqserve.live.pairs import ACTUALS, ANSWERS
 from seqserve.live.store import Store
+from seqserve.live.tallies import score_versions
 from seqserve.runtime.bundle import Canary
 from seqserve.served import goes_to_canary
 

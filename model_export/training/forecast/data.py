@@ -15,7 +15,7 @@ from seqserve.core.frequency import IRREGULAR
 from seqserve.core.panel import Columns, Panel
 from seqserve.core.record import Record
 from seqserve.core.windows import last_origins
-from seqserve.evaluate.backtest import Backtest, Spans, stride_within
+from seqserve.evaluate.backtest import Backtest, Spans, choose_stride
 from seqserve.evaluate.learned import digest_steps
 from seqserve.evaluate.scoring import read_holdout
 from seqserve.forecaster.calendar import describe_holidays
@@ -109,7 +109,7 @@ class ForecastData:
         panel, cuts, horizon = self.panel, self.cuts, self.horizon
         chosen = np.arange(len(panel)) % (len(panel) // forecasts + 1) == 0
         spans = Spans(cuts.train, cuts.train, np.where(chosen, cuts.validation, cuts.train))
-        stride = stride_within(panel, spans, horizon, season, forecasts)
+        stride = choose_stride(panel, spans, horizon, season, forecasts)
         options = {"scaled": self.asked.scaled, "allow_negative": self.asked.allow_negative}
         backtest = Backtest(panel, spans, context, horizon, season, stride, notes=[], **options)
         return backtest if len(backtest.windows) else None

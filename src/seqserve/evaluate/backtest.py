@@ -410,7 +410,7 @@ def format_forecasts(
         yield pa.table(columns)
 
 
-def stride_within(panel: Panel, spans: Spans, horizon: int, season: int, forecasts: int) -> int:
+def choose_stride(panel: Panel, spans: Spans, horizon: int, season: int, forecasts: int) -> int:
     """Finds the least stride within a count of forecasts that meets every phase of a season."""
     steps = spans.stops - spans.starts
     origins = int((steps[steps > 0] - horizon + 1).clip(1).sum())
@@ -478,7 +478,7 @@ def plan_backtest(
         spans = Spans(*(np.where(whole, each, panel.starts) for each in rows))
     same_steps = panel.frequency == spec.frequency
     season = asked.season or (same_steps and spec.season) or find_usual_season(panel, spans.starts)
-    stride = reading.stride or stride_within(panel, spans, horizon, season, spec.backtest_forecasts)
+    stride = reading.stride or choose_stride(panel, spans, horizon, season, spec.backtest_forecasts)
     steps = spec.context, horizon, season, stride
     return Backtest(panel, spans, *steps, asked.scaled, notes, asked.allow_negative)
 

@@ -115,6 +115,7 @@ class Comparison:
         return any((each.model, each.against, each.verdict) in wins for each in self.differences)
 
     def sentence(self, found: Difference) -> str:
+        """Puts one of the `differences` into words."""
         return (
             f"{found.model} {VERBS[found.verdict]} {found.against} in {self.decided_by}. "
             f"It wins {found.won:.0%} of the {self.won_of}, and loses {found.lost:.0%}."

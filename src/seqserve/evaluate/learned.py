@@ -36,7 +36,7 @@ def digest_items(items: Examples) -> Array:
 
 
 def encode_values(values: Array) -> bytes:
-    """Uses single precision, so that a trip through CSV changes nothing."""
+    """Encodes values in single precision, so that a trip through CSV changes nothing."""
     with np.errstate(over="ignore"):
         return bytes(np.nan_to_num(values.astype("<f4") + 0).tobytes())
 

@@ -210,6 +210,7 @@ def write_notes(scores: Scores) -> list[str]:
 
 
 def describe_losses(scores: Scores) -> Iterator[str]:
+    """Yields a sentence for each baseline that beats the model in some score."""
     for name, theirs in scores["baselines"].items():
         lost = [
             f"{key.upper()} {scores[key]:.4g} against {theirs[key]:.4g}"

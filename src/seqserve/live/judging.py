@@ -33,14 +33,11 @@ from .pairs import (
     holds_forecasts,
     holds_labels,
     join_actuals,
-    merge_tallies,
-    score_tallies,
-    score_versions,
-    tally_pairs,
     to_label_rows,
     to_number_rows,
 )
 from .store import Store
+from .tallies import merge_tallies, score_tallies, score_versions, tally_pairs
 
 FEWEST_PAIRS = 30  # of each version, for a verdict
 MOST_CLUSTERS = 1000  # more ids than this share them

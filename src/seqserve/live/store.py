@@ -22,18 +22,8 @@ import pyarrow.compute as pc
 from adbc_driver_manager import DataError, Error, IntegrityError
 
 from ..core.errors import InputError
-from .pairs import (
-    ACTUALS,
-    AMOUNTS,
-    ANSWERS,
-    DAY_SECONDS,
-    SERIES,
-    TALLIES,
-    ActualIndex,
-    join_actuals,
-    merge_tallies,
-    tally_pairs,
-)
+from .pairs import ACTUALS, ANSWERS, SERIES, ActualIndex, join_actuals
+from .tallies import AMOUNTS, DAY_SECONDS, TALLIES, merge_tallies, tally_pairs
 
 SCHEMA_VERSION = 1
 PAGE_ROWS = 16_384  # of answers that are read, or deleted, at once
