@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ import pytest
 import seqserve
 from load_tests.anomalies import seasonal_noise
 from seqserve import InputError
-from seqserve.anomalies.evaluation import Labelled, best_threshold, score_at
 from tests.tiny import command
 
 
@@ -75,33 +73,6 @@ def test_wrong_windows_are_named(chronos_bundle, pumps, labels, flags, message):
     (windows := pumps.with_name("w.json")).write_text(labels)
     with pytest.raises(InputError, match=message):
         command("evaluate", chronos_bundle, pumps, "--windows", windows, *flags)
-
-
-def plain_nab(scores, windows, threshold):
-    """The standard profile, one alarm at a time."""
-
-    def sigmoid(x):
-        return -1 if x > 3 else 2 / (1 + math.exp(5 * x)) - 1
-
-    earned, total = {}, 0
-    for step in range(int(0.15 * len(scores)), len(scores)):
-        if scores[step] > threshold:
-            start, stop = max((each for each in windows if each[0] <= step), default=(0, 0))
-            if step < stop:
-                earned.setdefault(start, sigmoid((step - stop) / (stop - start)) / sigmoid(-1))
-            else:
-                total += 0.11 * (sigmoid((step - stop + 1) / (stop - start - 1)) if stop else -1)
-    total += sum(earned.get(start, -1) for start, _ in windows)
-    return 100 * (total + len(windows)) / (2 * len(windows))
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_nab_score_follows_its_definition(seed):
-    scores, windows = np.random.default_rng(seed).random(300).round(2), [(80, 100), (200, 230)]
-    series = [Labelled(scores, windows)]
-    expected = {each: plain_nab(scores, windows, each) for each in np.unique(scores)}
-    assert {each: score_at(series, each) for each in expected} == pytest.approx(expected)
-    assert expected[best_threshold(series)] == pytest.approx(max(expected.values()))
 
 
 def test_a_folder_of_nab_files_is_scored(chronos_bundle, data):

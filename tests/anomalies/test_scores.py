@@ -9,8 +9,8 @@ import pytest
 import seqserve
 from load_tests.anomalies import seasonal_noise
 from seqserve import InputError
-from seqserve.runtime.kernels import supported_isas
 from tests import tiny
+from tests.released.test_bundles import list_instruction_sets
 
 PER_STEP = ("scores", "flags", "expected", "low", "high")
 
@@ -82,7 +82,7 @@ def test_spikes_are_flagged_and_leave_the_next_steps_alone(model, size):
     assert np.abs(np.subtract(found["expected"][10:], usual["expected"][10:])).max() < 1.5
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("isa", list_instruction_sets())
 def test_every_instruction_set_gives_the_same_bits(zero_shot, monkeypatch, isa):
     series = [untidy(900, 1)]
     usual = zero_shot.anomalies(series, state=True)

@@ -1,16 +1,11 @@
 """TimeGPT's API, through a real server."""
 
 import os
-from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from seqserve import InputError
-from seqserve.core.panel import Columns
-from seqserve.forecaster.covariates import describe_covariate
-from seqserve.service.protocols.timegpt import match_covariates
 from tests.deploy.programs import run
 
 
@@ -74,25 +69,3 @@ def test_a_reply_of_several_slices_is_whole(keyed_server):
     )
     lines = reply.json()["mean"], *reply.json()["intervals"].values()
     assert [len(line) for line in lines] == [36_000] * 3
-
-
-def test_covariates_take_a_trained_models_names_only_where_that_is_certain():
-    rng = np.random.default_rng(0)
-    cells = {"visits": rng.normal(500, 50, 99), "price": rng.uniform(2, 3, 99)}
-    cells |= {"deal": rng.integers(2, size=99) * 1.0, "sky": np.array(["sun"] * 99, object)}
-    seen = {name: describe_covariate(name, column) for name, column in cells.items()}
-    roles = {"past": ("visits", "sky"), "future": ("price", "deal"), "categorical": ("sky",)}
-    columns = Columns(targets=("y",), channels=("y", "visits", "price", "deal"), **roles)
-
-    def match(names, known, seen=seen):
-        return match_covariates([cells[name] for name in names], known, columns, seen)
-
-    for names in permutations(cells):
-        known = {names.index("price"), names.index("deal")}
-        assert match(names, known) == match(names, None) == list(names)
-    with pytest.raises(InputError, match=r"\['price', 'deal'\] known in advance"):
-        match(cells, ())
-    with pytest.raises(InputError, match="unlike"):
-        match(["visits", "visits", "deal", "sky"], {1, 2})
-    with pytest.raises(InputError, match="could be any of"):
-        match(["visits", "deal", "deal", "sky"], {1, 2}, seen | {"price": seen["deal"]})

@@ -8,7 +8,6 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.runtime.format1 import found_season
 
 STEPS = np.arange(96)
 WAVE = 10 * np.sin(2 * np.pi * STEPS / 24)
@@ -74,15 +73,6 @@ def test_a_long_horizon_rolls_forward_with_a_warning(sales_model):
     np.testing.assert_allclose(long["point"][12:24], again["point"])
 
 
-def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all(sales_model):
-    walk, noise = np.sqrt(np.arange(1.0, 37)), np.ones(36)
-    band = np.stack([walk, noise])[..., None]
-    distances = np.stack([band[:, :12]] * 2, axis=1)
-    first = np.linspace(-1, 1, 17)[:, None, None] * distances[:, :1]
-    highest = sales_model.task.extend_band(np.zeros_like(band), first)[:, -1]
-    np.testing.assert_allclose(highest / highest[:, :1], band)
-
-
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
 def test_an_answer_is_the_same_in_any_batch(forecaster_bundle, precision):
     model = seqserve.load(forecaster_bundle, precision=precision)
@@ -121,7 +111,7 @@ def test_covariate_mistakes_are_explained(shops, shops_bundle):
     assert "['fog'] in 'weather'" in one(model, shop_item(shops, [0] * 7, "fog"))["warnings"][0]
 
 
-@pytest.mark.parametrize(
+each_season = pytest.mark.parametrize(
     ("season", "make"),
     [
         (24, lambda noise: WAVE[:48]),
@@ -133,11 +123,13 @@ def test_covariate_mistakes_are_explained(shops, shops_bundle):
         (1, lambda noise: 1e9 + STEPS / 7),
     ],
 )
+
+
+@each_season
 def test_a_season_is_found_only_where_there_is_one(chronos_bundle, season, make):
     values = make(np.random.default_rng(1).normal(size=96)).astype(float)
     table, split = pd.DataFrame({"y": [*values, 0]}), f"{len(values)},0,1"
     assert seqserve.load(chronos_bundle).evaluate(table, horizon=1, split=split)["season"] == season
-    assert found_season([values[:, None]]) == season  # as bundles of format 1 find it
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,6 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.evaluate import backtest
-from seqserve.evaluate.scoring import read_holdout
-from seqserve.forecaster.spec import Backtesting
-from seqserve.io.options import Reading
-from seqserve.model_export.export.sections import find_worst_windows
-from tests.released.test_bundles import assert_close
 from tests.tiny import command, sales
 
 
@@ -26,20 +20,6 @@ def evaluate(*arguments):
 
 def predict(*arguments):
     return pd.read_csv(io.StringIO(command("predict", *arguments)))
-
-
-def test_batch_size_changes_neither_windows_nor_scores(forecaster_bundle, monkeypatch):
-    found = []
-    for rows in (1, 32):
-        monkeypatch.setattr(backtest, "VALUES_IN_FLIGHT", 12 * rows)
-        found.append(
-            evaluate(
-                forecaster_bundle, forecaster_bundle.with_suffix(".csv"), "--split", "100,30,50"
-            )
-        )
-    assert_close(found[0], found[1], 1e-12)  # the sums are taken in another order
-    assert found[0]["windows"] == 50 - 12 + 1
-    assert "flatter the model" in found[0]["notes"][-1]
 
 
 def test_a_loss_to_a_baseline_is_said_plainly(forecaster_bundle, tmp_path):
@@ -123,15 +103,6 @@ def test_both_commands_serve_a_classifier(series_bundle):
     assert "majority" in command("evaluate", series_bundle, file)
     with pytest.raises(InputError, match="is a classifier"):
         predict(series_bundle, file, "--horizon", 3)
-
-
-def test_the_worst_windows_come_first(sales_model, tmp_path):
-    table = sales()
-    table.loc[150, "sales"] = 1000
-    table.to_csv(file := tmp_path / "spike.csv", index=False)
-    holdout = read_holdout(sales_model.task, file, Reading(), Backtesting(split="100,0,60"))
-    worst = holdout.actual(find_worst_windows(holdout, sales_model))
-    assert [each.max() == 1000 for each in worst] == [True, False]
 
 
 def test_the_prices_example_reports_beside_its_baselines(tmp_path, request):

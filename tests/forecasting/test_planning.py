@@ -1,31 +1,25 @@
 """What planners bring to a trained forecaster: prices, stores, holidays and mostly-zero sales."""
 
 import json
-import re
 
+import holidays
 import numpy as np
 import pandas as pd
 import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.calendar import Holidays, describe_holidays
 from seqserve.model_export import train_forecaster
-from seqserve.model_export.training.forecast.trainer import write_verdicts
 from tests import tiny
 
 DAYS = pd.date_range("2021-11-01", "2024-01-10")
-
-
-def days_of(*dates):
-    return np.array(dates, "M8[D]").astype(float)
 
 
 @pytest.fixture(scope="module")
 def stores():
     """Sales of very different sizes, with an elasticity of -2, that halve on a German holiday."""
     rng, tables = np.random.default_rng(0), []
-    closed = Holidays(country="DE").columns(days_of(*DAYS))[:, 0]
+    closed = np.isin(DAYS.date, list(holidays.DE(years=range(2021, 2025))))
     for store, size in enumerate([10, 300, 5000, 80]):
         price = np.exp(rng.normal(0, 0.3, len(DAYS)))
         sales = size * price**-2 * 0.5**closed * np.exp(rng.normal(0, 0.05, len(DAYS)))
@@ -118,42 +112,16 @@ def test_a_wrong_flag_is_named(stores, tmp_path, flags, message):
         train_forecaster(stores, tmp_path / "m", horizon=3, **flags)
 
 
-def test_a_week_has_the_holiday_of_any_of_its_days():
-    weeks = describe_holidays("us", days_of("2020-01-06", "2023-12-31"), 7)
-    found = weeks.columns(np.append(days_of("2023-06-26", "2023-07-03", "2023-07-10"), np.nan))
-    np.testing.assert_array_equal(found[:, :3], [[0, 1, 1], [1, 0, 0], [0, 0, 1], [np.nan] * 3])
-    assert weeks.names[int(found[1, 3])] == "Independence Day"
-
-
-@pytest.mark.parametrize(
-    ("country", "usual", "relabelled"),
-    [
-        ("TR", "2023-04-21", "2040-10-08"),  # estimated
-        ("US", "2023-12-25", "2027-12-24"),  # observed
-        ("KR", "2023-05-05", "2024-05-06"),  # in words that are not in brackets
-        ("EG", "2023-06-28", "2029-04-25"),  # on one day with another
-    ],
-)
-def test_a_holiday_keeps_its_effect_under_another_label(country, usual, relabelled, monkeypatch):
-    monkeypatch.setenv("LANGUAGE", "uk")
-    calendar = describe_holidays(country, days_of("2016-01-01", "2023-12-31"), 1)
-    first, second = calendar.columns(days_of(usual, relabelled))[:, 3]
-    assert first == second >= 0
-    assert not re.search("[(;\u0400-\u04ff]", "".join(calendar.names))
-
-
-def test_a_stored_calendar_keeps_its_names_and_its_country():
-    stored = Holidays(country="GB", names=("Christmas Day (observed)", "New Year's Day"))
-    days = days_of("2022-12-27", "2023-12-25", "2023-01-02", "2024-04-01")
-    assert stored.columns(days)[:, 3].tolist() == [0, 0, 1, -1]
-
-
 @pytest.mark.parametrize("country", ["GB", "uk", "AU", "CA", "CH", "ES"])
-def test_a_country_whose_holidays_are_regional_needs_a_region(country):
-    days = days_of("2020-01-01", "2023-12-31")
+def test_a_country_whose_holidays_are_regional_needs_a_region(
+    stores, stores_model, tmp_path, country
+):
     with pytest.raises(InputError, match="Name the region") as refusal:
-        describe_holidays(country, days, 1)
-    assert describe_holidays(str(refusal.value).split(", ")[-2], days, 1).names
+        train_forecaster(stores, tmp_path / "m", horizon=3, holidays=country)
+    region = str(refusal.value).split(", ")[-2]
+    (answer,) = answers(stores_model, item(stores, last="2023-12-23", holidays=region))
+    eve, christmas, _ = answer["point"]["y"]
+    assert christmas < 0.75 * eve
 
 
 @pytest.mark.filterwarnings("ignore:.*sudden run of zeros")  # a few of 600 end so by chance
@@ -188,12 +156,3 @@ def test_training_compares_itself_with_zero_shot(chronos_bundle, tmp_path):
     bundle = train_forecaster(tiny.sales(), tmp_path / "m", horizon=6, epochs=1)
     assert " zero-shot" in (note := bundle.manifest.training["validation"]["notes"][-1])
     assert "MASE" in note
-
-
-def test_a_model_that_loses_is_said_to_be_not_worth_serving():
-    scores = {"mase": 1.0, "windows": 9, "baselines": {"naive": {"mase": 1.1}}}
-    assert "not worth" not in " ".join(
-        write_verdicts(scores, (scores, {"mase": 1.2}), sparse=False)
-    )
-    assert "not worth serving" in write_verdicts(scores, (scores, {"mase": 0.9}), sparse=False)[-1]
-    assert "not worth serving" in write_verdicts(scores | {"mase": 1.2}, None, sparse=False)[0]

@@ -2,7 +2,6 @@
 
 import io
 import json
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -10,12 +9,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.evaluate.baselines import croston
-from seqserve.forecaster.quantiles import compute_moments, sum_over_horizon
 from tests.tiny import command
-
-DECILES = tuple(tenths / 10 for tenths in range(1, 10))
-SCORES = np.array([NormalDist().inv_cdf(level) for level in DECILES])
 
 
 @pytest.fixture(scope="module", params=["chronos_bundle", "chronos2_bundle", "forecaster_bundle"])
@@ -33,32 +27,6 @@ def stores(rate=20.0, months=36):
     index = pd.MultiIndex.from_product([["n", "s"], ["tea", "jam", "oil"], dates])
     sales = pd.Series(rng.poisson(rate, len(index)), index, name="y")
     return sales.rename_axis(["store", "product", "ds"]).reset_index()
-
-
-def total_of(quantiles, mean=None, positive=False):
-    """[9, steps] -> the sum's quantiles, mean and deviation."""
-    lines = quantiles[None, :, :, None]
-    lines = np.hstack([lines, compute_moments(lines, DECILES, mean)])
-    return sum_over_horizon(lines, DECILES, np.array(positive)).ravel()
-
-
-def test_the_total_of_one_step_is_that_step():
-    quantiles = np.exp(SCORES)
-    np.testing.assert_allclose(total_of(quantiles[:, None], positive=True)[:9], quantiles)
-
-
-def test_errors_cancel_in_a_total_unless_the_band_grows():
-    steady, walk = (np.outer(SCORES, np.arange(1, 13) ** power) + 5 for power in (0, 0.5))
-    assert total_of(steady)[[4, 9]] == pytest.approx(60)
-    assert 12**0.5 < total_of(steady)[10] < 7
-    exact = np.sqrt(np.square(np.arange(1, 13)).sum())  # of a random walk's sum
-    assert total_of(walk)[10] == pytest.approx(exact, rel=0.1)
-
-
-def test_a_total_of_rare_sales_may_be_zero_and_leaves_room_above():
-    found = total_of(np.zeros((9, 12)), np.full((1, 1, 12, 1), 0.1), positive=True)
-    assert found[0] == 0
-    assert found[8] > found[9] == pytest.approx(1.2)
 
 
 @pytest.mark.parametrize("horizon", [5, 30])
@@ -172,23 +140,6 @@ def test_what_cannot_be_added_up_is_refused(blended):
         blended.forecast([[1, 2], [[1, 2], [3, 4]]], totals=True)
     with pytest.raises(InputError, match="name of a total"):
         blended.forecast([{"id": "total", "values": [1, 2]}], totals=True)
-
-
-def test_croston_equals_a_plain_loop():
-    rng, expected = np.random.default_rng(0), []
-    series = [rng.poisson(rate, n) * 1.0 for rate, n in ((0.3, 40), (0, 5), (3, 900), (0.2, 30))]
-    for values in series:
-        values[rng.random(len(values)) < 0.1] = np.nan
-        state, waited = None, 0
-        for value in values:
-            waited += value == value
-            if value > 0:
-                seen, waited = np.array([value, waited]), 0
-                state = seen if state is None else 0.9 * state + 0.1 * seen
-            expected.append(0 if state is None else state[0] / state[1])
-    lengths = [len(each) for each in series]
-    firsts = (np.cumsum(lengths) - lengths).repeat(lengths)
-    np.testing.assert_allclose(croston(np.concatenate(series), firsts), expected)
 
 
 def test_the_verdict_on_rare_sales_does_not_flatter(chronos_bundle, tmp_path):

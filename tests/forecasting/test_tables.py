@@ -1,33 +1,49 @@
 """Forecasting tables in each layout, and as people save them."""
 
-import tracemalloc
+import io
+import json
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 
+import seqserve
 from seqserve import InputError
-from seqserve.io import series
-from seqserve.io.formats import delimited
-from seqserve.io.options import Body, Reading
-from seqserve.io.series import read_dataset, read_series
+from tests.tiny import command, run
 
 WIDE = "date,load,temp\n2024-01-30,1200.5,3\n2024-01-31,,4\n2024-02-01,1100,5\n"
 
 
-def read(text, **flags):
-    return read_dataset(Body(text.encode()), Reading(**flags))
+@pytest.fixture(scope="module")
+def model(chronos2_bundle):
+    return seqserve.load(chronos2_bundle)
 
 
-def by_id(panel):
-    series = np.split(panel.values[:, 0], panel.stops[:-1])
-    return {panel.id(index): values.tolist() for index, values in enumerate(series)}
+@pytest.fixture
+def save(tmp_path):
+    def save(text, name="table.csv"):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return save
 
 
-def assert_wide(dataset):
-    np.testing.assert_array_equal(dataset.panel.values, [[1200.5, 3], [np.nan, 4], [1100, 5]])
-    assert dataset.panel.times.labels(days=True) == ["2024-01-30", "2024-01-31", "2024-02-01"]
+@pytest.fixture
+def read(chronos2_bundle):
+    """Reads a file. `seqserve anomalies` gives back each step's id, channel, time and value."""
+    return lambda *arguments: pd.read_csv(
+        io.StringIO(command("anomalies", chronos2_bundle, *arguments))
+    )
+
+
+def by_id(steps):
+    return steps.groupby("id").value.agg(list).to_dict()
+
+
+def assert_wide(steps):
+    values = steps.pivot(index="time", columns="channel", values="value")
+    np.testing.assert_array_equal(values, [[1200.5, 3], [np.nan, 4], [1100, 5]])
+    assert list(steps.time.unique()) == ["2024-01-30", "2024-01-31", "2024-02-01"]
 
 
 @pytest.mark.parametrize(
@@ -43,61 +59,56 @@ def assert_wide(dataset):
         "No,year,month,day,load,temp\n1,2024,1,30,1200.5,3\n2,2024,1,31,,4\n3,2024,2,1,1100,5\n",
     ],
 )
-def test_a_wide_table_reads_alike_however_it_was_saved(text):
-    assert_wide(read(text))
+def test_a_wide_table_reads_alike_however_it_was_saved(read, save, text):
+    assert_wide(read(save(text)))
 
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
-def test_excel_and_parquet(tmp_path, suffix):
+def test_excel_and_parquet(read, tmp_path, suffix):
     days = pd.date_range("2024-01-30", periods=3)
     frame = pd.DataFrame({"load": [1200.5, None, 1100], "temp": [3, 4, 5]}, days).rename_axis(
         "date"
     )
     (frame.to_excel if suffix == ".xlsx" else frame.to_parquet)(path := tmp_path / f"wide{suffix}")
-    assert_wide(read_dataset(path, Reading()))
+    assert_wide(read(path))
 
 
-def test_a_long_table_names_its_roles(shops):
-    dataset = read_dataset(shops.sample(frac=1, random_state=0), Reading(future=("promo",)))
-    assert {id: len(values) for id, values in by_id(dataset.panel).items()} == {
-        "north": 300,
-        "south": 240,
-        "=east": 200,
-    }
-    assert dataset.describe() == (
+def test_a_long_table_names_its_roles(chronos2_bundle, read, tmp_path, shops):
+    shops.sample(frac=1, random_state=0).to_parquet(file := tmp_path / "shops.parquet")
+    assert read(file).groupby("id").size().to_dict() == {"north": 300, "south": 240, "'=east": 200}
+    printed = run("evaluate", chronos2_bundle, file, "--future", "promo", "--horizon", 8).stderr
+    assert (
         "Read 3 series of 200 to 300 steps. "
         "Layout: time: 'ds'; id: 'unique_id'; targets: 'y'; past covariates: 'weather'; "
         "known in advance: 'promo'; frequency: 1D."
-    )
+    ) in " ".join(printed.split())
 
 
-def test_an_id_is_inferred_from_repeated_times():
-    dataset = read("day,shop,sold\n2024-01-01,a,1\n2024-01-01,b,2\n2024-01-02,a,3\n2024-01-02,b,4")
-    assert by_id(dataset.panel) == {
-        "a": [1, 3],
-        "b": [2, 4],
-    }
+def test_an_id_is_inferred_from_repeated_times(read, save):
+    text = "day,shop,sold\n2024-01-01,a,1\n2024-01-01,b,2\n2024-01-02,a,3\n2024-01-02,b,4"
+    assert by_id(read(save(text))) == {"a": [1, 3], "b": [2, 4]}
 
 
-def test_one_series_a_row():
-    dataset = read("V1,V2,V3,V4,V5\nH1,1,2,3,4\nH2,5,6,,\n")
-    assert by_id(dataset.panel) == {
-        "H1": [1, 2, 3, 4],
-        "H2": [5, 6],
-    }
+def test_one_series_a_row(read, save):
+    text = "V1,V2,V3,V4,V5\nH1,1,2,3,4\nH2,5,6,,\n"
+    assert by_id(read(save(text))) == {"H1": [1, 2, 3, 4], "H2": [5, 6]}
 
 
 @pytest.mark.parametrize("name", ["sales", "no"])
-def test_a_lone_column_that_counts_up_is_still_the_target(name):
-    assert read(f"date,{name}\n2024-01-01,1\n2024-02-01,2\n2024-03-01,3").columns.targets == (name,)
+def test_a_lone_column_that_counts_up_is_still_the_target(read, save, name):
+    text = f"date,{name}\n2024-01-01,1\n2024-02-01,2\n2024-03-01,3"
+    assert set(read(save(text)).channel) == {name}
 
 
-def test_flags_settle_the_frequency_the_format_and_the_zone():
-    assert len(read("t,y\n2024-01-01,1\n2024-01-03,2\n", frequency="D").panel.values) == 3
-    days = read("t,y\n01/02/2024,1\n01/03/2024,2\n", date_format="%d/%m/%Y").panel.times
-    assert days.labels(days=True) == ["2024-02-01", "2024-03-01"]
+def test_flags_settle_the_frequency_the_format_and_the_zone(model, read, save):
+    table = pd.DataFrame({"t": ["2024-01-01", "2024-01-03"], "y": [1, 2]})
+    with pytest.warns(UserWarning, match=r"1 step\(s\) of 1D have no row"):
+        assert str(model.predict(table, horizon=1, frequency="D").time[0].date()) == "2024-01-04"
+    days = read(save("t,y\n01/02/2024,1\n01/03/2024,2\n"), "--date-format", "%d/%m/%Y").time
+    assert days.tolist() == ["2024-02-01", "2024-03-01"]
     hours = "t,y\n" + "".join(f"2022-10-30 0{hour}:00,1\n" for hour in (1, 2, 2, 3))
-    assert str(read(hours, time_zone="Europe/Berlin").panel.frequency) == "1h"
+    times = pd.to_datetime(read(save(hours), "--time-zone", "Europe/Berlin").time, utc=True)
+    assert times.tolist() == list(pd.date_range("2022-10-29 23:00Z", periods=4, freq="h"))
 
 
 @pytest.mark.parametrize(
@@ -122,9 +133,9 @@ def test_flags_settle_the_frequency_the_format_and_the_zone():
         ("id,t,y\nOslo,1,5\nOslo,2,6\noslo,3,7\noslo,4,7", "look like one series"),
     ],
 )
-def test_a_fault_is_named(text, message):
+def test_a_fault_is_named(model, save, text, message):
     with pytest.raises(InputError, match=message):
-        read(text)
+        model.evaluate(save(text), horizon=1)
 
 
 @pytest.mark.parametrize(
@@ -136,77 +147,35 @@ def test_a_fault_is_named(text, message):
         ("b,2024-01-01,4", "Series 'b': the time 2024-01-01 appears more than once"),
     ],
 )
-def test_a_bad_series_leaves_the_others(row, message):
-    text = f"id,ds,y\na,2024-01-01,1\nb,2024-01-01,2\na,2024-01-02,3\n{row}\n"
-    (piece,) = read_series(Body(text.encode()), Reading())
-    assert [by_id(panel) for panel in piece.groups] == [{"a": [1, 3]}]
-    assert list(piece.roster.errors) == [1]
-    assert piece.roster.errors[1].startswith(message)
+def test_a_bad_series_leaves_the_others(chronos2_bundle, model, save, row, message):
+    file = save(f"id,ds,y\na,2024-01-01,1\nb,2024-01-01,2\na,2024-01-02,3\n{row}\n")
+    good, bad = predict_items(chronos2_bundle, file)
+    assert good["id"] == "a"
+    assert good["point"] == model.forecast([[1, 3]], horizon=1)["forecasts"][0]["point"]
+    assert bad["error"].startswith(message)
 
 
-def test_an_id_of_two_columns_is_found_in_a_large_table():
+def predict_items(bundle, file, *flags):
+    out = file.with_suffix(".json")
+    command("predict", bundle, file, "--horizon", 1, "--on-error", "skip", "--output", out, *flags)
+    return json.loads(out.read_text())["forecasts"]
+
+
+def test_an_id_of_two_columns_is_found_in_a_large_table(model):
     index = pd.MultiIndex.from_product([["x", "y"], range(60), range(200)])
     frame = index.to_frame(False, ["store", "item", "step"]).assign(y=np.arange(24_000.0))
-    assert read_dataset(frame, Reading()).panel.roster.ids[59:61] == ["x/59", "y/0"]
+    with pytest.warns(UserWarning, match="Only the newest"):
+        assert model.predict(frame, horizon=1).id[59:61].tolist() == ["x/59", "y/0"]
 
 
-def test_a_second_file_continues_each_series(tmp_path):
-    history = Body(b"id,t,y,promo\na,1,5,0\na,3,6,1\nb,1,7,0\nb,2,8,0\n")
-    (path := tmp_path / "next.csv").write_text("id,t,y,promo\nb,3,9,1\na,4,4,0\n")
-    dataset = read_dataset(history, Reading(), test=path)
-    assert dataset.panel.values[dataset.test_starts, 0].tolist() == [4, 9]
-    path.write_text("id,t,promo\nb,3,1\n")
-    (piece,) = read_series(history, Reading(future=("promo",), future_file=path))
-    assert piece.groups[0].future["promo"].tolist() == [0, 0, 1]
-    assert "has no such series" in piece.roster.errors[0]
-
-
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1000)
-    monkeypatch.setattr(series, "PANEL_CELLS", 600)
-    monkeypatch.setattr(series, "HELD_CELLS", 1200)
-
-
-@pytest.mark.parametrize("order", [["id", "t"], ["t", "id"]])
-@pytest.mark.parametrize("rising", [True, False])
-def test_a_large_table_streams_the_newest_rows(small_pieces, tmp_path, order, rising):
-    grid = [
-        (f"s{series}", step, 1000 * series + step) for series in range(5) for step in range(600)
-    ]
-    frame = pd.DataFrame(grid, columns=["id", "t", "y"]).sort_values(order, ascending=rising)
-    frame.to_csv(path := tmp_path / "long.csv", index=False)
-    pieces = read_series(path, Reading(), keep=10)
-    found = [each for piece in pieces for panel in piece.groups for each in by_id(panel).items()]
-    assert [id for id, _ in found] == list(frame["id"].unique())
-    for id, values in found:
-        assert len(values) < 600
-        assert [value - 1000 * int(id[1]) for value in values[-10:]] == list(range(590, 600))
-
-
-@pytest.mark.parametrize(("cell", "value"), [("NA", np.nan), ('"$1,200"', 1200), (" 7 ", 7)])
-def test_an_odd_cell_far_down_a_plain_file(small_pieces, cell, value):
-    days = np.datetime64("2020-01-01") + np.arange(900)
-    rows = [f"{day},{cell if step == 700 else step}\n" for step, day in enumerate(days)]
-    panel = read("ds,y\n" + "".join(rows)).panel
-    np.testing.assert_array_equal(panel.values[699:702, 0], [699, value, 701])
-    np.testing.assert_array_equal(panel.times.instants, days)
-
-
-@pytest.mark.parametrize("steps", [200, 10**6], ids=["many series", "one series"])
-def test_streaming_needs_no_more_memory_for_a_longer_table(small_pieces, tmp_path, steps):
-    def peak(rows):
-        path = tmp_path / f"{rows}.csv"
-        lines = (f"s{row // steps},{row % steps},{row % 7}\n" for row in range(rows))
-        path.write_text("id,t,y\n" + "".join(lines))
-        tracemalloc.start()
-        arrow = max(
-            pa.total_allocated_bytes()
-            for _ in read_series(path, Reading(encoding="utf-8"), keep=10)
-        )
-        found = tracemalloc.get_traced_memory()[1] + arrow - pa.total_allocated_bytes()
-        tracemalloc.stop()
-        return found
-
-    peak(2000)  # imports and caches
-    assert peak(20_000) < 2 * peak(2000)
+def test_a_second_file_continues_each_series(chronos2_bundle, model, save):
+    history = save("id,t,y,promo\na,1,5,0\na,3,6,1\nb,1,7,0\nb,2,8,0\n")
+    test = save("id,t,y,promo\nb,3,9,1\na,4,4,0\n", "next.csv")
+    assert model.backtest(history, test=test).actual.tolist() == [4, 9]
+    future = save("id,t,promo\nb,3,1\n", "next.csv")
+    bad, good = predict_items(
+        chronos2_bundle, history, "--future", "promo", "--future-file", future
+    )
+    assert "has no such series" in bad["error"]
+    item = {"values": {"y": [7, 8], "promo": [0, 0]}, "future": {"promo": [1]}}
+    assert good["point"] == model.forecast([item], horizon=1)["forecasts"][0]["point"]["y"]

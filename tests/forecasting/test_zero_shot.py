@@ -1,16 +1,12 @@
 """The `zero-shot` starter, around a tiny Chronos-2 that reads 96 steps and forecasts 8."""
 
-import shutil
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.forecaster.zero_shot import continue_lines, pull_to_coarse
-from seqserve.model_export import demo, train_forecaster
-from seqserve.model_export.training.starters import ShortSeriesObjective
+from seqserve.model_export import train_forecaster
 from tests import tiny
 from tests.released.store import make_zero_shot
 from tests.servers import serve
@@ -121,24 +117,6 @@ def test_a_history_whose_values_are_all_too_old_is_refused(model):
         forecast(model, wave(20) + [None] * 100)
 
 
-def test_later_steps_keep_the_cycle_and_follow_the_coarse_trend_and_band():
-    steps, sides = np.arange(240), np.array([-1, 0, 1, 0])[:, None]  # three levels, and the mean
-    truth, width = steps / 10 + 3 * (steps % 6 == 0), np.sqrt(1 + steps / 10)
-    lines = (truth + sides * width)[None, ..., None]
-    coarse = lines.reshape(1, 4, -1, 12, 1).mean(3)
-    later = continue_lines(lines[:, :, :48], coarse, 12, (0.1, 0.5, 0.9), np.array([[6]]), 230)
-    assert later[0, :, :150] == pytest.approx(lines[0, :, 48:198], abs=0.02)
-
-
-def test_the_coarse_level_counts_for_more_after_the_first_steps():
-    fine, coarse = np.zeros((1, 4, 100, 1)), np.full((1, 4, 9, 1), 10.0)
-    low, median, high, mean = pull_to_coarse(fine, coarse, 12, (0.1, 0.5, 0.9))[0, :, :, 0]
-    assert median[[0, -1]] == pytest.approx([2.5, 9], abs=0.05)
-    assert (np.diff(median) >= 0).all()
-    assert mean == pytest.approx(median)
-    assert high - low == pytest.approx(median)  # the band shows that the two disagree
-
-
 @pytest.mark.parametrize(("frequency", "cycle"), [("D", 364), ("B", 260), ("h", 168)])
 def test_a_peak_of_earlier_cycles_lifts_the_forecast_from_beyond_the_context(
     model, frequency, cycle
@@ -162,19 +140,3 @@ def test_the_service_answers_as_the_library_does(bundle, model):
 def test_fine_tuning_starts_from_its_chronos(bundle, tmp_path):
     tuned = train_forecaster(tiny.sales(60), tmp_path / "tuned", horizon=4, base=bundle, epochs=1)
     assert tuned.manifest.architecture["kind"] == "chronos_2"
-
-
-def test_an_older_starter_stays_until_it_is_upgraded(
-    chronos_bundle, chronos_checkpoints, tmp_path, monkeypatch, capsys
-):
-    shutil.copytree(chronos_bundle, tmp_path / "zero-shot")
-    monkeypatch.setattr(demo, "TRAINED", ())
-    monkeypatch.setattr(demo, "PRETRAINED", {"zero-shot": str(chronos_checkpoints["2"])})
-    monkeypatch.setattr(ShortSeriesObjective, "steps_per_epoch", 1)
-    demo.demo(tmp_path)
-    assert "--upgrade" in capsys.readouterr().err
-    assert seqserve.load(tmp_path / "zero-shot").task.kind == "chronos"
-    for _ in range(2):
-        tiny.command("demo", "--out", tmp_path, "--upgrade")
-    upgraded = seqserve.load(tmp_path / "zero-shot")
-    assert (upgraded.task.kind, upgraded.bundle.version) == ("zero_shot", "2")

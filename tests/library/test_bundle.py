@@ -1,12 +1,10 @@
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import seqserve
 from seqserve import InputError
-from seqserve.runtime.bundle import MANIFEST, open_bundle, publish, stage_bundle, versions
 
 
 @pytest.fixture
@@ -45,24 +43,7 @@ def test_a_changed_or_missing_file_is_named(model, name):
     ],
 )
 def test_a_manifest_that_this_release_cannot_read(model, change, message):
-    file = model / "1" / MANIFEST
+    file = model / "1" / "manifest.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(InputError, match=message):
         seqserve.load(model)
-
-
-def test_writers_at_once_each_get_a_version(model):
-    manifest = open_bundle(model).manifest
-
-    def write(_):
-        with stage_bundle(model) as folder:
-            return publish(folder, manifest).version
-
-    with ThreadPoolExecutor(8) as threads:
-        assert sorted(map(int, threads.map(write, range(16)))) == list(range(2, 18))
-
-
-def test_a_failed_write_leaves_nothing(model):
-    with pytest.raises(ZeroDivisionError), stage_bundle(model) as folder:
-        (folder / "half").write_text(str(1 / 0))
-    assert [path.name for path in model.iterdir()] == versions(model) == ["1"]

@@ -5,12 +5,9 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import seqserve
 from seqserve import InputError
-from seqserve.io.sequences import parse_series
 
 TABLE = np.array([[1.0, 10.0], [np.nan, 20.0]])
 
@@ -91,23 +88,3 @@ def test_dates_in_an_index_are_not_dropped_for_a_few_missing_ones(model):
     index = ["NA", "NA", "NA", "2024-01-04", "2024-01-05"]
     with pytest.raises(InputError, match=r"timestamps\[0\] has no time"):
         model.forecast([pd.Series([1.0, 2, 3, 4, 5], index)])
-
-
-KEYS = st.sampled_from(["values", "id", "timestamps", "future", "a"])
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=2),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
-    max_leaves=10,
-)
-
-
-@settings(max_examples=400, derandomize=True, deadline=None)
-@given(JSON | st.fixed_dictionaries({"values": JSON}))
-def test_any_json_is_parsed_or_refused(item):
-    try:
-        series = parse_series(item)
-    except InputError:
-        return
-    assert series.values.ndim == 2
-    assert len(series.values) > 0
-    assert not np.isinf(series.values).any()

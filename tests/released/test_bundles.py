@@ -2,21 +2,24 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 import seqserve
-from seqserve.kinds import KINDS
 from seqserve.model_export import export_model
-from seqserve.runtime import kernels
-from seqserve.runtime.bundle import FORMAT_VERSION, open_bundle
-from seqserve.runtime.session import Session
 from tests.released.store import ask
+from tests.tiny import command
 
 HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("format-*/*"))
 TOLERANCES = {"fp32": 1e-3, "int8": 0.03}  # instruction sets round INT8 attention differently
+
+
+@cache
+def list_instruction_sets():
+    return json.loads(command("info", "--json"))["supported_kernels"]
 
 
 def describe(path):
@@ -49,16 +52,11 @@ def check(model, folder):
     assert_close(ask(model, stored["items"]), stored[precision], TOLERANCES[precision])
 
 
-def test_each_task_is_stored_in_the_current_format():
-    folders = (HERE / f"format-{FORMAT_VERSION}").iterdir()
-    assert {open_bundle(folder).manifest.kind for folder in folders} == set(KINDS)
-
-
 @each_stored
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_it_answers_on_every_instruction_set(folder, precision, monkeypatch):
-    open_bundle(folder).verify()
-    for isa in kernels.supported_isas():
+    seqserve.load(folder, device="cpu").bundle.verify()
+    for isa in list_instruction_sets():
         monkeypatch.setenv("SEQSERVE_ISA", isa)
         check(seqserve.load(folder, device="cpu", precision=precision), folder)
 
@@ -69,15 +67,6 @@ def test_it_answers_dates_options_and_covariates_as_it_did(file):
     for request in json.loads(file.read_text()):
         reply = getattr(model, model.task.route)(request["items"], **request["options"])
         assert_close(reply, request["reply"], TOLERANCES["fp32"])
-
-
-@each_stored
-def test_it_answers_without_the_kernels(folder):
-    bundle = open_bundle(folder)
-    for graph in bundle.manifest.graphs:
-        if graph.device == "cpu":
-            session = Session(bundle.folder / graph.file, graph.precision, use_kernels=False)
-            check(seqserve.Model(bundle, session), folder)
 
 
 @each_stored

@@ -1,6 +1,6 @@
 """A record that a release wrote must open in every later one, and go on growing.
 
-`python -m tests.released.test_records` stores a sample of a new schema version.
+`python -m tests.released.test_records` stores a sample of the next schema version.
 """
 
 import json
@@ -14,12 +14,12 @@ import pandas as pd
 import pytest
 
 import seqserve
-from seqserve.live.store import SCHEMA_VERSION
 from tests import tiny
 from tests.servers import serve, wait_until
 
 HERE = Path(__file__).parent
 MODELS = {"forecaster": "chronos-bolt", "classifier": "text", "regressor": "text-regressor"}
+NEWEST = max(int(each.name) for each in HERE.glob("records/*"))  # of the samples' versions
 HISTORY = tiny.sales(30).assign(id="a")
 TEXTS = pd.DataFrame({"id": [1, 2, 3], "text": ["A superb film.", "A dull meal.", "Late again."]})
 
@@ -45,7 +45,7 @@ def evaluate_all(record, folder):
 
 
 def store():
-    folder = HERE / "records" / str(SCHEMA_VERSION)
+    folder = HERE / "records" / str(NEWEST + 1)
     folder.mkdir(parents=True)
     with TemporaryDirectory() as scratch:
         models = copy_models(Path(scratch))
@@ -77,7 +77,7 @@ def test_a_stored_record_keeps_its_scores_and_takes_more_actuals(folder, tmp_pat
 
 
 def test_this_version_has_a_sample_and_a_later_one_is_refused(tmp_path):
-    record = shutil.copy(HERE / f"records/{SCHEMA_VERSION}/record.db", tmp_path)
+    record = shutil.copy(HERE / f"records/{NEWEST}/record.db", tmp_path)
     with closing(sqlite3.connect(record)) as database, database:
         database.execute("UPDATE seqserve_schema SET version = version + 1")
     with pytest.raises(seqserve.InputError, match="Upgrade seqserve"):
