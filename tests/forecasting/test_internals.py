@@ -19,6 +19,7 @@ from seqserve.core.panel import Columns
 from seqserve.evaluate import backtest
 from seqserve.evaluate.baselines import croston
 from seqserve.evaluate.scoring import read_holdout
+from seqserve.forecaster import dataset, history
 from seqserve.forecaster.calendar import Holidays, describe_holidays
 from seqserve.forecaster.covariates import describe_covariate
 from seqserve.forecaster.quantiles import compute_moments, sum_over_horizon
@@ -98,6 +99,18 @@ def test_a_rolled_band_grows_like_a_random_walk_or_not_at_all(sales_model):
 def test_format_1_finds_a_season_only_where_there_is_one(season, make):
     values = make(np.random.default_rng(1).normal(size=96)).astype(float)
     assert found_season([values[:, None]]) == season
+
+
+def test_without_kernels_training_finds_the_season_and_scoring_warns(
+    chronos_bundle, tmp_path, monkeypatch
+):
+    for module in (dataset, history):
+        monkeypatch.setattr(module, "load_library", lambda: None)
+    undated = tiny.sales()[["sales"]]
+    trained = tiny.train("forecaster", undated, tmp_path / "m", "--horizon", 6, "--epochs", 1)
+    assert seqserve.load(trained).evaluate(undated)["season"] == 12
+    with pytest.warns(UserWarning, match="no season was looked for"):
+        assert seqserve.load(chronos_bundle).evaluate(undated, horizon=6)["season"] == 1
 
 
 def test_later_steps_keep_the_cycle_and_follow_the_coarse_trend_and_band():

@@ -12,7 +12,7 @@ from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.frequency import IRREGULAR
-from seqserve.core.panel import Columns, Panel
+from seqserve.core.panel import Columns, Panel, pad_rows
 from seqserve.core.record import Record
 from seqserve.core.windows import last_origins
 from seqserve.evaluate.backtest import Backtest, Spans, choose_stride
@@ -48,7 +48,8 @@ from seqserve.model import load
 from seqserve.runtime.bundle import Bundle
 
 from ...blocks import EncoderConfig
-from ...graph.forecaster import ForecasterFraming
+from ...graph.classical import WINDOW, choose_season
+from ...graph.forecaster import ForecasterFraming, choose_item_seasons
 from ...models.forecaster import ForecasterConfig, HeadName
 from ..job import Job, Settings, TrainingConfig, override
 from ..trainer import Finding, Item, Trainer, check_constants, check_duplicates, problem_if
@@ -94,7 +95,7 @@ class ForecastData:
         if static := find_static_columns(self.training, job.reading):
             progress.print(f"Fixed for each series: {quote_names(static)}.")
         self.columns = columns.model_copy(update={"static": static})
-        self.season = asked.season or find_usual_season(panel, cuts.train)
+        self.season = asked.season or find_usual_season(panel, cuts.train, run_season_operators)
         self.training_values = int(np.count_nonzero(~np.isnan(self.training.values)))
         self.validation_steps = int((cuts.validation - cuts.train).sum())
 
@@ -113,6 +114,14 @@ class ForecastData:
         options = {"scaled": self.asked.scaled, "allow_negative": self.asked.allow_negative}
         backtest = Backtest(panel, spans, context, horizon, season, stride, notes=[], **options)
         return backtest if len(backtest.windows) else None
+
+
+def run_season_operators(values: Floats, offsets: Array) -> Array:
+    """Finds each series' season with a graph's operators, which need no compiled kernels."""
+    lengths, unknown = np.diff(offsets).astype(np.int32), np.zeros(1, np.int32)
+    series = pad_rows(values, offsets[:-1], int(lengths.max())), lengths
+    (found,) = choose_season(*series, unknown, window=WINDOW)
+    return np.asarray(choose_item_seasons(*series, found, unknown, unknown, context=WINDOW)[0])
 
 
 def find_static_columns(panel: Panel, reading: Reading) -> tuple[str, ...]:

@@ -2,14 +2,17 @@
 
 import hashlib
 import math
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..core.arrays import Array
+from ..core.arrays import Array, Floats
 from ..core.errors import InputError
 from ..core.panel import Panel, offsets_of, ranges
 from ..core.windows import Windows
+from ..runtime.kernels import load_library
 from .history import check_values, examine_histories, find_seasons, mask_missing_codes
 
 VALIDATION_SHARE = 0.15
@@ -17,6 +20,10 @@ FINGERPRINT_STEPS = 16
 SAMPLED_CHANNELS, SEARCHED_STEPS = 200, 1024  # in which a season is looked for
 LEAST_VOTES = 0.15  # of the series must show a season
 CLEARLY_LESS = 0.4  # of the variance over the calendar's season, for another to overrule it
+NO_KERNELS = (
+    "The compiled kernels did not load, so no season was looked for in the values. MASE and the "
+    "baselines take the calendar's, or 1. Set --season to compare with scores from elsewhere."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Cuts:
 
 
 def fingerprint(panel: Panel) -> str:
+    """Hashes the start of the first series, by which `evaluate` knows a training file."""
     start = np.nan_to_num(panel.values[: min(FINGERPRINT_STEPS, panel.stops[0])])
     return hashlib.sha256(" ".join(f"{each:.6g}" for each in start.flat).encode()).hexdigest()[:16]
 
@@ -79,16 +87,21 @@ def cut_for_training(panel: Panel, split: str | None, horizon: int) -> Cuts:
     return Cuts(train, given.validation, given.test)
 
 
-def find_usual_season(panel: Panel, stops: Array) -> int:
+def find_usual_season(
+    panel: Panel, stops: Array, find: Callable[[Floats, Array], Array] | None = None
+) -> int:
     """Finds a data set's season, for training and for MASE, from each series' rows up to `stops`.
 
     The calendar's own wins, unless the values clearly show another that is no multiple of it.
+    Training gives a `find` that does the work of `find_seasons` with or without the kernels.
     """
+    if not (find or load_library()):
+        warnings.warn(NO_KERNELS, stacklevel=2)
     filled = np.flatnonzero(stops > panel.starts)
     sample = filled[:: len(filled) * panel.values.shape[1] // SAMPLED_CHANNELS + 1]
     windows = Windows.from_origins(panel, sample, stops[sample], SEARCHED_STEPS)
     rows, calendar = ranges(windows.starts, windows.origins), panel.season
-    seasons = find_seasons(panel.values[rows], offsets_of(windows.lengths))
+    seasons = (find or find_seasons)(panel.values[rows], offsets_of(windows.lengths))
     votes = np.bincount(seasons, seasons > 1, 2)
     if votes.max() <= LEAST_VOTES * len(sample):
         return calendar or 1
