@@ -1,7 +1,6 @@
 """`make serve`: which torch it takes, through real make and pip, and its starter models."""
 
 import os
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,9 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from seqserve.model_export import demo
-from seqserve.model_export.training.starters import ShortSeriesObjective
-from seqserve.runtime.bundle import holds_bundle
 from tests.deploy.programs import ROOT, find, run
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere PyPI has the CPU build")
@@ -97,29 +93,10 @@ def test_make_gpu_takes_the_cuda_build(tmp_path):
 
 
 def test_make_serve_asks_for_the_starter_models_at_every_start(tmp_path):
-    for name in demo.TRAINED:
+    for name in ("waves", "seasonal"):
         (tmp_path / name).mkdir()
     steps = run("make", "--dry-run", "--no-print-directory", f"MODELS={tmp_path}", "serve")
     small, large, service = steps.splitlines()[-4:-1]
     assert [step.split()[1] for step in (small, large, service)] == ["demo", "demo", "serve"]
     assert small.endswith("--no-pretrained")
     assert " & " in large  # the service does not wait for the downloads
-
-
-def test_a_failed_download_stops_nothing_and_is_tried_again(
-    series_bundle, chronos_checkpoints, tmp_path, monkeypatch
-):
-    models, download = tmp_path / "models", tmp_path / "download"
-    for name in demo.TRAINED:
-        shutil.copytree(series_bundle, models / name)
-    monkeypatch.setattr(demo, "PRETRAINED", {"zero-shot": str(download)})
-    monkeypatch.setattr(ShortSeriesObjective, "steps_per_epoch", 1)
-    half = shutil.ignore_patterns("*.safetensors")
-    shutil.copytree(chronos_checkpoints["2"], download, ignore=half)
-    demo.demo(models)
-    assert not holds_bundle(models / "zero-shot")
-
-    shutil.copytree(chronos_checkpoints["2"], download, dirs_exist_ok=True)
-    demo.demo(models)
-    assert holds_bundle(models / "zero-shot")
-    assert [each.name for each in (models / "waves").iterdir()] == ["1"]

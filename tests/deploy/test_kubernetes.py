@@ -6,10 +6,11 @@ import tomllib
 import pytest
 import yaml
 
-from seqserve.service.settings import Settings
+from tests import tiny
 from tests.deploy.programs import DEPLOY, ROOT, run
 
 KUBERNETES = "1.34"
+TIMEOUT, PORT = 60, 8000  # the defaults of `serve`
 
 
 @pytest.fixture(scope="module", params=["base", "demo", "gpu", "keys"])
@@ -46,16 +47,19 @@ def test_they_refer_to_each_other(resources):
 def test_a_pod_suits_the_service(resources):
     pod = resources["Deployment"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
-    given = {v["name"].removeprefix("SEQSERVE_").lower(): v.get("value") for v in container["env"]}
-    settings = Settings(models="/models", **given)
-    assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds + settings.timeout
+    given = {each["name"]: each.get("value") for each in container["env"]}
+    flags = re.findall(r"--([\w-]+)", tiny.command("serve", "--help"))
+    assert given.keys() <= {f"SEQSERVE_{flag.upper().replace('-', '_')}" for flag in flags}
+    longest = float(given["SEQSERVE_DRAIN_SECONDS"]) + float(given.get("SEQSERVE_TIMEOUT", TIMEOUT))
+    assert pod["terminationGracePeriodSeconds"] > longest
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    assert ports == {"http": settings.port, "grpc": settings.grpc_port}
+    assert ports == {
+        "http": int(given.get("SEQSERVE_PORT", PORT)),
+        "grpc": int(given["SEQSERVE_GRPC_PORT"]),
+    }
     assert {port["targetPort"] for port in resources["Service"]["spec"]["ports"]} == ports.keys()
-    if settings.api_key_file:
-        assert str(settings.api_key_file.parent) in [
-            m["mountPath"] for m in container["volumeMounts"]
-        ]
+    if keys := given.get("SEQSERVE_API_KEY_FILE"):
+        assert keys.rpartition("/")[0] in [each["mountPath"] for each in container["volumeMounts"]]
     assert pod["enableServiceLinks"] is False
 
 

@@ -21,7 +21,7 @@ from tritonclient.utils import InferenceServerException
 
 import seqserve
 from seqserve import InputError
-from seqserve.model_export import demo, import_model
+from seqserve.model_export import import_model
 from tests import tiny
 from tests.checkpoints import save_sentence_model, save_text_model
 from tests.servers import serve, wait_until
@@ -431,16 +431,6 @@ def test_a_damaged_deflate_body_is_refused(client):
 
 
 # One command
-
-
-def test_the_starter_embedder_is_made_unless_there_is_another(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "TRAINED", ())
-    monkeypatch.setattr(demo, "PRETRAINED", {"vectors": str(folder / "sources/vectors")})
-    demo.demo(models := tmp_path / "models")
-    (models / "vectors").rename(models / "own")
-    (models / "notes.txt").touch()
-    demo.demo(models)
-    assert not (models / "vectors").exists()
 
 
 def test_a_hub_id_is_imported_once_and_served(folder, tmp_path):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import seqserve
-from seqserve.core.errors import TooLargeError
 from tests import tiny
 from tests.service.calls import SALES, SINE, SQUARE, answer, at_once, problem, strict_json
 
@@ -227,14 +226,3 @@ def test_csv_bodies_to_classify(client):
 )
 def test_a_mistake_with_a_csv_body(client, query, table, said):
     assert said in problem(client.post(f"/forecast?{query}", content=table, headers=CSV), 422)
-
-
-def test_an_image_has_a_limit_on_its_bytes():
-    check_images = seqserve.load(
-        Path(__file__).parents[1] / "released/format-2/image"
-    ).task.check_request
-    largest = bytes(16 * 2**20)
-    check_images([largest, base64.b64encode(largest[:-2]).decode(), 7])
-    for item in (largest + b"x", {"image": base64.b64encode(largest + b"xyz").decode()}):
-        with pytest.raises(TooLargeError, match=r"images\[1\]: the file has 16,777,2"):
-            check_images(["", item])

@@ -1,5 +1,6 @@
 """Small bodies that ask for much work, sent to a worker that may use 1 GB."""
 
+import base64
 import gzip
 import io
 import json
@@ -8,21 +9,18 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from pyarrow import parquet
 
-from seqserve.forecaster.trained import TrainedTask
-from seqserve.model_export.export.bundle import export_bundle
-from seqserve.model_export.models.forecaster import Forecaster
-from seqserve.model_export.training import starters
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, connect, problem
+from tests.service.untrained import export_seasonal
 from tests.table_bodies import CSV, EXCEL, PARQUET, encoded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="limits another process")
@@ -40,11 +38,10 @@ class Counted(msgspec.Struct):
 
 @pytest.fixture(scope="module")
 def capped(tmp_path_factory, series_bundle):
-    """The `seasonal` starter, untrained, which takes any channels; and a classifier at 100 Hz."""
-    torch.manual_seed(0)
+    """The `seasonal` starter, an image classifier, and a classifier at 100 Hz."""
     models = tmp_path_factory.mktemp("capped")
-    network, task = Forecaster(starters.NETWORK).eval(), TrainedTask(starters.CONTRACT)
-    export_bundle(network, task, models / "seasonal")
+    export_seasonal(models / "seasonal")
+    shutil.copytree(Path(__file__).parents[1] / "released/format-2/image", models / "image")
     file = shutil.copytree(series_bundle, models / "waves") / "1/manifest.json"
     manifest = json.loads(file.read_text())
     manifest["contract"]["sample_rate"] = 100
@@ -192,6 +189,31 @@ def test_a_table_is_not_cut_into_more_windows_than_fit(capped, id, rows):
     body = encoded(pd.DataFrame({"id": pd.Categorical([id] * rows), "value": 1.0}), PARQUET)
     reply = post_while_asking_for_health(capped, body, "/classify?window=1", content_type=PARQUET)
     assert f"{rows:,} windows" in problem(reply, 413)
+
+
+@pytest.mark.parametrize(
+    ("excess", "status", "said"),
+    [(-2, 422, "images[0]: "), (3, 413, "images[1]: the file has 16,777,2")],
+)
+def test_an_image_in_base64_has_a_limit_on_its_bytes(capped, excess, status, said):
+    images = [7, {"image": base64.b64encode(bytes(16 * 2**20 + excess)).decode()}]
+    assert said in problem(capped.client.post("/classify", json={"images": images}), status)
+
+
+@pytest.mark.parametrize(
+    ("excess", "status", "said"),
+    [(0, 422, "images[0]: "), (1, 413, "images[0]: the file has 16,777,217")],
+)
+def test_an_image_in_a_tensor_has_a_limit_on_its_bytes(capped, excess, status, said):
+    size = 16 * 2**20 + excess
+    tensor = {"name": "images", "datatype": "BYTES", "shape": [1]}
+    head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": 4 + size}}]})
+    reply = capped.client.post(
+        "/v2/models/image/infer",
+        content=head.encode() + size.to_bytes(4, "little") + bytes(size),
+        headers={"inference-header-content-length": str(len(head))},
+    )
+    assert said in problem(reply, status)
 
 
 def long_workbook():

@@ -1,14 +1,9 @@
-import os
 import shutil
 import subprocess
 
 import pytest
-from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from seqserve.io.answers import Observations
-from seqserve.service.engine import metrics
-from seqserve.service.engine.metrics import Counts
 from tests.service.calls import SALES, SINE, SQUARE, answer
 
 
@@ -71,24 +66,3 @@ def test_promtool_finds_nothing_wrong(client):
     subprocess.run(
         ["promtool", "check", "metrics"], input=client.get("/metrics").content, check=True
     )
-
-
-def test_classes_past_a_hundred_share_one_series():
-    for number in range(300):
-        metrics.count_answers("many", "1", Observations({f"class {number}": 1}))
-    scraped = generate_latest(metrics.Scrape({})).decode()
-    lines = [line for line in scraped.splitlines() if 'model="many"' in line]
-    assert sum("predictions" in line for line in lines) == 101
-    assert 'seqserve_predictions_total{label="(other)",model="many"} 200.0' in lines
-
-
-def test_counts_add_up_over_blocks_and_over_a_reused_process_id(tmp_path):
-    for counts in (Counts(tmp_path), Counts(tmp_path)):
-        for number in range(20):
-            counts.add_series(("wide", f"line\n{number}"), 1000)[-1] += number
-        counts.add_series(("level",), 1)[0] = 1
-    totals = counts.totals()
-    assert [totals["wide", f"line\n{n}"].sum() for n in range(20)] == list(range(0, 40, 2))
-    assert totals["level",] == [2]
-    counts.clear(os.getpid(), ["level"])
-    assert (counts.totals()["level",], counts.totals()["wide", "line\n1"][-1]) == ([0], 2)

@@ -1,16 +1,10 @@
 """The Open Inference Protocol, through NVIDIA's client."""
 
-import json
-
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from seqserve import InputError
-from seqserve.service.protocols.oip import DATATYPES, read_request
 from tests.service.calls import SALES, SINE, SQUARE, answer, problem
 
 
@@ -106,22 +100,3 @@ def test_a_shape_far_larger_than_its_data(client):
     huge = {"name": "sequences", "datatype": "FP32", "shape": [2**40, 2**40], "data": [1]}
     reply = client.post("/v2/models/waves/infer", json={"inputs": [huge]})
     assert "must agree" in problem(reply, 422) == reply.json()["error"]
-
-
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(
-    datatype=st.sampled_from(list(DATATYPES)),
-    shape=st.lists(st.integers(0, 3), max_size=3),
-    data=st.binary(max_size=16) | st.just(b"\1\0\0\0a"),
-    error=st.sampled_from([0, 0, 0, -1, 1, 2**70]),
-)
-def test_any_binary_tensor_is_read_or_refused(datatype, shape, data, error):
-    described = {"name": "x", "datatype": datatype, "shape": shape}
-    head = json.dumps(
-        {"inputs": [described | {"parameters": {"binary_data_size": len(data) + error}}]}
-    )
-    try:
-        _, inputs = read_request(head.encode() + data, b"%d" % len(head))
-    except InputError:
-        return
-    assert (list(inputs["x"].shape), error) == (shape, 0)

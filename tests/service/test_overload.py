@@ -7,11 +7,10 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from load_tests.serving import subjects
 from load_tests.serving.fixed_rate import Load
-from seqserve.model_export.blocks import EncoderConfig
 from tests.servers import serve, wait_until
 from tests.service.calls import SINE, answer, connect, problem, raw_post
+from tests.service.untrained import export_slow_classifier
 
 SMALL = {"model": "slow", "sequences": [SINE]}
 LONG_JOB = {"model": "slow", "sequences": [[1, 0] * 32] * 10_000}
@@ -20,8 +19,7 @@ LONG_JOB = {"model": "slow", "sequences": [[1, 0] * 32] * 10_000}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, series_bundle):
     folder = tmp_path_factory.mktemp("busy")
-    subjects.export(folder, EncoderConfig(width=256, heads=4, ff_width=1024, layers=4))
-    (folder / "waves").rename(folder / "slow")
+    export_slow_classifier(folder / "slow")
     shutil.copytree(series_bundle, folder / "fast")
     return folder
 

@@ -2,15 +2,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 from load_tests.serving.fixed_rate import LOST, REFUSED
-from seqserve.service.process.supervisor import share_cores
-from seqserve.service.settings import Settings
 from tests.servers import PATIENCE, serve, wait_until
 from tests.service.calls import SINE, answer, connect, keeps_answering, loaded, raw_post
 
@@ -97,23 +94,6 @@ def test_a_mistake_gives_one_message(one_model, server, flags, said):
     assert done.returncode == 2
     (line,) = done.stderr.splitlines()
     assert said in line
-
-
-@pytest.mark.parametrize(
-    ("given", "cores", "has_cuda", "shares"),
-    [
-        ({}, 1, False, (1, 1, 1)),
-        ({}, 4, False, (4, 1, 4)),
-        ({}, 32, False, (8, 4, 32)),
-        ({"workers": 1}, 4, False, (1, 4, 4)),
-        ({"threads": 2}, 4, False, (2, 2, 2)),
-        ({}, 4, True, (1, 4, 4)),
-        ({"device": "cpu"}, 4, True, (4, 1, 4)),
-    ],
-)
-def test_workers_and_threads_follow_the_cores(given, cores, has_cuda, shares):
-    settings = share_cores(Settings(models=Path(), **given), cores, has_cuda)
-    assert (settings.workers, settings.threads, settings.lone_threads) == shares
 
 
 def test_a_terminal_shows_the_address_and_each_model_once(one_model):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import seqserve
-from seqserve.io.options import ARROW, CSV, EXCEL, PARQUET
+from tests.table_bodies import ARROW, CSV, EXCEL, PARQUET
 from tests import tiny
 from tests.service.calls import SINE, answer, problem
 from tests.table_bodies import PACKERS, encoded

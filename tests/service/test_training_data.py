@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from seqserve.runtime.bundle import open_bundle
 from tests import tiny
 from tests.servers import serve
 
@@ -47,6 +46,10 @@ def client(folder):
         yield server.client
 
 
+def read_manifest(model):
+    return json.loads((model / "1/manifest.json").read_text())
+
+
 def read_everything(client, name):
     """The model's descriptions, its answer to its own example, and some of its refusals."""
     details = client.get(f"/models/{name}").json()
@@ -62,13 +65,14 @@ def read_everything(client, name):
 def test_no_route_holds_an_item_an_id_or_a_files_name(client, folder):
     schema = client.get("/openapi.json").text
     for model in sorted(folder.iterdir()):
-        served, manifest = schema + read_everything(client, model.name), open_bundle(model).manifest
-        secrets = [MARK, str(PRICE)[:6], (manifest.training or {}).get("file", MARK), "fingerprint"]
+        served, manifest = schema + read_everything(client, model.name), read_manifest(model)
+        file = (manifest.get("training") or {}).get("file", MARK)
+        secrets = [MARK, str(PRICE)[:6], file, "fingerprint"]
         secrets += list(tiny.reviews()["text"])
         assert not [secret for secret in secrets if secret in served], model.name
         assert "<svg" not in served and "<img" not in served and "<i>a</" not in served
-        if manifest.kind.startswith("series"):
-            real = np.ravel(manifest.contract["example"]).tolist()
+        if manifest["kind"].startswith("series"):
+            real = np.ravel(manifest["contract"]["example"]).tolist()
             numbers = set(map(float, re.findall(r"-?\d+\.\d+", served)))
             assert np.mean([value in numbers for value in real]) < 0.3, model.name
 
@@ -82,7 +86,10 @@ def test_a_warning_does_not_tell_the_range_of_a_covariate(client):
 
 def test_scores_and_names_are_still_served(client, folder):
     details, page = client.get("/models/series").json(), client.get("/models/series/report").text
-    accuracy = open_bundle(folder / "series").manifest.validation_scores["accuracy"]
+    manifest = read_manifest(folder / "series")
+    by_precision = {each["precision"]: each["scores"] for each in manifest["graphs"]}
+    scores = manifest["training"].get("validation") or by_precision[manifest["precision"]]
+    accuracy = scores["accuracy"]
     assert details["contract"]["labels"] == ["<i>a", "b"]
     assert details["scores"]["baselines"]["majority"]["accuracy"] == 0.5
     assert f"<td>{accuracy:.1%}</td><td>50.0%</td>" in page
