@@ -11,7 +11,7 @@ from seqserve.kinds import ROUTES
 
 from . import openapi
 from .engine.scheduler import Cores
-from .http import feedback, pages
+from .http import descriptions, feedback, pages
 from .http.calls import Handler
 from .http.gateway import Gateway, Log
 from .http.inference import Inference
@@ -50,7 +50,7 @@ class Service:
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
         self._api.state.gateway = gateway
-        for module in (pages, openapi, oip, openai, huggingface, timegpt):
+        for module in (descriptions, pages, openapi, oip, openai, huggingface, timegpt):
             self._api.include_router(module.router)
         pages.mount_pages(self._api)
         self._root_path = settings.root_path.rstrip("/")

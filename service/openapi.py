@@ -16,9 +16,9 @@ from seqserve.task import AnswerSchema, Route
 
 from .engine.limits import JSON
 from .http import feedback
-from .http.decoding import Message
 from .http.gateway import MEDIA_TYPE, HttpError
 from .http.inference import TableQuery, make_request_schema
+from .http.messages import Message
 from .http.pages import Open
 from .protocols import huggingface, oip, openai
 

@@ -20,7 +20,7 @@ from seqserve.io.labelled import read_for_training
 from seqserve.io.options import Reading
 from seqserve.io.series import read_dataset
 from seqserve.io.texts import read_labelled_texts
-from seqserve.service.http.decoding import decode_object
+from seqserve.service.http.messages import decode_object
 from seqserve.service.protocols.oip import read_request
 
 BUNDLES = Path(__file__).parent.glob("released/format-*/*")

@@ -153,7 +153,7 @@ def check_cost(
 
 @dataclass(slots=True)
 class Timing:
-    """Of one request's time with the scheduler, in seconds."""
+    """The seconds that one request spent with the scheduler."""
 
     queued: float  # on `perf_counter`'s clock
     waiting: float = 0.0

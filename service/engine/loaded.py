@@ -172,7 +172,7 @@ class LoadedModel:
         with self._hold(numbers=numbers):
             answers = [await self._run(route, inputs, options, timing) for inputs in pieces]
         if add_totals:
-            added = add_totals(partial(lambda done, _: iter(done), answers), options)
+            added = add_totals(lambda _: iter(answers), options)  # they were answered with means
             answers = await self.off_loop(list, added, slow=numbers > SLOW_NUMBERS)
             largest = max((int(each.max(initial=0)) for each in sizes), default=0)
             sizes += [np.full(len(each), largest) for each in answers[len(sizes) :]]

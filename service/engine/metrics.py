@@ -118,7 +118,10 @@ _serving: dict[str, list[Cells]] = {}  # by model: its cells of SERVING and CANA
 
 @dataclass
 class Family:
-    """A counter or a gauge has one cell. A histogram has one for each bucket, then its sum."""
+    """One metric, with a series for each set of labels.
+
+    A series of a counter or a gauge has one cell. A histogram's has one a bucket, then its sum.
+    """
 
     kind: Literal["counter", "gauge", "histogram"]
     name: str

@@ -55,7 +55,7 @@ class Listing:
         self.folder, self.bundle, self.manifest = folder, bundle, bundle.manifest
         self.name, self.version = bundle.name, bundle.version
         self.field, self.main_route = kind.task.field, kind.route.name
-        self.routes = list(kind.routes)
+        self.routes, self.reads_tables = list(kind.routes), kind.task.reads_tables
         self.loaded: LoadedModel | None = None
         # Once it is the version that answers by default:
         self.choice = Choice("newest", [])
@@ -165,8 +165,7 @@ class Registry:
         self._paths: dict[str, Path] = {}  # of each `MODELS/NAME`
         self._troubles: dict[str, Troubles] = defaultdict(Troubles)
         self._mistake: DeviceError | None = None
-        self._fitting: dict[tuple[str, str | None], Listing] = {}  # among the models in:
-        self._fitted = self.current
+        self._fitting: dict[tuple[str, str | None], Listing] = {}  # what `find_fitting` has found
 
         if not root.is_dir():
             raise InputError(
@@ -212,9 +211,9 @@ class Registry:
 
     def find_fitting(self, route: str, field: str | None) -> Listing:
         """Finds the model for a request that names none. A table may have no `field`."""
-        if (current := self.current) is not self._fitted:
-            self._fitting, self._fitted = {}, current
-        if known_fit := self._fitting.get((route, field)):
+        # In this order, so that a fit among replaced models only goes into a replaced cache.
+        fitting, current = self._fitting, self.current
+        if known_fit := fitting.get((route, field)):
             return known_fit
         if not current:
             raise NotReadyError(NO_MODEL)
@@ -223,10 +222,12 @@ class Registry:
             for name, each in current.items()
             if route in each.routes and field in (None, each.field)
         }
+        if field is None:
+            fits = {name: each for name, each in fits.items() if each.reads_tables} or fits
         # Classifiers embed too, but a model that was made for the route comes before them.
         fits = {name: each for name, each in fits.items() if each.main_route == route} or fits
         if fits:
-            return self._fitting.setdefault((route, field), self._choose_default(fits, field))
+            return fitting.setdefault((route, field), self._choose_default(fits, field))
         known = ", ".join(f"{n} (/{each.main_route}, {each.field})" for n, each in current.items())
         wanted = field or "items"
         raise UnknownModelError(f"No model takes {wanted} on /{route}. There are: {known}.")
@@ -389,6 +390,7 @@ class Registry:
     def _set_current(self, name: str, new: Listing | None) -> None:
         others = {key: each for key, each in self.current.items() if key != name}
         self.current = dict(sorted((others | {name: new}).items())) if new else others
+        self._fitting = {}  # or it would keep a replaced version in memory
         metrics.show_serving(name, new.describe() if new else None)
 
     def _list(self, model: Path, version: str) -> Listing | None:

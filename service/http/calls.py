@@ -1,13 +1,10 @@
-"""One request to a model, over HTTP or gRPC: the steps that every protocol takes, and its trace."""
+"""One request to a model, over HTTP or gRPC, and the steps that every protocol takes."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TypeVar
-
-from opentelemetry import propagate, trace
 
 from seqserve.core.errors import InputError
 from seqserve.io.answers import SKIP_ADVICE
@@ -15,7 +12,7 @@ from seqserve.io.answers import SKIP_ADVICE
 from ..engine.limits import JSON, Outcome, Question
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Listing, Registry
-from .decoding import encode, encode_in_parts
+from .messages import encode, encode_in_parts
 
 Headers = list[tuple[bytes, bytes]]
 Reply = tuple[bytes, Headers]
@@ -27,7 +24,7 @@ JSON_HEADERS: Headers = [(b"content-type", b"application/json")]
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A handler finds the body whole and unpacked. It calls `load`, `answer` and `write`."""
+    """One request, with its body whole and unpacked. Handlers `load`, `answer` and `write`."""
 
     registry: Registry
     route: str  # as the metrics and the log name it
@@ -60,7 +57,7 @@ class Call:
         return loaded
 
     def _choose_key(self, first_item: object) -> bytes:
-        """Requests with the same key are on the same side of a canary."""
+        """Chooses the key that keeps related requests on one side of a canary."""
         if key := self.headers.get(b"x-request-key"):
             return key
         item_id = first_item.get("id") if isinstance(first_item, dict) else None
@@ -94,64 +91,3 @@ class Call:
     def encode_json(self, document: object) -> bytes:
         assert self.outcome
         return encode(document) if self.outcome.light else encode_in_parts(document)
-
-
-PATHS = {"infer": "/v2/models/{name}/infer", "grpc": "/inference.GRPCInferenceService/ModelInfer"}
-
-
-class Tracing:
-    """Makes OpenTelemetry spans afterwards, from the timings that were taken anyway.
-
-    The SDK reads the standard `OTEL_*` variables: the endpoint, the sampler and the rest.
-    """
-
-    def __init__(self) -> None:
-        try:
-            from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-            from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-            from opentelemetry.sdk.trace import TracerProvider
-            from opentelemetry.sdk.trace.export import BatchSpanProcessor
-        except ImportError:
-            raise InputError("Traces need an extra. Run: pip install '.[traces]'") from None
-        named = Resource.create({"service.name": "seqserve"}).merge(OTELResourceDetector().detect())
-        self._provider = TracerProvider(resource=named)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-        self._tracer = self._provider.get_tracer("seqserve")
-
-    def record(self, call: Call) -> None:
-        epoch = time.time() - perf_counter()
-
-        def to_nanoseconds(moment: float) -> int:
-            return int((epoch + moment) * 1e9)
-
-        method = "POST" if call.method == "POST" else "_OTHER"
-        route = PATHS.get(call.route, f"/{call.route}")
-        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in call.headers.items()}
-        span = self._tracer.start_span(
-            f"{method} {route}",
-            propagate.extract(headers),
-            trace.SpanKind.SERVER,
-            {
-                "http.request.method": method,
-                "http.route": route,
-                "http.response.status_code": call.status,
-                "seqserve.request_id": call.id.decode(),
-                "seqserve.items": call.items,
-            },
-            start_time=to_nanoseconds(call.started),
-        )
-        if call.model and call.version:
-            span.set_attribute("seqserve.model", call.model)
-            span.set_attribute("seqserve.version", call.version)
-        if call.status >= 500:
-            span.set_status(trace.StatusCode.ERROR)
-        if call.outcome:
-            timing = call.outcome.timing
-            inside, start = trace.set_span_in_context(span), timing.queued
-            for name, seconds in (("queue", timing.waiting), ("compute", timing.compute)):
-                part = self._tracer.start_span(name, inside, start_time=to_nanoseconds(start))
-                part.end(to_nanoseconds(start := start + seconds))
-        span.end()
-
-    def close(self) -> None:
-        self._provider.shutdown()

@@ -12,8 +12,8 @@ from ..engine.limits import JSON
 from ..engine.registry import Registry
 from ..settings import HttpSettings
 from .calls import JSON_HEADERS, Call, Reply
-from .decoding import Message, decode_object, decode_query, encode, validate, validate_parameters
 from .gateway import HttpError
+from .messages import Message, decode_object, decode_query, encode, validate, validate_parameters
 
 if TYPE_CHECKING:
     from ..engine.record import RecordWriter

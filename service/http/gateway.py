@@ -30,8 +30,9 @@ from ..engine.limits import JSON, NotReadyError, OverloadedError, UnknownModelEr
 from ..engine.registry import Registry
 from ..engine.scheduler import Cores
 from ..settings import HttpSettings
-from .calls import Call, Handler, Headers, Reply, Tracing
-from .decoding import MalformedError, encode
+from .calls import Call, Handler, Headers, Reply
+from .messages import MalformedError, encode
+from .tracing import Tracing
 
 if TYPE_CHECKING:
     from ..engine.record import RecordWriter

@@ -21,7 +21,8 @@ from ..engine.limits import JSON, MAX_REPLY_BYTES, Outcome, Question
 from ..engine.loaded import LoadedModel
 from ..settings import HttpSettings
 from .calls import JSON_HEADERS, Call, Headers, Reply
-from .decoding import (
+from .gateway import HttpError, choose_table_type, encode_headers
+from .messages import (
     Message,
     ReplyBuffer,
     decode_object,
@@ -32,7 +33,6 @@ from .decoding import (
     validate,
     validate_parameters,
 )
-from .gateway import HttpError, choose_table_type, encode_headers
 
 UNPACKED_TABLE = 4  # Parquet, Arrow and Excel may hold this many times the limit on a body
 KEPT_BYTES = 1024  # of the options of a request, that are validated only the first time

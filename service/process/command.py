@@ -31,7 +31,7 @@ def serve(**flags: Any) -> None:
     if hub_id and not Path(hub_id[1]).exists():  # `models/typo` is no hub id
         settings = settings.model_copy(update={"models": import_to_cache(hub_id[0], hub_id[2])})
     share_heap()
-    from .supervisor import Supervisor  # only now, so that --help and a wrong flag are quick
+    from .workers import Supervisor  # only now, so that --help and a wrong flag are quick
 
     with TemporaryDirectory(prefix="seqserve-", ignore_cleanup_errors=True) as folder:
         Supervisor(settings, Path(folder)).run()

@@ -2,7 +2,7 @@
 
 httptools parses, and `Connection` hands each request to the application as ASGI. A general server
 such as uvicorn spends a task, a timer, an event and two writes on each request, which under load
-add 15 to 20% to a small request's CPU. It also has no way to hang up on a client that stalls.
+add 14 to 20% to a small request's CPU. It also has no way to hang up on a client that stalls.
 """
 
 import asyncio
@@ -328,7 +328,7 @@ class Connection(asyncio.Protocol):
 
         Closing with unread bytes resets the connection, and the client may then lose its reply.
         """
-        is_sending = self._in_message or self._requests
+        is_sending = self._in_message or bool(self._requests)
         self._is_deaf = True
         self._requests.clear()
         if is_sending and not (self.server.closing or self._transport.is_closing()):

@@ -176,7 +176,7 @@ class Watcher(Collector):
 
 
 def parse_step(text: str) -> int:
-    """Seconds, from a duration as Prometheus spells it."""
+    """Parses a duration as Prometheus spells it, and gives its seconds."""
     parts = re.findall(r"(\d{1,6})([smhd]|$)", text)
     seconds = sum(int(count) * SECONDS[unit or "s"] for count, unit in parts)
     if "".join(map("".join, parts)) != text or not 1 <= seconds <= SECONDS["d"]:
@@ -215,7 +215,7 @@ def watch(
 
 
 def keep_polling(watcher: Watcher, prometheus: Prometheus) -> None:
-    """A failed poll is tried again, unless the query has never been accepted."""
+    """Polls at each step. A failure is tried again, unless the query was never accepted."""
     last_failure = ""
     while True:
         try:

@@ -21,8 +21,8 @@ from seqserve.core.errors import InputError
 from ..engine.limits import NotReadyError, UnknownModelError
 from ..engine.loaded import LoadedModel
 from ..http.calls import Call
-from ..http.decoding import MalformedError, validate
 from ..http.gateway import CLIENT_LEFT, Gateway, HttpError, to_http_error
+from ..http.messages import MalformedError, validate
 from . import oip
 from .oip import NAMES, InferRequest, choose_outputs, read_tensor, to_binary
 

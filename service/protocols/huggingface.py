@@ -23,8 +23,8 @@ from ..engine.limits import JSON, Question
 from ..engine.loaded import HELPER_THREADS, LoadedModel
 from ..engine.registry import Listing, Registry
 from ..http.calls import Call, Handler, Reply
-from ..http.decoding import Message, decode_object, validate
 from ..http.inference import make_headers
+from ..http.messages import Message, decode_object, encode_each, validate
 from ..http.pages import Models, Open
 from ..settings import JSON_BYTES
 from .openai import check_dimensions
@@ -165,9 +165,9 @@ class Session:
         return np.asarray(group.vectors[rows])
 
 
-def list_entries(entries: Iterator[object], bare: bool) -> Document:
+def list_entries(entries: Iterator[object], bare: bool = False) -> Document:
     """Replies with a list, or if `bare`, with its only entry."""
-    return lambda: next(entries) if bare else entries
+    return lambda: next(entries) if bare else encode_each(entries)
 
 
 def is_normalized(listing: Listing) -> bool:
@@ -282,7 +282,7 @@ async def rerank(session: Session, request: RerankInputs) -> Document:
         text = {"text": texts[index]} if request.return_text else {}
         return {"index": index, **text, "score": float(scores[index])}
 
-    return lambda: map(describe, np.argsort(-scores, kind="stable").tolist())
+    return lambda: encode_each(map(describe, np.argsort(-scores, kind="stable").tolist()))
 
 
 async def compare(session: Session, request: SimilarityInputs) -> Document:
@@ -375,8 +375,7 @@ async def run_pipeline(session: Session, fields: dict[str, Any]) -> Document:
         else each
         for each in (inputs if isinstance(inputs, list) else [inputs])
     ]
-    ranked = await score_labels(session, items, validate(LabelParameters, parameters))
-    return lambda: ranked
+    return list_entries(await score_labels(session, items, validate(LabelParameters, parameters)))
 
 
 def has_candidates(fields: dict[str, Any]) -> bool:

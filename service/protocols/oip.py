@@ -22,7 +22,7 @@ from seqserve.io.answers import AnswerGroup
 from ..engine.limits import LIGHT_BYTES, Outcome, Question
 from ..engine.loaded import LoadedModel
 from ..http.calls import JSON_HEADERS, Call, Reply
-from ..http.decoding import (
+from ..http.messages import (
     MalformedError,
     Message,
     decode_object,
@@ -204,16 +204,18 @@ def check_parameters(owner: str, given: Iterable[str], known: Sequence[str]) -> 
 def read_items(
     loaded: LoadedModel, request: InferRequest, inputs: dict[str, Array]
 ) -> tuple[Any, Question]:
-    """Takes the main route, unless the request asks a classifier for vectors, or the reverse."""
+    """Turns a request's tensors into items, and its parameters into a question.
+
+    That is for the main route, unless it asks a classifier for vectors, or the reverse.
+    """
     wants_vectors = {asked.name for asked in request.outputs or ()} == {"embedding"}
     if wants_vectors and EMBED.name in loaded.model.routes:
         route = EMBED
     else:
         route = loaded.model.choose_route(request.parameters)
     schema, field = route.options, loaded.field
-    names = find_translation(route.name).options or [
-        n for n in schema.model_fields if n != "on_error"
-    ]
+    every = [name for name in schema.model_fields if name != "on_error"]
+    names = find_translation(route.name).options or every
     check_parameters("The request", request.parameters, [*names, "binary_data_output"])
     for tensor in request.inputs:
         check_parameters(
@@ -225,11 +227,10 @@ def read_items(
         check_parameters(f"output {quote_value(asked.name)}", asked.parameters, ["binary_data"])
     given = {name: request.parameters[name] for name in names if name in request.parameters}
     question = Question.of(route, validate_parameters(schema, given))
-    if field == "sequences" and inputs.keys() - {"lengths"} == {field}:
-        return read_sequences(inputs[field], inputs.get("lengths")), question
-    if inputs.keys() != {field}:
+    read, optional = INPUTS[field].read, INPUTS[field].optional
+    if inputs.keys() - optional != {field}:
         raise InputError(f"The inputs are {quote_value(list(inputs))}. The model takes `{field}`.")
-    return (read_texts if field == "texts" else read_images)(inputs[field]), question
+    return read(inputs[field], *map(inputs.get, optional)), question
 
 
 def read_texts(tensor: Array) -> Sequence[object]:
@@ -267,6 +268,27 @@ def read_sequences(tensor: Array, lengths: Array | None) -> Sequence[object] | A
     if not (fits and lengths.min() > 0 and lengths.max() <= steps):
         raise InputError(f"`lengths` takes {batch} integers from 1 to {steps}, one for each item.")
     return [item[:length] for item, length in zip(tensor, lengths.flat, strict=True)]
+
+
+def describe_sequences(contract: dict[str, Any]) -> tuple[str, list[int]]:
+    named = contract if "channels" in contract else contract.get("columns") or {}
+    return "FP32", [-1, -1, len(named.get("channels", ())) or -1]
+
+
+@dataclass(frozen=True)
+class InputTensor:
+    """How the tensor that is named after a model's field becomes its items."""
+
+    read: Callable[..., Any]  # takes the tensor, and then each optional one or None
+    optional: tuple[str, ...] = ()
+    describe: Callable[[dict[str, Any]], tuple[str, list[int]]] = lambda _: ("BYTES", [-1])
+
+
+INPUTS = {
+    "sequences": InputTensor(read_sequences, ("lengths",), describe_sequences),
+    "texts": InputTensor(read_texts),
+    "images": InputTensor(read_images),
+}
 
 
 # Answers to tensors
@@ -425,11 +447,8 @@ async def check_model(request: Request, _: Loaded) -> dict[str, Any]:
 @router.get("/models/{name}/versions/{version}", name="version_metadata")
 @router.get("/models/{name}", name="model_metadata")
 async def describe_model(loaded: Loaded, registry: Models) -> dict[str, Any]:
-    metadata: dict[str, Any] = {
-        "name": loaded.name,
-        "versions": registry.list_versions(loaded.name),
-    }
-    metadata["platform"] = PLATFORM
+    versions = registry.list_versions(loaded.name)
+    metadata: dict[str, Any] = {"name": loaded.name, "versions": versions, "platform": PLATFORM}
     for side, specs in list_tensors(loaded).items():
         metadata[f"{side}s"] = [
             {"name": name, "datatype": datatype, "shape": shape} for name, datatype, shape in specs
@@ -452,8 +471,5 @@ async def describe_config(loaded: Loaded) -> dict[str, Any]:
 
 def list_tensors(loaded: LoadedModel) -> dict[str, list[Spec]]:
     contract = loaded.model.bundle.manifest.contract
-    given: Spec = loaded.field, "BYTES", [-1]
-    if loaded.field == "sequences":
-        named = contract if "channels" in contract else contract.get("columns") or {}
-        given = loaded.field, "FP32", [-1, -1, len(named.get("channels", ())) or -1]
+    given = loaded.field, *INPUTS[loaded.field].describe(contract)
     return {"input": [given], "output": find_translation(loaded.model.task.route).specs(contract)}

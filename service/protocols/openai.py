@@ -15,7 +15,7 @@ from ..engine.limits import Outcome, Question
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Listing
 from ..http.calls import JSON_HEADERS, Call, Reply
-from ..http.decoding import Message, decode_object, validate
+from ..http.messages import Message, decode_object, encode_each, validate
 from ..http.pages import Models
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -104,7 +104,7 @@ def make_reply(outcome: Outcome, model: str, packed: bool) -> dict[str, Any]:
         return entry
 
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    data = map(make_entry, range(len(vectors)))
+    data = encode_each(map(make_entry, range(len(vectors))))
     return {"object": "list", "model": model, "data": data, "usage": usage}
 
 

@@ -32,8 +32,8 @@ from ..engine.limits import Question, check_reply
 from ..engine.loaded import LoadedModel
 from ..engine.registry import Listing, Registry
 from ..http.calls import JSON_HEADERS, Call, Reply
-from ..http.decoding import Message, decode_object, validate
 from ..http.gateway import HttpError
+from ..http.messages import Message, decode_object, validate
 from ..http.pages import Models
 
 Percent = Annotated[float, Field(ge=0, lt=100)]
@@ -340,6 +340,7 @@ class Job:
     panel: Panel
     options: Options
     fields: Callable[[Any], Fields]  # from the route's one group of answers
+    has_actuals: bool = True  # so the record keeps its answers
 
 
 def get_spec(loaded: LoadedModel) -> ForecasterSpec:
@@ -349,12 +350,8 @@ def get_spec(loaded: LoadedModel) -> ForecasterSpec:
 def translate_forecast(request: Forecasting, series: Series, loaded: LoadedModel) -> Job:
     spec = get_spec(loaded)
     panel = read_panel(series, request.freq, spec, range(len(series.X_future or ())))
-    return Job(
-        FORECAST,
-        panel,
-        make_forecast_options(request, spec),
-        partial(make_forecast_fields, request),
-    )
+    options = make_forecast_options(request, spec)
+    return Job(FORECAST, panel, options, partial(make_forecast_fields, request))
 
 
 def translate_cross_validation(
@@ -374,7 +371,8 @@ def translate_cross_validation(
         rows = {"idxs": ranges(origins, stops), "sizes": sizes}
         return make_forecast_fields(request, found, kept.ravel()) | rows
 
-    return Job(FORECAST, histories, make_forecast_options(request, spec), make_fields)
+    options = make_forecast_options(request, spec)
+    return Job(FORECAST, histories, options, make_fields, has_actuals=False)
 
 
 def find_known_ahead(
@@ -414,13 +412,22 @@ def make_forecast_fields(
     return {"mean": median, "intervals": intervals or None}
 
 
-def translate_detection(request: Detection, series: Series, loaded: LoadedModel) -> Job:
-    spec, last, known = get_spec(loaded), None, None
-    if isinstance(request, OnlineDetection):
-        last = request.detection_size
-        known = find_known_ahead(series, {*(request.hist_exog or ())}, request, spec)
+def translate_online_detection(
+    request: OnlineDetection, series: Series, loaded: LoadedModel
+) -> Job:
+    known = find_known_ahead(series, {*(request.hist_exog or ())}, request, get_spec(loaded))
+    return translate_detection(request, series, loaded, request.detection_size, known)
+
+
+def translate_detection(
+    request: Detection,
+    series: Series,
+    loaded: LoadedModel,
+    last: int | None = None,
+    known: set[int] | None = None,
+) -> Job:
     options = AnomalyOptions(level=round(request.level / 100, 15), last=last)
-    panel = read_panel(series, request.freq, spec, known)
+    panel = read_panel(series, request.freq, get_spec(loaded), known)
     with suppress(InputError):  # the client sends no times, and the seasons follow from this
         panel.frequency = panel.frequency or parse_frequency(request.freq or "")
     return Job(ANOMALIES, panel, options, partial(make_detection_fields, request.level))
@@ -477,7 +484,7 @@ async def answer(
     )
     inputs = Inputs(job.panel.roster, [job.panel])
     call.outcome = await loaded.answer_inputs(Question.of(job.route, job.options), [inputs])
-    call.outcome.has_actuals = schema is not CrossValidation
+    call.outcome.has_actuals = job.has_actuals
     (group,) = call.outcome.answers[0].groups  # any refused series has failed the request
     unset = {"weights_x": None, "feature_contributions": None}
     return await call.write_json(lambda: job.fields(group) | unset), JSON_HEADERS
@@ -487,7 +494,7 @@ HANDLERS = {
     "/v2/forecast": partial(answer, Forecasting, translate_forecast),
     "/v2/cross_validation": partial(answer, CrossValidation, translate_cross_validation),
     "/v2/anomaly_detection": partial(answer, Detection, translate_detection),
-    "/v2/online_anomaly_detection": partial(answer, OnlineDetection, translate_detection),
+    "/v2/online_anomaly_detection": partial(answer, OnlineDetection, translate_online_detection),
 }
 LACKING = (
     *("/usage", "/v2/finetune", "/v2/finetuned_models", "/v2/finetuned_models/{id}"),
@@ -504,7 +511,7 @@ async def validate_api_key(_: Models) -> dict[str, str]:
 
 @router.get("/model_params")
 async def describe_model(registry: Models, model: str | None = None) -> dict[str, Any]:
-    """The client sends no more of a history than the model reads."""
+    """Gives the model's lengths, so that the client sends no more history than it reads."""
     spec = get_spec(await registry.load(choose_model(registry, model)))
     return {"detail": {"input_size": spec.context, "horizon": spec.reach}}
 

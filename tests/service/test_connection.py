@@ -71,6 +71,16 @@ def test_a_client_that_sends_its_whole_body_first_still_gets_an_early_refusal(se
         assert read_reply(line)[0] == 413
 
 
+def test_requests_behind_the_last_answered_one_do_not_reset_the_connection(server):
+    """HTTP/1.0 gets one reply. The rest of what the client sent is then still unread."""
+    slow = raw_post({"model": "waves", "sequences": [SINE] * 2000}, "connection: keep-alive\r\n")
+    with connect(server) as line:
+        line.sendall(slow.replace(b"HTTP/1.1", b"HTTP/1.0") + raw_post(BODY))
+        server.client.get("/health/live")  # by then those were read
+        line.sendall(raw_post(BODY))
+        assert list_statuses(read_all(line)) == [200]
+
+
 def test_many_offers_of_http2_at_once(server):
     request = b"GET /v2/none HTTP/1.1\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n"
     with connect(server) as line:

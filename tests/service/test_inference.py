@@ -1,7 +1,5 @@
-import base64
 import json
 import math
-from pathlib import Path
 
 import pytest
 

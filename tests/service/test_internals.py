@@ -14,7 +14,7 @@ from seqserve.io.answers import Observations
 from seqserve.service.engine import metrics
 from seqserve.service.engine.metrics import Counts
 from seqserve.service.engine.scheduler import Cores
-from seqserve.service.process.supervisor import share_cores
+from seqserve.service.process.workers import share_cores
 from seqserve.service.protocols.oip import DATATYPES, read_request
 from seqserve.service.settings import Settings
 from tests.servers import wait_until

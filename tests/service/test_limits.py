@@ -191,6 +191,14 @@ def test_a_table_is_not_cut_into_more_windows_than_fit(capped, id, rows):
     assert f"{rows:,} windows" in problem(reply, 413)
 
 
+def test_a_table_that_names_no_model_passes_over_one_for_images(capped):
+    table, headers = encoded(pd.DataFrame({"value": SINE}), CSV), {"content-type": CSV}
+    reply = capped.client.post("/classify", content=table, headers=headers)
+    assert answer(reply)["model"] == "waves"
+    reply = capped.client.post("/classify?model=image", content=table, headers=headers)
+    assert "takes `images` in a JSON body" in problem(reply, 415)
+
+
 @pytest.mark.parametrize(
     ("excess", "status", "said"),
     [(-2, 422, "images[0]: "), (3, 413, "images[1]: the file has 16,777,2")],

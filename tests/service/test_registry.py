@@ -61,6 +61,18 @@ def test_no_request_is_lost_across_reloads_and_damaged_bundles(service, one_mode
     assert "checksum" in errors[0]
 
 
+def test_a_replaced_version_leaves_memory(service, one_model):
+    def is_mapped(version):
+        folder = one_model / "waves" / version
+        return any(Path(each.path).parent == folder for each in service.workers()[0].memory_maps())
+
+    answer(ask(service))  # the last request that names no model
+    assert is_mapped("1")
+    publish(one_model / "waves", "2")
+    wait_until(lambda: answer(ask(service, model="waves"))["version"] == "2")
+    wait_until(lambda: not is_mapped("1"), "the old weights to be let go")
+
+
 def test_a_pin_is_reported_and_a_deleted_version_gives_way(service, one_model):
     model = one_model / "waves"
     publish(model, "2")

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pytest
 
 import seqserve
-from tests.table_bodies import ARROW, CSV, EXCEL, PARQUET
 from tests import tiny
 from tests.service.calls import SINE, answer, problem
-from tests.table_bodies import PACKERS, encoded
+from tests.table_bodies import ARROW, CSV, EXCEL, PACKERS, PARQUET, encoded
 
 ROUTE = "/forecast?model=sales&horizon=3"
 SHOPS = pd.concat([tiny.sales(36).assign(shop=name) for name in ("Zürich", "@Köln")])

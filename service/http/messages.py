@@ -1,9 +1,9 @@
-"""JSON and query strings: decoding and validating them with clear messages, and writing JSON."""
+"""The messages of requests and replies: decoding and validating them, and writing JSON."""
 
 import codecs
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -178,13 +178,18 @@ def to_list(value: Any) -> Any:
 encode = msgspec.json.Encoder(enc_hook=to_list).encode  # arrays and iterators become lists
 
 
+def encode_each(entries: Iterable[object]) -> Iterator[msgspec.Raw]:
+    """Encodes small entries whole, which is far quicker than letting `write_parts` open them."""
+    return map(msgspec.Raw, map(encode, entries))
+
+
 def encode_entries(entries: object) -> msgspec.Raw:
     """Encodes a list without its brackets, so that an iterator can yield many entries at once."""
     return msgspec.Raw(memoryview(encode(entries))[1:-1])
 
 
 def encode_in_parts(value: object) -> bytes:
-    """Gives what `encode` does. That holds up every other thread, so this calls it on parts."""
+    """Encodes a large value part by part, since `encode` holds up every other thread."""
     write_parts(body := ReplyBuffer(), value)
     return body.getvalue()
 
@@ -192,7 +197,9 @@ def encode_in_parts(value: object) -> bytes:
 def write_parts(body: ReplyBuffer, value: object, levels: int = 2) -> None:
     """Takes objects apart down to `levels`, slices lists and arrays, and follows iterators."""
     stop_if_abandoned()
-    if isinstance(value, dict) and value and levels:
+    if isinstance(value, msgspec.Raw):
+        body.write(value)
+    elif isinstance(value, dict) and value and levels:
         for place, (name, inner) in enumerate(value.items()):
             body.write((b"," if place else b"{") + encode(name) + b":")
             write_parts(body, inner, levels - 1)
@@ -212,4 +219,4 @@ def write_parts(body: ReplyBuffer, value: object, levels: int = 2) -> None:
             del entry  # it may be large, and so may the next
         body.write(b"]")
     else:
-        body.write(value if isinstance(value, msgspec.Raw) else encode(value))
+        body.write(encode(value))

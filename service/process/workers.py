@@ -262,7 +262,7 @@ class Supervisor:
 
 
 def show_banner(fields: dict[str, Any], models: list[dict[str, Any]]) -> None:
-    """The models, then where to reach them. `fields` are those of the log's line."""
+    """Prints the models, then where to reach them. `fields` are those of the log's line."""
     console = Console(stderr=True, highlight=False, markup=False)
     table = Table("Model", "Version", "Route", "Takes", "Runs on", box=None, pad_edge=False)
     for model in models:
