@@ -160,3 +160,23 @@ def test_fiscal_months_down_a_grid_run_into_the_next_year(read, below):
     assert steps.value.tolist() == list(range(24))
     with pytest.raises(InputError, match="The months start with 'Apr'"):
         read("Month,2021,2022\n" + rows)
+
+
+def test_fiscal_quarters_run_into_the_next_year(read):
+    steps = read("Year,Q2,Q3,Q4,Q1\n2021/22,0,1,2,3\n2022/23,4,5,6,7\n")
+    quarters = pd.date_range("2021-04-01", periods=8, freq="QS")
+    assert pd.to_datetime(steps.time).tolist() == quarters.tolist()
+    assert steps.value.tolist() == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("span", "turned"),
+    [("1991-2020", False), ("1991-2020", True), ("2021-23", False), ("2022/23", False)],
+)
+def test_an_average_over_years_is_no_year_of_a_grid(read, span, turned):
+    months = pd.date_range("2021-01-01", periods=24, freq="MS")
+    columns = {"2021": range(12), "2022": range(12, 24), span: 900}
+    grid = pd.DataFrame(columns, months[:12].strftime("%b"))
+    steps = read(grid.T.to_csv(index_label="Year") if turned else grid.to_csv(index_label="Month"))
+    assert pd.to_datetime(steps.time).tolist() == months.tolist()
+    assert steps.value.tolist() == list(range(24))

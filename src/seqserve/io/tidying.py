@@ -162,9 +162,14 @@ def count_months(names: Sequence[str]) -> dict[str, int]:
 
 
 def count_years(names: Iterable[str]) -> dict[str, int]:
-    """Counts the months from 1970 to each name that is a year."""
-    years = (name for name in names if re.fullmatch(YEAR, name))
-    return {name: 12 * (int(name.lstrip("FY ")[:4]) - 1970) for name in years}
+    """Counts the months from 1970 to each name of one year, as `2023/24` and unlike `1991-2020`."""
+    counts = {}
+    for name in names:
+        if re.fullmatch(YEAR, name):
+            first, *last = map(int, re.findall(r"\d\d+", name))
+            if not last or (last[0] - first) % 100 == 1:
+                counts[name] = 12 * (first - 1970)
+    return counts
 
 
 def find_grid(table: Table) -> Grid | None:
@@ -182,8 +187,9 @@ def find_grid(table: Table) -> Grid | None:
         if 2 * sum(bool(re.fullmatch(YEAR, cell)) for cell in cells) > len(cells):
             return Grid(name, "year", months)
     years = count_years(names)
-    are_years = len(set(years.values())) == len(years) > 1  # unlike 2024-01 and 2024-02
-    for name in other_columns(table.select(edge), years) if are_years else ():
+    firsts = {count: name for name, count in reversed(years.items())}
+    years = {name: count for name, count in years.items() if firsts[count] == name}
+    for name in other_columns(table.select(edge), years) if len(years) > 1 else ():
         if count_months(list_strings(table[name][:200])):
             return Grid(name, "month", years)
     clocks = {name: name for name in names if CLOCK.fullmatch(name)}
@@ -235,9 +241,9 @@ def unfold_grid(table: Table, grid: Grid) -> Table:
 
 
 def wrap_fiscal_year(months: Mapping[str, int], years: Sequence[str]) -> dict[str, int]:
-    """Moves January and what follows to the next year, where twelve months start later."""
+    """Moves January and what follows to the next year, where the months or quarters start later."""
     counts = list(months.values())
-    if len(counts) < 12 or not counts[0] or (np.diff(counts) % 12 != 1).any():
+    if not counts or not counts[0] or (np.diff(counts) % 12 != 12 // len(counts)).any():
         return dict(months)
     if not any(re.search(r"\d[-/]\d", year) for year in years):
         raise InputError(
