@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from ..core.arrays import Array, Floats
@@ -13,6 +14,8 @@ from ..core.panel import Panel, ranges
 from ..core.times import Times
 from ..forecaster.plot import ACCENT, INK, MAX_PANELS, set_title, stack_panels
 from ..io.answers import Answer, AnswerGroup, Answers
+from ..io.table import texts_at
+from ..io.writing import time_column
 from ..task import AnswerSchema
 from .state import unpack_times
 
@@ -149,11 +152,6 @@ class Findings(AnswerGroup):
 
         A step's rows share its score, and `cause` marks the channel that caused a flag.
         """
-        import pyarrow as pa
-
-        from ..io.table import texts_at
-        from ..io.writing import time_column
-
         panel, counts = self.panel, np.diff(self.offsets)
         channels, everything = panel.values.shape[1], slice(None)
         step, channel = np.divmod(np.arange(self.expected.size), channels)

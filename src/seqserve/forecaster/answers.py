@@ -4,12 +4,15 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from ..core.arrays import Array, Floats
 from ..core.panel import Panel
 from ..core.windows import Windows
 from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
+from ..io.table import texts_at
+from ..io.writing import time_column
 from ..task import AnswerSchema
 from .spec import ForecastOptions, TrainingScale
 
@@ -79,11 +82,6 @@ class Forecasts(AnswerGroup):
 
     def columns(self, *, spelled: bool) -> tuple[int, dict[str, Any]]:
         """Gives a row for each channel and step. Where there are no times, `time` counts steps."""
-        import pyarrow as pa
-
-        from ..io.table import texts_at
-        from ..io.writing import time_column
-
         count, _, horizon, channels = self.values.shape
         names = self.windows.panel.names or [str(number) for number in range(1, channels + 1)]
         steps = np.tile(np.arange(horizon), count * channels)

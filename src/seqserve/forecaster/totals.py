@@ -7,6 +7,7 @@ from tempfile import SpooledTemporaryFile
 from typing import IO, NamedTuple, cast
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError, quote_value
@@ -267,8 +268,6 @@ class Totals:
 
     def keep_id_parts(self, names: list[str]) -> PassthroughColumns | None:
         """Gives each total the parts of the id that its series share, and empty cells otherwise."""
-        import pyarrow as pa
-
         if not (own := self.latest and self.latest.roster.carried):
             return None
         parts = {}

@@ -89,7 +89,7 @@ class Stepping(Record):
     )
 
     def steps(self) -> dict[str, Any]:
-        """These three options as keywords, without those of a subclass."""
+        """Gives these three options as keywords, without those of a subclass."""
         return {"frequency": self.frequency, "aggregate": self.aggregate, "fill": self.fill}
 
 
