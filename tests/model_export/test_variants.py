@@ -66,6 +66,15 @@ def reference(network, lengths=LENGTHS):
     return Reference(network, rows)
 
 
+def measure_mean_error(expected, run):
+    """As a share of the outputs' mean size."""
+    found, wanted = (
+        np.concatenate([each["y"] for each in outputs])
+        for outputs in (expected.run_batched(run), expected.outputs)
+    )
+    return np.abs(found - wanted).mean() / np.abs(wanted).mean()
+
+
 def session(network, graph, folder, **options):
     graph.add_network(network.emit, {"x": np.float32([[[0]]]), "lengths": np.int32([1])})
     graph.save(path := folder / f"{type(graph).__name__}-{graph.precision}.onnx")
@@ -84,7 +93,7 @@ def test_every_graph_matches_torch(name, tmp_path):
     assert expected.error(session(network, CpuGraph("fp32"), tmp_path).run) < 1e-5
     portable = Session(tmp_path / "CpuGraph-fp32.onnx", "fp32", use_kernels=False)
     assert expected.error(portable.run) < 1e-5
-    assert expected.mean_error(session(network, CudaGraph("fp16"), tmp_path).run) < 0.01
+    assert measure_mean_error(expected, session(network, CudaGraph("fp16"), tmp_path).run) < 0.01
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -92,7 +101,7 @@ def test_int8_gives_the_same_bits_in_any_batch(name, tmp_path):
     network = Probe("mean", **VARIANTS[name])
     expected = reference(network)
     run = session(network, CpuGraph("int8"), tmp_path, threads=2).run
-    assert expected.mean_error(run) < 0.08
+    assert measure_mean_error(expected, run) < 0.08
     for together, rows in zip(expected.run_batched(run), expected.rows, strict=True):
         np.testing.assert_array_equal(together["y"], run(rows.inputs)["y"])
 
