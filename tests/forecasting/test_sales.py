@@ -135,6 +135,13 @@ def test_a_total_names_the_series_that_it_leaves_out(blended):
     assert [warning[-6:] for warning in total["warnings"]] == ["['4'].", "['3']."]
 
 
+def test_a_period_that_has_begun_has_its_totals(blended):
+    found = blended.predict(stores(months=30), horizon=6, per="Y", totals=True, id="store,product")
+    means = found.set_index("id")["mean"]
+    assert list(means.index[6:]) == ["n/total", "s/total", "total"]
+    assert means["total"] == pytest.approx(means.iloc[:6].sum())
+
+
 def test_what_cannot_be_added_up_is_refused(blended):
     with pytest.raises(InputError, match="other channels"):
         blended.forecast([[1, 2], [[1, 2], [3, 4]]], totals=True)

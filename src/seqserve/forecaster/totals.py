@@ -233,7 +233,8 @@ class Totals:
         """Forecasts the totals, over the steps of the forecasts that start last."""
         assert self.latest
         totals, partial, given = dict[str, Sum](), set[str](), self.mark_given_totals()
-        lately = take_newest_values(self.latest)[0][0, -2]
+        # With `per`, the time of a period that has begun lies before the newest steps.
+        lately = min(take_newest_values(self.latest)[0][0, -2], self.latest_times[-1])
         for steps, name, each in self.read_sums(~given):
             if steps[-1] < self.latest_times[-1]:
                 partial.add(name)
