@@ -14,7 +14,6 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -128,7 +127,9 @@ class Checkpoint:
         """Reports a missing or malformed setting or tensor as the checkpoint's fault."""
         try:
             yield
-        except (KeyError, TypeError, ValidationError) as error:
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise InputError(f"{self.name} lacks a valid setting or tensor: {error}") from error
 
     def fetch_weights(self, module: str = "") -> list[Path]:
@@ -255,7 +256,7 @@ THRESHOLD = 0.5  # of every label, as a checkpoint states none
 
 def read_labels(checkpoint: Checkpoint) -> tuple[str, ...]:
     """Reads the class names, and numbers any that repeats: ImageNet has two called `crane`."""
-    given = checkpoint.config.get("id2label", {})
+    given = checkpoint.config.get("id2label") or {}
     names = [str(given.get(str(index), f"LABEL_{index}")) for index in range(checkpoint.outputs)]
     uses = Counter(names)
     return tuple(f"{name} ({n})" if uses[name] > 1 else name for n, name in enumerate(names))

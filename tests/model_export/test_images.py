@@ -112,6 +112,8 @@ def test_a_folder_for_each_class_is_scored(model, tmp_path):
     [
         ("config.json", {"num_channels": 1}, "num_channels=1"),
         ("config.json", {"qkv_bias": False}, "qkv_bias=False"),
+        ("config.json", {"patch_size": 0}, "lacks a valid setting"),
+        ("preprocessor_config.json", {"image_mean": [0.5, 0.5]}, "lacks a valid setting"),
         ("preprocessor_config.json", {"do_center_crop": True}, "do_center_crop=True"),
         ("preprocessor_config.json", {"size": {"shortest_edge": 16}}, "shortest_edge"),
     ],

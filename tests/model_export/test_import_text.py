@@ -108,6 +108,7 @@ def test_distilbert_from_the_hub(tmp_path, data):
         ({"intermediate_size": 64}, "config.json implies"),
         ({"quantization_config": {"bits": 4}}, "quantization_config="),
         ({"hidden_size": "wide"}, "lacks a valid setting or tensor"),
+        ({"id2label": ["bad", "so-so", "good"]}, "lacks a valid setting or tensor"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(bert, tmp_path, change, named):
@@ -244,6 +245,11 @@ def test_deberta_reads_a_sentencepiece_model(tmp_path):
     tokenizer = Tokenizer.from_file(str(bundle.folder / "tokenizer.json"))
     tokenizer.no_truncation()
     assert [each.ids for each in tokenizer.encode_batch(CORPUS)] == expected
+
+
+def test_labels_without_names_are_numbered(bert, tmp_path):
+    files = {"config.json": {"id2label": None, "label2id": None, "num_labels": 3}}
+    assert_agrees(changed(bert, tmp_path / "source", files), CORPUS[:2])
 
 
 def test_a_cross_encoder_is_a_regressor(tmp_path):
