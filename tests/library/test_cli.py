@@ -13,6 +13,7 @@ from tests import tiny
 # As if only the base install were there.
 TRAIN_EXTRA = "huggingface_hub jinja2 matplotlib onnx safetensors scipy sklearn torch"
 WITHOUT_TRAIN = f"import sys; sys.modules.update(dict.fromkeys({TRAIN_EXTRA.split()}));"
+REPORT_PANDAS = "import atexit, sys; atexit.register(lambda: print('pandas' in sys.modules));"
 
 
 def run(*arguments, prelude=""):
@@ -59,18 +60,21 @@ def test_evaluating_needs_no_train_extra_and_prints_only_its_result(forecaster_b
     assert "Read 1 series" in done.stderr
 
 
-def test_predict_prints_only_its_table(forecaster_bundle):
-    done = run("predict", forecaster_bundle, forecaster_bundle.with_suffix(".csv"))
-    header, *rows = done.stdout.splitlines()
-    assert (header, len(rows)) == ("id,channel,time,point,q0.1,q0.5,q0.9,warnings", 12)
-
-
-def test_a_service_that_gets_no_table_does_not_load_pandas(forecaster_bundle):
-    script = (
-        "import sys, seqserve, seqserve.service.app;"
-        "seqserve.load(sys.argv[1]).forecast([[1, 2, 3]]); assert 'pandas' not in sys.modules"
+def test_predicting_a_csv_file_does_not_wait_for_pandas(forecaster_bundle):
+    done = run(
+        "predict", forecaster_bundle, forecaster_bundle.with_suffix(".csv"), prelude=REPORT_PANDAS
     )
-    subprocess.run([sys.executable, "-c", script, forecaster_bundle], check=True)
+    assert done.stdout.splitlines()[::13] == [
+        "id,channel,time,point,q0.1,q0.5,q0.9,warnings",
+        "False",
+    ]
+
+
+def test_nor_does_a_file_with_ids_and_a_missing_value(forecaster_bundle, tmp_path):
+    rows = "a,2024-01-01,1\nb,2024-01-01,NA\na,2024-02-01,2\nb,2024-02-01,3\n"
+    (file := tmp_path / "a.csv").write_text("shop,ds,y\n" + rows)
+    done = run("predict", forecaster_bundle, file, prelude=REPORT_PANDAS)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "False")
 
 
 def test_training_without_the_extra_says_how_to_get_it(tmp_path):

@@ -14,7 +14,7 @@ from ..core.panel import Panel, ranges
 from ..core.times import Times
 from ..forecaster.plot import ACCENT, INK, MAX_PANELS, set_title, stack_panels
 from ..io.answers import Answer, AnswerGroup, Answers
-from ..io.table import texts_at
+from ..io.table import as_arrow, mask_nulls, texts_at, with_nulls
 from ..io.writing import time_column
 from ..task import AnswerSchema
 from .state import unpack_times
@@ -156,7 +156,7 @@ class Findings(AnswerGroup):
         channels, everything = panel.values.shape[1], slice(None)
         step, channel = np.divmod(np.arange(self.expected.size), channels)
         if panel.times is None:
-            times = pa.array(ranges(self.firsts, self.firsts + counts) + 1)
+            times = as_arrow(ranges(self.firsts, self.firsts + counts) + 1)
         else:
             labels = self.label_steps(self.offsets) if spelled else None
             times = time_column(panel.times[self.rows], labels)
@@ -167,8 +167,8 @@ class Findings(AnswerGroup):
         kinds[ranges(starts, stops)] = self.events["kind"].repeat(stops - starts)
         columns = {
             "channel": texts_at(names, channel),
-            "time": (times.cast(pa.large_string()) if spelled else times).take(step),
-            **{name: pa.array(each.ravel(), from_pandas=True) for name, each in numbers.items()},
+            "time": (times.cast(pa.large_string()) if spelled else times).take(as_arrow(step)),
+            **{name: with_nulls(each.ravel()) for name, each in numbers.items()},
             "flag": self.flags[step],
             "cause": self.flags[step] & (self.causes[step] == channel),
             "kind": texts_at(["none", *KINDS], kinds[step] + 1),
@@ -176,7 +176,7 @@ class Findings(AnswerGroup):
         if self.states:  # on each series' last row
             which = np.zeros(len(step), int)
             which[channels * self.offsets[1:] - 1] = np.arange(1, len(panel) + 1)
-            columns["state"] = texts_at([None, *self.states], which)
+            columns["state"] = mask_nulls(texts_at(["", *self.states], which), which > 0)
         return channels * counts, columns
 
 

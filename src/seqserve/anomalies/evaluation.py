@@ -25,7 +25,7 @@ from ..io.cells import list_strings
 from ..io.formats.reading import TABLE_SUFFIXES, read_table
 from ..io.formats.streams import format_suffix, list_files, open_text
 from ..io.options import Reading, Source
-from ..io.table import Table, quote_names, text_array, texts_at
+from ..io.table import Table, as_arrow, quote_names, text_array, texts_at
 from ..io.time_columns import table_times
 from ..task import Runner, Scores
 from .answers import Findings
@@ -184,7 +184,7 @@ class WindowResults:
             )
             labelled = inside.repeat(found.panel.values.shape[1])
             table = table.add_column(0, "file", texts_at([file.name], np.zeros(len(table), int)))
-            yield table.append_column("labelled", pa.array(labelled))
+            yield table.append_column("labelled", as_arrow(labelled))
 
 
 def score_windows(model: Runner, data: Source, reading: Reading, asked: Labelling) -> WindowResults:

@@ -17,7 +17,7 @@ from ..core.items import Inputs, Items
 from ..core.record import option
 from ..io.answers import Answer, Answers, Observations
 from ..io.options import Reading
-from ..io.table import text_array, texts_at
+from ..io.table import as_arrow, text_array, texts_at
 from ..runtime.plan import Plan, Run, Runs
 from ..task import AnswerSchema, Count, Facts, Route, list_names
 from .candidates import find_entailment, make_candidates
@@ -204,10 +204,10 @@ class Predictions(ItemAnswers):
         """Gives a probability for each class, or with `top_k` a label and one for each rank."""
         labels, shares = self.labels, self.probabilities[items]
         confidence = shares.max(1)
-        choices = text_array([*labels, None])
+        choices = pa.concat_arrays([text_array(labels), pa.nulls(1, pa.large_string())])
         unlabelled = (confidence < self.min_confidence) | self.blank[items]
         given = np.where(unlabelled, len(labels), shares.argmax(1))
-        columns = {"label": choices.take(given), "confidence": confidence}
+        columns = {"label": choices.take(as_arrow(given)), "confidence": confidence}
         if self.top_k is None:
             names = (f"probability_{label}" for label in self.labels)
             columns |= dict(zip(names, shares.T, strict=True))
@@ -215,7 +215,7 @@ class Predictions(ItemAnswers):
             ranked = np.argsort(-shares, axis=1, kind="stable")[:, : self.top_k]
             for rank, classes in enumerate(ranked.T, 1):
                 named = np.where(self.blank[items], len(labels), classes)
-                columns[f"label_{rank}"] = choices.take(named)
+                columns[f"label_{rank}"] = choices.take(as_arrow(named))
                 columns[f"probability_{rank}"] = shares[np.arange(len(shares)), classes]
         return columns | ({} if self.novelty is None else {"novelty": self.novelty[items]})
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Annotated, Any, cast
 
 import numpy as np
-import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from ..core.arrays import Array, Floats
@@ -16,7 +15,7 @@ from ..core.panel import offsets_of, ranges
 from ..core.record import option
 from ..io.answers import Answer, Answers, Observations
 from ..io.entities import OUTSIDE, group_tags, list_entity_labels
-from ..io.table import text_array, texts_at
+from ..io.table import as_arrow, mask_nulls, text_array, texts_at
 from ..runtime.plan import Plan, Runs, blocks
 from ..task import AnswerSchema, Facts, Route, list_names
 from .input import Encoded, Encoder, EncoderContract, ItemAnswers, plan_items
@@ -174,13 +173,13 @@ class Entities(ItemAnswers):
         owners, starts, ends, labels = np.ascontiguousarray(self.spans.T)
         counts = np.bincount(owners, minlength=len(self.texts))
         filled = (counts > 0).repeat(counts.clip(1))
-        rows = pa.array(filled.cumsum() - 1, mask=~filled)
+        rows = mask_nulls(as_arrow((filled.cumsum() - 1).clip(0)), filled)
         columns = {
-            "start": pa.array(starts),
-            "end": pa.array(ends),
+            "start": as_arrow(starts),
+            "end": as_arrow(ends),
             "text": text_array([self.texts[n][a:b] for n, a, b, _ in self.spans.tolist()]),
             "label": texts_at(self.labels, labels),
-            "confidence": pa.array(self.confidence),
+            "confidence": as_arrow(self.confidence),
         }
         return counts.clip(1), {name: column.take(rows) for name, column in columns.items()}
 

@@ -31,7 +31,7 @@ from ..forecaster.task import ForecastTask
 from ..io.answers import id_column
 from ..io.options import Reading, Source
 from ..io.series import Dataset, read_dataset
-from ..io.table import texts_at
+from ..io.table import as_arrow, table_of, texts_at
 from ..io.writing import time_column
 from ..pipeline import Pipeline
 from ..runtime.bundle import read_learned
@@ -387,11 +387,11 @@ def format_forecasts(
 
     def format_times(rows: Array, series: Array) -> pa.Array:
         if times is None:
-            return pa.array(rows - panel.starts[series] + 1)
+            return as_arrow(rows - panel.starts[series] + 1)
         _, firsts, which = np.unique(times.ticks[rows], return_index=True, return_inverse=True)
         distinct = times[rows[firsts]]
         labels = distinct.labels(days=days) if spelled else None
-        return time_column(distinct, labels).take(which)
+        return time_column(distinct, labels).take(as_arrow(which))
 
     for windows, found in pieces:
         assert found.mean is not None and found.deciles is not None
@@ -400,14 +400,14 @@ def format_forecasts(
         lines = {"actual": found.actual, "point": found.point, "mean": found.mean}
         lines |= {f"q{level}": line for level, line in zip(DECILES, found.deciles, strict=True)}
         columns = {
-            "id": ids.take(panel.places[series]),
+            "id": ids.take(as_arrow(panel.places[series])),
             "channel": texts_at(name_channels(panel), channel),
             "cutoff": format_times(origins - 1, series),
             "step": step + 1,
             "time": format_times(origins + step, series),
             **{name: line[window, step, channel] for name, line in lines.items()},
         }
-        yield pa.table(columns)
+        yield table_of(columns)
 
 
 def choose_stride(panel: Panel, spans: Spans, horizon: int, season: int, forecasts: int) -> int:

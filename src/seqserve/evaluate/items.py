@@ -7,7 +7,6 @@ from itertools import chain, compress
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-import pyarrow as pa
 
 from ..core.arrays import LARGEST, Array, Floats
 from ..core.errors import InputError, quote_value
@@ -18,7 +17,7 @@ from ..io.answers import id_column
 from ..io.cells import normalize_label, split_labels
 from ..io.entities import Span, list_entity_labels, read_marked_texts
 from ..io.options import Reading, Source
-from ..io.table import restore_type, text_array, texts_at
+from ..io.table import as_arrow, restore_type, table_of, text_array, texts_at
 from ..kinds import ROUTES
 from ..pipeline import Pipeline
 from ..runtime.bundle import LEARNED, read_learned
@@ -152,7 +151,7 @@ class LabelledItems(ABC):
             ids = id_column(Roster(len(items), list_ids(items.ids)))
             columns = {"id": restore_type(ids, items.id_type)}
             columns |= {name: text_array(cells.tolist()) for name, cells in items.columns.items()}
-            write(iter([pa.table(self.format_rows(rows, columns))]))
+            write(iter([table_of(self.format_rows(rows, columns))]))
         return self.score_rows(rows), self.detail_rows(rows)
 
     def cluster(
@@ -281,7 +280,7 @@ class EntityHoldout(LabelledItems):
         owners, starts, ends, labels = np.ascontiguousarray(spans.T)
         texts = columns["text"].to_pylist()
         return {
-            "id": columns["id"].take(owners),
+            "id": columns["id"].take(as_arrow(owners)),
             "start": starts,
             "end": ends,
             "text": text_array([texts[n][start:end] for n, start, end, _ in spans.tolist()]),

@@ -11,7 +11,7 @@ from ..core.arrays import Array, Floats
 from ..core.panel import Panel
 from ..core.windows import Windows
 from ..io.answers import SAMPLED_ITEMS, Answer, AnswerGroup, Observations
-from ..io.table import texts_at
+from ..io.table import as_arrow, texts_at
 from ..io.writing import time_column
 from ..task import AnswerSchema
 from .spec import ForecastOptions, TrainingScale
@@ -85,11 +85,11 @@ class Forecasts(AnswerGroup):
         count, _, horizon, channels = self.values.shape
         names = self.windows.panel.names or [str(number) for number in range(1, channels + 1)]
         steps = np.tile(np.arange(horizon), count * channels)
-        times = pa.array(steps + 1)
+        times = as_arrow(steps + 1)
         if following := self.windows.continue_times(horizon):
             labels = [each for case in following.labels for each in case] if spelled else None
             firsts = (following.which * horizon).repeat(channels * horizon)
-            times = time_column(following.times, labels).take(firsts + steps)
+            times = time_column(following.times, labels).take(as_arrow(firsts + steps))
         elif (own := self.windows.panel.times) is not None:  # one time shows no later ones
             times = pa.nulls(len(steps), time_column(own).type)
         columns = {

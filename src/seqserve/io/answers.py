@@ -5,7 +5,6 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -18,9 +17,12 @@ from ..core.errors import TooLargeError
 from ..core.items import Roster, find_rows
 from .options import is_table
 from .table import (
+    as_arrow,
     cell_bytes,
+    mask_nulls,
     restore_type,
     simplify_type,
+    table_of,
     text_array,
 )
 
@@ -151,7 +153,7 @@ class Answers:
             sizes += cell_bytes(repeated["warnings"])
         step = max(1, SLICE_BYTES // (int(sizes.max(initial=0)) + 32))
         for start in range(0, max(1, len(items)), step):
-            places = pa.array(items[start : start + step])
+            places = as_arrow(items[start : start + step])
             table = body.slice(start, len(places))
             for number, (name, cells) in enumerate(repeated.items()):
                 position = number if number <= len(kept) else table.num_columns
@@ -162,7 +164,7 @@ class Answers:
         """Joins the groups' columns in the items' order. Also gives each row's item."""
         parts = [group.columns(spelled=spelled) for group in self.groups]
         if not parts:
-            return pa.table({}), np.zeros(0, np.int64)
+            return table_of({}), np.zeros(0, np.int64)
         kinds = {columns["time"].type for _, columns in parts if "time" in columns}
         if len(kinds) > 1 and all(getattr(kind, "tz", None) for kind in kinds):
             for _, columns in parts:  # a column has one zone
@@ -172,19 +174,19 @@ class Answers:
         places = [
             group.places.repeat(rows) for group, (rows, _) in zip(self.groups, parts, strict=True)
         ]
-        tables = [pa.table(columns) for _, columns in parts]
+        tables = [table_of(columns) for _, columns in parts]
         if len(tables) == 1:
             return tables[0], places[0]
         order = np.argsort(items := np.concatenate(places), kind="stable")
         table = pa.concat_tables(tables, promote_options="default")
-        return table.take(order), items[order]
+        return table.take(as_arrow(order)), items[order]
 
     def _warning_cells(self) -> pa.Array:
         """Joins each item's warnings as one text, or null."""
         texts = np.full(len(self), "", object)
         for notice in self.roster.notices:
             texts[notice.places] += " " + np.array(notice.texts, object)
-        return text_array([text.lstrip() or None for text in texts])
+        return mask_nulls(text_array(list(map(str.lstrip, texts))), texts != "")
 
     def observations(self) -> Observations:
         seen = Observations()
@@ -212,14 +214,14 @@ def id_column(roster: Roster) -> pa.Array:
     """Gives the ids in the type that they came in. If there are none, it numbers from 1."""
     kinds = set(map(type, roster.ids or ())) - {type(None)}
     if roster.ids is None or (roster.list_name and not kinds):
-        return pa.array(np.arange(roster.first + 1, roster.first + roster.count + 1))
-    column = None
-    if kinds == {int}:
-        with suppress(OverflowError):
-            column = pa.array(roster.ids, pa.int64())
-    if column is None:
-        column = text_array([None if id is None else str(id) for id in roster.ids])
-    return restore_type(column, roster.carried and roster.carried.id_type)
+        return as_arrow(np.arange(roster.first + 1, roster.first + roster.count + 1))
+    ids = np.array(roster.ids, object)
+    given = np.not_equal(ids, np.array(None))
+    if kinds == {int} and np.abs(ids[given]).max() < 2**63:
+        column = as_arrow(np.where(given, ids, 0).astype(np.int64))
+    else:
+        column = text_array(list(map(str, roster.ids)))
+    return restore_type(mask_nulls(column, given), roster.carried and roster.carried.id_type)
 
 
 def list_kept_cells(kept: dict[str, pa.Array], start: int, stop: int) -> list[dict[str, object]]:
@@ -228,7 +230,7 @@ def list_kept_cells(kept: dict[str, pa.Array], start: int, stop: int) -> list[di
     cells = (
         each.cast(pa.string()) if pa.types.is_temporal(each.type) else each for each in columns
     )
-    return list(pa.table(dict(zip(kept, cells, strict=True))).to_pylist())
+    return list(table_of(dict(zip(kept, cells, strict=True))).to_pylist())
 
 
 def join_as_frame(tables: Iterable[pa.Table], given: Any) -> Any:
@@ -253,7 +255,7 @@ def join_as_frame(tables: Iterable[pa.Table], given: Any) -> Any:
 def skip_empty(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Leaves out the pieces whose items were all skipped. If all are, one empty table is left."""
     filled = filter(len, tables)
-    first = next(filled, pa.table({"id": text_array([])}))
+    first = next(filled, pa.Table.from_arrays([text_array([])], ["id"]))
     return chain([first], filled)
 
 

@@ -21,6 +21,8 @@ from ..core.items import Id, PassthroughColumns
 from .options import Reading
 from .table import (
     Table,
+    as_arrow,
+    as_numpy,
     is_nested,
     is_text,
     restore_type,
@@ -42,26 +44,25 @@ def encode_cells(column: pa.Array) -> tuple[Array, pa.Array]:
     is_long = len(column) > RUN_SAMPLE and not column.null_count
     if is_long and 4 * len(find_run_starts(column[:RUN_SAMPLE])) < RUN_SAMPLE:
         starts = find_run_starts(column)  # comparing neighbours is three times as fast as hashing
-        runs, column = np.diff(starts, append=len(column)), column.take(starts)
+        runs, column = np.diff(starts, append=len(column)), column.take(as_arrow(starts))
     encoded = column.dictionary_encode()
-    indices = encoded.indices.fill_null(-1) if column.null_count else encoded.indices
-    codes, distinct = merge_accents(np.asarray(indices), encoded.dictionary)
+    codes, distinct = merge_accents(as_numpy(encoded.indices, -1), encoded.dictionary)
     return codes if runs is None else codes.repeat(runs), distinct
 
 
 def merge_accents(codes: Array, distinct: pa.Array) -> tuple[Array, pa.Array]:
     """Gives one code to texts that differ only in how an accent is stored, as on a Mac."""
-    if not is_text(distinct) or np.asarray(pc.string_is_ascii(distinct)).all():
+    if not is_text(distinct) or as_numpy(pc.string_is_ascii(distinct)).all():
         return codes, distinct
     composed = [normalize("NFC", cell) for cell in distinct.to_pylist()]
     if len(set(composed)) == len(composed):
         return codes, distinct
     merged = text_array(composed).dictionary_encode()
-    return np.append(np.asarray(merged.indices), np.int32(-1))[codes], merged.dictionary
+    return np.append(as_numpy(merged.indices), np.int32(-1))[codes], merged.dictionary
 
 
 def find_run_starts(column: pa.Array) -> Array:
-    changes = np.asarray(pc.indices_nonzero(pc.not_equal(column[1:], column[:-1])))
+    changes = as_numpy(pc.indices_nonzero(pc.not_equal(column[1:], column[:-1])))
     return np.concatenate([[0], changes.view(np.int64) + 1])
 
 
@@ -76,7 +77,7 @@ def row_codes(table: Table, names: Sequence[str]) -> Array:
     codes = np.zeros(len(table), np.int32)
     for name in names:
         own, distinct = encode_cells(get_flat_column(table, name))
-        codes = encode_cells(pa.array(codes * np.int64(len(distinct) + 1) + own))[0]
+        codes = encode_cells(as_arrow(codes * np.int64(len(distinct) + 1) + own))[0]
     return codes
 
 
@@ -294,9 +295,9 @@ def copy_kept_cells(
 
     def copy_cells(name: str) -> pa.Array:
         column = get_flat_column(table, name)
-        column = column if rows is None else column.take(rows)
+        column = column if rows is None else column.take(as_arrow(rows))
         if pa.types.is_floating(column.type):  # NaN is an empty cell
-            column = pc.if_else(pc.is_nan(column), None, column)
+            column = pc.if_else(pc.is_nan(column), pa.nulls(len(column), column.type), column)
         return restore_type(column, table.stored_types.get(name))
 
     kept, id_parts = (
@@ -306,8 +307,8 @@ def copy_kept_cells(
 
 
 def take_carried(carried: PassthroughColumns, rows: Array) -> PassthroughColumns:
-    groups = (carried.kept, carried.id_parts)
-    kept, id_parts = ({name: cells.take(rows) for name, cells in g.items()} for g in groups)
+    indices, groups = as_arrow(rows), (carried.kept, carried.id_parts)
+    kept, id_parts = ({name: cells.take(indices) for name, cells in g.items()} for g in groups)
     return replace(carried, kept=kept, id_parts=id_parts)
 
 

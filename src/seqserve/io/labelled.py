@@ -43,7 +43,7 @@ from .roles import (
     other_columns,
 )
 from .sequences import MAX_CHANNELS, Series, parse_values
-from .table import Table, join_tables, quote_names
+from .table import Table, as_numpy, join_tables, quote_names
 from .time_columns import table_times
 
 RECORDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".npy", ".mat", ".wav")
@@ -326,14 +326,14 @@ def read_plain_lists(column: pa.Array, classes: Array, ids: list[Id]) -> Recordi
     """
     if not hasattr(column, "value_lengths") or column.null_count:
         return None
-    flat, lengths, channels = column.flatten(), np.asarray(column.value_lengths()), 1
+    flat, lengths, channels = column.flatten(), as_numpy(column.value_lengths()), 1
     if hasattr(flat, "value_lengths") and len(flat) and not flat.null_count:
-        if np.ptp(widths := np.asarray(flat.value_lengths())) or not 0 < widths[0] <= MAX_CHANNELS:
+        if np.ptp(widths := as_numpy(flat.value_lengths())) or not 0 < widths[0] <= MAX_CHANNELS:
             return None
         flat, channels = flat.flatten(), int(widths[0])
     if not (pa.types.is_floating(flat.type) or pa.types.is_integer(flat.type)):
         return None
-    values = np.asarray(flat.cast(pa.float64(), safe=False))
+    values = as_numpy(flat.cast(pa.float64(), safe=False))
     if not lengths.all() or np.isinf(values).any():
         return None
     return Recordings.from_steps(values.reshape(-1, channels), lengths, classes, ids)

@@ -30,7 +30,7 @@ from .roles import (
     other_columns,
     role_columns,
 )
-from .table import Remarks, Table, is_nested, is_text, quote_names, simplify_name
+from .table import Remarks, Table, as_arrow, is_nested, is_text, quote_names, simplify_name
 from .tidying import drop_empty_series, tidy_pieces
 from .time_columns import (
     TIME_PARTS,
@@ -138,7 +138,7 @@ def open_series(
 
 
 def add_count(table: Table) -> Table:
-    return replace(table, columns=table.columns | {COUNT: pa.array(np.ones(len(table)))})
+    return replace(table, columns=table.columns | {COUNT: as_arrow(np.ones(len(table)))})
 
 
 def find_unused(table: Table, reading: Reading, model: Columns | None) -> list[str]:

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from ..core.arrays import Array, Floats
 from ..core.errors import InputError
 from .cells import encode_cells, list_strings
-from .table import Remarks, Table, is_text, text_array
+from .table import Remarks, Table, as_arrow, as_numpy, is_text, text_array
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "n/e", "#n/a", "nan", "null", "none", "<na>", "\\n", "?", ":"}
@@ -91,6 +91,8 @@ def find_decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 MANY_COLUMNS = 16  # more are steps of one series: they share a spelling, and convert in one call
+MISSING_CELLS = text_array(sorted(MISSING))
+NO_TEXT = pa.nulls(1, pa.string())[0]
 
 # Hears the rows with a bad cell, rising, and can ask for the message about any of them.
 OnFault = Callable[[Array, Callable[[int], str]], None]
@@ -145,13 +147,13 @@ def convert_column(column: pa.Array, table: Table, name: str) -> Floats:
     """Converts a column to floats. A cell that is no number becomes infinite."""
     if not is_text(column):
         if holds_numbers(column):
-            return np.asarray(column.cast(pa.float64(), safe=False))
-        return np.where(np.asarray(column.is_null()), np.nan, np.inf)
+            return as_numpy(column.cast(pa.float64(), safe=False))
+        return np.where(as_numpy(column.is_null()), np.nan, np.inf)
     if table.decimal == "." or (not table.decimal and not may_group_by_points(column)):
         with suppress(pa.ArrowInvalid):
-            return np.asarray(column.cast(pa.float64()))
+            return as_numpy(column.cast(pa.float64()))
         with suppress(pa.ArrowInvalid):
-            return np.asarray(blank_missing(column).cast(pa.float64()))
+            return as_numpy(blank_missing(column).cast(pa.float64()))
     codes, distinct = encode_cells(column)
     values, kinds = parse_spellings(distinct, table, name)
     for kind in set(kinds[kinds != ""]):
@@ -163,7 +165,7 @@ def convert_column(column: pa.Array, table: Table, name: str) -> Floats:
 
 
 def match_cells(cells: pa.Array, pattern: str) -> Array:
-    return np.asarray(pc.match_substring_regex(cells, f"^(?:{pattern})$").fill_null(False))
+    return as_numpy(pc.match_substring_regex(cells, f"^(?:{pattern})$"))
 
 
 def may_group_by_points(column: pa.Array) -> bool:
@@ -174,14 +176,14 @@ def may_group_by_points(column: pa.Array) -> bool:
     )
 
 
-def blank_missing(cells: pa.Array, words: Iterable[str] = MISSING) -> pa.Array:
+def blank_missing(cells: pa.Array, words: pa.Array = MISSING_CELLS) -> pa.Array:
     """Puts a null in place of each of these words, in any case."""
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), text_array(list(words))), None, cells)
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), words), NO_TEXT, cells)
 
 
 def blank_words(table: Table, words: Sequence[str]) -> Table:
     """Empties the cells that hold one of these words."""
-    lower = [word.strip().lower() for word in words]
+    lower = text_array([word.strip().lower() for word in words])
     texts = {name: each for name, each in table.columns.items() if is_text(each)}
     blanked = {name: blank_missing(each, lower) for name, each in texts.items()}
     return replace(table, columns=table.columns | blanked)
@@ -190,9 +192,9 @@ def blank_words(table: Table, words: Sequence[str]) -> Table:
 def parse_spellings(cells: pa.Array, table: Table, name: str) -> tuple[Floats, Array]:
     """Parses distinct cells in any spelling. Also gives each one's key in `MARKED`, or ""."""
     cells = blank_missing(pc.utf8_trim_whitespace(cells)).cast(pa.large_string())
-    missing, kinds = np.asarray(cells.is_null()), np.full(len(cells), "", "U6")
+    missing, kinds = as_numpy(cells.is_null()), np.full(len(cells), "", "U6")
     if (signed := ~missing & ~match_cells(cells, r"-?[0-9.,]+")).any():
-        mask = pa.array(signed)
+        mask = as_arrow(signed)
         texts = list_strings(cells.filter(mask))
         kinds[signed] = list(map(classify_cell, texts))
         cells = pc.replace_with_mask(cells, mask, text_array(list(map(strip_signs, texts))))
@@ -200,11 +202,11 @@ def parse_spellings(cells: pa.Array, table: Table, name: str) -> tuple[Floats, A
     mark, telling = table.decimal, np.flatnonzero(fits["."] != fits[","])
     if len(telling) and not table.decimal_stated:  # the first cell that only one mark explains
         mark = "." if fits["."][telling[0]] else ","
-    mark = mark or guess_mark(cells.filter(fits["."]), table, name)
+    mark = mark or guess_mark(cells.filter(as_arrow(fits["."])), table, name)
     if match_cells(cells, ".*[.,].*")[fits[mark]].any():
         table.remarks.choices["decimal mark"] = repr(mark)
     values = np.where(missing | (kinds == "marker"), np.nan, np.inf)
-    values[fits[mark]] = parse_with_mark(cells.filter(fits[mark]), mark)
+    values[fits[mark]] = parse_with_mark(cells.filter(as_arrow(fits[mark])), mark)
     return np.where(kinds == "below", values / 2, values), kinds
 
 
@@ -218,12 +220,12 @@ def classify_cell(cell: str) -> str:
 
 def parse_with_mark(cells: pa.Array, mark: str) -> Floats:
     digits = pc.replace_substring_regex(cells, rf"^\+|[{OTHER_MARK[mark]}{SPACES}]", "")
-    return np.asarray(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
+    return as_numpy(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
 
 
 def guess_mark(cells: pa.Array, table: Table, name: str) -> str:
     """Guesses the decimal mark, where every point or comma may mark thousands too."""
-    marked = {mark: np.asarray(pc.match_substring(cells, mark)) for mark in SPELLINGS}
+    marked = {mark: as_numpy(pc.match_substring(cells, mark)) for mark in SPELLINGS}
     seen = "," if marked[","].any() else "."
     if not marked[seen].any():
         return "."
@@ -281,5 +283,5 @@ def is_empty(column: pa.Array) -> bool:
     if is_text(column):
         return not first_cells(column[:1], 1) and not first_cells(column, 20)
     if pa.types.is_floating(column.type):
-        return all(np.isnan(np.asarray(part)).all() for part in (column[:1], column))
+        return all(np.isnan(as_numpy(part)).all() for part in (column[:1], column))
     return bool(column.null_count == len(column))

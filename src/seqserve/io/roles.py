@@ -23,7 +23,7 @@ from .cells import (
 )
 from .numbers import holds_numbers, is_empty, is_missing, parse_numbers
 from .options import Expected, Reading
-from .table import Table, is_nested, is_text, quote_names, simplify_name
+from .table import Table, as_arrow, as_numpy, is_nested, is_text, quote_names, simplify_name
 
 Names = tuple[str, ...]  # several columns together may make one id, time or label
 
@@ -155,7 +155,7 @@ def find_series_id(table: Table, time: Names, taken: Sequence[str]) -> Names:
     if len(table) > SAMPLED_ROWS:
         some = np.random.default_rng(0).integers(len(table), size=SAMPLED_TIMES)
         column = table[time[0]]
-        table = table.take(np.flatnonzero(np.asarray(pc.is_in(column, column.take(some)))))
+        table = table.take(np.flatnonzero(as_numpy(pc.is_in(column, column.take(as_arrow(some))))))
     counts = np.bincount(row_codes(table, time))
     if len(counts) > 0.8 * len(table):
         return ()

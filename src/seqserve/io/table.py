@@ -1,8 +1,12 @@
-"""A table, or a piece of one, as Arrow columns. Every format is read into this."""
+"""A table, or a piece of one, as Arrow columns. Every format is read into this.
+
+Its columns go to and from NumPy by hand. pyarrow's own conversions (`pa.array`, `to_numpy`, a
+Python scalar as an argument) import pandas, which makes a short `predict` a quarter slower.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,19 +29,62 @@ NOT_PLAIN_TEXT = r"^\\x|[\x00-\x08\x0b\x0c\x0e-\x1f]"
 Part = TypeVar("Part")
 
 
+def as_numpy(array: pa.Array | pa.ChunkedArray, null: float = np.nan) -> Array:
+    """Converts numbers, booleans or timestamps, with `null` for a null. It may be read-only."""
+    array = one_array(array)
+    if pa.types.is_boolean(array.type):
+        return as_numpy(array.cast(pa.uint8()), 0).view(bool)
+    if pa.types.is_timestamp(array.type):
+        ticks = as_numpy(array.view(pa.int64()), np.iinfo(np.int64).min)
+        return ticks.view(f"M8[{array.type.unit}]")
+    kind = "f" if pa.types.is_floating(array.type) else "i"
+    kind = "u" if pa.types.is_unsigned_integer(array.type) else kind
+    dtype = np.dtype(f"{kind}{array.type.byte_width}")
+    if not len(array):
+        return np.empty(0, dtype)
+    values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    return np.where(as_numpy(array.is_null()), null, values) if array.null_count else values
+
+
+def as_arrow(array: Array) -> pa.Array:
+    """Converts a flat array of numbers, booleans or datetime64."""
+    data = np.packbits(array, bitorder="little") if array.dtype == bool else array
+    buffer = pa.py_buffer(np.ascontiguousarray(data).view(np.uint8))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, buffer])
+
+
+def with_nulls(numbers: Array) -> pa.Array:
+    """Converts a flat array of floats, with a null for each NaN."""
+    return mask_nulls(as_arrow(numbers), ~np.isnan(numbers))
+
+
+def mask_nulls(column: pa.Array, valid: Array) -> pa.Array:
+    """Puts a null where `valid` is false, in a column from `as_arrow` or `text_array`."""
+    buffers = [as_arrow(valid).buffers()[1], *column.buffers()[1:]]
+    return pa.Array.from_buffers(column.type, len(column), buffers)
+
+
 def cell_bytes(column: pa.Array) -> Array:
     """Counts the bytes of each text, or 16 for a cell of any other type."""
     if is_text(column) or is_bytes(column.type):
-        return np.asarray(pc.binary_length(column).fill_null(0), np.int64)
+        return as_numpy(pc.binary_length(column), 0).astype(np.int64)
     return np.full(len(column), 16)
 
 
-def text_array(texts: Sequence[str | None] | Array) -> pa.Array:
-    return pa.array(texts, pa.large_string())
+def text_array(texts: Sequence[str]) -> pa.Array:
+    encoded = list(map(str.encode, texts))
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers)
 
 
-def texts_at(texts: Sequence[str | None], indices: Array) -> pa.Array:
-    return text_array(texts).take(indices)
+def texts_at(texts: Sequence[str], indices: Array) -> pa.Array:
+    return text_array(texts).take(as_arrow(indices))
+
+
+def table_of(columns: Mapping[str, Array | pa.Array]) -> pa.Table:
+    arrays = [as_arrow(each) if isinstance(each, np.ndarray) else each for each in columns.values()]
+    return pa.Table.from_arrays(arrays, list(columns))
 
 
 def is_text(column: pa.Array) -> bool:
@@ -50,10 +97,11 @@ def is_nested(column: pa.Array) -> bool:
 
 
 def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """Joins a column's chunks. Unlike `combine_chunks`, it does not copy a lone one."""
     if isinstance(column, pa.Array):
         return column
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if not column.num_chunks:
+        return pa.nulls(0, column.type)
+    return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
 
 
 def is_bytes(kind: pa.DataType) -> bool:
@@ -65,7 +113,7 @@ def simplify_type(column: pa.Array) -> pa.Array:
     """Turns UUIDs, bytes and decimals into text or floats, which `restore_type` undoes exactly."""
     kind = column.type
     if kind == pa.uuid():
-        return text_array([cell and str(cell) for cell in column.to_pylist()])
+        return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.large_string())
     if is_bytes(kind):
         return spell_bytes(column.cast(pa.large_binary()))
     if not pa.types.is_decimal(kind):
@@ -198,7 +246,7 @@ class Table:
         if isinstance(rows, slice):
             columns = {name: column[rows] for name, column in self.columns.items()}
         else:
-            indices = pa.array(rows)
+            indices = as_arrow(rows)
             columns = {name: column.take(indices) for name, column in self.columns.items()}
         skipped = None if self.skipped is None else self.skipped[rows]
         return replace(self, columns=columns, rows=self.rows[rows], skipped=skipped)

@@ -15,7 +15,7 @@ from .dates import MONTH_NUMBERS
 from .numbers import blank_missing, holds_numbers, is_number, match_cells, parse_numbers
 from .options import Reading
 from .roles import other_columns
-from .table import Table, is_text, quote_names, texts_at
+from .table import Table, as_arrow, as_numpy, is_text, quote_names, texts_at
 from .time_columns import holds_dates
 from .times import looks_like_date
 
@@ -228,14 +228,14 @@ def unfold_grid(table: Table, grid: Grid) -> Table:
             down = wrap_fiscal_year(down, steps)
         months = np.array([down.get(text, 0) for text in texts])[codes[rows]]
         months += np.array([*across.values()])[places]
-        columns = {"date": pa.array(months.astype("M8[M]").astype("M8[s]"))}
+        columns = {"date": as_arrow(months.astype("M8[M]").astype("M8[s]"))}
     before = table.names[: table.names.index(steps[0])]
     others = other_columns(table, (grid.down, *steps))
     labels = table.select(
         name for name in others if name in before or not holds_numbers(table[name])
     )
     labels = labels.take(rows)
-    columns |= {"y": pa.array(values[rows, places])}
+    columns |= {"y": as_arrow(values[rows, places])}
     table.remarks.choices["grid"] = f"{quote_names([grid.down])} by {steps[0]!r} to {steps[-1]!r}"
     return replace(labels, columns=labels.columns | columns, wanted_types={})
 
@@ -258,7 +258,7 @@ def drop_empty_series(table: Table, steps: Sequence[str], id: Sequence[str]) -> 
     empty = np.ones(len(table), bool)
     for name in reversed(steps):
         column = blank_missing(table[name]) if is_text(table[name]) else table[name]
-        empty &= np.asarray(column.is_null(nan_is_null=True))
+        empty &= as_numpy(column.is_null(nan_is_null=True))
         if not empty.any():
             return table
     if empty.all():

@@ -36,7 +36,7 @@ from .dates import (
 )
 from .numbers import is_missing
 from .options import Reading
-from .table import Table, is_text, quote_names, simplify_name, text_array
+from .table import Table, as_numpy, is_text, quote_names, simplify_name, text_array
 from .times import (
     count_from_midnight,
     find_zone,
@@ -124,7 +124,7 @@ def is_clock(column: pa.Array) -> bool:
 
 def require_values(column: pa.Array) -> None:
     if column.null_count:
-        raise CellError(np.asarray(column.is_null()).argmax(), NO_TIME)
+        raise CellError(as_numpy(column.is_null()).argmax(), NO_TIME)
     if pa.types.is_nested(column.type):
         raise SpellingError(0, column[0].as_py())
 
@@ -133,7 +133,7 @@ def parse_distinct(column: pa.Array, parse: Callable[[pa.Array], Parsed]) -> Par
     """Parses a column's distinct values, and gives each row its result."""
     require_values(column)
     encoded = column.dictionary_encode()
-    which: Array = np.asarray(encoded.indices)
+    which = as_numpy(encoded.indices)
     try:
         return parse(encoded.dictionary)[which]
     except CellError as error:
@@ -152,7 +152,7 @@ def list_texts(column: pa.Array) -> list[str]:
 
 
 def as_moments(column: pa.Array) -> Array:
-    return np.asarray(column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False))
+    return as_numpy(column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False))
 
 
 def read_column(column: pa.Array, unit: str = "", date_format: str | None = None) -> Times:
@@ -170,7 +170,7 @@ def read_column(column: pa.Array, unit: str = "", date_format: str | None = None
         return Times.from_naive(read_clocks(column) / SECOND)
     if not date_format and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         floats = column.cast(pa.float64(), safe=False)
-        return parse_distinct(floats, lambda each: parse_numbers(np.asarray(each), unit))
+        return parse_distinct(floats, lambda each: parse_numbers(as_numpy(each), unit))
     if not date_format and is_text(column) and (times := read_iso(column)):
         return times
     return parse_distinct(column, lambda each: parse_texts(list_texts(each), unit, date_format))
@@ -191,7 +191,7 @@ def read_clocks(column: pa.Array) -> Array:
     require_values(column)
     if is_clock(column):
         kind = pa.time64("us") if pa.types.is_time(column.type) else pa.duration("us")
-        return np.asarray(column.cast(kind, safe=False).cast(pa.int64()))
+        return as_numpy(column.cast(kind, safe=False).cast(pa.int64()))
     if is_moment(column):  # a spreadsheet's clock lies on a day that means nothing
         return read_column(column).clocks
     return parse_distinct(column, lambda each: parse_clocks([t.strip() for t in list_texts(each)]))

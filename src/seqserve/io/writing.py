@@ -28,9 +28,10 @@ from ..core.errors import InputError, quote_value, stop_if_abandoned
 from ..core.times import Times
 from .answers import skip_empty
 from .options import ARROW, CSV, EXCEL, PARQUET
-from .table import FLOAT_DIGITS, is_text, simplify_type, text_array
+from .table import FLOAT_DIGITS, as_arrow, as_numpy, is_text, simplify_type, text_array, with_nulls
 
 BATCH_CELLS = 131_072  # that are turned into text at once
+SEPARATOR, NOTHING = text_array([",", ""])
 
 
 def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
@@ -39,10 +40,10 @@ def time_column(times: Times, labels: list[Any] | None = None) -> pa.Array:
         return text_array([str(label) for label in labels])
     times = times.as_given()
     if times.dated:
-        return pa.array(times.instants.view(np.int64), pa.timestamp("us", times.zone))
+        return as_arrow(times.instants).view(pa.timestamp("us", times.zone))
     numbers = times.instants
     whole = (numbers == np.round(numbers)).all() and np.abs(numbers).max() < 2**63
-    return pa.array(numbers.astype(np.int64) if whole else numbers)
+    return as_arrow(numbers.astype(np.int64) if whole else numbers)
 
 
 def split_batches(table: pa.Table) -> Iterator[list[pa.Array]]:
@@ -53,10 +54,9 @@ def split_batches(table: pa.Table) -> Iterator[list[pa.Array]]:
             yield list(map(simplify_type, batch.columns))
 
 
-def join_cells(*parts: pa.Array | str) -> pa.Array:
+def join_cells(*parts: pa.Array | pa.Scalar) -> pa.Array:
     """Joins each row's texts end to end. A row is null where any of them is."""
-    typed = (text_array([part])[0] if isinstance(part, str) else part for part in (*parts, ""))
-    return pc.binary_join_element_wise(*typed)
+    return pc.binary_join_element_wise(*parts, NOTHING)
 
 
 def get_buffers(texts: pa.Array) -> tuple[Array, Array]:
@@ -89,12 +89,12 @@ def write_csv(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
 
 
 def spell_csv_lines(columns: list[pa.Array]) -> memoryview:
-    parts: list[pa.Array | str] = []
+    parts: list[pa.Array | pa.Scalar] = []
     for are_floats, run in groupby(columns, lambda each: pa.types.is_floating(each.type)):
         if are_floats:
             parts.append(spell_csv_numbers(list(run)))
         else:
-            parts += (part for each in run for part in (spell_csv_texts(each), ","))
+            parts += (part for each in run for part in (spell_csv_texts(each), SEPARATOR))
     ends, text = get_buffers(join_cells(*parts))
     text = text.copy()
     text[ends[1:] - 1] = NEWLINE  # in place of each row's last comma
@@ -103,7 +103,7 @@ def spell_csv_lines(columns: list[pa.Array]) -> memoryview:
 
 def spell_csv_numbers(columns: list[pa.Array]) -> pa.Array:
     """Spells each row's numbers in these neighbouring columns, with a comma after each."""
-    numbers = np.stack([np.asarray(each) for each in columns], axis=1, dtype=np.float64)
+    numbers = np.stack([as_numpy(each) for each in columns], axis=1, dtype=np.float64)
     listed = orjson.dumps(numbers.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
     if not np.isfinite(numbers).all():
         listed = listed.replace(b"null", b"")
@@ -178,7 +178,10 @@ WORKBOOK_PARTS = {  # all but the sheet, as ECMA-376 lays them out
 }
 SHEET_START = f"""<worksheet {MAIN}><sheetFormatPr defaultColWidth="20" defaultRowHeight="15"/>"""
 TIME_WIDTH = 27  # characters; a time with an offset is text, and has 25
-AS_NUMBER, AS_FLAG, AS_MOMENT, AS_DATE = "<c><v>", '<c t="b"><v>', '<c s="1"><v>', '<c s="2"><v>'
+ROW_START, ROW_END, CELL_END = text_array(["<row>", "</row>", "</v></c>"])
+AS_NUMBER, AS_FLAG, AS_MOMENT, AS_DATE = text_array(
+    [f"<c{attribute}><v>" for attribute in ("", ' t="b"', ' s="1"', ' s="2"')]
+)
 
 
 def write_excel(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
@@ -194,7 +197,7 @@ def write_excel(stream: BinaryIO, tables: Iterable[pa.Table]) -> None:
                     sheet.write(f"{widen_times(table)}<sheetData><row>{names}</row>".encode())
                 for columns in split_batches(table):
                     check_excel_size(rows, len(columns), size)
-                    lines = join_cells("<row>", *map(spell_excel_cells, columns), "</row>")
+                    lines = join_cells(ROW_START, *map(spell_excel_cells, columns), ROW_END)
                     size += sheet.write(get_buffers(lines)[1].data)
             sheet.write(b"</sheetData></worksheet>")
 
@@ -221,25 +224,25 @@ def spell_excel_cells(column: pa.Array) -> pa.Array:
     """Makes each cell's XML. A number or a time that Excel would change is written as text."""
     kind = column.type
     if pa.types.is_boolean(kind):
-        start, numbers = AS_FLAG, np.asarray(column.cast(pa.float64()))
+        start, numbers = AS_FLAG, as_numpy(column.cast(pa.float64()))
     elif pa.types.is_date(kind) or (pa.types.is_timestamp(kind) and not kind.tz):
         start = AS_DATE if pa.types.is_date(kind) else AS_MOMENT
-        moments = np.asarray(column.cast(pa.timestamp("us"), safe=False))
+        moments = as_numpy(column.cast(pa.timestamp("us"), safe=False))
         days = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "D") + EXCEL_1970
         numbers = np.where(days >= 61, days, np.nan)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        start, numbers = AS_NUMBER, np.asarray(column.cast(pa.float64(), safe=False))
+        start, numbers = AS_NUMBER, as_numpy(column.cast(pa.float64(), safe=False))
         most = 10.0**FLOAT_DIGITS if pa.types.is_integer(kind) else np.inf
         numbers = np.where(np.abs(numbers) < most, numbers, np.nan)
     else:
         return map_distinct(column, spell_excel_text)
     exact = ~np.isnan(numbers)
-    values = pa.array(numbers, mask=~exact)
+    values = with_nulls(numbers)
     values = values.cast(pa.int64()) if pa.types.is_integer(kind) else values
-    cells = join_cells(start, values.cast(pa.large_string()), "</v></c>")
+    cells = join_cells(start, values.cast(pa.large_string()), CELL_END)
     if exact.all():
         return cells
-    others = pa.array(~exact)
+    others = as_arrow(~exact)
     return pc.replace_with_mask(
         cells, others, map_distinct(column.filter(others), spell_excel_text)
     )

@@ -22,13 +22,13 @@ from ..options import Body, is_table
 from ..table import (
     PIECE_CELLS,
     Table,
+    as_arrow,
     check_width,
     column_names,
     gather_parts,
     is_text,
     one_array,
     simplify_type,
-    text_array,
 )
 from ..time_columns import holds_dates
 from .streams import check_size, explain_damage, open_seekable
@@ -113,11 +113,11 @@ def convert_to_arrow(frame: Any) -> pa.Table | pa.RecordBatch:
 
 def pandas_column(column: Any) -> pa.Array:
     if column.dtype == np.float64:  # looking for NaN would take a pass, and it stays missing
-        return pa.array(column.to_numpy())
+        return as_arrow(column.to_numpy())
     if isinstance(column.dtype, np.dtype) and column.dtype.kind == "M" and len(column):
-        ticks = column.to_numpy().view(np.int64)
-        if ticks.min() > NOT_A_TIME:  # ten times as fast as Arrow's own search for NaT
-            return pa.array(ticks).view(pa.from_numpy_dtype(column.dtype))
+        moments = column.to_numpy()
+        if moments.view(np.int64).min() > NOT_A_TIME:
+            return as_arrow(moments)
     with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
         array = pa.array(column, from_pandas=True)
         if not pa.types.is_struct(array.type):  # which would give each record every key
@@ -135,7 +135,7 @@ def from_cells(cells: Sequence[Any]) -> pa.Array:
         if any(hasattr(kind, "__len__") and not issubclass(kind, str | bytes) for kind in kinds):
             texts = [json.dumps(cell, default=as_lists) for cell in cells]
             return pa.ExtensionArray.from_storage(pa.json_(), pa.array(texts))
-        return text_array([None if cell is None else str(cell) for cell in cells])
+        return pa.array([None if cell is None else str(cell) for cell in cells], pa.large_string())
     except UnicodeError:
         raise InputError("A text holds half of a surrogate pair. Give valid Unicode.") from None
 
@@ -306,7 +306,7 @@ def measure_texts(column: pa.Array) -> pa.Array:
     if column.type not in VIEWS:
         return pc.binary_length(column)
     words = np.frombuffer(column.buffers()[1], np.uint32)  # four a cell; its length is the first
-    return pa.array(words[4 * column.offset :: 4][: len(column)])
+    return as_arrow(words[4 * column.offset :: 4][: len(column)])
 
 
 def measure_stream(data: bytes) -> int:

@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 
 from ...core.arrays import Array
 from ...core.errors import InputError
-from ..numbers import find_decimal_mark, is_missing, is_number
+from ..numbers import NO_TEXT, find_decimal_mark, is_missing, is_number
 from ..table import (
     Table,
+    as_arrow,
+    as_numpy,
     check_padding,
     check_width,
     column_names,
@@ -242,8 +244,8 @@ def trim_row(cells: list[str]) -> list[str]:
 def strip_cells(cells: pa.Array) -> pa.Array:
     """Removes the spaces around the cells. An empty one becomes null."""
     cells = pc.utf8_trim_whitespace(cells)
-    empty = pc.equal(cells, "")
-    return pc.if_else(empty, None, cells) if empty.true_count else cells
+    filled = as_numpy(pc.binary_length(cells), 1) > 0
+    return cells if filled.all() else pc.if_else(as_arrow(filled), cells, NO_TEXT)
 
 
 def gather_rows(rows: Iterable[Row], heading: Heading) -> Iterator[Table]:
@@ -272,7 +274,7 @@ def transpose_rows(batch: list[Row], heading: Heading) -> Table:
     cells = strip_cells(text_array([*chain.from_iterable(rows), ""])).cast(pa.string())
     places = np.arange(width)[:, None]
     indices = np.where(places < lengths, lengths.cumsum() - lengths + places, len(cells) - 1)
-    cells = cells.take(indices.ravel())  # column after column
+    cells = cells.take(as_arrow(indices.ravel()))  # column after column
     columns = [cells.slice(place * len(rows), len(rows)) for place in range(width)]
     return name_columns(columns, np.array(lines), heading)
 
@@ -283,7 +285,7 @@ def name_columns(columns: list[pa.Array], lines: Array, heading: Heading) -> Tab
         columns.pop()
     names = heading.names or column_names([""] * len(columns))
     if len(columns) > len(names):
-        line = lines[np.asarray(columns[-1].is_valid()).argmax()]
+        line = lines[as_numpy(columns[-1].is_valid()).argmax()]
         raise InputError(
             f"Row {line} has {len(columns)} cells, and the header has {len(names)}. "
             "Put quotes around a cell that holds the separator."
@@ -292,7 +294,7 @@ def name_columns(columns: list[pa.Array], lines: Array, heading: Heading) -> Tab
     table = table.select(names) if len(columns) < len(names) else table
     if not all(column.null_count for column in columns):
         return table
-    filled = np.flatnonzero(np.any([np.asarray(column.is_valid()) for column in columns], axis=0))
+    filled = np.flatnonzero(np.any([as_numpy(column.is_valid()) for column in columns], axis=0))
     if heading.keeps_blanks and len(filled):
         return table.take(slice(filled[-1] + 1))
     return table.take(filled)

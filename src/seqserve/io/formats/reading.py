@@ -16,6 +16,7 @@ from ..table import (
     MAX_BODY_COLUMNS,
     MAX_COLUMNS,
     Table,
+    as_arrow,
     gather_parts,
     join_tables,
     quote_names,
@@ -152,10 +153,10 @@ def read_partitions(files: Sequence[Path]) -> dict[str, pa.Array]:
     for key in dict.fromkeys(key for each in pairs for key in each):
         cells = [unquote(each.get(key, "")) for each in pairs]
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell) for cell in cells):
-            columns[unquote(key)] = pa.array(np.array(cells, np.int64))
+            columns[unquote(key)] = as_arrow(np.array(cells, np.int64))
         else:
             texts = [None if cell in NULL_PARTITIONS else cell for cell in cells]
-            columns[unquote(key)] = text_array(texts)
+            columns[unquote(key)] = pa.array(texts) if None in texts else text_array(cells)
     return columns
 
 
