@@ -19,7 +19,7 @@ from seqserve.model_export.graph.cpu import CpuGraph
 from seqserve.model_export.models.series import SeriesClassifier
 from seqserve.model_export.training.job import Job, Settings, read_settings
 from seqserve.model_export.training.series.data import SeriesData
-from seqserve.model_export.training.series.trainer import SeriesTrainer, model_config
+from seqserve.model_export.training.series.trainer import SeriesTrainer, design_network
 from seqserve.runtime.session import Session
 
 from .accuracy.generated import two_events
@@ -106,7 +106,7 @@ def export_untrained(settings: Settings, steps: int, path: Path) -> None:
     """With the sizes that training on sequences of this length would give it."""
     data = SeriesData(Recordings.from_grid(np.zeros((2, steps, 1)), ["a", "b"]))
     torch.manual_seed(0)
-    network, graph = SeriesClassifier(model_config(data, settings)).eval(), CpuGraph("int8")
+    network, graph = SeriesClassifier(design_network(data, settings)).eval(), CpuGraph("int8")
     sample = {"values": np.zeros((1, steps, 1), np.float32), "lengths": np.ones(1, np.int32)}
     graph.add_network(network.emit, sample)
     graph.save(path)

@@ -123,7 +123,7 @@ def train_regressor(
     promote: bool = False,
     **reading: Any,
 ) -> Bundle:
-    """Does what `train_classifier` does, for a model that predicts the column `target`."""
+    """Trains a model that predicts the column `target`. The rest is as in `train_classifier`."""
     reading |= {"label": target or reading.get("label"), "target": channel}
     table = as_source(file)
     job = make_job(table, out, config, base, reading, epochs=epochs, seed=seed, device=device)
@@ -142,7 +142,7 @@ def train_tagger(
     promote: bool = False,
     **reading: Any,
 ) -> Bundle:
-    """As `train_classifier`, for a model that finds entities.
+    """Trains a model that finds entities. The arguments are those of `train_classifier`.
 
     `file` is a CoNLL file, or a JSON Lines file or a table with a text and its spans in each row.
     """

@@ -14,7 +14,7 @@ from seqserve.model_export.blocks import (
     pool_segments,
 )
 from seqserve.model_export.models.series import Convolution, PatchStem
-from seqserve.model_export.training.loop import Batch, rate_factor
+from seqserve.model_export.training.loop import Batch, compute_rate_factor
 from seqserve.model_export.training.series.data import ScaledSeries
 from seqserve.model_export.training.series.trainer import SeriesTrainer
 
@@ -76,7 +76,9 @@ def network_accuracy(kind: str, run: SeriesTrainer, test: ScaledSeries) -> float
         network.parameters(), config.learning_rate, weight_decay=config.weight_decay, fused=True
     )
     updates, rng = config.epochs * objective.steps_per_epoch, np.random.default_rng(config.seed)
-    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate_factor(n, updates, config))
+    rates = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda n: compute_rate_factor(n, updates, config)
+    )
     for _ in range(config.epochs):
         for batch in objective.batches(rng):
             optimizer.zero_grad()

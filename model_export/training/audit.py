@@ -125,7 +125,7 @@ def audit_labels(job: Job, kind: type[Targets]) -> dict[str, list[Any]]:
         raise InputError(f"There are {different} different items: too few to compare.")
     folds = stratified_folds(targets.strata, FOLDS * (1 + (len(groups) < SMALL_FILE)), 0, groups)
     logits = predict_out_of_fold(features, targets.values, targets, folds)
-    logits = logits.astype(np.float64) * targets.best_scale(logits, np.arange(len(groups)))
+    logits = logits.astype(np.float64) * targets.find_best_scale(logits, np.arange(len(groups)))
     given, suggested, odds = (doubt_sets if targets.multi_label else doubt_classes)(logits, targets)
     doubt = expit(odds)
     count = np.count_nonzero(doubt > LIKELY_WRONG)
@@ -161,7 +161,7 @@ def doubt_classes(logits: Array, targets: Targets) -> tuple[list[str], list[str]
 
 
 def doubt_sets(logits: Array, targets: Targets) -> tuple[list[str], list[str], Array]:
-    """Does the same for several labels, with the odds against the most doubtful yes or no."""
+    """Gives the labels, the model's, and the log-odds against the most doubtful yes or no."""
     names = np.array(targets.names, object)
     given, suggested = (
         [JOINER.join(names[row]) for row in grid] for grid in (targets.values, logits > 0)

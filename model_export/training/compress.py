@@ -39,19 +39,18 @@ from ..blocks import EncoderConfig
 from ..export.bundle import load_network
 from ..graph.framing import scale_batch
 from ..models.network import Network, copy_weights
-from ..models.series import SeriesClassifier
 from ..models.text import TextClassifier
 from .job import Job, Settings, TrainingConfig, override
 from .loop import Batch, EncodedSet, ItemObjective, fit, in_groups, to_device
 from .pruning import choose_layers, prune_into, why_not_prunable
-from .series.data import SERIES_POOL, Augmentation, ScaledSeries, SeriesTraining
+from .series.data import ScaledSeries
+from .series.objective import SERIES_POOL, Augmentation, SeriesTraining
 from .splits import group_equal, group_series, group_texts, report_copies, stratified_split
 from .text.exits import add_exits
 from .text.objective import add_detector
 from .trainer import Trained
 
 UNIT_MULTIPLE = 32  # the kernels pad a layer's outputs to this
-SERIES_SETTINGS = ("stem_width", "dilations", "filters")  # others would change what it reads
 VALIDATION_SHARE, VALIDATION_ITEMS = 0.1, 500  # whichever is fewer
 SURVEYED_TOKENS = 12_000
 NARROWEST_MIXED = 256  # bfloat16 only slows narrower encoders
@@ -101,45 +100,20 @@ def design_student(old: EncoderConfig, recipe: Recipe, given: dict[str, Any]) ->
     return override(old, defaults | given)
 
 
-def build_student(teacher: Network, recipe: Recipe, settings: Settings) -> Network:
+def build_student(
+    teacher: Any, kind: type["Lessons"], recipe: Recipe, settings: Settings
+) -> Network:
     """Builds the student, with the teacher's weights wherever they fit as they are."""
-    config: Any = teacher.config
-    encoder, model = design_student(config.encoder, recipe, settings["encoder"]), settings["model"]
-    is_series = isinstance(teacher, SeriesClassifier)
+    config, given = teacher.config, settings["model"]
+    encoder = design_student(config.encoder, recipe, settings["encoder"])
     if recipe.only_cuts and (reason := why_not_prunable(config.encoder, encoder)):
         raise InputError(f"This cannot be pruned: {reason}. `seqserve distill` takes any shape.")
-    allowed = SERIES_SETTINGS if is_series and not recipe.only_cuts else ()
-    if fixed := sorted(model.keys() - set(allowed)):
+    if fixed := sorted(given.keys() - (() if recipe.only_cuts else kind.settings)):
         raise InputError(f"`{fixed[0]}` stays as the teacher has it. Remove it from [model].")
-    if allowed:  # a series model spends most of its time before the encoder
-        model = {"filters": 0, "stem_width": max(2, config.stem_width // 4 * 2)} | model
-        if model["filters"] not in (0, config.filters):
-            raise InputError(f"`filters` takes 0, or the teacher's {config.filters}.")
-    if isinstance(teacher, TextClassifier) and encoder.width != config.encoder.width:
-        model = {"normalize": False}  # a new head on vectors of length 1 would learn too slowly
-    student = type(teacher)(override(config, {**model, "encoder": encoder}))
+    changes = {} if recipe.only_cuts else kind.design_model(config, encoder, given)
+    student: Network = type(teacher)(override(config, changes | {"encoder": encoder}))
     copy_weights(teacher, student)
     return student
-
-
-def inherit_weights(teacher: Network, student: Network, samples: Sequence[Batch]) -> None:
-    """Gives the student what else it can take from the teacher. The samples have no padding."""
-    old: Any = teacher.config
-    new: Any = student.config
-    shapes = {name: each.shape for name, each in teacher.state_dict().items()}
-    stem = {name: each for name, each in student.state_dict().items() if name.startswith("stem.")}
-    same_stem = all(shapes.get(name) == each.shape for name, each in stem.items())
-    if same_stem and not why_not_prunable(old.encoder, new.encoder):
-        progress.print("Choosing the heads and units to keep")
-        prune_into(teacher, student, samples)
-    if isinstance(teacher, TextClassifier) and isinstance(student, TextClassifier):
-        if new.encoder.width < old.encoder.width:
-            centred = teacher.words.detach() - teacher.words.detach().mean(0)
-            with torch.autocast("cpu", enabled=False):  # its principal components
-                directions = torch.linalg.eigh(centred.T @ centred).eigenvectors
-                student.words.data = centred @ directions[:, -new.encoder.width :]
-        # Words that the data lacks would fall out of step with the trained ones.
-        student.words.requires_grad_(new.encoder.width > old.encoder.width)
 
 
 class Lessons(ItemObjective[Network]):
@@ -151,6 +125,7 @@ class Lessons(ItemObjective[Network]):
 
     items: EncodedSet
     restore_best = False  # a teacher has usually seen the validation items, so they cannot choose
+    settings: tuple[str, ...] = ()  # under [model], which a distilled student may change
 
     def __init__(
         self,
@@ -165,6 +140,11 @@ class Lessons(ItemObjective[Network]):
         self.steps_per_epoch = math.ceil(len(training[: config.epoch_items]) / config.batch_size)
 
     @staticmethod
+    def design_model(old: Any, encoder: EncoderConfig, given: dict[str, Any]) -> dict[str, Any]:
+        """Chooses what differs from the teacher's config in a distilled student of this encoder."""
+        return {}
+
+    @staticmethod
     def group_copies(task: Any, items: EncodedSet) -> Array:
         """Groups copies among the encoded items, so that the unlabelled ones are compared too."""
         inputs = (rows.inputs.values() for rows in items.rows)
@@ -173,6 +153,20 @@ class Lessons(ItemObjective[Network]):
     def frame(self, batch: Batch) -> Batch:
         """Turns a batch of the graph's inputs into what the network inside the graph gets."""
         return batch
+
+    def inherit_weights(self, teacher: Any, student: Any) -> None:
+        """Prunes the teacher's encoder into the student's, if their shapes allow it."""
+        config, shapes = self.config, {n: each.shape for n, each in teacher.state_dict().items()}
+        stem = {n: each.shape for n, each in student.state_dict().items() if n.startswith("stem.")}
+        same_stem = stem.items() <= shapes.items()
+        if not same_stem or why_not_prunable(teacher.config.encoder, student.config.encoder):
+            return
+        progress.print("Choosing the heads and units to keep")
+        order = np.random.default_rng(config.seed).permutation(self.training)
+        samples = [self.frame(each) for each in batch_by_length(self.items, order)]
+        mixed = config.mixed_precision and config.device == "cpu"
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            prune_into(teacher, student, samples)
 
     def refit_heads(self, student: Any) -> Task:
         """Gives the student's task. A detector or an exit that reads the encoder is fitted anew."""
@@ -211,6 +205,7 @@ class SeriesLessons(Lessons):
     """Augments raw values, which are what the teacher's graph reads."""
 
     pool = SERIES_POOL
+    settings = ("stem_width", "dilations", "filters")  # others would change what it reads
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -218,7 +213,14 @@ class SeriesLessons(Lessons):
         for each in inputs:
             each["values"] = fill_gaps(each["values"][0], self.teacher.task.contract.mean)[None]
         series = ScaledSeries([each["values"][0] for each in inputs], self.items.targets)
-        self.augmentation = Augmentation(SeriesTraining(), *series.differences(self.training))
+        self.augmentation = Augmentation(SeriesTraining(), *series.measure_changes(self.training))
+
+    @staticmethod
+    def design_model(old: Any, encoder: EncoderConfig, given: dict[str, Any]) -> dict[str, Any]:
+        """Halves the stem and drops the bank, in which a series model spends most of its time."""
+        if given.get("filters", 0) not in (0, old.filters):
+            raise InputError(f"`filters` takes 0, or the teacher's {old.filters}.")
+        return {"filters": 0, "stem_width": max(2, old.stem_width // 4 * 2)} | given
 
     @staticmethod
     def group_copies(task: SeriesInput, items: EncodedSet) -> Array:
@@ -235,12 +237,28 @@ class SeriesLessons(Lessons):
 
 class TextLessons(Lessons):
     @staticmethod
+    def design_model(old: Any, encoder: EncoderConfig, given: dict[str, Any]) -> dict[str, Any]:
+        # A new head on vectors of length 1 would learn too slowly.
+        return {} if encoder.width == old.encoder.width else {"normalize": False}
+
+    @staticmethod
     def group_copies(task: TextInput, items: EncodedSet) -> Array:
         ids = [rows.inputs["ids"][0].tolist() for rows in items.rows]
         return group_texts(Corpus.from_texts(task.tokenizer.decode_batch(ids)), items.targets)
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
-        return splice(batch, rng)
+        return splice_texts(batch, rng)
+
+    def inherit_weights(self, teacher: TextClassifier, student: TextClassifier) -> None:
+        """Also gives a narrower student the principal components of the teacher's words."""
+        super().inherit_weights(teacher, student)
+        old, new = (each.config.encoder.width for each in (teacher, student))
+        if new < old:
+            centred = teacher.words.detach() - teacher.words.detach().mean(0)
+            directions = torch.linalg.eigh(centred.T @ centred).eigenvectors
+            student.words.data = centred @ directions[:, -new:]
+        # Words that the data lacks would fall out of step with the trained ones.
+        student.words.requires_grad_(new > old)
 
     def refit_heads(self, student: TextClassifier) -> Task:
         old, items = cast(TextInput, self.teacher.task), self.items
@@ -255,7 +273,7 @@ class TextLessons(Lessons):
 LESSONS: dict[type[Task], type[Lessons]] = {SeriesInput: SeriesLessons, TextInput: TextLessons}
 
 
-def splice(batch: Batch, rng: np.random.Generator) -> Batch:
+def splice_texts(batch: Batch, rng: np.random.Generator) -> Batch:
     """Gives some texts the start of another. A teacher is sure of texts that it was trained on,
     and its doubts about these tell the student more."""
     lengths = batch["lengths"].numpy()
@@ -344,7 +362,8 @@ def train_student(job: Job, teacher: Model, recipe: Recipe, unlabelled: Path | N
     if isinstance(original, TextClassifier):
         original.set_exits([])
     torch.manual_seed(seed)
-    student = build_student(original, recipe, job.settings)
+    kind = LESSONS.get(type(task), Lessons)
+    student = build_student(original, kind, recipe, job.settings)
 
     known = encode_accepted(teacher, task.parse_in_pieces(labelled.items))
     without_label = job.reading.model_copy(update={"label": None})
@@ -354,7 +373,6 @@ def train_student(job: Job, teacher: Model, recipe: Recipe, unlabelled: Path | N
     share = min(VALIDATION_SHARE, VALIDATION_ITEMS / len(targets))
     rows = [*known.values(), *unknown.values()]
     items = EncodedSet(rows, np.append(targets, np.full(len(unknown), UNLABELLED)))
-    kind = LESSONS.get(type(task), Lessons)
     report_copies(groups := kind.group_copies(task, items))
     validation = stratified_split(targets, share, seed, groups[: len(known)])[1]
     training = np.flatnonzero(~np.isin(groups, groups[validation]))
@@ -365,10 +383,7 @@ def train_student(job: Job, teacher: Model, recipe: Recipe, unlabelled: Path | N
 
     config = choose_training(job, recipe, cast(Any, student.config).encoder.width, len(training))
     lessons = kind(teacher, items, training, validation, config)
-    samples = batch_by_length(items, np.random.default_rng(seed).permutation(training))
-    mixed = config.mixed_precision and config.device == "cpu"
-    with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
-        inherit_weights(original, student, [lessons.frame(each) for each in samples])
+    lessons.inherit_weights(original, student)
     log, bundle = fit(student, lessons, config, job.out), teacher.bundle
     origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
     facts = {"items": len(training), "teacher": origin, "labels": list(classes)}
@@ -388,7 +403,7 @@ def compress_model(job: Job, recipe: Recipe, unlabelled: Path | None, promote: b
     bundle = trained.export(job.out, promote=promote)
     held = cast(ClassHoldout | None, trained.holdout)
     results.print(bundle.folder)
-    results.print(compare(teacher.bundle, bundle, scored or held))
+    results.print(tabulate_comparison(teacher.bundle, bundle, scored or held))
     if held and not scored:
         progress.print(
             "These scores are from held-out items of FILE. If the first model was trained on them, "
@@ -415,7 +430,7 @@ def measure_megabytes(bundle: Bundle) -> float:
     return sum((bundle.folder / name).stat().st_size for name in files) / 1e6
 
 
-def compare(before: Bundle, after: Bundle, holdout: ClassHoldout | None) -> str:
+def tabulate_comparison(before: Bundle, after: Bundle, holdout: ClassHoldout | None) -> str:
     """Tabulates size, speed and scores of each bundle's default CPU graph, on one thread."""
     bundles = before, after
     models = [load(each.folder, device="cpu", threads=1) for each in bundles]

@@ -1,6 +1,7 @@
 """What is fitted on fixed features: a linear head, a ridge regression and a novelty detector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,31 +20,46 @@ QUANTILES = 101
 
 
 @torch.enable_grad()
-def fit_head(head: nn.Linear, features: Tensor, values: Array, targets: Targets) -> None:
-    """Fits `head` to `values` by L-BFGS, on features centred and scaled to a mean length of 1."""
-    wanted, error = torch.tensor(values), targets.plain_loss()
+def fit_by_lbfgs(
+    head: nn.Linear,
+    features: Tensor,
+    spread: Tensor,
+    compute_loss: Callable[[Tensor], Tensor],
+    bias_scale: float = 1.0,
+    **limits: Any,
+) -> None:
+    """Minimizes a loss of the head's logits, from zero weights and the bias that it has.
+
+    The fit sees the features centred and divided by `spread`. The head then takes them as they are.
+    """
     centre = features.mean(0)
-    spread = (features - centre).norm(dim=1).mean().clamp(min=1e-6)
     inputs = (features - centre) / spread
     nn.init.zeros_(head.weight)
-    nn.init.zeros_(head.bias)
-    # A bias has the gradient of a feature of length 1, and most features are far shorter.
-    bias_scale = features.shape[1] ** -0.25
-    optimizer = torch.optim.LBFGS(
-        head.parameters(), max_iter=50, history_size=10, line_search_fn="strong_wolfe"
-    )
+    optimizer = torch.optim.LBFGS(head.parameters(), line_search_fn="strong_wolfe", **limits)
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        logits = nn.functional.linear(inputs, head.weight, bias_scale * head.bias)
-        loss = len(inputs) * error(logits, wanted) + PENALTY * head.weight.square().sum()
+        loss = compute_loss(nn.functional.linear(inputs, head.weight, bias_scale * head.bias))
         torch.autograd.backward(loss)
         return loss
 
     optimizer.step(step)
     with torch.no_grad():
-        head.weight.div_(spread)
-        head.bias.mul_(bias_scale).sub_(head.weight @ centre)
+        head.bias.mul_(bias_scale).sub_(head.weight.div_(spread) @ centre)
+
+
+def fit_head(head: nn.Linear, features: Tensor, values: Array, targets: Targets) -> None:
+    """Fits `head` to `values`, on features that are scaled together to a mean length of 1."""
+    wanted, error = torch.tensor(values), targets.make_plain_loss()
+
+    def compute_loss(logits: Tensor) -> Tensor:
+        return len(logits) * error(logits, wanted) + PENALTY * head.weight.square().sum()
+
+    spread = (features - features.mean(0)).norm(dim=1).mean().clamp(min=1e-6)
+    # A bias has the gradient of a feature of length 1, and most features are far shorter.
+    bias_scale = features.shape[1] ** -0.25
+    nn.init.zeros_(head.bias)
+    fit_by_lbfgs(head, features, spread, compute_loss, bias_scale, max_iter=50, history_size=10)
 
 
 def predict_out_of_fold(
@@ -78,7 +94,7 @@ def fit_ridge(head: nn.Linear, features: Tensor, targets: Floats, weights: Float
     turned, squares = vectors.T @ wanted, vectors.square()
 
     def solve(penalty: float) -> tuple[Tensor, Tensor]:
-        """The dual coefficients, and the leave-one-out residuals."""
+        """Gives the dual coefficients, and the leave-one-out residuals."""
         inverse = 1 / (eigenvalues[:, None] + penalty)
         dual = vectors @ (turned * inverse)
         return dual, dual / (squares @ inverse)

@@ -1,24 +1,26 @@
 """The one training loop: batches, AdamW, warm-up and decay, early stopping, and resuming."""
 
 import hashlib
-import io
+import json
 import math
 import signal
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from rich.progress import Progress, track
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from seqserve.core.arrays import Array, Tensors
@@ -176,7 +178,7 @@ class TrainingLog:
         self.epochs += later.epochs
 
 
-def rate_factor(step: int, steps: int, config: TrainingConfig) -> float:
+def compute_rate_factor(step: int, steps: int, config: TrainingConfig) -> float:
     warmup = math.ceil(config.warmup * steps)
     if step < warmup:
         return (step + 1) / warmup
@@ -245,8 +247,9 @@ class TrainingState:
                 "Lower `learning_rate` under [training]."
             )
         torch.nn.utils.clip_grads_with_norm_(self.trainable, config.clip, norm, foreach=True)
+        factor = compute_rate_factor(self.done, self.updates, config)
         for group in self.optimizer.param_groups:
-            group["lr"] = config.learning_rate * rate_factor(self.done, self.updates, config)
+            group["lr"] = config.learning_rate * factor
         self.optimizer.step()
         self.done += 1
         unaveraged = round(self.updates * (1 - config.average))
@@ -288,34 +291,44 @@ class TrainingState:
         digest = hashlib.sha256(repr(settings).encode())
         for tensor in (*self.network.state_dict().values(), *data):
             digest.update(tensor.cpu().numpy().tobytes())
-        return f"{RESUME_PREFIX}{digest.hexdigest()[:16]}.pt"
+        return f"{RESUME_PREFIX}{digest.hexdigest()[:16]}.safetensors"
 
     def save(self, path: Path) -> None:
-        state = {
-            "progress": (self.done, self.losses, vars(self.log), self.best, self.mean),
-            "network": self.network.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
-            "random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state() if self.config.device == "cuda" else None,
+        """Writes the tensors as `GROUP/NAME`. The optimizer has a group for each parameter."""
+        random = {"cpu": torch.get_rng_state()}
+        if self.config.device == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state()
+        groups = {"weights": self.network.state_dict(), "best": self.best, "mean": self.mean}
+        groups |= self.optimizer.state_dict()["state"] | {"random": random}
+        tensors = {
+            f"{group}/{name}": tensor.cpu().contiguous()
+            for group, named in groups.items()
+            for name, tensor in named.items()
         }
-        torch.save(state, buffer := io.BytesIO())  # torch's own writer would not name a full disk
+        state = json.dumps([self.done, self.losses, vars(self.log)])
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replace_file(path) as stream:
-            stream.write(buffer.getbuffer())
+        with replace_file(path) as stream:  # `save_file` would not name a full disk
+            stream.write(save(tensors, {"state": state}))
 
     def restore(self, path: Path) -> None:
+        groups: dict[str, Batch] = defaultdict(dict)
         try:
-            state = torch.load(path, "cpu", weights_only=True)
-        except (RuntimeError, UnpicklingError, EOFError, OSError):
+            with safe_open(path, "pt") as file:
+                self.done, self.losses, log = json.loads(file.metadata()["state"])
+                for key in file.keys():  # noqa: SIM118
+                    group, name = key.split("/", 1)
+                    groups[group][name] = file.get_tensor(key).clone()
+        except SafetensorError:
             progress.print(f"{path} is damaged, so training starts from the beginning.")
             return
-        self.done, self.losses, log, self.best, mean = state["progress"]
-        self.log, self.mean = TrainingLog(**log), to_device(mean, self.network)
-        self.network.load_state_dict(state["network"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        torch.set_rng_state(state["random"])
+        self.log, self.best = TrainingLog(**log), groups["best"]
+        self.mean = to_device(groups["mean"], self.network)
+        self.network.load_state_dict(groups["weights"])
+        moments = {int(group): each for group, each in groups.items() if group.isdigit()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        torch.set_rng_state(groups["random"]["cpu"])
         if self.config.device == "cuda":
-            torch.cuda.set_rng_state(state["cuda_random"])
+            torch.cuda.set_rng_state(groups["random"]["cuda"])
         progress.print(f"Resuming after update {self.done:,} of {self.updates:,}.")
 
 

@@ -87,7 +87,7 @@ def draw_sizes(
     return (rng.random((rows, 1)) < chance) * low * (high / low) ** rng.random((rows, 1))
 
 
-def generate(rng: np.random.Generator, rows: int, season: int) -> Floats:
+def generate_seasonal(rng: np.random.Generator, rows: int, season: int) -> Floats:
     """Generates [rows, STEPS]: sums of a cycle, a trend, a walk and noise, in any proportion."""
     size = partial(draw_sizes, rng, rows)
 
@@ -130,7 +130,7 @@ class GeneratedObjective(ForecastObjective):
     def group(self, rng: np.random.Generator, rows: int) -> Tensors:
         context = CONTRACT.context
         season = int(rng.choice(COMMON_SEASONS) if rng.random() < 0.7 else 2 * 60 ** rng.random())
-        past, actual = np.split(generate(rng, rows, season), [context], axis=1)
+        past, actual = np.split(generate_seasonal(rng, rows, season), [context], axis=1)
         shortest = season + 2 + season // 2
         lengths = shortest * (2 * context / shortest) ** rng.random((rows, 1))
         past[np.arange(context) < context - lengths] = np.nan
@@ -151,7 +151,7 @@ def generate_backtest(count: int, season: int) -> Backtest:
     panel = Panel(
         roster=Roster(count),
         places=np.arange(count),
-        values=generate(np.random.default_rng(1), count, season).reshape(-1, 1),
+        values=generate_seasonal(np.random.default_rng(1), count, season).reshape(-1, 1),
         offsets=STEPS * np.arange(count + 1),
     )
     origins = panel.starts + CONTRACT.context

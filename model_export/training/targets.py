@@ -15,7 +15,9 @@ from seqserve.core.arrays import Array, Floats
 from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Examples
+from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.input import INTERVAL_LEVEL, Target
+from seqserve.encoder.regress import REGRESS
 from seqserve.evaluate.items import (
     ClassHoldout,
     LabelledItems,
@@ -25,12 +27,9 @@ from seqserve.evaluate.items import (
     parse_targets,
     tabulate_numbers,
 )
-from seqserve.evaluate.metrics import (
-    LabelRows,
-    NumberRows,
-    macro_f1,
-)
+from seqserve.evaluate.metrics import LabelRows, NumberRows, macro_f1
 from seqserve.io.cells import join_labels, split_labels, unify
+from seqserve.task import Route
 
 MAX_CLASSES = 5000
 MOST_CELLS = 500_000_000  # items times labels
@@ -44,13 +43,13 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # takes a batch's logits and its `tar
 Fields = dict[str, Any]
 
 
-def class_weights(targets: Array, classes: int, power: float = 0.5) -> Floats:
+def weigh_classes(targets: Array, classes: int, power: float = 0.5) -> Floats:
     """Weighs the classes, with a mean of 1 over the items. Power 1 gives each the same total."""
     weights = np.bincount(targets, minlength=classes).clip(1) ** -float(power)
     return np.asarray(weights / weights[targets].mean())
 
 
-def smoothed_log_loss(logits: Array, targets: Array) -> float:
+def sum_log_loss(logits: Array, targets: Array) -> float:
     """Sums the cross-entropy over the items, with half an item's worth of doubt in the labels.
 
     Without the doubt, a validation set with no mistakes would ask for certainty.
@@ -77,7 +76,7 @@ class Calibration(NamedTuple):
 class Targets(ABC):
     """Every item's target. `logits` below are [indices, outputs], for the items at `indices`."""
 
-    serves: ClassVar[str]  # the kind of model that they train, as a task names it
+    route: ClassVar[Route]  # the head of the model that they train
     Holdout: ClassVar[type[LabelledItems]]
     headline: ClassVar[str]  # the score to tell the user
     multi_label: ClassVar[bool] = False
@@ -94,11 +93,11 @@ class Targets(ABC):
         """Reads the targets from the cells of the label column, which has this name."""
 
     @abstractmethod
-    def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
+    def make_loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
         """Makes the loss for training on these items."""
 
     @abstractmethod
-    def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
+    def make_ridge_targets(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
         """Gives a ridge regression's targets [indices, outputs], and each item's weight."""
 
     @abstractmethod
@@ -115,11 +114,11 @@ class Targets(ABC):
     ) -> tuple[Fields, LabelRows | NumberRows]:
         """Gives the contract's fields that suit `scale` times these logits, and their answers."""
 
-    def plain_loss(self) -> Loss:
+    def make_plain_loss(self) -> Loss:
         """Makes the loss with no smoothing, in which all items weigh the same."""
-        return self.loss(np.arange(len(self.values)), smoothing=0, balance=0)
+        return self.make_loss(np.arange(len(self.values)), smoothing=0, balance=0)
 
-    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
+    def score_epoch(self, logits: Array, indices: Array) -> dict[str, float]:
         return {self.headline: 1 - self.error(logits, indices)}
 
     def list_present(self) -> list[str]:
@@ -159,11 +158,11 @@ class Targets(ABC):
         self.values, self.strata = self.values[indices], self.strata[indices]
         self.cells = self.cells[indices]
 
-    def least_misfit(self, logits: Array, indices: Array) -> float:
+    def find_least_misfit(self, logits: Array, indices: Array) -> float:
         """Measures the misfit of held-out logits at their best scale."""
-        return self.misfit(self.best_scale(logits, indices) * logits, indices)
+        return self.misfit(self.find_best_scale(logits, indices) * logits, indices)
 
-    def best_scale(self, logits: Array, indices: Array) -> float:
+    def find_best_scale(self, logits: Array, indices: Array) -> float:
         """Finds the factor that calibrates held-out logits: for classes, 1 / temperature."""
         if not len(indices):
             return 1.0
@@ -171,7 +170,7 @@ class Targets(ABC):
 
 
 class Classes(Targets):
-    serves, headline = "classifier", "accuracy"
+    route, headline = CLASSIFY, "accuracy"
     Holdout = ClassHoldout
     usual_weights: ClassVar = {1: (1.4,), 2: (0.8, 0.7)}
 
@@ -196,9 +195,9 @@ class Classes(Targets):
         self.values = np.array([names.index(name) for name in self.names])[self.values]
         self.names = tuple(names)
 
-    def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
+    def make_loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
         """Makes a cross-entropy with label smoothing, in which rare classes weigh more."""
-        weights = torch.tensor(class_weights(self.values[indices], len(self.names), balance))
+        weights = torch.tensor(weigh_classes(self.values[indices], len(self.names), balance))
 
         def error(logits: Tensor, targets: Tensor) -> Tensor:
             losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
@@ -206,13 +205,13 @@ class Classes(Targets):
 
         return error
 
-    def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
+    def make_ridge_targets(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
         classes = self.values[indices]
         one_hot = (classes[:, None] == np.arange(len(self.names))).astype(np.float64)
-        return one_hot, class_weights(classes, len(self.names), balance)[classes]
+        return one_hot, weigh_classes(classes, len(self.names), balance)[classes]
 
     def misfit(self, logits: Array, indices: Array) -> float:
-        return smoothed_log_loss(logits, self.values[indices])
+        return sum_log_loss(logits, self.values[indices])
 
     def error(self, logits: Array, indices: Array) -> float:
         return float((logits.argmax(1) != self.values[indices]).mean())
@@ -226,7 +225,7 @@ class Classes(Targets):
 class Numbers(Targets):
     """One number for each item. The network learns them as z-scores."""
 
-    serves, headline = "regressor", "rmse"
+    route, headline = REGRESS, "rmse"
     Holdout = ValueHoldout
     usual_weights: ClassVar = {1: (1.0,), 2: (0.5, 0.5)}
 
@@ -247,10 +246,10 @@ class Numbers(Targets):
         super().keep(indices)
         self.truth = self.truth[indices]
 
-    def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
+    def make_loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
         return lambda logits, targets: mse_loss(logits.float(), targets)
 
-    def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
+    def make_ridge_targets(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
         return self.values[indices].astype(np.float64), np.ones(len(indices))
 
     def misfit(self, logits: Array, indices: Array) -> float:
@@ -262,7 +261,7 @@ class Numbers(Targets):
     def error(self, logits: Array, indices: Array) -> float:
         return self.std * float(np.sqrt(np.square(logits - self.values[indices]).mean()))
 
-    def epoch_scores(self, logits: Array, indices: Array) -> dict[str, float]:
+    def score_epoch(self, logits: Array, indices: Array) -> dict[str, float]:
         return {"rmse": self.error(logits, indices)}
 
     def answer(self, logits: Array, indices: Array, scale: float) -> tuple[Fields, NumberRows]:
@@ -301,7 +300,7 @@ def interval_errors(values: Floats, truth: Floats) -> tuple[tuple[float, float, 
 
 
 class LabelSets(Targets):
-    serves, headline = "classifier", "macro_f1"
+    route, headline = CLASSIFY, "macro_f1"
     Holdout = ClassHoldout
     multi_label = True
     usual_weights: ClassVar = {1: (1.2,), 2: (0.7, 0.6)}
@@ -334,7 +333,7 @@ class LabelSets(Targets):
         values[:, [names.index(name) for name in self.names]] = self.values
         self.names, self.values = tuple(names), values
 
-    def loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
+    def make_loss(self, indices: Array, smoothing: float, balance: float = 0.5) -> Loss:
         """Makes a binary cross-entropy in which a rare label's items weigh more.
 
         Adding the weight's log keeps the logits calibrated.
@@ -351,7 +350,7 @@ class LabelSets(Targets):
 
         return error
 
-    def least_squares(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
+    def make_ridge_targets(self, indices: Array, balance: float) -> tuple[Floats, Floats]:
         return self.values[indices] - 0.5, np.ones(len(indices))
 
     def misfit(self, logits: Array, indices: Array) -> float:

@@ -52,9 +52,6 @@ KINDS = {
     )
 }
 ROUTES = {route.name: route for route in (CLASSIFY, FORECAST, ANOMALIES, REGRESS, EMBED, ENTITIES)}
-MAIN_ROUTES = {
-    kind.route.serves: kind.route for kind in KINDS.values()
-}  # by "classifier" and so on
 
 
 def kind_of(bundle: Bundle) -> Kind:

@@ -1,101 +1,116 @@
-"""The training loop, on a line through some points."""
+"""The training loop, watched through torch's own hook on every optimizer."""
 
 import signal
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seqserve import InputError
-from seqserve.core.record import Record
-from seqserve.model_export import train_forecaster
-from seqserve.model_export.models.network import Network
-from seqserve.model_export.training import loop
-from seqserve.model_export.training.job import TrainingConfig
-from seqserve.model_export.training.loop import rate_factor
-from seqserve.model_export.training.trainer import check_learning
+from seqserve.model_export import train_classifier, train_forecaster
+from seqserve.sklearn import SequenceClassifier
 from tests import tiny
+from tests.classification.test_training import generate_waves
+from tests.model_export.test_train_text import word_salads
 
-POINTS = torch.linspace(-1, 1, 32)[:, None]
-
-
-class Line(Network):
-    kind, config = "line", Record()
-
-    def __init__(self, dropout=0.0):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layers = nn.Sequential(nn.Linear(1, 8), nn.Dropout(dropout), nn.Linear(8, 1))
-
-    def forward(self, inputs):
-        return {"y": self.layers(inputs["x"])}
-
-    def emit(self, graph):
-        raise NotImplementedError
+WAVES = generate_waves(20, seed=0)
+ENCODER = {"width": 16, "heads": 2, "ff_width": 16, "layers": 1}
+PLAIN = {"batch_size": 4, "novelty": False, "refit": False, "average": 0}
 
 
-class Points(loop.Objective):
-    """`event` happens before the loss of batch number `at`."""
-
-    def __init__(self, size=8, scores=None, at=None, event=None):
-        self.size, self.steps_per_epoch = size, len(POINTS) // size
-        self.scores, self.at, self.event = scores, at, event
-        self.calls, self.seen = 0, []
-
-    def batches(self, rng):
-        return ({"x": x} for x in POINTS[rng.permutation(len(POINTS))].split(self.size))
-
-    def loss(self, network, batch):
-        self.calls += 1
-        if self.calls == self.at:
-            self.event()
-        return (network(batch)["y"].float() - 3 * batch["x"]).square().mean()
-
-    def validate(self, network):
-        self.seen.append(weights(network))
-        return self.scores and {"loss": self.scores[len(self.seen) - 1]}
+def configure(dropout=0, **training):
+    return {
+        "model": {"filters": 0, "stem_width": 8, "dilations": [1]},
+        "encoder": ENCODER | {"dropout": dropout},
+        "training": PLAIN | training,
+    }
 
 
-def weights(network):
-    return nn.utils.parameters_to_vector(network.parameters()).detach()
+def join(tensors):
+    return torch.cat([each.detach().flatten() for each in tensors])
 
 
-def trained(objective, checkpoint=None, dropout=0.0, **settings):
-    network, config = (
-        Line(dropout),
-        TrainingConfig(**{"epochs": 5, "learning_rate": 0.1} | settings),
-    )
-    history = loop.fit(network, objective, config, checkpoint)
-    return weights(network), history
+@contextmanager
+def watch_updates(at=None, event=None):
+    """Records every update, and the `final` weights. `event` happens in update number `at`."""
+    run, trained = SimpleNamespace(rates=[], weights=[], gradients=[]), []
+
+    def note(optimizer, *_):
+        trained[:] = (each for group in optimizer.param_groups for each in group["params"])
+        run.rates.append(optimizer.param_groups[0]["lr"])
+        run.weights.append(join(trained))
+        run.gradients.append(join(each.grad for each in trained if each.grad is not None))
+        if len(run.rates) == at:
+            event()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with register_optimizer_step_post_hook(note):
+            yield run
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    run.final = join(trained) if trained else None
+
+
+def fit(config, data=WAVES):
+    with watch_updates() as run:
+        SequenceClassifier(config=config).fit(*data)
+    return run
+
+
+def train(out, config, data=WAVES, **stop):
+    with watch_updates(**stop) as run:
+        run.manifest = train_classifier(data, out, config=config).manifest
+    run.history = run.manifest.training["history"]
+    run.checksum = run.manifest.checksums["weights.safetensors"]
+    return run
 
 
 @pytest.mark.parametrize(("schedule", "late"), [("cosine", 0.146), ("linear", 0.25), ("step", 0.1)])
 def test_schedules_warm_up_and_decay(schedule, late):
-    config = TrainingConfig(schedule=schedule, warmup=0.2)
-    factors = [rate_factor(step, 100, config) for step in (0, 9, 20, 80)]
-    assert factors == pytest.approx([0.05, 0.5, 1, late], abs=1e-3)
+    run = fit(configure(schedule=schedule, warmup=0.2, epochs=5, validation=0, learning_rate=1e-3))
+    factors = [1e3 * run.rates[update] for update in (0, 2, 5, 20)]
+    assert len(run.rates) == 25 and factors == pytest.approx([0.2, 0.6, 1, late], abs=1e-3)
 
 
-def test_accumulated_batches_equal_one_large_batch():
-    torch.testing.assert_close(trained(Points(4), accumulation=4)[0], trained(Points(16))[0])
+@pytest.mark.parametrize("words", [4, 400])  # so many are too large to store, and are recomputed
+def test_accumulated_batches_equal_one_large_batch(words):
+    data = list(map(" ".join, word_salads(30, words))), [0, 1] * 15  # 6 are held out
+    one, several = (
+        fit({"encoder": ENCODER | {"dropout": 0}, "training": {"epochs": 3} | sizes}, data)
+        for sizes in ({"batch_size": 24}, {"batch_size": 6, "accumulation": 4})
+    )
+    assert len(one.gradients) == 3
+    torch.testing.assert_close(several.gradients, one.gradients)
 
 
-def test_mixed_precision_learns_too():
-    mixed, history = trained(Points(), mixed_precision=True)
-    assert history.epochs[-1]["train_loss"] < 0.05 * history.epochs[0]["train_loss"]
-    assert not torch.equal(mixed, trained(Points())[0])
+def test_mixed_precision_learns_too(tmp_path):
+    settings = {"epochs": 15, "batch_size": 16, "learning_rate": 0.05, "label_smoothing": 0}
+    mixed = train(tmp_path, configure(mixed_precision=True, **settings))
+    assert mixed.history[-1]["train_loss"] < 0.05 * mixed.history[0]["train_loss"]
+    assert not torch.equal(mixed.final, fit(configure(**settings)).final)
 
 
-def test_early_stopping_restores_the_best_weights():
-    objective = Points(scores=[3, 1, 2, 2, 0])
-    final, history = trained(objective, patience=2)
-    assert (len(history.epochs), history.best_epoch) == (4, 2)
-    assert torch.equal(final, objective.seen[1])
+def test_early_stopping_restores_the_best_weights(tmp_path):
+    noise = np.random.default_rng(0).normal(size=(20, 16)), WAVES[1]
+    run = train(tmp_path, configure(epochs=30, patience=2, learning_rate=0.02), noise)
+    best = run.manifest.training["best_epoch"]
+    assert best == 1 + np.argmin([each["loss"] for each in run.history])
+    assert len(run.history) == best + 2 < 30
+    assert torch.equal(run.final, run.weights[4 * best - 1])
 
 
 def test_the_last_updates_are_averaged():
-    trained(plain := Points(32))
-    torch.testing.assert_close(trained(Points(32), average=0.6)[0], sum(plain.seen[2:]) / 3)
+    run = fit(configure(epochs=1, validation=0, average=0.6))
+    torch.testing.assert_close(run.final, sum(run.weights[2:5]) / 3)
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
 
 
 def crash():
@@ -103,37 +118,46 @@ def crash():
 
 
 @pytest.mark.parametrize(
-    ("event", "error"),
-    [(lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt), (crash, MemoryError)],
+    ("event", "error", "at", "refit", "left"),
+    [
+        (interrupt, KeyboardInterrupt, 14, True, 4),  # 8 updates are before the refit
+        (interrupt, KeyboardInterrupt, 8, False, 8),  # at the end of an epoch
+        (crash, MemoryError, 11, False, 6),
+    ],
 )
-def test_a_stopped_run_ends_as_if_it_had_never_stopped(tmp_path, monkeypatch, event, error):
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0 if event is crash else 1000)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    settings = {"dropout": 0.2, "average": 0.8}
-    with pytest.raises(error):
-        trained(Points(at=11, event=event), tmp_path, **settings)
-    signal.signal(signal.SIGINT, previous)
-    resumed, history = trained(rest := Points(), tmp_path, **settings)
-    whole, whole_history = trained(Points(), **settings)
-    assert rest.calls in (9, 10)
-    assert torch.equal(resumed, whole)
-    assert history == whole_history
+def test_a_stopped_run_ends_as_if_it_had_never_stopped(
+    tmp_path, monkeypatch, event, error, at, refit, left
+):
+    config, out = configure(dropout=0.2, epochs=4, average=0.8, refit=refit), tmp_path / "model"
+    config["model"]["filters"] = 16
+    with monkeypatch.context() as patch, pytest.raises(error):
+        if event is crash:  # so that each update seems to take long enough to be saved
+            patch.setattr(time, "monotonic", iter(range(0, 10**6, 60)).__next__)
+        train(out, config, at=at, event=event)
+    assert {path.suffix for path in out.iterdir()} == {".safetensors"}  # and so no pickle
+    resumed, whole = train(out, config), train(tmp_path / "whole", config)
+    assert len(resumed.rates) == left
+    assert (resumed.checksum, resumed.history) == (whole.checksum, whole.history)
+    assert [path.name for path in out.iterdir()] == ["1"]
 
 
-def test_other_settings_do_not_resume(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
-    with pytest.raises(MemoryError):
-        trained(Points(at=11, event=crash), tmp_path)
-    trained(other := Points(), tmp_path, seed=1)
-    assert other.calls == 20
+def stop_half_way(out):
+    with pytest.raises(KeyboardInterrupt):
+        train(out, configure(epochs=2), at=4, event=interrupt)
+
+
+def test_other_settings_do_not_resume_and_clear_the_earlier_checkpoint(tmp_path):
+    stop_half_way(tmp_path)
+    assert len(train(tmp_path, configure(epochs=2, seed=1)).rates) == 8
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
 @pytest.mark.parametrize("kept", [0, 0.5, 0.99])
-def test_a_damaged_resume_file_is_reported_and_passed_over(tmp_path, capsys, kept):
-    whole = trained(Points(), tmp_path)[0]
+def test_a_damaged_checkpoint_is_reported_and_passed_over(tmp_path, capsys, kept):
+    stop_half_way(tmp_path)
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
-    assert torch.equal(trained(Points(), tmp_path)[0], whole)
+    assert torch.equal(train(tmp_path, configure(epochs=2)).final, fit(configure(epochs=2)).final)
     assert "is damaged" in capsys.readouterr().err
 
 
@@ -152,8 +176,11 @@ def test_cuda_without_a_gpu_is_explained(tmp_path):
 
 @pytest.mark.parametrize(
     ("rate", "problems"),
-    [(0.1, []), (1e-9, ["Overfitting a tiny subset"]), (1e30, ["Non-finite gradients"])],
+    [(1e-2, []), (1e-9, ["Overfitting a tiny subset"]), (1e30, ["Non-finite gradients"])],
 )
-def test_the_check_finds_a_model_that_cannot_learn(rate, problems):
-    findings = check_learning(Line(), Points(), TrainingConfig(learning_rate=rate))
-    assert [each.subject for each in findings if each.advice] == problems
+def test_the_check_finds_a_model_that_cannot_learn(tmp_path, rate, problems):
+    tiny.sales(60).to_csv(file := tmp_path / "sales.csv", index=False)
+    (config := tmp_path / "c.toml").write_text(f"[training]\nlearning_rate = {rate}")
+    flags = "--out", tmp_path / "m", "--horizon", 6, "--config", config, "--check"
+    lines = tiny.command("train", "forecaster", file, *flags).splitlines()
+    assert [line[8:].split(":")[0] for line in lines if line.startswith("PROBLEM")] == problems

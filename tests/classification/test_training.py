@@ -1,37 +1,33 @@
-"""Training a series classifier: its parts, then whole runs."""
+"""Training a series classifier."""
 
 import json
 import resource
-import signal
 import tomllib
+from itertools import product
+from string import ascii_lowercase
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
-from scipy.special import softmax
 
 from load_tests.accuracy.generated import two_events
 from load_tests.accuracy.trial import points_at_events
 from seqserve import InputError, load
 from seqserve.cli.main import explain
-from seqserve.io.recordings import Recordings, cut_windows
 from seqserve.model_export import train_classifier
-from seqserve.model_export.models.series import StretchedPositions
-from seqserve.model_export.training import loop
-from seqserve.model_export.training.heads import fit_ridge
-from seqserve.model_export.training.series.data import (
-    Augmentation,
-    ScaledSeries,
-    SeriesData,
-    SeriesTraining,
-)
-from seqserve.model_export.training.splits import stratified_split
-from seqserve.model_export.training.starters import generate_waves, make_waves
-from seqserve.model_export.training.targets import Classes
 from tests.tiny import SMALL, command
 
 NO_BANK = "[model]\nfilters = 0\n"
+WORDS = list(map("".join, product(ascii_lowercase, repeat=3)))
+
+
+def generate_waves(count, seed):
+    """Noisy sine and square waves [count, 64] with a period of 16, and their labels."""
+    rng = np.random.default_rng(seed)
+    waves = np.sin(2 * np.pi * (np.arange(64) / 16 + rng.random((count, 1))))
+    waves[1::2] = np.sign(waves[1::2])
+    labels = ["square" if index % 2 else "sine" for index in range(count)]
+    return (waves + rng.normal(0, 0.2, waves.shape)).round(2), labels
 
 
 def labels_of(bundle, items):
@@ -46,91 +42,12 @@ def train(folder, values, labels, settings="", name="model", **options):
     )
 
 
-def test_a_file_sorted_by_label_gets_a_stratified_split():
-    targets = np.repeat([0, 1, 2, 3], [50, 30, 19, 1])
-    training, validation = stratified_split(targets, 0.2, seed=0)
-    assert np.bincount(targets[validation], minlength=4).tolist() == [10, 6, 4, 0]
-    assert sorted([*training, *validation]) == list(range(100))
-
-
-@pytest.mark.parametrize("recordings", [1, 5])
-def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
-    rng = np.random.default_rng(0)
-    whole = Recordings.from_grid(rng.normal(size=(2 * recordings, 400, 1)), list("ab" * recordings))
-    windows = cut_windows(whole, 40, 10, labelled=True)
-    data = SeriesData(windows)
-    training, validation = data.split(0.2, seed=0)
-    first, second = (
-        {(windows.places[n], windows.begins[n] + step) for n in part for step in range(40)}
-        for part in (training, validation)
-    )
-    assert first.isdisjoint(second)
-    assert set(data.targets.values[validation]) == {0, 1}
-    shared = {n for n, _ in first} & {n for n, _ in second}
-    assert len(shared) == (2 if recordings == 1 else 0)
-
-
 def test_statistics_come_from_the_training_part_alone(tmp_path):
     levels = 2.0 ** np.arange(10)  # so that a sum of them shows which ones it has
     values = levels[:, None] + np.random.default_rng(0).permuted([np.arange(-4, 5)] * 10, axis=1)
     bundle = train(tmp_path, values, [*"ab" * 5], SMALL + NO_BANK, epochs=1)
     total = 8 * bundle.manifest.contract["mean"][0]
     assert total == pytest.approx(round(total)) and round(total).bit_count() == 8
-
-
-def test_the_temperature_undoes_overconfidence():
-    rng = np.random.default_rng(0)
-    logits = rng.normal(0, 2, (4000, 3))
-    targets = rng.multinomial(1, softmax(logits, axis=1)).argmax(1)
-    scale = Classes(targets.astype(str)).best_scale(3 * logits, np.arange(4000))
-    assert scale == pytest.approx(1 / 3, rel=0.06)
-
-
-def test_class_weights_move_answers_towards_a_rare_class():
-    targets = np.repeat([0, 1], [190, 10])
-    torch.manual_seed(0)
-    rates = torch.randn(200, 3) + torch.tensor(targets)[:, None]
-    classes, indices = Classes(targets.astype(str)), np.arange(200)
-    head, found = torch.nn.Linear(3, 2), []
-    for power in (0, 0.5, 1):
-        fit_ridge(head, rates, *classes.least_squares(indices, power))
-        found.append(head(rates[190:]).argmax(1).sum())
-    assert found[0] < found[1] <= found[2]
-
-
-def test_left_out_scores_are_not_those_of_the_fit():
-    torch.manual_seed(0)
-    rates, targets = torch.randn(60, 400), np.arange(60) % 2  # nothing to learn, much to memorise
-    left_out = fit_ridge(head := torch.nn.Linear(400, 2), rates, np.eye(2)[targets], np.ones(60))
-    assert (head(rates).argmax(1).numpy() == targets).mean() > 0.95
-    assert (left_out.argmax(1) == targets).mean() < 0.65
-
-
-@pytest.mark.parametrize("roughness", [0.1, 1.4])
-@pytest.mark.parametrize("change", [None, "noise", "scaling", "shift", "crop", "masking"])
-def test_each_augmentation_has_its_switch_and_spares_the_padding(change, roughness):
-    values = [np.sin(np.arange(n, dtype=np.float32) / 3)[:, None] + 5 for n in (60, 80) * 8]
-    batch = ScaledSeries(values, np.zeros(16, int)).batch(np.arange(16))
-    off = dict.fromkeys(("noise", "scaling", "shift", "crop", "masking"), 0)
-    config = SeriesTraining(**off | ({change: 0.2} if change else {}))
-    changed = Augmentation(config, np.ones(1), roughness)(batch, np.random.default_rng(0))
-    assert torch.allclose(changed["values"], batch["values"], atol=1e-5) == (change is None)
-    for row, length in zip(changed["values"], changed["lengths"], strict=True):
-        assert row[:length].min() > 3 and not row[length:].any()
-
-
-def test_learned_positions_stretch_to_each_rows_length():
-    positions = StretchedPositions(rows=3, width=2)
-    added, table = positions(torch.zeros(2, 5, 2), torch.tensor([3, 5])), positions.table
-    torch.testing.assert_close(added[0, :3], table)
-    torch.testing.assert_close(added[1, ::2], table)
-    torch.testing.assert_close(added[1, 1], table[:2].mean(0))
-
-
-def test_the_starter_model_tells_sine_from_square(tmp_path):
-    bundle, (values, labels) = make_waves(tmp_path / "waves"), generate_waves(1000, seed=1)
-    assert bundle.manifest.precision == "int8"
-    assert (labels_of(bundle, values) == labels).mean() >= 0.99
 
 
 def test_two_distant_events_are_learned_and_explained(tmp_path):
@@ -189,34 +106,13 @@ def test_empty_sequences_and_a_constant_channel_leave_the_loss_finite(tmp_path, 
     assert all(np.isfinite(each["train_loss"]) for each in training["history"])
 
 
-def test_an_interrupted_refit_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    arguments = tmp_path, *generate_waves(20, seed=0), SMALL + "[model]\nfilters = 16"
-    whole, update, updates = train(*arguments, "whole", epochs=4), loop.TrainingState.update, []
-
-    def counted(run, batches):
-        updates.append(update(run, batches))
-        if len(updates) == 4:  # 2 are before the refit
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(loop.TrainingState, "update", counted)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        train(*arguments, epochs=4)
-    signal.signal(signal.SIGINT, previous)
-    resumed = train(*arguments, epochs=4)
-    assert len(updates) == 6
-    name = "weights.safetensors"
-    assert resumed.manifest.checksums[name] == whole.manifest.checksums[name]
-    assert [path.name for path in (tmp_path / "model").iterdir()] == ["1"]
-
-
 def test_training_from_a_bundle_keeps_what_it_knew(series_bundle, tmp_path):
     values, labels = generate_waves(21, seed=0)
     settings = NO_BANK + "[training]\nlearning_rate = 1e-9"
     bundle = train(
         tmp_path, values, [*labels[:-1], "other"], settings, base=series_bundle, epochs=1
     )
-    assert bundle.manifest.contract["mean"] == list(load(series_bundle).task.contract.mean)
+    assert bundle.manifest.contract["mean"] == load(series_bundle).bundle.manifest.contract["mean"]
     assert (labels_of(bundle, values) == labels).mean() > 0.8
 
 
@@ -279,3 +175,17 @@ def test_the_check_passes_good_data_and_names_each_fault(tmp_path):
     found = problems(tmp_path, np.ones((8, 6)), labels[:8])
     assert found.keys() >= {"Constant predictions", "Overfitting a tiny subset"}
     assert "Equal items with different labels" in found
+
+
+@pytest.mark.parametrize("kind", ["texts", "series"])
+def test_repeated_items_with_random_labels_score_as_chance(tmp_path, capsys, kind):
+    rng = np.random.default_rng(0)
+    if kind == "texts":
+        table = pd.DataFrame({"text": list(map(" ".join, rng.choice(WORDS, (150, 6))))})
+    else:
+        table = pd.DataFrame(rng.normal(size=(150, 24))).add_prefix("t")
+    table = pd.concat([table.assign(label=rng.choice(["keep", "drop"], 150))] * 4)
+    (config := tmp_path / "c.toml").write_text(SMALL)
+    training = train_classifier(table, tmp_path / "m", config=config, epochs=4).manifest.training
+    assert training["validation"]["accuracy"] < 0.8 and training["copies"] == 450
+    assert "450 of the 600 items are copies" in capsys.readouterr().err

@@ -1,10 +1,8 @@
-"""Training: the heads, leakage, memory, calibration, and continuing."""
+"""Training a forecaster: leakage, accuracy, continuing, and mistakes."""
 
 import json
 import subprocess
 import sys
-import tracemalloc
-from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -14,87 +12,8 @@ from safetensors.torch import load_file
 
 import seqserve
 from seqserve import InputError
-from seqserve.core.items import Roster
-from seqserve.core.panel import Panel, offsets_of
-from seqserve.core.windows import Windows
-from seqserve.forecaster.dataset import cut_for_training
-from seqserve.forecaster.trained import Calibration, ForecasterContract
-from seqserve.io.options import Reading
-from seqserve.io.series import read_dataset
 from seqserve.model_export import train_forecaster
-from seqserve.model_export.blocks import EncoderConfig
-from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.export.verify import run_torch
-from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.models.forecaster import Forecaster, ForecasterConfig
-from seqserve.model_export.training.forecast.calibration import fit_calibration
-from seqserve.model_export.training.forecast.objective import FileObjective, Part
-from seqserve.model_export.training.starters import make_seasonal
-from seqserve.runtime.bundle import open_bundle
-from seqserve.runtime.session import Session
 from tests import tiny
-
-
-def panel_of(*series):
-    count, offsets = len(series), offsets_of([len(each) for each in series])
-    values = np.concatenate(series).reshape(offsets[-1], -1)
-    return Panel(roster=Roster(count), places=np.arange(count), values=values, offsets=offsets)
-
-
-def objective_of(contract, panel, split):
-    return FileObjective(contract, panel, cut_for_training(panel, split, contract.horizon), 64)
-
-
-def random_network(head):
-    """Its sizes fit no patch, and no weight is zero."""
-    torch.manual_seed(0)
-    encoder = EncoderConfig(width=16, heads=2, ff_width=32, channel_attention=True, dropout=0)
-    sizes = {
-        "context": 22,
-        "horizon": 13,
-        "patch": 4,
-        "covariate_features": 3,
-        "future_features": 5,
-        "step_network": 8,
-    }
-    network = Forecaster(ForecasterConfig(encoder=encoder, head=head, channels=2, **sizes))
-    for tensor in network.state_dict().values():
-        tensor += 0.1 * torch.randn_like(tensor)
-    return network.eval()
-
-
-def random_inputs(rows):
-    rng = np.random.default_rng(0)
-    shapes = {"history": (22, 3), "covariates": (22, 3), "future": (13, 5)}
-    inputs = {name: rng.normal(size=(rows, *shape)).astype("f4") for name, shape in shapes.items()}
-    places = np.arange(rows, dtype=np.int32)
-    return inputs | {"channels": places[:, None] % 2, "groups": places // 2}
-
-
-@pytest.mark.parametrize("head", ["linear", "last", "decoder"])
-def test_each_head_exports_and_batches(head, tmp_path):
-    network, inputs = random_network(head), random_inputs(10)
-    expected = run_torch(network, inputs)["forecast"]
-    for precision, tolerance in {"fp32": 1e-4, "int8": 0.3}.items():
-        graph = CpuGraph(precision)
-        graph.add_network(network.emit, inputs)
-        graph.save(path := tmp_path / f"{precision}.onnx")
-        stock, ours = (Session(path, precision, use_kernels=each) for each in (False, True))
-        np.testing.assert_allclose(stock.run(inputs)["forecast"], expected, atol=tolerance)
-        together = ours.run(inputs)["forecast"]
-        np.testing.assert_allclose(together, expected, atol=tolerance)
-        alone = ours.run({name: each[:2] for name, each in inputs.items()})["forecast"]
-        np.testing.assert_array_equal(alone, together[:2])
-
-
-def test_the_decoder_reads_only_earlier_patches_of_its_teacher():
-    network, inputs = random_network("decoder"), random_inputs(2)
-    free = run_torch(network, inputs)["forecast"]
-    teacher = free[..., 0].copy()
-    teacher[:, 4:] += 1  # from the second patch on
-    forced = run_torch(network, inputs | {"teacher": teacher})["forecast"]
-    np.testing.assert_allclose(forced[:, :8], free[:, :8], atol=1e-5)
-    assert np.abs(forced[:, 8:] - free[:, 8:]).max() > 0.01
 
 
 def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
@@ -105,7 +24,7 @@ def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
     changed.loc[late, ["y", "weather"]] = [1e6, "snow"]
     flags = ["--horizon", 7, "--future", "promo", "--split", "0.7,0.15,0.15", "--epochs", 3]
     folders = shops_bundle, tiny.train("forecaster", changed, tmp_path / "changed", *flags)
-    first, second = map(open_bundle, folders)
+    first, second = (seqserve.load(each).bundle for each in folders)
     assert first.manifest.contract == second.manifest.contract
     weights = [load_file(each.folder / "weights.safetensors") for each in (first, second)]
     assert all(torch.equal(tensor, weights[1][name]) for name, tensor in weights[0].items())
@@ -118,25 +37,19 @@ def test_the_test_part_changes_neither_the_model_nor_an_earlier_forecast(
     assert same.groupby([altered.id, altered.cutoff]).transform("all").equals(untouched)
 
 
-def test_the_validation_part_is_in_no_training_batch():
-    values = np.r_[np.sin(np.arange(200)), np.full(50, 1e6)][:, None]
-    contract = ForecasterContract(context=24, horizon=12, season=6)
-    objective = objective_of(contract, panel_of(values, values), "200,50,0")
-    for batch in objective.batches(np.random.default_rng(0)):
-        assert (batch["target"] * batch["weight"]).abs().max() < 100
-    assert objective.held["target"].max() > 1e5
+def test_the_validation_part_is_in_no_training_batch(tmp_path):
+    def train(name, level):
+        values = np.sin(np.arange(250)) + np.repeat([0, level], [200, 50])
+        table = pd.DataFrame({"a": values, "b": -values})
+        flags = {"context": 24, "horizon": 12, "season": 6, "split": "200,50,0", "epochs": 1}
+        bundle = train_forecaster(
+            table, tmp_path / name, config={"model": {"refit": False}}, **flags
+        )
+        return bundle.manifest.training["history"][0]
 
-
-def test_training_and_serving_give_the_graph_the_same_inputs(shops, shops_bundle):
-    task = seqserve.load(shops_bundle).task
-    panel = read_dataset(shops, Reading(future="promo")).panel
-    objective = objective_of(task.contract, panel, "150,50,0")
-    trained = objective.frame(Part(np.array([153]), panel.stops), np.array([0]))
-    window = Windows.from_origins(panel, np.array([0]), np.array([153]), task.contract.context)
-    served, _ = objective.framing.frame(next(task.runs(window, 7)).inputs)
-    assert served.keys() == {"history", "covariates", "future"}
-    for name, array in served.items():
-        np.testing.assert_allclose(trained[name], array, atol=1e-5)
+    usual, raised = train("usual", 0), train("raised", 1e6)
+    assert raised["train_loss"] == usual["train_loss"]
+    assert raised["loss"] > 1e4 * usual["loss"]
 
 
 STOCK = """
@@ -159,37 +72,6 @@ def test_stock_onnx_runtime_gives_the_answer_from_raw_values(forecaster_bundle):
     (served,) = model.forecast([values])["forecasts"]
     for level, wanted in served["quantiles"].items():
         np.testing.assert_allclose(stock[level], wanted, rtol=1e-5)
-
-
-def test_windows_are_never_all_held():
-    def peak(steps):
-        panel = panel_of(np.random.default_rng(0).normal(size=(steps, 7)))
-        contract = ForecasterContract(context=336, horizon=96, season=24)
-        tracemalloc.start()
-        objective = objective_of(contract, panel, f"{steps - 100},100,0")
-        assert len(list(islice(objective.batches(np.random.default_rng(0)), 2))) == 2
-        found = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return found
-
-    assert peak(174_200) - peak(17_420) < 6 * 174_200 * 7 * 8  # all windows: 432 times the data
-
-
-def test_calibration_reaches_each_level_at_each_step():
-    rng = np.random.default_rng(0)
-    scores = 3 * rng.normal(size=(4000, 8)) * np.arange(1, 9)
-    calibration = fit_calibration(scores[None], 4000, Calibration(), trust=1)
-    edges = np.multiply.outer(calibration.above, calibration.stretch(8))
-    exceeded = (scores > edges[:, None]).mean(1)
-    np.testing.assert_allclose(exceeded[3], 0.1, atol=0.02)
-    np.testing.assert_allclose(exceeded[0], 0.01, atol=0.006)
-
-
-def test_steps_past_a_short_validation_part_keep_the_last_width():
-    scores = 3 * np.random.default_rng(0).normal(size=(4000, 6))
-    scores[:, 4:] = np.nan
-    widths = fit_calibration(scores[None], 4000, Calibration(), trust=1).widths
-    assert widths == pytest.approx([3 * 1.2816] * 6, rel=0.05)
 
 
 def test_covariates_lower_the_backtest_error(shops_bundle):
@@ -233,10 +115,8 @@ def test_hourly_series_follow_their_usual_week_within_the_band(offices):
 
 def test_a_gap_longer_than_the_networks_window_keeps_the_last_value(offices):
     model, table = offices
-    panel = panel_of(np.r_[table.y[:100], np.full(400, np.nan)])
-    window = Windows.from_origins(panel, np.array([0]), np.array([500]), model.task.spec.context)
-    quantiles = model.session.run(next(model.task.runs(window, 24)).inputs)["quantiles"]
-    np.testing.assert_allclose(quantiles, table.y[99])
+    (answer,) = model.forecast([np.r_[table.y[:100], np.full(400, np.nan)]])["forecasts"]
+    np.testing.assert_allclose([answer["point"], *answer["quantiles"].values()], table.y[99])
 
 
 def test_holes_constants_and_uneven_times_train_a_mixed_decoder(tmp_path):
@@ -260,9 +140,11 @@ def test_training_continues_from_a_bundle(forecaster_bundle, tmp_path):
     file = forecaster_bundle.with_suffix(".csv")
     bundle = train_forecaster(file, tmp_path / "m", horizon=12, base=forecaster_bundle, epochs=1)
     old, new = (
-        load_network(each).state_dict() for each in (open_bundle(forecaster_bundle), bundle)
+        load_file(folder / "weights.safetensors")["stem.weight_panels"]
+        for folder in (forecaster_bundle / "1", bundle.folder)
     )
-    assert 0 < (old["stem.weight"] - new["stem.weight"]).abs().max() < 0.01
+    assert 0 < (old - new).abs().max() < 0.01
+    assert [path.name for path in (tmp_path / "m").iterdir()] == ["1"]
     with pytest.raises(InputError, match="Give --horizon 12"):
         train_forecaster(file, tmp_path / "m", horizon=6, base=forecaster_bundle)
 
@@ -294,21 +176,6 @@ def test_a_mistake_stops_training_early(tmp_path, months, flags, message):
     tiny.sales(months).to_csv(file := tmp_path / "sales.csv", index=False)
     with pytest.raises(InputError, match=message):
         train_forecaster(file, tmp_path / "m", horizon=6, **flags)
-
-
-def test_the_starter_continues_cycles_and_trends(tmp_path):
-    model, steps = seqserve.load(make_seasonal(tmp_path / "seasonal").folder), np.arange(120)
-    wave = 10 * np.sin(2 * np.pi * steps / 24)
-    for values, tolerance in [
-        (wave, 0.1),
-        (1e9 + wave, 0.1),
-        (steps % 7, 0.1),
-        (steps + wave, 3),
-        (steps, 3),
-        (0 * steps + 5, 1e-9),
-    ]:
-        point = model.forecast([values[:96]], horizon=24)["forecasts"][0]["point"]
-        assert np.abs(point - values[96:]).mean() < tolerance
 
 
 def test_air_passengers_beat_seasonal_naive(data, tmp_path):

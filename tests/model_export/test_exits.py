@@ -4,20 +4,15 @@ import json
 import shutil
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 
 import seqserve
-from seqserve.encoder.input import NO_EXIT
 from seqserve.model_export import export_model, import_model, train_classifier
-from seqserve.model_export.blocks import EncoderConfig
-from seqserve.model_export.export.verify import Reference
-from seqserve.model_export.graph.cpu import CpuGraph
-from seqserve.model_export.models.text import DebertaConfig, ExitConfig, TextClassifier, TextConfig
-from seqserve.runtime.plan import Rows, collate
-from seqserve.runtime.session import Session, onnxruntime
 from tests import tiny
 from tests.checkpoints import save_text_model
 
@@ -64,8 +59,18 @@ def predict(model, texts, **options):
     return model.classify(texts, **options)["predictions"]
 
 
+def tokenize(model, texts):
+    """The inputs of the model's graphs."""
+    tokenizer = Tokenizer.from_file(str(model.bundle.folder / "tokenizer.json"))
+    tokenizer.enable_padding()
+    rows = tokenizer.encode_batch(texts)
+    ids = np.int32([row.ids for row in rows])
+    inputs = {"ids": ids, "lengths": np.int32([sum(row.attention_mask) for row in rows])}
+    return inputs | ({"types": 0 * ids} if model.bundle.manifest.contract["types"] else {})
+
+
 def count_layers(model, texts):
-    return model.session.run(collate(model.task.first_rows(texts)))["layers"][:, 0]
+    return model.session.run(tokenize(model, texts))["layers"][:, 0]
 
 
 def test_easy_texts_leave_and_hard_ones_get_the_whole_networks_answer(model, whole):
@@ -88,7 +93,7 @@ def test_an_answer_has_the_same_bits_in_any_batch(model):
 
 @pytest.mark.parametrize("file", ["cpu-int8.onnx", "cpu-fp32.onnx", "cuda-fp16.onnx"])
 def test_stock_onnx_runtime_takes_the_same_exits(model, file):
-    inputs = collate(model.task.first_rows(TEXTS))
+    inputs = tokenize(model, TEXTS)
     session = onnxruntime.InferenceSession(model.bundle.folder / file)
     shares, layers = session.run(["probabilities", "layers"], inputs)
     ours = model.session.run(inputs)
@@ -168,47 +173,3 @@ def test_a_checkpoint_gets_exits_only_from_data(tmp_path):
     assert np.mean(count_layers(model, list(easy["text"])) == 0) > 0.4
     assert model.evaluate(easy)["accuracy"] == 1
     assert "novelty" not in predict(model, TEXTS[:1])[0]
-
-
-DEBERTA = DebertaConfig(
-    distance_keys=True,
-    distance_queries=True,
-    shared_layers=True,
-    farthest=16,
-    buckets=0,
-    distance_norm=True,
-    taps=3,
-    convolution_activation="gelu",
-)
-
-
-@pytest.mark.parametrize(
-    ("norm", "design"),
-    [
-        ("post", {"token_types": 2, "pooling": "first", "pooler": "tanh"}),
-        ("post", {"deberta": DEBERTA, "pooling": "first"}),
-        ("pre", {"local_rotary_base": 100.0, "prototypes": 2}),
-    ],
-)
-def test_each_family_gives_torchs_answer_at_every_exit(tmp_path, norm, design):
-    torch.manual_seed(0)
-    encoder = EncoderConfig(width=16, heads=2, ff_width=32, layers=3, norm_position=norm)
-    exits = [ExitConfig(layers=layers, units=8) for layers in range(3)]
-    config = TextConfig(encoder=encoder, vocabulary=20, classes=3, exits=exits, **design)
-    network, graph, rng = TextClassifier(config).eval(), CpuGraph("fp32"), np.random.default_rng(0)
-    rows = []
-    for length, depth in enumerate([0, 1, NO_EXIT, 2] * 3, 2):
-        inputs = {"ids": rng.integers(20, size=(1, length)), "lengths": [length], "depth": [depth]}
-        if config.token_types:
-            inputs["types"] = rng.integers(2, size=(1, length))
-        rows.append(Rows({name: np.int32(each) for name, each in inputs.items()}, 1, length))
-    graph.add_network(network.emit, rows[0].inputs)
-    graph.save(tmp_path / "graph.onnx")
-    reference = Reference(network, rows)
-    assert [each["layers"].item() for each in reference.outputs] == [0, 1, 3, 2] * 3
-    assert reference.error(Session(tmp_path / "graph.onnx", "fp32").run) < 1e-4
-    bare = TextClassifier(config.model_copy(update={"exits": ()})).eval()
-    bare.load_state_dict(network.state_dict(), strict=False)
-    np.testing.assert_allclose(
-        Reference(bare, rows[2:3]).outputs[0]["logits"], reference.outputs[2]["logits"], atol=1e-6
-    )

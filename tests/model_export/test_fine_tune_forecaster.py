@@ -27,6 +27,7 @@ def test_fine_tuning_lowers_the_error(chronos_checkpoints, chronos_bundle, sales
     bundle = tune(sales, chronos_checkpoints["bolt"], 1e-2)
     assert mae(bundle.folder, sales) < 0.5 * mae(chronos_bundle, sales)
     assert bundle.manifest.source["name"] == "source-bolt"
+    assert [path.name for path in bundle.folder.parent.iterdir()] == ["1"]
     (answer,) = seqserve.load(bundle.folder).forecast([[3, 1, 4, 1, 5]])["forecasts"]
     assert len(answer["point"]) == 6
 

@@ -1,14 +1,15 @@
-"""Copies and near copies stay on one side of a split, and honest items stay apart."""
+"""Copies and near copies stay on one side of a split, and honest items stay apart.
+
+These are properties of the routines themselves: a bundle does not say which items were held out.
+"""
 
 import string
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from seqserve.core.items import Corpus
 from seqserve.io.recordings import Recordings, cut_windows
-from seqserve.model_export import train_classifier
 from seqserve.model_export.training.series.data import SeriesData
 from seqserve.model_export.training.splits import (
     group_series,
@@ -16,7 +17,6 @@ from seqserve.model_export.training.splits import (
     stratified_folds,
     stratified_split,
 )
-from tests import tiny
 
 
 def sentences(count, length, seed=0):
@@ -117,15 +117,25 @@ def test_a_copied_recording_stays_with_its_original():
     assert validation and training.isdisjoint(validation)
 
 
-@pytest.mark.parametrize("kind", ["texts", "series"])
-def test_repeated_items_with_random_labels_score_as_chance(tmp_path, capsys, kind):
+def test_a_file_sorted_by_label_gets_a_stratified_split():
+    targets = np.repeat([0, 1, 2, 3], [50, 30, 19, 1])
+    training, validation = stratified_split(targets, 0.2, seed=0)
+    assert np.bincount(targets[validation], minlength=4).tolist() == [10, 6, 4, 0]
+    assert sorted([*training, *validation]) == list(range(100))
+
+
+@pytest.mark.parametrize("recordings", [1, 5])
+def test_no_step_of_a_recording_is_on_both_sides_of_the_split(recordings):
     rng = np.random.default_rng(0)
-    if kind == "texts":
-        table = pd.DataFrame({"text": sentences(150, 6)})
-    else:
-        table = pd.DataFrame(rng.normal(size=(150, 24))).add_prefix("t")
-    table = pd.concat([table.assign(label=rng.choice(["keep", "drop"], 150))] * 4)
-    (config := tmp_path / "c.toml").write_text(tiny.SMALL)
-    training = train_classifier(table, tmp_path / "m", config=config, epochs=4).manifest.training
-    assert training["validation"]["accuracy"] < 0.8 and training["copies"] == 450
-    assert "450 of the 600 items are copies" in capsys.readouterr().err
+    whole = Recordings.from_grid(rng.normal(size=(2 * recordings, 400, 1)), list("ab" * recordings))
+    windows = cut_windows(whole, 40, 10, labelled=True)
+    data = SeriesData(windows)
+    training, validation = data.split(0.2, seed=0)
+    first, second = (
+        {(windows.places[n], windows.begins[n] + step) for n in part for step in range(40)}
+        for part in (training, validation)
+    )
+    assert first.isdisjoint(second)
+    assert set(data.targets.values[validation]) == {0, 1}
+    shared = {n for n, _ in first} & {n for n, _ in second}
+    assert len(shared) == (2 if recordings == 1 else 0)

@@ -5,19 +5,16 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import seqserve
 from seqserve import InputError
-from seqserve.core.items import Corpus
-from seqserve.model_export import train_classifier, train_regressor
-from seqserve.model_export.export.bundle import load_network
-from seqserve.model_export.pretrained import read_pretrained
-from seqserve.model_export.pretrained.checkpoint import UnreachableError, open_checkpoint
-from seqserve.model_export.training.job import TrainingConfig
-from seqserve.model_export.training.text import objective, start, trainer
+from seqserve.model_export import import_model, train_classifier, train_regressor
 from tests import tiny
 from tests.checkpoints import save_sentence_model, save_text_model
 
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 UNSEEN = {"That meal was superb": "praise", "What a clumsy app": "complaint"}
 
 
@@ -35,16 +32,37 @@ def write(table, path):
 
 
 @pytest.fixture(scope="module")
-def encoders(tmp_path_factory):
-    folder, corpus = tmp_path_factory.mktemp("encoders"), list(tiny.reviews()["text"])
-    return [str(save_sentence_model(folder / name, corpus=corpus)) for name in ("one", "many")]
+def hub_cache(tmp_path_factory):
+    """Tiny encoders with random weights, where the hub's client would keep the default ones."""
+    cache, revision = tmp_path_factory.mktemp("hub"), "0" * 40
+    for name in (ENGLISH, MULTILINGUAL):
+        folder = cache / f"models--{name.replace('/', '--')}"
+        (folder / "snapshots").mkdir(parents=True)
+        save_sentence_model(folder / "snapshots" / revision, corpus=list(tiny.reviews()["text"]))
+        (folder / "refs").mkdir()
+        (folder / "refs/main").write_text(revision)
+    return cache
+
+
+def go_offline(monkeypatch, cache):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
 
 
 @pytest.fixture
-def encoder(encoders, monkeypatch):
-    """Tiny encoders with random weights stand in for the English and the multilingual one."""
-    monkeypatch.setattr(start, "ENGLISH", encoders[0])
-    monkeypatch.setattr(start, "MULTILINGUAL", encoders[1])
+def encoder(hub_cache, monkeypatch):
+    go_offline(monkeypatch, hub_cache)
+
+
+@pytest.fixture(scope="module")
+def pretrained_layers(hub_cache, tmp_path_factory):
+    (source,) = hub_cache.glob("*all-MiniLM*/snapshots/*")
+    return read_layers(import_model(source, tmp_path_factory.mktemp("imported") / "model"))
+
+
+def read_layers(bundle):
+    weights = load_file(bundle.folder / "weights.safetensors")
+    return {name: each for name, each in weights.items() if name.startswith("encoder.")}
 
 
 def test_a_model_from_scratch_labels_unseen_sentences(text_bundle):
@@ -99,6 +117,7 @@ def test_an_empty_text_is_reported_and_the_loss_stays_finite(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "1 row" in said and "Validation accuracy: " in said
     assert np.isfinite(bundle.manifest.training["history"][0]["train_loss"])
+    assert [path.name for path in (tmp_path / "model").iterdir()] == ["1"]
 
 
 def test_check_finds_a_text_with_two_labels(tmp_path, encoder):
@@ -132,17 +151,6 @@ def test_what_decides_a_long_text_is_learned_wherever_it_stands(tmp_path):
     train_classifier(table, tmp_path / "model", config=config, epochs=4)
     texts, wanted = zip(*rows[300:], strict=True)
     assert np.mean(np.equal(labels(tmp_path / "model", texts), wanted)) >= 0.9
-
-
-def test_a_batch_too_large_to_store_learns_the_same(tmp_path, monkeypatch):
-    def train(name):
-        config = {"encoder": {"layers": 1, "dropout": 0}}
-        bundle = train_classifier(few_reviews(), tmp_path / name, config=config, epochs=3)
-        return [each["train_loss"] for each in bundle.manifest.training["history"]]
-
-    whole = train("whole")
-    monkeypatch.setattr(objective, "STORED_TOKENS", 50)
-    assert train("in parts") == pytest.approx(whole, rel=1e-4)
 
 
 def test_an_explanation_points_at_the_word_that_decides(text_bundle):
@@ -186,7 +194,7 @@ def word_salads(count, length=4):
 
 @pytest.mark.parametrize("kind", ["classes", "label sets", "numbers"])
 def test_many_texts_start_pretrained_and_tuning_that_does_not_help_is_undone(
-    tmp_path, encoder, encoders, capsys, kind
+    tmp_path, encoder, pretrained_layers, capsys, kind
 ):
     noise = np.random.default_rng(1).integers(3, size=200)
     cells = noise if kind == "numbers" else np.array(["a", "b", "a;b"])[noise]
@@ -196,58 +204,19 @@ def test_many_texts_start_pretrained_and_tuning_that_does_not_help_is_undone(
     else:
         bundle = train_classifier(table, tmp_path / "model", multi_label=kind == "label sets")
     assert "Trying whether tuning" in capsys.readouterr().err
-    assert (bundle.manifest.source["name"], bundle.manifest.training["items"]) == ("one", 200)
-    original = read_pretrained(open_checkpoint(encoders[0]))[0].encoder.state_dict()
-    torch.testing.assert_close(load_network(bundle).encoder.state_dict(), original, rtol=0, atol=0)
-
-
-def test_tuning_that_helps_is_kept(tmp_path, encoder, monkeypatch):
-    monkeypatch.setattr(trainer, "TUNING", TrainingConfig(learning_rate=3e-3))  # for random weights
-    words = word_salads(800)
-    early = np.isin(words[:, 0], np.unique(words)[::2])  # the mean of the words does not show it
-    table = pd.DataFrame({"text": list(map(" ".join, words)), "label": np.where(early, "a", "b")})
-    training = train_classifier(table, tmp_path / "model").manifest.training
-    assert training["history"] and training["validation"]["accuracy"] > 0.9
-
-
-def test_a_large_file_is_sampled_and_keeps_its_rare_class(tmp_path, encoder, monkeypatch, capsys):
-    monkeypatch.setattr(trainer, "FROZEN_TOKENS", 100)
-    monkeypatch.setattr(trainer, "FEWEST_READ", 100)
-    texts = list(map(" ".join, word_salads(1000)))
-    table = pd.DataFrame({"text": texts, "label": ["rare"] * 8 + ["usual"] * 992})
-    assert train_classifier(table, tmp_path / "m").manifest.training["items"] == 8 + 100
-    assert "108 of the 1,000 texts" in capsys.readouterr().err
+    assert (bundle.manifest.source["name"], bundle.manifest.training["items"]) == (ENGLISH, 200)
+    assert pretrained_layers
+    torch.testing.assert_close(read_layers(bundle), pretrained_layers, rtol=0, atol=0)
 
 
 def test_texts_that_the_english_encoder_lacks_get_the_multilingual_one(tmp_path, encoder):
     table = few_reviews()
     table.iloc[::4, 0] = [f"Das Paket kam leider {n} Tage später an" for n in range(8)]
-    assert train_classifier(table, tmp_path / "model").manifest.source["name"] == "many"
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    ("english", "texts"),
-    [
-        (True, ["blue cotton shirt", "wireless mouse", "refund please", "reset password"]),
-        (True, ["Where is my café order?", "see https://x.example/qzx_wv", "lol thx for the help"]),
-        (False, ["Mijn pakket is niet aangekomen", "Het is te laat geleverd"]),
-        (False, ["No puedo entrar en mi cuenta", "Quiero cancelar el pedido"]),
-        (False, ["Saya mau membatalkan pesanan", "Paket belum sampai"]),
-        (False, ["Je voudrais annuler ma commande", *["I want to cancel my order"] * 5]),
-        (False, ["送餐太慢了", "Где мой заказ?"]),
-    ],
-)
-def test_languages_are_told_from_english(english, texts):
-    try:
-        assert start.is_english(Corpus.from_texts(texts)) == english
-    except UnreachableError:
-        pytest.skip("the hub is out of reach")
+    assert train_classifier(table, tmp_path / "model").manifest.source["name"] == MULTILINGUAL
 
 
 def test_with_no_network_training_stops_and_names_the_ways_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(start, "ENGLISH", "owner/not-cached")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    go_offline(monkeypatch, tmp_path)
     with pytest.raises(InputError, match=r"could not be downloaded.*--from scratch"):
         train_classifier(few_reviews(), tmp_path / "model")
     assert not (tmp_path / "model").exists()

@@ -62,13 +62,13 @@ def add_targets(
     """Adds `target`, in the graph's units, and `weight`, which turns its errors into `scale`s."""
     counted = ~np.isnan(actual) & (scaling.unit > 0)
     return inputs | {
-        "target": in_graph_units(np.where(counted, actual, scaling.base), scaling),
+        "target": to_graph_units(np.where(counted, actual, scaling.base), scaling),
         "weight": np.where(counted, scaling.unit / scale, 0).astype(np.float32),
         "widening": scaling.widening.astype(np.float32),
     }
 
 
-def in_graph_units(values: Floats, scaling: Scaling[Floats]) -> Array:
+def to_graph_units(values: Floats, scaling: Scaling[Floats]) -> Array:
     found = (values - scaling.base) / np.where(scaling.unit > 0, scaling.unit, 1)
     return np.asarray(found.clip(-FARTHEST, FARTHEST), np.float32)
 
@@ -281,7 +281,7 @@ class FileObjective(ForecastObjective):
         if contract.sparse:
             negatives = self.negatives[np.stack([firsts, origins])[..., None], channels]
             negative = (negatives[1] > negatives[0]).reshape(-1, 1)
-            inputs["floor"] = in_graph_units(np.where(negative, -np.inf, 0), scaling)
+            inputs["floor"] = to_graph_units(np.where(negative, -np.inf, 0), scaling)
             inputs["unit"] = scaling.unit.astype(np.float32)
         scale = self.scales[series[:, None], channels].reshape(-1, 1)
         return add_targets(inputs, contract.scale_values(actual), scaling, scale)

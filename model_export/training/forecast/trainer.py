@@ -34,13 +34,12 @@ from ..job import Job, Settings, override, refuse_design_changes
 from ..loop import Batch, Objective, TrainingLog, as_batch, fit
 from ..trainer import Trained
 from .calibration import calibrate, carry_over_widths, match_totals
-from .data import (
-    ForecastData,
+from .data import ForecastData, PanelTrainer
+from .defaults import (
     ModelSettings,
-    PanelTrainer,
     choose_training,
-    describe_data,
     design_network,
+    make_contract,
     update_ranges,
     use_log_scale,
 )
@@ -164,7 +163,7 @@ class ForecastTrainer(PanelTrainer):
         spec = earlier.spec if earlier else None
         covariates = bool(spec.columns) if spec else model.covariates
         self.data = data = ForecastData(job, asked, spec, covariates=covariates)
-        contract, values = describe_data(data, model), data.training_values
+        contract, values = make_contract(data, model), data.training_values
         if earlier:
             contract = continue_contract(earlier.contract, contract)
         config = choose_training(values, contract)

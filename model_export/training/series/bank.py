@@ -15,7 +15,8 @@ from ...models.series import SeriesClassifier
 from ..heads import fit_novelty, fit_ridge
 from ..loop import Batch
 from ..splits import stratified_folds, stratified_sample
-from .data import ScaledSeries, SeriesData, SeriesTraining
+from .data import ScaledSeries, SeriesData
+from .objective import SeriesTraining
 
 SAMPLED_ITEMS, SAMPLED_STEPS = 24, 512  # for the thresholds
 RAMP = 0.1  # of a response's interquartile range
@@ -116,12 +117,12 @@ class BankFit:
         indices = indices[np.sort(np.unique(kinds, axis=0, return_index=True)[1])]
         share = min(1, RIDGE_ITEMS / len(indices), RIDGE_STEPS / self.items.lengths[indices].sum())
         indices = stratified_sample(indices, targets.strata, share, config.seed)
-        wanted, weights = targets.least_squares(indices, config.balance)
+        wanted, weights = targets.make_ridge_targets(indices, config.balance)
         left_out = fit_ridge(self.bank.head, self.measure_rates(indices), wanted, weights)
         # Leaving out a class's only item says nothing about the fit that has it.
         strata = targets.strata[indices]
         shared = np.bincount(strata)[strata] > 1
-        weight = targets.best_scale(left_out[shared], indices[shared])
+        weight = targets.find_best_scale(left_out[shared], indices[shared])
         self.scale_logits(weight if shared.any() else LONE_WEIGHT)
 
     def scale_logits(self, factor: float) -> None:

@@ -17,7 +17,7 @@ from seqserve.evaluate.learned import digest_items
 from seqserve.io.labelled import read_labelled
 from seqserve.io.recordings import default_channels
 from seqserve.io.table import quote_names
-from seqserve.kinds import MAIN_ROUTES, kind_of, open_task
+from seqserve.kinds import kind_of, open_task
 from seqserve.runtime.bundle import Bundle
 
 from ...blocks import EncoderConfig
@@ -30,7 +30,8 @@ from ..splits import report_copies
 from ..targets import Classes, Numbers, Targets
 from ..trainer import Finding, Trained, Trainer
 from .bank import BankFit, add_detector
-from .data import ScaledSeries, SeriesData, SeriesObjective, SeriesTraining, check_data, read_series
+from .data import ScaledSeries, SeriesData, check_data, read_series
+from .objective import SeriesObjective, SeriesTraining
 
 # What the stem's residual convolutions read of a usual item. Long ones lose by a coarser stride.
 STEM_POSITIONS, MOST_POSITIONS, HARMLESS_STRIDE = 64, 128, 4
@@ -42,7 +43,7 @@ SMALL_SET = 2000  # items
 LIGHT_SET = 1000  # with fewer items, the bank is always kept, and does most of the work
 SPLICED = 0.4  # of the windows of recordings
 FEWEST_UPDATES, FEWEST_EPOCHS, MOST_EPOCHS = 400, 40, 150
-BUDGET = 1.2e7  # in `item_cost` units: about 30 s on one recent core
+BUDGET = 1.2e7  # in `estimate_item_cost` units: about 30 s on one recent core
 HELD_OUT_EPOCHS = 0.45  # with `refit`, the share of the epochs that the validation items sit out
 USUAL_SPREAD = 0.4  # how far (as a log) a data set's blend tends to lie from the usual one
 DECISIVE_ITEMS = 200  # this many validation items can show that the bank adds nothing
@@ -50,7 +51,7 @@ EXAMPLE_VALUES = 4096  # a larger item would swell the manifest and `/docs`
 NAMED_CHANNELS = 40
 
 
-def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
+def design_network(data: SeriesData, settings: Settings) -> SeriesConfig:
     """Chooses the sizes from the shape of the data alone."""
     given, steps = settings["model"], data.usual_steps
     if fixed := given.keys() & FITTED:
@@ -81,14 +82,14 @@ def model_config(data: SeriesData, settings: Settings) -> SeriesConfig:
     return override(config, {"encoder": override(encoder, settings["encoder"])})
 
 
-def item_cost(data: SeriesData) -> float:
-    """The time that the default model takes to train on one item, in steps of its stem."""
+def estimate_item_cost(data: SeriesData) -> float:
+    """Estimates the default model's time to train on one item, in steps of its stem."""
     steps, padding = data.usual_steps, 1.0 if np.ptp(data.lengths) == 0 else 1.8
     first = steps * (0.15 + 0.015 * len(data.channels))
     return padding * (first + 1.5 * min(steps, MOST_POSITIONS)) + 150
 
 
-def training_config(data: SeriesData, job: Job) -> SeriesTraining:
+def choose_training(data: SeriesData, job: Job) -> SeriesTraining:
     items = len(data.sequences)
     small = items < SMALL_SET
     # Labels that change within a recording give mixed windows already, each with its last step's.
@@ -105,7 +106,7 @@ def training_config(data: SeriesData, job: Job) -> SeriesTraining:
     )
     batches = math.ceil(items / job.configure(config).batch_size)
     wanted = max(FEWEST_EPOCHS, FEWEST_UPDATES / batches)
-    affordable = max(3, BUDGET / (items * item_cost(data)))
+    affordable = max(3, BUDGET / (items * estimate_item_cost(data)))
     return job.configure(config, epochs=round(min(wanted, affordable, MOST_EPOCHS)))
 
 
@@ -118,10 +119,10 @@ def find_step_limit(config: SeriesConfig) -> int:
 
 
 def start_fresh(data: SeriesData, training: Array, settings: Settings) -> Start:
-    config, statistics = model_config(data, settings), data.statistics(training)
+    config, statistics = design_network(data, settings), data.measure_statistics(training)
     scaled = data.scale_items(statistics, find_step_limit(config))
     network = SeriesClassifier(override(config, {"filters": 0}))
-    changes = scaled.differences(training)[0]
+    changes = scaled.measure_changes(training)[0]
     network.differences.gain.copy_(torch.tensor(1 / np.where(changes > 1e-6, changes, 1)))
     return network, config, statistics, scaled
 
@@ -176,7 +177,7 @@ class SeriesTrainer(Trainer):
                 "text column with --text."
             )
         data = read_series(job, kind, parent.manifest.contract["channels"] if parent else ())
-        self.job, self.data, self.config = job, data, training_config(data, job)
+        self.job, self.data, self.config = job, data, choose_training(data, job)
         self.training, self.validation = data.split(self.config.validation, self.config.seed)
         torch.manual_seed(self.config.seed)
         if parent:
@@ -245,7 +246,7 @@ class SeriesTrainer(Trainer):
             bank.scale_logits(weights[1] / weights[0])
         if config.novelty:
             fields["novelty"] = add_detector(network, data, self.scaled, held, config.seed)
-        task = SeriesInput(override(self.contract, fields), MAIN_ROUTES[data.kind.serves])
+        task = SeriesInput(override(self.contract, fields), data.targets.route)
         facts |= {"items": len(indices), "copies": self.copies}
         return self.conclude(task, log, facts, holdout, digest_items(data.sequences))
 

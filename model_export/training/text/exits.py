@@ -35,7 +35,7 @@ from ...models.text import Exit, ExitConfig, TextClassifier, Verdict
 from ..job import override
 from ..loop import EncodedSet
 from ..splits import group_texts, stratified_sample, stratified_split
-from ..targets import find_scale, smoothed_log_loss
+from ..targets import find_scale, sum_log_loss
 from .objective import FALSE_ALARMS, FIRST, embed_in_int8, encode_texts, fit_text_novelty
 
 TAUGHT_TOKENS = 200_000  # of the texts that exits learn from
@@ -190,7 +190,7 @@ def drop_exits(network: TextClassifier, task: TextInput) -> TextInput:
 
 
 def add_exits_from_data(network: Network, task: Task, data: Holdout) -> Task:
-    """Does `add_exits` for an import that can have any, with a part of `data` as validation."""
+    """Tries exits on an import that can have any, with a part of `data` as validation."""
     if task.kind != "text_classifier" or task.contract.thresholds:
         return task
     assert isinstance(network, TextClassifier) and isinstance(task, TextInput)
@@ -260,9 +260,7 @@ def calibrate_exit(
     """
     count, units = len(distances), exit.hidden(summaries).relu()
     votes: Tensor = exit.vote(units) + earlier
-    scale = find_scale(
-        lambda factor: smoothed_log_loss(factor * votes[count:].numpy(), judge.truth)
-    )
+    scale = find_scale(lambda factor: sum_log_loss(factor * votes[count:].numpy(), judge.truth))
     exit.config = override(exit.config, {"scale": scale * judge.contract.temperature})
     read = torch.cat([units, (votes * exit.config.scale).topk(2).values], 1).double()
     known = read[:count] - read[:count].mean(0)

@@ -76,7 +76,7 @@ def embed_in_torch(network: TextClassifier, items: EncodedSet, indices: Array) -
 
 
 def embed_in_int8(network: TextClassifier, items: EncodedSet, indices: Array, emit: Emit) -> Tensor:
-    """Does the same for `emit`'s `embedding`, on the kernels: at least twice torch's speed."""
+    """Embeds texts as `emit`'s `embedding`, on the kernels: at least twice torch's speed."""
     with record_ranges(network) as ranges:
         embed_in_torch(network, items, indices[:: math.ceil(len(indices) / 16)])
     graph = CpuGraph("int8", plan_int8(ranges))
@@ -95,7 +95,7 @@ def embed_in_int8(network: TextClassifier, items: EncodedSet, indices: Array, em
 def embed_texts(
     network: TextClassifier, items: EncodedSet, indices: Array, device: str = "cpu"
 ) -> Tensor:
-    """Does the same in the fastest way that the device has. The network stays on the CPU."""
+    """Embeds texts in the fastest way that the device has. The network stays on the CPU."""
     if device == "cpu":
         return embed_in_int8(network, items, indices, network.emit)
     found = embed_in_torch(network.to(device), items, indices)
@@ -113,7 +113,7 @@ class TextObjective(ItemObjective[TextClassifier]):
     ) -> None:
         super().__init__(items, training, size)
         self.targets, self.validation = targets, validation
-        self.error = targets.loss(training, LABEL_SMOOTHING)
+        self.error = targets.make_loss(training, LABEL_SMOOTHING)
 
     def loss(self, network: TextClassifier, batch: Batch) -> Tensor:
         return self.error(self.predict(network, batch)["logits"], batch["targets"])
@@ -146,9 +146,10 @@ def apply_head(network: TextClassifier, vectors: Tensor) -> Array:
 
 def score_logits(logits: Array, targets: Targets, held: Array) -> dict[str, float]:
     """Scores held-out logits at their best scale, so that overconfidence alone stops nothing."""
-    logits = logits * targets.best_scale(logits, held)
-    loss = targets.plain_loss()(torch.from_numpy(logits), torch.from_numpy(targets.values[held]))
-    return {"loss": loss.item(), **targets.epoch_scores(logits, held)}
+    logits = logits * targets.find_best_scale(logits, held)
+    error = targets.make_plain_loss()
+    loss = error(torch.from_numpy(logits), torch.from_numpy(targets.values[held]))
+    return {"loss": loss.item(), **targets.score_epoch(logits, held)}
 
 
 def fit_text_novelty(

@@ -121,7 +121,7 @@ def start_text_model(job: Job, items: Corpus, targets: Targets) -> Start:
     """Puts a head for these targets on an encoder. A bundle keeps its own if that suits them."""
     start = open_encoder(job, items, targets.names)
     old = start.task.contract
-    alike = start.task.serves == targets.serves and bool(old.thresholds) == targets.multi_label
+    alike = start.task.route == targets.route.name and bool(old.thresholds) == targets.multi_label
     if start.new_head or (alike and set(targets.names) <= set(old.labels)):
         return start
     pooling = start.network.config.pooling or "mean"  # a tagger has none

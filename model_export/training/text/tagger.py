@@ -21,16 +21,9 @@ from seqserve.io.entities import OUTSIDE, list_entity_labels, read_marked_texts
 from seqserve.runtime.plan import blocks
 
 from ...models.text import TextClassifier
+from ..heads import fit_by_lbfgs
 from ..job import Job, TrainingConfig
-from ..loop import (
-    Batch,
-    ItemObjective,
-    TrainingSet,
-    as_batch,
-    check_device,
-    in_groups,
-    to_device,
-)
+from ..loop import Batch, ItemObjective, TrainingSet, as_batch, check_device, in_groups, to_device
 from ..splits import group_texts, stratified_split
 from ..trainer import Trained, Trainer
 from .objective import SCORED_TOKENS
@@ -143,25 +136,18 @@ class TaggingObjective(ItemObjective[TextClassifier]):
         return {"loss": loss.item(), "entity_f1": held.score_words(logits)}
 
 
-def fit_softmax(head: nn.Linear, features: Tensor, tags: Tensor) -> None:
-    """Fits `head` by L-BFGS. The features are standardized, so one penalty suits any encoder."""
-    centre, spread = features.mean(0), features.std(0, correction=0).clamp(min=1e-3)
-    inputs = (features - centre) / spread
+def fit_tags(head: nn.Linear, features: Tensor, tags: Tensor) -> None:
+    """Fits `head` to words' tags. With each feature standardized, one penalty suits all."""
     priors = (tags.bincount(minlength=head.out_features) + 1).log().log_softmax(0)
-    head.load_state_dict({"weight": torch.zeros_like(head.weight), "bias": priors})
-    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=40, line_search_fn="strong_wolfe")
 
-    def step() -> Tensor:
-        optimizer.zero_grad()
+    def compute_loss(logits: Tensor) -> Tensor:
         # A tag that no word has would send its bias to minus infinity.
         penalty = HEAD_PENALTY * head.weight.square().sum() + (head.bias - priors).square().mean()
-        loss = functional.cross_entropy(head(inputs), tags) + penalty / len(tags)
-        torch.autograd.backward(loss)
-        return loss
+        return functional.cross_entropy(logits, tags) + penalty / len(tags)
 
-    optimizer.step(step)
-    with torch.no_grad():
-        head.bias.sub_(head.weight.div_(spread) @ centre)
+    head.bias.data.copy_(priors)
+    spread = features.std(0, correction=0).clamp(min=1e-3)
+    fit_by_lbfgs(head, features, spread, compute_loss, max_iter=40)
 
 
 class TaggerTrainer(Trainer):
@@ -217,7 +203,7 @@ class TaggerTrainer(Trainer):
                 tags.append(batch["targets"][tagged])
                 if sum(map(len, tags)) >= HEAD_WORDS:
                     break
-        fit_softmax(network.cpu().head, torch.cat(features), torch.cat(tags))
+        fit_tags(network.cpu().head, torch.cat(features), torch.cat(tags))
 
     def freeze_lowest_layers(self) -> None:
         """Freezes them and all below them, so that no gradient is computed there."""

@@ -17,10 +17,10 @@ from seqserve.core.arrays import Array
 from seqserve.core.console import format_score, progress
 from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Corpus
+from seqserve.encoder.classify import CLASSIFY
 from seqserve.encoder.text import TextInput
 from seqserve.evaluate.learned import digest_items
 from seqserve.io.texts import read_labelled_texts
-from seqserve.kinds import MAIN_ROUTES
 
 from ...models.text import TextClassifier
 from ..heads import fit_head, predict_out_of_fold
@@ -165,12 +165,12 @@ class TextTrainer(Trainer):
         fit_network = self.fit_frozen_then_tune if self.starts_frozen else self.tune_on_all
         folds, logits, novelty, refit = fit_network(log)
         held = join_folds(folds)
-        scale = targets.best_scale(logits[held], held)
+        scale = targets.find_best_scale(logits[held], held)
         fields, facts, holdout = targets.calibrate(
             logits[held], held, self.items.take(held), scale, refit=refit
         )
         contract = override(self.task.contract, fields | {"novelty": novelty})
-        task = TextInput(contract, MAIN_ROUTES[targets.serves], self.task.tokenizer)
+        task = TextInput(contract, targets.route, self.task.tokenizer)
         facts |= {"items": len(everything) - (0 if refit else len(held)), "copies": self.copies}
         wanted = override(TextSettings(), self.job.settings["model"]).exits
         if wanted and isinstance(targets, Classes):
@@ -228,7 +228,7 @@ class TextTrainer(Trainer):
         """
         targets, count = self.targets, len(self.targets.names)
         choices = [(features, targets.values)]
-        if targets.serves == "classifier" and len(features) <= NAMED_ITEMS * count:
+        if targets.route is CLASSIFY and len(features) <= NAMED_ITEMS * count:
             names = [WORD_BREAK.sub(" ", name).strip() or name for name in targets.names]
             own = np.eye(count, dtype=bool) if targets.multi_label else np.arange(count)
             encoded = encode_texts(self.task, names, own)
@@ -236,7 +236,7 @@ class TextTrainer(Trainer):
             choices.append((torch.cat([features, named]), np.concatenate([targets.values, own])))
         tried = [predict_out_of_fold(*choice, targets, folds) for choice in choices]
         if len(held := join_folds(folds)):
-            best = int(np.argmin([targets.least_misfit(each[held], held) for each in tried]))
+            best = int(np.argmin([targets.find_least_misfit(each[held], held) for each in tried]))
         else:
             best = -all(len(name) > 2 and name[-1].isalpha() for name in targets.names)
         return *choices[best], tried[best]
@@ -283,7 +283,7 @@ class TextTrainer(Trainer):
                 f"{name} {format_score(old[name])} to {format_score(new[name])}" for name in new
             )
             progress.print(f"On {len(held):,} held-out texts: {', '.join(changes)}")
-            gain = targets.least_misfit(rival, held) - targets.least_misfit(logits, held)
+            gain = targets.find_least_misfit(rival, held) - targets.find_least_misfit(logits, held)
             errs_less = targets.error(logits, held) < targets.error(frozen, held)
             if not errs_less or gain <= (margin if best is None else 0):
                 network.load_state_dict(before)
