@@ -1,4 +1,4 @@
-// What seqserve/anomalies/detector.py calls: joins the verdicts of a series' channels into scores
+// What seqserve/anomalies/route.py calls: joins the verdicts of a series' channels into scores
 // and events. Arrays are dense, with the channels last.
 #include <cstdint>
 #include <memory>

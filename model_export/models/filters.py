@@ -84,7 +84,7 @@ STILL = 0.003  # a channel that moves this share of its usual change counts as h
 class NoveltyDetector(nn.Module):
     """Measures the squared Mahalanobis distance of [batch, width] to the nearest prototype.
 
-    `training/novelty.py` fits it in closed form. Gradients never change it.
+    `training/heads.py` fits it in closed form. Gradients never change it.
     """
 
     def __init__(self, width: int, prototypes: int) -> None:
