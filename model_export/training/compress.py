@@ -448,7 +448,7 @@ def tabulate_comparison(before: Bundle, after: Bundle, holdout: ClassHoldout | N
         answers = [holdout.predict(model) for model in models]
         for metric in (accuracy, macro_f1):
             name, (old, new) = metric.__name__, map(metric, answers)
-            rows.append([name, f"{old:.4f}", f"{new:.4f}", f"{100 * (new - old):+.2f} points"])
+            rows.append([name, f"{old:.4f}", f"{new:.4f}", f"{100 * (new - old):+z.2f} points"])
         same = np.equal(*(each.predicted for each in answers)).mean()
         rows.append(["same label", "", f"{same:.4f}", f"of {len(holdout.items):,} items"])
     return "\n".join("{:<12}{:>10}{:>10}   {}".format(*row).rstrip() for row in rows)

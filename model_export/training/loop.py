@@ -305,7 +305,7 @@ class TrainingState:
             for group, named in groups.items()
             for name, tensor in named.items()
         }
-        state = json.dumps([self.done, self.losses, vars(self.log)])
+        state = json.dumps({"done": self.done, "losses": self.losses, "history": vars(self.log)})
         path.parent.mkdir(parents=True, exist_ok=True)
         with replace_file(path) as stream:  # `save_file` would not name a full disk
             stream.write(save(tensors, {"state": state}))
@@ -314,14 +314,15 @@ class TrainingState:
         groups: dict[str, Batch] = defaultdict(dict)
         try:
             with safe_open(path, "pt") as file:
-                self.done, self.losses, log = json.loads(file.metadata()["state"])
+                state = json.loads(file.metadata()["state"])
                 for key in file.keys():  # noqa: SIM118
                     group, name = key.split("/", 1)
                     groups[group][name] = file.get_tensor(key).clone()
         except SafetensorError:
             progress.print(f"{path} is damaged, so training starts from the beginning.")
             return
-        self.log, self.best = TrainingLog(**log), groups["best"]
+        self.done, self.losses = state["done"], state["losses"]
+        self.log, self.best = TrainingLog(**state["history"]), groups["best"]
         self.mean = to_device(groups["mean"], self.network)
         self.network.load_state_dict(groups["weights"])
         moments = {int(group): each for group, each in groups.items() if group.isdigit()}

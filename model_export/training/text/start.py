@@ -70,7 +70,7 @@ class Start(NamedTuple):
         return float(rate * min(1, TUNED_WIDTH / self.network.config.encoder.width) ** 1.5)
 
 
-def choose_base(job: Job, items: Corpus, english: str | None = None) -> Job:
+def choose_base(job: Job, items: Corpus, english: str = ENGLISH) -> Job:
     """Gives the job with the `base` that training starts from. None is from scratch."""
     if job.base is not None:
         return replace(job, base=None) if job.base == SCRATCH else job
@@ -89,9 +89,9 @@ def choose_base(job: Job, items: Corpus, english: str | None = None) -> Job:
     return replace(job, base=name)
 
 
-def choose_encoder(items: Corpus, english: str | None = None) -> str:
+def choose_encoder(items: Corpus, english: str = ENGLISH) -> str:
     """Downloads the English encoder, or the multilingual one if enough of the texts need it."""
-    name = (english or ENGLISH) if is_english(items) else MULTILINGUAL
+    name = english if is_english(items) else MULTILINGUAL
     open_checkpoint(name).fetch_weights()
     return name
 
