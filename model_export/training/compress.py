@@ -22,6 +22,7 @@ from seqserve.core.errors import InputError, quote_value
 from seqserve.core.items import Corpus, Inputs
 from seqserve.core.signals import fill_gaps
 from seqserve.encoder.classify import CLASSIFY
+from seqserve.encoder.image import ImageFiles
 from seqserve.encoder.input import NO_EXIT, Input
 from seqserve.encoder.series import SeriesInput
 from seqserve.encoder.text import TextInput
@@ -388,7 +389,8 @@ def train_student(job: Job, teacher: Model, recipe: Recipe, unlabelled: Path | N
     origin = {"model": bundle.name, "version": bundle.version, "method": recipe.name}
     facts = {"items": len(training), "teacher": origin, "labels": list(classes)}
     holdout = labelled.take(np.array(list(known))[validation]) if len(validation) else None
-    task, learned = lessons.refit_heads(student), digest_items(labelled.items)
+    task = lessons.refit_heads(student)
+    learned = None if isinstance(labelled.items, ImageFiles) else digest_items(labelled.items)
     return Trained(
         student, task, config, log, facts, holdout, learned, bundle.manifest.source, bundle
     )

@@ -1,8 +1,10 @@
 """`seqserve prune` and `seqserve distill`."""
 
 import json
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from seqserve import InputError
 from tests import tiny
@@ -46,6 +48,18 @@ def test_a_series_student_has_a_smaller_stem_and_no_bank(series_bundle, tmp_path
     old, new = (read_manifest(each)["architecture"]["config"] for each in (series_bundle, out))
     assert (new["filters"], new["stem_width"]) == (0, old["stem_width"] // 2)
     assert float(rows["same label"][0]) >= 0.9
+
+
+@pytest.mark.parametrize("method", ["prune", "distill"])
+def test_an_image_classifier_is_made_smaller(method, tmp_path):
+    teacher, out = Path(__file__).parents[1] / "released/format-2/image", tmp_path / "small"
+    for place, label in enumerate(read_manifest(teacher)["contract"]["labels"]):
+        (folder := tmp_path / "pictures" / label).mkdir(parents=True)
+        for shade in range(4):
+            Image.new("RGB", (20, 20), (200 * place, 60 * shade, 0)).save(folder / f"{shade}.png")
+    rows = table(tiny.command(method, teacher, folder.parent, "--out", out, "--epochs", 1))
+    assert rows["heads"] == ["2", "1"]
+    assert tiny.command("predict", out, folder.parent).count(".png,") == 8
 
 
 def test_mistakes_are_named_before_any_training(text_bundle, chronos_bundle, tmp_path):
