@@ -59,6 +59,12 @@ def test_forecasters_share_the_rows_that_none_trained_on(versions, chronos_bundl
     ]
 
 
+def test_a_short_horizon_that_was_asked_for_is_not_blamed_on_the_rows(versions):
+    found = seqserve.compare(shops(), versions, horizon=3)
+    assert {(each["count"], each["horizon"]) for each in found.models} == {(24 * 10, 3)}
+    assert found.notes == ["The rows come after those that shops/1, shops/2 trained on."]
+
+
 def test_rows_that_a_model_trained_on_are_named(versions, forecaster_bundle):
     found = seqserve.compare(shops(), [forecaster_bundle, *versions], split="54,0,18")
     # One forecasts 12 steps from the sales alone, and the others 6 with the price.

@@ -146,7 +146,7 @@ class Backtest:
 
         shortest, notes = min(spec.horizon for spec in trained), []
         spans, horizon = choose_unlearned_spans(panel, asked, shortest, np.max([*ends.values()], 0))
-        if asked.test is None and horizon < shortest:
+        if asked.test is None and not asked.horizon and horizon < shortest:
             notes.append(f"Only {horizon} step(s) are new to every model, so that is the horizon.")
             shortest = horizon
         shared = replace(
