@@ -58,6 +58,16 @@ def test_a_text_file_has_one_text_a_line(model, tmp_path):
     assert predict(model, tmp_path / "notes.txt") == model.classify(TEXTS)["predictions"]
 
 
+@pytest.mark.parametrize(
+    "table",
+    ["id,text\na,fine\nb,poor work\nc,007", "id,review,stars\na,fine,five\nb,poor,1\nc,ok,3"],
+    ["id,text\na,fine\nb,poor work\nc,007", "id,review,stars\na,fine,five\nb,poor,1\nc,ok,3"],
+)
+def test_first_texts_above_numbers_are_no_row_of_units(model, tmp_path, table):
+    (tmp_path / "a.csv").write_text(table)
+    assert [each["id"] for each in predict(model, tmp_path / "a.csv")] == ["a", "b", "c"]
+
+
 def test_rows_without_text_or_label_are_reported(model, tmp_path, capsys):
     file = tmp_path / "a.csv"
     file.write_text("text,label\nfine work,praise\n,praise\nno verdict,\npoor work,complaint\n")

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from ...core.arrays import Array
 from ...core.errors import InputError
 from ..numbers import NO_TEXT, find_decimal_mark, is_missing, is_number
+from ..roles import TEXTS
 from ..table import (
     Table,
     as_arrow,
@@ -146,6 +147,10 @@ def is_second_header(first: list[str], second: list[str], below: list[list[str]]
         return False  # an id or a label, which comes again
     if has_plain_names(words) and not has_plain_names(first):
         return True
+    lower = map(simplify_name, second)
+    texts = [low for top, low in zip(first, lower, strict=False) if simplify_name(top) in TEXTS]
+    if not (dated or timeless) and any(text and text not in TEXTS for text in texts):
+        return False  # a text has no unit, so this is one to answer
     named = (cells for cell, cells in pairs if cells and not is_missing(cell))
     return any(all(is_number(cell) or DATE.match(cell) for cell in cells) for cells in named)
 
