@@ -124,7 +124,8 @@ class Operations:
         """Takes one of FastAPI's operations, with problem documents in place of its own errors."""
         statuses = [503] if path.startswith(OPEN_PATHS) else [401, 404, 503]
         responses = {"200": operation["responses"]["200"]} | self._describe_problems(statuses)
-        if parameters := describe_path(path):
+        query = [each for each in operation.get("parameters", ()) if each["in"] == "query"]
+        if parameters := [*describe_path(path), *query]:
             operation["parameters"] = parameters
         self.paths[path]["get"] = operation | {"responses": responses}
 

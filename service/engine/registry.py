@@ -280,11 +280,8 @@ class Registry:
             with suppress(NotReadyError, UnknownModelError):  # the current one answers then
                 return await self.load(listing, canary.version)
         found = listing.find(version)
-        if found not in (listing, canary or listing) and version not in self.list_versions(name):
-            known = ", ".join(self.list_versions(name))
-            raise UnknownModelError(
-                f"version: {name} has no {quote_value(version)}. It has {known}."
-            )
+        if found not in (listing, canary or listing):
+            self._check_version(name, version)
         loaded = found.loaded if found else None
         if loaded is None:
             loop = asyncio.get_running_loop()
@@ -293,6 +290,22 @@ class Registry:
             tried = version or listing.version
             raise NotReadyError(f"Version {tried} of {name} did not load. The log says why.")
         return loaded
+
+    async def find_version(self, listing: Listing, version: str | None) -> Listing:
+        """Finds any version of a listed model that is on disk, without loading it."""
+        if found := listing.find(version):
+            return found
+        self._check_version(listing.name, version)
+        loop, model = asyncio.get_running_loop(), listing.folder.parent
+        if found := await loop.run_in_executor(self._loader, self._list, model, str(version)):
+            return found
+        raise NotReadyError(f"Version {version} of {listing.name} did not load. The log says why.")
+
+    def _check_version(self, name: str, version: str | None) -> None:
+        if version not in (known := self.list_versions(name)):
+            raise UnknownModelError(
+                f"version: {name} has no {quote_value(version)}. It has {', '.join(known)}."
+            )
 
     async def keep_fresh(self) -> None:
         """Follows the folder, and unloads idle models, until it is cancelled."""

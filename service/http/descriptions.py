@@ -82,10 +82,17 @@ async def list_models(registry: Models) -> dict[str, Any]:
 
 
 @router.get("/models/{name}", tags=["Models"], response_model=ModelDetails)
-async def describe_model(name: str, registry: Models, gateway: Open) -> dict[str, Any]:
-    """What a model takes, how well it scored, and a made-up request that it answers."""
-    listing = registry.find_named(name)
-    manifest, summary = listing.manifest, listing.describe()
+async def describe_model(
+    name: str, registry: Models, gateway: Open, version: str | None = None
+) -> dict[str, Any]:
+    """What a model takes, how well it scored, and a made-up request that it answers.
+
+    `version` describes another version than the served one. `chosen`, `canary`, `held` and `live`
+    stay those of the model.
+    """
+    served = registry.find_named(name)
+    listing = await registry.find_version(served, version)
+    manifest, summary = listing.manifest, served.describe() | listing.summarize()
     by_graph = {(graph.device, graph.precision): graph.scores for graph in manifest.graphs}
     scores = by_graph.get((summary["device"], summary["precision"]))
     record, settings = gateway.record, gateway.settings
@@ -93,8 +100,8 @@ async def describe_model(name: str, registry: Models, gateway: Open) -> dict[str
         "versions": registry.list_versions(name),
         "contract": select_public_contract(manifest.contract),
         "scores": scores and select_public_scores(scores),
-        "example": listing.make_request(),
-        "live": record.describe_live(listing) if record else None,
+        "example": listing.make_request() | ({"version": version} if version else {}),
+        "live": record.describe_live(served) if record else None,
         "limits": {
             "items": settings.max_items,
             "json_bytes": settings.body_limit(table=False),

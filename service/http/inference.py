@@ -245,11 +245,11 @@ def write_table_reply(outcome: Outcome, model: Model, media_type: str) -> Reply:
     summary = WarningSummary()
     for answers in outcome.answers:
         summary.add(answers)
-    tables = answer_tables(outcome.answers, format.spelled, MAX_REPLY_BYTES)
+    tables = skip_empty(answer_tables(outcome.answers, format.spelled, MAX_REPLY_BYTES))
     if media_type == ARROW and summary.lines():  # uncut, for `seqserve.connect`
         notes = {summary.KEY: summary.encode()}
-        tables = (table.replace_schema_metadata(notes) for table in skip_empty(tables))
-    format.write(body := ReplyBuffer(), tables)
+        tables = (table.replace_schema_metadata(notes) for table in tables)
+    format.writer(body := ReplyBuffer(), tables)  # `write` would drop an empty table's notes
     content_type = f"{CSV}; charset=utf-8" if media_type == CSV else media_type
     return body.getvalue(), make_headers(content_type, model, summary)
 

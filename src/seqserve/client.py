@@ -122,7 +122,8 @@ class RemoteModel(Answering):
         )
         self._key = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._pool = urllib3.PoolManager(maxsize=16, retries=retries, timeout=timeout)
-        self.details = self._request("GET", f"/models/{quote(name, safe='')}").json()
+        query = f"?{urlencode({'version': version})}" if version else ""
+        self.details = self._request("GET", f"/models/{quote(name, safe='')}{query}").json()
         self.routes = [route.removeprefix("/") for route in self.details["routes"]]
         self._packing = PACKINGS[
             "histories" if "forecast" in self.routes else self.details["field"]
@@ -221,7 +222,7 @@ class RemoteModel(Answering):
             raise InputError(f"Expected a list of {field}. Put this one in a list.")
         else:
             load = load_list(field, map(self._packing.pack_item, items))
-        reply = {"model": self.name, "version": self.version or self.details["version"]}
+        reply = {"model": self.name, "version": self.details["version"]}
         records: list[Any] = []
         replies = self._send_all(route, load, options, JSON) if len(load.sizes) else []
         for part, reply in replies:

@@ -31,6 +31,9 @@ def service(make_models, chronos2_bundle):
     models = make_models("waves", "sales", "reviews", "zero-shot")
     shutil.copytree(Path(__file__).parents[1] / "released/format-2/image/1", models / "pictures/1")
     shutil.copytree(chronos2_bundle, models / "large")
+    shutil.copytree(models / "sales", models / "changed")
+    shutil.copytree(models / "reviews/1", models / "changed/2")
+    seqserve.promote(models / "changed", 1)
     with serve(models, "--max-items", 7, "--max-body-bytes", 20_000, "--api-key", KEY) as server:
         yield server, models
 
@@ -132,6 +135,25 @@ def test_warnings_and_errors_count_over_all_parts(compare):
     assert "Row 499" in compare("sales", "predict", table, id="region,shop")[0]
     assert "Call `forecast`" in compare("sales", "classify", [[1, 2]])[0]
     assert "horizon" in compare("sales", "predict", table, horizon=0)[0]
+
+
+def test_a_table_whose_series_are_all_skipped_says_so(compare):
+    table = make_shops().assign(sales=np.nan)
+    found, warned = compare(
+        "sales", "predict", table, id="region,shop", target="sales", on_error="skip"
+    )
+    assert found.empty and "Skipped 30" in warned[-1][0]
+
+
+@pytest.mark.filterwarnings("ignore:For ")
+def test_a_named_version_has_its_own_routes_and_contract(service):
+    (server, models), table = service, pd.DataFrame({"text": ["good", "bad"]})
+    assert "forecast" in seqserve.connect(server.url, "changed", KEY).routes
+    other = seqserve.connect(server.url, "changed", KEY, version=2)
+    assert other.predict(table).equals(seqserve.load(models / "changed", version=2).predict(table))
+    assert other.details["example"]["version"] == "2" and "labels" in other.details["contract"]
+    with pytest.raises(seqserve.InputError, match="It has 1, 2"):
+        seqserve.connect(server.url, "changed", KEY, version=3)
 
 
 def test_items_without_ids_are_numbered_through(compare):
