@@ -126,6 +126,8 @@ def test_each_series_has_the_holidays_of_its_country(model):
     np.testing.assert_allclose(czech.component_holidays, wanted - 200, atol=25)
     assert not other.component_holidays.any() and "country" not in found
     assert model.predict(tables[0], horizon=8, holidays="CZ").point.tolist() == czech.point.tolist()
+    kept = model.predict(table.assign(size="big"), holidays="country", keep="size,Country")
+    assert list(kept)[1:3] == ["size", "country"]
     with pytest.raises(InputError, match="ISO code"):
         model.forecast([item(tables[0], holidays="Atlantis")])
     assert "unused" in model.forecast([[1, 2, 3]], holidays="US")["forecasts"][0]["warnings"][0]
@@ -186,6 +188,21 @@ def test_closed_steps_teach_nothing_and_are_forecast_as_zero(bundle, request):
     assert min(reply["forecasts"][1]["point"][name]) > 0
     with pytest.raises(InputError, match="takes 1 for a closed step"):
         model.forecast([named | {"future": {"shut": [2]}}], closed="shut")
+
+
+@pytest.mark.parametrize("words", [(0, 1), ("no", "yes"), (False, True)])
+def test_an_aggregated_period_is_closed_only_if_all_its_rows_are(model, words):
+    table = series("2024-01-01", "2024-04-07")  # 12 weeks, and two that are coming
+    shut = (table.ds.dt.day_of_week == 6) | table.ds.dt.isocalendar().week.isin([5, 14])
+    table = table.assign(y=table.y.mask(shut, 0), shut=np.take(words, shut.astype(int)))
+    table.loc[84:, "y"], past = np.nan, table[:84]
+    weekly = {"horizon": 2, "aggregate": "sum", "frequency": "W"}
+    blank = past.drop(columns="shut").assign(y=past.y.mask(past.index // 7 == 4))
+    wanted = model.predict(blank, **weekly).point.tolist()
+    assert model.predict(table, closed="shut", **weekly).point.tolist() == [wanted[0], 0]
+    named = item(past) | {"values": {"y": past.y.tolist(), "shut": (1 * shut[:84]).tolist()}}
+    (answer,) = model.forecast([named], closed="shut", **weekly)["forecasts"]
+    assert answer["point"] == {"y": wanted}
 
 
 def test_bounds_hold_for_every_line(model):

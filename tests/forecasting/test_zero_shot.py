@@ -93,6 +93,16 @@ def test_an_answer_does_not_depend_on_which_networks_its_batch_takes(model, hori
     assert forecast(model, *items, horizon=horizon) == alone
 
 
+@pytest.mark.filterwarnings("ignore:For ")
+@pytest.mark.parametrize("fill", [None, 0])
+def test_a_fixed_text_is_no_covariate_in_a_series_with_holes(model, fill):
+    days = pd.date_range("2024-01-01", periods=22).delete([5, 9])
+    north = pd.DataFrame({"unique_id": "a", "ds": days, "y": wave(20), "region": "north"})
+    both = pd.concat([north, north.assign(unique_id="b", region="south")])
+    alone, beside = (model.predict(each, horizon=3, fill=fill) for each in (north, both))
+    assert beside.point[:3].tolist() == alone.point.tolist()
+
+
 def test_a_short_series_follows_its_season_and_level(model):
     (answer,) = forecast(model, (1e9 + np.array(wave(36))).tolist())
     for line in answer["quantiles"].values():  # a clean cycle leaves no doubt

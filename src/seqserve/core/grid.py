@@ -19,6 +19,7 @@ from .frequency import ALIASES, IRREGULAR, Frequency, parse_frequency, parse_per
 from .panel import Panel, offsets_of, ranges
 from .times import DAY, HOUR, MOMENT, Times, has_rules
 
+CLOSED_WORDS = {"1": 1, "true": 1, "yes": 1, "y": 1, "0": 0, "false": 0, "no": 0, "n": 0}
 MAX_SPARSITY = 20  # steps for each row given, once a series has more than `FREE_STEPS`
 FREE_STEPS = 2000
 MAX_FILLED_CELLS = 30_000_000  # in the steps that have no row, their times included
@@ -44,6 +45,7 @@ def arrange(
     frequency: str | None = None,
     aggregate: str | None = None,
     fill: float | None = None,
+    closed: str | None = None,
     keep: int | None = None,
     repeats: bool = False,
     in_table: bool = False,
@@ -51,11 +53,11 @@ def arrange(
 ) -> list[Panel]:
     """Returns a panel for each frequency found, without the series that were refused.
 
-    `expected` is a model's frequency, which series keep where they fit it. `frequency`, `aggregate`
-    and `fill` are the user's options. With `keep`, a series with holes has only that many of its
-    newest steps; `in_table`, it is refused all the same if it is nearly all holes. With `repeats`,
-    a series that repeats a few times is taken row by row. With `shared`, the series are one data
-    set: see `share_frequency`.
+    `expected` is a model's frequency, which series keep if they fit it. `frequency`, `aggregate`,
+    `fill` and `closed` are the user's options. With `keep`, a series with holes has only that many
+    of its newest steps; `in_table`, it is refused all the same if it is nearly all holes. With
+    `repeats`, a series that repeats a few times is taken row by row. With `shared`, the series are
+    one data set: see `share_frequency`.
     """
     stated = parse_frequency(frequency) if frequency else None
     if aggregate and not (stated := stated or expected):
@@ -68,7 +70,8 @@ def arrange(
     if panel.times.epoch and wanted and wanted.unit == "number":  # steps counted in its units
         panel = replace(panel, times=panel.times.as_given())
     if aggregate and stated:
-        panel = aggregate_rows(panel, stated, aggregate, parse_period_start(frequency or ""))
+        first = parse_period_start(frequency or "")
+        panel = aggregate_rows(panel, stated, aggregate, first, closed)
         fill = 0 if fill is None and aggregate in ("sum", "count") else fill
         panel = fill_holes(panel, keep, fill, in_table, MAX_FILLED_CELLS)
         if len(panel) and not panel.future:  # an unfinished period has no value
@@ -345,11 +348,14 @@ def holds_amounts(values: Floats, named: bool) -> bool:
     return bool(unrelated and (named or (values.min() > 0 and values.std() > 0.3 * values.mean())))
 
 
-def aggregate_rows(panel: Panel, frequency: Frequency, how: str, first: int) -> Panel:
+def aggregate_rows(
+    panel: Panel, frequency: Frequency, how: str, first: int, closed: str | None
+) -> Panel:
     """Makes one row of each series' rows in a period, dated at the period's start.
 
     The values become their `sum`, `mean`, `count` or `last`; covariates their mean, or their last
     text. An unfinished last period gets no value. `first` is a period's first weekday or month.
+    In the column `closed`, a period is closed only if all its rows are.
     """
     if (dated := times_of(panel).dated) == (frequency.unit == "number"):
         kind, example = ("dates", "D") if dated else ("numbers", "7step")
@@ -363,18 +369,22 @@ def aggregate_rows(panel: Panel, frequency: Frequency, how: str, first: int) -> 
     opens[panel.starts] = True
     firsts = np.flatnonzero(opens)
 
-    def reduce_covariates(columns: dict[str, Array]) -> dict[str, Array]:
-        return {
-            name: reduce_rows(column, firsts, "last" if column.dtype == object else "mean")
-            for name, column in columns.items()
-        }
+    def reduce_covariate(name: str, column: Array) -> Array:
+        if closed and name.casefold() == closed.casefold():
+            least_first = np.lexsort((read_flags(column), opens.cumsum()))
+            return np.asarray(column[least_first[firsts]])
+        return reduce_rows(column, firsts, "last" if column.dtype == object else "mean")
 
+    values = reduce_rows(panel.values, firsts, how)
+    if closed and panel.names and closed in panel.names:  # an item with no `future`
+        place = panel.names.index(closed)
+        values[:, place] = reduce_covariate(closed, panel.values[:, place])
     periods = replace(
         panel,
-        values=reduce_rows(panel.values, firsts, how),
+        values=values,
         offsets=offsets_of(np.add.reduceat(opens, panel.starts, dtype=np.int64)),
-        past=reduce_covariates(panel.past),
-        future=reduce_covariates(panel.future),
+        past={name: reduce_covariate(name, column) for name, column in panel.past.items()},
+        future={name: reduce_covariate(name, column) for name, column in panel.future.items()},
         times=(times := floors[firsts]),
         frequency=frequency,
     )
@@ -400,6 +410,15 @@ def reduce_rows(column: Array, firsts: Array, how: str) -> Array:
         return np.asarray(counts)
     sums = np.add.reduceat(np.where(seen, column, 0), firsts)
     return np.asarray(sums / (counts if how == "mean" else np.sign(counts)))
+
+
+def read_flags(cells: Array) -> Array:
+    """Gives 1 for a closed step, 0 for an open one or an empty cell, and -1 for anything else."""
+    if cells.dtype != object:
+        return np.where(cells == 1, 1, np.where(np.isnan(cells) | (cells == 0), 0, -1))
+    flat = cells.ravel().tolist()
+    flags = {each: CLOSED_WORDS.get(each.lower(), -1) if each else 0 for each in set(flat)}
+    return np.fromiter(map(flags.__getitem__, flat), np.int64, cells.size).reshape(cells.shape)
 
 
 def find_unfinished(panel: Panel, periods: Array, ends: Times) -> tuple[Array, Array]:
@@ -520,6 +539,11 @@ def insert_rows(panel: Panel, frequency: Frequency, steps: Array, spans: Array) 
     times_of(wide).instants[holes], times_of(wide).wall[holes] = made.instants, made.wall
     for column in (wide.values, *wide.past.values(), *wide.future.values()):
         column[holes] = None  # which is NaN among numbers
+    for name, column in panel.past.items():
+        if column.dtype == object:  # a text that is fixed for a series, such as its region, stays
+            same = column == column[panel.starts].repeat(panel.lengths)
+            kept = np.logical_and.reduceat(same, panel.starts).repeat(panel.lengths)[before]
+            wide.past[name][holes[kept]] = column[before[kept]]
     wide.given = np.ones(len(wide.values), bool)
     wide.given[holes] = False
     return wide

@@ -22,6 +22,7 @@ from ..core.panel import Panel, offsets_of, ranges
 from ..core.record import Record
 from ..core.times import DAY
 from ..core.windows import Windows
+from ..io.table import simplify_name
 from ..runtime.kernels import call_native, load_library
 from .covariates import Covariate
 from .spec import ForecasterSpec
@@ -309,13 +310,19 @@ def check_region(country: str) -> None:
             )
 
 
-def take_countries(inputs: Inputs[Panel], spec: ForecasterSpec, keep: bool) -> Inputs[Panel]:
-    """Reads the countries from a table's first kept column, which is then no covariate."""
-    carried = inputs.roster.carried
+def take_countries(
+    inputs: Inputs[Panel], spec: ForecasterSpec, column: str, keep: tuple[str, ...]
+) -> Inputs[Panel]:
+    """Reads the countries from a column that a table's reader kept, which is then no covariate.
+
+    It stays in the answers only if the user's own `keep` names it.
+    """
+    carried, wanted = inputs.roster.carried, simplify_name(column)
     assert carried
-    name = next(iter(carried.kept), None)
+    name = next((each for each in carried.kept if simplify_name(each) == wanted), None)
     cells = carried.kept[name].to_pylist() if name else list(inputs.roster.ids or ())
-    if name and not keep:
+    asked = (simplify_name(each) for flag in keep for each in (flag, *flag.split(",")))
+    if name and wanted not in asked:
         del carried.kept[name]
     for panel in () if spec.columns else inputs.groups:
         panel.past.pop(name or "", None)

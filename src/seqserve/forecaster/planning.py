@@ -10,7 +10,7 @@ import numpy as np
 from ..core.arrays import Array, Floats, find_medians, sum_ranges
 from ..core.errors import quote_value
 from ..core.frequency import Frequency
-from ..core.grid import Following
+from ..core.grid import Following, read_flags
 from ..core.panel import Columns, Panel
 from ..core.times import MOMENT, Times
 from ..core.windows import Windows
@@ -21,7 +21,6 @@ from .quantiles import sum_in_order, sum_over_horizon
 from .spec import MAX_HORIZON, ForecasterSpec, ForecastOptions, Period
 
 CLOSED = "closed steps ahead"  # the key in `Panel.static` of bool [series, horizon]
-CLOSED_WORDS = {"1": 1, "true": 1, "yes": 1, "y": 1, "0": 0, "false": 0, "no": 0, "n": 0}
 PERIOD_DAYS = {"W": 7, "M": 31, "Q": 92, "Y": 366}  # at most
 PERIOD_MONTHS = {"M": 1, "Q": 3, "Y": 12}
 OWN_NAMES = ("level", "season", "calendar", "holidays")  # of components
@@ -66,15 +65,6 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
     return panel.refuse(
         wrong, f"{quote_value(name)} takes 1 for a closed step, and 0 for an open one."
     )
-
-
-def read_flags(cells: Array) -> Array:
-    """Gives 1 for a closed step, 0 for an open one or an empty cell, and -1 for anything else."""
-    if cells.dtype != object:
-        return np.where(cells == 1, 1, np.where(np.isnan(cells) | (cells == 0), 0, -1))
-    flat = cells.ravel().tolist()
-    flags = {each: CLOSED_WORDS.get(each.lower(), -1) if each else 0 for each in set(flat)}
-    return np.fromiter(map(flags.__getitem__, flat), np.int64, cells.size).reshape(cells.shape)
 
 
 @dataclass(slots=True, kw_only=True)

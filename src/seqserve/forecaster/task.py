@@ -172,6 +172,7 @@ class ForecastTask(Task):
         items, own = split_off_field(items, "holidays")
         given = parse_with_roles(items, self.spec.columns, first)
         steps, panels = self.stepping.steps(), []
+        steps["closed"] = self.closed
         for panel in given.groups:
             panels += arrange(panel, expected=self.spec.frequency, keep=self.kept_steps, **steps)
         inputs = Inputs(given.roster, panels)
@@ -192,13 +193,13 @@ class ForecastTask(Task):
         if closed and not spec.columns:
             reading = reading.model_copy(update={"future": (*reading.future, closed)})
         if column:
-            reading = reading.model_copy(update={"keep": (column, *kept)})
+            reading = reading.model_copy(update={"keep": (*kept, column)})
         covariates = spec.columns.future + spec.columns.past if spec.columns else reading.target
         has_future = reading.future or reading.future_file or covariates
         keep = self.kept_steps + 1 + (MAX_HORIZON if has_future else 0)
         pieces = read_series(source, reading, spec.columns, spec.frequency, keep, closed=closed)
         if column:
-            return (take_countries(each, spec, column in kept) for each in pieces)
+            return (take_countries(each, spec, column, kept) for each in pieces)
         return (add_countries(each, [], holidays) for each in pieces) if holidays else pieces
 
 

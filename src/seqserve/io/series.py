@@ -501,6 +501,7 @@ def read_series(
             for group in arrange(
                 part,
                 expected=frequency,
+                closed=closed,
                 keep=keep,
                 repeats=repeats,
                 in_table=True,
