@@ -203,6 +203,9 @@ def test_an_aggregated_period_is_closed_only_if_all_its_rows_are(model, words):
     named = item(past) | {"values": {"y": past.y.tolist(), "shut": (1 * shut[:84]).tolist()}}
     (answer,) = model.forecast([named], closed="shut", **weekly)["forecasts"]
     assert answer["point"] == {"y": wanted}
+    monday = table[84:85].assign(y=0.0, shut=words[1])  # closed, in a week that has just begun
+    begun = model.predict(pd.concat([past, monday]), closed="shut", **weekly)
+    assert begun.point.tolist() == wanted
 
 
 def test_bounds_hold_for_every_line(model):

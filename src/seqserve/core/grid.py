@@ -369,8 +369,11 @@ def aggregate_rows(
     opens[panel.starts] = True
     firsts = np.flatnonzero(opens)
 
+    def is_closed(name: str) -> bool:
+        return name.casefold() == closed.casefold() if closed else False
+
     def reduce_covariate(name: str, column: Array) -> Array:
-        if closed and name.casefold() == closed.casefold():
+        if is_closed(name):
             least_first = np.lexsort((read_flags(column), opens.cumsum()))
             return np.asarray(column[least_first[firsts]])
         return reduce_rows(column, firsts, "last" if column.dtype == object else "mean")
@@ -392,6 +395,9 @@ def aggregate_rows(
     ends = shift(frequency, times, np.ones(len(times), np.int64), anchor)
     unfinished, last = find_unfinished(panel, opens.cumsum() - 1, ends)
     periods.values[last[unfinished]] = np.nan
+    for name in filter(is_closed, periods.future):  # with no coming rows, the rest of it is open
+        has_no_more = ~np.isnan(panel.values[panel.stops - 1]).all(1)
+        periods.future[name][last[unfinished & has_no_more]] = None
     message = "The period from {} is unfinished, so it was left out."
     periods.warn("unfinished", unfinished, lambda series: message.format(times.label(last[series])))
     return periods
