@@ -76,7 +76,8 @@ def train_forecaster(
     `id`, `time`, `target`, `future`, `frequency`, `season` and `split`. In `(X, y)`, X is a table
     of the times, ids and covariates, and y has the target for each of its rows.
     """
-    own = {name: reading.pop(name) for name in reading.keys() & Training.model_fields.keys()}
+    flags = Training.model_fields.keys() - {"test"}  # which is for `evaluate` alone
+    own = {name: reading.pop(name) for name in reading.keys() & flags}
     asked = validate_record(Training, own | {"horizon": horizon, "context": context})
     table = as_source(file, "y")
     job = make_job(table, out, config, base, reading, epochs=epochs, seed=seed, device=device)

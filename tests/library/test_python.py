@@ -12,6 +12,7 @@ import pytest
 
 import seqserve
 from seqserve import InputError
+from seqserve.model_export import train_forecaster
 from tests.classification.samples import copy_with
 from tests.tiny import reviews, sales
 
@@ -52,6 +53,11 @@ def test_a_table_stands_for_the_test_file(forecaster_bundle):
     with pytest.raises(InputError, match="`test` has no rows"):
         model.evaluate(table, test=table[:0])
     assert model.evaluate((table[["date"]], table.sales))["mae"] == model.evaluate(table)["mae"]
+
+
+def test_training_refuses_a_test_file_that_it_would_not_score(tmp_path):
+    with pytest.raises(InputError, match="no setting `test`"):
+        train_forecaster(sales(200), tmp_path / "model", horizon=3, test=tmp_path / "test.csv")
 
 
 @pytest.mark.parametrize(
