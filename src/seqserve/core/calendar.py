@@ -8,6 +8,7 @@ date, and are much quicker than NumPy's conversions.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,6 +33,9 @@ MOSTLY = 0.75  # of the dates keep to an anchor; a holiday may move the rest
 WEEKDAY_ANCHORS = 1 << FIRST_WEEKDAY | 1 << LAST_WEEKDAY
 JITTER = 0.3  # of a step: how far a late reading, or a week cut short by a holiday, may be off
 KEPT_MONTHS = 2048  # the longest series whose anchors are kept from one call to the next
+# Passes over a table's times go by blocks of this many rows, whose temporary arrays stay in the
+# cache. Whole columns would make a trained model's monthly table a fifth slower.
+BLOCK = 32_768
 MAX_SHIFTS = 3  # in a working day
 MONTH = 30.44 * DAY
 EPOCH = np.datetime64("1970-01-01")
@@ -92,7 +96,13 @@ def find_shared_anchors(times: Times, starts: Array) -> Array:
     """[series]: a bit for each anchor on which all of its dates fall."""
     if len(starts) == 1 and len(times) <= KEPT_MONTHS:
         return find_own_anchors(times.wall.tobytes())
-    return np.asarray(np.bitwise_and.reduceat(anchor_bits(times.days), starts))
+    wall, offsets = times.wall.view(np.int64), np.append(starts, len(times))
+    firsts = np.unique(starts.searchsorted(np.arange(0, len(wall), BLOCK), "right") - 1).tolist()
+    parts = []
+    for first, stop in pairwise([*firsts, len(starts)]):
+        bits = anchor_bits(wall[offsets[first] : offsets[stop]] // DAY)
+        parts.append(np.bitwise_and.reduceat(bits, starts[first:stop] - starts[first]))
+    return np.concatenate(parts)
 
 
 @lru_cache(64)
@@ -133,21 +143,37 @@ def fit(frequency: Frequency, times: Times, offsets: Array) -> Fit:
     lengths, steps = offsets[1:] - offsets[:-1], np.ones(len(times), np.int64)
     if frequency.unit == "irregular" or times.dated == (frequency.unit == "number"):
         return Fit(steps, np.full(len(lengths), frequency.unit == "irregular"), lengths - 1)
-    units, strays = count_units(frequency, times)
-    between, count = units[1:] - units[:-1], 1 if frequency.hours else frequency.count
-    odd = between != (28 if frequency == RETAIL else int(count) if times.dated else count)
-    odd[offsets[1:-1] - 1] = False
-    rows = odd.nonzero()[0] + 1  # only these few are not exactly one step after the row before
-    gaps, series = between[rows - 1] / count, offsets.searchsorted(rows, "right") - 1
+    rows, gaps, strays = find_odd_gaps(frequency, times)
+    series = offsets.searchsorted(rows, "right") - 1
+    within = rows > offsets[series]
+    rows, gaps, series = rows[within], gaps[within], series[within]
     whole = np.rint(gaps * DAY / MONTH if frequency == RETAIL else gaps)
     wrong = gaps % 7 > 0 if frequency == RETAIL else np.abs(gaps - whole) > JITTER
     wrong |= (whole < 1) | (whole >= 1e12)
     whole[wrong] = 1
     steps[rows] = whole
     allowed = 1 - MOSTLY if frequency.unit == "month part" else 0
-    fits = np.diff(np.flatnonzero(strays).searchsorted(offsets)) <= allowed * lengths
+    fits = np.diff(strays.searchsorted(offsets)) <= allowed * lengths
     fits[series[wrong]] = False
     return Fit(steps, fits, lengths - 1 - np.bincount(series[whole > 1], minlength=len(lengths)))
+
+
+def find_odd_gaps(frequency: Frequency, times: Times) -> tuple[Array, Array, Array]:
+    """Finds the rows that are not one step after the row before, and how many steps they are.
+
+    Last, it gives the rows that fall where the calendar has no step.
+    """
+    count = 1 if frequency.hours else frequency.count
+    single = 28 if frequency == RETAIL else int(count) if times.dated else count
+    rows, gaps, strays = [], [], []
+    for start in range(0, len(times), BLOCK):
+        units, off = count_units(frequency, times[start : start + BLOCK + 1])
+        between = units[1:] - units[:-1]
+        odd = (between != single).nonzero()[0]
+        rows.append(start + 1 + odd)
+        gaps.append(between[odd] / count)
+        strays.append(start + np.ravel(off)[:BLOCK].nonzero()[0])
+    return np.concatenate(rows), np.concatenate(gaps), np.concatenate(strays)
 
 
 def count_units(frequency: Frequency, times: Times) -> tuple[Array, Array | bool]:
@@ -331,10 +357,16 @@ def find_even_frequency(times: Times, offsets: Array) -> Frequency | None:
 
 def find_gap_range(ticks: Array, offsets: Array) -> tuple[float, float]:
     """Finds the least and the greatest gap within a series."""
-    gaps = ticks[1:] - ticks[:-1]
-    if len(offsets) > 2:  # between two series, put the first gap of the longest
-        gaps[offsets[1:-1] - 1] = gaps[offsets[np.diff(offsets).argmax()]]
-    return gaps.item(gaps.argmin()), gaps.item(gaps.argmax())
+    least, most = np.inf, -np.inf
+    longest = offsets[np.diff(offsets).argmax()] if len(offsets) > 2 else 0
+    for start in range(0, len(ticks) - 1, BLOCK):
+        block = ticks[start : start + BLOCK + 1]
+        gaps = block[1:] - block[:-1]
+        if len(offsets) > 2:  # between two series, put the first gap of the longest
+            first, stop = offsets.searchsorted((start + 1, start + len(block)))
+            gaps[offsets[first:stop] - start - 1] = ticks[longest + 1] - ticks[longest]
+        least, most = min(least, gaps.item(gaps.argmin())), max(most, gaps.item(gaps.argmax()))
+    return least, most
 
 
 def infer_frequency(times: Times) -> Frequency | None:
