@@ -104,6 +104,11 @@ class Trainer(ABC):
     def train(self) -> Trained:
         """Fits and calibrates `network`."""
 
+    def check_test(self, task: Task) -> None:
+        """Refuses a test file that could not be scored, before any time goes into training."""
+        if self.job.test:
+            read_holdout(task, self.job.test, self.job.test_reading)
+
     def fit(self, objective: Objective[Any], **changes: float) -> TrainingLog:
         """Runs one stage of training, with `changes` to its settings. It can be resumed."""
         return fit(self.network, objective, override(self.config, changes), self.job.out)

@@ -153,6 +153,21 @@ def test_a_full_disk_gives_a_message_and_leaves_nothing(tmp_path):
     assert not list((tmp_path / "model").iterdir())
 
 
+@pytest.mark.parametrize("kind", ["texts", "series"])
+def test_a_test_file_without_labels_is_refused_before_training(tmp_path, kind):
+    values, labels = generate_waves(20, seed=0)
+    texts = {
+        "text": [f"a {label} wave of {word}" for label, word in zip(labels, WORDS, strict=False)]
+    }
+    table = pd.DataFrame(texts if kind == "texts" else values).add_prefix("my ")
+    table.to_csv(test := tmp_path / "test.csv", index=False)
+    table.assign(label=labels).to_csv(file := tmp_path / "train.csv", index=False)
+    flags = ["--label", "label", "--epochs", 1] + ["--from", "scratch"] * (kind == "texts")
+    with pytest.raises(InputError, match="label"):
+        command("train", "classifier", file, "--test", test, "--out", tmp_path / "m", *flags)
+    assert not (tmp_path / "m").exists()
+
+
 def problems(tmp_path, values, labels, *flags):
     np.savez(file := tmp_path / "data.npz", X=values, y=labels)
     (config := tmp_path / "small.toml").write_text(SMALL + "[model]\nstem_width = 16")

@@ -202,6 +202,7 @@ class SeriesTrainer(Trainer):
             sample_rate=data.sequences.sample_rate,
             example=plain_values(example) if example.size <= EXAMPLE_VALUES else None,
         )
+        self.check_test(SeriesInput(self.contract, data.targets.route))
         self.objective = self.make_objective(self.training, self.validation)
         self.print_summary()
         self.copies = report_copies(data.copies)

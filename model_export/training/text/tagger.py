@@ -156,8 +156,6 @@ class TaggerTrainer(Trainer):
 
     def __init__(self, job: Job) -> None:
         self.items = read_marked_texts(job.table, job.reading)
-        if job.test:
-            read_marked_texts(job.test, job.reading)  # refused now, and not after training
         spans, config = self.items.labels, job.configure(TrainingConfig())
         check_device(config)
         # Each text is filed under its rarest label, so that every label keeps a text to learn from.
@@ -174,6 +172,7 @@ class TaggerTrainer(Trainer):
         self.job = job = choose_base(job, self.items, TAGGING)
         start = start_tagger(job, learned, labels)
         self.network, self.task, self.source, new_head = start
+        self.check_test(self.task)
         training = TaggedRows(self.task, learned)
         validation = TaggedRows(self.task, held) if self.holdout else None
         if self.source and not self.network.words.requires_grad:  # else every layer is tuned

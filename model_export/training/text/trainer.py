@@ -107,6 +107,7 @@ class TextTrainer(Trainer):
         torch.manual_seed(self.config.seed)
         start = start_text_model(job, items.take(training), targets)
         self.network, self.task, self.source, new_head = start
+        self.check_test(self.task)
         targets.renumber(self.task.contract.labels)
         self.fits_head = bool(job.base) and new_head
         asked = job.settings["training"].keys() & {"epochs", "learning_rate"}
