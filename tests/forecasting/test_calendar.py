@@ -208,6 +208,18 @@ def test_an_aggregated_period_is_closed_only_if_all_its_rows_are(model, words):
     assert begun.point.tolist() == wanted
 
 
+@pytest.mark.parametrize("fill", [0, 1, 150])
+def test_fill_gives_no_value_to_the_closed_channel(model, fill):
+    table = series("2024-01-01", "2024-03-01").drop([20, 33])
+    table = table.assign(shut=1 * (table.ds.dt.day_of_week == 6))
+    asked = {"horizon": 3, "closed": "shut", "fill": fill}
+    values = {"y": table.y.tolist(), "shut": table.shut.tolist()}
+    (answer,) = model.forecast([item(table) | {"values": values}], **asked)["forecasts"]
+    assert answer["point"] == {"y": model.predict(table, **asked).point.tolist()}
+    with pytest.raises(InputError, match="has no value"):
+        model.forecast([item(table) | {"values": values | {"y": [None] * len(table)}}], **asked)
+
+
 def test_bounds_hold_for_every_line(model):
     table = series("2024-01-01", "2024-03-01")
     found = model.predict(table, horizon=5, minimum=199, maximum=201, mean=True)

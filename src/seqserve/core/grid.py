@@ -378,13 +378,9 @@ def aggregate_rows(
             return np.asarray(column[least_first[firsts]])
         return reduce_rows(column, firsts, "last" if column.dtype == object else "mean")
 
-    values = reduce_rows(panel.values, firsts, how)
-    if closed and panel.names and closed in panel.names:  # an item with no `future`
-        place = panel.names.index(closed)
-        values[:, place] = reduce_covariate(closed, panel.values[:, place])
     periods = replace(
         panel,
-        values=values,
+        values=reduce_rows(panel.values, firsts, how),
         offsets=offsets_of(np.add.reduceat(opens, panel.starts, dtype=np.int64)),
         past={name: reduce_covariate(name, column) for name, column in panel.past.items()},
         future={name: reduce_covariate(name, column) for name, column in panel.future.items()},

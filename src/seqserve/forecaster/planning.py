@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -35,6 +35,19 @@ def add_closed_column(columns: Columns | None, name: str | None) -> Columns | No
     return columns.model_copy(update=more)
 
 
+def separate_closed(panel: Panel, name: str | None) -> Panel:
+    """Takes the channel `closed` out of the targets, where an item with no `future` has it."""
+    if not panel.names or name not in panel.names or len(panel.names) == 1:
+        return panel
+    place = panel.names.index(name)
+    return replace(
+        panel,
+        values=np.delete(panel.values, place, 1),
+        names=tuple(each for each in panel.names if each != name),
+        past=panel.past | {name: panel.values[:, place]},
+    )
+
+
 def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) -> Panel:
     """Makes the closed steps missing, and notes the coming ones.
 
@@ -45,13 +58,7 @@ def take_closed(panel: Panel, name: str, horizon: int, columns: Columns | None) 
     for other in panel.future.keys() - {name}:
         windows = check_known_ahead(windows, other, horizon)
     panel = copy_histories(windows, horizon).panel  # which ends at each origin, closed or not
-    if name in (others := panel.past | panel.future):
-        column = others[name]
-    elif panel.names and name in panel.names and len(panel.names) > 1:  # an item with no `future`
-        place = panel.names.index(name)
-        column, names = panel.values[:, place], (*panel.names[:place], *panel.names[place + 1 :])
-        panel.values, panel.names = np.delete(panel.values, place, 1), names
-    else:
+    if (column := (panel.past | panel.future).get(name)) is None:
         return panel.refuse(
             True, f"`closed` names {quote_value(name)}, and it has no such channel."
         )

@@ -34,6 +34,7 @@ from .planning import (
     add_closed_column,
     name_components,
     reach_period_end,
+    separate_closed,
     split_by_periods,
     split_forecast,
     sum_periods,
@@ -174,7 +175,8 @@ class ForecastTask(Task):
         steps, panels = self.stepping.steps(), []
         steps["closed"] = self.closed
         for panel in given.groups:
-            panels += arrange(panel, expected=self.spec.frequency, keep=self.kept_steps, **steps)
+            apart = separate_closed(panel, self.closed)
+            panels += arrange(apart, expected=self.spec.frequency, keep=self.kept_steps, **steps)
         inputs = Inputs(given.roster, panels)
         if not (self.holidays or own):
             return inputs
