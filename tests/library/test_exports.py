@@ -541,3 +541,14 @@ def test_months_with_a_point_may_run_across(assert_same, pattern):
 @pytest.mark.parametrize("word", ["Total", "Grand Total", "Summe"])
 def test_a_row_of_totals_under_the_dates_is_left_out(assert_same, word):
     assert "row of totals" in assert_same(f"{monthly()}{word},{sum(VALUES)}\n", monthly())
+
+
+def test_a_row_of_totals_under_several_series_is_left_out_unless_it_has_a_date(
+    assert_same, predict
+):
+    header, *rows = monthly().splitlines()
+    lines = [f"store,{header}", *(f"{store},{row}" for store in "ab" for row in rows), ""]
+    clean = "\n".join(lines)
+    assert "row of totals" in assert_same(f"{clean}Total,,{2 * sum(VALUES)}\n", clean)
+    found, _ = predict(f"{clean}Total,{rows[-1]}\n")
+    assert {row["id"] for row in found} == {"a", "b", "Total"}

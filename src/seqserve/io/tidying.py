@@ -125,12 +125,16 @@ def drop_end_notes(table: Table) -> Table:
 
 
 def drop_total_row(table: Table) -> Table:
-    """Leaves out a last row that has `Total` in place of its date."""
-    column = table[table.names[0]]
+    """Leaves out a last row that starts with `Total`, and lacks the date of the row above."""
+    column, *others = list(table.columns.values())[:NOTE_COLUMNS]
     if len(table) < 3 or len(table.columns) < 2 or not is_text(column):
         return table
     before, last = list_strings(column[-2:])
-    if not (TOTAL.fullmatch(last) and (looks_like_date(before) or re.fullmatch(YEAR, before))):
+    if not TOTAL.fullmatch(last) or last == before:  # which is a series of that name
+        return table
+    ends = (list_strings(each[-2:]) for each in others)
+    above = [before, *(cell for cell, below in ends if not below)]
+    if not (re.fullmatch(YEAR, before) or any(map(looks_like_date, above))):
         return table
     table.remarks.warn("notes", f"The row of totals, row {table.rows[-1]}, was left out.")
     return table.take(slice(len(table) - 1))
