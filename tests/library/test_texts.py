@@ -61,7 +61,6 @@ def test_a_text_file_has_one_text_a_line(model, tmp_path):
 @pytest.mark.parametrize(
     "table",
     ["id,text\na,fine\nb,poor work\nc,007", "id,review,stars\na,fine,five\nb,poor,1\nc,ok,3"],
-    ["id,text\na,fine\nb,poor work\nc,007", "id,review,stars\na,fine,five\nb,poor,1\nc,ok,3"],
 )
 def test_first_texts_above_numbers_are_no_row_of_units(model, tmp_path, table):
     (tmp_path / "a.csv").write_text(table)
